@@ -1,0 +1,46 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint docs bench chaos clean
+
+demo: $(VENV)/.base
+	$(BIN)/seawall demo $(SCENE)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -q -n 3 --dist worksteal
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Rewrites the settings tables in docs/ from the settings' declarations.
+docs: $(VENV)/.dev
+	$(BIN)/python -m tests.support.doc_tables $(PAGES)
+
+# `make bench ONLY=policies` runs one file of benchmarks/.
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ONLY)
+
+chaos: $(VENV)/.dev
+	$(BIN)/pytest -m chaos -s --timeout 1800
+
+clean:
+	rm -rf $(VENV) build dist .*_cache .hypothesis
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev]'
+	touch $@
+
+$(VENV)/.bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q -e '.[dev,bench]'
+	touch $@

@@ -1,0 +1,3 @@
+from seawall.cli import main
+
+main(prog_name="seawall")

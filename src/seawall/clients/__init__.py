@@ -1,0 +1,3 @@
+"""Guards for HTTP clients."""
+
+__all__: list[str] = []

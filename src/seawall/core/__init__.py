@@ -1,0 +1,41 @@
+"""What every other package builds on: time, errors, events, waiting and the policy contract."""
+
+from seawall.core.clock import Clock
+from seawall.core.deadline import remaining
+from seawall.core.errors import (
+    BulkheadFull,
+    CallNotPermitted,
+    ConfigError,
+    MaxRetriesExceeded,
+    MissingExtra,
+    PermanentError,
+    QueueFull,
+    Rejected,
+    RequestNotPermitted,
+    SeawallError,
+    StoreUnavailable,
+    TimeLimitExceeded,
+)
+from seawall.core.guard import Guard
+from seawall.core.matching import ExceptionMatcher
+from seawall.core.policy import Policy
+
+__all__ = [
+    "BulkheadFull",
+    "CallNotPermitted",
+    "Clock",
+    "ConfigError",
+    "ExceptionMatcher",
+    "Guard",
+    "MaxRetriesExceeded",
+    "MissingExtra",
+    "PermanentError",
+    "Policy",
+    "QueueFull",
+    "Rejected",
+    "RequestNotPermitted",
+    "SeawallError",
+    "StoreUnavailable",
+    "TimeLimitExceeded",
+    "remaining",
+]

@@ -1,0 +1,79 @@
+"""Everything that relies on the GIL, with locked equivalents for builds that have none.
+
+A successful call takes no lock: under the GIL, `next()` on a C iterator is indivisible and costs a
+tenth of `with lock`.
+"""
+
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from threading import RLock
+from typing import Any, TypeAlias, TypeVar, cast
+
+from seawall.core.forking import renew_after_fork
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+HAS_GIL: bool = (
+    sys.implementation.name == "cpython" and getattr(sys, "_is_gil_enabled", lambda: True)()
+)
+
+Counter: TypeAlias = Iterator[int]
+Tokens: TypeAlias = Iterator[bool]
+
+
+class _Locked(Iterator[Any]):
+    """A C iterator behind a lock of its own."""
+
+    __slots__ = ("__weakref__", "_items", "_lock")
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items = items
+        self._after_fork()
+        renew_after_fork(self)
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+
+    def __next__(self) -> Any:
+        with self._lock:
+            return next(self._items)
+
+    def __repr__(self) -> str:
+        with self._lock:
+            return repr(self._items)
+
+
+def counter(start: int = 0) -> Counter:
+    """`next()` adds one and returns the count before it."""
+    numbers = itertools.count(start)
+    return numbers if HAS_GIL else _Locked(numbers)
+
+
+def count_of(numbers: Counter) -> int:
+    """Read a counter without moving it. `itertools.count` shows its value only in its repr."""
+    return int(repr(numbers)[len("count(") : -1])
+
+
+def tokens(amount: int) -> Tokens:
+    """`next(tokens, False)` is true exactly `amount` times; `sum(tokens)` takes all that remain."""
+    supply = itertools.repeat(True, amount)
+    return supply if HAS_GIL else _Locked(supply)
+
+
+def indivisible(method: F) -> F:
+    """Mark a method whose `self.total += n` statements must not lose updates.
+
+    CPython switches threads only at calls and backward jumps, never inside such a statement.
+    Without a GIL the method runs under `self._lock`.
+    """
+    if HAS_GIL:
+        return method
+
+    @functools.wraps(method)
+    def locked(self: Any, *args: Any) -> Any:
+        with self._lock:
+            return method(self, *args)
+
+    return cast(F, locked)

@@ -1,0 +1,82 @@
+"""The deadline of the current call, which time limiters set and every wait respects."""
+
+from contextvars import ContextVar
+
+from seawall.core.clock import Clock
+from seawall.core.durations import SECOND, describe
+from seawall.core.errors import TimeLimitExceeded
+
+
+class Deadline:
+    """The time `at` which the `limit` of the policy named `policy` runs out.
+
+    A task that is started inside a time limit inherits the context and may outlive the block, so a
+    deadline is switched off when its block exits instead of only being unset.
+    """
+
+    __slots__ = ("active", "at", "cancels", "clock", "limit", "outer", "policy")
+
+    def __init__(self, policy: str, clock: Clock, limit: int, cancels: bool = True) -> None:
+        self.policy = policy
+        self.clock = clock
+        self.limit = limit
+        self.at = clock.now() + limit
+        self.active = True
+        # Whether work that is still queued or suspended when time runs out is cancelled.
+        self.cancels = cancels
+        outer = CURRENT.get()
+        # Skipping lapsed ones keeps the chain short in tasks that start their own successors.
+        while outer is not None and not outer.active:
+            outer = outer.outer
+        self.outer: Deadline | None = outer
+
+    def left(self) -> int:
+        return self.at - self.clock.now()
+
+    def error(self) -> TimeLimitExceeded:
+        return TimeLimitExceeded(
+            f"time limiter {self.policy!r} timed out after {describe(self.limit)}",
+            policy=self.policy,
+            limit=self.limit / SECOND,
+        )
+
+
+CURRENT: ContextVar[Deadline | None] = ContextVar("seawall.deadline", default=None)
+
+
+def earliest(innermost: Deadline | None) -> Deadline | None:
+    """Of a deadline and those around it, the active one that runs out first."""
+    found = None
+    while innermost is not None:
+        if innermost.active and (found is None or innermost.left() <= found.left()):
+            found = innermost
+        innermost = innermost.outer
+    return found
+
+
+def current() -> Deadline | None:
+    """The deadline that binds the running code."""
+    return earliest(CURRENT.get())
+
+
+def within_deadline(patience: int) -> int:
+    """Shorten a wait, in nanoseconds, so that it ends before the current deadline."""
+    deadline = current()
+    return patience if deadline is None else min(patience, max(deadline.left() - 1, 0))
+
+
+def timeout_behind(error: BaseException) -> TimeLimitExceeded | None:
+    """If `error` is a time limiter cancelling the task, the error that the caller will get."""
+    deadline = current()
+    if deadline is None or deadline.left() > 0:
+        return None
+
+    import asyncio
+
+    return deadline.error() if isinstance(error, asyncio.CancelledError) else None
+
+
+def remaining() -> float | None:
+    """The seconds left of the current time limit, or `None` outside one. Never negative."""
+    deadline = current()
+    return None if deadline is None else max(deadline.left(), 0) / SECOND

@@ -1,0 +1,3 @@
+"""The events of configuration."""
+
+__all__: list[str] = []

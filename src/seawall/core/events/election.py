@@ -1,0 +1,3 @@
+"""The events of leader election."""
+
+__all__: list[str] = []

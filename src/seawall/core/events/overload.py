@@ -1,0 +1,3 @@
+"""The events of hedges, budgets and the other overload controls."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The events of queues and workers."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The events of stores and shared policies."""
+
+__all__: list[str] = []

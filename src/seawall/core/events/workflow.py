@@ -1,0 +1,3 @@
+"""The events of workflows."""
+
+__all__: list[str] = []

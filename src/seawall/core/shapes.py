@@ -1,0 +1,51 @@
+"""The four shapes of callable that can be guarded, and the links that guard them.
+
+A guarded call runs through a chain of links, one for each policy. A link takes the function and
+its arguments unpacked only once, `link(fn, args, kwargs)`, and returns what the function's shape
+returns: a result, an awaitable, a generator or an async generator.
+"""
+
+import functools
+import inspect
+from collections.abc import AsyncGenerator, Callable
+from enum import Enum
+from typing import Any, TypeAlias
+
+Args: TypeAlias = tuple[Any, ...]
+Kwargs: TypeAlias = dict[str, Any]
+Fn: TypeAlias = Callable[..., Any]
+Link: TypeAlias = Callable[[Fn, Args, Kwargs], Any]
+AsyncStream: TypeAlias = AsyncGenerator[Any, Any]
+
+
+class Shape(Enum):
+    PLAIN = "function"
+    COROUTINE = "coroutine function"
+    GENERATOR = "generator"
+    ASYNC_GENERATOR = "async generator"
+
+
+def shape_of(fn: object) -> Shape:
+    """Tell the shape of a function, a method, a partial or an object with `__call__`."""
+    if not callable(fn):
+        raise TypeError(f"expected a function, not {type(fn).__name__}")
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    for candidate in (fn,) if inspect.isroutine(fn) else (fn, type(fn).__call__):
+        if inspect.iscoroutinefunction(candidate):
+            return Shape.COROUTINE
+        if inspect.isgeneratorfunction(candidate):
+            return Shape.GENERATOR
+        if inspect.isasyncgenfunction(candidate):
+            return Shape.ASYNC_GENERATOR
+    return Shape.PLAIN
+
+
+def name_of(fn: object) -> str:
+    """A function's name for a message. A partial's repr would show its arguments."""
+    return str(getattr(fn, "__qualname__", type(fn).__qualname__))
+
+
+def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    """The innermost link."""
+    return fn(*args, **kwargs)

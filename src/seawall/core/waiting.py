@@ -1,0 +1,144 @@
+"""Waiting, which is the only thing written once for threads and once for asyncio.
+
+Logic that has to wait is a generator of `Wait` objects (`Steps`). `block` runs it on a thread and
+`wait` in a task. Whatever interrupts a wait, such as cancellation, is thrown into the generator,
+so its clean-up is written once too, and may itself wait.
+"""
+
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from threading import Lock
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+from seawall.core.clock import Clock
+
+T = TypeVar("T")
+
+
+class Wait(Protocol):
+    """One thing to wait for. Its result is the value of the `yield`."""
+
+    def block(self) -> Any: ...
+
+    async def wait(self) -> Any: ...
+
+
+Steps: TypeAlias = Generator[Wait, Any, T]
+
+
+def block(steps: Steps[T]) -> T:
+    """Run `steps` to the end on this thread."""
+    try:
+        step = next(steps)
+        while True:
+            try:
+                outcome = step.block()
+            except BaseException as error:
+                step = steps.throw(error)
+            else:
+                step = steps.send(outcome)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+async def wait(steps: Steps[T]) -> T:
+    """Run `steps` to the end without blocking the event loop."""
+    try:
+        step = next(steps)
+        while True:
+            try:
+                outcome = await step.wait()
+            except BaseException as error:
+                step = steps.throw(error)
+            else:
+                step = steps.send(outcome)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+def ready(value: T) -> Steps[T]:
+    """Steps that wait for nothing."""
+    yield from ()
+    return value
+
+
+class Sleep(NamedTuple):
+    """A pause of `duration` nanoseconds."""
+
+    clock: Clock
+    duration: int
+
+    def block(self) -> None:
+        self.clock.sleep(self.duration)
+
+    async def wait(self) -> None:
+        await self.clock.sleep_async(self.duration)
+
+
+class Signal:
+    """A flag that any thread sets once, and that one thread or task waits for."""
+
+    __slots__ = ("_wake", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._wake: Callable[[], object] | None = None
+
+    def set(self) -> bool:
+        """Wake the waiter. Returns false if it can never wake, because its loop is closed."""
+        self.is_set = True
+        wake = self._wake
+        if wake is not None:
+            try:
+                wake()
+            except RuntimeError:
+                return False
+        return True
+
+
+class Park(NamedTuple):
+    """A wait for `signal` that ends at the time `until`, if given. Gives whether it was set.
+
+    The waiter publishes how to wake it and then reads the flag, while `Signal.set` writes the flag
+    and then reads how to wake: one of the two always sees the other.
+    """
+
+    clock: Clock
+    signal: Signal
+    until: int | None = None
+
+    def block(self) -> bool:
+        latch = Lock()
+        latch.acquire()
+        self.signal._wake = lambda: release(latch)
+        if not self.signal.is_set:
+            self.clock.block(latch, self.until)
+        return self.signal.is_set
+
+    async def wait(self) -> bool:
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        woken: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            if not woken.done():
+                woken.set_result(None)
+
+        self.signal._wake = lambda: loop.call_soon_threadsafe(wake)
+        if not self.signal.is_set:
+            timer = None if self.until is None else self.clock.call_at(loop, self.until, wake)
+            try:
+                await woken
+            finally:
+                if timer is not None:
+                    timer.cancel()
+        return self.signal.is_set
+
+
+def release(latch: Lock) -> None:
+    """Open a latch that a signal and a timer may both try to open."""
+    with suppress(RuntimeError):
+        latch.release()

@@ -1,0 +1,1 @@
+"""The services and scenes behind `seawall demo`."""

@@ -1,0 +1,3 @@
+"""Leader election."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Health checks and their aggregation."""
+
+__all__: list[str] = []

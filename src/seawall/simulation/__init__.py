@@ -1,0 +1,3 @@
+"""What-if runs of real policies on a virtual clock."""
+
+__all__: list[str] = []

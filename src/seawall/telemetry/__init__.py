@@ -1,0 +1,3 @@
+"""Prometheus and OpenTelemetry."""
+
+__all__: list[str] = []

@@ -1,0 +1,5 @@
+"""Helpers for testing code that uses seawall."""
+
+from seawall.testing.clock import ManualClock
+
+__all__ = ["ManualClock"]

@@ -1,0 +1,3 @@
+"""The durable queue, its worker, and workflows."""
+
+__all__: list[str] = []
