@@ -1,0 +1,178 @@
+"""The breaker's state machine. It takes no lock, reads no clock and calls no listener."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from seawall.core.durations import nanos
+from seawall.core.events.base import Event
+from seawall.core.events.policies import (
+    CircuitBreakerFailureRateExceeded,
+    CircuitBreakerSlowCallRateExceeded,
+    CircuitBreakerStateTransition,
+)
+from seawall.core.states import State
+from seawall.policies.backoff import backoff
+from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
+from seawall.policies.breaker.windows import Window
+
+# An event class and its fields, to be published once the lock is released.
+Notice: TypeAlias = tuple[type[Event], *tuple[Any, ...]]
+
+MEASURING = (State.CLOSED, State.METRICS_ONLY)
+SILENT = (State.DISABLED, State.FORCED_OPEN)
+
+# An idle breaker whose timers lead from open to half-open and back would otherwise replay every
+# round since it was last used.
+_MOST_TIMERS_REPLAYED = 32
+
+
+class Phase:
+    """One stay in one state. A call's ticket names its phase, so a late result alters no other."""
+
+    __slots__ = (
+        "admits_all",
+        "ends",
+        "not_permitted",
+        "openings",
+        "probes_left",
+        "quick",
+        "reported",
+        "state",
+        "window",
+    )
+
+    def __init__(self, state: State, window: Window, openings: int) -> None:
+        self.state = state
+        self.window = window
+        # Openings since the breaker was last closed; the open wait grows with them.
+        self.openings = openings
+        self.admits_all = state in MEASURING or state is State.DISABLED
+        self.ends: int | None = None
+        self.probes_left = 0
+        self.not_permitted = 0
+        self.reported: tuple[type[Event], ...] = ()
+        # A success that took at most this long needs no lock. -1 sends every call the long way.
+        self.quick = -1
+
+
+class Machine:
+    """Holds the current `phase`. What there is to announce collects in `notices`."""
+
+    __slots__ = ("_random", "notices", "phase", "settings")
+
+    def __init__(
+        self, settings: CircuitBreakerSettings, now: int, random: Callable[[], float]
+    ) -> None:
+        self.settings = settings
+        self._random = random
+        self.notices: list[Notice] = []
+        self.phase = Phase(settings.initial_state, self._new_window(), 0)
+        self.move(settings.initial_state, now)
+
+    def move(self, state: State, now: int) -> None:
+        """Start a new phase. Only an open breaker keeps the window and refusals that it had."""
+        settings, old = self.settings, self.phase
+        if state is State.OPEN:
+            new = Phase(state, old.window, old.openings + 1)
+            new.not_permitted = old.not_permitted
+            base = settings.wait_duration_in_open_state
+            cap = settings.exponential_max_wait_duration_in_open_state
+            new.ends = now + backoff(settings, base, cap, new.openings, self._random)
+        elif state is State.HALF_OPEN:
+            probes = settings.permitted_number_of_calls_in_half_open_state
+            new = Phase(state, Window(probes, settings.minimum_number_of_calls), old.openings)
+            new.probes_left = probes
+            if settings.max_wait_duration_in_half_open_state:
+                new.ends = now + nanos(settings.max_wait_duration_in_half_open_state)
+        else:
+            openings = old.openings + 1 if state is State.FORCED_OPEN else 0
+            new = Phase(state, self._new_window(), openings)
+        old.quick = -1
+        self.phase = new
+        if state is not old.state:
+            self.notices.append((CircuitBreakerStateTransition, old.state, state))
+
+    def run_timers(self, now: int) -> None:
+        """Make the timed transitions that are due, each at the moment when it fell due."""
+        for replayed in range(_MOST_TIMERS_REPLAYED, -1, -1):
+            phase = self.phase
+            if phase.ends is None or now < phase.ends:
+                return
+            if phase.state is State.HALF_OPEN:
+                target = self.settings.transition_to_state_after_wait_duration
+            elif self.settings.automatic_transition_from_open_to_half_open_enabled:
+                target = State.HALF_OPEN
+            else:
+                return
+            self.move(target, phase.ends if replayed else now)
+
+    def admit(self, now: int) -> bool:
+        """Whether a call may start in the phase that is current afterwards."""
+        phase = self.phase
+        if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
+            self.move(State.HALF_OPEN, now)
+            phase = self.phase
+        if phase.admits_all:
+            return True
+        if phase.probes_left:
+            phase.probes_left -= 1
+            return True
+        phase.not_permitted += 1
+        return False
+
+    def give_back(self, phase: Phase) -> None:
+        """A call ended without telling anything about the dependency."""
+        if phase.state is State.HALF_OPEN:
+            phase.probes_left += 1
+
+    def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
+        if phase is self.phase and phase.state is not State.DISABLED:
+            phase.window.record(now, failed, slow)
+            self.judge(phase, now)
+
+    def judge(self, phase: Phase, now: int) -> None:
+        """Compare the rates with their thresholds, after a call was recorded."""
+        if phase is not self.phase:
+            return
+        tally, settings = phase.window.read(now), self.settings
+        phase.window.judged()
+        failures, slow = tally.failure_rate, tally.slow_call_rate
+        if failures is None or slow is None:
+            return
+        exceeded: list[Notice] = []
+        if failures and _reaches(failures, settings.failure_rate_threshold):
+            exceeded.append((CircuitBreakerFailureRateExceeded, failures))
+        if slow and _reaches(slow, settings.slow_call_rate_threshold):
+            exceeded.append((CircuitBreakerSlowCallRateExceeded, slow))
+        if phase.state is State.HALF_OPEN:
+            self.move(State.OPEN if exceeded else State.CLOSED, now)
+            return
+        for notice in exceeded:
+            if notice[0] not in phase.reported:
+                phase.reported += (notice[0],)
+                self.notices.append(notice)
+        if exceeded and phase.state is State.CLOSED:
+            self.move(State.OPEN, now)
+
+    def retune(self, settings: CircuitBreakerSettings, now: int) -> None:
+        """Take new settings. An open wait or a trial that has begun keeps its terms."""
+        self.settings = settings
+        phase = self.phase
+        if phase.state not in MEASURING:
+            return
+        if phase.window.timed == (settings.sliding_window_type is SlidingWindowType.TIME_BASED):
+            phase.window.resize(settings.sliding_window_size, settings.minimum_number_of_calls, now)
+        else:
+            phase.window = self._new_window()
+
+    def _new_window(self) -> Window:
+        settings = self.settings
+        timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
+        return Window(settings.sliding_window_size, settings.minimum_number_of_calls, timed=timed)
+
+
+def _reaches(rate: float, threshold: float) -> bool:
+    """Compare as 32-bit floats, like Resilience4j, so that 2 in 3 reaches 66.666667."""
+    narrow_rate, narrow_threshold = struct.unpack("2f", struct.pack("2f", rate, threshold))
+    return bool(narrow_rate >= narrow_threshold)

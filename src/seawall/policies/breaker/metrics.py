@@ -1,0 +1,59 @@
+"""What a circuit breaker reports, and the running totals behind it."""
+
+from dataclasses import dataclass
+
+from seawall.core.durations import SECOND
+
+_LONGEST_IS_KEPT = 60 * SECOND
+
+
+@dataclass(frozen=True, slots=True)
+class CallTotals:
+    """Calls of one outcome since the breaker was built. `longest` looks back a minute or two."""
+
+    count: int
+    seconds: float
+    longest: float
+
+
+@dataclass(frozen=True, slots=True)
+class CircuitBreakerMetrics:
+    """The current window, then totals that no transition clears.
+
+    Rates are percentages, or `None` while the window has fewer calls than the minimum.
+    """
+
+    failure_rate: float | None
+    slow_call_rate: float | None
+    buffered_calls: int
+    successful_calls: int
+    failed_calls: int
+    slow_calls: int
+    slow_successful_calls: int
+    slow_failed_calls: int
+    not_permitted_calls: int
+    total_successful: CallTotals
+    total_failed: CallTotals
+    total_ignored: CallTotals
+    total_not_permitted: int
+
+
+class Stopwatch:
+    """Adds up calls and their durations. The longest is forgotten as reads go by."""
+
+    __slots__ = ("_earlier_longest", "_turns_at", "count", "longest", "total")
+
+    def __init__(self) -> None:
+        self.count = self.total = self.longest = self._earlier_longest = self._turns_at = 0
+
+    def add(self, duration: int) -> None:
+        self.count += 1
+        self.total += duration
+        self.longest = max(self.longest, duration)
+
+    def read(self, now: int) -> CallTotals:
+        if now >= self._turns_at:
+            self._earlier_longest, self.longest = self.longest, 0
+            self._turns_at = now + _LONGEST_IS_KEPT
+        longest = max(self.longest, self._earlier_longest)
+        return CallTotals(self.count, self.total / SECOND, longest / SECOND)

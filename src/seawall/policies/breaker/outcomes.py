@@ -1,0 +1,35 @@
+"""How a breaker's settings judge the end of a call."""
+
+from enum import Enum, auto
+from typing import Any
+
+from seawall.core.errors import BulkheadFull, Rejected, RequestNotPermitted
+from seawall.core.gate import NO_RESULT
+from seawall.core.matching import matches, names_class_of
+from seawall.policies.breaker.settings import CircuitBreakerSettings
+
+
+class Outcome(Enum):
+    SUCCESS = auto()
+    FAILURE = auto()
+    IGNORED = auto()
+
+
+def judge_error(settings: CircuitBreakerSettings, error: Exception) -> Outcome:
+    if matches(error, settings.ignore_exceptions, settings.ignore_exception_predicate):
+        return Outcome.IGNORED
+    if isinstance(error, RequestNotPermitted | BulkheadFull):
+        # The dependency was never called, so the refusal says nothing about its health.
+        named = names_class_of(error, settings.record_exceptions, Rejected)
+        return Outcome.FAILURE if named else Outcome.IGNORED
+    if not settings.record_exceptions and settings.record_failure_predicate is None:
+        return Outcome.FAILURE
+    recorded = matches(error, settings.record_exceptions, settings.record_failure_predicate)
+    return Outcome.FAILURE if recorded else Outcome.SUCCESS
+
+
+def judge_result(settings: CircuitBreakerSettings, result: Any) -> Outcome:
+    is_bad = settings.record_result_predicate
+    if is_bad is None or result is None or result is NO_RESULT or not is_bad(result):
+        return Outcome.SUCCESS
+    return Outcome.FAILURE

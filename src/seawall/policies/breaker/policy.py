@@ -1,0 +1,243 @@
+"""The circuit breaker: stops calling a dependency that is failing, then probes for its return."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar, Unpack
+
+from seawall.core import deadline
+from seawall.core.atomics import indivisible
+from seawall.core.clock import Clock
+from seawall.core.durations import SECOND, describe, nanos
+from seawall.core.errors import CallNotPermitted, ConfigError
+from seawall.core.events.policies import (
+    CircuitBreakerError,
+    CircuitBreakerIgnoredError,
+    CircuitBreakerNotPermitted,
+    CircuitBreakerReset,
+    CircuitBreakerStateTransition,
+    CircuitBreakerSuccess,
+)
+from seawall.core.gate import Gate
+from seawall.core.log import log
+from seawall.core.policy import Policy
+from seawall.core.settings import Choice
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.states import State
+from seawall.core.waiting import Steps, ready
+from seawall.policies.breaker.machine import MEASURING, SILENT, Machine, Phase
+from seawall.policies.breaker.metrics import CircuitBreakerMetrics, Stopwatch
+from seawall.policies.breaker.outcomes import Outcome, judge_error, judge_result
+from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
+
+T = TypeVar("T")
+
+# The phase that admitted a call, and when the call started.
+Ticket: TypeAlias = tuple[Phase, int]
+
+_ILLEGAL = {
+    (State.CLOSED, State.HALF_OPEN),
+    (State.METRICS_ONLY, State.OPEN),
+    (State.METRICS_ONLY, State.HALF_OPEN),
+}
+
+
+class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
+    """Refuses calls with `CallNotPermitted` once too many recent ones failed or were slow.
+
+    After a wait it admits a few probes, whose outcomes close it or open it again.
+    """
+
+    __slots__ = ("_failures", "_ignored", "_machine", "_now", "_refusals", "_successes")
+
+    kind = "circuit_breaker"
+    settings_type = CircuitBreakerSettings
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[CircuitBreakerKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._now = self.clock.now
+        self._machine = Machine(self._settings, self._now(), self.clock.random)
+        self._successes, self._failures, self._ignored = Stopwatch(), Stopwatch(), Stopwatch()
+        self._refusals = 0
+        self._refresh()
+
+    @property
+    def state(self) -> State:
+        """The current state. An open breaker stays open past its wait until a call arrives."""
+        return self._decide(lambda machine, now: machine.phase.state)
+
+    @property
+    def metrics(self) -> CircuitBreakerMetrics:
+        """The current window, and totals since the breaker was built."""
+        return self._decide(self._snapshot)
+
+    def transition_to(self, state: State | str) -> None:
+        """Move to `state` by hand. Entering any state but `OPEN` clears the window."""
+        target: State = Choice(*State).check(f"{self._title}: state", state)
+
+        def move(machine: Machine, now: int) -> State | None:
+            if (machine.phase.state, target) in _ILLEGAL:
+                return machine.phase.state
+            machine.move(target, now)
+            return None
+
+        if (stuck := self._decide(move)) is not None:
+            raise ConfigError(f"{self._title} cannot move from {stuck} to {target}")
+
+    def reset(self) -> None:
+        """Close the breaker and forget the calls in its window."""
+        self._decide(lambda machine, now: machine.move(State.CLOSED, now))
+        self._emit(CircuitBreakerReset)
+
+    def __repr__(self) -> str:
+        return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
+
+    def _enter(self) -> Ticket | None:
+        phase, now = self._machine.phase, self._now
+        return (phase, now()) if phase.admits_all else None
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
+        admitted, phase, now = self._decide(self._ask)
+        if admitted:
+            return ready((phase, now))
+        if phase.state not in SILENT:
+            self._emit(CircuitBreakerNotPermitted)
+        raise self._refusal(phase, now)
+
+    @indivisible
+    def _ok(self, ticket: Ticket, result: Any) -> None:
+        phase, started = ticket
+        clock = self._now
+        now = clock()
+        took = now - started
+        window = phase.window
+        if took > phase.quick or now >= window.fresh_until:
+            self._finish(ticket, judge_result, result, None)
+            return
+        successes = self._successes
+        successes.count += 1
+        successes.total += took
+        if took > successes.longest:
+            successes.longest = took
+        if next(window.numbers) < window.watch_until:
+            self._judge(phase)
+
+    def _fail(self, ticket: Ticket, error: BaseException) -> None:
+        failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
+        if failure is None:
+            self._give_back(ticket[0])
+        else:
+            self._finish(ticket, judge_error, failure, failure)
+
+    def _finish(
+        self,
+        ticket: Ticket,
+        judge: Callable[[CircuitBreakerSettings, Any], Outcome],
+        subject: Any,
+        error: Exception | None,
+    ) -> None:
+        phase, started = ticket
+        took = self._now() - started
+        try:
+            outcome = judge(self._settings, subject)
+        except BaseException:
+            self._give_back(phase)
+            raise
+        if phase.state not in SILENT and self._subscriptions:
+            self._announce(outcome, took / SECOND, error)
+
+        def record(machine: Machine, now: int) -> None:
+            if outcome is Outcome.IGNORED:
+                self._ignored.add(took)
+                machine.give_back(phase)
+                return
+            failed = outcome is Outcome.FAILURE
+            (self._failures if failed else self._successes).add(took)
+            slow = took > nanos(self._settings.slow_call_duration_threshold)
+            machine.record(phase, now, failed, slow)
+
+        self._decide(record)
+
+    def _judge(self, phase: Phase) -> None:
+        self._decide(lambda machine, now: machine.judge(phase, now))
+
+    def _give_back(self, phase: Phase) -> None:
+        self._decide(lambda machine, now: machine.give_back(phase))
+
+    def _ask(self, machine: Machine, now: int) -> tuple[bool, Phase, int]:
+        admitted = machine.admit(now)
+        self._refusals += not admitted
+        return admitted, machine.phase, now
+
+    def _decide(self, decision: Callable[[Machine, int], T]) -> T:
+        """Run `decision` under the lock, then announce, outside it, whatever happened."""
+        machine = self._machine
+        with self._lock:
+            before, now = machine.phase, self._now()
+            machine.run_timers(now)
+            result = decision(machine, now)
+            if machine.phase is not before:
+                self._refresh()
+            notices, machine.notices = machine.notices, []
+        for event_type, *fields in notices:
+            if event_type is CircuitBreakerStateTransition:
+                level = logging.WARNING if fields[1] is State.OPEN else logging.INFO
+                log.log(level, "%s went from %s to %s", self._title, *fields)
+            self._emit(event_type, *fields)
+        return result
+
+    def _announce(self, outcome: Outcome, seconds: float, error: Exception | None) -> None:
+        if outcome is Outcome.SUCCESS:
+            self._emit(CircuitBreakerSuccess, seconds)
+        elif outcome is Outcome.FAILURE:
+            self._emit(CircuitBreakerError, seconds, error)
+        else:
+            self._emit(CircuitBreakerIgnoredError, seconds, error)
+
+    def _refusal(self, phase: Phase, now: int) -> CallNotPermitted:
+        message, retry_after = f"{self._title} is {phase.state}", None
+        if phase.state is State.OPEN and phase.ends is not None:
+            left = max(phase.ends - now, 1)
+            message, retry_after = f"{message} for another {describe(left)}", left / SECOND
+        elif phase.state is State.HALF_OPEN:
+            message += " and has admitted all of its probes"
+        return CallNotPermitted(message, policy=self.name, retry_after=retry_after)
+
+    def _snapshot(self, machine: Machine, now: int) -> CircuitBreakerMetrics:
+        tally = machine.phase.window.read(now)
+        return CircuitBreakerMetrics(
+            failure_rate=tally.failure_rate,
+            slow_call_rate=tally.slow_call_rate,
+            buffered_calls=tally.buffered,
+            successful_calls=tally.buffered - tally.failed,
+            failed_calls=tally.failed,
+            slow_calls=tally.slow,
+            slow_successful_calls=tally.slow - tally.slow_failed,
+            slow_failed_calls=tally.slow_failed,
+            not_permitted_calls=machine.phase.not_permitted,
+            total_successful=self._successes.read(now),
+            total_failed=self._failures.read(now),
+            total_ignored=self._ignored.read(now),
+            total_not_permitted=self._refusals,
+        )
+
+    def _settings_changed(self, before: CircuitBreakerSettings) -> None:
+        self._machine.retune(self._settings, self._now())
+
+    def _refresh(self) -> None:
+        phase, settings = self._machine.phase, self._settings
+        plain = not self._observed and settings.record_result_predicate is None
+        quick = plain and phase.state in MEASURING
+        phase.quick = nanos(settings.slow_call_duration_threshold) if quick else -1
+
+    def _after_fork(self) -> None:
+        torn = not self._lock.acquire(blocking=False)
+        super()._after_fork()
+        machine = self._machine
+        state = machine.phase.state
+        # Probes in flight on other threads will never report here, and a thread that held the
+        # lock may have left the window half updated.
+        if state is State.HALF_OPEN or (torn and state in MEASURING):
+            machine.move(state, self._now())
+            self._refresh()

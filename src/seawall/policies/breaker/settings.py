@@ -1,0 +1,127 @@
+"""The settings of a circuit breaker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from seawall.core.durations import MILLISECOND, DurationLike
+from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import (
+    Choice,
+    Duration,
+    Exceptions,
+    Flag,
+    Function,
+    Number,
+    Whole,
+    setting,
+)
+from seawall.core.states import State
+from seawall.policies.backoff import JITTER, MULTIPLIER
+from seawall.policies.keywords import BackoffKeywords, HealthKeywords
+
+_PERCENT = Number(0, 100, above=True)
+
+
+class SlidingWindowType(StrEnum):
+    """Whether a breaker's window holds the last so many calls, or the last so many seconds."""
+
+    COUNT_BASED = "COUNT_BASED"
+    TIME_BASED = "TIME_BASED"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CircuitBreakerSettings(PolicySettings):
+    failure_rate_threshold: float = setting(
+        50.0, _PERCENT, "The breaker opens when this percentage of the window has failed."
+    )
+    slow_call_rate_threshold: float = setting(
+        100.0, _PERCENT, "The breaker opens when this percentage of the window was slow."
+    )
+    slow_call_duration_threshold: float = setting(
+        60.0, Duration(1), "A call that takes longer than this is slow."
+    )
+    sliding_window_type: SlidingWindowType = setting(
+        SlidingWindowType.COUNT_BASED,
+        Choice(*SlidingWindowType),
+        "Whether the window's size counts calls or seconds.",
+    )
+    sliding_window_size: int = setting(100, Whole(1), "The calls, or seconds, in the window.")
+    minimum_number_of_calls: int = setting(
+        100, Whole(1), "Rates count from this many calls, or from a full count window."
+    )
+    wait_duration_in_open_state: float = setting(
+        60.0, Duration(MILLISECOND), "How long the breaker refuses calls before it probes."
+    )
+    enable_exponential_backoff: bool = setting(
+        False, Flag(), "Whether the open wait grows each time the probes fail."
+    )
+    exponential_backoff_multiplier: float = setting(
+        1.5, MULTIPLIER, "With backoff, each open wait is this many times the one before."
+    )
+    exponential_max_wait_duration_in_open_state: float | None = setting(
+        None, Duration(MILLISECOND), "With backoff, the longest open wait."
+    )
+    enable_randomized_wait: bool = setting(False, Flag(), "Whether open waits are randomized.")
+    randomized_wait_factor: float = setting(
+        0.5, JITTER, "A randomized wait is up to this fraction shorter or longer."
+    )
+    automatic_transition_from_open_to_half_open_enabled: bool = setting(
+        False, Flag(), "Become half-open when the wait ends, not at the next call."
+    )
+    permitted_number_of_calls_in_half_open_state: int = setting(
+        10, Whole(1), "How many probes one half-open trial admits in all."
+    )
+    max_wait_duration_in_half_open_state: float = setting(
+        0.0, Duration(), "How long a trial may go without a verdict. 0 means no limit."
+    )
+    transition_to_state_after_wait_duration: State = setting(
+        State.OPEN, Choice(State.OPEN, State.CLOSED), "Where a trial that runs out of time leads."
+    )
+    initial_state: State = setting(State.CLOSED, Choice(*State), "The state of a new breaker.")
+    record_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (),
+        Exceptions(),
+        "The errors that are failures; others are successes. With no list and no predicate, all.",
+    )
+    record_failure_predicate: ErrorPredicate | None = setting(
+        None, Function("error"), "Errors that it accepts are failures too."
+    )
+    ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (), Exceptions(), "Errors that count neither way, whatever else matches."
+    )
+    ignore_exception_predicate: ErrorPredicate | None = setting(
+        None, Function("error"), "Errors that it accepts are ignored too."
+    )
+    record_result_predicate: Callable[[Any], object] | None = setting(
+        None, Function("result"), "Results that it accepts are failures, and are still returned."
+    )
+    register_health_indicator: bool = setting(
+        False, Flag(), "Whether the health report shows this breaker."
+    )
+    allow_health_indicator_to_fail: bool = setting(
+        False, Flag(), "Whether the health report is `DOWN` while this breaker is open."
+    )
+
+
+class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, total=False):
+    failure_rate_threshold: float
+    slow_call_rate_threshold: float
+    slow_call_duration_threshold: DurationLike
+    sliding_window_type: SlidingWindowType | str
+    sliding_window_size: int
+    minimum_number_of_calls: int
+    wait_duration_in_open_state: DurationLike
+    exponential_max_wait_duration_in_open_state: DurationLike | None
+    automatic_transition_from_open_to_half_open_enabled: bool
+    permitted_number_of_calls_in_half_open_state: int
+    max_wait_duration_in_half_open_state: DurationLike
+    transition_to_state_after_wait_duration: State | str
+    initial_state: State | str
+    record_exceptions: ExceptionList
+    record_failure_predicate: ErrorPredicate | None
+    ignore_exceptions: ExceptionList
+    ignore_exception_predicate: ErrorPredicate | None
+    record_result_predicate: Callable[[Any], object] | None

@@ -1,0 +1,175 @@
+"""The bulkhead: so many calls at a time."""
+
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import Any, TypeAlias, Unpack
+
+from seawall.core.clock import Clock
+from seawall.core.deadline import within_deadline
+from seawall.core.durations import DurationLike, nanos
+from seawall.core.errors import BulkheadFull, TimeLimitExceeded
+from seawall.core.events.policies import (
+    BulkheadCallFinished,
+    BulkheadCallPermitted,
+    BulkheadCallRejected,
+)
+from seawall.core.gate import Gate
+from seawall.core.policy import Policy, PolicySettings
+from seawall.core.settings import Duration, Whole, setting
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.waiting import Park, Signal, Steps
+from seawall.policies.keywords import PolicyKeywords
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class BulkheadSettings(PolicySettings):
+    max_concurrent_calls: int = setting(25, Whole(0), "How many calls may run at once.")
+    max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
+
+
+class BulkheadKeywords(PolicyKeywords, total=False):
+    max_concurrent_calls: int
+    max_wait_duration: DurationLike
+
+
+@dataclass(frozen=True, slots=True)
+class BulkheadMetrics:
+    available_concurrent_calls: int
+    max_allowed_concurrent_calls: int
+    waiting_calls: int
+
+
+# One item for each free permit. Popping and appending are atomic, with or without a GIL. It is also
+# a call's ticket, so that a permit taken before a fork does not return to the child's new supply.
+Permits: TypeAlias = deque[None]
+
+
+class _Waiter(Signal):
+    has_permit = False
+
+
+class Bulkhead(Policy[BulkheadSettings], Gate):
+    """Lets `max_concurrent_calls` run at once, counting threads and tasks together.
+
+    Others wait in order of arrival for up to `max_wait_duration`, then get `BulkheadFull`.
+    """
+
+    __slots__ = ("_free", "_line", "_needs_lock", "_unissued")
+
+    kind = "bulkhead"
+    settings_type = BulkheadSettings
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[BulkheadKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._start_afresh()
+
+    @property
+    def metrics(self) -> BulkheadMetrics:
+        """The permits that are free, and the calls that wait for one."""
+        with self._lock:
+            return BulkheadMetrics(
+                available_concurrent_calls=max(len(self._free) + self._unissued, 0),
+                max_allowed_concurrent_calls=self._settings.max_concurrent_calls,
+                waiting_calls=len(self._line),
+            )
+
+    def _enter(self) -> Permits | None:
+        if self._needs_lock:
+            return None
+        free = self._free
+        try:
+            free.pop()
+        except IndexError:
+            return None
+        return free
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Permits]:
+        free, waiter = self._free, _Waiter()
+        patience = within_deadline(nanos(self._settings.max_wait_duration))
+        with self._lock:
+            self._line[waiter] = None
+            self._hand_out()
+            if not patience:
+                self._leave_line(waiter)
+        if patience and not waiter.has_permit:
+            try:
+                yield Park(self.clock, waiter, self.clock.now() + patience)
+            except BaseException:
+                self._leave_line(waiter, returning=free)
+                raise
+            self._leave_line(waiter)
+        if not waiter.has_permit:
+            self._emit(BulkheadCallRejected)
+            limit = self._settings.max_concurrent_calls
+            raise BulkheadFull(
+                f"{self._title} is full: it allows {limit} at once", policy=self.name
+            )
+        self._emit(BulkheadCallPermitted)
+        return free
+
+    def _ok(self, ticket: Permits, result: Any) -> None:
+        ticket.append(None)
+        if self._needs_lock:
+            with self._lock:
+                self._hand_out()
+            self._emit(BulkheadCallFinished)
+
+    def _fail(self, ticket: Permits, error: BaseException) -> None:
+        if isinstance(error, TimeLimitExceeded) and error.abandoned is not None:
+            error.abandoned.add_done_callback(lambda _: self._ok(ticket, None))
+        else:
+            self._ok(ticket, None)
+
+    def _leave_line(self, waiter: _Waiter, returning: Permits | None = None) -> None:
+        with self._lock:
+            self._line.pop(waiter, None)
+            if returning is not None and waiter.has_permit:
+                returning.append(None)
+            self._hand_out()
+
+    def _hand_out(self) -> None:
+        """Retire permits above the limit, then serve the line. Runs under the lock."""
+        # A caller that returns a permit appends it and then reads this flag. Raising the flag
+        # before looking for permits means that one of the two always notices the other.
+        self._needs_lock = True
+        while self._unissued < 0 and self._take_free():
+            self._unissued += 1
+        while self._line and self._unissued >= 0:
+            if not self._take_free():
+                if not self._unissued:
+                    break
+                self._unissued -= 1
+            waiter, _ = self._line.popitem(last=False)
+            waiter.has_permit = True
+            if not waiter.set():
+                waiter.has_permit = False
+                self._free.append(None)
+        self._refresh()
+
+    def _take_free(self) -> bool:
+        try:
+            self._free.pop()
+        except IndexError:
+            return False
+        return True
+
+    def _settings_changed(self, before: BulkheadSettings) -> None:
+        self._unissued += self._settings.max_concurrent_calls - before.max_concurrent_calls
+        self._hand_out()
+
+    def _refresh(self) -> None:
+        self._needs_lock = self._observed or bool(self._line) or self._unissued < 0
+
+    def _start_afresh(self) -> None:
+        self._free: Permits = deque()
+        # Permits are made as they are first needed, so a high limit costs no memory. After the
+        # limit is lowered this is negative, until enough permits have come back.
+        self._unissued = self._settings.max_concurrent_calls
+        self._line: OrderedDict[_Waiter, None] = OrderedDict()
+        self._refresh()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._start_afresh()

@@ -1,0 +1,88 @@
+"""Several limiters in one pipeline: a call takes a permit from all of them, or from none."""
+
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from seawall.core.deadline import within_deadline
+from seawall.core.errors import RequestNotPermitted
+from seawall.core.gate import Gate
+from seawall.core.guard import Guard
+from seawall.core.shapes import Args, Kwargs, Link, Shape
+from seawall.core.waiting import Steps
+from seawall.policies.limiter.ledger import Booking
+from seawall.policies.limiter.quota import Quota
+
+
+def group_link(first: Quota, shape: Shape, rest: Sequence[Guard]) -> Link | None:
+    """The link for `first` and the limiters that follow it, or `None` if none does."""
+    # Past a retry, a refusal no longer means that the function never ran.
+    reached = takewhile(lambda layer: not layer._repeats, rest)
+    others = [layer for layer in reached if isinstance(layer, Quota)]
+    if not others:
+        return None
+    adjacent = len(list(takewhile(lambda layer: isinstance(layer, Quota), rest)))
+    group = _Group([first, *others[:adjacent]], {each._limiter.name for each in others[adjacent:]})
+    return group._link(shape, rest[adjacent:])
+
+
+class _Group(Gate):
+    """Adjacent limiters as one gate. `deeper` names the limiters behind other policies.
+
+    A permit that is held while waiting for another limiter would be used in a later period than it
+    was counted in. So the group waits for one limiter at a time, holding nothing else, and then
+    needs all the others to grant at once.
+    """
+
+    def __init__(self, members: list[Quota], deeper: set[str]) -> None:
+        self._members = members
+        self._deeper = deeper
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Booking]]:
+        limiters = [member._limiter for member in self._members]
+        demands = [member._terms.demand(args, kwargs) for member in self._members]
+        give_up_at = [limiter.clock.now() + limiter._patience() for limiter in limiters]
+
+        def patience(index: int) -> int:
+            return within_deadline(max(give_up_at[index] - limiters[index].clock.now(), 0))
+
+        held: dict[int, Booking] = {}
+        try:
+            while True:
+                refused: dict[int, Booking] = {}
+                for index, limiter in enumerate(limiters):
+                    if index not in held:
+                        booking = yield from limiter._request(*demands[index], 0)
+                        (held if booking.granted else refused)[index] = booking
+                if not refused:
+                    return [each._conclude(held[index]) for index, each in enumerate(limiters)]
+                yield from self._refund(held)
+                hopeless = [index for index in refused if refused[index].wait > patience(index)]
+                slowest = max(hopeless or refused, key=lambda index: refused[index].wait)
+                booking = refused[slowest]
+                if not hopeless:
+                    booking = yield from limiters[slowest]._request(
+                        *demands[slowest], patience(slowest)
+                    )
+                if not booking.granted:
+                    limiters[slowest]._conclude(booking)
+                held[slowest] = booking
+        except BaseException:
+            yield from self._refund(held)
+            raise
+
+    def _ok(self, ticket: list[Booking], result: Any) -> Steps[None]:
+        for member, booking in zip(self._members, ticket, strict=True):
+            yield from member._ok(booking, result)
+
+    def _fail(self, ticket: list[Booking], error: BaseException) -> Steps[None]:
+        if isinstance(error, RequestNotPermitted) and error.policy in self._deeper:
+            yield from self._refund(dict(enumerate(ticket)))
+            return
+        for member, booking in zip(self._members, ticket, strict=True):
+            yield from member._fail(booking, error) or ()
+
+    def _refund(self, held: dict[int, Booking]) -> Steps[None]:
+        while held:
+            index, booking = held.popitem()
+            yield from self._members[index]._limiter._ledger.refund(booking)

@@ -1,0 +1,183 @@
+"""Where a limiter's permits are counted."""
+
+from collections.abc import Callable, Hashable
+from threading import RLock
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+
+from seawall.core import atomics
+from seawall.core.clock import Clock
+from seawall.core.durations import nanos
+from seawall.core.waiting import Steps, ready
+from seawall.policies.limiter.keys import KeyTable
+from seawall.policies.limiter.meters import Cycles, Meter, Rate, SlidingLog, TokenBucket
+from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
+
+T = TypeVar("T")
+
+METERS: dict[Algorithm, type[Meter]] = {
+    Algorithm.ATOMIC: Cycles,
+    Algorithm.SEMAPHORE: Cycles,
+    Algorithm.TOKEN_BUCKET: TokenBucket,
+    Algorithm.SLIDING_WINDOW: SlidingLog,
+}
+
+# The key of the limiter's own permits. It differs from every key that a user can pass.
+WHOLE = object()
+# As a patience, asks for the wait without booking anything.
+QUOTE = -1
+
+# Permits of the current cycle that callers take without the lock, and when they expire.
+Batch: TypeAlias = tuple[int, atomics.Tokens]
+_NO_BATCH: Batch = (-(2**62), iter(()))
+# Taking a batch back costs time for each permit left in it.
+_BATCH_SIZE = 512
+
+
+class Booking(NamedTuple):
+    """The answer to a request: `permits` are, or would be, usable after `wait`, at time `at`."""
+
+    key: Hashable
+    permits: int
+    granted: bool
+    wait: int
+    at: int
+
+
+class Reading(NamedTuple):
+    available: int
+    wait: int
+    keys: int
+
+
+class Ledger(Protocol):
+    """Counts permits, in this process or in a store. No operation waits for permits."""
+
+    batch: Batch
+
+    def take_now(self) -> bool:
+        """Take one of the limiter's own permits, if that needs no waiting of any kind."""
+
+    def book(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]: ...
+    def refund(self, booking: Booking) -> Steps[None]: ...
+    def charge(self, key: Hashable, permits: int) -> Steps[None]: ...
+    def drain(self, key: Hashable) -> Steps[int]: ...
+    def pause(self, key: Hashable, duration: int) -> Steps[None]: ...
+    def read(self, key: Hashable) -> Steps[Reading]: ...
+    def retune(self, settings: RateLimiterSettings) -> None: ...
+    def after_fork(self) -> None: ...
+
+
+class LocalLedger:
+    """Counts permits in this process."""
+
+    __slots__ = ("_keys", "_kind", "_lock", "_max_keys", "_now", "_rate", "_whole", "batch")
+
+    _whole: Meter
+    _keys: KeyTable | None
+
+    def __init__(self, settings: RateLimiterSettings, clock: Clock) -> None:
+        self._now = clock.now
+        self._adopt(settings, origin=self._now())
+        self.after_fork()
+
+    def take_now(self) -> bool:
+        with self._lock:
+            self._recall()
+            meter, rate, now = self._whole, self._rate, self._now()
+            if not meter.book(rate, now, 1, 0)[1]:
+                return False
+            # Only in a cycle does it not matter when, exactly, a permit is used.
+            if isinstance(meter, Cycles) and meter.permits > 0:
+                size = min(meter.permits, _BATCH_SIZE)
+                meter.permits -= size
+                self.batch = (meter.ends, atomics.tokens(size))
+            return True
+
+    def book(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
+        def book(meter: Meter, rate: Rate, now: int) -> Booking:
+            if self._is_crowded_out(key):
+                return Booking(key, permits, False, max(rate.period, patience + 1), now)
+            wait, granted = meter.book(rate, now, permits, patience)
+            return Booking(key, permits, granted, wait, now + wait)
+
+        return self._with_meter(key, book)
+
+    def refund(self, booking: Booking) -> Steps[None]:
+        key, permits, _, _, at = booking
+        return self._with_meter(key, lambda meter, rate, now: meter.refund(rate, now, at, permits))
+
+    def charge(self, key: Hashable, permits: int) -> Steps[None]:
+        return self._with_meter(key, lambda meter, rate, now: meter.charge(rate, now, permits))
+
+    def drain(self, key: Hashable) -> Steps[int]:
+        return self._with_meter(key, Meter.drain)
+
+    def pause(self, key: Hashable, duration: int) -> Steps[None]:
+        return self._with_meter(key, lambda meter, rate, now: meter.pause(now + duration))
+
+    def read(self, key: Hashable) -> Steps[Reading]:
+        def read(meter: Meter, rate: Rate, now: int) -> Reading:
+            wait, _ = meter.book(rate, now, 1, QUOTE)
+            return Reading(meter.available(rate, now), wait, len(self._keys or ()))
+
+        return self._with_meter(key, read)
+
+    def retune(self, settings: RateLimiterSettings) -> None:
+        with self._lock:
+            self._recall()
+            old, now = self._rate, self._now()
+            self._adopt(settings, old.origin)
+            if self._rate == old and type(self._whole) is self._kind:
+                return
+
+            def convert(meter: Meter) -> Meter:
+                if type(meter) is self._kind:
+                    meter.retune(old, self._rate, now)
+                    return meter
+                fresh = self._kind(self._rate)
+                if (spent := self._rate.limit - meter.available(old, now)) > 0:
+                    fresh.charge(self._rate, now, spent)
+                fresh.pause(meter.paused_until)
+                return fresh
+
+            self._whole = convert(self._whole)
+            if self._keys is not None:
+                self._keys.convert(convert, self._rate, now)
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+        self._whole = self._kind(self._rate)
+        self._keys = None
+        self.batch = _NO_BATCH
+
+    def _adopt(self, settings: RateLimiterSettings, origin: int) -> None:
+        self._rate = Rate(settings.limit_for_period, nanos(settings.limit_refresh_period), origin)
+        self._kind = METERS[settings.algorithm]
+        self._max_keys = settings.max_keys
+
+    def _recall(self) -> None:
+        """Put what is left of the batch back, before the meter moves on to another cycle."""
+        if self.batch is not _NO_BATCH and isinstance(self._whole, Cycles):
+            (_, tokens), self.batch = self.batch, _NO_BATCH
+            self._whole.permits += sum(tokens)
+
+    def _is_crowded_out(self, key: Hashable) -> bool:
+        keys = self._keys
+        if key is WHOLE or keys is None or len(keys) < self._max_keys:
+            return False
+        return keys.get(key) is None
+
+    def _with_meter(self, key: Hashable, use: Callable[[Meter, Rate, int], T]) -> Steps[T]:
+        with self._lock:
+            rate, now = self._rate, self._now()
+            if self._keys is not None:
+                self._keys.drop_idle(rate, now)
+            if key is WHOLE:
+                self._recall()
+                return ready(use(self._whole, rate, now))
+            if self._keys is None:
+                self._keys = KeyTable(now)
+            meter = self._keys.get(key) or self._kind(rate)
+            result = use(meter, rate, now)
+            self._keys.keep(key, meter, rate, now)
+            return ready(result)

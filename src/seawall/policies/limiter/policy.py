@@ -1,0 +1,100 @@
+"""The rate limiter: so many calls in each period."""
+
+from collections.abc import Hashable
+from typing import Any, Unpack
+
+from seawall.core.clock import Clock
+from seawall.core.deadline import within_deadline
+from seawall.core.durations import SECOND, describe, nanos
+from seawall.core.errors import ConfigError, RequestNotPermitted
+from seawall.core.events.policies import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
+from seawall.core.gate import UNTRACKED
+from seawall.core.policy import Policy
+from seawall.core.waiting import Steps
+from seawall.policies.limiter.desk import Desk
+from seawall.policies.limiter.ledger import WHOLE, Booking, Ledger, LocalLedger
+from seawall.policies.limiter.quota import Quota, Terms
+from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings
+
+# Under these, no moment ever has more permits free than the limit.
+_CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
+
+
+class RateLimiter(Quota, Policy[RateLimiterSettings]):
+    """Admits `limit_for_period` calls in each `limit_refresh_period`.
+
+    A caller waits for its permit, in order of arrival. If that would take longer than
+    `timeout_duration`, it gets `RequestNotPermitted` at once.
+    """
+
+    __slots__ = ("_desk", "_ledger", "_now", "_unwatched")
+
+    kind = "rate_limiter"
+    settings_type = RateLimiterSettings
+    _terms = Terms()
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[RateLimiterKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._now = self.clock.now
+        self._ledger: Ledger = LocalLedger(self._settings, self.clock)
+        self._desk = Desk(self._ledger, self.clock)
+        self._refresh()
+
+    @property
+    def _limiter(self) -> "RateLimiter":  # type: ignore[override]
+        return self
+
+    def _enter(self) -> Any:
+        if self._unwatched:
+            expires, tokens = self._ledger.batch
+            now = self._now
+            if now() < expires and next(tokens, False):
+                return UNTRACKED
+            if WHOLE not in self._desk.lines and self._ledger.take_now():
+                return UNTRACKED
+        return None
+
+    def _acquire_for(self, key: Hashable, permits: int) -> Steps[Booking]:
+        return self._conclude((yield from self._request(key, permits, self._patience())))
+
+    def _patience(self) -> int:
+        return within_deadline(nanos(self._settings.timeout_duration))
+
+    def _request(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
+        """Wait for permits, without announcing the answer or raising on a refusal."""
+        self._check_request(permits)
+        if self._settings.algorithm is Algorithm.SEMAPHORE:
+            return self._desk.in_line(key, permits, patience, self._settings)
+        return self._desk.by_reservation(key, permits, patience)
+
+    def _check_request(self, permits: int) -> None:
+        settings = self._settings
+        if permits > settings.limit_for_period and settings.algorithm in _CANNOT_BORROW:
+            raise ConfigError(
+                f"{self._title}: permits is {permits}, but must be from 1 to "
+                f"{settings.limit_for_period}, the limit, with the {settings.algorithm} algorithm"
+            )
+
+    def _conclude(self, booking: Booking) -> Booking:
+        if booking.granted:
+            self._emit(RateLimiterSuccessfulAcquire, booking.permits)
+            return booking
+        self._emit(RateLimiterFailedAcquire, booking.permits)
+        raise RequestNotPermitted(
+            f"{self._title} has no permit for another {describe(booking.wait)}",
+            policy=self.name,
+            retry_after=booking.wait / SECOND,
+        )
+
+    def _settings_changed(self, before: RateLimiterSettings) -> None:
+        self._ledger.retune(self._settings)
+
+    def _refresh(self) -> None:
+        self._unwatched = not self._observed and self._settings.drain_permissions_on_result is None
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._ledger.after_fork()
+        self._desk = Desk(self._ledger, self.clock)

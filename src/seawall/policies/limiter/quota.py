@@ -1,0 +1,207 @@
+"""The permits of a limiter, or of one of its keys, and everything that can be done with them."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.durations import SECOND, DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.events.base import Event, Listener, Unsubscribe
+from seawall.core.events.policies import RateLimiterDrained
+from seawall.core.gate import NO_RESULT, Gate, Passage
+from seawall.core.guard import Guard
+from seawall.core.settings import Duration, Function, Whole
+from seawall.core.shapes import Args, Kwargs, Link, Shape
+from seawall.core.waiting import Steps, block, wait
+from seawall.policies.limiter.ledger import WHOLE, Booking
+from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
+
+if TYPE_CHECKING:
+    from seawall.policies.limiter.policy import RateLimiter
+
+PERMITS = Whole(1)
+_USED = Whole(0)
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """Whose permits a call takes, and how many. The functions receive the call's arguments."""
+
+    key: Hashable = WHOLE
+    key_of: Callable[..., Hashable] | None = None
+    permits: int | Callable[..., int] = 1
+    actual: Callable[[Any], int] | None = None
+
+    def demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
+        key = self.key if self.key_of is None else self.key_of(*args, **kwargs)
+        if isinstance(self.permits, int):
+            return key, self.permits
+        return key, PERMITS.check("permits", self.permits(*args, **kwargs))
+
+
+class Quota(Gate):
+    """What a rate limiter and its views have in common."""
+
+    __slots__ = ()
+
+    _limiter: "RateLimiter"
+    _terms: Terms
+
+    @property
+    def metrics(self) -> RateLimiterMetrics:
+        """The permits that are left, and who is waiting."""
+        limiter = self._limiter
+        available, wait, keys = block(limiter._ledger.read(self._terms.key))
+        return RateLimiterMetrics(available, wait / SECOND, limiter._desk.waiting, keys)
+
+    def acquire(self, permits: int = 1) -> None:
+        """Take `permits`, waiting up to the timeout, or raise `RequestNotPermitted`."""
+        block(self._acquire(permits))
+
+    async def acquire_async(self, permits: int = 1) -> None:
+        """Like `acquire`. A task that is cancelled while it waits gives its permits back."""
+        await wait(self._acquire(permits))
+
+    def reserve(self, permits: int = 1) -> float:
+        """Take `permits` without waiting, and return the seconds until they may be used."""
+        limiter = self._limiter
+        if limiter.settings.algorithm is Algorithm.SEMAPHORE:
+            raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
+        limiter._check_request(PERMITS.check("permits", permits))
+        booking = block(limiter._ledger.book(self._key(), permits, limiter._patience()))
+        return limiter._conclude(booking).wait / SECOND
+
+    def drain(self) -> None:
+        """Throw away the permits that are free now. Reservations stand."""
+        block(self._drain(self._key()))
+
+    def pause(self, duration: DurationLike) -> None:
+        """Grant nothing more until `duration` has passed, as a `Retry-After` header asks."""
+        block(self._pause(nanos(Duration().check("duration", duration))))
+
+    def guard(self, permits: int = 1) -> "PermitBlock":
+        """Guard a block with `permits`: `with limiter.guard():` or `async with`."""
+        return PermitBlock(self.for_key(self._key()).weighted(permits), (), {})
+
+    def for_key(self, key: Hashable) -> "LimiterView":
+        """The limiter of `key`: the same settings, and permits of its own."""
+        return LimiterView(self._limiter, replace(self._terms, key=key, key_of=None))
+
+    def keyed_by(self, key: Callable[..., Hashable]) -> "LimiterView":
+        """A guard that takes each call's permits from the key `key(*args, **kwargs)`."""
+        if not callable(key):
+            raise ConfigError("keyed_by takes a function; for a fixed key, use for_key")
+        return LimiterView(self._limiter, replace(self._terms, key_of=key))
+
+    def weighted(
+        self, permits: int | Callable[..., int], *, actual: Callable[[Any], int] | None = None
+    ) -> "LimiterView":
+        """A guard whose calls take `permits`, or `permits(*args, **kwargs)`.
+
+        With `actual`, that is an estimate: when the call returns, the difference from
+        `actual(result)` is given back or charged.
+        """
+        if not callable(permits):
+            PERMITS.check("permits", permits)
+        if actual is not None:
+            Function("result").check("actual", actual)
+        return LimiterView(self._limiter, replace(self._terms, permits=permits, actual=actual))
+
+    def _key(self) -> Hashable:
+        if self._terms.key_of is not None:
+            raise ConfigError("a limiter from keyed_by finds its key in a call; use for_key here")
+        return self._terms.key
+
+    def _acquire(self, permits: int) -> Steps[Booking]:
+        return self._limiter._acquire_for(self._key(), PERMITS.check("permits", permits))
+
+    def _pause(self, duration: int) -> Steps[None]:
+        return self._limiter._ledger.pause(self._key(), duration)
+
+    def _drain(self, key: Hashable) -> Steps[None]:
+        drained = yield from self._limiter._ledger.drain(key)
+        self._limiter._emit(RateLimiterDrained, drained)
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Booking]:
+        # Not in the generator, where a `StopIteration` from the user's functions would be changed.
+        return self._limiter._acquire_for(*self._terms.demand(args, kwargs))
+
+    def _ok(self, ticket: Booking, result: Any) -> Steps[None]:
+        if result is not NO_RESULT:
+            if self._terms.actual is not None:
+                yield from self._settle(ticket, self._terms.actual(result))
+            yield from self._drain_on(ticket, result)
+
+    def _fail(self, ticket: Booking, error: BaseException) -> Steps[None] | None:
+        return self._drain_on(ticket, error) if isinstance(error, Exception) else None
+
+    def _drain_on(self, ticket: Booking, outcome: Any) -> Steps[None]:
+        should_drain = self._limiter.settings.drain_permissions_on_result
+        if should_drain is not None and should_drain(outcome):
+            yield from self._drain(ticket.key)
+
+    def _settle(self, ticket: Booking, used: int) -> Steps[None]:
+        extra = _USED.check("the permits actually used", used) - ticket.permits
+        if extra > 0:
+            yield from self._limiter._ledger.charge(ticket.key, extra)
+        elif extra < 0:
+            yield from self._limiter._ledger.refund(ticket._replace(permits=-extra))
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        from seawall.policies.limiter.group import group_link
+
+        return group_link(self, shape, rest) or super()._link(shape, rest)
+
+
+class LimiterView(Quota):
+    """A rate limiter as seen by one key, or with a weight. It holds no permits itself."""
+
+    __slots__ = ("_limiter", "_routes", "_terms")
+
+    def __init__(self, limiter: "RateLimiter", terms: Terms) -> None:
+        self._limiter = limiter
+        self._terms = terms
+        self._routes = {}
+
+    @property
+    def name(self) -> str:
+        """The limiter's name. The key is left out, because keys are often secrets."""
+        return self._limiter.name
+
+    @property
+    def settings(self) -> RateLimiterSettings:
+        """The limiter's settings, which all of its keys follow."""
+        return self._limiter.settings
+
+    def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
+        """Listen to the events of the whole limiter."""
+        return self._limiter.subscribe(listener, *types)
+
+    def update(self, **settings: Any) -> None:
+        """Always refused: a key is forgotten when idle, and its settings would go with it."""
+        raise ConfigError(
+            f"the keys of {self._limiter._title} share its settings. Update the limiter itself, "
+            "or build another one for the keys that need a different limit."
+        )
+
+    def __repr__(self) -> str:
+        return f"<view of {self._limiter!r}>"
+
+
+class PermitBlock(Passage):
+    """A block under a rate limiter, which can report how many permits it really used."""
+
+    __slots__ = ("_actual",)
+
+    def __init__(self, quota: Quota, args: Args, kwargs: Kwargs) -> None:
+        super().__init__(quota, args, kwargs)
+        self._actual: int | None = None
+
+    def settle(self, permits: int) -> None:
+        """When the block ends, give back or charge the difference from what it took."""
+        self._actual = _USED.check("the permits actually used", permits)
+
+    def _close(self, error: BaseException | None) -> Steps[bool]:
+        if self._actual is not None and isinstance(self._gate, Quota):
+            yield from self._gate._settle(self._ticket, self._actual)
+        return (yield from super()._close(error))

@@ -1,0 +1,71 @@
+"""The settings and metrics of a rate limiter."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from seawall.core.durations import DurationLike
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import REQUIRED, Choice, Duration, Flag, Function, Whole, setting
+from seawall.policies.keywords import HealthKeywords
+
+
+class Algorithm(StrEnum):
+    """How a rate limiter hands out its permits."""
+
+    ATOMIC = "atomic"
+    SEMAPHORE = "semaphore"
+    TOKEN_BUCKET = "token_bucket"
+    SLIDING_WINDOW = "sliding_window"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RateLimiterSettings(PolicySettings):
+    limit_for_period: int = setting(50, Whole(1), "The permits in each period.")
+    limit_refresh_period: float = setting(REQUIRED, Duration(1), "The length of a period.")
+    timeout_duration: float = setting(
+        5.0, Duration(), "The longest wait for a permit. A longer one is refused at once."
+    )
+    algorithm: Algorithm = setting(Algorithm.ATOMIC, Choice(*Algorithm), "How permits come back.")
+    max_keys: int = setting(
+        1_000_000, Whole(1), "While this many keys are in use, a new key is refused."
+    )
+    drain_permissions_on_result: Callable[[Any], object] | None = setting(
+        None,
+        Function("error_or_result"),
+        "When it accepts the outcome of a call, the unused permits are thrown away.",
+    )
+    subscribe_for_events: bool = setting(
+        False, Flag(), "Whether the actuator keeps this limiter's events."
+    )
+    register_health_indicator: bool = setting(
+        False, Flag(), "Whether the health report shows this limiter."
+    )
+    allow_health_indicator_to_fail: bool = setting(
+        False, Flag(), "Whether the health report is `DOWN` while this limiter refuses calls."
+    )
+
+
+class RateLimiterKeywords(HealthKeywords, total=False):
+    limit_for_period: int
+    limit_refresh_period: DurationLike
+    timeout_duration: DurationLike
+    algorithm: Algorithm | str
+    max_keys: int
+    drain_permissions_on_result: Callable[[Any], object] | None
+    subscribe_for_events: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimiterMetrics:
+    """`available_permissions` is negative when permits of the future are already reserved.
+
+    `seconds_to_wait` is how long a request for one permit would have to wait. Waiting threads,
+    which include tasks, and `keys` are those of the whole limiter.
+    """
+
+    available_permissions: int
+    seconds_to_wait: float
+    number_of_waiting_threads: int
+    keys: int

@@ -1,0 +1,90 @@
+"""Running a call somewhere else, and waiting for it no longer than the deadline allows."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
+from typing import Any, Protocol
+
+from seawall.core.clock import Clock
+from seawall.core.deadline import CURRENT, earliest
+from seawall.core.waiting import Park, Signal, Steps
+
+
+class Pending(Protocol):
+    """What a `concurrent.futures.Future` and an `asyncio.Task` have in common."""
+
+    def add_done_callback(self, fn: Callable[[Any], object], /) -> None: ...
+    def cancel(self) -> bool: ...
+    def done(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+    def result(self) -> Any: ...
+
+
+class Job:
+    """A call to be run on another thread, with the context of the thread that made the job."""
+
+    __slots__ = ("_call", "_context", "future")
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+        self._context = copy_context()
+        self.future: Future[Any] = Future()
+
+    def run(self) -> Callable[[], None]:
+        """Make the call, and return the function that publishes its outcome.
+
+        A thread marks itself free between the two, so the caller's next call finds it free.
+        """
+        try:
+            return partial(self.future.set_result, self._context.run(self._call))
+        except BaseException as error:
+            return partial(self.future.set_exception, error)
+
+
+def await_within_deadline(
+    pending: Pending, start: Callable[[], object], clock: Clock
+) -> Steps[None]:
+    """Call `start()`, then wait for `pending`. Raises `TimeLimitExceeded` if it is late."""
+    innermost, on_time = CURRENT.get(), Signal()
+
+    def finished(_: object) -> None:
+        deadline = earliest(innermost)
+        if deadline is None or deadline.left() > 0:
+            on_time.set()
+
+    pending.add_done_callback(finished)
+    start()
+    try:
+        while True:
+            deadline = earliest(innermost)
+            if deadline is None:
+                if not pending.done():
+                    yield Park(clock, on_time)
+                return
+            if (yield Park(deadline.clock, on_time, deadline.at)):
+                return
+            # A deadline that this task only inherited may have lapsed in the meantime.
+            if deadline.active:
+                break
+    except BaseException:
+        pending.cancel()
+        raise
+    error = deadline.error()
+    if deadline.cancels and isinstance(pending, Future):
+        pending.cancel()
+    if not pending.done():
+        error.abandoned = pending
+    raise error
+
+
+def outcome_of(pending: Pending) -> Any:
+    """Return the result of a finished call, or raise its own exception object."""
+    error = pending.exception()
+    if error is None:
+        return pending.result()
+    try:
+        raise error
+    finally:
+        # The traceback holds this frame, which must not hold the error.
+        del error, pending

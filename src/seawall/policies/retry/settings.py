@@ -1,0 +1,90 @@
+"""The settings and metrics of a retry."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import Duration, Exceptions, Flag, Function, Whole, setting
+from seawall.policies.backoff import JITTER, MULTIPLIER
+from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RetrySettings(PolicySettings):
+    max_attempts: int = setting(3, Whole(1), "How many attempts a call gets, the first included.")
+    wait_duration: float = setting(0.5, Duration(), "The wait after the first failed attempt.")
+    enable_exponential_backoff: bool = setting(False, Flag(), "Whether each wait is longer.")
+    exponential_backoff_multiplier: float = setting(
+        1.5, MULTIPLIER, "With backoff, each wait is this many times the one before."
+    )
+    exponential_max_wait_duration: float | None = setting(
+        None, Duration(MILLISECOND), "With backoff, the longest wait."
+    )
+    enable_randomized_wait: bool = setting(False, Flag(), "Whether waits are randomized.")
+    randomized_wait_factor: float = setting(
+        0.5, JITTER, "A randomized wait is up to this fraction shorter or longer."
+    )
+    interval_bi_function: Callable[[int, Any], DurationLike] | None = setting(
+        None,
+        Function("attempt", "error_or_result"),
+        "Gives the wait after a failed attempt, in place of the settings above.",
+    )
+    max_retry_after: float = setting(
+        60.0, Duration(), "A refusal that asks for a longer wait than this is raised at once."
+    )
+    retry_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (), Exceptions(), "The errors to retry. With no list and no predicate, all of them."
+    )
+    retry_exception_predicate: ErrorPredicate | None = setting(
+        None, Function("error"), "Errors that it accepts are retried too."
+    )
+    ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (), Exceptions(), "Errors that are raised at once, whatever else matches."
+    )
+    result_predicate: Callable[[Any], object] | None = setting(
+        None, Function("result"), "Results that it accepts are retried."
+    )
+    consume_result_before_retry_attempt: Callable[[int, Any], object] | None = setting(
+        None,
+        Function("attempt", "result"),
+        "Receives each result that is thrown away, for example to close it.",
+    )
+    fail_after_max_attempts: bool = setting(
+        False, Flag(), "Raise `MaxRetriesExceeded` instead of returning the last bad result."
+    )
+
+    def _check_together(self) -> None:
+        varies = self.enable_exponential_backoff or self.enable_randomized_wait
+        if varies and nanos(self.wait_duration) < MILLISECOND:
+            raise ConfigError(
+                f"wait_duration is {describe(nanos(self.wait_duration))}, but must be at least 1ms "
+                "with exponential backoff or a randomized wait"
+            )
+
+
+class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
+    max_attempts: int
+    wait_duration: DurationLike
+    exponential_max_wait_duration: DurationLike | None
+    interval_bi_function: Callable[[int, Any], DurationLike] | None
+    max_retry_after: DurationLike
+    retry_exceptions: ExceptionList
+    retry_exception_predicate: ErrorPredicate | None
+    ignore_exceptions: ExceptionList
+    result_predicate: Callable[[Any], object] | None
+    consume_result_before_retry_attempt: Callable[[int, Any], object] | None
+    fail_after_max_attempts: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RetryMetrics:
+    """Calls since the retry was built, by how they ended."""
+
+    successful_calls_without_retry: int
+    successful_calls_with_retry: int
+    failed_calls_without_retry: int
+    failed_calls_with_retry: int

@@ -1,0 +1,306 @@
+"""The thread-pool bulkhead: calls run on a bounded pool with a bounded queue."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from types import CoroutineType
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
+
+from seawall.core import deadline
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.durations import SECOND, DurationLike, nanos
+from seawall.core.errors import BulkheadFull, ConfigError
+from seawall.core.events.policies import (
+    BulkheadCallFinished,
+    BulkheadCallPermitted,
+    BulkheadCallRejected,
+)
+from seawall.core.guard import Guard, chain, refuse_coroutine
+from seawall.core.policy import Policy, PolicySettings
+from seawall.core.settings import Duration, Whole, setting
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of, shape_of
+from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.policies.keywords import PolicyKeywords
+from seawall.policies.offloading import Job, await_within_deadline, outcome_of
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_THREADS = Whole(1, 100_000)
+# Core threads leave too, in the end, so that a pool that is no longer used holds nothing.
+_CORE_KEEP_ALIVE = 60 * SECOND
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ThreadPoolBulkheadSettings(PolicySettings):
+    max_thread_pool_size: int | None = setting(
+        None, _THREADS, "The most threads. Unset: the CPUs, or the core size if that is more."
+    )
+    core_thread_pool_size: int | None = setting(
+        None,
+        _THREADS,
+        "Threads used before calls are queued. Unset: one less than the CPUs, within the most.",
+    )
+    queue_capacity: int = setting(100, Whole(0), "How many calls may wait for a thread.")
+    keep_alive_duration: float = setting(
+        0.02, Duration(), "How long an idle thread beyond the core size stays."
+    )
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The core size and the largest size that are in force."""
+        cpus, core, most = (
+            os.cpu_count() or 1,
+            self.core_thread_pool_size,
+            self.max_thread_pool_size,
+        )
+        most = most or max(cpus, core or 1)
+        return core or min(max(cpus - 1, 1), most), most
+
+    def _check_together(self) -> None:
+        core, most = self.sizes
+        if core > most:
+            raise ConfigError(
+                f"core_thread_pool_size is {core}, but must be from 1 to {most}, "
+                "the max_thread_pool_size"
+            )
+
+
+class ThreadPoolBulkheadKeywords(PolicyKeywords, total=False):
+    max_thread_pool_size: int | None
+    core_thread_pool_size: int | None
+    queue_capacity: int
+    keep_alive_duration: DurationLike
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadPoolBulkheadMetrics:
+    """`available_concurrent_calls` is how many more threads could be running a call."""
+
+    available_concurrent_calls: int
+    active_thread_count: int
+    thread_pool_size: int
+    core_thread_pool_size: int
+    max_thread_pool_size: int
+    queue_depth: int
+    queue_capacity: int
+    remaining_queue_capacity: int
+
+
+class _Idler(Signal):
+    job: Job | None = None
+
+
+class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
+    """Runs plain functions on its own threads: core threads, then the queue, then more threads.
+
+    When all are taken, a call gets `BulkheadFull` at once. The threads are daemons, so call `close`
+    before exit if submitted work must finish.
+    """
+
+    __slots__ = ("_closed", "_core", "_idle", "_most", "_queue", "_threads")
+
+    kind = "thread_pool_bulkhead"
+    settings_type = ThreadPoolBulkheadSettings
+    _offloads = True
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        clock: Clock | None = None,
+        **settings: Unpack[ThreadPoolBulkheadKeywords],
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._closed = False
+        self._core, self._most = self._settings.sizes
+        self._start_afresh()
+
+    @property
+    def metrics(self) -> ThreadPoolBulkheadMetrics:
+        """The threads and the queue."""
+        with self._lock:
+            active, capacity = len(self._threads) - len(self._idle), self._settings.queue_capacity
+            return ThreadPoolBulkheadMetrics(
+                available_concurrent_calls=max(self._most - active, 0),
+                active_thread_count=active,
+                thread_pool_size=len(self._threads),
+                core_thread_pool_size=self._core,
+                max_thread_pool_size=self._most,
+                queue_depth=len(self._queue),
+                queue_capacity=capacity,
+                remaining_queue_capacity=max(capacity - len(self._queue), 0),
+            )
+
+    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Start a call on the pool and return its future. May raise `BulkheadFull`."""
+        self._accept(fn, shape_of(fn))
+
+        def call() -> R:
+            result = fn(*args, **kwargs)
+            if type(result) is CoroutineType:
+                refuse_coroutine(fn, result)
+            return result
+
+        job = Job(call)
+        self._start(job)
+        return job.future
+
+    def close(self, timeout: DurationLike = 5.0) -> None:
+        """Refuse new calls, wait up to `timeout` for the accepted ones, then cancel the queue."""
+        give_up_at = SYSTEM_CLOCK.now() + nanos(Duration().check("timeout", timeout))
+        with self._lock:
+            self._closed = True
+            for idler in self._idle:
+                idler.set()
+            threads = self._threads - {threading.current_thread()}
+        for thread in threads:
+            thread.join(max(give_up_at - SYSTEM_CLOCK.now(), 0) / SECOND)
+        with self._lock:
+            queued = list(self._queue)
+        for job in queued:
+            job.future.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def _accept(self, fn: Fn, shape: Shape) -> None:
+        if shape is not Shape.PLAIN:
+            raise TypeError(
+                f"{self._title} runs plain functions on threads, so it cannot guard the "
+                f"{shape.value} {name_of(fn)}. Use a Bulkhead."
+            )
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        inner = chain(rest, Shape.PLAIN) or invoke
+
+        def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Job, Steps[None]]:
+            self._accept(fn, shape_of(fn))
+            job = Job(partial(_unless_late, inner, fn, args, kwargs))
+            return job, await_within_deadline(job.future, partial(self._start, job), self.clock)
+
+        def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            job, steps = begin(fn, args, kwargs)
+            block(steps)
+            return outcome_of(job.future)
+
+        async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            job, steps = begin(fn, args, kwargs)
+            await wait(steps)
+            return outcome_of(job.future)
+
+        return async_link if shape is Shape.COROUTINE else link
+
+    def _start(self, job: Job) -> None:
+        with self._lock:
+            if not self._closed and self._place(job):
+                return
+        self._emit(BulkheadCallRejected)
+        state = "closed" if self._closed else "full: its threads are busy and its queue has no room"
+        raise BulkheadFull(f"{self._title} is {state}", policy=self.name)
+
+    def _place(self, job: Job) -> bool:
+        if len(self._threads) - len(self._idle) >= self._most and self._idle:
+            # The pool was made smaller, and its idle threads have yet to leave.
+            return self._enqueue(job)
+        if self._idle:
+            idler = self._idle.pop()
+            idler.job = job
+            idler.set()
+        elif len(self._threads) < self._core:
+            self._spawn(job)
+        elif not self._enqueue(job):
+            if len(self._threads) >= self._most:
+                return False
+            self._spawn(job)
+        return True
+
+    def _enqueue(self, job: Job) -> bool:
+        if len(self._queue) >= self._settings.queue_capacity:
+            return False
+        self._queue[job] = None
+        job.future.add_done_callback(lambda _: self._unqueue(job))
+        return True
+
+    def _unqueue(self, job: Job) -> None:
+        """A job that is cancelled frees its place at once."""
+        with self._lock:
+            was_queued = self._queue.pop(job, True) is None
+        if was_queued:
+            job.future.set_running_or_notify_cancel()
+
+    def _spawn(self, job: Job) -> None:
+        name = f"seawall-pool-{self.name}"
+        thread = threading.Thread(target=self._work, args=([job],), name=name, daemon=True)
+        thread.start()
+        self._threads.add(thread)
+
+    def _work(self, first: list[Job]) -> None:
+        # The job comes in a list, because a thread keeps its arguments alive until it ends.
+        task: Job | _Idler | None = first.pop()
+        while task is not None:
+            task = self._run(task) if isinstance(task, Job) else self._rest(task)
+
+    def _run(self, job: Job) -> Job | _Idler | None:
+        if not job.future.set_running_or_notify_cancel():
+            return self._next_task()
+        self._emit(BulkheadCallPermitted)
+        publish = job.run()
+        self._emit(BulkheadCallFinished)
+        task = self._next_task()
+        publish()
+        return task
+
+    def _next_task(self) -> Job | _Idler | None:
+        with self._lock:
+            if len(self._threads) - len(self._idle) <= self._most:
+                if self._queue:
+                    return self._queue.popitem(last=False)[0]
+                if not self._closed:
+                    self._idle.append(_Idler())
+                    return self._idle[-1]
+            self._threads.discard(threading.current_thread())
+            return None
+
+    def _rest(self, idler: _Idler) -> Job | _Idler | None:
+        stay, is_spare = nanos(self._settings.keep_alive_duration), len(self._threads) > self._core
+        until = SYSTEM_CLOCK.now() + (stay if is_spare else max(stay, _CORE_KEEP_ALIVE))
+        # Idle threads are housekeeping, not behaviour, so they follow real time under any clock.
+        Park(SYSTEM_CLOCK, idler, until).block()
+        with self._lock:
+            if idler.job is not None:
+                return idler.job
+            if not idler.is_set and is_spare and len(self._threads) <= self._core:
+                return idler
+            self._idle.remove(idler)
+            self._threads.discard(threading.current_thread())
+            return None
+
+    def _settings_changed(self, before: ThreadPoolBulkheadSettings) -> None:
+        self._core, self._most = self._settings.sizes
+        while self._queue and len(self._threads) < self._core:
+            self._spawn(self._queue.popitem(last=False)[0])
+
+    def _start_afresh(self) -> None:
+        self._threads: set[threading.Thread] = set()
+        self._idle: list[_Idler] = []
+        self._queue: OrderedDict[Job, None] = OrderedDict()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._start_afresh()
+
+
+def _unless_late(inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    """Work whose caller has been told of a timeout must not start afterwards."""
+    limit = deadline.current()
+    if limit is not None and limit.cancels and limit.left() <= 0:
+        raise limit.error()
+    return inner(fn, args, kwargs)

@@ -1,0 +1,94 @@
+"""A time limit on a block, and on the whole iteration of an async generator."""
+
+from collections.abc import Awaitable, Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.shapes import AsyncStream
+from seawall.policies.timelimiter.countdown import Countdown
+
+if TYPE_CHECKING:
+    from seawall.policies.timelimiter.policy import TimeLimiter
+
+
+def _this_task() -> Any:
+    import asyncio
+
+    return asyncio.current_task()
+
+
+class TimedBlock:
+    """One use of a time limiter as a block."""
+
+    def __init__(self, limiter: "TimeLimiter") -> None:
+        self._limiter = limiter
+        self._countdown: Countdown | None = None
+
+    def __enter__(self) -> None:
+        if not self._limiter.settings.inline:
+            raise TypeError(
+                f"{self._limiter._title} cannot interrupt a plain block. Use `async with`, pass a "
+                "function to call(), or set inline=True to only set the deadline."
+            )
+        self._begin(None)
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._countdown is not None:
+            self._limiter._end(self._countdown, error)
+
+    async def __aenter__(self) -> None:
+        self._begin(_this_task())
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.__exit__(kind, error, traceback)
+
+    def _begin(self, task: Any) -> None:
+        if self._countdown is not None:
+            raise RuntimeError("a guard() object serves one block; call guard() for each use")
+        self._countdown = self._limiter._begin(task)
+
+
+class TimedStream:
+    """An async generator whose steps all run under one deadline."""
+
+    def __init__(self, limiter: "TimeLimiter", stream: AsyncStream) -> None:
+        self._limiter = limiter
+        self._stream = stream
+        self._countdown: Countdown | None = None
+
+    def __aiter__(self) -> "TimedStream":
+        return self
+
+    async def __anext__(self) -> Any:
+        return await self.asend(None)
+
+    async def asend(self, value: Any) -> Any:
+        return await self._step(self._stream.asend, value)
+
+    async def athrow(self, error: BaseException) -> Any:
+        return await self._step(self._stream.athrow, error)
+
+    async def aclose(self) -> None:
+        if self._countdown is not None:
+            self._countdown.active = False
+        await self._stream.aclose()
+
+    async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+        limiter, countdown = self._limiter, self._countdown
+        if countdown is None:
+            countdown = self._countdown = limiter._begin(_this_task())
+        elif countdown.active:
+            limiter._resume(countdown, _this_task())
+        else:
+            raise StopAsyncIteration
+        try:
+            item = await advance(argument)
+        except BaseException as error:
+            limiter._end(countdown, None if isinstance(error, StopAsyncIteration) else error)
+            raise
+        countdown.suspend(None)
+        return item

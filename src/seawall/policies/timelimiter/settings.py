@@ -1,0 +1,39 @@
+"""The settings and metrics of a time limiter."""
+
+from dataclasses import dataclass
+
+from seawall.core.durations import DurationLike
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import Duration, Flag, Whole, setting
+from seawall.policies.keywords import PolicyKeywords
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TimeLimiterSettings(PolicySettings):
+    timeout_duration: float = setting(1.0, Duration(), "How long the caller waits.")
+    cancel_running_future: bool = setting(
+        True, Flag(), "Whether a timeout cancels a coroutine, or a call still queued in a pool."
+    )
+    inline: bool = setting(
+        False, Flag(), "Keep a plain function on the caller's thread, and only set the deadline."
+    )
+    max_abandoned_calls: int = setting(
+        64, Whole(1), "While this many timed-out calls still run, new calls get `BulkheadFull`."
+    )
+
+
+class TimeLimiterKeywords(PolicyKeywords, total=False):
+    timeout_duration: DurationLike
+    cancel_running_future: bool
+    inline: bool
+    max_abandoned_calls: int
+
+
+@dataclass(frozen=True, slots=True)
+class TimeLimiterMetrics:
+    """Calls so far, by how they ended, and those that timed out and are still running."""
+
+    successful_calls: int
+    failed_calls: int
+    timed_out_calls: int
+    abandoned_calls: int

@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from seawall.testing import ManualClock
+from tests.support.modes import Async, Sync
+
+# Seeded and quick. `--hypothesis-profile=deep` searches for new examples.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=100,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "deep", settings.get_profile("quick"), derandomize=False, max_examples=5000
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture
+def clock():
+    return ManualClock()
+
+
+@pytest.fixture(params=[Sync, Async], ids=["sync", "async"])
+def mode(request):
+    """Runs a test once with plain functions and once with coroutine functions."""
+    return request.param()

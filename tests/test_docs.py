@@ -1,0 +1,54 @@
+"""Every page's examples run, its links lead somewhere, and its settings tables are current.
+
+A page's `python` blocks run in order as one program, in an empty folder. A block whose fence says
+`file=NAME` is saved there first instead.
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.doc_tables import PAGES, ROOT, with_fresh_tables
+
+FENCE = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def pages(having=""):
+    found = [page for page in PAGES if having in page.read_text("utf-8")]
+    return pytest.mark.parametrize("page", found, ids=lambda page: str(page.relative_to(ROOT)))
+
+
+@pages(having="```python")
+def test_examples_run(page, tmp_path):
+    program = []
+    for language, name, code in FENCE.findall(page.read_text("utf-8")):
+        if name:
+            (tmp_path / name).write_text(code, "utf-8")
+            if language == "python":
+                program.append(f"import {name.removesuffix('.py')}\n")
+        elif language == "python":
+            program.append(code)
+    (tmp_path / "examples_of_page.py").write_text("\n".join(program), "utf-8")
+
+    run = subprocess.run(
+        [sys.executable, "examples_of_page.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+
+    assert run.returncode == 0, run.stderr
+
+
+@pages(having="<!-- settings:")
+def test_settings_tables_are_current(page):
+    text = page.read_text("utf-8")
+
+    assert text == with_fresh_tables(text), "run `make docs`"
+
+
+@pages(having="](")
+def test_links_lead_somewhere(page):
+    prose = FENCE.sub("", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []
