@@ -1,3 +1,6 @@
 """Where shared state and durable work are kept: SQLite, PostgreSQL and Redis."""
 
-__all__: list[str] = []
+from seawall.stores.base import IncompatibleStore, Store
+from seawall.stores.connecting import connect
+
+__all__ = ["IncompatibleStore", "Store", "connect"]

@@ -1,0 +1,92 @@
+"""What every store has, whatever its engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, TypeVar
+
+from seawall.core.durations import SECOND, describe
+from seawall.core.errors import StoreUnavailable
+from seawall.core.waiting import Steps, wait
+from seawall.stores.calls import Call, Threads
+
+T = TypeVar("T")
+
+DEFAULT_NAMESPACE = "default"
+# The nanoseconds that an operation may take, unless its caller says otherwise.
+TIMEOUT = 10 * SECOND
+
+
+class IncompatibleStore(StoreUnavailable):
+    """The store was written by a newer release, or is no store at all. Waiting will not help."""
+
+
+class Store(ABC):
+    """A place that processes share. `seawall.connect` makes one.
+
+    It may be used from any thread or event loop, and in a forked child. Its operations are written
+    once, synchronously, and raise `StoreUnavailable` rather than a driver's error. One that raises
+    may still have taken effect, since a reply can be lost.
+    """
+
+    #: `sqlite`, `postgresql` or `redis`.
+    engine: ClassVar[str]
+    # Completes "... cannot be kept in this store, because". SQL stores never need it.
+    _not_durable_because: ClassVar[str] = (
+        "a failover or an eviction can repeat a fence and lose acknowledged work"
+    )
+
+    def __init__(self, description: str, namespace: str) -> None:
+        #: Where the store is, without any secret.
+        self.description = description
+        self.namespace = namespace
+        self._threads = Threads()
+
+    def ping(self) -> None:
+        """Raise `StoreUnavailable` unless the store answers and can be written to."""
+        self._ping(TIMEOUT)
+
+    async def ping_async(self) -> None:
+        """Like `ping`."""
+        await wait(self.steps(lambda: self._ping(TIMEOUT)))
+
+    @abstractmethod
+    def close(self) -> None:
+        """Close the connections. Using the store again opens new ones."""
+
+    def call(
+        self,
+        operation: Callable[[], T],
+        *,
+        timeout: int | None = None,
+        abandoned: Callable[[T], object] | None = None,
+    ) -> Call:
+        """For seawall's features: a wait that runs `operation` and gives its result.
+
+        A thread runs it directly. A coroutine has it run on one of the store's threads, and gives
+        up after `timeout` nanoseconds, time in line included. If the coroutine has left when the
+        operation succeeds, `abandoned(result)` runs on that thread, to give back what was taken.
+        """
+        return Call(self._threads, operation, timeout, self._timed_out, abandoned)
+
+    def steps(self, operation: Callable[[], T]) -> Steps[T]:
+        """For seawall's features: steps that consist of one `call`."""
+        result: T = yield self.call(operation)
+        return result
+
+    @abstractmethod
+    def _ping(self, timeout: int) -> None: ...
+
+    def _unavailable(self, reason: str) -> StoreUnavailable:
+        return StoreUnavailable(f"the store {self.description} is unavailable: {reason}")
+
+    def _timed_out(self, timeout: int) -> StoreUnavailable:
+        return self._unavailable(f"it did not answer within {describe(timeout)}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.description} namespace={self.namespace!r}>"

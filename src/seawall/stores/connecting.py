@@ -1,0 +1,91 @@
+"""Turns a URL into a store. No message from here quotes a URL, which may hold a password."""
+
+import os
+import re
+from importlib import import_module
+
+from seawall.core.errors import ConfigError
+from seawall.stores.base import DEFAULT_NAMESPACE, Store
+
+_FORMS = "a path, sqlite:///path, postgresql://host/database or redis://host"
+# One letter before the colon is a Windows drive. SQLAlchemy's URLs name a driver after a plus.
+_SCHEME = r"(?i)([a-z][a-z0-9]+)(\+\w+)?:(//)?"
+_NAMESPACE = r"[a-z0-9]+([_-][a-z0-9]+)*"
+_LONGEST_NAMESPACE = 24
+
+
+def connect(url: str | os.PathLike[str] | None = None, *, namespace: str | None = None) -> Store:
+    """The store at `url`, or at the one that `SEAWALL_STORE` gives.
+
+    `url` is a path or `sqlite:///path`, `postgresql://...`, or `redis://...` (also `rediss` and
+    `valkey`). Applications with different namespaces share nothing; the default is
+    `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
+    that a service can start while its store is down.
+    """
+    namespace = _checked_namespace(namespace)
+    if url is None:
+        url = os.environ.get("SEAWALL_STORE")
+        if not url:
+            raise ConfigError(f"no store was given, and SEAWALL_STORE is not set. Give {_FORMS}")
+    if isinstance(url, os.PathLike):
+        return _sqlite(os.fspath(url), namespace)
+    if not isinstance(url, str):
+        raise ConfigError(f"a store's URL must be text, not {type(url).__name__}")
+    url = url.strip()
+    match = re.match(_SCHEME, url)
+    if match is None:
+        if re.search(r"://|:.*@|(^|[\s;])\w+\s*=", url):
+            raise ConfigError(f"the store is neither a URL nor a plain path. Give {_FORMS}")
+        return _sqlite(url, namespace)
+    scheme, rest = match[1].lower(), url[match.end() :]
+    if not match[3]:
+        raise ConfigError(f"the store's URL has no // after its first colon. Give {_FORMS}")
+    if scheme == "sqlite":
+        if not rest.startswith("/") or "?" in rest:
+            raise ConfigError(
+                "a SQLite URL is sqlite:///relative/path or sqlite:////absolute/path, "
+                "with no options"
+            )
+        return _sqlite(rest[1:], namespace)
+    if scheme not in ("postgresql", "postgres", "redis", "rediss", "valkey"):
+        raise ConfigError(f"there is no store of the kind {scheme!r}. Give {_FORMS}")
+    # A driver would take part of such a password for the host, and quote it in its errors.
+    if re.search(r"[/?#@].*@", rest, re.DOTALL):
+        raise ConfigError(
+            "the store's URL is ambiguous. In a user name, password or option, "
+            "write @ as %40, / as %2F, ? as %3F and # as %23"
+        )
+    store: Store
+    if scheme.startswith("postgres"):
+        from seawall.stores.postgres import PostgresStore
+
+        store = PostgresStore(f"postgresql://{rest}", namespace)
+    else:
+        store = import_module("seawall.stores.redis").RedisStore(f"{scheme}://{rest}", namespace)
+    return store
+
+
+def redacted(url: str) -> str:
+    """A URL that `connect` has accepted, without its password and its options."""
+    return re.sub(r"(?s)(://[^:@/]*):.*@", r"\1:***@", url).partition("?")[0]
+
+
+def _sqlite(path: str, namespace: str) -> Store:
+    from seawall.stores.sqlite import SqliteStore
+
+    return SqliteStore(path, namespace)
+
+
+def _checked_namespace(namespace: object) -> str:
+    if namespace is None:
+        namespace = os.environ.get("SEAWALL_NAMESPACE") or DEFAULT_NAMESPACE
+    if (
+        isinstance(namespace, str)
+        and len(namespace) <= _LONGEST_NAMESPACE
+        and re.fullmatch(_NAMESPACE, namespace)
+    ):
+        return namespace
+    raise ConfigError(
+        f"namespace is {namespace!r:.80}, but must be up to {_LONGEST_NAMESPACE} lower-case "
+        "letters and digits, with single - or _ between them"
+    )

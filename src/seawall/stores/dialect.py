@@ -1,0 +1,84 @@
+"""One SQL text for both engines.
+
+Write what SQLite 3.35 and PostgreSQL share (`RETURNING`, `ON CONFLICT`, `UPDATE ... FROM`, partial
+indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
+
+| Text | Meaning |
+|---|---|
+| `:name` | a parameter: `int`, `float`, `str` or `None`. Keep flags as 0 and 1 |
+| `{now}` | the store's time, in nanoseconds since the epoch; fixed within a statement |
+| `{for_update}`, `{for_share}`, `{skip_locked}` | row locks; SQLite has one writer anyway |
+| `{greatest}(a, b)`, `{least}(a, b)` | of values that are not null |
+| `{serial}` | the type of a primary key that counts up by itself |
+| `{without_rowid}` | after `CREATE TABLE (...)`, for small rows with a text or compound key |
+| `{each jobs(id BIGINT, note TEXT)}` | a subquery over `:jobs`, a list of tuples; add `AS j` |
+| `{anything_else}` | the table or index of that name, in the store's namespace |
+
+PostgreSQL cannot tell the type of a lone `None`: write `CAST(:x AS BIGINT) IS NULL`. SQLite needs
+a `WHERE` between `INSERT ... SELECT` and `ON CONFLICT`.
+"""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from seawall.stores.base import DEFAULT_NAMESPACE
+
+_PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)\}|(?<![:\w]):(\w+)")
+_LONGEST_NAME = 29  # With the longest prefix, PostgreSQL's 63 bytes.
+
+_encode_rows = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+class Dialect(NamedTuple):
+    """How one engine spells the shared forms."""
+
+    words: Mapping[str, str]
+    # Takes the parameter's number, from 1.
+    parameter: str
+    # Takes a parameter that holds JSON, and the name and type of each column.
+    rows: Callable[[str, list[list[str]]], str]
+
+
+class Compiled(NamedTuple):
+    """A statement in an engine's own words, and the names of its parameters in order."""
+
+    text: str
+    names: tuple[str, ...]
+
+    def values(self, parameters: Mapping[str, Any]) -> list[Any]:
+        return [
+            _encode_rows(value) if type(value := parameters[name]) is list else value
+            for name in self.names
+        ]
+
+
+def table_name(namespace: str, name: str) -> str:
+    """A namespace never holds `__`, so no two namespaces give the same name."""
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"the name {name!r} is too long for a table or an index")
+    return f"seawall_{name}" if namespace == DEFAULT_NAMESPACE else f"seawall_{namespace}__{name}"
+
+
+def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
+    """Put `sql` into the words of `dialect`."""
+    names: list[str] = []
+
+    def parameter(name: str) -> str:
+        if name not in names:
+            names.append(name)
+        return dialect.parameter.format(names.index(name) + 1)
+
+    def replace(match: re.Match[str]) -> str:
+        listed, columns, word, name = match.groups()
+        if listed:
+            typed = [column.split(None, 1) for column in columns.split(",")]
+            return dialect.rows(parameter(listed), typed)
+        if word in dialect.words:
+            return _PIECE.sub(replace, dialect.words[word])
+        if word:
+            return f'"{table_name(namespace, word)}"'
+        return parameter(name) if name else match[0]
+
+    return Compiled(_PIECE.sub(replace, sql), tuple(names))

@@ -1,0 +1,243 @@
+"""The SQLite engine: a file in WAL mode, flushed at every commit, for the processes of one host."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing, suppress
+from pathlib import Path
+from threading import Lock
+from typing import Self, TypeVar
+from weakref import WeakSet
+
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.durations import SECOND, describe
+from seawall.core.errors import ConfigError, StoreUnavailable
+from seawall.stores.base import DEFAULT_NAMESPACE, TIMEOUT, IncompatibleStore
+from seawall.stores.dialect import Dialect
+from seawall.stores.sql import NO_PARAMETERS, Execute, Parameters, Rows, SqlStore, Statement
+
+T = TypeVar("T")
+
+_OLDEST = (3, 35)
+# The log is cut back to this size when it starts over, so a larger file means that it is due.
+_LOG_BYTES = 4 * 2**20
+_BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_REASONS = {
+    sqlite3.SQLITE_FULL: "the disk is full",
+    sqlite3.SQLITE_READONLY: "the file, its folder or its disk is read-only",
+    sqlite3.SQLITE_CANTOPEN: "the file cannot be opened; it and its folder must be writable",
+    sqlite3.SQLITE_IOERR: "the disk is full or failing (disk I/O error)",
+}
+
+
+def _rows(parameter: str, columns: list[list[str]]) -> str:
+    picked = (f"json_extract(value, '$[{n}]') AS {name}" for n, (name, _) in enumerate(columns))
+    return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
+
+
+class _Line:
+    """A connection, opened on first use, and the lock of whoever uses it."""
+
+    def __init__(self) -> None:
+        self.lock = Lock()
+        self.connection: sqlite3.Connection | None = None
+        with _registry:
+            _lines.add(self)
+
+    def close_locked(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+            self.connection = None
+
+    __del__ = close_locked
+
+
+# A child inherits SQLite's record of the file locks that the process holds, but not the locks, so
+# even a connection that it opened itself could lose commits. Hence none is open during a fork.
+_lines: WeakSet[_Line] = WeakSet()
+_registry = Lock()
+_held: list[_Line] = []
+
+
+def _close_for_fork() -> None:
+    _registry.acquire()
+    for line in list(_lines):
+        line.lock.acquire()
+        _held.append(line)
+        line.close_locked()
+
+
+def _resume_after_fork() -> None:
+    while _held:
+        _held.pop().lock.release()
+    _registry.release()
+
+
+def _resume_in_child() -> None:
+    # New locks, because threads that no longer exist may have been waiting for the old ones.
+    while _held:
+        _held.pop().lock = Lock()
+    _registry.release()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_close_for_fork, after_in_parent=_resume_after_fork, after_in_child=_resume_in_child
+    )
+
+
+class SqliteStore(SqlStore):
+    """A SQLite file. Its time is the wall time of `clock`, which a test may replace."""
+
+    engine = "sqlite"
+    _dialect = Dialect(
+        {
+            "now": ":_now",
+            "for_update": "",
+            "for_share": "",
+            "skip_locked": "",
+            "greatest": "max",
+            "least": "min",
+            "serial": "INTEGER PRIMARY KEY",
+            "without_rowid": "WITHOUT ROWID",
+        },
+        "?{}",
+        _rows,
+    )
+    _FIND_TABLE = "SELECT 1 FROM sqlite_master WHERE name = :name"
+
+    def __init__(
+        self, path: str, namespace: str = DEFAULT_NAMESPACE, clock: Clock = SYSTEM_CLOCK
+    ) -> None:
+        if path in ("", ":memory:") or "\0" in path:
+            raise ConfigError("a SQLite store needs the path of a file, which processes can share")
+        if sqlite3.sqlite_version_info < _OLDEST:
+            raise ConfigError(f"seawall needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
+        self._set_up(Path(path).expanduser().resolve(), namespace, clock)
+        if not self.path.parent.is_dir():
+            raise self._unavailable("its folder does not exist")
+        self.read("SELECT 1")
+
+    def _set_up(self, path: Path, namespace: str, clock: Clock) -> None:
+        super().__init__(f"sqlite:///{path}", namespace)
+        self.path = path
+        self._log = f"{path}-wal"
+        self._clock = clock
+        self._reader, self._writer = _Line(), _Line()
+
+    def read(
+        self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
+    ) -> Rows:
+        return self._use(self._reader, lambda db: self._run(db, sql, parameters), timeout)
+
+    def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
+        if len(statements) == 1:
+            return self._use(self._writer, lambda db: [self._run(db, *statements[0])], timeout)
+        return self.transaction(lambda run: [run(*each) for each in statements], timeout=timeout)
+
+    def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
+        def attempt(db: sqlite3.Connection) -> T:
+            try:
+                # A deferred transaction that has read cannot wait for the write lock.
+                db.execute("BEGIN IMMEDIATE")
+                result = body(lambda sql, parameters: self._run(db, sql, parameters))
+                db.execute("COMMIT")
+            except BaseException:
+                db.rollback()
+                raise
+            return result
+
+        return self._use(self._writer, attempt, timeout)
+
+    def dedicated(self) -> Self:
+        twin = object.__new__(type(self))
+        twin._set_up(self.path, self.namespace, self._clock)
+        twin._current = self._current
+        return twin
+
+    def close(self) -> None:
+        for line in (self._reader, self._writer):
+            with line.lock:
+                line.close_locked()
+
+    def _ping(self, timeout: int) -> None:
+        self.transaction(lambda _: None, timeout=timeout)
+
+    def _run(self, db: sqlite3.Connection, sql: str, parameters: Parameters) -> Rows:
+        compiled = self._compile(sql)
+        values = compiled.values({**parameters, "_now": self._clock.wall()})
+        return db.execute(compiled.text, values).fetchall()
+
+    def _use(self, line: _Line, work: Callable[[sqlite3.Connection], T], timeout: int) -> T:
+        started = time.monotonic_ns()
+        if not line.lock.acquire(True, max(timeout, 0) / SECOND):
+            raise self._timed_out(timeout)
+        try:
+            while True:
+                try:
+                    db = line.connection = line.connection or self._open()
+                    result = work(db)
+                    break
+                except sqlite3.Error as error:
+                    if _code(error) not in _BUSY:
+                        line.close_locked()
+                        raise self._explain(error) from None
+                self._await_turn(time.monotonic_ns() - started, timeout)
+            if line is self._writer:
+                self._checkpoint_if_due(db)
+            return result
+        finally:
+            line.lock.release()
+
+    def _await_turn(self, waited: int, timeout: int) -> None:
+        """SQLite's own handler backs off to 100 ms, which starves whoever has waited longest."""
+        if waited >= timeout:
+            raise self._unavailable(
+                f"another connection has kept it locked for {describe(timeout)}; "
+                "a process may be paused, or in a long transaction"
+            )
+        time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
+
+    def _open(self) -> sqlite3.Connection:
+        db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
+        try:
+            if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
+                raise self._unavailable("it cannot use a write-ahead log; keep it on a local disk")
+            db.execute("PRAGMA synchronous = FULL")
+            db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive.
+            db.execute("PRAGMA wal_autocheckpoint = 0")
+            db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        except BaseException:
+            db.close()
+            raise
+        return db
+
+    def _checkpoint_if_due(self, db: sqlite3.Connection) -> None:
+        """Copy the log into the file, while holding the write lock.
+
+        Up to SQLite 3.51.2, a checkpoint that starts while another connection resets the log can
+        corrupt the file. Automatic checkpoints run without the lock, so they are off. A failure
+        here loses nothing, and the next commit tries again.
+        """
+        with suppress(sqlite3.Error, OSError):
+            if os.stat(self._log).st_size > _LOG_BYTES:  # noqa: PTH116 - on every commit
+                try:
+                    db.execute("BEGIN IMMEDIATE")
+                    with closing(self._open()) as other:
+                        other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                finally:
+                    db.rollback()
+
+    def _explain(self, error: sqlite3.Error) -> StoreUnavailable:
+        if _code(error) in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
+            return IncompatibleStore(
+                f"{self.path} is not a seawall store, or is damaged ({error}). It was left as it is"
+            )
+        # The file may have been replaced by one without the tables.
+        self._current.clear()
+        return self._unavailable(_REASONS.get(_code(error), str(error)))
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
