@@ -1,3 +1,6 @@
 """Health checks and their aggregation."""
 
-__all__: list[str] = []
+from seawall.health.monitor import Health
+from seawall.health.results import CheckFailed, CheckResult, Degraded, HealthReport, HealthStatus
+
+__all__ = ["CheckFailed", "CheckResult", "Degraded", "Health", "HealthReport", "HealthStatus"]

@@ -1,0 +1,67 @@
+"""Makes other people's errors and values fit to show: plain JSON, bounded, without credentials."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from seawall.core.errors import SeawallError
+
+LONGEST_TEXT = 2000
+_DEEPEST = 8
+_MOST_ITEMS = 1000
+_HIDDEN = "***"
+
+_SECRET_WORD = r"(?:passw(?:or)?d|pwd|secret|token|api[-_]?key|access[-_]?key|signature|credential)"
+_SECRET_KEY = re.compile(rf"(?:{_SECRET_WORD}s?|authorization|cookie)$", re.IGNORECASE)
+_SECRETS = re.compile(
+    # The user and password in a URL, up to the last `@`, since passwords are not always escaped.
+    r"(?P<url>://)[^\s/:@]*(?::\S*|[^\s/]*)(?=@)"
+    r"|(?P<header>\b(?:Bearer|Authorization['\"]?:\s*['\"]?\w+)\s+)[\w.~+/=-]+"
+    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=|['\"]\s*:\s*))"
+    r"""(?:"[^"]*"?|'[^']*'?|[^\s&,;'"]+)""",
+    re.IGNORECASE,
+)
+
+
+def clean_text(text: str, longest: int = LONGEST_TEXT) -> str:
+    """`text` without the credentials that errors are known to quote, cut to `longest`."""
+    # The margin lets a secret that straddles the cut be recognised.
+    shown = _SECRETS.sub(lambda found: found[found.lastindex or 0] + _HIDDEN, text[: longest + 500])
+    if len(shown) > longest or len(text) > longest + 500:
+        shown = shown[:longest] + "…"
+    return shown.encode(errors="replace").decode()
+
+
+def error_text(error: BaseException) -> str:
+    """An error as `class: text`, not yet cleaned. It holds no reference to the traceback."""
+    try:
+        text = str(error)[: 2 * LONGEST_TEXT]
+    except Exception:
+        text = ""
+    cls = type(error)
+    own = cls.__module__ == "builtins" or isinstance(error, SeawallError)
+    name = cls.__name__ if own else f"{cls.__module__}.{cls.__qualname__}"
+    return f"{name}: {text}" if text else name
+
+
+def clean(value: Any, depth: int = 0) -> Any:
+    """`value` as JSON, with every text cleaned and the values of keys like `password` hidden."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping | list | tuple) and depth >= _DEEPEST:
+        return "…"
+    if isinstance(value, Mapping):
+        return {
+            clean_text(str(key)): _HIDDEN if _is_secret(key, item) else clean(item, depth + 1)
+            for key, item in list(value.items())[:_MOST_ITEMS]
+        }
+    if isinstance(value, list | tuple):
+        return [clean(item, depth + 1) for item in value[:_MOST_ITEMS]]
+    return clean_text(str(value))
+
+
+def _is_secret(key: object, value: object) -> bool:
+    return isinstance(value, str | bytes) and bool(_SECRET_KEY.search(str(key)[-20:]))

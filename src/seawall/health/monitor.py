@@ -1,0 +1,189 @@
+"""`Health`: a service's checks, run side by side and summed up in one status."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from seawall.core.clock import Clock
+from seawall.core.durations import MILLISECOND, DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.events.base import Emitter, Event
+from seawall.core.events.health import HealthChanged, HealthCheckChanged
+from seawall.core.log import log
+from seawall.core.settings import Duration
+from seawall.core.shapes import Shape, shape_of
+from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.health.check import LIVENESS, READINESS, Check, CheckFunction, CheckSettings
+from seawall.health.results import HealthReport, HealthStatus, overall
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+_EVERY = Duration(MILLISECOND)
+
+
+class CheckKeywords(TypedDict, total=False):
+    timeout: DurationLike
+    slow: DurationLike | None
+    critical: bool
+    groups: str | Sequence[str]
+    cache: DurationLike
+
+
+class Health(Emitter):
+    """The health checks of a service.
+
+    A check is a plain or async function of no arguments. It passes by returning, and fails by
+    raising or by returning `False`. A mapping that it returns is shown as its details.
+    """
+
+    kind = "health"
+
+    def __init__(self, name: str = "health", *, clock: Clock | None = None) -> None:
+        super().__init__(name, clock)
+        self._checks: dict[str, Check] = {}
+        self._draining = False
+        # What listeners were last told. Until a check has run, it counts as up.
+        self._told: dict[str | None, HealthStatus] = {}
+        self._news: deque[tuple[type[Event], *tuple[Any, ...]]] = deque()
+        self._telling = threading.Lock()
+        self._watches: dict[Signal, int] = {}
+
+    def add(self, name: str, check: CheckFunction, **settings: Unpack[CheckKeywords]) -> None:
+        """Add a check. It belongs to readiness unless `groups` says otherwise."""
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"the name of a health check must be non-empty text, not {name!r}")
+        title = f"health check {name!r}"
+        if not callable(check) or shape_of(check) not in (Shape.PLAIN, Shape.COROUTINE):
+            raise ConfigError(f"{title} must be a plain or async function of no arguments")
+        built = CheckSettings.build(title, settings)
+        if LIVENESS in built.groups and getattr(check, "looks_outside", False):
+            raise ConfigError(
+                f"{title} depends on something outside this process, so it cannot be part of "
+                "liveness: an outage there would get every instance restarted"
+            )
+        with self._lock:
+            if name in self._checks:
+                raise ConfigError(f"there is already a {title}")
+            added = Check(name, check, built, self.clock, self._announce)
+            self._checks = {**self._checks, name: added}
+
+    @property
+    def groups(self) -> list[str]:
+        """The names of the groups. Liveness and readiness always exist."""
+        named = {group for check in self._checks.values() for group in check.settings.groups}
+        return sorted({LIVENESS, READINESS, *named})
+
+    @property
+    def draining(self) -> bool:
+        """Whether readiness fails on purpose."""
+        return self._draining
+
+    def drain(self) -> None:
+        """Fail readiness from now on, so that traffic goes elsewhere. Safe in a signal handler."""
+        self._draining = True
+
+    def resume(self) -> None:
+        """Stop draining."""
+        self._draining = False
+
+    def run(self, group: str | None = None) -> HealthReport:
+        """Report on one group, or on all checks, within the longest of their timeouts."""
+        return block(self._report(group, None))
+
+    async def run_async(self, group: str | None = None) -> HealthReport:
+        """Like `run`. Async checks run on this event loop, and plain ones never block it."""
+        import asyncio
+
+        return await wait(self._report(group, asyncio.get_running_loop()))
+
+    def watch(self, every: DurationLike = "10s") -> Callable[[], None]:
+        """Run the checks on a thread, here and in forked children. Returns what stops it."""
+        period, stopped = nanos(_EVERY.check("every", every)), Signal()
+        self._watches[stopped] = period
+        self._start_watching(stopped, period, first=0)
+
+        def stop() -> None:
+            self._watches.pop(stopped, None)
+            stopped.set()
+
+        return stop
+
+    async def watch_async(self, every: DurationLike = "10s") -> None:
+        """Run the checks from this task until it is cancelled."""
+        import asyncio
+
+        period = nanos(_EVERY.check("every", every))
+        await wait(self._repeat(Signal(), period, asyncio.get_running_loop()))
+
+    def __repr__(self) -> str:
+        return f"<Health {self.name!r} with {len(self._checks)} checks>"
+
+    def _report(self, group: str | None, loop: "AbstractEventLoop | None") -> Steps[HealthReport]:
+        if group is not None and group not in self.groups:
+            raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
+        runs = [
+            (check, check.begin(loop))
+            for check in self._checks.values()
+            if group is None or group in check.settings.groups
+        ]
+        results = {}
+        for check, run in runs:
+            results[check.name] = yield from check.result_of(run)
+        self._announce()
+        draining = self._draining and group in (None, READINESS)
+        status = HealthStatus.DOWN if draining else overall(results.values())
+        return HealthReport(status, results, draining)
+
+    def _repeat(
+        self, stopped: Signal, period: int, loop: "AbstractEventLoop | None"
+    ) -> Steps[None]:
+        while not stopped.is_set:
+            yield from self._report(None, loop)
+            yield Park(self.clock, stopped, self.clock.now() + period)
+
+    def _start_watching(self, stopped: Signal, period: int, first: int) -> None:
+        def watch() -> None:
+            Park(self.clock, stopped, first).block()
+            block(self._repeat(stopped, period, None))
+
+        threading.Thread(target=watch, name="seawall-health", daemon=True).start()
+
+    def _announce(self) -> None:
+        """Tell of each change once and in order, whichever threads notice it."""
+        with self._lock:
+            latest = {name: check.latest for name, check in self._checks.items() if check.latest}
+            for name, result in latest.items():
+                self._note(name, result.status, result.error)
+            self._note(None, overall(latest.values()), None)
+        while self._news and self._telling.acquire(blocking=False):
+            try:
+                while self._news:
+                    self._tell(*self._news.popleft())
+            finally:
+                self._telling.release()
+
+    def _note(self, check: str | None, status: HealthStatus, error: str | None) -> None:
+        before, self._told[check] = self._told.get(check, HealthStatus.UP), status
+        if before is not status and check is None:
+            self._news.append((HealthChanged, before, status))
+        elif before is not status:
+            self._news.append((HealthCheckChanged, check, before, status, error))
+
+    def _tell(self, event_type: type[Event], *fields: Any) -> None:
+        if event_type is HealthCheckChanged:
+            level = logging.INFO if fields[2] is HealthStatus.UP else logging.WARNING
+            log.log(level, "health check %r went from %s to %s", *fields[:3])
+        self._emit(event_type, *fields)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._telling = threading.Lock()
+        self._news.clear()
+        for check in self._checks.values():
+            check.start_afresh()
+        for stopped, period in self._watches.items():
+            # Not at once: what the checks use may not have been renewed yet.
+            self._start_watching(stopped, period, first=self.clock.now() + period)
