@@ -11,6 +11,7 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 | `{greatest}(a, b)`, `{least}(a, b)` | of values that are not null |
 | `{serial}` | the type of a primary key that counts up by itself |
 | `{without_rowid}` | after `CREATE TABLE (...)`, for small rows with a text or compound key |
+| `{often_vacuumed}` | after that, for a table whose rows keep changing |
 | `{each jobs(id BIGINT, note TEXT)}` | a subquery over `:jobs`, a list of tuples; add `AS j` |
 | `{anything_else}` | the table or index of that name, in the store's namespace |
 

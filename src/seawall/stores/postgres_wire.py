@@ -6,6 +6,7 @@ psycopg's cursors wait for ever on a server that is frozen or cut off.
 import selectors
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from seawall.core.durations import SECOND
@@ -62,6 +63,7 @@ class Wire:
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
         #: False behind a pooler, where the next transaction may meet another session.
         self.direct = False
+        self._replan_at = 0
         deadline = time.monotonic_ns() + timeout
         self._pg.enter_pipeline_mode()
         [[(process, isolation)]] = self.exchange([(_SURVEY, ())], deadline)
@@ -92,10 +94,21 @@ class Wire:
                     wanted.append(False)
                 pg.send_query_prepared(name, encoded)
             wanted.append(True)
+        if self.direct and (now := time.monotonic_ns()) > self._replan_at:
+            # A plan that suited an empty table must not outlive a burst.
+            self._replan_at = now + SECOND
+            pg.send_query_params(b"DISCARD PLANS", None)
+            wanted.append(False)
         pg.pipeline_sync()
         self._flush(deadline)
         results = self._receive(deadline)
         return [_decode(result) for result, keep in zip(results, wanted, strict=True) if keep]
+
+    def notifications(self, patience: int) -> set[str]:
+        """The payloads that have arrived, or that arrive within `patience`."""
+        with suppress(TimeoutError):
+            self._await(time.monotonic_ns() + patience)
+        return {each.extra.decode(errors="replace") for each in iter(self._pg.notifies, None)}
 
     def close(self) -> None:
         self._pg.finish()

@@ -42,6 +42,8 @@ class Schema(NamedTuple):
 class SqlStore(Store):
     """A store that runs SQL. Whatever it has acknowledged is on disk."""
 
+    #: The longest that an idle reader should leave between two looks.
+    poll_interval: ClassVar[int]
     _dialect: ClassVar[Dialect]
     # Gives a row if the table `:name` exists.
     _FIND_TABLE: ClassVar[str]
@@ -87,6 +89,18 @@ class SqlStore(Store):
 
         A lease is renewed through one, so that it never waits in line behind other work.
         """
+
+    def announcement(self, topic: str) -> list[Statement]:
+        """Statements to add to a batch, so that listeners hear of `topic` when it commits.
+
+        It is only a hint, and left out if one was given just now: a listener must also poll, and
+        more often for a while after it has heard something.
+        """
+        return []
+
+    def listen(self, heard: Callable[[str], None]) -> Callable[[], None]:
+        """Have `heard(topic)` called for announcements. Returns the function that ends this."""
+        return lambda: None
 
     def ensure(self, schema: Schema, *, timeout: int = TIMEOUT) -> None:
         """Create or migrate the tables of `schema`. Free once it has succeeded."""

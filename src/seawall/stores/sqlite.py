@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 from weakref import WeakSet
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
-from seawall.core.durations import SECOND, describe
+from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.stores.base import DEFAULT_NAMESPACE, TIMEOUT, IncompatibleStore
 from seawall.stores.dialect import Dialect
@@ -91,6 +91,7 @@ class SqliteStore(SqlStore):
     """A SQLite file. Its time is the wall time of `clock`, which a test may replace."""
 
     engine = "sqlite"
+    poll_interval = 8 * MILLISECOND
     _dialect = Dialect(
         {
             "now": ":_now",
@@ -101,6 +102,7 @@ class SqliteStore(SqlStore):
             "least": "min",
             "serial": "INTEGER PRIMARY KEY",
             "without_rowid": "WITHOUT ROWID",
+            "often_vacuumed": "",
         },
         "?{}",
         _rows,
@@ -164,7 +166,9 @@ class SqliteStore(SqlStore):
     def _ping(self, timeout: int) -> None:
         self.transaction(lambda _: None, timeout=timeout)
 
-    def _run(self, db: sqlite3.Connection, sql: str, parameters: Parameters) -> Rows:
+    def _run(
+        self, db: sqlite3.Connection | sqlite3.Cursor, sql: str, parameters: Parameters
+    ) -> Rows:
         compiled = self._compile(sql)
         values = compiled.values({**parameters, "_now": self._clock.wall()})
         return db.execute(compiled.text, values).fetchall()

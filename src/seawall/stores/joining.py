@@ -1,0 +1,109 @@
+"""Runs seawall's statements inside a transaction of the caller's own.
+
+Errors from that connection pass through as they are: the caller's code knows how to roll back and
+when to try again.
+"""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from seawall.core.errors import ConfigError
+from seawall.core.waiting import Steps
+from seawall.stores.sql import Rows, Schema, SqlStore, Statement
+
+if TYPE_CHECKING:
+    from seawall.stores.sqlite import SqliteStore
+
+
+def check_connection(store: SqlStore, conn: object) -> None:
+    """Raise `ConfigError` unless `conn` is of the kind that reaches `store`."""
+    if store.engine == "sqlite":
+        wanted, fits = "sqlite3", isinstance(conn, sys.modules["sqlite3"].Connection)
+    else:
+        wanted, fits = "psycopg", isinstance(conn, sys.modules["psycopg"].BaseConnection)
+    if not fits:
+        raise ConfigError(
+            f"conn is a {type(conn).__module__}.{type(conn).__name__}, but must be a {wanted} "
+            f"connection to {store.description}"
+        )
+
+
+def joined(
+    store: SqlStore, conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
+) -> Steps[list[Rows]]:
+    """Like `store.ensure` and `store.batch`, but the caller commits `conn`, or rolls it back."""
+    check_connection(store, conn)
+    if store.engine == "sqlite":
+        return (yield from _in_sqlite(cast("SqliteStore", store), conn, schemas, statements))
+    for schema in schemas:
+        if schema.feature not in store._current:
+            yield store.call(partial(store.ensure, schema))
+    results: list[Rows] = yield _InPostgres(store, conn, statements)
+    return results
+
+
+def _in_sqlite(
+    store: "SqliteStore", conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
+) -> Steps[list[Rows]]:
+    # A sqlite3 connection belongs to its thread, so even a coroutine uses it directly.
+    cursor = conn.cursor()
+    cursor.row_factory = None
+    file = cursor.execute("PRAGMA database_list").fetchall()[0][2]
+    if Path(file).resolve() != store.path:
+        raise ConfigError(f"conn is open on {file or 'memory'}, but the store is {store.path}")
+    execute = partial(store._run, cursor)
+    for schema in schemas:
+        if schema.feature in store._current:
+            continue
+        if conn.in_transaction:
+            # It may hold the write lock, for which another connection would wait in vain.
+            store._migrate(schema, execute)
+        else:
+            yield store.call(partial(store.ensure, schema))
+    if not conn.in_transaction:
+        if conn.isolation_level is None or getattr(conn, "autocommit", None) is True:
+            return (yield from store.steps(partial(store.batch, statements)))
+        cursor.execute("BEGIN IMMEDIATE")
+    return [execute(*statement) for statement in statements]
+
+
+class _InPostgres(NamedTuple):
+    store: SqlStore
+    conn: Any
+    statements: Sequence[Statement]
+
+    def block(self) -> list[Rows]:
+        import psycopg
+
+        if isinstance(self.conn, psycopg.AsyncConnection):
+            raise ConfigError("conn is an AsyncConnection: use the method that ends in _async")
+        with psycopg.RawCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
+            return [
+                cursor.fetchall() if cursor.execute(*command).description else []
+                for command in self._commands()
+            ]
+
+    async def wait(self) -> Any:
+        import psycopg
+
+        if not isinstance(self.conn, psycopg.AsyncConnection):
+            return await self.store.call(self.block).wait()
+        async with psycopg.AsyncRawCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
+            return [
+                await cursor.fetchall() if (await cursor.execute(*command)).description else []
+                for command in self._commands()
+            ]
+
+    def _commands(self) -> list[tuple[bytes, list[Any]]]:
+        from psycopg.types.numeric import Int8
+
+        commands = []
+        for sql, parameters in self.statements:
+            compiled = self.store._compile(sql)
+            # psycopg would send a small number as a smallint, whose arithmetic overflows.
+            values = [Int8(v) if type(v) is int else v for v in compiled.values(parameters)]
+            commands.append((compiled.text.encode(), values))
+        return commands

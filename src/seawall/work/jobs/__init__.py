@@ -1,0 +1,1 @@
+"""The job table and its operations, which need a store and none of the user's code."""

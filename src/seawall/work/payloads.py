@@ -1,0 +1,89 @@
+"""JSON that reads back as exactly what was written, and errors as text that a store can keep."""
+
+import json
+import math
+import traceback
+from typing import Any
+
+from seawall.core.errors import ConfigError, PermanentError
+
+MOST_BYTES = 2**20
+MOST_DEPTH = 64
+
+_dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+decode = json.JSONDecoder().decode
+
+
+class InvalidPayload(ConfigError, TypeError, PermanentError):
+    """An argument or a result cannot be stored as it is, or does not fit the task's signature."""
+
+
+class _Refusal(Exception):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path: list[object] = []
+
+
+_TOO_LARGE = "is over the limit of 1 MiB of JSON"
+
+
+def encode(value: Any, name: str) -> str:
+    """`value` as JSON, or an `InvalidPayload` that starts with `name` and never quotes a value."""
+    try:
+        _check(value, MOST_DEPTH, MOST_BYTES)
+        text = _dumps(value)
+        if len(text if text.isascii() else text.encode()) > MOST_BYTES:
+            raise _Refusal(_TOO_LARGE)
+    except _Refusal as refusal:
+        path = refusal.path[::-1] if refusal.reason is not _TOO_LARGE else []
+        where = "".join(f"[{step!r:.40}]" for step in path[:8])
+        raise InvalidPayload(f"{name}{where} {refusal.reason}") from None
+    except UnicodeEncodeError:
+        raise InvalidPayload(f"{name} holds text with a lone surrogate") from None
+    except ValueError:
+        raise InvalidPayload(f"{name} holds an integer that is too long to read back") from None
+    return text
+
+
+def _check(value: Any, depth: int, budget: int) -> int:
+    """Gives what is left of `budget`, which ends the walk of a value that is far too large."""
+    kind = type(value)
+    if kind is str:
+        budget -= len(value)
+    elif kind is list or kind is dict:
+        if not depth:
+            raise _Refusal(f"is nested more than {MOST_DEPTH} deep, or holds itself")
+        for step, item in enumerate(value) if kind is list else value.items():
+            if kind is dict:
+                if type(step) is not str:
+                    raise _Refusal(f"has a key of type {type(step).__name__}; JSON keys are str")
+                budget -= len(step)
+            try:
+                budget = _check(item, depth - 1, budget)
+            except _Refusal as refusal:
+                refusal.path.append(step)
+                raise
+    elif kind is float:
+        if not math.isfinite(value):
+            raise _Refusal(f"is {value}, which JSON does not have")
+    elif not (kind is int or kind is bool or value is None):
+        raise _Refusal(
+            f"is of type {kind.__name__}, which would not come back from JSON as it is. "
+            "Use dict, list, str, int, float, bool or None"
+        )
+    if budget <= 0:
+        raise _Refusal(_TOO_LARGE)
+    return budget - 1
+
+
+def describe_error(error: BaseException) -> tuple[str, str]:
+    """An error's type and message, and its traceback, each cut to a size worth keeping."""
+    report = traceback.TracebackException.from_exception(error)
+    summary = "".join(report.format_exception_only())
+    return _storable(summary.strip(), 2000), _storable("".join(report.format()), 16_000)
+
+
+def _storable(text: str, most: int) -> str:
+    if len(text) > most:
+        text = f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
