@@ -1,21 +1,25 @@
 """The contract of a policy that admits a call, or not, and then learns how it went.
 
 A gate makes decisions and never waits: it hands back `Steps` when there is something to wait for.
-The links and the block below are all the waiting that any gate needs.
+`gate_links` and the block below are all the waiting that any gate needs, so a gate does not
+override `_link`.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
+from seawall.core import gate_links
+from seawall.core.entry import UNTRACKED as UNTRACKED
+from seawall.core.entry import Plan
 from seawall.core.guard import Guard, chain
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke
+from seawall.core.shapes import Args, Kwargs, Link, Shape, invoke
 from seawall.core.streams import Block, relay
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waiting import Steps
 
-# The ticket of a call whose outcome the gate does not need to hear.
-UNTRACKED = object()
 # The result of a `with` block or a generator. Result predicates are not asked about it.
 NO_RESULT = object()
+
+_LINKS = {Shape.PLAIN: gate_links.plain_link, Shape.COROUTINE: gate_links.async_link}
 
 
 class Gate(Guard):
@@ -43,61 +47,26 @@ class Gate(Guard):
         """The call raised, or was cancelled or interrupted."""
         return None
 
+    def _merge(self, rest: Sequence[Guard]) -> tuple["Gate", Sequence[Guard]]:
+        """The gate to run in this one's place, and the layers inside it."""
+        return self, rest
+
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape)
-        if shape is Shape.PLAIN:
-            return _plain_link(self, inner)
-        if shape is Shape.COROUTINE:
-            return _async_link(self, inner)
-        opener = inner or invoke
-        return relay(shape, lambda f, a, k: [(Passage(self, a, k), lambda: opener(f, a, k))])
+        gate, rest = self._merge(rest)
+        if shape not in _LINKS:
+            inner = chain(rest, shape) or invoke
+            return relay(shape, lambda f, a, k: [(Passage(gate, a, k), lambda: inner(f, a, k))])
+        gates = [gate]
+        while len(gates) < gate_links.SLOTS and rest and isinstance(rest[0], Gate):
+            gate, rest = rest[0]._merge(rest[1:])
+            gates.append(gate)
+        return _LINKS[shape](gates, chain(rest, shape))
 
-
-def _plain_link(gate: Gate, inner: Link | None) -> Link:
-    # Bound once: this code serves every kind of gate, so a lookup here could not be specialised.
-    enter, ok = gate._enter, gate._ok
-
-    def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        ticket = enter()
-        if ticket is None:
-            ticket = block(gate._admit(args, kwargs))
-        try:
-            if inner is not None:
-                result = inner(fn, args, kwargs)
-            else:
-                result = fn(*args, **kwargs) if kwargs else fn(*args)
-        except BaseException as error:
-            if ticket is not UNTRACKED and (steps := gate._fail(ticket, error)) is not None:
-                block(steps)
-            raise
-        if ticket is not UNTRACKED and (steps := ok(ticket, result)) is not None:
-            block(steps)
-        return result
-
-    return link
-
-
-def _async_link(gate: Gate, inner: Link | None) -> Link:
-    enter, ok = gate._enter, gate._ok
-
-    async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        ticket = enter()
-        if ticket is None:
-            ticket = await wait(gate._admit(args, kwargs))
-        try:
-            if inner is not None:
-                result = await inner(fn, args, kwargs)
-            else:
-                result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-        except BaseException as error:
-            if ticket is not UNTRACKED and (steps := gate._fail(ticket, error)) is not None:
-                await wait(steps)
-            raise
-        if ticket is not UNTRACKED and (steps := ok(ticket, result)) is not None:
-            await wait(steps)
-        return result
-
-    return link
+    def _plan(self, shape: Shape, rest: Sequence[Guard]) -> Plan:
+        plan = super()._plan(shape, rest)
+        if not rest:
+            plan.enter, plan.ok, plan.fail = self._enter, self._ok, self._fail
+        return plan
 
 
 class Passage(Block):

@@ -4,9 +4,20 @@ import functools
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from types import CoroutineType, FunctionType
-from typing import Any, NoReturn, ParamSpec, TypeVar, cast, overload
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of, shape_of
+from seawall.core.entry import Plan, Route, async_wrapper, plain_wrapper
+from seawall.core.shapes import (
+    Args,
+    Fn,
+    Kwargs,
+    Link,
+    Shape,
+    invoke,
+    name_of,
+    refuse_coroutine,
+    shape_of,
+)
 from seawall.core.streams import Block, relay
 
 P = ParamSpec("P")
@@ -14,14 +25,6 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
-
-
-class Route:
-    """The chain of links that a guard has for one shape, built on first use."""
-
-    __slots__ = ("link",)
-
-    link: Link
 
 
 class Guard:
@@ -40,7 +43,7 @@ class Guard:
         """Decorate a function, method, coroutine function or generator."""
         if isinstance(fn, staticmethod | classmethod):
             return cast(F, type(fn)(self(fn.__func__)))
-        if isinstance(fn, type):
+        if isinstance(fn, type) and fn.__module__ != "builtins":
             raise TypeError(f"{name_of(fn)} is a class; decorate the methods that need guarding")
         shape = shape_of(fn)
         self._accept(fn, shape)
@@ -53,7 +56,7 @@ class Guard:
             shape = shape_of(fn)
             if shape is Shape.COROUTINE:
                 raise TypeError(f"{name_of(fn)} is a coroutine function; await call_async instead")
-        link = self._route(shape).link
+        link = self._route(shape).plan.link
         result: R = link(fn, args, kwargs)
         if type(result) is CoroutineType:
             refuse_coroutine(fn, result)
@@ -71,7 +74,7 @@ class Guard:
         `fn` returns an awaitable, unless the guard has a thread pool to run a plain function on.
         """
         shape = shape_of(fn)
-        link = self._route(Shape.COROUTINE).link
+        link = self._route(Shape.COROUTINE).plan.link
         if any(layer._offloads for layer in self._layers()):
             self._accept(fn, shape)
         elif shape is not Shape.COROUTINE:
@@ -100,28 +103,17 @@ class Guard:
     def _accept(self, fn: Fn, shape: Shape) -> None:
         """Raise `TypeError` if `fn` could not be guarded. Runs when decorating."""
 
+    def _plan(self, shape: Shape, rest: Sequence["Guard"]) -> Plan:
+        """How a decorated function enters a chain that starts with this layer."""
+        return Plan(self._link(shape, rest))
+
     def _wrap(self, fn: Fn, shape: Shape) -> Fn:
         route = self._route(shape)
         if shape is Shape.PLAIN:
-
-            def guarded(*args: Any, **kwargs: Any) -> Any:
-                link = route.link
-                result = link(fn, args, kwargs)
-                if type(result) is CoroutineType:
-                    refuse_coroutine(fn, result)
-                return result
-
-            return guarded
-
+            return plain_wrapper(fn, route)
         if shape is Shape.COROUTINE:
-
-            async def guarded_async(*args: Any, **kwargs: Any) -> Any:
-                link = route.link
-                return await link(fn, args, kwargs)
-
-            return guarded_async
-
-        return relay(shape, lambda *a, **k: [(Block(), lambda: route.link(fn, a, k))])
+            return async_wrapper(fn, route)
+        return relay(shape, lambda *a, **k: [(Block(), lambda: route.plan.link(fn, a, k))])
 
     def _route(self, shape: Shape) -> Route:
         route = self._routes.get(shape)
@@ -139,26 +131,18 @@ class Guard:
     def _unlink(self, route: Route, shape: Shape) -> None:
         def link_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             layers = self._layers()
-            link = route.link = chain(layers, shape) or invoke
+            plan = route.plan = layers[0]._plan(shape, layers[1:]) if layers else Plan(invoke)
             # A `_relink` since the layers were read has just been overwritten, so repeat it.
             if self._layers() != layers:
                 self._unlink(route, shape)
-            return link(fn, args, kwargs)
+            return plan.link(fn, args, kwargs)
 
-        route.link = link_on_first_use
+        route.plan = Plan(link_on_first_use)
 
 
 def chain(layers: Sequence[Guard], shape: Shape) -> Link | None:
     """The outermost link of `layers`. `None`, for no layers, lets a link save a call."""
     return layers[0]._link(shape, layers[1:]) if layers else None
-
-
-def refuse_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
-    coroutine.close()
-    raise TypeError(
-        f"{name_of(fn)} is a plain function that returned a coroutine, whose work would run "
-        "unguarded. Declare it with `async def`, or use call_async."
-    )
 
 
 _NOT_AWAITABLE = object()

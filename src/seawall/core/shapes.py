@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
@@ -49,3 +49,11 @@ def name_of(fn: object) -> str:
 def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     """The innermost link."""
     return fn(*args, **kwargs)
+
+
+def refuse_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
+    coroutine.close()
+    raise TypeError(
+        f"{name_of(fn)} is a plain function that returned a coroutine, whose work would run "
+        "unguarded. Declare it with `async def`, or use call_async."
+    )

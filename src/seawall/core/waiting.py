@@ -6,7 +6,6 @@ so its clean-up is written once too, and may itself wait.
 """
 
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from threading import Lock
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -140,5 +139,7 @@ class Park(NamedTuple):
 
 def release(latch: Lock) -> None:
     """Open a latch that a signal and a timer may both try to open."""
-    with suppress(RuntimeError):
+    try:
         latch.release()
+    except RuntimeError:
+        return

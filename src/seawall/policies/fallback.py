@@ -146,8 +146,7 @@ def _check_signature(handler: Fn, fn: Fn) -> None:
             f"{name_of(fn)}: ({expected})"
         ) from None
     own = [each for each in taken.parameters.values() if each.kind in _POSITIONAL]
-    error_is_last = len(own) > 1 and _is_error(own[-1]) and not _is_error(own[0])
-    if error_is_last and not (positional and _is_error(positional[-1])):
+    if any(map(_is_error, own[1:])) and not any(map(_is_error, [own[0], *positional])):
         raise TypeError(
             f"the fallback {name_of(handler)} takes the error last, as in Java, but it comes "
             f"first: ({expected})"

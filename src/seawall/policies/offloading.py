@@ -21,15 +21,63 @@ class Pending(Protocol):
     def result(self) -> Any: ...
 
 
+class Promise:
+    """The part of `Future` that a call needs when it starts at once, at a tenth of the cost."""
+
+    __slots__ = ("_callbacks", "_error", "_is_done", "_result")
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[Any], object]] = []
+        self._is_done = False
+        self._error: BaseException | None = None
+
+    def add_done_callback(self, fn: Callable[[Any], object], /) -> None:
+        self._callbacks.append(fn)
+        if self._is_done:
+            self._call_back()
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._is_done = True
+        self._call_back()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self.set_result(None)
+
+    def cancel(self) -> bool:
+        return False
+
+    cancelled = cancel
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> Any:
+        return self._result
+
+    def _call_back(self) -> None:
+        # Two threads may be here at once. Whichever pops a callback runs it.
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback(self)
+
+
 class Job:
     """A call to be run on another thread, with the context of the thread that made the job."""
 
     __slots__ = ("_call", "_context", "future")
 
-    def __init__(self, call: Callable[[], Any]) -> None:
+    def __init__(self, call: Callable[[], Any], future: Any = None) -> None:
         self._call = call
         self._context = copy_context()
-        self.future: Future[Any] = Future()
+        self.future: Any = Promise() if future is None else future
 
     def run(self) -> Callable[[], None]:
         """Make the call, and return the function that publishes its outcome.

@@ -19,10 +19,20 @@ from seawall.core.events.policies import (
     BulkheadCallPermitted,
     BulkheadCallRejected,
 )
-from seawall.core.guard import Guard, chain, refuse_coroutine
+from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy, PolicySettings
 from seawall.core.settings import Duration, Whole, setting
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of, shape_of
+from seawall.core.shapes import (
+    Args,
+    Fn,
+    Kwargs,
+    Link,
+    Shape,
+    invoke,
+    name_of,
+    refuse_coroutine,
+    shape_of,
+)
 from seawall.core.waiting import Park, Signal, Steps, block, wait
 from seawall.policies.keywords import PolicyKeywords
 from seawall.policies.offloading import Job, await_within_deadline, outcome_of
@@ -146,9 +156,10 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
                 refuse_coroutine(fn, result)
             return result
 
-        job = Job(call)
+        job = Job(call, Future())
         self._start(job)
-        return job.future
+        future: Future[R] = job.future
+        return future
 
     def close(self, timeout: DurationLike = 5.0) -> None:
         """Refuse new calls, wait up to `timeout` for the accepted ones, then cancel the queue."""
@@ -183,7 +194,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
         def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Job, Steps[None]]:
             self._accept(fn, shape_of(fn))
-            job = Job(partial(_unless_late, inner, fn, args, kwargs))
+            job = Job(partial(_unless_late, inner, fn, args, kwargs), Future())
             return job, await_within_deadline(job.future, partial(self._start, job), self.clock)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:

@@ -112,14 +112,12 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         now = clock()
         took = now - started
         window = phase.window
-        if took > phase.quick or now >= window.fresh_until:
+        if took > phase.quick or (window.timed and now >= window.fresh_until):
             self._finish(ticket, judge_result, result, None)
             return
         successes = self._successes
         successes.count += 1
         successes.total += took
-        if took > successes.longest:
-            successes.longest = took
         if next(window.numbers) < window.watch_until:
             self._judge(phase)
 
@@ -174,11 +172,10 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         """Run `decision` under the lock, then announce, outside it, whatever happened."""
         machine = self._machine
         with self._lock:
-            before, now = machine.phase, self._now()
+            now = self._now()
             machine.run_timers(now)
             result = decision(machine, now)
-            if machine.phase is not before:
-                self._refresh()
+            self._refresh()
             notices, machine.notices = machine.notices, []
         for event_type, *fields in notices:
             if event_type is CircuitBreakerStateTransition:
@@ -229,7 +226,9 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         phase, settings = self._machine.phase, self._settings
         plain = not self._observed and settings.record_result_predicate is None
         quick = plain and phase.state in MEASURING
-        phase.quick = nanos(settings.slow_call_duration_threshold) if quick else -1
+        # A call that sets a new record takes the long way too, which saves the others a test.
+        limit = min(nanos(settings.slow_call_duration_threshold), self._successes.longest)
+        phase.quick = limit if quick else -1
 
     def _after_fork(self) -> None:
         torn = not self._lock.acquire(blocking=False)

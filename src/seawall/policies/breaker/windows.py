@@ -2,8 +2,8 @@
 
 Every call takes the next number from a counter, and only bad calls are stored. A good call can
 therefore skip the lock: it takes its number and is done, unless the window says that it might
-change the verdict (`now >= fresh_until`, or a number below `watch_until`). All else here runs under
-the breaker's lock.
+change the verdict (a number below `watch_until`, or a time past `fresh_until`). All else here runs
+under the breaker's lock.
 """
 
 from collections import deque
@@ -69,7 +69,7 @@ class Window:
     def __init__(self, size: int, minimum: int, *, timed: bool = False) -> None:
         self.timed = timed
         self.numbers = atomics.counter()
-        self.fresh_until = -_NEVER if timed else _NEVER
+        self.fresh_until = -_NEVER
         self._oldest = 0
         self._sum = _Bucket(0)
         # An empty deque is 600 bytes, and most breakers never see a bad call.

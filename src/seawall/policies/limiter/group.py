@@ -8,22 +8,22 @@ from seawall.core.deadline import within_deadline
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.gate import Gate
 from seawall.core.guard import Guard
-from seawall.core.shapes import Args, Kwargs, Link, Shape
+from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Steps
 from seawall.policies.limiter.ledger import Booking
 from seawall.policies.limiter.quota import Quota
 
 
-def group_link(first: Quota, shape: Shape, rest: Sequence[Guard]) -> Link | None:
-    """The link for `first` and the limiters that follow it, or `None` if none does."""
+def grouped(first: Quota, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
+    """One gate for `first` and the limiters that follow it, and the layers that are left."""
     # Past a retry, a refusal no longer means that the function never ran.
     reached = takewhile(lambda layer: not layer._repeats, rest)
     others = [layer for layer in reached if isinstance(layer, Quota)]
     if not others:
-        return None
+        return first, rest
     adjacent = len(list(takewhile(lambda layer: isinstance(layer, Quota), rest)))
     group = _Group([first, *others[:adjacent]], {each._limiter.name for each in others[adjacent:]})
-    return group._link(shape, rest[adjacent:])
+    return group, rest[adjacent:]
 
 
 class _Group(Gate):

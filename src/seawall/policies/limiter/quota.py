@@ -11,7 +11,7 @@ from seawall.core.events.policies import RateLimiterDrained
 from seawall.core.gate import NO_RESULT, Gate, Passage
 from seawall.core.guard import Guard
 from seawall.core.settings import Duration, Function, Whole
-from seawall.core.shapes import Args, Kwargs, Link, Shape
+from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Steps, block, wait
 from seawall.policies.limiter.ledger import WHOLE, Booking
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
@@ -147,10 +147,10 @@ class Quota(Gate):
         elif extra < 0:
             yield from self._limiter._ledger.refund(ticket._replace(permits=-extra))
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        from seawall.policies.limiter.group import group_link
+    def _merge(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
+        from seawall.policies.limiter.group import grouped
 
-        return group_link(self, shape, rest) or super()._link(shape, rest)
+        return grouped(self, rest)
 
 
 class LimiterView(Quota):

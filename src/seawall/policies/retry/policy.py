@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from seawall.core import atomics
 from seawall.core.clock import Clock
+from seawall.core.entry import Plan
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke
@@ -26,9 +27,9 @@ class Retry(Policy[RetrySettings]):
     __slots__ = (
         "_failed_at_once",
         "_failed_later",
+        "_shortcut",
         "_succeeded_at_once",
         "_succeeded_later",
-        "_trusts_results",
     )
 
     kind = "retry"
@@ -56,76 +57,74 @@ class Retry(Policy[RetrySettings]):
         )
 
     def __iter__(self) -> Attempts:
-        return Attempts(Series(self), self.clock)
+        return Attempts(Series(self, None), self.clock)
 
     __aiter__ = __iter__
 
     def _refresh(self) -> None:
-        # While this holds, a first attempt that returns needs no `Series`.
-        self._trusts_results = self._settings.result_predicate is None
+        judges_results = self._settings.result_predicate is not None
+        self._shortcut = None if judges_results else self._succeeded_at_once
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def _after_first(self, fn: Fn, error: Exception) -> Series | None:
+        series = Series(self, fn)
+        return None if series.after_error(error) is None else series
+
+    def _plan(self, shape: Shape, rest: Sequence[Guard]) -> Plan:
         inner = chain(rest, shape)
         if shape is Shape.PLAIN:
-            return self._plain_link(inner)
-        if shape is Shape.COROUTINE:
-            return self._async_link(inner)
-        return relay(shape, partial(self._stream_tries, inner or invoke))
+            plan = Plan(partial(self._repeat, inner or invoke))
+        elif shape is Shape.COROUTINE:
+            plan = Plan(partial(self._repeat_async, inner or invoke))
+        else:
+            return Plan(relay(shape, partial(self._stream_tries, inner or invoke)))
+        plan.retry, plan.inner = self, inner
+        return plan
 
-    def _plain_link(self, inner: Link | None) -> Link:
-        succeeded_at_once = self._succeeded_at_once
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        return self._plan(shape, rest).link
 
-        def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            series = None
-            while True:
-                try:
-                    if inner is not None:
-                        result = inner(fn, args, kwargs)
-                    else:
-                        result = fn(*args, **kwargs) if kwargs else fn(*args)
-                except Exception as error:
-                    series = series or Series(self)
-                    if (pause := series.after_error(error)) is None:
-                        raise
-                else:
-                    if series is None and self._trusts_results:
-                        next(succeeded_at_once)
-                        return result
-                    series = series or Series(self)
-                    if (pause := series.after_result(result)) is None:
-                        return result
-                self.clock.sleep(pause)
+    def _repeat(
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
+    ) -> Any:
+        if series is None and self._shortcut is None:
+            series = Series(self, fn)
+        while True:
+            if series is not None and series.pause is not None:
+                self.clock.sleep(series.pause)
+            try:
+                result = inner(fn, args, kwargs)
+            except Exception as error:
+                series = series or Series(self, fn)
+                if series.after_error(error) is None:
+                    raise
+            else:
+                if series is None:
+                    next(self._succeeded_at_once)
+                if series is None or series.after_result(result) is None:
+                    return result
 
-        return link
-
-    def _async_link(self, inner: Link | None) -> Link:
-        succeeded_at_once = self._succeeded_at_once
-
-        async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            series = None
-            while True:
-                try:
-                    if inner is not None:
-                        result = await inner(fn, args, kwargs)
-                    else:
-                        result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-                except Exception as error:
-                    series = series or Series(self)
-                    if (pause := series.after_error(error)) is None:
-                        raise
-                else:
-                    if series is None and self._trusts_results:
-                        next(succeeded_at_once)
-                        return result
-                    series = series or Series(self)
-                    if (pause := series.after_result(result)) is None:
-                        return result
-                await self.clock.sleep_async(pause)
-
-        return link
+    async def _repeat_async(
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
+    ) -> Any:
+        if series is None and self._shortcut is None:
+            series = Series(self, fn)
+        while True:
+            if series is not None and series.pause is not None:
+                await self.clock.sleep_async(series.pause)
+            try:
+                result = await inner(fn, args, kwargs)
+            except Exception as error:
+                series = series or Series(self, fn)
+                if series.after_error(error) is None:
+                    raise
+            else:
+                if series is None:
+                    next(self._succeeded_at_once)
+                if series is None or series.after_result(result) is None:
+                    return result
 
     def _stream_tries(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
-        series, sleep = Series(self), None
+        series, sleep = Series(self, fn), None
         while True:
             attempt = StreamAttempt(series, sleep)
             yield attempt, partial(inner, fn, args, kwargs)

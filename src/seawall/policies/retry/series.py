@@ -13,6 +13,7 @@ from seawall.core.events.policies import (
 )
 from seawall.core.gate import NO_RESULT
 from seawall.core.log import log
+from seawall.core.shapes import Fn
 from seawall.policies.retry.rules import is_retryable, wait_after
 
 if TYPE_CHECKING:
@@ -22,13 +23,16 @@ if TYPE_CHECKING:
 class Series:
     """`after_error` and `after_result` give the nanoseconds to wait, or `None` to stop."""
 
-    __slots__ = ("_last_error", "_retry", "_settings", "failures")
+    __slots__ = ("_fn", "_last_error", "_retry", "_settings", "failures", "pause")
 
-    def __init__(self, retry: "Retry") -> None:
+    def __init__(self, retry: "Retry", fn: Fn | None) -> None:
+        self._fn = fn
         self._retry = retry
         self._settings = retry.settings
         self._last_error: Exception | None = None
         self.failures = 0
+        # The wait before the next attempt, once one has failed.
+        self.pause: int | None = None
 
     def after_error(self, error: Exception, *, repeatable: bool = True) -> int | None:
         if not repeatable or not is_retryable(self._settings, error):
@@ -70,7 +74,7 @@ class Series:
         retry = self._retry
         plan = self._plan(result if error is None else error)
         if isinstance(plan, int):
-            self._last_error = error
+            self._last_error, self.pause = error, plan
             retry._emit(RetryScheduled, self.failures, plan / SECOND, error, result)
             return plan
         # The error's traceback holds the frame that holds this object: do not close the cycle.

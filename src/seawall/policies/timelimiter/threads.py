@@ -28,7 +28,6 @@ class _Threads:
             # A daemon, so that an abandoned call does not keep the process from exiting.
             name = "seawall-time-limiter"
             threading.Thread(target=self._work, args=(inbox,), name=name, daemon=True).start()
-        job.future.set_running_or_notify_cancel()
         inbox.put(job)
 
     def _work(self, inbox: SimpleQueue[Job]) -> None:

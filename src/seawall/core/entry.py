@@ -1,0 +1,120 @@
+"""The wrapper that a decorated function becomes.
+
+A frame costs more than most policies' own work, above all under asyncio, where it is a coroutine.
+So the wrapper itself runs the two commonest cases: the first attempt of an outermost retry, and a
+gate that stands alone and admits the call at once. Everything else goes down the links.
+"""
+
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any, Protocol
+
+from seawall.core.atomics import Counter
+from seawall.core.shapes import Fn, Link, refuse_coroutine
+from seawall.core.waiting import block, wait
+
+# The ticket of a call whose outcome the gate does not need to hear.
+UNTRACKED = object()
+
+
+class Repeater(Protocol):
+    """A retry, as the wrapper sees it."""
+
+    # While this is set, a first attempt that returns only has to tick it.
+    _shortcut: Counter | None
+
+    def _after_first(self, fn: Fn, error: Exception) -> object | None:
+        """What the retry's link takes, as a fourth argument, to go on; or `None` to give up."""
+
+
+class Plan:
+    """A chain's outermost `link`, and what the wrapper needs to do without it."""
+
+    __slots__ = ("enter", "fail", "inner", "link", "ok", "retry")
+
+    ok: Fn
+    fail: Fn
+
+    def __init__(self, link: Fn) -> None:
+        self.link = link
+        self.retry: Repeater | None = None
+        self.inner: Link | None = None
+        self.enter: Callable[[], Any] | None = None
+
+
+class Route:
+    """Holds a plan, so that functions which are already decorated can be given another."""
+
+    __slots__ = ("plan",)
+
+    plan: Plan
+
+
+def plain_wrapper(fn: Fn, route: Route) -> Fn:
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        plan = route.plan
+        if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+            try:
+                if (inner := plan.inner) is not None:
+                    result = inner(fn, args, kwargs)
+                else:
+                    result = fn(*args, **kwargs) if kwargs else fn(*args)
+            except Exception as error:
+                if (series := retry._after_first(fn, error)) is None:
+                    raise
+            else:
+                next(shortcut)
+                return result if type(result) is not CoroutineType else refuse_coroutine(fn, result)
+            result = plan.link(fn, args, kwargs, series)
+        elif (enter := plan.enter) is not None and (ticket := enter()) is not None:
+            try:
+                result = fn(*args, **kwargs) if kwargs else fn(*args)
+            except BaseException as error:
+                if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                    block(steps)
+                raise
+            if ticket is not UNTRACKED:
+                ok = plan.ok
+                if (steps := ok(ticket, result)) is not None:
+                    block(steps)
+        else:
+            link = plan.link
+            result = link(fn, args, kwargs)
+        # Checked out here, so that no retry or fallback hides the mistake.
+        return result if type(result) is not CoroutineType else refuse_coroutine(fn, result)
+
+    return guarded
+
+
+def async_wrapper(fn: Fn, route: Route) -> Fn:
+    async def guarded(*args: Any, **kwargs: Any) -> Any:
+        plan = route.plan
+        if (enter := plan.enter) is not None and (ticket := enter()) is not None:
+            try:
+                result = await (fn(*args, **kwargs) if kwargs else fn(*args))
+            except BaseException as error:
+                if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                    await wait(steps)
+                raise
+            if ticket is not UNTRACKED:
+                ok = plan.ok
+                if (steps := ok(ticket, result)) is not None:
+                    await wait(steps)
+            return result
+        if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+            try:
+                if (inner := plan.inner) is not None:
+                    result = await inner(fn, args, kwargs)
+                else:
+                    result = await (fn(*args, **kwargs) if kwargs else fn(*args))
+            except Exception as error:
+                if (series := retry._after_first(fn, error)) is None:
+                    raise
+            else:
+                next(shortcut)
+                return result
+            return await plan.link(fn, args, kwargs, series)
+        link = plan.link
+        return await link(fn, args, kwargs)
+
+    return guarded
