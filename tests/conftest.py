@@ -4,6 +4,8 @@ from hypothesis import HealthCheck, settings
 from seawall.testing import ManualClock
 from tests.support.modes import Async, Sync
 
+pytest_plugins = ["tests.support.stores"]
+
 # Seeded and quick. `--hypothesis-profile=deep` searches for new examples.
 settings.register_profile(
     "quick",

@@ -1,0 +1,179 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import seawall
+from seawall.testing import ManualClock
+from tests.support.calls import Script, record, settle, types_of
+
+
+def make(clock, limit=1, wait=0):
+    return seawall.Bulkhead("h", clock=clock, max_concurrent_calls=limit, max_wait_duration=wait)
+
+
+def free(bulkhead):
+    return bulkhead.metrics.available_concurrent_calls
+
+
+def test_a_full_bulkhead_refuses_at_once(clock, mode):
+    bulkhead = make(clock)
+    heard = record(bulkhead)
+
+    with bulkhead.guard(), pytest.raises(seawall.BulkheadFull, match="'h' is full"):
+        mode.call(bulkhead, int)
+
+    assert types_of(heard) == ["CALL_PERMITTED", "CALL_REJECTED", "CALL_FINISHED"]
+
+
+@pytest.mark.parametrize("outcome", ["ok", OSError(), KeyboardInterrupt(), StopIteration()])
+def test_the_permit_comes_back_however_the_call_ends(clock, mode, outcome):
+    bulkhead = make(clock)
+
+    for _ in range(3):
+        with suppress(OSError, KeyboardInterrupt, StopIteration, RuntimeError):
+            mode.call(bulkhead, Script(outcome))
+
+    assert free(bulkhead) == 1
+
+
+def test_a_limit_of_zero_refuses_everything(clock):
+    with pytest.raises(seawall.BulkheadFull):
+        make(clock, limit=0).call(int)
+
+
+def test_threads_and_tasks_wait_in_one_line(clock):
+    bulkhead, served = make(clock, wait=10), []
+
+    async def append(number):
+        served.append(number)
+
+    with ThreadPoolExecutor(6) as pool, bulkhead.guard():
+        for number in range(6):
+            if number % 2:
+                pool.submit(bulkhead.call, served.append, number)
+            else:
+                pool.submit(asyncio.run, bulkhead.call_async(append, number))
+            clock.wait_for_waiters(number + 1)
+        assert bulkhead.metrics.waiting_calls == 6
+
+    assert served == list(range(6))
+
+
+def test_a_wait_ends_when_the_clock_reaches_its_limit(clock, mode):
+    bulkhead = make(clock, wait=10)
+
+    with ThreadPoolExecutor(1) as pool, bulkhead.guard():
+        waiter = pool.submit(mode.call, bulkhead, int)
+        clock.wait_for_waiters()
+        clock.advance(9)
+        assert clock.waiting == 1
+        clock.advance(1)
+        assert isinstance(waiter.exception(10), seawall.BulkheadFull)
+
+    assert (free(bulkhead), bulkhead.metrics.waiting_calls) == (1, 0)
+
+
+def test_a_wait_ends_before_the_deadline(clock):
+    bulkhead = make(clock, wait=10)
+    limiter = seawall.TimeLimiter("t", timeout_duration=2, inline=True, clock=clock)
+
+    with ThreadPoolExecutor(1) as pool, bulkhead.guard():
+        waiter = pool.submit(seawall.Pipeline(limiter, bulkhead).call, int)
+        clock.wait_for_waiters()
+        clock.advance(2)
+        assert isinstance(waiter.exception(10), seawall.BulkheadFull)
+
+
+def test_a_waiter_cancelled_as_its_permit_arrives_passes_it_on(clock):
+    bulkhead = make(clock, wait=10)
+
+    async def main():
+        with bulkhead.guard():
+            first, second = (
+                asyncio.create_task(bulkhead.call_async(asyncio.sleep, 0, "ran")) for _ in range(2)
+            )
+            await settle()
+        first.cancel()
+        return await asyncio.wait_for(second, 5)
+
+    assert asyncio.run(main()) == "ran"
+    assert free(bulkhead) == 1
+
+
+def test_a_waiter_whose_loop_has_closed_is_passed_over(clock):
+    bulkhead, loop = make(clock, wait=10), asyncio.new_event_loop()
+    loop.set_exception_handler(lambda loop, context: None)
+
+    with bulkhead.guard():
+        stranded = loop.create_task(bulkhead.call_async(asyncio.sleep, 0))
+        loop.run_until_complete(settle())
+        loop.close()
+
+    assert free(bulkhead) == 1
+    stranded.get_coro().close()
+    assert free(bulkhead) == 1
+
+
+def test_a_lower_limit_takes_hold_as_permits_return(clock):
+    bulkhead = make(clock, limit=3)
+
+    with ExitStack() as calls:
+        calls.enter_context(bulkhead.guard())
+        with bulkhead.guard():
+            bulkhead.update(max_concurrent_calls=1)
+        assert free(bulkhead) == 0
+        with pytest.raises(seawall.BulkheadFull):
+            bulkhead.call(int)
+
+    assert free(bulkhead) == 1
+
+
+def test_a_guard_object_serves_one_block(clock):
+    block = make(clock, limit=2).guard()
+
+    with block, pytest.raises(RuntimeError, match="one block"), block:
+        pass
+
+
+@given(st.lists(st.tuples(st.sampled_from("SSSFCTL"), st.integers(0, 4)), max_size=40))
+def test_no_mix_of_finishing_cancelling_timing_out_and_resizing_loses_a_permit(steps):
+    clock, running, tasks = ManualClock(), [], []
+    bulkhead = make(clock, limit=2, wait=3)
+
+    @bulkhead
+    async def work():
+        running.append(finish := asyncio.Event())
+        try:
+            await finish.wait()
+        finally:
+            running.remove(finish)
+
+    async def main():
+        for action, number in steps:
+            before = set(running)
+            if action == "S":
+                tasks.append(asyncio.create_task(work()))
+            elif action == "F" and running:
+                running[number % len(running)].set()
+            elif action == "C" and tasks:
+                tasks[-1 - number % len(tasks)].cancel()
+            elif action == "T":
+                clock.advance(number)
+            elif action == "L":
+                bulkhead.update(max_concurrent_calls=number)
+            await settle()
+            limit = bulkhead.settings.max_concurrent_calls
+            assert len(running) <= limit or set(running) <= before
+            assert free(bulkhead) == max(limit - len(running), 0)
+            assert not (free(bulkhead) and bulkhead.metrics.waiting_calls)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    asyncio.run(main())
+
+    assert free(bulkhead) == bulkhead.settings.max_concurrent_calls

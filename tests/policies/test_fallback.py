@@ -1,0 +1,100 @@
+import asyncio
+import contextvars
+
+import pytest
+
+import seawall
+from tests.support.calls import Script
+
+
+def test_it_gets_the_error_then_the_arguments_in_the_callers_context(mode):
+    error, user = OSError(), contextvars.ContextVar("user")
+    user.set("ann")
+    guard = seawall.Pipeline(fallback=lambda *args, **kwargs: (args, kwargs, user.get()))
+
+    assert mode.call(guard, Script(error), 1, b=2) == ((error, 1), {"b": 2}, "ann")
+
+
+def test_it_runs_once_after_the_attempts_end(mode, clock):
+    script, fallback = Script(OSError()), Script("stale")
+    guard = seawall.Pipeline(
+        seawall.Retry("r", clock=clock), seawall.CircuitBreaker("b"), fallback=fallback
+    )
+
+    assert mode.call(guard, script) == "stale"
+    assert (script.calls, fallback.calls) == (3, 1)
+
+
+def test_a_mapping_picks_the_nearest_class_and_lets_the_rest_through(mode):
+    guard = seawall.Fallback(
+        {seawall.Rejected: Script("refused"), seawall.CallNotPermitted: Script("open")}
+    )
+
+    assert mode.call(guard, Script(seawall.CallNotPermitted())) == "open"
+    assert mode.call(guard, Script(seawall.BulkheadFull())) == "refused"
+    with pytest.raises(OSError):
+        mode.call(guard, Script(OSError()))
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, SystemExit, asyncio.CancelledError])
+def test_interruptions_get_no_fallback(mode, error):
+    with pytest.raises(error):
+        mode.call(seawall.Fallback(Script("stale")), Script(error()))
+
+
+def test_its_own_error_reaches_the_caller_with_the_first_as_context(mode):
+    first = OSError()
+
+    with pytest.raises(KeyError) as raised:
+        mode.call(seawall.Fallback(Script(KeyError())), Script(first))
+
+    assert raised.value.__context__ is first
+
+
+def test_a_coroutine_may_have_an_async_fallback_but_a_plain_function_may_not():
+    async def stale(error):
+        return "stale"
+
+    async def fresh():
+        raise OSError
+
+    assert asyncio.run(seawall.Fallback(stale)(fresh)()) == "stale"
+    with pytest.raises(TypeError, match="is async"):
+        seawall.Fallback(stale)(lambda: None)
+
+
+def rating(product, *, currency="EUR"):
+    raise OSError
+
+
+def annotated_last(product, cause: OSError, currency=None): ...
+
+
+@pytest.mark.parametrize(
+    ("fallback", "complaint"),
+    [
+        (lambda error: 0, r"\(error, product, currency\)"),
+        (lambda error, product: 0, r"\(error, product, currency\)"),
+        (lambda error, product, extra, *, currency: 0, "must take the error and then"),
+        (lambda product, e, *, currency=None: 0, "error last"),
+        (annotated_last, "error last"),
+    ],
+)
+def test_a_signature_that_would_fail_in_an_outage_is_refused_when_decorating(fallback, complaint):
+    with pytest.raises(TypeError, match=complaint):
+        seawall.Pipeline(fallback=fallback)(rating)
+
+
+def test_a_method_passes_its_instance_after_the_error():
+    class Shop:
+        @seawall.Fallback(lambda error, self, sku: (type(self), sku))
+        def stock(self, sku):
+            raise OSError
+
+    assert Shop().stock("a") == (Shop, "a")
+
+
+@pytest.mark.parametrize("fallback", ["stale", {OSError: 0}, {"OSError": int}])
+def test_what_is_not_a_fallback_is_refused(fallback):
+    with pytest.raises(TypeError, match="fallback"):
+        seawall.Pipeline(fallback=fallback)

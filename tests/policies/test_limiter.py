@@ -1,0 +1,468 @@
+import asyncio
+import threading
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import seawall
+from seawall import events
+from seawall.testing import ManualClock
+from tests.support.calls import Script, record, settle
+from tests.support.clocks import StillClock
+
+RESERVING = ["atomic", "token_bucket", "sliding_window"]
+every_algorithm = pytest.mark.parametrize("algorithm", [*RESERVING, "semaphore"])
+
+
+def make(clock, limit=2, period=1, timeout=0, name="l", **settings):
+    return seawall.RateLimiter(
+        name,
+        clock=clock,
+        limit_for_period=limit,
+        limit_refresh_period=period,
+        timeout_duration=timeout,
+        **settings,
+    )
+
+
+def admitted(guard, tries=20):
+    count = 0
+    for _ in range(tries):
+        with suppress(seawall.RequestNotPermitted):
+            count += guard.call(lambda: 1)
+    return count
+
+
+def free(limiter):
+    return limiter.metrics.available_permissions
+
+
+def test_the_period_is_required():
+    with pytest.raises(seawall.ConfigError, match="limit_refresh_period is required"):
+        seawall.RateLimiter("l", limit_for_period=5)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "times"),
+    [
+        ("atomic", [0.75, 0.75, 1, 1, 2]),
+        ("semaphore", [0.75, 0.75, 1, 1, 2]),
+        ("token_bucket", [0.75, 0.75, 1.25, 1.75, 2.25]),
+        ("sliding_window", [0.75, 0.75, 1.75, 1.75, 2.75]),
+    ],
+)
+def test_when_each_algorithm_admits(clock, mode, algorithm, times):
+    limiter = make(clock, timeout=5, algorithm=algorithm)
+    clock.advance(0.75)
+
+    assert [mode.call(limiter, lambda: clock.elapsed) for _ in times] == times
+
+
+@every_algorithm
+def test_a_certain_refusal_comes_at_once_and_says_when_to_return(clock, mode, algorithm):
+    limiter = make(clock, limit=1, period=10, timeout=5, algorithm=algorithm)
+    mode.method(limiter, "acquire")
+    clock.advance(3)
+
+    with pytest.raises(seawall.RequestNotPermitted, match="'l'") as raised:
+        mode.method(limiter, "acquire")
+
+    assert (clock.sleeps, raised.value.retry_after) == ([], 7)
+    clock.advance(7)
+    assert admitted(limiter) == 1
+
+
+@every_algorithm
+def test_weighted_permits(clock, mode, algorithm):
+    limiter = make(clock, limit=10, algorithm=algorithm)
+
+    mode.method(limiter, "acquire", 3)
+    mode.block(limiter.guard(permits=2), int)
+    mode.call(limiter.weighted(lambda text: len(text)), str, "four")
+
+    assert free(limiter) == 1
+
+
+@pytest.mark.parametrize("permits", [0, -1, 1.5, True, "2"])
+def test_permits_are_positive_whole_numbers(clock, permits):
+    limiter = make(clock)
+
+    for take in (limiter.acquire, limiter.reserve, limiter.guard):
+        with pytest.raises(seawall.ConfigError, match="permits is"):
+            take(permits)
+
+    assert free(limiter) == 2
+
+
+@pytest.mark.parametrize("algorithm", ["semaphore", "sliding_window"])
+def test_more_permits_than_could_ever_be_free_is_an_error(clock, algorithm):
+    with pytest.raises(seawall.ConfigError, match="permits is 3, but must be from 1 to 2"):
+        make(clock, timeout=60, algorithm=algorithm).acquire(3)
+
+
+def test_a_semaphore_takes_no_reservations(clock):
+    with pytest.raises(seawall.ConfigError, match="no reservations"):
+        make(clock, algorithm="semaphore").reserve()
+
+
+@every_algorithm
+@pytest.mark.parametrize(("used", "left"), [(0, 10), (2, 8), (6, 4), (9, 1)])
+def test_an_estimate_is_settled_against_actual_use(clock, mode, algorithm, used, left):
+    for_call, for_block = (make(clock, limit=10, algorithm=algorithm) for _ in range(2))
+
+    mode.call(for_call.weighted(6, actual=lambda result: result), lambda: used)
+    block = for_block.guard(6)
+    mode.block(block, lambda: block.settle(used))
+
+    assert (free(for_call), free(for_block)) == (left, left)
+
+
+@every_algorithm
+def test_use_beyond_the_limit_is_paid_for_later(clock, algorithm):
+    limiter = make(clock, limit=10, algorithm=algorithm)
+
+    with limiter.guard(5) as block:
+        block.settle(14)
+
+    assert admitted(limiter) == 0
+    clock.advance(1)
+    assert admitted(limiter) == (10 if algorithm == "sliding_window" else 6)
+
+
+@every_algorithm
+def test_drain_throws_away_what_is_free(clock, algorithm):
+    limiter = make(clock, limit=5, algorithm=algorithm)
+    heard = record(limiter, events.RateLimiterDrained)
+    limiter.call(int)
+
+    limiter.drain()
+
+    assert (admitted(limiter), heard[0].permits) == (0, 4)
+    clock.advance(1)
+    assert admitted(limiter) == 5
+
+
+@pytest.mark.parametrize("algorithm", RESERVING)
+def test_drain_does_not_erase_debt(clock, algorithm):
+    limiter = make(clock, timeout=5, algorithm=algorithm)
+    for _ in range(3):
+        limiter.reserve()
+
+    limiter.drain()
+
+    assert free(limiter) == -1
+
+
+@pytest.mark.parametrize("outcome", [429, OSError(429)])
+def test_an_outcome_can_drain_the_limiter(clock, mode, outcome):
+    limiter = make(clock, limit=5, drain_permissions_on_result=lambda seen: "429" in str(seen))
+
+    mode.call(limiter, Script(200))
+    assert free(limiter) == 4
+    with suppress(OSError):
+        mode.call(limiter, Script(outcome))
+    assert free(limiter) == 0
+
+
+@every_algorithm
+def test_a_pause_holds_everything_back_and_then_the_limit_applies(clock, algorithm):
+    limiter = make(clock, algorithm=algorithm)
+    limiter.call(int)
+
+    limiter.pause("30s")
+
+    clock.advance(29)
+    assert (admitted(limiter), free(limiter), limiter.metrics.seconds_to_wait) == (0, 0, 1)
+    clock.advance(1)
+    assert admitted(limiter) == 2
+
+
+@pytest.mark.parametrize("algorithm", ["atomic", "semaphore"])
+@pytest.mark.parametrize("limit", [1, 9])
+def test_a_new_limit_acts_from_the_next_cycle(clock, algorithm, limit):
+    limiter = make(clock, limit=4, algorithm=algorithm)
+    clock.advance(5)
+    limiter.call(int)
+
+    limiter.update(limit_for_period=limit)
+
+    assert admitted(limiter) == 3
+    clock.advance(1)
+    assert admitted(limiter) == limit
+
+
+@every_algorithm
+def test_a_new_period_applies_to_keys_too(clock, algorithm):
+    limiter = make(clock, period="1h", algorithm=algorithm)
+    assert admitted(limiter.for_key("a")) == 2
+
+    limiter.update(limit_refresh_period=1, limit_for_period=3)
+
+    clock.advance(1)
+    assert admitted(limiter.for_key("a")) == 3
+
+
+@every_algorithm
+@pytest.mark.parametrize("other", RESERVING)
+def test_a_new_algorithm_creates_no_permits(clock, algorithm, other):
+    limiter = make(clock, limit=5, algorithm=algorithm)
+    limiter.call(int)
+    limiter.for_key("a").acquire(4)
+
+    limiter.update(algorithm=other)
+
+    assert (admitted(limiter), admitted(limiter.for_key("a"))) == (4, 1)
+
+
+def test_permits_left_over_do_not_pass_into_the_next_cycle(clock):
+    limiter = make(clock, limit=2000)
+    limiter.call(int)
+    clock.advance(1)
+
+    assert admitted(limiter, 2100) == 2000
+
+
+def test_no_wait_starts_that_would_pass_the_deadline(clock, mode):
+    limiter = make(clock, limit=1, timeout=5)
+    guard = seawall.Pipeline(seawall.TimeLimiter("t", timeout_duration=0.5, clock=clock), limiter)
+    mode.call(guard, int)
+
+    with pytest.raises(seawall.RequestNotPermitted):
+        mode.call(guard, int)
+
+    assert clock.sleeps == []
+
+
+def test_events(clock, mode):
+    limiter = make(clock)
+    heard = record(limiter)
+
+    mode.call(limiter, int)
+    with pytest.raises(seawall.RequestNotPermitted):
+        limiter.for_key("a").acquire(3)
+
+    assert heard == [
+        events.RateLimiterSuccessfulAcquire("l", 0, 1),
+        events.RateLimiterFailedAcquire("l", 0, 3),
+    ]
+
+
+async def line_up(limiter, clock, served, names, permits=1):
+    async def take(name):
+        await limiter.acquire_async(permits)
+        served.append((name, clock.elapsed))
+
+    tasks = [asyncio.create_task(take(name)) for name in names]
+    await settle()
+    return tasks
+
+
+async def pass_seconds(clock, seconds):
+    for _ in range(seconds):
+        clock.advance(1)
+        await settle()
+
+
+@every_algorithm
+def test_waiters_are_served_in_order_up_to_their_timeout(algorithm):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=1, timeout=3, algorithm=algorithm)
+
+    async def main():
+        tasks = await line_up(limiter, clock, served, "abcde")
+        assert isinstance(tasks[-1].exception(), seawall.RequestNotPermitted)
+        assert limiter.metrics.number_of_waiting_threads == 3
+        await pass_seconds(clock, 3)
+
+    asyncio.run(main())
+
+    assert served == [("a", 0), ("b", 1), ("c", 2), ("d", 3)]
+    assert limiter.metrics.number_of_waiting_threads == 0
+
+
+def test_a_light_request_does_not_pass_a_heavy_one_in_the_semaphores_line():
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=3, timeout=9, algorithm="semaphore")
+    limiter.call(int)
+
+    async def main():
+        await line_up(limiter, clock, served, ["heavy"], 3)
+        light = asyncio.create_task(limiter.call_async(asyncio.sleep, 0))
+        await pass_seconds(clock, 1)
+        assert not light.done()
+        await pass_seconds(clock, 1)
+        assert light.done()
+
+    asyncio.run(main())
+
+    assert served == [("heavy", 1)]
+
+
+@every_algorithm
+@pytest.mark.parametrize("cancelled", ["b", "c", "d", "bcd", "dcb", "cb"])
+def test_cancelled_waiters_lose_no_permit_and_create_none(algorithm, cancelled):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=1, timeout=3, algorithm=algorithm)
+
+    async def main():
+        tasks = dict(zip("abcd", await line_up(limiter, clock, served, "abcd"), strict=True))
+        for name in cancelled:
+            tasks[name].cancel()
+            await settle()
+        await line_up(limiter, clock, served, cancelled.upper())
+        await pass_seconds(clock, 4)
+
+    asyncio.run(main())
+
+    assert [at for _, at in served] == [0, 1, 2, 3]
+
+
+@every_algorithm
+def test_a_waiter_on_one_key_delays_neither_another_key_nor_the_loop(algorithm):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=1, timeout=3, algorithm=algorithm)
+
+    async def main():
+        await line_up(limiter.for_key("a"), clock, served, ["a1", "a2"])
+        await line_up(limiter.for_key("b"), clock, served, ["b1"])
+
+    asyncio.run(main())
+
+    assert served == [("a1", 0), ("b1", 0)]
+
+
+@every_algorithm
+def test_keys_have_their_own_permits(clock, mode, algorithm):
+    limiter = make(clock, algorithm=algorithm)
+    per_user = limiter.keyed_by(lambda user: user)
+
+    for user in ("ann", "ann", None):
+        mode.call(per_user, str, user)
+
+    assert [free(limiter.for_key(key)) for key in ("ann", None, "bob")] == [0, 1, 2]
+    assert free(limiter) == 2
+    with pytest.raises(seawall.RequestNotPermitted) as raised:
+        mode.call(per_user, str, "ann")
+    assert "ann" not in str(raised.value)
+
+
+@every_algorithm
+def test_only_idle_refilled_keys_are_dropped_and_no_thread_does_it(clock, algorithm):
+    limiter, threads = make(clock, algorithm=algorithm), set(threading.enumerate())
+    paused = limiter.for_key("paused")
+    paused.pause(100)
+    for key in range(1000):
+        limiter.for_key(key).acquire()
+    assert limiter.metrics.keys == 1001
+
+    for _ in range(3):
+        clock.advance(1)
+        limiter.for_key("busy").acquire()
+
+    assert (limiter.metrics.keys, admitted(paused)) == (2, 0)
+    clock.advance(100)
+    assert (limiter.metrics.keys, admitted(paused)) == (0, 2)
+    assert set(threading.enumerate()) <= threads
+
+
+def test_at_max_keys_new_keys_are_refused_and_known_ones_served(clock):
+    limiter = make(clock, max_keys=2, timeout=5)
+    for key in "ab":
+        limiter.for_key(key).acquire()
+
+    assert (admitted(limiter.for_key("c")), admitted(limiter.for_key("a"), 1)) == (0, 1)
+    clock.advance(1)
+    assert admitted(limiter.for_key("c"), 1) == 1
+
+
+def test_a_key_has_no_settings_of_its_own(clock):
+    with pytest.raises(seawall.ConfigError, match="share its settings"):
+        make(clock).for_key("a").update(limit_for_period=9)
+
+
+@every_algorithm
+@pytest.mark.parametrize("between", [(), (seawall.CircuitBreaker("b"),)], ids=["next", "apart"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_refusal_by_one_limiter_spends_no_permit_of_another(clock, algorithm, between, order):
+    roomy = make(clock, limit=40, period=60, name="minute", algorithm=algorithm)
+    tight = make(clock, name="second", algorithm=algorithm)
+
+    assert admitted(seawall.Pipeline(*[roomy, *between, tight][::order])) == 2
+    assert (free(roomy), free(tight)) == (38, 0)
+
+
+def test_a_refusal_inside_the_function_or_past_a_retry_is_not_refunded(clock):
+    outer, inner = make(clock, limit=5, name="outer"), make(clock, limit=1, name="inner")
+    retry = seawall.Retry("r", clock=clock, wait_duration=0, max_retry_after=0)
+
+    for guard, work in (((outer, retry, inner), Script(OSError())), ((outer,), inner.acquire)):
+        with pytest.raises(seawall.RequestNotPermitted):
+            seawall.Pipeline(*guard).call(work)
+
+    assert free(outer) == 3
+
+
+@pytest.mark.parametrize("algorithm", ["atomic", "semaphore", "sliding_window"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_callers_that_wait_for_one_limiter_do_not_burst_through_the_other(algorithm, order):
+    clock, ran = StillClock(), []
+    second = make(clock, limit=2, timeout=30, name="second", algorithm=algorithm)
+    five = make(clock, limit=5, period=5, timeout=30, name="five", algorithm=algorithm)
+
+    @seawall.Pipeline(*[second, five][::order])
+    async def work():
+        ran.append(int(clock.elapsed))
+
+    async def main():
+        calls = asyncio.gather(*(work() for _ in range(15)))
+        await settle()
+        await pass_seconds(clock, 20)
+        await asyncio.wait_for(calls, 5)
+
+    asyncio.run(main())
+
+    assert max(Counter(ran).values()) == 2
+    assert max(Counter(at // 5 for at in ran).values()) == 5
+
+
+STEPS = st.lists(st.tuples(st.integers(0, 700), st.integers(1, 3)), max_size=50)
+
+
+def reservations(algorithm, steps):
+    clock, booked = ManualClock(), []
+    limiter = make(clock, limit=3, timeout=2, algorithm=algorithm).for_key("k")
+    for millis, permits in steps:
+        clock.advance(f"{millis}ms")
+        with suppress(seawall.RequestNotPermitted):
+            booked.append((clock.now() + round(limiter.reserve(permits) * 1e9), permits))
+    return booked
+
+
+@given(STEPS)
+def test_a_sliding_window_books_the_earliest_time_that_keeps_every_window_legal(steps):
+    expected, now = [], 0
+    for millis, permits in steps:
+        now += millis * 10**6
+        earliest = max([now, *(at for at, _ in expected)])
+        at = min(
+            at
+            for at in (earliest, *(at + 10**9 for at, _ in expected))
+            if at >= earliest and sum(n for t, n in expected if t > at - 10**9) + permits <= 3
+        )
+        if at - now <= 2 * 10**9:
+            expected.append((at, permits))
+
+    assert reservations("sliding_window", steps) == expected
+
+
+@given(STEPS)
+def test_a_token_bucket_never_passes_its_burst_plus_its_rate(steps):
+    booked = reservations("token_bucket", steps)
+
+    for start, _ in booked:
+        for end in (end for end, _ in booked if end >= start):
+            used = sum(permits for at, permits in booked if start <= at <= end)
+            assert used <= 3 + 3 * (end - start + 1) / 10**9

@@ -1,0 +1,160 @@
+import asyncio
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import pytest
+
+import seawall
+from tests.support.calls import Script, eventually, record, types_of
+
+
+@pytest.fixture
+def gate():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+def make(core=1, most=1, queue=1, **settings):
+    return seawall.ThreadPoolBulkhead(
+        "p", core_thread_pool_size=core, max_thread_pool_size=most, queue_capacity=queue, **settings
+    )
+
+
+def test_core_threads_then_the_queue_then_more_threads_then_refusal(gate):
+    pool, shapes = make(core=2, most=3, queue=2), []
+
+    for _ in range(5):
+        pool.submit(gate.wait)
+        shapes.append((pool.metrics.thread_pool_size, pool.metrics.queue_depth))
+    with pytest.raises(seawall.BulkheadFull, match="'p' is full"):
+        pool.submit(int)
+
+    assert shapes == [(1, 0), (2, 0), (2, 1), (2, 2), (3, 2)]
+    assert pool.metrics.available_concurrent_calls == 0
+    gate.set()
+    eventually(lambda: pool.metrics.thread_pool_size == 2)
+
+
+def test_without_a_queue_a_thread_that_has_just_finished_takes_the_next_call():
+    pool = make(queue=0)
+
+    assert len({pool.call(threading.get_ident) for _ in range(500)} - {threading.get_ident()}) == 1
+
+
+def test_a_call_sees_the_callers_context_and_raises_its_own_error():
+    pool, user, error = make(), contextvars.ContextVar("user"), OSError()
+    user.set("ann")
+
+    assert pool(user.get)() == pool.submit(user.get).result(10) == "ann"
+    with pytest.raises(OSError) as raised:
+        pool.call(Script(error))
+    assert raised.value is error
+
+
+def test_a_coroutine_can_await_a_plain_function_on_the_pool():
+    guard = seawall.Pipeline(seawall.Retry("r", wait_duration=0), make(), seawall.Bulkhead("h"))
+    script = Script(OSError(), "ok")
+
+    async def main():
+        return await guard.call_async(script), await guard.call_async(threading.get_ident)
+
+    result, thread = asyncio.run(main())
+
+    assert result == "ok"
+    assert thread != threading.get_ident()
+
+
+def test_coroutine_functions_and_generators_are_refused():
+    pool = make()
+
+    def numbers():
+        yield 1
+
+    for use in (pool, pool.submit, lambda fn: asyncio.run(pool.call_async(fn))):
+        for fn in (asyncio.sleep, numbers):
+            with pytest.raises(TypeError, match="plain functions"):
+                use(fn)
+    assert isinstance(pool.submit(lambda: asyncio.sleep(0)).exception(10), TypeError)
+
+
+def test_a_cancelled_call_frees_its_place_in_the_queue(gate):
+    pool, script = make(), Script("ran")
+    pool.submit(gate.wait)
+    queued = pool.submit(script)
+
+    assert queued.cancel()
+
+    assert wait([queued], 10).done == {queued}
+    last = pool.submit(int)
+    gate.set()
+    assert (last.result(10), script.calls) == (0, 0)
+
+
+@pytest.mark.parametrize("how", ["pipeline", "stacked", "awaited"])
+@pytest.mark.parametrize(("cancels", "runs"), [(True, 0), (False, 1)])
+def test_a_time_limit_cancels_queued_work(clock, gate, how, cancels, runs):
+    pool, script = make(), Script("ran")
+    limiter = seawall.TimeLimiter("t", clock=clock, cancel_running_future=cancels)
+    guard = seawall.Pipeline(limiter, pool)
+    call = {
+        "pipeline": guard(script),
+        "stacked": limiter(pool(script)),
+        "awaited": lambda: asyncio.run(guard.call_async(script)),
+    }[how]
+    pool.submit(gate.wait)
+
+    with ThreadPoolExecutor(1) as callers:
+        caller = callers.submit(call)
+        eventually(lambda: pool.metrics.queue_depth and clock.waiting)
+        clock.advance(1)
+        assert isinstance(caller.exception(10), seawall.TimeLimitExceeded)
+
+    gate.set()
+    pool.close()
+    assert (script.calls, limiter.metrics.timed_out_calls) == (runs, 1)
+
+
+def test_close_finishes_accepted_work_and_refuses_more():
+    with make(queue=5) as pool:
+        heard = record(pool)
+        futures = [pool.submit(str, number) for number in range(2)]
+
+    assert [future.result(0) for future in futures] == ["0", "1"]
+    assert pool.metrics.thread_pool_size == 0
+    with pytest.raises(seawall.BulkheadFull, match="closed"):
+        pool.submit(int)
+    assert types_of(heard) == ["CALL_PERMITTED", "CALL_FINISHED"] * 2 + ["CALL_REJECTED"]
+
+
+def test_close_gives_up_on_a_hung_call_and_cancels_the_queue(gate):
+    pool = make()
+    pool.submit(gate.wait)
+    queued = pool.submit(int)
+
+    pool.close(timeout=0)
+
+    assert queued.cancelled()
+
+
+def test_a_larger_pool_starts_queued_work_and_a_smaller_one_holds_its_limit(gate):
+    pool = make(queue=5)
+    pool.submit(gate.wait)
+    queued = pool.submit(int)
+
+    pool.update(core_thread_pool_size=2, max_thread_pool_size=2)
+    assert queued.result(10) == 0
+
+    pool.update(core_thread_pool_size=1, max_thread_pool_size=1)
+    last = pool.submit(int)
+    assert (pool.metrics.active_thread_count, pool.metrics.queue_depth) == (1, 1)
+    gate.set()
+    assert last.result(10) == 0
+
+
+def test_either_size_alone_is_enough_but_they_must_agree():
+    assert seawall.ThreadPoolBulkhead("p", max_thread_pool_size=1).settings.sizes == (1, 1)
+    assert seawall.ThreadPoolBulkhead("p", core_thread_pool_size=999).settings.sizes == (999, 999)
+    with pytest.raises(seawall.ConfigError, match="core_thread_pool_size is 3"):
+        make(core=3, most=2)

@@ -1,0 +1,259 @@
+import asyncio
+import contextvars
+import threading
+from contextlib import suppress
+
+import pytest
+
+import seawall
+from tests.support.calls import Script, eventually, record, settle, types_of
+
+
+@pytest.fixture
+def limiter(clock):
+    def make(seconds=1, name="t", **settings):
+        return seawall.TimeLimiter(name, clock=clock, timeout_duration=seconds, **settings)
+
+    return make
+
+
+@pytest.fixture
+def gate():
+    event = threading.Event()
+    yield event
+    event.set()
+
+
+@pytest.fixture
+def hang(clock, gate, mode):
+    """This mode's kind of function: lets `seconds` pass, and then never ends."""
+
+    def plain(seconds=1):
+        clock.advance(seconds)
+        gate.wait()
+
+    async def coroutine(seconds=1):
+        clock.advance(seconds)
+        await asyncio.Event().wait()
+
+    return coroutine if mode.is_async else plain
+
+
+def test_results_errors_and_timeouts_are_counted_and_announced(limiter, mode, hang):
+    policy, error = limiter(), TimeoutError("the function's own")
+    heard = record(policy)
+
+    assert mode.call(policy, Script("ok")) == "ok"
+    with pytest.raises(TimeoutError) as own:
+        mode.call(policy, Script(error))
+    with pytest.raises(seawall.TimeLimitExceeded, match="'t' timed out after 1s") as late:
+        mode.run(policy(hang))
+
+    assert own.value is error
+    assert (late.value.policy, late.value.limit) == ("t", 1)
+    assert types_of(heard) == ["SUCCESS", "ERROR", "TIMEOUT"]
+    metrics = policy.metrics
+    assert (metrics.successful_calls, metrics.failed_calls, metrics.timed_out_calls) == (1, 1, 1)
+
+
+def test_it_works_in_real_time(mode, gate):
+    wait = asyncio.Event().wait if mode.is_async else gate.wait
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        mode.run(seawall.TimeLimiter("t", timeout_duration="10ms")(wait))
+
+
+def test_a_call_just_within_its_limit_succeeds(limiter, mode, clock):
+    def work():
+        clock.advance("999ms")
+        return seawall.remaining()
+
+    assert mode.call(limiter(), work) == 0.001
+    assert (seawall.remaining(), clock.waiting) == (None, 0)
+
+
+def test_with_no_time_at_all_the_function_does_not_start(limiter, mode):
+    script = Script("ran")
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        mode.call(limiter(0), script)
+
+    assert script.calls == 0
+
+
+def test_a_plain_function_runs_on_a_reused_daemon_with_the_callers_context(limiter):
+    user = contextvars.ContextVar("user")
+    user.set("ann")
+    look = limiter()(lambda: (user.get(), threading.current_thread()))
+
+    ((seen, thread),) = {look() for _ in range(100)}
+
+    assert (seen, thread.daemon) == ("ann", True)
+    assert thread is not threading.current_thread()
+
+
+def test_a_result_that_comes_after_the_limit_is_a_timeout(limiter, clock):
+    for _ in range(50):
+        with pytest.raises(seawall.TimeLimitExceeded):
+            limiter().call(clock.advance, 2)
+
+
+def test_abandoned_calls_delay_no_healthy_one_until_they_reach_the_cap(limiter, clock, gate):
+    policy = limiter(max_abandoned_calls=20)
+
+    for _ in range(20):
+        assert policy.call(int) == 0
+        with pytest.raises(seawall.TimeLimitExceeded):
+            policy.call(lambda: (clock.advance(1), gate.wait()))
+
+    with pytest.raises(seawall.BulkheadFull, match="20 calls that timed out"):
+        policy.call(int)
+    gate.set()
+    eventually(lambda: policy.metrics.abandoned_calls == 0)
+    assert policy.call(int) == 0
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["bulkhead inside", "bulkhead outside"])
+def test_an_abandoned_call_keeps_its_permit_until_it_ends(limiter, clock, gate, order):
+    bulkhead = seawall.Bulkhead("h", max_concurrent_calls=1)
+    guard = seawall.Pipeline(*[limiter(), bulkhead][::order])
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        guard.call(lambda: (clock.advance(1), gate.wait()))
+
+    with pytest.raises(seawall.BulkheadFull):
+        guard.call(int)
+    gate.set()
+    eventually(lambda: bulkhead.metrics.available_concurrent_calls == 1)
+
+
+def test_an_abandoned_call_sees_no_time_left_and_is_not_retried(limiter, clock, gate):
+    policy, seen = limiter(), []
+
+    def work():
+        clock.advance(1)
+        gate.wait()
+        seen.append(seawall.remaining())
+        raise OSError
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        seawall.Pipeline(policy, seawall.Retry("r", wait_duration=0)).call(work)
+    gate.set()
+
+    eventually(lambda: policy.metrics.abandoned_calls == 0)
+    assert seen == [0]
+
+
+def test_inline_only_sets_the_deadline(limiter, clock):
+    policy = limiter(inline=True)
+
+    def work():
+        clock.advance(5)
+        return threading.current_thread(), seawall.remaining()
+
+    assert policy.call(work) == (threading.current_thread(), 0)
+    with policy.guard():
+        assert seawall.remaining() == 1
+
+
+def test_a_plain_block_cannot_be_interrupted_and_says_so(limiter):
+    with pytest.raises(TypeError, match="async with"), limiter().guard():
+        pass
+
+
+@pytest.mark.parametrize(("outer", "inner", "owner"), [(1, 5, "outer"), (5, 1, "inner")])
+def test_nested_limits_take_the_earliest_deadline(limiter, mode, hang, outer, inner, owner):
+    guard = seawall.Pipeline(limiter(outer, "outer"), limiter(inner, "inner"))
+
+    assert mode.call(guard, seawall.remaining) == 1
+    with pytest.raises(seawall.TimeLimitExceeded) as raised:
+        mode.run(guard(hang))
+
+    assert raised.value.policy == owner
+
+
+def test_a_coroutine_is_cancelled_and_its_task_is_left_clean(limiter, clock):
+    cleaned = []
+
+    async def main():
+        with pytest.raises(seawall.TimeLimitExceeded):
+            async with limiter().guard():
+                try:
+                    clock.advance(1)
+                    await asyncio.Event().wait()
+                finally:
+                    cleaned.append(seawall.remaining())
+        return asyncio.current_task().cancelling()
+
+    assert (asyncio.run(main()), cleaned) == (0, [0])
+
+
+@pytest.mark.parametrize("seconds", [0, 1], ids=["in time", "as the limit passes"])
+def test_cancellation_from_outside_stays_a_cancellation(limiter, clock, seconds):
+    policy = limiter()
+
+    async def main():
+        task = asyncio.create_task(policy.call_async(asyncio.Event().wait))
+        await settle()
+        clock.advance(seconds)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(main())
+    assert (policy.metrics.timed_out_calls, policy.metrics.failed_calls) == (0, 0)
+
+
+def test_a_breaker_inside_records_the_deadlines_cancellation_as_a_failure(limiter, clock):
+    breaker = seawall.CircuitBreaker("b", clock=clock)
+
+    @seawall.Pipeline(limiter(), breaker)
+    async def work():
+        clock.advance(1)
+        await asyncio.Event().wait()
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        asyncio.run(work())
+
+    assert breaker.metrics.failed_calls == 1
+
+
+def test_a_deadline_lapses_for_a_task_that_outlives_its_block(limiter, clock):
+    async def background():
+        async with limiter(10, "own").guard():
+            await proceed.wait()
+            return seawall.remaining()
+
+    async def main():
+        async with limiter().guard():
+            task = asyncio.create_task(background())
+            await settle()
+        clock.advance(2)
+        await settle()
+        proceed.set()
+        return await task
+
+    proceed = asyncio.Event()
+    assert asyncio.run(main()) == 8
+
+
+def test_a_coroutine_can_be_left_to_finish(limiter, clock):
+    policy, finished = limiter(cancel_running_future=False), []
+
+    @policy
+    async def work(proceed):
+        clock.advance(1)
+        await proceed.wait()
+        finished.append(True)
+
+    async def main():
+        proceed = asyncio.Event()
+        with suppress(seawall.TimeLimitExceeded):
+            await work(proceed)
+        assert (policy.metrics.abandoned_calls, finished) == (1, [])
+        proceed.set()
+        await settle()
+
+    asyncio.run(main())
+
+    assert (policy.metrics.abandoned_calls, finished) == (0, [True])
