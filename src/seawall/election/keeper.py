@@ -1,0 +1,87 @@
+"""Renews a term's lease on a thread and a connection of its own, and frees it afterwards."""
+
+from contextlib import suppress
+from threading import Thread
+from typing import TYPE_CHECKING
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import SECOND
+from seawall.core.errors import StoreUnavailable
+from seawall.core.events.election import LeaderDeposed, LeaderResigned
+from seawall.core.log import log
+from seawall.core.waiting import Park, Signal, Steps
+from seawall.election.settings import PATIENCE, POLL, RENEW_AFTER
+from seawall.election.term import FORKED, RESIGNED, Term
+from seawall.stores.leases import Bid
+
+if TYPE_CHECKING:
+    from seawall.election.election import LeaderElection
+
+# A lease that cannot be freed lapses anyway, so leaving never waits long for the store.
+_RELEASE_WITHIN = 2 * SECOND
+
+
+def withdraw(bid: Bid) -> None:
+    """Free the lease of `bid`, if the store allows, and close its connections."""
+    with suppress(StoreUnavailable):
+        bid.release(_RELEASE_WITHIN)
+    bid.store.close()
+
+
+class Keeper:
+    """Keeps one term alive."""
+
+    def __init__(self, election: "LeaderElection", bid: Bid, term: Term, asked_at: int) -> None:
+        self._election, self._bid, self._term = election, bid, term
+        self._asked_at = asked_at
+        self._vacated, self._released = Signal(), Signal()
+        Thread(target=self._serve, name="seawall-leader", daemon=True).start()
+
+    def vacate(self) -> Steps[None]:
+        """The leader's work has stopped: let a successor in."""
+        self._term.resign()
+        if self._term.ended_because != FORKED:
+            self._vacated.set()
+            yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + _RELEASE_WITHIN)
+
+    def _serve(self) -> None:
+        try:
+            self._renew_while_active()
+            self._announce_end()
+            # Work that ignores the end of its term gets the rest of the lease, and no more.
+            until = SYSTEM_CLOCK.now() + self._bid.lease
+            if Park(SYSTEM_CLOCK, self._vacated, until).block():
+                withdraw(self._bid)
+        finally:
+            self._bid.store.close()
+            self._released.set()
+
+    def _renew_while_active(self) -> None:
+        term, lease, clock = self._term, self._bid.lease, self._election.clock
+        interval, ended = int(lease * RENEW_AFTER), Signal()
+        term._watch(ended.set)
+        renew_at = self._asked_at + interval
+        while left := term._left():
+            asked_at = clock.now()
+            if asked_at < renew_at:
+                Park(clock, ended, min(renew_at, asked_at + left)).block()
+                continue
+            try:
+                renewed = self._bid.renew(term.fence, min(left, int(lease * PATIENCE)))
+            except StoreUnavailable:
+                renew_at = clock.now() + min(interval // 4, POLL)
+                continue
+            if renewed:
+                term._renewed(asked_at)
+                renew_at = asked_at + interval
+            elif term.active:
+                term._end("the store no longer holds its lease")
+
+    def _announce_end(self) -> None:
+        election, fence, reason = self._election, self._term.fence, self._term.ended_because
+        if reason == RESIGNED:
+            log.info("%s: resigned term %d", election._title, fence)
+            election._emit(LeaderResigned, self._bid.holder, fence)
+        else:
+            log.warning("%s: lost term %d, because %s", election._title, fence, reason)
+            election._emit(LeaderDeposed, self._bid.holder, fence, reason)

@@ -1,0 +1,134 @@
+"""The block that `lead()` gives: wait to be elected, lead, resign."""
+
+import os
+from functools import partial
+from types import TracebackType
+from typing import TYPE_CHECKING
+
+from seawall.core.durations import SECOND, describe, nanos
+from seawall.core.errors import StoreUnavailable
+from seawall.core.events.election import LeaderElected
+from seawall.core.log import log
+from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.election.canceller import Canceller
+from seawall.election.errors import LeadershipLost, NotElected
+from seawall.election.keeper import Keeper, withdraw
+from seawall.election.settings import PATIENCE, POLL
+from seawall.election.term import Term
+from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.stores.leases import Bid
+
+if TYPE_CHECKING:
+    from seawall.election.election import LeaderElection
+
+
+class Tenure:
+    """One use of `LeaderElection.lead`, in a `with` or an `async with` block."""
+
+    _keeper: Keeper
+    _term: Term
+
+    def __init__(self, election: "LeaderElection", timeout: int | None) -> None:
+        self._election = election
+        self._timeout = timeout
+        self._used = False
+        self._called_off = Signal()
+        self._canceller: Canceller | None = None
+
+    def __enter__(self) -> Term:
+        return block(self.begin())
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        block(self.end())
+
+    async def __aenter__(self) -> Term:
+        term = await wait(self.begin())
+        self._canceller = Canceller(term)
+        return term
+
+    async def __aexit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        lost = self._canceller is not None and self._canceller.disarm(error)
+        await wait(self.end())
+        if lost:
+            raise LeadershipLost(
+                f"{self._election._title}: term {self._term.fence} ended, "
+                f"because {self._term.ended_because}"
+            ) from error
+
+    def call_off(self) -> None:
+        """From any thread: make `begin` raise `NotElected`, or resign the term that it gave."""
+        self._called_off.set()
+        if hasattr(self, "_term"):
+            self._term.resign()
+
+    def begin(self) -> Steps[Term]:
+        if self._used:
+            raise RuntimeError("a lead() object serves one block; call lead() for each use")
+        self._used = True
+        election = self._election
+        store, lease = election.store.dedicated(), nanos(election.settings.lease)
+        bid = Bid(store, election.name, election.holder, os.urandom(12).hex(), lease)
+        try:
+            self._term, asked_at = yield from self._stand(bid)
+        except BaseException:
+            # An interrupted call may have won. Closing can wait for that call, so not here.
+            store._threads.submit(partial(withdraw, bid))
+            raise
+        if self._called_off.is_set:
+            self._term.resign()
+        log.info("%s: %r leads, in term %d", election._title, bid.holder, self._term.fence)
+        election._emit(LeaderElected, bid.holder, self._term.fence)
+        self._keeper = Keeper(election, bid, self._term, asked_at)
+        return self._term
+
+    def end(self) -> Steps[None]:
+        return self._keeper.vacate()
+
+    def _stand(self, bid: Bid) -> Steps[tuple[Term, int]]:
+        election, clock = self._election, self._election.clock
+        give_up_at = None if self._timeout is None else clock.now() + self._timeout
+        outage: StoreUnavailable | None = None
+        while not self._called_off.is_set:
+            pause = int(POLL * (1 + clock.random()) / 2)
+            try:
+                outcome = yield bid.store.call(
+                    partial(self._try, bid), abandoned=lambda _: withdraw(bid)
+                )
+            except IncompatibleStore:
+                raise
+            except StoreUnavailable as error:
+                if outage is None:
+                    log.warning("%s keeps trying: %s", election._title, error)
+                outage = error
+            else:
+                if isinstance(outcome, tuple):
+                    return outcome
+                outage, pause = None, min(pause, outcome or pause)
+            if give_up_at is not None:
+                if clock.now() >= give_up_at:
+                    break
+                pause = min(pause, give_up_at - clock.now())
+            yield Park(clock, self._called_off, clock.now() + pause)
+        if outage is not None and not self._called_off.is_set:
+            raise outage
+        raise NotElected(f"{election._title}: not elected within {describe(self._timeout or 0)}")
+
+    def _try(self, bid: Bid) -> tuple[Term, int] | int:
+        """A term and when it was asked for, or else how long another's lease still runs."""
+        election = self._election
+        patience = min(max(int(bid.lease * PATIENCE), SECOND), TIMEOUT)
+        if taken_for := bid.taken_for(patience):
+            return taken_for
+        asked_at = election.clock.now()
+        if fence := bid.acquire(patience):
+            term = Term(
+                election.name, fence, election.store, election.settings, election.clock, asked_at
+            )
+            # After a pause, the news of a win may be too old to act on.
+            if term.active:
+                return term, asked_at
+        return 0
