@@ -1,3 +1,29 @@
 """Reading Resilience4j configuration, and the registry of policies built from it."""
 
-__all__: list[str] = []
+from seawall.config.default import (
+    bulkhead,
+    circuit_breaker,
+    configure,
+    default_registry,
+    protect,
+    rate_limiter,
+    retry,
+    thread_pool_bulkhead,
+    time_limiter,
+)
+from seawall.config.registry import Registry
+from seawall.config.server import ConfigServer
+
+__all__ = [
+    "ConfigServer",
+    "Registry",
+    "bulkhead",
+    "circuit_breaker",
+    "configure",
+    "default_registry",
+    "protect",
+    "rate_limiter",
+    "retry",
+    "thread_pool_bulkhead",
+    "time_limiter",
+]

@@ -1,0 +1,266 @@
+"""A whole configuration, bound: what each instance's settings are, and where each came from."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, NamedTuple
+
+from seawall.config.entries import Entry
+from seawall.config.environment import read_environment
+from seawall.config.kinds import KINDS, Kind
+from seawall.config.names import Names
+from seawall.config.outline import Block, Outline
+from seawall.config.placeholders import Placeholders
+from seawall.config.problems import Invalid, Origin, Problem, camel, nearest, relaxed
+from seawall.config.sources import Reading, no_settings
+from seawall.config.values import UNSET, Converter
+from seawall.core.errors import ConfigError
+from seawall.core.settings import REQUIRED, Declared, Whole
+
+_ORDER = Declared("aspect_order", None, Whole(-(2**31), 2**31 - 1), "")
+_LONGEST_CHAIN = 64
+
+
+class Value(NamedTuple):
+    """A converted value, with the key and the place that gave it."""
+
+    value: Any
+    key: str
+    origin: Origin
+
+
+@dataclass(slots=True)
+class Level:
+    """The values of one block."""
+
+    values: dict[str, Value] = field(default_factory=dict)
+    tags: dict[str, Value] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
+class Instance:
+    """One policy as configured. With `problems`, it cannot be built and has no `settings`."""
+
+    kind: Kind
+    name: str
+    block: Block
+    values: Mapping[str, Value]
+    settings: Any
+    problems: tuple[Problem, ...]
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind.label} {self.name!r}"
+
+    @property
+    def shared(self) -> bool:
+        return "shared" in self.values and self.values["shared"].value
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {name: it.value for name, it in self.values.items() if name in self.kind.settings}
+
+
+class Configuration:
+    """The result of one reading. `fatal` has the errors that leave nothing to trust."""
+
+    def __init__(self, reading: Reading, names: Names) -> None:
+        self.reading = reading
+        outline = Outline()
+        for document in reading.documents:
+            outline.add(document)
+        written = set(outline.names())
+        outline.add(read_environment(reading.environ, outline.names()))
+        # A variable's name has lost its case, so it answers to any spelling.
+        self._spellings = {relaxed(name): name for name in outline.names() if name not in written}
+        self._sections = outline.sections
+        placeholders = Placeholders(reading.documents, reading.environ)
+        self._converter = Converter(placeholders, names)
+        self._general = [*reading.problems, *outline.problems]
+        self._common = {kind: self._bind_section(kind) for kind in KINDS}
+        self._levels = {block: self._bind(kind, block) for kind, block in self._blocks()}
+        self.instances = {
+            (kind, name): self._inherit(kind, name, block)
+            for kind, section in self._sections.items()
+            for name, block in section.instances.items()
+        }
+        self._general += [
+            no_settings(origin)
+            for origin in reading.idle
+            if origin.source not in placeholders.consulted
+        ]
+        self._general += self._instances_named_default()
+        self.fatal = [each for each in self._general if each.severity == "error"]
+
+    @property
+    def problems(self) -> list[Problem]:
+        """Every error and warning, each once, those of configs that nothing uses included."""
+        found = [*self._general, *self._converter.warnings]
+        for kind, section in self._sections.items():
+            for block in section.configs.values():
+                found += self._levels[block].problems + self._chain(kind, "default", block)[1]
+        found += [each for instance in self.instances.values() for each in instance.problems]
+        return list(dict.fromkeys(found))
+
+    def listed(self, kind: Kind, name: str) -> Instance | None:
+        """The instance of this name under `instances`."""
+        found = self.instances.get((kind, name))
+        return found or self.instances.get((kind, self._spellings.get(relaxed(name), "")))
+
+    def instance(self, kind: Kind, name: str) -> Instance | None:
+        """The listed instance, or one made from the config of its name or from the default."""
+        if listed := self.listed(kind, name):
+            return listed
+        block = self._config(kind, name) or self._config(kind, "default")
+        return self._inherit(kind, name, block) if block else None
+
+    def order(self, kind: Kind) -> tuple[float, float]:
+        """Sorts kinds from the outermost to the innermost."""
+        peers = [kind, *(each for each in KINDS if kind.role and each.role == kind.role)]
+        given = [value for each in peers for value in self._common[each].values.values()]
+        return given[0].value if given else kind.order, kind.order
+
+    def changes_since(self, before: "Configuration") -> list[str]:
+        """The keys, as they are written, that were added, removed or given another value."""
+        old, new = dict(before._facts()), dict(self._facts())
+        changed = {new[each].key for each in new if each not in old}
+        for each, was in old.items():
+            if each not in new or new[each].value != was.value:
+                changed.add(new.get(each, was).key)
+        return sorted(changed)
+
+    def _facts(self) -> Iterator[tuple[tuple[object, ...], Value]]:
+        for kind, section in self._sections.items():
+            places: dict[object, Level] = {None: self._common[kind]}
+            for group, blocks in enumerate((section.configs, section.instances)):
+                for name, block in blocks.items():
+                    level = places[group, name] = self._levels[block]
+                    if not level.values:
+                        yield (kind, group, name), Value(None, block.key, block.origin)
+            for place, level in places.items():
+                yield from (((kind, place, name), it) for name, it in level.values.items())
+                yield from (((kind, place, "tags", name), it) for name, it in level.tags.items())
+
+    def _blocks(self) -> Iterator[tuple[Kind, Block]]:
+        for kind, section in self._sections.items():
+            for block in (*section.configs.values(), *section.instances.values()):
+                yield kind, block
+
+    def _bind_section(self, kind: Kind) -> Level:
+        section, level = self._sections[kind], Level()
+        self._bind_tags(section.tags, level)
+        if section.order is not None:
+            self._bind_option(_ORDER, {(): section.order}, level)
+        self._general += level.problems
+        return level
+
+    def _bind(self, kind: Kind, block: Block) -> Level:
+        level = Level(problems=list(block.problems))
+        for option, written in block.options.items():
+            self._bind_option(kind.options[option], written, level)
+        self._bind_tags(block.tags, level)
+        return level
+
+    def _bind_option(
+        self, option: Declared, written: dict[tuple[str, ...], Entry], level: Level
+    ) -> None:
+        try:
+            value = self._converter.convert(option, written)
+        except Invalid as error:
+            level.problems += error.problems
+            return
+        if value is not UNSET:
+            tail, entry = next(iter(written.items()))
+            key = entry.key.rpartition("[")[0] if tail and entry.key[-1] == "]" else entry.key
+            level.values[option.name] = Value(value, key, entry.origin)
+
+    def _bind_tags(self, tags: Mapping[str, Entry], level: Level) -> None:
+        for name, entry in tags.items():
+            try:
+                value, _ = self._converter.resolved(entry)
+            except Invalid as error:
+                level.problems += error.problems
+                continue
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            level.tags[name] = Value("" if value is None else text, entry.key, entry.origin)
+
+    def _config(self, kind: Kind, name: str) -> Block | None:
+        configs = self._sections[kind].configs
+        return configs.get(name) or configs.get(self._spellings.get(relaxed(name), ""))
+
+    def _chain(self, kind: Kind, name: str, block: Block) -> tuple[list[Level], list[Problem]]:
+        """The levels from `block` up to `configs.default`, and what breaks the chain."""
+        has_base = "base_config" in self._levels[block].values
+        starts = (block, None if has_base else self._config(kind, name))
+        chain: dict[Block, None] = {}
+        problems: list[Problem] = []
+        for start in (*starts, self._config(kind, "default")):
+            if start is not None and start not in chain:
+                chain |= dict.fromkeys(self._ancestry(kind, start, problems))
+        return [self._levels[each] for each in chain], problems
+
+    def _ancestry(self, kind: Kind, block: Block, problems: list[Problem]) -> list[Block]:
+        """`block` and the configs that its `baseConfig` leads to."""
+        line = [block]
+        while base := self._levels[line[-1]].values.get("base_config"):
+            parent = self._config(kind, base.value)
+            if parent is not None and parent not in line and len(line) <= _LONGEST_CHAIN:
+                line.append(parent)
+                continue
+            # As in Resilience4j, `default` always exists.
+            if parent is not None or base.value != "default":
+                problems.append(Problem(base.origin, base.key, *self._fault(kind, base, line)))
+            break
+        return line
+
+    def _fault(self, kind: Kind, base: Value, line: list[Block]) -> tuple[str, str]:
+        parent = self._config(kind, base.value)
+        if parent is None:
+            configs = self._sections[kind].configs
+            near = nearest(base.value, islice(configs, 50))
+            fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
+            return f"there is no config named {base.value!r}", fix
+        if parent not in line:
+            return f"baseConfig leads through more than {_LONGEST_CHAIN} configs", ""
+        cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
+        return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
+
+    def _inherit(self, kind: Kind, name: str, block: Block) -> Instance:
+        levels, problems = self._chain(kind, name, block)
+        values: dict[str, Value] = {}
+        tags = dict(self._common[kind].tags)
+        for level in reversed(levels):
+            values |= level.values
+            tags |= level.tags
+            problems += level.problems
+        values.pop("base_config", None)
+        if tags:
+            texts = {tag: each.value for tag, each in tags.items()}
+            values["tags"] = next(reversed(tags.values()))._replace(value=texts)
+        settings = None
+        if not problems:
+            problems += _missing(kind, block, values)
+        if not problems:
+            keywords = {key: each.value for key, each in values.items() if key in kind.settings}
+            try:
+                settings = kind.policy.settings_type.build(f"{kind.label} {name!r}", keywords)
+            except ConfigError as error:
+                problems.append(Problem(block.origin, block.key, str(error)))
+        return Instance(kind, name, block, values, settings, tuple(problems))
+
+    def _instances_named_default(self) -> Iterator[Problem]:
+        for section in self._sections.values():
+            if block := section.instances.get("default"):
+                message = "this is one instance named 'default', and no other inherits from it"
+                path = f"{block.key.rsplit('.', 2)[0]}.configs.default"
+                fix = f"To set defaults, write {path}."
+                yield Problem(block.origin, block.key, message, fix, "warning")
+
+
+def _missing(kind: Kind, block: Block, values: Mapping[str, Value]) -> Iterator[Problem]:
+    for each in kind.settings.values():
+        if each.default is REQUIRED and each.name not in values:
+            message = f"{camel(each.name)} ({each.name}) is required"
+            fix = f"Add it here or to a config. It must be {each.rule.expects}."
+            yield Problem(block.origin, block.key, message, fix)

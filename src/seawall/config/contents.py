@@ -1,0 +1,153 @@
+"""The policies that one configuration gives. A reload builds the next set beside the one in use."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from seawall.config.configuration import Configuration, Instance
+from seawall.config.kinds import KINDS, Kind
+from seawall.config.problems import Problem, invalid, listing, nearest
+from seawall.core.clock import Clock
+from seawall.core.errors import ConfigError
+from seawall.core.policy import Policy
+
+Key: TypeAlias = tuple[Kind, str]
+
+# Names that come from requests would otherwise fill the memory.
+MOST_ON_DEMAND = 10_000
+
+
+class Contents:
+    """Policies by kind and name. The registry's lock guards every change."""
+
+    def __init__(self, configuration: Configuration, store: Any, clock: Clock) -> None:
+        self.configuration = configuration
+        self.store = store
+        self.clock = clock
+        self.policies: dict[Key, Policy[Any]] = {}
+        # What each policy was built from. One that was added in code has no entry.
+        self.built_from: dict[Key, Instance] = {}
+        # The policies that the registry has yet to announce.
+        self.fresh: list[Policy[Any]] = []
+        self._on_demand = 0
+
+    def follow(self, before: "Contents") -> list[tuple[Policy[Any], dict[str, Any]]]:
+        """Take over the policies of `before` and build the rest, changing nothing that is in use.
+
+        Gives the updates that the policies need, all of which are known to be valid.
+        """
+        updates, faults = [], []
+        for key, policy in before.policies.items():
+            old, new = before.built_from.get(key), self.configuration.instance(*key)
+            if old is None:
+                if key in self.configuration.instances:
+                    faults.append(f"{policy._title} was added in code, and is configured too")
+                self.policies[key] = policy
+            elif new is not None:
+                try:
+                    updates.append((policy, _difference(policy, old, new)))
+                except ConfigError as error:
+                    faults.append(str(error))
+                self._hold(key, policy, new)
+        if faults:
+            raise ConfigError(listing(faults))
+        for key, instance in self.configuration.instances.items():
+            if key not in self.policies and not self._problems_of(instance):
+                self._build(instance)
+        return [(policy, changes) for policy, changes in updates if changes]
+
+    def get(self, kind: Kind, name: str) -> Policy[Any]:
+        """The policy, built from a config if it is not listed."""
+        if (policy := self.policies.get((kind, name))) is not None:
+            return policy
+        instance = self.configuration.instance(kind, name)
+        if instance is None:
+            raise self._unknown(name, [kind])
+        if (policy := self.policies.get((kind, instance.name))) is not None:
+            return policy
+        if problems := self._problems_of(instance):
+            raise invalid(*problems, heading=f"{instance.title} cannot be built:")
+        if self._on_demand >= MOST_ON_DEMAND:
+            raise ConfigError(
+                f"{instance.title} is not listed, and {MOST_ON_DEMAND:,} policies have already "
+                "been built from configs. For a limit by user or key, use RateLimiter.for_key."
+            )
+        return self._build(instance)
+
+    def chain(self, name: str, kinds: Sequence[Kind] | None) -> list[Policy[Any]]:
+        """The policies that guard `name`, outermost first."""
+        if kinds is None:
+            kinds = one_per_role([kind for kind in KINDS if self._lists(kind, name)])
+            if not kinds:
+                raise self._unknown(name, KINDS)
+        return [self.get(kind, name) for kind in sorted(kinds, key=self.configuration.order)]
+
+    def _lists(self, kind: Kind, name: str) -> bool:
+        was_added = (kind, name) in self.policies and (kind, name) not in self.built_from
+        return was_added or self.configuration.listed(kind, name) is not None
+
+    def _problems_of(self, instance: Instance) -> Sequence[Problem]:
+        if instance.shared and self.store is None:
+            shared = instance.values["shared"]
+            fix = "Pass store=seawall.connect(...) to the registry."
+            lack = Problem(shared.origin, shared.key, "a shared policy needs a store", fix)
+            return (*instance.problems, lack)
+        return instance.problems
+
+    def _build(self, instance: Instance) -> Policy[Any]:
+        construct: Any = instance.kind.policy
+        sharing = {"store": self.store} if instance.shared else {}
+        policy: Policy[Any] = construct(
+            instance.name, clock=self.clock, **sharing, **instance.keywords
+        )
+        self._hold((instance.kind, instance.name), policy, instance)
+        self.fresh.append(policy)
+        return policy
+
+    def _hold(self, key: Key, policy: Policy[Any], instance: Instance) -> None:
+        self.built_from[key] = instance
+        self.policies[key] = policy
+        self._on_demand += key not in self.configuration.instances
+
+    def _unknown(self, name: str, kinds: Sequence[Kind]) -> ConfigError:
+        keys = [*self.configuration.instances, *self.policies]
+        names = list(dict.fromkeys(each for kind, each in keys if kind in kinds))
+        if len(kinds) == 1:
+            kind = kinds[0]
+            message = (
+                f"no {kind.label} is named {name!r}, and {kind.section} has no configs.default."
+            )
+            if "default" in names:
+                message += " An instance named 'default' is not inherited; move it under configs."
+            if others := [each.label for each in KINDS if self._lists(each, name)]:
+                message += f" The name has a {' and a '.join(others)}."
+        else:
+            message = f"no kind of policy lists {name!r} under instances."
+        if near := nearest(name, [each for each in names if each != name], 3):
+            message += f" Did you mean {' or '.join(map(repr, near))}?"
+        elif names:
+            more = ", ..." if len(names) > 10 else ""
+            message += f" The names are {', '.join(map(repr, names[:10]))}{more}."
+        return ConfigError(message)
+
+
+def one_per_role(kinds: Sequence[Kind]) -> list[Kind]:
+    """Leave out each kind that an earlier one stands in for, as the semaphore does for the pool."""
+    first = {kind.role or kind.name: kind for kind in reversed(kinds)}
+    return [kind for kind in kinds if kind in first.values()]
+
+
+def _difference(policy: Policy[Any], old: Instance, new: Instance) -> dict[str, Any]:
+    """Only what the sources changed, so that a value set through `update` otherwise stays."""
+    if new.problems:
+        raise invalid(*new.problems, heading=f"{new.title} would break:")
+    if new.shared != old.shared:
+        raise ConfigError(f"{new.title}: shared cannot change without a restart")
+    if new.settings == old.settings:
+        return {}
+    changes = {
+        name: getattr(new.settings, name)
+        for name in new.kind.settings
+        if getattr(new.settings, name) != getattr(old.settings, name)
+    }
+    policy.settings.build(new.title, changes, base=policy.settings)
+    return changes

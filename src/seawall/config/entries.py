@@ -1,0 +1,110 @@
+"""The one form that every source is read into: a flat list of keys with values and origins."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from seawall.config.kinds import ROOTS
+from seawall.config.problems import Origin, Problem, invalid
+
+MOST_BYTES = 5_000_000
+DEEPEST = 64
+_MOST_VALUES = 2_000_000
+_LONGEST_KEY = 1024
+
+# Brackets hold a list index, or a name that has dots in it.
+_SEGMENT = re.compile(r"\[([^\[\]]*)\]|([^.\[\]]+)")
+
+
+class Entry(NamedTuple):
+    """One value. `path` has the keys as they were written, so each may contain dots."""
+
+    path: tuple[str, ...]
+    value: Any
+    origin: Origin
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path).replace(".[", "[")
+
+    @property
+    def is_ours(self) -> bool:
+        return _is_ours(self.path[0])
+
+
+Document: TypeAlias = list[Entry]
+
+
+class Table(dict[str, Any]):
+    """A mapping that remembers the line of each key, and the keys that were written twice."""
+
+    def __init__(self) -> None:
+        self.lines: dict[str, int | None] = {}
+        self.repeated: list[tuple[str, int | None]] = []
+
+    def put(self, key: str, value: Any, line: int | None = None) -> None:
+        if key in self:
+            self.repeated.append((key, line))
+        else:
+            self[key], self.lines[key] = value, line
+
+
+def segments(key: str) -> list[str]:
+    """The parts of a dotted key."""
+    if "[" not in key:
+        return key.split(".")
+    return [bracketed or plain for bracketed, plain in _SEGMENT.findall(key)]
+
+
+def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
+    """The leaves of nested mappings and lists. An empty mapping or list is a leaf."""
+    entries: Document = []
+    repeats: list[Problem] = []
+
+    def visit(node: Any, path: tuple[str, ...], line: int | None) -> None:
+        here = Origin(origin.source, line, origin.remote)
+        if len(path) > DEEPEST:
+            raise too_deep(here)
+        if len(entries) > _MOST_VALUES:
+            raise invalid(Problem(origin, "", f"it holds more than {_MOST_VALUES:,} values"))
+        if isinstance(node, list | tuple | set | frozenset) and node:
+            node = {f"[{index}]": item for index, item in enumerate(node)}
+        if not isinstance(node, Mapping) or not node:
+            entries.append(Entry(path, None if isinstance(node, Mapping) else node, here))
+            return
+        lines = {}
+        if isinstance(node, Table):
+            lines = node.lines
+            for key, again in node.repeated:
+                entry = Entry((*path, key), None, here._replace(line=again))
+                if entry.is_ours:
+                    repeats.append(duplicate(entry, here._replace(line=lines[key])))
+        for key, child in node.items():
+            if len(str(key)) > _LONGEST_KEY:
+                where = here._replace(line=lines.get(key, line))
+                raise invalid(Problem(where, "", f"a key is over {_LONGEST_KEY} characters long"))
+            visit(child, (*path, str(key)), lines.get(key, line))
+
+    if tree:
+        visit(tree, (), origin.line)
+    if repeats:
+        raise invalid(*repeats)
+    return entries
+
+
+def duplicate(entry: Entry, first: Origin) -> Problem:
+    where = "" if first.line is None else f", first on line {first.line}"
+    message = f"duplicate key: it is written twice{where}"
+    return Problem(entry.origin, entry.key, message, "Merge the two, or remove one.")
+
+
+def too_deep(origin: Origin) -> Exception:
+    return invalid(Problem(origin, "", f"it is nested more than {DEEPEST} levels deep"))
+
+
+def too_large(origin: Origin) -> Exception:
+    return invalid(Problem(origin, "", "it is larger than the limit of 5 MB"))
+
+
+def _is_ours(first_key: str) -> bool:
+    return first_key.partition(".")[0].lower() in ROOTS

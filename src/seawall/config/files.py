@@ -1,0 +1,96 @@
+"""Reads a file of any supported format into documents."""
+
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from seawall.config.entries import MOST_BYTES, Document, Table, flatten, too_deep, too_large
+from seawall.config.problems import Origin, Problem, invalid
+
+
+def read_text(path: Path, origin: Origin) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MOST_BYTES + 1)
+    except FileNotFoundError:
+        raise invalid(Problem(origin, "", "there is no such file", f"Looked for {path}.")) from None
+    except OSError as error:
+        raise invalid(Problem(origin, "", f"it cannot be read: {error.strerror}")) from None
+    if len(data) > MOST_BYTES:
+        raise too_large(origin)
+    # Bytes of another encoding do no harm in a comment. The binder refuses them in a setting.
+    return data.decode(json.detect_encoding(data), errors="replace")
+
+
+def parse(text: str, suffix: str, origin: Origin) -> list[Document]:
+    trees = [tree for tree in FORMATS[suffix](text, origin) if tree is not None]
+    if not all(isinstance(tree, Mapping) for tree in trees):
+        fix = "It should start with a key such as resilience4j."
+        raise invalid(Problem(origin, "", "it is not a mapping of keys to values", fix))
+    return [flatten(tree, origin) for tree in trees]
+
+
+def read_json(text: str, origin: Origin) -> list[Any]:
+    try:
+        return [json.loads(text, object_pairs_hook=_table, parse_int=str)]
+    except json.JSONDecodeError as error:
+        where = origin._replace(line=error.lineno)
+        raise invalid(Problem(where, "", f"not valid JSON: {error.msg}")) from None
+    except RecursionError:
+        raise too_deep(origin) from None
+
+
+def _table(pairs: list[tuple[str, Any]]) -> Table:
+    table = Table()
+    for key, value in pairs:
+        table.put(key, value)
+    return table
+
+
+def _read_yaml(text: str, origin: Origin) -> list[Any]:
+    from seawall.config.yaml_reader import read_yaml
+
+    return read_yaml(text, origin)
+
+
+def _read_toml(text: str, origin: Origin) -> list[Any]:
+    import tomllib
+
+    # The parser takes quadratic time over the parts of one dotted key.
+    if re.search(r"(?m)^[ \t\[]*+(?:[^.=#\n]++\.){200}", text):
+        raise too_deep(origin)
+    try:
+        return [tomllib.loads(text)]
+    except ValueError as error:
+        twice = "duplicate key: " if re.search("overwrite|twice", str(error)) else ""
+        raise invalid(Problem(origin, "", f"not valid TOML: {twice}{error}")) from None
+    except RecursionError:
+        raise too_deep(origin) from None
+
+
+def _read_properties(text: str, origin: Origin) -> list[Any]:
+    import javaproperties
+
+    tables, line = [Table()], 1
+    try:
+        for element in javaproperties.parse(text):
+            if isinstance(element, javaproperties.KeyValue):
+                tables[-1].put(element.key, element.value, line)
+            elif element.source.rstrip() in ("#---", "!---"):
+                tables.append(Table())
+            line += len(re.findall(r"\r\n?|\n", element.source))
+    except javaproperties.InvalidUEscapeError:
+        message, fix = r"\u is not followed by four hex digits", r"Write a backslash as \\."
+        raise invalid(Problem(origin._replace(line=line), "", message, fix)) from None
+    return tables
+
+
+FORMATS: Mapping[str, Callable[[str, Origin], list[Any]]] = {
+    ".json": read_json,
+    ".toml": _read_toml,
+    ".yaml": _read_yaml,
+    ".yml": _read_yaml,
+    ".properties": _read_properties,
+}

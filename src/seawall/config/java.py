@@ -1,0 +1,97 @@
+"""What the common Java exception names mean in Python."""
+
+import functools
+from collections.abc import Callable, Container, Mapping
+
+from seawall.config import http_errors as http
+from seawall.core import errors
+from seawall.core.matching import ExceptionEntry, ExceptionMatcher
+
+_CLIENT = "org.springframework.web.client"
+_REACTIVE = "org.springframework.web.reactive.function.client"
+_RESILIENCE4J = "io.github.resilience4j"
+
+# Names whose Python counterpart is raised in somewhat different cases.
+APPROXIMATE = {"java.lang.IllegalArgumentException": "ValueError"}
+
+_CLASSES: Mapping[str, type[Exception]] = {
+    "java.lang.Throwable": Exception,
+    "java.lang.Exception": Exception,
+    "java.lang.RuntimeException": Exception,
+    "java.lang.IllegalArgumentException": ValueError,
+    "java.io.FileNotFoundException": FileNotFoundError,
+    "java.util.concurrent.TimeoutException": TimeoutError,
+    f"{_RESILIENCE4J}.circuitbreaker.CallNotPermittedException": errors.CallNotPermitted,
+    f"{_RESILIENCE4J}.ratelimiter.RequestNotPermitted": errors.RequestNotPermitted,
+    f"{_RESILIENCE4J}.bulkhead.BulkheadFullException": errors.BulkheadFull,
+    f"{_RESILIENCE4J}.retry.MaxRetriesExceeded": errors.MaxRetriesExceeded,
+    f"{_RESILIENCE4J}.retry.MaxRetriesExceededException": errors.MaxRetriesExceeded,
+}
+
+# The nested classes that Spring and Feign have for single statuses.
+_STATUSES = {
+    "BadRequest": 400,
+    "Unauthorized": 401,
+    "Forbidden": 403,
+    "NotFound": 404,
+    "MethodNotAllowed": 405,
+    "NotAcceptable": 406,
+    "Conflict": 409,
+    "Gone": 410,
+    "UnsupportedMediaType": 415,
+    "UnprocessableEntity": 422,
+    "TooManyRequests": 429,
+    "InternalServerError": 500,
+    "NotImplemented": 501,
+    "BadGateway": 502,
+    "ServiceUnavailable": 503,
+    "GatewayTimeout": 504,
+}
+
+
+def java_exception(name: str) -> ExceptionEntry | None:
+    """The class or matcher for a Java name. A nested class may follow `$` or a dot."""
+    name = name.replace("$", ".")
+    return _CLASSES.get(name) or _matchers().get(name)
+
+
+@functools.cache
+def _matchers() -> Mapping[str, ExceptionMatcher]:
+    """Built once, so that a reload finds an unchanged list equal to the one in force."""
+
+    def status_in(statuses: Container[int | None]) -> Callable[[BaseException], bool]:
+        return lambda error: http.status_of(error) in statuses
+
+    def any_failure(error: BaseException) -> bool:
+        return http.is_status_error(error) or http.is_transport_error(error)
+
+    tests: dict[str, Callable[[BaseException], bool]] = {
+        "java.io.IOException": http.is_io_error,
+        "java.io.UncheckedIOException": http.is_io_error,
+        "java.net.ConnectException": http.is_connect_error,
+        "java.net.SocketException": lambda error: (
+            http.is_transport_error(error) and not http.is_socket_timeout(error)
+        ),
+        "java.net.SocketTimeoutException": http.is_socket_timeout,
+        "java.net.http.HttpTimeoutException": http.is_socket_timeout,
+        "java.net.UnknownHostException": http.is_unknown_host,
+        "javax.net.ssl.SSLException": http.is_tls_error,
+        f"{_CLIENT}.RestClientException": any_failure,
+        f"{_CLIENT}.RestClientResponseException": http.is_status_error,
+        f"{_CLIENT}.HttpStatusCodeException": http.is_status_error,
+        f"{_CLIENT}.HttpClientErrorException": status_in(range(400, 500)),
+        f"{_CLIENT}.HttpServerErrorException": status_in(range(500, 600)),
+        f"{_CLIENT}.ResourceAccessException": http.is_transport_error,
+        f"{_REACTIVE}.WebClientException": any_failure,
+        f"{_REACTIVE}.WebClientResponseException": http.is_status_error,
+        f"{_REACTIVE}.WebClientRequestException": http.is_transport_error,
+        "feign.FeignException": any_failure,
+        "feign.FeignException.FeignClientException": status_in(range(400, 500)),
+        "feign.FeignException.FeignServerException": status_in(range(500, 600)),
+        "feign.RetryableException": http.is_transport_error,
+    }
+    for nested, status in _STATUSES.items():
+        spring = f"{_CLIENT}.Http{'Client' if status < 500 else 'Server'}ErrorException"
+        for outer in (spring, f"{_REACTIVE}.WebClientResponseException", "feign.FeignException"):
+            tests[f"{outer}.{nested}"] = status_in((status,))
+    return {name: ExceptionMatcher(name, test) for name, test in tests.items()}

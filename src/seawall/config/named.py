@@ -1,0 +1,92 @@
+"""A guard that stands for whatever a registry holds under a name."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from seawall.config.contents import Contents
+from seawall.config.kinds import Kind, kind_of
+from seawall.core.errors import ConfigError
+from seawall.core.guard import F, Guard
+from seawall.core.policy import Policy
+from seawall.core.shapes import Fn, Shape, shape_of
+from seawall.policies import Pipeline
+from seawall.policies.fallback import FallbackLike
+
+if TYPE_CHECKING:
+    from seawall.config.registry import Registry
+
+KindsLike = Iterable[str | type[Policy[Any]]] | str
+
+
+class NamedPipeline(Pipeline):
+    """The policies of one name. It follows reloads, and costs a call no more than a `Pipeline`.
+
+    Each function that it decorates keeps it alive, and nothing else does.
+    """
+
+    __slots__ = ("__weakref__", "_bound", "_decorated", "_kinds", "_name", "_registry")
+
+    def __init__(
+        self,
+        registry: "Registry",
+        name: str,
+        kinds: KindsLike | None,
+        fallback: FallbackLike | None,
+    ) -> None:
+        super().__init__(fallback=fallback)
+        self._name = checked_name(name)
+        self._kinds = None if kinds is None else _checked_kinds(kinds)
+        self._registry = registry
+        self._decorated: WeakSet[Any] = WeakSet()
+        self._bound: tuple[Guard, ...] | None = None
+
+    def __call__(self, fn: F, /) -> F:
+        """Decorate a function, method, coroutine function or generator."""
+        guarded = super().__call__(fn)
+        if not isinstance(guarded, staticmethod | classmethod):
+            guarded.__dict__["_seawall_guard"] = self
+            with self._registry._lock:
+                self._decorated.add(guarded)
+        return guarded
+
+    def __repr__(self) -> str:
+        return f"<policies named {self._name!r}>" if self._bound is None else super().__repr__()
+
+    def _layers(self) -> Sequence[Guard]:
+        while (bound := self._bound) is None:
+            self._registry._bind(self)
+        return bound
+
+    def _accept(self, fn: Fn, shape: Shape) -> None:
+        # Until the policies are known, only the fallback can be checked. `_resolve` does the rest.
+        for layer in self._bound or self._members:
+            layer._accept(fn, shape)
+
+    def _resolve(self, contents: Contents) -> tuple[Guard, ...]:
+        """The layers under `contents`. Raises unless they can guard all that is decorated."""
+        policies = contents.chain(self._name, self._kinds)
+        for guarded in self._decorated:
+            for policy in policies:
+                policy._accept(guarded.__wrapped__, shape_of(guarded.__wrapped__))
+        return (*self._members, *policies)
+
+    def _rebind(self, layers: tuple[Guard, ...] | None) -> None:
+        if layers != self._bound:
+            self._bound = layers
+            self._relink()
+
+
+def checked_name(name: object) -> str:
+    if callable(name):
+        raise TypeError('the decorator needs a name, as in @seawall.retry("payments")')
+    if not isinstance(name, str) or not name:
+        raise ConfigError(f"the name of a policy must be non-empty text, not {name!r}")
+    return name
+
+
+def _checked_kinds(kinds: KindsLike) -> list[Kind]:
+    given = [kinds] if isinstance(kinds, str | type) else list(kinds)
+    if not given:
+        raise ConfigError("kinds is empty, so nothing would guard the function")
+    return list(dict.fromkeys(map(kind_of, given)))

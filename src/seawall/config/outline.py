@@ -1,0 +1,201 @@
+"""Sorts entries into sections, configs and instances, with later documents over earlier ones."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from seawall.config.entries import Document, Entry, duplicate, segments
+from seawall.config.kinds import BY_SECTION, INSTANCE_SECTIONS, KINDS, Kind
+from seawall.config.problems import Origin, Problem, camel, nearest, relaxed
+
+# Parts of Resilience4j that configure the JVM.
+_OTHER_MODULES = ("micrometer", "scheduled")
+_GROUPS = (*INSTANCE_SECTIONS, "configs")
+
+# What was written for one option, by whatever follows it in the key: a list index, or nothing.
+Written: TypeAlias = dict[tuple[str, ...], Entry]
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    """One entry of `configs` or `instances`. `problems` reach every instance that draws on it."""
+
+    key: str
+    origin: Origin
+    options: dict[str, Written] = field(default_factory=dict)
+    tags: dict[str, Entry] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Section:
+    """All that was written for one kind."""
+
+    configs: dict[str, Block] = field(default_factory=dict)
+    instances: dict[str, Block] = field(default_factory=dict)
+    tags: dict[str, Entry] = field(default_factory=dict)
+    order: Entry | None = None
+
+
+class Outline:
+    """The merged documents. `problems` are those that belong to no one instance."""
+
+    def __init__(self) -> None:
+        self.sections = {kind: Section() for kind in KINDS}
+        self.problems: list[Problem] = []
+        self._misplaced: set[tuple[str, ...]] = set()
+        self._pending: dict[tuple[Block, str, bool], Written] = {}
+
+    def names(self) -> list[str]:
+        groups = [it for each in self.sections.values() for it in (each.configs, each.instances)]
+        return [name for group in groups for name in group]
+
+    def add(self, document: Document) -> None:
+        for entry in document:
+            if entry.is_ours:
+                self._place(entry)
+            elif relaxed(entry.key).partition("[")[0] == "springconfigimport":
+                fix = "If it holds resilience settings, pass it as another source."
+                self._note(entry, ("import",), "this import is not followed", fix, warning=True)
+        # A list is replaced whole, and within a document a current name beats an old one.
+        for (block, option, is_old), written in self._pending.items():
+            if not (is_old and (block, option, False) in self._pending):
+                block.options[option] = written
+        self._pending = {}
+
+    def _place(self, entry: Entry) -> None:
+        parts = [part for key in entry.path for part in segments(key)]
+        if "\ufffd" in entry.key:
+            self._note(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
+        elif len(parts) > 1 and relaxed(parts[1]) not in BY_SECTION:
+            self._place_outside_a_kind(entry, parts)
+        elif len(parts) > 2:
+            self._place_in_section(entry, parts, BY_SECTION[relaxed(parts[1])])
+        else:
+            self._expect_nothing(entry, parts)
+
+    def _place_outside_a_kind(self, entry: Entry, parts: list[str]) -> None:
+        if relaxed(parts[1]) in _OTHER_MODULES:
+            return
+        sections = [kind.section for kind in KINDS]
+        near = nearest(parts[1], sections)
+        fix = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(sections)}."
+        # Applications keep keys of their own under the root, and those are none of our business.
+        words = [relaxed(part) for part in parts[1:]]
+        is_a_policy = bool(near) or any(word in _GROUPS for word in words)
+        is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in KINDS)
+        message = f"{parts[1]!r} is not a kind of policy"
+        self._note(entry, parts[:2], message, fix, warning=not is_a_policy)
+
+    def _place_in_section(self, entry: Entry, parts: list[str], kind: Kind) -> None:
+        section, word = self.sections[kind], relaxed(parts[2])
+        if word in _GROUPS and len(parts) > 3:
+            self._place_in_block(entry, parts, kind)
+        elif word == "tags" and len(parts) > 3:
+            section.tags[".".join(parts[3:])] = entry
+        elif word in (*_GROUPS, "tags"):
+            self._expect_nothing(entry, parts)
+        elif word in aspect_order_keys(kind):
+            section.order = entry
+        elif word not in ("metrics", "enabled"):
+            start = ".".join(parts[:2])
+            if word in kind.keys:
+                fix = f"To set it for every {kind.label}, write {start}.configs.default.{parts[2]}."
+            elif near := nearest(parts[2], [*_GROUPS, "tags", camel(f"{kind.name}_aspect_order")]):
+                fix = f"Did you mean {start}.{near[0]}?"
+            else:
+                group = "configs" if parts[2] == "default" else "instances"
+                fix = f"A level is missing: write {start}.{group}.{'.'.join(parts[2:])}."
+            self._note(entry, parts[:3], f"{parts[2]!r} cannot stand directly under {start}", fix)
+
+    def _place_in_block(self, entry: Entry, parts: list[str], kind: Kind) -> None:
+        end = _end_of_name(entry, parts, kind)
+        name, rest = ".".join(parts[3:end]), parts[end:]
+        section = self.sections[kind]
+        blocks = section.configs if relaxed(parts[2]) == "configs" else section.instances
+        if not name or _is_item(entry, parts):
+            fix = "Write each name as a key, with no dash before it."
+            self._note(entry, parts[:3], f"{parts[2]} must be a mapping by name", fix)
+            return
+        if not rest and not _is_empty(entry):
+            fix = f"Put it under a name: {'.'.join(parts[:3])}.NAME.{name}. Check the indentation."
+            self._note(entry, parts, "a value stands where a name with settings should", fix)
+            return
+        if (block := blocks.get(name)) is None:
+            block = blocks[name] = Block(".".join(parts[:end]), entry.origin)
+        if not rest:
+            return
+        word = relaxed(rest[0])
+        if word == "tags" and len(rest) > 1:
+            block.tags[".".join(rest[1:])] = entry
+        elif word not in kind.keys:
+            message = f"a {kind.label} has no setting {rest[0]!r}"
+            fix = _advice(kind, word)
+            if relaxed(parts[-1]) in kind.keys and len(rest) > 1:
+                fix = (
+                    f"Check the indentation. A name with dots goes in brackets: [{name}.{rest[0]}]."
+                )
+            block.problems.append(Problem(entry.origin, entry.key, message, fix))
+        for option in kind.keys.get(word, ()) if word != "tags" or len(rest) == 1 else ():
+            written = self._pending.setdefault((block, option, relaxed(option) != word), {})
+            first = written.setdefault(tuple(rest[1:]), entry)
+            if first.value != entry.value and first is not entry:
+                self.problems.append(duplicate(entry, first.origin))
+
+    def _expect_nothing(self, entry: Entry, parts: list[str]) -> None:
+        if not _is_empty(entry):
+            self._note(entry, parts, "it has a value, but should have keys under it", "")
+
+    def _note(
+        self, entry: Entry, place: Sequence[str], message: str, fix: str, *, warning: bool = False
+    ) -> None:
+        """Report once for all the entries under `place`."""
+        if (mark := (*place, str(warning))) not in self._misplaced:
+            self._misplaced.add(mark)
+            problem = Problem(
+                entry.origin, entry.key, message, fix, "warning" if warning else "error"
+            )
+            self.problems.append(problem)
+
+
+def aspect_order_keys(kind: Kind) -> tuple[str, ...]:
+    return "aspectorder", f"{relaxed(kind.name)}aspectorder", f"{kind.role}aspectorder"
+
+
+def _end_of_name(entry: Entry, parts: list[str], kind: Kind) -> int:
+    """A name is one part, unless it was written as a key of its own, like `api.example.com:`."""
+    seen = 0
+    for key in entry.path:
+        if seen >= 3:
+            own = segments(key)
+            is_name = len(own) > 1 and seen == 3 and seen + len(own) < len(parts)
+            if is_name and relaxed(parts[seen + len(own)]) in kind.keys:
+                return 4 if relaxed(own[1]) in kind.keys else seen + len(own)
+            break
+        seen += len(segments(key))
+    return 4
+
+
+def _is_item(entry: Entry, parts: list[str]) -> bool:
+    return parts[3].isdecimal() and f"{parts[2]}[{parts[3]}]" in entry.key
+
+
+def _is_empty(entry: Entry) -> bool:
+    return entry.value in (None, "", [])
+
+
+@functools.lru_cache(maxsize=256)
+def _advice(kind: Kind, word: str) -> str:
+    for mistaken, advice in kind.mistaken.items():
+        if relaxed(mistaken) == word:
+            return advice
+    if near := nearest(word, [camel(name) for name in kind.options]):
+        guess = f"Did you mean {near[0]}?"
+    else:
+        guess = "Remove it."
+    others = [other.section for other in KINDS if other.keys.get(word)]
+    if not others:
+        return guess
+    belongs = f"It belongs under {' or '.join(others)}."
+    return f"{belongs} {guess}" if near else belongs

@@ -1,0 +1,84 @@
+"""What is wrong with a configuration, and where."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from seawall.core.errors import ConfigError
+
+_MOST_IN_A_MESSAGE = 20
+
+
+class Origin(NamedTuple):
+    """Where a value was written. A `remote` source is trusted less than the program's own files."""
+
+    source: str
+    line: int | None = None
+    remote: bool = False
+
+    def __str__(self) -> str:
+        return printable(self.source if self.line is None else f"{self.source}:{self.line}")
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One finding. `unmapped` is set if only an entry of `names=` is missing."""
+
+    origin: Origin
+    key: str
+    message: str
+    fix: str = ""
+    severity: Literal["error", "warning"] = "error"
+    unmapped: str | None = None
+
+    def __str__(self) -> str:
+        where = f"{self.origin}: {self.key}" if self.key else str(self.origin)
+        return printable(f"{where}: {self.message}. {self.fix}".rstrip())
+
+
+class Invalid(ConfigError):
+    """A `ConfigError` that keeps its problems apart, for `seawall check`."""
+
+    problems: Sequence[Problem] = ()
+
+
+def invalid(*problems: Problem, heading: str = "") -> Invalid:
+    """An error that lists `problems`."""
+    error = Invalid(listing([str(each) for each in problems], heading))
+    error.problems = problems
+    return error
+
+
+def listing(lines: Sequence[str], heading: str = "") -> str:
+    """One message of bounded length for several faults."""
+    shown = list(lines[:_MOST_IN_A_MESSAGE])
+    if len(lines) > len(shown):
+        shown.append(f"and {len(lines) - len(shown):,} more; `seawall check` lists them all")
+    return "\n  ".join([heading, *shown]) if heading else "\n".join(shown)
+
+
+def printable(text: str) -> str:
+    """Escape what could forge a log line or drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def relaxed(name: str) -> str:
+    """What the camel, kebab, snake and upper-case spellings of a name have in common."""
+    return name.replace("-", "").replace("_", "").replace(".", "").lower()
+
+
+def camel(name: str) -> str:
+    """`max_attempts` as Resilience4j's documentation spells it."""
+    return re.sub(r"_(.)", lambda match: match[1].upper(), name)
+
+
+def nearest(name: str, candidates: Iterable[str], most: int = 1) -> list[str]:
+    """The candidates that `name` may be a misspelling of."""
+    import difflib
+
+    by_relaxed = {relaxed(each): each for each in candidates}
+    close = difflib.get_close_matches(relaxed(name[:200]), by_relaxed, most, cutoff=0.7)
+    return [by_relaxed[each] for each in close]

@@ -1,0 +1,386 @@
+"""The registry: named policies, built from configuration and kept in step with it."""
+
+import gc
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from threading import RLock
+from typing import Any, Self, TypeVar, overload
+from weakref import WeakSet
+
+from seawall.config.configuration import Configuration
+from seawall.config.contents import Contents
+from seawall.config.kinds import KINDS, kind_of
+from seawall.config.named import KindsLike, NamedPipeline, checked_name
+from seawall.config.names import Names
+from seawall.config.problems import Problem, invalid, listing
+from seawall.config.sources import Reading, Source, Sources
+from seawall.config.values import plain
+from seawall.config.watching import Watcher, intervals
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.durations import DurationLike
+from seawall.core.errors import ConfigError
+from seawall.core.events.base import Emitter, Event, Listener, Unsubscribe
+from seawall.core.events.config import (
+    ConfigReloaded,
+    ConfigReloadFailed,
+    PolicyAdded,
+    PolicyRemoved,
+)
+from seawall.core.log import log
+from seawall.core.policy import Policy
+from seawall.core.settings import Instance
+from seawall.policies import (
+    Bulkhead,
+    CircuitBreaker,
+    Pipeline,
+    RateLimiter,
+    Retry,
+    ThreadPoolBulkhead,
+    TimeLimiter,
+)
+from seawall.policies.fallback import FallbackLike
+
+P = TypeVar("P", bound=Policy[Any])
+Subscription = tuple[Listener, tuple[type[Event], ...]]
+
+_MOST_LOGGED = 20
+
+
+class Registry(Emitter):
+    """The policies that `sources` describe. Later sources win, and the environment wins over all.
+
+    A source is a path, a mapping or a `ConfigServer`. `names` gives the exception classes and
+    functions that the sources refer to, and `store` serves instances with `shared: true`. With
+    `watch`, which is `True` or an interval, a thread reloads the registry when a source changes.
+
+    `subscribe` hears the registry's own events and those of every policy, present and future.
+    """
+
+    kind = "registry"
+
+    def __init__(
+        self,
+        *sources: Source,
+        profiles: str | Iterable[str] | None = None,
+        names: Mapping[str, Any] | None = None,
+        store: Any = None,
+        clock: Clock | None = None,
+        watch: bool | DurationLike = False,
+    ) -> None:
+        self._begin_empty()
+        self._configure(sources, profiles, names, store, clock, watch)
+
+    def retry(self, name: str) -> Retry:
+        """The retry of this name."""
+        return self.get(Retry, name)
+
+    def circuit_breaker(self, name: str) -> CircuitBreaker:
+        """The circuit breaker of this name."""
+        return self.get(CircuitBreaker, name)
+
+    def rate_limiter(self, name: str) -> RateLimiter:
+        """The rate limiter of this name."""
+        return self.get(RateLimiter, name)
+
+    def bulkhead(self, name: str) -> Bulkhead:
+        """The bulkhead of this name."""
+        return self.get(Bulkhead, name)
+
+    def thread_pool_bulkhead(self, name: str) -> ThreadPoolBulkhead:
+        """The thread-pool bulkhead of this name."""
+        return self.get(ThreadPoolBulkhead, name)
+
+    def time_limiter(self, name: str) -> TimeLimiter:
+        """The time limiter of this name."""
+        return self.get(TimeLimiter, name)
+
+    @overload
+    def get(self, kind: type[P], name: str) -> P: ...
+    @overload
+    def get(self, kind: str, name: str) -> Policy[Any]: ...
+    def get(self, kind: type[Policy[Any]] | str, name: str) -> Policy[Any]:
+        """The policy of this kind and name. One that is not listed is built from the configs."""
+        key = kind_of(kind), checked_name(name)
+        policy = self._contents.policies.get(key)
+        if policy is None:
+            with self._lock:
+                policy = self._configured_contents(name).get(*key)
+                self._relay()
+            self._announce()
+        return policy
+
+    @overload
+    def find(self, kind: type[P], name: str) -> P | None: ...
+    @overload
+    def find(self, kind: str, name: str) -> Policy[Any] | None: ...
+    def find(self, kind: type[Policy[Any]] | str, name: str) -> Policy[Any] | None:
+        """The policy of this kind and name, if the registry holds it. Builds nothing."""
+        return self._contents.policies.get((kind_of(kind), name))
+
+    @overload
+    def policies(self, kind: type[P]) -> list[P]: ...
+    @overload
+    def policies(self, kind: str | None = None) -> list[Policy[Any]]: ...
+    def policies(self, kind: type[Policy[Any]] | str | None = None) -> list[Any]:
+        """Every policy that the registry holds, or those of one kind, by kind and then by name."""
+        wanted = KINDS if kind is None else (kind_of(kind),)
+        with self._lock:
+            held = [each for each in self._contents.policies.items() if each[0][0] in wanted]
+        held.sort(key=lambda each: (wanted.index(each[0][0]), each[0][1]))
+        return [policy for _, policy in held]
+
+    def add(self, policy: P) -> P:
+        """Hold a policy that was built in code, and return it. Reloads leave it as it is."""
+        Instance(Policy).check("policy", policy)
+        key = kind_of(policy.kind), policy.name
+        with self._lock:
+            contents = self._contents
+            if contents.policies.get(key) is policy:
+                return policy
+            if key in contents.policies or key in contents.configuration.instances:
+                raise ConfigError(f"the registry already has a {policy._title}")
+            contents.policies[key] = policy
+            affected = [each for each in self._guards if each._name == policy.name and each._bound]
+            try:
+                resolved = {each: each._resolve(contents) for each in affected}
+            except TypeError:
+                del contents.policies[key]
+                raise
+            contents.fresh.append(policy)
+            self._relay()
+            for guard, layers in resolved.items():
+                guard._rebind(layers)
+        self._announce()
+        return policy
+
+    def protect(
+        self, name: str, *, fallback: FallbackLike | None = None, kinds: KindsLike | None = None
+    ) -> Pipeline:
+        """A pipeline of every policy that is listed under `name`, which follows reloads.
+
+        With `kinds`, it has exactly those kinds, taken from the configs where `name` is not listed.
+        """
+        return self._protect(name, kinds, fallback)
+
+    def reload(self) -> list[str]:
+        """Read the sources again, and return the keys that changed. Policies keep their state.
+
+        It is all or nothing: on a `ConfigError`, the last good configuration stays in force.
+        """
+        return self._reload(routine=False)
+
+    def describe(self) -> dict[str, dict[str, dict[str, Any]]]:
+        """The settings in force, by kind and name, in a form that JSON can hold."""
+        described: dict[str, dict[str, dict[str, Any]]] = {}
+        for policy in self.policies():
+            settings = policy.settings
+            described.setdefault(policy.kind, {})[policy.name] = {
+                name: plain(each.rule, getattr(settings, name))
+                for name, each in kind_of(policy.kind).settings.items()
+            }
+        return described
+
+    @property
+    def store(self) -> Any:
+        """The store of the shared policies, or `None`."""
+        return self._contents.store
+
+    @property
+    def profiles(self) -> tuple[str, ...]:
+        """The active profiles."""
+        return tuple(self._contents.configuration.reading.profiles)
+
+    def close(self) -> None:
+        """Stop watching the sources. The policies go on working."""
+        if self._watcher is not None:
+            self._watcher.stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Registry of {len(self._contents.policies)} policies>"
+
+    def _begin_empty(self) -> None:
+        """The default registry exists in this state until `configure` fills it."""
+        self._reloading = RLock()
+        self._is_configured = False
+        self._sources, self._names = Sources((), None), Names(None)
+        self._contents = Contents(Configuration(Reading(), self._names), None, SYSTEM_CLOCK)
+        self._guards: WeakSet[NamedPipeline] = WeakSet()
+        self._relays: dict[int, tuple[Subscription, dict[Policy[Any], Unsubscribe]]] = {}
+        self._news: list[tuple[type[Event], Policy[Any]]] = []
+        self._watcher: Watcher | None = None
+        self._last_failure: str | None = None
+        super().__init__("registry")
+
+    def _configure(
+        self,
+        given: Iterable[Source],
+        profiles: str | Iterable[str] | None,
+        names: Mapping[str, Any] | None,
+        store: Any,
+        clock: Clock | None,
+        watch: bool | DurationLike,
+        required: Iterable[NamedPipeline] = (),
+    ) -> None:
+        """Load the sources, unless one of the `required` guards would be left without policies."""
+        every, sources, known = intervals(watch), Sources(given, profiles), Names(names)
+        clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
+        configuration = Configuration(sources.read(), known)
+        if configuration.fatal:
+            raise invalid(*configuration.fatal)
+        with self._lock:
+            self._install(Contents(configuration, store, clock), WeakSet(required))
+            self._sources, self._names, self.clock = sources, known, clock
+            self._is_configured = True
+        _log_problems(configuration.problems)
+        self._announce()
+        if every is not None:
+            self._watcher = Watcher(self._reload_unasked, sources, every)
+
+    def _reload_unasked(self) -> None:
+        with suppress(Exception):  # It has been reported, and the watcher must live on.
+            self._reload(routine=True)
+
+    def _reload(self, *, routine: bool) -> list[str]:
+        """A `routine` reload is a poll, so it reports only what the last one did not."""
+        with self._reloading:
+            before, failure = self._contents.configuration, self._last_failure
+            try:
+                configuration = Configuration(self._sources.read(before.reading), self._names)
+                new_problems = _new_problems(configuration, before)
+                with self._lock:
+                    in_use = WeakSet(each for each in self._guards if each._bound)
+                    self._install(Contents(configuration, self.store, self.clock), in_use)
+            except Exception as error:
+                self._last_failure = why = (
+                    str(error) if isinstance(error, ConfigError) else type(error).__name__
+                )
+                if not routine or why != failure:
+                    log.error("reload failed; the last good configuration stays in force: %s", why)
+                    self._emit(ConfigReloadFailed, error)
+                raise
+            self._last_failure = None
+            changed = configuration.changes_since(before)
+            _log_problems(new_problems)
+            self._announce()
+            if changed or failure or not routine:
+                log.info("configuration reloaded; changed: %r", changed[:_MOST_LOGGED])
+                self._emit(ConfigReloaded, tuple(changed))
+            return changed
+
+    def _install(self, contents: Contents, required: WeakSet[NamedPipeline]) -> None:
+        """Put `contents` in force, or raise and change nothing. Runs under the lock."""
+        updates = contents.follow(self._contents)
+        if _faults(required, contents):
+            gc.collect()  # A guard that nothing can reach any more has no say.
+            if faults := _faults(required, contents):
+                heading = "the configuration does not serve every decorated function:"
+                raise ConfigError(listing(faults, heading))
+        for policy, changes in updates:
+            policy.update(**changes)
+        before, self._contents = self._contents, contents
+        for key, policy in before.policies.items():
+            if key not in contents.policies:
+                self._news.append((PolicyRemoved, policy))
+                for _, relays in self._relays.values():
+                    relays.pop(policy)()
+        self._relay()
+        for guard in list(self._guards):
+            guard._rebind(guard._resolve(contents) if guard in required else None)
+
+    def _protect(
+        self, name: str, kinds: KindsLike | None, fallback: FallbackLike | None
+    ) -> NamedPipeline:
+        guard = NamedPipeline(self, name, kinds, fallback)
+        self._adopt(guard)
+        if self._is_configured:
+            self._bind(guard)
+        return guard
+
+    def _adopt(self, guard: NamedPipeline) -> None:
+        """Make `guard` follow this registry, whichever it followed before."""
+        with guard._registry._lock:
+            guard._registry._guards.discard(guard)
+            guard._registry = self
+            guard._rebind(None)
+        with self._lock:
+            self._guards.add(guard)
+
+    def _bind(self, guard: NamedPipeline) -> None:
+        try:
+            with self._lock:
+                try:
+                    if guard._registry is self:
+                        guard._bound = guard._resolve(self._configured_contents(guard._name))
+                finally:
+                    self._relay()
+        finally:
+            self._announce()
+
+    def _configured_contents(self, name: str) -> Contents:
+        contents = self._contents
+        if not self._is_configured and all(each != name for _, each in contents.policies):
+            raise ConfigError(f"{name!r} is used before seawall.configure() has been called")
+        return contents
+
+    def _relay(self) -> None:
+        """Give fresh policies the registry's listeners. Runs under the lock."""
+        fresh, self._contents.fresh = self._contents.fresh, []
+        for policy in fresh:
+            self._news.append((PolicyAdded, policy))
+            for (listener, types), relays in self._relays.values():
+                relays[policy] = policy.subscribe(listener, *types)
+
+    def _refresh(self) -> None:
+        """Repeat on every policy what `subscribe`, or its unsubscriber, just did here."""
+        current = {id(each): each for each in self._subscriptions}
+        for gone in self._relays.keys() - current.keys():
+            for unsubscribe in self._relays.pop(gone)[1].values():
+                unsubscribe()
+        for key, entry in current.items():
+            if key not in self._relays:
+                policies = self._contents.policies.values()
+                relays = {each: each.subscribe(entry[0], *entry[1]) for each in policies}
+                self._relays[key] = entry, relays
+
+    def _announce(self) -> None:
+        with self._lock:
+            news, self._news = self._news, []
+        for event_type, policy in news:
+            self._emit(event_type, policy)
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._reloading = RLock()
+
+
+def _faults(guards: Iterable[NamedPipeline], contents: Contents) -> list[str]:
+    faults = set()
+    for guard in guards:
+        try:
+            guard._resolve(contents)
+        except (ConfigError, TypeError) as error:
+            faults.add(str(error))
+    return sorted(faults)
+
+
+def _new_problems(configuration: Configuration, before: Configuration) -> list[Problem]:
+    """Raise for a new error, but not for an unmapped name: that may be for Java services only."""
+    known = {(each.key, each.message) for each in before.problems}
+    new = [each for each in configuration.problems if (each.key, each.message) not in known]
+    errors = [each for each in new if each.severity == "error" and each.unmapped is None]
+    if configuration.fatal or errors:
+        raise invalid(*(configuration.fatal or errors))
+    return new
+
+
+def _log_problems(problems: list[Problem]) -> None:
+    for problem in problems[:_MOST_LOGGED]:
+        log.warning("%s", problem)
+    if len(problems) > _MOST_LOGGED:
+        log.warning("`seawall check` lists %d more problems", len(problems) - _MOST_LOGGED)

@@ -1,0 +1,205 @@
+"""A Spring Cloud Config server as a source."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from seawall.config.entries import MOST_BYTES, Document, Entry, flatten, too_large
+from seawall.config.files import read_json
+from seawall.config.problems import Invalid, Origin, Problem, invalid
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.settings import Duration, Flag
+
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+# The second shape of reply also tells the line of each value.
+_ACCEPT = "application/vnd.spring-cloud.config-server.v2+json, application/json;q=0.9"
+_ADVICE = {
+    401: "Check auth= and token=.",
+    403: "Check auth= and token=.",
+    404: "Check the URL, the application and the label.",
+}
+
+
+class _Address(NamedTuple):
+    secure: bool
+    host: str
+    port: int | None
+    path: str
+    shown: str
+    headers: Mapping[str, str]
+
+
+class ConfigServer:
+    """The settings that a Spring Cloud Config server holds for `application`.
+
+    `url` is one address or several, tried in order for up to `timeout` each. `label` is a branch,
+    tag or commit, or several with commas. `auth` is a user and password for Basic authentication,
+    and `token` is sent as `X-Config-Token`. If the server is `optional`, a program can start
+    without it.
+    """
+
+    def __init__(
+        self,
+        url: str | Sequence[str],
+        application: str = "application",
+        *,
+        label: str | None = None,
+        auth: tuple[str, str] | None = None,
+        token: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout: DurationLike = 10.0,
+        optional: bool = False,
+        ssl_context: "SSLContext | None" = None,
+    ) -> None:
+        sent = {"Accept": _ACCEPT, **(headers or {})}
+        if token is not None:
+            sent["X-Config-Token"] = token
+        for name, value in sent.items():
+            if not (isinstance(value, str) and value.isascii() and value.isprintable()):
+                raise ConfigError(f"the value for the header {name!r} must be one line of ASCII")
+        is_pair = isinstance(auth, tuple | list) and [type(each) for each in auth] == [str, str]
+        if auth is not None and not is_pair:
+            raise ConfigError("auth must be a pair of user and password. For a token, use token=.")
+        urls = re.split(r",\s*(?=https?://)", url) if isinstance(url, str) else url
+        if not urls or not isinstance(application, str) or not application:
+            raise ConfigError("a ConfigServer needs a URL and the name of an application")
+        self.application = application
+        self.optional: bool = Flag().check("optional", optional)
+        self._addresses = [_address(each, auth, sent) for each in urls]
+        self._labels = [each.strip() for each in (label or "").split(",")]
+        self._timeout: float = Duration(MILLISECOND).check("timeout", timeout)
+        self._ssl_context = ssl_context
+
+    def __repr__(self) -> str:
+        shown = ",".join(address.shown for address in self._addresses)
+        return f"ConfigServer({shown!r}, {self.application!r})"
+
+    def _fetch(self, profiles: Sequence[str]) -> list[Document]:
+        """The documents of the first address that answers, weakest first."""
+        problems: list[Problem] = []
+        for address in self._addresses:
+            try:
+                return self._ask(address, profiles)
+            except Invalid as error:
+                problems += error.problems
+        raise invalid(*problems)
+
+    def _ask(self, address: _Address, profiles: Sequence[str]) -> list[Document]:
+        from urllib.parse import quote
+
+        origin = Origin(f"config server {address.shown}", remote=True)
+        give_up_at = SYSTEM_CLOCK.now() + nanos(self._timeout)
+        for label in self._labels:
+            parts = [self.application, ",".join(profiles), label]
+            route = [quote(part.replace("/", "(_)"), safe=",()") for part in parts if part]
+            status, body = self._get(address, "/".join([address.path, *route]), give_up_at, origin)
+            if status != 404:
+                break
+        if status != 200:
+            moved = "Redirects are not followed; give the final URL." if status // 100 == 3 else ""
+            raise invalid(Problem(origin, "", f"it answered {status}", _ADVICE.get(status, moved)))
+        return _documents(read_json(body.decode("utf-8-sig", "replace"), origin)[0], origin)
+
+    def _get(
+        self, address: _Address, path: str, give_up_at: int, origin: Origin
+    ) -> tuple[int, bytes]:
+        """One request. It follows no redirect, which could carry credentials to another host."""
+        import socket
+        import threading
+        from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
+
+        def left() -> float:
+            return max(give_up_at - SYSTEM_CLOCK.now(), 0) / SECOND
+
+        def cut(sock: socket.socket) -> None:
+            with suppress(OSError):
+                sock.shutdown(socket.SHUT_RDWR)
+
+        host, port, patience = address.host, address.port, max(left(), 0.001)
+        connection = (
+            HTTPSConnection(host, port or 443, timeout=patience, context=self._ssl_context)
+            if address.secure
+            else HTTPConnection(host, port or 80, timeout=patience)
+        )
+        late = f"it did not answer within {describe(nanos(self._timeout))}"
+        try:
+            with closing(connection):
+                connection.connect()
+                # A socket's timeout is for each read, so a trickle would never reach it.
+                timer = threading.Timer(left(), cut, [connection.sock])
+                timer.daemon = True
+                timer.start()
+                try:
+                    connection.request("GET", path, headers=dict(address.headers))
+                    with connection.getresponse() as response:
+                        body = response.read(MOST_BYTES + 1) if response.status == 200 else b""
+                finally:
+                    timer.cancel()
+            if len(body) > MOST_BYTES:
+                raise too_large(origin)
+            if response.status == 200 and (response.length or not left()):
+                raise IncompleteRead(b"")
+        except Invalid:
+            raise
+        except (OSError, HTTPException, ValueError) as error:
+            # Only the system's words: the text of other errors quotes what the server sent.
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            message = f"the request failed: {cause}" if left() else late
+            raise invalid(Problem(origin, "", message)) from None
+        return response.status, body
+
+
+def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -> _Address:
+    from base64 import b64encode
+    from urllib.parse import unquote, urlsplit
+
+    try:
+        parts = urlsplit(str(url).strip())
+        host, port = parts.hostname, parts.port
+        stray = parts.query or parts.fragment or "@" in parts.path
+        if parts.scheme not in ("http", "https") or not host or stray or " " in host:
+            raise ValueError
+    except ValueError:
+        raise ConfigError(
+            "the URL of a ConfigServer must look like https://host:8888/path, with no query. "
+            "Percent-encode a password in it, or pass auth=."
+        ) from None
+    if auth is None and parts.username is not None:
+        auth = unquote(parts.username) or "user", unquote(parts.password or "")
+    if auth is not None:
+        basic = b64encode(":".join(auth).encode()).decode()
+        headers = {**headers, "Authorization": f"Basic {basic}"}
+    path = parts.path.rstrip("/")
+    shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+    return _Address(parts.scheme == "https", host, port, path, shown, headers)
+
+
+def _documents(reply: Any, origin: Origin) -> list[Document]:
+    fix = "The URL should be the server's base, without the application and profile."
+    malformed = invalid(Problem(origin, "", "its reply is not a Spring environment", fix))
+    if not isinstance(reply, dict) or not {"propertySources", "profiles"} & reply.keys():
+        raise malformed
+    sources = reply.get("propertySources") or []
+    if not isinstance(sources, list):
+        raise malformed
+    documents = []
+    for each in reversed(sources):
+        if not isinstance(each, dict) or not isinstance(each.get("source"), dict):
+            raise malformed
+        # The name is often the URL of a Git repository, which may hold a token.
+        name = str(each.get("name")).rpartition("@")[2].partition("?")[0][-200:]
+        here = origin._replace(source=f"{origin.source} ({name})")
+        table = each["source"]
+        for key, value in table.items():
+            if isinstance(value, dict) and "value" in value:
+                line = re.search(r"(\d{1,9}):\d+$", str(value.get("origin"))[-40:])
+                table[key], table.lines[key] = value["value"], line and int(line[1])
+            if key.startswith("invalid.") and Entry((key[8:],), None, here).is_ours:
+                raise invalid(Problem(here, key[8:], "the server could not decrypt it"))
+        documents.append(flatten(table, here))
+    return documents

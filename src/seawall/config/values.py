@@ -1,0 +1,201 @@
+"""Turns what was written for a setting into its value, by the rule that the setting declares."""
+
+import re
+import reprlib
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+from seawall.config.entries import Entry
+from seawall.config.java import APPROXIMATE
+from seawall.config.names import Names, Unmapped, never
+from seawall.config.outline import Written
+from seawall.config.placeholders import Placeholders, Unresolved
+from seawall.config.problems import Invalid, Problem, invalid
+from seawall.core import settings as rules
+from seawall.core.durations import describe, nanos
+from seawall.core.matching import ExceptionMatcher
+from seawall.core.settings import Declared, Rule
+
+# What an empty value gives: the setting is inherited as if it had not been written.
+UNSET: Any = object()
+
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+_UNITS = {"days": "d", "hours": "h", "minutes": "m", "seconds": "s", "millis": "ms", "nanos": "ns"}
+_QUALIFIED_NAME = re.compile(r"[^\W\d][\w$]*(\.[^\W\d][\w$]*)*")
+
+_quoted = reprlib.Repr()
+_quoted.maxstring = 200
+
+
+class Converter:
+    """Converts values, raising `Invalid`. What is merely doubtful goes to `warnings`."""
+
+    def __init__(self, placeholders: Placeholders, names: Names) -> None:
+        self._placeholders = placeholders
+        self._names = names
+        self.warnings: list[Problem] = []
+
+    def convert(self, setting: Declared, written: Written) -> Any:
+        """The setting's value in its stored form, or `UNSET`."""
+        if isinstance(setting.rule, rules.Exceptions):
+            return self._exceptions(setting.rule, written)
+        for tail, entry in written.items():
+            if tail:
+                raise invalid(_nested(setting.rule, tail, entry))
+        entry = written[()]
+        value, _ = self.resolved(entry)
+        if value is None or value == "":
+            return UNSET
+        if isinstance(value, str) and isinstance(setting.rule, rules.Function | rules.Instance):
+            return self._mapped(setting, value, entry)
+        try:
+            return setting.rule.parse(_typed(setting.rule, value))
+        except ValueError:
+            raise invalid(_wrong(setting.rule, entry)) from None
+
+    def resolved(self, entry: Entry) -> tuple[Any, bool]:
+        """The value with its placeholders filled in, and whether any of it is remote."""
+        value, remote = entry.value, entry.origin.remote
+        if not isinstance(value, str) or isinstance(value, Enum):
+            return value, remote
+        if "\ufffd" in value:
+            fix = "Save the file as UTF-8."
+            raise invalid(Problem(entry.origin, entry.key, "the value is not valid UTF-8", fix))
+        if "${" not in value:
+            return value.strip(), remote
+        try:
+            text, from_remote = self._placeholders.resolve(value)
+        except Unresolved as error:
+            raise invalid(Problem(entry.origin, entry.key, *error.args)) from None
+        return text.strip(), remote or from_remote
+
+    def _mapped(self, setting: Declared, name: str, entry: Entry) -> Any:
+        try:
+            value = self._names.mapped(name)
+            if value is None:
+                return never if setting.name.endswith("_predicate") else None
+            return setting.rule.parse(value)
+        except Unmapped:
+            what = "function" if isinstance(setting.rule, rules.Function) else "object"
+            raise invalid(_unmapped(name, entry, f"your_{what}", setting.rule)) from None
+        except ValueError:
+            message = f"names= must map {_shown(name, entry)} to {setting.rule.expects}"
+            raise invalid(Problem(entry.origin, entry.key, message)) from None
+
+    def _exceptions(self, rule: Rule, written: Written) -> tuple[Any, ...]:
+        found: list[Any] = []
+        problems: list[Problem] = []
+        for tail, entry in sorted(written.items(), key=lambda it: (len("".join(it[0])), it[0])):
+            try:
+                if len(tail) > 1 or (tail and not tail[0].isdecimal()):
+                    raise invalid(_nested(rule, tail, entry))
+                value, remote = self.resolved(entry)
+            except Invalid as error:
+                problems += error.problems
+                continue
+            for item in _items(value):
+                try:
+                    is_name = isinstance(item, str)
+                    found += rule.parse(self._named(item, entry, remote) if is_name else [item])
+                except Unmapped:
+                    problems.append(_unmapped(item, entry, "YourError", rule))
+                except ValueError:
+                    message = f"{_shown(item, entry)} does not stand for {rule.expects}"
+                    problems.append(Problem(entry.origin, entry.key, message))
+        if problems:
+            raise invalid(*problems)
+        return tuple(dict.fromkeys(found))
+
+    def _named(self, name: str, entry: Entry, remote: bool) -> list[Any]:
+        if name in APPROXIMATE and name not in self._names:
+            message = f"{name} is read as {APPROXIMATE[name]}, which is only close"
+            fix = f'To choose for yourself, add names={{"{name}": YourError}}.'
+            self.warnings.append(Problem(entry.origin, entry.key, message, fix, "warning"))
+        return self._names.exceptions(name, remote=remote)
+
+
+def plain(rule: Rule, value: Any) -> Any:
+    """A stored value as a file would have it, in a form that JSON can hold."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(rule, rules.Duration):
+        return describe(nanos(value))
+    if isinstance(rule, rules.Tags):
+        return dict(value)
+    if isinstance(value, tuple):
+        return [plain(rule, each) for each in value]
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, int | float | str):
+        return value
+    if isinstance(value, ExceptionMatcher):
+        return value.name
+    # Never a repr: that of a partial or a bound method shows its arguments.
+    named = value if hasattr(value, "__qualname__") else type(value)
+    return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
+
+
+def _typed(rule: Rule, value: Any) -> Any:
+    if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
+        text = f"{value:f}" if isinstance(value, float) else str(value)
+        return f"{text.replace('_', '')}ms" if re.fullmatch(r"[+-]?[\d_.]+", text) else text
+    if not isinstance(value, str):
+        return value
+    if isinstance(rule, rules.Flag):
+        return _FLAGS.get(value.lower())
+    if isinstance(rule, rules.Whole):
+        return int(value)
+    return float(value) if isinstance(rule, rules.Number) else value
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        items = value.removeprefix("[").removesuffix("]").split(",")
+        return [name for item in items if (name := item.strip().strip("\"'"))]
+    return [] if value is None or value in ([], (), set()) else [value]
+
+
+def _shown(value: Any, entry: Entry) -> str:
+    """Quote `value` only if it stands in the source. What a placeholder gave may be a secret."""
+    if isinstance(entry.value, str) and str(value) not in entry.value:
+        return f"what {_quoted.repr(re.sub(r':[^{}]*', '', entry.value))} gives"
+    return _quoted.repr(value)
+
+
+def _wrong(rule: Rule, entry: Entry) -> Problem:
+    is_indirect = isinstance(entry.value, str) and "${" in entry.value
+    shown = f"{_quoted.repr(entry.value)}{', filled in,' if is_indirect else ''}"
+    fix = "A bare number is milliseconds." if isinstance(rule, rules.Duration) else ""
+    if isinstance(entry.value, str) and re.search(r"\s#", entry.value):
+        fix = "Put the comment on a line of its own."
+    message = f"{shown} is not valid; it must be {rule.expects}"
+    return Problem(entry.origin, entry.key, message, fix)
+
+
+def _nested(rule: Rule, tail: tuple[str, ...], entry: Entry) -> Problem:
+    fix = "Check the indentation."
+    if isinstance(rule, rules.Duration) and tail[0] in _UNITS:
+        amount = re.match(r"\d{1,12}", str(entry.value))
+        key = entry.key.removesuffix(f".{tail[0]}").rpartition(".")[2]
+        fix = f"Write {key}: {amount[0] if amount else 1}{_UNITS[tail[0]]}."
+    message = f"the setting has keys or items under it, but must be {rule.expects}"
+    return Problem(entry.origin, entry.key, message, fix)
+
+
+def _unmapped(name: str, entry: Entry, example: str, rule: Rule) -> Problem:
+    shown = _shown(name, entry)
+    if name not in entry.value:
+        return Problem(entry.origin, entry.key, f"{shown} is not a known name", unmapped="")
+    is_error = isinstance(rule, rules.Exceptions)
+    if is_error and (name.endswith(".class") or not _QUALIFIED_NAME.fullmatch(name)):
+        fix = "Write names such as java.io.IOException, with commas between and no .class."
+        return Problem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
+    fix = f'Add names={{"{name}": {example}}}, or map it to None if Python has nothing like it.'
+    if is_error and entry.origin.remote:
+        fix += " A server cannot import a module; for a Python class, import it first."
+    message = f"{shown} is not a known {'exception' if is_error else 'name'}"
+    return Problem(entry.origin, entry.key, message, fix, unmapped=name)

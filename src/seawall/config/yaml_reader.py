@@ -1,0 +1,138 @@
+"""YAML as tables of text, with lines.
+
+This reads the parser's events and uses no constructor, so a file can build no object, and depth and
+aliases are counted before anything is expanded. Scalars stay text, as in a .properties file: the
+setting decides what `no` or `010` means.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from seawall.config.entries import DEEPEST, Table, too_deep
+from seawall.config.problems import Origin, Problem, invalid, relaxed
+
+_MOST_FROM_ALIASES = 500_000
+_NULLS = ("", "~", "null", "Null", "NULL")
+_PLAIN_TAGS = {
+    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
+}
+
+
+def read_yaml(text: str, origin: Origin) -> list[Any]:
+    """The documents of `text`."""
+    # The library's own messages quote the line, which may hold a password.
+    try:
+        return _Reader(YAML(typ="safe", pure=True).parse(text), origin).documents()
+    except MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        fix = _fix(text[mark.index : mark.index + 1])
+        if error.context_mark and error.context_mark.line != mark.line:
+            fix += f" What it was reading starts on line {error.context_mark.line + 1}."
+        where = origin._replace(line=mark.line + 1)
+        raise invalid(Problem(where, "", f"not valid YAML: {error.problem}", fix)) from None
+    except (YAMLError, AssertionError, ValueError, OverflowError) as error:
+        # The last three come from an unknown %YAML version and from escapes beyond Unicode.
+        position = getattr(error, "position", None)
+        line = None if position is None else text.count("\n", 0, position) + 1
+        message = "not valid YAML: it has a character or directive that YAML forbids"
+        raise invalid(Problem(origin._replace(line=line), "", message)) from None
+
+
+def _fix(character: str) -> str:
+    if character == "\t":
+        return "Indent with spaces, not tabs."
+    if character and character in "@`%":
+        return f"Put quotes around a value that starts with {character}."
+    return "Check the indentation, quotes and brackets."
+
+
+class _Reader:
+    def __init__(self, stream: Iterator[Any], origin: Origin) -> None:
+        self._stream = stream
+        self._origin = origin
+        # Each anchor's value, and how many values it expands to.
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._values = 0
+        self._from_aliases = 0
+
+    def documents(self) -> list[Any]:
+        return [
+            self._node(next(self._stream), 0)
+            for event in self._stream
+            if isinstance(event, events.DocumentStartEvent)
+        ]
+
+    def _node(self, event: Any, depth: int) -> Any:
+        if depth > DEEPEST:
+            raise too_deep(self._at(event))
+        if isinstance(event, events.AliasEvent):
+            return self._alias(event)
+        if event.tag is not None and str(event.tag) not in _PLAIN_TAGS:
+            fix = "Remove the tag, or put quotes around a value that starts with !."
+            raise self._refuse(event, "YAML tags are not supported", fix)
+        before = self._values
+        self._values += 1
+        value: Any
+        if isinstance(event, events.ScalarEvent):
+            value = None if not event.style and event.value in _NULLS else event.value
+        elif isinstance(event, events.SequenceStartEvent):
+            value = self._sequence(depth + 1)
+        else:
+            value = self._mapping(depth + 1)
+        if event.anchor is not None:
+            self._anchors[event.anchor] = value, self._values - before
+        return value
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            fix = "Define the anchor above it, or put quotes around a value that starts with *."
+            raise self._refuse(event, "an alias refers to itself or to no anchor", fix)
+        value, size = self._anchors[event.anchor]
+        self._values += size
+        self._from_aliases += size
+        if self._from_aliases > _MOST_FROM_ALIASES:
+            message = f"its aliases expand to more than {_MOST_FROM_ALIASES:,} values"
+            raise self._refuse(event, message, "Share settings through baseConfig instead.")
+        return value
+
+    def _sequence(self, depth: int) -> Any:
+        items = _Items()
+        while not isinstance(event := next(self._stream), events.SequenceEndEvent):
+            items.put(f"[{len(items)}]", self._node(event, depth), event.start_mark.line + 1)
+        return items or []
+
+    def _mapping(self, depth: int) -> Table:
+        table, merged = Table(), list[Any]()
+        while not isinstance(event := next(self._stream), events.MappingEndEvent):
+            key = self._node(event, depth)
+            value = self._node(next(self._stream), depth)
+            if isinstance(key, Table | list):
+                # As in `password: {{ secret }}`, a template that may be none of our business.
+                key = "{}"
+            if key == "<<":
+                merged += value.values() if isinstance(value, _Items) else [value]
+                if not all(type(each) is Table for each in merged):
+                    raise self._refuse(event, "only mappings can be merged with <<")
+            else:
+                table.put(str(key), value, event.start_mark.line + 1)
+        written = {relaxed(key) for key in table} if merged else set()
+        for other in merged:
+            for key, value in other.items():
+                if relaxed(key) not in written:
+                    table.put(key, value, other.lines[key])
+            table.repeated += [each for each in other.repeated[:1] if each[0] in table]
+            written.update(map(relaxed, other))
+        return table
+
+    def _at(self, event: Any) -> Origin:
+        return self._origin._replace(line=event.start_mark.line + 1)
+
+    def _refuse(self, event: Any, message: str, fix: str = "") -> Exception:
+        return invalid(Problem(self._at(event), "", message, fix))
+
+
+class _Items(Table):
+    """A sequence, keyed by `[0]`, `[1]` and so on."""

@@ -1,0 +1,20 @@
+"""A default registry of a test's own."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from seawall.config import Registry, configure, default_registry
+from seawall.config.default import set_aside
+from seawall.config.sources import Source
+
+
+@contextmanager
+def isolated_registry(*sources: Source, **options: Any) -> Iterator[Registry]:
+    """Give the decorators a fresh default registry within a block, then put the old one back.
+
+    The arguments are those of `configure`. With none, the registry is empty until `configure` is
+    called in the block. It need serve only the functions that the block decorates or calls.
+    """
+    with set_aside():
+        yield configure(*sources, **options) if sources or options else default_registry()
