@@ -1,7 +1,7 @@
 """What seawall costs before any call is made: import time and memory.
 
-Import times are the fastest of ten new interpreters. Memory is what tracemalloc sees, divided by the
-number of objects, and includes the decorated function after one call, or the key's own text.
+Import times are the fastest of ten new interpreters. Memory is what tracemalloc sees, divided by
+the number of objects. For keys, it includes their own text.
 """
 
 import gc

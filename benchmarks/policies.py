@@ -1,8 +1,8 @@
 """What a policy adds to a call that succeeds, beside nopanic, tenacity, pybreaker and limits.
 
 Each figure is the whole call `f(1)` of a decorated function that does nothing, with metrics on and
-no listeners. All rivals take turns for 150 rounds of about 2 ms, and each one's fastest round counts.
-The coroutine never suspends, so an async figure has no trip through the event loop in it.
+no listeners. All rivals take turns for 150 rounds of about 2 ms, and each one's fastest round
+counts. The coroutine never suspends, so an async figure has no trip through the event loop in it.
 """
 
 import asyncio
@@ -50,10 +50,9 @@ def seawall_guards():
     }
     guards = {name: make() for name, make in makers.items()}
     guards["pipeline"] = seawall.Pipeline(*(make() for make in makers.values()))
-    if hasattr(seawall, "protect"):
-        guards["protect"] = seawall.protect("bench")
-        sections = {kind: {"instances": {"bench": each}} for kind, each in instances.items()}
-        seawall.configure({"resilience4j": sections})
+    guards["protect"] = seawall.protect("bench")
+    sections = {kind: {"instances": {"bench": each}} for kind, each in instances.items()}
+    seawall.configure({"resilience4j": sections})
     return guards
 
 

@@ -95,7 +95,7 @@ def test_every_spelling_of_a_duration(spelling):
     assert to_nanos(spelling) == 1_500_000_000
 
 
-@pytest.mark.parametrize("text", ["", "s", "1", "1x", "1e3s", "P", "PT", "P1M", "P1Y2D", "١s"])
+@pytest.mark.parametrize("text", ["", "s", "1", "1x", "1e3s", "P", "PT", "P1M", "P1Y2D", "\u0661s"])
 def test_what_is_not_a_duration(text):
     with pytest.raises(ValueError):
         to_nanos(text)

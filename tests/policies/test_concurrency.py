@@ -163,7 +163,7 @@ def test_a_child_forked_under_load_can_use_every_policy():
             seawall.ThreadPoolBulkhead("p", max_thread_pool_size=1),
             seawall.TimeLimiter("t", timeout_duration=60),
             *(
-                seawall.RateLimiter("l", limit_for_period=10**9, limit_refresh_period=1, algorithm=a)
+                seawall.RateLimiter("l", limit_refresh_period="1us", algorithm=a)
                 for a in seawall.Algorithm
             ),
         ]

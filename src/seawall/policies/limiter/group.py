@@ -1,32 +1,19 @@
 """Several limiters in one pipeline: a call takes a permit from all of them, or from none."""
 
-from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seawall.core.deadline import within_deadline
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.gate import Gate
-from seawall.core.guard import Guard
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Steps
 from seawall.policies.limiter.ledger import Booking
-from seawall.policies.limiter.quota import Quota
+
+if TYPE_CHECKING:
+    from seawall.policies.limiter.quota import Quota
 
 
-def grouped(first: Quota, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
-    """One gate for `first` and the limiters that follow it, and the layers that are left."""
-    # Past a retry, a refusal no longer means that the function never ran.
-    reached = takewhile(lambda layer: not layer._repeats, rest)
-    others = [layer for layer in reached if isinstance(layer, Quota)]
-    if not others:
-        return first, rest
-    adjacent = len(list(takewhile(lambda layer: isinstance(layer, Quota), rest)))
-    group = _Group([first, *others[:adjacent]], {each._limiter.name for each in others[adjacent:]})
-    return group, rest[adjacent:]
-
-
-class _Group(Gate):
+class Group(Gate):
     """Adjacent limiters as one gate. `deeper` names the limiters behind other policies.
 
     A permit that is held while waiting for another limiter would be used in a later period than it
@@ -34,7 +21,7 @@ class _Group(Gate):
     needs all the others to grant at once.
     """
 
-    def __init__(self, members: list[Quota], deeper: set[str]) -> None:
+    def __init__(self, members: list["Quota"], deeper: set[str]) -> None:
         self._members = members
         self._deeper = deeper
 

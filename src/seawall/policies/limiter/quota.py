@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.durations import SECOND, DurationLike, nanos
@@ -13,6 +14,7 @@ from seawall.core.guard import Guard
 from seawall.core.settings import Duration, Function, Whole
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Steps, block, wait
+from seawall.policies.limiter.group import Group
 from seawall.policies.limiter.ledger import WHOLE, Booking
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
 
@@ -148,9 +150,14 @@ class Quota(Gate):
             yield from self._limiter._ledger.refund(ticket._replace(permits=-extra))
 
     def _merge(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
-        from seawall.policies.limiter.group import grouped
-
-        return grouped(self, rest)
+        # Past a retry, another limiter's refusal no longer means that the function never ran.
+        reached = takewhile(lambda layer: not layer._repeats, rest)
+        others = [layer for layer in reached if isinstance(layer, Quota)]
+        if not others:
+            return self, rest
+        adjacent = len(list(takewhile(lambda layer: isinstance(layer, Quota), rest)))
+        deeper = {other._limiter.name for other in others[adjacent:]}
+        return Group([self, *others[:adjacent]], deeper), rest[adjacent:]
 
 
 class LimiterView(Quota):
