@@ -1,10 +1,16 @@
 """The policies that guard a call."""
 
 from seawall.core.states import State
+from seawall.policies.adaptive.policy import AdaptiveBulkhead
+from seawall.policies.adaptive.priorities import Priority, priority
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.settings import SlidingWindowType
+from seawall.policies.budget import RetryBudget
 from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.chaos import Chaos, InjectedFault
 from seawall.policies.fallback import Fallback
+from seawall.policies.hedge.policy import Hedge
+from seawall.policies.last_good import LastGood
 from seawall.policies.limiter.policy import RateLimiter
 from seawall.policies.limiter.settings import Algorithm
 from seawall.policies.pipeline import Pipeline
@@ -14,16 +20,24 @@ from seawall.policies.thread_pool import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 __all__ = [
+    "AdaptiveBulkhead",
     "Algorithm",
     "Attempt",
     "Bulkhead",
+    "Chaos",
     "CircuitBreaker",
     "Fallback",
+    "Hedge",
+    "InjectedFault",
+    "LastGood",
     "Pipeline",
+    "Priority",
     "RateLimiter",
     "Retry",
+    "RetryBudget",
     "SlidingWindowType",
     "State",
     "ThreadPoolBulkhead",
     "TimeLimiter",
+    "priority",
 ]

@@ -1,0 +1,155 @@
+"""Finds the concurrency at which a dependency is busy but has only a short queue.
+
+Below its capacity a dependency answers in its baseline time, however many calls it has. Above it,
+latency grows in proportion to the calls in flight (Little's law). So scaling the limit by
+`tolerance * baseline / latency` leads it to `tolerance` times the capacity, from either side.
+
+Under lasting overload the baseline is never seen, and a dependency that has become slower looks
+like one that has a queue. A probe tells them apart: it halves the limit until latency stops
+falling with it, and what is left is the baseline.
+
+Latencies are kept as logarithms, so a difference here is a ratio.
+"""
+
+import math
+
+from seawall.core.durations import nanos
+from seawall.policies.adaptive.rounds import Reading, Round
+from seawall.policies.adaptive.settings import AdaptiveBulkheadSettings
+
+# A round is as long as it takes to know its cost within this standard error, inside the bounds.
+_PRECISION = 0.07
+_SHORTEST_ROUND, _LONGEST_ROUND = 20, 200
+# How much of a difference the baseline takes on in one round without a probe.
+_DRIFT = 0.1
+# One slow round may be chance, so it leaves this much of the limit. A second starts a probe.
+_FIRST_CUT = 0.8
+# A probe goes on while latency falls at least this fast, relative to the calls in flight.
+_STILL_QUEUEING = 0.4
+
+
+class Governor:
+    """The limit and what it is based on. Its owner holds a lock around every method."""
+
+    __slots__ = (
+        "_climbs",
+        "_is_vouched",
+        "_probe",
+        "_probe_period",
+        "_settings",
+        "_spread",
+        "_was_slow",
+        "baseline",
+        "last",
+        "limit",
+        "round",
+    )
+
+    def __init__(self, settings: AdaptiveBulkheadSettings) -> None:
+        self.limit = float(settings.initial_limit)
+        self.baseline: float | None = None
+        self.last: Reading | None = None
+        # The reading from before the probe in progress, and then one for each of its steps.
+        self._probe: list[Reading] = []
+        self._probe_period: int | None = None
+        # The first baseline may itself include a queue, until a probe or a climb shows otherwise.
+        self._is_vouched = False
+        self._was_slow = False
+        # For how many rounds in a row the limit has grown with latency near its baseline.
+        self._climbs = 0
+        self._spread = 0.0
+        self.retune(settings)
+
+    def retune(self, settings: AdaptiveBulkheadSettings) -> None:
+        self._settings = settings
+        self._move_to(self.limit)
+
+    def call_ended(self, now: int, wall: int) -> None:
+        last = self.last
+        if last is not None and last.saturated and last.cost < math.inf:
+            # Probes follow the wall clock, so that processes sharing a dependency ease off
+            # together. One that probed alone would take the others' queue for the baseline.
+            period = wall // nanos(self._settings.probe_interval)
+            is_due, self._probe_period = period != self._probe_period, period
+            # While the limit climbs and latency does not, there is no queue to look for.
+            is_climbing = self._climbs > (1 if self._is_vouched else 0)
+            if (is_due or not self._is_vouched) and not is_climbing and not self._probe:
+                self._step_down(last)
+                return
+        if self.round.ended():
+            self._learn(self.round.read(now))
+
+    def _learn(self, reading: Reading | None) -> None:
+        self.last, climbs, self._climbs = reading, self._climbs, 0
+        if reading is None:
+            probe, self._probe = self._probe, []
+            self._move_to(probe[0].used if probe else self.limit)
+        elif reading.cost == math.inf:
+            self._probe = []
+            self._move_to(min(self.limit, reading.used) / 2)
+        else:
+            self._spread = (self._spread + reading.spread) / 2
+            if self._probe:
+                self._go_on_probing(reading)
+            else:
+                self._steer(reading, climbs)
+
+    def _steer(self, reading: Reading, climbs: int) -> None:
+        noise, margin = 2 * reading.error, math.log(self._settings.latency_tolerance)
+        if self.baseline is None:
+            self.baseline = reading.cost
+        self.baseline = min(self.baseline, reading.cost + noise)
+        room = self.baseline + margin - reading.cost
+        was_slow, self._was_slow = self._was_slow, room < -noise - _PRECISION
+        if self._was_slow and was_slow:
+            self._step_down(reading)
+        elif self._was_slow or (room < 0 and reading.saturated):
+            self._move_to(min(self.limit, reading.used) * max(math.exp(room), _FIRST_CUT))
+        elif room > 0 and reading.used * 2 >= self.limit:
+            if room > margin - max(noise, margin / 2) and self.limit < self._settings.max_limit:
+                self._climbs = climbs + 1
+                self._is_vouched |= self._climbs > 1
+            if abs(reading.cost - self.baseline) < noise:
+                self.baseline += 2 * _DRIFT * (reading.cost - self.baseline)
+            # Scaling alone is slow to lift a small limit by a whole call.
+            self._move_to(max(self.limit * min(math.exp(room), 2), self.limit + bool(self._climbs)))
+        else:
+            self.baseline += _DRIFT * (reading.cost - self.baseline)
+            self._move_to(self.limit)
+
+    def _step_down(self, reading: Reading) -> None:
+        self._probe.append(reading)
+        self._was_slow = False
+        self._move_to(min(self.limit, reading.used) / 2)
+
+    def _go_on_probing(self, reading: Reading) -> None:
+        before, margin = self._probe[-1], math.log(self._settings.latency_tolerance)
+        eased = math.log(before.crowd / reading.crowd)
+        queueing = before.cost - reading.cost > _STILL_QUEUEING * max(eased, 0) + reading.error
+        known = self.baseline if self._is_vouched else None
+        confirmed = known is not None and abs(reading.cost - known) < 2 * _PRECISION
+        if queueing and not confirmed and self.limit > self._settings.min_limit:
+            self._step_down(reading)
+            return
+        self.baseline = reading.cost
+        if known is not None and 0 < reading.cost - known < 3 * margin:
+            # A moderate rise may be the queue of other processes. Were each to take it in full and
+            # then add its own tolerance, they would push one another up without end.
+            self.baseline = max(known + (reading.cost - known) / 4, reading.cost - margin / 2)
+        # Each step's throughput, as the calls in flight that would give it with no queue.
+        capacity = max(
+            step.crowd * math.exp(min(reading.cost - step.cost, 0))
+            for step in (*self._probe, reading)
+        )
+        self._probe, self._is_vouched = [], True
+        self._move_to(capacity * math.exp(self.baseline + margin - reading.cost))
+
+    def _move_to(self, limit: float) -> None:
+        self.limit = min(max(limit, self._settings.min_limit), self._settings.max_limit)
+        # Calls that are being refused for no reason cannot wait for a precise answer.
+        in_a_hurry = self._climbs and self.last and self.last.saturated
+        precision = 2 * _PRECISION if in_a_hurry else _PRECISION
+        size = min(max(int((self._spread / precision) ** 2), _SHORTEST_ROUND), _LONGEST_ROUND)
+        # Each permit is used about twice, so that the queue has time to follow the limit.
+        in_use = min(self.limit, self.last.crowd) if self.last else self.limit
+        self.round = Round(max(size, int(2 * in_use)))

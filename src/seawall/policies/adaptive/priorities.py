@@ -1,0 +1,30 @@
+"""How much a call matters, which decides who is refused first."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from enum import StrEnum
+
+from seawall.core.settings import Choice
+
+
+class Priority(StrEnum):
+    """The importance of a call to an `AdaptiveBulkhead`, most important first."""
+
+    CRITICAL = "critical"
+    HIGH = "high"
+    NORMAL = "normal"
+    LOW = "low"
+
+
+CURRENT: ContextVar[Priority] = ContextVar("seawall.priority", default=Priority.NORMAL)
+
+
+@contextmanager
+def priority(level: Priority | str) -> Iterator[None]:
+    """Give this priority to the calls made in a `with` block, and in the tasks that it starts."""
+    token = CURRENT.set(Choice(*Priority).check("priority", level))
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)

@@ -1,0 +1,145 @@
+"""The retry budget: extra attempts as a share of the calls made."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import NoReturn, Unpack
+
+from seawall.core import atomics
+from seawall.core.clock import Clock
+from seawall.core.durations import SECOND
+from seawall.core.events.overload import RetryBudgetExhausted
+from seawall.core.guard import Guard
+from seawall.core.policy import Policy, PolicySettings
+from seawall.core.settings import Number, Whole, setting
+from seawall.core.shapes import Fn, Shape
+from seawall.policies.keywords import PolicyKeywords
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RetryBudgetSettings(PolicySettings):
+    percent_of_calls: float = setting(
+        20.0, Number(0, 1000), "The extra attempts that every 100 calls earn."
+    )
+    min_per_second: float = setting(
+        1.0, Number(0, 1e6), "The extra attempts that a second earns when calls earn fewer."
+    )
+    max_burst: int = setting(
+        20, Whole(1), "The most extra attempts that can be saved up. A new budget is full."
+    )
+
+
+class RetryBudgetKeywords(PolicyKeywords, total=False):
+    percent_of_calls: float
+    min_per_second: float
+    max_burst: int
+
+
+@dataclass(frozen=True, slots=True)
+class RetryBudgetMetrics:
+    """`available_attempts` could be spent now. The rest are totals since the budget was built."""
+
+    available_attempts: int
+    calls: int
+    permitted_attempts: int
+    denied_attempts: int
+
+
+class RetryBudget(Policy[RetryBudgetSettings]):
+    """Bounds the extra attempts of every `Retry` and `Hedge` that is given it as `budget=`.
+
+    Calls earn attempts and retries and hedges spend them. A first attempt is never held back.
+    """
+
+    __slots__ = ("_balance", "_calls", "_denied", "_permitted", "_settled_at", "_settled_calls")
+
+    kind = "retry_budget"
+    settings_type = RetryBudgetSettings
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[RetryBudgetKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._calls = atomics.counter()
+        # In hundredths of an attempt, so that whole percentages add up exactly.
+        self._balance = 100.0 * self._settings.max_burst
+        self._settled_at, self._settled_calls = self.clock.now(), 0
+        self._permitted = self._denied = 0
+
+    @property
+    def metrics(self) -> RetryBudgetMetrics:
+        """The balance, and what was earned, spent and denied."""
+        with self._lock:
+            calls = atomics.count_of(self._calls)
+            return RetryBudgetMetrics(
+                available_attempts=int(self._balance_at(self.clock.now(), calls) // 100),
+                calls=calls,
+                permitted_attempts=self._permitted,
+                denied_attempts=self._denied,
+            )
+
+    def _credit(self) -> None:
+        """Count a call, unless a policy further out has counted it."""
+        if not any(each.budget is self for each in _CREDITED.get()):
+            next(self._calls)
+
+    def _spend(self, spender: str) -> bool:
+        """Take one extra attempt, if there is one."""
+        with self._lock:
+            now, calls = self.clock.now(), atomics.count_of(self._calls)
+            self._balance = self._balance_at(now, calls)
+            self._settled_at, self._settled_calls = now, calls
+            if self._balance >= 100:
+                self._balance -= 100
+                self._permitted += 1
+                return True
+            self._denied += 1
+        self._emit(RetryBudgetExhausted, spender)
+        return False
+
+    def _refund(self) -> None:
+        """Give back an attempt that was taken and not made."""
+        with self._lock:
+            self._balance += 100
+            self._permitted -= 1
+
+    def _balance_at(self, now: int, calls: int) -> float:
+        settings = self._settings
+        by_calls = (calls - self._settled_calls) * settings.percent_of_calls
+        by_time = (now - self._settled_at) * settings.min_per_second * 100 / SECOND
+        return min(self._balance + max(by_calls, by_time), 100.0 * settings.max_burst)
+
+    def _accept(self, fn: Fn, shape: Shape) -> NoReturn:
+        self._link(shape, ())
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> NoReturn:
+        raise TypeError(
+            f"{self._title} guards no call by itself. Give it to a Retry or a Hedge as budget=."
+        )
+
+
+class Credited:
+    """A block in which retries and hedges do not credit `budget` for a call again.
+
+    A retry around a hedge would otherwise earn twice for each call, and once more for each retry.
+    A task that starts inside the block inherits it and may outlive it, so leaving switches it off.
+    """
+
+    __slots__ = ("_token", "budget")
+
+    def __init__(self, budget: RetryBudget | None) -> None:
+        self.budget = budget
+
+    def __enter__(self) -> None:
+        if self.budget is not None:
+            outer = [each for each in _CREDITED.get() if each.budget is not None]
+            self._token = _CREDITED.set((*outer, self))
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        budget, self.budget = self.budget, None
+        # A coroutine that the garbage collector closes is no longer in its own context.
+        if budget is not None and not isinstance(error, GeneratorExit):
+            _CREDITED.reset(self._token)
+
+
+_CREDITED: ContextVar[tuple[Credited, ...]] = ContextVar("seawall.credited", default=())

@@ -1,0 +1,130 @@
+"""Chaos: errors and latency on purpose, to see that the other policies hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Unpack
+
+from seawall.core import atomics
+from seawall.core.clock import Clock
+from seawall.core.durations import DurationLike, nanos
+from seawall.core.errors import ConfigError, SeawallError
+from seawall.core.events.overload import ChaosErrorInjected, ChaosLatencyInjected
+from seawall.core.gate import UNTRACKED, Gate
+from seawall.core.log import log
+from seawall.core.matching import ExceptionList
+from seawall.core.policy import Policy, PolicySettings
+from seawall.core.settings import Duration, Exceptions, Flag, Function, Number, setting
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.waiting import Sleep, Steps
+from seawall.policies.keywords import PolicyKeywords
+
+
+class InjectedFault(SeawallError, ConnectionError):
+    """What `Chaos` raises in place of a call, unless it is given errors of its own."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ChaosSettings(PolicySettings):
+    enabled: bool = setting(False, Flag(), "Nothing is injected until this is true.")
+    error_rate: float = setting(
+        0.0, Number(0, 100), "The percentage of calls that raise instead of running."
+    )
+    exceptions: tuple[type[Exception], ...] = setting(
+        (), Exceptions(), "The classes to raise, picked at random. With none, `InjectedFault`."
+    )
+    exception_factory: Callable[[], Exception] | None = setting(
+        None, Function(), "Makes the error to raise, in place of `exceptions`."
+    )
+    latency_rate: float = setting(0.0, Number(0, 100), "The percentage of calls that are delayed.")
+    latency: float = setting(1.0, Duration(), "How long a delayed call is held back.")
+
+    def _check_together(self) -> None:
+        for each in self.exceptions:
+            try:
+                usable = isinstance(each("a message"), Exception)
+            except TypeError:
+                usable = False
+            if not usable:
+                raise ConfigError(
+                    f"exceptions has {each!r}, which is not an Exception class that takes just "
+                    "a message. Name one that is, or use exception_factory."
+                )
+
+
+class ChaosKeywords(PolicyKeywords, total=False):
+    enabled: bool
+    error_rate: float
+    exceptions: ExceptionList
+    exception_factory: Callable[[], Exception] | None
+    latency_rate: float
+    latency: DurationLike
+
+
+@dataclass(frozen=True, slots=True)
+class ChaosMetrics:
+    """Whether faults are being injected, and how many were since the policy was built."""
+
+    enabled: bool
+    injected_errors: int
+    injected_delays: int
+
+
+class Chaos(Policy[ChaosSettings], Gate):
+    """Delays some calls and fails others before they run, once `enabled` is true.
+
+    Put it innermost, so that the other policies take its faults for the dependency's.
+    """
+
+    __slots__ = ("_delays", "_errors")
+
+    kind = "chaos"
+    settings_type = ChaosSettings
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[ChaosKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._errors, self._delays = atomics.counter(), atomics.counter()
+        self._warn_if_on()
+
+    @property
+    def metrics(self) -> ChaosMetrics:
+        """The faults injected so far."""
+        return ChaosMetrics(
+            enabled=self._settings.enabled,
+            injected_errors=atomics.count_of(self._errors),
+            injected_delays=atomics.count_of(self._delays),
+        )
+
+    def _enter(self) -> Any:
+        return None if self._settings.enabled else UNTRACKED
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+        settings, random = self._settings, self.clock.random
+        if random() * 100 < settings.latency_rate:
+            next(self._delays)
+            self._emit(ChaosLatencyInjected, settings.latency)
+            # Not cut short at the deadline: a slow dependency would not know of it either.
+            yield Sleep(self.clock, nanos(settings.latency))
+        if random() * 100 < settings.error_rate:
+            raise self._fault(settings)
+        return UNTRACKED
+
+    def _fault(self, settings: ChaosSettings) -> Exception:
+        if settings.exception_factory is not None:
+            error = settings.exception_factory()
+        else:
+            classes = settings.exceptions or (InjectedFault,)
+            error = classes[int(self.clock.random() * len(classes))](f"injected by {self._title}")
+        next(self._errors)
+        self._emit(ChaosErrorInjected, error)
+        return error
+
+    def _settings_changed(self, before: ChaosSettings) -> None:
+        self._warn_if_on()
+
+    def _warn_if_on(self) -> None:
+        settings = self._settings
+        if settings.enabled:
+            message = "%s is on: it fails %g%% of calls and delays %g%%"
+            log.warning(message, self._title, settings.error_rate, settings.latency_rate)

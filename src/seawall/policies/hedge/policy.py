@@ -1,0 +1,188 @@
+"""The hedge: a second attempt beside a slow first one."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Unpack
+
+from seawall.core import atomics
+from seawall.core.clock import Clock
+from seawall.core.durations import SECOND, nanos
+from seawall.core.events.overload import HedgeStarted, HedgeSuppressed, HedgeWon
+from seawall.core.guard import Guard, chain
+from seawall.core.log import log
+from seawall.core.policy import Policy
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
+from seawall.core.waiting import block, wait
+from seawall.policies.budget import RetryBudget
+from seawall.policies.hedge.race import Race
+from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
+from seawall.policies.offloading import Job, outcome_of
+from seawall.policies.repeating import repeatable
+from seawall.policies.timelimiter.threads import THREADS
+
+_BURST = 10
+# The learned delay is a percentile of this many latencies, taken anew after each batch.
+_REMEMBERED, _BATCH = 1000, 25
+
+
+class Hedge(Policy[HedgeSettings]):
+    """Starts a call again while it is still running, if it is slow, and takes the first answer.
+
+    Use it only for calls that are safe to make twice. A losing coroutine is cancelled. A plain
+    function runs on another thread, and one that loses runs to its end.
+    """
+
+    __slots__ = (
+        "_abandoned",
+        "_allowance",
+        "_delay",
+        "_latencies",
+        "_suppressed",
+        "_timed",
+        "_won",
+    )
+
+    kind = "hedge"
+    settings_type = HedgeSettings
+    _repeats = True
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[HedgeKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        # In a slowdown every call is late, and hedging them all would double the load.
+        self._allowance = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_BURST)
+        self._latencies: deque[int] = deque(maxlen=_REMEMBERED)
+        self._timed = 0
+        self._won, self._suppressed = atomics.counter(), atomics.counter()
+        self._abandoned: set[Any] = set()
+        self._settings_changed(self._settings)
+
+    @property
+    def metrics(self) -> HedgeMetrics:
+        """Calls and hedges so far, and the delay in force."""
+        spent, delay = self._allowance.metrics, self._delay
+        return HedgeMetrics(
+            calls=spent.calls,
+            started_hedges=spent.permitted_attempts,
+            won_hedges=atomics.count_of(self._won),
+            suppressed_hedges=atomics.count_of(self._suppressed),
+            abandoned_calls=len(self._abandoned),
+            delay=None if delay is None else delay / SECOND,
+        )
+
+    def _accept(self, fn: Fn, shape: Shape) -> None:
+        if shape not in (Shape.PLAIN, Shape.COROUTINE):
+            raise TypeError(
+                f"{self._title} cannot race the {shape.value} {name_of(fn)} against itself. "
+                "Hedge the calls inside it."
+            )
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        inner = chain(rest, shape) or invoke
+        if shape is Shape.COROUTINE:
+            return self._async_link(inner)
+
+        def launch(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            job = Job(partial(inner, fn, args, kwargs))
+            THREADS.start(job)
+            return job.future
+
+        def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            self._accept(fn, shape)
+            if not repeatable(fn).may_overlap():
+                return inner(fn, args, kwargs)
+            race = Race(self, partial(launch, fn, args, kwargs))
+            return outcome_of(block(race.run(self._begin(), can_cancel=False)))
+
+        return link
+
+    def _async_link(self, inner: Link) -> Link:
+        import asyncio
+
+        async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            if not repeatable(fn).may_overlap():
+                return await inner(fn, args, kwargs)
+            race = Race(self, lambda: asyncio.ensure_future(inner(fn, args, kwargs)))
+            return outcome_of(await wait(race.run(self._begin(), can_cancel=True)))
+
+        return link
+
+    def _begin(self) -> int | None:
+        """Count a call, and give the wait before its first hedge, if it may have one."""
+        settings = self._settings
+        self._allowance._credit()
+        if settings.budget is not None:
+            settings.budget._credit()
+        return self._delay if settings.max_hedges else None
+
+    def _permit(self, number: int, started: int) -> bool:
+        """Decide whether hedge `number` of a call starts."""
+        settings = self._settings
+        if len(self._abandoned) >= settings.max_abandoned_calls:
+            limit = "max_abandoned_calls"
+        elif not self._allowance._spend(self.name):
+            limit = "percent_of_calls"
+        elif settings.budget is not None and not settings.budget._spend(self.name):
+            self._allowance._refund()
+            limit = "budget"
+        else:
+            self._emit(HedgeStarted, number, (self.clock.now() - started) / SECOND)
+            return True
+        next(self._suppressed)
+        self._emit(HedgeSuppressed, limit)
+        return False
+
+    def _answered(self, number: int, started: int) -> None:
+        # When a hedge wins, this is less than the first attempt would have taken. It is still more
+        # than the delay, which is all that the percentile needs to know.
+        took = self.clock.now() - started
+        with self._lock:
+            self._latencies.append(took)
+            self._timed += 1
+            if self._timed % _BATCH == 0:
+                self._choose_delay()
+        if number:
+            next(self._won)
+            self._emit(HedgeWon, number, took / SECOND)
+
+    def _choose_delay(self) -> None:
+        settings = self._settings
+        if settings.delay is not None:
+            self._delay: int | None = nanos(settings.delay)
+        elif len(self._latencies) < _BATCH:
+            self._delay = None
+        else:
+            rank = math.ceil(len(self._latencies) * settings.delay_percentile / 100)
+            self._delay = sorted(self._latencies)[rank - 1]
+
+    def _abandon(self, attempt: Any) -> None:
+        """Stop an attempt that lost, if that can be done, and dispose of its outcome."""
+        abandoned, discard = self._abandoned, self._settings.discard_result
+
+        def ended(attempt: Any) -> None:
+            try:
+                # Reading the error also keeps asyncio from reporting it as never retrieved.
+                if not attempt.cancelled() and attempt.exception() is None and discard is not None:
+                    discard(attempt.result())
+            except Exception:
+                log.exception("discard_result of %s failed", self._title)
+            finally:
+                abandoned.discard(attempt)
+
+        if attempt.done():
+            ended(attempt)
+        else:
+            abandoned.add(attempt)
+            attempt.add_done_callback(ended)
+            attempt.cancel()
+
+    def _settings_changed(self, before: HedgeSettings) -> None:
+        self._allowance.update(percent_of_calls=self._settings.percent_of_calls)
+        self._choose_delay()
+
+    def _after_fork(self) -> None:
+        super()._after_fork()
+        self._abandoned = set()

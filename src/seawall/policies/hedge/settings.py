@@ -1,0 +1,65 @@
+"""The settings and metrics of a hedge."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.durations import DurationLike
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import Duration, Function, Instance, Number, Whole, setting
+from seawall.policies.budget import RetryBudget
+from seawall.policies.keywords import PolicyKeywords
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class HedgeSettings(PolicySettings):
+    delay: float | None = setting(
+        None, Duration(), "The wait before each hedge. Unset: it follows `delay_percentile`."
+    )
+    delay_percentile: float = setting(
+        95.0,
+        Number(50, 99.9),
+        "With no `delay`, a call is hedged once it is slower than this share of recent ones.",
+    )
+    max_hedges: int = setting(1, Whole(0, 10), "The most hedges for one call.")
+    percent_of_calls: float = setting(
+        10.0, Number(0, 1000), "The most hedges for every 100 calls, after a burst of 10."
+    )
+    budget: RetryBudget | None = setting(
+        None, Instance(RetryBudget), "A budget that each hedge is also taken from."
+    )
+    result_predicate: Callable[[Any], object] | None = setting(
+        None, Function("result"), "Results that it accepts do not win while another attempt runs."
+    )
+    discard_result: Callable[[Any], object] | None = setting(
+        None, Function("result"), "Receives each result that loses, for example to close it."
+    )
+    max_abandoned_calls: int = setting(
+        100, Whole(1), "While this many attempts have lost and still run, no call is hedged."
+    )
+
+
+class HedgeKeywords(PolicyKeywords, total=False):
+    delay: DurationLike | None
+    delay_percentile: float
+    max_hedges: int
+    percent_of_calls: float
+    budget: RetryBudget | None
+    result_predicate: Callable[[Any], object] | None
+    discard_result: Callable[[Any], object] | None
+    max_abandoned_calls: int
+
+
+@dataclass(frozen=True, slots=True)
+class HedgeMetrics:
+    """Totals since the hedge was built, the losers that still run, and the `delay` in force.
+
+    `delay` is in seconds, and `None` until enough calls have been timed.
+    """
+
+    calls: int
+    started_hedges: int
+    won_hedges: int
+    suppressed_hedges: int
+    abandoned_calls: int
+    delay: float | None

@@ -1,0 +1,66 @@
+"""The modelled dependency: so many workers, and a queue before them."""
+
+import math
+import random
+from asyncio import Future
+from collections import deque
+
+from seawall.core.durations import SECOND
+from seawall.simulation.loop import VirtualLoop
+from seawall.simulation.scenario import Conditions
+
+# The 99th percentile of the standard normal distribution.
+_Z_99 = 2.3263
+
+
+class DependencyFailure(Exception):
+    """What a call to the modelled dependency raises when it fails."""
+
+
+def draw_work(conditions: Conditions, chance: random.Random) -> tuple[float, bool]:
+    """The seconds of work for one call, which are log-normal, and whether it succeeds."""
+    seconds = conditions.latency * conditions.latency_spread ** (chance.gauss() / _Z_99)
+    return seconds, chance.random() * 100 >= conditions.error_rate
+
+
+class Dependency:
+    """Serves calls in order of arrival.
+
+    Like most servers, it does not notice when a caller gives up, and does the work all the same.
+    """
+
+    def __init__(self, loop: VirtualLoop, conditions: Conditions, chance: random.Random) -> None:
+        self.received = 0
+        self._loop, self._conditions, self._chance = loop, conditions, chance
+        self._busy = 0
+        self._line: deque[Future[bool]] = deque()
+
+    def change(self, conditions: Conditions) -> None:
+        self._conditions = conditions
+        self._serve()
+
+    async def call(self, key: int) -> int:
+        self.received += 1
+        conditions = self._conditions
+        if self._busy >= conditions.capacity and len(self._line) >= conditions.backlog:
+            raise DependencyFailure
+        reply = self._loop.create_future()
+        self._line.append(reply)
+        self._serve()
+        if not await reply:
+            raise DependencyFailure
+        return key
+
+    def _serve(self) -> None:
+        loop = self._loop
+        while self._line and self._busy < self._conditions.capacity:
+            self._busy += 1
+            seconds, succeeds = draw_work(self._conditions, self._chance)
+            done_at = loop.now + math.ceil(seconds * SECOND)
+            loop.schedule(done_at, self._finish, self._line.popleft(), succeeds)
+
+    def _finish(self, reply: "Future[bool]", succeeds: bool) -> None:
+        self._busy -= 1
+        if not reply.done():
+            reply.set_result(succeeds)
+        self._serve()

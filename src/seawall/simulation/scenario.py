@@ -1,0 +1,145 @@
+"""A scenario: the traffic, the dependency, and what happens to them when."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.settings import REQUIRED, Duration, Number, Settings, Whole, declared, setting
+
+MOST_CALLS = 3_000_000
+_LONGEST = 86_400
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Conditions(Settings):
+    """How things stand at one time. An incident changes some of these while it lasts."""
+
+    rate: float = setting(100.0, Number(0, 1e6), "Calls a second, over all processes.")
+    capacity: int = setting(10, Whole(0, 10**6), "How many calls the dependency works on at once.")
+    backlog: int = setting(
+        1000, Whole(0, 10**6), "How many more wait their turn. The rest fail at once."
+    )
+    latency: float = setting(0.05, Duration(1000), "The median time that the work on a call takes.")
+    latency_spread: float = setting(
+        2.0, Number(1, 1000), "The 99th percentile of that time, as a multiple of the median."
+    )
+    error_rate: float = setting(0.0, Number(0, 100), "The percentage of calls that fail.")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Frame(Settings):
+    """What holds for a whole run."""
+
+    duration: float = setting(180.0, Duration(SECOND), "For how long calls arrive, up to a day.")
+    patience: float = setting(
+        5.0, Duration(MILLISECOND), "An answer that takes longer than this is of no use."
+    )
+    keys: int = setting(100, Whole(1), "How many different arguments the calls have.")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Span(Settings):
+    start: float = setting(REQUIRED, Duration(), "When the incident starts.")
+    end: float = setting(REQUIRED, Duration(), "When it ends.")
+
+    def _check_together(self) -> None:
+        if self.end <= self.start:
+            raise ConfigError(
+                f"end is {describe(nanos(self.end))}, but must be later than start, "
+                f"{describe(nanos(self.start))}"
+            )
+
+
+class Incident:
+    """From `start` until `end`, the given conditions replace the normal ones."""
+
+    def __init__(self, *, start: Any, end: Any, **changes: Any) -> None:
+        span = Span.build("incident", {"start": start, "end": end})
+        self.start, self.end = span.start, span.end
+        if not changes:
+            raise ConfigError(f"incident: it changes none of {', '.join(declared(Conditions))}")
+        checked = Conditions.build("incident", changes)
+        self.changes = {name: getattr(checked, name) for name in changes}
+
+
+class Stage(NamedTuple):
+    """A stretch of time, in nanoseconds, in which nothing changes."""
+
+    start: int
+    end: int
+    conditions: Conditions
+
+
+class Scenario:
+    """Takes the keys of a scenario file as keywords. Of two incidents at once, the later wins."""
+
+    def __init__(self, name: str, *incidents: Incident, **settings: Any) -> None:
+        self.name, self.incidents = name, incidents
+        framing = {key: settings.pop(key) for key in declared(Frame) if key in settings}
+        self.frame = Frame.build("scenario", framing)
+        self.normal = Conditions.build("scenario", settings)
+        self._check()
+
+    def stages(self) -> list[Stage]:
+        """The run, cut wherever an incident starts or ends."""
+        duration = self.frame.duration
+        cuts = {min(time, duration) for each in self.incidents for time in (each.start, each.end)}
+        stages = []
+        for start, end in itertools.pairwise(sorted({0.0, duration, *cuts})):
+            changes: dict[str, Any] = {}
+            for incident in self.incidents:
+                if incident.start <= start < incident.end:
+                    changes |= incident.changes
+            conditions = dataclasses.replace(self.normal, **changes)
+            stages.append(Stage(nanos(start), nanos(end), conditions))
+        return stages
+
+    @property
+    def trouble(self) -> tuple[float, float] | None:
+        """When the first incident starts and the last one ends, in seconds."""
+        if not self.incidents:
+            return None
+        end = min(max(each.end for each in self.incidents), self.frame.duration)
+        return min(each.start for each in self.incidents), end
+
+    def _check(self) -> None:
+        duration = self.frame.duration
+        for name in ("duration", "patience"):
+            if getattr(self.frame, name) > _LONGEST:
+                raise ConfigError(f"scenario: {name} must be at most 1d")
+        for incident in self.incidents:
+            if incident.start >= duration:
+                raise ConfigError(
+                    f"incident: start is {describe(nanos(incident.start))}, but must be before "
+                    f"the duration, {describe(nanos(duration))}"
+                )
+        calls = sum(each.conditions.rate * (each.end - each.start) for each in self.stages())
+        if not 1 <= calls / SECOND <= MOST_CALLS:
+            raise ConfigError(
+                f"scenario: rate and duration come to {calls / SECOND:,.0f} calls, but a run "
+                f"takes from 1 to {MOST_CALLS:,}"
+            )
+
+
+def built_in(name: str, settings: Mapping[str, Any]) -> Scenario:
+    """A built-in scenario, whose incident runs from a sixth of the duration to a half."""
+    calm = Scenario(name, **settings)
+    normal, duration = calm.normal, calm.frame.duration
+    changes: dict[str, dict[str, Any]] = {
+        "outage": {"error_rate": 100},
+        "slowdown": {"latency": normal.latency * 10},
+        "flaky": {"error_rate": 30},
+        "spike": {"rate": 3 * normal.capacity / normal.latency},
+    }
+    if name not in changes:
+        raise ConfigError(f"the built-in scenarios are {', '.join(BUILT_IN)}, not {name!r}")
+    return Scenario(
+        name, Incident(start=duration / 6, end=duration / 2, **changes[name]), **settings
+    )
+
+
+BUILT_IN = ("outage", "slowdown", "flaky", "spike")

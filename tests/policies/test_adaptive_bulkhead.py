@@ -1,0 +1,257 @@
+import asyncio
+import contextlib
+import os
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import seawall
+from seawall import events
+from seawall.simulation import Incident, Outcome, Scenario, simulate
+from tests.support.calls import Script, eventually, record, settle, types_of
+
+
+def run(scenario, *, processes=1, timeout=None, **settings):
+    def build(clock):
+        bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, **settings)
+        if timeout is None:
+            return bulkhead
+        limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=timeout)
+        return seawall.Pipeline(limiter, bulkhead)
+
+    return simulate(build, scenario, processes=processes)
+
+
+def from_time(report, start):
+    """The answers a second, and the 99th percentile of their latency, from `start` on."""
+    parts = [each for each in report.timeline if each.start >= start]
+    latencies = sorted(latency for each in parts for latency in each.latencies)
+    return len(latencies) / (len(parts) * report.step), latencies[len(latencies) * 99 // 100]
+
+
+@pytest.mark.parametrize("spread", [1.1, 3])
+@pytest.mark.parametrize("capacity", [3, 10, 60])
+def test_started_in_an_overload_it_finds_the_capacity(capacity, spread):
+    latency = capacity / 50
+    model = {"capacity": capacity, "latency": latency, "latency_spread": spread}
+    goodput, p99 = from_time(run(Scenario("s", duration=50, rate=150, patience=60, **model)), 20)
+
+    assert goodput > 0.8 * 50
+    assert p99 < 2.2 * latency * spread
+
+
+def test_the_limit_does_not_creep_up_in_a_long_overload():
+    report = run(Scenario("s", duration=400, rate=30, latency=1), probe_interval=20)
+
+    assert max(each.limit for each in report.timeline[300:]) <= 20
+
+
+def test_processes_that_share_a_dependency_keep_its_queue_short():
+    report = run(Scenario("s", duration=150, rate=120, capacity=40, latency=1), processes=4)
+    goodput, p99 = from_time(report, 75)
+
+    assert goodput > 0.85 * 40
+    assert p99 < 3 * 2
+
+
+@pytest.mark.parametrize("spread", [1.1, 20])
+def test_a_healthy_dependency_is_not_held_back(spread):
+    model = {"capacity": 10_000, "latency": 0.5, "latency_spread": spread}
+    report = run(Scenario("s", duration=60, patience=600, **model))
+
+    assert sum(each.outcomes[Outcome.REFUSED] for each in report.timeline[200:]) == 0
+
+
+def test_a_dependency_that_is_slower_but_has_no_queue_gets_its_calls_back():
+    slower = Incident(start=10, end=50, latency=0.5)
+    report = run(Scenario("s", slower, duration=50, capacity=10_000))
+
+    assert sum(each.outcomes[Outcome.REFUSED] for each in report.timeline[300:]) == 0
+
+
+def test_it_follows_capacity_down_and_up_again():
+    report = run(Scenario("s", Incident(start=10, end=30, capacity=2), duration=45))
+
+    assert max(each.limit for each in report.timeline[200:300]) <= 5
+    assert report.time_to_recover < 5
+
+
+def test_timeouts_lower_the_limit_and_quick_failures_do_not():
+    hung = run(Scenario("s", Incident(start=5, end=30, latency=5), duration=30), timeout=0.2)
+    down = run(Scenario("s", Incident(start=5, end=30, error_rate=100), duration=30))
+
+    assert hung.timeline[-1].limit <= 2
+    assert down.timeline[-1].limit >= 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcome"),
+    [
+        ({}, TimeoutError()),
+        ({"overload_exceptions": ConnectionError}, ConnectionResetError()),
+        ({"overload_predicate": lambda outcome: outcome == 503}, 503),
+    ],
+)
+def test_what_means_overload_lowers_the_limit_as_far_as_the_minimum(mode, clock, settings, outcome):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, min_limit=2, **settings)
+    changes = record(bulkhead, events.AdaptiveBulkheadLimitChanged)
+    for _ in range(40):
+        with contextlib.suppress(OSError):
+            mode.call(bulkhead, Script(outcome))
+
+    assert [(each.from_limit, each.to_limit) for each in changes] == [(20, 2)]
+
+
+def test_calls_that_hang_do_not_stop_it_from_measuring(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
+    with contextlib.ExitStack() as hanging:
+        for _ in range(8):
+            hanging.enter_context(bulkhead.guard())
+        for _ in range(200):
+            bulkhead.call(clock.advance, 0.25)
+
+        assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
+
+
+def fill(bulkhead, held, level):
+    with seawall.priority(level), contextlib.suppress(seawall.BulkheadFull):
+        while True:
+            held.enter_context(bulkhead.guard())
+    return bulkhead.metrics.running_calls
+
+
+@pytest.mark.parametrize(
+    ("settings", "ceilings"),
+    [({}, [15, 20, 25, 30]), ({"max_limit": 22}, [15, 20, 22, 22]), ({"max_limit": 1}, [1] * 4)],
+)
+def test_lower_priorities_are_refused_first(settings, ceilings):
+    bulkhead = seawall.AdaptiveBulkhead("a", **settings)
+    refusals = record(bulkhead, events.AdaptiveBulkheadCallRejected)
+    levels = ["low", "normal", "high", "critical"]
+    with contextlib.ExitStack() as held:
+        assert [fill(bulkhead, held, level) for level in levels] == ceilings
+
+    assert [each.priority for each in refusals] == levels
+    assert (bulkhead.metrics.rejected_calls, bulkhead.metrics.running_calls) == (4, 0)
+
+
+def test_an_unknown_priority_is_refused():
+    with pytest.raises(seawall.ConfigError, match="one of critical, high, normal, low"):
+        fill(seawall.AdaptiveBulkhead("a"), None, "urgent")
+
+
+def test_waiters_are_served_by_priority_and_then_in_order(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, max_limit=1, max_wait_duration=5)
+    served = []
+
+    async def call(label):
+        with seawall.priority(label.split()[0]):
+            async with bulkhead.guard():
+                served.append(label)
+
+    async def main():
+        async with bulkhead.guard():
+            calls = asyncio.gather(*map(call, ["low", "normal 1", "high", "normal 2"]))
+            await settle()
+            assert bulkhead.metrics.waiting_calls == 4
+        await calls
+
+    asyncio.run(main())
+
+    assert served == ["high", "normal 1", "normal 2", "low"]
+
+
+def test_a_waiter_is_refused_when_its_wait_is_up(mode, clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, max_limit=1, max_wait_duration=5)
+    heard = record(bulkhead)
+    with ThreadPoolExecutor(1) as pool, bulkhead.guard():
+        waiter = pool.submit(mode.call, bulkhead, int)
+        clock.wait_for_waiters()
+        clock.advance(5)
+
+        assert isinstance(waiter.exception(), seawall.BulkheadFull)
+    assert types_of(heard) == ["CALL_PERMITTED", "CALL_REJECTED", "CALL_FINISHED"]
+
+
+def test_a_waiter_cancelled_just_as_it_is_served_returns_the_permit():
+    bulkhead = seawall.AdaptiveBulkhead("a", max_limit=1, max_wait_duration=60)
+
+    async def main():
+        async with bulkhead.guard():
+            waiter = asyncio.create_task(bulkhead.call_async(asyncio.sleep, 0))
+            await settle()
+        waiter.cancel()
+        await asyncio.wait([waiter])
+
+    asyncio.run(main())
+
+    assert (bulkhead.metrics.running_calls, bulkhead.metrics.waiting_calls) == (0, 0)
+
+
+def test_a_thread_that_timed_out_keeps_its_permit_until_it_ends():
+    bulkhead, release = seawall.AdaptiveBulkhead("a"), threading.Event()
+    guard = seawall.Pipeline(bulkhead, seawall.TimeLimiter("t", timeout_duration="5ms"))
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        guard.call(release.wait, 30)
+
+    assert bulkhead.metrics.running_calls == 1
+    release.set()
+    eventually(lambda: bulkhead.metrics.running_calls == 0)
+
+
+def test_a_predicate_that_raises_does_not_leak_the_permit():
+    bulkhead = seawall.AdaptiveBulkhead("a", overload_predicate=lambda outcome: outcome.status)
+
+    with pytest.raises(AttributeError):
+        bulkhead.call(int)
+    with pytest.raises(AttributeError):
+        bulkhead.call(Script(OSError()))
+
+    assert bulkhead.metrics.running_calls == 0
+
+
+def test_threads_never_exceed_the_most_and_leave_nothing_behind():
+    bulkhead = seawall.AdaptiveBulkhead("a", max_limit=4, max_wait_duration="2ms")
+    inside, crowds = [], []
+
+    def work():
+        inside.append(1)
+        crowds.append(len(inside))
+        threading.Event().wait(0.0002)
+        inside.pop()
+
+    def caller(seed):
+        for level in random.Random(seed).choices(list(seawall.Priority), k=100):
+            with seawall.priority(level), contextlib.suppress(seawall.BulkheadFull):
+                bulkhead.call(work)
+
+    with ThreadPoolExecutor(12) as pool:
+        list(pool.map(caller, range(12)))
+
+    metrics = bulkhead.metrics
+    assert max(crowds) <= 4
+    assert len(crowds) + metrics.rejected_calls == 1200
+    assert (metrics.running_calls, metrics.waiting_calls) == (0, 0)
+
+
+def test_new_bounds_act_at_once():
+    bulkhead = seawall.AdaptiveBulkhead("a")
+    bulkhead.update(max_limit=5)
+
+    assert bulkhead.metrics.limit == 5
+    with pytest.raises(seawall.ConfigError, match="min_limit is 6, but must be from 1 to 5"):
+        bulkhead.update(min_limit=6)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_has_all_its_permits():
+    bulkhead = seawall.AdaptiveBulkhead("a", max_limit=1)
+    with bulkhead.guard():
+        if (child := os.fork()) == 0:
+            os._exit(0 if bulkhead.metrics.available_concurrent_calls == 1 else 1)
+
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,91 @@
+import contextlib
+import pickle
+
+import pytest
+
+import seawall
+from seawall.testing import ManualClock
+from tests.support.calls import Script, record, types_of
+
+
+def test_nothing_is_injected_until_it_is_switched_on(mode, clock):
+    chaos = seawall.Chaos("c", clock=clock, error_rate=100, latency_rate=100)
+    guarded = chaos(mode.function(script := Script("answer")))
+
+    assert mode.run(guarded) == "answer"
+    assert clock.sleeps == []
+
+    chaos.update(enabled=True)
+    with pytest.raises(seawall.InjectedFault, match="injected by chaos 'c'"):
+        mode.run(guarded)
+    assert (script.calls, clock.sleeps) == (1, [1.0])
+
+    chaos.update(enabled=False)
+    assert mode.run(guarded) == "answer"
+
+
+def test_being_on_is_logged(caplog):
+    chaos = seawall.Chaos("c", error_rate=5)
+    assert caplog.messages == []
+
+    chaos.update(enabled=True)
+
+    assert caplog.messages == ["chaos 'c' is on: it fails 5% of calls and delays 0%"]
+
+
+def outcomes(seed):
+    clock = ManualClock(seed=seed)
+    chaos = seawall.Chaos("c", clock=clock, enabled=True, error_rate=10, latency_rate=30)
+    heard = record(chaos)
+    for _ in range(2000):
+        with contextlib.suppress(ConnectionError):
+            chaos.call(int)
+    return chaos.metrics, types_of(heard)
+
+
+def test_rates_are_percentages_and_a_seed_repeats_them():
+    metrics, heard = outcomes(1)
+
+    assert metrics.injected_errors == heard.count("ERROR_INJECTED") == pytest.approx(200, abs=45)
+    assert metrics.injected_delays == heard.count("LATENCY_INJECTED") == pytest.approx(600, abs=65)
+    assert outcomes(1) == (metrics, heard) != outcomes(2)
+
+
+def test_each_error_is_a_new_one_of_the_given_classes(clock):
+    chaos = seawall.Chaos(
+        "c", clock=clock, enabled=True, error_rate=100, exceptions=[KeyError, TimeoutError]
+    )
+    guard = seawall.Pipeline(chaos, fallback=lambda error: error)
+    raised = [guard.call(int) for _ in range(20)]
+
+    assert {type(each) for each in raised} == {KeyError, TimeoutError}
+    assert len(set(map(id, raised))) == 20
+
+
+def test_a_factory_makes_errors_that_need_arguments(mode):
+    chaos = seawall.Chaos(
+        "c", enabled=True, error_rate=100, exception_factory=lambda: OSError(104, "reset")
+    )
+
+    with pytest.raises(ConnectionResetError):
+        mode.block(chaos.guard(), int)
+
+
+@pytest.mark.parametrize(
+    "entry", [UnicodeDecodeError, KeyboardInterrupt, seawall.ExceptionMatcher("5xx", bool)]
+)
+def test_an_error_that_could_not_be_raised_is_refused_at_once(entry):
+    with pytest.raises(seawall.ConfigError, match="use exception_factory"):
+        seawall.Chaos("c", exceptions=entry)
+
+
+def test_the_policies_around_it_take_its_faults_for_real(mode, clock):
+    breaker = seawall.CircuitBreaker("c", clock=clock, sliding_window_size=3)
+    chaos = seawall.Chaos("c", clock=clock, enabled=True, error_rate=100)
+    guard = seawall.Pipeline(seawall.Retry("c", clock=clock), breaker, chaos)
+
+    with pytest.raises(seawall.InjectedFault) as raised:
+        mode.call(guard, int)
+
+    assert breaker.state == "OPEN"
+    assert str(pickle.loads(pickle.dumps(raised.value))) == "injected by chaos 'c'"

@@ -1,0 +1,346 @@
+import asyncio
+import contextvars
+import gc
+import itertools
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import seawall
+from seawall import events
+from seawall.policies.repeating import Repeatable
+from seawall.simulation import Incident, Scenario, simulate
+from tests.support.calls import Script, eventually, record, types_of
+from tests.support.modes import Sync
+
+
+class Track:
+    """One hedged call, made on another thread, whose attempts end when the test says so."""
+
+    def __init__(self, mode, clock, guard):
+        self.clock, self.endings, self.cancelled = clock, [], []
+        self.outcome = None
+        self.over = threading.Event()
+        call = guard(self._attempt_async if mode.is_async else self._attempt)
+        self._thread = threading.Thread(target=self._run, args=(mode, call), daemon=True)
+        self._thread.start()
+        eventually(lambda: self.endings)
+
+    def _run(self, mode, call):
+        async def call_and_stay():
+            try:
+                self.outcome = [await call()]
+            except Exception as error:
+                self.outcome = [error]
+            while not self.over.is_set():
+                await asyncio.sleep(0.001)
+
+        try:
+            asyncio.run(call_and_stay()) if mode.is_async else setattr(self, "outcome", [call()])
+        except Exception as error:
+            self.outcome = [error]
+
+    def _attempt(self):
+        self.endings.append(ending := [])
+        while not ending and not self.over.wait(0.001):
+            pass
+        return Script(*ending or [None])()
+
+    async def _attempt_async(self):
+        number = len(self.endings)
+        self.endings.append(ending := [])
+        try:
+            while not ending:
+                await asyncio.sleep(0.001)
+        except asyncio.CancelledError:
+            self.cancelled.append(number)
+            raise
+        return Script(*ending)()
+
+    def pass_delay(self, attempts=None):
+        self.clock.wait_for_waiters()
+        self.clock.advance(1)
+        if attempts is not None:
+            eventually(lambda: len(self.endings) == attempts)
+
+    def end(self, number, outcome):
+        self.endings[number].append(outcome)
+
+    def result(self):
+        return eventually(lambda: self.outcome)[0]
+
+
+@pytest.fixture
+def track(mode, clock):
+    started = []
+    yield lambda guard: started.append(Track(mode, clock, guard)) or started[-1]
+    for each in started:
+        each.over.set()
+
+
+@pytest.fixture
+def hedge(clock):
+    return seawall.Hedge("h", clock=clock, delay=1)
+
+
+def test_a_quick_call_is_not_hedged(mode, hedge):
+    script = Script("answer")
+
+    assert mode.call(hedge, script) == "answer"
+    assert (script.calls, hedge.metrics.calls, hedge.metrics.started_hedges) == (1, 1, 0)
+
+
+def test_a_quick_failure_is_raised_and_not_hedged(mode, hedge):
+    script = Script(error := OSError())
+
+    with pytest.raises(OSError) as raised:
+        mode.call(hedge, script)
+
+    assert raised.value is error
+    assert script.calls == 1
+
+
+def test_the_hedge_answers_for_a_slow_first_attempt(mode, hedge, track):
+    heard, call = record(hedge), track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, "second")
+
+    assert call.result() == "second"
+    assert [(each.type, each.number, each.elapsed) for each in heard] == [
+        ("STARTED", 1, 1.0),
+        ("WON", 1, 1.0),
+    ]
+    if mode.is_async:
+        eventually(lambda: call.cancelled == [0])
+    else:
+        assert hedge.metrics.abandoned_calls == 1
+        call.end(0, "first")
+    eventually(lambda: hedge.metrics.abandoned_calls == 0)
+
+
+def test_the_first_attempt_can_still_win(hedge, track):
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(0, "first")
+
+    assert call.result() == "first"
+    assert (hedge.metrics.started_hedges, hedge.metrics.won_hedges) == (1, 0)
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_failure_does_not_beat_an_attempt_that_still_runs(hedge, track, failing):
+    finished = []
+    call = track(seawall.Pipeline(hedge, bulkhead := seawall.Bulkhead("b")))
+    bulkhead.subscribe(finished.append, events.BulkheadCallFinished)
+    call.pass_delay(attempts=2)
+    call.end(failing, OSError())
+    eventually(lambda: finished)
+    call.end(1 - failing, "answer")
+
+    assert call.result() == "answer"
+
+
+def test_when_all_fail_the_caller_gets_the_first_attempts_error(hedge, track):
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, KeyError())
+    call.end(0, error := OSError())
+
+    assert call.result() is error
+
+
+def test_a_permanent_error_ends_the_race(hedge, track):
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, error := seawall.PermanentError())
+
+    assert call.result() is error
+
+
+def test_a_bad_result_loses_and_is_discarded(hedge, track):
+    judged, discarded = [], []
+    hedge.update(
+        result_predicate=lambda status: judged.append(status) or status == 503,
+        discard_result=discarded.append,
+    )
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, 503)
+    eventually(lambda: judged)
+    call.end(0, 200)
+
+    assert call.result() == 200
+    assert discarded == [503]
+
+
+def test_a_thread_that_loses_has_its_late_result_discarded(clock, hedge):
+    hedge.update(discard_result=(discarded := []).append)
+    call = Track(Sync(), clock, hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, "second")
+    call.result()
+    call.end(0, "first")
+
+    eventually(lambda: discarded == ["first"])
+
+
+def test_each_further_hedge_waits_its_own_delay(clock, hedge, track):
+    hedge.update(max_hedges=2)
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.pass_delay(attempts=3)
+    clock.advance(10)
+    call.end(2, "third")
+
+    assert call.result() == "third"
+    assert hedge.metrics.started_hedges == 2
+
+
+def test_an_exhausted_budget_only_suppresses_the_new_hedge(clock, hedge, track):
+    """failsafe-go#141: there, it cancelled the attempts that were running."""
+    budget = seawall.RetryBudget("b", clock=clock, max_burst=1, min_per_second=0)
+    hedge.update(budget=budget, max_hedges=2)
+    suppressed, call = record(hedge, events.HedgeSuppressed), track(hedge)
+    call.pass_delay(attempts=2)
+    call.pass_delay()
+    eventually(lambda: suppressed)
+
+    assert (call.outcome, call.cancelled, suppressed[0].limit) == (None, [], "budget")
+    call.end(0, "first")
+    assert call.result() == "first"
+    assert (len(call.endings), hedge.metrics.started_hedges) == (2, 1)
+
+
+def test_threads_that_lost_and_hang_stop_further_hedges(clock, hedge):
+    hedge.update(max_abandoned_calls=1)
+    first = Track(Sync(), clock, hedge)
+    first.pass_delay(attempts=2)
+    first.end(1, "answer")
+    first.result()
+    heard, second = record(hedge), Track(Sync(), clock, hedge)
+    second.pass_delay()
+
+    assert eventually(lambda: heard)[0].limit == "max_abandoned_calls"
+    first.over.set()
+    second.over.set()
+
+
+def test_no_hedge_starts_after_the_deadline(clock, hedge):
+    limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=0.5, inline=True)
+    release, calls = threading.Event(), []
+    guarded = seawall.Pipeline(limiter, hedge)(lambda: calls.append(1) or release.wait(10))
+    with ThreadPoolExecutor(1) as pool:
+        future = pool.submit(guarded)
+        clock.wait_for_waiters()
+        clock.advance(1)
+        eventually(lambda: clock.waiting == 0)
+        release.set()
+        future.exception()
+
+    assert (len(calls), hedge.metrics.started_hedges) == (1, 0)
+
+
+def test_a_time_limit_cancels_every_attempt_and_the_breaker_inside_records_it(clock, hedge):
+    breaker, bulkhead = seawall.CircuitBreaker("c", clock=clock), seawall.Bulkhead("b")
+    limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=5)
+
+    async def main():
+        guard = seawall.Pipeline(limiter, hedge, breaker, bulkhead)
+        call = asyncio.create_task(guard.call_async(asyncio.Event().wait))
+        for step in (1, 4):
+            for _ in range(10):
+                await asyncio.sleep(0)
+            clock.advance(step)
+        with pytest.raises(seawall.TimeLimitExceeded):
+            await call
+        assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(main())
+
+    assert breaker.metrics.failed_calls == 2
+    assert bulkhead.metrics.available_concurrent_calls == 25
+
+
+def test_attempts_see_the_callers_context(mode, hedge):
+    user = contextvars.ContextVar("user")
+    user.set("ada")
+
+    assert mode.call(hedge, user.get) == "ada"
+
+
+def test_an_interrupt_in_an_attempt_reaches_the_caller(hedge):
+    with pytest.raises(SystemExit):
+        hedge.call(Script(SystemExit()))
+
+
+def test_a_call_that_must_not_overlap_runs_once_on_the_callers_thread(hedge):
+    class Payment(Repeatable):
+        def may_overlap(self):
+            return False
+
+        def __call__(self):
+            return threading.current_thread()
+
+    assert hedge.call(Payment()) is threading.current_thread()
+
+
+def test_a_result_is_freed_without_the_garbage_collector(mode, hedge):
+    class Result:
+        pass
+
+    gc.disable()
+    try:
+        result = weakref.ref(mode.call(hedge, lambda: Result()))
+        eventually(lambda: result() is None, timeout=2)
+    finally:
+        gc.enable()
+
+
+def test_generators_are_refused(hedge):
+    def numbers():
+        yield 1
+
+    for use in (hedge, hedge.call):
+        with pytest.raises(TypeError, match="cannot race the generator"):
+            use(numbers)
+
+
+def test_the_delay_is_learned_from_answers_and_not_from_failures(mode, clock):
+    hedge = seawall.Hedge("h", clock=clock, delay_percentile=80, max_hedges=0)
+    durations = itertools.count(1)
+    for _ in range(25):
+        assert hedge.metrics.delay is None
+        with pytest.raises(OSError):
+            mode.call(hedge, Script(OSError()))
+        mode.call(hedge, lambda: clock.advance(next(durations)))
+
+    assert hedge.metrics.delay == 20
+    hedge.update(delay="3s")
+    assert hedge.metrics.delay == 3
+
+
+def test_by_default_a_long_tail_is_cut_for_few_more_calls():
+    scenario = Scenario("tail", duration=30, latency=0.01, latency_spread=50, capacity=1000)
+    plain = simulate(lambda clock: seawall.Pipeline(), scenario).total
+    hedged = simulate(lambda clock: seawall.Hedge("h", clock=clock), scenario).total
+
+    assert hedged.latency(99) < 0.6 * plain.latency(99)
+    assert 1.03 < hedged.load / hedged.offered < 1.08
+
+
+def test_a_slowdown_does_not_double_the_load():
+    slow = Incident(start=0, end=20, latency=1)
+    scenario, heard = Scenario("slow", slow, duration=20, capacity=1000), []
+
+    def build(clock):
+        hedge = seawall.Hedge("h", clock=clock, delay=0.1)
+        hedge.subscribe(heard.append, events.HedgeSuppressed)
+        return hedge
+
+    total = simulate(build, scenario).total
+
+    assert 1.09 < total.load / total.offered < 1.11
+    assert set(types_of(heard)) == {"SUPPRESSED"}
+    assert {each.limit for each in heard} == {"percent_of_calls"}
