@@ -153,7 +153,7 @@ def run_program(text):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 def test_a_child_forked_under_load_can_use_every_policy():
     program = """
-        import contextlib, os, signal, sys, threading, seawall
+        import contextlib, faulthandler, os, signal, sys, threading, seawall
 
         sys.setswitchinterval(1e-4)
         policies = [
@@ -179,6 +179,7 @@ def test_a_child_forked_under_load_can_use_every_policy():
         stuck = 0
         for _ in range(25):
             if (child := os.fork()) == 0:
+                faulthandler.register(signal.SIGALRM, chain=True)
                 signal.alarm(20)
                 os._exit(sum(policy.call(int) for policy in policies))
             stuck += os.waitpid(child, 0)[1] != 0
