@@ -1,0 +1,120 @@
+"""What the two kinds of middleware share: their arguments, and the plan for a request."""
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from seawall import config
+from seawall.core.errors import ConfigError
+from seawall.core.guard import Guard
+from seawall.core.settings import Function
+from seawall.policies.adaptive import priorities
+from seawall.policies.fallback import Fallback
+from seawall.policies.last_good import LastGood
+from seawall.policies.limiter.quota import Quota
+from seawall.policies.pipeline import Pipeline
+from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.web.middleware.incoming import Incoming
+from seawall.web.middleware.limits import Limit
+from seawall.web.middleware.paths import PathPattern, segments_of
+from seawall.web.middleware.proxies import Proxies
+
+A = TypeVar("A", bound=Callable[..., Any])
+
+
+class Plan(NamedTuple):
+    """`gates` hold a request until its response ends, `timers` until its response starts."""
+
+    gates: Pipeline
+    timers: tuple[TimeLimiter, ...]
+
+
+class ErrorResponse(Exception):
+    """What the gates are told when the application answers with a 5xx."""
+
+    def __init__(self, status_code: int) -> None:
+        super().__init__(status_code)
+        self.status_code = status_code
+
+
+class Middleware(Generic[A]):
+    def __init__(
+        self,
+        app: A,
+        *limits: Limit | Guard | str,
+        exempt: str | Iterable[str] = (),
+        priority: Callable[[Incoming], priorities.Priority | str | None] | None = None,
+        trusted_proxies: str | Iterable[str] = (),
+        forwarded_header: str = "X-Forwarded-For",
+        registry: "config.Registry | None" = None,
+    ) -> None:
+        """Apply every limit that matches a request, in the order given.
+
+        A policy, a pipeline or a name applies to all requests. Paths in `exempt` meet no limit.
+        `priority` tells adaptive bulkheads, here and in the application, whom to refuse first.
+        `forwarded_header` is believed only when it comes from one of `trusted_proxies`.
+        """
+        if not callable(app) or isinstance(app, Guard):
+            raise ConfigError("the first argument of the middleware must be the application")
+        if priority is not None:
+            Function("request").check("priority", priority)
+        self.app = app
+        self._priority = priority
+        self._exempt = [
+            PathPattern(each) for each in ([exempt] if isinstance(exempt, str) else exempt)
+        ]
+        self._proxies = Proxies(trusted_proxies, forwarded_header)
+        self._limits: list[tuple[Limit, Guard]] = []
+        # One for each set of limits that can match together, with the layers it was made from.
+        self._plans: dict[tuple[int, ...], tuple[list[Sequence[Guard]], Plan]] = {}
+        for each in limits:
+            limit = each if isinstance(each, Limit) else Limit(each)
+            guard = limit._policies
+            if isinstance(guard, str):
+                guard = (registry or config).protect(guard)
+            # A name in the default registry may be configured later, and is checked on first use.
+            if registry is not None or not isinstance(limit._policies, str):
+                _checked_layers(limit, guard._layers())
+            self._limits.append((limit, guard))
+
+    def _priority_of(self, request: Incoming) -> AbstractContextManager[None]:
+        level = None if self._priority is None else self._priority(request)
+        return nullcontext() if level is None else priorities.priority(level)
+
+    def _plan(self, request: Incoming) -> Plan:
+        segments = segments_of(request.path)
+        matching: tuple[int, ...] = ()
+        if not any(pattern.matches(segments) for pattern in self._exempt):
+            matching = tuple(
+                index
+                for index, (limit, _) in enumerate(self._limits)
+                if limit._covers(request.method, segments)
+            )
+        # Reloading the configuration can change the layers that a name stands for.
+        sources = [self._limits[index][1]._layers() for index in matching]
+        known = self._plans.get(matching)
+        if known is None or known[0] != sources:
+            layers = [
+                layer
+                for index, source in zip(matching, sources, strict=True)
+                for layer in _checked_layers(self._limits[index][0], source)
+            ]
+            gates = Pipeline(*(layer for layer in layers if not isinstance(layer, TimeLimiter)))
+            timers = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
+            known = self._plans[matching] = sources, Plan(gates, timers)
+        return known[1]
+
+
+def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
+    """The layers of a limit, with its key applied."""
+    for layer in layers:
+        if layer._repeats or layer._offloads or isinstance(layer, Fallback | LastGood):
+            raise ConfigError(
+                f"a {type(layer).__name__} cannot guard an incoming request, which the server runs "
+                "once. Use rate limiters, bulkheads, circuit breakers and time limiters."
+            )
+    if limit._key is None:
+        return list(layers)
+    if not any(isinstance(layer, Quota) for layer in layers):
+        raise ConfigError("a limit with a key needs a rate limiter, since only those count by key")
+    return [each.keyed_by(limit._key_of) if isinstance(each, Quota) else each for each in layers]

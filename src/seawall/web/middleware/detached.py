@@ -1,0 +1,133 @@
+"""Runs a WSGI application on another thread, so that the server's thread can answer 504."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from queue import SimpleQueue
+from threading import Lock
+from typing import Any
+from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvironment
+
+from seawall.core.waiting import block
+from seawall.policies.offloading import Job, Promise, outcome_of
+from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.policies.timelimiter.threads import THREADS
+from seawall.web.middleware.timing import await_start
+
+
+class _Unwanted(BrokenPipeError):
+    """The request has timed out, or the server has closed the response."""
+
+
+class Detached(Iterator[bytes]):
+    """The application's response, produced one chunk at a time as the server asks for it.
+
+    The call, the iteration and `close` all run on the one other thread, because frameworks keep
+    their request state and their database connections by thread.
+    """
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        environ: WSGIEnvironment,
+        start_response: StartResponse,
+        timer: TimeLimiter,
+    ) -> None:
+        # `None` follows the last chunk.
+        self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
+        self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._started = Promise()
+        self._is_paused = self._ended = self._dismissed = False
+        upload = _Upload(environ["wsgi.input"])
+        job = Job(lambda: self._produce(app, {**environ, "wsgi.input": upload}, start_response))
+        self._work = job.future
+        self._work.add_done_callback(lambda _: self._offer(None))
+        THREADS.start(job)
+        try:
+            block(await_start(self._started, self._work, timer))
+        except BaseException:
+            self._wanted.put(False)
+            upload.withdraw()
+            raise
+
+    def __next__(self) -> bytes:
+        if not self._ended:
+            if self._is_paused:
+                self._wanted.put(True)
+            self._is_paused = True
+            if (chunk := self._chunks.get()) is not None:
+                return chunk
+            self._ended = True
+            outcome_of(self._work)
+        raise StopIteration
+
+    def close(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._wanted.put(False)
+            while self._chunks.get() is not None:
+                pass
+            outcome_of(self._work)
+
+    def _produce(
+        self, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse
+    ) -> None:
+        def start(*details: Any, **named: Any) -> Callable[[bytes], None]:
+            start_response(*details, **named)
+            return self._hand_over
+
+        with suppress(_Unwanted):
+            body = app(environ, start)
+            try:
+                for chunk in body:
+                    self._hand_over(chunk)
+            finally:
+                if hasattr(body, "close"):
+                    body.close()
+
+    def _hand_over(self, chunk: bytes) -> None:
+        if not self._dismissed:  # An application may swallow the error and write on.
+            self._offer(chunk)
+            self._dismissed = not self._wanted.get()
+        if self._dismissed:
+            raise _Unwanted
+
+    def _offer(self, chunk: bytes | None) -> None:
+        self._chunks.put(chunk)
+        if not self._started.done():
+            self._started.set_result(None)
+
+
+class _Upload:
+    """The request's body, until it is withdrawn.
+
+    After a 504 the server reads its next request from the same connection, and an abandoned
+    application must not read along.
+    """
+
+    def __init__(self, stream: InputStream) -> None:
+        self._stream = stream
+        self._reading = Lock()
+        self._withdrawn = False
+
+    def withdraw(self) -> None:
+        self._withdrawn = True
+        with self._reading:  # A read that has begun cannot be interrupted, only waited for.
+            pass
+
+    def read(self, *size: int) -> bytes:
+        return self._use(self._stream.read, size)
+
+    def readline(self, *size: int) -> bytes:
+        return self._use(self._stream.readline, size)
+
+    def readlines(self, hint: int = -1) -> list[bytes]:
+        return list(self)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readline, b"")
+
+    def _use(self, read: Callable[..., bytes], size: tuple[int, ...]) -> bytes:
+        with self._reading:
+            if self._withdrawn:
+                raise _Unwanted("the request has timed out")
+            return read(*size)

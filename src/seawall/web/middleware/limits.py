@@ -1,0 +1,67 @@
+"""Which policies apply to which requests."""
+
+import hashlib
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+from seawall.core.errors import ConfigError
+from seawall.core.guard import Guard
+from seawall.core.settings import Function
+from seawall.web.middleware.incoming import Incoming
+from seawall.web.middleware.paths import PathPattern
+
+
+class Limit:
+    """Applies `policies` to the requests that match `path` and `methods`, or to all.
+
+    `policies` is a policy, a pipeline, or a name in the configuration. With `key`, each of its rate
+    limiters counts every key apart: `"client"` is the sender's address, and a function of the
+    request gives any other key, or `None` to use the address after all.
+    """
+
+    __slots__ = ("_key", "_methods", "_path", "_policies")
+
+    def __init__(
+        self,
+        policies: Guard | str,
+        /,
+        *,
+        path: str = "/*",
+        methods: str | Iterable[str] | None = None,
+        key: Callable[[Incoming], object] | Literal["client"] | None = None,
+    ) -> None:
+        if not isinstance(policies, Guard | str):
+            raise ConfigError(
+                f"expected a policy, a pipeline or a name, not a {type(policies).__name__}"
+            )
+        if isinstance(key, str) and key != "client":
+            raise ConfigError(f"key is {key!r}, but must be 'client' or a function of the request")
+        if key not in (None, "client"):
+            Function("request").check("key", key)
+        self._policies = policies
+        self._path = PathPattern(path)
+        self._methods = None if methods is None else _method_set(methods)
+        self._key = key
+
+    def _covers(self, method: str, segments: list[str]) -> bool:
+        return (self._methods is None or method in self._methods) and self._path.matches(segments)
+
+    def _key_of(self, request: Incoming) -> str:
+        key = self._key(request) if callable(self._key) else None
+        if key is None or key == "":
+            return f"client:{request._subscriber()}"
+        if type(key).__str__ is object.__str__ and type(key).__repr__ is object.__repr__:
+            # Its text is its place in memory, so each request would count as a new key.
+            raise TypeError(f"a key must be text or a number, not a {type(key).__name__}")
+        # Keys come from outside and are often credentials: keep neither their size nor their text.
+        digest = hashlib.blake2b(str(key).encode(errors="backslashreplace"), digest_size=16)
+        return f"key:{digest.hexdigest()}"
+
+
+def _method_set(methods: str | Iterable[str]) -> frozenset[str]:
+    listed = [methods] if isinstance(methods, str) else list(methods)
+    if not listed or not all(isinstance(each, str) and each.isalpha() for each in listed):
+        raise ConfigError(f"methods is {methods!r}, but must be like 'POST' or ['GET', 'PUT']")
+    names = frozenset(each.upper() for each in listed)
+    # Frameworks answer HEAD by running the handler for GET.
+    return names | {"HEAD"} if "GET" in names else names

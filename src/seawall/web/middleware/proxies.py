@@ -1,0 +1,66 @@
+"""Who sent a request, when proxies stand in between."""
+
+import re
+from collections.abc import Iterable
+from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import TypeAlias
+
+from seawall.core.errors import ConfigError
+
+Address: TypeAlias = IPv4Address | IPv6Address
+
+# Stands for a peer on a Unix socket, which has no address.
+_UNIX = "unix"
+_FOR = re.compile(r'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
+
+
+class Proxies:
+    """The proxies that are trusted, and the one header in which they name their own client."""
+
+    def __init__(self, trusted: str | Iterable[str], header: str) -> None:
+        entries = [trusted] if isinstance(trusted, str) else list(trusted)
+        self._unix = _UNIX in entries
+        try:
+            self._networks = [ip_network(str(entry)) for entry in entries if entry != _UNIX]
+        except ValueError as error:
+            raise ConfigError(
+                f"trusted_proxies takes addresses, networks like 10.0.0.0/8, and 'unix': {error}"
+            ) from None
+        if not isinstance(header, str) or not re.fullmatch(r"[A-Za-z0-9-]+", header):
+            raise ConfigError(f"forwarded_header is {header!r}, but must be the name of a header")
+        self.header = header.lower()
+
+    def client(self, peer: str | None, forwarded: str | None) -> Address | None:
+        """The nearest sender that is not a trusted proxy.
+
+        Each proxy appends its own client, so the header is read from the right. Whatever stands to
+        the left of the first stranger is that stranger's to invent.
+        """
+        sender = _address(peer or "")
+        hops = forwarded.split(",") if forwarded else []
+        while hops and self._trusts(sender, peer):
+            hop = hops.pop()
+            if self.header == "forwarded":
+                hop = match[1] if (match := _FOR.search(hop)) else ""
+            if (earlier := _address(hop.strip())) is None:
+                break
+            sender = earlier
+        return sender
+
+    def _trusts(self, sender: Address | None, peer: str | None) -> bool:
+        if sender is None:
+            return self._unix and not peer
+        return any(sender in network for network in self._networks)
+
+
+def _address(text: str) -> Address | None:
+    """Read an address, which may have a port."""
+    if text.startswith("["):
+        text = text[1:].partition("]")[0]
+    elif text.count(":") == 1:
+        text = text.partition(":")[0]
+    try:
+        address = ip_address(text)
+    except ValueError:
+        return None
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

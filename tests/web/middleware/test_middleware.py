@@ -1,0 +1,250 @@
+"""What both kinds of middleware do, on real servers."""
+
+import http.client
+import json
+
+import pytest
+
+import seawall
+from seawall import Bulkhead, CircuitBreaker, ConfigError, Pipeline, RateLimiter, TimeLimiter
+from seawall.testing import isolated_registry
+from seawall.web.middleware import Limit, WSGIMiddleware
+from tests.support.calls import eventually
+
+
+@pytest.fixture
+def allow(clock):
+    def allow(permits, name="secret-name"):
+        return RateLimiter(
+            name,
+            limit_for_period=permits,
+            limit_refresh_period="7500ms",
+            timeout_duration=0,
+            clock=clock,
+        )
+
+    return allow
+
+
+@pytest.fixture
+def bulkhead():
+    return Bulkhead("site", max_concurrent_calls=1)
+
+
+def is_free(bulkhead):
+    return bulkhead.metrics.available_concurrent_calls == 1
+
+
+def assert_problem(response, status, retry_after):
+    problem = json.loads(response.body)
+    assert (response.status, response.headers["Retry-After"]) == (status, str(retry_after))
+    assert response.headers["Content-Type"] == "application/problem+json"
+    assert (problem["status"], problem["title"]) == (status, response.reason)
+    assert b"secret-name" not in response.body and "X-From" not in response.headers
+
+
+class TestLimits:
+    def test_a_rate_limit_gives_429_until_retry_after(self, service, allow, clock):
+        service.guard(allow(1))
+
+        assert service.get().body == b"ab"
+        assert_problem(service.get(), 429, 8)
+        assert len(service.entered) == 1
+        clock.advance(8)
+        assert service.get().status == 200
+
+    def test_by_route_and_method(self, service, allow):
+        service.guard(Limit(allow(1), path="/orders/{id}", methods="get"))
+
+        assert service.statuses("/orders/1", "/orders/2", "/orders", "/orders/1/a") == [
+            *(200, 429),
+            *(200, 200),
+        ]
+        assert service.get("/orders/1", "POST").status == 200
+        assert service.get("/orders/1", "HEAD").status == 429
+
+    def test_other_spellings_of_a_path_meet_the_same_limit(self, service, allow):
+        service.guard(Limit(allow(1), path="/caf\u00e9/login")).get("/caf%C3%A9/login")
+        endings = ["login/", "/login", "%6Cogin", "login?a=1", "login%0A"]
+
+        assert service.statuses(*(f"/caf%C3%A9/{each}" for each in endings)) == [429] * 5
+
+    def test_exempt_paths_meet_no_limit(self, service, allow):
+        service.guard(allow(1), exempt="/health/*")
+
+        assert service.statuses("/", "/", "/health", "/health/a", "/healthy") == [
+            *(200, 429),
+            *(200, 200, 429),
+        ]
+
+    def test_a_refusal_by_one_limit_costs_no_permit_of_another(self, service, allow):
+        service.guard(allow(2, "all"), Limit(allow(1), path="/login"))
+
+        assert service.statuses("/login", "/login", "/login", "/", "/") == [200, 429, 429, 200, 429]
+
+    def test_by_key_and_without_one_by_address(self, service, allow):
+        service.guard(Limit(allow(1), key=lambda request: request.header("X-Api-Key")))
+        keys = ["a", "b", "a", "127.0.0.1", "client:127.0.0.1"]
+
+        assert [service.get(headers={"x-api-key": key}).status for key in keys] == [
+            *(200, 200, 429),
+            *(200, 200),
+        ]
+        assert service.statuses("/", "/") == [200, 429]
+
+    @pytest.mark.parametrize(
+        ("trusted", "statuses"),
+        [
+            ((), [200, 429, 429, 429, 429]),
+            ("192.0.2.0/24", [200, 429, 429, 429, 429]),
+            ("127.0.0.1", [200, 200, 429, 200, 429]),
+        ],
+    )
+    def test_forwarded_for_counts_only_from_named_proxies(self, service, allow, trusted, statuses):
+        service.guard(Limit(allow(1), key="client"), trusted_proxies=trusted)
+        senders = ["192.0.2.1", "192.0.2.2", "192.0.2.3, 192.0.2.1", "2001:db8::1", "2001:db8::2"]
+
+        assert [
+            service.get(headers={"X-Forwarded-For": each}).status for each in senders
+        ] == statuses
+
+    def test_a_name_follows_its_configuration(self, service):
+        def limited(**more):
+            limit = {"limitForPeriod": 1, "limitRefreshPeriod": "1h", "timeoutDuration": 0}
+            return {"resilience4j": {"ratelimiter": {"instances": {"site": limit}}, **more}}
+
+        with isolated_registry():
+            service.guard(Limit("site", key="client"))
+            seawall.configure(limited())
+            assert service.statuses("/", "/") == [200, 429]
+
+            closed = {"instances": {"site": {"initialState": "FORCED_OPEN"}}}
+            seawall.configure(limited(circuitbreaker=closed))
+            assert service.get().status == 503
+
+
+class TestShedding:
+    @pytest.mark.parametrize("timers", [(), [TimeLimiter("site", timeout_duration=60)]])
+    def test_a_permit_is_held_through_a_streamed_response(self, service, bulkhead, timers):
+        stream = service.guard(bulkhead, *timers).send("/stream").getresponse()
+        assert stream.read(1) == b"a"
+
+        assert_problem(service.get(), 503, 1)
+
+        service.go_on.set()
+        assert stream.read() == b"b"
+        eventually(lambda: is_free(bulkhead))
+
+    @pytest.mark.parametrize("timers", [(), [TimeLimiter("site", timeout_duration=60)]])
+    def test_a_client_that_leaves_frees_its_permit(self, service, bulkhead, timers):
+        breaker = CircuitBreaker("site")
+        connection = service.guard(breaker, bulkhead, *timers).send("/endless")
+        with connection.getresponse() as response:
+            response.read(1)
+        connection.close()
+
+        eventually(lambda: is_free(bulkhead))
+        assert (len(service.left), breaker.metrics.failed_calls) == (1, 0)
+
+    @pytest.mark.parametrize("timers", [(), [TimeLimiter("site", timeout_duration=60)]])
+    def test_errors_and_5xx_open_a_breaker(self, service, bulkhead, clock, timers):
+        breaker = CircuitBreaker(
+            "secret-name", sliding_window_size=4, failure_rate_threshold=75, clock=clock
+        )
+        bulkhead.update(max_wait_duration=30)
+        service.guard(breaker, bulkhead, *timers)
+
+        assert service.statuses("/", "/500", "/raise") == [200, 500, 500]
+        with pytest.raises(http.client.IncompleteRead):
+            service.get("/break")
+
+        eventually(lambda: breaker.state == "OPEN")
+        assert_problem(service.get(), 503, 60)
+        assert is_free(bulkhead)
+
+    def test_low_priority_is_refused_first(self, service):
+        bulkhead = seawall.AdaptiveBulkhead("site", initial_limit=4, min_limit=4, max_limit=4)
+        service.guard(bulkhead, priority=lambda request: request.header("X-Level"))
+
+        low = [service.send("/stream", headers={"X-Level": "low"}).getresponse() for _ in range(4)]
+
+        assert (low[0].status, low[-1].status) == (200, 503)
+        assert service.get(headers={"X-Level": "critical"}).status == 200
+
+    def test_refusals_and_timeouts_from_inside_are_answered_too(self, service):
+        service.guard()
+        for service.error, status, retry_after in [
+            (seawall.CallNotPermitted("secret-name", retry_after=2.01), 503, 3),
+            (seawall.QueueFull("secret-name"), 503, 1),
+            (seawall.RequestNotPermitted(retry_after=float("inf")), 429, 31_536_000),
+            (seawall.TimeLimitExceeded("secret-name"), 504, 1),
+        ]:
+            assert_problem(service.get("/raise"), status, retry_after)
+
+        with pytest.raises(http.client.IncompleteRead):
+            service.get("/break")
+
+
+class TestTimeLimit:
+    def test_gives_504_and_keeps_the_permit_until_the_work_ends(self, service, bulkhead, clock):
+        timer = TimeLimiter("secret-name", cancel_running_future=False, clock=clock)
+        breaker = CircuitBreaker("site")
+        connection = service.guard(breaker, timer, bulkhead).send("/slow")
+        eventually(lambda: service.entered)
+
+        clock.advance(1)
+
+        response = connection.getresponse()
+        response.body = response.read()
+        assert_problem(response, 504, 1)
+        assert (timer.metrics.timed_out_calls, timer.metrics.abandoned_calls) == (1, 1)
+        assert (is_free(bulkhead), breaker.metrics.failed_calls) == (False, 1)
+        service.go_on.set()
+        eventually(lambda: is_free(bulkhead) and not timer.metrics.abandoned_calls)
+        assert (service.entered, service.left) == ([1], [0])
+
+    def test_ends_when_the_response_starts(self, service, clock):
+        timer = TimeLimiter("site", clock=clock)
+        stream = service.guard(timer).send("/stream").getresponse()
+
+        clock.advance(60)
+        service.go_on.set()
+
+        assert stream.read() == b"ab"
+        assert eventually(lambda: service.left) == [None]
+        assert (timer.metrics.successful_calls, timer.metrics.timed_out_calls) == (1, 0)
+
+    def test_the_shortest_of_several_counts(self, service, clock):
+        service.guard(
+            TimeLimiter("all", timeout_duration=9, clock=clock),
+            Limit(TimeLimiter("search", timeout_duration=2, clock=clock), path="/search"),
+        )
+
+        assert service.statuses("/", "/search") == [200, 200]
+        assert service.entered == [9, 2]
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda app: WSGIMiddleware(app, seawall.Retry("a")), "a Retry cannot guard"),
+        (lambda app: WSGIMiddleware(app, seawall.Hedge("a")), "a Hedge cannot guard"),
+        (lambda app: WSGIMiddleware(app, seawall.ThreadPoolBulkhead("a")), "cannot guard"),
+        (lambda app: WSGIMiddleware(app, Pipeline(fallback=app)), "a Fallback cannot guard"),
+        (lambda app: WSGIMiddleware(app, Limit(Bulkhead("a"), key="client")), "needs a rate lim"),
+        (lambda app: WSGIMiddleware(app, [Bulkhead("a")]), "not a list"),
+        (lambda app: WSGIMiddleware(Bulkhead("a")), "must be the application"),
+        (lambda app: WSGIMiddleware(app, trusted_proxies="*"), "trusted_proxies takes"),
+        (lambda app: WSGIMiddleware(app, forwarded_header="a b"), "name of a header"),
+        (lambda app: WSGIMiddleware(app, priority="low"), "priority is 'low'"),
+        (lambda app: Limit("a", key="X-Api-Key"), "must be 'client' or a function"),
+        (lambda app: Limit("a", methods="GET, POST"), "methods is"),
+        (lambda app: Limit("a", path="orders"), "must be like"),
+        (lambda app: Limit("a", path="/orders/<int:id>"), "must be like"),
+        (lambda app: Limit("a", path="/files/{rest:path}"), "must be like"),
+        (lambda app: Limit("a", path="/*/items"), "must be like"),
+    ],
+)
+def test_bad_arguments(build, message):
+    with pytest.raises(ConfigError, match=message):
+        build(print)
