@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Protocol
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, earliest
 from seawall.core.waiting import Park, Signal, Steps
+from seawall.policies.transactions import for_another_thread
 
 
 class Pending(Protocol):
@@ -70,13 +71,19 @@ class Promise:
 
 
 class Job:
-    """A call to be run on another thread, with the context of the thread that made the job."""
+    """A call to be run on another thread, with the context of the thread that made the job.
+
+    An `independent` job is not made on that thread's behalf. It has neither its context nor any
+    part in its database transaction.
+    """
 
     __slots__ = ("_call", "_context", "future")
 
-    def __init__(self, call: Callable[[], Any], future: Any = None) -> None:
-        self._call = call
-        self._context = copy_context()
+    def __init__(
+        self, call: Callable[[], Any], future: Any = None, *, independent: bool = False
+    ) -> None:
+        self._call = call if independent else for_another_thread(call)
+        self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future
 
     def run(self) -> Callable[[], None]:
