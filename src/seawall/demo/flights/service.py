@@ -1,0 +1,74 @@
+"""A flight-search service on loopback, whose health the scene controls."""
+
+import json
+import random
+import threading
+import time
+from contextlib import suppress
+from enum import Enum
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+_SEARCH_SECONDS = 0.04
+_SLOW_SECONDS = 2.0
+_CAPACITY = 5
+_GIVES_UP_AFTER = 2.5
+
+
+class Condition(Enum):
+    HEALTHY = "healthy"
+    FLAKY = "flaky: 3 in 10 searches fail"
+    SLOW = "slow: a search takes 2 s"
+    DEAD = "dead: every connection is dropped"
+    OVERLOADED = "overloaded: traffic is 5 times the usual"
+    CALM_AGAIN = "back to its usual traffic"
+
+
+class FlightService(ThreadingHTTPServer):
+    """Answers `GET /fares/ROUTE`, and counts the requests that reach it."""
+
+    request_queue_size = 1024
+
+    def __init__(self) -> None:
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.condition = Condition.HEALTHY
+        self.requests = 0
+        self._searching = 0
+        self._lock = threading.Lock()
+        self._random = random.Random(0)
+
+    def search(self) -> int | None:
+        """Do the work of one search, and give its HTTP status, or `None` to hang up."""
+        with self._lock:
+            self.requests += 1
+            condition, luck = self.condition, self._random.random()
+        if condition is Condition.DEAD:
+            return None
+        if condition is Condition.SLOW:
+            time.sleep(_SLOW_SECONDS)
+            return 200
+        with self._lock:
+            self._searching += 1
+            crowding = max(self._searching / _CAPACITY, 1)
+        # Past its capacity the service thrashes, so more work in means less work out.
+        needed = _SEARCH_SECONDS * crowding**1.5
+        time.sleep(min(needed, _GIVES_UP_AFTER))
+        with self._lock:
+            self._searching -= 1
+        failed = needed > _GIVES_UP_AFTER or (condition is Condition.FLAKY and luck < 0.3)
+        return 503 if failed else 200
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: FlightService
+
+    def do_GET(self) -> None:
+        status = self.server.search()
+        if status is None:
+            return
+        with suppress(ConnectionError):  # A caller that timed out has gone.
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(json.dumps({"fare": 80 + sum(self.path.encode()) % 200}).encode())
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass

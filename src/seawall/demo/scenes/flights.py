@@ -1,0 +1,74 @@
+"""Two shops meet the same troubles with their flight service. One has policies."""
+
+import itertools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+from rich.console import Console
+from rich.live import Live
+
+from seawall.config import Registry
+from seawall.core.events.policies import CircuitBreakerStateTransition
+from seawall.demo.flights import view
+from seawall.demo.flights.service import Condition
+from seawall.demo.flights.shop import Shop
+
+CONFIG = Path(view.__file__).with_name("application.yml")
+ROUTES = ("AMS-LIS", "IST-OSL", "JFK-LHR", "NRT-SIN", "GRU-LIM")
+# Each condition, its seconds, and the customers in each second.
+ACTS = (
+    (Condition.HEALTHY, 2, 40),
+    (Condition.FLAKY, 3, 40),
+    (Condition.SLOW, 3, 40),
+    (Condition.DEAD, 3, 40),
+    (Condition.OVERLOADED, 4, 200),
+    (Condition.CALM_AGAIN, 3, 40),
+)
+_MOST_THREADS = 600
+
+
+def play(console: Console) -> None:
+    registry = Registry(CONFIG)
+    breaker = registry.circuit_breaker("flights")
+    shops = (Shop("without seawall"), Shop("with seawall", registry))
+    started = time.monotonic()
+
+    def say(text: str, style: str = "") -> None:
+        console.print(f"{time.monotonic() - started:5.1f} s  {text}", style=style)
+
+    console.print("Two shops get the same customers, and each has its own flight service.")
+    console.print("One guards its calls with the policies in")
+    console.print(f"{CONFIG}\n", markup=False, soft_wrap=True)
+    breaker.subscribe(
+        lambda move: say(f"  breaker {move.to_state}", "dim"), CircuitBreakerStateTransition
+    )
+    with ExitStack() as stage:
+        for shop in shops:
+            threading.Thread(target=shop.service.serve_forever, daemon=True).start()
+            stage.enter_context(shop.service)
+            stage.callback(shop.service.shutdown)
+        if console.is_terminal:
+            stage.enter_context(
+                Live(
+                    console=console,
+                    get_renderable=lambda: view.live(shops, breaker.state, console.width),
+                    refresh_per_second=10,
+                    transient=True,
+                )
+            )
+        threads = stage.enter_context(ThreadPoolExecutor(_MOST_THREADS))
+        routes, due = itertools.cycle(ROUTES), time.monotonic()
+        for condition, seconds, rate in ACTS:
+            say(f"the flight service is {condition.value}")
+            for shop in shops:
+                shop.service.condition = condition
+            # Customers arrive on schedule, whether or not the earlier ones have been served.
+            for route in itertools.islice(routes, seconds * rate):
+                time.sleep(max(due - time.monotonic(), 0))
+                for shop in shops:
+                    threads.submit(shop.serve, route, due)
+                due += 1 / rate
+    console.print(view.comparison(shops))
