@@ -6,11 +6,15 @@ calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds of 
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
 from seawall.core.errors import ConfigError
 from seawall.stores.base import TIMEOUT, IncompatibleStore, Store
 from seawall.stores.dialect import Compiled, Dialect, table_name, translate
+
+if TYPE_CHECKING:
+    from seawall.core.sharing import SharedState
 
 T = TypeVar("T")
 
@@ -54,6 +58,13 @@ class SqlStore(Store):
         super().__init__(description, namespace)
         self._compiled: dict[str, Compiled] = {}
         self._current: set[str] = set()
+
+    @cached_property
+    def shared(self) -> "SharedState":
+        """For seawall's features: the state of shared policies."""
+        from seawall.stores.shared_sql import SqlSharedState
+
+        return SqlSharedState(self)
 
     @abstractmethod
     def read(
