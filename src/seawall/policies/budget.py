@@ -125,21 +125,17 @@ class Credited:
     A task that starts inside the block inherits it and may outlive it, so leaving switches it off.
     """
 
-    __slots__ = ("_token", "budget")
+    __slots__ = ("budget",)
 
     def __init__(self, budget: RetryBudget | None) -> None:
         self.budget = budget
 
     def __enter__(self) -> None:
         if self.budget is not None:
-            outer = [each for each in _CREDITED.get() if each.budget is not None]
-            self._token = _CREDITED.set((*outer, self))
+            _CREDITED.set((*[each for each in _CREDITED.get() if each.budget is not None], self))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        budget, self.budget = self.budget, None
-        # A coroutine that the garbage collector closes is no longer in its own context.
-        if budget is not None and not isinstance(error, GeneratorExit):
-            _CREDITED.reset(self._token)
+    def __exit__(self, *details: object) -> None:
+        self.budget = None
 
 
 _CREDITED: ContextVar[tuple[Credited, ...]] = ContextVar("seawall.credited", default=())

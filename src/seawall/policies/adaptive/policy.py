@@ -30,6 +30,7 @@ from seawall.policies.adaptive.settings import (
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
+_OVERLOAD_STATUSES = (429, 503, 504)
 
 
 class _Waiter(Signal):
@@ -113,9 +114,10 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         settings, verdict = self._settings, Verdict.UNRELATED
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
         try:
-            if isinstance(failure, TimeoutError) or (
-                failure is not None
-                and matches(failure, settings.overload_exceptions, settings.overload_predicate)
+            if failure is not None and (
+                isinstance(failure, TimeoutError)
+                or getattr(failure, "status_code", None) in _OVERLOAD_STATUSES
+                or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
                 verdict = Verdict.OVERLOADED
         finally:

@@ -7,17 +7,19 @@ from seawall.core.clock import Clock
 from seawall.core.gate import NO_RESULT
 from seawall.core.streams import Block
 from seawall.core.waiting import Sleep, Steps, block, ready, wait
+from seawall.policies.budget import Credited
 from seawall.policies.retry.series import Series
 
 
 class Attempt(Block):
     """One attempt of a retried block. `number` counts from 1."""
 
-    __slots__ = ("_ended", "_pause", "_repeatable", "_result", "_series", "number")
+    __slots__ = ("_credited", "_ended", "_pause", "_repeatable", "_result", "_series", "number")
 
     def __init__(self, series: Series) -> None:
         self.number = series.failures + 1
         self._series = series
+        self._credited = Credited(series.budget)
         self._result: Any = NO_RESULT
         self._repeatable = True
         self._ended = False
@@ -33,10 +35,12 @@ class Attempt(Block):
     def _open(self) -> Steps[None]:
         if self._ended:
             raise RuntimeError("an attempt serves one `with` block")
+        self._credited.__enter__()
         return ready(None)
 
     def _close(self, error: BaseException | None) -> Steps[bool]:
         self._ended = True
+        self._credited.__exit__()
         if error is None:
             self._pause = self._series.after_result(self._result)
         elif isinstance(error, Exception):

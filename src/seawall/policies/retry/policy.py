@@ -12,6 +12,7 @@ from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke
 from seawall.core.streams import Tries, relay
 from seawall.core.waiting import Sleep
+from seawall.policies.budget import Credited
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
 from seawall.policies.retry.series import Series
 from seawall.policies.retry.settings import RetryKeywords, RetryMetrics, RetrySettings
@@ -62,8 +63,10 @@ class Retry(Policy[RetrySettings]):
     __aiter__ = __iter__
 
     def _refresh(self) -> None:
-        judges_results = self._settings.result_predicate is not None
-        self._shortcut = None if judges_results else self._succeeded_at_once
+        settings = self._settings
+        # These need a `Series` even for a call that succeeds at once.
+        extras = settings.result_predicate, settings.budget, settings.max_total_duration
+        self._shortcut = self._succeeded_at_once if all(each is None for each in extras) else None
 
     def _after_first(self, fn: Fn, error: Exception) -> Series | None:
         series = Series(self, fn)
@@ -88,6 +91,9 @@ class Retry(Policy[RetrySettings]):
     ) -> Any:
         if series is None and self._shortcut is None:
             series = Series(self, fn)
+            if series.budget is not None:
+                with Credited(series.budget):
+                    return self._repeat(inner, fn, args, kwargs, series)
         while True:
             if series is not None and series.pause is not None:
                 self.clock.sleep(series.pause)
@@ -108,6 +114,9 @@ class Retry(Policy[RetrySettings]):
     ) -> Any:
         if series is None and self._shortcut is None:
             series = Series(self, fn)
+            if series.budget is not None:
+                with Credited(series.budget):
+                    return await self._repeat_async(inner, fn, args, kwargs, series)
         while True:
             if series is not None and series.pause is not None:
                 await self.clock.sleep_async(series.pause)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from seawall.core import deadline
-from seawall.core.durations import SECOND
+from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import MaxRetriesExceeded
 from seawall.core.events.policies import (
     RetryError,
@@ -14,6 +14,7 @@ from seawall.core.events.policies import (
 from seawall.core.gate import NO_RESULT
 from seawall.core.log import log
 from seawall.core.shapes import Fn
+from seawall.policies.repeating import repeatable
 from seawall.policies.retry.rules import is_retryable, wait_after
 
 if TYPE_CHECKING:
@@ -23,19 +24,33 @@ if TYPE_CHECKING:
 class Series:
     """`after_error` and `after_result` give the nanoseconds to wait, or `None` to stop."""
 
-    __slots__ = ("_fn", "_last_error", "_retry", "_settings", "failures", "pause")
+    __slots__ = (
+        "_call",
+        "_ends",
+        "_last_error",
+        "_retry",
+        "_settings",
+        "budget",
+        "failures",
+        "pause",
+    )
 
     def __init__(self, retry: "Retry", fn: Fn | None) -> None:
-        self._fn = fn
+        self._call = repeatable(fn)
         self._retry = retry
-        self._settings = retry.settings
+        self._settings = settings = retry.settings
+        total = settings.max_total_duration
+        self._ends = None if total is None else retry.clock.now() + nanos(total)
+        self.budget = settings.budget
+        if self.budget is not None:
+            self.budget._credit()
         self._last_error: Exception | None = None
         self.failures = 0
         # The wait before the next attempt, once one has failed.
         self.pause: int | None = None
 
     def after_error(self, error: Exception, *, repeatable: bool = True) -> int | None:
-        if not repeatable or not is_retryable(self._settings, error):
+        if not (repeatable and is_retryable(self._settings, error) and self._call.may_repeat()):
             # Resilience4j files such a call under "without retry", however many attempts it had.
             next(self._retry._failed_at_once)
             self._retry._emit(RetryIgnoredError, error)
@@ -89,10 +104,18 @@ class Series:
         """The wait before the next attempt, or the reason why there is none."""
         if self.failures >= self._settings.max_attempts:
             return "no attempts are left"
-        pause = wait_after(self._settings, self.failures, outcome, self._retry.clock.random)
+        if not self._call.may_repeat():
+            return "the call cannot be repeated"
+        clock, asked = self._retry.clock, self._call.asked_wait(outcome) or 0.0
+        pause = wait_after(self._settings, self.failures, outcome, clock.random, clock.wall, asked)
         if pause is None:
             return "it was asked to wait longer than max_retry_after"
         limit = deadline.current()
         if limit is not None and pause >= limit.left():
             return "the wait would pass the deadline"
+        if self._ends is not None and clock.now() + pause >= self._ends:
+            return "the wait would pass max_total_duration"
+        # Last, so that the budget pays only for attempts that will be made.
+        if self.budget is not None and not self.budget._spend(self._retry.name):
+            return f"{self.budget._title} is spent"
         return pause

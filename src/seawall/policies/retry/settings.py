@@ -8,8 +8,9 @@ from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import Duration, Exceptions, Flag, Function, Whole, setting
+from seawall.core.settings import Duration, Exceptions, Flag, Function, Instance, Whole, setting
 from seawall.policies.backoff import JITTER, MULTIPLIER
+from seawall.policies.budget import RetryBudget
 from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
 
@@ -33,8 +34,22 @@ class RetrySettings(PolicySettings):
         Function("attempt", "error_or_result"),
         "Gives the wait after a failed attempt, in place of the settings above.",
     )
+    enable_full_jitter: bool = setting(
+        False, Flag(), "Whether each wait is drawn evenly from zero up to what it would have been."
+    )
+    retry_after: Callable[[Any], object] | None = setting(
+        None,
+        Function("error_or_result"),
+        "Gives the wait that the other side asked for, if any. No wait is shorter.",
+    )
     max_retry_after: float = setting(
-        60.0, Duration(), "A refusal that asks for a longer wait than this is raised at once."
+        60.0, Duration(), "A failure that asks for a longer wait than this is not retried."
+    )
+    max_total_duration: float | None = setting(
+        None, Duration(1), "No attempt starts later than this after the first one did."
+    )
+    budget: RetryBudget | None = setting(
+        None, Instance(RetryBudget), "A budget that each attempt after the first is taken from."
     )
     retry_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "The errors to retry. With no list and no predicate, all of them."
@@ -71,7 +86,11 @@ class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
     wait_duration: DurationLike
     exponential_max_wait_duration: DurationLike | None
     interval_bi_function: Callable[[int, Any], DurationLike] | None
+    enable_full_jitter: bool
+    retry_after: Callable[[Any], object] | None
     max_retry_after: DurationLike
+    max_total_duration: DurationLike | None
+    budget: RetryBudget | None
     retry_exceptions: ExceptionList
     retry_exception_predicate: ErrorPredicate | None
     ignore_exceptions: ExceptionList
