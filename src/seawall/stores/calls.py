@@ -13,25 +13,31 @@ from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
 from seawall.core.waiting import Park, Signal
 
-MOST_THREADS = 8
 _IDLE_SECONDS = 30
 
 
 class Threads:
     """Daemon threads that start when needed and end when idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "seawall-store", most: int = 8) -> None:
+        self._name, self._most = name, most
         self._after_fork()
         renew_after_fork(self)
 
     def submit(self, work: Callable[[], None]) -> None:
         """Have `work`, which must not raise, run soon."""
         with self._lock:
-            if self._unfinished >= self._count and self._count < MOST_THREADS:
-                Thread(target=self._serve, name="seawall-store", daemon=True).start()
+            if self._unfinished >= self._count and self._count < self._most:
+                Thread(target=self._serve, name=self._name, daemon=True).start()
                 self._count += 1
             self._unfinished += 1
             self._line.put(work)
+
+    def retire(self) -> None:
+        """End the threads that are idle now."""
+        with self._lock:
+            for _ in range(self._count - self._unfinished):
+                self._line.put(_give_up)
 
     def _serve(self) -> None:
         while True:
@@ -50,6 +56,10 @@ class Threads:
         self._lock = Lock()
         self._line: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._count = self._unfinished = 0
+
+
+def _give_up() -> None:
+    raise Empty
 
 
 class Call:

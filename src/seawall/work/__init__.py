@@ -1,3 +1,25 @@
-"""The durable queue, its worker, and workflows."""
+"""Work that outlives a process: queues, workflows, and the worker that runs them."""
 
-__all__: list[str] = []
+from seawall.work.jobs.records import JobRecord, QueueStats
+from seawall.work.jobs.schema import JobState
+from seawall.work.payloads import InvalidPayload
+from seawall.work.queues.context import JobContext, current_job
+from seawall.work.queues.job import Job, JobFailed, JobNotFound
+from seawall.work.queues.queue import Queue
+from seawall.work.queues.task import Task
+from seawall.work.worker import Worker
+
+__all__ = [
+    "InvalidPayload",
+    "Job",
+    "JobContext",
+    "JobFailed",
+    "JobNotFound",
+    "JobRecord",
+    "JobState",
+    "Queue",
+    "QueueStats",
+    "Task",
+    "Worker",
+    "current_job",
+]

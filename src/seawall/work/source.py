@@ -23,6 +23,9 @@ class Host(Protocol):
     id: str
     concurrency: int
 
+    def claims(self) -> list[Claim]:
+        """The claims that are not released."""
+
     def release(self, claims: Iterable[Claim]) -> None:
         """Stop renewing `claims`, and free their places. Releasing one twice does no harm."""
 
@@ -46,6 +49,8 @@ class Runner(ABC):
     #: Nanoseconds.
     lease: int
     max_running: int | None = None
+    #: If in the future on the monotonic clock, when it is next worth asking for jobs.
+    resume_at = 0
 
     @abstractmethod
     def take(self, claims: list[Claim]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
@@ -17,6 +17,9 @@ MOST_TASKS = 400
 #: The rows that one sweeping statement changes, so that none holds its locks for long.
 SWEEP_SIZE = 1000
 _PROMOTE_EVERY = 20 * MILLISECOND
+
+#: The states of jobs, by the id and fence of their claims.
+States: TypeAlias = dict[tuple[Any, ...], str]
 
 
 @dataclass(slots=True, eq=False)
@@ -70,7 +73,7 @@ _PROMOTE = f"""WITH due AS MATERIALIZED (
 _SUCCEED = f"""UPDATE {{jobs}}
     SET state = 'succeeded', finished_at = {{now}}, result = s.value, error = NULL, traceback = NULL
     FROM {{each succeeded(job TEXT, claim BIGINT, value TEXT)}} AS s
-    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, state"""
+    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, fence, state"""
 _SETTLE = f"""UPDATE {{jobs}} SET
         state = CASE WHEN cancelling = 1 THEN 'cancelled' ELSE s.next END,
         finished_at = CASE WHEN cancelling = 1 OR s.next IN ('dead', 'cancelled') THEN {{now}} END,
@@ -81,10 +84,10 @@ _SETTLE = f"""UPDATE {{jobs}} SET
         traceback = CASE WHEN s.why IS NULL THEN traceback ELSE s.trace END
     FROM {{each others(job TEXT, claim BIGINT, next TEXT, value TEXT, why TEXT, trace TEXT,
         wait BIGINT, refund BIGINT, front BIGINT)}} AS s
-    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, state"""
+    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, fence, state"""
 
 _HELD = "{each held(job TEXT, claim BIGINT)} AS h JOIN {jobs} ON id = h.job AND fence = h.claim"
-_SETTLED_BY = f"SELECT id, state FROM {_HELD} WHERE worker = :worker"
+_SETTLED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
 # A locked row is being settled or swept. Waiting for it could deadlock, and delay the others.
 _RENEW = f"""WITH mine AS MATERIALIZED (SELECT id FROM {_HELD} WHERE {IS_RUNNING} {{skip_locked}})
     UPDATE {{jobs}} SET lease_until = {{now}} + :lease
@@ -201,7 +204,7 @@ class Claimer:
 
     def exchange(
         self, wanted: int, settlements: Sequence[Settlement] = ()
-    ) -> tuple[list[Claim], dict[str, str]]:
+    ) -> tuple[list[Claim], States]:
         """Settle jobs and claim up to `wanted` more, in one commit.
 
         Gives the claims in order, and the new state of each job whose settlement was accepted.
@@ -224,17 +227,19 @@ class Claimer:
                 statements.append((_LOCK_QUEUE, values))
             statements.append((_claiming(*self._shape), values))
         results = self.store.batch(statements, timeout=TIMEOUT) if statements else []
+        claimed = sorted(results[-1], key=itemgetter(7, 8)) if wanted else []
+        trusted_until = sent_at + self.lease
         claims = [
-            Claim(*row[:7], row[7] == FRONT, sent_at + self.lease)  # type: ignore[call-arg, arg-type]
-            for row in sorted(results[-1] if wanted else (), key=itemgetter(7, 8))
+            Claim(job, fence, attempt, task, key, metadata, payload, rank == FRONT, trusted_until)
+            for job, fence, attempt, task, key, metadata, payload, rank, _ in claimed
         ]
-        return claims, {job: state for rows in results[:settling] for job, state in rows}
+        return claims, {row[:2]: row[2] for rows in results[:settling] for row in rows}
 
-    def settled_earlier(self, settlements: Sequence[Settlement]) -> dict[str, str]:
+    def settled_earlier(self, settlements: Sequence[Settlement]) -> States:
         """Of refused settlements, those that went through before, when the reply was lost."""
         values = {**self._values, "held": [each[:2] for each in settlements]}
         rows = self.store.read(_SETTLED_BY, values, timeout=TIMEOUT)
-        return {job: state for job, state in rows}
+        return {row[:2]: row[2] for row in rows}
 
     def held(self) -> Rows:
         """The id and fence of each job that the store counts as this worker's."""

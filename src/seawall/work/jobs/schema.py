@@ -5,8 +5,8 @@ operation's cost does not depend on how many jobs are in other states.
 
 | Column | Meaning |
 |---|---|
-| `state` | a `JobState`. A `delayed` job becomes `ready` when a worker sees that `run_at` has come |
-| `rank`, `run_at` | ready jobs are claimed in this order. `rank` is minus the priority, or `FRONT` |
+| `state` | a `JobState`. A worker makes a `delayed` job `ready` once `run_at` has come |
+| `rank`, `run_at` | the order of ready jobs. `rank` is minus the priority, or `FRONT` |
 | `fence` | rises with each claim; a write that carries an older one changes nothing |
 | `attempts` | rises with each claim, and falls again if the job is handed back |
 | `worker` | who claimed it last. Null if nobody has, or if that claim lapsed |

@@ -1,0 +1,65 @@
+"""`seawall worker`."""
+
+import os
+from functools import partial
+
+import click
+
+from seawall.cli.worker_processes import load, supervise, work
+from seawall.work.worker import WorkerSettings
+
+_DEFAULTS = WorkerSettings()
+
+
+@click.command("worker")
+@click.argument("modules", metavar="MODULE[:NAME]...", nargs=-1, required=True)
+@click.option(
+    "-c",
+    "--concurrency",
+    type=int,
+    default=_DEFAULTS.concurrency,
+    show_default=True,
+    help="The most jobs that each process runs at once.",
+)
+@click.option(
+    "-p",
+    "--processes",
+    type=click.IntRange(1, 256),
+    default=1,
+    show_default=True,
+    help="With more than one, a process that dies is replaced.",
+)
+@click.option(
+    "--grace",
+    metavar="DURATION",
+    default=f"{_DEFAULTS.grace:g}s",
+    show_default=True,
+    help="After SIGTERM, how long running jobs may take before they are handed back.",
+)
+@click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
+@click.option(
+    "--store",
+    metavar="URL",
+    help="Sets SEAWALL_STORE, for a module that calls seawall.connect() without a URL.",
+)
+def command(
+    modules: tuple[str, ...],
+    concurrency: int,
+    processes: int,
+    grace: str,
+    until_idle: bool,
+    store: str | None,
+) -> None:
+    """Run the queues and workflows of MODULE, such as myapp.jobs, or only the one called NAME."""
+    if store is not None:
+        os.environ["SEAWALL_STORE"] = store
+    settings = WorkerSettings.build(
+        "worker",
+        {"concurrency": concurrency, "grace": float(grace) if grace.isdecimal() else grace},
+    )
+    job = partial(work, modules, settings, until_idle)
+    if processes == 1:
+        job()
+    else:
+        load(modules)  # A mistake is then reported once, and not by each process for ever.
+        supervise(job, processes, until_idle)

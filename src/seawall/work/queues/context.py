@@ -1,0 +1,74 @@
+"""What a running job can learn about itself."""
+
+from collections.abc import Mapping
+from contextvars import ContextVar
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.errors import SeawallError
+from seawall.work.jobs.claims import Claim
+from seawall.work.payloads import decode
+
+
+class JobContext:
+    """One attempt at a job."""
+
+    __slots__ = ("_claim", "_stopped", "queue")
+
+    def __init__(self, queue: str, claim: Claim) -> None:
+        #: The name of the queue.
+        self.queue = queue
+        self._claim = claim
+        self._stopped = False
+
+    @property
+    def id(self) -> str:
+        """The same for every attempt: send it to other services as the idempotency key."""
+        return self._claim.id
+
+    @property
+    def task(self) -> str:
+        """The name of the task."""
+        return self._claim.task
+
+    @property
+    def key(self) -> str | None:
+        """The deduplication key that the job was enqueued with."""
+        return self._claim.key
+
+    @property
+    def attempt(self) -> int:
+        """The number of this attempt, from 1."""
+        return self._claim.attempt
+
+    @property
+    def fence(self) -> int:
+        """Larger than that of every earlier claim of this job."""
+        return self._claim.fence
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        """What tracing attached to the job when it was enqueued."""
+        metadata: dict[str, str] = decode(self._claim.metadata or "{}")
+        return metadata
+
+    @property
+    def active(self) -> bool:
+        """False if the job is cancelled, overdue or handed back, or its lease may have lapsed.
+
+        A thread cannot be interrupted, so a long plain function should look at this now and then.
+        """
+        return not self._stopped and SYSTEM_CLOCK.now() < self._claim.trusted_until
+
+    def __repr__(self) -> str:
+        return f"<JobContext {self.id} task={self.task!r} attempt={self.attempt}>"
+
+
+CURRENT_JOB: ContextVar[JobContext | None] = ContextVar("seawall.job", default=None)
+
+
+def current_job() -> JobContext:
+    """The job that the calling code runs in."""
+    job = CURRENT_JOB.get()
+    if job is None:
+        raise SeawallError("current_job() was called outside a job that a worker runs")
+    return job

@@ -1,0 +1,170 @@
+"""A durable queue."""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
+from types import MappingProxyType
+from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from seawall.core.durations import DurationLike
+from seawall.core.errors import ConfigError
+from seawall.core.events.base import Emitter
+from seawall.core.settings import Duration, Instance
+from seawall.core.waiting import Steps, block, wait
+from seawall.election import Term
+from seawall.policies import Retry
+from seawall.stores.base import Store
+from seawall.stores.sql import durable
+from seawall.work.jobs import records
+from seawall.work.jobs.claims import MOST_TASKS
+from seawall.work.jobs.intake import NewJob, new_id
+from seawall.work.jobs.records import JobRecord, QueueStats
+from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.queues.job import Job
+from seawall.work.queues.producer import Delivery, Producer
+from seawall.work.queues.runner import QueueRunner
+from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings, TaskSettings
+from seawall.work.queues.task import PreparedJob, Task
+from seawall.work.source import Host, Runner, Source
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_NAME = Name()
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(
+        self, fn: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    @overload
+    def __call__(self, fn: Callable[P, R], /) -> Task[P, R, R]: ...
+
+
+class Queue(Emitter, Source):
+    """Jobs that wait in `store` until a worker has room for them. Each runs at least once.
+
+    Queues with one name in one store are the same queue. Its limits are enforced by the processes
+    that have them, so define it once, in a module that producers and workers both import.
+    """
+
+    kind = "queue"
+
+    def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
+        super().__init__(_NAME.check("the name of a queue", name))
+        if name.lower().startswith(WORKFLOW_PREFIX):
+            raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
+        self.store = durable(store, self._title)
+        self.settings = QueueSettings.build(self._title, settings)
+        self._tasks: dict[str, Task[Any, Any, Any]] = {}
+        self._producer = Producer(self)
+
+    @property
+    def tasks(self) -> Mapping[str, Task[Any, Any, Any]]:
+        """The tasks that this process knows, by name."""
+        return MappingProxyType(self._tasks)
+
+    @overload
+    def task(
+        self, fn: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+    @overload
+    def task(self, fn: Callable[P, R], /) -> Task[P, R, R]: ...
+    @overload
+    def task(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        retry: Retry | None = None,
+        complete_by: DurationLike | None = None,
+    ) -> _Decorator: ...
+    def task(self, fn: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
+        """Make a plain or async function a task of this queue.
+
+        Stored jobs find it by `name`, which is the function's own unless given. `retry` and
+        `complete_by` replace the queue's.
+        """
+        if fn is None:
+            return partial(self.task, name=name, **settings)
+        if not callable(fn):
+            raise ConfigError("queue.task takes a function; to name it, write queue.task(name=...)")
+        name = _NAME.check("the name of a task", name or getattr(fn, "__name__", None))
+        if name in self._tasks:
+            raise ConfigError(f"{self._title} already has a task {name!r}; give this one a name=")
+        if len(self._tasks) >= MOST_TASKS:
+            raise ConfigError(f"{self._title} has {MOST_TASKS} tasks, the most that one can have")
+        inherited = TaskSettings(retry=self.settings.retry, complete_by=self.settings.complete_by)
+        own = TaskSettings.build(f"task {name!r}", settings, base=inherited)
+        self._tasks[name] = task = Task[Any, Any, Any](self, fn, name, own)
+        return task
+
+    def enqueue_many(
+        self,
+        jobs: Iterable[PreparedJob],
+        *,
+        wait: DurationLike = 0,
+        conn: Any = None,
+        term: Term | None = None,
+    ) -> list[Job[Any]]:
+        """Store jobs from `task.prepare(...)`, all in one commit or none at all."""
+        return block(self._put(jobs, wait=wait, conn=conn, term=term))
+
+    async def enqueue_many_async(
+        self, jobs: Iterable[PreparedJob], **options: Any
+    ) -> list[Job[Any]]:
+        """Like `enqueue_many`."""
+        return await wait(self._put(jobs, **options))
+
+    def get(self, id: str) -> Job[Any]:
+        """A handle on the job with this id. It does not ask the store."""
+        return Job(self, _NAME.check("id", id))
+
+    def stats(self) -> QueueStats:
+        """The queue's depth, age and rates, across all processes."""
+        return records.stats_of(self.store, self.name)
+
+    def jobs(self, state: JobState | str, limit: int = 50) -> list[JobRecord]:
+        """Jobs in one state: waiting ones in the order they run, finished ones latest first."""
+        return records.list_jobs(self.store, self.name, state, limit)
+
+    def retry_dead(self, id: str | None = None) -> int:
+        """Give the dead job `id`, or every dead job, a fresh set of attempts. Gives how many."""
+        return records.retry_dead(self.store, self.name, id)
+
+    def pause(self) -> None:
+        """Have every worker stop starting jobs. Running ones finish, and `enqueue` still works."""
+        records.set_paused(self.store, self.name, True)
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+        records.set_paused(self.store, self.name, False)
+
+    def purge(self, state: JobState | str) -> int:
+        """Delete the jobs in `state`, which may not be `running`. Gives how many."""
+        return records.purge(self.store, self.name, state)
+
+    def _put(
+        self,
+        jobs: Iterable[PreparedJob],
+        *,
+        wait: DurationLike = 0,
+        conn: Any = None,
+        term: Term | None = None,
+    ) -> Steps[list[Job[Any]]]:
+        delivery = Delivery.checked(self, Duration().check("wait", wait), conn, term)
+        return self._producer.put(map(self._own, jobs), delivery)
+
+    def _own(self, prepared: PreparedJob) -> NewJob:
+        if Instance(PreparedJob).check("a job", prepared).queue is not self:
+            raise ConfigError(f"a job for {prepared.queue._title} cannot go into {self._title}")
+        # Its own id each time, so that a prepared job can be enqueued twice.
+        return prepared.job._replace(id=new_id())
+
+    def _attach(self, host: Host) -> Runner:
+        if not self._tasks:
+            raise ConfigError(f"{self._title} has no task; import the module that defines them")
+        return QueueRunner(self, host)
+
+    def __repr__(self) -> str:
+        return f"<Queue {self.name!r} in {self.store.description}>"

@@ -1,0 +1,168 @@
+"""A function that a queue can run, and the checks on its arguments."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
+
+from seawall.core.durations import DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.shapes import Args, Kwargs, Shape, shape_of
+from seawall.core.waiting import Steps, block, wait
+from seawall.work import hooks
+from seawall.work.jobs.intake import NewJob, new_id
+from seawall.work.payloads import InvalidPayload, encode
+from seawall.work.queues.job import Job
+from seawall.work.queues.producer import Delivery
+from seawall.work.queues.settings import JobOptions, TaskSettings
+
+if TYPE_CHECKING:
+    from seawall.election import Term
+    from seawall.work.queues.queue import Queue
+
+P = ParamSpec("P")
+# What a call of the function gives, and what its job gives: they differ for a coroutine function.
+C = TypeVar("C")
+R = TypeVar("R")
+
+
+class PreparedJob(NamedTuple):
+    """A job that `Task.prepare` has checked, for `Queue.enqueue_many`."""
+
+    queue: "Queue"
+    job: NewJob
+
+
+class Task(Generic[P, C, R]):
+    """A function under `@queue.task`. Calling it runs it here and now, like the plain function."""
+
+    def __init__(
+        self, queue: "Queue", fn: Callable[P, C], name: str, settings: TaskSettings
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.queue = queue
+        self.fn = fn
+        self.name = name
+        self.settings = settings
+        self._title = f"task {name!r}"
+        shape = shape_of(fn)
+        if shape not in (Shape.PLAIN, Shape.COROUTINE):
+            raise ConfigError(f"{self._title} is a {shape.value}, whose body a call would not run")
+        self._is_async = shape is Shape.COROUTINE
+        self._signature = inspect.signature(fn)
+        # The last number of arguments and names of keywords that fitted the signature.
+        self._fitted: tuple[Any, ...] = ()
+        self._options = JobOptions()
+        self._delivery = Delivery()
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
+        return self.fn(*args, **kwargs)
+
+    def options(
+        self,
+        *,
+        delay: DurationLike | None = None,
+        priority: int | None = None,
+        key: str | None = None,
+        expires: DurationLike | None = None,
+        wait: DurationLike | None = None,
+        conn: Any = None,
+        term: "Term | None" = None,
+    ) -> Self:
+        """This task, with options for the jobs that are enqueued through it.
+
+        With `conn`, a sqlite3 or psycopg connection to the store's database, a job commits or rolls
+        back with the caller's transaction. With `term`, it is stored only while that term is
+        current; otherwise `LeadershipLost` is raised.
+        """
+        given = {"delay": delay, "priority": priority, "key": key, "expires": expires, "wait": wait}
+        chosen = {name: value for name, value in given.items() if value is not None}
+        task = copy.copy(self)
+        task._options = JobOptions.build(self._title, chosen, base=self._options)
+        task._delivery = Delivery.checked(
+            self.queue,
+            task._options.wait,
+            self._delivery.conn if conn is None else conn,
+            self._delivery.term if term is None else term,
+        )
+        return task
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Store a job that calls the function with these arguments. On return, it is on disk."""
+        return block(self._put([self._new_job(args, kwargs)]))[0]
+
+    async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Like `enqueue`."""
+        return (await wait(self._put([self._new_job(args, kwargs)])))[0]
+
+    def enqueue_many(self, calls: Iterable[Any]) -> list[Job[R]]:
+        """Store a job for each of `calls`, all in one commit or none at all.
+
+        A tuple is a call's arguments; anything else is its only argument.
+        """
+        return block(self._put(self._new_jobs(calls)))
+
+    async def enqueue_many_async(self, calls: Iterable[Any]) -> list[Job[R]]:
+        """Like `enqueue_many`."""
+        return await wait(self._put(self._new_jobs(calls)))
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> PreparedJob:
+        """Check a job without storing it, for a `Queue.enqueue_many` of mixed tasks or options."""
+        if self._delivery != Delivery():
+            raise ConfigError("give wait, conn and term to Queue.enqueue_many, not to each job")
+        return PreparedJob(self.queue, self._new_job(args, kwargs))
+
+    def _put(self, jobs: Iterable[NewJob]) -> Steps[list[Job[R]]]:
+        return self.queue._producer.put(jobs, self._delivery)
+
+    def _new_jobs(self, calls: Iterable[Any]) -> Iterable[NewJob]:
+        if isinstance(calls, str | bytes | dict):
+            raise InvalidPayload(
+                f"enqueue_many takes a list of calls, not a {type(calls).__name__}"
+            )
+        if self._options.key is not None:
+            raise ConfigError(
+                f"{self._title}: jobs with one key would be one job. Give each its own, with "
+                "queue.enqueue_many(task.options(key=...).prepare(...) for ...)"
+            )
+        return (self._new_job(call if type(call) is tuple else (call,), {}) for call in calls)
+
+    def _new_job(self, args: Args, kwargs: Kwargs) -> NewJob:
+        options = self._options
+        return NewJob(
+            new_id(),
+            self.name,
+            self._payload(args, kwargs),
+            hooks.metadata_for(self.queue.name, self.name) if hooks.installed else None,
+            options.key,
+            options.priority,
+            nanos(options.delay),
+            None if options.expires is None else nanos(options.expires),
+        )
+
+    def _payload(self, args: Args, kwargs: Kwargs) -> str:
+        if (shape := (len(args), *kwargs)) != self._fitted:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise InvalidPayload(
+                    f"{self._title} cannot take these arguments: {error}"
+                ) from None
+            self._fitted = shape
+        try:
+            return encode([list(args), kwargs], f"{self._title}: the list of arguments")
+        except InvalidPayload as error:
+            raise self._culprit(args, kwargs) or error from None
+
+    def _culprit(self, args: Args, kwargs: Kwargs) -> InvalidPayload | None:
+        for name, value in self._signature.bind(*args, **kwargs).arguments.items():
+            is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
+            try:
+                encode(list(value) if is_rest else value, f"{self._title}: the argument {name}")
+            except InvalidPayload as error:
+                return error
+        return None
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name!r} of {self.queue._title}>"

@@ -1,0 +1,294 @@
+"""The worker, which claims as many jobs as it has room for."""
+
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
+from seawall.core.errors import ConfigError, SeawallError, TimeLimitExceeded
+from seawall.core.log import log
+from seawall.core.settings import Duration, Settings, Whole, setting
+from seawall.core.waiting import Park, Signal, release
+from seawall.work.jobs.claims import Claim
+from seawall.work.lane import Lane, Renewer
+from seawall.work.source import Source
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+# Also how late an overdue job may be noticed.
+_LONGEST_NAP = 50 * MILLISECOND
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkerSettings(Settings):
+    concurrency: int = setting(8, Whole(1, 10_000), "The most jobs that the worker runs at once.")
+    grace: float = setting(
+        25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
+    )
+
+
+class Worker:
+    """Runs the jobs of queues and workflows.
+
+    Plain functions run on threads and coroutine functions on one event loop. `with Worker(...):`
+    runs it in the background until the block ends.
+    """
+
+    def __init__(self, *sources: Source, concurrency: int = 8, grace: DurationLike = 25.0) -> None:
+        if not sources:
+            raise ConfigError("a worker needs at least one queue or workflow")
+        for source in sources:
+            if not isinstance(source, Source):
+                raise ConfigError(f"a worker takes queues and workflows, not {source!r:.80}")
+        self.sources = tuple(dict.fromkeys(sources))
+        self.settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": grace})
+        self._shift: _Shift | None = None
+        self._starting = threading.Lock()
+
+    @property
+    def running(self) -> bool:
+        """Whether the worker has started and not yet ended."""
+        return self._shift is not None
+
+    def run(self) -> None:
+        """Work until `stop` is called or, on the main thread, until SIGTERM or SIGINT."""
+        self._work(self._begin())
+
+    def run_until_idle(self, timeout: DurationLike | None = None) -> None:
+        """Work until none of its jobs is ready, running anywhere, or retried within a minute.
+
+        After `timeout`, it hands back what it holds and raises `TimeoutError`.
+        """
+        limit = None if timeout is None else nanos(Duration().check("timeout", timeout))
+        self._work(self._begin(), until_idle=True, limit=limit)
+
+    async def run_async(self) -> None:
+        """Like `run`, with coroutine functions on the caller's loop. Cancelling it is `stop`."""
+        import asyncio
+
+        ended = Signal()
+        join = self._in_background(self._begin(asyncio.get_running_loop()), ended.set)
+        try:
+            await Park(SYSTEM_CLOCK, ended).wait()
+        finally:
+            if not ended.is_set:
+                self.stop()
+                await Park(SYSTEM_CLOCK, ended).wait()
+        join()
+
+    def stop(self) -> None:
+        """Claim no more, and end when the running jobs have, or the grace period has.
+
+        It returns at once. A second call ends the grace period.
+        """
+        shift = self._shift
+        if shift is not None:
+            shift.stop(nanos(self.settings.grace))
+
+    def __enter__(self) -> Self:
+        self._join = self._in_background(self._begin(), lambda: None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shift = self._shift
+        if shift is not None and not shift.stopping:
+            self.stop()
+        self._join()
+
+    def _begin(self, loop: "AbstractEventLoop | None" = None) -> "_Shift":
+        with self._starting:
+            if self._shift is not None:
+                raise SeawallError("this worker is running already")
+            shift = self._shift = _Shift(self.settings.concurrency, loop)
+        try:
+            shift.attach(self.sources)
+        except BaseException:
+            self._shift = None
+            raise
+        return shift
+
+    def _work(self, shift: "_Shift", until_idle: bool = False, limit: int | None = None) -> None:
+        try:
+            with _stopping_on_signals(self.stop):
+                shift.work(until_idle, limit)
+        finally:
+            self._shift = None
+
+    def _in_background(self, shift: "_Shift", ended: Callable[[], object]) -> Callable[[], None]:
+        """Returns the function that waits for the end, and raises what the worker raised."""
+        errors: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                self._work(shift)
+            except BaseException as error:
+                log.error("a worker ended with %s", type(error).__name__)
+                errors.append(error)
+            ended()
+
+        def join() -> None:
+            thread.join()
+            if errors:
+                raise errors.pop()
+
+        thread = threading.Thread(target=work, name="seawall-worker", daemon=True)
+        thread.start()
+        return join
+
+
+class _Shift:
+    """One run of a worker, and the `Host` of its runners."""
+
+    def __init__(self, concurrency: int, loop: "AbstractEventLoop | None") -> None:
+        import socket
+
+        self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
+        self.concurrency = concurrency
+        self._lanes: deque[Lane] = deque()
+        self._held: dict[Claim, Lane] = {}
+        self._end_at: int | None = None
+        self._loop = loop
+        self._loop_lock = threading.Lock()
+        self._end_loop: Callable[[], None] = lambda: None
+        self._thread: int | None = None
+        # A bare lock, because a signal handler may ring it.
+        self._bell = threading.Lock()
+
+    @property
+    def stopping(self) -> bool:
+        return self._end_at is not None
+
+    def attach(self, sources: Iterable[Source]) -> None:
+        with ExitStack() as undo:
+            for source in sources:
+                runner = source._attach(self)
+                undo.callback(runner.close)
+                self._lanes.append(Lane(runner, source.store, self.id))
+            self._runners = undo.pop_all()
+
+    def claims(self) -> list[Claim]:
+        return list(self._held.copy())
+
+    def release(self, claims: Iterable[Claim]) -> None:
+        lanes = {self._held.pop(claim, None) for claim in claims}
+        if threading.get_ident() != self._thread:
+            for lane in filter(None, lanes):
+                lane.nudge()
+            self.wake()
+
+    def wake(self) -> None:
+        if self._bell.locked():
+            release(self._bell)
+
+    def loop(self) -> "AbstractEventLoop":
+        with self._loop_lock:
+            if self._loop is None:
+                self._loop, self._end_loop = _start_loop()
+            return self._loop
+
+    def stop(self, grace: int) -> None:
+        self._end_at = 0 if self.stopping else SYSTEM_CLOCK.now() + grace
+        self.wake()
+
+    def work(self, until_idle: bool, limit: int | None) -> None:
+        self._thread = threading.get_ident()
+        with ExitStack() as ending:
+            ending.callback(lambda: self._end_loop())
+            # Leases are renewed until the runners have handed everything back.
+            services = ending.enter_context(ExitStack())
+            ending.enter_context(self._runners)
+            for store in {lane.store for lane in self._lanes}:
+                lanes = [lane for lane in self._lanes if lane.store is store]
+                services.callback(Renewer(lanes, self._held).stop)
+                services.callback(store.listen(partial(self._heard, lanes)))
+            self._claim(until_idle, limit)
+            self._drain()
+
+    def _claim(self, until_idle: bool, limit: int | None) -> None:
+        started_at, lanes = SYSTEM_CLOCK.now(), self._lanes
+        while self._end_at is None:
+            # Each lane in turn gets the first pick of the free places.
+            first = None
+            for lane in lanes:
+                if claims := lane.turn(0 if self.stopping else self._free()):
+                    first = first or lane
+                    self._held.update(dict.fromkeys(claims, lane))
+                    lane.runner.take(claims)
+            if first is not None:
+                lanes.rotate(-1 - lanes.index(first))
+            if until_idle and not self._held and all(lane.is_idle() for lane in lanes):
+                return
+            now = SYSTEM_CLOCK.now()
+            if limit is not None and now - started_at >= limit:
+                raise TimeLimitExceeded(
+                    f"the worker still had work after {describe(limit)}", limit=limit / SECOND
+                )
+            self._nap(min(lane.next_look for lane in lanes) - now if self._free() else _LONGEST_NAP)
+
+    def _drain(self) -> None:
+        for lane in self._lanes:
+            lane.runner.drain()
+        while self._held and SYSTEM_CLOCK.now() < (self._end_at or 0):
+            self._nap(_LONGEST_NAP)
+            for lane in self._lanes:
+                lane.turn(0)
+
+    def _free(self) -> int:
+        spare = sum([lane.runner.spare() for lane in self._lanes])
+        return max(self.concurrency - len(self._held) + spare, 0)
+
+    def _nap(self, duration: int) -> None:
+        self._bell.acquire(True, min(max(duration, 0), _LONGEST_NAP) / SECOND)
+
+    def _heard(self, lanes: list[Lane], queue: str) -> None:
+        for lane in lanes:
+            if lane.runner.queue == queue:
+                lane.nudge()
+                self.wake()
+
+
+def _start_loop() -> tuple["AbstractEventLoop", Callable[[], None]]:
+    """An event loop on a thread of its own, and the function that ends it."""
+    import asyncio
+
+    loop = asyncio.new_event_loop()
+    ended = loop.create_future()
+
+    async def until_ended() -> None:
+        await ended
+
+    def run() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            asyncio.set_event_loop(loop)
+            runner.run(until_ended())
+
+    def end() -> None:
+        loop.call_soon_threadsafe(ended.set_result, None)
+        thread.join(1)  # A coroutine may be blocking it for ever.
+
+    thread = threading.Thread(target=run, name="seawall-loop", daemon=True)
+    thread.start()
+    return loop, end
+
+
+@contextmanager
+def _stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    before: dict[int, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            # A supervising process has its workers ignore Ctrl-C, and tells them itself.
+            if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                before[number] = signal.signal(number, lambda *_: stop())
+    try:
+        yield
+    finally:
+        for each, handler in before.items():
+            signal.signal(each, handler)
