@@ -1,3 +1,6 @@
-"""Guards for HTTP clients."""
+"""Policies for outgoing HTTP requests, made with httpx, httpx2, requests or aiohttp."""
 
-__all__: list[str] = []
+from seawall.clients.errors import BadStatus
+from seawall.clients.protecting import protect
+
+__all__ = ["BadStatus", "protect"]

@@ -1,0 +1,113 @@
+"""aiohttp."""
+
+import asyncio
+import copy
+from typing import Any
+
+import aiohttp
+
+from seawall.clients.exchange import AsyncExchange
+from seawall.clients.outgoing import Fault, Outgoing, shorter
+from seawall.clients.routing import Router
+from seawall.core.errors import ConfigError
+
+
+def install(session: Any, router: Router, library: Any) -> None:
+    if not hasattr(session, "_middlewares"):
+        raise ConfigError(f"protect needs aiohttp 3.12 or newer, not {aiohttp.__version__}")
+    send = session._request
+
+    # Among the session's middlewares, the guard would be lost to a request that brings its own.
+    def guarded_send(*args: Any, middlewares: Any = None, **options: Any) -> Any:
+        own = session._middlewares if middlewares is None else middlewares
+        return send(*args, middlewares=(*(own or ()), _Middleware(router)), **options)
+
+    vars(session)["_request"] = guarded_send
+
+
+class _Middleware:
+    """Serves one call of the session, with its redirects."""
+
+    __slots__ = ("_given_up", "_router")
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._given_up: tuple[Any, Exception] | None = None
+
+    async def __call__(self, request: Any, handler: Any) -> Any:
+        given_up, self._given_up = self._given_up, None
+        # After a broken connection aiohttp builds the request anew and tries once more, which
+        # would run all the attempts of a retry a second time.
+        if given_up is not None and given_up[0] is not request:
+            raise given_up[1]
+        exchange = AsyncExchange(_Outgoing(handler, request), self._router)
+        try:
+            return await exchange.run()
+        except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+            if any(layer._repeats for layer in exchange.guard._layers()):
+                self._given_up = request, error
+            raise
+
+
+class _Outgoing(Outgoing):
+    __slots__ = ("_send", "_used", "request")
+
+    # aiohttp always returns at the headers, and a body that was read here could not be streamed.
+    streams = True
+
+    def __init__(self, send: Any, request: Any) -> None:
+        self._send, self.request = send, request
+        self._used = False
+
+    def address(self) -> tuple[str, str, int | None]:
+        url = self.request.url
+        return url.scheme, url.raw_host, url.port
+
+    def body_is_in_memory(self) -> bool:
+        return _is_in_memory(self.request.body)
+
+    async def send(self, seconds: float | None) -> Any:
+        # A request keeps the task that writes it, so attempts that overlap cannot share one.
+        request = copy.copy(self.request) if self._used else self.request
+        self._used = True
+        # Entering the timer here makes the `total` timeout an error that a breaker records.
+        # Further out it would pass the policies as a cancellation.
+        with request._timer:
+            try:
+                async with asyncio.timeout(seconds) as limit:
+                    response = await self._send(request)
+            except TimeoutError as error:
+                if limit.expired():
+                    raise aiohttp.SocketTimeoutError("no response within the deadline") from error
+                raise
+        protocol = response.connection and response.connection.protocol
+        if seconds is not None and protocol is not None and response.status != 101:
+            protocol.read_timeout = shorter(protocol.read_timeout, seconds)
+            # With a full buffer, aiohttp starts the timeout when the caller has made room.
+            if protocol.transport is not None and protocol.transport.is_reading():
+                protocol.start_timeout()
+        return response
+
+    def close(self, response: Any) -> None:
+        response.close()
+
+    def status(self, response: Any) -> int:
+        return int(response.status)
+
+    def fault(self, error: Exception) -> Fault:
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return Fault.UNSENT
+        if isinstance(error, aiohttp.ClientError):
+            return Fault.IN_DOUBT
+        if isinstance(error, TimeoutError):
+            return Fault.OUT_OF_TIME
+        return Fault.MISTAKE if isinstance(error, ValueError) else Fault.IN_DOUBT
+
+    def adopt(self, answer: Any) -> bool:
+        return isinstance(answer, aiohttp.ClientResponse)
+
+
+def _is_in_memory(body: Any) -> bool:
+    if isinstance(body, aiohttp.MultipartWriter):
+        return all(_is_in_memory(part) for part, *_ in body)
+    return isinstance(body, bytes | aiohttp.BytesPayload | None)

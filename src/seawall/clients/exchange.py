@@ -1,0 +1,219 @@
+"""The rules of HTTP under policies: what has failed, what may be sent again, what to close."""
+
+import inspect
+import time
+from collections.abc import Callable
+from functools import partial
+from threading import Lock
+from typing import Any, NamedTuple
+
+from seawall.clients.errors import BadStatus
+from seawall.clients.outgoing import Fault, Outgoing
+from seawall.clients.routing import Router
+from seawall.core import deadline
+from seawall.core.durations import MILLISECOND, SECOND, nanos
+from seawall.core.errors import PermanentError
+from seawall.core.waiting import Steps, block, wait
+from seawall.policies.hedge.policy import Hedge
+from seawall.policies.limiter.quota import Quota
+from seawall.policies.repeating import Repeatable
+from seawall.policies.retry_after import seconds_asked
+
+_SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
+_IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
+# Timers are no finer than this. With it added, a socket never times out ahead of the deadline.
+_TIMER_SLACK = 2 * MILLISECOND
+
+
+class _Do(NamedTuple):
+    """A step that is one call to the client."""
+
+    call: Callable[[], Any]
+
+    def block(self) -> Any:
+        return self.call()
+
+    async def wait(self) -> Any:
+        result = self.call()
+        return await result if inspect.isawaitable(result) else result
+
+
+class _Mistake(BaseException):
+    """Carries the caller's own mistake out. Policies neither retry nor record what is no Exception.
+
+    Otherwise a few requests with a bad header could open the breaker for everyone.
+    """
+
+
+class Exchange(Repeatable):
+    """One request and all the attempts at it, which may overlap and may outlive it.
+
+    The policies call the exchange once for each attempt. It owns every response until it hands one
+    to the caller, and closes the others.
+    """
+
+    __slots__ = (
+        "_failed",
+        "_good",
+        "_host",
+        "_in_doubt",
+        "_lock",
+        "_out",
+        "_over",
+        "_pause_up_to",
+        "_stopped",
+        "guard",
+    )
+
+    def __init__(self, outgoing: Outgoing, router: Router) -> None:
+        self._out = outgoing
+        self._host, self.guard = router.route(*outgoing.address())
+        self._pause_up_to = router.pause_up_to
+        self._lock = Lock()
+        # Attempts that have started, less those that are known to have sent nothing.
+        self._in_doubt = 0
+        self._stopped = self._over = False
+        self._good: list[Any] = []
+        self._failed: list[Any] = []
+
+    def may_repeat(self) -> bool:
+        if self._stopped:
+            return False
+        if not self._in_doubt:
+            return True
+        request = self._out.request
+        has_key = bool(request.headers.get("Idempotency-Key", "").strip())
+        return (request.method in _IDEMPOTENT or has_key) and self._out.body_is_in_memory()
+
+    def may_overlap(self) -> bool:
+        # Being idempotent is not enough. A losing PUT could land after the caller's next write,
+        # and a server answers 409 to a key that is still in use, which would win the race.
+        return self._out.request.method in _SAFE and self._out.body_is_in_memory()
+
+    def asked_wait(self, outcome: Any) -> float | None:
+        return outcome.retry_after if isinstance(outcome, BadStatus) else None
+
+    def _conduct(self, through_policies: Callable[[], Any]) -> Steps[Any]:
+        """Give the response that the caller gets."""
+        response = mistake = None
+        try:
+            response = yield _Do(through_policies)
+        except BadStatus as failure:
+            if failure.response is None:  # Injected by a policy, so there is nothing to give.
+                raise
+            response = failure.response
+        except _Mistake as carrier:
+            mistake = carrier.args[0]
+        finally:
+            with self._lock:
+                self._over = True
+                ours, self._good, self._failed = self._good + self._failed, [], []
+            yield from self._close([each for each in ours if each is not response])
+        if mistake is not None:
+            raise mistake
+        if not self._out.adopt(response) and not any(each is response for each in ours):
+            raise TypeError(
+                f"the fallback for {self._host} returned a {type(response).__name__}, "
+                "but must return a response of the client that it guards"
+            )
+        return response
+
+    def _attempt(self) -> Steps[Any]:
+        limit = deadline.current()
+        if limit is not None and limit.left() <= 0:
+            raise limit.error()
+        with self._lock:
+            # A retry asks first. But an attempt that a time limiter abandoned before it had begun
+            # can arrive after that, and a policy of the user's own may not ask at all.
+            if self._over or not self.may_repeat():
+                raise PermanentError(f"{self._describe()} may not be sent again")
+            self._in_doubt += 1
+            superseded: list[Any] = []
+            # When all of its attempts fail, a hedge gives the first one's failure.
+            if self._failed and not any(isinstance(each, Hedge) for each in self.guard._layers()):
+                superseded, self._failed = self._failed, []
+        # Before sending, because this attempt may need the very connection that they hold.
+        yield from self._close(superseded)
+        response = yield from self._fetch(limit)
+        status = self._out.status(response)
+        failed = status == 429 or status >= 500
+        with self._lock:
+            if not (late := self._over):
+                (self._failed if failed else self._good).append(response)
+        if late:
+            yield from self._close([response])
+        if not failed:
+            return response
+        asked = _retry_after(response.headers)
+        if asked and self._pause_up_to and status in (429, 503):
+            yield from self._pause_limiters(nanos(min(asked, self._pause_up_to)))
+        raise BadStatus(
+            f"{self._describe()} was answered with {status}",
+            status_code=status,
+            response=response,
+            retry_after=asked,
+        )
+
+    def _fetch(self, limit: deadline.Deadline | None) -> Steps[Any]:
+        out, response = self._out, None
+        seconds = None if limit is None else (max(limit.left(), 0) + _TIMER_SLACK) / SECOND
+        try:
+            response = yield _Do(partial(out.send, seconds))
+            if not out.streams and not self._over:
+                yield _Do(partial(out.load, response))
+            return response
+        except BaseException as error:
+            if response is not None:
+                yield from self._close([response])
+            if not isinstance(error, Exception):
+                raise
+            fault = out.fault(error)
+            with self._lock:
+                self._in_doubt -= fault is Fault.UNSENT and response is None
+                self._stopped |= fault is Fault.OUT_OF_TIME
+            if fault is Fault.MISTAKE:
+                raise _Mistake(error) from None
+            if limit is not None and limit.active and limit.left() <= 0:
+                raise limit.error() from error
+            raise
+
+    def _close(self, responses: list[Any]) -> Steps[None]:
+        for response in responses:
+            yield _Do(partial(self._out.close, response))
+
+    def _pause_limiters(self, duration: int) -> Steps[None]:
+        for layer in self.guard._layers():
+            if isinstance(layer, Quota):
+                key, _ = layer._terms.demand((self._out.request,), {})
+                yield from layer.for_key(key)._pause(duration)
+
+    def _describe(self) -> str:
+        """Without the path and the query, which often hold secrets."""
+        return f"a {self._out.request.method} request to {self._host}"
+
+
+def _retry_after(headers: Any) -> float | None:
+    """A date is counted from the response's own `Date`, so the two clocks need not agree."""
+    date = headers.get("Date", "")
+    now = seconds_asked(date, 0) if date.endswith("GMT") else None
+    return seconds_asked(headers.get("Retry-After"), now or time.time())
+
+
+class SyncExchange(Exchange):
+    __slots__ = ()
+
+    def run(self) -> Any:
+        return block(self._conduct(partial(self.guard.call, self, self._out.request)))
+
+    def __call__(self, request: Any) -> Any:
+        return block(self._attempt())
+
+
+class AsyncExchange(Exchange):
+    __slots__ = ()
+
+    async def run(self) -> Any:
+        return await wait(self._conduct(partial(self.guard.call_async, self, self._out.request)))
+
+    async def __call__(self, request: Any) -> Any:
+        return await wait(self._attempt())

@@ -1,0 +1,102 @@
+"""Which policies guard the requests to which host."""
+
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from threading import RLock
+from typing import TypeAlias
+
+from seawall import config
+from seawall.core.errors import ConfigError
+from seawall.core.forking import renew_after_fork
+from seawall.core.guard import Guard
+from seawall.policies.pipeline import Pipeline
+
+# A policy or a pipeline, or the name that policies have in the configuration.
+Policies: TypeAlias = Guard | str
+Hosts: TypeAlias = Mapping[str, Policies] | Callable[[str], Policies | None]
+
+MAX_HOSTS = 1024
+
+_PATTERN = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
+_USUAL_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+
+
+class Router:
+    """Finds a host's guard, and remembers it for the `MAX_HOSTS` hosts that were used last."""
+
+    def __init__(
+        self,
+        default: Policies | None,
+        hosts: Hosts | None,
+        registry: "config.Registry | None",
+        pause_up_to: float | None,
+    ) -> None:
+        self.pause_up_to = pause_up_to
+        self._registry = registry
+        self._default = Pipeline() if default is None else self._resolve(default)
+        self._listed: dict[str, Guard] = {}
+        self._choose: Callable[[str], Policies | None] | None = None
+        if isinstance(hosts, Mapping):
+            self._listed = {_checked(host): self._resolve(each) for host, each in hosts.items()}
+        elif callable(hosts) and not isinstance(hosts, Guard):
+            self._choose = hosts
+        elif hosts is not None:
+            raise ConfigError("hosts must map hosts to policies, or be a function of the host")
+        self._known: OrderedDict[str, Guard] = OrderedDict()
+        self._after_fork()
+        renew_after_fork(self)
+
+    def route(self, scheme: str, host: str, port: int | None) -> tuple[str, Guard]:
+        """The host, with its port unless that is the usual one, and its guard."""
+        host = host.lower().removesuffix(".")
+        host = f"[{host}]" if ":" in host else host
+        usual = _USUAL_PORTS.get(scheme)
+        label = host if port in (None, usual) else f"{host}:{port}"
+        if self._choose is not None:
+            return label, self._chosen(label, self._choose)
+        return label, self._look_up(host, port or usual)
+
+    def _look_up(self, host: str, port: int | None) -> Guard:
+        """The most specific entry: the host before a wildcard, and with a port before without."""
+        pattern = rest = host
+        while self._listed and rest:
+            for candidate in (f"{pattern}:{port}", pattern):
+                if candidate in self._listed:
+                    return self._listed[candidate]
+            rest = rest.partition(".")[2]
+            pattern = f"*.{rest}"
+        return self._default
+
+    def _chosen(self, host: str, choose: Callable[[str], Policies | None]) -> Guard:
+        # Under the lock, or two first requests would each get a limiter of their own.
+        with self._lock:
+            if host not in self._known:
+                policies = choose(host)
+                self._known[host] = self._default if policies is None else self._resolve(policies)
+                if len(self._known) > MAX_HOSTS:
+                    self._known.popitem(last=False)
+            self._known.move_to_end(host)
+            return self._known[host]
+
+    def _resolve(self, policies: Policies) -> Guard:
+        if isinstance(policies, str):
+            return (self._registry or config).protect(policies)
+        if not isinstance(policies, Guard):
+            raise ConfigError(
+                f"expected a policy, a pipeline or a name, not a {type(policies).__name__}"
+            )
+        return policies
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+
+
+def _checked(host: object) -> str:
+    if not isinstance(host, str) or not _PATTERN.fullmatch(host.lower()):
+        # The entry is not shown, because a URL given by mistake may hold a password.
+        raise ConfigError(
+            "each key of hosts must be a host in ASCII with no scheme or path, such as "
+            "'api.example.com', 'api.example.com:8443', '*.example.com' or '[::1]'"
+        )
+    return host.lower()
