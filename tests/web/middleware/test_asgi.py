@@ -1,3 +1,4 @@
+import asyncio
 import socket
 import threading
 from contextlib import asynccontextmanager
@@ -19,6 +20,25 @@ def test_a_late_application_is_cancelled(asgi, clock):
 
     assert connection.getresponse().status == 504
     eventually(lambda: asgi.left and bulkhead.metrics.available_concurrent_calls)
+
+
+def test_one_that_listens_hears_of_a_disconnect_before_it_is_cancelled(asgi, clock):
+    async def app(scope, receive, send):
+        asgi.entered.append(await receive())
+        try:
+            asgi.left.append((await receive())["type"])
+            await asyncio.Event().wait()
+        except asyncio.CancelledError:
+            asgi.left.append("cancelled")
+            raise
+
+    connection = asgi.serve(ASGIMiddleware(app, TimeLimiter("site", clock=clock))).send()
+    eventually(lambda: asgi.entered)
+
+    clock.advance(1)
+
+    assert connection.getresponse().status == 504
+    eventually(lambda: asgi.left == ["http.disconnect", "cancelled"])
 
 
 def test_fastapi(asgi, clock):

@@ -18,6 +18,9 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
+# The seconds that an application has to act on the disconnect which follows a 504.
+_GRACE = 0.25
+
 
 class ASGIMiddleware(Middleware[App]):
     """Puts policies in front of an ASGI application, and answers for them with 429, 503 or 504.
@@ -45,7 +48,7 @@ class _Visit:
     def __init__(self, app: App, scope: Message, receive: Receive, send: Send) -> None:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._status: int | None = None
-        self._client_left = False
+        self._client_left = self._is_listening = False
         # The application, if it runs in a task of its own.
         self._work: asyncio.Future[None] | None = None
 
@@ -109,18 +112,28 @@ class _Visit:
                 await wait(await_start(started, work, timers[0]))
             in_time = True
         except BaseException as error:
-            spared = isinstance(error, TimeLimitExceeded) and not all(
-                timer.settings.cancel_running_future for timer in timers
-            )
-            if self._work is not None and not spared:
-                self._work.cancel()
+            if self._work is not None:
+                self._stop(self._work, timers, isinstance(error, TimeLimitExceeded))
             raise
         finally:
             decided.set()
         await work
 
+    def _stop(self, work: asyncio.Future[None], timers: Sequence[TimeLimiter], late: bool) -> None:
+        if late and not all(timer.settings.cancel_running_future for timer in timers):
+            return
+        if late and self._is_listening:
+            # Django stops its view when it hears of a disconnect. Cancelled, it leaves it running.
+            work.get_loop().call_later(_GRACE, work.cancel)
+        else:
+            work.cancel()
+
     async def _listen(self) -> Message:
-        message = await self._receive()
+        self._is_listening = True
+        try:
+            message = await self._receive()
+        finally:
+            self._is_listening = False
         self._client_left |= message["type"] == "http.disconnect"
         return message
 
