@@ -11,7 +11,15 @@ from seawall.config.kinds import KINDS, Kind
 from seawall.config.names import Names
 from seawall.config.outline import Block, Outline
 from seawall.config.placeholders import Placeholders
-from seawall.config.problems import Invalid, Origin, Problem, camel, nearest, relaxed
+from seawall.config.problems import (
+    InvalidConfigError,
+    Origin,
+    Problem,
+    camel,
+    invalid,
+    nearest,
+    relaxed,
+)
 from seawall.config.sources import Reading, no_settings
 from seawall.config.values import UNSET, Converter
 from seawall.core.errors import ConfigError
@@ -40,7 +48,7 @@ class Level:
 
 @dataclass(frozen=True, slots=True)
 class Instance:
-    """One policy as configured. With `problems`, it cannot be built and has no `settings`."""
+    """One policy as configured. With `problems` it cannot be built, and may lack `settings`."""
 
     kind: Kind
     name: str
@@ -115,6 +123,11 @@ class Configuration:
         block = self._config(kind, name) or self._config(kind, "default")
         return self._inherit(kind, name, block) if block else None
 
+    def default(self, kind: Kind) -> Instance | None:
+        """What a name that is not listed would get."""
+        block = self._config(kind, "default")
+        return self._inherit(kind, "default", block) if block else None
+
     def order(self, kind: Kind) -> tuple[float, float]:
         """Sorts kinds from the outermost to the innermost."""
         peers = [kind, *(each for each in KINDS if kind.role and each.role == kind.role)]
@@ -128,7 +141,19 @@ class Configuration:
         for each, was in old.items():
             if each not in new or new[each].value != was.value:
                 changed.add(new.get(each, was).key)
-        return sorted(changed)
+        return sorted(changed - {""})
+
+    def problems_since(self, before: "Configuration") -> list[Problem]:
+        """The new problems that a reload can live with. Raises if there are others.
+
+        An unmapped name is one that it can: the instance may be meant for Java services only.
+        """
+        known = {(each.key, each.message) for each in before.problems}
+        new = [each for each in self.problems if (each.key, each.message) not in known]
+        errors = [each for each in new if each.severity == "error" and each.unmapped is None]
+        if self.fatal or errors:
+            raise invalid(*dict.fromkeys([*self.fatal, *errors]))
+        return new
 
     def _facts(self) -> Iterator[tuple[tuple[object, ...], Value]]:
         for kind, section in self._sections.items():
@@ -136,8 +161,9 @@ class Configuration:
             for group, blocks in enumerate((section.configs, section.instances)):
                 for name, block in blocks.items():
                     level = places[group, name] = self._levels[block]
-                    if not level.values:
-                        yield (kind, group, name), Value(None, block.key, block.origin)
+                    # A block with no settings has only its own key to show that it came or went.
+                    key = "" if level.values else block.key
+                    yield (kind, group, name), Value(None, key, block.origin)
             for place, level in places.items():
                 yield from (((kind, place, name), it) for name, it in level.values.items())
                 yield from (((kind, place, "tags", name), it) for name, it in level.tags.items())
@@ -167,7 +193,7 @@ class Configuration:
     ) -> None:
         try:
             value = self._converter.convert(option, written)
-        except Invalid as error:
+        except InvalidConfigError as error:
             level.problems += error.problems
             return
         if value is not UNSET:
@@ -179,7 +205,7 @@ class Configuration:
         for name, entry in tags.items():
             try:
                 value, _ = self._converter.resolved(entry)
-            except Invalid as error:
+            except InvalidConfigError as error:
                 level.problems += error.problems
                 continue
             text = str(value).lower() if isinstance(value, bool) else str(value)
@@ -220,7 +246,9 @@ class Configuration:
             configs = self._sections[kind].configs
             near = nearest(base.value, islice(configs, 50))
             fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
-            return f"there is no config named {base.value!r}", fix
+            # As it was written, since a placeholder may have given a secret.
+            written = line[-1].options["base_config"][()].value
+            return f"there is no config named {written!r}", fix
         if parent not in line:
             return f"baseConfig leads through more than {_LONGEST_CHAIN} configs", ""
         cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
@@ -239,9 +267,9 @@ class Configuration:
             texts = {tag: each.value for tag, each in tags.items()}
             values["tags"] = next(reversed(tags.values()))._replace(value=texts)
         settings = None
-        if not problems:
+        if _only_unmapped(problems):
             problems += _missing(kind, block, values)
-        if not problems:
+        if _only_unmapped(problems):
             keywords = {key: each.value for key, each in values.items() if key in kind.settings}
             try:
                 settings = kind.policy.settings_type.build(f"{kind.label} {name!r}", keywords)
@@ -256,6 +284,10 @@ class Configuration:
                 path = f"{block.key.rsplit('.', 2)[0]}.configs.default"
                 fix = f"To set defaults, write {path}."
                 yield Problem(block.origin, block.key, message, fix, "warning")
+
+
+def _only_unmapped(problems: list[Problem]) -> bool:
+    return all(each.unmapped is not None for each in problems)
 
 
 def _missing(kind: Kind, block: Block, values: Mapping[str, Value]) -> Iterator[Problem]:

@@ -1,7 +1,7 @@
 """The policies that one configuration gives. A reload builds the next set beside the one in use."""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.config.configuration import Configuration, Instance
 from seawall.config.kinds import KINDS, Kind
@@ -9,6 +9,9 @@ from seawall.config.problems import Problem, invalid, listing, nearest
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
+
+if TYPE_CHECKING:
+    from seawall.stores import Store
 
 Key: TypeAlias = tuple[Kind, str]
 
@@ -19,7 +22,7 @@ MOST_ON_DEMAND = 10_000
 class Contents:
     """Policies by kind and name. The registry's lock guards every change."""
 
-    def __init__(self, configuration: Configuration, store: Any, clock: Clock) -> None:
+    def __init__(self, configuration: Configuration, store: "Store | None", clock: Clock) -> None:
         self.configuration = configuration
         self.store = store
         self.clock = clock

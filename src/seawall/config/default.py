@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from threading import RLock
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from seawall.config.named import KindsLike, NamedPipeline
@@ -15,6 +15,9 @@ from seawall.core.errors import ConfigError
 from seawall.core.forking import renew_after_fork
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
+
+if TYPE_CHECKING:
+    from seawall.stores import Store
 
 
 class _Default:
@@ -56,7 +59,7 @@ def configure(
     *sources: Source,
     profiles: str | Iterable[str] | None = None,
     names: Mapping[str, Any] | None = None,
-    store: Any = None,
+    store: "Store | None" = None,
     clock: Clock | None = None,
     watch: bool | DurationLike = False,
 ) -> Registry:

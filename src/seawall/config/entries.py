@@ -29,10 +29,16 @@ class Entry(NamedTuple):
 
     @property
     def is_ours(self) -> bool:
-        return _is_ours(self.path[0])
+        return self.path[0].partition(".")[0].lower() in ROOTS
 
 
 Document: TypeAlias = list[Entry]
+
+
+class Repeat(NamedTuple):
+    """The value of an entry whose key was already written on `line`."""
+
+    line: int | None
 
 
 class Table(dict[str, Any]):
@@ -59,7 +65,6 @@ def segments(key: str) -> list[str]:
 def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
     """The leaves of nested mappings and lists. An empty mapping or list is a leaf."""
     entries: Document = []
-    repeats: list[Problem] = []
 
     def visit(node: Any, path: tuple[str, ...], line: int | None) -> None:
         here = Origin(origin.source, line, origin.remote)
@@ -76,9 +81,9 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
         if isinstance(node, Table):
             lines = node.lines
             for key, again in node.repeated:
-                entry = Entry((*path, key), None, here._replace(line=again))
+                entry = Entry((*path, key), Repeat(lines[key]), here._replace(line=again))
                 if entry.is_ours:
-                    repeats.append(duplicate(entry, here._replace(line=lines[key])))
+                    entries.append(entry)
         for key, child in node.items():
             if len(str(key)) > _LONGEST_KEY:
                 where = here._replace(line=lines.get(key, line))
@@ -87,13 +92,11 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
 
     if tree:
         visit(tree, (), origin.line)
-    if repeats:
-        raise invalid(*repeats)
     return entries
 
 
-def duplicate(entry: Entry, first: Origin) -> Problem:
-    where = "" if first.line is None else f", first on line {first.line}"
+def duplicate(entry: Entry, first_line: int | None) -> Problem:
+    where = "" if first_line is None else f", first on line {first_line}"
     message = f"duplicate key: it is written twice{where}"
     return Problem(entry.origin, entry.key, message, "Merge the two, or remove one.")
 
@@ -104,7 +107,3 @@ def too_deep(origin: Origin) -> Exception:
 
 def too_large(origin: Origin) -> Exception:
     return invalid(Problem(origin, "", "it is larger than the limit of 5 MB"))
-
-
-def _is_ours(first_key: str) -> bool:
-    return first_key.partition(".")[0].lower() in ROOTS

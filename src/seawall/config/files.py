@@ -59,7 +59,7 @@ def _read_toml(text: str, origin: Origin) -> list[Any]:
     import tomllib
 
     # The parser takes quadratic time over the parts of one dotted key.
-    if re.search(r"(?m)^[ \t\[]*+(?:[^.=#\n]++\.){200}", text):
+    if any(line.count(".") > 1000 for line in text.split("\n")):
         raise too_deep(origin)
     try:
         return [tomllib.loads(text)]

@@ -1,17 +1,21 @@
 """Sorts entries into sections, configs and instances, with later documents over earlier ones."""
 
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from seawall.config.entries import Document, Entry, duplicate, segments
+from seawall.config.entries import Document, Entry, Repeat, duplicate, segments
 from seawall.config.kinds import BY_SECTION, INSTANCE_SECTIONS, KINDS, Kind
 from seawall.config.problems import Origin, Problem, camel, nearest, relaxed
 
 # Parts of Resilience4j that configure the JVM.
 _OTHER_MODULES = ("micrometer", "scheduled")
 _GROUPS = (*INSTANCE_SECTIONS, "configs")
+_ASTRAY = re.compile(
+    rf"(?:^|\.)({'|'.join(kind.section for kind in KINDS)})\.(?:{'|'.join(_GROUPS)})\.", re.I
+)
 
 # What was written for one option, by whatever follows it in the key: a list index, or nothing.
 Written: TypeAlias = dict[tuple[str, ...], Entry]
@@ -53,11 +57,17 @@ class Outline:
 
     def add(self, document: Document) -> None:
         for entry in document:
-            if entry.is_ours:
+            if isinstance(entry.value, Repeat):
+                self.problems.append(duplicate(entry, entry.value.line))
+            elif entry.is_ours:
                 self._place(entry)
             elif relaxed(entry.key).partition("[")[0] == "springconfigimport":
                 fix = "If it holds resilience settings, pass it as another source."
                 self._note(entry, ("import",), "this import is not followed", fix, warning=True)
+            elif astray := _ASTRAY.search(entry.key):
+                message = "it looks like a policy's setting, but is not under resilience4j"
+                fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
+                self._note(entry, (entry.key[: astray.end()],), message, fix, warning=True)
         # A list is replaced whole, and within a document a current name beats an old one.
         for (block, option, is_old), written in self._pending.items():
             if not (is_old and (block, option, False) in self._pending):
@@ -141,7 +151,7 @@ class Outline:
             written = self._pending.setdefault((block, option, relaxed(option) != word), {})
             first = written.setdefault(tuple(rest[1:]), entry)
             if first.value != entry.value and first is not entry:
-                self.problems.append(duplicate(entry, first.origin))
+                self.problems.append(duplicate(entry, first.origin.line))
 
     def _expect_nothing(self, entry: Entry, parts: list[str]) -> None:
         if not _is_empty(entry):

@@ -37,15 +37,15 @@ class Problem:
         return printable(f"{where}: {self.message}. {self.fix}".rstrip())
 
 
-class Invalid(ConfigError):
+class InvalidConfigError(ConfigError):
     """A `ConfigError` that keeps its problems apart, for `seawall check`."""
 
     problems: Sequence[Problem] = ()
 
 
-def invalid(*problems: Problem, heading: str = "") -> Invalid:
+def invalid(*problems: Problem, heading: str = "") -> InvalidConfigError:
     """An error that lists `problems`."""
-    error = Invalid(listing([str(each) for each in problems], heading))
+    error = InvalidConfigError(listing([str(each) for each in problems], heading))
     error.problems = problems
     return error
 

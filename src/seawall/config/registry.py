@@ -4,7 +4,7 @@ import gc
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from threading import RLock
-from typing import Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakSet
 
 from seawall.config.configuration import Configuration
@@ -13,13 +13,14 @@ from seawall.config.kinds import KINDS, kind_of
 from seawall.config.named import KindsLike, NamedPipeline, checked_name
 from seawall.config.names import Names
 from seawall.config.problems import Problem, invalid, listing
+from seawall.config.relays import Relays
 from seawall.config.sources import Reading, Source, Sources
 from seawall.config.values import plain
 from seawall.config.watching import Watcher, intervals
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter, Event, Listener, Unsubscribe
+from seawall.core.events.base import Emitter, Event
 from seawall.core.events.config import (
     ConfigReloaded,
     ConfigReloadFailed,
@@ -40,8 +41,10 @@ from seawall.policies import (
 )
 from seawall.policies.fallback import FallbackLike
 
+if TYPE_CHECKING:
+    from seawall.stores import Store
+
 P = TypeVar("P", bound=Policy[Any])
-Subscription = tuple[Listener, tuple[type[Event], ...]]
 
 _MOST_LOGGED = 20
 
@@ -63,7 +66,7 @@ class Registry(Emitter):
         *sources: Source,
         profiles: str | Iterable[str] | None = None,
         names: Mapping[str, Any] | None = None,
-        store: Any = None,
+        store: "Store | None" = None,
         clock: Clock | None = None,
         watch: bool | DurationLike = False,
     ) -> None:
@@ -105,7 +108,7 @@ class Registry(Emitter):
         if policy is None:
             with self._lock:
                 policy = self._configured_contents(name).get(*key)
-                self._relay()
+                self._take_in_fresh()
             self._announce()
         return policy
 
@@ -147,7 +150,7 @@ class Registry(Emitter):
                 del contents.policies[key]
                 raise
             contents.fresh.append(policy)
-            self._relay()
+            self._take_in_fresh()
             for guard, layers in resolved.items():
                 guard._rebind(layers)
         self._announce()
@@ -181,7 +184,7 @@ class Registry(Emitter):
         return described
 
     @property
-    def store(self) -> Any:
+    def store(self) -> "Store | None":
         """The store of the shared policies, or `None`."""
         return self._contents.store
 
@@ -211,7 +214,7 @@ class Registry(Emitter):
         self._sources, self._names = Sources((), None), Names(None)
         self._contents = Contents(Configuration(Reading(), self._names), None, SYSTEM_CLOCK)
         self._guards: WeakSet[NamedPipeline] = WeakSet()
-        self._relays: dict[int, tuple[Subscription, dict[Policy[Any], Unsubscribe]]] = {}
+        self._relays = Relays()
         self._news: list[tuple[type[Event], Policy[Any]]] = []
         self._watcher: Watcher | None = None
         self._last_failure: str | None = None
@@ -222,7 +225,7 @@ class Registry(Emitter):
         given: Iterable[Source],
         profiles: str | Iterable[str] | None,
         names: Mapping[str, Any] | None,
-        store: Any,
+        store: "Store | None",
         clock: Clock | None,
         watch: bool | DurationLike,
         required: Iterable[NamedPipeline] = (),
@@ -230,6 +233,7 @@ class Registry(Emitter):
         """Load the sources, unless one of the `required` guards would be left without policies."""
         every, sources, known = intervals(watch), Sources(given, profiles), Names(names)
         clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
+        _check_store(store)
         configuration = Configuration(sources.read(), known)
         if configuration.fatal:
             raise invalid(*configuration.fatal)
@@ -252,7 +256,7 @@ class Registry(Emitter):
             before, failure = self._contents.configuration, self._last_failure
             try:
                 configuration = Configuration(self._sources.read(before.reading), self._names)
-                new_problems = _new_problems(configuration, before)
+                new_problems = configuration.problems_since(before)
                 with self._lock:
                     in_use = WeakSet(each for each in self._guards if each._bound)
                     self._install(Contents(configuration, self.store, self.clock), in_use)
@@ -287,9 +291,8 @@ class Registry(Emitter):
         for key, policy in before.policies.items():
             if key not in contents.policies:
                 self._news.append((PolicyRemoved, policy))
-                for _, relays in self._relays.values():
-                    relays.pop(policy)()
-        self._relay()
+                self._relays.detach(policy)
+        self._take_in_fresh()
         for guard in list(self._guards):
             guard._rebind(guard._resolve(contents) if guard in required else None)
 
@@ -318,7 +321,7 @@ class Registry(Emitter):
                     if guard._registry is self:
                         guard._bound = guard._resolve(self._configured_contents(guard._name))
                 finally:
-                    self._relay()
+                    self._take_in_fresh()
         finally:
             self._announce()
 
@@ -328,35 +331,39 @@ class Registry(Emitter):
             raise ConfigError(f"{name!r} is used before seawall.configure() has been called")
         return contents
 
-    def _relay(self) -> None:
+    def _take_in_fresh(self) -> None:
         """Give fresh policies the registry's listeners. Runs under the lock."""
         fresh, self._contents.fresh = self._contents.fresh, []
         for policy in fresh:
             self._news.append((PolicyAdded, policy))
-            for (listener, types), relays in self._relays.values():
-                relays[policy] = policy.subscribe(listener, *types)
+            self._relays.attach(policy)
 
     def _refresh(self) -> None:
         """Repeat on every policy what `subscribe`, or its unsubscriber, just did here."""
-        current = {id(each): each for each in self._subscriptions}
-        for gone in self._relays.keys() - current.keys():
-            for unsubscribe in self._relays.pop(gone)[1].values():
-                unsubscribe()
-        for key, entry in current.items():
-            if key not in self._relays:
-                policies = self._contents.policies.values()
-                relays = {each: each.subscribe(entry[0], *entry[1]) for each in policies}
-                self._relays[key] = entry, relays
+        self._relays.match(self._subscriptions, self._contents.policies.values())
 
     def _announce(self) -> None:
         with self._lock:
             news, self._news = self._news, []
         for event_type, policy in news:
+            if event_type is PolicyRemoved:
+                log.warning("%s is no longer configured", policy._title)
             self._emit(event_type, policy)
 
     def _after_fork(self) -> None:
         super()._after_fork()
+        if not self._reloading.acquire(blocking=False):
+            self._sources.forget()
         self._reloading = RLock()
+
+
+def _check_store(store: object) -> None:
+    if store is not None:
+        from seawall.stores import Store
+
+        # The message leaves out the value, which is most likely a URL with a password.
+        if not isinstance(store, Store):
+            raise ConfigError("store must be a Store, such as seawall.connect(url) returns")
 
 
 def _faults(guards: Iterable[NamedPipeline], contents: Contents) -> list[str]:
@@ -367,16 +374,6 @@ def _faults(guards: Iterable[NamedPipeline], contents: Contents) -> list[str]:
         except (ConfigError, TypeError) as error:
             faults.add(str(error))
     return sorted(faults)
-
-
-def _new_problems(configuration: Configuration, before: Configuration) -> list[Problem]:
-    """Raise for a new error, but not for an unmapped name: that may be for Java services only."""
-    known = {(each.key, each.message) for each in before.problems}
-    new = [each for each in configuration.problems if (each.key, each.message) not in known]
-    errors = [each for each in new if each.severity == "error" and each.unmapped is None]
-    if configuration.fatal or errors:
-        raise invalid(*(configuration.fatal or errors))
-    return new
 
 
 def _log_problems(problems: list[Problem]) -> None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seawall.config.entries import MOST_BYTES, Document, Entry, flatten, too_large
 from seawall.config.files import read_json
-from seawall.config.problems import Invalid, Origin, Problem, invalid
+from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
@@ -85,7 +85,7 @@ class ConfigServer:
         for address in self._addresses:
             try:
                 return self._ask(address, profiles)
-            except Invalid as error:
+            except InvalidConfigError as error:
                 problems += error.problems
         raise invalid(*problems)
 
@@ -144,7 +144,7 @@ class ConfigServer:
                 raise too_large(origin)
             if response.status == 200 and (response.length or not left()):
                 raise IncompleteRead(b"")
-        except Invalid:
+        except InvalidConfigError:
             raise
         except (OSError, HTTPException, ValueError) as error:
             # Only the system's words: the text of other errors quotes what the server sent.

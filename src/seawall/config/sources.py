@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 from seawall.config.entries import Document, flatten
 from seawall.config.files import FORMATS, parse, read_text
-from seawall.config.problems import Invalid, Origin, Problem, invalid
+from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
 from seawall.config.profiles import active_profiles, is_conditional, is_selected, parse_profiles
 from seawall.config.server import ConfigServer
 from seawall.core.errors import ConfigError
@@ -30,6 +30,8 @@ class Reading:
     """What the sources said at one moment.
 
     `idle` has the sources with no settings, which are a mistake unless a placeholder needs them.
+    `silent` has the servers with none, which are a mistake if no other source has any.
+    `files` has the text and the number of settings of each file.
     """
 
     environ: Mapping[str, str] = field(default_factory=dict)
@@ -37,6 +39,7 @@ class Reading:
     documents: list[Document] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     idle: list[Origin] = field(default_factory=list)
+    silent: list[Origin] = field(default_factory=list)
     files: dict[Path, tuple[str, int]] = field(default_factory=dict)
     answered: set[ConfigServer] = field(default_factory=set)
 
@@ -53,6 +56,10 @@ class Sources:
     def has_server(self) -> bool:
         return any(isinstance(source, ConfigServer) for source in self._given)
 
+    def forget(self) -> None:
+        """Make the files look changed, for when the last reading may never take effect."""
+        self.stamps = {each.path: () for each in self._given if isinstance(each, _File)}
+
     def read(self, last: Reading | None = None) -> Reading:
         """Read everything again. `last` is the reading in force, to notice what has gone missing.
 
@@ -65,8 +72,13 @@ class Sources:
             self._choose_profiles([each for documents in local for each in documents], reading)
             for source, documents in zip(self._given, local, strict=True):
                 self._select(source, documents, reading, last)
-        except Invalid as error:
+        except InvalidConfigError as error:
             reading.problems += error.problems
+        if reading.answered:
+            # Beside a server, a file often holds only the profile and the server's address.
+            reading.idle = []
+        elif not _has_settings(reading.documents):
+            reading.idle += reading.silent
         return reading
 
     def _read_local(self, source: object, reading: Reading, last: Reading) -> list[Document]:
@@ -75,7 +87,7 @@ class Sources:
                 return self._read_file(source, reading, last)
             if isinstance(source, Mapping) and source:
                 return [flatten(source, Origin("mapping"))]
-        except Invalid as error:
+        except InvalidConfigError as error:
             reading.problems += error.problems
         return []
 
@@ -103,7 +115,7 @@ class Sources:
     def _choose_profiles(self, documents: Sequence[Document], reading: Reading) -> None:
         try:
             reading.profiles = active_profiles(self._profiles, documents, reading.environ)
-        except Invalid:
+        except InvalidConfigError:
             # A placeholder there has no value, which matters only if profiles could.
             files = [source.path for source in self._given if isinstance(source, _File)]
             has_variants = any(any(path.parent.glob(f"{path.stem}-*")) for path in files)
@@ -150,9 +162,9 @@ def _fetch(server: ConfigServer, reading: Reading, last: Reading) -> None:
     may_be_absent = server.optional and server not in last.answered
     try:
         documents = server._fetch(reading.profiles)
-        if not _has_settings(documents) and (server in last.answered or not any(documents)):
+        if not _has_settings(documents) and server in last.answered:
             raise invalid(no_settings(Origin(repr(server))))
-    except Invalid as error:
+    except InvalidConfigError as error:
         skipped = "It is optional, so it was left out."
         reading.problems += [
             Problem(each.origin, each.key, each.message, skipped, "warning")
@@ -164,6 +176,10 @@ def _fetch(server: ConfigServer, reading: Reading, last: Reading) -> None:
     reading.documents += documents
     if _has_settings(documents):
         reading.answered.add(server)
+        return
+    origin = Origin(repr(server))
+    reading.problems.append(replace(no_settings(origin), severity="warning"))
+    reading.silent += [] if server.optional else [origin]
 
 
 def _variants(file: _File, profiles: Sequence[str]) -> list[_File]:

@@ -11,7 +11,7 @@ from seawall.config.java import APPROXIMATE
 from seawall.config.names import Names, Unmapped, never
 from seawall.config.outline import Written
 from seawall.config.placeholders import Placeholders, Unresolved
-from seawall.config.problems import Invalid, Problem, invalid
+from seawall.config.problems import InvalidConfigError, Problem, invalid
 from seawall.core import settings as rules
 from seawall.core.durations import describe, nanos
 from seawall.core.matching import ExceptionMatcher
@@ -32,7 +32,7 @@ _quoted.maxstring = 200
 
 
 class Converter:
-    """Converts values, raising `Invalid`. What is merely doubtful goes to `warnings`."""
+    """Converts values, raising `InvalidConfigError`. What is merely doubtful goes to `warnings`."""
 
     def __init__(self, placeholders: Placeholders, names: Names) -> None:
         self._placeholders = placeholders
@@ -94,7 +94,7 @@ class Converter:
                 if len(tail) > 1 or (tail and not tail[0].isdecimal()):
                     raise invalid(_nested(rule, tail, entry))
                 value, remote = self.resolved(entry)
-            except Invalid as error:
+            except InvalidConfigError as error:
                 problems += error.problems
                 continue
             for item in _items(value):

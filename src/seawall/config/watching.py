@@ -12,6 +12,8 @@ from seawall.core.settings import Duration
 
 # The seconds between looks at the files, and between requests to a server, for `watch=True`.
 _USUAL = (1.0, 30.0)
+# The thread may be waiting for a slow server, or for a reload whose listener is stopping it.
+_LONGEST_GOODBYE = 5.0
 
 
 def intervals(watch: bool | DurationLike | None) -> tuple[float, float] | None:
@@ -39,7 +41,7 @@ class Watcher:
     def stop(self) -> None:
         self._stopped.set()
         if self._thread is not threading.current_thread():
-            self._thread.join()
+            self._thread.join(_LONGEST_GOODBYE)
 
     def _start(self) -> None:
         self._stopped = threading.Event()
@@ -63,8 +65,8 @@ class Watcher:
             reload()
 
     def _after_fork(self) -> None:
-        if not self._stopped.is_set():
-            self._start()
-        else:
-            self._stopped = threading.Event()
+        if self._stopped.is_set():
+            self._stopped = threading.Event()  # Its lock may be held.
             self._stopped.set()
+        else:
+            self._start()

@@ -5,6 +5,7 @@ aliases are counted before anything is expanded. Scalars stay text, as in a .pro
 setting decides what `no` or `010` means.
 """
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from seawall.config.entries import DEEPEST, Table, too_deep
 from seawall.config.problems import Origin, Problem, invalid, relaxed
+from seawall.core.errors import ConfigError
 
 _MOST_FROM_ALIASES = 500_000
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -26,13 +28,16 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
     # The library's own messages quote the line, which may hold a password.
     try:
         return _Reader(YAML(typ="safe", pure=True).parse(text), origin).documents()
+    except ConfigError:
+        raise
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
         fix = _fix(text[mark.index : mark.index + 1])
         if error.context_mark and error.context_mark.line != mark.line:
             fix += f" What it was reading starts on line {error.context_mark.line + 1}."
         where = origin._replace(line=mark.line + 1)
-        raise invalid(Problem(where, "", f"not valid YAML: {error.problem}", fix)) from None
+        problem = re.sub(r"(?<=handle) .*", "", str(error.problem))
+        raise invalid(Problem(where, "", f"not valid YAML: {problem}", fix)) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         # The last three come from an unknown %YAML version and from escapes beyond Unicode.
         position = getattr(error, "position", None)
@@ -59,11 +64,9 @@ class _Reader:
         self._from_aliases = 0
 
     def documents(self) -> list[Any]:
-        return [
-            self._node(next(self._stream), 0)
-            for event in self._stream
-            if isinstance(event, events.DocumentStartEvent)
-        ]
+        starts = (each for each in self._stream if isinstance(each, events.DocumentStartEvent))
+        roots = [self._node(next(self._stream), 0) for _ in starts]
+        return [list(root.values()) if isinstance(root, _Items) else root for root in roots]
 
     def _node(self, event: Any, depth: int) -> Any:
         if depth > DEEPEST:
@@ -113,9 +116,10 @@ class _Reader:
                 # As in `password: {{ secret }}`, a template that may be none of our business.
                 key = "{}"
             if key == "<<":
-                merged += value.values() if isinstance(value, _Items) else [value]
-                if not all(type(each) is Table for each in merged):
+                others = list(value.values()) if isinstance(value, _Items) else [value]
+                if not all(type(each) is Table for each in others):
                     raise self._refuse(event, "only mappings can be merged with <<")
+                merged += others
             else:
                 table.put(str(key), value, event.start_mark.line + 1)
         written = {relaxed(key) for key in table} if merged else set()

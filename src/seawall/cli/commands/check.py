@@ -1,0 +1,143 @@
+"""`seawall check`."""
+
+import json
+import pkgutil
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import click
+
+from seawall.config.problems import Origin, camel, printable
+from seawall.config.report import report
+from seawall.config.schema import json_schema
+from seawall.core.durations import describe, nanos
+
+
+@click.command("check")
+@click.argument("files", nargs=-1, metavar="FILE...")
+@click.option("--profile", "profiles", multiple=True, help="An active profile. Can be repeated.")
+@click.option(
+    "--names", metavar="MODULE:NAME", help="The mapping that the program gives as names=."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@click.option("--schema", is_flag=True, help="Print a JSON Schema for editors instead.")
+def command(
+    files: tuple[str, ...],
+    profiles: tuple[str, ...],
+    names: str | None,
+    as_json: bool,
+    schema: bool,
+) -> None:
+    """Show the policies that configuration files give, and every problem in them.
+
+    Later files win, and environment variables win over all. Exits with 1 if there are errors.
+    """
+    if schema:
+        click.echo(json.dumps(json_schema(), indent=2))
+        return
+    if not files:
+        raise click.UsageError("Name at least one file, or pass --schema.")
+    found = report(files, profiles or None, None if names is None else _load(names))
+    click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
+    sys.exit(0 if found["ok"] else 1)
+
+
+def _load(reference: str) -> Any:
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        return pkgutil.resolve_name(reference)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise click.BadParameter(str(error), param_hint="--names") from None
+
+
+def _lines(found: Mapping[str, Any]) -> Iterator[str]:
+    by_key = {(each["kind"], each["name"]): each for each in found["instances"]}
+    kinds: dict[str, list[str]] = {}
+    for kind, name in by_key:
+        kinds.setdefault(name, []).append(kind)
+    for chain in found["chains"]:
+        name = chain["name"]
+        yield click.style(printable(name), bold=True)
+        yield f"  protect: {' > '.join(map(_label, chain['kinds']))} > your function"
+        if chain["worst_case"]:
+            yield f"  worst case: {_bounds(**chain['worst_case'])}"
+        for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):
+            yield from _settings(by_key[kind, name])
+        yield ""
+    if found["defaults"]:
+        yield click.style("Names that are not listed (configs.default)", bold=True)
+        for each in found["defaults"]:
+            yield from _settings(each)
+        yield ""
+    yield from _problems(found["problems"])
+    errors = sum(each["severity"] == "error" for each in found["problems"])
+    counts = (
+        (len(by_key), "instance"),
+        (errors, "error"),
+        (len(found["problems"]) - errors, "warning"),
+    )
+    profiles = printable(", ".join(found["profiles"]) or "none")
+    yield f"{', '.join(_count(*each) for each in counts)}. Profiles: {profiles}."
+
+
+def _settings(instance: Mapping[str, Any]) -> Iterator[str]:
+    broken = "" if instance["ok"] else click.style(" (cannot be built)", fg="red")
+    yield f"  {_label(instance['kind'])}{broken}"
+    rows = [
+        (camel(name), _text(each["value"]), _where(each))
+        for name, each in instance["settings"].items()
+        if each["key"] or each["value"] not in (None, [], {})
+    ]
+    width = max((len(name) for name, _, _ in rows), default=0)
+    for name, value, where in sorted(rows, key=lambda row: row[2] == "built-in"):
+        line = f"    {name:<{width}}  {value:<11}  {where}"
+        yield click.style(line, dim=True) if where == "built-in" else line
+
+
+def _problems(problems: list[dict[str, Any]]) -> Iterator[str]:
+    for each in problems:
+        severity = click.style(
+            each["severity"], fg="red" if each["severity"] == "error" else "yellow"
+        )
+        yield f"{_where(each)}: {severity}: {printable(each['message'])}"
+        yield from (
+            f"    {label}: {printable(each[label])}" for label in ("key", "fix") if each[label]
+        )
+    if unmapped := dict.fromkeys(each["unmapped"] for each in problems if each["unmapped"]):
+        yield "\nPass this as names=, and to this command with --names MODULE:NAMES:\nNAMES = {"
+        yield from (f"    {json.dumps(name)}: ...," for name in unmapped)
+        yield "}"
+    if problems:
+        yield ""
+
+
+def _bounds(attempts: int | None, seconds: float | None, waiting: float | None) -> str:
+    tries = "an unknown number of attempts" if attempts is None else _count(attempts, "attempt")
+    if seconds is not None:
+        return f"{tries}, {describe(nanos(seconds))} in all"
+    waits = (
+        "waits of no known length" if waiting is None else f"{describe(nanos(waiting))} of waits"
+    )
+    return f"{tries}, {waits}, and no bound on the whole call"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [f"{name}={text}" for name, text in value.items()]
+    if isinstance(value, list):
+        return printable(", ".join(map(str, value)) or "none")
+    return printable(value) if isinstance(value, str) else json.dumps(value).removesuffix(".0")
+
+
+def _where(each: Mapping[str, Any]) -> str:
+    return str(Origin(each["source"], each["line"]))
+
+
+def _label(kind: str) -> str:
+    return kind.replace("_", " ")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

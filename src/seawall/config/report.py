@@ -1,0 +1,99 @@
+"""All that `seawall check` says about a configuration, in a form that JSON can hold."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from seawall.config.advice import advise_on, advise_on_chain
+from seawall.config.configuration import Configuration, Instance
+from seawall.config.contents import one_per_role
+from seawall.config.kinds import KINDS, Kind
+from seawall.config.names import Names
+from seawall.config.problems import Origin, Problem
+from seawall.config.sources import Source, Sources
+from seawall.config.values import plain
+from seawall.config.worst_case import worst_case
+
+
+def report(
+    sources: Iterable[Source],
+    profiles: Sequence[str] | None = None,
+    names: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Read the sources as a registry would, but build nothing and stop at no problem."""
+    configuration = Configuration(Sources(sources, profiles).read(), Names(names))
+    instances = list(configuration.instances.values())
+    defaults = [each for kind in KINDS if (each := configuration.default(kind))]
+    chains = _chains(configuration)
+    problems = configuration.problems
+    for instance in (*instances, *defaults):
+        problems += advise_on(instance) if instance.settings else ()
+    for chain in chains.values():
+        problems += advise_on_chain([each for each in chain if each.settings])
+    problems = sorted(dict.fromkeys(problems), key=_place)
+    return {
+        "ok": all(each.severity != "error" for each in problems),
+        "profiles": configuration.reading.profiles,
+        "instances": [_instance(each) for each in instances],
+        "defaults": [_instance(each) for each in defaults],
+        "chains": [_chain(name, chain) for name, chain in chains.items()],
+        "problems": [_problem(each) for each in problems],
+    }
+
+
+def _chains(configuration: Configuration) -> dict[str, list[Instance]]:
+    kinds: dict[str, list[Kind]] = {}
+    for kind, name in configuration.instances:
+        kinds.setdefault(name, []).append(kind)
+    return {
+        name: [
+            configuration.instances[kind, name]
+            for kind in sorted(one_per_role(listed), key=configuration.order)
+        ]
+        for name, listed in kinds.items()
+    }
+
+
+def _instance(instance: Instance) -> dict[str, Any]:
+    settings = {}
+    for name, option in instance.kind.options.items():
+        if written := instance.values.get(name):
+            value = plain(option.rule, written.value)
+            settings[name] = {"value": value, **_origin(written.origin), "key": written.key}
+        elif not instance.problems and name in instance.kind.settings:
+            # In a broken instance, a setting with no value may be the very one that failed.
+            value = plain(option.rule, option.default)
+            settings[name] = {"value": value, "source": "built-in", "line": None, "key": None}
+    return {
+        "kind": instance.kind.name,
+        "name": instance.name,
+        "ok": not instance.problems,
+        "settings": settings,
+    }
+
+
+def _chain(name: str, chain: Sequence[Instance]) -> dict[str, Any]:
+    bounds = None
+    if not any(each.problems for each in chain):
+        case = worst_case(chain)._asdict()
+        bounds = {key: None if it == math.inf else round(it, 9) for key, it in case.items()}
+    return {"name": name, "kinds": [each.kind.name for each in chain], "worst_case": bounds}
+
+
+def _problem(problem: Problem) -> dict[str, Any]:
+    return {
+        "severity": problem.severity,
+        **_origin(problem.origin),
+        "key": problem.key,
+        "message": problem.message,
+        "fix": problem.fix,
+        "unmapped": problem.unmapped or None,
+    }
+
+
+def _origin(origin: Origin) -> dict[str, Any]:
+    return {"source": origin.source, "line": origin.line}
+
+
+def _place(problem: Problem) -> tuple[bool, str, int]:
+    return problem.severity == "error", problem.origin.source, problem.origin.line or 0

@@ -1,0 +1,116 @@
+"""A JSON Schema of the configuration, so that editors can complete and check keys."""
+
+from typing import Any
+
+from seawall.config.kinds import INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, Kind
+from seawall.config.problems import camel
+from seawall.config.values import plain
+from seawall.core import settings as rules
+from seawall.core.settings import REQUIRED, Declared, Rule
+
+Schema = dict[str, Any]
+
+_TAGS = {"type": ["object", "null"], "description": "Extra labels on exported metrics."}
+_DURATION = r"^\s*([+]?[0-9_.]+\s*([nNuUmM]?[sS]|[mMhHdD])?|[+]?[pP][0-9.,tTwWdDhHmMsS]+)\s*$"
+
+
+def json_schema() -> Schema:
+    """Allows the rest of a Spring file, and keys with dots, without looking into them."""
+    definitions: Schema = {}
+    sections: Schema = {}
+    for kind in KINDS:
+        definitions[kind.name] = _section(kind)
+        definitions[f"{kind.name}_settings"] = _settings(kind)
+        for name in (kind.section, *_spellings(kind.name)):
+            sections[name] = {"$ref": f"#/definitions/{kind.name}"}
+    roots: Schema = {root: {"type": ["object", "null"], "properties": sections} for root in ROOTS}
+    dotted = {f"{root}.{name}": each for root in ROOTS for name, each in sections.items()}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "seawall configuration",
+        "type": "object",
+        "properties": roots | dotted,
+        "definitions": definitions,
+    }
+
+
+def _section(kind: Kind) -> Schema:
+    by_name = {
+        "type": ["object", "null"],
+        "additionalProperties": {"$ref": f"#/definitions/{kind.name}_settings"},
+        "patternProperties": {r"\.": {}},
+    }
+    order = _or_text({"type": "integer"}, r"^-?[0-9]+$")
+    order["description"] = "Where `protect` puts this kind. A lower order is further out."
+    orders = {f"{each}_aspect_order" for each in (kind.name, kind.role or kind.name)}
+    return _closed(
+        {
+            **dict.fromkeys(("configs", *INSTANCE_SECTIONS), by_name),
+            **{spelling: order for name in sorted(orders) for spelling in _spellings(name)},
+            "tags": _TAGS,
+            "metrics": {},
+            "enabled": {},
+        }
+    )
+
+
+def _settings(kind: Kind) -> Schema:
+    described: Schema = {name: {"description": "Has no effect here."} for name in WITHOUT_EFFECT}
+    for old, (now, *_) in kind.old_names.items():
+        described[old] = _setting(kind.options[now]) | {"description": f"Now {camel(now)}."}
+    described |= {name: _setting(option) for name, option in kind.options.items()}
+    return _closed({key: each for name, each in described.items() for key in _spellings(name)})
+
+
+def _setting(option: Declared) -> Schema:
+    schema = _values(option.rule) | {"description": option.doc}
+    if option.default not in (None, REQUIRED, ()):
+        schema["default"] = plain(option.rule, option.default)
+    return schema
+
+
+def _values(rule: Rule) -> Schema:
+    if isinstance(rule, rules.Flag):
+        return _or_text({"type": "boolean"}, _any_case("true", "false", "yes", "no", "on", "off"))
+    if isinstance(rule, rules.Whole):
+        whole = {"type": "integer", "minimum": rule.least, "maximum": rule.most}
+        return _or_text(whole, r"^[0-9_]+$")
+    if isinstance(rule, rules.Number):
+        lower = "exclusiveMinimum" if rule.above else "minimum"
+        upper = "exclusiveMaximum" if rule.below else "maximum"
+        return _or_text({"type": "number", lower: rule.least, upper: rule.most}, r"^[0-9.]+$")
+    if isinstance(rule, rules.Duration):
+        return _or_text({"type": "number", "minimum": 0}, _DURATION)
+    if isinstance(rule, rules.Choice):
+        names = _any_case(*(each.name for each in rule.members))
+        return _or_text({"enum": [each.value for each in rule.members]}, names)
+    if isinstance(rule, rules.Exceptions):
+        return {"type": ["array", "string", "null"], "items": {"type": "string"}}
+    if isinstance(rule, rules.Function | rules.Instance):
+        return {"type": ["string", "null"]}
+    return dict(_TAGS) if isinstance(rule, rules.Tags) else {}
+
+
+def _or_text(native: Schema, pattern: str) -> Schema:
+    """Any value may also be quoted, left empty or given by a placeholder."""
+    return {"anyOf": [native, {"type": ["string", "null"], "pattern": rf"{pattern}|\$\{{|^$"}]}
+
+
+def _any_case(*words: str) -> str:
+    def letters(word: str) -> str:
+        return "".join("[-_]?" if it == "_" else f"[{it.lower()}{it.upper()}]" for it in word)
+
+    return f"^({'|'.join(map(letters, words))})$"
+
+
+def _closed(properties: Schema) -> Schema:
+    return {
+        "type": ["object", "null"],
+        "properties": properties,
+        "patternProperties": {r"[.\[]": {}},
+        "additionalProperties": False,
+    }
+
+
+def _spellings(name: str) -> list[str]:
+    return list(dict.fromkeys((camel(name), name.replace("_", "-"), name)))
