@@ -18,6 +18,7 @@ from seawall.policies.retry.attempts import Attempt
 from seawall.policies.retry.policy import Retry
 from seawall.policies.thread_pool import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.policies.transactions import OutsideTransaction
 
 __all__ = [
     "AdaptiveBulkhead",
@@ -30,6 +31,7 @@ __all__ = [
     "Hedge",
     "InjectedFault",
     "LastGood",
+    "OutsideTransaction",
     "Pipeline",
     "Priority",
     "RateLimiter",
