@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from typing import Any, TypeAlias, Unpack
+from typing import Any, Self, TypeAlias, Unpack, cast
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
@@ -14,22 +14,25 @@ from seawall.core.events.policies import (
     BulkheadCallRejected,
 )
 from seawall.core.gate import Gate
-from seawall.core.policy import Policy, PolicySettings
+from seawall.core.policy import Policy
 from seawall.core.settings import Duration, Whole, setting
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.keywords import PolicyKeywords
+from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings, refuse_store
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class BulkheadSettings(PolicySettings):
+class BulkheadSettings(SharedSettings):
     max_concurrent_calls: int = setting(25, Whole(0), "How many calls may run at once.")
     max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
+    lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its permits.")
 
 
-class BulkheadKeywords(PolicyKeywords, total=False):
+class BulkheadKeywords(PolicyKeywords, SharedKeywords, total=False):
     max_concurrent_calls: int
     max_wait_duration: DurationLike
+    lease: DurationLike
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +47,7 @@ class BulkheadMetrics:
 Permits: TypeAlias = deque[None]
 
 
-class _Waiter(Signal):
+class Waiter(Signal):
     has_permit = False
 
 
@@ -52,6 +55,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     """Lets `max_concurrent_calls` run at once, counting threads and tasks together.
 
     Others wait in order of arrival for up to `max_wait_duration`, then get `BulkheadFull`.
+    With a `store`, the limit is one for all the bulkheads of this name, in every process.
     """
 
     __slots__ = ("_free", "_line", "_needs_lock", "_unissued")
@@ -59,11 +63,30 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     kind = "bulkhead"
     settings_type = BulkheadSettings
 
+    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
+        if store is None or cls is not Bulkhead:
+            return super().__new__(cls)
+
+        from seawall.policies.shared.bulkhead import SharedBulkhead
+
+        return cast(Self, super().__new__(SharedBulkhead))
+
     def __init__(
-        self, name: str, *, clock: Clock | None = None, **settings: Unpack[BulkheadKeywords]
+        self,
+        name: str,
+        *,
+        store: object = None,
+        clock: Clock | None = None,
+        **settings: Unpack[BulkheadKeywords],
     ) -> None:
+        refuse_store(self, store)
         super().__init__(name, clock, settings)
         self._start_afresh()
+
+    @property
+    def store(self) -> Any:
+        """The store through which processes share this policy, or `None`."""
+        return None
 
     @property
     def metrics(self) -> BulkheadMetrics:
@@ -86,7 +109,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         return free
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Permits]:
-        free, waiter = self._free, _Waiter()
+        free, waiter = self._free, Waiter()
         patience = within_deadline(nanos(self._settings.max_wait_duration))
         with self._lock:
             self._line[waiter] = None
@@ -109,20 +132,21 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         self._emit(BulkheadCallPermitted)
         return free
 
-    def _ok(self, ticket: Permits, result: Any) -> None:
+    def _ok(self, ticket: Permits, result: Any) -> Steps[None] | None:
         ticket.append(None)
         if self._needs_lock:
             with self._lock:
                 self._hand_out()
             self._emit(BulkheadCallFinished)
+        return None
 
-    def _fail(self, ticket: Permits, error: BaseException) -> None:
+    def _fail(self, ticket: Permits, error: BaseException) -> Steps[None] | None:
         if isinstance(error, TimeLimitExceeded) and error.abandoned is not None:
             error.abandoned.add_done_callback(lambda _: self._ok(ticket, None))
-        else:
-            self._ok(ticket, None)
+            return None
+        return self._ok(ticket, None)
 
-    def _leave_line(self, waiter: _Waiter, returning: Permits | None = None) -> None:
+    def _leave_line(self, waiter: Waiter, returning: Permits | None = None) -> None:
         with self._lock:
             self._line.pop(waiter, None)
             if returning is not None and waiter.has_permit:
@@ -167,7 +191,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         # Permits are made as they are first needed, so a high limit costs no memory. After the
         # limit is lowered this is negative, until enough permits have come back.
         self._unissued = self._settings.max_concurrent_calls
-        self._line: OrderedDict[_Waiter, None] = OrderedDict()
+        self._line: OrderedDict[Waiter, None] = OrderedDict()
         self._refresh()
 
     def _after_fork(self) -> None:

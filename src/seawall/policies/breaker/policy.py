@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar, Unpack
+from typing import Any, Self, TypeAlias, TypeVar, Unpack, cast
 
 from seawall.core import deadline
 from seawall.core.atomics import indivisible
@@ -28,6 +28,7 @@ from seawall.policies.breaker.machine import MEASURING, SILENT, Machine, Phase
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics, Stopwatch
 from seawall.policies.breaker.outcomes import Outcome, judge_error, judge_result
 from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
+from seawall.policies.shared.settings import refuse_store
 
 T = TypeVar("T")
 
@@ -44,7 +45,8 @@ _ILLEGAL = {
 class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     """Refuses calls with `CallNotPermitted` once too many recent ones failed or were slow.
 
-    After a wait it admits a few probes, whose outcomes close it or open it again.
+    After a wait it admits a few probes, whose outcomes close it or open it again. With a `store`,
+    all the breakers of this name, in every process, open and close together.
     """
 
     __slots__ = ("_failures", "_ignored", "_machine", "_now", "_refusals", "_successes")
@@ -52,15 +54,34 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     kind = "circuit_breaker"
     settings_type = CircuitBreakerSettings
 
+    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
+        if store is None or cls is not CircuitBreaker:
+            return super().__new__(cls)
+
+        from seawall.policies.shared.breaker import SharedCircuitBreaker
+
+        return cast(Self, super().__new__(SharedCircuitBreaker))
+
     def __init__(
-        self, name: str, *, clock: Clock | None = None, **settings: Unpack[CircuitBreakerKeywords]
+        self,
+        name: str,
+        *,
+        store: object = None,
+        clock: Clock | None = None,
+        **settings: Unpack[CircuitBreakerKeywords],
     ) -> None:
+        refuse_store(self, store)
         super().__init__(name, clock, settings)
         self._now = self.clock.now
         self._machine = Machine(self._settings, self._now(), self.clock.random)
         self._successes, self._failures, self._ignored = Stopwatch(), Stopwatch(), Stopwatch()
         self._refusals = 0
         self._refresh()
+
+    @property
+    def store(self) -> Any:
+        """The store through which processes share this policy, or `None`."""
+        return None
 
     @property
     def state(self) -> State:
@@ -93,6 +114,15 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
 
+    def _impose(self, state: State) -> None:
+        """Take the state of an override, unless in it already."""
+        if self.state is not state:
+            self._decide(lambda machine, now: machine.move(state, now))
+
+    def _lift(self, to: State) -> None:
+        """An override has ended."""
+        self._decide(lambda machine, now: machine.move(to, now))
+
     def _enter(self) -> Ticket | None:
         phase, now = self._machine.phase, self._now
         return (phase, now()) if phase.admits_all else None
@@ -106,7 +136,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         raise self._refusal(phase, now)
 
     @indivisible
-    def _ok(self, ticket: Ticket, result: Any) -> None:
+    def _ok(self, ticket: Ticket, result: Any) -> Steps[None] | None:
         phase, started = ticket
         clock = self._now
         now = clock()
@@ -114,19 +144,21 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         window = phase.window
         if took > phase.quick or (window.timed and now >= window.fresh_until):
             self._finish(ticket, judge_result, result, None)
-            return
+            return None
         successes = self._successes
         successes.count += 1
         successes.total += took
         if next(window.numbers) < window.watch_until:
             self._judge(phase)
+        return None
 
-    def _fail(self, ticket: Ticket, error: BaseException) -> None:
+    def _fail(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
         if failure is None:
             self._give_back(ticket[0])
         else:
             self._finish(ticket, judge_error, failure, failure)
+        return None
 
     def _finish(
         self,

@@ -7,7 +7,6 @@ from typing import Any
 
 from seawall.core.durations import MILLISECOND, DurationLike
 from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
-from seawall.core.policy import PolicySettings
 from seawall.core.settings import (
     Choice,
     Duration,
@@ -21,6 +20,7 @@ from seawall.core.settings import (
 from seawall.core.states import State
 from seawall.policies.backoff import JITTER, MULTIPLIER
 from seawall.policies.keywords import BackoffKeywords, HealthKeywords
+from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
 
 _PERCENT = Number(0, 100, above=True)
 
@@ -33,7 +33,7 @@ class SlidingWindowType(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class CircuitBreakerSettings(PolicySettings):
+class CircuitBreakerSettings(SharedSettings):
     failure_rate_threshold: float = setting(
         50.0, _PERCENT, "The breaker opens when this percentage of the window has failed."
     )
@@ -98,6 +98,7 @@ class CircuitBreakerSettings(PolicySettings):
     record_result_predicate: Callable[[Any], object] | None = setting(
         None, Function("result"), "Results that it accepts are failures, and are still returned."
     )
+    lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its probes.")
     register_health_indicator: bool = setting(
         False, Flag(), "Whether the health report shows this breaker."
     )
@@ -106,7 +107,7 @@ class CircuitBreakerSettings(PolicySettings):
     )
 
 
-class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, total=False):
+class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, SharedKeywords, total=False):
     failure_rate_threshold: float
     slow_call_rate_threshold: float
     slow_call_duration_threshold: DurationLike
@@ -120,6 +121,7 @@ class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, total=False):
     max_wait_duration_in_half_open_state: DurationLike
     transition_to_state_after_wait_duration: State | str
     initial_state: State | str
+    lease: DurationLike
     record_exceptions: ExceptionList
     record_failure_predicate: ErrorPredicate | None
     ignore_exceptions: ExceptionList

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from seawall.policies.limiter.meters import Meter, Rate
+from seawall.core.meters import Meter, Rate
 
 
 class KeyTable:

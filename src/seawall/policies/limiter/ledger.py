@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 from seawall.core import atomics
 from seawall.core.clock import Clock
 from seawall.core.durations import nanos
+from seawall.core.meters import Cycles, Meter, Rate, SlidingLog, TokenBucket
 from seawall.core.waiting import Steps, ready
 from seawall.policies.limiter.keys import KeyTable
-from seawall.policies.limiter.meters import Cycles, Meter, Rate, SlidingLog, TokenBucket
 from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ QUOTE = -1
 
 # Permits of the current cycle that callers take without the lock, and when they expire.
 Batch: TypeAlias = tuple[int, atomics.Tokens]
-_NO_BATCH: Batch = (-(2**62), iter(()))
+NO_BATCH: Batch = (-(2**62), iter(()))
 # Taking a batch back costs time for each permit left in it.
 _BATCH_SIZE = 512
 
@@ -131,14 +131,7 @@ class LocalLedger:
                 return
 
             def convert(meter: Meter) -> Meter:
-                if type(meter) is self._kind:
-                    meter.retune(old, self._rate, now)
-                    return meter
-                fresh = self._kind(self._rate)
-                if (spent := self._rate.limit - meter.available(old, now)) > 0:
-                    fresh.charge(self._rate, now, spent)
-                fresh.pause(meter.paused_until)
-                return fresh
+                return meter.converted(self._kind, old, self._rate, now)
 
             self._whole = convert(self._whole)
             if self._keys is not None:
@@ -148,7 +141,7 @@ class LocalLedger:
         self._lock = RLock()
         self._whole = self._kind(self._rate)
         self._keys = None
-        self.batch = _NO_BATCH
+        self.batch = NO_BATCH
 
     def _adopt(self, settings: RateLimiterSettings, origin: int) -> None:
         self._rate = Rate(settings.limit_for_period, nanos(settings.limit_refresh_period), origin)
@@ -157,8 +150,8 @@ class LocalLedger:
 
     def _recall(self) -> None:
         """Put what is left of the batch back, before the meter moves on to another cycle."""
-        if self.batch is not _NO_BATCH and isinstance(self._whole, Cycles):
-            (_, tokens), self.batch = self.batch, _NO_BATCH
+        if self.batch is not NO_BATCH and isinstance(self._whole, Cycles):
+            (_, tokens), self.batch = self.batch, NO_BATCH
             self._whole.permits += sum(tokens)
 
     def _is_crowded_out(self, key: Hashable) -> bool:

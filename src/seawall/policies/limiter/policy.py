@@ -1,7 +1,7 @@
 """The rate limiter: so many calls in each period."""
 
 from collections.abc import Hashable
-from typing import Any, Unpack
+from typing import Any, Self, Unpack, cast
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
@@ -15,6 +15,7 @@ from seawall.policies.limiter.desk import Desk
 from seawall.policies.limiter.ledger import WHOLE, Booking, Ledger, LocalLedger
 from seawall.policies.limiter.quota import Quota, Terms
 from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings
+from seawall.policies.shared.settings import refuse_store
 
 # Under these, no moment ever has more permits free than the limit.
 _CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
@@ -24,7 +25,8 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
     """Admits `limit_for_period` calls in each `limit_refresh_period`.
 
     A caller waits for its permit, in order of arrival. If that would take longer than
-    `timeout_duration`, it gets `RequestNotPermitted` at once.
+    `timeout_duration`, it gets `RequestNotPermitted` at once. With a `store`, the limit is one for
+    all the limiters of this name, in every process.
     """
 
     __slots__ = ("_desk", "_ledger", "_now", "_unwatched")
@@ -33,18 +35,40 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
     settings_type = RateLimiterSettings
     _terms = Terms()
 
+    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
+        if store is None or cls is not RateLimiter:
+            return super().__new__(cls)
+
+        from seawall.policies.shared.limiter import SharedRateLimiter
+
+        return cast(Self, super().__new__(SharedRateLimiter))
+
     def __init__(
-        self, name: str, *, clock: Clock | None = None, **settings: Unpack[RateLimiterKeywords]
+        self,
+        name: str,
+        *,
+        store: object = None,
+        clock: Clock | None = None,
+        **settings: Unpack[RateLimiterKeywords],
     ) -> None:
+        refuse_store(self, store)
         super().__init__(name, clock, settings)
         self._now = self.clock.now
-        self._ledger: Ledger = LocalLedger(self._settings, self.clock)
-        self._desk = Desk(self._ledger, self.clock)
+        self._use(LocalLedger(self._settings, self.clock))
         self._refresh()
+
+    @property
+    def store(self) -> Any:
+        """The store through which processes share this policy, or `None`."""
+        return None
 
     @property
     def _limiter(self) -> "RateLimiter":  # type: ignore[override]
         return self
+
+    def _use(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._desk = Desk(ledger, self.clock)
 
     def _enter(self) -> Any:
         if self._unwatched:
@@ -97,4 +121,4 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._ledger.after_fork()
-        self._desk = Desk(self._ledger, self.clock)
+        self._use(self._ledger)

@@ -66,20 +66,27 @@ class Quota(Gate):
 
     def reserve(self, permits: int = 1) -> float:
         """Take `permits` without waiting, and return the seconds until they may be used."""
-        limiter = self._limiter
-        if limiter.settings.algorithm is Algorithm.SEMAPHORE:
-            raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
-        limiter._check_request(PERMITS.check("permits", permits))
-        booking = block(limiter._ledger.book(self._key(), permits, limiter._patience()))
-        return limiter._conclude(booking).wait / SECOND
+        return block(self._reserve(permits))
+
+    async def reserve_async(self, permits: int = 1) -> float:
+        """Like `reserve`, without blocking the loop on a store."""
+        return await wait(self._reserve(permits))
 
     def drain(self) -> None:
         """Throw away the permits that are free now. Reservations stand."""
         block(self._drain(self._key()))
 
+    async def drain_async(self) -> None:
+        """Like `drain`, without blocking the loop on a store."""
+        await wait(self._drain(self._key()))
+
     def pause(self, duration: DurationLike) -> None:
         """Grant nothing more until `duration` has passed, as a `Retry-After` header asks."""
         block(self._pause(nanos(Duration().check("duration", duration))))
+
+    async def pause_async(self, duration: DurationLike) -> None:
+        """Like `pause`, without blocking the loop on a store."""
+        await wait(self._pause(nanos(Duration().check("duration", duration))))
 
     def guard(self, permits: int = 1) -> "PermitBlock":
         """Guard a block with `permits`: `with limiter.guard():` or `async with`."""
@@ -116,6 +123,14 @@ class Quota(Gate):
 
     def _acquire(self, permits: int) -> Steps[Booking]:
         return self._limiter._acquire_for(self._key(), PERMITS.check("permits", permits))
+
+    def _reserve(self, permits: int) -> Steps[float]:
+        limiter = self._limiter
+        if limiter.settings.algorithm is Algorithm.SEMAPHORE:
+            raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
+        limiter._check_request(PERMITS.check("permits", permits))
+        booking = yield from limiter._ledger.book(self._key(), permits, limiter._patience())
+        return limiter._conclude(booking).wait / SECOND
 
     def _pause(self, duration: int) -> Steps[None]:
         return self._limiter._ledger.pause(self._key(), duration)

@@ -6,9 +6,9 @@ from enum import StrEnum
 from typing import Any
 
 from seawall.core.durations import DurationLike
-from seawall.core.policy import PolicySettings
 from seawall.core.settings import REQUIRED, Choice, Duration, Flag, Function, Whole, setting
 from seawall.policies.keywords import HealthKeywords
+from seawall.policies.shared.settings import SharedKeywords, SharedSettings
 
 
 class Algorithm(StrEnum):
@@ -21,7 +21,7 @@ class Algorithm(StrEnum):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class RateLimiterSettings(PolicySettings):
+class RateLimiterSettings(SharedSettings):
     limit_for_period: int = setting(50, Whole(1), "The permits in each period.")
     limit_refresh_period: float = setting(REQUIRED, Duration(1), "The length of a period.")
     timeout_duration: float = setting(
@@ -47,7 +47,7 @@ class RateLimiterSettings(PolicySettings):
     )
 
 
-class RateLimiterKeywords(HealthKeywords, total=False):
+class RateLimiterKeywords(HealthKeywords, SharedKeywords, total=False):
     limit_for_period: int
     limit_refresh_period: DurationLike
     timeout_duration: DurationLike

@@ -82,10 +82,17 @@ class Meter(ABC):
         """From when this meter, left alone, is no different from a new one."""
         return self._full_at(rate, self._catch_up(rate, now))
 
-    def retune(self, old: Rate, new: Rate, now: int) -> None:
-        """Count the time up to now at the old rate, and the time after it at the new one."""
-        self._rescale(old, new, self._catch_up(old, now))
-        self.spare = None
+    def converted(self, kind: "type[Meter]", old: Rate, new: Rate, now: int) -> "Meter":
+        """A meter of `kind` that has counted up to now at the old rate, and goes on at the new."""
+        if type(self) is kind:
+            self._rescale(old, new, self._catch_up(old, now))
+            self.spare = None
+            return self
+        fresh = kind(new)
+        if (spent := new.limit - self.available(old, now)) > 0:
+            fresh.charge(new, now, spent)
+        fresh.pause(self.paused_until)
+        return fresh
 
     def _catch_up(self, rate: Rate, now: int) -> int:
         """Refill up to now or, in a pause, up to its end, and return that time."""

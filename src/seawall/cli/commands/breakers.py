@@ -1,0 +1,150 @@
+"""`seawall breakers`: see every process's circuit breakers, and override them."""
+
+import dataclasses
+import difflib
+import getpass
+import json
+import socket
+import time
+from collections import Counter
+from contextlib import suppress
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from seawall.cli.store_options import with_store
+from seawall.config.overrides import (
+    FleetStatus,
+    Override,
+    fleet_status,
+    release_override,
+    set_override,
+)
+from seawall.core.durations import SECOND, describe
+from seawall.core.states import State
+from seawall.stores import Store
+
+# How long `force-open` waits for the processes to confirm, in seconds.
+_CONFIRMS_WITHIN = 3
+
+_reason = click.option("--reason", default="", help="Why, for every process's log.")
+_by = click.option("--by", help="Who. The default is user@host.")
+
+
+@click.group("breakers")
+def command() -> None:
+    """See the circuit breakers of every process, and override them."""
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@with_store
+def list_breakers(store: Store, as_json: bool) -> None:
+    """Show each breaker's state in each live process, and any override."""
+    status = fleet_status(store)
+    if as_json:
+        click.echo(json.dumps([_entry(status, name) for name in status.names], indent=2))
+        return
+    if not status.names:
+        click.echo(f"No live process has a circuit breaker in the namespace {store.namespace!r}.")
+        return
+    table = Table(box=None, pad_edge=False)
+    for heading in ("Breaker", "State", "Process", "Override"):
+        table.add_column(heading, overflow="fold")
+    for name in status.names:
+        override = status.overrides.get(name)
+        note = "" if override is None else _terms(override, status.now)
+        rows = [
+            (each.breakers[name].value, f"{each.host}:{each.pid}")
+            for each in status.processes
+            if name in each.breakers
+        ]
+        for state, process in rows or [("-", "none")]:
+            table.add_row(*(Text(_printable(cell)) for cell in (name, state, process, note)))
+            note = ""
+    console = Console()
+    if not console.is_terminal:
+        console.width = 2000  # One line a row, for grep.
+    console.print(table)
+
+
+@command.command("force-open")
+@click.argument("name")
+@click.option(
+    "--for", "duration", metavar="DURATION", help="Such as 30m. Without it: until released."
+)
+@_reason
+@_by
+@click.option("--unknown", is_flag=True, help="Go ahead even if no live process has this breaker.")
+@with_store
+def force_open(
+    store: Store, name: str, duration: str | None, reason: str, by: str | None, unknown: bool
+) -> None:
+    """Make the breaker NAME refuse every call, in every process."""
+    status = fleet_status(store)
+    if status.processes and name not in status.names and not unknown:
+        near = difflib.get_close_matches(name, status.names, n=1)
+        hint = f" Did you mean {near[0]!r}?" if near else ""
+        raise click.ClickException(
+            f"no live process has a circuit breaker {name!r}.{hint} To go ahead, add --unknown"
+        )
+    override = set_override(store, name, duration=duration, by=by or _whoami(), reason=reason)
+    click.echo(_printable(f"{name}: {_terms(override, override.since)}"))
+    give_up_at = time.monotonic() + _CONFIRMS_WITHIN
+    while True:
+        states = Counter(each.breakers.get(name) for each in fleet_status(store).processes)
+        obeying, total = states[State.FORCED_OPEN], states.total() - states[None]
+        if obeying == total or time.monotonic() > give_up_at:
+            break
+        time.sleep(0.1)
+    if total:
+        click.echo(f"{obeying} of {total} live processes have confirmed.")
+    else:
+        click.echo("No live process has this breaker. Any that starts will obey.")
+
+
+@command.command("release")
+@click.argument("name")
+@_reason
+@_by
+@with_store
+def release(store: Store, name: str, reason: str, by: str | None) -> None:
+    """End the override of the breaker NAME."""
+    if release_override(store, name, by=by or _whoami(), reason=reason) is None:
+        raise click.ClickException(f"the circuit breaker {name!r} has no override")
+    click.echo(f"{name}: released")
+
+
+def _entry(status: FleetStatus, name: str) -> dict[str, object]:
+    override = status.overrides.get(name)
+    return {
+        "name": name,
+        "override": None if override is None else dataclasses.asdict(override),
+        "processes": [
+            {"host": each.host, "pid": each.pid, "state": each.breakers[name]}
+            for each in status.processes
+            if name in each.breakers
+        ],
+    }
+
+
+def _terms(override: Override, now: float) -> str:
+    lasts = "until released"
+    if override.until is not None:
+        left = round(override.until - now)
+        lasts = f"for {describe(SECOND * (left if left < 120 else round(left / 60) * 60))}"
+    by, why = override.by and f", by {override.by}", override.reason and f": {override.reason}"
+    return f"{override.state} {lasts}{by}{why}"
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def _whoami() -> str:
+    user = "unknown"
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        user = getpass.getuser()
+    return f"{user}@{socket.gethostname()}"

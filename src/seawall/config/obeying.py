@@ -1,0 +1,235 @@
+"""Keeps a registry's breakers in line with the overrides, and tells the store how they stand."""
+
+import json
+import os
+import socket
+import weakref
+from threading import Event, RLock
+from typing import TYPE_CHECKING, NamedTuple
+
+from seawall.config import overrides
+from seawall.config.overrides import OVERRIDES, PROCESSES, FleetStatus, Order, Override, Process
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
+from seawall.core.errors import StoreUnavailable
+from seawall.core.forking import renew_after_fork
+from seawall.core.log import log
+from seawall.core.sharing import MICROSECOND, Record, SharedState, shared_state
+from seawall.core.states import State
+from seawall.policies import CircuitBreaker
+from seawall.policies.shared.courier import Courier
+from seawall.policies.shared.pulse import MEMBERSHIP, PATIENCE, in_event_loop, new_id
+
+if TYPE_CHECKING:
+    from seawall.config.registry import Registry
+
+_POLL = 400 * MILLISECOND
+_REPORT_EVERY = MEMBERSHIP // 3
+# What a breaker was in before an override, and goes back to. From any other state it closes.
+_RESTORED = (State.DISABLED, State.FORCED_OPEN, State.METRICS_ONLY)
+
+
+class _InForce(NamedTuple):
+    """An override, and when it ends by this process's clock, which needs no store to tell."""
+
+    override: Override
+    ends: int | None
+
+
+class Overrides:
+    """`registry.overrides`: holds breakers in a state, in the fleet if the registry has a store.
+
+    Without a store it reaches this process only. With one, its methods block on the store.
+    """
+
+    def __init__(self, registry: "Registry") -> None:
+        # Weak, so that a registry which nobody uses any more ends its thread.
+        self._registry = weakref.ref(registry)
+        self._store, self._clock = registry.store, registry.clock
+        self._shared: SharedState | None = None
+        self._in_force: dict[str, _InForce] = {}
+        # The orders that act once and that have been seen, and those still to be carried out.
+        self._noticed: set[Override] = set()
+        self._notices: dict[str, Override] = {}
+        # The breakers that are held, each with the state to go back to.
+        self._held: dict[CircuitBreaker, State] = {}
+        self._reported, self._report_at = "", 0
+        self._is_stopped = self._is_failing = False
+        self._after_fork()
+        renew_after_fork(self)
+        self._courier = Courier("overrides", self._poll, standing=True)
+        if self._store is not None:
+            self._shared = shared_state(self._store, "overrides")
+
+    @property
+    def reaches_fleet(self) -> bool:
+        """Whether other processes obey too."""
+        return self._store is not None
+
+    def force(
+        self,
+        name: str,
+        state: State | str = State.FORCED_OPEN,
+        *,
+        duration: DurationLike | None = None,
+        by: str = "",
+        reason: str = "",
+    ) -> Override:
+        """See `set_override`. This process has obeyed by the time it returns."""
+        if self._store is None:
+            override = Order.checked(name, state, duration, by, reason).given_at(self._wall())
+        else:
+            override = overrides.set_override(
+                self._store, name, state, duration=duration, by=by, reason=reason
+            )
+        self._amend(override)
+        return override
+
+    def release(self, name: str, *, by: str = "", reason: str = "") -> Override | None:
+        """See `release_override`. This process has obeyed by the time it returns."""
+        order = Order.to_release(name, by, reason)
+        if self._store is None:
+            released = self.status().overrides.get(name)
+        else:
+            released = overrides.release_override(self._store, name, by=by, reason=reason)
+        self._amend(order.given_at(self._wall()))
+        return released
+
+    def status(self) -> FleetStatus:
+        """See `fleet_status`. Without a store, it lists this process alone."""
+        if self._store is not None:
+            return overrides.fleet_status(self._store)
+        self._apply()
+        held = {name: each.override for name, each in sorted(self._in_force.items())}
+        return FleetStatus(self._wall(), held, (self._describe(),))
+
+    def _start(self) -> None:
+        """Learn the overrides before the first call, so that one survives a restart."""
+        self._courier.kick()
+        if not in_event_loop():
+            self._first_poll.wait(PATIENCE / SECOND)
+
+    def _stop(self) -> None:
+        self._is_stopped = True
+
+    def _amend(self, override: Override) -> None:
+        with self._lock:
+            self._amendments += 1
+            self._noticed.discard(override)
+            self._note(override, override.since)
+        self._apply()
+        self._courier.kick()
+
+    def _note(self, override: Override, now: float) -> None:
+        if override.holds:
+            until = override.until
+            ends = None if until is None else self._clock.now() + nanos(until - now)
+            self._in_force[override.name] = _InForce(override, ends)
+        elif override not in self._noticed:
+            self._in_force.pop(override.name, None)
+            self._noticed.add(override)
+            self._notices[override.name] = override
+
+    def _poll(self) -> int | None:
+        if self._is_stopped or self._registry() is None:
+            return None
+        if self._shared is None:
+            self._apply()
+            self._noticed.clear()
+            return _POLL if self._in_force else None
+        try:
+            try:
+                self._fetch(self._shared)
+            finally:
+                self._apply()
+                self._first_poll.set()
+            self._report(self._shared)
+        except StoreUnavailable as error:
+            if not self._is_failing:
+                log.warning("overrides stay as they were last seen, because %s", error)
+            self._is_failing = True
+        else:
+            self._is_failing = False
+        return _POLL
+
+    def _fetch(self, shared: SharedState) -> None:
+        amendments = self._amendments
+        now, records = shared.read(OVERRIDES, None, PATIENCE)
+        found = {Override.read(name, record) for name, record in records.items()}
+        with self._lock:
+            # Otherwise this process has changed one meanwhile, and what was read may be older.
+            if amendments == self._amendments:
+                # What was ordered once before this process started was not meant for it.
+                self._noticed = self._noticed & found if self._first_poll.is_set() else {*found}
+                self._in_force = {}
+                for override in found:
+                    self._note(override, now * MICROSECOND / SECOND)
+
+    def _report(self, shared: SharedState) -> None:
+        process, now = self._describe(), SYSTEM_CLOCK.now()
+        text = json.dumps([process.host, process.pid, process.breakers])
+        if text != self._reported or now >= self._report_at:
+
+            def renewed(_: Record | None, now: int) -> tuple[Record, None]:
+                return Record(text, now + MEMBERSHIP // MICROSECOND), None
+
+            shared.change(PROCESSES, self._id, renewed, PATIENCE)
+            self._reported, self._report_at = text, now + _REPORT_EVERY
+
+    def _apply(self) -> None:
+        """Bring every breaker in line. It also undoes a change by hand to one that is held."""
+        if not (self._in_force or self._held or self._notices):
+            return
+        breakers, now = self._breakers(), self._clock.now()
+        # Listeners run under this lock, so that two threads cannot apply out of order.
+        with self._lock:
+            self._in_force = {
+                name: each
+                for name, each in self._in_force.items()
+                if each.ends is None or now < each.ends
+            }
+            notices, self._notices = self._notices, {}
+            for breaker in {*breakers, *self._held}:
+                if in_force := self._in_force.get(breaker.name):
+                    self._hold(breaker, in_force.override)
+                else:
+                    self._let_go(breaker, notices.get(breaker.name))
+
+    def _hold(self, breaker: CircuitBreaker, override: Override) -> None:
+        state = breaker.state
+        self._held.setdefault(breaker, state if state in _RESTORED else State.CLOSED)
+        breaker._impose(override.state)
+        if state is not override.state:
+            _log(breaker, f"is held {override.state}", override)
+
+    def _let_go(self, breaker: CircuitBreaker, notice: Override | None) -> None:
+        if breaker in self._held:
+            breaker._lift(self._held.pop(breaker))
+            _log(breaker, "is released", notice)
+        if notice is not None and notice.state is State.CLOSED:
+            breaker.transition_to(State.CLOSED)
+            _log(breaker, "is closed", notice)
+
+    def _describe(self) -> Process:
+        states = {breaker.name: breaker.state for breaker in self._breakers()}
+        return Process(socket.gethostname(), os.getpid(), states)
+
+    def _breakers(self) -> list[CircuitBreaker]:
+        registry = self._registry()
+        return [] if registry is None else registry.policies(CircuitBreaker)
+
+    def _wall(self) -> float:
+        return self._clock.wall() / SECOND
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+        self._first_poll = Event()
+        self._id, self._reported = new_id(), ""
+        self._amendments = 0
+
+
+def _log(breaker: CircuitBreaker, what: str, order: Override | None) -> None:
+    if order is None:
+        log.warning("%s %s", breaker._title, what)
+    else:
+        log.warning("%s %s by %r: %r", breaker._title, what, order.by, order.reason)

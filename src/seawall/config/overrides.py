@@ -1,0 +1,182 @@
+"""An operator's overrides of circuit breakers, as they are kept in a store.
+
+Every process whose registry has that store obeys them: see `obeying.py`. All functions here block
+until the store has answered, and raise `StoreUnavailable` if it does not.
+"""
+
+import dataclasses
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from seawall.core.durations import SECOND, DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.settings import Choice, Duration
+from seawall.core.sharing import FOREVER, MICROSECOND, Record, SharedState, shared_state
+from seawall.core.states import State
+
+OVERRIDES = "overrides"
+PROCESSES = "processes"
+TIMEOUT = 10 * SECOND
+LONGEST_TEXT = 500
+MOST_OVERRIDES = 1000
+# How long an order to close, or to release, is kept: ample for every live process to see it.
+_NOTICE = 10 * SECOND
+
+_STATE = Choice(State.FORCED_OPEN, State.DISABLED, State.METRICS_ONLY, State.CLOSED)
+_PER_SECOND = SECOND // MICROSECOND
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    """The breakers called `name` are held in `state`, by whom and why.
+
+    `since` and `until` are seconds since the epoch; `until` is `None` for "until released".
+    """
+
+    name: str
+    state: State
+    by: str
+    reason: str
+    since: float
+    until: float | None
+
+    @property
+    def holds(self) -> bool:
+        """False for an order that is carried out once: to close, or to release."""
+        return self.until != self.since
+
+    def record(self) -> Record:
+        fields = [self.state, self.by, self.reason, self.since, self.until]
+        until = self.since + FOREVER / _PER_SECOND if self.until is None else self.until
+        notice = 0 if self.holds else _NOTICE // MICROSECOND
+        return Record(json.dumps(fields), round(until * _PER_SECOND) + notice)
+
+    @classmethod
+    def read(cls, name: str, record: Record) -> Self:
+        state, *rest = json.loads(record.text)
+        return cls(name, State(state), *rest)
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    """A live process, and the state of each breaker in its registry."""
+
+    host: str
+    pid: int
+    breakers: Mapping[str, State]
+
+
+@dataclass(frozen=True, slots=True)
+class FleetStatus:
+    """The `overrides` in force at the time `now`, by name, and the live `processes`."""
+
+    now: float
+    overrides: Mapping[str, Override]
+    processes: tuple[Process, ...]
+
+    @property
+    def names(self) -> list[str]:
+        """The names of all the breakers that a process has or an override is for, sorted."""
+        return sorted({*self.overrides, *(n for each in self.processes for n in each.breakers)})
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A checked request for an override, which is to last `duration` nanoseconds."""
+
+    name: str
+    state: State
+    by: str
+    reason: str
+    duration: int | None
+
+    @classmethod
+    def checked(
+        cls, name: str, state: State | str, duration: DurationLike | None, by: str, reason: str
+    ) -> Self:
+        for label, text in (("name", name), ("by", by), ("reason", reason)):
+            if not isinstance(text, str) or len(text) > LONGEST_TEXT:
+                raise ConfigError(f"{label} must be text of up to {LONGEST_TEXT} characters")
+        if not (name and name.isprintable()):
+            raise ConfigError(f"{name!r} is not the name of a circuit breaker")
+        target: State = _STATE.check("state", state)
+        lasts = None if duration is None else nanos(Duration(SECOND).check("duration", duration))
+        return cls(name, target, by, reason, 0 if target is State.CLOSED else lasts)
+
+    @classmethod
+    def to_release(cls, name: str, by: str, reason: str) -> Self:
+        return dataclasses.replace(
+            cls.checked(name, State.FORCED_OPEN, None, by, reason), duration=0
+        )
+
+    def given_at(self, now: float) -> Override:
+        until = None if self.duration is None else now + self.duration / SECOND
+        return Override(self.name, self.state, self.by, self.reason, now, until)
+
+
+def set_override(
+    store: object,
+    name: str,
+    state: State | str = State.FORCED_OPEN,
+    *,
+    duration: DurationLike | None = None,
+    by: str = "",
+    reason: str = "",
+) -> Override:
+    """Hold every breaker called `name` in `state`, for `duration` or until it is released.
+
+    `state` is `FORCED_OPEN`, `DISABLED` or `METRICS_ONLY`. `CLOSED` holds nothing: it ends any
+    override and closes each breaker once, even one that had opened by itself.
+
+    The name need not be known yet. To catch a typing error, look in `fleet_status(store).names`.
+    """
+    order, shared = Order.checked(name, state, duration, by, reason), _shared(store)
+    standing = shared.read(OVERRIDES, None, TIMEOUT).records
+    if name not in standing and len(standing) >= MOST_OVERRIDES:
+        raise ConfigError(f"there are {MOST_OVERRIDES:,} overrides already; release some")
+
+    def replace(_: Record | None, now: int) -> tuple[Record, Override]:
+        override = order.given_at(now / _PER_SECOND)
+        return override.record(), override
+
+    return shared.change(OVERRIDES, name, replace, TIMEOUT)
+
+
+def release_override(
+    store: object, name: str, *, by: str = "", reason: str = ""
+) -> Override | None:
+    """End the override of `name`, and give it, or `None` if there was none.
+
+    Local breakers start again closed, and shared ones return to the fleet's state.
+    """
+    order = Order.to_release(name, by, reason)
+
+    def end(old: Record | None, now: int) -> tuple[Record | None, Override | None]:
+        override = None if old is None else Override.read(name, old)
+        if override is None or not override.holds:
+            return None, None
+        return order.given_at(now / _PER_SECOND).record(), override
+
+    return _shared(store).change(OVERRIDES, name, end, TIMEOUT)
+
+
+def fleet_status(store: object) -> FleetStatus:
+    """The overrides, and what each process that has reported in the last 5 s says of itself."""
+    shared = _shared(store)
+    now, records = shared.read(OVERRIDES, None, TIMEOUT)
+    overrides = (Override.read(name, records[name]) for name in sorted(records))
+    processes = []
+    for record in shared.read(PROCESSES, None, TIMEOUT).records.values():
+        host, pid, states = json.loads(record.text)
+        processes.append(Process(host, pid, {name: State(states[name]) for name in states}))
+    return FleetStatus(
+        now / _PER_SECOND,
+        {each.name: each for each in overrides if each.holds},
+        tuple(sorted(processes, key=lambda each: (each.host, each.pid))),
+    )
+
+
+def _shared(store: object) -> SharedState:
+    return shared_state(store, "overrides")

@@ -1,0 +1,1 @@
+"""The limiter, breaker and bulkhead as they work with a store."""

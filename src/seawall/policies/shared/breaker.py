@@ -1,0 +1,278 @@
+"""A circuit breaker whose state is the fleet's.
+
+Each process keeps its own window and its own copy of the state, so a call through a closed breaker
+asks nobody. A process that moves tells the store, and the others follow at their next beat.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.errors import CallNotPermitted
+from seawall.core.events.policies import CircuitBreakerNotPermitted
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.sharing import MICROSECOND, Record
+from seawall.core.states import State
+from seawall.core.waiting import Steps, block
+from seawall.policies.breaker.machine import Machine, Phase
+from seawall.policies.breaker.policy import CircuitBreaker, Ticket
+from seawall.policies.breaker.settings import CircuitBreakerSettings
+from seawall.policies.breaker.windows import Window
+from seawall.policies.shared.link import RETRY_AFTER, Link
+from seawall.policies.shared.pulse import BEAT, BREAKERS, in_event_loop
+from seawall.policies.shared.settings import OnStoreError
+from seawall.policies.shared.verdict import AUTOMATIC, News, Ruling, Verdict, rule
+
+
+class _FleetMachine(Machine):
+    """A machine that, unless it is `alone`, has only the probes that the store has granted it.
+
+    It counts the probes that are `running`, and keeps their `outcomes` until they are told.
+    """
+
+    __slots__ = ("alone", "outcomes", "running")
+
+    def __init__(
+        self, settings: CircuitBreakerSettings, now: int, random: Callable[[], float]
+    ) -> None:
+        self.alone = False
+        super().__init__(settings, now, random)
+
+    def move(self, state: State, now: int) -> None:
+        super().move(state, now)
+        self.running = 0
+        self.outcomes: list[tuple[bool, bool]] = []
+        if not self.alone:
+            self.phase.probes_left = 0
+
+    def admit(self, now: int) -> bool:
+        admitted = super().admit(now)
+        self.running += admitted and self.phase.state is State.HALF_OPEN
+        return admitted
+
+    def give_back(self, phase: Phase) -> None:
+        self.running -= self._is_trial(phase)
+        super().give_back(phase)
+
+    def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
+        if self._is_trial(phase):
+            self.running -= 1
+            self.outcomes.append((failed, slow))
+        super().record(phase, now, failed, slow)
+
+    def go_alone(self, alone: bool, now: int) -> None:
+        self.alone, phase = alone, self.phase
+        if alone and phase.state is State.HALF_OPEN:
+            probes = self.settings.permitted_number_of_calls_in_half_open_state
+            phase.probes_left = max(probes - self.running - phase.window.read(now).buffered, 0)
+
+    def _is_trial(self, phase: Phase) -> bool:
+        return phase is self.phase and phase.state is State.HALF_OPEN
+
+
+class SharedCircuitBreaker(CircuitBreaker):
+    """What `CircuitBreaker(..., store=store)` builds."""
+
+    __slots__ = (
+        "_aloof",
+        "_ask_again_at",
+        "_epoch",
+        "_fleet",
+        "_has_asked",
+        "_insists",
+        "_shared_phase",
+        "_text",
+        "_wanting",
+    )
+
+    _machine: _FleetMachine
+
+    def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
+        super().__init__(name, **keywords)
+        self._machine = _FleetMachine(self._settings, self._now(), self.clock.random)
+        self._refresh()
+        # The fleet's epoch as last seen, its record's text, and the local phase that stands for it.
+        self._epoch: str | None = None
+        self._text: str | None = None
+        self._shared_phase = self._machine.phase
+        # A state that configuration or an operator has imposed neither follows the fleet nor leads.
+        self._aloof = self._settings.initial_state not in AUTOMATIC
+        self._insists = self._has_asked = False
+        self._wanting = self._ask_again_at = 0
+        self._fleet = Link(self, store, self._work, self._store_changed)
+        self._fleet.watcher = self._watch
+        self._fleet.pulse.add(self._fleet)
+        if not in_event_loop():
+            block(self._catch_up())
+
+    @property
+    def store(self) -> Any:
+        """The store that holds the state."""
+        return self._fleet.store
+
+    def transition_to(self, state: State | str) -> None:
+        """Move the whole fleet to `state` by hand."""
+        super().transition_to(state)
+        self._insist()
+
+    def reset(self) -> None:
+        """Close the breaker in the whole fleet, and forget the calls in every window."""
+        super().reset()
+        self._insist()
+
+    def _insist(self) -> None:
+        self._aloof, self._insists = False, not self._fleet.down
+        block(self._fleet.ask())
+
+    def _impose(self, state: State) -> None:
+        self._aloof = True
+        super()._impose(state)
+
+    def _lift(self, to: State) -> None:
+        def rejoin(machine: Machine, now: int) -> None:
+            self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
+            machine.move(to if self._aloof else State.CLOSED, now)
+            self._shared_phase, self._epoch, self._has_asked = machine.phase, None, False
+
+        self._decide(rejoin)
+        self._fleet.kick()
+
+    def _enter(self) -> Ticket | None:
+        phase, now = self._machine.phase, self._now
+        if phase.admits_all and self._has_asked and not self._fleet.down:
+            return phase, now()
+        return None
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
+        link = self._fleet
+        if not self._has_asked:
+            yield from self._catch_up()
+        if self._decide(self._want_probe):
+            try:
+                yield from link.ask()
+                return (yield from self._admit_now(args, kwargs))
+            finally:
+                with self._lock:
+                    self._wanting -= 1
+        return (yield from self._admit_now(args, kwargs))
+
+    def _admit_now(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
+        link, phase = self._fleet, self._machine.phase
+        if link.down and phase.state in AUTOMATIC:
+            if link.on_error is OnStoreError.REJECT:
+                with self._lock:
+                    self._refusals += 1
+                self._emit(CircuitBreakerNotPermitted)
+                raise CallNotPermitted(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
+            if link.on_error is OnStoreError.ALLOW:
+                # A phase that is not the machine's: the call is counted, and changes nothing.
+                return Phase(State.METRICS_ONLY, Window(1, 1), 0), self._now()
+        return (yield from super()._admit(args, kwargs))
+
+    def _ok(self, ticket: Ticket, result: Any) -> Steps[None] | None:
+        CircuitBreaker._ok(self, ticket, result)
+        phase = ticket[0]
+        if phase is self._machine.phase and phase.admits_all:
+            return None
+        return self._report(phase)
+
+    def _fail(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
+        super()._fail(ticket, error)
+        # Whoever is cancelled or interrupted is not kept waiting. The next beat tells the store.
+        return self._report(ticket[0]) if isinstance(error, Exception) else None
+
+    def _report(self, phase: Phase) -> Steps[None] | None:
+        """Waiting means that a process which trips and exits has still warned the others."""
+        has_news = phase.state is State.HALF_OPEN or self._has_moved()
+        return self._fleet.ask() if has_news and not self._aloof else None
+
+    def _catch_up(self) -> Steps[None]:
+        yield from self._fleet.ask()
+        self._has_asked = True
+
+    def _want_probe(self, machine: Machine, now: int) -> bool:
+        phase = machine.phase
+        if self._fleet.down:
+            return False
+        if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
+            machine.move(State.HALF_OPEN, now)
+        elif phase.state is not State.HALF_OPEN or phase.probes_left > self._wanting:
+            return False
+        if not self._has_moved() and SYSTEM_CLOCK.now() < self._ask_again_at:
+            return False
+        self._wanting += 1
+        return True
+
+    def _has_moved(self) -> bool:
+        return self._machine.phase is not self._shared_phase
+
+    def _watch(self, record: Record | None) -> None:
+        if not self._aloof and (self._has_moved() or (record and record.text) != self._text):
+            self._fleet.kick()
+
+    def _store_changed(self) -> None:
+        self._insists = False
+        self._decide(lambda _, now: self._machine.go_alone(self._fleet.down, now))
+        self._fleet.kick()
+
+    def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
+        if self._aloof:
+            return [True] * len(requests), None
+        news = self._decide(self._gather)
+
+        def decide(old: Record | None, now: int) -> tuple[Record | None, Ruling]:
+            verdict = None if old is None else Verdict.read(old)
+            ruling = rule(news, verdict, now, self._settings, self.clock.random)
+            new = None if ruling.verdict is None else ruling.verdict.record(now)
+            self._text = None if new is None else new.text
+            return None if old is not None and old.text == self._text else new, ruling
+
+        ruling = self._fleet.state.change(BREAKERS, self.name, decide, timeout)
+        has_probes = self._decide(lambda _, now: self._adopt(news, ruling, now))
+        return [True] * len(requests), BEAT if has_probes else None
+
+    def _gather(self, _: Machine, now: int) -> News:
+        machine = self._machine
+        phase = machine.phase
+        # Probes that nobody here waits for go back to the fleet.
+        phase.probes_left = min(phase.probes_left, self._wanting)
+        outcomes, machine.outcomes = machine.outcomes, []
+        insists, self._insists = self._insists, False
+        return News(
+            self._fleet.member,
+            self._epoch,
+            phase,
+            self._has_moved(),
+            insists,
+            now,
+            outcomes,
+            held=machine.running + phase.probes_left,
+            wanted=self._wanting - phase.probes_left,
+        )
+
+    def _adopt(self, news: News, ruling: Ruling, now: int) -> bool:
+        """Take over the fleet's state. Gives whether this process has probes to keep leased."""
+        machine, verdict = self._machine, ruling.verdict
+        if verdict is None or self._aloof or self._insists or self._epoch != news.seen:
+            return False
+        if ruling.is_mine:
+            self._shared_phase = news.phase
+        elif verdict.epoch != news.seen:
+            machine.move(verdict.state, now)
+            phase = self._shared_phase = machine.phase
+            phase.openings = verdict.openings
+            ends = verdict.ends
+            phase.ends = None if ends is None else now + (ends - ruling.now) * MICROSECOND
+        self._epoch = verdict.epoch
+        if self._has_moved():
+            return False
+        machine.phase.probes_left += ruling.probes
+        self._ask_again_at = SYSTEM_CLOCK.now() + BEAT if ruling.probes < news.wanted else 0
+        return machine.running + machine.phase.probes_left > 0
+
+    def _after_fork(self) -> None:
+        was_in_step = not self._has_moved()
+        super()._after_fork()
+        if was_in_step:
+            self._shared_phase = self._machine.phase
+        self._epoch, self._text, self._wanting, self._insists = None, None, 0, False

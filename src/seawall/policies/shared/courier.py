@@ -1,0 +1,84 @@
+"""A thread that exists only while there is something to do."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import RLock, Thread
+from weakref import WeakSet
+
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.forking import renew_after_fork
+from seawall.core.log import log
+
+_LINGERS = 5 * SECOND
+# Long enough for a forked child to have renewed its locks, or to have become another program.
+_AFTER_FORK = 50 * MILLISECOND
+
+
+class Courier:
+    """Runs `work` after each `kick`, and again after the nanoseconds that it returns, if any.
+
+    Kicks that come while it runs lead to one more run. A `standing` courier also starts by itself
+    in a forked child, where nothing else might kick it.
+    """
+
+    _kicked: bool
+    _running: bool
+
+    def __init__(self, name: str, work: Callable[[], int | None], standing: bool = False) -> None:
+        self._name = f"seawall-{name}"
+        self._work = work
+        self._after_fork()
+        renew_after_fork(self)
+        if standing:
+            _standing.add(self)
+
+    def kick(self) -> None:
+        with self._lock:
+            if not self._kicked:
+                self._kicked = True
+                self._kicks.put(None)
+            self._start(None)
+
+    def _start(self, delay: int | None) -> None:
+        if not self._running:
+            self._running = True
+            try:
+                Thread(target=self._run, args=(delay,), name=self._name, daemon=True).start()
+            except RuntimeError:  # The interpreter is ending, or has no thread to spare.
+                self._running = False
+
+    def _run(self, delay: int | None) -> None:
+        while True:
+            with suppress(Empty):
+                self._kicks.get(timeout=(_LINGERS if delay is None else delay) / SECOND)
+            with self._lock:
+                if delay is None and not self._kicked:
+                    self._running = False
+                    return
+                self._kicked = False
+            try:
+                delay = self._work()
+            except Exception:
+                log.exception("the thread %s failed, and will try again", self._name)
+                delay = SECOND
+
+    def _after_fork(self) -> None:
+        # Reentrant, because the garbage collector can return a permit on any thread at any time.
+        self._lock = RLock()
+        self._kicks: SimpleQueue[None] = SimpleQueue()
+        self._kicked = self._running = False
+
+
+_standing: WeakSet[Courier] = WeakSet()
+
+
+def _resume_in_child() -> None:
+    for courier in list(_standing):
+        with courier._lock:
+            courier._start(_AFTER_FORK)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resume_in_child)

@@ -1,0 +1,206 @@
+"""One policy's way to its store: bounded waits, and knowing when not to ask.
+
+Callers leave errands, and one thread takes all that have gathered to the store together. So a
+burst costs few round trips, a process never races itself, and a hung store holds up one thread.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from threading import RLock
+from typing import Any, TypeAlias
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import SECOND, nanos
+from seawall.core.errors import StoreUnavailable
+from seawall.core.events.stores import StoreLost, StoreRecovered
+from seawall.core.forking import renew_after_fork
+from seawall.core.log import log
+from seawall.core.policy import Policy
+from seawall.core.sharing import MICROSECOND, Record, Standing, shared_state
+from seawall.core.waiting import Park, Signal, Steps
+from seawall.policies.shared.courier import Courier
+from seawall.policies.shared.pulse import MEMBERSHIP, PATIENCE, new_id, pulse_of
+from seawall.policies.shared.settings import OnStoreError
+
+_LARGEST_BATCH = 250
+# What a refusal for want of the store tells its caller to wait, in seconds.
+RETRY_AFTER = 1.0
+
+
+class NoAnswer(Enum):
+    DOWN = auto()
+    # The store answers, but has not got to this errand. That is no reason to stop counting.
+    BUSY = auto()
+
+
+# Takes requests and a timeout. Gives a reply to each, or `None` for one to be made again, and the
+# nanoseconds after which it wants to run even without a request.
+Work: TypeAlias = Callable[[Sequence[Any], int], tuple[Sequence[Any], int | None]]
+
+
+class _Errand(Signal):
+    __slots__ = ("left", "reply", "request", "undo")
+
+    def __init__(self, request: Any, undo: Callable[[Any], None] | None) -> None:
+        super().__init__()
+        self.request, self.undo = request, undo
+        self.reply: Any = NoAnswer.DOWN
+        self.left = False
+
+
+class Link:
+    """While `down`, nothing is asked. `changed()` is called whenever that begins or ends."""
+
+    # Where this member stood among its peers when last seen. `None` until it has joined.
+    standing: Standing | None
+    _under_way: list[_Errand]
+
+    def __init__(
+        self, policy: Policy[Any], store: object, work: Work, changed: Callable[[], None]
+    ) -> None:
+        self.store = store
+        self.state = shared_state(store, policy._title)
+        self.name = policy.name
+        self.group = f"{policy.kind}:{policy.name}"
+        self.down = False
+        # Given this policy's record at every beat.
+        self.watcher: Callable[[Record | None], None] | None = None
+        self.pulse = pulse_of(self.state)
+        self._policy, self._work, self._changed = policy, work, changed
+        self._courier = Courier(policy.kind.replace("_", "-"), self._deliver)
+        self.kick = self._courier.kick
+        self._down_since = self._answered_at = 0
+        self._after_fork()
+        renew_after_fork(self)
+
+    @property
+    def timeout(self) -> int:
+        return nanos(self._policy.settings.store_timeout)
+
+    @property
+    def on_error(self) -> OnStoreError:
+        on_error: OnStoreError = self._policy.settings.on_store_error
+        return on_error
+
+    @property
+    def excuse(self) -> str:
+        """The message of a refusal for want of an answer."""
+        reason = self.pulse.reason if self.down else "its store has more requests than it can serve"
+        return f"{self._policy._title} refused the call, because {reason}"
+
+    def ask(
+        self, request: Any = None, patience: int = 0, undo: Callable[[Any], None] | None = None
+    ) -> Steps[Any]:
+        """The reply to `request`, or a `NoAnswer`. Only a busy store is given up to `patience`.
+
+        With `undo`, a request whose caller has left is not sent, or else its reply is undone.
+        """
+        errand, timeout = _Errand(request, undo), self.timeout
+        if not self._post(errand):
+            return NoAnswer.DOWN
+        now = SYSTEM_CLOCK.now()
+        until, give_up_at = now + timeout, now + patience
+        try:
+            while not (yield Park(SYSTEM_CLOCK, errand, until)):
+                now = SYSTEM_CLOCK.now()
+                if now - self._answered_at > timeout // 2:
+                    self.pulse.timed_out(timeout)
+                    break
+                if now >= give_up_at:
+                    break
+                until = min(now + timeout // 2, give_up_at)
+        except BaseException:
+            if self._leave(errand) and undo is not None and errand.reply is not NoAnswer.DOWN:
+                undo(errand.reply)
+            raise
+        if self._leave(errand):
+            return errand.reply
+        return NoAnswer.DOWN if self.down else NoAnswer.BUSY
+
+    def tell(self, request: Any) -> None:
+        """Send `request` without waiting."""
+        self._post(_Errand(request, None))
+
+    def join(self, timeout: int) -> None:
+        """Be counted among those who share this policy's limit. For `work` to call."""
+        if self.standing is None:
+            [self.standing] = self.state.attend(
+                [(self.group, self.member)], MEMBERSHIP // MICROSECOND, timeout
+            )
+
+    def take_stock(self) -> None:
+        """Follow the pulse into an outage, or out of it."""
+        policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.pulse.reason
+        with self._lock:
+            down = self.pulse.silence >= self.timeout
+            if down == self.down:
+                return
+            self.down = down
+            stranded = [*self._under_way, *self._errands] if down else []
+            self._errands.clear()
+            outage, self._down_since = (now - self._down_since) / SECOND, now
+        self._changed()
+        with self._lock:
+            for errand in stranded:
+                errand.set()
+        if down:
+            log.warning("%s follows on_store_error=%s: %s", policy._title, self.on_error, reason)
+            policy._emit(StoreLost, reason, self.on_error.value)
+        else:
+            log.info("%s has its store back", policy._title)
+            policy._emit(StoreRecovered, outage)
+
+    def _post(self, errand: _Errand) -> bool:
+        with self._lock:
+            if self.down:
+                return False
+            self._errands.append(errand)
+        self.kick()
+        return True
+
+    def _leave(self, errand: _Errand) -> bool:
+        """Whether the errand was answered. If not, its reply will be undone when it comes."""
+        with self._lock:
+            errand.left = True
+            return errand.is_set
+
+    def _deliver(self) -> int | None:
+        with self._lock:
+            if self.down:
+                return None
+            self._under_way = []
+            batch = self._under_way
+            while self._errands and len(batch) < _LARGEST_BATCH:
+                errand = self._errands.popleft()
+                if not (errand.left and errand.undo):
+                    batch.append(errand)
+        try:
+            replies, delay = self._work([e.request for e in batch], max(self.timeout, PATIENCE))
+        except StoreUnavailable as error:
+            self.pulse.failed(error)
+            return None
+        self._answered_at = SYSTEM_CLOCK.now()
+        again, unclaimed = [], []
+        with self._lock:
+            self._under_way = []
+            for errand, reply in zip(batch, replies, strict=True):
+                if reply is None:
+                    again += [] if errand.is_set else [errand]
+                elif errand.left or errand.is_set:
+                    unclaimed.append((errand.undo, reply))
+                else:
+                    errand.reply = reply
+                    errand.set()
+            self._errands.extendleft(reversed(again))
+        for undo, reply in unclaimed:
+            if undo is not None:
+                undo(reply)
+        return 0 if self._errands else delay
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+        self._errands: deque[_Errand] = deque()
+        self._under_way = []
+        self.member = new_id()
+        self.standing = None

@@ -1,0 +1,43 @@
+"""The settings that matter once a policy has a store."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TypedDict
+
+from seawall.core.durations import MILLISECOND, SECOND, DurationLike
+from seawall.core.errors import ConfigError
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import Choice, Duration, setting
+
+LEASE = Duration(SECOND)
+
+
+class OnStoreError(StrEnum):
+    """What a shared policy does while its store is down."""
+
+    LOCAL = "local"
+    REJECT = "reject"
+    ALLOW = "allow"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SharedSettings(PolicySettings):
+    store_timeout: float = setting(
+        0.25, Duration(MILLISECOND), "With a store, the longest that a call waits for its answer."
+    )
+    on_store_error: OnStoreError = setting(
+        OnStoreError.LOCAL, Choice(*OnStoreError), "What happens to calls while the store is down."
+    )
+
+
+class SharedKeywords(TypedDict, total=False):
+    store_timeout: DurationLike
+    on_store_error: OnStoreError | str
+
+
+def refuse_store(policy: object, store: object) -> None:
+    """Only the policy's own class turns into a shared one, so a subclass would ignore its store."""
+    if store is not None:
+        raise ConfigError(
+            f"{type(policy).__name__} is a subclass of a policy, so it takes no store"
+        )

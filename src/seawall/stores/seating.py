@@ -1,0 +1,46 @@
+"""Who holds a bulkhead's permits, and who is next. `redis/hold.lua` is its twin."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from seawall.core.sharing import Claim, Grant
+
+# A holder that waits asks again every few milliseconds. One that has not for this long has died.
+PLACE_IS_KEPT = 500_000
+# A claim that changes nothing is written no more often than this.
+REWRITE_AFTER = 100_000
+
+
+class Seat(NamedTuple):
+    """One holder: its permits, the calls that have been `waiting` `since`, and its lease."""
+
+    held: int
+    waiting: int
+    since: int
+    written: int
+    expires: int
+
+
+def seat(claim: Claim, seats: Mapping[str, Seat], now: int) -> tuple[dict[str, Seat] | None, Grant]:
+    """The seats to write, if any, and the answer."""
+    others = {holder: each for holder, each in seats.items() if each.expires > now}
+    mine = others.pop(claim.holder, None)
+    since = mine.since if mine is not None and _is_waiting(mine, now) else now
+    taken = claim.held + sum(each.held for each in others.values())
+    ahead = sum(
+        each.waiting for each in others.values() if _is_waiting(each, now) and each.since < since
+    )
+    permits = max(min(claim.wanted, claim.limit - taken - ahead), 0)
+    grant = Grant(permits, taken + permits)
+    held, waiting = claim.held + permits, (claim.wanted - permits) * claim.waits
+    if not held and not waiting:
+        return None if mine is None else others, grant
+    if mine is not None and mine[:2] == (held, waiting) and now < mine.written + REWRITE_AFTER:
+        return None, grant
+    # Whoever was just served goes to the back of the line.
+    others[claim.holder] = Seat(held, waiting, now if permits else since, now, now + claim.lease)
+    return others, grant
+
+
+def _is_waiting(each: Seat, now: int) -> bool:
+    return each.waiting > 0 and now < each.written + PLACE_IS_KEPT

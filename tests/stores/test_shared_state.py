@@ -1,0 +1,91 @@
+"""The shared-state protocol, on every store."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from seawall.core.durations import SECOND
+from seawall.core.sharing import Kind, Order, Record, Standing, Tariff, Verb
+from seawall.stores.base import IncompatibleStore
+from seawall.stores.sqlite import SqliteStore
+from tests.support.servers import until
+from tests.support.stores import on
+
+TIMEOUT = 30 * SECOND
+MINUTE = 60_000_000
+EVERYWHERE = on("sqlite", "postgres", "pgbouncer", "redis")
+
+
+def put(shared, name, text, lasts=MINUTE):
+    shared.change("board", name, lambda _, now: (Record(text, now + lasts), None), TIMEOUT)
+
+
+def texts(shared, names=None):
+    return {name: each.text for name, each in shared.read("board", names, TIMEOUT).records.items()}
+
+
+@EVERYWHERE
+def test_no_change_is_lost_in_a_race(site):
+    def add_one(old, now):
+        return Record(str(int(old.text if old else 0) + 1), now + MINUTE), None
+
+    def count(shared):
+        for _ in range(25):
+            shared.change("board", "n", add_one, TIMEOUT)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(count, [site.connect().shared for _ in range(4)]))
+
+    assert texts(site.connect().shared) == {"n": "100"}
+
+
+@pytest.mark.parametrize("existed", [False, True])
+def test_a_writer_that_came_second_loses(store, existed):
+    shared = store.shared
+    if existed:
+        put(shared, "a", "old")
+    seen = shared.read("board", ["a", "b"], TIMEOUT)
+    put(shared, "a", "first")
+    late = Record("second", seen.now + MINUTE)
+
+    assert shared.swap("board", seen, {"a": late, "b": late}, TIMEOUT) == {"b"}
+    assert texts(shared) == {"a": "first", "b": "second"}
+
+
+def test_records_keep_any_text_and_expire(store):
+    odd = "'\"{x} :y ü\n"
+    put(store.shared, odd, odd)
+    put(store.shared, "brief", "x", lasts=20_000)
+
+    until(lambda: texts(store.shared) == {odd: odd})
+    assert texts(store.shared, [odd, "brief", "absent"]) == {odd: odd}
+
+
+@EVERYWHERE
+def test_members_are_counted_and_ranked_until_they_lapse(store):
+    attend = store.shared.attend
+    attend([("g", "b")], MINUTE, TIMEOUT)
+
+    assert attend([("g", "c"), ("other", "x")], MINUTE, TIMEOUT) == [(2, 1), (1, 0)]
+    assert attend([("g", "a")], 1_000_000 // 10, TIMEOUT) == [Standing(members=3, rank=0)]
+    until(lambda: attend([("g", "c")], MINUTE, TIMEOUT) == [(2, 1)])
+
+
+def test_expired_rows_are_swept_faster_than_they_come(tmp_path, clock):
+    with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
+        tariff = Tariff("m", Kind.CYCLES, 1, 1000, 10**6)
+        for batch in range(20):
+            orders = [Order(f"{batch}-{n}", Verb.BOOK, 1) for n in range(250)]
+            store.shared.meter(tariff, orders, TIMEOUT)
+            clock.advance("1m")
+
+        assert store.read("SELECT count(*) FROM {shared}")[0][0] <= 500
+
+
+def test_tables_of_a_newer_release_are_refused(sql_site):
+    store = sql_site.connect()
+    put(store.shared, "a", "x")
+    store.execute("UPDATE {versions} SET version = 99 WHERE feature = 'shared'")
+
+    with pytest.raises(IncompatibleStore, match="newer release"):
+        texts(sql_site.connect().shared)
