@@ -1,0 +1,186 @@
+"""`seawall runs`: see workflow runs, answer them and rescue them."""
+
+import dataclasses
+import functools
+import getpass
+import json
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from seawall.cli.store_options import with_store
+from seawall.stores import Store
+from seawall.work.workflow import Run, RunStatus, RunSummary, find_run, list_runs, stranded_versions
+from seawall.work.workflow.records import printable
+
+_COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@click.group("runs")
+def command() -> None:
+    """See workflow runs, answer their approvals, and rescue those that need attention."""
+
+
+@command.command("list")
+@click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
+@click.option("--status", type=click.Choice([each.value for each in RunStatus]))
+@click.option("--limit", default=50, show_default=True, help="The most runs to show.")
+@_json_option
+@with_store
+def list_(
+    store: Store, workflow: str | None, status: str | None, limit: int, as_json: bool
+) -> None:
+    """List runs, newest first."""
+    runs = list_runs(store, workflow=workflow, status=status, limit=limit)
+    if as_json:
+        click.echo(json.dumps([dataclasses.asdict(run) for run in runs], indent=2))
+    elif not runs:
+        click.echo(f"No such runs in the namespace {store.namespace!r}.")
+    else:
+        table = _table("Run", "Workflow", "Version", "Status", "Started", "Note")
+        for run in runs:
+            status_text = Text(run.status, _COLOURS.get(run.status, ""))
+            table.add_row(
+                *map(Text, (run.id, run.workflow, str(run.version))),
+                status_text,
+                _time(run.started_at),
+                Text(printable(_note(run))),
+            )
+        _print(table)
+    for name, version in stranded_versions(store):
+        click.echo(f"Runs of {name!r} are ready, but no worker has version {version}.", err=True)
+
+
+def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
+    @click.argument("run_id", metavar="RUN")
+    @click.option("--workflow", metavar="NAME", help="Needed if several have a run of that id.")
+    @with_store
+    @functools.wraps(fn)
+    def found(store: Store, run_id: str, workflow: str | None, **options: Any) -> None:
+        fn(find_run(store, run_id, workflow=workflow), **options)
+
+    return found
+
+
+def _action(fn: Callable[..., None]) -> click.Command:
+    @command.command(fn.__name__)
+    @_with_run
+    @click.option("--by", help="Who, for the journal.  [default: user@host]")
+    @click.option("--reason", help="Why, for the journal.")
+    @functools.wraps(fn)
+    def act(run: Run, by: str | None, **options: Any) -> None:
+        fn(run, by=by or _whoami(), **options)
+        click.echo(f"Done. Run {run.id!r} is {run.status}.")
+
+    return act
+
+
+@command.command("show")
+@_with_run
+@click.option("--tracebacks", is_flag=True, help="Also print each failure's traceback.")
+@_json_option
+def show(run: Run, tracebacks: bool, as_json: bool) -> None:
+    """Show a run's journal as a timeline."""
+    record = run.record()
+    if as_json:
+        click.echo(json.dumps(dataclasses.asdict(record), indent=2))
+        return
+    click.echo(f"Run {record.id} of {record.workflow}, version {record.version}: {record.status}")
+    click.echo(f"Input: {printable(json.dumps(record.input, ensure_ascii=False))}\n")
+    table = _table("Time", "After", "What happened")
+    for entry in record.history:
+        lines = [entry.text]
+        if tracebacks:
+            lines += [printable(line) for line in entry.details.get("traceback", "").splitlines()]
+        after = Text(f"{entry.time - record.started_at:.3f} s", justify="right")
+        table.add_row(_time(entry.time), after, Text("\n".join(lines)))
+    _print(table)
+    for approval in record.awaiting:
+        click.echo(f"\nIt waits for the approval {approval!r}: approve or reject it.")
+    if record.status is RunStatus.NEEDS_ATTENTION:
+        click.echo("\nMend the cause and retry it, or do what is stuck by hand and resolve it.")
+
+
+@_action
+@click.argument("approval")
+def approve(run: Run, approval: str, **signature: Any) -> None:
+    """Grant APPROVAL. If the run has not asked yet, the answer is kept."""
+    run.approve(approval, **signature)
+
+
+@_action
+@click.argument("approval")
+def reject(run: Run, approval: str, **signature: Any) -> None:
+    """Refuse APPROVAL."""
+    run.reject(approval, **signature)
+
+
+@_action
+def cancel(run: Run, **signature: Any) -> None:
+    """Stop an unfinished run, and undo its steps."""
+    run.cancel(**signature)
+
+
+@_action
+def compensate(run: Run, **signature: Any) -> None:
+    """Undo a run, even one that has completed."""
+    run.compensate(**signature)
+
+
+@_action
+def retry(run: Run, **signature: Any) -> None:
+    """Try again what is stuck in a run that needs attention."""
+    run.retry(**signature)
+
+
+@_action
+@click.option("--result", metavar="JSON", default="null", help="The result of a stuck step.")
+def resolve(run: Run, result: str, **signature: Any) -> None:
+    """Say that what is stuck was done by hand, so that the run goes on."""
+    try:
+        value = json.loads(result)
+    except (ValueError, RecursionError):
+        raise click.BadParameter("not JSON; text needs quotes", param_hint="--result") from None
+    run.resolve(result=value, **signature)
+
+
+def _note(run: RunSummary) -> str:
+    notes = [f"awaits {approval}" for approval in run.awaiting] + run.errors[-1:]
+    return "; ".join(notes + ["no worker has this version"] * run.stranded)
+
+
+def _whoami() -> str:
+    try:
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    except (KeyError, OSError):  # A container's user may have no name.
+        return socket.gethostname()
+
+
+def _time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(seconds))
+
+
+def _table(*headings: str) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold", no_wrap=heading != headings[-1])
+    return table
+
+
+def _print(table: Table) -> None:
+    console = Console()
+    if console.is_terminal:
+        console.print(table)
+        return
+    console.width = 10_000  # One line a row, for grep.
+    with console.capture() as captured:
+        console.print(table)
+    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -1,0 +1,44 @@
+"""Workflows that finish or are undone, run by a scheduler, agents and a supervisor.
+
+| Role | Decides, without I/O | Acts |
+|---|---|---|
+| scheduler | `scheduling` | `scheduler` |
+| agent | `agent` | `crew` |
+| supervisor, and people | `amendments` | `supervisor`, `run` |
+
+They share nothing but a run's journal: `entries` is its format, `progress` reads it, and `journal`
+stores it.
+"""
+
+from seawall.work.workflow.context import StepContext
+from seawall.work.workflow.definition import Workflow
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.errors import RunConflict, RunNotFound, WorkflowChanged
+from seawall.work.workflow.listing import (
+    RunSummary,
+    count_runs,
+    find_run,
+    list_runs,
+    stranded_versions,
+)
+from seawall.work.workflow.records import HistoryEntry, RunRecord
+from seawall.work.workflow.run import Run
+from seawall.work.workflow.steps import Step
+
+__all__ = [
+    "HistoryEntry",
+    "Run",
+    "RunConflict",
+    "RunNotFound",
+    "RunRecord",
+    "RunStatus",
+    "RunSummary",
+    "Step",
+    "StepContext",
+    "Workflow",
+    "WorkflowChanged",
+    "count_runs",
+    "find_run",
+    "list_runs",
+    "stranded_versions",
+]

@@ -1,0 +1,179 @@
+"""A workflow, as its users see it."""
+
+import json
+import os
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, TypeVar, Unpack, overload
+
+from seawall.core.durations import MILLISECOND, DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.events.base import Emitter
+from seawall.core.settings import Duration
+from seawall.core.waiting import Steps, block, wait
+from seawall.stores.base import Store
+from seawall.stores.joining import check_connection, joined
+from seawall.stores.sql import Rows, Statement, durable
+from seawall.work import hooks
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.payloads import encode
+from seawall.work.queues.settings import Name
+from seawall.work.source import Host, Runner, Source
+from seawall.work.workflow import journal
+from seawall.work.workflow.catalog import Listing
+from seawall.work.workflow.context import StepContext
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.errors import RunConflict
+from seawall.work.workflow.listing import RunSummary, find_run, list_runs
+from seawall.work.workflow.run import Run
+from seawall.work.workflow.scheduler import Scheduler
+from seawall.work.workflow.settings import StepKeywords, WorkflowKeywords, WorkflowSettings
+from seawall.work.workflow.steps import Builder, Step
+
+R = TypeVar("R")
+
+_NAME = Name()
+_DEADLINE = Duration(MILLISECOND)
+
+
+class Workflow(Emitter, Source):
+    """A list of steps that ends with all of them done, all undone, or in front of a person.
+
+    Declare the steps with `step`, `start` runs from any process, and give it to a `Worker`.
+    """
+
+    kind = "workflow"
+
+    def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
+        super().__init__(name)
+        if ":" in _NAME.check("a workflow's name", name):
+            raise ConfigError(f"{self._title}: the name must not hold a colon")
+        self.store = durable(store, self._title)
+        self.settings = WorkflowSettings.build(self._title, settings)
+        self._builder = Builder(self._title, self.settings)
+        self._checked = self._declared = False
+
+    @overload
+    def step(self, fn: Callable[[StepContext], R], /) -> Step[R]: ...
+    @overload
+    def step(
+        self, /, **settings: Unpack[StepKeywords]
+    ) -> Callable[[Callable[[StepContext], R]], Step[R]]: ...
+    def step(self, fn: Any = None, /, **settings: Any) -> Any:
+        """Declare the next step: a plain or async function that takes a `StepContext`."""
+        declare = partial(self._builder.add_step, settings)
+        return declare if fn is None else declare(fn)
+
+    def start(
+        self,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        deadline: DurationLike | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> Run:
+        """Store a run, which is on disk when this returns, or when `conn` commits.
+
+        `input` is JSON. The same `id` with the same input gives the same run again; with another
+        input it raises `RunConflict`. `deadline` replaces the workflow's for this run.
+        """
+        return block(self._start(input, id, deadline, by, conn))
+
+    async def start_async(
+        self,
+        input: Any = None,
+        *,
+        id: str | None = None,
+        deadline: DurationLike | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> Run:
+        """Like `start`."""
+        return await wait(self._start(input, id, deadline, by, conn))
+
+    def get(self, id: str) -> Run:
+        """The run of that id, whatever its version, or `RunNotFound`."""
+        return find_run(self.store, id, workflow=self.name)
+
+    async def get_async(self, id: str) -> Run:
+        """Like `get`."""
+        return await wait(self.store.steps(partial(self.get, id)))
+
+    def runs(self, status: RunStatus | str | None = None, limit: int = 100) -> list[RunSummary]:
+        """The newest runs, of any version."""
+        return list_runs(self.store, workflow=self.name, status=status, limit=limit)
+
+    @cached_property
+    def _listing(self) -> Listing:
+        settings = self.settings
+        return Listing(self.name, settings.version, self._builder.plan, nanos(settings.retention))
+
+    def _check_plan(self) -> None:
+        if not self._checked:
+            self._listing.check(self.store)
+            self._checked = True
+
+    def _opening(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
+        """The data of a run's first entry."""
+        data = {
+            "input": json.loads(encode(input, f"{self._title}: the input")),
+            "nonce": os.urandom(16).hex(),
+            "grace": nanos(self.settings.lease),
+        }
+        limit = (
+            self.settings.deadline if deadline is None else _DEADLINE.check("deadline", deadline)
+        )
+        if limit is not None:
+            data["deadline"] = nanos(limit)
+        return data
+
+    def _start(
+        self, input: Any, id: str | None, deadline: DurationLike | None, by: str | None, conn: Any
+    ) -> Steps[Run]:
+        store, queue, listing = self.store, WORKFLOW_PREFIX + self.name, self._listing
+        data = self._opening(input, deadline)
+        # Ids that rise with time keep new rows together in the indexes.
+        run_id = f"{self.clock.wall() // 1000:014x}{os.urandom(6).hex()}" if id is None else id
+        _NAME.check("id", run_id)
+        if by is not None:
+            _NAME.check("by", by)
+        if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
+            data["metadata"] = json.loads(metadata)
+        job = journal.job_of(self.name, run_id)
+        statements = journal.starting(job, listing.plan.task, by, data)
+        if not self._declared:
+            statements.append(listing.declaration())
+        if conn is None:
+            results = yield store.call(partial(self._commit, statements))
+        else:
+            check_connection(store, conn)
+            if not self._checked:
+                yield store.call(self._check_plan)
+            results = yield from joined(store, conn, journal.SCHEMAS, statements)
+        for earlier in results[journal.EARLIER]:
+            self._require_same_input(run_id, journal.input_in(earlier), data["input"])
+        return Run(store, self.name, run_id)
+
+    def _commit(self, statements: list[Statement]) -> list[Rows]:
+        self._check_plan()
+        journal.ensure(self.store)
+        results = self.store.batch(
+            statements + self.store.announcement(WORKFLOW_PREFIX + self.name)
+        )
+        self._declared = True
+        return results
+
+    def _require_same_input(self, run_id: str, stored: Any, given: Any) -> None:
+        # As text, because 1 equals True in Python.
+        if json.dumps(stored, sort_keys=True) != json.dumps(given, sort_keys=True):
+            raise RunConflict(
+                f"{self._title} already has a run {run_id!r}, with another input. That run is "
+                "unchanged; use a new id to start another"
+            )
+
+    def _attach(self, host: Host) -> Runner:
+        return Scheduler(self, host)
+
+    def __repr__(self) -> str:
+        return f"<Workflow {self.name!r} version={self.settings.version}>"

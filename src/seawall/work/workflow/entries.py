@@ -1,0 +1,47 @@
+"""What a journal is made of. This is a stored format: add to it, and change nothing.
+
+| `about` | `what`, with its `data` |
+|---|---|
+| `run` | `started` (input, nonce, grace, deadline, metadata), `cancelled` (reason), `recovered` |
+| | (reason), `compensating` (cause), `completed`, `compensated`, `needs_attention` (stuck, |
+| | errors), `retried` (reason), `resolved` (reason, result) |
+| `step`, `undo`, | `started` (attempt, due, pivot), `succeeded` (result), `failed` (error, |
+| `condition` | traceback, doubt), `timed_out`, `lost`, `interrupted`, `postponed` (error, until), |
+| | `retrying` (until), `gave_up`, `late` (fence, result or error) |
+| `approval` | `requested` (approval, until), `granted`, `refused` (approval, reason), `expired` |
+
+Times are the store's, in nanoseconds since the epoch.
+"""
+
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+RUN, STEP, UNDO, CONDITION, APPROVAL = "run", "step", "undo", "condition", "approval"
+
+
+class RunStatus(StrEnum):
+    """Where a run is. It rests in the last three, until somebody asks for more."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"
+    COMPENSATING = "compensating"
+    COMPLETED = "completed"
+    COMPENSATED = "compensated"
+    NEEDS_ATTENTION = "needs_attention"
+
+    @property
+    def is_final(self) -> bool:
+        """Whether no worker has anything left to do."""
+        return self in ("completed", "compensated", "needs_attention")
+
+
+class Entry(NamedTuple):
+    """One fact. `name` is the step or alternative that it concerns, if any."""
+
+    at: int
+    about: str
+    what: str
+    name: str | None
+    by: str | None
+    data: dict[str, Any]

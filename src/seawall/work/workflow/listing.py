@@ -1,0 +1,127 @@
+"""Finding runs in a store, without their workflows' code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.durations import SECOND
+from seawall.core.settings import Choice, Number, Whole
+from seawall.stores.base import Store
+from seawall.stores.sql import SqlStore, durable
+from seawall.work.queues.settings import Name
+from seawall.work.workflow import catalog, journal
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.errors import RunConflict, RunNotFound
+from seawall.work.workflow.run import Run
+
+_WORKFLOWS = "SELECT DISTINCT workflow FROM {plans} ORDER BY workflow"
+_PLANS = """SELECT workflow, plan, version, CASE WHEN served_until < {now} THEN 1 ELSE 0 END
+    FROM {plans}"""
+_NEWEST = """SELECT started_at, job, plan, status, updated_at, awaiting, trouble FROM {runs}
+    WHERE workflow = :workflow AND status = :status AND started_at < :before
+    ORDER BY started_at DESC LIMIT :limit"""
+_COUNT = "SELECT status, count(*) FROM {runs} WHERE workflow = :workflow GROUP BY status"
+_EXISTS = "SELECT 1 FROM {runs} WHERE job = :job"
+
+
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    """A run in a listing. `stranded` means that it is unfinished, and no worker has its version."""
+
+    workflow: str
+    id: str
+    version: int
+    status: RunStatus
+    started_at: float
+    updated_at: float
+    awaiting: list[str]
+    errors: list[str]
+    stranded: bool
+
+
+def list_runs(
+    store: Store,
+    *,
+    workflow: str | None = None,
+    status: RunStatus | str | None = None,
+    limit: int = 100,
+    before: float | None = None,
+) -> list[RunSummary]:
+    """Runs, newest first. For the next page, pass the last one's `started_at` as `before`."""
+    sql = durable(store, "a workflow")
+    statuses = list(RunStatus) if status is None else [Choice(*RunStatus).check("status", status)]
+    values = {"limit": Whole(1, 100_000).check("limit", limit), "before": 2**63 - 1}
+    if before is not None:
+        # Seconds as a float are exact only to about a quarter of a microsecond.
+        values["before"] = int(Number(0, 9e9).check("before", before) * SECOND) - 500
+    rows = [
+        row
+        for name in _workflows(sql, workflow)
+        for each in statuses
+        for row in sql.read(_NEWEST, {**values, "workflow": name, "status": str(each)})
+    ]
+    plans = {(name, plan): rest for name, plan, *rest in sql.read(_PLANS)} if rows else {}
+    # A run that moved on between two of the reads may be there twice.
+    latest = {row[1]: row for row in sorted(rows, key=lambda row: row[4])}
+    newest = sorted(latest.values(), key=lambda row: row[:2], reverse=True)
+    return [_summary(row, plans) for row in newest[:limit]]
+
+
+def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
+    """For each workflow, how many runs have each status."""
+    sql = durable(store, "a workflow")
+    counts = {}
+    for name in _workflows(sql, None):
+        found: dict[str, int] = dict(sql.read(_COUNT, {"workflow": name}))
+        counts[name] = {status: found.get(status, 0) for status in RunStatus}
+    return counts
+
+
+def stranded_versions(store: Store) -> list[tuple[str, int]]:
+    """The workflows and versions whose runs are ready while no worker has them."""
+    sql = durable(store, "a workflow")
+    found = catalog.stranded(sql) if sql.has(journal.SCHEMA) else []
+    return sorted({(workflow, version) for workflow, version in found})
+
+
+def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
+    """The run of that id, or `RunNotFound`. `workflow` is needed if several have the id."""
+    sql = durable(store, "a workflow")
+    Name().check("id", id)
+    found = [
+        name
+        for name in _workflows(sql, workflow)
+        if sql.read(_EXISTS, {"job": journal.job_of(name, id)})
+    ]
+    if len(found) > 1:
+        raise RunConflict(f"the workflows {', '.join(found)} each have a run {id!r}; name one")
+    if found:
+        return Run(sql, found[0], id)
+    if workflow is not None and ":" not in workflow:
+        raise journal.missing(journal.job_of(workflow, id))
+    raise RunNotFound(f"there is no run {id!r} in the namespace {store.namespace!r}")
+
+
+def _workflows(store: SqlStore, only: str | None) -> list[str]:
+    if not store.has(journal.SCHEMA):
+        return []
+    if only is not None:
+        return [] if ":" in Name().check("workflow", only) else [only]
+    return [name for (name,) in store.read(_WORKFLOWS)]
+
+
+def _summary(row: tuple[Any, ...], plans: dict[tuple[str, str], list[Any]]) -> RunSummary:
+    started_at, job, plan, stored_status, updated_at, awaiting, trouble = row
+    workflow, run_id = journal.run_of(job)
+    version, unserved = plans[workflow, plan]
+    status = RunStatus(stored_status)
+    return RunSummary(
+        workflow,
+        run_id,
+        version,
+        status,
+        started_at / SECOND,
+        updated_at / SECOND,
+        journal.listed(awaiting),
+        journal.listed(trouble),
+        bool(unserved) and not status.is_final,
+    )

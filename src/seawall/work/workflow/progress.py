@@ -1,0 +1,293 @@
+"""The state of a run, which is nothing but its journal read in order.
+
+Reading needs neither the workflow's code nor a store, so a scheduler, the supervisor and an
+operator all see the same.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+from seawall.work.workflow.entries import APPROVAL, RUN, STEP, UNDO, Entry, RunStatus
+
+NO_RESULT: Any = object()
+
+
+class Stage(Enum):
+    DUE = auto()  # The next attempt may start at `Effort.until`.
+    RUNNING = auto()
+    ENDED = auto()  # An attempt has failed, and what follows is not decided yet.
+    DONE = auto()
+    GAVE_UP = auto()
+
+
+@dataclass(slots=True)
+class Effort:
+    """The attempts at one step, undo or condition."""
+
+    stage: Stage = Stage.DUE
+    #: Attempts that count, and how many of them came before a person's last `retry`.
+    attempts: int = 0
+    forgiven: int = 0
+    postponements: int = 0
+    until: int = 0
+    #: Of the latest attempt: the number of its entry, and its time limit.
+    fence: int = 0
+    due: int = 0
+    ending: str = ""
+    error: str | None = None
+    result: Any = NO_RESULT
+    #: The fences of attempts that were given up on, and that may still be running somewhere.
+    abandoned: frozenset[int] = frozenset()
+    late_result: Any = NO_RESULT
+    #: Whether the step may have taken effect although no attempt said so.
+    doubt: bool = False
+    #: Of an undo: how often it had to start over, and whether it must once this attempt ends.
+    round: int = 0
+    outdated: bool = False
+
+
+@dataclass(slots=True)
+class Request:
+    """A step's request for an approval. `answer` is `granted`, `refused` or `expired`."""
+
+    approval: str
+    until: int | None
+    answer: str | None = None
+    by: str | None = None
+
+
+@dataclass(slots=True)
+class Progress:
+    """A run, as of its first `length` entries."""
+
+    length: int = 0
+    latest: int = 0
+    start: dict[str, Any] = field(default_factory=dict)
+    deadline: int | None = None
+    #: By `about` and `name`, from the first attempt on.
+    efforts: dict[tuple[str, str], Effort] = field(default_factory=dict)
+    running: dict[tuple[str, str], Effort] = field(default_factory=dict)
+    pivots: dict[str, Effort] = field(default_factory=dict)
+    #: By the name of the step that asks; and answers that came first, by the approval's name.
+    requests: dict[str, Request] = field(default_factory=dict)
+    early: dict[str, Entry] = field(default_factory=dict)
+    #: The results of steps that a person has carried out by hand.
+    resolved: dict[str, Any] = field(default_factory=dict)
+    #: Why the run is to be undone. Once set, it only moves backward.
+    cause: str | None = None
+    compensating: bool = False
+    ended: RunStatus | None = None
+    #: While it needs attention: `[about, name, step]` of each thing in the way, and why.
+    stuck: list[list[str]] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "Progress":
+        progress = cls()
+        for entry in entries:
+            progress.apply(entry)
+        return progress
+
+    @property
+    def status(self) -> RunStatus:
+        if self.ended is not None:
+            return self.ended
+        if self.cause is not None:
+            return RunStatus.COMPENSATING
+        if not self.running and self.awaiting:
+            return RunStatus.WAITING
+        return RunStatus.RUNNING if self.efforts or self.requests else RunStatus.PENDING
+
+    @property
+    def awaiting(self) -> list[str]:
+        """The approvals that are asked for and not answered."""
+        if not self.requests or self.cause is not None:
+            return []
+        return [each.approval for each in self.requests.values() if each.answer is None]
+
+    @property
+    def trouble(self) -> list[str]:
+        """Why the run is being undone, then what is stuck."""
+        return self.errors or ([] if self.cause is None else [self.cause])
+
+    @property
+    def due(self) -> int | None:
+        """When the first of the running attempts is overdue."""
+        return min([effort.due for effort in self.running.values()]) if self.running else None
+
+    @property
+    def past_pivot(self) -> bool:
+        return any(
+            effort.stage is Stage.DONE or name in self.resolved
+            for name, effort in self.pivots.items()
+        )
+
+    @property
+    def committed(self) -> bool:
+        """Whether a pivot has happened, or may have and is still being tried."""
+        return bool(self.pivots) and (
+            self.past_pivot
+            or any(
+                effort.stage is Stage.RUNNING or (effort.doubt and effort.stage != Stage.GAVE_UP)
+                for effort in self.pivots.values()
+            )
+        )
+
+    def gave_up_on(self, about: str, name: str, fence: int) -> bool:
+        """Whether that attempt was closed without its outcome, which has not come since."""
+        effort = self.efforts.get((about, name))
+        return effort is not None and fence in effort.abandoned
+
+    def results(self, steps: Mapping[str, str]) -> dict[str, Any]:
+        """By step, and by the alternative that gave it. `steps` has the step of each option."""
+        results = dict(self.resolved)
+        for (about, name), effort in self.efforts.items():
+            if about == STEP and effort.stage is Stage.DONE:
+                results[name] = results[steps[name]] = effort.result
+        return results
+
+    def apply(self, entry: Entry) -> None:
+        self.length += 1
+        self.latest = entry.at
+        if entry.about == RUN:
+            self._apply_to_run(entry)
+        elif entry.about == APPROVAL:
+            self._apply_to_approval(entry)
+        elif entry.what == "started":
+            self._begin(entry)
+        elif entry.what == "late":
+            self._note_late(entry)
+        else:
+            self._conclude(entry)
+
+    def _apply_to_run(self, entry: Entry) -> None:
+        what, data = entry.what, entry.data
+        if what == "started":
+            self.start = data
+            self.deadline = entry.at + data["deadline"] if "deadline" in data else None
+        elif what == "cancelled":
+            self.cause = f"cancelled by {entry.by}" if entry.by else "cancelled"
+            self._reopen()
+            latest = entry.at + self.start["grace"]
+            for effort in self.running.values():
+                effort.due = min(effort.due, latest)
+        elif what == "compensating":
+            self.cause, self.compensating = data["cause"], True
+        elif what in ("retried", "resolved"):
+            for about, name, step in self.stuck:
+                if what == "retried":
+                    self._try_again(about, name)
+                elif about == UNDO:
+                    self.efforts[UNDO, name].stage = Stage.DONE
+                else:
+                    self.resolved[step] = data.get("result")
+                    if name in self.pivots:
+                        self.resolved[name] = data.get("result")
+            self._reopen()
+        elif what != "recovered":
+            self.ended = RunStatus(what)
+            self.stuck, self.errors = data.get("stuck", []), data.get("errors", [])
+
+    def _try_again(self, about: str, name: str) -> None:
+        if about == APPROVAL:
+            del self.requests[name]
+        else:
+            effort = self.efforts[about, name]
+            effort.stage, effort.until, effort.forgiven = Stage.DUE, 0, effort.attempts
+
+    def _reopen(self) -> None:
+        self.ended, self.stuck, self.errors = None, [], []
+
+    def _apply_to_approval(self, entry: Entry) -> None:
+        approval = entry.data["approval"]
+        if entry.name is None:
+            self.early[approval] = entry
+        elif entry.what == "requested":
+            request = self.requests[entry.name] = Request(approval, entry.data.get("until"))
+            if (answer := self.early.pop(approval, None)) is not None:
+                request.answer, request.by = answer.what, answer.by
+        else:
+            request = self.requests[entry.name]
+            request.answer, request.by = entry.what, entry.by
+
+    def _begin(self, entry: Entry) -> None:
+        key, data = (entry.about, entry.name or ""), entry.data
+        effort = self.efforts.get(key) or self.efforts.setdefault(key, Effort())
+        effort.stage, effort.attempts, effort.fence = Stage.RUNNING, data["attempt"], self.length
+        effort.due = data["due"]
+        self.running[key] = effort
+        if "pivot" in data:
+            self.pivots[key[1]] = effort
+
+    def _conclude(self, entry: Entry) -> None:
+        key, what, data = (entry.about, entry.name or ""), entry.what, entry.data
+        effort = self.efforts[key]
+        if what == "retrying":
+            effort.stage, effort.until = Stage.DUE, data["until"]
+            return
+        if what == "gave_up":
+            effort.stage = Stage.GAVE_UP
+            return
+        del self.running[key]
+        effort.ending = what
+        if what == "succeeded":
+            effort.stage, effort.result = Stage.DONE, data.get("result")
+        elif what in ("postponed", "interrupted"):
+            effort.stage, effort.until = Stage.DUE, data.get("until", 0)
+            effort.attempts -= 1
+        else:
+            effort.stage, effort.error = Stage.ENDED, data["error"]
+            effort.doubt = data.get("doubt", effort.doubt)
+        effort.postponements = effort.postponements + 1 if what == "postponed" else 0
+        if what in ("timed_out", "lost", "interrupted"):
+            effort.abandoned |= {effort.fence}
+            effort.doubt = True
+        if effort.outdated:
+            self._start_over(key[1])
+
+    def _note_late(self, entry: Entry) -> None:
+        name = entry.name or ""
+        effort = self.efforts[entry.about, name]
+        effort.abandoned -= {entry.data["fence"]}
+        if entry.about != STEP:
+            return
+        effort.late_result = entry.data.get("result", effort.late_result)
+        # The late attempt may have landed after any undo that has begun by now.
+        undo = self.efforts.get((UNDO, name))
+        if undo is not None and undo.stage is Stage.RUNNING:
+            undo.outdated = True
+        elif undo is not None:
+            self._start_over(name)
+            self._reopen()
+
+    def _start_over(self, name: str) -> None:
+        before = self.efforts[UNDO, name]
+        self.efforts[UNDO, name] = Effort(round=before.round + 1, abandoned=before.abandoned)
+
+
+class Draft:
+    """New entries for a run, all of one moment and author. Each changes `progress` at once."""
+
+    __slots__ = ("base", "by", "entries", "now", "progress")
+
+    def __init__(self, progress: Progress, now: int, by: str | None) -> None:
+        self.progress, self.by = progress, by
+        self.now = max(now, progress.latest)
+        #: The length of the journal that these entries follow.
+        self.base = progress.length
+        self.entries: list[Entry] = []
+
+    def write(self, about: str, what: str, name: str | None = None, /, **data: Any) -> None:
+        entry = Entry(self.now, about, what, name, self.by, data)
+        self.entries.append(entry)
+        self.progress.apply(entry)
+
+    def time_out_overdue(self) -> None:
+        for (about, name), effort in list(self.progress.running.items()):
+            if effort.due <= self.now:
+                self.time_out(about, name)
+
+    def time_out(self, about: str, name: str) -> None:
+        self.write(about, "timed_out", name, error="it did not finish in time")

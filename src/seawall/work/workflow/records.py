@@ -1,0 +1,134 @@
+"""A run and its journal, as people read them. Times are seconds since the epoch."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.durations import MILLISECOND, SECOND, describe
+from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, Entry, RunStatus
+from seawall.work.workflow.plan import steps_in
+from seawall.work.workflow.progress import Progress
+
+_TIMES = ("due", "until")
+_INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline")
+_LONGEST_VALUE = 120
+
+
+@dataclass(frozen=True, slots=True)
+class HistoryEntry:
+    """One entry of a journal, such as `step_started`, `undo_failed` or `approval_granted`.
+
+    `by` is the worker, the supervisor or the person who wrote it, and `text` says it in words.
+    """
+
+    number: int
+    time: float
+    kind: str
+    step: str | None
+    by: str | None
+    text: str
+    details: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class RunRecord:
+    """All that is known of a run.
+
+    `awaiting` has the approvals that it has asked for. `errors` has why it is being undone, then
+    whatever is stuck. `results` is by step name.
+    """
+
+    workflow: str
+    id: str
+    version: int
+    status: RunStatus
+    started_at: float
+    updated_at: float
+    input: Any
+    results: dict[str, Any]
+    awaiting: list[str]
+    errors: list[str]
+    history: list[HistoryEntry]
+
+    def timeline(self) -> str:
+        """The history as plain text, an entry a line."""
+        return "\n".join(
+            f"{entry.time - self.started_at:+10.3f}s  {entry.text}" for entry in self.history
+        )
+
+
+def record_of(
+    workflow: str, run_id: str, version: int, outline: str, entries: Sequence[Entry]
+) -> RunRecord:
+    progress = Progress.of(entries)
+    return RunRecord(
+        workflow,
+        run_id,
+        version,
+        progress.status,
+        entries[0].at / SECOND,
+        progress.latest / SECOND,
+        progress.start["input"],
+        progress.results(steps_in(outline)),
+        progress.awaiting,
+        progress.trouble,
+        [_history_entry(number, entry) for number, entry in enumerate(entries, 1)],
+    )
+
+
+def printable(text: str) -> str:
+    """Text that cannot steer a terminal or forge a line."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def _history_entry(number: int, entry: Entry) -> HistoryEntry:
+    details = {
+        key: value / SECOND if key in _TIMES and value is not None else value
+        for key, value in entry.data.items()
+        if key not in _INTERNAL
+    }
+    kind, text = f"{entry.about}_{entry.what}", printable(_in_words(entry))
+    return HistoryEntry(number, entry.at / SECOND, kind, entry.name, entry.by, text, details)
+
+
+def _in_words(entry: Entry) -> str:
+    what, data = entry.what, entry.data
+    by = f" by {entry.by}" if entry.by else ""
+    reason = f": {data['reason']}" if data.get("reason") else ""
+    until = data.get("until")
+    wait = "" if until is None else describe((until - entry.at) // MILLISECOND * MILLISECOND)
+    if entry.about == RUN:
+        return {
+            "started": f"started{by}",
+            "compensating": f"undoing, because {data.get('cause')}",
+            "completed": "completed",
+            "compensated": "compensated",
+            "needs_attention": "needs attention: " + "; ".join(data.get("errors", ())),
+            "recovered": f"taken back by the supervisor{reason}",
+        }.get(what, f"{what}{by}{reason}")
+    if entry.about == APPROVAL:
+        subject = f"approval {data['approval']}"
+        if what == "requested":
+            return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
+        early = " in advance" if entry.name is None else ""
+        return f"{subject} expired" if what == "expired" else f"{subject} {what}{early}{by}{reason}"
+    subject = str(entry.name) if entry.about == STEP else f"{entry.about} of {entry.name}"
+    if entry.about == CONDITION and what == "succeeded":
+        return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"
+    result = "" if data.get("result") is None else f": {_brief(data['result'])}"
+    return f"{subject} " + {
+        "started": f"started, attempt {data.get('attempt')}, on {entry.by}",
+        "succeeded": f"succeeded{result}",
+        "failed": f"failed: {data.get('error')}",
+        "lost": "was cut off",
+        "interrupted": "was handed back by a worker that stopped",
+        "postponed": f"was refused, and waits {wait}: {data.get('error')}",
+        "retrying": f"is tried again in {wait}" if until != entry.at else "is tried again",
+        "late": f"came back too late{result}",
+    }.get(what, what.replace("_", " "))
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."

@@ -1,0 +1,207 @@
+"""A handle on a run, for whoever waits for it, answers it or rescues it."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from seawall.core.deadline import within_deadline
+from seawall.core.durations import LONGEST, SECOND, DurationLike, describe, nanos
+from seawall.core.errors import ConfigError, StoreUnavailable, TimeLimitExceeded
+from seawall.core.settings import Duration
+from seawall.core.waiting import Steps, block, wait
+from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.stores.sql import SqlStore
+from seawall.work.payloads import encode
+from seawall.work.queues.job import pauses
+from seawall.work.queues.settings import Name
+from seawall.work.workflow import amendments, journal
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.errors import RunConflict
+from seawall.work.workflow.plan import approvals_in
+from seawall.work.workflow.progress import Draft
+from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
+
+_LONGEST_REASON = 2000
+_STATUS = "SELECT status FROM {runs} WHERE job = :job"
+_PLAN = """SELECT version, outline FROM {runs} AS r CROSS JOIN {plans} AS p
+    WHERE job = :job AND p.workflow = r.workflow AND p.plan = r.plan"""
+
+
+class Run:
+    """The run `id` of the workflow named `workflow`. It needs the store, and none of the code.
+
+    Each action is journaled with `by` and `reason`. One that does not fit the run's state raises
+    `RunConflict` and changes nothing.
+    """
+
+    __slots__ = ("_job", "id", "store", "workflow")
+
+    def __init__(self, store: SqlStore, workflow: str, id: str) -> None:
+        self.store, self.workflow, self.id = store, workflow, id
+        self._job = journal.job_of(workflow, id)
+
+    @property
+    def status(self) -> RunStatus:
+        """The run's status now. This asks the store; a coroutine uses `record_async`."""
+        return self._status(TIMEOUT)
+
+    def record(self) -> RunRecord:
+        """All that the store has about the run."""
+        entries = journal.require(self.store, self._job).entries
+        return record_of(self.workflow, self.id, *self._plan(), entries)
+
+    async def record_async(self) -> RunRecord:
+        """Like `record`."""
+        return await wait(self.store.steps(self.record))
+
+    def history(self) -> list[HistoryEntry]:
+        """The journal, oldest first."""
+        return self.record().history
+
+    def wait(self, timeout: DurationLike | None = None) -> RunStatus:
+        """Wait, through store outages, for `completed`, `compensated` or `needs_attention`.
+
+        Raises `TimeoutError` after `timeout`, and the run goes on.
+        """
+        return block(self._wait(timeout))
+
+    async def wait_async(self, timeout: DurationLike | None = None) -> RunStatus:
+        """Like `wait`."""
+        return await wait(self._wait(timeout))
+
+    def approve(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Let the step that needs `approval` run. If it has not asked yet, this is kept."""
+        self._answer("approve", approval, "granted", by, reason)
+
+    def reject(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
+        """Refuse `approval`: the next alternative is tried or, with none, the step has failed."""
+        self._answer("reject", approval, "refused", by, reason)
+
+    def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
+        self._revise("cancel", by, reason, partial(amendments.cancel, even_if_completed=False))
+
+    def compensate(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Like `cancel`, but also for a run that has completed."""
+        self._revise("compensate", by, reason, partial(amendments.cancel, even_if_completed=True))
+
+    def retry(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """For a run that needs attention: give what is stuck a fresh set of attempts."""
+        self._revise("retry", by, reason, amendments.retry)
+
+    def resolve(
+        self, *, by: str | None = None, reason: str | None = None, result: Any = None
+    ) -> None:
+        """For a run that needs attention: say that what is stuck was done by hand, and go on.
+
+        `result` becomes the result of a stuck step.
+        """
+        stored = json.loads(encode(result, "result"))
+        self._revise("resolve", by, reason, partial(amendments.resolve, result=stored))
+
+    async def approve_async(
+        self, approval: str, *, by: str | None = None, reason: str | None = None
+    ) -> None:
+        """Like `approve`."""
+        await self._off_loop(self.approve, approval, by=by, reason=reason)
+
+    async def reject_async(
+        self, approval: str, *, by: str | None = None, reason: str | None = None
+    ) -> None:
+        """Like `reject`."""
+        await self._off_loop(self.reject, approval, by=by, reason=reason)
+
+    async def cancel_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Like `cancel`."""
+        await self._off_loop(self.cancel, by=by, reason=reason)
+
+    async def compensate_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Like `compensate`."""
+        await self._off_loop(self.compensate, by=by, reason=reason)
+
+    async def retry_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Like `retry`."""
+        await self._off_loop(self.retry, by=by, reason=reason)
+
+    async def resolve_async(
+        self, *, by: str | None = None, reason: str | None = None, result: Any = None
+    ) -> None:
+        """Like `resolve`."""
+        await self._off_loop(self.resolve, by=by, reason=reason, result=result)
+
+    async def _off_loop(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        await self.store.call(partial(action, *args, **kwargs)).wait()
+
+    def _answer(
+        self, verb: str, approval: str, what: str, by: str | None, reason: str | None
+    ) -> None:
+        approvals = approvals_in(self._plan()[1])
+
+        def decide(draft: Draft, reason: str | None) -> None:
+            amendments.answer(draft, approvals, approval, what, reason)
+
+        self._revise(verb, by, reason, decide)
+
+    def _revise(
+        self,
+        verb: str,
+        by: str | None,
+        reason: str | None,
+        decide: Callable[[Draft, str | None], None],
+    ) -> None:
+        if by is not None:
+            Name().check("by", by)
+        if reason is not None and not (isinstance(reason, str) and len(reason) <= _LONGEST_REASON):
+            raise ConfigError(f"reason must be text of at most {_LONGEST_REASON} characters")
+        try:
+            journal.revise(self.store, self._job, by, lambda draft: decide(draft, reason))
+        except RunConflict as conflict:
+            raise RunConflict(
+                f"cannot {verb} run {self.id!r} of workflow {self.workflow!r}: {conflict}"
+            ) from None
+
+    def _row(self, sql: str, timeout: int = TIMEOUT) -> tuple[Any, ...]:
+        store = self.store
+        if store.has(journal.SCHEMA, timeout=timeout):
+            for row in store.read(sql, {"job": self._job}, timeout=timeout):
+                return row
+        raise journal.missing(self._job)
+
+    def _status(self, timeout: int) -> RunStatus:
+        return RunStatus(self._row(_STATUS, timeout)[0])
+
+    def _plan(self) -> tuple[int, str]:
+        version, outline = self._row(_PLAN)
+        return version, outline
+
+    def _wait(self, timeout: DurationLike | None) -> Steps[RunStatus]:
+        limit = LONGEST if timeout is None else nanos(Duration().check("timeout", timeout))
+        patience = within_deadline(limit)
+        look, waits = partial(self._status, min(max(patience, SECOND), TIMEOUT)), pauses(patience)
+        while True:
+            try:
+                status: RunStatus = yield self.store.call(look)
+            except StoreUnavailable as error:
+                if isinstance(error, IncompatibleStore) or (pause := next(waits, None)) is None:
+                    raise
+            else:
+                if status.is_final:
+                    return status
+                if (pause := next(waits, None)) is None:
+                    raise TimeLimitExceeded(
+                        f"run {self.id!r} of workflow {self.workflow!r} is still {status} after "
+                        f"{describe(patience)}",
+                        policy=self.workflow,
+                        limit=patience / SECOND,
+                    )
+            yield pause
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and other._job == self._job
+
+    def __hash__(self) -> int:
+        return hash(self._job)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id!r} of workflow {self.workflow!r}>"

@@ -1,0 +1,290 @@
+"""The scheduler: drives the runs that a worker has claimed.
+
+One thread serves all the runs of a workflow. In each round it reads the journals that it lacks,
+gives every run with news a `Turn`, commits all their entries at once, and only then starts agents.
+So an intent is on disk before its call, and a result before the next step.
+
+After a write that was refused or not answered, it trusts nothing that it remembers, and reads the
+journal again. Outcomes are kept until a write is confirmed, and recording one twice does nothing.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Lock, Thread
+from typing import TYPE_CHECKING
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND, nanos
+from seawall.core.errors import StoreUnavailable
+from seawall.core.log import log
+from seawall.work.jobs.claims import Claim, Claimer
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.source import Host, Runner
+from seawall.work.workflow import catalog, journal, supervisor
+from seawall.work.workflow.agent import Agent, Outcome
+from seawall.work.workflow.announcing import announce
+from seawall.work.workflow.context import StepContext
+from seawall.work.workflow.crew import Crew
+from seawall.work.workflow.progress import Progress
+from seawall.work.workflow.scheduling import Turn
+
+if TYPE_CHECKING:
+    from seawall.work.workflow.definition import Workflow
+
+# How soon a run with a long step hears of a cancellation, or of an approval for another step.
+_LISTEN_EVERY = 500 * MILLISECOND
+_RETRY_EVERY = 100 * MILLISECOND
+_ROUND_SIZE = 200
+
+
+@dataclass(slots=True, eq=False)
+class _Held:
+    """A claimed run. `progress` is `None` while the journal has to be read."""
+
+    claim: Claim
+    progress: Progress | None = None
+    wake_at: int | None = None
+    #: By fence: the agents whose attempts are open, and the outcomes that are not confirmed.
+    agents: dict[int, Agent] = field(default_factory=dict)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    #: The last turn, while it is not known whether the store accepted it.
+    unconfirmed: Turn | None = None
+    read_before: bool = False
+
+
+class Scheduler(Runner):
+    """Runs one workflow for one worker."""
+
+    def __init__(self, workflow: "Workflow", host: Host) -> None:
+        self._workflow, self._host, self._store = workflow, host, workflow.store
+        self._plan = workflow._listing.plan
+        self.queue, self.tasks = WORKFLOW_PREFIX + workflow.name, (self._plan.task,)
+        self.lease = nanos(workflow.settings.lease)
+        self._crew = Crew(workflow, host)
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._held: dict[Claim, _Held] = {}
+        #: The runs that need a turn, in order.
+        self._news: dict[_Held, None] = {}
+        #: The store's time less the monotonic clock's. It errs toward early.
+        self._offset = 0
+        self._serve_at = 0
+        self._draining = self._closing = self._closed = self._crowded = False
+        self._closed_lock = Lock()
+        self._supervisor: supervisor.Supervisor | None = None
+        self._withdraw: Callable[[], None] = lambda: None
+        self._thread = Thread(target=self._run, name="seawall-scheduler", daemon=True)
+        self._thread.start()
+
+    def upkeep(self, claimer: Claimer) -> bool:
+        if SYSTEM_CLOCK.now() >= self._serve_at:
+            self._workflow._check_plan()
+            journal.ensure(self._store)
+            self._workflow._listing.serve(self._store)
+            self._serve_at = SYSTEM_CLOCK.now() + catalog.SERVE_EVERY
+        if self._supervisor is None:
+            self._supervisor, self._withdraw = supervisor.stand(self._workflow, self._host.id)
+        return False
+
+    def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
+        if self._supervisor is None:
+            self.upkeep(claimer)
+        abandoned = len(self._crew.abandoned)
+        crowded = abandoned >= self._workflow.settings.max_abandoned_steps
+        if crowded and not self._crowded:
+            title = self._workflow._title
+            log.error("%s: %d attempts hang, so this worker takes no runs", title, abandoned)
+        self._crowded = crowded
+        return super().exchange(claimer, 0 if crowded else wanted, expected)
+
+    def store_changed(self, error: StoreUnavailable | None) -> None:
+        if self._supervisor is not None:
+            self._supervisor.hold_off()
+
+    def take(self, claims: list[Claim]) -> None:
+        self._inbox.put(partial(self._hold, claims))
+
+    def lost(self, claim: Claim) -> None:
+        self._inbox.put(partial(self._doubt, claim))
+
+    def drain(self) -> None:
+        self._draining = True
+
+    def close(self) -> None:
+        self._inbox.put(self._begin_closing)
+        self._thread.join()
+        self._crew.await_reports(2)
+        self._withdraw()
+
+    # Everything below runs on the scheduler's thread, except `_finished`.
+
+    def _run(self) -> None:
+        listen_at = 0
+        while not self._closing:
+            self._receive(listen_at)
+            try:
+                if SYSTEM_CLOCK.now() >= listen_at:
+                    listen_at = SYSTEM_CLOCK.now() + _LISTEN_EVERY
+                    self._listen()
+                while self._news:
+                    self._round(list(self._news)[:_ROUND_SIZE])
+                    if not self._closing:
+                        break
+            except Exception as error:
+                if not isinstance(error, StoreUnavailable):
+                    log.exception("the scheduler of %s failed", self._workflow._title)
+                if not self._closing:
+                    SYSTEM_CLOCK.sleep(_RETRY_EVERY)
+        # What could not be handed back is taken back by the supervisor, when its lease lapses.
+        with self._closed_lock:
+            self._closed = True
+        while not self._inbox.empty():
+            self._inbox.get()()
+        for held in list(self._held.values()):
+            self._let_go(held)
+
+    def _receive(self, listen_at: int) -> None:
+        """Wait for news, and take in all there is."""
+        inbox = self._inbox
+        if not self._news and inbox.empty():
+            times = [each.wake_at for each in self._held.values() if each.wake_at is not None]
+            until = min(listen_at, min(times) - self._offset) if times else listen_at
+            try:
+                inbox.get(timeout=max(until - SYSTEM_CLOCK.now(), 0) / SECOND)()
+            except Empty:
+                self._wake_due()
+        while not inbox.empty():
+            inbox.get()()
+
+    def _wake_due(self) -> None:
+        now = self._now()
+        for held in self._held.values():
+            if held.wake_at is not None and held.wake_at <= now:
+                self._news[held] = None
+
+    def _listen(self) -> None:
+        """Notice timers that a busy inbox has hidden, and entries that others have written."""
+        self._wake_due()
+        quiet = [held for held in self._held.values() if held not in self._news]
+        lengths = journal.lengths(self._store, {each.claim.id for each in quiet}) if quiet else {}
+        for held in quiet:
+            if held.progress is None or lengths.get(held.claim.id) != held.progress.length:
+                self._doubt(held.claim)
+
+    def _hold(self, claims: list[Claim]) -> None:
+        # An earlier claim on the same run must be let go before the two could share a commit.
+        jobs = {claim.id for claim in claims}
+        for earlier in [each for each in self._held if each.id in jobs]:
+            self._doubt(earlier)
+        for claim in claims:
+            held = self._held[claim] = _Held(claim)
+            self._news[held] = None
+
+    def _doubt(self, claim: Claim) -> None:
+        if (held := self._held.get(claim)) is not None:
+            held.progress = self._news[held] = None
+
+    def _begin_closing(self) -> None:
+        self._closing = True
+        self._news.update(dict.fromkeys(self._held.values()))
+
+    def _finished(self, held: _Held, agent: Agent, outcome: Outcome) -> None:
+        with self._closed_lock:
+            if not self._closed:
+                self._inbox.put(partial(self._note, held, agent, outcome))
+                return
+        self._crew.report_late(agent, outcome)
+
+    def _note(self, held: _Held, agent: Agent, outcome: Outcome) -> None:
+        if outcome.fence in held.agents:
+            held.outcomes[outcome.fence] = outcome
+            self._news[held] = None
+        else:
+            self._crew.report_late(agent, outcome)
+
+    def _round(self, runs: list[_Held]) -> None:
+        if unread := [held for held in runs if held.progress is None]:
+            self._read(unread)
+        turns = {held: self._turn(held, held.progress) for held in runs if held.progress}
+        changes = [
+            journal.Change(held.claim.id, turn, held.claim.fence, turn.wake_at, turn.retries)
+            for held, turn in turns.items()
+            if turn.entries or not turn.progress.running
+        ]
+        accepted = journal.commit(self._store, changes, self.lease) if changes else set()
+        released = []
+        for held, turn in turns.items():
+            if held.claim.id in accepted or (turn.progress.running and not turn.entries):
+                self._follow(held, turn)
+                if not turn.progress.running:
+                    released.append(self._held.pop(held.claim).claim)
+        if released:
+            self._host.release(released)
+
+    def _read(self, runs: list[_Held]) -> None:
+        found = journal.load(self._store, {held.claim.id for held in runs})
+        if found:
+            self._offset = next(iter(found.values())).now - SYSTEM_CLOCK.now()
+        for held in runs:
+            stored, turn = found.get(held.claim.id), held.unconfirmed
+            entries, held.unconfirmed = [] if stored is None else stored.entries, None
+            run_id = journal.run_of(held.claim.id)[1]
+            if turn and entries[turn.base : turn.base + len(turn.entries)] == turn.entries:
+                announce(self._workflow, run_id, turn.entries)
+            if stored is None or stored.claim != held.claim.fence:
+                self._let_go(held)
+                continue
+            held.progress = Progress.of(entries)
+            if not held.read_before and entries[-1].what == "recovered":
+                announce(self._workflow, run_id, entries[-1:])
+            held.read_before = True
+
+    def _turn(self, held: _Held, progress: Progress) -> Turn:
+        turn = Turn(self._plan, progress, self._now(), self._host.id, SYSTEM_CLOCK.random)
+        held.progress, held.unconfirmed = None, turn
+        for outcome in held.outcomes.values():
+            turn.record(outcome)
+        if self._closing:
+            turn.interrupt()
+        turn.advance(may_start=not (self._draining or self._closing or self._crowded))
+        return turn
+
+    def _follow(self, held: _Held, turn: Turn) -> None:
+        """Make the agents match a turn that the store has accepted."""
+        progress, workflow = turn.progress, self._workflow
+        held.progress, held.unconfirmed, held.wake_at = progress, None, turn.wake_at
+        if turn.wake_at is not None and turn.wake_at <= turn.now:
+            held.wake_at = progress.due  # It wants to start an attempt, and may not.
+        del self._news[held]
+        run_id = journal.run_of(held.claim.id)[1]
+        announce(workflow, run_id, turn.entries)
+        running = {effort.fence: key for key, effort in progress.running.items()}
+        for fence in held.agents.keys() - running.keys():
+            self._dismiss(held, fence, progress)
+        for fence in running.keys() - held.agents.keys():
+            action, effort = self._plan.actions[running[fence]], progress.running[running[fence]]
+            now = self._now()
+            if now >= effort.due:  # The commit took so long that the attempt has no time left.
+                continue
+            context = StepContext(workflow.name, run_id, self._plan, progress, action)
+            agent = held.agents[fence] = Agent(action, effort, context, SYSTEM_CLOCK, now)
+            self._crew.launch(agent, partial(self._finished, held, agent))
+
+    def _dismiss(self, held: _Held, fence: int, progress: Progress | None) -> None:
+        agent, outcome = held.agents.pop(fence), held.outcomes.pop(fence, None)
+        if outcome is None:
+            self._crew.abandon(agent)
+        elif progress is None or progress.gave_up_on(agent.action.about, agent.action.name, fence):
+            self._crew.report_late(agent, outcome)
+
+    def _let_go(self, held: _Held) -> None:
+        """The run is no longer this worker's."""
+        for fence in list(held.agents):
+            self._dismiss(held, fence, None)
+        del self._held[held.claim]
+        self._news.pop(held, None)
+        self._host.release([held.claim])
+
+    def _now(self) -> int:
+        return SYSTEM_CLOCK.now() + self._offset

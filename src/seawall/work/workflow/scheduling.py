@@ -1,0 +1,289 @@
+"""The scheduler's decisions: given a plan and a journal, what happens next. No I/O, no waiting.
+
+A `Turn` only writes entries. Starting an attempt is an entry too, its intent, and whoever drives
+the turn calls the function only after the store has accepted it.
+"""
+
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from typing import Any
+
+from seawall.core.durations import LONGEST, MILLISECOND, SECOND, describe
+from seawall.core.errors import MaxRetriesExceeded, TimeLimitExceeded
+from seawall.core.log import log
+from seawall.policies.retry.rules import is_retryable, wait_after
+from seawall.work.workflow.agent import Outcome
+from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, UNDO
+from seawall.work.workflow.plan import Action, Option, Plan, Slot
+from seawall.work.workflow.progress import Draft, Effort, Progress, Stage
+
+_UNTRIED = Effort()
+# After this many refusals in a row, the waits grow, so that a long outage writes few entries.
+_PROMPT_POSTPONEMENTS = 10
+_LONGEST_POSTPONEMENT = 300 * SECOND
+
+
+class _Standing(Enum):
+    """Where a step stands, unless it has an action to run."""
+
+    DONE = auto()
+    ASKING = auto()
+    FAILED = auto()
+    IN_DOUBT = auto()
+
+
+class Turn(Draft):
+    """One look at a run by the worker `by`, which holds its claim."""
+
+    __slots__ = ("_may_start", "_plan", "_random", "retries", "wake_at")
+
+    def __init__(
+        self, plan: Plan, progress: Progress, now: int, by: str, random: Callable[[], float]
+    ) -> None:
+        super().__init__(progress, now, by)
+        self._plan, self._random = plan, random
+        self._may_start = True
+        #: When the run needs another turn even if nothing is heard, and whether it has an attempt
+        #: to make by then.
+        self.wake_at: int | None = None
+        self.retries = False
+
+    def record(self, outcome: Outcome) -> bool:
+        """Take an agent's outcome. False if it is refused, because its attempt is over."""
+        action = outcome.action
+        effort = self.progress.running.get((action.about, action.name))
+        if effort is None or effort.fence != outcome.fence:
+            return False
+        if outcome.overdue:
+            self.time_out(action.about, action.name)
+            return False
+        data = outcome.data
+        if outcome.what == "postponed":
+            data = {**data, "until": self.now + self._postponement(effort, outcome.fault)}
+        self.write(action.about, outcome.what, action.name, **data)
+        self._effort(action, outcome.fault)
+        return True
+
+    def interrupt(self) -> None:
+        """The worker is stopping: give up on the running attempts, without counting them."""
+        for about, name in list(self.progress.running):
+            self.write(about, "interrupted", name)
+
+    def advance(self, *, may_start: bool = True) -> None:
+        """Go as far as is possible without hearing from anybody."""
+        progress, self._may_start = self.progress, may_start
+        self.time_out_overdue()
+        if progress.ended is not None:
+            return
+        if progress.cause is None:
+            self._go_forward()
+        elif not progress.compensating:
+            self.write(RUN, "compensating", cause=progress.cause)
+        if progress.compensating and all(about == UNDO for about, _ in progress.running):
+            self._undo_then(lambda slot: slot.options, "compensated")
+        self._wake_by(progress.due)
+
+    def _go_forward(self) -> None:
+        progress = self.progress
+        if progress.deadline is not None and not progress.committed and not self._all_done():
+            if self.now >= progress.deadline and not self._in_doubt():
+                cause = f"the run passed its deadline of {describe(progress.start['deadline'])}"
+                self.write(RUN, "compensating", cause=cause)
+                return
+            self._wake_by(progress.deadline if self.now < progress.deadline else None)
+        for stage in self._plan.stages:
+            standings = [(slot, self._standing(slot)) for slot in stage]
+            if any(standing is not _Standing.DONE for _, standing in standings):
+                self._work_on(standings)
+                return
+        self._undo_then(self._replaced, "completed")
+
+    def _all_done(self) -> bool:
+        """Only undos of replaced options are left, which a deadline does not cut short."""
+        return all(self._is_done(slot) for slot in self._plan.slots)
+
+    def _is_done(self, slot: Slot) -> bool:
+        efforts = self.progress.efforts
+        return (
+            slot.name in self.progress.resolved
+            or efforts.get((CONDITION, slot.name), _UNTRIED).result is False
+            or any(
+                efforts.get((STEP, option.action.name), _UNTRIED).stage is Stage.DONE
+                for option in slot.options
+            )
+        )
+
+    def _in_doubt(self) -> bool:
+        """Whether a pivot that cannot be undone may have happened."""
+        return any(
+            effort.doubt and (UNDO, name) not in self._plan.actions
+            for name, effort in self.progress.pivots.items()
+        )
+
+    def _standing(self, slot: Slot) -> _Standing | Action:
+        if self._is_done(slot):
+            return _Standing.DONE
+        if slot.condition is not None:
+            stage = self._effort(slot.condition).stage
+            if stage is not Stage.DONE:
+                return _Standing.FAILED if stage is Stage.GAVE_UP else slot.condition
+        for option in slot.options:
+            effort = self._effort(option.action)
+            if effort.stage is Stage.GAVE_UP:
+                if slot.pivot and effort.doubt and option.undo is None:
+                    return _Standing.IN_DOUBT
+                continue
+            answer = self._answer(option)
+            if answer is None:
+                return _Standing.ASKING
+            if answer == "granted":
+                return option.action
+        return _Standing.FAILED
+
+    def _answer(self, option: Option) -> str | None:
+        if option.approval is None:
+            return "granted"
+        name, requests = option.action.name, self.progress.requests
+        if name not in requests:
+            until = None if option.timeout is None else self.now + option.timeout
+            self.write(APPROVAL, "requested", name, approval=option.approval, until=until)
+        request = requests[name]
+        if request.answer is None:
+            if request.until is not None and request.until <= self.now:
+                self.write(APPROVAL, "expired", name, approval=option.approval)
+            else:
+                self._wake_by(request.until)
+        return request.answer
+
+    def _work_on(self, standings: list[tuple[Slot, _Standing | Action]]) -> None:
+        failed = [slot for slot, standing in standings if standing is _Standing.FAILED]
+        if failed and not self.progress.past_pivot:
+            self.write(RUN, "compensating", cause="; ".join(self._obstacles(failed).values()))
+            return
+        actions = [standing for _, standing in standings if isinstance(standing, Action)]
+        for action in actions:
+            self._attempt(action)
+        if actions:
+            return
+        if failed:
+            self._call_for_attention(self._obstacles(failed))
+        elif standings[0][1] is _Standing.IN_DOUBT:
+            # Only the last option that was tried: the others are known to have failed.
+            *_, (part, error) = self._obstacles([standings[0][0]]).items()
+            self._call_for_attention({part: f"{error}; it is a pivot, and may have happened"})
+
+    def _obstacles(self, slots: list[Slot]) -> dict[tuple[str, str, str], str]:
+        """What has failed or was refused among the options of `slots`, with the reasons."""
+        found = {}
+        for slot in slots:
+            for action in (slot.condition, *(option.action for option in slot.options)):
+                if action is None:
+                    continue
+                effort, request = self._effort(action), self.progress.requests.get(action.name)
+                if effort.stage is Stage.GAVE_UP:
+                    found[action.about, action.name, slot.name] = _failure(action, effort)
+                elif action.about == STEP and request and request.answer in ("refused", "expired"):
+                    by = f" by {request.by}" if request.by else ""
+                    how = "expired" if request.answer == "expired" else f"was refused{by}"
+                    found[APPROVAL, action.name, slot.name] = f"approval {request.approval!r} {how}"
+        return found
+
+    def _replaced(self, slot: Slot) -> Sequence[Option]:
+        """The options that gave up in favour of another, and may have left something behind."""
+        if len(slot.options) == 1 or slot.name in self.progress.resolved:
+            return ()
+        return [each for each in slot.options if self._effort(each.action).stage is not Stage.DONE]
+
+    def _undo_then(self, chosen: Callable[[Slot], Sequence[Option]], ending: str) -> None:
+        """Undo every chosen option that was started. One that gives up holds up no other."""
+        stuck = {}
+        for wave in self._plan.waves:
+            busy = False
+            for slot in wave:
+                for option in reversed(chosen(slot)):
+                    undo = option.undo
+                    if undo is None or (STEP, undo.name) not in self.progress.efforts:
+                        continue
+                    effort = self._effort(undo)
+                    if effort.stage is Stage.GAVE_UP:
+                        stuck[UNDO, undo.name, slot.name] = _failure(undo, effort)
+                    elif effort.stage is not Stage.DONE:
+                        self._attempt(undo)
+                        busy = True
+                        break
+            if busy:
+                return
+        if self.progress.running:
+            return
+        if stuck:
+            self._call_for_attention(stuck)
+        else:
+            self.write(RUN, ending)
+
+    def _call_for_attention(self, stuck: dict[tuple[str, str, str], str]) -> None:
+        cause = [self.progress.cause] if self.progress.cause else []
+        parts = [list(part) for part in stuck]
+        self.write(RUN, "needs_attention", stuck=parts, errors=[*cause, *stuck.values()])
+
+    def _attempt(self, action: Action) -> None:
+        progress, effort = self.progress, self._effort(action)
+        if effort.stage is Stage.RUNNING:
+            return
+        if effort.until > self.now or not self._may_start:
+            self.retries = True
+            self._wake_by(max(effort.until, self.now))
+            return
+        data: dict[str, Any] = {"attempt": effort.attempts + 1}
+        data["due"] = self.now + action.complete_by
+        if action.pivot:
+            data["pivot"] = True
+        elif progress.deadline is not None and action.about != UNDO and not progress.past_pivot:
+            data["due"] = min(data["due"], progress.deadline)
+        self.write(action.about, "started", action.name, **data)
+
+    def _effort(self, action: Action, fault: Any = None) -> Effort:
+        """The effort at `action`, with a failed attempt judged: it is retried, or gives up."""
+        effort = self.progress.efforts.get((action.about, action.name), _UNTRIED)
+        if effort.stage is Stage.ENDED:
+            pause = self._pause(action, effort, fault)
+            if pause is None:
+                self.write(action.about, "gave_up", action.name)
+            else:
+                self.write(action.about, "retrying", action.name, until=self.now + pause)
+        return effort
+
+    def _pause(self, action: Action, effort: Effort, fault: Any) -> int | None:
+        settings, spent = action.retry.settings, effort.attempts - effort.forgiven
+        if spent >= settings.max_attempts:
+            return None
+        if effort.ending == "lost":
+            return 0
+        try:
+            if effort.ending == "timed_out":
+                fault = TimeLimitExceeded(effort.error or "", policy=action.name)
+            elif isinstance(fault, MaxRetriesExceeded) and not fault.policy:
+                fault = fault.result
+            elif isinstance(fault, Exception) and not is_retryable(settings, fault):
+                return None
+            return wait_after(settings, spent, fault, self._random)
+        except Exception:
+            log.exception("%s could not judge a failure of %r", action.retry._title, action.name)
+            return None
+
+    def _postponement(self, effort: Effort, refusal: Any) -> int:
+        asked = refusal.retry_after
+        known = isinstance(asked, int | float) and asked >= 0
+        wait = int(min(asked * SECOND, LONGEST)) if known else SECOND
+        doublings = min(max(effort.postponements - _PROMPT_POSTPONEMENTS, 0), 20)
+        least = min(10 * MILLISECOND << doublings, _LONGEST_POSTPONEMENT)
+        # The jitter keeps runs that were refused together from coming back together.
+        return max(wait, least) + int(least * self._random())
+
+    def _wake_by(self, time: int | None) -> None:
+        if time is not None and (self.wake_at is None or time < self.wake_at):
+            self.wake_at = time
+
+
+def _failure(action: Action, effort: Effort) -> str:
+    subject = "step" if action.about == STEP else f"the {action.about} of step"
+    return f"{subject} {action.name!r} failed: {effort.error}"

@@ -1,0 +1,152 @@
+"""The settings of a workflow, its steps and its runs."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypedDict
+
+from seawall.core.durations import MILLISECOND, DurationLike
+from seawall.core.errors import ConfigError
+from seawall.core.settings import Duration, Flag, Instance, Rule, Settings, Whole, setting
+from seawall.core.shapes import Shape, shape_of
+from seawall.policies.retry.policy import Retry
+from seawall.work.queues.settings import Name
+
+
+class _Names(Rule):
+    expects = "a list of step names, each given once"
+
+    def parse(self, value: Any) -> tuple[str, ...]:
+        if not isinstance(value, list | tuple):
+            raise ValueError
+        names = tuple(map(Name().parse, value))
+        if len(set(names)) < len(names):
+            raise ValueError
+        return names
+
+
+class StepFunction(Rule):
+    expects = "a plain or async function that takes one argument, the context"
+
+    def parse(self, value: Any) -> Any:
+        try:
+            if shape_of(value) not in (Shape.PLAIN, Shape.COROUTINE):
+                raise ValueError
+            inspect.signature(value).bind(None)
+        except TypeError:
+            raise ValueError from None
+        return value
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkflowSettings(Settings):
+    version: int = setting(1, Whole(0), "A worker takes only the runs of its own version.")
+    lease: float = setting(
+        15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its runs."
+    )
+    deadline: float | None = setting(
+        None, Duration(MILLISECOND), "A run that is unfinished this long after `start` is undone."
+    )
+    complete_by: float = setting(
+        300.0, Duration(MILLISECOND), "The time for an attempt, unless its step sets another."
+    )
+    retry: Retry | None = setting(
+        None, Instance(Retry), "For steps that set none. Unset: 3 attempts, 500ms apart."
+    )
+    undo_retry: Retry | None = setting(
+        None,
+        Instance(Retry),
+        "For undos that set none. Unset: 5 attempts, with waits that double from 500ms.",
+    )
+    undo_order: tuple[str, ...] = setting(
+        (), _Names(), "Steps to undo first, in this order. The rest follow, last first."
+    )
+    retention: float = setting(
+        30 * 86_400.0,
+        Duration(),
+        "How long a completed or compensated run keeps its journal and its id.",
+    )
+    max_abandoned_steps: int = setting(
+        100,
+        Whole(1, 10_000),
+        "A worker takes no runs while this many attempts that it gave up on have not returned.",
+    )
+
+
+class WorkflowKeywords(TypedDict, total=False):
+    version: int
+    lease: DurationLike
+    deadline: DurationLike | None
+    complete_by: DurationLike
+    retry: Retry | None
+    undo_retry: Retry | None
+    undo_order: Sequence[str]
+    retention: DurationLike
+    max_abandoned_steps: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class UndoSettings(Settings):
+    retry: Retry | None = setting(
+        None, Instance(Retry), "Which errors are retried, how often and how soon."
+    )
+    complete_by: float | None = setting(
+        None, Duration(MILLISECOND), "An attempt that takes longer than this has failed."
+    )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AlternativeSettings(UndoSettings):
+    name: str | None = setting(None, Name(), "The name in the journal. Unset: the function's.")
+    approval: str | None = setting(None, Name(), "The approval to wait for before it runs.")
+    timeout: float | None = setting(
+        None, Duration(MILLISECOND), "An approval that takes longer than this counts as refused."
+    )
+
+    def _check_together(self) -> None:
+        if self.timeout is not None and self.approval is None:
+            raise ConfigError(
+                "timeout limits the wait for an approval, and there is none. "
+                "To limit the function, use complete_by"
+            )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepSettings(AlternativeSettings):
+    when: Callable[[Any], object] | None = setting(
+        None, StepFunction(), "The step is skipped unless this is true. The answer is journaled."
+    )
+    group: str | None = setting(
+        None, Name(), "Steps that follow one another with the same group run in parallel."
+    )
+    pivot: bool = setting(False, Flag(), "Once this step is done, the run only moves forward.")
+
+
+class UndoKeywords(TypedDict, total=False):
+    retry: Retry | None
+    complete_by: DurationLike | None
+
+
+class AlternativeKeywords(UndoKeywords, total=False):
+    name: str | None
+    approval: str | None
+    timeout: DurationLike | None
+
+
+class StepKeywords(AlternativeKeywords, total=False):
+    when: Callable[[Any], object] | None
+    group: str | None
+    pivot: bool
+
+
+@cache
+def default_retry() -> Retry:
+    return Retry("step")
+
+
+@cache
+def default_undo_retry() -> Retry:
+    return Retry(
+        "undo", max_attempts=5, enable_exponential_backoff=True, exponential_backoff_multiplier=2
+    )

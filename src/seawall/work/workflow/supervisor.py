@@ -1,0 +1,127 @@
+"""The supervisor: takes runs back from workers that are silent or stuck.
+
+Every worker with a workflow stands for the post, and one per store holds it. It reads only leases,
+due times and journals, so it looks after workflows whose code it does not have. Each of its writes
+names its term, so a supervisor that has been replaced changes nothing.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.errors import StoreUnavailable
+from seawall.core.events.workflow import RunsStranded
+from seawall.core.log import log
+from seawall.election.election import LeaderElection
+from seawall.election.term import Term
+from seawall.stores.sql import SqlStore
+from seawall.work.workflow import amendments, catalog, journal
+from seawall.work.workflow.progress import Draft, Progress
+
+if TYPE_CHECKING:
+    from seawall.work.workflow.definition import Workflow
+
+ELECTION = "seawall.supervisor"
+# Short, because runs that a dead supervisor's own worker held wait for its successor. Losing the
+# post by mistake costs nothing.
+LEASE = 2 * SECOND
+SWEEP_EVERY = 200 * MILLISECOND
+# A healthy scheduler ends an overdue attempt itself, and so gets this long to do it.
+LEEWAY = SECOND
+_HUNG_AFTER = 3 * journal.TIMEOUT
+_TIDY_EVERY = 5 * SECOND
+_REPORT_EVERY = 300 * SECOND
+
+
+def sweep(store: SqlStore, term: Term, by: str) -> int:
+    """Take back claims that have lapsed or are overdue, and give how many."""
+    troubled = catalog.troubled(store, LEEWAY)
+    if not troubled:
+        return 0
+    stored, changes = journal.load(store, [row[0] for row in troubled]), {}
+    for job, claim, worker, lapsed in troubled:
+        if job in stored and stored[job].claim == claim:
+            draft = Draft(Progress.of(stored[job].entries), stored[job].now, by)
+            amendments.take_back(draft, worker, bool(lapsed))
+            changes[job] = journal.Change(job, draft, claim)
+    accepted = journal.requeue(store, list(changes.values()), term) if changes else set()
+    for job in accepted:
+        reason = changes[job].draft.entries[-1].data["reason"]
+        log.warning("workflow %r, run %r: taken back, because %s", *journal.run_of(job), reason)
+    return len(accepted)
+
+
+class Supervisor:
+    """One worker's candidacy in one store, shared by its workflows."""
+
+    def __init__(self, store: SqlStore, worker: str) -> None:
+        self.workflows: list[Workflow] = []
+        self._store, self._worker = store, worker
+        self._resume_at = 0
+        self._reported: dict[tuple[str, int], int] = {}
+        election = LeaderElection(
+            ELECTION,
+            store,
+            lease=LEASE / SECOND,
+            progress_timeout=_HUNG_AFTER / SECOND,
+            holder=worker,
+        )
+        self.campaign = election.campaign(self._serve)
+
+    def hold_off(self) -> None:
+        """After an outage every lease has lapsed, so live workers get a moment to renew."""
+        self._resume_at = SYSTEM_CLOCK.now() + SECOND
+
+    def _serve(self, term: Term) -> None:
+        # Workers that start together get time to say what they serve.
+        tidy_at = SYSTEM_CLOCK.now() + SECOND
+        while term.active:
+            term.progress()
+            now, pause = SYSTEM_CLOCK.now(), SWEEP_EVERY
+            try:
+                if now < self._resume_at:
+                    pass
+                elif sweep(self._store, term, self._worker) == catalog.SWEEP_SIZE:
+                    pause = 0
+                elif now >= tidy_at:
+                    self._report_stranded(now)
+                    more = catalog.prune(self._store, term)
+                    tidy_at, pause = (now, 10 * MILLISECOND) if more else (now + _TIDY_EVERY, pause)
+            except StoreUnavailable:
+                self.hold_off()
+            term.sleep(pause / SECOND)
+
+    def _report_stranded(self, now: int) -> None:
+        reported, self._reported = self._reported, {}
+        for name, version in catalog.stranded(self._store):
+            again_at = reported.get((name, version), 0)
+            if now >= again_at:
+                again_at = now + _REPORT_EVERY
+                log.warning(
+                    "workflow %r has runs of version %d, which no worker has", name, version
+                )
+                for workflow in [each for each in self.workflows if each.name == name][:1]:
+                    workflow._emit(RunsStranded, version)
+            self._reported[name, version] = again_at
+
+
+# By worker and store. Only a worker's own thread touches its entries.
+_candidates: dict[tuple[str, SqlStore], Supervisor] = {}
+
+
+def stand(workflow: "Workflow", worker: str) -> tuple[Supervisor, Callable[[], None]]:
+    """Have `worker` stand in the store of `workflow`. Also gives the function that withdraws."""
+    key = (worker, workflow.store)
+    if key not in _candidates:
+        _candidates[key] = Supervisor(workflow.store, worker)
+        _candidates[key].campaign.start()
+    supervisor = _candidates[key]
+    supervisor.workflows.append(workflow)
+
+    def withdraw() -> None:
+        supervisor.workflows.remove(workflow)
+        if not supervisor.workflows:
+            _candidates.pop(key).campaign.stop()
+
+    return supervisor, withdraw
