@@ -86,6 +86,7 @@ class Httpx(Driver):
         return kind(verify=TLS, trust_env=False, limits=limits, follow_redirects=True)
 
     def prepare(self, method, url, body=None, timeout=30, **options):
+        timeout = timeout and self.library.Timeout(30, read=timeout)
         return self.client.build_request(method, url, content=body, timeout=timeout, **options)
 
     def send(self, method, url, stream=False, **options):
@@ -114,6 +115,7 @@ class Requests(Driver):
         return session
 
     def send(self, method, url, body=None, timeout=30, **options):
+        timeout = (30, timeout) if isinstance(timeout, float) else timeout
         response = self.client.request(method, url, data=body, timeout=timeout, **options)
         return Answer(response.status_code, response.content, response)
 

@@ -344,10 +344,15 @@ class TestDeadline:
         limiter = TimeLimiter("api", timeout_duration=0.2, cancel_running_future=False)
         server.script(HANG)
 
+        def is_over():
+            return not limiter.metrics.abandoned_calls and all(
+                seen.closed.is_set() for seen in server.seen
+            )
+
         with pytest.raises(seawall.TimeLimitExceeded):
             http.protect(limiter).get(server.url, timeout=None)
 
-        wait_until_closed(http, eventually(lambda: server.seen)[0])
+        eventually(lambda: (http.is_async and http.run(asyncio.sleep(0))) or is_over())
 
     def test_of_the_caller_bounds_the_socket_and_stops_retries(self, http, server):
         limiter = TimeLimiter("caller", timeout_duration=0.1, inline=True)

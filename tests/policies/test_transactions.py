@@ -9,8 +9,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 
 import seawall
-from seawall import Hedge, Pipeline, Retry, ThreadPoolBulkhead, TimeLimiter
-from seawall.policies.transactions import OutsideTransaction
+from seawall import Hedge, OutsideTransaction, Pipeline, Retry, ThreadPoolBulkhead, TimeLimiter
 from tests.support import django_site as site
 
 
