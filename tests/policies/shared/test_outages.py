@@ -1,0 +1,224 @@
+"""Shared policies while the store is killed, frozen or locked."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import ExitStack, closing, contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+import seawall
+from seawall import Bulkhead, CircuitBreaker, RateLimiter
+from seawall.events import StoreLost, StoreRecovered
+from tests.support.calls import Script, eventually, record, types_of
+from tests.support.fleet import PATIENT, admitted
+from tests.support.servers import PASSWORD, free_port
+from tests.support.stores import on
+
+
+@contextmanager
+def frozen(site):
+    if site.server is None:
+        with closing(sqlite3.connect(site.url.removeprefix("sqlite:///"), timeout=30)) as db:
+            db.execute("BEGIN IMMEDIATE")
+            yield
+    else:
+        site.server.pause()
+        yield
+        site.server.resume()
+
+
+@contextmanager
+def killed(site):
+    site.server.kill()
+    yield
+    site.server.start()
+
+
+def policies(store, **settings):
+    settings = {"store": store, **PATIENT, **settings}
+    return SimpleNamespace(
+        limiter=RateLimiter(
+            "api", limit_for_period=12, limit_refresh_period="1h", timeout_duration=0, **settings
+        ),
+        breaker=CircuitBreaker("api", sliding_window_size=2, **settings),
+        bulkhead=Bulkhead("api", max_concurrent_calls=5, **settings),
+    )
+
+
+def at_once(bulkhead, tries=20):
+    with ExitStack() as blocks:
+        for count in range(tries):
+            try:
+                blocks.enter_context(bulkhead.guard())
+            except seawall.BulkheadFull:
+                return count
+    return tries
+
+
+def trip(breaker):
+    while breaker.state != "OPEN":
+        with pytest.raises(OSError):
+            breaker.call(Script(OSError()))
+
+
+@pytest.mark.parametrize(
+    ("site", "outage"),
+    [
+        *((kind, frozen) for kind in ("sqlite", "postgres", "redis")),
+        *((kind, killed) for kind in ("postgres", "redis")),
+    ],
+    indirect=["site"],
+)
+def test_one_call_waits_briefly_later_ones_not_at_all_and_it_recovers(site, outage, caplog):
+    """A Redis outage crashes requests in slowapi and flask-limiter."""
+    mine = policies(site.connect())
+    stack = seawall.Pipeline(mine.breaker, mine.limiter, mine.bulkhead)
+    stack.call(int)
+    events = record(mine.limiter, StoreLost, StoreRecovered)
+
+    with outage(site):
+        for each in vars(mine).values():
+            each.update(store_timeout="250ms")
+        started = time.monotonic()
+        stack.call(int)
+        # Less than any timeout of the stores themselves. benchmarks/shared.py has the exact time.
+        assert time.monotonic() - started < 1.9
+        eventually(lambda: events)
+        # A wait is a step, so a call that yields none has waited for nothing.
+        assert next(mine.bulkhead._fleet.ask(), None) is None
+        assert next(mine.limiter._ledger.book("key", 1, 0), None) is None
+        assert admitted(stack, 3) == 3
+
+    eventually(lambda: types_of(events)[-1] == "STORE_RECOVERED", timeout=60)
+    mine.limiter.update(**PATIENT)
+    mine.limiter.for_key("afterwards").acquire(2)
+    assert (
+        policies(site.connect()).limiter.for_key("afterwards").metrics.available_permissions == 10
+    )
+    assert events[0].on_store_error == "local"
+    assert PASSWORD not in caplog.text + events[0].reason
+
+
+def test_the_loop_keeps_ticking_while_a_coroutine_waits_for_the_store(site):
+    """slowapi and PyrateLimiter block the event loop."""
+    mine = policies(site.connect())
+    mine.limiter.acquire()
+    mine.breaker.transition_to("OPEN")
+    mine.breaker.transition_to("HALF_OPEN")
+
+    async def main():
+        with frozen(site):
+            calls = [
+                asyncio.create_task(each.call_async(asyncio.sleep, 0, "done"))
+                for each in vars(mine).values()
+            ]
+            for _ in range(10):
+                await asyncio.sleep(0.005)
+            assert not any(call.done() for call in calls)
+        return await asyncio.gather(*calls)
+
+    assert asyncio.run(main()) == ["done"] * 3
+
+
+@on("redis")
+def test_local_is_a_share_of_what_was_left_among_those_last_seen(site):
+    fleet = [policies(site.connect()) for _ in range(3)]
+    for each in fleet:
+        each.limiter.acquire(2)
+        each.bulkhead.call(int)
+    for each in fleet:
+        for link in (each.limiter._ledger.link, each.bulkhead._fleet):
+            eventually(lambda link=link: link.standing.members == 3)
+        assert each.limiter.metrics.available_permissions == 6
+
+    with killed(site):
+        assert [admitted(each.limiter, 20) for each in fleet] == [2, 2, 2]
+        assert [admitted(each.limiter.for_key("k"), 20) for each in fleet] == [4, 4, 4]
+        assert sorted(at_once(each.bulkhead) for each in fleet) == [1, 2, 2]
+
+
+@on("redis")
+def test_a_store_that_comes_and_goes_brings_no_new_share(site):
+    limiter = policies(site.connect()).limiter
+    events = record(limiter, StoreRecovered)
+    limiter.acquire()
+    with killed(site):
+        assert admitted(limiter.for_key("k"), 20) == 12
+    eventually(lambda: events)
+
+    with killed(site):
+        assert admitted(limiter.for_key("k"), 20) == 0
+
+
+@pytest.fixture
+def unreachable():
+    return seawall.connect(f"redis://:{PASSWORD}@127.0.0.1:{free_port()}")
+
+
+def test_local_without_ever_reaching_the_store(unreachable):
+    mine = policies(unreachable)
+
+    assert (admitted(mine.limiter, 1), at_once(mine.bulkhead)) == (0, 5)
+    mine.breaker.update(wait_duration_in_open_state="1ms")
+    trip(mine.breaker)
+    eventually(lambda: admitted(mine.breaker, 1) and mine.breaker.state == "CLOSED")
+
+
+def test_reject_refuses_with_the_cause(unreachable, mode):
+    for each in vars(policies(unreachable, on_store_error="reject")).values():
+        with pytest.raises(seawall.Rejected, match=r"because the store .* is unavailable") as error:
+            mode.call(each, int)
+
+        assert (error.value.policy, error.value.retry_after) == ("api", 1)
+        assert PASSWORD not in str(error.value)
+
+
+def test_allow_admits_everything_but_what_is_forced_open(unreachable):
+    mine = policies(unreachable, on_store_error="allow")
+    mine.breaker.transition_to("OPEN")
+
+    assert admitted(mine.limiter, 20) == at_once(mine.bulkhead) == admitted(mine.breaker, 20) == 20
+    mine.breaker.transition_to("FORCED_OPEN")
+    assert admitted(mine.breaker, 1) == 0
+
+
+@on("redis")
+def test_a_store_that_restarts_empty_learns_of_openings_and_permits_again(site):
+    mine = policies(site.connect())
+
+    with mine.bulkhead.guard():
+        with killed(site):
+            trip(mine.breaker)
+
+        other = policies(site.connect())
+        eventually(lambda: other.breaker.state == "OPEN")
+        eventually(lambda: other.bulkhead.metrics.available_concurrent_calls == 4)
+
+
+@on("sqlite")
+def test_an_impatient_policy_does_not_cut_off_a_patient_one(site):
+    store = site.connect()
+    patient, impatient = policies(store).bulkhead, policies(store, store_timeout="5ms").bulkhead
+    lost = record(patient, StoreLost)
+
+    with frozen(site):
+        impatient.call(int)
+
+        assert (impatient._fleet.down, lost) == (True, [])
+
+
+@on("sqlite")
+def test_a_store_that_is_only_overrun_refuses_rather_than_stop_counting(site, monkeypatch):
+    store = site.connect()
+    limiter = policies(store).limiter
+    limiter.acquire()
+    limiter.update(store_timeout="500ms")
+    lost = record(limiter, StoreLost)
+
+    monkeypatch.setattr(store.shared, "meter", lambda tariff, orders, timeout: [None] * len(orders))
+
+    with pytest.raises(seawall.RequestNotPermitted, match="more requests than it can serve"):
+        limiter.acquire()
+    assert lost == []

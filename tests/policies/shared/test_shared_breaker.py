@@ -1,0 +1,206 @@
+"""A circuit breaker with a store. Each `site.connect()` stands for another process."""
+
+import asyncio
+import signal
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from seawall import CallNotPermitted, CircuitBreaker
+from seawall.events import CircuitBreakerStateTransition
+from tests.support.calls import Script, eventually, record
+from tests.support.fleet import PATIENT, admitted, fleet, start_together
+from tests.support.stores import on
+
+SETTINGS = {
+    "sliding_window_size": 2,
+    "permitted_number_of_calls_in_half_open_state": 2,
+    "wait_duration_in_open_state": "1h",
+    **PATIENT,
+}
+
+
+@pytest.fixture
+def breaker(site):
+    return lambda **settings: CircuitBreaker("db", store=site.connect(), **SETTINGS | settings)
+
+
+def fail(breaker, times=1, mode=None):
+    for _ in range(times):
+        with pytest.raises(OSError):
+            mode.call(breaker, Script(OSError())) if mode else breaker.call(Script(OSError()))
+
+
+def wait_left(breaker):
+    with pytest.raises(CallNotPermitted) as refusal:
+        breaker.call(int)
+    return refusal.value.retry_after
+
+
+def half_open(breaker):
+    breaker.transition_to("OPEN")
+    breaker.transition_to("HALF_OPEN")
+    return breaker
+
+
+def test_one_trip_protects_the_others(breaker, mode):
+    a, b = breaker(), breaker()
+    events = record(b, CircuitBreakerStateTransition)
+
+    fail(a, 2, mode)
+
+    assert breaker().state == "OPEN"
+    eventually(lambda: events)
+    assert [(each.from_state, each.to_state) for each in events] == [("CLOSED", "OPEN")]
+    assert admitted(b, 1) == 0
+
+
+def test_learning_of_an_opening_does_not_move_its_end(breaker):
+    """In pybreaker, each worker starts the wait again."""
+    a, late = breaker(), breaker(wait_duration_in_open_state="2h")
+    fail(a, 2)
+    with suppress(CallNotPermitted):
+        fail(late, 2)
+    left = wait_left(a)
+
+    assert 3500 < wait_left(late) <= left + 5
+    assert 3500 < wait_left(breaker(wait_duration_in_open_state="2h")) <= left + 5
+
+
+def test_a_breaker_built_on_a_loop_asks_before_its_first_call(breaker):
+    fail(breaker(), 2)
+
+    async def first_call():
+        await breaker().call_async(asyncio.sleep, 0)
+
+    with pytest.raises(CallNotPermitted):
+        asyncio.run(first_call())
+
+
+def test_the_wait_leads_to_a_trial_that_closes_everyone(breaker, mode):
+    a, b = (breaker(wait_duration_in_open_state="1ms") for _ in "ab")
+    fail(a, 2)
+    eventually(lambda: b.state == "OPEN")
+
+    eventually(lambda: admitted(a, 1))
+    assert a.state == "HALF_OPEN"
+    mode.call(b, int)
+
+    assert b.state == "CLOSED"
+    eventually(lambda: a.state == "CLOSED")
+
+
+def test_a_failed_trial_opens_everyone_for_longer(breaker):
+    growing = {"enable_exponential_backoff": True, "exponential_backoff_multiplier": 2}
+    a = half_open(breaker(**growing))
+    b = breaker(**growing)
+
+    fail(a)
+    b.call(int)
+
+    assert wait_left(b) == pytest.approx(7200, abs=60)
+    eventually(lambda: a.state == "OPEN")
+
+
+def test_an_ignored_probe_goes_back_to_the_fleet(breaker):
+    a = half_open(breaker(ignore_exceptions=OSError))
+
+    fail(a, 3)
+
+    with ExitStack() as probes:
+        b = breaker()
+        for _ in range(2):
+            probes.enter_context(b.guard())
+        assert admitted(a, 1) == 0
+
+
+@on("sqlite")
+def test_a_cancelled_probe_goes_back_to_the_fleet(breaker):
+    a = half_open(breaker(permitted_number_of_calls_in_half_open_state=1))
+    b = breaker(permitted_number_of_calls_in_half_open_state=1)
+
+    async def cancel():
+        started = asyncio.Event()
+
+        async def hang():
+            started.set()
+            await asyncio.sleep(100)
+
+        task = asyncio.create_task(a.call_async(hang))
+        await started.wait()
+        assert admitted(b, 1) == 0
+        task.cancel()
+        await asyncio.wait([task])
+
+    asyncio.run(cancel())
+
+    eventually(lambda: admitted(b, 1), timeout=8)
+
+
+@on("sqlite")
+def test_a_trial_that_runs_out_of_time_ends_for_everyone(breaker, clock):
+    a = half_open(breaker(max_wait_duration_in_half_open_state="1h", clock=clock))
+
+    clock.advance("1h")
+
+    assert a.state == "OPEN"
+    eventually(lambda: breaker().state == "OPEN")
+
+
+PROBER = """
+    breaker = seawall.CircuitBreaker(
+        "db", store=store, permitted_number_of_calls_in_half_open_state=3, lease=LEASE, **PATIENT
+    )
+    say(None); hear()
+    probes = []
+    for _ in range(3):
+        try:
+            probes.append(breaker.guard().__enter__())
+        except seawall.CallNotPermitted:
+            pass
+    say(len(probes)); hear()
+"""
+
+
+def test_probes_are_counted_across_processes(site, breaker):
+    half_open(breaker())
+
+    with fleet(site, PROBER.replace("LEASE", "60"), size=3) as members:
+        start_together(members)
+
+        assert sum(member.hear() for member in members) == 3
+
+
+def test_a_dead_prober_does_not_wedge_the_breaker(site, breaker):
+    survivor = half_open(breaker(permitted_number_of_calls_in_half_open_state=3))
+    with fleet(site, PROBER.replace("LEASE", "1")) as [prober]:
+        start_together([prober])
+        assert prober.hear() == 3
+
+        prober.send_signal(signal.SIGKILL)
+
+        eventually(lambda: admitted(survivor, 1) and survivor.state == "CLOSED")
+
+
+@on("sqlite")
+def test_a_change_by_hand_moves_the_fleet(breaker):
+    a, b = breaker(), breaker()
+
+    a.transition_to("FORCED_OPEN")
+    eventually(lambda: b.state == "FORCED_OPEN")
+    b.reset()
+
+    assert breaker().state == "CLOSED"
+    eventually(lambda: a.state == "CLOSED")
+
+
+@on("sqlite")
+def test_a_configured_state_binds_only_its_own_process(breaker):
+    watching = breaker(initial_state="METRICS_ONLY")
+    ordinary = breaker()
+    assert ordinary.state == "CLOSED"
+
+    fail(ordinary, 2)
+
+    assert breaker(initial_state="DISABLED").state == "DISABLED"
+    assert (admitted(watching, 1), watching.state) == (1, "METRICS_ONLY")

@@ -1,0 +1,199 @@
+"""A bulkhead with a store. Each `site.connect()` stands for another process."""
+
+import asyncio
+import os
+import random
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import seawall
+from seawall import Bulkhead, BulkheadFull
+from tests.support.calls import Script, eventually, record, types_of
+from tests.support.fleet import PATIENT, admitted, fleet, start_together
+from tests.support.stores import on
+
+
+@pytest.fixture
+def bulkhead(site):
+    def build(limit=1, **settings):
+        store = site.connect()
+        return Bulkhead("db", store=store, max_concurrent_calls=limit, **PATIENT | settings)
+
+    return build
+
+
+def test_a_permit_in_use_is_missing_everywhere_until_the_call_returns(bulkhead, mode):
+    a, b = bulkhead(), bulkhead()
+    events = record(a)
+
+    assert mode.call(a, lambda: (admitted(b, 1), b.metrics.available_concurrent_calls)) == (0, 0)
+    with b.guard(), pytest.raises(BulkheadFull, match="in all processes"):
+        mode.call(a, int)
+    with pytest.raises(OSError):
+        mode.call(b, Script(OSError()))
+
+    assert a.metrics.available_concurrent_calls == 1
+    assert types_of(events) == ["CALL_PERMITTED", "CALL_FINISHED", "CALL_REJECTED"]
+
+
+WORKER = """
+    from concurrent.futures import ThreadPoolExecutor
+    bulkhead = seawall.Bulkhead(
+        "db", store=store, max_concurrent_calls=3, max_wait_duration="60s", **PATIENT
+    )
+
+    @bulkhead
+    def work(_):
+        started = time.monotonic_ns()
+        time.sleep(0.005)
+        return started, time.monotonic_ns()
+
+    say(None); hear()
+    with ThreadPoolExecutor(2) as pool:
+        say(list(pool.map(work, range(8))))
+"""
+
+
+def most_at_once(spans):
+    level = peak = 0
+    for _, step in sorted(edge for start, end in spans for edge in ((start, 1), (end, -1))):
+        level += step
+        peak = max(peak, level)
+    return peak
+
+
+def test_eight_processes_never_exceed_it(site):
+    with fleet(site, WORKER, size=8) as members:
+        start_together(members)
+        spans = [span for member in members for span in member.hear()]
+
+    assert len(spans) == 64
+    assert 2 <= most_at_once(spans) <= 3
+
+
+@pytest.mark.chaos
+@pytest.mark.timeout(300)
+def test_it_is_never_exceeded_while_holders_are_killed_and_paused(site, tmp_path):
+    """Pauses are shorter than the lease: past it, a holder is taken for dead."""
+    code = f"""
+        bulkhead = seawall.Bulkhead(
+            "db", store=store, max_concurrent_calls=3, max_wait_duration="60s", lease="4s",
+            on_store_error="reject", **PATIENT,
+        )
+        with open("{tmp_path}/spans", "a", buffering=1) as spans:
+            while True:
+                try:
+                    with bulkhead.guard():
+                        started = time.monotonic_ns()
+                        time.sleep(0.01)
+                        spans.write(f"{{started}} {{time.monotonic_ns()}}\\n")
+                except seawall.BulkheadFull:
+                    time.sleep(0.01)
+    """
+    for _ in range(3):
+        with fleet(site, code, size=8) as members:
+            for victim in random.sample(members, 7):
+                time.sleep(random.uniform(0.3, 1))
+                victim.send_signal(signal.SIGSTOP)
+                time.sleep(random.uniform(0, 0.7))
+                victim.send_signal(random.choice([signal.SIGCONT, signal.SIGKILL]))
+
+    spans = [map(int, line.split()) for line in (tmp_path / "spans").read_text().splitlines()]
+    assert len(spans) > 100
+    assert most_at_once(spans) == 3
+
+
+def test_a_killed_holder_frees_its_permit(site, bulkhead):
+    code = """
+        with seawall.Bulkhead("db", store=store, lease="1s", **PATIENT).guard():
+            say(None); hear()
+    """
+    survivor = bulkhead(max_wait_duration="30s")
+    with fleet(site, code) as [holder]:
+        holder.hear()
+
+        holder.send_signal(signal.SIGKILL)
+
+        assert admitted(survivor, 1) == 1
+
+
+def test_a_live_holder_renews_its_lease(tmp_path, clock):
+    from seawall.stores.sqlite import SqliteStore
+
+    store = SqliteStore(str(tmp_path / "store.db"), clock=clock)
+    a, b = (Bulkhead("db", store=store, max_concurrent_calls=1, lease=1, **PATIENT) for _ in "ab")
+
+    with a.guard():
+        clock.advance("1h")
+
+        eventually(lambda: b.metrics.available_concurrent_calls == 0)
+
+
+def test_a_busy_process_does_not_starve_another(bulkhead):
+    busy, other = (bulkhead(max_wait_duration="20s") for _ in "ab")
+    done = threading.Event()
+
+    def keep_busy():
+        while not done.is_set():
+            busy.call(time.sleep, 0.002)
+
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(3):
+            pool.submit(keep_busy)
+        try:
+            eventually(lambda: busy.metrics.waiting_calls)
+            assert admitted(other, 3) == 3
+        finally:
+            done.set()
+
+
+@on("sqlite")
+def test_a_wait_ends_in_time(bulkhead, mode):
+    with bulkhead().guard(), pytest.raises(BulkheadFull):
+        mode.call(bulkhead(max_wait_duration="20ms"), int)
+
+
+def test_cancelled_tasks_leak_no_permit(bulkhead):
+    a, b = bulkhead(3, max_wait_duration="30s"), bulkhead(3)
+
+    async def churn():
+        chance = random.Random(0)
+        tasks = [asyncio.create_task(a.call_async(asyncio.sleep, 0.001)) for _ in range(60)]
+        for task in tasks:
+            await asyncio.sleep(chance.random() / 1000)
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    asyncio.run(churn())
+
+    eventually(lambda: b.metrics.available_concurrent_calls == 3, timeout=8)
+
+
+@on("sqlite")
+def test_an_abandoned_call_keeps_its_permit_until_it_ends(bulkhead):
+    a, b, finish = bulkhead(), bulkhead(), threading.Event()
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        seawall.Pipeline(a, seawall.TimeLimiter("t", timeout_duration="50ms")).call(finish.wait)
+
+    assert admitted(b, 1) == 0
+    finish.set()
+    eventually(lambda: admitted(b, 1), timeout=8)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_neither_has_nor_returns_its_parents_permit(bulkhead):
+    shared = bulkhead()
+    with shared.guard() as block:
+        if (child := os.fork()) == 0:
+            try:
+                block.__exit__(None, None, None)
+                os._exit(admitted(shared, 1))
+            finally:
+                os._exit(99)
+
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
