@@ -27,6 +27,8 @@ from seawall.core.settings import REQUIRED, Declared, Whole
 
 _ORDER = Declared("aspect_order", None, Whole(-(2**31), 2**31 - 1), "")
 _LONGEST_CHAIN = 64
+# Of one block's problems, how many each instance repeats.
+_MOST_INHERITED = 50
 
 
 class Value(NamedTuple):
@@ -39,11 +41,12 @@ class Value(NamedTuple):
 
 @dataclass(slots=True)
 class Level:
-    """The values of one block."""
+    """The values of one block. Messages quote `written_base`: a placeholder may give a secret."""
 
     values: dict[str, Value] = field(default_factory=dict)
     tags: dict[str, Value] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    written_base: object = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +91,10 @@ class Configuration:
         self._general = [*reading.problems, *outline.problems]
         self._common = {kind: self._bind_section(kind) for kind in KINDS}
         self._levels = {block: self._bind(kind, block) for kind, block in self._blocks()}
+        self._general += self._converter.warnings
+        # The rest of a Spring file may hold passwords, and is not needed again.
+        del self._converter
+        reading.documents.clear()
         self.instances = {
             (kind, name): self._inherit(kind, name, block)
             for kind, section in self._sections.items()
@@ -104,10 +111,10 @@ class Configuration:
     @property
     def problems(self) -> list[Problem]:
         """Every error and warning, each once, those of configs that nothing uses included."""
-        found = [*self._general, *self._converter.warnings]
+        found = [*self._general, *(it for each in self._levels.values() for it in each.problems)]
         for kind, section in self._sections.items():
             for block in section.configs.values():
-                found += self._levels[block].problems + self._chain(kind, "default", block)[1]
+                found += self._chain(kind, "default", block)[1]
         found += [each for instance in self.instances.values() for each in instance.problems]
         return list(dict.fromkeys(found))
 
@@ -186,6 +193,9 @@ class Configuration:
         for option, written in block.options.items():
             self._bind_option(kind.options[option], written, level)
         self._bind_tags(block.tags, level)
+        if "base_config" in level.values:
+            level.written_base = block.options["base_config"][()].value
+        block.options.clear()
         return level
 
     def _bind_option(
@@ -246,9 +256,7 @@ class Configuration:
             configs = self._sections[kind].configs
             near = nearest(base.value, islice(configs, 50))
             fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
-            # As it was written, since a placeholder may have given a secret.
-            written = line[-1].options["base_config"][()].value
-            return f"there is no config named {written!r}", fix
+            return f"there is no config named {self._levels[line[-1]].written_base!r}", fix
         if parent not in line:
             return f"baseConfig leads through more than {_LONGEST_CHAIN} configs", ""
         cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
@@ -261,7 +269,7 @@ class Configuration:
         for level in reversed(levels):
             values |= level.values
             tags |= level.tags
-            problems += level.problems
+            problems += level.problems[:_MOST_INHERITED]
         values.pop("base_config", None)
         if tags:
             texts = {tag: each.value for tag, each in tags.items()}

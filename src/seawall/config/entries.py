@@ -66,8 +66,7 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
     """The leaves of nested mappings and lists. An empty mapping or list is a leaf."""
     entries: Document = []
 
-    def visit(node: Any, path: tuple[str, ...], line: int | None) -> None:
-        here = Origin(origin.source, line, origin.remote)
+    def visit(node: Any, path: tuple[str, ...], here: Origin) -> None:
         if len(path) > DEEPEST:
             raise too_deep(here)
         if len(entries) > _MOST_VALUES:
@@ -85,13 +84,14 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
                 if entry.is_ours:
                     entries.append(entry)
         for key, child in node.items():
+            line = lines.get(key, here.line)
+            where = here if line == here.line else Origin(origin.source, line, origin.remote)
             if len(str(key)) > _LONGEST_KEY:
-                where = here._replace(line=lines.get(key, line))
                 raise invalid(Problem(where, "", f"a key is over {_LONGEST_KEY} characters long"))
-            visit(child, (*path, str(key)), lines.get(key, line))
+            visit(child, (*path, str(key)), where)
 
     if tree:
-        visit(tree, (), origin.line)
+        visit(tree, (), origin)
     return entries
 
 

@@ -49,7 +49,9 @@ class Outline:
         self.sections = {kind: Section() for kind in KINDS}
         self.problems: list[Problem] = []
         self._misplaced: set[tuple[str, ...]] = set()
-        self._pending: dict[tuple[Block, str, bool], Written] = {}
+        # What the document in hand says under current names, and under old ones.
+        self._current: dict[Block, dict[str, Written]] = {}
+        self._old: dict[Block, dict[str, Written]] = {}
 
     def names(self) -> list[str]:
         groups = [it for each in self.sections.values() for it in (each.configs, each.instances)]
@@ -69,10 +71,10 @@ class Outline:
                 fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
                 self._note(entry, (entry.key[: astray.end()],), message, fix, warning=True)
         # A list is replaced whole, and within a document a current name beats an old one.
-        for (block, option, is_old), written in self._pending.items():
-            if not (is_old and (block, option, False) in self._pending):
-                block.options[option] = written
-        self._pending = {}
+        for said in (self._old, self._current):
+            for block, options in said.items():
+                block.options |= options
+            said.clear()
 
     def _place(self, entry: Entry) -> None:
         parts = [part for key in entry.path for part in segments(key)]
@@ -148,7 +150,8 @@ class Outline:
                 )
             block.problems.append(Problem(entry.origin, entry.key, message, fix))
         for option in kind.keys.get(word, ()) if word != "tags" or len(rest) == 1 else ():
-            written = self._pending.setdefault((block, option, relaxed(option) != word), {})
+            said = self._current if relaxed(option) == word else self._old
+            written = said.setdefault(block, {}).setdefault(option, {})
             first = written.setdefault(tuple(rest[1:]), entry)
             if first.value != entry.value and first is not entry:
                 self.problems.append(duplicate(entry, first.origin.line))

@@ -9,7 +9,7 @@ from seawall.config.entries import Document, Entry
 from seawall.config.problems import relaxed
 
 _DEEPEST = 32
-_LONGEST = 100_000
+_LONGEST = 10_000
 _MARKS = re.compile(r"\$?\{|[}:]")
 
 

@@ -17,6 +17,8 @@ from seawall.config.problems import Origin, Problem, invalid, relaxed
 from seawall.core.errors import ConfigError
 
 _MOST_FROM_ALIASES = 500_000
+# A long text counts as several values.
+_CHARACTERS_A_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PLAIN_TAGS = {
     f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
@@ -81,6 +83,7 @@ class _Reader:
         value: Any
         if isinstance(event, events.ScalarEvent):
             value = None if not event.style and event.value in _NULLS else event.value
+            self._values += len(event.value) // _CHARACTERS_A_VALUE
         elif isinstance(event, events.SequenceStartEvent):
             value = self._sequence(depth + 1)
         else:
