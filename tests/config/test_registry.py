@@ -38,7 +38,8 @@ def test_every_kind_has_an_accessor_and_a_decorator(kind):
     policy = getattr(registry, kind.name)("a")
 
     assert isinstance(policy, kind.policy)
-    assert getattr(seawall, kind.name)("a").policies == (policy,)
+    if kind.guards:
+        assert getattr(seawall, kind.name)("a").policies == (policy,)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)

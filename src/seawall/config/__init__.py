@@ -1,10 +1,14 @@
 """Reading Resilience4j configuration, and the registry of policies built from it."""
 
 from seawall.config.default import (
+    adaptive_bulkhead,
     bulkhead,
+    chaos,
     circuit_breaker,
     configure,
     default_registry,
+    hedge,
+    last_good,
     protect,
     rate_limiter,
     retry,
@@ -17,10 +21,14 @@ from seawall.config.server import ConfigServer
 __all__ = [
     "ConfigServer",
     "Registry",
+    "adaptive_bulkhead",
     "bulkhead",
+    "chaos",
     "circuit_breaker",
     "configure",
     "default_registry",
+    "hedge",
+    "last_good",
     "protect",
     "rate_limiter",
     "retry",

@@ -46,6 +46,9 @@ def advise_on(instance: Instance) -> Iterator[Problem]:
         yield _warning(instance, "timeout_duration", "every call will time out", "Raise it.")
     if instance.kind.name == "bulkhead" and not settings.max_concurrent_calls:
         yield _warning(instance, "max_concurrent_calls", "every call will be refused", "Raise it.")
+    if instance.kind.name == "chaos" and settings.enabled:
+        message = f"{instance.title} is on, and will fail or delay real calls"
+        yield _warning(instance, "enabled", message, "Keep it to a profile for testing.")
     if instance.kind.name == "circuit_breaker" and "minimum_number_of_calls" in values:
         size, is_count = settings.sliding_window_size, not _counts_seconds(instance)
         if is_count and settings.minimum_number_of_calls > size:
@@ -62,6 +65,15 @@ def advise_on_chain(chain: Sequence[Instance]) -> Iterator[Problem]:
             yield from _pair(outer, inner)
         if outer.kind.name == "time_limiter":
             yield from _outwaits_the_limit(outer, inside)
+
+
+def unused_budgets(instances: Sequence[Instance]) -> Iterator[Problem]:
+    """Warnings about the budgets among `instances` that none of the others draws on."""
+    used = {each.budget for each in instances}
+    for each in instances:
+        if not each.kind.guards and each.name not in used:
+            message = f"no retry or hedge draws on {each.title}"
+            yield _warning(each, "", message, f"Add budget: {each.name} to them.")
 
 
 def _pair(outer: Instance, inner: Instance) -> Iterator[Problem]:

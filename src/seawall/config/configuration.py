@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from seawall.config.entries import Entry
 from seawall.config.environment import read_environment
-from seawall.config.kinds import KINDS, Kind
+from seawall.config.kinds import BUDGET, KINDS, Kind
 from seawall.config.names import Names
 from seawall.config.outline import Block, Outline
 from seawall.config.placeholders import Placeholders
@@ -59,6 +59,8 @@ class Instance:
     values: Mapping[str, Value]
     settings: Any
     problems: tuple[Problem, ...]
+    # The name of the listed budget that it draws on. Its `settings` and `keywords` have none.
+    budget: str | None
 
     @property
     def title(self) -> str:
@@ -70,7 +72,7 @@ class Instance:
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return {name: it.value for name, it in self.values.items() if name in self.kind.settings}
+        return _keywords(self.kind, self.values)
 
 
 class Configuration:
@@ -134,6 +136,10 @@ class Configuration:
         """What a name that is not listed would get."""
         block = self._config(kind, "default")
         return self._inherit(kind, "default", block) if block else None
+
+    def budget_of(self, instance: Instance) -> Instance | None:
+        """The budget that a retry or hedge draws on."""
+        return None if instance.budget is None else self.instances[BUDGET, instance.budget]
 
     def order(self, kind: Kind) -> tuple[float, float]:
         """Sorts kinds from the outermost to the innermost."""
@@ -274,16 +280,34 @@ class Configuration:
         if tags:
             texts = {tag: each.value for tag, each in tags.items()}
             values["tags"] = next(reversed(tags.values()))._replace(value=texts)
+        budget = self._budget_name(name, values, problems) if "budget" in kind.settings else None
         settings = None
         if _only_unmapped(problems):
             problems += _missing(kind, block, values)
         if _only_unmapped(problems):
-            keywords = {key: each.value for key, each in values.items() if key in kind.settings}
+            keywords = _keywords(kind, values)
             try:
                 settings = kind.policy.settings_type.build(f"{kind.label} {name!r}", keywords)
             except ConfigError as error:
                 problems.append(Problem(block.origin, block.key, str(error)))
-        return Instance(kind, name, block, values, settings, tuple(problems))
+        return Instance(kind, name, block, values, settings, tuple(problems), budget)
+
+    def _budget_name(
+        self, name: str, values: Mapping[str, Value], problems: list[Problem]
+    ) -> str | None:
+        """Only a listed one: were it made from a config, a misspelt name would share nothing."""
+        listed, given = self._sections[BUDGET].instances, values.get("budget")
+        wanted = name if given is None else given.value
+        for spelling in (wanted, self._spellings.get(relaxed(wanted))):
+            if spelling in listed:
+                return spelling
+        if given is not None:
+            near = nearest(wanted, islice(listed, 50))
+            fix = (
+                f"Did you mean {near[0]}?" if near else f"Add it under {BUDGET.section}.instances."
+            )
+            problems.append(Problem(given.origin, given.key, "no retry budget has this name", fix))
+        return None
 
     def _instances_named_default(self) -> Iterator[Problem]:
         for section in self._sections.values():
@@ -292,6 +316,11 @@ class Configuration:
                 path = f"{block.key.rsplit('.', 2)[0]}.configs.default"
                 fix = f"To set defaults, write {path}."
                 yield Problem(block.origin, block.key, message, fix, "warning")
+
+
+def _keywords(kind: Kind, values: Mapping[str, Value]) -> dict[str, Any]:
+    settings = kind.settings.keys() - {"budget"}
+    return {name: each.value for name, each in values.items() if name in settings}
 
 
 def _only_unmapped(problems: list[Problem]) -> bool:

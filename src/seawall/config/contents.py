@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.config.configuration import Configuration, Instance
-from seawall.config.kinds import KINDS, Kind
+from seawall.config.kinds import BUDGET, KINDS, Kind
 from seawall.config.problems import Problem, invalid, listing, nearest
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
@@ -56,6 +56,10 @@ class Contents:
         for key, instance in self.configuration.instances.items():
             if key not in self.policies and not self._problems_of(instance):
                 self._build(instance)
+        # Only now are all the budgets in place.
+        for key, old in before.built_from.items():
+            if (new := self.built_from.get(key)) is not None and new.budget != old.budget:
+                updates.append((self.policies[key], {"budget": self._budget_of(new)}))
         return [(policy, changes) for policy, changes in updates if changes]
 
     def get(self, kind: Kind, name: str) -> Policy[Any]:
@@ -94,11 +98,17 @@ class Contents:
             fix = "Pass store=seawall.connect(...) to the registry."
             lack = Problem(shared.origin, shared.key, "a shared policy needs a store", fix)
             return (*instance.problems, lack)
-        return instance.problems
+        budget = self.configuration.budget_of(instance)
+        return instance.problems if budget is None else (*instance.problems, *budget.problems)
+
+    def _budget_of(self, instance: Instance) -> Policy[Any] | None:
+        return None if instance.budget is None else self.get(BUDGET, instance.budget)
 
     def _build(self, instance: Instance) -> Policy[Any]:
         construct: Any = instance.kind.policy
-        sharing = {"store": self.store} if instance.shared else {}
+        sharing: dict[str, Any] = {"store": self.store} if instance.shared else {}
+        if instance.budget is not None:
+            sharing["budget"] = self._budget_of(instance)
         policy: Policy[Any] = construct(
             instance.name, clock=self.clock, **sharing, **instance.keywords
         )
@@ -134,9 +144,9 @@ class Contents:
 
 
 def one_per_role(kinds: Sequence[Kind]) -> list[Kind]:
-    """Leave out each kind that an earlier one stands in for, as the semaphore does for the pool."""
+    """The layers among `kinds`. An earlier one may stand in for another, as for the pool."""
     first = {kind.role or kind.name: kind for kind in reversed(kinds)}
-    return [kind for kind in kinds if kind in first.values()]
+    return [kind for kind in kinds if kind.guards and kind in first.values()]
 
 
 def _difference(policy: Policy[Any], old: Instance, new: Instance) -> dict[str, Any]:

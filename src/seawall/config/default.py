@@ -138,3 +138,23 @@ def thread_pool_bulkhead(name: str, *, fallback: FallbackLike | None = None) -> 
 def time_limiter(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the time limiter of this name."""
     return protect(name, fallback=fallback, kinds="time_limiter")
+
+
+def hedge(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
+    """Guard a function with the hedge of this name."""
+    return protect(name, fallback=fallback, kinds="hedge")
+
+
+def adaptive_bulkhead(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
+    """Guard a function with the adaptive bulkhead of this name."""
+    return protect(name, fallback=fallback, kinds="adaptive_bulkhead")
+
+
+def last_good(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
+    """Guard a function with the last-good fallback of this name."""
+    return protect(name, fallback=fallback, kinds="last_good")
+
+
+def chaos(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
+    """Guard a function with the chaos policy of this name."""
+    return protect(name, fallback=fallback, kinds="chaos")

@@ -14,10 +14,15 @@ from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
 from seawall.core.settings import Declared, Flag, Rule, declared
 from seawall.policies import (
+    AdaptiveBulkhead,
     Bulkhead,
+    Chaos,
     CircuitBreaker,
+    Hedge,
+    LastGood,
     RateLimiter,
     Retry,
+    RetryBudget,
     ThreadPoolBulkhead,
     TimeLimiter,
 )
@@ -46,6 +51,14 @@ class Name(Rule):
         return str(value)
 
 
+class BudgetName(Name):
+    expects = "the name of an entry under retry-budget.instances"
+
+
+# In code this setting is the budget itself.
+_BUDGET = Declared(
+    "budget", None, BudgetName(), "The retry budget to draw on. Unset: that of this name, if any."
+)
 _BASE_CONFIG = Declared("base_config", None, Name(), "The entry of `configs` to inherit from.")
 _SHARED = Declared("shared", False, Flag(), "Whether processes share this through the store.")
 
@@ -72,6 +85,11 @@ class Kind:
         return self.policy.kind
 
     @property
+    def guards(self) -> bool:
+        """Whether it is a layer of `protect`. A budget acts through those that draw on it."""
+        return self.policy is not RetryBudget
+
+    @property
     def label(self) -> str:
         return self.name.replace("_", " ")
 
@@ -85,7 +103,8 @@ class Kind:
     def options(self) -> Mapping[str, Declared]:
         """The settings, and what else an instance may say."""
         extra = (_BASE_CONFIG, _SHARED) if self.can_share else (_BASE_CONFIG,)
-        return {**self.settings, **{each.name: each for each in extra}}
+        by_name = (_BUDGET,) if _BUDGET.name in self.settings else ()
+        return {**self.settings, **{each.name: each for each in (*by_name, *extra)}}
 
     @cached_property
     def keys(self) -> Mapping[str, tuple[str, ...]]:
@@ -99,6 +118,8 @@ class Kind:
 
 # Resilience4j's aspect orders count back from Java's largest int.
 _LAST = 2**31 - 1
+
+BUDGET = Kind("retry-budget", RetryBudget, _LAST)
 
 KINDS = (
     Kind(
@@ -147,6 +168,13 @@ KINDS = (
         },
     ),
     Kind("thread-pool-bulkhead", ThreadPoolBulkhead, _LAST - 1, role="bulkhead"),
+    BUDGET,
+    # Each hedge takes its own permits and time limit, and a retry sees the race as one attempt.
+    Kind("hedge", Hedge, _LAST - 4.5),
+    Kind("adaptive-bulkhead", AdaptiveBulkhead, _LAST - 0.5),
+    # These two stay at the ends, whatever orders a file gives to the other kinds.
+    Kind("last-good", LastGood, -_LAST - 2),
+    Kind("chaos", Chaos, _LAST + 1),
 )
 
 BY_SECTION = {relaxed(name): kind for kind in KINDS for name in (kind.section, kind.name)}

@@ -110,7 +110,7 @@ class Outline:
             self._expect_nothing(entry, parts)
         elif word in aspect_order_keys(kind):
             section.order = entry
-        elif word not in ("metrics", "enabled"):
+        elif word not in ("metrics", "enabled") or word in kind.keys:
             start = ".".join(parts[:2])
             if word in kind.keys:
                 fix = f"To set it for every {kind.label}, write {start}.configs.default.{parts[2]}."

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from seawall.config.advice import advise_on, advise_on_chain
+from seawall.config.advice import advise_on, advise_on_chain, unused_budgets
 from seawall.config.configuration import Configuration, Instance
 from seawall.config.contents import one_per_role
 from seawall.config.kinds import KINDS, Kind
@@ -30,6 +30,7 @@ def report(
         problems += advise_on(instance) if instance.settings else ()
     for chain in chains.values():
         problems += advise_on_chain([each for each in chain if each.settings])
+    problems += unused_budgets([*instances, *defaults])
     problems = sorted(dict.fromkeys(problems), key=_place)
     return {
         "ok": all(each.severity != "error" for each in problems),
@@ -64,6 +65,13 @@ def _instance(instance: Instance) -> dict[str, Any]:
             # In a broken instance, a setting with no value may be the very one that failed.
             value = plain(option.rule, option.default)
             settings[name] = {"value": value, "source": "built-in", "line": None, "key": None}
+    if instance.budget is not None and "budget" not in instance.values:
+        settings["budget"] = {
+            "value": instance.budget,
+            "source": "same name",
+            "line": None,
+            "key": None,
+        }
     return {
         "kind": instance.kind.name,
         "name": instance.name,
@@ -74,7 +82,7 @@ def _instance(instance: Instance) -> dict[str, Any]:
 
 def _chain(name: str, chain: Sequence[Instance]) -> dict[str, Any]:
     bounds = None
-    if not any(each.problems for each in chain):
+    if chain and not any(each.problems for each in chain):
         case = worst_case(chain)._asdict()
         bounds = {key: None if it == math.inf else round(it, 9) for key, it in case.items()}
     return {"name": name, "kinds": [each.kind.name for each in chain], "worst_case": bounds}

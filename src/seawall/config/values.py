@@ -15,6 +15,7 @@ from seawall.config.problems import InvalidConfigError, Problem, invalid
 from seawall.core import settings as rules
 from seawall.core.durations import describe, nanos
 from seawall.core.matching import ExceptionMatcher
+from seawall.core.policy import Policy
 from seawall.core.settings import Declared, Rule
 
 # What an empty value gives: the setting is inherited as if it had not been written.
@@ -132,7 +133,7 @@ def plain(rule: Rule, value: Any) -> Any:
         return value.value
     if isinstance(value, int | float | str):
         return value
-    if isinstance(value, ExceptionMatcher):
+    if isinstance(value, ExceptionMatcher | Policy):
         return value.name
     # Never a repr: that of a partial or a bound method shows its arguments.
     named = value if hasattr(value, "__qualname__") else type(value)

@@ -37,8 +37,8 @@ def worst_case(chain: Sequence[Instance]) -> WorstCase:
             limit = settings.timeout_duration
             seconds = case.seconds if settings.inline else min(case.seconds, limit)
             case = WorstCase(case.attempts, seconds, min(case.waiting, limit))
-        elif layer.kind.policy._repeats:
-            case = case._replace(attempts=math.inf, seconds=math.inf)
+        elif kind == "hedge":
+            case = _hedged(case, settings)
         else:
             case = _delayed(case, getattr(settings, "max_wait_duration", 0.0))
     return case
@@ -46,6 +46,14 @@ def worst_case(chain: Sequence[Instance]) -> WorstCase:
 
 def _delayed(case: WorstCase, wait: float) -> WorstCase:
     return WorstCase(case.attempts, case.seconds + wait, case.waiting + wait)
+
+
+def _hedged(once: WorstCase, hedge: Any) -> WorstCase:
+    # The last hedge starts while the first attempt still runs.
+    delay = math.inf if hedge.delay is None else hedge.delay
+    last_start = min(delay * hedge.max_hedges, once.seconds) if hedge.max_hedges else 0.0
+    attempts = once.attempts * (1 + hedge.max_hedges)
+    return WorstCase(attempts, last_start + once.seconds, once.waiting)
 
 
 def _retried(once: WorstCase, retry: Any, limiter: Any) -> WorstCase:
@@ -56,14 +64,14 @@ def _retried(once: WorstCase, retry: Any, limiter: Any) -> WorstCase:
         asked = min(asked, retry.max_retry_after)
         if limiter.algorithm is Algorithm.SEMAPHORE:
             before_refusal = limiter.timeout_duration
-    if getattr(retry, "retry_after", None) is not None:
+    if retry.retry_after is not None:
         waits = [(max(wait, retry.max_retry_after), times) for wait, times in _waits(retry)]
     else:
         waits = _waits(retry)
 
     def total(attempt: float) -> float:
         rounds = (times * max(attempt + wait, before_refusal + asked) for wait, times in waits)
-        return sum(rounds, attempt)
+        return min(sum(rounds, attempt), (retry.max_total_duration or math.inf) + attempt)
 
     return WorstCase(once.attempts * retry.max_attempts, total(once.seconds), total(once.waiting))
 

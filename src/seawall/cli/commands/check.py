@@ -60,7 +60,8 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
     for chain in found["chains"]:
         name = chain["name"]
         yield click.style(printable(name), bold=True)
-        yield f"  protect: {' > '.join(map(_label, chain['kinds']))} > your function"
+        if chain["kinds"]:
+            yield f"  protect: {' > '.join(map(_label, chain['kinds']))} > your function"
         if chain["worst_case"]:
             yield f"  worst case: {_bounds(**chain['worst_case'])}"
         for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):

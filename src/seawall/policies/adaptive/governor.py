@@ -52,7 +52,7 @@ class Governor:
         # The reading from before the probe in progress, and then one for each of its steps.
         self._probe: list[Reading] = []
         self._probe_period: int | None = None
-        # The first baseline may itself include a queue, until a probe or a climb shows otherwise.
+        # The first baseline may itself include a queue, until a probe, a climb or a calm round.
         self._is_vouched = False
         self._was_slow = False
         # For how many rounds in a row the limit has grown with latency near its baseline.
@@ -88,7 +88,8 @@ class Governor:
             self._probe = []
             self._move_to(min(self.limit, reading.used) / 2)
         else:
-            self._spread = (self._spread + reading.spread) / 2
+            # The round in which latency jumps has a wide spread, and must not slow the response.
+            self._spread = min((self._spread + reading.spread) / 2, self._spread + 0.2)
             if self._probe:
                 self._go_on_probing(reading)
             else:
@@ -114,6 +115,7 @@ class Governor:
             # Scaling alone is slow to lift a small limit by a whole call.
             self._move_to(max(self.limit * min(math.exp(room), 2), self.limit + bool(self._climbs)))
         else:
+            self._is_vouched = True
             self.baseline += _DRIFT * (reading.cost - self.baseline)
             self._move_to(self.limit)
 
@@ -132,8 +134,8 @@ class Governor:
             self._step_down(reading)
             return
         self.baseline = reading.cost
-        if known is not None and 0 < reading.cost - known < 3 * margin:
-            # A moderate rise may be the queue of other processes. Were each to take it in full and
+        if known is not None and known < reading.cost:
+            # A rise may be the queue of other processes. Were each to take it in full and
             # then add its own tolerance, they would push one another up without end.
             self.baseline = max(known + (reading.cost - known) / 4, reading.cost - margin / 2)
         # Each step's throughput, as the calls in flight that would give it with no queue.

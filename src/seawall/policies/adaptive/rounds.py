@@ -34,7 +34,9 @@ class Reading(NamedTuple):
 
     `cost` is the logarithm of the nanoseconds that an answer took: the geometric mean of latency,
     which a few outliers hardly move, divided by the share of calls that were not lost to overload.
-    It is infinite when most were lost. `spread` is its standard deviation over single calls.
+    It is infinite when most were lost. `spread` is its standard deviation over single calls, and
+    `error` that of the mean. `crowd` is the typical number of calls in flight, and `used` the most
+    of the limit that was ever needed. A `saturated` round held back many calls.
     """
 
     cost: float
@@ -70,9 +72,9 @@ class Round:
 
     def started(self, call: Call, share: float) -> None:
         """`share` is the part of the limit that the call's priority may use."""
+        self._used = max(self._used, call.crowd / share)
         if len(self._calls) < self._size:
             self._calls.append(call)
-            self._used = max(self._used, call.crowd / share)
             self._endings_due = call.crowd
 
     def ended(self) -> bool:

@@ -1,0 +1,138 @@
+"""Budgets, hedges, adaptive bulkheads, last-good results and chaos, from configuration."""
+
+import contextlib
+
+import pytest
+
+import seawall
+from seawall.config.report import report
+from tests.support.calls import Script
+
+
+def config(**kinds):
+    return {"seawall": {kind: {"instances": instances} for kind, instances in kinds.items()}}
+
+
+def messages(source):
+    return [(each["severity"], each["message"]) for each in report([source])["problems"]]
+
+
+def test_protect_gives_each_kind_its_place(mode):
+    order = ["last_good", "retry", "hedge", "circuit_breaker", "time_limiter", "bulkhead"]
+    order += ["adaptive_bulkhead", "chaos"]
+    source = config(**{kind: {"a": {}} for kind in sorted([*order, "retry_budget"])})
+    registry = seawall.Registry(source)
+    guard = registry.protect("a")
+
+    assert [policy.kind for policy in guard.policies] == order
+    assert report([source])["chains"][0]["kinds"] == order
+    assert mode.call(guard, lambda n: n + 1, 1) == 2
+    assert registry.retry_budget("a").metrics.calls == 1
+
+
+def test_last_good_and_chaos_stay_at_the_ends_under_given_orders():
+    source = config(chaos={"a": {}}, retry={"a": {}}, last_good={"a": {}})
+    source["seawall"]["retry"]["retryAspectOrder"] = -(2**31)
+
+    policies = seawall.Registry(source).protect("a").policies
+
+    assert [policy.kind for policy in policies] == ["last_good", "retry", "chaos"]
+
+
+def test_retries_and_hedges_share_a_budget_by_name(clock):
+    drawing = {"budget": "shared", "maxAttempts": 10, "waitDuration": 0}
+    source = config(
+        retry={"a": drawing, "b": drawing, "c": {}},
+        hedge={"a": {"budget": "shared"}},
+        retry_budget={"shared": {"maxBurst": 3}, "a": {}},
+    )
+    registry, script = seawall.Registry(source, clock=clock), Script(OSError())
+    for name in "ab":
+        with contextlib.suppress(OSError):
+            registry.retry(name).call(script)
+
+    assert script.calls == 2 + 3
+    assert registry.hedge("a").settings.budget is registry.retry_budget("shared")
+    assert registry.retry("c").settings.budget is None
+    assert registry.describe()["retry"]["a"]["budget"] == "shared"
+
+
+def test_names_that_are_not_listed_take_the_budget_of_the_default():
+    source = config(retry_budget={"all": {}}) | {"seawall.retry.configs.default.budget": "all"}
+    registry = seawall.Registry(source)
+
+    assert registry.retry("any").settings.budget is registry.retry_budget("all")
+    assert messages(source) == []
+
+
+def test_a_reload_attaches_retunes_and_detaches_a_budget():
+    source = config(retry={"a": {}})
+    registry = seawall.Registry(source)
+    retry = registry.retry("a")
+
+    source["seawall"]["retry-budget"] = {"instances": {"a": (settings := {"maxBurst": 7})}}
+    registry.reload()
+    budget = retry.settings.budget
+    retry.call(int)
+    settings["maxBurst"] = 9
+    registry.reload()
+
+    assert retry.settings.budget is budget is registry.retry_budget("a")
+    assert (budget.settings.max_burst, budget.metrics.calls) == (9, 1)
+
+    del source["seawall"]["retry-budget"]
+    registry.reload()
+
+    assert retry.settings.budget is None
+
+
+def test_a_misspelt_budget_is_an_error_even_with_a_default_config():
+    source = config(retry={"a": {"budget": "warehose"}}, retry_budget={"warehouse": {}})
+    source["seawall"]["retry_budget"]["configs"] = {"default": {"maxBurst": 1}}
+
+    with pytest.raises(seawall.ConfigError, match=r"a\.budget: .* Did you mean warehouse"):
+        seawall.Registry(source).retry("a")
+
+
+def test_a_broken_budget_breaks_only_those_that_draw_on_it():
+    registry = seawall.Registry(
+        config(retry={"a": {}, "b": {}}, retry_budget={"a": {"maxBurst": 0}})
+    )
+
+    with pytest.raises(seawall.ConfigError, match="maxBurst"):
+        registry.retry("a")
+    assert registry.retry("b").call(int) == 0
+
+
+def test_the_environment_switches_chaos_on_and_tunes_a_budget(monkeypatch):
+    monkeypatch.setenv("SEAWALL_CHAOS_INSTANCES_A_ENABLED", "true")
+    monkeypatch.setenv("SEAWALL_RETRY_BUDGET_INSTANCES_A_MAX_BURST", "2")
+    source = config(chaos={"a": {"errorRate": 100, "exceptions": "TimeoutError"}})
+    registry = seawall.Registry(source)
+
+    with pytest.raises(TimeoutError):
+        registry.protect("a").call(int)
+    assert registry.retry_budget("a").settings.max_burst == 2
+    assert sorted(messages(source)) == [
+        ("warning", "chaos 'a' is on, and will fail or delay real calls"),
+        ("warning", "no retry or hedge draws on retry budget 'a'"),
+    ]
+
+
+def test_a_switch_for_chaos_in_the_wrong_place_is_not_ignored():
+    with pytest.raises(seawall.ConfigError, match=r"chaos\.configs\.default\.enabled"):
+        seawall.Registry({"seawall.chaos.enabled": False})
+
+
+@pytest.mark.parametrize(
+    ("kinds", "attempts", "seconds"),
+    [
+        ({"hedge": {"a": {"delay": "100ms", "maxHedges": 2}}}, 3, 1.2),
+        ({"hedge": {"a": {}}, "retry": {"a": {"maxAttempts": 2}}}, 4, 4.5),
+        ({"retry": {"a": {"maxAttempts": 100, "maxTotalDuration": "5s"}}}, 100, 6),
+    ],
+)
+def test_check_bounds_hedges_and_total_durations(kinds, attempts, seconds):
+    (chain,) = report([config(timelimiter={"a": {"timeoutDuration": "1s"}}, **kinds)])["chains"]
+
+    assert (chain["worst_case"]["attempts"], chain["worst_case"]["seconds"]) == (attempts, seconds)
