@@ -1,7 +1,21 @@
 """What-if runs of real policies on a virtual clock."""
 
+from seawall.simulation.configured import Configured
+from seawall.simulation.files import load_scenario
+from seawall.simulation.plotting import plot
 from seawall.simulation.report import Outcome, Report, Slice
 from seawall.simulation.running import simulate
 from seawall.simulation.scenario import Incident, Scenario, built_in
 
-__all__ = ["Incident", "Outcome", "Report", "Scenario", "Slice", "built_in", "simulate"]
+__all__ = [
+    "Configured",
+    "Incident",
+    "Outcome",
+    "Report",
+    "Scenario",
+    "Slice",
+    "built_in",
+    "load_scenario",
+    "plot",
+    "simulate",
+]

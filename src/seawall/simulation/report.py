@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -44,7 +44,7 @@ class Slice:
         return self.outcomes.total()
 
     def latency(self, percentile: float) -> float | None:
-        """The seconds within which this percentage of the answers came."""
+        """The seconds within which this percentage of the fresh answers came."""
         ranked = sorted(self.latencies)
         return ranked[math.ceil(len(ranked) * percentile / 100) - 1] if ranked else None
 
@@ -60,17 +60,19 @@ class Report:
     step: float
     timeline: list[Slice]
     opened_at: list[float]
+    # All requests, with those that the last calls sent after the timeline's end.
+    load: int
 
     @property
     def total(self) -> Slice:
         """The whole run as one slice."""
-        return _merged(self.timeline)
+        return replace(merged(self.timeline), load=self.load)
 
     @property
     def during_incidents(self) -> Slice:
         """The slices in which an incident is on, as one."""
         incidents = self.scenario.incidents
-        return _merged(
+        return merged(
             [
                 each
                 for each in self.timeline
@@ -94,7 +96,7 @@ class Report:
             return None
         start, end = self.scenario.trouble
         # Calls that arrive just before an incident may already end in it.
-        before = _merged([each for each in self.timeline if each.start < start * 0.75])
+        before = merged([each for each in self.timeline if each.start < start * 0.75])
         normal = before.outcomes[Outcome.ANSWERED] / before.offered if before.offered else 1.0
         after = [each for each in self.timeline if each.start + self.step / 2 >= end]
         recovered_at, answered, offered = None, 0, 0
@@ -127,8 +129,11 @@ class Report:
         }
 
 
-def _merged(slices: list[Slice]) -> Slice:
+def merged(slices: list[Slice]) -> Slice:
+    """Several slices as one, with the highest of their open shares and the lowest limit."""
     whole = Slice(slices[0].start if slices else 0.0)
+    whole.open_share = max((s.open_share for s in slices if s.open_share is not None), default=None)
+    whole.limit = min((s.limit for s in slices if s.limit is not None), default=None)
     for each in slices:
         whole.outcomes.update(each.outcomes)
         whole.latencies += each.latencies

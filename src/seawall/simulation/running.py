@@ -114,6 +114,7 @@ class _Run:
             step=self._step / SECOND,
             timeline=self._timeline,
             opened_at=self._opened_at,
+            load=dependency.received,
         )
 
     def _all(self, kind: type[T]) -> list[T]:
@@ -165,7 +166,7 @@ class _Run:
             part, took = self._timeline[started // self._step], loop.now - started
             if took > self._patience:
                 outcome = Outcome.LATE
-            elif outcome is Outcome.ANSWERED or outcome is Outcome.STALE:
+            elif outcome is Outcome.ANSWERED:
                 part.latencies.append(took / SECOND)
             part.outcomes[outcome] += 1
 

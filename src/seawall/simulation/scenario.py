@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,13 +56,23 @@ class Span(Settings):
 class Incident:
     """From `start` until `end`, the given conditions replace the normal ones."""
 
-    def __init__(self, *, start: Any, end: Any, **changes: Any) -> None:
-        span = Span.build("incident", {"start": start, "end": end})
+    def __init__(self, **changes: Any) -> None:
+        times = {key: changes.pop(key) for key in declared(Span) if key in changes}
+        span = Span.build("incident", times)
         self.start, self.end = span.start, span.end
         if not changes:
-            raise ConfigError(f"incident: it changes none of {', '.join(declared(Conditions))}")
+            raise ConfigError(
+                f"incident: this incident changes none of {', '.join(declared(Conditions))}"
+            )
         checked = Conditions.build("incident", changes)
         self.changes = {name: getattr(checked, name) for name in changes}
+
+    def check_within(self, duration: float) -> None:
+        if self.start >= duration:
+            raise ConfigError(
+                f"incident: start is {describe(nanos(self.start))}, but must be before the end "
+                f"of the run, at {describe(nanos(duration))}"
+            )
 
 
 class Stage(NamedTuple):
@@ -112,11 +121,7 @@ class Scenario:
             if getattr(self.frame, name) > _LONGEST:
                 raise ConfigError(f"scenario: {name} must be at most 1d")
         for incident in self.incidents:
-            if incident.start >= duration:
-                raise ConfigError(
-                    f"incident: start is {describe(nanos(incident.start))}, but must be before "
-                    f"the duration, {describe(nanos(duration))}"
-                )
+            incident.check_within(duration)
         calls = sum(each.conditions.rate * (each.end - each.start) for each in self.stages())
         if not 1 <= calls / SECOND <= MOST_CALLS:
             raise ConfigError(
@@ -125,7 +130,7 @@ class Scenario:
             )
 
 
-def built_in(name: str, settings: Mapping[str, Any]) -> Scenario:
+def built_in(name: str, **settings: Any) -> Scenario:
     """A built-in scenario, whose incident runs from a sixth of the duration to a half."""
     calm = Scenario(name, **settings)
     normal, duration = calm.normal, calm.frame.duration
