@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import weakref
+from collections.abc import Callable
 from threading import Event, RLock
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,8 @@ from seawall.config.overrides import OVERRIDES, PROCESSES, FleetStatus, Order, O
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
+from seawall.core.events.config import PolicyAdded
+from seawall.core.events.policies import CircuitBreakerStateTransition
 from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
 from seawall.core.sharing import MICROSECOND, Record, SharedState, shared_state
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
     from seawall.config.registry import Registry
 
 _POLL = 400 * MILLISECOND
+# An order to close that is older than this many seconds is no longer carried out.
+_NOTICE = 10
 _REPORT_EVERY = MEMBERSHIP // 3
 # What a breaker was in before an override, and goes back to. From any other state it closes.
 _RESTORED = (State.DISABLED, State.FORCED_OPEN, State.METRICS_ONLY)
@@ -43,9 +48,8 @@ class Overrides:
     """
 
     def __init__(self, registry: "Registry") -> None:
-        # Weak, so that a registry which nobody uses any more ends its thread.
-        self._registry = weakref.ref(registry)
-        self._store, self._clock = registry.store, registry.clock
+        self._registry = registry
+        self._store: object = None
         self._shared: SharedState | None = None
         self._in_force: dict[str, _InForce] = {}
         # The orders that act once and that have been seen, and those still to be carried out.
@@ -54,17 +58,30 @@ class Overrides:
         # The breakers that are held, each with the state to go back to.
         self._held: dict[CircuitBreaker, State] = {}
         self._reported, self._report_at = "", 0
-        self._is_stopped = self._is_failing = False
+        self._courier: Courier | None = None
+        self._is_failing = False
         self._after_fork()
         renew_after_fork(self)
-        self._courier = Courier("overrides", self._poll, standing=True)
-        if self._store is not None:
-            self._shared = shared_state(self._store, "overrides")
 
     @property
     def reaches_fleet(self) -> bool:
         """Whether other processes obey too."""
         return self._store is not None
+
+    def follow(self, store: object) -> None:
+        """Obey the overrides in `store` from now on. A registry does this for its own store.
+
+        Outside an event loop it waits briefly to learn them, so that they hold from the first call.
+        """
+        if store is not self._store:
+            shared = shared_state(store, "overrides")
+            with self._lock:
+                self._store, self._shared, self._first_poll = store, shared, Event()
+                self._amendments += 1
+                self._in_force = {}
+            self._wake()
+            if not in_event_loop():
+                self._first_poll.wait(PATIENCE / SECOND)
 
     def force(
         self,
@@ -103,14 +120,25 @@ class Overrides:
         held = {name: each.override for name, each in sorted(self._in_force.items())}
         return FleetStatus(self._wall(), held, (self._describe(),))
 
-    def _start(self) -> None:
-        """Learn the overrides before the first call, so that one survives a restart."""
-        self._courier.kick()
-        if not in_event_loop():
-            self._first_poll.wait(PATIENCE / SECOND)
+    def _leave(self) -> None:
+        """Stop asking the store. What is in force lasts until it expires."""
+        self._store = self._shared = None
 
-    def _stop(self) -> None:
-        self._is_stopped = True
+    def _wake(self) -> None:
+        with self._lock:
+            if self._courier is None:
+                # The thread ends when this object is collected, and through the listener every
+                # breaker keeps it alive, even if the application has let go of the registry.
+                poll = weakref.WeakMethod(self._poll)
+                self._courier = Courier("overrides", lambda: _call(poll()), standing=True)
+                self._registry.subscribe(self._changed, PolicyAdded, CircuitBreakerStateTransition)
+        self._courier.kick()
+
+    def _changed(self, event: object) -> None:
+        if isinstance(event, PolicyAdded):
+            self._apply()
+        if self._courier is not None:
+            self._courier.kick()
 
     def _amend(self, override: Override) -> None:
         with self._lock:
@@ -118,32 +146,31 @@ class Overrides:
             self._noticed.discard(override)
             self._note(override, override.since)
         self._apply()
-        self._courier.kick()
+        self._wake()
 
     def _note(self, override: Override, now: float) -> None:
-        if override.holds:
-            until = override.until
-            ends = None if until is None else self._clock.now() + nanos(until - now)
+        until = override.until
+        if override.holds_at(now):
+            ends = None if until is None else self._registry.clock.now() + nanos(until - now)
             self._in_force[override.name] = _InForce(override, ends)
-        elif override not in self._noticed:
+        elif until == override.since > now - _NOTICE and override not in self._noticed:
             self._in_force.pop(override.name, None)
             self._noticed.add(override)
             self._notices[override.name] = override
 
     def _poll(self) -> int | None:
-        if self._is_stopped or self._registry() is None:
-            return None
-        if self._shared is None:
+        shared, first_poll = self._shared, self._first_poll
+        if shared is None:
             self._apply()
             self._noticed.clear()
             return _POLL if self._in_force else None
         try:
             try:
-                self._fetch(self._shared)
+                self._fetch(shared)
             finally:
                 self._apply()
-                self._first_poll.set()
-            self._report(self._shared)
+                first_poll.set()
+            self._report(shared)
         except StoreUnavailable as error:
             if not self._is_failing:
                 log.warning("overrides stay as they were last seen, because %s", error)
@@ -153,8 +180,13 @@ class Overrides:
         return _POLL
 
     def _fetch(self, shared: SharedState) -> None:
-        amendments = self._amendments
-        now, records = shared.read(OVERRIDES, None, PATIENCE)
+        with self._lock:
+            amendments, known = self._amendments, dict(self._in_force)
+        now, records = seen = shared.read(OVERRIDES, None, PATIENCE)
+        if lost := {name: known[name].override.record() for name in known if name not in records}:
+            # A Redis without persistence has restarted.
+            shared.swap(OVERRIDES, seen, lost, PATIENCE)
+            now, records = shared.read(OVERRIDES, None, PATIENCE)
         found = {Override.read(name, record) for name, record in records.items()}
         with self._lock:
             # Otherwise this process has changed one meanwhile, and what was read may be older.
@@ -180,7 +212,7 @@ class Overrides:
         """Bring every breaker in line. It also undoes a change by hand to one that is held."""
         if not (self._in_force or self._held or self._notices):
             return
-        breakers, now = self._breakers(), self._clock.now()
+        breakers, now = self._registry.policies(CircuitBreaker), self._registry.clock.now()
         # Listeners run under this lock, so that two threads cannot apply out of order.
         with self._lock:
             self._in_force = {
@@ -211,21 +243,23 @@ class Overrides:
             _log(breaker, "is closed", notice)
 
     def _describe(self) -> Process:
-        states = {breaker.name: breaker.state for breaker in self._breakers()}
+        states = {
+            breaker.name: breaker.state for breaker in self._registry.policies(CircuitBreaker)
+        }
         return Process(socket.gethostname(), os.getpid(), states)
 
-    def _breakers(self) -> list[CircuitBreaker]:
-        registry = self._registry()
-        return [] if registry is None else registry.policies(CircuitBreaker)
-
     def _wall(self) -> float:
-        return self._clock.wall() / SECOND
+        return self._registry.clock.wall() / SECOND
 
     def _after_fork(self) -> None:
         self._lock = RLock()
         self._first_poll = Event()
         self._id, self._reported = new_id(), ""
         self._amendments = 0
+
+
+def _call(poll: Callable[[], int | None] | None) -> int | None:
+    return None if poll is None else poll()
 
 
 def _log(breaker: CircuitBreaker, what: str, order: Override | None) -> None:

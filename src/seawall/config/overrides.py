@@ -21,8 +21,9 @@ PROCESSES = "processes"
 TIMEOUT = 10 * SECOND
 LONGEST_TEXT = 500
 MOST_OVERRIDES = 1000
-# How long an order to close, or to release, is kept: ample for every live process to see it.
-_NOTICE = 10 * SECOND
+# A record outlasts its override by this many seconds. So a process that was cut off can tell an
+# override that has ended from one that the store has lost.
+_REMEMBERED = 7 * 86_400
 
 _STATE = Choice(State.FORCED_OPEN, State.DISABLED, State.METRICS_ONLY, State.CLOSED)
 _PER_SECOND = SECOND // MICROSECOND
@@ -42,16 +43,14 @@ class Override:
     since: float
     until: float | None
 
-    @property
-    def holds(self) -> bool:
-        """False for an order that is carried out once: to close, or to release."""
-        return self.until != self.since
+    def holds_at(self, now: float) -> bool:
+        """An order to close, or to release, ends as it begins, and so never holds."""
+        return self.until is None or max(now, self.since) < self.until
 
     def record(self) -> Record:
-        fields = [self.state, self.by, self.reason, self.since, self.until]
-        until = self.since + FOREVER / _PER_SECOND if self.until is None else self.until
-        notice = 0 if self.holds else _NOTICE // MICROSECOND
-        return Record(json.dumps(fields), round(until * _PER_SECOND) + notice)
+        text = json.dumps([self.state, self.by, self.reason, self.since, self.until])
+        kept = FOREVER / _PER_SECOND if self.until is None else self.until - self.since
+        return Record(text, round((self.since + kept + _REMEMBERED) * _PER_SECOND))
 
     @classmethod
     def read(cls, name: str, record: Record) -> Self:
@@ -135,7 +134,9 @@ def set_override(
     order, shared = Order.checked(name, state, duration, by, reason), _shared(store)
     standing = shared.read(OVERRIDES, None, TIMEOUT).records
     if name not in standing and len(standing) >= MOST_OVERRIDES:
-        raise ConfigError(f"there are {MOST_OVERRIDES:,} overrides already; release some")
+        raise ConfigError(
+            f"{MOST_OVERRIDES:,} names were overridden in the last week, which is the most"
+        )
 
     def replace(_: Record | None, now: int) -> tuple[Record, Override]:
         override = order.given_at(now / _PER_SECOND)
@@ -155,7 +156,7 @@ def release_override(
 
     def end(old: Record | None, now: int) -> tuple[Record | None, Override | None]:
         override = None if old is None else Override.read(name, old)
-        if override is None or not override.holds:
+        if override is None or not override.holds_at(now / _PER_SECOND):
             return None, None
         return order.given_at(now / _PER_SECOND).record(), override
 
@@ -173,7 +174,7 @@ def fleet_status(store: object) -> FleetStatus:
         processes.append(Process(host, pid, {name: State(states[name]) for name in states}))
     return FleetStatus(
         now / _PER_SECOND,
-        {each.name: each for each in overrides if each.holds},
+        {each.name: each for each in overrides if each.holds_at(now / _PER_SECOND)},
         tuple(sorted(processes, key=lambda each: (each.host, each.pid))),
     )
 

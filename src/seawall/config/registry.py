@@ -31,17 +31,23 @@ from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
 from seawall.policies import (
+    AdaptiveBulkhead,
     Bulkhead,
+    Chaos,
     CircuitBreaker,
+    Hedge,
+    LastGood,
     Pipeline,
     RateLimiter,
     Retry,
+    RetryBudget,
     ThreadPoolBulkhead,
     TimeLimiter,
 )
 from seawall.policies.fallback import FallbackLike
 
 if TYPE_CHECKING:
+    from seawall.config.obeying import Overrides
     from seawall.stores import Store
 
 P = TypeVar("P", bound=Policy[Any])
@@ -96,6 +102,26 @@ class Registry(Emitter):
     def time_limiter(self, name: str) -> TimeLimiter:
         """The time limiter of this name."""
         return self.get(TimeLimiter, name)
+
+    def retry_budget(self, name: str) -> RetryBudget:
+        """The retry budget of this name."""
+        return self.get(RetryBudget, name)
+
+    def hedge(self, name: str) -> Hedge:
+        """The hedge of this name."""
+        return self.get(Hedge, name)
+
+    def adaptive_bulkhead(self, name: str) -> AdaptiveBulkhead:
+        """The adaptive bulkhead of this name."""
+        return self.get(AdaptiveBulkhead, name)
+
+    def last_good(self, name: str) -> LastGood:
+        """The last-good fallback of this name."""
+        return self.get(LastGood, name)
+
+    def chaos(self, name: str) -> Chaos:
+        """The chaos policy of this name."""
+        return self.get(Chaos, name)
 
     @overload
     def get(self, kind: type[P], name: str) -> P: ...
@@ -189,12 +215,23 @@ class Registry(Emitter):
         return self._contents.store
 
     @property
+    def overrides(self) -> "Overrides":
+        """Holds breakers in a state: in every process if there is a store, or else in this one."""
+        from seawall.config.obeying import Overrides
+
+        with self._lock:
+            self._overrides = self._overrides or Overrides(self)
+            return self._overrides
+
+    @property
     def profiles(self) -> tuple[str, ...]:
         """The active profiles."""
         return tuple(self._contents.configuration.reading.profiles)
 
     def close(self) -> None:
-        """Stop watching the sources. The policies go on working."""
+        """Stop watching the sources, and the store for overrides. The policies go on working."""
+        if self._overrides is not None:
+            self._overrides._leave()
         if self._watcher is not None:
             self._watcher.stop()
 
@@ -217,6 +254,7 @@ class Registry(Emitter):
         self._relays = Relays()
         self._news: list[tuple[type[Event], Policy[Any]]] = []
         self._watcher: Watcher | None = None
+        self._overrides: Overrides | None = None
         self._last_failure: str | None = None
         super().__init__("registry")
 
@@ -242,6 +280,8 @@ class Registry(Emitter):
             self._sources, self._names, self.clock = sources, known, clock
             self._is_configured = True
         _log_problems(configuration.problems)
+        if store is not None:
+            self.overrides.follow(store)
         self._announce()
         if every is not None:
             self._watcher = Watcher(self._reload_unasked, sources, every)

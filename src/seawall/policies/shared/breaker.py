@@ -62,6 +62,7 @@ class _FleetMachine(Machine):
 
     def go_alone(self, alone: bool, now: int) -> None:
         self.alone, phase = alone, self.phase
+        phase.probes_left = 0
         if alone and phase.state is State.HALF_OPEN:
             probes = self.settings.permitted_number_of_calls_in_half_open_state
             phase.probes_left = max(probes - self.running - phase.window.read(now).buffered, 0)
@@ -216,9 +217,9 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._fleet.kick()
 
     def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
-        if self._aloof:
-            return [True] * len(requests), None
         news = self._decide(self._gather)
+        if news is None:
+            return [True] * len(requests), None
 
         def decide(old: Record | None, now: int) -> tuple[Record | None, Ruling]:
             verdict = None if old is None else Verdict.read(old)
@@ -231,7 +232,9 @@ class SharedCircuitBreaker(CircuitBreaker):
         has_probes = self._decide(lambda _, now: self._adopt(news, ruling, now))
         return [True] * len(requests), BEAT if has_probes else None
 
-    def _gather(self, _: Machine, now: int) -> News:
+    def _gather(self, _: Machine, now: int) -> News | None:
+        if self._aloof:
+            return None
         machine = self._machine
         phase = machine.phase
         # Probes that nobody here waits for go back to the fleet.

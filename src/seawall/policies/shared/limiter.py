@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import RequestNotPermitted, StoreUnavailable
 from seawall.core.events.policies import RateLimiterFailedAcquire
-from seawall.core.sharing import FOREVER, MICROSECOND, Kind, Order, Receipt, Tariff, Verb
+from seawall.core.sharing import MICROSECOND, Kind, Order, Receipt, Tariff, Verb
 from seawall.core.waiting import Steps, block
 from seawall.policies.limiter.ledger import NO_BATCH, WHOLE, Booking, LocalLedger, Reading
 from seawall.policies.limiter.policy import RateLimiter
@@ -37,20 +37,20 @@ class _Uncounted(Booking):
     __slots__ = ()
 
 
-class _AtOnce(NamedTuple):
+class _AtOnce:
     """A booking on the caller's own thread, if the store can do that. Never on an event loop."""
 
-    link: Link
-    tariff: Tariff
-    order: Order
-    timeout: int
+    __slots__ = ("_ledger", "_order")
+
+    def __init__(self, ledger: "SharedLedger", order: Order) -> None:
+        self._ledger, self._order = ledger, order
 
     def block(self) -> Receipt | None:
-        link, tariff, order, timeout = self
+        ledger = self._ledger
         try:
-            return link.state.book_at_once(tariff, order, timeout)
+            return ledger.link.state.book_at_once(ledger._tariff, self._order, ledger._timeout)
         except StoreUnavailable:
-            link.pulse.timed_out(timeout)
+            ledger.link.pulse.timed_out(ledger._timeout)
             return None
 
     async def wait(self) -> None:
@@ -77,7 +77,7 @@ class SharedLedger:
         link, reply = self.link, None
         order = Order(_spell(key), Verb.BOOK, permits, patience // MICROSECOND)
         if link.standing is not None and not link.down:
-            reply = yield _AtOnce(link, self._tariff, order, self._timeout)
+            reply = yield _AtOnce(self, order)
         if reply is None:
             reply = yield from link.ask(order, patience, lambda late: self._undo(order, late))
         if isinstance(reply, Receipt):
@@ -89,7 +89,7 @@ class SharedLedger:
             return (yield from share.book(key, permits, patience))
         if link.on_error is OnStoreError.ALLOW:
             return _Uncounted(key, permits, True, 0, 0)
-        return _Uncounted(key, permits, False, FOREVER * MICROSECOND, 0)
+        return _Uncounted(key, permits, False, max(nanos(RETRY_AFTER), patience + 1), 0)
 
     def refund(self, booking: Booking) -> Steps[None]:
         if type(booking) is _Stored:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
-from seawall.core.errors import StoreUnavailable
+from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.core.events.stores import StoreLost, StoreRecovered
 from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
@@ -24,6 +24,7 @@ from seawall.policies.shared.pulse import MEMBERSHIP, PATIENCE, new_id, pulse_of
 from seawall.policies.shared.settings import OnStoreError
 
 _LARGEST_BATCH = 250
+_LONGEST_NAME = 200
 # What a refusal for want of the store tells its caller to wait, in seconds.
 RETRY_AFTER = 1.0
 
@@ -59,6 +60,11 @@ class Link:
     def __init__(
         self, policy: Policy[Any], store: object, work: Work, changed: Callable[[], None]
     ) -> None:
+        if len(policy.name) > _LONGEST_NAME or not policy.name.isprintable():
+            raise ConfigError(
+                f"{policy._title:.80}: with a store, a name is up to {_LONGEST_NAME} printable "
+                "characters"
+            )
         self.store = store
         self.state = shared_state(store, policy._title)
         self.name = policy.name

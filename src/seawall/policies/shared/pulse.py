@@ -64,8 +64,7 @@ class Pulse:
     def add(self, link: "Link") -> None:
         with self._lock:
             self._links.add(link)
-        if not self._met.is_set() or len(self._links) == 1:
-            self._courier.kick()
+        self._courier.kick()
         # So that no call pays for connecting and migrating.
         if not in_event_loop() and not self._met.wait(PATIENCE / SECOND):
             self.timed_out(PATIENCE)

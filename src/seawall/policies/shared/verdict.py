@@ -92,7 +92,8 @@ def rule(
         return Ruling(verdict, now, is_mine, 0)
     takes_part = is_mine or verdict.epoch == news.seen
     outcomes = verdict.outcomes + news.outcomes * takes_part
-    if len(outcomes) > len(verdict.outcomes):
+    # Even without a new outcome: under new settings, those that there are may be enough.
+    if outcomes:
         phase = _after(outcomes, verdict.openings, settings, random)
         if phase.state is not State.HALF_OPEN:
             return Ruling(Verdict.of(phase, 0, now), now, False, 0)

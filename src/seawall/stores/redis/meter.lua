@@ -182,7 +182,7 @@ else
     local idle = redis.call('ZCOUNT', KEYS[2], '-inf', now)
     if idle > 0 then redis.call('ZREMRANGEBYRANK', KEYS[2], 0, min(idle, 100) - 1) end
     if verb == BOOK and redis.call('ZCARD', KEYS[2]) - max(idle - 100, 0) >= max_keys then
-      return struct.pack('<dddd', 0, max(new_period, when + 1), now, 0)
+      return struct.pack('<i8i8i8i8', 0, max(new_period, when + 1), now, 0)
     end
   end
   start_afresh()
@@ -221,4 +221,4 @@ if changed or done > 0 or (verb ~= BOOK and verb ~= READ) then
     keep_until(KEYS[2], idle_at)
   end
 end
-return struct.pack('<dddd', done, wait, now, left)
+return struct.pack('<i8i8i8i8', done, min(wait, 2 ^ 62), now, max(left, -2 ^ 62))

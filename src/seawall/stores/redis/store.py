@@ -1,5 +1,6 @@
 """A Redis or Valkey server as a store. Each operation is one Lua script, in one round trip."""
 
+import functools
 import hashlib
 import struct
 from collections.abc import Mapping, Sequence
@@ -35,7 +36,7 @@ SCRIPTS = {name: _source(name) for name in ("attend", "count", "hold", "meter", 
 
 _pack_order = struct.Struct("<7d").pack
 _pack_claim = struct.Struct("<5d").pack
-_unpack_receipt = struct.Struct("<4d").unpack
+_unpack_receipt = struct.Struct("<4q").unpack
 
 
 class RedisStore(Store, SharedState):
@@ -54,6 +55,8 @@ class RedisStore(Store, SharedState):
             name: hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
             for name, source in SCRIPTS.items()
         }
+        # Most orders are the same as the last, and packing one costs a twentieth of its trip.
+        self._packed = functools.lru_cache(256)(self._order)
         self._wire = Wire(url, self._greet)
 
     @property
@@ -65,18 +68,18 @@ class RedisStore(Store, SharedState):
         self._wire.close()
 
     def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
-        replies = self._exchange([self._order(tariff, order) for order in orders], timeout)
-        return [_receipt(reply) for reply in replies]
+        replies = self._exchange([self._packed(tariff, order) for order in orders], timeout)
+        return [Receipt(*_unpack_receipt(reply)) for reply in replies]
 
     def book_at_once(self, tariff: Tariff, order: Order, timeout: int) -> Receipt | None:
         try:
-            reply = self._wire.exchange_if_connected(self._order(tariff, order), timeout)
+            reply = self._wire.exchange_if_connected(self._packed(tariff, order), timeout)
         except exceptions.TimeoutError:
             raise self._timed_out(timeout) from None
         except exceptions.RedisError:
             # A new connection may mend it. At worst the permits are counted twice, which is safe.
             return None
-        return None if reply is None else _receipt(reply)
+        return None if reply is None else Receipt(*_unpack_receipt(reply))
 
     def count_keys(self, limiter: str, timeout: int) -> int:
         return int(self._run("count", [f"keys:{limiter}"], [], timeout))
@@ -159,7 +162,3 @@ class RedisStore(Store, SharedState):
 
 def _board(board: str) -> tuple[str, str]:
     return f"board:{board}", f"expiries:{board}"
-
-
-def _receipt(reply: bytes) -> Receipt:
-    return Receipt._make(map(int, _unpack_receipt(reply)))

@@ -78,7 +78,9 @@ class Wire:
             connection.send_packed_command((request,), False)
             if not connection.can_read(timeout / SECOND):
                 raise exceptions.TimeoutError
-            answers = [connection.read_response() for _ in range(replies)]
+            answers = [connection.read_response()]
+            while len(answers) < replies:
+                answers.append(connection.read_response())
         except BaseException:
             connection.disconnect()
             # After a failover, the others lead to the wrong server too.

@@ -1,0 +1,194 @@
+"""An operator's overrides of breakers. Each registry stands for a process."""
+
+import gc
+import os
+import threading
+import weakref
+
+import pytest
+
+import seawall
+from seawall.config.overrides import fleet_status, release_override, set_override
+from tests.support.calls import eventually
+from tests.support.fleet import admitted, fleet
+from tests.support.stores import on
+
+INSTANCES = {
+    "local": {"slidingWindowSize": 5},
+    "shared": {"shared": True, "storeTimeout": "30s"},
+    "watching": {"initialState": "METRICS_ONLY"},
+}
+
+
+def source(**instances):
+    return {"seawall": {"circuitbreaker": {"configs": {"default": {}}, "instances": instances}}}
+
+
+@pytest.fixture
+def process(site):
+    registries = []
+
+    def start():
+        registries.append(seawall.Registry(source(**INSTANCES), store=site.connect()))
+        return registries[-1]
+
+    yield start
+    for registry in registries:
+        registry.close()
+
+
+def states(registry):
+    return [registry.circuit_breaker(name).state for name in INSTANCES]
+
+
+def test_every_process_obeys_and_goes_back(process, store, caplog):
+    a, b = process(), process()
+    b.circuit_breaker("shared").transition_to("OPEN")
+
+    for name in INSTANCES:
+        set_override(store, name, by="ada", reason="incident\n42")
+    eventually(lambda: states(a) == states(b) == ["FORCED_OPEN"] * 3)
+    assert admitted(a.protect("local"), 1) == 0
+    for name in INSTANCES:
+        assert release_override(store, name).by == "ada"
+
+    eventually(lambda: states(a) == states(b) == ["CLOSED", "OPEN", "METRICS_ONLY"])
+    assert "circuit breaker 'local' is held FORCED_OPEN by 'ada': 'incident\\n42'" in caplog.text
+    assert release_override(store, "local") is None
+
+
+def test_it_holds_from_the_first_call_after_a_restart_and_through_a_reload(process, store):
+    for name in ("local", "built-later"):
+        set_override(store, name)
+
+    registry = process()
+
+    assert registry.circuit_breaker("local").state == "FORCED_OPEN"
+    assert registry.circuit_breaker("built-later").state == "FORCED_OPEN"
+    registry.reload()
+    assert registry.circuit_breaker("local").state == "FORCED_OPEN"
+
+
+@on("sqlite")
+def test_a_change_by_hand_is_undone(process):
+    registry = process()
+    registry.overrides.force("local")
+
+    registry.circuit_breaker("local").reset()
+
+    eventually(lambda: registry.circuit_breaker("local").state == "FORCED_OPEN")
+
+
+@on("sqlite")
+def test_closing_acts_once_on_breakers_that_opened_by_themselves(process):
+    a, b = process(), process()
+    breaker = b.circuit_breaker("local")
+    breaker.transition_to("OPEN")
+
+    a.overrides.force("local", "CLOSED")
+    eventually(lambda: breaker.state == "CLOSED")
+    breaker.transition_to("OPEN")
+    a.overrides.force("watching")
+
+    eventually(lambda: states(b)[2] == "FORCED_OPEN")
+    assert breaker.state == "OPEN"
+    assert list(a.overrides.status().overrides) == ["watching"]
+
+
+@on("redis")
+def test_an_override_outlives_a_store_that_restarts_empty_and_expires_without_one(site, process):
+    registry = process()
+    registry.overrides.force("local")
+    registry.overrides.force("watching", duration="1s")
+
+    site.server.kill()
+    eventually(lambda: states(registry)[2] == "METRICS_ONLY")
+    site.server.start()
+
+    eventually(lambda: list(fleet_status(site.connect()).overrides) == ["local"])
+    assert states(registry)[0] == "FORCED_OPEN"
+
+
+def test_forked_workers_obey_and_are_listed_without_making_a_call(site, store):
+    """As under gunicorn --preload."""
+    code = f"""
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        registry = seawall.Registry({source(local=INSTANCES["local"])}, store=store)
+        pids = [os.getpid()]
+        for _ in range(2):
+            if (child := os.fork()) == 0:
+                hear()
+                os._exit(0)
+            pids.append(child)
+        say(pids); hear()
+    """
+
+    def listed():
+        return {each.pid: each.breakers["local"] for each in fleet_status(store).processes}
+
+    with fleet(site, code) as [parent]:
+        pids = parent.hear()
+
+        set_override(store, "local")
+
+        eventually(lambda: listed() == dict.fromkeys(pids, "FORCED_OPEN"))
+
+
+@on("sqlite")
+def test_a_registry_without_a_store_can_follow_one(store):
+    set_override(store, "local")
+    with seawall.Registry(source(local=INSTANCES["local"])) as registry:
+        registry.overrides.follow(store)
+
+        assert registry.overrides.reaches_fleet
+        assert registry.circuit_breaker("local").state == "FORCED_OPEN"
+
+
+@on("sqlite")
+def test_a_breaker_obeys_for_as_long_as_it_lives_and_is_not_kept_alive(store):
+    breaker = seawall.Registry(source(local=INSTANCES["local"]), store=store).circuit_breaker(
+        "local"
+    )
+    gc.collect()
+
+    set_override(store, "local")
+    eventually(lambda breaker=breaker: breaker.state == "FORCED_OPEN")
+
+    gone = weakref.ref(breaker)
+    del breaker
+    eventually(lambda: gc.collect() is None or gone() is None)
+
+
+def test_without_a_store_it_reaches_this_process_and_expires(clock, caplog):
+    before = set(threading.enumerate())
+    registry = seawall.Registry(source(local=INSTANCES["local"]), clock=clock)
+    breaker = registry.circuit_breaker("local")
+    assert set(threading.enumerate()) <= before
+
+    override = registry.overrides.force("local", "DISABLED", duration="30m")
+
+    status = registry.overrides.status()
+    assert not registry.overrides.reaches_fleet
+    assert (status.overrides, override.until) == ({"local": override}, 1800)
+    assert [(each.pid, each.breakers) for each in status.processes] == [
+        (os.getpid(), {"local": "DISABLED"})
+    ]
+    clock.advance("30m")
+    eventually(lambda: breaker.state == "CLOSED")
+    registry.overrides.force("local")
+    assert registry.overrides.release("local", by="ada").state == "FORCED_OPEN"
+    assert breaker.state == "CLOSED"
+    assert "is released by 'ada'" in caplog.text
+
+
+@on("sqlite")
+@pytest.mark.parametrize(
+    "wrong",
+    [{"name": ""}, {"name": "a\0"}, {"state": "OPEN"}, {"duration": "30"}, {"reason": "x" * 501}],
+)
+def test_a_bad_override_is_refused_and_stores_nothing(store, wrong):
+    with pytest.raises(seawall.ConfigError):
+        set_override(store, **{"name": "local"} | wrong)
+
+    assert fleet_status(store).overrides == {}
