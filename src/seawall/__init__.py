@@ -3,6 +3,9 @@
 A public name is declared once, in the `__all__` of its package, and loads on first use.
 """
 
+import os
+import time
+from _thread import get_ident
 from importlib import import_module
 
 TYPE_CHECKING = False  # Importing `typing` for this would cost more than the rest of the file.
@@ -44,8 +47,22 @@ else:
         raise AttributeError(f"module 'seawall' has no attribute {name!r}")
 
     def __getattr__(name):
-        value = globals()[name] = _load(name)
+        _loading.append(get_ident())
+        try:
+            value = globals()[name] = _load(name)
+        finally:
+            _loading.remove(get_ident())
         return value
+
+    def _finish_loading():
+        """A child that is forked during another thread's import would wait for it for ever."""
+        give_up_at = time.monotonic() + 5
+        while set(_loading) - {get_ident()} and time.monotonic() < give_up_at:
+            time.sleep(0.001)
+
+    _loading = []
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_finish_loading)
 
     def __dir__():
         return [*_load("__all__"), *_MODULES]

@@ -240,3 +240,25 @@ def test_importing_and_building_start_nothing_and_load_only_the_standard_library
     """
 
     assert run_program(program) == "1 seawall"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_child_is_bound_by_neither_a_deadline_nor_an_import_of_its_parent():
+    program = """
+        import logging, os, signal, sys, threading, seawall
+
+        def in_child(work):
+            if os.fork() == 0:
+                signal.alarm(20)
+                print(work(), flush=True)
+                os._exit(0)
+            os.wait()
+
+        threading.Thread(target=lambda: seawall.Retry).start()
+        while "seawall.core" not in sys.modules:
+            pass
+        in_child(lambda: seawall.Retry.__name__)
+        seawall.TimeLimiter("t", timeout_duration=60, inline=True).call(in_child, seawall.remaining)
+    """
+
+    assert run_program(program).split() == ["Retry", "None"]

@@ -98,3 +98,26 @@ def test_a_method_passes_its_instance_after_the_error():
 def test_what_is_not_a_fallback_is_refused(fallback):
     with pytest.raises(TypeError, match="fallback"):
         seawall.Pipeline(fallback=fallback)
+
+
+def test_it_need_not_repeat_the_functions_names_and_defaults(mode):
+    def stock(sku, region="eu", *, fresh=True):
+        raise OSError
+
+    guard = seawall.Fallback(lambda error, item, where, *, fresh: (item, where, fresh))
+
+    assert mode.call(guard, stock, sku="a") == ("a", "eu", True)
+
+
+def test_its_own_type_error_does_not_make_it_run_twice(mode):
+    fallback = Script(TypeError())
+
+    with pytest.raises(TypeError):
+        mode.call(seawall.Fallback(fallback), Script(OSError()))
+
+    assert fallback.calls == 1
+
+
+def test_it_must_take_whatever_the_function_takes():
+    with pytest.raises(TypeError, match=r"\(error, sku, \*\*options\)"):
+        seawall.Fallback(lambda error, sku: 0)(lambda sku, **options: 0)

@@ -158,3 +158,15 @@ def test_either_size_alone_is_enough_but_they_must_agree():
     assert seawall.ThreadPoolBulkhead("p", core_thread_pool_size=999).settings.sizes == (999, 999)
     with pytest.raises(seawall.ConfigError, match="core_thread_pool_size is 3"):
         make(core=3, most=2)
+
+
+def test_a_caller_whose_call_is_still_queued_at_close_is_refused(gate):
+    pool = make()
+    pool.submit(gate.wait)
+
+    with ThreadPoolExecutor(1) as callers:
+        caller = callers.submit(pool.call, int)
+        eventually(lambda: pool.metrics.queue_depth)
+        pool.close(timeout=0)
+
+    assert isinstance(caller.exception(), seawall.BulkheadFull)

@@ -257,3 +257,21 @@ def test_a_coroutine_can_be_left_to_finish(limiter, clock):
     asyncio.run(main())
 
     assert (policy.metrics.abandoned_calls, finished) == (0, [True])
+
+
+@pytest.mark.parametrize("deeper", ["pool", "limiter"])
+def test_work_abandoned_two_threads_away_still_sees_no_time_left(limiter, clock, gate, deeper):
+    policy, seen = limiter(), []
+    inner = seawall.ThreadPoolBulkhead("p") if deeper == "pool" else limiter(9, "inner")
+
+    def work():
+        clock.advance(1)
+        gate.wait()
+        seen.append(seawall.remaining())
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        seawall.Pipeline(policy, seawall.CircuitBreaker("b"), inner).call(work)
+    eventually(lambda: policy.metrics.abandoned_calls == 0)
+    gate.set()
+
+    assert eventually(lambda: seen) == [0]

@@ -31,7 +31,6 @@ class _Locked(Iterator[Any]):
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
         self._after_fork()
-        renew_after_fork(self)
 
     def _after_fork(self) -> None:
         self._lock = RLock()
@@ -48,7 +47,11 @@ class _Locked(Iterator[Any]):
 def counter(start: int = 0) -> Counter:
     """`next()` adds one and returns the count before it."""
     numbers = itertools.count(start)
-    return numbers if HAS_GIL else _Locked(numbers)
+    if HAS_GIL:
+        return numbers
+    locked = _Locked(numbers)
+    renew_after_fork(locked)
+    return locked
 
 
 def count_of(numbers: Counter) -> int:
@@ -57,7 +60,10 @@ def count_of(numbers: Counter) -> int:
 
 
 def tokens(amount: int) -> Tokens:
-    """`next(tokens, False)` is true exactly `amount` times; `sum(tokens)` takes all that remain."""
+    """`next(tokens, False)` is true exactly `amount` times; `sum(tokens)` takes all that remain.
+
+    A forked child must not use its parent's tokens.
+    """
     supply = itertools.repeat(True, amount)
     return supply if HAS_GIL else _Locked(supply)
 

@@ -1,6 +1,8 @@
 """The deadline of the current call, which time limiters set and every wait respects."""
 
+import os
 from contextvars import ContextVar
+from typing import Any
 
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
@@ -14,7 +16,17 @@ class Deadline:
     deadline is switched off when its block exits instead of only being unset.
     """
 
-    __slots__ = ("active", "at", "cancels", "clock", "limit", "outer", "policy")
+    __slots__ = (
+        "_block_is_over",
+        "_work",
+        "active",
+        "at",
+        "cancels",
+        "clock",
+        "limit",
+        "outer",
+        "policy",
+    )
 
     def __init__(self, policy: str, clock: Clock, limit: int, cancels: bool = True) -> None:
         self.policy = policy
@@ -22,6 +34,8 @@ class Deadline:
         self.limit = limit
         self.at = clock.now() + limit
         self.active = True
+        self._block_is_over = False
+        self._work: list[object] = []
         # Whether work that is still queued or suspended when time runs out is cancelled.
         self.cancels = cancels
         outer = CURRENT.get()
@@ -33,6 +47,23 @@ class Deadline:
     def left(self) -> int:
         return self.at - self.clock.now()
 
+    def lapse(self) -> None:
+        """Switch the deadline off, as soon as no abandoned work runs under it."""
+        self._block_is_over = True
+        if not self._work:
+            self.active = False
+
+    def outlast(self, work: Any) -> None:
+        """Stay in force until the future `work` is done, so that it starts no retry or wait."""
+
+        def ended(_: object) -> None:
+            self._work.remove(work)
+            if self._block_is_over:
+                self.lapse()
+
+        self._work.append(work)
+        work.add_done_callback(ended)
+
     def error(self) -> TimeLimitExceeded:
         return TimeLimitExceeded(
             f"time limiter {self.policy!r} timed out after {describe(self.limit)}",
@@ -42,6 +73,10 @@ class Deadline:
 
 
 CURRENT: ContextVar[Deadline | None] = ContextVar("seawall.deadline", default=None)
+
+if hasattr(os, "register_at_fork"):
+    # A pool's worker that is forked during a limited call never leaves that call's block.
+    os.register_at_fork(after_in_child=lambda: CURRENT.set(None))
 
 
 def earliest(innermost: Deadline | None) -> Deadline | None:

@@ -17,6 +17,7 @@ from seawall.core.shapes import (
     Shape,
     invoke,
     name_of,
+    refuse_coroutine,
     shape_of,
 )
 from seawall.core.streams import Block, Tries, relay
@@ -25,6 +26,8 @@ from seawall.core.waiting import Steps, ready
 FallbackLike: TypeAlias = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_SPREADS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_BARE: dict[str, Any] = {"annotation": Parameter.empty, "default": Parameter.empty}
 _ERROR_NAMES = {"e", "ex", "exc", "err", "error", "exception", "throwable"}
 
 
@@ -70,7 +73,8 @@ class Fallback(Guard):
             except Exception as error:
                 if (handler := self._handler_for(error)) is None:
                     raise
-                return handler(error, *args, **kwargs)
+                answer = _answer(handler, error, fn, args, kwargs)
+                return refuse_coroutine(handler, answer) if inspect.iscoroutine(answer) else answer
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             try:
@@ -78,14 +82,14 @@ class Fallback(Guard):
             except Exception as error:
                 if (handler := self._handler_for(error)) is None:
                     raise
-                return await _resolved(handler(error, *args, **kwargs))
+                return await _resolved(_answer(handler, error, fn, args, kwargs))
 
         def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
             first = _FirstTry(self)
             yield first, partial(inner, fn, args, kwargs)
             if first.answer is not None:
                 items = _items if shape is Shape.GENERATOR else _async_items
-                yield Block(), partial(items, partial(first.answer, *args, **kwargs))
+                yield Block(), partial(items, partial(first.answer, fn, args, kwargs))
 
         if shape is Shape.PLAIN:
             return link
@@ -105,8 +109,21 @@ class _FirstTry(Block):
     def _close(self, error: BaseException | None) -> Steps[bool]:
         if self._fallback is not None and isinstance(error, Exception):
             handler = self._fallback._handler_for(error)
-            self.answer = handler and partial(handler, error)
+            self.answer = handler and partial(_answer, handler, error)
         return ready(self.answer is not None)
+
+
+def _answer(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    """Call `handler`, which need not repeat the names and defaults of `fn`'s parameters."""
+    try:
+        return handler(error, *args, **kwargs)
+    except TypeError as mismatch:
+        # A traceback of one frame means that the handler never began.
+        if mismatch.__traceback__ is None or mismatch.__traceback__.tb_next is not None:
+            raise
+    given = inspect.signature(fn).bind(*args, **kwargs)
+    given.apply_defaults()
+    return handler(error, *given.args, **given.kwargs)
 
 
 async def _resolved(answer: Any) -> Any:
@@ -136,10 +153,17 @@ def _check_signature(handler: Fn, fn: Fn) -> None:
     parameters = list(given.parameters.values())
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     keywords = {each.name: None for each in parameters if each.kind is Parameter.KEYWORD_ONLY}
-    open_ended = any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters)
-    expected = ", ".join(["error", *(each.name for each in parameters)])
+    spreads = {each.kind for each in parameters}.intersection(_SPREADS)
+    expected = ", ".join(["error", *(str(each.replace(**_BARE)) for each in parameters)])
+    if spreads and not positional and not keywords:
+        # A wrapper's (*args, **kwargs) says nothing about the arguments that will come.
+        bind, spreads = taken.bind_partial, set()
+    else:
+        bind = taken.bind
     try:
-        (taken.bind_partial if open_ended else taken.bind)(None, *positional, **keywords)
+        bind(None, *positional, **keywords)
+        if not spreads <= {each.kind for each in taken.parameters.values()}:
+            raise TypeError
     except TypeError:
         raise TypeError(
             f"the fallback {name_of(handler)} must take the error and then the arguments of "

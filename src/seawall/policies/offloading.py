@@ -110,6 +110,7 @@ def await_within_deadline(
 
     pending.add_done_callback(finished)
     start()
+    deadline = None
     try:
         while True:
             deadline = earliest(innermost)
@@ -124,12 +125,15 @@ def await_within_deadline(
                 break
     except BaseException:
         pending.cancel()
+        if deadline is not None and deadline.left() <= 0:
+            deadline.outlast(pending)
         raise
     error = deadline.error()
     if deadline.cancels and isinstance(pending, Future):
         pending.cancel()
     if not pending.done():
         error.abandoned = pending
+        deadline.outlast(pending)
     raise error
 
 

@@ -200,14 +200,19 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             job, steps = begin(fn, args, kwargs)
             block(steps)
-            return outcome_of(job.future)
+            return self._outcome_of(job)
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             job, steps = begin(fn, args, kwargs)
             await wait(steps)
-            return outcome_of(job.future)
+            return self._outcome_of(job)
 
         return async_link if shape is Shape.COROUTINE else link
+
+    def _outcome_of(self, job: Job) -> Any:
+        if job.future.cancelled():
+            raise BulkheadFull(f"{self._title} closed before the call began", policy=self.name)
+        return outcome_of(job.future)
 
     def _start(self, job: Job) -> None:
         with self._lock:

@@ -74,7 +74,7 @@ class TimedStream:
 
     async def aclose(self) -> None:
         if self._countdown is not None:
-            self._countdown.active = False
+            self._countdown.lapse()
         await self._stream.aclose()
 
     async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:

@@ -144,30 +144,26 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
             raise timeout from error
 
     def _record(self, countdown: Countdown, error: BaseException | None) -> None:
+        timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
+        if timeout is not None and timeout.abandoned is not None:
+            countdown.outlast(timeout.abandoned)
+            self._count_until_done(timeout.abandoned)
+        countdown.lapse()
         if error is None:
-            countdown.active = False
             next(self._successes)
             if self._observed:
                 self._emit(TimeLimiterSuccess)
-        elif isinstance(error, TimeLimitExceeded) and countdown.owns(error):
-            self._abandon(countdown, error.abandoned)
+        elif timeout is not None:
             next(self._timeouts)
             self._emit(TimeLimiterTimeout)
-        else:
-            countdown.active = False
-            if isinstance(error, Exception):
-                next(self._failures)
-                self._emit(TimeLimiterError, error)
+        elif isinstance(error, Exception):
+            next(self._failures)
+            self._emit(TimeLimiterError, error)
 
-    def _abandon(self, countdown: Countdown, running: Pending | None) -> None:
-        """Work that runs on keeps its expired deadline, so that it starts no retry or wait."""
-        if running is None:
-            countdown.active = False
-            return
+    def _count_until_done(self, running: Pending) -> None:
         abandoned = self._abandoned
 
         def ended(pending: Any) -> None:
-            countdown.active = False
             abandoned.discard(pending)
             if not pending.cancelled():
                 pending.exception()  # Or asyncio reports it as never retrieved.
