@@ -8,8 +8,22 @@ from seawall.work.queues.job import Job, JobFailed, JobNotFound
 from seawall.work.queues.queue import Queue
 from seawall.work.queues.task import Task
 from seawall.work.worker import Worker
+from seawall.work.workflow import (
+    HistoryEntry,
+    Run,
+    RunConflict,
+    RunNotFound,
+    RunRecord,
+    RunStatus,
+    RunSummary,
+    Step,
+    StepContext,
+    Workflow,
+    WorkflowChanged,
+)
 
 __all__ = [
+    "HistoryEntry",
     "InvalidPayload",
     "Job",
     "JobContext",
@@ -19,7 +33,17 @@ __all__ = [
     "JobState",
     "Queue",
     "QueueStats",
+    "Run",
+    "RunConflict",
+    "RunNotFound",
+    "RunRecord",
+    "RunStatus",
+    "RunSummary",
+    "Step",
+    "StepContext",
     "Task",
     "Worker",
+    "Workflow",
+    "WorkflowChanged",
     "current_job",
 ]

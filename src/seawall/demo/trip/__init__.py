@@ -1,0 +1,1 @@
+"""A travel agency: three booking services, and the workflow that books a trip with them."""

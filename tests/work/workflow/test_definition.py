@@ -1,0 +1,204 @@
+"""Declaring, starting, listing and deploying."""
+
+import sqlite3
+import threading
+from contextlib import closing
+
+import psycopg
+import pytest
+
+import seawall
+from seawall import ConfigError, events
+from seawall.work.workflow import (
+    RunConflict,
+    RunNotFound,
+    Workflow,
+    WorkflowChanged,
+    count_runs,
+    find_run,
+    journal,
+    list_runs,
+    stranded_versions,
+)
+from tests.support.calls import eventually, record
+from tests.support.stores import on
+
+
+@pytest.fixture
+def trip(tmp_path):
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        yield Workflow("trip", store)
+
+
+def flight(ctx):
+    return "booked"
+
+
+def generator(ctx):
+    yield
+
+
+def test_a_step_can_be_called_like_its_function(trip):
+    step = trip.step(flight)
+
+    assert (step(None), step.__name__, step.name) == ("booked", "flight", "flight")
+
+
+@pytest.mark.parametrize(
+    ("declare", "message"),
+    [
+        (lambda t: [t.step(flight), t.step(flight)], "two steps named 'flight'"),
+        (lambda t: t.step(flight).alternative(flight), "two steps named 'flight'"),
+        (lambda t: t.step(lambda ctx: 1), "needs name="),
+        (lambda t: t.step("flight"), "must be a plain or async function"),
+        (lambda t: t.step(generator), "must be a plain or async function"),
+        (lambda t: t.step(name="x")(lambda: 1), "takes one argument"),
+        (lambda t: t.step(timeout="5s")(flight), "use complete_by"),
+        (lambda t: t.step(retries=3)(flight), "Did you mean retry"),
+        (lambda t: t.step(pivot=True, group="g")(flight), "pivot cannot run in parallel"),
+        (
+            lambda t: [t.step(name=n, group=g)(flight) for n, g in zip("abc", "xyx", strict=True)],
+            "must follow one another",
+        ),
+        (lambda t: [(s := t.step(flight)).undo(flight), s.undo(flight)], "has an undo already"),
+        (lambda t: t.start(), "has no steps"),
+        (lambda t: [t.step(flight), t.start(), t.step(name="x")(flight)], "steps are fixed"),
+        (lambda t: [t.step(flight), t.start({"at": {1, 2}})], r"the input\['at'\] is of type set"),
+        (lambda t: [t.step(flight), t.start(id=17)], "id is 17"),
+        (lambda t: [t.step(flight), t.start(deadline="soon")], "deadline is 'soon'"),
+        (lambda t: [t.step(flight), t.start().cancel(reason=7)], "reason must be text"),
+        (lambda t: Workflow("a:b", t.store), "colon"),
+        (lambda t: Workflow("a", t.store, undo_order="flight"), "a list of step names"),
+        (
+            lambda t: [(w := Workflow("a", t.store, undo_order=["x"])).step(flight), w.start()],
+            "undo_order names 'x'",
+        ),
+    ],
+)
+def test_mistakes_are_named(trip, declare, message):
+    with pytest.raises(ConfigError, match=message):
+        declare(trip)
+
+
+@on("redis")
+def test_redis_is_refused(store):
+    with pytest.raises(ConfigError, match="Use SQLite or PostgreSQL"):
+        Workflow("trip", store)
+
+
+def test_the_same_id_and_input_is_the_same_run(shop):
+    trip = shop.workflow("flight")
+    first = shop.run({"a": 1, "b": 2}, id="order:17")
+
+    assert shop.run({"b": 2, "a": 1}, id="order:17") == first
+    for other in ({"a": 2}, {"a": True, "b": 2}):
+        with pytest.raises(RunConflict, match="already has a run 'order:17', with another input"):
+            trip.start(other, id="order:17")
+    assert (shop.calls, first.record().input) == (["flight"], {"a": 1, "b": 2})
+
+
+def test_racing_starts_give_one_run(shop):
+    trip, start, won = shop.workflow("flight"), threading.Barrier(6), []
+
+    def race(number):
+        start.wait()
+        try:
+            trip.start(number, id="r")
+            won.append(number)
+        except RunConflict:
+            won.append(None)
+
+    threads = [threading.Thread(target=race, args=(n,)) for n in range(6)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+
+    assert sorted(won, key=lambda n: n is None) == [trip.get("r").record().input, *[None] * 5]
+
+
+def test_a_start_commits_with_the_callers_transaction(shop, sql_site):
+    trip = shop.workflow("flight")
+    conn = psycopg.connect(sql_site.url) if sql_site.server else sqlite3.connect(shop.store.path)
+    with closing(conn):
+        trip.start(id="rolled back", conn=conn)
+        conn.rollback()
+        run = trip.start(id="kept", conn=conn)
+        with pytest.raises(RunNotFound, match="not committed"):
+            trip.get("kept")
+        conn.commit()
+
+    shop.work()
+
+    assert [each.id for each in trip.runs()] == ["kept"]
+    assert run.status == "completed"
+
+
+def test_runs_are_listed_and_found_without_their_code(shop):
+    store = shop.store
+    assert (list_runs(store), count_runs(store), stranded_versions(store)) == ([], {}, [])
+    assert not store.has(journal.SCHEMA)
+    shop.workflow("flight")
+    shop.run(id="a")
+    shop.trip.start(id="b")
+    shop.workflow("refund", name="return").start(id="b")
+
+    newest = list_runs(store, limit=2)
+    assert [(run.workflow, run.id) for run in newest] == [("return", "b"), ("trip", "b")]
+    assert [run.id for run in list_runs(store, before=newest[-1].started_at)] == ["a"]
+    assert [run.id for run in list_runs(store, status="completed")] == ["a"]
+    assert count_runs(store)["trip"]["pending"] == 1
+    assert find_run(store, "a").workflow == "trip"
+    with pytest.raises(RunConflict, match="return, trip each have a run 'b'"):
+        find_run(store, "b")
+    with pytest.raises(RunNotFound):
+        find_run(store, "c")
+
+
+def test_two_versions_run_side_by_side(shop):
+    old = shop.workflow("flight")
+    new = shop.workflow("visa", "flight", version=2)
+    first, second = old.start(), new.start()
+
+    shop.work()
+    assert (first.status, second.status) == ("pending", "completed")
+    third = new.start()
+    shop.work(old)
+
+    assert [*first.record().results] == ["flight"]
+    assert [*third.record().results] == ["visa", "flight"]
+
+
+def test_changed_steps_under_one_version_are_refused(shop):
+    old = shop.workflow("flight", "hotel")
+    run = old.start()
+    new = shop.workflow("hotel", "flight")
+
+    with pytest.raises(WorkflowChanged, match=r"\[flight, hotel\].*\[hotel, flight\]"):
+        new.start()
+    with pytest.raises(WorkflowChanged):
+        shop.work()
+
+    assert (shop.calls, len(old.runs())) == ([], 1)
+    shop.workflow("flight", "hotel", complete_by="1m")
+    shop.work()
+    assert run.status == "completed"
+
+
+def test_steps_may_change_while_they_have_no_runs(shop):
+    shop.workflow("flight")
+    shop.work()
+    shop.workflow("train")
+
+    assert shop.run().status == "completed"
+
+
+def test_runs_that_no_worker_can_take_are_reported(shop, caplog):
+    shop.workflow("flight").start()
+    new = shop.workflow("flight", version=2)
+    heard = record(new, events.RunsStranded)
+    with shop.worker():
+        eventually(lambda: heard, 30)
+
+    assert [event.version for event in heard] == [1]
+    assert "version 1, which no worker has" in caplog.text
+    assert stranded_versions(shop.store) == [("trip", 1)]
+    assert new.runs()[0].stranded

@@ -1,0 +1,240 @@
+"""Takeover, fencing, and writes whose reply is lost."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import seawall
+from seawall import events
+from seawall.work.jobs.claims import Claimer
+from seawall.work.workflow import RunNotFound, catalog, journal, supervisor
+from seawall.work.workflow.progress import Progress
+from seawall.work.workflow.scheduling import Turn
+from tests.support.calls import eventually, record
+from tests.support.servers import until
+from tests.support.stores import on
+from tests.work.workflow.shop import Shop, attempts, kinds
+
+HOUR = 3600 * 10**9
+
+
+class Zombie:
+    """A worker that claims a run, and then does only what the test has it do."""
+
+    def __init__(self, trip, lease=HOUR):
+        self.trip, self.lease = trip, lease
+        claimer = Claimer(trip.store, "workflow:trip", [trip._listing.plan.task], "zombie", lease)
+        claimer.register()
+        [self.claim], _ = claimer.exchange(1)
+
+    def turn(self):
+        stored = journal.require(self.trip.store, self.claim.id)
+        plan, progress = self.trip._listing.plan, Progress.of(stored.entries)
+        turn = Turn(plan, progress, stored.now, "zombie", lambda: 0.5)
+        turn.advance()
+        return turn
+
+    def commit(self, turn):
+        change = journal.Change(self.claim.id, turn, self.claim.fence, turn.wake_at)
+        return bool(journal.commit(self.trip.store, [change], self.lease))
+
+
+def supervising(store):
+    return seawall.LeaderElection(supervisor.ELECTION, store).lead()
+
+
+@pytest.mark.parametrize(("allowed", "status"), [(2, "completed"), (1, "compensated")])
+def test_a_lapsed_run_is_retried_or_undone(shop, allowed, status):
+    trip = shop.workflow("flight", retry=attempts(allowed))
+    heard, run, zombie = record(trip, events.RunRecovered), trip.start(), Zombie(trip, lease=1)
+    assert zombie.commit(zombie.turn())
+
+    shop.work()
+
+    assert run.status == status
+    assert kinds(run)[1:4] == ["step_started", "step_lost", "run_recovered"]
+    assert [event.reason for event in heard] == ["the worker zombie died, froze or lost the store"]
+
+
+def test_an_overdue_step_is_taken_from_a_worker_that_still_renews(shop, monkeypatch):
+    monkeypatch.setattr(supervisor, "LEEWAY", 0)
+    trip = shop.workflow("flight", complete_by="1ms")
+    run, zombie = trip.start(), Zombie(trip)
+    zombie.commit(zombie.turn())
+
+    with supervising(shop.store) as term:
+        eventually(lambda: supervisor.sweep(shop.store, term, "me"))
+
+    assert kinds(run)[2:] == ["step_timed_out", "run_recovered"]
+
+
+def test_a_healthy_run_is_left_alone(shop):
+    shop.workflow("flight").start()
+    zombie = Zombie(shop.trip)
+    zombie.commit(zombie.turn())
+
+    with supervising(shop.store) as term:
+        assert supervisor.sweep(shop.store, term, "me") == 0
+
+
+def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
+    shop.workflow("flight").start()
+    Zombie(shop.trip, lease=0)
+    found = catalog.troubled(shop.store, 0)
+    monkeypatch.setattr(catalog, "troubled", lambda *_: found)
+    shop.store.execute("UPDATE {jobs} SET lease_until = {now} + :hour", {"hour": HOUR})
+
+    with supervising(shop.store) as term:
+        assert found
+        assert supervisor.sweep(shop.store, term, "me") == 0
+
+
+def test_a_deposed_supervisor_changes_nothing(shop):
+    trip = shop.workflow("flight", retention=0)
+    with supervising(shop.store) as deposed:
+        finished, run = shop.run(), trip.start()
+    Zombie(trip, lease=0)
+
+    with supervising(shop.store) as term:
+        assert supervisor.sweep(shop.store, deposed, "old") == 0
+        catalog.prune(shop.store, deposed)
+        assert (kinds(run), finished.status) == (["run_started"], "completed")
+
+        assert supervisor.sweep(shop.store, term, "new") == 1
+
+
+def test_a_worker_whose_run_was_taken_cannot_write(shop):
+    run = shop.workflow("flight").start()
+    zombie = Zombie(shop.trip, lease=0)
+    with supervising(shop.store) as term:
+        supervisor.sweep(shop.store, term, "me")
+
+    assert not zombie.commit(zombie.turn())
+    Zombie(shop.trip)
+    assert not zombie.commit(zombie.turn())
+    assert kinds(run) == ["run_started", "run_recovered"]
+
+
+def test_a_run_is_not_parked_past_an_approval_that_it_has_not_seen(shop):
+    shop.workflow()
+    shop.step("pay", approval="manager")
+    run, zombie = shop.trip.start(), Zombie(shop.trip)
+    parking = zombie.turn()
+
+    run.approve("manager")
+
+    assert not zombie.commit(parking)
+    assert zombie.turn().progress.running
+
+
+def test_only_finished_runs_are_deleted_after_their_retention(shop):
+    trip = shop.workflow("flight", retention=0)
+    with supervising(shop.store) as term:
+        finished = shop.run()
+        shop.does = {"flight": ValueError(), "undo flight": ValueError()}
+        stuck, pending = shop.run(), trip.start()
+
+        catalog.prune(shop.store, term)
+
+    assert (stuck.status, pending.status) == ("needs_attention", "pending")
+    with pytest.raises(RunNotFound):
+        finished.record()
+    for table in ("{runs}", "{journal}"):
+        assert shop.store.read(f"SELECT count(DISTINCT job) FROM {table}") == [(2,)]
+
+
+def test_a_supervisor_that_hangs_is_replaced(shop, monkeypatch):
+    monkeypatch.setattr(supervisor, "_HUNG_AFTER", 300_000_000)
+    monkeypatch.setattr(supervisor, "LEASE", 500_000_000)
+    sweep, hung = supervisor.sweep, []
+
+    def hanging(store, term, by):
+        hung.append(by)
+        return shop.gate.wait(60) if by == hung[0] else sweep(store, term, by)
+
+    monkeypatch.setattr(supervisor, "sweep", hanging)
+    run = shop.workflow("flight").start()
+    Zombie(shop.trip, lease=0)
+    with shop.worker(), shop.worker():
+        status = run.wait(30)
+        shop.gate.set()
+
+    assert status == "completed"
+
+
+@pytest.mark.parametrize("arrives", [True, False], ids=["reply lost", "request lost"])
+def test_a_write_of_unknown_fate_repeats_no_step_and_no_event(shop, monkeypatch, arrives):
+    commit, seen = journal.commit, set()
+
+    def flaky(store, changes, lease):
+        if changes[0].draft.base in seen:
+            return commit(store, changes, lease)
+        seen.add(changes[0].draft.base)
+        if arrives:
+            commit(store, changes, lease)
+        raise seawall.StoreUnavailable("injected")
+
+    monkeypatch.setattr(journal, "commit", flaky)
+    heard = record(shop.workflow("flight", "hotel"))
+
+    run = shop.run()
+
+    assert (run.status, shop.calls) == ("completed", ["flight", "hotel"])
+    assert "step_late" not in kinds(run)
+    assert [event.type for event in heard] == ["STEP_SUCCEEDED"] * 2 + ["RUN_COMPLETED"]
+
+
+@on("postgres")
+def test_a_result_outlives_an_outage(site, store):
+    shop = Shop(store)
+    run = shop.workflow("flight", "hotel").start()
+    shop.does["flight"] = lambda ctx: site.server.kill()
+    with shop.worker():
+        until(lambda: not site.server.running)
+        time.sleep(0.3)
+        site.server.start()
+
+        assert run.wait(60) == "completed"
+    assert shop.calls == ["flight", "hotel"]
+
+
+PAUSED_WORKER = """
+import os, pathlib, signal, sys, seawall
+from seawall.work.workflow import Workflow
+
+trip = Workflow("trip", seawall.connect(), lease="500ms")
+
+@trip.step
+def hotel(ctx):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    os.read(0, 1)
+    pathlib.Path(sys.argv[1]).touch()
+
+seawall.Worker(trip).run()
+"""
+
+
+@on("postgres")
+def test_a_booking_made_by_a_worker_that_was_paused_does_not_survive(site, store, tmp_path):
+    shop, booking = Shop(store), Path(tmp_path, "booking")
+    shop.does["undo hotel"] = lambda ctx: booking.unlink(missing_ok=True)
+    run = shop.workflow("hotel").start()
+    command = [sys.executable, "-c", PAUSED_WORKER, booking]
+    with subprocess.Popen(command, env=site.env, stdin=subprocess.PIPE) as paused:
+        try:
+            until(lambda: run.status == "running")
+            with shop.worker():
+                assert run.wait(60) == "compensated"
+                paused.stdin.close()
+                paused.send_signal(signal.SIGCONT)
+                until(lambda: "step_late" in kinds(run))
+
+                assert run.wait(60) == "compensated"
+        finally:
+            paused.kill()
+    assert shop.calls == ["undo hotel"] * 2
+    assert not booking.exists()
