@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench chaos clean
+.PHONY: demo test lint docs bench chaos servers clean
 
 demo: $(VENV)/.base
 	$(BIN)/seawall demo $(SCENE)
@@ -27,8 +27,12 @@ bench: $(VENV)/.bench
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -m chaos -s --timeout 1800
 
+# PostgreSQL, PgBouncer and Redis, for the tests and benchmarks to start by themselves.
+servers:
+	$(PYTHON) -m tests.support.install_servers
+
 clean:
-	rm -rf $(VENV) build dist .*_cache .hypothesis
+	rm -rf $(VENV) .servers build dist .*_cache .hypothesis
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,8 +20,10 @@ from pathlib import Path
 
 PASSWORD = "hunter2-not-for-logs"
 
+CONDA_PREFIX = Path(__file__).parents[2] / ".servers"
+
 _FOLDERS = [
-    Path(__file__).parents[2] / ".servers/bin",
+    CONDA_PREFIX / "bin",
     *sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True),
     *sorted(Path("/opt/homebrew/opt").glob("postgresql*/bin"), reverse=True),
     *sorted(Path("/usr/local/opt").glob("postgresql*/bin"), reverse=True),
@@ -60,7 +62,7 @@ def until(condition, seconds=60, pause=0.01):
 class Server:
     """A process with a folder and a port, both of which it keeps across restarts."""
 
-    stop_signal = signal.SIGTERM
+    stop_signal = abort_signal = signal.SIGTERM
 
     def __init__(self):
         self.port = free_port()
@@ -83,7 +85,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self.stop(self.abort_signal)
         shutil.rmtree(self.folder, ignore_errors=True)
 
     @property
@@ -106,11 +108,11 @@ class Server:
 
         until(answers, pause=0.03)
 
-    def stop(self):
+    def stop(self, how=None):
         """Shut down in good order."""
         if self.running:
             self.resume()
-            self.process.send_signal(self.stop_signal)
+            self.process.send_signal(how or self.stop_signal)
             try:
                 self.process.wait(20)
             except subprocess.TimeoutExpired:
@@ -185,7 +187,7 @@ class _SpeaksPostgres(Server):
 class Postgres(_SpeaksPostgres):
     """Fully durable, as installed. Keywords are further settings of the server."""
 
-    stop_signal = signal.SIGINT
+    stop_signal, abort_signal = signal.SIGINT, signal.SIGQUIT
 
     def __init__(self, **settings):
         super().__init__()
@@ -215,7 +217,7 @@ class Postgres(_SpeaksPostgres):
 class PgBouncer(_SpeaksPostgres):
     """In transaction mode, handing each transaction to a different session of `postgres`."""
 
-    stop_signal = signal.SIGKILL
+    stop_signal = abort_signal = signal.SIGKILL
 
     def __init__(self, postgres):
         super().__init__()

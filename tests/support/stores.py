@@ -52,7 +52,8 @@ def on(*kinds):
 def _running_server():
     servers = {}
     builders = {
-        "postgres": Postgres,
+        # Killing a process loses nothing that it has written, flushed or not.
+        "postgres": lambda: Postgres(fsync="off"),
         "redis": Redis,
         "pgbouncer": lambda: PgBouncer(running("postgres")),
     }

@@ -47,12 +47,15 @@ class Compiled(NamedTuple):
 
     text: str
     names: tuple[str, ...]
+    # The places of those that are lists of rows.
+    lists: tuple[int, ...]
 
-    def values(self, parameters: Mapping[str, Any]) -> list[Any]:
-        return [
-            _encode_rows(value) if type(value := parameters[name]) is list else value
-            for name in self.names
-        ]
+    def values(self, parameters: Mapping[str, Any], now: int = 0) -> list[Any]:
+        """`now` is for an engine that gets its time as the parameter `_now`."""
+        values = [now if name == "_now" else parameters[name] for name in self.names]
+        for place in self.lists:
+            values[place] = _encode_rows(values[place])
+        return values
 
 
 def table_name(namespace: str, name: str) -> str:
@@ -65,6 +68,7 @@ def table_name(namespace: str, name: str) -> str:
 def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
     """Put `sql` into the words of `dialect`."""
     names: list[str] = []
+    lists: set[str] = set()
 
     def parameter(name: str) -> str:
         if name not in names:
@@ -74,6 +78,7 @@ def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
     def replace(match: re.Match[str]) -> str:
         listed, columns, word, name = match.groups()
         if listed:
+            lists.add(listed)
             typed = [column.split(None, 1) for column in columns.split(",")]
             return dialect.rows(parameter(listed), typed)
         if word in dialect.words:
@@ -82,4 +87,5 @@ def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
             return f'"{table_name(namespace, word)}"'
         return parameter(name) if name else match[0]
 
-    return Compiled(_PIECE.sub(replace, sql), tuple(names))
+    text = _PIECE.sub(replace, sql)
+    return Compiled(text, tuple(names), tuple(map(names.index, lists)))

@@ -20,8 +20,13 @@ from seawall.stores.sql import NO_PARAMETERS, Execute, Parameters, Rows, SqlStor
 T = TypeVar("T")
 
 _OLDEST = (3, 35)
-# The log is cut back to this size when it starts over, so a larger file means that it is due.
-_LOG_BYTES = 4 * 2**20
+_COMMITS_PER_CHECKPOINT = 300
+# The log is cut back to this size when it starts over, so a larger file is overdue. That catches
+# large commits, and processes that make only a few. Measuring it slows the next flush.
+_LOG_BYTES = 16 * 2**20
+_MEASURE_EVERY = 50 * MILLISECOND
+# A connection keeps the statistics that it has read. See `_forget_statistics`.
+_REOPEN_EVERY = 60 * SECOND
 _BUSY = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _REASONS = {
     sqlite3.SQLITE_FULL: "the disk is full",
@@ -42,6 +47,7 @@ class _Line:
     def __init__(self) -> None:
         self.lock = Lock()
         self.connection: sqlite3.Connection | None = None
+        self.reopen_at = 0
         with _registry:
             _lines.add(self)
 
@@ -124,7 +130,8 @@ class SqliteStore(SqlStore):
     def _set_up(self, path: Path, namespace: str, clock: Clock) -> None:
         super().__init__(f"sqlite:///{path}", namespace)
         self.path = path
-        self._log = f"{path}-wal"
+        self._log = Path(f"{path}-wal")
+        self._commits = self._measure_at = 0
         self._clock = clock
         self._reader, self._writer = _Line(), _Line()
 
@@ -170,7 +177,7 @@ class SqliteStore(SqlStore):
         self, db: sqlite3.Connection | sqlite3.Cursor, sql: str, parameters: Parameters
     ) -> Rows:
         compiled = self._compile(sql)
-        values = compiled.values({**parameters, "_now": self._clock.wall()})
+        values = compiled.values(parameters, self._clock.wall())
         return db.execute(compiled.text, values).fetchall()
 
     def _use(self, line: _Line, work: Callable[[sqlite3.Connection], T], timeout: int) -> T:
@@ -180,7 +187,11 @@ class SqliteStore(SqlStore):
         try:
             while True:
                 try:
-                    db = line.connection = line.connection or self._open()
+                    if line.connection is None or started > line.reopen_at:
+                        db = self._open()
+                        line.close_locked()
+                        line.connection, line.reopen_at = db, started + _REOPEN_EVERY
+                    db = line.connection
                     result = work(db)
                     break
                 except sqlite3.Error as error:
@@ -189,7 +200,11 @@ class SqliteStore(SqlStore):
                         raise self._explain(error) from None
                 self._await_turn(time.monotonic_ns() - started, timeout)
             if line is self._writer:
-                self._checkpoint_if_due(db)
+                self._commits += 1
+                if self._commits >= _COMMITS_PER_CHECKPOINT or (
+                    started >= self._measure_at and self._log_is_long()
+                ):
+                    self._checkpoint(db)
             return result
         finally:
             line.lock.release()
@@ -204,6 +219,9 @@ class SqliteStore(SqlStore):
         time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
 
     def _open(self) -> sqlite3.Connection:
+        # SQLite would open it for reading, and leave side files that shut out the file's owner.
+        if self.path.exists() and not os.access(self.path, os.W_OK, effective_ids=os.name != "nt"):
+            raise self._unavailable(_REASONS[sqlite3.SQLITE_READONLY])
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
@@ -212,26 +230,34 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive.
             db.execute("PRAGMA wal_autocheckpoint = 0")
             db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+            _forget_statistics(db)
         except BaseException:
             db.close()
             raise
         return db
 
-    def _checkpoint_if_due(self, db: sqlite3.Connection) -> None:
+    def _log_is_long(self) -> bool:
+        self._measure_at = time.monotonic_ns() + _MEASURE_EVERY
+        try:
+            return self._log.stat().st_size > _LOG_BYTES
+        except OSError:
+            return False
+
+    def _checkpoint(self, db: sqlite3.Connection) -> None:
         """Copy the log into the file, while holding the write lock.
 
         Up to SQLite 3.51.2, a checkpoint that starts while another connection resets the log can
         corrupt the file. Automatic checkpoints run without the lock, so they are off. A failure
         here loses nothing, and the next commit tries again.
         """
-        with suppress(sqlite3.Error, OSError):
-            if os.stat(self._log).st_size > _LOG_BYTES:  # noqa: PTH116 - on every commit
-                try:
-                    db.execute("BEGIN IMMEDIATE")
-                    with closing(self._open()) as other:
-                        other.execute("PRAGMA wal_checkpoint(PASSIVE)")
-                finally:
-                    db.rollback()
+        with suppress(sqlite3.Error, StoreUnavailable):
+            try:
+                db.execute("BEGIN IMMEDIATE")
+                with closing(self._open()) as other:
+                    other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                self._commits = 0
+            finally:
+                db.rollback()
 
     def _explain(self, error: sqlite3.Error) -> StoreUnavailable:
         if _code(error) in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
@@ -241,6 +267,18 @@ class SqliteStore(SqlStore):
         # The file may have been replaced by one without the tables.
         self._current.clear()
         return self._unavailable(_REASONS.get(_code(error), str(error)))
+
+
+def _forget_statistics(db: sqlite3.Connection) -> None:
+    """Undo an application's `ANALYZE`, for seawall's tables only.
+
+    Having once seen a table nearly empty, SQLite would read all of it for ever after.
+    """
+    ours = "FROM sqlite_stat1 WHERE tbl GLOB 'seawall_*'"
+    with suppress(sqlite3.OperationalError):  # There are none, or they must wait for next time.
+        if db.execute(f"SELECT 1 {ours}").fetchall():
+            db.execute(f"DELETE {ours}")
+            db.execute("ANALYZE sqlite_master")
 
 
 def _code(error: sqlite3.Error) -> int:

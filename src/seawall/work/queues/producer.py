@@ -118,16 +118,14 @@ class Producer:
         return jobs
 
     def _try(self, jobs: list[NewJob], delivery: Delivery) -> Steps[Outcome]:
-        outcome: Outcome
         term = None if delivery.term is None else (delivery.term.name, delivery.term.fence)
         if delivery.term is not None and not delivery.term.active:
             return Outcome([None], deposed=True)
+        first = jobs[0]
         if delivery.conn is not None:
             outcome = yield from self._join(jobs, delivery.conn, term)
-            return outcome
-        # A key may have to wait for somebody's open transaction, which must not hold up the group.
-        first = jobs[0]
-        if len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _GROUP_PAYLOAD:
+        # A key may have to wait for somebody's open transaction, which must not hold up a group.
+        elif len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _GROUP_PAYLOAD:
             outcome = yield _Ticket(self, first)
         else:
             outcome = yield self._store.call(partial(self._commit, jobs, term))

@@ -1,0 +1,233 @@
+"""`seawall queues`."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from seawall.cli.store_options import with_store
+from seawall.config.problems import printable
+from seawall.stores import Store
+from seawall.work.jobs import records
+from seawall.work.jobs.records import JobRecord
+from seawall.work.jobs.schema import JobState
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class _ListsByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Let `seawall queues --store URL` list, and the options precede another command."""
+        if args[:1] not in (["-h"], ["--help"]):
+            place = 0
+            while place < len(args) and args[place].startswith("-"):
+                place += 2 if args[place] in ("--store", "--namespace") else 1
+            args = [*(args[place : place + 1] or ["list"]), *args[:place], *args[place + 1 :]]
+        return super().parse_args(ctx, args)
+
+
+@click.group("queues", cls=_ListsByDefault)
+def command() -> None:
+    """See and manage the queues in a store. Without a command, lists them."""
+
+
+@command.command("list")
+@_json_option
+@with_store
+def list_queues(store: Store, as_json: bool) -> None:
+    """Show each queue's load. Rates are jobs a second, over the last minute."""
+    stats = records.queue_stats(store)
+    if as_json:
+        _print_json([dataclasses.asdict(each) for each in stats])
+    elif not stats:
+        click.echo(f"There is no queue in {store.description}, namespace {store.namespace!r}.")
+    else:
+        _print_table(
+            ("Queue", "Depth", "Delayed", "Oldest", "Running", "Dead", "In/s", "Done/s", "Died/s"),
+            (
+                (
+                    each.name + " (paused)" * each.paused,
+                    f"{each.depth:,}",
+                    f"{each.delayed:,}",
+                    _age(each.oldest_age),
+                    f"{each.running:,}",
+                    f"{each.dead:,}",
+                    f"{each.arrival_rate:.2f}",
+                    f"{each.success_rate:.2f}",
+                    f"{each.death_rate:.2f}",
+                )
+                for each in stats
+            ),
+        )
+
+
+@command.command()
+@click.argument("name", metavar="QUEUE_OR_JOB")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice([state.value for state in JobState]),
+    multiple=True,
+    default=("running", "ready", "delayed", "dead"),
+    show_default=True,
+    help="Which of a queue's jobs to list. May be repeated.",
+)
+@click.option("--limit", default=10, show_default=True, help="The most jobs of each state.")
+@_json_option
+@with_store
+def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bool) -> None:
+    """List a queue's jobs, or show one job with its arguments, result and traceback."""
+    if job := records.find_job(store, name):
+        _show_job(job, as_json)
+        return
+    _require_queue(store, name, "queue or job")
+    jobs = [job for state in states for job in records.list_jobs(store, name, state, limit)]
+    if as_json:
+        _print_json([dataclasses.asdict(job) for job in jobs])
+    elif not jobs:
+        click.echo(f"No job of {name!r} is {' or '.join(states)}.")
+    else:
+        _print_table(
+            ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
+            (
+                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), (j.error or "")[:100])
+                for j in jobs
+            ),
+        )
+
+
+@command.command()
+@click.argument("queue")
+@click.argument("jobs", metavar="[JOB]...", nargs=-1)
+@click.option("--all", "every", is_flag=True, help="Retry every dead job of the queue.")
+@with_store
+def retry(store: Store, queue: str, jobs: Sequence[str], every: bool) -> None:
+    """Give dead jobs a fresh set of attempts."""
+    if every == bool(jobs):
+        raise click.UsageError("give either the ids of jobs, or --all")
+    _require_queue(store, queue)
+    targets: Iterable[str | None] = [None] if every else dict.fromkeys(jobs)
+    counts = {job: records.retry_dead(store, queue, job) for job in targets}
+    click.echo(f"Retrying {_jobs(sum(counts.values()))}.")
+    if missed := [repr(job) for job, count in counts.items() if job and not count]:
+        raise click.ClickException(f"not a dead job of {queue!r}: {', '.join(missed)}")
+
+
+@command.command()
+@click.argument("job")
+@with_store
+def cancel(store: Store, job: str) -> None:
+    """Cancel a waiting job, or ask a running one to stop."""
+    if records.cancel(store, job):
+        click.echo("The job is cancelled.")
+    elif (record := records.find_job(store, job)) is None:
+        raise click.ClickException(f"there is no job {job!r}")
+    elif record.state in (JobState.RUNNING, JobState.CANCELLED):
+        click.echo("The job has been asked to stop, and will not be retried.")
+    else:
+        raise click.ClickException(f"the job has already finished, as {record.state}")
+
+
+@command.command()
+@click.argument("queue")
+@with_store
+def pause(store: Store, queue: str) -> None:
+    """Stop starting jobs. Running ones finish, and new ones are still accepted."""
+    _require_queue(store, queue)
+    records.set_paused(store, queue, True)
+    click.echo(f"{queue!r} is paused.")
+
+
+@command.command()
+@click.argument("queue")
+@with_store
+def resume(store: Store, queue: str) -> None:
+    """Undo `pause`."""
+    _require_queue(store, queue)
+    records.set_paused(store, queue, False)
+    click.echo(f"{queue!r} is running.")
+
+
+@command.command()
+@click.argument("queue")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice([state.value for state in JobState if state is not JobState.RUNNING]),
+    multiple=True,
+    required=True,
+    help="Which jobs to delete. May be repeated.",
+)
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@with_store
+def purge(store: Store, queue: str, states: Sequence[str], yes: bool) -> None:
+    """Delete jobs for good."""
+    _require_queue(store, queue)
+    if not yes:
+        click.confirm(f"Delete every {' and '.join(states)} job of {queue!r}?", abort=True)
+    click.echo(f"Deleted {_jobs(sum(records.purge(store, queue, state) for state in states))}.")
+
+
+def _require_queue(store: Store, name: str, what: str = "queue") -> None:
+    names = records.queue_names(store)
+    if name not in names:
+        near = difflib.get_close_matches(name, names, n=1)
+        hint = f". Did you mean {near[0]!r}?" if near else f" in {store.description}"
+        raise click.ClickException(f"there is no {what} {name!r}{hint}")
+
+
+def _show_job(job: JobRecord, as_json: bool) -> None:
+    fields = dataclasses.asdict(job)
+    if as_json:
+        _print_json(fields)
+        return
+    trace = fields.pop("traceback")
+    for name, value in fields.items():
+        if value is not None:
+            if name in ("args", "kwargs", "result"):
+                value = json.dumps(value, ensure_ascii=False)
+            elif name.endswith("_at"):
+                value = _when(value)
+            click.echo(f"{name:<12} {printable(str(value))}")
+    if trace:
+        click.echo("\n" + "\n".join(map(printable, trace.rstrip().split("\n"))))
+
+
+def _print_json(value: Any) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        table.add_column(heading, overflow="fold", no_wrap=heading == "Job")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 2000  # One line a row, for grep.
+    console.print(table)
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, size = next(
+        ((u, s) for u, s in (("d", 86_400), ("h", 3600), ("m", 60)) if seconds >= s), ("s", 1)
+    )
+    return f"{seconds / size:.1f}{unit}"
+
+
+def _when(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"
+
+
+def _jobs(count: int) -> str:
+    return f"{count:,} job{'s' * (count != 1)}"

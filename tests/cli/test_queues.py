@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import seawall
+from seawall.cli import main
+
+
+@pytest.fixture
+def queues(sql_site):
+    def run(*arguments, status=0, **options):
+        result = CliRunner().invoke(main, ["queues", *arguments], env=sql_site.env, **options)
+        assert result.exit_code == status, result.output
+        return result.output
+
+    return run
+
+
+@pytest.fixture
+def dead(sql_store):
+    """A dead job, in a queue that also has two waiting ones."""
+    queue = seawall.Queue("[bold]mail", sql_store)
+
+    @queue.task
+    def send(to):
+        raise seawall.PermanentError(f"no such user {to}")
+
+    job = send.enqueue("\x1b[2J[red]ada")
+    seawall.Worker(queue).run_until_idle()
+    send.enqueue_many(["b", "c"])
+    return job
+
+
+def test_an_empty_store(queues, sql_site):
+    assert "There is no queue" in queues()
+    assert json.loads(queues("--store", sql_site.url, "--json")) == []
+    assert json.loads(queues("--store", sql_site.url, "list", "--json")) == []
+
+
+def test_listing_and_showing(queues, dead):
+    name, depth, delayed, _, running, died, *_ = queues().splitlines()[1].split()
+    assert (name, depth, delayed, running, died) == ("[bold]mail", "2", "0", "0", "1")
+    assert json.loads(queues("--json"))[0]["dead"] == 1
+
+    listed, shown = queues("show", name, color=True), queues("show", dead.id, color=True)
+
+    assert [line.split()[2] for line in listed.splitlines()[1:]] == ["ready", "ready", "dead"]
+    assert "in send" in shown
+    assert "[red]ada" in listed
+    assert "\x1b" not in listed + shown
+    assert json.loads(queues("show", dead.id, "--json"))["args"] == ["\x1b[2J[red]ada"]
+
+
+def test_managing(queues, dead):
+    queue = dead.queue
+    assert "Did you mean '[bold]mail'" in queues("pause", "bold mail", status=1)
+    queues("pause", queue.name)
+    assert "(paused)" in queues()
+    queues("resume", queue.name)
+    assert not queue.stats().paused
+
+    queues("retry", queue.name, status=2)
+    assert "Retrying 1 job." in queues("retry", queue.name, dead.id)
+    assert "not a dead job" in queues("retry", queue.name, dead.id, status=1)
+    assert "is cancelled" in queues("cancel", dead.id)
+
+    queues("purge", queue.name, "--state", "ready", input="n\n", status=1)
+    assert "Deleted 2 jobs." in queues("purge", queue.name, "--state", "ready", "--yes")
+    assert (queue.stats().depth, dead.state) == (0, "cancelled")
+
+
+def test_more_jobs_than_one_statement_changes(queues, dead):
+    queue = dead.queue
+    queue.tasks["send"].enqueue_many(range(2100))
+    queue.store.execute("UPDATE {jobs} SET state = 'dead', finished_at = {now}")
+
+    assert "2,103 jobs" in queues("retry", queue.name, "--all")
+    assert queue.purge("ready") == 2103

@@ -1,0 +1,52 @@
+"""Finding a module's queues. Workers under signals are in tests/work/queues/test_fleet.py."""
+
+import subprocess
+import sys
+
+import pytest
+
+import seawall
+
+APP = """
+import seawall
+mail = seawall.Queue("mail", seawall.connect())
+@mail.task
+def send(to):
+    return f"sent to {to}"
+"""
+
+
+def worker(folder, *arguments):
+    (folder / "app.py").write_text(APP)
+    (folder / "only_tasks.py").write_text("from app import send")
+    (folder / "broken.py").write_text("import absent_dependency")
+    command = [sys.executable, "-P", "-m", "seawall", "worker", *arguments, "--store", "jobs.db"]
+    return subprocess.run([*command, "--until-idle"], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("arguments", ["app.py", "only_tasks app:mail --processes 2"])
+def test_it_runs_what_it_finds(tmp_path, arguments):
+    queue = seawall.Queue("mail", seawall.connect(tmp_path / "jobs.db"))
+    job = queue.task(name="send")(lambda to: None).enqueue("ada")
+
+    run = worker(tmp_path, *arguments.split())
+
+    assert run.returncode == 0, run.stderr
+    assert "working on 'mail', up to 8" in run.stderr
+    assert job.result(0) == "sent to ada"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("absent.jobs -p 2", "Error: there is no module 'absent.jobs'"),
+        ("app:sms", "Error: app has no queue or workflow called 'sms'"),
+        ("broken", "No module named 'absent_dependency'"),
+        ("app --grace soon", "grace is 'soon'"),
+    ],
+)
+def test_mistakes_are_explained(tmp_path, arguments, message):
+    run = worker(tmp_path, *arguments.split())
+
+    assert run.returncode == 1
+    assert message in run.stderr

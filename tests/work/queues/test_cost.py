@@ -1,0 +1,72 @@
+"""A worker's round costs the same however many other jobs the table holds."""
+
+import pytest
+
+from seawall.core.durations import DAY
+from seawall.work.jobs import claims
+from seawall.work.jobs.claims import Claimer, Settlement
+
+CROWD = 6000
+
+
+@pytest.fixture
+def work_done(sql_site, sql_store, monkeypatch):
+    """Runs a function, and gives a count of the rows or steps that its SQL took."""
+
+    def on_sqlite(function):
+        ticks = []
+        for line in (sql_store._reader, sql_store._writer):
+            line.connection.set_progress_handler(lambda: ticks.append(1), 5)
+        function()
+        return len(ticks)
+
+    def on_postgres(function):
+        counts, batch = [], sql_store.batch
+        fetched = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
+            WHERE relname LIKE :names"""
+        counter = (fetched, {"names": f"seawall_{sql_site.namespace}__jobs%"})
+
+        def counting(statements, **options):
+            before, *results, after = batch([counter, *statements, counter], **options)
+            counts.append(after[0][0] - before[0][0])
+            return results
+
+        monkeypatch.setattr(sql_store, "batch", counting)
+        function()
+        return sum(counts)
+
+    return on_postgres if sql_site.server else on_sqlite
+
+
+@pytest.mark.parametrize("analyzed", ["never", "when nearly empty", "when full"])
+def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
+    store, mine, other = queue.store, *(queue.task(name=name)(lambda: None) for name in "ab")
+    mine.options(key="k").enqueue()
+    if analyzed == "when nearly empty":
+        store.execute("ANALYZE {jobs}")
+    for task in (other, mine.options(delay="1d", priority=1, expires="2d"), mine):
+        task.enqueue_many([()] * CROWD)
+    store.execute(
+        "UPDATE {jobs} SET state = 'succeeded', finished_at = {now} WHERE task = 'a' "
+        "AND state = 'ready' AND run_at % 2 = 0 AND key IS NULL"
+    )
+    if analyzed == "when full":
+        store.execute("ANALYZE {jobs}")
+    store.close()
+    claimer = Claimer(store, "q", ["a", "c"], "me", DAY, max_running=100)
+    claimer.register()
+
+    def round_of_work():
+        assert claimer.available(4) == 4
+        held, _ = claimer.exchange(4)
+        assert claims.renew(store, held, DAY, claims.TIMEOUT) == ([], [])
+        states = ("succeeded", "dead", "ready", "delayed")
+        ends = [Settlement(c.id, c.fence, state) for c, state in zip(held, states, strict=True)]
+        assert len(claimer.exchange(4, ends)[1]) == 4
+        assert claimer.settled_earlier(ends)
+        claimer.sweep(DAY)
+        assert claimer.unknown_tasks() == ["b"]
+        assert mine.options(key="k").enqueue().duplicate
+
+    round_of_work()  # Marks the index entries of old row versions as dead.
+    assert 0 < work_done(round_of_work) < CROWD / 2
