@@ -3,5 +3,18 @@
 from seawall.health.builtin.databases import redis, sql
 from seawall.health.builtin.files import directory, disk
 from seawall.health.builtin.network import certificate, http, tcp
+from seawall.health.builtin.own import backlog, breakers, limiters, store
 
-__all__ = ["certificate", "directory", "disk", "http", "redis", "sql", "tcp"]
+__all__ = [
+    "backlog",
+    "breakers",
+    "certificate",
+    "directory",
+    "disk",
+    "http",
+    "limiters",
+    "redis",
+    "sql",
+    "store",
+    "tcp",
+]

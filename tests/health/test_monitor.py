@@ -176,6 +176,23 @@ def test_without_a_loop_an_async_check_keeps_one_of_its_own():
     assert len(loops) == 2 and loops[0] is loops[1]
 
 
+def test_a_thread_borrows_the_loop_that_asked_last_but_never_blocks_it():
+    health, loops = Health(), []
+
+    async def check():
+        loops.append(asyncio.get_running_loop())
+
+    async def main():
+        await health.run_async()
+        await asyncio.to_thread(health.run)
+        health.run()
+
+    health.add("db", check, cache=0)
+    asyncio.run(main())
+
+    assert loops[0] is loops[1] is not loops[2]
+
+
 def test_a_cancelled_probe_does_not_spoil_the_run_for_others():
     health, go = Health(), asyncio.Event()
     health.add("db", go.wait, timeout="20s")

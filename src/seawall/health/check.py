@@ -3,7 +3,7 @@
 import inspect
 import weakref
 from collections.abc import Awaitable, Callable, Mapping
-from contextvars import Context
+from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -94,9 +94,11 @@ class Check:
         self._busy = False
         self._fresh_until = 0
         self._own_loop: AbstractEventLoop | None = None
+        self._last_loop: AbstractEventLoop | None = None
 
     def begin(self, loop: "AbstractEventLoop | None") -> Run:
         """The run that answers for now: the one in flight, a recent one, or a new one."""
+        loop = self._last_loop = loop or _usable(self._last_loop)
         with self._lock:
             now = self._clock.now()
             if self._run is not None and (self._busy or now < self._fresh_until):
@@ -104,8 +106,8 @@ class Check:
             run = self._run = Run(now, nanos(self.settings.timeout))
             self._busy = True
         try:
-            # An empty context: the result is shared, so one caller's deadline must not bind it.
-            THREADS.start(Context().run(Job, lambda: self._execute(run, loop)))
+            # The result is shared, so no one caller's deadline or transaction may bind it.
+            THREADS.start(Job(lambda: self._execute(run, loop), independent=True))
         except RuntimeError as error:  # The process has run out of threads.
             self._settle(run, self._judge(run, None, error), ended=True)
         return run
@@ -219,3 +221,16 @@ class Check:
             waiter.set()
         self._on_result()
         return result
+
+
+def _usable(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
+    """A thread that asks borrows the loop that asked last, unless it would block that loop."""
+    if loop is None or not loop.is_running():
+        return None
+
+    import asyncio
+
+    with suppress(RuntimeError):
+        if asyncio.get_running_loop() is loop:
+            return None
+    return loop

@@ -1,3 +1,20 @@
-"""Prometheus and OpenTelemetry."""
+"""Prometheus and OpenTelemetry. Each loads on first use, since each needs its own extra."""
 
-__all__: list[str] = []
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = ["OpenTelemetry", "PrometheusCollector"]
+
+if TYPE_CHECKING:
+    from seawall.telemetry.otel import OpenTelemetry
+    from seawall.telemetry.prometheus import PrometheusCollector
+else:
+
+    def __getattr__(name):
+        if name not in __all__:
+            raise AttributeError(f"module 'seawall.telemetry' has no attribute {name!r}")
+        module = "otel" if name == "OpenTelemetry" else "prometheus"
+        return getattr(import_module(f"seawall.telemetry.{module}"), name)
+
+    def __dir__():
+        return __all__

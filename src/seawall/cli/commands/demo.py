@@ -12,7 +12,19 @@ SCENES = sorted(module.name for module in pkgutil.iter_modules(scenes.__path__))
 
 
 @click.command("demo")
-@click.argument("scene", type=click.Choice(SCENES), default="flights")
-def command(scene: str) -> None:
-    """Watch seawall at work against real services on this machine."""
-    import_module(f"{scenes.__name__}.{scene}").play(Console(highlight=False))
+@click.argument("scene", type=click.Choice(SCENES), required=False)
+@click.option(
+    "--dashboard", is_flag=True, help="Run a shop until stopped, and serve its dashboard."
+)
+@click.option("--port", type=click.IntRange(0, 65535), help="The dashboard's. By default, any.")
+def command(scene: str | None, dashboard: bool, port: int | None) -> None:
+    """Watch seawall at work against real services on this machine. The first scene is flights."""
+    console = Console(highlight=False)
+    if dashboard and scene is not None:
+        raise click.UsageError("--dashboard is a scene of its own, so it takes no other")
+    if dashboard:
+        import_module("seawall.demo.control_room.show").play(console, port or 0)
+    elif port is not None:
+        raise click.UsageError("--port needs --dashboard")
+    else:
+        import_module(f"{scenes.__name__}.{scene or 'flights'}").play(console)

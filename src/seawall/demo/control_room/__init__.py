@@ -1,0 +1,1 @@
+"""The travel shop behind `seawall demo --dashboard`."""

@@ -1,0 +1,140 @@
+"""Metrics, span events and trace context for OpenTelemetry."""
+
+import dataclasses
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Self
+
+from seawall.config import Registry
+from seawall.core.events.base import Event
+from seawall.core.extras import needs_extra
+from seawall.stores import Store
+from seawall.telemetry import durable, samples
+from seawall.telemetry.kinds import KINDS, event_types
+from seawall.telemetry.measures import Merge
+from seawall.telemetry.sources import Sources
+from seawall.work import hooks
+
+with needs_extra("otel", "OpenTelemetry export"):
+    from opentelemetry import context, metrics, propagate, trace
+
+
+class OpenTelemetry:
+    """Reports to OpenTelemetry from now until `close`. Make one in each process.
+
+    The metrics are the actuator's, for this process, with dots for underscores. Retries, refusals
+    and the like become events on the current span. A job or a workflow step runs in a span of its
+    own, in the trace that enqueued or started it.
+    """
+
+    def __init__(
+        self,
+        registry: Registry | None = None,
+        *,
+        health: Any = None,
+        store: Store | None = None,
+        meter_provider: metrics.MeterProvider | None = None,
+        tracer_provider: trace.TracerProvider | None = None,
+    ) -> None:
+        self._sources: Sources | None = Sources.checked(registry, health, store)
+        self._tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
+        self._collecting = threading.Lock()
+        self._unread: dict[str, list[metrics.Observation]] = {}
+        meter = metrics.get_meter("seawall", meter_provider=meter_provider)
+        for name, (doc, is_counter) in _INSTRUMENTS.items():
+            dotted = name.removesuffix("_total").replace("_", ".")
+            callbacks = [partial(self._observe, name)]
+            if is_counter:
+                meter.create_observable_counter(dotted, callbacks, description=doc)
+            else:
+                meter.create_observable_gauge(dotted, callbacks, description=doc)
+        self._undo = [
+            self._sources.observer.registry.subscribe(_add_to_span, *event_types(routine=False)),
+            hooks.install(_carry_context, self._span_around),
+        ]
+
+    def close(self) -> None:
+        """Stop reporting."""
+        self._sources = None
+        while self._undo:
+            self._undo.pop()()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _observe(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
+        """Each instrument takes its share of one reading. Asking twice starts the next reading."""
+        if (sources := self._sources) is None:
+            return []
+        with self._collecting:
+            if name not in self._unread:
+                self._unread = {each: [] for each in _INSTRUMENTS}
+                for sample in (*samples.of_policies(sources.observer.local()), *sources.others()):
+                    seen = metrics.Observation(float(sample.value), sample.labels)
+                    self._unread[sample.metric].append(seen)
+            return self._unread.pop(name)
+
+    @contextmanager
+    def _span_around(self, execution: hooks.Execution) -> Iterator[None]:
+        carried = propagate.extract(execution.metadata, context.Context())
+        token = context.attach(carried)
+        try:
+            with self._tracer.start_as_current_span(
+                f"{execution.queue} {execution.task}",
+                kind=trace.SpanKind.CONSUMER,
+                attributes={
+                    "messaging.system": "seawall",
+                    "messaging.operation.type": "process",
+                    "messaging.destination.name": execution.queue,
+                    "messaging.message.id": execution.id,
+                    "seawall.task": execution.task,
+                    "seawall.attempt": execution.attempt,
+                },
+                # Both would export the error's text, which may quote a secret.
+                record_exception=False,
+                set_status_on_exception=False,
+            ) as span:
+                try:
+                    yield
+                except Exception as error:
+                    span.set_attribute("error.type", type(error).__qualname__)
+                    span.set_status(trace.StatusCode.ERROR)
+                    raise
+        finally:
+            context.detach(token)
+
+
+def _carry_context(queue: str, task: str) -> Mapping[str, str]:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier)
+    return carrier
+
+
+def _add_to_span(event: Event) -> None:
+    span = trace.get_current_span()
+    if not span.is_recording():
+        return
+    attributes: dict[str, Any] = {"seawall.policy": event.policy}
+    for field in dataclasses.fields(event)[2:]:
+        value = getattr(event, field.name)
+        if isinstance(value, BaseException):
+            attributes["error.type"] = type(value).__qualname__
+        elif field.name != "result" and isinstance(value, str | int | float):
+            attributes[f"seawall.{field.name}"] = str(value) if isinstance(value, str) else value
+    span.add_event(f"seawall.{event.kind}.{event.type.lower()}", attributes)
+
+
+_INSTRUMENTS = {
+    **{gauge.name: (gauge.doc, False) for gauge in (*samples.GAUGES, *durable.GAUGES)},
+    **{
+        kind.metric_name(measure): (measure.doc, measure.merge is Merge.COUNTER)
+        for kind in KINDS.values()
+        for measure in kind.measures
+        if measure.metric
+    },
+}

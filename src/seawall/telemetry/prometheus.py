@@ -1,0 +1,79 @@
+"""Metrics for Prometheus, under Resilience4j's names."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from seawall.config import Registry
+from seawall.core.extras import needs_extra
+from seawall.core.settings import Tags
+from seawall.stores import Store
+from seawall.telemetry import samples
+from seawall.telemetry.samples import Sample
+from seawall.telemetry.sources import Sources
+
+with needs_extra("prometheus", "Prometheus export"):
+    from prometheus_client import generate_latest
+    from prometheus_client.metrics_core import Metric
+    from prometheus_client.registry import Collector
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class PrometheusCollector(Collector):
+    """The actuator's metrics, for a `prometheus_client` registry that the application serves.
+
+    It covers the policies of `registry`, or of the default one, the checks of `health`, and the
+    queues, runs and leaders in `store`. `tags` are labels for every series.
+    """
+
+    def __init__(
+        self,
+        registry: Registry | None = None,
+        *,
+        health: Any = None,
+        store: Store | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        self._sources = Sources.checked(registry, health, store)
+        self._tags = dict(Tags().check("tags", tags or {}))
+
+    def collect(self) -> Iterable[Metric]:
+        """Read everything now."""
+        policies = samples.of_survey(self._sources.observer.survey())
+        return _families((*policies, *self._sources.others()), self._tags)
+
+    def describe(self) -> Iterable[Metric]:
+        """Nothing, so that registering runs no check and asks no store."""
+        return ()
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def exposition(found: Iterable[Sample], tags: Mapping[str, str]) -> bytes:
+    """Samples in Prometheus's text format."""
+    return generate_latest(_Collected(_families(found, tags)))
+
+
+def _families(found: Iterable[Sample], tags: Mapping[str, str]) -> Iterator[Metric]:
+    common = samples.tag_labels(tags)
+    families: dict[str, Metric] = {}
+    for sample in found:
+        name, metric_type = _family_of(sample)
+        if name not in families:
+            families[name] = Metric(name, sample.doc, metric_type)
+        families[name].add_sample(sample.metric, {**common, **sample.labels}, float(sample.value))
+    return iter(families.values())
+
+
+def _family_of(sample: Sample) -> tuple[str, str]:
+    stem, _, suffix = sample.metric.rpartition("_")
+    if sample.is_counter:
+        return stem, "counter" if suffix == "total" else "summary"
+    # Two of Resilience4j's gauges end in `_count`, which promtool accepts only without a type.
+    return sample.metric, "unknown" if suffix == "count" else "gauge"

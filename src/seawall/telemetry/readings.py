@@ -1,0 +1,174 @@
+"""Reads the numbers of a registry's policies, in this process or in all of a server's workers.
+
+Nothing here is on the path of a successful call: the numbers are read when somebody asks.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from seawall.config.registry import Registry
+from seawall.core import atomics
+from seawall.core.events.config import PolicyAdded
+from seawall.core.policy import Policy
+from seawall.core.states import State
+from seawall.policies import CircuitBreaker
+from seawall.telemetry.kinds import KINDS
+from seawall.telemetry.measures import Measure, Merge
+from seawall.telemetry.workers import Workers
+
+# Of the states that a breaker has in different workers, the first here speaks for all.
+_GRAVEST_FIRST = (
+    State.FORCED_OPEN,
+    State.OPEN,
+    State.HALF_OPEN,
+    State.DISABLED,
+    State.METRICS_ONLY,
+    State.CLOSED,
+)
+
+
+class Reading(NamedTuple):
+    """One policy's measures, by key. `states` counts the workers in each state of a breaker."""
+
+    kind: str
+    name: str
+    tags: dict[str, str]
+    shared: bool
+    values: dict[str, float]
+    states: dict[str, int]
+
+    @property
+    def state(self) -> State | None:
+        return gravest(self.states)
+
+
+class Survey(NamedTuple):
+    """Every policy, over the `workers` that answered. `silent` ones live but did not."""
+
+    readings: list[Reading]
+    workers: int
+    silent: int
+
+
+def gravest(states: Iterable[str]) -> State | None:
+    present = set(states)
+    return next((state for state in _GRAVEST_FIRST if state in present), None)
+
+
+class Observer:
+    """The one reader of a registry, shared by all that export it, so that their counts agree."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.registry = registry
+        self._heard: WeakKeyDictionary[Policy[Any], dict[str, atomics.Counter]]
+        self._heard = WeakKeyDictionary()
+        self.workers = Workers(self._counts)
+        self.workers.topics["readings"] = lambda _: self._report()
+        registry.subscribe(lambda event: self._listen_to(event.entry), PolicyAdded)
+        for policy in registry.policies():
+            self._listen_to(policy)
+        self.workers.start()
+
+    @classmethod
+    def of(cls, registry: Registry) -> "Observer":
+        with _creating:
+            # The registry's subscriptions keep its observer alive, and so its id in use.
+            if (observer := _observers.get(id(registry))) is None:
+                observer = _observers[id(registry)] = cls(registry)
+            return observer
+
+    def read(self, policy: Policy[Any]) -> Reading:
+        """One policy, in this process. A shared one may wait for its store."""
+        values = self._measure(policy, KINDS[policy.kind].measures)
+        for key in _counter_keys(policy.kind):
+            inherited = self.workers.inherited.get(_counter_id(policy.kind, key, policy.name), 0)
+            # Fewer than were inherited: a reload has replaced the policy since.
+            values[key] -= inherited if values[key] >= inherited else 0
+        states = {str(policy.state): 1} if isinstance(policy, CircuitBreaker) else {}
+        shared = getattr(policy, "store", None) is not None
+        return Reading(policy.kind, policy.name, dict(policy.settings.tags), shared, values, states)
+
+    def local(self) -> list[Reading]:
+        """Every policy, in this process."""
+        return [self.read(policy) for policy in self._policies()]
+
+    def survey(self) -> Survey:
+        """Every policy, over all workers."""
+        answers, saved = self.workers.gather("readings")
+        others = (Reading(*each) for reply in answers.replies.values() for each in reply)
+        by_policy: dict[tuple[str, str], list[Reading]] = {}
+        for reading in (*self._report(), *others):
+            # During a graceful restart, a worker may run another release.
+            if reading.kind in KINDS:
+                by_policy.setdefault((reading.kind, reading.name), []).append(reading)
+        merged = [_merge(by_policy[key]) for key in sorted(by_policy)]
+        for reading in merged:
+            for key in _counter_keys(reading.kind):
+                reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
+        return Survey(merged, 1 + len(answers.replies), answers.silent)
+
+    def _report(self) -> list[Reading]:
+        readings = self.local()
+        self.workers.save()
+        return readings
+
+    def _policies(self) -> Iterator[Policy[Any]]:
+        return (policy for policy in self.registry.policies() if policy.kind in KINDS)
+
+    def _counts(self) -> dict[str, float]:
+        counts = {}
+        for policy in self._policies():
+            counters = [m for m in KINDS[policy.kind].measures if m.merge is Merge.COUNTER]
+            for key, count in self._measure(policy, counters).items():
+                if count:
+                    counts[_counter_id(policy.kind, key, policy.name)] = count
+        return counts
+
+    def _measure(self, policy: Policy[Any], measures: Iterable[Measure]) -> dict[str, float]:
+        # The snapshot is taken only if it is needed, since a shared limiter asks its store for it.
+        metrics, values = None, {}
+        for measure in measures:
+            if measure.event is not None:
+                heard = self._heard.get(policy, {}).get(measure.key)
+                value = 0 if heard is None else atomics.count_of(heard)
+            elif measure.key.startswith("settings."):
+                value = attrgetter(measure.key)(policy)
+            else:
+                metrics = metrics or policy.metrics
+                value = attrgetter(measure.key)(metrics)
+            values[measure.key] = -1.0 if value is None else float(value)
+        return values
+
+    def _listen_to(self, policy: Policy[Any]) -> None:
+        for measure in KINDS[policy.kind].measures if policy.kind in KINDS else ():
+            if measure.event is not None:
+                counter = atomics.counter()
+                if self._heard.setdefault(policy, {}).setdefault(measure.key, counter) is counter:
+                    policy.subscribe(partial(next, counter), measure.event)
+
+
+def _counter_keys(kind: str) -> list[str]:
+    return [measure.key for measure in KINDS[kind].measures if measure.merge is Merge.COUNTER]
+
+
+def _counter_id(kind: str, key: str, name: str) -> str:
+    return f"{kind} {key} {name}"
+
+
+def _merge(readings: list[Reading]) -> Reading:
+    first, values = readings[0], {}
+    for measure in KINDS[first.kind].measures:
+        found = [each.values[measure.key] for each in readings if measure.key in each.values]
+        is_one = measure.merge is Merge.MAX or (measure.merge is Merge.POOL and first.shared)
+        values[measure.key] = max(found, default=-1) if is_one else sum(found)
+    states = sum((Counter(each.states) for each in readings), Counter[str]())
+    return first._replace(values=values, states=dict(states))
+
+
+_creating = threading.Lock()
+_observers: WeakValueDictionary[int, Observer] = WeakValueDictionary()

@@ -1,0 +1,100 @@
+"""Readings as named, labelled numbers, in Prometheus's terms but without its library."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from seawall.core.states import State
+from seawall.telemetry.kinds import KINDS
+from seawall.telemetry.measures import Merge
+from seawall.telemetry.readings import Reading, Survey
+
+LONGEST_LABEL = 128
+MOST_OF_A_KIND = 2000
+_OWN_LABELS = {"name", "kind", "state", "status", "le", "quantile"}
+
+
+class Gauge(NamedTuple):
+    """A metric that is not in the table of kinds."""
+
+    name: str
+    doc: str
+
+    def sample(self, value: float, **labels: str) -> "Sample":
+        bounded = {label: label_value(text) for label, text in labels.items()}
+        return Sample(self.name, self.doc, False, bounded, value)
+
+
+class Sample(NamedTuple):
+    metric: str
+    doc: str
+    is_counter: bool
+    labels: Mapping[str, str]
+    value: float
+
+
+BREAKER_STATE = Gauge("resilience4j_circuitbreaker_state", "1 for the breaker's `state`.")
+_OMITTED = Gauge("seawall_omitted_policies", "Policies beyond the most that are exported.")
+_WORKERS = Gauge("seawall_workers", "Workers whose `status` is answering or silent.")
+_STATUS = Gauge("seawall_health_status", "1 for the service's `status`: up, degraded or down.")
+_CHECK_STATUS = Gauge("seawall_health_check_status", "1 for the check's `status`.")
+_CHECK_TIME = Gauge("seawall_health_check_response_seconds", "How long the check last took.")
+GAUGES = (BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME)
+
+
+def of_survey(survey: Survey) -> Iterator[Sample]:
+    yield from of_policies(survey.readings)
+    yield _WORKERS.sample(survey.workers, status="answering")
+    yield _WORKERS.sample(survey.silent, status="silent")
+
+
+def of_policies(readings: list[Reading]) -> Iterator[Sample]:
+    seen: Counter[str] = Counter()
+    for reading in readings:
+        seen[reading.kind] += 1
+        if seen[reading.kind] > MOST_OF_A_KIND:
+            continue
+        kind, state = KINDS[reading.kind], reading.state
+        labels = {**tag_labels(reading.tags), "name": label_value(reading.name)}
+        for each in State if state is not None else ():
+            with_state = {**labels, "state": each.lower()}
+            yield Sample(*BREAKER_STATE, False, with_state, each is state)
+        for measure in (measure for measure in kind.measures if measure.metric):
+            yield Sample(
+                kind.metric_name(measure),
+                measure.doc,
+                measure.merge is Merge.COUNTER,
+                {**labels, "kind": measure.variant} if measure.variant else labels,
+                reading.values[measure.key],
+            )
+    yield _OMITTED.sample(sum(max(count - MOST_OF_A_KIND, 0) for count in seen.values()))
+
+
+def of_health(report: Any) -> Iterator[Sample]:
+    """`report` is a `HealthReport`."""
+    for status in type(report.status):
+        yield _STATUS.sample(status is report.status, status=status.lower())
+        for name, result in report.checks.items():
+            yield _CHECK_STATUS.sample(status is result.status, name=name, status=status.lower())
+    for name, result in report.checks.items():
+        yield _CHECK_TIME.sample(result.response_time, name=name)
+
+
+def tag_labels(tags: Mapping[str, str]) -> dict[str, str]:
+    """Tags as valid labels that hide none of seawall's own: `team.name` becomes `team_name`."""
+    labels = {}
+    for tag, value in tags.items():
+        label = re.sub(r"[^A-Za-z0-9_]", "_", tag)
+        is_free = label[:1].isalpha() and label not in _OWN_LABELS
+        labels[label if is_free else f"tag_{label}"] = label_value(value)
+    return labels
+
+
+def label_value(text: str) -> str:
+    """A long name keeps its start and a digest, so that two such names stay two series."""
+    encoded = text.encode(errors="backslashreplace")
+    if len(text) <= LONGEST_LABEL:
+        return encoded.decode()
+    return f"{encoded.decode()[: LONGEST_LABEL - 9]}~{hashlib.sha256(encoded).hexdigest()[:8]}"

@@ -1,0 +1,41 @@
+"""What an exporter reads from."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
+
+from seawall.config import Registry, default_registry
+from seawall.core.errors import ConfigError, StoreUnavailable
+from seawall.core.settings import Instance
+from seawall.stores import Store
+from seawall.telemetry import durable, samples
+from seawall.telemetry.readings import Observer
+
+
+class Sources(NamedTuple):
+    observer: Observer
+    health: Any
+    store: Store | None
+
+    @classmethod
+    def checked(cls, registry: Registry | None, health: Any, store: Store | None) -> Self:
+        """Without a registry, the default one; without a store, the registry's."""
+        if registry is None:
+            registry = default_registry()
+        Instance(Registry).check("registry", registry)
+        if health is not None and getattr(health, "kind", None) != "health":
+            raise ConfigError("health must be a seawall.Health")
+        if store is not None and not isinstance(store, Store):
+            # The value is not shown: it is probably a URL, with its password.
+            raise ConfigError("store must be what seawall.connect returns")
+        return cls(Observer.of(registry), health, store or registry.store)
+
+    def others(self) -> Iterator[samples.Sample]:
+        """Everything but the policies. It runs the checks and asks the store."""
+        if self.health is not None:
+            yield from samples.of_health(self.health.run())
+        if self.store is not None:
+            contents = None
+            with suppress(StoreUnavailable):
+                contents = durable.read(self.store)
+            yield from durable.samples(contents)

@@ -1,0 +1,69 @@
+"""What the endpoints work with, and how they are declared."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from seawall.config import Registry
+from seawall.core.durations import SECOND
+from seawall.core.waiting import Steps
+from seawall.health import Health
+from seawall.stores import Store
+from seawall.stores.calls import Call, Threads
+from seawall.telemetry.durable import Contents
+from seawall.telemetry.readings import Observer
+from seawall.web.actuator.access import Access
+from seawall.web.actuator.history import History
+from seawall.web.actuator.messages import Refusal, Request, Stream
+from seawall.web.actuator.polling import Polled
+
+T = TypeVar("T")
+
+_PATIENCE = 30 * SECOND
+
+
+class Route(NamedTuple):
+    """`handler(context, request, **groups)` gives a `Reply`, or else the JSON for one.
+
+    A plain function may block, so it runs off the event loop. A generator is `Steps`. An `open`
+    route is reached without credentials, and decides for itself what to show.
+    """
+
+    method: str
+    pattern: str
+    handler: Callable[..., Any]
+    open: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    registry: Registry
+    health: Health
+    store: Store | None
+    tags: Mapping[str, str]
+    observer: Observer
+    history: History
+    indicators: Polled[dict[str, Any]]
+    contents: Polled[Contents] | None
+    #: What the dashboard shows of the store.
+    panels: Polled[dict[str, Any]]
+    #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
+    audit: Callable[[str, str, str, str], None]
+    access: Access
+    open_streams: WeakSet[Stream] = field(default_factory=WeakSet)
+    # The actuator's own, since it is needed most when the application's threads are all taken.
+    _threads: Threads = field(default_factory=Threads)
+
+    def off_the_loop(self, work: Callable[[], T]) -> Steps[T]:
+        def late(_: int) -> Refusal:
+            return Refusal(504, "no answer in time; an action may still take effect")
+
+        result: T = yield Call(self._threads, work, _PATIENCE, late, None)
+        return result
+
+
+def actor(request: Request) -> str:
+    """Who acts. A name in the body is only a claim, so it stands beside the credential's."""
+    claimed = request.text("by")
+    return f"{claimed} ({request.who})" if claimed else str(request.who)

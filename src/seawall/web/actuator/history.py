@@ -1,0 +1,168 @@
+"""The recent events of each policy, kept in Resilience4j's JSON shape."""
+
+import dataclasses
+import threading
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from seawall import events
+from seawall.core.events.base import Event
+from seawall.core.forking import renew_after_fork
+from seawall.health.display import clean, error_text
+from seawall.telemetry.kinds import KINDS, event_types
+from seawall.telemetry.readings import Observer
+from seawall.web.actuator.messages import iso_time
+
+# Resilience4j sends these fields with every event of the kind, as null where they do not apply.
+_ALWAYS: dict[str, dict[str, Any]] = {
+    "circuit_breaker": {"errorMessage": None, "durationInMs": None, "stateTransition": None},
+    "retry": {"errorMessage": None, "numberOfAttempts": 0},
+}
+# Resilience4j has no field for these, and a result may be anything, customers' data included.
+_NOT_SHOWN = {"result", "permits", "wait", "rate", "to_state"}
+_MOST_IN_A_REPLY = 10_000
+_MOST_NOTABLE = 100
+
+# Two shelves beside each kind's, for what a flood of refusals must not push out of sight.
+NOTABLE, LAST_FAILURE = "notable", "last failure"
+
+
+class Query(NamedTuple):
+    """The events of one kind, or other `shelf`, after one `stamp` and up to another."""
+
+    shelf: str
+    name: str | None = None
+    type: str | None = None
+    after: int = 0
+    until: int | None = None
+    most: int = _MOST_IN_A_REPLY
+
+
+class Record(NamedTuple):
+    """`stamp` is when it was kept, on a clock that all of the host's processes share."""
+
+    stamp: int
+    kind: str
+    name: str
+    type: str
+    time: float
+    extras: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            f"{KINDS[self.kind].singular}Name": self.name,
+            "type": self.type,
+            "creationTime": iso_time(self.time),
+            **_ALWAYS.get(self.kind, {}),
+            **clean(self.extras),
+        }
+
+
+class History:
+    """Listens to a registry. A successful call is heard only if `successes` asks for it."""
+
+    def __init__(self, observer: Observer, *, successes: bool) -> None:
+        self._registry, self._workers = observer.registry, observer.workers
+        self._after_fork()
+        renew_after_fork(self)
+        self._workers.topics["events"] = lambda query: self._here(Query(*query))
+        self._subscriptions = [
+            self._registry.subscribe(self._keep, *event_types(routine=successes)),
+            self._registry.subscribe(self.note, events.ConfigReloaded, events.ConfigReloadFailed),
+            self._registry.subscribe(self._forget, events.PolicyRemoved),
+        ]
+
+    def find(self, query: Query) -> list[Record]:
+        """The latest events that match, from all workers, oldest first."""
+        replies = self._workers.ask("events", query).replies.values()
+        theirs = (Record(*each) for reply in replies for each in reply)
+        return _latest([*self._here(query), *theirs], query.most)
+
+    def note(self, event: Event) -> None:
+        """Keep an event that is not a policy's among the notable ones."""
+        self._shelve(event, {(NOTABLE, ""): _MOST_NOTABLE})
+
+    def close(self) -> None:
+        for unsubscribe in self._subscriptions:
+            unsubscribe()
+
+    def _here(self, query: Query) -> list[Record]:
+        with self._lock:
+            buffers = [
+                list(buffer)
+                for (shelf, name), buffer in self._buffers.items()
+                if shelf == query.shelf and query.name in (None, name)
+                if buffer[-1].stamp > query.after
+            ]
+        found = [
+            record
+            for buffer in buffers
+            for record in buffer
+            if query.after < record.stamp <= (query.until or record.stamp)
+            if query.type in (None, record.type)
+        ]
+        return _latest(found, query.most)
+
+    def _keep(self, event: Event) -> None:
+        kind, name = event.kind, event.policy
+        policy = self._registry.find(kind, name)
+        if policy is None and kind == "bulkhead":
+            policy = self._registry.find("thread_pool_bulkhead", name)
+        if policy is None or not getattr(policy.settings, "subscribe_for_events", True):
+            return
+        sizes = {(kind, name): policy.settings.event_consumer_buffer_size}
+        if isinstance(event, events.CircuitBreakerError):
+            sizes[LAST_FAILURE, name] = 1
+        elif isinstance(event, events.CircuitBreakerStateTransition):
+            sizes[NOTABLE, ""] = _MOST_NOTABLE
+        self._shelve(event, sizes)
+
+    def _shelve(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
+        fields = event.kind, event.policy, event.type, event.time, _extras(event)
+        with self._lock:
+            # Stamped under the lock, so that a query up to some moment misses nothing before it.
+            record = Record(time.monotonic_ns(), *fields)
+            for key, size in sizes.items():
+                buffer = self._buffers.get(key)
+                if buffer is None or buffer.maxlen != size:
+                    buffer = deque(buffer or (), size)
+                buffer.append(record)
+                self._buffers[key] = buffer
+
+    def _forget(self, event: events.PolicyRemoved) -> None:
+        with self._lock:
+            self._buffers.pop((event.entry.kind.removeprefix("thread_pool_"), event.policy), None)
+            if event.entry.kind == "circuit_breaker":
+                self._buffers.pop((LAST_FAILURE, event.policy), None)
+
+    def _after_fork(self) -> None:
+        self._lock = threading.RLock()
+        self._buffers: dict[tuple[str, str], deque[Record]] = {}
+
+
+def _latest(records: list[Record], most: int) -> list[Record]:
+    return sorted(records, key=lambda record: record.stamp)[-most:]
+
+
+def _extras(event: Any) -> dict[str, Any]:
+    """Plain values only: an error that was kept would keep its frames, and their variables."""
+    extras: dict[str, Any] = {}
+    for field in dataclasses.fields(event)[2:]:
+        name, value = field.name, getattr(event, field.name)
+        if name == "error":
+            extras["errorMessage"] = None if value is None else error_text(value)
+        elif name == "duration":
+            extras["durationInMs"] = int(value * 1000)
+        elif name == "attempts":
+            extras["numberOfAttempts"] = value
+        elif name == "from_state":
+            extras["stateTransition"] = f"{value}_TO_{event.to_state}"
+        elif name not in _NOT_SHOWN and isinstance(value, str | int | float):
+            extras[camel_case(name)] = value
+    return extras
+
+
+def camel_case(name: str) -> str:
+    first, *rest = name.split("_")
+    return first + "".join(word.title() for word in rest)

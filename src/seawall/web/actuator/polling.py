@@ -1,0 +1,48 @@
+"""Reads that may hang, and that many requests want at once."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.forking import renew_after_fork
+from seawall.core.waiting import Steps
+from seawall.health import Health, HealthReport
+from seawall.health.check import Check, CheckSettings
+from seawall.web.actuator.messages import Request
+
+T = TypeVar("T")
+
+_QUICK, _LONGEST_REST = 250 * MILLISECOND, 20 * SECOND
+
+
+class Polled(Generic[T]):
+    """Runs `read` as a health check runs: once at a time, and waited for only so long."""
+
+    def __init__(self, read: Callable[[], T], timeout: float) -> None:
+        self._read = read
+        self._rests_until = 0
+        settings = CheckSettings(timeout=timeout, cache=0)
+        self._check = Check("poll", self._refresh, settings, SYSTEM_CLOCK, lambda: None)
+        renew_after_fork(self)
+
+    def get(self) -> Steps[tuple[T | None, str | None]]:
+        """The value, or else what went wrong."""
+        result = yield from self._check.result_of(self._check.begin(None))
+        return (self._value, None) if result.error is None else (None, result.error)
+
+    def _refresh(self) -> None:
+        if (started := SYSTEM_CLOCK.now()) >= self._rests_until:
+            self._value = self._read()
+            # Counting a backlog of millions must not keep the store busy, however many watch it.
+            took = SYSTEM_CLOCK.now() - started
+            self._rests_until = started + min(5 * took, took + _LONGEST_REST) * (took > _QUICK)
+
+    def _after_fork(self) -> None:
+        self._check.start_afresh()
+
+
+def report_on(health: Health, group: str | None, request: Request) -> Steps[HealthReport]:
+    """Under ASGI, async checks run on the server's loop."""
+    return health._report(group, None if request.holds_thread else asyncio.get_running_loop())

@@ -1,0 +1,88 @@
+"""The endpoints for the runs of workflows."""
+
+from typing import Any
+
+from seawall.web.actuator.context import Context, Route, actor
+from seawall.web.actuator.messages import Refusal, Request, iso_time
+from seawall.web.actuator.work import limit_of, record_json, store_of
+from seawall.work.workflow.errors import RunConflict, RunNotFound
+from seawall.work.workflow.listing import count_runs, find_run, list_runs
+from seawall.work.workflow.records import HistoryEntry
+
+_ANSWERS = ("approve", "reject")
+_VERBS = (*_ANSWERS, "cancel", "compensate", "retry", "resolve")
+_BEGINNINGS = {"started": "running", "requested": "waiting"}
+# Entries about an attempt that has ended already.
+_AFTERWORDS = ("retrying", "gave_up", "late")
+
+
+def _runs(context: Context, request: Request) -> dict[str, Any]:
+    store, ask = store_of(context), request.parameter
+    found = list_runs(
+        store, workflow=ask("workflow"), status=ask("status"), limit=limit_of(request)
+    )
+    return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
+
+
+def _run(context: Context, request: Request, workflow: str, id: str) -> dict[str, Any]:
+    try:
+        record = find_run(store_of(context), id, workflow=workflow).record()
+    except RunNotFound as error:
+        raise Refusal(404, str(error)) from None
+    return {
+        **record_json(record, "history"),
+        "history": [{**record_json(each), "time": iso_time(each.time)} for each in record.history],
+        "attempts": _attempts(record.history),
+    }
+
+
+def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
+    """Each attempt at a step or an undo, and each wait for an approval, from start to end."""
+    attempts: list[dict[str, Any]] = []
+    unfinished: dict[tuple[str, str], dict[str, Any]] = {}
+    # Answers that were given in advance, by approval.
+    early: dict[str, str] = {}
+    for entry in history:
+        about, _, what = entry.kind.partition("_")
+        time, name = iso_time(entry.time), entry.step
+        if entry.kind in ("run_cancelled", "run_compensating"):
+            for key in [key for key in unfinished if key[0] == "approval"]:
+                unfinished.pop(key).update(end=time, outcome="withdrawn")
+        elif about == "approval" and name is None:
+            early[entry.details["approval"]] = what
+        elif name is None or what in _AFTERWORDS:
+            continue
+        elif what in _BEGINNINGS:
+            begun = {"about": about, "name": name, "start": time, "end": None}
+            attempts.append({**begun, "outcome": _BEGINNINGS[what]})
+            if about == "approval" and (answer := early.pop(entry.details["approval"], None)):
+                attempts[-1].update(end=time, outcome=answer)
+            else:
+                unfinished[about, name] = attempts[-1]
+        elif (about, name) in unfinished:
+            unfinished.pop((about, name)).update(end=time, outcome=what)
+    return attempts
+
+
+def _act(context: Context, request: Request, workflow: str, id: str, verb: str) -> dict[str, Any]:
+    own = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(verb, [])
+    request.allow_fields(*own, "reason", "by")
+    by, reason = actor(request), request.text("reason")
+    if verb in _ANSWERS and not request.text("approval"):
+        raise Refusal(400, "approval must name the approval")
+    given = {name: request.fields[name] for name in own if name in request.fields}
+    try:
+        run = find_run(store_of(context), id, workflow=workflow)
+        getattr(run, verb)(**given, by=by, reason=reason or None)
+    except (RunNotFound, RunConflict) as error:
+        raise Refusal(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
+    subject = f"{given['approval']} for run" if verb in _ANSWERS else "run"
+    context.audit(verb.upper(), f"{subject} {id} of {workflow}", by, reason)
+    return {"message": f"{verb} was recorded for run {id}"}
+
+
+ROUTES = [
+    Route("GET", "runs", _runs),
+    Route("GET", "runs/(?P<workflow>[^/]+)/(?P<id>.+)", _run),
+    Route("POST", f"runs/(?P<workflow>[^/]+)/(?P<id>.+)/(?P<verb>{'|'.join(_VERBS)})", _act),
+]

@@ -1,0 +1,107 @@
+"""Breaker events as server-sent events, from every worker."""
+
+import json
+import time
+from collections.abc import Callable
+from typing import Any
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.waiting import Sleep, Steps
+from seawall.telemetry.readings import Reading
+from seawall.web.actuator.context import Context, Route
+from seawall.web.actuator.history import Query, Record
+from seawall.web.actuator.indicators import breaker_details
+from seawall.web.actuator.messages import Refusal, Reply, Request
+from seawall.web.actuator.policies import event_query
+
+MOST_STREAMS = 16
+_POLL = 250 * MILLISECOND
+_HEARTBEAT = SECOND
+# A stream ends so that credentials are checked again, a server can shut down, and gunicorn does not
+# take a sync worker for hung. The client reconnects and resumes from the id of its last event.
+_LIFETIME = 20 * SECOND
+
+
+class _EventStream:
+    def __init__(
+        self, context: Context, query: Query, shape: Callable[[list[Record]], list[Any]]
+    ) -> None:
+        self._context, self._query, self._shape = context, query, shape
+        self._ends = time.monotonic_ns() + _LIFETIME
+        self._greeted = False
+
+    def next(self) -> Steps[bytes | None]:
+        if not self._greeted:
+            self._greeted = True
+            return f"retry: 250\nid: {self._query.after}\n\n".encode()
+        if (started := time.monotonic_ns()) >= self._ends:
+            return None
+        while time.monotonic_ns() < started + _HEARTBEAT:
+            yield Sleep(SYSTEM_CLOCK, _POLL)
+            if part := (yield from self._context.off_the_loop(self._news)):
+                return part
+        return b":\n\n"
+
+    def close(self) -> None:
+        self._context.open_streams.discard(self)
+
+    def _news(self) -> bytes:
+        now = time.monotonic_ns()
+        records = self._context.history.find(self._query._replace(until=now))
+        self._query = self._query._replace(after=now)
+        return "".join(
+            f"id: {record.stamp}\nevent: {record.type}\ndata: {json.dumps(data)}\n\n"
+            for record, data in zip(records, self._shape(records) if records else (), strict=True)
+        ).encode()
+
+
+def _stream(context: Context, request: Request, hystrix: str | None, rest: str | None) -> Reply:
+    def plain(records: list[Record]) -> list[Any]:
+        return [record.as_json() for record in records]
+
+    def with_metrics(records: list[Record]) -> list[Any]:
+        readings = context.observer.survey().readings
+        breakers = {each.name: _hystrix(each) for each in readings if each.states}
+        return [
+            {"circuitBreakerRecentEvent": record.as_json(), **breakers.get(record.name, {})}
+            for record in records
+        ]
+
+    if len(context.open_streams) >= MOST_STREAMS:
+        raise Refusal(503, f"{MOST_STREAMS} streams are open already", {"retry-after": "5"})
+    now, resumed = time.monotonic_ns(), request.headers.get("last-event-id", "")[:20]
+    after = min(int(resumed), now) if resumed.isdecimal() else now
+    query = event_query("circuit_breaker", rest)._replace(after=after)
+    stream = _EventStream(context, query, with_metrics if hystrix else plain)
+    context.open_streams.add(stream)
+    return Reply(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
+
+
+def _hystrix(reading: Reading) -> dict[str, Any]:
+    values, details = reading.values, breaker_details(reading)
+    return {
+        "metrics": {
+            "failureRate": values["failure_rate"],
+            "slowCallRate": values["slow_call_rate"],
+            "numberOfSuccessfulCalls": int(values["successful_calls"]),
+            "numberOfSlowSuccessfulCalls": int(values["slow_successful_calls"]),
+            **{
+                f"numberOf{key[0].upper()}{key[1:]}": count
+                for key, count in details.items()
+                if key.endswith("Calls")
+            },
+        },
+        "currentState": reading.state,
+        "failureRateThreshold": values["settings.failure_rate_threshold"],
+        "slowCallRateThreshold": values["settings.slow_call_rate_threshold"],
+    }
+
+
+ROUTES = [
+    Route(
+        "GET",
+        r"(?P<hystrix>hystrix)?streamcircuitbreakerevents(?:/(?P<rest>.+))?",
+        _stream,
+    )
+]

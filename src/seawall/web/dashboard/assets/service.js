@@ -1,0 +1,98 @@
+// The service as a whole: what needs attention, health, leaders and what has happened lately.
+
+const HEALTH_TONES = { UP: "good", DEGRADED: "refused", DOWN: "bad", OUT_OF_SERVICE: "held" };
+const healthBadge = (status) => badge(HEALTH_TONES[status], sentence(status));
+
+/** [tone, sentence] for everything that somebody should look at, gravest first. */
+function concerns({ health, policies, store, silent }) {
+  const failing = (checks) => checks.map((check) => `${check.name} is ${words(check.status)}`);
+  const troubled = health.checks.filter((check) => check.status !== "UP");
+  const fatal = troubled.filter((check) => check.critical && check.status === "DOWN");
+  const breakers = (state, text) =>
+    policies.filter((policy) => policy.state === state).map((policy) => `${policy.name} ${text}`);
+  const some = (amount, noun, text = "") => amount > 0 && `${count(amount, noun)} ${text}`.trim();
+  const runs = (status) => store.runCounts?.[status] ?? 0;
+  const byTone = [
+    ["bad", failing(fatal), breakers("OPEN", "is failing, and its breaker is open")],
+    ["bad", store.error && "The store does not answer", some(silent, "worker", "not answering")],
+    ["bad", some(runs("needs_attention"), "run", "in need of attention")],
+    ["held", breakers("FORCED_OPEN", "is forced open")],
+    ["held", health.status === "OUT_OF_SERVICE" && "This process is draining"],
+    ["refused", breakers("HALF_OPEN", "is being probed")],
+    ["refused", failing(troubled.filter((check) => !fatal.includes(check)))],
+    ["refused", some(sum((store.queues ?? []).map((queue) => queue.dead)), "dead job")],
+    ["other", some(runs("waiting"), "run", "waiting for approval")],
+  ];
+  return byTone.flatMap(([tone, ...texts]) => texts.flat().filter(Boolean).map((text) => [tone, text]));
+}
+
+function headline(found) {
+  const [[tone, first] = ["good", "All is well"], ...rest] = found;
+  const more = rest.slice(0, 4).map(([, text]) => text);
+  if (rest.length > 4) more.push(`and ${rest.length - 4} more`);
+  return h(`div.headline.${tone}`, h("strong", { role: "status" }, first), h("span", more.join(" · ")));
+}
+
+function healthCard({ health }) {
+  if (!health.checks.length) return null;
+  const row = ({ name, status, critical, responseTime, error }) =>
+    h(
+      "li",
+      { key: name },
+      h(
+        "div.line",
+        named(name),
+        !critical && h("span.soft", "optional"),
+        h("span.end.soft", span(responseTime)),
+        healthBadge(status),
+      ),
+      error && h("p.note.clamp", { title: error }, error),
+    );
+  return card("health", "Health", healthBadge(health.status), h("ul.rows", health.checks.map(row)));
+}
+
+function leadersCard({ store, time }) {
+  if (!store.leaders?.length) return null;
+  const row = ({ name, holder, fence, electedAt }) =>
+    h(
+      "li",
+      { key: name },
+      h("div.line", named(name), h("span.end.soft", `for ${span(time - seconds(electedAt))}`)),
+      h("p.note", `${holder} · term ${fence}`),
+    );
+  return card("leaders", "Leaders", null, h("ul.rows", store.leaders.map(row)));
+}
+
+/** [tone, subject, what happened, more about it] */
+function tell({ type, name, extras }) {
+  if (type === "STATE_TRANSITION") {
+    const [tone, state] = STATES[extras.stateTransition.split("_TO_")[1]];
+    return [tone, name, `is ${words(state)}`];
+  }
+  if (type === "CHECK_CHANGED") {
+    return [HEALTH_TONES[extras.toStatus], extras.check, `is ${words(extras.toStatus)}`, extras.errorMessage];
+  }
+  if (type === "OPERATOR_ACTION") {
+    return ["held", extras.by, `${words(extras.action)}: ${extras.target}`, extras.reason];
+  }
+  if (type === "RELOADED") return ["other", "Configuration", "was reloaded"];
+  return ["bad", "Configuration", "could not be reloaded", extras.errorMessage];
+}
+
+function eventsCard({ events }) {
+  function row(event) {
+    const [tone, subject, what, more] = tell(event);
+    return h(
+      "li",
+      { key: event.id },
+      h(
+        "div.line",
+        dot(tone),
+        h("div", h("b", subject), " ", what, more && h("p.note.clamp", more)),
+        h("time.end.soft", { datetime: event.time }, clockTime(event.time)),
+      ),
+    );
+  }
+  const rows = events.length ? events.toReversed().map(row) : h("li.soft", "Nothing has changed yet.");
+  return card("events", "Recent changes", null, h("ol.rows.events", rows));
+}

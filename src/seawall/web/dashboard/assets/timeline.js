@@ -1,0 +1,80 @@
+// What the page has seen since it was opened: a sample of every number at each poll.
+
+const KEPT_SECONDS = 3600;
+const POINTS = 120;
+
+class Timeline {
+  samples = [];
+  /** How many seconds the charts show. */
+  window = 120;
+
+  /** `values` maps a key to a counter, a level or a state. */
+  add(time, values) {
+    if (time <= this.now) return;
+    this.samples.push({ time, values });
+    // Beyond the shortest window no chart can show every second, so most samples are dropped.
+    let kept = -Infinity;
+    this.samples = this.samples.filter((sample) => {
+      const age = time - sample.time;
+      if (age > KEPT_SECONDS || (age > 130 && sample.time - kept < 5)) return false;
+      kept = sample.time;
+      return true;
+    });
+  }
+
+  get now() {
+    return this.samples.at(-1)?.time ?? 0;
+  }
+
+  /** The length of the time axis, which grows with what there is to show. */
+  get length() {
+    return Math.min(this.window, Math.max(30, this.now - this.samples[0].time));
+  }
+
+  /** Where a time falls on the axis, from 0 to 1. */
+  place(time) {
+    return Math.max(0, 1 - (this.now - time) / this.length);
+  }
+
+  get shown() {
+    return this.samples.filter((sample) => sample.time >= this.now - this.length);
+  }
+
+  /** [time, value] of a level. */
+  levels(key) {
+    return this.shown.map(({ time, values }) => [time, values.get(key) ?? 0]);
+  }
+
+  /** [time, rise per second] of the sum of some counters, smoothed over a few seconds. */
+  rates(keys) {
+    const { samples } = this;
+    const smoothing = Math.max(2.5, (2 * this.length) / POINTS);
+    const points = [];
+    for (let at = 1, from = 0; at < samples.length; at++) {
+      while (samples[at].time - samples[from + 1].time >= smoothing) from++;
+      const [start, end] = [samples[from], samples[at]];
+      if (end.time < this.now - this.length) continue;
+      // A counter that fell was restarted, and one that is new has no rise yet.
+      const rises = keys.map((key) => Math.max(0, end.values.get(key) - start.values.get(key)) || 0);
+      points.push([end.time, sum(rises) / (end.time - start.time)]);
+    }
+    return points;
+  }
+
+  rate(keys) {
+    return this.rates(keys).at(-1)?.[1] ?? 0;
+  }
+
+  /** The stretches of time in which `key` kept one value. */
+  stretches(key) {
+    const found = [];
+    for (const { time, values } of this.shown) {
+      const last = found.at(-1);
+      if (last) last.end = time;
+      if (last?.value !== values.get(key)) found.push({ value: values.get(key), start: time, end: time });
+    }
+    return found.filter((stretch) => stretch.value);
+  }
+}
+
+const timeline = new Timeline();

@@ -1,0 +1,157 @@
+// The cards about durable work: queues with their dead jobs, and runs with their timelines.
+
+const RUN_TONES = {
+  pending: "idle",
+  running: "other",
+  waiting: "refused",
+  compensating: "held",
+  completed: "good",
+  compensated: "held",
+  needs_attention: "bad",
+};
+const OUTCOME_TONES = { succeeded: "good", granted: "good", running: "other", waiting: "refused", withdrawn: "idle" };
+
+const queuePath = (name) => `queues/${encodeURIComponent(name)}`;
+const runPath = ({ workflow, id }) => `runs/${encodeURIComponent(workflow)}/${encodeURIComponent(id)}`;
+
+function sampleQueues(queues, values) {
+  for (const { name, depth } of queues) values.set(`queue\n${name}`, depth);
+}
+
+function queuesCard(data) {
+  const { queues } = data.store;
+  if (!queues?.length) return null;
+  const rows = queues.map((queue) => queueRow(queue, data));
+  return card("queues", "Queues", h("span.soft", "jobs waiting"), h("ul.rows", rows));
+}
+
+function queueRow(queue, data) {
+  const { name, paused, depth, running, dead, deadJobs, oldestAge, successRate } = queue;
+  const points = timeline.levels(`queue\n${name}`);
+  const [verb, effect] = paused
+    ? ["Resume", "Workers start its jobs again."]
+    : ["Pause", "Running jobs finish, and no more start. New jobs are still accepted."];
+  return h(
+    "li.wide-row",
+    { key: name },
+    h(
+      "div",
+      h("div.line", named(name), paused && badge("held", "Paused"), dead > 0 && badge("bad", `${number(dead)} dead`)),
+      h("p.soft", `${number(running)} running · ${number(successRate)}/s done`),
+    ),
+    h("div", stacked([{ tone: "other", points }], `Depth of ${name} over time`).chart),
+    h("div", h("p", `${number(depth)} waiting`), oldestAge >= 1 && h("p.soft", `oldest ${span(oldestAge)}`)),
+    h("div.buttons", data.mayAct && actionButton(verb, name, { effect, path: `${queuePath(name)}/${words(verb)}` })),
+    dead > 0 && h("ul.below", deadJobs.map((job) => deadJob(name, job, data)), moreDead(queue, data)),
+  );
+}
+
+function deadJob(queue, { id, task, args, kwargs, error, attempts }, { mayAct }) {
+  const shown = [
+    ...args.map((value) => JSON.stringify(value)),
+    ...Object.entries(kwargs).map(([key, value]) => `${key}=${JSON.stringify(value)}`),
+  ];
+  const effect = "The job runs again, with a fresh set of attempts.";
+  return h(
+    "li.job.line",
+    { key: id },
+    h(
+      "div",
+      h("p.name", h("code", `${task}(${shown.join(", ")})`)),
+      h("p.note.clamp", { title: error }, `${error} · ${count(attempts, "attempt")}`),
+    ),
+    h("div.end", mayAct && actionButton("Redrive", task, { effect, path: `${queuePath(queue)}/retry`, body: { job: id } })),
+  );
+}
+
+function moreDead({ name, dead, deadJobs }, { mayAct }) {
+  if (dead <= deadJobs.length) return null;
+  const action = { effect: `All ${count(dead, "dead job")} run again.`, path: `${queuePath(name)}/retry` };
+  return h(
+    "li.job.line",
+    { key: "more" },
+    h("div.soft", `and ${number(dead - deadJobs.length)} more`),
+    h("div.end", mayAct && actionButton("Redrive all", `in ${name}`, action)),
+  );
+}
+
+function runsCard(data) {
+  const { runs, runCounts } = data.store;
+  if (!runs?.length) return null;
+  // The run that is being read stays, even when newer ones have pushed it off the list.
+  const open = view.run && runPath(view.run);
+  const shown = !open || runs.some((run) => runPath(run) === open) ? runs : [view.run, ...runs];
+  const counts = Object.entries(runCounts)
+    .filter(([, amount]) => amount)
+    .map(([status, amount]) => [RUN_TONES[status], words(status), number(amount)]);
+  const rows = shown.map((run) => (runPath(run) === open ? runRow(view.run, true, data) : runRow(run, false, data)));
+  return card("runs", "Runs", null, h("div.inside", legend(counts)), h("ul.rows", rows));
+}
+
+function runRow(run, isOpen, data) {
+  const summary = h(
+    "button.disclose.line",
+    { "aria-expanded": String(isOpen), onclick: () => openRun(isOpen ? null : run) },
+    h("b.name", run.id),
+    h("span.soft.name", run.workflow),
+    h("span.end.soft", `${span(Math.max(data.time - seconds(run.startedAt), 1))} ago`),
+    badge(RUN_TONES[run.status], sentence(run.status)),
+  );
+  return h("li", { key: runPath(run) }, h("div.line", summary), isOpen && run.history && story(run, data));
+}
+
+function story(run, data) {
+  const journal = [
+    `input ${JSON.stringify(run.input)}`,
+    ...run.history.map(({ time, text }) => `${clockTime(time)} ${text}`),
+  ];
+  return h(
+    "div.story",
+    gantt(run, data.time),
+    run.errors.map((error) => h("p.note.bad", error)),
+    data.mayAct && runButtons(run),
+    h("details", { key: "journal" }, h("summary.soft", "Journal"), h("pre", journal.join("\n"))),
+  );
+}
+
+/** One lane for each step, undo and approval, with a bar for each attempt. */
+function gantt(run, now) {
+  const lanes = Map.groupBy(run.attempts, ({ about, name }) => (about === "step" ? name : `${about} ${name}`));
+  const end = (attempt) => (attempt.end ? seconds(attempt.end) : now);
+  const start = seconds(run.startedAt);
+  const length = Math.max(0.001, ...run.attempts.map((attempt) => end(attempt) - start));
+
+  function lane([label, attempts]) {
+    const parts = attempts.map((attempt) => ({
+      tone: attempt.about === "undo" && attempt.outcome === "succeeded" ? "held" : (OUTCOME_TONES[attempt.outcome] ?? "bad"),
+      from: (seconds(attempt.start) - start) / length,
+      to: (end(attempt) - start) / length,
+      title: `${words(attempt.outcome)}, ${span(end(attempt) - seconds(attempt.start))}`,
+    }));
+    const last = parts.at(-1);
+    return [
+      h("span.name.soft", { title: label }, label),
+      bar("track", parts, `${label}: ${parts.map((part) => part.title).join("; ")}`),
+      h(`span.note.${last.tone}`, last.title),
+    ];
+  }
+  return h("div.gantt", [...lanes].map(lane));
+}
+
+function runButtons(run) {
+  const button = (verb, subject, effect, body) =>
+    actionButton(verb, subject, { effect, body, path: `${runPath(run)}/${words(verb)}` });
+  const buttons = run.awaiting.flatMap((approval) => [
+    button("Approve", `${approval} for ${run.id}`, "The step that waits for this goes ahead.", { approval }),
+    button("Reject", `${approval} for ${run.id}`, "The step that waits for this gives up.", { approval }),
+  ]);
+  if (run.status === "needs_attention") {
+    buttons.push(
+      button("Retry", run.id, "What gave up is tried again."),
+      button("Resolve", run.id, "What gave up counts as done by hand, and the run goes on."),
+    );
+  } else if (["pending", "running", "waiting"].includes(run.status)) {
+    buttons.push(button("Cancel", run.id, "Every step that was started is undone."));
+  }
+  return buttons.length > 0 && h("div.buttons", { key: "buttons" }, buttons);
+}

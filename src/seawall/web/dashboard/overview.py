@@ -1,0 +1,159 @@
+"""Everything that the page shows, in one reply. Its shape is the page's own, and may change."""
+
+import time
+from collections import Counter
+from typing import Any
+
+from seawall.config import Registry
+from seawall.config.overrides import FleetStatus
+from seawall.core.states import State
+from seawall.core.waiting import Steps
+from seawall.health import HealthReport
+from seawall.health.display import clean, clean_text
+from seawall.stores import Store
+from seawall.telemetry import durable
+from seawall.telemetry.kinds import KINDS
+from seawall.telemetry.readings import Reading, gravest
+from seawall.web.actuator.context import Context, Route
+from seawall.web.actuator.history import LAST_FAILURE, NOTABLE, Query, Record
+from seawall.web.actuator.messages import Request, iso_time
+from seawall.web.actuator.polling import report_on
+from seawall.web.actuator.probes import status_of
+from seawall.web.actuator.steering import override_json
+from seawall.web.actuator.work import record_json
+from seawall.work.jobs.records import list_jobs
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.listing import list_runs
+
+_MOST_POLICIES, _MOST_QUEUES, _MOST_LEADERS = 120, 30, 30
+_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 5, 5
+
+
+def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
+    """The part of the reply that may have to wait for a store."""
+    found: dict[str, Any] = {"fleet": registry.overrides.status()}
+    if store is None:
+        return found
+    contents = durable.read(store)
+    queues = sorted(contents.queues, key=lambda each: (not each.dead, not each.depth))
+    found["queues"] = [
+        {
+            **record_json(queue),
+            "deadJobs": [
+                record_json(job, "traceback", "result")
+                for job in (
+                    list_jobs(store, queue.name, "dead", _MOST_DEAD_JOBS) if queue.dead else ()
+                )
+            ],
+        }
+        for queue in sorted(queues[:_MOST_QUEUES], key=lambda each: each.name)
+    ]
+    found["leaders"] = [record_json(leader) for leader in contents.leaders[:_MOST_LEADERS]]
+    counts = found["runCounts"] = sum(map(Counter, contents.runs.values()), Counter[str]())
+    # Those that need a person come first, however old they are.
+    runs = [
+        run
+        for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING, None)
+        if counts.total() and (status is None or counts[status])
+        for run in list_runs(store, status=status, limit=_MOST_RUNS)
+    ]
+    unique = {(run.workflow, run.id): record_json(run) for run in runs}
+    found["runs"] = list(unique.values())[:_MOST_RUNS]
+    return found
+
+
+def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
+    may_act = yield from context.access.identify(request, acting=True)
+    report = yield from report_on(context.health, None, request)
+    stored, error = yield from context.panels.get()
+    panels = dict(stored or {"error": error})
+    fleet = panels.pop("fleet", FleetStatus(0, {}, ()))
+    return {
+        **(yield from context.off_the_loop(lambda: _of_workers(context, fleet))),
+        "title": context.tags.get("application"),
+        "mayAct": may_act is not None,
+        "scope": "fleet" if context.registry.overrides.reaches_fleet else "process",
+        "health": _health(report),
+        "store": panels,
+    }
+
+
+def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
+    now, survey = time.time(), context.observer.survey()
+    policies = {(each.kind, each.name): _policy(each) for each in survey.readings}
+    failures = {each.name: each for each in context.history.find(Query(LAST_FAILURE))}
+    elsewhere: dict[str, Counter[str]] = {name: Counter() for name in fleet.overrides}
+    for process in fleet.processes if context.registry.overrides.reaches_fleet else ():
+        for name, state in process.breakers.items():
+            elsewhere.setdefault(name, Counter())[state] += 1
+    for name in elsewhere:
+        # A breaker that only other processes have. They report its state, but not its calls.
+        states = elsewhere[name] or {fleet.overrides[name].state: 0}
+        policies.setdefault(
+            ("circuit_breaker", name),
+            {"kind": "circuit_breaker", "name": name, "series": [], "states": states},
+        )
+    for (kind, name), policy in policies.items():
+        if kind == "circuit_breaker":
+            policy["state"] = gravest(policy["states"])
+            if name in fleet.overrides:
+                policy["override"] = override_json(fleet.overrides[name])
+            if name in failures:
+                policy["lastError"] = clean_text(failures[name].extras["errorMessage"] or "")
+
+    def urgency(key: tuple[str, str]) -> tuple[bool, bool]:
+        state = policies[key].get("state")
+        return state in (None, State.CLOSED), state is None
+
+    shown = sorted(sorted(policies, key=urgency)[:_MOST_POLICIES])
+    return {
+        "time": now,
+        "workers": survey.workers,
+        "silent": survey.silent,
+        "policies": [policies[key] for key in shown],
+        "omitted": len(policies) - len(shown),
+        "events": [
+            _event(each) for each in context.history.find(Query(NOTABLE, most=_MOST_EVENTS))
+        ],
+    }
+
+
+def _policy(reading: Reading) -> dict[str, Any]:
+    kind, values = KINDS[reading.kind], reading.values
+    shown: dict[str, Any] = {
+        "kind": reading.kind,
+        "name": reading.name,
+        "series": [
+            {"label": each.label, "tone": each.tone, "total": values[each.key]}
+            for each in kind.series
+        ],
+        "usage": None if kind.usage is None else kind.usage(values)._asdict(),
+    }
+    if reading.states:
+        shown["states"] = reading.states
+        shown["seconds"] = values["total_successful.seconds"] + values["total_failed.seconds"]
+        shown["rates"] = [
+            {"label": label, "rate": values[key], "threshold": values[f"settings.{key}_threshold"]}
+            for label, key in (("failed", "failure_rate"), ("slow", "slow_call_rate"))
+        ]
+    return shown
+
+
+def _health(report: HealthReport) -> dict[str, Any]:
+    checks = [
+        {"name": name, **record_json(result, "details")} for name, result in report.checks.items()
+    ]
+    return {"status": status_of(report), "checks": checks}
+
+
+def _event(record: Record) -> dict[str, Any]:
+    return {
+        "id": str(record.stamp),
+        "time": iso_time(record.time),
+        "type": record.type,
+        "name": record.name,
+        "extras": clean(record.extras),
+    }
+
+
+ROUTES = [Route("GET", "dashboard/data", _overview)]

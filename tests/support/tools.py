@@ -1,0 +1,29 @@
+"""Programs that some tests need, and that pip cannot install."""
+
+import os
+import shutil
+import subprocess
+
+import pytest
+
+_HOW_TO = {
+    "chromium": "apt-get install chromium, or put Chrome on PATH as google-chrome",
+    "promtool": "apt-get install prometheus (or promtool), or brew install prometheus",
+}
+_OTHER_NAMES = {"chromium": ("chromium-browser", "google-chrome")}
+
+
+def tool(name):
+    """The program's path. Without it the test is skipped, or fails under `CI=true`."""
+    for each in (name, *_OTHER_NAMES.get(name, ())):
+        if found := shutil.which(each):
+            return found
+    stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    stop(f"{name} is not on PATH: {_HOW_TO[name]}")
+
+
+def promtool_complaints(text):
+    checked = subprocess.run(
+        [tool("promtool"), "check", "metrics"], input=text, capture_output=True, text=True
+    )
+    return checked.stdout + checked.stderr if checked.returncode else ""
