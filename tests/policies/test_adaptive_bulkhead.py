@@ -115,6 +115,23 @@ def test_calls_that_hang_do_not_stop_it_from_measuring(clock):
         assert bulkhead.metrics.recent_latency == pytest.approx(0.25)
 
 
+def test_streams_that_fill_the_limit_do_not_shut_out_other_calls_for_good(clock):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
+    guard = seawall.Pipeline(bulkhead, fallback=lambda error, _: clock.advance(0.1) or "refused")
+    with contextlib.ExitStack() as streams:
+        fill(bulkhead, streams, "critical")
+        outcomes = [guard.call(clock.advance, 0.1) for _ in range(200)]
+
+    assert outcomes[:10] == ["refused"] * 10
+    assert outcomes.count("refused") < 30
+
+
+def test_a_dependency_that_answers_nothing_gets_only_a_few_more_calls():
+    report = run(Scenario("hung", duration=60, capacity=0))
+
+    assert 20 < report.total.load <= 26
+
+
 def fill(bulkhead, held, level):
     with seawall.priority(level), contextlib.suppress(seawall.BulkheadFull):
         while True:
@@ -126,8 +143,8 @@ def fill(bulkhead, held, level):
     ("settings", "ceilings"),
     [({}, [15, 20, 25, 30]), ({"max_limit": 22}, [15, 20, 22, 22]), ({"max_limit": 1}, [1] * 4)],
 )
-def test_lower_priorities_are_refused_first(settings, ceilings):
-    bulkhead = seawall.AdaptiveBulkhead("a", **settings)
+def test_lower_priorities_are_refused_first(clock, settings, ceilings):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, **settings)
     refusals = record(bulkhead, events.AdaptiveBulkheadCallRejected)
     levels = ["low", "normal", "high", "critical"]
     with contextlib.ExitStack() as held:

@@ -6,7 +6,7 @@ from asyncio import Future
 from collections import deque
 
 from seawall.core.durations import SECOND
-from seawall.simulation.loop import VirtualLoop
+from seawall.simulation.loop import VirtualLoop, resolve
 from seawall.simulation.scenario import Conditions
 
 # The 99th percentile of the standard normal distribution.
@@ -61,6 +61,5 @@ class Dependency:
 
     def _finish(self, reply: "Future[bool]", succeeds: bool) -> None:
         self._busy -= 1
-        if not reply.done():
-            reply.set_result(succeeds)
+        resolve(reply, succeeds)
         self._serve()

@@ -6,11 +6,10 @@ import itertools
 import random
 from collections import deque
 from collections.abc import Callable
-from contextvars import Context, copy_context
+from contextvars import Context
 from typing import Any
 
 from seawall.core.clock import Clock, Timer
-from seawall.core.durations import SECOND
 
 
 class _Callback:
@@ -19,7 +18,7 @@ class _Callback:
     def __init__(self, function: Callable[..., object], args: Any, context: Context | None) -> None:
         self.function: Callable[..., object] | None = function
         self.args = args
-        self.context = copy_context() if context is None else context
+        self.context = context
 
     def cancel(self) -> None:
         self.function = None
@@ -54,16 +53,20 @@ class VirtualLoop:
                 else:
                     self.now = end
                     return True
-                if callback.function is not None:
+                if (function := callback.function) is not None:
                     steps += 1
-                    callback.context.run(callback.function, *callback.args)
+                    callback.function = None
+                    if callback.context is None:
+                        function(*callback.args)
+                    else:
+                        callback.context.run(function, *callback.args)
             return False
         finally:
             self.steps = steps
             asyncio._set_running_loop(outer)
 
     def schedule(self, when: int, function: Callable[..., object], *args: Any) -> Timer:
-        """Call `function(*args)` at the time `when`, in nanoseconds."""
+        """Call `function(*args)` at the nanosecond `when`, outside any task's context."""
         callback = _Callback(function, args, None)
         heapq.heappush(self._timers, (max(when, self.now), next(self._order), callback))
         return callback
@@ -76,10 +79,6 @@ class VirtualLoop:
         return callback
 
     call_soon_threadsafe = call_soon
-
-    def call_later(self, delay: float, function: Callable[..., object], *args: Any) -> Timer:
-        # Rounded up, or a waiter could wake just before its time and sleep for nothing, for ever.
-        return self.schedule(self.now - int(-delay * SECOND // 1), function, *args)
 
     def create_future(self) -> "asyncio.Future[Any]":
         return asyncio.Future(loop=self)  # type: ignore[arg-type]
@@ -94,6 +93,12 @@ class VirtualLoop:
         """Hears only of tasks that were unfinished when a run was interrupted."""
 
 
+def resolve(future: "asyncio.Future[Any]", result: object) -> None:
+    """Give `future` its result, unless whoever waited for it has been cancelled."""
+    if not future.done():
+        future.set_result(result)
+
+
 class VirtualClock(Clock):
     """The time of a `VirtualLoop`, and jitter that repeats for a given seed."""
 
@@ -101,6 +106,11 @@ class VirtualClock(Clock):
         self._loop = loop
         self.now = self.wall = lambda: loop.now
         self.random = random.Random(seed).random
+
+    async def sleep_async(self, duration: int) -> None:
+        woken = self._loop.create_future()
+        self._loop.schedule(self._loop.now + duration, resolve, woken, None)
+        await woken
 
     def call_at(self, loop: object, when: int, callback: Callable[[], None]) -> Timer:
         return self._loop.schedule(when, callback)

@@ -1,6 +1,9 @@
 """`seawall simulate`."""
 
+import gc
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ from rich.console import Console
 
 from seawall.cli.commands.check import _load
 from seawall.config.problems import printable
+from seawall.core.log import log
 from seawall.policies import Pipeline
 from seawall.simulation import Configured, Scenario, built_in, load_scenario, simulate
 from seawall.simulation.plotting import check_can_plot, plot
@@ -76,10 +80,11 @@ def command(
             click.echo(printable(f"note: {file}: {note}"), err=True)
     if unguarded:
         builds["unguarded"] = lambda clock: Pipeline()
-    reports = {
-        title: simulate(build, chosen, processes=processes, seed=seed)
-        for title, build in builds.items()
-    }
+    with _undisturbed():
+        reports = {
+            title: simulate(build, chosen, processes=processes, seed=seed)
+            for title, build in builds.items()
+        }
     if as_json:
         listed = [{"config": title, **report.as_dict()} for title, report in reports.items()]
         click.echo(json.dumps(listed, indent=2))
@@ -90,6 +95,19 @@ def command(
             plot(reports, image)
         except OSError as error:
             raise click.FileError(str(image), error.strerror) from None
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Log records and frequent collections slow a run in which most calls fail."""
+    thresholds, was_disabled = gc.get_threshold(), log.disabled
+    gc.set_threshold(20_000)
+    log.disabled = True
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        log.disabled = was_disabled
 
 
 def _scenario(given: str, overrides: dict[str, Any]) -> Scenario:

@@ -13,8 +13,8 @@ Latencies are kept as logarithms, so a difference here is a ratio.
 
 import math
 
-from seawall.core.durations import nanos
-from seawall.policies.adaptive.rounds import Reading, Round
+from seawall.core.durations import SECOND, nanos
+from seawall.policies.adaptive.rounds import Reading, Round, seconds_of
 from seawall.policies.adaptive.settings import AdaptiveBulkheadSettings
 
 # A round is as long as it takes to know its cost within this standard error, inside the bounds.
@@ -38,6 +38,8 @@ class Governor:
         "_probe_period",
         "_settings",
         "_spread",
+        "_stuck_since",
+        "_trials",
         "_was_slow",
         "baseline",
         "last",
@@ -58,13 +60,31 @@ class Governor:
         # For how many rounds in a row the limit has grown with latency near its baseline.
         self._climbs = 0
         self._spread = 0.0
+        self._stuck_since: int | None = None
+        self._trials = 0
         self.retune(settings)
 
     def retune(self, settings: AdaptiveBulkheadSettings) -> None:
         self._settings = settings
         self._move_to(self.limit)
 
+    def held_back(self, now: int, needed: float) -> None:
+        """A call did not get a permit, for which it `needed` this limit.
+
+        Calls that last, such as streams, can fill the limit, and then nothing would end and nothing
+        be learned. So one more call is let in, and ever more rarely while still none ends.
+        """
+        self.round.held_back += 1
+        if self._stuck_since is None:
+            self._stuck_since, self._trials = now, 0
+        latency = seconds_of(self.last.cost if self.last else None)
+        patience = SECOND if latency is None else max(nanos(4 * latency), SECOND // 4)
+        if now - self._stuck_since > patience << self._trials:
+            self._trials += 1
+            self.limit = min(max(self.limit, needed), self._settings.max_limit)
+
     def call_ended(self, now: int, wall: int) -> None:
+        self._stuck_since = None
         last = self.last
         if last is not None and last.saturated and last.cost < math.inf:
             # Probes follow the wall clock, so that processes sharing a dependency ease off

@@ -77,14 +77,21 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             return self._take(CURRENT.get())
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Call]:
-        level, waiter = CURRENT.get(), _Waiter()
+        governor, level, waiter = self._governor, CURRENT.get(), _Waiter()
         patience = deadline.within_deadline(nanos(self._settings.max_wait_duration))
         with self._lock:
-            waiter.call = self._take(level)
-            waits = waiter.call is None and patience > 0
-            self._governor.round.held_back += waiter.call is None
-            if waits:
+            waiter.call, before = self._take(level), governor.limit
+            if waiter.call is None:
+                needed = math.ceil((len(self._running) + 1) / _SHARES[level])
+                governor.held_back(self.clock.now(), needed)
                 self._lines[level][waiter] = None
+                if governor.limit != before:
+                    self._set_ceilings()
+                    self._hand_out()
+                if not patience:
+                    self._leave_line(level, waiter)
+            after, waits = governor.limit, waiter.call is None and patience > 0
+        self._announce(before, after)
         if waits:
             try:
                 yield Park(self.clock, waiter, self.clock.now() + patience)
@@ -148,6 +155,9 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             self._hand_out()
         if self._observed:
             self._emit(AdaptiveBulkheadCallFinished, (now - call.started) / SECOND)
+        self._announce(before, after)
+
+    def _announce(self, before: float, after: float) -> None:
         if int(after) != int(before):
             self._emit(AdaptiveBulkheadLimitChanged, int(before), int(after))
 
