@@ -255,11 +255,11 @@ def test_the_log_is_only_checkpointed_under_the_write_lock_and_stays_short(store
 
     monkeypatch.setattr(sqlite3, "connect", watched)
     store.ensure(NOTES)
-    for _ in range(700):
+    for _ in range(900):
         store.execute(ADD, {"note": "x" * 3000})
 
     assert locked == [True, True]
-    assert Path(f"{store.path}-wal").stat().st_size < 5_000_000
+    assert Path(f"{store.path}-wal").stat().st_size < 6_000_000
     assert store.execute("PRAGMA wal_autocheckpoint") == [(0,)]
     assert store.execute("PRAGMA synchronous") == [(2,)]
 

@@ -83,9 +83,12 @@ def supervise(job: Callable[[], None], count: int, until_idle: bool) -> None:
             children.append(context.Process(target=_child, args=(job,)))
             children[-1].start()
         if passed_on < len(signals):
+            # Only a further Ctrl-C is passed on as such, to end the grace period.
+            forward = signals[passed_on] if passed_on else signal.SIGTERM
             passed_on += 1
             for child in children:
-                child.terminate()
+                if child.pid is not None and child.is_alive():
+                    os.kill(child.pid, forward)
         wait([child.sentinel for child in children], 0.1)
         for child in [child for child in children if child.exitcode is not None]:
             children.remove(child)
@@ -104,7 +107,7 @@ def _child(job: Callable[[], None]) -> None:
             parent.join()
             os.kill(os.getpid(), signal.SIGTERM)
 
-    # A signal to the parent's group would arrive twice, which ends the grace period.
+    # Ctrl-C goes to the parent's whole group. Hearing it twice would end the grace period.
     os.setpgrp()
     Thread(target=outlive_no_parent, name="seawall-parent", daemon=True).start()
     job()

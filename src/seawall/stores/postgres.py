@@ -24,7 +24,14 @@ with needs_extra("postgres", "a PostgreSQL store"):
 T = TypeVar("T")
 
 MOST_CONNECTIONS = 8
-_DEFAULTS = {"connect_timeout": 5, "fallback_application_name": "seawall"}
+_DEFAULTS = {
+    "connect_timeout": 5,
+    "fallback_application_name": "seawall",
+    # So that an idle connection outlives a NAT's patience, and one to a lost host is noticed.
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+}
 _QUIET = 20 * MILLISECOND
 _LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 

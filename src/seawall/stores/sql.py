@@ -83,7 +83,8 @@ class SqlStore(Store):
         """Run statements as one transaction, in one round trip, and give the rows of each.
 
         Each statement sees what was committed before it began, so one can take a lock and the next
-        can count. On PostgreSQL, a client that is paused meanwhile holds no lock.
+        can count. On PostgreSQL it is sent in one piece, up to 8 kB, so that a client that is
+        paused meanwhile holds no lock.
         """
 
     @abstractmethod

@@ -20,7 +20,7 @@ from seawall.stores.sql import NO_PARAMETERS, Execute, Parameters, Rows, SqlStor
 T = TypeVar("T")
 
 _OLDEST = (3, 35)
-_COMMITS_PER_CHECKPOINT = 300
+_COMMITS_PER_CHECKPOINT = 400
 # The log is cut back to this size when it starts over, so a larger file is overdue. That catches
 # large commits, and processes that make only a few. Measuring it slows the next flush.
 _LOG_BYTES = 16 * 2**20

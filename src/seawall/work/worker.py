@@ -117,7 +117,7 @@ class Worker:
 
     def _work(self, shift: "_Shift", until_idle: bool = False, limit: int | None = None) -> None:
         try:
-            with _stopping_on_signals(self.stop):
+            with _stopping_on_signals(shift, nanos(self.settings.grace)):
                 shift.work(until_idle, limit)
         finally:
             self._shift = None
@@ -280,13 +280,23 @@ def _start_loop() -> tuple["AbstractEventLoop", Callable[[], None]]:
 
 
 @contextmanager
-def _stopping_on_signals(stop: Callable[[], None]) -> Iterator[None]:
+def _stopping_on_signals(shift: _Shift, grace: int) -> Iterator[None]:
     before: dict[int, Any] = {}
+    process = os.getpid()
+
+    def handle(number: int, _: object) -> None:
+        if os.getpid() != process:  # A job has forked, and its child must still be able to die.
+            signal.signal(number, before[number])
+            signal.raise_signal(number)
+        # SIGTERM often comes twice: from the platform, and from a parent that passes it on.
+        elif number == signal.SIGINT or not shift.stopping:
+            shift.stop(grace)
+
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
-            # A supervising process has its workers ignore Ctrl-C, and tells them itself.
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                before[number] = signal.signal(number, lambda *_: stop())
+            if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
+                before[number] = handler
+                signal.signal(number, handle)
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ def define(store, lease, attempts):
     queue = seawall.Queue("jobs", store, lease=lease, retry=retry)
     queue.task(work)
     queue.task(poison)
+    queue.task(fork_and_terminate)
     return queue
 
 
@@ -31,6 +32,18 @@ def work(seconds=0, gate=None):
     return job.fence
 
 
+def fork_and_terminate():
+    ready, tell = os.pipe()
+    if not (child := os.fork()):
+        os.write(tell, b".")
+        for _ in range(2000):
+            time.sleep(0.01)
+        os._exit(0)
+    os.read(ready, 1)
+    os.kill(child, signal.SIGTERM)
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
 def poison():
     time.sleep(0.05)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -40,4 +53,6 @@ if "LEDGER" in os.environ:
     jobs = define(seawall.connect(), os.environ["LEASE"], int(os.environ["ATTEMPTS"]))
     jobs.subscribe(lambda event: note("settled", event.job), events.JobSucceeded)
     jobs.subscribe(lambda event: note("refused", event.job, event.fence), events.JobLeaseLost)
+    # A test run in a shell's background starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     note("loaded", "-")

@@ -179,6 +179,15 @@ def test_concurrent_enqueues_share_commits(queue, monkeypatch):
     assert jobs[77].record().args == [77]
 
 
+def test_threads_that_enqueue_together_lose_no_job(queue):
+    with ThreadPoolExecutor(16) as pool:
+        jobs = list(pool.map(queue.task(echo).enqueue, range(500)))
+
+    assert {job.id: job.args[0] for job in queue.jobs("ready", 1000)} == {
+        job.id: n for n, job in enumerate(jobs)
+    }
+
+
 def test_max_depth_holds_across_producers(build, sql_site):
     tasks = [build(store=sql_site.connect(), max_depth=25).task(echo) for _ in range(3)]
 

@@ -137,8 +137,10 @@ def test_sigterm_finishes_short_jobs_and_hands_back_the_rest(fleet):
     worker.terminate()
     fleet.open_gate()
     short.result(60)
-    assert long.state == "running"
     worker.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        worker.wait(0.3)
+    worker.send_signal(signal.SIGINT)
 
     assert worker.wait(60) == 0
     assert (long.state, long.record().attempts) == ("ready", 0)
@@ -173,6 +175,13 @@ def test_processes_are_replaced_and_end_with_their_parent(fleet, ending):
     until(lambda: [job.state for job in jobs] == ["ready", "ready"])
 
 
+@on("sqlite")
+def test_a_child_that_a_job_forks_does_not_inherit_the_grace_period(fleet):
+    fleet.start()
+
+    assert fleet.queue.tasks["fork_and_terminate"].enqueue().result(60) == -signal.SIGTERM
+
+
 def storm(fleet, count, seconds_each, seed):
     """Run `count` jobs through four workers under random faults, and check the books."""
     chance, faults, kills, disturbed = random.Random(seed), Counter(), [], []
@@ -191,8 +200,11 @@ def storm(fleet, count, seconds_each, seed):
                 kills.append((workers[place].pid, began))
                 workers[place] = fleet.start()
             elif fault == "pause":
-                fleet.pause(workers[place])
+                workers[place].send_signal(signal.SIGSTOP)
                 time.sleep(LEASE + 1)
+                # On SQLite it may have been holding the write lock, and so have stopped them all.
+                if fleet.entries("started")[-1].time < began + LEASE:
+                    disturbed.append((began, time.time() + 1.5))
                 workers[place].send_signal(signal.SIGCONT)
             else:
                 with fleet.outage():

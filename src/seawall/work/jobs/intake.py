@@ -36,10 +36,9 @@ _ONE = """(SELECT :id AS id, :task AS task, :payload AS payload, :metadata AS me
 _MANY = """{each jobs(id TEXT, task TEXT, payload TEXT, metadata TEXT, key TEXT, priority BIGINT,
     delay BIGINT, expires BIGINT, place BIGINT)}"""
 
-# The usual job, which has no options and meets no condition.
-_PLAIN = """INSERT INTO {jobs} (id, queue, task, state, run_at, enqueued_at, metadata, payload)
+#: Adds the usual job, which has no options and meets no condition.
+ADD_PLAIN = """INSERT INTO {jobs} (id, queue, task, state, run_at, enqueued_at, metadata, payload)
     VALUES (:id, :queue, :task, 'ready', {now}, {now}, :metadata, :payload)"""
-_NO_OPTIONS = (None, 0, 0, None)
 
 _HOLDERS = f"""SELECT task, key, id FROM {{each keys(name TEXT, wanted TEXT)}} AS k
     JOIN {{jobs}} ON queue = :queue AND task = k.name AND key = k.wanted WHERE {HOLDS_KEY}"""
@@ -98,18 +97,6 @@ class Intake:
     ) -> None:
         self._jobs = jobs
         values: dict[str, Any]
-        self.statements: list[Statement]
-        if len(jobs) == 1 and jobs[0][4:] == _NO_OPTIONS and max_depth is None and term is None:
-            job, task, payload, metadata = jobs[0][:4]
-            values = {
-                "id": job,
-                "queue": queue,
-                "task": task,
-                "payload": payload,
-                "metadata": metadata,
-            }
-            self._shape, self.statements = (False, False, False), [(_PLAIN, values)]
-            return
         if len(jobs) == 1:
             values = jobs[0]._asdict()
         else:
@@ -117,7 +104,9 @@ class Intake:
         keys = [(job.task, job.key) for job in jobs if job.key is not None]
         values.update(queue=queue, count=len(jobs), most=max_depth, keys=keys)
         self._shape = bounded, fenced, keyed = max_depth is not None, term is not None, bool(keys)
-        self.statements = [(_inserting(len(jobs) != 1, bounded, fenced, keyed), values)]
+        self.statements: list[Statement] = [
+            (_inserting(len(jobs) != 1, bounded, fenced, keyed), values)
+        ]
         if max_depth is not None:
             lock, recount, take = reservation(queue, len(jobs), max_depth)
             self.statements = [lock, recount, *self.statements, take]

@@ -90,15 +90,15 @@ class Attempt:
 
     def failed(self, error: BaseException) -> Settlement:
         """The settlement of an attempt that ended in `error`."""
-        if isinstance(error, Rejected):
-            asked = SECOND if error.retry_after is None else error.retry_after * SECOND
-            # The jitter keeps jobs that were refused together from coming back together.
-            wait = min(LONGEST, max(10 * MILLISECOND, asked) * (1 + SYSTEM_CLOCK.random() / 10))
-            return self._settlement(error, round(wait))._replace(refund=1)
         try:
+            if isinstance(error, Rejected):
+                asked = SECOND if error.retry_after is None else error.retry_after * SECOND
+                # The jitter keeps jobs that were refused together from coming back together.
+                wait = max(10 * MILLISECOND, asked) * (1 + SYSTEM_CLOCK.random() / 10)
+                return self._settlement(error, round(min(wait, LONGEST)))._replace(refund=1)
             again = not isinstance(error, Exception) or is_retryable(self.retry, error)
             return self._settlement(error, self._next_wait(error) if again else None)
-        except Exception as fault:  # In one of the retry's functions.
+        except Exception as fault:  # In the user's code, such as a predicate of the retry.
             return self._settlement(fault, None)
 
     def _call(self) -> None:

@@ -19,7 +19,7 @@ from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
 from seawall.stores.base import TIMEOUT
 from seawall.stores.joining import check_connection, joined
-from seawall.work.jobs.intake import Intake, NewJob, Outcome, reservation
+from seawall.work.jobs.intake import ADD_PLAIN, Intake, NewJob, Outcome, new_id, reservation
 from seawall.work.jobs.schema import SCHEMA
 from seawall.work.payloads import InvalidPayload
 from seawall.work.queues.job import Job, pauses
@@ -60,14 +60,33 @@ class Delivery(NamedTuple):
 class Producer:
     """The enqueueing side of one queue."""
 
-    _committing: bool
-
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
         self._store = queue.store
         self._max_depth = queue.settings.max_depth
         self._after_fork()
         renew_after_fork(self)
+
+    def put_plain(self, task: str, payload: str, metadata: str | None) -> Job[Any] | None:
+        """A short cut for a thread with a job that has no options, if it has nobody to wait for."""
+        if self._max_depth is not None or not self._committing.acquire(False):
+            return None
+        store, queue, job = self._store, self._queue, new_id()
+        try:
+            store.ensure(SCHEMA)
+            row = {
+                "id": job,
+                "queue": queue.name,
+                "task": task,
+                "payload": payload,
+                "metadata": metadata,
+            }
+            store.batch([(ADD_PLAIN, row), *store.announcement(queue.name)])
+        finally:
+            self._pass_on()
+        if queue._observed:
+            queue._emit(JobEnqueued, job, task)
+        return Job(queue, job)
 
     def put(self, new: Iterable[NewJob], delivery: Delivery) -> Steps[list[Job[Any]]]:
         queue, jobs = self._queue, self._gather(new)
@@ -151,21 +170,17 @@ class Producer:
         schemas = (SCHEMA,) if term is None else (SCHEMA, leases.SCHEMA)
         return intake.outcome((yield from joined(store, conn, schemas, intake.statements)))
 
-    def _enter(self, ticket: "_Ticket", *, may_lead: bool) -> bool:
-        """Join the line, or give true if the caller is to commit by itself and then `_pass_on`."""
-        with self._lock:
-            was_idle, self._committing = not self._committing, True
-            if was_idle and may_lead:
-                return True
-            self._line.append(ticket)
-        if was_idle:
-            self._pass_on()
-        return False
+    def _join_line(self, ticket: "_Ticket") -> None:
+        self._line.append(ticket)
+        self._serve_line()
 
     def _pass_on(self) -> None:
-        with self._lock:
-            self._committing = waiting = bool(self._line)
-        if waiting:
+        self._committing.release()
+        self._serve_line()
+
+    def _serve_line(self) -> None:
+        """A caller joins and then tries the lock; its holder releases it and then looks."""
+        if self._line and self._committing.acquire(False):
             self._store._threads.submit(self._commit_line)
 
     def _commit_line(self) -> None:
@@ -191,9 +206,8 @@ class Producer:
             ticket.answer(Outcome([stored], outcome.full))
 
     def _after_fork(self) -> None:
-        self._lock = Lock()
+        self._committing = Lock()
         self._line: deque[_Ticket] = deque()
-        self._committing = False
 
 
 class _Ticket:
@@ -213,18 +227,19 @@ class _Ticket:
 
     def block(self) -> Outcome:
         producer = self._producer
-        if producer._enter(self, may_lead=True):
+        if producer._committing.acquire(False):
             try:
                 return producer._commit((self.job,))
             finally:
                 producer._pass_on()
+        producer._join_line(self)
         try:
             return self._read(self._park().block())
         finally:
             self.withdrawn = True
 
     async def wait(self) -> Outcome:
-        self._producer._enter(self, may_lead=False)
+        self._producer._join_line(self)
         try:
             return self._read(await self._park().wait())
         finally:

@@ -55,6 +55,7 @@ class Task(Generic[P, C, R]):
         self._fitted: tuple[Any, ...] = ()
         self._options = JobOptions()
         self._delivery = Delivery()
+        self._is_plain = True
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
         return self.fn(*args, **kwargs)
@@ -79,6 +80,7 @@ class Task(Generic[P, C, R]):
         given = {"delay": delay, "priority": priority, "key": key, "expires": expires, "wait": wait}
         chosen = {name: value for name, value in given.items() if value is not None}
         task = copy.copy(self)
+        task._is_plain = False
         task._options = JobOptions.build(self._title, chosen, base=self._options)
         task._delivery = Delivery.checked(
             self.queue,
@@ -90,7 +92,10 @@ class Task(Generic[P, C, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job that calls the function with these arguments. On return, it is on disk."""
-        return block(self._put([self._new_job(args, kwargs)]))[0]
+        payload, metadata = self._payload(args, kwargs), self._metadata()
+        if self._is_plain and (job := self.queue._producer.put_plain(self.name, payload, metadata)):
+            return job
+        return block(self._put([self._with_options(payload, metadata)]))[0]
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Like `enqueue`."""
@@ -129,12 +134,18 @@ class Task(Generic[P, C, R]):
         return (self._new_job(call if type(call) is tuple else (call,), {}) for call in calls)
 
     def _new_job(self, args: Args, kwargs: Kwargs) -> NewJob:
+        return self._with_options(self._payload(args, kwargs), self._metadata())
+
+    def _metadata(self) -> str | None:
+        return hooks.metadata_for(self.queue.name, self.name) if hooks.installed else None
+
+    def _with_options(self, payload: str, metadata: str | None) -> NewJob:
         options = self._options
         return NewJob(
             new_id(),
             self.name,
-            self._payload(args, kwargs),
-            hooks.metadata_for(self.queue.name, self.name) if hooks.installed else None,
+            payload,
+            metadata,
             options.key,
             options.priority,
             nanos(options.delay),
@@ -151,15 +162,15 @@ class Task(Generic[P, C, R]):
                 ) from None
             self._fitted = shape
         try:
-            return encode([list(args), kwargs], f"{self._title}: the list of arguments")
+            return encode([list(args), kwargs], "the list of arguments")
         except InvalidPayload as error:
-            raise self._culprit(args, kwargs) or error from None
+            raise InvalidPayload(f"{self._title}: {self._culprit(args, kwargs) or error}") from None
 
     def _culprit(self, args: Args, kwargs: Kwargs) -> InvalidPayload | None:
         for name, value in self._signature.bind(*args, **kwargs).arguments.items():
             is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             try:
-                encode(list(value) if is_rest else value, f"{self._title}: the argument {name}")
+                encode(list(value) if is_rest else value, f"the argument {name}")
             except InvalidPayload as error:
                 return error
         return None
