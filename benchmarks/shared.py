@@ -22,7 +22,8 @@ import redis
 
 import seawall
 from benchmarks.measuring import Figure, take_turns
-from tests.support.servers import Postgres, Redis
+from seawall.config.overrides import release_override, set_override
+from tests.support.servers import Postgres, Redis, until
 
 CALLS, ROUNDS = 200, 25
 NEVER_REACHED = 10**9
@@ -127,6 +128,18 @@ def in_outage(store, outage):
     yield Figure("  slowest of the next 199, ms", max(later), at_most=10)
 
 
+def obedience(store):
+    waits = []
+    with seawall.Registry(store=store) as registry:
+        breaker = registry.add(seawall.CircuitBreaker("held"))
+        for change, state in ((set_override, "FORCED_OPEN"), (release_override, "CLOSED")) * 2:
+            started = time.perf_counter()
+            change(store, "held")
+            until(lambda state=state: breaker.state == state, pause=0.001)
+            waits.append(time.perf_counter() - started)
+    return Figure("  an override is obeyed within, s", max(waits), at_most=2)
+
+
 @contextmanager
 def frozen(server):
     server.pause()
@@ -151,4 +164,5 @@ def run():
         ):
             with seawall.connect(url) as store:
                 yield from on_each_store(engine, store)
+                yield obedience(store)
                 yield from in_outage(store, outage)

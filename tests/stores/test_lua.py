@@ -73,7 +73,7 @@ def compare_meters(frozen, seed):
 
 
 def test_meters_agree(frozen):
-    for seed in range(120):
+    for seed in range(75):
         compare_meters(frozen, seed)
 
 

@@ -66,6 +66,7 @@ class Registry(Emitter):
     """
 
     kind = "registry"
+    _overrides: "Overrides | None"
 
     def __init__(
         self,
@@ -254,7 +255,7 @@ class Registry(Emitter):
         self._relays = Relays()
         self._news: list[tuple[type[Event], Policy[Any]]] = []
         self._watcher: Watcher | None = None
-        self._overrides: Overrides | None = None
+        self._overrides = None
         self._last_failure: str | None = None
         super().__init__("registry")
 

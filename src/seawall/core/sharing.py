@@ -115,6 +115,9 @@ class Standing(NamedTuple):
 class SharedState(ABC):
     """Meters, leased permits, presence, and records that are grouped in boards."""
 
+    #: When, by `SYSTEM_CLOCK`, the store last showed this process that it takes writes.
+    answered_at = 0
+
     @abstractmethod
     def meter(
         self, tariff: Tariff, orders: Sequence[Order], timeout: int

@@ -149,6 +149,7 @@ class SqlSharedState(SharedState):
         _, counted = self._ready(timeout).batch(
             [(_ATTEND, parameters), (_STANDINGS, parameters)], timeout=timeout
         )
+        self.answered_at = SYSTEM_CLOCK.now()
         self._sweep_if_due(timeout)
         standings = {member: Standing(members, rank) for member, members, rank in counted}
         return [standings[member] for _, member in groups]
@@ -177,7 +178,9 @@ class SqlSharedState(SharedState):
             revision = int.from_bytes(os.urandom(7)) if old is None else old.revision + 1
             rows.append((name, record.text, record.expires, revision))
         parameters = {"board": board, "records": rows, "seen": seen.now}
-        return {name for (name,) in self._store.execute(_SWAP, parameters, timeout=timeout)}
+        written = self._store.execute(_SWAP, parameters, timeout=timeout)
+        self.answered_at = SYSTEM_CLOCK.now()
+        return {name for (name,) in written}
 
     def _room(self, tariff: Tariff, newcomers: int, timeout: int) -> int:
         """How many keys may be added. Others add too, so a sixteenth of the room ends a count."""

@@ -222,3 +222,15 @@ def test_a_store_that_is_only_overrun_refuses_rather_than_stop_counting(site, mo
     with pytest.raises(seawall.RequestNotPermitted, match="more requests than it can serve"):
         limiter.acquire()
     assert lost == []
+
+
+@on("sqlite")
+def test_a_process_that_is_slow_to_ask_does_not_blame_the_store(site, monkeypatch):
+    limiter = policies(site.connect()).limiter
+    limiter.acquire()
+    limiter.update(store_timeout="20ms")
+    lost = record(limiter, StoreLost)
+
+    monkeypatch.setattr(limiter._ledger.link, "kick", lambda: None)
+
+    assert (admitted(limiter, 1), lost) == (0, [])

@@ -43,7 +43,6 @@ def test_two_limiters_have_one_limit(pair, mode, algorithm):
     assert a.metrics.available_permissions == 0
 
 
-@on("sqlite", "postgres", "pgbouncer", "redis")
 def test_eight_processes_sharing_a_limit_of_100_admit_exactly_100(site):
     """Resilience4j has declined to share a limit between processes."""
     code = """

@@ -56,6 +56,7 @@ class Link:
     # Where this member stood among its peers when last seen. `None` until it has joined.
     standing: Standing | None
     _under_way: list[_Errand]
+    _round_began: int | None
 
     def __init__(
         self, policy: Policy[Any], store: object, work: Work, changed: Callable[[], None]
@@ -76,7 +77,7 @@ class Link:
         self._policy, self._work, self._changed = policy, work, changed
         self._courier = Courier(policy.kind.replace("_", "-"), self._deliver)
         self.kick = self._courier.kick
-        self._down_since = self._answered_at = 0
+        self._down_since = 0
         self._after_fork()
         renew_after_fork(self)
 
@@ -102,20 +103,11 @@ class Link:
 
         With `undo`, a request whose caller has left is not sent, or else its reply is undone.
         """
-        errand, timeout = _Errand(request, undo), self.timeout
+        errand = _Errand(request, undo)
         if not self._post(errand):
             return NoAnswer.DOWN
-        now = SYSTEM_CLOCK.now()
-        until, give_up_at = now + timeout, now + patience
         try:
-            while not (yield Park(SYSTEM_CLOCK, errand, until)):
-                now = SYSTEM_CLOCK.now()
-                if now - self._answered_at > timeout // 2:
-                    self.pulse.timed_out(timeout)
-                    break
-                if now >= give_up_at:
-                    break
-                until = min(now + timeout // 2, give_up_at)
+            yield from self._await(errand, patience)
         except BaseException:
             if self._leave(errand) and undo is not None and errand.reply is not NoAnswer.DOWN:
                 undo(errand.reply)
@@ -134,6 +126,7 @@ class Link:
             [self.standing] = self.state.attend(
                 [(self.group, self.member)], MEMBERSHIP // MICROSECOND, timeout
             )
+            self.pulse.joined()
 
     def take_stock(self) -> None:
         """Follow the pulse into an outage, or out of it."""
@@ -156,6 +149,27 @@ class Link:
         else:
             log.info("%s has its store back", policy._title)
             policy._emit(StoreRecovered, outage)
+
+    def _await(self, errand: _Errand, patience: int) -> Steps[None]:
+        """Wait for the answer, and blame the store only for silence that is its own.
+
+        A process that is short of CPU must not fall back on its share, on top of the store's count.
+        """
+        timeout, asked = self.timeout, SYSTEM_CLOCK.now()
+        until, was_held_up = asked + timeout, False
+        while not (yield Park(SYSTEM_CLOCK, errand, until)):
+            now = SYSTEM_CLOCK.now()
+            heard = max(self._round_began or now, self.state.answered_at)
+            if now - until > timeout // 10 and not was_held_up:
+                # Woken late, so the answer may be here, with its reader held up too.
+                until, was_held_up = now + timeout // 5, True
+            elif now - heard >= timeout * 4 // 5:
+                self.pulse.timed_out(timeout)
+                return
+            elif now < asked + patience:
+                until = min(heard + timeout, asked + patience)
+            else:
+                return
 
     def _post(self, errand: _Errand) -> bool:
         with self._lock:
@@ -181,12 +195,14 @@ class Link:
                 errand = self._errands.popleft()
                 if not (errand.left and errand.undo):
                     batch.append(errand)
+        self._round_began = SYSTEM_CLOCK.now()
         try:
             replies, delay = self._work([e.request for e in batch], max(self.timeout, PATIENCE))
         except StoreUnavailable as error:
             self.pulse.failed(error)
             return None
-        self._answered_at = SYSTEM_CLOCK.now()
+        finally:
+            self._round_began = None
         again, unclaimed = [], []
         with self._lock:
             self._under_way = []
@@ -209,4 +225,4 @@ class Link:
         self._errands: deque[_Errand] = deque()
         self._under_way = []
         self.member = new_id()
-        self.standing = None
+        self.standing = self._round_began = None

@@ -27,6 +27,7 @@ MEMBERSHIP = 5 * SECOND
 # The least that background work waits for the store. Connecting and migrating take a while.
 PATIENCE = 2 * SECOND
 BREAKERS = "breakers"
+_FIRST_RECOUNT = 10 * MILLISECOND
 
 _pulses: "WeakValueDictionary[int, Pulse]" = WeakValueDictionary()
 
@@ -58,6 +59,7 @@ class Pulse:
         self._links: WeakSet[Link] = WeakSet()
         self._courier = Courier("pulse", self._beat, standing=True)
         self._attend_at = self._settled_at = 0
+        self._attend_every = SECOND
         self._after_fork()
         renew_after_fork(self)
 
@@ -69,6 +71,11 @@ class Pulse:
         if not in_event_loop() and not self._met.wait(PATIENCE / SECOND):
             self.timed_out(PATIENCE)
         link.take_stock()
+
+    def joined(self) -> None:
+        """Workers start together, so a first count is soon too low: count often, then less so."""
+        self._attend_at, self._attend_every = 0, _FIRST_RECOUNT
+        self._courier.kick()
 
     def failed(self, error: StoreUnavailable) -> None:
         self._note(math.inf, str(error))
@@ -99,7 +106,8 @@ class Pulse:
             self._watch([link for link in links if link.watcher is not None], timeout)
         except StoreUnavailable as error:
             self.failed(error)
-        return BEAT
+            return BEAT
+        return min(self._attend_every, BEAT)
 
     def _probe(self, links: list["Link"], timeout: int) -> None:
         """A write, because a store that is locked, full or read-only still answers reads."""
@@ -114,11 +122,14 @@ class Pulse:
 
     def _attend(self, links: list["Link"], timeout: int) -> None:
         now = SYSTEM_CLOCK.now()
+        if not links:
+            self._attend_every = SECOND
         if not links or now < self._attend_at:
             return
         groups = [(link.group, link.member) for link in links]
         standings = self._state.attend(groups, MEMBERSHIP // MICROSECOND, timeout)
-        self._attend_at = now + SECOND
+        self._attend_at = now + self._attend_every
+        self._attend_every = min(2 * self._attend_every, SECOND)
         for link, standing in zip(links, standings, strict=True):
             # Just after an outage, those who are missing may only be slower to come back.
             if now >= self._settled_at or not link.standing or standing[0] >= link.standing[0]:

@@ -105,7 +105,10 @@ local function retune()
   if kind == CYCLES then
     mark = min(mark, start + new_period)
   elseif kind == TOKEN_BUCKET then
-    level = min(floor(level * new_period / period), new_limit * new_period)
+    -- Whole permits apart from the rest, because the plain product may not fit a double.
+    local whole = free()
+    local rest = floor((level - whole * period) * new_period / period)
+    level = min(whole * new_period + rest, new_limit * new_period)
   end
   limit, period, spare = new_limit, new_period, {}
 end

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.sharing import (
     Claim,
     Grant,
@@ -79,7 +80,10 @@ class RedisStore(Store, SharedState):
         except exceptions.RedisError:
             # A new connection may mend it. At worst the permits are counted twice, which is safe.
             return None
-        return None if reply is None else Receipt(*_unpack_receipt(reply))
+        if reply is None:
+            return None
+        self.answered_at = SYSTEM_CLOCK.now()
+        return Receipt(*_unpack_receipt(reply))
 
     def count_keys(self, limiter: str, timeout: int) -> int:
         return int(self._run("count", [f"keys:{limiter}"], [], timeout))
@@ -132,21 +136,24 @@ class RedisStore(Store, SharedState):
     def _exchange(self, commands: Sequence[bytes], timeout: int) -> list[Any]:
         try:
             try:
-                return self._wire.exchange(commands, timeout)
+                replies = self._wire.exchange(commands, timeout)
             except exceptions.NoScriptError:
                 # Someone flushed the scripts. The error closed the connections; new ones load them.
-                return self._wire.exchange(commands, timeout)
+                replies = self._wire.exchange(commands, timeout)
         except exceptions.TimeoutError:
             raise self._timed_out(timeout) from None
         except exceptions.InvalidResponse:
             raise IncompatibleStore(f"{self.description} does not speak Redis's protocol") from None
         except (exceptions.RedisError, OSError) as error:
             raise self._unavailable(str(error).partition(" script: ")[0]) from None
+        self.answered_at = SYSTEM_CLOCK.now()
+        return replies
 
     def _greet(self, connection: Any) -> None:
         key = self._key("version")
         connection.send_command("GET", key)
         version = connection.read_response()
+        self.answered_at = SYSTEM_CLOCK.now()
         if version not in (None, b"%d" % VERSION):
             raise IncompatibleStore(
                 f"the store {self.description} was written by a newer release of seawall: its keys "
