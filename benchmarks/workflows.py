@@ -7,9 +7,9 @@ a warm-up. Medians are compared. The steps do nothing.
   the default concurrency of 8 then takes to finish them all.
 - DBOS: workflows are called directly, which skips its queue, from one thread and from eight. The
   faster of the two counts. Its SQLite file is put in WAL mode, in which it is fastest.
-- Waiting runs: the same seawall round, in a store where 100,000 runs of the same workflow wait for
-  an approval, against one where none do. They are copies, made in SQL, of a run that a worker
-  parked. Threads are counted in an idle worker.
+- Waiting runs: the same seawall round, in this process, in a store where 100,000 runs of the same
+  workflow wait for an approval, against one where a single run does. They are copies, made in SQL,
+  of a run that a worker parked. Threads are counted in an idle worker.
 """
 
 import itertools
@@ -29,7 +29,7 @@ import seawall
 from benchmarks.measuring import Figure, take_turns
 from tests.support.servers import Postgres
 
-RUNS = 1500
+RUNS = 1000
 DBOS_RUNS = 150
 ROUNDS = 3
 WAITING = 100_000
@@ -72,6 +72,7 @@ def _seawall(url: str, namespace: str) -> float:
         for n in range(count):
             trip.start(n)
         seawall.Worker(trip).run_until_idle()
+    trip.store.close()
     assert len(completed) == RUNS
     return RUNS / (completed[-1] - began)
 
@@ -106,8 +107,8 @@ def _dbos(url: str, schema: str) -> float:
     return max(rates[1:])
 
 
-def _round(rival: str, url: str, namespace: str | None = None) -> float:
-    namespace = namespace or f"round{next(_numbers)}"
+def _round(rival: str, url: str) -> float:
+    namespace = f"round{next(_numbers)}"
     command = [
         sys.executable,
         "-m",
@@ -138,12 +139,10 @@ def _park(url: str, namespace: str, count: int) -> int:
 
 def _compare(engine: str, url: str, target: float) -> Iterator[Figure]:
     threads = _park(url, "crowded", WAITING), _park(url, "quiet", 1)
-    rivals = {
-        "seawall": partial(_round, "seawall", url),
-        "dbos": partial(_round, "dbos", url),
-        "crowded": partial(_round, "seawall", url, "crowded"),
-    }
-    rate = {name: median(rates) for name, rates in take_turns(rivals, ROUNDS).items()}
+    rivals = {name: partial(_round, name, url) for name in ("seawall", "dbos")}
+    stores = {name: partial(_seawall, url.format(name), name) for name in ("crowded", "quiet")}
+    samples = take_turns(rivals, ROUNDS) | take_turns(stores, 2 * ROUNDS + 1)
+    rate = {name: median(rates) for name, rates in samples.items()}
     yield Figure(
         f"{engine}: workflows a second / DBOS's",
         rate["seawall"] / rate["dbos"],
@@ -151,9 +150,9 @@ def _compare(engine: str, url: str, target: float) -> Iterator[Figure]:
         at_least=target,
     )
     yield Figure(
-        f"{engine}: rate with {WAITING:,} waiting runs / with none",
-        rate["crowded"] / rate["seawall"],
-        f"{rate['crowded']:,.0f} and {rate['seawall']:,.0f} a second",
+        f"{engine}: rate with {WAITING:,} waiting runs / with one",
+        rate["crowded"] / rate["quiet"],
+        f"{rate['crowded']:,.0f} and {rate['quiet']:,.0f} a second",
         at_least=0.8,
     )
     yield Figure(

@@ -8,7 +8,7 @@ def test_two_trips_are_booked_and_one_is_undone():
     )
 
     assert done.returncode == 0, done.stderr
-    assert "taken back by the supervisor" in done.stdout
+    assert "taken back by" in done.stdout
     assert [" ".join(line.split()) for line in done.stdout.splitlines()[-3:]] == [
         "istanbul the morning flight to Istanbul, a room in Istanbul, a car in Istanbul",
         "lisbon the evening flight to Lisbon, a room in Lisbon, a car in Lisbon",

@@ -31,7 +31,7 @@ class Tenure:
     def __init__(self, election: "LeaderElection", timeout: int | None) -> None:
         self._election = election
         self._timeout = timeout
-        self._used = False
+        self._used = self._asked = False
         self._called_off = Signal()
         self._canceller: Canceller | None = None
 
@@ -75,8 +75,8 @@ class Tenure:
         try:
             self._term, asked_at = yield from self._stand(bid)
         except BaseException:
-            # An interrupted call may have won. Closing can wait for that call, so not here.
-            store._threads.submit(partial(withdraw, bid))
+            # A call that failed or was interrupted may have won. Finding out may take a while.
+            election.store._threads.submit(partial(withdraw, bid) if self._asked else store.close)
             raise
         if self._called_off.is_set:
             self._term.resign()
@@ -95,7 +95,7 @@ class Tenure:
         while not self._called_off.is_set:
             pause = int(POLL * (1 + clock.random()) / 2)
             try:
-                outcome = yield bid.store.call(
+                outcome = yield election.store.call(
                     partial(self._try, bid), abandoned=lambda _: withdraw(bid)
                 )
             except IncompatibleStore:
@@ -123,7 +123,7 @@ class Tenure:
         patience = min(max(int(bid.lease * PATIENCE), SECOND), TIMEOUT)
         if taken_for := bid.taken_for(patience):
             return taken_for
-        asked_at = election.clock.now()
+        self._asked, asked_at = True, election.clock.now()
         if fence := bid.acquire(patience):
             term = Term(
                 election.name, fence, election.store, election.settings, election.clock, asked_at

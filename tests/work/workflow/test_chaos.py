@@ -195,5 +195,7 @@ def test_two_thousand_trips(sql_site):
     takeovers = [seconds for record in records for seconds in fleet.takeovers(record)]
     print(dict(Counter(str(record.status) for record in records)), dict(fleet.faults))
     print({kind: kinds[kind] for kind in ("step_failed", "undo_failed", "step_late", "step_lost")})
+    entries = (entry for record in records for entry in record.history)
+    print(f"{sum(bool(entry.details.get('stand_in')) for entry in entries)} by a stand-in, of")
     print(f"{len(takeovers)} takeovers, the slowest {max(takeovers):.2f} s; lease {agency.LEASE} s")
     assert max(takeovers) <= agency.LEASE + 3

@@ -9,6 +9,7 @@ import pytest
 
 import seawall
 from seawall import ConfigError, events
+from seawall.core.settings import declared
 from seawall.work.workflow import (
     RunConflict,
     RunNotFound,
@@ -18,6 +19,7 @@ from seawall.work.workflow import (
     find_run,
     journal,
     list_runs,
+    settings,
     stranded_versions,
 )
 from tests.support.calls import eventually, record
@@ -78,6 +80,13 @@ def test_a_step_can_be_called_like_its_function(trip):
 def test_mistakes_are_named(trip, declare, message):
     with pytest.raises(ConfigError, match=message):
         declare(trip)
+
+
+@pytest.mark.parametrize("kind", ["Workflow", "Step", "Alternative", "Undo"])
+def test_the_typed_keywords_are_the_settings(kind):
+    keywords, declaration = (getattr(settings, kind + end) for end in ("Keywords", "Settings"))
+
+    assert set(keywords.__annotations__) == set(declared(declaration))
 
 
 @on("redis")

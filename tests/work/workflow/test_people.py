@@ -55,14 +55,14 @@ def test_the_undo_of_a_replaced_step_does_not_see_its_replacement_as_its_own(sho
 
 def test_an_early_approval_is_kept(shop, full):
     full()
-    run = shop.trip.start()
+    run, heard = shop.trip.start(), record(shop.trip, events.ApprovalRequested)
     run.approve("traveller")
     with pytest.raises(RunConflict, match="was already granted"):
         run.reject("traveller")
 
     shop.work()
 
-    assert run.status == "completed"
+    assert (run.status, heard) == ("completed", [])
 
 
 def test_a_rejection_leads_to_the_next_alternative(shop, full, mode):

@@ -72,6 +72,20 @@ def test_an_overdue_step_is_taken_from_a_worker_that_still_renews(shop, monkeypa
     assert kinds(run)[2:] == ["step_timed_out", "run_recovered"]
 
 
+def test_a_worker_stands_in_for_a_run_that_the_supervisor_neglects(shop):
+    run = shop.workflow("flight").start()
+    Zombie(shop.trip, lease=0)
+    with supervising(shop.store):
+        shop.store.execute("UPDATE {jobs} SET lease_until = {now}")
+        assert supervisor.sweep(shop.store, None, "me") == 0
+        shop.store.execute("UPDATE {jobs} SET lease_until = 0")
+
+        shop.work()
+
+    assert run.status == "completed"
+    assert "taken back by a stand-in" in run.record().timeline()
+
+
 def test_a_healthy_run_is_left_alone(shop):
     shop.workflow("flight").start()
     zombie = Zombie(shop.trip)
@@ -84,7 +98,7 @@ def test_a_healthy_run_is_left_alone(shop):
 def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
     shop.workflow("flight").start()
     Zombie(shop.trip, lease=0)
-    found = catalog.troubled(shop.store, 0)
+    found = catalog.troubled(shop.store, 0, 0)
     monkeypatch.setattr(catalog, "troubled", lambda *_: found)
     shop.store.execute("UPDATE {jobs} SET lease_until = {now} + :hour", {"hour": HOUR})
 
@@ -153,6 +167,8 @@ def test_a_supervisor_that_hangs_is_replaced(shop, monkeypatch):
     sweep, hung = supervisor.sweep, []
 
     def hanging(store, term, by):
+        if term is None:
+            return 0
         hung.append(by)
         return shop.gate.wait(60) if by == hung[0] else sweep(store, term, by)
 
@@ -238,3 +254,28 @@ def test_a_booking_made_by_a_worker_that_was_paused_does_not_survive(site, store
             paused.kill()
     assert shop.calls == ["undo hotel"] * 2
     assert not booking.exists()
+
+
+def test_a_listener_that_hangs_holds_up_no_run(shop):
+    shop.workflow("flight", "hotel").subscribe(lambda event: shop.gate.wait(60))
+    with shop.worker():
+        status = shop.trip.start().wait(30)
+        shop.gate.set()
+
+    assert status == "completed"
+
+
+def test_a_damaged_journal_holds_up_no_other_run(shop, caplog):
+    trip = shop.workflow("flight", retry=attempts(2), lease="1s")
+    trip.start(id="abandoned")
+    Zombie(trip, lease=0)
+    trip.start(id="damaged")
+    shop.store.execute(
+        "INSERT INTO {journal} VALUES ('workflow:trip:damaged', 1, 0, :entries)",
+        {"entries": '[["step", "succeeded", "unheard of", null, {}]]'},
+    )
+    trip.start(id="sound")
+
+    with shop.worker():
+        assert {trip.get(name).wait(30) for name in ("abandoned", "sound")} == {"completed"}
+    assert "'damaged': cannot be read" in caplog.text

@@ -7,7 +7,6 @@ import time
 
 import seawall
 from seawall.demo.trip.services import Client
-from seawall.work.workflow import Workflow
 
 LEASE = 1.0
 COMPLETE_BY = 1.0
@@ -16,7 +15,7 @@ COMPLETE_BY = 1.0
 def build(store, ports, seed=0):
     airline, hotels, rental = map(Client, ports)
     rng = random.Random(seed)
-    trip = Workflow(
+    trip = seawall.Workflow(
         "trip",
         store,
         lease=LEASE,

@@ -89,7 +89,7 @@ def note_late(draft: Draft, outcome: Outcome, nonce: str) -> None:
         draft.write(action.about, "late", action.name, fence=outcome.fence, **kept)
 
 
-def take_back(draft: Draft, worker: str, lapsed: bool) -> None:
+def take_back(draft: Draft, worker: str, lapsed: bool, *, stand_in: bool = False) -> None:
     """The supervisor's verdict on a run whose worker is silent, or does not end an overdue step.
 
     It closes every running attempt. Whether each is retried or the run is undone follows from the
@@ -101,4 +101,4 @@ def take_back(draft: Draft, worker: str, lapsed: bool) -> None:
         draft.time_out_overdue()
     for about, name in list(draft.progress.running):
         draft.write(about, "lost", name, error=reason)
-    draft.write(RUN, "recovered", reason=reason)
+    draft.write(RUN, "recovered", reason=reason, stand_in=stand_in)

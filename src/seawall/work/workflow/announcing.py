@@ -1,6 +1,8 @@
 """Turns entries that the store has accepted into events and log lines."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from queue import SimpleQueue
+from threading import Thread
 
 from seawall.core.durations import SECOND
 from seawall.core.events import workflow as events
@@ -8,14 +10,51 @@ from seawall.core.events.base import Emitter
 from seawall.core.log import log
 from seawall.work.workflow.entries import APPROVAL, RUN, Entry
 
+_MOST_WAITING = 10_000
 
-def announce(workflow: Emitter, run_id: str, entries: Iterable[Entry]) -> None:
+
+class Announcer:
+    """Calls a workflow's listeners in order, on a thread of its own, so they hold up no run."""
+
+    def __init__(self, workflow: Emitter) -> None:
+        self._workflow = workflow
+        self._line: SimpleQueue[tuple[str, Sequence[Entry]] | None] = SimpleQueue()
+        self._thread: Thread | None = None
+        self._dropping = False
+
+    def tell(self, run_id: str, entries: Sequence[Entry]) -> None:
+        workflow = self._workflow
+        if self._thread is None:
+            if not workflow._subscriptions:
+                announce(workflow, run_id, entries)
+                return
+            thread = Thread(target=self._serve, name="seawall-events", daemon=True)
+            thread.start()
+            self._thread = thread
+        full = self._line.qsize() >= _MOST_WAITING
+        if not full:
+            self._line.put((run_id, entries))
+        elif not self._dropping:
+            log.error("a listener of %s hangs or is slow, so events are dropped", workflow._title)
+        self._dropping = full
+
+    def close(self, seconds: float) -> None:
+        if self._thread is not None:
+            self._line.put(None)
+            self._thread.join(seconds)
+
+    def _serve(self) -> None:
+        while (news := self._line.get()) is not None:
+            announce(self._workflow, *news)
+
+
+def announce(workflow: Emitter, run_id: str, entries: Sequence[Entry]) -> None:
     """An error's text may hold a secret, so it goes into events and never into the log."""
     for entry in entries:
         if entry.about == RUN:
             _announce_run(workflow, run_id, entry)
         elif entry.about == APPROVAL:
-            if entry.what == "requested":
+            if entry.what == "requested" and not entry.data["answered"]:
                 until = entry.data["until"]
                 timeout = None if until is None else (until - entry.at) / SECOND
                 approval = entry.data["approval"]

@@ -32,7 +32,8 @@ _QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
 _TROUBLED = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
     FROM {{jobs}} CROSS JOIN {{runs}}
     WHERE state = 'running' AND queue IN (SELECT {_QUEUE} FROM {{plans}} AS p) AND job = id
-    AND (lease_until <= {{now}} OR due + :leeway <= {{now}}) LIMIT {SWEEP_SIZE}"""
+    AND (lease_until + :age <= {{now}} OR due + :leeway + :age <= {{now}})
+    LIMIT {SWEEP_SIZE}"""
 # Nobody promotes the delayed jobs of a workflow that has no worker at all.
 _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until < {{now}} AND (
     EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan AND state = 'ready')
@@ -84,9 +85,12 @@ class Listing(NamedTuple):
         return {**self._asdict(), "plan": self.plan.task, "outline": self.plan.outline}
 
 
-def troubled(store: SqlStore, leeway: int) -> Rows:
-    """Claims that have lapsed, or whose attempt is `leeway` overdue: job, fence, worker, lapsed."""
-    return store.read(_TROUBLED, {"leeway": leeway}, timeout=TIMEOUT)
+def troubled(store: SqlStore, leeway: int, age: int) -> Rows:
+    """Claims that lapsed, or had an attempt `leeway` overdue, at least `age` ago.
+
+    Gives the job, fence and worker of each, and whether it has lapsed.
+    """
+    return store.read(_TROUBLED, {"leeway": leeway, "age": age}, timeout=TIMEOUT)
 
 
 def stranded(store: SqlStore) -> Rows:

@@ -3,12 +3,13 @@
 | `about` | `what`, with its `data` |
 |---|---|
 | `run` | `started` (input, nonce, grace, deadline, metadata), `cancelled` (reason), `recovered` |
-| | (reason), `compensating` (cause), `completed`, `compensated`, `needs_attention` (stuck, |
-| | errors), `retried` (reason), `resolved` (reason, result) |
+| | (reason, stand_in), `compensating` (cause), `completed`, `compensated`, `needs_attention` |
+| | (stuck, errors), `retried` (reason), `resolved` (reason, result) |
 | `step`, `undo`, | `started` (attempt, due, pivot), `succeeded` (result), `failed` (error, |
 | `condition` | traceback, doubt), `timed_out`, `lost`, `interrupted`, `postponed` (error, until), |
 | | `retrying` (until), `gave_up`, `late` (fence, result or error) |
-| `approval` | `requested` (approval, until), `granted`, `refused` (approval, reason), `expired` |
+| `approval` | `requested` (approval, until, answered), `granted`, `refused` |
+| | (approval, reason), `expired` (approval) |
 
 Times are the store's, in nanoseconds since the epoch.
 """

@@ -77,7 +77,7 @@ EARLIER = len(_START) - 1
 _WANTED = "{each wanted(run TEXT)} AS w"
 _LOAD = f"""SELECT w.run, {{now}}, fence, state, base, at, entries FROM {_WANTED}
     CROSS JOIN {{jobs}} CROSS JOIN {{journal}} WHERE id = w.run AND job = w.run"""
-_LENGTHS = f"""SELECT w.run, length FROM {_WANTED} CROSS JOIN {{runs}} WHERE job = w.run"""
+_LENGTHS = f"SELECT w.run, (SELECT length FROM {{runs}} WHERE job = w.run) FROM {_WANTED}"
 _LOCK = f"""SELECT 1 FROM {{jobs}} WHERE id IN (SELECT run FROM {_WANTED})
     ORDER BY id {{for_update}}"""
 
@@ -86,13 +86,14 @@ _ACCEPT = """UPDATE {runs} SET length = c.next, status = c.standing, updated_at 
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
         limit_at BIGINT, asked TEXT, wrong TEXT)} AS c
     WHERE job = c.run AND length = c.base AND %s RETURNING job"""
-_CLAIMED = f"SELECT 1 FROM {{jobs}} WHERE id = c.run AND fence = c.claim AND {IS_RUNNING}"
+# Scalar subqueries, because a planner may turn EXISTS into a join that reads a whole table.
+_CLAIMED = f"SELECT fence FROM {{jobs}} WHERE id = c.run AND {IS_RUNNING}"
 _ACCEPT_FROM_OUTSIDE = _ACCEPT % "1 = 1"
-_ACCEPT_FROM_SCHEDULER = _ACCEPT % f"EXISTS ({_CLAIMED})"
-_ACCEPT_FROM_SUPERVISOR = _ACCEPT % (
-    f"EXISTS ({_CLAIMED} AND (lease_until <= {{now}} OR due <= {{now}})) AND {leases.CURRENT}"
-)
-_ACCEPTED = "EXISTS (SELECT 1 FROM {runs} WHERE job = c.run AND writer = :writer)"
+_ACCEPT_FROM_SCHEDULER = _ACCEPT % f"c.claim = ({_CLAIMED})"
+_TROUBLED = f"c.claim = ({_CLAIMED} AND (lease_until <= {{now}} OR due <= {{now}}))"
+_ACCEPT_FROM_STAND_IN = _ACCEPT % _TROUBLED
+_ACCEPT_FROM_SUPERVISOR = _ACCEPT % f"{_TROUBLED} AND {leases.CURRENT}"
+_ACCEPTED = ":writer = (SELECT writer FROM {runs} WHERE job = c.run)"
 _APPEND = f"""INSERT INTO {{journal}} SELECT c.run, c.base, c.at, c.entries
     FROM {{each pages(run TEXT, base BIGINT, at BIGINT, entries TEXT)}} AS c WHERE {_ACCEPTED}"""
 # A run that has begun goes ahead of those that have not, so a backlog delays no undo.
@@ -194,7 +195,7 @@ def missing(job: str) -> RunNotFound:
     )
 
 
-def lengths(store: SqlStore, wanted: Iterable[str]) -> dict[str, int]:
+def lengths(store: SqlStore, wanted: Iterable[str]) -> dict[str, int | None]:
     rows = store.read(_LENGTHS, {"wanted": [(job,) for job in wanted]}, timeout=TIMEOUT)
     return dict(rows)
 
@@ -212,8 +213,10 @@ def commit(store: SqlStore, changes: Sequence[Change], lease: int) -> set[str]:
     return _write(store, changes, _ACCEPT_FROM_SCHEDULER, _MOVE, {"moves": moves, "lease": lease})
 
 
-def requeue(store: SqlStore, changes: Sequence[Change], term: Term) -> set[str]:
+def requeue(store: SqlStore, changes: Sequence[Change], term: Term | None) -> set[str]:
     """The supervisor's write, which revokes claims that are still lapsed or overdue."""
+    if term is None:
+        return _write(store, changes, _ACCEPT_FROM_STAND_IN, _REQUEUE, {})
     values = {"term_name": term.name, "term_fence": term.fence}
     return _write(store, changes, _ACCEPT_FROM_SUPERVISOR, _REQUEUE, values)
 

@@ -99,16 +99,19 @@ def _in_words(entry: Entry) -> str:
     until = data.get("until")
     wait = "" if until is None else describe((until - entry.at) // MILLISECOND * MILLISECOND)
     if entry.about == RUN:
+        taker = "a stand-in for the supervisor" if data.get("stand_in") else "the supervisor"
         return {
             "started": f"started{by}",
             "compensating": f"undoing, because {data.get('cause')}",
             "completed": "completed",
             "compensated": "compensated",
             "needs_attention": "needs attention: " + "; ".join(data.get("errors", ())),
-            "recovered": f"taken back by the supervisor{reason}",
+            "recovered": f"taken back by {taker}{reason}",
         }.get(what, f"{what}{by}{reason}")
     if entry.about == APPROVAL:
         subject = f"approval {data['approval']}"
+        if what == "requested" and data["answered"]:
+            return f"{entry.name} needs {subject}, which is answered already"
         if what == "requested":
             return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
         early = " in advance" if entry.name is None else ""

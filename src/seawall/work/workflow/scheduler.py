@@ -8,7 +8,8 @@ After a write that was refused or not answered, it trusts nothing that it rememb
 journal again. Outcomes are kept until a write is confirmed, and recording one twice does nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -24,7 +25,7 @@ from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.source import Host, Runner
 from seawall.work.workflow import catalog, journal, supervisor
 from seawall.work.workflow.agent import Agent, Outcome
-from seawall.work.workflow.announcing import announce
+from seawall.work.workflow.announcing import Announcer
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.crew import Crew
 from seawall.work.workflow.progress import Progress
@@ -62,7 +63,7 @@ class Scheduler(Runner):
         self._plan = workflow._listing.plan
         self.queue, self.tasks = WORKFLOW_PREFIX + workflow.name, (self._plan.task,)
         self.lease = nanos(workflow.settings.lease)
-        self._crew = Crew(workflow, host)
+        self._crew, self._announcer = Crew(workflow, host), Announcer(workflow)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._held: dict[Claim, _Held] = {}
         #: The runs that need a turn, in order.
@@ -85,6 +86,8 @@ class Scheduler(Runner):
             self._serve_at = SYSTEM_CLOCK.now() + catalog.SERVE_EVERY
         if self._supervisor is None:
             self._supervisor, self._withdraw = supervisor.stand(self._workflow, self._host.id)
+        if self._supervisor.workflows[0] is self._workflow:
+            self._supervisor.stand_in()
         return False
 
     def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
@@ -116,11 +119,12 @@ class Scheduler(Runner):
         self._thread.join()
         self._crew.await_reports(2)
         self._withdraw()
+        self._announcer.close(10)
 
     # Everything below runs on the scheduler's thread, except `_finished`.
 
     def _run(self) -> None:
-        listen_at = 0
+        listen_at, size = 0, _ROUND_SIZE
         while not self._closing:
             self._receive(listen_at)
             try:
@@ -128,12 +132,15 @@ class Scheduler(Runner):
                     listen_at = SYSTEM_CLOCK.now() + _LISTEN_EVERY
                     self._listen()
                 while self._news:
-                    self._round(list(self._news)[:_ROUND_SIZE])
+                    self._round(list(self._news)[:size])
+                    size = min(size * 2, _ROUND_SIZE)
                     if not self._closing:
                         break
             except Exception as error:
                 if not isinstance(error, StoreUnavailable):
                     log.exception("the scheduler of %s failed", self._workflow._title)
+                # In case the round was too large to be written in time.
+                size = max(size // 2, 1)
                 if not self._closing:
                     SYSTEM_CLOCK.sleep(_RETRY_EVERY)
         # What could not be handed back is taken back by the supervisor, when its lease lapses.
@@ -206,7 +213,11 @@ class Scheduler(Runner):
     def _round(self, runs: list[_Held]) -> None:
         if unread := [held for held in runs if held.progress is None]:
             self._read(unread)
-        turns = {held: self._turn(held, held.progress) for held in runs if held.progress}
+        turns = {}
+        for held in runs:
+            if held.progress is not None:
+                with self._apart(held):
+                    turns[held] = self._turn(held, held.progress)
         changes = [
             journal.Change(held.claim.id, turn, held.claim.fence, turn.wake_at, turn.retries)
             for held, turn in turns.items()
@@ -231,14 +242,24 @@ class Scheduler(Runner):
             entries, held.unconfirmed = [] if stored is None else stored.entries, None
             run_id = journal.run_of(held.claim.id)[1]
             if turn and entries[turn.base : turn.base + len(turn.entries)] == turn.entries:
-                announce(self._workflow, run_id, turn.entries)
+                self._announcer.tell(run_id, turn.entries)
             if stored is None or stored.claim != held.claim.fence:
                 self._let_go(held)
                 continue
-            held.progress = Progress.of(entries)
+            with self._apart(held):
+                held.progress = Progress.of(entries)
             if not held.read_before and entries[-1].what == "recovered":
-                announce(self._workflow, run_id, entries[-1:])
+                self._announcer.tell(run_id, entries[-1:])
             held.read_before = True
+
+    @contextmanager
+    def _apart(self, held: _Held) -> Iterator[None]:
+        """A run whose journal makes no sense here must not hold up the others."""
+        try:
+            yield
+        except Exception:
+            log.exception("workflow %r, run %r: cannot be read", *journal.run_of(held.claim.id))
+            self._let_go(held)
 
     def _turn(self, held: _Held, progress: Progress) -> Turn:
         turn = Turn(self._plan, progress, self._now(), self._host.id, SYSTEM_CLOCK.random)
@@ -258,7 +279,7 @@ class Scheduler(Runner):
             held.wake_at = progress.due  # It wants to start an attempt, and may not.
         del self._news[held]
         run_id = journal.run_of(held.claim.id)[1]
-        announce(workflow, run_id, turn.entries)
+        self._announcer.tell(run_id, turn.entries)
         running = {effort.fence: key for key, effort in progress.running.items()}
         for fence in held.agents.keys() - running.keys():
             self._dismiss(held, fence, progress)

@@ -146,7 +146,8 @@ class Turn(Draft):
         name, requests = option.action.name, self.progress.requests
         if name not in requests:
             until = None if option.timeout is None else self.now + option.timeout
-            self.write(APPROVAL, "requested", name, approval=option.approval, until=until)
+            data = {"until": until, "answered": option.approval in self.progress.early}
+            self.write(APPROVAL, "requested", name, approval=option.approval, **data)
         request = requests[name]
         if request.answer is None:
             if request.until is not None and request.until <= self.now:

@@ -3,6 +3,9 @@
 Every worker with a workflow stands for the post, and one per store holds it. It reads only leases,
 due times and journals, so it looks after workflows whose code it does not have. Each of its writes
 names its term, so a supervisor that has been replaced changes nothing.
+
+Supervisors can die one after another, and a takeover must not wait for that to end. So any worker
+stands in for a run that has been left for longer than one change of supervisor takes.
 """
 
 from collections.abc import Callable
@@ -29,21 +32,28 @@ LEASE = 2 * SECOND
 SWEEP_EVERY = 200 * MILLISECOND
 # A healthy scheduler ends an overdue attempt itself, and so gets this long to do it.
 LEEWAY = SECOND
+NEGLECTED_AFTER = LEASE
 _HUNG_AFTER = 3 * journal.TIMEOUT
 _TIDY_EVERY = 5 * SECOND
 _REPORT_EVERY = 300 * SECOND
 
 
-def sweep(store: SqlStore, term: Term, by: str) -> int:
-    """Take back claims that have lapsed or are overdue, and give how many."""
-    troubled = catalog.troubled(store, LEEWAY)
+def sweep(store: SqlStore, term: Term | None, by: str) -> int:
+    """Take back claims that have lapsed or are overdue, and give how many.
+
+    With no `term`, only those that are neglected.
+    """
+    troubled = catalog.troubled(store, LEEWAY, NEGLECTED_AFTER if term is None else 0)
     if not troubled:
         return 0
     stored, changes = journal.load(store, [row[0] for row in troubled]), {}
     for job, claim, worker, lapsed in troubled:
         if job in stored and stored[job].claim == claim:
-            draft = Draft(Progress.of(stored[job].entries), stored[job].now, by)
-            amendments.take_back(draft, worker, bool(lapsed))
+            try:
+                draft = Draft(Progress.of(stored[job].entries), stored[job].now, by)
+            except (LookupError, ValueError):  # Its worker has said so. The others go on.
+                continue
+            amendments.take_back(draft, worker, bool(lapsed), stand_in=term is None)
             changes[job] = journal.Change(job, draft, claim)
     accepted = journal.requeue(store, list(changes.values()), term) if changes else set()
     for job in accepted:
@@ -72,6 +82,11 @@ class Supervisor:
     def hold_off(self) -> None:
         """After an outage every lease has lapsed, so live workers get a moment to renew."""
         self._resume_at = SYSTEM_CLOCK.now() + SECOND
+
+    def stand_in(self) -> None:
+        """Called now and then by a worker, whether or not it has the post."""
+        if SYSTEM_CLOCK.now() >= self._resume_at:
+            sweep(self._store, None, self._worker)
 
     def _serve(self, term: Term) -> None:
         # Workers that start together get time to say what they serve.
