@@ -16,7 +16,7 @@ _SECRET_WORD = r"(?:passw(?:or)?d|pwd|secret|token|api[-_]?key|access[-_]?key|si
 _SECRET_KEY = re.compile(rf"(?:{_SECRET_WORD}s?|authorization|cookie)$", re.IGNORECASE)
 _SECRETS = re.compile(
     # The user and password in a URL, up to the last `@`, since passwords are not always escaped.
-    r"(?P<url>://)[^\s/:@]*(?::\S*|[^\s/]*)(?=@)"
+    r"(?P<url>://)[^\s/:@]*+(?::\S{0,2000}|[^\s/]{0,2000})(?=@)"
     r"|(?P<header>\b(?:Bearer|Authorization['\"]?:\s*['\"]?\w+)\s+)[\w.~+/=-]+"
     rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=|['\"]\s*:\s*))"
     r"""(?:"[^"]*"?|'[^']*'?|[^\s&,;'"]+)""",

@@ -121,7 +121,10 @@ class Health(Emitter):
     def __repr__(self) -> str:
         return f"<Health {self.name!r} with {len(self._checks)} checks>"
 
-    def _report(self, group: str | None, loop: "AbstractEventLoop | None") -> Steps[HealthReport]:
+    def _report(
+        self, group: str | None, loop: "AbstractEventLoop | None", *, hurried: bool = False
+    ) -> Steps[HealthReport]:
+        """A `hurried` report gives a check's previous result rather than wait for the next."""
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
         runs = [
@@ -131,7 +134,8 @@ class Health(Emitter):
         ]
         results = {}
         for check, run in runs:
-            results[check.name] = yield from check.result_of(run)
+            previous = check.latest if hurried and self.clock.now() < run.ends else None
+            results[check.name] = previous or (yield from check.result_of(run))
         self._announce()
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())

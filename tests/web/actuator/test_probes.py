@@ -144,3 +144,16 @@ def test_serving_alone(registry):
 
     assert server.url.startswith("http://127.0.0.1:")
     actuator.serve(server.port).close()
+
+
+def test_the_dashboard_does_not_wait_for_a_slow_check(operator, health, clock):
+    gate = threading.Semaphore(1)
+    health.add("db", gate.acquire, timeout="1h", cache=0)
+
+    def status():
+        return operator.read("dashboard/data")["health"]["status"]
+
+    assert [status(), status()] == ["UP", "UP"]
+    clock.advance("1h")
+    assert status() == "DOWN"
+    gate.release()

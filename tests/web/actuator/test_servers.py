@@ -159,10 +159,15 @@ def test_totals_outlive_workers_that_are_recycled(start):
     assert service.scrape()(CALLS, kind="successful") == 41
 
 
-def test_totals_do_not_fall_when_a_worker_freezes_or_is_killed(start):
+def test_totals_do_not_fall_when_their_files_go_or_a_worker_freezes_or_dies(start):
     service = start("gunicorn", "flask")
     victim, _ = service.pay_in_both()
     total = service.made["paid"] + 2
+    assert service.scrape()(CALLS, kind="successful") == total
+
+    (folder,) = service.temporary.glob("seawall-*")
+    folder.rename(service.temporary / "cleaned-away")
+    eventually(lambda: service.scrape()("seawall_workers", status="answering") == 2)
     assert service.scrape()(CALLS, kind="successful") == total
 
     os.kill(victim, signal.SIGSTOP)

@@ -154,6 +154,9 @@ def test_markup_is_text_and_the_buttons_work(shop, in_browser):
             confirm(page, button, reason=MARKUP)
         expect(page.get_by_role("img", name=re.compile("approval hotel: granted"))).to_be_visible()
         assert page.locator("img").count() == 0
+        expect(page.locator("#events")).not_to_contain_text("str:")
+        page.get_by_label("Runs to show").select_option("Completed")
+        expect(page.locator("#runs .rows > li")).to_have_count(0)
 
     in_browser(script)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from seawall import events
 from seawall.core.events.base import Event
 from seawall.core.forking import renew_after_fork
+from seawall.core.states import State
 from seawall.health.display import clean, error_text
 from seawall.telemetry.kinds import KINDS, event_types
 from seawall.telemetry.readings import Observer
@@ -73,9 +74,9 @@ class History:
             self._registry.subscribe(self._forget, events.PolicyRemoved),
         ]
 
-    def find(self, query: Query) -> list[Record]:
+    def find(self, query: Query, patience: float = 2.0) -> list[Record]:
         """The latest events that match, from all workers, oldest first."""
-        replies = self._workers.ask("events", query).replies.values()
+        replies = self._workers.ask("events", query, patience).replies.values()
         theirs = (Record(*each) for reply in replies for each in reply)
         return _latest([*self._here(query), *theirs], query.most)
 
@@ -114,7 +115,7 @@ class History:
         sizes = {(kind, name): policy.settings.event_consumer_buffer_size}
         if isinstance(event, events.CircuitBreakerError):
             sizes[LAST_FAILURE, name] = 1
-        elif isinstance(event, events.CircuitBreakerStateTransition):
+        elif isinstance(event, events.CircuitBreakerStateTransition) and not _is_probing(event):
             sizes[NOTABLE, ""] = _MOST_NOTABLE
         self._shelve(event, sizes)
 
@@ -141,6 +142,11 @@ class History:
         self._buffers: dict[tuple[str, str], deque[Record]] = {}
 
 
+def _is_probing(event: events.CircuitBreakerStateTransition) -> bool:
+    """Through a long outage, a breaker goes back and forth between these two."""
+    return {event.from_state, event.to_state} == {State.OPEN, State.HALF_OPEN}
+
+
 def _latest(records: list[Record], most: int) -> list[Record]:
     return sorted(records, key=lambda record: record.stamp)[-most:]
 
@@ -151,7 +157,8 @@ def _extras(event: Any) -> dict[str, Any]:
     for field in dataclasses.fields(event)[2:]:
         name, value = field.name, getattr(event, field.name)
         if name == "error":
-            extras["errorMessage"] = None if value is None else error_text(value)
+            is_text = value is None or isinstance(value, str)
+            extras["errorMessage"] = value if is_text else error_text(value)
         elif name == "duration":
             extras["durationInMs"] = int(value * 1000)
         elif name == "attempts":

@@ -37,12 +37,16 @@ class Polled(Generic[T]):
             self._value = self._read()
             # Counting a backlog of millions must not keep the store busy, however many watch it.
             took = SYSTEM_CLOCK.now() - started
-            self._rests_until = started + min(5 * took, took + _LONGEST_REST) * (took > _QUICK)
+            if took > _QUICK:
+                self._rests_until = started + took + min(4 * took, _LONGEST_REST)
 
     def _after_fork(self) -> None:
         self._check.start_afresh()
 
 
-def report_on(health: Health, group: str | None, request: Request) -> Steps[HealthReport]:
+def report_on(
+    health: Health, group: str | None, request: Request, *, hurried: bool = False
+) -> Steps[HealthReport]:
     """Under ASGI, async checks run on the server's loop."""
-    return health._report(group, None if request.holds_thread else asyncio.get_running_loop())
+    loop = None if request.holds_thread else asyncio.get_running_loop()
+    return health._report(group, loop, hurried=hurried)

@@ -60,8 +60,10 @@ def component_of(result: CheckResult) -> dict[str, Any]:
 
 
 def _indicators(context: Context) -> Steps[dict[str, Any]]:
-    components, _ = yield from context.indicators.get()
-    return dict(components or {})
+    components, error = yield from context.indicators.get()
+    if components is None:
+        return {"policies": {"status": "UNKNOWN", "details": {"error": error}}}
+    return dict(components)
 
 
 def _draft_status(status: str) -> str:

@@ -34,6 +34,8 @@ class ActuatorServer:
             app,
             log_config=None,
             interface="asgi3",
+            loop="asyncio",
+            workers=1,
             lifespan="off",
             ws="none",
             proxy_headers=False,

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from seawall.config import Registry
@@ -26,7 +27,9 @@ from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.listing import list_runs
 
 _MOST_POLICIES, _MOST_QUEUES, _MOST_LEADERS = 120, 30, 30
-_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 5, 5
+_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 4, 9
+# Seconds. A frozen worker has been waited for once in this reply already.
+_WHEN_SILENT = 0.2
 
 
 def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
 
 def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
     may_act = yield from context.access.identify(request, acting=True)
-    report = yield from report_on(context.health, None, request)
+    report = yield from report_on(context.health, None, request, hurried=True)
     stored, error = yield from context.panels.get()
     panels = dict(stored or {"error": error})
     fleet = panels.pop("fleet", FleetStatus(0, {}, ()))
@@ -81,7 +84,8 @@ def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
 def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
     now, survey = time.time(), context.observer.survey()
     policies = {(each.kind, each.name): _policy(each) for each in survey.readings}
-    failures = {each.name: each for each in context.history.find(Query(LAST_FAILURE))}
+    recall = partial(context.history.find, patience=_WHEN_SILENT if survey.silent else 2.0)
+    failures = {each.name: each for each in recall(Query(LAST_FAILURE))}
     elsewhere: dict[str, Counter[str]] = {name: Counter() for name in fleet.overrides}
     for process in fleet.processes if context.registry.overrides.reaches_fleet else ():
         for name, state in process.breakers.items():
@@ -112,9 +116,7 @@ def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
         "silent": survey.silent,
         "policies": [policies[key] for key in shown],
         "omitted": len(policies) - len(shown),
-        "events": [
-            _event(each) for each in context.history.find(Query(NOTABLE, most=_MOST_EVENTS))
-        ],
+        "events": [_event(each) for each in recall(Query(NOTABLE, most=_MOST_EVENTS))],
     }
 
 

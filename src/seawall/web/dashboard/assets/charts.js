@@ -5,7 +5,7 @@ const percent = (fraction) => `${(100 * fraction).toFixed(2)}%`;
 /** A round number at or above `value` whose half is round too. */
 function ceiling(value) {
   const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
-  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value);
+  return power * [1, 1.2, 1.6, 2, 3, 4, 5, 6, 8, 10].find((step) => step * power >= value);
 }
 
 /** Stacks `layers` of { tone, points }. The top of the chart is `top`, unless they reach higher. */
@@ -45,7 +45,7 @@ function plot(layers, label) {
   return h(
     "div.plot",
     marks("y", [number(top), number(top / 2), "0"]),
-    chart,
+    h("div.frame", chart),
     marks("x", [ago(timeline.length), ago(timeline.length / 2), "now"]),
   );
 }

@@ -4,9 +4,19 @@ const POLL_MS = 1000;
 const BASE = location.pathname.replace(/dashboard\/*$/, "");
 const TOKEN = `seawall token ${BASE}`;
 const WINDOWS = [[120, "2 minutes"], [900, "15 minutes"], [3600, "1 hour"]];
+const WALL = matchMedia("(min-width: 1760px)");
+const TWO_COLUMNS = [
+  [trafficCard, breakersCard, queuesCard, tilesCard],
+  [healthCard, runsCard, leadersCard, eventsCard],
+];
+const THREE_COLUMNS = [
+  [trafficCard, breakersCard, queuesCard],
+  [runsCard, tilesCard],
+  [healthCard, leadersCard, eventsCard],
+];
 
 /** `run` is the run that is open: undefined until one is chosen, and null for none. */
-const view = { data: null, run: undefined, trouble: null, signedOut: false };
+const view = { data: null, run: undefined, runStatus: "", trouble: null, signedOut: false };
 const byId = (id) => document.getElementById(id);
 
 async function api(path, body) {
@@ -28,11 +38,13 @@ async function api(path, body) {
 async function refresh() {
   try {
     const data = await api("dashboard/data");
-    if (data.time < (view.data?.time ?? 0) && view.data.time - data.time < 5) return;
     const values = new Map();
     samplePolicies(data.policies, values);
     sampleQueues(data.store.queues ?? [], values);
     timeline.add(data.time, values);
+    if (view.runStatus && data.store.runs) {
+      data.store.runs = (await api(`runs?status=${view.runStatus}`)).runs;
+    }
     Object.assign(view, { data, trouble: null, signedOut: false, heardAt: Date.now() });
     if (view.run === undefined) {
       view.run = data.store.runs?.find((run) => ["needs_attention", "waiting"].includes(run.status));
@@ -111,7 +123,7 @@ const logo = () =>
     "svg.logo",
     { viewBox: "0 0 24 24", "aria-hidden": "true" },
     h("rect", { width: 24, height: 24, rx: 6 }),
-    h("path", { d: "M4.5 10q2-3 4 0t4 0M4.5 15q2-3 4 0t4 0M17.500 6.5v11" }),
+    h("path", { d: "M4.5 10q2-3 4 0t4 0M4.5 15q2-3 4 0t4 0M17.5 6.5v11" }),
   );
 
 function signIn() {
@@ -168,18 +180,14 @@ function render() {
   const silence = (Date.now() - heardAt) / 1000;
   const stale = trouble || silence > 10;
   const found = stale ? [["bad", "The actuator does not answer"], ["bad", `This is how things stood ${span(silence)} ago`]] : concerns(data);
-  const column = (...cards) => h("div.column", cards.map((draw) => draw(data)));
+  const column = (cards) => h("div.column", cards.map((draw) => draw(data)));
   document.title = [found[0]?.[1], data.title ?? "seawall"].filter(Boolean).join(" · ");
   patch(byId("app"), [
     topBar(data),
     h(
       stale ? "main.stale" : "main",
       headline(found),
-      h(
-        "div.columns",
-        column(trafficCard, breakersCard, queuesCard, tilesCard),
-        column(healthCard, runsCard, leadersCard, eventsCard),
-      ),
+      h("div.columns", (WALL.matches ? THREE_COLUMNS : TWO_COLUMNS).map(column)),
     ),
   ]);
 }
@@ -197,6 +205,7 @@ if (localStorage.getItem("seawall theme")) {
   document.documentElement.dataset.theme = localStorage.getItem("seawall theme");
 }
 addEventListener("hashchange", takeToken);
+WALL.addEventListener("change", () => view.data && render());
 setInterval(() => Date.now() - view.heardAt > 10_000 && !document.hidden && render(), 2000);
 takeToken();
 poll();

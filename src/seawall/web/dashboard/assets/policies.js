@@ -102,12 +102,13 @@ function breakerRow(breaker, data) {
 }
 
 /** Of the failure rate and the slow-call rate, the one that is nearer to opening the breaker. */
-function windowMeter({ rates }) {
+function windowMeter({ rates, state }) {
+  if (state === "FORCED_OPEN" || state === "DISABLED") return null;
   const [{ label, rate, threshold }] = rates.toSorted((a, b) => b.rate / b.threshold - a.rate / a.threshold);
   if (rate < 0) return h("p.soft", "Too few calls to judge");
   const tone = rate >= threshold ? "bad" : rate >= threshold / 2 ? "refused" : "good";
   return [
-    h("p.line.soft", `${number(rate)}% ${label}`, h("span.end", `of ${number(threshold)}%`)),
+    h("p.line.soft", `${number(rate)}% ${label}`, h("span.end", `limit ${number(threshold)}%`)),
     meter(tone, rate / 100, threshold / 100, `${number(rate)}% ${label}; opens at ${threshold}%`),
   ];
 }
@@ -153,7 +154,7 @@ function tile(policy) {
   return h(
     "li.tile",
     { key: keyOf(policy, "") },
-    h("div.line", named(name), h("span.end.soft", words(kind).replace(" bulkhead", kind.startsWith("thread") ? "" : "$&"))),
+    h("div.line", named(name), h("span.end.soft", words(kind.replace("pool_bulkhead", "pool")))),
     stacked(layers, `${sentence(kind)} ${name} over time`, { top: usage?.limit }).chart,
     legend(entries),
   );

@@ -73,7 +73,7 @@ function tell({ type, name, extras }) {
     return [HEALTH_TONES[extras.toStatus], extras.check, `is ${words(extras.toStatus)}`, extras.errorMessage];
   }
   if (type === "OPERATOR_ACTION") {
-    return ["held", extras.by, `${words(extras.action)}: ${extras.target}`, extras.reason];
+    return ["held", `${sentence(extras.action)}:`, extras.target, `by ${extras.by}${extras.reason && `: ${extras.reason}`}`];
   }
   if (type === "RELOADED") return ["other", "Configuration", "was reloaded"];
   return ["bad", "Configuration", "could not be reloaded", extras.errorMessage];
@@ -93,6 +93,7 @@ function eventsCard({ events }) {
       ),
     );
   }
-  const rows = events.length ? events.toReversed().map(row) : h("li.soft", "Nothing has changed yet.");
+  const latest = events.toReversed().slice(0, WALL.matches ? 9 : 5);
+  const rows = events.length ? latest.map(row) : h("li.soft", "Nothing has changed yet.");
   return card("events", "Recent changes", null, h("ol.rows.events", rows));
 }

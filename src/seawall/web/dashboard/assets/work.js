@@ -77,7 +77,7 @@ function moreDead({ name, dead, deadJobs }, { mayAct }) {
 
 function runsCard(data) {
   const { runs, runCounts } = data.store;
-  if (!runs?.length) return null;
+  if (!runs?.length && !(runs && view.runStatus)) return null;
   // The run that is being read stays, even when newer ones have pushed it off the list.
   const open = view.run && runPath(view.run);
   const shown = !open || runs.some((run) => runPath(run) === open) ? runs : [view.run, ...runs];
@@ -85,7 +85,14 @@ function runsCard(data) {
     .filter(([, amount]) => amount)
     .map(([status, amount]) => [RUN_TONES[status], words(status), number(amount)]);
   const rows = shown.map((run) => (runPath(run) === open ? runRow(view.run, true, data) : runRow(run, false, data)));
-  return card("runs", "Runs", null, h("div.inside", legend(counts)), h("ul.rows", rows));
+  function onchange(event) {
+    Object.assign(view, { runStatus: event.target.value, run: null });
+    refresh();
+  }
+  const option = (value, label) => h("option", { value, selected: value === view.runStatus ? "" : null }, label);
+  const statuses = Object.keys(RUN_TONES).map((status) => option(status, sentence(status)));
+  const filter = h("select", { "aria-label": "Runs to show", onchange }, option("", "Most pressing"), statuses);
+  return card("runs", "Runs", filter, h("div.inside", legend(counts)), h("ul.rows", rows));
 }
 
 function runRow(run, isOpen, data) {
@@ -118,14 +125,19 @@ function story(run, data) {
 function gantt(run, now) {
   const lanes = Map.groupBy(run.attempts, ({ about, name }) => (about === "step" ? name : `${about} ${name}`));
   const end = (attempt) => (attempt.end ? seconds(attempt.end) : now);
-  const start = seconds(run.startedAt);
-  const length = Math.max(0.001, ...run.attempts.map((attempt) => end(attempt) - start));
+  const moments = [...new Set(run.attempts.flatMap((each) => [seconds(each.start), end(each)]))].sort((a, b) => a - b);
+  // Long stretches are drawn shorter, or a day's wait would leave the steps no room.
+  let length = 0;
+  const offsets = new Map(
+    moments.map((moment, index) => [moment, (length += Math.log1p(moment - (moments[index - 1] ?? moment)))]),
+  );
+  const place = (moment) => offsets.get(moment) / (length || 1);
 
   function lane([label, attempts]) {
     const parts = attempts.map((attempt) => ({
       tone: attempt.about === "undo" && attempt.outcome === "succeeded" ? "held" : (OUTCOME_TONES[attempt.outcome] ?? "bad"),
-      from: (seconds(attempt.start) - start) / length,
-      to: (end(attempt) - start) / length,
+      from: place(seconds(attempt.start)),
+      to: place(end(attempt)),
       title: `${words(attempt.outcome)}, ${span(end(attempt) - seconds(attempt.start))}`,
     }));
     const last = parts.at(-1);

@@ -1,0 +1,109 @@
+"""Where the workers of one server meet: which process is one, and the files that they share."""
+
+import hashlib
+import json
+import os
+import shutil
+import socket
+import stat
+import sys
+import tempfile
+import threading
+import traceback
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeAlias
+
+Counts: TypeAlias = Mapping[str, float]
+
+GROUP_VARIABLE = "SEAWALL_WORKER_GROUP"
+# The functions inside which a server's workers live.
+_WORKER_FRAMES = {
+    ("gunicorn.arbiter", "spawn_worker"),
+    ("uvicorn._subprocess", "subprocess_started"),
+}
+
+
+def in_worker() -> bool:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    return frame is not None and any(
+        (each.f_globals.get("__name__"), each.f_code.co_name) in _WORKER_FRAMES
+        for each, _ in traceback.walk_stack(frame)
+    )
+
+
+def folder_of_group(number: int) -> Path:
+    # The host's name keeps apart containers that share a temporary directory but not their pids.
+    base = Path(tempfile.gettempdir(), f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
+    base.mkdir(mode=0o700, exist_ok=True)
+    found = base.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{base} is not a private directory of this user")
+    for old in base.iterdir():
+        if not lives(old.name):
+            shutil.rmtree(old, ignore_errors=True)
+    named = os.environ.get(GROUP_VARIABLE)
+    group = f"g{_digest(named)}" if named else f"{os.getppid()}-{_digest(_birth(os.getppid()))}"
+    folder = base / f"{group}-{number}"
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _birth(pid: int) -> str:
+    """When a process started, on Linux, where a restarted container has the same pids again."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+    except OSError:
+        return ""
+
+
+def _digest(text: str) -> str:
+    """Short, since the path of a socket may have only about 100 bytes."""
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
+
+
+def lives(name: str) -> bool:
+    """Whether the process whose pid starts this name exists. True if no pid does."""
+    try:
+        with suppress(ValueError, PermissionError):
+            os.kill(int(name.partition("-")[0]), 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+@contextmanager
+def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
+    """Readers share the lock. Tidying takes it only if it is free, or raises `OSError`."""
+    import fcntl
+
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
+        yield
+    finally:
+        # Closing alone would leave it held by a child that was forked meanwhile.
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def add(counts: Iterable[Counts]) -> Counts:
+    total: Counter[str] = Counter()
+    for each in counts:
+        total.update(each)
+    return total
+
+
+def read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+
+
+def write(path: Path, content: Mapping[str, Any]) -> None:
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_text(json.dumps(content))
+    draft.replace(path)
