@@ -13,10 +13,13 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 | `{without_rowid}` | after `CREATE TABLE (...)`, for small rows with a text or compound key |
 | `{often_vacuumed}` | after that, for a table whose rows keep changing |
 | `{each jobs(id BIGINT, note TEXT)}` | a subquery over `:jobs`, a list of tuples; add `AS j` |
+| `id {among jobs}` | beside a join with `{each jobs(id TEXT, ...)}`: find the rows by index |
+| `id {in chosen}` | `id IN (SELECT id FROM chosen)`, likewise |
 | `{anything_else}` | the table or index of that name, in the store's namespace |
 
 PostgreSQL cannot tell the type of a lone `None`: write `CAST(:x AS BIGINT) IS NULL`. SQLite needs
-a `WHERE` between `INSERT ... SELECT` and `ON CONFLICT`.
+a `WHERE` between `INSERT ... SELECT` and `ON CONFLICT`. In a join with a table that it last saw
+empty, PostgreSQL reads the whole table, which `among` and `in` prevent.
 """
 
 import json
@@ -26,7 +29,7 @@ from typing import Any, NamedTuple
 
 from seawall.stores.base import DEFAULT_NAMESPACE
 
-_PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)\}|(?<![:\w]):(\w+)")
+_PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
 _LONGEST_NAME = 29  # With the longest prefix, PostgreSQL's 63 bytes.
 
 _encode_rows = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -35,6 +38,7 @@ _encode_rows = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encod
 class Dialect(NamedTuple):
     """How one engine spells the shared forms."""
 
+    # `{}` stands for the word's argument.
     words: Mapping[str, str]
     # Takes the parameter's number, from 1.
     parameter: str
@@ -76,13 +80,13 @@ def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
         return dialect.parameter.format(names.index(name) + 1)
 
     def replace(match: re.Match[str]) -> str:
-        listed, columns, word, name = match.groups()
+        listed, columns, word, argument, name = match.groups()
         if listed:
             lists.add(listed)
             typed = [column.split(None, 1) for column in columns.split(",")]
             return dialect.rows(parameter(listed), typed)
         if word in dialect.words:
-            return _PIECE.sub(replace, dialect.words[word])
+            return _PIECE.sub(replace, dialect.words[word].format(argument))
         if word:
             return f'"{table_name(namespace, word)}"'
         return parameter(name) if name else match[0]

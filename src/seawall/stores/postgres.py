@@ -120,6 +120,8 @@ class PostgresStore(SqlStore):
     _dialect = Dialect(
         {
             "now": "(CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT) * 1000)",
+            "among": "= ANY(ARRAY(SELECT e ->> 0 FROM jsonb_array_elements(CAST(:{} AS jsonb)) e))",
+            "in": "= ANY(ARRAY(SELECT id FROM {}))",
             "for_update": "FOR UPDATE",
             "for_share": "FOR SHARE",
             "skip_locked": "FOR UPDATE SKIP LOCKED",

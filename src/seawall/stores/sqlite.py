@@ -101,6 +101,8 @@ class SqliteStore(SqlStore):
     _dialect = Dialect(
         {
             "now": ":_now",
+            "among": "IS NOT NULL",
+            "in": "IN (SELECT id FROM {})",
             "for_update": "",
             "for_share": "",
             "skip_locked": "",

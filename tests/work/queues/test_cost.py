@@ -38,9 +38,13 @@ def work_done(sql_site, sql_store, monkeypatch):
     return on_postgres if sql_site.server else on_sqlite
 
 
-@pytest.mark.parametrize("analyzed", ["never", "when nearly empty", "when full"])
+@pytest.mark.parametrize("analyzed", ["never", "when nearly empty", "when emptied", "when full"])
 def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
     store, mine, other = queue.store, *(queue.task(name=name)(lambda: None) for name in "ab")
+    if analyzed == "when emptied":
+        mine.enqueue_many([()] * 100)
+        queue.purge("ready")
+        store.execute("ANALYZE {jobs}")
     mine.options(key="k").enqueue()
     if analyzed == "when nearly empty":
         store.execute("ANALYZE {jobs}")

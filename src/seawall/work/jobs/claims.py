@@ -68,12 +68,13 @@ _REGISTER = "INSERT INTO {queues} (name) VALUES (:queue) ON CONFLICT DO NOTHING"
 _LOCK_QUEUE = "SELECT 1 FROM {queues} WHERE name = :queue {for_update}"
 _PROMOTE = f"""WITH due AS MATERIALIZED (
         SELECT id {_DUE} ORDER BY run_at LIMIT {SWEEP_SIZE} {{skip_locked}})
-    UPDATE {{jobs}} SET state = 'ready' WHERE id IN (SELECT id FROM due)"""
+    UPDATE {{jobs}} SET state = 'ready' WHERE id {{in due}}"""
 
 _SUCCEED = f"""UPDATE {{jobs}}
     SET state = 'succeeded', finished_at = {{now}}, result = s.value, error = NULL, traceback = NULL
     FROM {{each succeeded(job TEXT, claim BIGINT, value TEXT)}} AS s
-    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, fence, state"""
+    WHERE id = s.job AND id {{among succeeded}} AND fence = s.claim AND {IS_RUNNING}
+    RETURNING id, fence, state"""
 _SETTLE = f"""UPDATE {{jobs}} SET
         state = CASE WHEN cancelling = 1 THEN 'cancelled' ELSE s.next END,
         finished_at = CASE WHEN cancelling = 1 OR s.next IN ('dead', 'cancelled') THEN {{now}} END,
@@ -84,14 +85,16 @@ _SETTLE = f"""UPDATE {{jobs}} SET
         traceback = CASE WHEN s.why IS NULL THEN traceback ELSE s.trace END
     FROM {{each others(job TEXT, claim BIGINT, next TEXT, value TEXT, why TEXT, trace TEXT,
         wait BIGINT, refund BIGINT, front BIGINT)}} AS s
-    WHERE id = s.job AND fence = s.claim AND {IS_RUNNING} RETURNING id, fence, state"""
+    WHERE id = s.job AND id {{among others}} AND fence = s.claim AND {IS_RUNNING}
+    RETURNING id, fence, state"""
 
-_HELD = "{each held(job TEXT, claim BIGINT)} AS h JOIN {jobs} ON id = h.job AND fence = h.claim"
+_HELD = """{each held(job TEXT, claim BIGINT)} AS h
+    JOIN {jobs} ON id = h.job AND id {among held} AND fence = h.claim"""
 _SETTLED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
 # A locked row is being settled or swept. Waiting for it could deadlock, and delay the others.
 _RENEW = f"""WITH mine AS MATERIALIZED (SELECT id FROM {_HELD} WHERE {IS_RUNNING} {{skip_locked}})
     UPDATE {{jobs}} SET lease_until = {{now}} + :lease
-    WHERE id IN (SELECT id FROM mine) RETURNING id, fence"""
+    WHERE id {{in mine}} RETURNING id, fence"""
 _STILL_HELD = f"SELECT id, fence, cancelling FROM {_HELD} WHERE {IS_RUNNING}"
 _HELD_BY = """SELECT id, fence FROM {jobs}
     WHERE queue = :queue AND state = 'running' AND worker = :worker"""
@@ -104,17 +107,17 @@ _RECOVER = f"""WITH lapsed AS MATERIALIZED (
         finished_at = CASE WHEN cancelling = 1 THEN {{now}} END,
         error = 'the worker ' || worker || ' died, froze or lost the store during the attempt',
         traceback = NULL, worker = NULL, rank = {FRONT}
-    WHERE id IN (SELECT id FROM lapsed) RETURNING id, task"""
+    WHERE id {{in lapsed}} RETURNING id, task"""
 _EXPIRE = f"""WITH late AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND expires_at <= {{now}}
         AND finished_at IS NULL AND state <> 'running' LIMIT {SWEEP_SIZE} {{skip_locked}})
     UPDATE {{jobs}} SET state = 'expired', finished_at = {{now}}
-    WHERE id IN (SELECT id FROM late) RETURNING id, task"""
+    WHERE id {{in late}} RETURNING id, task"""
 _PRUNE = f"""WITH stale AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue
         AND state IN ('succeeded', 'cancelled', 'expired') AND finished_at <= {{now}} - :retention
         LIMIT {SWEEP_SIZE} {{skip_locked}})
-    DELETE FROM {{jobs}} WHERE id IN (SELECT id FROM stale) RETURNING 1"""
+    DELETE FROM {{jobs}} WHERE id {{in stale}} RETURNING 1"""
 
 _NEXT_TASK = """SELECT task FROM {jobs} WHERE queue = :queue AND state = 'ready' AND task > :after
     ORDER BY task LIMIT 1"""
@@ -154,7 +157,7 @@ def _claiming(tasks: int, limited: bool) -> str:
             ORDER BY rank, run_at LIMIT {_room(limited)})
         UPDATE {{jobs}} SET state = 'running', fence = fence + 1, attempts = attempts + 1,
             worker = :worker, lease_until = {{now}} + :lease
-        WHERE id IN (SELECT id FROM chosen)
+        WHERE id {{in chosen}}
         RETURNING id, fence, attempts, task, key, metadata, payload, rank, run_at"""
 
 

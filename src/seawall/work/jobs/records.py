@@ -103,7 +103,7 @@ _RETRY_ONE = f"{_REVIVE} WHERE id = :id AND state = 'dead' AND queue || '' = :qu
 _RETRY_SOME = f"""WITH dead AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'dead' AND finished_at <= :until
         LIMIT {SWEEP_SIZE} {{skip_locked}})
-    {_REVIVE} WHERE id IN (SELECT id FROM dead) RETURNING 1"""
+    {_REVIVE} WHERE id {{in dead}} RETURNING 1"""
 # Revived jobs came in past the producers' count, which has to be taken again.
 _FORGET_DEPTH = "DELETE FROM {queue_depths} WHERE name = :queue"
 
@@ -192,7 +192,7 @@ def purge(store: Store, queue: str, state: JobState | str) -> int:
     statement = f"""WITH doomed AS MATERIALIZED (
             SELECT id FROM {{jobs}} WHERE {_in(state)} AND enqueued_at <= :until
             LIMIT {SWEEP_SIZE} {{skip_locked}})
-        DELETE FROM {{jobs}} WHERE id IN (SELECT id FROM doomed) RETURNING 1"""
+        DELETE FROM {{jobs}} WHERE id {{in doomed}} RETURNING 1"""
     sql = _used(store, queue)
     return _repeat(sql, statement, queue) if sql else 0
 
