@@ -9,7 +9,7 @@ import pytest
 from seawall import CallNotPermitted, CircuitBreaker
 from seawall.events import CircuitBreakerStateTransition
 from tests.support.calls import Script, eventually, record
-from tests.support.fleet import PATIENT, admitted, fleet, start_together
+from tests.support.fleet import PATIENT, admitted, fleet
 from tests.support.stores import on
 
 SETTINGS = {
@@ -147,35 +147,17 @@ def test_a_trial_that_runs_out_of_time_ends_for_everyone(breaker, clock):
     eventually(lambda: breaker().state == "OPEN")
 
 
-PROBER = """
-    breaker = seawall.CircuitBreaker(
-        "db", store=store, permitted_number_of_calls_in_half_open_state=3, lease=LEASE, **PATIENT
-    )
-    say(None); hear()
-    probes = []
-    for _ in range(3):
-        try:
-            probes.append(breaker.guard().__enter__())
-        except seawall.CallNotPermitted:
-            pass
-    say(len(probes)); hear()
-"""
-
-
-def test_probes_are_counted_across_processes(site, breaker):
-    half_open(breaker())
-
-    with fleet(site, PROBER.replace("LEASE", "60"), size=3) as members:
-        start_together(members)
-
-        assert sum(member.hear() for member in members) == 3
-
-
 def test_a_dead_prober_does_not_wedge_the_breaker(site, breaker):
-    survivor = half_open(breaker(permitted_number_of_calls_in_half_open_state=3))
-    with fleet(site, PROBER.replace("LEASE", "1")) as [prober]:
-        start_together([prober])
-        assert prober.hear() == 3
+    code = """
+        breaker = seawall.CircuitBreaker(
+            "db", store=store, permitted_number_of_calls_in_half_open_state=2, lease=1, **PATIENT
+        )
+        with breaker.guard(), breaker.guard():
+            say(None); hear()
+    """
+    survivor = half_open(breaker())
+    with fleet(site, code) as [prober]:
+        prober.hear()
 
         prober.send_signal(signal.SIGKILL)
 

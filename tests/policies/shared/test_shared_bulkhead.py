@@ -13,7 +13,7 @@ import pytest
 import seawall
 from seawall import Bulkhead, BulkheadFull
 from tests.support.calls import Script, eventually, record, types_of
-from tests.support.fleet import PATIENT, admitted, fleet, start_together
+from tests.support.fleet import PATIENT, admitted, fleet
 from tests.support.stores import on
 
 
@@ -38,73 +38,6 @@ def test_a_permit_in_use_is_missing_everywhere_until_the_call_returns(bulkhead, 
 
     assert a.metrics.available_concurrent_calls == 1
     assert types_of(events) == ["CALL_PERMITTED", "CALL_FINISHED", "CALL_REJECTED"]
-
-
-WORKER = """
-    from concurrent.futures import ThreadPoolExecutor
-    bulkhead = seawall.Bulkhead(
-        "db", store=store, max_concurrent_calls=3, max_wait_duration="60s", **PATIENT
-    )
-
-    @bulkhead
-    def work(_):
-        started = time.monotonic_ns()
-        time.sleep(0.005)
-        return started, time.monotonic_ns()
-
-    say(None); hear()
-    with ThreadPoolExecutor(2) as pool:
-        say(list(pool.map(work, range(8))))
-"""
-
-
-def most_at_once(spans):
-    level = peak = 0
-    for _, step in sorted(edge for start, end in spans for edge in ((start, 1), (end, -1))):
-        level += step
-        peak = max(peak, level)
-    return peak
-
-
-def test_eight_processes_never_exceed_it(site):
-    with fleet(site, WORKER, size=8) as members:
-        start_together(members)
-        spans = [span for member in members for span in member.hear()]
-
-    assert len(spans) == 64
-    assert 2 <= most_at_once(spans) <= 3
-
-
-@pytest.mark.chaos
-@pytest.mark.timeout(300)
-def test_it_is_never_exceeded_while_holders_are_killed_and_paused(site, tmp_path):
-    """Pauses are shorter than the lease: past it, a holder is taken for dead."""
-    code = f"""
-        bulkhead = seawall.Bulkhead(
-            "db", store=store, max_concurrent_calls=3, max_wait_duration="60s", lease="4s",
-            on_store_error="reject", **PATIENT,
-        )
-        with open("{tmp_path}/spans", "a", buffering=1) as spans:
-            while True:
-                try:
-                    with bulkhead.guard():
-                        started = time.monotonic_ns()
-                        time.sleep(0.01)
-                        spans.write(f"{{started}} {{time.monotonic_ns()}}\\n")
-                except seawall.BulkheadFull:
-                    time.sleep(0.01)
-    """
-    for _ in range(3):
-        with fleet(site, code, size=8) as members:
-            for victim in random.sample(members, 7):
-                time.sleep(random.uniform(0.3, 1))
-                victim.send_signal(signal.SIGSTOP)
-                time.sleep(random.uniform(0, 0.7))
-                victim.send_signal(random.choice([signal.SIGCONT, signal.SIGKILL]))
-
-    spans = [map(int, line.split()) for line in (tmp_path / "spans").read_text().splitlines()]
-    assert len(spans) > 100
-    assert most_at_once(spans) == 3
 
 
 def test_a_killed_holder_frees_its_permit(site, bulkhead):

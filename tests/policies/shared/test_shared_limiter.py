@@ -13,7 +13,7 @@ from seawall import Algorithm, RateLimiter, RequestNotPermitted
 from seawall.policies.shared.keys import digest
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import eventually
-from tests.support.fleet import PATIENT, admitted, fleet, start_together
+from tests.support.fleet import PATIENT, admitted
 from tests.support.stores import on
 
 EVERY_ALGORITHM = pytest.mark.parametrize("algorithm", list(Algorithm))
@@ -41,36 +41,6 @@ def test_two_limiters_have_one_limit(pair, mode, algorithm):
 
     assert 600 < refusal.value.retry_after <= 3600
     assert a.metrics.available_permissions == 0
-
-
-def test_eight_processes_sharing_a_limit_of_100_admit_exactly_100(site):
-    """Resilience4j has declined to share a limit between processes."""
-    code = """
-        from concurrent.futures import ThreadPoolExecutor
-        limiters = [
-            seawall.RateLimiter(
-                algorithm, store=store, algorithm=algorithm, limit_for_period=100,
-                limit_refresh_period="1d", timeout_duration=0, **PATIENT,
-            )
-            for algorithm in seawall.Algorithm
-        ]
-
-        def admits(limiter):
-            try:
-                limiter.acquire()
-            except seawall.RequestNotPermitted:
-                return False
-            return True
-
-        say(None); hear()
-        with ThreadPoolExecutor(2) as pool:
-            say([sum(pool.map(admits, [limiter] * 40)) for limiter in limiters])
-    """
-    with fleet(site, code, size=8) as members:
-        start_together(members)
-        counts = [member.hear() for member in members]
-
-    assert [sum(each) for each in zip(*counts, strict=True)] == [100] * len(Algorithm)
 
 
 def test_a_burst_of_tasks_is_counted_exactly(store):

@@ -18,6 +18,7 @@ from seawall.core.sharing import (
     Snapshot,
     Standing,
     Tariff,
+    Verb,
 )
 from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store
 from seawall.stores.connecting import redacted
@@ -69,7 +70,8 @@ class RedisStore(Store, SharedState):
         self._wire.close()
 
     def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
-        replies = self._exchange([self._packed(tariff, order) for order in orders], timeout)
+        commands = [self._packed(tariff, order) for order in orders]
+        replies = self._exchange(commands, timeout, all(o.verb is not Verb.REFUND for o in orders))
         return [Receipt(*_unpack_receipt(reply)) for reply in replies]
 
     def book_at_once(self, tariff: Tariff, order: Order, timeout: int) -> Receipt | None:
@@ -124,7 +126,9 @@ class RedisStore(Store, SharedState):
     def _run(
         self, script: str, keys: Sequence[str], arguments: Sequence[bytes], timeout: int
     ) -> Any:
-        return self._exchange([self._command(script, keys, arguments)], timeout)[0]
+        return self._exchange([self._command(script, keys, arguments)], timeout, script != "swap")[
+            0
+        ]
 
     def _command(self, script: str, keys: Sequence[str], arguments: Sequence[bytes]) -> bytes:
         digest = self._digests[script]
@@ -133,12 +137,17 @@ class RedisStore(Store, SharedState):
     def _key(self, name: str) -> bytes:
         return (self._prefix + name).encode()
 
-    def _exchange(self, commands: Sequence[bytes], timeout: int) -> list[Any]:
+    def _exchange(
+        self, commands: Sequence[bytes], timeout: int, repeatable: bool = True
+    ) -> list[Any]:
+        """`repeatable` commands do no harm if they run twice, so they outlive a connection."""
         try:
             try:
                 replies = self._wire.exchange(commands, timeout)
-            except exceptions.NoScriptError:
-                # Someone flushed the scripts. The error closed the connections; new ones load them.
+            except (exceptions.NoScriptError, exceptions.ConnectionError) as error:
+                if isinstance(error, exceptions.ConnectionError) and not repeatable:
+                    raise
+                # The error has closed the connections, and a new one loads the scripts again.
                 replies = self._wire.exchange(commands, timeout)
         except exceptions.TimeoutError:
             raise self._timed_out(timeout) from None
