@@ -13,7 +13,7 @@ from seawall.simulation import Incident, Outcome, Scenario, simulate
 from tests.support.calls import Script, eventually, record, settle, types_of
 
 
-def run(scenario, *, processes=1, timeout=None, **settings):
+def run(scenario, *, processes=1, seed=0, timeout=None, **settings):
     def build(clock):
         bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, **settings)
         if timeout is None:
@@ -21,7 +21,7 @@ def run(scenario, *, processes=1, timeout=None, **settings):
         limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=timeout)
         return seawall.Pipeline(limiter, bulkhead)
 
-    return simulate(build, scenario, processes=processes)
+    return simulate(build, scenario, processes=processes, seed=seed)
 
 
 def from_time(report, start):
@@ -48,6 +48,14 @@ def test_the_limit_does_not_creep_up_in_a_long_overload():
     assert max(each.limit for each in report.timeline[300:]) <= 20
 
 
+def test_probes_do_not_crowd_out_the_work_when_calls_are_slow():
+    scenario = Scenario("s", duration=2000, rate=3, latency=10, patience=600)
+    goodput, p99 = from_time(run(scenario), 500)
+
+    assert goodput > 0.85 * 1
+    assert p99 < 2.2 * 20
+
+
 def test_processes_that_share_a_dependency_keep_its_queue_short():
     report = run(Scenario("s", duration=150, rate=120, capacity=40, latency=1), processes=4)
     goodput, p99 = from_time(report, 75)
@@ -71,8 +79,9 @@ def test_a_dependency_that_is_slower_but_has_no_queue_gets_its_calls_back():
     assert sum(each.outcomes[Outcome.REFUSED] for each in report.timeline[300:]) == 0
 
 
-def test_it_follows_capacity_down_and_up_again():
-    report = run(Scenario("s", Incident(start=10, end=30, capacity=2), duration=45))
+@pytest.mark.parametrize("seed", range(5))
+def test_it_follows_capacity_down_and_up_again(seed):
+    report = run(Scenario("s", Incident(start=10, end=30, capacity=2), duration=45), seed=seed)
 
     assert max(each.limit for each in report.timeline[200:300]) <= 5
     assert report.time_to_recover < 5

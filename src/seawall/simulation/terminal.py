@@ -32,7 +32,7 @@ class _Chart(NamedTuple):
     read: Callable[[Column], float | None]
     style: str
     scale: str
-    show: Callable[[float], str] = "{:,.0f}/s".format
+    show: Callable[[float], str] = lambda rate: f"{rate:,.0f}/s" if rate >= 10 else f"{rate:.2g}/s"
     height: int = 1
 
 

@@ -26,6 +26,9 @@ _DRIFT = 0.1
 _FIRST_CUT = 0.8
 # A probe goes on while latency falls at least this fast, relative to the calls in flight.
 _STILL_QUEUEING = 0.4
+# Where calls are slow, rounds are long, and probes by the clock alone would follow one another.
+_LATENCIES_BETWEEN_PROBES = 15
+_ROUNDS_BETWEEN_PROBES = 3
 
 
 class Governor:
@@ -36,6 +39,8 @@ class Governor:
         "_is_vouched",
         "_probe",
         "_probe_period",
+        "_rounds",
+        "_saturated_rounds",
         "_settings",
         "_spread",
         "_stuck_since",
@@ -59,6 +64,8 @@ class Governor:
         self._was_slow = False
         # For how many rounds in a row the limit has grown with latency near its baseline.
         self._climbs = 0
+        # The rounds since the last probe by the clock, and those in a row that held calls back.
+        self._rounds = self._saturated_rounds = 0
         self._spread = 0.0
         self._stuck_since: int | None = None
         self._trials = 0
@@ -86,20 +93,35 @@ class Governor:
     def call_ended(self, now: int, wall: int) -> None:
         self._stuck_since = None
         last = self.last
-        if last is not None and last.saturated and last.cost < math.inf:
-            # Probes follow the wall clock, so that processes sharing a dependency ease off
-            # together. One that probed alone would take the others' queue for the baseline.
-            period = wall // nanos(self._settings.probe_interval)
-            is_due, self._probe_period = period != self._probe_period, period
-            # While the limit climbs and latency does not, there is no queue to look for.
-            is_climbing = self._climbs > (1 if self._is_vouched else 0)
-            if (is_due or not self._is_vouched) and not is_climbing and not self._probe:
-                self._step_down(last)
-                return
-        if self.round.ended():
+        if last is not None and self._is_due(wall, last):
+            self._rounds = 0
+            self._step_down(last)
+        elif self.round.ended():
             self._learn(self.round.read(now))
 
+    def _is_due(self, wall: int, last: Reading) -> bool:
+        """Whether to probe now, which is worth its cost only while calls are being held back.
+
+        Probes follow the wall clock, so that processes sharing a dependency ease off together. One
+        that probed alone would take the others' queue for the baseline. While the limit climbs and
+        latency does not, there is no queue to look for.
+        """
+        # The round in which an overload began is part calm, and so no measure for a probe.
+        if self._saturated_rounds < 1 + self._is_vouched or last.cost == math.inf:
+            return False
+        period = wall // nanos(self._settings.probe_interval)
+        # Processes see the same latency, so they also agree on which periods to leave out.
+        least_gap = _LATENCIES_BETWEEN_PROBES * (seconds_of(last.cost) or 0)
+        stride = 2 ** math.ceil(math.log2(max(least_gap / self._settings.probe_interval, 1)))
+        is_new = period != self._probe_period and period % stride == 0
+        self._probe_period = period
+        if self._probe or self._climbs or not last.saturated:
+            return False
+        return not self._is_vouched or (is_new and self._rounds >= _ROUNDS_BETWEEN_PROBES)
+
     def _learn(self, reading: Reading | None) -> None:
+        self._rounds += 1
+        self._saturated_rounds = self._saturated_rounds + 1 if reading and reading.saturated else 0
         self.last, climbs, self._climbs = reading, self._climbs, 0
         if reading is None:
             probe, self._probe = self._probe, []
@@ -109,7 +131,7 @@ class Governor:
             self._move_to(min(self.limit, reading.used) / 2)
         else:
             # The round in which latency jumps has a wide spread, and must not slow the response.
-            self._spread = min((self._spread + reading.spread) / 2, self._spread + 0.2)
+            self._spread = min((self._spread + reading.spread) / 2, self._spread + 0.1)
             if self._probe:
                 self._go_on_probing(reading)
             else:
@@ -125,7 +147,9 @@ class Governor:
         if self._was_slow and was_slow:
             self._step_down(reading)
         elif self._was_slow or (room < 0 and reading.saturated):
-            self._move_to(min(self.limit, reading.used) * max(math.exp(room), _FIRST_CUT))
+            # What is added favours small limits, so that processes drift toward equal shares.
+            in_use = min(self.limit, reading.used + 1)
+            self._move_to(min(in_use * max(math.exp(room), _FIRST_CUT) + 0.3, self.limit))
         elif room > 0 and reading.used * 2 >= self.limit:
             if room > margin - max(noise, margin / 2) and self.limit < self._settings.max_limit:
                 self._climbs = climbs + 1
@@ -133,7 +157,9 @@ class Governor:
             if abs(reading.cost - self.baseline) < noise:
                 self.baseline += 2 * _DRIFT * (reading.cost - self.baseline)
             # Scaling alone is slow to lift a small limit by a whole call.
-            self._move_to(max(self.limit * min(math.exp(room), 2), self.limit + bool(self._climbs)))
+            grown = max(self.limit * math.exp(room), self.limit + bool(self._climbs))
+            # Room that is never used would all turn into queue when a spike comes.
+            self._move_to(min(grown, 2 * reading.used))
         else:
             self._is_vouched = True
             self.baseline += _DRIFT * (reading.cost - self.baseline)
@@ -164,6 +190,8 @@ class Governor:
             for step in (*self._probe, reading)
         )
         self._probe, self._is_vouched = [], True
+        # It was the probe that held calls back, so this reading is no ground for another.
+        self.last = reading._replace(saturated=False)
         self._move_to(capacity * math.exp(self.baseline + margin - reading.cost))
 
     def _move_to(self, limit: float) -> None:
