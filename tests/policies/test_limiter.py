@@ -395,29 +395,83 @@ def test_a_refusal_by_one_limiter_spends_no_permit_of_another(clock, algorithm, 
 
 
 def test_a_refusal_inside_the_function_or_past_a_retry_is_not_refunded(clock):
-    outer, inner = make(clock, limit=5, name="outer"), make(clock, limit=1, name="inner")
+    outer, inner = (
+        make(clock, limit=5, period="1h", name="outer"),
+        make(clock, limit=1, name="inner"),
+    )
     retry = seawall.Retry("r", clock=clock, wait_duration=0, max_retry_after=0)
 
-    for guard, work in (((outer, retry, inner), Script(OSError())), ((outer,), inner.acquire)):
+    for between, work in ((retry, Script(OSError())), (seawall.Bulkhead("h"), inner.acquire)):
         with pytest.raises(seawall.RequestNotPermitted):
-            seawall.Pipeline(*guard).call(work)
+            seawall.Pipeline(outer, between, inner).call(work)
+        clock.advance("1m")
 
     assert free(outer) == 3
 
 
+def test_two_views_of_one_key_take_their_permits_together(clock):
+    limiter = make(clock, limit=3, timeout=5)
+    sender, receiver = limiter.keyed_by(lambda a, b: a), limiter.keyed_by(lambda a, b: b)
+    transfer = seawall.Pipeline(sender, receiver)(lambda a, b: clock.elapsed)
+
+    assert [transfer("ann", "ann") for _ in range(2)] == [0, 1]
+
+
+def test_a_place_too_far_back_in_the_line_of_two_limiters_is_refused_at_once():
+    clock = StillClock()
+    guard = seawall.Pipeline(make(clock, 2, timeout=2), make(clock, 40, 60, timeout=2, name="m"))
+
+    async def main():
+        calls = [asyncio.create_task(guard.call_async(asyncio.sleep, 0)) for _ in range(10)]
+        await settle()
+        assert [call.done() for call in calls] == [True] * 2 + [False] * 4 + [True] * 4
+        await pass_seconds(clock, 2)
+        return [call.exception() is None for call in calls]
+
+    assert asyncio.run(main()) == [True] * 6 + [False] * 4
+
+
+def test_a_weighted_view_takes_its_weight_by_default(clock):
+    limiter = make(clock, limit=100)
+    view = limiter.weighted(10)
+
+    with view.guard():
+        view.acquire()
+        view.reserve()
+
+    assert free(limiter) == 70
+
+
+@every_algorithm
+def test_a_pause_holds_back_those_who_were_already_waiting(algorithm):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=1, timeout=9, algorithm=algorithm)
+
+    async def main():
+        await line_up(limiter, clock, served, "ab")
+        limiter.pause(5)
+        limiter.drain()
+        await pass_seconds(clock, 9)
+
+    asyncio.run(main())
+
+    assert served == [("a", 0), ("b", 5)]
+
+
 @pytest.mark.parametrize("algorithm", ["atomic", "semaphore", "sliding_window"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_callers_that_wait_for_one_limiter_do_not_burst_through_the_other(algorithm, order):
+def test_callers_of_two_limiters_keep_their_order_and_burst_through_neither(algorithm, order):
     clock, ran = StillClock(), []
     second = make(clock, limit=2, timeout=30, name="second", algorithm=algorithm)
     five = make(clock, limit=5, period=5, timeout=30, name="five", algorithm=algorithm)
 
     @seawall.Pipeline(*[second, five][::order])
-    async def work():
+    async def work(number):
+        assert number == len(ran)
         ran.append(int(clock.elapsed))
 
     async def main():
-        calls = asyncio.gather(*(work() for _ in range(15)))
+        calls = asyncio.gather(*(work(number) for number in range(15)))
         await settle()
         await pass_seconds(clock, 20)
         await asyncio.wait_for(calls, 5)

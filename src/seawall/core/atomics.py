@@ -4,17 +4,16 @@ A successful call takes no lock: under the GIL, `next()` on a C iterator is indi
 tenth of `with lock`.
 """
 
-import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from threading import RLock
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, TypeAlias
 
 from seawall.core.forking import renew_after_fork
 
-F = TypeVar("F", bound=Callable[..., Any])
-
+# With the GIL, CPython switches threads only at calls and backward jumps, so `self.total += n`
+# loses no update. Code that counts on that must test this flag, and otherwise take its lock.
 HAS_GIL: bool = (
     sys.implementation.name == "cpython" and getattr(sys, "_is_gil_enabled", lambda: True)()
 )
@@ -66,20 +65,3 @@ def tokens(amount: int) -> Tokens:
     """
     supply = itertools.repeat(True, amount)
     return supply if HAS_GIL else _Locked(supply)
-
-
-def indivisible(method: F) -> F:
-    """Mark a method whose `self.total += n` statements must not lose updates.
-
-    CPython switches threads only at calls and backward jumps, never inside such a statement.
-    Without a GIL the method runs under `self._lock`.
-    """
-    if HAS_GIL:
-        return method
-
-    @functools.wraps(method)
-    def locked(self: Any, *args: Any) -> Any:
-        with self._lock:
-            return method(self, *args)
-
-    return cast(F, locked)

@@ -70,7 +70,8 @@ class Meter(ABC):
         """Throw away the permits that are free, and tell how many. Debt stays."""
         start = self._catch_up(rate, now)
         self.spare = None
-        free = max(self._free(rate), 0)
+        # In a pause none is free: the meter has moved on to the permits that follow it.
+        free = max(self._free(rate), 0) if start == now else 0
         if free:
             self._take(rate, start, free)
         return free

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Self, TypeAlias, TypeVar, Unpack, cast
 
 from seawall.core import deadline
-from seawall.core.atomics import indivisible
+from seawall.core.atomics import HAS_GIL
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import CallNotPermitted, ConfigError
@@ -135,7 +135,6 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
             self._emit(CircuitBreakerNotPermitted)
         raise self._refusal(phase, now)
 
-    @indivisible
     def _ok(self, ticket: Ticket, result: Any) -> Steps[None] | None:
         phase, started = ticket
         clock = self._now
@@ -257,7 +256,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     def _refresh(self) -> None:
         phase, settings = self._machine.phase, self._settings
         plain = not self._observed and settings.record_result_predicate is None
-        quick = plain and phase.state in MEASURING
+        quick = HAS_GIL and plain and phase.state in MEASURING
         # A call that sets a new record takes the long way too, which saves the others a test.
         limit = min(nanos(settings.slow_call_duration_threshold), self._successes.longest)
         phase.quick = limit if quick else -1

@@ -1,75 +1,151 @@
 """Several limiters in one pipeline: a call takes a permit from all of them, or from none."""
 
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, NoReturn
+from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
 from seawall.core.errors import RequestNotPermitted
+from seawall.core.forking import renew_after_fork
 from seawall.core.gate import Gate
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Steps
-from seawall.policies.limiter.ledger import Booking
+from seawall.core.waiting import Park, Signal, Steps
+from seawall.policies.limiter.ledger import QUOTE, Booking
+from seawall.policies.limiter.lines import Lines
 
 if TYPE_CHECKING:
+    from seawall.policies.limiter.policy import RateLimiter
     from seawall.policies.limiter.quota import Quota
 
 
+class _Claim:
+    """What one call wants of one key of one limiter, and the booking that it holds, if any."""
+
+    def __init__(self, limiter: "RateLimiter", key: Hashable, permits: int) -> None:
+        self.limiter, self.key, self.permits = limiter, key, permits
+        self.held: Booking | None = None
+        self._give_up_at = limiter.clock.now() + limiter._patience()
+
+    def patience(self) -> int:
+        return within_deadline(max(self._give_up_at - self.limiter.clock.now(), 0))
+
+    def ask(self, patience: int) -> Steps[Booking]:
+        booking = yield from self.limiter._request(self.key, self.permits, patience)
+        self.held = booking if booking.granted else None
+        return booking
+
+    def give_back(self) -> Steps[None]:
+        booking, self.held = self.held, None
+        if booking is not None:
+            yield from self.limiter._ledger.refund(booking)
+
+
 class Group(Gate):
-    """Adjacent limiters as one gate. `deeper` names the limiters behind other policies.
+    """Adjacent limiters as one gate.
 
     A permit that is held while waiting for another limiter would be used in a later period than it
-    was counted in. So the group waits for one limiter at a time, holding nothing else, and then
-    needs all the others to grant at once.
+    was counted in. So a call waits for one limiter at a time, holding nothing else, and then needs
+    all the others to grant at once. Calls do that one after another, in order of arrival.
     """
 
-    def __init__(self, members: list["Quota"], deeper: set[str]) -> None:
+    def __init__(self, members: list["Quota"]) -> None:
         self._members = members
-        self._deeper = deeper
+        # The group further out in the same pipeline, with other policies in between.
+        self.outer: Group | None = None
+        # The errors with which groups further in have refused calls that this one admitted.
+        self._refused_inside: WeakSet[BaseException] = WeakSet()
+        self._after_fork()
+        renew_after_fork(self)
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Booking]]:
-        limiters = [member._limiter for member in self._members]
-        demands = [member._terms.demand(args, kwargs) for member in self._members]
-        give_up_at = [limiter.clock.now() + limiter._patience() for limiter in limiters]
-
-        def patience(index: int) -> int:
-            return within_deadline(max(give_up_at[index] - limiters[index].clock.now(), 0))
-
-        held: dict[int, Booking] = {}
+        demands = [(each._limiter, *each._terms.demand(args, kwargs)) for each in self._members]
+        # Two views of one limiter may name the same key, and must not compete for its permits.
+        wanted: Counter[tuple[RateLimiter, Hashable]] = Counter()
+        for limiter, key, permits in demands:
+            wanted[limiter, key] += permits
+        claims = {account: _Claim(*account, permits) for account, permits in wanted.items()}
         try:
-            while True:
-                refused: dict[int, Booking] = {}
-                for index, limiter in enumerate(limiters):
-                    if index not in held:
-                        booking = yield from limiter._request(*demands[index], 0)
-                        (held if booking.granted else refused)[index] = booking
-                if not refused:
-                    return [each._conclude(held[index]) for index, each in enumerate(limiters)]
-                yield from self._refund(held)
-                hopeless = [index for index in refused if refused[index].wait > patience(index)]
-                slowest = max(hopeless or refused, key=lambda index: refused[index].wait)
-                booking = refused[slowest]
-                if not hopeless:
-                    booking = yield from limiters[slowest]._request(
-                        *demands[slowest], patience(slowest)
-                    )
-                if not booking.granted:
-                    limiters[slowest]._conclude(booking)
-                held[slowest] = booking
+            yield from self._take_all(tuple(claims), list(claims.values()))
         except BaseException:
-            yield from self._refund(held)
+            for claim in claims.values():
+                yield from claim.give_back()
             raise
+        return [
+            limiter._conclude(held._replace(permits=permits))
+            for limiter, key, permits in demands
+            if (held := claims[limiter, key].held) is not None
+        ]
 
     def _ok(self, ticket: list[Booking], result: Any) -> Steps[None]:
         for member, booking in zip(self._members, ticket, strict=True):
             yield from member._ok(booking, result)
 
     def _fail(self, ticket: list[Booking], error: BaseException) -> Steps[None]:
-        if isinstance(error, RequestNotPermitted) and error.policy in self._deeper:
-            yield from self._refund(dict(enumerate(ticket)))
-            return
+        never_ran = isinstance(error, RequestNotPermitted) and error in self._refused_inside
+        if never_ran:
+            self._refused_inside.discard(error)
         for member, booking in zip(self._members, ticket, strict=True):
-            yield from member._fail(booking, error) or ()
+            if never_ran:
+                yield from member._limiter._ledger.refund(booking)
+            else:
+                yield from member._fail(booking, error) or ()
 
-    def _refund(self, held: dict[int, Booking]) -> Steps[None]:
-        while held:
-            index, booking = held.popitem()
-            yield from self._members[index]._limiter._ledger.refund(booking)
+    def _take_all(self, accounts: Hashable, claims: list[_Claim]) -> Steps[None]:
+        if accounts not in self._lines and (yield from self._take_now(claims)) is None:
+            return
+        lines, turn = self._lines, Signal()
+        line, wanted = lines.join(accounts, turn, [claim.permits for claim in claims])
+        try:
+            if not turn.is_set:
+                # The first in line may have reserved already, so leave it out of the estimate.
+                ahead = zip(wanted, lines.first_of(line), strict=True)
+                yield from self._await_turn(turn, claims, [max(n - first, 1) for n, first in ahead])
+            while (slowest := (yield from self._take_now(claims))) is not None:
+                booking = yield from slowest.ask(slowest.patience())
+                if not booking.granted:
+                    self._refuse(slowest, booking)
+        finally:
+            lines.leave(accounts, line, turn)
+
+    def _take_now(self, claims: list[_Claim]) -> Steps[_Claim | None]:
+        """Hold every claim, or hold none and give the one that has longest to wait."""
+        refused: dict[_Claim, Booking] = {}
+        for claim in claims:
+            if claim.held is None and not (booking := (yield from claim.ask(0))).granted:
+                refused[claim] = booking
+        if not refused:
+            return None
+        for claim in claims:
+            yield from claim.give_back()
+        return self._slowest(refused)
+
+    def _await_turn(self, turn: Signal, claims: list[_Claim], wanted: list[int]) -> Steps[None]:
+        quotes: dict[_Claim, Booking] = {}
+        for claim, permits in zip(claims, wanted, strict=True):
+            quotes[claim] = yield from claim.limiter._ledger.book(claim.key, permits, QUOTE)
+        slowest = self._slowest(quotes)
+        clock, patience = slowest.limiter.clock, max(claim.patience() for claim in claims)
+        park = Park(clock, turn, clock.now() + patience + 1)
+        yield from slowest.limiter._desk.counted(slowest.key, park)
+        if not turn.is_set:
+            self._refuse(slowest, quotes[slowest])
+
+    def _slowest(self, answers: dict[_Claim, Booking]) -> _Claim:
+        """The claim with the longest wait. Raises if any would wait longer than it may."""
+        hopeless = [claim for claim, booking in answers.items() if booking.wait > claim.patience()]
+        slowest = max(hopeless or answers, key=lambda claim: answers[claim].wait)
+        if hopeless:
+            self._refuse(slowest, answers[slowest])
+        return slowest
+
+    def _refuse(self, claim: _Claim, booking: Booking) -> NoReturn:
+        error = claim.limiter._refusal(booking._replace(permits=claim.permits))
+        group = self.outer
+        while group is not None:
+            group._refused_inside.add(error)
+            group = group.outer
+        raise error
+
+    def _after_fork(self) -> None:
+        self._lines = Lines()

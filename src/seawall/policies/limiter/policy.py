@@ -105,8 +105,11 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
         if booking.granted:
             self._emit(RateLimiterSuccessfulAcquire, booking.permits)
             return booking
+        raise self._refusal(booking)
+
+    def _refusal(self, booking: Booking) -> RequestNotPermitted:
         self._emit(RateLimiterFailedAcquire, booking.permits)
-        raise RequestNotPermitted(
+        return RequestNotPermitted(
             f"{self._title} has no permit for another {describe(booking.wait)}",
             policy=self.name,
             retry_after=booking.wait / SECOND,

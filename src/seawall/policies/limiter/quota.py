@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.durations import SECOND, DurationLike, nanos
@@ -56,19 +56,22 @@ class Quota(Gate):
         available, wait, keys = block(limiter._ledger.read(self._terms.key))
         return RateLimiterMetrics(available, wait / SECOND, limiter._desk.waiting, keys)
 
-    def acquire(self, permits: int = 1) -> None:
-        """Take `permits`, waiting up to the timeout, or raise `RequestNotPermitted`."""
+    def acquire(self, permits: int | None = None) -> None:
+        """Take `permits`, waiting up to the timeout, or raise `RequestNotPermitted`.
+
+        Here and below, the default is one permit, or the number that was given to `weighted`.
+        """
         block(self._acquire(permits))
 
-    async def acquire_async(self, permits: int = 1) -> None:
+    async def acquire_async(self, permits: int | None = None) -> None:
         """Like `acquire`. A task that is cancelled while it waits gives its permits back."""
         await wait(self._acquire(permits))
 
-    def reserve(self, permits: int = 1) -> float:
+    def reserve(self, permits: int | None = None) -> float:
         """Take `permits` without waiting, and return the seconds until they may be used."""
         return block(self._reserve(permits))
 
-    async def reserve_async(self, permits: int = 1) -> float:
+    async def reserve_async(self, permits: int | None = None) -> float:
         """Like `reserve`, without blocking the loop on a store."""
         return await wait(self._reserve(permits))
 
@@ -88,9 +91,9 @@ class Quota(Gate):
         """Like `pause`, without blocking the loop on a store."""
         await wait(self._pause(nanos(Duration().check("duration", duration))))
 
-    def guard(self, permits: int = 1) -> "PermitBlock":
+    def guard(self, permits: int | None = None) -> "PermitBlock":
         """Guard a block with `permits`: `with limiter.guard():` or `async with`."""
-        return PermitBlock(self.for_key(self._key()).weighted(permits), (), {})
+        return PermitBlock(self.for_key(self._key()).weighted(self._weight(permits)), (), {})
 
     def for_key(self, key: Hashable) -> "LimiterView":
         """The limiter of `key`: the same settings, and permits of its own."""
@@ -121,19 +124,23 @@ class Quota(Gate):
             raise ConfigError("a limiter from keyed_by finds its key in a call; use for_key here")
         return self._terms.key
 
-    def _acquire(self, permits: int) -> Steps[Booking]:
-        return self._limiter._acquire_for(self._key(), PERMITS.check("permits", permits))
+    def _weight(self, permits: int | None) -> int:
+        weight: int = PERMITS.check("permits", self._terms.permits if permits is None else permits)
+        return weight
 
-    def _reserve(self, permits: int) -> Steps[float]:
+    def _acquire(self, permits: int | None) -> Steps[Booking]:
+        return self._limiter._acquire_for(self._key(), self._weight(permits))
+
+    def _reserve(self, permits: int | None) -> Steps[float]:
         limiter = self._limiter
         if limiter.settings.algorithm is Algorithm.SEMAPHORE:
             raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
-        limiter._check_request(PERMITS.check("permits", permits))
+        limiter._check_request(permits := self._weight(permits))
         booking = yield from limiter._ledger.book(self._key(), permits, limiter._patience())
         return limiter._conclude(booking).wait / SECOND
 
     def _pause(self, duration: int) -> Steps[None]:
-        return self._limiter._ledger.pause(self._key(), duration)
+        return self._limiter._desk.pause(self._key(), duration)
 
     def _drain(self, key: Hashable) -> Steps[None]:
         drained = yield from self._limiter._ledger.drain(key)
@@ -165,14 +172,31 @@ class Quota(Gate):
             yield from self._limiter._ledger.refund(ticket._replace(permits=-extra))
 
     def _merge(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
-        # Past a retry, another limiter's refusal no longer means that the function never ran.
-        reached = takewhile(lambda layer: not layer._repeats, rest)
-        others = [layer for layer in reached if isinstance(layer, Quota)]
-        if not others:
+        if not _reaches_a_limiter(rest):
             return self, rest
-        adjacent = len(list(takewhile(lambda layer: isinstance(layer, Quota), rest)))
-        deeper = {other._limiter.name for other in others[adjacent:]}
-        return Group([self, *others[:adjacent]], deeper), rest[adjacent:]
+        return _grouped([self, *rest])
+
+
+def _reaches_a_limiter(layers: Sequence[Guard]) -> bool:
+    # Past a retry, a limiter's refusal no longer means that the function never ran.
+    reached = takewhile(lambda layer: not layer._repeats, layers)
+    return any(isinstance(layer, Quota) for layer in reached)
+
+
+def _grouped(layers: Sequence[Guard]) -> tuple[Group, Sequence[Guard]]:
+    """Group the limiters that `layers` starts with, and tie those further in to that group."""
+    group = Group([layer for layer in takewhile(_is_quota, layers) if isinstance(layer, Quota)])
+    rest = list(dropwhile(_is_quota, layers))
+    if not _reaches_a_limiter(rest):
+        return group, rest
+    between = list(takewhile(lambda layer: not _is_quota(layer), rest))
+    inner, innermost = _grouped(rest[len(between) :])
+    inner.outer = group
+    return group, [*between, inner, *innermost]
+
+
+def _is_quota(layer: Guard) -> bool:
+    return isinstance(layer, Quota)
 
 
 class LimiterView(Quota):

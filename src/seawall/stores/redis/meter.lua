@@ -203,7 +203,7 @@ elseif verb == CHARGE then
   take(catch_up(), permits)
 elseif verb == DRAIN then
   local start = catch_up()
-  spare, done = {}, max(free(), 0)
+  spare, done = {}, start == now and max(free(), 0) or 0
   if done > 0 then take(start, done) end
 elseif verb == PAUSE then
   paused_until = max(paused_until, now + when)
