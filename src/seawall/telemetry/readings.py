@@ -100,9 +100,8 @@ class Observer:
     def survey(self) -> Survey:
         """Every policy, over all workers."""
         answers, saved = self.workers.gather("readings")
-        others = (Reading(*each) for reply in answers.replies.values() for each in reply)
         by_policy: dict[tuple[str, str], list[Reading]] = {}
-        for reading in (*self._report(), *others):
+        for reading in (Reading(*each) for reply in answers.replies.values() for each in reply):
             # During a graceful restart, a worker may run another release.
             if reading.kind in KINDS:
                 by_policy.setdefault((reading.kind, reading.name), []).append(reading)
@@ -110,7 +109,7 @@ class Observer:
         for reading in merged:
             for key in _counter_keys(reading.kind):
                 reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
-        return Survey(merged, 1 + len(answers.replies), answers.silent)
+        return Survey(merged, len(answers.replies), answers.silent)
 
     def _report(self) -> list[Reading]:
         readings = self.local()

@@ -22,33 +22,61 @@ GROUP_VARIABLE = "SEAWALL_WORKER_GROUP"
 # The functions inside which a server's workers live.
 _WORKER_FRAMES = {
     ("gunicorn.arbiter", "spawn_worker"),
+    ("seawall.cli.worker_processes", "_child"),
     ("uvicorn._subprocess", "subprocess_started"),
 }
 
 
 def in_worker() -> bool:
+    return bool(_main_frames() & _WORKER_FRAMES)
+
+
+def being_spawned() -> bool:
+    """A spawned process imports its parent's script before it learns what it is there for."""
+    return ("multiprocessing.spawn", "prepare") in _main_frames()
+
+
+def _main_frames() -> set[tuple[str | None, str]]:
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    return frame is not None and any(
-        (each.f_globals.get("__name__"), each.f_code.co_name) in _WORKER_FRAMES
-        for each, _ in traceback.walk_stack(frame)
-    )
+    stack = () if frame is None else traceback.walk_stack(frame)
+    return {(each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in stack}
 
 
 def folder_of_group(number: int) -> Path:
-    # The host's name keeps apart containers that share a temporary directory but not their pids.
-    base = Path(tempfile.gettempdir(), f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
-    base.mkdir(mode=0o700, exist_ok=True)
-    found = base.lstat()
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise PermissionError(f"{base} is not a private directory of this user")
+    """Make, or find, the folder of this worker's group, and remove those of servers that ended."""
+    _base().mkdir(mode=0o700, exist_ok=True)
+    base = _private(_base())
     for old in base.iterdir():
         if not lives(old.name):
             shutil.rmtree(old, ignore_errors=True)
     named = os.environ.get(GROUP_VARIABLE)
-    group = f"g{_digest(named)}" if named else f"{os.getppid()}-{_digest(_birth(os.getppid()))}"
-    folder = base / f"{group}-{number}"
+    folder = base / f"{f'g{_digest(named)}' if named else _group_of(os.getppid())}-{number}"
     folder.mkdir(exist_ok=True)
     return folder
+
+
+def folder_of_children(number: int) -> Path | None:
+    """The folder of this process's own workers, if it has any."""
+    with suppress(OSError, AttributeError):
+        if (folder := _private(_base()) / f"{_group_of(os.getpid())}-{number}").is_dir():
+            return folder
+    return None
+
+
+def _base() -> Path:
+    # The host's name keeps apart containers that share a temporary directory but not their pids.
+    return Path(tempfile.gettempdir(), f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
+
+
+def _private(folder: Path) -> Path:
+    found = folder.lstat()
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
+        raise PermissionError(f"{folder} is not a private directory of this user")
+    return folder
+
+
+def _group_of(parent: int) -> str:
+    return f"{parent}-{_digest(_birth(parent))}"
 
 
 def _birth(pid: int) -> str:

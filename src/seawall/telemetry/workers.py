@@ -22,6 +22,8 @@ from seawall.telemetry.worker_folder import (
     GROUP_VARIABLE,
     Counts,
     add,
+    being_spawned,
+    folder_of_children,
     folder_of_group,
     in_worker,
     lives,
@@ -32,10 +34,11 @@ from seawall.telemetry.worker_folder import (
 
 _PATIENCE = 2.0
 _SAVE_EVERY = 1.0
+_SPAWN_PATIENCE = 10.0
 
 
 class Answers(NamedTuple):
-    """What the other workers replied, by worker, and how many that live did not."""
+    """What the workers replied, by worker, and how many that live did not."""
 
     replies: dict[str, Any]
     silent: int
@@ -52,6 +55,7 @@ class Workers:
         self._counts = counts
         # Every worker runs the same program, so the order of creation pairs its objects up.
         self._number = next(_numbers)
+        self._id = ""
         self._folder: Path | None = None
         self._listener: socket.socket | None = None
         self._saved: Counts = {}
@@ -60,16 +64,18 @@ class Workers:
         _everyone.add(self)
 
     def start(self) -> None:
-        """Join the other workers, if this process is one."""
+        """Join the other workers, if this process is one or turns out to be."""
         if os.environ.get(GROUP_VARIABLE) or in_worker():
             self._join({})
+        elif being_spawned():
+            threading.Thread(target=self._join_later, name="seawall-workers", daemon=True).start()
 
     def ask(self, topic: str, argument: Any = None, patience: float = _PATIENCE) -> Answers:
         """Put a question to all other workers at once."""
-        if self._folder is None:
+        if (folder := self._meeting_place()) is None:
             return Answers({}, 0)
         ends, replies = time.monotonic() + patience, {}
-        others = [path for path in self._folder.glob("*.sock") if path.stem != self._id]
+        others = [path for path in folder.glob("*.sock") if path.stem != self._id]
         with ExitStack() as stack:
             lines = {}
             for path in others:
@@ -82,24 +88,29 @@ class Workers:
             for worker, line in lines.items():
                 line.settimeout(max(ends - time.monotonic(), 0.05))
                 with suppress(OSError, ValueError), line.makefile("rb") as reply:
-                    replies[worker] = json.loads(reply.read())
+                    replies[worker] = json.loads(reply.readline())
         silent = sum(lives(path.stem) for path in others if path.stem not in replies)
         return Answers(replies, silent)
 
     def gather(self, topic: str) -> tuple[Answers, Counts]:
-        """Like `ask`, with the saved counts of every worker that did not reply, dead or alive."""
-        if self._folder is None:
-            return Answers({}, 0), {}
-        self._take_place()
-        with locked(self._folder, exclusive=False):
-            answers = self.ask(topic)
-            retired = read(self._folder / "retired")
-            counted = {self._id, *answers.replies, *retired.get("workers", ())}
-            absent = [path for path in self._folder.glob("*.json") if path.stem not in counted]
+        """Every worker's reply, this one's too, and the saved counts of those that gave none.
+
+        A parent that has workers makes no calls itself, so it only asks.
+        """
+        folder = self._meeting_place()
+        is_parent = folder is not None and self._folder is None
+        own = {} if is_parent else {self._id: self.topics[topic](None)}
+        if folder is None:
+            return Answers(own, 0), {}
+        with locked(folder, exclusive=False):
+            replies, silent = self.ask(topic)
+            retired = read(folder / "retired")
+            counted = {*own, *replies, *retired.get("workers", ())}
+            absent = [path for path in folder.glob("*.json") if path.stem not in counted]
             rest = add([retired.get("counts", {}), *map(read, absent)])
         with suppress(OSError):
-            self._retire_the_dead(self._folder)
-        return answers, rest
+            self._retire_the_dead(folder)
+        return Answers(own | replies, silent), rest
 
     def save(self) -> None:
         """Call after reading counters for a reply: what was once reported must never be lost."""
@@ -111,6 +122,20 @@ class Workers:
                 own = {key: count - self.inherited.get(key, 0) for key, count in counts.items()}
                 write(self._folder / f"{self._id}.json", own)
                 self._saved = counts
+
+    def _meeting_place(self) -> Path | None:
+        if self._folder is None:
+            return folder_of_children(self._number)
+        self._take_place()
+        return self._folder
+
+    def _join_later(self) -> None:
+        patience = _SPAWN_PATIENCE
+        while patience > 0 and not in_worker():
+            time.sleep(0.05)
+            patience -= 0 if being_spawned() else 0.05
+        if in_worker():
+            self._join({})
 
     def _join(self, parents: Counts) -> None:
         self._id, self._parents = f"{os.getpid()}-{os.urandom(3).hex()}", parents
@@ -158,7 +183,7 @@ class Workers:
             asked = question.readline()
         topic, argument = json.loads(asked) if asked else (None, None)
         if topic in self.topics:
-            line.sendall(json.dumps(self.topics[topic](argument)).encode())
+            line.sendall(json.dumps(self.topics[topic](argument)).encode() + b"\n")
 
     def _retire_the_dead(self, folder: Path) -> None:
         """Fold the files of workers that have exited into one, so that they do not pile up."""

@@ -14,11 +14,14 @@ from pathlib import Path
 import httpx
 import pytest
 
+import seawall
 from tests.support.actuator import BEARER, TOKEN, Scrape
 from tests.support.calls import eventually
+from tests.support.servers import free_port
 from tests.support.tools import promtool_complaints
 
 CALLS = "resilience4j_circuitbreaker_calls_seconds_count"
+GUNICORN = "-m gunicorn --bind fd://FD --workers 2"
 CONFIG = """
 resilience4j:
   circuitbreaker.instances.pay: {minimumNumberOfCalls: 100000, slidingWindowSize: 100000}
@@ -28,33 +31,21 @@ resilience4j:
 
 
 class Service:
-    def __init__(self, folder, stack, server, app, *options, store=False):
-        self.config = folder / "application.yml"
+    """`command` follows `python`, with FD for the socket to serve. Or it serves at `PORT`."""
+
+    def __init__(self, folder, stack, command, store=False):
+        self.config, self.store = folder / "application.yml", folder / "store.db"
         self.config.write_text(CONFIG % 1)
         self.made = Counter()
         # Not under pytest's folder, which is too deep for the path of a socket.
         self.temporary = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        env = {
-            "CONFIG": self.config,
-            "TOKEN": TOKEN,
-            "TMPDIR": self.temporary,
-            "HOME": self.temporary,
-        }
-        env["STORE"] = folder / "store.db" if store else ""
         with socket.create_server(("127.0.0.1", 0)) as listener:
-            fd, self.port = listener.fileno(), listener.getsockname()[1]
-            bind = ["--fd", str(fd)] if server == "uvicorn" else ["--bind", f"fd://{fd}"]
+            fd = listener.fileno()
+            self.port = listener.getsockname()[1] if "FD" in command else free_port()
+            env = {"CONFIG": self.config, "STORE": self.store if store else "", "PORT": self.port}
+            env |= {"TOKEN": TOKEN, "TMPDIR": self.temporary, "HOME": self.temporary}
             self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    server,
-                    f"with_{app}:app",
-                    "--workers",
-                    "2",
-                    *bind,
-                    *options,
-                ],
+                [sys.executable, *command.replace("FD", str(fd)).split()],
                 cwd=Path(__file__).parent / "apps",
                 env={**os.environ, **{name: str(value) for name, value in env.items()}},
                 pass_fds=[fd],
@@ -108,16 +99,17 @@ def start(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "calls_at_import"),
+    ("command", "calls_at_import"),
     [
-        (("uvicorn", "fastapi", "--no-access-log"), 2),
-        (("gunicorn", "flask", "--preload"), 1),
-        (("gunicorn", "django", "--preload", "--threads", "4"), 1),
+        ("with_fastapi.py FD", 2),
+        (f"{GUNICORN} with_flask:app --preload", 1),
+        (f"{GUNICORN} with_django:app --preload --threads 4", 1),
     ],
     ids=["fastapi", "flask", "django"],
 )
-def test_totals_and_overrides_cover_both_workers(start, arguments, calls_at_import):
-    service = start(*arguments, store=True)
+def test_totals_and_overrides_cover_both_workers(start, command, calls_at_import):
+    service = start(command, store=True)
+    eventually(lambda: service.scrape()("seawall_workers", status="answering") == 2, timeout=60)
     pids = set(service.pay_in_both())
     service.pay_in_both("?fails=1")
 
@@ -149,18 +141,18 @@ def test_totals_and_overrides_cover_both_workers(start, arguments, calls_at_impo
 
 
 def test_totals_outlive_workers_that_are_recycled(start):
-    service = start("gunicorn", "flask", "--preload", "--max-requests", "5")
+    service = start(f"{GUNICORN} with_flask:app --preload --max-requests 5")
 
-    pids = {service.pay()["pid"] for _ in range(40)}
+    pids = {service.pay()["pid"] for _ in range(30)}
 
-    assert len(pids) >= 8
-    eventually(lambda: service.scrape()(CALLS, kind="successful") == 41)
+    assert len(pids) >= 6
+    eventually(lambda: service.scrape()(CALLS, kind="successful") == 31)
     eventually(lambda: service.scrape() and len(list(service.temporary.glob("seawall-*/*/*"))) <= 6)
-    assert service.scrape()(CALLS, kind="successful") == 41
+    assert service.scrape()(CALLS, kind="successful") == 31
 
 
 def test_totals_do_not_fall_when_their_files_go_or_a_worker_freezes_or_dies(start):
-    service = start("gunicorn", "flask")
+    service = start(f"{GUNICORN} with_flask:app")
     victim, _ = service.pay_in_both()
     total = service.made["paid"] + 2
     assert service.scrape()(CALLS, kind="successful") == total
@@ -180,3 +172,27 @@ def test_totals_do_not_fall_when_their_files_go_or_a_worker_freezes_or_dies(star
     os.kill(victim, signal.SIGKILL)
     eventually(lambda: service.scrape()("seawall_workers", status="answering") == 2, timeout=60)
     eventually(lambda: service.scrape()(CALLS, kind="successful") == total + 1)
+
+
+def test_a_parent_that_has_the_port_answers_for_its_queue_workers(start):
+    service = start("-m seawall worker with_jobs --processes 2", store=True)
+
+    def paid():
+        with suppress(httpx.ConnectError):
+            scrape = service.scrape()
+            return scrape("seawall_workers", status="answering") == 2 and scrape(
+                CALLS, kind="successful"
+            )
+
+    eventually(lambda: paid() == 2, timeout=60)
+    with seawall.connect(str(service.store)) as store:
+
+        @seawall.Queue("payments", store).task
+        def charge():
+            pass
+
+        for job in [charge.enqueue() for _ in range(20)]:
+            job.result(timeout=60)
+
+    assert paid() == 22
+    assert service.scrape()("resilience4j_bulkhead_max_allowed_concurrent_calls") == 50

@@ -1,12 +1,13 @@
 import io
 import json
+from functools import partial
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seawall import Registry, events
-from tests.support.actuator import BEARER, TOKEN, fail
+from tests.support.actuator import BEARER, TOKEN, Operator, fail
 from tests.support.calls import eventually, record
 
 JSON = {**BEARER, "Content-Type": "application/json"}
@@ -46,7 +47,9 @@ def test_an_action_is_logged_with_who_and_why_on_one_line(operator, caplog):
 
 
 @pytest.mark.parametrize("given_to", ["registry", "actuator"])
-def test_with_a_store_other_processes_obey(operate, site, given_to):
+def test_with_a_store_other_processes_obey(site, given_to):
+    operate = partial(Operator, "wsgi")
+
     def process():
         if given_to == "registry":
             registry = Registry(CONFIG, store=site.connect())

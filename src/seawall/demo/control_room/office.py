@@ -8,8 +8,7 @@ from contextlib import ExitStack
 from seawall.core.errors import PermanentError
 from seawall.policies import Retry
 from seawall.stores import Store
-from seawall.work import Queue, Worker
-from seawall.work.workflow import StepContext, Workflow
+from seawall.work import Queue, StepContext, Worker, Workflow
 
 _BURST = 260
 _BURST_EVERY, _TRIP_EVERY = 45, 7

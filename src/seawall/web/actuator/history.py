@@ -1,6 +1,6 @@
 """The recent events of each policy, kept in Resilience4j's JSON shape."""
 
-import dataclasses
+import functools
 import threading
 import time
 from collections import deque
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from seawall import events
 from seawall.core.events.base import Event
 from seawall.core.forking import renew_after_fork
+from seawall.core.policy import Policy
 from seawall.core.states import State
 from seawall.health.display import clean, error_text
 from seawall.telemetry.kinds import KINDS, event_types
@@ -65,6 +66,7 @@ class History:
 
     def __init__(self, observer: Observer, *, successes: bool) -> None:
         self._registry, self._workers = observer.registry, observer.workers
+        self._policies: dict[tuple[str, str], Policy[Any]] = {}
         self._after_fork()
         renew_after_fork(self)
         self._workers.topics["events"] = lambda query: self._here(Query(*query))
@@ -107,9 +109,7 @@ class History:
 
     def _keep(self, event: Event) -> None:
         kind, name = event.kind, event.policy
-        policy = self._registry.find(kind, name)
-        if policy is None and kind == "bulkhead":
-            policy = self._registry.find("thread_pool_bulkhead", name)
+        policy = self._policies.get((kind, name)) or self._look_up(kind, name)
         if policy is None or not getattr(policy.settings, "subscribe_for_events", True):
             return
         sizes = {(kind, name): policy.settings.event_consumer_buffer_size}
@@ -118,6 +118,14 @@ class History:
         elif isinstance(event, events.CircuitBreakerStateTransition) and not _is_probing(event):
             sizes[NOTABLE, ""] = _MOST_NOTABLE
         self._shelve(event, sizes)
+
+    def _look_up(self, kind: str, name: str) -> Policy[Any] | None:
+        policy = self._registry.find(kind, name)
+        if policy is None and kind == "bulkhead":
+            policy = self._registry.find("thread_pool_bulkhead", name)
+        if policy is not None:
+            self._policies[kind, name] = policy
+        return policy
 
     def _shelve(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
         fields = event.kind, event.policy, event.type, event.time, _extras(event)
@@ -132,8 +140,10 @@ class History:
                 self._buffers[key] = buffer
 
     def _forget(self, event: events.PolicyRemoved) -> None:
+        key = event.entry.kind.removeprefix("thread_pool_"), event.policy
         with self._lock:
-            self._buffers.pop((event.entry.kind.removeprefix("thread_pool_"), event.policy), None)
+            self._policies.pop(key, None)
+            self._buffers.pop(key, None)
             if event.entry.kind == "circuit_breaker":
                 self._buffers.pop((LAST_FAILURE, event.policy), None)
 
@@ -154,8 +164,7 @@ def _latest(records: list[Record], most: int) -> list[Record]:
 def _extras(event: Any) -> dict[str, Any]:
     """Plain values only: an error that was kept would keep its frames, and their variables."""
     extras: dict[str, Any] = {}
-    for field in dataclasses.fields(event)[2:]:
-        name, value = field.name, getattr(event, field.name)
+    for name, value in vars(event).items():
         if name == "error":
             is_text = value is None or isinstance(value, str)
             extras["errorMessage"] = value if is_text else error_text(value)
@@ -170,6 +179,7 @@ def _extras(event: Any) -> dict[str, Any]:
     return extras
 
 
+@functools.cache
 def camel_case(name: str) -> str:
     first, *rest = name.split("_")
     return first + "".join(word.title() for word in rest)

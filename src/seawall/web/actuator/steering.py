@@ -37,7 +37,7 @@ def _update_state(context: Context, request: Request, name: str) -> dict[str, An
     if here is None and name not in overrides.status().names:
         raise Refusal(404, "there is no circuit breaker of this name")
     if state is None:
-        overrides.release(name)
+        overrides.release(name, by=by, reason=reason)
     else:
         overrides.force(name, state, duration=lasts, by=by, reason=reason)
     period = "" if lasts is None else f" for {describe(nanos(lasts))}"

@@ -27,7 +27,7 @@ from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.listing import list_runs
 
 _MOST_POLICIES, _MOST_QUEUES, _MOST_LEADERS = 120, 30, 30
-_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 4, 9
+_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 7, 9
 # Seconds. A frozen worker has been waited for once in this reply already.
 _WHEN_SILENT = 0.2
 

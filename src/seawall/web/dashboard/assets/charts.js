@@ -19,7 +19,7 @@ function stacked(layers, label, { top = 0, grid = [100] } = {}) {
   const highest = Math.max(0, ...floor.map(([, value]) => value));
   if (!top || highest > top) top = ceiling(highest);
   const at = ([time, value]) =>
-    `${(100 * timeline.place(time)).toFixed(2)},${(100 - (98 * value) / top).toFixed(2)}`;
+    `${(100 * timeline.place(time)).toFixed(2)},${(100 - (100 * value) / top).toFixed(2)}`;
 
   function draw({ tone, lower, upper }) {
     const thick = (index) => upper[index]?.[1] > lower[index]?.[1];
@@ -39,7 +39,7 @@ function stacked(layers, label, { top = 0, grid = [100] } = {}) {
 
 /** A large chart, with axes. */
 function plot(layers, label) {
-  const { top, chart } = stacked(layers, label, { grid: [2, 51, 100] });
+  const { top, chart } = stacked(layers, label, { grid: [0, 50, 100] });
   const marks = (axis, labels) => h(`div.soft.${axis}`, labels.map((each) => h("span", each)));
   const ago = (length) => `${span(length)} ago`;
   return h(

@@ -76,7 +76,8 @@ function moreDead({ name, dead, deadJobs }, { mayAct }) {
 }
 
 function runsCard(data) {
-  const { runs, runCounts } = data.store;
+  const { runCounts } = data.store;
+  const runs = view.runStatus || WALL.matches ? data.store.runs : data.store.runs?.slice(0, 4);
   if (!runs?.length && !(runs && view.runStatus)) return null;
   // The run that is being read stays, even when newer ones have pushed it off the list.
   const open = view.run && runPath(view.run);
