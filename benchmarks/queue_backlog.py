@@ -54,7 +54,7 @@ def _measure(engine: str, urls: dict[str, str]) -> Iterator[Figure]:
 
     for size, count in SIZES.items():
         _add(urls[size], size, count)
-    rates = take_turns({size: lambda size=size: drain(size) for size in SIZES}, 5)
+    rates = take_turns({size: lambda size=size: drain(size) for size in SIZES}, 9)
     small, large = median(rates["small"]), median(rates["large"])
     detail = f"{large:,.0f}/s against {small:,.0f}/s"
     yield Figure(f"{engine} drain, 1,000,000 / 10,000 waiting", large / small, detail, at_least=0.8)

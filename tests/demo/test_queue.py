@@ -10,6 +10,6 @@ def test_the_queue_saves_the_orders_that_the_database_would_drop():
 
     assert done.returncode == 0, done.stderr
     direct, queued = map(int, re.findall(r"(\d+) saved", done.stdout))
-    assert direct < queued == 300
+    assert direct < queued == 250
     assert max(map(int, re.findall(r"(\d+) writes", done.stdout))) <= 60
     assert "\x1b" not in done.stdout

@@ -202,8 +202,8 @@ def test_a_frozen_server_holds_nobody(site, store):
     for note in ["x" * 20_000_000] + [""] * (MOST_CONNECTIONS + 3):
         with pytest.raises(seawall.StoreUnavailable, match="did not answer within 20ms"):
             store.execute(ADD, {"note": note}, timeout=20 * MILLISECOND)
-    opening = [each for each in threading.enumerate() if each.name == "seawall-connect"]
-    assert len(opening) <= MOST_CONNECTIONS
+    targets = [getattr(thread, "_target", None) for thread in threading.enumerate()]
+    assert 0 < targets.count(store._pool._open) <= MOST_CONNECTIONS
 
     site.server.resume()
     assert store.read(COUNT) == [(0,)]

@@ -97,7 +97,7 @@ class SqliteStore(SqlStore):
     """A SQLite file. Its time is the wall time of `clock`, which a test may replace."""
 
     engine = "sqlite"
-    poll_interval = 8 * MILLISECOND
+    poll_interval = 5 * MILLISECOND
     _dialect = Dialect(
         {
             "now": ":_now",

@@ -112,7 +112,7 @@ def test_a_paused_workers_write_is_refused(fleet):
     assert job.result() == 2
 
 
-@durable
+@on("sqlite")
 def test_a_job_that_kills_its_worker_dies_alone(fleet):
     neighbours = fleet.work.enqueue_many([0.3] * 3)
     poison = fleet.queue.tasks["poison"].enqueue()

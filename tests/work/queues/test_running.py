@@ -222,18 +222,21 @@ def test_a_rate_limited_queue_drains(build):
     assert starts[-1] - began > 0.2
 
 
-def test_a_job_outlasts_its_lease_without_being_duplicated(build, stall, gate):
+def test_a_job_outlasts_its_lease_even_if_it_blocks_the_loop(build, gate):
     queue = build(lease="1500ms")
-    job = queue.task(stall).enqueue()
 
+    @queue.task
+    async def blocks():
+        gate.wait(60)
+        return seawall.current_job().fence
+
+    job = blocks.enqueue()
     with Worker(queue), Worker(queue):
-        until(lambda: stall.started)
+        until(lambda: job.state == "running")
         with pytest.raises(TimeoutError):
             job.result("2200ms")
         gate.set()
-        job.result(30)
-
-    assert len(stall.started) == 1
+        assert job.result(30) == 1
 
 
 def test_an_overdue_attempt_fails_and_its_late_result_is_ignored(build, stall, gate):
@@ -437,9 +440,11 @@ def test_a_worker_leaves_no_thread_or_file_behind(store):
         plain.enqueue_many([()] * 20)
         coroutine.enqueue()
         Worker(queue).run_until_idle()
-        until(lambda: set(threading.enumerate()) <= before)
+        until(lambda: not {each.name for each in set(threading.enumerate()) - before} & names)
         store.close()
         return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
     before = set(threading.enumerate())
-    assert files_after_a_run() >= files_after_a_run()
+    names = {"seawall-job", "seawall-leases", "seawall-loop"}
+    files = [files_after_a_run() for _ in range(10)]
+    assert files[-1] - files[0] < 5

@@ -13,7 +13,7 @@ from seawall.policies import RateLimiter
 from seawall.stores import connect
 from seawall.work import Queue, Worker
 
-_ORDERS = 300
+_ORDERS = 250
 _BEARS = 60
 _RATE = 50
 

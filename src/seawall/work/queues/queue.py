@@ -1,7 +1,7 @@
 """A durable queue."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping
-from functools import partial
+from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
@@ -20,6 +20,7 @@ from seawall.work.jobs.intake import NewJob, new_id
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.queues.job import Job
+from seawall.work.queues.permits import Permits
 from seawall.work.queues.producer import Delivery, Producer
 from seawall.work.queues.runner import QueueRunner
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings, TaskSettings
@@ -160,6 +161,12 @@ class Queue(Emitter, Source):
             raise ConfigError(f"a job for {prepared.queue._title} cannot go into {self._title}")
         # Its own id each time, so that a prepared job can be enqueued twice.
         return prepared.job._replace(id=new_id())
+
+    @cached_property
+    def _permits(self) -> Permits | None:
+        """Made for the first worker, since a shared limiter starts talking to its store."""
+        limiter = self.settings.rate_limiter
+        return None if limiter is None else Permits(limiter, self.store)
 
     def _attach(self, host: Host) -> Runner:
         if not self._tasks:

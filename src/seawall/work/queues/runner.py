@@ -17,7 +17,6 @@ from seawall.stores.calls import Threads
 from seawall.work.jobs.claims import Claim, Claimer, Settlement
 from seawall.work.jobs.schema import JobState
 from seawall.work.queues.attempt import Attempt
-from seawall.work.queues.permits import Permits
 from seawall.work.source import Host, Runner
 
 if TYPE_CHECKING:
@@ -46,8 +45,7 @@ class QueueRunner(Runner):
         self._tasks = dict(queue.tasks)
         self.tasks = list(self._tasks)
         self._queue, self._host = queue, host
-        limiter = settings.rate_limiter
-        self._permits = None if limiter is None else Permits(limiter, queue.store)
+        self._permits = queue._permits
         self._threads = Threads("seawall-job", host.concurrency + MOST_ABANDONED)
         self._running: dict[Claim, Attempt] = {}
         self._finished: deque[_Finished] = deque()
