@@ -10,6 +10,7 @@ import pytest
 
 import seawall
 from seawall import events
+from seawall.core.atomics import HAS_GIL
 from seawall.policies.repeating import Repeatable
 from seawall.simulation import Incident, Scenario, simulate
 from tests.support.calls import Script, eventually, record, types_of
@@ -286,6 +287,9 @@ def test_a_call_that_must_not_overlap_runs_once_on_the_callers_thread(hedge):
     assert hedge.call(Payment()) is threading.current_thread()
 
 
+@pytest.mark.skipif(
+    not HAS_GIL, reason="without a GIL, the idle thread that made it frees it later"
+)
 def test_a_result_is_freed_without_the_garbage_collector(mode, hedge):
     class Result:
         pass

@@ -1,27 +1,17 @@
 """An asyncio loop and a clock on which time jumps to whatever is due next."""
 
 import asyncio
-import heapq
 import itertools
 import random
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context
+from functools import partial
+from heapq import heappop, heappush
 from typing import Any
 
 from seawall.core.clock import Clock, Timer
-
-
-class _Callback:
-    __slots__ = ("args", "context", "function")
-
-    def __init__(self, function: Callable[..., object], args: Any, context: Context | None) -> None:
-        self.function: Callable[..., object] | None = function
-        self.args = args
-        self.context = context
-
-    def cancel(self) -> None:
-        self.function = None
+from seawall.core.shapes import Args, Fn
 
 
 class VirtualLoop:
@@ -31,63 +21,53 @@ class VirtualLoop:
     be most of a simulation's running time.
     """
 
+    # Every future asks. `bool()` is false, and costs no Python frame.
+    get_debug = bool
+
     def __init__(self) -> None:
         self.now = 0
         self.steps = 0
-        self._ready: deque[_Callback] = deque()
-        self._timers: list[tuple[int, int, _Callback]] = []
+        self._ready: deque[tuple[Context, Fn, Args]] = deque()
+        self._timers: list[tuple[int, int, Fn, Args]] = []
         # Timers that are due together fire in the order in which they were set.
         self._order = itertools.count()
 
     def run_until(self, end: int, most_steps: int) -> bool:
         """Run all that is due by the time `end`. Gives false if `steps` passes `most_steps`."""
         ready, timers, steps = self._ready, self._timers, self.steps
-        outer = asyncio._get_running_loop()
         asyncio._set_running_loop(self)  # type: ignore[arg-type]
         try:
             while steps <= most_steps:
                 if ready:
-                    callback = ready.popleft()
+                    context, function, args = ready.popleft()
+                    context.run(function, *args)
                 elif timers and timers[0][0] <= end:
-                    self.now, _, callback = heapq.heappop(timers)
+                    self.now, _, function, args = heappop(timers)
+                    function(*args)
                 else:
                     self.now = end
                     return True
-                if (function := callback.function) is not None:
-                    steps += 1
-                    callback.function = None
-                    if callback.context is None:
-                        function(*callback.args)
-                    else:
-                        callback.context.run(function, *callback.args)
+                steps += 1
             return False
         finally:
             self.steps = steps
-            asyncio._set_running_loop(outer)
+            asyncio._set_running_loop(None)
 
-    def schedule(self, when: int, function: Callable[..., object], *args: Any) -> Timer:
-        """Call `function(*args)` at the nanosecond `when`, outside any task's context."""
-        callback = _Callback(function, args, None)
-        heapq.heappush(self._timers, (max(when, self.now), next(self._order), callback))
-        return callback
+    def schedule(self, when: int, function: Fn, *args: Any) -> None:
+        """Call `function(*args)` at the nanosecond `when`, which is not past, outside any task."""
+        heappush(self._timers, (when, next(self._order), function, args))
 
-    def call_soon(
-        self, function: Callable[..., object], *args: Any, context: Context | None = None
-    ) -> Timer:
-        callback = _Callback(function, args, context)
-        self._ready.append(callback)
-        return callback
+    def call_soon(self, function: Fn, *args: Any, context: Context) -> None:
+        self._ready.append((context, function, args))
 
-    call_soon_threadsafe = call_soon
+    def call_soon_threadsafe(self, function: Fn, *args: Any) -> None:
+        self.schedule(self.now, function, *args)
 
     def create_future(self) -> "asyncio.Future[Any]":
         return asyncio.Future(loop=self)  # type: ignore[arg-type]
 
     def create_task(self, coroutine: Any) -> "asyncio.Task[Any]":
         return asyncio.Task(coroutine, loop=self)  # type: ignore[arg-type]
-
-    def get_debug(self) -> bool:
-        return False
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
         """Hears only of tasks that were unfinished when a run was interrupted."""
@@ -99,18 +79,32 @@ def resolve(future: "asyncio.Future[Any]", result: object) -> None:
         future.set_result(result)
 
 
+class _Alarm(list[Callable[[], None]]):
+    """Holds its callback until it rings or is cancelled."""
+
+    __slots__ = ()
+
+    cancel = list.clear
+
+    def ring(self) -> None:
+        if self:
+            self.pop()()
+
+
 class VirtualClock(Clock):
     """The time of a `VirtualLoop`, and jitter that repeats for a given seed."""
 
     def __init__(self, loop: VirtualLoop, seed: str) -> None:
         self._loop = loop
-        self.now = self.wall = lambda: loop.now
+        self.now = self.wall = partial(getattr, loop, "now")
         self.random = random.Random(seed).random
 
     async def sleep_async(self, duration: int) -> None:
         woken = self._loop.create_future()
-        self._loop.schedule(self._loop.now + duration, resolve, woken, None)
+        self._loop.schedule(self._loop.now + max(duration, 0), resolve, woken, None)
         await woken
 
     def call_at(self, loop: object, when: int, callback: Callable[[], None]) -> Timer:
-        return self._loop.schedule(when, callback)
+        alarm = _Alarm((callback,))
+        self._loop.schedule(max(when, self._loop.now), _Alarm.ring, alarm)
+        return alarm

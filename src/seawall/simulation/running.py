@@ -1,10 +1,11 @@
 """Runs a scenario: calls arrive at random, pass through real policies, and are tallied."""
 
+import asyncio
 import logging
 import math
 import random
-from asyncio import Task
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -44,6 +45,10 @@ def simulate(
     Every policy must be given that clock. The same arguments give the same report.
     """
     PROCESSES.check("processes", processes)
+    if asyncio._get_running_loop() is not None:
+        # As in a notebook. A thread can run only one loop, and one task, at a time.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(simulate, build, scenario, processes=processes, seed=seed).result()
     with _unlogged():
         return _Run(build, scenario, processes, seed).finish()
 
@@ -77,7 +82,7 @@ class _Run:
         self._timeline = [Slice(start / SECOND) for start in starts]
         self._arrivals = arrivals(scenario, processes, seed)
         self._arrived = 0
-        self._calls: dict[int, Task[None]] = {}
+        self._calls: dict[int, asyncio.Task[None]] = {}
         self._opened_at: list[float] = []
 
         for policy in self._all(Policy):
