@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench chaos servers clean
+.PHONY: demo test lint docs bench chaos soak wheel servers clean
 
 demo: $(VENV)/.base
 	$(BIN)/seawall demo $(SCENE)
@@ -26,6 +26,12 @@ bench: $(VENV)/.bench
 
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -m chaos -s --timeout 1800
+
+soak: $(VENV)/.dev
+	$(BIN)/python -m soak $(ARGS)
+
+wheel: $(VENV)/.dev
+	.ci/check-wheel $(BIN)/python
 
 # PostgreSQL, PgBouncer and Redis, for the tests and benchmarks to start by themselves.
 servers:
