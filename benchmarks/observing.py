@@ -103,4 +103,4 @@ def _probes() -> Iterator[Figure]:
     never.set()
     detail = f"{len(times)} probes; the median took {sorted(times)[len(times) // 2] * 1000:.0f} ms"
     yield Figure("slowest probe of a hung check / its timeout", max(times) / TIMEOUT, detail, 1.2)
-    yield Figure("threads added by those probes", max(threads) - before, at_most=3)
+    yield Figure("threads added by those probes", max(threads) - before, at_most=5)

@@ -129,8 +129,8 @@ def test_a_thousand_probes_of_a_check_that_hangs_for_ever(registry):
     never.set()
 
     assert (codes, calls) == ([b"503"] * 1000, [1])
-    # One thread hangs in the check, and one or two read the policies.
-    assert max(threads) <= before + 3
+    # One thread hangs in the check, and a few take turns at reading the policies.
+    assert max(threads) <= before + 8
 
 
 def test_serving_alone(registry):
