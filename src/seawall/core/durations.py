@@ -44,10 +44,13 @@ def nanos(seconds: float) -> int:
 
 def describe(duration: int) -> str:
     """Write nanoseconds as people do: `250ms`, `1.5s`, `2m`."""
-    for unit in ("d", "h", "m"):
-        if duration and duration % _UNITS[unit] == 0:
-            return f"{duration // _UNITS[unit]}{unit}"
-    unit = next((unit for unit in ("s", "ms", "us", "ns") if abs(duration) >= _UNITS[unit]), "s")
+    if duration and duration % _UNITS["m"] == 0:
+        unit = next(unit for unit in "dhm" if duration % _UNITS[unit] == 0)
+    else:
+        size = abs(duration) or SECOND
+        unit = (
+            "s" if size >= SECOND else "ms" if size >= MILLISECOND else "us" if size > 999 else "ns"
+        )
     return f"{duration / _UNITS[unit]:.3f}".rstrip("0").rstrip(".") + unit
 
 

@@ -40,7 +40,8 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
             if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
                 block(steps)
         except BaseException as error:
-            block(_unwind(gates, (a, b, c), error))
+            if (steps := _unwind(gates, [a, b, c], error)) is not None:
+                block(steps)
             raise
         if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
             block(steps)
@@ -72,7 +73,8 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
             if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
                 await wait(steps)
         except BaseException as error:
-            await wait(_unwind(gates, (a, b, c), error))
+            if (steps := _unwind(gates, [a, b, c], error)) is not None:
+                await wait(steps)
             raise
         if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
             await wait(steps)
@@ -87,11 +89,34 @@ def _slots(gates: Sequence["Gate"]) -> list[Any]:
     return methods + [None] * (2 * SLOTS - len(methods))
 
 
-def _unwind(gates: Sequence["Gate"], tickets: tuple[Any, ...], error: BaseException) -> Steps[None]:
-    """Tell the gates that hold a ticket, innermost first, that the call failed."""
-    if gates:
-        try:
-            yield from _unwind(gates[1:], tickets[1:], error)
-        finally:
-            if tickets[0] is not None and tickets[0] is not UNTRACKED:
-                yield from gates[0]._fail(tickets[0], error) or ()
+def _unwind(
+    gates: Sequence["Gate"], tickets: list[Any], error: BaseException
+) -> Steps[None] | None:
+    """Tell the gates that hold a ticket, innermost first, that the call failed.
+
+    Gives steps only if one of them has to wait, or raises: a failure should be cheap too.
+    """
+    while tickets:
+        ticket = tickets.pop()
+        if ticket is not None and ticket is not UNTRACKED:
+            try:
+                steps = gates[len(tickets)]._fail(ticket, error)
+            except BaseException as fault:
+                steps = _raising(fault)
+            if steps is not None:
+                return _then_unwind(steps, gates, tickets, error)
+    return None
+
+
+def _then_unwind(
+    steps: Steps[None], gates: Sequence["Gate"], tickets: list[Any], error: BaseException
+) -> Steps[None]:
+    try:
+        yield from steps
+    finally:
+        yield from _unwind(gates, tickets, error) or ()
+
+
+def _raising(fault: BaseException) -> Steps[None]:
+    yield from ()
+    raise fault

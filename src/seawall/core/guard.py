@@ -78,7 +78,7 @@ class Guard:
         if any(layer._offloads for layer in self._layers()):
             self._accept(fn, shape)
         elif shape is not Shape.COROUTINE:
-            result = await link(_awaiting(fn), args, kwargs)
+            result = await link(awaiting_adapter(fn), args, kwargs)
             if result is _NOT_AWAITABLE:
                 raise TypeError(f"{name_of(fn)} did not return an awaitable; use call instead")
             return result
@@ -148,7 +148,7 @@ def chain(layers: Sequence[Guard], shape: Shape) -> Link | None:
 _NOT_AWAITABLE = object()
 
 
-def _awaiting(fn: Fn) -> Fn:
+def awaiting_adapter(fn: Fn) -> Fn:
     """Report a missing awaitable as a result, because as an error it would be retried."""
 
     @functools.wraps(fn)

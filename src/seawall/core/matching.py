@@ -1,6 +1,6 @@
 """Exception lists, whose entries are classes or matchers."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -25,15 +25,15 @@ def matches(
     error: Exception, entries: Iterable[ExceptionEntry], predicate: ErrorPredicate | None = None
 ) -> bool:
     """Whether any entry, or the predicate, accepts `error`."""
-    return any(
-        entry.test(error) if isinstance(entry, ExceptionMatcher) else isinstance(error, entry)
-        for entry in entries
-    ) or (predicate is not None and bool(predicate(error)))
+    for entry in entries:
+        if isinstance(error, entry) if isinstance(entry, type) else entry.test(error):
+            return True
+    return predicate is not None and bool(predicate(error))
 
 
-def names_class_of(error: Exception, entries: Iterable[ExceptionEntry], family: type) -> bool:
+def names_class_of(error: Exception, entries: Collection[ExceptionEntry], family: type) -> bool:
     """Whether the list asks for `error` by a class within `family`, not by a catch-all."""
-    return any(
+    return bool(entries) and any(
         isinstance(entry, type) and issubclass(entry, family) and isinstance(error, entry)
         for entry in entries
     )

@@ -16,6 +16,7 @@ from seawall.policies.limiter.settings import Algorithm
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.retry.attempts import Attempt
 from seawall.policies.retry.policy import Retry
+from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.thread_pool import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.policies.transactions import OutsideTransaction
@@ -31,6 +32,7 @@ __all__ = [
     "Hedge",
     "InjectedFault",
     "LastGood",
+    "OnStoreError",
     "OutsideTransaction",
     "Pipeline",
     "Priority",

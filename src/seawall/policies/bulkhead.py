@@ -110,12 +110,14 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Permits]:
         free, waiter = self._free, Waiter()
-        patience = within_deadline(nanos(self._settings.max_wait_duration))
+        most = self._settings.max_wait_duration
+        patience = within_deadline(nanos(most)) if most else 0
         with self._lock:
             self._line[waiter] = None
             self._hand_out()
-            if not patience:
-                self._leave_line(waiter)
+            if not patience and not waiter.has_permit:
+                del self._line[waiter]
+                self._refresh()
         if patience and not waiter.has_permit:
             try:
                 yield Park(self.clock, waiter, self.clock.now() + patience)

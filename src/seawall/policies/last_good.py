@@ -10,7 +10,7 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import PermanentError, Rejected
 from seawall.core.events.overload import LastGoodMissed, LastGoodServed
-from seawall.core.guard import Guard, _awaiting, chain
+from seawall.core.guard import Guard, awaiting_adapter, chain
 from seawall.core.log import log
 from seawall.core.matching import ExceptionEntry, ExceptionList, matches
 from seawall.core.policy import Policy, PolicySettings
@@ -75,7 +75,7 @@ class _Entry(NamedTuple):
 _ENDED = object()
 _NO_KEY = object()
 # `call_async` wraps a function that only returns an awaitable, anew for each call.
-_ADAPTER_CODE = _awaiting(print).__code__
+_ADAPTER_CODE = awaiting_adapter(print).__code__
 
 
 class LastGood(Policy[LastGoodSettings]):

@@ -8,6 +8,8 @@ from seawall.core.gate import NO_RESULT
 from seawall.core.matching import matches, names_class_of
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 
+_OUR_OWN_LIMITS = (RequestNotPermitted, BulkheadFull)
+
 
 class Outcome(Enum):
     SUCCESS = auto()
@@ -18,7 +20,7 @@ class Outcome(Enum):
 def judge_error(settings: CircuitBreakerSettings, error: Exception) -> Outcome:
     if matches(error, settings.ignore_exceptions, settings.ignore_exception_predicate):
         return Outcome.IGNORED
-    if isinstance(error, RequestNotPermitted | BulkheadFull):
+    if isinstance(error, _OUR_OWN_LIMITS):
         # The dependency was never called, so the refusal says nothing about its health.
         named = names_class_of(error, settings.record_exceptions, Rejected)
         return Outcome.FAILURE if named else Outcome.IGNORED

@@ -176,11 +176,14 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         if phase.state not in SILENT and self._subscriptions:
             self._announce(outcome, took / SECOND, error)
 
-        def record(machine: Machine, now: int) -> None:
-            if outcome is Outcome.IGNORED:
+        if outcome is Outcome.IGNORED:
+            with self._lock:
                 self._ignored.add(took)
-                machine.give_back(phase)
-                return
+            if not phase.admits_all:
+                self._give_back(phase)
+            return
+
+        def record(machine: Machine, now: int) -> None:
             failed = outcome is Outcome.FAILURE
             (self._failures if failed else self._successes).add(took)
             slow = took > nanos(self._settings.slow_call_duration_threshold)

@@ -157,6 +157,8 @@ class Quota(Gate):
             yield from self._drain_on(ticket, result)
 
     def _fail(self, ticket: Booking, error: BaseException) -> Steps[None] | None:
+        if self._limiter.settings.drain_permissions_on_result is None:
+            return None
         return self._drain_on(ticket, error) if isinstance(error, Exception) else None
 
     def _drain_on(self, ticket: Booking, outcome: Any) -> Steps[None]:

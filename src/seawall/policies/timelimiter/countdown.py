@@ -43,14 +43,16 @@ class Countdown(Deadline):
         task, self.task = self.task, None
         if self._timer is not None:
             self._timer.cancel()
+            self._timer = None
         # A coroutine that the garbage collector closes is no longer in its own context.
         if not isinstance(error, GeneratorExit) or CURRENT.get() is self:
             CURRENT.reset(self._token)
         if self._fired is None or task is None:
             return None
+        fired, self._fired = self._fired, None
         only_ours = task.uncancel() <= self._cancellations
         cancelled = isinstance(error, sys.modules["asyncio"].CancelledError)
-        return self._fired.error() if only_ours and cancelled else None
+        return fired.error() if only_ours and cancelled else None
 
     def owns(self, error: TimeLimitExceeded) -> bool:
         """Whether `error` is this limit, or one around it, running out; not one further in."""

@@ -141,7 +141,10 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
         timeout = countdown.suspend(error)
         self._record(countdown, timeout or error)
         if timeout is not None:
-            raise timeout from error
+            try:
+                raise timeout from error
+            finally:
+                del timeout  # The traceback holds this frame, which must not hold the error.
 
     def _record(self, countdown: Countdown, error: BaseException | None) -> None:
         timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
