@@ -192,6 +192,20 @@ def test_changed_steps_under_one_version_are_refused(shop):
     assert run.status == "completed"
 
 
+def test_a_worker_that_lacks_an_undo_does_not_skip_one_that_has_begun(shop):
+    shop.workflow("flight")
+    shop.does = {"flight": ValueError(), "undo flight": OSError()}
+    run = shop.run()
+    shop.workflow()
+    shop.step("flight", undo=False)
+
+    run.retry()
+    shop.work()
+
+    assert run.status == "needs_attention"
+    assert "has no undo for 'flight'" in run.record().errors[1]
+
+
 def test_steps_may_change_while_they_have_no_runs(shop):
     shop.workflow("flight")
     shop.work()

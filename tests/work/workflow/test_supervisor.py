@@ -1,5 +1,7 @@
 """Takeover, fencing, and writes whose reply is lost."""
 
+import os
+import re
 import signal
 import subprocess
 import sys
@@ -220,15 +222,18 @@ def test_a_result_outlives_an_outage(site, store):
 
 PAUSED_WORKER = """
 import os, pathlib, signal, sys, seawall
-from seawall.work.workflow import Workflow
 
-trip = Workflow("trip", seawall.connect(), lease="500ms")
+trip = seawall.Workflow("trip", seawall.connect(), lease="1s")
 
 @trip.step
 def hotel(ctx):
     os.kill(os.getpid(), signal.SIGSTOP)
     os.read(0, 1)
     pathlib.Path(sys.argv[1]).touch()
+
+@hotel.undo
+def cancel(ctx):
+    pathlib.Path(sys.argv[1]).unlink(missing_ok=True)
 
 seawall.Worker(trip).run()
 """
@@ -242,7 +247,7 @@ def test_a_booking_made_by_a_worker_that_was_paused_does_not_survive(site, store
     command = [sys.executable, "-c", PAUSED_WORKER, booking]
     with subprocess.Popen(command, env=site.env, stdin=subprocess.PIPE) as paused:
         try:
-            until(lambda: run.status == "running")
+            os.waitid(os.P_PID, paused.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
             with shop.worker():
                 assert run.wait(60) == "compensated"
                 paused.stdin.close()
@@ -252,7 +257,7 @@ def test_a_booking_made_by_a_worker_that_was_paused_does_not_survive(site, store
                 assert run.wait(60) == "compensated"
         finally:
             paused.kill()
-    assert shop.calls == ["undo hotel"] * 2
+    assert kinds(run).count("undo_succeeded") == 2
     assert not booking.exists()
 
 
@@ -279,3 +284,25 @@ def test_a_damaged_journal_holds_up_no_other_run(shop, caplog):
     with shop.worker():
         assert {trip.get(name).wait(30) for name in ("abandoned", "sound")} == {"completed"}
     assert "'damaged': cannot be read" in caplog.text
+
+
+@on("postgres")
+def test_no_write_reads_a_whole_table_that_was_small_when_analyzed(store, monkeypatch):
+    shop, batch, seen = Shop(store), store.batch, {}
+    monkeypatch.setattr(
+        store, "batch", lambda sql, **options: seen.update(sql) or batch(sql, **options)
+    )
+    run = shop.workflow("flight").start()
+    Zombie(shop.trip, lease=0)
+    shop.work()
+    run.compensate()
+    monkeypatch.undo()
+    store.execute("ANALYZE {jobs}, {runs}, {journal}")
+
+    batched = [sql for sql in seen if "{each" in sql and ("{runs}" in sql or "{journal}" in sql)]
+    assert len(batched) >= 7
+    for sql in batched:
+        plan = [line for (line,) in store.execute("EXPLAIN " + sql, seen[sql])]
+        for line, following in zip(plan, [*plan[1:], ""], strict=True):
+            if "Scan" in line and re.search(r"__(jobs|runs|journal)\b", line):
+                assert "Index Cond" in following, "\n".join(plan)

@@ -30,9 +30,9 @@ _IS_USED = "SELECT 1 WHERE " + _USED % ":plan"
 
 _QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
 _TROUBLED = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
-    FROM {{jobs}} CROSS JOIN {{runs}}
-    WHERE state = 'running' AND queue IN (SELECT {_QUEUE} FROM {{plans}} AS p) AND job = id
-    AND (lease_until + :age <= {{now}} OR due + :leeway + :age <= {{now}})
+    FROM {{jobs}} WHERE state = 'running' AND queue IN (SELECT {_QUEUE} FROM {{plans}} AS p)
+    AND (lease_until + :age <= {{now}}
+        OR (SELECT due FROM {{runs}} WHERE job = id) + :leeway + :age <= {{now}})
     LIMIT {SWEEP_SIZE}"""
 # Nobody promotes the delayed jobs of a workflow that has no worker at all.
 _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until < {{now}} AND (
@@ -42,13 +42,13 @@ _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until 
 _RETENTIONS = "SELECT workflow, max(retention) FROM {plans} GROUP BY workflow"
 _STALE = f"""SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'succeeded'
     AND finished_at <= {{now}} - :retention LIMIT {SWEEP_SIZE}"""
-_LISTED = "(SELECT run FROM {each stale(run TEXT)} AS s)"
-_GONE = f"job IN {_LISTED} AND NOT EXISTS (SELECT 1 FROM {{jobs}} WHERE id = job)"
+_LISTED = "WITH stale AS (SELECT id FROM {each stale(id TEXT)} AS s)"
+_GONE = "job {in stale} AND (SELECT 1 FROM {jobs} WHERE id = job) IS NULL"
 _PRUNE = (
-    f"""DELETE FROM {{jobs}} WHERE id IN {_LISTED} AND state || '' = 'succeeded'
+    f"""{_LISTED} DELETE FROM {{jobs}} WHERE id {{in stale}} AND state || '' = 'succeeded'
         AND finished_at + :retention <= {{now}} AND {leases.CURRENT}""",
-    f"DELETE FROM {{runs}} WHERE {_GONE}",
-    f"DELETE FROM {{journal}} WHERE {_GONE}",
+    f"{_LISTED} DELETE FROM {{runs}} WHERE {_GONE}",
+    f"{_LISTED} DELETE FROM {{journal}} WHERE {_GONE}",
 )
 
 

@@ -41,7 +41,8 @@ class Crew:
                 loop = self._host.loop()
                 loop.call_soon_threadsafe(self._spawn, loop, agent, finished, context=Context())
             else:
-                job = Job(agent.run, independent=True)
+                # Not `independent`, so that Django's connections are tidied after the step.
+                job = Job(agent.run)
                 job.future.add_done_callback(lambda done: finished(done.result()))
                 THREADS.start(job)
         except RuntimeError as error:  # No thread can be started, or the loop has closed.

@@ -76,17 +76,18 @@ EARLIER = len(_START) - 1
 
 _WANTED = "{each wanted(run TEXT)} AS w"
 _LOAD = f"""SELECT w.run, {{now}}, fence, state, base, at, entries FROM {_WANTED}
-    CROSS JOIN {{jobs}} CROSS JOIN {{journal}} WHERE id = w.run AND job = w.run"""
+    CROSS JOIN {{jobs}} CROSS JOIN {{journal}}
+    WHERE id = w.run AND id {{among wanted}} AND job = w.run AND job {{among wanted}}"""
 _LENGTHS = f"SELECT w.run, (SELECT length FROM {{runs}} WHERE job = w.run) FROM {_WANTED}"
-_LOCK = f"""SELECT 1 FROM {{jobs}} WHERE id IN (SELECT run FROM {_WANTED})
-    ORDER BY id {{for_update}}"""
+_LOCK = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)
+    SELECT 1 FROM {jobs} WHERE id {in wanted} ORDER BY id {for_update}"""
 
 _ACCEPT = """UPDATE {runs} SET length = c.next, status = c.standing, updated_at = c.at,
         due = c.limit_at, awaiting = c.asked, trouble = c.wrong, writer = :writer
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
         limit_at BIGINT, asked TEXT, wrong TEXT)} AS c
-    WHERE job = c.run AND length = c.base AND %s RETURNING job"""
-# Scalar subqueries, because a planner may turn EXISTS into a join that reads a whole table.
+    WHERE job = c.run AND job {among changes} AND length = c.base AND %s RETURNING job"""
+# These give one value, because a planner may turn EXISTS into a join that reads a whole table.
 _CLAIMED = f"SELECT fence FROM {{jobs}} WHERE id = c.run AND {IS_RUNNING}"
 _ACCEPT_FROM_OUTSIDE = _ACCEPT % "1 = 1"
 _ACCEPT_FROM_SCHEDULER = _ACCEPT % f"c.claim = ({_CLAIMED})"
@@ -102,12 +103,14 @@ _MOVE = f"""UPDATE {{jobs}} SET state = c.next, rank = -1, run_at = coalesce(c.w
         worker = CASE WHEN c.retries = 1 THEN worker END,
         finished_at = CASE WHEN c.next IN ('succeeded', 'dead') THEN {{now}} END
     FROM {{each moves(run TEXT, next TEXT, wake BIGINT, retries BIGINT)}} AS c
-    WHERE id = c.run AND {_ACCEPTED}"""
+    WHERE id = c.run AND id {{among moves}} AND {_ACCEPTED}"""
 _REQUEUE = f"""UPDATE {{jobs}} SET state = 'ready', rank = {FRONT}, worker = NULL
-    FROM {{each wanted(run TEXT)}} AS c WHERE id = c.run AND {_ACCEPTED}"""
+    FROM {{each wanted(run TEXT)}} AS c
+    WHERE id = c.run AND id {{among wanted}} AND {_ACCEPTED}"""
 _WAKE = f"""UPDATE {{jobs}} SET state = 'ready', rank = -1, run_at = {{now}}, finished_at = NULL
     FROM {{each wanted(run TEXT)}} AS c
-    WHERE id = c.run AND state NOT IN ('running', 'ready') AND {_ACCEPTED}"""
+    WHERE id = c.run AND id {{among wanted}} AND state NOT IN ('running', 'ready')
+    AND {_ACCEPTED}"""
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 

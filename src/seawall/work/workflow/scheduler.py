@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 # How soon a run with a long step hears of a cancellation, or of an approval for another step.
 _LISTEN_EVERY = 500 * MILLISECOND
 _RETRY_EVERY = 100 * MILLISECOND
+_COMPLAIN_EVERY = 30 * SECOND
 _ROUND_SIZE = 200
 
 
@@ -70,7 +71,7 @@ class Scheduler(Runner):
         self._news: dict[_Held, None] = {}
         #: The store's time less the monotonic clock's. It errs toward early.
         self._offset = 0
-        self._serve_at = 0
+        self._serve_at = self._quiet_until = 0
         self._draining = self._closing = self._closed = self._crowded = False
         self._closed_lock = Lock()
         self._supervisor: supervisor.Supervisor | None = None
@@ -137,8 +138,7 @@ class Scheduler(Runner):
                     if not self._closing:
                         break
             except Exception as error:
-                if not isinstance(error, StoreUnavailable):
-                    log.exception("the scheduler of %s failed", self._workflow._title)
+                self._complain(error)
                 # In case the round was too large to be written in time.
                 size = max(size // 2, 1)
                 if not self._closing:
@@ -150,6 +150,15 @@ class Scheduler(Runner):
             self._inbox.get()()
         for held in list(self._held.values()):
             self._let_go(held)
+
+    def _complain(self, error: Exception) -> None:
+        if SYSTEM_CLOCK.now() < self._quiet_until:
+            return
+        self._quiet_until = SYSTEM_CLOCK.now() + _COMPLAIN_EVERY
+        if isinstance(error, StoreUnavailable):
+            log.warning("the scheduler of %s keeps trying, but %s", self._workflow._title, error)
+        else:
+            log.error("the scheduler of %s failed", self._workflow._title, exc_info=error)
 
     def _receive(self, listen_at: int) -> None:
         """Wait for news, and take in all there is."""

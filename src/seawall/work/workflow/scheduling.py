@@ -197,17 +197,20 @@ class Turn(Draft):
 
     def _undo_then(self, chosen: Callable[[Slot], Sequence[Option]], ending: str) -> None:
         """Undo every chosen option that was started. One that gives up holds up no other."""
-        stuck = {}
+        efforts, stuck = self.progress.efforts, {}
         for wave in self._plan.waves:
             busy = False
             for slot in wave:
                 for option in reversed(chosen(slot)):
-                    undo = option.undo
-                    if undo is None or (STEP, undo.name) not in self.progress.efforts:
+                    undo, name = option.undo, option.action.name
+                    if undo is None or (STEP, name) not in efforts:
+                        # Another worker, with other code of the same version, has begun one.
+                        if (UNDO, name) in efforts and efforts[UNDO, name].stage is not Stage.DONE:
+                            stuck[UNDO, name, slot.name] = f"{self.by} has no undo for {name!r}"
                         continue
                     effort = self._effort(undo)
                     if effort.stage is Stage.GAVE_UP:
-                        stuck[UNDO, undo.name, slot.name] = _failure(undo, effort)
+                        stuck[UNDO, name, slot.name] = _failure(undo, effort)
                     elif effort.stage is not Stage.DONE:
                         self._attempt(undo)
                         busy = True
