@@ -1,0 +1,57 @@
+"""The load: customers arrive at a steady rate, however the shop is doing."""
+
+import asyncio
+import time
+from collections import Counter
+
+import httpx
+
+from soak.verdict import Order
+
+PATIENCE = 240
+FINAL = ("completed", "compensated", "needs_attention")
+
+
+class Customers:
+    def __init__(self, urls, random):
+        self._urls = urls
+        self._random = random
+        self.orders = []
+        self.replies = Counter()
+
+    async def arrive(self, rate, seconds):
+        limits = httpx.Limits(max_connections=200, max_keepalive_connections=10)
+        client = httpx.AsyncClient(timeout=12, limits=limits, trust_env=False)
+        began = time.monotonic()
+        async with client, asyncio.TaskGroup() as visits:
+            for number in range(int(rate * seconds)):
+                await asyncio.sleep(began + number / rate - time.monotonic())
+                visits.create_task(self._visit(client, f"order-{number}"))
+
+    async def _visit(self, client, name):
+        city = self._random.choices(["Lisbon", "Oslo", "Atlantis"], [10, 9, 1])[0]
+        card = self._random.choices(["tok_1", "expired"], [19, 1])[0]
+        order = Order(name, bookable=city != "Atlantis" and card != "expired")
+        self.orders.append(order)
+        body = {"city": city, "card": card, "email": "customer@example.org"}
+        give_up = time.monotonic() + PATIENCE
+
+        await self._ask(client, "GET", f"/fares/{city}")
+        while order.status == "unsent" and time.monotonic() < give_up:
+            if await self._ask(client, "PUT", f"/orders/{name}", json=body):
+                order.status = "accepted"
+            await asyncio.sleep(2)
+        while order.status not in (*FINAL, "lost") and time.monotonic() < give_up:
+            if reply := await self._ask(client, "GET", f"/orders/{name}"):
+                order.status = "lost" if reply.status_code == 404 else reply.json()["status"]
+            await asyncio.sleep(4)
+
+    async def _ask(self, client, method, path, **options):
+        """The reply of either web process, or `None` if it is worth asking again."""
+        try:
+            reply = await client.request(method, self._random.choice(self._urls) + path, **options)
+        except httpx.TransportError:
+            self.replies["none"] += 1
+            return None
+        self.replies[reply.status_code] += 1
+        return reply if reply.is_success or reply.status_code == 404 else None
