@@ -155,3 +155,31 @@ def test_reading_a_mapping_loads_only_the_standard_library():
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
     assert run.stdout == "set()\n", run.stderr
+
+
+def test_a_name_inside_a_pipeline_binds_late_and_follows_reloads(mode):
+    inner = seawall.Pipeline(seawall.protect("pay"))
+    count = counted(seawall.Pipeline(seawall.Bulkhead("own"), inner), mode)
+    assert repr(inner) == "Pipeline(<policies named 'pay'>)"
+    del inner
+    gc.collect()
+    assert "'pay'" in refusal(seawall.configure, attempts(2, name="other"))
+
+    source = config(bulkhead=listed(pay={}))
+    registry = seawall.configure(source)
+    assert count() == 1
+
+    source.update(attempts(4))
+    registry.reload()
+    assert count() == 4
+
+    seawall.configure(attempts(2))
+    assert count() == 2
+
+
+def test_a_name_inside_a_pipeline_is_checked_against_what_the_pipeline_decorates():
+    @seawall.Pipeline(seawall.protect("pay"))
+    async def pay(): ...
+
+    pool = {"resilience4j.thread-pool-bulkhead.instances.pay": {}}
+    assert "coroutine" in refusal(seawall.configure, pool)

@@ -1,17 +1,18 @@
 """A guard that stands for whatever a registry holds under a name."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from seawall.config.contents import Contents
 from seawall.config.kinds import Kind, kind_of
 from seawall.core.errors import ConfigError
-from seawall.core.guard import F, Guard
+from seawall.core.guard import Guard
 from seawall.core.policy import Policy
 from seawall.core.shapes import Fn, Shape, shape_of
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
+from seawall.policies.pipeline import LatePipeline
 
 if TYPE_CHECKING:
     from seawall.config.registry import Registry
@@ -19,13 +20,13 @@ if TYPE_CHECKING:
 KindsLike = Iterable[str | type[Policy[Any]]] | str
 
 
-class NamedPipeline(Pipeline):
+class NamedPipeline(LatePipeline):
     """The policies of one name. It follows reloads, and costs a call no more than a `Pipeline`.
 
-    Each function that it decorates keeps it alive, and nothing else does.
+    The functions that it decorates and the pipelines around it keep it alive, not the registry.
     """
 
-    __slots__ = ("__weakref__", "_bound", "_decorated", "_kinds", "_name", "_registry")
+    __slots__ = ("_bound", "_checks", "_decorated", "_enclosing", "_kinds", "_name", "_registry")
 
     def __init__(
         self,
@@ -39,19 +40,29 @@ class NamedPipeline(Pipeline):
         self._kinds = None if kinds is None else _checked_kinds(kinds)
         self._registry = registry
         self._decorated: WeakSet[Any] = WeakSet()
+        self._enclosing: WeakSet[Pipeline] = WeakSet()
+        self._checks: list[Callable[[Sequence[Guard]], object]] = []
         self._bound: tuple[Guard, ...] | None = None
 
-    def __call__(self, fn: F, /) -> F:
-        """Decorate a function, method, coroutine function or generator."""
-        guarded = super().__call__(fn)
-        if not isinstance(guarded, staticmethod | classmethod):
-            guarded.__dict__["_seawall_guard"] = self
-            with self._registry._lock:
-                self._decorated.add(guarded)
-        return guarded
-
     def __repr__(self) -> str:
-        return f"<policies named {self._name!r}>" if self._bound is None else super().__repr__()
+        if self._bound is None:
+            return f"<policies named {self._name!r}>"
+        return repr(Pipeline(*self._bound))
+
+    def _enclose(self, outer: Pipeline) -> None:
+        with self._registry._lock:
+            self._enclosing.add(outer)
+
+    def _serve(self, guarded: Fn) -> None:
+        with self._registry._lock:
+            self._decorated.add(guarded)
+
+    def _require(self, check: Callable[[Sequence[Guard]], object]) -> None:
+        """Take no layers, now or from a reload, for which `check` raises `ConfigError`."""
+        with self._registry._lock:
+            if self._bound is not None:
+                check(self._bound)
+            self._checks.append(check)
 
     def _layers(self) -> Sequence[Guard]:
         while (bound := self._bound) is None:
@@ -69,12 +80,16 @@ class NamedPipeline(Pipeline):
         for guarded in self._decorated:
             for policy in policies:
                 policy._accept(guarded.__wrapped__, shape_of(guarded.__wrapped__))
-        return (*self._members, *policies)
+        layers = (*self._members, *policies)
+        for check in self._checks:
+            check(layers)
+        return layers
 
     def _rebind(self, layers: tuple[Guard, ...] | None) -> None:
         if layers != self._bound:
             self._bound = layers
-            self._relink()
+            for pipeline in (self, *self._enclosing):
+                pipeline._relink()
 
 
 def checked_name(name: object) -> str:

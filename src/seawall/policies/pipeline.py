@@ -2,15 +2,18 @@
 
 from collections.abc import Sequence
 
-from seawall.core.guard import Guard
+from seawall.core.guard import F, Guard
 from seawall.core.shapes import Fn, Shape
 from seawall.policies.fallback import Fallback, FallbackLike
 
 
 class Pipeline(Guard):
-    """Nests policies as written, the first outermost, with `fallback` around them all."""
+    """Nests policies as written, the first outermost, with `fallback` around them all.
 
-    __slots__ = ("_members", "_routes")
+    A member that stands for a configured name keeps doing so: it binds late and follows reloads.
+    """
+
+    __slots__ = ("__weakref__", "_late", "_members", "_routes")
 
     def __init__(self, *policies: Guard, fallback: FallbackLike | None = None) -> None:
         for policy in policies:
@@ -18,19 +21,60 @@ class Pipeline(Guard):
                 raise TypeError(f"a pipeline is made of policies, not of a {type(policy).__name__}")
         self._routes = {}
         outer = () if fallback is None else (Fallback(fallback),)
-        self._members = (*outer, *(layer for policy in policies for layer in policy._layers()))
+        parts = (each._parts() if isinstance(each, Pipeline) else (each,) for each in policies)
+        self._members: tuple[Guard, ...] = (*outer, *(it for each in parts for it in each))
+        self._late = tuple(each for each in self._members if isinstance(each, LatePipeline))
+        for each in self._late:
+            each._enclose(self)
+
+    def __call__(self, fn: F, /) -> F:
+        """Decorate a function, method, coroutine function or generator."""
+        guarded = super().__call__(fn)
+        if not isinstance(guarded, staticmethod | classmethod):
+            for each in self._late_parts():
+                # What tells a pipeline of a change holds it weakly, so the function keeps it alive.
+                guarded.__dict__["_seawall_guard"] = self
+                each._serve(guarded)
+        return guarded
 
     @property
     def policies(self) -> tuple[Guard, ...]:
         """The policies, outermost first, without the fallback."""
         return tuple(layer for layer in self._layers() if not isinstance(layer, Fallback))
 
-    def _layers(self) -> Sequence[Guard]:
+    def _parts(self) -> Sequence[Guard]:
+        """What a pipeline around this one takes over as its members."""
         return self._members
 
+    def _late_parts(self) -> list["LatePipeline"]:
+        return [each for each in self._parts() if isinstance(each, LatePipeline)]
+
+    def _layers(self) -> Sequence[Guard]:
+        if not self._late:
+            return self._members
+        return tuple(layer for member in self._members for layer in member._layers())
+
     def _accept(self, fn: Fn, shape: Shape) -> None:
-        for layer in self._layers():
-            layer._accept(fn, shape)
+        for member in self._members:
+            member._accept(fn, shape)
 
     def __repr__(self) -> str:
-        return f"Pipeline({', '.join(map(repr, self.policies))})"
+        shown = (each for each in self._members if not isinstance(each, Fallback))
+        return f"Pipeline({', '.join(map(repr, shown))})"
+
+
+class LatePipeline(Pipeline):
+    """A pipeline whose layers may be unknown as yet, and may change."""
+
+    __slots__ = ()
+
+    def _parts(self) -> Sequence[Guard]:
+        return (self,)
+
+    def _enclose(self, outer: Pipeline) -> None:
+        """Relink `outer` whenever the layers change."""
+        raise NotImplementedError
+
+    def _serve(self, guarded: Fn) -> None:
+        """Take no layers that could not guard this decorated function."""
+        raise NotImplementedError
