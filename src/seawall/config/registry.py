@@ -7,6 +7,7 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
 from weakref import WeakSet
 
+from seawall.config.collector import collector_paused
 from seawall.config.configuration import Configuration
 from seawall.config.contents import Contents
 from seawall.config.kinds import KINDS, kind_of
@@ -173,7 +174,7 @@ class Registry(Emitter):
             affected = [each for each in self._guards if each._name == policy.name and each._bound]
             try:
                 resolved = {each: each._resolve(contents) for each in affected}
-            except TypeError:
+            except (ConfigError, TypeError):
                 del contents.policies[key]
                 raise
             contents.fresh.append(policy)
@@ -273,13 +274,14 @@ class Registry(Emitter):
         every, sources, known = intervals(watch), Sources(given, profiles), Names(names)
         clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
         _check_store(store)
-        configuration = Configuration(sources.read(), known)
-        if configuration.fatal:
-            raise invalid(*configuration.fatal)
-        with self._lock:
-            self._install(Contents(configuration, store, clock), WeakSet(required))
-            self._sources, self._names, self.clock = sources, known, clock
-            self._is_configured = True
+        with collector_paused():
+            configuration = Configuration(sources.read(), known)
+            if configuration.fatal:
+                raise invalid(*configuration.fatal)
+            with self._lock:
+                self._install(Contents(configuration, store, clock), WeakSet(required))
+                self._sources, self._names, self.clock = sources, known, clock
+                self._is_configured = True
         _log_problems(configuration.problems)
         if store is not None:
             self.overrides.follow(store)
