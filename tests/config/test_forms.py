@@ -381,3 +381,129 @@ def test_a_damaged_file_loads_or_raises_a_config_error_that_names_it(name, posit
         Registry(name)
     except ConfigError as error:
         assert name in str(error)
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        "resilience4j.retry.instances.pay-API.maxAttempts",
+        "resilience4j.retry.instances.pay-API.max_attempts",
+        "RESILIENCE4J_RETRY_INSTANCES_PAY-API_MAX-ATTEMPTS",
+    ],
+)
+def test_a_variable_may_have_dots_and_dashes_as_in_a_compose_file(monkeypatch, variable):
+    monkeypatch.setenv(variable, "7")
+    registry = Registry(config(retry=listed(**{"pay-API": {"maxAttempts": 2}})))
+
+    assert [each.settings.max_attempts for each in registry.policies()] == [7]
+
+
+def test_a_variable_that_nothing_reads_is_pointed_out(monkeypatch, caplog):
+    unread = ["RESILIENCE4J_RETRY_INSTANCE_PAY_MAXATTEMPTS", "SEAWALL_RETRY_PAY_MAXATTEMPTS"]
+    for variable in (*unread, "RESILIENCE4J_TRIES", "SEAWALL_TOKEN"):
+        monkeypatch.setenv(variable, "7")
+
+    Registry(config(retry=listed(pay={"maxAttempts": "${resilience4j.tries}"})))
+
+    assert [each.partition(":")[0].split()[-1] for each in caplog.messages] == unread
+
+
+def test_switching_a_kind_off_is_said_to_have_no_effect(caplog):
+    Registry(config(retry={"enabled": True, **listed(pay={})}))
+    assert not caplog.messages
+
+    Registry(config(retry={"enabled": False, **listed(pay={})}))
+    assert "resilience4j.retry.enabled: this has no effect" in caplog.text
+
+
+def test_of_another_key_that_is_written_twice_the_last_counts(write):
+    path = write(
+        """
+        spring.profiles.active=dev
+        tries=2
+        spring.profiles.active=prod
+        tries=5
+        resilience4j.retry.instances.pay.maxAttempts=${tries}
+        """,
+        "application.properties",
+    )
+    registry = Registry(path)
+
+    assert registry.profiles == ("prod",)
+    assert registry.retry("pay").settings.max_attempts == 5
+
+
+def test_a_condition_in_a_second_spring_block_still_holds_its_document_back(write):
+    path = write("""
+        resilience4j.retry.instances.pay.maxAttempts: 5
+        ---
+        spring:
+          application.name: shop
+        resilience4j.retry.instances.pay.maxAttempts: 1
+        spring:
+          config.activate.on-profile: test
+        """)
+
+    assert Registry(path).retry("pay").settings.max_attempts == 5
+
+
+def test_what_spring_reads_in_yaml_is_no_obstacle(write):
+    path = write("""
+        logo: !!binary R0lGODlh
+        roles: !!set {admin, clerk}
+        resilience4j.retry.instances:
+          null: {maxAttempts: 5.0}
+        """)
+
+    assert Registry(path).retry("null").settings.max_attempts == 5
+
+
+LINES = {
+    "nested.json": r"""
+        {"note": "a \"key\": {in} text\\", "list": [{"a": 1}, {}],
+         "resilience4j": {"retry": {"instances": {
+           "fine": {"maxAttempts": 2},
+           "pay": {
+             "waitDuration": 5,
+             "maxAttempts": 0}}}}}
+        """,
+    "tables.toml": """
+        note = \'\'\'
+        [resilience4j.retry.instances.pay]
+        maxAttempts = 1\'\'\'
+        [resilience4j.retry.instances."pay"]  # it's "here"
+        waitDuration = 5
+        maxAttempts = 0
+        """,
+    "dotted.toml": """
+        [resilience4j.retry]
+        instances.fine.retryExceptions = [
+          "OSError",
+        ]
+        instances.pay.waitDuration = 5
+        instances . 'pay' . maxAttempts = 0
+        """,
+    "inline.toml": """
+        [[servers]]
+        name = "a"
+
+        [resilience4j.retry.instances]
+        fine = { maxAttempts = 2 }
+        pay = { maxAttempts = 0 }
+        """,
+}
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_an_error_has_its_line_in_json_and_toml(write, name):
+    registry = Registry(write(LINES[name], name))
+
+    assert f"{name}:6: resilience4j.retry.instances.pay.max" in refusal(registry.retry, "pay")
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.json", '{"seawall": {},\n"seawall": {}}'), ("a.toml", "seawall = 1\nseawall = 2")],
+)
+def test_a_duplicate_has_its_line_in_json_and_toml(write, name, text):
+    assert refusal(Registry, write(text, name)).startswith(f"{name}:2: ")

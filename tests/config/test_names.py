@@ -186,3 +186,16 @@ def test_a_file_may_name_a_class_whose_module_is_not_imported_yet(tmp_path, monk
     [cls] = retry_with(retryExceptions="shop_errors.Busy").settings.retry_exceptions
 
     assert cls is sys.modules.pop("shop_errors").Busy
+
+
+def test_a_module_that_fails_to_import_breaks_only_the_instance_that_names_it(write, monkeypatch):
+    write("raise RuntimeError('password is hunter2')", "unready.py")
+    monkeypatch.syspath_prepend(".")
+    instances = listed(pay={"retryExceptions": "unready.Error"}, fine={})
+
+    registry = Registry(config(retry=instances))
+
+    assert registry.retry("fine")
+    message = refusal(registry.retry, "pay")
+    assert "importing 'unready.Error' raised RuntimeError" in message
+    assert "hunter2" not in message

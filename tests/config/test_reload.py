@@ -254,3 +254,21 @@ def test_a_forked_worker_watches_too(write):
     write(text(5), "next.yml")
 
     assert subprocess.run([sys.executable, "-c", FORKING], timeout=60).returncode == 0
+
+
+def test_a_file_that_never_ended_in_a_line_break_is_seen_to_be_half_written():
+    path, whole = Path("application.yml"), text(attempts=25).rstrip()
+    path.write_text(whole)
+    registry = Registry(path)
+
+    path.write_text(whole[: whole.index("25") + 1])
+    assert "half-written" in refusal(registry.reload)
+    assert values(registry) == (25, 20)
+
+    path.write_text(whole.removesuffix("0"))
+    registry.reload()
+    assert values(registry) == (25, 2)
+
+    path.write_text(whole[: whole.index("\n  bulkhead")])
+    registry.reload()
+    assert registry.find("bulkhead", "pay") is None

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from seawall.config.entries import Entry
-from seawall.config.environment import read_environment
+from seawall.config.environment import read_environment, unread_variables
 from seawall.config.kinds import BUDGET, KINDS, Kind
 from seawall.config.names import Names
 from seawall.config.outline import Block, Outline
@@ -107,6 +107,7 @@ class Configuration:
             for origin in reading.idle
             if origin.source not in placeholders.consulted
         ]
+        self._general += unread_variables(reading.environ, placeholders.consulted)
         self._general += self._instances_named_default()
         self.fatal = [each for each in self._general if each.severity == "error"]
 

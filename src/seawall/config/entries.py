@@ -46,11 +46,15 @@ class Table(dict[str, Any]):
 
     def __init__(self) -> None:
         self.lines: dict[str, int | None] = {}
-        self.repeated: list[tuple[str, int | None]] = []
+        self.rewritten: list[tuple[str, Any, int | None]] = []
+
+    @property
+    def repeated(self) -> list[tuple[str, int | None]]:
+        return [(key, line) for key, _, line in self.rewritten]
 
     def put(self, key: str, value: Any, line: int | None = None) -> None:
         if key in self:
-            self.repeated.append((key, line))
+            self.rewritten.append((key, value, line))
         else:
             self[key], self.lines[key] = value, line
 
@@ -76,19 +80,20 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
         if not isinstance(node, Mapping) or not node:
             entries.append(Entry(path, None if isinstance(node, Mapping) else node, here))
             return
-        lines = {}
-        if isinstance(node, Table):
-            lines = node.lines
-            for key, again in node.repeated:
-                entry = Entry((*path, key), Repeat(lines[key]), here._replace(line=again))
-                if entry.is_ours:
-                    entries.append(entry)
+        lines, again = (node.lines, node.rewritten) if isinstance(node, Table) else ({}, [])
         for key, child in node.items():
             line = lines.get(key, here.line)
             where = here if line == here.line else Origin(origin.source, line, origin.remote)
             if len(str(key)) > _LONGEST_KEY:
                 raise invalid(Problem(where, "", f"a key is over {_LONGEST_KEY} characters long"))
             visit(child, (*path, str(key)), where)
+        for key, child, line in again:
+            entry = Entry((*path, key), Repeat(lines[key]), here._replace(line=line))
+            if entry.is_ours:
+                entries.append(entry)
+            else:
+                # It may be a profile or a placeholder's value, and there the last one counts.
+                visit(child, entry.path, entry.origin)
 
     if tree:
         visit(tree, (), origin)

@@ -1,32 +1,65 @@
 """Environment variables, spelt as Spring spells them: RESILIENCE4J_RETRY_INSTANCES_PAY_MAXATTEMPTS.
 
 Underscores may also stand inside the kind, the name and the setting, so the parts are found by what
-is known. Variables of any other shape are left alone: they may be there for a placeholder.
+is known. A variable may also be named like a key, with dots. One of any other shape is no error,
+because it may be there for a placeholder.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from seawall.config.entries import Document, Entry
 from seawall.config.kinds import BY_SECTION, INSTANCE_SECTIONS, ROOTS, Kind
-from seawall.config.problems import Origin, relaxed
+from seawall.config.problems import Origin, Problem, relaxed
 
 
 def read_environment(environ: Mapping[str, str], names: Iterable[str]) -> Document:
     """The variables as entries. One reaches each of `names` that it could be a spelling of."""
-    ours = sorted(each for each in environ if each.lower().partition("_")[0] in ROOTS)
+    ours = _ours(environ)
     known: dict[str, list[str]] = {}
     for name in dict.fromkeys(names) if ours else ():
         known.setdefault(relaxed(name), []).append(name)
     return [
-        Entry(path, environ[variable], Origin(f"environment variable {variable}"))
+        Entry(path, environ[variable], origin_of(variable))
         for variable in ours
-        for path in _paths([word for word in variable.lower().split("_") if word], known)
+        for path in _paths(variable, known)
     ]
 
 
-def _paths(words: list[str], known: dict[str, list[str]]) -> Iterator[tuple[str, ...]]:
-    ends = [end for end in range(2, len(words)) if "".join(words[1:end]) in BY_SECTION]
-    if not ends:
+def unread_variables(environ: Mapping[str, str], consulted: Collection[str]) -> Iterator[Problem]:
+    """Warnings for those that look like settings, but are none and fill no placeholder."""
+    for variable in _ours(environ):
+        words, origin = _words(variable), origin_of(variable)
+        # SEAWALL_STORE and its like are for the command.
+        is_meant = words[0] == "resilience4j" or _ends_of_kind(words)
+        if is_meant and not any(_paths(variable, {})) and origin.source not in consulted:
+            fix = "A setting is spelt like RESILIENCE4J_RETRY_INSTANCES_NAME_MAXATTEMPTS."
+            yield Problem(origin, "", "it names no setting, so it has no effect", fix, "warning")
+
+
+def origin_of(variable: str) -> Origin:
+    return Origin(f"environment variable {variable}")
+
+
+def _ours(environ: Mapping[str, str]) -> list[str]:
+    starts = tuple(root + mark for root in ROOTS for mark in "_.")
+    return sorted(each for each in environ if each.lower().startswith(starts))
+
+
+def _words(variable: str) -> list[str]:
+    return re.findall(r"[^-_]+", variable.lower())
+
+
+def _ends_of_kind(words: Sequence[str]) -> list[int]:
+    return [end for end in range(2, len(words)) if "".join(words[1:end]) in BY_SECTION]
+
+
+def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ...]]:
+    words = _words(variable)
+    if words[0] not in ROOTS:
+        yield (variable,)
+        return
+    if not (ends := _ends_of_kind(words)):
         return
     kind = BY_SECTION["".join(words[1 : ends[-1]])]
     start, (section, *rest) = (words[0], kind.section), words[ends[-1] :]

@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Callable, Mapping
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 from seawall.config.entries import MOST_BYTES, Document, Table, flatten, too_deep, too_large
+from seawall.config.key_lines import json_lines, toml_lines
 from seawall.config.problems import Origin, Problem, invalid
 
 
@@ -33,20 +35,23 @@ def parse(text: str, suffix: str, origin: Origin) -> list[Document]:
 
 
 def read_json(text: str, origin: Origin) -> list[Any]:
+    lines = json_lines(text)
+
+    def table_of(pairs: list[tuple[str, Any]]) -> Table:
+        table = Table()
+        # A line of a server's reply is nothing that anyone could edit.
+        numbers = repeat(None) if origin.remote else next(lines)
+        for (key, value), line in zip(pairs, numbers, strict=False):
+            table.put(key, value, line)
+        return table
+
     try:
-        return [json.loads(text, object_pairs_hook=_table, parse_int=str)]
+        return [json.loads(text, object_pairs_hook=table_of, parse_int=str)]
     except json.JSONDecodeError as error:
         where = origin._replace(line=error.lineno)
         raise invalid(Problem(where, "", f"not valid JSON: {error.msg}")) from None
     except RecursionError:
         raise too_deep(origin) from None
-
-
-def _table(pairs: list[tuple[str, Any]]) -> Table:
-    table = Table()
-    for key, value in pairs:
-        table.put(key, value)
-    return table
 
 
 def _read_yaml(text: str, origin: Origin) -> list[Any]:
@@ -62,12 +67,29 @@ def _read_toml(text: str, origin: Origin) -> list[Any]:
     if any(line.count(".") > 1000 for line in text.split("\n")):
         raise too_deep(origin)
     try:
-        return [tomllib.loads(text)]
+        root = _as_table(tomllib.loads(text))
     except ValueError as error:
         twice = "duplicate key: " if re.search("overwrite|twice", str(error)) else ""
-        raise invalid(Problem(origin, "", f"not valid TOML: {twice}{error}")) from None
+        place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
+        where = origin._replace(line=int(place[1]) if place else None)
+        raise invalid(Problem(where, "", f"not valid TOML: {twice}{error}")) from None
     except RecursionError:
         raise too_deep(origin) from None
+    for path, line in toml_lines(text):
+        node: Any = root
+        for key in path:
+            if not isinstance(node, Table):
+                break
+            node.lines.setdefault(key, line)
+            node = node.get(key)
+    return [root]
+
+
+def _as_table(tree: dict[str, Any]) -> Table:
+    table = Table()
+    for key, value in tree.items():
+        table[key] = _as_table(value) if isinstance(value, dict) else value
+    return table
 
 
 def _read_properties(text: str, origin: Origin) -> list[Any]:

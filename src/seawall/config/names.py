@@ -15,6 +15,10 @@ class Unmapped(Exception):
     """Nothing has this name."""
 
 
+class ImportFailed(Exception):
+    """A module raised an error. This has only its type, since its text may hold a secret."""
+
+
 def never(*arguments: object) -> bool:
     """The predicate that has no Python equivalent."""
     return False
@@ -90,4 +94,6 @@ def _imported(name: str) -> object:
             import_module(".".join(modules[:end]))
         except ImportError:
             break
+        except Exception as error:
+            raise ImportFailed(type(error).__name__) from None
     return _loaded(name)

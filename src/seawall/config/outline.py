@@ -110,6 +110,9 @@ class Outline:
             self._expect_nothing(entry, parts)
         elif word in aspect_order_keys(kind):
             section.order = entry
+        elif word == "enabled" and word not in kind.keys and str(entry.value).lower() == "false":
+            fix = f"To go without a {kind.label}, remove its instance."
+            self._note(entry, parts, "this has no effect", fix, warning=True)
         elif word not in ("metrics", "enabled") or word in kind.keys:
             start = ".".join(parts[:2])
             if word in kind.keys:
@@ -153,7 +156,7 @@ class Outline:
             said = self._current if relaxed(option) == word else self._old
             written = said.setdefault(block, {}).setdefault(option, {})
             first = written.setdefault(tuple(rest[1:]), entry)
-            if first.value != entry.value and first is not entry:
+            if first is not entry and first.value != entry.value:
                 self.problems.append(duplicate(entry, first.origin.line))
 
     def _expect_nothing(self, entry: Entry, parts: list[str]) -> None:

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from seawall.config.entries import Document, Entry
+from seawall.config.environment import origin_of
 from seawall.config.problems import relaxed
 
 _DEEPEST = 32
@@ -61,6 +62,7 @@ class Placeholders:
             shouted = name.upper().replace(".", "_")
             for variable in (name, shouted.replace("-", ""), shouted.replace("-", "_")):
                 if variable in self._environ:
+                    self.consulted.add(origin_of(variable).source)
                     # Taken as it is: a message about a `${` in it would quote part of a secret.
                     return Resolved(self._environ[variable])
             entry = self._entries.get(relaxed(name))

@@ -70,9 +70,10 @@ def is_selected(document: Document, active: Collection[str], environ: Mapping[st
 def _lists(document: Document) -> Mapping[str, list[Entry]]:
     """The values under `spring`, by relaxed key without a list index."""
     found: dict[str, list[Entry]] = {}
-    for entry in document:
-        if entry.path[0].startswith("spring") and entry.value:
-            found.setdefault(relaxed(re.sub(r"\[\d+\]$", "", entry.key)), []).append(entry)
+    latest = {relaxed(each.key): each for each in document if each.path[0].startswith("spring")}
+    for key, entry in latest.items():
+        if entry.value:
+            found.setdefault(re.sub(r"\[\d+\]$", "", key), []).append(entry)
     return found
 
 

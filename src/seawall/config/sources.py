@@ -103,8 +103,7 @@ class Sources:
         if had and not count:
             raise invalid(no_settings(origin))
         # The first part of a file is often valid by itself. JSON shows where it ends.
-        lost = count < had or (before.startswith(text) and before.rstrip() != text)
-        if lost and before.endswith("\n") and not text.endswith("\n") and suffix != ".json":
+        if suffix != ".json" and _is_cut_off(text, before, has_fewer=count < had):
             message = (
                 "it looks half-written: it has lost settings and stops in the middle of a line"
             )
@@ -150,6 +149,17 @@ def stamp_of(path: Path) -> Stamp:
     except OSError:
         return None
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_cut_off(text: str, before: str, *, has_fewer: bool) -> bool:
+    if text.endswith("\n"):
+        return False
+    missing = before[len(text) :] if before.startswith(text) else ""
+    if before.endswith("\n"):
+        return has_fewer or bool(missing.strip())
+    # This file is saved without a last line break, so the lack of one says nothing by itself.
+    rest_of_line, _, later_lines = missing.partition("\n")
+    return bool(rest_of_line.strip() and later_lines)
 
 
 def no_settings(origin: Origin) -> Problem:

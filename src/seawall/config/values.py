@@ -8,7 +8,7 @@ from typing import Any
 
 from seawall.config.entries import Entry
 from seawall.config.java import APPROXIMATE
-from seawall.config.names import Names, Unmapped, never
+from seawall.config.names import ImportFailed, Names, Unmapped, never
 from seawall.config.outline import Written
 from seawall.config.placeholders import Placeholders, Unresolved
 from seawall.config.problems import InvalidConfigError, Problem, invalid
@@ -104,6 +104,10 @@ class Converter:
                     found += rule.parse(self._named(item, entry, remote) if is_name else [item])
                 except Unmapped:
                     problems.append(_unmapped(item, entry, "YourError", rule))
+                except ImportFailed as error:
+                    message = f"importing {_shown(item, entry)} raised {error}"
+                    fix = "Import it in the program, and pass it in names=."
+                    problems.append(Problem(entry.origin, entry.key, message, fix))
                 except ValueError:
                     message = f"{_shown(item, entry)} does not stand for {rule.expects}"
                     problems.append(Problem(entry.origin, entry.key, message))
@@ -144,12 +148,12 @@ def _typed(rule: Rule, value: Any) -> Any:
     if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
         text = f"{value:f}" if isinstance(value, float) else str(value)
         return f"{text.replace('_', '')}ms" if re.fullmatch(r"[+-]?[\d_.]+", text) else text
+    if isinstance(rule, rules.Whole) and isinstance(value, str | float):
+        return int(str(value).removesuffix(".0"))
     if not isinstance(value, str):
         return value
     if isinstance(rule, rules.Flag):
         return _FLAGS.get(value.lower())
-    if isinstance(rule, rules.Whole):
-        return int(value)
     return float(value) if isinstance(rule, rules.Number) else value
 
 

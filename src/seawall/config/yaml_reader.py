@@ -20,9 +20,10 @@ _MOST_FROM_ALIASES = 500_000
 # A long text counts as several values.
 _CHARACTERS_A_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
-_PLAIN_TAGS = {
-    f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")
-}
+# YAML's own types, which Spring reads too. Any other tag asks for an object.
+_PLAIN_TAG = re.compile(
+    r"tag:yaml\.org,2002:(str|int|float|bool|null|binary|timestamp|map|omap|pairs|seq|set)"
+)
 
 
 def read_yaml(text: str, origin: Origin) -> list[Any]:
@@ -75,7 +76,7 @@ class _Reader:
             raise too_deep(self._at(event))
         if isinstance(event, events.AliasEvent):
             return self._alias(event)
-        if event.tag is not None and str(event.tag) not in _PLAIN_TAGS:
+        if event.tag is not None and not _PLAIN_TAG.fullmatch(str(event.tag)):
             fix = "Remove the tag, or put quotes around a value that starts with !."
             raise self._refuse(event, "YAML tags are not supported", fix)
         before = self._values
@@ -118,19 +119,21 @@ class _Reader:
             if isinstance(key, Table | list):
                 # As in `password: {{ secret }}`, a template that may be none of our business.
                 key = "{}"
+            elif key is None:
+                key = getattr(event, "value", "null")
             if key == "<<":
                 others = list(value.values()) if isinstance(value, _Items) else [value]
                 if not all(type(each) is Table for each in others):
                     raise self._refuse(event, "only mappings can be merged with <<")
                 merged += others
             else:
-                table.put(str(key), value, event.start_mark.line + 1)
+                table.put(key, value, event.start_mark.line + 1)
         written = {relaxed(key) for key in table} if merged else set()
         for other in merged:
             for key, value in other.items():
                 if relaxed(key) not in written:
                     table.put(key, value, other.lines[key])
-            table.repeated += [each for each in other.repeated[:1] if each[0] in table]
+            table.rewritten += [each for each in other.rewritten[:1] if each[0] in table]
             written.update(map(relaxed, other))
         return table
 
