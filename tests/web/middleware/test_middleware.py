@@ -122,8 +122,29 @@ class TestLimits:
             seawall.configure(limited(circuitbreaker=closed))
             assert service.get().status == 503
 
+    @pytest.mark.parametrize("named", [str, seawall.protect], ids=["name", "guard"])
+    def test_a_reload_that_would_fail_every_request_is_refused(self, service, named):
+        source = {"resilience4j.bulkhead.instances.site": {}}
+        with isolated_registry():
+            service.guard(named("site"))
+            registry = seawall.configure(source)
+
+            source["resilience4j.retry.instances.site"] = {}
+            with pytest.raises(seawall.ConfigError, match="cannot guard an incoming request"):
+                registry.reload()
+            with pytest.raises(seawall.ConfigError, match="cannot guard an incoming request"):
+                registry.add(seawall.Retry("site"))
+            assert registry.find("retry", "site") is None
+            assert service.get().status == 200
+
 
 class TestShedding:
+    def test_a_store_outage_gives_503_and_is_logged(self, service, bulkhead, caplog):
+        service.guard(bulkhead).error = seawall.StoreUnavailable("secret-name is down")
+
+        assert_problem(service.get("/raise"), 503, 1)
+        assert "secret-name is down" in caplog.text
+
     @pytest.mark.parametrize("timers", [(), [TimeLimiter("site", timeout_duration=60)]])
     def test_a_permit_is_held_through_a_streamed_response(self, service, bulkhead, timers):
         stream = service.guard(bulkhead, *timers).send("/stream").getresponse()

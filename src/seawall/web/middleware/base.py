@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from seawall import config
+from seawall.config.named import NamedPipeline
 from seawall.core.errors import ConfigError
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
@@ -72,8 +74,10 @@ class Middleware(Generic[A]):
             guard = limit._policies
             if isinstance(guard, str):
                 guard = (registry or config).protect(guard)
-            # A name in the default registry may be configured later, and is checked on first use.
-            if registry is not None or not isinstance(limit._policies, str):
+            if isinstance(guard, NamedPipeline):
+                # Or a retry that someone adds under this name would fail every request.
+                guard._require(partial(_checked_layers, limit))
+            elif not (isinstance(guard, Pipeline) and guard._late):
                 _checked_layers(limit, guard._layers())
             self._limits.append((limit, guard))
 

@@ -6,9 +6,10 @@ from http import HTTPStatus
 from typing import NamedTuple
 
 from seawall.core.durations import DAY, SECOND
-from seawall.core.errors import Rejected, RequestNotPermitted, TimeLimitExceeded
+from seawall.core.errors import Rejected, RequestNotPermitted, StoreUnavailable, TimeLimitExceeded
+from seawall.core.log import log
 
-ANSWERED = (Rejected, TimeLimitExceeded)
+ANSWERED = (Rejected, StoreUnavailable, TimeLimitExceeded)
 
 _LONGEST_WAIT = 365 * DAY // SECOND
 
@@ -21,19 +22,22 @@ class Problem(NamedTuple):
     headers: dict[str, str]
 
 
-def problem_for(error: Rejected | TimeLimitExceeded) -> Problem:
-    """429 for a rate limiter's refusal, 503 for any other, and 504 for a time-out.
+def problem_for(error: Rejected | StoreUnavailable | TimeLimitExceeded) -> Problem:
+    """429 for a rate limiter's refusal, 503 for any other or a store outage, 504 for a time-out.
 
     The response names no policy, because the names describe the inside of the service.
     """
     if isinstance(error, RequestNotPermitted):
         status, detail = HTTPStatus.TOO_MANY_REQUESTS, "The rate limit has been reached."
-    elif isinstance(error, Rejected):
+    elif isinstance(error, Rejected | StoreUnavailable):
         status, detail = HTTPStatus.SERVICE_UNAVAILABLE, "The request cannot be served now."
     elif isinstance(error, TimeLimitExceeded):
         status, detail = HTTPStatus.GATEWAY_TIMEOUT, "The request took too long."
     else:
         raise TypeError(f"a {type(error).__name__} is neither a refusal nor a time-out")
+    if isinstance(error, StoreUnavailable):
+        # Policies count their own refusals, but this would leave no trace.
+        log.warning("a request was answered with 503: %s", error)
     asked = error.retry_after if isinstance(error, Rejected) else None
     # Rounded up, so that a client that does as it is told is not refused again.
     seconds = max(math.ceil(min(asked or 0, _LONGEST_WAIT)), 1)
