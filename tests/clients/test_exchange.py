@@ -424,3 +424,24 @@ def test_retry_after_pauses_everyone_who_shares_the_limiter(http, server, site):
     with pytest.raises(seawall.RequestNotPermitted) as refusal:
         theirs.acquire()
     assert 60 < refusal.value.retry_after <= 120
+
+
+def test_a_response_that_a_retry_finds_wanting_gives_up_its_connection(http, server, clock):
+    def is_pending(response):
+        return "X-Pending" in response.headers
+
+    server.script(Reply(202, {"X-Pending": "yes"}, LARGE), 200)
+    http.protect(Retry("api", result_predicate=is_pending, clock=clock), connections=1)
+
+    answer = http.get(server.url, stream=True, within=TimeLimiter("test", timeout_duration=10))
+
+    assert answer.status == 200
+
+
+def test_a_malformed_response_counts_against_the_server(http, server):
+    server.script(Reply(200, {"Content-Length": "4, 5"}))
+    breaker = CircuitBreaker("api")
+
+    with pytest.raises(http.broken_error):
+        http.protect(breaker).get(server.url)
+    assert breaker.metrics.failed_calls == 1

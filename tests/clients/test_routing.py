@@ -117,3 +117,20 @@ def test_importing_loads_no_client_library():
     code = "import sys, seawall.clients; print({'httpx', 'requests', 'aiohttp'} & {*sys.modules})"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_mock_put_on_the_class_after_protect_keeps_requests_off_the_network(
+    http, server, monkeypatch
+):
+    class Mocked(Exception): ...
+
+    def mock(*args, **options):
+        raise Mocked
+
+    client = http.protect(seawall.Bulkhead("api")).client
+    patched = next(each for each in ("get_adapter", "send", "_request") if hasattr(client, each))
+    monkeypatch.setattr(type(client), patched, mock)
+
+    with pytest.raises(Mocked):
+        http.get(server.url)
+    assert not server.seen

@@ -53,8 +53,7 @@ class Exchange(Repeatable):
     """
 
     __slots__ = (
-        "_failed",
-        "_good",
+        "_held",
         "_host",
         "_in_doubt",
         "_lock",
@@ -73,8 +72,7 @@ class Exchange(Repeatable):
         # Attempts that have started, less those that are known to have sent nothing.
         self._in_doubt = 0
         self._stopped = self._over = False
-        self._good: list[Any] = []
-        self._failed: list[Any] = []
+        self._held: list[Any] = []
 
     def may_repeat(self) -> bool:
         if self._stopped:
@@ -107,7 +105,7 @@ class Exchange(Repeatable):
         finally:
             with self._lock:
                 self._over = True
-                ours, self._good, self._failed = self._good + self._failed, [], []
+                ours, self._held = self._held, []
             yield from self._close([each for each in ours if each is not response])
         if mistake is not None:
             raise mistake
@@ -130,19 +128,18 @@ class Exchange(Repeatable):
             self._in_doubt += 1
             superseded: list[Any] = []
             # When all of its attempts fail, a hedge gives the first one's failure.
-            if self._failed and not any(isinstance(each, Hedge) for each in self.guard._layers()):
-                superseded, self._failed = self._failed, []
+            if self._held and not any(isinstance(each, Hedge) for each in self.guard._layers()):
+                superseded, self._held = self._held, []
         # Before sending, because this attempt may need the very connection that they hold.
         yield from self._close(superseded)
         response = yield from self._fetch(limit)
-        status = self._out.status(response)
-        failed = status == 429 or status >= 500
         with self._lock:
             if not (late := self._over):
-                (self._failed if failed else self._good).append(response)
+                self._held.append(response)
         if late:
             yield from self._close([response])
-        if not failed:
+        status = self._out.status(response)
+        if status != 429 and status < 500:
             return response
         asked = _retry_after(response.headers)
         if asked and self._pause_up_to and status in (429, 503):

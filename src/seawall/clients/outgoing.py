@@ -1,6 +1,7 @@
 """What the rules need to know about a request, whichever client it belongs to."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -61,6 +62,15 @@ class Outgoing(ABC):
     @abstractmethod
     def adopt(self, answer: Any) -> bool:
         """Tie an answer, which may be a fallback's, to this request. False if it is no response."""
+
+
+def unguarded(client: Any, method: str) -> Callable[..., Any]:
+    """The client's method as it would be without the guard that is about to replace it.
+
+    The class is asked at each call, because mocking and tracing libraries patch it at any time.
+    """
+    own: Callable[..., Any] | None = vars(client).get(method)
+    return own or (lambda *args, **options: getattr(type(client), method)(client, *args, **options))
 
 
 def shorter(timeout: float | None, seconds: float) -> float:

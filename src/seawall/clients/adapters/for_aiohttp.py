@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from seawall.clients.exchange import AsyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter
+from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 from seawall.core.errors import ConfigError
 
@@ -15,7 +15,7 @@ from seawall.core.errors import ConfigError
 def install(session: Any, router: Router, library: Any) -> None:
     if not hasattr(session, "_middlewares"):
         raise ConfigError(f"protect needs aiohttp 3.12 or newer, not {aiohttp.__version__}")
-    send = session._request
+    send = unguarded(session, "_request")
 
     # Among the session's middlewares, the guard would be lost to a request that brings its own.
     def guarded_send(*args: Any, middlewares: Any = None, **options: Any) -> Any:

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from seawall.clients.exchange import AsyncExchange, SyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter
+from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 
 _TIMEOUTS = ("connect", "read", "write", "pool")
@@ -17,7 +17,7 @@ _STREAMS: ContextVar[bool] = ContextVar("seawall.httpx.streams", default=True)
 
 def install(client: Any, router: Router, library: Any) -> None:
     # A wrapped transport would be as private, and miss the proxies that the client mounts.
-    send, send_one = client.send, client._send_single_request
+    send, send_one = unguarded(client, "send"), unguarded(client, "_send_single_request")
 
     def guarded_send(request: Any, **options: Any) -> Any:
         token = _STREAMS.set(options.get("stream", False))
@@ -39,7 +39,7 @@ def install(client: Any, router: Router, library: Any) -> None:
         return SyncExchange(_Outgoing(library, send_one, request), router).run()
 
     is_async = isinstance(client, library.AsyncClient)
-    client.send = functools.wraps(send)(guarded_send_async if is_async else guarded_send)
+    client.send = functools.wraps(client.send)(guarded_send_async if is_async else guarded_send)
     client._send_single_request = exchange
 
 

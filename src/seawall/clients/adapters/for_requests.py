@@ -5,17 +5,18 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
+from requests.exceptions import InvalidHeader
 from urllib3 import Timeout
 from urllib3.exceptions import ConnectTimeoutError, ProxyError
 
 from seawall.clients.exchange import SyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter
+from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 
 
 def install(session: Any, router: Router, library: Any) -> None:
     # Wrapping on look-up also covers the adapters that are mounted later.
-    get_adapter = session.get_adapter
+    get_adapter = unguarded(session, "get_adapter")
     session.get_adapter = lambda url: _GuardedAdapter(get_adapter(url), router)
 
 
@@ -71,7 +72,8 @@ class _Outgoing(Outgoing):
         response.close()
 
     def fault(self, error: Exception) -> Fault:
-        if isinstance(error, ValueError):
+        # A request's headers were checked when it was prepared, so a bad one is the server's.
+        if isinstance(error, ValueError) and not isinstance(error, InvalidHeader):
             return Fault.MISTAKE
         # ConnectionError also covers a connection that broke after the request had left.
         reason = getattr(error.args[0], "reason", None) if error.args else None
