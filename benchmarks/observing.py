@@ -20,7 +20,7 @@ import seawall
 from benchmarks.measuring import Figure, take_turns
 from seawall.telemetry import PrometheusCollector
 
-CALLS, ROUNDS = 20_000, 15
+CALLS, ROUNDS = 2000, 100
 PROBES, AT_ONCE, TIMEOUT = 1000, 50, 1.0
 STACK = {
     "retry": {},

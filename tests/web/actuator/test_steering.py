@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seawall import Registry, events
+from seawall import Registry, connect, events
 from tests.support.actuator import BEARER, TOKEN, Operator, fail
 from tests.support.calls import eventually, record
 
@@ -167,3 +167,19 @@ def test_refresh(operate, tmp_path):
     assert "retry.instances.pay" in changed
     assert refused.status_code == 422 and "many" in refused.json()["message"]
     assert registry.retry("pay").settings.max_attempts == 5
+
+
+def test_the_dashboard_shows_a_breaker_that_is_open_on_another_host(tmp_path):
+    url = str(tmp_path / "store.db")
+    with (
+        connect(url) as store,
+        Registry(CONFIG, store=store) as here,
+        Registry(CONFIG, store=store) as there,
+    ):
+        operator = Operator("wsgi", here)
+        there.circuit_breaker("pay").transition_to("OPEN")
+
+        def shown():
+            return operator.read("dashboard/data")["policies"][0]["states"]
+
+        eventually(lambda: shown() == {"CLOSED": 1, "OPEN": 1})

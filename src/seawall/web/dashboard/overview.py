@@ -91,12 +91,14 @@ def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
         for name, state in process.breakers.items():
             elsewhere.setdefault(name, Counter())[state] += 1
     for name in elsewhere:
-        # A breaker that only other processes have. They report its state, but not its calls.
+        # Other hosts report their breakers' states, but not their calls. The graver news is shown.
         states = elsewhere[name] or {fleet.overrides[name].state: 0}
-        policies.setdefault(
+        policy = policies.setdefault(
             ("circuit_breaker", name),
-            {"kind": "circuit_breaker", "name": name, "series": [], "states": states},
+            {"kind": "circuit_breaker", "name": name, "series": [], "states": {}},
         )
+        if gravest([*states, *policy["states"]]) not in policy["states"]:
+            policy["states"] = states
     for (kind, name), policy in policies.items():
         if kind == "circuit_breaker":
             policy["state"] = gravest(policy["states"])
