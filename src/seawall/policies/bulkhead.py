@@ -106,6 +106,8 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
             free.pop()
         except IndexError:
             return None
+        if self._observed:
+            self._emit(BulkheadCallPermitted)
         return free
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Permits]:
@@ -139,6 +141,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         if self._needs_lock:
             with self._lock:
                 self._hand_out()
+        if self._observed:
             self._emit(BulkheadCallFinished)
         return None
 
@@ -186,7 +189,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         self._hand_out()
 
     def _refresh(self) -> None:
-        self._needs_lock = self._observed or bool(self._line) or self._unissued < 0
+        self._needs_lock = bool(self._line) or self._unissued < 0
 
     def _start_afresh(self) -> None:
         self._free: Permits = deque()

@@ -147,7 +147,10 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         successes = self._successes
         successes.count += 1
         successes.total += took
-        if next(window.numbers) < window.watch_until:
+        may_trip = next(window.numbers) < window.watch_until
+        if self._observed:
+            self._emit(CircuitBreakerSuccess, took / SECOND)
+        if may_trip:
             self._judge(phase)
         return None
 
@@ -258,8 +261,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
 
     def _refresh(self) -> None:
         phase, settings = self._machine.phase, self._settings
-        plain = not self._observed and settings.record_result_predicate is None
-        quick = HAS_GIL and plain and phase.state in MEASURING
+        quick = HAS_GIL and settings.record_result_predicate is None and phase.state in MEASURING
         # A call that sets a new record takes the long way too, which saves the others a test.
         limit = min(nanos(settings.slow_call_duration_threshold), self._successes.longest)
         phase.quick = limit if quick else -1

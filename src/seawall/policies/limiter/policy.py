@@ -29,7 +29,7 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
     all the limiters of this name, in every process.
     """
 
-    __slots__ = ("_desk", "_ledger", "_now", "_unwatched")
+    __slots__ = ("_desk", "_hears_outcomes", "_ledger", "_now")
 
     kind = "rate_limiter"
     settings_type = RateLimiterSettings
@@ -71,14 +71,17 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
         self._desk = Desk(ledger, self.clock)
 
     def _enter(self) -> Any:
-        if self._unwatched:
-            expires, tokens = self._ledger.batch
-            now = self._now
-            if now() < expires and next(tokens, False):
-                return UNTRACKED
-            if WHOLE not in self._desk.lines and self._ledger.take_now():
-                return UNTRACKED
-        return None
+        if self._hears_outcomes:
+            return None
+        expires, tokens = self._ledger.batch
+        now = self._now
+        if not (now() < expires and next(tokens, False)) and (
+            WHOLE in self._desk.lines or not self._ledger.take_now()
+        ):
+            return None
+        if self._observed:
+            self._emit(RateLimiterSuccessfulAcquire, 1)
+        return UNTRACKED
 
     def _acquire_for(self, key: Hashable, permits: int) -> Steps[Booking]:
         return self._conclude((yield from self._request(key, permits, self._patience())))
@@ -119,7 +122,7 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
         self._ledger.retune(self._settings)
 
     def _refresh(self) -> None:
-        self._unwatched = not self._observed and self._settings.drain_permissions_on_result is None
+        self._hears_outcomes = self._settings.drain_permissions_on_result is not None
 
     def _after_fork(self) -> None:
         super()._after_fork()
