@@ -16,9 +16,10 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the settings tables in docs/ from the settings' declarations.
+# Rewrites the tables of settings and metrics in docs/ from their declarations.
 docs: $(VENV)/.dev
 	$(BIN)/python -m tests.support.doc_tables $(PAGES)
+	$(BIN)/python -m tests.telemetry.test_metrics_page
 
 # `make bench ONLY=policies` runs one file of benchmarks/.
 bench: $(VENV)/.bench
