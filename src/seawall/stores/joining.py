@@ -12,10 +12,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from seawall.core.errors import ConfigError
 from seawall.core.waiting import Steps
+from seawall.stores.dialect import table_name
 from seawall.stores.sql import Rows, Schema, SqlStore, Statement
 
 if TYPE_CHECKING:
+    from seawall.stores.postgres import PostgresStore
     from seawall.stores.sqlite import SqliteStore
+
+# Addresses cannot be compared, because of poolers and aliases, and a copy of a database has the
+# same names and contents. This tells apart the server, the database and the schema.
+_WHEREABOUTS = """SELECT current_database(),
+    CAST(CAST(to_regclass(quote_ident(:name)) AS oid) AS BIGINT),
+    CAST(date_part('epoch', pg_postmaster_start_time()) * 1000000 AS BIGINT)"""
 
 
 def check_connection(store: SqlStore, conn: object) -> None:
@@ -31,6 +39,14 @@ def check_connection(store: SqlStore, conn: object) -> None:
         )
 
 
+def commits_later(store: SqlStore, conn: Any) -> bool:
+    """Whether a write through `conn` waits for the caller's commit."""
+    if store.engine == "sqlite":
+        at_once = conn.isolation_level is None or getattr(conn, "autocommit", None) is True
+        return bool(conn.in_transaction or not at_once)
+    return bool(conn.info.transaction_status.name != "IDLE" or not conn.autocommit)
+
+
 def joined(
     store: SqlStore, conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
 ) -> Steps[list[Rows]]:
@@ -41,8 +57,23 @@ def joined(
     for schema in schemas:
         if schema.feature not in store._current:
             yield store.call(partial(store.ensure, schema))
+    yield from _require_same_database(cast("PostgresStore", store), conn)
+    if not commits_later(store, conn):
+        return (yield from store.steps(partial(store.batch, statements)))
     results: list[Rows] = yield _InPostgres(store, conn, statements)
     return results
+
+
+def _require_same_database(store: "PostgresStore", conn: Any) -> Steps[None]:
+    question = (_WHEREABOUTS, {"name": table_name(store.namespace, "versions")})
+    [[theirs]] = yield _InPostgres(store, conn, [question])
+    if theirs != store._whereabouts:  # It also changes when the server restarts.
+        [store._whereabouts] = yield store.call(partial(store.read, *question))
+    if theirs != store._whereabouts:
+        raise ConfigError(
+            f"conn is open on the database {theirs[0]!r}, but the store is {store.description}. "
+            "It reaches another server or database, or its search_path another schema"
+        )
 
 
 def _in_sqlite(
@@ -63,11 +94,16 @@ def _in_sqlite(
             store._migrate(schema, execute)
         else:
             yield store.call(partial(store.ensure, schema))
+    if not commits_later(store, conn):
+        return (yield from store.steps(partial(store.batch, statements)))
     if not conn.in_transaction:
-        if conn.isolation_level is None or getattr(conn, "autocommit", None) is True:
-            return (yield from store.steps(partial(store.batch, statements)))
         cursor.execute("BEGIN IMMEDIATE")
     return [execute(*statement) for statement in statements]
+
+
+def _row(values: Sequence[Any]) -> tuple[Any, ...]:
+    # From a SQL_ASCII database, psycopg gives text as bytes.
+    return tuple(each.decode() if isinstance(each, bytes) else each for each in values)
 
 
 class _InPostgres(NamedTuple):
@@ -80,7 +116,7 @@ class _InPostgres(NamedTuple):
 
         if isinstance(self.conn, psycopg.AsyncConnection):
             raise ConfigError("conn is an AsyncConnection: use the method that ends in _async")
-        with psycopg.RawCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
+        with psycopg.RawCursor(self.conn, row_factory=lambda _: _row) as cursor:
             return [
                 cursor.fetchall() if cursor.execute(*command).description else []
                 for command in self._commands()
@@ -91,7 +127,7 @@ class _InPostgres(NamedTuple):
 
         if not isinstance(self.conn, psycopg.AsyncConnection):
             return await self.store.call(self.block).wait()
-        async with psycopg.AsyncRawCursor(self.conn, row_factory=psycopg.rows.tuple_row) as cursor:
+        async with psycopg.AsyncRawCursor(self.conn, row_factory=lambda _: _row) as cursor:
             return [
                 await cursor.fetchall() if (await cursor.execute(*command)).description else []
                 for command in self._commands()

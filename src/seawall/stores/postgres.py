@@ -11,6 +11,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.core.extras import needs_extra
 from seawall.core.forking import renew_after_fork
+from seawall.core.log import log
 from seawall.stores.base import TIMEOUT
 from seawall.stores.connecting import redacted
 from seawall.stores.dialect import Dialect, table_name
@@ -24,6 +25,7 @@ with needs_extra("postgres", "a PostgreSQL store"):
 T = TypeVar("T")
 
 MOST_CONNECTIONS = 8
+STALLED_AFTER = TIMEOUT
 _DEFAULTS = {
     "connect_timeout": 5,
     "fallback_application_name": "seawall",
@@ -32,8 +34,16 @@ _DEFAULTS = {
     "keepalives_interval": 5,
     "keepalives_count": 3,
 }
+_FAULTS = (psycopg.Error, OSError, StoreUnavailable)
 _QUIET = 20 * MILLISECOND
 _LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
+# No timeout of the server's covers a session that waits for its client in mid-statement. This
+# matches only sessions like our own, which hold a write lock and are in a statement of seawall's.
+_END_STALLED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user
+    AND application_name = current_setting('application_name') AND strpos(query, '"seawall_') > 0
+    AND backend_xid IS NOT NULL AND state = 'active' AND wait_event_type = 'Client'
+    AND query_start < statement_timestamp() - make_interval(secs => :seconds)"""
 
 
 def _rows(parameter: str, columns: list[list[str]]) -> str:
@@ -122,6 +132,7 @@ class PostgresStore(SqlStore):
             "now": "(CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT) * 1000)",
             "among": "= ANY(ARRAY(SELECT e ->> 0 FROM jsonb_array_elements(CAST(:{} AS jsonb)) e))",
             "in": "= ANY(ARRAY(SELECT id FROM {}))",
+            "ended": "pg_visible_in_snapshot(CAST({} AS xid8), pg_current_snapshot())",
             "for_update": "FOR UPDATE",
             "for_share": "FOR SHARE",
             "skip_locked": "FOR UPDATE SKIP LOCKED",
@@ -155,6 +166,9 @@ class PostgresStore(SqlStore):
         self._pool = _Pool(self._options)
         self._channel = table_name(namespace, "news")
         self._quiet_until: dict[str, int] = {}
+        self._unblock_at = 0
+        # What `joining` last learned about the server and the database.
+        self._whereabouts: tuple[Any, ...] = ()
 
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
@@ -207,12 +221,21 @@ class PostgresStore(SqlStore):
         ).start()
         return stopped.set
 
+    def unblock(self) -> None:
+        if (now := time.monotonic_ns()) < self._unblock_at:
+            return
+        self._unblock_at = now + STALLED_AFTER // 5
+        with suppress(StoreUnavailable):
+            if self.execute(_END_STALLED, {"seconds": STALLED_AFTER / SECOND}, timeout=SECOND):
+                log.warning("ended a session of %s whose client froze with locks", self.description)
+
     def close(self) -> None:
+        self._threads.retire()
         self._pool.close()
 
     def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:
         while not stopped.is_set():
-            with suppress(psycopg.Error, OSError), closing(Wire(self._options, TIMEOUT)) as wire:
+            with suppress(*_FAULTS), closing(Wire(self._options, TIMEOUT)) as wire:
                 if not wire.direct:
                     return
                 wire.exchange([(f'LISTEN "{self._channel}"', ())], time.monotonic_ns() + TIMEOUT)

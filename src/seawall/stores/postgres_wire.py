@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
+from seawall.stores.base import IncompatibleStore
 from seawall.stores.sql import Rows
 
 with needs_extra("postgres", "a PostgreSQL store"):
@@ -58,6 +59,14 @@ class Wire:
     def __init__(self, options: dict[str, Any], timeout: int) -> None:
         self.connection = _Connection.connect(autocommit=True, **options)
         self._pg = self.connection.pgconn
+        # One result that it cannot hold would fail every commit of a worker, for ever.
+        encoding = self.connection.info.parameter_status("server_encoding")
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            self.close()
+            raise IncompatibleStore(
+                f"the store's database has the encoding {encoding}, which cannot hold all text. "
+                "Use one that was created with ENCODING 'UTF8'"
+            )
         self._selector = _Selector()
         self._selector.register(self._pg.socket, selectors.EVENT_READ)
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}

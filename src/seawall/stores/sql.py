@@ -84,7 +84,7 @@ class SqlStore(Store):
 
         Each statement sees what was committed before it began, so one can take a lock and the next
         can count. On PostgreSQL it is sent in one piece, up to 8 kB, so that a client that is
-        paused meanwhile holds no lock.
+        paused meanwhile holds no lock. For larger batches and replies, there is `unblock`.
         """
 
     @abstractmethod
@@ -113,6 +113,9 @@ class SqlStore(Store):
     def listen(self, heard: Callable[[str], None]) -> Callable[[], None]:
         """Have `heard(topic)` called for announcements. Returns the function that ends this."""
         return lambda: None
+
+    def unblock(self) -> None:
+        """Free the locks of a client that has frozen in a large batch. Call it now and then."""
 
     def ensure(self, schema: Schema, *, timeout: int = TIMEOUT) -> None:
         """Create or migrate the tables of `schema`. Free once it has succeeded."""

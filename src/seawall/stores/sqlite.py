@@ -103,6 +103,7 @@ class SqliteStore(SqlStore):
             "now": ":_now",
             "among": "IS NOT NULL",
             "in": "IN (SELECT id FROM {})",
+            "ended": "1 = 1",
             "for_update": "",
             "for_share": "",
             "skip_locked": "",
@@ -168,6 +169,7 @@ class SqliteStore(SqlStore):
         return twin
 
     def close(self) -> None:
+        self._threads.retire()
         for line in (self._reader, self._writer):
             with line.lock:
                 line.close_locked()

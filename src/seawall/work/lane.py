@@ -49,7 +49,7 @@ class Lane:
             return []
         if free and self._nudged:
             self._nudged, self._look_at, self._pause = False, 0, _FIRST_PAUSE
-        wanted = free if now >= self._look_at or runner.spare() > 0 else 0
+        wanted = min(free, runner.most_claims) if now >= self._look_at or runner.spare() > 0 else 0
         try:
             if not self._registered:
                 self._claimer.register()
@@ -127,6 +127,7 @@ class Renewer:
                 try:
                     for lane in self._lanes:
                         self._renew(lane)
+                    self._store.unblock()
                     pause = self._every
                 except StoreUnavailable:
                     pause = min(self._every, _RETRY_EVERY)

@@ -49,6 +49,8 @@ class Runner(ABC):
     #: Nanoseconds.
     lease: int
     max_running: int | None = None
+    #: The most jobs to claim in one commit.
+    most_claims = 10_000
     #: If in the future on the monotonic clock, when it is next worth asking for jobs.
     resume_at = 0
 

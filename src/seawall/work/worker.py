@@ -51,7 +51,9 @@ class Worker:
         self.sources = tuple(dict.fromkeys(sources))
         self.settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": grace})
         self._shift: _Shift | None = None
-        self._starting = threading.Lock()
+        # Reentrant, because a signal handler may call `stop`.
+        self._starting = threading.RLock()
+        self._has_begun = self._stopped_early = False
 
     @property
     def running(self) -> bool:
@@ -87,9 +89,11 @@ class Worker:
     def stop(self) -> None:
         """Claim no more, and end when the running jobs have, or the grace period has.
 
-        It returns at once. A second call ends the grace period.
+        It returns at once. A second call ends the grace period. If it comes before the worker's
+        first run has begun, as on a thread that was only just started, that run ends at once.
         """
-        shift = self._shift
+        with self._starting:
+            shift, self._stopped_early = self._shift, not self._has_begun
         if shift is not None:
             shift.stop(nanos(self.settings.grace))
 
@@ -108,6 +112,9 @@ class Worker:
             if self._shift is not None:
                 raise SeawallError("this worker is running already")
             shift = self._shift = _Shift(self.settings.concurrency, loop)
+            if self._stopped_early:
+                shift.stop(0)
+            self._has_begun, self._stopped_early = True, False
         try:
             shift.attach(self.sources)
         except BaseException:

@@ -12,8 +12,9 @@ import pytest
 import seawall
 from seawall import Worker, events
 from seawall.core.durations import SECOND
+from seawall.testing import ManualClock
 from seawall.work import hooks
-from seawall.work.jobs.claims import Claimer, Settlement, renew
+from seawall.work.jobs.claims import MOST_AT_ONCE, Claimer, Settlement, renew
 from seawall.work.queues import runner
 from tests.support.servers import until
 from tests.support.stores import on
@@ -222,6 +223,49 @@ def test_a_rate_limited_queue_drains(build):
     assert starts[-1] - began > 0.2
 
 
+def test_a_retry_on_a_manual_clock_waits_on_that_clock(build):
+    clock = ManualClock()
+    queue = build(retry=seawall.Retry("slow", max_attempts=3, wait_duration="1h", clock=clock))
+    job = queue.task(_raising(OSError())).enqueue()
+
+    Worker(queue).run_until_idle()
+
+    assert (job.state, clock.sleeps) == ("dead", [3600, 3600])
+
+
+def test_a_limiter_on_a_manual_clock_waits_on_that_clock(build):
+    clock = ManualClock()
+    pace = seawall.RateLimiter("pace", limit_for_period=2, limit_refresh_period="1h", clock=clock)
+    queue = build(rate_limiter=pace)
+    queue.task(name="t")(lambda: None).enqueue_many([()] * 6)
+
+    Worker(queue).run_until_idle(timeout=30)
+
+    assert (len(queue.jobs("succeeded")), clock.sleeps) == (6, [3600, 3600])
+
+
+def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypatch):
+    sizes, exchange, arrived = [], Claimer.exchange, []
+
+    def measured(claimer, wanted, settlements=()):
+        sizes.append(max(wanted, len(settlements)))
+        if settlements:
+            until(lambda: len(arrived) == 200)
+        return exchange(claimer, wanted, settlements)
+
+    @queue.task
+    async def together():
+        while len(asyncio.all_tasks()) <= 200 and not arrived:
+            await asyncio.sleep(0.005)
+        arrived.append(1)
+
+    monkeypatch.setattr(Claimer, "exchange", measured)
+    together.enqueue_many([()] * 200)
+    Worker(queue, concurrency=500).run_until_idle(timeout=60)
+
+    assert (max(sizes), len(seen(queue, events.JobSucceeded))) == (MOST_AT_ONCE, 200)
+
+
 def test_a_job_outlasts_its_lease_even_if_it_blocks_the_loop(build, gate):
     queue = build(lease="1500ms")
 
@@ -301,6 +345,20 @@ def test_stopping_lets_jobs_finish_and_claims_no_more(queue, stall, gate):
         gate.set()
 
     assert (first.state, second.state) == ("succeeded", "ready")
+
+
+@on("sqlite")
+def test_a_stop_that_overtakes_the_first_run_is_not_lost(store):
+    queue = seawall.Queue("q", store)
+    job, worker = queue.task(_unawaited).enqueue(), Worker(queue)
+
+    worker.stop()
+    worker.run_until_idle()
+    assert job.state == "ready"
+
+    worker.stop()
+    worker.run_until_idle()
+    assert job.state == "succeeded"
 
 
 def test_after_the_grace_period_jobs_are_handed_back(queue, stall):
@@ -440,11 +498,16 @@ def test_a_worker_leaves_no_thread_or_file_behind(store):
         plain.enqueue_many([()] * 20)
         coroutine.enqueue()
         Worker(queue).run_until_idle()
-        until(lambda: not {each.name for each in set(threading.enumerate()) - before} & names)
-        store.close()
+        asyncio.run(store.ping_async())
+        until(
+            lambda: (
+                store.close() or not {t.name for t in set(threading.enumerate()) - before} & names
+            ),
+            20,
+        )
         return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
     before = set(threading.enumerate())
-    names = {"seawall-job", "seawall-leases", "seawall-loop"}
+    names = {"seawall-job", "seawall-leases", "seawall-loop", "seawall-store"}
     files = [files_after_a_run() for _ in range(10)]
     assert files[-1] - files[0] < 5

@@ -16,6 +16,8 @@ TIMEOUT = 5 * SECOND
 MOST_TASKS = 400
 #: The rows that one sweeping statement changes, so that none holds its locks for long.
 SWEEP_SIZE = 1000
+#: The most jobs claimed or settled in one commit, which must fit `TIMEOUT` even at 1 MiB each.
+MOST_AT_ONCE = 64
 _PROMOTE_EVERY = 20 * MILLISECOND
 
 #: The states of jobs, by the id and fence of their claims.

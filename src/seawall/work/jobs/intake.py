@@ -52,10 +52,18 @@ _RECOUNT = """UPDATE {queue_depths} SET recount_at = {now} + :rest, held =
         (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'ready')
         + (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'delayed')
         + (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'running')
+        + (SELECT coalesce(sum(jobs), 0) FROM {queue_promises}
+            WHERE queue = :queue AND NOT {ended xid})
     WHERE name = :queue AND held + :count > :most AND recount_at <= {now}"""
 _HAS_ROOM = "EXISTS (SELECT 1 FROM {queue_depths} WHERE name = :queue AND held + :count <= :most)"
 _TAKE_ROOM = """UPDATE {queue_depths} SET held = held + :count
     WHERE name = :queue AND held + :count <= :most RETURNING 1"""
+_FORGET_PROMISES = "DELETE FROM {queue_promises} WHERE queue = :queue AND {ended xid}"
+_PROMISE = f"""INSERT INTO {{queue_promises}} AS p SELECT :queue, :xid, :count WHERE {_HAS_ROOM}
+    ON CONFLICT (queue, xid) DO UPDATE SET jobs = p.jobs + excluded.jobs"""
+
+#: On PostgreSQL, gives the id of the transaction that runs it.
+OWN_TRANSACTION: Statement = ("SELECT CAST(pg_current_xact_id() AS TEXT)", {})
 
 
 @cache
@@ -69,12 +77,16 @@ def _inserting(many: bool, bounded: bool, fenced: bool, keyed: bool) -> str:
         {"ON CONFLICT DO NOTHING" * keyed} {"RETURNING id" * (bounded or fenced or keyed)}"""
 
 
-def reservation(queue: str, count: int, max_depth: int) -> list[Statement]:
-    """Statements that take room for `count` jobs. The last gives a row if there was room."""
+def reservation(queue: str, count: int, max_depth: int, xid: str | None = None) -> list[Statement]:
+    """Statements that take room for `count` jobs. The last gives a row if there was room.
+
+    With `xid`, it is that other transaction which will add them.
+    """
     # Counting a deep queue takes a while, so a full one is counted only now and then.
     rest = max_depth // 1000 * 2 * MILLISECOND
-    values = {"queue": queue, "count": count, "most": max_depth, "rest": rest}
-    return [(sql, values) for sql in (_LOCK_DEPTH, _RECOUNT, _TAKE_ROOM)]
+    values = {"queue": queue, "count": count, "most": max_depth, "rest": rest, "xid": xid}
+    promise = (_FORGET_PROMISES, _PROMISE) if xid else ()
+    return [(sql, values) for sql in (_LOCK_DEPTH, _RECOUNT, *promise, _TAKE_ROOM)]
 
 
 class Outcome(NamedTuple):

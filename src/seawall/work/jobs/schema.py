@@ -79,6 +79,9 @@ _FIRST = (
     # Producers lock this one to count unfinished jobs, of which there are at most `held`.
     """CREATE TABLE {queue_depths} (
         name TEXT PRIMARY KEY, held BIGINT NOT NULL, recount_at BIGINT NOT NULL) {without_rowid}""",
+    # On PostgreSQL, the jobs of callers' open transactions, which a count cannot see.
+    """CREATE TABLE {queue_promises} (
+        queue TEXT, xid TEXT, jobs BIGINT NOT NULL, PRIMARY KEY (queue, xid)) {without_rowid}""",
 )
 
 SCHEMA = Schema("queue", (_FIRST,))

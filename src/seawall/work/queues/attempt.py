@@ -17,6 +17,7 @@ from seawall.work.jobs.claims import Claim, Settlement
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, decode, describe_error, encode
 from seawall.work.queues.context import CURRENT_JOB, JobContext
+from seawall.work.queues.settings import is_manual
 
 if TYPE_CHECKING:
     import asyncio
@@ -170,7 +171,13 @@ class Attempt:
     def _next_wait(self, outcome: Any) -> int | None:
         if self.claim.attempt >= self.retry.max_attempts:
             return None
-        return wait_after(self.retry, self.claim.attempt, outcome, SYSTEM_CLOCK.random)
+        retry = self.task.settings.retry
+        clock = SYSTEM_CLOCK if retry is None else retry.clock
+        wait = wait_after(self.retry, self.claim.attempt, outcome, clock.random)
+        if wait and is_manual(clock):
+            clock.sleep(wait)
+            return 0
+        return wait
 
     def _settlement(self, error: BaseException, wait: int | None) -> Settlement:
         state = JobState.DEAD if wait is None else JobState.DELAYED

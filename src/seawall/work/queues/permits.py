@@ -10,6 +10,7 @@ from seawall.policies import RateLimiter
 from seawall.policies.limiter.ledger import WHOLE, Booking
 from seawall.policies.limiter.settings import RateLimiterSettings
 from seawall.stores.base import Store
+from seawall.work.queues.settings import is_manual
 
 
 class Permits:
@@ -21,7 +22,8 @@ class Permits:
     def __init__(self, limiter: RateLimiter, store: Store) -> None:
         self._limiter = self._counter = limiter
         self._settings = limiter.settings
-        if limiter.store is None:
+        self._is_manual = limiter.store is None and is_manual(limiter.clock)
+        if limiter.store is None and not self._is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
         #: When the last refusal said to ask again.
         self.next_at = 0
@@ -35,8 +37,11 @@ class Permits:
         while len(taken) < most:
             booking = block(self._counter._ledger.book(WHOLE, 1, 0))
             if not booking.granted:
-                # The limit may be raised in the meantime.
-                self.next_at = SYSTEM_CLOCK.now() + min(booking.wait, SECOND)
+                if not self._is_manual:
+                    # The limit may be raised in the meantime.
+                    self.next_at = SYSTEM_CLOCK.now() + min(booking.wait, SECOND)
+                elif not taken:
+                    self._limiter.clock.sleep(booking.wait)
                 break
             taken.append(booking)
         return taken

@@ -18,8 +18,16 @@ from seawall.core.waiting import Park, Signal, Steps
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
 from seawall.stores.base import TIMEOUT
-from seawall.stores.joining import check_connection, joined
-from seawall.work.jobs.intake import ADD_PLAIN, Intake, NewJob, Outcome, new_id, reservation
+from seawall.stores.joining import check_connection, commits_later, joined
+from seawall.work.jobs.intake import (
+    ADD_PLAIN,
+    OWN_TRANSACTION,
+    Intake,
+    NewJob,
+    Outcome,
+    new_id,
+    reservation,
+)
 from seawall.work.jobs.schema import SCHEMA
 from seawall.work.payloads import InvalidPayload
 from seawall.work.queues.job import Job, pauses
@@ -159,11 +167,11 @@ class Producer:
 
     def _join(self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None) -> Steps[Outcome]:
         store, name, max_depth = self._store, self._queue.name, self._max_depth
-        if max_depth is not None and store.engine != "sqlite":
+        if max_depth is not None and store.engine != "sqlite" and commits_later(store, conn):
             # Apart from the caller's transaction, whose lock would stop every other producer.
-            yield store.call(partial(store.ensure, SCHEMA))
-            taken = yield store.call(partial(store.batch, reservation(name, len(jobs), max_depth)))
-            if not taken[-1]:
+            [[(xid,)]] = yield from joined(store, conn, (SCHEMA,), [OWN_TRANSACTION])
+            reserve = partial(store.batch, reservation(name, len(jobs), max_depth, xid))
+            if not (yield store.call(reserve))[-1]:
                 return Outcome([None], full=True)
             max_depth = None
         intake = Intake(name, jobs, max_depth, term)

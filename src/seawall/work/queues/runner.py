@@ -14,7 +14,7 @@ from seawall.core.errors import SeawallError, StoreUnavailable, TimeLimitExceede
 from seawall.core.events import queue as events
 from seawall.core.log import log
 from seawall.stores.calls import Threads
-from seawall.work.jobs.claims import Claim, Claimer, Settlement
+from seawall.work.jobs.claims import MOST_AT_ONCE, Claim, Claimer, Settlement
 from seawall.work.jobs.schema import JobState
 from seawall.work.queues.attempt import Attempt
 from seawall.work.source import Host, Runner
@@ -37,6 +37,8 @@ class _Finished(NamedTuple):
 class QueueRunner(Runner):
     """Whoever removes an attempt from `_running` settles it, so none is settled twice."""
 
+    most_claims = MOST_AT_ONCE
+
     def __init__(self, queue: "Queue", host: Host) -> None:
         settings = queue.settings
         self.queue = queue.name
@@ -55,8 +57,6 @@ class QueueRunner(Runner):
         self._reported: set[str] = set()
         self._survey_at = 0
         self._claimer: Claimer | None = None
-        # Whether the reply to a claim may have been lost.
-        self._unsure = False
 
     def spare(self) -> int:
         return len(self._finished) - max(len(self._abandoned) - MOST_ABANDONED, 0)
@@ -65,8 +65,6 @@ class QueueRunner(Runner):
         self._claimer = claimer
         if self._has_deadlines:
             self._abandon_overdue()
-        if self._unsure:
-            self._hand_back_unknown(claimer)
         if self._permits is None:
             if wanted and not expected and not self._finished:
                 wanted = claimer.available(wanted)
@@ -110,6 +108,7 @@ class QueueRunner(Runner):
                 f"{len(self._abandoned)} jobs of {queue._title} are stuck past their complete_by "
                 "and cannot be stopped. Restart the worker, and give their calls timeouts"
             )
+        self._hand_back_unknown(claimer)
         swept = claimer.sweep(nanos(queue.settings.retention))
         for job, task in swept.recovered:
             log.warning("%s recovered job %s of task %r: its lease lapsed", queue._title, job, task)
@@ -191,7 +190,7 @@ class QueueRunner(Runner):
                 self._abandon(attempt, attempt.failed(error), error)
 
     def _hand_back_unknown(self, claimer: Claimer) -> None:
-        """Return jobs that were claimed for this worker by a commit whose reply never came."""
+        """Return jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
         known = {(claim.id, claim.fence) for claim in self._host.claims()}
         unknown = [
             Settlement(job, fence, JobState.READY, refund=1, front=1)
@@ -199,10 +198,14 @@ class QueueRunner(Runner):
             if (job, fence) not in known
         ]
         claimer.exchange(0, unknown)
-        self._unsure = False
 
     def _commit(self, claimer: Claimer, wanted: int) -> list[Claim]:
-        batch = [self._finished.popleft() for _ in range(len(self._finished))]
+        while len(self._finished) > MOST_AT_ONCE:
+            self._commit_some(claimer, 0)
+        return self._commit_some(claimer, wanted)
+
+    def _commit_some(self, claimer: Claimer, wanted: int) -> list[Claim]:
+        batch = [self._finished.popleft() for _ in range(min(len(self._finished), MOST_AT_ONCE))]
         if not batch and not wanted:
             return []
         try:
@@ -211,7 +214,6 @@ class QueueRunner(Runner):
                 states.update(claimer.settled_earlier(refused))
         except BaseException:
             self._finished.extend(batch)
-            self._unsure = True
             raise
         self._host.release([each.attempt.claim for each in batch])
         for each in batch:
