@@ -39,8 +39,10 @@ class Fleet:
     def add(self):
         numbers = (self.rng.randrange(2**32), *self.ports)
         command = [sys.executable, agency.__file__, *map(str, numbers)]
-        process = subprocess.Popen(command, env=self.site.env)
+        process = subprocess.Popen(command, env=self.site.env, stdout=subprocess.PIPE)
         self.workers[process.pid] = process
+        with process.stdout:
+            assert process.stdout.readline() == b"ready\n"
 
     def remove(self, pid):
         process = self.workers.pop(pid)
@@ -96,7 +98,9 @@ class Fleet:
                 ends = [at for at in self.outages if at < following.time + 0.5]
                 # A worker that was starved rather than struck has no moment to count from.
                 if strikes and entry.time - strikes[-1] < 10:
-                    yield following.time - max(strikes + ends)
+                    # The worker that took over may have been struck before its first entry.
+                    taken = entry if following.kind == "run_recovered" else following
+                    yield taken.time - max(strikes + ends), record
 
 
 def patiently(action):
@@ -185,17 +189,20 @@ def test_two_thousand_trips(sql_site):
     seed = random.randrange(2**32)
     print(f"\ntrips on {sql_site.kind}, seed {seed}")
 
-    def faults(rng, selling):
+    def at_random(rng, selling):
         while selling():
             yield rng.choice(FAULTS)
 
-    fleet, records = run_trips(sql_site, seed, 2000, 30, faults)
+    fleet, records = run_trips(sql_site, seed, 2000, 30, at_random)
 
     kinds = Counter(entry.kind for record in records for entry in record.history)
-    takeovers = [seconds for record in records for seconds in fleet.takeovers(record)]
+    takeovers = [each for record in records for each in fleet.takeovers(record)]
+    slowest, its_run = max(takeovers, key=lambda each: each[0])
     print(dict(Counter(str(record.status) for record in records)), dict(fleet.faults))
     print({kind: kinds[kind] for kind in ("step_failed", "undo_failed", "step_late", "step_lost")})
     entries = (entry for record in records for entry in record.history)
     print(f"{sum(bool(entry.details.get('stand_in')) for entry in entries)} by a stand-in, of")
-    print(f"{len(takeovers)} takeovers, the slowest {max(takeovers):.2f} s; lease {agency.LEASE} s")
-    assert max(takeovers) <= agency.LEASE + 3
+    print(f"{len(takeovers)} takeovers, the slowest {slowest:.2f} s; lease {agency.LEASE} s")
+    start = its_run.started_at
+    faults = [(pid, round(at - start, 1)) for pid, at in fleet.struck if abs(at - start) < 10]
+    assert slowest <= agency.LEASE + 3, f"struck: {faults}\n{its_run.timeline()}"

@@ -63,4 +63,6 @@ def build(store, ports, seed=0):
 
 if __name__ == "__main__":
     seed, *ports = map(int, sys.argv[1:])
-    seawall.Worker(build(seawall.connect(), ports, seed), concurrency=32).run()
+    worker = seawall.Worker(build(seawall.connect(), ports, seed), concurrency=32)
+    print("ready", flush=True)
+    worker.run()
