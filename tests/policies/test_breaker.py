@@ -375,3 +375,18 @@ def test_it_opens_exactly_where_a_plain_list_of_calls_says(timed, size, minimum,
         assert policy.state == ("OPEN" if trips else "CLOSED")
         if trips:
             break
+
+
+def test_a_long_healthy_spell_changes_neither_the_window_nor_what_listeners_hear(breaker):
+    policy = breaker(sliding_window_size=4)
+    succeed(policy, 50)
+    heard = record(policy, events.CircuitBreakerSuccess)
+
+    for _ in range(3):
+        fail(policy)
+        succeed(policy, 3)
+        assert (policy.metrics.failed_calls, policy.metrics.buffered_calls) == (1, 4)
+        succeed(policy, 9)
+
+    assert (len(heard), policy.metrics.total_successful.count) == (36, 86)
+    assert (policy.state, policy.metrics.failed_calls) == ("CLOSED", 0)

@@ -38,6 +38,7 @@ class Phase:
         "probes_left",
         "quick",
         "reported",
+        "routine",
         "state",
         "window",
     )
@@ -54,6 +55,8 @@ class Phase:
         self.reported: tuple[type[Event], ...] = ()
         # A success that took at most this long needs no lock. -1 sends every call the long way.
         self.quick = -1
+        # The same, while such a success has nobody to tell and would not change the window.
+        self.routine = -1
 
 
 class Machine:
@@ -88,7 +91,7 @@ class Machine:
         else:
             openings = old.openings + 1 if state is State.FORCED_OPEN else 0
             new = Phase(state, self._new_window(), openings)
-        old.quick = -1
+        old.quick = old.routine = -1
         self.phase = new
         if state is not old.state:
             self.notices.append((CircuitBreakerStateTransition, old.state, state))
@@ -136,7 +139,7 @@ class Machine:
         if phase is not self.phase:
             return
         tally, settings = phase.window.read(now), self.settings
-        phase.window.judged()
+        phase.window.judged(tally)
         failures, slow = tally.failure_rate, tally.slow_call_rate
         if failures is None or slow is None:
             return

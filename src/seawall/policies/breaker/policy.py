@@ -140,18 +140,19 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         clock = self._now
         now = clock()
         took = now - started
-        window = phase.window
-        if took > phase.quick or (window.timed and now >= window.fresh_until):
-            self._finish(ticket, judge_result, result, None)
-            return None
+        if took > phase.routine:
+            window = phase.window
+            if took > phase.quick or (window.timed and now >= window.fresh_until):
+                self._finish(ticket, judge_result, result, None)
+                return None
+            number = next(window.numbers)
+            if self._observed:
+                self._emit(CircuitBreakerSuccess, took / SECOND)
+            if number < window.watch_until or number == window.spotless_at:
+                self._judge(phase)
         successes = self._successes
         successes.count += 1
         successes.total += took
-        may_trip = next(window.numbers) < window.watch_until
-        if self._observed:
-            self._emit(CircuitBreakerSuccess, took / SECOND)
-        if may_trip:
-            self._judge(phase)
         return None
 
     def _fail(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
@@ -265,6 +266,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         # A call that sets a new record takes the long way too, which saves the others a test.
         limit = min(nanos(settings.slow_call_duration_threshold), self._successes.longest)
         phase.quick = limit if quick else -1
+        phase.routine = phase.quick if phase.window.spotless and not self._observed else -1
 
     def _after_fork(self) -> None:
         torn = not self._lock.acquire(blocking=False)

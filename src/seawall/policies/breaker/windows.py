@@ -62,6 +62,8 @@ class Window:
         "_sum",
         "fresh_until",
         "numbers",
+        "spotless",
+        "spotless_at",
         "timed",
         "watch_until",
     )
@@ -107,9 +109,13 @@ class Window:
         bad = self._sum
         return Tally(total - self._oldest, bad.failed, bad.slow, bad.slow_failed, self._minimum)
 
-    def judged(self) -> None:
+    def judged(self, tally: Tally) -> None:
         """From here good calls only lower the rates, so they matter only up to the minimum."""
         self.watch_until = self._oldest + self._minimum
+        if not self.timed:
+            after = self._buckets[-1].first if self._buckets else self._oldest - 1
+            self.spotless_at = after + self._size
+            self.spotless = not self._buckets and tally.buffered == self._size
 
     def _has_left(self, bucket: _Bucket, now: int) -> bool:
         if self.timed:
@@ -119,4 +125,7 @@ class Window:
     def _set_size(self, size: int, minimum: int) -> None:
         self._size = size
         self._minimum = minimum if self.timed else min(minimum, size)
-        self.watch_until = _NEVER
+        self.watch_until = self.spotless_at = _NEVER
+        # A count window that is full of good calls is not changed by one more. The call whose
+        # number is `spotless_at` makes it so.
+        self.spotless = False
