@@ -9,7 +9,8 @@ import pytest
 
 import seawall
 from seawall.config.overrides import fleet_status, release_override, set_override
-from tests.support.calls import eventually
+from seawall.core.durations import MILLISECOND
+from tests.support.calls import eventually, record
 from tests.support.fleet import admitted, fleet
 from tests.support.stores import on
 
@@ -22,6 +23,11 @@ INSTANCES = {
 
 def source(**instances):
     return {"seawall": {"circuitbreaker": {"configs": {"default": {}}, "instances": instances}}}
+
+
+@pytest.fixture(autouse=True)
+def _poll_often(monkeypatch):
+    monkeypatch.setattr("seawall.config.obeying._POLL", 30 * MILLISECOND)
 
 
 @pytest.fixture
@@ -160,6 +166,18 @@ def test_a_breaker_obeys_for_as_long_as_it_lives_and_is_not_kept_alive(store):
     eventually(lambda: gc.collect() is None or gone() is None)
 
 
+@on("sqlite")
+def test_an_override_expires_by_the_stores_clock(store, clock):
+    with seawall.Registry(source(local=INSTANCES["local"]), store=store, clock=clock) as registry:
+        registry.overrides.force("local", duration="30m")
+        changes = record(registry.circuit_breaker("local"))
+
+        clock.advance("1h")
+        registry.add(seawall.CircuitBreaker("other"))
+
+        assert (registry.circuit_breaker("local").state, changes) == ("FORCED_OPEN", [])
+
+
 def test_without_a_store_it_reaches_this_process_and_expires(clock, caplog):
     before = set(threading.enumerate())
     registry = seawall.Registry(source(local=INSTANCES["local"]), clock=clock)
@@ -192,3 +210,36 @@ def test_a_bad_override_is_refused_and_stores_nothing(store, wrong):
         set_override(store, **{"name": "local"} | wrong)
 
     assert fleet_status(store).overrides == {}
+
+
+@on("sqlite")
+def test_an_order_to_close_is_not_meant_for_a_process_that_starts_later(store, process):
+    earlier = process()
+    earlier.overrides.force("shared", "CLOSED")
+    earlier.circuit_breaker("shared").transition_to("OPEN")
+
+    assert process().circuit_breaker("shared").state == "OPEN"
+
+
+@on("sqlite")
+def test_a_poll_that_began_earlier_does_not_undo_an_override(process, monkeypatch):
+    registry = process()
+    shared, poller = registry.store.shared, threading.Event()
+    read, forced = shared.read, threading.Event()
+    changes = record(registry.circuit_breaker("local"))
+
+    def answer_late(board, *rest):
+        seen = read(board, *rest)
+        if board == "overrides" and threading.current_thread().name == "seawall-overrides":
+            poller.set()
+            forced.wait(30)
+        return seen
+
+    monkeypatch.setattr(shared, "read", answer_late)
+    poller.wait(30)
+    registry.overrides.force("local")
+    poller.clear()
+    forced.set()
+
+    assert poller.wait(30)
+    assert [each.to_state for each in changes] == ["FORCED_OPEN"]

@@ -23,11 +23,13 @@ class Frozen:
     def __init__(self, url):
         self.store = RedisStore(url, f"t{uuid.uuid4().hex[:12]}")
         self._client = redis_py.Redis.from_url(url)
-        self.now = EPOCH
+        self.now = 0
+        self.advance(EPOCH)
 
     def advance(self, duration):
-        self.now += duration
-        self._client.set("frozen-time", self.now)
+        if duration:
+            self.now += duration
+            self._client.set("frozen-time", self.now)
 
 
 @pytest.fixture

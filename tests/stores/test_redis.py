@@ -1,6 +1,8 @@
 """What is particular to the Redis store."""
 
 import contextlib
+import socket
+import threading
 import traceback
 
 import pytest
@@ -9,17 +11,11 @@ import redis as redis_py
 import seawall
 from seawall.events import StoreLost
 from tests.support.calls import record
-from tests.support.fleet import PATIENT, admitted, drop_policies
+from tests.support.fleet import PATIENT, admitted
 from tests.support.servers import PASSWORD, Redis, free_port, until
 from tests.support.stores import on
 
 ON_REDIS = on("redis")
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _drop_policies():
-    yield
-    drop_policies()
 
 
 @pytest.fixture
@@ -127,6 +123,23 @@ def test_a_wrong_password_or_port_is_a_clear_error_without_the_password(redis):
         with pytest.raises(seawall.StoreUnavailable, match=cause) as error:
             seawall.connect(url).ping()
         assert PASSWORD not in told(error)
+
+
+def test_a_server_that_quotes_the_password_back_is_not_quoted():
+    def answer(listener):
+        with listener.accept()[0] as link:
+            link.recv(4096)
+            link.sendall(
+                f"-ERR unknown command 'AUTH', with args beginning with: '{PASSWORD}'\r\n".encode()
+            )
+            link.recv(4096)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=answer, args=(listener,), daemon=True).start()
+        with pytest.raises(seawall.StoreUnavailable, match="unknown command") as error:
+            seawall.connect(f"redis://:{PASSWORD}@127.0.0.1:{listener.getsockname()[1]}").ping()
+
+    assert PASSWORD not in told(error)
 
 
 @pytest.mark.parametrize("rest", [":port/0", "/zero", "/0?colour=red", "/0?socket_timeout=soon"])

@@ -1,6 +1,5 @@
 """Real processes that share a store, each running a few lines that a test gives it."""
 
-import gc
 import json
 import subprocess
 import sys
@@ -50,14 +49,6 @@ def fleet(site, code, size=1):
                 member.kill()
 
 
-def start_together(members):
-    """Release processes that have each run `say(None); hear()`."""
-    for member in members:
-        member.hear()
-    for member in members:
-        member.say()
-
-
 def admitted(guard, tries):
     """How many of so many calls `guard` lets through."""
     import seawall
@@ -70,8 +61,3 @@ def admitted(guard, tries):
             continue
         count += 1
     return count
-
-
-def drop_policies():
-    """A shared policy talks to its store until it is collected."""
-    gc.collect()

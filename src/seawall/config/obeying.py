@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from seawall.config import overrides
 from seawall.config.overrides import OVERRIDES, PROCESSES, FleetStatus, Order, Override, Process
-from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
 from seawall.core.events.config import PolicyAdded
@@ -21,7 +21,14 @@ from seawall.core.sharing import MICROSECOND, Record, SharedState, shared_state
 from seawall.core.states import State
 from seawall.policies import CircuitBreaker
 from seawall.policies.shared.courier import Courier
-from seawall.policies.shared.pulse import MEMBERSHIP, PATIENCE, in_event_loop, new_id
+from seawall.policies.shared.pulse import (
+    MEMBERSHIP,
+    PATIENCE,
+    Pulse,
+    in_event_loop,
+    new_id,
+    pulse_of,
+)
 
 if TYPE_CHECKING:
     from seawall.config.registry import Registry
@@ -51,6 +58,9 @@ class Overrides:
         self._registry = registry
         self._store: object = None
         self._shared: SharedState | None = None
+        self._pulse: Pulse | None = None
+        # The store's, once there has been one.
+        self._clock: Clock | None = None
         self._in_force: dict[str, _InForce] = {}
         # The orders that act once and that have been seen, and those still to be carried out.
         self._noticed: set[Override] = set()
@@ -77,11 +87,15 @@ class Overrides:
             shared = shared_state(store, "overrides")
             with self._lock:
                 self._store, self._shared, self._first_poll = store, shared, Event()
+                self._pulse = pulse = pulse_of(shared)
+                self._clock = shared.clock
                 self._amendments += 1
                 self._in_force = {}
-            self._wake()
+            give_up_at = SYSTEM_CLOCK.now() + PATIENCE
+            # A registry builds a policy at its first call, which must not be the one to wait.
+            pulse.follow(self._wake())
             if not in_event_loop():
-                self._first_poll.wait(PATIENCE / SECOND)
+                self._first_poll.wait((give_up_at - SYSTEM_CLOCK.now()) / SECOND)
 
     def force(
         self,
@@ -122,9 +136,11 @@ class Overrides:
 
     def _leave(self) -> None:
         """Stop asking the store. What is in force lasts until it expires."""
-        self._store = self._shared = None
+        if self._pulse is not None and self._courier is not None:
+            self._pulse.unfollow(self._courier)
+        self._store = self._shared = self._pulse = None
 
-    def _wake(self) -> None:
+    def _wake(self) -> Courier:
         with self._lock:
             if self._courier is None:
                 # The thread ends when this object is collected, and through the listener every
@@ -133,6 +149,7 @@ class Overrides:
                 self._courier = Courier("overrides", lambda: _call(poll()), standing=True)
                 self._registry.subscribe(self._changed, PolicyAdded, CircuitBreakerStateTransition)
         self._courier.kick()
+        return self._courier
 
     def _changed(self, event: object) -> None:
         if isinstance(event, PolicyAdded):
@@ -147,11 +164,13 @@ class Overrides:
             self._note(override, override.since)
         self._apply()
         self._wake()
+        if (pulse := self._pulse) is not None:
+            pulse.resume()
 
     def _note(self, override: Override, now: float) -> None:
         until = override.until
         if override.holds_at(now):
-            ends = None if until is None else self._registry.clock.now() + nanos(until - now)
+            ends = None if until is None else self._now() + nanos(until - now)
             self._in_force[override.name] = _InForce(override, ends)
         elif until == override.since > now - _NOTICE and override not in self._noticed:
             self._in_force.pop(override.name, None)
@@ -159,10 +178,11 @@ class Overrides:
             self._notices[override.name] = override
 
     def _poll(self) -> int | None:
-        shared, first_poll = self._shared, self._first_poll
-        if shared is None:
+        shared, pulse, first_poll = self._shared, self._pulse, self._first_poll
+        if shared is None or pulse is None or pulse.resting:
             self._apply()
-            self._noticed.clear()
+            if shared is None:
+                self._noticed.clear()
             return _POLL if self._in_force else None
         try:
             try:
@@ -212,7 +232,7 @@ class Overrides:
         """Bring every breaker in line. It also undoes a change by hand to one that is held."""
         if not (self._in_force or self._held or self._notices):
             return
-        breakers, now = self._registry.policies(CircuitBreaker), self._registry.clock.now()
+        breakers, now = self._registry.policies(CircuitBreaker), self._now()
         # Listeners run under this lock, so that two threads cannot apply out of order.
         with self._lock:
             self._in_force = {
@@ -247,6 +267,9 @@ class Overrides:
             breaker.name: breaker.state for breaker in self._registry.policies(CircuitBreaker)
         }
         return Process(socket.gethostname(), os.getpid(), states)
+
+    def _now(self) -> int:
+        return (self._clock or self._registry.clock).now()
 
     def _wall(self) -> float:
         return self._registry.clock.wall() / SECOND

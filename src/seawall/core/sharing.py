@@ -9,7 +9,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple, TypeVar
+from weakref import WeakMethod
 
+from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import LONGEST
 from seawall.core.errors import ConfigError
 
@@ -115,8 +117,17 @@ class Standing(NamedTuple):
 class SharedState(ABC):
     """Meters, leased permits, presence, and records that are grouped in boards."""
 
-    #: When, by `SYSTEM_CLOCK`, the store last showed this process that it takes writes.
+    #: When, by `SYSTEM_CLOCK`, the store first answered this process, or last took a write.
     answered_at = 0
+    #: A clock of this process that runs at the pace of the store's.
+    clock: Clock = SYSTEM_CLOCK
+    #: Ends the background work on this store. It is weak, so that the work can be collected.
+    on_close: "WeakMethod[Callable[[], None]] | None" = None
+
+    def closing(self) -> None:
+        """For the store to call before it closes its connections."""
+        if self.on_close is not None and (rest := self.on_close()) is not None:
+            rest()
 
     @abstractmethod
     def meter(

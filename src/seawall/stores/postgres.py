@@ -230,7 +230,7 @@ class PostgresStore(SqlStore):
                 log.warning("ended a session of %s whose client froze with locks", self.description)
 
     def close(self) -> None:
-        self._threads.retire()
+        super().close()
         self._pool.close()
 
     def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:

@@ -93,6 +93,7 @@ class SqlSharedState(SharedState):
 
     def __init__(self, store: SqlStore) -> None:
         self._store = store
+        self.clock = store._clock
         self._censuses: dict[str, _Census] = {}
         self._new_rows = self._sweep_at = 0
 
@@ -199,5 +200,9 @@ class SqlSharedState(SharedState):
             self._store.execute(_SWEEP, timeout=timeout)
 
     def _ready(self, timeout: int) -> SqlStore:
+        if not self.answered_at:
+            # A sign of life, ahead of a migration that may have to wait its turn.
+            self._store.read("SELECT 1", timeout=timeout)
+            self.answered_at = SYSTEM_CLOCK.now()
         self._store.ensure(SCHEMA, timeout=max(timeout, TIMEOUT))
         return self._store

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
 
+from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.errors import ConfigError
 from seawall.stores.base import TIMEOUT, IncompatibleStore, Store
 from seawall.stores.dialect import Compiled, Dialect, table_name, translate
@@ -49,6 +50,7 @@ class SqlStore(Store):
     #: The longest that an idle reader should leave between two looks.
     poll_interval: ClassVar[int]
     _dialect: ClassVar[Dialect]
+    _clock: Clock = SYSTEM_CLOCK
     # Gives a row if the table `:name` exists.
     _FIND_TABLE: ClassVar[str]
     # Makes other migrations wait until this transaction ends.
@@ -101,6 +103,11 @@ class SqlStore(Store):
 
         A lease is renewed through one, so that it never waits in line behind other work.
         """
+
+    def close(self) -> None:
+        if "shared" in vars(self):
+            self.shared.closing()
+        self._threads.retire()
 
     def announcement(self, topic: str) -> list[Statement]:
         """Statements to add to a batch, so that listeners hear of `topic` when it commits.

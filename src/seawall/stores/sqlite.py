@@ -169,7 +169,7 @@ class SqliteStore(SqlStore):
         return twin
 
     def close(self) -> None:
-        self._threads.retire()
+        super().close()
         for line in (self._reader, self._writer):
             with line.lock:
                 line.close_locked()

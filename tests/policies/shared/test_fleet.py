@@ -6,11 +6,22 @@ import time
 
 import pytest
 
-from seawall import Algorithm, CircuitBreaker
-from tests.support.fleet import PATIENT, fleet, start_together
+from seawall import Algorithm, Bulkhead, CircuitBreaker
+from tests.support.calls import eventually
+from tests.support.fleet import PATIENT, admitted, fleet
+from tests.support.stores import on
 
 WORKER = """
+    import multiprocessing
     from concurrent.futures import ThreadPoolExecutor
+
+    # Forked before anything is built or connected, which spares seven interpreters their imports.
+    forking = multiprocessing.get_context("fork")
+    ready, results = forking.Barrier(8), forking.SimpleQueue()
+    if all(os.fork() for _ in range(8)):
+        say([results.get() for _ in range(8)])
+        sys.exit()
+
     shared = {"store": store, **PATIENT}
     limiters = [
         seawall.RateLimiter(
@@ -37,12 +48,13 @@ WORKER = """
         time.sleep(0.005)
         return started, time.monotonic_ns()
 
-    say(None); hear()
+    ready.wait(60)
     with ThreadPoolExecutor(2) as pool:
         probes = sum(pool.map(enters, [breaker] * 2))
         permits = [sum(pool.map(enters, [limiter] * 25)) for limiter in limiters]
-        say([probes, permits, list(pool.map(work, range(8)))])
+        results.put([probes, permits, list(pool.map(work, range(8)))])
     hear()
+    os._exit(0)
 """
 
 
@@ -58,13 +70,48 @@ def test_eight_processes_keep_to_every_limit_exactly(site, store):
     """Resilience4j has declined to share limits or breakers between processes."""
     CircuitBreaker("db", store=store, initial_state="HALF_OPEN", **PATIENT)
 
-    with fleet(site, WORKER, size=8) as members:
-        start_together(members)
-        probes, permits, spans = zip(*[member.hear() for member in members], strict=True)
+    with fleet(site, WORKER) as [parent]:
+        probes, permits, spans = zip(*parent.hear(), strict=True)
 
     assert [sum(each) for each in zip(*permits, strict=True)] == [100] * len(Algorithm)
     assert 2 <= most_at_once(span for each in spans for span in each) <= 3
     assert sum(probes) == 5
+
+
+def test_a_killed_process_frees_its_permits_and_its_probes(site, store):
+    code = """
+        shared = {"store": store, "lease": "1s", **PATIENT}
+        breaker = seawall.CircuitBreaker("db", **shared)
+        with seawall.Bulkhead("db", **shared).guard(), breaker.guard():
+            say(None); hear()
+    """
+    shared = {"store": store, **PATIENT}
+    bulkhead = Bulkhead("db", max_concurrent_calls=1, max_wait_duration="30s", **shared)
+    breaker = CircuitBreaker(
+        "db", initial_state="HALF_OPEN", permitted_number_of_calls_in_half_open_state=1, **shared
+    )
+    with fleet(site, code) as [holder]:
+        holder.hear()
+
+        holder.send_signal(signal.SIGKILL)
+
+        assert admitted(bulkhead, 1) == 1
+        eventually(lambda: admitted(breaker, 1) and breaker.state == "CLOSED")
+
+
+@on("sqlite")
+def test_a_process_that_exits_inside_a_call_returns_its_permit(site, store):
+    code = """
+        bulkhead = seawall.Bulkhead("db", store=store, lease="1h", **PATIENT)
+        with bulkhead.guard():
+            hold = store.shared.hold
+            store.shared.hold = lambda *args: time.sleep(0.05) or hold(*args)
+            sys.exit()
+    """
+    with fleet(site, code) as [holder]:
+        assert holder.wait() == 0
+
+    assert admitted(Bulkhead("db", store=store, max_concurrent_calls=1, **PATIENT), 1) == 1
 
 
 @pytest.mark.chaos

@@ -7,9 +7,11 @@ from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
 import pytest
+import redis as redis_py
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, RateLimiter
+from seawall.core.durations import SECOND
 from seawall.events import StoreLost, StoreRecovered
 from tests.support.calls import Script, eventually, record, types_of
 from tests.support.fleet import PATIENT, admitted
@@ -154,7 +156,8 @@ def test_a_store_that_comes_and_goes_brings_no_new_share(site):
 
 @pytest.fixture
 def unreachable():
-    return seawall.connect(f"redis://:{PASSWORD}@127.0.0.1:{free_port()}")
+    with seawall.connect(f"redis://:{PASSWORD}@127.0.0.1:{free_port()}") as store:
+        yield store
 
 
 def test_local_without_ever_reaching_the_store(unreachable):
@@ -234,3 +237,90 @@ def test_a_process_that_is_slow_to_ask_does_not_blame_the_store(site, monkeypatc
     monkeypatch.setattr(limiter._ledger.link, "kick", lambda: None)
 
     assert (admitted(limiter, 1), lost) == (0, [])
+
+
+@on("sqlite")
+def test_a_first_call_on_a_loop_waits_for_a_live_store_to_be_set_up(site, monkeypatch):
+    """Otherwise a fleet that starts together meets a healthy store with refusals."""
+    store = site.connect()
+    ensure, done_at = store.ensure, time.monotonic() + 0.8
+
+    def migrate_slowly(schema, timeout):
+        time.sleep(max(done_at - time.monotonic(), 0))
+        ensure(schema, timeout=timeout)
+
+    monkeypatch.setattr(store, "ensure", migrate_slowly)
+    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", 30 * SECOND)
+
+    async def first_call():
+        limiter = policies(store, store_timeout="700ms").limiter
+        await limiter.acquire_async()
+
+    asyncio.run(first_call())
+
+
+@on("redis")
+def test_a_first_call_does_not_wait_for_a_frozen_store_to_be_met(site, monkeypatch):
+    source = {"seawall": {"bulkhead": {"instances": {"db": {"shared": True}}}}}
+    registry = seawall.Registry(source, store=site.connect())
+    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", 30 * SECOND)
+
+    async def build_and_call():
+        await Bulkhead("db", store=site.connect()).call_async(asyncio.sleep, 0)
+
+    with registry, frozen(site):
+        for call in (
+            lambda: registry.protect("db").call(int),
+            lambda: asyncio.run(build_and_call()),
+        ):
+            started = time.monotonic()
+            call()
+            assert time.monotonic() - started < 1.9
+
+
+@on("sqlite")
+def test_a_limiter_that_is_cut_off_during_its_first_call_takes_no_share(site, monkeypatch):
+    """As the first of a starting fleet, it would take the whole limit for its share."""
+    store = site.connect()
+    limiter = policies(store).limiter
+
+    def fail(*_):
+        raise seawall.StoreUnavailable("gone")
+
+    monkeypatch.setattr(store.shared, "meter", fail)
+
+    assert admitted(limiter, 5) == 0
+
+
+@on("redis")
+def test_a_share_of_under_one_permit_comes_less_often(site, clock):
+    limiters = [policies(site.connect(), clock=clock).limiter for _ in range(3)]
+    for each in limiters:
+        each.update(limit_for_period=1)
+        each.for_key(id(each)).acquire()
+    mine = limiters[-1]
+
+    with killed(site):
+        counts = []
+        for _ in range(6):
+            counts.append(admitted(mine, 2))
+            clock.advance("1h")
+
+    assert sum(counts) == 2
+
+
+@on("redis")
+def test_members_that_are_slow_to_return_after_an_outage_are_still_counted(site):
+    slow, mine = (policies(site.connect()).limiter for _ in "ab")
+    for each in (slow, mine):
+        each.for_key("first").acquire()
+    slow.store.close()
+    recovered = record(mine, StoreRecovered)
+    with killed(site):
+        assert admitted(mine.for_key("a"), 20) == 6
+    eventually(lambda: recovered)
+    with redis_py.Redis.from_url(site.url) as client:
+        eventually(lambda: client.keys(f"*{site.namespace}*members:rate_limiter*"))
+
+    with killed(site):
+        assert admitted(mine.for_key("b"), 20) == 6

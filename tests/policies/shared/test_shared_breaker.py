@@ -1,15 +1,19 @@
 """A circuit breaker with a store. Each `site.connect()` stands for another process."""
 
 import asyncio
-import signal
+import os
+import threading
 from contextlib import ExitStack, suppress
 
 import pytest
 
 from seawall import CallNotPermitted, CircuitBreaker
-from seawall.events import CircuitBreakerStateTransition
+from seawall.core.states import State
+from seawall.events import CircuitBreakerStateTransition, StoreLost
+from seawall.policies.shared.verdict import News, Verdict, rule
+from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import Script, eventually, record
-from tests.support.fleet import PATIENT, admitted, fleet
+from tests.support.fleet import PATIENT, admitted
 from tests.support.stores import on
 
 SETTINGS = {
@@ -138,33 +142,6 @@ def test_a_cancelled_probe_goes_back_to_the_fleet(breaker):
 
 
 @on("sqlite")
-def test_a_trial_that_runs_out_of_time_ends_for_everyone(breaker, clock):
-    a = half_open(breaker(max_wait_duration_in_half_open_state="1h", clock=clock))
-
-    clock.advance("1h")
-
-    assert a.state == "OPEN"
-    eventually(lambda: breaker().state == "OPEN")
-
-
-def test_a_dead_prober_does_not_wedge_the_breaker(site, breaker):
-    code = """
-        breaker = seawall.CircuitBreaker(
-            "db", store=store, permitted_number_of_calls_in_half_open_state=2, lease=1, **PATIENT
-        )
-        with breaker.guard(), breaker.guard():
-            say(None); hear()
-    """
-    survivor = half_open(breaker())
-    with fleet(site, code) as [prober]:
-        prober.hear()
-
-        prober.send_signal(signal.SIGKILL)
-
-        eventually(lambda: admitted(survivor, 1) and survivor.state == "CLOSED")
-
-
-@on("sqlite")
 def test_a_change_by_hand_moves_the_fleet(breaker):
     a, b = breaker(), breaker()
 
@@ -186,3 +163,77 @@ def test_a_configured_state_binds_only_its_own_process(breaker):
 
     assert breaker(initial_state="DISABLED").state == "DISABLED"
     assert (admitted(watching, 1), watching.state) == (1, "METRICS_ONLY")
+
+
+def test_a_trial_that_runs_out_of_time_ends_for_everyone(tmp_path, clock):
+    with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
+        limited = SETTINGS | {"max_wait_duration_in_half_open_state": "1h"}
+        a = half_open(CircuitBreaker("db", store=store, **limited))
+
+        clock.advance("1h")
+
+        assert a.state == "OPEN"
+        eventually(lambda: CircuitBreaker("db", store=store, **SETTINGS).state == "OPEN")
+
+
+@on("sqlite")
+def test_the_wait_keeps_the_stores_time_and_a_call_the_policys(breaker, clock):
+    a = breaker(clock=clock, slow_call_duration_threshold="1m")
+    for _ in range(2):
+        a.call(clock.advance, "2m")
+
+    clock.advance("2h")
+
+    assert wait_left(a) == pytest.approx(3600, abs=60)
+    assert breaker().state == "OPEN"
+    a.reset()
+    a.update(wait_duration_in_open_state="20ms")
+    fail(a, 2)
+    eventually(lambda: admitted(a, 1))
+
+
+@on("sqlite")
+def test_a_slow_listener_is_not_taken_for_an_outage(breaker):
+    a = half_open(breaker())
+    b = breaker()
+    a.call(int)
+    lost, finish = record(b, StoreLost), threading.Event()
+
+    def page_someone(_):
+        finish.wait(30)
+
+    b.subscribe(page_someone, CircuitBreakerStateTransition)
+    with b.guard():
+        b.update(store_timeout="500ms")
+    finish.set()
+
+    assert (b.state, lost) == ("CLOSED", [])
+
+
+@on("sqlite")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
+    a = breaker()
+    a.reset()
+
+    if (child := os.fork()) == 0:
+        try:
+            fail(a, 2)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
+
+    assert breaker().state == "OPEN"
+
+
+def test_a_probe_of_an_earlier_trial_does_not_count_in_a_later_one():
+    local = CircuitBreaker("db", **SETTINGS)
+    success = [(False, False)]
+    trial = Verdict("later", State.HALF_OPEN, None, 1, success, {})
+
+    def state_after_a_success_in(epoch):
+        news = News("me", epoch, local._machine.phase, False, False, 0, success, held=0, wanted=0)
+        return rule(news, trial, 0, local.settings, local.clock.random).verdict.state
+
+    assert state_after_a_success_in("earlier") == "HALF_OPEN"
+    assert state_after_a_success_in("later") == "CLOSED"

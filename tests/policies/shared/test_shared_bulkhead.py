@@ -3,17 +3,18 @@
 import asyncio
 import os
 import random
-import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
 import seawall
 from seawall import Bulkhead, BulkheadFull
+from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import Script, eventually, record, types_of
-from tests.support.fleet import PATIENT, admitted, fleet
+from tests.support.fleet import PATIENT, admitted
 from tests.support.stores import on
 
 
@@ -40,27 +41,11 @@ def test_a_permit_in_use_is_missing_everywhere_until_the_call_returns(bulkhead, 
     assert types_of(events) == ["CALL_PERMITTED", "CALL_FINISHED", "CALL_REJECTED"]
 
 
-def test_a_killed_holder_frees_its_permit(site, bulkhead):
-    code = """
-        with seawall.Bulkhead("db", store=store, lease="1s", **PATIENT).guard():
-            say(None); hear()
-    """
-    survivor = bulkhead(max_wait_duration="30s")
-    with fleet(site, code) as [holder]:
-        holder.hear()
-
-        holder.send_signal(signal.SIGKILL)
-
-        assert admitted(survivor, 1) == 1
-
-
 def test_a_live_holder_renews_its_lease(tmp_path, clock):
-    from seawall.stores.sqlite import SqliteStore
-
     store = SqliteStore(str(tmp_path / "store.db"), clock=clock)
     a, b = (Bulkhead("db", store=store, max_concurrent_calls=1, lease=1, **PATIENT) for _ in "ab")
 
-    with a.guard():
+    with store, a.guard():
         clock.advance("1h")
 
         eventually(lambda: b.metrics.available_concurrent_calls == 0)
@@ -130,3 +115,23 @@ def test_a_forked_child_neither_has_nor_returns_its_parents_permit(bulkhead):
                 os._exit(99)
 
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
+
+
+def test_a_permit_that_lapsed_on_its_way_is_not_used(tmp_path, clock, monkeypatch):
+    """The process was paused between the store's answer and reading it."""
+    with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store, ExitStack() as calls:
+        settings = {"store": store, "max_concurrent_calls": 1, "lease": 1, **PATIENT}
+        paused, other = Bulkhead("db", **settings), Bulkhead("db", **settings)
+        hold = store.shared.hold
+
+        def hold_and_pause(claim, timeout):
+            monkeypatch.undo()
+            grant = hold(claim, timeout)
+            time.sleep(0.51)
+            clock.advance("2s")
+            calls.enter_context(other.guard())
+            return grant
+
+        monkeypatch.setattr(store.shared, "hold", hold_and_pause)
+
+        assert admitted(paused, 1) == 0

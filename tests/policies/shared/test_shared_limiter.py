@@ -4,6 +4,7 @@ import asyncio
 import enum
 import ipaddress
 import os
+import threading
 import uuid
 
 import pytest
@@ -55,12 +56,13 @@ def test_a_burst_of_tasks_is_counted_exactly(store):
 
 @EVERY_ALGORITHM
 def test_permits_come_back_by_the_stores_clock(tmp_path, clock, algorithm):
-    quota = limiter(SqliteStore(str(tmp_path / "s.db"), clock=clock), algorithm=algorithm)
-    assert admitted(quota, 9) == 5
+    with SqliteStore(str(tmp_path / "s.db"), clock=clock) as store:
+        quota = limiter(store, algorithm=algorithm)
+        assert admitted(quota, 9) == 5
 
-    clock.advance("1h")
+        clock.advance("1h")
 
-    assert admitted(quota, 9) == 5
+        assert admitted(quota, 9) == 5
 
 
 def test_a_caller_sleeps_until_its_permit_is_due(pair, clock, mode):
@@ -198,3 +200,27 @@ def test_a_store_is_never_silently_ignored(store, kind):
     assert "hunter2" not in str(error.value)
     with pytest.raises(seawall.ConfigError, match="takes no store"):
         type("Mine", (kind,), {})("a", store=store, **required)
+
+
+@on("sqlite")
+def test_a_permit_that_arrives_after_its_task_was_cancelled_goes_back(store, monkeypatch):
+    quota, meter = limiter(store), store.shared.meter
+    booked, cancelled = threading.Event(), threading.Event()
+
+    def answer_late(*arguments):
+        receipts = meter(*arguments)
+        booked.set()
+        cancelled.wait(30)
+        return receipts
+
+    async def cancel():
+        task = asyncio.create_task(quota.acquire_async())
+        await asyncio.to_thread(booked.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+
+    monkeypatch.setattr(store.shared, "meter", answer_late)
+    asyncio.run(cancel())
+    cancelled.set()
+
+    eventually(lambda: quota.metrics.available_permissions == 5)

@@ -28,25 +28,29 @@ class _FleetMachine(Machine):
     """A machine that, unless it is `alone`, has only the probes that the store has granted it.
 
     It counts the probes that are `running`, and keeps their `outcomes` until they are told.
+    Its window keeps the policy's time. Its waits are the fleet's, so they keep the store's `time`.
     """
 
-    __slots__ = ("alone", "outcomes", "running")
+    __slots__ = ("alone", "outcomes", "running", "time")
 
     def __init__(
-        self, settings: CircuitBreakerSettings, now: int, random: Callable[[], float]
+        self, settings: CircuitBreakerSettings, time: Callable[[], int], random: Callable[[], float]
     ) -> None:
-        self.alone = False
-        super().__init__(settings, now, random)
+        self.alone, self.time = False, time
+        super().__init__(settings, time(), random)
+
+    def run_timers(self, now: int) -> None:
+        super().run_timers(self.time())
 
     def move(self, state: State, now: int) -> None:
-        super().move(state, now)
+        super().move(state, self.time())
         self.running = 0
         self.outcomes: list[tuple[bool, bool]] = []
         if not self.alone:
             self.phase.probes_left = 0
 
     def admit(self, now: int) -> bool:
-        admitted = super().admit(now)
+        admitted = super().admit(self.time())
         self.running += admitted and self.phase.state is State.HALF_OPEN
         return admitted
 
@@ -79,7 +83,6 @@ class SharedCircuitBreaker(CircuitBreaker):
         "_ask_again_at",
         "_epoch",
         "_fleet",
-        "_has_asked",
         "_insists",
         "_shared_phase",
         "_text",
@@ -90,7 +93,10 @@ class SharedCircuitBreaker(CircuitBreaker):
 
     def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
         super().__init__(name, **keywords)
-        self._machine = _FleetMachine(self._settings, self._now(), self.clock.random)
+        self._fleet = Link(self, store, self._work, self._store_changed)
+        self._machine = _FleetMachine(
+            self._settings, self._fleet.state.clock.now, self.clock.random
+        )
         self._refresh()
         # The fleet's epoch as last seen, its record's text, and the local phase that stands for it.
         self._epoch: str | None = None
@@ -98,9 +104,8 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._shared_phase = self._machine.phase
         # A state that configuration or an operator has imposed neither follows the fleet nor leads.
         self._aloof = self._settings.initial_state not in AUTOMATIC
-        self._insists = self._has_asked = False
+        self._insists = False
         self._wanting = self._ask_again_at = 0
-        self._fleet = Link(self, store, self._work, self._store_changed)
         self._fleet.watcher = self._watch
         self._fleet.pulse.add(self._fleet)
         if not in_event_loop():
@@ -133,20 +138,21 @@ class SharedCircuitBreaker(CircuitBreaker):
         def rejoin(machine: Machine, now: int) -> None:
             self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
             machine.move(to if self._aloof else State.CLOSED, now)
-            self._shared_phase, self._epoch, self._has_asked = machine.phase, None, False
+            self._shared_phase, self._epoch = machine.phase, None
+            self._fleet.is_current = False
 
         self._decide(rejoin)
         self._fleet.kick()
 
     def _enter(self) -> Ticket | None:
-        phase, now = self._machine.phase, self._now
-        if phase.admits_all and self._has_asked and not self._fleet.down:
+        phase, link, now = self._machine.phase, self._fleet, self._now
+        if phase.admits_all and link.is_current and not link.down:
             return phase, now()
         return None
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
         link = self._fleet
-        if not self._has_asked:
+        if not link.is_current:
             yield from self._catch_up()
         if self._decide(self._want_probe):
             try:
@@ -189,10 +195,13 @@ class SharedCircuitBreaker(CircuitBreaker):
 
     def _catch_up(self) -> Steps[None]:
         yield from self._fleet.ask()
-        self._has_asked = True
+        self._fleet.is_current = True
 
-    def _want_probe(self, machine: Machine, now: int) -> bool:
-        phase = machine.phase
+    def _refusal(self, phase: Phase, now: int) -> CallNotPermitted:
+        return super()._refusal(phase, self._machine.time())
+
+    def _want_probe(self, machine: Machine, _: int) -> bool:
+        phase, now = machine.phase, self._machine.time()
         if self._fleet.down:
             return False
         if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
@@ -229,10 +238,11 @@ class SharedCircuitBreaker(CircuitBreaker):
             return None if old is not None and old.text == self._text else new, ruling
 
         ruling = self._fleet.state.change(BREAKERS, self.name, decide, timeout)
-        has_probes = self._decide(lambda _, now: self._adopt(news, ruling, now))
+        self._fleet.answered()
+        has_probes = self._decide(lambda *_: self._adopt(news, ruling))
         return [True] * len(requests), BEAT if has_probes else None
 
-    def _gather(self, _: Machine, now: int) -> News | None:
+    def _gather(self, *_: object) -> News | None:
         if self._aloof:
             return None
         machine = self._machine
@@ -247,15 +257,15 @@ class SharedCircuitBreaker(CircuitBreaker):
             phase,
             self._has_moved(),
             insists,
-            now,
+            machine.time(),
             outcomes,
             held=machine.running + phase.probes_left,
             wanted=self._wanting - phase.probes_left,
         )
 
-    def _adopt(self, news: News, ruling: Ruling, now: int) -> bool:
+    def _adopt(self, news: News, ruling: Ruling) -> bool:
         """Take over the fleet's state. Gives whether this process has probes to keep leased."""
-        machine, verdict = self._machine, ruling.verdict
+        machine, verdict, now = self._machine, ruling.verdict, self._machine.time()
         if verdict is None or self._aloof or self._insists or self._epoch != news.seen:
             return False
         if ruling.is_mine:
@@ -278,4 +288,4 @@ class SharedCircuitBreaker(CircuitBreaker):
         super()._after_fork()
         if was_in_step:
             self._shared_phase = self._machine.phase
-        self._epoch, self._text, self._wanting, self._insists = None, None, 0, False
+        self._wanting, self._insists = 0, False

@@ -7,6 +7,7 @@ from queue import Empty, SimpleQueue
 from threading import RLock, Thread
 from weakref import WeakSet
 
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
@@ -25,6 +26,7 @@ class Courier:
 
     _kicked: bool
     _running: bool
+    _working: bool
 
     def __init__(self, name: str, work: Callable[[], int | None], standing: bool = False) -> None:
         self._name = f"seawall-{name}"
@@ -40,6 +42,14 @@ class Courier:
                 self._kicked = True
                 self._kicks.put(None)
             self._start(None)
+
+    def settle(self, until: int) -> None:
+        """Wait, until that time at most, for the work that is due. An idle thread then ends."""
+        while self._running and (self._kicked or self._working) and SYSTEM_CLOCK.now() < until:
+            SYSTEM_CLOCK.sleep(MILLISECOND)
+        with self._lock:
+            if self._running:
+                self._kicks.put(None)
 
     def _start(self, delay: int | None) -> None:
         if not self._running:
@@ -57,18 +67,20 @@ class Courier:
                 if delay is None and not self._kicked:
                     self._running = False
                     return
+                self._working = True
                 self._kicked = False
             try:
                 delay = self._work()
             except Exception:
                 log.exception("the thread %s failed, and will try again", self._name)
                 delay = SECOND
+            self._working = delay == 0
 
     def _after_fork(self) -> None:
         # Reentrant, because the garbage collector can return a permit on any thread at any time.
         self._lock = RLock()
         self._kicks: SimpleQueue[None] = SimpleQueue()
-        self._kicked = self._running = False
+        self._kicked = self._running = self._working = False
 
 
 _standing: WeakSet[Courier] = WeakSet()

@@ -76,11 +76,12 @@ class SharedLedger:
     def book(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
         link, reply = self.link, None
         order = Order(_spell(key), Verb.BOOK, permits, patience // MICROSECOND)
-        if link.standing is not None and not link.down:
+        if link.standing is not None and not (link.down or link.pulse.resting):
             reply = yield _AtOnce(self, order)
         if reply is None:
             reply = yield from link.ask(order, patience, lambda late: self._undo(order, late))
         if isinstance(reply, Receipt):
+            self._has_booked = True
             if key is WHOLE:
                 self._last = (reply.available, SYSTEM_CLOCK.now())
             wait = reply.wait
@@ -137,6 +138,7 @@ class SharedLedger:
         self._share_settings: RateLimiterSettings | None = None
         self._share_is_due = True
         self._last = None
+        self._has_booked = False
         self._keys = 0
 
     def _order(
@@ -168,9 +170,9 @@ class SharedLedger:
         self._share_is_due = True
 
     def _local_share(self) -> LocalLedger | None:
-        """A process that never learned how many others there are has no share."""
+        """A process that was cut off before its first booking knows too little to have a share."""
         standing = self.link.standing
-        if standing is None or self.link.on_error is not OnStoreError.LOCAL:
+        if standing is None or not self._has_booked or self.link.on_error is not OnStoreError.LOCAL:
             return None
         with self._limiter._lock:
             if self._share_is_due:

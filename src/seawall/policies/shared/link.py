@@ -71,6 +71,8 @@ class Link:
         self.name = policy.name
         self.group = f"{policy.kind}:{policy.name}"
         self.down = False
+        # Whether the policy has asked since it began to follow the store. For the policy to set.
+        self.is_current = False
         # Given this policy's record at every beat.
         self.watcher: Callable[[Record | None], None] | None = None
         self.pulse = pulse_of(self.state)
@@ -128,6 +130,14 @@ class Link:
             )
             self.pulse.joined()
 
+    def answered(self) -> None:
+        """For `work` to call before it runs listeners, whose time is not the store's silence."""
+        self._round_began = None
+
+    def settle(self, until: int) -> None:
+        """Wait until what was sent without waiting has arrived, unless the store is down."""
+        self._courier.settle(0 if self.down else until)
+
     def take_stock(self) -> None:
         """Follow the pulse into an outage, or out of it."""
         policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.pulse.reason
@@ -160,7 +170,9 @@ class Link:
         while not (yield Park(SYSTEM_CLOCK, errand, until)):
             now = SYSTEM_CLOCK.now()
             heard = max(self._round_began or now, self.state.answered_at)
-            if now - until > timeout // 10 and not was_held_up:
+            if (ready := self.pulse.ready_since()) > asked:
+                asked, until = ready, ready + timeout
+            elif now - until > timeout // 10 and not was_held_up:
                 # Woken late, so the answer may be here, with its reader held up too.
                 until, was_held_up = now + timeout // 5, True
             elif now - heard >= timeout * 4 // 5:
@@ -172,6 +184,8 @@ class Link:
                 return
 
     def _post(self, errand: _Errand) -> bool:
+        if self.pulse.resting:
+            self.pulse.resume()
         with self._lock:
             if self.down:
                 return False

@@ -4,12 +4,13 @@ It counts them in among their peers, watches the breakers' records, and finds ou
 was down is back, so that no call has to.
 """
 
+import atexit
 import math
 import os
 import sys
 from threading import Event, RLock
 from typing import TYPE_CHECKING
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakMethod, WeakSet, WeakValueDictionary
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, describe
@@ -28,12 +29,25 @@ MEMBERSHIP = 5 * SECOND
 PATIENCE = 2 * SECOND
 BREAKERS = "breakers"
 _FIRST_RECOUNT = 10 * MILLISECOND
+# The longest that closing a store, or exiting, waits for what is still to be told.
+_FAREWELL = SECOND
 
 _pulses: "WeakValueDictionary[int, Pulse]" = WeakValueDictionary()
 
 
 def pulse_of(state: SharedState) -> "Pulse":
-    return _pulses.get(id(state)) or _pulses.setdefault(id(state), Pulse(state))
+    pulse = _pulses.get(id(state)) or _pulses.setdefault(id(state), Pulse(state))
+    state.on_close = WeakMethod(pulse.rest)
+    return pulse
+
+
+@atexit.register
+def _tell_the_rest() -> None:
+    """A cancelled or interrupted call returns its permit without waiting for the store."""
+    until = SYSTEM_CLOCK.now() + _FAREWELL
+    for pulse in list(_pulses.values()):
+        for link in pulse._living():
+            link.settle(until)
 
 
 def new_id() -> str:
@@ -50,13 +64,21 @@ class Pulse:
 
     A policy takes the store for down once that reaches its own timeout. So a stack of policies
     waits once, and an impatient policy does not cut off a patient one.
+
+    It is `resting` from when the store is closed until a policy needs the store again.
     """
+
+    _born: int
+    _met_at: int
 
     def __init__(self, state: SharedState) -> None:
         self._state = state
         self.silence: float = 0
         self.reason = ""
+        self.resting = False
         self._links: WeakSet[Link] = WeakSet()
+        # Other work that polls this store, and rests when this does.
+        self._followers: WeakSet[Courier] = WeakSet()
         self._courier = Courier("pulse", self._beat, standing=True)
         self._attend_at = self._settled_at = 0
         self._attend_every = SECOND
@@ -66,11 +88,44 @@ class Pulse:
     def add(self, link: "Link") -> None:
         with self._lock:
             self._links.add(link)
-        self._courier.kick()
-        # So that no call pays for connecting and migrating.
-        if not in_event_loop() and not self._met.wait(PATIENCE / SECOND):
-            self.timed_out(PATIENCE)
+        self._meet()
         link.take_stock()
+
+    def follow(self, courier: Courier) -> None:
+        with self._lock:
+            self._followers.add(courier)
+        self._meet()
+
+    def unfollow(self, courier: Courier) -> None:
+        with self._lock:
+            self._followers.discard(courier)
+
+    def ready_since(self) -> int:
+        """When the waits of calls began to count.
+
+        Nobody can wait for the first meeting ahead of the calls on an event loop or in a forked
+        child. So the calls do, for a while, provided that the store has shown itself to be alive.
+        """
+        if self._met.is_set():
+            return self._met_at
+        alive = self._state.answered_at and not self.silence
+        return min(SYSTEM_CLOCK.now(), self._born + PATIENCE) if alive else 0
+
+    def resume(self) -> None:
+        if self.resting:
+            self._born, self.resting = SYSTEM_CLOCK.now(), False
+        for courier in self._couriers():
+            courier.kick()
+
+    def rest(self) -> None:
+        """Finish what is under way, and ask nothing more."""
+        self.resting, until = True, SYSTEM_CLOCK.now() + _FAREWELL
+        for link in self._living():
+            link.is_current = False
+            link.settle(until)
+        for courier in self._couriers():
+            courier.kick()
+            courier.settle(0 if self.silence else until)
 
     def joined(self) -> None:
         """Workers start together, so a first count is soon too low: count often, then less so."""
@@ -84,6 +139,12 @@ class Pulse:
         if timeout > self.silence:
             self._note(timeout, f"the store did not answer within {describe(timeout)}")
 
+    def _meet(self) -> None:
+        """Wait for the first answer, so that no call pays for connecting and migrating."""
+        self.resume()
+        if not in_event_loop() and not self._met.wait(PATIENCE / SECOND):
+            self.timed_out(PATIENCE)
+
     def _note(self, silence: float, reason: str) -> None:
         self.silence, self.reason = silence, reason
         self._met.set()
@@ -94,13 +155,18 @@ class Pulse:
         with self._lock:
             return list(self._links)
 
+    def _couriers(self) -> list[Courier]:
+        with self._lock:
+            return [self._courier, *self._followers]
+
     def _beat(self) -> int | None:
         links = self._living()
-        if not links:
+        must_probe = self.silence or not self._met.is_set()
+        if self.resting or not (links or (must_probe and self._followers)):
             return None
-        timeout = max(PATIENCE, *(link.timeout for link in links))
+        timeout = max([PATIENCE, *(link.timeout for link in links)])
         try:
-            if self.silence or not self._met.is_set():
+            if must_probe:
                 self._probe(links, timeout)
             self._attend([link for link in links if link.standing is not None], timeout)
             self._watch([link for link in links if link.watcher is not None], timeout)
@@ -118,6 +184,8 @@ class Pulse:
             self._settled_at = now + MEMBERSHIP
             slow = any(now - started >= link.timeout for link in links)
             self._note(min(now - started, self.silence) if slow else 0, self.reason)
+        elif not self._met.is_set():
+            self._met_at = min(now, self._born + PATIENCE)
         self._met.set()
 
     def _attend(self, links: list["Link"], timeout: int) -> None:
@@ -144,5 +212,7 @@ class Pulse:
 
     def _after_fork(self) -> None:
         self._lock = RLock()
-        self._met = Event()
+        self._met, self._born, self._met_at = Event(), SYSTEM_CLOCK.now(), 0
+        # A server that closes its connections before it forks still wants its workers to obey.
+        self.resting = self.resting and not self._followers
         self._id = new_id()

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from importlib import resources
@@ -27,6 +28,8 @@ from seawall.stores.redis.wire import Wire, exceptions, pack
 # The version of what the keys hold. A release that changes any of it counts up, and writes that.
 VERSION = 1
 _VERSION_IS_KEPT = b"%d" % (30 * 86_400)
+# Where an error begins to quote the command, which may be AUTH and its password.
+_QUOTATION = re.compile(" script: |, with args")
 
 
 def _source(name: str) -> bytes:
@@ -67,6 +70,7 @@ class RedisStore(Store, SharedState):
         return self
 
     def close(self) -> None:
+        self.closing()
         self._wire.close()
 
     def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
@@ -154,7 +158,7 @@ class RedisStore(Store, SharedState):
         except exceptions.InvalidResponse:
             raise IncompatibleStore(f"{self.description} does not speak Redis's protocol") from None
         except (exceptions.RedisError, OSError) as error:
-            raise self._unavailable(str(error).partition(" script: ")[0]) from None
+            raise self._unavailable(_QUOTATION.split(str(error))[0]) from None
         self.answered_at = SYSTEM_CLOCK.now()
         return replies
 
