@@ -1,10 +1,14 @@
 import asyncio
 import dataclasses
 import threading
+from collections import namedtuple
 
+import httpx
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from werkzeug.local import LocalProxy
 
 import seawall
 from seawall.testing import ManualClock
@@ -53,6 +57,18 @@ class Query:
     words: list
 
 
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    value: object
+
+
+class Search(pydantic.BaseModel):
+    words: list
+
+
+Page = namedtuple("Page", "number")
+
+
 @pytest.mark.parametrize(
     ("one", "other"),
     [
@@ -63,6 +79,10 @@ class Query:
         ({"user": 1}, {"user": 2}),
         ({1}, {True}),
         (Query(["a"]), Query(["b"])),
+        (Filter(1), Filter(True)),
+        (Filter(["a"]), Filter(["b"])),
+        (Page(1), Page(True)),
+        (Search(words=["a"]), Search(words=["b"])),
     ],
 )
 def test_a_result_answers_only_its_own_arguments(guard, one, other):
@@ -75,6 +95,61 @@ def test_a_result_answers_only_its_own_arguments(guard, one, other):
         price(other)
     with pytest.raises(OSError):
         price(a=other, b=0)
+
+
+class Plain:
+    pass
+
+
+class Slotted:
+    __slots__ = ("_uses", "account", "log")
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted])
+@pytest.mark.parametrize(("ada", "bob"), [("ada", "bob"), ([1], [2]), (Plain(), Plain())])
+def test_an_object_that_is_filled_in_anew_is_another_argument(guard, kind, ada, bob):
+    statement, request = guard("ada's", OSError()), kind()
+    request.account, request.log, request._uses = ada, bytearray(), 0
+    statement(request)
+    request._uses += 1
+    assert statement(request) == "ada's"
+
+    request.account = bob
+
+    with pytest.raises(OSError):
+        statement(request)
+
+
+def test_a_proxy_for_the_current_user_counts_as_that_user(guard):
+    class User(int):
+        # As when a hash comes from an address, and a new user is made where an old one was freed.
+        def __hash__(self):
+            return 1
+
+    statement, signed_in = guard("ada's", OSError()), User(1)
+    current_user = LocalProxy(lambda: signed_in)
+    statement(current_user)
+    assert statement(current_user) == "ada's"
+
+    signed_in = User(2)
+
+    with pytest.raises(OSError):
+        statement(current_user)
+
+
+def test_a_method_is_answered_though_its_object_has_changed(last_good):
+    class Client:
+        is_up = True
+
+        @last_good
+        def rate(self):
+            return Script(1 if self.is_up else OSError())()
+
+    client = Client()
+    client.rate()
+    client.is_up = False
+
+    assert client.rate() == 1
 
 
 def test_functions_that_share_the_policy_do_not_share_results(guard):
@@ -166,6 +241,29 @@ def test_an_error_that_is_the_real_answer_ends_the_result(last_good, guard, answ
         document()
     with pytest.raises(TimeoutError):
         document()
+
+
+def status_error(status):
+    return httpx.HTTPStatusError("", request=None, response=httpx.Response(status))
+
+
+@pytest.mark.parametrize("status", [401, 403, 404])
+def test_a_user_who_is_turned_away_gets_no_kept_result(guard, status):
+    busy = map(status_error, (408, 429, 503))
+    document = guard("secret", *busy, status_error(status), TimeoutError())
+
+    assert [document() for _ in range(4)] == ["secret"] * 4
+    with pytest.raises(httpx.HTTPStatusError):
+        document()
+    with pytest.raises(TimeoutError):
+        document()
+
+
+def test_a_listed_error_is_answered_whatever_its_status(last_good, guard):
+    last_good.update(serve_on_exceptions=httpx.HTTPStatusError)
+    price = guard(1, status_error(401))
+
+    assert [price(), price()] == [1, 1]
 
 
 def test_a_list_of_errors_to_serve_on_still_covers_refusals(last_good, guard):

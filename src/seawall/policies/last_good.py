@@ -2,8 +2,8 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, NamedTuple, Unpack
 
 from seawall.core.clock import Clock
@@ -18,6 +18,7 @@ from seawall.core.settings import Duration, Exceptions, Flag, Function, Whole, s
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
 from seawall.policies.keywords import PolicyKeywords
 from seawall.policies.repeating import Repeatable
+from seawall.policies.statuses import status_in
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -32,7 +33,7 @@ class LastGoodSettings(PolicySettings):
         "Gives what tells one call from another, in place of all of its arguments.",
     )
     serve_on_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "The errors to answer, besides policies' refusals. With none, all."
+        (), Exceptions(), "The errors to answer, besides refusals. With none, all but HTTP 4xx."
     )
     ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "Errors that are the real answer: they are raised, and end the result."
@@ -74,6 +75,9 @@ class _Entry(NamedTuple):
 # In place of a result that an ignored error ended. It keeps a slower, older call from storing one.
 _ENDED = object()
 _NO_KEY = object()
+_SCALARS = {str, int, float, bool, bytes, type(None)}
+# The statuses that answer a request, as "forbidden" does, rather than put it off.
+_VERDICTS = frozenset(range(400, 500)) - {408, 425, 429}
 # `call_async` wraps a function that only returns an awaitable, anew for each call.
 _ADAPTER_CODE = awaiting_adapter(print).__code__
 
@@ -148,11 +152,11 @@ class LastGood(Policy[LastGoodSettings]):
         if isinstance(fn, Repeatable):  # It stands for one call, which no other will match.
             return _NO_KEY
         choose = self._settings.key
-        chosen = (args, dict(sorted(kwargs.items()))) if choose is None else choose(args, kwargs)
+        chosen = None if choose is None else choose(args, kwargs)
         try:
-            key = (fn, _frozen(chosen))
+            key = (fn, _arguments(fn, args, kwargs) if choose is None else _frozen(chosen))
             hash(key)
-        except (TypeError, RecursionError):
+        except Exception:  # Whatever hashing an argument, or looking behind a proxy, raises.
             return _NO_KEY
         return key
 
@@ -174,11 +178,15 @@ class LastGood(Policy[LastGoodSettings]):
 
     def _after_error(self, key: Hashable, started: int, error: Exception) -> _Entry | None:
         settings = self._settings
-        if isinstance(error, PermanentError) or matches(error, settings.ignore_exceptions):
+        listed = settings.serve_on_exceptions
+        if (
+            isinstance(error, PermanentError)
+            or matches(error, settings.ignore_exceptions)
+            or (status_in(error) in _VERDICTS and not matches(error, listed))
+        ):
             if key in self._entries:
                 self._keep(key, _Entry(started, _ENDED))
             return None
-        listed = settings.serve_on_exceptions
         if listed and not isinstance(error, Rejected) and not matches(error, listed):
             return None
         return self._stand_in(key, error)
@@ -229,15 +237,52 @@ class LastGood(Policy[LastGoodSettings]):
         self._trim()
 
 
-def _frozen(value: Any) -> Any:
+def _arguments(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    named, first = dict(sorted(kwargs.items())), type(args[0] if args else None)
+    member = getattr(first, getattr(fn, "__name__", ""), None)
+    # A method's object is often a client, whose attributes change just when its calls fail.
+    if args and member and name_of(member) == name_of(fn) and issubclass(first, Hashable):
+        return first, args[0], _frozen((args[1:], named))
+    return _frozen((args, named))
+
+
+def _frozen(value: Any, is_attribute: bool = False) -> Any:
     """A snapshot that can be hashed. It has the types too, because `1 == 1.0 == True`."""
     kind = type(value)
-    if kind is tuple or kind is list:
-        return kind, tuple(map(_frozen, value))
-    if kind is dict:
-        return kind, tuple(map(_frozen, value.items()))
+    if kind in _SCALARS:
+        return kind, value
     if kind is set or kind is frozenset:
-        return kind, frozenset(map(_frozen, value))
-    if kind.__hash__ is None and hasattr(value, "__dataclass_fields__"):
-        return kind, tuple(_frozen(getattr(value, name)) for name in value.__dataclass_fields__)
-    return kind, value
+        return kind, frozenset(_frozen(each, is_attribute) for each in value)
+    if hasattr(kind, "_get_current_object"):  # Flask's `current_user` is one object for everybody.
+        return _frozen(value._get_current_object(), is_attribute)
+    if (parts := _parts(value)) is not None:
+        return kind, tuple(_frozen(each, is_attribute) for each in parts)
+    if is_attribute:
+        return kind, id(value) if kind.__hash__ is None else value
+    # One that equals only itself may have been filled in anew, with another user's account.
+    public = _public_attributes(value) if _by_identity(kind) else None
+    return kind, value, _frozen(public, is_attribute=True)
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """The contents of a value that is nothing more than them."""
+    kind = type(value)
+    if kind is list or kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_fields")):
+        return tuple(value)
+    if kind is dict:
+        return tuple(value.items())
+    if hasattr(kind, "__pydantic_fields__"):
+        return tuple(value.__getstate__().values())
+    if is_dataclass(kind) and not _by_identity(kind):
+        return [getattr(value, each.name, None) for each in fields(kind)]
+    return None
+
+
+def _by_identity(kind: Any) -> bool:
+    return kind.__eq__ is object.__eq__
+
+
+def _public_attributes(value: object) -> dict[str, Any]:
+    state: Any = None if callable(value) else object.__getstate__(value)
+    tables = state if isinstance(state, tuple) else (state,)  # With slots, there are two.
+    return {name: it for each in tables for name, it in dict(each or {}).items() if name[:1] != "_"}
