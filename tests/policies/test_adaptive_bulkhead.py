@@ -5,7 +5,9 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
+import requests
 
 import seawall
 from seawall import events
@@ -281,3 +283,23 @@ def test_a_forked_child_has_all_its_permits():
             os._exit(0 if bulkhead.metrics.available_concurrent_calls == 1 else 1)
 
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.parametrize(
+    ("error", "limit"),
+    [
+        (httpx.ReadTimeout(""), 1),
+        (requests.ReadTimeout(), 1),
+        (httpx.HTTPStatusError("", request=None, response=httpx.Response(503)), 1),
+        (httpx.HTTPStatusError("", request=None, response=httpx.Response(404)), 20),
+        (httpx.ConnectError(""), 20),
+    ],
+)
+def test_it_knows_overload_in_the_errors_of_http_clients(clock, error, limit):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
+
+    for _ in range(40):
+        with pytest.raises(type(error)), bulkhead.guard():
+            raise error
+
+    assert bulkhead.metrics.limit == limit

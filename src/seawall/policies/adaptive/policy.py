@@ -27,6 +27,7 @@ from seawall.policies.adaptive.settings import (
     AdaptiveBulkheadMetrics,
     AdaptiveBulkheadSettings,
 )
+from seawall.policies.statuses import is_timeout, status_in
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
@@ -122,8 +123,8 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
         try:
             if failure is not None and (
-                isinstance(failure, TimeoutError)
-                or getattr(failure, "status_code", None) in _OVERLOAD_STATUSES
+                is_timeout(failure)
+                or status_in(failure) in _OVERLOAD_STATUSES
                 or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
                 verdict = Verdict.OVERLOADED
