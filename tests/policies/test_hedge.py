@@ -12,6 +12,7 @@ import seawall
 from seawall import events
 from seawall.core.atomics import HAS_GIL
 from seawall.policies.repeating import Repeatable
+from seawall.policies.timelimiter.threads import THREADS
 from seawall.simulation import Incident, Scenario, simulate
 from tests.support.calls import Script, eventually, record, types_of
 from tests.support.modes import Sync
@@ -348,3 +349,19 @@ def test_a_slowdown_does_not_double_the_load():
     assert 1.09 < total.load / total.offered < 1.11
     assert set(types_of(heard)) == {"SUPPRESSED"}
     assert {each.limit for each in heard} == {"percent_of_calls"}
+
+
+def test_a_hedge_that_gets_no_thread_does_not_cost_the_first_attempt_its_result(monkeypatch):
+    hedge, refused, start = seawall.Hedge("h", delay=0), threading.Event(), THREADS.start
+
+    def refuse(job):
+        refused.set()
+        raise RuntimeError("can't start new thread")
+
+    def start_the_last(job):
+        monkeypatch.setattr(THREADS, "start", refuse)
+        start(job)
+
+    monkeypatch.setattr(THREADS, "start", start_the_last)
+
+    assert hedge.call(refused.wait, 60) is True

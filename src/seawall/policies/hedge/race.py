@@ -1,6 +1,7 @@
 """The attempts of one hedged call: when to start another, and whose outcome is the answer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from seawall.core import deadline
@@ -65,7 +66,9 @@ class Race:
             if not (yield Park(clock, self._news, due)):
                 number, due = len(self._attempts), None
                 if self._is_wanted() and hedge._permit(number, self._started):
-                    self._start()
+                    # The process may be out of threads, and the first attempt may still answer.
+                    with suppress(RuntimeError):
+                        self._start()
                     if delay is not None and number < self._settings.max_hedges:
                         due = clock.now() + delay
 
