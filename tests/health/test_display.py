@@ -19,8 +19,13 @@ from seawall.health.display import LONGEST_TEXT, clean, clean_text, error_text
         ("GET /q?api_key=hunter2&page=2", "GET /q?api_key=***&page=2"),
         ("GET /q?key=hunter2", "GET /q?key=***"),
         ('{"access_token": "hunter2", "a": 1}', '{"access_token": ***, "a": 1}'),
+        ("SECRET_KEY=hunter2 private-key=hunter2", "SECRET_KEY=*** private-key=***"),
+        ("host=db password = hunter2", "host=db password = ***"),
+        ("sent X-Api-Key: hunter2", "sent X-Api-Key: ***"),
+        ("{'Authorization': 'hunter2'}", "{'Authorization': ***}"),
         ("sent Bearer hunter2.x-y", "sent Bearer ***"),
-        ("{'Authorization': 'Basic aHVudGVyMg=='}", "{'Authorization': 'Basic ***'}"),
+        ("{'Authorization': 'Basic aHVudGVyMg=='}", "{'Authorization': ***}"),
+        ("Authorization: Basic aHVudGVyMg== was sent", "Authorization: Basic *** was sent"),
     ],
 )
 def test_credentials_are_hidden(text, shown):
@@ -37,6 +42,17 @@ def test_credentials_are_hidden(text, shown):
 )
 def test_ordinary_text_is_left_alone(text):
     assert clean_text(text) == text
+
+
+def test_whatever_is_under_a_secrets_key_is_hidden():
+    details = {"secretKey": "a", "credentials": ["ada", "b"], "auth": {"password": {"new": "c"}}}
+
+    assert clean({**details, "tokens": 7}) == {
+        "secretKey": "***",
+        "credentials": "***",
+        "auth": {"password": "***"},
+        "tokens": 7,
+    }
 
 
 def test_a_secret_across_the_cut_is_hidden():

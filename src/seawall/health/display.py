@@ -12,13 +12,15 @@ _DEEPEST = 8
 _MOST_ITEMS = 1000
 _HIDDEN = "***"
 
-_SECRET_WORD = r"(?:passw(?:or)?d|pwd|secret|token|api[-_]?key|access[-_]?key|signature|credential)"
+_NAMED_KEY = r"(?:api|access|secret|private|account)[-_]?key"
+_SECRET_WORD = rf"(?:pass(?:w(?:or)?d|phrase)|pwd|secret|token|{_NAMED_KEY}|signature|credential)"
 _SECRET_KEY = re.compile(rf"(?:{_SECRET_WORD}s?|authorization|cookie)$", re.IGNORECASE)
 _SECRETS = re.compile(
     # The user and password in a URL, up to the last `@`, since passwords are not always escaped.
     r"(?P<url>://)[^\s/:@]*+(?::\S{0,2000}|[^\s/]{0,2000})(?=@)"
-    r"|(?P<header>\b(?:Bearer|Authorization['\"]?:\s*['\"]?\w+)\s+)[\w.~+/=-]+"
-    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=|['\"]\s*:\s*))"
+    r"|(?P<header>\b(?:Bearer|Authorization:\s*\w+)\s+)[\w.~+/=-]+"
+    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=| = )|{_NAMED_KEY}:\s*"
+    rf"|(?:{_SECRET_WORD}|authorization|cookie)['\"]\s*:\s*b?)"
     r"""(?:"[^"]*"?|'[^']*'?|[^\s&,;'"]+)""",
     re.IGNORECASE,
 )
@@ -64,4 +66,5 @@ def clean(value: Any, depth: int = 0) -> Any:
 
 
 def _is_secret(key: object, value: object) -> bool:
-    return isinstance(value, str | bytes) and bool(_SECRET_KEY.search(str(key)[-20:]))
+    # A number under such a key is usually a count, as of a model's tokens.
+    return not isinstance(value, int | float | None) and bool(_SECRET_KEY.search(str(key)[-20:]))
