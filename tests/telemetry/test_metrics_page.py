@@ -2,7 +2,7 @@
 
 import re
 
-from seawall.telemetry import durable, samples
+from seawall.telemetry import attempts, durable, samples
 from seawall.telemetry.kinds import KINDS
 from tests.support.doc_tables import ROOT
 
@@ -18,6 +18,7 @@ def with_fresh_table():
             )
     for gauge in (*samples.GAUGES, *durable.GAUGES):
         found.setdefault(gauge.name, (gauge.doc, []))
+    found |= {name: (doc, attempts.OUTCOMES) for name, doc in attempts.METRICS.items()}
     rows = [
         f"| `{name}` | {doc} | {', '.join(variants)} |\n"
         for name, (doc, variants) in sorted(found.items())

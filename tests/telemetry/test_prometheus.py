@@ -1,4 +1,7 @@
 import gc
+import os
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -50,7 +53,9 @@ def test_promtool_accepts_every_kind_under_resilience4js_names(registry):
     assert promtool_complaints(found.text) == ""
     assert found("seawall_health_check_status", name="db", status="down") == 1
     assert found("seawall_health_status", status="up") == 0
-    assert {each.labels.get("name") for each in found.samples} == {None, "db", 'a "b"\n\\ü'}
+    # Attempts are the whole process's, so other tests may have made some.
+    own = [each for each in found.samples if "attempts_seconds" not in each.name]
+    assert {each.labels.get("name") for each in own} == {None, "db", 'a "b"\n\\ü'}
     expected = {
         "circuitbreaker": "state calls_seconds_count calls_seconds_sum calls_seconds_max "
         "not_permitted_calls_total buffered_calls slow_calls failure_rate slow_call_rate",
@@ -144,3 +149,42 @@ def test_outside_a_server_nothing_is_started_or_kept():
     gc.collect()
 
     assert retry() is None and set(threading.enumerate()) <= threads
+
+
+def test_attempts_at_jobs_and_steps_are_counted(scrape, tmp_path, mode):
+    name = f"mail {tmp_path.name}"
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        queue = seawall.Queue(name, store, retry=seawall.Retry("mail", wait_duration=0))
+        script = Script(OSError(), seawall.BulkheadFull(retry_after=0.001), None)
+        queue.task(mode.function(lambda: script()), name="send").enqueue()
+        trip = seawall.Workflow(tmp_path.name, store)
+
+        @trip.step()
+        def flight(ctx):
+            pass
+
+        trip.start({})
+        seawall.Worker(queue, trip).run_until_idle()
+
+    found = scrape()
+
+    for kind, steps in (("successful", 1), ("failed", 0), ("refused", 0)):
+        assert found("seawall_queue_attempts_seconds_count", name=name, kind=kind) == 1
+        assert found("seawall_workflow_attempts_seconds_count", name=trip.name, kind=kind) == steps
+    assert found("seawall_queue_attempts_seconds_sum", name=name, kind="failed") > 0
+    assert promtool_complaints(found.text) == ""
+
+
+def test_workers_meet_though_the_temporary_directory_is_deep(tmp_path):
+    (deep := tmp_path / ("d" * 60)).mkdir()
+    program = """
+import seawall, shutil
+workers = seawall.web.Actuator()._context.observer.workers
+print(workers._listener is not None)
+shutil.rmtree(workers._folder or "", ignore_errors=True)
+"""
+    env = {**os.environ, "TMPDIR": str(deep), "SEAWALL_WORKER_GROUP": str(tmp_path)}
+
+    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+
+    assert (ran.stdout, ran.stderr) == ("True\n", "")

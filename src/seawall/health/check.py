@@ -98,7 +98,7 @@ class Check:
 
     def begin(self, loop: "AbstractEventLoop | None") -> Run:
         """The run that answers for now: the one in flight, a recent one, or a new one."""
-        loop = self._last_loop = loop or _usable(self._last_loop)
+        loop = self._last_loop = loop or usable(self._last_loop)
         with self._lock:
             now = self._clock.now()
             if self._run is not None and (self._busy or now < self._fresh_until):
@@ -112,17 +112,22 @@ class Check:
             self._settle(run, self._judge(run, None, error), ended=True)
         return run
 
-    def result_of(self, run: Run) -> Steps[CheckResult]:
+    def result_of(self, run: Run, until: int | None = None) -> Steps[CheckResult]:
+        """The run's result or, if there is none by the time `until`, the previous one."""
+        previous = self.latest
+        ends = run.ends if until is None or previous is None else min(until, run.ends)
         if run.result is None:
             signal = Signal()
             with self._lock:
                 run.waiters.add(signal)
             try:
-                while run.result is None and self._clock.now() < run.ends:
-                    yield Park(self._clock, signal, run.ends)
+                while run.result is None and self._clock.now() < ends:
+                    yield Park(self._clock, signal, ends)
             finally:
                 with self._lock:
                     run.waiters.discard(signal)
+        if previous is not None and self._clock.now() < run.ends:
+            return run.result or previous
         return run.result or self._settle(run, self._timed_out(run), ended=False)
 
     def _execute(self, run: Run, loop: "AbstractEventLoop | None") -> None:
@@ -223,7 +228,7 @@ class Check:
         return result
 
 
-def _usable(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
+def usable(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
     """A thread that asks borrows the loop that asked last, unless it would block that loop."""
     if loop is None or not loop.is_running():
         return None

@@ -122,9 +122,9 @@ class Health(Emitter):
         return f"<Health {self.name!r} with {len(self._checks)} checks>"
 
     def _report(
-        self, group: str | None, loop: "AbstractEventLoop | None", *, hurried: bool = False
+        self, group: str | None, loop: "AbstractEventLoop | None", patience: int | None = None
     ) -> Steps[HealthReport]:
-        """A `hurried` report gives a check's previous result rather than wait for the next."""
+        """After `patience`, a check's previous result stands in for one that has not come."""
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
         runs = [
@@ -132,10 +132,9 @@ class Health(Emitter):
             for check in self._checks.values()
             if group is None or group in check.settings.groups
         ]
-        results = {}
+        results, until = {}, None if patience is None else self.clock.now() + patience
         for check, run in runs:
-            previous = check.latest if hurried and self.clock.now() < run.ends else None
-            results[check.name] = previous or (yield from check.result_of(run))
+            results[check.name] = yield from check.result_of(run, until)
         self._announce()
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())

@@ -11,7 +11,7 @@ from seawall.config import Registry
 from seawall.core.events.base import Event
 from seawall.core.extras import needs_extra
 from seawall.stores import Store
-from seawall.telemetry import durable, samples
+from seawall.telemetry import attempts, durable, samples
 from seawall.telemetry.kinds import KINDS, event_types
 from seawall.telemetry.measures import Merge
 from seawall.telemetry.sources import Sources
@@ -74,7 +74,11 @@ class OpenTelemetry:
         with self._collecting:
             if name not in self._unread:
                 self._unread = {each: [] for each in _INSTRUMENTS}
-                for sample in (*samples.of_policies(sources.observer.local()), *sources.others()):
+                for sample in (
+                    *samples.of_policies(sources.observer.local()),
+                    *samples.of_attempts(sources.observer.attempts()),
+                    *sources.others(),
+                ):
                     seen = metrics.Observation(float(sample.value), sample.labels)
                     self._unread[sample.metric].append(seen)
             return self._unread.pop(name)
@@ -130,6 +134,7 @@ def _add_to_span(event: Event) -> None:
 
 
 _INSTRUMENTS = {
+    **{name: (doc, True) for name, doc in attempts.METRICS.items()},
     **{gauge.name: (gauge.doc, False) for gauge in (*samples.GAUGES, *durable.GAUGES)},
     **{
         kind.metric_name(measure): (measure.doc, measure.merge is Merge.COUNTER)

@@ -17,8 +17,10 @@ from seawall.core.events.config import PolicyAdded
 from seawall.core.policy import Policy
 from seawall.core.states import State
 from seawall.policies import CircuitBreaker
+from seawall.telemetry import attempts
 from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.measures import Measure, Merge
+from seawall.telemetry.worker_folder import Counts, add
 from seawall.telemetry.workers import Workers
 
 # Of the states that a breaker has in different workers, the first here speaks for all.
@@ -51,6 +53,7 @@ class Survey(NamedTuple):
     """Every policy, over the `workers` that answered. `silent` ones live but did not."""
 
     readings: list[Reading]
+    attempts: Counts
     workers: int
     silent: int
 
@@ -67,6 +70,7 @@ class Observer:
         self.registry = registry
         self._heard: WeakKeyDictionary[Policy[Any], dict[str, atomics.Counter]]
         self._heard = WeakKeyDictionary()
+        self._tally = attempts.tally()
         self.workers = Workers(self._counts)
         self.workers.topics["readings"] = lambda _: self._report()
         registry.subscribe(lambda event: self._listen_to(event.entry), PolicyAdded)
@@ -97,11 +101,17 @@ class Observer:
         """Every policy, in this process."""
         return [self.read(policy) for policy in self._policies()]
 
+    def attempts(self) -> Counts:
+        """The attempts at jobs and steps, in this process."""
+        inherited = self.workers.inherited
+        return {key: it - inherited.get(key, 0) for key, it in self._tally.counts().items()}
+
     def survey(self) -> Survey:
         """Every policy, over all workers."""
         answers, saved = self.workers.gather("readings")
+        replies = answers.replies.values()
         by_policy: dict[tuple[str, str], list[Reading]] = {}
-        for reading in (Reading(*each) for reply in answers.replies.values() for each in reply):
+        for reading in (Reading(*each) for reply, _ in replies for each in reply):
             # During a graceful restart, a worker may run another release.
             if reading.kind in KINDS:
                 by_policy.setdefault((reading.kind, reading.name), []).append(reading)
@@ -109,18 +119,20 @@ class Observer:
         for reading in merged:
             for key in _counter_keys(reading.kind):
                 reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
-        return Survey(merged, len(answers.replies), answers.silent)
+        earlier = {key: it for key, it in saved.items() if key.split()[0] in attempts.METRICS}
+        made = add([earlier, *(counts for _, counts in replies)])
+        return Survey(merged, made, len(replies), answers.silent)
 
-    def _report(self) -> list[Reading]:
-        readings = self.local()
+    def _report(self) -> tuple[list[Reading], Counts]:
+        report = self.local(), self.attempts()
         self.workers.save()
-        return readings
+        return report
 
     def _policies(self) -> Iterator[Policy[Any]]:
         return (policy for policy in self.registry.policies() if policy.kind in KINDS)
 
     def _counts(self) -> dict[str, float]:
-        counts = {}
+        counts = self._tally.counts()
         for policy in self._policies():
             counters = [m for m in KINDS[policy.kind].measures if m.merge is Merge.COUNTER]
             for key, count in self._measure(policy, counters).items():

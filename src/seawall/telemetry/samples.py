@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from seawall.core.states import State
+from seawall.telemetry import attempts
 from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.measures import Merge
 from seawall.telemetry.readings import Reading, Survey
@@ -46,6 +47,7 @@ GAUGES = (BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME
 
 def of_survey(survey: Survey) -> Iterator[Sample]:
     yield from of_policies(survey.readings)
+    yield from of_attempts(survey.attempts)
     yield _WORKERS.sample(survey.workers, status="answering")
     yield _WORKERS.sample(survey.silent, status="silent")
 
@@ -70,6 +72,16 @@ def of_policies(readings: list[Reading]) -> Iterator[Sample]:
                 reading.values[measure.key],
             )
     yield _OMITTED.sample(sum(max(count - MOST_OF_A_KIND, 0) for count in seen.values()))
+
+
+def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
+    """Every outcome starts at 0, or `rate` would miss the first failure."""
+    names = sorted({(metric, name) for metric, _, name in (key.split(" ", 2) for key in counts)})
+    for metric, name in names[: 2 * MOST_OF_A_KIND]:
+        for outcome in attempts.OUTCOMES:
+            labels = {"name": label_value(name), "kind": outcome}
+            count = counts.get(f"{metric} {outcome} {name}", 0)
+            yield Sample(metric, attempts.METRICS[metric], True, labels, count)
 
 
 def of_health(report: Any) -> Iterator[Sample]:

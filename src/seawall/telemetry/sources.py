@@ -5,11 +5,16 @@ from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 from seawall.config import Registry, default_registry
+from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.core.settings import Instance
+from seawall.core.waiting import block
 from seawall.stores import Store
 from seawall.telemetry import durable, samples
 from seawall.telemetry.readings import Observer
+
+#: Prometheus gives up on a whole scrape after 10 s, and a check may be allowed longer than that.
+CHECK_PATIENCE = 3 * SECOND
 
 
 class Sources(NamedTuple):
@@ -33,7 +38,7 @@ class Sources(NamedTuple):
     def others(self) -> Iterator[samples.Sample]:
         """Everything but the policies. It runs the checks and asks the store."""
         if self.health is not None:
-            yield from samples.of_health(self.health.run())
+            yield from samples.of_health(block(self.health._report(None, None, CHECK_PATIENCE)))
         if self.store is not None:
             contents = None
             with suppress(StoreUnavailable):

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 Counts: TypeAlias = Mapping[str, float]
 
 GROUP_VARIABLE = "SEAWALL_WORKER_GROUP"
+_LONGEST_ROOT = 35
 # The functions inside which a server's workers live.
 _WORKER_FRAMES = {
     ("gunicorn.arbiter", "spawn_worker"),
@@ -64,8 +65,10 @@ def folder_of_children(number: int) -> Path | None:
 
 
 def _base() -> Path:
+    # On macOS, for one, the temporary directory's name leaves no room for the path of a socket.
+    root = usual if len(os.fsencode(usual := tempfile.gettempdir())) <= _LONGEST_ROOT else "/tmp"
     # The host's name keeps apart containers that share a temporary directory but not their pids.
-    return Path(tempfile.gettempdir(), f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
+    return Path(root, f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
 
 
 def _private(folder: Path) -> Path:

@@ -1,12 +1,14 @@
 import asyncio
 import threading
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
 from seawall import ConfigError, Degraded, Health
+from seawall.telemetry import PrometheusCollector, sources
 from seawall.web import Actuator
-from tests.support.actuator import BEARER, fail
+from tests.support.actuator import BEARER, Scrape, fail
 from tests.support.calls import Script
 
 DRAFT = {"Accept": "application/health+json"}
@@ -157,3 +159,37 @@ def test_the_dashboard_does_not_wait_for_a_slow_check(operator, health, clock):
     clock.advance("1h")
     assert status() == "DOWN"
     gate.release()
+
+
+def test_a_scrape_does_not_wait_out_a_check_with_a_long_timeout(operate, registry, monkeypatch):
+    monkeypatch.setattr(sources, "CHECK_PATIENCE", 1)
+    health, gate = Health(), threading.Semaphore(1)
+    health.add("db", gate.acquire, timeout="1h", cache=0)
+    health.run()
+    collector = PrometheusCollector(registry, health=health)
+
+    scrape = Scrape(operate(registry, health=health).get("prometheus").text)
+
+    assert scrape("seawall_health_check_status", status="up") == 1
+    assert "seawall_health_check_status" in {family.name for family in collector.collect()}
+    gate.release()
+
+
+def test_on_a_port_of_its_own_async_checks_use_the_applications_loop(registry):
+    health, loops = Health(), []
+
+    async def ping():
+        loops.append(asyncio.get_running_loop())
+
+    def probe(server):
+        return httpx.get(f"{server.url}/health", trust_env=False).json()["status"]
+
+    async def application():
+        server = stack.enter_context(Actuator(registry, health=health).serve(0))
+        assert await asyncio.to_thread(probe, server) == "UP"
+        assert loops == [asyncio.get_running_loop()]
+        return server
+
+    health.add("db", ping, timeout="1m", cache=0)
+    with ExitStack() as stack:
+        assert probe(asyncio.run(application())) == "UP"

@@ -195,4 +195,5 @@ def test_a_parent_that_has_the_port_answers_for_its_queue_workers(start):
             job.result(timeout=60)
 
     assert paid() == 22
+    assert service.scrape()("seawall_queue_attempts_seconds_count", kind="successful") == 20
     assert service.scrape()("resilience4j_bulkhead_max_allowed_concurrent_calls") == 50

@@ -18,6 +18,8 @@ from tests.support.calls import Script
 from tests.support.tools import tool
 
 MARKUP = "<img src=x onerror=alert(1)>"
+# The page polls once a second, and most steps of a test wait for the next poll.
+QUICK_POLLS = "const wait = setTimeout; setTimeout = (it, ms) => wait(it, ms === 1000 ? 150 : ms)"
 
 expect.set_options(timeout=30_000)
 
@@ -33,6 +35,7 @@ def in_browser():
         def visit(script, options):
             with browser.new_context(**options) as context:
                 page, faults = context.new_page(), []
+                page.add_init_script(f"{{ {QUICK_POLLS} }}")
                 page.on("pageerror", lambda error: faults.append(error))
                 page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
                 page.on("console", lambda line: "Policy" in line.text and faults.append(line))

@@ -52,7 +52,13 @@ class _WsgiBody(NamedTuple):
         raise NotImplementedError
 
 
-async def serve_asgi(respond: Responder, scope: Message, receive: Receive, send: Send) -> None:
+async def serve_asgi(
+    respond: Responder,
+    loop: asyncio.AbstractEventLoop | None,
+    scope: Message,
+    receive: Receive,
+    send: Send,
+) -> None:
     if scope["type"] == "lifespan":
         for _ in ("startup", "shutdown"):
             await send({"type": (await receive())["type"] + ".complete"})
@@ -69,7 +75,7 @@ async def serve_asgi(respond: Responder, scope: Message, receive: Receive, send:
         headers={k.decode("latin-1").lower(): v.decode("latin-1") for k, v in scope["headers"]},
         client=(scope.get("client") or (None,))[0],
         body=_AsgiBody(receive),
-        holds_thread=False,
+        loop=loop,
     )
     reply = await wait(respond(request))
     body = reply.body
@@ -123,7 +129,7 @@ def serve_wsgi(
         },
         client=environ.get("REMOTE_ADDR"),
         body=_WsgiBody(environ),
-        holds_thread=True,
+        loop=None,
     )
     reply = block(respond(request))
     start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", reply.all_headers())

@@ -1,6 +1,7 @@
 """Requests and replies, the same under ASGI and WSGI."""
 
 import json
+from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -62,8 +63,8 @@ class Refusal(Exception):
 class Request:
     """`path` starts below the mount point, `prefix`, and the names of `headers` are in lower case.
 
-    Waiting for `body` gives at most one byte more than `LARGEST_BODY`. `holds_thread` says that the
-    server gives this request a whole thread, which may be its only one.
+    Waiting for `body` gives at most one byte more than `LARGEST_BODY`. `loop` is the application's
+    event loop, if it is known, on which async checks run.
     """
 
     method: str
@@ -73,7 +74,7 @@ class Request:
     headers: Mapping[str, str]
     client: str | None
     body: Wait
-    holds_thread: bool
+    loop: AbstractEventLoop | None
     #: Who asks, once they have been let in.
     who: str | None = None
     #: The JSON object of a POST, once it has been read.

@@ -1,6 +1,5 @@
 """Reads that may hang, and that many requests want at once."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -8,9 +7,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.forking import renew_after_fork
 from seawall.core.waiting import Steps
-from seawall.health import Health, HealthReport
 from seawall.health.check import Check, CheckSettings
-from seawall.web.actuator.messages import Request
 
 T = TypeVar("T")
 
@@ -42,11 +39,3 @@ class Polled(Generic[T]):
 
     def _after_fork(self) -> None:
         self._check.start_afresh()
-
-
-def report_on(
-    health: Health, group: str | None, request: Request, *, hurried: bool = False
-) -> Steps[HealthReport]:
-    """Under ASGI, async checks run on the server's loop."""
-    loop = None if request.holds_thread else asyncio.get_running_loop()
-    return health._report(group, loop, hurried=hurried)

@@ -7,7 +7,6 @@ from seawall.health import CheckResult, HealthReport
 from seawall.web.actuator.access import UNAUTHORIZED
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.messages import Refusal, Reply, Request, as_json, iso_time
-from seawall.web.actuator.polling import report_on
 
 _DRAFT_TYPE = "application/health+json"
 _FAILING = ("DOWN", "OUT_OF_SERVICE")
@@ -18,7 +17,7 @@ def _health(context: Context, request: Request, part: str | None) -> Steps[Reply
     group = part if part in context.health.groups else None
     if part != group and request.who is None:
         raise Refusal(*UNAUTHORIZED)
-    report = yield from report_on(context.health, group, request)
+    report = yield from context.health._report(group, request.loop)
     status, components = status_of(report), {}
     if group is None:
         components = yield from _indicators(context)

@@ -1,16 +1,16 @@
 """The endpoint that Prometheus scrapes."""
 
 from seawall.core.waiting import Steps
-from seawall.telemetry import durable, samples
+from seawall.telemetry import durable, samples, sources
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.messages import Reply, Request
-from seawall.web.actuator.polling import report_on
 
 
 def _prometheus(context: Context, request: Request) -> Steps[Reply]:
     from seawall.telemetry.prometheus import CONTENT_TYPE, exposition
 
-    found = list(samples.of_health((yield from report_on(context.health, None, request))))
+    report = yield from context.health._report(None, request.loop, sources.CHECK_PATIENCE)
+    found = list(samples.of_health(report))
     if context.contents is not None:
         found += durable.samples((yield from context.contents.get())[0])
 

@@ -18,7 +18,6 @@ from seawall.telemetry.readings import Reading, gravest
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.history import LAST_FAILURE, NOTABLE, Query, Record
 from seawall.web.actuator.messages import Request, iso_time
-from seawall.web.actuator.polling import report_on
 from seawall.web.actuator.probes import status_of
 from seawall.web.actuator.steering import override_json
 from seawall.web.actuator.work import record_json
@@ -67,7 +66,7 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
 
 def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
     may_act = yield from context.access.identify(request, acting=True)
-    report = yield from report_on(context.health, None, request, hurried=True)
+    report = yield from context.health._report(None, request.loop, patience=0)
     stored, error = yield from context.panels.get()
     panels = dict(stored or {"error": error})
     fleet = panels.pop("fleet", FleetStatus(0, {}, ()))

@@ -1,0 +1,60 @@
+"""Counts this process's attempts at jobs and steps, which the store forgets when it prunes."""
+
+import functools
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from seawall.core.errors import Rejected
+from seawall.core.forking import renew_after_fork
+from seawall.work import hooks
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+
+OUTCOMES = ("successful", "failed", "refused")
+#: What each metric means.
+METRICS = {
+    f"seawall_{owner}_attempts_seconds_{part}": f"Attempts at {what} and their seconds, by outcome."
+    for owner, what in (("queue", "jobs"), ("workflow", "steps and undos"))
+    for part in ("count", "sum")
+}
+
+
+class Tally:
+    """Its keys are a metric, an outcome and the name of a queue or workflow, between spaces."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._after_fork()
+        renew_after_fork(self)
+        hooks.install(lambda queue, task: {}, self._around)
+
+    def counts(self) -> dict[str, float]:
+        with self._lock:
+            return dict(self._counts)
+
+    @contextmanager
+    def _around(self, execution: hooks.Execution) -> Iterator[None]:
+        started, outcome = time.monotonic(), "failed"
+        try:
+            yield
+            outcome = "successful"
+        except Rejected:
+            outcome = "refused"
+            raise
+        finally:
+            name = execution.queue.removeprefix(WORKFLOW_PREFIX)
+            stem = f"seawall_{'queue' if name == execution.queue else 'workflow'}_attempts_seconds"
+            took = time.monotonic() - started
+            with self._lock:
+                self._counts.update(
+                    {f"{stem}_count {outcome} {name}": 1, f"{stem}_sum {outcome} {name}": took}
+                )
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+#: Hooks belong to the process, so there is one tally, begun when something first exports it.
+tally = functools.cache(Tally)
