@@ -26,10 +26,10 @@ def worker(folder, *arguments):
 
 @pytest.mark.parametrize("arguments", ["app.py", "only_tasks app:mail --processes 2"])
 def test_it_runs_what_it_finds(tmp_path, arguments):
-    queue = seawall.Queue("mail", seawall.connect(tmp_path / "jobs.db"))
+    queue = seawall.Queue("mail", seawall.connect(tmp_path / "jobs.db", namespace="shop"))
     job = queue.task(name="send")(lambda to: None).enqueue("ada")
 
-    run = worker(tmp_path, *arguments.split())
+    run = worker(tmp_path, *arguments.split(), "--namespace", "shop", "--grace", "1.5")
 
     assert run.returncode == 0, run.stderr
     assert "working on 'mail', up to 8" in run.stderr

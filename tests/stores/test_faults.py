@@ -133,13 +133,14 @@ def test_a_newer_store_is_not_written_to(site):
 @every_engine
 def test_eight_processes_migrate_at_once(site):
     program = """
+connect = seawall.connect  # Loaded before the fork, so that the children really start together.
 if "postgres" in os.environ["SEAWALL_STORE"]:
-    import psycopg
+    import seawall.stores.postgres
 start, go = os.pipe()
 for _ in range(8):
     if not os.fork():
         os.read(start, 1)
-        seawall.connect().ensure(Schema("notes", [*NOTES[1], ["INSERT INTO {notes} VALUES ('')"]]))
+        connect().ensure(Schema("notes", [*NOTES[1], ["INSERT INTO {notes} VALUES ('')"]]))
         os._exit(0)
 os.write(go, b"12345678")
 print([os.wait()[1] for _ in range(8)])
@@ -269,9 +270,12 @@ def test_a_listener_hears_announcements_even_after_a_restart(site, store):
     heard = set()
     stop = store.listen(heard.add)
 
-    for topic in ("before", "after"):
-        until(lambda t=topic: store.batch(store.announcement(t)) and t in heard, pause=0.03)
-        site.server.restart()
+    def announce(topic):
+        until(lambda: store.batch(store.announcement(topic)) and topic in heard, pause=0.03)
+
+    announce("before")
+    site.server.restart()
+    announce("after")
     stop()
 
 

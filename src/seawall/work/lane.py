@@ -15,6 +15,8 @@ from seawall.work.source import Runner
 _FIRST_PAUSE = 2 * MILLISECOND
 _UPKEEP_EVERY = 500 * MILLISECOND
 _RETRY_EVERY = 250 * MILLISECOND
+# Every lease may run out during an outage. Their holders get this long to renew them after it.
+_RENEWAL_HEAD_START = SECOND
 
 
 class Lane:
@@ -97,8 +99,7 @@ class Lane:
 
     def _recovered(self) -> None:
         self._outage = None
-        # Every lease may have run out meanwhile. Their holders get a moment to renew them.
-        self._upkeep_at = SYSTEM_CLOCK.now() + SECOND
+        self._upkeep_at = SYSTEM_CLOCK.now() + _RENEWAL_HEAD_START
         log.warning("the worker of %r can use its store again", self.runner.queue)
         self.runner.store_changed(None)
 

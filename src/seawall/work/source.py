@@ -29,6 +29,9 @@ class Host(Protocol):
     def release(self, claims: Iterable[Claim]) -> None:
         """Stop renewing `claims`, and free their places. Releasing one twice does no harm."""
 
+    def is_ending(self) -> bool:
+        """Whether the worker has been told to stop, though it may not have noticed yet."""
+
     def wake(self) -> None:
         """Have the worker take another turn now."""
 

@@ -21,7 +21,7 @@ from seawall.work.lane import Lane, Renewer
 from seawall.work.source import Source
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from asyncio import AbstractEventLoop, Task
 
 # Also how late an overdue job may be noticed.
 _LONGEST_NAP = 50 * MILLISECOND
@@ -77,7 +77,7 @@ class Worker:
         import asyncio
 
         ended = Signal()
-        join = self._in_background(self._begin(asyncio.get_running_loop()), ended.set)
+        join = self._in_background(self._begin(asyncio.current_task()), ended.set)
         try:
             await Park(SYSTEM_CLOCK, ended).wait()
         finally:
@@ -107,11 +107,11 @@ class Worker:
             self.stop()
         self._join()
 
-    def _begin(self, loop: "AbstractEventLoop | None" = None) -> "_Shift":
+    def _begin(self, caller: "Task[Any] | None" = None) -> "_Shift":
         with self._starting:
             if self._shift is not None:
                 raise SeawallError("this worker is running already")
-            shift = self._shift = _Shift(self.settings.concurrency, loop)
+            shift = self._shift = _Shift(self.settings.concurrency, caller)
             if self._stopped_early:
                 shift.stop(0)
             self._has_begun, self._stopped_early = True, False
@@ -154,7 +154,7 @@ class Worker:
 class _Shift:
     """One run of a worker, and the `Host` of its runners."""
 
-    def __init__(self, concurrency: int, loop: "AbstractEventLoop | None") -> None:
+    def __init__(self, concurrency: int, caller: "Task[Any] | None") -> None:
         import socket
 
         self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
@@ -162,7 +162,8 @@ class _Shift:
         self._lanes: deque[Lane] = deque()
         self._held: dict[Claim, Lane] = {}
         self._end_at: int | None = None
-        self._loop = loop
+        self._caller = caller
+        self._loop = None if caller is None else caller.get_loop()
         self._loop_lock = threading.Lock()
         self._end_loop: Callable[[], None] = lambda: None
         self._thread: int | None = None
@@ -190,6 +191,9 @@ class _Shift:
             for lane in filter(None, lanes):
                 lane.nudge()
             self.wake()
+
+    def is_ending(self) -> bool:
+        return self.stopping or (self._caller is not None and self._caller.cancelling() > 0)
 
     def wake(self) -> None:
         if self._bell.locked():

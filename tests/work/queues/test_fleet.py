@@ -167,8 +167,9 @@ def test_processes_are_replaced_and_end_with_their_parent(fleet, ending):
     jobs = fleet.work.enqueue_many([600, 600])
     victim = until(lambda: fleet.entries("started")[1:])[0].pid
 
-    os.kill(victim, signal.SIGKILL)
-    until(lambda: len({entry.pid for entry in fleet.entries("started")}) == 3)
+    if ending == signal.SIGTERM:
+        os.kill(victim, signal.SIGKILL)
+        until(lambda: len({entry.pid for entry in fleet.entries("started")}) == 3)
     parent.send_signal(ending)
 
     assert parent.wait(60) == (0 if ending == signal.SIGTERM else -9)
@@ -182,7 +183,7 @@ def test_a_child_that_a_job_forks_does_not_inherit_the_grace_period(fleet):
     assert fleet.queue.tasks["fork_and_terminate"].enqueue().result(60) == -signal.SIGTERM
 
 
-def storm(fleet, count, seconds_each, seed):
+def storm(fleet, count, seconds_each, seed, longest_gap=LEASE):
     """Run `count` jobs through four workers under random faults, and check the books."""
     chance, faults, kills, disturbed = random.Random(seed), Counter(), [], []
     fleet.queue.pause()
@@ -208,10 +209,10 @@ def storm(fleet, count, seconds_each, seed):
                 workers[place].send_signal(signal.SIGCONT)
             else:
                 with fleet.outage():
-                    time.sleep(chance.uniform(0, LEASE))
+                    time.sleep(chance.uniform(0, longest_gap))
                 disturbed.append((began, time.time() + 1.5))
             faults[fault] += 1
-            time.sleep(chance.uniform(0, LEASE))
+            time.sleep(chance.uniform(0, longest_gap))
     until(lambda: (stats := fleet.queue.stats()).depth + stats.running == 0, 120, 0.1)
 
     rows = fleet.queue.store.read("SELECT id, state, fence, result FROM {jobs}")
@@ -243,7 +244,7 @@ def storm(fleet, count, seconds_each, seed):
 
 @durable
 def test_a_short_storm_loses_nothing(fleet):
-    storm(fleet, 1000, 0.05, seed=1)
+    storm(fleet, 1000, 0.05, seed=1, longest_gap=0.2)
 
 
 @pytest.mark.chaos

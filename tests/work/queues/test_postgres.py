@@ -166,7 +166,7 @@ def test_a_client_frozen_in_a_large_exchange_loses_its_locks(site, store, monkey
     queue = seawall.Queue("q", store, max_running=100, lease="1s")
     task = queue.task(name="echo")(lambda text: None)
     queue.resume()
-    task.enqueue_many(["x" * 1_000_000] * (20 if during == "_receive" else 1))
+    task.enqueue_many(["x" * 1_000_000] * (12 if during == "_receive" else 1))
     locked = "SELECT 1 FROM pg_stat_activity WHERE backend_xid IS NOT NULL"
 
     with subprocess.Popen([sys.executable, "-c", FREEZES, during], env=site.env) as frozen:

@@ -11,13 +11,17 @@ import pytest
 
 import seawall
 from seawall import Worker, events
-from seawall.core.durations import SECOND
+from seawall.core.durations import DAY, SECOND
 from seawall.testing import ManualClock
-from seawall.work import hooks
+from seawall.work import hooks, lane
 from seawall.work.jobs.claims import MOST_AT_ONCE, Claimer, Settlement, renew
 from seawall.work.queues import runner
+from seawall.work.queues.context import JobContext
 from tests.support.servers import until
 from tests.support.stores import on
+
+# For what a worker decides by itself, with statements that other tests run on both engines.
+one_engine = pytest.mark.parametrize("sql_site", ["sqlite"], indirect=True)
 
 
 def seen(queue, kind):
@@ -102,6 +106,7 @@ async def _unawaited():
         ),
     ],
 )
+@one_engine
 def test_how_a_job_dies(queue, fn, retry, attempts, message):
     policy = seawall.Retry("own", wait_duration="1ms", **retry)
     job = queue.task(name="t", retry=policy)(fn).enqueue()
@@ -113,6 +118,7 @@ def test_how_a_job_dies(queue, fn, retry, attempts, message):
     assert job.record().fence == attempts
 
 
+@one_engine
 def test_an_open_breaker_spends_no_attempt(build):
     queue = build(retry=seawall.Retry("once", max_attempts=1))
     breaker = seawall.CircuitBreaker("partner", wait_duration_in_open_state="200ms")
@@ -148,6 +154,7 @@ def test_a_worker_takes_only_what_it_has_room_for(queue, stall, gate):
             gate.set()
 
 
+@one_engine
 def test_a_busy_queue_does_not_starve_another(build):
     order, queues = [], [build("a"), build("b")]
     for queue in queues:
@@ -223,6 +230,7 @@ def test_a_rate_limited_queue_drains(build):
     assert starts[-1] - began > 0.2
 
 
+@one_engine
 def test_a_retry_on_a_manual_clock_waits_on_that_clock(build):
     clock = ManualClock()
     queue = build(retry=seawall.Retry("slow", max_attempts=3, wait_duration="1h", clock=clock))
@@ -233,6 +241,7 @@ def test_a_retry_on_a_manual_clock_waits_on_that_clock(build):
     assert (job.state, clock.sleeps) == ("dead", [3600, 3600])
 
 
+@one_engine
 def test_a_limiter_on_a_manual_clock_waits_on_that_clock(build):
     clock = ManualClock()
     pace = seawall.RateLimiter("pace", limit_for_period=2, limit_refresh_period="1h", clock=clock)
@@ -283,6 +292,7 @@ def test_a_job_outlasts_its_lease_even_if_it_blocks_the_loop(build, gate):
         assert job.result(30) == 1
 
 
+@one_engine
 def test_an_overdue_attempt_fails_and_its_late_result_is_ignored(build, stall, gate):
     queue = build(complete_by="100ms")
     job = queue.task(stall).enqueue()
@@ -296,6 +306,7 @@ def test_an_overdue_attempt_fails_and_its_late_result_is_ignored(build, stall, g
     assert (job.state, job.record().attempts) == ("dead", 3)
 
 
+@one_engine
 def test_complete_by_is_the_jobs_deadline(queue, mode):
     job = queue.task(name="t", complete_by=60)(mode.function(lambda: seawall.remaining())).enqueue()
 
@@ -304,6 +315,7 @@ def test_complete_by_is_the_jobs_deadline(queue, mode):
     assert 0 < job.result() <= 60
 
 
+@one_engine
 def test_a_worker_whose_threads_are_all_stuck_ends(build, gate, monkeypatch):
     monkeypatch.setattr(runner, "MOST_ABANDONED", 2)
     queue = build(complete_by="50ms")
@@ -336,6 +348,7 @@ def test_cancelling(build, mode):
     assert len(seen(queue, events.JobCancelled)) == 2
 
 
+@one_engine
 def test_stopping_lets_jobs_finish_and_claims_no_more(queue, stall, gate):
     first, second = queue.task(stall).enqueue_many([(), ()])
 
@@ -370,6 +383,7 @@ def test_after_the_grace_period_jobs_are_handed_back(queue, stall):
     assert (job.state, job.record().attempts, stall.started[0].active) == ("ready", 0, False)
 
 
+@one_engine
 def test_run_until_idle_has_a_timeout(queue, stall):
     queue.task(stall).enqueue()
 
@@ -377,6 +391,7 @@ def test_run_until_idle_has_a_timeout(queue, stall):
         Worker(queue).run_until_idle(timeout="100ms")
 
 
+@one_engine
 def test_run_async_uses_the_callers_loop(queue):
     @queue.task
     async def which_loop():
@@ -395,6 +410,26 @@ def test_run_async_uses_the_callers_loop(queue):
     asyncio.run(main())
 
 
+@one_engine
+def test_a_loop_that_shuts_down_under_its_worker_spends_no_attempt(build):
+    queue, started = build(retry=seawall.Retry("once", max_attempts=1)), asyncio.Event()
+
+    @queue.task
+    async def long():
+        started.set()
+        await asyncio.sleep(60)
+
+    async def main():
+        working = asyncio.create_task(Worker(queue).run_async())
+        await started.wait()
+        return working  # `asyncio.run` now cancels every task.
+
+    job = long.enqueue()
+    asyncio.run(main())
+
+    assert (job.state, job.record().attempts) == ("ready", 0)
+
+
 def test_an_unknown_task_is_left_and_reported(build, caplog):
     new, old = build(), build()
     future = new.task(name="future")(lambda: "new").enqueue()
@@ -409,6 +444,7 @@ def test_an_unknown_task_is_left_and_reported(build, caplog):
     assert future.result() == "new"
 
 
+@one_engine
 def test_no_job_sees_anothers_context(queue, mode):
     user = contextvars.ContextVar("user", default=None)
 
@@ -460,6 +496,7 @@ def test_a_lost_reply_costs_nothing(build, monkeypatch, when):
         return claims, states
 
     monkeypatch.setattr(Claimer, "exchange", lossy)
+    monkeypatch.setattr(lane, "_RENEWAL_HEAD_START", 0)
     Worker(queue).run_until_idle(timeout=60)
 
     assert job.result() == 1
@@ -486,6 +523,59 @@ def test_a_stale_claim_can_change_nothing(queue):
         assert old.exchange(0, [settlement])[1] == old.settled_earlier([settlement]) == {}
     assert renew(queue.store, [stale, fresh], SECOND, 30 * SECOND) == ([stale], [])
     assert job.state == "running"
+
+
+def test_a_lapsed_claim_is_refused_even_before_anyone_else_has_the_job(queue):
+    job, cancelled = queue.task(name="t")(lambda: None).enqueue_many([(), ()])
+    claimer = Claimer(queue.store, "q", ["t"], "a", 0)
+    lapsed, _ = claimer.exchange(2)
+    cancelled.cancel()
+    assert not any(JobContext("q", claim).active for claim in lapsed)
+    claimer.sweep(DAY)
+
+    for state in ("succeeded", "dead"):
+        late = [Settlement(claim.id, claim.fence, state) for claim in lapsed]
+        assert claimer.exchange(0, late)[1] == claimer.settled_earlier(late) == {}
+
+    assert (job.state, cancelled.state) == ("ready", "cancelled")
+
+
+def test_expiry_stops_a_job_from_starting_but_not_from_finishing(queue):
+    task = queue.task(name="t")(lambda: None).options(expires="1h")
+    running, waiting = task.enqueue_many([(), ()])
+    claimer = Claimer(queue.store, "q", ["t"], "a", DAY)
+    claimer.exchange(1)
+    queue.store.execute("UPDATE {jobs} SET expires_at = {now} - 1")
+
+    assert claimer.exchange(1)[0] == []
+    assert claimer.sweep(DAY).expired == [(waiting.id, "t")]
+    assert running.state == "running"
+
+
+def test_a_dead_job_outlives_the_retention_and_takes_room_when_it_is_retried(build):
+    queue = build(retention=0, max_depth=3)
+    task = queue.task(_raising(seawall.PermanentError()))
+    task.enqueue_many([()] * 3)
+    Worker(queue).run_until_idle()
+    Worker(queue).run_until_idle()
+    task.enqueue()
+
+    assert queue.retry_dead() == 3
+    with pytest.raises(seawall.QueueFull):
+        task.enqueue()
+
+
+@one_engine
+def test_permits_for_jobs_that_another_worker_took_are_given_back(build, monkeypatch):
+    clock = ManualClock()
+    pace = seawall.RateLimiter("pace", limit_for_period=5, limit_refresh_period="1h", clock=clock)
+    queue = build(rate_limiter=pace)
+    queue.task(name="t")(lambda: None).enqueue()
+    monkeypatch.setattr(Claimer, "available", lambda *_: 3)
+
+    Worker(queue).run_until_idle()
+
+    assert (pace.metrics.available_permissions, clock.sleeps) == (4, [])
 
 
 @on("sqlite")

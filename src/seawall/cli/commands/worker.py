@@ -42,6 +42,7 @@ _DEFAULTS = WorkerSettings()
     metavar="URL",
     help="Sets SEAWALL_STORE, for a module that calls seawall.connect() without a URL.",
 )
+@click.option("--namespace", metavar="NAME", help="Sets SEAWALL_NAMESPACE, likewise.")
 def command(
     modules: tuple[str, ...],
     concurrency: int,
@@ -49,14 +50,15 @@ def command(
     grace: str,
     until_idle: bool,
     store: str | None,
+    namespace: str | None,
 ) -> None:
     """Run the queues and workflows of MODULE, such as myapp.jobs, or only the one called NAME."""
     if store is not None:
         os.environ["SEAWALL_STORE"] = store
-    settings = WorkerSettings.build(
-        "worker",
-        {"concurrency": concurrency, "grace": float(grace) if grace.isdecimal() else grace},
-    )
+    if namespace is not None:
+        os.environ["SEAWALL_NAMESPACE"] = namespace
+    duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
+    settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
     job = partial(work, modules, settings, until_idle)
     if processes == 1:
         job()

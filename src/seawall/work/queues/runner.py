@@ -161,6 +161,9 @@ class QueueRunner(Runner):
         return None
 
     def _ended(self, attempt: Attempt, settlement: Settlement, error: BaseException | None) -> None:
+        # A loop that shuts down cancels all its tasks, which is no fault of the job's.
+        if error is not None and not isinstance(error, Exception) and self._host.is_ending():
+            settlement = attempt.handed_back()
         if self._running.pop(attempt.claim, None):
             self._finished.append(_Finished(attempt, settlement, error))
         else:
