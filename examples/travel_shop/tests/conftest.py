@@ -27,11 +27,7 @@ def policies(clock):
     """The real application.yml, with fresh policies for each test and no real waiting."""
     from shop.settings import POLICIES
 
-    alone = {
-        "seawall.circuitbreaker.configs.default.shared": False,
-        "seawall.ratelimiter.instances.airline.shared": False,
-    }
-    with isolated_registry(POLICIES, alone, clock=clock) as registry:
+    with isolated_registry(POLICIES, clock=clock) as registry:
         yield registry
 
 

@@ -22,10 +22,14 @@ MOST_ON_DEMAND = 10_000
 class Contents:
     """Policies by kind and name. The registry's lock guards every change."""
 
-    def __init__(self, configuration: Configuration, store: "Store | None", clock: Clock) -> None:
+    def __init__(
+        self, configuration: Configuration, store: "Store | None", clock: Clock, alone: bool = False
+    ) -> None:
         self.configuration = configuration
         self.store = store
         self.clock = clock
+        # In a test no other process exists, so a shared policy can do without a store.
+        self._alone = alone
         self.policies: dict[Key, Policy[Any]] = {}
         # What each policy was built from. One that was added in code has no entry.
         self.built_from: dict[Key, Instance] = {}
@@ -93,7 +97,7 @@ class Contents:
         return was_added or self.configuration.listed(kind, name) is not None
 
     def _problems_of(self, instance: Instance) -> Sequence[Problem]:
-        if instance.shared and self.store is None:
+        if instance.shared and self.store is None and not self._alone:
             shared = instance.values["shared"]
             fix = "Pass store=seawall.connect(...) to the registry."
             lack = Problem(shared.origin, shared.key, "a shared policy needs a store", fix)

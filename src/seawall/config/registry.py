@@ -249,7 +249,7 @@ class Registry(Emitter):
     def _begin_empty(self) -> None:
         """The default registry exists in this state until `configure` fills it."""
         self._reloading = RLock()
-        self._is_configured = False
+        self._is_configured = self._alone = False
         self._sources, self._names = Sources((), None), Names(None)
         self._contents = Contents(Configuration(Reading(), self._names), None, SYSTEM_CLOCK)
         self._guards: WeakSet[NamedPipeline] = WeakSet()
@@ -279,7 +279,7 @@ class Registry(Emitter):
             if configuration.fatal:
                 raise invalid(*configuration.fatal)
             with self._lock:
-                self._install(Contents(configuration, store, clock), WeakSet(required))
+                self._install(Contents(configuration, store, clock, self._alone), WeakSet(required))
                 self._sources, self._names, self.clock = sources, known, clock
                 self._is_configured = True
         _log_problems(configuration.problems)
@@ -302,7 +302,8 @@ class Registry(Emitter):
                 new_problems = configuration.problems_since(before)
                 with self._lock:
                     in_use = WeakSet(each for each in self._guards if each._bound)
-                    self._install(Contents(configuration, self.store, self.clock), in_use)
+                    contents = Contents(configuration, self.store, self.clock, self._alone)
+                    self._install(contents, in_use)
             except Exception as error:
                 self._last_failure = why = (
                     str(error) if isinstance(error, ConfigError) else type(error).__name__

@@ -15,6 +15,8 @@ def isolated_registry(*sources: Source, **options: Any) -> Iterator[Registry]:
 
     The arguments are those of `configure`. With none, the registry is empty until `configure` is
     called in the block. It need serve only the functions that the block decorates or calls.
+    Without a `store`, policies that `sources` mark as shared count in this process.
     """
     with set_aside():
+        default_registry()._alone = bool(sources)
         yield configure(*sources, **options) if sources or options else default_registry()
