@@ -137,3 +137,17 @@ def test_policies_stay_visible_while_the_store_is_down(site, registry):
     assert scrape("resilience4j_circuitbreaker_state", state="closed") == 1
     assert "unavailable" in page["store"]["error"] and page["policies"]
     assert refused.status_code == 503 and "hunter2" not in refused.text
+
+
+def test_a_workflow_and_a_run_may_have_slashes_in_their_names(operate, tmp_path):
+    with seawall.connect(str(tmp_path / "store.db")) as store, seawall.Registry(store=store) as own:
+        operator = operate(own)
+        shop, refund = (seawall.Workflow(name, store) for name in ("shop", "shop/refund"))
+        for workflow in (shop, refund):
+            workflow.step(name="pay")(lambda ctx: None)
+        refund.start({}, id="eu/1")
+
+        assert operator.read("runs/shop%2Frefund/eu%2F1")["id"] == "eu/1"
+        assert operator.post("runs/shop%2Frefund/eu%2F1/cancel").status_code == 200
+        shop.start({}, id="refund/eu/1")
+        assert operator.post("runs/shop/refund/eu/1/cancel").status_code == 409

@@ -1,14 +1,18 @@
 """The endpoints for the runs of workflows."""
 
+from contextlib import suppress
 from typing import Any
 
+from seawall.core.errors import ConfigError
 from seawall.web.actuator.context import Context, Route, actor
 from seawall.web.actuator.messages import Refusal, Request, iso_time
 from seawall.web.actuator.work import limit_of, record_json, store_of
+from seawall.work.workflow import Run
 from seawall.work.workflow.errors import RunConflict, RunNotFound
 from seawall.work.workflow.listing import count_runs, find_run, list_runs
 from seawall.work.workflow.records import HistoryEntry
 
+_MOST_SLASHES = 8
 _ANSWERS = ("approve", "reject")
 _VERBS = (*_ANSWERS, "cancel", "compensate", "retry", "resolve")
 _BEGINNINGS = {"started": "running", "requested": "waiting"}
@@ -24,9 +28,22 @@ def _runs(context: Context, request: Request) -> dict[str, Any]:
     return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
 
 
-def _run(context: Context, request: Request, workflow: str, id: str) -> dict[str, Any]:
+def _find(context: Context, path: str) -> Run:
+    """`path` is `workflow/id`, and either may have slashes of its own."""
+    store, parts, found = store_of(context), path.split("/", _MOST_SLASHES), []
+    for cut in range(1, len(parts)):
+        with suppress(RunNotFound, ConfigError):
+            found.append(find_run(store, "/".join(parts[cut:]), workflow="/".join(parts[:cut])))
+    if len(found) > 1:
+        raise Refusal(409, "this path names runs of two workflows; use the command `seawall runs`")
+    if not found:
+        raise Refusal(404, "there is no such workflow, or it has no run with this id")
+    return found[0]
+
+
+def _run(context: Context, request: Request, path: str) -> dict[str, Any]:
     try:
-        record = find_run(store_of(context), id, workflow=workflow).record()
+        record = _find(context, path).record()
     except RunNotFound as error:
         raise Refusal(404, str(error)) from None
     return {
@@ -64,25 +81,25 @@ def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
     return attempts
 
 
-def _act(context: Context, request: Request, workflow: str, id: str, verb: str) -> dict[str, Any]:
+def _act(context: Context, request: Request, path: str, verb: str) -> dict[str, Any]:
     own = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(verb, [])
     request.allow_fields(*own, "reason", "by")
     by, reason = actor(request), request.text("reason")
     if verb in _ANSWERS and not request.text("approval"):
         raise Refusal(400, "approval must name the approval")
     given = {name: request.fields[name] for name in own if name in request.fields}
+    run = _find(context, path)
     try:
-        run = find_run(store_of(context), id, workflow=workflow)
         getattr(run, verb)(**given, by=by, reason=reason or None)
     except (RunNotFound, RunConflict) as error:
         raise Refusal(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
     subject = f"{given['approval']} for run" if verb in _ANSWERS else "run"
-    context.audit(verb.upper(), f"{subject} {id} of {workflow}", by, reason)
-    return {"message": f"{verb} was recorded for run {id}"}
+    context.audit(verb.upper(), f"{subject} {run.id} of {run.workflow}", by, reason)
+    return {"message": f"{verb} was recorded for run {run.id}"}
 
 
 ROUTES = [
     Route("GET", "runs", _runs),
-    Route("GET", "runs/(?P<workflow>[^/]+)/(?P<id>.+)", _run),
-    Route("POST", f"runs/(?P<workflow>[^/]+)/(?P<id>.+)/(?P<verb>{'|'.join(_VERBS)})", _act),
+    Route("GET", "runs/(?P<path>.+)", _run),
+    Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_VERBS)})", _act),
 ]
