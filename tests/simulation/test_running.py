@@ -191,3 +191,17 @@ def test_it_logs_nothing_and_leaves_a_running_loop_as_it_was(caplog):
 
     assert math.isfinite(asyncio.run(main()).time_to_trip)
     assert caplog.records == []
+
+
+def test_a_spike_is_never_a_lull():
+    (spike,) = built_in("spike", rate=1000).incidents
+
+    assert spike.changes == {"rate": 2000}
+
+
+def test_an_answer_after_the_callers_patience_is_of_no_use():
+    scenario = Scenario("slow", duration=5, rate=10, latency=0.2, latency_spread=1, patience=0.1)
+
+    total = simulate(lambda clock: seawall.Pipeline(), scenario).total
+
+    assert total.outcomes[Outcome.LATE] == total.offered > 0

@@ -138,7 +138,7 @@ def built_in(name: str, **settings: Any) -> Scenario:
         "outage": {"error_rate": 100},
         "slowdown": {"latency": normal.latency * 10},
         "flaky": {"error_rate": 30},
-        "spike": {"rate": 3 * normal.capacity / normal.latency},
+        "spike": {"rate": max(3 * normal.capacity / normal.latency, 2 * normal.rate)},
     }
     if name not in changes:
         raise ConfigError(f"the built-in scenarios are {', '.join(BUILT_IN)}, not {name!r}")
