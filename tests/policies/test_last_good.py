@@ -337,3 +337,14 @@ def test_it_serves_exactly_the_newest_results_within_both_bounds(calls):
             with pytest.raises(OSError):
                 guarded(key)
         assert last_good.metrics.entries <= 3
+
+
+def test_what_was_kept_under_another_key_function_is_forgotten(last_good, guard):
+    last_good.update(key=lambda args, kwargs: args[0])
+    transfer = guard("from ada", OSError())
+    transfer("ada", "bob")
+
+    last_good.update(key=lambda args, kwargs: args[1])
+
+    with pytest.raises(OSError):
+        transfer("bob", "ada")

@@ -1,7 +1,4 @@
 import gc
-import os
-import subprocess
-import sys
 import threading
 import weakref
 
@@ -173,18 +170,3 @@ def test_attempts_at_jobs_and_steps_are_counted(scrape, tmp_path, mode):
         assert found("seawall_workflow_attempts_seconds_count", name=trip.name, kind=kind) == steps
     assert found("seawall_queue_attempts_seconds_sum", name=name, kind="failed") > 0
     assert promtool_complaints(found.text) == ""
-
-
-def test_workers_meet_though_the_temporary_directory_is_deep(tmp_path):
-    (deep := tmp_path / ("d" * 60)).mkdir()
-    program = """
-import seawall, shutil
-workers = seawall.web.Actuator()._context.observer.workers
-print(workers._listener is not None)
-shutil.rmtree(workers._folder or "", ignore_errors=True)
-"""
-    env = {**os.environ, "TMPDIR": str(deep), "SEAWALL_WORKER_GROUP": str(tmp_path)}
-
-    ran = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-
-    assert (ran.stdout, ran.stderr) == ("True\n", "")

@@ -198,3 +198,12 @@ class TestStream:
 
         monkeypatch.setattr(streams, "_LIFETIME", 0)
         eventually(lambda: client.get("/streamcircuitbreakerevents").text.startswith("retry: "))
+
+
+def test_the_dashboard_shows_the_last_failure_without_its_secrets(operator, registry):
+    fail(registry.circuit_breaker("pay"), OSError("redis://:hunter2@cache is away"))
+
+    policies = operator.read("dashboard/data")["policies"]
+
+    (breaker,) = (each for each in policies if each["kind"] == "circuit_breaker")
+    assert breaker["lastError"] == "OSError: redis://***@cache is away"
