@@ -124,6 +124,10 @@ class SharedState(ABC):
     #: Ends the background work on this store. It is weak, so that the work can be collected.
     on_close: "WeakMethod[Callable[[], None]] | None" = None
 
+    def active_at(self) -> int:
+        """Like `answered_at`, or later if the store is known to have served others since."""
+        return self.answered_at
+
     def closing(self) -> None:
         """For the store to call before it closes its connections."""
         if self.on_close is not None and (rest := self.on_close()) is not None:

@@ -7,7 +7,9 @@ wrote meanwhile. So no lock outlasts a statement, and a refusal writes nothing.
 import json
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
@@ -96,6 +98,15 @@ class SqlSharedState(SharedState):
         self.clock = store._clock
         self._censuses: dict[str, _Census] = {}
         self._new_rows = self._sweep_at = 0
+
+    def active_at(self) -> int:
+        """SQLite's lock has no line, so a writer can lose it for long. Commits touch the log."""
+        if (path := getattr(self._store, "path", None)) is not None:
+            with suppress(OSError):
+                age = SYSTEM_CLOCK.wall() - Path(f"{path}-wal").stat().st_mtime_ns
+                if age >= 0:
+                    return max(self.answered_at, SYSTEM_CLOCK.now() - age)
+        return self.answered_at
 
     def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt | None]:
         board = f"meters:{tariff.name}"

@@ -1,8 +1,10 @@
 """Shared policies while the store is killed, frozen or locked."""
 
 import asyncio
+import os
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager
 from types import SimpleNamespace
 
@@ -324,3 +326,19 @@ def test_members_that_are_slow_to_return_after_an_outage_are_still_counted(site)
 
     with killed(site):
         assert admitted(mine.for_key("b"), 20) == 6
+
+
+@on("sqlite")
+def test_losing_sqlites_lock_to_busy_writers_is_no_outage(site):
+    """A share on top of the others' count would pass the limit."""
+    limiter = policies(site.connect()).limiter
+    limiter.acquire()
+    limiter.update(store_timeout="500ms")
+    lost = record(limiter, StoreLost)
+
+    with frozen(site), ThreadPoolExecutor(1) as pool:
+        call = pool.submit(admitted, limiter, 1)
+        while not wait([call], 0.01).done:
+            os.utime(f"{limiter.store.path}-wal")  # As each commit of another process does.
+
+        assert (call.result(), lost) == (0, [])

@@ -169,7 +169,7 @@ class Link:
         until, was_held_up = asked + timeout, False
         while not (yield Park(SYSTEM_CLOCK, errand, until)):
             now = SYSTEM_CLOCK.now()
-            heard = max(self._round_began or now, self.state.answered_at)
+            heard = max(self._round_began or now, self.state.active_at())
             if (ready := self.pulse.ready_since()) > asked:
                 asked, until = ready, ready + timeout
             elif now - until > timeout // 10 and not was_held_up:
