@@ -11,6 +11,8 @@ MOST_BYTES = 5_000_000
 DEEPEST = 64
 _MOST_VALUES = 2_000_000
 _LONGEST_KEY = 1024
+# Python refuses to write a longer number as text.
+_TOO_LARGE = 10**4300
 
 # Brackets hold a list index, or a name that has dots in it.
 _SEGMENT = re.compile(r"\[([^\[\]]*)\]|([^.\[\]]+)")
@@ -75,6 +77,8 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
             raise too_deep(here)
         if len(entries) > _MOST_VALUES:
             raise invalid(Problem(origin, "", f"it holds more than {_MOST_VALUES:,} values"))
+        if isinstance(node, int) and abs(node) >= _TOO_LARGE:
+            raise invalid(Problem(here, ".".join(path), "the number has more than 4,300 digits"))
         if isinstance(node, list | tuple | set | frozenset) and node:
             node = {f"[{index}]": item for index, item in enumerate(node)}
         if not isinstance(node, Mapping) or not node:
