@@ -15,6 +15,7 @@ import pytest
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waiting import wait
+from seawall.stores import calls
 from seawall.stores.postgres import MOST_CONNECTIONS
 from seawall.stores.sql import Schema
 from tests.support.servers import until
@@ -277,6 +278,21 @@ def test_a_listener_hears_announcements_even_after_a_restart(site, store):
     site.server.restart()
     announce("after")
     stop()
+
+
+def test_a_thread_that_is_busy_when_it_is_retired_ends_with_its_work(monkeypatch):
+    monkeypatch.setattr(calls, "_IDLE_SECONDS", 600)
+    threads, gate, done = calls.Threads("retiring"), threading.Event(), threading.Event()
+    for _ in range(3):
+        threads.submit(gate.wait)
+
+    threads.retire()
+    gate.set()
+
+    until(lambda: "retiring" not in [thread.name for thread in threading.enumerate()], 20)
+    threads.submit(done.set)
+    assert done.wait(60)
+    threads.retire()
 
 
 @on("sqlite")

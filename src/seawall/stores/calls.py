@@ -34,9 +34,9 @@ class Threads:
             self._line.put(work)
 
     def retire(self) -> None:
-        """End the threads that are idle now."""
+        """End the threads, each as soon as it is idle. More work starts new ones."""
         with self._lock:
-            for _ in range(self._count - self._unfinished):
+            for _ in range(self._count):
                 self._line.put(_give_up)
 
     def _serve(self) -> None:

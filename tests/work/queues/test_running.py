@@ -589,12 +589,8 @@ def test_a_worker_leaves_no_thread_or_file_behind(store):
         coroutine.enqueue()
         Worker(queue).run_until_idle()
         asyncio.run(store.ping_async())
-        until(
-            lambda: (
-                store.close() or not {t.name for t in set(threading.enumerate()) - before} & names
-            ),
-            20,
-        )
+        store.close()
+        until(lambda: not {each.name for each in set(threading.enumerate()) - before} & names, 20)
         return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
     before = set(threading.enumerate())
