@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable, Container, Mapping
 
-from seawall.config import http_errors as http
 from seawall.core import errors
+from seawall.core import http_errors as http
 from seawall.core.matching import ExceptionEntry, ExceptionMatcher
 
 _CLIENT = "org.springframework.web.client"

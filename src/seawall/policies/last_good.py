@@ -11,6 +11,7 @@ from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import PermanentError, Rejected
 from seawall.core.events.overload import LastGoodMissed, LastGoodServed
 from seawall.core.guard import Guard, awaiting_adapter, chain
+from seawall.core.http_errors import status_of
 from seawall.core.log import log
 from seawall.core.matching import ExceptionEntry, ExceptionList, matches
 from seawall.core.policy import Policy, PolicySettings
@@ -18,7 +19,6 @@ from seawall.core.settings import Duration, Exceptions, Flag, Function, Whole, s
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
 from seawall.policies.keywords import PolicyKeywords
 from seawall.policies.repeating import Repeatable
-from seawall.policies.statuses import status_in
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -182,7 +182,7 @@ class LastGood(Policy[LastGoodSettings]):
         if (
             isinstance(error, PermanentError)
             or matches(error, settings.ignore_exceptions)
-            or (status_in(error) in _VERDICTS and not matches(error, listed))
+            or (status_of(error) in _VERDICTS and not matches(error, listed))
         ):
             if key in self._entries:
                 self._keep(key, _Entry(started, _ENDED))

@@ -15,6 +15,7 @@ from seawall.core.events.overload import (
     AdaptiveBulkheadLimitChanged,
 )
 from seawall.core.gate import NO_RESULT, Gate
+from seawall.core.http_errors import is_any_timeout, status_of
 from seawall.core.matching import matches
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Kwargs
@@ -27,7 +28,6 @@ from seawall.policies.adaptive.settings import (
     AdaptiveBulkheadMetrics,
     AdaptiveBulkheadSettings,
 )
-from seawall.policies.statuses import is_timeout, status_in
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
@@ -123,8 +123,8 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
         try:
             if failure is not None and (
-                is_timeout(failure)
-                or status_in(failure) in _OVERLOAD_STATUSES
+                is_any_timeout(failure)
+                or status_of(failure) in _OVERLOAD_STATUSES
                 or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
                 verdict = Verdict.OVERLOADED

@@ -113,3 +113,8 @@ def _is(error: object, names: set[str]) -> bool:
 def _ancestry(cls: type) -> frozenset[str]:
     packages = [(str(each.__module__).partition(".")[0], each.__name__) for each in cls.__mro__]
     return frozenset(f"{'httpx' if it == 'httpx2' else it}.{name}" for it, name in packages)
+
+
+def is_any_timeout(error: BaseException) -> bool:
+    """Those of SDKs such as redis and botocore are no `TimeoutError` either, except in name."""
+    return any("Timeout" in each.__name__ for each in type(error).__mro__)
