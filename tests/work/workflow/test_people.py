@@ -1,11 +1,13 @@
 """Alternatives, approvals, pivots, and runs that need attention."""
 
+import time
+
 import pytest
 
 import seawall
 from seawall import events
 from seawall.work.workflow import RunConflict
-from tests.support.calls import Script, record
+from tests.support.calls import Script, eventually, record
 from tests.work.workflow.shop import attempts, kinds
 
 
@@ -93,6 +95,16 @@ def test_an_approval_that_times_out_undoes_the_run(shop, full):
         "step 'flight' failed: ValueError: full; approval 'traveller' expired"
     ]
     with pytest.raises(RunConflict, match="it is compensated, so the approval 'traveller' is too"):
+        run.approve("traveller")
+
+
+def test_an_approval_is_too_late_even_if_no_worker_has_seen_it_expire(shop, full):
+    full(timeout="2s")
+    run = shop.run()
+    [until] = [each.details["until"] for each in run.history() if each.kind == "approval_requested"]
+    eventually(lambda: time.time() > until + 0.01)
+
+    with pytest.raises(RunConflict, match=r"expired|too late"):
         run.approve("traveller")
 
 

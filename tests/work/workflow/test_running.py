@@ -9,6 +9,7 @@ import pytest
 
 import seawall
 from seawall import events
+from seawall.testing import ManualClock
 from seawall.work import hooks
 from seawall.work.workflow import RunConflict, RunStatus
 from tests.support.calls import Script, eventually, record, types_of
@@ -120,6 +121,33 @@ def test_a_result_that_the_policy_rejects_is_retried(shop):
     shop.does["flight"] = Script("busy", "booked")
 
     assert shop.run().record().results == {"flight": "booked"}
+
+
+def test_the_policy_judges_the_results_of_its_step_alone(shop):
+    consumed = []
+    retry = attempts(
+        2,
+        result_predicate=lambda result: result["busy"],
+        consume_result_before_retry_attempt=lambda *seen: consumed.append(seen),
+    )
+    shop.workflow()
+    shop.step("flight", when=lambda ctx: True, retry=retry)
+    shop.does["flight"] = Script({"busy": True}, {"busy": False})
+
+    run = shop.run()
+
+    assert run.status == "completed"
+    assert "condition_failed" not in kinds(run)
+    assert consumed == [(1, {"busy": True})]
+
+
+def test_a_retry_on_a_manual_clock_waits_on_that_clock(shop):
+    clock = ManualClock()
+    shop.workflow("flight", retry=seawall.Retry("slow", wait_duration="1h", clock=clock))
+    shop.does["flight"] = Script(OSError(), OSError(), "booked")
+
+    assert shop.run().status == "completed"
+    assert clock.sleeps == [3600, 3600]
 
 
 def test_a_refusal_spends_no_attempt(shop):

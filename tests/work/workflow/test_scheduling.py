@@ -140,6 +140,10 @@ class World:
         for _ in range(500):
             if self.in_flight:
                 self.land(["succeeded"])
+            elif any("did happen" in error for error in self.progress.errors):
+                # A person takes back by hand whatever is stuck.
+                self.booked -= {name for _, name, _ in self.progress.stuck}
+                self.outside(lambda draft: amendments.resolve(draft, None, None))
             elif self.progress.ended == "needs_attention":
                 self.outside(lambda draft: amendments.retry(draft, None))
             elif self.progress.ended:
@@ -181,6 +185,21 @@ def test_every_run_ends_done_or_undone(seed):
         }
         assert not kept, story
         assert not pivots & {world.plan.steps[name] for name in succeeded}, story
+
+
+def test_a_late_result_does_not_end_the_attempt_that_followed_it():
+    world = World(random_plan(random.Random(0)), random.Random(0))
+    world.answer("a", "granted")
+    world.answer("b", "granted")
+    world.turn()
+    [(action, first)] = world.in_flight
+    world.outside(lambda draft: amendments.take_back(draft, "worker", True))
+    world.turn()
+
+    world.turn(Outcome(action, first.fence, "succeeded", {"result": True}))
+
+    assert world.entries[-1].what == "late"
+    assert world.progress.running[action.about, action.name].attempts == 2
 
 
 def test_a_long_outage_writes_few_entries():

@@ -12,6 +12,7 @@ import pytest
 
 import seawall
 from seawall import events
+from seawall.stores import leases
 from seawall.work.jobs.claims import Claimer
 from seawall.work.workflow import RunNotFound, catalog, journal, supervisor
 from seawall.work.workflow.progress import Progress
@@ -88,6 +89,16 @@ def test_a_worker_stands_in_for_a_run_that_the_supervisor_neglects(shop):
     assert "taken back by a stand-in" in run.record().timeline()
 
 
+def test_the_first_step_does_not_run_beside_the_first_election(shop, monkeypatch):
+    acquire = leases.Bid.acquire
+    monkeypatch.setattr(supervisor, "_SETTLES_WITHIN", HOUR)
+    monkeypatch.setattr(leases.Bid, "acquire", lambda *a: time.sleep(0.2) or acquire(*a))
+    shop.workflow("flight")
+    shop.does["flight"] = lambda ctx: [each.name for each in seawall.leaders(shop.store)]
+
+    assert shop.run().record().results == {"flight": [supervisor.ELECTION]}
+
+
 def test_a_healthy_run_is_left_alone(shop):
     shop.workflow("flight").start()
     zombie = Zombie(shop.trip)
@@ -121,6 +132,16 @@ def test_a_deposed_supervisor_changes_nothing(shop):
         assert (kinds(run), finished.status) == (["run_started"], "completed")
 
         assert supervisor.sweep(shop.store, term, "new") == 1
+
+
+def test_a_supervisor_whose_term_has_lapsed_changes_nothing_even_with_no_successor(shop):
+    shop.workflow("flight").start()
+    Zombie(shop.trip, lease=0)
+
+    with supervising(shop.store) as term:
+        shop.store.execute("UPDATE {leases} SET expires_at = 0")
+
+        assert supervisor.sweep(shop.store, term, "me") == 0
 
 
 def test_a_worker_whose_run_was_taken_cannot_write(shop):
@@ -161,6 +182,24 @@ def test_only_finished_runs_are_deleted_after_their_retention(shop):
         finished.record()
     for table in ("{runs}", "{journal}"):
         assert shop.store.read(f"SELECT count(DISTINCT job) FROM {table}") == [(2,)]
+
+
+def test_a_run_that_is_reopened_during_the_pruning_is_kept(shop, monkeypatch):
+    shop.workflow("flight", retention=0)
+    batch = shop.store.batch
+
+    def reopening(statements, **options):
+        if "DELETE" in statements[0][0]:
+            run.compensate()
+        return batch(statements, **options)
+
+    with supervising(shop.store) as term:
+        run = shop.run()
+        monkeypatch.setattr(shop.store, "batch", reopening)
+
+        catalog.prune(shop.store, term)
+
+    assert run.status == "compensating"
 
 
 def test_a_supervisor_that_hangs_is_replaced(shop, monkeypatch):

@@ -1,6 +1,7 @@
 """The agent: runs one attempt at one step, undo or condition, and says how it ended."""
 
 import json
+import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline
+from seawall.core.durations import MILLISECOND
 from seawall.core.errors import MaxRetriesExceeded, PermanentError, Rejected
 from seawall.core.shapes import name_of
 from seawall.work import hooks
@@ -18,6 +20,12 @@ from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import CONDITION, STEP, UNDO
 from seawall.work.workflow.plan import Action
 from seawall.work.workflow.progress import Effort
+
+# A coroutine that takes longer than this to stop may have acted after its undo had begun.
+_STOPS_WITHIN = 250 * MILLISECOND
+# By name, because the errors of HTTP clients and drivers share no base class.
+_NO_REPLY = re.compile("Timeout|Disconnected|RemoteProtocol")
+_MOST_CAUSES = 10
 
 
 class Outcome(NamedTuple):
@@ -48,9 +56,11 @@ class Agent:
         self, action: Action, effort: Effort, context: StepContext, clock: Clock, now: int
     ) -> None:
         self.action, self.context, self._clock = action, context, clock
-        self._due = clock.now() + effort.due - now
+        self._due = self._stop_at = clock.now() + effort.due - now
         self._last = effort.attempts - effort.forgiven >= action.retry.settings.max_attempts
         self._abandoned = False
+        #: Whether it may have run on while the run went ahead without it.
+        self.strayed = False
         self._cancel: Callable[[], object] | None = None
 
     def run(self) -> Outcome:
@@ -76,6 +86,8 @@ class Agent:
                 result = await pending
         except BaseException as error:
             if self._abandoned and isinstance(error, asyncio.CancelledError):
+                if self._clock.now() > self._stop_at + _STOPS_WITHIN:
+                    self.strayed = True
                 return Outcome(self.action, self.context.fence, "cancelled", {}, overdue=True)
             return self.failed(error)
         finally:
@@ -85,6 +97,7 @@ class Agent:
 
     def abandon(self) -> None:
         """Nobody waits for this attempt any more. A coroutine is cancelled; a thread runs on."""
+        self._stop_at = min(self._stop_at, self._clock.now())
         repeated, self._abandoned = self._abandoned, True
         if not repeated and (cancel := self._cancel) is not None:
             cancel()
@@ -94,9 +107,11 @@ class Agent:
         if isinstance(error, Rejected):
             return self._outcome("postponed", {"error": summary}, error)
         data: dict[str, Any] = {"error": summary, "traceback": traceback}
-        # A timeout leaves open whether the call took effect; a permanent error settles it.
-        if isinstance(error, TimeoutError | PermanentError):
-            data["doubt"] = isinstance(error, TimeoutError)
+        # A lost reply leaves open whether the call took effect; a permanent error settles it.
+        if isinstance(error, PermanentError):
+            data["doubt"] = False
+        elif _lost_its_reply(error):
+            data["doubt"] = True
         return self._outcome("failed", data, error)
 
     def _returned(self, result: Any) -> Outcome:
@@ -108,15 +123,20 @@ class Agent:
                     f"{name_of(action.fn)} returned a coroutine, which has not run. "
                     "Declare the function with `async def`, and await it"
                 )
-            is_bad = settings.result_predicate
+            if action.about == CONDITION:
+                return self._outcome("succeeded", {"result": bool(result)})
+            is_bad, consume = (
+                settings.result_predicate,
+                settings.consume_result_before_retry_attempt,
+            )
             may_object = not self._last or settings.fail_after_max_attempts
             if may_object and is_bad is not None and is_bad(result):
+                if consume is not None and not self._last:
+                    consume(self.context.attempt, result)
                 error = MaxRetriesExceeded("the retry policy rejects the result", result=result)
                 return self.failed(error)
             if action.about == UNDO:
                 return self._outcome("succeeded", {})
-            if action.about == CONDITION:
-                return self._outcome("succeeded", {"result": bool(result)})
             # A copy, since the step may go on changing what it has returned.
             stored = json.loads(encode(result, f"the result of step {action.name!r}"))
             return self._outcome("succeeded", {"result": stored})
@@ -147,3 +167,15 @@ class Agent:
         metadata = dict(context._start.get("metadata", {}))
         queue = WORKFLOW_PREFIX + context.workflow
         return _Execution(context.run_id, queue, task, context.attempt, metadata)
+
+
+def _lost_its_reply(error: BaseException) -> bool:
+    """Whether `error`, or one that led to it, is a timeout or a dropped connection."""
+    chain = [error]
+    while len(chain) < _MOST_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
+        chain.append(cause)
+    return any(
+        isinstance(each, TimeoutError | ConnectionResetError)
+        or _NO_REPLY.search(type(each).__name__)
+        for each in chain
+    )

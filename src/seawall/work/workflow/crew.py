@@ -54,7 +54,7 @@ class Crew:
 
     def report_late(self, agent: Agent, outcome: Outcome) -> None:
         """Put a refused outcome in the journal, for as long as that takes."""
-        if outcome.what == "cancelled":
+        if outcome.what == "cancelled" and not agent.strayed:
             self.abandoned.discard(agent)
             return
         self.abandoned.add(agent)

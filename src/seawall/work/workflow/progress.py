@@ -239,7 +239,7 @@ class Progress:
             effort.attempts -= 1
         else:
             effort.stage, effort.error = Stage.ENDED, data["error"]
-            effort.doubt = data.get("doubt", effort.doubt)
+            effort.doubt = data.get("doubt", effort.doubt) or effort.late_result is not NO_RESULT
         effort.postponements = effort.postponements + 1 if what == "postponed" else 0
         if what in ("timed_out", "lost", "interrupted"):
             effort.abandoned |= {effort.fence}
@@ -261,6 +261,11 @@ class Progress:
         elif undo is not None:
             self._start_over(name)
             self._reopen()
+        elif name in self.pivots and "result" in entry.data and name not in self.resolved:
+            # It did happen. Unless the run keeps it, an undo is owed even if there is none to run.
+            self.efforts[UNDO, name] = Effort()
+            if effort.stage is not Stage.DONE and (self.cause or self.ended is RunStatus.COMPLETED):
+                self._reopen()
 
     def _start_over(self, name: str) -> None:
         before = self.efforts[UNDO, name]

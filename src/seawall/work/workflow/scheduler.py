@@ -87,6 +87,7 @@ class Scheduler(Runner):
             self._serve_at = SYSTEM_CLOCK.now() + catalog.SERVE_EVERY
         if self._supervisor is None:
             self._supervisor, self._withdraw = supervisor.stand(self._workflow, self._host.id)
+            self._supervisor.await_election()
         if self._supervisor.workflows[0] is self._workflow:
             self._supervisor.stand_in()
         return False
@@ -292,6 +293,10 @@ class Scheduler(Runner):
         running = {effort.fence: key for key, effort in progress.running.items()}
         for fence in held.agents.keys() - running.keys():
             self._dismiss(held, fence, progress)
+        if running and turn.entries and self._now() - turn.now >= self.lease:
+            # The process was paused, and another worker may have undone these steps by now.
+            self._doubt(held.claim)
+            return
         for fence in running.keys() - held.agents.keys():
             action, effort = self._plan.actions[running[fence]], progress.running[running[fence]]
             now = self._now()
@@ -303,6 +308,8 @@ class Scheduler(Runner):
 
     def _dismiss(self, held: _Held, fence: int, progress: Progress | None) -> None:
         agent, outcome = held.agents.pop(fence), held.outcomes.pop(fence, None)
+        if progress is None:
+            agent.strayed = True
         if outcome is None:
             self._crew.abandon(agent)
         elif progress is None or progress.gave_up_on(agent.action.about, agent.action.name, fence):

@@ -12,6 +12,7 @@ from seawall.core.durations import LONGEST, MILLISECOND, SECOND, describe
 from seawall.core.errors import MaxRetriesExceeded, TimeLimitExceeded
 from seawall.core.log import log
 from seawall.policies.retry.rules import is_retryable, wait_after
+from seawall.work.queues.settings import is_manual
 from seawall.work.workflow.agent import Outcome
 from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, UNDO
 from seawall.work.workflow.plan import Action, Option, Plan, Slot
@@ -204,9 +205,13 @@ class Turn(Draft):
                 for option in reversed(chosen(slot)):
                     undo, name = option.undo, option.action.name
                     if undo is None or (STEP, name) not in efforts:
-                        # Another worker, with other code of the same version, has begun one.
+                        # A late pivot owes one, or a worker with other code has begun one.
                         if (UNDO, name) in efforts and efforts[UNDO, name].stage is not Stage.DONE:
-                            stuck[UNDO, name, slot.name] = f"{self.by} has no undo for {name!r}"
+                            stuck[UNDO, name, slot.name] = (
+                                f"the pivot {name!r} did happen, late, and has no undo"
+                                if slot.pivot and not efforts[UNDO, name].attempts
+                                else f"{self.by} has no undo for {name!r}"
+                            )
                         continue
                     effort = self._effort(undo)
                     if effort.stage is Stage.GAVE_UP:
@@ -269,10 +274,14 @@ class Turn(Draft):
                 fault = fault.result
             elif isinstance(fault, Exception) and not is_retryable(settings, fault):
                 return None
-            return wait_after(settings, spent, fault, self._random)
+            pause = wait_after(settings, spent, fault, self._random)
         except Exception:
             log.exception("%s could not judge a failure of %r", action.retry._title, action.name)
             return None
+        if pause and is_manual(action.retry.clock):
+            action.retry.clock.sleep(pause)
+            return 0
+        return pause
 
     def _postponement(self, effort: Effort, refusal: Any) -> int:
         asked = refusal.retry_after

@@ -34,6 +34,7 @@ SWEEP_EVERY = 200 * MILLISECOND
 LEEWAY = SECOND
 NEGLECTED_AFTER = LEASE
 _HUNG_AFTER = 3 * journal.TIMEOUT
+_SETTLES_WITHIN = 500 * MILLISECOND
 _TIDY_EVERY = 5 * SECOND
 _REPORT_EVERY = 300 * SECOND
 
@@ -70,14 +71,27 @@ class Supervisor:
         self._store, self._worker = store, worker
         self._resume_at = 0
         self._reported: dict[tuple[str, int], int] = {}
-        election = LeaderElection(
+        self._election = LeaderElection(
             ELECTION,
             store,
             lease=LEASE / SECOND,
             progress_timeout=_HUNG_AFTER / SECOND,
             holder=worker,
         )
-        self.campaign = election.campaign(self._serve)
+        self.campaign = self._election.campaign(self._serve)
+
+    def await_election(self) -> None:
+        """Wait a moment for the post to be filled, before the worker's first claim.
+
+        Otherwise the first step runs beside the election's writes. A debugger or a signal that
+        stops the process there would stop it with a SQLite file locked, and every worker with it.
+        """
+        give_up_at = SYSTEM_CLOCK.now() + _SETTLES_WITHIN
+        while self.campaign.term is None and SYSTEM_CLOCK.now() < give_up_at:
+            leader = self._election.leader()
+            if leader is not None and leader.holder != self._worker:
+                return
+            SYSTEM_CLOCK.sleep(2 * MILLISECOND)
 
     def hold_off(self) -> None:
         """After an outage every lease has lapsed, so live workers get a moment to renew."""
