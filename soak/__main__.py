@@ -31,7 +31,7 @@ def main(store, minutes, rate, seed):
     soak = Soak(store, minutes, rate, seed)
     figures, problems = soak.run()
 
-    table = Table("Median by quarter", "1", "2", "3", "4", title=f"{store}, seed {seed}")
+    table = Table("By quarter", "1", "2", "3", "4", title=f"{store}, seed {seed}")
     for name, values in figures.items():
         table.add_row(name, *(f"{value:.1f}" for value in values))
     Console().print(table)

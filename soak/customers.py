@@ -9,7 +9,8 @@ import httpx
 from soak.verdict import Order
 
 PATIENCE = 240
-FINAL = ("completed", "compensated", "needs_attention")
+RETENTION = 120
+FINAL = ("completed", "compensated", "needs_attention", "lost", "expired")
 
 
 class Customers:
@@ -34,16 +35,22 @@ class Customers:
         order = Order(name, bookable=city != "Atlantis" and card != "expired")
         self.orders.append(order)
         body = {"city": city, "card": card, "email": "customer@example.org"}
-        give_up = time.monotonic() + PATIENCE
+        unfinished_at = time.monotonic()
+        give_up = unfinished_at + PATIENCE
 
         await self._ask(client, "GET", f"/fares/{city}")
         while order.status == "unsent" and time.monotonic() < give_up:
             if await self._ask(client, "PUT", f"/orders/{name}", json=body):
                 order.status = "accepted"
             await asyncio.sleep(2)
-        while order.status not in (*FINAL, "lost") and time.monotonic() < give_up:
-            if reply := await self._ask(client, "GET", f"/orders/{name}"):
-                order.status = "lost" if reply.status_code == 404 else reply.json()["status"]
+        while order.status not in FINAL and (asked_at := time.monotonic()) < give_up:
+            reply = await self._ask(client, "GET", f"/orders/{name}")
+            if reply and reply.is_success:
+                order.status, unfinished_at = reply.json()["status"], asked_at
+            elif reply:
+                # Outages can keep a customer from asking until a finished run has been deleted.
+                too_soon = time.monotonic() - unfinished_at < RETENTION
+                order.status = "lost" if too_soon else "expired"
             await asyncio.sleep(4)
 
     async def _ask(self, client, method, path, **options):

@@ -15,7 +15,7 @@ import httpx
 import seawall
 from examples.travel_shop.shop import fake_partners
 from soak import fleet, partners, verdict
-from soak.customers import Customers
+from soak.customers import RETENTION, Customers
 from tests.support.servers import free_port, until
 
 
@@ -52,7 +52,7 @@ class Soak:
         env = {
             "SEAWALL_STORE": self.site.url,
             "SHOP_PARTNERS": stack.enter_context(fake_partners.serving(self.partners)),
-            "SHOP_RETENTION": "1m",
+            "SHOP_RETENTION": f"{RETENTION}s",
             "AIRLINE_QUOTA": str(self.quota),
         }
         commands = {}

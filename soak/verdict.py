@@ -33,7 +33,7 @@ def broken_orders(orders, placed):
         bookings = [each[order.id] for each in held]
         told = [mails[f"Order {order.id}: {it}"] for it in ("received", "confirmed", "cancelled")]
         expected = ([1, 1, 1], [1, 1, 0]) if order.bookable else ([0, 0, 0], [1, 0, 1])
-        if order.status != due or (bookings, told) != expected:
+        if order.status not in (due, "expired") or (bookings, told) != expected:
             yield (
                 f"{order.id} is {order.status} and should be {due}; seat, room, payment: "
                 f"{bookings}; e-mails of receipt, confirmation, cancellation: {told}"
@@ -54,10 +54,16 @@ def busiest(calls, seconds):
 
 
 def quarters(samples):
-    """For each figure, its median in each quarter. A sample is (share of the run, figures)."""
+    """Each figure's level in each quarter. A sample is (share of the run, figures).
+
+    Sizes give their median. Counts jump with each backlog, so they give their lowest, which only a
+    leak keeps raising.
+    """
     return {
         name: [
-            median(figures[name] for at, figures in samples if quarter <= at * 4 < quarter + 1)
+            (median if name.endswith("MB") else min)(
+                figures[name] for at, figures in samples if quarter <= at * 4 < quarter + 1
+            )
             for quarter in range(4)
         ]
         for name in samples[0][1]

@@ -19,6 +19,8 @@ def books(airline=1, hotel=1, bank=1, mails=("received", "confirmed")):
         (True, "completed", books(), False),
         (False, "compensated", books(0, 0, 0, ["received", "cancelled"]), False),
         (True, "lost", books(), True),
+        (True, "expired", books(), False),
+        (True, "expired", books(bank=0), True),
         (True, "completed", books(hotel=0), True),
         (True, "completed", books(bank=2), True),
         (True, "completed", books(mails=["received"]), True),

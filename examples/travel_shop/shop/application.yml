@@ -33,6 +33,7 @@ seawall:
         limitRefreshPeriod: 1s
         timeoutDuration: 1s
         shared: true
+        onStoreError: reject # Counting alone through an outage could pass the quota.
 
   retry:
     instances:
