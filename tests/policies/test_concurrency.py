@@ -194,6 +194,10 @@ def test_permits_and_probes_held_at_a_fork_are_fresh_in_the_child():
     program = """
         import os, seawall
 
+        try:
+            seawall.Bulkhead("half built", max_concurrent_calls=-1)
+        except seawall.ConfigError as error:
+            kept = error
         bulkhead = seawall.Bulkhead("h", max_concurrent_calls=1)
         breaker = seawall.CircuitBreaker(
             "b", initial_state="HALF_OPEN", permitted_number_of_calls_in_half_open_state=1

@@ -5,6 +5,7 @@ held for ever.
 """
 
 import os
+from contextlib import suppress
 from typing import Protocol
 from weakref import WeakValueDictionary
 
@@ -24,7 +25,10 @@ def renew_after_fork(instance: ForkAware) -> None:
 
 def _renew_all() -> None:
     for instance in list(_living.values()):
-        instance._after_fork()
+        # An object whose constructor failed, or was running on another thread, lacks attributes.
+        # Nobody can use it, and it must not keep the others from being renewed.
+        with suppress(AttributeError):
+            instance._after_fork()
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError, SeawallError, TimeLimitExceeded
+from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Duration, Settings, Whole, setting
 from seawall.core.waiting import Park, Signal, release
@@ -290,17 +291,25 @@ def _start_loop() -> tuple["AbstractEventLoop", Callable[[], None]]:
     return loop, end
 
 
+class _Handlers(dict[int, Any]):
+    """The signal handlers that a worker has replaced."""
+
+    def restore(self) -> None:
+        while self:
+            signal.signal(*self.popitem())
+
+    # When a job forks, its child must still be able to die.
+    _after_fork = restore
+
+
 @contextmanager
 def _stopping_on_signals(shift: _Shift, grace: int) -> Iterator[None]:
-    before: dict[int, Any] = {}
-    process = os.getpid()
+    before = _Handlers()
+    renew_after_fork(before)
 
     def handle(number: int, _: object) -> None:
-        if os.getpid() != process:  # A job has forked, and its child must still be able to die.
-            signal.signal(number, before[number])
-            signal.raise_signal(number)
         # SIGTERM often comes twice: from the platform, and from a parent that passes it on.
-        elif number == signal.SIGINT or not shift.stopping:
+        if number == signal.SIGINT or not shift.stopping:
             shift.stop(grace)
 
     if threading.current_thread() is threading.main_thread():
@@ -311,5 +320,4 @@ def _stopping_on_signals(shift: _Shift, grace: int) -> Iterator[None]:
     try:
         yield
     finally:
-        for each, handler in before.items():
-            signal.signal(each, handler)
+        before.restore()
