@@ -88,3 +88,8 @@ class MaxRetriesExceeded(SeawallError):
     def __reduce__(self) -> tuple[Any, ...]:
         # The result is often an open response, which would make the error unpicklable.
         return type(self), self.args, {**vars(self), "result": None}
+
+
+# Tracebacks and stored errors then show the name that users import.
+for _error in (SeawallError, *SeawallError.__subclasses__(), *Rejected.__subclasses__()):
+    _error.__module__ = "seawall"
