@@ -7,6 +7,7 @@ the number of objects. For keys, it includes their own text.
 import gc
 import subprocess
 import sys
+import tempfile
 import threading
 import tracemalloc
 from functools import partial
@@ -28,9 +29,10 @@ POLICIES = {
 
 def import_millis(statement):
     program = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
-    return 1000 * min(
-        float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(10)
-    )
+    with tempfile.TemporaryDirectory() as cache:
+        # -E, so that bytecode is cached as for an installed package, whatever the shell says.
+        command = [sys.executable, "-E", "-X", f"pycache_prefix={cache}", "-c", program]
+        return 1000 * min(float(subprocess.check_output(command)) for _ in range(10))
 
 
 def allocated():

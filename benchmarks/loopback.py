@@ -23,9 +23,9 @@ class Service:
     `stages` says how it behaves from each `start`, in seconds after the first request.
     """
 
-    def __init__(self, stages):
+    def __init__(self, stages, seed):
         self.stages, self.received, self.began = stages, 0, None
-        self.busy, self.line, self.chance = 0, deque(), random.Random(1)
+        self.busy, self.line, self.chance = 0, deque(), random.Random(seed)
 
     @property
     def stage(self):
@@ -57,7 +57,7 @@ def serve(listener):
     services = []
 
     async def create(request):
-        services.append(Service(await request.json()))
+        services.append(Service(await request.json(), seed=len(services)))
         return web.json_response(len(services) - 1)
 
     async def work(request):

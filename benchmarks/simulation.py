@@ -2,7 +2,8 @@
 
 Truth: each built-in scenario runs for 30 s against a real HTTP server on loopback, which shares no
 code with the model, under the same configuration and the same arrival times. The figures are the
-simulator's error, in percent of what really happened.
+simulator's error, in percent of what really happened, over three seeds. One run would not do: in
+the flaky scenario the breaker sometimes opens by bad luck, which alone moves a run by a tenth.
 
 Speed: the whole command, start-up included, for ten minutes at 200 calls a second through a retry,
 a breaker, a limiter, a time limiter and a bulkhead.
@@ -34,28 +35,27 @@ SETTINGS = {
 CONFIG = {"seawall": {kind: {"instances": {"bench": each}} for kind, each in SETTINGS.items()}}
 
 
-async def truth_figures(url, name):
+async def simulated_and_real(url, name, seed):
     scenario = built_in(name, duration=30, rate=50, latency=0.1)
     stages = [
         {"start": start / 1e9, **dataclasses.asdict(conditions)}
         for start, _, conditions in scenario.stages()
     ]
-    times = [time / 1e9 for time, _, _ in arrivals(scenario, processes=1, seed=0)]
-    model = simulate(Configured(CONFIG, name="bench"), scenario).total
+    times = [time / 1e9 for time, _, _ in arrivals(scenario, processes=1, seed=seed)]
+    model = simulate(Configured(CONFIG, name="bench"), scenario, seed=seed).total
     answers, load = await drive(url, stages, seawall.Registry(CONFIG).protect("bench"), times)
-    pairs = {
-        "answers": (model.outcomes[Outcome.ANSWERED], len(answers)),
-        "load": (model.load, load),
-    }
-    return [
-        Figure(
-            f"{name}: error in {what}, %",
-            abs(simulated / real - 1) * 100,
-            f"{simulated} simulated, {real} real, of {len(times)} calls",
-            at_most=10,
-        )
-        for what, (simulated, real) in pairs.items()
-    ]
+    return {"answers": (model.outcomes[Outcome.ANSWERED], len(answers)), "load": (model.load, load)}
+
+
+async def truth_figures(url, name):
+    runs = [await simulated_and_real(url, name, seed) for seed in range(3)]
+    figures = []
+    for what in ("answers", "load"):
+        simulated, real = zip(*(each[what] for each in runs), strict=True)
+        error = abs(sum(simulated) / sum(real) - 1) * 100
+        detail = f"simulated {simulated}, real {real}"
+        figures.append(Figure(f"{name}: error in {what}, %", error, detail, at_most=10))
+    return figures
 
 
 async def all_truth_figures(url):
