@@ -22,7 +22,7 @@ import redis
 
 import seawall
 from benchmarks.measuring import Figure, take_turns
-from seawall.config.overrides import release_override, set_override
+from seawall.policies.overrides import release_override, set_override
 from tests.support.servers import Postgres, Redis, until
 
 CALLS, ROUNDS = 200, 25

@@ -9,6 +9,7 @@ from seawall.config.problems import Problem, invalid, listing, nearest
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
+from seawall.policies.breaker.hold import built_by_registry
 
 if TYPE_CHECKING:
     from seawall.stores import Store
@@ -113,9 +114,13 @@ class Contents:
         sharing: dict[str, Any] = {"store": self.store} if instance.shared else {}
         if instance.budget is not None:
             sharing["budget"] = self._budget_of(instance)
-        policy: Policy[Any] = construct(
-            instance.name, clock=self.clock, **sharing, **instance.keywords
-        )
+        building = built_by_registry.set(True)
+        try:
+            policy: Policy[Any] = construct(
+                instance.name, clock=self.clock, **sharing, **instance.keywords
+            )
+        finally:
+            built_by_registry.reset(building)
         self._hold((instance.kind, instance.name), policy, instance)
         self.fresh.append(policy)
         return policy

@@ -48,7 +48,7 @@ from seawall.policies import (
 from seawall.policies.fallback import FallbackLike
 
 if TYPE_CHECKING:
-    from seawall.config.obeying import Overrides
+    from seawall.policies.overrides.obeying import Overrides
     from seawall.stores import Store
 
 P = TypeVar("P", bound=Policy[Any])
@@ -219,10 +219,10 @@ class Registry(Emitter):
     @property
     def overrides(self) -> "Overrides":
         """Holds breakers in a state: in every process if there is a store, or else in this one."""
-        from seawall.config.obeying import Overrides
+        from seawall.config.overriding import RegistryOverrides
 
         with self._lock:
-            self._overrides = self._overrides or Overrides(self)
+            self._overrides = self._overrides or RegistryOverrides(self)
             return self._overrides
 
     @property

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import seawall
-from seawall.config.overrides import set_override
+from seawall.policies.overrides import set_override
 from tests.support.calls import eventually
 from tests.support.fleet import PATIENT, admitted
 from tests.support.servers import free_port

@@ -24,6 +24,7 @@ from seawall.core.settings import Choice
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.states import State
 from seawall.core.waiting import Steps, ready
+from seawall.policies.breaker.hold import Hold
 from seawall.policies.breaker.machine import MEASURING, SILENT, Machine, Phase
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics, Stopwatch
 from seawall.policies.breaker.outcomes import Outcome, judge_error, judge_result
@@ -49,7 +50,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     all the breakers of this name, in every process, open and close together.
     """
 
-    __slots__ = ("_failures", "_ignored", "_machine", "_now", "_refusals", "_successes")
+    __slots__ = ("_failures", "_hold", "_ignored", "_machine", "_now", "_refusals", "_successes")
 
     kind = "circuit_breaker"
     settings_type = CircuitBreakerSettings
@@ -76,6 +77,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         self._machine = Machine(self._settings, self._now(), self.clock.random)
         self._successes, self._failures, self._ignored = Stopwatch(), Stopwatch(), Stopwatch()
         self._refusals = 0
+        self._hold: Hold | None = None
         self._refresh()
 
     @property
@@ -114,14 +116,43 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
 
-    def _impose(self, state: State) -> None:
-        """Take the state of an override, unless in it already."""
-        if self.state is not state:
-            self._decide(lambda machine, now: machine.move(state, now))
+    def _impose(self, holder: object, state: State) -> bool:
+        """Obey an override. Gives whether that changed the state."""
 
-    def _lift(self, to: State) -> None:
-        """An override has ended."""
-        self._decide(lambda machine, now: machine.move(to, now))
+        def obey(machine: Machine, now: int) -> bool:
+            hold = self._hold = self._hold or Hold(machine.phase.state)
+            hold.states[holder] = state
+            return self._obey(hold.state, now)
+
+        return self._decide(obey)
+
+    def _lift(self, holder: object) -> bool:
+        """An override has ended. Gives whether it was the last."""
+
+        def let_go(machine: Machine, now: int) -> bool:
+            hold = self._hold
+            if hold is None or hold.states.pop(holder, None) is None:
+                return False
+            if hold.states:
+                self._obey(hold.state, now)
+                return False
+            self._hold = None
+            self._go_back(hold.back_to, now)
+            return True
+
+        return self._decide(let_go)
+
+    def _obey(self, state: State, now: int) -> bool:
+        moves = self._machine.phase.state is not state
+        if moves:
+            self._machine.move(state, now)
+        return moves
+
+    def _go_back(self, to: State, now: int) -> None:
+        self._machine.move(to, now)
+
+    def _overseen_by(self, overseer: object, store: object) -> None:
+        """`overseer` holds this breaker to the overrides in `store`."""
 
     def _enter(self) -> Ticket | None:
         phase, now = self._machine.phase, self._now

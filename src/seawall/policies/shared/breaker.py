@@ -18,6 +18,7 @@ from seawall.policies.breaker.machine import Machine, Phase
 from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.windows import Window
+from seawall.policies.overrides.unregistered import Unregistered, oversee
 from seawall.policies.shared.link import RETRY_AFTER, Link
 from seawall.policies.shared.pulse import BEAT, BREAKERS, in_event_loop
 from seawall.policies.shared.settings import OnStoreError
@@ -84,6 +85,7 @@ class SharedCircuitBreaker(CircuitBreaker):
         "_epoch",
         "_fleet",
         "_insists",
+        "_overseer",
         "_shared_phase",
         "_text",
         "_wanting",
@@ -107,6 +109,8 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._insists = False
         self._wanting = self._ask_again_at = 0
         self._fleet.watcher = self._watch
+        self._overseer: Unregistered | None = None
+        self._overseer = oversee(self)
         self._fleet.pulse.add(self._fleet)
         if not in_event_loop():
             block(self._catch_up())
@@ -130,19 +134,22 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._aloof, self._insists = False, not self._fleet.down
         block(self._fleet.ask())
 
-    def _impose(self, state: State) -> None:
+    def _obey(self, state: State, now: int) -> bool:
         self._aloof = True
-        super()._impose(state)
+        return super()._obey(state, now)
 
-    def _lift(self, to: State) -> None:
-        def rejoin(machine: Machine, now: int) -> None:
-            self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
-            machine.move(to if self._aloof else State.CLOSED, now)
-            self._shared_phase, self._epoch = machine.phase, None
-            self._fleet.is_current = False
-
-        self._decide(rejoin)
+    def _go_back(self, to: State, now: int) -> None:
+        self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
+        self._machine.move(to if self._aloof else State.CLOSED, now)
+        self._shared_phase, self._epoch = self._machine.phase, None
+        self._fleet.is_current = False
         self._fleet.kick()
+
+    def _overseen_by(self, overseer: object, store: object) -> None:
+        own = self._overseer
+        if own is not None and overseer is not own and store is self.store:
+            self._overseer = None
+            own.hand_over(self)
 
     def _enter(self) -> Ticket | None:
         phase, link, now = self._machine.phase, self._fleet, self._now

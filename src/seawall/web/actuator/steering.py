@@ -3,13 +3,13 @@
 from typing import Any
 
 from seawall.config import Registry
-from seawall.config.overrides import FleetStatus, Override
 from seawall.core.durations import describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration
 from seawall.core.states import State
 from seawall.health.display import clean_text
 from seawall.policies import CircuitBreaker
+from seawall.policies.overrides import FleetStatus, Override
 from seawall.web.actuator.context import Context, Route, actor
 from seawall.web.actuator.messages import Refusal, Request, iso_time
 

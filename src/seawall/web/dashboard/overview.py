@@ -6,11 +6,11 @@ from functools import partial
 from typing import Any
 
 from seawall.config import Registry
-from seawall.config.overrides import FleetStatus
 from seawall.core.states import State
 from seawall.core.waiting import Steps
 from seawall.health import HealthReport
 from seawall.health.display import clean, clean_text
+from seawall.policies.overrides import FleetStatus
 from seawall.stores import Store
 from seawall.telemetry import durable
 from seawall.telemetry.kinds import KINDS

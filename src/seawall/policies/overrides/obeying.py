@@ -1,25 +1,31 @@
-"""Keeps a registry's breakers in line with the overrides, and tells the store how they stand."""
+"""Keeps a process's breakers in line with the overrides, and tells the store how they stand."""
 
 import json
 import os
 import socket
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from threading import Event, RLock
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from seawall.config import overrides
-from seawall.config.overrides import OVERRIDES, PROCESSES, FleetStatus, Order, Override, Process
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
-from seawall.core.events.config import PolicyAdded
-from seawall.core.events.policies import CircuitBreakerStateTransition
 from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
 from seawall.core.sharing import MICROSECOND, Record, SharedState, shared_state
 from seawall.core.states import State
-from seawall.policies import CircuitBreaker
+from seawall.policies.breaker.policy import CircuitBreaker
+from seawall.policies.overrides import orders
+from seawall.policies.overrides.orders import (
+    OVERRIDES,
+    PROCESSES,
+    FleetStatus,
+    Order,
+    Override,
+    Process,
+)
 from seawall.policies.shared.courier import Courier
 from seawall.policies.shared.pulse import (
     MEMBERSHIP,
@@ -30,15 +36,10 @@ from seawall.policies.shared.pulse import (
     pulse_of,
 )
 
-if TYPE_CHECKING:
-    from seawall.config.registry import Registry
-
 _POLL = 400 * MILLISECOND
 # An order to close that is older than this many seconds is no longer carried out.
 _NOTICE = 10
 _REPORT_EVERY = MEMBERSHIP // 3
-# What a breaker was in before an override, and goes back to. From any other state it closes.
-_RESTORED = (State.DISABLED, State.FORCED_OPEN, State.METRICS_ONLY)
 
 
 class _InForce(NamedTuple):
@@ -48,14 +49,15 @@ class _InForce(NamedTuple):
     ends: int | None
 
 
-class Overrides:
-    """`registry.overrides`: holds breakers in a state, in the fleet if the registry has a store.
+class Overrides(ABC):
+    """Holds breakers in a state, in the whole fleet once it follows a store.
 
     Without a store it reaches this process only. With one, its methods block on the store.
     """
 
-    def __init__(self, registry: "Registry") -> None:
-        self._registry = registry
+    def __init__(
+        self,
+    ) -> None:
         self._store: object = None
         self._shared: SharedState | None = None
         self._pulse: Pulse | None = None
@@ -65,8 +67,7 @@ class Overrides:
         # The orders that act once and that have been seen, and those still to be carried out.
         self._noticed: set[Override] = set()
         self._notices: dict[str, Override] = {}
-        # The breakers that are held, each with the state to go back to.
-        self._held: dict[CircuitBreaker, State] = {}
+        self._held: set[CircuitBreaker] = set()
         self._reported, self._report_at = "", 0
         self._courier: Courier | None = None
         self._is_failing = False
@@ -110,7 +111,7 @@ class Overrides:
         if self._store is None:
             override = Order.checked(name, state, duration, by, reason).given_at(self._wall())
         else:
-            override = overrides.set_override(
+            override = orders.set_override(
                 self._store, name, state, duration=duration, by=by, reason=reason
             )
         self._amend(override)
@@ -122,17 +123,29 @@ class Overrides:
         if self._store is None:
             released = self.status().overrides.get(name)
         else:
-            released = overrides.release_override(self._store, name, by=by, reason=reason)
+            released = orders.release_override(self._store, name, by=by, reason=reason)
         self._amend(order.given_at(self._wall()))
         return released
 
     def status(self) -> FleetStatus:
         """See `fleet_status`. Without a store, it lists this process alone."""
         if self._store is not None:
-            return overrides.fleet_status(self._store)
+            return orders.fleet_status(self._store)
         self._apply()
         held = {name: each.override for name, each in sorted(self._in_force.items())}
         return FleetStatus(self._wall(), held, (self._describe(),))
+
+    @abstractmethod
+    def _breakers(self) -> list[CircuitBreaker]:
+        """Those that it keeps in line. Each must call `_changed` when it moves."""
+
+    @abstractmethod
+    def _own_clock(self) -> Clock:
+        """The clock to go by without a store."""
+
+    def _is_needed(self) -> bool:
+        """Once it is not, it takes itself off the list of processes, and stops polling."""
+        return True
 
     def _leave(self) -> None:
         """Stop asking the store. What is in force lasts until it expires."""
@@ -147,13 +160,10 @@ class Overrides:
                 # breaker keeps it alive, even if the application has let go of the registry.
                 poll = weakref.WeakMethod(self._poll)
                 self._courier = Courier("overrides", lambda: _call(poll()), standing=True)
-                self._registry.subscribe(self._changed, PolicyAdded, CircuitBreakerStateTransition)
         self._courier.kick()
         return self._courier
 
     def _changed(self, event: object) -> None:
-        if isinstance(event, PolicyAdded):
-            self._apply()
         if self._courier is not None:
             self._courier.kick()
 
@@ -190,6 +200,8 @@ class Overrides:
             finally:
                 self._apply()
                 first_poll.set()
+            for breaker in self._breakers():
+                breaker._overseen_by(self, self._store)
             self._report(shared)
         except StoreUnavailable as error:
             if not self._is_failing:
@@ -197,7 +209,7 @@ class Overrides:
             self._is_failing = True
         else:
             self._is_failing = False
-        return _POLL
+        return _POLL if self._is_needed() else None
 
     def _fetch(self, shared: SharedState) -> None:
         with self._lock:
@@ -221,9 +233,10 @@ class Overrides:
         process, now = self._describe(), SYSTEM_CLOCK.now()
         text = json.dumps([process.host, process.pid, process.breakers])
         if text != self._reported or now >= self._report_at:
+            lasts = MEMBERSHIP if self._is_needed() else MILLISECOND
 
             def renewed(_: Record | None, now: int) -> tuple[Record, None]:
-                return Record(text, now + MEMBERSHIP // MICROSECOND), None
+                return Record(text, now + lasts // MICROSECOND), None
 
             shared.change(PROCESSES, self._id, renewed, PATIENCE)
             self._reported, self._report_at = text, now + _REPORT_EVERY
@@ -232,7 +245,7 @@ class Overrides:
         """Bring every breaker in line. It also undoes a change by hand to one that is held."""
         if not (self._in_force or self._held or self._notices):
             return
-        breakers, now = self._registry.policies(CircuitBreaker), self._now()
+        breakers, now = self._breakers(), self._now()
         # Listeners run under this lock, so that two threads cannot apply out of order.
         with self._lock:
             self._in_force = {
@@ -248,31 +261,28 @@ class Overrides:
                     self._let_go(breaker, notices.get(breaker.name))
 
     def _hold(self, breaker: CircuitBreaker, override: Override) -> None:
-        state = breaker.state
-        self._held.setdefault(breaker, state if state in _RESTORED else State.CLOSED)
-        breaker._impose(override.state)
-        if state is not override.state:
+        self._held.add(breaker)
+        if breaker._impose(self, override.state):
             _log(breaker, f"is held {override.state}", override)
 
     def _let_go(self, breaker: CircuitBreaker, notice: Override | None) -> None:
         if breaker in self._held:
-            breaker._lift(self._held.pop(breaker))
-            _log(breaker, "is released", notice)
+            self._held.remove(breaker)
+            if breaker._lift(self):
+                _log(breaker, "is released", notice)
         if notice is not None and notice.state is State.CLOSED:
             breaker.transition_to(State.CLOSED)
             _log(breaker, "is closed", notice)
 
     def _describe(self) -> Process:
-        states = {
-            breaker.name: breaker.state for breaker in self._registry.policies(CircuitBreaker)
-        }
+        states = {breaker.name: breaker.state for breaker in self._breakers()}
         return Process(socket.gethostname(), os.getpid(), states)
 
     def _now(self) -> int:
-        return (self._clock or self._registry.clock).now()
+        return (self._clock or self._own_clock()).now()
 
     def _wall(self) -> float:
-        return self._registry.clock.wall() / SECOND
+        return self._own_clock().wall() / SECOND
 
     def _after_fork(self) -> None:
         self._lock = RLock()

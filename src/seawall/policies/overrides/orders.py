@@ -1,6 +1,6 @@
 """An operator's overrides of circuit breakers, as they are kept in a store.
 
-Every process whose registry has that store obeys them: see `obeying.py`. All functions here block
+Every process that follows that store obeys them: see `obeying.py`. All functions here block
 until the store has answered, and raise `StoreUnavailable` if it does not.
 """
 
@@ -60,7 +60,7 @@ class Override:
 
 @dataclass(frozen=True, slots=True)
 class Process:
-    """A live process, and the state of each breaker in its registry."""
+    """A live process, and the state of each of its breakers."""
 
     host: str
     pid: int

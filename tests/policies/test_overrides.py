@@ -8,8 +8,8 @@ import weakref
 import pytest
 
 import seawall
-from seawall.config.overrides import fleet_status, release_override, set_override
 from seawall.core.durations import MILLISECOND
+from seawall.policies.overrides import fleet_status, release_override, set_override
 from tests.support.calls import eventually, record
 from tests.support.fleet import admitted, fleet
 from tests.support.stores import on
@@ -27,7 +27,7 @@ def source(**instances):
 
 @pytest.fixture(autouse=True)
 def _poll_often(monkeypatch):
-    monkeypatch.setattr("seawall.config.obeying._POLL", 30 * MILLISECOND)
+    monkeypatch.setattr("seawall.policies.overrides.obeying._POLL", 30 * MILLISECOND)
 
 
 @pytest.fixture
@@ -73,6 +73,54 @@ def test_it_holds_from_the_first_call_after_a_restart_and_through_a_reload(proce
     assert registry.circuit_breaker("built-later").state == "FORCED_OPEN"
     registry.reload()
     assert registry.circuit_breaker("local").state == "FORCED_OPEN"
+
+
+def listed(store, name):
+    return [each.breakers[name] for each in fleet_status(store).processes if name in each.breakers]
+
+
+def test_a_shared_breaker_obeys_without_a_registry(site, store):
+    set_override(store, "pay")
+
+    breaker = seawall.CircuitBreaker("pay", store=site.connect(), store_timeout="30s")
+    other = seawall.CircuitBreaker("stock", store=breaker.store, store_timeout="30s")
+
+    assert (admitted(breaker, 1), admitted(other, 1)) == (0, 1)
+    eventually(lambda: listed(store, "pay") == ["FORCED_OPEN"])
+    release_override(store, "pay")
+    set_override(store, "stock")
+    eventually(lambda: (breaker.state, other.state) == ("CLOSED", "FORCED_OPEN"))
+
+
+@on("sqlite")
+def test_a_registry_takes_over_a_held_breaker_without_a_gap(process, store):
+    set_override(store, "pay")
+    registry = process()
+    breaker = seawall.CircuitBreaker("pay", store=registry.store, store_timeout="30s")
+    changes = record(breaker)
+
+    registry.add(breaker)
+
+    eventually(lambda: breaker._overseer is None and len(fleet_status(store).processes) == 1)
+    assert (breaker.state, changes) == ("FORCED_OPEN", [])
+    registry.overrides.release("pay")
+    assert breaker.state == "CLOSED"
+    set_override(store, "later")
+    assert seawall.CircuitBreaker("later", store=registry.store).state == "FORCED_OPEN"
+
+
+def test_a_breaker_in_two_registries_is_free_when_both_have_let_go(clock):
+    a, b = seawall.Registry(clock=clock), seawall.Registry(clock=clock)
+    breaker = b.add(a.add(seawall.CircuitBreaker("pay", clock=clock)))
+
+    a.overrides.force("pay")
+    b.overrides.force("pay", "DISABLED")
+    a.overrides.status()
+    assert breaker.state == "DISABLED"
+    b.overrides.release("pay")
+    assert breaker.state == "FORCED_OPEN"
+    a.overrides.release("pay")
+    assert breaker.state == "CLOSED"
 
 
 @on("sqlite")

@@ -1,0 +1,12 @@
+"""An operator's overrides, which hold circuit breakers in a state across a fleet."""
+
+from seawall.policies.overrides.orders import (
+    FleetStatus,
+    Override,
+    Process,
+    fleet_status,
+    release_override,
+    set_override,
+)
+
+__all__ = ["FleetStatus", "Override", "Process", "fleet_status", "release_override", "set_override"]

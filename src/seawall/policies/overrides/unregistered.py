@@ -1,0 +1,56 @@
+"""Makes a shared breaker that was built in code obey overrides, with no registry to do it."""
+
+from weakref import WeakSet, WeakValueDictionary
+
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.events.policies import CircuitBreakerStateTransition
+from seawall.policies.breaker.hold import built_by_registry
+from seawall.policies.breaker.policy import CircuitBreaker
+from seawall.policies.overrides.obeying import Overrides
+
+_by_store: "WeakValueDictionary[int, Unregistered]" = WeakValueDictionary()
+
+
+def oversee(breaker: CircuitBreaker) -> "Unregistered | None":
+    """Hold `breaker` to the overrides in its store, and give whoever now does that."""
+    if built_by_registry.get():
+        return None
+    key = id(breaker.store)
+    overseer = _by_store.get(key) or _by_store.setdefault(key, Unregistered())
+    overseer.add(breaker)
+    return overseer
+
+
+class Unregistered(Overrides):
+    """The overrides of one store, for those of its breakers that no registry has taken over."""
+
+    def __init__(self) -> None:
+        self._members: WeakSet[CircuitBreaker] = WeakSet()
+        super().__init__()
+
+    def add(self, breaker: CircuitBreaker) -> None:
+        with self._lock:
+            if not self._members:
+                self._store = None  # It has not been polling, so it must learn them afresh.
+            self._members.add(breaker)
+        breaker.subscribe(self._changed, CircuitBreakerStateTransition)
+        self.follow(breaker.store)
+        self._apply()
+        self._wake()
+
+    def hand_over(self, breaker: CircuitBreaker) -> None:
+        with self._lock:
+            self._members.discard(breaker)
+            self._held.discard(breaker)
+            breaker._lift(self)
+        self._wake()
+
+    def _breakers(self) -> list[CircuitBreaker]:
+        with self._lock:
+            return list(self._members)
+
+    def _own_clock(self) -> Clock:
+        return SYSTEM_CLOCK
+
+    def _is_needed(self) -> bool:
+        return bool(self._members)
