@@ -16,7 +16,7 @@ SOURCE = {"seawall": {"circuitbreaker": {"instances": {"payments": {"slidingWind
 
 
 @pytest.fixture
-def breakers(site):
+def breakers(site, store):
     return lambda *words: CliRunner().invoke(main, ["breakers", *words], env=site.env)
 
 

@@ -8,7 +8,7 @@ from seawall.cli import main
 
 
 @pytest.fixture
-def queues(sql_site):
+def queues(sql_site, sql_store):
     def run(*arguments, status=0, **options):
         result = CliRunner().invoke(main, ["queues", *arguments], env=sql_site.env, **options)
         assert result.exit_code == status, result.output

@@ -13,7 +13,7 @@ def shop(sql_store):
 
 
 @pytest.fixture
-def runs(sql_site):
+def runs(sql_site, sql_store):
     def runs(*words, status=0):
         result = CliRunner().invoke(main, ["runs", *words], env=sql_site.env)
         assert result.exit_code == status, result.output

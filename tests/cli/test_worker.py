@@ -42,6 +42,8 @@ def test_it_runs_what_it_finds(tmp_path, arguments):
         ("absent.jobs -p 2", "Error: there is no module 'absent.jobs'"),
         ("app:sms", "Error: app has no queue or workflow called 'sms'"),
         ("broken", "No module named 'absent_dependency'"),
+        ("broken -p 3", "No module named 'absent_dependency'"),
+        ("app --actuator 0", "Error: --actuator needs one seawall.web.Actuator in app"),
         ("app --grace soon", "grace is 'soon'"),
     ],
 )
@@ -49,4 +51,4 @@ def test_mistakes_are_explained(tmp_path, arguments, message):
     run = worker(tmp_path, *arguments.split())
 
     assert run.returncode == 1
-    assert message in run.stderr
+    assert run.stderr.count(message) == 1

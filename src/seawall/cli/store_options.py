@@ -1,7 +1,7 @@
 """The options of every command that works on a store."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import click
@@ -9,8 +9,14 @@ import click
 from seawall.stores import connect
 
 
-def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Add `--store` and `--namespace`, and pass the command the open store as `store`."""
+def with_store(
+    command: Callable[..., Any], creates: Callable[[Mapping[str, Any]], bool] = lambda _: False
+) -> Callable[..., Any]:
+    """Add `--store` and `--namespace`, and pass the command the open store as `store`.
+
+    A missing file is an error unless the command `creates` it with these arguments. Otherwise a
+    mistyped path would give an empty store, in which all is well and nobody obeys.
+    """
 
     @click.option(
         "--store",
@@ -30,7 +36,7 @@ def with_store(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     @functools.wraps(command)
     def connected(*args: Any, url: str, namespace: str | None, **kwargs: Any) -> Any:
-        with connect(url, namespace=namespace) as store:
+        with connect(url, namespace=namespace, create=creates(kwargs)) as store:
             return command(*args, store=store, **kwargs)
 
     return connected

@@ -1,78 +1,68 @@
-"""Finding a module's queues and workflows, and running their worker in one process or several."""
+"""Runs a worker in one process or several."""
 
 import logging
 import multiprocessing
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Sequence
-from importlib import import_module
-from multiprocessing.connection import wait
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from threading import Thread
 
-from seawall.core.errors import ConfigError
+import click
+
+from seawall.cli.worker_modules import find_actuator, find_sources
+from seawall.core.errors import SeawallError
 from seawall.core.log import log
-from seawall.work import Task, Worker
-from seawall.work.source import Source
+from seawall.work import Worker
 from seawall.work.worker import WorkerSettings
 
 _RESTART_SECONDS = 1.0
 
 
-def load(targets: Sequence[str]) -> list[Source]:
-    """The sources that `MODULE` or `MODULE:NAME` names. The working directory is searched first."""
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
-    sources: list[Source] = []
-    for target in targets:
-        path, _, name = target.partition(":")
-        path = path.removeprefix("./").removesuffix(".py").replace("/", ".")
-        if not all(part.isidentifier() for part in path.replace("-", "_").split(".")):
-            raise ConfigError(f"{target!r} is not the name of a module, such as myapp.jobs")
-        try:
-            members = vars(import_module(path))
-        except ModuleNotFoundError as error:
-            if not f"{path}.".startswith(f"{error.name}."):
-                raise  # The module exists, and its traceback shows what it lacks.
-            raise ConfigError(
-                f"there is no module {path!r} in {here} or on Python's path"
-            ) from None
-        # By type, because `isinstance` would wake lazy proxies such as Flask's `request`.
-        found = [
-            value.queue if issubclass(type(value), Task) else value
-            for key, value in members.items()
-            if issubclass(type(value), Source | Task) and name in ("", key)
-        ]
-        if not found:
-            raise ConfigError(f"{path} has no queue or workflow{f' called {name!r}' * bool(name)}")
-        sources += found
-    return list(dict.fromkeys(sources))
+@dataclass(frozen=True)
+class Assignment:
+    """What each process is to do. `actuator` is the host and port at which to serve one."""
+
+    targets: Sequence[str]
+    settings: WorkerSettings
+    until_idle: bool
+    actuator: tuple[str, int] | None
 
 
-def work(targets: Sequence[str], settings: WorkerSettings, until_idle: bool) -> None:
+def work(assignment: Assignment, started: Callable[[], None] = lambda: None) -> None:
     """Run a worker in this process."""
-    sources = load(targets)
+    sources, settings = find_sources(assignment.targets), assignment.settings
     _show_logs()
     worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
+    if assignment.actuator is not None:
+        host, port = assignment.actuator
+        server = find_actuator(assignment.targets).serve(port, host=host)
+        log.info("the actuator is at %s", server.url)
+    started()
     names = ", ".join(repr(source.name) for source in sources)
     log.info("working on %s, up to %d jobs at once", names, settings.concurrency)
-    if until_idle:
+    if assignment.until_idle:
         worker.run_until_idle()
     else:
         worker.run()
     log.info("the worker has stopped")
 
 
-def supervise(job: Callable[[], None], count: int, until_idle: bool) -> None:
-    """Keep `count` processes at `job` until a signal comes, or until all of them are idle."""
+def supervise(assignment: Assignment, count: int) -> None:
+    """Keep `count` processes at work until a signal comes, or until all of them are idle.
+
+    This process never imports the user's modules, so it answers no probe and takes no share of a
+    limit. The first child starts alone, so that a mistake is told once, and not by each for ever.
+    """
     _show_logs()
-    # Not forked: the module may have opened connections or started threads.
     context = multiprocessing.get_context("spawn")
     children: list[BaseProcess] = []
-    starts = [0.0] * count
+    starts, has_started = [0.0], False
+    hears, tells = context.Pipe(duplex=False)
     signals: list[int] = []
     passed_on = 0
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -80,7 +70,9 @@ def supervise(job: Callable[[], None], count: int, until_idle: bool) -> None:
     while children or (starts and not signals):
         while starts and starts[0] <= time.monotonic() and not signals:
             del starts[0]
-            children.append(context.Process(target=_child, args=(job,)))
+            children.append(
+                context.Process(target=_child, args=(assignment, None if has_started else tells))
+            )
             children[-1].start()
         if passed_on < len(signals):
             # Only a further Ctrl-C is passed on as such, to end the grace period.
@@ -90,9 +82,14 @@ def supervise(job: Callable[[], None], count: int, until_idle: bool) -> None:
                 if child.pid is not None and child.is_alive():
                     os.kill(child.pid, forward)
         wait([child.sentinel for child in children], 0.1)
-        for child in [child for child in children if child.exitcode is not None]:
+        ended = [child for child in children if child.exitcode is not None]
+        if not has_started and hears.poll():
+            starts, has_started = [0.0] * (count - 1), True
+        for child in ended:
             children.remove(child)
-            if not signals and (child.exitcode or not until_idle):
+            if not (has_started or signals):
+                raise SystemExit(1)
+            if not signals and (child.exitcode or not assignment.until_idle):
                 log.warning(
                     "worker %s ended with status %s; replacing it", child.pid, child.exitcode
                 )
@@ -100,17 +97,26 @@ def supervise(job: Callable[[], None], count: int, until_idle: bool) -> None:
             child.close()
 
 
-def _child(job: Callable[[], None]) -> None:
+def _child(assignment: Assignment, tells: Connection | None) -> None:
     def outlive_no_parent() -> None:
         parent = multiprocessing.parent_process()
         if parent is not None:
             parent.join()
             os.kill(os.getpid(), signal.SIGTERM)
 
+    def started() -> None:
+        if tells is not None:
+            with suppress(BrokenPipeError):
+                tells.send(None)
+
     # Ctrl-C goes to the parent's whole group. Hearing it twice would end the grace period.
     os.setpgrp()
     Thread(target=outlive_no_parent, name="seawall-parent", daemon=True).start()
-    job()
+    try:
+        work(assignment, started)
+    except SeawallError as error:
+        click.ClickException(str(error)).show()
+        raise SystemExit(1) from None
 
 
 def _show_logs() -> None:

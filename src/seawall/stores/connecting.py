@@ -14,13 +14,15 @@ _NAMESPACE = r"[a-z0-9]+([_-][a-z0-9]+)*"
 _LONGEST_NAMESPACE = 24
 
 
-def connect(url: str | os.PathLike[str] | None = None, *, namespace: str | None = None) -> Store:
+def connect(
+    url: str | os.PathLike[str] | None = None, *, namespace: str | None = None, create: bool = True
+) -> Store:
     """The store at `url`, or at the one that `SEAWALL_STORE` gives.
 
     `url` is a path or `sqlite:///path`, `postgresql://...`, or `redis://...` (also `rediss` and
     `valkey`). Applications with different namespaces share nothing; the default is
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
-    that a service can start while its store is down.
+    that a service can start while its store is down. Without `create`, a missing file is an error.
     """
     namespace = _checked_namespace(namespace)
     if url is None:
@@ -28,7 +30,7 @@ def connect(url: str | os.PathLike[str] | None = None, *, namespace: str | None 
         if not url:
             raise ConfigError(f"no store was given, and SEAWALL_STORE is not set. Give {_FORMS}")
     if isinstance(url, os.PathLike):
-        return _sqlite(os.fspath(url), namespace)
+        return _sqlite(os.fspath(url), namespace, create)
     if not isinstance(url, str):
         raise ConfigError(f"a store's URL must be text, not {type(url).__name__}")
     url = url.strip()
@@ -36,7 +38,7 @@ def connect(url: str | os.PathLike[str] | None = None, *, namespace: str | None 
     if match is None:
         if re.search(r"://|:.*@|(^|[\s;])\w+\s*=", url):
             raise ConfigError(f"the store is neither a URL nor a plain path. Give {_FORMS}")
-        return _sqlite(url, namespace)
+        return _sqlite(url, namespace, create)
     scheme, rest = match[1].lower(), url[match.end() :]
     if not match[3]:
         raise ConfigError(f"the store's URL has no // after its first colon. Give {_FORMS}")
@@ -46,7 +48,7 @@ def connect(url: str | os.PathLike[str] | None = None, *, namespace: str | None 
                 "a SQLite URL is sqlite:///relative/path or sqlite:////absolute/path, "
                 "with no options"
             )
-        return _sqlite(rest[1:], namespace)
+        return _sqlite(rest[1:], namespace, create)
     if scheme not in ("postgresql", "postgres", "redis", "rediss", "valkey"):
         raise ConfigError(f"there is no store of the kind {scheme!r}. Give {_FORMS}")
     # A driver would take part of such a password for the host, and quote it in its errors.
@@ -70,10 +72,10 @@ def redacted(url: str) -> str:
     return re.sub(r"(?s)(://[^:@/]*):.*@", r"\1:***@", url).partition("?")[0]
 
 
-def _sqlite(path: str, namespace: str) -> Store:
+def _sqlite(path: str, namespace: str, create: bool) -> Store:
     from seawall.stores.sqlite import SqliteStore
 
-    return SqliteStore(path, namespace)
+    return SqliteStore(path, namespace, create=create)
 
 
 def _checked_namespace(namespace: object) -> str:

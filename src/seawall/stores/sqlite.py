@@ -119,7 +119,12 @@ class SqliteStore(SqlStore):
     _FIND_TABLE = "SELECT 1 FROM sqlite_master WHERE name = :name"
 
     def __init__(
-        self, path: str, namespace: str = DEFAULT_NAMESPACE, clock: Clock = SYSTEM_CLOCK
+        self,
+        path: str,
+        namespace: str = DEFAULT_NAMESPACE,
+        clock: Clock = SYSTEM_CLOCK,
+        *,
+        create: bool = True,
     ) -> None:
         if path in ("", ":memory:") or "\0" in path:
             raise ConfigError("a SQLite store needs the path of a file, which processes can share")
@@ -128,6 +133,8 @@ class SqliteStore(SqlStore):
         self._set_up(Path(path).expanduser().resolve(), namespace, clock)
         if not self.path.parent.is_dir():
             raise self._unavailable("its folder does not exist")
+        if not (create or self.path.exists()):
+            raise self._unavailable("there is no such file")
         self.read("SELECT 1")
 
     def _set_up(self, path: Path, namespace: str, clock: Clock) -> None:

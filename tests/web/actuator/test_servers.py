@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import seawall
@@ -45,7 +46,10 @@ class Service:
             env = {"CONFIG": self.config, "STORE": self.store if store else "", "PORT": self.port}
             env |= {"TOKEN": TOKEN, "TMPDIR": self.temporary, "HOME": self.temporary}
             self.process = subprocess.Popen(
-                [sys.executable, *command.replace("FD", str(fd)).split()],
+                [
+                    sys.executable,
+                    *command.replace("FD", str(fd)).replace("PORT", str(self.port)).split(),
+                ],
                 cwd=Path(__file__).parent / "apps",
                 env={**os.environ, **{name: str(value) for name, value in env.items()}},
                 pass_fds=[fd],
@@ -174,8 +178,8 @@ def test_totals_do_not_fall_when_their_files_go_or_a_worker_freezes_or_dies(star
     eventually(lambda: service.scrape()(CALLS, kind="successful") == total + 1)
 
 
-def test_a_parent_that_has_the_port_answers_for_its_queue_workers(start):
-    service = start("-m seawall worker with_jobs --processes 2", store=True)
+def test_one_queue_worker_has_the_port_and_answers_for_all(start):
+    service = start("-m seawall worker with_jobs --processes 2 --actuator PORT", store=True)
 
     def paid():
         with suppress(httpx.ConnectError):
@@ -197,3 +201,24 @@ def test_a_parent_that_has_the_port_answers_for_its_queue_workers(start):
     assert paid() == 22
     assert service.scrape()("seawall_queue_attempts_seconds_count", kind="successful") == 20
     assert service.scrape()("resilience4j_bulkhead_max_allowed_concurrent_calls") == 50
+
+    workers = psutil.Process(service.process.pid).children()
+    try:
+        for worker in workers:
+            worker.suspend()
+        with pytest.raises(httpx.ReadTimeout):
+            service.http.get("/actuator/health/liveness", timeout=0.5)
+    finally:
+        for worker in workers:
+            worker.resume()
+
+
+def test_a_master_that_has_the_port_answers_for_its_workers(start):
+    service = start(f"{GUNICORN} --preload with_own_port:app")
+    service.pay_in_both()
+
+    url = f"http://127.0.0.1:{service.http.get('/port').text}/actuator/prometheus"
+    scrape = Scrape(service.http.get(url).text)
+
+    assert scrape("seawall_workers", status="answering") == 2
+    assert scrape(CALLS, kind="successful") == service.made["paid"] + 1

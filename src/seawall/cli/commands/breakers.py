@@ -15,15 +15,15 @@ from rich.table import Table
 from rich.text import Text
 
 from seawall.cli.store_options import with_store
-from seawall.config.overrides import (
+from seawall.core.durations import SECOND, describe
+from seawall.core.states import State
+from seawall.policies.overrides import (
     FleetStatus,
     Override,
     fleet_status,
     release_override,
     set_override,
 )
-from seawall.core.durations import SECOND, describe
-from seawall.core.states import State
 from seawall.stores import Store
 
 # How long `force-open` waits for the processes to confirm, in seconds.
@@ -102,7 +102,10 @@ def force_open(
     if total:
         click.echo(f"{obeying} of {total} live processes have confirmed.")
     else:
-        click.echo("No live process has this breaker. Any that starts will obey.")
+        click.echo(
+            "No live process has reported this breaker. One obeys only if it was built with this "
+            "store, or is in a registry that was."
+        )
 
 
 @command.command("release")

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import signal
+from functools import partial
 
 import click
 
@@ -25,7 +26,7 @@ from seawall.stores import Store
 )
 @click.option("--holder", help="What others see of this candidate.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")
-@with_store
+@partial(with_store, creates=lambda arguments: bool(arguments["words"]))
 def command(
     store: Store,
     name: str | None,

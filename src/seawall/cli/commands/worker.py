@@ -1,14 +1,23 @@
 """`seawall worker`."""
 
 import os
-from functools import partial
+import re
 
 import click
 
-from seawall.cli.worker_processes import load, supervise, work
+from seawall.cli.worker_processes import Assignment, supervise, work
 from seawall.work.worker import WorkerSettings
 
 _DEFAULTS = WorkerSettings()
+
+
+def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"(?:(.+):)?([0-9]{1,5})", text)
+    if match is None:
+        raise click.BadParameter("give a port, or a host and a port such as 0.0.0.0:8081")
+    return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
 
 
 @click.command("worker")
@@ -38,6 +47,12 @@ _DEFAULTS = WorkerSettings()
 )
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
 @click.option(
+    "--actuator",
+    metavar="[HOST:]PORT",
+    callback=_address,
+    help="Serve the Actuator that MODULE has, for probes and metrics. HOST is loopback by default.",
+)
+@click.option(
     "--store",
     metavar="URL",
     help="Sets SEAWALL_STORE, for a module that calls seawall.connect() without a URL.",
@@ -49,6 +64,7 @@ def command(
     processes: int,
     grace: str,
     until_idle: bool,
+    actuator: tuple[str, int] | None,
     store: str | None,
     namespace: str | None,
 ) -> None:
@@ -59,9 +75,8 @@ def command(
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
-    job = partial(work, modules, settings, until_idle)
+    assignment = Assignment(modules, settings, until_idle, actuator)
     if processes == 1:
-        job()
+        work(assignment)
     else:
-        load(modules)  # A mistake is then reported once, and not by each process for ever.
-        supervise(job, processes, until_idle)
+        supervise(assignment, processes)

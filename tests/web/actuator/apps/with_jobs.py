@@ -1,11 +1,8 @@
-import os
-
-from service import actuator, pay, store
+from service import actuator, pay, store  # noqa: F401
 
 import seawall
 
 payments = seawall.Queue("payments", store)
-actuator.serve(int(os.environ["PORT"]))
 
 
 @payments.task
