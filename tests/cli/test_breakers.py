@@ -51,7 +51,10 @@ def test_a_mistyped_name_changes_nothing(breakers, payments):
     assert "Did you mean 'payments'?" in forced.output
     assert "has no override" in released.output
     assert "paymnts" not in breakers("list").output
-    assert "No live process has reported this breaker" in breakers("force-open", "paymnts", "--unknown").output
+    assert (
+        "No live process has reported this breaker"
+        in breakers("force-open", "paymnts", "--unknown").output
+    )
 
 
 @on("sqlite")

@@ -114,6 +114,7 @@ class TestSendingTwice:
             http.protect(retry).request("POST", server.url, body=b"pay", timeout=0.05)
 
         assert clock.sleeps == []
+        assert retry.metrics.failed_calls_without_retry == 1
         assert [seen.body for seen in eventually(lambda: server.seen)] == [b"pay"]
 
     def test_nor_one_that_a_time_limiter_ends(self, http, server, clock):

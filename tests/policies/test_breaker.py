@@ -390,3 +390,27 @@ def test_a_long_healthy_spell_changes_neither_the_window_nor_what_listeners_hear
 
     assert (len(heard), policy.metrics.total_successful.count) == (36, 86)
     assert (policy.state, policy.metrics.failed_calls) == ("CLOSED", 0)
+
+
+def test_slow_calls_are_counted_apart_by_outcome(breaker, clock):
+    policy = breaker(sliding_window_size=10, slow_call_duration_threshold=1)
+
+    fail(policy, 2)
+    policy.call(clock.advance, 2)
+    with suppress(OSError), policy.guard():
+        clock.advance(2)
+        raise OSError
+
+    metrics = policy.metrics
+    assert (metrics.failed_calls, metrics.slow_calls) == (3, 2)
+    assert (metrics.slow_failed_calls, metrics.slow_successful_calls) == (1, 1)
+
+
+def test_a_longer_window_does_not_bring_back_calls_that_had_left(breaker, clock):
+    policy = breaker(sliding_window_type="TIME_BASED", sliding_window_size=2)
+    fail(policy)
+    clock.advance(5)
+
+    policy.update(sliding_window_size=60)
+
+    assert policy.metrics.buffered_calls == 0

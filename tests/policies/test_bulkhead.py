@@ -177,3 +177,13 @@ def test_no_mix_of_finishing_cancelling_timing_out_and_resizing_loses_a_permit(s
     asyncio.run(main())
 
     assert free(bulkhead) == bulkhead.settings.max_concurrent_calls
+
+
+def test_a_permit_that_is_used_again_is_announced_again(clock, mode):
+    bulkhead = make(clock)
+    heard = record(bulkhead)
+
+    mode.call(bulkhead, int)
+    mode.call(bulkhead, int)
+
+    assert types_of(heard) == ["CALL_PERMITTED", "CALL_FINISHED"] * 2

@@ -1,4 +1,5 @@
 import asyncio
+import os
 import threading
 from collections import Counter
 from contextlib import suppress
@@ -520,3 +521,51 @@ def test_a_token_bucket_never_passes_its_burst_plus_its_rate(steps):
         for end in (end for end, _ in booked if end >= start):
             used = sum(permits for at, permits in booked if start <= at <= end)
             assert used <= 3 + 3 * (end - start + 1) / 10**9
+
+
+@pytest.mark.parametrize("algorithm", RESERVING)
+def test_a_place_that_was_given_up_goes_to_one_who_can_wait_just_that_long(algorithm):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=1, timeout=2, algorithm=algorithm)
+
+    async def main():
+        _, second, _ = await line_up(limiter, clock, served, "abc")
+        second.cancel()
+        await settle()
+        limiter.update(timeout_duration=1)
+        assert limiter.reserve() == 1
+        with pytest.raises(seawall.RequestNotPermitted):
+            limiter.reserve()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("algorithm", RESERVING)
+def test_the_last_in_line_leaves_no_debt_when_it_gives_up(algorithm):
+    clock, served = StillClock(), []
+    limiter = make(clock, limit=3, timeout=9, algorithm=algorithm)
+    twin = make(clock, limit=3, timeout=9, algorithm=algorithm)
+
+    async def main():
+        *_, last = await line_up(limiter, clock, served, "abcde")
+        await line_up(twin, clock, served, "ABCD")
+        last.cancel()
+        await settle()
+        assert limiter.reserve(2) == twin.reserve(2)
+
+    asyncio.run(main())
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_queue_behind_its_parents_waiters():
+    clock = StillClock()
+    limiter = make(clock, limit=1, timeout=3, algorithm="semaphore")
+
+    async def main():
+        await line_up(limiter, clock, [], "ab")
+        limiter.update(timeout_duration=0)
+        if (child := os.fork()) == 0:
+            os._exit(admitted(limiter))
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+    assert asyncio.run(main()) == 1

@@ -170,3 +170,12 @@ def test_a_caller_whose_call_is_still_queued_at_close_is_refused(gate):
         pool.close(timeout=0)
 
     assert isinstance(caller.exception(), seawall.BulkheadFull)
+
+
+def test_close_ends_idle_threads():
+    pool = make()
+    thread = pool.call(threading.current_thread)
+
+    pool.close()
+
+    assert not thread.is_alive()

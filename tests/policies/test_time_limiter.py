@@ -275,3 +275,19 @@ def test_work_abandoned_two_threads_away_still_sees_no_time_left(limiter, clock,
     gate.set()
 
     assert eventually(lambda: seen) == [0]
+
+
+def test_a_deadline_lapses_once_its_abandoned_call_has_ended(limiter, clock, gate):
+    contexts = []
+
+    def work():
+        contexts.append(contextvars.copy_context())
+        clock.advance(1)
+        gate.wait()
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        limiter().call(work)
+    assert contexts[0].run(seawall.remaining) == 0
+    gate.set()
+
+    eventually(lambda: contexts[0].run(seawall.remaining) is None)
