@@ -1,5 +1,6 @@
 """Finding a module's queues. Workers under signals are in tests/work/queues/test_fleet.py."""
 
+import socket
 import subprocess
 import sys
 
@@ -20,6 +21,8 @@ def worker(folder, *arguments):
     (folder / "app.py").write_text(APP)
     (folder / "only_tasks.py").write_text("from app import send")
     (folder / "broken.py").write_text("import absent_dependency")
+    (folder / "exits.py").write_text("raise SystemExit(0)")
+    (folder / "watched.py").write_text("from app import *\nactuator = seawall.web.Actuator()")
     command = [sys.executable, "-P", "-m", "seawall", "worker", *arguments, "--store", "jobs.db"]
     return subprocess.run([*command, "--until-idle"], cwd=folder, capture_output=True, text=True)
 
@@ -43,6 +46,7 @@ def test_it_runs_what_it_finds(tmp_path, arguments):
         ("app:sms", "Error: app has no queue or workflow called 'sms'"),
         ("broken", "No module named 'absent_dependency'"),
         ("broken -p 3", "No module named 'absent_dependency'"),
+        ("exits -p 2", "the first worker ended with status 0"),
         ("app --actuator 0", "Error: --actuator needs one seawall.web.Actuator in app"),
         ("app --grace soon", "grace is 'soon'"),
     ],
@@ -52,3 +56,13 @@ def test_mistakes_are_explained(tmp_path, arguments, message):
 
     assert run.returncode == 1
     assert run.stderr.count(message) == 1
+
+
+@pytest.mark.parametrize("processes", ["1", "2"])
+def test_a_port_that_another_program_has_is_an_error(tmp_path, processes):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        run = worker(tmp_path, "watched", "-p", processes, "--actuator", f"127.0.0.1:{port}")
+
+    assert run.returncode == 1
+    assert f"cannot listen on port {port}" in run.stderr

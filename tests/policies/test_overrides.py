@@ -93,20 +93,63 @@ def test_a_shared_breaker_obeys_without_a_registry(site, store):
 
 
 @on("sqlite")
-def test_a_registry_takes_over_a_held_breaker_without_a_gap(process, store):
+def test_a_shared_breaker_that_joins_a_registry_is_listed_once_and_outlives_it(
+    site, process, store
+):
     set_override(store, "pay")
     registry = process()
-    breaker = seawall.CircuitBreaker("pay", store=registry.store, store_timeout="30s")
+    breaker = seawall.CircuitBreaker("pay", store=site.connect(), store_timeout="30s")
     changes = record(breaker)
 
     registry.add(breaker)
-
-    eventually(lambda: breaker._overseer is None and len(fleet_status(store).processes) == 1)
-    assert (breaker.state, changes) == ("FORCED_OPEN", [])
     registry.overrides.release("pay")
-    assert breaker.state == "CLOSED"
-    set_override(store, "later")
-    assert seawall.CircuitBreaker("later", store=registry.store).state == "FORCED_OPEN"
+    assert [each.to_state for each in changes] == ["CLOSED"]
+    registry.overrides.force("pay")
+    eventually(lambda: listed(store, "pay") == ["FORCED_OPEN"])
+    assert len(fleet_status(store).processes) == 1
+
+    registry.close()
+    assert breaker.state == "FORCED_OPEN"
+    release_override(store, "pay")
+    eventually(lambda: breaker.state == "CLOSED")
+
+
+@pytest.mark.parametrize("built", ["in code", "by a registry"])
+def test_the_first_call_after_a_closing_of_the_store_obeys(process, store, mode, built):
+    registry = process()
+    breaker = registry.circuit_breaker("shared")
+    if built == "in code":
+        breaker = seawall.CircuitBreaker("shared", store=registry.store, store_timeout="30s")
+    registry.store.close()
+    set_override(store, "shared")
+
+    with pytest.raises(seawall.CallNotPermitted):
+        mode.call(breaker, int)
+
+
+@on("sqlite")
+def test_a_listener_that_waits_does_not_hold_up_the_building_of_a_breaker(store):
+    first = seawall.CircuitBreaker("a", store=store, store_timeout="30s")
+    heard, built, waits = threading.Event(), threading.Event(), []
+    first.subscribe(lambda _: (heard.set(), waits.append(built.wait(10))))
+    set_override(store, "a")
+    assert heard.wait(30)
+
+    seawall.CircuitBreaker("b", store=store, store_timeout="30s")
+    built.set()
+
+    assert eventually(lambda: waits)[0]
+
+
+@on("sqlite")
+def test_an_override_keeps_no_breaker_alive(store):
+    set_override(store, "pay")
+    kept = seawall.CircuitBreaker("pay", store=store, store_timeout="30s")
+
+    gone = weakref.ref(seawall.CircuitBreaker("pay", store=store, store_timeout="30s"))
+
+    eventually(lambda: gc.collect() is None or gone() is None, timeout=30)
+    assert kept.state == "FORCED_OPEN"
 
 
 def test_a_breaker_in_two_registries_is_free_when_both_have_let_go(clock):

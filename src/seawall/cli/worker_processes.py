@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from threading import Thread
@@ -15,7 +16,7 @@ from threading import Thread
 import click
 
 from seawall.cli.worker_modules import find_actuator, find_sources
-from seawall.core.errors import SeawallError
+from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.log import log
 from seawall.work import Worker
 from seawall.work.worker import WorkerSettings
@@ -33,16 +34,20 @@ class Assignment:
     actuator: tuple[str, int] | None
 
 
-def work(assignment: Assignment, started: Callable[[], None] = lambda: None) -> None:
-    """Run a worker in this process."""
+def work(assignment: Assignment, started: Callable[[], None] | None = None) -> None:
+    """Run a worker in this process. The first of several is given `started` to call."""
     sources, settings = find_sources(assignment.targets), assignment.settings
     _show_logs()
     worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
     if assignment.actuator is not None:
         host, port = assignment.actuator
         server = find_actuator(assignment.targets).serve(port, host=host)
-        log.info("the actuator is at %s", server.url)
-    started()
+        if not server.stands_by:
+            log.info("the actuator is at %s", server.url)
+        elif started is not None:
+            raise ConfigError(f"cannot listen on port {port} of {host}: another program has it")
+    if started is not None:
+        started()
     names = ", ".join(repr(source.name) for source in sources)
     log.info("working on %s, up to %d jobs at once", names, settings.concurrency)
     if assignment.until_idle:
@@ -88,6 +93,7 @@ def supervise(assignment: Assignment, count: int) -> None:
         for child in ended:
             children.remove(child)
             if not (has_started or signals):
+                log.error("the first worker ended with status %s as it started", child.exitcode)
                 raise SystemExit(1)
             if not signals and (child.exitcode or not assignment.until_idle):
                 log.warning(
@@ -104,16 +110,15 @@ def _child(assignment: Assignment, tells: Connection | None) -> None:
             parent.join()
             os.kill(os.getpid(), signal.SIGTERM)
 
-    def started() -> None:
-        if tells is not None:
-            with suppress(BrokenPipeError):
-                tells.send(None)
+    def started(line: Connection) -> None:
+        with suppress(BrokenPipeError):
+            line.send(None)
 
     # Ctrl-C goes to the parent's whole group. Hearing it twice would end the grace period.
     os.setpgrp()
     Thread(target=outlive_no_parent, name="seawall-parent", daemon=True).start()
     try:
-        work(assignment, started)
+        work(assignment, None if tells is None else partial(started, tells))
     except SeawallError as error:
         click.ClickException(str(error)).show()
         raise SystemExit(1) from None

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 from functools import partial
 
 import pytest
@@ -12,6 +13,14 @@ from tests.support.calls import eventually, record
 
 JSON = {**BEARER, "Content-Type": "application/json"}
 CONFIG = {"resilience4j": {"circuitbreaker": {"instances": {"pay": {}}}}}
+
+
+@pytest.fixture
+def elsewhere(monkeypatch):
+    """After a call, a new registry reports as another process."""
+    return lambda: monkeypatch.setattr(
+        "seawall.policies.overrides.obeying._RUN", os.urandom(4).hex()
+    )
 
 
 @pytest.mark.parametrize(
@@ -47,10 +56,11 @@ def test_an_action_is_logged_with_who_and_why_on_one_line(operator, caplog):
 
 
 @pytest.mark.parametrize("given_to", ["registry", "actuator"])
-def test_with_a_store_other_processes_obey(site, given_to):
+def test_with_a_store_other_processes_obey(site, given_to, elsewhere):
     operate = partial(Operator, "wsgi")
 
     def process():
+        elsewhere()
         if given_to == "registry":
             registry = Registry(CONFIG, store=site.connect())
             return registry, operate(registry)
@@ -169,12 +179,12 @@ def test_refresh(operate, tmp_path):
     assert registry.retry("pay").settings.max_attempts == 5
 
 
-def test_the_dashboard_shows_a_breaker_that_is_open_on_another_host(tmp_path):
+def test_the_dashboard_shows_a_breaker_that_is_open_on_another_host(tmp_path, elsewhere):
     url = str(tmp_path / "store.db")
     with (
         connect(url) as store,
         Registry(CONFIG, store=store) as here,
-        Registry(CONFIG, store=store) as there,
+        elsewhere() or Registry(CONFIG, store=store) as there,
     ):
         operator = Operator("wsgi", here)
         there.circuit_breaker("pay").transition_to("OPEN")

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, cast
 
 from seawall.core import deadline
 from seawall.core.atomics import HAS_GIL
@@ -30,6 +30,9 @@ from seawall.policies.breaker.metrics import CircuitBreakerMetrics, Stopwatch
 from seawall.policies.breaker.outcomes import Outcome, judge_error, judge_result
 from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
 from seawall.policies.shared.settings import refuse_store
+
+if TYPE_CHECKING:
+    from seawall.policies.overrides.obeying import Overrides
 
 T = TypeVar("T")
 
@@ -117,30 +120,29 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
 
     def _impose(self, holder: object, state: State) -> bool:
-        """Obey an override. Gives whether that changed the state."""
-
-        def obey(machine: Machine, now: int) -> bool:
-            hold = self._hold = self._hold or Hold(machine.phase.state)
+        """Obey an override. Gives whether it moved, which is left for `_announce_moves`."""
+        with self._lock:
+            hold = self._hold = self._hold or Hold(self._machine.phase.state)
             hold.states[holder] = state
-            return self._obey(hold.state, now)
-
-        return self._decide(obey)
+            has_moved = self._obey(hold.state, self._now())
+            self._refresh()
+            return has_moved
 
     def _lift(self, holder: object) -> bool:
-        """An override has ended. Gives whether it was the last."""
-
-        def let_go(machine: Machine, now: int) -> bool:
+        """An override has ended. Gives the same as `_impose`."""
+        with self._lock:
             hold = self._hold
             if hold is None or hold.states.pop(holder, None) is None:
                 return False
             if hold.states:
-                self._obey(hold.state, now)
-                return False
+                return self._impose(*hold.states.popitem())
             self._hold = None
-            self._go_back(hold.back_to, now)
+            self._go_back(hold.back_to, self._now())
+            self._refresh()
             return True
 
-        return self._decide(let_go)
+    def _announce_moves(self) -> None:
+        self._decide(lambda machine, now: None)
 
     def _obey(self, state: State, now: int) -> bool:
         moves = self._machine.phase.state is not state
@@ -151,8 +153,9 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     def _go_back(self, to: State, now: int) -> None:
         self._machine.move(to, now)
 
-    def _overseen_by(self, overseer: object, store: object) -> None:
-        """`overseer` holds this breaker to the overrides in `store`."""
+    def _overseen_by(self, overseer: "Overrides") -> "Overrides":
+        """Note one who holds this breaker to the overrides. Gives the first who did."""
+        return overseer
 
     def _enter(self) -> Ticket | None:
         phase, now = self._machine.phase, self._now

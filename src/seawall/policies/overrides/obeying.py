@@ -1,11 +1,13 @@
 """Keeps a process's breakers in line with the overrides, and tells the store how they stand."""
 
+import itertools
 import json
 import os
 import socket
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from threading import Event, RLock
 from typing import NamedTuple
 
@@ -40,6 +42,8 @@ _POLL = 400 * MILLISECOND
 # An order to close that is older than this many seconds is no longer carried out.
 _NOTICE = 10
 _REPORT_EVERY = MEMBERSHIP // 3
+# With the pid, it tells which reports are one process's. Containers can share a host name and pids.
+_RUN = new_id()
 
 
 class _InForce(NamedTuple):
@@ -67,10 +71,12 @@ class Overrides(ABC):
         # The orders that act once and that have been seen, and those still to be carried out.
         self._noticed: set[Override] = set()
         self._notices: dict[str, Override] = {}
-        self._held: set[CircuitBreaker] = set()
-        self._reported, self._report_at = "", 0
+        self._held: weakref.WeakSet[CircuitBreaker] = weakref.WeakSet()
+        # Readings and amendments are numbered as they begin, and an older one replaces no newer.
+        self._numbers, self._as_of = itertools.count(1), 0
+        self._run, self._reported, self._report_at = _RUN, "", 0
         self._courier: Courier | None = None
-        self._is_failing = False
+        self._is_failing = self._has_left = False
         self._after_fork()
         renew_after_fork(self)
 
@@ -84,19 +90,9 @@ class Overrides(ABC):
 
         Outside an event loop it waits briefly to learn them, so that they hold from the first call.
         """
-        if store is not self._store:
-            shared = shared_state(store, "overrides")
-            with self._lock:
-                self._store, self._shared, self._first_poll = store, shared, Event()
-                self._pulse = pulse = pulse_of(shared)
-                self._clock = shared.clock
-                self._amendments += 1
-                self._in_force = {}
-            give_up_at = SYSTEM_CLOCK.now() + PATIENCE
-            # A registry builds a policy at its first call, which must not be the one to wait.
-            pulse.follow(self._wake())
-            if not in_event_loop():
-                self._first_poll.wait((give_up_at - SYSTEM_CLOCK.now()) / SECOND)
+        give_up_at = SYSTEM_CLOCK.now() + PATIENCE
+        if self._join(store) and not in_event_loop():
+            self._first_poll.wait((give_up_at - SYSTEM_CLOCK.now()) / SECOND)
 
     def force(
         self,
@@ -143,15 +139,28 @@ class Overrides(ABC):
     def _own_clock(self) -> Clock:
         """The clock to go by without a store."""
 
-    def _is_needed(self) -> bool:
-        """Once it is not, it takes itself off the list of processes, and stops polling."""
+    def _join(self, store: object) -> bool:
+        """Start polling `store`. False if it does already."""
+        shared = shared_state(store, "overrides")
+        with self._lock:
+            if store is self._store:
+                return False
+            self._store, self._shared, self._first_poll = store, shared, Event()
+            self._pulse = pulse = pulse_of(shared)
+            self._clock = shared.clock
+            self._as_of, self._in_force = next(self._numbers), {}
+            self._has_read = self._has_left = False
+        # A registry builds a policy at its first call, which must not be the one to wait.
+        pulse.follow(self._wake())
         return True
 
     def _leave(self) -> None:
         """Stop asking the store. What is in force lasts until it expires."""
         if self._pulse is not None and self._courier is not None:
             self._pulse.unfollow(self._courier)
+        self._has_left = self._has_left or self.reaches_fleet
         self._store = self._shared = self._pulse = None
+        self._apply()
 
     def _wake(self) -> Courier:
         with self._lock:
@@ -169,13 +178,17 @@ class Overrides(ABC):
 
     def _amend(self, override: Override) -> None:
         with self._lock:
-            self._amendments += 1
+            self._as_of = next(self._numbers)
             self._noticed.discard(override)
             self._note(override, override.since)
         self._apply()
         self._wake()
         if (pulse := self._pulse) is not None:
             pulse.resume()
+            for other in {each._overseen_by(self) for each in self._breakers()} - {self}:
+                with suppress(StoreUnavailable):
+                    other._fetch(PATIENCE)
+                    other._apply()
 
     def _note(self, override: Override, now: float) -> None:
         until = override.until
@@ -196,12 +209,12 @@ class Overrides(ABC):
             return _POLL if self._in_force else None
         try:
             try:
-                self._fetch(shared)
+                for breaker in self._breakers():
+                    breaker._overseen_by(self)
+                self._fetch(PATIENCE)
             finally:
                 self._apply()
                 first_poll.set()
-            for breaker in self._breakers():
-                breaker._overseen_by(self, self._store)
             self._report(shared)
         except StoreUnavailable as error:
             if not self._is_failing:
@@ -209,70 +222,80 @@ class Overrides(ABC):
             self._is_failing = True
         else:
             self._is_failing = False
-        return _POLL if self._is_needed() else None
+        return _POLL
 
-    def _fetch(self, shared: SharedState) -> None:
+    def _fetch(self, timeout: int) -> None:
         with self._lock:
-            amendments, known = self._amendments, dict(self._in_force)
-        now, records = seen = shared.read(OVERRIDES, None, PATIENCE)
+            shared, number, known = self._shared, next(self._numbers), dict(self._in_force)
+        if shared is None:
+            return
+        now, records = seen = shared.read(OVERRIDES, None, timeout)
         if lost := {name: known[name].override.record() for name in known if name not in records}:
             # A Redis without persistence has restarted.
-            shared.swap(OVERRIDES, seen, lost, PATIENCE)
-            now, records = shared.read(OVERRIDES, None, PATIENCE)
+            shared.swap(OVERRIDES, seen, lost, timeout)
+            now, records = shared.read(OVERRIDES, None, timeout)
         found = {Override.read(name, record) for name, record in records.items()}
         with self._lock:
-            # Otherwise this process has changed one meanwhile, and what was read may be older.
-            if amendments == self._amendments:
+            if number > self._as_of:
                 # What was ordered once before this process started was not meant for it.
-                self._noticed = self._noticed & found if self._first_poll.is_set() else {*found}
+                self._noticed = self._noticed & found if self._has_read else {*found}
+                self._as_of, self._has_read = number, True
                 self._in_force = {}
                 for override in found:
                     self._note(override, now * MICROSECOND / SECOND)
 
     def _report(self, shared: SharedState) -> None:
         process, now = self._describe(), SYSTEM_CLOCK.now()
-        text = json.dumps([process.host, process.pid, process.breakers])
+        text = json.dumps([self._run, process.host, process.pid, process.breakers])
         if text != self._reported or now >= self._report_at:
-            lasts = MEMBERSHIP if self._is_needed() else MILLISECOND
 
             def renewed(_: Record | None, now: int) -> tuple[Record, None]:
-                return Record(text, now + lasts // MICROSECOND), None
+                return Record(text, now + MEMBERSHIP // MICROSECOND), None
 
             shared.change(PROCESSES, self._id, renewed, PATIENCE)
             self._reported, self._report_at = text, now + _REPORT_EVERY
 
     def _apply(self) -> None:
         """Bring every breaker in line. It also undoes a change by hand to one that is held."""
-        if not (self._in_force or self._held or self._notices):
-            return
-        breakers, now = self._breakers(), self._now()
-        # Listeners run under this lock, so that two threads cannot apply out of order.
+        if self._in_force or self._held or self._notices:
+            breakers = self._breakers()
+            with self._lock:
+                notices, self._notices = self._notices, {}
+                everyone = {*breakers, *self._held}
+            self._apply_to(everyone, notices)
+
+    def _apply_to(
+        self, breakers: Iterable[CircuitBreaker], notices: Mapping[str, Override]
+    ) -> None:
+        now = self._now()
+        # States change under the lock, so that two threads cannot apply out of order. Listeners
+        # run outside it, since they may wait for a thread that is building a breaker.
         with self._lock:
             self._in_force = {
                 name: each
                 for name, each in self._in_force.items()
                 if each.ends is None or now < each.ends
             }
-            notices, self._notices = self._notices, {}
-            for breaker in {*breakers, *self._held}:
-                if in_force := self._in_force.get(breaker.name):
-                    self._hold(breaker, in_force.override)
-                else:
-                    self._let_go(breaker, notices.get(breaker.name))
+            moved = [(each, self._align(each)) for each in breakers]
+        for breaker, (has_moved, override) in moved:
+            notice = notices.get(breaker.name)
+            if has_moved:
+                breaker._announce_moves()
+                what = "is released" if override is None else f"is held {override.state}"
+                _log(breaker, what, override or notice)
+            if override is None and notice is not None and notice.state is State.CLOSED:
+                breaker.transition_to(State.CLOSED)
+                _log(breaker, "is closed", notice)
 
-    def _hold(self, breaker: CircuitBreaker, override: Override) -> None:
+    def _align(self, breaker: CircuitBreaker) -> tuple[bool, Override | None]:
+        """Gives whether the breaker has moved, and the override that holds it."""
+        in_force = self._in_force.get(breaker.name)
+        # A closed registry would never hear of a release, so it leaves a breaker to one who will.
+        if in_force is None or (self._has_left and breaker._overseen_by(self) is not self):
+            self._held.discard(breaker)
+            return breaker._lift(self), None
         self._held.add(breaker)
-        if breaker._impose(self, override.state):
-            _log(breaker, f"is held {override.state}", override)
-
-    def _let_go(self, breaker: CircuitBreaker, notice: Override | None) -> None:
-        if breaker in self._held:
-            self._held.remove(breaker)
-            if breaker._lift(self):
-                _log(breaker, "is released", notice)
-        if notice is not None and notice.state is State.CLOSED:
-            breaker.transition_to(State.CLOSED)
-            _log(breaker, "is closed", notice)
+        return breaker._impose(self, in_force.override.state), in_force.override
 
     def _describe(self) -> Process:
         states = {breaker.name: breaker.state for breaker in self._breakers()}
@@ -288,7 +311,7 @@ class Overrides(ABC):
         self._lock = RLock()
         self._first_poll = Event()
         self._id, self._reported = new_id(), ""
-        self._amendments = 0
+        self._has_read = False
 
 
 def _call(poll: Callable[[], int | None] | None) -> int | None:

@@ -168,15 +168,22 @@ def fleet_status(store: object) -> FleetStatus:
     shared = _shared(store)
     now, records = shared.read(OVERRIDES, None, TIMEOUT)
     overrides = (Override.read(name, records[name]) for name in sorted(records))
-    processes = []
+    processes: dict[tuple[str, int, str], dict[str, State]] = {}
     for record in shared.read(PROCESSES, None, TIMEOUT).records.values():
-        host, pid, states = json.loads(record.text)
-        processes.append(Process(host, pid, {name: State(states[name]) for name in states}))
+        run, host, pid, states = json.loads(record.text)
+        breakers = processes.setdefault((host, pid, run), {})
+        for name, state in states.items():
+            breakers[name] = max(State(state), breakers.get(name, State(state)), key=_is_news)
     return FleetStatus(
         now / _PER_SECOND,
         {each.name: each for each in overrides if each.holds_at(now / _PER_SECOND)},
-        tuple(sorted(processes, key=lambda each: (each.host, each.pid))),
+        tuple(Process(*key[:2], processes[key]) for key in sorted(processes)),
     )
+
+
+def _is_news(state: State) -> tuple[bool, bool]:
+    """Of a process's breakers with one name, one that is not held is shown, above all if open."""
+    return state is not State.FORCED_OPEN, state is not State.CLOSED
 
 
 def _shared(store: object) -> SharedState:

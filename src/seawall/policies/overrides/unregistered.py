@@ -8,21 +8,21 @@ from seawall.policies.breaker.hold import built_by_registry
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.overrides.obeying import Overrides
 
-_by_store: "WeakValueDictionary[int, Unregistered]" = WeakValueDictionary()
+_by_store: "WeakValueDictionary[int, _Unregistered]" = WeakValueDictionary()
 
 
-def oversee(breaker: CircuitBreaker) -> "Unregistered | None":
+def oversee(breaker: CircuitBreaker) -> Overrides | None:
     """Hold `breaker` to the overrides in its store, and give whoever now does that."""
     if built_by_registry.get():
         return None
     key = id(breaker.store)
-    overseer = _by_store.get(key) or _by_store.setdefault(key, Unregistered())
+    overseer = _by_store.get(key) or _by_store.setdefault(key, _Unregistered())
     overseer.add(breaker)
     return overseer
 
 
-class Unregistered(Overrides):
-    """The overrides of one store, for those of its breakers that no registry has taken over."""
+class _Unregistered(Overrides):
+    """The overrides of one store. It lives as long as one of its breakers does."""
 
     def __init__(self) -> None:
         self._members: WeakSet[CircuitBreaker] = WeakSet()
@@ -30,20 +30,9 @@ class Unregistered(Overrides):
 
     def add(self, breaker: CircuitBreaker) -> None:
         with self._lock:
-            if not self._members:
-                self._store = None  # It has not been polling, so it must learn them afresh.
             self._members.add(breaker)
         breaker.subscribe(self._changed, CircuitBreakerStateTransition)
-        self.follow(breaker.store)
-        self._apply()
-        self._wake()
-
-    def hand_over(self, breaker: CircuitBreaker) -> None:
-        with self._lock:
-            self._members.discard(breaker)
-            self._held.discard(breaker)
-            breaker._lift(self)
-        self._wake()
+        self._join(breaker.store)
 
     def _breakers(self) -> list[CircuitBreaker]:
         with self._lock:
@@ -51,6 +40,3 @@ class Unregistered(Overrides):
 
     def _own_clock(self) -> Clock:
         return SYSTEM_CLOCK
-
-    def _is_needed(self) -> bool:
-        return bool(self._members)

@@ -18,7 +18,8 @@ from seawall.policies.breaker.machine import Machine, Phase
 from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.windows import Window
-from seawall.policies.overrides.unregistered import Unregistered, oversee
+from seawall.policies.overrides.obeying import Overrides
+from seawall.policies.overrides.unregistered import oversee
 from seawall.policies.shared.link import RETRY_AFTER, Link
 from seawall.policies.shared.pulse import BEAT, BREAKERS, in_event_loop
 from seawall.policies.shared.settings import OnStoreError
@@ -109,7 +110,7 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._insists = False
         self._wanting = self._ask_again_at = 0
         self._fleet.watcher = self._watch
-        self._overseer: Unregistered | None = None
+        self._overseer: Overrides | None = None
         self._overseer = oversee(self)
         self._fleet.pulse.add(self._fleet)
         if not in_event_loop():
@@ -145,11 +146,9 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._fleet.is_current = False
         self._fleet.kick()
 
-    def _overseen_by(self, overseer: object, store: object) -> None:
-        own = self._overseer
-        if own is not None and overseer is not own and store is self.store:
-            self._overseer = None
-            own.hand_over(self)
+    def _overseen_by(self, overseer: Overrides) -> Overrides:
+        self._overseer = self._overseer or overseer
+        return self._overseer
 
     def _enter(self) -> Ticket | None:
         phase, link, now = self._machine.phase, self._fleet, self._now
@@ -233,9 +232,21 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._fleet.kick()
 
     def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
+        # A first call, also after a fork or a closing of the store, waits for the overrides too.
+        overseer = None if self._fleet.is_current else self._overseer
+        if overseer is not None:
+            overseer._fetch(timeout)
+        has_probes = self._exchange(timeout)
+        if overseer is not None:
+            self._fleet.answered()
+            overseer._apply_to([self], {})
+        return [True] * len(requests), BEAT if has_probes else None
+
+    def _exchange(self, timeout: int) -> bool:
+        """Tell the store the news and take its ruling. Gives whether probes are to stay leased."""
         news = self._decide(self._gather)
         if news is None:
-            return [True] * len(requests), None
+            return False
 
         def decide(old: Record | None, now: int) -> tuple[Record | None, Ruling]:
             verdict = None if old is None else Verdict.read(old)
@@ -246,8 +257,7 @@ class SharedCircuitBreaker(CircuitBreaker):
 
         ruling = self._fleet.state.change(BREAKERS, self.name, decide, timeout)
         self._fleet.answered()
-        has_probes = self._decide(lambda *_: self._adopt(news, ruling))
-        return [True] * len(requests), BEAT if has_probes else None
+        return self._decide(lambda *_: self._adopt(news, ruling))
 
     def _gather(self, *_: object) -> News | None:
         if self._aloof:

@@ -58,6 +58,11 @@ class ActuatorServer:
         self._thread.start()
         renew_after_fork(self)
 
+    @property
+    def stands_by(self) -> bool:
+        """Whether another process has the port."""
+        return self._socket is None
+
     def wait(self) -> None:
         """Block until the server is closed."""
         self._thread.join()
