@@ -1,7 +1,8 @@
 """Three-step workflows beside DBOS, on SQLite and PostgreSQL, both flushing every commit.
 
 Rivals take turns on one disk and one server, each round in a new process and on empty tables, after
-a warm-up. Medians are compared. The steps do nothing.
+a warm-up. Each one's fastest round counts, since a busy host can halve a round that waits on
+commits, and never speeds one up. The steps do nothing.
 
 - seawall: the time to `start` every run, each in its own commit, plus the time that a worker with
   the default concurrency of 8 then takes to finish them all.
@@ -23,7 +24,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
-from statistics import median
 
 import seawall
 from benchmarks.measuring import Figure, take_turns
@@ -31,7 +31,7 @@ from tests.support.servers import Postgres
 
 RUNS = 1000
 DBOS_RUNS = 150
-ROUNDS = 3
+ROUNDS = 5
 WAITING = 100_000
 
 _numbers = itertools.count()
@@ -141,8 +141,8 @@ def _compare(engine: str, url: str, target: float) -> Iterator[Figure]:
     threads = _park(url, "crowded", WAITING), _park(url, "quiet", 1)
     rivals = {name: partial(_round, name, url) for name in ("seawall", "dbos")}
     stores = {name: partial(_seawall, url.format(name), name) for name in ("crowded", "quiet")}
-    samples = take_turns(rivals, ROUNDS) | take_turns(stores, 2 * ROUNDS + 1)
-    rate = {name: median(rates) for name, rates in samples.items()}
+    samples = take_turns(rivals, ROUNDS) | take_turns(stores, ROUNDS + 2)
+    rate = {name: max(rates) for name, rates in samples.items()}
     yield Figure(
         f"{engine}: workflows a second / DBOS's",
         rate["seawall"] / rate["dbos"],
