@@ -2,7 +2,7 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias, Unpack, cast
+from typing import Any, TypeAlias, Unpack
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
@@ -14,12 +14,12 @@ from seawall.core.events.policies import (
     BulkheadCallRejected,
 )
 from seawall.core.gate import Gate
-from seawall.core.policy import Policy
 from seawall.core.settings import Duration, Whole, setting
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.keywords import PolicyKeywords
-from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings, refuse_store
+from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
+from seawall.policies.shared.shareable import Shareable
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -51,7 +51,7 @@ class Waiter(Signal):
     has_permit = False
 
 
-class Bulkhead(Policy[BulkheadSettings], Gate):
+class Bulkhead(Shareable[BulkheadSettings], Gate):
     """Lets `max_concurrent_calls` run at once, counting threads and tasks together.
 
     Others wait in order of arrival for up to `max_wait_duration`, then get `BulkheadFull`.
@@ -63,13 +63,11 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     kind = "bulkhead"
     settings_type = BulkheadSettings
 
-    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
-        if store is None or cls is not Bulkhead:
-            return super().__new__(cls)
-
+    @staticmethod
+    def _shared_type() -> type[Any]:
         from seawall.policies.shared.bulkhead import SharedBulkhead
 
-        return cast(Self, super().__new__(SharedBulkhead))
+        return SharedBulkhead
 
     def __init__(
         self,
@@ -79,14 +77,8 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         clock: Clock | None = None,
         **settings: Unpack[BulkheadKeywords],
     ) -> None:
-        refuse_store(self, store)
-        super().__init__(name, clock, settings)
+        super().__init__(name, store, clock, settings)
         self._start_afresh()
-
-    @property
-    def store(self) -> Any:
-        """The store through which processes share this policy, or `None`."""
-        return None
 
     @property
     def metrics(self) -> BulkheadMetrics:

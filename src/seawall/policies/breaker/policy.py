@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Unpack
 
 from seawall.core import deadline
 from seawall.core.atomics import HAS_GIL
@@ -19,7 +19,6 @@ from seawall.core.events.policies import (
 )
 from seawall.core.gate import Gate
 from seawall.core.log import log
-from seawall.core.policy import Policy
 from seawall.core.settings import Choice
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.states import State
@@ -29,7 +28,7 @@ from seawall.policies.breaker.machine import MEASURING, SILENT, Machine, Phase
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics, Stopwatch
 from seawall.policies.breaker.outcomes import Outcome, judge_error, judge_result
 from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
-from seawall.policies.shared.settings import refuse_store
+from seawall.policies.shared.shareable import Shareable
 
 if TYPE_CHECKING:
     from seawall.policies.overrides.obeying import Overrides
@@ -46,7 +45,7 @@ _ILLEGAL = {
 }
 
 
-class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
+class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
     """Refuses calls with `CallNotPermitted` once too many recent ones failed or were slow.
 
     After a wait it admits a few probes, whose outcomes close it or open it again. With a `store`,
@@ -58,13 +57,11 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     kind = "circuit_breaker"
     settings_type = CircuitBreakerSettings
 
-    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
-        if store is None or cls is not CircuitBreaker:
-            return super().__new__(cls)
-
+    @staticmethod
+    def _shared_type() -> type[Any]:
         from seawall.policies.shared.breaker import SharedCircuitBreaker
 
-        return cast(Self, super().__new__(SharedCircuitBreaker))
+        return SharedCircuitBreaker
 
     def __init__(
         self,
@@ -74,19 +71,13 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         clock: Clock | None = None,
         **settings: Unpack[CircuitBreakerKeywords],
     ) -> None:
-        refuse_store(self, store)
-        super().__init__(name, clock, settings)
+        super().__init__(name, store, clock, settings)
         self._now = self.clock.now
         self._machine = Machine(self._settings, self._now(), self.clock.random)
         self._successes, self._failures, self._ignored = Stopwatch(), Stopwatch(), Stopwatch()
         self._refusals = 0
         self._hold: Hold | None = None
         self._refresh()
-
-    @property
-    def store(self) -> Any:
-        """The store through which processes share this policy, or `None`."""
-        return None
 
     @property
     def state(self) -> State:

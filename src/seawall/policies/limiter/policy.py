@@ -1,7 +1,7 @@
 """The rate limiter: so many calls in each period."""
 
 from collections.abc import Hashable
-from typing import Any, Self, Unpack, cast
+from typing import Any, Unpack
 
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
@@ -9,19 +9,18 @@ from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import ConfigError, RequestNotPermitted
 from seawall.core.events.policies import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.core.gate import UNTRACKED
-from seawall.core.policy import Policy
 from seawall.core.waiting import Steps
 from seawall.policies.limiter.desk import Desk
 from seawall.policies.limiter.ledger import WHOLE, Booking, Ledger, LocalLedger
 from seawall.policies.limiter.quota import Quota, Terms
 from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings
-from seawall.policies.shared.settings import refuse_store
+from seawall.policies.shared.shareable import Shareable
 
 # Under these, no moment ever has more permits free than the limit.
 _CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
 
 
-class RateLimiter(Quota, Policy[RateLimiterSettings]):
+class RateLimiter(Quota, Shareable[RateLimiterSettings]):
     """Admits `limit_for_period` calls in each `limit_refresh_period`.
 
     A caller waits for its permit, in order of arrival. If that would take longer than
@@ -35,13 +34,11 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
     settings_type = RateLimiterSettings
     _terms = Terms()
 
-    def __new__(cls, *_: Any, store: object = None, **__: Any) -> Self:
-        if store is None or cls is not RateLimiter:
-            return super().__new__(cls)
-
+    @staticmethod
+    def _shared_type() -> type[Any]:
         from seawall.policies.shared.limiter import SharedRateLimiter
 
-        return cast(Self, super().__new__(SharedRateLimiter))
+        return SharedRateLimiter
 
     def __init__(
         self,
@@ -51,16 +48,10 @@ class RateLimiter(Quota, Policy[RateLimiterSettings]):
         clock: Clock | None = None,
         **settings: Unpack[RateLimiterKeywords],
     ) -> None:
-        refuse_store(self, store)
-        super().__init__(name, clock, settings)
+        super().__init__(name, store, clock, settings)
         self._now = self.clock.now
         self._use(LocalLedger(self._settings, self.clock))
         self._refresh()
-
-    @property
-    def store(self) -> Any:
-        """The store through which processes share this policy, or `None`."""
-        return None
 
     @property
     def _limiter(self) -> "RateLimiter":  # type: ignore[override]

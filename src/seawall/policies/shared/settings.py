@@ -5,7 +5,6 @@ from enum import StrEnum
 from typing import TypedDict
 
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike
-from seawall.core.errors import ConfigError
 from seawall.core.policy import PolicySettings
 from seawall.core.settings import Choice, Duration, setting
 
@@ -33,11 +32,3 @@ class SharedSettings(PolicySettings):
 class SharedKeywords(TypedDict, total=False):
     store_timeout: DurationLike
     on_store_error: OnStoreError | str
-
-
-def refuse_store(policy: object, store: object) -> None:
-    """Only the policy's own class turns into a shared one, so a subclass would ignore its store."""
-    if store is not None:
-        raise ConfigError(
-            f"{type(policy).__name__} is a subclass of a policy, so it takes no store"
-        )
