@@ -7,12 +7,13 @@ calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds of 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.errors import ConfigError
 from seawall.stores.base import TIMEOUT, IncompatibleStore, Store
 from seawall.stores.dialect import Compiled, Dialect, table_name, translate
+from seawall.stores.schema import Schema as Schema
 
 if TYPE_CHECKING:
     from seawall.core.sharing import SharedState
@@ -32,16 +33,6 @@ _CREATE_VERSIONS = """CREATE TABLE IF NOT EXISTS {versions} (
 _VERSION = "SELECT version FROM {versions} WHERE feature = :feature"
 _SET_VERSION = """INSERT INTO {versions} VALUES (:feature, :version)
     ON CONFLICT (feature) DO UPDATE SET version = excluded.version"""
-
-
-class Schema(NamedTuple):
-    """The tables of one feature. Each migration is a list of statements.
-
-    The version is the number of migrations. Once released, a migration never changes: append one.
-    """
-
-    feature: str
-    migrations: Sequence[Sequence[str]]
 
 
 class SqlStore(Store):
@@ -148,9 +139,8 @@ class SqlStore(Store):
         for sql in (*self._LOCK_SCHEMAS, _CREATE_VERSIONS):
             execute(sql, NO_PARAMETERS)
         version = self._known(schema, execute(_VERSION, {"feature": schema.feature}))
-        for migration in schema.migrations[version:]:
-            for sql in migration:
-                execute(sql, NO_PARAMETERS)
+        for sql in schema.statements(self.engine, version):
+            execute(sql, NO_PARAMETERS)
         execute(_SET_VERSION, {"feature": schema.feature, "version": len(schema.migrations)})
 
     def _known(self, schema: Schema, rows: Rows) -> int:

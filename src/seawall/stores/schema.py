@@ -1,0 +1,62 @@
+"""How a feature declares its tables, and how they change from one release to the next.
+
+    SCHEMA = Schema("notes", [
+        ["CREATE TABLE {notes} (id TEXT PRIMARY KEY)"],
+        Additive(["ALTER TABLE {notes} ADD author TEXT"]),
+        [Only("sqlite", "..."), Only("postgresql", "...")],
+    ])
+
+A migration is a list of statements, and the version is the number of migrations. A released
+migration never changes: append one. A migration locks out the releases that do not know it, unless
+it is `Additive`. So that a later release can add a column, every statement names its columns: no
+`SELECT *`, and no `INSERT` without a list of columns.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+
+class Only(NamedTuple):
+    """A statement that one engine runs and the other skips."""
+
+    engine: Literal["sqlite", "postgresql"]
+    sql: str
+
+
+Migration: TypeAlias = Sequence[str | Only]
+
+
+class Additive(tuple[str | Only, ...]):
+    """A migration after which the previous release still works, beside the new one.
+
+    It may add a table, an index, or a column that is nullable or has a default. The previous
+    release must also do no harm to the rows that the new one writes.
+    """
+
+    __slots__ = ()
+
+
+class Schema(NamedTuple):
+    """The tables of one feature."""
+
+    feature: str
+    migrations: Sequence[Migration]
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations)
+
+    @property
+    def oldest_compatible(self) -> int:
+        """The lowest version that a release must know to use these tables."""
+        breaking = (n for n, each in enumerate(self.migrations, 1) if type(each) is not Additive)
+        return max(breaking, default=1)
+
+    def statements(self, engine: str, stored: int) -> list[str]:
+        """The statements that bring the tables from the version `stored` up to date."""
+        return [
+            each if isinstance(each, str) else each.sql
+            for migration in self.migrations[stored:]
+            for each in migration
+            if isinstance(each, str) or each.engine == engine
+        ]
