@@ -1,10 +1,109 @@
 """The `seawall` logger.
 
 Log names with `%r`, so that a line break in one cannot forge a line, and log an error by its type:
-its text may quote a URL with a password in it.
+its text may quote a URL with a password in it. `log_failure` does that for a user's callback.
 """
 
 import logging
+import time
+import traceback
+from collections.abc import Hashable
+from threading import RLock
+
+from seawall.core.forking import renew_after_fork
+
+_PERIOD_SECONDS = 60
+_MAX_KEYS = 1000
+_MAX_FRAMES = 20
 
 log = logging.getLogger("seawall")
-log.addHandler(logging.NullHandler())
+
+
+class Throttle:
+    """Allows `per_minute` messages for each key, and counts those that it drops.
+
+    It reads the real clock, because it protects a real terminal or disk.
+    """
+
+    def __init__(self, per_minute: int) -> None:
+        self._per_minute = per_minute
+        self._after_fork()
+        renew_after_fork(self)
+
+    def admit(self, key: Hashable) -> str | None:
+        """Return `None` to drop a message, or else a suffix that says how many were dropped."""
+        now = time.monotonic()
+        with self._lock:
+            if key not in self._periods and len(self._periods) >= _MAX_KEYS:
+                self._periods = {k: v for k, v in list(self._periods.items()) if now < v[0]}
+                if len(self._periods) >= _MAX_KEYS:
+                    key = None  # Keys past the bound share one allowance.
+            ends, count = self._periods.get(key, (now, 0))
+            if now < ends:
+                self._periods[key] = ends, count + 1
+                return "" if count < self._per_minute else None
+            self._periods[key] = now + _PERIOD_SECONDS, 1
+        dropped = count - self._per_minute
+        return f" ({dropped} more like this were not logged)" if dropped > 0 else ""
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+        # For each key: when its minute ends, and the messages so far in that minute.
+        self._periods: dict[Hashable, tuple[float, int]] = {}
+
+
+class _DefaultHandler(logging.Handler):
+    """Writes warnings to stderr while the application has no handler that would receive them.
+
+    It does what `logging.lastResort` does, with a prefix and at a bounded rate.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._throttle = Throttle(per_minute=10)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if logging.lastResort is None or self._has_other_handler():
+            return
+        if (suffix := self._throttle.admit((record.pathname, record.lineno))) is None:
+            return
+        try:
+            line = f"seawall {record.levelname}: {self.format(record)}{suffix}"
+        except Exception:
+            self.handleError(record)
+        else:
+            logging.lastResort.handle(logging.makeLogRecord({"msg": line, "levelno": self.level}))
+
+    def _has_other_handler(self) -> bool:
+        logger: logging.Logger | None = log
+        while logger is not None:
+            if any(handler is not self for handler in logger.handlers):
+                return True
+            logger = logger.parent if logger.propagate else None
+        return False
+
+
+log.addHandler(_DefaultHandler())
+
+
+def log_failure(
+    error: BaseException,
+    message: str,
+    *args: object,
+    level: int = logging.ERROR,
+    throttle: Throttle | None = None,
+) -> None:
+    """Log `message % args` with the type of `error` and where it was raised.
+
+    Unlike `log.exception`, it leaves out the error's text, its source lines and the errors chained
+    to it. With a `throttle`, each message and type of error is logged at that rate.
+    """
+    suffix = "" if throttle is None else throttle.admit((message, args, type(error)))
+    if suffix is None:
+        return
+    frames = [
+        f'\n  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+        for frame, line in traceback.walk_tb(error.__traceback__)
+    ]
+    details = type(error).__name__, suffix, "".join(frames[-_MAX_FRAMES:])
+    log.log(level, message + ": %s%s%s", *args, *details, stacklevel=2)
