@@ -3,8 +3,7 @@
 import functools
 from collections.abc import Callable, Container, Mapping
 
-from seawall.core import errors
-from seawall.core import http_errors as http
+from seawall.core import classify, errors
 from seawall.core.matching import ExceptionEntry, ExceptionMatcher
 
 _CLIENT = "org.springframework.web.client"
@@ -60,35 +59,43 @@ def _matchers() -> Mapping[str, ExceptionMatcher]:
     """Built once, so that a reload finds an unchanged list equal to the one in force."""
 
     def status_in(statuses: Container[int | None]) -> Callable[[BaseException], bool]:
-        return lambda error: http.status_of(error) in statuses
+        return lambda error: classify.status_of(error) in statuses
+
+    def any_status(error: BaseException) -> bool:
+        return classify.status_of(error) is not None
 
     def any_failure(error: BaseException) -> bool:
-        return http.is_status_error(error) or http.is_transport_error(error)
+        return any_status(error) or classify.is_network_error(error)
+
+    def socket_timeout(error: BaseException) -> bool:
+        return classify.is_network_error(error) and classify.is_timeout(error)
 
     tests: dict[str, Callable[[BaseException], bool]] = {
-        "java.io.IOException": http.is_io_error,
-        "java.io.UncheckedIOException": http.is_io_error,
-        "java.net.ConnectException": http.is_connect_error,
-        "java.net.SocketException": lambda error: (
-            http.is_transport_error(error) and not http.is_socket_timeout(error)
+        "java.io.IOException": classify.is_io_error,
+        "java.io.UncheckedIOException": classify.is_io_error,
+        "java.net.ConnectException": lambda error: (
+            classify.is_connect_error(error) or isinstance(error, ConnectionError)
         ),
-        "java.net.SocketTimeoutException": http.is_socket_timeout,
-        "java.net.http.HttpTimeoutException": http.is_socket_timeout,
-        "java.net.UnknownHostException": http.is_unknown_host,
-        "javax.net.ssl.SSLException": http.is_tls_error,
+        "java.net.SocketException": lambda error: (
+            classify.is_network_error(error) and not classify.is_timeout(error)
+        ),
+        "java.net.SocketTimeoutException": socket_timeout,
+        "java.net.http.HttpTimeoutException": socket_timeout,
+        "java.net.UnknownHostException": classify.is_dns_error,
+        "javax.net.ssl.SSLException": classify.is_tls_error,
         f"{_CLIENT}.RestClientException": any_failure,
-        f"{_CLIENT}.RestClientResponseException": http.is_status_error,
-        f"{_CLIENT}.HttpStatusCodeException": http.is_status_error,
+        f"{_CLIENT}.RestClientResponseException": any_status,
+        f"{_CLIENT}.HttpStatusCodeException": any_status,
         f"{_CLIENT}.HttpClientErrorException": status_in(range(400, 500)),
         f"{_CLIENT}.HttpServerErrorException": status_in(range(500, 600)),
-        f"{_CLIENT}.ResourceAccessException": http.is_transport_error,
+        f"{_CLIENT}.ResourceAccessException": classify.is_network_error,
         f"{_REACTIVE}.WebClientException": any_failure,
-        f"{_REACTIVE}.WebClientResponseException": http.is_status_error,
-        f"{_REACTIVE}.WebClientRequestException": http.is_transport_error,
+        f"{_REACTIVE}.WebClientResponseException": any_status,
+        f"{_REACTIVE}.WebClientRequestException": classify.is_network_error,
         "feign.FeignException": any_failure,
         "feign.FeignException.FeignClientException": status_in(range(400, 500)),
         "feign.FeignException.FeignServerException": status_in(range(500, 600)),
-        "feign.RetryableException": http.is_transport_error,
+        "feign.RetryableException": classify.is_network_error,
     }
     for nested, status in _STATUSES.items():
         spring = f"{_CLIENT}.Http{'Client' if status < 500 else 'Server'}ErrorException"

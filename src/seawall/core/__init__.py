@@ -1,5 +1,6 @@
 """What every other package builds on: time, errors, events, waiting and the policy contract."""
 
+from seawall.core.classify import is_transient, register_error
 from seawall.core.clock import Clock
 from seawall.core.deadline import remaining
 from seawall.core.errors import (
@@ -17,10 +18,11 @@ from seawall.core.errors import (
     TimeLimitExceeded,
 )
 from seawall.core.guard import Guard
-from seawall.core.matching import ExceptionMatcher
+from seawall.core.matching import TRANSIENT, ExceptionMatcher
 from seawall.core.policy import Policy
 
 __all__ = [
+    "TRANSIENT",
     "BulkheadFull",
     "CallNotPermitted",
     "Clock",
@@ -37,5 +39,7 @@ __all__ = [
     "SeawallError",
     "StoreUnavailable",
     "TimeLimitExceeded",
+    "is_transient",
+    "register_error",
     "remaining",
 ]

@@ -22,6 +22,9 @@ class MissingExtra(SeawallError, ImportError):
 class StoreUnavailable(SeawallError):
     """The store cannot be reached or cannot do what was asked."""
 
+    #: Whether waiting may help. `seawall.is_transient` reads it.
+    transient = True
+
 
 class PermanentError(SeawallError):
     """Raise this, or a subclass, for a failure that another attempt cannot mend."""

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
+
+from seawall.core.classify import is_transient, leaves
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +23,49 @@ ExceptionList: TypeAlias = ExceptionEntry | Iterable[ExceptionEntry]
 ErrorPredicate: TypeAlias = Callable[[Exception], object]
 
 
+#: An entry of an exception list that stands for every transient error.
+TRANSIENT = ExceptionMatcher("seawall.is_transient", is_transient)
+
+
 def matches(
-    error: Exception, entries: Iterable[ExceptionEntry], predicate: ErrorPredicate | None = None
+    error: Exception, entries: Collection[ExceptionEntry], predicate: ErrorPredicate | None = None
 ) -> bool:
-    """Whether any entry, or the predicate, accepts `error`."""
+    """Whether an entry or the predicate accepts `error`, or any leaf of a group.
+
+    This is the test for lists of errors to retry or to record.
+    """
+    if not isinstance(error, ExceptionGroup):
+        return _accepts(error, entries, predicate)
+    return _names_group(error, entries) or any(
+        _accepts(leaf, entries, predicate) for leaf in leaves(error)
+    )
+
+
+def matches_all(
+    error: Exception, entries: Collection[ExceptionEntry], predicate: ErrorPredicate | None = None
+) -> bool:
+    """Like `matches`, but every leaf of a group has to match. This is the test for ignore lists."""
+    if not isinstance(error, ExceptionGroup):
+        return _accepts(error, entries, predicate)
+    return _names_group(error, entries) or all(
+        _accepts(leaf, entries, predicate) for leaf in leaves(error)
+    )
+
+
+def names_class_of(error: Exception, entries: Collection[ExceptionEntry], family: type) -> bool:
+    """Whether the list asks for `error` by a class within `family`, not by a catch-all."""
+    named = [entry for entry in entries if isinstance(entry, type) and issubclass(entry, family)]
+    return bool(named) and matches(error, named)
+
+
+def _accepts(
+    error: Any, entries: Iterable[ExceptionEntry], predicate: ErrorPredicate | None
+) -> bool:
     for entry in entries:
         if isinstance(error, entry) if isinstance(entry, type) else entry.test(error):
             return True
     return predicate is not None and bool(predicate(error))
 
 
-def names_class_of(error: Exception, entries: Collection[ExceptionEntry], family: type) -> bool:
-    """Whether the list asks for `error` by a class within `family`, not by a catch-all."""
-    return bool(entries) and any(
-        isinstance(entry, type) and issubclass(entry, family) and isinstance(error, entry)
-        for entry in entries
-    )
+def _names_group(group: Exception, entries: Iterable[ExceptionEntry]) -> bool:
+    return any(isinstance(entry, type) and isinstance(group, entry) for entry in entries)

@@ -1,0 +1,59 @@
+"""The one place that decides what an error means. Policies, clients, jobs and steps all ask here.
+
+It knows the errors of common libraries by the names of their classes, so it imports none of them.
+
+- The outermost error that is known decides.
+- A library's wrapper defers to the error that it wraps, and an unknown error to its `__cause__`.
+- An `ExceptionGroup` is classified by its leaves.
+
+No function here raises, whatever the error does when it is read.
+"""
+
+from seawall.core.classify.custom import register_error
+from seawall.core.classify.questions import (
+    forbids_retry,
+    is_connect_error,
+    is_control_flow,
+    is_definite,
+    is_dns_error,
+    is_io_error,
+    is_malformed_request,
+    is_network_error,
+    is_overload,
+    is_permanent,
+    is_refusal,
+    is_timeout,
+    is_tls_error,
+    is_transient,
+    may_have_taken_effect,
+    requested_wait,
+    status_of,
+    was_never_sent,
+)
+from seawall.core.classify.resolve import leaves
+from seawall.core.classify.retry_after import seconds_asked, wait_in_headers
+
+__all__ = [
+    "forbids_retry",
+    "is_connect_error",
+    "is_control_flow",
+    "is_definite",
+    "is_dns_error",
+    "is_io_error",
+    "is_malformed_request",
+    "is_network_error",
+    "is_overload",
+    "is_permanent",
+    "is_refusal",
+    "is_timeout",
+    "is_tls_error",
+    "is_transient",
+    "leaves",
+    "may_have_taken_effect",
+    "register_error",
+    "requested_wait",
+    "seconds_asked",
+    "status_of",
+    "wait_in_headers",
+    "was_never_sent",
+]

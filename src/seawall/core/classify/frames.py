@@ -1,0 +1,90 @@
+"""Reads from an error's traceback what its class does not say.
+
+The same `TimeoutError` comes from connecting and from reading a reply, and the same connection
+failure from a first request and from the redirect that follows a payment.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+# No request has been written while one of these runs.
+_CONNECTING = {
+    ("socket", "create_connection"),
+    ("ssl", "do_handshake"),
+    ("http.client", "connect"),
+    ("urllib3.connection", "connect"),
+    ("asyncio.base_events", "create_connection"),
+}
+_DATABASE_PACKAGES = {"asyncpg", "kombu", "psycopg", "psycopg2", "redis", "sqlalchemy"}
+_NETWORK_PACKAGES = {
+    "aiohappyeyeballs",
+    "aiohttp",
+    "anyio",
+    "botocore",
+    "httpcore",
+    "httpx",
+    "requests",
+    "urllib3",
+}
+# A module, a function, and the test of its variables that shows a redirect or the client's retry.
+_LATER_REQUEST: dict[tuple[str, str], Callable[[Any], object]] = {
+    ("urllib.request", "http_error_302"): lambda names: True,
+    ("urllib3.util.retry", "increment"): lambda names: _sent_any(names["self"].history),
+    ("urllib3.connectionpool", "urlopen"): lambda names: _sent_any(names["retries"].history),
+    ("requests.sessions", "resolve_redirects"): lambda names: True,
+    ("httpx._client", "_send_handling_redirects"): lambda names: names["history"],
+    ("httpx2._client", "_send_handling_redirects"): lambda names: names["history"],
+    ("aiohttp.client", "_request"): lambda names: names["history"],
+    ("botocore.endpoint", "_send_request"): lambda names: names["attempts"] > 1,
+}
+
+
+def package_of(module: object) -> str:
+    """The top-level package of a module. httpx2 and httpcore2 have the errors of their parents."""
+    package = str(module).partition(".")[0]
+    return package[:-1] if package in ("httpx2", "httpcore2") else package
+
+
+def raised_in(error: BaseException, module: str, function: str) -> bool:
+    return any(place == (module, function) for place, _ in _frames(error))
+
+
+def raised_while_connecting(error: BaseException) -> bool:
+    return any(place in _CONNECTING for place, _ in _frames(error))
+
+
+def raised_by_database_driver(error: BaseException) -> bool:
+    """asyncpg, for one, lets a plain `ConnectionRefusedError` through."""
+    return any(package_of(module) in _DATABASE_PACKAGES for (module, _), _ in _frames(error))
+
+
+def raised_after_another_request(error: BaseException) -> bool:
+    """Whether the client was following a redirect, or retrying by itself."""
+    return any(
+        place in _LATER_REQUEST and _LATER_REQUEST[place](frame.f_locals)
+        for place, frame in _frames(error)
+    )
+
+
+def caught_by_library(error: BaseException) -> bool:
+    """Whether an HTTP client or the standard library caught `error`, and not the application."""
+    for (module, _), _ in _frames(error):
+        package = package_of(module)
+        return package in _NETWORK_PACKAGES or package in sys.stdlib_module_names
+    return False
+
+
+def _sent_any(history: Any) -> bool:
+    """urllib3 keeps the error of each earlier attempt, so it can tell which ones never left."""
+    never_left = ("ConnectTimeoutError", "NameResolutionError", "NewConnectionError")
+    return any(type(attempt.error).__name__ not in never_left for attempt in history)
+
+
+def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]:
+    """From the frame that caught `error` to the one that raised it."""
+    entry = error.__traceback__
+    while entry is not None:
+        frame, entry = entry.tb_frame, entry.tb_next
+        yield (frame.f_globals.get("__name__", ""), frame.f_code.co_name), frame

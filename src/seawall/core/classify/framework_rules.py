@@ -1,0 +1,68 @@
+"""The errors of Flask, Django, Starlette, FastAPI, aiohttp's server, Celery and seawall itself.
+
+They are raised by the application, perhaps after it has called a service, so they leave doubt.
+"""
+
+from typing import Any
+
+from seawall.core.classify.verdict import (
+    CONNECTION_LOST,
+    CONTROL_FLOW,
+    DEFINITE,
+    NEITHER,
+    TIMED_OUT,
+    TRANSIENT,
+    Rules,
+    Verdict,
+    for_status,
+)
+from seawall.core.errors import PermanentError
+
+
+def _own_response(status: int | None) -> Verdict:
+    """A view answers by raising. If the answer is no error, as a redirect is, nothing failed."""
+    if status is None or status < 400:
+        return CONTROL_FLOW
+    return for_status(status, remote=False) or NEITHER
+
+
+def permanent_error(error: Any) -> Verdict:
+    """The user promises that nothing was done. seawall's own subclasses cannot promise that."""
+    raised_by_seawall = any(
+        _is_part_of_seawall(each.__module__)
+        for each in type(error).__mro__
+        if each is not PermanentError and issubclass(each, PermanentError)
+    )
+    return Verdict(definite=True, permanent=True, no_effect=not raised_by_seawall)
+
+
+def _is_part_of_seawall(module: str) -> bool:
+    # The demo is an application like any other.
+    return module.partition(".")[0] == "seawall" and not module.startswith("seawall.demo.")
+
+
+RULES: Rules = {
+    "werkzeug.HTTPException": lambda error: _own_response(error.code),
+    "starlette.HTTPException": lambda error: _own_response(error.status_code),
+    "aiohttp.HTTPException": lambda error: _own_response(error.status_code),
+    "starlette.ClientDisconnect": CONTROL_FLOW,
+    "starlette.WebSocketDisconnect": CONTROL_FLOW,
+    "starlette.WebSocketException": CONTROL_FLOW,
+    "fastapi.RequestValidationError": _own_response(422),
+    "django.BadRequest": _own_response(400),
+    "django.SuspiciousOperation": _own_response(400),
+    "django.PermissionDenied": _own_response(403),
+    "django.Http404": _own_response(404),
+    "django.ValidationError": DEFINITE,
+    "django.RequestAborted": CONTROL_FLOW,
+    # Retry, Ignore and Reject.
+    "celery.TaskPredicate": CONTROL_FLOW,
+    "celery.MaxRetriesExceededError": CONTROL_FLOW,
+    "celery.TimeoutError": TIMED_OUT,
+    "billiard.SoftTimeLimitExceeded": CONTROL_FLOW._replace(lost_reply=True),
+    "kombu.OperationalError": CONNECTION_LOST,
+    "seawall.Rejected": Verdict(refusal=True, no_effect=True),
+    "seawall.TimeLimitExceeded": TIMED_OUT,
+    "seawall.StoreUnavailable": lambda error: TRANSIENT if error.transient else NEITHER,
+    "seawall.BadStatus": lambda error: for_status(error.status_code, remote=True),
+}

@@ -1,0 +1,146 @@
+"""The errors of openai, anthropic, botocore and grpc."""
+
+from typing import Any
+
+from seawall.core.classify.http_rules import response_status
+from seawall.core.classify.verdict import (
+    CONNECT_FAILED,
+    CONNECT_TIMED_OUT,
+    CONNECTION_LOST,
+    CONTROL_FLOW,
+    DEFINITE,
+    NEITHER,
+    READ_TIMED_OUT,
+    THROTTLED,
+    TIMED_OUT,
+    TRANSIENT,
+    Rules,
+    Verdict,
+    Wrapper,
+    cause,
+    context,
+    for_status,
+    wraps,
+)
+
+# An error in the middle of a stream comes after a 200, with one of these as its type or code.
+_STREAM_ERRORS = {
+    "api_error": TRANSIENT,
+    "server_error": TRANSIENT,
+    "timeout_error": TIMED_OUT,
+    "overloaded_error": THROTTLED,
+    "rate_limit_error": THROTTLED,
+    "rate_limit_exceeded": THROTTLED,
+}
+
+# In lower case, because event streams spell them differently. Most come with a 400.
+_AWS_CODES = {
+    "bandwidthlimitexceeded": THROTTLED,
+    "ec2throttledexception": THROTTLED,
+    "limitexceededexception": THROTTLED,
+    "provisionedthroughputexceededexception": THROTTLED,
+    "requestlimitexceeded": THROTTLED,
+    "requestthrottled": THROTTLED,
+    "requestthrottledexception": THROTTLED,
+    "slowdown": THROTTLED,
+    "throttledexception": THROTTLED,
+    "throttling": THROTTLED,
+    "throttlingexception": THROTTLED,
+    "toomanyrequestsexception": THROTTLED,
+    "serviceunavailableexception": THROTTLED,
+    "requesttimeout": TIMED_OUT,
+    "requesttimeoutexception": TIMED_OUT,
+    "idpcommunicationerror": TRANSIENT,
+    "internalserverexception": TRANSIENT,
+    "priorrequestnotcomplete": TRANSIENT,
+    "transactionconflictexception": TRANSIENT,
+    "transactioninprogressexception": TRANSIENT,
+}
+
+_REFUSED = DEFINITE._replace(no_effect=True)
+_GRPC_CODES = {
+    "UNAVAILABLE": CONNECTION_LOST._replace(throttled=True),
+    "DEADLINE_EXCEEDED": READ_TIMED_OUT,
+    "RESOURCE_EXHAUSTED": THROTTLED,
+    "ABORTED": TRANSIENT,
+    "FAILED_PRECONDITION": _REFUSED,
+    "INVALID_ARGUMENT": _REFUSED,
+    "NOT_FOUND": _REFUSED,
+    "OUT_OF_RANGE": _REFUSED,
+    "PERMISSION_DENIED": _REFUSED,
+    "UNAUTHENTICATED": _REFUSED,
+    "UNIMPLEMENTED": _REFUSED,
+    # An earlier attempt may be what made it exist.
+    "ALREADY_EXISTS": DEFINITE,
+}
+_GRPC_NOT_CONNECTED = ("failed to connect to all addresses", "DNS resolution", "errors resolving")
+
+
+def _llm_error(error: Any) -> Verdict | None:
+    if getattr(error, "status_code", 0) >= 400:
+        return response_status(error)
+    body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
+    if not isinstance(body, dict):
+        return None
+    return _STREAM_ERRORS.get(str(body.get("code"))) or _STREAM_ERRORS.get(str(body.get("type")))
+
+
+def _aws_error(error: Any) -> Verdict | None:
+    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    by_code = _AWS_CODES.get(str(error.response.get("Error", {}).get("Code")).lower())
+    return by_code._replace(status=status) if by_code else for_status(status, remote=True)
+
+
+def _aws_wrapper(error: Any) -> Wrapper:
+    return Wrapper(error.kwargs.get("error"), CONNECTION_LOST)
+
+
+def _grpc_error(error: Any) -> Verdict:
+    code = error.code().name
+    # A server can pass on the message of its own failure to connect to a third service.
+    if (
+        code == "UNAVAILABLE"
+        and (error.details() or "").startswith(_GRPC_NOT_CONNECTED)
+        and "received from peer" not in (error.debug_error_string() or "")
+    ):
+        return CONNECT_FAILED
+    return _GRPC_CODES.get(code, NEITHER)
+
+
+def was_retried_by_sdk(error: Any) -> bool:
+    """Whether the SDK had made an earlier attempt, whose outcome it does not report."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return bool(response.get("ResponseMetadata", {}).get("RetryAttempts"))
+    # httpx's errors have a `request` too, which raises if it was never set.
+    headers = getattr(vars(error).get("request"), "headers", {})
+    return bool(headers.get("x-stainless-retry-count", "0") != "0")
+
+
+RULES: Rules = {
+    **{
+        f"{package}.{name}": rule
+        for package in ("openai", "anthropic")
+        for name, rule in {
+            "APIError": _llm_error,
+            "APIConnectionError": wraps(cause, CONNECTION_LOST),
+            "APITimeoutError": wraps(cause, READ_TIMED_OUT),
+        }.items()
+    },
+    "anthropic.RetryableError": TRANSIENT,
+    "openai.WebSocketConnectionClosedError": CONNECTION_LOST,
+    "botocore.ClientError": _aws_error,
+    "botocore.ConnectionError": _aws_wrapper,
+    "botocore.HTTPClientError": _aws_wrapper,
+    "botocore.EndpointConnectionError": CONNECT_FAILED,
+    "botocore.ConnectTimeoutError": CONNECT_TIMED_OUT,
+    "botocore.ReadTimeoutError": READ_TIMED_OUT,
+    "botocore.IncompleteReadError": CONNECTION_LOST,
+    "botocore.ChecksumError": CONNECTION_LOST,
+    "boto3.S3UploadFailedError": wraps(context),
+    "boto3.RetriesExceededError": wraps(lambda error: error.last_exception),
+    "s3transfer.RetriesExceededError": wraps(lambda error: error.last_exception),
+    "grpc.RpcError": _grpc_error,
+    "grpc.FutureTimeoutError": TIMED_OUT,
+    "grpc.AbortError": CONTROL_FLOW,
+}
