@@ -1,13 +1,15 @@
 """Running a call somewhere else, and waiting for it no longer than the deadline allows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Protocol
 
+from seawall.core import abandoned
 from seawall.core.clock import Clock
-from seawall.core.deadline import CURRENT, earliest
+from seawall.core.deadline import CURRENT, Deadline, earliest
+from seawall.core.errors import TimeLimitExceeded
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.transactions import for_another_thread
 
@@ -17,6 +19,7 @@ class Pending(Protocol):
 
     def add_done_callback(self, fn: Callable[[Any], object], /) -> None: ...
     def cancel(self) -> bool: ...
+    def cancelled(self) -> bool: ...
     def done(self) -> bool: ...
     def exception(self) -> BaseException | None: ...
     def result(self) -> Any: ...
@@ -25,7 +28,7 @@ class Pending(Protocol):
 class Promise:
     """The part of `Future` that a call needs when it starts at once, at a tenth of the cost."""
 
-    __slots__ = ("_callbacks", "_error", "_is_done", "_result")
+    __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_scope")
 
     def __init__(self) -> None:
         self._callbacks: list[Callable[[Any], object]] = []
@@ -85,6 +88,7 @@ class Job:
         self._call = call if independent else for_another_thread(call)
         self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future
+        self.future.seawall_scope = abandoned.track(self._context)
 
     def run(self) -> Callable[[], None]:
         """Make the call, and return the function that publishes its outcome.
@@ -95,6 +99,17 @@ class Job:
             return partial(self.future.set_result, self._context.run(self._call))
         except BaseException as error:
             return partial(self.future.set_exception, error)
+
+
+def start_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Run `coroutine` as a task, so that `abandoned.leave` also knows what it abandons."""
+    import asyncio
+
+    context = copy_context()
+    scope = abandoned.track(context)
+    task: Any = context.run(asyncio.ensure_future, coroutine)
+    task.seawall_scope = scope
+    return task
 
 
 def await_within_deadline(
@@ -117,24 +132,35 @@ def await_within_deadline(
             if deadline is None:
                 if not pending.done():
                     yield Park(clock, on_time)
-                return
+                break
             if (yield Park(deadline.clock, on_time, deadline.at)):
-                return
+                deadline = None
+                break
             # A deadline that this task only inherited may have lapsed in the meantime.
             if deadline.active:
                 break
-    except BaseException:
+    except BaseException as interruption:
         pending.cancel()
         if deadline is not None and deadline.left() <= 0:
             deadline.outlast(pending)
+        # The garbage collector closes a coroutine in the context of some unrelated call.
+        if not isinstance(interruption, GeneratorExit):
+            abandoned.leave(pending)
         raise
-    error = deadline.error()
-    if deadline.cancels and isinstance(pending, Future):
+    if deadline is not None and deadline.cancels and isinstance(pending, Future):
         pending.cancel()
-    if not pending.done():
+    abandoned.leave(pending)
+    if deadline is not None:
+        raise _timeout(deadline, pending)
+
+
+def _timeout(deadline: Deadline, pending: Pending) -> TimeLimitExceeded:
+    error = deadline.error()
+    # Also if it has just ended, so that a retry does not repeat a call that succeeded late.
+    if not pending.cancelled():
         error.abandoned = pending
         deadline.outlast(pending)
-    raise error
+    return error
 
 
 def outcome_of(pending: Pending) -> Any:

@@ -13,7 +13,7 @@ from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
 from seawall.core.waiting import block, wait
-from seawall.policies.offloading import Job, Pending, await_within_deadline, outcome_of
+from seawall.policies.offloading import Job, Pending, await_within_deadline, outcome_of, start_task
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.countdown import Countdown
 from seawall.policies.timelimiter.settings import (
@@ -107,7 +107,7 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
                 if cancels or pooled:
                     result = await inner(fn, args, kwargs)
                 else:
-                    task = asyncio.ensure_future(inner(fn, args, kwargs))
+                    task = start_task(inner(fn, args, kwargs))
                     await wait(await_within_deadline(task, lambda: None, self.clock))
                     result = outcome_of(task)
             except BaseException as error:

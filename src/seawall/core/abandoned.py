@@ -1,0 +1,208 @@
+"""Tracks abandoned work: calls that still run although nobody waits for them.
+
+A time limiter, a pool or a hedge reports such a call with `leave`. A bulkhead keeps its permit,
+and a retry holds back its next attempt, for as long as `left_running` finds some. This does not
+depend on the error, because a fallback or the user's own code may swallow that.
+
+It costs a call nothing while `RUNNING` is empty. Whatever the call's context has abandoned by the
+time that it ends must then be its own. A call that starts while `RUNNING` is not empty opens a
+`Scope`, to tell its own work from older work.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar
+from typing import Any
+
+from seawall.core.errors import TimeLimitExceeded
+
+MAX_ERRORS_SEARCHED = 1000
+
+
+class Scope:
+    """Collects the work that is abandoned inside one call, the tasks that it starts included."""
+
+    __slots__ = ("is_open", "outer", "work")
+
+    def __init__(self, outer: "Scope | None") -> None:
+        self.outer = outer
+        self.is_open = True
+        self.work: set[Work] = set()
+
+
+class Work:
+    """Abandoned work. It is done when its `future` is, and everything in `parts`.
+
+    `parts` is what the work has abandoned in its turn. `may_overlap` is true if the user has said
+    that the call is safe to make twice at once.
+    """
+
+    __slots__ = ("_callbacks", "_is_done", "future", "may_overlap", "parts")
+
+    def __init__(self, future: Any, parts: set["Work"], *, may_overlap: bool = False) -> None:
+        self.future = future
+        self.parts = parts
+        self.may_overlap = may_overlap
+        self._is_done = False
+        self._callbacks: deque[Callable[[Work], object]] = deque()
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def add_done_callback(self, callback: Callable[["Work"], object], /) -> None:
+        """Call `callback` on whichever thread ends the work, or at once if it has ended."""
+        self._callbacks.append(callback)
+        if self._is_done:
+            self._run_callbacks()
+
+    def _finish_after_parts(self, _: object = None) -> None:
+        for part in tuple(self.parts):
+            if not part.done():
+                part.add_done_callback(self._finish_after_parts)
+                return
+        self._is_done = True
+        # Contexts still refer to this object, and must not keep the call's outcome alive.
+        future, self.future = self.future, None
+        RUNNING.pop(future, None)
+        self._run_callbacks()
+
+    def _run_callbacks(self) -> None:
+        # Two threads may be here at once. Whichever pops a callback runs it.
+        while True:
+            try:
+                callback = self._callbacks.popleft()
+            except IndexError:
+                return
+            callback(self)
+
+
+# All abandoned work of this process, by its future. Never rebound, so it may be imported by name.
+RUNNING: dict[Any, Work] = {}
+
+_SCOPE: ContextVar[Scope | None] = ContextVar("seawall.abandoned.scope", default=None)
+_LEFT_HERE: ContextVar[tuple[Work, ...]] = ContextVar("seawall.abandoned.here", default=())
+_ONLY: ContextVar[tuple[Any, ...] | None] = ContextVar("seawall.abandoned.only", default=None)
+
+
+def track(context: Context) -> Scope:
+    """Collect what a call abandons when it runs in `context`, on another thread or task.
+
+    Store the result as `seawall_scope` on the call's future, where `leave` looks for it.
+    """
+    scope = Scope(None)
+    context.run(_SCOPE.set, scope)
+    return scope
+
+
+def leave(future: Any, *, may_overlap: bool = False) -> None:
+    """Report that the current call has stopped waiting for `future`.
+
+    Call it for a finished future too, since its call may have abandoned work of its own.
+    """
+    scope: Scope | None = getattr(future, "seawall_scope", None)
+    if not future.done():
+        _record(_work_of(future, may_overlap=may_overlap))
+    elif scope is not None and scope.work:
+        for part in tuple(scope.work):
+            _record(part)
+
+
+def watch() -> Scope | None:
+    """Start watching a call, in its own thread or task. Pass the result to `left_running`."""
+    if not RUNNING:
+        return None
+    outer = _SCOPE.get()
+    # A scope is closed and not unset, because a generator may end in another context.
+    while outer is not None and not outer.is_open:
+        outer = outer.outer
+    scope = Scope(outer)
+    _SCOPE.set(scope)
+    return scope
+
+
+def left_running(
+    scope: Scope | None, error: BaseException | None = None, *, exclusive: bool = False
+) -> Work | None:
+    """Stop watching a call that has ended. Returns the work that it left running, if any.
+
+    `scope` is from `watch`, and `error` is what the call raised. With `exclusive`, work that may
+    overlap is left out.
+    """
+    if scope is not None:
+        scope.is_open = False
+    if not RUNNING:
+        return None
+    found: Iterable[Work | None]
+    if (futures := _ONLY.get()) is not None:
+        found = [_work_of(each) for each in futures if not each.done()]
+    else:
+        # An error also finds work that was abandoned in another task or thread of the user's.
+        by_error = [RUNNING.get(each.abandoned) for each in timeouts_in(error)]
+        found = (*(_LEFT_HERE.get() if scope is None else scope.work), *by_error)
+    parts = {it for it in found if it and not it.done() and not (exclusive and it.may_overlap)}
+    if not parts:
+        return None
+    together = Work(None, parts)
+    together._finish_after_parts()
+    return together
+
+
+@contextmanager
+def only(*futures: Any) -> Iterator[None]:
+    """In this block, `left_running` finds these futures and nothing else.
+
+    For a caller that answers only for the work that it abandoned itself.
+    """
+    token = _ONLY.set(futures)
+    try:
+        yield
+    finally:
+        _ONLY.reset(token)
+
+
+def timeouts_in(error: BaseException | None) -> list[TimeLimitExceeded]:
+    """The timeouts that abandoned work, among `error`, its causes and the members of groups."""
+    found, pending = [], [error]
+    for _ in range(MAX_ERRORS_SEARCHED):  # Causes can form a cycle.
+        if not pending:
+            break
+        if (each := pending.pop()) is None:
+            continue
+        if isinstance(each, TimeLimitExceeded) and each.abandoned is not None:
+            found.append(each)
+        elif isinstance(each, BaseExceptionGroup):
+            pending += each.exceptions
+        else:
+            pending.append(each.__cause__)
+    return found
+
+
+def _work_of(future: Any, *, may_overlap: bool = False) -> Work:
+    scope: Scope | None = getattr(future, "seawall_scope", None)
+    new = Work(future, set() if scope is None else scope.work, may_overlap=may_overlap)
+    work = RUNNING.setdefault(future, new)
+    if work is new:
+        future.add_done_callback(work._finish_after_parts)
+    return work
+
+
+def _record(work: Work) -> None:
+    _LEFT_HERE.set((*(each for each in _LEFT_HERE.get() if not each.done()), work))
+    scope = _SCOPE.get()
+    while scope is not None:
+        if scope.is_open:
+            scope.work.add(work)
+            work.add_done_callback(scope.work.discard)
+        scope = scope.outer
+
+
+def _after_fork() -> None:
+    RUNNING.clear()
+    _LEFT_HERE.set(())
+    _SCOPE.set(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
