@@ -19,6 +19,7 @@ from typing import Any
 from seawall.core.errors import TimeLimitExceeded
 
 MAX_ERRORS_SEARCHED = 1000
+_INTERRUPTED = "seawall_abandoned"
 
 
 class Scope:
@@ -96,14 +97,20 @@ def track(context: Context) -> Scope:
     return scope
 
 
-def leave(future: Any, *, may_overlap: bool = False) -> None:
+def leave(
+    future: Any, interruption: BaseException | None = None, *, may_overlap: bool = False
+) -> None:
     """Report that the current call has stopped waiting for `future`.
 
     Call it for a finished future too, since its call may have abandoned work of its own.
+    `interruption` is the cancellation that ended the wait, if one did.
     """
     scope: Scope | None = getattr(future, "seawall_scope", None)
     if not future.done():
-        _record(_work_of(future, may_overlap=may_overlap))
+        _record(work := _work_of(future, may_overlap=may_overlap))
+        if interruption is not None:
+            # It is all that reaches the caller of `asyncio.wait_for`, which runs in another task.
+            vars(interruption)[_INTERRUPTED] = work
     elif scope is not None and scope.work:
         for part in tuple(scope.work):
             _record(part)
@@ -139,7 +146,7 @@ def left_running(
         found = [_work_of(each) for each in futures if not each.done()]
     else:
         # An error also finds work that was abandoned in another task or thread of the user's.
-        by_error = [RUNNING.get(each.abandoned) for each in timeouts_in(error)]
+        by_error = [_work_behind(each) for each in _with_causes(error)]
         found = (*(_LEFT_HERE.get() if scope is None else scope.work), *by_error)
     parts = {it for it in found if it and not it.done() and not (exclusive and it.may_overlap)}
     if not parts:
@@ -164,19 +171,27 @@ def only(*futures: Any) -> Iterator[None]:
 
 def timeouts_in(error: BaseException | None) -> list[TimeLimitExceeded]:
     """The timeouts that abandoned work, among `error`, its causes and the members of groups."""
-    found, pending = [], [error]
-    for _ in range(MAX_ERRORS_SEARCHED):  # Causes can form a cycle.
-        if not pending:
+    errors = _with_causes(error)
+    return [it for it in errors if isinstance(it, TimeLimitExceeded) and it.abandoned is not None]
+
+
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    # Not `__context__`: a call made in an `except` block has an earlier call's error there.
+    found = [] if error is None else [error]
+    for each in found:
+        if len(found) >= MAX_ERRORS_SEARCHED:  # Causes can form a cycle.
             break
-        if (each := pending.pop()) is None:
-            continue
-        if isinstance(each, TimeLimitExceeded) and each.abandoned is not None:
-            found.append(each)
-        elif isinstance(each, BaseExceptionGroup):
-            pending += each.exceptions
-        else:
-            pending.append(each.__cause__)
+        if isinstance(each, BaseExceptionGroup):
+            found += each.exceptions
+        elif each.__cause__ is not None:
+            found.append(each.__cause__)
     return found
+
+
+def _work_behind(error: BaseException) -> Work | None:
+    if isinstance(error, TimeLimitExceeded):
+        return RUNNING.get(error.abandoned)
+    return vars(error).get(_INTERRUPTED)
 
 
 def _work_of(future: Any, *, may_overlap: bool = False) -> Work:

@@ -2,12 +2,14 @@
 
 from collections import OrderedDict, deque
 from dataclasses import dataclass
-from typing import Any, TypeAlias, Unpack
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
+from seawall.core import abandoned
+from seawall.core.abandoned import RUNNING, Scope
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import DurationLike, nanos
-from seawall.core.errors import BulkheadFull, TimeLimitExceeded
+from seawall.core.errors import BulkheadFull
 from seawall.core.events.policies import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
@@ -47,6 +49,20 @@ class BulkheadMetrics:
 Permits: TypeAlias = deque[None]
 
 
+class _WatchedPermit(NamedTuple):
+    """The ticket of a call that started while abandoned work was running."""
+
+    permits: Permits
+    scope: Scope
+
+    def append(self, permit: None) -> None:
+        self.scope.is_open = False
+        self.permits.append(permit)
+
+
+Ticket: TypeAlias = Permits | _WatchedPermit
+
+
 class Waiter(Signal):
     has_permit = False
 
@@ -58,7 +74,7 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
     With a `store`, the limit is one for all the bulkheads of this name, in every process.
     """
 
-    __slots__ = ("_free", "_line", "_needs_lock", "_unissued")
+    __slots__ = ("_free", "_line", "_needs_lock", "_slow", "_unissued")
 
     kind = "bulkhead"
     settings_type = BulkheadSettings
@@ -90,19 +106,22 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
                 waiting_calls=len(self._line),
             )
 
-    def _enter(self) -> Permits | None:
-        if self._needs_lock:
-            return None
+    def _enter(self) -> Ticket | None:
         free = self._free
+        if self._slow or RUNNING:
+            return self._issue(free) if not self._needs_lock and self._take_free() else None
         try:
             free.pop()
         except IndexError:
             return None
-        if self._observed:
-            self._emit(BulkheadCallPermitted)
         return free
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Permits]:
+    def _issue(self, free: Permits) -> Ticket:
+        self._emit(BulkheadCallPermitted)
+        scope = abandoned.watch()
+        return free if scope is None else _WatchedPermit(free, scope)
+
+    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
         free, waiter = self._free, Waiter()
         most = self._settings.max_wait_duration
         patience = within_deadline(nanos(most)) if most else 0
@@ -125,23 +144,40 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
             raise BulkheadFull(
                 f"{self._title} is full: it allows {limit} at once", policy=self.name
             )
-        self._emit(BulkheadCallPermitted)
-        return free
+        return self._issue(free)
 
-    def _ok(self, ticket: Permits, result: Any) -> Steps[None] | None:
+    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None:
+        if RUNNING:
+            self._release_when_idle(ticket, None)
+        else:
+            ticket.append(None)
+            if self._slow:
+                self._after_release()
+        return None
+
+    def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None:
+        self._release_when_idle(ticket, error)
+        return None
+
+    def _release_when_idle(self, ticket: Ticket, error: BaseException | None) -> None:
+        """Return the permit of a call that has ended, once nothing that it started still runs."""
+        scope = ticket.scope if isinstance(ticket, _WatchedPermit) else None
+        if (work := abandoned.left_running(scope, error)) is None:
+            self._release(ticket)
+        else:
+            work.add_done_callback(lambda _: self._release(ticket))
+
+    def _release(self, ticket: Ticket) -> None:
         ticket.append(None)
+        if self._slow:
+            self._after_release()
+
+    def _after_release(self) -> None:
         if self._needs_lock:
             with self._lock:
                 self._hand_out()
         if self._observed:
             self._emit(BulkheadCallFinished)
-        return None
-
-    def _fail(self, ticket: Permits, error: BaseException) -> Steps[None] | None:
-        if isinstance(error, TimeLimitExceeded) and error.abandoned is not None:
-            error.abandoned.add_done_callback(lambda _: self._ok(ticket, None))
-            return None
-        return self._ok(ticket, None)
 
     def _leave_line(self, waiter: Waiter, returning: Permits | None = None) -> None:
         with self._lock:
@@ -154,7 +190,7 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
         """Retire permits above the limit, then serve the line. Runs under the lock."""
         # A caller that returns a permit appends it and then reads this flag. Raising the flag
         # before looking for permits means that one of the two always notices the other.
-        self._needs_lock = True
+        self._slow = self._needs_lock = True
         while self._unissued < 0 and self._take_free():
             self._unissued += 1
         while self._line and self._unissued >= 0:
@@ -182,6 +218,8 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
 
     def _refresh(self) -> None:
         self._needs_lock = bool(self._line) or self._unissued < 0
+        # One flag, so that the usual call reads no more than that.
+        self._slow = self._needs_lock or self._observed
 
     def _start_afresh(self) -> None:
         self._free: Permits = deque()

@@ -145,7 +145,7 @@ def await_within_deadline(
             deadline.outlast(pending)
         # The garbage collector closes a coroutine in the context of some unrelated call.
         if not isinstance(interruption, GeneratorExit):
-            abandoned.leave(pending)
+            abandoned.leave(pending, interruption)
         raise
     if deadline is not None and deadline.cancels and isinstance(pending, Future):
         pending.cancel()

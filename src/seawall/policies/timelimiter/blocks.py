@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from seawall.core import effects
 from seawall.core.shapes import AsyncStream
 from seawall.policies.timelimiter.countdown import Countdown
 
@@ -37,6 +38,8 @@ class TimedBlock:
     ) -> None:
         if self._countdown is not None:
             self._limiter._end(self._countdown, error)
+            if error is None:
+                effects.note_success()
 
     async def __aenter__(self) -> None:
         self._begin(_this_task())
