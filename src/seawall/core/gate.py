@@ -47,6 +47,13 @@ class Gate(Guard):
         """The call raised, or was cancelled or interrupted."""
         return None
 
+    def _stop_timing(self, ticket: Any) -> None:
+        """The call starts to wait for its own client. `_resume_timing` follows."""
+
+    def _resume_timing(self, ticket: Any, duration: int) -> Any:
+        """Leave that wait of `duration` out of the call's latency. Returns the ticket to use."""
+        return ticket
+
     def _merge(self, rest: Sequence[Guard]) -> tuple["Gate", Sequence[Guard]]:
         """The gate to run in this one's place, and the layers inside it."""
         return self, rest

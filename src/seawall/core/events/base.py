@@ -1,15 +1,17 @@
 """What every event has, and how listeners receive one."""
 
+from collections import deque
 from collections.abc import Callable
+from contextvars import Context, copy_context
 from dataclasses import dataclass
-from threading import RLock
+from threading import RLock, Thread
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
 from seawall.core.forking import renew_after_fork
-from seawall.core.log import log
+from seawall.core.log import Throttle, log, log_failure
 from seawall.core.settings import Function, Instance
 
 
@@ -36,11 +38,30 @@ Unsubscribe: TypeAlias = Callable[[], None]
 _LISTENER = Function("event")
 _CLOCK = Instance(Clock)
 
+_MAX_QUEUED_EVENTS = 1000
+# After this many queued events a caller hands the rest to a thread, so that its own call returns.
+_MAX_DELIVERIES_PER_CALLER = 32
+_LOG_THROTTLE = Throttle(per_minute=5)
+
 
 class Emitter:
-    """A named object with a clock, a lock and listeners."""
+    """A named object with a clock, a lock and listeners.
 
-    __slots__ = ("__weakref__", "_lock", "_observed", "_subscriptions", "clock", "name")
+    An event about one call is published with `_emit`. A change of state is queued with
+    `_queue_event`, under the lock that made the change, and published with `_deliver_events` once
+    the lock is released. Listeners therefore hear changes in the order in which they happened.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_is_delivering",
+        "_lock",
+        "_observed",
+        "_queued_events",
+        "_subscriptions",
+        "clock",
+        "name",
+    )
 
     kind: ClassVar[str]
 
@@ -55,6 +76,9 @@ class Emitter:
         self._subscriptions: tuple[tuple[Listener, tuple[type[Event], ...]], ...] = ()
         # Whether anyone listens to routine events. The hot path reads only this.
         self._observed = False
+        # Made on demand, because an empty deque is 600 bytes.
+        self._queued_events: deque[tuple[Event, Context]] | None = None
+        self._is_delivering = False
         renew_after_fork(self)
 
     @overload
@@ -64,7 +88,8 @@ class Emitter:
     def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
         """Call `listener(event)` for events of these types, or of all. Returns the unsubscriber.
 
-        Listeners run on the thread where the event happened. One that raises is logged.
+        Listeners run on the thread where the event happened, except that changes of state are
+        delivered in order, by one thread at a time. A listener that raises is logged.
         """
         _LISTENER.check("listener", listener)
         for each in types:
@@ -99,17 +124,68 @@ class Emitter:
 
     def _emit(self, event_type: type[Event], *fields: Any) -> None:
         """Publish an event, building it only if it has a listener. Never call under the lock."""
-        event = None
-        for listener, types in self._subscriptions:
+        for _, types in self._subscriptions:
             if issubclass(event_type, types):
-                event = event or event_type(self.name, self.clock.wall() / SECOND, *fields)
+                self._publish(event_type(self.name, self.clock.wall() / SECOND, *fields))
+                return
+
+    def _queue_event(self, event_type: type[Event], *fields: Any) -> None:
+        """Queue a change of state for `_deliver_events`. Call it under the lock."""
+        event = event_type(self.name, self.clock.wall() / SECOND, *fields)
+        if self._queued_events is None:
+            self._queued_events = deque(maxlen=_MAX_QUEUED_EVENTS)
+        self._queued_events.append((event, copy_context()))
+
+    def _deliver_events(self) -> None:
+        """Publish the queued events, unless a thread is doing so. Never call under the lock."""
+        if (queued := self._queued_events) is None:
+            return
+        if len(queued) == _MAX_QUEUED_EVENTS and _LOG_THROTTLE.admit(self._title) is not None:
+            log.error("a listener of %s hangs or is slow, so events are dropped", self._title)
+        with self._lock:
+            if self._is_delivering:
+                return
+            self._is_delivering = True
+        while not self._publish_queued():
+            try:
+                Thread(target=self._publish_rest, name="seawall-events", daemon=True).start()
+            except RuntimeError:  # The process is out of threads, so the caller goes on.
+                continue
+            return
+
+    def _publish_rest(self) -> None:
+        while not self._publish_queued():
+            pass
+
+    def _publish_queued(self) -> bool:
+        """Publish a batch. Returns whether the queue is empty, which ends this thread's turn."""
+        try:
+            for _ in range(_MAX_DELIVERIES_PER_CALLER):
+                with self._lock:
+                    if not self._queued_events:
+                        self._queued_events, self._is_delivering = None, False
+                        return True
+                    event, context = self._queued_events.popleft()
+                context.run(self._publish, event)
+        except BaseException:
+            self._is_delivering = False
+            raise
+        return False
+
+    def _publish(self, event: Event) -> None:
+        for listener, types in self._subscriptions:
+            if isinstance(event, types):
                 try:
                     listener(event)
-                except Exception:
-                    log.exception("a listener of %s failed on %s", self._title, event_type.__name__)
+                except Exception as error:
+                    names = self._title, type(event).__name__
+                    message = "a listener of %s failed on %s"
+                    log_failure(error, message, *names, throttle=_LOG_THROTTLE)
 
     def _after_fork(self) -> None:
         self._lock = RLock()
+        # The parent delivers what it had queued.
+        self._queued_events, self._is_delivering = None, False
 
 
 def _covers_routine(event_type: type[Event]) -> bool:

@@ -33,8 +33,10 @@ class Phase:
     __slots__ = (
         "admits_all",
         "ends",
+        "last_probe_at",
         "not_permitted",
         "openings",
+        "probes",
         "probes_left",
         "quick",
         "reported",
@@ -50,7 +52,8 @@ class Phase:
         self.openings = openings
         self.admits_all = state in MEASURING or state is State.DISABLED
         self.ends: int | None = None
-        self.probes_left = 0
+        self.probes = self.probes_left = 0
+        self.last_probe_at: int | None = None
         self.not_permitted = 0
         self.reported: tuple[type[Event], ...] = ()
         # A success that took at most this long needs no lock. -1 sends every call the long way.
@@ -85,7 +88,7 @@ class Machine:
         elif state is State.HALF_OPEN:
             probes = settings.permitted_number_of_calls_in_half_open_state
             new = Phase(state, Window(probes, settings.minimum_number_of_calls), old.openings)
-            new.probes_left = probes
+            new.probes = new.probes_left = probes
             if settings.max_wait_duration_in_half_open_state:
                 new.ends = now + nanos(settings.max_wait_duration_in_half_open_state)
         else:
@@ -118,8 +121,11 @@ class Machine:
             phase = self.phase
         if phase.admits_all:
             return True
+        if not phase.probes_left and self._probes_hang(phase, now):
+            phase.probes_left = max(phase.probes - phase.window.read(now).buffered, 0)
         if phase.probes_left:
             phase.probes_left -= 1
+            phase.last_probe_at = now
             return True
         phase.not_permitted += 1
         return False
@@ -128,6 +134,8 @@ class Machine:
         """A call ended without telling anything about the dependency."""
         if phase.state is State.HALF_OPEN:
             phase.probes_left += 1
+            if phase.probes:  # The place of a probe that hung may have been freed already.
+                phase.probes_left = min(phase.probes_left, phase.probes)
 
     def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
         if phase is self.phase and phase.state is not State.DISABLED:
@@ -168,6 +176,17 @@ class Machine:
             phase.window.resize(settings.sliding_window_size, settings.minimum_number_of_calls, now)
         else:
             phase.window = self._new_window()
+
+    def _probes_hang(self, phase: Phase, now: int) -> bool:
+        """Whether a trial with no time limit should give the places of its probes to other calls.
+
+        Waiting for the open wait too means that probes come no faster than if they had failed.
+        """
+        if phase.last_probe_at is None or phase.ends is not None:
+            return False
+        settings = self.settings
+        limit = max(settings.slow_call_duration_threshold, settings.wait_duration_in_open_state)
+        return now - phase.last_probe_at > nanos(limit)
 
     def _new_window(self) -> Window:
         settings = self.settings

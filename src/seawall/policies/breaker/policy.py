@@ -9,6 +9,7 @@ from seawall.core.atomics import HAS_GIL
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import CallNotPermitted, ConfigError
+from seawall.core.events.base import Event
 from seawall.core.events.policies import (
     CircuitBreakerError,
     CircuitBreakerIgnoredError,
@@ -17,7 +18,7 @@ from seawall.core.events.policies import (
     CircuitBreakerStateTransition,
     CircuitBreakerSuccess,
 )
-from seawall.core.gate import Gate
+from seawall.core.gate import NO_RESULT, Gate
 from seawall.core.log import log
 from seawall.core.settings import Choice
 from seawall.core.shapes import Args, Kwargs
@@ -104,8 +105,12 @@ class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
 
     def reset(self) -> None:
         """Close the breaker and forget the calls in its window."""
-        self._decide(lambda machine, now: machine.move(State.CLOSED, now))
-        self._emit(CircuitBreakerReset)
+
+        def close(machine: Machine, now: int) -> None:
+            machine.move(State.CLOSED, now)
+            machine.notices.append((CircuitBreakerReset,))
+
+        self._decide(close)
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
@@ -182,11 +187,20 @@ class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
 
     def _fail(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
-        if failure is None:
-            self._give_back(ticket[0])
-        else:
+        if failure is not None:
             self._finish(ticket, judge_error, failure, failure)
+        elif not isinstance(error, GeneratorExit) and self._is_slow(self._now() - ticket[1]):
+            # Otherwise callers with timeouts of their own would hide a dependency that hangs.
+            self._finish(ticket, judge_result, NO_RESULT, None)
+        else:
+            self._give_back(ticket[0])
         return None
+
+    def _resume_timing(self, ticket: Ticket, duration: int) -> Ticket:
+        return ticket[0], ticket[1] + duration
+
+    def _is_slow(self, took: int) -> bool:
+        return took > nanos(self._settings.slow_call_duration_threshold)
 
     def _finish(
         self,
@@ -215,8 +229,7 @@ class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
         def record(machine: Machine, now: int) -> None:
             failed = outcome is Outcome.FAILURE
             (self._failures if failed else self._successes).add(took)
-            slow = took > nanos(self._settings.slow_call_duration_threshold)
-            machine.record(phase, now, failed, slow)
+            machine.record(phase, now, failed, self._is_slow(took))
 
         self._decide(record)
 
@@ -240,12 +253,16 @@ class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
             result = decision(machine, now)
             self._refresh()
             notices, machine.notices = machine.notices, []
-        for event_type, *fields in notices:
-            if event_type is CircuitBreakerStateTransition:
-                level = logging.WARNING if fields[1] is State.OPEN else logging.INFO
-                log.log(level, "%s went from %s to %s", self._title, *fields)
-            self._emit(event_type, *fields)
+            for notice in notices:
+                self._queue_event(*notice)
+        self._deliver_events()
         return result
+
+    def _publish(self, event: Event) -> None:
+        if isinstance(event, CircuitBreakerStateTransition):
+            level = logging.WARNING if event.to_state is State.OPEN else logging.INFO
+            log.log(level, "%s went from %s to %s", self._title, event.from_state, event.to_state)
+        super()._publish(event)
 
     def _announce(self, outcome: Outcome, seconds: float, error: Exception | None) -> None:
         if outcome is Outcome.SUCCESS:
