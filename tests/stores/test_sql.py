@@ -52,6 +52,14 @@ def test_now_is_nanoseconds_since_the_epoch(store):
     assert abs(now - time.time_ns()) < 30 * SECOND
 
 
+def test_several_reads_go_together(notes):
+    notes.execute(ADD, {"n": 1, "note": "é🌊"})
+
+    found = notes.read_batch([("SELECT {bytes note} FROM {notes}", {}), (ALL, {})])
+
+    assert found == [[(6,)], [(1, "é🌊")]]
+
+
 def test_a_batch_is_all_or_nothing(notes):
     one, two = (ADD, {"n": 1, "note": "a"}), (ADD, {"n": 2, "note": "b"})
 

@@ -19,6 +19,8 @@ TIMEOUT = 10 * SECOND
 class IncompatibleStore(StoreUnavailable):
     """The store was written by a newer release, or is no store at all. Waiting will not help."""
 
+    transient = False
+
 
 class Store(ABC):
     """A place that processes share. `seawall.connect` makes one.

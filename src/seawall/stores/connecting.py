@@ -10,6 +10,8 @@ from seawall.stores.base import DEFAULT_NAMESPACE, Store
 _FORMS = "a path, sqlite:///path, postgresql://host/database or redis://host"
 # One letter before the colon is a Windows drive. SQLAlchemy's URLs name a driver after a plus.
 _SCHEME = r"(?i)([a-z][a-z0-9]+)(\+\w+)?:(//)?"
+_POSTGRES = ("postgresql", "postgres", "postgis")
+_REDIS = ("redis", "rediss", "valkey", "valkeys")
 _NAMESPACE = r"[a-z0-9]+([_-][a-z0-9]+)*"
 _LONGEST_NAMESPACE = 24
 
@@ -49,7 +51,7 @@ def connect(
                 "with no options"
             )
         return _sqlite(rest[1:], namespace, create)
-    if scheme not in ("postgresql", "postgres", "redis", "rediss", "valkey"):
+    if scheme not in _POSTGRES + _REDIS:
         raise ConfigError(f"there is no store of the kind {scheme!r}. Give {_FORMS}")
     # A driver would take part of such a password for the host, and quote it in its errors.
     if re.search(r"[/?#@].*@", rest, re.DOTALL):
@@ -58,12 +60,12 @@ def connect(
             "write @ as %40, / as %2F, ? as %3F and # as %23"
         )
     store: Store
-    if scheme.startswith("postgres"):
+    if scheme in _POSTGRES:
         from seawall.stores.postgres import PostgresStore
 
         store = PostgresStore(f"postgresql://{rest}", namespace)
     else:
-        store = import_module("seawall.stores.redis").RedisStore(f"{scheme}://{rest}", namespace)
+        store = import_module("seawall.stores.redis").RedisStore(match[0].lower() + rest, namespace)
     return store
 
 

@@ -59,11 +59,15 @@ class SqlStore(Store):
 
         return SqlSharedState(self)
 
-    @abstractmethod
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
     ) -> Rows:
         """Run a statement that changes nothing. It never waits for a writer."""
+        return self.read_batch(((sql, parameters),), timeout=timeout)[0]
+
+    @abstractmethod
+    def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
+        """Like `read`, for several statements in one round trip. They share no snapshot."""
 
     def execute(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT

@@ -15,7 +15,7 @@ from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.stores.base import DEFAULT_NAMESPACE, TIMEOUT, IncompatibleStore
 from seawall.stores.dialect import Dialect
-from seawall.stores.sql import NO_PARAMETERS, Execute, Parameters, Rows, SqlStore, Statement
+from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
 
 T = TypeVar("T")
 
@@ -109,6 +109,7 @@ class SqliteStore(SqlStore):
             "skip_locked": "",
             "greatest": "max",
             "least": "min",
+            "bytes": "length(CAST({} AS BLOB))",
             "serial": "INTEGER PRIMARY KEY",
             "without_rowid": "WITHOUT ROWID",
             "often_vacuumed": "",
@@ -145,10 +146,10 @@ class SqliteStore(SqlStore):
         self._clock = clock
         self._reader, self._writer = _Line(), _Line()
 
-    def read(
-        self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
-    ) -> Rows:
-        return self._use(self._reader, lambda db: self._run(db, sql, parameters), timeout)
+    def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
+        return self._use(
+            self._reader, lambda db: [self._run(db, *each) for each in statements], timeout
+        )
 
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         if len(statements) == 1:
