@@ -19,6 +19,7 @@ def write(tmp_path):
     def write(text, name="application.yml"):
         draft = tmp_path / "draft"
         draft.write_text(textwrap.dedent(text).strip("\n").rstrip(" ") + "\n", "utf-8")
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         draft.replace(tmp_path / name)
         return name
 

@@ -119,9 +119,42 @@ def test_the_environment_switches_chaos_on_and_tunes_a_budget(monkeypatch):
     ]
 
 
-def test_a_switch_for_chaos_in_the_wrong_place_is_not_ignored():
-    with pytest.raises(seawall.ConfigError, match=r"chaos\.configs\.default\.enabled"):
-        seawall.Registry({"seawall.chaos.enabled": False})
+ON, OFF = ({"seawall.chaos.instances.a.enabled": each} for each in (True, False))
+DEFAULT_OFF = {"seawall.chaos.configs.default.enabled": False}
+SWITCH_OFF, SWITCH_ON = ({"seawall.chaos.enabled": each} for each in ("off", True))
+
+
+@pytest.mark.parametrize(
+    ("sources", "variable", "is_on"),
+    [
+        ([ON, SWITCH_OFF], None, False),
+        ([SWITCH_OFF, SWITCH_ON, ON], None, False),
+        ([ON], "SEAWALL_CHAOS_ENABLED", False),
+        ([ON], "SEAWALL_CHAOS_CONFIGS_DEFAULT_ENABLED", False),
+        ([ON, DEFAULT_OFF], None, False),
+        ([DEFAULT_OFF | ON], None, True),
+        ([DEFAULT_OFF, ON], None, True),
+        ([OFF, SWITCH_ON], None, False),
+    ],
+)
+def test_what_turns_chaos_off(monkeypatch, sources, variable, is_on):
+    if variable:
+        monkeypatch.setenv(variable, "false")
+
+    assert seawall.Registry(*sources).chaos("a").settings.enabled is is_on
+    assert bool(report(sources)["problems"]) is is_on
+
+
+def test_the_switch_for_chaos_acts_on_a_reload_and_must_be_a_flag():
+    source = dict(ON)
+    registry = seawall.Registry(source)
+
+    source |= SWITCH_OFF
+
+    assert registry.reload() == ["seawall.chaos.enabled"]
+    assert not registry.chaos("a").settings.enabled
+    with pytest.raises(seawall.ConfigError, match="true or false"):
+        seawall.Registry({"seawall.chaos.enabled": "flase"})
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def test_a_mapping_may_hold_python_values():
         "ignore_exceptions": ValueError,
         "result_predicate": is_empty,
         "wait_duration": timedelta(seconds=2),
-        "max_retry_after": 1500,
+        "max_retry_after": "1500ms",
     }
 
     settings = Registry({"seawall": {"retry": listed(a=given)}}).retry("a").settings

@@ -255,3 +255,47 @@ def test_polling_follows_the_server_and_reports_an_outage_once(server):
         eventually(lambda: attempts(registry) == 8)
 
     assert types_of(heard) == ["RELOAD_FAILED", "RELOADED"]
+
+
+def test_a_url_or_label_with_no_sources_is_passed_over(server, dead_url):
+    with serving() as empty:
+        empty.answer = environment()
+        assert attempts(Registry(LOCAL, ConfigServer([empty.url, server.url], "shop"))) == 5
+        assert attempts(Registry(LOCAL, ConfigServer([empty.url, empty.url], "shop"))) == 1
+        # The one that is down may be the one with the settings.
+        assert "failed" in refusal(Registry, LOCAL, ConfigServer([empty.url, dead_url], "shop"))
+
+    full = server.answer
+    server.answer = lambda handler: (full if "main" in handler.path else environment())(handler)
+    assert attempts(Registry(LOCAL, ConfigServer(server.url, "shop", label="new,main"))) == 5
+
+
+def test_a_server_may_choose_the_profiles_but_imports_no_file(server, write):
+    secret = write(f"{PAY}.maxAttempts: 9", "secret.yml")
+    server.answer = environment(
+        {"spring.profiles.active": "prod", "spring.config.import": secret, f"{PAY}.tags.a": "b"}
+    )
+    write(f"{PAY}.maxAttempts: 7", "application-prod.yml")
+
+    assert attempts(Registry(write(f"{PAY}.maxAttempts: 2"), ConfigServer(server.url, "shop"))) == 7
+    assert [path for path, _ in server.requests] == ["/shop/default", "/shop/prod"]
+
+
+def test_a_server_may_let_local_sources_win(server):
+    server.answer = environment({"spring.cloud.config.overrideNone": True, f"{PAY}.maxAttempts": 5})
+
+    assert attempts(Registry(LOCAL, ConfigServer(server.url, "shop"))) == 1
+
+
+def test_a_poll_does_not_apply_a_reply_that_has_lost_a_file(server):
+    common = {f"{PAY}.maxAttempts": 2}
+    server.answer = environment({f"{PAY}.maxAttempts": 7}, common)
+    with Registry(ConfigServer(server.url, "shop"), watch="5ms") as registry:
+        heard = record(registry, events.ConfigReloadFailed)
+
+        server.answer = environment(common)
+        eventually(lambda: heard)
+
+        assert attempts(registry) == 7
+        registry.reload()
+        assert attempts(registry) == 2

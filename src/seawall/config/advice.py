@@ -9,7 +9,7 @@ from seawall.config.problems import Problem, camel
 from seawall.config.worst_case import worst_case
 from seawall.core.durations import describe, nanos
 from seawall.core.errors import TimeLimitExceeded
-from seawall.core.matching import ExceptionMatcher, matches
+from seawall.core.matching import TRANSIENT, matches
 from seawall.policies import Algorithm, SlidingWindowType
 
 # Settings that act only while a flag is on.
@@ -33,7 +33,10 @@ def advise_on(instance: Instance) -> Iterator[Problem]:
         is_idle = name in values and values[name].value and not getattr(settings, flag, True)
         if is_idle and flag not in values:
             message = f"it has no effect on {instance.title}, because {camel(flag)} is not set"
-            yield _warning(instance, name, message, f"Add {camel(flag)}: true.")
+            fix = f"Add {camel(flag)}: true."
+            if name == "exponential_backoff_multiplier":
+                fix += " Unlike the keyword, a file needs it, as in Resilience4j."
+            yield _warning(instance, name, message, fix)
     for cap, base in _CAPS.items():
         first, most = getattr(settings, base, 0), getattr(settings, cap, None)
         if most is not None and most < first and settings.enable_exponential_backoff:
@@ -67,9 +70,9 @@ def advise_on_chain(chain: Sequence[Instance]) -> Iterator[Problem]:
             yield from _outwaits_the_limit(outer, inside)
 
 
-def unused_budgets(instances: Sequence[Instance]) -> Iterator[Problem]:
-    """Warnings about the budgets among `instances` that none of the others draws on."""
-    used = {each.budget for each in instances}
+def unused_budgets(instances: Sequence[Instance], configs: Sequence[Instance]) -> Iterator[Problem]:
+    """Warnings about the budgets among `instances` that no instance or config draws on."""
+    used = {each.budget for each in (*instances, *configs)}
     for each in instances:
         if not each.kind.guards and each.name not in used:
             message = f"no retry or hedge draws on {each.title}"
@@ -105,7 +108,9 @@ def _blind_to_timeouts(breaker: Instance) -> Iterator[Problem]:
     if breaker.problems or settings.record_failure_predicate or not settings.record_exceptions:
         return
     entries = [*settings.record_exceptions, *settings.ignore_exceptions]
-    if not matches(timeout, [each for each in entries if not isinstance(each, ExceptionMatcher)]):
+    # An application's own matchers are not run here.
+    known = [each for each in entries if each is TRANSIENT or isinstance(each, type)]
+    if not matches(timeout, known):
         message = f"{breaker.title} counts a call that its time limiter ended as a success"
         fix = "Add java.util.concurrent.TimeoutException to the list."
         yield _warning(breaker, "record_exceptions", message, fix)

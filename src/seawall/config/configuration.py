@@ -1,13 +1,13 @@
 """A whole configuration, bound: what each instance's settings are, and where each came from."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
 from seawall.config.entries import Entry
 from seawall.config.environment import read_environment, unread_variables
-from seawall.config.kinds import BUDGET, KINDS, Kind
+from seawall.config.kinds import BUDGET, CHAOS, KINDS, Kind
 from seawall.config.names import Names
 from seawall.config.outline import Block, Outline
 from seawall.config.placeholders import Placeholders
@@ -20,23 +20,30 @@ from seawall.config.problems import (
     nearest,
     relaxed,
 )
-from seawall.config.sources import Reading, no_settings
+from seawall.config.snapshots import no_settings
+from seawall.config.sources import Reading
 from seawall.config.values import UNSET, Converter
 from seawall.core.errors import ConfigError
 from seawall.core.settings import REQUIRED, Declared, Whole
 
 _ORDER = Declared("aspect_order", None, Whole(-(2**31), 2**31 - 1), "")
+# As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
+BACKOFF_FLAGS = frozenset(("enable_exponential_backoff", "enable_randomized_wait"))
 _LONGEST_CHAIN = 64
 # Of one block's problems, how many each instance repeats.
 _MOST_INHERITED = 50
 
 
 class Value(NamedTuple):
-    """A converted value, with the key and the place that gave it."""
+    """A converted value, with the key and the place that gave it.
+
+    Of two values, that with the higher `rank` is from the stronger document.
+    """
 
     value: Any
     key: str
     origin: Origin
+    rank: int = 0
 
 
 @dataclass(slots=True)
@@ -83,28 +90,35 @@ class Configuration:
         outline = Outline()
         for document in reading.documents:
             outline.add(document)
-        written = set(outline.names())
-        outline.add(read_environment(reading.environ, outline.names()))
+        overriding = Outline()
+        overriding.add(reading.overrides)
+        written = dict.fromkeys([*outline.names(), *overriding.names()])
+        outline.add(read_environment(reading.environ, written))
+        outline.add(reading.overrides)
         # A variable's name has lost its case, so it answers to any spelling.
         self._spellings = {relaxed(name): name for name in outline.names() if name not in written}
         self._sections = outline.sections
-        placeholders = Placeholders(reading.documents, reading.environ)
+        placeholders = Placeholders(
+            [*reading.documents, reading.overrides], reading.environ, reading.consulted
+        )
         self._converter = Converter(placeholders, names)
         self._general = [*reading.problems, *outline.problems]
         self._common = {kind: self._bind_section(kind) for kind in KINDS}
+        self._chaos_off = self._bind_chaos_switch(outline)
         self._levels = {block: self._bind(kind, block) for kind, block in self._blocks()}
         self._general += self._converter.warnings
         # The rest of a Spring file may hold passwords, and is not needed again.
         del self._converter
         reading.documents.clear()
+        reading.overrides.clear()
         self.instances = {
             (kind, name): self._inherit(kind, name, block)
             for kind, section in self._sections.items()
             for name, block in section.instances.items()
         }
         self._general += [
-            no_settings(origin)
-            for origin in reading.idle
+            replace(no_settings(origin), severity="warning")
+            for origin in reading.unused
             if origin.source not in placeholders.consulted
         ]
         self._general += unread_variables(reading.environ, placeholders.consulted)
@@ -138,6 +152,17 @@ class Configuration:
         block = self._config(kind, "default")
         return self._inherit(kind, "default", block) if block else None
 
+    def named_configs(self, kind: Kind) -> Iterator[tuple[Instance, bool]]:
+        """Yields what the name of each config would get, and whether others inherit from it."""
+        section = self._sections[kind]
+        blocks = [*section.configs.values(), *section.instances.values()]
+        named = [self._levels[each].values.get("base_config") for each in blocks]
+        bases = {self._config(kind, each.value) for each in named if each}
+        for name, block in section.configs.items():
+            if name != "default":
+                is_base = block in bases or name in section.instances
+                yield self._inherit(kind, name, block), is_base
+
     def budget_of(self, instance: Instance) -> Instance | None:
         """The budget that a retry or hedge draws on."""
         return None if instance.budget is None else self.instances[BUDGET, instance.budget]
@@ -170,6 +195,8 @@ class Configuration:
         return new
 
     def _facts(self) -> Iterator[tuple[tuple[object, ...], Value]]:
+        if self._chaos_off:
+            yield (CHAOS, "enabled"), self._chaos_off
         for kind, section in self._sections.items():
             places: dict[object, Level] = {None: self._common[kind]}
             for group, blocks in enumerate((section.configs, section.instances)):
@@ -195,18 +222,29 @@ class Configuration:
         self._general += level.problems
         return level
 
+    def _bind_chaos_switch(self, outline: Outline) -> Value | None:
+        """Returns the value that turns every chaos off, if a source has one."""
+        for entry in outline.chaos_switches:
+            level = Level()
+            self._bind_option(CHAOS.options["enabled"], {(): entry}, level)
+            self._general += level.problems
+            if (switch := level.values.get("enabled")) and not switch.value:
+                return switch
+        return None
+
     def _bind(self, kind: Kind, block: Block) -> Level:
         level = Level(problems=list(block.problems))
         for option, written in block.options.items():
-            self._bind_option(kind.options[option], written, level)
+            self._bind_option(kind.options[option], written, level, block.ranks[option])
         self._bind_tags(block.tags, level)
         if "base_config" in level.values:
             level.written_base = block.options["base_config"][()].value
         block.options.clear()
+        block.ranks.clear()
         return level
 
     def _bind_option(
-        self, option: Declared, written: dict[tuple[str, ...], Entry], level: Level
+        self, option: Declared, written: dict[tuple[str, ...], Entry], level: Level, rank: int = 0
     ) -> None:
         try:
             value = self._converter.convert(option, written)
@@ -216,7 +254,7 @@ class Configuration:
         if value is not UNSET:
             tail, entry = next(iter(written.items()))
             key = entry.key.rpartition("[")[0] if tail and entry.key[-1] == "]" else entry.key
-            level.values[option.name] = Value(value, key, entry.origin)
+            level.values[option.name] = Value(value, key, entry.origin, rank)
 
     def _bind_tags(self, tags: Mapping[str, Entry], level: Level) -> None:
         for name, entry in tags.items():
@@ -278,6 +316,8 @@ class Configuration:
             tags |= level.tags
             problems += level.problems[:_MOST_INHERITED]
         values.pop("base_config", None)
+        if kind is CHAOS and "enabled" in values:
+            values["enabled"] = self._chaos_off or _chaos_enabled(levels)
         if tags:
             texts = {tag: each.value for tag, each in tags.items()}
             values["tags"] = next(reversed(tags.values()))._replace(value=texts)
@@ -321,7 +361,15 @@ class Configuration:
 
 def _keywords(kind: Kind, values: Mapping[str, Value]) -> dict[str, Any]:
     settings = kind.settings.keys() - {"budget"}
-    return {name: each.value for name, each in values.items() if name in settings}
+    given = {name: each.value for name, each in values.items() if name in settings}
+    return {**dict.fromkeys(settings & BACKOFF_FLAGS, False), **given}
+
+
+def _chaos_enabled(levels: Sequence[Level]) -> Value:
+    """Returns the nearest `enabled`, unless a stronger source says `false` further up."""
+    nearest, *inherited = [each.values["enabled"] for each in levels if "enabled" in each.values]
+    stronger = (each for each in inherited if each.rank > nearest.rank and not each.value)
+    return next(stronger, nearest)
 
 
 def _only_unmapped(problems: list[Problem]) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from seawall.config.configuration import Configuration, Instance
+from seawall.config.configuration import BACKOFF_FLAGS, Configuration, Instance
 from seawall.config.kinds import BUDGET, KINDS, Kind
 from seawall.config.problems import Problem, invalid, listing, nearest
 from seawall.core.clock import Clock
@@ -171,5 +171,8 @@ def _difference(policy: Policy[Any], old: Instance, new: Instance) -> dict[str, 
         for name in new.kind.settings
         if getattr(new.settings, name) != getattr(old.settings, name)
     }
+    if any(name.startswith(("exponential_", "randomized_")) for name in changes):
+        for flag in BACKOFF_FLAGS & new.kind.settings.keys():
+            changes.setdefault(flag, getattr(policy.settings, flag))
     policy.settings.build(new.title, changes, base=policy.settings)
     return changes

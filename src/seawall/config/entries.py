@@ -1,7 +1,7 @@
 """The one form that every source is read into: a flat list of keys with values and origins."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from seawall.config.kinds import ROOTS
@@ -17,6 +17,11 @@ _TOO_LARGE = 10**4300
 # Brackets hold a list index, or a name that has dots in it.
 _SEGMENT = re.compile(r"\[([^\[\]]*)\]|([^.\[\]]+)")
 
+MAPPING = Origin("mapping")
+
+MAVEN_TOKEN = re.compile(r"@[\w.-]+@")
+MAVEN_ADVICE = "Use the copy that Maven builds in target/classes, or write the value in its place."
+
 
 class Entry(NamedTuple):
     """One value. `path` has the keys as they were written, so each may contain dots."""
@@ -30,8 +35,12 @@ class Entry(NamedTuple):
         return ".".join(self.path).replace(".[", "[")
 
     @property
+    def root(self) -> str:
+        return self.path[0].partition(".")[0].lower()
+
+    @property
     def is_ours(self) -> bool:
-        return self.path[0].partition(".")[0].lower() in ROOTS
+        return self.root in ROOTS
 
 
 Document: TypeAlias = list[Entry]
@@ -66,6 +75,15 @@ def segments(key: str) -> list[str]:
     if "[" not in key:
         return key.split(".")
     return [bracketed or plain for bracketed, plain in _SEGMENT.findall(key)]
+
+
+def canonical(key: str) -> str:
+    """Returns what all spellings of a key have in common. Unlike `relaxed`, it keeps the dots."""
+    return ".".join(segments(key)).replace("-", "").replace("_", "").lower()
+
+
+def has_settings(documents: Iterable[Document]) -> bool:
+    return any(entry.is_ours for document in documents for entry in document)
 
 
 def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:

@@ -9,8 +9,41 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from seawall.config.entries import Document, Entry
-from seawall.config.kinds import BY_SECTION, INSTANCE_SECTIONS, ROOTS, Kind
+from seawall.config.files import parse
+from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, ROOTS, Kind
 from seawall.config.problems import Origin, Problem, relaxed
+
+JSON_ORIGIN = Origin("environment variable SPRING_APPLICATION_JSON")
+
+_SPRING_VARIABLE = re.compile(
+    r"spring[._](profiles[._](?:active|include|default|group[._].+?)"
+    r"|config[._](?:import|location|name|additional[-_]?location|on[-_]?not[-_]?found))"
+    r"(?:_(\d+)_?|\[(\d+)\])?",
+    re.IGNORECASE,
+)
+
+
+def spring_variables(environ: Mapping[str, str]) -> Document:
+    """Returns the variables that choose profiles and files, as entries. Empty ones are left out."""
+    entries = []
+    for variable in sorted(environ, key=lambda name: (len(name), name.swapcase())):
+        if (match := _SPRING_VARIABLE.fullmatch(variable)) and environ[variable].strip():
+            words = re.split(r"[._]", match[1].lower(), maxsplit=1 + ("group" in match[1].lower()))
+            index = [f"[{each}]" for each in match.groups()[1:] if each]
+            entries.append(
+                Entry(("spring", *words, *index), environ[variable], origin_of(variable))
+            )
+    return entries
+
+
+def application_json(environ: Mapping[str, str]) -> Document:
+    """Returns the entries of `SPRING_APPLICATION_JSON`, which beat every other variable."""
+    names = ("SPRING_APPLICATION_JSON", "spring.application.json", "spring_application_json")
+    text = next((environ[name] for name in names if environ.get(name, "").strip()), None)
+    documents = [] if text is None else parse(text, ".json", JSON_ORIGIN)
+    # A null there does not hide the value of a weaker source.
+    entries = [entry for each in documents for entry in each if entry.value is not None]
+    return [entry._replace(origin=JSON_ORIGIN) for entry in entries]
 
 
 def read_environment(environ: Mapping[str, str], names: Iterable[str]) -> Document:
@@ -63,7 +96,9 @@ def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ..
         return
     kind = BY_SECTION["".join(words[1 : ends[-1]])]
     start, (section, *rest) = (words[0], kind.section), words[ends[-1] :]
-    if "".join([section, *rest]).endswith("aspectorder"):
+    if "".join([section, *rest]).endswith("aspectorder") or (
+        kind is CHAOS and [section, *rest] == ["enabled"]
+    ):
         yield *start, "".join([section, *rest])
     elif section == "tags" and rest:
         yield *start, section, "_".join(rest)

@@ -120,6 +120,7 @@ class Kind:
 _LAST = 2**31 - 1
 
 BUDGET = Kind("retry-budget", RetryBudget, _LAST)
+CHAOS = Kind("chaos", Chaos, _LAST + 1)
 
 KINDS = (
     Kind(
@@ -174,7 +175,7 @@ KINDS = (
     Kind("adaptive-bulkhead", AdaptiveBulkhead, _LAST - 0.5),
     # These two stay at the ends, whatever orders a file gives to the other kinds.
     Kind("last-good", LastGood, -_LAST - 2),
-    Kind("chaos", Chaos, _LAST + 1),
+    CHAOS,
 )
 
 BY_SECTION = {relaxed(name): kind for kind in KINDS for name in (kind.section, kind.name)}

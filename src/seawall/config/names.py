@@ -6,9 +6,9 @@ from importlib import import_module
 from typing import Any
 
 from seawall.config.java import java_exception
-from seawall.core import errors
+from seawall.core import classify, errors
 from seawall.core.errors import ConfigError
-from seawall.core.matching import ExceptionEntry, ExceptionMatcher
+from seawall.core.matching import TRANSIENT, ExceptionEntry, ExceptionMatcher
 
 
 class Unmapped(Exception):
@@ -27,9 +27,11 @@ def never(*arguments: object) -> bool:
 # Stands in a list for a name that is mapped to `None`. An empty list would mean "every error".
 NOTHING = ExceptionMatcher("nothing", never)
 
+_TRANSIENT_NAMES = ("seawall.is_transient", "seawall.TRANSIENT")
+
 
 class Names:
-    """The user's `names=`, then Java's names, then Python's."""
+    """The user's `names=`, then seawall's and Java's names, then Python's."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
         given = {} if given is None else given
@@ -41,9 +43,11 @@ class Names:
     def __contains__(self, name: str) -> bool:
         return name.replace("$", ".") in self._given
 
-    def mapped(self, name: str) -> Any:
-        """What `names=` has for `name`. Nothing else can supply a function."""
+    def mapped(self, name: str, *, tests_errors: bool = False) -> Any:
+        """What `names=` has for `name`. The only other function is `seawall.is_transient`."""
         if name not in self:
+            if tests_errors and name in _TRANSIENT_NAMES:
+                return classify.is_transient
             raise Unmapped
         return self._given[name.replace("$", ".")]
 
@@ -53,6 +57,8 @@ class Names:
             value = self.mapped(name)
             values = value if isinstance(value, list | tuple) else [value]
             return [_entry(name, each) for each in values or [None]]
+        if name in _TRANSIENT_NAMES:
+            return [TRANSIENT]
         found = java_exception(name) or _loaded(name)
         if found is None and not remote:
             if name not in self._imported:

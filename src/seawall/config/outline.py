@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from seawall.config.entries import Document, Entry, Repeat, duplicate, segments
-from seawall.config.kinds import BY_SECTION, INSTANCE_SECTIONS, KINDS, Kind
+from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, KINDS, Kind
 from seawall.config.problems import Origin, Problem, camel, nearest, relaxed
 
 # Parts of Resilience4j that configure the JVM.
@@ -28,6 +28,8 @@ class Block:
     key: str
     origin: Origin
     options: dict[str, Written] = field(default_factory=dict)
+    # The number of the document that gave each option.
+    ranks: dict[str, int] = field(default_factory=dict)
     tags: dict[str, Entry] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
 
@@ -48,6 +50,9 @@ class Outline:
     def __init__(self) -> None:
         self.sections = {kind: Section() for kind in KINDS}
         self.problems: list[Problem] = []
+        # Every `chaos.enabled`, since a later one does not undo a `false`.
+        self.chaos_switches: list[Entry] = []
+        self._rank = 0
         self._misplaced: set[tuple[str, ...]] = set()
         # What the document in hand says under current names, and under old ones.
         self._current: dict[Block, dict[str, Written]] = {}
@@ -63,9 +68,6 @@ class Outline:
                 self.problems.append(duplicate(entry, entry.value.line))
             elif entry.is_ours:
                 self._place(entry)
-            elif relaxed(entry.key).partition("[")[0] == "springconfigimport":
-                fix = "If it holds resilience settings, pass it as another source."
-                self._note(entry, ("import",), "this import is not followed", fix, warning=True)
             elif astray := _ASTRAY.search(entry.key):
                 message = "it looks like a policy's setting, but is not under resilience4j"
                 fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
@@ -74,7 +76,9 @@ class Outline:
         for said in (self._old, self._current):
             for block, options in said.items():
                 block.options |= options
+                block.ranks |= dict.fromkeys(options, self._rank)
             said.clear()
+        self._rank += 1
 
     def _place(self, entry: Entry) -> None:
         parts = [part for key in entry.path for part in segments(key)]
@@ -110,6 +114,8 @@ class Outline:
             self._expect_nothing(entry, parts)
         elif word in aspect_order_keys(kind):
             section.order = entry
+        elif word == "enabled" and kind is CHAOS and len(parts) == 3:
+            self.chaos_switches.append(entry)
         elif word == "enabled" and word not in kind.keys and str(entry.value).lower() == "false":
             fix = f"To go without a {kind.label}, remove its instance."
             self._note(entry, parts, "this has no effect", fix, warning=True)

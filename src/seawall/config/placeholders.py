@@ -2,16 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from seawall.config.entries import Document, Entry
-from seawall.config.environment import origin_of
-from seawall.config.problems import relaxed
+from seawall.config.entries import MAVEN_ADVICE, MAVEN_TOKEN, Document, Entry, canonical
+from seawall.config.environment import JSON_ORIGIN, origin_of
+from seawall.config.problems import Problem, invalid
+
+UNFILTERED = "the value is a Maven token that no build has replaced"
 
 _DEEPEST = 32
 _LONGEST = 10_000
 _MARKS = re.compile(r"\$?\{|[}:]")
+# Spring's canonical form. Only such a name also finds keys that are spelt in another way.
+_CANONICAL_NAME = re.compile(r"[a-z0-9][a-z0-9-]*+(\.[a-z0-9][a-z0-9-]*+|\[[^\]]*+\])*+")
+_RANDOM_RANGE = re.compile(r"random\.(?:int|long)[(\[](?:(-?\d{1,18}), ?)?(-?\d{1,18})[)\]]")
 
 
 class Unresolved(Exception):
@@ -28,11 +33,16 @@ class Resolved(NamedTuple):
 class Placeholders:
     """Resolves values on request. `consulted` collects the sources that supplied something."""
 
-    def __init__(self, documents: Sequence[Document], environ: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        documents: Sequence[Document],
+        environ: Mapping[str, str],
+        consulted: set[str] | None = None,
+    ) -> None:
         self._documents = documents
         self._environ = environ
         self._known: dict[str, Resolved] = {}
-        self.consulted: set[str] = set()
+        self.consulted = set() if consulted is None else consulted
 
     def resolve(self, text: str, trail: tuple[str, ...] = (), depth: int = 0) -> Resolved:
         """Fill in `text`, which was reached through the names in `trail`."""
@@ -54,29 +64,65 @@ class Placeholders:
                 raise Unresolved(f"its placeholders expand past {_LONGEST:,} characters", "")
         return Resolved("".join([*parts, text[done:]]), remote)
 
+    def text_of(self, entry: Entry) -> str:
+        """Returns the filled-in value of one of Spring's own keys, or raises `ConfigError`."""
+        try:
+            text = self.resolve(str(entry.value)).text
+        except Unresolved as error:
+            raise invalid(Problem(entry.origin, entry.key, *error.args)) from None
+        if any(MAVEN_TOKEN.fullmatch(item.strip()) for item in text.split(",")):
+            raise invalid(Problem(entry.origin, entry.key, UNFILTERED, MAVEN_ADVICE))
+        return text
+
     def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> Resolved | None:
         if name in trail:
             cycle = " -> ".join([*trail[trail.index(name) :], name])
             raise Unresolved(f"its placeholders form a cycle: {cycle}", "Give one of them a value.")
         if name not in self._known:
-            shouted = name.upper().replace(".", "_")
-            for variable in (name, shouted.replace("-", ""), shouted.replace("-", "_")):
-                if variable in self._environ:
-                    self.consulted.add(origin_of(variable).source)
-                    # Taken as it is: a message about a `${` in it would quote part of a secret.
-                    return Resolved(self._environ[variable])
-            entry = self._entries.get(relaxed(name))
+            if _CANONICAL_NAME.fullmatch(name):
+                entry = self._by_canonical_key.get(canonical(name))
+            else:
+                entry = self._by_exact_key.get(name)
+            variable = self._variable(name)
+            if variable is not None and (entry is None or entry.origin != JSON_ORIGIN):
+                self.consulted.add(origin_of(variable).source)
+                # Taken as it is: a message about a `${` in it would quote part of a secret.
+                return Resolved(self._environ[variable])
             if entry is None:
-                return None
+                return _random(name) if name.startswith("random.") else None
             self.consulted.add(entry.origin.source)
             written = "" if entry.value is None else str(entry.value)
             text, remote = self.resolve(written, (*trail, name), depth)
             self._known[name] = Resolved(text, remote or entry.origin.remote)
         return self._known[name]
 
+    def _variable(self, name: str) -> str | None:
+        """Returns the environment variable that Spring would read for `name`."""
+        joined = re.sub(r"[.\[]", "_", name).replace("]", "")
+        forms = (name, joined.replace("-", ""), joined.replace("-", "_"), joined)
+        variables = (spelling for form in forms for spelling in (form, form.upper()))
+        return next((each for each in variables if each in self._environ), None)
+
     @cached_property
-    def _entries(self) -> Mapping[str, Entry]:
-        return {relaxed(entry.key): entry for each in self._documents for entry in each}
+    def _by_exact_key(self) -> Mapping[str, Entry]:
+        return {entry.key: entry for each in self._documents for entry in each}
+
+    @cached_property
+    def _by_canonical_key(self) -> Mapping[str, Entry]:
+        return {canonical(entry.key): entry for each in self._documents for entry in each}
+
+
+# Drawn once, so that a reload does not report a change that nobody made.
+@lru_cache(maxsize=256)
+def _random(name: str) -> Resolved | None:
+    import secrets
+    import uuid
+
+    if name in ("random.uuid", "random.value"):
+        return Resolved(str(uuid.uuid4()) if name == "random.uuid" else secrets.token_hex(16))
+    bounds = _RANDOM_RANGE.fullmatch(name)
+    choices = range(int(bounds[1] or 0), int(bounds[2])) if bounds else range(0)
+    return Resolved(str(secrets.choice(choices))) if choices else None
 
 
 def _split(text: str, start: int) -> tuple[str, str | None, int]:

@@ -1,19 +1,26 @@
 """Which Spring profiles are active, and which documents they select."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from seawall.config.entries import DEEPEST, Document, Entry
-from seawall.config.placeholders import Placeholders, Unresolved
-from seawall.config.problems import Problem, invalid, relaxed
+from seawall.config.placeholders import Placeholders
+from seawall.config.problems import InvalidConfigError, Problem, invalid, relaxed
 from seawall.core.errors import ConfigError
 
+_ACTIVE = "spring.profiles.active"
+_INCLUDE = "spring.profiles.include"
+_DEFAULT = "spring.profiles.default"
 _ON_PROFILE = ("spring.config.activate.on-profile", "spring.profiles")
 _ON_PLATFORM = "spring.config.activate.on-cloud-platform"
 _PLATFORM_VARIABLES = {
     "kubernetes": "KUBERNETES_SERVICE_HOST",
     "cloudfoundry": "VCAP_APPLICATION",
     "heroku": "DYNO",
+    "sap": "HC_LANDSCAPE",
+    "nomad": "NOMAD_ALLOC_ID",
+    "azureappservice": "WEBSITE_SITE_NAME",
 }
 
 
@@ -26,51 +33,70 @@ def parse_profiles(given: str | Iterable[str]) -> list[str]:
 
 
 def active_profiles(
-    given: Sequence[str] | None, documents: Sequence[Document], environ: Mapping[str, str]
+    given: Sequence[str] | None, documents: Sequence[Document], placeholders: Placeholders
 ) -> list[str]:
-    """The profiles in force, weakest first, with those that they include."""
-    common = [each for each in documents if not is_conditional(each)]
-    placeholders = Placeholders(common, environ)
-    lists = [_lists(each) for each in common]
+    """Returns the profiles in force, weakest first. `documents` are those that need no profile."""
+    strongest_first = [spring_keys(each) for each in reversed(documents)]
 
-    def named(key: str) -> list[str]:
-        entries = next((each[relaxed(key)] for each in lists[::-1] if relaxed(key) in each), [])
+    def names(entries: Iterable[Entry]) -> list[str]:
         try:
-            return parse_profiles([placeholders.resolve(str(each.value)).text for each in entries])
-        except Unresolved as error:
-            fix = f"{error.args[1]} Or name the profiles yourself.".lstrip()
-            raise invalid(Problem(entries[0].origin, entries[0].key, error.args[0], fix)) from None
+            return parse_profiles([placeholders.text_of(each) for each in entries])
+        except InvalidConfigError as error:
+            problem = error.problems[0]
+            fix = f"{problem.fix} Or name the profiles yourself.".lstrip()
+            raise invalid(replace(problem, fix=fix)) from None
 
-    if given is None:
-        given = parse_profiles(environ.get("SPRING_PROFILES_ACTIVE", ""))
-        given = given or named("spring.profiles.active")
-    chosen = [*named("spring.profiles.include"), *given] or named("spring.profiles.default")
-    waiting, active = (chosen or ["default"])[::-1], dict[str, None]()
+    def strongest(key: str) -> list[str]:
+        wanted = relaxed(key)
+        return names(next((keys[wanted] for keys in strongest_first if wanted in keys), []))
+
+    # Unlike any other list, `include` adds up over all sources.
+    included = names(it for keys in strongest_first for it in keys.get(relaxed(_INCLUDE), ()))
+    chosen = [*included, *(strongest(_ACTIVE) if given is None else given)]
+    waiting, active = (chosen or strongest(_DEFAULT) or ["default"])[::-1], dict[str, None]()
     while waiting:
         if (name := waiting.pop()) not in active:
             active[name] = None
-            waiting += named(f"spring.profiles.group.{name}")[::-1]
+            waiting += strongest(f"spring.profiles.group.{name}")[::-1]
     return list(active)
 
 
-def is_conditional(document: Document) -> bool:
-    lists = _lists(document)
-    return any(relaxed(key) in lists for key in (*_ON_PROFILE, _ON_PLATFORM))
+def needs_profile(document: Document) -> bool:
+    keys = spring_keys(document)
+    return any(relaxed(key) in keys for key in _ON_PROFILE)
 
 
-def is_selected(document: Document, active: Collection[str], environ: Mapping[str, str]) -> bool:
-    lists = _lists(document)
-    for entry in lists.get(relaxed(_ON_PLATFORM), ()):
-        if _PLATFORM_VARIABLES.get(relaxed(str(entry.value)), "") not in environ:
-            return False
-    conditions = [entry for key in _ON_PROFILE for entry in lists.get(relaxed(key), ())]
-    return not conditions or any(_holds(entry, active) for entry in conditions)
+def is_on_platform(document: Document, environ: Mapping[str, str]) -> bool:
+    """Whether the document names no cloud platform, or the one that this process runs on."""
+    here = {name for name, variable in _PLATFORM_VARIABLES.items() if variable in environ}
+    wanted = spring_keys(document).get(relaxed(_ON_PLATFORM), ())
+    return all(relaxed(str(entry.value)) in (here or {"none"}) for entry in wanted)
 
 
-def _lists(document: Document) -> Mapping[str, list[Entry]]:
-    """The values under `spring`, by relaxed key without a list index."""
+def matches_profiles(
+    document: Document, active: Collection[str], placeholders: Placeholders
+) -> bool:
+    keys = spring_keys(document)
+    conditions = [entry for key in _ON_PROFILE for entry in keys.get(relaxed(key), ())]
+    return not conditions or any(
+        _holds(entry._replace(value=placeholders.text_of(entry)), active) for entry in conditions
+    )
+
+
+def late_profile_keys(document: Document) -> Iterator[Problem]:
+    """Yields warnings for the keys of a profile's own document that try to choose profiles."""
+    keys = spring_keys(document)
+    for key in (_ACTIVE, _INCLUDE, _DEFAULT):
+        for entry in keys.get(relaxed(key), [])[:1]:
+            message = "it has no effect in a document or file that a profile selects"
+            fix = "Write spring.profiles.group in the main file instead."
+            yield Problem(entry.origin, entry.key, message, fix, "warning")
+
+
+def spring_keys(document: Document) -> Mapping[str, list[Entry]]:
+    """Returns the values under `spring`, by relaxed key without a list index."""
     found: dict[str, list[Entry]] = {}
-    latest = {relaxed(each.key): each for each in document if each.path[0].startswith("spring")}
+    latest = {relaxed(each.key): each for each in document if each.root == "spring"}
     for key, entry in latest.items():
         if entry.value:
             found.setdefault(re.sub(r"\[\d+\]$", "", key), []).append(entry)

@@ -294,12 +294,17 @@ class Registry(Emitter):
             self._reload(routine=True)
 
     def _reload(self, *, routine: bool) -> list[str]:
-        """A `routine` reload is a poll, so it reports only what the last one did not."""
+        """A `routine` reload is the watcher's.
+
+        It reports only what the last one did not, and refuses what may be an accident.
+        """
         with self._reloading:
             before, failure = self._contents.configuration, self._last_failure
             try:
                 configuration = Configuration(self._sources.read(before.reading), self._names)
                 new_problems = configuration.problems_since(before)
+                if routine and (lost := [*configuration.reading.losses_since(before.reading)]):
+                    raise invalid(*lost)
                 with self._lock:
                     in_use = WeakSet(each for each in self._guards if each._bound)
                     contents = Contents(configuration, self.store, self.clock, self._alone)

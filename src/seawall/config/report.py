@@ -24,19 +24,26 @@ def report(
     configuration = Configuration(Sources(sources, profiles).read(), Names(names))
     instances = list(configuration.instances.values())
     defaults = [each for kind in KINDS if (each := configuration.default(kind))]
+    configs = [each for kind in KINDS for each in configuration.named_configs(kind)]
     chains = _chains(configuration)
     problems = configuration.problems
     for instance in (*instances, *defaults):
         problems += advise_on(instance) if instance.settings else ()
     for chain in chains.values():
         problems += advise_on_chain([each for each in chain if each.settings])
-    problems += unused_budgets([*instances, *defaults])
+    for config, is_base in configs:
+        # A base may leave out what its heirs supply, and its warnings are given for them.
+        if not is_base:
+            problems += config.problems
+            problems += advise_on(config) if config.settings else ()
+    problems += unused_budgets([*instances, *defaults], [each for each, _ in configs])
     problems = sorted(dict.fromkeys(problems), key=_place)
     return {
         "ok": all(each.severity != "error" for each in problems),
         "profiles": configuration.reading.profiles,
         "instances": [_instance(each) for each in instances],
         "defaults": [_instance(each) for each in defaults],
+        "configs": [_instance(each) for each, _ in configs],
         "chains": [_chain(name, chain) for name, chain in chains.items()],
         "problems": [_problem(each) for each in problems],
     }

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from seawall.config.kinds import INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, Kind
+from seawall.config.kinds import CHAOS, INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, Kind
 from seawall.config.problems import camel
 from seawall.config.values import plain
 from seawall.core import settings as rules
@@ -11,6 +11,7 @@ from seawall.core.settings import REQUIRED, Declared, Rule
 Schema = dict[str, Any]
 
 _TAGS = {"type": ["object", "null"], "description": "Extra labels on exported metrics."}
+_CHAOS_SWITCH = {"description": "False turns every chaos off, whatever else is written."}
 _DURATION = r"^\s*([+]?[0-9_.]+\s*([nNuUmM]?[sS]|[mMhHdD])?|[+]?[pP][0-9.,tTwWdDhHmMsS]+)\s*$"
 
 
@@ -49,7 +50,7 @@ def _section(kind: Kind) -> Schema:
             **{spelling: order for name in sorted(orders) for spelling in _spellings(name)},
             "tags": _TAGS,
             "metrics": {},
-            "enabled": {},
+            "enabled": _CHAOS_SWITCH if kind is CHAOS else {},
         }
     )
 

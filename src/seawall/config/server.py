@@ -80,30 +80,43 @@ class ConfigServer:
         return f"ConfigServer({shown!r}, {self.application!r})"
 
     def _fetch(self, profiles: Sequence[str]) -> list[Document]:
-        """The documents of the first address that answers, weakest first."""
+        """Returns the documents of the first address that has any, weakest first.
+
+        An empty reply counts only if every address gives one: a server that has lost its
+        repository gives it too.
+        """
         problems: list[Problem] = []
         for address in self._addresses:
             try:
-                return self._ask(address, profiles)
+                if documents := self._ask(address, profiles):
+                    return documents
             except InvalidConfigError as error:
                 problems += error.problems
-        raise invalid(*problems)
+        if problems:
+            raise invalid(*problems)
+        return []
 
     def _ask(self, address: _Address, profiles: Sequence[str]) -> list[Document]:
         from urllib.parse import quote
 
         origin = Origin(f"config server {address.shown}", remote=True)
         give_up_at = SYSTEM_CLOCK.now() + nanos(self._timeout)
+        is_known = False
         for label in self._labels:
             parts = [self.application, ",".join(profiles), label]
             route = [quote(part.replace("/", "(_)"), safe=",()") for part in parts if part]
             status, body = self._get(address, "/".join([address.path, *route]), give_up_at, origin)
-            if status != 404:
+            if status == 200:
+                reply = read_json(body.decode("utf-8-sig", "replace"), origin)[0]
+                if documents := [each for each in _documents(reply, origin) if each]:
+                    return documents
+                is_known = True
+            elif status != 404:
                 break
-        if status != 200:
-            moved = "Redirects are not followed; give the final URL." if status // 100 == 3 else ""
-            raise invalid(Problem(origin, "", f"it answered {status}", _ADVICE.get(status, moved)))
-        return _documents(read_json(body.decode("utf-8-sig", "replace"), origin)[0], origin)
+        if is_known and status in (200, 404):
+            return []
+        moved = "Redirects are not followed; give the final URL." if status // 100 == 3 else ""
+        raise invalid(Problem(origin, "", f"it answered {status}", _ADVICE.get(status, moved)))
 
     def _get(
         self, address: _Address, path: str, give_up_at: int, origin: Origin

@@ -2,46 +2,53 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from seawall.config.entries import Document, flatten
-from seawall.config.files import FORMATS, parse, read_text
-from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
-from seawall.config.profiles import active_profiles, is_conditional, is_selected, parse_profiles
+from seawall.config.entries import MAPPING, Document, canonical, flatten, has_settings
+from seawall.config.environment import application_json, spring_variables
+from seawall.config.files import FORMATS
+from seawall.config.loading import Context, Loaded, Loader
+from seawall.config.locations import File, Folder
+from seawall.config.placeholders import UNFILTERED, Placeholders
+from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid, relaxed
+from seawall.config.profiles import active_profiles, needs_profile, parse_profiles, spring_keys
 from seawall.config.server import ConfigServer
+from seawall.config.snapshots import FileReader, Snapshot, Stamp, losses, no_settings
 from seawall.core.errors import ConfigError
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ConfigServer
-Stamp: TypeAlias = tuple[int, ...] | None
-
-
-class _File(NamedTuple):
-    """`path` is absolute, so a change of directory loses nothing, and keeps its symlinks."""
-
-    path: Path
-    shown: Path
 
 
 @dataclass
 class Reading:
     """What the sources said at one moment.
 
-    `idle` has the sources with no settings, which are a mistake unless a placeholder needs them.
-    `silent` has the servers with none, which are a mistake if no other source has any.
-    `files` has the text and the number of settings of each file.
+    `documents` are weaker than the environment's variables, and `overrides` is stronger.
+    `unused` has the sources with no settings, and `consulted` those that filled a placeholder.
+    `answered` has, for each server with settings, how many of its files had some.
     """
 
     environ: Mapping[str, str] = field(default_factory=dict)
     profiles: list[str] = field(default_factory=list)
     documents: list[Document] = field(default_factory=list)
+    overrides: Document = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
-    idle: list[Origin] = field(default_factory=list)
-    silent: list[Origin] = field(default_factory=list)
-    files: dict[Path, tuple[str, int]] = field(default_factory=dict)
-    answered: set[ConfigServer] = field(default_factory=set)
+    unused: list[Origin] = field(default_factory=list)
+    consulted: set[str] = field(default_factory=set)
+    files: dict[Path, Snapshot] = field(default_factory=dict)
+    answered: dict[ConfigServer, int] = field(default_factory=dict)
+
+    def losses_since(self, last: "Reading") -> Iterator[Problem]:
+        """Yields an error for each source that may have lost settings by accident."""
+        yield from losses(last.files, self.files, last.consulted)
+        for server, count in self.answered.items():
+            if count < last.answered.get(server, 0) and self.profiles == last.profiles:
+                message = "a file with settings has vanished from its reply"
+                fix = "If that is intended, call reload() or restart."
+                yield Problem(Origin(repr(server)), "", message, fix)
 
 
 class Sources:
@@ -50,15 +57,18 @@ class Sources:
     def __init__(self, given: Iterable[Source], profiles: str | Iterable[str] | None) -> None:
         self._given = [_checked(source) for source in given]
         self._profiles = None if profiles is None else parse_profiles(profiles)
+        self._paths = [each.path for each in self._given if isinstance(each, File)]
+        self._servers = [each for each in self._given if isinstance(each, ConfigServer)]
+        self._working_folder: Folder | None = None
         self.stamps: dict[Path, Stamp] = {}
 
     @property
     def has_server(self) -> bool:
-        return any(isinstance(source, ConfigServer) for source in self._given)
+        return bool(self._servers)
 
     def forget(self) -> None:
         """Make the files look changed, for when the last reading may never take effect."""
-        self.stamps = {each.path: () for each in self._given if isinstance(each, _File)}
+        self.stamps = dict.fromkeys(self._paths, ())
 
     def read(self, last: Reading | None = None) -> Reading:
         """Read everything again. `last` is the reading in force, to notice what has gone missing.
@@ -66,144 +76,210 @@ class Sources:
         A source that cannot be read adds to the reading's problems, and the rest are still read.
         """
         reading, last = Reading(dict(os.environ)), last or Reading()
-        self.stamps = {}
-        local = [self._read_local(source, reading, last) for source in self._given]
+        reader = FileReader(last.files)
+        self.stamps, reading.files = reader.stamps, reader.snapshots
+        context = self._context(reader, reading)
+        mappings = self._flatten_mappings(reading)
+
+        # As in Spring, one pass finds the profiles, and a second what they select.
+        first = Loader(context, None)
+        parts = self._load(first, mappings)
         try:
-            self._choose_profiles([each for documents in local for each in documents], reading)
-            for source, documents in zip(self._given, local, strict=True):
-                self._select(source, documents, reading, last)
+            replies = self._choose_profiles(parts, first, context, reading, last)
         except InvalidConfigError as error:
-            reading.problems += error.problems
-        if reading.answered:
-            # Beside a server, a file often holds only the profile and the server's address.
-            reading.idle = []
-        elif not _has_settings(reading.documents):
-            reading.idle += reading.silent
+            reading.problems += [*first.problems, *error.problems]
+            return reading
+        second = Loader(context, reading.profiles, [it for each in parts for it in each.common])
+        parts = self._load(second, mappings)
+        reading.problems += second.problems
+        reading.consulted |= second.consulted
+
+        for source, part in zip([*self._given, None], parts, strict=True):
+            reply = replies.get(source, []) if isinstance(source, ConfigServer) else []
+            if _is_weakest(reply):
+                reading.documents[:0] = reply
+            else:
+                reading.documents += [*part.selected, *reply]
+        self._report_unused(parts, replies, reading)
         return reading
 
-    def _read_local(self, source: object, reading: Reading, last: Reading) -> list[Document]:
+    def _context(self, reader: FileReader, reading: Reading) -> Context:
         try:
-            if isinstance(source, _File):
-                return self._read_file(source, reading, last)
-            if isinstance(source, Mapping) and source:
-                return [flatten(source, Origin("mapping"))]
+            reading.overrides = application_json(reading.environ)
         except InvalidConfigError as error:
             reading.problems += error.problems
-        return []
+        # Kept from the first reading, so that a change of directory loses nothing.
+        self._working_folder = self._working_folder or Folder(_working_directory(), Path())
+        variables = [spring_variables(reading.environ), reading.overrides]
+        return Context(
+            reader, reading.environ, variables, self._working_folder, self._paths, self.has_server
+        )
 
-    def _read_file(self, file: _File, reading: Reading, last: Reading) -> list[Document]:
-        origin, suffix = Origin(str(file.shown)), file.path.suffix.lower()
-        stamp = self.stamps[file.path] = stamp_of(file.path)
-        text = read_text(file.path, origin)
-        if stamp != stamp_of(file.path) and file.path in last.files:
-            raise invalid(Problem(origin, "", "it changed while it was being read"))
-        documents = parse(text, suffix, origin) or [[]]
-        count = sum(entry.is_ours and entry.value is not None for it in documents for entry in it)
-        before, had = last.files.get(file.path, ("", 0))
-        if had and not count:
-            raise invalid(no_settings(origin))
-        # The first part of a file is often valid by itself. JSON shows where it ends.
-        if suffix != ".json" and _is_cut_off(text, before, has_fewer=count < had):
-            message = (
-                "it looks half-written: it has lost settings and stops in the middle of a line"
-            )
-            raise invalid(Problem(origin, "", message, "If it is whole, end it with a line break."))
-        reading.files[file.path] = text, count
+    def _flatten_mappings(self, reading: Reading) -> dict[int, Document]:
+        documents = {}
+        for index, source in enumerate(self._given):
+            if isinstance(source, Mapping) and source:
+                try:
+                    documents[index] = flatten(source, MAPPING)
+                except InvalidConfigError as error:
+                    reading.problems += error.problems
         return documents
 
-    def _choose_profiles(self, documents: Sequence[Document], reading: Reading) -> None:
+    def _load(self, loader: Loader, mappings: Mapping[int, Document]) -> list[Loaded]:
+        """Returns one part for each source, and a last one for what the environment imports."""
+        parts = []
+        for index, source in enumerate(self._given):
+            if isinstance(source, File):
+                parts.append(loader.load_file(source))
+            else:
+                parts.append(
+                    loader.load_mapping(mappings[index]) if index in mappings else Loaded()
+                )
+        return [*parts, loader.load_variables()]
+
+    def _choose_profiles(
+        self, parts: list[Loaded], first: Loader, context: Context, reading: Reading, last: Reading
+    ) -> dict[ConfigServer, list[Document]]:
+        """Sets the reading's profiles, and returns what the servers have for them."""
+
+        def profiles_with(replies: Mapping[ConfigServer, list[Document]]) -> list[str]:
+            documents: list[Document] = []
+            for source, part in zip([*self._given, None], parts, strict=True):
+                documents += part.common
+                if isinstance(source, ConfigServer):
+                    documents += _common_to_profiles(replies.get(source, []), reading.profiles)
+            documents += context.variables
+            placeholders = Placeholders(documents, reading.environ, reading.consulted)
+            return active_profiles(self._profiles, documents, placeholders)
+
         try:
-            reading.profiles = active_profiles(self._profiles, documents, reading.environ)
-        except InvalidConfigError:
+            reading.profiles = profiles_with({})
+        except InvalidConfigError as error:
             # A placeholder there has no value, which matters only if profiles could.
-            files = [source.path for source in self._given if isinstance(source, _File)]
-            has_variants = any(any(path.parent.glob(f"{path.stem}-*")) for path in files)
-            conditional = [each for each in documents if is_conditional(each)]
-            if self.has_server or has_variants or _has_settings(conditional):
+            is_unset = error.problems[0].message != UNFILTERED
+            if not is_unset or self.has_server or _may_depend_on_profiles(parts, first.files):
                 raise
             reading.profiles = list(self._profiles or ["default"])
+        if not self._servers:
+            return {}
+        answers = {server: _fetch(server, reading.profiles) for server in self._servers}
+        # A server may name the profiles too. It is then asked again, for those.
+        chosen = profiles_with({server: each[0] for server, each in answers.items()})
+        if chosen != reading.profiles:
+            reading.profiles = chosen
+            answers = {server: _fetch(server, chosen) for server in self._servers}
+        for server, (documents, problems) in answers.items():
+            _note_answer(server, documents, problems, reading, last)
+        return {server: each[0] for server, each in answers.items()}
 
-    def _select(
-        self, source: object, documents: list[Document], reading: Reading, last: Reading
+    def _report_unused(
+        self, parts: list[Loaded], replies: Mapping[ConfigServer, object], reading: Reading
     ) -> None:
-        if isinstance(source, ConfigServer):
-            _fetch(source, reading, last)
+        """Only the whole set needs settings. One source without any gets at most a warning."""
+        failed = {each.origin.source for each in reading.problems if each.severity == "error"}
+        idle: list[tuple[Origin, Loaded]] = []
+        for source, part in zip(self._given, parts, strict=False):
+            if isinstance(source, ConfigServer) or part.has_settings or not source:
+                continue
+            origin = Origin(str(source.shown)) if isinstance(source, File) else MAPPING
+            if manifest := _kubernetes_manifest(part.common):
+                reading.problems.append(manifest)
+                failed.add(origin.source)
+            elif origin.source not in failed:
+                idle.append((origin, part))
+        has_any = any(part.has_settings for part in parts) or has_settings([reading.overrides])
+        if reading.answered or failed:
+            # Beside a server, a file often holds only the profile and the server's address.
             return
-        if isinstance(source, _File) and documents:
-            for variant in _variants(source, reading.profiles):
-                self.stamps[variant.path] = stamp_of(variant.path)
-                if self.stamps[variant.path]:
-                    documents += self._read_local(variant, reading, last)
-        if documents and not _has_settings(documents):
-            shown = str(source.shown) if isinstance(source, _File) else "mapping"
-            reading.idle.append(Origin(shown))
-        reading.documents += [
-            each for each in documents if is_selected(each, reading.profiles, reading.environ)
-        ]
+        if has_any:
+            reading.unused = [origin for origin, part in idle if not _steers(part.common)]
+            return
+        silent = [Origin(repr(server)) for server in replies if not server.optional]
+        reading.problems += map(no_settings, [*(origin for origin, _ in idle), *silent])
 
 
-def stamp_of(path: Path) -> Stamp:
-    """Changes when the file does, or when a symlink on the way leads to another."""
+def _fetch(
+    server: ConfigServer, profiles: Sequence[str]
+) -> tuple[list[Document], Sequence[Problem]]:
     try:
-        status = path.stat()
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_cut_off(text: str, before: str, *, has_fewer: bool) -> bool:
-    if text.endswith("\n"):
-        return False
-    missing = before[len(text) :] if before.startswith(text) else ""
-    if before.endswith("\n"):
-        return has_fewer or bool(missing.strip())
-    # This file is saved without a last line break, so the lack of one says nothing by itself.
-    rest_of_line, _, later_lines = missing.partition("\n")
-    return bool(rest_of_line.strip() and later_lines)
-
-
-def no_settings(origin: Origin) -> Problem:
-    fix = "They belong under a top-level key, resilience4j or seawall."
-    return Problem(origin, "", "it has no resilience settings", fix)
-
-
-def _fetch(server: ConfigServer, reading: Reading, last: Reading) -> None:
-    # Once a server's values are in force, going on without them would be a change.
-    may_be_absent = server.optional and server not in last.answered
-    try:
-        documents = server._fetch(reading.profiles)
-        if not _has_settings(documents) and server in last.answered:
-            raise invalid(no_settings(Origin(repr(server))))
+        return server._fetch(profiles), ()
     except InvalidConfigError as error:
-        skipped = "It is optional, so it was left out."
-        reading.problems += [
-            Problem(each.origin, each.key, each.message, skipped, "warning")
-            if may_be_absent
-            else each
-            for each in error.problems
-        ]
-        return
-    reading.documents += documents
-    if _has_settings(documents):
-        reading.answered.add(server)
-        return
-    origin = Origin(repr(server))
-    reading.problems.append(replace(no_settings(origin), severity="warning"))
-    reading.silent += [] if server.optional else [origin]
+        return [], error.problems
 
 
-def _variants(file: _File, profiles: Sequence[str]) -> list[_File]:
-    """Where `application-<profile>.yml` and its like would be."""
-    safe = [profile for profile in profiles if re.fullmatch(r"[\w.+@-]+", profile)]
-    names = [f"{file.path.stem}-{profile}{suffix}" for profile in safe for suffix in FORMATS]
-    return [_File(file.path.with_name(name), file.shown.with_name(name)) for name in names]
+def _note_answer(
+    server: ConfigServer,
+    documents: list[Document],
+    problems: Sequence[Problem],
+    reading: Reading,
+    last: Reading,
+) -> None:
+    if count := sum(has_settings([each]) for each in documents):
+        reading.answered[server] = count
+    elif server in last.answered:
+        # Once a server's values are in force, going on without them would be a change.
+        reading.problems += problems or [no_settings(Origin(repr(server)))]
+    elif not problems:
+        reading.problems.append(replace(no_settings(Origin(repr(server))), severity="warning"))
+    elif server.optional:
+        fix = "It is optional, so it was left out."
+        reading.problems += [replace(each, fix=fix, severity="warning") for each in problems]
+    else:
+        reading.problems += problems
 
 
-def _has_settings(documents: Iterable[Document]) -> bool:
-    return any(entry.is_ours for document in documents for entry in document)
+def _common_to_profiles(reply: list[Document], profiles: Sequence[str]) -> list[Document]:
+    """Returns the documents of a server's reply that no profile has selected."""
+    names = "|".join(map(re.escape, profiles))
+    of_a_profile = re.compile(rf"-({names})(\.\w+\b|\)$)")
+    return [
+        each
+        for each in reply
+        if not of_a_profile.search(each[0].origin.source.rpartition("/")[2])
+        and not needs_profile(each)
+    ]
 
 
-def _checked(source: object) -> _File | Mapping[str, Any] | ConfigServer:
+def _is_weakest(reply: list[Document]) -> bool:
+    """Whether a server's reply asks that every local source win over it."""
+    flags = {k: str(v[0].value).lower() for each in reply for k, v in spring_keys(each).items()}
+    return (
+        flags.get(relaxed("spring.cloud.config.override-none")) == "true"
+        and flags.get(relaxed("spring.cloud.config.allow-override")) != "false"
+    )
+
+
+def _may_depend_on_profiles(parts: Iterable[Loaded], files: Iterable[File]) -> bool:
+    skipped = [document for part in parts for document in part.skipped]
+    has_variants = any(any(each.path.parent.glob(f"{each.path.stem}-*")) for each in files)
+    has_imports = any(relaxed("spring.config.import") in spring_keys(each) for each in skipped)
+    return has_variants or has_imports or has_settings(skipped)
+
+
+def _steers(documents: Iterable[Document]) -> bool:
+    """Whether the documents choose profiles or other files."""
+    keys = [key for each in documents for key in spring_keys(each)]
+    return any(key.startswith(("springprofiles", "springconfig")) for key in keys)
+
+
+def _kubernetes_manifest(documents: Iterable[Document]) -> Problem | None:
+    for entry in (entry for document in documents for entry in document):
+        is_kind = re.fullmatch(r"(items\.\d+\.)?kind", canonical(entry.key))
+        if is_kind and entry.value in ("ConfigMap", "Secret"):
+            message = f"it is a Kubernetes {entry.value}, whose settings are text under data"
+            fix = "Pass the file that Kubernetes mounts from it, such as application.yml."
+            return Problem(entry.origin, "", message, fix)
+    return None
+
+
+def _working_directory() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:  # A deploy has deleted it. Absolute paths still work.
+        return Path()
+
+
+def _checked(source: object) -> File | Mapping[str, Any] | ConfigServer:
     if isinstance(source, Mapping | ConfigServer):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -219,4 +295,4 @@ def _checked(source: object) -> _File | Mapping[str, Any] | ConfigServer:
     if path.suffix.lower() not in FORMATS:
         fix = f"Its name must end in one of {', '.join(FORMATS)}."
         raise invalid(Problem(Origin(str(path)), "", "it is not a known kind of file", fix))
-    return _File(path.absolute(), path)
+    return File(path.absolute(), path, path.suffix.lower())

@@ -6,13 +6,14 @@ from datetime import timedelta
 from enum import Enum
 from typing import Any
 
-from seawall.config.entries import Entry
+from seawall.config.entries import MAPPING, MAVEN_ADVICE, MAVEN_TOKEN, Entry
 from seawall.config.java import APPROXIMATE
 from seawall.config.names import ImportFailed, Names, Unmapped, never
 from seawall.config.outline import Written
 from seawall.config.placeholders import Placeholders, Unresolved
-from seawall.config.problems import InvalidConfigError, Problem, invalid
+from seawall.config.problems import InvalidConfigError, Problem, invalid, relaxed
 from seawall.core import settings as rules
+from seawall.core.classify import is_transient
 from seawall.core.durations import describe, nanos
 from seawall.core.matching import ExceptionMatcher
 from seawall.core.policy import Policy
@@ -26,6 +27,7 @@ _FLAGS = {
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
 _UNITS = {"days": "d", "hours": "h", "minutes": "m", "seconds": "s", "millis": "ms", "nanos": "ns"}
+_BARE_NUMBER = re.compile(r"[+-]?[\d_.]+")
 _QUALIFIED_NAME = re.compile(r"[^\W\d][\w$]*(\.[^\W\d][\w$]*)*")
 
 _quoted = reprlib.Repr()
@@ -53,6 +55,8 @@ class Converter:
             return UNSET
         if isinstance(value, str) and isinstance(setting.rule, rules.Function | rules.Instance):
             return self._mapped(setting, value, entry)
+        if isinstance(setting.rule, rules.Duration):
+            _require_unit(value, entry)
         try:
             return setting.rule.parse(_typed(setting.rule, value))
         except ValueError:
@@ -75,8 +79,12 @@ class Converter:
         return text.strip(), remote or from_remote
 
     def _mapped(self, setting: Declared, name: str, entry: Entry) -> Any:
+        arguments = getattr(setting.rule, "arguments", ())
+        tests_errors = arguments == ("error",) or (
+            arguments == ("error_or_result",) and setting.name != "retry_after"
+        )
         try:
-            value = self._names.mapped(name)
+            value = self._names.mapped(name, tests_errors=tests_errors)
             if value is None:
                 return never if setting.name.endswith("_predicate") else None
             return setting.rule.parse(value)
@@ -139,15 +147,30 @@ def plain(rule: Rule, value: Any) -> Any:
         return value
     if isinstance(value, ExceptionMatcher | Policy):
         return value.name
+    if value is is_transient:
+        return "seawall.is_transient"
     # Never a repr: that of a partial or a bound method shows its arguments.
     named = value if hasattr(value, "__qualname__") else type(value)
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 
 
+def _require_unit(value: Any, entry: Entry) -> None:
+    """In Python code a bare number reads as seconds, but in a file as milliseconds."""
+    if entry.origin != MAPPING or entry.root != "seawall" or relaxed(entry.key).endswith("millis"):
+        return
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    text = f"{value:.9f}".rstrip("0").rstrip(".") if isinstance(value, float) else str(value)
+    if (is_number and value) or (_BARE_NUMBER.fullmatch(text) and re.search("[1-9]", text)):
+        number = text if value == entry.value and len(text) < 20 else "2"
+        message = f"{_shown(value, entry)} needs a unit"
+        fix = f'Write "{number}s" for seconds or "{number}ms" for milliseconds, or use a timedelta.'
+        raise invalid(Problem(entry.origin, entry.key, message, fix))
+
+
 def _typed(rule: Rule, value: Any) -> Any:
     if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
         text = f"{value:f}" if isinstance(value, float) else str(value)
-        return f"{text.replace('_', '')}ms" if re.fullmatch(r"[+-]?[\d_.]+", text) else text
+        return f"{text.replace('_', '')}ms" if _BARE_NUMBER.fullmatch(text) else text
     if isinstance(rule, rules.Whole) and isinstance(value, str | float):
         return int(str(value).removesuffix(".0"))
     if not isinstance(value, str):
@@ -174,9 +197,13 @@ def _shown(value: Any, entry: Entry) -> str:
 def _wrong(rule: Rule, entry: Entry) -> Problem:
     is_indirect = isinstance(entry.value, str) and "${" in entry.value
     shown = f"{_quoted.repr(entry.value)}{', filled in,' if is_indirect else ''}"
-    fix = "A bare number is milliseconds." if isinstance(rule, rules.Duration) else ""
+    needs_unit = entry.origin == MAPPING and entry.root == "seawall"
+    has_default_unit = isinstance(rule, rules.Duration) and not needs_unit
+    fix = "A bare number is milliseconds." if has_default_unit else ""
     if isinstance(entry.value, str) and re.search(r"\s#", entry.value):
         fix = "Put the comment on a line of its own."
+    if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
+        fix = f"It is a Maven token that no build has replaced. {MAVEN_ADVICE}"
     message = f"{shown} is not valid; it must be {rule.expects}"
     return Problem(entry.origin, entry.key, message, fix)
 

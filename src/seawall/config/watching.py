@@ -4,7 +4,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from seawall.config.sources import Sources, stamp_of
+from seawall.config.snapshots import stamp_of
+from seawall.config.sources import Sources
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.forking import renew_after_fork

@@ -12,7 +12,7 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from seawall.config.entries import DEEPEST, Table, too_deep
+from seawall.config.entries import DEEPEST, MAVEN_TOKEN, Table, too_deep
 from seawall.config.problems import Origin, Problem, invalid, relaxed
 from seawall.core.errors import ConfigError
 
@@ -35,7 +35,7 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
         raise
     except MarkedYAMLError as error:
         mark = error.problem_mark or error.context_mark
-        fix = _fix(text[mark.index : mark.index + 1])
+        fix = _fix(text[mark.index : mark.index + 200])
         if error.context_mark and error.context_mark.line != mark.line:
             fix += f" What it was reading starts on line {error.context_mark.line + 1}."
         where = origin._replace(line=mark.line + 1)
@@ -49,7 +49,13 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
         raise invalid(Problem(origin._replace(line=line), "", message)) from None
 
 
-def _fix(character: str) -> str:
+def _fix(rest: str) -> str:
+    character = rest[:1]
+    if MAVEN_TOKEN.match(rest):
+        return (
+            "This is a Maven token that no build has replaced. Put quotes around it, "
+            "or use the copy that Maven builds in target/classes."
+        )
     if character == "\t":
         return "Indent with spaces, not tabs."
     if character and character in "@`%":

@@ -67,6 +67,10 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):
             yield from _settings(by_key[kind, name])
         yield ""
+    for each in found["configs"]:
+        yield click.style(f"{printable(each['name'])} (under configs)", bold=True)
+        yield from _settings(each)
+        yield ""
     if found["defaults"]:
         yield click.style("Names that are not listed (configs.default)", bold=True)
         for each in found["defaults"]:
@@ -76,6 +80,7 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
     errors = sum(each["severity"] == "error" for each in found["problems"])
     counts = (
         (len(by_key), "instance"),
+        *([(len(found["configs"]), "named config")] if found["configs"] else []),
         (errors, "error"),
         (len(found["problems"]) - errors, "warning"),
     )

@@ -1,0 +1,166 @@
+"""Reads each file once for a reading, and tells when one has lost settings by accident."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from seawall.config.entries import Document, Entry, canonical
+from seawall.config.files import parse, read_text
+from seawall.config.locations import File
+from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
+
+Stamp: TypeAlias = tuple[int, ...] | None
+
+_SPRING_KEYS = ("spring.profiles", "spring.config")
+_END_MARK = "# end"
+
+
+class Snapshot(NamedTuple):
+    """What a file held when it was read.
+
+    `keys` counts the keys that have a value, and `settings` those of them that policies or the
+    choice of profiles and files depend on. `last_key` is the one nearest to the end.
+    """
+
+    origin: Origin
+    format: str
+    text: str
+    keys: Counter[str]
+    settings: Counter[str]
+    last_key: str
+
+
+class FileReader:
+    """Reads the files of one reading. `before` has the snapshots of the reading in force.
+
+    `stamps` collects every path that was looked at, for the watcher.
+    """
+
+    def __init__(self, before: Mapping[Path, Snapshot]) -> None:
+        self._before = before
+        self._results: dict[File, list[Document] | InvalidConfigError] = {}
+        self.stamps: dict[Path, Stamp] = {}
+        self.snapshots: dict[Path, Snapshot] = {}
+
+    def exists(self, path: Path) -> bool:
+        if path not in self.stamps:
+            self.stamps[path] = stamp_of(path)
+        return self.stamps[path] is not None
+
+    def read(self, file: File) -> list[Document]:
+        """Returns the documents of `file`, or raises `ConfigError`."""
+        if file not in self._results:
+            try:
+                self._results[file] = self._read(file)
+            except InvalidConfigError as error:
+                self._results[file] = error
+        result = self._results[file]
+        if isinstance(result, InvalidConfigError):
+            raise invalid(*result.problems)
+        return result
+
+    def read_value(self, file: File, key: str) -> Entry:
+        """Returns the entry for a file that holds one value, as in a `configtree:` import."""
+        origin = Origin(str(file.shown))
+        self.exists(file.path)
+        text = read_text(file.path, origin)
+        entry = Entry((key,), text.rstrip("\r\n") or None, origin)
+        self.snapshots[file.path] = _snapshot(origin, "", "", [[entry]])
+        return entry
+
+    def _read(self, file: File) -> list[Document]:
+        origin, before = Origin(str(file.shown)), self._before.get(file.path)
+        self.exists(file.path)
+        text = read_text(file.path, origin)
+        if before and self.stamps[file.path] != stamp_of(file.path):
+            raise invalid(Problem(origin, "", "it changed while it was being read"))
+        documents = parse(text, file.format, origin)
+        now = _snapshot(origin, file.format, text, documents)
+        if before and before.settings and not now.keys:
+            raise invalid(no_settings(origin))
+        if before and _is_cut_in_a_line(before, now):
+            message = (
+                "it looks half-written: it has lost settings and stops in the middle of a line"
+            )
+            raise invalid(Problem(origin, "", message, "If it is whole, end it with a line break."))
+        self.snapshots[file.path] = now
+        return documents
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Changes when the file does, or when a symlink on the way leads to another."""
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def no_settings(origin: Origin) -> Problem:
+    fix = "They belong under a top-level key, resilience4j or seawall."
+    return Problem(origin, "", "it has no resilience settings", fix)
+
+
+def losses(
+    before: Mapping[Path, Snapshot], now: Mapping[Path, Snapshot], consulted: Collection[str]
+) -> Iterator[Problem]:
+    """Yields an error for each file that has vanished or lost its end.
+
+    A full disk or an interrupted copy does that as well as a person, so only a person can confirm
+    it. `consulted` has the sources that filled a placeholder, where any key may matter.
+    """
+    for path, old in before.items():
+        needed = old.keys if old.origin.source in consulted else old.settings
+        new = now.get(path)
+        if new is None and needed and stamp_of(path) is None:
+            fix = "If that is intended, call reload() or restart."
+            yield Problem(old.origin, "", "the file has vanished, and it held settings", fix)
+        elif new is not None and _has_lost_its_end(old, new, needed):
+            fix = (
+                f"If it is whole, call reload() or restart, or end it with the line {_END_MARK!r}."
+            )
+            yield Problem(old.origin, "", "it looks cut off: the settings at its end are gone", fix)
+
+
+def _snapshot(origin: Origin, format: str, text: str, documents: list[Document]) -> Snapshot:
+    keys, settings, last_key, last_line = Counter[str](), Counter[str](), "", 0
+    for entry in (entry for document in documents for entry in document):
+        key = canonical(entry.key)
+        # `pay: {}` lists an instance, while a bare `resilience4j:` says nothing.
+        if entry.value is None and key.count(".") != 3:
+            continue
+        keys[key] += 1
+        if entry.is_ours or key.startswith(_SPRING_KEYS):
+            settings[key] += 1
+        if (entry.origin.line or 0) >= last_line:
+            last_key, last_line = key, entry.origin.line or 0
+    return Snapshot(origin, format, text, keys, settings, last_key)
+
+
+def _has_lost_its_end(old: Snapshot, new: Snapshot, needed: Counter[str]) -> bool:
+    # JSON shows where it ends.
+    if new.format == ".json" or new.text.rstrip().endswith(f"\n{_END_MARK}") or not needed:
+        return False
+    lost = needed - new.keys
+    # A key that became a list, or an empty instance that gained settings, is still there.
+    has_grown = any(key.startswith(f"{old.last_key}.") for key in new.keys - old.keys)
+    if lost and new.keys[old.last_key] < old.keys[old.last_key] and not has_grown:
+        return True
+    # A value may go on over several lines, so that a cut shortens it and keeps its key.
+    if new.format == ".properties" and new.last_key in needed and new.text.rstrip().endswith("\\"):
+        return new.text != old.text
+    removed = old.text[len(new.text) :] if old.text.startswith(new.text) else ""
+    has_lost_text = any(line.strip()[:1] not in "#!" for line in removed.splitlines())
+    return has_lost_text and (bool(lost) or (new.last_key in needed and old.keys == new.keys))
+
+
+def _is_cut_in_a_line(old: Snapshot, new: Snapshot) -> bool:
+    if new.format == ".json" or new.text.endswith("\n"):
+        return False
+    missing = old.text[len(new.text) :] if old.text.startswith(new.text) else ""
+    if old.text.endswith("\n"):
+        return new.settings.total() < old.settings.total() or bool(missing.strip())
+    # This file is saved without a last line break, so the lack of one says nothing by itself.
+    rest_of_line, _, later_lines = missing.partition("\n")
+    return bool(rest_of_line.strip() and later_lines)
