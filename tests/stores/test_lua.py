@@ -63,7 +63,7 @@ def compare_meters(frozen, seed):
             permits, at = bookings.pop(chance.randrange(-min(len(bookings), 5), 0))
             order = Order("", Verb.REFUND, chance.choice([permits, 1]), at)
         else:
-            verb = chance.choice([Verb.CHARGE, Verb.DRAIN, Verb.PAUSE, Verb.READ])
+            verb = chance.choice([Verb.CHARGE, Verb.DRAIN, Verb.PAUSE, Verb.READ, Verb.TAKE])
             order = Order("", verb, few, chance.randrange(2 * period))
 
         written, expected = carry_out(order, tariff, stored, frozen.now, crowded=False)

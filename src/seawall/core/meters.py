@@ -45,6 +45,18 @@ class Meter(ABC):
             self._take(rate, at, permits)
         return at - now, at - now <= patience
 
+    def take(self, rate: Rate, now: int, most: int) -> tuple[int, int]:
+        """Book as many permits as are free now, up to `most`.
+
+        Returns their number and for how long they stay valid, or 0 and the wait for the next one.
+        """
+        taken = 0
+        while taken < most and self.book(rate, now, 1, -1)[0] == 0:
+            permits = min(most - taken, self.spare[0][1] if self.spare else self._free(rate))
+            self.book(rate, now, permits, 0)
+            taken += permits
+        return taken, self._valid_for(rate, now) if taken else self.book(rate, now, 1, -1)[0]
+
     def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
         """Give back permits that were booked for the time `at` and not used."""
         now = self._catch_up(rate, now)
@@ -107,6 +119,9 @@ class Meter(ABC):
     def _has_passed(self, rate: Rate, now: int, at: int) -> bool:
         return at < now
 
+    def _valid_for(self, rate: Rate, now: int) -> int:
+        return rate.period
+
     @abstractmethod
     def _refill(self, rate: Rate, now: int) -> None: ...
     @abstractmethod
@@ -165,6 +180,9 @@ class Cycles(Meter):
 
     def _has_passed(self, rate: Rate, now: int, at: int) -> bool:
         return at < self.ends - rate.period
+
+    def _valid_for(self, rate: Rate, now: int) -> int:
+        return self.ends - now
 
     def _full_at(self, rate: Rate, now: int) -> int:
         return now + self._wait_for(rate, now, rate.limit)

@@ -39,6 +39,7 @@ class Verb(IntEnum):
     DRAIN = 4
     PAUSE = 5  # How long.
     READ = 6
+    TAKE = 7  # Unused. It books as many of the permits as are free now.
 
 
 class Tariff(NamedTuple):
@@ -59,9 +60,17 @@ class Order(NamedTuple):
     permits: int = 0
     time: int = 0
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it is safe to send again after a lost reply: it never frees permits."""
+        return self.verb is not Verb.REFUND
+
 
 class Receipt(NamedTuple):
-    """`permits` were booked or drained, to be used after `wait`, and `available` are left."""
+    """`permits` were booked or drained, to be used after `wait`, and `available` are left.
+
+    Permits that `TAKE` booked are for now, and `wait` is for how long they stay valid.
+    """
 
     permits: int
     wait: int

@@ -1,11 +1,26 @@
 """A limiter's meter as a record, and an order carried out on it. `redis/meter.lua` is its twin."""
 
+import struct
 from typing import NamedTuple
 
 from seawall.core.meters import Cycles, Meter, Rate, SlidingLog, TokenBucket
 from seawall.core.sharing import Kind, Order, Receipt, Tariff, Verb
 
 _SLOTS = 100
+#: The verbs that are refused for a new key while a limiter has `max_keys`.
+BOOKING_VERBS = (Verb.BOOK, Verb.TAKE)
+
+_ORDER, _RECEIPT = struct.Struct("<7d"), struct.Struct("<4q")
+
+
+def pack_order(tariff: Tariff, order: Order) -> bytes:
+    """The argument of `redis/meter.lua`."""
+    return _ORDER.pack(*tariff[1:], *order[1:])
+
+
+def unpack_receipt(reply: bytes) -> Receipt:
+    """The reply of `redis/meter.lua`."""
+    return Receipt(*_RECEIPT.unpack(reply))
 
 
 class _BoundedLog(SlidingLog):
@@ -61,7 +76,7 @@ def carry_out(
     if stored is not None and now < stored.idle_at:
         changed = stored[:3] != (tariff.kind, tariff.limit, tariff.period)
         meter = _retuned(stored, tariff.kind, rate) if changed else _load(stored, rate)
-    elif crowded and order.key and order.verb is Verb.BOOK:
+    elif crowded and order.key and order.verb in BOOKING_VERBS:
         return None, Receipt(0, max(tariff.period, order.time + 1), now, 0)
     else:
         changed, meter = False, _METERS[tariff.kind](rate)
@@ -70,6 +85,8 @@ def carry_out(
         case Verb.BOOK:
             wait, granted = meter.book(rate, now, order.permits, order.time)
             permits = order.permits * granted
+        case Verb.TAKE:
+            permits, wait = meter.take(rate, now, order.permits)
         case Verb.READ:
             wait, _ = meter.book(rate, now, 1, -1)
         case Verb.REFUND:
@@ -81,7 +98,7 @@ def carry_out(
         case Verb.PAUSE:
             meter.pause(now + order.time)
     receipt = Receipt(permits, wait, now, meter.available(rate, now))
-    if changed or permits or order.verb not in (Verb.BOOK, Verb.READ):
+    if changed or permits or order.verb not in (Verb.BOOK, Verb.TAKE, Verb.READ):
         return _store(meter, tariff.kind, rate), receipt
     return None, receipt
 

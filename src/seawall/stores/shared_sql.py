@@ -24,10 +24,9 @@ from seawall.core.sharing import (
     Snapshot,
     Standing,
     Tariff,
-    Verb,
 )
 from seawall.stores.base import TIMEOUT
-from seawall.stores.metering import Stored, carry_out
+from seawall.stores.metering import BOOKING_VERBS, Stored, carry_out
 from seawall.stores.seating import Seat, seat
 from seawall.stores.sql import Schema, SqlStore
 
@@ -112,7 +111,7 @@ class SqlSharedState(SharedState):
         board = f"meters:{tariff.name}"
         seen = self.read(board, list({order.key for order in orders}), timeout)
         meters = {key: Stored(*json.loads(record.text)) for key, record in seen.records.items()}
-        newcomers = {each.key for each in orders if each.key and each.verb is Verb.BOOK}
+        newcomers = {each.key for each in orders if each.key and each.verb in BOOKING_VERBS}
         newcomers.difference_update(meters)
         room = self._room(tariff, len(newcomers), timeout) if newcomers else 0
         changed: dict[str, Stored] = {}

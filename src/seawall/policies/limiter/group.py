@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
+from seawall.core.durations import LONGEST
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.forking import renew_after_fork
 from seawall.core.gate import Gate
@@ -22,10 +23,10 @@ if TYPE_CHECKING:
 class _Claim:
     """What one call wants of one key of one limiter, and the booking that it holds, if any."""
 
-    def __init__(self, limiter: "RateLimiter", key: Hashable, permits: int) -> None:
+    def __init__(self, limiter: "RateLimiter", key: Hashable, permits: int, patience: int) -> None:
         self.limiter, self.key, self.permits = limiter, key, permits
         self.held: Booking | None = None
-        self._give_up_at = limiter.clock.now() + limiter._patience()
+        self._give_up_at = limiter.clock.now() + patience
 
     def patience(self) -> int:
         return within_deadline(max(self._give_up_at - self.limiter.clock.now(), 0))
@@ -62,9 +63,11 @@ class Group(Gate):
         demands = [(each._limiter, *each._terms.demand(args, kwargs)) for each in self._members]
         # Two views of one limiter may name the same key, and must not compete for its permits.
         wanted: Counter[tuple[RateLimiter, Hashable]] = Counter()
-        for limiter, key, permits in demands:
+        patience: dict[tuple[RateLimiter, Hashable], int] = {}
+        for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
             wanted[limiter, key] += permits
-        claims = {account: _Claim(*account, permits) for account, permits in wanted.items()}
+            patience[limiter, key] = min(member._patience(), patience.get((limiter, key), LONGEST))
+        claims = {each: _Claim(*each, permits, patience[each]) for each, permits in wanted.items()}
         try:
             yield from self._take_all(tuple(claims), list(claims.values()))
         except BaseException:

@@ -58,6 +58,12 @@ class Ledger(Protocol):
         """Take one of the limiter's own permits, if that needs no waiting of any kind."""
 
     def book(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]: ...
+    def take(self, key: Hashable, most: int) -> Steps[tuple[Booking, int]]:
+        """Book as many permits as are free now, up to `most`. Also returns how long they are valid.
+
+        If none is free, the booking is not granted, and its `wait` is that for one permit.
+        """
+
     def refund(self, booking: Booking) -> Steps[None]: ...
     def charge(self, key: Hashable, permits: int) -> Steps[None]: ...
     def drain(self, key: Hashable) -> Steps[int]: ...
@@ -101,6 +107,16 @@ class LocalLedger:
             return Booking(key, permits, granted, wait, now + wait)
 
         return self._with_meter(key, book)
+
+    def take(self, key: Hashable, most: int) -> Steps[tuple[Booking, int]]:
+        def take(meter: Meter, rate: Rate, now: int) -> tuple[Booking, int]:
+            crowded = self._is_crowded_out(key)
+            taken, time = (0, rate.period) if crowded else meter.take(rate, now, most)
+            if taken:
+                return Booking(key, taken, True, 0, now), time
+            return Booking(key, 0, False, time, now + time), 0
+
+        return self._with_meter(key, take)
 
     def refund(self, booking: Booking) -> Steps[None]:
         key, permits, _, _, at = booking

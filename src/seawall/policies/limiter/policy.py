@@ -4,8 +4,7 @@ from collections.abc import Hashable
 from typing import Any, Unpack
 
 from seawall.core.clock import Clock
-from seawall.core.deadline import within_deadline
-from seawall.core.durations import SECOND, describe, nanos
+from seawall.core.durations import SECOND, describe
 from seawall.core.errors import ConfigError, RequestNotPermitted
 from seawall.core.events.policies import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.core.gate import UNTRACKED
@@ -74,11 +73,8 @@ class RateLimiter(Quota, Shareable[RateLimiterSettings]):
             self._emit(RateLimiterSuccessfulAcquire, 1)
         return UNTRACKED
 
-    def _acquire_for(self, key: Hashable, permits: int) -> Steps[Booking]:
-        return self._conclude((yield from self._request(key, permits, self._patience())))
-
-    def _patience(self) -> int:
-        return within_deadline(nanos(self._settings.timeout_duration))
+    def _acquire_for(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
+        return self._conclude((yield from self._request(key, permits, patience)))
 
     def _request(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
         """Wait for permits, without announcing the answer or raising on a refusal."""

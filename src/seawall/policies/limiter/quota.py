@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import dropwhile, takewhile
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.deadline import within_deadline
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.events.base import Event, Listener, Unsubscribe
@@ -33,6 +34,8 @@ class Terms:
     key_of: Callable[..., Hashable] | None = None
     permits: int | Callable[..., int] = 1
     actual: Callable[[Any], int] | None = None
+    # Whether a call waits for permits even if `timeout_duration` was not set.
+    waits_by_default: bool = True
 
     def demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
         key = self.key if self.key_of is None else self.key_of(*args, **kwargs)
@@ -119,6 +122,16 @@ class Quota(Gate):
             Function("result").check("actual", actual)
         return LimiterView(self._limiter, replace(self._terms, permits=permits, actual=actual))
 
+    def _without_default_wait(self) -> "LimiterView":
+        """A view whose calls wait for permits only if `timeout_duration` was set."""
+        return LimiterView(self._limiter, replace(self._terms, waits_by_default=False))
+
+    def _patience(self) -> int:
+        settings = self._limiter.settings
+        if settings.has_default_timeout and not self._terms.waits_by_default:
+            return 0
+        return within_deadline(nanos(settings.timeout_duration))
+
     def _key(self) -> Hashable:
         if self._terms.key_of is not None:
             raise ConfigError("a limiter from keyed_by finds its key in a call; use for_key here")
@@ -129,14 +142,14 @@ class Quota(Gate):
         return weight
 
     def _acquire(self, permits: int | None) -> Steps[Booking]:
-        return self._limiter._acquire_for(self._key(), self._weight(permits))
+        return self._limiter._acquire_for(self._key(), self._weight(permits), self._patience())
 
     def _reserve(self, permits: int | None) -> Steps[float]:
         limiter = self._limiter
         if limiter.settings.algorithm is Algorithm.SEMAPHORE:
             raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
         limiter._check_request(permits := self._weight(permits))
-        booking = yield from limiter._ledger.book(self._key(), permits, limiter._patience())
+        booking = yield from limiter._ledger.book(self._key(), permits, self._patience())
         return limiter._conclude(booking).wait / SECOND
 
     def _pause(self, duration: int) -> Steps[None]:
@@ -148,7 +161,7 @@ class Quota(Gate):
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Booking]:
         # Not in the generator, where a `StopIteration` from the user's functions would be changed.
-        return self._limiter._acquire_for(*self._terms.demand(args, kwargs))
+        return self._limiter._acquire_for(*self._terms.demand(args, kwargs), self._patience())
 
     def _ok(self, ticket: Booking, result: Any) -> Steps[None]:
         if result is not NO_RESULT:

@@ -20,12 +20,25 @@ class Algorithm(StrEnum):
     SLIDING_WINDOW = "sliding_window"
 
 
+class _DefaultTimeout(float):
+    """A number that can be told from an equal one that the user chose."""
+
+    __slots__ = ()
+
+
+class _Timeout(Duration):
+    def check(self, name: str, value: object) -> Any:
+        return value if isinstance(value, _DefaultTimeout) else super().check(name, value)
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RateLimiterSettings(SharedSettings):
     limit_for_period: int = setting(50, Whole(1), "The permits in each period.")
     limit_refresh_period: float = setting(REQUIRED, Duration(1), "The length of a period.")
     timeout_duration: float = setting(
-        5.0, Duration(), "The longest wait for a permit. A longer one is refused at once."
+        _DefaultTimeout(5),
+        _Timeout(),
+        "The longest wait for a permit. A longer one is refused at once.",
     )
     algorithm: Algorithm = setting(Algorithm.ATOMIC, Choice(*Algorithm), "How permits come back.")
     max_keys: int = setting(
@@ -45,6 +58,11 @@ class RateLimiterSettings(SharedSettings):
     allow_health_indicator_to_fail: bool = setting(
         False, Flag(), "Whether the health report is `DOWN` while this limiter refuses calls."
     )
+
+    @property
+    def has_default_timeout(self) -> bool:
+        """Whether `timeout_duration` was left unset."""
+        return isinstance(self.timeout_duration, _DefaultTimeout)
 
 
 class RateLimiterKeywords(HealthKeywords, SharedKeywords, total=False):

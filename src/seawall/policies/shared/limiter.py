@@ -92,6 +92,23 @@ class SharedLedger:
             return _Uncounted(key, permits, True, 0, 0)
         return _Uncounted(key, permits, False, max(nanos(RETRY_AFTER), patience + 1), 0)
 
+    def take(self, key: Hashable, most: int) -> Steps[tuple[Booking, int]]:
+        link, order = self.link, Order(_spell(key), Verb.TAKE, most)
+        reply = yield from link.ask(order, 0, lambda late: self._undo(order, late))
+        if isinstance(reply, Receipt):
+            self._has_booked = True
+            if key is WHOLE:
+                self._last = (reply.available, SYSTEM_CLOCK.now())
+            time = reply.wait * MICROSECOND
+            if reply.permits:
+                return _Stored(key, reply.permits, True, 0, reply.now), time
+            return _Stored(key, 0, False, time, reply.now + reply.wait), 0
+        if reply is NoAnswer.DOWN and (share := self._local_share()) is not None:
+            return (yield from share.take(key, most))
+        if link.on_error is OnStoreError.ALLOW:
+            return _Uncounted(key, most, True, 0, 0), nanos(RETRY_AFTER)
+        return _Uncounted(key, 0, False, nanos(RETRY_AFTER), 0), 0
+
     def refund(self, booking: Booking) -> Steps[None]:
         if type(booking) is _Stored:
             yield from self.link.ask(
@@ -154,13 +171,14 @@ class SharedLedger:
 
     def _undo(self, order: Order, receipt: Receipt) -> None:
         if receipt.permits:
-            self.link.tell(order._replace(verb=Verb.REFUND, time=receipt.now + receipt.wait))
+            at = receipt.now + (0 if order.verb is Verb.TAKE else receipt.wait)
+            self.link.tell(Order(order.key, Verb.REFUND, receipt.permits, at))
 
     def _work(self, orders: Sequence[Order], timeout: int) -> tuple[Sequence[Any], None]:
         if not orders:
             return (), None
         link, verbs = self.link, {order.verb for order in orders}
-        if Verb.BOOK in verbs:
+        if Verb.BOOK in verbs or Verb.TAKE in verbs:
             link.join(timeout)
         if Verb.READ in verbs:
             self._keys = link.state.count_keys(link.name, timeout)

@@ -2,7 +2,7 @@
 -- KEYS: the meter and, unless it is the limiter's own, the index of the limiter's keys.
 -- ARGV: the numbers of the tariff and of the order, packed as doubles.
 local CYCLES, TOKEN_BUCKET, SLIDING_LOG = 1, 2, 3
-local BOOK, REFUND, CHARGE, DRAIN, PAUSE, READ = 1, 2, 3, 4, 5, 6
+local BOOK, REFUND, CHARGE, DRAIN, PAUSE, READ, TAKE = 1, 2, 3, 4, 5, 6, 7
 local SLOTS = 100
 
 local new_kind, new_limit, new_period, max_keys, verb, permits, when =
@@ -184,7 +184,8 @@ else
     -- A few at a time: more than one call adds, and too few to stall the server.
     local idle = redis.call('ZCOUNT', KEYS[2], '-inf', now)
     if idle > 0 then redis.call('ZREMRANGEBYRANK', KEYS[2], 0, min(idle, 100) - 1) end
-    if verb == BOOK and redis.call('ZCARD', KEYS[2]) - max(idle - 100, 0) >= max_keys then
+    local books = verb == BOOK or verb == TAKE
+    if books and redis.call('ZCARD', KEYS[2]) - max(idle - 100, 0) >= max_keys then
       return struct.pack('<i8i8i8i8', 0, max(new_period, when + 1), now, 0)
     end
   end
@@ -195,6 +196,13 @@ local done, wait = 0, 0
 if verb == BOOK then
   wait = book(permits, when)
   if wait <= when then done = permits end
+elseif verb == TAKE then
+  while done < permits and book(1, -1) == 0 do
+    local amount = min(permits - done, spare[2] or free())
+    book(amount, 0)
+    done = done + amount
+  end
+  wait = done == 0 and book(1, -1) or kind == CYCLES and mark - now or period
 elseif verb == READ then
   wait = book(1, -1)
 elseif verb == REFUND then
@@ -210,7 +218,7 @@ elseif verb == PAUSE then
 end
 
 local left = available()
-if changed or done > 0 or (verb ~= BOOK and verb ~= READ) then
+if changed or done > 0 or (verb ~= BOOK and verb ~= TAKE and verb ~= READ) then
   local start = max(now, paused_until)
   if kind == SLIDING_LOG then
     idle_at = #log > 0 and max(start, log[#log - 1] + period) or start
