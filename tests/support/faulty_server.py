@@ -162,7 +162,7 @@ def _read_request(connection):
 
 
 def _response(status, headers=None, body=None):
-    content = json.dumps(body or {}).encode()
+    content = body if isinstance(body, bytes) else json.dumps(body or {}).encode()
     fields = {"Content-Type": "application/json", "Connection": "close", **(headers or {})}
     lines = [f"HTTP/1.1 {status} Status", f"Content-Length: {len(content)}"]
     lines += [f"{name}: {value}" for name, value in fields.items()]

@@ -76,6 +76,16 @@ def caught_by_library(error: BaseException) -> bool:
     return False
 
 
+def grpc_address(error: BaseException) -> str | None:
+    """The host and port of the channel whose call raised `error`. grpc.aio does not show them."""
+    for (module, _), frame in _frames(error):
+        if module == "grpc._channel":
+            target = getattr(frame.f_locals.get("self"), "_target", None)
+            if isinstance(target, bytes):
+                return target.decode().rpartition("/")[2].removeprefix("ipv4:")
+    return None
+
+
 def _sent_any(history: Any) -> bool:
     """urllib3 keeps the error of each earlier attempt, so it can tell which ones never left."""
     never_left = ("ConnectTimeoutError", "NameResolutionError", "NewConnectionError")

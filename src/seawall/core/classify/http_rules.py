@@ -61,7 +61,7 @@ def _after_redirects(verdict: Verdict | None, history: object) -> Verdict | None
 def _retried_status(error: BaseException) -> Verdict:
     """urllib3 gives the status that it retried only in its message."""
     status = re.fullmatch(r"too many (\d{3}) error responses", str(error))
-    return (status and for_status(int(status[1]), remote=False)) or NEITHER
+    return (status and for_status(int(status[1]), remote=True)) or NEITHER
 
 
 def _http2_error(error: BaseException) -> Verdict:

@@ -93,7 +93,10 @@ def is_malformed_request(error: BaseException) -> bool:
 
 def was_never_sent(error: BaseException) -> bool:
     """Whether the request that raised `error` failed before it could leave."""
-    return all(each.verdict.connecting and not _follows_a_request(each) for each in findings(error))
+    return all(
+        each.verdict.connecting and each.verdict.no_effect and not _follows_a_request(each)
+        for each in findings(error)
+    )
 
 
 def status_of(error: BaseException) -> int | None:

@@ -1,7 +1,9 @@
 """The errors of openai, anthropic, botocore and grpc."""
 
+import re
 from typing import Any
 
+from seawall.core.classify import frames
 from seawall.core.classify.http_rules import response_status
 from seawall.core.classify.verdict import (
     CONNECT_FAILED,
@@ -96,15 +98,14 @@ def _aws_wrapper(error: Any) -> Wrapper:
 
 
 def _grpc_error(error: Any) -> Verdict:
-    code = error.code().name
-    # A server can pass on the message of its own failure to connect to a third service.
-    if (
-        code == "UNAVAILABLE"
-        and (error.details() or "").startswith(_GRPC_NOT_CONNECTED)
-        and "received from peer" not in (error.debug_error_string() or "")
-    ):
-        return CONNECT_FAILED
-    return _GRPC_CODES.get(code, NEITHER)
+    code, details = error.code().name, error.details() or ""
+    if code != "UNAVAILABLE" or not details.startswith(_GRPC_NOT_CONNECTED):
+        return _GRPC_CODES.get(code, NEITHER)
+    # A server that passes on its own failure to reach a third service sends the very same status,
+    # perhaps after it has done the work. Only the address in the message can tell the two apart.
+    address = frames.grpc_address(error)
+    is_ours = address is not None and re.search(rf"[ :]{re.escape(address)}\b", details)
+    return CONNECT_FAILED._replace(no_effect=bool(is_ours))
 
 
 def was_retried_by_sdk(error: Any) -> bool:
