@@ -5,16 +5,16 @@ So the wrapper itself runs the two commonest cases: the first attempt of an oute
 gate that stands alone and admits the call at once. Everything else goes down the links.
 """
 
-from collections.abc import Callable
-from types import CoroutineType
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from seawall.core.atomics import Counter
-from seawall.core.shapes import Fn, Link, refuse_coroutine
+from seawall.core.effects import WATCHES
+from seawall.core.following import Layer, follow
+from seawall.core.results import ORDINARY
+from seawall.core.shapes import UNTRACKED, Fn, Link
+from seawall.core.unfinished import TicketIssuer, Unfinished, inspect_result
 from seawall.core.waiting import block, wait
-
-# The ticket of a call whose outcome the gate does not need to hear.
-UNTRACKED = object()
 
 
 class Repeater(Protocol):
@@ -30,13 +30,15 @@ class Repeater(Protocol):
 class Plan:
     """A chain's outermost `link`, and what the wrapper needs to do without it."""
 
-    __slots__ = ("enter", "fail", "inner", "link", "ok", "retry")
+    __slots__ = ("enter", "fail", "gate", "inner", "layers", "link", "ok", "retry")
 
+    gate: TicketIssuer
     ok: Fn
     fail: Fn
 
     def __init__(self, link: Fn) -> None:
         self.link = link
+        self.layers: Sequence[Layer] = ()
         self.retry: Repeater | None = None
         self.inner: Link | None = None
         self.enter: Callable[[], Any] | None = None
@@ -53,35 +55,43 @@ class Route:
 def plain_wrapper(fn: Fn, route: Route) -> Fn:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         plan = route.plan
-        if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
-            try:
-                if (inner := plan.inner) is not None:
-                    result = inner(fn, args, kwargs)
+        try:
+            if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+                try:
+                    if (inner := plan.inner) is not None:
+                        result = inner(fn, args, kwargs)
+                    else:
+                        result = fn(*args, **kwargs) if kwargs else fn(*args)
+                        if type(result) not in ORDINARY or WATCHES:
+                            inspect_result(result)
+                except Exception as error:
+                    if (series := retry._after_first(fn, error)) is None:
+                        raise
                 else:
+                    next(shortcut)
+                    return result
+                return plan.link(fn, args, kwargs, series)
+            if (enter := plan.enter) is not None and (ticket := enter()) is not None:
+                try:
                     result = fn(*args, **kwargs) if kwargs else fn(*args)
-            except Exception as error:
-                if (series := retry._after_first(fn, error)) is None:
+                    if type(result) not in ORDINARY or WATCHES:
+                        inspect_result(result)
+                except Unfinished as unfinished:
+                    unfinished.keep(plan.gate, ticket)
                     raise
-            else:
-                next(shortcut)
-                return result if type(result) is not CoroutineType else refuse_coroutine(fn, result)
-            result = plan.link(fn, args, kwargs, series)
-        elif (enter := plan.enter) is not None and (ticket := enter()) is not None:
-            try:
-                result = fn(*args, **kwargs) if kwargs else fn(*args)
-            except BaseException as error:
-                if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
-                    block(steps)
-                raise
-            if ticket is not UNTRACKED:
-                ok = plan.ok
-                if (steps := ok(ticket, result)) is not None:
-                    block(steps)
-        else:
+                except BaseException as error:
+                    if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                        block(steps)
+                    raise
+                if ticket is not UNTRACKED:
+                    ok = plan.ok
+                    if (steps := ok(ticket, result)) is not None:
+                        block(steps)
+                return result
             link = plan.link
-            result = link(fn, args, kwargs)
-        # Checked out here, so that no retry or fallback hides the mistake.
-        return result if type(result) is not CoroutineType else refuse_coroutine(fn, result)
+            return link(fn, args, kwargs)
+        except Unfinished as unfinished:
+            return follow(plan.layers, unfinished, fn, args, kwargs)
 
     return guarded
 
@@ -89,32 +99,42 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
 def async_wrapper(fn: Fn, route: Route) -> Fn:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         plan = route.plan
-        if (enter := plan.enter) is not None and (ticket := enter()) is not None:
-            try:
-                result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-            except BaseException as error:
-                if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
-                    await wait(steps)
-                raise
-            if ticket is not UNTRACKED:
-                ok = plan.ok
-                if (steps := ok(ticket, result)) is not None:
-                    await wait(steps)
-            return result
-        if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
-            try:
-                if (inner := plan.inner) is not None:
-                    result = await inner(fn, args, kwargs)
-                else:
+        try:
+            if (enter := plan.enter) is not None and (ticket := enter()) is not None:
+                try:
                     result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-            except Exception as error:
-                if (series := retry._after_first(fn, error)) is None:
+                    if type(result) not in ORDINARY or WATCHES:
+                        inspect_result(result, awaited=True)
+                except Unfinished as unfinished:
+                    unfinished.keep(plan.gate, ticket)
                     raise
-            else:
-                next(shortcut)
+                except BaseException as error:
+                    if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                        await wait(steps)
+                    raise
+                if ticket is not UNTRACKED:
+                    ok = plan.ok
+                    if (steps := ok(ticket, result)) is not None:
+                        await wait(steps)
                 return result
-            return await plan.link(fn, args, kwargs, series)
-        link = plan.link
-        return await link(fn, args, kwargs)
+            if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+                try:
+                    if (inner := plan.inner) is not None:
+                        result = await inner(fn, args, kwargs)
+                    else:
+                        result = await (fn(*args, **kwargs) if kwargs else fn(*args))
+                        if type(result) not in ORDINARY or WATCHES:
+                            inspect_result(result, awaited=True)
+                except Exception as error:
+                    if (series := retry._after_first(fn, error)) is None:
+                        raise
+                else:
+                    next(shortcut)
+                    return result
+                return await plan.link(fn, args, kwargs, series)
+            link = plan.link
+            return await link(fn, args, kwargs)
+        except Unfinished as unfinished:
+            return follow(plan.layers, unfinished, fn, args, kwargs, awaited=True)
 
     return guarded

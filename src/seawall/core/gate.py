@@ -9,15 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from seawall.core import gate_links
-from seawall.core.entry import UNTRACKED as UNTRACKED
 from seawall.core.entry import Plan
 from seawall.core.guard import Guard, chain
-from seawall.core.shapes import Args, Kwargs, Link, Shape, invoke
-from seawall.core.streams import Block, relay
+from seawall.core.shapes import NO_RESULT as NO_RESULT
+from seawall.core.shapes import UNTRACKED as UNTRACKED
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
+from seawall.core.streams import Block, Tries, relay
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Steps
-
-# The result of a `with` block or a generator. Result predicates are not asked about it.
-NO_RESULT = object()
 
 _LINKS = {Shape.PLAIN: gate_links.plain_link, Shape.COROUTINE: gate_links.async_link}
 
@@ -26,6 +25,8 @@ class Gate(Guard):
     """A guard that is asked before a call and told afterwards."""
 
     __slots__ = ()
+
+    _is_gate = True
 
     def guard(self) -> "Passage":
         """Guard a block: `with policy.guard():` or `async with policy.guard():`."""
@@ -47,6 +48,10 @@ class Gate(Guard):
         """The call raised, or was cancelled or interrupted."""
         return None
 
+    def _stream_ended(self, ticket: Any, last: Any) -> Steps[None] | None:
+        """A stream ran to its end, and `_ok` follows. `last` is its return value or last item."""
+        return None
+
     def _stop_timing(self, ticket: Any) -> None:
         """The call starts to wait for its own client. `_resume_timing` follows."""
 
@@ -61,29 +66,65 @@ class Gate(Guard):
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         gate, rest = self._merge(rest)
         if shape not in _LINKS:
-            inner = chain(rest, shape) or invoke
+            inner = chain(rest, shape)
             return relay(shape, lambda f, a, k: [(Passage(gate, a, k), lambda: inner(f, a, k))])
         gates = [gate]
         while len(gates) < gate_links.SLOTS and rest and isinstance(rest[0], Gate):
             gate, rest = rest[0]._merge(rest[1:])
             gates.append(gate)
-        return _LINKS[shape](gates, chain(rest, shape))
+        return _LINKS[shape](gates, chain(rest, shape) if rest else None)
+
+    def _around_stream(
+        self, unfinished: Unfinished, rest: Sequence[Guard]
+    ) -> tuple[Guard | None, Sequence[Guard]]:
+        gate, rest = self._merge(rest)
+        permits = unfinished.permits
+        # Merging makes a new gate each time, so such a gate is recognised by its type.
+        if permits and type(issuer := permits[-1].gate) is type(gate):
+            is_named = hasattr(gate, "name")
+            if issuer is gate or not is_named:
+                return _Admitted(issuer, permits.pop()), rest
+        # The gate has already heard of this attempt, which timed out and then returned after all.
+        return _Admitted(gate, Block()), rest
 
     def _plan(self, shape: Shape, rest: Sequence[Guard]) -> Plan:
         plan = super()._plan(shape, rest)
         if not rest:
             plan.enter, plan.ok, plan.fail = self._enter, self._ok, self._fail
+            plan.gate = self
         return plan
+
+
+class _Admitted(Guard):
+    """A gate around a stream whose first attempt it has already admitted."""
+
+    __slots__ = ("_first", "_gate")
+
+    def __init__(self, gate: Gate, first: Block) -> None:
+        self._gate, self._first = gate, [first]
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        inner = chain(rest, shape)
+
+        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
+            attempt = self._first.pop() if self._first else Passage(self._gate, args, kwargs)
+            return [(attempt, lambda: inner(fn, args, kwargs))]
+
+        return relay(shape, tries)
 
 
 class Passage(Block):
     """One use of a gate as a `with` or `async with` block."""
 
-    __slots__ = ("_args", "_gate", "_kwargs", "_ticket", "_used")
+    __slots__ = ("_args", "_gate", "_kwargs", "_last", "_ticket", "_used")
 
     def __init__(self, gate: Gate, args: Args, kwargs: Kwargs) -> None:
         self._gate, self._args, self._kwargs = gate, args, kwargs
         self._used = False
+        self._last: Any = NO_RESULT
+
+    def _exhausted(self, last: Any) -> None:
+        self._last = last
 
     def _open(self) -> Steps[None]:
         if self._used:
@@ -95,7 +136,12 @@ class Passage(Block):
 
     def _close(self, error: BaseException | None) -> Steps[bool]:
         gate, ticket = self._gate, self._ticket
-        if ticket is not UNTRACKED:
+        if ticket is UNTRACKED:
+            return False
+        try:
+            if error is None and self._last is not NO_RESULT:
+                yield from gate._stream_ended(ticket, self._last) or ()
+        finally:
             steps = gate._ok(ticket, NO_RESULT) if error is None else gate._fail(ticket, error)
             yield from steps or ()
         return False

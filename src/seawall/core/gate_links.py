@@ -7,8 +7,10 @@ ticket leaves its slot before it is used, so that no gate hears of one call twic
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.entry import UNTRACKED
-from seawall.core.shapes import Args, Fn, Kwargs, Link
+from seawall.core.effects import WATCHES
+from seawall.core.results import ORDINARY
+from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
+from seawall.core.unfinished import Unfinished, inspect_result
 from seawall.core.waiting import Steps, block, wait
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = inner(fn, args, kwargs)
             else:
                 result = fn(*args, **kwargs) if kwargs else fn(*args)
+                if type(result) not in ORDINARY or WATCHES:
+                    inspect_result(result)
             ticket, c = c, None
             if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:
                 block(steps)
@@ -66,6 +70,8 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = await inner(fn, args, kwargs)
             else:
                 result = await (fn(*args, **kwargs) if kwargs else fn(*args))
+                if type(result) not in ORDINARY or WATCHES:
+                    inspect_result(result, awaited=True)
             ticket, c = c, None
             if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:
                 await wait(steps)
@@ -96,6 +102,10 @@ def _unwind(
 
     Gives steps only if one of them has to wait, or raises: a failure should be cheap too.
     """
+    if isinstance(error, Unfinished):
+        for index in reversed(range(len(gates))):
+            error.keep(gates[index], tickets[index])
+        return None
     while tickets:
         ticket = tickets.pop()
         if ticket is not None and ticket is not UNTRACKED:

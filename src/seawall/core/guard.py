@@ -3,28 +3,34 @@
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
-from types import CoroutineType, FunctionType
+from types import FunctionType
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from seawall.core.entry import Plan, Route, async_wrapper, plain_wrapper
+from seawall.core.following import as_generator_function, as_manager, follow
 from seawall.core.shapes import (
+    ASYNC_MANAGER_CODE,
+    MANAGER_CODE,
     Args,
     Fn,
     Kwargs,
     Link,
     Shape,
+    UnguardedResult,
     invoke,
+    manager_shape_of,
     name_of,
-    refuse_coroutine,
     shape_of,
 )
 from seawall.core.streams import Block, relay
+from seawall.core.unfinished import Unfinished, await_function, call_function
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_INNERMOST: dict[Shape, Link] = {Shape.PLAIN: call_function, Shape.COROUTINE: await_function}
 
 
 class Guard:
@@ -45,6 +51,9 @@ class Guard:
             return cast(F, type(fn)(self(fn.__func__)))
         if isinstance(fn, type) and fn.__module__ != "builtins":
             raise TypeError(f"{name_of(fn)} is a class; decorate the methods that need guarding")
+        if (shape := manager_shape_of(fn)) is not None:
+            self._accept(fn, shape)
+            return cast(F, functools.wraps(fn)(self._wrap_manager(fn, shape)))
         shape = shape_of(fn)
         self._accept(fn, shape)
         return cast(F, functools.wraps(fn)(self._wrap(fn, shape)))
@@ -52,14 +61,24 @@ class Guard:
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `fn(*args, **kwargs)` under this guard."""
         shape = Shape.PLAIN
-        if type(fn) is not FunctionType or fn.__code__.co_flags & _NOT_PLAIN:
+        result: R
+        if (
+            type(fn) is not FunctionType
+            or (code := fn.__code__).co_flags & _NOT_PLAIN
+            or code is MANAGER_CODE
+            or code is ASYNC_MANAGER_CODE
+        ):
+            if (inside := manager_shape_of(fn)) is not None:
+                result = self._wrap_manager(fn, inside)(*args, **kwargs)
+                return result
             shape = shape_of(fn)
             if shape is Shape.COROUTINE:
                 raise TypeError(f"{name_of(fn)} is a coroutine function; await call_async instead")
-        link = self._route(shape).plan.link
-        result: R = link(fn, args, kwargs)
-        if type(result) is CoroutineType:
-            refuse_coroutine(fn, result)
+        plan = self._route(shape).plan
+        try:
+            result = plan.link(fn, args, kwargs)
+        except Unfinished as unfinished:
+            result = follow(plan.layers, unfinished, fn, args, kwargs)
         return result
 
     @overload
@@ -74,23 +93,25 @@ class Guard:
         `fn` returns an awaitable, unless the guard has a thread pool to run a plain function on.
         """
         shape = shape_of(fn)
-        link = self._route(Shape.COROUTINE).plan.link
+        plan, called = self._route(Shape.COROUTINE).plan, fn
         if any(layer._offloads for layer in self._layers()):
             self._accept(fn, shape)
         elif shape is not Shape.COROUTINE:
-            result = await link(awaiting_adapter(fn), args, kwargs)
-            if result is _NOT_AWAITABLE:
-                raise TypeError(f"{name_of(fn)} did not return an awaitable; use call instead")
-            return result
-        result = await link(fn, args, kwargs)
-        if type(result) is CoroutineType and shape is Shape.PLAIN:
-            refuse_coroutine(fn, result)
+            called = awaiting_adapter(fn)
+        try:
+            result = await plan.link(called, args, kwargs)
+        except Unfinished as unfinished:
+            return follow(plan.layers, unfinished, called, args, kwargs, awaited=True)
+        if result is _NOT_AWAITABLE:
+            raise UnguardedResult(f"{name_of(fn)} did not return an awaitable; use call instead")
         return result
 
     # True for a layer that runs plain functions on threads of its own.
     _offloads = False
     # True for a layer that may run what is inside it more than once.
     _repeats = False
+    # True for a layer that only admits a call and hears how it ended.
+    _is_gate = False
 
     def _layers(self) -> Sequence["Guard"]:
         """The layers that this guard stands for, outermost first."""
@@ -103,6 +124,15 @@ class Guard:
     def _accept(self, fn: Fn, shape: Shape) -> None:
         """Raise `TypeError` if `fn` could not be guarded. Runs when decorating."""
 
+    def _around_stream(
+        self, unfinished: Unfinished, rest: Sequence["Guard"]
+    ) -> tuple["Guard | None", Sequence["Guard"]]:
+        """The layer that guards the stream which a call returned, and the layers inside it.
+
+        With `None`, this layer guards only the call that opens the stream.
+        """
+        return None, rest
+
     def _plan(self, shape: Shape, rest: Sequence["Guard"]) -> Plan:
         """How a decorated function enters a chain that starts with this layer."""
         return Plan(self._link(shape, rest))
@@ -114,6 +144,10 @@ class Guard:
         if shape is Shape.COROUTINE:
             return async_wrapper(fn, route)
         return relay(shape, lambda *a, **k: [(Block(), lambda: route.plan.link(fn, a, k))])
+
+    def _wrap_manager(self, fn: Fn, shape: Shape) -> Fn:
+        """Guard a `@contextmanager` function from when its block is entered until it is left."""
+        return as_manager(shape)(self._wrap(as_generator_function(fn, shape), shape))
 
     def _route(self, shape: Shape) -> Route:
         route = self._routes.get(shape)
@@ -131,18 +165,23 @@ class Guard:
     def _unlink(self, route: Route, shape: Shape) -> None:
         def link_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             layers = self._layers()
-            plan = route.plan = layers[0]._plan(shape, layers[1:]) if layers else Plan(invoke)
+            innermost = chain((), shape)
+            plan = layers[0]._plan(shape, layers[1:]) if layers else Plan(innermost)
+            if plan.inner is innermost:  # The wrapper does that link's work itself.
+                plan.inner = None
+            unlinked.layers = plan.layers = layers
+            route.plan = plan
             # A `_relink` since the layers were read has just been overwritten, so repeat it.
             if self._layers() != layers:
                 self._unlink(route, shape)
             return plan.link(fn, args, kwargs)
 
-        route.plan = Plan(link_on_first_use)
+        route.plan = unlinked = Plan(link_on_first_use)
 
 
-def chain(layers: Sequence[Guard], shape: Shape) -> Link | None:
-    """The outermost link of `layers`. `None`, for no layers, lets a link save a call."""
-    return layers[0]._link(shape, layers[1:]) if layers else None
+def chain(layers: Sequence[Guard], shape: Shape) -> Any:
+    """The outermost link of `layers`, or with no layers the link that calls the function."""
+    return layers[0]._link(shape, layers[1:]) if layers else _INNERMOST.get(shape, invoke)
 
 
 _NOT_AWAITABLE = object()

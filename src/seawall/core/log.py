@@ -7,7 +7,6 @@ its text may quote a URL with a password in it. `log_failure` does that for a us
 import logging
 import time
 import traceback
-from collections.abc import Hashable
 from threading import RLock
 
 from seawall.core.forking import renew_after_fork
@@ -27,10 +26,12 @@ class Throttle:
 
     def __init__(self, per_minute: int) -> None:
         self._per_minute = per_minute
-        self._after_fork()
+        self._lock = RLock()
+        # For each key: when its minute ends, and the messages so far in that minute.
+        self._periods: dict[object, tuple[float, int]] = {}
         renew_after_fork(self)
 
-    def admit(self, key: Hashable) -> str | None:
+    def admit(self, key: object) -> str | None:
         """Return `None` to drop a message, or else a suffix that says how many were dropped."""
         now = time.monotonic()
         with self._lock:
@@ -48,8 +49,6 @@ class Throttle:
 
     def _after_fork(self) -> None:
         self._lock = RLock()
-        # For each key: when its minute ends, and the messages so far in that minute.
-        self._periods: dict[Hashable, tuple[float, int]] = {}
 
 
 class _DefaultHandler(logging.Handler):

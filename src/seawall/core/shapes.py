@@ -8,14 +8,30 @@ returns: a result, an awaitable, a generator or an async generator.
 import functools
 import inspect
 from collections.abc import AsyncGenerator, Callable
+from contextlib import asynccontextmanager, contextmanager
 from enum import Enum
 from typing import Any, NoReturn, TypeAlias
+
+from seawall.core.classify import register_error
 
 Args: TypeAlias = tuple[Any, ...]
 Kwargs: TypeAlias = dict[str, Any]
 Fn: TypeAlias = Callable[..., Any]
 Link: TypeAlias = Callable[[Fn, Args, Kwargs], Any]
 AsyncStream: TypeAlias = AsyncGenerator[Any, Any]
+
+# The ticket of a call whose outcome the gate does not need to hear.
+UNTRACKED = object()
+# The result of a `with` block or a generator. Result predicates are not asked about it.
+NO_RESULT = object()
+
+
+class UnguardedResult(TypeError):
+    """A function returned something whose work its policies cannot guard."""
+
+
+# The function has run, so the policies around its caller must not repeat it or hide the mistake.
+register_error(UnguardedResult, control_flow=True)
 
 
 class Shape(Enum):
@@ -41,19 +57,37 @@ def shape_of(fn: object) -> Shape:
     return Shape.PLAIN
 
 
+def _placeholder() -> Any:
+    """A function for `contextlib` to wrap, which shows the code that all its wrappers share."""
+
+
+MANAGER_CODE = contextmanager(_placeholder).__code__
+ASYNC_MANAGER_CODE = asynccontextmanager(_placeholder).__code__
+
+
+def manager_shape_of(fn: object) -> Shape | None:
+    """The shape of the generator behind a `@contextmanager` or `@asynccontextmanager` function."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    code = getattr(fn, "__code__", None)
+    if code is MANAGER_CODE:
+        return Shape.GENERATOR
+    return Shape.ASYNC_GENERATOR if code is ASYNC_MANAGER_CODE else None
+
+
 def name_of(fn: object) -> str:
     """A function's name for a message. A partial's repr would show its arguments."""
     return str(getattr(fn, "__qualname__", type(fn).__qualname__))
 
 
 def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-    """The innermost link."""
+    """The innermost link of a generator."""
     return fn(*args, **kwargs)
 
 
 def refuse_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
     coroutine.close()
-    raise TypeError(
+    raise UnguardedResult(
         f"{name_of(fn)} is a plain function that returned a coroutine, whose work would run "
         "unguarded. Declare it with `async def`, or use call_async."
     )

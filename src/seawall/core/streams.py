@@ -2,15 +2,17 @@
 
 A policy describes a stream as one or more tries, each a `with` block around the iteration. A block
 may swallow an error to ask for the next try, but not after `_started()`: items that the consumer
-has seen are never produced again.
+has seen are never produced again. A stream that its consumer leaves after that has succeeded.
 """
 
-from collections.abc import Callable, Generator, Iterable
-from contextlib import aclosing, closing
-from types import TracebackType
+import inspect
+from collections.abc import AsyncIterable, Callable, Generator, Iterable
+from contextlib import aclosing, closing, nullcontext
+from types import AsyncGeneratorType, GeneratorType, TracebackType
 from typing import Any, Self, TypeAlias
 
-from seawall.core.shapes import AsyncStream, Fn, Shape
+from seawall.core.effects import WATCHES, note_success
+from seawall.core.shapes import NO_RESULT, AsyncStream, Fn, Shape
 from seawall.core.waiting import Steps, block, ready, wait
 
 
@@ -29,6 +31,9 @@ class Block:
     def _started(self) -> None:
         """The stream inside this block is about to hand over its first item."""
 
+    def _exhausted(self, last: Any) -> None:
+        """That stream has ended. `last` is its return value, else its last item or `NO_RESULT`."""
+
     def __enter__(self) -> Self:
         block(self._open())
         return self
@@ -36,6 +41,8 @@ class Block:
     def __exit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool | None:
+        if WATCHES and error is None:
+            note_success()
         return block(self._close(error))
 
     async def __aenter__(self) -> Self:
@@ -45,7 +52,27 @@ class Block:
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> bool | None:
+        if WATCHES and error is None:
+            note_success()
         return await wait(self._close(error))
+
+
+class Opening(Block):
+    """A block that starts by making `call()`, and awaits it if it can. `result` is its value."""
+
+    __slots__ = ("_call", "result")
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self._call = call
+
+    def __enter__(self) -> Self:
+        self.result = self._call()
+        return self
+
+    async def __aenter__(self) -> Self:
+        result = self._call()
+        self.result = await result if inspect.isawaitable(result) else result
+        return self
 
 
 # The tries of one call: each is a block and the function that opens the stream inside it.
@@ -58,38 +85,88 @@ def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         for attempt, open_stream in tries(*args, **kwargs):
             with attempt, closing(open_stream()) as stream:
+                item: Any = NO_RESULT
                 try:
                     item = next(stream)
                     attempt._started()
+                    if WATCHES:
+                        note_success()
                     while True:
                         try:
                             sent = yield item
                         except GeneratorExit:
-                            raise
+                            return None
                         except BaseException as error:
                             item = stream.throw(error)
                         else:
                             item = stream.send(sent)
                 except StopIteration as stop:
+                    attempt._exhausted(item if stop.value is None else stop.value)
                     return stop.value
         return None
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncStream:
         for attempt, open_stream in tries(*args, **kwargs):
             async with attempt, aclosing(open_stream()) as stream:
+                item: Any = NO_RESULT
                 try:
                     item = await stream.asend(None)
                     attempt._started()
+                    if WATCHES:
+                        note_success()
                     while True:
                         try:
                             sent = yield item
                         except GeneratorExit:
-                            raise
+                            return
                         except BaseException as error:
                             item = await stream.athrow(error)
                         else:
                             item = await stream.asend(sent)
                 except StopAsyncIteration:
+                    attempt._exhausted(item)
                     return
 
     return generator if shape is Shape.GENERATOR else async_generator
+
+
+def items_of(shape: Shape) -> Fn:
+    """The function that turns an iterable into a generator of `shape`."""
+    return _items if shape is Shape.GENERATOR else _async_items
+
+
+def entered(shape: Shape) -> Fn:
+    """The function that turns a context manager into a generator of `shape` that yields once.
+
+    Anything else, such as a fallback's plain answer, is yielded as it is.
+    """
+    return _entered if shape is Shape.GENERATOR else _entered_async
+
+
+def _items(items: Any) -> Any:
+    def generator() -> Generator[Any, Any, Any]:
+        return (yield from items)
+
+    return items if type(items) is GeneratorType else generator()
+
+
+def _async_items(items: Any) -> Any:
+    async def generator() -> AsyncStream:
+        if isinstance(items, AsyncIterable):
+            async for item in items:
+                yield item
+        else:
+            for item in items:
+                yield item
+
+    return items if type(items) is AsyncGeneratorType else generator()
+
+
+def _entered(manager: Any) -> Generator[Any, Any, None]:
+    with manager if hasattr(manager, "__enter__") else nullcontext(manager) as value:
+        yield value
+
+
+async def _entered_async(manager: Any) -> AsyncStream:
+    async with manager if hasattr(manager, "__aenter__") else nullcontext(manager) as value:
+        yield value

@@ -1,26 +1,28 @@
 """The fallback: an answer for when the call fails."""
 
 import inspect
+import logging
 import re
-from collections.abc import AsyncIterable, Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from inspect import Parameter
 from typing import Any, TypeAlias
 
+from seawall.core import classify
 from seawall.core.guard import Guard, chain
+from seawall.core.log import Throttle, log_failure
 from seawall.core.shapes import (
     Args,
-    AsyncStream,
     Fn,
     Kwargs,
     Link,
     Shape,
-    invoke,
     name_of,
     refuse_coroutine,
     shape_of,
 )
-from seawall.core.streams import Block, Tries, relay
+from seawall.core.streams import Block, Opening, Tries, items_of, relay
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Steps, ready
 
 FallbackLike: TypeAlias = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
@@ -29,13 +31,14 @@ _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _SPREADS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _BARE: dict[str, Any] = {"annotation": Parameter.empty, "default": Parameter.empty}
 _ERROR_NAMES = {"e", "ex", "exc", "err", "error", "exception", "throwable"}
+_LOG_THROTTLE = Throttle(per_minute=1)
 
 
 class Fallback(Guard):
     """Answers a failed call with `handler(error, *args, **kwargs)`.
 
     Given a mapping from exception classes to handlers, it picks the class nearest to the error's
-    and lets other errors through.
+    and lets other errors through. A framework's control flow passes through too.
     """
 
     __slots__ = ("_handlers", "_routes")
@@ -50,9 +53,33 @@ class Fallback(Guard):
             if not callable(handler):
                 raise TypeError(f"a fallback is a function, not a {type(handler).__name__}")
 
-    def _handler_for(self, error: Exception) -> Fn | None:
-        handlers = self._handlers
-        return next((handlers[cls] for cls in type(error).__mro__ if cls in handlers), None)
+    def _answer_for(self, error: Exception, fn: Fn) -> "partial[Any] | None":
+        """The function of `(args, kwargs)` that answers `error`, or `None` to let it through."""
+        caught, subject = self._nearest_class(error), error
+        if isinstance(error, ExceptionGroup) and caught in (None, Exception):
+            leaves: Any = list(classify.leaves(error))
+            classes = [self._nearest_class(leaf) for leaf in leaves]
+            if None in classes:
+                return None
+            if Exception not in classes:
+                caught, subject = classes[0], leaves[0]
+        if caught is None:
+            return None
+        # Only a key such as Celery's own `Retry` shows that the user means to catch control flow.
+        if caught.__module__ == "builtins" and classify.is_control_flow(error):
+            return None
+        if caught is Exception and not all(map(_is_outage, classify.leaves(error))):
+            message = "a fallback answered for %s, which failed with an error that is not transient"
+            log_failure(error, message, name_of(fn), level=logging.WARNING, throttle=_LOG_THROTTLE)
+        return partial(_answer, self._handlers[caught], subject, fn)
+
+    def _nearest_class(self, error: BaseException) -> type | None:
+        return next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
+
+    def _around_stream(
+        self, unfinished: Unfinished, rest: Sequence[Guard]
+    ) -> tuple[Guard | None, Sequence[Guard]]:
+        return self, rest
 
     def _accept(self, fn: Fn, shape: Shape) -> None:
         for handler in self._handlers.values():
@@ -65,31 +92,42 @@ class Fallback(Guard):
             _check_signature(handler, fn)
 
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape) or invoke
+        inner = chain(rest, shape)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             try:
                 return inner(fn, args, kwargs)
             except Exception as error:
-                if (handler := self._handler_for(error)) is None:
+                if (answer := self._answer_for(error, fn)) is None:
                     raise
-                answer = _answer(handler, error, fn, args, kwargs)
-                return refuse_coroutine(handler, answer) if inspect.iscoroutine(answer) else answer
+                try:
+                    result = answer(args, kwargs)
+                    if inspect.iscoroutine(result):
+                        refuse_coroutine(answer.args[0], result)
+                    return result
+                finally:
+                    del answer  # It holds the error, whose traceback holds this frame.
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             try:
                 return await inner(fn, args, kwargs)
             except Exception as error:
-                if (handler := self._handler_for(error)) is None:
+                if (answer := self._answer_for(error, fn)) is None:
                     raise
-                return await _resolved(_answer(handler, error, fn, args, kwargs))
+                try:
+                    result = answer(args, kwargs)
+                    return await result if inspect.isawaitable(result) else result
+                finally:
+                    del answer
 
         def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
-            first = _FirstTry(self)
+            first = _FirstTry(self, fn)
             yield first, partial(inner, fn, args, kwargs)
             if first.answer is not None:
-                items = _items if shape is Shape.GENERATOR else _async_items
-                yield Block(), partial(items, partial(first.answer, fn, args, kwargs))
+                # A function that stands for a context manager says how to read an answer.
+                convert = getattr(fn, "_seawall_convert", None) or items_of(shape)
+                opening = Opening(partial(first.answer, args, kwargs))
+                yield opening, lambda: convert(opening.result)
 
         if shape is Shape.PLAIN:
             return link
@@ -99,8 +137,9 @@ class Fallback(Guard):
 class _FirstTry(Block):
     """Hands a stream over to the fallback, unless the consumer already has some of its items."""
 
-    def __init__(self, fallback: Fallback) -> None:
+    def __init__(self, fallback: Fallback, fn: Fn) -> None:
         self._fallback: Fallback | None = fallback
+        self._fn = fn
         self.answer: Fn | None = None
 
     def _started(self) -> None:
@@ -108,8 +147,7 @@ class _FirstTry(Block):
 
     def _close(self, error: BaseException | None) -> Steps[bool]:
         if self._fallback is not None and isinstance(error, Exception):
-            handler = self._fallback._handler_for(error)
-            self.answer = handler and partial(_answer, handler, error)
+            self.answer = self._fallback._answer_for(error, self._fn)
         return ready(self.answer is not None)
 
 
@@ -126,22 +164,9 @@ def _answer(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -
     return handler(error, *given.args, **given.kwargs)
 
 
-async def _resolved(answer: Any) -> Any:
-    return await answer if inspect.isawaitable(answer) else answer
-
-
-def _items(answer: Fn) -> Generator[Any, Any, Any]:
-    return (yield from answer())
-
-
-async def _async_items(answer: Fn) -> AsyncStream:
-    items = await _resolved(answer())
-    if isinstance(items, AsyncIterable):
-        async for item in items:
-            yield item
-    else:
-        for item in items:
-            yield item
+def _is_outage(error: BaseException) -> bool:
+    """Whether `error` is what a fallback is for. Any other may be a bug, and is logged."""
+    return classify.is_transient(error) or classify.is_refusal(error)
 
 
 def _check_signature(handler: Fn, fn: Fn) -> None:

@@ -84,7 +84,8 @@ class CircuitBreakerSettings(SharedSettings):
     record_exceptions: tuple[ExceptionEntry, ...] = setting(
         (),
         Exceptions(),
-        "The errors that are failures; others are successes. With no list and no predicate, all.",
+        "The errors that are failures; others are successes. With no list and no predicate, all "
+        "but definite answers.",
     )
     record_failure_predicate: ErrorPredicate | None = setting(
         None, Function("error"), "Errors that it accepts are failures too."

@@ -1,0 +1,126 @@
+"""Carries a result whose work has not ended from the function out to its wrapper.
+
+Only the result shows that a function opens a stream or starts a future, and by then the policies
+have admitted the call as an ordinary one. So the innermost link raises `Unfinished`. No policy
+counts it, because it is not an `Exception`, and each gate leaves its ticket in it. The wrapper
+catches it, and `following` guards the rest of the work with those tickets.
+"""
+
+import sys
+from collections.abc import Coroutine, Iterable
+from typing import Any, Protocol
+
+from seawall.core.effects import WATCHES, note_success
+from seawall.core.results import ORDINARY, ResultKind, kind_of
+from seawall.core.shapes import NO_RESULT, UNTRACKED, Args, Fn, Kwargs
+from seawall.core.streams import Block
+from seawall.core.waiting import Steps, block, wait
+
+_ALREADY_STARTED = (ResultKind.FUTURE, ResultKind.STREAM, ResultKind.ASYNC_STREAM)
+# The event loop holds tasks weakly.
+_RELEASING: set[Any] = set()
+
+
+class TicketIssuer(Protocol):
+    """A gate, as the holder of one of its tickets sees it."""
+
+    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None: ...
+    def _stream_ended(self, ticket: Any, last: Any) -> Steps[None] | None: ...
+    def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None: ...
+
+
+class Permit(Block):
+    """A gate's ticket for work that outlives its call. It is released once, even if dropped."""
+
+    __slots__ = ("_last", "_tickets", "gate")
+
+    def __init__(self, gate: TicketIssuer, ticket: Any) -> None:
+        self.gate = gate
+        self._last: Any = NO_RESULT
+        # A list, because only one of two threads can pop its item.
+        self._tickets = [] if ticket is UNTRACKED else [ticket]
+
+    def release(self, error: BaseException | None, result: Any = NO_RESULT) -> Steps[None] | None:
+        try:
+            ticket = self._tickets.pop()
+        except IndexError:
+            return None
+        return self.gate._ok(ticket, result) if error is None else self.gate._fail(ticket, error)
+
+    def _exhausted(self, last: Any) -> None:
+        self._last = last
+
+    def _close(self, error: BaseException | None) -> Steps[bool]:
+        try:
+            if error is None and self._last is not NO_RESULT and self._tickets:
+                yield from self.gate._stream_ended(self._tickets[0], self._last) or ()
+        finally:
+            yield from self.release(error) or ()
+        return False
+
+    def __del__(self) -> None:
+        if self._tickets and not sys.is_finalizing():
+            release_all([self], GeneratorExit())
+
+
+def release_all(
+    permits: Iterable[Permit], error: BaseException | None, result: Any = NO_RESULT
+) -> None:
+    """Release permits from a callback. On an event loop, a task does what needs waiting."""
+    asyncio = sys.modules.get("asyncio")
+    loop = asyncio and asyncio._get_running_loop()
+    for permit in permits:
+        if (steps := permit.release(error, result)) is None:
+            continue
+        if loop is None:
+            block(steps)
+        else:
+            _RELEASING.add(task := loop.create_task(wait(steps)))
+            task.add_done_callback(_RELEASING.discard)
+
+
+class Unfinished(BaseException):
+    """The function returned `result`, whose work is of this `kind`. It never reaches a user."""
+
+    def __init__(self, result: Any, kind: ResultKind) -> None:
+        self.result, self.kind = result, kind
+        # Innermost first.
+        self.permits: list[Permit] = []
+        # What other layers, such as a retry, need in order to go on with the same call.
+        self.states: dict[object, Any] = {}
+
+    def keep(self, gate: TicketIssuer, ticket: Any) -> None:
+        self.permits.append(Permit(gate, ticket))
+
+    def discard(self) -> Any:
+        """Release the permits, because nobody waits for the result any more. Returns the result."""
+        result, self.result = self.result, None
+        release_all(self.permits, GeneratorExit())
+        return result
+
+
+def inspect_result(result: Any, *, awaited: bool = False) -> None:
+    """Raise `Unfinished` if the work behind a function's result has not ended."""
+    kind = kind_of(result)
+    if awaited and kind is ResultKind.AWAITABLE and not isinstance(result, Coroutine):
+        kind = None  # The rows of some async ORMs can be awaited again.
+    if WATCHES and (kind is None or kind in _ALREADY_STARTED):
+        note_success(result)
+    if kind is not None:
+        raise Unfinished(result, kind)
+
+
+def call_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    """The innermost link of a plain function."""
+    result = fn(*args, **kwargs)
+    if type(result) not in ORDINARY or WATCHES:
+        inspect_result(result)
+    return result
+
+
+async def await_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    """The innermost link of a coroutine function."""
+    result = await fn(*args, **kwargs)
+    if type(result) not in ORDINARY or WATCHES:
+        inspect_result(result, awaited=True)
+    return result
