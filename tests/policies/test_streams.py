@@ -63,7 +63,7 @@ def test_gates_hold_for_the_whole_iteration(stream):
     assert breaker.metrics.failed_calls == 1
 
 
-def test_a_stream_closed_early_returns_its_permit_and_is_not_recorded(stream, mode):
+def test_a_stream_closed_early_returns_its_permit_and_is_a_success(stream, mode):
     bulkhead, breaker = seawall.Bulkhead("h"), seawall.CircuitBreaker("b")
     items = seawall.Pipeline(seawall.Retry("r"), breaker, bulkhead)(stream([1, 2]))()
 
@@ -78,7 +78,8 @@ def test_a_stream_closed_early_returns_its_permit_and_is_not_recorded(stream, mo
         next(items)
         items.close()
 
-    assert (bulkhead.metrics.available_concurrent_calls, breaker.metrics.buffered_calls) == (25, 0)
+    assert bulkhead.metrics.available_concurrent_calls == 25
+    assert (breaker.metrics.successful_calls, breaker.metrics.failed_calls) == (1, 0)
 
 
 def test_a_fallback_takes_over_only_before_the_first_item(stream):
