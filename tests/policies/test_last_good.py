@@ -2,35 +2,48 @@ import asyncio
 import dataclasses
 import threading
 from collections import namedtuple
+from datetime import UTC, datetime, timedelta, timezone
+from decimal import Decimal
+from functools import partial
+from uuid import UUID
 
+import flask
 import httpx
 import pydantic
 import pytest
+import requests
+from django.core.exceptions import PermissionDenied
+from django.http import Http404
 from hypothesis import given
 from hypothesis import strategies as st
+from werkzeug.exceptions import Forbidden
 from werkzeug.local import LocalProxy
 
 import seawall
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record
+from tests.support.clients import CLIENTS
+from tests.support.faulty_grpc import GRPC_CLIENTS, FaultyGrpcServer
+from tests.support.faulty_server import FaultyServer
 
 
 @pytest.fixture
 def last_good(clock):
-    return seawall.LastGood("prices", clock=clock, max_age=60)
+    return seawall.LastGood("prices", clock=clock, key="arguments", max_age=60)
 
 
 @pytest.fixture
 def guard(mode, last_good):
     def guard(*outcomes):
-        guarded = last_good(mode.function(Script(*outcomes)))
+        script = Script(*outcomes)
+        guarded = last_good(mode.function(lambda *args, **kwargs: script()))
         return lambda *args, **kwargs: mode.run(guarded, *args, **kwargs)
 
     return guard
 
 
 def test_every_call_is_made_and_a_failure_gets_the_latest_result(clock, last_good, guard):
-    price, heard = guard(1, 2, error := OSError()), record(last_good)
+    price, heard = guard(1, 2, error := ConnectionError()), record(last_good)
 
     assert [price("tea"), price("tea")] == [1, 2]
     clock.advance(5)
@@ -39,14 +52,14 @@ def test_every_call_is_made_and_a_failure_gets_the_latest_result(clock, last_goo
 
 
 def test_serving_a_result_does_not_make_it_younger(clock, last_good, guard):
-    price = guard(1, error := OSError())
+    price = guard(1, error := ConnectionError())
     price("tea")
     clock.advance(60)
     assert price("tea") == 1
 
     clock.advance("1ns")
 
-    with pytest.raises(OSError) as raised:
+    with pytest.raises(ConnectionError) as raised:
         price("tea")
     assert raised.value is error
     assert dataclasses.astuple(last_good.metrics) == (0, 1, 1, 0)
@@ -67,6 +80,7 @@ class Search(pydantic.BaseModel):
 
 
 Page = namedtuple("Page", "number")
+NOON = datetime(2030, 1, 1, 12, tzinfo=UTC)
 
 
 @pytest.mark.parametrize(
@@ -83,41 +97,92 @@ Page = namedtuple("Page", "number")
         (Filter(["a"]), Filter(["b"])),
         (Page(1), Page(True)),
         (Search(words=["a"]), Search(words=["b"])),
+        (UUID(int=1), UUID(int=2)),
+        (Decimal("1.0"), Decimal("1.00")),
+        (NOON, NOON.astimezone(timezone(timedelta(hours=2)))),
     ],
 )
 def test_a_result_answers_only_its_own_arguments(guard, one, other):
-    price = guard("by position", "by name", OSError())
+    price = guard("by position", "by name", ConnectionError())
     price(one)
     price(a=one, b=0)
 
     assert (price(one), price(b=0, a=one)) == ("by position", "by name")
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         price(other)
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         price(a=other, b=0)
+
+
+def test_there_is_no_default_key():
+    with pytest.raises(seawall.ConfigError, match="key is required, and must be 'arguments', if"):
+        seawall.LastGood("prices")
+    with pytest.raises(seawall.ConfigError, match="key is 'args'"):
+        seawall.LastGood("prices", key="args")
 
 
 class Plain:
     pass
 
 
-class Slotted:
-    __slots__ = ("_uses", "account", "log")
+@dataclasses.dataclass
+class Account:
+    def __post_init__(self):
+        self.session = requests.Session()
 
 
-@pytest.mark.parametrize("kind", [Plain, Slotted])
-@pytest.mark.parametrize(("ada", "bob"), [("ada", "bob"), ([1], [2]), (Plain(), Plain())])
-def test_an_object_that_is_filled_in_anew_is_another_argument(guard, kind, ada, bob):
-    statement, request = guard("ada's", OSError()), kind()
-    request.account, request.log, request._uses = ada, bytearray(), 0
-    statement(request)
-    request._uses += 1
-    assert statement(request) == "ada's"
+@pytest.mark.parametrize(
+    "make", [Plain, requests.Session, httpx.Client, Account, lambda: {"in": [Plain()]}]
+)
+@pytest.mark.parametrize("key", ["arguments", lambda args, kwargs: args])
+def test_an_object_that_could_change_hands_is_refused_before_the_call(mode, make, key):
+    script = Script("ada's")
+    statement = seawall.LastGood("l", key=key)(mode.function(lambda account: script()))
 
-    request.account = bob
+    with pytest.raises(TypeError, match=r"cannot make a key from a (Plain|Session|Client) for"):
+        mode.run(statement, make())
+    assert not script.calls
 
-    with pytest.raises(OSError):
-        statement(request)
+
+def test_self_is_refused_in_every_form(last_good):
+    @dataclasses.dataclass
+    class Client:
+        def rate(self):
+            return 1
+
+        __call__ = rate
+
+    for attempt in (
+        lambda: last_good(Client.rate),
+        lambda: last_good(seawall.Retry("r")(Client.rate)),
+        lambda: last_good.call(Client().rate),
+        lambda: last_good.call(Client()),
+        lambda: last_good.call(partial(Client().rate)),
+        lambda: last_good.call({"user": "ada"}.get, "user"),
+    ):
+        with pytest.raises(TypeError, match="cannot make a key from self"):
+            attempt()
+
+
+def test_a_partial_counts_as_its_function_and_arguments(last_good):
+    script = Script(1, ConnectionError())
+
+    def rate(currency):
+        return script()
+
+    assert [last_good.call(partial(rate, "USD")) for _ in range(2)] == [1, 1]
+    with pytest.raises(ConnectionError):
+        last_good.call(partial(rate, "EUR"))
+
+
+def test_a_key_function_can_read_the_user_from_the_request():
+    app, script = flask.Flask("site"), Script("ada's", ConnectionError())
+    by_user = seawall.LastGood("l", key=lambda args, kwargs: flask.request.headers["User"])
+    app.get("/me")(by_user(lambda: script()))
+
+    answers = [app.test_client().get("/me", headers={"User": it}) for it in ("ada", "bob", "ada")]
+
+    assert [each.status_code for each in answers] == [200, 500, 200]
 
 
 def test_a_proxy_for_the_current_user_counts_as_that_user(guard):
@@ -126,40 +191,46 @@ def test_a_proxy_for_the_current_user_counts_as_that_user(guard):
         def __hash__(self):
             return 1
 
-    statement, signed_in = guard("ada's", OSError()), User(1)
+    statement, signed_in = guard("ada's", ConnectionError()), User(1)
     current_user = LocalProxy(lambda: signed_in)
     statement(current_user)
     assert statement(current_user) == "ada's"
 
     signed_in = User(2)
 
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         statement(current_user)
 
 
-def test_a_method_is_answered_though_its_object_has_changed(last_good):
+def test_a_method_is_answered_though_its_object_has_changed():
     class Client:
-        is_up = True
+        is_up, user = True, "ada"
 
-        @last_good
+        @seawall.LastGood("l", key=lambda args, kwargs: args[0].user)
         def rate(self):
-            return Script(1 if self.is_up else OSError())()
+            return Script(1 if self.is_up else ConnectionError())()
 
     client = Client()
     client.rate()
     client.is_up = False
-
     assert client.rate() == 1
+
+    client.user = "bob"
+
+    with pytest.raises(ConnectionError):
+        client.rate()
 
 
 def test_functions_that_share_the_policy_do_not_share_results(guard):
     guard("balance")(1)
 
-    with pytest.raises(OSError):
-        guard(OSError())(1)
+    with pytest.raises(ConnectionError):
+        guard(ConnectionError())(1)
 
 
-def test_methods_are_keyed_by_their_object(last_good):
+def test_bound_methods_of_two_objects_do_not_share_results(last_good):
+    last_good.update(key=lambda args, kwargs: None)
+
     class Account:
         def __init__(self, script):
             self.script = script
@@ -167,15 +238,15 @@ def test_methods_are_keyed_by_their_object(last_good):
         def balance(self):
             return self.script()
 
-    ada, bob = Account(Script(10, OSError())), Account(Script(OSError()))
+    ada, bob = Account(Script(10, ConnectionError())), Account(Script(ConnectionError()))
 
     assert [last_good.call(ada.balance), last_good.call(ada.balance)] == [10, 10]
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         last_good.call(bob.balance)
 
 
 def test_a_function_that_returns_an_awaitable_is_remembered_too(last_good):
-    script = Script(1, OSError())
+    script = Script(1, ConnectionError())
 
     async def fetch():
         return script()
@@ -187,25 +258,25 @@ def test_a_function_that_returns_an_awaitable_is_remembered_too(last_good):
 
 
 def test_the_key_is_taken_before_the_call_changes_its_arguments(last_good):
-    script = Script("for [1]", OSError())
+    script = Script("for [1]", ConnectionError())
     guarded = last_good(lambda items: (items.clear(), script())[1])
     guarded([1])
 
     assert guarded([1]) == "for [1]"
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         guarded([])
 
 
 def test_a_key_function_leaves_arguments_out(last_good, guard):
     last_good.update(key=lambda args, kwargs: args[0])
-    price = guard(1, OSError())
+    price = guard(1, ConnectionError())
     price("tea", trace="a")
 
     assert price("tea", trace="b") == 1
 
 
 def test_no_caller_sees_what_another_did_to_a_result(guard):
-    basket = guard(["tea"], OSError())
+    basket = guard(["tea"], ConnectionError())
     basket().append("first caller's")
     basket().append("second caller's")
 
@@ -214,26 +285,37 @@ def test_no_caller_sees_what_another_did_to_a_result(guard):
 
 def test_without_copies_the_object_itself_is_served(last_good, guard):
     last_good.update(copy_results=False)
-    fetch = guard(threading.Lock(), OSError())
+    fetch = guard(threading.Lock(), ConnectionError())
 
     assert fetch() is fetch()
 
 
 def test_what_cannot_be_kept_is_returned_counted_and_logged_once(last_good, guard, caplog):
-    fetch = guard("old", lock := threading.Lock(), "new", OSError())
+    fetch = guard("old", lock := threading.Lock(), lock, ConnectionError())
 
-    assert [fetch(), fetch(), fetch(bytearray())] == ["old", lock, "new"]
-    with pytest.raises(OSError):
+    assert [fetch(), fetch(), fetch()] == ["old", lock, lock]
+    with pytest.raises(ConnectionError):
         fetch()
-    with pytest.raises(OSError):
-        fetch(bytearray())
     assert last_good.metrics.unkept_results == 2
     assert caplog.messages == ["last good 'prices' cannot keep a result: a lock cannot be copied"]
 
 
-@pytest.mark.parametrize("answer", [PermissionError(), seawall.PermanentError()])
-def test_an_error_that_is_the_real_answer_ends_the_result(last_good, guard, answer):
-    last_good.update(ignore_exceptions=PermissionError)
+@pytest.mark.parametrize(
+    "answer",
+    [
+        BrokenPipeError(),
+        PermissionError(),
+        KeyError(),
+        seawall.PermanentError(),
+        Forbidden(),
+        PermissionDenied(),
+        Http404(),
+        ExceptionGroup("", [TimeoutError(), ExceptionGroup("", [Forbidden()])]),
+    ],
+    ids=repr,
+)
+def test_an_error_that_is_not_answered_drops_the_result(last_good, guard, answer):
+    last_good.update(ignore_exceptions=BrokenPipeError)
     document = guard("secret", answer, TimeoutError())
     document()
 
@@ -247,16 +329,54 @@ def status_error(status):
     return httpx.HTTPStatusError("", request=None, response=httpx.Response(status))
 
 
-@pytest.mark.parametrize("status", [401, 403, 404])
-def test_a_user_who_is_turned_away_gets_no_kept_result(guard, status):
-    busy = map(status_error, (408, 429, 503))
-    document = guard("secret", *busy, status_error(status), TimeoutError())
+@pytest.mark.parametrize("client", [*CLIENTS, *GRPC_CLIENTS])
+def test_a_user_who_is_turned_away_gets_no_kept_result(last_good, client):
+    is_grpc, fault = client in GRPC_CLIENTS, None
 
-    assert [document() for _ in range(4)] == ["secret"] * 4
-    with pytest.raises(httpx.HTTPStatusError):
+    @last_good
+    def document():
+        if fault is None:
+            return "secret"
+        with (FaultyGrpcServer if is_grpc else FaultyServer)(fault) as server:
+            {**CLIENTS, **GRPC_CLIENTS}[client](server)
+
+    for fault in (None, "refused", "UNAVAILABLE" if is_grpc else 503):  # noqa: B007
+        assert document() == "secret"
+    for fault in ("PERMISSION_DENIED" if is_grpc else 403, "refused"):  # noqa: B007
+        with pytest.raises(Exception):  # noqa: B017
+            document()
+
+
+def test_a_group_of_transient_errors_and_refusals_is_answered(guard):
+    price = guard(1, ExceptionGroup("", [TimeoutError(), seawall.CallNotPermitted()]))
+
+    assert [price(), price()] == [1, 1]
+
+
+def test_a_slow_old_call_does_not_bring_back_what_was_refused_since(clock, last_good):
+    def slow():
+        clock.advance(1)
+        with pytest.raises(Forbidden):
+            document()
+        return "secret"
+
+    steps = iter([slow, Script(Forbidden()), Script(ConnectionError())])
+    document = last_good(lambda: next(steps)())
+    document()
+
+    with pytest.raises(ConnectionError):
         document()
-    with pytest.raises(TimeoutError):
-        document()
+
+
+def test_refusals_of_other_keys_push_out_no_result(last_good, guard):
+    last_good.update(max_entries=2)
+    document = guard("mine", *[Http404()] * 5, ConnectionError())
+    document("mine")
+    for name in "abcde":
+        with pytest.raises(Http404):
+            document(name)
+
+    assert document("mine") == "mine"
 
 
 def test_a_listed_error_is_answered_whatever_its_status(last_good, guard):
@@ -266,18 +386,18 @@ def test_a_listed_error_is_answered_whatever_its_status(last_good, guard):
     assert [price(), price()] == [1, 1]
 
 
-def test_a_list_of_errors_to_serve_on_still_covers_refusals(last_good, guard):
-    last_good.update(serve_on_exceptions=ConnectionError)
-    price = guard(1, KeyError(), ConnectionError(), seawall.CallNotPermitted())
-    price()
+def test_a_list_of_errors_to_serve_on_replaces_the_default_but_covers_refusals(last_good, guard):
+    last_good.update(serve_on_exceptions=KeyError)
+    price = guard(1, KeyError(), seawall.CallNotPermitted(), ConnectionError())
 
-    with pytest.raises(KeyError):
+    assert [price(), price(), price()] == [1, 1, 1]
+    with pytest.raises(ConnectionError):
         price()
-    assert [price(), price()] == [1, 1]
 
 
 def test_interrupts_are_not_answered(last_good):
-    price = last_good(Script(1, KeyboardInterrupt()))
+    script = Script(1, KeyboardInterrupt())
+    price = last_good(lambda: script())
     price()
 
     with pytest.raises(KeyboardInterrupt):
@@ -297,18 +417,18 @@ def test_a_slow_old_call_does_not_replace_a_newer_result(clock, last_good):
         price()
         return "old"
 
-    steps = iter([slow, lambda: "new", Script(OSError())])
+    steps = iter([slow, lambda: "new", Script(ConnectionError())])
     price = last_good(lambda: next(steps)())
 
     assert [price(), price()] == ["old", "new"]
 
 
 def test_clearing_forgets_everything(last_good, guard):
-    price = guard(1, OSError())
+    price = guard(1, ConnectionError())
     price()
     last_good.clear()
 
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         price()
 
 
@@ -323,28 +443,28 @@ def test_generators_are_refused(last_good):
 @given(st.lists(st.tuples(st.integers(0, 5), st.booleans(), st.integers(0, 4))))
 def test_it_serves_exactly_the_newest_results_within_both_bounds(calls):
     clock, expected = ManualClock(), {}
-    last_good = seawall.LastGood("l", clock=clock, max_age=10, max_entries=3)
+    last_good = seawall.LastGood("l", clock=clock, key="arguments", max_age=10, max_entries=3)
     guarded = last_good(lambda key: script())
     for number, (key, works, pause) in enumerate(calls):
         clock.advance(pause)
-        script = Script(number if works else OSError())
+        script = Script(number if works else ConnectionError())
         if works:
             expected.pop(key, None)
             expected = dict([*expected.items(), (key, (number, clock.elapsed))][-3:])
         if key in expected and clock.elapsed - expected[key][1] <= 10:
             assert guarded(key) == expected[key][0]
         else:
-            with pytest.raises(OSError):
+            with pytest.raises(ConnectionError):
                 guarded(key)
         assert last_good.metrics.entries <= 3
 
 
 def test_what_was_kept_under_another_key_function_is_forgotten(last_good, guard):
     last_good.update(key=lambda args, kwargs: args[0])
-    transfer = guard("from ada", OSError())
+    transfer = guard("from ada", ConnectionError())
     transfer("ada", "bob")
 
     last_good.update(key=lambda args, kwargs: args[1])
 
-    with pytest.raises(OSError):
+    with pytest.raises(ConnectionError):
         transfer("bob", "ada")

@@ -51,6 +51,7 @@ seawall:
   last-good:
     instances:
       fares:
+        key: arguments
         maxAge: 10m
 
   bulkhead:

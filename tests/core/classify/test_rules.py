@@ -86,7 +86,7 @@ def test_a_refusal_that_an_sdk_has_wrapped_is_still_a_refusal():
     import openai
 
     breaker = seawall.CircuitBreaker("llm")
-    breaker.force_open()
+    breaker.transition_to("FORCED_OPEN")
     client = seawall.clients.protect(httpx2.Client(trust_env=False), breaker)
     with FaultyServer(200) as server, pytest.raises(Exception) as caught:
         openai.OpenAI(

@@ -1,0 +1,92 @@
+"""Turns a call into the key under which `LastGood` keeps its result.
+
+Two calls with one key get each other's results. So a key is made only of values that can be
+compared in full: an object that is compared by identity may have been given another user's account
+since the last call.
+"""
+
+import inspect
+from collections.abc import Hashable, Iterable
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
+from decimal import Decimal
+from enum import Enum
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from seawall.core.shapes import Args, Fn, Kwargs
+
+_SCALARS = (str, int, float, complex, bytes, type(None), Enum, UUID, PurePath, timedelta, range)
+# Equal values of these can still be told apart: 1.0 and 1.00, or one moment in two time zones.
+_BY_REPR = (Decimal, date, time)
+
+
+class OpaqueValue(Exception):
+    """A key would contain something that cannot be compared. The argument says what."""
+
+
+def key_from_arguments(fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
+    while isinstance(fn, partial):
+        args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
+        fn = fn.func
+    if has_self(fn):
+        raise OpaqueValue("self")
+    return fn, _snapshot((args, dict(sorted(kwargs.items()))), trust_equality=False)
+
+
+def key_from_value(fn: Fn, value: object) -> Hashable:
+    """The user chose `value`, so it may also hold objects that define `==` and `hash`."""
+    # An object with `__call__` need not be hashable. Its bound method is, and keeps it alive.
+    fn = fn if isinstance(fn, Hashable) else fn.__call__
+    return fn, _snapshot(value, trust_equality=True)
+
+
+def has_self(fn: Fn) -> bool:
+    """Whether `fn` is a method, bound or not, or an object with `__call__`."""
+    fn = inspect.unwrap(fn, stop=inspect.ismethod)
+    if isinstance(fn, partial):
+        return has_self(fn.func)
+    if inspect.isbuiltin(fn):
+        return not (fn.__self__ is None or inspect.ismodule(fn.__self__))
+    if not inspect.isfunction(fn):
+        return not isinstance(fn, type)
+    return fn.__code__.co_argcount > 0 and fn.__code__.co_varnames[0] == "self"
+
+
+def _snapshot(value: Any, trust_equality: bool) -> Hashable:
+    """A hashable copy of `value`. It has the types too, because `1 == 1.0 == True`."""
+    kind: Any = type(value)
+    if issubclass(kind, _BY_REPR):
+        return kind, repr(value)
+    if issubclass(kind, _SCALARS) and (issubclass(kind, Enum) or not _attributes(value)):
+        return kind, value
+    if kind is set or kind is frozenset:
+        return kind, frozenset(_snapshot(each, trust_equality) for each in value)
+    if hasattr(kind, "_get_current_object"):  # Flask's `current_user` is one object for everybody.
+        return _snapshot(value._get_current_object(), trust_equality)
+    if (parts := _parts(value)) is not None:
+        return kind, tuple(_snapshot(each, trust_equality) for each in parts)
+    if trust_equality and kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
+        return kind, value
+    raise OpaqueValue(f"a {kind.__qualname__}")
+
+
+def _parts(value: Any) -> Iterable[Any] | None:
+    """All that a container or a record holds, or `None` if `value` is neither."""
+    kind = type(value)
+    if issubclass(kind, list | tuple):
+        return (*value, *_attributes(value).items())
+    if issubclass(kind, dict):
+        return (*dict.items(value), *_attributes(value).items())
+    if hasattr(kind, "__pydantic_fields__"):
+        return tuple(value.__getstate__().values())
+    if is_dataclass(kind):
+        declared = {each.name: getattr(value, each.name, None) for each in fields(kind)}
+        return {**declared, **_attributes(value)}.items()
+    return None
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    return getattr(value, "__dict__", {})

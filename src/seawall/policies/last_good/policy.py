@@ -1,0 +1,209 @@
+"""The `LastGood` policy."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Unpack
+
+from seawall.core import classify
+from seawall.core.clock import Clock
+from seawall.core.durations import SECOND, nanos
+from seawall.core.events.overload import LastGoodMissed, LastGoodServed
+from seawall.core.guard import Guard, awaiting_adapter, chain
+from seawall.core.log import log
+from seawall.core.matching import TRANSIENT, ExceptionMatcher, matches, matches_all
+from seawall.core.policy import Policy
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
+from seawall.policies.last_good import keys
+from seawall.policies.last_good.settings import LastGoodKeywords, LastGoodMetrics, LastGoodSettings
+from seawall.policies.repeating import Repeatable
+
+
+class _Entry(NamedTuple):
+    # When its call started: the result is known to be no older than that.
+    as_of: int
+    result: Any
+
+
+_NO_KEY = object()
+_REFUSAL = ExceptionMatcher("a refusal", classify.is_refusal)
+# `call_async` wraps a function that only returns an awaitable, anew for each call.
+_ADAPTER_CODE = awaiting_adapter(print).__code__
+
+
+class LastGood(Policy[LastGoodSettings]):
+    """Answers a failed call with the last result of the same function for the same `key`.
+
+    It answers transient errors and refusals. Any other error passes, and drops the kept result.
+    It is not a cache: every call is made. With no result younger than `max_age`, the error passes.
+    """
+
+    __slots__ = ("_dropped_at", "_entries", "_missed", "_served", "_unkept")
+
+    kind = "last_good"
+    settings_type = LastGoodSettings
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[LastGoodKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        # When each key's result was dropped, so that a slower, older call cannot bring one back.
+        # Kept apart from the results, which a flood of 404s would otherwise push out.
+        self._dropped_at: OrderedDict[Hashable, int] = OrderedDict()
+        self._served = self._missed = self._unkept = 0
+
+    @property
+    def metrics(self) -> LastGoodMetrics:
+        """The results that are kept, and the failures that found one or did not."""
+        with self._lock:
+            self._trim()
+            return LastGoodMetrics(len(self._entries), self._served, self._missed, self._unkept)
+
+    def clear(self) -> None:
+        """Forget every result."""
+        with self._lock:
+            self._entries.clear()
+
+    def _accept(self, fn: Fn, shape: Shape) -> None:
+        self._check_shape(fn, shape)
+        if self._settings.key == "arguments" and keys.has_self(fn):
+            raise self._no_key(fn, "self")
+
+    def _check_shape(self, fn: Fn, shape: Shape) -> None:
+        if shape not in (Shape.PLAIN, Shape.COROUTINE):
+            raise TypeError(
+                f"{self._title} cannot keep the items of the {shape.value} {name_of(fn)}. "
+                "Guard a function that returns them as a list."
+            )
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        inner = chain(rest, shape) or invoke
+
+        def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            self._check_shape(fn, shape)
+            key, started = self._key_of(fn, args, kwargs), self.clock.now()
+            try:
+                result = inner(fn, args, kwargs)
+            except Exception as error:
+                if (entry := self._after_error(key, started, error)) is None:
+                    raise
+                return entry.result
+            return self._after_result(key, started, result)
+
+        async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            key, started = self._key_of(fn, args, kwargs), self.clock.now()
+            try:
+                result = await inner(fn, args, kwargs)
+            except Exception as error:
+                if (entry := self._after_error(key, started, error)) is None:
+                    raise
+                return entry.result
+            return self._after_result(key, started, result)
+
+        return async_link if shape is Shape.COROUTINE else link
+
+    def _key_of(self, fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
+        """Taken before the call, which may change its arguments."""
+        if getattr(fn, "__code__", None) is _ADAPTER_CODE:
+            fn = fn.__wrapped__  # type: ignore[attr-defined]
+        if isinstance(fn, Repeatable):  # It stands for one call, which no other will match.
+            return _NO_KEY
+        choose = self._settings.key
+        try:
+            if isinstance(choose, str):
+                return keys.key_from_arguments(fn, args, kwargs)
+            return keys.key_from_value(fn, choose(args, kwargs))
+        except keys.OpaqueValue as opaque:
+            raise self._no_key(fn, str(opaque)) from None
+
+    def _no_key(self, fn: Fn, what: str) -> TypeError:
+        return TypeError(
+            f"{self._title} cannot make a key from {what} for {name_of(fn)}, because it could "
+            "stand for another user in the next call. Give key= a function of (args, kwargs) that "
+            "returns the plain values on which the result depends, such as the user's id."
+        )
+
+    def _after_result(self, key: Hashable, started: int, result: Any) -> Any:
+        settings = self._settings
+        if settings.result_predicate is not None and settings.result_predicate(result):
+            entry = self._stand_in(key, None)
+            return result if entry is None else entry.result
+        if key is _NO_KEY:
+            self._not_kept("it is a response; guard the function that returns the parsed reply")
+            return result
+        try:
+            kept = self._copy(result)
+        except Exception:  # Whatever an object's own `__deepcopy__` or `__reduce__` raises.
+            self._not_kept(f"a {type(result).__name__} cannot be copied")
+            self._drop(key, started)
+        else:
+            self._keep(key, _Entry(started, kept))
+        return result
+
+    def _after_error(self, key: Hashable, started: int, error: Exception) -> _Entry | None:
+        settings = self._settings
+        served = (_REFUSAL, *(settings.serve_on_exceptions or (TRANSIENT,)))
+        # One leaf of a group is enough to withhold the result: it may say that access has ended.
+        if (
+            matches_all(error, served)
+            and not matches(error, settings.ignore_exceptions)
+            and not classify.forbids_retry(error)
+        ):
+            return self._stand_in(key, error)
+        # As of now, since the answer may be newer than a call that started after this one.
+        self._drop(key, self.clock.now())
+        return None
+
+    def _stand_in(self, key: Hashable, error: Exception | None) -> _Entry | None:
+        with self._lock:
+            entry, now = self._entries.get(key), self.clock.now()
+            if entry is not None and now - entry.as_of > nanos(self._settings.max_age):
+                entry = None
+            self._served += entry is not None
+            self._missed += entry is None
+        if entry is None:
+            self._emit(LastGoodMissed, error)
+            return None
+        self._emit(LastGoodServed, (now - entry.as_of) / SECOND, error)
+        return _Entry(entry.as_of, self._copy(entry.result))
+
+    def _copy(self, result: Any) -> Any:
+        return copy.deepcopy(result) if self._settings.copy_results else result
+
+    def _keep(self, key: Hashable, entry: _Entry) -> None:
+        with self._lock:
+            newest = max(self._entries.get(key, entry).as_of, self._dropped_at.get(key, 0))
+            if newest <= entry.as_of:
+                self._entries[key] = entry
+                self._entries.move_to_end(key)
+            self._trim()
+
+    def _drop(self, key: Hashable, as_of: int) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+            self._dropped_at[key] = max(as_of, self._dropped_at.pop(key, 0))
+            while len(self._dropped_at) > self._settings.max_entries:
+                self._dropped_at.popitem(last=False)
+
+    def _trim(self) -> None:
+        entries, settings = self._entries, self._settings
+        oldest = self.clock.now() - nanos(settings.max_age)
+        while entries and (
+            len(entries) > settings.max_entries or next(iter(entries.values())).as_of < oldest
+        ):
+            entries.popitem(last=False)
+
+    def _not_kept(self, reason: str) -> None:
+        with self._lock:
+            self._unkept += 1
+            is_first = self._unkept == 1
+        if is_first:
+            log.warning("%s cannot keep a result: %s", self._title, reason)
+
+    def _settings_changed(self, before: LastGoodSettings) -> None:
+        # What was kept under other rules could answer the wrong call, or be shared with a caller.
+        settings = self._settings
+        if (before.key, before.copy_results) != (settings.key, settings.copy_results):
+            self._entries.clear()
+        self._trim()

@@ -1,0 +1,69 @@
+"""The settings and metrics of `LastGood`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Required, TypeAlias
+
+from seawall.core.durations import DurationLike
+from seawall.core.matching import ExceptionEntry, ExceptionList
+from seawall.core.policy import PolicySettings
+from seawall.core.settings import REQUIRED, Duration, Exceptions, Flag, Function, Whole, setting
+from seawall.core.shapes import Args, Kwargs
+from seawall.policies.keywords import PolicyKeywords
+
+Key: TypeAlias = Callable[[Args, Kwargs], object] | Literal["arguments"]
+
+
+class _Key(Function):
+    #: A configuration file gives these as they are, and not through `names=`.
+    words = ("arguments",)
+
+    @property
+    def expects(self) -> str:
+        return f"'arguments', if the result depends on nothing else, or {super().expects}"
+
+    def parse(self, value: Any) -> Any:
+        return value if isinstance(value, str) and value in self.words else super().parse(value)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LastGoodSettings(PolicySettings):
+    key: Key = setting(
+        REQUIRED, _Key("args", "kwargs"), "Calls with the same key may get each other's result."
+    )
+    max_age: float = setting(300.0, Duration(1), "An older result is never served.")
+    max_entries: int = setting(
+        1000, Whole(1), "How many results are kept. The oldest makes room for a new one."
+    )
+    serve_on_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (), Exceptions(), "The errors to answer, besides refusals. With none, the transient ones."
+    )
+    ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
+        (), Exceptions(), "Errors that are never answered, whatever else matches."
+    )
+    result_predicate: Callable[[Any], object] | None = setting(
+        None, Function("result"), "Results that it accepts count as failures, and are not kept."
+    )
+    copy_results: bool = setting(
+        True, Flag(), "Keep and serve deep copies, so that no caller sees another's changes."
+    )
+
+
+class LastGoodKeywords(PolicyKeywords, total=False):
+    key: Required[Key]
+    max_age: DurationLike
+    max_entries: int
+    serve_on_exceptions: ExceptionList
+    ignore_exceptions: ExceptionList
+    result_predicate: Callable[[Any], object] | None
+    copy_results: bool
+
+
+@dataclass(frozen=True, slots=True)
+class LastGoodMetrics:
+    """The results that are kept now, and totals. `unkept_results` could not be copied."""
+
+    entries: int
+    served_calls: int
+    missed_calls: int
+    unkept_results: int
