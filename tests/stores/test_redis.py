@@ -10,6 +10,7 @@ import redis as redis_py
 
 import seawall
 from seawall.events import StoreLost
+from seawall.stores.redis.store import VERSION
 from tests.support.calls import record
 from tests.support.fleet import PATIENT, admitted
 from tests.support.servers import PASSWORD, Redis, free_port, until
@@ -90,7 +91,7 @@ def test_lost_scripts_and_closed_connections_are_no_outage(store, client, comman
 
 @ON_REDIS
 def test_keys_of_a_newer_release_are_refused_untouched(store, client):
-    client.set(f"seawall:{{{store.namespace}}}:version", 2)
+    client.set(f"seawall:{{{store.namespace}}}:version", VERSION + 1)
 
     with pytest.raises(seawall.IncompatibleStore, match="newer release"):
         store.ping()

@@ -19,14 +19,18 @@ from seawall.core.sharing import (
     Snapshot,
     Standing,
     Tariff,
-    Verb,
 )
 from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store
 from seawall.stores.connecting import redacted
-from seawall.stores.redis.wire import Wire, exceptions, pack
+from seawall.stores.metering import pack_order, unpack_receipt
+from seawall.stores.redis.discovery import NotACluster
+from seawall.stores.redis.url import exceptions, read_url
+from seawall.stores.redis.wire import Wire, pack
 
 # The version of what the keys hold. A release that changes any of it counts up, and writes that.
-VERSION = 1
+VERSION = 2
+# The earlier versions, whose keys this release reads as they are.
+_OLDER_VERSIONS = (b"1",)
 _VERSION_IS_KEPT = b"%d" % (30 * 86_400)
 # Where an error begins to quote the command, which may be AUTH and its password.
 _QUOTATION = re.compile(" script: |, with args")
@@ -38,17 +42,16 @@ def _source(name: str) -> bytes:
 
 
 SCRIPTS = {name: _source(name) for name in ("attend", "count", "hold", "meter", "read", "swap")}
+PING = (resources.files(__package__) / "ping.lua").read_bytes()
 
-_pack_order = struct.Struct("<7d").pack
 _pack_claim = struct.Struct("<5d").pack
-_unpack_receipt = struct.Struct("<4q").unpack
 
 
 class RedisStore(Store, SharedState):
     """Redis 6 or newer, or Valkey.
 
     Every key starts with `seawall:{namespace}:` and expires. The braces keep a namespace in one
-    slot of a cluster, whose redirections are followed.
+    slot of a cluster. Failovers of a cluster or by Sentinel are followed.
     """
 
     engine = "redis"
@@ -56,13 +59,14 @@ class RedisStore(Store, SharedState):
     def __init__(self, url: str, namespace: str = DEFAULT_NAMESPACE) -> None:
         super().__init__(redacted(url), namespace)
         self._prefix = f"seawall:{{{namespace}}}:"
+        self._scripts = {**SCRIPTS, "ping": PING}
         self._digests = {
             name: hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
-            for name, source in SCRIPTS.items()
+            for name, source in self._scripts.items()
         }
         # Most orders are the same as the last, and packing one costs a twentieth of its trip.
         self._packed = functools.lru_cache(256)(self._order)
-        self._wire = Wire(url, self._greet)
+        self._wire = Wire(read_url(url), self._greet, self._threads.submit)
 
     @property
     def shared(self) -> SharedState:
@@ -72,11 +76,12 @@ class RedisStore(Store, SharedState):
     def close(self) -> None:
         self.closing()
         self._wire.close()
+        self._threads.retire()
 
     def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
         commands = [self._packed(tariff, order) for order in orders]
-        replies = self._exchange(commands, timeout, all(o.verb is not Verb.REFUND for o in orders))
-        return [Receipt(*_unpack_receipt(reply)) for reply in replies]
+        replies = self._exchange(commands, timeout, all(order.is_repeatable for order in orders))
+        return [unpack_receipt(reply) for reply in replies]
 
     def book_at_once(self, tariff: Tariff, order: Order, timeout: int) -> Receipt | None:
         try:
@@ -89,7 +94,7 @@ class RedisStore(Store, SharedState):
         if reply is None:
             return None
         self.answered_at = SYSTEM_CLOCK.now()
-        return Receipt(*_unpack_receipt(reply))
+        return unpack_receipt(reply)
 
     def count_keys(self, limiter: str, timeout: int) -> int:
         return int(self._run("count", [f"keys:{limiter}"], [], timeout))
@@ -118,21 +123,18 @@ class RedisStore(Store, SharedState):
         return {name.decode() for name in self._run("swap", _board(board), arguments, timeout)}
 
     def _ping(self, timeout: int) -> None:
-        self._exchange([pack(b"SET", self._key("ping"), b"", b"PX", b"1")], timeout)
+        self._run("ping", ["ping", "ping:hash", "ping:set"], [], timeout)
 
     def _order(self, tariff: Tariff, order: Order) -> bytes:
-        name, kind, limit, period, max_keys = tariff
-        key, verb, permits, time = order
-        numbers = _pack_order(kind, limit, period, max_keys, verb, permits, time)
+        name, key, numbers = tariff.name, order.key, pack_order(tariff, order)
         keys = (f"key:{name}:{key}", f"keys:{name}") if key else (f"limiter:{name}",)
         return self._command("meter", keys, (numbers,))
 
     def _run(
         self, script: str, keys: Sequence[str], arguments: Sequence[bytes], timeout: int
     ) -> Any:
-        return self._exchange([self._command(script, keys, arguments)], timeout, script != "swap")[
-            0
-        ]
+        command = self._command(script, keys, arguments)
+        return self._exchange([command], timeout, repeatable=script != "swap")[0]
 
     def _command(self, script: str, keys: Sequence[str], arguments: Sequence[bytes]) -> bytes:
         digest = self._digests[script]
@@ -146,13 +148,12 @@ class RedisStore(Store, SharedState):
     ) -> list[Any]:
         """`repeatable` commands do no harm if they run twice, so they outlive a connection."""
         try:
-            try:
-                replies = self._wire.exchange(commands, timeout)
-            except (exceptions.NoScriptError, exceptions.ConnectionError) as error:
-                if isinstance(error, exceptions.ConnectionError) and not repeatable:
-                    raise
-                # The error has closed the connections, and a new one loads the scripts again.
-                replies = self._wire.exchange(commands, timeout)
+            replies = self._wire.exchange(commands, timeout, repeatable)
+        except NotACluster as error:
+            raise IncompatibleStore(
+                f"the URL {self.description} names a cluster, but {error} is not part of one, or "
+                "does not allow CLUSTER SLOTS. For sentinels, write redis+sentinel://"
+            ) from None
         except exceptions.TimeoutError:
             raise self._timed_out(timeout) from None
         except exceptions.InvalidResponse:
@@ -167,14 +168,15 @@ class RedisStore(Store, SharedState):
         connection.send_command("GET", key)
         version = connection.read_response()
         self.answered_at = SYSTEM_CLOCK.now()
-        if version not in (None, b"%d" % VERSION):
+        if version not in (None, *_OLDER_VERSIONS, b"%d" % VERSION):
             raise IncompatibleStore(
                 f"the store {self.description} was written by a newer release of seawall: its keys "
                 f"have version {version.decode(errors='replace')!r:.20}, and this release knows up "
                 f"to {VERSION}. Nothing was changed. Upgrade seawall"
             )
-        commands = [pack(b"SCRIPT", b"LOAD", source) for source in SCRIPTS.values()]
-        commands.append(pack(b"SET", key, b"%d" % VERSION, b"NX", b"EX", _VERSION_IS_KEPT))
+        commands = [pack(b"SCRIPT", b"LOAD", source) for source in self._scripts.values()]
+        condition = b"XX" if version in _OLDER_VERSIONS else b"NX"
+        commands.append(pack(b"SET", key, b"%d" % VERSION, condition, b"EX", _VERSION_IS_KEPT))
         connection.send_packed_command([b"".join(commands)])
         for _ in commands:
             connection.read_response()
