@@ -1,5 +1,6 @@
 """Chaos: errors and latency on purpose, to see that the other policies hold."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Unpack
@@ -17,6 +18,14 @@ from seawall.core.settings import Duration, Exceptions, Flag, Function, Number, 
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Sleep, Steps
 from seawall.policies.keywords import PolicyKeywords
+
+_SWITCH = "SEAWALL_CHAOS_ENABLED"
+_ON = ("", "true", "yes", "on", "1")
+
+
+def _is_switched_off() -> bool:
+    """A value that cannot be read counts as off, which is the harmless mistake."""
+    return os.environ.get(_SWITCH, "").strip().lower() not in _ON
 
 
 class InjectedFault(SeawallError, ConnectionError):
@@ -73,6 +82,7 @@ class Chaos(Policy[ChaosSettings], Gate):
     """Delays some calls and fails others before they run, once `enabled` is true.
 
     Put it innermost, so that the other policies take its faults for the dependency's.
+    `SEAWALL_CHAOS_ENABLED=false` in the environment turns off every chaos, whatever its settings.
     """
 
     __slots__ = ("_delays", "_errors")
@@ -91,15 +101,20 @@ class Chaos(Policy[ChaosSettings], Gate):
     def metrics(self) -> ChaosMetrics:
         """The faults injected so far."""
         return ChaosMetrics(
-            enabled=self._settings.enabled,
+            enabled=self._is_on(),
             injected_errors=atomics.count_of(self._errors),
             injected_delays=atomics.count_of(self._delays),
         )
 
     def _enter(self) -> Any:
-        return None if self._settings.enabled else UNTRACKED
+        return None if self._settings.enabled and not _is_switched_off() else UNTRACKED
+
+    def _is_on(self) -> bool:
+        return self._enter() is None
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+        if not self._is_on():
+            return UNTRACKED
         settings, random = self._settings, self.clock.random
         if random() * 100 < settings.latency_rate:
             next(self._delays)
@@ -125,6 +140,6 @@ class Chaos(Policy[ChaosSettings], Gate):
 
     def _warn_if_on(self) -> None:
         settings = self._settings
-        if settings.enabled:
+        if self._is_on():
             message = "%s is on: it fails %g%% of calls and delays %g%%"
             log.warning(message, self._title, settings.error_rate, settings.latency_rate)

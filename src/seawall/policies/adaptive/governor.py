@@ -14,7 +14,8 @@ Latencies are kept as logarithms, so a difference here is a ratio.
 import math
 
 from seawall.core.durations import SECOND, nanos
-from seawall.policies.adaptive.rounds import Reading, Round, seconds_of
+from seawall.policies.adaptive.recovery import Recovery
+from seawall.policies.adaptive.rounds import Call, Reading, Round, Verdict, cost_of, seconds_of
 from seawall.policies.adaptive.settings import AdaptiveBulkheadSettings
 
 # A round is as long as it takes to know its cost within this standard error, inside the bounds.
@@ -29,6 +30,8 @@ _STILL_QUEUEING = 0.4
 # Where calls are slow, rounds are long, and probes by the clock alone would follow one another.
 _LATENCIES_BETWEEN_PROBES = 15
 _ROUNDS_BETWEEN_PROBES = 3
+# A round that loses this share of its calls may be the start of an outage.
+_OUTAGE_SHARE = 0.1
 
 
 class Governor:
@@ -36,9 +39,11 @@ class Governor:
 
     __slots__ = (
         "_climbs",
+        "_healthy_limit",
         "_is_vouched",
         "_probe",
         "_probe_period",
+        "_recovery",
         "_rounds",
         "_saturated_rounds",
         "_settings",
@@ -69,6 +74,8 @@ class Governor:
         self._spread = 0.0
         self._stuck_since: int | None = None
         self._trials = 0
+        self._healthy_limit = self.limit
+        self._recovery: Recovery | None = None
         self.retune(settings)
 
     def retune(self, settings: AdaptiveBulkheadSettings) -> None:
@@ -90,14 +97,47 @@ class Governor:
             self._trials += 1
             self.limit = min(max(self.limit, needed), self._settings.max_limit)
 
-    def call_ended(self, now: int, wall: int) -> None:
+    def call_ended(self, call: Call, now: int, wall: int) -> None:
         self._stuck_since = None
+        if self._recovery is not None:
+            self._recover(self._recovery, call, now)
         last = self.last
         if last is not None and self._is_due(wall, last):
             self._rounds = 0
             self._step_down(last)
-        elif self.round.ended():
-            self._learn(self.round.read(now))
+        elif self.round.ended(call):
+            reading = self.round.read(now)
+            if reading is not None:
+                self._watch_for_outage(reading)
+            self._learn(reading)
+
+    def _watch_for_outage(self, reading: Reading) -> None:
+        """Remember the limit to come back to, for as long as it is losses that keep it down."""
+        if reading.lost >= _OUTAGE_SHARE:
+            if self._recovery is None or reading.lost == 1:
+                self._recovery = Recovery(self._healthy_limit)
+        elif self._recovery is None:
+            if not self._probe:
+                self._healthy_limit = self.limit
+        elif self.limit >= self._recovery.target or self._is_slow(reading.cost - 2 * reading.error):
+            self._recovery = None
+
+    def _recover(self, recovery: Recovery, call: Call, now: int) -> None:
+        was_climbing, limit = recovery.is_climbing, self.limit
+        if call.verdict is Verdict.ANSWERED:
+            limit = recovery.after_answer(limit, timely=not self._is_slow(cost_of(call, now)))
+        elif call.verdict is Verdict.OVERLOADED:
+            limit = recovery.after_loss(limit)
+        if recovery.is_climbing and not was_climbing:
+            # What has been measured so far describes the outage.
+            self._probe, self._was_slow, self.last = [], False, None
+            self._move_to(limit)
+        else:
+            self.limit = min(max(limit, self._settings.min_limit), self._settings.max_limit)
+
+    def _is_slow(self, cost: float) -> bool:
+        margin = math.log(self._settings.latency_tolerance)
+        return self.baseline is not None and cost > self.baseline + margin
 
     def _is_due(self, wall: int, last: Reading) -> bool:
         """Whether to probe now, which is worth its cost only while calls are being held back.

@@ -4,10 +4,10 @@ import math
 from collections import OrderedDict
 from typing import Any, Unpack
 
-from seawall.core import deadline
+from seawall.core import abandoned, classify, deadline
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
-from seawall.core.errors import BulkheadFull, TimeLimitExceeded
+from seawall.core.errors import BulkheadFull
 from seawall.core.events.overload import (
     AdaptiveBulkheadCallFinished,
     AdaptiveBulkheadCallPermitted,
@@ -15,7 +15,6 @@ from seawall.core.events.overload import (
     AdaptiveBulkheadLimitChanged,
 )
 from seawall.core.gate import NO_RESULT, Gate
-from seawall.core.http_errors import is_any_timeout, status_of
 from seawall.core.matching import matches
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Kwargs
@@ -31,7 +30,6 @@ from seawall.policies.adaptive.settings import (
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
-_OVERLOAD_STATUSES = (429, 503, 504)
 
 
 class _Waiter(Signal):
@@ -72,7 +70,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             )
 
     def _enter(self) -> Call | None:
-        if self._observed:
+        if self._observed or abandoned.RUNNING:
             return None
         with self._lock:
             return self._take(CURRENT.get())
@@ -87,12 +85,12 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 governor.held_back(self.clock.now(), needed)
                 self._lines[level][waiter] = None
                 if governor.limit != before:
-                    self._set_ceilings()
+                    self._limit_changed(before)
                     self._hand_out()
                 if not patience:
                     self._leave_line(level, waiter)
-            after, waits = governor.limit, waiter.call is None and patience > 0
-        self._announce(before, after)
+            waits = waiter.call is None and patience > 0
+        self._deliver_events()
         if waits:
             try:
                 yield Park(self.clock, waiter, self.clock.now() + patience)
@@ -104,6 +102,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         if waiter.call is None:
             raise self._refusal(level)
         self._emit(AdaptiveBulkheadCallPermitted, level)
+        waiter.call.scope = abandoned.watch()
         return waiter.call
 
     def _ok(self, ticket: Call, result: Any) -> None:
@@ -113,23 +112,39 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             lost = means_overload is not None and result is not NO_RESULT and means_overload(result)
             verdict = Verdict.OVERLOADED if lost else Verdict.ANSWERED
         finally:
-            self._finish(ticket, verdict)
+            self._finish_when_idle(ticket, verdict, None)
 
     def _fail(self, ticket: Call, error: BaseException) -> None:
-        if isinstance(error, TimeLimitExceeded) and error.abandoned is not None:
-            error.abandoned.add_done_callback(lambda _: self._finish(ticket, Verdict.OVERLOADED))
-            return
         settings, verdict = self._settings, Verdict.UNRELATED
         failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
         try:
             if failure is not None and (
-                is_any_timeout(failure)
-                or status_of(failure) in _OVERLOAD_STATUSES
+                classify.is_overload(failure)
                 or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
                 verdict = Verdict.OVERLOADED
+            elif failure is not None and classify.is_definite(failure):
+                verdict = Verdict.ANSWERED
         finally:
-            self._finish(ticket, verdict)
+            self._finish_when_idle(ticket, verdict, error)
+
+    def _stop_timing(self, ticket: Call) -> None:
+        ticket.is_paused = True
+
+    def _resume_timing(self, ticket: Call, duration: int) -> Call:
+        with self._lock:
+            ticket.started = min(ticket.started + duration, self.clock.now())
+            ticket.is_paused = False
+        return ticket
+
+    def _finish_when_idle(self, call: Call, verdict: Verdict, error: BaseException | None) -> None:
+        """The caller has its outcome, but work that it abandoned keeps the permit."""
+        if (work := abandoned.left_running(call.scope, error)) is None:
+            self._finish(call, verdict)
+            return
+        with self._lock:
+            call.ended, call.verdict = self.clock.now(), verdict
+        work.add_done_callback(lambda _: self._finish(call, verdict))
 
     def _take(self, level: Priority) -> Call | None:
         """Runs under the lock. Nobody is overtaken: a line waits only while its ceiling is met."""
@@ -148,19 +163,20 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 return
             self._running.remove(call)
             now, before = self.clock.now(), governor.limit
-            call.ended, call.verdict = now, verdict
-            governor.call_ended(now, self.clock.wall())
-            after = governor.limit
-            if after != before:
-                self._set_ceilings()
+            if call.ended is None:
+                call.ended, call.verdict = now, verdict
+            governor.call_ended(call, now, self.clock.wall())
+            if governor.limit != before:
+                self._limit_changed(before)
             self._hand_out()
         if self._observed:
             self._emit(AdaptiveBulkheadCallFinished, (now - call.started) / SECOND)
-        self._announce(before, after)
+        self._deliver_events()
 
-    def _announce(self, before: float, after: float) -> None:
-        if int(after) != int(before):
-            self._emit(AdaptiveBulkheadLimitChanged, int(before), int(after))
+    def _limit_changed(self, before: float) -> None:
+        self._set_ceilings()
+        if (after := int(self._governor.limit)) != int(before) and self._subscriptions:
+            self._queue_event(AdaptiveBulkheadLimitChanged, int(before), after)
 
     def _hand_out(self) -> None:
         for level, line in self._lines.items():

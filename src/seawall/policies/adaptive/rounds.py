@@ -4,11 +4,14 @@ import math
 from enum import Enum, auto
 from typing import NamedTuple
 
+from seawall.core.abandoned import Scope
 from seawall.core.durations import MILLISECOND
 
 # Added to every latency, so that scheduling noise in a very quick call does not look like a queue.
 _RESOLUTION = MILLISECOND
 _FEWEST_CALLS = 10
+# A round stops replacing unrelated failures once this many times its size have started.
+_MAX_STARTS_PER_PLACE = 50
 
 
 class Verdict(Enum):
@@ -21,12 +24,15 @@ class Verdict(Enum):
 class Call:
     """A permit. `crowd` is how many calls were running when it started, itself included."""
 
-    __slots__ = ("crowd", "ended", "started", "verdict")
+    __slots__ = ("crowd", "ended", "is_paused", "scope", "started", "verdict")
 
     def __init__(self, started: int, crowd: int) -> None:
         self.started, self.crowd = started, crowd
         self.ended: int | None = None
         self.verdict = Verdict.ANSWERED
+        # While the call waits for its own client, its age is not the dependency's latency.
+        self.is_paused = False
+        self.scope: Scope | None = None
 
 
 class Reading(NamedTuple):
@@ -36,7 +42,8 @@ class Reading(NamedTuple):
     which a few outliers hardly move, divided by the share of calls that were not lost to overload.
     It is infinite when most were lost. `spread` is its standard deviation over single calls, and
     `error` that of the mean. `crowd` is the typical number of calls in flight, and `used` the most
-    of the limit that was ever needed. A `saturated` round held back many calls.
+    of the limit that was ever needed. A `saturated` round held back many calls. `lost` is the
+    share of calls that were lost to overload.
     """
 
     cost: float
@@ -45,6 +52,12 @@ class Reading(NamedTuple):
     crowd: float
     used: float
     saturated: bool
+    lost: float
+
+
+def cost_of(call: Call, now: int) -> float:
+    """The cost of one call, or of its time so far."""
+    return math.log((now if call.ended is None else call.ended) - call.started + _RESOLUTION)
 
 
 def seconds_of(cost: float | None) -> float | None:
@@ -58,14 +71,16 @@ class Round:
     """Follows the next `size` calls to start.
 
     Following the next ones to end would favour quick calls, and would mix in calls that were
-    admitted under an earlier limit.
+    admitted under an earlier limit. A call that says nothing about load gives its place to the
+    next, or many quick failures would leave too few to measure.
     """
 
-    __slots__ = ("_calls", "_endings_due", "_size", "_used", "held_back")
+    __slots__ = ("_calls", "_endings_due", "_size", "_starts", "_used", "held_back")
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._calls: list[Call] = []
+        self._calls: dict[Call, None] = {}
+        self._starts = 0
         self._used = 0.0
         self._endings_due = 0
         self.held_back = 0
@@ -74,34 +89,38 @@ class Round:
         """`share` is the part of the limit that the call's priority may use."""
         self._used = max(self._used, call.crowd / share)
         if len(self._calls) < self._size:
-            self._calls.append(call)
+            self._calls[call] = None
+            self._starts += 1
             self._endings_due = call.crowd
 
-    def ended(self) -> bool:
+    def ended(self, call: Call) -> bool:
         """Note that a call has ended, and tell whether the round is over.
 
         It is over when as many calls have ended as were running when its last one started. They
         need not be its own, so a call that hangs cannot hold it up.
         """
         self._endings_due -= 1
+        if call.verdict is Verdict.UNRELATED and self._starts < _MAX_STARTS_PER_PLACE * self._size:
+            self._calls.pop(call, None)
         return len(self._calls) == self._size and self._endings_due <= 0
 
     def read(self, now: int) -> Reading | None:
         """Gives `None` if too few calls say anything about load."""
         logs = [
-            math.log((now if call.ended is None else call.ended) - call.started + _RESOLUTION)
+            cost_of(call, now)
             for call in self._calls
-            if call.verdict is Verdict.ANSWERED
+            if call.verdict is Verdict.ANSWERED and not call.is_paused
         ]
         answers = len(logs)
         lost = sum(call.verdict is Verdict.OVERLOADED for call in self._calls)
         if answers + lost < _FEWEST_CALLS:
             return None
         crowd = math.exp(sum(math.log(call.crowd) for call in self._calls) / self._size)
-        saturated = self.held_back * 10 > self._size
+        saturated, share = self.held_back * 10 > self._starts, lost / (answers + lost)
         if lost > answers:
-            return Reading(math.inf, 0, 0, crowd, self._used, saturated)
+            return Reading(math.inf, 0, 0, crowd, self._used, saturated, share)
         mean = sum(logs) / answers
         spread = math.sqrt(sum((each - mean) ** 2 for each in logs) / answers + lost / answers)
         cost = mean + math.log1p(lost / answers)
-        return Reading(cost, spread, spread / math.sqrt(answers), crowd, self._used, saturated)
+        error = spread / math.sqrt(answers)
+        return Reading(cost, spread, error, crowd, self._used, saturated, share)

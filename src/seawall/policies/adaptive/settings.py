@@ -29,7 +29,7 @@ class AdaptiveBulkheadSettings(PolicySettings):
     )
     max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
     overload_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "Errors that mean overload, besides timeouts and HTTP 429, 503 and 504."
+        (), Exceptions(), "Errors that mean overload, besides timeouts, throttling and HTTP 503."
     )
     overload_predicate: Callable[[Any], object] | None = setting(
         None, Function("error_or_result"), "Errors and results that it accepts mean overload too."

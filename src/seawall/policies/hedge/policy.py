@@ -1,7 +1,5 @@
 """The hedge: a second attempt beside a slow first one."""
 
-import math
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Unpack
@@ -11,20 +9,21 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
 from seawall.core.events.overload import HedgeStarted, HedgeSuppressed, HedgeWon
 from seawall.core.guard import Guard, chain
-from seawall.core.log import log
+from seawall.core.log import Throttle, log_failure
 from seawall.core.policy import Policy
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import block, wait
 from seawall.policies.budget import RetryBudget
+from seawall.policies.hedge.delay import BATCH, Latencies
 from seawall.policies.hedge.race import Race
 from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
-from seawall.policies.offloading import Job, outcome_of
+from seawall.policies.offloading import Job, outcome_of, start_task
 from seawall.policies.repeating import repeatable
 from seawall.policies.timelimiter.threads import THREADS
 
 _BURST = 10
-# The learned delay is a percentile of this many latencies, taken anew after each batch.
-_REMEMBERED, _BATCH = 1000, 25
+_LOG_THROTTLE = Throttle(per_minute=5)
 
 
 class Hedge(Policy[HedgeSettings]):
@@ -40,7 +39,6 @@ class Hedge(Policy[HedgeSettings]):
         "_delay",
         "_latencies",
         "_suppressed",
-        "_timed",
         "_won",
     )
 
@@ -54,8 +52,7 @@ class Hedge(Policy[HedgeSettings]):
         super().__init__(name, clock, settings)
         # In a slowdown every call is late, and hedging them all would double the load.
         self._allowance = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_BURST)
-        self._latencies: deque[int] = deque(maxlen=_REMEMBERED)
-        self._timed = 0
+        self._latencies = Latencies()
         self._won, self._suppressed = atomics.counter(), atomics.counter()
         self._abandoned: set[Any] = set()
         self._settings_changed(self._settings)
@@ -81,7 +78,7 @@ class Hedge(Policy[HedgeSettings]):
             )
 
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape) or invoke
+        inner = chain(rest, shape)
         if shape is Shape.COROUTINE:
             return self._async_link(inner)
 
@@ -100,12 +97,10 @@ class Hedge(Policy[HedgeSettings]):
         return link
 
     def _async_link(self, inner: Link) -> Link:
-        import asyncio
-
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             if not repeatable(fn).may_overlap():
                 return await inner(fn, args, kwargs)
-            race = Race(self, lambda: asyncio.ensure_future(inner(fn, args, kwargs)))
+            race = Race(self, lambda: start_task(inner(fn, args, kwargs)))
             return outcome_of(await wait(race.run(self._begin(), can_cancel=True)))
 
         return link
@@ -135,15 +130,14 @@ class Hedge(Policy[HedgeSettings]):
         self._emit(HedgeSuppressed, limit)
         return False
 
-    def _answered(self, number: int, started: int) -> None:
-        # When a hedge wins, this is less than the first attempt would have taken. It is still more
-        # than the delay, which is all that the percentile needs to know.
+    def _answered(self, number: int, started: int, *, overtook: bool) -> None:
+        """Attempt `number` has answered. If it `overtook` the first, that one still runs."""
         took = self.clock.now() - started
         with self._lock:
-            self._latencies.append(took)
-            self._timed += 1
-            if self._timed % _BATCH == 0:
-                self._choose_delay()
+            if overtook or not number:
+                self._latencies.add(None if overtook else took)
+                if self._latencies.count % BATCH == 0:
+                    self._choose_delay()
         if number:
             next(self._won)
             self._emit(HedgeWon, number, took / SECOND)
@@ -152,23 +146,26 @@ class Hedge(Policy[HedgeSettings]):
         settings = self._settings
         if settings.delay is not None:
             self._delay: int | None = nanos(settings.delay)
-        elif len(self._latencies) < _BATCH:
-            self._delay = None
         else:
-            rank = math.ceil(len(self._latencies) * settings.delay_percentile / 100)
-            self._delay = sorted(self._latencies)[rank - 1]
+            self._delay = self._latencies.delay_at(settings.delay_percentile)
 
     def _abandon(self, attempt: Any) -> None:
-        """Stop an attempt that lost, if that can be done, and dispose of its outcome."""
+        """Dispose of the outcome of an attempt that lost, once it has ended."""
         abandoned, discard = self._abandoned, self._settings.discard_result
 
         def ended(attempt: Any) -> None:
             try:
+                if attempt.cancelled():
+                    return
                 # Reading the error also keeps asyncio from reporting it as never retrieved.
-                if not attempt.cancelled() and attempt.exception() is None and discard is not None:
-                    discard(attempt.result())
-            except Exception:
-                log.exception("discard_result of %s failed", self._title)
+                error = attempt.exception()
+                if error is None or isinstance(error, Unfinished):
+                    result = attempt.result() if error is None else error.discard()
+                    if discard is not None:
+                        discard(result)
+            except Exception as failure:
+                message = "discard_result of %s failed"
+                log_failure(failure, message, self._title, throttle=_LOG_THROTTLE)
             finally:
                 abandoned.discard(attempt)
 
@@ -177,7 +174,6 @@ class Hedge(Policy[HedgeSettings]):
         else:
             abandoned.add(attempt)
             attempt.add_done_callback(ended)
-            attempt.cancel()
 
     def _settings_changed(self, before: HedgeSettings) -> None:
         self._allowance.update(percent_of_calls=self._settings.percent_of_calls)

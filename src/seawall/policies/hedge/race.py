@@ -4,14 +4,28 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from seawall.core import deadline
-from seawall.core.errors import PermanentError
+from seawall.core import abandoned, classify, deadline
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.budget import Credited
-from seawall.policies.offloading import outcome_of
 
 if TYPE_CHECKING:
     from seawall.policies.hedge.policy import Hedge
+
+# A cancelled task that has nothing to wait for ends within this many turns of the event loop.
+_TURNS_TO_STOP = 5
+
+
+class _NextTurn:
+    """A wait for one turn of the event loop."""
+
+    def block(self) -> None:
+        return None
+
+    async def wait(self) -> None:
+        import asyncio
+
+        await asyncio.sleep(0)
 
 
 class Race:
@@ -20,7 +34,16 @@ class Race:
     Only the caller's thread or task reads and decides. An attempt that ends just wakes it.
     """
 
-    __slots__ = ("_attempts", "_hedge", "_launch", "_news", "_running", "_settings", "_started")
+    __slots__ = (
+        "_attempts",
+        "_has_cancelled",
+        "_hedge",
+        "_launch",
+        "_news",
+        "_running",
+        "_settings",
+        "_started",
+    )
 
     def __init__(self, hedge: "Hedge", launch: Callable[[], Any]) -> None:
         self._hedge, self._launch = hedge, launch
@@ -29,22 +52,32 @@ class Race:
         self._attempts: list[Any] = []
         self._running: list[Any] = []
         self._news = Signal()
+        self._has_cancelled = False
 
     def run(self, delay: int | None, *, can_cancel: bool) -> Steps[Any]:
         """Give the finished attempt whose outcome the caller gets."""
-        chosen = None
+        chosen = interruption = None
         try:
             with Credited(self._settings.budget):
-                chosen = yield from self._choose(delay)
+                winner = yield from self._choose(delay)
+            if can_cancel:
+                yield from self._stop_losers()
+            chosen = winner
         except BaseException as error:
+            interruption = error
             # Policies inside must see the cancellation while the deadline that caused it stands.
             if can_cancel and not isinstance(error, GeneratorExit):
                 yield from self._unwind()
             raise
         finally:
+            self._cancel_running()
             for attempt in self._attempts:
                 if attempt is not chosen:
                     self._hedge._abandon(attempt)
+                # The garbage collector closes a coroutine in the context of some unrelated call.
+                if not isinstance(interruption, GeneratorExit):
+                    abandoned.leave(attempt, interruption, may_overlap=True)
+            interruption = None
             # Each attempt's callback holds this object: do not close the cycle.
             self._attempts, self._running = [], []
         return chosen
@@ -61,8 +94,9 @@ class Race:
                 if self._is_final(attempt):
                     return attempt
             if not self._running:
-                # A hedge's own failure is often just a full bulkhead, which explains less.
-                return self._attempts[0]
+                # A refusal says that the call never ran, which is untrue if another attempt did.
+                ran = (each for each in self._attempts if not _was_refused(each))
+                return next(ran, self._attempts[0])
             if not (yield Park(clock, self._news, due)):
                 number, due = len(self._attempts), None
                 if self._is_wanted() and hedge._permit(number, self._started):
@@ -88,19 +122,42 @@ class Race:
         """Whether a finished attempt ends the race."""
         if attempt.cancelled():
             return False
-        if (error := attempt.exception()) is not None:
-            return isinstance(error, PermanentError) or not isinstance(error, Exception)
-        is_bad = self._settings.result_predicate
-        if is_bad is not None and is_bad(outcome_of(attempt)):
-            return False
-        self._hedge._answered(self._attempts.index(attempt), self._started)
+        error, is_bad = attempt.exception(), self._settings.result_predicate
+        if error is None:
+            if is_bad is not None and is_bad(attempt.result()):
+                return False
+        elif not isinstance(error, Exception | Unfinished):
+            return True
+        elif isinstance(error, Exception) and not classify.is_definite(error):
+            return classify.forbids_retry(error)
+        number, first = self._attempts.index(attempt), self._attempts[0]
+        self._hedge._answered(number, self._started, overtook=not first.done())
         return True
 
+    def _cancel_running(self) -> None:
+        # Only once, because a second cancellation would interrupt the clean-up after the first.
+        if not self._has_cancelled:
+            self._has_cancelled = True
+            for attempt in self._running:
+                attempt.cancel()
+
+    def _stop_losers(self) -> Steps[None]:
+        """Let the losers end if they can at once, so the next call finds their permits free."""
+        self._cancel_running()
+        for _ in range(_TURNS_TO_STOP):
+            if all(attempt.done() for attempt in self._running):
+                return
+            yield _NextTurn()
+
     def _unwind(self) -> Steps[None]:
-        for attempt in self._running:
-            attempt.cancel()
+        self._cancel_running()
         while True:
             self._news = Signal()
             if all(attempt.done() for attempt in self._running):
                 return
             yield Park(self._hedge.clock, self._news)
+
+
+def _was_refused(attempt: Any) -> bool:
+    error = None if attempt.cancelled() else attempt.exception()
+    return error is not None and classify.is_refusal(error)
