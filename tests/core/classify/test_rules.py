@@ -228,3 +228,19 @@ class TestRegisterError:
             seawall.register_error(base, **options)
         with pytest.raises(ConfigError, match="takes an error class"):
             seawall.register_error(base())
+
+
+def test_doubt_about_an_earlier_attempt_stays_with_the_error():
+    for wrap in (lambda error: error, lambda error: ExceptionGroup("", [error])):
+        error = wrap(ConnectionRefusedError())
+        assert not classify.may_have_taken_effect(error)
+        classify.add_doubt(error)
+        assert classify.may_have_taken_effect(error)
+        assert classify.may_have_taken_effect(wrap(error))
+        assert classify.is_transient(error)
+
+
+def test_a_permanent_error_overrules_doubt_about_earlier_attempts():
+    error = seawall.PermanentError("the provider has no record of the charge")
+    classify.add_doubt(error)
+    assert classify.is_permanent(error)

@@ -11,6 +11,7 @@ No function here raises, whatever the error does when it is read.
 
 from seawall.core.classify.custom import register_error
 from seawall.core.classify.questions import (
+    add_doubt,
     forbids_retry,
     is_connect_error,
     is_control_flow,
@@ -31,13 +32,21 @@ from seawall.core.classify.questions import (
     was_never_sent,
 )
 from seawall.core.classify.resolve import leaves
+from seawall.core.classify.responses import (
+    is_definite_status,
+    is_timeout_status,
+    is_transient_status,
+    response_status,
+)
 from seawall.core.classify.retry_after import seconds_asked, wait_in_headers
 
 __all__ = [
+    "add_doubt",
     "forbids_retry",
     "is_connect_error",
     "is_control_flow",
     "is_definite",
+    "is_definite_status",
     "is_dns_error",
     "is_io_error",
     "is_malformed_request",
@@ -46,12 +55,15 @@ __all__ = [
     "is_permanent",
     "is_refusal",
     "is_timeout",
+    "is_timeout_status",
     "is_tls_error",
     "is_transient",
+    "is_transient_status",
     "leaves",
     "may_have_taken_effect",
     "register_error",
     "requested_wait",
+    "response_status",
     "seconds_asked",
     "status_of",
     "wait_in_headers",

@@ -10,6 +10,7 @@ from seawall.core.classify.sdk_rules import was_retried_by_sdk
 from seawall.core.errors import SeawallError
 
 _STANDARD_ERRORS = ("builtins", "http", "socket", "ssl")
+_DOUBT = "_seawall_doubt"
 
 
 def is_transient(error: BaseException) -> bool:
@@ -124,12 +125,26 @@ def may_have_taken_effect(error: BaseException) -> bool:
     answers_count = not all(each.verdict.permanent for each in found)
     deciding = {id(each) for finding in found for each in finding.path}
     for earlier in _history(error):
+        if answers_count and _DOUBT in _attributes(earlier):
+            return True
         if id(earlier) in deciding or _is_internal_to_library(earlier):
             continue
         for verdict, _ in findings(earlier):
             if verdict.lost_reply or (answers_count and (verdict.status or 0) >= 500):
                 return True
     return False
+
+
+def add_doubt(error: BaseException) -> None:
+    """Record on `error` that an earlier attempt of the same call may have taken effect."""
+    for leaf in leaves(error):
+        _attributes(leaf)[_DOUBT] = True
+
+
+def _attributes(error: BaseException) -> dict[str, object]:
+    """Every exception has these, even a frozen one or one with its own `__getattribute__`."""
+    attributes: dict[str, object] = BaseException.__dict__["__dict__"].__get__(error)
+    return attributes
 
 
 def _follows_a_request(finding: Finding) -> bool:

@@ -1,0 +1,27 @@
+"""The meaning of an HTTP response that a call has returned, rather than raised."""
+
+from seawall.core.classify.verdict import NEITHER, for_status
+
+
+def response_status(result: object) -> int | None:
+    """The status of `result` if it is an HTTP response, of any client. Otherwise `None`."""
+    if not type(result).__name__.endswith("Response"):
+        return None
+    try:
+        status = getattr(result, "status_code", None) or getattr(result, "status", None)
+    except Exception:
+        return None
+    return (for_status(status, remote=True) or NEITHER).status
+
+
+def is_transient_status(status: int | None) -> bool:
+    return (for_status(status, remote=True) or NEITHER).transient
+
+
+def is_definite_status(status: int | None) -> bool:
+    """Whether a server that answers with `status` has declined the request and changed nothing."""
+    return (for_status(status, remote=True) or NEITHER).definite
+
+
+def is_timeout_status(status: int | None) -> bool:
+    return (for_status(status, remote=True) or NEITHER).timeout
