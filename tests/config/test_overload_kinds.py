@@ -31,7 +31,7 @@ def test_protect_gives_each_kind_its_place(mode):
 
 
 def test_last_good_and_chaos_stay_at_the_ends_under_given_orders():
-    source = config(chaos={"a": {}}, retry={"a": {}}, last_good={"a": {}})
+    source = config(chaos={"a": {}}, retry={"a": {}}, last_good={"a": {"key": "arguments"}})
     source["seawall"]["retry"]["retryAspectOrder"] = -(2**31)
 
     policies = seawall.Registry(source).protect("a").policies
@@ -169,3 +169,21 @@ def test_check_bounds_hedges_and_total_durations(kinds, attempts, seconds):
     (chain,) = report([config(timelimiter={"a": {"timeoutDuration": "1s"}}, **kinds)])["chains"]
 
     assert (chain["worst_case"]["attempts"], chain["worst_case"]["seconds"]) == (attempts, seconds)
+
+
+def test_a_last_good_instance_needs_a_key_which_may_be_the_word_arguments(write):
+    path = write(
+        """
+        seawall.last-good.instances:
+          a: {key: arguments}
+          b: {maxAge: 1m}
+          c: {key: argument}
+        """
+    )
+    found = report([path])
+
+    assert seawall.Registry(path).last_good("a").settings.key == "arguments"
+    assert found["instances"][0]["settings"]["key"]["value"] == "arguments"
+    missing, misspelt = found["problems"]
+    assert (missing["line"], missing["message"]) == (3, "key is required")
+    assert misspelt["fix"] == "Did you mean arguments?"

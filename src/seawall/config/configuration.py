@@ -379,6 +379,7 @@ def _only_unmapped(problems: list[Problem]) -> bool:
 def _missing(kind: Kind, block: Block, values: Mapping[str, Value]) -> Iterator[Problem]:
     for each in kind.settings.values():
         if each.default is REQUIRED and each.name not in values:
-            message = f"{camel(each.name)} ({each.name}) is required"
+            keyword = f" ({each.name})" if "_" in each.name else ""
+            message = f"{camel(each.name)}{keyword} is required"
             fix = f"Add it here or to a config. It must be {each.rule.expects}."
             yield Problem(block.origin, block.key, message, fix)

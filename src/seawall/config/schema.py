@@ -87,6 +87,8 @@ def _values(rule: Rule) -> Schema:
         return _or_text({"enum": [each.value for each in rule.members]}, names)
     if isinstance(rule, rules.Exceptions):
         return {"type": ["array", "string", "null"], "items": {"type": "string"}}
+    if isinstance(rule, rules.Function) and rule.words:
+        return {"type": ["string", "null"], "examples": list(rule.words)}
     if isinstance(rule, rules.Function | rules.Instance):
         return {"type": ["string", "null"]}
     return dict(_TAGS) if isinstance(rule, rules.Tags) else {}

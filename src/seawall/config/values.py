@@ -11,7 +11,7 @@ from seawall.config.java import APPROXIMATE
 from seawall.config.names import ImportFailed, Names, Unmapped, never
 from seawall.config.outline import Written
 from seawall.config.placeholders import Placeholders, Unresolved
-from seawall.config.problems import InvalidConfigError, Problem, invalid, relaxed
+from seawall.config.problems import InvalidConfigError, Problem, invalid, nearest, relaxed
 from seawall.core import settings as rules
 from seawall.core.classify import is_transient
 from seawall.core.durations import describe, nanos
@@ -53,7 +53,8 @@ class Converter:
         value, _ = self.resolved(entry)
         if value is None or value == "":
             return UNSET
-        if isinstance(value, str) and isinstance(setting.rule, rules.Function | rules.Instance):
+        is_name = isinstance(value, str) and value not in getattr(setting.rule, "words", ())
+        if is_name and isinstance(setting.rule, rules.Function | rules.Instance):
             return self._mapped(setting, value, entry)
         if isinstance(setting.rule, rules.Duration):
             _require_unit(value, entry)
@@ -227,6 +228,8 @@ def _unmapped(name: str, entry: Entry, example: str, rule: Rule) -> Problem:
         fix = "Write names such as java.io.IOException, with commas between and no .class."
         return Problem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
     fix = f'Add names={{"{name}": {example}}}, or map it to None if Python has nothing like it.'
+    if near := nearest(name, getattr(rule, "words", ())):
+        fix = f"Did you mean {near[0]}?"
     if is_error and entry.origin.remote:
         fix += " A server cannot import a module; for a Python class, import it first."
     message = f"{shown} is not a known {'exception' if is_error else 'name'}"

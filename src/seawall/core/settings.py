@@ -147,6 +147,9 @@ class Exceptions(Rule):
 class Function(Rule):
     """A plain function of the named arguments."""
 
+    #: Text that is accepted in place of a function. A file gives it without `names=`.
+    words: tuple[str, ...] = ()
+
     def __init__(self, *arguments: str) -> None:
         self.arguments = arguments
 
