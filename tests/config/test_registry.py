@@ -30,9 +30,14 @@ def kinds_of(pipeline):
     return [policy.kind for policy in pipeline.policies]
 
 
+def required_settings(kind):
+    required = (name for name, each in kind.settings.items() if each.default is REQUIRED)
+    return {name: "arguments" if name == "key" else 1 for name in required}
+
+
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_every_kind_has_an_accessor_and_a_decorator(kind):
-    needed = {name: 1 for name, each in kind.settings.items() if each.default is REQUIRED}
+    needed = required_settings(kind)
     registry = seawall.configure(config(**{kind.section: listed(a=needed)}))
 
     policy = getattr(registry, kind.name)("a")
@@ -44,7 +49,7 @@ def test_every_kind_has_an_accessor_and_a_decorator(kind):
 
 @pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
 def test_what_describe_shows_loads_to_the_same_settings(kind):
-    needed = {name: 1 for name, each in kind.settings.items() if each.default is REQUIRED}
+    needed = required_settings(kind)
     first = Registry(config(**{kind.section: listed(a=needed)}))
     shown = json.loads(json.dumps(first.describe()))[kind.name]
 
@@ -225,6 +230,48 @@ def test_a_policy_added_in_code_joins_protect_and_outlives_reloads():
     assert guard.policies == (registry.retry("pay"), breaker)
     assert [(event.policy, event.entry) for event in heard] == [("pay", breaker)]
     assert "already has" in refusal(registry.add, Retry("pay"))
+
+
+def test_a_removed_policy_is_forgotten_and_goes_on_working(caplog):
+    registry = Registry(config(retry=listed(pay={})))
+    breaker = registry.add(CircuitBreaker("host"))
+    heard = record(registry, events.PolicyRemoved, events.CircuitBreakerStateTransition)
+
+    assert not registry.remove(CircuitBreaker("host"))
+    assert registry.remove(breaker)
+    assert not registry.remove(breaker)
+    assert breaker.call(lambda: 7) == 7
+    breaker.transition_to("OPEN")
+
+    assert registry.policies() == [registry.retry("pay")]
+    assert [(type(event), event.entry) for event in heard] == [(events.PolicyRemoved, breaker)]
+    assert not caplog.records
+    gone = weakref.ref(breaker)
+    del breaker, heard[:]
+    gc.collect()
+    assert gone() is None
+
+
+def test_removing_a_policy_built_from_a_config_makes_room_for_another(monkeypatch):
+    monkeypatch.setattr(contents, "MOST_ON_DEMAND", 1)
+    registry = Registry(config(retry={"configs": {"default": {}}}))
+
+    for name in "abc":
+        assert registry.remove(registry.retry(name))
+
+    registry.retry("d")
+    assert "already been built" in refusal(registry.retry, "e")
+
+
+def test_a_policy_that_is_listed_or_guards_a_function_is_not_removed():
+    registry = Registry(config(retry=listed(pay={})))
+    breaker = registry.add(CircuitBreaker("pay"))
+    guarded = registry.protect("pay")(lambda: 7)
+
+    assert "is configured" in refusal(registry.remove, registry.retry("pay"))
+    assert "in use" in refusal(registry.remove, breaker)
+    del guarded
+    assert registry.remove(breaker)
 
 
 def test_subscribe_covers_present_and_future_policies_until_it_is_ended():

@@ -85,6 +85,12 @@ class Contents:
             )
         return self._build(instance)
 
+    def forget(self, key: Key) -> None:
+        """Drop a policy that is not listed."""
+        del self.policies[key]
+        if self.built_from.pop(key, None) is not None:
+            self._on_demand -= 1
+
     def chain(self, name: str, kinds: Sequence[Kind] | None) -> list[Policy[Any]]:
         """The policies that guard `name`, outermost first."""
         if kinds is None:

@@ -184,6 +184,29 @@ class Registry(Emitter):
         self._announce()
         return policy
 
+    def remove(self, policy: Policy[Any]) -> bool:
+        """Forget a policy, so that metrics and endpoints stop showing it. It goes on working.
+
+        Returns whether the registry held it. Raises `ConfigError` if the sources list it, or if a
+        pipeline from `protect` uses it.
+        """
+        Instance(Policy).check("policy", policy)
+        key = kind_of(policy.kind), policy.name
+        with self._lock:
+            if self._contents.policies.get(key) is not policy:
+                return False
+            if key in self._contents.configuration.instances:
+                raise ConfigError(f"{policy._title} is configured; remove it there, and reload")
+            if self._is_in_use(policy):
+                gc.collect()  # A guard that nothing can reach any more has no say.
+                if self._is_in_use(policy):
+                    raise ConfigError(f"{policy._title} is in use by a decorator or by protect()")
+            self._contents.forget(key)
+            self._relays.detach(policy)
+            self._news.append((PolicyRemoved, policy))
+        self._announce()
+        return True
+
     def protect(
         self, name: str, *, fallback: FallbackLike | None = None, kinds: KindsLike | None = None
     ) -> Pipeline:
@@ -308,7 +331,7 @@ class Registry(Emitter):
                 with self._lock:
                     in_use = WeakSet(each for each in self._guards if each._bound)
                     contents = Contents(configuration, self.store, self.clock, self._alone)
-                    self._install(contents, in_use)
+                    removed = self._install(contents, in_use)
             except Exception as error:
                 self._last_failure = why = (
                     str(error) if isinstance(error, ConfigError) else type(error).__name__
@@ -320,14 +343,19 @@ class Registry(Emitter):
             self._last_failure = None
             changed = configuration.changes_since(before)
             _log_problems(new_problems)
+            for policy in removed:
+                log.warning("%s is no longer configured", policy._title)
             self._announce()
             if changed or failure or not routine:
                 log.info("configuration reloaded; changed: %r", changed[:_MOST_LOGGED])
                 self._emit(ConfigReloaded, tuple(changed))
             return changed
 
-    def _install(self, contents: Contents, required: WeakSet[NamedPipeline]) -> None:
-        """Put `contents` in force, or raise and change nothing. Runs under the lock."""
+    def _install(self, contents: Contents, required: WeakSet[NamedPipeline]) -> list[Policy[Any]]:
+        """Put `contents` in force, or raise and change nothing. Runs under the lock.
+
+        Returns the policies that are left out.
+        """
         updates = contents.follow(self._contents)
         if _faults(required, contents):
             gc.collect()  # A guard that nothing can reach any more has no say.
@@ -337,13 +365,17 @@ class Registry(Emitter):
         for policy, changes in updates:
             policy.update(**changes)
         before, self._contents = self._contents, contents
-        for key, policy in before.policies.items():
-            if key not in contents.policies:
-                self._news.append((PolicyRemoved, policy))
-                self._relays.detach(policy)
+        removed = [each for key, each in before.policies.items() if key not in contents.policies]
+        for policy in removed:
+            self._news.append((PolicyRemoved, policy))
+            self._relays.detach(policy)
         self._take_in_fresh()
         for guard in list(self._guards):
             guard._rebind(guard._resolve(contents) if guard in required else None)
+        return removed
+
+    def _is_in_use(self, policy: Policy[Any]) -> bool:
+        return any(policy in (each._bound or ()) for each in self._guards)
 
     def _protect(
         self, name: str, kinds: KindsLike | None, fallback: FallbackLike | None
@@ -395,8 +427,6 @@ class Registry(Emitter):
         with self._lock:
             news, self._news = self._news, []
         for event_type, policy in news:
-            if event_type is PolicyRemoved:
-                log.warning("%s is no longer configured", policy._title)
             self._emit(event_type, policy)
 
     def _after_fork(self) -> None:

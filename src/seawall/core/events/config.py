@@ -26,7 +26,7 @@ class PolicyAdded(_EntryEvent):
 
 @dataclass(frozen=True)
 class PolicyRemoved(_EntryEvent):
-    """The configuration no longer describes `entry`, the policy named `policy`."""
+    """A reload or `remove` has taken `entry`, the policy named `policy`, out of the registry."""
 
     kind, type = "registry", "REMOVED"
 
