@@ -119,7 +119,7 @@ def test_each_process_has_its_own_limit_unless_it_is_shared(algorithm, shared, a
 
 
 def test_stale_answers_are_told_from_fresh_ones():
-    report = simulate(configured(last_good={}), outage(), processes=1)
+    report = simulate(configured(last_good={"key": "arguments"}), outage(), processes=1)
     part = report.during_incidents
 
     assert part.outcomes[Outcome.STALE] > 0.95 * part.offered

@@ -13,7 +13,7 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import LONGEST, SECOND
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
-from seawall.policies import Bulkhead, Pipeline, ThreadPoolBulkhead
+from seawall.policies import Bulkhead, LastGood, Pipeline, ThreadPoolBulkhead
 from seawall.simulation.dependency import DependencyFailure
 
 # The lists that say which errors a policy acts on. Any of them is taken to cover the dependency's.
@@ -75,6 +75,8 @@ def _modelled(instance: Instance) -> dict[str, Any]:
     """The settings without the user's functions, which know only real errors and results."""
     given, functions = instance.keywords, _functions(instance)
     keywords = {name: value for name, value in given.items() if name not in functions}
+    if instance.kind.policy is LastGood:
+        keywords["key"] = "arguments"
     by_predicate = {"retry_exception_predicate", "record_failure_predicate"} & set(functions)
     for name in _ERROR_LISTS:
         if name in instance.kind.settings and (given.get(name) or by_predicate):
@@ -84,7 +86,11 @@ def _modelled(instance: Instance) -> dict[str, Any]:
 
 def _functions(instance: Instance) -> list[str]:
     settings = instance.kind.settings
-    return [name for name in instance.keywords if isinstance(settings[name].rule, Function)]
+    return [
+        name
+        for name, value in instance.keywords.items()
+        if isinstance(settings[name].rule, Function) and not isinstance(value, str)
+    ]
 
 
 def _pool(instance: Instance, clock: Clock) -> Guard:

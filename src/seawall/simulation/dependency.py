@@ -13,8 +13,8 @@ from seawall.simulation.scenario import Conditions
 _Z_99 = 2.3263
 
 
-class DependencyFailure(Exception):
-    """What a call to the modelled dependency raises when it fails."""
+class DependencyFailure(ConnectionError):
+    """What a call to the modelled dependency raises when it fails. It is transient."""
 
 
 def draw_work(conditions: Conditions, chance: random.Random) -> tuple[float, bool]:

@@ -74,7 +74,12 @@ class _Run:
         self._clock = VirtualClock(loop, f"jitter {seed}")
         self._guards = [build(self._clock) for _ in range(processes)]
         self._dependency = Dependency(loop, scenario.normal, random.Random(f"dependency {seed}"))
-        self._functions = [guard(self._dependency.call) for guard in self._guards]
+
+        # Not the bound method, which `LastGood(key="arguments")` would refuse.
+        async def call(key: int) -> int:
+            return await self._dependency.call(key)
+
+        self._functions = [guard(call) for guard in self._guards]
         self._duration = nanos(scenario.frame.duration)
         self._patience = nanos(scenario.frame.patience)
         self._step = _step_for(self._duration)
