@@ -21,6 +21,7 @@ def test_protect_gives_each_kind_its_place(mode):
     order = ["last_good", "retry", "hedge", "circuit_breaker", "time_limiter", "bulkhead"]
     order += ["adaptive_bulkhead", "chaos"]
     source = config(**{kind: {"a": {}} for kind in sorted([*order, "retry_budget"])})
+    source["seawall"]["last_good"]["instances"]["a"]["key"] = "arguments"
     registry = seawall.Registry(source)
     guard = registry.protect("a")
 

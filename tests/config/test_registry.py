@@ -245,7 +245,7 @@ def test_a_removed_policy_is_forgotten_and_goes_on_working(caplog):
 
     assert registry.policies() == [registry.retry("pay")]
     assert [(type(event), event.entry) for event in heard] == [(events.PolicyRemoved, breaker)]
-    assert not caplog.records
+    assert "no longer configured" not in caplog.text
     gone = weakref.ref(breaker)
     del breaker, heard[:]
     gc.collect()

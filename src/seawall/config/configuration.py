@@ -54,6 +54,8 @@ class Level:
     tags: dict[str, Value] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     written_base: object = None
+    # The settings that were written but have a problem in place of a value.
+    rejected: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -250,6 +252,7 @@ class Configuration:
             value = self._converter.convert(option, written)
         except InvalidConfigError as error:
             level.problems += error.problems
+            level.rejected += (option.name,)
             return
         if value is not UNSET:
             tail, entry = next(iter(written.items()))
@@ -323,9 +326,12 @@ class Configuration:
             values["tags"] = next(reversed(tags.values()))._replace(value=texts)
         budget = self._budget_name(name, values, problems) if "budget" in kind.settings else None
         settings = None
+        absent = [each for each in kind.settings.values() if each.default is REQUIRED]
+        absent = [each for each in absent if each.name not in values]
         if _only_unmapped(problems):
-            problems += _missing(kind, block, values)
-        if _only_unmapped(problems):
+            rejected = {option for level in levels for option in level.rejected}
+            problems += [_missing(each, block) for each in absent if each.name not in rejected]
+        if _only_unmapped(problems) and not absent:
             keywords = _keywords(kind, values)
             try:
                 settings = kind.policy.settings_type.build(f"{kind.label} {name!r}", keywords)
@@ -376,10 +382,8 @@ def _only_unmapped(problems: list[Problem]) -> bool:
     return all(each.unmapped is not None for each in problems)
 
 
-def _missing(kind: Kind, block: Block, values: Mapping[str, Value]) -> Iterator[Problem]:
-    for each in kind.settings.values():
-        if each.default is REQUIRED and each.name not in values:
-            keyword = f" ({each.name})" if "_" in each.name else ""
-            message = f"{camel(each.name)}{keyword} is required"
-            fix = f"Add it here or to a config. It must be {each.rule.expects}."
-            yield Problem(block.origin, block.key, message, fix)
+def _missing(setting: Declared, block: Block) -> Problem:
+    keyword = f" ({setting.name})" if "_" in setting.name else ""
+    message = f"{camel(setting.name)}{keyword} is required"
+    fix = f"Add it here or to a config. It must be {setting.rule.expects}."
+    return Problem(block.origin, block.key, message, fix)
