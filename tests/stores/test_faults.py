@@ -1,6 +1,7 @@
 """Stores on bad disks, behind frozen servers, and across processes."""
 
 import asyncio
+import re
 import sqlite3
 import subprocess
 import sys
@@ -16,7 +17,7 @@ import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waiting import wait
 from seawall.stores import calls
-from seawall.stores.postgres import MOST_CONNECTIONS
+from seawall.stores.base import DEFAULT_POOL_SIZE
 from seawall.stores.sql import Schema
 from tests.support.servers import until
 from tests.support.stores import on
@@ -74,7 +75,7 @@ connect(sys.argv[1]).ping()
 
         last_line = python(program, file).communicate()[1].splitlines()[-1]
 
-    assert "StoreUnavailable" in last_line
+    assert re.search("StoreUnavailable|IncompatibleStore", last_line)
     assert "read-only" in last_line
 
 
@@ -201,11 +202,11 @@ def test_a_frozen_server_holds_nobody(site, store):
     site.server.pause()
 
     # An open connection whose buffer fills, then new ones, until no more may be opened.
-    for note in ["x" * 20_000_000] + [""] * (MOST_CONNECTIONS + 3):
+    for note in ["x" * 20_000_000] + [""] * (DEFAULT_POOL_SIZE + 3):
         with pytest.raises(seawall.StoreUnavailable, match="did not answer within 20ms"):
             store.execute(ADD, {"note": note}, timeout=20 * MILLISECOND)
     targets = [getattr(thread, "_target", None) for thread in threading.enumerate()]
-    assert 0 < targets.count(store._pool._open) <= MOST_CONNECTIONS
+    assert 0 < targets.count(store._pool._open) <= DEFAULT_POOL_SIZE
 
     site.server.resume()
     assert store.read(COUNT) == [(0,)]

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import StoreUnavailable
-from seawall.core.waiting import Steps, wait
+from seawall.core.waiting import Signal, Steps, wait
 from seawall.stores.calls import Call, Threads
 
 T = TypeVar("T")
@@ -14,12 +14,20 @@ T = TypeVar("T")
 DEFAULT_NAMESPACE = "default"
 # The nanoseconds that an operation may take, unless its caller says otherwise.
 TIMEOUT = 10 * SECOND
+DEFAULT_POOL_SIZE = 8
 
 
 class IncompatibleStore(StoreUnavailable):
-    """The store was written by a newer release, or is no store at all. Waiting will not help."""
+    """The store cannot be used as it is, and waiting will not help.
+
+    A newer release wrote it, the role lacks a right, or the file is no store or has gone.
+    """
 
     transient = False
+
+
+class LockTimeout(StoreUnavailable):
+    """The server gave up waiting for a lock, and rolled the transaction back."""
 
 
 class Store(ABC):
@@ -37,11 +45,11 @@ class Store(ABC):
         "a failover or an eviction can repeat a fence and lose acknowledged work"
     )
 
-    def __init__(self, description: str, namespace: str) -> None:
+    def __init__(self, description: str, namespace: str, max_threads: int = 8) -> None:
         #: Where the store is, without any secret.
         self.description = description
         self.namespace = namespace
-        self._threads = Threads()
+        self._threads = Threads(most=max_threads)
 
     def ping(self) -> None:
         """Raise `StoreUnavailable` unless the store answers and can be written to."""
@@ -53,7 +61,7 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Close the connections. Using the store again opens new ones."""
+        """Close the connections, those in use when their call ends. A later use opens new ones."""
 
     def call(
         self,
@@ -61,14 +69,18 @@ class Store(ABC):
         *,
         timeout: int | None = None,
         abandoned: Callable[[T], object] | None = None,
+        unless: Signal | None = None,
     ) -> Call:
         """For seawall's features: a wait that runs `operation` and gives its result.
 
         A thread runs it directly. A coroutine has it run on one of the store's threads, and gives
         up after `timeout` nanoseconds, time in line included. If the coroutine has left when the
         operation succeeds, `abandoned(result)` runs on that thread, to give back what was taken.
+
+        With `unless`, a thread waits as a coroutine does, and either gives up within a second of
+        that signal, so that a silent store cannot hold up a shutdown.
         """
-        return Call(self._threads, operation, timeout, self._timed_out, abandoned)
+        return Call(self._threads, operation, timeout, self._timed_out, abandoned, unless)
 
     def steps(self, operation: Callable[[], T]) -> Steps[T]:
         """For seawall's features: steps that consist of one `call`."""

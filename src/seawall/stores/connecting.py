@@ -5,7 +5,8 @@ import re
 from importlib import import_module
 
 from seawall.core.errors import ConfigError
-from seawall.stores.base import DEFAULT_NAMESPACE, Store
+from seawall.core.settings import Whole
+from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
 
 _FORMS = "a path, sqlite:///path, postgresql://host/database or redis://host"
 # One letter before the colon is a Windows drive. SQLAlchemy's URLs name a driver after a plus.
@@ -14,10 +15,15 @@ _POSTGRES = ("postgresql", "postgres", "postgis")
 _REDIS = ("redis", "rediss", "valkey", "valkeys")
 _NAMESPACE = r"[a-z0-9]+([_-][a-z0-9]+)*"
 _LONGEST_NAMESPACE = 24
+_POOL_SIZE = Whole(1, 1000)
 
 
 def connect(
-    url: str | os.PathLike[str] | None = None, *, namespace: str | None = None, create: bool = True
+    url: str | os.PathLike[str] | None = None,
+    *,
+    namespace: str | None = None,
+    create: bool = True,
+    pool_size: int | None = None,
 ) -> Store:
     """The store at `url`, or at the one that `SEAWALL_STORE` gives.
 
@@ -25,8 +31,12 @@ def connect(
     `valkey`). Applications with different namespaces share nothing; the default is
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
     that a service can start while its store is down. Without `create`, a missing file is an error.
+
+    `pool_size` is the most connections that calls to PostgreSQL share. The default is
+    `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
     """
     namespace = _checked_namespace(namespace)
+    pool_size = _checked_pool_size(pool_size)
     if url is None:
         url = os.environ.get("SEAWALL_STORE")
         if not url:
@@ -63,7 +73,7 @@ def connect(
     if scheme in _POSTGRES:
         from seawall.stores.postgres import PostgresStore
 
-        store = PostgresStore(f"postgresql://{rest}", namespace)
+        store = PostgresStore(match[0].lower() + rest, namespace, pool_size)
     else:
         store = import_module("seawall.stores.redis").RedisStore(match[0].lower() + rest, namespace)
     return store
@@ -78,6 +88,15 @@ def _sqlite(path: str, namespace: str, create: bool) -> Store:
     from seawall.stores.sqlite import SqliteStore
 
     return SqliteStore(path, namespace, create=create)
+
+
+def _checked_pool_size(size: object) -> int:
+    name = "pool_size"
+    if size is None:
+        name = "SEAWALL_POOL_SIZE"
+        text = os.environ.get(name, "").strip() or str(DEFAULT_POOL_SIZE)
+        size = int(text) if text.isdecimal() else text
+    return int(_POOL_SIZE.check(name, size))
 
 
 def _checked_namespace(namespace: object) -> str:

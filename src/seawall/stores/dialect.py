@@ -27,10 +27,20 @@ empty, PostgreSQL reads the whole table, which `among` and `in` prevent.
 import json
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from seawall.stores.base import DEFAULT_NAMESPACE
 
+Parameters: TypeAlias = Mapping[str, Any]
+Rows: TypeAlias = list[tuple[Any, ...]]
+Statement: TypeAlias = tuple[str, Parameters]
+#: Runs one statement inside a transaction.
+Execute: TypeAlias = Callable[[str, Parameters], Rows]
+
+NO_PARAMETERS: Parameters = {}
+
+# These name indexes, which take no schema. A migration sets its search path instead.
+_DEFINITION = re.compile(r"\s*(CREATE|ALTER|DROP)\b")
 _PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
 _LONGEST_NAME = 29  # With the longest prefix, PostgreSQL's 63 bytes.
 
@@ -71,8 +81,13 @@ def table_name(namespace: str, name: str) -> str:
     return f"seawall_{name}" if namespace == DEFAULT_NAMESPACE else f"seawall_{namespace}__{name}"
 
 
-def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
-    """Put `sql` into the words of `dialect`."""
+def quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+def translate(sql: str, dialect: Dialect, namespace: str, schema: str | None = None) -> Compiled:
+    """Put `sql` into the words of `dialect`, for tables in the PostgreSQL `schema` if given."""
+    prefix = "" if schema is None or _DEFINITION.match(sql) else f"{quoted(schema)}."
     names: list[str] = []
     lists: set[str] = set()
 
@@ -90,8 +105,34 @@ def translate(sql: str, dialect: Dialect, namespace: str) -> Compiled:
         if word in dialect.words:
             return _PIECE.sub(replace, dialect.words[word].format(argument))
         if word:
-            return f'"{table_name(namespace, word)}"'
+            return prefix + quoted(table_name(namespace, word))
         return parameter(name) if name else match[0]
 
     text = _PIECE.sub(replace, sql)
     return Compiled(text, tuple(names), tuple(map(names.index, lists)))
+
+
+class Translator:
+    """Translates and caches one store's statements. It is shared with its `dedicated` stores."""
+
+    def __init__(self, dialect: Dialect, namespace: str) -> None:
+        self._dialect, self._namespace = dialect, namespace
+        # Replaced as one, so that no thread caches a statement under the wrong schema. Bounded by
+        # the source code: values go in parameters, never in the text.
+        self._state: tuple[str | None, dict[str, Compiled]] = None, {}
+
+    @property
+    def schema(self) -> str | None:
+        """The PostgreSQL schema of the tables, once it is known."""
+        return self._state[0]
+
+    def use_schema(self, schema: str | None) -> None:
+        if schema != self.schema:
+            self._state = schema, {}
+
+    def compile(self, sql: str) -> Compiled:
+        schema, cache = self._state
+        compiled = cache.get(sql)
+        if compiled is None:
+            compiled = cache[sql] = translate(sql, self._dialect, self._namespace, schema)
+        return compiled

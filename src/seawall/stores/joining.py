@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from seawall.core.errors import ConfigError
 from seawall.core.waiting import Steps
+from seawall.stores import leases, migrating
+from seawall.stores.base import TIMEOUT
 from seawall.stores.dialect import table_name
 from seawall.stores.sql import Rows, Schema, SqlStore, Statement
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 _WHEREABOUTS = """SELECT current_database(),
     CAST(CAST(to_regclass(quote_ident(:name)) AS oid) AS BIGINT),
     CAST(date_part('epoch', pg_postmaster_start_time()) * 1000000 AS BIGINT)"""
+_TAKE_WRITE_LOCK = "DELETE FROM {versions} WHERE 0"
 
 
 def check_connection(store: SqlStore, conn: object) -> None:
@@ -54,14 +57,19 @@ def joined(
     check_connection(store, conn)
     if store.engine == "sqlite":
         return (yield from _in_sqlite(cast("SqliteStore", store), conn, schemas, statements))
+    if conn.pgconn.pipeline_status:
+        raise ConfigError(
+            "conn is in pipeline mode, where seawall cannot read its results. Make this call "
+            "outside conn.pipeline(); it can stay in the same transaction"
+        )
     for schema in schemas:
         if schema.feature not in store._current:
             yield store.call(partial(store.ensure, schema))
     yield from _require_same_database(cast("PostgresStore", store), conn)
     if not commits_later(store, conn):
         return (yield from store.steps(partial(store.batch, statements)))
-    results: list[Rows] = yield _InPostgres(store, conn, statements)
-    return results
+    results: list[Rows] = yield _InPostgres(store, conn, leases.checked_at_commit(statements))
+    return results[: len(statements)]
 
 
 def _require_same_database(store: "PostgresStore", conn: Any) -> Steps[None]:
@@ -85,20 +93,42 @@ def _in_sqlite(
     file = cursor.execute("PRAGMA database_list").fetchall()[0][2]
     if Path(file).resolve() != store.path:
         raise ConfigError(f"conn is open on {file or 'memory'}, but the store is {store.path}")
-    execute = partial(store._run, cursor)
+    store.require_file()
+    pending = []
     for schema in schemas:
         if schema.feature in store._current:
             continue
-        if conn.in_transaction:
-            # It may hold the write lock, for which another connection would wait in vain.
-            store._migrate(schema, execute)
+        # The caller may hold the write lock, for which another connection would wait in vain.
+        if (
+            conn.in_transaction
+            and migrating.stored_version(store, schema, TIMEOUT) < schema.version
+        ):
+            pending.append(schema)
         else:
             yield store.call(partial(store.ensure, schema))
     if not commits_later(store, conn):
         return (yield from store.steps(partial(store.batch, statements)))
+    execute = partial(store._run, cursor)
+    # A transaction that has read cannot wait for the write lock, so the first statement writes.
     if not conn.in_transaction:
         cursor.execute("BEGIN IMMEDIATE")
-    return [execute(*statement) for statement in statements]
+    elif pending and not store.has_table("versions", store.read):
+        execute(migrating.CREATE_VERSIONS, {})
+    else:
+        execute(_TAKE_WRITE_LOCK, {})
+    # SQLite lets a transaction go on after an error, and its caller could commit half of these.
+    cursor.execute("SAVEPOINT seawall")
+    try:
+        for schema in pending:
+            migrating.apply(store, schema, execute)
+        return [execute(*statement) for statement in statements]
+    except BaseException:
+        if conn.in_transaction:
+            cursor.execute("ROLLBACK TO seawall")
+        raise
+    finally:
+        if conn.in_transaction:
+            cursor.execute("RELEASE seawall")
 
 
 def _row(values: Sequence[Any]) -> tuple[Any, ...]:

@@ -5,36 +5,64 @@ A statement that its client gave up on may still run later, so none may shorten 
 does not end, or revive one that has ended.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from seawall.core.durations import SECOND
 from seawall.stores.base import TIMEOUT
-from seawall.stores.sql import Schema, SqlStore
+from seawall.stores.schema import Only, Schema
+from seawall.stores.sql import SqlStore, Statement
 
-SCHEMA = Schema(
-    "leases",
-    [
-        [
-            """CREATE TABLE {leases} (
+_FIRST = [
+    """CREATE TABLE {leases} (
                 name TEXT PRIMARY KEY,
                 holder TEXT NOT NULL,
                 bid TEXT NOT NULL,
                 fence BIGINT NOT NULL,
                 elected_at BIGINT NOT NULL,
                 expires_at BIGINT NOT NULL) {without_rowid}"""
-        ]
-    ],
-)
+]
+_CHECKS_AT_COMMIT = [
+    # Makes the fence part of a key, so that FOR KEY SHARE stops a takeover and not a renewal.
+    "CREATE UNIQUE INDEX {leases_fences} ON {leases} (name, fence, bid)",
+    # Always empty: a row is added and removed at once, only to queue the trigger.
+    "CREATE TABLE {term_checks} (id {serial}, name TEXT NOT NULL, fence BIGINT NOT NULL)",
+    """CREATE OR REPLACE FUNCTION {check_term}() RETURNS trigger LANGUAGE plpgsql AS $body$
+    DECLARE held BIGINT;
+    BEGIN
+        EXECUTE format($query$SELECT fence FROM %I.{leases} WHERE name = $1 FOR KEY SHARE$query$,
+            TG_TABLE_SCHEMA) INTO held USING NEW.name;
+        IF held IS DISTINCT FROM NEW.fence THEN
+            RAISE check_violation USING MESSAGE = format(
+                'seawall: term %s of the election %L has a successor, so its work cannot commit',
+                NEW.fence, NEW.name);
+        END IF;
+        RETURN NULL;
+    END $body$""",
+    """CREATE CONSTRAINT TRIGGER check_term AFTER INSERT ON {term_checks}
+    DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {check_term}()""",
+]
+SCHEMA = Schema("leases", [_FIRST, [Only("postgresql", sql) for sql in _CHECKS_AT_COMMIT]])
 
 #: A condition for another feature's statement, true while `:term_name` is held under
 #: `:term_fence`. Its lock keeps a successor out until that statement's transaction has ended.
 CURRENT = """EXISTS (SELECT 1 FROM {leases}
     WHERE name = :term_name AND fence = :term_fence AND expires_at > {now} {for_share})"""
+# An old snapshot does not show renewals, so the lease is held against the transaction's start.
+_CURRENT_UNLOCKED = """EXISTS (SELECT 1 FROM {leases}
+    WHERE name = :term_name AND fence = :term_fence
+    AND expires_at > CAST(date_part('epoch', transaction_timestamp()) * 1000000000 AS BIGINT))"""
+_QUEUE_CHECK = (
+    f"""INSERT INTO {{term_checks}} (name, fence) SELECT :term_name, :term_fence
+    WHERE {_CURRENT_UNLOCKED}""",
+    "DELETE FROM {term_checks} WHERE name = :term_name",
+)
 
 _TAKEN = """SELECT expires_at - {now} FROM {leases}
     WHERE name = :name AND bid <> :bid AND expires_at > {now}"""
-_ACQUIRE = """INSERT INTO {leases} AS l VALUES (:name, :holder, :bid, 1, {now}, {now} + :lease)
+_ACQUIRE = """INSERT INTO {leases} AS l (name, holder, bid, fence, elected_at, expires_at)
+    VALUES (:name, :holder, :bid, 1, {now}, {now} + :lease)
     ON CONFLICT (name) DO UPDATE SET
         holder = excluded.holder, bid = excluded.bid, fence = l.fence + 1,
         elected_at = excluded.elected_at,
@@ -98,6 +126,20 @@ class Bid(NamedTuple):
 
     def _parameters(self) -> dict[str, object]:
         return {"name": self.name, "holder": self.holder, "bid": self.id, "lease": self.lease}
+
+
+def checked_at_commit(statements: Sequence[Statement]) -> Sequence[Statement]:
+    """Rewrite statements that use `CURRENT`, for a PostgreSQL transaction of the caller's.
+
+    Such a transaction can stay open for any time, and must hold up neither the leader's renewals
+    nor a successor. So it takes no lock until it commits, and fails then if there is a successor.
+    The statements that arrange this come last.
+    """
+    term = next((parameters for sql, parameters in statements if CURRENT in sql), None)
+    if term is None:
+        return statements
+    unlocked = [(sql.replace(CURRENT, _CURRENT_UNLOCKED), values) for sql, values in statements]
+    return [*unlocked, *((sql, term) for sql in _QUEUE_CHECK)]
 
 
 def held(store: SqlStore, name: str | None = None, timeout: int = TIMEOUT) -> list[Leader]:

@@ -2,39 +2,37 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import closing, suppress
-from threading import Condition, Event, Thread
+from threading import Event, Thread
 from typing import Any, Self, TypeVar
 
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.errors import ConfigError, StoreUnavailable
+from seawall.core.errors import StoreUnavailable
 from seawall.core.extras import needs_extra
-from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
-from seawall.stores.base import TIMEOUT
+from seawall.stores.base import (
+    DEFAULT_NAMESPACE,
+    DEFAULT_POOL_SIZE,
+    TIMEOUT,
+    IncompatibleStore,
+    LockTimeout,
+)
+from seawall.stores.calls import this_thread
 from seawall.stores.connecting import redacted
-from seawall.stores.dialect import Dialect, table_name
-from seawall.stores.postgres_wire import BEGIN, COMMIT, Command, Wire
+from seawall.stores.dialect import Dialect, quoted, table_name
+from seawall.stores.postgres_options import connection_options
+from seawall.stores.postgres_pool import FAULTS, Pool
+from seawall.stores.postgres_wire import BEGIN, COMMIT, Command, Wire, open_wire
 from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
-    from psycopg.conninfo import conninfo_to_dict
 
 T = TypeVar("T")
 
-MOST_CONNECTIONS = 8
 STALLED_AFTER = TIMEOUT
-_DEFAULTS = {
-    "connect_timeout": 5,
-    "fallback_application_name": "seawall",
-    # So that an idle connection outlives a NAT's patience, and one to a lost host is noticed.
-    "keepalives_idle": 15,
-    "keepalives_interval": 5,
-    "keepalives_count": 3,
-}
-_FAULTS = (psycopg.Error, OSError, StoreUnavailable)
+# One renews, and the other takes over while the first is being given up.
+_DEDICATED_POOL_SIZE = 2
 _QUIET = 20 * MILLISECOND
 _LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 # No timeout of the server's covers a session that waits for its client in mid-statement. This
@@ -44,82 +42,33 @@ _END_STALLED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     AND application_name = current_setting('application_name') AND strpos(query, '"seawall_') > 0
     AND backend_xid IS NOT NULL AND state = 'active' AND wait_event_type = 'Client'
     AND query_start < statement_timestamp() - make_interval(secs => :seconds)"""
+_SCHEMAS_WITH_TABLE = """SELECT nspname, nspname = ANY(current_schemas(false))
+    FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
+    WHERE relname = CAST(:name AS name) AND relkind = 'r' ORDER BY nspname"""
+# `writable` is null if the namespace has no tables yet.
+_RIGHTS = """SELECT current_setting('transaction_read_only'),
+    has_schema_privilege(current_schema(), 'CREATE'),
+    (SELECT bool_or(has_table_privilege(c.oid, 'INSERT'))
+        FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
+        WHERE relname >= CAST(:prefix AS name) AND relname < CAST(:prefix || '~' AS name)
+        AND strpos(substr(relname, length(:prefix) + 1), '__') = 0
+        AND relkind = 'r' AND nspname = ANY(current_schemas(false))) AS writable"""
+_MIGRATION_SETTINGS = [
+    # Every other statement on a table queues behind one that waits to alter it.
+    "SET LOCAL lock_timeout = '2s'",
+    "SET LOCAL statement_timeout = 0",
+    "SET LOCAL enable_seqscan = on",
+    "SET LOCAL enable_hashjoin = on",
+]
+_HOW_TO_GRANT = (
+    "Run `seawall migrate` under a role that may create and alter tables, and grant this role "
+    "SELECT, INSERT, UPDATE and DELETE on them"
+)
 
 
 def _rows(parameter: str, columns: list[list[str]]) -> str:
     picked = (f"CAST(value ->> {n} AS {kind}) AS {name}" for n, (name, kind) in enumerate(columns))
     return f"(SELECT {', '.join(picked)} FROM jsonb_array_elements(CAST({parameter} AS jsonb)))"
-
-
-class _Pool:
-    """Connections, each opened on a thread of its own.
-
-    Looking up a host cannot be interrupted, and a handshake that outlasts one caller's patience
-    still serves the next.
-    """
-
-    def __init__(self, options: dict[str, Any]) -> None:
-        self._options = options
-        self._after_fork()
-        renew_after_fork(self)
-
-    def take(self, deadline: int) -> Wire:
-        opening: Future[None] | None = None
-        with self._changed:
-            while True:
-                while self._idle:
-                    wire = self._idle.pop()
-                    if not wire.is_stale:
-                        return wire
-                    self.discard(wire)
-                if opening is not None and opening.done():
-                    # This raises if it failed. Otherwise another caller took the connection.
-                    opening = opening.result()
-                if opening is None and self._count < MOST_CONNECTIONS:
-                    opening = Future()
-                    Thread(
-                        target=self._open, args=(opening,), name="seawall-connect", daemon=True
-                    ).start()
-                    self._count += 1
-                left = deadline - time.monotonic_ns()
-                if left <= 0:
-                    raise TimeoutError
-                self._changed.wait(left / SECOND)
-
-    def give_back(self, wire: Wire) -> None:
-        with self._changed:
-            self._idle.append(wire)
-            self._changed.notify()
-
-    def discard(self, wire: Wire) -> None:
-        wire.close()
-        with self._changed:
-            self._count -= 1
-            self._changed.notify()
-
-    def close(self) -> None:
-        with self._changed:
-            while self._idle:
-                self.discard(self._idle.pop())
-
-    def _open(self, opening: Future[None]) -> None:
-        try:
-            wire = Wire(self._options, TIMEOUT)
-        except Exception as error:
-            with self._changed:
-                self._count -= 1
-                opening.set_exception(error)
-                self._changed.notify_all()
-        else:
-            with self._changed:
-                self._idle.append(wire)
-                opening.set_result(None)
-                self._changed.notify_all()
-
-    def _after_fork(self) -> None:
-        self._changed = Condition()
-        self._idle: list[Wire] = []
-        self._count = 0
 
 
 class PostgresStore(SqlStore):
@@ -146,47 +95,39 @@ class PostgresStore(SqlStore):
         "${}",
         _rows,
     )
-    _FIND_TABLE = "SELECT 1 WHERE to_regclass(quote_ident(:name)) IS NOT NULL"
-    # The key spells "seawall".
-    _LOCK_SCHEMAS = ("SELECT 1 FROM pg_advisory_xact_lock(32481091610831980)",)
 
-    def __init__(self, url: str, namespace: str) -> None:
-        super().__init__(redacted(url), namespace)
-        try:
-            given = conninfo_to_dict(url)
-        except (psycopg.Error, ValueError):
-            # libpq's message quotes the URL.
-            raise ConfigError(
-                "the store's URL is not one that PostgreSQL accepts. Its form is postgresql://"
-                "user:password@host:port/database?option=value, with % written as %25"
-            ) from None
-        if not all(port.isdigit() for port in str(given.get("port", "")).split(",") if port):
-            raise ConfigError("the port in the store's URL is not a number")
+    def __init__(
+        self,
+        url: str,
+        namespace: str = DEFAULT_NAMESPACE,
+        pool_size: int = DEFAULT_POOL_SIZE,
+        *,
+        parent: "PostgresStore | None" = None,
+    ) -> None:
+        description = redacted("postgresql://" + url.partition("://")[2])
+        super().__init__(description, namespace, parent, max(pool_size, DEFAULT_POOL_SIZE))
         self._url = url
-        self._options = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
-        self._pool = _Pool(self._options)
+        self._options: dict[str, Any] = parent._options if parent else connection_options(url)
+        max_writers = pool_size if parent else max(pool_size - 1, 1)
+        self._pool: Pool = Pool(self._options, pool_size, max_writers)
+        self._parent_pool = parent._pool if parent else None
         self._channel = table_name(namespace, "news")
         self._quiet_until: dict[str, int] = {}
         self._unblock_at = 0
+        self._warned_of_other_schema = False
         # What `joining` last learned about the server and the database.
         self._whereabouts: tuple[Any, ...] = ()
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
-        return self.batch(statements, timeout=timeout)
+        return self._exchange(statements, timeout, writes=False)
 
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
-        commands = [self._command(*statement) for statement in statements]
-
-        def attempt(wire: Wire, deadline: int) -> list[Rows]:
-            if wire.reads_committed:
-                return wire.exchange(commands, deadline)
-            return wire.exchange([BEGIN, *commands, COMMIT], deadline)[1:-1]
-
-        return self._use(attempt, timeout)
+        return self._exchange(statements, timeout, writes=True)
 
     def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
         def attempt(wire: Wire, deadline: int) -> T:
-            opening = [BEGIN, (_LIMIT_IDLING, (str(timeout // MILLISECOND + 1),))]
+            max_idle = min(timeout, TIMEOUT) // MILLISECOND + 1
+            opening = [BEGIN, (_LIMIT_IDLING, (str(max_idle),))]
 
             def execute(sql: str, parameters: Parameters) -> Rows:
                 commands = [*opening, self._command(sql, parameters)]
@@ -195,15 +136,13 @@ class PostgresStore(SqlStore):
 
             result = body(execute)
             if not opening:
-                wire.exchange([COMMIT], deadline)
+                wire.exchange([COMMIT], deadline, commits=True)
             return result
 
-        return self._use(attempt, timeout)
+        return self._use(attempt, timeout, writes=True)
 
     def dedicated(self) -> Self:
-        twin = type(self)(self._url, self.namespace)
-        twin._current = self._current
-        return twin
+        return type(self)(self._url, self.namespace, _DEDICATED_POOL_SIZE, parent=self)
 
     def announcement(self, topic: str) -> list[Statement]:
         # A commit that notifies takes a lock on the whole server, so few of them should.
@@ -225,16 +164,54 @@ class PostgresStore(SqlStore):
             return
         self._unblock_at = now + STALLED_AFTER // 5
         with suppress(StoreUnavailable):
-            if self.execute(_END_STALLED, {"seconds": STALLED_AFTER / SECOND}, timeout=SECOND):
+            if self.read(_END_STALLED, {"seconds": STALLED_AFTER / SECOND}, timeout=SECOND):
                 log.warning("ended a session of %s whose client froze with locks", self.description)
 
     def close(self) -> None:
         super().close()
         self._pool.close()
 
+    def has_table(self, name: str, execute: Execute) -> bool:
+        """Finding `versions` also fixes the schema that this process uses from then on.
+
+        A schema that comes ahead on the search path later can therefore hide nothing.
+        """
+        found = execute(_SCHEMAS_WITH_TABLE, {"name": table_name(self.namespace, name)})
+        if self._translator.schema in [schema for schema, _ in found]:
+            return True
+        if name != "versions":
+            return False
+        visible = [schema for schema, on_path in found if on_path]
+        if len(visible) > 1:
+            raise IncompatibleStore(
+                f"the store {self.description} has seawall's tables in the schemas "
+                f"{' and '.join(map(repr, visible))}, so one set would hide the other. "
+                "Keep only one of them on the search_path"
+            )
+        self._translator.use_schema(visible[0] if visible else None)
+        if found and not visible and not self._warned_of_other_schema:
+            self._warned_of_other_schema = True
+            log.warning(
+                "the store %s has seawall's tables in the schema %r, which is not on this role's "
+                "search_path. This process does not use them",
+                self.description,
+                found[0][0],
+            )
+        return bool(visible)
+
+    def migration_lock(self) -> list[str]:
+        # The key spells "seawall".
+        return ["SELECT 1 FROM pg_advisory_xact_lock(32481091610831980)"]
+
+    def migration_settings(self) -> list[str]:
+        if (schema := self._translator.schema) is None:
+            return _MIGRATION_SETTINGS
+        # New tables belong beside the old ones, not in the first schema of the path.
+        return [*_MIGRATION_SETTINGS, f"SET LOCAL search_path = {quoted(schema)}"]
+
     def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:
         while not stopped.is_set():
-            with suppress(*_FAULTS), closing(Wire(self._options, TIMEOUT)) as wire:
+            with suppress(*FAULTS), closing(open_wire(self._options)) as wire:
                 if not wire.direct:
                     return
                 wire.exchange([(f'LISTEN "{self._channel}"', ())], time.monotonic_ns() + TIMEOUT)
@@ -243,36 +220,79 @@ class PostgresStore(SqlStore):
                         heard(topic)
             stopped.wait(1)
 
-    def _ping(self, timeout: int) -> None:
-        if self.read("SHOW transaction_read_only", timeout=timeout) == [("on",)]:
+    def _require_writable(self, timeout: int) -> None:
+        prefix = {"prefix": table_name(self.namespace, "")}
+        [(read_only, may_create, may_write)] = self.read(_RIGHTS, prefix, timeout=timeout)
+        if read_only == "on":
+            self._pool.close()
             raise self._unavailable("the database is read-only")
+        if may_write is None and not may_create:
+            raise self._lacks_rights("it has no tables yet, and this role may not create them")
+        if may_write == 0:
+            raise self._lacks_rights("this role may not write to its tables")
 
     def _command(self, sql: str, parameters: Parameters) -> Command:
         compiled = self._compile(sql)
         return compiled.text, compiled.values(parameters)
 
-    def _use(self, work: Callable[[Wire, int], T], timeout: int) -> T:
-        deadline = time.monotonic_ns() + timeout
+    def _exchange(
+        self, statements: Sequence[Statement], timeout: int, *, writes: bool
+    ) -> list[Rows]:
+        commands = [self._command(*statement) for statement in statements]
+
+        def attempt(wire: Wire, deadline: int) -> list[Rows]:
+            if wire.reads_committed:
+                return wire.exchange(commands, deadline, commits=writes)
+            return wire.exchange([BEGIN, *commands, COMMIT], deadline, commits=writes)[1:-1]
+
+        return self._use(attempt, timeout, writes=writes)
+
+    def _use(self, work: Callable[[Wire, int], T], timeout: int, *, writes: bool) -> T:
+        if (left := timeout - this_thread.waited) <= 0:
+            raise self._timed_out(timeout)
+        deadline = time.monotonic_ns() + left
         while True:
+            pool = self._pool
             try:
-                wire = self._pool.take(deadline)
+                try:
+                    wire = pool.take(deadline, writes=writes)
+                except psycopg.OperationalError:
+                    # At the server's connection limit, leases must still be renewed.
+                    if self._parent_pool is None:
+                        raise
+                    pool = self._parent_pool
+                    wire = pool.take(deadline, writes=writes)
                 try:
                     result = work(wire, deadline)
                 except BaseException:
-                    # Closing rolls back. After a failover, a new connection finds the primary.
-                    self._pool.discard(wire)
+                    pool.abandon(wire)
                     raise
-                self._pool.give_back(wire)
+                pool.give_back(wire)
                 return result
             except psycopg.errors.DeadlockDetected:
                 continue
             except TimeoutError:
                 raise self._timed_out(timeout) from None
             except psycopg.Error as error:
+                if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                    # After a switchover, new connections find the primary.
+                    pool.close()
                 raise self._explain(error) from None
 
     def _explain(self, error: psycopg.Error) -> StoreUnavailable:
+        # The lines after the first may quote a row.
+        reason = str(error).strip().partition("\n")[0]
         if isinstance(error, psycopg.errors.UndefinedTable):
             self._current.clear()
-        # The lines after the first may quote a row.
-        return self._unavailable(str(error).strip().partition("\n")[0])
+        elif isinstance(
+            error, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName
+        ):
+            return self._lacks_rights(reason)
+        elif isinstance(error, psycopg.errors.LockNotAvailable):
+            return LockTimeout(str(self._unavailable(reason)))
+        return self._unavailable(reason)
+
+    def _lacks_rights(self, reason: str) -> IncompatibleStore:
+        return IncompatibleStore(
+            f"the store {self.description} cannot be used: {reason}. {_HOW_TO_GRANT}"
+        )

@@ -7,13 +7,14 @@ import selectors
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
-from seawall.stores.base import IncompatibleStore
-from seawall.stores.sql import Rows
+from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.stores.dialect import Rows
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
@@ -39,13 +40,18 @@ _SYNC, _ROWS, _FAILED = (
 BEGIN: Command = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
 COMMIT: Command = ("COMMIT", ())
 
-_SURVEY = "SELECT pg_backend_pid(), current_setting('default_transaction_isolation')"
+_SURVEY = """SELECT pg_backend_pid(), current_setting('default_transaction_isolation'),
+    current_setting('transaction_read_only')"""
 # A kept plan may date from when a table was empty, so it must not depend on the table's size.
-# The lock timeout ends statements whose client has long given up.
-_SESSION = """SELECT set_config(name, value, false) FROM (VALUES
+# The lock timeout ends statements whose client has died. What the user has set for it stays, and
+# so does any setting in the URL. A pooler makes up the process id that it announces, and its
+# sessions are left as they are.
+_SESSION = """SELECT count(set_config(name, value, false)) FROM (VALUES
     ('enable_seqscan', 'off'), ('enable_bitmapscan', 'off'), ('enable_hashjoin', 'off'),
     ('enable_mergejoin', 'off'), ('jit', 'off'), ('plan_cache_mode', 'force_generic_plan'),
-    ('lock_timeout', '60s')) AS settings (name, value)"""
+    ('lock_timeout', '60s')) AS ours (name, value) JOIN pg_settings USING (name)
+    WHERE pg_backend_pid() = $1 AND source <> 'client'
+    AND (name <> 'lock_timeout' OR source = 'default')"""
 
 
 class _Connection(psycopg.Connection[Any]):
@@ -53,44 +59,104 @@ class _Connection(psycopg.Connection[Any]):
         """libpq's handle closes itself, except in a forked child, where it must not."""
 
 
-class Wire:
-    """After an error, only `close` may be called."""
+def open_wire(options: dict[str, Any]) -> "Wire":
+    """Connect. Of several addresses behind one name, the primary's is preferred."""
+    wire = Wire(options)
+    if wire.read_only and "target_session_attrs" not in options:
+        wire.close()
+        try:
+            return Wire({**options, "target_session_attrs": "read-write"})
+        except psycopg.OperationalError:
+            return Wire(options)
+    return wire
 
-    def __init__(self, options: dict[str, Any], timeout: int) -> None:
+
+class Wire:
+    """A connection in pipeline mode. Deadlines are on the monotonic clock.
+
+    After an error, only `drain`, `cancel` and `close` may be called.
+    """
+
+    def __init__(self, options: dict[str, Any]) -> None:
         self.connection = _Connection.connect(autocommit=True, **options)
         self._pg = self.connection.pgconn
+        #: False behind a pooler, where the next transaction may meet another session.
+        self.direct = False
+        #: Whether the server has a request whose reply has not been read to its end.
+        self.in_flight = False
+        self.answered_at = 0
+        # The pool's notes on the current use.
+        self.taken_at, self.writes = 0, False
+        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._replan_at = 0
+        self._sending = self._failed = False
+        self._results: list[pq.abc.PGresult] = []
+        # How many results precede the commit, in a request that has one.
+        self._before_commit: int | None = None
+        self._unreplicated: list[None] = []
+        self.connection.add_notice_handler(partial(_note_unreplicated, self._unreplicated))
+        try:
+            self._set_up()
+        except BaseException:
+            self.close()
+            raise
+
+    def _set_up(self) -> None:
         # One result that it cannot hold would fail every commit of a worker, for ever.
         encoding = self.connection.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):
-            self.close()
             raise IncompatibleStore(
                 f"the store's database has the encoding {encoding}, which cannot hold all text. "
                 "Use one that was created with ENCODING 'UTF8'"
             )
         self._selector = _Selector()
         self._selector.register(self._pg.socket, selectors.EVENT_READ)
-        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
-        #: False behind a pooler, where the next transaction may meet another session.
-        self.direct = False
-        self._replan_at = 0
-        deadline = time.monotonic_ns() + timeout
         self._pg.enter_pipeline_mode()
-        [[(process, isolation)]] = self.exchange([(_SURVEY, ())], deadline)
+        announced, started_at = self._pg.backend_pid, time.monotonic_ns()
+        [(process, isolation, read_only)], _ = self.exchange(
+            [(_SURVEY, ()), (_SESSION, (announced,))], started_at + TIMEOUT
+        )
+        self.round_trip = self.answered_at - started_at
         self.reads_committed: bool = isolation == "read committed"
-        # A pooler makes up the process id that it announces.
-        if process == self._pg.backend_pid:
-            self.exchange([(_SESSION, ())], deadline)
-            self.direct = True
+        self.read_only: bool = read_only == "on"
+        self.direct = process == announced
 
     @property
     def is_stale(self) -> bool:
         """All that a server says unasked is goodbye."""
         return bool(self._selector.select(0))
 
-    def exchange(self, commands: Sequence[Command], deadline: int) -> list[Rows]:
-        """Send `commands` together; outside a `BEGIN` they are one transaction."""
-        pg, wanted = self._pg, []
-        for text, values in commands:
+    @property
+    def is_broken(self) -> bool:
+        return self._pg.status != pq.ConnStatus.OK
+
+    @property
+    def is_committing(self) -> bool:
+        """Whether every statement of the request in flight has run, and only its commit is left."""
+        before = self._before_commit
+        return before is not None and not self._sending and len(self._results) >= before
+
+    @property
+    def is_reusable(self) -> bool:
+        """After `drain`: whether the request succeeded and left no transaction open."""
+        is_idle = self._pg.transaction_status == pq.TransactionStatus.IDLE
+        return is_idle and not (self._failed or self.in_flight)
+
+    def exchange(
+        self, commands: Sequence[Command], deadline: int, *, commits: bool = False
+    ) -> list[Rows]:
+        """Send `commands` together; outside a `BEGIN` they are one transaction.
+
+        `commits` says that they commit a write, by a last `COMMIT` or by being outside a `BEGIN`.
+        The server then reports before it commits, which `is_committing` reads.
+        """
+        pg = self._pg
+        wanted: list[bool] = []
+        self._before_commit = None
+        for command in commands:
+            if command is COMMIT and commits:
+                self._mark_commit(len(wanted))
+            text, values = command
             types = tuple([_OIDS.get(type(value), _TEXT) for value in values])
             encoded = [None if value is None else _encode(value) for value in values]
             if not (self.direct and values):
@@ -108,10 +174,37 @@ class Wire:
             self._replan_at = now + SECOND
             pg.send_query_params(b"DISCARD PLANS", None)
             wanted.append(False)
-        pg.pipeline_sync()
-        self._flush(deadline)
-        results = self._receive(deadline)
+        if commits and self._before_commit is None:
+            self._mark_commit(len(wanted))
+        self.in_flight = self._sending = True
+        try:
+            pg.pipeline_sync()
+            self._flush(deadline)
+            self._sending = False
+            results = self._receive(deadline)
+        except psycopg.Error:
+            self.in_flight = False
+            raise
         return [_decode(result) for result, keep in zip(results, wanted, strict=True) if keep]
+
+    def drain(self, deadline: int) -> bool:
+        """Wait for the end of the request in flight, and return whether it has come."""
+        if self._sending:  # Reading would also send the rest, and so commit it.
+            return False
+        try:
+            self._receive(deadline)
+        except TimeoutError:
+            return False
+        except psycopg.Error:
+            self._failed = True
+        return True
+
+    def cancel(self, timeout: int) -> None:
+        """Ask the server to cancel the running statement. It may never hear."""
+        # Before libpq 17, a cancellation has no timeout and blocks the whole process.
+        if psycopg.capabilities.has_cancel_safe():
+            with suppress(psycopg.Error):
+                self.connection.cancel_safe(timeout=timeout / SECOND)
 
     def notifications(self, patience: int) -> set[str]:
         """The payloads that have arrived, or that arrive within `patience`."""
@@ -122,6 +215,11 @@ class Wire:
     def close(self) -> None:
         self._pg.finish()
 
+    def _mark_commit(self, results_before: int) -> None:
+        self._before_commit = results_before
+        if results_before:
+            self._pg.send_flush_request()
+
     def _flush(self, deadline: int) -> None:
         if self._pg.flush():
             self._selector.modify(self._pg.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
@@ -130,8 +228,7 @@ class Wire:
             self._selector.modify(self._pg.socket, selectors.EVENT_READ)
 
     def _receive(self, deadline: int) -> list[pq.abc.PGresult]:
-        pg = self._pg
-        results: list[pq.abc.PGresult] = []
+        pg, results = self._pg, self._results
         while True:
             while pg.is_busy():
                 self._await(deadline)
@@ -140,6 +237,9 @@ class Wire:
                 if pg.status != pq.ConnStatus.OK:
                     raise psycopg.OperationalError("the connection was lost")
             elif result.status == _SYNC:
+                self.in_flight, self.answered_at, self._results = False, time.monotonic_ns(), []
+                if self._unreplicated:
+                    raise psycopg.OperationalError("a commit did not reach the synchronous standby")
                 return results
             elif result.status == _FAILED:
                 raise psycopg.errors.error_from_result(result)
@@ -150,6 +250,12 @@ class Wire:
         if not self._selector.select((deadline - time.monotonic_ns()) / SECOND):
             raise TimeoutError
         self._pg.consume_input()
+
+
+def _note_unreplicated(notes: list[None], notice: psycopg.errors.Diagnostic) -> None:
+    """If a commit's wait for the standby is cancelled, the server warns and reports success."""
+    if notice.source_function == "SyncRepWaitForLSN" and notice.severity_nonlocalized == "WARNING":
+        notes.append(None)
 
 
 def _encode(value: Any) -> bytes:

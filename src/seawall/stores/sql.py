@@ -1,38 +1,44 @@
-"""The interface that SQLite and PostgreSQL share, and the migration of schemas.
+"""The interface that SQLite and PostgreSQL share.
 
 A feature declares a `Schema` beside its SQL (see `dialect`), takes its store through `durable`, and
 calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds of real time.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.errors import ConfigError
-from seawall.stores.base import TIMEOUT, IncompatibleStore, Store
-from seawall.stores.dialect import Compiled, Dialect, table_name, translate
-from seawall.stores.schema import Schema as Schema
+from seawall.stores.base import DEFAULT_POOL_SIZE, TIMEOUT, Store
+from seawall.stores.dialect import (
+    NO_PARAMETERS,
+    Dialect,
+    Execute,
+    Parameters,
+    Rows,
+    Statement,
+    Translator,
+)
+from seawall.stores.migrating import Migrations, stored_version
+from seawall.stores.schema import Schema
 
 if TYPE_CHECKING:
     from seawall.core.sharing import SharedState
 
+__all__ = [
+    "NO_PARAMETERS",
+    "Execute",
+    "Parameters",
+    "Rows",
+    "Schema",
+    "SqlStore",
+    "Statement",
+    "durable",
+]
+
 T = TypeVar("T")
-
-Parameters: TypeAlias = Mapping[str, Any]
-Rows: TypeAlias = list[tuple[Any, ...]]
-Statement: TypeAlias = tuple[str, Parameters]
-#: Runs one statement inside a transaction.
-Execute: TypeAlias = Callable[[str, Parameters], Rows]
-
-NO_PARAMETERS: Parameters = {}
-
-_CREATE_VERSIONS = """CREATE TABLE IF NOT EXISTS {versions} (
-    feature TEXT PRIMARY KEY, version BIGINT NOT NULL) {without_rowid}"""
-_VERSION = "SELECT version FROM {versions} WHERE feature = :feature"
-_SET_VERSION = """INSERT INTO {versions} VALUES (:feature, :version)
-    ON CONFLICT (feature) DO UPDATE SET version = excluded.version"""
 
 
 class SqlStore(Store):
@@ -42,15 +48,22 @@ class SqlStore(Store):
     poll_interval: ClassVar[int]
     _dialect: ClassVar[Dialect]
     _clock: Clock = SYSTEM_CLOCK
-    # Gives a row if the table `:name` exists.
-    _FIND_TABLE: ClassVar[str]
-    # Makes other migrations wait until this transaction ends.
-    _LOCK_SCHEMAS: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, description: str, namespace: str) -> None:
-        super().__init__(description, namespace)
-        self._compiled: dict[str, Compiled] = {}
-        self._current: set[str] = set()
+    def __init__(
+        self,
+        description: str,
+        namespace: str,
+        parent: "SqlStore | None" = None,
+        max_threads: int = DEFAULT_POOL_SIZE,
+    ) -> None:
+        """`parent` is the store of which this is a `dedicated` one."""
+        super().__init__(description, namespace, max_threads)
+        self._translator: Translator = (
+            parent._translator if parent else Translator(self._dialect, namespace)
+        )
+        self._migrations: Migrations = parent._migrations if parent else Migrations()
+        self._compile = self._translator.compile
+        self._current = self._migrations.current
 
     @cached_property
     def shared(self) -> "SharedState":
@@ -96,7 +109,8 @@ class SqlStore(Store):
     def dedicated(self) -> Self:
         """The same store through connections and threads of its own, which its taker closes.
 
-        A lease is renewed through one, so that it never waits in line behind other work.
+        A lease is renewed through one, so that it never waits in line behind other work. If the
+        server refuses it a connection, it borrows one of this store's.
         """
 
     def close(self) -> None:
@@ -121,48 +135,36 @@ class SqlStore(Store):
 
     def ensure(self, schema: Schema, *, timeout: int = TIMEOUT) -> None:
         """Create or migrate the tables of `schema`. Free once it has succeeded."""
-        if schema.feature in self._current:
-            return
-        if self._stored_version(schema, timeout) < len(schema.migrations):
-            self.transaction(lambda execute: self._migrate(schema, execute), timeout=timeout)
-        self._current.add(schema.feature)
+        if schema.feature not in self._current:
+            self._migrations.ensure(self, schema, timeout)
 
     def has(self, schema: Schema, *, timeout: int = TIMEOUT) -> bool:
         """Whether the feature was ever used here. A listing asks, so as to create nothing."""
-        return schema.feature in self._current or self._stored_version(schema, timeout) > 0
+        return schema.feature in self._current or stored_version(self, schema, timeout) > 0
 
-    def _stored_version(self, schema: Schema, timeout: int) -> int:
-        name = table_name(self.namespace, "versions")
-        if not self.read(self._FIND_TABLE, {"name": name}, timeout=timeout):
-            return 0
-        return self._known(
-            schema, self.read(_VERSION, {"feature": schema.feature}, timeout=timeout)
-        )
+    def sql_text(self, sql: str) -> str:
+        """A statement that has no parameters, in the engine's own words."""
+        return self._compile(sql).text
 
-    def _migrate(self, schema: Schema, execute: Execute) -> None:
-        for sql in (*self._LOCK_SCHEMAS, _CREATE_VERSIONS):
-            execute(sql, NO_PARAMETERS)
-        version = self._known(schema, execute(_VERSION, {"feature": schema.feature}))
-        for sql in schema.statements(self.engine, version):
-            execute(sql, NO_PARAMETERS)
-        execute(_SET_VERSION, {"feature": schema.feature, "version": len(schema.migrations)})
+    @abstractmethod
+    def has_table(self, name: str, execute: Execute) -> bool:
+        """For migrations: whether the namespace has the table `{name}`."""
 
-    def _known(self, schema: Schema, rows: Rows) -> int:
-        version: int = rows[0][0] if rows else 0
-        if version > len(schema.migrations):
-            raise IncompatibleStore(
-                f"the store {self.description} was written by a newer release of seawall: its "
-                f"{schema.feature} tables have version {version}, and this release knows up to "
-                f"{len(schema.migrations)}. Nothing was changed. Upgrade seawall"
-            )
-        return version
+    def migration_lock(self) -> list[str]:
+        """For migrations: statements that make other migrations wait for this transaction."""
+        return []
 
-    def _compile(self, sql: str) -> Compiled:
-        # Bounded by the source code: values go in parameters, never in the text.
-        compiled = self._compiled.get(sql)
-        if compiled is None:
-            compiled = self._compiled[sql] = translate(sql, self._dialect, self.namespace)
-        return compiled
+    def migration_settings(self) -> list[str]:
+        """For migrations: statements that prepare this transaction to change tables."""
+        return []
+
+    def _ping(self, timeout: int) -> None:
+        self._require_writable(timeout)
+        for schema in list(self._migrations.refused.values()):
+            self.ensure(schema, timeout=timeout)
+
+    @abstractmethod
+    def _require_writable(self, timeout: int) -> None: ...
 
 
 def durable(store: object, owner: str) -> SqlStore:

@@ -14,8 +14,10 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.stores.base import DEFAULT_NAMESPACE, TIMEOUT, IncompatibleStore
-from seawall.stores.dialect import Dialect
+from seawall.stores.calls import this_thread
+from seawall.stores.dialect import Dialect, table_name
 from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
+from seawall.stores.sqlite_files import FileCheck, StoreFiles
 
 T = TypeVar("T")
 
@@ -44,14 +46,27 @@ def _rows(parameter: str, columns: list[list[str]]) -> str:
 class _Line:
     """A connection, opened on first use, and the lock of whoever uses it."""
 
+    files: FileCheck
+
     def __init__(self) -> None:
         self.lock = Lock()
         self.connection: sqlite3.Connection | None = None
         self.reopen_at = 0
+        self.close_wanted = False
         with _registry:
             _lines.add(self)
 
+    def close_when_free(self) -> None:
+        """Close it now, or have its user do so. That user may be waiting for a lock."""
+        self.close_wanted = True
+        if self.lock.acquire(False):
+            try:
+                self.close_locked()
+            finally:
+                self.lock.release()
+
     def close_locked(self) -> None:
+        self.close_wanted = False
         if self.connection is not None:
             self.connection.close()
             self.connection = None
@@ -117,7 +132,6 @@ class SqliteStore(SqlStore):
         "?{}",
         _rows,
     )
-    _FIND_TABLE = "SELECT 1 FROM sqlite_master WHERE name = :name"
 
     def __init__(
         self,
@@ -138,9 +152,13 @@ class SqliteStore(SqlStore):
             raise self._unavailable("there is no such file")
         self.read("SELECT 1")
 
-    def _set_up(self, path: Path, namespace: str, clock: Clock) -> None:
-        super().__init__(f"sqlite:///{path}", namespace)
+    def _set_up(
+        self, path: Path, namespace: str, clock: Clock, parent: "SqliteStore | None" = None
+    ) -> None:
+        super().__init__(f"sqlite:///{path}", namespace, parent)
         self.path = path
+        self._files: StoreFiles = parent._files if parent else StoreFiles(path)
+        self._is_dedicated = parent is not None
         self._log = Path(f"{path}-wal")
         self._commits = self._measure_at = 0
         self._clock = clock
@@ -172,17 +190,27 @@ class SqliteStore(SqlStore):
 
     def dedicated(self) -> Self:
         twin = object.__new__(type(self))
-        twin._set_up(self.path, self.namespace, self._clock)
-        twin._current = self._current
+        twin._set_up(self.path, self.namespace, self._clock, self)
         return twin
 
     def close(self) -> None:
         super().close()
         for line in (self._reader, self._writer):
-            with line.lock:
-                line.close_locked()
+            line.close_when_free()
+        if not self._is_dedicated and not self._files.is_intact():
+            self._files.forget()
+            self._current.clear()
 
-    def _ping(self, timeout: int) -> None:
+    def has_table(self, name: str, execute: Execute) -> bool:
+        find = "SELECT 1 FROM sqlite_master WHERE name = :name"
+        return bool(execute(find, {"name": table_name(self.namespace, name)}))
+
+    def require_file(self) -> None:
+        """Raise `IncompatibleStore` if the file has been deleted or replaced."""
+        if not self._files.is_intact():
+            raise self._file_lost()
+
+    def _require_writable(self, timeout: int) -> None:
         self.transaction(lambda _: None, timeout=timeout)
 
     def _run(
@@ -193,24 +221,25 @@ class SqliteStore(SqlStore):
         return db.execute(compiled.text, values).fetchall()
 
     def _use(self, line: _Line, work: Callable[[sqlite3.Connection], T], timeout: int) -> T:
-        started = time.monotonic_ns()
-        if not line.lock.acquire(True, max(timeout, 0) / SECOND):
+        started = time.monotonic_ns() - this_thread.waited
+        if not line.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
             raise self._timed_out(timeout)
         try:
             while True:
                 try:
-                    if line.connection is None or started > line.reopen_at:
-                        db = self._open()
-                        line.close_locked()
-                        line.connection, line.reopen_at = db, started + _REOPEN_EVERY
                     db = line.connection
+                    if db is None or started > line.reopen_at:
+                        db = self._reopen(line)
                     result = work(db)
                     break
                 except sqlite3.Error as error:
                     if _code(error) not in _BUSY:
+                        self._require_same_files(line)
                         line.close_locked()
                         raise self._explain(error) from None
                 self._await_turn(time.monotonic_ns() - started, timeout)
+            # After the commit, so that no write is acknowledged that others cannot see.
+            self._require_same_files(line)
             if line is self._writer:
                 self._commits += 1
                 if self._commits >= _COMMITS_PER_CHECKPOINT or (
@@ -220,6 +249,27 @@ class SqliteStore(SqlStore):
             return result
         finally:
             line.lock.release()
+            if line.close_wanted:
+                line.close_when_free()
+
+    def _reopen(self, line: _Line) -> sqlite3.Connection:
+        self._require_same_files(line)
+        db = self._open()
+        line.close_locked()
+        line.connection, line.files = db, FileCheck(self._files)
+        line.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
+        return db
+
+    def _require_same_files(self, line: _Line) -> None:
+        if line.connection is not None and not line.files.passes():
+            line.close_locked()
+            raise self._file_lost()
+
+    def _file_lost(self) -> IncompatibleStore:
+        return IncompatibleStore(
+            f"the store {self.description} was deleted or replaced while this process had it open, "
+            "or its -wal or -shm file was. Restart the process to use what is there now"
+        )
 
     def _await_turn(self, waited: int, timeout: int) -> None:
         """SQLite's own handler backs off to 100 ms, which starves whoever has waited longest."""
@@ -231,9 +281,10 @@ class SqliteStore(SqlStore):
         time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
 
     def _open(self) -> sqlite3.Connection:
+        self.require_file()
         # SQLite would open it for reading, and leave side files that shut out the file's owner.
         if self.path.exists() and not os.access(self.path, os.W_OK, effective_ids=os.name != "nt"):
-            raise self._unavailable(_REASONS[sqlite3.SQLITE_READONLY])
+            raise self._read_only()
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
@@ -242,6 +293,8 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive.
             db.execute("PRAGMA wal_autocheckpoint = 0")
             db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+            # The first read opens the log.
+            db.execute("PRAGMA schema_version")
             _forget_statistics(db)
         except BaseException:
             db.close()
@@ -276,9 +329,13 @@ class SqliteStore(SqlStore):
             return IncompatibleStore(
                 f"{self.path} is not a seawall store, or is damaged ({error}). It was left as it is"
             )
-        # The file may have been replaced by one without the tables.
+        # The tables may have been dropped, or a backup without them restored into the file.
         self._current.clear()
         return self._unavailable(_REASONS.get(_code(error), str(error)))
+
+    def _read_only(self) -> IncompatibleStore:
+        reason = _REASONS[sqlite3.SQLITE_READONLY]
+        return IncompatibleStore(f"the store {self.description} cannot be used: {reason}")
 
 
 def _forget_statistics(db: sqlite3.Connection) -> None:

@@ -1,0 +1,249 @@
+"""A bounded pool of PostgreSQL connections.
+
+The bound holds on the server too. PostgreSQL does not notice a closed socket while a statement
+waits, so a connection whose caller has given up keeps its slot until the server has finished.
+"""
+
+import time
+from concurrent.futures import Future
+from threading import Condition, Semaphore, Thread
+from typing import Any
+
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.errors import StoreUnavailable
+from seawall.core.extras import needs_extra
+from seawall.core.forking import renew_after_fork
+from seawall.stores.postgres_wire import Wire, open_wire
+
+with needs_extra("postgres", "a PostgreSQL store"):
+    import psycopg
+
+FAULTS = (psycopg.Error, OSError, StoreUnavailable)
+
+# A connection that has been idle for longer is tested before it is used.
+_MAX_UNTESTED_IDLE = 30 * SECOND
+_MIN_TEST_TIMEOUT = 250 * MILLISECOND
+# While the server refuses new connections, callers share those that are open.
+_REOPEN_AFTER = SECOND
+# A reply that is only a little late does not cost the connection.
+_CANCEL_AFTER = 100 * MILLISECOND
+_PROBE_TIMEOUT = 2 * SECOND
+_MAX_PROBE_INTERVAL = 4 * SECOND
+# Behind a pooler a session cannot be identified, so any that could be the abandoned one counts.
+_STILL_WAITING = """SELECT 1 FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = session_user AND state = 'active'
+    AND application_name = current_setting('application_name')
+    AND (wait_event_type = 'Lock' OR wait_event = 'SyncRep' OR wait_event ILIKE 'wal%')
+    AND xact_start < statement_timestamp() - make_interval(secs => $1) LIMIT 1"""
+
+
+class Pool:
+    """Up to `size` connections, of which up to `max_writers` write at once.
+
+    Commits can wait for ever, as for a standby that is down. The connection that writers may not
+    use then serves reads, and tells whether those commits still wait. If `size` leaves none, one
+    more is opened for that question alone.
+
+    Each connection is opened on a thread of its own: looking up a host cannot be interrupted, and
+    a handshake that outlasts one caller's timeout still serves the next.
+    """
+
+    def __init__(self, options: dict[str, Any], size: int, max_writers: int) -> None:
+        self._options = options
+        self._size, self._max_writers = size, max_writers
+        # Times on the monotonic clock, like every deadline here.
+        self._failed_at = self._closed_at = self._reopen_at = 0
+        self._after_fork()
+        renew_after_fork(self)
+
+    def take(self, deadline: int, *, writes: bool) -> Wire:
+        """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late."""
+        if writes and not self._writers.acquire(timeout=_seconds_until(deadline)):
+            raise TimeoutError
+        try:
+            wire = self._take_tested(deadline, self._size)
+        except BaseException:
+            if writes:
+                self._writers.release()
+            raise
+        wire.writes = writes
+        return wire
+
+    def give_back(self, wire: Wire) -> None:
+        self._release_writer(wire)
+        with self._changed:
+            if self._count > self._size or (wire.taken_at < self._closed_at and not self._waiting):
+                self._discard(wire)
+            else:
+                self._idle.append(wire)
+                self._changed.notify()
+
+    def abandon(self, wire: Wire) -> None:
+        """Take back a connection whose use ended in an error. Its transaction is rolled back,
+        unless the commit has been sent."""
+        if not wire.in_flight:
+            if wire.is_broken:
+                self.distrust()
+            self._discard(wire)
+            return
+        self.distrust()
+        try:
+            Thread(target=self._wind_down, args=(wire,), name="seawall-cancel", daemon=True).start()
+        except RuntimeError:
+            self._discard(wire)
+
+    def distrust(self) -> None:
+        """Have each connection that is idle now tested before its next use."""
+        self._failed_at = time.monotonic_ns()
+
+    def close(self) -> None:
+        """Close the idle connections now, and the others when they come back. Never waits."""
+        with self._changed:
+            self._closed_at = time.monotonic_ns()
+            self._discard_idle(self._closed_at)
+
+    def _take_tested(self, deadline: int, limit: int) -> Wire:
+        while True:
+            wire = self._take_any(deadline, limit)
+            now = wire.taken_at = time.monotonic_ns()
+            if wire.answered_at > max(self._failed_at, now - _MAX_UNTESTED_IDLE):
+                return wire
+            timeout = min(max(5 * wire.round_trip, _MIN_TEST_TIMEOUT), (deadline - now) // 2)
+            try:
+                wire.exchange([], now + timeout)
+            except BaseException as error:
+                self._discard(wire)
+                if not isinstance(error, FAULTS):
+                    raise
+                # What silenced this one has most likely silenced those that idled beside it.
+                self._discard_idle(now)
+            else:
+                return wire
+
+    def _take_any(self, deadline: int, limit: int) -> Wire:
+        opening: Future[None] | None = None
+        refusal: BaseException | None = None
+        with self._changed:
+            while True:
+                while self._idle:
+                    wire = self._idle.pop()
+                    if not wire.is_stale:
+                        self._in_use.add(wire)
+                        return wire
+                    self._discard(wire)
+                if opening is not None and opening.done():
+                    # If it succeeded, another caller took the connection.
+                    refusal, opening = opening.exception(), None
+                    if refusal is not None and not self._in_use:
+                        raise refusal
+                now = time.monotonic_ns()
+                if now >= deadline:
+                    raise refusal or TimeoutError
+                wake_at = deadline
+                if opening is None and self._count < limit:
+                    if self._in_use and now < self._reopen_at:
+                        wake_at = min(deadline, self._reopen_at)
+                    else:
+                        opening = self._start_opening()
+                self._waiting += 1
+                try:
+                    self._changed.wait((wake_at - now) / SECOND)
+                finally:
+                    self._waiting -= 1
+
+    def _start_opening(self) -> Future[None]:
+        opening: Future[None] = Future()
+        Thread(target=self._open, args=(opening,), name="seawall-connect", daemon=True).start()
+        self._count += 1
+        return opening
+
+    def _open(self, opening: Future[None]) -> None:
+        started_at = time.monotonic_ns()
+        try:
+            wire = open_wire(self._options)
+        except Exception as error:
+            with self._changed:
+                self._count -= 1
+                self._reopen_at = time.monotonic_ns() + _REOPEN_AFTER
+                opening.set_exception(error)
+                self._changed.notify_all()
+        else:
+            wire.taken_at = started_at
+            with self._changed:
+                self.give_back(wire)
+                opening.set_result(None)
+                self._changed.notify_all()
+
+    def _wind_down(self, wire: Wire) -> None:
+        """Cancel an abandoned statement, and hold its slot for as long as the server runs it.
+
+        A commit is never cancelled. That would show its rows before a synchronous standby has
+        them, and a repeated enqueue would then acknowledge a job that a failover can lose.
+        """
+        abandoned_at, interval = time.monotonic_ns(), SECOND // 2
+        with self._changed:
+            self._in_use.discard(wire)
+        reusable = False
+        try:
+            if wire.drain(abandoned_at + _CANCEL_AFTER):
+                reusable = wire.is_reusable
+                return
+            while True:
+                if not wire.is_committing:
+                    wire.cancel(_PROBE_TIMEOUT)
+                if wire.drain(time.monotonic_ns() + interval) or abandoned_at < self._closed_at:
+                    return
+                if not self._may_still_run(wire, abandoned_at):
+                    return
+                interval = min(2 * interval, _MAX_PROBE_INTERVAL)
+        finally:
+            (self.give_back if reusable else self._discard)(wire)
+
+    def _may_still_run(self, abandoned: Wire, since: int) -> bool:
+        """Tells a server that is working from a connection that is lost, through another one."""
+        deadline = time.monotonic_ns() + _PROBE_TIMEOUT
+        try:
+            wire = self._take_tested(deadline, max(self._size, self._max_writers + 1))
+        except FAULTS:
+            return abandoned.is_committing
+        try:
+            age = (time.monotonic_ns() - since) / SECOND
+            [waiting] = wire.exchange([(_STILL_WAITING, (age,))], deadline)
+        except FAULTS:
+            self._discard(wire)
+            return abandoned.is_committing
+        self.give_back(wire)
+        return bool(waiting)
+
+    def _discard(self, wire: Wire) -> None:
+        wire.close()
+        with self._changed:
+            self._count -= 1
+            self._release_writer(wire)
+            self._changed.notify()
+
+    def _discard_idle(self, answered_before: int) -> None:
+        with self._changed:
+            for wire in [each for each in self._idle if each.answered_at <= answered_before]:
+                self._idle.remove(wire)
+                self._discard(wire)
+
+    def _release_writer(self, wire: Wire) -> None:
+        self._in_use.discard(wire)
+        if wire.writes:
+            wire.writes = False
+            self._writers.release()
+
+    def _after_fork(self) -> None:
+        self._changed = Condition()
+        self._writers = Semaphore(self._max_writers)
+        self._idle: list[Wire] = []
+        # Those that callers hold, and will soon give back.
+        self._in_use: set[Wire] = set()
+        # Also counts those that are being opened or wound down.
+        self._count = 0
+        self._waiting = 0
+
+
+def _seconds_until(deadline: int) -> float:
+    return max(deadline - time.monotonic_ns(), 0) / SECOND

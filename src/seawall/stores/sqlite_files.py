@@ -1,0 +1,83 @@
+"""Notices that a SQLite store's files were deleted or replaced.
+
+An open connection goes on writing to a file that has lost its name, and reports success, though no
+other process will ever see those writes.
+"""
+
+import time
+from pathlib import Path
+from typing import TypeAlias
+
+from seawall.core.durations import MILLISECOND
+
+# The device and inode of each file. `None` for one that is missing.
+Identities: TypeAlias = tuple[tuple[int, int] | None, ...]
+
+# The files are looked at this often even if their folder seems unchanged.
+_CHECK_EVERY = 50 * MILLISECOND
+# Two changes within one tick of the file system's clock leave the same time on the folder.
+_CLOCK_TICK = 20 * MILLISECOND
+
+
+class StoreFiles:
+    """The database file that a store opened. Once it is lost, it stays lost until `forget`."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder = path.parent
+        self._paths = (path, Path(f"{path}-wal"), Path(f"{path}-shm"))
+        self.forget()
+
+    def forget(self) -> None:
+        self._database: tuple[int, int] | None = None
+        self._lost = False
+
+    def is_intact(self) -> bool:
+        """Whether the path still leads to the database that was first opened."""
+        self._lost |= self._database not in (None, _identity(self._paths[0]))
+        return not self._lost
+
+    def opened(self) -> Identities:
+        """Returns what a connection has just opened: the database, its log and the log's index."""
+        found = tuple(map(_identity, self._paths))
+        self._database = self._database or found[0]
+        return found
+
+    def are_still(self, opened: Identities) -> bool:
+        """Whether a connection that is still open has the files that a new one would get."""
+        if opened[0] == self._database:
+            self._lost |= opened != tuple(map(_identity, self._paths))
+            return not self._lost
+        return False
+
+
+class FileCheck:
+    """Checks one connection's files after each use, usually with one look at their folder.
+
+    Looking at the log itself would slow down its next flush.
+    """
+
+    def __init__(self, files: StoreFiles) -> None:
+        self._files = files
+        self._opened = files.opened()
+        self._folder: tuple[int, int] | None = None
+        self._check_at = 0
+
+    def passes(self) -> bool:
+        try:
+            status = self._files.folder.stat()
+        except OSError:
+            return self._files.are_still(self._opened)
+        folder, now = (status.st_ino, status.st_mtime_ns), time.monotonic_ns()
+        if folder == self._folder and now < self._check_at:
+            return True
+        is_settled = abs(time.time_ns() - status.st_mtime_ns) > _CLOCK_TICK
+        self._folder, self._check_at = folder if is_settled else None, now + _CHECK_EVERY
+        return self._files.are_still(self._opened)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
