@@ -86,7 +86,7 @@ class Campaign:
         clock = self._election.clock
         while True:
             # Published before the flag is read, so that `stop` cannot miss it.
-            tenure = self._tenure = Tenure(self._election, None)
+            tenure = self._tenure = Tenure(self._election, None, may_be_called_off=True)
             if self._stopped.is_set:
                 return
             try:

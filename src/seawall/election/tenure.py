@@ -5,6 +5,7 @@ from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from seawall.core import classify
 from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import StoreUnavailable
 from seawall.core.events.election import LeaderElected
@@ -15,7 +16,7 @@ from seawall.election.errors import LeadershipLost, NotElected
 from seawall.election.keeper import Keeper, withdraw
 from seawall.election.settings import PATIENCE, POLL
 from seawall.election.term import Term
-from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.stores.base import TIMEOUT
 from seawall.stores.leases import Bid
 
 if TYPE_CHECKING:
@@ -28,9 +29,12 @@ class Tenure:
     _keeper: Keeper
     _term: Term
 
-    def __init__(self, election: "LeaderElection", timeout: int | None) -> None:
+    def __init__(
+        self, election: "LeaderElection", timeout: int | None, *, may_be_called_off: bool = False
+    ) -> None:
         self._election = election
         self._timeout = timeout
+        self._may_be_called_off = may_be_called_off
         self._used = self._asked = False
         self._called_off = Signal()
         self._canceller: Canceller | None = None
@@ -95,13 +99,15 @@ class Tenure:
         while not self._called_off.is_set:
             pause = int(POLL * (1 + clock.random()) / 2)
             try:
-                outcome = yield election.store.call(
-                    partial(self._try, bid), abandoned=lambda _: withdraw(bid)
+                outcome = yield bid.store.call(
+                    partial(self._try, bid),
+                    abandoned=lambda _: withdraw(bid),
+                    unless=self._called_off if self._may_be_called_off else None,
                 )
-            except IncompatibleStore:
-                raise
             except StoreUnavailable as error:
-                if outage is None:
+                if not classify.is_transient(error):
+                    raise
+                if outage is None and not self._called_off.is_set:
                     log.warning("%s keeps trying: %s", election._title, error)
                 outage = error
             else:
@@ -123,6 +129,8 @@ class Tenure:
         patience = min(max(int(bid.lease * PATIENCE), SECOND), TIMEOUT)
         if taken_for := bid.taken_for(patience):
             return taken_for
+        if self._called_off.is_set:
+            return 0
         self._asked, asked_at = True, election.clock.now()
         if fence := bid.acquire(patience):
             term = Term(
