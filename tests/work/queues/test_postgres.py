@@ -17,6 +17,7 @@ from seawall.stores import postgres as engine
 from seawall.stores.joining import joined
 from seawall.stores.sql import Schema
 from seawall.work.jobs import claims
+from tests.support.relay import Relay
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -183,14 +184,24 @@ def test_a_client_frozen_in_a_large_exchange_loses_its_locks(site, store, monkey
 def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, store, monkeypatch):
     monkeypatch.setattr(claims, "TIMEOUT", 300 * MILLISECOND)
     once = seawall.Retry("once", max_attempts=1)
-    queue = seawall.Queue("q", store, max_running=1, lease="1h", retry=once)
-    job = queue.task(echo).enqueue("ran")
-    queue.resume()
     waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 
-    with psycopg.connect(site.url) as conn:
+    with (
+        Relay(site.server.port) as relay,
+        seawall.connect(relay.url(site.url), namespace=site.namespace) as relayed,
+        psycopg.connect(site.url) as conn,
+    ):
+        queue = seawall.Queue("q", relayed, max_running=1, lease="1h", retry=once)
+        job = queue.task(echo).enqueue("ran")
+        queue.resume()
+        outages = []
+        queue.subscribe(outages.append, seawall.events.QueueStoreLost)
         conn.execute(f"SELECT FROM seawall_{site.namespace}__queues FOR UPDATE")
         with Worker(queue):
-            until(lambda: len(store.read(waiting)) >= 2)
+            until(lambda: store.read(waiting))
+            relay.black_hole()  # So that the request to cancel the claim comes too late.
+            until(lambda: outages)
             conn.commit()
+            until(lambda: not store.read(waiting))
+            relay.heal()
             assert job.result(20) == "ran"
