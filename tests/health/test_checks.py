@@ -91,13 +91,33 @@ def test_disk_short_of_space(tmp_path, least):
 
 
 def test_disk_really_writes(tmp_path):
-    (cannot_hold_files := tmp_path / "file").touch()
+    resource = pytest.importorskip("resource")
+    (file := tmp_path / "jobs.db").touch()
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    assert result_of(checks.disk(cannot_hold_files, writable=False)).status == "UP"
-    assert result_of(checks.disk(cannot_hold_files)).status == "DOWN"
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, before[1]))
+    try:
+        checks.disk(tmp_path, writable=False)()
+        for path in (tmp_path, file):
+            with pytest.raises(OSError, match="too large"):
+                checks.disk(path)()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize("least", ["lots", "-1GB", "101%", None, "1XB", True])
+def test_disk_of_a_file_is_the_disk_that_holds_it(tmp_path):
+    (file := tmp_path / "jobs.db").write_text("jobs")
+    (link := tmp_path / "link").symlink_to(file)
+
+    for path in (file, link):
+        result = result_of(checks.disk(path))
+        assert (result.status, result.details["total"]) == ("UP", shutil.disk_usage(tmp_path).total)
+    assert result_of(checks.disk(file, min_free="100%")).status == "DOWN"
+    assert result_of(checks.disk(tmp_path / "missing")).status == "DOWN"
+    assert (file.read_text(), len(list(tmp_path.iterdir()))) == ("jobs", 2)
+
+
+@pytest.mark.parametrize("least", ["lots", "-1GB", "101%", None, "1XB", True, 0.1, "0.5", "2.5B"])
 def test_disk_refuses_a_bad_size(least):
     with pytest.raises(ConfigError, match="min_free"):
         checks.disk(".", min_free=least)

@@ -45,12 +45,15 @@ def test_ordinary_text_is_left_alone(text):
 
 
 def test_whatever_is_under_a_secrets_key_is_hidden():
-    details = {"secretKey": "a", "credentials": ["ada", "b"], "auth": {"password": {"new": "c"}}}
+    details = {"secretKey": "a", "credentials": ["ada", "b"], "db": {"password": {"new": "c"}}}
 
-    assert clean({**details, "tokens": 7}) == {
+    assert clean({**details, "pass": "d", "auth": "e", "bypass": "on", "tokens": 7}) == {
         "secretKey": "***",
         "credentials": "***",
-        "auth": {"password": "***"},
+        "db": {"password": "***"},
+        "pass": "***",
+        "auth": "***",
+        "bypass": "on",
         "tokens": 7,
     }
 

@@ -36,7 +36,7 @@ def test_no_checks_is_up(mode):
     ("outcome", "critical", "own", "overall"),
     [
         (None, True, "UP", "UP"),
-        (0, True, "UP", "UP"),
+        (0, True, "DOWN", "DOWN"),
         (False, True, "DOWN", "DOWN"),
         (OSError("refused"), True, "DOWN", "DOWN"),
         (OSError("refused"), False, "DOWN", "DEGRADED"),
@@ -100,7 +100,7 @@ def test_a_slow_check_is_degraded(health, clock):
 def test_checks_run_side_by_side(mode):
     health, together = Health(), threading.Barrier(3, timeout=10)
     for name in "abc":
-        health.add(name, together.wait, timeout="20s")
+        health.add(name, lambda: {"place": together.wait()}, timeout="20s")
 
     assert mode.method(health, "run").status == "UP"
 

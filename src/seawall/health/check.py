@@ -2,20 +2,23 @@
 
 import inspect
 import weakref
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from seawall.core.cancellation import cancel
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline
 from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Flag, Rule, Settings, setting
 from seawall.core.waiting import Park, Signal, Steps
-from seawall.health.display import clean, clean_text, error_text
-from seawall.health.results import CheckFailed, CheckResult, Degraded, HealthStatus
+from seawall.health.answers import Answer, of_error, of_value
+from seawall.health.display import clean, clean_text
+from seawall.health.results import CheckResult, Degraded, HealthStatus
 from seawall.policies.offloading import Job
 from seawall.policies.timelimiter.threads import THREADS
 
@@ -109,26 +112,43 @@ class Check:
             # The result is shared, so no one caller's deadline or transaction may bind it.
             THREADS.start(Job(lambda: self._execute(run, loop), independent=True))
         except RuntimeError as error:  # The process has run out of threads.
-            self._settle(run, self._judge(run, None, error), ended=True)
+            self._settle(run, self._judge(run, of_error(error)), ended=True)
         return run
 
     def result_of(self, run: Run, until: int | None = None) -> Steps[CheckResult]:
-        """The run's result or, if there is none by the time `until`, the previous one."""
+        """The run's result or, if there is none by the time `until`, the previous one.
+
+        If there is no previous one either, it waits for the run.
+        """
         previous = self.latest
-        ends = run.ends if until is None or previous is None else min(until, run.ends)
-        if run.result is None:
-            signal = Signal()
-            with self._lock:
-                run.waiters.add(signal)
-            try:
-                while run.result is None and self._clock.now() < ends:
-                    yield Park(self._clock, signal, ends)
-            finally:
-                with self._lock:
-                    run.waiters.discard(signal)
+        yield from self._wait(run, run.ends if until is None or previous is None else until)
         if previous is not None and self._clock.now() < run.ends:
             return run.result or previous
         return run.result or self._settle(run, self._timed_out(run), ended=False)
+
+    def result_within(self, run: Run, timeout: int) -> Steps[CheckResult]:
+        """The result that the run has `timeout` after its start, or else the previous one.
+
+        A check that has never answered is reported as down, but its run goes on.
+        """
+        yield from self._wait(run, run.started + timeout)
+        if run.result is None and self._clock.now() >= run.ends:
+            return self._settle(run, self._timed_out(run), ended=False)
+        unanswered = Answer(HealthStatus.DOWN, "it has not answered yet", TimeoutError.__name__)
+        return run.result or self.latest or self._result(run, unanswered)
+
+    def _wait(self, run: Run, until: int) -> Steps[None]:
+        if run.result is not None:
+            return
+        ends, signal = min(until, run.ends), Signal()
+        with self._lock:
+            run.waiters.add(signal)
+        try:
+            while run.result is None and self._clock.now() < ends:
+                yield Park(self._clock, signal, ends)
+        finally:
+            with self._lock:
+                run.waiters.discard(signal)
 
     def _execute(self, run: Run, loop: "AbstractEventLoop | None") -> None:
         deadline = Deadline(self.name, self._clock, run.ends - self._clock.now())
@@ -137,9 +157,11 @@ class Check:
             value = self._function()
             if inspect.isawaitable(value):
                 value = self._await(self._until(run.ends, value), loop)
-            result = self._judge(run, value, None)
+            elif isinstance(value, Future):
+                value = value.result(max(deadline.left(), 0) / SECOND)
+            result = self._judge(run, of_value(value))
         except BaseException as error:
-            result = self._judge(run, None, error)
+            result = self._judge(run, of_error(error))
         deadline.active = False
         self._settle(run, result, ended=True)
 
@@ -147,11 +169,7 @@ class Check:
         import asyncio
 
         task = asyncio.ensure_future(awaitable)
-
-        def cancel() -> None:
-            task.cancel()
-
-        timer = self._clock.call_at(asyncio.get_running_loop(), ends, cancel)
+        timer = self._clock.call_at(asyncio.get_running_loop(), ends, lambda: cancel(task))
         try:
             return await task
         finally:
@@ -160,7 +178,6 @@ class Check:
     def _await(self, coroutine: Any, loop: "AbstractEventLoop | None") -> object:
         """Use the asker's loop, to which the application's pools and clients are tied."""
         import asyncio
-        from concurrent.futures import wait
 
         if loop is None:
             # Kept between runs, for the sake of connections that the check holds open.
@@ -175,41 +192,36 @@ class Check:
                 break
         return future.result()
 
-    def _judge(self, run: Run, value: object, error: BaseException | None) -> CheckResult:
+    def _judge(self, run: Run, answer: Answer) -> CheckResult:
         now, slow = self._clock.now(), self.settings.slow
-        details = value if isinstance(value, Mapping) else {}
         if now >= run.ends:
             return self._timed_out(run)
-        if isinstance(error, CheckFailed):
-            status = HealthStatus.DEGRADED if isinstance(error, Degraded) else HealthStatus.DOWN
-            return self._result(run, status, str(error), error.details)
-        if error is not None:
-            return self._result(run, HealthStatus.DOWN, error_text(error), {})
-        if value is False:
-            return self._result(run, HealthStatus.DOWN, "the check returned False", {})
-        if slow is not None and now - run.started > nanos(slow):
+        if (
+            answer.status is HealthStatus.UP
+            and slow is not None
+            and now - run.started > nanos(slow)
+        ):
             problem = f"took {describe(now - run.started)}, over {describe(nanos(slow))}"
-            return self._result(run, HealthStatus.DEGRADED, problem, details)
-        return self._result(run, HealthStatus.UP, None, details)
+            answer = Answer(HealthStatus.DEGRADED, problem, Degraded.__name__, answer.details)
+        return self._result(run, answer)
 
     def _timed_out(self, run: Run) -> CheckResult:
         problem = f"timed out after {describe(run.ends - run.started)}"
-        return self._result(run, HealthStatus.DOWN, problem, {})
+        return self._result(run, Answer(HealthStatus.DOWN, problem, TimeoutError.__name__))
 
-    def _result(
-        self, run: Run, status: HealthStatus, problem: str | None, details: Mapping[Any, Any]
-    ) -> CheckResult:
+    def _result(self, run: Run, answer: Answer) -> CheckResult:
         try:
-            shown = clean(details)
+            shown = clean(answer.details)
         except Exception as error:
             shown = {"unreadable": type(error).__name__}
         return CheckResult(
-            status=status,
+            status=answer.status,
             critical=self.settings.critical,
             response_time=(min(self._clock.now(), run.ends) - run.started) / SECOND,
             time=self._clock.wall() / SECOND,
-            error=None if problem is None else clean_text(problem),
+            error=None if answer.error is None else clean_text(answer.error),
             details=shown,
+            error_type=answer.error_type,
         )
 
     def _settle(self, run: Run, result: CheckResult, *, ended: bool) -> CheckResult:

@@ -14,12 +14,14 @@ _HIDDEN = "***"
 
 _NAMED_KEY = r"(?:api|access|secret|private|account)[-_]?key"
 _SECRET_WORD = rf"(?:pass(?:w(?:or)?d|phrase)|pwd|secret|token|{_NAMED_KEY}|signature|credential)"
-_SECRET_KEY = re.compile(rf"(?:{_SECRET_WORD}s?|authorization|cookie)$", re.IGNORECASE)
+_SECRET_KEY = re.compile(
+    rf"(?:{_SECRET_WORD}s?|authorization|cookie|(?<![a-z])(?:pass|auth))$", re.IGNORECASE
+)
 _SECRETS = re.compile(
     # The user and password in a URL, up to the last `@`, since passwords are not always escaped.
     r"(?P<url>://)[^\s/:@]*+(?::\S{0,2000}|[^\s/]{0,2000})(?=@)"
     r"|(?P<header>\b(?:Bearer|Authorization:\s*\w+)\s+)[\w.~+/=-]+"
-    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=| = )|{_NAMED_KEY}:\s*"
+    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=| = )|(?:{_NAMED_KEY}|password):\s*"
     rf"|(?:{_SECRET_WORD}|authorization|cookie)['\"]\s*:\s*b?)"
     r"""(?:"[^"]*"?|'[^']*'?|[^\s&,;'"]+)""",
     re.IGNORECASE,
@@ -41,10 +43,14 @@ def error_text(error: BaseException) -> str:
         text = str(error)[: 2 * LONGEST_TEXT]
     except Exception:
         text = ""
+    return f"{type_name(error)}: {text}" if text else type_name(error)
+
+
+def type_name(error: BaseException) -> str:
+    """The name of an error's class, with its module unless that is Python's or seawall's."""
     cls = type(error)
     own = cls.__module__ == "builtins" or isinstance(error, SeawallError)
-    name = cls.__name__ if own else f"{cls.__module__}.{cls.__qualname__}"
-    return f"{name}: {text}" if text else name
+    return cls.__name__ if own else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def clean(value: Any, depth: int = 0) -> Any:

@@ -36,7 +36,8 @@ class Health(Emitter):
     """The health checks of a service.
 
     A check is a plain or async function of no arguments. It passes by returning, and fails by
-    raising or by returning `False`. A mapping that it returns is shown as its details.
+    raising or by returning a no: `False`, `0`, an error response or `{"status": "DOWN"}`.
+    A mapping that it returns is shown as its details.
     """
 
     kind = "health"
@@ -122,19 +123,32 @@ class Health(Emitter):
         return f"<Health {self.name!r} with {len(self._checks)} checks>"
 
     def _report(
-        self, group: str | None, loop: "AbstractEventLoop | None", patience: int | None = None
+        self,
+        group: str | None,
+        loop: "AbstractEventLoop | None",
+        patience: int | None = None,
+        *,
+        max_optional_wait: int | None = None,
+        only: str | None = None,
     ) -> Steps[HealthReport]:
-        """After `patience`, a check's previous result stands in for one that has not come."""
+        """After `patience`, a check's previous result stands in for one that has not come.
+
+        So it does after `max_optional_wait` for a check that is not critical. `only` names the one
+        check to run.
+        """
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
         runs = [
             (check, check.begin(loop))
             for check in self._checks.values()
-            if group is None or group in check.settings.groups
+            if group in (None, *check.settings.groups) and only in (None, check.name)
         ]
         results, until = {}, None if patience is None else self.clock.now() + patience
         for check, run in runs:
-            results[check.name] = yield from check.result_of(run, until)
+            if max_optional_wait is None or check.settings.critical:
+                results[check.name] = yield from check.result_of(run, until)
+            else:
+                results[check.name] = yield from check.result_within(run, max_optional_wait)
         self._announce()
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())

@@ -30,7 +30,10 @@ class Degraded(CheckFailed):
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
-    """One run of one check. It took `response_time` seconds and ended at the epoch `time`."""
+    """One run of one check. It took `response_time` seconds and ended at the epoch `time`.
+
+    `error_type` is the name of the error's class, which unlike `error` cannot quote a secret.
+    """
 
     status: HealthStatus
     critical: bool
@@ -38,6 +41,7 @@ class CheckResult:
     time: float
     error: str | None
     details: Mapping[str, Any]
+    error_type: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

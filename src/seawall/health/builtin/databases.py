@@ -7,35 +7,26 @@ from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
 from seawall.core.shapes import Shape, shape_of
 from seawall.health.builtin import looks_outside, time_left
+from seawall.health.builtin.open_connections import DEFAULT_QUERY, check_of, run_query
 from seawall.health.check import CheckFunction
 
 
-def sql(connect: Any, query: str = "SELECT 1") -> CheckFunction:
+def sql(connect: Any, query: str = DEFAULT_QUERY) -> CheckFunction:
     """Runs `query` through any DB-API driver.
 
     `connect` is a function that gives a connection, which is closed after each run. It may also be
-    an open connection that other threads can use; that is never committed, rolled back or closed.
+    an open connection that other threads can use, which is left as it was: one of psycopg,
+    psycopg2, sqlite3 or Django, or any in autocommit mode.
     """
     # Asked first, because a sqlite3 connection is also callable.
-    is_open = hasattr(connect, "cursor")
-    if not is_open and not (callable(connect) and shape_of(connect) is Shape.PLAIN):
+    if hasattr(connect, "cursor"):
+        return looks_outside(check_of(connect, query))
+    if not (callable(connect) and shape_of(connect) is Shape.PLAIN):
         raise ConfigError("checks.sql takes a DB-API connection, or a function that opens one")
 
-    def ask(connection: Any) -> None:
-        cursor = connection.cursor()
-        if not hasattr(cursor, "fetchone") or hasattr(cursor, "__aenter__"):
-            raise ConfigError("checks.sql needs a blocking driver; add an async function instead")
-        with closing(cursor):
-            cursor.execute(query)
-            if cursor.description is not None:
-                cursor.fetchone()
-
     def check() -> None:
-        if is_open:
-            ask(connect)
-        else:
-            with closing(connect()) as connection:
-                ask(connection)
+        with closing(connect()) as connection:
+            run_query(connection, query)
 
     return looks_outside(check)
 

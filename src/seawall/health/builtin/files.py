@@ -21,22 +21,27 @@ def disk(
 ) -> CheckFunction:
     """Fails when the disk that holds `path` is short of space, or a write there does not work.
 
-    `min_free` is bytes, a size such as `"1GB"` (powers of 1024, as in Spring), or `"10%"`.
+    `path` is a directory or a file. `min_free` is bytes, a size such as `"1GB"` (powers of 1024, as
+    in Spring), or `"10%"`.
     """
-    folder = Path(path).absolute()
+    place = Path(path).absolute()
     size = re.fullmatch(_SIZE, str(min_free).strip().lower())
-    if size is None or (size[2] and float(size[1]) > 100):
+    # 0.1 is meant as a share of the disk or as gigabytes, and never as a tenth of a byte.
+    is_fraction = size is not None and not (size[2] or size[3]) and float(size[1]) % 1 != 0
+    if size is None or is_fraction or (size[2] and float(size[1]) > 100):
         raise ConfigError(f"min_free is {min_free!r}, but must be a size such as '1GB' or '10%'")
     amount, percent, unit = size.groups("")
 
     def check() -> dict[str, Any]:
-        total, _, free = shutil.disk_usage(folder)
+        total, _, free = shutil.disk_usage(place)
         least = int(float(amount) * (total / 100 if percent else _UNITS[unit]))
-        details = {"total": total, "free": free, "threshold": least, "path": str(folder)}
+        details = {"total": total, "free": free, "threshold": least, "path": str(place)}
         if free < least:
             raise CheckFailed(f"{_in_words(free)} free, below {_in_words(least)}", **details)
-        if writable:
-            _write_in(folder)
+        if writable and place.is_dir():
+            _write_in(place)
+        elif writable:
+            _write_beside(place.resolve())
         return details
 
     return check
@@ -68,6 +73,14 @@ def _write_in(folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder, prefix=".seawall-", buffering=0) as file:
         file.write(b"seawall")
         os.fsync(file.fileno())
+
+
+def _write_beside(file: Path) -> None:
+    if not os.access(file, os.W_OK):
+        raise CheckFailed("the file cannot be written to", path=str(file))
+    # A file may be mounted alone, or lie in a directory where this user can create nothing.
+    if file.parent.stat().st_dev == file.stat().st_dev and os.access(file.parent, os.W_OK):
+        _write_in(file.parent)
 
 
 def _in_words(size: int) -> str:
