@@ -5,6 +5,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from opentelemetry.semconv._incubating.attributes import messaging_attributes as messaging
 
 import seawall
 from seawall.telemetry import OpenTelemetry
@@ -107,11 +108,20 @@ def test_a_trace_goes_through_a_job_and_the_steps_that_it_starts(rig, mode):
     assert [each.parent.span_id for each in (job, step, undo)] == [
         each.context.span_id for each in (request, job, job)
     ]
-    assert [each.name for each in (step, undo)] == [
-        "workflow:trip flight",
-        "workflow:trip undo flight",
+    assert [(each.name, each.attributes["seawall.task"]) for each in (job, step, undo)] == [
+        ("process orders", "order"),
+        ("process workflow:trip", "flight"),
+        ("process workflow:trip", "undo flight"),
     ]
-    assert (step.status.is_ok, step.attributes["error.type"]) == (False, "PermanentError")
+    assert [link.context.span_id for link in job.links] == [request.context.span_id]
+    assert job.kind is trace.SpanKind.CONSUMER
+    assert {
+        messaging.MESSAGING_SYSTEM: "seawall",
+        messaging.MESSAGING_OPERATION_NAME: "process",
+        messaging.MESSAGING_OPERATION_TYPE: messaging.MessagingOperationTypeValues.PROCESS.value,
+        messaging.MESSAGING_DESTINATION_NAME: "orders",
+    }.items() <= job.attributes.items()
+    assert (step.status.is_ok, step.attributes["error.type"]) == (False, "seawall.PermanentError")
     assert undo.status.is_ok and "hunter2" not in step.to_json()
 
 

@@ -13,7 +13,7 @@ from tests.support.actuator import Scrape, fail
 from tests.support.calls import Script
 from tests.support.tools import promtool_complaints
 
-REQUIRED = {"rate_limiter": {"limit_refresh_period": "1s"}}
+REQUIRED = {"rate_limiter": {"limit_refresh_period": "1s"}, "last_good": {"key": "arguments"}}
 BREAKER = "resilience4j_circuitbreaker_"
 
 

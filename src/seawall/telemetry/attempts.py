@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from seawall.core.errors import Rejected
+from seawall.core import classify
 from seawall.core.forking import renew_after_fork
 from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
@@ -40,8 +40,8 @@ class Tally:
         try:
             yield
             outcome = "successful"
-        except Rejected:
-            outcome = "refused"
+        except BaseException as error:
+            outcome = "refused" if classify.is_refusal(error) else "failed"
             raise
         finally:
             name = execution.queue.removeprefix(WORKFLOW_PREFIX)

@@ -46,10 +46,13 @@ class OpenTelemetry:
         for name, (doc, is_counter) in _INSTRUMENTS.items():
             dotted = name.removesuffix("_total").replace("_", ".")
             callbacks = [partial(self._observe, name)]
+            unit = (
+                "s" if name.removesuffix("_sum").removesuffix("_max").endswith("_seconds") else ""
+            )
             if is_counter:
-                meter.create_observable_counter(dotted, callbacks, description=doc)
+                meter.create_observable_counter(dotted, callbacks, unit, doc)
             else:
-                meter.create_observable_gauge(dotted, callbacks, description=doc)
+                meter.create_observable_gauge(dotted, callbacks, unit, doc)
         self._undo = [
             self._sources.observer.registry.subscribe(_add_to_span, *event_types(routine=False)),
             hooks.install(_carry_context, self._span_around),
@@ -86,13 +89,17 @@ class OpenTelemetry:
     @contextmanager
     def _span_around(self, execution: hooks.Execution) -> Iterator[None]:
         carried = propagate.extract(execution.metadata, context.Context())
+        producer = trace.get_current_span(carried).get_span_context()
         token = context.attach(carried)
         try:
             with self._tracer.start_as_current_span(
-                f"{execution.queue} {execution.task}",
+                f"process {execution.queue}",
                 kind=trace.SpanKind.CONSUMER,
+                # The messaging conventions ask for a link even when the producer is the parent.
+                links=[trace.Link(producer)] if producer.is_valid else [],
                 attributes={
                     "messaging.system": "seawall",
+                    "messaging.operation.name": "process",
                     "messaging.operation.type": "process",
                     "messaging.destination.name": execution.queue,
                     "messaging.message.id": execution.id,
@@ -105,12 +112,18 @@ class OpenTelemetry:
             ) as span:
                 try:
                     yield
-                except Exception as error:
-                    span.set_attribute("error.type", type(error).__qualname__)
+                except BaseException as error:
+                    span.set_attribute("error.type", _error_type(error))
                     span.set_status(trace.StatusCode.ERROR)
                     raise
         finally:
             context.detach(token)
+
+
+def _error_type(error: BaseException) -> str:
+    """The conventions ask for the qualified name: many libraries have a `ConnectionError`."""
+    cls = type(error)
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
 def _carry_context(queue: str, task: str) -> Mapping[str, str]:
@@ -127,7 +140,7 @@ def _add_to_span(event: Event) -> None:
     for field in dataclasses.fields(event)[2:]:
         value = getattr(event, field.name)
         if isinstance(value, BaseException):
-            attributes["error.type"] = type(value).__qualname__
+            attributes["error.type"] = _error_type(value)
         elif field.name != "result" and isinstance(value, str | int | float):
             attributes[f"seawall.{field.name}"] = str(value) if isinstance(value, str) else value
     span.add_event(f"seawall.{event.kind}.{event.type.lower()}", attributes)

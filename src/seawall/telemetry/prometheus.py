@@ -68,6 +68,10 @@ def _families(found: Iterable[Sample], tags: Mapping[str, str]) -> Iterator[Metr
         if name not in families:
             families[name] = Metric(name, sample.doc, metric_type)
         families[name].add_sample(sample.metric, {**common, **sample.labels}, float(sample.value))
+    for family in families.values():
+        if family.type == "summary":
+            # OpenMetrics requires the count and the sum of one series to be adjacent.
+            family.samples.sort(key=lambda sample: sorted(sample.labels.items()))
     return iter(families.values())
 
 
