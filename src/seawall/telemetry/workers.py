@@ -1,7 +1,8 @@
 """Lets the workers of one server ask each other, since a request reaches only one of them.
 
 Each worker answers on a Unix socket, in a directory that only its user can enter. It also saves
-its counters there, so that they outlive it. Nothing here runs in a process that is not a worker.
+its counters there, so that they outlive it, and finds the operators' commands there. Nothing here
+runs in a process that is not a worker.
 """
 
 import atexit
@@ -18,6 +19,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from seawall.core.log import log
+from seawall.telemetry.worker_commands import Commands
 from seawall.telemetry.worker_folder import (
     GROUP_VARIABLE,
     Counts,
@@ -50,6 +52,8 @@ class Workers:
     def __init__(self, counts: Callable[[], Counts]) -> None:
         #: What this worker does when another asks, by topic. Arguments and replies are JSON.
         self.topics: dict[str, Callable[[Any], Any]] = {}
+        self.commands = Commands()
+        self.topics["commands"] = self._result_of
         #: The counts that this worker was forked with, which are not its own.
         self.inherited: Counts = {}
         self._counts = counts
@@ -62,6 +66,16 @@ class Workers:
         self._at_fork: Counts | None = None
         self._lock = threading.Lock()
         _everyone.add(self)
+
+    @property
+    def is_worker(self) -> bool:
+        """Whether this process has joined a group of workers."""
+        return self._folder is not None
+
+    @property
+    def has_group(self) -> bool:
+        """Whether this process is a worker, or the parent of some."""
+        return self.is_worker or folder_of_children(self._number) is not None
 
     def start(self) -> None:
         """Join the other workers, if this process is one or turns out to be."""
@@ -91,6 +105,20 @@ class Workers:
                     replies[worker] = json.loads(reply.readline())
         silent = sum(lives(path.stem) for path in others if path.stem not in replies)
         return Answers(replies, silent)
+
+    def publish(self, kind: str, subject: str, argument: Any) -> None:
+        """Pass a command that this process has applied to all workers, present and future."""
+        if (folder := self._meeting_place()) is not None:
+            self.commands.publish(folder, kind, subject, argument)
+
+    def confirm(self, kind: str, subject: str, timeout: float) -> Answers:
+        """Have the other workers apply a published command now, and return their results."""
+        return self.ask("commands", [kind, subject], timeout)
+
+    def catch_up(self, *, is_late: bool = False) -> None:
+        """Apply the commands that this process has not seen. See `Commands.handle`."""
+        if (folder := self._folder or folder_of_children(self._number)) is not None:
+            self.commands.apply_new(folder, is_late=is_late)
 
     def gather(self, topic: str) -> tuple[Answers, Counts]:
         """Every worker's reply, this one's too, and the saved counts of those that gave none.
@@ -123,6 +151,10 @@ class Workers:
                 write(self._folder / f"{self._id}.json", own)
                 self._saved = counts
 
+    def _result_of(self, command: list[str]) -> dict[str, Any]:
+        self.catch_up()
+        return self.commands.result_of(*command)
+
     def _meeting_place(self) -> Path | None:
         if self._folder is None:
             return folder_of_children(self._number)
@@ -144,6 +176,8 @@ class Workers:
         except (OSError, AttributeError) as error:  # Windows has neither these users nor sockets.
             log.warning("metrics will cover this worker alone, not all of them: %s", error)
             return
+        # Before the first request, or a recycled worker would serve it with its parent's settings.
+        self.catch_up(is_late=True)
         threading.Thread(target=self._serve, name="seawall-workers", daemon=True).start()
 
     def _take_place(self) -> None:
@@ -170,6 +204,7 @@ class Workers:
                     self._answer(line)
                 if (started := time.monotonic()) >= save_at:
                     self._take_place()
+                    self.catch_up()
                     self.save()
                     # With very many policies, saving is held to a fiftieth of the time.
                     save_at = started + max(_SAVE_EVERY, 50 * (time.monotonic() - started))
@@ -207,7 +242,7 @@ class Workers:
 
     def _in_child(self) -> None:
         parent_reports, self._folder = self._folder is not None, None
-        self._lock = threading.Lock()
+        self._lock, self.commands.lock = threading.Lock(), threading.RLock()
         if self._listener is not None:
             self._listener.close()
         if self._at_fork is not None:

@@ -238,7 +238,10 @@ def launch():
     for process in processes:
         process.send_signal(signal.SIGINT)
         try:
-            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+            lines = process.communicate(timeout=60)[1].splitlines()
+            # An operator's action and a dead job are logged there.
+            unexpected = [line for line in lines if not re.search(r"FORCE_OPEN|is dead", line)]
+            assert (unexpected, process.returncode) == ([], 0)
         finally:
             process.kill()
 

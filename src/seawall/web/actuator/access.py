@@ -17,8 +17,9 @@ from seawall.web.actuator.messages import Refusal, Request
 class AccessRequest:
     """What `authorize` decides on. The names of `headers` are in lower case.
 
-    `acting` is true when the request would change something. `path` starts below the mount point,
-    and `client` is the address that the server saw.
+    `acting` is true when the request would change something, and when the actuator asks whether a
+    reader may also see errors' text, arguments, inputs and results. `path` starts below the mount
+    point, and `client` is the address that the server saw.
     """
 
     method: str
@@ -69,7 +70,9 @@ class Access:
             return "read token"
         if self._authorize is None:
             return None
-        asked = AccessRequest(request.method, request.path, request.headers, request.client, acting)
+        # A function may go by the method alone, also when it is asked whether a reader could act.
+        method = "POST" if acting and request.method in ("GET", "HEAD") else request.method
+        asked = AccessRequest(method, request.path, request.headers, request.client, acting)
         try:
             verdict = self._authorize(asked)
             if inspect.isawaitable(verdict):
@@ -82,7 +85,16 @@ class Access:
             return "authorized"
         return verdict if isinstance(verdict, str) and verdict else None
 
-    def require(self, request: Request, *, acting: bool) -> Steps[str]:
+    def admit(self, request: Request, *, acting: bool, anonymous: bool) -> Steps[None]:
+        """Set the request's `who` and `may_act`. Refuses strangers, unless `anonymous`."""
+        request.who = yield from (self.identify if anonymous else self._require)(
+            request, acting=acting
+        )
+        request.may_act = request.who is not None and (
+            acting or (yield from self.identify(request, acting=True)) is not None
+        )
+
+    def _require(self, request: Request, *, acting: bool) -> Steps[str]:
         who = yield from self.identify(request, acting=acting)
         if who is not None:
             return who

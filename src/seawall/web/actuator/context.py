@@ -15,8 +15,9 @@ from seawall.telemetry.durable import Contents
 from seawall.telemetry.readings import Observer
 from seawall.web.actuator.access import Access
 from seawall.web.actuator.history import History
-from seawall.web.actuator.messages import Refusal, Request, Stream
+from seawall.web.actuator.messages import Events, Refusal, Request
 from seawall.web.actuator.polling import Polled
+from seawall.web.actuator.visibility import View
 
 T = TypeVar("T")
 
@@ -24,15 +25,19 @@ _PATIENCE = 30 * SECOND
 
 
 class Route(NamedTuple):
-    """`handler(context, request, **groups)` gives a `Reply`, or else the JSON for one.
+    """An endpoint. `handler(context, request, **groups)` returns JSON, `Events` or a `Reply`.
 
     A plain function may block, so it runs off the event loop. A generator is `Steps`. An `open`
-    route is reached without credentials, and decides for itself what to show.
+    route is reached without credentials, and decides for itself what to show then.
+
+    `view` selects what a caller who may only read is shown. Without one, that caller is refused.
+    A `Reply` is bytes and cannot be filtered, so its view must be `unfiltered`.
     """
 
     method: str
     pattern: str
     handler: Callable[..., Any]
+    view: View | None = None
     open: bool = False
 
 
@@ -51,7 +56,7 @@ class Context:
     #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
     audit: Callable[[str, str, str, str], None]
     access: Access
-    open_streams: WeakSet[Stream] = field(default_factory=WeakSet)
+    open_streams: WeakSet[Events] = field(default_factory=WeakSet)
     # The actuator's own, since it is needed most when the application's threads are all taken.
     _threads: Threads = field(default_factory=Threads)
 

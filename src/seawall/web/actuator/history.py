@@ -15,6 +15,7 @@ from seawall.health.display import clean, error_text
 from seawall.telemetry.kinds import KINDS, event_types
 from seawall.telemetry.readings import Observer
 from seawall.web.actuator.messages import iso_time
+from seawall.web.actuator.visibility import error_type, fields
 
 # Resilience4j sends these fields with every event of the kind, as null where they do not apply.
 _ALWAYS: dict[str, dict[str, Any]] = {
@@ -28,6 +29,14 @@ _MOST_NOTABLE = 100
 
 # Two shelves beside each kind's, for what a flood of refusals must not push out of sight.
 NOTABLE, LAST_FAILURE = "notable", "last failure"
+
+#: What a caller who may only read sees of `Record.as_json()`.
+EVENT_VIEW = fields(
+    *(f"{kind.singular}Name" for kind in KINDS.values()),
+    *("type", "creationTime", "durationInMs", "stateTransition", "numberOfAttempts"),
+    *("elapsed", "fromLimit", "toLimit", "limit", "priority", "number", "spender", "age"),
+    errorMessage=error_type,
+)
 
 
 class Query(NamedTuple):

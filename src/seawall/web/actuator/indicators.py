@@ -9,6 +9,10 @@ from seawall.telemetry.readings import Observer, Reading
 _STATUSES = {State.CLOSED: "UP", State.OPEN: "CIRCUIT_OPEN", State.HALF_OPEN: "CIRCUIT_HALF_OPEN"}
 
 
+class Indicator(dict[str, Any]):
+    """The states and counts of one kind of policy, by name. Every reader may see all of it."""
+
+
 def breaker_details(reading: Reading) -> dict[str, Any]:
     values = reading.values
     return {
@@ -43,7 +47,7 @@ def components(observer: Observer) -> dict[str, Any]:
     return {
         name: {
             "status": _aggregate({each["status"] for each in details.values()}),
-            "details": details,
+            "details": Indicator(details),
         }
         for name, details in found.items()
         if details

@@ -1,15 +1,17 @@
 """Requests and replies, the same under ASGI and WSGI."""
 
 import json
+from abc import ABC, abstractmethod
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from urllib.parse import parse_qsl
 
 from seawall.core.waiting import Steps, Wait
+from seawall.web.actuator.visibility import View, unfiltered
 
 LARGEST_BODY = 16 * 1024
 
@@ -43,8 +45,61 @@ class Reply:
         return list(headers.items())
 
 
-def as_json(content: Any, status: int = 200, content_type: str = "application/json") -> Reply:
-    return Reply(json.dumps(content, separators=(",", ":")).encode(), content_type, status)
+class Json(NamedTuple):
+    """A JSON reply that has not been filtered or encoded yet."""
+
+    content: Any
+    status: int = 200
+    content_type: str = "application/json"
+
+
+class Events(ABC):
+    """A source of server-sent events. A client that reconnects resumes after `first_id`."""
+
+    first_id: int
+
+    @abstractmethod
+    def next(self) -> Steps[list[tuple[int, str, Any]] | None]:
+        """Wait briefly, and return each new event's id, type and JSON, or `None` at the end."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class _EventStream:
+    def __init__(self, events: Events, view: View) -> None:
+        self._events, self._view, self.close = events, view, events.close
+        self._has_started = False
+
+    def next(self) -> Steps[bytes | None]:
+        if not self._has_started:
+            self._has_started = True
+            return f"retry: 250\nid: {self._events.first_id}\n\n".encode()
+        if (found := (yield from self._events.next())) is None:
+            return None
+        text = "".join(
+            f"id: {number}\nevent: {name}\ndata: {json.dumps(self._view(data))}\n\n"
+            for number, name, data in found
+        )
+        # An empty comment keeps the connection alive.
+        return text.encode() or b":\n\n"
+
+
+def reply_of(outcome: Any, view: View) -> Reply:
+    """Encode what `view` shows of a handler's return value."""
+    if isinstance(outcome, Reply):
+        if view is not unfiltered:
+            raise TypeError("a reply that is already encoded cannot be filtered")
+        return outcome
+    if isinstance(outcome, Events):
+        stream = _EventStream(outcome, view)
+        return Reply(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
+    content, status, content_type = outcome if isinstance(outcome, Json) else Json(outcome)
+    return Reply(_encode(view(content)), content_type, status)
+
+
+def _encode(content: Any) -> bytes:
+    return json.dumps(content, separators=(",", ":")).encode()
 
 
 def iso_time(seconds: float) -> str:
@@ -52,11 +107,11 @@ def iso_time(seconds: float) -> str:
 
 
 class Refusal(Exception):
-    """Ends a request with an error status."""
+    """Ends a request with an error status. Anyone may see `message`, so it quotes no error."""
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         content = {"status": status, "error": HTTPStatus(status).phrase, "message": message}
-        self.reply = Reply(as_json(content).body, "application/json", status, headers or {})
+        self.reply = Reply(_encode(content), "application/json", status, headers or {})
 
 
 @dataclass
@@ -77,6 +132,8 @@ class Request:
     loop: AbstractEventLoop | None
     #: Who asks, once they have been let in.
     who: str | None = None
+    #: Whether they may act, and so may see everything.
+    may_act: bool = False
     #: The JSON object of a POST, once it has been read.
     fields: Mapping[str, Any] = field(default_factory=dict)
 

@@ -4,22 +4,23 @@ from typing import Any
 
 from seawall.telemetry.kinds import KINDS, event_types
 from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.history import Query
+from seawall.web.actuator.history import EVENT_VIEW, Query
 from seawall.web.actuator.indicators import breaker_details
 from seawall.web.actuator.messages import Request
+from seawall.web.actuator.visibility import each, unfiltered
 
 _PLURALS = {kind.plural.lower(): kind.plural for kind in KINDS.values()}
 # Reversed, so that of the two bulkheads the one whose name their events carry wins.
 _SHELVES = {kind.singular.lower(): name for name, kind in reversed(KINDS.items())}
-_TYPES = {each.type for each in event_types(routine=True)}
+_TYPES = {it.type for it in event_types(routine=True)}
 
 
 def _list(context: Context, request: Request, plural: str) -> dict[str, Any]:
     key = _PLURALS[plural]
-    found = [each for each in context.observer.survey().readings if KINDS[each.kind].plural == key]
+    found = [it for it in context.observer.survey().readings if KINDS[it.kind].plural == key]
     if key == "circuitBreakers":
-        return {key: {each.name: breaker_details(each) for each in found}}
-    return {key: sorted({each.name for each in found})}
+        return {key: {it.name: breaker_details(it) for it in found}}
+    return {key: sorted({it.name for it in found})}
 
 
 def _events(context: Context, request: Request, singular: str, rest: str | None) -> dict[str, Any]:
@@ -37,6 +38,11 @@ def event_query(shelf: str, path: str | None) -> Query:
 
 
 ROUTES = [
-    Route("GET", f"(?P<plural>{'|'.join(_PLURALS)})", _list),
-    Route("GET", f"(?P<singular>{'|'.join(_SHELVES)})events(?:/(?P<rest>.+))?", _events),
+    Route("GET", f"(?P<plural>{'|'.join(_PLURALS)})", _list, unfiltered),
+    Route(
+        "GET",
+        f"(?P<singular>{'|'.join(_SHELVES)})events(?:/(?P<rest>.+))?",
+        _events,
+        each(each(EVENT_VIEW)),
+    ),
 ]

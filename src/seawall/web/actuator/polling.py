@@ -7,7 +7,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.forking import renew_after_fork
 from seawall.core.waiting import Steps
-from seawall.health.check import Check, CheckSettings
+from seawall.health.check import Check, CheckSettings, Run
 
 T = TypeVar("T")
 
@@ -25,8 +25,11 @@ class Polled(Generic[T]):
         renew_after_fork(self)
 
     def get(self) -> Steps[tuple[T | None, str | None]]:
-        """The value, or else what went wrong."""
-        result = yield from self._check.result_of(self._check.begin(None))
+        """Start reading now. The steps return the value, or else what went wrong."""
+        return self._outcome_of(self._check.begin(None))
+
+    def _outcome_of(self, run: Run) -> Steps[tuple[T | None, str | None]]:
+        result = yield from self._check.result_of(run)
         return (self._value, None) if result.error is None else (None, result.error)
 
     def _refresh(self) -> None:

@@ -1,27 +1,60 @@
 """The health endpoints, in Spring Boot's shape or as `application/health+json`."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
+from seawall.core.durations import MILLISECOND
 from seawall.core.waiting import Steps
 from seawall.health import CheckResult, HealthReport
 from seawall.web.actuator.access import UNAUTHORIZED
 from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.messages import Refusal, Reply, Request, as_json, iso_time
+from seawall.web.actuator.indicators import Indicator
+from seawall.web.actuator.messages import Json, Refusal, Request, iso_time
+from seawall.web.actuator.visibility import each, fields, scalar
 
 _DRAFT_TYPE = "application/health+json"
 _FAILING = ("DOWN", "OUT_OF_SERVICE")
+# A Kubernetes probe gives up after 1 s by default. A check that is not critical cannot change the
+# HTTP status, so it must not use that second up.
+_MAX_OPTIONAL_WAIT = 400 * MILLISECOND
 
 
-def _health(context: Context, request: Request, part: str | None) -> Steps[Reply]:
+class _Details(dict[str, Any]):
+    """A check's details. It chooses their keys itself, so they cannot be filtered by key."""
+
+    #: What a caller who may only read sees in their place.
+    summary: Mapping[str, Any]
+
+
+class _ErrorText(str):
+    """A check's error. The check chooses the text, so the type cannot be parsed from it."""
+
+    type: str | None
+
+    @classmethod
+    def of(cls, result: CheckResult) -> Self:
+        text = cls(result.error)
+        text.type = result.error_type
+        return text
+
+
+def _health(context: Context, request: Request, part: str | None) -> Steps[Json]:
     """`part` names a group or, for those who may read, one component."""
     group = part if part in context.health.groups else None
     if part != group and request.who is None:
         raise Refusal(*UNAUTHORIZED)
-    report = yield from context.health._report(group, request.loop)
+    # Started first, so that it runs beside the checks.
+    indicators = context.indicators.get() if group is None else None
+    if part != group:
+        report = yield from context.health._report(None, request.loop, only=part)
+    else:
+        report = yield from context.health._report(
+            group, request.loop, max_optional_wait=_MAX_OPTIONAL_WAIT
+        )
     status, components = status_of(report), {}
-    if group is None:
-        components = yield from _indicators(context)
-        if any(each["status"] == "DOWN" for each in components.values()):
+    if indicators is not None:
+        components = _components_of(*(yield from indicators))
+        if any(it["status"] == "DOWN" for it in components.values()):
             status = "DOWN"
     components |= {name: component_of(result) for name, result in report.checks.items()}
     content: dict[str, Any] = {"status": status}
@@ -35,13 +68,13 @@ def _health(context: Context, request: Request, part: str | None) -> Steps[Reply
             content["groups"] = context.health.groups
     code = 503 if content["status"] in _FAILING else 200
     if _DRAFT_TYPE not in request.headers.get("accept", ""):
-        return as_json(content, code)
+        return Json(content, code)
     draft: dict[str, Any] = {"status": _draft_status(content["status"])}
     if request.who is not None:
         draft["checks"] = dict(
-            _draft_check(name, each, report.checks.get(name)) for name, each in components.items()
+            _draft_check(name, it, report.checks.get(name)) for name, it in components.items()
         )
-    return as_json(draft, code, _DRAFT_TYPE)
+    return Json(draft, code, _DRAFT_TYPE)
 
 
 def status_of(report: HealthReport) -> str:
@@ -49,17 +82,16 @@ def status_of(report: HealthReport) -> str:
 
 
 def component_of(result: CheckResult) -> dict[str, Any]:
-    details = {
-        **result.details,
-        **({} if result.error is None else {"error": result.error}),
-        "critical": result.critical,
-        "responseTimeMs": round(result.response_time * 1000, 1),
-    }
+    took = round(result.response_time * 1000, 1)
+    own: dict[str, Any] = {"critical": result.critical, "responseTimeMs": took}
+    details = _Details({**result.details, **own})
+    if result.error is not None:
+        details["error"], own["error"] = result.error, result.error_type
+    details.summary = own
     return {"status": result.status, "details": details}
 
 
-def _indicators(context: Context) -> Steps[dict[str, Any]]:
-    components, error = yield from context.indicators.get()
+def _components_of(components: dict[str, Any] | None, error: str | None) -> dict[str, Any]:
     if components is None:
         return {"policies": {"status": "UNKNOWN", "details": {"error": error}}}
     return dict(components)
@@ -82,10 +114,31 @@ def _draft_check(
         "observedValue": component["details"]["responseTimeMs"],
         "observedUnit": "ms",
         "time": iso_time(result.time),
-        **({} if result.error is None else {"output": result.error}),
+        **({} if result.error is None else {"output": _ErrorText.of(result)}),
         **({"details": result.details} if result.details else {}),
     }
     return f"{name}:responseTime", [measured]
 
 
-ROUTES = [Route("GET", r"health(?:/(?P<part>.+))?", _health, open=True)]
+def _details_view(details: Any) -> Any:
+    if isinstance(details, Indicator):
+        return details
+    return details.summary if isinstance(details, _Details) else {}
+
+
+_VIEW = fields(
+    "status",
+    details=_details_view,
+    groups=each(scalar),
+    components=each(fields("status", details=_details_view)),
+    checks=each(
+        each(
+            fields(
+                *("status", "observedValue", "observedUnit", "time"),
+                output=lambda text: text.type,
+                details=_details_view,
+            )
+        )
+    ),
+)
+ROUTES = [Route("GET", r"health(?:/(?P<part>.+))?", _health, _VIEW, open=True)]

@@ -6,6 +6,7 @@ from typing import Any
 from seawall.core.errors import ConfigError
 from seawall.web.actuator.context import Context, Route, actor
 from seawall.web.actuator.messages import Refusal, Request, iso_time
+from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
 from seawall.work.workflow import Run
 from seawall.work.workflow.errors import RunConflict, RunNotFound
@@ -18,6 +19,20 @@ _VERBS = (*_ANSWERS, "cancel", "compensate", "retry", "resolve")
 _BEGINNINGS = {"started": "running", "requested": "waiting"}
 # Entries about an attempt that has ended already.
 _AFTERWORDS = ("retrying", "gave_up", "late")
+
+# What a caller who may only read sees. An entry's `text` quotes results and errors.
+RUN_VIEW = fields(
+    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded"),
+    awaiting=each(scalar),
+    errors=each(error_type),
+    attempts=each(fields("about", "name", "start", "end", "outcome")),
+    history=each(
+        fields(
+            *("number", "time", "kind", "step", "by"),
+            details=fields("attempt", "approval", error=error_type),
+        )
+    ),
+)
 
 
 def _runs(context: Context, request: Request) -> dict[str, Any]:
@@ -48,7 +63,7 @@ def _run(context: Context, request: Request, path: str) -> dict[str, Any]:
         raise Refusal(404, str(error)) from None
     return {
         **record_json(record, "history"),
-        "history": [{**record_json(each), "time": iso_time(each.time)} for each in record.history],
+        "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],
         "attempts": _attempts(record.history),
     }
 
@@ -99,7 +114,7 @@ def _act(context: Context, request: Request, path: str, verb: str) -> dict[str, 
 
 
 ROUTES = [
-    Route("GET", "runs", _runs),
-    Route("GET", "runs/(?P<path>.+)", _run),
+    Route("GET", "runs", _runs, fields(counts=each(each(scalar)), runs=each(RUN_VIEW))),
+    Route("GET", "runs/(?P<path>.+)", _run, RUN_VIEW),
     Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_VERBS)})", _act),
 ]

@@ -4,6 +4,7 @@ from seawall.core.waiting import Steps
 from seawall.telemetry import durable, samples, sources
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.messages import Reply, Request
+from seawall.web.actuator.visibility import unfiltered
 
 
 def _prometheus(context: Context, request: Request) -> Steps[Reply]:
@@ -20,4 +21,4 @@ def _prometheus(context: Context, request: Request) -> Steps[Reply]:
     return Reply((yield from context.off_the_loop(write)), CONTENT_TYPE)
 
 
-ROUTES = [Route("GET", "prometheus", _prometheus)]
+ROUTES = [Route("GET", "prometheus", _prometheus, unfiltered)]

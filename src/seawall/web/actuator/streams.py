@@ -1,6 +1,5 @@
 """Breaker events as server-sent events, from every worker."""
 
-import json
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,10 +9,11 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waiting import Sleep, Steps
 from seawall.telemetry.readings import Reading
 from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.history import Query, Record
+from seawall.web.actuator.history import EVENT_VIEW, Query, Record
 from seawall.web.actuator.indicators import breaker_details
-from seawall.web.actuator.messages import Refusal, Reply, Request
+from seawall.web.actuator.messages import Events, Refusal, Request
 from seawall.web.actuator.policies import event_query
+from seawall.web.actuator.visibility import fields, unfiltered
 
 MOST_STREAMS = 16
 _POLL = 250 * MILLISECOND
@@ -23,40 +23,37 @@ _HEARTBEAT = SECOND
 _LIFETIME = 20 * SECOND
 
 
-class _EventStream:
+class _BreakerEvents(Events):
     def __init__(
         self, context: Context, query: Query, shape: Callable[[list[Record]], list[Any]]
     ) -> None:
         self._context, self._query, self._shape = context, query, shape
         self._ends = time.monotonic_ns() + _LIFETIME
-        self._greeted = False
+        self.first_id = query.after
 
-    def next(self) -> Steps[bytes | None]:
-        if not self._greeted:
-            self._greeted = True
-            return f"retry: 250\nid: {self._query.after}\n\n".encode()
+    def next(self) -> Steps[list[tuple[int, str, Any]] | None]:
         if (started := time.monotonic_ns()) >= self._ends:
             return None
         while time.monotonic_ns() < started + _HEARTBEAT:
             yield Sleep(SYSTEM_CLOCK, _POLL)
-            if part := (yield from self._context.off_the_loop(self._news)):
-                return part
-        return b":\n\n"
+            if found := (yield from self._context.off_the_loop(self._news)):
+                return found
+        return []
 
     def close(self) -> None:
         self._context.open_streams.discard(self)
 
-    def _news(self) -> bytes:
+    def _news(self) -> list[tuple[int, str, Any]]:
         now = time.monotonic_ns()
         records = self._context.history.find(self._query._replace(until=now))
         self._query = self._query._replace(after=now)
-        return "".join(
-            f"id: {record.stamp}\nevent: {record.type}\ndata: {json.dumps(data)}\n\n"
+        return [
+            (record.stamp, record.type, data)
             for record, data in zip(records, self._shape(records) if records else (), strict=True)
-        ).encode()
+        ]
 
 
-def _stream(context: Context, request: Request, hystrix: str | None, rest: str | None) -> Reply:
+def _stream(context: Context, request: Request, rest: str | None, hystrix: str = "") -> Events:
     def plain(records: list[Record]) -> list[Any]:
         return [record.as_json() for record in records]
 
@@ -73,9 +70,9 @@ def _stream(context: Context, request: Request, hystrix: str | None, rest: str |
     now, resumed = time.monotonic_ns(), request.headers.get("last-event-id", "")[:20]
     after = min(int(resumed), now) if resumed.isdecimal() else now
     query = event_query("circuit_breaker", rest)._replace(after=after)
-    stream = _EventStream(context, query, with_metrics if hystrix else plain)
+    stream = _BreakerEvents(context, query, with_metrics if hystrix else plain)
     context.open_streams.add(stream)
-    return Reply(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
+    return stream
 
 
 def _hystrix(reading: Reading) -> dict[str, Any]:
@@ -98,10 +95,13 @@ def _hystrix(reading: Reading) -> dict[str, Any]:
     }
 
 
+_PATH = r"streamcircuitbreakerevents(?:/(?P<rest>.+))?"
+_HYSTRIX_VIEW = fields(
+    *("currentState", "failureRateThreshold", "slowCallRateThreshold"),
+    metrics=unfiltered,
+    circuitBreakerRecentEvent=EVENT_VIEW,
+)
 ROUTES = [
-    Route(
-        "GET",
-        r"(?P<hystrix>hystrix)?streamcircuitbreakerevents(?:/(?P<rest>.+))?",
-        _stream,
-    )
+    Route("GET", _PATH, _stream, EVENT_VIEW),
+    Route("GET", f"(?P<hystrix>hystrix){_PATH}", _stream, _HYSTRIX_VIEW),
 ]

@@ -6,12 +6,27 @@ from typing import Any
 from seawall.election import leaders
 from seawall.health.display import clean, clean_text
 from seawall.stores import Store
+from seawall.web.actuator import visibility
 from seawall.web.actuator.context import Context, Route, actor
 from seawall.web.actuator.history import camel_case
 from seawall.web.actuator.messages import Refusal, Request, iso_time
 from seawall.work.jobs import records
 
 _LONGEST_TRACEBACK = 20_000
+
+# What a caller who may only read sees. A job's key is left out, since it is made from its data.
+JOB_VIEW = visibility.fields(
+    *("id", "queue", "task", "state", "enqueuedAt", "runAt", "finishedAt"),
+    *("priority", "attempts", "fence", "worker"),
+    error=visibility.error_type,
+)
+QUEUE_VIEW = visibility.fields(
+    *("name", "paused", "depth", "ready", "delayed", "running", "dead", "oldestAge"),
+    *("arrivalRate", "successRate", "deathRate"),
+    readyByTask=visibility.each(visibility.scalar),
+    deadJobs=visibility.each(JOB_VIEW),
+)
+LEADER_VIEW = visibility.fields("name", "holder", "fence", "electedAt", "expiresIn")
 
 
 def store_of(context: Context) -> Store:
@@ -89,9 +104,11 @@ def _leaders(context: Context, request: Request) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("GET", "queues", _queues),
-    Route("GET", "queues/(?P<name>.+)/jobs", _jobs),
+    Route("GET", "queues", _queues, visibility.fields(queues=visibility.each(QUEUE_VIEW))),
+    Route(
+        "GET", "queues/(?P<name>.+)/jobs", _jobs, visibility.fields(jobs=visibility.each(JOB_VIEW))
+    ),
     Route("POST", "queues/(?P<name>.+)/retry", _retry),
     Route("POST", "queues/(?P<name>.+)/(?P<verb>pause|resume)", _pause),
-    Route("GET", "leaders", _leaders),
+    Route("GET", "leaders", _leaders, visibility.fields(leaders=visibility.each(LEADER_VIEW))),
 ]

@@ -15,12 +15,14 @@ from seawall.stores import Store
 from seawall.telemetry import durable
 from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.readings import Reading, gravest
+from seawall.web.actuator import visibility
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.history import LAST_FAILURE, NOTABLE, Query, Record
 from seawall.web.actuator.messages import Request, iso_time
 from seawall.web.actuator.probes import status_of
-from seawall.web.actuator.steering import override_json
-from seawall.web.actuator.work import record_json
+from seawall.web.actuator.runs import RUN_VIEW
+from seawall.web.actuator.steering import OVERRIDE_VIEW, override_json, scope_of
+from seawall.web.actuator.work import LEADER_VIEW, QUEUE_VIEW, record_json
 from seawall.work.jobs.records import list_jobs
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.listing import list_runs
@@ -65,7 +67,6 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
 
 
 def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
-    may_act = yield from context.access.identify(request, acting=True)
     report = yield from context.health._report(None, request.loop, patience=0)
     stored, error = yield from context.panels.get()
     panels = dict(stored or {"error": error})
@@ -73,8 +74,8 @@ def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
     return {
         **(yield from context.off_the_loop(lambda: _of_workers(context, fleet))),
         "title": context.tags.get("application"),
-        "mayAct": may_act is not None,
-        "scope": "fleet" if context.registry.overrides.reaches_fleet else "process",
+        "mayAct": request.may_act,
+        "scope": scope_of(context.observer),
         "health": _health(report),
         "store": panels,
     }
@@ -159,4 +160,34 @@ def _event(record: Record) -> dict[str, Any]:
     }
 
 
-ROUTES = [Route("GET", "dashboard/data", _overview)]
+def _view() -> visibility.View:
+    fields, each, scalar = visibility.fields, visibility.each, visibility.scalar
+    policy = fields(
+        *("kind", "name", "state", "seconds"),
+        series=each(fields("label", "tone", "total")),
+        usage=fields("used", "limit", "unit"),
+        states=each(scalar),
+        rates=each(fields("label", "rate", "threshold")),
+        override=OVERRIDE_VIEW,
+        lastError=visibility.error_type,
+    )
+    extras = fields(
+        *("stateTransition", "check", "fromStatus", "toStatus", "action", "target", "by", "reason")
+    )
+    check = fields("name", "status", "critical", "responseTime", "time", "errorType")
+    return fields(
+        *("time", "workers", "silent", "omitted", "title", "mayAct", "scope"),
+        policies=each(policy),
+        events=each(fields("id", "time", "type", "name", extras=extras)),
+        health=fields("status", checks=each(check)),
+        store=fields(
+            error=visibility.error_type,
+            queues=each(QUEUE_VIEW),
+            leaders=each(LEADER_VIEW),
+            runCounts=each(scalar),
+            runs=each(RUN_VIEW),
+        ),
+    )
+
+
+ROUTES = [Route("GET", "dashboard/data", _overview, _view())]

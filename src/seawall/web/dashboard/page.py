@@ -8,6 +8,7 @@ from importlib import resources
 from seawall.web.actuator.access import CHALLENGE, UNAUTHORIZED
 from seawall.web.actuator.context import Context, Route
 from seawall.web.actuator.messages import Refusal, Reply, Request
+from seawall.web.actuator.visibility import unfiltered
 
 # They share one scope, and each uses only those before it until `main` starts them all.
 _SCRIPTS = ("dom", "timeline", "charts", "policies", "service", "work", "main")
@@ -48,4 +49,4 @@ def _dashboard(context: Context, request: Request) -> Reply:
     return Reply(html, "text/html; charset=utf-8", 200, headers)
 
 
-ROUTES = [Route("GET", "dashboard", _dashboard, open=True)]
+ROUTES = [Route("GET", "dashboard", _dashboard, unfiltered, open=True)]

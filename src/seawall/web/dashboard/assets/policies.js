@@ -123,7 +123,11 @@ function breakerNote({ override, state, lastError }, { time }) {
 }
 
 function breakerButton({ name, override }, { scope }) {
-  const where = scope === "fleet" ? "in every process" : "in one process only, since there is no store";
+  const where = {
+    fleet: "in every process",
+    server: "in every worker of this server only, since there is no store",
+    process: "in one process only, since there is no store",
+  }[scope];
   const path = `circuitbreakers/${encodeURIComponent(name)}`;
   if (override) {
     const effect = `Calls go through again ${where}.`;

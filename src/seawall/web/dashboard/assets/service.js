@@ -35,7 +35,7 @@ function headline(found) {
 
 function healthCard({ health }) {
   if (!health.checks.length) return null;
-  const row = ({ name, status, critical, responseTime, error }) =>
+  const row = ({ name, status, critical, responseTime, errorType, error = errorType }) =>
     h(
       "li",
       { key: name },

@@ -47,7 +47,8 @@ function queueRow(queue, data) {
 }
 
 function deadJob(queue, { id, task, args, kwargs, error, attempts }, { mayAct }) {
-  const shown = [
+  // The read token is not given the arguments.
+  const shown = !args ? ["…"] : [
     ...args.map((value) => JSON.stringify(value)),
     ...Object.entries(kwargs).map(([key, value]) => `${key}=${JSON.stringify(value)}`),
   ];
@@ -110,13 +111,13 @@ function runRow(run, isOpen, data) {
 
 function story(run, data) {
   const journal = [
-    `input ${JSON.stringify(run.input)}`,
-    ...run.history.map(({ time, text }) => `${clockTime(time)} ${text}`),
+    ...("input" in run ? [`input ${JSON.stringify(run.input)}`] : []),
+    ...run.history.map(({ time, text, kind, step }) => `${clockTime(time)} ${text ?? `${words(kind)} ${step ?? ""}`}`),
   ];
   return h(
     "div.story",
     gantt(run, data.time),
-    run.errors.map((error) => h("p.note.bad", error)),
+    run.errors.map((error) => error !== "hidden" && h("p.note.bad", error)),
     data.mayAct && runButtons(run),
     h("details", { key: "journal" }, h("summary.soft", "Journal"), h("pre", journal.join("\n"))),
   );

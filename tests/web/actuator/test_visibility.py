@@ -1,0 +1,155 @@
+"""The read token sees states, counts and errors' types, on every endpoint."""
+
+import re
+
+import pytest
+
+import seawall
+from seawall.web.actuator import app, streams
+from seawall.web.actuator.context import Route
+from seawall.web.actuator.messages import Reply
+from seawall.web.actuator.visibility import error_type, fields
+from tests.support.actuator import BEARER, fail
+
+SECRET, NUMBER = "swordfish", 4111111111111111
+READER = {"Authorization": "Bearer look"}
+# The paths on which the full token is shown the secret, and then all others.
+REVEALING = [
+    *("health", "health/readiness", "health/raises", "health/says", "health/details"),
+    *("circuitbreakerevents", "retryevents/pay", "timelimiterevents", "queues/mail/jobs"),
+    *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "dashboard/data"),
+    *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
+]
+OTHERS = ["circuitbreakers", "overrides", "prometheus", "queues", "leaders", "dashboard"]
+
+
+def leak(*_, **__):
+    raise OSError(f"{SECRET} {NUMBER}")
+
+
+@pytest.fixture
+def operator(operate, registry, tmp_path, monkeypatch):
+    monkeypatch.setattr(streams, "_LIFETIME", 200_000_000)
+    monkeypatch.setattr(streams, "_POLL", 200_000_000)
+    health, data = seawall.Health(), {SECRET: NUMBER}
+
+    def says():
+        raise seawall.CheckFailed(SECRET, **data)
+
+    for name, check in (("raises", leak), ("says", says), ("details", lambda: data)):
+        health.add(name, check, timeout="20s", cache="1h")
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        operator = operate(registry, health=health, store=store, read_token="look")
+        health.run()
+        for kind in ("circuit_breaker", "retry", "time_limiter"):
+            registry.get(kind, "pay").update(**{"inline": True} if kind == "time_limiter" else {})
+            fail(registry.get(kind, "pay"), OSError(SECRET))
+        mail, trip = seawall.Queue("mail", store), seawall.Workflow("trip", store)
+
+        @mail.task
+        def send(data, *, to):
+            if to:
+                raise seawall.PermanentError(SECRET)
+            return data
+
+        @trip.step()
+        def flight(ctx):
+            return data
+
+        @trip.step()
+        def hotel(ctx):
+            raise seawall.PermanentError(SECRET)
+
+        send.options(key=SECRET).enqueue(data, to=SECRET)
+        send.enqueue(data, to=None)
+        trip.start(data, id="1")
+        seawall.Worker(mail, trip).run_until_idle()
+        yield operator
+
+
+def test_no_endpoint_shows_the_read_token_a_secret(operator):
+    def text(path, headers):
+        reply = operator.get(path, headers={**headers, "Last-Event-ID": "1"})
+        assert reply.status_code in (200, 503) and '"message"' not in reply.text[:80], path
+        return reply.text
+
+    for path in REVEALING:
+        assert SECRET in text(path, BEARER), path
+    for path in (*REVEALING, *OTHERS):
+        for accept in ("*/*", "application/health+json"):
+            if accept == "*/*" or path.startswith("health"):
+                shown = text(path, {**READER, "Accept": accept})
+                assert SECRET not in shown and str(NUMBER) not in shown, path
+    tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS)]
+    for pattern, route in app._ROUTES:
+        assert route.method != "GET" or any(map(pattern.fullmatch, tried)), route.pattern
+
+
+def test_the_read_token_sees_states_counts_and_types(operator):
+    def read(path):
+        return operator.get(path, headers=READER).json()
+
+    (event,) = read("circuitbreakerevents")["circuitBreakerEvents"]
+    (job,), run = read("queues/mail/jobs")["jobs"], read("runs/trip/1")
+    components = read("health")["components"]
+
+    assert (event["circuitBreakerName"], event["errorMessage"]) == ("pay", "OSError")
+    assert (job["task"], job["attempts"], job["error"]) == ("send", 1, "seawall.PermanentError")
+    assert (run["status"], run["errors"]) == ("compensated", ["seawall.PermanentError"])
+    assert run["attempts"] == operator.read("runs/trip/1")["attempts"]
+    assert [components[name]["details"].get("error") for name in components] == [
+        *("OSError", "CheckFailed", None)
+    ]
+    for path in ("circuitbreakers", "queues", "leaders", "retries"):
+        assert read(path) == operator.read(path)
+
+
+def test_whoever_authorize_lets_only_read_is_shown_no_more(operate, registry):
+    def authorize(request):
+        return request.method == "GET" or request.headers.get("x-user") == "ada"
+
+    operator = operate(registry, authorize=authorize)
+    fail(registry.circuit_breaker("pay"), OSError(SECRET))
+
+    shown = [operator.get("circuitbreakerevents", headers={"X-User": it}) for it in ("bo", "ada")]
+
+    assert [(it.status_code, SECRET in it.text) for it in shown] == [(200, False), (200, True)]
+
+
+def store_down(context, request):
+    raise seawall.StoreUnavailable(SECRET)
+
+
+@pytest.mark.parametrize(
+    ("handler", "view", "status"),
+    [
+        (lambda *_: {"new": SECRET}, None, 403),
+        (lambda *_: {"count": 1, "new": SECRET}, fields("count"), 200),
+        (lambda *_: {"count": [SECRET]}, fields("count"), 200),
+        (lambda *_: Reply(SECRET.encode(), "text/plain"), fields("count"), 500),
+        (store_down, fields(), 503),
+    ],
+)
+def test_what_nobody_has_listed_is_hidden(operate, registry, monkeypatch, handler, view, status):
+    monkeypatch.setattr(app, "_ROUTES", [(re.compile("new"), Route("GET", "new", handler, view))])
+    operator = operate(registry, read_token="look")
+
+    reply = operator.get("new", headers=READER)
+
+    assert (reply.status_code, SECRET in reply.text) == (status, False)
+    assert SECRET in operator.get("new").text
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("socket.gaierror: a: b", "socket.gaierror"),
+        ("app.main.<locals>.Declined", "app.main.<locals>.Declined"),
+        ("OSError: the call failed: swordfish: b", "OSError"),
+        ("the undo of step 'a' failed: KeyError: 'b'", "KeyError"),
+        ('File "swordfish", line 1\nSyntaxError: b', "hidden"),
+        ("cancelled by ada", "hidden"),
+    ],
+)
+def test_the_type_of_a_stored_error(text, shown):
+    assert error_type(text) == shown
