@@ -1,9 +1,9 @@
 import asyncio
-import socket
 import threading
 from contextlib import asynccontextmanager
 
-from fastapi import FastAPI, Request
+from fastapi import Depends, FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
 
 from seawall import Bulkhead, CircuitBreaker, RateLimiter, TimeLimiter
@@ -68,19 +68,38 @@ def test_fastapi(asgi, clock):
     assert connection.getresponse().status == 504
 
 
-def test_an_upload_that_breaks_off_is_no_failure_of_the_service(asgi):
-    breaker, bulkhead = CircuitBreaker("site"), Bulkhead("site", max_concurrent_calls=1)
-    app = FastAPI()
-    app.add_middleware(ASGIMiddleware, bulkhead, breaker)
+def test_a_plain_endpoint_keeps_its_permit_and_its_dependencies_until_it_ends(asgi, clock):
+    bulkhead, app = Bulkhead("site", max_concurrent_calls=1), FastAPI()
+    app.add_middleware(ASGIMiddleware, bulkhead, TimeLimiter("site", clock=clock))
 
-    @app.post("/")
-    async def upload(request: Request):
+    def session():
+        try:
+            yield
+        finally:
+            asgi.left.append("session")
+
+    @app.get("/", dependencies=[Depends(session)])
+    def slow():
         asgi.entered.append(1)
-        await request.body()
+        asgi.go_on.wait(30)
+        asgi.left.append("endpoint")
 
-    with socket.create_connection(("127.0.0.1", asgi.serve(app).port)) as client:
-        client.sendall(b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\nhalf")
-        eventually(lambda: asgi.entered)
+    connection = asgi.serve(app).send()
+    eventually(lambda: asgi.entered)
+    clock.advance(1)
 
+    assert connection.getresponse().status == 504
+    assert asgi.statuses("/", "/") == [503, 503]
+    asgi.go_on.set()
     eventually(lambda: bulkhead.metrics.available_concurrent_calls)
-    assert breaker.metrics.buffered_calls == 0
+    assert asgi.left[0] == "endpoint"
+
+
+def test_with_cors_outside_a_page_can_read_the_refusal(asgi):
+    app = FastAPI()
+    app.add_middleware(ASGIMiddleware, Bulkhead("site", max_concurrent_calls=0))
+    app.add_middleware(CORSMiddleware, allow_origins=["*"], expose_headers=["Retry-After"])
+
+    reply = asgi.serve(app).get(headers={"Origin": "http://app.test"})
+
+    assert (reply.status, reply.headers["Access-Control-Allow-Origin"]) == (503, "*")

@@ -2,8 +2,12 @@
 
 import http.client
 import json
+from contextlib import suppress
 
+import flask
 import pytest
+from fastapi import FastAPI, HTTPException
+from werkzeug.exceptions import NotFound
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, ConfigError, Pipeline, RateLimiter, TimeLimiter
@@ -33,6 +37,19 @@ def bulkhead():
 
 def is_free(bulkhead):
     return bulkhead.metrics.available_concurrent_calls == 1
+
+
+def group(*errors):
+    return ExceptionGroup("secret-name", errors)
+
+
+def limited(retry_after):
+    return seawall.RequestNotPermitted("secret-name", retry_after=retry_after)
+
+
+def caused(error, by):
+    error.__cause__ = by
+    return error
 
 
 def assert_problem(response, status, retry_after):
@@ -108,13 +125,53 @@ class TestLimits:
             service.get(headers={"X-Forwarded-For": each}).status for each in senders
         ] == statuses
 
+    @pytest.mark.parametrize(("trusted", "warnings"), [(None, 1), ([], 1), ("127.0.0.1", 0)])
+    def test_a_proxy_that_is_not_listed_is_logged_once(
+        self, service, allow, caplog, trusted, warnings
+    ):
+        service.guard(Limit(allow(9), key=lambda request: None), trusted_proxies=trusted)
+
+        service.statuses("/", "/", headers={"X-Forwarded-For": "192.0.2.1"})
+
+        assert caplog.text.count("not in trusted_proxies") == warnings
+
+    @pytest.mark.parametrize("beside", [0, 1], ids=["alone", "beside another limiter"])
+    def test_a_request_waits_only_if_the_timeout_was_set(self, service, allow, clock, beside):
+        limiter = RateLimiter("a", limit_for_period=1, limit_refresh_period="1s", clock=clock)
+        service.guard(limiter, *[allow(9)] * beside)
+
+        assert service.statuses("/", "/") == [200, 429]
+        limiter.update(timeout_duration="5s")
+        assert service.get().status == 200
+
+    def test_a_preflight_takes_no_permit(self, service, allow):
+        breaker = CircuitBreaker("site")
+        service.guard(allow(1), breaker, Limit(allow(1, "b"), path="/named", methods="OPTIONS"))
+        asks = {"Origin": "http://app.test", "Access-Control-Request-Method": "GET"}
+
+        assert service.statuses("/", "/", method="OPTIONS", headers=asks) == [200, 200]
+        assert breaker.metrics.buffered_calls == 0
+        assert service.statuses("/", "/", headers=asks) == [200, 429]
+        assert service.get("/", "OPTIONS", asks).status == 200
+        assert service.get("/", "OPTIONS").status == 429
+        assert service.get("/", "OPTIONS", asks, b"a body").status == 429
+        assert service.statuses("/named", "/named", method="OPTIONS", headers=asks) == [200, 429]
+
+    def test_a_refusal_can_carry_cors_headers(self, service, allow):
+        name = "Access-Control-Allow-Origin"
+        service.guard(allow(1), problem_headers=lambda request: {name: request.header("Origin")})
+
+        replies = [service.get(headers={"Origin": "http://app.test"}) for _ in range(2)]
+
+        assert [each.headers[name] for each in replies] == [None, "http://app.test"]
+
     def test_a_name_follows_its_configuration(self, service):
         def limited(**more):
             limit = {"limitForPeriod": 1, "limitRefreshPeriod": "1h", "timeoutDuration": 0}
             return {"resilience4j": {"ratelimiter": {"instances": {"site": limit}}, **more}}
 
         with isolated_registry():
-            service.guard(Limit("site", key="client"))
+            service.guard(Limit("site", key="client"), trusted_proxies=[])
             seawall.configure(limited())
             assert service.statuses("/", "/") == [200, 429]
 
@@ -199,11 +256,68 @@ class TestShedding:
             (seawall.QueueFull("secret-name"), 503, 1),
             (seawall.RequestNotPermitted(retry_after=float("inf")), 429, 31_536_000),
             (seawall.TimeLimitExceeded("secret-name"), 504, 1),
+            (group(limited(2), group(limited(7))), 429, 7),
+            (group(limited(2), seawall.BulkheadFull()), 503, 2),
+            (group(limited(2), group(seawall.TimeLimitExceeded())), 504, 2),
+            (caused(RuntimeError("secret-name"), by=limited(4)), 429, 4),
         ]:
             assert_problem(service.get("/raise"), status, retry_after)
 
         with pytest.raises(http.client.IncompleteRead):
             service.get("/break")
+
+    def test_a_group_with_a_bug_in_it_is_the_servers_to_report(self, service):
+        service.guard().error = group(limited(2), KeyError())
+
+        assert service.get("/raise").status == 500
+
+    def test_a_frameworks_4xx_is_no_failure(self, service, bulkhead):
+        breaker = CircuitBreaker("site")
+        service.guard(bulkhead, breaker)
+
+        for service.error in (NotFound(), group(HTTPException(403)), HTTPException(503)):
+            service.get("/raise")
+            eventually(lambda: is_free(bulkhead))
+
+        assert (breaker.metrics.successful_calls, breaker.metrics.failed_calls) == (2, 1)
+
+
+class TestHungDependency:
+    """It is behind its own time limiter, and never returns."""
+
+    @pytest.mark.parametrize("site_limit", [None, "inline", "longer", "shorter"])
+    @pytest.mark.parametrize("is_handled", [False, True], ids=["raised", "handled"])
+    @pytest.mark.parametrize("kind", [Bulkhead, seawall.AdaptiveBulkhead])
+    def test_keeps_no_permit_of_the_site(self, service, clock, kind, is_handled, site_limit):
+        bulkhead = kind("site")
+        free = bulkhead.metrics.available_concurrent_calls
+        timer = TimeLimiter(
+            "site",
+            timeout_duration=9 if site_limit == "longer" else 0.5,
+            inline=site_limit == "inline",
+            clock=clock,
+        )
+
+        @TimeLimiter("ratings", clock=clock)
+        def ratings():
+            clock.advance(1)
+            service.go_on.wait(30)
+
+        def view():
+            with suppress(*[seawall.TimeLimitExceeded] * is_handled):
+                ratings()
+            return "no ratings"
+
+        if service.middleware is WSGIMiddleware:
+            app = flask.Flask(__name__)
+            app.testing = True
+        else:
+            app = FastAPI()
+        app.get("/")(view)
+        service.serve(service.middleware(app, bulkhead, *[timer] * bool(site_limit))).get()
+
+        eventually(lambda: bulkhead.metrics.available_concurrent_calls == free)
+        eventually(lambda: not timer.metrics.abandoned_calls)
 
 
 class TestTimeLimit:
@@ -253,6 +367,8 @@ class TestTimeLimit:
         (lambda app: WSGIMiddleware(app, seawall.ThreadPoolBulkhead("a")), "cannot guard"),
         (lambda app: WSGIMiddleware(app, Pipeline(fallback=app)), "a Fallback cannot guard"),
         (lambda app: WSGIMiddleware(app, Limit(Bulkhead("a"), key="client")), "needs a rate lim"),
+        (lambda app: WSGIMiddleware(app, Limit("a", key="client")), "needs trusted_proxies"),
+        (lambda app: WSGIMiddleware(app, problem_headers={}), "problem_headers is"),
         (lambda app: WSGIMiddleware(app, [Bulkhead("a")]), "not a list"),
         (lambda app: WSGIMiddleware(Bulkhead("a")), "must be the application"),
         (lambda app: WSGIMiddleware(app, trusted_proxies="*"), "trusted_proxies takes"),

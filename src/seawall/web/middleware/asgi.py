@@ -1,16 +1,18 @@
 """Middleware for ASGI applications, such as FastAPI, Starlette and Django."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, MutableMapping, Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeAlias
 
+from seawall.core.cancellation import cancel
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.waiting import wait
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.web.middleware.base import ErrorResponse, Middleware, Plan
+from seawall.web.middleware.base import Middleware
 from seawall.web.middleware.incoming import FromScope, Incoming
-from seawall.web.middleware.problems import ANSWERED, problem_for
+from seawall.web.middleware.permits import Permits
+from seawall.web.middleware.problems import Problem
 from seawall.web.middleware.timing import await_start, deadline_of
 
 Message: TypeAlias = MutableMapping[str, Any]
@@ -20,6 +22,7 @@ App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 # The seconds that an application has to act on the disconnect which follows a 504.
 _GRACE = 0.25
+_THREAD_POLL = 0.1
 
 
 class ASGIMiddleware(Middleware[App]):
@@ -33,59 +36,57 @@ class ASGIMiddleware(Middleware[App]):
             await self.app(scope, receive, send)
             return
         request = FromScope(scope, self._proxies)
-        with self._priority_of(request):
-            await _Visit(self.app, scope, receive, send).serve(request, self._plan(request))
-
-
-async def _held(request: Incoming) -> AsyncGenerator[None, None]:
-    """Policies guard a generator until it ends, so this one holds permits while it is paused."""
-    yield
+        plan = self._plan(request)
+        permits = Permits(plan)
+        visit = _Visit(self.app, scope, receive, send, permits)
+        try:
+            with self._priority_of(request):
+                await visit.serve(request, plan.timers)
+        except Exception as error:
+            if visit.has_responded or (problem := self._problem(request, permits, error)) is None:
+                raise
+            await visit.answer(problem)
 
 
 class _Visit:
     """One request and its response."""
 
-    def __init__(self, app: App, scope: Message, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, app: App, scope: Message, receive: Receive, send: Send, permits: Permits
+    ) -> None:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
+        self._permits = permits
         self._status: int | None = None
-        self._client_left = self._is_listening = False
+        self._has_body = self._is_listening = False
         # The application, if it runs in a task of its own.
         self._work: asyncio.Future[None] | None = None
 
-    async def serve(self, request: Incoming, plan: Plan) -> None:
-        try:
-            async with aclosing(plan.gates.call(_held, request)) as permits:
-                await anext(permits)
-                await self._run_holding(permits, plan.timers)
-        except ANSWERED as error:
-            if self._status is not None:
-                raise
-            body, status, headers = problem_for(error)
-            encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-            await self._send({"type": "http.response.start", "status": status, "headers": encoded})
-            await self._send({"type": "http.response.body", "body": body})
-            if self._work is not None and not self._work.done():
-                # The client has its answer, and the server should still know of the work.
-                await asyncio.wait([self._work])
+    @property
+    def has_responded(self) -> bool:
+        return self._status is not None
 
-    async def _run_holding(
-        self, permits: AsyncGenerator[None, None], timers: Sequence[TimeLimiter]
-    ) -> None:
+    async def serve(self, request: Incoming, timers: Sequence[TimeLimiter]) -> None:
         try:
+            await wait(self._permits.acquire(request))
             if timers:
                 await self._run_timed(timers)
             else:
                 await self._app(self._scope, self._listen, self._forward)
-        except Exception as error:
-            # Or anyone could open a breaker by hanging up in the middle of uploads.
-            if not self._client_left or isinstance(error, TimeoutError):
-                await permits.athrow(error)
+        except BaseException as error:
+            await wait(self._permits.release(self._status, error))
             raise
-        if (self._status or 0) >= 500:
-            with suppress(ErrorResponse):
-                await permits.athrow(ErrorResponse(self._status or 0))
-        else:
-            await anext(permits, None)
+        await wait(self._permits.release(self._status, None))
+
+    async def answer(self, problem: Problem) -> None:
+        body, status, headers = problem
+        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        if self._permits.upload_timed_out and self._scope.get("http_version", "1.1") < "2":
+            encoded.append((b"connection", b"close"))
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+        await self._send({"type": "http.response.body", "body": body})
+        if self._work is not None and not self._work.done():
+            # The client has its answer, and the server should still know of the work.
+            await asyncio.wait([self._work])
 
     async def _run_timed(self, timers: Sequence[TimeLimiter]) -> None:
         """In a task of its own, so that the 504 need not wait for the application to stop."""
@@ -104,12 +105,12 @@ class _Visit:
                 await self._forward(message)
 
         try:
-            with deadline_of(timers):
+            with deadline_of(timers, self._permits):
                 work = self._work = asyncio.ensure_future(
                     self._app(self._scope, self._listen, send)
                 )
                 work.add_done_callback(note_start)
-                await wait(await_start(started, work, timers[0]))
+                await wait(await_start(started, work, timers[0], self._permits))
             in_time = True
         except BaseException as error:
             if self._work is not None:
@@ -124,24 +125,54 @@ class _Visit:
             return
         if late and self._is_listening:
             # Django stops its view when it hears of a disconnect. Cancelled, it leaves it running.
-            work.get_loop().call_later(_GRACE, work.cancel)
+            work.get_loop().call_later(_GRACE, _cancel_outside_threads, work)
+        elif late:
+            _cancel_outside_threads(work)
         else:
-            work.cancel()
+            cancel(work)
 
     async def _listen(self) -> Message:
-        self._is_listening = True
+        permits, self._is_listening = self._permits, True
         try:
-            message = await self._receive()
+            # After the body, an application that listens only wants to hear of a disconnect.
+            with nullcontext() if self._has_body else permits:
+                message = await self._receive()
         finally:
             self._is_listening = False
-        self._client_left |= message["type"] == "http.disconnect"
+        if permits.upload_timed_out:
+            # The client is told that its request never arrived, so it must not be served.
+            return {"type": "http.disconnect"}
+        if message["type"] == "http.disconnect":
+            permits.client_left = True
+            permits.upload_failed |= not (self._has_body or self.has_responded)
+        else:
+            self._has_body = not message.get("more_body", False)
         return message
 
     async def _forward(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status = message["status"]
+            self._permits.end_time_limit()
         try:
-            await self._send(message)
+            with self._permits:
+                await self._send(message)
         except OSError:
-            self._client_left = True
+            self._permits.client_left = True
             raise
+
+
+def _cancel_outside_threads(work: asyncio.Future[None]) -> None:
+    """Cancel the application, but not while it waits for one of anyio's threads.
+
+    That is where FastAPI and Starlette run a plain `def`. The thread would go on without its
+    permits, and the request's dependencies, such as its session, would be closed under it.
+    """
+    if work.done():
+        return
+    awaited: Any = work.get_coro() if isinstance(work, asyncio.Task) else None
+    while awaited is not None:
+        if getattr(awaited, "__name__", None) == "run_sync_in_worker_thread":
+            work.get_loop().call_later(_THREAD_POLL, _cancel_outside_threads, work)
+            return
+        awaited = getattr(awaited, "cr_await", None)
+    cancel(work)

@@ -1,13 +1,15 @@
 """What the two kinds of middleware share: their arguments, and the plan for a request."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from http import HTTPStatus
+from typing import Any, Generic, TypeVar
 
 from seawall import config
 from seawall.config.named import NamedPipeline
 from seawall.core.errors import ConfigError
+from seawall.core.gate import Gate
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
 from seawall.policies.adaptive import priorities
@@ -19,24 +21,11 @@ from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.web.middleware.incoming import Incoming
 from seawall.web.middleware.limits import Limit
 from seawall.web.middleware.paths import PathPattern, segments_of
+from seawall.web.middleware.permits import Permits, Plan
+from seawall.web.middleware.problems import Problem, find_problem, problem_of
 from seawall.web.middleware.proxies import Proxies
 
 A = TypeVar("A", bound=Callable[..., Any])
-
-
-class Plan(NamedTuple):
-    """`gates` hold a request until its response ends, `timers` until its response starts."""
-
-    gates: Pipeline
-    timers: tuple[TimeLimiter, ...]
-
-
-class ErrorResponse(Exception):
-    """What the gates are told when the application answers with a 5xx."""
-
-    def __init__(self, status_code: int) -> None:
-        super().__init__(status_code)
-        self.status_code = status_code
 
 
 class Middleware(Generic[A]):
@@ -46,21 +35,27 @@ class Middleware(Generic[A]):
         *limits: Limit | Guard | str,
         exempt: str | Iterable[str] = (),
         priority: Callable[[Incoming], priorities.Priority | str | None] | None = None,
-        trusted_proxies: str | Iterable[str] = (),
+        trusted_proxies: str | Iterable[str] | None = None,
         forwarded_header: str = "X-Forwarded-For",
+        problem_headers: Callable[[Incoming], Mapping[str, str] | None] | None = None,
         registry: "config.Registry | None" = None,
     ) -> None:
         """Apply every limit that matches a request, in the order given.
 
         A policy, a pipeline or a name applies to all requests. Paths in `exempt` meet no limit.
         `priority` tells adaptive bulkheads, here and in the application, whom to refuse first.
-        `forwarded_header` is believed only when it comes from one of `trusted_proxies`.
+        `forwarded_header` is believed only when it comes from one of `trusted_proxies`, which
+        a limit with `key="client"` requires: `[]` says that there is no proxy. `problem_headers`
+        returns more headers, such as CORS's, for the responses that the middleware makes itself.
         """
         if not callable(app) or isinstance(app, Guard):
             raise ConfigError("the first argument of the middleware must be the application")
         if priority is not None:
             Function("request").check("priority", priority)
+        if problem_headers is not None:
+            Function("request").check("problem_headers", problem_headers)
         self.app = app
+        self._problem_headers = problem_headers
         self._priority = priority
         self._exempt = [
             PathPattern(each) for each in ([exempt] if isinstance(exempt, str) else exempt)
@@ -68,7 +63,7 @@ class Middleware(Generic[A]):
         self._proxies = Proxies(trusted_proxies, forwarded_header)
         self._limits: list[tuple[Limit, Guard]] = []
         # One for each set of limits that can match together, with the layers it was made from.
-        self._plans: dict[tuple[int, ...], tuple[list[Sequence[Guard]], Plan]] = {}
+        self._plans: dict[tuple[tuple[int, bool], ...], tuple[list[Sequence[Guard]], Plan]] = {}
         for each in limits:
             limit = each if isinstance(each, Limit) else Limit(each)
             guard = limit._policies
@@ -79,34 +74,67 @@ class Middleware(Generic[A]):
                 guard._require(partial(_checked_layers, limit))
             elif not (isinstance(guard, Pipeline) and guard._late):
                 _checked_layers(limit, guard._layers())
+            if limit._key == "client" and trusted_proxies is None:
+                raise ConfigError(
+                    'key="client" needs trusted_proxies, because behind a proxy all clients have '
+                    "its address and would share one limit. Give the middleware your proxies, as "
+                    'in trusted_proxies="10.0.0.0/8", or trusted_proxies=[] if there are none.'
+                )
             self._limits.append((limit, guard))
 
     def _priority_of(self, request: Incoming) -> AbstractContextManager[None]:
         level = None if self._priority is None else self._priority(request)
         return nullcontext() if level is None else priorities.priority(level)
 
+    def _problem(self, request: Incoming, permits: Permits, error: Exception) -> Problem | None:
+        """The middleware's own response to `error`, if it has one."""
+        if permits.upload_timed_out:
+            problem = problem_of(HTTPStatus.REQUEST_TIMEOUT)
+        elif (found := find_problem(error)) is not None:
+            problem = found
+        else:
+            return None
+        extra = self._problem_headers and self._problem_headers(request)
+        return problem._replace(headers={**(extra or {}), **problem.headers})
+
     def _plan(self, request: Incoming) -> Plan:
         segments = segments_of(request.path)
-        matching: tuple[int, ...] = ()
+        # Each matching limit, and whether the request has to take its permits.
+        matching: tuple[tuple[int, bool], ...] = ()
         if not any(pattern.matches(segments) for pattern in self._exempt):
+            is_preflight = request._is_preflight()
             matching = tuple(
-                index
+                (index, not is_preflight or limit._methods is not None)
                 for index, (limit, _) in enumerate(self._limits)
                 if limit._covers(request.method, segments)
             )
         # Reloading the configuration can change the layers that a name stands for.
-        sources = [self._limits[index][1]._layers() for index in matching]
+        sources = [self._limits[index][1]._layers() for index, _ in matching]
         known = self._plans.get(matching)
         if known is None or known[0] != sources:
             layers = [
                 layer
-                for index, source in zip(matching, sources, strict=True)
+                for (index, pays), source in zip(matching, sources, strict=True)
                 for layer in _checked_layers(self._limits[index][0], source)
+                if pays or isinstance(layer, TimeLimiter)
             ]
-            gates = Pipeline(*(layer for layer in layers if not isinstance(layer, TimeLimiter)))
-            timers = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
-            known = self._plans[matching] = sources, Plan(gates, timers)
+            known = self._plans[matching] = sources, _plan_of(layers)
         return known[1]
+
+
+def _plan_of(layers: Sequence[Guard]) -> Plan:
+    timers = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
+    # A request that waits holds one of the server's threads or connections.
+    rest: Sequence[Guard] = [
+        layer._without_default_wait() if isinstance(layer, Quota) else layer
+        for layer in layers
+        if isinstance(layer, Gate)
+    ]
+    gates = []
+    while rest and isinstance(rest[0], Gate):
+        gate, rest = rest[0]._merge(rest[1:])
+        gates.append(gate)
+    return Plan(tuple(gates), timers)
 
 
 def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:

@@ -3,19 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from queue import SimpleQueue
-from threading import Lock
 from typing import Any
-from wsgiref.types import InputStream, StartResponse, WSGIApplication, WSGIEnvironment
+from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall.core.waiting import block
 from seawall.policies.offloading import Job, Promise, outcome_of
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.policies.timelimiter.threads import THREADS
+from seawall.web.middleware.permits import Permits
 from seawall.web.middleware.timing import await_start
-
-
-class _Unwanted(BrokenPipeError):
-    """The request has timed out, or the server has closed the response."""
+from seawall.web.middleware.upload import Unwanted, Upload
 
 
 class Detached(Iterator[bytes]):
@@ -31,19 +28,20 @@ class Detached(Iterator[bytes]):
         environ: WSGIEnvironment,
         start_response: StartResponse,
         timer: TimeLimiter,
+        permits: Permits,
     ) -> None:
         # `None` follows the last chunk.
         self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
         self._wanted: SimpleQueue[bool] = SimpleQueue()
         self._started = Promise()
         self._is_paused = self._ended = self._dismissed = False
-        upload = _Upload(environ["wsgi.input"])
+        upload = Upload(environ, permits)
         job = Job(lambda: self._produce(app, {**environ, "wsgi.input": upload}, start_response))
         self._work = job.future
         self._work.add_done_callback(lambda _: self._offer(None))
         THREADS.start(job)
         try:
-            block(await_start(self._started, self._work, timer))
+            block(await_start(self._started, self._work, timer, permits))
         except BaseException:
             self._wanted.put(False)
             upload.withdraw()
@@ -75,7 +73,7 @@ class Detached(Iterator[bytes]):
             start_response(*details, **named)
             return self._hand_over
 
-        with suppress(_Unwanted):
+        with suppress(Unwanted):
             body = app(environ, start)
             try:
                 for chunk in body:
@@ -89,45 +87,9 @@ class Detached(Iterator[bytes]):
             self._offer(chunk)
             self._dismissed = not self._wanted.get()
         if self._dismissed:
-            raise _Unwanted
+            raise Unwanted
 
     def _offer(self, chunk: bytes | None) -> None:
         self._chunks.put(chunk)
         if not self._started.done():
             self._started.set_result(None)
-
-
-class _Upload:
-    """The request's body, until it is withdrawn.
-
-    After a 504 the server reads its next request from the same connection, and an abandoned
-    application must not read along.
-    """
-
-    def __init__(self, stream: InputStream) -> None:
-        self._stream = stream
-        self._reading = Lock()
-        self._withdrawn = False
-
-    def withdraw(self) -> None:
-        self._withdrawn = True
-        with self._reading:  # A read that has begun cannot be interrupted, only waited for.
-            pass
-
-    def read(self, *size: int) -> bytes:
-        return self._use(self._stream.read, size)
-
-    def readline(self, *size: int) -> bytes:
-        return self._use(self._stream.readline, size)
-
-    def readlines(self, hint: int = -1) -> list[bytes]:
-        return list(self)
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self.readline, b"")
-
-    def _use(self, read: Callable[..., bytes], size: tuple[int, ...]) -> bytes:
-        with self._reading:
-            if self._withdrawn:
-                raise _Unwanted("the request has timed out")
-            return read(*size)

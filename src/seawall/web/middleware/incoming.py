@@ -40,8 +40,21 @@ class Incoming(ABC):
     def _sender(self) -> Address | None:
         return self._proxies.client(self._peer(), self.header(self._proxies.header))
 
+    def _has_body(self) -> bool:
+        length = self.header("Content-Length") or ""
+        return bool(length.strip("0") or self.header("Transfer-Encoding"))
+
+    def _is_preflight(self) -> bool:
+        """Whether a browser asks, by CORS, if it may send the real request."""
+        return (
+            self.method == "OPTIONS"
+            and bool(self.header("Origin") and self.header("Access-Control-Request-Method"))
+            and not self._has_body()
+        )
+
     def _subscriber(self) -> str:
         """The sender's address, or for IPv6 its /64, in which one line can pick any address."""
+        self._proxies.warn_if_unlisted(self._peer(), self.header(self._proxies.header))
         if isinstance(self._sender, IPv6Address):
             return str(IPv6Network((int(self._sender), 64), strict=False))
         return self.client or "unknown"

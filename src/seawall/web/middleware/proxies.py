@@ -6,6 +6,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import TypeAlias
 
 from seawall.core.errors import ConfigError
+from seawall.core.log import log
 
 Address: TypeAlias = IPv4Address | IPv6Address
 
@@ -17,8 +18,9 @@ _FOR = re.compile(r'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
 class Proxies:
     """The proxies that are trusted, and the one header in which they name their own client."""
 
-    def __init__(self, trusted: str | Iterable[str], header: str) -> None:
-        entries = [trusted] if isinstance(trusted, str) else list(trusted)
+    def __init__(self, trusted: str | Iterable[str] | None, header: str) -> None:
+        entries = [trusted] if isinstance(trusted, str) else list(trusted or ())
+        self._has_warned = False
         self._unix = _UNIX in entries
         try:
             self._networks = [ip_network(str(entry)) for entry in entries if entry != _UNIX]
@@ -46,6 +48,23 @@ class Proxies:
                 break
             sender = earlier
         return sender
+
+    def warn_if_unlisted(self, peer: str | None, forwarded: str | None) -> None:
+        """Log, once, a sender that looks like a proxy and is not trusted."""
+        if self._has_warned or not forwarded:
+            return
+        sender = _address(peer or "")
+        # A server that reads the header itself has put one of its addresses in the peer's place.
+        is_resolved = sender is not None and str(sender) in re.split(r"[\s,]+", forwarded)
+        if (sender is None or sender.is_private) and not (
+            is_resolved or self._trusts(sender, peer)
+        ):
+            self._has_warned = True
+            log.warning(
+                "requests come through %r, which is not in trusted_proxies, so all the clients "
+                "behind it share one rate limit",
+                _UNIX if sender is None else str(sender),
+            )
 
     def _trusts(self, sender: Address | None, peer: str | None) -> bool:
         if sender is None:

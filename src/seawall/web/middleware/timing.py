@@ -10,35 +10,48 @@ from seawall.core.errors import TimeLimitExceeded
 from seawall.core.waiting import Steps
 from seawall.policies.offloading import Pending, await_within_deadline, outcome_of
 from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.web.middleware.permits import Permits
 
 
 @contextmanager
-def deadline_of(timers: Sequence[TimeLimiter]) -> Iterator[None]:
+def deadline_of(timers: Sequence[TimeLimiter], permits: Permits) -> Iterator[None]:
     """Set the deadline and keep the time limiters' books. Interrupts nothing."""
     with ExitStack() as stack:
         for timer in timers:
-            stack.enter_context(_counted(timer))
+            stack.enter_context(_counted(timer, permits))
         yield
 
 
 @contextmanager
-def _counted(timer: TimeLimiter) -> Iterator[None]:
+def _counted(timer: TimeLimiter, permits: Permits) -> Iterator[None]:
     countdown = timer._begin(None)
     try:
         yield
     except BaseException as error:
-        timer._end(countdown, error)
+        timer._end(countdown, error if permits.is_abandoned else _without_work(error))
         raise
     timer._end(countdown, None)
 
 
-def await_start(started: Pending, work: Pending, timer: TimeLimiter) -> Steps[None]:
+def _without_work(error: BaseException) -> BaseException:
+    """A call that the application abandoned must not count toward `max_abandoned_calls` here."""
+    if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
+        return error
+    return TimeLimitExceeded(str(error), policy=error.policy, limit=error.limit)
+
+
+def await_start(
+    started: Pending, work: Pending, timer: TimeLimiter, permits: Permits
+) -> Steps[None]:
     """Wait for `started`, which is set when the response starts or `work` ends without one."""
     try:
         yield from await_within_deadline(started, lambda: None, timer.clock)
-    except TimeLimitExceeded as error:
-        # This makes a bulkhead keep its permit, and the time limiter count the work, until it ends.
-        error.abandoned = work
+    except BaseException as error:
+        ended = permits.keep_until_done(work)
+        if isinstance(error, TimeLimitExceeded):
+            permits.end_time_limit(expired=True)
+            # This makes the time limiter count the request until it ends.
+            error.abandoned = ended
         raise
     if work.done():
         outcome_of(work)

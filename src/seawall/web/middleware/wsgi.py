@@ -1,17 +1,19 @@
 """Middleware for WSGI applications, such as Flask and Django."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from http import HTTPStatus
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from seawall.core.waiting import block
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.web.middleware.base import ErrorResponse, Middleware, Plan
+from seawall.web.middleware.base import Middleware
 from seawall.web.middleware.detached import Detached
 from seawall.web.middleware.incoming import FromEnviron, Incoming
-from seawall.web.middleware.problems import ANSWERED, problem_for
+from seawall.web.middleware.permits import Permits
 from seawall.web.middleware.timing import deadline_of
+from seawall.web.middleware.upload import Upload
 
 
 class WSGIMiddleware(Middleware[WSGIApplication]):
@@ -21,80 +23,81 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
     """
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request, head = FromEnviron(environ, self._proxies), _Head(start_response)
-        chunks = self._serve(request, self._plan(request), environ, head)
+        request = FromEnviron(environ, self._proxies)
+        plan = self._plan(request)
+        permits = Permits(plan)
+        head = _Head(start_response, permits)
+        chunks = self._serve(request, environ, head, plan.timers, permits)
         try:
             with self._priority_of(request):
                 next(chunks)
-        except ANSWERED as error:
-            if head.is_sent:
+        except Exception as error:
+            if head.is_sent or (problem := self._problem(request, permits, error)) is None:
                 raise
-            body, status, headers = problem_for(error)
+            body, status, headers = problem
             start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
             return [body]
         return chunks
 
     def _serve(
-        self, request: Incoming, plan: Plan, environ: WSGIEnvironment, head: "_Head"
+        self,
+        request: Incoming,
+        environ: WSGIEnvironment,
+        head: "_Head",
+        timers: Sequence[TimeLimiter],
+        permits: Permits,
     ) -> Generator[bytes, None, None]:
         """Pauses once when the response has started, and then yields its body.
 
         Having begun, the generator is sure to clean up when the server closes it.
         """
-        with closing(plan.gates.call(_held, request)) as permits:
-            next(permits)
-            try:
-                with ExitStack() as stack:
-                    chunks, first = self._start(environ, head, plan.timers, stack)
-                    head.send()
-                    # Servers close a response early when they have all that its length promised,
-                    # so a closed one is judged by its status like any other.
-                    with suppress(GeneratorExit):
-                        yield b""
-                        if first is not None:
-                            yield first
-                        # Not `yield from`, which would close the application's iterator twice.
-                        for chunk in chunks:  # noqa: UP028
+        try:
+            block(permits.acquire(request))
+            with ExitStack() as stack:
+                with deadline_of(timers, permits):
+                    chunks = self._call_app(request, environ, head, timers, permits, stack)
+                    # By its first chunk, the application must have given its status.
+                    chunk = next(chunks, None)
+                head.send()
+                # Servers close a response early when they have all that its length promised, so a
+                # closed one is judged by its status like any other.
+                with suppress(GeneratorExit):
+                    yield b""
+                    while chunk is not None:
+                        with permits:  # The server is writing to the client.
                             yield chunk
-            except Exception as error:
-                permits.throw(error)
-                raise
-            if head.status >= 500:
-                with suppress(ErrorResponse):
-                    permits.throw(ErrorResponse(head.status))
-            else:
-                next(permits, None)
+                        chunk = next(chunks, None)
+        except BaseException as error:
+            block(permits.release(None, error))
+            raise
+        block(permits.release(head.status, None))
 
-    def _start(
+    def _call_app(
         self,
+        request: Incoming,
         environ: WSGIEnvironment,
         head: "_Head",
         timers: Sequence[TimeLimiter],
+        permits: Permits,
         stack: ExitStack,
-    ) -> tuple[Iterator[bytes], bytes | None]:
-        """Run the application as far as its first chunk, by when it must have given its status."""
-        with deadline_of(timers):
-            body: Iterable[bytes]
-            if all(timer.settings.inline for timer in timers):
-                body = self.app(environ, head.record)
-            else:
-                body = Detached(self.app, environ, head.record, timers[0])
-            if hasattr(body, "close"):
-                stack.callback(body.close)
-            chunks = iter(body)
-            return chunks, next(chunks, None)
-
-
-def _held(request: Incoming) -> Generator[None, None, None]:
-    """Policies guard a generator until it ends, so this one holds permits while it is paused."""
-    yield
+    ) -> Iterator[bytes]:
+        body: Iterable[bytes]
+        if all(timer.settings.inline for timer in timers):
+            if request._has_body():
+                environ["wsgi.input"] = Upload(environ, permits)
+            body = self.app(environ, head.record)
+        else:
+            body = Detached(self.app, environ, head.record, timers[0], permits)
+        if hasattr(body, "close"):
+            stack.callback(body.close)
+        return iter(body)
 
 
 class _Head:
     """Keeps the status and headers from the server for as long as a problem may replace them."""
 
-    def __init__(self, start_response: StartResponse) -> None:
-        self._start_response = start_response
+    def __init__(self, start_response: StartResponse, permits: Permits) -> None:
+        self._start_response, self._permits = start_response, permits
         self._recorded: tuple[str, list[tuple[str, str]]] | None = None
         self.is_sent = False
 
@@ -109,12 +112,21 @@ class _Head:
         if exc_info is not None and self.is_sent:
             raise exc_info[1]
         self._recorded = status, headers
-        return lambda data: self.send()(data)
+        return self._write_now
 
-    def send(self) -> Callable[[bytes], object]:
+    def send(self) -> None:
         if not self.is_sent:
+            self._permits.end_time_limit()
             if self._recorded is None:
                 raise RuntimeError("the application gave a body without calling start_response")
             self._write = self._start_response(*self._recorded)
             self.is_sent = True
-        return self._write
+
+    def _write_now(self, data: bytes) -> None:
+        self.send()
+        try:
+            with self._permits:
+                self._write(data)
+        except OSError:
+            self._permits.client_left = True
+            raise
