@@ -8,13 +8,15 @@ import os
 from contextvars import ContextVar
 from typing import Self
 
+from seawall.core import classify
+
 
 class EffectWatch:
     """A `with` block. `succeeded` becomes true once a guarded call inside it has succeeded.
 
     That includes calls on threads and in tasks that inherit the block's context. A stream counts
-    from its first item. A fallback's result does not count, and nor does an HTTP response with a
-    4xx status other than 409, because the server turned that request down.
+    from its first item. An HTTP response that is a definite answer, such as a 404, does not count.
+    A fallback's result counts only if the error that it hides may have taken effect.
     """
 
     __slots__ = ("_outer", "succeeded")
@@ -46,19 +48,23 @@ if hasattr(os, "register_at_fork"):
 
 def note_success(result: object = None) -> None:
     """Record that a guarded call returned `result`, or that a guarded block ended normally."""
+    if _CURRENT.get() is not None and not _is_declined(result):
+        note_possible_effect()
+
+
+def note_hidden_error(error: BaseException) -> None:
+    """Record that a policy has answered in place of `error`, which the caller will never see."""
+    if _CURRENT.get() is not None and classify.may_have_taken_effect(error):
+        note_possible_effect()
+
+
+def note_possible_effect() -> None:
+    """Mark every watch that the current call is inside."""
     watch = _CURRENT.get()
-    if watch is None or _is_declined(result):
-        return
     while watch is not None:
         watch.succeeded = True
         watch = watch._outer
 
 
 def _is_declined(result: object) -> bool:
-    if not type(result).__name__.endswith("Response"):
-        return False
-    try:
-        status = getattr(result, "status_code", None) or getattr(result, "status", None)
-    except Exception:
-        return False
-    return isinstance(status, int) and 400 <= status < 500 and status != 409
+    return classify.is_definite_status(classify.response_status(result))

@@ -9,6 +9,7 @@ from inspect import Parameter
 from typing import Any, TypeAlias
 
 from seawall.core import classify
+from seawall.core.effects import note_hidden_error
 from seawall.core.guard import Guard, chain
 from seawall.core.log import Throttle, log_failure
 from seawall.core.shapes import (
@@ -71,6 +72,7 @@ class Fallback(Guard):
         if caught is Exception and not all(map(_is_outage, classify.leaves(error))):
             message = "a fallback answered for %s, which failed with an error that is not transient"
             log_failure(error, message, name_of(fn), level=logging.WARNING, throttle=_LOG_THROTTLE)
+        note_hidden_error(error)
         return partial(_answer, self._handlers[caught], subject, fn)
 
     def _nearest_class(self, error: BaseException) -> type | None:

@@ -91,8 +91,8 @@ class Hedge(Policy[HedgeSettings]):
             self._accept(fn, shape)
             if not repeatable(fn).may_overlap():
                 return inner(fn, args, kwargs)
-            race = Race(self, partial(launch, fn, args, kwargs))
-            return outcome_of(block(race.run(self._begin(), can_cancel=False)))
+            race = Race(self, partial(launch, fn, args, kwargs), can_cancel=False)
+            return outcome_of(block(race.run(self._begin())))
 
         return link
 
@@ -100,8 +100,8 @@ class Hedge(Policy[HedgeSettings]):
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             if not repeatable(fn).may_overlap():
                 return await inner(fn, args, kwargs)
-            race = Race(self, lambda: start_task(inner(fn, args, kwargs)))
-            return outcome_of(await wait(race.run(self._begin(), can_cancel=True)))
+            race = Race(self, lambda: start_task(inner(fn, args, kwargs)), can_cancel=True)
+            return outcome_of(await wait(race.run(self._begin())))
 
         return link
 

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from seawall.core import abandoned, classify, deadline
+from seawall.core import abandoned, cancellation, classify, deadline
+from seawall.core.effects import note_possible_effect
 from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.budget import Credited
@@ -36,6 +37,7 @@ class Race:
 
     __slots__ = (
         "_attempts",
+        "_can_cancel",
         "_has_cancelled",
         "_hedge",
         "_launch",
@@ -45,8 +47,8 @@ class Race:
         "_started",
     )
 
-    def __init__(self, hedge: "Hedge", launch: Callable[[], Any]) -> None:
-        self._hedge, self._launch = hedge, launch
+    def __init__(self, hedge: "Hedge", launch: Callable[[], Any], *, can_cancel: bool) -> None:
+        self._hedge, self._launch, self._can_cancel = hedge, launch, can_cancel
         self._settings = hedge.settings
         self._started = hedge.clock.now()
         self._attempts: list[Any] = []
@@ -54,19 +56,20 @@ class Race:
         self._news = Signal()
         self._has_cancelled = False
 
-    def run(self, delay: int | None, *, can_cancel: bool) -> Steps[Any]:
+    def run(self, delay: int | None) -> Steps[Any]:
         """Give the finished attempt whose outcome the caller gets."""
         chosen = interruption = None
         try:
             with Credited(self._settings.budget):
                 winner = yield from self._choose(delay)
-            if can_cancel:
+            self._report_doubt(winner)
+            if self._can_cancel:
                 yield from self._stop_losers()
             chosen = winner
         except BaseException as error:
             interruption = error
             # Policies inside must see the cancellation while the deadline that caused it stands.
-            if can_cancel and not isinstance(error, GeneratorExit):
+            if self._can_cancel and not isinstance(error, GeneratorExit):
                 yield from self._unwind()
             raise
         finally:
@@ -122,9 +125,9 @@ class Race:
         """Whether a finished attempt ends the race."""
         if attempt.cancelled():
             return False
-        error, is_bad = attempt.exception(), self._settings.result_predicate
+        error = attempt.exception()
         if error is None:
-            if is_bad is not None and is_bad(attempt.result()):
+            if (self._settings.result_predicate or _is_failed_response)(attempt.result()):
                 return False
         elif not isinstance(error, Exception | Unfinished):
             return True
@@ -134,12 +137,20 @@ class Race:
         self._hedge._answered(number, self._started, overtook=not first.done())
         return True
 
+    def _report_doubt(self, winner: Any) -> None:
+        """The winner's outcome may say that nothing happened, but it cannot speak for the rest."""
+        if any(each is not winner and _may_have_taken_effect(each) for each in self._attempts):
+            if isinstance(error := _error_of(winner), Exception):
+                classify.add_doubt(error)
+            else:
+                note_possible_effect()
+
     def _cancel_running(self) -> None:
         # Only once, because a second cancellation would interrupt the clean-up after the first.
-        if not self._has_cancelled:
+        if self._can_cancel and not self._has_cancelled:
             self._has_cancelled = True
             for attempt in self._running:
-                attempt.cancel()
+                cancellation.cancel(attempt)
 
     def _stop_losers(self) -> Steps[None]:
         """Let the losers end if they can at once, so the next call finds their permits free."""
@@ -158,6 +169,18 @@ class Race:
             yield Park(self._hedge.clock, self._news)
 
 
+def _error_of(attempt: Any) -> BaseException | None:
+    return attempt.exception() if attempt.done() and not attempt.cancelled() else None
+
+
 def _was_refused(attempt: Any) -> bool:
-    error = None if attempt.cancelled() else attempt.exception()
-    return error is not None and classify.is_refusal(error)
+    return (error := _error_of(attempt)) is not None and classify.is_refusal(error)
+
+
+def _may_have_taken_effect(attempt: Any) -> bool:
+    return (error := _error_of(attempt)) is None or classify.may_have_taken_effect(error)
+
+
+def _is_failed_response(result: Any) -> bool:
+    """Most HTTP clients return a 503 and do not raise it, and it tends to come first."""
+    return classify.is_transient_status(classify.response_status(result))

@@ -29,7 +29,10 @@ class HedgeSettings(PolicySettings):
         None, Instance(RetryBudget), "A budget that each hedge is also taken from."
     )
     result_predicate: Callable[[Any], object] | None = setting(
-        None, Function("result"), "Results that it accepts do not win while another attempt runs."
+        None,
+        Function("result"),
+        "Results that it accepts do not win while another attempt runs. "
+        "Unset: HTTP responses with a transient status.",
     )
     discard_result: Callable[[Any], object] | None = setting(
         None, Function("result"), "Receives each result that loses, for example to close it."
