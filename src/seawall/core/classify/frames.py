@@ -17,6 +17,15 @@ _CONNECTING = {
     ("urllib3.connection", "connect"),
     ("asyncio.base_events", "create_connection"),
 }
+# These check a request, and raise a plain `ValueError`.
+_CHECKING_A_REQUEST = {
+    ("http.client", "putrequest"),
+    ("http.client", "putheader"),
+    ("http.client", "_encode"),
+    ("urllib3.connection", "putrequest"),
+    ("urllib3.util.timeout", "_validate_timeout"),
+    ("aiohttp.http_writer", "write_headers"),
+}
 _DATABASE_PACKAGES = {"asyncpg", "kombu", "psycopg", "psycopg2", "redis", "sqlalchemy"}
 _NETWORK_PACKAGES = {
     "aiohappyeyeballs",
@@ -53,6 +62,10 @@ def raised_in(error: BaseException, module: str, function: str) -> bool:
 
 def raised_while_connecting(error: BaseException) -> bool:
     return any(place in _CONNECTING for place, _ in _frames(error))
+
+
+def raised_while_checking_a_request(error: BaseException) -> bool:
+    return any(place in _CHECKING_A_REQUEST for place, _ in _frames(error))
 
 
 def raised_by_database_driver(error: BaseException) -> bool:

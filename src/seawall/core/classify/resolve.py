@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from seawall.core.classify import database_rules, framework_rules, http_rules, sdk_rules
 from seawall.core.classify.custom import REGISTERED, Registration
-from seawall.core.classify.frames import package_of
-from seawall.core.classify.verdict import NEITHER, Rule, Verdict, Wrapper, for_status
+from seawall.core.classify.frames import package_of, raised_while_checking_a_request
+from seawall.core.classify.verdict import MALFORMED, NEITHER, Rule, Verdict, Wrapper, for_status
 from seawall.core.errors import PermanentError
 from seawall.core.log import log
 
@@ -87,6 +87,8 @@ def _apply_rule(error: BaseException) -> Verdict | Wrapper | None:
 
 def _unknown(error: BaseException) -> Verdict | Wrapper:
     """An error of a library that has no rules here may still carry an HTTP status."""
+    if isinstance(error, ValueError) and raised_while_checking_a_request(error):
+        return MALFORMED
     cause, status = error.__cause__, _carried_status(error)
     if status is None:
         named = any("Timeout" in each.__name__ for each in type(error).__mro__)
