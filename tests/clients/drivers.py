@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import ssl
+from contextvars import copy_context
 from functools import partial
 from typing import NamedTuple
 
@@ -28,7 +29,7 @@ class Driver:
 
     is_async = False
     always_streams = False
-    client = None
+    client = proxy = None
 
     def protect(self, *policies, connections=10, **options):
         self.client = protect(self.build(connections), *policies, **options)
@@ -60,7 +61,11 @@ class AsyncDriver(Driver):
         self.runner = asyncio.Runner()
 
     def run(self, result):
-        return self.runner.run(result) if inspect.iscoroutine(result) else result
+        return (
+            self.runner.run(result, context=copy_context())
+            if inspect.iscoroutine(result)
+            else result
+        )
 
     async def chunks(self, *chunks):
         for chunk in chunks:
@@ -83,7 +88,8 @@ class Httpx(Driver):
     def build(self, connections):
         kind = self.library.AsyncClient if self.is_async else self.library.Client
         limits = self.library.Limits(max_connections=connections)
-        return kind(verify=TLS, trust_env=False, limits=limits, follow_redirects=True)
+        options = {"limits": limits, "proxy": self.proxy, "follow_redirects": True}
+        return kind(verify=TLS, trust_env=False, **options)
 
     def prepare(self, method, url, body=None, timeout=30, **options):
         timeout = timeout and self.library.Timeout(30, read=timeout)
@@ -110,6 +116,7 @@ class Requests(Driver):
     def build(self, connections):
         session = requests.Session()
         session.trust_env = False
+        session.proxies = {"https": self.proxy} if self.proxy else {}
         pool = requests.adapters.HTTPAdapter(pool_maxsize=connections, pool_block=True)
         session.mount("http://", pool)
         return session
@@ -128,7 +135,8 @@ class Aiohttp(AsyncDriver):
 
     def build(self, connections):
         async def build():
-            return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=connections))
+            connector = aiohttp.TCPConnector(limit=connections)
+            return aiohttp.ClientSession(connector=connector, proxy=self.proxy)
 
         return self.run(build())
 

@@ -14,6 +14,7 @@ import pytest
 import seawall
 from seawall import CircuitBreaker, Pipeline, RateLimiter, Retry, TimeLimiter, events
 from seawall.clients import BadStatus
+from seawall.core.effects import EffectWatch
 from seawall.core.guard import Guard, chain
 from seawall.core.shapes import Shape, invoke
 from tests.clients.scripted import DROP, HANG, LARGE, Reply, ScriptedServer
@@ -33,13 +34,13 @@ def wait_until_closed(http, seen):
 
 
 class TestFailures:
-    def test_429_and_5xx_are_retried(self, http, server, clock):
-        server.script(429, 500, 502, 503, 504, 599, Reply(200, body=b"at last"))
+    def test_transient_statuses_are_retried(self, http, server, clock):
+        server.script(408, 425, 429, 500, 502, 503, 504, 599, Reply(200, body=b"at last"))
 
         answer = http.protect(Retry("api", max_attempts=9, clock=clock)).get(server.url)
 
         assert answer[:2] == (200, b"at last")
-        assert len(server.seen) == 7
+        assert len(server.seen) == 9
 
     def test_other_4xx_are_answers(self, http, server, retry):
         breaker = CircuitBreaker("api")
@@ -185,6 +186,52 @@ class TestSendingTwice:
         assert times_sent("POST", {"idempotency-key": "order-17"}) == 3
         assert {seen.headers["Idempotency-Key"] for seen in server.seen} == {"order-17"}
 
+    @pytest.mark.parametrize("method", ["PUT", "DELETE"])
+    @pytest.mark.parametrize("slow", [HANG, 504])
+    def test_a_write_that_may_still_land_needs_a_key_or_a_precondition(
+        self, http, server, retry, method, slow
+    ):
+        http.protect(retry)
+
+        def is_repeated(headers):
+            scheduled = record(retry, events.RetryScheduled)
+            server.script(slow)
+            with suppress(http.timeout_error):
+                timeout = 0.01 if slow == HANG else 30
+                http.request(method, server.url, headers=headers, timeout=timeout)
+            return bool(scheduled)
+
+        assert not any(map(is_repeated, [{}, {"If-Match": "*"}, {"If-None-Match": '"v1"'}]))
+        assert all(map(is_repeated, [KEY, {"If-Match": '"v1"'}, {"If-None-Match": "*"}]))
+
+    def test_nor_is_a_put_repeated_that_a_time_limiter_ends(self, http, server, clock):
+        retry, limiter = Retry("api", wait_duration=0), TimeLimiter("api", clock=clock)
+        server.script(HANG, 200)
+        threading.Thread(
+            target=lambda: eventually(lambda: server.seen) and clock.advance(1)
+        ).start()
+
+        with pytest.raises(seawall.TimeLimitExceeded):
+            http.protect(Pipeline(retry, limiter)).request("PUT", server.url, body=b"v1")
+
+        assert len(server.seen) == 1
+
+    def test_a_put_whose_connection_breaks_is_repeated(self, http, server, retry):
+        server.script(DROP, 502, 200)
+
+        assert http.protect(retry).request("PUT", server.url, body=b"v1").status == 200
+
+    @pytest.mark.parametrize(("replies", "in_doubt"), [([400], False), ([DROP, 400], True)])
+    def test_a_refusal_does_not_take_back_an_earlier_attempt(
+        self, http, server, retry, replies, in_doubt
+    ):
+        server.script(*replies)
+
+        with EffectWatch() as watch:
+            assert http.protect(retry).request("POST", server.url, headers=KEY).status == 400
+
+        assert watch.succeeded == in_doubt
+
     def test_a_post_that_never_left_is_retried_with_its_whole_stream(self, http, retry, clock):
         with ScriptedServer(listening=False) as server:
             retry.subscribe(lambda event: server.listen(), events.RetryScheduled)
@@ -234,6 +281,12 @@ class TestRetryAfter:
         assert http.protect(Retry("api", max_attempts=9, clock=clock)).get(server.url).status == 200
         assert clock.sleeps[:4] == [7, 9, 11, 60]
         assert 20 < clock.sleeps[4] <= 50
+
+    def test_milliseconds(self, http, server, retry, clock):
+        server.script(Reply(429, {"retry-after-ms": "2500", "Retry-After": "3"}), 200)
+
+        assert http.protect(retry).get(server.url).status == 200
+        assert clock.sleeps == [2.5]
 
     def test_a_garbled_one_leaves_the_usual_wait(self, http, server, clock):
         garbled = ["soon", "", "-5", "nan", "inf", "1e9", "0x10", "²", "Sun, 99 Nov 1994 08:49:37"]

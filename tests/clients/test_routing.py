@@ -7,7 +7,7 @@ import requests
 import seawall
 from seawall import CircuitBreaker, ConfigError, Pipeline, Retry
 from seawall.clients import protect
-from seawall.clients.routing import MAX_HOSTS, Router
+from seawall.clients.routing import Router
 from seawall.testing import isolated_registry
 from tests.clients.scripted import Reply, ScriptedServer
 
@@ -72,18 +72,6 @@ def test_the_most_specific_entry_wins(address, entry):
     guards, default = {each: Pipeline() for each in entries}, Pipeline()
 
     assert Router(default, guards, None, None).route(*address)[1] is guards.get(entry, default)
-
-
-def test_only_the_hosts_used_last_are_remembered():
-    asked = []
-    router = Router(None, asked.append, None, None)
-
-    for number in range(MAX_HOSTS + 1):
-        router.route("https", "busy.test", 443)
-        router.route("https", f"{number}.test", None)
-    router.route("https", "0.test", None)
-
-    assert (asked.count("busy.test"), asked.count("0.test")) == (1, 2)
 
 
 @pytest.mark.parametrize(

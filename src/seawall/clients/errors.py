@@ -1,12 +1,12 @@
-"""How a failed response looks to the policies."""
+"""The errors of a protected client."""
 
 from typing import Any
 
-from seawall.core.errors import SeawallError
+from seawall.core.errors import PermanentError, SeawallError
 
 
 class BadStatus(SeawallError):
-    """A server answered 429 or 5xx.
+    """A server answered 408, 425, 429 or 5xx.
 
     Policies, listeners and fallbacks see this error; the caller gets the `response` itself.
     `retry_after` is the number of seconds that the server asked for, or `None`.
@@ -28,3 +28,7 @@ class BadStatus(SeawallError):
     def __reduce__(self) -> tuple[Any, ...]:
         # A response may hold a socket, and its request holds credentials.
         return type(self), self.args, {**vars(self), "response": None}
+
+
+class NotRepeatable(PermanentError):
+    """A policy tried to repeat a request that may have been carried out already."""

@@ -7,17 +7,15 @@ from functools import partial
 from threading import Lock
 from typing import Any, NamedTuple
 
-from seawall.clients.errors import BadStatus
-from seawall.clients.outgoing import Fault, Outgoing
+from seawall.clients.errors import BadStatus, NotRepeatable
+from seawall.clients.outgoing import Outgoing
 from seawall.clients.routing import Router
-from seawall.core import deadline
+from seawall.core import classify, deadline, effects
 from seawall.core.durations import MILLISECOND, SECOND, nanos
-from seawall.core.errors import PermanentError
 from seawall.core.waiting import Steps, block, wait
 from seawall.policies.hedge.policy import Hedge
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.repeating import Repeatable
-from seawall.policies.retry_after import seconds_asked
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 _IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
@@ -59,18 +57,21 @@ class Exchange(Repeatable):
         "_lock",
         "_out",
         "_over",
-        "_pause_up_to",
+        "_router",
         "_stopped",
+        "_unanswered",
         "guard",
     )
 
     def __init__(self, outgoing: Outgoing, router: Router) -> None:
         self._out = outgoing
         self._host, self.guard = router.route(*outgoing.address())
-        self._pause_up_to = router.pause_up_to
+        self._router = router
         self._lock = Lock()
         # Attempts that have started, less those that are known to have sent nothing.
         self._in_doubt = 0
+        # Attempts that are running, or that were given up on while the server may still be at work.
+        self._unanswered = 0
         self._stopped = self._over = False
         self._held: list[Any] = []
 
@@ -80,8 +81,14 @@ class Exchange(Repeatable):
         if not self._in_doubt:
             return True
         request = self._out.request
-        has_key = bool(request.headers.get("Idempotency-Key", "").strip())
-        return (request.method in _IDEMPOTENT or has_key) and self._out.body_is_in_memory()
+        if not self._out.body_is_in_memory():
+            return False
+        if request.method in _SAFE or request.headers.get("Idempotency-Key", "").strip():
+            return True
+        # If a second copy succeeded first, the slow one could land after the caller's next write.
+        return request.method in _IDEMPOTENT and (
+            not self._unanswered or _has_precondition(request.headers)
+        )
 
     def may_overlap(self) -> bool:
         # Being idempotent is not enough. A losing PUT could land after the caller's next write,
@@ -106,9 +113,13 @@ class Exchange(Repeatable):
             with self._lock:
                 self._over = True
                 ours, self._held = self._held, []
+            self._router.release(self._host)
             yield from self._close([each for each in ours if each is not response])
         if mistake is not None:
             raise mistake
+        # The response speaks for one attempt at most. A 4xx does not take back the others.
+        if self._in_doubt > any(each is response for each in ours):
+            effects.note_success()
         if not self._out.adopt(response) and not any(each is response for each in ours):
             raise TypeError(
                 f"the fallback for {self._host} returned a {type(response).__name__}, "
@@ -124,8 +135,9 @@ class Exchange(Repeatable):
             # A retry asks first. But an attempt that a time limiter abandoned before it had begun
             # can arrive after that, and a policy of the user's own may not ask at all.
             if self._over or not self.may_repeat():
-                raise PermanentError(f"{self._describe()} may not be sent again")
+                raise NotRepeatable(f"{self._describe()} may not be sent again")
             self._in_doubt += 1
+            self._unanswered += 1
             superseded: list[Any] = []
             # When all of its attempts fail, a hedge gives the first one's failure.
             if self._held and not any(isinstance(each, Hedge) for each in self.guard._layers()):
@@ -139,11 +151,11 @@ class Exchange(Repeatable):
         if late:
             yield from self._close([response])
         status = self._out.status(response)
-        if status != 429 and status < 500:
+        if not classify.is_transient_status(status):
             return response
-        asked = _retry_after(response.headers)
-        if asked and self._pause_up_to and status in (429, 503):
-            yield from self._pause_limiters(nanos(min(asked, self._pause_up_to)))
+        asked = classify.wait_in_headers(response.headers, time.time())
+        if asked and (longest := self._router.pause_up_to) and status in (429, 503):
+            yield from self._pause_limiters(nanos(min(asked, longest)))
         raise BadStatus(
             f"{self._describe()} was answered with {status}",
             status_code=status,
@@ -156,6 +168,9 @@ class Exchange(Repeatable):
         seconds = None if limit is None else (max(limit.left(), 0) + _TIMER_SLACK) / SECOND
         try:
             response = yield _Do(partial(out.send, seconds))
+            with self._lock:
+                # With a 504, a gateway has stopped waiting for a server that may still be at work.
+                self._unanswered -= out.status(response) != 504
             if not out.streams and not self._over:
                 yield _Do(partial(out.load, response))
             return response
@@ -164,11 +179,13 @@ class Exchange(Repeatable):
                 yield from self._close([response])
             if not isinstance(error, Exception):
                 raise
-            fault = out.fault(error)
             with self._lock:
-                self._in_doubt -= fault is Fault.UNSENT and response is None
-                self._stopped |= fault is Fault.OUT_OF_TIME
-            if fault is Fault.MISTAKE:
+                if response is None:
+                    unsent = classify.was_never_sent(error)
+                    self._in_doubt -= unsent
+                    self._unanswered -= unsent or not classify.is_timeout(error)
+                self._stopped |= out.is_out_of_time(error)
+            if classify.is_malformed_request(error):
                 raise _Mistake(error) from None
             if limit is not None and limit.active and limit.left() <= 0:
                 raise limit.error() from error
@@ -189,11 +206,13 @@ class Exchange(Repeatable):
         return f"a {self._out.request.method} request to {self._host}"
 
 
-def _retry_after(headers: Any) -> float | None:
-    """A date is counted from the response's own `Date`, so the two clocks need not agree."""
-    date = headers.get("Date", "")
-    now = seconds_asked(date, 0) if date.endswith("GMT") else None
-    return seconds_asked(headers.get("Retry-After"), now or time.time())
+def _has_precondition(headers: Any) -> bool:
+    """Whether the server would refuse this write once a later one has changed the resource."""
+    return (
+        headers.get("If-Match", "").strip() not in ("", "*")
+        or headers.get("If-None-Match", "").strip() == "*"
+        or bool(headers.get("If-Unmodified-Since", "").strip())
+    )
 
 
 class SyncExchange(Exchange):

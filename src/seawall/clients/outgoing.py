@@ -2,21 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from enum import Enum, auto
 from typing import Any
-
-
-class Fault(Enum):
-    """What an error of the client says about the request."""
-
-    # It certainly did not leave: there was no connection, or none was free.
-    UNSENT = auto()
-    # The server may have acted on it.
-    IN_DOUBT = auto()
-    # The client's own limit for all attempts has passed.
-    OUT_OF_TIME = auto()
-    # It is malformed, which says nothing about the server.
-    MISTAKE = auto()
 
 
 class Outgoing(ABC):
@@ -55,9 +41,9 @@ class Outgoing(ABC):
     def status(self, response: Any) -> int:
         return int(response.status_code)
 
-    @abstractmethod
-    def fault(self, error: Exception) -> Fault:
-        """Judge an error from `send` or `load`."""
+    def is_out_of_time(self, error: Exception) -> bool:
+        """Whether `error` says that the client's own limit for all attempts has passed."""
+        return False
 
     @abstractmethod
     def adopt(self, answer: Any) -> bool:

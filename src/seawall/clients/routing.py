@@ -1,14 +1,12 @@
 """Which policies guard the requests to which host."""
 
 import re
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from threading import RLock
 from typing import TypeAlias
 
 from seawall import config
+from seawall.clients.host_table import HostTable
 from seawall.core.errors import ConfigError
-from seawall.core.forking import renew_after_fork
 from seawall.core.guard import Guard
 from seawall.policies.pipeline import Pipeline
 
@@ -16,14 +14,12 @@ from seawall.policies.pipeline import Pipeline
 Policies: TypeAlias = Guard | str
 Hosts: TypeAlias = Mapping[str, Policies] | Callable[[str], Policies | None]
 
-MAX_HOSTS = 1024
-
 _PATTERN = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
 _USUAL_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
 
 class Router:
-    """Finds a host's guard, and remembers it for the `MAX_HOSTS` hosts that were used last."""
+    """Finds a host's guard."""
 
     def __init__(
         self,
@@ -36,26 +32,30 @@ class Router:
         self._registry = registry
         self._default = Pipeline() if default is None else self._resolve(default)
         self._listed: dict[str, Guard] = {}
-        self._choose: Callable[[str], Policies | None] | None = None
+        self._table: HostTable | None = None
         if isinstance(hosts, Mapping):
             self._listed = {_checked(host): self._resolve(each) for host, each in hosts.items()}
         elif callable(hosts) and not isinstance(hosts, Guard):
-            self._choose = hosts
+            self._table = HostTable(lambda host: self._or_default(hosts(host)), registry)
         elif hosts is not None:
             raise ConfigError("hosts must map hosts to policies, or be a function of the host")
-        self._known: OrderedDict[str, Guard] = OrderedDict()
-        self._after_fork()
-        renew_after_fork(self)
 
     def route(self, scheme: str, host: str, port: int | None) -> tuple[str, Guard]:
-        """The host, with its port unless that is the usual one, and its guard."""
+        """The host, with its port unless that is the usual one, and its guard.
+
+        Call `release` with that host when the request has ended.
+        """
         host = host.lower().removesuffix(".")
         host = f"[{host}]" if ":" in host else host
         usual = _USUAL_PORTS.get(scheme)
         label = host if port in (None, usual) else f"{host}:{port}"
-        if self._choose is not None:
-            return label, self._chosen(label, self._choose)
+        if self._table is not None:
+            return label, self._table.acquire(label)
         return label, self._look_up(host, port or usual)
+
+    def release(self, host: str) -> None:
+        if self._table is not None:
+            self._table.release(host)
 
     def _look_up(self, host: str, port: int | None) -> Guard:
         """The most specific entry: the host before a wildcard, and with a port before without."""
@@ -68,16 +68,8 @@ class Router:
             pattern = f"*.{rest}"
         return self._default
 
-    def _chosen(self, host: str, choose: Callable[[str], Policies | None]) -> Guard:
-        # Under the lock, or two first requests would each get a limiter of their own.
-        with self._lock:
-            if host not in self._known:
-                policies = choose(host)
-                self._known[host] = self._default if policies is None else self._resolve(policies)
-                if len(self._known) > MAX_HOSTS:
-                    self._known.popitem(last=False)
-            self._known.move_to_end(host)
-            return self._known[host]
+    def _or_default(self, policies: Policies | None) -> Guard:
+        return self._default if policies is None else self._resolve(policies)
 
     def _resolve(self, policies: Policies) -> Guard:
         if isinstance(policies, str):
@@ -87,9 +79,6 @@ class Router:
                 f"expected a policy, a pipeline or a name, not a {type(policies).__name__}"
             )
         return policies
-
-    def _after_fork(self) -> None:
-        self._lock = RLock()
 
 
 def _checked(host: object) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from seawall.clients.exchange import AsyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
+from seawall.clients.outgoing import Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 from seawall.core.errors import ConfigError
 
@@ -94,14 +94,8 @@ class _Outgoing(Outgoing):
     def status(self, response: Any) -> int:
         return int(response.status)
 
-    def fault(self, error: Exception) -> Fault:
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            return Fault.UNSENT
-        if isinstance(error, aiohttp.ClientError):
-            return Fault.IN_DOUBT
-        if isinstance(error, TimeoutError):
-            return Fault.OUT_OF_TIME
-        return Fault.MISTAKE if isinstance(error, ValueError) else Fault.IN_DOUBT
+    def is_out_of_time(self, error: Exception) -> bool:
+        return isinstance(error, TimeoutError) and not isinstance(error, aiohttp.ClientError)
 
     def adopt(self, answer: Any) -> bool:
         return isinstance(answer, aiohttp.ClientResponse)

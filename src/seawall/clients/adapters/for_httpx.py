@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from seawall.clients.exchange import AsyncExchange, SyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
+from seawall.clients.outgoing import Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 
 _TIMEOUTS = ("connect", "read", "write", "pool")
@@ -79,16 +79,6 @@ class _Outgoing(Outgoing):
 
     def close(self, response: Any) -> Any:
         return response.close()
-
-    def fault(self, error: Exception) -> Fault:
-        httpx = self._library
-        if isinstance(
-            error, (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
-        ):
-            return Fault.UNSENT
-        if isinstance(error, (httpx.UnsupportedProtocol, httpx.LocalProtocolError)):
-            return Fault.MISTAKE
-        return Fault.IN_DOUBT
 
     def adopt(self, answer: Any) -> bool:
         if is_response := isinstance(answer, self._library.Response):

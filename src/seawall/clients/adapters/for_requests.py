@@ -5,12 +5,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import requests
-from requests.exceptions import InvalidHeader
 from urllib3 import Timeout
-from urllib3.exceptions import ConnectTimeoutError, ProxyError
 
 from seawall.clients.exchange import SyncExchange
-from seawall.clients.outgoing import Fault, Outgoing, shorter, unguarded
+from seawall.clients.outgoing import Outgoing, shorter, unguarded
 from seawall.clients.routing import Router
 
 
@@ -70,18 +68,6 @@ class _Outgoing(Outgoing):
 
     def close(self, response: Any) -> None:
         response.close()
-
-    def fault(self, error: Exception) -> Fault:
-        # A request's headers were checked when it was prepared, so a bad one is the server's.
-        if isinstance(error, ValueError) and not isinstance(error, InvalidHeader):
-            return Fault.MISTAKE
-        # ConnectionError also covers a connection that broke after the request had left.
-        reason = getattr(error.args[0], "reason", None) if error.args else None
-        if isinstance(reason, ProxyError):
-            reason = reason.original_error
-        # urllib3 counts a refused connection and an unknown host among its connect timeouts.
-        unsent = isinstance(reason, ConnectTimeoutError)
-        return Fault.UNSENT if unsent else Fault.IN_DOUBT
 
     def adopt(self, answer: Any) -> bool:
         is_response = isinstance(answer, requests.Response)

@@ -1,0 +1,158 @@
+"""The policies that a `hosts=` function has given to each host."""
+
+import weakref
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from threading import RLock
+from typing import Any
+
+from seawall import config
+from seawall.config.named import NamedPipeline
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.errors import ConfigError, Rejected
+from seawall.core.forking import renew_after_fork
+from seawall.core.guard import Guard
+from seawall.core.policy import Policy
+from seawall.policies.idle import is_idle
+
+# Past this many hosts, idle ones are dropped.
+MAX_IDLE_HOSTS = 1024
+# Past this many, none of them idle, a new host is refused.
+MAX_HOSTS = 50_000
+# Each of these policies adds series to the metrics.
+MAX_REGISTERED = 4096
+# How many old hosts are examined for each new one. It is more than one, so the table shrinks.
+_EXAMINED = 4
+_EXAMINED_WHEN_FULL = 256
+
+Registered = dict[Policy[Any], config.Registry]
+
+# What collected tables left in registries. A finalizer can interrupt a registry, so the next new
+# host removes them.
+_ORPHANS: deque[Registered] = deque()
+
+
+class _Host:
+    __slots__ = ("clock", "guard", "last_used", "layers", "requests")
+
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        # The registry keeps the policies behind a name.
+        self.layers = () if isinstance(guard, NamedPipeline) else tuple(guard._layers())
+        clocks = (each.clock for each in self.layers if isinstance(each, Policy))
+        self.clock = next(clocks, SYSTEM_CLOCK)
+        self.last_used = self.clock.now()
+        self.requests = 0
+
+
+class HostTable:
+    """Keeps a host's guard while it is in use or remembers something, such as spent permits."""
+
+    def __init__(self, choose: Callable[[str], Guard], registry: config.Registry | None) -> None:
+        self._choose, self._registry = choose, registry
+        self._hosts: OrderedDict[str, _Host] = OrderedDict()
+        # How many hosts use each policy. One that another host uses is not lost with this one.
+        self._users: Counter[int] = Counter()
+        self._registered: Registered = {}
+        self._lock = RLock()
+        renew_after_fork(self)
+        weakref.finalize(self, _orphan, self._registered)
+
+    def acquire(self, name: str) -> Guard:
+        """The host's guard, which is kept at least until `release`."""
+        # Under the lock, or two first requests would each get a limiter of their own.
+        with self._lock:
+            host = self._hosts.get(name) or self._add(name)
+            self._hosts.move_to_end(name)
+            host.requests += 1
+            return host.guard
+
+    def release(self, name: str) -> None:
+        with self._lock:
+            if (host := self._hosts.get(name)) and host.requests:
+                host.requests -= 1
+                host.last_used = host.clock.now()
+
+    def _add(self, name: str) -> _Host:
+        _unregister_orphans()
+        self._drop_idle()
+        if len(self._hosts) >= MAX_HOSTS:
+            raise Rejected(f"the policies of {MAX_HOSTS:,} other hosts are in use", policy=name)
+        host = self._hosts[name] = _Host(self._choose(name))
+        for layer in host.layers:
+            self._users[_identity(layer)] += 1
+            self._register(_policy_of(layer), name)
+        return host
+
+    def _drop_idle(self) -> None:
+        for _ in range(_EXAMINED_WHEN_FULL if len(self._hosts) >= MAX_HOSTS else _EXAMINED):
+            if len(self._hosts) < MAX_IDLE_HOSTS:
+                return
+            name, host = next(iter(self._hosts.items()))
+            if not self._is_idle(host):
+                self._hosts.move_to_end(name)
+                continue
+            del self._hosts[name]
+            for layer in host.layers:
+                self._forget(layer)
+
+    def _is_idle(self, host: _Host) -> bool:
+        if host.requests:
+            return False
+        unused_for = host.clock.now() - host.last_used
+        own = Counter(map(_identity, host.layers))
+        return all(
+            self._users[_identity(layer)] > own[_identity(layer)] or is_idle(layer, unused_for)
+            for layer in host.layers
+        )
+
+    def _forget(self, layer: Guard) -> None:
+        identity = _identity(layer)
+        self._users[identity] -= 1
+        if not self._users[identity]:
+            del self._users[identity]
+            policy = _policy_of(layer)
+            if isinstance(policy, Policy) and policy in self._registered:
+                _unregister(policy, self._registered.pop(policy))
+
+    def _register(self, policy: Guard, host: str) -> None:
+        """Metrics and endpoints show a registry's policies, and tell them apart by name."""
+        if not isinstance(policy, Policy) or host not in policy.name:
+            return
+        registry = self._registry or config.default_registry()
+        if len(self._registered) < MAX_REGISTERED:
+            with suppress(ConfigError):  # Another client or the configuration has the name.
+                if registry.find(policy.kind, policy.name) is None:
+                    self._registered[registry.add(policy)] = registry
+
+    def _after_fork(self) -> None:
+        self._lock = RLock()
+        for host in self._hosts.values():
+            host.requests = 0
+
+
+def _policy_of(layer: Guard) -> Guard:
+    """A keyed or weighted limiter is a view of the limiter that counts."""
+    return getattr(layer, "_limiter", layer)
+
+
+def _identity(layer: Guard) -> int:
+    return id(_policy_of(layer))
+
+
+def _orphan(registered: Registered) -> None:
+    if registered:
+        _ORPHANS.append(registered)
+
+
+def _unregister_orphans() -> None:
+    with suppress(IndexError):
+        while True:
+            for policy, registry in _ORPHANS.popleft().items():
+                _unregister(policy, registry)
+
+
+def _unregister(policy: Policy[Any], registry: config.Registry) -> None:
+    with suppress(ConfigError):  # The application has begun to use it by name.
+        registry.remove(policy)

@@ -1,0 +1,47 @@
+"""Tells whether a policy can be dropped, and built again later, without changing any decision."""
+
+from seawall.core.durations import nanos
+from seawall.core.guard import Guard
+from seawall.core.states import State
+from seawall.policies.adaptive.policy import AdaptiveBulkhead
+from seawall.policies.breaker.policy import CircuitBreaker
+from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.limiter.quota import Quota
+from seawall.policies.thread_pool import ThreadPoolBulkhead
+
+
+def is_idle(layer: Guard, unused_for: int) -> bool:
+    """Whether `layer`, whose last call ended `unused_for` nanoseconds ago, holds nothing back.
+
+    It never asks a store.
+    """
+    if isinstance(layer, Quota):
+        limiter = layer._limiter
+        if limiter.store is not None:
+            return True
+        left = limiter.metrics
+        full = left.available_permissions >= limiter.settings.limit_for_period
+        return full and not (left.seconds_to_wait or left.keys)
+    if getattr(layer, "store", None) is not None:
+        return True
+    if isinstance(layer, CircuitBreaker):
+        return _breaker_is_idle(layer, unused_for)
+    # Work that was abandoned keeps its permit after its call has ended.
+    if isinstance(layer, Bulkhead):
+        places = layer.metrics
+        return places.available_concurrent_calls >= places.max_allowed_concurrent_calls
+    if isinstance(layer, AdaptiveBulkhead):
+        return not layer.metrics.running_calls
+    if isinstance(layer, ThreadPoolBulkhead):
+        return not layer.metrics.active_thread_count
+    return True
+
+
+def _breaker_is_idle(breaker: CircuitBreaker, unused_for: int) -> bool:
+    if breaker.state not in (State.CLOSED, State.OPEN, State.HALF_OPEN):
+        return False
+    window = breaker.metrics
+    if breaker.state is State.CLOSED and not (window.failed_calls or window.slow_calls):
+        return True
+    # By now it would let calls through again. A host that is gone must not stay for good.
+    return unused_for > nanos(breaker.settings.wait_duration_in_open_state)
