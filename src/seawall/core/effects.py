@@ -6,9 +6,12 @@ error says.
 
 import os
 from contextvars import ContextVar
+from threading import RLock
 from typing import Self
 
 from seawall.core import classify
+
+_MAX_SKIPPED_TYPES = 1024
 
 
 class EffectWatch:
@@ -27,7 +30,9 @@ class EffectWatch:
     def __enter__(self) -> Self:
         self._outer = _CURRENT.get()
         _CURRENT.set(self)
-        WATCHES.add(self)
+        with _lock:
+            WATCHES.add(self)
+            SKIPPED_TYPES.clear()
         return self
 
     def __exit__(self, *exc_info: object) -> None:
@@ -37,13 +42,23 @@ class EffectWatch:
             _CURRENT.set(self._outer)
 
 
-# The blocks that are open in this process. While there is none, a call only tests this set.
+# The blocks that are open in this process.
 WATCHES: set[EffectWatch] = set()
+# The types of results that a guarded call returns without inspecting them. It is empty while a
+# watch is open, so that one lookup on the hot path covers both reasons to inspect a result.
+SKIPPED_TYPES: set[type] = set()
 
 _CURRENT: ContextVar[EffectWatch | None] = ContextVar("seawall.effects", default=None)
+_lock = RLock()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=WATCHES.clear)
+
+def skip_type(cls: type) -> None:
+    """Let results of this type go uninspected until a watch is next opened."""
+    with _lock:
+        if not WATCHES:
+            if len(SKIPPED_TYPES) >= _MAX_SKIPPED_TYPES:  # Some programs make classes without end.
+                SKIPPED_TYPES.clear()
+            SKIPPED_TYPES.add(cls)
 
 
 def note_success(result: object = None) -> None:
@@ -68,3 +83,18 @@ def note_possible_effect() -> None:
 
 def _is_declined(result: object) -> bool:
     return classify.is_definite_status(classify.response_status(result))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = RLock()
+    # Only the thread that forked lives on, and with it the watches that it is inside.
+    kept, watch = set(), _CURRENT.get()
+    while watch is not None:
+        kept.add(watch)
+        watch = watch._outer
+    WATCHES.intersection_update(kept)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -9,9 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from seawall.core.atomics import Counter
-from seawall.core.effects import WATCHES
+from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.following import Layer, follow
-from seawall.core.results import ORDINARY
 from seawall.core.shapes import UNTRACKED, Fn, Link
 from seawall.core.unfinished import TicketIssuer, Unfinished, inspect_result
 from seawall.core.waiting import block, wait
@@ -62,7 +61,7 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
                         result = inner(fn, args, kwargs)
                     else:
                         result = fn(*args, **kwargs) if kwargs else fn(*args)
-                        if type(result) not in ORDINARY or WATCHES:
+                        if type(result) not in SKIPPED_TYPES:
                             inspect_result(result)
                 except Exception as error:
                     if (series := retry._after_first(fn, error)) is None:
@@ -74,7 +73,7 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
             if (enter := plan.enter) is not None and (ticket := enter()) is not None:
                 try:
                     result = fn(*args, **kwargs) if kwargs else fn(*args)
-                    if type(result) not in ORDINARY or WATCHES:
+                    if type(result) not in SKIPPED_TYPES:
                         inspect_result(result)
                 except Unfinished as unfinished:
                     unfinished.keep(plan.gate, ticket)
@@ -103,7 +102,7 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
             if (enter := plan.enter) is not None and (ticket := enter()) is not None:
                 try:
                     result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-                    if type(result) not in ORDINARY or WATCHES:
+                    if type(result) not in SKIPPED_TYPES:
                         inspect_result(result, awaited=True)
                 except Unfinished as unfinished:
                     unfinished.keep(plan.gate, ticket)
@@ -123,7 +122,7 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
                         result = await inner(fn, args, kwargs)
                     else:
                         result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-                        if type(result) not in ORDINARY or WATCHES:
+                        if type(result) not in SKIPPED_TYPES:
                             inspect_result(result, awaited=True)
                 except Exception as error:
                     if (series := retry._after_first(fn, error)) is None:

@@ -7,8 +7,7 @@ ticket leaves its slot before it is used, so that no gate hears of one call twic
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.effects import WATCHES
-from seawall.core.results import ORDINARY
+from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
 from seawall.core.unfinished import Unfinished, inspect_result
 from seawall.core.waiting import Steps, block, wait
@@ -35,7 +34,7 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = inner(fn, args, kwargs)
             else:
                 result = fn(*args, **kwargs) if kwargs else fn(*args)
-                if type(result) not in ORDINARY or WATCHES:
+                if type(result) not in SKIPPED_TYPES:
                     inspect_result(result)
             ticket, c = c, None
             if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:
@@ -70,7 +69,7 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = await inner(fn, args, kwargs)
             else:
                 result = await (fn(*args, **kwargs) if kwargs else fn(*args))
-                if type(result) not in ORDINARY or WATCHES:
+                if type(result) not in SKIPPED_TYPES:
                     inspect_result(result, awaited=True)
             ticket, c = c, None
             if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:

@@ -26,28 +26,30 @@ class ResultKind(Enum):
     ASYNC_MANAGER = "an async context manager"
 
 
-# Types whose instances are all ordinary. A successful call only looks its result's type up here.
-ORDINARY: set[type] = set()
+_KINDS: dict[type, ResultKind | None] = {}
 
 
 def kind_of(result: Any) -> ResultKind | None:
     """What sort of unfinished work `result` is, or `None` for an ordinary result."""
-    cls = type(result)
-    if cls in ORDINARY:
+    if (kind := kind_of_type(type(result))) is None:
         return None
-    kind = _kind_of_type(cls)
-    if kind is None:
-        if len(ORDINARY) >= _MAX_TYPES:  # Some programs make classes without end.
-            ORDINARY.clear()
-        ORDINARY.add(cls)
-    elif cls is GeneratorType and inspect.isawaitable(result):
+    if kind is ResultKind.GENERATOR and inspect.isawaitable(result):
         return ResultKind.AWAITABLE
-    elif _is_usable_as_it_is(result, kind):
-        return None
+    return None if _is_usable_as_it_is(result, kind) else kind
+
+
+def kind_of_type(cls: type) -> ResultKind | None:
+    """What instances of `cls` can be. With `None`, all of them are ordinary."""
+    try:
+        return _KINDS[cls]
+    except KeyError:
+        if len(_KINDS) >= _MAX_TYPES:  # Some programs make classes without end.
+            _KINDS.clear()
+    kind = _KINDS[cls] = _examine(cls)
     return kind
 
 
-def _kind_of_type(cls: type) -> ResultKind | None:
+def _examine(cls: type) -> ResultKind | None:
     if cls is GeneratorType:
         return ResultKind.GENERATOR
     if cls is AsyncGeneratorType:

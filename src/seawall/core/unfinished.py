@@ -10,8 +10,8 @@ import sys
 from collections.abc import Coroutine, Iterable
 from typing import Any, Protocol
 
-from seawall.core.effects import WATCHES, note_success
-from seawall.core.results import ORDINARY, ResultKind, kind_of
+from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_success, skip_type
+from seawall.core.results import ResultKind, kind_of, kind_of_type
 from seawall.core.shapes import NO_RESULT, UNTRACKED, Args, Fn, Kwargs
 from seawall.core.streams import Block
 from seawall.core.waiting import Steps, block, wait
@@ -102,6 +102,8 @@ class Unfinished(BaseException):
 def inspect_result(result: Any, *, awaited: bool = False) -> None:
     """Raise `Unfinished` if the work behind a function's result has not ended."""
     kind = kind_of(result)
+    if not WATCHES and kind_of_type(type(result)) is None:
+        skip_type(type(result))
     if awaited and kind is ResultKind.AWAITABLE and not isinstance(result, Coroutine):
         kind = None  # The rows of some async ORMs can be awaited again.
     if WATCHES and (kind is None or kind in _ALREADY_STARTED):
@@ -113,7 +115,7 @@ def inspect_result(result: Any, *, awaited: bool = False) -> None:
 def call_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     """The innermost link of a plain function."""
     result = fn(*args, **kwargs)
-    if type(result) not in ORDINARY or WATCHES:
+    if type(result) not in SKIPPED_TYPES:
         inspect_result(result)
     return result
 
@@ -121,6 +123,6 @@ def call_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
 async def await_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     """The innermost link of a coroutine function."""
     result = await fn(*args, **kwargs)
-    if type(result) not in ORDINARY or WATCHES:
+    if type(result) not in SKIPPED_TYPES:
         inspect_result(result, awaited=True)
     return result
