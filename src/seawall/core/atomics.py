@@ -19,6 +19,7 @@ HAS_GIL: bool = (
 )
 
 Counter: TypeAlias = Iterator[int]
+Tally: TypeAlias = Iterator[object]
 Tokens: TypeAlias = Iterator[bool]
 
 
@@ -53,8 +54,16 @@ def counter(start: int = 0) -> Counter:
     return locked
 
 
-def count_of(numbers: Counter) -> int:
+def tally() -> Tally:
+    """A counter for the hot path. `next()` returns nothing of use, so it allocates nothing."""
+    can_last = HAS_GIL and sys.maxsize > 2**32
+    return itertools.repeat(None, sys.maxsize) if can_last else counter()
+
+
+def count_of(numbers: Counter | Tally) -> int:
     """Read a counter without moving it. `itertools.count` shows its value only in its repr."""
+    if isinstance(numbers, itertools.repeat):
+        return sys.maxsize - numbers.__length_hint__()
     return int(repr(numbers)[len("count(") : -1])
 
 

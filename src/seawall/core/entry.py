@@ -8,7 +8,7 @@ gate that stands alone and admits the call at once. Everything else goes down th
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from seawall.core.atomics import Counter
+from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.following import Layer, follow
 from seawall.core.shapes import UNTRACKED, Fn, Link
@@ -20,7 +20,8 @@ class Repeater(Protocol):
     """A retry, as the wrapper sees it."""
 
     # While this is set, a first attempt that returns only has to tick it.
-    _shortcut: Counter | None
+    @property
+    def _shortcut(self) -> Tally | None: ...
 
     def _after_first(self, fn: Fn, error: Exception) -> object | None:
         """What the retry's link takes, as a fourth argument, to go on; or `None` to give up."""
