@@ -21,6 +21,9 @@ class Timer(Protocol):
 class Clock:
     """Real time, in integer nanoseconds. `seawall.testing.ManualClock` replaces it in tests."""
 
+    #: Whether a test moves this clock.
+    is_manual = False
+
     def __init__(self) -> None:
         # Attributes rather than methods: a read then costs no Python frame.
         self.now: Callable[[], int] = time.monotonic_ns

@@ -30,6 +30,8 @@ class ManualClock(Clock):
     fire only when `advance` or a sleep reaches them.
     """
 
+    is_manual = True
+
     def __init__(self, *, seed: int = 0) -> None:
         self.sleeps: list[float] = []
         self._now = 0

@@ -7,13 +7,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextvars import copy_context
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from seawall.core.durations import LONGEST
 from seawall.core.errors import ConfigError
 from seawall.testing.clock import ManualClock
+from seawall.work.execution.retries import RetryRules
 from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow
 from seawall.work.workflow import amendments as outside
 from seawall.work.workflow.agent import Agent, Outcome
@@ -128,6 +129,17 @@ def _objection(
     return AssertionError("the invariant is false") if verdict is False else None
 
 
+def _ignore(agent: Agent, outcome: Outcome | None) -> None:
+    """A rehearsal takes an outcome from the agent, and needs no report."""
+
+
+class _Turn(Turn):
+    """An injected fault lasts until the step gives up, so a day of retries would show nothing."""
+
+    def _rules(self, action: Action) -> RetryRules:
+        return replace(action.rules, schedule=None)
+
+
 class _Stage:
     """Plays the store, the worker, the supervisor and the people around one run."""
 
@@ -159,8 +171,7 @@ class _Stage:
             self._settle()
         self._faults.clear()
         for action, context in self._hanging.items():
-            # The call is already on its way, so no time limit may keep it from landing.
-            outcome = self._perform(Agent(action, Effort(due=LONGEST), context, self._clock, 0))
+            outcome = self._perform(Agent(action, Effort(), context, _ignore))
             self._write(
                 "a late agent", partial(outside.note_late, outcome=outcome, nonce=opening["nonce"])
             )
@@ -173,20 +184,20 @@ class _Stage:
     def _settle(self) -> None:
         outcomes: list[Outcome] = []
         for _ in range(_MOST_TURNS):
-            turn = Turn(self._plan, self._progress, self._clock.now(), "worker", self._clock.random)
+            turn = _Turn(self._plan, self._progress, self._clock.now(), "worker", self._clock)
             for outcome in outcomes:
                 turn.record(outcome)
             turn.advance()
             self._entries += turn.entries
             if self._progress.ended is not None:
                 return
-            length, outcomes = self._progress.length, self._launch()
+            length, outcomes = self._progress.length, self._launch(turn)
             for approval in dict.fromkeys(self._progress.awaiting):
                 self._answer(approval)
             if not outcomes and self._progress.length == length and turn.wake_at is not None:
                 self._clock._move(max(turn.wake_at - self._clock.now(), 0))
 
-    def _launch(self) -> list[Outcome]:
+    def _launch(self, turn: Turn) -> list[Outcome]:
         outcomes, progress = [], self._progress
         for key, effort in list(progress.running.items()):
             if effort.fence in self._launched:
@@ -195,7 +206,9 @@ class _Stage:
             action, fault = self._plan.actions[key], self._faults.get(key)
             self.attempted[action] = None
             context = StepContext(self._workflow.name, self._run_id, self._plan, progress, action)
-            agent = Agent(action, effort, context, self._clock, self._clock.now())
+            agent = Agent(action, effort, context, _ignore)
+            if (cutoff := turn.cutoff(action)) is not None:
+                agent.not_after = cutoff
             if fault == "hang":
                 self._hanging.setdefault(action, context)
                 continue
@@ -220,7 +233,20 @@ class _Stage:
         return outcomes
 
     def _perform(self, agent: Agent) -> Outcome:
-        return self._loop.run(agent.run_async()) if agent.action.is_async else agent.run()
+        agent.begin(self._clock)
+        context = copy_context()
+        try:
+            if agent.is_async:
+                result = self._loop.run(agent.run_async(), context=context)
+            else:
+                result = context.run(agent.run)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return agent.failed(error)
+        finally:
+            agent.end(self._clock)
+        return agent.returned(result)
 
     def _answer(self, approval: str) -> None:
         what = "granted" if self._approvals.get(approval, True) else "refused"

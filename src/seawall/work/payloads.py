@@ -77,10 +77,33 @@ def _check(value: Any, depth: int, budget: int) -> int:
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
-    """An error's type and message, and its traceback, each cut to a size worth keeping."""
-    report = traceback.TracebackException.from_exception(error)
-    summary = "".join(report.format_exception_only())
-    return _storable(summary.strip(), 2000), _storable("".join(report.format()), 16_000)
+    """An error's type and message, and its traceback, each cut to a size worth keeping.
+
+    It never raises, whatever the error does when it is read.
+    """
+    try:
+        report = traceback.TracebackException.from_exception(error)
+        summary, trace = "".join(report.format_exception_only()), "".join(report.format())
+    except BaseException:
+        summary = _summarize(error)
+        trace = f"Traceback (most recent call last):\n{_frames(error)}{summary}\n"
+    return _storable(summary.strip(), 2000), _storable(trace, 16_000)
+
+
+def _summarize(error: BaseException) -> str:
+    kind = type(error)
+    module = "" if kind.__module__ in ("builtins", "__main__") else f"{kind.__module__}."
+    try:
+        return f"{module}{kind.__qualname__}: {error}"
+    except BaseException:
+        return f"{module}{kind.__qualname__}: <its text cannot be read>"
+
+
+def _frames(error: BaseException) -> str:
+    try:
+        return "".join(traceback.format_tb(error.__traceback__))
+    except BaseException:
+        return ""
 
 
 def _storable(text: str, most: int) -> str:

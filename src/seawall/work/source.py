@@ -6,14 +6,12 @@ released. Running a job and writing down how it ended is the runner's part.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from seawall.core.errors import StoreUnavailable
 from seawall.stores.sql import SqlStore
+from seawall.work.execution import Executor
 from seawall.work.jobs.claims import Claim, Claimer
-
-if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
 
 
 class Host(Protocol):
@@ -22,6 +20,7 @@ class Host(Protocol):
     #: Unique to this run of this worker.
     id: str
     concurrency: int
+    executor: Executor
 
     def claims(self) -> list[Claim]:
         """The claims that are not released."""
@@ -35,8 +34,8 @@ class Host(Protocol):
     def wake(self) -> None:
         """Have the worker take another turn now."""
 
-    def loop(self) -> "AbstractEventLoop":
-        """The running loop on which coroutines are to run."""
+    def free(self) -> int:
+        """How many places are free."""
 
 
 class Runner(ABC):

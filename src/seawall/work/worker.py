@@ -17,12 +17,13 @@ from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Duration, Settings, Whole, setting
 from seawall.core.waiting import Park, Signal, release
+from seawall.work.execution import Executor
 from seawall.work.jobs.claims import Claim
 from seawall.work.lane import Lane, Renewer
 from seawall.work.source import Source
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop, Task
+    from asyncio import Task
 
 # Also how late an overdue job may be noticed.
 _LONGEST_NAP = 50 * MILLISECOND
@@ -60,6 +61,11 @@ class Worker:
     def running(self) -> bool:
         """Whether the worker has started and not yet ended."""
         return self._shift is not None
+
+    @property
+    def _executor(self) -> Executor | None:
+        shift = self._shift
+        return None if shift is None else shift.executor
 
     def run(self) -> None:
         """Work until `stop` is called or, on the main thread, until SIGTERM or SIGINT."""
@@ -112,13 +118,16 @@ class Worker:
         with self._starting:
             if self._shift is not None:
                 raise SeawallError("this worker is running already")
-            shift = self._shift = _Shift(self.settings.concurrency, caller)
+            shift = self._shift = _Shift(
+                self.settings.concurrency, nanos(self.settings.grace), caller
+            )
             if self._stopped_early:
                 shift.stop(0)
             self._has_begun, self._stopped_early = True, False
         try:
             shift.attach(self.sources)
         except BaseException:
+            shift.executor.close()
             self._shift = None
             raise
         return shift
@@ -155,7 +164,7 @@ class Worker:
 class _Shift:
     """One run of a worker, and the `Host` of its runners."""
 
-    def __init__(self, concurrency: int, caller: "Task[Any] | None") -> None:
+    def __init__(self, concurrency: int, grace: int, caller: "Task[Any] | None") -> None:
         import socket
 
         self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
@@ -164,9 +173,8 @@ class _Shift:
         self._held: dict[Claim, Lane] = {}
         self._end_at: int | None = None
         self._caller = caller
-        self._loop = None if caller is None else caller.get_loop()
-        self._loop_lock = threading.Lock()
-        self._end_loop: Callable[[], None] = lambda: None
+        loop = None if caller is None else caller.get_loop()
+        self.executor = Executor(concurrency, SYSTEM_CLOCK, grace, self.wake, loop)
         self._thread: int | None = None
         # A bare lock, because a signal handler may ring it.
         self._bell = threading.Lock()
@@ -200,12 +208,6 @@ class _Shift:
         if self._bell.locked():
             release(self._bell)
 
-    def loop(self) -> "AbstractEventLoop":
-        with self._loop_lock:
-            if self._loop is None:
-                self._loop, self._end_loop = _start_loop()
-            return self._loop
-
     def stop(self, grace: int) -> None:
         self._end_at = 0 if self.stopping else SYSTEM_CLOCK.now() + grace
         self.wake()
@@ -213,7 +215,7 @@ class _Shift:
     def work(self, until_idle: bool, limit: int | None) -> None:
         self._thread = threading.get_ident()
         with ExitStack() as ending:
-            ending.callback(lambda: self._end_loop())
+            ending.callback(self.executor.close)
             # Leases are renewed until the runners have handed everything back.
             services = ending.enter_context(ExitStack())
             ending.enter_context(self._runners)
@@ -227,10 +229,11 @@ class _Shift:
     def _claim(self, until_idle: bool, limit: int | None) -> None:
         started_at, lanes = SYSTEM_CLOCK.now(), self._lanes
         while self._end_at is None:
+            self.executor.check()
             # Each lane in turn gets the first pick of the free places.
             first = None
             for lane in lanes:
-                if claims := lane.turn(0 if self.stopping else self._free()):
+                if claims := lane.turn(0 if self.stopping else self.free()):
                     first = first or lane
                     self._held.update(dict.fromkeys(claims, lane))
                     lane.runner.take(claims)
@@ -243,7 +246,7 @@ class _Shift:
                 raise TimeLimitExceeded(
                     f"the worker still had work after {describe(limit)}", limit=limit / SECOND
                 )
-            self._nap(min(lane.next_look for lane in lanes) - now if self._free() else _LONGEST_NAP)
+            self._nap(min(lane.next_look for lane in lanes) - now if self.free() else _LONGEST_NAP)
 
     def _drain(self) -> None:
         for lane in self._lanes:
@@ -253,8 +256,8 @@ class _Shift:
             for lane in self._lanes:
                 lane.turn(0)
 
-    def _free(self) -> int:
-        spare = sum([lane.runner.spare() for lane in self._lanes])
+    def free(self) -> int:
+        spare = sum([lane.runner.spare() for lane in self._lanes.copy()]) + self.executor.waiting
         return max(self.concurrency - len(self._held) + spare, 0)
 
     def _nap(self, duration: int) -> None:
@@ -265,30 +268,6 @@ class _Shift:
             if lane.runner.queue == queue:
                 lane.nudge()
                 self.wake()
-
-
-def _start_loop() -> tuple["AbstractEventLoop", Callable[[], None]]:
-    """An event loop on a thread of its own, and the function that ends it."""
-    import asyncio
-
-    loop = asyncio.new_event_loop()
-    ended = loop.create_future()
-
-    async def until_ended() -> None:
-        await ended
-
-    def run() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            asyncio.set_event_loop(loop)
-            runner.run(until_ended())
-
-    def end() -> None:
-        loop.call_soon_threadsafe(ended.set_result, None)
-        thread.join(1)  # A coroutine may be blocking it for ever.
-
-    thread = threading.Thread(target=run, name="seawall-loop", daemon=True)
-    thread.start()
-    return loop, end
 
 
 class _Handlers(dict[int, Any]):

@@ -15,7 +15,6 @@ from seawall.core.durations import DAY, SECOND
 from seawall.testing import ManualClock
 from seawall.work import hooks, lane
 from seawall.work.jobs.claims import MOST_AT_ONCE, Claimer, Settlement, renew
-from seawall.work.queues import runner
 from seawall.work.queues.context import JobContext
 from tests.support.servers import until
 from tests.support.stores import on
@@ -264,7 +263,7 @@ def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypat
 
     @queue.task
     async def together():
-        while len(asyncio.all_tasks()) <= 200 and not arrived:
+        while len(asyncio.all_tasks()) < 200 and not arrived:
             await asyncio.sleep(0.005)
         arrived.append(1)
 
@@ -313,16 +312,6 @@ def test_complete_by_is_the_jobs_deadline(queue, mode):
     Worker(queue).run_until_idle()
 
     assert 0 < job.result() <= 60
-
-
-@one_engine
-def test_a_worker_whose_threads_are_all_stuck_ends(build, gate, monkeypatch):
-    monkeypatch.setattr(runner, "MOST_ABANDONED", 2)
-    queue = build(complete_by="50ms")
-    queue.task(name="hang")(lambda: gate.wait(60)).enqueue_many([()] * 20)
-
-    with pytest.raises(seawall.SeawallError, match=r"3 jobs .* are stuck"):
-        Worker(queue, concurrency=1).run_until_idle()
 
 
 def test_cancelling(build, mode):

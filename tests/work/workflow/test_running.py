@@ -207,14 +207,19 @@ def test_undoing_waits_for_a_step_that_runs_beside_the_failed_one(shop):
     assert "step_late" not in kinds(run)
 
 
-def test_a_result_that_is_not_json_undoes_the_run_and_says_why(shop):
-    shop.workflow("flight", retry=attempts(3))
+def test_a_result_that_is_not_json_needs_attention_and_says_why(shop):
+    shop.workflow("flight", "hotel", retry=attempts(3))
     shop.does["flight"] = {"seats": {1: "A"}}
 
     run = shop.run()
 
-    assert shop.calls == ["flight", "undo flight"]
-    assert "the result of step 'flight'['seats'] has a key of type int" in run.record().errors[0]
+    assert (run.status, shop.calls) == ("needs_attention", ["flight"])
+    assert "the step ran, but its result['seats'] has a key of type int" in run.record().errors[0]
+
+    run.resolve(result={"seats": ["A"]})
+    shop.work()
+    assert (run.status, shop.calls) == ("completed", ["flight", "hotel"])
+    assert shop.context("hotel").results["flight"] == {"seats": ["A"]}
 
 
 def test_a_plain_undo_that_returns_a_coroutine_is_not_taken_for_done(shop):
@@ -298,7 +303,7 @@ def test_a_worker_full_of_hung_steps_takes_no_more(shop, caplog):
     shop.does["hotel"] = shop.hang
     with shop.worker():
         trip.start().wait(30)
-        eventually(lambda: "takes no runs" in caplog.text)
+        eventually(lambda: "takes no more" in caplog.text)
         shop.does.clear()
         second = trip.start()
         with pytest.raises(TimeoutError, match="still pending"):

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import seawall
-from seawall.work.workflow import RunConflict, amendments
+from seawall.testing import ManualClock
+from seawall.work.workflow import RunConflict, amendments, checkpoints
 from seawall.work.workflow.agent import Outcome
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import Entry
@@ -56,7 +57,7 @@ class World:
     """A run, and services that keep no tombstones: whatever lands after an undo stays."""
 
     def __init__(self, plan, rng, deadline=None):
-        self.plan, self.rng = plan, rng
+        self.plan, self.rng, self.clock = plan, rng, ManualClock()
         self.now, self.wake_at, self.entries = 0, None, []
         self.progress = Progress()
         self.in_flight, self.launched = [], set()
@@ -75,7 +76,11 @@ class World:
         # As a new worker would: from the stored text alone.
         stored = Progress.of(Entry(*entry) for entry in json.loads(json.dumps(self.entries)))
         assert stored == self.progress
-        turn = Turn(self.plan, self.progress, self.now, "worker", self.rng.random)
+        # And from a checkpoint of any earlier moment.
+        cut = self.rng.randint(1, len(self.entries))
+        checkpoint = checkpoints.save(Progress.of(self.entries[:cut]))
+        assert checkpoints.restore(checkpoint, self.entries[cut:]) == stored
+        turn = Turn(self.plan, self.progress, self.now, "worker", self.clock)
         taken = outcome is None or turn.record(outcome)
         if stopping:
             turn.interrupt()
@@ -109,7 +114,7 @@ class World:
         elif ending == "postponed":
             outcome = Outcome(action, ctx.fence, ending, {"error": "no"}, seawall.Rejected())
         else:
-            data = {"error": ending, **({"doubt": True} if ending == "reply lost" else {})}
+            data = {"error": ending, "doubt": True if ending == "reply lost" else None}
             outcome = Outcome(action, ctx.fence, "failed", data, OSError())
         self.turn(outcome)
 

@@ -37,7 +37,7 @@ class Zombie:
     def turn(self):
         stored = journal.require(self.trip.store, self.claim.id)
         plan, progress = self.trip._listing.plan, Progress.of(stored.entries)
-        turn = Turn(plan, progress, stored.now, "zombie", lambda: 0.5)
+        turn = Turn(plan, progress, stored.now, "zombie", seawall.Clock())
         turn.advance()
         return turn
 

@@ -38,6 +38,8 @@ class Claim:
     #: Whether the attempt before this one never reported back.
     recovered: bool
     trusted_until: int
+    transient_failures: int = 0
+    deferrals: int = 0
 
 
 class Settlement(NamedTuple):
@@ -52,6 +54,9 @@ class Settlement(NamedTuple):
     wait: int = 0
     refund: int = 0
     front: int = 0
+    transient_failures: int | None = None
+    deferrals: int | None = None
+    awaited: str = "all"
 
 
 class Swept(NamedTuple):
@@ -216,7 +221,7 @@ class Claimer:
         """
         sent_at = SYSTEM_CLOCK.now()
         succeeded = [(s.id, s.fence, s.result) for s in settlements if s.state == "succeeded"]
-        others = [each for each in settlements if each.state != "succeeded"]
+        others = [each[:9] for each in settlements if each.state != "succeeded"]
         values = {**self._values, "wanted": wanted}
         statements: list[Statement] = []
         if succeeded:

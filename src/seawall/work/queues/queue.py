@@ -171,6 +171,8 @@ class Queue(Emitter, Source):
     def _attach(self, host: Host) -> Runner:
         if not self._tasks:
             raise ConfigError(f"{self._title} has no task; import the module that defines them")
+        functions = {f"{task._title} of {self._title}": task.fn for task in self._tasks.values()}
+        host.executor.require_unique((self.store.description, self.store.namespace), functions)
         return QueueRunner(self, host)
 
     def __repr__(self) -> str:

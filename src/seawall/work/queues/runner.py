@@ -4,38 +4,27 @@ Jobs that have finished are settled in the commit that claims their successors, 
 makes one commit for a whole round of jobs.
 """
 
-import time
-from collections import deque
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
-from seawall.core.errors import SeawallError, StoreUnavailable, TimeLimitExceeded
+from seawall.core.durations import SECOND, nanos
+from seawall.core.errors import StoreUnavailable
 from seawall.core.events import queue as events
 from seawall.core.log import log
-from seawall.stores.calls import Threads
 from seawall.work.jobs.claims import MOST_AT_ONCE, Claim, Claimer, Settlement
 from seawall.work.jobs.schema import JobState
-from seawall.work.queues.attempt import Attempt
+from seawall.work.queues.attempt import JobAttempts
 from seawall.work.source import Host, Runner
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
 
-#: Overdue jobs that may go on running without taking up a place.
-MOST_ABANDONED = 32
 _SURVEY_EVERY = 5 * SECOND
 _MOST_REPORTED = 1000
 
 
-class _Finished(NamedTuple):
-    attempt: Attempt
-    settlement: Settlement
-    error: BaseException | None
-
-
 class QueueRunner(Runner):
-    """Whoever removes an attempt from `_running` settles it, so none is settled twice."""
+    """Claims a queue's jobs, and commits their settlements."""
 
     most_claims = MOST_AT_ONCE
 
@@ -44,27 +33,22 @@ class QueueRunner(Runner):
         self.queue = queue.name
         self.lease = nanos(settings.lease)
         self.max_running = settings.max_running
-        self._tasks = dict(queue.tasks)
-        self.tasks = list(self._tasks)
+        self.tasks = list(queue.tasks)
         self._queue, self._host = queue, host
         self._permits = queue._permits
-        self._threads = Threads("seawall-job", host.concurrency + MOST_ABANDONED)
-        self._running: dict[Claim, Attempt] = {}
-        self._finished: deque[_Finished] = deque()
-        self._abandoned: set[Attempt] = set()
-        self._has_deadlines = any(task.settings.complete_by for task in self._tasks.values())
-        self._suspect: Claim | None = None
+        self._attempts = JobAttempts(queue, host)
+        self._finished = self._attempts.finished
         self._reported: set[str] = set()
         self._survey_at = 0
         self._claimer: Claimer | None = None
 
     def spare(self) -> int:
-        return len(self._finished) - max(len(self._abandoned) - MOST_ABANDONED, 0)
+        return self._attempts.spare()
 
     def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
         self._claimer = claimer
-        if self._has_deadlines:
-            self._abandon_overdue()
+        if not self._attempts.accepting:
+            wanted = 0
         if self._permits is None:
             if wanted and not expected and not self._finished:
                 wanted = claimer.available(wanted)
@@ -79,19 +63,10 @@ class QueueRunner(Runner):
         return claims
 
     def take(self, claims: list[Claim]) -> None:
-        for claim in claims:
-            task = self._tasks[claim.task]
-            attempt = self._running[claim] = Attempt(task, claim, self._ended)
-            if claim.recovered and (settlement := self._triage(attempt)):
-                self._ended(attempt, settlement, None)
-            elif task._is_async:
-                attempt.start_on(self._host.loop())
-            else:
-                self._threads.submit(attempt.run)
+        self._attempts.start(claims)
 
     def lost(self, claim: Claim) -> None:
-        if attempt := self._running.get(claim):
-            attempt.stop()
+        self._attempts.stop(claim)
 
     cancel = lost
 
@@ -103,11 +78,6 @@ class QueueRunner(Runner):
 
     def upkeep(self, claimer: Claimer) -> bool:
         queue = self._queue
-        if len(self._abandoned) >= MOST_ABANDONED + self._host.concurrency:
-            raise SeawallError(
-                f"{len(self._abandoned)} jobs of {queue._title} are stuck past their complete_by "
-                "and cannot be stopped. Restart the worker, and give their calls timeouts"
-            )
         self._hand_back_unknown(claimer)
         swept = claimer.sweep(nanos(queue.settings.retention))
         for job, task in swept.recovered:
@@ -127,15 +97,10 @@ class QueueRunner(Runner):
         return swept.more
 
     def close(self) -> None:
-        for attempt in list(self._running.values()):
-            self._abandon(attempt, attempt.handed_back(), None)
+        self._attempts.abandon_all()
         # A cancelled coroutine gets a moment to clean up before another worker starts its job.
-        give_up_at = SYSTEM_CLOCK.now() + SECOND
-        while SYSTEM_CLOCK.now() < give_up_at and any(
-            attempt.task._is_async for attempt in tuple(self._abandoned)
-        ):
-            time.sleep(0.005)
-        self._threads.retire()
+        self._host.executor.await_cancelled()
+        self._attempts.close()
         try:
             if self._claimer is not None:
                 self._commit(self._claimer, 0)
@@ -146,51 +111,6 @@ class QueueRunner(Runner):
                 len(self._finished),
                 error,
             )
-
-    def _triage(self, attempt: Attempt) -> Settlement | None:
-        """Decide about a job whose last attempt never reported back, unless it may just run."""
-        claim = attempt.claim
-        if claim.attempt > attempt.retry.max_attempts:
-            return Settlement(claim.id, claim.fence, JobState.DEAD, refund=1)
-        # A job that kills its worker takes its neighbours with it, and they all come back together.
-        # On their last attempt they run one at a time, so that only the culprit ends as dead.
-        if claim.attempt == attempt.retry.max_attempts > 1:
-            if self._suspect in self._running:
-                return attempt.handed_back(200 * MILLISECOND)
-            self._suspect = claim
-        return None
-
-    def _ended(self, attempt: Attempt, settlement: Settlement, error: BaseException | None) -> None:
-        # A loop that shuts down cancels all its tasks, which is no fault of the job's.
-        if error is not None and not isinstance(error, Exception) and self._host.is_ending():
-            settlement = attempt.handed_back()
-        if self._running.pop(attempt.claim, None):
-            self._finished.append(_Finished(attempt, settlement, error))
-        else:
-            self._abandoned.discard(attempt)
-        self._host.wake()
-
-    def _abandon(
-        self, attempt: Attempt, settlement: Settlement, error: BaseException | None
-    ) -> None:
-        """Settle an attempt that is still running. Whatever it does from now on is ignored."""
-        self._abandoned.add(attempt)
-        if self._running.pop(attempt.claim, None):
-            self._finished.append(_Finished(attempt, settlement, error))
-            attempt.stop()
-        else:
-            self._abandoned.discard(attempt)
-
-    def _abandon_overdue(self) -> None:
-        for attempt in list(self._running.values()):
-            limit = attempt.deadline
-            if limit is not None and limit.left() <= 0:
-                error = TimeLimitExceeded(
-                    f"{attempt.task._title} passed its complete_by of {describe(limit.limit)}",
-                    policy=self.queue,
-                    limit=limit.limit / SECOND,
-                )
-                self._abandon(attempt, attempt.failed(error), error)
 
     def _hand_back_unknown(self, claimer: Claimer) -> None:
         """Return jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
@@ -218,33 +138,9 @@ class QueueRunner(Runner):
         except BaseException:
             self._finished.extend(batch)
             raise
-        self._host.release([each.attempt.claim for each in batch])
+        self._host.release([each.claim for each in batch])
         for each in batch:
             state = states.get(each.settlement[:2])
             if state != "succeeded" or self._queue._observed:
-                self._announce(each, state)
+                self._attempts.announce(each, state)
         return claims
-
-    def _announce(self, finished: _Finished, state: str | None) -> None:
-        attempt, settlement, error = finished
-        claim, emit, title = attempt.claim, self._queue._emit, self._queue._title
-        job = (claim.id, claim.task)
-        cause = "the loss of its worker" if error is None else type(error).__name__
-        if state is None:
-            log.warning("%s refused the outcome of job %s of %r: its lease had lapsed", title, *job)
-            emit(events.JobLeaseLost, *job, claim.fence)
-        elif state == "cancelled":
-            emit(events.JobCancelled, *job)
-        elif settlement.state is JobState.SUCCEEDED:
-            emit(events.JobSucceeded, *job, claim.attempt, attempt.elapsed / SECOND)
-        elif settlement.state is JobState.DEAD:
-            attempts = claim.attempt - settlement.refund
-            log.error(
-                "%s: job %s of %r is dead after %s at attempt %d", title, *job, cause, attempts
-            )
-            emit(events.JobDead, *job, attempts, error)
-        elif settlement.refund:
-            emit(events.JobDeferred, *job, settlement.wait / SECOND, error)
-        else:
-            log.info("%s: job %s of %r will be retried after %s", title, *job, cause)
-            emit(events.JobRetryScheduled, *job, claim.attempt, settlement.wait / SECOND, error)

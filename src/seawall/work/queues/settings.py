@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Instance, Rule, Settings, Whole, setting
@@ -13,7 +13,7 @@ from seawall.work.jobs.schema import HIGHEST_PRIORITY
 
 def is_manual(clock: Clock) -> bool:
     """Whether a test moves `clock`. A policy's waits then pass on it, and not in the store."""
-    return clock.now is not SYSTEM_CLOCK.now
+    return clock.is_manual
 
 
 class Name(Rule):
@@ -32,8 +32,8 @@ class TaskSettings(Settings):
     retry: Retry | None = setting(
         None,
         Instance(Retry),
-        "Which errors are retried, how often and how soon. Unset: 5 attempts, with randomized "
-        "waits that double from 500ms.",
+        "Which errors are retried, how often and how soon. Unset: transient errors are retried "
+        "for a day. Other failures get 5 attempts.",
     )
     complete_by: float | None = setting(
         None, Duration(MILLISECOND), "An attempt that takes longer than this has failed."

@@ -152,7 +152,7 @@ class Task(Generic[P, C, R]):
             None if options.expires is None else nanos(options.expires),
         )
 
-    def _payload(self, args: Args, kwargs: Kwargs) -> str:
+    def _check_fit(self, args: Args, kwargs: Kwargs) -> None:
         if (shape := (len(args), *kwargs)) != self._fitted:
             try:
                 self._signature.bind(*args, **kwargs)
@@ -161,6 +161,9 @@ class Task(Generic[P, C, R]):
                     f"{self._title} cannot take these arguments: {error}"
                 ) from None
             self._fitted = shape
+
+    def _payload(self, args: Args, kwargs: Kwargs) -> str:
+        self._check_fit(args, kwargs)
         try:
             return encode([list(args), kwargs], "the list of arguments")
         except InvalidPayload as error:

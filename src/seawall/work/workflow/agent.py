@@ -1,21 +1,15 @@
-"""The agent: runs one attempt at one step, undo or condition, and says how it ended."""
+"""The agent: one attempt at one step, undo or condition, and the entry that says how it ended."""
 
 import json
-import re
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from functools import partial
-from inspect import iscoroutine
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from seawall.core.clock import Clock
-from seawall.core.deadline import CURRENT, Deadline
+from seawall.core import classify
 from seawall.core.durations import MILLISECOND
-from seawall.core.errors import MaxRetriesExceeded, PermanentError, Rejected
-from seawall.core.shapes import name_of
-from seawall.work import hooks
+from seawall.core.effects import EffectWatch
+from seawall.work.execution import Attempt
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.payloads import InvalidPayload, describe_error, encode
+from seawall.work.payloads import describe_error, encode
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import CONDITION, STEP, UNDO
 from seawall.work.workflow.plan import Action
@@ -23,9 +17,9 @@ from seawall.work.workflow.progress import Effort
 
 # A coroutine that takes longer than this to stop may have acted after its undo had begun.
 _STOPS_WITHIN = 250 * MILLISECOND
-# By name, because the errors of HTTP clients and drivers share no base class.
-_NO_REPLY = re.compile("Timeout|Disconnected|RemoteProtocol")
-_MOST_CAUSES = 10
+
+#: The `what` of an outcome that the journal need not hear of, once its attempt is closed.
+CANCELLED = "cancelled"
 
 
 class Outcome(NamedTuple):
@@ -35,10 +29,12 @@ class Outcome(NamedTuple):
     fence: int
     what: str
     data: dict[str, Any]
-    #: The error, or the result that the retry policy objects to.
-    fault: Any = None
+    #: The error, if the function raised one or the retry policy objects to its result.
+    fault: BaseException | None = None
     #: Whether it came after the attempt's time was up.
     overdue: bool = False
+    #: False if the function was never called.
+    started: bool = True
 
 
 class _Execution(NamedTuple):
@@ -49,133 +45,116 @@ class _Execution(NamedTuple):
     metadata: Mapping[str, str]
 
 
-class Agent:
-    """The running attempt of `effort`. `now` is the store's time, in which that is due."""
+class Agent(Attempt):
+    """The running attempt of `effort`.
+
+    It calls `report(agent, None)` when it is overdue, and `report(agent, outcome)` once at its end.
+    """
+
+    __slots__ = ("_effects", "_report", "_spent", "action", "context", "strayed")
 
     def __init__(
-        self, action: Action, effort: Effort, context: StepContext, clock: Clock, now: int
+        self,
+        action: Action,
+        effort: Effort,
+        context: StepContext,
+        report: Callable[["Agent", Outcome | None], object],
     ) -> None:
-        self.action, self.context, self._clock = action, context, clock
-        self._due = self._stop_at = clock.now() + effort.due - now
-        self._last = effort.attempts - effort.forgiven >= action.retry.settings.max_attempts
-        self._abandoned = False
+        super().__init__(action.name, action.is_async, action.complete_by)
+        self.action, self.context, self._report = action, context, report
+        self._spent = effort.spent
+        self._effects = EffectWatch() if action.pivot else None
         #: Whether it may have run on while the run went ahead without it.
         self.strayed = False
-        self._cancel: Callable[[], object] | None = None
 
-    def run(self) -> Outcome:
-        try:
-            with self._surroundings():
-                result = self.action.fn(self.context)
-        except BaseException as error:
-            return self.failed(error)
-        return self._returned(result)
+    @property
+    def title(self) -> str:
+        context = self.context
+        subject = f"{self.action.about} {self.name!r}"
+        return f"workflow {context.workflow!r}, run {context.run_id!r}: {subject}"
 
-    async def run_async(self) -> Outcome:
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-        task: Any = asyncio.current_task()
-        self._cancel = partial(loop.call_soon_threadsafe, task.cancel)
-        timer = self._clock.call_at(loop, self._due, self.abandon)
-        try:
-            if self._abandoned:
-                raise asyncio.CancelledError
-            with self._surroundings():
-                pending: Awaitable[Any] = self.action.fn(self.context)
-                result = await pending
-        except BaseException as error:
-            if self._abandoned and isinstance(error, asyncio.CancelledError):
-                if self._clock.now() > self._stop_at + _STOPS_WITHIN:
-                    self.strayed = True
-                return Outcome(self.action, self.context.fence, "cancelled", {}, overdue=True)
-            return self.failed(error)
-        finally:
-            self._cancel = None
-            timer.cancel()
-        return self._returned(result)
-
-    def abandon(self) -> None:
-        """Nobody waits for this attempt any more. A coroutine is cancelled; a thread runs on."""
-        self._stop_at = min(self._stop_at, self._clock.now())
-        repeated, self._abandoned = self._abandoned, True
-        if not repeated and (cancel := self._cancel) is not None:
-            cancel()
-
-    def failed(self, error: BaseException) -> Outcome:
-        summary, traceback = describe_error(error)
-        if isinstance(error, Rejected):
-            return self._outcome("postponed", {"error": summary}, error)
-        data: dict[str, Any] = {"error": summary, "traceback": traceback}
-        # A lost reply leaves open whether the call took effect; a permanent error settles it.
-        if isinstance(error, PermanentError):
-            data["doubt"] = False
-        elif _lost_its_reply(error):
-            data["doubt"] = True
-        return self._outcome("failed", data, error)
-
-    def _returned(self, result: Any) -> Outcome:
-        action, settings = self.action, self.action.retry.settings
-        try:
-            if iscoroutine(result):
-                result.close()
-                raise InvalidPayload(
-                    f"{name_of(action.fn)} returned a coroutine, which has not run. "
-                    "Declare the function with `async def`, and await it"
-                )
-            if action.about == CONDITION:
-                return self._outcome("succeeded", {"result": bool(result)})
-            is_bad, consume = (
-                settings.result_predicate,
-                settings.consume_result_before_retry_attempt,
-            )
-            may_object = not self._last or settings.fail_after_max_attempts
-            if may_object and is_bad is not None and is_bad(result):
-                if consume is not None and not self._last:
-                    consume(self.context.attempt, result)
-                error = MaxRetriesExceeded("the retry policy rejects the result", result=result)
-                return self.failed(error)
-            if action.about == UNDO:
-                return self._outcome("succeeded", {})
-            # A copy, since the step may go on changing what it has returned.
-            stored = json.loads(encode(result, f"the result of step {action.name!r}"))
-            return self._outcome("succeeded", {"result": stored})
-        except Exception as error:
-            outcome = self.failed(error)
-            outcome.data["doubt"] = True
-            return outcome
-
-    def _outcome(self, what: str, data: dict[str, Any], fault: Any = None) -> Outcome:
-        overdue = self._clock.now() > self._due
-        return Outcome(self.action, self.context.fence, what, data, fault, overdue)
-
-    @contextmanager
-    def _surroundings(self) -> Iterator[None]:
-        """Puts `complete_by` in force for `seawall.remaining` and the policies, and traces."""
-        deadline = Deadline(self.action.name, self._clock, self._due - self._clock.now())
-        token = CURRENT.set(deadline)
-        try:
-            with hooks.around(self._execution()) if hooks.installed else nullcontext():
-                yield
-        finally:
-            deadline.active = False
-            CURRENT.reset(token)
-
-    def _execution(self) -> _Execution:
+    def execution(self) -> _Execution:
         action, context = self.action, self.context
         task = action.name if action.about == STEP else f"{action.about} {action.name}"
         metadata = dict(context._start.get("metadata", {}))
         queue = WORKFLOW_PREFIX + context.workflow
         return _Execution(context.run_id, queue, task, context.attempt, metadata)
 
+    def call(self) -> Any:
+        if self._effects is None:
+            return self.action.fn(self.context)
+        if self.is_async:
+            return self._call_watched(self._effects)
+        with self._effects:
+            return self.action.fn(self.context)
 
-def _lost_its_reply(error: BaseException) -> bool:
-    """Whether `error`, or one that led to it, is a timeout or a dropped connection."""
-    chain = [error]
-    while len(chain) < _MOST_CAUSES and (cause := chain[-1].__cause__ or chain[-1].__context__):
-        chain.append(cause)
-    return any(
-        isinstance(each, TimeoutError | ConnectionResetError)
-        or _NO_REPLY.search(type(each).__name__)
-        for each in chain
-    )
+    async def _call_watched(self, effects: EffectWatch) -> Any:
+        with effects:
+            return await self.action.fn(self.context)
+
+    def finished(self, result: Any, error: BaseException | None) -> None:
+        self._report(self, self.returned(result) if error is None else self.failed(error))
+
+    def not_started(self, reason: str) -> None:
+        outcome = self._outcome("postponed", {"error": reason})
+        self._report(self, outcome._replace(started=False))
+
+    def overdue(self) -> None:
+        self._report(self, None)
+
+    def failed(self, error: BaseException) -> Outcome:
+        """The outcome of a function that raised `error`."""
+        if self._was_cancelled(error):
+            return self._outcome(CANCELLED, {})._replace(overdue=True)
+        summary, traceback = describe_error(error)
+        has_acted = self._effects is not None and self._effects.succeeded
+        doubt = has_acted or classify.may_have_taken_effect(error)
+        data: dict[str, Any]
+        if classify.is_refusal(error):
+            data = {"error": summary, "doubt": True} if doubt else {"error": summary}
+            return self._outcome("postponed", data, error)
+        # An attempt that had no effect says nothing about earlier ones. A `PermanentError` does.
+        verdict = True if doubt else False if classify.is_permanent(error) else None
+        data = {"error": summary, "traceback": traceback, "doubt": verdict}
+        return self._outcome("failed", data, error)
+
+    def returned(self, result: Any) -> Outcome:
+        """The outcome of a function that returned `result`."""
+        action = self.action
+        try:
+            if action.about == CONDITION:
+                return self._outcome("succeeded", {"result": bool(result)})
+            if bad := action.rules.check_result(result, self.context.attempt, self._spent):
+                return self.failed(bad)
+            if action.about == UNDO:
+                return self._outcome("succeeded", {})
+            # A copy, since the step may go on changing what it has returned.
+            stored = json.loads(encode(result, "the step ran, but its result"))
+            return self._outcome("succeeded", {"result": stored})
+        except BaseException as error:
+            summary, traceback = describe_error(error)
+            data: dict[str, Any] = {"error": summary, "traceback": traceback, "doubt": True}
+            if action.about == STEP:
+                data["ran"] = True
+            return self._outcome("failed", data, error)
+
+    def _was_cancelled(self, error: BaseException) -> bool:
+        """Whether `error` is a coroutine's answer to being abandoned."""
+        if self.abandoned_at is None or not self.is_async:
+            return False
+
+        import asyncio
+
+        if not isinstance(error, asyncio.CancelledError):
+            return False
+        stop_at = self.abandoned_at
+        if self.deadline is not None:
+            stop_at = min(stop_at, self.deadline.at)
+        if (self.ended_at or 0) > stop_at + _STOPS_WITHIN:
+            self.strayed = True
+        return True
+
+    def _outcome(
+        self, what: str, data: dict[str, Any], fault: BaseException | None = None
+    ) -> Outcome:
+        return Outcome(self.action, self.context.fence, what, data, fault, self.timed_out)

@@ -86,6 +86,8 @@ def note_late(draft: Draft, outcome: Outcome, nonce: str) -> None:
         draft.write(action.about, "interrupted", action.name)
     if progress.gave_up_on(action.about, action.name, outcome.fence):
         kept = {key: outcome.data[key] for key in ("result", "error") if key in outcome.data}
+        if "ran" in outcome.data:
+            kept["result"] = None
         draft.write(action.about, "late", action.name, fence=outcome.fence, **kept)
 
 

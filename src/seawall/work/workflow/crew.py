@@ -1,95 +1,214 @@
-"""Where a worker's agents run, and what becomes of those that come back too late."""
+"""A worker's attempts at the steps of one workflow, and what becomes of those that end too late."""
 
 import time
 from collections.abc import Callable
-from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from threading import Lock
+from typing import TYPE_CHECKING
 
+from seawall.core import classify
 from seawall.core.errors import StoreUnavailable
-from seawall.core.log import log
-from seawall.policies.offloading import Job
-from seawall.policies.timelimiter.threads import THREADS
-from seawall.stores.base import IncompatibleStore
+from seawall.core.log import log, log_failure
+from seawall.stores.calls import Threads
 from seawall.work.source import Host
 from seawall.work.workflow import amendments, journal
-from seawall.work.workflow.agent import Agent, Outcome
+from seawall.work.workflow.agent import CANCELLED, Agent, Outcome
 from seawall.work.workflow.announcing import announce
+from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.errors import RunNotFound
+from seawall.work.workflow.progress import Progress
+from seawall.work.workflow.scheduling import SLACK, Turn
 
 if TYPE_CHECKING:
     from seawall.work.workflow.definition import Workflow
 
 _RETRY_SECONDS = 0.25
+_REPORTERS = 4
 
 
 class Crew:
     """The agents of one workflow in one worker."""
 
     def __init__(self, workflow: "Workflow", host: Host) -> None:
-        self._workflow, self._host = workflow, host
-        #: Agents that were given up on, until what became of them is in the journal.
-        self.abandoned: set[Agent] = set()
+        self.workflow, self.host, self.executor = workflow, host, host.executor
+        self.plan = workflow._builder.plan
+        most = workflow.settings.max_abandoned_steps
+        self.group = self.executor.group(workflow.kind, workflow.name, most)
+        #: Guards the agents and the places of every `RunAgents`.
+        self.lock = Lock()
+        #: The places that parallel steps take, beyond the one that each claimed run has.
+        self.extra_places = 0
         self._reporting: set[Agent] = set()
-        # An event loop keeps only weak references to its tasks.
-        self._tasks: set[Any] = set()
+        self._reporters = Threads("seawall-late-results", _REPORTERS)
 
-    def launch(self, agent: Agent, finished: Callable[[Outcome], None]) -> None:
-        """Start `agent`. `finished` is called on its thread or its loop."""
-        try:
-            if agent.action.is_async:
-                loop = self._host.loop()
-                loop.call_soon_threadsafe(self._spawn, loop, agent, finished, context=Context())
-            else:
-                # Not `independent`, so that Django's connections are tidied after the step.
-                job = Job(agent.run)
-                job.future.add_done_callback(lambda done: finished(done.result()))
-                THREADS.start(job)
-        except RuntimeError as error:  # No thread can be started, or the loop has closed.
-            finished(agent.failed(error))
+    @property
+    def accepting(self) -> bool:
+        """False while the worker should claim none of the workflow's runs."""
+        return self.group.accepting
 
-    def abandon(self, agent: Agent) -> None:
-        self.abandoned.add(agent)
-        agent.abandon()
+    def spare(self) -> int:
+        """What to add to the worker's count of free places. Never above 0."""
+        return -self.extra_places
 
     def report_late(self, agent: Agent, outcome: Outcome) -> None:
-        """Put a refused outcome in the journal, for as long as that takes."""
-        if outcome.what == "cancelled" and not agent.strayed:
-            self.abandoned.discard(agent)
+        """Put a refused outcome in the journal, for as long as that takes. This does not wait."""
+        if not outcome.started or (outcome.what == CANCELLED and not agent.strayed):
             return
-        self.abandoned.add(agent)
         self._reporting.add(agent)
-        THREADS.start(Job(partial(self._report, agent, outcome), independent=True))
+        self._reporters.submit(partial(self._report, agent, outcome))
 
     def await_reports(self, seconds: float) -> None:
         give_up_at = time.monotonic() + seconds
         while self._reporting and time.monotonic() < give_up_at:
             time.sleep(0.01)
-
-    def _spawn(self, loop: Any, agent: Agent, finished: Callable[[Outcome], None]) -> None:
-        async def run() -> None:
-            finished(await agent.run_async())
-
-        task = loop.create_task(run())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        if not self._reporting:
+            self._reporters.retire()
 
     def _report(self, agent: Agent, outcome: Outcome) -> None:
-        workflow, run_id = self._workflow, agent.context.run_id
+        workflow, run_id = self.workflow, agent.context.run_id
         job = journal.job_of(workflow.name, run_id)
         decide = partial(amendments.note_late, outcome=outcome, nonce=agent.context._start["nonce"])
         try:
             while True:
                 try:
-                    draft = journal.revise(workflow.store, job, self._host.id, decide)
-                except (RunNotFound, IncompatibleStore):
-                    log.error("%s, run %r: a late result has no journal", workflow._title, run_id)
-                except StoreUnavailable:
+                    draft = journal.revise(workflow.store, job, self.host.id, decide)
+                except StoreUnavailable as error:
+                    if not classify.is_transient(error):
+                        raise
                     time.sleep(_RETRY_SECONDS)
-                    continue
                 else:
                     announce(workflow, run_id, draft.entries)
-                return
+                    return
+        except RunNotFound:
+            log.error("%s, run %r: a late result has no journal", workflow._title, run_id)
+        except Exception as error:
+            log_failure(error, "%s: its late result could not be stored", agent.title)
         finally:
-            self.abandoned.discard(agent)
             self._reporting.discard(agent)
+
+
+class RunAgents:
+    """The open attempts of one claimed run. No method waits or uses the store.
+
+    The scheduler calls `turn`, and `follow` when the store has accepted that turn. `notify()` is
+    called on any thread when the run needs another turn. Outcomes are kept until a turn that has
+    them is accepted, and recording one twice does nothing.
+    """
+
+    __slots__ = ("_agents", "_crew", "_notify", "_outcomes", "_places", "_run_id")
+
+    def __init__(self, crew: Crew, run_id: str, notify: Callable[[], object]) -> None:
+        self._crew, self._run_id, self._notify = crew, run_id, notify
+        #: Both by fence.
+        self._agents: dict[int, Agent] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._places = 1
+
+    def turn(
+        self, progress: Progress, now: int, *, draining: bool = False, closing: bool = False
+    ) -> Turn:
+        """Decide what happens next, at the store's time `now`."""
+        crew, clock = self._crew, self._crew.executor.clock
+        turn = Turn(crew.plan, progress, now, crew.host.id, clock, crew.group.refusals)
+        if self._agents:
+            with crew.lock:
+                agents, outcomes = self._agents.copy(), self._outcomes.copy()
+            for outcome in outcomes.values():
+                turn.record(outcome)
+            for fence in agents.keys() - outcomes.keys():
+                self._tell_due(turn, agents[fence], now - clock.now())
+        if closing:
+            turn.interrupt()
+        may_start = crew.accepting and not (draining or closing or crew.host.is_ending())
+        turn.advance(may_start=may_start, has_place=self._has_place)
+        return turn
+
+    def follow(self, turn: Turn, now: int, *, may_launch: bool = True) -> None:
+        """Make the agents match a turn that the store has accepted, at the store's time `now`."""
+        crew, progress = self._crew, turn.progress
+        running = {effort.fence: key for key, effort in progress.running.items()}
+        for fence in self._agents.keys() - running.keys():
+            self._dismiss(fence, progress)
+        self._set_places(len(running))
+        if not may_launch:
+            return
+        offset, launched = now - crew.executor.clock.now(), []
+        for fence in sorted(running.keys() - self._agents.keys()):
+            action, effort = crew.plan.actions[running[fence]], progress.running[running[fence]]
+            context = StepContext(crew.workflow.name, self._run_id, crew.plan, progress, action)
+            agent = self._agents[fence] = Agent(action, effort, context, self._heard)
+            # Any later, and the supervisor might take the run back before it hears of the delay.
+            agent.start_by = effort.due + SLACK // 2 - offset
+            if (cutoff := turn.cutoff(action)) is not None:
+                agent.not_after = cutoff - offset
+                agent.start_by = min(agent.start_by, agent.not_after)
+            launched.append(agent)
+        if launched:
+            crew.executor.submit(crew.group, launched)
+
+    def let_go(self) -> None:
+        """The run is no longer this worker's. Any thread may call this."""
+        for fence in list(self._agents):
+            self._dismiss(fence, None)
+        self._set_places(1)
+
+    def _tell_due(self, turn: Turn, agent: Agent, offset: int) -> None:
+        """An attempt's time starts when it does, which is after its `started` entry."""
+        if agent.timed_out:
+            turn.set_due(agent.action, agent.context.fence, turn.now)
+        elif agent.deadline is not None:
+            turn.set_due(agent.action, agent.context.fence, agent.deadline.at + offset)
+        else:
+            turn.await_start(agent.action, agent.context.fence)
+
+    def _has_place(self, running: int) -> bool:
+        """Whether the run may start an attempt beside `running` others."""
+        if running < self._places:
+            return True
+        if self._crew.host.free() <= 0:
+            return False
+        self._set_places(running + 1)
+        return True
+
+    def _set_places(self, count: int) -> None:
+        count, crew = max(count, 1), self._crew
+        if count == self._places:
+            return
+        with crew.lock:
+            change, self._places = count - self._places, count
+            crew.extra_places += change
+        if change < 0:
+            crew.host.wake()
+
+    def _heard(self, agent: Agent, outcome: Outcome | None) -> None:
+        crew, fence = self._crew, agent.context.fence
+        if outcome is not None:
+            if _is_shutdown(outcome) and crew.host.is_ending():
+                outcome = outcome._replace(what="interrupted", data={}, fault=None)
+            with crew.lock:
+                if is_open := fence in self._agents:
+                    self._outcomes[fence] = outcome
+            if not is_open:
+                crew.report_late(agent, outcome)
+                return
+        self._notify()
+
+    def _dismiss(self, fence: int, progress: Progress | None) -> None:
+        crew = self._crew
+        with crew.lock:
+            agent, outcome = self._agents.pop(fence, None), self._outcomes.pop(fence, None)
+            if agent is None:
+                return
+            agent.strayed |= progress is None
+        if outcome is None:
+            crew.executor.abandon(agent)
+        elif progress is None or (
+            outcome.what != "interrupted"
+            and progress.gave_up_on(agent.action.about, agent.action.name, fence)
+        ):
+            crew.report_late(agent, outcome)
+
+
+def _is_shutdown(outcome: Outcome) -> bool:
+    """A loop that shuts down cancels all its tasks, which is no fault of the step's."""
+    return outcome.fault is not None and not isinstance(outcome.fault, Exception)

@@ -173,6 +173,10 @@ class Workflow(Emitter, Source):
             )
 
     def _attach(self, host: Host) -> Runner:
+        plan, title = self._builder.plan, f"{self._title}, version {self.settings.version},"
+        functions = [action.fn for action in plan.actions.values()]
+        owner = (self.store.description, self.store.namespace, plan.task)
+        host.executor.require_unique(owner, {title: functions})
         return Scheduler(self, host)
 
     def __repr__(self) -> str:

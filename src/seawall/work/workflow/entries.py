@@ -6,12 +6,17 @@
 | | (reason, stand_in), `compensating` (cause), `completed`, `compensated`, `needs_attention` |
 | | (stuck, errors), `retried` (reason), `resolved` (reason, result) |
 | `step`, `undo`, | `started` (attempt, due, pivot), `succeeded` (result), `failed` (error, |
-| `condition` | traceback, doubt), `timed_out`, `lost`, `interrupted`, `postponed` (error, until), |
-| | `retrying` (until), `gave_up`, `late` (fence, result or error) |
+| `condition` | traceback, doubt, ran), `timed_out`, `lost`, `interrupted`, `postponed` (error, |
+| | until, doubt), `retrying` (until, transient, awaited), `gave_up`, `extended` (due), |
+| | `late` (fence, result or error) |
 | `approval` | `requested` (approval, until, answered), `granted`, `refused` |
 | | (approval, reason), `expired` (approval) |
 
 Times are the store's, in nanoseconds since the epoch.
+
+The `doubt` of a `failed` entry is true if the attempt may have taken effect, null if it did not,
+and false if no attempt so far did. Without the key, the release that wrote the entry could not
+tell. `ran` marks a step that returned a result which cannot be stored.
 """
 
 from enum import StrEnum

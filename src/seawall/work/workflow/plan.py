@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.errors import ConfigError
-from seawall.policies.retry.policy import Retry
+from seawall.work.execution.retries import RetryRules
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -21,7 +21,7 @@ class Action:
     step: str
     fn: Callable[[Any], Any]
     is_async: bool
-    retry: Retry
+    rules: RetryRules
     complete_by: int
     pivot: bool = False
 

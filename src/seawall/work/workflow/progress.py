@@ -30,11 +30,17 @@ class Effort:
     #: Attempts that count, and how many of them came before a person's last `retry`.
     attempts: int = 0
     forgiven: int = 0
+    #: Attempts since then that failed with a transient error, and spent none of `max_attempts`.
+    transient: int = 0
     postponements: int = 0
     until: int = 0
+    #: Whether `run_until_idle` waits for the next attempt.
+    awaited: bool = True
     #: Of the latest attempt: the number of its entry, and its time limit.
     fence: int = 0
     due: int = 0
+    #: When a cancellation ends the latest attempt.
+    cutoff: int | None = None
     ending: str = ""
     error: str | None = None
     result: Any = NO_RESULT
@@ -43,9 +49,18 @@ class Effort:
     late_result: Any = NO_RESULT
     #: Whether the step may have taken effect although no attempt said so.
     doubt: bool = False
+    #: Whether the doubt comes only from a `failed` entry that does not say if there was an effect.
+    doubt_is_assumed: bool = False
+    #: Whether the latest attempt returned, but its result could not be stored.
+    ran: bool = False
     #: Of an undo: how often it had to start over, and whether it must once this attempt ends.
     round: int = 0
     outdated: bool = False
+
+    @property
+    def spent(self) -> int:
+        """The attempts that count toward `max_attempts`."""
+        return self.attempts - self.forgiven - self.transient
 
 
 @dataclass(slots=True)
@@ -82,6 +97,8 @@ class Progress:
     #: While it needs attention: `[about, name, step]` of each thing in the way, and why.
     stuck: list[list[str]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
+    #: The `length` of the latest checkpoint.
+    checkpointed: int = field(default=0, compare=False)
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Progress":
@@ -130,7 +147,9 @@ class Progress:
         return bool(self.pivots) and (
             self.past_pivot
             or any(
-                effort.stage is Stage.RUNNING or (effort.doubt and effort.stage != Stage.GAVE_UP)
+                effort.stage is Stage.RUNNING
+                or effort.ran
+                or (effort.doubt and effort.stage != Stage.GAVE_UP)
                 for effort in self.pivots.values()
             )
         )
@@ -159,6 +178,8 @@ class Progress:
             self._begin(entry)
         elif entry.what == "late":
             self._note_late(entry)
+        elif entry.what == "extended":
+            self.running[entry.about, entry.name or ""].due = entry.data["due"]
         else:
             self._conclude(entry)
 
@@ -172,7 +193,7 @@ class Progress:
             self._reopen()
             latest = entry.at + self.start["grace"]
             for effort in self.running.values():
-                effort.due = min(effort.due, latest)
+                effort.due, effort.cutoff = min(effort.due, latest), latest
         elif what == "compensating":
             self.cause, self.compensating = data["cause"], True
         elif what in ("retried", "resolved"):
@@ -196,6 +217,7 @@ class Progress:
         else:
             effort = self.efforts[about, name]
             effort.stage, effort.until, effort.forgiven = Stage.DUE, 0, effort.attempts
+            effort.transient = 0
 
     def _reopen(self) -> None:
         self.ended, self.stuck, self.errors = None, [], []
@@ -216,7 +238,7 @@ class Progress:
         key, data = (entry.about, entry.name or ""), entry.data
         effort = self.efforts.get(key) or self.efforts.setdefault(key, Effort())
         effort.stage, effort.attempts, effort.fence = Stage.RUNNING, data["attempt"], self.length
-        effort.due = data["due"]
+        effort.due, effort.cutoff, effort.awaited = data["due"], None, True
         self.running[key] = effort
         if "pivot" in data:
             self.pivots[key[1]] = effort
@@ -226,9 +248,14 @@ class Progress:
         effort = self.efforts[key]
         if what == "retrying":
             effort.stage, effort.until = Stage.DUE, data["until"]
+            effort.transient += "transient" in data
+            effort.awaited = data.get("awaited", True)
             return
         if what == "gave_up":
             effort.stage = Stage.GAVE_UP
+            # Whoever wrote that `failed` entry has gone on as if there was no effect.
+            if effort.doubt_is_assumed:
+                effort.doubt = effort.doubt_is_assumed = False
             return
         del self.running[key]
         effort.ending = what
@@ -239,11 +266,15 @@ class Progress:
             effort.attempts -= 1
         else:
             effort.stage, effort.error = Stage.ENDED, data["error"]
-            effort.doubt = data.get("doubt", effort.doubt) or effort.late_result is not NO_RESULT
+            effort.ran = "ran" in data
         effort.postponements = effort.postponements + 1 if what == "postponed" else 0
         if what in ("timed_out", "lost", "interrupted"):
             effort.abandoned |= {effort.fence}
-            effort.doubt = True
+            effort.doubt, effort.doubt_is_assumed = True, False
+        elif what == "failed":
+            _weigh_failure(effort, data)
+        elif "doubt" in data:
+            effort.doubt, effort.doubt_is_assumed = True, False
         if effort.outdated:
             self._start_over(key[1])
 
@@ -270,6 +301,18 @@ class Progress:
     def _start_over(self, name: str) -> None:
         before = self.efforts[UNDO, name]
         self.efforts[UNDO, name] = Effort(round=before.round + 1, abandoned=before.abandoned)
+
+
+def _weigh_failure(effort: Effort, data: dict[str, Any]) -> None:
+    """Update the doubt with a `failed` entry. See `entries` for the values of its `doubt`."""
+    if effort.late_result is not NO_RESULT:
+        effort.doubt, effort.doubt_is_assumed = True, False
+    elif "doubt" not in data:
+        effort.doubt_is_assumed |= not effort.doubt
+        effort.doubt = True
+    else:
+        effort.doubt = effort.doubt if data["doubt"] is None else data["doubt"]
+        effort.doubt_is_assumed = False
 
 
 class Draft:

@@ -11,7 +11,7 @@ from seawall.work.workflow.plan import steps_in
 from seawall.work.workflow.progress import Progress
 
 _TIMES = ("due", "until")
-_INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline")
+_INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline", "awaited", "ran")
 _LONGEST_VALUE = 120
 
 
@@ -124,6 +124,7 @@ def _in_words(entry: Entry) -> str:
         "started": f"started, attempt {data.get('attempt')}, on {entry.by}",
         "succeeded": f"succeeded{result}",
         "failed": f"failed: {data.get('error')}",
+        "extended": "started late, and keeps its full time",
         "lost": "was cut off",
         "interrupted": "was handed back by a worker that stopped",
         "postponed": f"was refused, and waits {wait}: {data.get('error')}",

@@ -5,15 +5,15 @@ gives every run with news a `Turn`, commits all their entries at once, and only 
 So an intent is on disk before its call, and a result before the next step.
 
 After a write that was refused or not answered, it trusts nothing that it remembers, and reads the
-journal again. Outcomes are kept until a write is confirmed, and recording one twice does nothing.
+journal again.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Lock, Thread
+from threading import Thread
 from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
@@ -24,10 +24,8 @@ from seawall.work.jobs.claims import Claim, Claimer
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.source import Host, Runner
 from seawall.work.workflow import catalog, journal, supervisor
-from seawall.work.workflow.agent import Agent, Outcome
 from seawall.work.workflow.announcing import Announcer
-from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.crew import Crew
+from seawall.work.workflow.crew import Crew, RunAgents
 from seawall.work.workflow.progress import Progress
 from seawall.work.workflow.scheduling import Turn
 
@@ -46,11 +44,9 @@ class _Held:
     """A claimed run. `progress` is `None` while the journal has to be read."""
 
     claim: Claim
+    agents: RunAgents
     progress: Progress | None = None
     wake_at: int | None = None
-    #: By fence: the agents whose attempts are open, and the outcomes that are not confirmed.
-    agents: dict[int, Agent] = field(default_factory=dict)
-    outcomes: dict[int, Outcome] = field(default_factory=dict)
     #: The last turn, while it is not known whether the store accepted it.
     unconfirmed: Turn | None = None
     read_before: bool = False
@@ -72,8 +68,7 @@ class Scheduler(Runner):
         #: The store's time less the monotonic clock's. It errs toward early.
         self._offset = 0
         self._serve_at = self._quiet_until = 0
-        self._draining = self._closing = self._closed = self._crowded = False
-        self._closed_lock = Lock()
+        self._draining = self._closing = False
         self._supervisor: supervisor.Supervisor | None = None
         self._withdraw: Callable[[], None] = lambda: None
         self._thread = Thread(target=self._run, name="seawall-scheduler", daemon=True)
@@ -95,13 +90,10 @@ class Scheduler(Runner):
     def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
         if self._supervisor is None:
             self.upkeep(claimer)
-        abandoned = len(self._crew.abandoned)
-        crowded = abandoned >= self._workflow.settings.max_abandoned_steps
-        if crowded and not self._crowded:
-            title = self._workflow._title
-            log.error("%s: %d attempts hang, so this worker takes no runs", title, abandoned)
-        self._crowded = crowded
-        return super().exchange(claimer, 0 if crowded else wanted, expected)
+        return super().exchange(claimer, wanted if self._crew.accepting else 0, expected)
+
+    def spare(self) -> int:
+        return self._crew.spare()
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
         if self._supervisor is not None:
@@ -123,7 +115,7 @@ class Scheduler(Runner):
         self._withdraw()
         self._announcer.close(10)
 
-    # Everything below runs on the scheduler's thread, except `_finished`.
+    # Everything below runs on the scheduler's thread.
 
     def _run(self) -> None:
         listen_at, size = 0, _ROUND_SIZE
@@ -145,8 +137,6 @@ class Scheduler(Runner):
                 if not self._closing:
                     SYSTEM_CLOCK.sleep(_RETRY_EVERY)
         # What could not be handed back is taken back by the supervisor, when its lease lapses.
-        with self._closed_lock:
-            self._closed = True
         while not self._inbox.empty():
             self._inbox.get()()
         for held in list(self._held.values()):
@@ -195,7 +185,9 @@ class Scheduler(Runner):
         for earlier in [each for each in self._held if each.id in jobs]:
             self._doubt(earlier)
         for claim in claims:
-            held = self._held[claim] = _Held(claim)
+            notify = partial(self._inbox.put, partial(self._heard, claim))
+            agents = RunAgents(self._crew, journal.run_of(claim.id)[1], notify)
+            held = self._held[claim] = _Held(claim, agents)
             self._news[held] = None
 
     def _doubt(self, claim: Claim) -> None:
@@ -206,19 +198,9 @@ class Scheduler(Runner):
         self._closing = True
         self._news.update(dict.fromkeys(self._held.values()))
 
-    def _finished(self, held: _Held, agent: Agent, outcome: Outcome) -> None:
-        with self._closed_lock:
-            if not self._closed:
-                self._inbox.put(partial(self._note, held, agent, outcome))
-                return
-        self._crew.report_late(agent, outcome)
-
-    def _note(self, held: _Held, agent: Agent, outcome: Outcome) -> None:
-        if outcome.fence in held.agents:
-            held.outcomes[outcome.fence] = outcome
+    def _heard(self, claim: Claim) -> None:
+        if (held := self._held.get(claim)) is not None:
             self._news[held] = None
-        else:
-            self._crew.report_late(agent, outcome)
 
     def _round(self, runs: list[_Held]) -> None:
         if unread := [held for held in runs if held.progress is None]:
@@ -272,53 +254,30 @@ class Scheduler(Runner):
             self._let_go(held)
 
     def _turn(self, held: _Held, progress: Progress) -> Turn:
-        turn = Turn(self._plan, progress, self._now(), self._host.id, SYSTEM_CLOCK.random)
-        held.progress, held.unconfirmed = None, turn
-        for outcome in held.outcomes.values():
-            turn.record(outcome)
-        if self._closing:
-            turn.interrupt()
-        turn.advance(may_start=not (self._draining or self._closing or self._crowded))
+        held.progress = None
+        turn = held.agents.turn(
+            progress, self._now(), draining=self._draining, closing=self._closing
+        )
+        held.unconfirmed = turn
         return turn
 
     def _follow(self, held: _Held, turn: Turn) -> None:
-        """Make the agents match a turn that the store has accepted."""
-        progress, workflow = turn.progress, self._workflow
+        """Act on a turn that the store has accepted."""
+        progress = turn.progress
         held.progress, held.unconfirmed, held.wake_at = progress, None, turn.wake_at
         if turn.wake_at is not None and turn.wake_at <= turn.now:
-            held.wake_at = progress.due  # It wants to start an attempt, and may not.
+            held.wake_at = turn.now + _LISTEN_EVERY  # It wants to start an attempt, and may not.
         del self._news[held]
-        run_id = journal.run_of(held.claim.id)[1]
-        self._announcer.tell(run_id, turn.entries)
-        running = {effort.fence: key for key, effort in progress.running.items()}
-        for fence in held.agents.keys() - running.keys():
-            self._dismiss(held, fence, progress)
-        if running and turn.entries and self._now() - turn.now >= self.lease:
-            # The process was paused, and another worker may have undone these steps by now.
+        self._announcer.tell(journal.run_of(held.claim.id)[1], turn.entries)
+        # After a pause of the process, another worker may have undone these steps by now.
+        paused = bool(progress.running and turn.entries) and self._now() - turn.now >= self.lease
+        held.agents.follow(turn, self._now(), may_launch=not paused)
+        if paused:
             self._doubt(held.claim)
-            return
-        for fence in running.keys() - held.agents.keys():
-            action, effort = self._plan.actions[running[fence]], progress.running[running[fence]]
-            now = self._now()
-            if now >= effort.due:  # The commit took so long that the attempt has no time left.
-                continue
-            context = StepContext(workflow.name, run_id, self._plan, progress, action)
-            agent = held.agents[fence] = Agent(action, effort, context, SYSTEM_CLOCK, now)
-            self._crew.launch(agent, partial(self._finished, held, agent))
-
-    def _dismiss(self, held: _Held, fence: int, progress: Progress | None) -> None:
-        agent, outcome = held.agents.pop(fence), held.outcomes.pop(fence, None)
-        if progress is None:
-            agent.strayed = True
-        if outcome is None:
-            self._crew.abandon(agent)
-        elif progress is None or progress.gave_up_on(agent.action.about, agent.action.name, fence):
-            self._crew.report_late(agent, outcome)
 
     def _let_go(self, held: _Held) -> None:
         """The run is no longer this worker's."""
-        for fence in list(held.agents):
-            self._dismiss(held, fence, None)
+        held.agents.let_go()
         del self._held[held.claim]
         self._news.pop(held, None)
         self._host.release([held.claim])

@@ -8,20 +8,24 @@ from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from typing import Any
 
-from seawall.core.durations import LONGEST, MILLISECOND, SECOND, describe
-from seawall.core.errors import MaxRetriesExceeded, TimeLimitExceeded
-from seawall.core.log import log
-from seawall.policies.retry.rules import is_retryable, wait_after
-from seawall.work.queues.settings import is_manual
+from seawall.core.clock import Clock
+from seawall.core.durations import LONGEST, MILLISECOND, describe
+from seawall.core.errors import TimeLimitExceeded
+from seawall.core.log import log_failure
+from seawall.work.execution import retries
+from seawall.work.execution.refusals import RefusalBackoff, backoff
+from seawall.work.execution.retries import Decision, RetryRules
+from seawall.work.workflow import checkpoints
 from seawall.work.workflow.agent import Outcome
 from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, UNDO
 from seawall.work.workflow.plan import Action, Option, Plan, Slot
 from seawall.work.workflow.progress import Draft, Effort, Progress, Stage
 
 _UNTRIED = Effort()
-# After this many refusals in a row, the waits grow, so that a long outage writes few entries.
-_PROMPT_POSTPONEMENTS = 10
-_LONGEST_POSTPONEMENT = 300 * SECOND
+#: How much longer than the journal says an attempt may run. It is within the supervisor's leeway.
+SLACK = 500 * MILLISECOND
+# How soon a run asks again for the place that one of its parallel steps lacks.
+_ASK_FOR_PLACE_EVERY = 50 * MILLISECOND
 
 
 class _Standing(Enum):
@@ -31,29 +35,50 @@ class _Standing(Enum):
     ASKING = auto()
     FAILED = auto()
     IN_DOUBT = auto()
+    RESULT_LOST = auto()
 
 
 class Turn(Draft):
     """One look at a run by the worker `by`, which holds its claim."""
 
-    __slots__ = ("_may_start", "_plan", "_random", "retries", "wake_at")
+    __slots__ = (
+        "_clock",
+        "_dues",
+        "_has_place",
+        "_may_start",
+        "_plan",
+        "_refusals",
+        "checkpoint",
+        "retries",
+        "wake_at",
+    )
 
     def __init__(
-        self, plan: Plan, progress: Progress, now: int, by: str, random: Callable[[], float]
+        self,
+        plan: Plan,
+        progress: Progress,
+        now: int,
+        by: str,
+        clock: Clock,
+        refusals: RefusalBackoff | None = None,
     ) -> None:
         super().__init__(progress, now, by)
-        self._plan, self._random = plan, random
+        self._plan, self._clock, self._refusals = plan, clock, refusals
         self._may_start = True
-        #: When the run needs another turn even if nothing is heard, and whether it has an attempt
-        #: to make by then.
+        self._has_place: Callable[[int], bool] | None = None
+        #: By fence: when attempts are really due, where that is not what the journal says.
+        self._dues: dict[int, int] = {}
+        #: To be stored with the entries, if not `None`.
+        self.checkpoint: str | None = None
+        #: When the run needs another turn even if nothing is heard, and whether
+        #: `run_until_idle` is to wait for the attempt that it makes then.
         self.wake_at: int | None = None
         self.retries = False
 
     def record(self, outcome: Outcome) -> bool:
         """Take an agent's outcome. False if it is refused, because its attempt is over."""
         action = outcome.action
-        effort = self.progress.running.get((action.about, action.name))
-        if effort is None or effort.fence != outcome.fence:
+        if (effort := self._running(action, outcome.fence)) is None:
             return False
         if outcome.overdue:
             self.time_out(action.about, action.name)
@@ -65,15 +90,43 @@ class Turn(Draft):
         self._effort(action, outcome.fault)
         return True
 
+    def set_due(self, action: Action, fence: int, due: int) -> None:
+        """The attempt `fence` has started, and its time is up at `due`."""
+        if (effort := self._running(action, fence)) is None:
+            return
+        if (cutoff := self.cutoff(action)) is not None:
+            due = min(due, cutoff)
+        if due > max(effort.due + SLACK, self.now):
+            self.write(action.about, "extended", action.name, due=due)
+        else:
+            self._dues[fence] = due
+
+    def await_start(self, action: Action, fence: int) -> None:
+        """The attempt `fence` has not started. It soon will, or is withdrawn with an outcome."""
+        if (effort := self._running(action, fence)) is not None and effort.due <= self.now:
+            self._dues[fence] = self.now + SLACK // 4
+
+    def cutoff(self, action: Action) -> int | None:
+        """When a cancellation or the run's deadline ends the running attempt at `action`."""
+        times = self.progress.running[action.about, action.name].cutoff, self._deadline(action)
+        return min((time for time in times if time is not None), default=None)
+
     def interrupt(self) -> None:
         """The worker is stopping: give up on the running attempts, without counting them."""
         for about, name in list(self.progress.running):
             self.write(about, "interrupted", name)
 
-    def advance(self, *, may_start: bool = True) -> None:
-        """Go as far as is possible without hearing from anybody."""
-        progress, self._may_start = self.progress, may_start
-        self.time_out_overdue()
+    def advance(
+        self, *, may_start: bool = True, has_place: Callable[[int], bool] | None = None
+    ) -> None:
+        """Go as far as is possible without hearing from anybody.
+
+        `has_place(count)` says whether an attempt may start beside `count` running ones.
+        """
+        progress, self._may_start, self._has_place = self.progress, may_start, has_place
+        for (about, name), effort in list(progress.running.items()):
+            if self._dues.get(effort.fence, effort.due) <= self.now:
+                self.time_out(about, name)
         if progress.ended is not None:
             return
         if progress.cause is None:
@@ -82,7 +135,25 @@ class Turn(Draft):
             self.write(RUN, "compensating", cause=progress.cause)
         if progress.compensating and all(about == UNDO for about, _ in progress.running):
             self._undo_then(lambda slot: slot.options, "compensated")
-        self._wake_by(progress.due)
+        for effort in progress.running.values():
+            self._wake_by(self._dues.get(effort.fence, effort.due))
+        if (
+            self.entries
+            and not (progress.running or progress.ended)
+            and checkpoints.is_due(progress)
+        ):
+            self.checkpoint = checkpoints.save(progress)
+
+    def _running(self, action: Action, fence: int) -> Effort | None:
+        effort = self.progress.running.get((action.about, action.name))
+        return effort if effort is not None and effort.fence == fence else None
+
+    def _deadline(self, action: Action) -> int | None:
+        """The run's deadline, if it applies to `action`."""
+        progress = self.progress
+        if progress.deadline is None or action.pivot or action.about == UNDO:
+            return None
+        return None if progress.past_pivot else progress.deadline
 
     def _go_forward(self) -> None:
         progress = self.progress
@@ -131,6 +202,8 @@ class Turn(Draft):
         for option in slot.options:
             effort = self._effort(option.action)
             if effort.stage is Stage.GAVE_UP:
+                if effort.ran:
+                    return _Standing.RESULT_LOST
                 if slot.pivot and effort.doubt and option.undo is None:
                     return _Standing.IN_DOUBT
                 continue
@@ -167,8 +240,11 @@ class Turn(Draft):
             self._attempt(action)
         if actions:
             return
-        if failed:
-            self._call_for_attention(self._obstacles(failed))
+        lost = [slot for slot, standing in standings if standing is _Standing.RESULT_LOST]
+        if failed or lost:
+            # Of a step that ran, only the last option that was tried is stuck.
+            ran = dict([*self._obstacles([slot]).items()][-1] for slot in lost)
+            self._call_for_attention(self._obstacles(failed) | ran)
         elif standings[0][1] is _Standing.IN_DOUBT:
             # Only the last option that was tried: the others are known to have failed.
             *_, (part, error) = self._obstacles([standings[0][0]]).items()
@@ -239,58 +315,60 @@ class Turn(Draft):
         if effort.stage is Stage.RUNNING:
             return
         if effort.until > self.now or not self._may_start:
-            self.retries = True
+            self.retries |= effort.awaited
             self._wake_by(max(effort.until, self.now))
+            return
+        if progress.running and self._has_place and not self._has_place(len(progress.running)):
+            self._wake_by(self.now + _ASK_FOR_PLACE_EVERY)
             return
         data: dict[str, Any] = {"attempt": effort.attempts + 1}
         data["due"] = self.now + action.complete_by
         if action.pivot:
             data["pivot"] = True
-        elif progress.deadline is not None and action.about != UNDO and not progress.past_pivot:
-            data["due"] = min(data["due"], progress.deadline)
+        elif (deadline := self._deadline(action)) is not None:
+            data["due"] = min(data["due"], deadline)
         self.write(action.about, "started", action.name, **data)
 
-    def _effort(self, action: Action, fault: Any = None) -> Effort:
+    def _effort(self, action: Action, fault: BaseException | None = None) -> Effort:
         """The effort at `action`, with a failed attempt judged: it is retried, or gives up."""
         effort = self.progress.efforts.get((action.about, action.name), _UNTRIED)
         if effort.stage is Stage.ENDED:
-            pause = self._pause(action, effort, fault)
-            if pause is None:
+            wait, transient, awaited = self._decide(action, effort, fault)
+            if wait is None:
                 self.write(action.about, "gave_up", action.name)
             else:
-                self.write(action.about, "retrying", action.name, until=self.now + pause)
+                data = {"until": self.now + min(wait, LONGEST)}
+                data |= {"transient": True} if transient else {}
+                data |= {} if awaited else {"awaited": False}
+                self.write(action.about, "retrying", action.name, **data)
         return effort
 
-    def _pause(self, action: Action, effort: Effort, fault: Any) -> int | None:
-        settings, spent = action.retry.settings, effort.attempts - effort.forgiven
-        if spent >= settings.max_attempts:
-            return None
+    def _decide(self, action: Action, effort: Effort, fault: BaseException | None) -> Decision:
+        rules = self._rules(action)
+        if effort.ran:
+            return retries.GIVE_UP
         if effort.ending == "lost":
-            return 0
+            return Decision(0) if effort.spent < rules.settings.max_attempts else retries.GIVE_UP
         try:
-            if effort.ending == "timed_out":
-                fault = TimeLimitExceeded(effort.error or "", policy=action.name)
-            elif isinstance(fault, MaxRetriesExceeded) and not fault.policy:
-                fault = fault.result
-            elif isinstance(fault, Exception) and not is_retryable(settings, fault):
-                return None
-            pause = wait_after(settings, spent, fault, self._random)
-        except Exception:
-            log.exception("%s could not judge a failure of %r", action.retry._title, action.name)
-            return None
-        if pause and is_manual(action.retry.clock):
-            action.retry.clock.sleep(pause)
-            return 0
-        return pause
+            if fault is None:
+                timeout = TimeLimitExceeded(effort.error or "", policy=action.name)
+                return rules.after(timeout, effort.spent, self._clock.random)
+            attempts = effort.attempts - effort.forgiven
+            return rules.after_error(fault, attempts, effort.transient, self._clock)
+        except BaseException as error:  # In the user's code, such as a predicate of the retry.
+            log_failure(error, "the retry of %s %r could not judge it", action.about, action.name)
+            return retries.GIVE_UP
 
-    def _postponement(self, effort: Effort, refusal: Any) -> int:
-        asked = refusal.retry_after
-        known = isinstance(asked, int | float) and asked >= 0
-        wait = int(min(asked * SECOND, LONGEST)) if known else SECOND
-        doublings = min(max(effort.postponements - _PROMPT_POSTPONEMENTS, 0), 20)
-        least = min(10 * MILLISECOND << doublings, _LONGEST_POSTPONEMENT)
-        # The jitter keeps runs that were refused together from coming back together.
-        return max(wait, least) + int(least * self._random())
+    def _rules(self, action: Action) -> RetryRules:
+        if action.rules is retries.STEPS and self.progress.past_pivot:
+            return retries.STEPS_PAST_PIVOT
+        return action.rules
+
+    def _postponement(self, effort: Effort, refusal: BaseException | None) -> int:
+        if refusal is None:
+            return backoff(effort.postponements, 0, self._clock.random())
+        refusals = self._refusals or RefusalBackoff(self._clock)
+        return refusals.wait(refusal, effort.postponements)
 
     def _wake_by(self, time: int | None) -> None:
         if time is not None and (self.wake_at is None or time < self.wake_at):

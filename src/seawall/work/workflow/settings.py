@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypedDict
 
 from seawall.core.durations import MILLISECOND, DurationLike
@@ -52,12 +51,16 @@ class WorkflowSettings(Settings):
         300.0, Duration(MILLISECOND), "The time for an attempt, unless its step sets another."
     )
     retry: Retry | None = setting(
-        None, Instance(Retry), "For steps that set none. Unset: 3 attempts, 500ms apart."
+        None,
+        Instance(Retry),
+        "For steps that set none. Unset: transient errors are retried for 15 minutes, or for a day "
+        "past a pivot. Other failures get 3 attempts.",
     )
     undo_retry: Retry | None = setting(
         None,
         Instance(Retry),
-        "For undos that set none. Unset: 5 attempts, with waits that double from 500ms.",
+        "For undos that set none. Unset: transient errors are retried for a day. Other failures "
+        "get 5 attempts.",
     )
     undo_order: tuple[str, ...] = setting(
         (), _Names(), "Steps to undo first, in this order. The rest follow, last first."
@@ -138,15 +141,3 @@ class StepKeywords(AlternativeKeywords, total=False):
     when: Callable[[Any], object] | None
     group: str | None
     pivot: bool
-
-
-@cache
-def default_retry() -> Retry:
-    return Retry("step")
-
-
-@cache
-def default_undo_retry() -> Retry:
-    return Retry(
-        "undo", max_attempts=5, enable_exponential_backoff=True, exponential_backoff_multiplier=2
-    )

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Shape, shape_of
+from seawall.work.execution import retries
 from seawall.work.queues.settings import Name
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import CONDITION, STEP, UNDO
@@ -19,8 +20,6 @@ from seawall.work.workflow.settings import (
     UndoKeywords,
     UndoSettings,
     WorkflowSettings,
-    default_retry,
-    default_undo_retry,
 )
 
 R = TypeVar("R")
@@ -141,13 +140,13 @@ class Builder:
     ) -> Action:
         shared = self._settings
         if about == UNDO:
-            retry = own.retry or shared.undo_retry or default_undo_retry()
+            rules = retries.UNDOS.unless(own.retry or shared.undo_retry)
         else:
-            retry = own.retry or shared.retry or default_retry()
+            rules = retries.STEPS.unless(own.retry or shared.retry)
         limit = nanos(own.complete_by or shared.complete_by)
         if isinstance(fn, Step):
             fn = fn._option.action.fn
-        return Action(about, name, step, fn, shape_of(fn) is Shape.COROUTINE, retry, limit, pivot)
+        return Action(about, name, step, fn, shape_of(fn) is Shape.COROUTINE, rules, limit, pivot)
 
     def _require_open(self) -> None:
         if "plan" in vars(self):

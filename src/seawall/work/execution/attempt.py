@@ -1,0 +1,125 @@
+"""One call of a user's function, with its time limit and its hooks."""
+
+from abc import ABC, abstractmethod
+from contextvars import ContextVar
+from inspect import iscoroutine
+from typing import Any
+
+from seawall.core import deadline
+from seawall.core.clock import Clock
+from seawall.work import hooks
+from seawall.work.payloads import InvalidPayload
+
+
+class Attempt(ABC):
+    """The base of an attempt at a job or a step.
+
+    A subclass says what to call, and hears how it ended: the executor calls either `finished` or
+    `not_started`, exactly once, on any thread. Times are nanoseconds on the worker's clock.
+    """
+
+    __slots__ = (
+        "abandoned_at",
+        "deadline",
+        "ended_at",
+        "is_async",
+        "limit",
+        "name",
+        "not_after",
+        "start_by",
+        "started_at",
+        "timed_out",
+    )
+
+    def __init__(self, name: str, is_async: bool, limit: int | None) -> None:
+        self.name = name
+        self.is_async = is_async
+        #: The time that it gets, counted from the moment at which its function is called.
+        self.limit = limit
+        #: If set, it is not started after `start_by`, and its time limit ends by `not_after`.
+        self.start_by: int | None = None
+        self.not_after: int | None = None
+        self.deadline: deadline.Deadline | None = None
+        self.started_at: int | None = None
+        self.ended_at: int | None = None
+        self.abandoned_at: int | None = None
+        self.timed_out = False
+
+    @property
+    @abstractmethod
+    def title(self) -> str:
+        """Names the attempt in a log line."""
+
+    @abstractmethod
+    def call(self) -> Any:
+        """Call the user's function, and return its result or its coroutine."""
+
+    @abstractmethod
+    def execution(self) -> hooks.Execution:
+        """The attempt as hooks see it."""
+
+    def enter(self) -> bool:
+        """Set up the attempt's context, just before the call. False withdraws the attempt."""
+        return True
+
+    @abstractmethod
+    def finished(self, result: Any, error: BaseException | None) -> None:
+        """The function has ended. It may have been abandoned before, or have `timed_out`."""
+
+    @abstractmethod
+    def not_started(self, reason: str) -> None:
+        """The function was not called, and never will be."""
+
+    @abstractmethod
+    def overdue(self) -> None:
+        """The time limit has passed while the function runs. `finished` may overtake this call."""
+
+    def begin(self, clock: Clock) -> None:
+        """Start the attempt's time."""
+        now = clock.now()
+        if self.limit is not None:
+            limit = self.limit if self.not_after is None else min(self.limit, self.not_after - now)
+            self.deadline = deadline.Deadline(self.name, clock, limit)
+        self.started_at = now
+
+    def end(self, clock: Clock) -> None:
+        """Stop the attempt's time."""
+        self.ended_at = clock.now()
+        if self.deadline is not None:
+            self.deadline.active = False
+            self.timed_out = self.timed_out or self.ended_at >= self.deadline.at
+
+    def run(self) -> Any:
+        """Call a plain function. The caller provides a context that nothing else uses."""
+        if self.deadline is not None:
+            deadline.CURRENT.set(self.deadline)
+        if hooks.installed:
+            with hooks.around(self.execution()):
+                result = self.call()
+        else:
+            result = self.call()
+        return result if result is None else self._refuse_coroutine(result)
+
+    async def run_async(self) -> Any:
+        """Like `run`, for a coroutine function."""
+        if self.deadline is not None:
+            deadline.CURRENT.set(self.deadline)
+        if hooks.installed:
+            with hooks.around(self.execution()):
+                result = await self.call()
+        else:
+            result = await self.call()
+        return result if result is None else self._refuse_coroutine(result)
+
+    def _refuse_coroutine(self, result: Any) -> Any:
+        if iscoroutine(result):
+            result.close()
+            raise InvalidPayload(
+                f"{self.name!r} returned a coroutine, which has not run. "
+                "Declare the function with `async def`, and await it"
+            )
+        return result
+
+
+#: The executor's record of the attempt that the calling code runs in.
+CURRENT: ContextVar[Any] = ContextVar("seawall.attempt", default=None)

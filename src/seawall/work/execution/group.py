@@ -1,0 +1,65 @@
+"""What the executor keeps about each queue or workflow, and about each attempt."""
+
+from typing import TYPE_CHECKING, Any
+
+from seawall.core.clock import Clock
+from seawall.core.waiting import Signal
+from seawall.work.execution.attempt import Attempt
+from seawall.work.execution.refusals import RefusalBackoff
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+
+class Group:
+    """The attempts of one queue or workflow in one worker.
+
+    With `holds_places`, an abandoned attempt keeps a place that all workers share, such as one of
+    `max_running`.
+    """
+
+    def __init__(
+        self, kind: str, name: str, max_abandoned: int, holds_places: bool, clock: Clock
+    ) -> None:
+        self.kind, self.name = kind, name
+        self.title = f"{kind} {name!r}"
+        self.max_abandoned = max_abandoned
+        self.holds_places = holds_places
+        #: Attempts that were given up on, and whose functions have not ended.
+        self.abandoned: set[Attempt] = set()
+        self.refusals = RefusalBackoff(clock)
+
+    @property
+    def accepting(self) -> bool:
+        """False while so many attempts are abandoned that the worker should start no more."""
+        return len(self.abandoned) < self.max_abandoned
+
+
+class Ticket:
+    """The state of a submitted attempt. It changes only under the executor's lock."""
+
+    __slots__ = (
+        "attempt",
+        "cancelled",
+        "executor",
+        "group",
+        "has_place",
+        "is_over",
+        "is_reported",
+        "is_suspended",
+        "resumed",
+        "task",
+        "waits",
+    )
+
+    def __init__(self, attempt: Attempt, group: Group, executor: Any) -> None:
+        self.attempt, self.group, self.executor = attempt, group, executor
+        self.has_place = self.is_over = self.cancelled = self.is_suspended = False
+        #: Whether the monitor has logged that it hangs.
+        self.is_reported = False
+        #: How many of its threads or tasks wait for other jobs or runs.
+        self.waits = 0
+        #: Set when it has a place again after such a wait.
+        self.resumed: Signal | None = None
+        #: This reference keeps the task alive, because a loop has only a weak one.
+        self.task: Task[None] | None = None

@@ -1,0 +1,139 @@
+"""Decides whether a failed attempt is retried, and when. Jobs and steps share these rules.
+
+With a `retry=`, its settings decide. Without one, a transient error is retried for a long time and
+spends none of the few attempts that other failures get. So an outage does not use up the attempts
+that a job needs to survive the death of its worker.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from seawall.core import classify
+from seawall.core.clock import Clock
+from seawall.core.durations import DAY, MILLISECOND, SECOND
+from seawall.core.errors import MaxRetriesExceeded
+from seawall.policies.retry.policy import Retry
+from seawall.policies.retry.rules import is_retryable, wait_after
+from seawall.policies.retry.settings import RetrySettings
+
+_FIRST_WAIT = 500 * MILLISECOND
+_JITTER = 0.25
+
+
+class Schedule:
+    """Waits that double up to `max_wait`, and add up to at least `span` whatever the jitter."""
+
+    def __init__(self, span: int, max_wait: int) -> None:
+        self.span = span
+        self.waits = [_FIRST_WAIT]
+        total = _FIRST_WAIT
+        while total * (1 - _JITTER) < span:
+            self.waits.append(min(self.waits[-1] * 2, max_wait))
+            total += self.waits[-1]
+
+
+class Decision(NamedTuple):
+    """The `wait` before the next attempt, or `None` to give up.
+
+    A `transient` failure spends none of `max_attempts`. `run_until_idle` waits for the next attempt
+    only if it is `awaited`.
+    """
+
+    wait: int | None
+    transient: bool = False
+    awaited: bool = True
+
+
+GIVE_UP = Decision(None)
+
+
+@dataclass(frozen=True, slots=True)
+class RetryRules:
+    """The rules of `retry`, if there is one, or else `default` and the `schedule` of waits.
+
+    Counts include the attempt in question: `attempts` is all of them, and `transient` is how many
+    earlier ones got a transient `Decision`. The methods raise what the user's predicates raise.
+    """
+
+    default: RetrySettings
+    schedule: Schedule | None
+    retry: Retry | None = None
+
+    def unless(self, retry: Retry | None) -> "RetryRules":
+        """These default rules, unless the user has given a `retry`."""
+        return self if retry is None else replace(self, schedule=None, retry=retry)
+
+    @property
+    def settings(self) -> RetrySettings:
+        return self.default if self.retry is None else self.retry.settings
+
+    def check_result(self, result: Any, attempt: int, spent: int) -> MaxRetriesExceeded | None:
+        """Return the attempt's error, if the retry's `result_predicate` objects to `result`."""
+        settings = self.settings
+        if settings.result_predicate is None:
+            return None
+        is_last = spent >= settings.max_attempts
+        if is_last and not settings.fail_after_max_attempts:
+            return None
+        if not settings.result_predicate(result):
+            return None
+        if not is_last and settings.consume_result_before_retry_attempt is not None:
+            settings.consume_result_before_retry_attempt(attempt, result)
+        message = "the result matched the retry's result_predicate"
+        return _BadResult(message, attempts=attempt, result=result)
+
+    def after_error(
+        self, error: BaseException, attempts: int, transient: int, clock: Clock
+    ) -> Decision:
+        """Decide about an attempt that raised `error`, or got it from `check_result`."""
+        if isinstance(error, _BadResult):
+            return self.after(error.result, attempts - transient, clock.random)
+        if classify.forbids_retry(error):
+            return GIVE_UP
+        if self.schedule is not None and classify.is_transient(error):
+            if transient >= len(self.schedule.waits):
+                return GIVE_UP
+            wait = self.schedule.waits[transient] * (1 + _JITTER * (2 * clock.random() - 1))
+            asked = (classify.requested_wait(error, clock.wall() / SECOND) or 0) * SECOND
+            wait = max(wait, min(asked, self.schedule.span))
+            return Decision(int(wait), True, attempts < self.default.max_attempts)
+        if not self.allows(error):
+            return GIVE_UP
+        return self.after(error, attempts - transient, clock.random)
+
+    def allows(self, error: BaseException) -> bool:
+        """Whether the lists and predicates of the retry accept `error`."""
+        if self.retry is None or not isinstance(error, Exception):
+            return True
+        return is_retryable(self.retry.settings, error)
+
+    def after(self, outcome: Any, spent: int, random: Callable[[], float]) -> Decision:
+        """Decide about a failure that is retried if fewer than `max_attempts` are `spent`."""
+        if spent >= self.settings.max_attempts:
+            return GIVE_UP
+        if self.retry is None or not self.retry.clock.is_manual:
+            return Decision(wait_after(self.settings, spent, outcome, random))
+        # In a test, the wait passes on the retry's own clock and not in the store.
+        wait = wait_after(self.settings, spent, outcome, self.retry.clock.random)
+        if wait:
+            self.retry.clock.sleep(wait)
+        return Decision(wait and 0)
+
+
+class _BadResult(MaxRetriesExceeded):
+    """Tells a bad result of the attempt from the error of a retry that the attempt used."""
+
+
+# Stored errors show the name that users import.
+_BadResult.__module__, _BadResult.__qualname__ = "seawall", "MaxRetriesExceeded"
+
+_A_DAY = Schedule(DAY, 600 * SECOND)
+_DOUBLING = RetrySettings(
+    max_attempts=5, enable_exponential_backoff=True, exponential_backoff_multiplier=2.0
+)
+
+JOBS = RetryRules(replace(_DOUBLING, enable_randomized_wait=True), _A_DAY)
+UNDOS = RetryRules(_DOUBLING, _A_DAY)
+STEPS = RetryRules(RetrySettings(), Schedule(900 * SECOND, 60 * SECOND))
+STEPS_PAST_PIVOT = RetryRules(RetrySettings(), _A_DAY)
