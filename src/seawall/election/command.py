@@ -1,5 +1,6 @@
 """Runs another program only while this process leads."""
 
+import math
 import os
 import select
 import signal
@@ -12,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from seawall.election.election import LeaderElection
+from seawall.election.guardian import POLL_INTERVAL, Descendants, descendants_of, signal_group
 from seawall.election.settings import RENEW_AFTER, TRUSTED
 from seawall.election.term import Term
 
@@ -25,18 +27,21 @@ class LeadingCommand:
 
     def __init__(self, election: LeaderElection, command: Sequence[str], grace: float) -> None:
         self._election, self._command, self._grace = election, command, grace
+        self._margin = election.settings.lease * _MARGIN
         self._campaign = election.campaign(self._serve)
         self._signal: int | None = None
         self._running = False
         self._status: int | None = None
 
     def run(self) -> int:
-        """Give the command's exit status, in the manner of a shell."""
+        """Returns the command's exit status, as a shell would. Call it on the main thread."""
+        # If SIGCHLD is ignored, the guardian's id is free for reuse as soon as it ends.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._campaign.run()
         return 128 + (self._signal or 0) if self._status is None else self._status
 
     def stop(self, number: int) -> None:
-        """Pass a signal on to the command, and keep leading for as long as it needs to exit."""
+        """Passes a signal on to the command's processes, and leads on until they have ended."""
         self._signal = number
         if not self._running:
             self._campaign.stop()
@@ -53,9 +58,9 @@ class LeadingCommand:
                 self._campaign.stop()
 
     def _supervise(self, term: Term) -> int | None:
-        margin = self._election.settings.lease * _MARGIN
+        """Runs the command, and returns only when it and all its descendants have ended."""
         link, far_end = socket.socketpair()
-        arguments = [str(far_end.fileno()), str(margin), *self._command]
+        arguments = [*map(str, (far_end.fileno(), self._grace, self._margin)), *self._command]
         with link:
             with far_end:
                 guardian = subprocess.Popen(
@@ -64,37 +69,43 @@ class LeadingCommand:
                     pass_fds=[far_end.fileno()],
                     start_new_session=True,
                 )
+            descendants = descendants_of(guardian.pid)
             try:
-                return self._feed(link, guardian.pid, term)
+                return self._watch(link, descendants, term)
             finally:
-                link.close()
-                with suppress(subprocess.TimeoutExpired):
-                    guardian.wait(margin)
-                # In case it was the guardian that died.
-                _signal_group(guardian.pid, signal.SIGKILL)
+                # In case the guardian is paused or dead. It is waited for last, because until
+                # then its id cannot be reused.
+                descendants.kill()
+                signal_group(guardian.pid, signal.SIGKILL)
                 guardian.wait()
 
-    def _feed(self, link: socket.socket, group: int, term: Term) -> int | None:
-        """Send deadlines until the term ends. Gives the command's status, if it ended first."""
+    def _watch(self, link: socket.socket, descendants: Descendants, term: Term) -> int | None:
+        """Sends deadlines until all have ended or their time is up. Returns the exit status."""
         tick = min(self._election.settings.lease * RENEW_AFTER / 4, 0.1)
-        kill_at = None
-        while term.active:
-            if self._signal is not None and kill_at is None:
-                _signal_group(group, self._signal)
-                kill_at = time.monotonic() + self._grace
-            if kill_at is not None and time.monotonic() >= kill_at:
-                _signal_group(group, signal.SIGKILL)
-                return 128 + signal.SIGKILL
+        status, kill_at = None, math.inf
+        while (now := time.monotonic()) < kill_at:
+            left = term._left()
+            if not left:
+                kill_at = min(kill_at, now + self._margin)
+            elif self._signal is not None or status is not None:
+                kill_at = min(kill_at, now + self._grace + self._margin)
+            message = b"%d %d\n" % (left and time.monotonic_ns() + left, self._signal or 0)
             with suppress(ConnectionError, BlockingIOError):
-                link.send(b"%d\n" % (time.monotonic_ns() + term._left()), socket.MSG_DONTWAIT)
-            if select.select([link], [], [], tick)[0]:
-                with suppress(ConnectionError, ValueError):
-                    return int(link.recv(16))
-                break
-        return None
+                link.send(message, socket.MSG_DONTWAIT)
+            if select.select([link], [], [], min(tick, kill_at - now))[0]:
+                try:
+                    status = int(link.recv(16))
+                except (ConnectionError, ValueError):
+                    self._stop_orphans(descendants, term, kill_at)
+                    break
+        return status
 
-
-def _signal_group(group: int, number: int) -> None:
-    # macOS answers for a group of zombies with a PermissionError.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+    def _stop_orphans(self, descendants: Descendants, term: Term, kill_at: float) -> None:
+        """If the guardian was killed, gives the processes that it left their grace period."""
+        if descendants.are_running():
+            descendants.ask_to_stop(self._signal or signal.SIGTERM)
+        kill_at = min(kill_at, time.monotonic() + self._grace)
+        while (now := time.monotonic()) < kill_at and descendants.are_running():
+            if not term.active:
+                kill_at = min(kill_at, now + self._margin)
+            time.sleep(POLL_INTERVAL)

@@ -21,9 +21,7 @@ from seawall.stores import Store
 @click.argument("name", required=False)
 @click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
 @click.option("--lease", default="15s", show_default=True, help="How long standbys wait.")
-@click.option(
-    "--grace", default="10s", show_default=True, help="The command's time to exit after a signal."
-)
+@click.option("--grace", default="10s", show_default=True, help="The time to exit after a signal.")
 @click.option("--holder", help="What others see of this candidate.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")
 @partial(with_store, creates=lambda arguments: bool(arguments["words"]))
@@ -40,7 +38,7 @@ def command(
 
     The command finds its term's fence in SEAWALL_FENCE. It is stopped when the term is lost or
     seawall is killed, and started again in the next term. When it exits, seawall resigns and
-    exits with the same status.
+    exits with the same status. The processes that it started are always stopped with it.
     """
     if name is None or not words:
         _show(store, name, as_json)
