@@ -2,6 +2,7 @@ import asyncio
 import threading
 from contextlib import asynccontextmanager
 
+import anyio
 from fastapi import Depends, FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import StreamingResponse
@@ -93,6 +94,58 @@ def test_a_plain_endpoint_keeps_its_permit_and_its_dependencies_until_it_ends(as
     asgi.go_on.set()
     eventually(lambda: bulkhead.metrics.available_concurrent_calls)
     assert asgi.left[0] == "endpoint"
+
+
+def test_a_request_that_times_out_while_it_queues_for_a_thread_never_starts(asgi, clock):
+    bulkhead, threads = Bulkhead("site", max_concurrent_calls=2), []
+
+    @asynccontextmanager
+    async def one_thread(app):
+        threads.append(anyio.to_thread.current_default_thread_limiter())
+        threads[0].total_tokens = 1
+        yield
+
+    app = FastAPI(lifespan=one_thread)
+    app.add_middleware(ASGIMiddleware, bulkhead, TimeLimiter("site", clock=clock))
+
+    @app.get("/{name}")
+    def slow(name):
+        asgi.entered.append(name)
+        asgi.go_on.wait(30)
+
+    first = asgi.serve(app, lifespan="on").send("/first")
+    eventually(lambda: asgi.entered)
+    second = asgi.send("/second")
+    eventually(lambda: threads[0].statistics().tasks_waiting)
+    clock.advance(1)
+
+    assert [each.getresponse().status for each in (first, second)] == [504, 504]
+    eventually(lambda: bulkhead.metrics.available_concurrent_calls == 1)
+    asgi.go_on.set()
+    eventually(lambda: bulkhead.metrics.available_concurrent_calls == 2)
+    assert asgi.entered == ["first"]
+
+
+def test_a_plain_dependency_that_ends_late_does_not_start_the_endpoint(asgi, clock):
+    bulkhead, app = Bulkhead("site", max_concurrent_calls=1), FastAPI()
+    app.add_middleware(ASGIMiddleware, bulkhead, TimeLimiter("site", clock=clock))
+
+    def sign_in():
+        asgi.entered.append("dependency")
+        asgi.go_on.wait(30)
+
+    @app.get("/", dependencies=[Depends(sign_in)])
+    def pay():
+        asgi.entered.append("endpoint")
+
+    connection = asgi.serve(app).send()
+    eventually(lambda: asgi.entered)
+    clock.advance(1)
+
+    assert connection.getresponse().status == 504
+    asgi.go_on.set()
+    eventually(lambda: bulkhead.metrics.available_concurrent_calls)
+    assert asgi.entered == ["dependency"]
 
 
 def test_with_cors_outside_a_page_can_read_the_refusal(asgi):

@@ -125,11 +125,12 @@ class TestLimits:
             service.get(headers={"X-Forwarded-For": each}).status for each in senders
         ] == statuses
 
+    @pytest.mark.parametrize("key", [lambda request: None, lambda request: request.client])
     @pytest.mark.parametrize(("trusted", "warnings"), [(None, 1), ([], 1), ("127.0.0.1", 0)])
     def test_a_proxy_that_is_not_listed_is_logged_once(
-        self, service, allow, caplog, trusted, warnings
+        self, service, allow, caplog, trusted, warnings, key
     ):
-        service.guard(Limit(allow(9), key=lambda request: None), trusted_proxies=trusted)
+        service.guard(Limit(allow(9), key=key), trusted_proxies=trusted)
 
         service.statuses("/", "/", headers={"X-Forwarded-For": "192.0.2.1"})
 
@@ -155,6 +156,7 @@ class TestLimits:
         assert service.get("/", "OPTIONS", asks).status == 200
         assert service.get("/", "OPTIONS").status == 429
         assert service.get("/", "OPTIONS", asks, b"a body").status == 429
+        assert service.get("/", "OPTIONS", {**asks, "Cookie": "session=1"}).status == 429
         assert service.statuses("/named", "/named", method="OPTIONS", headers=asks) == [200, 429]
 
     def test_a_refusal_can_carry_cors_headers(self, service, allow):

@@ -1,6 +1,7 @@
 """Middleware for ASGI applications, such as FastAPI, Starlette and Django."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, MutableMapping, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
@@ -22,7 +23,7 @@ App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 # The seconds that an application has to act on the disconnect which follows a 504.
 _GRACE = 0.25
-_THREAD_POLL = 0.1
+_RUN_IN_THREAD = "run_sync_in_worker_thread"
 
 
 class ASGIMiddleware(Middleware[App]):
@@ -162,17 +163,26 @@ class _Visit:
 
 
 def _cancel_outside_threads(work: asyncio.Future[None]) -> None:
-    """Cancel the application, but not while it waits for one of anyio's threads.
+    """Cancel the application, but not while one of anyio's threads runs a part of it.
 
     That is where FastAPI and Starlette run a plain `def`. The thread would go on without its
     permits, and the request's dependencies, such as its session, would be closed under it.
     """
-    if work.done():
-        return
-    awaited: Any = work.get_coro() if isinstance(work, asyncio.Task) else None
-    while awaited is not None:
-        if getattr(awaited, "__name__", None) == "run_sync_in_worker_thread":
-            work.get_loop().call_later(_THREAD_POLL, _cancel_outside_threads, work)
-            return
-        awaited = getattr(awaited, "cr_await", None)
-    cancel(work)
+    waiter = getattr(work, "_fut_waiter", None)
+    if waiter is not None and _is_in_thread(work):
+        # The task's own callback comes first, so this runs when the task next waits.
+        waiter.add_done_callback(lambda _: _cancel_outside_threads(work))
+    else:
+        cancel(work)
+
+
+def _is_in_thread(task: Any) -> bool:
+    """False while the task only queues for a thread: a request that timed out must not start."""
+    names, awaited = [], task.get_coro()
+    while inspect.iscoroutine(awaited):
+        names.append(awaited.__name__)
+        awaited = awaited.cr_await
+    if _RUN_IN_THREAD not in names:
+        return False
+    # anyio awaits the thread's future itself, or through `asyncio.wait`.
+    return names[names.index(_RUN_IN_THREAD) + 1 :][:1] in ([], ["wait"])

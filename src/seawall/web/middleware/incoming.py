@@ -38,23 +38,28 @@ class Incoming(ABC):
 
     @cached_property
     def _sender(self) -> Address | None:
-        return self._proxies.client(self._peer(), self.header(self._proxies.header))
+        peer, forwarded = self._peer(), self.header(self._proxies.header)
+        self._proxies.warn_if_unlisted(peer, forwarded)
+        return self._proxies.client(peer, forwarded)
 
     def _has_body(self) -> bool:
         length = self.header("Content-Length") or ""
         return bool(length.strip("0") or self.header("Transfer-Encoding"))
 
     def _is_preflight(self) -> bool:
-        """Whether a browser asks, by CORS, if it may send the real request."""
+        """Whether a browser asks, by CORS, if it may send the real request.
+
+        Some views run for any method, so a request that brings a body or credentials, which a
+        preflight never does, must not pass for one.
+        """
         return (
             self.method == "OPTIONS"
             and bool(self.header("Origin") and self.header("Access-Control-Request-Method"))
-            and not self._has_body()
+            and not (self._has_body() or self.header("Cookie") or self.header("Authorization"))
         )
 
     def _subscriber(self) -> str:
         """The sender's address, or for IPv6 its /64, in which one line can pick any address."""
-        self._proxies.warn_if_unlisted(self._peer(), self.header(self._proxies.header))
         if isinstance(self._sender, IPv6Address):
             return str(IPv6Network((int(self._sender), 64), strict=False))
         return self.client or "unknown"

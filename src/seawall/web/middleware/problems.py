@@ -8,10 +8,11 @@ from typing import NamedTuple
 from seawall.core import classify
 from seawall.core.durations import DAY, SECOND
 from seawall.core.errors import Rejected, RequestNotPermitted, StoreUnavailable, TimeLimitExceeded
-from seawall.core.log import log
+from seawall.core.log import Throttle, log
 
 _LONGEST_WAIT = 365 * DAY // SECOND
 _MAX_CAUSES = 100
+_THROTTLE = Throttle(per_minute=60)
 # Of a group's statuses, the one that comes first here is the answer.
 _DETAILS = {
     HTTPStatus.GATEWAY_TIMEOUT: "The request took too long.",
@@ -47,9 +48,9 @@ def find_problem(error: BaseException) -> Problem | None:
     if None in statuses:
         return None
     for leaf in leaves:
-        if isinstance(leaf, StoreUnavailable):
-            # Policies count their own refusals, but this would leave no trace.
-            log.warning("a request was answered with 503: %s", leaf)
+        # Policies count their own refusals, but this would leave no trace.
+        if isinstance(leaf, StoreUnavailable) and (more := _THROTTLE.admit(None)) is not None:
+            log.warning("a request was answered with 503: %s%s", leaf, more)
     waits = (classify.requested_wait(leaf) for leaf in leaves if classify.is_refusal(leaf))
     status = next(each for each in _DETAILS if each in statuses)
     return problem_of(status, max((wait or 0 for wait in waits), default=0))

@@ -62,7 +62,7 @@ class Proxies:
             self._has_warned = True
             log.warning(
                 "requests come through %r, which is not in trusted_proxies, so all the clients "
-                "behind it share one rate limit",
+                "behind it count as one",
                 _UNIX if sender is None else str(sender),
             )
 
