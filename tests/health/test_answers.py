@@ -1,8 +1,10 @@
 """Every way for a check to say no."""
 
 import asyncio
+import enum
 import subprocess
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 import flask
 import httpx
@@ -10,8 +12,16 @@ import numpy as np
 import pytest
 import requests
 import urllib3
+from starlette.responses import JSONResponse
 
 from seawall import CheckFailed, Degraded, Health, HealthStatus
+
+State = enum.Enum("State", "SERVING UNHEALTHY")
+
+
+@dataclass
+class Row:
+    status: object
 
 
 def result_of(check):
@@ -43,6 +53,8 @@ ANSWERS = {
         *(None, True, 1, np.True_, "PONG", b"OK", [(1,)], (0,), object(), HealthStatus.UP),
         *({}, {"lag": 0}, {"status": "UP"}, {"status": 0}, {"ok": 1.0}, {"status": None}),
         *(from_requests(200), httpx.Response(204), subprocess.CompletedProcess([], 0)),
+        # A check may end with a query, whatever the row says.
+        *(Row("failed"), Row("error"), Row(500), Row(None), State.SERVING, {1: "a"}),
     ],
     "DEGRADED": [{"status": "yellow"}, {"status": "warn"}, HealthStatus.DEGRADED, Degraded()],
     "DOWN": [
@@ -51,6 +63,8 @@ ANSWERS = {
         *({"status": "DOWN"}, {"status": "fail"}, {"status": 503}, {"status": False}),
         *({"ok": 0.0}, {"healthy": False}, "down", HealthStatus.DOWN, flask.Response(status=500)),
         *(subprocess.CompletedProcess([], 2), OSError("refused"), finished(False), "".isspace),
+        *(Row("DOWN"), Row(State.UNHEALTHY), State.UNHEALTHY, {"Status": "unhealthy"}),
+        *({"status": State.UNHEALTHY}, JSONResponse({}, 503), b"down\n"),
     ],
 }
 

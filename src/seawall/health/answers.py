@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from enum import Enum
 from subprocess import CompletedProcess
 from types import MappingProxyType
 from typing import Any, NamedTuple
@@ -13,12 +14,18 @@ from seawall.health.results import CheckFailed, Degraded, HealthStatus
 UP, DEGRADED, DOWN = HealthStatus.UP, HealthStatus.DEGRADED, HealthStatus.DOWN
 
 # The words of Spring Boot, application/health+json, gRPC, Consul, Elasticsearch and ASP.NET.
+_HEALTH_WORDS = {
+    "degraded": DEGRADED,
+    **dict.fromkeys(("down", "out_of_service", "not_serving", "unhealthy"), DOWN),
+}
+# These also describe orders and payments, so they do not count as the `status` of any object.
 _STATUS_WORDS = {
-    **dict.fromkeys(("degraded", "warn", "warning", "yellow"), DEGRADED),
-    **dict.fromkeys(("down", "out_of_service", "not_serving", "unhealthy", "unavailable"), DOWN),
-    **dict.fromkeys(("fail", "failed", "failure", "error", "critical", "red"), DOWN),
+    **_HEALTH_WORDS,
+    **dict.fromkeys(("warn", "warning", "yellow"), DEGRADED),
+    **dict.fromkeys(("fail", "failed", "failure", "error", "critical", "red", "unavailable"), DOWN),
 }
 _VERDICT_KEYS = ("status", "ok", "healthy")
+_MAX_WORD = 32
 
 
 class Answer(NamedTuple):
@@ -61,28 +68,22 @@ def _read(value: object) -> tuple[HealthStatus, str]:
     name = type(value).__name__
     if value is None:
         return UP, ""
-    if isinstance(value, str | bytes) and value:
-        return _read_word(value)
+    if (word := _word_of(value)) in _STATUS_WORDS:
+        return _STATUS_WORDS[word], word.upper()
     if isinstance(value, Mapping):
-        for key in (key for key in _VERDICT_KEYS if key in value):
-            # A `status` of 0 is success in many APIs, so of the numbers only HTTP's count.
-            is_code = key == "status" and type(value[key]) is int
-            status, what = _read_code(value[key]) if is_code else _read(value[key])
-            if status is not UP:
-                return status, f"{key}: {what}"
-        return UP, ""
+        return _read_mapping(value)
     if isinstance(value, tuple) and value and value[0] is False:
         return DOWN, "False"
     if isinstance(value, CompletedProcess) and value.returncode:
         return DOWN, f"exit status {value.returncode}"
     if inspect.isroutine(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
         return DOWN, f"a {name} that it has not run"
-    # The responses of HTTP clients and frameworks, and seawall's own reports.
-    code = getattr(value, "status_code", None) or getattr(value, "status", None)
-    if isinstance(code, int | str):
-        status, what = _read_code(code) if isinstance(code, int) else _read_word(code)
-        if status is not UP:
-            return status, f"a {name} with status {what}"
+    # Django's `HttpResponseServerError` and the like are no client's response.
+    code = classify.response_status(value) or getattr(value, "status_code", None)
+    if _is_error_code(code):
+        return DOWN, f"a {name} with status {code}"
+    if (word := _word_of(_status_field(value))) in _HEALTH_WORDS:
+        return _HEALTH_WORDS[word], f"a {name} with status {word.upper()}"
     try:
         passes = bool(value)
     except Exception:
@@ -92,10 +93,36 @@ def _read(value: object) -> tuple[HealthStatus, str]:
     return DOWN, repr(value) if isinstance(value, int | float) else f"an empty or false {name}"
 
 
-def _read_word(text: str | bytes) -> tuple[HealthStatus, str]:
-    word = (text.decode("latin-1") if isinstance(text, bytes) else str(text)).strip()
-    return _STATUS_WORDS.get(word.lower(), UP), word
+def _read_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
+    for key, item in mapping.items():
+        if not isinstance(key, str) or key.lower() not in _VERDICT_KEYS:
+            continue
+        # A `status` of 0 is success in many APIs, so of the numbers only HTTP's count.
+        if key.lower() == "status" and type(item) is int:
+            status, what = DOWN if _is_error_code(item) else UP, str(item)
+        else:
+            status, what = _read(item)
+        if status is not UP:
+            return status, f"{key}: {what}"
+    return UP, ""
 
 
-def _read_code(code: int) -> tuple[HealthStatus, str]:
-    return DOWN if 400 <= code <= 599 else UP, str(int(code))
+def _status_field(value: Any) -> object:
+    status = getattr(value, "status", None)
+    # Protocol buffers give an enum as its number.
+    if type(value).__name__ == "HealthCheckResponse" and hasattr(value, "SERVING"):
+        return None if status == value.SERVING else "NOT_SERVING"
+    return status
+
+
+def _word_of(value: object) -> str:
+    """Short text, or the name of an enum's member, in lower case. Otherwise the empty string."""
+    if isinstance(value, Enum) and not isinstance(value, str):
+        value = value.name
+    if isinstance(value, bytes):
+        value = value[:_MAX_WORD].decode("latin-1")
+    return value[:_MAX_WORD].strip().lower() if isinstance(value, str) else ""
+
+
+def _is_error_code(code: object) -> bool:
+    return isinstance(code, int) and 400 <= code <= 599

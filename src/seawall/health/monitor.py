@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 _EVERY = Duration(MILLISECOND)
+#: A Kubernetes probe gives up after 1 s by default. A check that is not critical cannot fail the
+#: probe, so it must not use that second up.
+MAX_OPTIONAL_WAIT = 400 * MILLISECOND
 
 
 class CheckKeywords(TypedDict, total=False):
@@ -91,7 +94,10 @@ class Health(Emitter):
         self._draining = False
 
     def run(self, group: str | None = None) -> HealthReport:
-        """Report on one group, or on all checks, within the longest of their timeouts."""
+        """Report on one group, or on all checks, within the longest of their timeouts.
+
+        Liveness and readiness wait only 0.4 s for a check that is not critical.
+        """
         return block(self._report(group, None))
 
     async def run_async(self, group: str | None = None) -> HealthReport:
@@ -128,13 +134,13 @@ class Health(Emitter):
         loop: "AbstractEventLoop | None",
         patience: int | None = None,
         *,
-        max_optional_wait: int | None = None,
+        is_probe: bool = False,
         only: str | None = None,
     ) -> Steps[HealthReport]:
         """After `patience`, a check's previous result stands in for one that has not come.
 
-        So it does after `max_optional_wait` for a check that is not critical. `only` names the one
-        check to run.
+        For a probe, which liveness and readiness always are, so it does after `MAX_OPTIONAL_WAIT`
+        if the check is not critical. `only` names the one check to run.
         """
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
@@ -144,11 +150,12 @@ class Health(Emitter):
             if group in (None, *check.settings.groups) and only in (None, check.name)
         ]
         results, until = {}, None if patience is None else self.clock.now() + patience
+        is_probe = is_probe or group in (LIVENESS, READINESS)
         for check, run in runs:
-            if max_optional_wait is None or check.settings.critical:
+            if check.settings.critical or not is_probe:
                 results[check.name] = yield from check.result_of(run, until)
             else:
-                results[check.name] = yield from check.result_within(run, max_optional_wait)
+                results[check.name] = yield from check.result_within(run, MAX_OPTIONAL_WAIT)
         self._announce()
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())

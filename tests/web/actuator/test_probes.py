@@ -69,6 +69,23 @@ def test_details(operator, health):
     }
 
 
+@pytest.mark.parametrize("path", ["health", "health/readiness"])
+def test_a_hung_optional_check_does_not_hold_up_a_probe(operate, registry, path):
+    health, release, ran = Health(), threading.Event(), []
+    # Far longer than the test may take, so an answer proves that the probe did not wait for it.
+    health.add("cdn", lambda: ran.append(release.wait()), critical=False, timeout="1h", cache="1h")
+    operator = operate(registry, health=health)
+    try:
+        reply = operator.get(path, headers={})
+
+        assert (reply.status_code, reply.json()) == (200, {"status": "DEGRADED"})
+        assert health.run("readiness").checks["cdn"].error == "it has not answered yet"
+    finally:
+        release.set()
+    assert operator.read("health/cdn")["status"] == operator.read(path)["status"] == "UP"
+    assert ran == [True]
+
+
 def test_draining(operator, health):
     health.drain()
 

@@ -69,9 +69,9 @@ def _check_psycopg(connection: Any, query: str) -> None:
     with connection.lock:
         if connection.closed:
             raise CheckFailed("the connection is closed")
-        if libpq.pipeline_status:
-            return  # The application is using it right now, and no statement can be put between.
         status = libpq.transaction_status
+        if libpq.pipeline_status or status == pq.TransactionStatus.ACTIVE:
+            return  # A pipeline or a COPY is under way, and no statement can be put between.
         if query == DEFAULT_QUERY or status == pq.TransactionStatus.INERROR:
             # The server answers an empty statement in any state, and takes no snapshot for it.
             statements = [""]

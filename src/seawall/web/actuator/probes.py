@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from seawall.core.durations import MILLISECOND
 from seawall.core.waiting import Steps
 from seawall.health import CheckResult, HealthReport
 from seawall.web.actuator.access import UNAUTHORIZED
@@ -14,9 +13,6 @@ from seawall.web.actuator.visibility import each, fields, scalar
 
 _DRAFT_TYPE = "application/health+json"
 _FAILING = ("DOWN", "OUT_OF_SERVICE")
-# A Kubernetes probe gives up after 1 s by default. A check that is not critical cannot change the
-# HTTP status, so it must not use that second up.
-_MAX_OPTIONAL_WAIT = 400 * MILLISECOND
 
 
 class _Details(dict[str, Any]):
@@ -48,9 +44,7 @@ def _health(context: Context, request: Request, part: str | None) -> Steps[Json]
     if part != group:
         report = yield from context.health._report(None, request.loop, only=part)
     else:
-        report = yield from context.health._report(
-            group, request.loop, max_optional_wait=_MAX_OPTIONAL_WAIT
-        )
+        report = yield from context.health._report(group, request.loop, is_probe=True)
     status, components = status_of(report), {}
     if indicators is not None:
         components = _components_of(*(yield from indicators))
