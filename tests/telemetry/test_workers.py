@@ -48,3 +48,13 @@ def test_a_folder_that_other_users_can_enter_is_not_used(monkeypatch, tmp_path):
 
     with pytest.raises(PermissionError, match="not a private directory"):
         worker_folder.folder_of_group(0)
+
+
+def test_the_counts_of_workers_that_have_exited_are_bounded(monkeypatch):
+    monkeypatch.setattr(worker_folder, "MAX_RETIRED_COUNTS", 3)
+    counts = {}
+
+    for host in "abcde":
+        counts = worker_folder.add_bounded(counts, {"pay": 1, host: 2})
+
+    assert counts == {"d": 2, "pay": 5, "e": 2}

@@ -19,6 +19,7 @@ from typing import Any, TypeAlias
 Counts: TypeAlias = Mapping[str, float]
 
 GROUP_VARIABLE = "SEAWALL_WORKER_GROUP"
+MAX_RETIRED_COUNTS = 50_000
 _LONGEST_ROOT = 35
 # The functions inside which a server's workers live.
 _WORKER_FRAMES = {
@@ -125,6 +126,16 @@ def add(counts: Iterable[Counts]) -> Counts:
     for each in counts:
         total.update(each)
     return total
+
+
+def add_bounded(earlier: Counts, latest: Counts) -> Counts:
+    """The sum of both, without the counters that have gone longest without a change.
+
+    Policies for each host come and go, so the names that workers have ever had are unbounded.
+    """
+    unchanged = [(key, count) for key, count in earlier.items() if key not in latest]
+    changed = [(key, count + earlier.get(key, 0)) for key, count in latest.items()]
+    return dict((unchanged + changed)[-MAX_RETIRED_COUNTS:])
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from seawall.telemetry.worker_folder import (
     GROUP_VARIABLE,
     Counts,
     add,
+    add_bounded,
     being_spawned,
     folder_of_children,
     folder_of_group,
@@ -229,7 +230,8 @@ class Workers:
             retired = read(folder / "retired")
             # The file names whom it includes, in case this worker dies before it deletes theirs.
             new = [path for path in dead if path.stem not in retired.get("workers", ())]
-            counts = add([retired.get("counts", {}), *(read(p.with_suffix(".json")) for p in new)])
+            latest = add(read(path.with_suffix(".json")) for path in new)
+            counts = add_bounded(retired.get("counts", {}), latest)
             write(folder / "retired", {"counts": counts, "workers": [p.stem for p in dead]})
             for path in dead:
                 path.with_suffix(".json").unlink(missing_ok=True)

@@ -149,6 +149,8 @@ def test_what_nobody_has_listed_is_hidden(operate, registry, monkeypatch, handle
         ("the undo of step 'a' failed: KeyError: 'b'", "KeyError"),
         ('File "swordfish", line 1\nSyntaxError: b', "hidden"),
         ("cancelled by ada", "hidden"),
+        ("KeyError\nthe note failed: Swordfish", "KeyError"),
+        ("step 'a' gave up: swordfish", "hidden"),
     ],
 )
 def test_the_type_of_a_stored_error(text, shown):

@@ -15,7 +15,9 @@ from seawall.web.actuator import Actuator
 @click.command("dashboard")
 @with_store
 @click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
-@click.option("--read-only", is_flag=True, help="Show everything, and allow no action.")
+@click.option(
+    "--read-only", is_flag=True, help="Allow no action, and hide errors' text and all data."
+)
 def command(store: Store, port: int, read_only: bool) -> None:
     """Serve a page of a store's breakers, queues, runs and leaders, to this machine only."""
     store.ping()

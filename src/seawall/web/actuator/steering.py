@@ -65,7 +65,7 @@ def _update_state(context: Context, request: Request, name: str) -> dict[str, An
     here, scope = context.registry.find(CircuitBreaker, name), scope_of(context.observer)
     if here is None and not _is_known(context, name):
         raise Refusal(404, "there is no circuit breaker of this name")
-    workers, silent = context.observer.workers, 0
+    workers = context.observer.workers
     with workers.commands.lock if scope == "server" else nullcontext():
         _override(context.registry, name, state, lasts, by, reason)
         if scope == "server":
@@ -74,9 +74,10 @@ def _update_state(context: Context, request: Request, name: str) -> dict[str, An
     period = "" if lasts is None else f" for {describe(nanos(lasts))}"
     context.audit(update + period, f"circuit breaker {name}", by, reason)
     if scope == "server":
-        _, silent = workers.confirm("override", name, _OVERRIDE_TIMEOUT)
-    if silent:
-        raise Refusal(504, f"{silent} workers did not answer, and will follow when they can")
+        replies, behind = workers.confirm("override", name, _OVERRIDE_TIMEOUT)
+        behind += sum("error" in reply for reply in replies.values())
+        if behind:
+            raise Refusal(504, f"{behind} workers have not confirmed it, and follow when they can")
     return {
         "circuitBreakerName": name,
         "currentState": state if here is None else here.state,

@@ -13,7 +13,9 @@ View: TypeAlias = Callable[[Any], Any]
 
 HIDDEN = "hidden"
 # An error is stored as `Type: text`. A run puts the step that failed in front of that.
-_ERROR_TYPE = re.compile(r"(?:[^:]* (?:failed|gave up)[^:]*: )?((?:[\w<>]+\.)*\w+)(?::|\Z)")
+_ERROR_TYPE = re.compile(
+    r"(?:[^:\n]* (?:failed|gave up)[^:\n]*: )?((?:[\w<>]+\.)+\w+|_*[A-Z]\w*)(?::|\n|\Z)"
+)
 
 
 def unfiltered(value: Any) -> Any:
