@@ -1,46 +1,63 @@
-"""The Lua scripts give the same answers as the Python arithmetic that the SQL stores use."""
+"""The Lua scripts and the PL/pgSQL functions give the same answers as the Python arithmetic."""
 
 import random
-import uuid
 
 import pytest
 import redis as redis_py
 
 from seawall.core.durations import SECOND
 from seawall.core.sharing import Claim, Kind, Order, Tariff, Verb
+from seawall.stores import shared_sql
 from seawall.stores.metering import carry_out
-from seawall.stores.redis import RedisStore, store
+from seawall.stores.redis import store
+from seawall.stores.schema import Schema
 from seawall.stores.seating import seat
+from tests.support.stores import on
 
 TIMEOUT = 30 * SECOND
 EPOCH = 1_800_000_000_000_000
 MS = 1000
+IN_SERVERS = on("redis", "postgres")
 
 
 class Frozen:
-    """A Redis store whose scripts read the time from a key, and whose keys outlast the test."""
+    """Shared state whose server reads a time that the test sets."""
 
-    def __init__(self, url):
-        self.store = RedisStore(url, f"t{uuid.uuid4().hex[:12]}")
-        self._client = redis_py.Redis.from_url(url)
+    def __init__(self, store, set_time):
+        self.store, self._set_time = store, set_time
         self.now = 0
         self.advance(EPOCH)
 
     def advance(self, duration):
         if duration:
             self.now += duration
-            self._client.set("frozen-time", self.now)
+            self._set_time(self.now)
 
 
-@pytest.fixture
-def frozen(redis, monkeypatch):
+def frozen_redis(site, monkeypatch):
     for name, source in store.SCRIPTS.items():
         assert b"redis.call('TIME')" in source and b"+ 1000\n" in source
         source = source.replace(b"redis.call('TIME')", b"{0, redis.call('GET', 'frozen-time')}")
         monkeypatch.setitem(store.SCRIPTS, name, source.replace(b"+ 1000\n", b"+ 600000\n"))
-    frozen = Frozen(redis.url)
-    with frozen.store:
-        yield frozen
+    client = redis_py.Redis.from_url(site.url)
+    return Frozen(site.connect(), lambda now: client.set("frozen-time", now))
+
+
+def frozen_postgres(site, monkeypatch):
+    real, fake = "date_part('epoch', clock_timestamp()) * 1000000", "(SELECT t FROM {frozen})"
+    tables, functions = shared_sql.SCHEMA.migrations
+    functions = [each._replace(sql=each.sql.replace(real, fake)) for each in functions]
+    monkeypatch.setattr(shared_sql, "SCHEMA", Schema("shared", [tables, functions]))
+    monkeypatch.setattr(shared_sql.SqlSharedState, "_sweep_if_due", lambda *_: None)
+    sql = site.connect()
+    sql.execute("CREATE TABLE {frozen} AS SELECT CAST(0 AS BIGINT) AS t")
+    shared = shared_sql.shared_state_of(sql)
+    return Frozen(shared, lambda now: sql.execute("UPDATE {frozen} SET t = :t", {"t": now}))
+
+
+@pytest.fixture
+def frozen(site, monkeypatch):
+    return (frozen_redis if site.kind == "redis" else frozen_postgres)(site, monkeypatch)
 
 
 def compare_meters(frozen, seed):
@@ -54,14 +71,19 @@ def compare_meters(frozen, seed):
     for step in range(60):
         period, few = tariff.period, chance.randint(1, max(tariff.limit // 2, 2))
         frozen.advance(chance.choice([0, 0, 0, 1, period // 150, period // 7, period // 2, period]))
+        if chance.random() < 0.03:
+            frozen.advance(-chance.choice([1, period // 3, 100 * period]))
         roll = chance.random()
         if roll < 0.03:
             tariff = some_tariff(chance.choice([tariff.kind, *Kind]))
-        if roll < 0.6 or (roll < 0.85 and not bookings):
+        if roll < 0.5 or (roll < 0.85 and not bookings):
             order = Order("", Verb.BOOK, few, chance.choice([0, period, 20 * period, 20 * period]))
-        elif roll < 0.85:
-            permits, at = bookings.pop(chance.randrange(-min(len(bookings), 5), 0))
+        elif roll < 0.7:
+            permits, at, _ = bookings.pop(chance.randrange(-min(len(bookings), 5), 0))
             order = Order("", Verb.REFUND, chance.choice([permits, 1]), at)
+        elif roll < 0.85:
+            waiting = [each for each in bookings if each[1] > frozen.now]
+            order = Order("", Verb.ADVANCE, *(waiting or bookings)[0])
         else:
             verb = chance.choice([Verb.CHARGE, Verb.DRAIN, Verb.PAUSE, Verb.READ, Verb.TAKE])
             order = Order("", verb, few, chance.randrange(2 * period))
@@ -70,15 +92,19 @@ def compare_meters(frozen, seed):
         stored = written or stored
 
         assert frozen.store.meter(tariff, [order], TIMEOUT) == [expected], (seed, step, order)
-        if order.verb is Verb.BOOK and expected.permits:
-            bookings.append((expected.permits, expected.now + expected.wait))
+        if order.verb is Verb.ADVANCE and expected.permits:
+            bookings.remove(order[2:])
+        if order.verb in (Verb.BOOK, Verb.ADVANCE) and expected.permits:
+            bookings.append((expected.permits, expected.now + expected.wait, expected.mark))
 
 
+@IN_SERVERS
 def test_meters_agree(frozen):
     for seed in range(75):
         compare_meters(frozen, seed)
 
 
+@IN_SERVERS
 @pytest.mark.chaos
 @pytest.mark.timeout(900)
 def test_meters_agree_at_length(frozen):
@@ -87,11 +113,12 @@ def test_meters_agree_at_length(frozen):
         compare_meters(frozen, seed)
 
 
+@IN_SERVERS
 def test_seats_agree(frozen):
     for seed in range(30):
         chance, seats, held = random.Random(seed), {}, dict.fromkeys("abcd", 0)
         for step in range(50):
-            frozen.advance(chance.choice([0, 1, 20 * MS, 100 * MS, 400 * MS]))
+            frozen.advance(chance.choice([0, 1, 20 * MS, 100 * MS, 400 * MS, 400 * MS, -700 * MS]))
             holder = chance.choice("abcd")
             held[holder] -= chance.randint(0, held[holder])
             wanted, waits = chance.randint(0, 3), chance.random() < 0.7

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seawall.core.durations import SECOND
-from seawall.core.sharing import Kind, Order, Record, Standing, Tariff, Verb
+from seawall.core.sharing import Kind, Order, Record, Tariff, Verb
 from seawall.stores.base import IncompatibleStore
 from seawall.stores.sqlite import SqliteStore
 from tests.support.servers import until
@@ -63,12 +63,16 @@ def test_records_keep_any_text_and_expire(store):
 
 @EVERYWHERE
 def test_members_are_counted_and_ranked_until_they_lapse(store):
-    attend = store.shared.attend
-    attend([("g", "b")], MINUTE, TIMEOUT)
+    def attend(groups, lease):
+        return [each[:2] for each in store.shared.attend(groups, lease, TIMEOUT)]
 
-    assert attend([("g", "c"), ("other", "x")], MINUTE, TIMEOUT) == [(2, 1), (1, 0)]
-    assert attend([("g", "a")], 1_000_000 // 10, TIMEOUT) == [Standing(members=3, rank=0)]
-    until(lambda: attend([("g", "c")], MINUTE, TIMEOUT) == [(2, 1)])
+    [first] = store.shared.attend([("g", "b")], MINUTE, TIMEOUT)
+    [second] = store.shared.attend([("g", "c")], MINUTE, TIMEOUT)
+
+    assert first.oldest == first.expires == second.oldest < second.expires
+    assert attend([("g", "c"), ("other", "x")], MINUTE) == [(2, 1), (1, 0)]
+    assert attend([("g", "a")], 1_000_000 // 10) == [(3, 0)]
+    until(lambda: attend([("g", "c")], MINUTE) == [(2, 1)])
 
 
 def test_expired_rows_are_swept_faster_than_they_come(tmp_path, clock):

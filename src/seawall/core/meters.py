@@ -69,6 +69,20 @@ class Meter(ABC):
                 self._undo(rate, *spare.pop())
         self.spare = spare or None
 
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        """What `advance` must know about the booking that was just made for the time `at`."""
+        return 0
+
+    def advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """Move a booking for the time `at` earlier, if refunds have made room for it.
+
+        Returns its new wait and true, or else the wait until it is worth trying again.
+        """
+        start = self._catch_up(rate, now)
+        if start > now or at <= now:
+            return max(min(start, at) - now, 0), False
+        return self._advance(rate, now, at, permits, mark)
+
     def charge(self, rate: Rate, now: int, permits: int) -> None:
         """Count permits that were used without being booked."""
         self._take(rate, self._catch_up(rate, now), permits)
@@ -123,6 +137,10 @@ class Meter(ABC):
         return rate.period
 
     @abstractmethod
+    def _advance(
+        self, rate: Rate, now: int, at: int, permits: int, mark: int
+    ) -> tuple[int, bool]: ...
+    @abstractmethod
     def _refill(self, rate: Rate, now: int) -> None: ...
     @abstractmethod
     def _free(self, rate: Rate) -> int: ...
@@ -153,6 +171,26 @@ class Cycles(Meter):
         super().__init__(rate)
         self.ends = rate.origin
         self.permits = rate.limit
+
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        """The part of the booking that was taken from the cycles before its own."""
+        if self.permits >= 0 or self._overtaken(rate, now, at):
+            return 0
+        return max(permits - (-self.permits - 1) % rate.limit - 1, 0)
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """Exchange the booking's permits of later cycles for spare ones of this cycle."""
+        held = mark if 0 < mark < permits and at < self.ends + rate.period else 0
+        needed = missing = permits - held
+        spare = self.spare or []
+        if sum(count for time, count in spare if time <= now) < needed:
+            return min(self.ends, at) - now, False
+        while missing:
+            time, count = spare[0]
+            spare[:1] = [(time, count - missing)] * (count > missing)
+            missing = max(missing - count, 0)
+        self.refund(rate, now, at, needed)
+        return 0, True
 
     def _refill(self, rate: Rate, now: int) -> None:
         if now >= self.ends:
@@ -192,14 +230,35 @@ class Cycles(Meter):
 
 
 class TokenBucket(Meter):
-    """Refills smoothly. `level` counts permits times the period, so that no fraction is lost."""
+    """Refills smoothly. `level` counts permits times the period, so that no fraction is lost.
 
-    __slots__ = ("filled", "level")
+    `credit` adds up the refunds of permits that were due, less the charges. Every waiter may move
+    up by as much as it has grown since its booking.
+    """
+
+    __slots__ = ("credit", "filled", "level")
 
     def __init__(self, rate: Rate) -> None:
         super().__init__(rate)
         self.filled = rate.origin
         self.level = rate.limit * rate.period
+        self.credit = 0
+
+    def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
+        super().refund(rate, now, at, permits)
+        if at <= now:
+            self.credit += permits
+
+    def charge(self, rate: Rate, now: int, permits: int) -> None:
+        super().charge(rate, now, permits)
+        self.credit -= permits
+
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        return self.credit
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        gain = max(self.credit - mark, 0) * rate.period // rate.limit
+        return max(at - gain - now, 0), gain > 0
 
     def _refill(self, rate: Rate, now: int) -> None:
         if now > self.filled:
@@ -261,29 +320,69 @@ class SlidingLog(Meter):
     def _free(self, rate: Rate) -> int:
         return rate.limit - (self._total() - self.gone)
 
+    def _slot(self, rate: Rate, at: int) -> tuple[int, int]:
+        """The first and last of the times that share an entry with `at`."""
+        return at, at
+
+    def _entry_by(self, time: int) -> int:
+        """The index of the last entry up to `time`. It is below `head` if there is none."""
+        return self.head + 2 * bisect_right(self._times(), time, key=self.log.__getitem__) - 2
+
+    def _total_before(self, index: int) -> int:
+        return self.log[index - 1] if index else self.gone
+
+    def _leaves_at(self, rate: Rate, total: int) -> int:
+        """When the permits up to the running total `total` have left the window."""
+        totals = range(self.head + 1, len(self.log), 2)
+        index = totals[bisect_left(totals, total, key=self.log.__getitem__)]
+        return self.log[index - 1] + rate.period
+
     def _wait_for(self, rate: Rate, now: int, permits: int) -> int:
-        log = self.log
-        at = max(now, log[-2]) if log else now
-        must_leave = min(self._total() + permits - rate.limit, self._total())
-        if must_leave > self.gone:
-            totals = range(self.head + 1, len(log), 2)
-            last_to_leave = totals[bisect_left(totals, must_leave, key=log.__getitem__)]
-            at = max(at, log[last_to_leave - 1] + rate.period)
+        if not self.log:
+            return 0
+        last, total = self.log[-2:]
+        at = max(now, last)
+        if (must_leave := min(total + permits - rate.limit, total)) > self.gone:
+            at = max(at, self._leaves_at(rate, must_leave))
+            # `_advance` relies on the time of a future entry, so such an entry is never moved.
+            if now < last < at:
+                at = max(at, self._slot(rate, last)[1] + 1)
         return at - now
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """The booking moves to now if it fits beside all the permits that come before it."""
+        log, index = self.log, self._entry_by(at)
+        if index < self.head or log[index] != at or at <= self._slot(rate, now)[1]:
+            return at - now, False
+        before = self._total_before(index)
+        if log[index + 1] - before < permits or permits > rate.limit:
+            return at - now, False
+        if (must_leave := before + permits - rate.limit) > self.gone:
+            return min(self._leaves_at(rate, must_leave), at) - now, False
+        self._undo(rate, at, permits)
+        self._take(rate, now, permits)
+        return 0, True
 
     def _take(self, rate: Rate, at: int, permits: int) -> None:
         log = self.log
-        if log and log[-2] >= at:
-            log[-1] += permits
-        else:
+        first, last = self._slot(rate, at)
+        if not log or log[-2] < first:
             log += (at, self._total() + permits)
+            return
+        index = self._entry_by(last)
+        if index >= self.head and log[index] >= first:
+            log[index] = max(log[index], at)
+        else:
+            index += 2
+            log[index:index] = (at, self._total_before(index))
+        for total in range(index + 1, len(log), 2):
+            log[total] += permits
 
     def _undo(self, rate: Rate, at: int, permits: int) -> None:
-        log = self.log
-        index = self.head + 2 * bisect_right(self._times(), at, key=log.__getitem__) - 2
+        log, index = self.log, self._entry_by(self._slot(rate, at)[1])
         if index < self.head:
             return
-        held = log[index + 1] - (log[index - 1] if index else self.gone)
+        held = log[index + 1] - self._total_before(index)
         for total in range(index + 1, len(log), 2):
             log[total] -= min(permits, held)
         if permits >= held:

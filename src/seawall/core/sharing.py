@@ -40,6 +40,7 @@ class Verb(IntEnum):
     PAUSE = 5  # How long.
     READ = 6
     TAKE = 7  # Unused. It books as many of the permits as are free now.
+    ADVANCE = 8  # When the permits were booked for. It moves them to an earlier time if it can.
 
 
 class Tariff(NamedTuple):
@@ -53,29 +54,35 @@ class Tariff(NamedTuple):
 
 
 class Order(NamedTuple):
-    """One operation on the meter of `key`. The empty key is the limiter's own."""
+    """One operation on the meter of `key`. The empty key is the limiter's own.
+
+    `mark` is for `ADVANCE`, and comes from the receipt of the booking.
+    """
 
     key: str
     verb: Verb
     permits: int = 0
     time: int = 0
+    mark: int = 0
 
     @property
     def is_repeatable(self) -> bool:
         """Whether it is safe to send again after a lost reply: it never frees permits."""
-        return self.verb is not Verb.REFUND
+        return self.verb not in (Verb.REFUND, Verb.ADVANCE)
 
 
 class Receipt(NamedTuple):
     """`permits` were booked or drained, to be used after `wait`, and `available` are left.
 
-    Permits that `TAKE` booked are for now, and `wait` is for how long they stay valid.
+    Permits that `TAKE` booked are for now, and `wait` is for how long they stay valid. If
+    `ADVANCE` moved none, `wait` is when to try again. `mark` is from `Meter.mark`.
     """
 
     permits: int
     wait: int
     now: int
     available: int
+    mark: int = 0
 
 
 class Claim(NamedTuple):
@@ -117,10 +124,15 @@ class Snapshot(NamedTuple):
 
 
 class Standing(NamedTuple):
-    """A group has so many live `members`, of which `rank` sort before the one that asked."""
+    """A group has so many live `members`, of which `rank` sort before the one that asked.
+
+    That one's lease runs until `expires`, and the one that was renewed longest ago until `oldest`.
+    """
 
     members: int
     rank: int
+    expires: int
+    oldest: int
 
 
 class SharedState(ABC):

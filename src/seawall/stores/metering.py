@@ -1,4 +1,7 @@
-"""A limiter's meter as a record, and an order carried out on it. `redis/meter.lua` is its twin."""
+"""A limiter's meter as a record, and an order carried out on it.
+
+`redis/meter.lua` and `plpgsql/meter.sql` do the same inside their servers.
+"""
 
 import struct
 from typing import NamedTuple
@@ -9,8 +12,9 @@ from seawall.core.sharing import Kind, Order, Receipt, Tariff, Verb
 _SLOTS = 100
 #: The verbs that are refused for a new key while a limiter has `max_keys`.
 BOOKING_VERBS = (Verb.BOOK, Verb.TAKE)
+_ALWAYS_WRITE = (Verb.REFUND, Verb.CHARGE, Verb.DRAIN, Verb.PAUSE)
 
-_ORDER, _RECEIPT = struct.Struct("<7d"), struct.Struct("<4q")
+_ORDER, _RECEIPT = struct.Struct("<8d"), struct.Struct("<5q")
 
 
 def pack_order(tariff: Tariff, order: Order) -> bytes:
@@ -32,18 +36,10 @@ class _BoundedLog(SlidingLog):
 
     __slots__ = ()
 
-    def _take(self, rate: Rate, at: int, permits: int) -> None:
-        if self.log and self.log[-2] < at <= _slot_end(rate, self.log[-2]):
-            self.log[-2] = at
-        super()._take(rate, at, permits)
-
-    def _undo(self, rate: Rate, at: int, permits: int) -> None:
-        super()._undo(rate, _slot_end(rate, at), permits)
-
-
-def _slot_end(rate: Rate, at: int) -> int:
-    slot = rate.period // _SLOTS + 1 if rate.limit > _SLOTS else 1
-    return at - at % slot + slot - 1
+    def _slot(self, rate: Rate, at: int) -> tuple[int, int]:
+        length = rate.period // _SLOTS + 1 if rate.limit > _SLOTS else 1
+        first = at - at % length
+        return first, first + length - 1
 
 
 _METERS: dict[Kind, type[Meter]] = {
@@ -69,9 +65,13 @@ class Stored(NamedTuple):
 def carry_out(
     order: Order, tariff: Tariff, stored: Stored | None, now: int, crowded: bool
 ) -> tuple[Stored | None, Receipt]:
-    """The meter to write, if any, and the answer. A `crowded` limiter books for no new key."""
-    # Another process may have read the clock after this one, and still have written first.
-    now = now if stored is None else max(now, stored.written)
+    """The meter to write, if any, and the answer. A `crowded` limiter books for no new key.
+
+    `now` must have been read after `stored` was.
+    """
+    stepped = stored is not None and now < stored.written
+    if stored is not None and stepped:
+        stored = _shifted(stored, now - stored.written)
     rate = Rate(tariff.limit, tariff.period, now)
     if stored is not None and now < stored.idle_at:
         changed = stored[:3] != (tariff.kind, tariff.limit, tariff.period)
@@ -80,11 +80,14 @@ def carry_out(
         return None, Receipt(0, max(tariff.period, order.time + 1), now, 0)
     else:
         changed, meter = False, _METERS[tariff.kind](rate)
-    permits = wait = 0
+    permits = wait = mark = 0
     match order.verb:
         case Verb.BOOK:
             wait, granted = meter.book(rate, now, order.permits, order.time)
             permits = order.permits * granted
+        case Verb.ADVANCE:
+            wait, moved = meter.advance(rate, now, order.time, order.permits, order.mark)
+            permits = order.permits * moved
         case Verb.TAKE:
             permits, wait = meter.take(rate, now, order.permits)
         case Verb.READ:
@@ -97,10 +100,26 @@ def carry_out(
             permits = meter.drain(rate, now)
         case Verb.PAUSE:
             meter.pause(now + order.time)
-    receipt = Receipt(permits, wait, now, meter.available(rate, now))
-    if changed or permits or order.verb not in (Verb.BOOK, Verb.TAKE, Verb.READ):
+    if permits and wait and order.verb is not Verb.TAKE:
+        mark = meter.mark(rate, now, now + wait, permits)
+    receipt = Receipt(permits, wait, now, meter.available(rate, now), mark)
+    if changed or stepped or permits or order.verb in _ALWAYS_WRITE:
         return _store(meter, tariff.kind, rate), receipt
     return None, receipt
+
+
+def _shifted(stored: Stored, step: int) -> Stored:
+    """The meter after the store's clock was set back: no time has passed since it was written."""
+    numbers = list(stored.numbers)
+    for index in range(1, len(numbers), 2) if stored.kind == Kind.SLIDING_LOG else (0,):
+        numbers[index] += step
+    return stored._replace(
+        written=stored.written + step,
+        idle_at=stored.idle_at + step,
+        paused_until=stored.paused_until + step,
+        spare=[(at + step, permits) for at, permits in stored.spare],
+        numbers=numbers,
+    )
 
 
 def _retuned(stored: Stored, kind: Kind, rate: Rate) -> Meter:
@@ -116,7 +135,7 @@ def _load(stored: Stored, rate: Rate) -> Meter:
         case Cycles():
             meter.ends, meter.permits = stored.numbers
         case TokenBucket():
-            meter.filled, meter.level = stored.numbers
+            meter.filled, meter.level, meter.credit = [*stored.numbers, 0][:3]
         case SlidingLog():
             meter.gone, *meter.log = stored.numbers
     return meter
@@ -129,7 +148,7 @@ def _store(meter: Meter, kind: Kind, rate: Rate) -> Stored:
         case Cycles():
             numbers = [meter.ends, meter.permits]
         case TokenBucket():
-            numbers = [meter.filled, meter.level]
+            numbers = [meter.filled, meter.level, meter.credit]
         case SlidingLog():
             numbers = [meter.gone, *meter.log[meter.head :]]
     return Stored(kind, limit, period, now, idle_at, meter.paused_until, meter.spare or [], numbers)

@@ -1,4 +1,7 @@
-"""Who holds a bulkhead's permits, and who is next. `redis/hold.lua` is its twin."""
+"""Who holds a bulkhead's permits, and who is next.
+
+`redis/hold.lua` and `plpgsql/hold.sql` do the same inside their servers.
+"""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -22,8 +25,11 @@ class Seat(NamedTuple):
 
 
 def seat(claim: Claim, seats: Mapping[str, Seat], now: int) -> tuple[dict[str, Seat] | None, Grant]:
-    """The seats to write, if any, and the answer."""
-    others = {holder: each for holder, each in seats.items() if each.expires > now}
+    """The seats to write, if any, and the answer. `now` must have been read after `seats` were."""
+    live = {holder: _in_time(each, now) for holder, each in seats.items() if each.expires > now}
+    # What to write if the claim itself changes nothing.
+    tidied = live if live != seats else None
+    others = dict(live)
     mine = others.pop(claim.holder, None)
     since = mine.since if mine is not None and _is_waiting(mine, now) else now
     taken = claim.held + sum(each.held for each in others.values())
@@ -34,12 +40,18 @@ def seat(claim: Claim, seats: Mapping[str, Seat], now: int) -> tuple[dict[str, S
     grant = Grant(permits, taken + permits)
     held, waiting = claim.held + permits, (claim.wanted - permits) * claim.waits
     if not held and not waiting:
-        return None if mine is None else others, grant
+        return tidied if mine is None else others, grant
     if mine is not None and mine[:2] == (held, waiting) and now < mine.written + REWRITE_AFTER:
-        return None, grant
+        return tidied, grant
     # Whoever was just served goes to the back of the line.
     others[claim.holder] = Seat(held, waiting, now if permits else since, now, now + claim.lease)
     return others, grant
+
+
+def _in_time(each: Seat, now: int) -> Seat:
+    """After the store's clock was set back, a dead holder keeps its permits for one more lease."""
+    step = min(now - each.written, 0)
+    return Seat(*each[:2], each.since + step, each.written + step, each.expires + step)
 
 
 def _is_waiting(each: Seat, now: int) -> bool:

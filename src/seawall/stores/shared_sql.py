@@ -1,15 +1,20 @@
 """Shared state on SQLite and PostgreSQL: one table of records that expire.
 
-The arithmetic runs in this process, between a read and a write that only succeeds if nobody else
-wrote meanwhile. So no lock outlasts a statement, and a refusal writes nothing.
+A record is changed by a read, and a write that only succeeds if nobody else wrote meanwhile. Over
+a network, such writers would keep losing to each other, so PostgreSQL runs the arithmetic of
+limiters and bulkheads itself, in the functions in `plpgsql/`. Either way no lock outlasts a
+statement, and a refusal writes nothing.
 """
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
+from zlib import crc32
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
@@ -27,8 +32,17 @@ from seawall.core.sharing import (
 )
 from seawall.stores.base import TIMEOUT
 from seawall.stores.metering import BOOKING_VERBS, Stored, carry_out
+from seawall.stores.schema import Only, Schema
 from seawall.stores.seating import Seat, seat
-from seawall.stores.sql import Schema, SqlStore
+from seawall.stores.sql import SqlStore
+
+
+def _definitions(file: str) -> list[Only]:
+    """The statements of a file in `plpgsql/`, without its comments."""
+    text = (resources.files(__package__) / "plpgsql" / file).read_text(encoding="utf-8")
+    statements = re.split(r"^(?=CREATE |DROP )", re.sub(r" *--.*", "", text), flags=re.MULTILINE)
+    return [Only("postgresql", each.strip().removesuffix(";")) for each in statements[1:]]
+
 
 # The version covers what the records hold as well as the table.
 SCHEMA = Schema(
@@ -40,7 +54,8 @@ SCHEMA = Schema(
                 expires BIGINT NOT NULL, revision BIGINT NOT NULL,
                 PRIMARY KEY (board, name)) {without_rowid}""",
             "CREATE INDEX {shared_by_expiry} ON {shared} (expires)",
-        ]
+        ],
+        [*_definitions("meter.sql"), *_definitions("hold.sql")],
     ],
 )
 
@@ -51,23 +66,34 @@ _READ_SOME = _LIVE + " AND s.name IN (SELECT name FROM {each names(name TEXT)} A
 _COUNT = """SELECT count(*) FROM {shared}
     WHERE board = :board AND name <> '' AND expires > {now} / 1000"""
 # Rows are locked in the order of their names, so that two writers cannot deadlock.
-_SWAP = """INSERT INTO {shared} AS s SELECT :board, r.* FROM
+_SWAP = """INSERT INTO {shared} AS s (board, name, text, expires, revision)
+    SELECT :board, r.name, r.text, r.expires, r.revision FROM
     {each records(name TEXT, text TEXT, expires BIGINT, revision BIGINT)} AS r
     WHERE true ORDER BY r.name
     ON CONFLICT (board, name) DO UPDATE
     SET text = excluded.text, expires = excluded.expires, revision = excluded.revision
     WHERE s.revision + 1 = excluded.revision OR s.expires <= :seen
     RETURNING name"""
-_ATTEND = """INSERT INTO {shared} SELECT g.board, g.name, '', {now} / 1000 + :lease, 0
+_ATTEND = """INSERT INTO {shared} (board, name, text, expires, revision)
+    SELECT g.board, g.name, '', {now} / 1000 + :lease, 0
     FROM {each groups(board TEXT, name TEXT)} AS g WHERE true
     ON CONFLICT (board, name) DO UPDATE SET expires = excluded.expires"""
-_STANDINGS = """SELECT g.name, count(*), count(CASE WHEN s.name < g.name THEN 1 END)
+_STANDINGS = """SELECT g.name, count(*), count(CASE WHEN s.name < g.name THEN 1 END),
+    max(CASE WHEN s.name = g.name THEN s.expires END), min(s.expires)
     FROM {each groups(board TEXT, name TEXT)} AS g JOIN {shared} AS s ON s.board = g.board
     WHERE s.expires > {now} / 1000 OR s.name = g.name GROUP BY g.name"""
 # A writer that read a row before it expired must still find it, to see that it lost a race.
 _SWEEP = """DELETE FROM {shared} WHERE (board, name) IN (
     SELECT board, name FROM {shared} WHERE expires < {now} / 1000 - 10000000
     LIMIT 1000 {skip_locked})"""
+_METER = """SELECT {meter}(:board, CAST(:lock AS INTEGER), CAST(:stripes AS INTEGER[]),
+    :kind, :limit, :period, :max_keys, CAST(:room AS BIGINT), CAST(:orders AS jsonb))"""
+_HOLD = """SELECT granted, taken FROM {hold}(
+    :name, CAST(:lock AS INTEGER), :holder, :held, :wanted, :waits, :limit, :lease)"""
+# The keys of a limiter share this many advisory locks, since the server has room for only so many.
+_STRIPES = 16
+# Keeps a statement under 8 kB, which is sent in one piece: a paused client then holds no lock.
+_MAX_ORDERS_PER_STATEMENT = 100
 # Half of what one sweep removes, so that sweeping outruns writing.
 _NEW_ROWS_PER_SWEEP = 500
 _SWEEP_EVERY = 10 * SECOND
@@ -88,6 +114,10 @@ class _Census:
         """Counting takes time for each key, so the more there are, the longer a count serves."""
         return self.keys > 1000 and SYSTEM_CLOCK.now() < self.taken_at + self.keys * 10_000
 
+    def is_used_up(self, max_keys: int, newcomers: int) -> bool:
+        """Other processes add keys too, so a count serves for only a sixteenth of the room."""
+        return 16 * (self.added + newcomers) > max_keys - self.keys
+
 
 class SqlSharedState(SharedState):
     """See `SharedState`."""
@@ -107,10 +137,13 @@ class SqlSharedState(SharedState):
                     return max(self.answered_at, SYSTEM_CLOCK.now() - age)
         return self.answered_at
 
-    def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt | None]:
+    def meter(
+        self, tariff: Tariff, orders: Sequence[Order], timeout: int
+    ) -> Sequence[Receipt | None]:
         board = f"meters:{tariff.name}"
         seen = self.read(board, list({order.key for order in orders}), timeout)
         meters = {key: Stored(*json.loads(record.text)) for key, record in seen.records.items()}
+        now = self._time_after(seen, (each.written for each in meters.values()), timeout)
         newcomers = {each.key for each in orders if each.key and each.verb in BOOKING_VERBS}
         newcomers.difference_update(meters)
         room = self._room(tariff, len(newcomers), timeout) if newcomers else 0
@@ -118,13 +151,13 @@ class SqlSharedState(SharedState):
         receipts = []
         for order in orders:
             before = meters.get(order.key)
-            after, receipt = carry_out(order, tariff, before, seen.now, not before and room <= 0)
+            after, receipt = carry_out(order, tariff, before, now, not before and room <= 0)
             receipts.append(receipt)
             if after is not None:
                 room -= before is None and order.key != ""
                 meters[order.key] = changed[order.key] = after
         records = {
-            key: Record(_encode(each), min(each.idle_at, seen.now + FOREVER))
+            key: Record(_encode(each), min(each.idle_at, now + FOREVER))
             for key, each in changed.items()
         }
         lost = records.keys() - self.swap(board, seen, records, timeout) if records else ()
@@ -146,11 +179,13 @@ class SqlSharedState(SharedState):
         seen = self.read("bulkheads", (claim.name,), timeout)
         record = seen.records.get(claim.name)
         stored = {} if record is None else json.loads(record.text)
-        seats, grant = seat(claim, {key: Seat(*each) for key, each in stored.items()}, seen.now)
+        before = {holder: Seat(*each) for holder, each in stored.items()}
+        now = self._time_after(seen, (each.written for each in before.values()), timeout)
+        seats, grant = seat(claim, before, now)
         if seats is None:
             return grant
         # Kept while empty too, or a writer that saw it full would take the empty row for absent.
-        expires = max([seen.now + claim.lease, *(each.expires for each in seats.values())])
+        expires = max([now + claim.lease, *(each.expires for each in seats.values())])
         won = self.swap("bulkheads", seen, {claim.name: Record(_encode(seats), expires)}, timeout)
         return grant if won else None
 
@@ -162,7 +197,7 @@ class SqlSharedState(SharedState):
         )
         self.answered_at = SYSTEM_CLOCK.now()
         self._sweep_if_due(timeout)
-        standings = {member: Standing(members, rank) for member, members, rank in counted}
+        standings = {member: Standing(*numbers) for member, *numbers in counted}
         return [standings[member] for _, member in groups]
 
     def read(self, board: str, names: Sequence[str] | None, timeout: int) -> Snapshot:
@@ -193,10 +228,16 @@ class SqlSharedState(SharedState):
         self.answered_at = SYSTEM_CLOCK.now()
         return {name for (name,) in written}
 
+    def _time_after(self, seen: Snapshot, written: Iterable[int], timeout: int) -> int:
+        """A time that was read after the records, so it precedes one only if the clock stepped."""
+        if any(time > seen.now for time in written):
+            return self.read("", ("",), timeout).now
+        return seen.now
+
     def _room(self, tariff: Tariff, newcomers: int, timeout: int) -> int:
-        """How many keys may be added. Others add too, so a sixteenth of the room ends a count."""
+        """How many keys may be added."""
         census = self._censuses.get(tariff.name)
-        if census is None or 16 * (census.added + newcomers) > tariff.max_keys - census.keys:
+        if census is None or census.is_used_up(tariff.max_keys, newcomers):
             self.count_keys(tariff.name, timeout)
             census = self._censuses[tariff.name]
         room = tariff.max_keys - census.keys - census.added
@@ -216,3 +257,63 @@ class SqlSharedState(SharedState):
             self.answered_at = SYSTEM_CLOCK.now()
         self._store.ensure(SCHEMA, timeout=max(timeout, TIMEOUT))
         return self._store
+
+
+class PostgresSharedState(SqlSharedState):
+    """Decides for limiters and bulkheads in one round trip, which never has to be repeated."""
+
+    def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
+        receipts: list[Receipt] = []
+        for first in range(0, len(orders), _MAX_ORDERS_PER_STATEMENT):
+            some = orders[first : first + _MAX_ORDERS_PER_STATEMENT]
+            receipts += self._carry_out(tariff, some, timeout)
+        return receipts
+
+    def hold(self, claim: Claim, timeout: int) -> Grant:
+        parameters = {**claim._asdict(), "lock": self._lock_id(f"bulkheads:{claim.name}")}
+        [row] = self._ready(timeout).execute(_HOLD, parameters, timeout=timeout)
+        self.answered_at = SYSTEM_CLOCK.now()
+        return Grant(*row)
+
+    def _carry_out(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
+        store, board = self._ready(timeout), f"meters:{tariff.name}"
+        if self._new_rows >= _NEW_ROWS_PER_SWEEP:
+            self._sweep_if_due(timeout)
+        by_key: dict[str, list[int]] = {}
+        for place, order in enumerate(orders):
+            by_key.setdefault(order.key, []).append(place)
+        stripes = sorted({crc32(key.encode()) % _STRIPES for key in by_key})
+        census, room = self._censuses.get(tariff.name), None
+        if census and (census.is_fresh or not census.is_used_up(tariff.max_keys, len(by_key))):
+            room = tariff.max_keys - census.keys - census.added
+        parameters = {
+            "board": board,
+            "lock": self._lock_id(board),
+            "stripes": "{" + ",".join(map(str, stripes)) + "}",
+            "kind": int(tariff.kind),
+            "limit": tariff.limit,
+            "period": tariff.period,
+            "max_keys": tariff.max_keys,
+            "room": room,
+            "orders": _encode([(key, [orders[n][1:] for n in at]) for key, at in by_key.items()]),
+        }
+        [(reply,)] = store.execute(_METER, parameters, timeout=timeout)
+        self.answered_at = SYSTEM_CLOCK.now()
+        counted, added, *numbers = map(int, reply.split(","))
+        if counted >= 0:
+            census = self._censuses[tariff.name] = _Census(counted, self.answered_at)
+        if census is not None:
+            census.added += added
+        self._new_rows += added
+        places = (place for group in by_key.values() for place in group)
+        receipts = {place: Receipt(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)}
+        return [receipts[place] for place in range(len(orders))]
+
+    def _lock_id(self, name: str) -> int:
+        """The first half of an advisory lock's key. Names that collide only take turns."""
+        return crc32(f"{self._store.namespace}:{name}".encode()) - 2**31
+
+
+def shared_state_of(store: SqlStore) -> SqlSharedState:
+    """The shared state that suits the store's engine."""
+    return (PostgresSharedState if store.engine == "postgresql" else SqlSharedState)(store)

@@ -170,7 +170,7 @@ class SharedBulkhead(Bulkhead):
         """The shares of all members add up to the limit, so some may be 0."""
         if self._fleet.on_error is not OnStoreError.LOCAL:
             return 2**62 if self._fleet.on_error is OnStoreError.ALLOW else 0
-        members, rank = self._fleet.standing or (1, 0)
+        members, rank, *_ = self._fleet.standing or (1, 0)
         share, remainder = divmod(self._settings.max_concurrent_calls, members)
         return share + (rank < remainder)
 

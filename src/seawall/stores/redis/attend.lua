@@ -9,6 +9,7 @@ for index, group in ipairs(KEYS) do
   for _, other in ipairs(members) do
     if other < member then rank = rank + 1 end
   end
-  standings[index] = {#members, rank}
+  local oldest = tonumber(redis.call('ZSCORE', group, members[1]))
+  standings[index] = {#members, rank, expires, oldest}
 end
 return standings

@@ -12,6 +12,11 @@ end
 local fields, others, mine = redis.call('HGETALL', KEYS[1]), {}, nil
 for index = 1, #fields, 2 do
   local seat = cmsgpack.unpack(fields[index + 1])
+  if seat[WRITTEN] > now then
+    local step = now - seat[WRITTEN]
+    seat[SINCE], seat[WRITTEN], seat[EXPIRES] = seat[SINCE] + step, now, seat[EXPIRES] + step
+    redis.call('HSET', KEYS[1], fields[index], cmsgpack.pack(seat))
+  end
   if seat[EXPIRES] <= now then
     redis.call('HDEL', KEYS[1], fields[index])
   elseif fields[index] == holder then
