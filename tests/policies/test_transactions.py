@@ -112,7 +112,7 @@ def test_it_is_not_retried_and_a_fallback_does_not_silence_it(django):
 
 def check_health_in_a_transaction():
     health = seawall.Health()
-    health.add("database", site.rows, timeout=60)
+    health.add("database", lambda: site.rows() == [], timeout=60)
     with site.atomic():
         return health.run().status
 

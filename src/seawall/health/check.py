@@ -21,7 +21,6 @@ from seawall.health.display import clean, clean_text
 from seawall.health.results import CheckResult, Degraded, HealthStatus
 from seawall.policies.offloading import Job
 from seawall.policies.timelimiter.threads import THREADS
-from seawall.policies.transactions import for_another_thread
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -155,8 +154,7 @@ class Check:
         deadline = Deadline(self.name, self._clock, run.ends - self._clock.now())
         CURRENT.set(deadline)
         try:
-            # This also drops the thread's broken ORM connections, which would fail every run.
-            value = for_another_thread(self._function)()
+            value = self._function()
             if inspect.isawaitable(value):
                 value = self._await(self._until(run.ends, value), loop)
             elif isinstance(value, Future):

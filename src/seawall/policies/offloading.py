@@ -1,17 +1,21 @@
 """Running a call somewhere else, and waiting for it no longer than the deadline allows."""
 
+import inspect
+import sys
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, Protocol
 
-from seawall.core import abandoned
+from seawall.core import abandoned, cancellation
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Steps
-from seawall.policies.transactions import for_another_thread
+from seawall.policies.transactions import MovedCall, open_django_transactions
 
 
 class Pending(Protocol):
@@ -28,7 +32,10 @@ class Pending(Protocol):
 class Promise:
     """The part of `Future` that a call needs when it starts at once, at a tenth of the cost."""
 
-    __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_scope")
+    __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_call", "seawall_scope")
+
+    seawall_call: MovedCall
+    seawall_scope: abandoned.Scope
 
     def __init__(self) -> None:
         self._callbacks: list[Callable[[Any], object]] = []
@@ -77,18 +84,26 @@ class Job:
     """A call to be run on another thread, with the context of the thread that made the job.
 
     An `independent` job is not made on that thread's behalf. It has neither its context nor any
-    part in its database transaction.
+    part in its database transaction. Writes that a job leaves uncommitted in a thread-bound
+    session are rolled back. That raises, unless the job is independent or not `strict`.
     """
 
     __slots__ = ("_call", "_context", "future")
 
     def __init__(
-        self, call: Callable[[], Any], future: Any = None, *, independent: bool = False
+        self,
+        call: Callable[[], Any],
+        future: Any = None,
+        *,
+        independent: bool = False,
+        strict: bool = True,
     ) -> None:
-        self._call = call if independent else for_another_thread(call)
+        barred = () if independent else open_django_transactions()
+        self._call = MovedCall(call, barred, strict=strict and not independent)
         self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future
         self.future.seawall_scope = abandoned.track(self._context)
+        self.future.seawall_call = self._call
 
     def run(self) -> Callable[[], None]:
         """Make the call, and return the function that publishes its outcome.
@@ -99,6 +114,8 @@ class Job:
             return partial(self.future.set_result, self._context.run(self._call))
         except BaseException as error:
             return partial(self.future.set_exception, error)
+        finally:
+            del self  # An error's traceback holds this frame, which must not hold the error.
 
 
 def start_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
@@ -140,7 +157,8 @@ def await_within_deadline(
             if deadline.active:
                 break
     except BaseException as interruption:
-        pending.cancel()
+        _cancel(pending)
+        pending.add_done_callback(_discard_stream)
         if deadline is not None and deadline.left() <= 0:
             deadline.outlast(pending)
         # The garbage collector closes a coroutine in the context of some unrelated call.
@@ -151,7 +169,25 @@ def await_within_deadline(
         pending.cancel()
     abandoned.leave(pending)
     if deadline is not None:
+        pending.add_done_callback(_discard_stream)
         raise _timeout(deadline, pending)
+
+
+def _cancel(pending: Any) -> None:
+    if isinstance(pending, Promise | Future):
+        pending.cancel()
+    else:
+        with suppress(RuntimeError):  # Its loop is closed.
+            cancellation.cancel(pending)
+
+
+def _discard_stream(pending: Pending) -> None:
+    """Free the permits and the connection of a stream that opened after its caller had left."""
+    if not pending.cancelled() and isinstance(error := pending.exception(), Unfinished):
+        stream = error.discard()
+        with suppress(Exception):
+            if not inspect.iscoroutinefunction(stream.close):
+                stream.close()
 
 
 def _timeout(deadline: Deadline, pending: Pending) -> TimeLimitExceeded:
@@ -167,9 +203,18 @@ def outcome_of(pending: Pending) -> Any:
     """Return the result of a finished call, or raise its own exception object."""
     error = pending.exception()
     if error is None:
-        return pending.result()
+        call: MovedCall | None = getattr(pending, "seawall_call", None)
+        if call is None or not call.leftovers or _is_on_event_loop():
+            return pending.result()
+        return call.hand_over(pending.result())
     try:
         raise error
     finally:
         # The traceback holds this frame, which must not hold the error.
         del error, pending
+
+
+def _is_on_event_loop() -> bool:
+    """All tasks of a loop would share its thread's session, so rows stay detached there."""
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and asyncio._get_running_loop() is not None

@@ -1,22 +1,40 @@
-"""Keeps a call that moves to another thread from slipping out of a Django transaction.
+"""Keeps a call that moves to another thread from losing writes, or escaping a transaction.
 
 Django has one connection for each thread. On another thread, a call made inside `atomic()` would
 not see the transaction's rows, and its own writes would survive a rollback. Lending it the caller's
 connection is no answer, because a call that times out runs on while the caller rolls back. So the
 call may do anything but use those databases.
+
+SQLAlchemy's thread-bound sessions are closed after the call, which fails if that loses a write.
 """
 
 import sys
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, TypeVar
 
 from seawall.core.errors import PermanentError
 from seawall.core.log import log
+from seawall.core.unfinished import Unfinished
+from seawall.policies import sessions
+
+T = TypeVar("T")
+
+# From psycopg, asyncpg, Django and SQLAlchemy.
+_FAILED_TRANSACTION = (
+    "InFailedSqlTransaction",
+    "InFailedSQLTransactionError",
+    "TransactionManagementError",
+    "PendingRollbackError",
+)
 
 
 class OutsideTransaction(PermanentError):
-    """A call that a policy moved to another thread used a database that is in a transaction."""
+    """A call that a policy moved to another thread could not take part in its transaction."""
+
+
+def is_in_failed_transaction(error: BaseException) -> bool:
+    """Whether a statement was refused because an earlier one had broken its transaction."""
+    return any(type(each).__name__ in _FAILED_TRANSACTION for each in (error, error.__cause__))
 
 
 class _Barrier:
@@ -26,23 +44,92 @@ class _Barrier:
         self._alias = alias
 
     def __call__(self) -> NoReturn:
-        message = (
+        _refuse(
             f"the database {self._alias!r} was used on one of seawall's threads, outside the "
             "atomic() block of the caller. Give the time limiter inline=True, use a Bulkhead in "
             "place of a thread pool, or move the query out of the guarded function."
         )
-        # Logged as well, because a fallback would hide the error.
-        log.error("%s", message)
-        raise OutsideTransaction(message)
 
 
-def for_another_thread(call: Callable[[], Any]) -> Callable[[], Any]:
-    """`call`, barred from the databases on which this thread has a transaction open."""
+class MovedCall:
+    """A call for another thread, which it leaves with no open session or broken connection.
+
+    It is barred from the Django databases in `barred`. If it is `strict`, it raises
+    `OutsideTransaction` instead of returning when it has left writes uncommitted.
+    """
+
+    __slots__ = ("_barred", "_call", "_strict", "leftovers")
+
+    def __init__(self, call: Callable[[], Any], barred: Sequence[str], *, strict: bool) -> None:
+        self._call, self._barred, self._strict = call, barred, strict
+        self.leftovers: list[sessions.Leftover] = []
+
+    def __call__(self) -> Any:
+        call = self._call
+        del self._call  # The future keeps this object, and need not keep the arguments.
+        watch = sessions.SessionWatch()
+        try:
+            connections = _django_connections()
+            result = call() if connections is None else _run(call, connections, self._barred)
+        except Unfinished as unfinished:
+            self._close(watch, unfinished)
+            raise
+        except BaseException:
+            watch.close()
+            raise
+        self._close(watch, None)
+        return result
+
+    def _close(self, watch: sessions.SessionWatch, unfinished: Unfinished | None) -> None:
+        self.leftovers = watch.close()
+        if self._strict and any(each.lost_writes for each in self.leftovers):
+            if unfinished is not None:
+                unfinished.discard()
+            _refuse(
+                "a function left uncommitted writes in a SQLAlchemy session that belongs to one of "
+                "seawall's threads, where nobody could commit them, so they were rolled back. "
+                "Commit inside the function. To commit in the caller, give the time limiter "
+                "inline=True, or use a Bulkhead in place of a thread pool."
+            )
+
+    def hand_over(self, result: Any) -> Any:
+        """On the caller's thread, move the rows that the call loaded to the caller's sessions."""
+        leftovers, self.leftovers = self.leftovers, []
+        if not all(map(sessions.adopt, leftovers)):
+            _refuse(
+                "a function committed a SQLAlchemy session on one of seawall's threads, which did "
+                "not commit the writes in the caller's own session. Commit those first, give the "
+                "time limiter inline=True, or use a Bulkhead in place of a thread pool."
+            )
+        return sessions.with_own_copies(result, leftovers)
+
+
+def run_and_clean_up(call: Callable[[], T]) -> T:
+    """Run `call` on this reused thread, and end its database connections as after a request.
+
+    Raises `OutsideTransaction` if it returns with uncommitted writes in a thread-bound session.
+    """
+    result: T = MovedCall(call, (), strict=True)()
+    return result
+
+
+def open_django_transactions() -> list[str]:
+    """The aliases of the Django databases on which this thread has a transaction open."""
+    if (connections := _django_connections()) is None:
+        return []
+    return [each.alias for each in connections.all(initialized_only=True) if _is_taken(each)]
+
+
+def _django_connections() -> Any:
     connections = getattr(sys.modules.get("django.db"), "connections", None)
-    if connections is None or not sys.modules["django.conf"].settings.configured:
-        return call
-    barred = [each.alias for each in connections.all(initialized_only=True) if _is_taken(each)]
-    return partial(_run, call, connections, barred)
+    is_ready = connections is not None and sys.modules["django.conf"].settings.configured
+    return connections if is_ready else None
+
+
+def _refuse(message: str) -> NoReturn:
+    # Logged as well, because a fallback would hide the error.
+    log.error("%s", message)
+    raise OutsideTransaction(message)
 
 
 def _is_taken(connection: Any) -> bool:
@@ -54,7 +141,9 @@ def _is_taken(connection: Any) -> bool:
     )
 
 
-def _run(call: Callable[[], Any], connections: Any, barred: list[str]) -> Any:
+def _run(call: Callable[[], Any], connections: Any, barred: Sequence[str]) -> Any:
+    # As Django does around a request. A thread that is reused would keep a broken connection.
+    _close_old_connections(connections)
     own = {alias: connections[alias] for alias in barred}
     for alias in barred:
         # A real connection object that cannot connect: code that only asks for its vendor works.
@@ -65,5 +154,11 @@ def _run(call: Callable[[], Any], connections: Any, barred: list[str]) -> Any:
     finally:
         for alias, connection in own.items():
             connections[alias] = connection
-        # As Django does after a request. A thread that is reused would keep a broken connection.
-        sys.modules["django.db"].close_old_connections()
+        _close_old_connections(connections)
+
+
+def _close_old_connections(connections: Any) -> None:
+    for each in connections.all(initialized_only=True):
+        # A test may run a job on its own thread, inside the test's transaction.
+        if not each.in_atomic_block:
+            each.close_if_unusable_or_obsolete()

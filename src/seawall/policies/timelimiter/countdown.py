@@ -4,6 +4,7 @@ import sys
 from contextvars import Token
 from typing import TYPE_CHECKING, Any
 
+from seawall.core import cancellation
 from seawall.core.clock import Timer
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
@@ -68,11 +69,15 @@ class Countdown(Deadline):
                 task.get_loop(), binding.at, lambda: self._fire(binding, task)
             )
 
-    def _fire(self, binding: Deadline, task: "Task[Any]") -> None:
+    def _fire(self, binding: Deadline, task: "Task[Any]", turns: int = 0) -> None:
         if not binding.active:
             self._arm(earliest(self) or self, task)
             return
         # An event loop may run a timer a little early. What is cancelled must see no time left.
         binding.at = min(binding.at, binding.clock.now())
+        if turns < cancellation.MAX_TURNS and not cancellation.prepare_to_cancel(task):
+            # As the timer, so that it is called off if the call ends first.
+            self._timer = task.get_loop().call_soon(self._fire, binding, task, turns + 1)
+            return
         self._fired = binding
         task.cancel()

@@ -11,7 +11,8 @@ from seawall.core.errors import BulkheadFull, TimeLimitExceeded
 from seawall.core.events.policies import TimeLimiterError, TimeLimiterSuccess, TimeLimiterTimeout
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
+from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import block, wait
 from seawall.policies.offloading import Job, Pending, await_within_deadline, outcome_of, start_task
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
@@ -68,7 +69,7 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
             )
 
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape) or invoke
+        inner = chain(rest, shape)
         # A pool already runs the call elsewhere, and waits for it no longer than the deadline.
         pooled = bool(rest) and rest[0]._offloads
         if shape is Shape.COROUTINE:
@@ -84,11 +85,7 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
                 if pooled or self._settings.inline:
                     result = inner(fn, args, kwargs)
                 else:
-                    job = Job(partial(inner, fn, args, kwargs))
-                    block(
-                        await_within_deadline(job.future, partial(THREADS.start, job), self.clock)
-                    )
-                    result = outcome_of(job.future)
+                    result = self._call_on_thread(inner, fn, args, kwargs)
             except BaseException as error:
                 self._end(countdown, error)
                 raise
@@ -96,6 +93,14 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
             return result
 
         return link
+
+    def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+        job = Job(partial(inner, fn, args, kwargs))
+        try:
+            block(await_within_deadline(job.future, partial(THREADS.start, job), self.clock))
+            return outcome_of(job.future)
+        finally:
+            del job  # An error's traceback holds this frame, which must not hold the error.
 
     def _async_link(self, inner: Link, pooled: bool) -> Link:
         import asyncio
@@ -108,8 +113,11 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
                     result = await inner(fn, args, kwargs)
                 else:
                     task = start_task(inner(fn, args, kwargs))
-                    await wait(await_within_deadline(task, lambda: None, self.clock))
-                    result = outcome_of(task)
+                    try:
+                        await wait(await_within_deadline(task, lambda: None, self.clock))
+                        result = outcome_of(task)
+                    finally:
+                        del task
             except BaseException as error:
                 self._end(countdown, error)
                 raise
@@ -152,7 +160,8 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
             countdown.outlast(timeout.abandoned)
             self._count_until_done(timeout.abandoned)
         countdown.lapse()
-        if error is None:
+        # A call that has opened a stream in time has succeeded, as far as the limit goes.
+        if error is None or isinstance(error, Unfinished):
             next(self._successes)
             if self._observed:
                 self._emit(TimeLimiterSuccess)

@@ -12,11 +12,11 @@ from functools import partial
 from typing import Any
 
 from seawall.core.log import log_failure
-from seawall.policies.transactions import for_another_thread
+from seawall.policies import transactions
 
 
 def run(call: Callable[[], Any]) -> Any:
-    return for_another_thread(call)()
+    return transactions.run_and_clean_up(call)
 
 
 def run_async(call: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
