@@ -342,8 +342,7 @@ class TestClosing:
         http.protect(Pipeline(retry, CircuitBreaker("api", sliding_window_size=1)))
         kept = record(retry)  # So that the garbage collector cannot do the closing.
 
-        with pytest.raises(seawall.CallNotPermitted):
-            http.get(server.url, stream=True)
+        assert http.get(server.url, stream=True).status == 503
 
         wait_until_closed(http, server.seen[0])
         assert kept

@@ -13,6 +13,8 @@ from tests.support.calls import Script
 
 TRACES = Path(__file__).parents[1] / "data" / "traces"
 CORRECTED = {"backoff_without_wait", "cap_without_multiplier"}
+# In Resilience4j a multiplier or a factor does nothing without its flag, as in seawall's files.
+FLAGS_OFF = {"enableExponentialBackoff": False, "enableRandomizedWait": False}
 ERRORS = {"fail": ConnectionError, "ignored": KeyError, "unrecorded": ValueError}
 
 
@@ -41,7 +43,9 @@ def outcome(name):
 
 @scenarios("circuitbreaker")
 def test_circuit_breaker(scenario, clock, mode):
-    breaker = seawall.CircuitBreaker("traced", clock=clock, **keywords(scenario["config"]))
+    breaker = seawall.CircuitBreaker(
+        "traced", clock=clock, **keywords(FLAGS_OFF | scenario["config"])
+    )
 
     def work(step):
         clock.advance(f"{step['ms']}ms")
@@ -98,7 +102,7 @@ def test_rate_limiter(scenario, clock):
 
 @scenarios("retry")
 def test_retry(scenario, clock, mode):
-    retry = seawall.Retry("traced", clock=clock, **keywords(scenario["config"]))
+    retry = seawall.Retry("traced", clock=clock, **keywords(FLAGS_OFF | scenario["config"]))
 
     for step in scenario["steps"]:
         script = Script(*map(outcome, step["script"]))

@@ -8,10 +8,11 @@ gate that stands alone and admits the call at once. Everything else goes down th
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from seawall.core.abandoned import RUNNING
 from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.following import Layer, follow
-from seawall.core.shapes import UNTRACKED, Fn, Link
+from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
 from seawall.core.unfinished import TicketIssuer, Unfinished, inspect_result
 from seawall.core.waiting import block, wait
 
@@ -23,7 +24,7 @@ class Repeater(Protocol):
     @property
     def _shortcut(self) -> Tally | None: ...
 
-    def _after_first(self, fn: Fn, error: Exception) -> object | None:
+    def _after_first(self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs) -> object | None:
         """What the retry's link takes, as a fourth argument, to go on; or `None` to give up."""
 
 
@@ -56,7 +57,11 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
     def guarded(*args: Any, **kwargs: Any) -> Any:
         plan = route.plan
         try:
-            if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+            if (
+                (retry := plan.retry) is not None
+                and (shortcut := retry._shortcut) is not None
+                and not RUNNING
+            ):
                 try:
                     if (inner := plan.inner) is not None:
                         result = inner(fn, args, kwargs)
@@ -65,7 +70,7 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result)
                 except Exception as error:
-                    if (series := retry._after_first(fn, error)) is None:
+                    if (series := retry._after_first(fn, error, args, kwargs)) is None:
                         raise
                 else:
                     next(shortcut)
@@ -117,7 +122,11 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
                     if (steps := ok(ticket, result)) is not None:
                         await wait(steps)
                 return result
-            if (retry := plan.retry) is not None and (shortcut := retry._shortcut) is not None:
+            if (
+                (retry := plan.retry) is not None
+                and (shortcut := retry._shortcut) is not None
+                and not RUNNING
+            ):
                 try:
                     if (inner := plan.inner) is not None:
                         result = await inner(fn, args, kwargs)
@@ -126,7 +135,7 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result, awaited=True)
                 except Exception as error:
-                    if (series := retry._after_first(fn, error)) is None:
+                    if (series := retry._after_first(fn, error, args, kwargs)) is None:
                         raise
                 else:
                     next(shortcut)

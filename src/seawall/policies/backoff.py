@@ -1,13 +1,21 @@
 """Growing and randomized waits, for a retry's pauses and a breaker's time in the open state."""
 
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 from seawall.core.durations import LONGEST, MILLISECOND, nanos
 from seawall.core.settings import Number
 
 MULTIPLIER = Number(0, 1000, above=True)
 JITTER = Number(0, 1, below=True)
+
+# Settings that do nothing while their flag is off.
+_FLAGS = {
+    "exponential_backoff_multiplier": "enable_exponential_backoff",
+    "exponential_max_wait_duration": "enable_exponential_backoff",
+    "exponential_max_wait_duration_in_open_state": "enable_exponential_backoff",
+    "randomized_wait_factor": "enable_randomized_wait",
+}
 
 
 class BackoffSettings(Protocol):
@@ -19,6 +27,12 @@ class BackoffSettings(Protocol):
     def enable_randomized_wait(self) -> bool: ...
     @property
     def randomized_wait_factor(self) -> float: ...
+
+
+def with_implied_flags(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Turn on backoff, or randomized waits, if `values` tunes them and does not set their flag."""
+    tuned = (name for name, value in values.items() if value is not None)
+    return {**{_FLAGS[name]: True for name in tuned if name in _FLAGS}, **values}
 
 
 def backoff(

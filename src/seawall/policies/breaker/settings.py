@@ -1,9 +1,9 @@
 """The settings of a circuit breaker."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 from seawall.core.durations import MILLISECOND, DurationLike
 from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
@@ -18,7 +18,7 @@ from seawall.core.settings import (
     setting,
 )
 from seawall.core.states import State
-from seawall.policies.backoff import JITTER, MULTIPLIER
+from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
 from seawall.policies.keywords import BackoffKeywords, HealthKeywords
 from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
 
@@ -106,6 +106,11 @@ class CircuitBreakerSettings(SharedSettings):
     allow_health_indicator_to_fail: bool = setting(
         False, Flag(), "Whether the health report is `DOWN` while this breaker is open."
     )
+
+    @classmethod
+    def build(cls, owner: str, values: Mapping[str, Any], base: Self | None = None) -> Self:
+        # `super()` needs its arguments in a dataclass with slots.
+        return super(CircuitBreakerSettings, cls).build(owner, with_implied_flags(values), base)
 
 
 class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, SharedKeywords, total=False):

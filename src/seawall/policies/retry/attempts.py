@@ -3,10 +3,9 @@
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
-from seawall.core.clock import Clock
 from seawall.core.gate import NO_RESULT
 from seawall.core.streams import Block
-from seawall.core.waiting import Sleep, Steps, block, ready, wait
+from seawall.core.waiting import Steps, block, ready, wait
 from seawall.policies.budget import Credited
 from seawall.policies.retry.series import Series
 
@@ -14,7 +13,7 @@ from seawall.policies.retry.series import Series
 class Attempt(Block):
     """One attempt of a retried block. `number` counts from 1."""
 
-    __slots__ = ("_credited", "_ended", "_pause", "_repeatable", "_result", "_series", "number")
+    __slots__ = ("_again", "_credited", "_ended", "_repeatable", "_result", "_series", "number")
 
     def __init__(self, series: Series) -> None:
         self.number = series.failures + 1
@@ -23,7 +22,7 @@ class Attempt(Block):
         self._result: Any = NO_RESULT
         self._repeatable = True
         self._ended = False
-        self._pause: int | None = None
+        self._again = False
 
     def set_result(self, result: Any) -> None:
         """Give the retry's result predicate something to judge when the block ends."""
@@ -36,24 +35,29 @@ class Attempt(Block):
         if self._ended:
             raise RuntimeError("an attempt serves one `with` block")
         self._credited.__enter__()
+        self._series.start_attempt()
         return ready(None)
 
     def _close(self, error: BaseException | None) -> Steps[bool]:
         self._ended = True
         self._credited.__exit__()
+        series = self._series
         if error is None:
-            self._pause = self._series.after_result(self._result)
+            self._again = series.after_result(self._result)
         elif isinstance(error, Exception):
-            self._pause = self._series.after_error(error, repeatable=self._repeatable)
-        return ready(self._pause is not None)
+            self._again = series.after_error(error, repeatable=self._repeatable)
+        else:
+            series.interrupt(error)
+        if series.has_replacement:
+            series.conclude()
+        return ready(self._again)
 
 
 class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
     """Hands out attempts, and waits between them, outside the block and all that it opened."""
 
-    def __init__(self, series: Series, clock: Clock) -> None:
+    def __init__(self, series: Series) -> None:
         self._series = series
-        self._clock = clock
         self._last: Attempt | None = None
 
     def __next__(self) -> Attempt:
@@ -72,9 +76,12 @@ class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
         if self._last is not None:
             if not self._last._ended:
                 raise RuntimeError("put the work of each attempt inside `with attempt:`")
-            if self._last._pause is None:
+            if not self._last._again:
                 return None
-            yield Sleep(self._clock, self._last._pause)
+            if not (yield from self._series.wait()):
+                self._last._again = False
+                self._series.conclude()
+                return None
         self._last = Attempt(self._series)
         return self._last
 
@@ -82,12 +89,13 @@ class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
 class StreamAttempt(Attempt):
     """An attempt at a generator. Its tries come from a plain iterator, so it waits on entry."""
 
-    __slots__ = ("_sleep",)
+    __slots__ = ("_waits",)
 
-    def __init__(self, series: Series, sleep: Sleep | None) -> None:
+    def __init__(self, series: Series, *, waits: bool) -> None:
         super().__init__(series)
-        self._sleep = sleep
+        self._waits = waits
 
     def _open(self) -> Steps[None]:
-        if self._sleep is not None:
-            yield self._sleep
+        if self._waits and not (yield from self._series.wait()):
+            self._series.conclude()
+        self._series.start_attempt()

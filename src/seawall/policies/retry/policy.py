@@ -1,17 +1,19 @@
-"""Retry: runs a call again after a failure that may pass."""
+"""Retry: runs a call again after a failure."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Unpack
 
 from seawall.core import atomics
+from seawall.core.abandoned import RUNNING
 from seawall.core.clock import Clock
 from seawall.core.entry import Plan
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
 from seawall.core.streams import Tries, relay
-from seawall.core.waiting import Sleep
+from seawall.core.unfinished import Unfinished
+from seawall.core.waiting import block, wait
 from seawall.policies.budget import Credited
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
 from seawall.policies.retry.series import Series
@@ -31,6 +33,7 @@ class Retry(Policy[RetrySettings]):
         "_shortcut",
         "_succeeded_at_once",
         "_succeeded_later",
+        "_takes_streams",
     )
 
     kind = "retry"
@@ -41,10 +44,12 @@ class Retry(Policy[RetrySettings]):
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[RetryKeywords]
     ) -> None:
         super().__init__(name, clock, settings)
-        self._succeeded_at_once = atomics.counter()
+        self._succeeded_at_once = atomics.tally()
         self._succeeded_later = atomics.counter()
         self._failed_at_once = atomics.counter()
         self._failed_later = atomics.counter()
+        # Whether calls have files or iterators as arguments. The first call shows it.
+        self._takes_streams: bool | None = None
         self._refresh()
 
     @property
@@ -58,7 +63,7 @@ class Retry(Policy[RetrySettings]):
         )
 
     def __iter__(self) -> Attempts:
-        return Attempts(Series(self, None), self.clock)
+        return Attempts(Series(self, None, (), {}, returns=False))
 
     __aiter__ = __iter__
 
@@ -66,20 +71,28 @@ class Retry(Policy[RetrySettings]):
         settings = self._settings
         # These need a `Series` even for a call that succeeds at once.
         extras = settings.result_predicate, settings.budget, settings.max_total_duration
-        self._shortcut = self._succeeded_at_once if all(each is None for each in extras) else None
+        is_plain = self._takes_streams is False and all(each is None for each in extras)
+        self._shortcut = self._succeeded_at_once if is_plain else None
 
-    def _after_first(self, fn: Fn, error: Exception) -> Series | None:
-        series = Series(self, fn)
-        return None if series.after_error(error) is None else series
+    def _note_streams(self, found: bool) -> None:
+        """Once a call has had a file or an iterator, positions are noted before every call."""
+        if not self._takes_streams and found is not self._takes_streams:
+            with self._lock:
+                self._takes_streams = self._takes_streams or found
+                self._refresh()
+
+    def _after_first(self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs) -> Series | None:
+        series = Series(self, fn, args, kwargs, has_started=True)
+        return series if series.after_error(error) else None
 
     def _plan(self, shape: Shape, rest: Sequence[Guard]) -> Plan:
         inner = chain(rest, shape)
         if shape is Shape.PLAIN:
-            plan = Plan(partial(self._repeat, inner or invoke))
+            plan = Plan(partial(self._repeat, inner))
         elif shape is Shape.COROUTINE:
-            plan = Plan(partial(self._repeat_async, inner or invoke))
+            plan = Plan(partial(self._repeat_async, inner))
         else:
-            return Plan(relay(shape, partial(self._stream_tries, inner or invoke)))
+            return Plan(relay(shape, partial(self._stream_tries, inner)))
         plan.retry, plan.inner = self, inner
         return plan
 
@@ -89,54 +102,102 @@ class Retry(Policy[RetrySettings]):
     def _repeat(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
     ) -> Any:
-        if series is None and self._shortcut is None:
-            series = Series(self, fn)
+        if series is None and (self._shortcut is None or RUNNING):
+            series = Series(self, fn, args, kwargs)
             if series.budget is not None:
                 with Credited(series.budget):
                     return self._repeat(inner, fn, args, kwargs, series)
         while True:
-            if series is not None and series.pause is not None:
-                self.clock.sleep(series.pause)
+            if series is not None:
+                if series.failures and not block(series.wait()):
+                    return series.conclude()
+                series.start_attempt()
             try:
                 result = inner(fn, args, kwargs)
             except Exception as error:
-                series = series or Series(self, fn)
-                if series.after_error(error) is None:
+                series = series or Series(self, fn, args, kwargs, has_started=True)
+                if series.after_error(error):
+                    continue
+                if not series.has_replacement:
                     raise
+            except BaseException as interruption:
+                if series is not None:
+                    series.interrupt(interruption)
+                raise
             else:
                 if series is None:
                     next(self._succeeded_at_once)
-                if series is None or series.after_result(result) is None:
+                if series is None or not series.after_result(result):
                     return result
+                continue
+            return series.conclude()
 
     async def _repeat_async(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
     ) -> Any:
-        if series is None and self._shortcut is None:
-            series = Series(self, fn)
+        if series is None and (self._shortcut is None or RUNNING):
+            series = Series(self, fn, args, kwargs)
             if series.budget is not None:
                 with Credited(series.budget):
                     return await self._repeat_async(inner, fn, args, kwargs, series)
         while True:
-            if series is not None and series.pause is not None:
-                await self.clock.sleep_async(series.pause)
+            if series is not None:
+                if series.failures and not await wait(series.wait()):
+                    return series.conclude()
+                series.start_attempt()
             try:
                 result = await inner(fn, args, kwargs)
             except Exception as error:
-                series = series or Series(self, fn)
-                if series.after_error(error) is None:
+                series = series or Series(self, fn, args, kwargs, has_started=True)
+                if series.after_error(error):
+                    continue
+                if not series.has_replacement:
                     raise
+            except BaseException as interruption:
+                if series is not None:
+                    series.interrupt(interruption)
+                raise
             else:
                 if series is None:
                     next(self._succeeded_at_once)
-                if series is None or series.after_result(result) is None:
+                if series is None or not series.after_result(result):
                     return result
+                continue
+            return series.conclude()
 
-    def _stream_tries(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
-        series, sleep = Series(self, fn), None
+    def _stream_tries(
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
+    ) -> Tries:
+        series = series or Series(self, fn, args, kwargs, returns=False)
+        is_first = True
         while True:
-            attempt = StreamAttempt(series, sleep)
+            attempt = StreamAttempt(series, waits=not is_first)
             yield attempt, partial(inner, fn, args, kwargs)
-            if attempt._pause is None:
+            if not attempt._again:
                 return
-            sleep = Sleep(self.clock, attempt._pause)
+            is_first = False
+
+    def _around_stream(
+        self, unfinished: Unfinished, rest: Sequence[Guard]
+    ) -> tuple[Guard | None, Sequence[Guard]]:
+        return _Continued(self, unfinished.states.pop(self, None)), rest
+
+
+class _Continued(Guard):
+    """A retry around a stream that one of its attempts has opened."""
+
+    __slots__ = ("_retry", "_series")
+
+    def __init__(self, retry: Retry, series: Series | None) -> None:
+        self._retry, self._series = retry, series
+
+    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        inner = chain(rest, shape)
+
+        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
+            series = self._series or Series(
+                self._retry, fn, args, kwargs, returns=False, has_started=True
+            )
+            return self._retry._stream_tries(inner, fn, args, kwargs, series)
+
+        return relay(shape, tries)

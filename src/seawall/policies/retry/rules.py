@@ -8,25 +8,26 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from seawall.core import classify
 from seawall.core.durations import SECOND, nanos
-from seawall.core.errors import CallNotPermitted, PermanentError, Rejected
+from seawall.core.errors import CallNotPermitted, Rejected
 from seawall.core.log import log
-from seawall.core.matching import matches, names_class_of
+from seawall.core.matching import matches, matches_all, names_class_of
 from seawall.core.settings import Duration
 from seawall.policies.backoff import backoff
 from seawall.policies.retry.settings import RetrySettings
-from seawall.policies.retry_after import seconds_asked
 
 
 def is_retryable(settings: RetrySettings, error: Exception) -> bool:
     """Whether `error` deserves another attempt, if any are left."""
-    if isinstance(error, PermanentError) or matches(error, settings.ignore_exceptions):
+    if classify.forbids_retry(error) or matches_all(error, settings.ignore_exceptions):
         return False
-    if isinstance(error, CallNotPermitted):
-        return names_class_of(error, settings.retry_exceptions, Rejected)
-    if not settings.retry_exceptions and settings.retry_exception_predicate is None:
-        return True
-    return matches(error, settings.retry_exceptions, settings.retry_exception_predicate)
+    listed, predicate = settings.retry_exceptions, settings.retry_exception_predicate
+    if not (failures := _without_open_breakers(error)):
+        return names_class_of(error, listed, Rejected)
+    if not listed and predicate is None:
+        return not all(map(classify.is_definite, failures))
+    return matches(error, listed, predicate)
 
 
 def wait_after(
@@ -42,10 +43,7 @@ def wait_after(
     `asked` is the seconds that the outcome is already known to ask for. Gives `None` if it asks
     for a longer wait than `max_retry_after`.
     """
-    if isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted):
-        asked = max(asked, outcome.retry_after or 0.0)
-    elif settings.retry_after is not None:
-        asked = max(asked, _asked_by(outcome, settings.retry_after, wall))
+    asked = asked_wait(settings, outcome, wall, asked)
     if asked > settings.max_retry_after:
         return None
     if settings.interval_bi_function is None:
@@ -59,10 +57,35 @@ def wait_after(
     return max(planned, nanos(asked))
 
 
-def _asked_by(outcome: Any, retry_after: Callable[[Any], object], wall: Callable[[], int]) -> float:
+def asked_wait(
+    settings: RetrySettings, outcome: Any, wall: Callable[[], int], known: float = 0.0
+) -> float:
+    """The seconds that an error or a bad result asks to wait. `known` was read by the caller."""
+    now = wall() / SECOND
+    is_refusal = isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted)
+    if settings.retry_after is not None and not is_refusal:
+        try:
+            if (chosen := classify.seconds_asked(settings.retry_after(outcome), now)) is not None:
+                return max(chosen, known)
+        except Exception as error:
+            # Usually an error with no response to read. That must not replace the caller's error.
+            names = type(error).__name__, type(outcome).__name__
+            log.warning("retry_after raised %s for a %s", *names)
+    if known:
+        return known
+    if not isinstance(outcome, BaseException):
+        return _asked_by_response(outcome, now)
+    waits = (classify.requested_wait(each, now) for each in _without_open_breakers(outcome))
+    return max((wait or 0.0 for wait in waits), default=0.0)
+
+
+def _asked_by_response(response: Any, now: float) -> float:
     try:
-        return seconds_asked(retry_after(outcome), wall() / SECOND) or 0.0
-    except Exception as error:
-        # Usually an error with no response to read. That must not replace the caller's own error.
-        log.warning("retry_after raised %s for a %s", type(error).__name__, type(outcome).__name__)
+        return classify.wait_in_headers(response.headers, now) or 0.0
+    except Exception:  # Most results are not responses.
         return 0.0
+
+
+def _without_open_breakers(error: BaseException) -> list[BaseException]:
+    """An open breaker is there to fail fast, so a retry neither repeats it nor waits for it."""
+    return [each for each in classify.leaves(error) if not isinstance(each, CallNotPermitted)]

@@ -1,15 +1,15 @@
 """The settings and metrics of a retry."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
 from seawall.core.policy import PolicySettings
 from seawall.core.settings import Duration, Exceptions, Flag, Function, Instance, Whole, setting
-from seawall.policies.backoff import JITTER, MULTIPLIER
+from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
 from seawall.policies.budget import RetryBudget
 from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
@@ -18,14 +18,20 @@ from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 class RetrySettings(PolicySettings):
     max_attempts: int = setting(3, Whole(1), "How many attempts a call gets, the first included.")
     wait_duration: float = setting(0.5, Duration(), "The wait after the first failed attempt.")
-    enable_exponential_backoff: bool = setting(False, Flag(), "Whether each wait is longer.")
+    enable_exponential_backoff: bool = setting(
+        False,
+        Flag(),
+        "Whether each wait is longer. In code, either of the next two settings turns it on.",
+    )
     exponential_backoff_multiplier: float = setting(
         1.5, MULTIPLIER, "With backoff, each wait is this many times the one before."
     )
     exponential_max_wait_duration: float | None = setting(
         None, Duration(MILLISECOND), "With backoff, the longest wait."
     )
-    enable_randomized_wait: bool = setting(False, Flag(), "Whether waits are randomized.")
+    enable_randomized_wait: bool = setting(
+        False, Flag(), "Whether waits are randomized. In code, the next setting turns it on."
+    )
     randomized_wait_factor: float = setting(
         0.5, JITTER, "A randomized wait is up to this fraction shorter or longer."
     )
@@ -40,7 +46,7 @@ class RetrySettings(PolicySettings):
     retry_after: Callable[[Any], object] | None = setting(
         None,
         Function("error_or_result"),
-        "Gives the wait that the other side asked for, if any. No wait is shorter.",
+        "Returns the wait that the other side asked for, where seawall does not find it.",
     )
     max_retry_after: float = setting(
         60.0, Duration(), "A failure that asks for a longer wait than this is not retried."
@@ -51,8 +57,13 @@ class RetrySettings(PolicySettings):
     budget: RetryBudget | None = setting(
         None, Instance(RetryBudget), "A budget that each attempt after the first is taken from."
     )
+    idempotent: bool = setting(
+        False, Flag(), "Whether an attempt may start while one that timed out is still running."
+    )
     retry_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "The errors to retry. With no list and no predicate, all of them."
+        (),
+        Exceptions(),
+        "The errors to retry. With no list and no predicate, all but definite answers.",
     )
     retry_exception_predicate: ErrorPredicate | None = setting(
         None, Function("error"), "Errors that it accepts are retried too."
@@ -71,6 +82,11 @@ class RetrySettings(PolicySettings):
     fail_after_max_attempts: bool = setting(
         False, Flag(), "Raise `MaxRetriesExceeded` instead of returning the last bad result."
     )
+
+    @classmethod
+    def build(cls, owner: str, values: Mapping[str, Any], base: Self | None = None) -> Self:
+        # `super()` needs its arguments in a dataclass with slots.
+        return super(RetrySettings, cls).build(owner, with_implied_flags(values), base)
 
     def _check_together(self) -> None:
         varies = self.enable_exponential_backoff or self.enable_randomized_wait
@@ -91,6 +107,7 @@ class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
     max_retry_after: DurationLike
     max_total_duration: DurationLike | None
     budget: RetryBudget | None
+    idempotent: bool
     retry_exceptions: ExceptionList
     retry_exception_predicate: ErrorPredicate | None
     ignore_exceptions: ExceptionList

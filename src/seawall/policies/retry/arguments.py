@@ -1,0 +1,172 @@
+"""Finds the files and iterators among a call's arguments, and tells whether they have been used.
+
+An attempt that received a half-read file would send the rest of it and report success.
+"""
+
+import dataclasses
+import functools
+import gc
+import inspect
+import io
+import itertools
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from types import AsyncGeneratorType, CodeType, GeneratorType
+from typing import Any, TypeAlias
+
+from seawall.core.shapes import Args, Fn, Kwargs
+
+# How many values are looked at: before a call, which has to be cheap, and after a failure.
+MAX_VALUES_BEFORE, MAX_VALUES_AFTER = 32, 100_000
+
+# The position of each file or iterator by its id, or `None` if it cannot tell.
+Positions: TypeAlias = dict[int, object]
+
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+_STANDARD_MODULES = ("builtins", "itertools", "collections", "_collections", "_csv")
+_ENDLESS = (itertools.count, itertools.cycle)
+
+
+class _Kind(Enum):
+    OTHER, SEQUENCE, MAPPING, RECORD, PROXY, FILE, ITERATOR = range(7)
+
+
+def positions(fn: Fn, args: Args, kwargs: Kwargs) -> Positions:
+    """Where the files and iterators among the arguments stand before the first attempt."""
+    return {id(each): _position(each) for each in _streams(fn, args, kwargs, MAX_VALUES_BEFORE)}
+
+
+def streams_in(fn: Fn, args: Args, kwargs: Kwargs) -> list[Any]:
+    """The files and iterators among the arguments, also inside lists, dicts and dataclasses."""
+    return list(_streams(fn, args, kwargs, MAX_VALUES_AFTER))
+
+
+def was_used(stream: Any, before: Positions) -> bool:
+    """Whether `stream` has moved. One that cannot tell may have, and so counts as used."""
+    now = _position(stream)
+    return now is None or now != before.get(id(stream), 0)
+
+
+def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
+    values = [*args, *kwargs.values()]
+    if _SCALARS.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
+        return
+    # A method of a reader or a paginator looks after its own position.
+    if args and _kind_of(type(args[0])) is not _Kind.OTHER and _takes_self(fn):  # type: ignore[arg-type]
+        del values[0]
+    while isinstance(fn, functools.partial):
+        values += [*fn.args, *fn.keywords.values()]
+        fn = fn.func
+    for value in values:
+        room = max(limit - len(values), 0)
+        try:
+            kind = _kind_of(type(value))  # type: ignore[arg-type]
+            if kind is _Kind.OTHER:
+                continue
+            if kind is _Kind.SEQUENCE:
+                values += itertools.islice(value, room)
+            elif kind is _Kind.MAPPING:
+                values += itertools.islice(dict.values(value), room)
+            elif kind is _Kind.RECORD:
+                values += [getattr(value, it.name) for it in dataclasses.fields(value)[:room]]
+            elif kind is _Kind.PROXY:
+                values += _wrapped_files(value)[:room]
+            elif kind is _Kind.ITERATOR or not _is_log(value):
+                yield value
+        except Exception:  # An odd argument must not replace the call's own outcome.
+            continue
+
+
+@functools.lru_cache(maxsize=512)
+def _kind_of(cls: type) -> _Kind:
+    """Looks at the class alone, because an attribute of a lazy object may run a query."""
+
+    def has(*names: str) -> bool:
+        return any(name in vars(ancestor) for ancestor in cls.__mro__ for name in names)
+
+    if issubclass(cls, list | tuple):
+        return _Kind.SEQUENCE
+    if issubclass(cls, dict):
+        return _Kind.MAPPING
+    # A database cursor is an iterator too, but each `execute` starts it again.
+    if issubclass(cls, _ENDLESS) or has("execute", "_mock_add_spec"):
+        return _Kind.OTHER
+    if has("read") and has("tell", "seek", "readline", "readinto"):
+        return _Kind.FILE
+    if has("__next__", "__anext__"):
+        return _Kind.ITERATOR
+    if dataclasses.is_dataclass(cls):
+        return _Kind.RECORD
+    return _Kind.PROXY if has("__getattr__", "read") else _Kind.OTHER
+
+
+def _takes_self(fn: Fn) -> bool:
+    code = None if inspect.ismethod(fn) else getattr(inspect.unwrap(fn), "__code__", None)
+    return code is not None and code.co_varnames[:1] == ("self",)
+
+
+def _wrapped_files(wrapper: Any) -> list[Any]:
+    """The file inside a temporary file, or inside a web framework's upload."""
+    attributes = object.__getattribute__(wrapper, "__dict__")
+    return [attributes[name] for name in ("file", "_file", "stream") if name in attributes]
+
+
+def _is_log(file: Any) -> bool:
+    """Whether writing to `file` twice is harmless. A download's target is not such a file."""
+    if file is sys.stdout or file is sys.stderr:
+        return True
+    return isinstance(file, io.TextIOWrapper) and getattr(file, "mode", None) == "a"
+
+
+def _position(stream: Any) -> object:
+    """0 at the start, and `None` if there is no way to know."""
+    try:
+        if _kind_of(type(stream)) is not _Kind.FILE:  # type: ignore[arg-type]
+            return _iterator_position(stream)
+        if hasattr(stream, "tell") and not inspect.iscoroutinefunction(stream.tell):
+            return stream.tell()
+        return _position(_wrapped_files(stream)[0])
+    except Exception:  # It is closed, or is a pipe or a socket.
+        return None
+
+
+def _iterator_position(iterator: Any) -> object:
+    if isinstance(iterator, GeneratorType):
+        return 0 if inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED else None
+    if isinstance(iterator, AsyncGeneratorType):
+        frame = iterator.ag_frame
+        if frame is None:
+            return None
+        # One that has not started is still at the instruction that made it.
+        return 0 if frame.f_lasti <= _first_resume(frame.f_code) else None
+    if type(iterator).__module__ not in _STANDARD_MODULES:
+        return None
+    held = gc.get_referents(iterator)
+    if hasattr(iterator, "__length_hint__"):
+        return _items_taken(iterator, [each for each in held if not isinstance(each, type)])
+    # `map`, `zip` and the like stand where their sources do.
+    sources = [it for each in held for it in (each if type(each) is tuple else (each,))]
+    inner = [_position(each) for each in sources if hasattr(type(each), "__next__")]
+    if not inner or None in inner:
+        return None
+    return tuple(inner) if any(inner) else 0
+
+
+def _first_resume(code: CodeType) -> int:
+    import dis
+
+    return next(each.offset for each in dis.get_instructions(code) if each.opname == "RESUME")
+
+
+def _items_taken(iterator: Any, held: list[Any]) -> object:
+    """For the iterator of a built-in collection, which lets go of that when it is exhausted."""
+    left = iterator.__length_hint__()
+    if not left:
+        return None
+    if held:
+        # A dict's iterator of items also holds the pair that it reuses.
+        return len(next((it for it in held if isinstance(it, dict)), held[0])) - left
+    _, (source,), taken = iterator.__reduce__()
+    # A range's iterator forgets where it began, from Python 3.12 on.
+    return ("left", left) if taken is None else len(source) - left

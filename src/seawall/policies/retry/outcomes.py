@@ -1,0 +1,94 @@
+"""How an attempt ended, also if that was only after its caller had stopped waiting."""
+
+import sys
+import traceback
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from seawall.core import abandoned
+from seawall.core.errors import TimeLimitExceeded
+from seawall.policies.offloading import outcome_of
+
+_POLICY_MODULES = ("seawall.core.", "seawall.policies.")
+# The event loop holds tasks weakly.
+_CLOSING: set[Any] = set()
+
+
+class Outcome(NamedTuple):
+    """An error, or else a result."""
+
+    error: BaseException | None
+    result: Any = None
+
+    @property
+    def value(self) -> Any:
+        return self.result if self.error is None else self.error
+
+
+def passed_only_policies(error: BaseException) -> bool:
+    """Whether a policy raised `error`, and none of the user's code has been unwound by it."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return all(it.f_globals.get("__name__", "").startswith(_POLICY_MODULES) for it, _ in frames)
+
+
+def timeouts_behind(error: BaseException, work: abandoned.Work | None) -> list[TimeLimitExceeded]:
+    """The timeouts that made an attempt fail with `error`. `work` is what it left running."""
+    found = abandoned.timeouts_in(error)
+    if found or work is None:
+        return found
+    # An error in `__context__` may be an earlier call's, unless its work is this attempt's.
+    own = [part.future for part in work.parts]
+    return [each for each in abandoned.timeouts_in(error.__context__) if each.abandoned in own]
+
+
+def late_outcome(timeout: TimeLimitExceeded) -> tuple[Outcome, bool]:
+    """How the work behind `timeout` ended, and whether only policies were waiting for it.
+
+    If other code was waiting, the work's result is not the result of the retried function.
+    """
+    is_direct = True
+    while True:
+        is_direct = is_direct and passed_only_policies(timeout)
+        future = timeout.abandoned
+        if not future.done() or future.cancelled():
+            return Outcome(timeout), is_direct
+        error = future.exception()
+        if error is None:
+            return Outcome(None, outcome_of(future)), is_direct
+        if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
+            return Outcome(error), is_direct
+        timeout = error
+
+
+def close_response(attempt: int, response: Any) -> None:
+    """Give back the connection of an HTTP response that is thrown away."""
+    if getattr(response, "is_closed", False):
+        return
+    try:
+        response.close()
+    except Exception:  # An async client's response has to be closed on its event loop.
+        with suppress(Exception):
+            task = sys.modules["asyncio"].get_running_loop().create_task(response.aclose())
+            _CLOSING.add(task)
+            task.add_done_callback(_CLOSING.discard)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # The same object can be raised by many calls.
+    if note not in getattr(error, "__notes__", ()):
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def add_history(error: BaseException, earlier: BaseException) -> None:
+    """Add `earlier` to the `__context__` chain of `error`, after its own attempt's errors."""
+    older = {id(each) for each in _contexts(earlier)}
+    own = [each for each in _contexts(error) if id(each) not in older]
+    if own:
+        BaseException.__setattr__(own[-1], "__context__", earlier)
+
+
+def _contexts(error: BaseException) -> list[BaseException]:
+    chain = [error]
+    while (older := chain[-1].__context__) is not None and not any(it is older for it in chain):
+        chain.append(older)
+    return chain

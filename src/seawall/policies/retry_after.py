@@ -1,3 +1,0 @@
-"""Moved to `seawall.core.classify`."""
-
-from seawall.core.classify import seconds_asked as seconds_asked
