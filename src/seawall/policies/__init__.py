@@ -17,6 +17,7 @@ from seawall.policies.pipeline import Pipeline
 from seawall.policies.retry.attempts import Attempt
 from seawall.policies.retry.policy import Retry
 from seawall.policies.shared.settings import OnStoreError
+from seawall.policies.standard import standard
 from seawall.policies.thread_pool import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.policies.transactions import OutsideTransaction
@@ -44,4 +45,5 @@ __all__ = [
     "ThreadPoolBulkhead",
     "TimeLimiter",
     "priority",
+    "standard",
 ]

@@ -1,0 +1,242 @@
+"""Keeps a function on its caller's thread if it uses something that belongs to that thread.
+
+A sqlite3 connection refuses other threads, a SQLAlchemy session is not thread-safe, and Django's
+transaction does not follow a call. Whether a function uses one is read from what it can reach: its
+arguments, its closure, and the globals and attributes that its code names. If that misses one, the
+call fails with a clear error, and later calls of the function stay on the caller's thread.
+"""
+
+import functools
+import sys
+from collections.abc import Iterator
+from enum import Enum
+from itertools import islice
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from seawall.core.shapes import Args, Fn, Kwargs, Link
+from seawall.policies.retry.outcomes import add_note
+from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.policies.transactions import OutsideTransaction, open_django_transactions
+
+# How many objects are looked at for one call, and how many items of one list or dict.
+MAX_OBJECTS, MAX_ITEMS = 300, 16
+MAX_LEARNED = 1024
+
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+class _Binding(Enum):
+    ALWAYS = "belongs to one thread"
+    IN_ATOMIC = "belongs to one thread inside Django's atomic()"
+
+
+_BINDINGS = {
+    "sqlite3.Connection": _Binding.ALWAYS,
+    "sqlite3.Cursor": _Binding.ALWAYS,
+    "sqlalchemy.Session": _Binding.ALWAYS,
+    "sqlalchemy.scoped_session": _Binding.ALWAYS,
+    "sqlalchemy.Connection": _Binding.ALWAYS,
+    "sqlalchemy.Query": _Binding.ALWAYS,
+    "sqlalchemy.SingletonThreadPool": _Binding.ALWAYS,  # Each thread has a database of its own.
+    "flask_sqlalchemy.Model": _Binding.ALWAYS,
+    "django.BaseDatabaseWrapper": _Binding.ALWAYS,
+    "django.CursorWrapper": _Binding.ALWAYS,
+    "django.Model": _Binding.IN_ATOMIC,
+    "django.QuerySet": _Binding.IN_ATOMIC,
+    "django.BaseManager": _Binding.IN_ATOMIC,
+    "django.ConnectionHandler": _Binding.IN_ATOMIC,
+    "django.ConnectionProxy": _Binding.IN_ATOMIC,
+    "django.Atomic": _Binding.IN_ATOMIC,
+}
+# These also show a function that imports Django's parts in its own body.
+_DJANGO_NAMES = frozenset({"django.db", "objects", "atomic", "on_commit"})
+
+
+class AffinityTimeLimiter(TimeLimiter):
+    """A time limiter that only sets the deadline for a function that is bound to its thread."""
+
+    __slots__ = ("_learned",)
+
+    def __init__(self, name: str, **keywords: Any) -> None:
+        super().__init__(name, **keywords)
+        self._learned: set[object] = set()
+
+    def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+        if (self._learned and _code_of(fn) in self._learned) or is_bound(fn, args, kwargs):
+            return inner(fn, args, kwargs)
+        try:
+            return super()._call_on_thread(inner, fn, args, kwargs)
+        except Exception as error:
+            # It is not run again here, because it may have done part of its work.
+            if _is_wrong_thread(error) and len(self._learned) < MAX_LEARNED:
+                self._learned.add(_code_of(fn))
+                add_note(
+                    error,
+                    f"{self._title} ran the function on another thread, and will keep it on its "
+                    "caller's from now on. Pass inline=True to seawall.standard to do so always.",
+                )
+            raise
+
+
+def _code_of(fn: Any) -> object:
+    while not hasattr(fn, "__code__") or hasattr(fn, "__wrapped__"):
+        if (inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)) is None:
+            return type(fn)
+        fn = inner
+    return fn.__code__
+
+
+def _is_wrong_thread(error: BaseException) -> bool:
+    return isinstance(error, OutsideTransaction) or (
+        type(error).__name__ in ("ProgrammingError", "DatabaseError")
+        and "can only be used in that same thread" in str(error)
+    )
+
+
+def is_bound(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
+    """Whether the call can reach a connection or a session that belongs to this thread."""
+    in_atomic = bool(open_django_transactions())
+    if not (in_atomic or "sqlite3" in sys.modules or "sqlalchemy" in sys.modules):
+        return False
+    search = _Search()
+    for binding in search.bindings(fn, *args, *kwargs.values()):
+        if in_atomic or binding is _Binding.ALWAYS:
+            return True
+    return in_atomic and not _DJANGO_NAMES.isdisjoint(search.names)
+
+
+class _Search:
+    """A breadth-first search of what a call can reach. It runs none of the application's code."""
+
+    def __init__(self) -> None:
+        #: The names in the code that has been reached.
+        self.names: set[str] = set()
+        self._found: list[Any] = []
+        self._seen: set[int] = set()
+        # The attributes of each object, class and module, and the names that were looked up there.
+        self._namespaces: list[tuple[Any, set[str]]] = []
+
+    def bindings(self, *roots: Any) -> Iterator[_Binding]:
+        self._add(*roots)
+        position = 0
+        while position < len(self._found):
+            for value in self._found[position:]:
+                position += 1
+                if (binding := self._visit(value)) is not None:
+                    yield binding
+            # Code that is reached later may name an attribute of an object that was reached before.
+            for namespace, used in self._namespaces:
+                new = self.names - used
+                used |= new
+                self._add(*[namespace.get(name) for name in new])
+
+    def _add(self, *values: Any) -> None:
+        for value in values:
+            is_new = type(value) not in _SCALARS and id(value) not in self._seen
+            if is_new and len(self._found) < MAX_OBJECTS:
+                self._seen.add(id(value))
+                self._found.append(value)
+
+    def _visit(self, value: Any) -> _Binding | None:
+        # Not `isinstance`, which would wake a lazy object by reading its `__class__`.
+        cls: Any = type(value)
+        if cls is FunctionType:
+            self._visit_function(value)
+        elif cls is MethodType:
+            self._add(value.__func__, value.__self__)
+        elif cls is type(len):
+            self._add(value.__self__)
+        elif cls is functools.partial:
+            self._add(value.func, *value.args, *value.keywords.values())
+        elif cls in (list, tuple, dict):
+            self._add(*[*islice(value.values() if cls is dict else value, MAX_ITEMS)])
+        elif cls is property:
+            self._add(value.fget)
+        elif cls in (staticmethod, classmethod):
+            self._add(value.__func__)
+        elif issubclass(cls, type):
+            if _is_application(value.__module__):
+                self._namespaces += [(vars(each), set()) for each in value.__mro__[:-1]]
+                self._add(vars(value).get("__call__"))
+                return _binding_of(value)
+            return _Binding.IN_ATOMIC if _binding_of(value) is _Binding.IN_ATOMIC else None
+        elif (binding := _binding_of(cls)) is not None:
+            return binding
+        else:
+            return self._visit_object(value, cls)
+        return None
+
+    def _visit_function(self, function: FunctionType) -> None:
+        self._add(vars(function).get("__wrapped__"))
+        for cell in function.__closure__ or ():
+            try:
+                self._add(cell.cell_contents)
+            except ValueError:  # The variable has no value yet.
+                continue
+        if _is_application(function.__globals__.get("__name__")):
+            names = _names_in(function.__code__)
+            self.names.update(names)
+            self._add(*map(function.__globals__.get, names), *(function.__defaults__ or ()))
+
+    def _visit_object(self, value: Any, cls: type) -> _Binding | None:
+        try:
+            attributes = object.__getattribute__(value, "__dict__")
+        except AttributeError:
+            attributes = {}
+        if cls is ModuleType:
+            # A connection that the function opens and keeps would belong to one of our threads.
+            if attributes.get("__name__") == "sqlite3":
+                return _Binding.ALWAYS
+        elif _is_application(cls.__module__):
+            self._add(cls)
+            for name in _slots_of(cls):
+                try:
+                    attributes = {**attributes, name: object.__getattribute__(value, name)}
+                except AttributeError:
+                    continue
+        elif cls.__name__ in ("Engine", "sessionmaker"):
+            self._add(attributes.get("pool"), attributes.get("kw"))
+        elif cls.__name__ == "_local":
+            self._add(*vars(value).values())
+        elif cls.__name__ == "_lru_cache_wrapper":
+            self._add(attributes.get("__wrapped__"))
+        # A row that is attached to a session loads its relations through it.
+        if getattr(attributes.get("_sa_instance_state"), "session_id", None):
+            return _Binding.ALWAYS
+        if attributes:
+            self._namespaces.append((attributes, set()))
+        return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _binding_of(cls: type) -> _Binding | None:
+    names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
+    return next(filter(None, map(_BINDINGS.get, names)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> tuple[str, ...]:
+    members = (it for each in cls.__mro__ for it in vars(each).items())
+    return tuple(name for name, it in members if type(it).__name__ == "member_descriptor")
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[str, ...]:
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return tuple(dict.fromkeys((*code.co_names, *(name for each in inner for name in each))))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_application(module_name: object) -> bool:
+    """Whether a module is searched. The application itself may be installed beside libraries."""
+    package = str(module_name).partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in _LIBRARIES
+
+
+# Their code names a great deal, and keeps no connection of the application's.
+_LIBRARIES = frozenset(
+    """aiohttp anthropic boto3 botocore django flask google grpc httpcore httpx httpx2 numpy openai
+    pandas psycopg psycopg2 psycopg_pool pydantic redis requests seawall sqlalchemy urllib3
+    werkzeug""".split()  # noqa: SIM905
+)
