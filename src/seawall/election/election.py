@@ -12,7 +12,7 @@ from seawall.election.campaign import Callback, Campaign
 from seawall.election.settings import ElectionSettings
 from seawall.election.tenure import Tenure
 from seawall.stores.base import Store
-from seawall.stores.leases import Leader, held
+from seawall.stores.leases import SCHEMA, Leader, held
 from seawall.stores.sql import durable
 
 _LONGEST_NAME = 200
@@ -41,6 +41,7 @@ class LeaderElection(Emitter):
         if holder is not None:
             _check_text("holder", holder)
         self.store = durable(store, self._title)
+        self.store.will_use(SCHEMA)
         self.settings = ElectionSettings.build(
             self._title, {"lease": lease, "progress_timeout": progress_timeout}
         )

@@ -1,31 +1,19 @@
 """Renews a term's lease on a thread and a connection of its own, and frees it afterwards."""
 
-from contextlib import suppress
 from threading import Thread
 from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.events.election import LeaderDeposed, LeaderResigned
 from seawall.core.log import log
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.election.settings import PATIENCE, POLL, RENEW_AFTER
 from seawall.election.term import FORKED, RESIGNED, Term
-from seawall.stores.leases import Bid
+from seawall.stores.leases import WITHDRAW_TIMEOUT, Bid
 
 if TYPE_CHECKING:
     from seawall.election.election import LeaderElection
-
-# A lease that cannot be freed lapses anyway, so leaving never waits long for the store.
-_RELEASE_WITHIN = 2 * SECOND
-
-
-def withdraw(bid: Bid) -> None:
-    """Free the lease of `bid`, if the store allows, and close its connections."""
-    with suppress(StoreUnavailable):
-        bid.release(_RELEASE_WITHIN)
-    bid.store.close()
 
 
 class Keeper:
@@ -42,7 +30,7 @@ class Keeper:
         self._term.resign()
         if self._term.ended_because != FORKED:
             self._vacated.set()
-            yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + _RELEASE_WITHIN)
+            yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + WITHDRAW_TIMEOUT)
 
     def _serve(self) -> None:
         try:
@@ -51,9 +39,9 @@ class Keeper:
             # Work that ignores the end of its term gets the rest of the lease, and no more.
             until = SYSTEM_CLOCK.now() + self._bid.lease
             if Park(SYSTEM_CLOCK, self._vacated, until).block():
-                withdraw(self._bid)
+                self._bid.withdraw()
         finally:
-            self._bid.store.close()
+            self._bid.close()
             self._released.set()
 
     def _renew_while_active(self) -> None:

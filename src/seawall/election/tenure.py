@@ -1,6 +1,5 @@
 """The block that `lead()` gives: wait to be elected, lead, resign."""
 
-import os
 from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING
@@ -13,7 +12,7 @@ from seawall.core.log import log
 from seawall.core.waiting import Park, Signal, Steps, block, wait
 from seawall.election.canceller import Canceller
 from seawall.election.errors import LeadershipLost, NotElected
-from seawall.election.keeper import Keeper, withdraw
+from seawall.election.keeper import Keeper
 from seawall.election.settings import PATIENCE, POLL
 from seawall.election.term import Term
 from seawall.stores.base import TIMEOUT
@@ -74,13 +73,13 @@ class Tenure:
             raise RuntimeError("a lead() object serves one block; call lead() for each use")
         self._used = True
         election = self._election
-        store, lease = election.store.dedicated(), nanos(election.settings.lease)
-        bid = Bid(store, election.name, election.holder, os.urandom(12).hex(), lease)
+        lease = nanos(election.settings.lease)
+        bid = Bid.open(election.store, election.name, election.holder, lease)
         try:
             self._term, asked_at = yield from self._stand(bid)
         except BaseException:
             # A call that failed or was interrupted may have won. Finding out may take a while.
-            election.store._threads.submit(partial(withdraw, bid) if self._asked else store.close)
+            election.store.submit(bid.withdraw if self._asked else bid.close)
             raise
         if self._called_off.is_set:
             self._term.resign()
@@ -101,7 +100,7 @@ class Tenure:
             try:
                 outcome = yield bid.store.call(
                     partial(self._try, bid),
-                    abandoned=lambda _: withdraw(bid),
+                    abandoned=lambda _: bid.withdraw(),
                     unless=self._called_off if self._may_be_called_off else None,
                 )
             except StoreUnavailable as error:

@@ -82,6 +82,10 @@ class Store(ABC):
         """
         return Call(self._threads, operation, timeout, self._timed_out, abandoned, unless)
 
+    def submit(self, work: Callable[[], None]) -> None:
+        """For seawall's features: run `work`, which must not raise, on a thread of the store's."""
+        self._threads.submit(work)
+
     def steps(self, operation: Callable[[], T]) -> Steps[T]:
         """For seawall's features: steps that consist of one `call`."""
         result: T = yield self.call(operation)

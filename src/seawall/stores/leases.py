@@ -5,11 +5,14 @@ A statement that its client gave up on may still run later, so none may shorten 
 does not end, or revive one that has ended.
 """
 
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from seawall.core.durations import SECOND
+from seawall.core.errors import StoreUnavailable
 from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import Only, Schema
 from seawall.stores.sql import SqlStore, Statement
@@ -59,6 +62,9 @@ _QUEUE_CHECK = (
     "DELETE FROM {term_checks} WHERE name = :term_name",
 )
 
+# A lease that cannot be freed lapses anyway, so leaving never waits long for the store.
+WITHDRAW_TIMEOUT = 2 * SECOND
+
 _TAKEN = """SELECT expires_at - {now} FROM {leases}
     WHERE name = :name AND bid <> :bid AND expires_at > {now}"""
 _ACQUIRE = """INSERT INTO {leases} AS l (name, holder, bid, fence, elected_at, expires_at)
@@ -91,7 +97,7 @@ class Leader:
 
 
 class Bid(NamedTuple):
-    """One candidate's claim to one term.
+    """One candidate's claim to one term, with every operation that an election needs.
 
     `id` is made by the candidate, which lets it take a lease again at once if the reply to an
     `acquire` was lost. `lease` is in nanoseconds.
@@ -102,6 +108,11 @@ class Bid(NamedTuple):
     holder: str
     id: str
     lease: int
+
+    @classmethod
+    def open(cls, store: SqlStore, name: str, holder: str, lease: int) -> Self:
+        """Returns a new bid with connections of its own, until `withdraw` or `close`."""
+        return cls(store.dedicated(), name, holder, os.urandom(12).hex(), lease)
 
     def taken_for(self, timeout: int) -> int:
         """The nanoseconds left of somebody else's lease. Only reads, so standbys cost little."""
@@ -123,6 +134,16 @@ class Bid(NamedTuple):
     def release(self, timeout: int) -> None:
         """Free the lease, if this bid still has it."""
         self.store.execute(_RELEASE, self._parameters(), timeout=timeout)
+
+    def withdraw(self) -> None:
+        """Free the lease, if the store allows that within `WITHDRAW_TIMEOUT`, and `close`."""
+        with suppress(StoreUnavailable):
+            self.release(WITHDRAW_TIMEOUT)
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections, and leave the lease to lapse."""
+        self.store.close()
 
     def _parameters(self) -> dict[str, object]:
         return {"name": self.name, "holder": self.holder, "bid": self.id, "lease": self.lease}
