@@ -93,7 +93,7 @@ def _in_sqlite(
     file = cursor.execute("PRAGMA database_list").fetchall()[0][2]
     if Path(file).resolve() != store.path:
         raise ConfigError(f"conn is open on {file or 'memory'}, but the store is {store.path}")
-    store.require_file()
+    store.read("SELECT 1")  # Raises if the files have been deleted or replaced.
     pending = []
     for schema in schemas:
         if schema.feature in store._current:

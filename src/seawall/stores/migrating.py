@@ -58,7 +58,9 @@ class Engine(Protocol):
 
     def migration_lock(self) -> list[str]: ...
 
-    def migration_settings(self) -> list[str]: ...
+    def before_migration(self) -> list[str]: ...
+
+    def after_migration(self) -> list[str]: ...
 
 
 class Migrations:
@@ -67,25 +69,33 @@ class Migrations:
     def __init__(self) -> None:
         #: The features whose tables are known to fit this release.
         self.current: set[str] = set()
-        #: The schemas that were last refused for a reason that waiting cannot mend.
-        self.refused: dict[str, Schema] = {}
+        #: The schemas that this process has used or is going to, by feature.
+        self.wanted: dict[str, Schema] = {}
         self._after_fork()
         renew_after_fork(self)
 
     def ensure(self, store: Engine, schema: Schema, timeout: int) -> None:
-        try:
-            stored = stored_version(store, schema, timeout)
-            if stored == 0:
-                store.transaction(partial(apply, store, schema), timeout=timeout)
-                # Also tells the store where its new tables are.
-                stored_version(store, schema, timeout)
-            elif stored < schema.version:
-                self._await_upgrade(store, schema, timeout)
-        except IncompatibleStore:
-            self.refused[schema.feature] = schema
-            raise
-        self.refused.pop(schema.feature, None)
+        self.wanted[schema.feature] = schema
+        stored = stored_version(store, schema, timeout)
+        if stored == 0:
+            store.transaction(partial(apply, store, schema), timeout=timeout)
+            # Also tells the store where its new tables are.
+            stored_version(store, schema, timeout)
+        elif stored < schema.version:
+            self._await_upgrade(store, schema, timeout)
         self.current.add(schema.feature)
+
+    def pending(self, store: Engine, timeout: int) -> dict[str, int]:
+        """Returns the stored version of each wanted feature that needs a migration."""
+        found = {}
+        for feature, schema in list(self.wanted.items()):
+            if feature in self.current:
+                continue
+            if (stored := stored_version(store, schema, timeout)) < schema.version:
+                found[feature] = stored
+            else:
+                self.current.add(feature)
+        return found
 
     def _await_upgrade(self, store: Engine, schema: Schema, timeout: int) -> None:
         """Large tables can take longer than any caller waits, so a thread migrates them."""
@@ -136,7 +146,8 @@ def apply(store: Engine, schema: Schema, execute: Execute) -> None:
         execute(sql, NO_PARAMETERS)
     stored = _version(store, schema, execute)
     if stored < schema.version:
-        for sql in (*store.migration_settings(), *statements(store.engine, schema, stored)):
+        changes = statements(store.engine, schema, stored)
+        for sql in (*store.before_migration(), *changes, *store.after_migration()):
             execute(sql, NO_PARAMETERS)
 
 

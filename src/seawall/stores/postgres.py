@@ -1,7 +1,7 @@
 """The PostgreSQL engine. Behind a pooler it keeps no session state."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from threading import Event, Thread
 from typing import Any, Self, TypeVar
@@ -10,6 +10,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.extras import needs_extra
 from seawall.core.log import log
+from seawall.stores import postgres_catalog as catalog
 from seawall.stores.base import (
     DEFAULT_NAMESPACE,
     DEFAULT_POOL_SIZE,
@@ -42,27 +43,9 @@ _END_STALLED = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     AND application_name = current_setting('application_name') AND strpos(query, '"seawall_') > 0
     AND backend_xid IS NOT NULL AND state = 'active' AND wait_event_type = 'Client'
     AND query_start < statement_timestamp() - make_interval(secs => :seconds)"""
-_SCHEMAS_WITH_TABLE = """SELECT nspname, nspname = ANY(current_schemas(false))
-    FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
-    WHERE relname = CAST(:name AS name) AND relkind = 'r' ORDER BY nspname"""
-# `writable` is null if the namespace has no tables yet.
-_RIGHTS = """SELECT current_setting('transaction_read_only'),
-    has_schema_privilege(current_schema(), 'CREATE'),
-    (SELECT bool_or(has_table_privilege(c.oid, 'INSERT'))
-        FROM pg_class AS c JOIN pg_namespace AS n ON n.oid = c.relnamespace
-        WHERE relname >= CAST(:prefix AS name) AND relname < CAST(:prefix || '~' AS name)
-        AND strpos(substr(relname, length(:prefix) + 1), '__') = 0
-        AND relkind = 'r' AND nspname = ANY(current_schemas(false))) AS writable"""
-_MIGRATION_SETTINGS = [
-    # Every other statement on a table queues behind one that waits to alter it.
-    "SET LOCAL lock_timeout = '2s'",
-    "SET LOCAL statement_timeout = 0",
-    "SET LOCAL enable_seqscan = on",
-    "SET LOCAL enable_hashjoin = on",
-]
 _HOW_TO_GRANT = (
     "Run `seawall migrate` under a role that may create and alter tables, and grant this role "
-    "SELECT, INSERT, UPDATE and DELETE on them"
+    "SELECT, INSERT, UPDATE and DELETE on them, and EXECUTE on seawall's functions"
 )
 
 
@@ -114,7 +97,6 @@ class PostgresStore(SqlStore):
         self._channel = table_name(namespace, "news")
         self._quiet_until: dict[str, int] = {}
         self._unblock_at = 0
-        self._warned_of_other_schema = False
         # What `joining` last learned about the server and the database.
         self._whereabouts: tuple[Any, ...] = ()
 
@@ -176,38 +158,38 @@ class PostgresStore(SqlStore):
 
         A schema that comes ahead on the search path later can therefore hide nothing.
         """
-        found = execute(_SCHEMAS_WITH_TABLE, {"name": table_name(self.namespace, name)})
-        if self._translator.schema in [schema for schema, _ in found]:
+        found = execute(catalog.SCHEMAS_WITH_TABLE, {"name": table_name(self.namespace, name)})
+        if self._translator.schema in [schema for schema, _, _ in found]:
             return True
         if name != "versions":
             return False
-        visible = [schema for schema, on_path in found if on_path]
+        visible = [schema for schema, on_path, _ in found if on_path]
         if len(visible) > 1:
             raise IncompatibleStore(
                 f"the store {self.description} has seawall's tables in the schemas "
                 f"{' and '.join(map(repr, visible))}, so one set would hide the other. "
                 "Keep only one of them on the search_path"
             )
-        self._translator.use_schema(visible[0] if visible else None)
-        if found and not visible and not self._warned_of_other_schema:
-            self._warned_of_other_schema = True
-            log.warning(
-                "the store %s has seawall's tables in the schema %r, which is not on this role's "
-                "search_path. This process does not use them",
-                self.description,
-                found[0][0],
+        if not visible and (hidden := [schema for schema, _, usable in found if usable]):
+            raise IncompatibleStore(
+                f"the store {self.description} has seawall's tables in the schema {hidden[0]!r}, "
+                "which is not on this role's search_path. Put it there to use them. For separate "
+                "tables, choose another namespace, or add options=-csearch_path%3DSCHEMA to the URL"
             )
+        self._translator.use_schema(visible[0] if visible else None)
         return bool(visible)
 
     def migration_lock(self) -> list[str]:
-        # The key spells "seawall".
-        return ["SELECT 1 FROM pg_advisory_xact_lock(32481091610831980)"]
+        return [catalog.LOCK_MIGRATIONS]
 
-    def migration_settings(self) -> list[str]:
+    def before_migration(self) -> list[str]:
         if (schema := self._translator.schema) is None:
-            return _MIGRATION_SETTINGS
+            return [*catalog.MIGRATION_SETTINGS]
         # New tables belong beside the old ones, not in the first schema of the path.
-        return [*_MIGRATION_SETTINGS, f"SET LOCAL search_path = {quoted(schema)}"]
+        return [*catalog.MIGRATION_SETTINGS, f"SET LOCAL search_path = {quoted(schema)}"]
+
+    def after_migration(self) -> list[str]:
+        return [catalog.INHERIT_RIGHTS] if self._translator.schema else []
 
     def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:
         while not stopped.is_set():
@@ -220,9 +202,11 @@ class PostgresStore(SqlStore):
                         heard(topic)
             stopped.wait(1)
 
-    def _require_writable(self, timeout: int) -> None:
+    def _require_writable(self, timeout: int, pending: Mapping[str, int]) -> None:
         prefix = {"prefix": table_name(self.namespace, "")}
-        [(read_only, may_create, may_write)] = self.read(_RIGHTS, prefix, timeout=timeout)
+        [(read_only, may_create, may_write, may_alter)] = self.read(
+            catalog.RIGHTS, prefix, timeout=timeout
+        )
         if read_only == "on":
             self._pool.close()
             raise self._unavailable("the database is read-only")
@@ -230,6 +214,12 @@ class PostgresStore(SqlStore):
             raise self._lacks_rights("it has no tables yet, and this role may not create them")
         if may_write == 0:
             raise self._lacks_rights("this role may not write to its tables")
+        for feature, stored in pending.items():
+            if not may_create or (stored and not may_alter):
+                change = "migrated" if stored else "created"
+                raise self._lacks_rights(
+                    f"its {feature} tables must be {change}, and this role may not do that"
+                )
 
     def _command(self, sql: str, parameters: Parameters) -> Command:
         compiled = self._compile(sql)

@@ -8,7 +8,7 @@ from seawall.core.extras import needs_extra
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
-    from psycopg.conninfo import conninfo_to_dict
+    from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 _DEFAULTS = {
     "connect_timeout": 5,
@@ -34,7 +34,7 @@ def connection_options(url: str) -> dict[str, Any]:
         ) from None
     if not all(port.isdigit() for port in str(given.get("port", "")).split(",") if port):
         raise ConfigError("the port in the store's URL is not a number")
-    inherited = _from_environment()
+    inherited = _inherited(given.get("service"))
     defaults: dict[str, Any] = dict(_DEFAULTS)
     if any("," in str(given.get(key) or inherited.get(key)) for key in ("host", "hostaddr")):
         defaults["target_session_attrs"] = "read-write"
@@ -44,13 +44,18 @@ def connection_options(url: str) -> dict[str, Any]:
     return {**defaults, **chosen, **given, "client_encoding": "UTF8"}
 
 
-def _from_environment() -> dict[str, str]:
-    """What `PG*` variables set, and the service that `PGSERVICE` names."""
-    return {
-        option.keyword.decode(): option.val.decode(errors="replace")
-        for option in psycopg.pq.Conninfo.get_defaults()
-        if option.val is not None and option.val != option.compiled
-    }
+def _inherited(service: Any) -> dict[str, str]:
+    """What `PG*` variables and the service file set."""
+    # The invalid mode makes libpq stop after it has gathered the options, before it connects.
+    probe = psycopg.pq.PGconn.connect_start(make_conninfo(service=service, sslmode="-").encode())
+    try:
+        return {
+            option.keyword.decode(): option.val.decode(errors="replace")
+            for option in probe.info
+            if option.val is not None and option.val != option.compiled
+        }
+    finally:
+        probe.finish()
 
 
 def _from_sqlalchemy(rest: str) -> str:

@@ -43,15 +43,17 @@ COMMIT: Command = ("COMMIT", ())
 _SURVEY = """SELECT pg_backend_pid(), current_setting('default_transaction_isolation'),
     current_setting('transaction_read_only')"""
 # A kept plan may date from when a table was empty, so it must not depend on the table's size.
-# The lock timeout ends statements whose client has died. What the user has set for it stays, and
-# so does any setting in the URL. A pooler makes up the process id that it announces, and its
-# sessions are left as they are.
+# The limits free what a client held that has died or been cut off. What the user has set for them
+# stays, and so does any setting in the URL. A pooler makes up the process id that it announces, and
+# its sessions are left as they are.
 _SESSION = """SELECT count(set_config(name, value, false)) FROM (VALUES
-    ('enable_seqscan', 'off'), ('enable_bitmapscan', 'off'), ('enable_hashjoin', 'off'),
-    ('enable_mergejoin', 'off'), ('jit', 'off'), ('plan_cache_mode', 'force_generic_plan'),
-    ('lock_timeout', '60s')) AS ours (name, value) JOIN pg_settings USING (name)
-    WHERE pg_backend_pid() = $1 AND source <> 'client'
-    AND (name <> 'lock_timeout' OR source = 'default')"""
+    ('enable_seqscan', 'off', false), ('enable_bitmapscan', 'off', false),
+    ('enable_hashjoin', 'off', false), ('enable_mergejoin', 'off', false), ('jit', 'off', false),
+    ('plan_cache_mode', 'force_generic_plan', false), ('lock_timeout', '60s', true),
+    ('tcp_keepalives_idle', '30', true), ('tcp_keepalives_interval', '10', true),
+    ('tcp_keepalives_count', '3', true)) AS ours (name, value, is_limit)
+    JOIN pg_settings USING (name)
+    WHERE pg_backend_pid() = $1 AND source <> 'client' AND (source = 'default' OR NOT is_limit)"""
 
 
 class _Connection(psycopg.Connection[Any]):

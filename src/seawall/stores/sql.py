@@ -5,7 +5,7 @@ calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds of 
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
 
@@ -68,9 +68,10 @@ class SqlStore(Store):
     @cached_property
     def shared(self) -> "SharedState":
         """For seawall's features: the state of shared policies."""
-        from seawall.stores.shared_sql import SqlSharedState
+        from seawall.stores.shared_sql import SCHEMA, shared_state_of
 
-        return SqlSharedState(self)
+        self.will_use(SCHEMA)
+        return shared_state_of(self)
 
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
@@ -138,6 +139,10 @@ class SqlStore(Store):
         if schema.feature not in self._current:
             self._migrations.ensure(self, schema, timeout)
 
+    def will_use(self, *schemas: Schema) -> None:
+        """Have `ping` fail unless these tables fit this release or can be made to. Does no I/O."""
+        self._migrations.wanted.update((schema.feature, schema) for schema in schemas)
+
     def has(self, schema: Schema, *, timeout: int = TIMEOUT) -> bool:
         """Whether the feature was ever used here. A listing asks, so as to create nothing."""
         return schema.feature in self._current or stored_version(self, schema, timeout) > 0
@@ -154,17 +159,20 @@ class SqlStore(Store):
         """For migrations: statements that make other migrations wait for this transaction."""
         return []
 
-    def migration_settings(self) -> list[str]:
+    def before_migration(self) -> list[str]:
         """For migrations: statements that prepare this transaction to change tables."""
         return []
 
+    def after_migration(self) -> list[str]:
+        """For migrations: statements that follow the changes, in the same transaction."""
+        return []
+
     def _ping(self, timeout: int) -> None:
-        self._require_writable(timeout)
-        for schema in list(self._migrations.refused.values()):
-            self.ensure(schema, timeout=timeout)
+        self._require_writable(timeout, self._migrations.pending(self, timeout))
 
     @abstractmethod
-    def _require_writable(self, timeout: int) -> None: ...
+    def _require_writable(self, timeout: int, pending: Mapping[str, int]) -> None:
+        """Raise unless this process may write, and migrate the `pending` features' versions."""
 
 
 def durable(store: object, owner: str) -> SqlStore:

@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from threading import Lock
@@ -205,12 +205,7 @@ class SqliteStore(SqlStore):
         find = "SELECT 1 FROM sqlite_master WHERE name = :name"
         return bool(execute(find, {"name": table_name(self.namespace, name)}))
 
-    def require_file(self) -> None:
-        """Raise `IncompatibleStore` if the file has been deleted or replaced."""
-        if not self._files.is_intact():
-            raise self._file_lost()
-
-    def _require_writable(self, timeout: int) -> None:
+    def _require_writable(self, timeout: int, pending: Mapping[str, int]) -> None:
         self.transaction(lambda _: None, timeout=timeout)
 
     def _run(
@@ -281,7 +276,8 @@ class SqliteStore(SqlStore):
         time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
 
     def _open(self) -> sqlite3.Connection:
-        self.require_file()
+        if not self._files.is_intact():
+            raise self._file_lost()
         # SQLite would open it for reading, and leave side files that shut out the file's owner.
         if self.path.exists() and not os.access(self.path, os.W_OK, effective_ids=os.name != "nt"):
             raise self._read_only()

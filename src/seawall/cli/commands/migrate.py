@@ -73,8 +73,8 @@ def _script(store: SqlStore, pending: list[tuple[Schema, int]]) -> str:
         return [f"{store.sql_text(each).strip()};" for each in statements]
 
     lines = [f"-- Run this with `{runner}`, which stops at the first error.", begin]
-    lines += printed([*store.migration_lock(), *store.migration_settings()])
+    lines += printed([*store.migration_lock(), *store.before_migration()])
     for schema, stored in pending:
         lines += ["", f"-- {schema.feature}: to be {_change(schema, stored)}"]
         lines += printed(migrating.statements(store.engine, schema, stored))
-    return "\n".join([*lines, "", "COMMIT;"])
+    return "\n".join([*lines, "", *printed(store.after_migration()), "COMMIT;"])
