@@ -177,6 +177,14 @@ class _SpeaksPostgres(Server):
     def url(self):
         return f"postgresql://seawall:{PASSWORD}@127.0.0.1:{self.port}/postgres"
 
+    def sql(self, statement):
+        """Run `statement` as the superuser, and return its rows."""
+        import psycopg
+
+        with psycopg.connect(self.url, autocommit=True) as db:
+            cursor = db.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
     def _answers(self):
         import psycopg
 
@@ -202,6 +210,15 @@ class Postgres(_SpeaksPostgres):
             **settings,
         }
 
+    def require_standby(self, required=True):
+        """Make commits wait for a synchronous standby, for ever if there is none."""
+        names = "*" * required
+        self.sql(f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+        self.sql("SELECT pg_reload_conf()")
+        until(lambda: self.sql("SHOW synchronous_standby_names") == [(names,)])
+        # Commits learn of the setting from the checkpointer, which has read it once it answers.
+        self.sql("CHECKPOINT")
+
     def _prepare(self):
         (self.folder / "password").write_text(PASSWORD)
         (self.folder / "password").chmod(0o644)
@@ -212,6 +229,31 @@ class Postgres(_SpeaksPostgres):
     def _command(self):
         settings = (f"--{name}={value}" for name, value in self._settings.items())
         return [self._bin / "postgres", "-D", "data", *settings]
+
+
+class Standby(Postgres):
+    """A streaming replica of `primary`. If it is `synchronous`, commits wait for it."""
+
+    def __init__(self, primary, *, synchronous=False):
+        super().__init__()
+        self._settings = {**primary._settings, "port": self.port}
+        self.primary, self._synchronous = primary, synchronous
+
+    def __enter__(self):
+        super().__enter__()
+        if self._synchronous:
+            self.primary.require_standby()
+            is_synchronous = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
+            until(lambda: self.primary.sql(is_synchronous))
+        return self
+
+    def promote(self):
+        assert self.sql("SELECT pg_promote()") == [(True,)]
+
+    def _prepare(self):
+        options = "-D data --write-recovery-conf --checkpoint fast --no-sync -d"
+        if self._spawn([self._bin / "pg_basebackup", *options.split(), self.primary.url]).wait():
+            raise RuntimeError((self.folder / "log").read_text())
 
 
 class PgBouncer(_SpeaksPostgres):

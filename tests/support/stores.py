@@ -5,6 +5,7 @@
 | `store`, `site` | a `Store`, or its `Site`, on SQLite, PostgreSQL and Redis |
 | `sql_store`, `sql_site` | the same on SQLite and PostgreSQL |
 | `postgres`, `pgbouncer`, `redis` | the `Server` itself |
+| `role` | a PostgreSQL `Role` that is no superuser, with a schema of its own |
 
 `@on("postgres", "pgbouncer")` chooses other stores for `site` and `store`. Each test has a
 namespace of its own. A pytest process has one server of each kind, which a test may kill or pause:
@@ -18,7 +19,7 @@ from contextlib import ExitStack
 import pytest
 
 import seawall
-from tests.support.servers import MissingServer, PgBouncer, Postgres, Redis
+from tests.support.servers import PASSWORD, MissingServer, PgBouncer, Postgres, Redis
 
 
 class Site:
@@ -42,6 +43,28 @@ class Site:
     def close(self):
         for store in self._stores:
             store.close()
+
+
+class Role:
+    """A role, and a schema that is its whole search path but that it may only look into.
+
+    `admin_url` is the superuser's way to the same schema.
+    """
+
+    def __init__(self, server):
+        self.server, self.name = server, f"r{uuid.uuid4().hex[:12]}"
+        self.schema = f"{self.name}_app"
+        server.sql(f"""CREATE ROLE {self.name} LOGIN PASSWORD '{PASSWORD}';
+            CREATE SCHEMA {self.schema}; GRANT USAGE ON SCHEMA {self.schema} TO {self.name};
+            ALTER ROLE {self.name} SET search_path = {self.schema}""")
+        self.url = server.url.replace("//seawall:", f"//{self.name}:")
+        self.admin_url = f"{server.url}?options=-csearch_path%3D{self.schema}"
+
+    def let_create(self):
+        self.server.sql(f"GRANT CREATE ON SCHEMA {self.schema} TO {self.name}")
+
+    def limit_connections(self, limit):
+        self.server.sql(f"ALTER ROLE {self.name} CONNECTION LIMIT {limit}")
 
 
 def on(*kinds):
@@ -86,6 +109,15 @@ def pgbouncer(_running_server):
 @pytest.fixture
 def redis(_running_server):
     return _running_server("redis")
+
+
+@pytest.fixture
+def role(postgres):
+    role = Role(postgres)
+    yield role
+    # A store in another schema refuses to start beside tables that it might have lost.
+    postgres.start()
+    postgres.sql(f"DROP SCHEMA IF EXISTS {role.schema}, {role.name} CASCADE")
 
 
 def _site(request, tmp_path):

@@ -1,0 +1,101 @@
+"""Statements in a transaction of the caller's: they wait as its own do, and hold up nobody."""
+
+import sqlite3
+import threading
+from contextlib import closing
+
+import psycopg
+import pytest
+
+import seawall
+from tests.support.servers import until
+from tests.support.stores import on
+
+
+def task_of(store):
+    return seawall.Queue("q", store).task(name="t")(lambda: None)
+
+
+@on("sqlite")
+@pytest.mark.parametrize("tables", ["missing", "unknown to this process", "known"])
+@pytest.mark.parametrize("options", [{}, {"key": "k"}])
+@pytest.mark.parametrize("begun", [True, False])
+def test_sqlite_waits_for_another_writer(site, store, tables, options, begun):
+    task = task_of(store)
+    if tables != "missing":
+        (task if tables == "known" else task_of(site.connect())).queue.stats()
+
+    with (
+        closing(sqlite3.connect(store.path, timeout=60)) as conn,
+        closing(sqlite3.connect(store.path, check_same_thread=False)) as other,
+    ):
+        other.execute("BEGIN IMMEDIATE")
+        other.execute("CREATE TABLE users (name TEXT)")
+        commit = threading.Timer(0.05, other.commit)
+        commit.start()
+        if begun:
+            conn.execute("BEGIN")
+        task.options(conn=conn, **options).enqueue()
+        conn.commit()
+        commit.join()
+
+    assert task.queue.stats().ready == 1
+
+
+@on("postgres")
+def test_a_pipeline_is_refused_and_its_transaction_goes_on(site, store):
+    task = task_of(store)
+
+    with psycopg.connect(site.url) as conn:
+        with conn.pipeline(), pytest.raises(seawall.ConfigError, match="pipeline"):
+            task.options(conn=conn).enqueue()
+        task.options(conn=conn).enqueue()
+
+    assert task.queue.stats().ready == 1
+
+
+@on("postgres", "pgbouncer")
+@pytest.mark.parametrize("isolation", ["READ_COMMITTED", "REPEATABLE_READ", "SERIALIZABLE"])
+def test_an_open_transaction_with_a_term_does_not_hold_up_renewals(site, store, isolation):
+    task, election = task_of(store), seawall.LeaderElection("e", store, lease="1h")
+    renew = "UPDATE {leases} SET expires_at = expires_at + 1 RETURNING 1"
+    task.queue.stats()
+
+    with election.lead() as term, psycopg.connect(site.url, prepare_threshold=None) as conn:
+        conn.isolation_level = psycopg.IsolationLevel[isolation]
+        conn.execute("SELECT 1")
+        assert store.execute(renew)
+        task.options(term=term, conn=conn).enqueue()
+        assert store.execute(renew)
+
+    assert task.queue.stats().ready == 1
+
+
+@on("postgres", "pgbouncer")
+@pytest.mark.parametrize("isolation", ["READ_COMMITTED", "REPEATABLE_READ"])
+def test_it_does_not_hold_up_a_successor_and_cannot_commit_after_one(site, store, isolation):
+    task, election = task_of(store), seawall.LeaderElection("e", store)
+
+    with psycopg.connect(site.url, prepare_threshold=None) as conn:
+        conn.isolation_level = psycopg.IsolationLevel[isolation]
+        with election.lead() as term:
+            task.options(term=term, conn=conn).enqueue()
+        with election.lead(timeout=30), pytest.raises(psycopg.Error, match=r"successor|serialize"):
+            conn.commit()
+
+    assert task.queue.stats().ready == 0
+    assert store.read("SELECT count(*) FROM {term_checks}") == [(0,)]
+
+
+@on("postgres")
+def test_a_transaction_longer_than_the_lease_keeps_the_leader(site, store):
+    task, election = task_of(store), seawall.LeaderElection("e", store, lease="2s")
+    expiry = "SELECT expires_at FROM {leases}"
+
+    with election.lead() as term, psycopg.connect(site.url) as conn:
+        task.options(term=term, conn=conn).enqueue()
+        [(first,)] = store.read(expiry)
+        until(lambda: store.read("SELECT {now}")[0][0] > first)
+        assert term.active
+
+    assert task.queue.stats().ready == 1

@@ -1,0 +1,242 @@
+"""The pool's connections, on a bad network and on a server that waits or is full."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from functools import partial
+
+import psycopg
+import pytest
+
+import seawall
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.core.waiting import wait
+from seawall.stores.schema import Schema
+from tests.support.relay import Relay
+from tests.support.servers import Postgres, Standby, until
+from tests.support.stores import on
+
+NOTES = Schema("notes", [["CREATE TABLE {notes} (n BIGINT)"]])
+ADD = "INSERT INTO {notes} (n) VALUES (1)"
+COUNT = "SELECT count(*) FROM {notes}"
+SHORT = 100 * MILLISECOND
+
+
+def open_connections(store, count):
+    """Leaves `count` connections idle in the pool."""
+    with ThreadPoolExecutor(count) as threads:
+        pids = set()
+        while len(pids) < count:
+            ask = "SELECT pg_backend_pid() FROM pg_sleep(0.05)"
+            pids.update(rows[0][0] for rows in threads.map(store.read, [ask] * count))
+
+
+def time_out_writes(store, rounds):
+    def write(_):
+        with pytest.raises(seawall.StoreUnavailable, match="did not answer"):
+            store.execute(ADD, timeout=SHORT)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(write, range(8 * rounds)))
+
+
+def waiting(server, event):
+    return len(server.sql(f"SELECT 1 FROM pg_stat_activity WHERE wait_event = '{event}'"))
+
+
+@pytest.fixture
+def relayed(postgres, site):
+    with (
+        Relay(postgres.port) as relay,
+        seawall.connect(relay.url(site.url), namespace=site.namespace) as store,
+    ):
+        store.ensure(NOTES)
+        yield relay, store
+
+
+@on("postgres")
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_size_of_the_pool_is_a_setting(site, size, monkeypatch):
+    monkeypatch.setenv("SEAWALL_POOL_SIZE", str(size))
+
+    with Relay(site.server.port) as relay, seawall.connect(relay.url(site.url)) as store:
+        open_connections(store, size)
+        with ThreadPoolExecutor(12) as threads:
+            list(threads.map(store.read, ["SELECT pg_sleep(0.005)"] * 48))
+
+        assert relay.counts().opened == size
+
+
+@pytest.mark.parametrize("size", [0, -1, 1.5, "8", True, 10**6])
+def test_a_bad_pool_size_is_refused(size):
+    with pytest.raises(seawall.ConfigError, match="pool_size"):
+        seawall.connect("postgresql://127.0.0.1:1/none", pool_size=size)
+
+
+@on("postgres", "pgbouncer")
+def test_a_statement_that_timed_out_behind_a_lock_is_cancelled(site, postgres):
+    with (
+        seawall.connect(site.url, namespace=site.namespace, pool_size=3) as store,
+        psycopg.connect(postgres.url) as locker,
+    ):
+        store.ensure(NOTES)
+        locker.execute(store.sql_text("LOCK TABLE {notes} IN SHARE MODE"))
+
+        time_out_writes(store, rounds=6)
+
+        assert waiting(postgres, "relation") <= 2
+        until(lambda: not waiting(postgres, "relation"))
+        locker.rollback()
+        store.execute(ADD)
+        assert store.read(COUNT) == [(1,)]
+
+
+@on("postgres", "pgbouncer")
+def test_commits_that_wait_for_a_standby_keep_their_connections(site, postgres):
+    with seawall.connect(site.url, namespace=site.namespace, pool_size=3) as store:
+        store.ensure(NOTES)
+        postgres.require_standby()
+        try:
+            until(lambda: time_out_writes(store, rounds=1) or waiting(postgres, "SyncRep") >= 2)
+            time_out_writes(store, rounds=12)
+
+            assert waiting(postgres, "SyncRep") == 2
+            # A cancelled commit would show its row, which the standby does not have.
+            assert store.read(COUNT) == [(0,)]
+        finally:
+            postgres.require_standby(False)
+        store.execute(ADD)
+        until(lambda: store.read(COUNT) == [(3,)])
+
+
+@on("postgres")
+def test_a_commit_that_the_standby_lacks_is_not_acknowledged(store, postgres):
+    store.ensure(NOTES)
+    cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
+    postgres.require_standby()
+
+    with ThreadPoolExecutor(1) as threads:
+        try:
+            write = threads.submit(store.execute, ADD, timeout=60 * SECOND)
+            until(lambda: postgres.sql(cancel))
+        finally:
+            postgres.require_standby(False)
+
+    with pytest.raises(seawall.StoreUnavailable, match="did not reach the synchronous standby"):
+        write.result()
+
+
+@on("postgres")
+def test_dead_idle_connections_cost_one_failure_in_all(relayed):
+    relay, store = relayed
+    open_connections(store, 8)
+    relay.strand()
+
+    with pytest.raises(seawall.StoreUnavailable):
+        store.execute(ADD, timeout=SHORT)
+
+    for _ in range(10):
+        store.execute(ADD)
+    until(lambda: relay.counts().open <= 2)
+
+
+@on("postgres")
+def test_a_connection_that_died_in_a_long_idle_time_costs_no_failure(relayed, monkeypatch):
+    relay, store = relayed
+    relay.strand()
+    monkeypatch.setattr("seawall.stores.postgres_pool._MAX_UNTESTED_IDLE", 0)
+
+    store.execute(ADD)
+
+    assert store.read(COUNT) == [(1,)]
+
+
+@on("postgres")
+def test_a_pool_whose_busy_connections_all_went_silent_recovers(relayed):
+    relay, store = relayed
+    open_connections(store, 8)
+    relay.strand()
+    time_out_writes(store, rounds=1)
+
+    store.execute(ADD, timeout=30 * SECOND)
+
+
+@on("postgres")
+def test_a_line_of_coroutines_waits_one_timeout_for_a_silent_server(relayed):
+    relay, store = relayed
+    relay.black_hole()
+
+    async def main():
+        write = partial(store.execute, ADD, timeout=SECOND // 2)
+        calls = [wait(store.steps(write)) for _ in range(400)]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    started = time.monotonic()
+    outcomes = asyncio.run(main())
+
+    assert {type(each) for each in outcomes} == {seawall.StoreUnavailable}
+    # A timeout for each turn of the eight threads would take 25 seconds.
+    assert time.monotonic() - started < 10
+
+
+@on("postgres")
+def test_a_long_line_that_moves_fails_nobody(store):
+    async def main():
+        read = partial(store.read, "SELECT pg_sleep(0.1)", timeout=SECOND)
+        await asyncio.gather(*[wait(store.steps(read)) for _ in range(8 * 13)])
+
+    open_connections(store, 8)
+    asyncio.run(main())
+
+
+@on("postgres")
+def test_closing_does_not_wait_for_a_call_to_a_silent_server(relayed):
+    relay, store = relayed
+    relay.black_hole()
+    sent = relay.counts().sent
+
+    with ThreadPoolExecutor(1) as threads:
+        read = threads.submit(store.read, COUNT, timeout=60 * SECOND)
+        until(lambda: relay.counts().sent > sent)
+        store.close()
+        relay.heal()
+
+    assert read.result() == [(0,)]
+    until(lambda: relay.counts().open == 0)
+
+
+def test_at_the_connection_limit_callers_and_leases_share_what_is_open(role):
+    role.let_create()
+    role.limit_connections(3)
+
+    with seawall.connect(role.url) as store, ExitStack() as application:
+        store.ensure(NOTES)
+        with suppress(psycopg.OperationalError):
+            while True:
+                application.enter_context(psycopg.connect(role.url))
+
+        with ThreadPoolExecutor(8) as threads, store.dedicated() as dedicated:
+            list(threads.map(lambda each: each.execute(ADD), [store, store, dedicated] * 10))
+        with seawall.LeaderElection("e", store).lead(timeout=30) as term:
+            assert term.active
+
+        assert store.read(COUNT) == [(30,)]
+
+
+def test_a_url_with_several_hosts_finds_the_primary_and_follows_a_failover():
+    with Postgres(fsync="off") as primary, Standby(primary, synchronous=True) as standby:
+        hosts = f":{standby.port},127.0.0.1:{primary.port}/"
+        with seawall.connect(primary.url.replace(f":{primary.port}/", hosts)) as store:
+            store.ensure(NOTES)
+            store.execute(ADD)
+            with seawall.connect(standby.url) as reader, pytest.raises(match="read-only"):
+                reader.ping()
+
+            primary.kill()
+            with pytest.raises(seawall.StoreUnavailable):
+                store.execute(ADD)
+            standby.promote()
+
+            store.execute(ADD)
+            assert store.read(COUNT) == [(2,)]
