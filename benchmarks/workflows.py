@@ -37,10 +37,11 @@ WAITING = 100_000
 _numbers = itertools.count()
 
 _COPIES = "{each copies(n TEXT)} AS c"
+_RUN = "workflow, plan, status, length, writer, started_at, updated_at, due, awaiting, trouble"
 _COPY = (
-    f"""INSERT INTO {{runs}} SELECT job || n, workflow, plan, status, length, writer, started_at,
-        updated_at, due, awaiting, trouble FROM {{runs}}, {_COPIES} WHERE job = :job""",
-    f"""INSERT INTO {{journal}} SELECT job || n, base, at, entries
+    f"""INSERT INTO {{runs}} (job, {_RUN})
+        SELECT job || n, {_RUN} FROM {{runs}}, {_COPIES} WHERE job = :job""",
+    f"""INSERT INTO {{journal}} (job, base, at, entries) SELECT job || n, base, at, entries
         FROM {{journal}}, {_COPIES} WHERE job = :job""",
     f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, run_at, enqueued_at, fence)
         SELECT id || n, queue, task, state, rank, run_at, enqueued_at, fence

@@ -21,7 +21,7 @@ class Timer(Protocol):
 class Clock:
     """Real time, in integer nanoseconds. `seawall.testing.ManualClock` replaces it in tests."""
 
-    #: Whether a test moves this clock.
+    #: Whether a test moves this clock, so that sleeping on it takes no real time.
     is_manual = False
 
     def __init__(self) -> None:

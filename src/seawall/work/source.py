@@ -1,95 +1,144 @@
 """What a worker asks of a queue or a workflow, and what it offers them.
 
 The worker claims jobs, counts them against its concurrency and renews their leases until they are
-released. Running a job and writing down how it ended is the runner's part.
+released. Running a job and recording how it ended is the runner's part. A runner does not use the
+store itself: it adds operations to batches, which the store's poller sends for all its runners.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol, TypeVar
 
-from seawall.core.errors import StoreUnavailable
+from seawall.core.clock import Clock
+from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
-from seawall.work.jobs.claims import Claim, Claimer
+from seawall.work.jobs.claims import Claim
+from seawall.work.storage.claims import Subscription
+from seawall.work.storage.operations import Batch
+from seawall.work.storage.upkeep import Swept
+
+
+class Service(Protocol):
+    """Work that a worker does once for each store. It runs on the poller's thread, and may wait."""
+
+    def upkeep(self) -> None:
+        """Called before the first claim, and then about twice a second while the store answers."""
+
+    def store_changed(self, error: StoreUnavailable | None) -> None:
+        """The store has stopped answering, or with `None`, answers again."""
+
+    def close(self) -> None:
+        """The worker is ending."""
+
+
+S = TypeVar("S", bound=Service)
 
 
 class Host(Protocol):
-    """The worker, as a runner sees it. Any thread may call these."""
+    """The worker, as one runner sees it. Any thread may call these."""
 
     #: Unique to this run of this worker.
     id: str
     concurrency: int
+    clock: Clock
     executor: Executor
 
-    def claims(self) -> list[Claim]:
-        """The claims that are not released."""
-
     def release(self, claims: Iterable[Claim]) -> None:
-        """Stop renewing `claims`, and free their places. Releasing one twice does no harm."""
+        """Stops renewing `claims`, and frees their places. Releasing one twice does no harm."""
 
     def is_ending(self) -> bool:
         """Whether the worker has been told to stop, though it may not have noticed yet."""
 
     def wake(self) -> None:
-        """Have the worker take another turn now."""
+        """Asks for a turn in the poller's next round."""
+
+    def expect(self, attempts: int) -> None:
+        """Says that attempts are about to start. Those that end at once can then share a round."""
 
     def free(self) -> int:
-        """How many places are free."""
+        """Returns how many places are free."""
+
+    def service(self, kind: Callable[[SqlStore, str], S]) -> S:
+        """Returns the one service of that kind for this store and this worker's id."""
 
 
 class Runner(ABC):
     """Runs the jobs of one source for one run of a worker.
 
-    The worker's own thread calls these, except `lost` and `cancel`, which come from the thread
-    that renews leases. Only `exchange`, `upkeep` and `close` may wait.
+    The poller's thread calls these methods, unless one says otherwise. A runner has a turn in a
+    round only if it has called `Host.wake`, has just taken claims, or is due. So an idle one costs
+    nothing. A turn is `add_reads`, their results, `add_writes`, and their results.
     """
 
-    queue: str
-    #: The tasks to claim; at least one.
-    tasks: Sequence[str]
-    #: Nanoseconds.
-    lease: int
-    max_running: int | None = None
-    #: The most jobs to claim in one commit.
-    most_claims = 10_000
-    #: If in the future on the monotonic clock, when it is next worth asking for jobs.
+    subscription: Subscription
+    #: How long finished jobs are kept. With `None`, the poller never sweeps the queue.
+    retention: int | None = None
+    #: Why this worker can run none of the source's jobs, until somebody changes something.
+    error: SeawallError | None = None
+    #: Whether a claim that finds no job costs more than a query would.
+    must_look_first = False
+    #: On the system's clock: until when it is not worth asking for an `allowance`.
     resume_at = 0
 
     @abstractmethod
+    def allowance(self, wanted: int, backlog: int) -> int:
+        """Returns how many of `wanted` jobs may be claimed now, of about `backlog` that wait."""
+
+    @abstractmethod
     def take(self, claims: list[Claim]) -> None:
-        """Start these jobs. Each must be released in the end."""
+        """Starts these jobs. Each must be released in the end."""
+
+    @abstractmethod
+    def add_reads(self, batch: Batch) -> None:
+        """Adds what the runner has to know before it can go on."""
+
+    @abstractmethod
+    def add_writes(self, batch: Batch) -> int:
+        """Adds what the runner has to record. Returns how many claims that ends."""
+
+    @abstractmethod
+    def round_failed(self) -> None:
+        """The operations that are unanswered will stay so. They may have taken effect."""
+
+    @abstractmethod
+    def due_in(self) -> int | None:
+        """Returns the nanoseconds until the runner needs its next turn, if it knows of one."""
+
+    @abstractmethod
+    def spare(self) -> int:
+        """On any thread: returns the claims that take no place, less the extra places taken."""
+
+    def blocked(self) -> int:
+        """On any thread: returns how many of the other claims run nothing until a round ends."""
+        return 0
 
     @abstractmethod
     def lost(self, claim: Claim) -> None:
-        """The store no longer counts `claim` as running, perhaps because it was just settled."""
-
-    @abstractmethod
-    def close(self) -> None:
-        """The worker is ending: hand back what is held, and end the threads."""
+        """On any thread: the store does not count `claim` as running. It may just be settled."""
 
     def cancel(self, claim: Claim) -> None:  # noqa: B027
-        """The job has been asked to stop."""
-
-    def drain(self) -> None:  # noqa: B027
-        """The worker claims no more, and its grace period has begun."""
+        """On any thread: the job has been asked to stop."""
 
     def store_changed(self, error: StoreUnavailable | None) -> None:  # noqa: B027
         """The store has stopped answering, or with `None`, answers again."""
 
-    def spare(self) -> int:
-        """Places to add to the worker's count: one for each finished job that is not released."""
-        return 0
+    def swept(self, swept: Swept) -> None:  # noqa: B027
+        """The poller has swept the queue."""
 
-    def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
-        """Claim up to `wanted` jobs, maybe 0. Unless some are `expected`, look before writing."""
-        if wanted and not expected:
-            wanted = claimer.available(wanted)
-        return claimer.exchange(wanted)[0]
+    def found_unknown(self, task: str) -> None:  # noqa: B027
+        """The queue has ready jobs of `task`, which no source of this worker has."""
 
-    def upkeep(self, claimer: Claimer) -> bool:
-        """Called about twice a second while the store answers. True asks for another call soon."""
-        return False
+    @abstractmethod
+    def abandon(self) -> None:
+        """On the worker's thread, without waiting: the grace period is over, so start nothing."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends every claim in the coming rounds."""
+
+    def join(self, deadline: float) -> None:  # noqa: B027
+        """On the worker's thread: ends the runner's threads by `deadline`, on `time.monotonic`."""
 
 
 class Source(ABC):
@@ -100,4 +149,4 @@ class Source(ABC):
 
     @abstractmethod
     def _attach(self, host: Host) -> Runner:
-        """Get ready to run jobs for `host`, without using the store."""
+        """Gets ready to run jobs for `host`, without using the store or starting a thread."""

@@ -3,8 +3,9 @@
 import pytest
 
 from seawall.core.durations import DAY
-from seawall.work.jobs import claims
-from seawall.work.jobs.claims import Claimer, Settlement
+from seawall.work.jobs.claims import Settlement
+from seawall.work.storage import claims, upkeep
+from tests.support.claiming import Claimer
 
 CROWD = 6000
 
@@ -32,6 +33,7 @@ def work_done(sql_site, sql_store, monkeypatch):
             return results
 
         monkeypatch.setattr(sql_store, "batch", counting)
+        monkeypatch.setattr(sql_store, "read_batch", counting)
         function()
         return sum(counts)
 
@@ -58,18 +60,20 @@ def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
         store.execute("ANALYZE {jobs}")
     store.close()
     claimer = Claimer(store, "q", ["a", "c"], "me", DAY, max_running=100)
-    claimer.register()
+    claimer.exchange(0)
 
     def round_of_work():
-        assert claimer.available(4) == 4
+        waiting = claims.find_waiting(claimer.span, 4, count_running=True).run(store)
+        assert [(each.task, each.ready) for each in waiting.backlogs] == [("a", 4), ("b", 4)]
         held, _ = claimer.exchange(4)
-        assert claims.renew(store, held, DAY, claims.TIMEOUT) == ([], [])
+        assert claimer.renew(held) == ([], [])
         states = ("succeeded", "dead", "ready", "delayed")
         ends = [Settlement(c.id, c.fence, state) for c, state in zip(held, states, strict=True)]
         assert len(claimer.exchange(4, ends)[1]) == 4
         assert claimer.settled_earlier(ends)
         claimer.sweep(DAY)
-        assert claimer.unknown_tasks() == ["b"]
+        assert claims.held_by("me", claimer.span).run(store)
+        assert upkeep.find_untidy(claimer.span, [("q", DAY)]).run(store) == []
         assert mine.options(key="k").enqueue().duplicate
 
     round_of_work()  # Marks the index entries of old row versions as dead.

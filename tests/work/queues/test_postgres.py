@@ -16,7 +16,7 @@ from seawall.core.waiting import block
 from seawall.stores import postgres as engine
 from seawall.stores.joining import joined
 from seawall.stores.sql import Schema
-from seawall.work.jobs import claims
+from seawall.work.storage import operations
 from tests.support.relay import Relay
 from tests.support.servers import until
 from tests.support.stores import on
@@ -146,16 +146,16 @@ def test_no_session_of_the_applications_is_ended(site, monkeypatch):
 FREEZES = """
 import os, signal, sys, seawall
 from seawall.stores.postgres_wire import Wire
-from seawall.work.jobs.claims import Claimer
+from tests.support.claiming import Claimer
 
 store = seawall.connect()
-store.ping()
+claimer = Claimer(store, "q", ["echo"], "frozen", 10**12, max_running=100)
 setattr(Wire, sys.argv[1], lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
 if sys.argv[1] == "_flush":
     lock = ("SELECT 1 FROM {queues} {for_update}", {})
     store.batch([lock, ("SELECT length(:text) FROM {queues}", {"text": "x" * 30_000_000})])
 else:
-    Claimer(store, "q", ["echo"], "frozen", 10**12, max_running=100).exchange(30)
+    claimer.exchange(30)
 """
 
 
@@ -182,7 +182,7 @@ def test_a_client_frozen_in_a_large_exchange_loses_its_locks(site, store, monkey
 
 @on("postgres")
 def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, store, monkeypatch):
-    monkeypatch.setattr(claims, "TIMEOUT", 300 * MILLISECOND)
+    monkeypatch.setattr(operations, "TIMEOUT", 300 * MILLISECOND)
     once = seawall.Retry("once", max_attempts=1)
     waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 

@@ -13,9 +13,12 @@ import seawall
 from seawall import Worker, events
 from seawall.core.durations import DAY, SECOND
 from seawall.testing import ManualClock
-from seawall.work import hooks, lane
-from seawall.work.jobs.claims import MOST_AT_ONCE, Claimer, Settlement, renew
+from seawall.work import hooks
+from seawall.work.jobs.claims import Settlement
+from seawall.work.poller import backlog, housekeeping
 from seawall.work.queues.context import JobContext
+from seawall.work.storage import claims, operations
+from tests.support.claiming import Claimer, intercept
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -253,13 +256,12 @@ def test_a_limiter_on_a_manual_clock_waits_on_that_clock(build):
 
 
 def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypatch):
-    sizes, exchange, arrived = [], Claimer.exchange, []
+    sizes, claim, settle, arrived = [], claims.claim, claims.settle, []
 
-    def measured(claimer, wanted, settlements=()):
-        sizes.append(max(wanted, len(settlements)))
-        if settlements:
-            until(lambda: len(arrived) == 200)
-        return exchange(claimer, wanted, settlements)
+    def measured_settle(settlements):
+        until(lambda: len(arrived) == 200)
+        sizes.append(len(settlements))
+        return settle(settlements)
 
     @queue.task
     async def together():
@@ -267,11 +269,14 @@ def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypat
             await asyncio.sleep(0.005)
         arrived.append(1)
 
-    monkeypatch.setattr(Claimer, "exchange", measured)
+    monkeypatch.setattr(claims, "settle", measured_settle)
+    monkeypatch.setattr(claims, "claim", lambda *args: sizes.append(args[1]) or claim(*args))
+    for module in (backlog, operations):
+        monkeypatch.setattr(module, "MAX_JOBS", 64)
     together.enqueue_many([()] * 200)
     Worker(queue, concurrency=500).run_until_idle(timeout=60)
 
-    assert (max(sizes), len(seen(queue, events.JobSucceeded))) == (MOST_AT_ONCE, 200)
+    assert (max(sizes), len(seen(queue, events.JobSucceeded))) == (64, 200)
 
 
 def test_a_job_outlasts_its_lease_even_if_it_blocks_the_loop(build, gate):
@@ -475,17 +480,18 @@ def test_hooks_carry_metadata_and_cannot_harm_a_job(queue, mode):
 def test_a_lost_reply_costs_nothing(build, monkeypatch, when):
     queue = build(lease="1h")
     job = queue.task(name="t")(lambda: seawall.current_job().attempt).enqueue()
-    exchange, lost = Claimer.exchange, []
+    lost = []
 
-    def lossy(*args):
-        claims, states = exchange(*args)
-        if (claims if when == "claimed" else states) and not lost:
+    def lossy(send):
+        results = send()
+        if not lost:
             lost.append(when)
             raise seawall.StoreUnavailable("the reply was lost")
-        return claims, states
+        return results
 
-    monkeypatch.setattr(Claimer, "exchange", lossy)
-    monkeypatch.setattr(lane, "_RENEWAL_HEAD_START", 0)
+    state = "running" if when == "claimed" else "succeeded"
+    intercept(monkeypatch, queue.store, f"SET state = '{state}'", lossy)
+    monkeypatch.setattr(housekeeping, "RENEWAL_HEAD_START", 0)
     Worker(queue).run_until_idle(timeout=60)
 
     assert job.result() == 1
@@ -510,7 +516,7 @@ def test_a_stale_claim_can_change_nothing(queue):
     for state in ("succeeded", "dead", "ready"):
         settlement = Settlement(stale.id, stale.fence, state)
         assert old.exchange(0, [settlement])[1] == old.settled_earlier([settlement]) == {}
-    assert renew(queue.store, [stale, fresh], SECOND, 30 * SECOND) == ([stale], [])
+    assert new.renew([stale, fresh]) == ([stale], [])
     assert job.state == "running"
 
 
@@ -560,7 +566,8 @@ def test_permits_for_jobs_that_another_worker_took_are_given_back(build, monkeyp
     pace = seawall.RateLimiter("pace", limit_for_period=5, limit_refresh_period="1h", clock=clock)
     queue = build(rate_limiter=pace)
     queue.task(name="t")(lambda: None).enqueue()
-    monkeypatch.setattr(Claimer, "available", lambda *_: 3)
+    found = claims.Backlog
+    monkeypatch.setattr(claims, "Backlog", lambda *row: found(*row)._replace(ready=3))
 
     Worker(queue).run_until_idle()
 
@@ -583,6 +590,6 @@ def test_a_worker_leaves_no_thread_or_file_behind(store):
         return len(os.listdir("/dev/fd"))  # noqa: PTH208
 
     before = set(threading.enumerate())
-    names = {"seawall-job", "seawall-leases", "seawall-loop", "seawall-store"}
+    names = {"seawall-job", "seawall-leases", "seawall-poller", "seawall-loop", "seawall-store"}
     files = [files_after_a_run() for _ in range(10)]
     assert files[-1] - files[0] < 5

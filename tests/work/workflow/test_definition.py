@@ -10,6 +10,7 @@ import pytest
 import seawall
 from seawall import ConfigError, events
 from seawall.core.settings import declared
+from seawall.work.storage.schema import RUNS
 from seawall.work.workflow import (
     RunConflict,
     RunNotFound,
@@ -17,7 +18,6 @@ from seawall.work.workflow import (
     WorkflowChanged,
     count_runs,
     find_run,
-    journal,
     list_runs,
     settings,
     stranded_versions,
@@ -144,7 +144,7 @@ def test_a_start_commits_with_the_callers_transaction(shop, sql_site):
 def test_runs_are_listed_and_found_without_their_code(shop):
     store = shop.store
     assert (list_runs(store), count_runs(store), stranded_versions(store)) == ([], {}, [])
-    assert not store.has(journal.SCHEMA)
+    assert not store.has(RUNS)
     shop.workflow("flight")
     shop.run(id="a")
     shop.trip.start(id="b")

@@ -10,7 +10,8 @@ import pytest
 import requests
 
 import seawall
-from seawall.work.workflow import journal, supervisor
+from seawall.work.workflow import supervisor
+from tests.support.claiming import intercept
 from tests.support.servers import until
 from tests.work.workflow.shop import attempts, kinds
 
@@ -68,16 +69,16 @@ def test_a_coroutine_that_outlived_its_claim_is_reported_when_it_is_cancelled(sh
 
 
 def test_a_worker_that_was_paused_after_its_intent_does_not_make_the_call(shop, monkeypatch):
-    run, commit = shop.workflow("hotel", lease="500ms").start(), journal.commit
+    run = shop.workflow("hotel", lease="500ms").start()
 
-    def paused(store, changes, lease):
-        monkeypatch.setattr(journal, "commit", commit)
-        accepted = commit(store, changes, lease)
-        take_back(store)
+    def paused(send):
+        monkeypatch.undo()
+        results = send()
+        take_back(shop.store)
         time.sleep(0.5)
-        return accepted
+        return results
 
-    monkeypatch.setattr(journal, "commit", paused)
+    intercept(monkeypatch, shop.store, "UPDATE {jobs} SET state = c.next", paused)
 
     shop.work()
 

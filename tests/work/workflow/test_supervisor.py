@@ -13,11 +13,12 @@ import pytest
 import seawall
 from seawall import events
 from seawall.stores import leases
-from seawall.work.jobs.claims import Claimer
-from seawall.work.workflow import RunNotFound, catalog, journal, supervisor
+from seawall.work.storage import plans, runs
+from seawall.work.workflow import RunNotFound, journal, supervisor
 from seawall.work.workflow.progress import Progress
 from seawall.work.workflow.scheduling import Turn
 from tests.support.calls import eventually, record
+from tests.support.claiming import Claimer, intercept
 from tests.support.servers import until
 from tests.support.stores import on
 from tests.work.workflow.shop import Shop, attempts, kinds
@@ -31,7 +32,6 @@ class Zombie:
     def __init__(self, trip, lease=HOUR):
         self.trip, self.lease = trip, lease
         claimer = Claimer(trip.store, "workflow:trip", [trip._listing.plan.task], "zombie", lease)
-        claimer.register()
         [self.claim], _ = claimer.exchange(1)
 
     def turn(self):
@@ -43,7 +43,9 @@ class Zombie:
 
     def commit(self, turn):
         change = journal.Change(self.claim.id, turn, self.claim.fence, turn.wake_at)
-        return bool(journal.commit(self.trip.store, [change], self.lease))
+        return bool(
+            runs.append_claimed([journal.claimed_write(change, self.lease)]).run(self.trip.store)
+        )
 
 
 def supervising(store):
@@ -111,8 +113,9 @@ def test_a_healthy_run_is_left_alone(shop):
 def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
     shop.workflow("flight").start()
     Zombie(shop.trip, lease=0)
-    found = catalog.troubled(shop.store, 0, 0)
-    monkeypatch.setattr(catalog, "troubled", lambda *_: found)
+    found = plans.troubled(0, 0).run(shop.store)
+    earlier = plans.troubled(0, 0)._replace(result=lambda _: found)
+    monkeypatch.setattr(plans, "troubled", lambda *_: earlier)
     shop.store.execute("UPDATE {jobs} SET lease_until = {now} + :hour", {"hour": HOUR})
 
     with supervising(shop.store) as term:
@@ -128,7 +131,7 @@ def test_a_deposed_supervisor_changes_nothing(shop):
 
     with supervising(shop.store) as term:
         assert supervisor.sweep(shop.store, deposed, "old") == 0
-        catalog.prune(shop.store, deposed)
+        plans.prune(shop.store, (deposed.name, deposed.fence))
         assert (kinds(run), finished.status) == (["run_started"], "completed")
 
         assert supervisor.sweep(shop.store, term, "new") == 1
@@ -175,7 +178,7 @@ def test_only_finished_runs_are_deleted_after_their_retention(shop):
         shop.does = {"flight": ValueError(), "undo flight": ValueError()}
         stuck, pending = shop.run(), trip.start()
 
-        catalog.prune(shop.store, term)
+        plans.prune(shop.store, (term.name, term.fence))
 
     assert (stuck.status, pending.status) == ("needs_attention", "pending")
     with pytest.raises(RunNotFound):
@@ -197,7 +200,7 @@ def test_a_run_that_is_reopened_during_the_pruning_is_kept(shop, monkeypatch):
         run = shop.run()
         monkeypatch.setattr(shop.store, "batch", reopening)
 
-        catalog.prune(shop.store, term)
+        plans.prune(shop.store, (term.name, term.fence))
 
     assert run.status == "compensating"
 
@@ -225,17 +228,20 @@ def test_a_supervisor_that_hangs_is_replaced(shop, monkeypatch):
 
 @pytest.mark.parametrize("arrives", [True, False], ids=["reply lost", "request lost"])
 def test_a_write_of_unknown_fate_repeats_no_step_and_no_event(shop, monkeypatch, arrives):
-    commit, seen = journal.commit, set()
+    append, seen, bases = runs.append_claimed, set(), []
 
-    def flaky(store, changes, lease):
-        if changes[0].draft.base in seen:
-            return commit(store, changes, lease)
-        seen.add(changes[0].draft.base)
+    def flaky(send):
+        if bases[-1] in seen:
+            return send()
+        seen.add(bases[-1])
         if arrives:
-            commit(store, changes, lease)
+            send()
         raise seawall.StoreUnavailable("injected")
 
-    monkeypatch.setattr(journal, "commit", flaky)
+    monkeypatch.setattr(
+        runs, "append_claimed", lambda each: bases.append(each[0].summary.base) or append(each)
+    )
+    intercept(monkeypatch, shop.store, "UPDATE {jobs} SET state = c.next", flaky)
     heard = record(shop.workflow("flight", "hotel"))
 
     run = shop.run()

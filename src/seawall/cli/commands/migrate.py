@@ -10,9 +10,9 @@ from seawall.stores import Store, leases, migrating, shared_sql
 from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import Schema
 from seawall.stores.sql import SqlStore
-from seawall.work.workflow import journal
+from seawall.work.storage import schema as work_schema
 
-SCHEMAS = (*journal.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA)
+SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA)
 
 # In effect no limit: an operator is watching, and can interrupt it.
 _MIGRATION_TIMEOUT = 7 * DAY

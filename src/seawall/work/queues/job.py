@@ -1,27 +1,27 @@
 """A handle on a job, for whoever waits for it or cancels it."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.deadline import within_deadline
-from seawall.core.durations import LONGEST, MILLISECOND, SECOND, DurationLike, describe, nanos
-from seawall.core.errors import SeawallError, StoreUnavailable, TimeLimitExceeded
+from seawall.core.durations import SECOND, DurationLike, describe
+from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.events.queue import JobCancelled
-from seawall.core.settings import Duration
-from seawall.core.waiting import Sleep, Steps, block, wait
-from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.core.waiting import Steps, block, wait
+from seawall.work.execution import without_place
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
-from seawall.work.jobs.schema import SCHEMA, JobState
+from seawall.work.jobs.schema import JobState
+from seawall.work.payloads import decode
+from seawall.work.polling import max_wait, poll
+from seawall.work.storage import jobs
+from seawall.work.storage.schema import JOBS
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
 
 R_co = TypeVar("R_co", covariant=True)
 
-_IS_FINISHED = "SELECT finished_at FROM {jobs} WHERE id = :id"
+_FAILED = (JobState.DEAD, JobState.CANCELLED, JobState.EXPIRED)
 
 
 class JobNotFound(SeawallError, LookupError):
@@ -34,14 +34,6 @@ class JobFailed(SeawallError):
     def __init__(self, message: str = "", *, record: JobRecord | None = None) -> None:
         super().__init__(message)
         self.record = record
-
-
-def pauses(patience: int) -> Iterator[Sleep]:
-    """Ever longer pauses between looks at a store, for `patience` nanoseconds in all."""
-    give_up_at, pause = SYSTEM_CLOCK.now() + patience, 2 * MILLISECOND
-    while (left := give_up_at - SYSTEM_CLOCK.now()) > 0:
-        yield Sleep(SYSTEM_CLOCK, min(pause, left))
-        pause = min(pause * 3 // 2, 100 * MILLISECOND)
 
 
 class Job(Generic[R_co]):
@@ -66,10 +58,7 @@ class Job(Generic[R_co]):
         """All that the store has about the job, or `JobNotFound`."""
         record = records.find_job(self.queue.store, self.id)
         if record is None or record.queue != self.queue.name:
-            raise JobNotFound(
-                f"{self.queue._title} has no job {self.id!r}: it is not committed, was purged, "
-                "or has passed its retention"
-            )
+            raise self._not_found()
         return record
 
     async def record_async(self) -> JobRecord:
@@ -104,42 +93,40 @@ class Job(Generic[R_co]):
         return await wait(self.queue.store.steps(self.cancel))
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
-        limit = LONGEST if timeout is None else nanos(Duration().check("timeout", timeout))
-        patience = within_deadline(limit)
-        look = partial(self._finished, min(max(patience, SECOND), TIMEOUT))
-        waits = pauses(patience)
-        while True:
-            pause = None
-            try:
-                record: JobRecord | None = yield self.queue.store.call(look)
-            except StoreUnavailable as error:
-                if isinstance(error, IncompatibleStore) or not (pause := next(waits, None)):
-                    raise
-            else:
-                if record is not None:
-                    return self._outcome(record)
-            if not (pause := pause or next(waits, None)):
-                raise TimeLimitExceeded(
-                    f"job {self.id} of {self.queue._title} did not finish in {describe(patience)}",
-                    policy=self.queue.name,
-                    limit=patience / SECOND,
-                )
-            yield pause
+        limit = max_wait(timeout)
+        ended, result = yield from without_place(
+            poll(self.queue.store, self._outcome, itemgetter(0), limit)
+        )
+        if not ended:
+            raise TimeLimitExceeded(
+                f"job {self.id} of {self.queue._title} did not finish in {describe(limit)}",
+                policy=self.queue.name,
+                limit=limit / SECOND,
+            )
+        return cast(R_co, result)
 
-    def _finished(self, timeout: int) -> JobRecord | None:
+    def _outcome(self, timeout: int) -> tuple[bool, Any]:
+        """Returns whether the job has succeeded, and its result. Raises if it never will."""
         store = self.queue.store
-        store.ensure(SCHEMA, timeout=timeout)
-        if store.read(_IS_FINISHED, {"id": self.id}, timeout=timeout) == [(None,)]:
-            return None
-        record = self.record()
-        return None if record.finished_at is None else record
+        store.ensure(JOBS, timeout=timeout)
+        row = jobs.outcome(store, self.queue.name, self.id, timeout)
+        if row is None:
+            raise self._not_found()
+        state, result = row
+        if state == JobState.SUCCEEDED:
+            return True, None if result is None else decode(result)
+        # A dead job may be retried between the two reads.
+        if state in _FAILED and (record := self.record()).state in _FAILED:
+            cause = f": {record.error}" if record.state is JobState.DEAD else ""
+            raise JobFailed(
+                f"job {self.id} of task {record.task!r} is {record.state}{cause}", record=record
+            )
+        return False, None
 
-    def _outcome(self, record: JobRecord) -> R_co:
-        if record.state is JobState.SUCCEEDED:
-            return cast(R_co, record.result)
-        cause = f": {record.error}" if record.state is JobState.DEAD else ""
-        raise JobFailed(
-            f"job {self.id} of task {record.task!r} is {record.state}{cause}", record=record
+    def _not_found(self) -> JobNotFound:
+        return JobNotFound(
+            f"{self.queue._title} has no job {self.id!r}: it is not committed, was purged, "
+            "or has passed its retention"
         )
 
     def __eq__(self, other: object) -> bool:

@@ -1,16 +1,26 @@
 """A queue's rate limit. Permits are taken before jobs are claimed, so jobs wait in the store."""
 
+from collections import deque
+from dataclasses import dataclass
 from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import SECOND
+from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.settings import declared
 from seawall.core.waiting import block
 from seawall.policies import RateLimiter
 from seawall.policies.limiter.ledger import WHOLE, Booking
 from seawall.policies.limiter.settings import RateLimiterSettings
 from seawall.stores.base import Store
-from seawall.work.queues.settings import is_manual
+
+#: A worker gives back the permits that it has not used after this, plus a few round trips.
+MAX_HOLD = 50 * MILLISECOND
+# A job starts a claim later than its permit is spent. So the end of a cycle is left unused, but no
+# more than this part of it.
+_MAX_MARGIN = 1 / 10
+_START_DELAY = 10 * MILLISECOND
+# A worker holds at most this part of a period's permits ahead, so that the others get their share.
+_MAX_AHEAD = 1 / 8
 
 
 class Permits:
@@ -20,38 +30,100 @@ class Permits:
     """
 
     def __init__(self, limiter: RateLimiter, store: Store) -> None:
-        self._limiter = self._counter = limiter
+        self.limiter = self._counter = limiter
         self._settings = limiter.settings
-        self._is_manual = limiter.store is None and is_manual(limiter.clock)
-        if limiter.store is None and not self._is_manual:
+        self.is_manual = limiter.store is None and limiter.clock.is_manual
+        if limiter.store is None and not self.is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
-        #: When the last refusal said to ask again.
-        self.next_at = 0
 
-    def take(self, most: int) -> list[Booking]:
-        """As many as there are now, up to `most`."""
-        if self._counter is not self._limiter and self._limiter.settings is not self._settings:
-            self._settings = self._limiter.settings
+    def take(self, most: int) -> tuple[Booking, int]:
+        """Takes those that are free now, up to `most`. Also returns how long they are valid."""
+        if self._counter is not self.limiter and self.limiter.settings is not self._settings:
+            self._settings = self.limiter.settings
             self._counter.update(**self._keywords())
-        taken: list[Booking] = []
-        while len(taken) < most:
-            booking = block(self._counter._ledger.book(WHOLE, 1, 0))
-            if not booking.granted:
-                if not self._is_manual:
-                    # The limit may be raised in the meantime.
-                    self.next_at = SYSTEM_CLOCK.now() + min(booking.wait, SECOND)
-                elif not taken:
-                    self._limiter.clock.sleep(booking.wait)
-                break
-            taken.append(booking)
-        return taken
+        return block(self._counter._ledger.take(WHOLE, most))
 
-    def spend(self, taken: list[Booking], used: int) -> None:
-        """Announce the first `used` permits, and give the others back."""
-        for booking in taken[:used]:
-            self._limiter._conclude(booking)
-        for booking in taken[used:]:
-            block(self._counter._ledger.refund(booking))
+    def announce(self, booking: Booking, used: int) -> None:
+        for _ in range(used if self.limiter._observed else 0):
+            self.limiter._conclude(booking._replace(permits=1))
+
+    def refund(self, booking: Booking, unused: int) -> None:
+        block(self._counter._ledger.refund(booking._replace(permits=unused)))
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self._settings, name) for name in declared(RateLimiterSettings)}
+
+
+@dataclass(slots=True)
+class _Lot:
+    booking: Booking
+    left: int
+    expires_at: int
+
+
+class PermitStock:
+    """The permits that one worker has taken and not used. Times are on the system's clock.
+
+    While jobs wait, it takes twice as many each time that it runs out, so that few claims need a
+    round trip for their permits.
+    """
+
+    def __init__(self, permits: Permits) -> None:
+        self._permits = permits
+        self._lots: deque[_Lot] = deque()
+        self._ahead = 0
+        #: When the last refusal said to ask again.
+        self.resume_at = 0
+
+    @property
+    def expires_at(self) -> int | None:
+        return self._lots[0].expires_at if self._lots else None
+
+    def available(self, wanted: int, backlog: int) -> int:
+        """Returns how many of `wanted` permits it has, after taking more if need be."""
+        self.give_back(SYSTEM_CLOCK.now())
+        held = sum([lot.left for lot in self._lots])
+        if held < wanted and SYSTEM_CLOCK.now() >= self.resume_at:
+            held += self._take(wanted - held, backlog - wanted)
+        return min(held, wanted)
+
+    def spend(self, count: int) -> None:
+        while count and self._lots:
+            lot = self._lots[0]
+            used = min(count, lot.left)
+            self._permits.announce(lot.booking, used)
+            count, lot.left = count - used, lot.left - used
+            if not lot.left:
+                self._lots.popleft()
+
+    def give_back(self, now: int | None = None) -> None:
+        """Refunds the permits that have expired by `now`, or all."""
+        while self._lots and (now is None or self._lots[0].expires_at <= now):
+            lot = self._lots.popleft()
+            self._ahead = max(self._ahead - lot.left, 0) // 2
+            self._permits.refund(lot.booking, lot.left)
+
+    def _take(self, needed: int, others_waiting: int) -> int:
+        permits, asked_at = self._permits, SYSTEM_CLOCK.now()
+        settings = permits.limiter.settings
+        max_ahead = 0 if permits.is_manual else int(settings.limit_for_period * _MAX_AHEAD)
+        ahead = max(min(self._ahead, others_waiting, max_ahead), 0)
+        booking, valid_for = permits.take(needed + ahead)
+        now = SYSTEM_CLOCK.now()
+        if not booking.granted:
+            if permits.is_manual:
+                permits.limiter.clock.sleep(booking.wait)
+                self.resume_at = now + MILLISECOND
+            else:
+                # The limit may be raised in the meantime.
+                self.resume_at = now + min(booking.wait, SECOND)
+            return 0
+        self._ahead = 2 * ahead + needed
+        round_trip, period = now - asked_at, nanos(settings.limit_refresh_period)
+        margin = min(2 * round_trip + _START_DELAY, int(period * _MAX_MARGIN))
+        if valid_for <= margin and not permits.is_manual:
+            self.resume_at = now + valid_for
+            return 0
+        lifetime = min(valid_for - margin, MAX_HOLD + 8 * round_trip)
+        self._lots.append(_Lot(booking, booking.permits, asked_at + lifetime))
+        return booking.permits

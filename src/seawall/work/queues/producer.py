@@ -5,32 +5,28 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 from threading import Lock
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.deadline import within_deadline
-from seawall.core.durations import nanos
-from seawall.core.errors import ConfigError, QueueFull
+from seawall.core.durations import MILLISECOND, nanos
+from seawall.core.errors import ConfigError, QueueFull, StoreUnavailable
 from seawall.core.events.queue import JobEnqueued, QueueRefused
 from seawall.core.forking import renew_after_fork
 from seawall.core.settings import Instance
-from seawall.core.waiting import Park, Signal, Steps
+from seawall.core.waiting import Park, Signal, Sleep, Steps
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
 from seawall.stores.base import TIMEOUT
 from seawall.stores.joining import check_connection, commits_later, joined
-from seawall.work.jobs.intake import (
-    ADD_PLAIN,
-    OWN_TRANSACTION,
-    Intake,
-    NewJob,
-    Outcome,
-    new_id,
-    reservation,
-)
-from seawall.work.jobs.schema import SCHEMA
+from seawall.work.jobs.intake import NewJob, new_id
 from seawall.work.payloads import InvalidPayload
-from seawall.work.queues.job import Job, pauses
+from seawall.work.polling import pauses
+from seawall.work.queues.job import Job
+from seawall.work.storage import intake
+from seawall.work.storage.intake import Added
+from seawall.work.storage.operations import MAX_BYTES, size_of
+from seawall.work.storage.schema import JOBS
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
@@ -39,6 +35,7 @@ MOST_JOBS = 100_000
 MOST_CHARACTERS = 32 * 2**20
 _GROUP_JOBS = 500
 _GROUP_PAYLOAD = 16_384
+_BYTES_PER_TIMEOUT = 4 * 2**20
 
 
 class Delivery(NamedTuple):
@@ -79,17 +76,13 @@ class Producer:
         """A short cut for a thread with a job that has no options, if it has nobody to wait for."""
         if self._max_depth is not None or not self._committing.acquire(False):
             return None
-        store, queue, job = self._store, self._queue, new_id()
+        store, queue, job, began = self._store, self._queue, new_id(), SYSTEM_CLOCK.now()
         try:
-            store.ensure(SCHEMA)
-            row = {
-                "id": job,
-                "queue": queue.name,
-                "task": task,
-                "payload": payload,
-                "metadata": metadata,
-            }
-            store.batch([(ADD_PLAIN, row), *store.announcement(queue.name)])
+            store.ensure(JOBS)
+            intake.add_plain(store, queue.name, job, task, payload, metadata)
+        except StoreUnavailable as error:
+            self._after_failure(error, began)
+            raise
         finally:
             self._pass_on()
         if queue._observed:
@@ -116,19 +109,24 @@ class Producer:
                     )
                 yield pause
             else:
-                # The job that held a key was cancelled just now. The others are stored already.
+                # The job that held a key has just died or been cancelled. The others are stored.
                 missing = [job for job, found in zip(jobs, outcome.ids, strict=True) if not found]
-                later = iter((yield from self.put(missing, delivery)))
-                return [
-                    self._handle(job, found) if found else next(later)
-                    for job, found in zip(jobs, outcome.ids, strict=True)
-                ]
-        return list(map(self._handle, jobs, outcome.ids))
+                yield Sleep(SYSTEM_CLOCK, MILLISECOND)
+                if len(missing) < len(jobs):
+                    later = iter((yield from self.put(missing, delivery)))
+                    return [each or next(later) for each in self._handles(jobs, outcome)]
+        return cast("list[Job[Any]]", self._handles(jobs, outcome))
 
-    def _handle(self, job: NewJob, stored: Any) -> Job[Any]:
-        if self._queue._observed and stored == job.id:
-            self._queue._emit(JobEnqueued, job.id, job.task)
-        return Job(self._queue, stored, stored != job.id)
+    def _handles(self, jobs: list[NewJob], outcome: Added) -> list[Job[Any] | None]:
+        queue, revived = self._queue, set(outcome.revived)
+        handles: list[Job[Any] | None] = []
+        for job, stored in zip(jobs, outcome.ids, strict=True):
+            is_new = stored == job.id or stored in revived
+            revived.discard(stored)
+            if is_new and queue._observed:
+                queue._emit(JobEnqueued, stored, job.task)
+            handles.append(None if stored is None else Job(queue, stored, not is_new))
+        return handles
 
     def _gather(self, new: Iterable[NewJob]) -> list[NewJob]:
         jobs, size = [], 0
@@ -144,39 +142,74 @@ class Producer:
             )
         return jobs
 
-    def _try(self, jobs: list[NewJob], delivery: Delivery) -> Steps[Outcome]:
+    def _try(self, jobs: list[NewJob], delivery: Delivery) -> Steps[Added]:
         term = None if delivery.term is None else (delivery.term.name, delivery.term.fence)
         if delivery.term is not None and not delivery.term.active:
-            return Outcome([None], deposed=True)
+            return Added([None], deposed=True)
         first = jobs[0]
+        outcome: Added
         if delivery.conn is not None:
             outcome = yield from self._join(jobs, delivery.conn, term)
         # A key may have to wait for somebody's open transaction, which must not hold up a group.
         elif len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _GROUP_PAYLOAD:
             outcome = yield _Ticket(self, first)
+        elif len(jobs) == 1 and first.key is not None:
+            outcome = yield from self._commit_keyed(first, term)
         else:
             outcome = yield self._store.call(partial(self._commit, jobs, term))
         return outcome
 
-    def _commit(self, jobs: Sequence[NewJob], term: tuple[str, int] | None = None) -> Outcome:
-        store, name = self._store, self._queue.name
-        store.ensure(SCHEMA)
-        intake = Intake(name, jobs, self._max_depth, term)
-        statements = intake.statements + store.announcement(name)
-        return intake.outcome(store.batch(statements, timeout=TIMEOUT * (1 + len(jobs) // 20_000)))
+    def _commit_keyed(self, job: NewJob, term: tuple[str, int] | None) -> Steps[Added]:
+        """Lets one caller at a time find out whether a key is in somebody's open transaction.
 
-    def _join(self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None) -> Steps[Outcome]:
+        The others wait here and hold no connection, or they could take up all of the store's.
+        """
+        key, timeout_at = (job.task, job.key), SYSTEM_CLOCK.now() + TIMEOUT
+        while True:
+            signal = Signal()
+            with self._keys_lock:
+                waiters = self._keys.setdefault(key, [])
+                waiters.append(signal)
+            is_first = waiters[0] is signal
+            if not is_first and not (yield Park(SYSTEM_CLOCK, signal, timeout_at)):
+                raise self._store._timed_out(TIMEOUT)
+            if is_first or waiters[0].is_set:
+                break
+        try:
+            left = max(timeout_at - SYSTEM_CLOCK.now(), MILLISECOND)
+            outcome: Added = yield self._store.call(partial(self._commit, [job], term, left))
+            signal.set()  # From the first, this tells the others that nothing holds the key up.
+            return outcome
+        finally:
+            if is_first:
+                with self._keys_lock:
+                    self._keys.pop(key, None)
+                for waiter in waiters[1:]:
+                    waiter.set()
+
+    def _commit(
+        self, jobs: Sequence[NewJob], term: tuple[str, int] | None = None, timeout: int = TIMEOUT
+    ) -> Added:
+        store, name = self._store, self._queue.name
+        store.ensure(JOBS)
+        add = intake.add(name, jobs, self._max_depth, term).announcing(store, name)
+        size = sum([len(job.payload) for job in jobs])
+        extra = TIMEOUT * (len(jobs) // 20_000 + size // _BYTES_PER_TIMEOUT)
+        return add.run(store, timeout + extra)
+
+    def _join(self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None) -> Steps[Added]:
         store, name, max_depth = self._store, self._queue.name, self._max_depth
         if max_depth is not None and store.engine != "sqlite" and commits_later(store, conn):
             # Apart from the caller's transaction, whose lock would stop every other producer.
-            [[(xid,)]] = yield from joined(store, conn, (SCHEMA,), [OWN_TRANSACTION])
-            reserve = partial(store.batch, reservation(name, len(jobs), max_depth, xid))
-            if not (yield store.call(reserve))[-1]:
-                return Outcome([None], full=True)
+            own = intake.own_transaction()
+            xid = own.result((yield from joined(store, conn, (JOBS,), own.statements)))
+            reserve = intake.reserve(name, len(jobs), max_depth, xid)
+            if not (yield store.call(partial(reserve.run, store, TIMEOUT))):
+                return Added([None], full=True)
             max_depth = None
-        intake = Intake(name, jobs, max_depth, term)
-        schemas = (SCHEMA,) if term is None else (SCHEMA, leases.SCHEMA)
-        return intake.outcome((yield from joined(store, conn, schemas, intake.statements)))
+        add = intake.add(name, jobs, max_depth, term)
+        schemas = (JOBS,) if term is None else (JOBS, leases.SCHEMA)
+        return add.result((yield from joined(store, conn, schemas, add.statements)))
 
     def _join_line(self, ticket: "_Ticket") -> None:
         self._line.append(ticket)
@@ -188,20 +221,48 @@ class Producer:
 
     def _serve_line(self) -> None:
         """A caller joins and then tries the lock; its holder releases it and then looks."""
-        if self._line and self._committing.acquire(False):
-            self._store._threads.submit(self._commit_line)
+        while self._line and self._committing.acquire(False):
+            try:
+                self._store._threads.submit(self._commit_line)
+                return
+            except RuntimeError as error:  # No thread can be started. Only those in line need one.
+                self._fail_line(error)
+                self._committing.release()
+
+    def _fail_line(self, error: Exception) -> None:
+        """With the lock held: gives `error` to those in line, whose jobs were not sent."""
+        while self._line:
+            self._line.popleft().answer(copy.copy(error))
 
     def _commit_line(self) -> None:
-        line = self._line
-        group = [line.popleft() for _ in range(min(len(line), _GROUP_JOBS))]
-        self._commit_group([ticket for ticket in group if not ticket.withdrawn])
-        self._pass_on()
+        line, group, size = self._line, list[_Ticket](), 0
+        try:
+            while line and len(group) < _GROUP_JOBS and size < MAX_BYTES:
+                if not (ticket := line.popleft()).withdrawn:
+                    group.append(ticket)
+                    size += size_of(ticket.job.payload, ticket.job.metadata)
+            self._commit_group(group)
+        finally:
+            self._pass_on()
+
+    def _commit_in_turn(self, jobs: Sequence[NewJob]) -> Added:
+        began = SYSTEM_CLOCK.now()
+        try:
+            return self._commit(jobs)
+        except StoreUnavailable as error:
+            self._after_failure(error, began)
+            raise
+
+    def _after_failure(self, error: StoreUnavailable, began: int) -> None:
+        """Those who have waited through a commit that timed out do not wait for another."""
+        if SYSTEM_CLOCK.now() - began >= TIMEOUT // 4:
+            self._fail_line(error)
 
     def _commit_group(self, group: list["_Ticket"]) -> None:
         if not group:
             return
         try:
-            outcome = self._commit([ticket.job for ticket in group])
+            outcome = self._commit_in_turn([ticket.job for ticket in group])
         except Exception as error:
             for ticket in group:
                 ticket.answer(copy.copy(error))
@@ -211,11 +272,14 @@ class Producer:
             self._commit_group(group[len(group) // 2 :])
             return
         for ticket, stored in zip(group, outcome.ids, strict=True):
-            ticket.answer(Outcome([stored], outcome.full))
+            ticket.answer(Added([stored], full=outcome.full))
 
     def _after_fork(self) -> None:
         self._committing = Lock()
         self._line: deque[_Ticket] = deque()
+        self._keys_lock = Lock()
+        #: By task and key: who commits that key now, and then those who wait for the answer.
+        self._keys: dict[tuple[str, str | None], list[Signal]] = {}
 
 
 class _Ticket:
@@ -229,15 +293,15 @@ class _Ticket:
         self.job = job
         self.withdrawn = False
 
-    def answer(self, answer: Outcome | Exception) -> None:
+    def answer(self, answer: Added | Exception) -> None:
         self._answer = answer
         self._done.set()
 
-    def block(self) -> Outcome:
+    def block(self) -> Added:
         producer = self._producer
         if producer._committing.acquire(False):
             try:
-                return producer._commit((self.job,))
+                return producer._commit_in_turn((self.job,))
             finally:
                 producer._pass_on()
         producer._join_line(self)
@@ -246,7 +310,7 @@ class _Ticket:
         finally:
             self.withdrawn = True
 
-    async def wait(self) -> Outcome:
+    async def wait(self) -> Added:
         self._producer._join_line(self)
         try:
             return self._read(await self._park().wait())
@@ -257,7 +321,7 @@ class _Ticket:
         # Long enough for the commit under way, and then this job's own.
         return Park(SYSTEM_CLOCK, self._done, SYSTEM_CLOCK.now() + 2 * TIMEOUT)
 
-    def _read(self, answered: bool) -> Outcome:
+    def _read(self, answered: bool) -> Added:
         if not answered:
             raise self._producer._store._timed_out(2 * TIMEOUT)
         if isinstance(self._answer, Exception):

@@ -4,66 +4,113 @@ Jobs that have finished are settled in the commit that claims their successors, 
 makes one commit for a whole round of jobs.
 """
 
+from collections import deque
 from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import SECOND, nanos
+from seawall.core.durations import nanos
 from seawall.core.errors import StoreUnavailable
 from seawall.core.events import queue as events
 from seawall.core.log import log
-from seawall.work.jobs.claims import MOST_AT_ONCE, Claim, Claimer, Settlement
+from seawall.work.jobs.claims import Claim, Settlement
 from seawall.work.jobs.schema import JobState
-from seawall.work.queues.attempt import JobAttempts
+from seawall.work.queues.attempt import Finished, JobAttempts
+from seawall.work.queues.permits import PermitStock
 from seawall.work.source import Host, Runner
+from seawall.work.storage import claims
+from seawall.work.storage.claims import States, Subscription
+from seawall.work.storage.operations import Batch, size_of
+from seawall.work.storage.upkeep import Swept
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
 
-_SURVEY_EVERY = 5 * SECOND
-_MOST_REPORTED = 1000
+_MAX_REPORTED = 1000
 
 
 class QueueRunner(Runner):
-    """Claims a queue's jobs, and commits their settlements."""
-
-    most_claims = MOST_AT_ONCE
+    """Starts a queue's claimed jobs, and records their settlements."""
 
     def __init__(self, queue: "Queue", host: Host) -> None:
         settings = queue.settings
-        self.queue = queue.name
-        self.lease = nanos(settings.lease)
-        self.max_running = settings.max_running
-        self.tasks = list(queue.tasks)
+        self.subscription = Subscription(
+            queue.name, list(queue.tasks), host.id, nanos(settings.lease), settings.max_running
+        )
+        self.retention = nanos(settings.retention)
         self._queue, self._host = queue, host
-        self._permits = queue._permits
+        self._permits = None if queue._permits is None else PermitStock(queue._permits)
+        self.must_look_first = self._permits is not None
         self._attempts = JobAttempts(queue, host)
         self._finished = self._attempts.finished
+        #: Claims whose arguments were too large to come with them.
+        self._unread: deque[Claim] = deque()
+        #: Settlements that have been sent, and those that the store did not accept.
+        self._sent: list[Finished] = []
+        self._refused: list[Finished] = []
         self._reported: set[str] = set()
-        self._survey_at = 0
-        self._claimer: Claimer | None = None
+        self._is_abandoned = self._is_closed = False
 
     def spare(self) -> int:
-        return self._attempts.spare()
+        return self._attempts.spare() + len(self._sent) + len(self._refused)
 
-    def exchange(self, claimer: Claimer, wanted: int, expected: bool) -> list[Claim]:
-        self._claimer = claimer
+    def blocked(self) -> int:
+        return len(self._unread)
+
+    def due_in(self) -> int | None:
+        if self._is_paused():
+            return None
+        if self._finished or self._unread or self._refused:
+            return 0
+        expires_at = None if self._permits is None else self._permits.expires_at
+        return None if expires_at is None else expires_at - SYSTEM_CLOCK.now()
+
+    def allowance(self, wanted: int, backlog: int) -> int:
         if not self._attempts.accepting:
-            wanted = 0
+            return 0
         if self._permits is None:
-            if wanted and not expected and not self._finished:
-                wanted = claimer.available(wanted)
-            return self._commit(claimer, wanted)
-        self._commit(claimer, 0)
-        if not wanted or SYSTEM_CLOCK.now() < self._permits.next_at:
-            return []
-        taken = self._permits.take(claimer.available(wanted))
-        self.resume_at = self._permits.next_at
-        claims = self._commit(claimer, len(taken))
-        self._permits.spend(taken, len(claims))
-        return claims
+            return wanted
+        allowed = self._permits.available(wanted, backlog)
+        self.resume_at = 0 if allowed else self._permits.resume_at
+        return allowed
 
     def take(self, claims: list[Claim]) -> None:
-        self._attempts.start(claims)
+        if self._permits is not None:
+            self._permits.spend(len(claims))
+        # Those behind one that has to be read wait for it, so that jobs start in order.
+        self._unread.extend(claims)
+        self._start_those_read()
+
+    def add_reads(self, batch: Batch) -> None:
+        if self._refused:
+            refused = [each.settlement for each in self._refused]
+            batch.merge(claims.settled_earlier, refused, self._confirm, self._host.id)
+        wanted = []
+        for claim in self._unread:
+            if claim.payload is None:
+                if not batch.admit(claim.size):
+                    break
+                wanted.append(claim.id)
+        if wanted:
+            batch.merge(claims.read_payloads, wanted, self._received)
+
+    def add_writes(self, batch: Batch) -> int:
+        if self._is_paused():
+            return 0
+        if self._permits is not None:
+            self._permits.give_back(SYSTEM_CLOCK.now())
+        finished, sent = self._finished, self._sent
+        while finished:
+            ending = finished[0].settlement
+            if not batch.admit(size_of(ending.result, ending.error, ending.traceback)):
+                break
+            sent.append(finished.popleft())
+        if sent:
+            batch.merge(claims.settle, [each.settlement for each in sent], self._settled)
+        return len(sent)
+
+    def round_failed(self) -> None:
+        sent, self._sent = self._sent, []
+        self._finished.extendleft(reversed(sent))
 
     def lost(self, claim: Claim) -> None:
         self._attempts.stop(claim)
@@ -76,71 +123,64 @@ class QueueRunner(Runner):
         else:
             self._queue._emit(events.QueueStoreLost, error)
 
-    def upkeep(self, claimer: Claimer) -> bool:
+    def swept(self, swept: Swept) -> None:
         queue = self._queue
-        self._hand_back_unknown(claimer)
-        swept = claimer.sweep(nanos(queue.settings.retention))
         for job, task in swept.recovered:
             log.warning("%s recovered job %s of task %r: its lease lapsed", queue._title, job, task)
             queue._emit(events.JobRecovered, job, task)
         for job, task in swept.expired:
             queue._emit(events.JobExpired, job, task)
-        if SYSTEM_CLOCK.now() >= self._survey_at:
-            self._survey_at = SYSTEM_CLOCK.now() + _SURVEY_EVERY
-            for task in claimer.unknown_tasks():
-                if task not in self._reported and len(self._reported) < _MOST_REPORTED:
-                    self._reported.add(task)
-                    log.warning(
-                        "%s has jobs of task %r, unknown to this worker", queue._title, task
-                    )
-                    queue._emit(events.QueueUnknownTask, task)
-        return swept.more
+
+    def found_unknown(self, task: str) -> None:
+        if task not in self._reported and len(self._reported) < _MAX_REPORTED:
+            self._reported.add(task)
+            log.warning("%s has jobs of task %r, unknown to this worker", self._queue._title, task)
+            self._queue._emit(events.QueueUnknownTask, task)
+
+    def abandon(self) -> None:
+        self._is_abandoned = True
+        self._attempts.abandon_all()
 
     def close(self) -> None:
-        self._attempts.abandon_all()
-        # A cancelled coroutine gets a moment to clean up before another worker starts its job.
-        self._host.executor.await_cancelled()
+        self._is_closed = True
         self._attempts.close()
-        try:
-            if self._claimer is not None:
-                self._commit(self._claimer, 0)
-        except StoreUnavailable as error:
-            log.warning(
-                "%s: %d jobs will run again when their leases lapse, because %s",
-                self._queue._title,
-                len(self._finished),
-                error,
-            )
+        while self._unread:
+            claim = self._unread.popleft()
+            settlement = Settlement(claim.id, claim.fence, JobState.READY, refund=1, front=1)
+            self._finished.append(Finished(claim, settlement, None, 0))
+        if self._permits is not None:
+            self._permits.give_back()
 
-    def _hand_back_unknown(self, claimer: Claimer) -> None:
-        """Return jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
-        known = {(claim.id, claim.fence) for claim in self._host.claims()}
-        unknown = [
-            Settlement(job, fence, JobState.READY, refund=1, front=1)
-            for job, fence in claimer.held()
-            if (job, fence) not in known
-        ]
-        claimer.exchange(0, unknown)
+    def _is_paused(self) -> bool:
+        """A cancelled coroutine gets a moment to clean up before another worker starts its job."""
+        return self._is_abandoned and not self._is_closed
 
-    def _commit(self, claimer: Claimer, wanted: int) -> list[Claim]:
-        while len(self._finished) > MOST_AT_ONCE:
-            self._commit_some(claimer, 0)
-        return self._commit_some(claimer, wanted)
+    def _received(self, payloads: dict[str, str | None]) -> None:
+        for claim in self._unread:
+            if claim.id in payloads:
+                claim.payload, claim.size = payloads[claim.id] or "", 0
+        self._start_those_read()
 
-    def _commit_some(self, claimer: Claimer, wanted: int) -> list[Claim]:
-        batch = [self._finished.popleft() for _ in range(min(len(self._finished), MOST_AT_ONCE))]
-        if not batch and not wanted:
-            return []
-        try:
-            claims, states = claimer.exchange(wanted, [each.settlement for each in batch])
-            if refused := [each.settlement for each in batch if each.settlement[:2] not in states]:
-                states.update(claimer.settled_earlier(refused))
-        except BaseException:
-            self._finished.extend(batch)
-            raise
-        self._host.release([each.claim for each in batch])
-        for each in batch:
+    def _start_those_read(self) -> None:
+        unread, ready = self._unread, []
+        while unread and not self._is_abandoned and (unread[0].payload is not None):
+            ready.append(unread.popleft())
+        if ready:
+            self._host.expect(len(ready))
+            self._attempts.start(ready)
+
+    def _settled(self, states: States) -> None:
+        sent, self._sent = self._sent, []
+        self._refused += [each for each in sent if each.settlement[:2] not in states]
+        self._conclude([each for each in sent if each.settlement[:2] in states], states)
+
+    def _confirm(self, states: States) -> None:
+        refused, self._refused = self._refused, []
+        self._conclude(refused, states)
+
+    def _conclude(self, settled: list[Finished], states: States) -> None:
+        self._host.release([each.claim for each in settled])
+        for each in settled:
             state = states.get(each.settlement[:2])
             if state != "succeeded" or self._queue._observed:
                 self._attempts.announce(each, state)
-        return claims

@@ -12,18 +12,15 @@ from seawall.core.events.base import Emitter
 from seawall.core.settings import Duration
 from seawall.core.waiting import Steps, block, wait
 from seawall.stores.base import Store
-from seawall.stores.joining import check_connection, joined
-from seawall.stores.sql import Rows, Statement, durable
+from seawall.stores.sql import durable
 from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import encode
 from seawall.work.queues.settings import Name
 from seawall.work.source import Host, Runner, Source
-from seawall.work.workflow import journal
 from seawall.work.workflow.catalog import Listing
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.listing import RunSummary, find_run, list_runs
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.scheduler import Scheduler
@@ -51,7 +48,6 @@ class Workflow(Emitter, Source):
         self.store = durable(store, self._title)
         self.settings = WorkflowSettings.build(self._title, settings)
         self._builder = Builder(self._title, self.settings)
-        self._checked = self._declared = False
 
     @overload
     def step(self, fn: Callable[[StepContext], R], /) -> Step[R]: ...
@@ -106,13 +102,8 @@ class Workflow(Emitter, Source):
 
     @cached_property
     def _listing(self) -> Listing:
-        settings = self.settings
-        return Listing(self.name, settings.version, self._builder.plan, nanos(settings.retention))
-
-    def _check_plan(self) -> None:
-        if not self._checked:
-            self._listing.check(self.store)
-            self._checked = True
+        version, retention = self.settings.version, nanos(self.settings.retention)
+        return Listing(self.store, self.name, version, self._builder.plan, retention)
 
     def _opening(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """The data of a run's first entry."""
@@ -140,37 +131,8 @@ class Workflow(Emitter, Source):
             _NAME.check("by", by)
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
-        job = journal.job_of(self.name, run_id)
-        statements = journal.starting(job, listing.plan.task, by, data)
-        if not self._declared:
-            statements.append(listing.declaration())
-        if conn is None:
-            results = yield store.call(partial(self._commit, statements))
-        else:
-            check_connection(store, conn)
-            if not self._checked:
-                yield store.call(self._check_plan)
-            results = yield from joined(store, conn, journal.SCHEMAS, statements)
-        for earlier in results[journal.EARLIER]:
-            self._require_same_input(run_id, journal.input_in(earlier), data["input"])
+        yield from listing.start(run_id, by, data, conn)
         return Run(store, self.name, run_id)
-
-    def _commit(self, statements: list[Statement]) -> list[Rows]:
-        self._check_plan()
-        journal.ensure(self.store)
-        results = self.store.batch(
-            statements + self.store.announcement(WORKFLOW_PREFIX + self.name)
-        )
-        self._declared = True
-        return results
-
-    def _require_same_input(self, run_id: str, stored: Any, given: Any) -> None:
-        # As text, because 1 equals True in Python.
-        if json.dumps(stored, sort_keys=True) != json.dumps(given, sort_keys=True):
-            raise RunConflict(
-                f"{self._title} already has a run {run_id!r}, with another input. That run is "
-                "unchanged; use a new id to start another"
-            )
 
     def _attach(self, host: Host) -> Runner:
         plan, title = self._builder.plan, f"{self._title}, version {self.settings.version},"

@@ -5,22 +5,15 @@ from typing import Any
 
 from seawall.core.durations import SECOND
 from seawall.core.settings import Choice, Number, Whole
-from seawall.stores.base import Store
+from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, durable
 from seawall.work.queues.settings import Name
-from seawall.work.workflow import catalog, journal
+from seawall.work.storage import plans, runs
+from seawall.work.storage.schema import RUNS, is_used
+from seawall.work.workflow import journal
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict, RunNotFound
 from seawall.work.workflow.run import Run
-
-_WORKFLOWS = "SELECT DISTINCT workflow FROM {plans} ORDER BY workflow"
-_PLANS = """SELECT workflow, plan, version, CASE WHEN served_until < {now} THEN 1 ELSE 0 END
-    FROM {plans}"""
-_NEWEST = """SELECT started_at, job, plan, status, updated_at, awaiting, trouble FROM {runs}
-    WHERE workflow = :workflow AND status = :status AND started_at < :before
-    ORDER BY started_at DESC LIMIT :limit"""
-_COUNT = "SELECT status, count(*) FROM {runs} WHERE workflow = :workflow GROUP BY status"
-_EXISTS = "SELECT 1 FROM {runs} WHERE job = :job"
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,37 +42,32 @@ def list_runs(
     """Runs, newest first. For the next page, pass the last one's `started_at` as `before`."""
     sql = durable(store, "a workflow")
     statuses = list(RunStatus) if status is None else [Choice(*RunStatus).check("status", status)]
-    values = {"limit": Whole(1, 100_000).check("limit", limit), "before": 2**63 - 1}
+    limit, until = Whole(1, 100_000).check("limit", limit), 2**63 - 1
     if before is not None:
         # Seconds as a float are exact only to about a quarter of a microsecond.
-        values["before"] = int(Number(0, 9e9).check("before", before) * SECOND) - 500
-    rows = [
-        row
-        for name in _workflows(sql, workflow)
-        for each in statuses
-        for row in sql.read(_NEWEST, {**values, "workflow": name, "status": str(each)})
-    ]
-    plans = {(name, plan): rest for name, plan, *rest in sql.read(_PLANS)} if rows else {}
+        until = int(Number(0, 9e9).check("before", before) * SECOND) - 500
+    rows = runs.newest(sql, _workflows(sql, workflow), statuses, until, limit)
+    versions = plans.versions(sql) if rows else {}
     # A run that moved on between two of the reads may be there twice.
     latest = {row[1]: row for row in sorted(rows, key=lambda row: row[4])}
     newest = sorted(latest.values(), key=lambda row: row[:2], reverse=True)
-    return [_summary(row, plans) for row in newest[:limit]]
+    return [_summary(row, versions) for row in newest[:limit]]
 
 
 def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
     """For each workflow, how many runs have each status."""
     sql = durable(store, "a workflow")
-    counts = {}
-    for name in _workflows(sql, None):
-        found: dict[str, int] = dict(sql.read(_COUNT, {"workflow": name}))
-        counts[name] = {status: found.get(status, 0) for status in RunStatus}
-    return counts
+    names = _workflows(sql, None)
+    return {
+        name: {status: found.get(status, 0) for status in RunStatus}
+        for name, found in zip(names, runs.count(sql, names), strict=True)
+    }
 
 
 def stranded_versions(store: Store) -> list[tuple[str, int]]:
     """The workflows and versions whose runs are ready while no worker has them."""
     sql = durable(store, "a workflow")
-    found = catalog.stranded(sql) if sql.has(journal.SCHEMA) else []
+    found = plans.stranded(sql) if is_used(sql, RUNS, TIMEOUT) else []
     return sorted({(workflow, version) for workflow, version in found})
 
 
@@ -87,11 +75,9 @@ def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
     """The run of that id, or `RunNotFound`. `workflow` is needed if several have the id."""
     sql = durable(store, "a workflow")
     Name().check("id", id)
-    found = [
-        name
-        for name in _workflows(sql, workflow)
-        if sql.read(_EXISTS, {"job": journal.job_of(name, id)})
-    ]
+    names = {journal.job_of(name, id): name for name in _workflows(sql, workflow)}
+    lengths = runs.lengths(names).run(sql, TIMEOUT) if names else {}
+    found = [name for job, name in names.items() if lengths[job] is not None]
     if len(found) > 1:
         raise RunConflict(f"the workflows {', '.join(found)} each have a run {id!r}; name one")
     if found:
@@ -102,17 +88,17 @@ def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
 
 
 def _workflows(store: SqlStore, only: str | None) -> list[str]:
-    if not store.has(journal.SCHEMA):
+    if not is_used(store, RUNS, TIMEOUT):
         return []
     if only is not None:
         return [] if ":" in Name().check("workflow", only) else [only]
-    return [name for (name,) in store.read(_WORKFLOWS)]
+    return plans.workflows(store)
 
 
-def _summary(row: tuple[Any, ...], plans: dict[tuple[str, str], list[Any]]) -> RunSummary:
+def _summary(row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bool]]) -> RunSummary:
     started_at, job, plan, stored_status, updated_at, awaiting, trouble = row
     workflow, run_id = journal.run_of(job)
-    version, unserved = plans[workflow, plan]
+    version, unserved = versions[workflow, plan]
     status = RunStatus(stored_status)
     return RunSummary(
         workflow,
@@ -123,5 +109,5 @@ def _summary(row: tuple[Any, ...], plans: dict[tuple[str, str], list[Any]]) -> R
         updated_at / SECOND,
         journal.listed(awaiting),
         journal.listed(trouble),
-        bool(unserved) and not status.is_final,
+        unserved and not status.is_final,
     )

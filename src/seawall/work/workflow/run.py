@@ -5,16 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from seawall.core.deadline import within_deadline
-from seawall.core.durations import LONGEST, SECOND, DurationLike, describe, nanos
-from seawall.core.errors import ConfigError, StoreUnavailable, TimeLimitExceeded
-from seawall.core.settings import Duration
+from seawall.core.durations import SECOND, DurationLike, describe
+from seawall.core.errors import ConfigError, TimeLimitExceeded
 from seawall.core.waiting import Steps, block, wait
-from seawall.stores.base import TIMEOUT, IncompatibleStore
+from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
+from seawall.work.execution import without_place
 from seawall.work.payloads import encode
-from seawall.work.queues.job import pauses
+from seawall.work.polling import max_wait, poll
 from seawall.work.queues.settings import Name
+from seawall.work.storage import plans, runs
+from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import amendments, journal
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict
@@ -23,9 +24,6 @@ from seawall.work.workflow.progress import Draft
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
 
 _LONGEST_REASON = 2000
-_STATUS = "SELECT status FROM {runs} WHERE job = :job"
-_PLAN = """SELECT version, outline FROM {runs} AS r CROSS JOIN {plans} AS p
-    WHERE job = :job AND p.workflow = r.workflow AND p.plan = r.plan"""
 
 
 class Run:
@@ -161,41 +159,33 @@ class Run:
                 f"cannot {verb} run {self.id!r} of workflow {self.workflow!r}: {conflict}"
             ) from None
 
-    def _row(self, sql: str, timeout: int = TIMEOUT) -> tuple[Any, ...]:
-        store = self.store
-        if store.has(journal.SCHEMA, timeout=timeout):
-            for row in store.read(sql, {"job": self._job}, timeout=timeout):
-                return row
-        raise journal.missing(self._job)
-
     def _status(self, timeout: int) -> RunStatus:
-        return RunStatus(self._row(_STATUS, timeout)[0])
+        store = self.store
+        status = runs.status(store, self._job, timeout) if is_used(store, RUNS, timeout) else None
+        if status is None:
+            raise journal.missing(self._job)
+        return RunStatus(status)
 
     def _plan(self) -> tuple[int, str]:
-        version, outline = self._row(_PLAN)
-        return version, outline
+        store = self.store
+        plan = plans.plan_of(store, self._job) if is_used(store, RUNS, TIMEOUT) else None
+        if plan is None:
+            raise journal.missing(self._job)
+        return plan
 
     def _wait(self, timeout: DurationLike | None) -> Steps[RunStatus]:
-        limit = LONGEST if timeout is None else nanos(Duration().check("timeout", timeout))
-        patience = within_deadline(limit)
-        look, waits = partial(self._status, min(max(patience, SECOND), TIMEOUT)), pauses(patience)
-        while True:
-            try:
-                status: RunStatus = yield self.store.call(look)
-            except StoreUnavailable as error:
-                if isinstance(error, IncompatibleStore) or (pause := next(waits, None)) is None:
-                    raise
-            else:
-                if status.is_final:
-                    return status
-                if (pause := next(waits, None)) is None:
-                    raise TimeLimitExceeded(
-                        f"run {self.id!r} of workflow {self.workflow!r} is still {status} after "
-                        f"{describe(patience)}",
-                        policy=self.workflow,
-                        limit=patience / SECOND,
-                    )
-            yield pause
+        limit = max_wait(timeout)
+        status = yield from without_place(
+            poll(self.store, self._status, lambda each: each.is_final, limit)
+        )
+        if not status.is_final:
+            raise TimeLimitExceeded(
+                f"run {self.id!r} of workflow {self.workflow!r} is still {status} after "
+                f"{describe(limit)}",
+                policy=self.workflow,
+                limit=limit / SECOND,
+            )
+        return status
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other._job == self._job

@@ -8,22 +8,22 @@ Supervisors can die one after another, and a takeover must not wait for that to 
 stands in for a run that has been left for longer than one change of supervisor takes.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
+from seawall.core.events.base import Emitter
 from seawall.core.events.workflow import RunsStranded
 from seawall.core.log import log
 from seawall.election.election import LeaderElection
 from seawall.election.term import Term
 from seawall.stores.sql import SqlStore
-from seawall.work.workflow import amendments, catalog, journal
+from seawall.work.storage import plans
+from seawall.work.storage.operations import TIMEOUT
+from seawall.work.storage.runs import CHECKPOINT
+from seawall.work.workflow import amendments, checkpoints, journal
 from seawall.work.workflow.progress import Draft, Progress
-
-if TYPE_CHECKING:
-    from seawall.work.workflow.definition import Workflow
 
 ELECTION = "seawall.supervisor"
 # Short, because runs that a dead supervisor's own worker held wait for its successor. Losing the
@@ -33,7 +33,7 @@ SWEEP_EVERY = 200 * MILLISECOND
 # A healthy scheduler ends an overdue attempt itself, and so gets this long to do it.
 LEEWAY = SECOND
 NEGLECTED_AFTER = LEASE
-_HUNG_AFTER = 3 * journal.TIMEOUT
+_HUNG_AFTER = 3 * TIMEOUT
 _SETTLES_WITHIN = 500 * MILLISECOND
 _TIDY_EVERY = 5 * SECOND
 _REPORT_EVERY = 300 * SECOND
@@ -44,14 +44,14 @@ def sweep(store: SqlStore, term: Term | None, by: str) -> int:
 
     With no `term`, only those that are neglected.
     """
-    troubled = catalog.troubled(store, LEEWAY, NEGLECTED_AFTER if term is None else 0)
+    troubled = plans.troubled(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
     if not troubled:
         return 0
-    stored, changes = journal.load(store, [row[0] for row in troubled]), {}
+    stored, changes = journal.load(store, [row[0] for row in troubled], CHECKPOINT), {}
     for job, claim, worker, lapsed in troubled:
         if job in stored and stored[job].claim == claim:
             try:
-                draft = Draft(Progress.of(stored[job].entries), stored[job].now, by)
+                draft = Draft(_progress(store, job, stored[job]), stored[job].now, by)
             except (LookupError, ValueError):  # Its worker has said so. The others go on.
                 continue
             amendments.take_back(draft, worker, bool(lapsed), stand_in=term is None)
@@ -63,12 +63,16 @@ def sweep(store: SqlStore, term: Term | None, by: str) -> int:
     return len(accepted)
 
 
+def _progress(store: SqlStore, job: str, stored: journal.Stored) -> Progress:
+    progress = checkpoints.restore(stored.checkpoint, stored.entries)
+    return Progress.of(journal.require(store, job).entries) if progress is None else progress
+
+
 class Supervisor:
     """One worker's candidacy in one store, shared by its workflows."""
 
-    def __init__(self, store: SqlStore, worker: str) -> None:
-        self.workflows: list[Workflow] = []
-        self._store, self._worker = store, worker
+    def __init__(self, store: SqlStore, worker: str, workflows: Sequence[Emitter]) -> None:
+        self._store, self._worker, self._workflows = store, worker, workflows
         self._resume_at = 0
         self._reported: dict[tuple[str, int], int] = {}
         self._election = LeaderElection(
@@ -111,11 +115,11 @@ class Supervisor:
             try:
                 if now < self._resume_at:
                     pass
-                elif sweep(self._store, term, self._worker) == catalog.SWEEP_SIZE:
+                elif sweep(self._store, term, self._worker) == plans.SWEEP_SIZE:
                     pause = 0
                 elif now >= tidy_at:
                     self._report_stranded(now)
-                    more = catalog.prune(self._store, term)
+                    more = plans.prune(self._store, (term.name, term.fence))
                     tidy_at, pause = (now, 10 * MILLISECOND) if more else (now + _TIDY_EVERY, pause)
             except StoreUnavailable:
                 self.hold_off()
@@ -123,34 +127,13 @@ class Supervisor:
 
     def _report_stranded(self, now: int) -> None:
         reported, self._reported = self._reported, {}
-        for name, version in catalog.stranded(self._store):
+        for name, version in plans.stranded(self._store):
             again_at = reported.get((name, version), 0)
             if now >= again_at:
                 again_at = now + _REPORT_EVERY
                 log.warning(
                     "workflow %r has runs of version %d, which no worker has", name, version
                 )
-                for workflow in [each for each in self.workflows if each.name == name][:1]:
+                for workflow in [each for each in self._workflows if each.name == name][:1]:
                     workflow._emit(RunsStranded, version)
             self._reported[name, version] = again_at
-
-
-# By worker and store. Only a worker's own thread touches its entries.
-_candidates: dict[tuple[str, SqlStore], Supervisor] = {}
-
-
-def stand(workflow: "Workflow", worker: str) -> tuple[Supervisor, Callable[[], None]]:
-    """Have `worker` stand in the store of `workflow`. Also gives the function that withdraws."""
-    key = (worker, workflow.store)
-    if key not in _candidates:
-        _candidates[key] = Supervisor(workflow.store, worker)
-        _candidates[key].campaign.start()
-    supervisor = _candidates[key]
-    supervisor.workflows.append(workflow)
-
-    def withdraw() -> None:
-        supervisor.workflows.remove(workflow)
-        if not supervisor.workflows:
-            _candidates.pop(key).campaign.stop()
-
-    return supervisor, withdraw

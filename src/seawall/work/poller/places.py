@@ -1,0 +1,79 @@
+"""Shares a worker's concurrency among its stores."""
+
+from threading import Lock
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND
+from seawall.work.execution import Executor
+from seawall.work.poller.lane import Lanes
+
+#: A store that has not answered for this long keeps only the places of attempts that run.
+SILENT_AFTER = 250 * MILLISECOND
+
+
+class Share:
+    """One store's use of the places."""
+
+    def __init__(self, lanes: Lanes) -> None:
+        self.lanes = lanes
+        #: The places that a claim under way has asked for.
+        self.reserved = 0
+        #: Whether the store has jobs, and its poller waits for a place.
+        self.is_waiting = False
+        self.served_at = 0
+        #: When the oldest request was sent that has had no answer.
+        self.asked_at: int | None = None
+
+    def load(self, now: int) -> int:
+        """Returns how many places the store takes up."""
+        held = list(self.lanes.held.values())
+        runners = [lane.runner for lane in set(held)]
+        load = len(held) - sum([runner.spare() for runner in runners])
+        if (asked_at := self.asked_at) is not None and now - asked_at >= SILENT_AFTER:
+            return load - sum([runner.blocked() for runner in runners])
+        return load + self.reserved
+
+
+class Places:
+    """Decides how many jobs each store's poller may claim. Stores that have jobs take turns.
+
+    If a silent store answers after all, the worker holds more claims than it has places. The
+    executor then starts the extra ones late, or hands them back.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._shares: list[Share] = []
+        self._lock = Lock()
+
+    def add(self, lanes: Lanes) -> Share:
+        self._shares.append(share := Share(lanes))
+        return share
+
+    def free(self) -> int:
+        executor, now = self._executor, SYSTEM_CLOCK.now()
+        load = sum([share.load(now) for share in self._shares])
+        return max(executor.concurrency + executor.waiting - load, 0)
+
+    def has_turn(self, share: Share) -> bool:
+        """Returns whether `reserve` would give `share` a place."""
+        return not self._is_behind(share) and self.free() > 0
+
+    def reserve(self, share: Share) -> int:
+        """Gives `share` all the free places, unless another store has waited for longer."""
+        with self._lock:
+            share.reserved = 0 if self._is_behind(share) else self.free()
+            share.is_waiting = not share.reserved
+            if share.reserved:
+                share.served_at = SYSTEM_CLOCK.now()
+            return share.reserved
+
+    def offer(self, share: Share) -> None:
+        """Wakes the store that has waited longest, if `share` has left it a place."""
+        if len(self._shares) > 1 and (waiting := [s for s in self._shares if s.is_waiting]):
+            first = min(waiting, key=lambda each: each.served_at)
+            if first is not share and self.free():
+                first.lanes.wakeup.set()
+
+    def _is_behind(self, share: Share) -> bool:
+        return any(each.is_waiting and each.served_at < share.served_at for each in self._shares)

@@ -1,0 +1,15 @@
+"""Every statement that queues and workflows send to a store, each behind a named operation.
+
+No other part of `work` holds SQL. A function that takes a store runs at once. One that returns an
+`Operation` can also share a round trip with others, in a `Batch`.
+
+| Module | Operations |
+|---|---|
+| `schema` | the tables and their migrations |
+| `intake` | add jobs |
+| `claims` | find, claim, renew and settle jobs |
+| `upkeep` | recover, expire and delete jobs; tell whether a worker is idle |
+| `jobs` | read and manage jobs and queues |
+| `runs` | start runs, read and append to their journals, list them |
+| `plans` | the versions of workflows, and what the supervisor looks for |
+"""

@@ -1,0 +1,299 @@
+"""How a worker finds, claims, renews and settles jobs."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeAlias
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.stores.sql import Rows, Statement
+from seawall.work.jobs.claims import Claim, Settlement
+from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
+from seawall.work.storage.operations import Operation, last_rows, query
+from seawall.work.storage.schema import IS_RUNNING
+
+#: The delayed jobs that one statement makes ready, so that it does not hold its locks for long.
+MAX_PROMOTED = 1000
+
+#: The states of jobs, by the id and fence of their claims.
+States: TypeAlias = dict[tuple[Any, ...], str]
+
+
+class Span(NamedTuple):
+    """The first and the last of a worker's queues, in the order of the store's indexes."""
+
+    first: str
+    last: str
+
+
+class Subscription(NamedTuple):
+    """The jobs that `worker` takes from one queue, and on what terms."""
+
+    queue: str
+    tasks: Sequence[str]
+    worker: str
+    lease: int
+    max_running: int | None = None
+
+
+class Backlog(NamedTuple):
+    """A task that has `ready` jobs, counted up to a limit, in a queue where `running` jobs run."""
+
+    queue: str
+    task: str
+    ready: int
+    running: int
+
+
+class Waiting(NamedTuple):
+    """The ready jobs of queues that are not paused, and the queues with delayed jobs now due."""
+
+    backlogs: list[Backlog]
+    due: list[str]
+
+
+_QUEUES = "{each queues(name TEXT)} AS q"
+# In order, so that two workers that start together cannot deadlock.
+_REGISTER = f"""INSERT INTO {{queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1 ORDER BY name
+    ON CONFLICT DO NOTHING"""
+_SPAN = f"SELECT min(name), max(name) FROM {_QUEUES}"
+
+
+def _first_ready(column: str, condition: str) -> str:
+    """`column` of the first entry in the index of ready jobs that fits `condition`."""
+    return f"""(SELECT j.{column} FROM {{jobs}} AS j WHERE state = 'ready' AND {condition}
+        ORDER BY j.queue, j.task LIMIT 1)"""
+
+
+def next_queue(among: str, condition: str) -> str:
+    """The first queue that fits `condition` in the partial index whose condition is `among`."""
+    return f"""(SELECT j.queue FROM {{jobs}} AS j WHERE {among} AND {condition}
+        AND j.queue <= :last ORDER BY j.queue LIMIT 1)"""
+
+
+# These step through an index from one queue or task to the next, so one with no jobs costs nothing.
+_DELAYED = "state = 'delayed'"
+_FIRST_QUEUE = "j.queue >= :first AND j.queue <= :last"
+_NEXT_QUEUE = "j.queue > r.queue AND j.queue <= :last"
+# A row with no task stands for the end of its queue.
+_WAITING = f"""WITH RECURSIVE ready (queue, task) AS (
+        SELECT {_first_ready("queue", _FIRST_QUEUE)}, {_first_ready("task", _FIRST_QUEUE)}
+        UNION ALL SELECT
+            CASE WHEN r.task IS NULL THEN {_first_ready("queue", _NEXT_QUEUE)} ELSE r.queue END,
+            CASE WHEN r.task IS NULL THEN {_first_ready("task", _NEXT_QUEUE)}
+                ELSE {_first_ready("task", "j.queue = r.queue AND j.task > r.task")} END
+        FROM ready AS r WHERE r.queue IS NOT NULL),
+    delayed (queue) AS (
+        SELECT {next_queue(_DELAYED, "j.queue >= :first")} WHERE {{now}} >= (
+            SELECT run_at + 0 FROM {{jobs}} WHERE {_DELAYED} ORDER BY run_at + 0 LIMIT 1)
+        UNION ALL SELECT {next_queue(_DELAYED, "j.queue > d.queue")}
+        FROM delayed AS d WHERE d.queue IS NOT NULL)
+    SELECT queue, task,
+        (SELECT count(*) FROM (SELECT 1 FROM {{jobs}} AS j WHERE state = 'ready'
+            AND j.queue = r.queue AND j.task = r.task ORDER BY rank, run_at LIMIT :most) AS head),
+        CASE WHEN :running = 1 THEN
+            (SELECT count(*) FROM {{jobs}} AS j WHERE j.queue = r.queue AND state = 'running')
+        ELSE 0 END
+    FROM ready AS r WHERE task IS NOT NULL
+    AND coalesce((SELECT paused FROM {{queues}} WHERE name = r.queue), 0) = 0
+    UNION ALL SELECT queue, NULL, 0, 0 FROM delayed AS d WHERE {{now}} >= (
+        SELECT run_at FROM {{jobs}} AS j WHERE j.queue = d.queue AND {_DELAYED}
+        ORDER BY run_at LIMIT 1)"""
+
+_PROMOTE = f"""WITH due AS MATERIALIZED (
+        SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'delayed' AND run_at <= {{now}}
+        ORDER BY run_at LIMIT {MAX_PROMOTED} {{skip_locked}})
+    UPDATE {{jobs}} SET state = 'ready' WHERE id {{in due}}"""
+
+_LOCK_QUEUE = "SELECT 1 FROM {queues} WHERE name = :queue {for_update}"
+_UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused = 1)"
+_RUNNING = "(SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'running')"
+_DETAILS = """key, metadata, transient_failures, deferrals,
+    CASE WHEN {bytes payload} <= :inline THEN payload END, {bytes payload}"""
+# What `runs.read` would return for a run that has not begun.
+_FIRST_PAGE = """(SELECT entries FROM {journal} WHERE job = id AND base = 0
+        AND {bytes entries} <= :inline
+        AND (SELECT base FROM {journal} WHERE job = id ORDER BY base DESC LIMIT 1) = 0),
+    enqueued_at, {now}"""
+_PAYLOADS = """SELECT w.job, (SELECT payload FROM {jobs} WHERE id = w.job)
+    FROM {each wanted(job TEXT)} AS w"""
+
+_SUCCEED = f"""UPDATE {{jobs}}
+    SET state = 'succeeded', finished_at = {{now}}, result = s.value, error = NULL, traceback = NULL
+    FROM {{each succeeded(job TEXT, claim BIGINT, value TEXT)}} AS s
+    WHERE id = s.job AND id {{among succeeded}} AND fence = s.claim AND {IS_RUNNING}
+    RETURNING id, fence, state"""
+_CANCELLED = "cancelling = 1 AND s.next <> 'running'"
+_SETTLE = f"""UPDATE {{jobs}} SET
+        state = CASE WHEN {_CANCELLED} THEN 'cancelled' ELSE s.next END,
+        finished_at = CASE WHEN {_CANCELLED} OR s.next IN ('dead', 'cancelled') THEN {{now}} END,
+        run_at = CASE WHEN s.next = 'delayed' THEN {{now}} + s.wait ELSE run_at END,
+        lease_until = CASE WHEN s.next = 'running' THEN {{now}} + s.wait ELSE lease_until END,
+        worker = CASE WHEN s.next <> 'running' THEN worker END,
+        rank = CASE WHEN s.front = 1 THEN {FRONT} ELSE -priority END,
+        attempts = attempts - s.refund,
+        transient_failures = coalesce(s.failures, transient_failures),
+        deferrals = coalesce(s.deferred, deferrals),
+        awaited = nullif(s.waiters, 'all'),
+        error = coalesce(s.why, error),
+        traceback = CASE WHEN s.why IS NULL THEN traceback ELSE s.trace END
+    FROM {{each others(job TEXT, claim BIGINT, next TEXT, value TEXT, why TEXT, trace TEXT,
+        wait BIGINT, refund BIGINT, front BIGINT, failures BIGINT, deferred BIGINT,
+        waiters TEXT)}} AS s
+    WHERE id = s.job AND id {{among others}} AND fence = s.claim AND {IS_RUNNING}
+    AND (s.next <> 'running' OR worker IS NOT NULL)
+    RETURNING id, fence, state"""
+
+_HELD = """{each held(job TEXT, claim BIGINT, lease BIGINT)} AS h
+    JOIN {jobs} ON id = h.job AND id {among held} AND fence = h.claim"""
+_SETTLED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
+# A locked row is being settled or swept. Waiting for it could deadlock, and delay the others.
+_RENEW = f"""WITH mine AS MATERIALIZED (
+        SELECT id AS job, h.lease FROM {_HELD} WHERE {IS_RUNNING} {{skip_locked}})
+    UPDATE {{jobs}} SET lease_until = {{greatest}}(lease_until, {{now}} + mine.lease) FROM mine
+    WHERE id = mine.job AND id {{among held}} RETURNING id, fence"""
+_STILL_HELD = f"SELECT id, fence, cancelling FROM {_HELD} WHERE {IS_RUNNING}"
+_HELD_BY = """SELECT id, fence, queue FROM {jobs}
+    WHERE state = 'running' AND queue >= :first AND queue <= :last AND worker = :worker"""
+
+
+def register(queues: Sequence[str]) -> Operation[Span]:
+    """Adds the rows of `queues`, which must exist before their jobs are claimed."""
+    values = {"queues": [(queue,) for queue in queues]}
+    return Operation([(_REGISTER, values), (_SPAN, values)], lambda rows: Span(*rows[1][0]))
+
+
+def probe() -> Operation[Rows]:
+    """Finds whether the store answers."""
+    return query("SELECT 1", {})
+
+
+def find_waiting(span: Span, most: int, count_running: bool) -> Operation[Waiting]:
+    """Finds the work that waits in the queues of `span`, counting up to `most` jobs of a task."""
+
+    def result(results: list[Rows]) -> Waiting:
+        [rows] = results
+        return Waiting(
+            [Backlog(*row) for row in rows if row[1] is not None],
+            [row[0] for row in rows if row[1] is None],
+        )
+
+    values = {"first": span.first, "last": span.last, "most": most, "running": int(count_running)}
+    return Operation([(_WAITING, values)], result, writes=False)
+
+
+def promote(queue: str) -> Operation[Rows]:
+    """Makes delayed jobs ready if they are due."""
+    return Operation([(_PROMOTE, {"queue": queue})], last_rows)
+
+
+@cache
+def _claiming(tasks: int, limited: bool, runs: bool) -> str:
+    # The first jobs of each task, so that jobs of other tasks cost nothing, however many wait.
+    heads = " UNION ALL ".join(
+        f"""SELECT id, rank, run_at FROM (SELECT id, rank, run_at FROM {{jobs}}
+            WHERE queue = :queue AND task = :task{n} AND state = 'ready'
+            AND (expires_at IS NULL OR expires_at > {{now}})
+            ORDER BY rank, run_at LIMIT :wanted {{skip_locked}}) AS head{n}"""
+        for n in range(tasks)
+    )
+    room = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
+    return f"""WITH chosen AS MATERIALIZED (
+            SELECT id FROM ({heads}) AS heads
+            ORDER BY rank, run_at LIMIT CASE WHEN {_UNPAUSED} THEN {room} ELSE 0 END)
+        UPDATE {{jobs}} SET state = 'running', fence = fence + 1, attempts = attempts + 1,
+            worker = :worker, lease_until = {{now}} + :lease
+        WHERE id {{in chosen}}
+        RETURNING rank, run_at, id, fence, attempts, task, {_FIRST_PAGE if runs else _DETAILS}"""
+
+
+def claim(subscription: Subscription, wanted: int, inline: int) -> Operation[list[Claim]]:
+    """Claims up to `wanted` jobs, and returns them in order.
+
+    Arguments of more than `inline` bytes are left for `read_payloads`, so that a claim stays small
+    however large its jobs are.
+    """
+    queue, tasks, worker, lease, max_running = subscription
+    values = {f"task{n}": task for n, task in enumerate(tasks)} | {
+        "queue": queue,
+        "worker": worker,
+        "lease": lease,
+        "most": max_running,
+        "wanted": wanted,
+        "inline": inline,
+    }
+    limited, runs = max_running is not None, queue.startswith(WORKFLOW_PREFIX)
+    statements = [(_LOCK_QUEUE, values)] * limited
+    statements.append((_claiming(len(tasks), limited, runs), values))
+    result = partial(_claimed_runs if runs else _claimed_jobs, SYSTEM_CLOCK.now() + lease)
+    return Operation(statements, result)
+
+
+def _claimed_jobs(until: int, results: list[Rows]) -> list[Claim]:
+    return [
+        Claim(job, fence, attempt, task, key, meta, payload, rank == FRONT, until, a, b, size or 0)
+        for rank, _, job, fence, attempt, task, key, meta, a, b, payload, size in _ordered(results)
+    ]
+
+
+def _claimed_runs(until: int, results: list[Rows]) -> list[Claim]:
+    return [
+        Claim(job, fence, attempt, task, None, None, page, rank == FRONT, until, times=(at, now))
+        for rank, _, job, fence, attempt, task, page, at, now in _ordered(results)
+    ]
+
+
+def _ordered(results: list[Rows]) -> Rows:
+    return sorted(results[-1], key=itemgetter(0, 1))
+
+
+def read_payloads(jobs: Sequence[str]) -> Operation[dict[str, str | None]]:
+    """Reads the arguments of `jobs`. They are `None` for a job that no longer exists."""
+    statement = (_PAYLOADS, {"wanted": [(job,) for job in jobs]})
+    return Operation([statement], lambda results: dict(results[0]), writes=False)
+
+
+def settle(settlements: Sequence[Settlement]) -> Operation[States]:
+    """Ends claims. Returns the new state of each job whose claim was still current."""
+    succeeded = [(s.id, s.fence, s.result) for s in settlements if s.state == "succeeded"]
+    others = [each for each in settlements if each.state != "succeeded"]
+    statements: list[Statement] = []
+    if succeeded:
+        statements.append((_SUCCEED, {"succeeded": succeeded}))
+    if others:
+        statements.append((_SETTLE, {"others": others}))
+    return Operation(statements, _states)
+
+
+def settled_earlier(settlements: Sequence[Settlement], worker: str) -> Operation[States]:
+    """Of refused settlements, finds those that were accepted before, when the reply was lost."""
+    values = {"worker": worker, "held": [(each.id, each.fence, 0) for each in settlements]}
+    return Operation([(_SETTLED_BY, values)], _states, writes=False)
+
+
+def _states(results: list[Rows]) -> States:
+    return {row[:2]: row[2] for rows in results for row in rows}
+
+
+def held_by(worker: str, span: Span) -> Operation[Rows]:
+    """Reads the id, fence and queue of each job that the store counts as `worker`'s."""
+    return query(_HELD_BY, {"worker": worker, **span._asdict()})
+
+
+def renew(leases: dict[Claim, int]) -> Operation[tuple[list[Claim], list[Claim]]]:
+    """Extends each claim by its lease. Returns those that are lost, and those asked to stop."""
+    sent_at = SYSTEM_CLOCK.now()
+    values = {"held": [(each.id, each.fence, lease) for each, lease in leases.items()]}
+
+    def result(results: list[Rows]) -> tuple[list[Claim], list[Claim]]:
+        renewed = set(results[0])
+        cancelling = {(job, fence): flag for job, fence, flag in results[1]}
+        for each, lease in leases.items():
+            if (each.id, each.fence) in renewed:
+                each.trusted_until = sent_at + lease
+        return (
+            [each for each in leases if (each.id, each.fence) not in cancelling],
+            [each for each in leases if cancelling.get((each.id, each.fence))],
+        )
+
+    return Operation([(_RENEW, values), (_STILL_HELD, values)], result)

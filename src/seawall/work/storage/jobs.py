@@ -1,0 +1,121 @@
+"""How jobs and queues are read and managed. These functions block."""
+
+from typing import Any
+
+from seawall.core.durations import SECOND
+from seawall.stores.sql import Rows, SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.storage.upkeep import SWEEP_SIZE
+
+#: The period over which `figures` counts arrivals and outcomes.
+RATE_SECONDS = 60
+
+_NOT_A_RUN = f"NOT LIKE '{WORKFLOW_PREFIX}%'"
+_SELECT = """SELECT id, queue, task, state, payload, result, enqueued_at, run_at, finished_at,
+    priority, attempts, fence, key, worker, error, traceback FROM {jobs}"""
+_FIND = f"{_SELECT} WHERE id = :id AND queue {_NOT_A_RUN}"
+_ORDER = {"ready": "rank, run_at", "delayed": "run_at", "running": "run_at"}
+_OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END FROM {jobs}
+    WHERE id = :id AND queue || '' = :queue"""
+
+_SINCE = f"{{now}} - {RATE_SECONDS * SECOND}"
+_ARRIVED = f"sum(CASE WHEN run_at > {_SINCE} THEN 1 ELSE 0 END)"
+_NAMES = """SELECT name FROM {queues}
+    UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'ready'
+    UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'delayed'"""
+_FIGURES = f"""
+    SELECT 'ready', task, count(*), {_ARRIVED}, {{now}} - min(run_at) FROM {{jobs}}
+        WHERE queue = :queue AND state = 'ready' GROUP BY task
+    UNION ALL SELECT 'delayed', '', count(*), 0, 0 FROM {{jobs}}
+        WHERE queue = :queue AND state = 'delayed'
+    UNION ALL SELECT 'running', '', count(*), {_ARRIVED}, 0 FROM {{jobs}}
+        WHERE queue = :queue AND state = 'running'
+    UNION ALL SELECT 'dead', '', count(*), 0, 0 FROM {{jobs}}
+        WHERE queue = :queue AND state = 'dead' AND finished_at IS NOT NULL
+    UNION ALL SELECT 'lately ' || state, '', count(*), {_ARRIVED}, 0 FROM {{jobs}}
+        WHERE queue = :queue AND state IN ('succeeded', 'dead') AND finished_at > {_SINCE}
+        GROUP BY state
+    UNION ALL SELECT 'paused', '', paused, 0, 0 FROM {{queues}} WHERE name = :queue"""
+
+_SET_PAUSED = """INSERT INTO {queues} (name, paused) VALUES (:queue, :paused)
+    ON CONFLICT (name) DO UPDATE SET paused = excluded.paused"""
+_CANCEL = f"""UPDATE {{jobs}} SET cancelling = 1,
+        state = CASE WHEN state = 'running' THEN state ELSE 'cancelled' END,
+        finished_at = CASE WHEN state <> 'running' THEN {{now}} END
+    WHERE id = :id AND finished_at IS NULL AND queue {_NOT_A_RUN} RETURNING state"""
+_REVIVE = """UPDATE {jobs} SET state = 'ready', rank = -priority, run_at = {now}, attempts = 0,
+    transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL, worker = NULL"""
+_RETRY_ONE = f"{_REVIVE} WHERE id = :id AND state = 'dead' AND queue || '' = :queue RETURNING 1"
+_RETRY_SOME = f"""WITH dead AS MATERIALIZED (
+        SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'dead' AND finished_at <= :until
+        LIMIT {SWEEP_SIZE} {{skip_locked}})
+    {_REVIVE} WHERE id {{in dead}} RETURNING 1"""
+# Revived jobs came in past the producers' count, which has to be taken again.
+_FORGET_DEPTH = "DELETE FROM {queue_depths} WHERE name = :queue"
+
+
+def queue_names(store: SqlStore) -> list[str]:
+    """Returns the queues that have had a worker or have jobs waiting, workflows' included."""
+    return [name for (name,) in store.read(_NAMES)]
+
+
+def figures(store: SqlStore, queues: list[str]) -> list[Rows]:
+    """For each queue, returns rows of: what is counted, the task, jobs, arrivals and the age."""
+    return store.read_batch([(_FIGURES, {"queue": queue}) for queue in queues]) if queues else []
+
+
+def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
+    """Returns the row of `job`, with the columns of a `JobRecord`."""
+    return next(iter(store.read(_FIND, {"id": job})), None)
+
+
+def outcome(store: SqlStore, queue: str, job: str, timeout: int) -> tuple[Any, ...] | None:
+    """Returns the state of `job`, and its result if it has succeeded."""
+    return next(iter(store.read(_OUTCOME, {"id": job, "queue": queue}, timeout=timeout)), None)
+
+
+def in_state(store: SqlStore, queue: str, state: JobState, limit: int) -> Rows:
+    """Returns rows as `find` does: waiting jobs in their order, finished ones latest first."""
+    sql = f"{_SELECT} WHERE {_in(state)} ORDER BY {_ORDER.get(state, 'finished_at DESC')} LIMIT :n"
+    return store.read(sql, {"queue": queue, "n": limit})
+
+
+def set_paused(store: SqlStore, queue: str, paused: bool) -> None:
+    store.execute(_SET_PAUSED, {"queue": queue, "paused": int(paused)})
+
+
+def cancel(store: SqlStore, job: str) -> bool:
+    """Cancels a waiting job and returns true, or asks a running one to stop."""
+    return store.execute(_CANCEL, {"id": job}) == [("cancelled",)]
+
+
+def retry_dead(store: SqlStore, queue: str, job: str | None) -> int:
+    """Makes one dead job, or all of them, ready again. Returns how many."""
+    return _repeat(store, _RETRY_SOME if job is None else _RETRY_ONE, queue, job)
+
+
+def purge(store: SqlStore, queue: str, state: JobState) -> int:
+    """Deletes the jobs that are in `state` now. Returns how many."""
+    statement = f"""WITH doomed AS MATERIALIZED (
+            SELECT id FROM {{jobs}} WHERE {_in(state)} AND enqueued_at <= :until
+            LIMIT {SWEEP_SIZE} {{skip_locked}})
+        DELETE FROM {{jobs}} WHERE id {{in doomed}} RETURNING 1"""
+    return _repeat(store, statement, queue)
+
+
+def _repeat(store: SqlStore, statement: str, queue: str, job: str | None = None) -> int:
+    """Changes rows in short transactions. `:until` keeps new arrivals from making it endless."""
+    values = {"queue": queue, "id": job, "until": store.read("SELECT {now}")[0][0]}
+    total = 0
+    while True:
+        # The depth is locked last, as by a producer, because the job may have to be waited for.
+        changed = len(store.batch([(statement, values), (_FORGET_DEPTH, values)])[0])
+        total += changed
+        if changed < SWEEP_SIZE:
+            return total
+
+
+def _in(state: JobState) -> str:
+    """A condition that spells out the state, which is what lets a partial index serve it."""
+    extra = "" if state in _ORDER else " AND finished_at IS NOT NULL"
+    return f"queue = :queue AND state = '{state}'{extra}"

@@ -1,0 +1,156 @@
+"""Operations on a store, and batches that send several of them in one round trip."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import SECOND
+from seawall.core.errors import StoreUnavailable
+from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
+
+T = TypeVar("T")
+
+TIMEOUT = 5 * SECOND
+#: The bytes of arguments, results and journals that one round trip may carry.
+MAX_BYTES = 2**20
+#: The jobs that one round trip may claim, and those that it may settle.
+MAX_JOBS = 1000
+_MIN_BYTES = 2**14
+_MAX_TIMEOUT = 16 * TIMEOUT
+
+
+class Operation(NamedTuple, Generic[T]):
+    """Statements for one transaction, and the function that makes a result of their rows."""
+
+    statements: Sequence[Statement]
+    result: Callable[[list[Rows]], T]
+    writes: bool = True
+
+    def run(self, store: SqlStore, timeout: int = TIMEOUT) -> T:
+        """Runs the operation in a round trip of its own."""
+        send = store.batch if self.writes else store.read_batch
+        return self.result(send(self.statements, timeout=timeout))
+
+    def announcing(self, store: SqlStore, *queues: str) -> "Operation[T]":
+        """This operation, followed by a hint to the workers of `queues` that there is work."""
+        hints = [each for queue in queues for each in store.announcement(queue)]
+        if not hints:
+            return self
+        return Operation([*self.statements, *hints], lambda rows: self.result(rows[: -len(hints)]))
+
+
+def last_rows(results: list[Rows]) -> Rows:
+    return results[-1]
+
+
+def query(sql: str, parameters: Parameters) -> Operation[Rows]:
+    """An operation of one statement that changes nothing."""
+    return Operation([(sql, parameters)], last_rows, writes=False)
+
+
+def size_of(*texts: str | None) -> int:
+    """The bytes that `texts` take in UTF-8."""
+    return sum([len(text if text.isascii() else text.encode()) for text in texts if text])
+
+
+class _Merged(NamedTuple):
+    build: Callable[..., Operation[Any]]
+    items: list[Any]
+    arguments: tuple[Any, ...]
+
+
+class Batch:
+    """Operations that share one transaction and one round trip, in the order they were added."""
+
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self.max_bytes = max_bytes
+        #: The items and the bytes that have been counted, and whether one has been refused.
+        self.items = self.size = 0
+        self.full = False
+        #: Set for a reply whose size is not known beforehand.
+        self.may_be_large = False
+        self._parts: list[tuple[Operation[Any] | _Merged, list[Callable[[Any], object]]]] = []
+        self._merged: dict[object, tuple[_Merged, list[Callable[[Any], object]]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
+    def admit(self, size: int) -> bool:
+        """Counts an item of `size` bytes, unless it does not fit. The first always fits."""
+        if self.items and (self.size + size > self.max_bytes or self.items >= MAX_JOBS):
+            self.full = True
+            return False
+        self.items += 1
+        self.size += size
+        return True
+
+    def add(self, operation: Operation[T], then: Callable[[T], object] | None = None) -> None:
+        """Adds `operation`. `then` gets its result after the commit."""
+        self._parts.append((operation, [] if then is None else [then]))
+
+    def merge(
+        self,
+        build: Callable[..., Operation[T]],
+        items: Iterable[Any],
+        then: Callable[[T], object],
+        *arguments: Any,
+    ) -> None:
+        """Adds `items` to the one operation `build(items, *arguments)` that all callers share.
+
+        Every `then` gets the whole result.
+        """
+        if (part := self._merged.get(build)) is None:
+            part = self._merged[build] = (_Merged(build, [], arguments), [])
+            self._parts.append(part)
+        part[0].items.extend(items)
+        part[1].append(then)
+
+    def send(self, store: SqlStore, timeout: int = TIMEOUT) -> Callable[[], None]:
+        """Runs the operations. Returns the function that hands out their results."""
+        operations = [
+            part.build(part.items, *part.arguments) if isinstance(part, _Merged) else part
+            for part, _ in self._parts
+        ]
+        statements = [each for operation in operations for each in operation.statements]
+        send = store.batch if any(each.writes for each in operations) else store.read_batch
+        results = send(statements, timeout=timeout)
+
+        def deliver() -> None:
+            end = 0
+            for operation, (_, receivers) in zip(operations, self._parts, strict=True):
+                start, end = end, end + len(operation.statements)
+                result = operation.result(results[start:end])
+                for receive in receivers:
+                    receive(result)
+
+        return deliver
+
+
+class BatchLimits:
+    """The size and the timeout of batches, which adapt so that a thin link makes slow progress.
+
+    After a timeout, batches get smaller. One item cannot, so a large batch also gets more time.
+    """
+
+    def __init__(self) -> None:
+        self._max_bytes = MAX_BYTES
+        self._timeout = TIMEOUT
+
+    def new_batch(self) -> Batch:
+        return Batch(self._max_bytes)
+
+    def send(self, batch: Batch, store: SqlStore) -> Callable[[], None]:
+        """Like `Batch.send`."""
+        is_large, began = batch.may_be_large or batch.size > _MIN_BYTES, SYSTEM_CLOCK.now()
+        timeout = self._timeout if is_large else TIMEOUT
+        try:
+            deliver = batch.send(store, timeout)
+        except StoreUnavailable:
+            if SYSTEM_CLOCK.now() - began >= timeout // 2:
+                self._max_bytes = max(self._max_bytes // 8, _MIN_BYTES)
+                if is_large:
+                    self._timeout = min(timeout * 4, _MAX_TIMEOUT)
+            raise
+        if is_large and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
+            self._max_bytes, self._timeout = min(self._max_bytes * 2, MAX_BYTES), TIMEOUT
+        return deliver

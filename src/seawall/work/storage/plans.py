@@ -1,0 +1,146 @@
+"""The lists of steps that a store has seen, and what the supervisor looks for and deletes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from seawall.stores import leases
+from seawall.stores.sql import Rows, SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.storage.operations import TIMEOUT, Operation, last_rows, query
+
+#: The runs that one of the supervisor's statements takes on.
+SWEEP_SIZE = 200
+_PLANS_PRUNED_AT_ONCE = 10
+
+
+class PlanRow(NamedTuple):
+    """One list of steps. `plan` is the task of its runs' jobs."""
+
+    workflow: str
+    plan: str
+    version: int
+    outline: str
+    retention: int
+
+
+_GIVEN = "{each given(workflow TEXT, plan TEXT, version BIGINT, outline TEXT, retention BIGINT)}"
+# In order, so that two workers cannot deadlock.
+_DECLARE = f"""INSERT INTO {{plans}} (workflow, plan, version, outline, retention, served_until)
+    SELECT workflow, plan, version, outline, retention, 0 FROM {_GIVEN} AS g WHERE 1 = 1
+    ORDER BY workflow, plan ON CONFLICT (workflow, plan) DO NOTHING"""
+_SERVE = """INSERT INTO {plans} (workflow, plan, version, outline, retention, served_until)
+    SELECT workflow, plan, 0, '', retention, {now} + :period
+    FROM {each given(workflow TEXT, plan TEXT, retention BIGINT)} AS g
+    WHERE (SELECT 1 FROM {plans} AS p WHERE p.workflow = g.workflow AND p.plan = g.plan) = 1
+    ORDER BY workflow, plan ON CONFLICT (workflow, plan) DO UPDATE
+    SET served_until = excluded.served_until, retention = excluded.retention"""
+_USED = "(SELECT 1 FROM {runs} AS r WHERE r.workflow = g.workflow AND r.plan = %s LIMIT 1)"
+# Two lists that began at the same moment both have runs, and both need their workers.
+_RIVALS = f"""SELECT workflow, plan, outline FROM (
+        SELECT g.workflow, g.plan, (SELECT p.outline FROM {{plans}} AS p
+            WHERE p.workflow = g.workflow AND p.version = g.version AND p.plan <> g.plan
+            AND {_USED % "p.plan"} = 1 LIMIT 1) AS outline
+        FROM {{each given(workflow TEXT, plan TEXT, version BIGINT)}} AS g) AS g
+    WHERE CASE WHEN outline IS NOT NULL THEN {_USED % "g.plan"} IS NULL END"""
+
+_WORKFLOWS = "SELECT DISTINCT workflow FROM {plans} ORDER BY workflow"
+_VERSIONS = """SELECT workflow, plan, version, CASE WHEN served_until < {now} THEN 1 ELSE 0 END
+    FROM {plans}"""
+_PLAN_OF = """SELECT version, outline FROM {runs} AS r CROSS JOIN {plans} AS p
+    WHERE job = :job AND p.workflow = r.workflow AND p.plan = r.plan"""
+
+_QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
+_TROUBLED = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
+    FROM {{jobs}} WHERE state = 'running' AND queue >= ''
+    AND substr(queue, 1, {len(WORKFLOW_PREFIX)}) = '{WORKFLOW_PREFIX}'
+    AND (lease_until + :age <= {{now}}
+        OR (SELECT due FROM {{runs}} WHERE job = id) + :leeway + :age <= {{now}})
+    LIMIT {SWEEP_SIZE}"""
+# Nobody promotes the delayed jobs of a workflow that has no worker at all.
+_STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until < {{now}} AND (
+    EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan AND state = 'ready')
+    OR EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan
+        AND state = 'delayed' AND run_at <= {{now}}))"""
+
+_WITH_STALE_RUNS = f"""SELECT workflow, plan, retention FROM {{plans}} AS p WHERE (
+        SELECT ended_at FROM {{runs}} AS r WHERE r.workflow = p.workflow AND r.plan = p.plan
+        AND ended_at IS NOT NULL ORDER BY ended_at LIMIT 1) <= {{now}} - retention
+    LIMIT {_PLANS_PRUNED_AT_ONCE}"""
+_STALE = """SELECT job FROM {runs} WHERE workflow = :workflow AND plan = :plan
+    AND ended_at <= {now} - :retention ORDER BY ended_at LIMIT :most"""
+_LISTED = "WITH stale AS (SELECT id FROM {each stale(id TEXT)} AS s)"
+_GONE = "job {in stale} AND (SELECT 1 FROM {jobs} WHERE id = job) IS NULL"
+_PRUNE = (
+    f"""{_LISTED} DELETE FROM {{jobs}} WHERE id {{in stale}} AND state || '' = 'succeeded'
+        AND finished_at + :retention <= {{now}} AND {leases.CURRENT} RETURNING 1""",
+    f"{_LISTED} DELETE FROM {{runs}} WHERE {_GONE}",
+    f"{_LISTED} DELETE FROM {{journal}} WHERE {_GONE}",
+)
+
+
+def declare(plans: Sequence[PlanRow]) -> Operation[Rows]:
+    """Adds those of `plans` that are new. A plan is declared before its first run starts."""
+    return Operation([(_DECLARE, {"given": plans})], last_rows)
+
+
+def serve(plans: Sequence[PlanRow], period: int) -> Operation[Rows]:
+    """Notes that a worker serves `plans`, which are declared, for the coming `period`."""
+    given = [(each.workflow, each.plan, each.retention) for each in plans]
+    return Operation([(_SERVE, {"given": given, "period": period})], last_rows)
+
+
+def rivals(plans: Sequence[PlanRow]) -> Operation[Rows]:
+    """Finds those of `plans` whose version has runs with other steps, and none with theirs.
+
+    A row has the workflow, the plan, and the outline of those other steps.
+    """
+    return query(_RIVALS, {"given": [each[:3] for each in plans]})
+
+
+def workflows(store: SqlStore) -> list[str]:
+    return [name for (name,) in store.read(_WORKFLOWS)]
+
+
+def versions(store: SqlStore) -> dict[tuple[str, str], tuple[int, bool]]:
+    """By workflow and plan, returns the version and whether no worker serves it."""
+    return {row[:2]: (row[2], bool(row[3])) for row in store.read(_VERSIONS)}
+
+
+def plan_of(store: SqlStore, job: str) -> tuple[int, str] | None:
+    """Returns the version and the outline of a run, if it exists."""
+    rows = store.read(_PLAN_OF, {"job": job})
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
+def troubled(leeway: int, age: int) -> Operation[Rows]:
+    """Finds claims that lapsed, or had an attempt `leeway` overdue, at least `age` ago.
+
+    A row has the job, the fence, the worker, and whether the claim has lapsed.
+    """
+    return query(_TROUBLED, {"leeway": leeway, "age": age})
+
+
+def stranded(store: SqlStore) -> Rows:
+    """Returns the workflows and versions that have runs ready, and no worker."""
+    return store.read(_STRANDED, timeout=TIMEOUT)
+
+
+def prune(store: SqlStore, term: tuple[str, int]) -> bool:
+    """Deletes some runs that have passed their own version's retention. True if more are left."""
+    found = store.read(_WITH_STALE_RUNS, timeout=TIMEOUT)
+    if not found:
+        return False
+    most = SWEEP_SIZE // len(found)
+    plans = [
+        {"workflow": name, "plan": plan, "retention": retention, "most": most}
+        for name, plan, retention in found
+    ]
+    stale = store.read_batch([(_STALE, plan) for plan in plans], timeout=TIMEOUT)
+    fence = {"term_name": term[0], "term_fence": term[1]}
+    statements = [
+        (sql, {**plan, **fence, "stale": jobs})
+        for plan, jobs in zip(plans, stale, strict=True)
+        for sql in _PRUNE
+    ]
+    deleted = [len(rows) for rows in store.batch(statements, timeout=TIMEOUT)[:: len(_PRUNE)]]
+    return most in deleted or (len(found) == _PLANS_PRUNED_AT_ONCE and any(deleted))

@@ -1,0 +1,238 @@
+"""The tables of queues and workflows.
+
+A job is one row from enqueue until its retention ends. Every index but the id's is partial, so an
+operation's cost does not depend on how many jobs are in other states.
+
+| Column of `jobs` | Meaning |
+|---|---|
+| `state` | a `JobState`. A worker makes a `delayed` job `ready` once `run_at` has come |
+| `rank`, `run_at` | the order of ready jobs. `rank` is minus the priority, or `FRONT` |
+| `fence` | rises with each claim; a write that carries an older one changes nothing |
+| `attempts` | rises with each claim, and falls again if the job is handed back |
+| `transient_failures`, `deferrals` | the counts that the waits before a retry grow with |
+| `worker` | who claimed it last. Null if nobody has, or if that claim lapsed |
+| `awaited` | which workers' `run_until_idle` waits for its retry; see `Settlement` |
+| `cancelling` | 1 once a running job has been asked to stop |
+| `payload` | JSON: `[args, kwargs]` |
+
+A run is a job, a row of `runs`, and its journal; see `runs`.
+
+The second migrations also lay out what schedules, partitions, debounce, progress, signals, child
+runs and tags store. Nothing writes those columns and tables yet. They are here because SQLite adds
+a column after the large ones, where reading it means reading past them.
+"""
+
+from seawall.stores.schema import Migration, Only, Schema
+from seawall.stores.sql import SqlStore
+
+#: For a row that is found by its id. Written so that no planner prefers the index of running jobs.
+IS_RUNNING = "state || '' = 'running'"
+HOLDS_KEY = "key IS NOT NULL AND state <> 'cancelled' AND state <> 'expired'"
+
+
+def _reshaped(table: str, small: str, added: list[str], large: str, key: str) -> list[Only]:
+    """Statements that add columns to a table. On SQLite they rebuild it, without its indexes.
+
+    In a table `WITHOUT ROWID`, SQLite reads the whole of every row that a search passes, so a few
+    large rows slow down all the others.
+    """
+    kept = ", ".join(column.split()[0] for column in f"{small}, {large}".split(","))
+    old, new, columns = f"{{{table}}}", f"{{{table}_new}}", ", ".join([small, *added, large])
+    rebuild = (
+        f"CREATE TABLE {new} ({columns}, PRIMARY KEY ({key}))",
+        f"INSERT INTO {new} ({kept}) SELECT {kept} FROM {old}",
+        f"DROP TABLE {old}",
+        # Otherwise an application's view of the table would make the renaming fail.
+        "PRAGMA legacy_alter_table = ON",
+        f"ALTER TABLE {new} RENAME TO {old}",
+        "PRAGMA legacy_alter_table = OFF",
+    )
+    alter = f"ALTER TABLE {old} " + ", ".join(f"ADD {column}" for column in added)
+    return [Only("sqlite", sql) for sql in rebuild] + [Only("postgresql", alter)] * bool(added)
+
+
+_JOBS_1 = (
+    """CREATE TABLE {jobs} (
+        id TEXT PRIMARY KEY,
+        queue TEXT NOT NULL,
+        task TEXT NOT NULL,
+        state TEXT NOT NULL,
+        rank BIGINT NOT NULL DEFAULT 0,
+        priority BIGINT NOT NULL DEFAULT 0,
+        run_at BIGINT NOT NULL,
+        enqueued_at BIGINT NOT NULL,
+        fence BIGINT NOT NULL DEFAULT 0,
+        attempts BIGINT NOT NULL DEFAULT 0,
+        cancelling BIGINT NOT NULL DEFAULT 0,
+        lease_until BIGINT,
+        expires_at BIGINT,
+        finished_at BIGINT,
+        worker TEXT,
+        key TEXT,
+        metadata TEXT,
+        payload TEXT,
+        result TEXT,
+        error TEXT,
+        traceback TEXT
+    ) {without_rowid} {often_vacuumed}""",
+    "CREATE INDEX {jobs_ready} ON {jobs} (queue, task, rank, run_at) WHERE state = 'ready'",
+    "CREATE INDEX {jobs_delayed} ON {jobs} (queue, run_at) WHERE state = 'delayed'",
+    "CREATE INDEX {jobs_running} ON {jobs} (queue) WHERE state = 'running'",
+    """CREATE INDEX {jobs_finished} ON {jobs} (queue, state, finished_at)
+        WHERE finished_at IS NOT NULL""",
+    """CREATE INDEX {jobs_expiring} ON {jobs} (queue, expires_at)
+        WHERE expires_at IS NOT NULL AND finished_at IS NULL""",
+    "CREATE UNIQUE INDEX {jobs_keys} ON {jobs} (queue, task, key) WHERE " + HOLDS_KEY,
+    # Workers lock this row to count running jobs.
+    """CREATE TABLE {queues} (
+        name TEXT PRIMARY KEY, paused BIGINT NOT NULL DEFAULT 0) {without_rowid}""",
+    # Producers lock this one to count unfinished jobs, of which there are at most `held`.
+    """CREATE TABLE {queue_depths} (
+        name TEXT PRIMARY KEY, held BIGINT NOT NULL, recount_at BIGINT NOT NULL) {without_rowid}""",
+    # On PostgreSQL, the jobs of callers' open transactions, which a count cannot see.
+    """CREATE TABLE {queue_promises} (
+        queue TEXT, xid TEXT, jobs BIGINT NOT NULL, PRIMARY KEY (queue, xid)) {without_rowid}""",
+)
+
+_JOBS_2: Migration = (
+    *_reshaped(
+        "jobs",
+        """id TEXT NOT NULL, queue TEXT NOT NULL, task TEXT NOT NULL, state TEXT NOT NULL,
+        rank BIGINT NOT NULL DEFAULT 0, priority BIGINT NOT NULL DEFAULT 0, run_at BIGINT NOT NULL,
+        enqueued_at BIGINT NOT NULL, fence BIGINT NOT NULL DEFAULT 0,
+        attempts BIGINT NOT NULL DEFAULT 0, cancelling BIGINT NOT NULL DEFAULT 0,
+        lease_until BIGINT, expires_at BIGINT, finished_at BIGINT, worker TEXT, key TEXT""",
+        [
+            "transient_failures BIGINT NOT NULL DEFAULT 0",
+            "deferrals BIGINT NOT NULL DEFAULT 0",
+            "awaited TEXT",
+            # The job's partition, and its place in that partition's order.
+            "partition_key TEXT",
+            "partition_position BIGINT",
+            # A key that is held only while the job waits, and the latest time that it may start.
+            "debounce_key TEXT",
+            "debounce_until BIGINT",
+            # The tick that made the job.
+            "scheduled_for BIGINT",
+            "progress TEXT",
+        ],
+        "metadata TEXT, payload TEXT, result TEXT, error TEXT, traceback TEXT",
+        key="id",
+    ),
+    *(Only("sqlite", sql) for sql in _JOBS_1 if " ON {jobs} " in sql),
+    # Tells in one step whether any job of any queue is due. It is on an expression, so that no
+    # planner uses it to find the due jobs of one queue.
+    "CREATE INDEX {jobs_due} ON {jobs} ((run_at + 0)) WHERE state = 'delayed'",
+    # `admitted` counts the partition's jobs that compete for a claim or hold one.
+    """CREATE TABLE {partitions} (
+        queue TEXT NOT NULL,
+        name TEXT NOT NULL,
+        last_position BIGINT NOT NULL DEFAULT 0,
+        admitted BIGINT NOT NULL DEFAULT 0,
+        admit_at BIGINT,
+        PRIMARY KEY (queue, name)) {without_rowid} {often_vacuumed}""",
+    """CREATE TABLE {schedules} (
+        name TEXT NOT NULL PRIMARY KEY,
+        queue TEXT NOT NULL,
+        task TEXT NOT NULL,
+        paused BIGINT NOT NULL DEFAULT 0,
+        declared_until BIGINT NOT NULL,
+        next_at BIGINT,
+        last_at BIGINT,
+        last_job TEXT,
+        definition TEXT NOT NULL)""",
+)
+
+_RUNS_1 = (
+    """CREATE TABLE {runs} (
+        job TEXT PRIMARY KEY,
+        workflow TEXT NOT NULL,
+        plan TEXT NOT NULL,
+        status TEXT NOT NULL,
+        length BIGINT NOT NULL,
+        writer TEXT NOT NULL,
+        started_at BIGINT NOT NULL,
+        updated_at BIGINT NOT NULL,
+        due BIGINT,
+        awaiting TEXT,
+        trouble TEXT
+    ) {without_rowid} {often_vacuumed}""",
+    "CREATE INDEX {runs_listed} ON {runs} (workflow, status, started_at)",
+    """CREATE TABLE {journal} (
+        job TEXT NOT NULL,
+        base BIGINT NOT NULL,
+        at BIGINT NOT NULL,
+        entries TEXT NOT NULL,
+        PRIMARY KEY (job, base)) {without_rowid}""",
+    # One row for each list of steps that was ever used. `plan` is the task of its runs' jobs.
+    """CREATE TABLE {plans} (
+        workflow TEXT NOT NULL,
+        plan TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        outline TEXT NOT NULL,
+        retention BIGINT NOT NULL,
+        served_until BIGINT NOT NULL,
+        PRIMARY KEY (workflow, plan))""",
+)
+
+_RUNS_2: Migration = (
+    *_reshaped(
+        "runs",
+        """job TEXT NOT NULL, workflow TEXT NOT NULL, plan TEXT NOT NULL, status TEXT NOT NULL,
+        length BIGINT NOT NULL, writer TEXT NOT NULL, started_at BIGINT NOT NULL,
+        updated_at BIGINT NOT NULL, due BIGINT""",
+        [
+            # When it was completed or compensated, which is when its retention begins.
+            "ended_at BIGINT",
+            # For a child run or an item of a fan-out: the parent's job, its step and the index.
+            "parent TEXT",
+            "parent_step TEXT",
+            "item BIGINT",
+        ],
+        "awaiting TEXT, trouble TEXT",
+        key="job",
+    ),
+    *(Only("sqlite", sql) for sql in _RUNS_1 if " ON {runs} " in sql),
+    """UPDATE {runs} SET ended_at = (SELECT finished_at FROM {jobs} WHERE id = job)
+        WHERE status IN ('completed', 'compensated')""",
+    "CREATE INDEX {runs_ended} ON {runs} (workflow, plan, ended_at) WHERE ended_at IS NOT NULL",
+    *_reshaped(
+        "journal",
+        "job TEXT NOT NULL, base BIGINT NOT NULL, at BIGINT NOT NULL",
+        [],
+        "entries TEXT NOT NULL",
+        key="job, base",
+    ),
+    # Apart from the journal, because a signal may come before its run, or in a caller's open
+    # transaction, which must not lock the run.
+    """CREATE TABLE {signals} (
+        position {serial},
+        job TEXT NOT NULL,
+        name TEXT NOT NULL,
+        key TEXT,
+        sent_at BIGINT NOT NULL,
+        taken_at BIGINT,
+        sender TEXT,
+        data TEXT,
+        UNIQUE (job, name, key))""",
+    """CREATE TABLE {run_tags} (
+        name TEXT NOT NULL,
+        value TEXT NOT NULL,
+        started_at BIGINT NOT NULL,
+        job TEXT NOT NULL,
+        PRIMARY KEY (name, value, started_at, job)) {without_rowid}""",
+)
+
+JOBS = Schema("queue", (_JOBS_1, _JOBS_2))
+RUNS = Schema("workflow", (_RUNS_1, _RUNS_2))
+#: In the order in which they must be migrated.
+SCHEMAS = (JOBS, RUNS)
+
+
+def is_used(store: SqlStore, schema: Schema, timeout: int) -> bool:
+    """Whether `store` has the tables of `schema`. If it has, they are brought up to date."""
+    if not store.has(schema, timeout=timeout):
+        return False
+    for each in SCHEMAS[: SCHEMAS.index(schema) + 1]:
+        store.ensure(each, timeout=timeout)
+    return True
