@@ -337,15 +337,12 @@ class TestClosing:
 
         assert http.protect(retry, connections=1).get(server.url, stream=True).status == 200
 
-    def test_a_response_is_closed_when_the_next_attempt_is_refused(self, http, server, retry):
+    def test_a_response_is_returned_when_the_next_attempt_is_refused(self, http, server, retry):
         server.script(Reply(503, body=LARGE))
         http.protect(Pipeline(retry, CircuitBreaker("api", sliding_window_size=1)))
-        kept = record(retry)  # So that the garbage collector cannot do the closing.
 
-        assert http.get(server.url, stream=True).status == 503
-
-        wait_until_closed(http, server.seen[0])
-        assert kept
+        assert http.get(server.url, stream=True)[:2] == (503, LARGE)
+        assert len(server.seen) == 1
 
     def test_a_result_that_a_predicate_dislikes_is_closed(self, http, server, clock):
         judged = []

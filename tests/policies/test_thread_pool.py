@@ -1,5 +1,7 @@
 import asyncio
 import contextvars
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -179,3 +181,54 @@ def test_close_ends_idle_threads():
     pool.close()
 
     assert not thread.is_alive()
+
+
+def test_leaving_the_block_waits_for_accepted_calls_but_not_for_abandoned_ones(gate):
+    started, go_on = threading.Event(), threading.Event()
+    with seawall.ThreadPoolBulkhead("p", core_thread_pool_size=2) as pool:
+        limiter = seawall.TimeLimiter("t", timeout_duration="20ms", cancel_running_future=False)
+        with pytest.raises(seawall.TimeLimitExceeded):
+            seawall.Pipeline(limiter, pool).call(lambda: (started.set(), gate.wait()))
+        futures = [pool.submit(go_on.wait) for _ in range(5)]
+        threading.Timer(0.1, go_on.set).start()
+
+    assert [future.result(0) for future in futures] == [True] * 5
+
+
+def test_a_call_may_close_its_own_pool():
+    pool = make()
+
+    assert pool.submit(pool.close).result(10) is None
+
+
+def test_cancelling_the_queue_is_logged(gate, caplog):
+    pool = make()
+    pool.submit(gate.wait)
+    pool.submit(int)
+
+    pool.close(timeout=0)
+
+    assert "cancelled 1 queued calls" in caplog.text
+
+
+AT_EXIT = """
+import multiprocessing, os, time, seawall
+
+def submit_and_leave():
+    pool, second = (seawall.ThreadPoolBulkhead(name, core_thread_pool_size=2) for name in "ab")
+    second.call(int)
+    limiter = seawall.TimeLimiter("t", timeout_duration="20ms")
+    seawall.Pipeline(limiter, pool, fallback=lambda *_: None).call(time.sleep, 600)
+    write = lambda: (time.sleep(0.01), os.write(1, b"x"))
+    for _ in range(5):
+        pool.submit(lambda: (write(), second.submit(write)))
+
+child = multiprocessing.get_context("fork").Process(target=submit_and_leave)
+child.start()
+child.join()
+submit_and_leave()
+"""
+
+
+def test_a_process_runs_accepted_calls_before_it_exits():
+    assert subprocess.check_output([sys.executable, "-c", AT_EXIT], timeout=60) == b"x" * 20

@@ -88,7 +88,7 @@ class Job:
     session are rolled back. That raises, unless the job is independent or not `strict`.
     """
 
-    __slots__ = ("_call", "_context", "future")
+    __slots__ = ("__weakref__", "_call", "_context", "future")
 
     def __init__(
         self,

@@ -1,16 +1,20 @@
 """The thread-pool bulkhead: calls run on a bounded pool with a bounded queue."""
 
+import atexit
 import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from types import CoroutineType
 from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from weakref import WeakSet, ref
 
 from seawall.core import deadline
+from seawall.core.abandoned import RUNNING
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import BulkheadFull, ConfigError
@@ -20,6 +24,7 @@ from seawall.core.events.policies import (
     BulkheadCallRejected,
 )
 from seawall.core.guard import Guard, chain
+from seawall.core.log import log
 from seawall.core.policy import Policy, PolicySettings
 from seawall.core.settings import Duration, Whole, setting
 from seawall.core.shapes import (
@@ -28,7 +33,6 @@ from seawall.core.shapes import (
     Kwargs,
     Link,
     Shape,
-    invoke,
     name_of,
     refuse_coroutine,
     shape_of,
@@ -43,6 +47,7 @@ R = TypeVar("R")
 _THREADS = Whole(1, 100_000)
 # Core threads leave too, in the end, so that a pool that is no longer used holds nothing.
 _CORE_KEEP_ALIVE = 60 * SECOND
+_DRAIN_CHECK_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -108,11 +113,20 @@ class _Idler(Signal):
 class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     """Runs plain functions on its own threads: core threads, then the queue, then more threads.
 
-    When all are taken, a call gets `BulkheadFull` at once. The threads are daemons, so call `close`
-    before exit if submitted work must finish.
+    When all are taken, a call gets `BulkheadFull` at once. The process does not exit before the
+    accepted calls have run, except for those that a time limiter has abandoned.
     """
 
-    __slots__ = ("_closed", "_core", "_idle", "_most", "_queue", "_threads")
+    __slots__ = (
+        "_accepted",
+        "_changed",
+        "_closed",
+        "_core",
+        "_idle",
+        "_most",
+        "_queue",
+        "_threads",
+    )
 
     kind = "thread_pool_bulkhead"
     settings_type = ThreadPoolBulkheadSettings
@@ -161,20 +175,39 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         future: Future[R] = job.future
         return future
 
-    def close(self, timeout: DurationLike = 5.0) -> None:
-        """Refuse new calls, wait up to `timeout` for the accepted ones, then cancel the queue."""
-        give_up_at = SYSTEM_CLOCK.now() + nanos(Duration().check("timeout", timeout))
+    def close(self, timeout: DurationLike | None = None) -> None:
+        """Refuse new calls, and wait for the accepted ones that have not been abandoned.
+
+        Calls that are still queued after `timeout`, if one is given, are cancelled.
+        """
+        seconds = None if timeout is None else Duration().check("timeout", timeout)
         with self._lock:
             self._closed = True
             for idler in self._idle:
                 idler.set()
-            threads = self._threads - {threading.current_thread()}
-        for thread in threads:
-            thread.join(max(give_up_at - SYSTEM_CLOCK.now(), 0) / SECOND)
+            # A call cannot wait for the pool that it runs on.
+            if threading.current_thread() in self._threads:
+                return
+            threads = list(self._threads)
+        give_up_at = None if seconds is None else SYSTEM_CLOCK.now() + nanos(seconds)
+        if self._drain(give_up_at):
+            for thread in () if self._accepted else threads:
+                thread.join(_seconds_until(give_up_at))
+            return
         with self._lock:
             queued = list(self._queue)
-        for job in queued:
-            job.future.cancel()
+        if cancelled := sum(job.future.cancel() for job in queued):
+            log.warning("%s closed, and cancelled %d queued calls", self._title, cancelled)
+
+    def _drain(self, give_up_at: int | None) -> bool:
+        """Wait until only abandoned calls are left. Returns false if time runs out first."""
+        with self._changed:
+            while any(each not in RUNNING for each in self._accepted):
+                if (left := _seconds_until(give_up_at)) == 0:
+                    return False
+                # Nothing tells of a call that is abandoned meanwhile.
+                self._changed.wait(min(left or _DRAIN_CHECK_SECONDS, _DRAIN_CHECK_SECONDS))
+        return True
 
     def __enter__(self) -> Self:
         return self
@@ -190,37 +223,55 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             )
 
     def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, Shape.PLAIN) or invoke
+        inner = chain(rest, Shape.PLAIN)
 
-        def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Job, Steps[None]]:
+        def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Future[Any], Steps[None]]:
             self._accept(fn, shape_of(fn))
             job = Job(partial(_unless_late, inner, fn, args, kwargs), Future())
-            return job, await_within_deadline(job.future, partial(self._start, job), self.clock)
+            start = partial(self._start, job)
+            return job.future, await_within_deadline(job.future, start, self.clock)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            job, steps = begin(fn, args, kwargs)
-            block(steps)
-            return self._outcome_of(job)
+            future, steps = begin(fn, args, kwargs)
+            try:
+                block(steps)
+                return outcome_of(self._unless_cancelled(future))
+            finally:
+                del future  # An error's traceback holds this frame, which must not hold the error.
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            job, steps = begin(fn, args, kwargs)
-            await wait(steps)
-            return self._outcome_of(job)
+            future, steps = begin(fn, args, kwargs)
+            try:
+                await wait(steps)
+                return outcome_of(self._unless_cancelled(future))
+            finally:
+                del future
 
         return async_link if shape is Shape.COROUTINE else link
 
-    def _outcome_of(self, job: Job) -> Any:
-        if job.future.cancelled():
+    def _unless_cancelled(self, future: Future[Any]) -> Future[Any]:
+        if future.cancelled():
             raise BulkheadFull(f"{self._title} closed before the call began", policy=self.name)
-        return outcome_of(job.future)
+        return future
 
     def _start(self, job: Job) -> None:
         with self._lock:
-            if not self._closed and self._place(job):
-                return
+            is_placed = not self._closed and self._place(job)
+            if is_placed:
+                with self._changed:
+                    self._accepted.add(job.future)
+        if is_placed:
+            job.future.add_done_callback(self._on_done)
+            return
         self._emit(BulkheadCallRejected)
         state = "closed" if self._closed else "full: its threads are busy and its queue has no room"
         raise BulkheadFull(f"{self._title} is {state}", policy=self.name)
+
+    def _on_done(self, future: Future[Any]) -> None:
+        with self._changed:
+            self._accepted.discard(future)
+            if not self._accepted:
+                self._changed.notify_all()
 
     def _place(self, job: Job) -> bool:
         if len(self._threads) - len(self._idle) >= self._most and self._idle:
@@ -242,11 +293,14 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         if len(self._queue) >= self._settings.queue_capacity:
             return False
         self._queue[job] = None
-        job.future.add_done_callback(lambda _: self._unqueue(job))
+        # Weakly, because a future keeps its callbacks, and the job holds the future.
+        job.future.add_done_callback(partial(self._unqueue, ref(job)))
         return True
 
-    def _unqueue(self, job: Job) -> None:
+    def _unqueue(self, reference: ref[Job], _: object) -> None:
         """A job that is cancelled frees its place at once."""
+        if (job := reference()) is None:
+            return
         with self._lock:
             was_queued = self._queue.pop(job, True) is None
         if was_queued:
@@ -257,6 +311,8 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         thread = threading.Thread(target=self._work, args=([job],), name=name, daemon=True)
         thread.start()
         self._threads.add(thread)
+        _POOLS.add(self)
+        _drain_pools_at_exit()
 
     def _work(self, first: list[Job]) -> None:
         # The job comes in a list, because a thread keeps its arguments alive until it ends.
@@ -271,7 +327,10 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         publish = job.run()
         self._emit(BulkheadCallFinished)
         task = self._next_task()
+        # The thread's frames are reachable from an error's traceback.
+        del job
         publish()
+        del publish
         return task
 
     def _next_task(self) -> Job | _Idler | None:
@@ -307,11 +366,36 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     def _start_afresh(self) -> None:
         self._threads: set[threading.Thread] = set()
         self._idle: list[_Idler] = []
+        # The futures of the calls that are queued or running. `_changed` guards them.
+        self._accepted: set[Future[Any]] = set()
+        self._changed = threading.Condition()
         self._queue: OrderedDict[Job, None] = OrderedDict()
 
     def _after_fork(self) -> None:
         super()._after_fork()
         self._start_afresh()
+
+
+# The pools that have started a thread.
+_POOLS: WeakSet[ThreadPoolBulkhead] = WeakSet()
+
+
+@cache
+def _drain_pools_at_exit() -> None:
+    atexit.register(_drain_pools)
+    # A `multiprocessing` child runs only this hook, as it does for the standard executor.
+    with suppress(RuntimeError):  # The process is already exiting.
+        threading._register_atexit(_drain_pools)  # type: ignore[attr-defined]
+
+
+def _drain_pools() -> None:
+    # A call on one pool may submit to another that has already been drained.
+    while busy := [each for each in list(_POOLS) if not each._drain(SYSTEM_CLOCK.now())]:
+        busy[0]._drain(None)
+
+
+def _seconds_until(time: int | None) -> float | None:
+    return None if time is None else max(time - SYSTEM_CLOCK.now(), 0) / SECOND
 
 
 def _unless_late(inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
