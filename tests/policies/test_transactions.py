@@ -139,3 +139,18 @@ def test_django_may_be_imported_and_not_configured():
     code = "import django.db, seawall; seawall.TimeLimiter('a', timeout_duration=60).call(print, 1)"
 
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1\n"
+
+
+def use_the_standard_pipeline_in_a_transaction():
+    guard = seawall.standard("a")
+    with site.atomic():
+        guard.call(site.insert, "undone")
+        inside = guard.call(site.rows)
+        unrelated = guard.call(threading.current_thread) is threading.current_thread()
+        site.transaction.set_rollback(True)
+    guard.call(site.insert, "kept")
+    return inside, unrelated, site.rows()
+
+
+def test_the_standard_pipeline_keeps_queries_in_the_transaction(django):
+    assert django(use_the_standard_pipeline_in_a_transaction) == (["undone"], False, ["kept"])
