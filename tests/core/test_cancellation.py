@@ -9,6 +9,7 @@ import httpx
 import httpx2
 import pytest
 
+import seawall
 from seawall.core import cancellation
 
 TLS = ssl.create_default_context()
@@ -47,7 +48,16 @@ async def directly(request, after):
     await asyncio.wait([task])
 
 
-CANCELLERS = [directly]
+async def as_a_hedge_that_loses(request, after):
+    attempts = iter([request, lambda: turns(after)])
+    await seawall.Hedge("h", delay=0).call_async(lambda: next(attempts)())
+
+
+async def as_a_hedged_call(request, after):
+    await directly(lambda: seawall.Hedge("h").call_async(request), after)
+
+
+CANCELLERS = [as_a_hedge_that_loses, as_a_hedged_call, directly]
 
 
 @libraries

@@ -1,20 +1,34 @@
 import asyncio
 import contextvars
+import functools
 import gc
+import io
 import itertools
+import math
+import random
+import sqlite3
 import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import celery.exceptions
+import httpx
 import pytest
+import sqlalchemy.orm
 
 import seawall
 from seawall import events
+from seawall.core import classify
 from seawall.core.atomics import HAS_GIL
+from seawall.core.durations import SECOND
+from seawall.core.effects import EffectWatch
+from seawall.policies.hedge.delay import Latencies
 from seawall.policies.repeating import Repeatable
 from seawall.policies.timelimiter.threads import THREADS
 from seawall.simulation import Incident, Scenario, simulate
-from tests.support.calls import Script, eventually, record, types_of
+from tests.support.calls import Script, eventually, record, settle, types_of
+from tests.support.clocks import StillClock
 from tests.support.modes import Sync
 
 
@@ -26,7 +40,8 @@ class Track:
         self.outcome = None
         self.over = threading.Event()
         call = guard(self._attempt_async if mode.is_async else self._attempt)
-        self._thread = threading.Thread(target=self._run, args=(mode, call), daemon=True)
+        run = contextvars.copy_context().run
+        self._thread = threading.Thread(target=run, args=(self._run, mode, call), daemon=True)
         self._thread.start()
         eventually(lambda: self.endings)
 
@@ -153,12 +168,95 @@ def test_when_all_fail_the_caller_gets_the_first_attempts_error(hedge, track):
     assert call.result() is error
 
 
-def test_a_permanent_error_ends_the_race(hedge, track):
+def http_error(status):
+    return httpx.HTTPStatusError("", request=None, response=httpx.Response(status))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        seawall.PermanentError,
+        lambda: http_error(404),
+        lambda: ExceptionGroup("", [OSError(), seawall.PermanentError()]),
+        celery.exceptions.Retry,
+    ],
+)
+def test_a_definite_answer_ends_the_race_but_cannot_speak_for_the_other_attempt(hedge, track, make):
+    with EffectWatch() as watch:
+        call = track(hedge)
+        call.pass_delay(attempts=2)
+        call.end(1, error := make())
+
+        assert call.result() is error
+    assert watch.succeeded
+    assert classify.may_have_taken_effect(error) or type(error) is seawall.PermanentError
+
+
+@pytest.mark.parametrize(
+    ("other", "doubt"), [(ConnectionResetError, True), (ConnectionRefusedError, False)]
+)
+def test_the_error_leaves_doubt_if_any_attempt_may_have_taken_effect(hedge, track, other, doubt):
     call = track(hedge)
     call.pass_delay(attempts=2)
-    call.end(1, error := seawall.PermanentError())
+    call.end(1, other())
+    call.end(0, error := ConnectionRefusedError())
 
     assert call.result() is error
+    assert classify.may_have_taken_effect(error) is doubt
+
+
+def test_so_does_a_declining_response_that_wins(hedge, track):
+    with EffectWatch() as watch:
+        call = track(hedge)
+        call.pass_delay(attempts=2)
+        call.end(1, httpx.Response(404))
+
+        assert (call.result().status_code, watch.succeeded) == (404, True)
+
+
+def test_the_caller_gets_no_refusal_if_an_attempt_ran(hedge, track):
+    call = track(hedge)
+    call.pass_delay(attempts=2)
+    call.end(0, seawall.RequestNotPermitted())
+    call.end(1, error := OSError())
+
+    assert call.result() is error
+
+
+def test_a_response_with_a_transient_status_does_not_win(hedge, track):
+    finished = record(bulkhead := seawall.Bulkhead("b"), events.BulkheadCallFinished)
+    call = track(seawall.Pipeline(hedge, bulkhead))
+    call.pass_delay(attempts=2)
+    call.end(1, httpx.Response(503))
+    eventually(lambda: finished)
+    time.sleep(0.02)  # Time enough to take the wrong answer.
+    call.end(0, httpx.Response(200))
+
+    assert call.result().status_code == 200
+
+
+@pytest.mark.parametrize("kind", [seawall.Bulkhead, seawall.AdaptiveBulkhead])
+def test_a_thread_that_lost_keeps_the_permit_of_a_bulkhead_outside(clock, hedge, kind):
+    bulkhead = kind("b")
+    free = bulkhead.metrics.available_concurrent_calls
+    call = Track(Sync(), clock, seawall.Pipeline(bulkhead, hedge))
+    call.pass_delay(attempts=2)
+    call.end(1, "second")
+
+    assert (call.result(), bulkhead.metrics.available_concurrent_calls) == ("second", free - 1)
+    call.end(0, "first")
+    eventually(lambda: bulkhead.metrics.available_concurrent_calls == free)
+
+
+def test_a_coroutine_that_lost_has_stopped_when_the_call_returns():
+    bulkhead, waits = seawall.Bulkhead("b"), iter([60, 0])
+    guard = seawall.Pipeline(bulkhead, seawall.Hedge("h", delay=0))
+
+    async def main():
+        await guard.call_async(lambda: asyncio.sleep(next(waits)))
+        return bulkhead.metrics.available_concurrent_calls, len(asyncio.all_tasks())
+
+    assert asyncio.run(main()) == (25, 1)
 
 
 def test_a_bad_result_loses_and_is_discarded(hedge, track):
@@ -227,6 +325,51 @@ def test_threads_that_lost_and_hang_stop_further_hedges(clock, hedge):
     assert eventually(lambda: heard)[0].limit == "max_abandoned_calls"
     first.over.set()
     second.over.set()
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: io.BytesIO(b"upload"),
+        lambda: {"files": [("report", io.BytesIO(b"upload"))]},
+        lambda: (chunk for chunk in (b"up", b"load")),
+        lambda: sqlite3.connect(":memory:"),
+        lambda: sqlite3.connect(":memory:").cursor(),
+        sqlalchemy.orm.Session,
+    ],
+)
+def test_a_call_with_an_argument_that_attempts_cannot_share_is_not_hedged(mode, make):
+    hedge = seawall.Hedge("h", delay=0)
+    heard = record(hedge)
+
+    def upload(body):
+        return eventually(lambda: heard)
+
+    guarded = hedge(functools.partial(asyncio.to_thread, upload) if mode.is_async else upload)
+
+    assert [event.limit for event in mode.run(guarded, body=make())] == ["arguments"]
+
+
+def test_a_stream_that_loses_is_closed_and_frees_its_permit(clock, hedge):
+    class Stream:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return "token"
+
+        def close(self):
+            closed.append(self)
+
+    bulkhead, closed = seawall.Bulkhead("b"), []
+    call = Track(Sync(), clock, seawall.Pipeline(hedge, bulkhead))
+    call.pass_delay(attempts=2)
+    call.end(1, Stream())
+    assert next(call.result()) == "token"
+    call.end(0, loser := Stream())
+
+    eventually(lambda: closed == [loser])
+    assert bulkhead.metrics.available_concurrent_calls == 24
 
 
 def test_no_hedge_starts_after_the_deadline(clock, hedge):
@@ -324,6 +467,43 @@ def test_the_delay_is_learned_from_answers_and_not_from_failures(mode, clock):
     assert hedge.metrics.delay == 20
     hedge.update(delay="3s")
     assert hedge.metrics.delay == 3
+
+
+@pytest.mark.parametrize("slow_share", [0.02, 0.07])
+def test_the_delay_stays_near_the_usual_latency_beside_a_slow_replica(slow_share):
+    chance, latencies, delays = random.Random(0), Latencies(), []
+    for _ in range(200):
+        delays.append(delay := latencies.delay_at(95) or math.inf)
+        for _ in range(25):
+            first, second = (
+                1000 if chance.random() < slow_share else 20 * chance.lognormvariate(0, 0.2)
+                for _ in range(2)
+            )
+            latencies.add(None if delay + second < first else int(first))
+
+    assert 25 <= min(delays[40:]) <= max(delays[40:]) <= 60
+
+
+def test_the_time_until_a_hedge_wins_is_not_learned():
+    hedge, delays = seawall.Hedge("h", clock=(clock := StillClock())), []
+
+    async def call(*durations):
+        remaining = iter(durations)
+        task = asyncio.create_task(hedge.call_async(lambda: clock.sleep_async(next(remaining))))
+        await settle()
+        while not task.done():
+            clock.advance(1)
+            await settle()
+
+    async def main():
+        for number in range(1, 301):
+            await (call(100 * SECOND, SECOND) if number % 14 == 0 else call(SECOND, SECOND))
+            delays.append(hedge.metrics.delay)
+
+    asyncio.run(main())
+
+    assert hedge.metrics.won_hedges >= 19
+    assert max(delays[25:]) <= 1.5
 
 
 def test_by_default_a_long_tail_is_cut_for_few_more_calls():

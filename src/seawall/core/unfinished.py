@@ -8,6 +8,7 @@ catches it, and `following` guards the rest of the work with those tickets.
 
 import sys
 from collections.abc import Coroutine, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_success, skip_type
@@ -18,7 +19,7 @@ from seawall.core.waiting import Steps, block, wait
 
 _ALREADY_STARTED = (ResultKind.FUTURE, ResultKind.STREAM, ResultKind.ASYNC_STREAM)
 # The event loop holds tasks weakly.
-_RELEASING: set[Any] = set()
+_BACKGROUND: set[Any] = set()
 
 
 class TicketIssuer(Protocol):
@@ -67,16 +68,22 @@ def release_all(
     permits: Iterable[Permit], error: BaseException | None, result: Any = NO_RESULT
 ) -> None:
     """Release permits from a callback. On an event loop, a task does what needs waiting."""
-    asyncio = sys.modules.get("asyncio")
-    loop = asyncio and asyncio._get_running_loop()
     for permit in permits:
         if (steps := permit.release(error, result)) is None:
             continue
-        if loop is None:
+        if not _start_in_background(waiting := wait(steps)):
+            waiting.close()
             block(steps)
-        else:
-            _RELEASING.add(task := loop.create_task(wait(steps)))
-            task.add_done_callback(_RELEASING.discard)
+
+
+def _start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
+    """Run `coroutine` on this thread's event loop. Returns false if there is none."""
+    asyncio = sys.modules.get("asyncio")
+    if (loop := asyncio and asyncio._get_running_loop()) is None:
+        return False
+    _BACKGROUND.add(task := loop.create_task(coroutine))
+    task.add_done_callback(_BACKGROUND.discard)
+    return True
 
 
 class Unfinished(BaseException):
@@ -97,6 +104,14 @@ class Unfinished(BaseException):
         result, self.result = self.result, None
         release_all(self.permits, GeneratorExit())
         return result
+
+    def close(self) -> None:
+        """Discard the result, and close it if it is a stream, which frees its connection."""
+        result = self.discard()
+        with suppress(Exception):
+            closing = (getattr(result, "aclose", None) or result.close)()
+            if isinstance(closing, Coroutine) and not _start_in_background(closing):
+                closing.close()
 
 
 def inspect_result(result: Any, *, awaited: bool = False) -> None:

@@ -16,10 +16,11 @@ from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import block, wait
 from seawall.policies.budget import RetryBudget
 from seawall.policies.hedge.delay import BATCH, Latencies
-from seawall.policies.hedge.race import Race
+from seawall.policies.hedge.race import Call, Race
 from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
 from seawall.policies.offloading import Job, outcome_of, start_task
 from seawall.policies.repeating import repeatable
+from seawall.policies.retry.arguments import streams_in
 from seawall.policies.timelimiter.threads import THREADS
 
 _BURST = 10
@@ -91,16 +92,19 @@ class Hedge(Policy[HedgeSettings]):
             self._accept(fn, shape)
             if not repeatable(fn).may_overlap():
                 return inner(fn, args, kwargs)
-            race = Race(self, partial(launch, fn, args, kwargs), can_cancel=False)
+            race = Race(self, launch, (fn, args, kwargs), can_cancel=False)
             return outcome_of(block(race.run(self._begin())))
 
         return link
 
     def _async_link(self, inner: Link) -> Link:
+        def launch(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+            return start_task(inner(fn, args, kwargs))
+
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             if not repeatable(fn).may_overlap():
                 return await inner(fn, args, kwargs)
-            race = Race(self, lambda: start_task(inner(fn, args, kwargs)), can_cancel=True)
+            race = Race(self, launch, (fn, args, kwargs), can_cancel=True)
             return outcome_of(await wait(race.run(self._begin())))
 
         return link
@@ -113,11 +117,13 @@ class Hedge(Policy[HedgeSettings]):
             settings.budget._credit()
         return self._delay if settings.max_hedges else None
 
-    def _permit(self, number: int, started: int) -> bool:
+    def _permit(self, number: int, started: int, call: Call) -> bool:
         """Decide whether hedge `number` of a call starts."""
         settings = self._settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             limit = "max_abandoned_calls"
+        elif _has_single_user_argument(*call):
+            limit = "arguments"
         elif not self._allowance._spend(self.name):
             limit = "percent_of_calls"
         elif settings.budget is not None and not settings.budget._spend(self.name):
@@ -160,9 +166,10 @@ class Hedge(Policy[HedgeSettings]):
                 # Reading the error also keeps asyncio from reporting it as never retrieved.
                 error = attempt.exception()
                 if error is None or isinstance(error, Unfinished):
-                    result = attempt.result() if error is None else error.discard()
                     if discard is not None:
-                        discard(result)
+                        discard(attempt.result() if error is None else error.discard())
+                    elif error is not None:
+                        error.close()
             except Exception as failure:
                 message = "discard_result of %s failed"
                 log_failure(failure, message, self._title, throttle=_LOG_THROTTLE)
@@ -182,3 +189,11 @@ class Hedge(Policy[HedgeSettings]):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._abandoned = set()
+
+
+def _has_single_user_argument(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
+    """Whether two attempts would share a file, an iterator, or a database session or cursor."""
+    return bool(streams_in(fn, args, kwargs)) or any(
+        hasattr(type(value), "rollback") or hasattr(type(value), "fetchone")
+        for value in (*args, *kwargs.values())
+    )

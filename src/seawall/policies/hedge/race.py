@@ -1,17 +1,19 @@
 """The attempts of one hedged call: when to start another, and whose outcome is the answer."""
 
-from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.core import abandoned, cancellation, classify, deadline
 from seawall.core.effects import note_possible_effect
+from seawall.core.shapes import Args, Fn, Kwargs, Link
 from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.budget import Credited
 
 if TYPE_CHECKING:
     from seawall.policies.hedge.policy import Hedge
+
+Call: TypeAlias = tuple[Fn, Args, Kwargs]
 
 # A cancelled task that has nothing to wait for ends within this many turns of the event loop.
 _TURNS_TO_STOP = 5
@@ -30,13 +32,14 @@ class _NextTurn:
 
 
 class Race:
-    """`launch()` starts an attempt and gives its future or task.
+    """`launch(*call)` starts an attempt and returns its future or task.
 
     Only the caller's thread or task reads and decides. An attempt that ends just wakes it.
     """
 
     __slots__ = (
         "_attempts",
+        "_call",
         "_can_cancel",
         "_has_cancelled",
         "_hedge",
@@ -47,7 +50,8 @@ class Race:
         "_started",
     )
 
-    def __init__(self, hedge: "Hedge", launch: Callable[[], Any], *, can_cancel: bool) -> None:
+    def __init__(self, hedge: "Hedge", launch: Link, call: Call, *, can_cancel: bool) -> None:
+        self._call = call
         self._hedge, self._launch, self._can_cancel = hedge, launch, can_cancel
         self._settings = hedge.settings
         self._started = hedge.clock.now()
@@ -102,7 +106,7 @@ class Race:
                 return next(ran, self._attempts[0])
             if not (yield Park(clock, self._news, due)):
                 number, due = len(self._attempts), None
-                if self._is_wanted() and hedge._permit(number, self._started):
+                if self._is_wanted() and hedge._permit(number, self._started, self._call):
                     # The process may be out of threads, and the first attempt may still answer.
                     with suppress(RuntimeError):
                         self._start()
@@ -110,7 +114,7 @@ class Race:
                         due = clock.now() + delay
 
     def _start(self) -> None:
-        attempt = self._launch()
+        attempt = self._launch(*self._call)
         self._attempts.append(attempt)
         self._running.append(attempt)
         attempt.add_done_callback(lambda _: self._news.set())
@@ -140,10 +144,9 @@ class Race:
     def _report_doubt(self, winner: Any) -> None:
         """The winner's outcome may say that nothing happened, but it cannot speak for the rest."""
         if any(each is not winner and _may_have_taken_effect(each) for each in self._attempts):
+            note_possible_effect()
             if isinstance(error := _error_of(winner), Exception):
                 classify.add_doubt(error)
-            else:
-                note_possible_effect()
 
     def _cancel_running(self) -> None:
         # Only once, because a second cancellation would interrupt the clean-up after the first.
