@@ -230,6 +230,29 @@ def test_a_thread_that_timed_out_keeps_its_permit_until_it_ends():
     eventually(lambda: bulkhead.metrics.running_calls == 0)
 
 
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda: seawall.Fallback(Script(None)),
+        lambda: seawall.Retry("r", wait_duration=0),
+        lambda: seawall.Hedge("h", max_hedges=0),
+    ],
+    ids=["fallback", "retry", "hedge"],
+)
+def test_that_holds_when_another_policy_hides_the_timeout(between):
+    bulkhead, release = seawall.AdaptiveBulkhead("a", max_limit=2), threading.Event()
+    limiter = seawall.TimeLimiter("t", timeout_duration="5ms")
+    guard = seawall.Pipeline(bulkhead, between(), limiter)
+
+    for _ in range(6):
+        with contextlib.suppress(seawall.SeawallError):
+            guard.call(release.wait, 30)
+
+    assert (limiter.metrics.abandoned_calls, bulkhead.metrics.rejected_calls) == (2, 4)
+    release.set()
+    eventually(lambda: bulkhead.metrics.running_calls == 0)
+
+
 def test_a_predicate_that_raises_does_not_leak_the_permit():
     bulkhead = seawall.AdaptiveBulkhead("a", overload_predicate=lambda outcome: outcome.status)
 

@@ -33,6 +33,27 @@ def test_being_on_is_logged(caplog):
     assert caplog.messages == ["chaos 'c' is on: it fails 5% of calls and delays 0%"]
 
 
+@pytest.mark.parametrize("value", ["false", "FALSE", "0", "off", " no ", "flase"])
+def test_the_switch_in_the_environment_always_wins(mode, monkeypatch, caplog, value):
+    early = seawall.Chaos("early", enabled=True, error_rate=100)
+    caplog.clear()
+    monkeypatch.setenv("SEAWALL_CHAOS_ENABLED", value)
+    late = seawall.Chaos("late", error_rate=100)
+    late.update(enabled=True)
+
+    for chaos in (early, late):
+        assert mode.call(chaos, Script("answer")) == mode.block(chaos.guard(), Script("answer"))
+        assert not chaos.metrics.enabled
+    assert caplog.messages == []
+
+
+def test_the_switch_turns_nothing_on(monkeypatch):
+    monkeypatch.setenv("SEAWALL_CHAOS_ENABLED", "true")
+
+    assert not seawall.Chaos("c").metrics.enabled
+    assert seawall.Chaos("c", enabled=True).metrics.enabled
+
+
 def outcomes(seed):
     clock = ManualClock(seed=seed)
     chaos = seawall.Chaos("c", clock=clock, enabled=True, error_rate=10, latency_rate=30)

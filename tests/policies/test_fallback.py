@@ -1,6 +1,7 @@
 import asyncio
 import contextvars
 
+import celery.exceptions
 import pytest
 
 import seawall
@@ -121,3 +122,64 @@ def test_its_own_type_error_does_not_make_it_run_twice(mode):
 def test_it_must_take_whatever_the_function_takes():
     with pytest.raises(TypeError, match=r"\(error, sku, \*\*options\)"):
         seawall.Fallback(lambda error, sku: 0)(lambda sku, **options: 0)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        celery.exceptions.Retry,
+        celery.exceptions.SoftTimeLimitExceeded,
+        lambda: ExceptionGroup("", [OSError(), celery.exceptions.Ignore()]),
+    ],
+)
+def test_a_frameworks_control_flow_passes_through(mode, make):
+    with pytest.raises(Exception) as raised:
+        mode.call(seawall.Fallback(Script("stale")), Script(error := make()))
+
+    assert raised.value is error
+
+
+def test_unless_the_mapping_names_its_class(mode):
+    limit = celery.exceptions.SoftTimeLimitExceeded
+
+    assert mode.call(seawall.Fallback({limit: Script("stale")}), Script(limit())) == "stale"
+
+
+def test_a_group_is_answered_only_if_every_leaf_has_a_handler(mode):
+    guard = seawall.Fallback({ConnectionError: lambda error: error, TimeoutError: Script("late")})
+    reset = ConnectionResetError()
+    group = ExceptionGroup("", [ExceptionGroup("", [reset]), TimeoutError()])
+
+    assert mode.call(guard, Script(group)) is reset
+    with pytest.raises(ExceptionGroup):
+        mode.call(guard, Script(ExceptionGroup("", [reset, KeyError()])))
+
+
+def test_a_catch_all_gets_the_whole_group(mode):
+    group = ExceptionGroup("", [ConnectionError(), TimeoutError()])
+
+    assert mode.call(seawall.Fallback(lambda error: error), Script(group)) is group
+
+
+def test_a_catch_all_logs_what_may_be_a_bug_once_and_without_its_text(mode, caplog, request):
+    def price(key):
+        return {}[key]
+
+    price.__qualname__ = request.node.name
+    for _ in range(3):
+        assert mode.call(seawall.Fallback(Script(0)), price, "hunter2") == 0
+
+    [record] = caplog.records
+    assert record.levelname == "WARNING"
+    assert f"a fallback answered for {request.node.name}" in record.message
+    assert "KeyError" in record.message and "in price" in record.message
+    assert "hunter2" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "error"),
+    [(Exception, TimeoutError()), (Exception, seawall.CallNotPermitted()), (KeyError, KeyError())],
+)
+def test_an_outage_or_an_error_that_was_named_is_not_logged(caplog, key, error):
+    assert seawall.Fallback({key: Script(0)}).call(Script(error)) == 0
+    assert caplog.records == []

@@ -56,7 +56,11 @@ def _examine(cls: type) -> ResultKind | None:
         return ResultKind.ASYNC_GENERATOR
     # Not `hasattr`, which would also find what a metaclass defines or makes up.
     members = {k: v for base in reversed(cls.__mro__) for k, v in vars(base).items()}
-    public = {name for name in members if not name.startswith("_")}
+    public = {
+        name
+        for name, member in members.items()
+        if not name.startswith("_") and type(member) not in (staticmethod, classmethod)
+    }
     if {"add_done_callback", "cancelled"} <= public and (
         {"result", "exception"} <= public or is_grpc_aio(cls)
     ):
@@ -68,9 +72,9 @@ def _examine(cls: type) -> ResultKind | None:
     if public - {"close", "aclose"} or members.keys() & {"__len__", "__getitem__"}:
         return None
     # Iterators written in C, such as those of lists, are left alone.
-    if inspect.isfunction(members.get("__anext__")):
+    if inspect.isfunction(members.get("__anext__")) and "__aiter__" in members:
         return ResultKind.ASYNC_STREAM
-    if inspect.isfunction(members.get("__next__")):
+    if inspect.isfunction(members.get("__next__")) and "__iter__" in members:
         return ResultKind.STREAM
     if public or members.keys() & {"__iter__", "__aiter__"}:
         return None
