@@ -1,13 +1,10 @@
-"""Runs a worker in one process or several."""
+"""Keeps several processes of `seawall worker` running."""
 
-import logging
 import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -15,46 +12,11 @@ from threading import Thread
 
 import click
 
-from seawall.cli.worker_modules import find_actuator, find_sources
-from seawall.core.errors import ConfigError, SeawallError
+from seawall.cli.worker_lifecycle import Assignment, WorkerProcess, show_logs
+from seawall.core.errors import SeawallError
 from seawall.core.log import log
-from seawall.work import Worker
-from seawall.work.worker import WorkerSettings
 
 _RESTART_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Assignment:
-    """What each process is to do. `actuator` is the host and port at which to serve one."""
-
-    targets: Sequence[str]
-    settings: WorkerSettings
-    until_idle: bool
-    actuator: tuple[str, int] | None
-
-
-def work(assignment: Assignment, started: Callable[[], None] | None = None) -> None:
-    """Run a worker in this process. The first of several is given `started` to call."""
-    sources, settings = find_sources(assignment.targets), assignment.settings
-    _show_logs()
-    worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
-    if assignment.actuator is not None:
-        host, port = assignment.actuator
-        server = find_actuator(assignment.targets).serve(port, host=host)
-        if not server.stands_by:
-            log.info("the actuator is at %s", server.url)
-        elif started is not None:
-            raise ConfigError(f"cannot listen on port {port} of {host}: another program has it")
-    if started is not None:
-        started()
-    names = ", ".join(repr(source.name) for source in sources)
-    log.info("working on %s, up to %d jobs at once", names, settings.concurrency)
-    if assignment.until_idle:
-        worker.run_until_idle()
-    else:
-        worker.run()
-    log.info("the worker has stopped")
 
 
 def supervise(assignment: Assignment, count: int) -> None:
@@ -63,7 +25,7 @@ def supervise(assignment: Assignment, count: int) -> None:
     This process never imports the user's modules, so it answers no probe and takes no share of a
     limit. The first child starts alone, so that a mistake is told once, and not by each for ever.
     """
-    _show_logs()
+    show_logs()
     context = multiprocessing.get_context("spawn")
     children: list[BaseProcess] = []
     starts, has_started = [0.0], False
@@ -118,14 +80,8 @@ def _child(assignment: Assignment, tells: Connection | None) -> None:
     os.setpgrp()
     Thread(target=outlive_no_parent, name="seawall-parent", daemon=True).start()
     try:
-        work(assignment, None if tells is None else partial(started, tells))
+        process = WorkerProcess(assignment, supervised=True)
+        process.run(None if tells is None else partial(started, tells))
     except SeawallError as error:
         click.ClickException(str(error)).show()
         raise SystemExit(1) from None
-
-
-def _show_logs() -> None:
-    """Log to the terminal, unless the user's module has set logging up."""
-    if not logging.getLogger().handlers:
-        logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(message)s")
-        log.setLevel(log.level or logging.INFO)

@@ -3,11 +3,11 @@
 A hook that raises is logged, and harms no job.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
-from seawall.core.log import log
+from seawall.core.log import log_failure
 from seawall.work.payloads import encode
 
 MOST_METADATA = 8192
@@ -62,35 +62,31 @@ def metadata_for(queue: str, task: str) -> str | None:
             if len(encoded) > MOST_METADATA:
                 raise ValueError(f"a job's metadata is over {MOST_METADATA} characters")
             kept, text = merged, encoded
-        except Exception:
-            log.exception("a hook failed when a job was enqueued on %r", queue)
+        except Exception as error:
+            log_failure(error, "a hook failed when a job was enqueued on %r", queue)
     return text if kept else None
 
 
-@contextmanager
-def around(execution: Execution) -> Iterator[None]:
-    """Run a block inside every hook. None of them can swallow its error."""
-    entered = []
-    for hook in tuple(installed):
-        try:
-            manager = hook.around(execution)
-            manager.__enter__()
-            entered.append(manager)
-        except Exception:
-            log.exception("a hook failed before job %s", execution.id)
-    error = None
-    try:
-        yield
-    except BaseException as raised:
-        error = raised
-        raise
-    finally:
-        for manager in reversed(entered):
+class around:
+    """A block that runs inside every hook. None of them can swallow or replace its error."""
+
+    def __init__(self, execution: Execution) -> None:
+        self._execution = execution
+        self._entered: list[AbstractContextManager[object]] = []
+
+    def __enter__(self) -> None:
+        for hook in tuple(installed):
             try:
-                if error is None:
-                    manager.__exit__(None, None, None)
-                else:
-                    manager.__exit__(type(error), error, error.__traceback__)
-            except Exception:
-                log.exception("a hook failed after job %s", execution.id)
-        error = None
+                manager = hook.around(self._execution)
+                manager.__enter__()
+                self._entered.append(manager)
+            except Exception as error:
+                log_failure(error, "a hook failed before job %s", self._execution.id)
+
+    def __exit__(self, *exc_info: Any) -> None:
+        for manager in reversed(self._entered):
+            try:
+                manager.__exit__(*exc_info)
+            except Exception as error:
+                if error is not exc_info[1]:
+                    log_failure(error, "a hook failed after job %s", self._execution.id)

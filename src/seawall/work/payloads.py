@@ -5,6 +5,7 @@ import math
 import traceback
 from typing import Any
 
+from seawall.core import classify
 from seawall.core.errors import ConfigError, PermanentError
 
 MOST_BYTES = 2**20
@@ -84,6 +85,11 @@ def describe_error(error: BaseException) -> tuple[str, str]:
     try:
         report = traceback.TracebackException.from_exception(error)
         summary, trace = "".join(report.format_exception_only()), "".join(report.format())
+        if isinstance(error, SyntaxError):  # Python would put a line of source before the type.
+            summary = _summarize(error)
+        elif isinstance(error, BaseExceptionGroup):  # Its own text says nothing of the cause.
+            causes = dict.fromkeys(map(_summarize, classify.leaves(error)))
+            summary = f"{summary.strip()}: {'; '.join(causes)}"
     except BaseException:
         summary = _summarize(error)
         trace = f"Traceback (most recent call last):\n{_frames(error)}{summary}\n"

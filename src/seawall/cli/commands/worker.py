@@ -5,7 +5,8 @@ import re
 
 import click
 
-from seawall.cli.worker_processes import Assignment, supervise, work
+from seawall.cli.worker_lifecycle import Assignment, WorkerProcess
+from seawall.cli.worker_processes import supervise
 from seawall.work.worker import WorkerSettings
 
 _DEFAULTS = WorkerSettings()
@@ -28,7 +29,7 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     type=int,
     default=_DEFAULTS.concurrency,
     show_default=True,
-    help="The most jobs that each process runs at once.",
+    help="The most jobs and steps that each process runs at once.",
 )
 @click.option(
     "-p",
@@ -77,6 +78,6 @@ def command(
     settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
     assignment = Assignment(modules, settings, until_idle, actuator)
     if processes == 1:
-        work(assignment)
+        WorkerProcess(assignment, supervised=False).run()
     else:
         supervise(assignment, processes)

@@ -21,6 +21,7 @@ class Attempt(ABC):
     __slots__ = (
         "abandoned_at",
         "deadline",
+        "early_error",
         "ended_at",
         "is_async",
         "limit",
@@ -44,6 +45,8 @@ class Attempt(ABC):
         self.ended_at: int | None = None
         self.abandoned_at: int | None = None
         self.timed_out = False
+        #: What the function raised, if it was abandoned only because it left a call running.
+        self.early_error: BaseException | None = None
 
     @property
     @abstractmethod

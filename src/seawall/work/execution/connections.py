@@ -6,9 +6,7 @@ thread, and a pooled connection would never go back to its pool.
 
 import sys
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from seawall.core.log import log_failure
@@ -49,10 +47,3 @@ def _close_all() -> None:
             sys.modules["django.db"].connections.close_all()
     except Exception as error:
         log_failure(error, "Django's connections could not be closed after an attempt")
-
-
-class CleaningThreadPool(ThreadPoolExecutor):
-    """The default executor of a worker's own loop, which `asyncio.to_thread` uses."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        return super().submit(run, partial(fn, *args, **kwargs))

@@ -14,6 +14,7 @@ from contextvars import Context
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
+from seawall.core import abandoned
 from seawall.core.cancellation import cancel
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
@@ -125,6 +126,10 @@ class Executor:
         ):
             time.sleep(0.005)
 
+    def running(self) -> list[Attempt]:
+        """The attempts that have not ended, abandoned ones included."""
+        return list(self._tickets)
+
     def check(self) -> None:
         """Raise if the worker cannot go on."""
         if self._failure is not None:
@@ -160,7 +165,7 @@ class Executor:
         try:
             result = connections.run(ticket.attempt.run)
         except BaseException as error:
-            self._end(ticket, None, error)
+            self._end_with_leftovers(ticket, error)
         else:
             self._end(ticket, result, None)
 
@@ -170,7 +175,7 @@ class Executor:
         try:
             result = await connections.run_async(ticket.attempt.run_async)
         except BaseException as error:
-            self._end(ticket, None, error)
+            self._end_with_leftovers(ticket, error)
         else:
             self._end(ticket, result, None)
 
@@ -188,6 +193,31 @@ class Executor:
         if attempt.deadline is not None:
             self.monitor.look_by(attempt.deadline.at)
         return True
+
+    def _end_with_leftovers(self, ticket: Ticket, error: BaseException) -> None:
+        """The function has raised. A call that it has left on another thread may run on.
+
+        That call keeps a shared place, and prolongs an attempt that is abandoned already.
+        """
+        attempt = ticket.attempt
+        leftovers: list[Any] = []
+        if ticket.group.holds_places or attempt.abandoned_at is not None:
+            leftovers = list(ticket.thread_calls or ())
+            with suppress(Exception):  # It reads the error's attributes, which can raise.
+                leftovers += filter(None, [abandoned.left_running(None, error)])
+
+        def end_after_next(_: object = None) -> None:
+            leftovers[:] = [each for each in leftovers if not each.done()]
+            if leftovers:
+                leftovers.pop().add_done_callback(end_after_next)
+            else:
+                self._end(ticket, None, error)
+
+        if leftovers and attempt.abandoned_at is None:
+            attempt.early_error = error
+            self.abandon(attempt)
+            self._wake()
+        end_after_next()
 
     def _end(self, ticket: Ticket, result: Any, error: BaseException | None) -> None:
         attempt, group = ticket.attempt, ticket.group

@@ -9,6 +9,7 @@ from seawall.work.execution.refusals import RefusalBackoff
 
 if TYPE_CHECKING:
     from asyncio import Task
+    from concurrent.futures import Future
 
 
 class Group:
@@ -49,6 +50,7 @@ class Ticket:
         "is_suspended",
         "resumed",
         "task",
+        "thread_calls",
         "waits",
     )
 
@@ -63,3 +65,5 @@ class Ticket:
         self.resumed: Signal | None = None
         #: This reference keeps the task alive, because a loop has only a weak one.
         self.task: Task[None] | None = None
+        #: What its coroutines have given to `asyncio.to_thread`, and is not done.
+        self.thread_calls: set[Future[Any]] | None = None

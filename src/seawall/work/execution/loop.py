@@ -5,6 +5,7 @@ job's child task that must cost one attempt and no more.
 """
 
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -13,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import Clock
 from seawall.core.log import log_failure
+from seawall.work.execution import connections
 from seawall.work.execution.attempt import CURRENT
-from seawall.work.execution.connections import CleaningThreadPool
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
@@ -78,7 +79,7 @@ class EventLoop:
                 raise RuntimeError("the worker has ended")
             if self._loop is None:
                 loop = asyncio.new_event_loop()
-                loop.set_default_executor(CleaningThreadPool(thread_name_prefix="seawall-loop"))
+                loop.set_default_executor(_ThreadPool(thread_name_prefix="seawall-loop"))
                 thread = Thread(target=self._run, args=(loop,), name="seawall-loop", daemon=True)
                 try:
                     thread.start()
@@ -100,6 +101,23 @@ class EventLoop:
                 except (SystemExit, KeyboardInterrupt) as error:
                     # A task that raised this has it as its outcome, for whoever awaits it.
                     log_failure(error, "a job's task or callback tried to end the event loop")
+
+
+class _ThreadPool(futures.ThreadPoolExecutor):
+    """The default executor of a worker's own loop, which `asyncio.to_thread` uses.
+
+    It cleans up connections after each call. Cancelling a coroutine does not stop its call, so the
+    attempt keeps track of it.
+    """
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
+        future = super().submit(connections.run, partial(fn, *args, **kwargs))
+        if (ticket := CURRENT.get()) is not None:
+            if ticket.thread_calls is None:
+                ticket.thread_calls = set()
+            ticket.thread_calls.add(future)
+            future.add_done_callback(ticket.thread_calls.discard)
+        return future
 
 
 class _TaskFactory:

@@ -203,11 +203,8 @@ class JobAttempt(Attempt):
                 owner.settle(self, *self.cut_short())
         elif error is None:
             owner.settle(self, *self._returned(result))
-        elif not isinstance(error, Exception) and owner.host.is_ending():
-            # A loop that shuts down cancels all its tasks, which is no fault of the job's.
-            owner.settle(self, self.handed_back(), error)
         else:
-            owner.settle(self, self._failed(error), error)
+            owner.settle(self, self._raised(error), error)
 
     def not_started(self, reason: str) -> None:
         owner, error = self._owner, self._misfit
@@ -231,7 +228,12 @@ class JobAttempt(Attempt):
             self._owner.settle(self, *self.cut_short())
 
     def cut_short(self) -> tuple[Settlement, BaseException | None]:
-        """How an attempt ends whose outcome is ignored: it timed out, or its worker stops."""
+        """How an abandoned attempt ends. A result that came after it was told to stop is ignored.
+
+        The function may have returned early because it was told to.
+        """
+        if self.early_error is not None:
+            return self._raised(self.early_error), self.early_error
         if not self.timed_out:
             return self.handed_back(), None
         limit = self.limit or 0
@@ -256,6 +258,12 @@ class JobAttempt(Attempt):
             # The work is done, so it must not be done again.
             return self._settlement(error, None), error
         return Settlement(claim.id, claim.fence, JobState.SUCCEEDED, text), None
+
+    def _raised(self, error: BaseException) -> Settlement:
+        # A loop that shuts down cancels all its tasks, which is no fault of the job's.
+        if not isinstance(error, Exception) and self._owner.host.is_ending():
+            return self.handed_back()
+        return self._failed(error)
 
     def _failed(self, error: BaseException, timed_out: bool = False) -> Settlement:
         claim, rules, clock = self.claim, self.rules, self._owner.executor.clock

@@ -1,0 +1,188 @@
+"""One process of `seawall worker`: its signals, and its restart when an attempt never ends."""
+
+import atexit
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from threading import Thread, Timer
+from typing import Any
+
+from seawall.cli.worker_modules import find_actuator, find_sources
+from seawall.core.errors import ConfigError
+from seawall.core.log import log
+from seawall.work import Worker
+from seawall.work.execution import Executor
+from seawall.work.worker import WorkerSettings
+
+#: The exit status of a supervised process that wants to be replaced. It is EX_TEMPFAIL.
+RESTART_STATUS = 75
+_CHECK_SECONDS = 0.2
+# Python's exit waits for every thread of a pool. A stuck one gets this long.
+_EXIT_SECONDS = 3.0
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What each process is to do. `actuator` is the host and port at which to serve one."""
+
+    targets: Sequence[str]
+    settings: WorkerSettings
+    until_idle: bool
+    actuator: tuple[str, int] | None
+
+
+class WorkerProcess:
+    """Runs a worker on a thread. The main thread handles signals and looks for stuck attempts.
+
+    Only the end of its process stops a thread. So when an attempt is stuck, the worker stops as it
+    does for SIGTERM. Then a `supervised` process exits, and any other executes its own command line
+    again, which keeps its process id.
+    """
+
+    def __init__(self, assignment: Assignment, *, supervised: bool) -> None:
+        self._assignment, self._supervised = assignment, supervised
+        self._worker: Worker | None = None
+        self._signalled = self._stopping = self._restarting = False
+        self._pid = os.getpid()
+        # The user's modules may change either.
+        self._directory, self._environment = Path.cwd(), dict(os.environ)
+
+    def run(self, started: Callable[[], None] | None = None) -> None:
+        """Work until the worker stops. The first of several is given `started` to call."""
+        # Handlers run in reverse order, so those of the user's modules come before this one.
+        atexit.register(self._execute_again)
+        self._handle_signals()
+        worker = self._prepare(started)
+        self._handle_signals()  # The user's modules may have set their own.
+        self._worker = worker
+        if not self._signalled:  # An import may have swallowed the SystemExit.
+            self._work(worker)
+        if self._restarting and self._supervised:
+            raise SystemExit(RESTART_STATUS)
+
+    def _prepare(self, started: Callable[[], None] | None) -> Worker:
+        assignment, settings = self._assignment, self._assignment.settings
+        sources = find_sources(assignment.targets)
+        show_logs()
+        worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
+        if assignment.actuator is not None:
+            host, port = assignment.actuator
+            server = find_actuator(assignment.targets).serve(port, host=host)
+            if not server.stands_by:
+                log.info("the actuator is at %s", server.url)
+            elif started is not None:
+                raise ConfigError(f"cannot listen on port {port} of {host}: another program has it")
+        if started is not None:
+            started()
+        return worker
+
+    def _work(self, worker: Worker) -> None:
+        errors: list[BaseException] = []
+
+        def work() -> None:
+            try:
+                worker.run_until_idle() if self._assignment.until_idle else worker.run()
+            except BaseException as error:
+                errors.append(error)
+
+        names = ", ".join(repr(source.name) for source in worker.sources)
+        log.info("working on %s, up to %d jobs at once", names, worker.settings.concurrency)
+        thread = Thread(target=work, name="seawall-worker", daemon=True)
+        thread.start()
+        executor = None
+        while thread.is_alive():
+            if (executor := worker._executor or executor) is not None:
+                self._check(worker, executor)
+            thread.join(_CHECK_SECONDS if executor else _CHECK_SECONDS / 20)
+        if executor is not None and executor.running():
+            self._exit_soon(1 if errors else RESTART_STATUS if self._wants_restart else 0)
+        if errors:
+            raise errors.pop()
+        log.info("the worker has stopped")
+
+    def _check(self, worker: Worker, executor: Executor) -> None:
+        if (reason := executor.monitor.reason_to_restart()) is None:
+            return
+        if not self._stopping:
+            log.error("%s, so this process will be replaced", reason)
+            self._restarting = True
+            self._stop(worker)
+        if all(attempt.abandoned_at is not None for attempt in executor.running()):
+            worker.stop()  # Nothing is left that the rest of the grace period could help.
+
+    def _stop(self, worker: Worker) -> None:
+        if not self._stopping:
+            self._stopping = True
+            worker.stop()
+
+    @property
+    def _wants_restart(self) -> bool:
+        return self._restarting and not self._signalled
+
+    def _handle_signals(self) -> None:
+        for number in _SIGNALS:
+            before = signal.getsignal(number)
+            if before not in (signal.SIG_IGN, None, self._on_signal):
+                signal.signal(number, self._on_signal)
+                # When a job forks, its child must still be able to die.
+                _restore_in_children(number, before)
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        is_repeat, self._signalled = self._signalled, True
+        if self._worker is None:
+            self._exit_soon(0)
+            raise SystemExit(0)
+        # SIGTERM often comes twice: from the platform, and from a parent that passes it on.
+        if is_repeat and number == signal.SIGINT:
+            self._worker.stop()
+        else:
+            self._stop(self._worker)
+
+    def _exit_soon(self, status: int) -> None:
+        """Make sure that the process ends, even if a thread holds up Python's own exit."""
+
+        def leave() -> None:
+            self._execute_again()
+            os._exit(status)
+
+        timer = Timer(_EXIT_SECONDS, leave)
+        timer.daemon = True
+        timer.start()
+
+    def _execute_again(self) -> None:
+        if self._supervised or not self._wants_restart or os.getpid() != self._pid:
+            return
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        with suppress(OSError):
+            os.chdir(self._directory)
+        # The new program inherits the mask, so a signal waits until it has handlers.
+        if hasattr(signal, "pthread_sigmask"):
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        try:
+            if not self._signalled:
+                os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], self._environment)
+        except OSError as error:
+            log.error("the worker could not start again: %s", error)
+            os._exit(RESTART_STATUS)
+
+
+def _restore_in_children(number: int, handler: Any) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: signal.signal(number, handler))
+
+
+def show_logs() -> None:
+    """Log to the terminal, unless the user's module has set logging up."""
+    if not logging.getLogger().handlers:
+        logging.basicConfig(format="%(asctime)s %(process)d %(levelname)s %(message)s")
+        log.setLevel(log.level or logging.INFO)
