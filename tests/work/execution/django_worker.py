@@ -17,7 +17,7 @@ from tests.work.execution.subjects import SUBJECTS, attempts
 
 url, name, extra = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 parts = psycopg.conninfo.conninfo_to_dict(url)
-database = {key.upper(): parts[key] for key in ("user", "host", "port")} | extra
+database = {key.upper(): parts[key] for key in ("user", "password", "host", "port")} | extra
 database |= {"ENGINE": "django.db.backends.postgresql", "NAME": parts["dbname"]}
 database.setdefault("OPTIONS", {})["application_name"] = name
 settings.configure(DATABASES={"default": database})

@@ -233,6 +233,40 @@ def test_an_abandoned_job_keeps_its_place_in_max_running(sql_site, way, gate):
     assert sum(job.record().attempts for job in jobs) >= 3
 
 
+@pytest.mark.parametrize(
+    ("sql_site", "timed_out"), [("sqlite", False), ("postgres", True)], indirect=["sql_site"]
+)
+def test_a_job_keeps_its_place_after_its_worker_has_stopped(sql_site, gate, timed_out):
+    gauge, limit = Gauge(), "50ms" if timed_out else None
+    retry = attempts(3, retry_exceptions=[KeyError])  # A timeout is the end of the job.
+
+    def body():
+        with gauge:
+            gate.wait(60)
+
+    first, second = (
+        seawall.Queue("q", sql_site.connect(), max_running=1, lease="1s", retry=retry) for _ in "ab"
+    )
+    job = first.task(body, complete_by=limit).enqueue()
+    other = second.task(body).enqueue()
+    with seawall.Worker(first, grace="100ms"):
+        until(lambda: gauge.total)
+
+    with seawall.Worker(second):
+        time.sleep(1.6)
+        assert (gauge.total, job.state) == (1, "running")
+        gate.set()
+        other.result(30)
+        until(lambda: job.state in ("dead", "succeeded"), 30)
+
+    record = job.record()
+    if timed_out:
+        assert (record.state, gauge.total) == ("dead", 2)
+        assert "passed its complete_by" in record.error
+    else:
+        assert (record.state, record.attempts, gauge.total) == ("succeeded", 1, 3)
+
+
 def test_a_step_that_lands_from_a_thread_after_its_undo_is_undone_again(store, gate):
     trip, bookings = seawall.Workflow("trip", store), set()
 

@@ -13,6 +13,7 @@ from seawall.work.execution.refusals import backoff
 from seawall.work.jobs.claims import Claim, Settlement
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, decode, describe_error, encode
+from seawall.work.queues import last_lease
 from seawall.work.queues.context import CURRENT_JOB, JobContext
 from seawall.work.source import Host
 
@@ -21,8 +22,6 @@ if TYPE_CHECKING:
 
 #: A worker takes none of a queue's jobs while its concurrency plus this many are abandoned.
 MAX_ABANDONED = 32
-#: How long a stopping worker keeps the place in `max_running` of a job whose thread runs on.
-LAST_LEASE = 3 * SECOND
 _MISFIT_WAIT = 250 * MILLISECOND
 
 _THROTTLE = Throttle(per_minute=1)
@@ -98,9 +97,20 @@ class JobAttempts:
     def close(self) -> None:
         """Settle every job that is left. One that holds a place keeps it for a last lease."""
         self.abandon_all()
-        for attempt in list(self._unsettled.values()):
+        lease = min(last_lease.LAST_LEASE, nanos(self.queue.settings.lease))
+        running = {}
+        for claim, attempt in list(self._unsettled.items()):
             settlement, error = attempt.cut_short()
+            if attempt.started_at is not None and attempt.ended_at is None:
+                running[claim] = attempt
+                if settlement.state is JobState.DEAD:
+                    # With all its attempts spent, the job dies when it is recovered.
+                    unspent = max(attempt.rules.settings.max_attempts - attempt.spent, 0)
+                    settlement = settlement._replace(refund=-unspent)
+                settlement = settlement._replace(state=JobState.RUNNING, wait=lease, awaited="all")
             self.settle(attempt, settlement, error)
+        if running:
+            last_lease.renew_until_ended(self.queue.store, running, lease)
 
     def settle(
         self, attempt: "JobAttempt", settlement: Settlement, error: BaseException | None
@@ -130,6 +140,8 @@ class JobAttempts:
                 "%s: job %s of %r is dead after %s at attempt %d", title, *job, cause, attempts
             )
             emit(events.JobDead, *job, attempts, error)
+        elif settlement.state is JobState.RUNNING:
+            log.warning("%s: job %s of %r keeps its place until its function ends", title, *job)
         elif settlement.refund:
             emit(events.JobDeferred, *job, settlement.wait / SECOND, error)
         else:
