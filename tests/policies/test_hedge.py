@@ -372,6 +372,18 @@ def test_a_stream_that_loses_is_closed_and_frees_its_permit(clock, hedge):
     assert bulkhead.metrics.available_concurrent_calls == 24
 
 
+def test_a_response_that_loses_is_closed(clock, hedge):
+    winner, loser = (httpx.Response(200, content=iter([b"body"])) for _ in range(2))
+    call = Track(Sync(), clock, hedge)
+    call.pass_delay(attempts=2)
+    call.end(1, winner)
+    assert call.result() is winner
+    call.end(0, loser)
+
+    eventually(lambda: loser.is_closed)
+    assert not winner.is_closed
+
+
 def test_no_hedge_starts_after_the_deadline(clock, hedge):
     limiter = seawall.TimeLimiter("t", clock=clock, timeout_duration=0.5, inline=True)
     release, calls = threading.Event(), []

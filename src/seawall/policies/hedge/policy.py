@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Unpack
 
-from seawall.core import atomics
+from seawall.core import atomics, classify
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
 from seawall.core.events.overload import HedgeStarted, HedgeSuppressed, HedgeWon
@@ -21,6 +21,7 @@ from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSe
 from seawall.policies.offloading import Job, outcome_of, start_task
 from seawall.policies.repeating import repeatable
 from seawall.policies.retry.arguments import streams_in
+from seawall.policies.retry.outcomes import close_response
 from seawall.policies.timelimiter.threads import THREADS
 
 _BURST = 10
@@ -165,11 +166,12 @@ class Hedge(Policy[HedgeSettings]):
                     return
                 # Reading the error also keeps asyncio from reporting it as never retrieved.
                 error = attempt.exception()
-                if error is None or isinstance(error, Unfinished):
-                    if discard is not None:
-                        discard(attempt.result() if error is None else error.discard())
-                    elif error is not None:
-                        error.close()
+                if error is None:
+                    (discard or _close_if_response)(attempt.result())
+                elif isinstance(error, Unfinished) and discard is not None:
+                    discard(error.discard())
+                elif isinstance(error, Unfinished):
+                    error.close()
             except Exception as failure:
                 message = "discard_result of %s failed"
                 log_failure(failure, message, self._title, throttle=_LOG_THROTTLE)
@@ -189,6 +191,12 @@ class Hedge(Policy[HedgeSettings]):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._abandoned = set()
+
+
+def _close_if_response(result: Any) -> None:
+    """A response whose body has not been read keeps a connection of its client's pool."""
+    if classify.response_status(result) is not None:
+        close_response(0, result)
 
 
 def _has_single_user_argument(fn: Fn, args: Args, kwargs: Kwargs) -> bool:

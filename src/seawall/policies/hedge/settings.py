@@ -35,7 +35,9 @@ class HedgeSettings(PolicySettings):
         "Unset: HTTP responses with a transient status.",
     )
     discard_result: Callable[[Any], object] | None = setting(
-        None, Function("result"), "Receives each result that loses, for example to close it."
+        None,
+        Function("result"),
+        "Receives each result that loses. Unset: HTTP responses and streams are closed.",
     )
     max_abandoned_calls: int = setting(
         100, Whole(1), "While this many attempts have lost and still run, no call is hedged."
