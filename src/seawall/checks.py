@@ -4,6 +4,7 @@ from seawall.health.builtin.databases import redis, sql
 from seawall.health.builtin.files import directory, disk
 from seawall.health.builtin.network import certificate, http, tcp
 from seawall.health.builtin.own import backlog, breakers, limiters, store
+from seawall.health.builtin.workers import workers
 
 __all__ = [
     "backlog",
@@ -17,4 +18,5 @@ __all__ = [
     "sql",
     "store",
     "tcp",
+    "workers",
 ]

@@ -4,6 +4,8 @@ import weakref
 
 import prometheus_client
 import pytest
+from prometheus_client.openmetrics import exposition as openmetrics
+from prometheus_client.openmetrics import parser as strict
 
 import seawall
 from seawall.config.kinds import KINDS as CONFIGURABLE
@@ -37,6 +39,33 @@ def test_every_kind_of_policy_is_in_the_table():
     public = (getattr(seawall, name) for name in seawall.policies.__all__)
 
     assert {each.kind for each in public if hasattr(each, "settings_type")} == set(KINDS)
+
+
+def test_the_strict_openmetrics_parser_accepts_everything(registry, tmp_path):
+    for name in ("b", 'a "b"\n\\ü'):
+        for kind in CONFIGURABLE:
+            settings = {"tags": {"team.name": name}, **REQUIRED.get(kind.name, {})}
+            registry.add(kind.policy(name, **settings))
+    health, served = seawall.Health(), prometheus_client.CollectorRegistry()
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        served.register(PrometheusCollector(registry, health=health, store=store))
+        mail, trip = seawall.Queue("mail", store), seawall.Workflow("trip", store)
+        job = mail.task(name="send")(lambda: None).enqueue()
+        trip.step(name="book")(lambda ctx: None)
+        run = trip.start(None)
+        with seawall.Worker(mail, trip):
+            job.result(timeout=60)
+            run.wait(timeout=60)
+            text = openmetrics.generate_latest(served).decode()
+            classic = prometheus_client.generate_latest(served).decode()
+
+    types = {family.name: family.type for family in strict.text_string_to_metric_families(text)}
+
+    assert promtool_complaints(classic) == ""
+    assert types[BREAKER + "calls_seconds"] == types["seawall_queue_attempts_seconds"] == "summary"
+    assert {"seawall_queue_jobs", "seawall_worker_hung_attempts", "seawall_health_status"} <= {
+        *types
+    }
 
 
 def test_promtool_accepts_every_kind_under_resilience4js_names(registry):

@@ -21,6 +21,7 @@ from seawall.health.display import clean, clean_text
 from seawall.health.results import CheckResult, Degraded, HealthStatus
 from seawall.policies.offloading import Job
 from seawall.policies.timelimiter.threads import THREADS
+from seawall.work.execution import connections
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -168,7 +169,7 @@ class Check:
     async def _until(self, ends: int, awaitable: Awaitable[object]) -> object:
         import asyncio
 
-        task = asyncio.ensure_future(awaitable)
+        task = asyncio.ensure_future(connections.run_async(lambda: awaitable))
         timer = self._clock.call_at(asyncio.get_running_loop(), ends, lambda: cancel(task))
         try:
             return await task

@@ -15,12 +15,15 @@ from seawall.core.log import log
 from seawall.core.settings import Duration
 from seawall.core.shapes import Shape, shape_of
 from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.health.builtin.workers import judge_workers
 from seawall.health.check import LIVENESS, READINESS, Check, CheckFunction, CheckSettings
 from seawall.health.results import HealthReport, HealthStatus, overall
+from seawall.work.execution import WorkerStatus, worker_statuses
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+_WORKERS = "workers"
 _EVERY = Duration(MILLISECOND)
 #: A Kubernetes probe gives up after 1 s by default. A check that is not critical cannot fail the
 #: probe, so it must not use that second up.
@@ -41,6 +44,9 @@ class Health(Emitter):
     A check is a plain or async function of no arguments. It passes by returning, and fails by
     raising or by returning a no: `False`, `0`, an error response or `{"status": "DOWN"}`.
     A mapping that it returns is shown as its details.
+
+    In a process that runs a `Worker`, there is also a check named `workers`, which shows hung jobs.
+    It is not critical and is in no group.
     """
 
     kind = "health"
@@ -54,6 +60,9 @@ class Health(Emitter):
         self._news: deque[tuple[type[Event], *tuple[Any, ...]]] = deque()
         self._telling = threading.Lock()
         self._watches: dict[Signal, int] = {}
+        # An actuator replaces this, to cover the other processes of its server too.
+        self._read_workers: Callable[[], list[WorkerStatus]] = worker_statuses
+        self._workers_check: Check | None = None
 
     def add(self, name: str, check: CheckFunction, **settings: Unpack[CheckKeywords]) -> None:
         """Add a check. It belongs to readiness unless `groups` says otherwise."""
@@ -69,7 +78,7 @@ class Health(Emitter):
                 "liveness: an outage there would get every instance restarted"
             )
         with self._lock:
-            if name in self._checks:
+            if self._checks.get(name) not in (None, self._workers_check):
                 raise ConfigError(f"there is already a {title}")
             added = Check(name, check, built, self.clock, self._announce)
             self._checks = {**self._checks, name: added}
@@ -144,6 +153,8 @@ class Health(Emitter):
         """
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
+        if _WORKERS not in self._checks and worker_statuses():
+            self._add_workers_check()
         runs = [
             (check, check.begin(loop))
             for check in self._checks.values()
@@ -160,6 +171,20 @@ class Health(Emitter):
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())
         return HealthReport(status, results, draining)
+
+    def _add_workers_check(self) -> None:
+        # Long jobs look the same as hung ones, so this must fail no probe.
+        settings = CheckSettings(critical=False, groups=())
+        with self._lock:
+            if _WORKERS not in self._checks:
+                self._workers_check = Check(
+                    _WORKERS,
+                    lambda: judge_workers(self._read_workers()),
+                    settings,
+                    self.clock,
+                    self._announce,
+                )
+                self._checks = {**self._checks, _WORKERS: self._workers_check}
 
     def _repeat(
         self, stopped: Signal, period: int, loop: "AbstractEventLoop | None"

@@ -16,6 +16,7 @@ from seawall.telemetry.kinds import KINDS, event_types
 from seawall.telemetry.measures import Merge
 from seawall.telemetry.sources import Sources
 from seawall.work import hooks
+from seawall.work.execution import worker_statuses
 
 with needs_extra("otel", "OpenTelemetry export"):
     from opentelemetry import context, metrics, propagate, trace
@@ -80,6 +81,7 @@ class OpenTelemetry:
                 for sample in (
                     *samples.of_policies(sources.observer.local()),
                     *samples.of_attempts(sources.observer.attempts()),
+                    *samples.of_workers(worker_statuses()),
                     *sources.others(),
                 ):
                     seen = metrics.Observation(float(sample.value), sample.labels)

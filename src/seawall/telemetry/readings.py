@@ -6,6 +6,7 @@ Nothing here is on the path of a successful call: the numbers are read when some
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -22,7 +23,10 @@ from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.measures import Measure, Merge
 from seawall.telemetry.worker_folder import Counts, add
 from seawall.telemetry.workers import Workers
+from seawall.work.execution import SourceStatus, WorkerStatus, worker_statuses
 
+# Seconds. Less than the timeout of the health check that asks.
+_STATUS_TIMEOUT = 1.0
 # Of the states that a breaker has in different workers, the first here speaks for all.
 _GRAVEST_FIRST = (
     State.FORCED_OPEN,
@@ -50,12 +54,16 @@ class Reading(NamedTuple):
 
 
 class Survey(NamedTuple):
-    """Every policy, over the `workers` that answered. `silent` ones live but did not."""
+    """Every policy, over the `workers` that answered. `silent` ones live but did not.
+
+    Those workers are a server's processes. `statuses` has one item for each `Worker` in them.
+    """
 
     readings: list[Reading]
     attempts: Counts
     workers: int
     silent: int
+    statuses: list[WorkerStatus]
 
 
 def gravest(states: Iterable[str]) -> State | None:
@@ -73,6 +81,7 @@ class Observer:
         self._tally = attempts.tally()
         self.workers = Workers(self._counts)
         self.workers.topics["readings"] = lambda _: self._report()
+        self.workers.topics["statuses"] = lambda _: _statuses_json()
         registry.subscribe(lambda event: self._listen_to(event.entry), PolicyAdded)
         for policy in registry.policies():
             self._listen_to(policy)
@@ -106,12 +115,17 @@ class Observer:
         inherited = self.workers.inherited
         return {key: it - inherited.get(key, 0) for key, it in self._tally.counts().items()}
 
+    def worker_statuses(self) -> list[WorkerStatus]:
+        """The status of each `Worker`, in all of the server's processes."""
+        replies = self.workers.ask("statuses", patience=_STATUS_TIMEOUT).replies.values()
+        return [*worker_statuses(), *(_status_from(each) for reply in replies for each in reply)]
+
     def survey(self) -> Survey:
         """Every policy, over all workers."""
         answers, saved = self.workers.gather("readings")
         replies = answers.replies.values()
         by_policy: dict[tuple[str, str], list[Reading]] = {}
-        for reading in (Reading(*each) for reply, _ in replies for each in reply):
+        for reading in (Reading(*each) for reply, _, _ in replies for each in reply):
             # During a graceful restart, a worker may run another release.
             if reading.kind in KINDS:
                 by_policy.setdefault((reading.kind, reading.name), []).append(reading)
@@ -120,11 +134,12 @@ class Observer:
             for key in _counter_keys(reading.kind):
                 reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
         earlier = {key: it for key, it in saved.items() if key.split()[0] in attempts.METRICS}
-        made = add([earlier, *(counts for _, counts in replies)])
-        return Survey(merged, made, len(replies), answers.silent)
+        made = add([earlier, *(counts for _, counts, _ in replies)])
+        statuses = [_status_from(each) for _, _, reply in replies for each in reply]
+        return Survey(merged, made, len(replies), answers.silent, statuses)
 
-    def _report(self) -> tuple[list[Reading], Counts]:
-        report = self.local(), self.attempts()
+    def _report(self) -> tuple[list[Reading], Counts, list[dict[str, Any]]]:
+        report = self.local(), self.attempts(), _statuses_json()
         self.workers.save()
         return report
 
@@ -161,6 +176,15 @@ class Observer:
                 counter = atomics.counter()
                 if self._heard.setdefault(policy, {}).setdefault(measure.key, counter) is counter:
                     policy.subscribe(partial(next, counter), measure.event)
+
+
+def _statuses_json() -> list[dict[str, Any]]:
+    return [asdict(each) for each in worker_statuses()]
+
+
+def _status_from(fields: dict[str, Any]) -> WorkerStatus:
+    sources = tuple(SourceStatus(**each) for each in fields["sources"])
+    return WorkerStatus(**{**fields, "sources": sources})
 
 
 def _counter_keys(kind: str) -> list[str]:

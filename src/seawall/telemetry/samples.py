@@ -11,6 +11,7 @@ from seawall.telemetry import attempts
 from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.measures import Merge
 from seawall.telemetry.readings import Reading, Survey
+from seawall.work.execution import SourceStatus, WorkerStatus
 
 LONGEST_LABEL = 128
 MOST_OF_A_KIND = 2000
@@ -42,12 +43,22 @@ _WORKERS = Gauge("seawall_workers", "Workers whose `status` is answering or sile
 _STATUS = Gauge("seawall_health_status", "1 for the service's `status`: up, degraded or down.")
 _CHECK_STATUS = Gauge("seawall_health_check_status", "1 for the check's `status`.")
 _CHECK_TIME = Gauge("seawall_health_check_response_seconds", "How long the check last took.")
-GAUGES = (BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME)
+_PLACES = Gauge("seawall_worker_concurrency", "How many attempts may run at once.")
+_STALLED = Gauge("seawall_worker_stalled", "Workers in which no attempt starts or ends.")
+_RUNNING = Gauge("seawall_worker_running_attempts", "Attempts that run, by queue or workflow.")
+_HUNG = Gauge("seawall_worker_hung_attempts", "Attempts that hang, by queue or workflow.")
+_OLDEST = Gauge("seawall_worker_oldest_attempt_seconds", "The age of the oldest running attempt.")
+_BLOCKED = Gauge("seawall_worker_blocked", "Workers that hung attempts keep from taking this work.")
+GAUGES = (
+    *(BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME),
+    *(_PLACES, _STALLED, _RUNNING, _HUNG, _OLDEST, _BLOCKED),
+)
 
 
 def of_survey(survey: Survey) -> Iterator[Sample]:
     yield from of_policies(survey.readings)
     yield from of_attempts(survey.attempts)
+    yield from of_workers(survey.statuses)
     yield _WORKERS.sample(survey.workers, status="answering")
     yield _WORKERS.sample(survey.silent, status="silent")
 
@@ -82,6 +93,22 @@ def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
             labels = {"name": label_value(name), "kind": outcome}
             count = counts.get(f"{metric} {outcome} {name}", 0)
             yield Sample(metric, attempts.METRICS[metric], True, labels, count)
+
+
+def of_workers(statuses: list[WorkerStatus]) -> Iterator[Sample]:
+    """A process that runs no `Worker` has none of these."""
+    if not statuses:
+        return
+    yield _PLACES.sample(sum(each.concurrency for each in statuses))
+    yield _STALLED.sample(sum(each.stalled for each in statuses))
+    by_source: dict[tuple[str, str], list[SourceStatus]] = {}
+    for source in (source for each in statuses for source in each.sources):
+        by_source.setdefault((source.kind, source.name), []).append(source)
+    for (kind, name), found in sorted(by_source.items())[:MOST_OF_A_KIND]:
+        yield _RUNNING.sample(sum(each.running for each in found), kind=kind, name=name)
+        yield _HUNG.sample(sum(each.hung for each in found), kind=kind, name=name)
+        yield _OLDEST.sample(max(each.oldest_seconds for each in found), kind=kind, name=name)
+        yield _BLOCKED.sample(sum(not each.accepting for each in found), kind=kind, name=name)
 
 
 def of_health(report: Any) -> Iterator[Sample]:
