@@ -24,13 +24,20 @@ _LONGEST_ROOT = 35
 # The functions inside which a server's workers live.
 _WORKER_FRAMES = {
     ("gunicorn.arbiter", "spawn_worker"),
+    ("granian.server.mp", "wrapped"),
     ("seawall.cli.worker_processes", "_child"),
     ("uvicorn._subprocess", "subprocess_started"),
+}
+_HYPERCORN_FRAMES = {
+    ("hypercorn.asyncio.run", name) for name in ("asyncio_worker", "uvloop_worker")
 }
 
 
 def in_worker() -> bool:
-    return bool(_main_frames() & _WORKER_FRAMES)
+    frames = _main_frames()
+    # With `--workers 0`, Hypercorn runs these in its only process, whose parent is no server.
+    is_child = ("multiprocessing.process", "_bootstrap") in frames
+    return bool(frames & _WORKER_FRAMES or (is_child and frames & _HYPERCORN_FRAMES))
 
 
 def being_spawned() -> bool:
@@ -39,8 +46,9 @@ def being_spawned() -> bool:
 
 
 def _main_frames() -> set[tuple[str | None, str]]:
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = () if frame is None else traceback.walk_stack(frame)
+    # Under gevent the main thread's id is a greenlet's, and the application is loaded on that.
+    frame = sys._current_frames().get(threading.main_thread().ident or 0) or sys._getframe()
+    stack = traceback.walk_stack(frame)
     return {(each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in stack}
 
 

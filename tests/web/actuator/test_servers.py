@@ -59,8 +59,9 @@ def test_totals_and_overrides_cover_both_workers(start, command, calls_at_import
     assert promtool_complaints(scrape.text) == ""
 
 
-def test_without_a_store_commands_reach_every_worker_present_and_future(start):
-    service = start(f"{GUNICORN} with_flask:app --preload")
+@pytest.mark.parametrize("options", ["--preload", "--worker-class gevent"])
+def test_without_a_store_commands_reach_every_worker_present_and_future(start, options):
+    service = start(f"{GUNICORN} with_flask:app {options}")
     pids = set(service.pay_in_both())
 
     def update(state):
@@ -72,7 +73,7 @@ def test_without_a_store_commands_reach_every_worker_present_and_future(start):
     assert service.http.post("/actuator/refresh").status_code == 200
     assert service.each_worker_says("outcome") == {"CallNotPermitted"}
 
-    # The master has heard of neither, and forks the new workers from what it loaded at the start.
+    # The master, which forks the new workers, has heard of neither.
     for worker in psutil.Process(service.process.pid).children():
         worker.kill()
     answers = service.pay_in_both()

@@ -27,4 +27,4 @@ def answer(fails=False):
 
 
 # A call at import: once in the master with --preload, and otherwise once in each worker.
-pay(False)
+answer()
