@@ -3,7 +3,12 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
+from sqlalchemy import create_engine, text
+from sqlalchemy.orm import scoped_session, sessionmaker
+
+from seawall import Health
 from tests.health import django_checks
+from tests.support.calls import eventually
 
 
 def test_django(postgres):
@@ -19,3 +24,18 @@ def test_django(postgres):
             assert statuses(kind, max_age=0) == ["UP", "UP", "UP"], kind
         # A connection that is kept shows the drop once.
         assert statuses("plain", max_age=None)[::2] == ["UP", "UP"]
+
+
+def test_a_session_of_sqlalchemy(postgres):
+    url = postgres.url.replace("postgresql:", "postgresql+psycopg:", 1)
+    engine = create_engine(url, connect_args={"application_name": django_checks.NAME})
+    session, health = scoped_session(sessionmaker(engine)), Health()
+    health.add("db", lambda: session.scalar(text("SELECT 1")), cache=0, timeout="30s")
+    try:
+        assert health.run().status == "UP"
+        eventually(lambda: not engine.pool.checkedout())
+        django_checks.drop_all(postgres.url)
+
+        assert [health.run().status for _ in range(2)][1] == "UP"
+    finally:
+        engine.dispose()

@@ -6,6 +6,8 @@ from wsgiref.validate import validator
 
 import flask
 import pytest
+import sqlalchemy
+from sqlalchemy.orm import scoped_session, sessionmaker
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, TimeLimiter
@@ -121,3 +123,28 @@ def test_an_abandoned_application_cannot_read_the_connection(clock):
     assert sent == ["504 Gateway Timeout"]
     assert eventually(lambda: outcomes) == ["the request has timed out"]
     assert connection.tell() == 0
+
+
+def test_writes_that_a_request_leaves_open_are_logged_and_never_committed(tmp_path, clock, caplog):
+    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/orders.db")
+    session, breaker = scoped_session(sessionmaker(engine)), CircuitBreaker("site")
+
+    def app(environ, start_response):
+        session.execute(
+            sqlalchemy.text("INSERT INTO orders VALUES (:path)"), {"path": environ["P"]}
+        )
+        if environ["P"] == "committed":
+            session.commit()
+        start_response("200 OK", TEXT)
+        return [b"done"]
+
+    guarded = WSGIMiddleware(app, breaker, TimeLimiter("site", clock=clock))
+    with engine.connect() as other:
+        other.exec_driver_sql("CREATE TABLE orders (path)")
+        for path in ("left open", "committed"):
+            setup_testing_defaults(environ := {"P": path})
+            assert b"".join(guarded(environ, lambda *_: None)) == b"done"
+
+        assert other.exec_driver_sql("SELECT path FROM orders").all() == [("committed",)]
+    engine.dispose()
+    assert (breaker.metrics.successful_calls, caplog.text.count("rolled back")) == (2, 1)

@@ -6,6 +6,7 @@ from queue import SimpleQueue
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
+from seawall.core.log import Throttle, log
 from seawall.core.waiting import block
 from seawall.policies.offloading import Job, Promise, outcome_of
 from seawall.policies.timelimiter.policy import TimeLimiter
@@ -13,6 +14,12 @@ from seawall.policies.timelimiter.threads import THREADS
 from seawall.web.middleware.permits import Permits
 from seawall.web.middleware.timing import await_start
 from seawall.web.middleware.upload import Unwanted, Upload
+
+_THROTTLE = Throttle(per_minute=1)
+_ROLLED_BACK = (
+    "a request left uncommitted writes in a SQLAlchemy session, and they were rolled back. Commit "
+    "inside the middleware's application, or give its time limiter inline=True."
+)
 
 
 class Detached(Iterator[bytes]):
@@ -36,9 +43,11 @@ class Detached(Iterator[bytes]):
         self._started = Promise()
         self._is_paused = self._ended = self._dismissed = False
         upload = Upload(environ, permits)
-        job = Job(lambda: self._produce(app, {**environ, "wsgi.input": upload}, start_response))
+        own = {**environ, "wsgi.input": upload}
+        # Not strict: the response has been sent by the time that an open session could raise.
+        job = Job(lambda: self._produce(app, own, start_response), strict=False)
         self._work = job.future
-        self._work.add_done_callback(lambda _: self._offer(None))
+        self._work.add_done_callback(self._finish)
         THREADS.start(job)
         try:
             block(await_start(self._started, self._work, timer, permits))
@@ -81,6 +90,14 @@ class Detached(Iterator[bytes]):
             finally:
                 if hasattr(body, "close"):
                     body.close()
+
+    def _finish(self, work: Any) -> None:
+        # The server's thread has no use for the rows that the request loaded.
+        sessions, work.seawall_call.leftovers = work.seawall_call.leftovers, []
+        is_lost = any(each.lost_writes for each in sessions)
+        if is_lost and (more := _THROTTLE.admit(None)) is not None:
+            log.error("%s%s", _ROLLED_BACK, more)
+        self._offer(None)
 
     def _hand_over(self, chunk: bytes) -> None:
         if not self._dismissed:  # An application may swallow the error and write on.
