@@ -47,6 +47,14 @@ def test_the_switch_in_the_environment_always_wins(mode, monkeypatch, caplog, va
     assert caplog.messages == []
 
 
+def test_a_registrys_switch_wins_over_an_update(mode):
+    chaos = seawall.Chaos("c", error_rate=100)
+    chaos.switched_off = True
+    chaos.update(enabled=True)
+
+    assert (mode.call(chaos, Script("answer")), chaos.metrics.enabled) == ("answer", False)
+
+
 def test_the_switch_turns_nothing_on(monkeypatch):
     monkeypatch.setenv("SEAWALL_CHAOS_ENABLED", "true")
 

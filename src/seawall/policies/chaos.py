@@ -85,7 +85,7 @@ class Chaos(Policy[ChaosSettings], Gate):
     `SEAWALL_CHAOS_ENABLED=false` in the environment turns off every chaos, whatever its settings.
     """
 
-    __slots__ = ("_delays", "_errors")
+    __slots__ = ("_delays", "_errors", "switched_off")
 
     kind = "chaos"
     settings_type = ChaosSettings
@@ -95,6 +95,8 @@ class Chaos(Policy[ChaosSettings], Gate):
     ) -> None:
         super().__init__(name, clock, settings)
         self._errors, self._delays = atomics.counter(), atomics.counter()
+        #: Set by a registry that has `seawall.chaos.enabled: false`. It wins over `enabled`.
+        self.switched_off = False
         self._warn_if_on()
 
     @property
@@ -107,7 +109,8 @@ class Chaos(Policy[ChaosSettings], Gate):
         )
 
     def _enter(self) -> Any:
-        return None if self._settings.enabled and not _is_switched_off() else UNTRACKED
+        is_on = self._settings.enabled and not self.switched_off and not _is_switched_off()
+        return None if is_on else UNTRACKED
 
     def _is_on(self) -> bool:
         return self._enter() is None
