@@ -224,6 +224,44 @@ def test_at_the_connection_limit_callers_and_leases_share_what_is_open(role):
         assert store.read(COUNT) == [(30,)]
 
 
+@pytest.mark.parametrize("first", ["store", "dedicated", "listener"])
+def test_one_connection_serves_the_whole_process_whoever_opened_it(role, first):
+    role.let_create()
+    sessions = f"SELECT 1 FROM pg_stat_activity WHERE usename = '{role.name}'"
+
+    def adds(store):
+        with suppress(seawall.StoreUnavailable):
+            return store.execute(ADD) == []
+
+    with seawall.connect(role.url) as store, store.dedicated() as dedicated, ExitStack() as stack:
+        store.ensure(NOTES)
+        store.close()
+        until(lambda: not role.server.sql(sessions))
+        role.limit_connections(1)
+        if first == "listener":
+            stack.callback(store.listen(print))
+            until(lambda: role.server.sql(f"{sessions} AND query ~ 'LISTEN|DISCARD'"))
+            until(lambda: adds(dedicated), 20)
+        else:
+            (store if first == "store" else dedicated).execute(ADD)
+
+        with ThreadPoolExecutor(6) as threads:
+            assert all(threads.map(adds, [store, store, dedicated] * 10))
+
+
+def test_a_lease_that_must_borrow_goes_ahead_of_other_work(role):
+    role.limit_connections(1)
+
+    with seawall.connect(role.url) as store, store.dedicated() as dedicated:
+        store.read("SELECT 1")
+        with ThreadPoolExecutor(40) as threads:
+            busy = [threads.submit(store.read, "SELECT pg_sleep(0.02)") for _ in range(40)]
+            dedicated.read("SELECT 1")
+            before = sum(each.done() for each in busy)
+            dedicated.read("SELECT 1")
+            assert sum(each.done() for each in busy) < min(before + 10, 40)
+
+
 def test_a_url_with_several_hosts_finds_the_primary_and_follows_a_failover():
     with Postgres(fsync="off") as primary, Standby(primary, synchronous=True) as standby:
         hosts = f":{standby.port},127.0.0.1:{primary.port}/"

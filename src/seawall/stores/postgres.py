@@ -22,7 +22,7 @@ from seawall.stores.calls import this_thread
 from seawall.stores.connecting import redacted
 from seawall.stores.dialect import Dialect, quoted, table_name
 from seawall.stores.postgres_options import connection_options
-from seawall.stores.postgres_pool import FAULTS, Pool
+from seawall.stores.postgres_pool import FAULTS, Pool, PoolGroup
 from seawall.stores.postgres_wire import BEGIN, COMMIT, Command, Wire, open_wire
 from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
 
@@ -34,6 +34,8 @@ T = TypeVar("T")
 STALLED_AFTER = TIMEOUT
 # One renews, and the other takes over while the first is being given up.
 _DEDICATED_POOL_SIZE = 2
+_LISTEN_AGAIN_AFTER = SECOND
+_LISTEN_AGAIN_AFTER_LIMIT = 30 * SECOND
 _QUIET = 20 * MILLISECOND
 _LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 # No timeout of the server's covers a session that waits for its client in mid-statement. This
@@ -93,7 +95,9 @@ class PostgresStore(SqlStore):
         self._options: dict[str, Any] = parent._options if parent else connection_options(url)
         max_writers = pool_size if parent else max(pool_size - 1, 1)
         self._pool: Pool = Pool(self._options, pool_size, max_writers)
-        self._parent_pool = parent._pool if parent else None
+        self._pools: PoolGroup = parent._pools if parent else PoolGroup()
+        self._pools.add(self._pool)
+        self._is_dedicated = parent is not None
         self._channel = table_name(namespace, "news")
         self._quiet_until: dict[str, int] = {}
         self._unblock_at = 0
@@ -193,14 +197,18 @@ class PostgresStore(SqlStore):
 
     def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:
         while not stopped.is_set():
+            pause = _LISTEN_AGAIN_AFTER
             with suppress(*FAULTS), closing(open_wire(self._options)) as wire:
                 if not wire.direct:
                     return
-                wire.exchange([(f'LISTEN "{self._channel}"', ())], time.monotonic_ns() + TIMEOUT)
-                while not stopped.is_set():
-                    for topic in wire.notifications(SECOND // 4):
+                since = time.monotonic_ns()
+                wire.exchange([(f'LISTEN "{self._channel}"', ())], since + TIMEOUT)
+                while not stopped.is_set() and self._pools.starved_at < since:
+                    for topic in wire.notifications(SECOND // 10):
                         heard(topic)
-            stopped.wait(1)
+                # The server is up and refuses connections, and this is the one to do without.
+                pause = _LISTEN_AGAIN_AFTER_LIMIT
+            stopped.wait(pause / SECOND)
 
     def _require_writable(self, timeout: int, pending: Mapping[str, int]) -> None:
         prefix = {"prefix": table_name(self.namespace, "")}
@@ -244,14 +252,9 @@ class PostgresStore(SqlStore):
         while True:
             pool = self._pool
             try:
-                try:
-                    wire = pool.take(deadline, writes=writes)
-                except psycopg.OperationalError:
-                    # At the server's connection limit, leases must still be renewed.
-                    if self._parent_pool is None:
-                        raise
-                    pool = self._parent_pool
-                    wire = pool.take(deadline, writes=writes)
+                pool, wire = self._pools.take(
+                    pool, deadline, writes=writes, is_urgent=self._is_dedicated
+                )
                 try:
                     result = work(wire, deadline)
                 except BaseException:

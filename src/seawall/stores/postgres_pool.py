@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future
 from threading import Condition, Semaphore, Thread
 from typing import Any
+from weakref import WeakValueDictionary
 
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
@@ -53,15 +54,31 @@ class Pool:
         self._size, self._max_writers = size, max_writers
         # Times on the monotonic clock, like every deadline here.
         self._failed_at = self._closed_at = self._reopen_at = 0
+        #: When the server last refused it a connection while it had none.
+        self.starved_at = 0
         self._after_fork()
         renew_after_fork(self)
 
-    def take(self, deadline: int, *, writes: bool) -> Wire:
-        """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late."""
+    @property
+    def has_connections(self) -> bool:
+        with self._changed:
+            return bool(self._idle or self._in_use)
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether it has no connection, and has just been refused one."""
+        return not self.has_connections and time.monotonic_ns() < self.starved_at + _REOPEN_AFTER
+
+    def take(self, deadline: int, *, writes: bool, is_urgent: bool = False) -> Wire:
+        """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late.
+
+        An urgent caller gets the next connection that is free, however many are writing.
+        """
+        writes = writes and not is_urgent
         if writes and not self._writers.acquire(timeout=_seconds_until(deadline)):
             raise TimeoutError
         try:
-            wire = self._take_tested(deadline, self._size)
+            wire = self._take_tested(deadline, self._size, is_urgent)
         except BaseException:
             if writes:
                 self._writers.release()
@@ -70,13 +87,13 @@ class Pool:
         return wire
 
     def give_back(self, wire: Wire) -> None:
-        self._release_writer(wire)
         with self._changed:
+            self._release_writer(wire)
             if self._count > self._size or (wire.taken_at < self._closed_at and not self._waiting):
                 self._discard(wire)
             else:
                 self._idle.append(wire)
-                self._changed.notify()
+                self._changed.notify(self._waiting if self._urgent else 1)
 
     def abandon(self, wire: Wire) -> None:
         """Take back a connection whose use ended in an error. Its transaction is rolled back,
@@ -102,9 +119,9 @@ class Pool:
             self._closed_at = time.monotonic_ns()
             self._discard_idle(self._closed_at)
 
-    def _take_tested(self, deadline: int, limit: int) -> Wire:
+    def _take_tested(self, deadline: int, limit: int, is_urgent: bool = False) -> Wire:
         while True:
-            wire = self._take_any(deadline, limit)
+            wire = self._take_any(deadline, limit, is_urgent)
             now = wire.taken_at = time.monotonic_ns()
             if wire.answered_at > max(self._failed_at, now - _MAX_UNTESTED_IDLE):
                 return wire
@@ -120,12 +137,12 @@ class Pool:
             else:
                 return wire
 
-    def _take_any(self, deadline: int, limit: int) -> Wire:
+    def _take_any(self, deadline: int, limit: int, is_urgent: bool) -> Wire:
         opening: Future[None] | None = None
         refusal: BaseException | None = None
         with self._changed:
             while True:
-                while self._idle:
+                while len(self._idle) > (0 if is_urgent else self._urgent):
                     wire = self._idle.pop()
                     if not wire.is_stale:
                         self._in_use.add(wire)
@@ -134,22 +151,25 @@ class Pool:
                 if opening is not None and opening.done():
                     # If it succeeded, another caller took the connection.
                     refusal, opening = opening.exception(), None
-                    if refusal is not None and not self._in_use:
+                    if refusal is not None and not self.has_connections:
+                        self.starved_at = time.monotonic_ns()
                         raise refusal
                 now = time.monotonic_ns()
                 if now >= deadline:
                     raise refusal or TimeoutError
                 wake_at = deadline
                 if opening is None and self._count < limit:
-                    if self._in_use and now < self._reopen_at:
+                    if self.has_connections and now < self._reopen_at:
                         wake_at = min(deadline, self._reopen_at)
                     else:
                         opening = self._start_opening()
                 self._waiting += 1
+                self._urgent += is_urgent
                 try:
                     self._changed.wait((wake_at - now) / SECOND)
                 finally:
                     self._waiting -= 1
+                    self._urgent -= is_urgent
 
     def _start_opening(self) -> Future[None]:
         opening: Future[None] = Future()
@@ -242,7 +262,42 @@ class Pool:
         self._in_use: set[Wire] = set()
         # Also counts those that are being opened or wound down.
         self._count = 0
-        self._waiting = 0
+        self._waiting = self._urgent = 0
+
+
+class PoolGroup:
+    """The pools of a store and of its `dedicated` stores.
+
+    At the server's connection limit, a pool that gets no connection borrows from one that has some.
+    So a process keeps its leases and goes on working with a single connection, whoever opened it.
+    """
+
+    def __init__(self) -> None:
+        self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
+
+    def add(self, pool: Pool) -> None:
+        self._pools[id(pool)] = pool
+
+    @property
+    def starved_at(self) -> int:
+        return max((pool.starved_at for pool in self._living()), default=0)
+
+    def take(self, own: Pool, deadline: int, *, writes: bool, is_urgent: bool) -> tuple[Pool, Wire]:
+        """Returns a connection of `own` or else a borrowed one, and the pool to give it back to."""
+        lender = self._lender() if own.is_starved else None
+        if lender is None:
+            try:
+                return own, own.take(deadline, writes=writes)
+            except psycopg.OperationalError:
+                if (lender := self._lender()) is None:
+                    raise
+        return lender, lender.take(deadline, writes=writes, is_urgent=is_urgent)
+
+    def _lender(self) -> Pool | None:
+        return next((pool for pool in self._living() if pool.has_connections), None)
+
+    def _living(self) -> list[Pool]:
+        return [pool for each in self._pools.valuerefs() if (pool := each()) is not None]
 
 
 def _seconds_until(deadline: int) -> float:

@@ -111,7 +111,7 @@ class SqlStore(Store):
         """The same store through connections and threads of its own, which its taker closes.
 
         A lease is renewed through one, so that it never waits in line behind other work. If the
-        server refuses it a connection, it borrows one of this store's.
+        server refuses it a connection, it borrows one, ahead of that other work.
         """
 
     def close(self) -> None:
