@@ -199,6 +199,10 @@ def test_an_addition_after_a_break_admits_only_releases_that_know_the_break(site
         site.connect().ensure(notes())
 
 
+def test_no_migration_admits_the_release_that_cannot_read_the_record():
+    assert [schema.feature for schema in SCHEMAS if schema.oldest_compatible < 2] == []
+
+
 @every_engine
 def test_a_migration_that_is_killed_half_way_loses_nothing(site, store, tmp_path):
     store.ensure(notes())
