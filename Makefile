@@ -27,6 +27,7 @@ bench: $(VENV)/.bench
 
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -m chaos -s --timeout 1800
+	$(BIN)/python -m soak.network $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m soak $(ARGS)

@@ -232,12 +232,13 @@ class Postgres(_SpeaksPostgres):
 
 
 class Standby(Postgres):
-    """A streaming replica of `primary`. If it is `synchronous`, commits wait for it."""
+    """A streaming replica of `primary`, through `url` if given. Commits wait for a `synchronous`
+    one."""
 
-    def __init__(self, primary, *, synchronous=False):
+    def __init__(self, primary, url=None, *, synchronous=False):
         super().__init__()
         self._settings = {**primary._settings, "port": self.port}
-        self.primary, self._synchronous = primary, synchronous
+        self.primary, self._source, self._synchronous = primary, url or primary.url, synchronous
 
     def __enter__(self):
         super().__enter__()
@@ -252,7 +253,7 @@ class Standby(Postgres):
 
     def _prepare(self):
         options = "-D data --write-recovery-conf --checkpoint fast --no-sync -d"
-        if self._spawn([self._bin / "pg_basebackup", *options.split(), self.primary.url]).wait():
+        if self._spawn([self._bin / "pg_basebackup", *options.split(), self._source]).wait():
             raise RuntimeError((self.folder / "log").read_text())
 
 
