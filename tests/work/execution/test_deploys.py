@@ -47,6 +47,24 @@ def test_a_changed_workflow_does_not_stop_the_others(store):
             until(lambda: run.status == "completed", 30)
 
 
+@pytest.mark.parametrize("action", ["retry", "resolve"])
+def test_a_worker_that_lacks_an_undo_does_not_call_the_run_undone(store, action):
+    old, new, undone = seawall.Workflow("trip", store), seawall.Workflow("trip", store), []
+    old.step(name="flight")(lambda ctx: "booked")
+    new.step(name="flight")(lambda ctx: "booked").undo(lambda ctx: undone.append(ctx.result))
+    run = new.start()
+    Worker(new).run_until_idle(timeout=30)
+
+    run.compensate()
+    Worker(old).run_until_idle(timeout=30)
+
+    assert run.status == "needs_attention"
+    assert "has no undo for 'flight'" in run.record().errors[-1]
+    getattr(run, action)()
+    Worker(new).run_until_idle(timeout=30)
+    assert (run.status, undone) == ("compensated", ["booked"] * (action == "retry"))
+
+
 def test_two_functions_for_one_task_are_refused(sql_site):
     first, second, other = (seawall.Queue(name, sql_site.connect()) for name in ("q", "q", "r"))
     for factor, queue in enumerate((first, second, other)):

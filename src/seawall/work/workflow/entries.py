@@ -16,7 +16,8 @@ Times are the store's, in nanoseconds since the epoch.
 
 The `doubt` of a `failed` entry is true if the attempt may have taken effect, null if it did not,
 and false if no attempt so far did. Without the key, the release that wrote the entry could not
-tell. `ran` marks a step that returned a result which cannot be stored.
+tell. `ran` marks a step that returned a result which cannot be stored. A step's `started` entry
+has `undoable` if its worker had an undo for it.
 """
 
 from enum import StrEnum

@@ -53,6 +53,8 @@ class Effort:
     doubt_is_assumed: bool = False
     #: Whether the latest attempt returned, but its result could not be stored.
     ran: bool = False
+    #: Whether a worker that started the step had an undo for it.
+    undoable: bool = False
     #: Of an undo: how often it had to start over, and whether it must once this attempt ends.
     round: int = 0
     outdated: bool = False
@@ -198,6 +200,8 @@ class Progress:
             self.cause, self.compensating = data["cause"], True
         elif what in ("retried", "resolved"):
             for about, name, step in self.stuck:
+                if about == UNDO:  # A worker that lacks the undo has not attempted it.
+                    self.efforts.setdefault((UNDO, name), Effort())
                 if what == "retried":
                     self._try_again(about, name)
                 elif about == UNDO:
@@ -240,6 +244,7 @@ class Progress:
         effort.stage, effort.attempts, effort.fence = Stage.RUNNING, data["attempt"], self.length
         effort.due, effort.cutoff, effort.awaited = data["due"], None, True
         self.running[key] = effort
+        effort.undoable |= "undoable" in data
         if "pivot" in data:
             self.pivots[key[1]] = effort
 

@@ -281,13 +281,8 @@ class Turn(Draft):
                 for option in reversed(chosen(slot)):
                     undo, name = option.undo, option.action.name
                     if undo is None or (STEP, name) not in efforts:
-                        # A late pivot owes one, or a worker with other code has begun one.
-                        if (UNDO, name) in efforts and efforts[UNDO, name].stage is not Stage.DONE:
-                            stuck[UNDO, name, slot.name] = (
-                                f"the pivot {name!r} did happen, late, and has no undo"
-                                if slot.pivot and not efforts[UNDO, name].attempts
-                                else f"{self.by} has no undo for {name!r}"
-                            )
+                        if reason := self._missing_undo(slot, name):
+                            stuck[UNDO, name, slot.name] = reason
                         continue
                     effort = self._effort(undo)
                     if effort.stage is Stage.GAVE_UP:
@@ -304,6 +299,17 @@ class Turn(Draft):
             self._call_for_attention(stuck)
         else:
             self.write(RUN, ending)
+
+    def _missing_undo(self, slot: Slot, name: str) -> str | None:
+        """Why the step `name` needs an undo, although this worker has none for it."""
+        efforts = self.progress.efforts
+        step, undo = efforts.get((STEP, name), _UNTRIED), efforts.get((UNDO, name))
+        if undo is not None and undo.stage is Stage.DONE:
+            return None
+        if undo is not None and slot.pivot and not (undo.attempts or step.undoable):
+            return f"the pivot {name!r} did happen, late, and has no undo"
+        # A worker with other code has begun the undo, or had one when it started the step.
+        return f"{self.by} has no undo for {name!r}" if undo or step.undoable else None
 
     def _call_for_attention(self, stuck: dict[tuple[str, str, str], str]) -> None:
         cause = [self.progress.cause] if self.progress.cause else []
@@ -323,6 +329,8 @@ class Turn(Draft):
             return
         data: dict[str, Any] = {"attempt": effort.attempts + 1}
         data["due"] = self.now + action.complete_by
+        if action.about == STEP and (UNDO, action.name) in self._plan.actions:
+            data["undoable"] = True
         if action.pivot:
             data["pivot"] = True
         elif (deadline := self._deadline(action)) is not None:
