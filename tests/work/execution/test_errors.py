@@ -56,7 +56,7 @@ def finish(subject, handle):
 @pytest.mark.parametrize("kind", SUBJECTS)
 def test_an_outage_spends_none_of_the_few_attempts(kind, sql_store, quick_defaults):
     subject = SUBJECTS[kind](sql_store)
-    outage = [ConnectionRefusedError(), group(TimeoutError(), ConnectionResetError())] * 5
+    outage = [ConnectionRefusedError(), group(TimeoutError(), seawall.CallNotPermitted())] * 5
     fn = Raises(*outage, *[KeyError()] * (subject.few - 1))
 
     assert finish(subject.declare(fn.call), subject.submit()) == "done"

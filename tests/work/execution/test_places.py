@@ -179,6 +179,26 @@ def test_a_worker_that_is_full_of_abandoned_attempts_ends(store, gate, quick_mon
         seawall.Worker(queue, concurrency=1).run_until_idle(timeout=30)
 
 
+def test_when_an_abandoned_attempt_calls_for_a_restart(subject, gate, clock):
+    started = threading.Event()
+    subject.declare(lambda _: started.set() or gate.wait(60), complete_by="1m", retry=attempts(1))
+
+    with subject.worker(clock=clock, grace="25s") as worker:
+        reason, handle = worker._executor.monitor.reason_to_restart, subject.submit()
+        assert started.wait(30)
+        clock.advance("1m")
+        assert until(lambda: subject.outcome(handle), 30) == "failed"
+        clock.advance("24s")
+        assert reason() is None
+        clock.advance("1s")
+        if subject.source.kind == "workflow":  # Its late result may yet call for another undo.
+            assert reason() is None
+            clock.advance("275s")
+        assert "'call' still runs" in reason()
+        gate.set()
+        until(lambda: reason() is None, 30)
+
+
 def ways_to_run_on(body):
     """Tasks whose attempt is given up on after 50 ms, while `body` runs on."""
 

@@ -73,11 +73,9 @@ class Executor:
             concurrency, clock, grace, self._tickets, self._loop, self._expire, self._fail
         )
 
-    def group(
-        self, kind: str, name: str, max_abandoned: int, *, holds_places: bool = False
-    ) -> Group:
+    def group(self, kind: str, name: str, max_abandoned: int, **options: bool) -> Group:
         """Add a queue or a workflow. See `Group`."""
-        group = Group(kind, name, max_abandoned, holds_places, self.clock)
+        group = Group(kind, name, max_abandoned, self.clock, **options)
         self.monitor.add(group)
         return group
 

@@ -16,16 +16,23 @@ class Group:
     """The attempts of one queue or workflow in one worker.
 
     With `holds_places`, an abandoned attempt keeps a place that all workers share, such as one of
-    `max_running`.
+    `max_running`. With `wants_late_results`, its outcome is still of use.
     """
 
     def __init__(
-        self, kind: str, name: str, max_abandoned: int, holds_places: bool, clock: Clock
+        self,
+        kind: str,
+        name: str,
+        max_abandoned: int,
+        clock: Clock,
+        *,
+        holds_places: bool = False,
+        wants_late_results: bool = False,
     ) -> None:
         self.kind, self.name = kind, name
         self.title = f"{kind} {name!r}"
         self.max_abandoned = max_abandoned
-        self.holds_places = holds_places
+        self.holds_places, self.wants_late_results = holds_places, wants_late_results
         #: Attempts that were given up on, and whose functions have not ended.
         self.abandoned: set[Attempt] = set()
         self.refusals = RefusalBackoff(clock)

@@ -127,22 +127,25 @@ class Monitor:
     def reason_to_restart(self) -> str | None:
         """Why the process should be replaced, which is the only way to end a thread.
 
-        A restart also cuts short the attempts that need more than the grace period. So while one
-        runs, a stuck attempt is a reason only if it keeps other work from starting.
+        An attempt is stuck when it has run on for the grace period after it was abandoned. That
+        is reason enough if it keeps other work from starting. Otherwise the restart waits for
+        attempts that it would cut short, and for a while for a step, whose late result matters.
         """
         now, started = self._clock.now(), self._started()
-        stuck = [ticket for ticket in started if _abandoned_for(ticket, now) >= self._grace]
-        if any(t.attempt.abandoned_at is None and _age(t, now) >= self._grace for t in started):
-            stuck = [
-                ticket
-                for ticket in stuck
-                if ticket.group.holds_places
-                or not ticket.group.accepting
-                or (ticket.attempt.is_async and self._loop.blocked_for() >= STALLED_AFTER)
-            ]
-        if not stuck:
-            return None
-        return f"{stuck[0].attempt.title} still runs {describe(self._grace)} after it was stopped"
+        is_busy = any(
+            each.attempt.abandoned_at is None and _age(each, now) >= self._grace for each in started
+        )
+        for ticket in started:
+            group, stuck_for = ticket.group, _abandoned_for(ticket, now)
+            if stuck_for >= self._grace and (
+                group.holds_places
+                or not group.accepting
+                or (ticket.attempt.is_async and self._is_stalled)
+                or (not is_busy and (stuck_for >= HUNG_AFTER or not group.wants_late_results))
+            ):
+                duration = describe(stuck_for // SECOND * SECOND)
+                return f"{ticket.attempt.title} still runs {duration} after it was told to stop"
+        return None
 
     def _started(self) -> list[Ticket]:
         return [t for t in list(self._tickets.values()) if t.attempt.started_at is not None]

@@ -91,7 +91,7 @@ class RetryRules:
             return self.after(error.result, attempts - transient, clock.random)
         if classify.forbids_retry(error):
             return GIVE_UP
-        if self.schedule is not None and classify.is_transient(error):
+        if self.schedule is not None and _is_outage(error):
             if transient >= len(self.schedule.waits):
                 return GIVE_UP
             wait = self.schedule.waits[transient] * (1 + _JITTER * (2 * clock.random() - 1))
@@ -119,6 +119,13 @@ class RetryRules:
         if wait:
             self.retry.clock.sleep(wait)
         return Decision(wait and 0)
+
+
+def _is_outage(error: BaseException) -> bool:
+    """When a breaker opens, a group of calls gets transient errors and refusals together."""
+    return classify.is_transient(error) or all(
+        classify.is_transient(leaf) or classify.is_refusal(leaf) for leaf in classify.leaves(error)
+    )
 
 
 class _BadResult(MaxRetriesExceeded):

@@ -33,7 +33,9 @@ class Crew:
         self.workflow, self.host, self.executor = workflow, host, host.executor
         self.plan = workflow._builder.plan
         most = workflow.settings.max_abandoned_steps
-        self.group = self.executor.group(workflow.kind, workflow.name, most)
+        self.group = self.executor.group(
+            workflow.kind, workflow.name, most, wants_late_results=True
+        )
         #: Guards the agents and the places of every `RunAgents`.
         self.lock = Lock()
         #: The places that parallel steps take, beyond the one that each claimed run has.
