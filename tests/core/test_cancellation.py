@@ -11,6 +11,7 @@ import pytest
 
 import seawall
 from seawall.core import cancellation
+from seawall.testing import ManualClock
 
 TLS = ssl.create_default_context()
 
@@ -57,7 +58,16 @@ async def as_a_hedged_call(request, after):
     await directly(lambda: seawall.Hedge("h").call_async(request), after)
 
 
-CANCELLERS = [as_a_hedge_that_loses, as_a_hedged_call, directly]
+async def by_a_time_limiter(request, after):
+    clock = ManualClock()
+    task = asyncio.ensure_future(seawall.TimeLimiter("a", clock=clock).call_async(request))
+    await turns(after + 1)
+    clock.advance(1)
+    with suppress(seawall.TimeLimitExceeded):
+        await task
+
+
+CANCELLERS = [as_a_hedge_that_loses, as_a_hedged_call, by_a_time_limiter, directly]
 
 
 @libraries
