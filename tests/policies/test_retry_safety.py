@@ -171,6 +171,20 @@ class TestAbandonedAttempts:
 
             assert (outcome, len(starts)) == ("done", attempts)
 
+    def test_a_late_refusal_does_not_hide_the_attempts_of_an_inner_retry(self):
+        outer, go_on = Retry("outer", wait_duration="200ms", max_attempts=2), threading.Event()
+        breaker = CircuitBreaker("a", sliding_window_size=1)
+        inner, limiter = Retry("inner", wait_duration=0, max_attempts=2), TimeLimiter("a")
+        script = Script(ConnectionError(), seawall.BulkheadFull())
+        limiter.update(timeout_duration=60)
+        inner.subscribe(lambda event: limiter.update(timeout_duration="20ms"))
+        outer.subscribe(lambda event: go_on.set())
+
+        with pytest.raises(seawall.TimeLimitExceeded):
+            Pipeline(outer, breaker, inner, limiter).call(
+                lambda: (script.calls and go_on.wait(), script())
+            )
+
     def test_an_earlier_calls_attempt_holds_up_no_other_call(self, retry):
         with slow_call("charged", retry=retry) as (call, _, _):
             other = retry(Script(1, ConnectionError(), 2))

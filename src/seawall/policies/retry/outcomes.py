@@ -5,11 +5,13 @@ import traceback
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from seawall.core import abandoned
+from seawall.core import abandoned, classify
 from seawall.core.errors import TimeLimitExceeded
 from seawall.policies.offloading import outcome_of
+from seawall.policies.transactions import OutsideTransaction
 
 _POLICY_MODULES = ("seawall.core.", "seawall.policies.")
+_EARLIER_ATTEMPTS = "seawall_earlier_attempts"
 # The event loop holds tasks weakly.
 _CLOSING: set[Any] = set()
 
@@ -46,18 +48,33 @@ def late_outcome(timeout: TimeLimitExceeded) -> tuple[Outcome, bool]:
 
     If other code was waiting, the work's result is not the result of the retried function.
     """
-    is_direct = True
+    is_direct, follows_work = True, False
     while True:
         is_direct = is_direct and passed_only_policies(timeout)
         future = timeout.abandoned
         if not future.done() or future.cancelled():
             return Outcome(timeout), is_direct
-        error = future.exception()
-        if error is None:
-            return Outcome(None, outcome_of(future)), is_direct
+        if (error := future.exception()) is None:
+            try:
+                return Outcome(None, outcome_of(future)), is_direct
+            except OutsideTransaction as refusal:
+                return Outcome(refusal), is_direct
+        follows_work = follows_work or _EARLIER_ATTEMPTS in vars(timeout) or not is_direct
         if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
-            return Outcome(error), is_direct
+            break
         timeout = error
+    # The error speaks only for the abandoned work, and the timeout may stand for more.
+    if follows_work and classify.is_refusal(error):
+        return Outcome(timeout), is_direct
+    if follows_work and not classify.is_permanent(error):
+        classify.add_doubt(error)
+    return Outcome(error), is_direct
+
+
+def note_earlier_attempts(error: BaseException) -> None:
+    """Tell a retry further out that a timeout came after attempts that ran."""
+    for timeout in abandoned.timeouts_in(error):
+        vars(timeout)[_EARLIER_ATTEMPTS] = True
 
 
 def close_response(attempt: int, response: Any) -> None:

@@ -21,6 +21,7 @@ from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Sleep, Steps
 from seawall.policies.repeating import ORDINARY, repeatable
 from seawall.policies.retry import arguments, outcomes
+from seawall.policies.retry.history import History
 from seawall.policies.retry.outcomes import Outcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after
 from seawall.policies.transactions import is_in_failed_transaction
@@ -48,14 +49,12 @@ class Series:
     __slots__ = (
         "_args",
         "_call",
-        "_doubt",
         "_ends",
         "_final",
         "_fn",
-        "_has_returned",
+        "_history",
         "_kwargs",
         "_last",
-        "_last_real",
         "_pause",
         "_positions",
         "_retry",
@@ -94,16 +93,13 @@ class Series:
             self._positions = arguments.positions(fn, args, kwargs)
             retry._note_streams(bool(self._positions))
         self.failures = self._pause = 0
-        self._has_returned = False
         self._scope: abandoned.Scope | None = None
         self._final: Outcome | None = None
         self._forget()
 
     def _forget(self) -> None:
-        # The latest attempt; the latest before it that no policy refused; an error that left doubt.
         self._last: Outcome | None = None
-        self._last_real: Outcome | None = None
-        self._doubt: BaseException | None = None
+        self._history: History | None = None
         self._traceback: TracebackType | None = None
         # What the latest attempt left running, and the timeouts that it failed with.
         self._unfinished: abandoned.Work | None = None
@@ -132,7 +128,7 @@ class Series:
             BaseException.with_traceback(error, self._traceback)
         self._traceback = error.__traceback__
         self._end_attempt(Outcome(error))
-        if self._last_real is not None and is_in_failed_transaction(error):
+        if self._history is not None and is_in_failed_transaction(error):
             return self._ignore(error)
         if not (repeatable and is_retryable(self._settings, error) and self._call.may_repeat()):
             return self._ignore(error)
@@ -166,7 +162,9 @@ class Series:
             self._forget()
             raise
         self._final = None
-        self._remember_last()
+        assert self._last is not None
+        self._history = self._history or History()
+        self._history.add(self._last)
         return True
 
     def conclude(self) -> Any:
@@ -199,8 +197,7 @@ class Series:
             next(self._retry._succeeded_at_once)
         if self._scope is not None:
             self._scope.is_open = False
-        if self._last is not None:
-            self._forget()
+        self._forget()
 
     def _end_attempt(self, outcome: Outcome) -> None:
         self._last, error = outcome, outcome.error
@@ -223,17 +220,6 @@ class Series:
         found = arguments.streams_in(self._fn, self._args, self._kwargs)
         self._retry._note_streams(bool(found))
         return found
-
-    def _remember_last(self) -> None:
-        assert self._last is not None
-        error = self._last.error
-        if error is None or not classify.is_refusal(error):
-            self._last_real = self._last
-        # A transient error is kept in preference, because it may be a lost reply.
-        is_settled = self._doubt is not None and classify.is_transient(self._doubt)
-        if error is not None and not is_settled and classify.may_have_taken_effect(error):
-            self._doubt = error
-        self._has_returned = self._has_returned or error is None
 
     def _after_failure(self) -> bool:
         assert self._last is not None
@@ -338,7 +324,8 @@ class Series:
                 self._last = self._final = late
                 return True
             self.failures -= 1
-            self._last, self._final = self._last_real, late
+            self._final = late
+            self._last = None if self._history is None else self._history.last_real
             if late.error is None:
                 self._succeed()
             else:
@@ -388,21 +375,17 @@ class Series:
     def _stop(self) -> None:
         """Choose the caller's outcome, so that it hides nothing that an earlier attempt did."""
         assert self._last is not None
-        error, real, doubt = self._last.error, self._last_real, self._doubt
+        error, history = self._last.error, self._history
         self._forget()
-        if error is not None and real is not None and _hides_earlier_outcome(error):
-            self._final = real = self._in_place_of_refusal(real)
-            if real.error is not None:
-                refusal = f"the next attempt was refused ({type(error).__name__})"
-                outcomes.add_note(real.error, f"{self._retry._title} gave up: {refusal}.")
-            error = real.error
-        # `PermanentError` is the user's word on the whole call, earlier attempts included.
-        if error is None or classify.may_have_taken_effect(error) or classify.is_permanent(error):
+        if error is None or history is None:
             return
-        if doubt is not None:
-            outcomes.add_history(error, doubt)
-        if doubt is not None or self._has_returned:
-            classify.add_doubt(error)
+        if (real := history.outcome_hidden_by(error)) is not None:
+            refusal = f"the next attempt was refused ({type(error).__name__})"
+            self._final = self._in_place_of_refusal(real)
+            if (error := self._final.error) is None:
+                return
+            outcomes.add_note(error, f"{self._retry._title} gave up: {refusal}.")
+        history.mark(error)
 
     def _in_place_of_refusal(self, real: Outcome) -> Outcome:
         settings = self._settings
@@ -420,8 +403,3 @@ class Series:
             attempts=self.failures,
             result=result,
         )
-
-
-def _hides_earlier_outcome(error: BaseException) -> bool:
-    """`Rejected` would say that the function never ran, and a failed transaction hides why."""
-    return classify.is_refusal(error) or is_in_failed_transaction(error)

@@ -1,0 +1,54 @@
+"""What a call's earlier attempts did, so that its final outcome hides none of it."""
+
+from seawall.core import classify
+from seawall.policies.retry import outcomes
+from seawall.policies.retry.outcomes import Outcome
+from seawall.policies.transactions import is_in_failed_transaction
+
+
+class History:
+    """The attempts before the latest one. `last_real` is the last that no policy refused."""
+
+    __slots__ = ("_doubt", "_has_returned", "last_real")
+
+    def __init__(self) -> None:
+        self.last_real: Outcome | None = None
+        # An error after which the call may have taken effect.
+        self._doubt: BaseException | None = None
+        self._has_returned = False
+
+    def add(self, outcome: Outcome) -> None:
+        error = outcome.error
+        if error is None or not classify.is_refusal(error):
+            self.last_real = outcome
+        if error is None:
+            self._has_returned = True
+            return
+        # A transient error is kept in preference, because it may be a lost reply.
+        is_settled = self._doubt is not None and classify.is_transient(self._doubt)
+        if not is_settled and classify.may_have_taken_effect(error):
+            self._doubt = error
+
+    def outcome_hidden_by(self, error: BaseException) -> Outcome | None:
+        """The earlier outcome that the caller needs more than `error`, if there is one.
+
+        `Rejected` would say that the function never ran, and a failed transaction hides its cause.
+        """
+        if self.last_real is None:
+            return None
+        hides = classify.is_refusal(error) or is_in_failed_transaction(error)
+        return self.last_real if hides else None
+
+    def mark(self, error: BaseException) -> None:
+        """Make the final `error` show that an earlier attempt may have taken effect, if one may."""
+        if self.last_real is not None:
+            outcomes.note_earlier_attempts(error)
+        if self._doubt is None and not self._has_returned:
+            return
+        # `PermanentError` is the user's word on the whole call, earlier attempts included.
+        if classify.is_permanent(error):
+            return
+        if not classify.may_have_taken_effect(error):
+            if self._doubt is not None:
+                outcomes.add_history(error, self._doubt)
+            classify.add_doubt(error)
