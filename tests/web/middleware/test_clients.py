@@ -1,15 +1,18 @@
 """What a client does to its own request is not the service's failure or latency."""
 
+import asyncio
 import json
 import socket
 import struct
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import flask
 import pytest
 from fastapi import FastAPI, Request
+from gunicorn.config import Config
+from gunicorn.http.parser import RequestParser
 
-from seawall import Bulkhead, CircuitBreaker, TimeLimiter
+from seawall import AdaptiveBulkhead, Bulkhead, CircuitBreaker, TimeLimiter
 from seawall.web.middleware import ASGIMiddleware, WSGIMiddleware
 from seawall.web.middleware.upload import Upload
 from tests.support.calls import eventually
@@ -153,3 +156,61 @@ def test_a_slow_download_is_a_quick_success(clock):
         clock.advance(60 * len(chunk))
 
     assert (breaker.metrics.successful_calls, breaker.metrics.slow_calls) == (1, 0)
+
+
+def test_an_upload_that_broke_off_stays_so_when_the_application_reads_again():
+    breaker, (server, client) = CircuitBreaker("site"), socket.socketpair()
+    client.sendall(HALF_IN_CHUNKS)
+    client.close()
+    body = next(RequestParser(Config(), server, ("127.0.0.1", 1))).body
+
+    def app(environ, start_response):
+        for size in (99, 0, 99):
+            with suppress(OSError):
+                environ["wsgi.input"].read(size)
+        start_response("500 Oops", [])
+        return []
+
+    environ = {"REQUEST_METHOD": "POST", "HTTP_TRANSFER_ENCODING": "chunked", "wsgi.input": body}
+    with server:
+        list(WSGIMiddleware(app, breaker)(environ, lambda *_: None))
+
+    assert breaker.metrics.buffered_calls == 0
+
+
+@pytest.mark.parametrize(("slow_part", "is_cut"), [("upload", False), ("work", True)])
+def test_only_slow_work_cuts_an_adaptive_limit(clock, slow_part, is_cut):
+    bulkhead = AdaptiveBulkhead("site", clock=clock)
+    limit, delays = bulkhead.metrics.limit, {}
+
+    async def receive():
+        await pause(delays.get("upload", 0))
+        return {"type": "http.request"}
+
+    async def pause(seconds):
+        ends = clock.now() + int(seconds * 1e9)
+        while clock.now() < ends:
+            await asyncio.sleep(0)
+
+    async def app(scope, receive, send):
+        await receive()
+        await pause(delays.get("work", 0.01))
+        await send({"type": "http.response.start", "status": 200})
+
+    async def visit():
+        scope = {"type": "http", "method": "POST", "path": "/", "headers": []}
+        await guarded(scope, receive, lambda message: asyncio.sleep(0))
+
+    async def rounds(count):
+        for _ in range(count):
+            visits = asyncio.gather(*(visit() for _ in range(limit)))
+            while not visits.done():
+                await asyncio.sleep(0)
+                clock.advance(0.01)
+
+    guarded = ASGIMiddleware(app, bulkhead)
+    asyncio.run(rounds(10))
+    delays[slow_part] = 1
+    asyncio.run(rounds(10))
+
+    assert (bulkhead.metrics.limit < limit) == is_cut

@@ -20,7 +20,7 @@ class Upload:
         declared = str(environ.get("CONTENT_LENGTH") or "")
         self._missing = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
         self._reading = Lock()
-        self._withdrawn = False
+        self._withdrawn = self._has_raised = False
 
     def withdraw(self) -> None:
         """Refuse all further reads.
@@ -62,7 +62,7 @@ class Upload:
                     data = read(*size)
             except Exception:
                 # A reset, or the server's own error for a chunked body that is cut or malformed.
-                self._permits.upload_failed = True
+                self._permits.upload_failed = self._has_raised = True
                 raise
             # The client will be told that its request never arrived, so it must not be served.
             self._check_wanted()
@@ -75,7 +75,9 @@ class Upload:
     def _count(self, data: bytes, *, is_short: bool) -> None:
         """After a clean close, servers return less than was declared and raise nothing."""
         self._missing -= len(data)
-        self._permits.upload_failed = is_short and self._missing > 0
+        # Some servers return what has arrived so far, so more data takes the verdict back.
+        if (data or is_short) and not self._has_raised:
+            self._permits.upload_failed = is_short and self._missing > 0
 
 
 def _is_under(length: int, size: int | None = None) -> bool:
