@@ -42,7 +42,7 @@ CHECKS = {
 
 
 def statuses_after_a_drop(url, kind, max_age):
-    """The status before the server drops every connection, and in the two runs after that."""
+    """The status before the server drops every connection, and in the three runs after that."""
     settings.DATABASES["default"]["CONN_MAX_AGE"] = max_age
     health = Health()
     health.add("db", CHECKS[kind](), cache=0, timeout="30s")
@@ -50,7 +50,7 @@ def statuses_after_a_drop(url, kind, max_age):
     async def main():
         statuses = [(await health.run_async()).status]
         drop_all(url)
-        return statuses + [(await health.run_async()).status for _ in range(2)]
+        return statuses + [(await health.run_async()).status for _ in range(3)]
 
     statuses = asyncio.run(main())
     # Time limiters use the same threads.

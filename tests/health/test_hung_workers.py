@@ -10,7 +10,7 @@ import seawall
 from seawall import checks
 from seawall.core.durations import MILLISECOND
 from seawall.health.builtin.workers import judge_workers
-from seawall.work.execution import SourceStatus, WorkerStatus, monitor
+from seawall.work.execution import SourceStatus, WorkerStatus, monitor, worker_statuses
 from tests.support.actuator import Operator, Scrape
 from tests.support.calls import eventually
 
@@ -48,6 +48,7 @@ def test_jobs_that_fill_a_worker(store, release):
 
     assert not operator.read("health").get("components")
     with seawall.Worker(mail, concurrency=2, grace=0):
+        eventually(worker_statuses)
         assert (fresh().status, gauges()) == ("UP", (0, 0))
         for _ in range(3):
             send.enqueue()
@@ -79,7 +80,7 @@ def test_a_step_that_runs_on_past_its_time_limit(store, release):
     trip.start(None)
 
     with seawall.Worker(trip, grace=0):
-        eventually(lambda: fresh().details["hung"])
+        eventually(lambda: worker_statuses() and fresh().details.get("hung"))
 
         assert fresh().error.startswith("workflow 'trip' has")
         release.set()

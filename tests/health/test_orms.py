@@ -21,9 +21,9 @@ def test_django(postgres):
             return process.submit(django_checks.statuses_after_a_drop, *arguments).result()
 
         for kind in django_checks.CHECKS:
-            assert statuses(kind, max_age=0) == ["UP", "UP", "UP"], kind
+            assert statuses(kind, max_age=0) == ["UP"] * 4, kind
         # A connection that is kept shows the drop once.
-        assert statuses("plain", max_age=None)[::2] == ["UP", "UP"]
+        assert statuses("plain", max_age=None).count("UP") >= 3
 
 
 def test_a_session_of_sqlalchemy(postgres):

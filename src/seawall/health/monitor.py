@@ -2,14 +2,13 @@
 
 import logging
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter, Event
+from seawall.core.events.base import Emitter
 from seawall.core.events.health import HealthChanged, HealthCheckChanged
 from seawall.core.log import log
 from seawall.core.settings import Duration
@@ -57,12 +56,11 @@ class Health(Emitter):
         self._draining = False
         # What listeners were last told. Until a check has run, it counts as up.
         self._told: dict[str | None, HealthStatus] = {}
-        self._news: deque[tuple[type[Event], *tuple[Any, ...]]] = deque()
-        self._telling = threading.Lock()
         self._watches: dict[Signal, int] = {}
         # An actuator replaces this, to cover the other processes of its server too.
         self._read_workers: Callable[[], list[WorkerStatus]] = worker_statuses
         self._workers_check: Check | None = None
+        self.subscribe(_log_change, HealthCheckChanged)
 
     def add(self, name: str, check: CheckFunction, **settings: Unpack[CheckKeywords]) -> None:
         """Add a check. It belongs to readiness unless `groups` says otherwise."""
@@ -207,32 +205,25 @@ class Health(Emitter):
             for name, result in latest.items():
                 self._note(name, result.status, result.error)
             self._note(None, overall(latest.values()), None)
-        while self._news and self._telling.acquire(blocking=False):
-            try:
-                while self._news:
-                    self._tell(*self._news.popleft())
-            finally:
-                self._telling.release()
+        self._deliver_events()
 
     def _note(self, check: str | None, status: HealthStatus, error: str | None) -> None:
         before, self._told[check] = self._told.get(check, HealthStatus.UP), status
         if before is not status and check is None:
-            self._news.append((HealthChanged, before, status))
+            self._queue_event(HealthChanged, before, status)
         elif before is not status:
-            self._news.append((HealthCheckChanged, check, before, status, error))
-
-    def _tell(self, event_type: type[Event], *fields: Any) -> None:
-        if event_type is HealthCheckChanged:
-            level = logging.INFO if fields[2] is HealthStatus.UP else logging.WARNING
-            log.log(level, "health check %r went from %s to %s", *fields[:3])
-        self._emit(event_type, *fields)
+            self._queue_event(HealthCheckChanged, check, before, status, error)
 
     def _after_fork(self) -> None:
         super()._after_fork()
-        self._telling = threading.Lock()
-        self._news.clear()
         for check in self._checks.values():
             check.start_afresh()
         for stopped, period in self._watches.items():
             # Not at once: what the checks use may not have been renewed yet.
             self._start_watching(stopped, period, first=self.clock.now() + period)
+
+
+def _log_change(event: HealthCheckChanged) -> None:
+    level = logging.INFO if event.to_status is HealthStatus.UP else logging.WARNING
+    change = event.check, event.from_status, event.to_status
+    log.log(level, "health check %r went from %s to %s", *change)
