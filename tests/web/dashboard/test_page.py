@@ -168,6 +168,33 @@ def test_markup_is_text_and_the_buttons_work(shop, in_browser):
     assert run.history()[-1].kind == "approval_granted"
 
 
+def test_the_read_token_is_shown_types_and_no_data(shop, in_browser):
+    secret = "swordfish"
+    mail, trip = seawall.Queue("mail", shop.store), seawall.Workflow("trip", shop.store)
+
+    def refuse(_):
+        raise seawall.PermanentError(secret)
+
+    mail.task(name="send")(refuse).enqueue(secret)
+    trip.step(name="hotel")(refuse)
+    trip.start(secret, id="trip-1")
+    seawall.Worker(mail, trip).run_until_idle()
+    fail(shop.breaker, OSError(secret), times=200)
+    shop.health.add("db", Script(KeyError(secret)), timeout="30s")
+
+    def script(page):
+        page.goto(f"{shop.page}#token=look")
+        expect(page.locator("#breakers")).to_contain_text("Last failure: OSError")
+        expect(page.locator("#health")).to_contain_text("KeyError")
+        expect(page.locator("#queues")).to_contain_text("send(…)seawall.PermanentError · 1 attempt")
+        page.get_by_role("button", name="trip-1").click()
+        expect(page.locator(".story p.note")).to_have_text("seawall.PermanentError")
+        shown = page.locator("main").text_content()
+        assert secret not in page.content() and not re.search("undefined|null", shown)
+
+    in_browser(script)
+
+
 def test_it_fits_a_phone_in_either_theme(shop, in_browser):
     add_work(shop, "long" * 40)
     fail(
