@@ -1,18 +1,22 @@
 """What is particular to the Redis store."""
 
 import contextlib
+import re
 import socket
 import threading
 import traceback
+from pathlib import Path
 
 import pytest
 import redis as redis_py
+import trustme
 
 import seawall
 from seawall.events import StoreLost
-from seawall.stores.redis.store import VERSION
+from seawall.stores.redis.store import PING, SCRIPTS, VERSION
 from tests.support.calls import record
 from tests.support.fleet import PATIENT, admitted
+from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, Redis, free_port, until
 from tests.support.stores import on
 
@@ -89,6 +93,15 @@ def test_lost_scripts_and_closed_connections_are_no_outage(store, client, comman
     assert (admitted(quota, 5), events) == (2, [])
 
 
+def test_a_connection_that_is_closed_while_it_opens_is_no_outage(redis):
+    with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
+        relay.cut_replies(b"OK")
+
+        store.ping()
+
+        assert relay.counts().cut == 1
+
+
 @ON_REDIS
 def test_keys_of_a_newer_release_are_refused_untouched(store, client):
     client.set(f"seawall:{{{store.namespace}}}:version", VERSION + 1)
@@ -143,10 +156,29 @@ def test_a_server_that_quotes_the_password_back_is_not_quoted():
     assert PASSWORD not in told(error)
 
 
-@pytest.mark.parametrize("rest", [":port/0", "/zero", "/0?colour=red", "/0?socket_timeout=soon"])
-def test_a_bad_url_is_refused_without_the_password(rest):
+@pytest.mark.parametrize(
+    ("scheme", "rest"),
+    [
+        ("redis", ":port/0"),
+        ("redis", "/zero"),
+        ("redis", "/0?colour=red"),
+        ("redis", "/0?socket_timeout=soon"),
+        ("redis", "/0?socket_timeout=-1"),
+        ("redis", "/0?max_connections=10"),
+        ("redis", "/0?ssl=perhaps"),
+        ("redis", "/0?ssl_cert_reqs=required"),
+        ("redis", "/0?sentinel_password=x"),
+        ("redis", ":1,127.0.0.1:2/1"),
+        ("rediss", "/0?ssl=false"),
+        ("rediss", "/0?ssl_cert_reqs=perhaps"),
+        ("redis+secure", "/0"),
+        ("redis+sentinel", ""),
+        ("redis+sentinel", "/main/zero"),
+    ],
+)
+def test_a_bad_url_is_refused_without_the_password(scheme, rest):
     with pytest.raises(seawall.ConfigError, match="Its form is") as error:
-        seawall.connect(f"redis://:{PASSWORD}@127.0.0.1{rest}")
+        seawall.connect(f"{scheme}://:{PASSWORD}@127.0.0.1{rest}")
 
     assert PASSWORD not in told(error)
 
@@ -166,3 +198,93 @@ def test_a_cluster_is_reached_through_any_node(redis):
 
         with seawall.connect(nodes[1].url) as store, use_everything(store):
             assert (owner.dbsize() >= 8, other.dbsize()) == (True, 0)
+
+
+@pytest.fixture
+def secure(redis):
+    """A server whose TLS port has a certificate for 127.0.0.1, that port, and the CA's file."""
+    authority, port = trustme.CA(), free_port()
+    certificate = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    with certificate.tempfile() as own, authority.cert_pem.tempfile() as trusted:
+        Path(own).chmod(0o644)
+        with Redis(tls_port=port, tls_cert_file=own, tls_key_file=own, tls_auth_clients="no"):
+            yield port, trusted
+
+
+@pytest.mark.parametrize(
+    ("scheme", "option"),
+    [
+        *((each, "") for each in ("rediss", "valkeys", "redis+ssl", "redis+tls", "REDIS+SSL")),
+        ("redis", "&ssl=true"),
+        ("rediss", "&ssl_cert_reqs=CERT_REQUIRED"),
+    ],
+)
+def test_every_way_to_ask_for_tls_gets_it(secure, scheme, option):
+    port, trusted = secure
+    url = f"{scheme}://:{PASSWORD}@127.0.0.1:{port}/0?ssl_ca_certs={trusted}{option}"
+
+    with seawall.connect(url) as store:
+        store.ping()
+
+
+def test_a_certificate_must_be_trusted_and_for_the_host(secure):
+    port, trusted = secure
+    for rest in (f"127.0.0.1:{port}", f"localhost:{port}?ssl_ca_certs={trusted}"):
+        with pytest.raises(seawall.StoreUnavailable, match="certificate verify failed"):
+            seawall.connect(f"rediss://:{PASSWORD}@{rest}").ping()
+
+    with seawall.connect(f"rediss://:{PASSWORD}@localhost:{port}?ssl_cert_reqs=none") as store:
+        store.ping()
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        "decode_responses=True",
+        "protocol=3",
+        "retry_on_timeout=true",
+        "health_check_interval=30",
+        "client_name=shop",
+    ],
+)
+def test_a_url_that_is_shared_with_redis_py_works(redis, option):
+    with seawall.connect(f"{redis.url}?{option}", namespace=option.split("=")[0]) as store:
+        assert admitted(limiter(store), 5) == 3
+
+
+def commands_in(source):
+    return {each.decode() for each in re.findall(rb"(?:call\(|\{)'([A-Z]+)'", source)}
+
+
+def test_ping_tries_every_command_that_a_script_uses():
+    assert commands_in(b"".join(SCRIPTS.values())) <= commands_in(PING)
+
+
+@ON_REDIS
+def test_ping_passes_only_for_a_user_who_may_do_everything(store, redis, client):
+    needed = sorted(commands_in(PING) | {"EVALSHA", "SCRIPT|LOAD"})
+
+    def connect_with(commands):
+        rules = ["reset", "on", ">pw", "~seawall:*", *(f"+{each}" for each in commands)]
+        client.execute_command("ACL", "SETUSER", "app", *rules)
+        url = f"redis://app:pw@127.0.0.1:{redis.port}"
+        return seawall.connect(url, namespace=store.namespace)
+
+    for lacking in needed:
+        with (
+            connect_with(set(needed) - {lacking}) as limited,
+            pytest.raises(seawall.StoreUnavailable, match=f"(?i){re.escape(lacking)}"),
+        ):
+            limited.ping()
+    with connect_with(needed) as allowed, use_everything(allowed):
+        allowed.ping()
+
+
+@ON_REDIS
+def test_keys_of_the_last_release_are_kept_and_marked(store, client):
+    key = f"seawall:{{{store.namespace}}}:version"
+    client.set(key, 1)
+
+    store.ping()
+
+    assert int(client.get(key)) == VERSION

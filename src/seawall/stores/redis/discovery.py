@@ -209,10 +209,12 @@ class SentinelLocator(Locator):
                     self._learn(address, (_address(it[b"ip"], it[b"port"]) for it in fields))
         except exceptions.AuthenticationError:
             # Sentinels often have the password of the servers that they watch.
-            kind, options = self._connector
-            if options["password"] is not None or not self._url.server.options.get("password"):
+            (kind, options), server = self._connector, self._url.server
+            if options["password"] is not None or not server.options.get("password"):
                 raise
-            login = {name: self._url.server.options.get(name) for name in ("username", "password")}
+            if kind is not server.kind:  # A password that is meant for TLS is never sent without.
+                raise
+            login = {name: server.options.get(name) for name in ("username", "password")}
             self._connector = Connector(kind, options | login)
             return self._ask_sentinel(address)
         return _address(*found)

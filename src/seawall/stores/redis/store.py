@@ -25,7 +25,7 @@ from seawall.stores.connecting import redacted
 from seawall.stores.metering import pack_order, unpack_receipt
 from seawall.stores.redis.discovery import NotACluster
 from seawall.stores.redis.url import exceptions, read_url
-from seawall.stores.redis.wire import Wire, pack
+from seawall.stores.redis.wire import NoReply, Wire, pack
 
 # The version of what the keys hold. A release that changes any of it counts up, and writes that.
 VERSION = 2
@@ -154,7 +154,7 @@ class RedisStore(Store, SharedState):
                 f"the URL {self.description} names a cluster, but {error} is not part of one, or "
                 "does not allow CLUSTER SLOTS. For sentinels, write redis+sentinel://"
             ) from None
-        except exceptions.TimeoutError:
+        except NoReply:
             raise self._timed_out(timeout) from None
         except exceptions.InvalidResponse:
             raise IncompatibleStore(f"{self.description} does not speak Redis's protocol") from None

@@ -1,5 +1,6 @@
 """Reads the URL of a Redis store. No message quotes the URL, which may hold a password."""
 
+import math
 import re
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -11,7 +12,8 @@ with needs_extra("redis", "a Redis store"):
     from redis import exceptions as exceptions
     from redis.connection import Connection, SSLConnection, parse_url
 
-_DEFAULTS = {"socket_connect_timeout": 2, "socket_timeout": 2, "socket_keepalive": True}
+_TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": 2}
+_DEFAULTS = {**_TIMEOUTS, "socket_keepalive": True}
 # Replies are read as bytes, and a failed connection is repeated by the store alone.
 _FIXED = {"protocol": 2, "decode_responses": False, "retry_on_timeout": False}
 _FORM = (
@@ -107,9 +109,13 @@ def _read(url: str) -> RedisUrl:
 
 def _connector(given: dict[str, Any], is_secure: bool, written: list[str]) -> Connector:
     options = {**_DEFAULTS, **given, **_FIXED}
+    if not all(0 < options[name] < math.inf for name in _TIMEOUTS):
+        raise _invalid("has a timeout that is not a positive number of seconds")
     if is_secure:
+        requirement = options.get("ssl_cert_reqs", "required")
+        options["ssl_cert_reqs"] = requirement.lower().removeprefix("cert_")
         # Before version 6, redis-py accepts a certificate for any host.
-        verifies = options.get("ssl_cert_reqs") != "none"
+        verifies = options["ssl_cert_reqs"] != "none"
         options["ssl_check_hostname"] = verifies and options.get("ssl_check_hostname", True)
     elif any(name.startswith("ssl_") for name in options):
         raise _invalid("has TLS options, but its scheme is not rediss")

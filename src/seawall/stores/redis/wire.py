@@ -22,6 +22,10 @@ _MAX_REDIRECTS = 3
 _MIGRATION_PAUSE = 0.02
 
 
+class NoReply(exceptions.TimeoutError):
+    """The caller's timeout passed, as opposed to one of the socket's."""
+
+
 def pack(*words: bytes) -> bytes:
     """A command as it is sent."""
     return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words]))
@@ -54,7 +58,7 @@ class Wire:
         now = SYSTEM_CLOCK.now()
         if now >= self._refresh_at:
             self._start_refresh(now)
-        deadline, redirects = now + timeout, 0
+        deadline, redirects, may_reconnect = now + timeout, 0, True
         replies: list[Any] = [None] * len(commands)
         unsent = list(range(len(commands)))
         while True:
@@ -63,6 +67,13 @@ class Wire:
             except exceptions.ResponseError as error:
                 if not _waited_for_migration(error, deadline):
                     raise
+                continue
+            except exceptions.ConnectionError as error:
+                # A failover closes every connection, also one that is just being opened.
+                is_refused = isinstance(error, exceptions.AuthenticationError)
+                if is_refused or not may_reconnect or SYSTEM_CLOCK.now() >= deadline:
+                    raise
+                may_reconnect = False
                 continue
             try:
                 request = b"".join([commands[index] for index in unsent])
@@ -106,7 +117,7 @@ class Wire:
         try:
             connection.send_packed_command((request,), False)
             if not connection.can_read(timeout / SECOND):
-                raise exceptions.TimeoutError
+                raise NoReply
             while len(answers) < count:
                 try:
                     answers.append(connection.read_response())
