@@ -95,11 +95,11 @@ def test_lost_scripts_and_closed_connections_are_no_outage(store, client, comman
 
 def test_a_connection_that_is_closed_while_it_opens_is_no_outage(redis):
     with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
-        relay.cut_replies(b"OK")
+        relay.cut_replies("OK")
 
         store.ping()
 
-        assert relay.counts().cut == 1
+        assert relay.counts().cuts == 1
 
 
 @ON_REDIS
