@@ -276,10 +276,14 @@ class Guardian:
         return self._is_linked and time.monotonic() < self._deadline
 
     def _any_running(self) -> bool:
-        has_children = self._reap()
+        if self._reap():
+            return True
         # With orphans adopted, a process that has no children has no descendants.
-        is_exact = isinstance(self._descendants, ProcessTree)
-        return has_children or (not is_exact and self._descendants.are_running())
+        if isinstance(self._descendants, ProcessTree):
+            return False
+        # The end of each `ps` cuts the next wait short.
+        time.sleep(POLL_INTERVAL)
+        return self._descendants.are_running()
 
     def _reap(self) -> bool:
         """Collects the children that have ended. Returns whether any is left."""
