@@ -1,5 +1,7 @@
 """Changes that a watcher must not apply, because an accident makes them as well as a person."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -120,3 +122,21 @@ def test_an_import_is_watched_from_before_it_exists(write):
         for attempts in (5, 7):
             write(f"{key}: {attempts}", "more/one/application.yml")
             assert eventually(lambda n=attempts: registry.retry("a").settings.max_attempts == n)
+
+
+def test_a_watchers_failed_reload_reaches_stderr_without_any_logging_set_up(write):
+    write("seawall.retry.instances.a.maxAttempts: 3")
+    write("seawall.retry.instances.a.maxAttemps: 1", "misspelt.yml")
+    program = """if True:
+        import os, threading, seawall
+        failed = threading.Event()
+        with seawall.Registry("application.yml", watch="5ms") as registry:
+            registry.subscribe(lambda _: failed.set(), seawall.events.ConfigReloadFailed)
+            os.replace("misspelt.yml", "application.yml")
+            failed.wait(60)
+    """
+
+    run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+
+    assert run.stderr.count("reload failed") == 1
+    assert "Did you mean maxAttempts?" in run.stderr

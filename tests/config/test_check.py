@@ -42,6 +42,22 @@ def test_it_shows_settings_origins_the_chain_and_its_worst_case(write):
     assert "cancelRunningFuture true built-in" in lines
 
 
+def test_the_bound_with_retry_after_is_what_a_throttled_call_takes(write):
+    class Throttled(Exception):
+        status_code, headers = 429, {"Retry-After": "60"}
+
+    def fail():
+        raise Throttled
+
+    path, clock = write("resilience4j.retry.instances.pay.maxAttempts: 3"), ManualClock()
+    with pytest.raises(Throttled):
+        Registry(path, clock=clock).retry("pay").call(fail)
+
+    (chain,) = report([path])["chains"]
+    assert chain["worst_case_with_retry_after"]["waiting"] == sum(clock.sleeps) == 120
+    assert "(Retry-After): 3 attempts, 2m of waits" in check(path).output
+
+
 def test_json(write, monkeypatch):
     monkeypatch.setenv("RESILIENCE4J_RETRY_INSTANCES_PAY_MAXATTEMPTS", "2")
 

@@ -289,6 +289,16 @@ def test_is_transient_records_timeouts_and_is_no_test_of_results():
     assert "not a known name" in refusal(Registry(results).retry, "a")
 
 
+def test_a_file_can_say_that_a_call_is_idempotent_and_a_reload_can_take_it_back(write):
+    registry = Registry(write("resilience4j.retry.instances.a.idempotent: true"))
+    assert registry.retry("a").settings.idempotent
+
+    write("resilience4j.retry.instances.a.maxAttempts: 3")
+    registry.reload()
+
+    assert not registry.retry("a").settings.idempotent
+
+
 def test_in_a_source_a_multiplier_alone_leaves_backoff_off():
     settings = {"exponentialBackoffMultiplier": 2}
     source = {

@@ -49,9 +49,18 @@ def read_json(text: str, origin: Origin) -> list[Any]:
         return [json.loads(text, object_pairs_hook=table_of, parse_int=str)]
     except json.JSONDecodeError as error:
         where = origin._replace(line=error.lineno)
-        raise invalid(Problem(where, "", f"not valid JSON: {error.msg}")) from None
+        raise invalid(Problem(where, "", f"not valid JSON: {error.msg}", _fix(error))) from None
     except RecursionError:
         raise too_deep(origin) from None
+
+
+def _fix(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments."
+    if before.endswith(",") and rest.startswith(("}", "]")):
+        return "Remove the comma after the last item."
+    return "" if before or rest else "It is empty."
 
 
 def _read_yaml(text: str, origin: Origin) -> list[Any]:

@@ -88,11 +88,18 @@ def _instance(instance: Instance) -> dict[str, Any]:
 
 
 def _chain(name: str, chain: Sequence[Instance]) -> dict[str, Any]:
-    bounds = None
-    if chain and not any(each.problems for each in chain):
-        case = worst_case(chain)._asdict()
-        bounds = {key: None if it == math.inf else round(it, 9) for key, it in case.items()}
-    return {"name": name, "kinds": [each.kind.name for each in chain], "worst_case": bounds}
+    def bounds(with_retry_after: bool) -> dict[str, float | None] | None:
+        if not chain or any(each.problems for each in chain):
+            return None
+        case = worst_case(chain, with_retry_after=with_retry_after)._asdict()
+        return {key: None if it == math.inf else round(it, 9) for key, it in case.items()}
+
+    return {
+        "name": name,
+        "kinds": [each.kind.name for each in chain],
+        "worst_case": bounds(with_retry_after=False),
+        "worst_case_with_retry_after": bounds(with_retry_after=True),
+    }
 
 
 def _problem(problem: Problem) -> dict[str, Any]:

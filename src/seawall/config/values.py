@@ -203,6 +203,8 @@ def _wrong(rule: Rule, entry: Entry) -> Problem:
     fix = "A bare number is milliseconds." if has_default_unit else ""
     if isinstance(entry.value, str) and re.search(r"\s#", entry.value):
         fix = "Put the comment on a line of its own."
+    if isinstance(entry.value, str) and re.fullmatch(r"""(["']).*\1""", entry.value.strip()):
+        fix = "Remove the quotes, which are part of the value here."
     if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
         fix = f"It is a Maven token that no build has replaced. {MAVEN_ADVICE}"
     message = f"{shown} is not valid; it must be {rule.expects}"

@@ -24,13 +24,16 @@ class WorstCase(NamedTuple):
     waiting: float = 0.0
 
 
-def worst_case(chain: Sequence[Instance]) -> WorstCase:
-    """The bounds for `chain`, outermost first."""
+def worst_case(chain: Sequence[Instance], *, with_retry_after: bool = False) -> WorstCase:
+    """The bounds for `chain`, outermost first.
+
+    `with_retry_after` assumes that each failure asks for the longest wait that a retry accepts.
+    """
     case, limiter = WorstCase(), None
     for layer in reversed(chain):
         settings, kind = layer.settings, layer.kind.name
         if kind == "retry":
-            case = _retried(case, settings, limiter)
+            case = _retried(case, settings, limiter, with_retry_after)
         elif kind == "rate_limiter":
             case, limiter = _delayed(case, settings.timeout_duration), settings
         elif kind == "time_limiter":
@@ -56,7 +59,7 @@ def _hedged(once: WorstCase, hedge: Any) -> WorstCase:
     return WorstCase(attempts, last_start + once.seconds, once.waiting)
 
 
-def _retried(once: WorstCase, retry: Any, limiter: Any) -> WorstCase:
+def _retried(once: WorstCase, retry: Any, limiter: Any, with_retry_after: bool) -> WorstCase:
     asked = before_refusal = 0.0
     if limiter is not None:
         # A refused attempt never runs, but is repeated no sooner than the limiter has a permit.
@@ -64,7 +67,7 @@ def _retried(once: WorstCase, retry: Any, limiter: Any) -> WorstCase:
         asked = min(asked, retry.max_retry_after)
         if limiter.algorithm is Algorithm.SEMAPHORE:
             before_refusal = limiter.timeout_duration
-    if retry.retry_after is not None:
+    if with_retry_after or retry.retry_after is not None:
         waits = [(max(wait, retry.max_retry_after), times) for wait, times in _waits(retry)]
     else:
         waits = _waits(retry)

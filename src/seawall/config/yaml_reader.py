@@ -20,6 +20,8 @@ _MOST_FROM_ALIASES = 500_000
 # A long text counts as several values.
 _CHARACTERS_A_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
+# Text from a web page often has these. YAML takes them for letters, and so loses a key or a level.
+_MISPLACED_SPACE = re.compile(r"([\w.\[\]-]+:|-)?\xa0")
 # YAML's own types, which Spring reads too. Any other tag asks for an object.
 _PLAIN_TAG = re.compile(
     r"tag:yaml\.org,2002:(str|int|float|bool|null|binary|timestamp|map|omap|pairs|seq|set)"
@@ -56,6 +58,8 @@ def _fix(rest: str) -> str:
             "This is a Maven token that no build has replaced. Put quotes around it, "
             "or use the copy that Maven builds in target/classes."
         )
+    if rest.startswith("```"):
+        return "Remove the Markdown fence."
     if character == "\t":
         return "Indent with spaces, not tabs."
     if character and character in "@`%":
@@ -89,6 +93,9 @@ class _Reader:
         self._values += 1
         value: Any
         if isinstance(event, events.ScalarEvent):
+            if not event.style and _MISPLACED_SPACE.match(event.value):
+                message = "a non-breaking space stands where YAML needs an ordinary one"
+                raise self._refuse(event, message, "Type the spaces of this line again.")
             value = None if not event.style and event.value in _NULLS else event.value
             self._values += len(event.value) // _CHARACTERS_A_VALUE
         elif isinstance(event, events.SequenceStartEvent):

@@ -64,6 +64,8 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
             yield f"  protect: {' > '.join(map(_label, chain['kinds']))} > your function"
         if chain["worst_case"]:
             yield f"  worst case: {_bounds(**chain['worst_case'])}"
+        if (longest := chain["worst_case_with_retry_after"]) != chain["worst_case"]:
+            yield f"  if errors ask for a wait (Retry-After): {_bounds(**longest)}"
         for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):
             yield from _settings(by_key[kind, name])
         yield ""
