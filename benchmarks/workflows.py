@@ -49,7 +49,7 @@ _COPY = (
 )
 
 
-def _workflow(store: seawall.Store) -> seawall.Workflow:
+def three_steps(store: seawall.Store) -> seawall.Workflow:
     trip = seawall.Workflow("trip", store)
     trip.step(name="flight")(lambda ctx: ctx.input)
     trip.step(name="hotel")(lambda ctx: ctx.input)
@@ -65,7 +65,7 @@ def _workflow(store: seawall.Store) -> seawall.Workflow:
 
 
 def _seawall(url: str, namespace: str) -> float:
-    trip, completed = _workflow(seawall.connect(url, namespace=namespace)), []
+    trip, completed = three_steps(seawall.connect(url, namespace=namespace)), []
     trip.subscribe(lambda _: completed.append(time.perf_counter()), seawall.events.RunCompleted)
     for count in (20, RUNS):
         completed.clear()
@@ -108,7 +108,7 @@ def _dbos(url: str, schema: str) -> float:
     return max(rates[1:])
 
 
-def _round(rival: str, url: str) -> float:
+def measure(rival: str, url: str) -> float:
     namespace = f"round{next(_numbers)}"
     command = [
         sys.executable,
@@ -124,7 +124,7 @@ def _round(rival: str, url: str) -> float:
 def _park(url: str, namespace: str, count: int) -> int:
     """Have `count` runs wait, and give the threads that an idle worker then adds."""
     with seawall.connect(url.format(namespace), namespace=namespace) as store:
-        trip = _workflow(store)
+        trip = three_steps(store)
         trip.start(-1, id="w")
         seawall.Worker(trip).run_until_idle()
         for first in range(1, count, 10_000):
@@ -140,7 +140,7 @@ def _park(url: str, namespace: str, count: int) -> int:
 
 def _compare(engine: str, url: str, target: float) -> Iterator[Figure]:
     threads = _park(url, "crowded", WAITING), _park(url, "quiet", 1)
-    rivals = {name: partial(_round, name, url) for name in ("seawall", "dbos")}
+    rivals = {name: partial(measure, name, url) for name in ("seawall", "dbos")}
     stores = {name: partial(_seawall, url.format(name), name) for name in ("crowded", "quiet")}
     samples = take_turns(rivals, ROUNDS) | take_turns(stores, ROUNDS + 2)
     rate = {name: max(rates) for name, rates in samples.items()}
