@@ -28,7 +28,7 @@ def max_wait(timeout: DurationLike | None) -> int:
 def pauses(timeout: int) -> Iterator[Sleep]:
     """The pauses between queries of a store, for `timeout` nanoseconds from now.
 
-    From one query to the next is a quarter of the time waited so far, so a change is noticed that
+    From one query to the next is an eighth of the time waited so far, so a change is noticed that
     much late at worst. The time that a query takes counts toward it.
     """
     began = SYSTEM_CLOCK.now()
@@ -36,7 +36,7 @@ def pauses(timeout: int) -> Iterator[Sleep]:
     def generate() -> Iterator[Sleep]:
         asked_at = began
         while (now := SYSTEM_CLOCK.now()) < began + timeout:
-            interval = min(max((now - began) // 4, _MIN_INTERVAL), _MAX_INTERVAL)
+            interval = min(max((now - began) // 8, _MIN_INTERVAL), _MAX_INTERVAL)
             asked_at = max(min(asked_at + interval, began + timeout), now)
             yield Sleep(SYSTEM_CLOCK, asked_at - now)
 

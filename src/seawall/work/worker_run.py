@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 _CHECK_INTERVAL = 50 * MILLISECOND
 #: After the grace period, the stores get this long to take back what the worker holds.
 HAND_BACK_TIMEOUT = 2 * SECOND
-# And then listeners, and results that came late, get this long.
+# Meanwhile, results that came late get this long. Listeners get a moment after the last round.
 _REPORT_SECONDS = 2
+_LISTENER_SECONDS = 0.5
 
 
 class _Countdown:
@@ -128,11 +129,11 @@ class WorkerRun:
         self.executor.await_cancelled()
         for poller in self._pollers:
             poller.close()
-        now = SYSTEM_CLOCK.now()
+        now, reports_by = SYSTEM_CLOCK.now(), time.monotonic() + _REPORT_SECONDS
         for poller in self._pollers:
             unused_grace = min(max(grace.left(), 0), TIMEOUT) if poller.is_busy else 0
             poller.join(now + HAND_BACK_TIMEOUT + unused_grace)
-        deadline = time.monotonic() + _REPORT_SECONDS
+        deadline = max(reports_by, time.monotonic() + _LISTENER_SECONDS)
         for runner in runners:
             runner.join(deadline)
 

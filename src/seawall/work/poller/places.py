@@ -21,8 +21,13 @@ class Share:
         #: Whether the store has jobs, and its poller waits for a place.
         self.is_waiting = False
         self.served_at = 0
-        #: When the oldest request was sent that has had no answer.
+        #: Since when the poller has waited for the store. `None` between rounds.
         self.asked_at: int | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the poller would take a place at once."""
+        return self.is_waiting and self.asked_at is None
 
     def load(self, now: int) -> int:
         """Returns how many places the store takes up."""
@@ -70,10 +75,10 @@ class Places:
 
     def offer(self, share: Share) -> None:
         """Wakes the store that has waited longest, if `share` has left it a place."""
-        if len(self._shares) > 1 and (waiting := [s for s in self._shares if s.is_waiting]):
+        if len(self._shares) > 1 and (waiting := [s for s in self._shares if s.is_ready]):
             first = min(waiting, key=lambda each: each.served_at)
             if first is not share and self.free():
                 first.lanes.wakeup.set()
 
     def _is_behind(self, share: Share) -> bool:
-        return any(each.is_waiting and each.served_at < share.served_at for each in self._shares)
+        return any(each.is_ready and each.served_at < share.served_at for each in self._shares)

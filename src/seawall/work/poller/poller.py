@@ -156,12 +156,15 @@ class Poller:
             lanes.wakeup.wait(min(times) - now)
 
     def _round(self) -> None:
+        share = self._share
+        share.asked_at = share.asked_at or SYSTEM_CLOCK.now()
         if self._span is None:
             self._span = self._connect()
         woken, now = self._lanes.woken, SYSTEM_CLOCK.now()
         turns = {woken.pop() for _ in range(len(woken))}
         turns.update(lane for lane, time in self._due.items() if time <= now)
         self._exchange(turns, self._span)
+        share.asked_at = None
         if self._outage is not None:
             log.warning("a worker can use the store %s again", self._store.description)
             self._store_changed(None)
@@ -184,7 +187,7 @@ class Poller:
             for lane in turns:
                 lane.runner.add_reads(reads)
             self._send(reads)
-            writes = self._limits.new_batch()
+            writes, self._share.asked_at = self._limits.new_batch(), SYSTEM_CLOCK.now()
             for lane in turns:
                 if ended := lane.runner.add_writes(writes):
                     self._backlog.ended(lane, ended)
@@ -192,6 +195,7 @@ class Poller:
             if span is not None:
                 self._housekeeping.add_writes(writes)
                 self._add_claims(writes, span)
+                self._places.offer(self._share)
             self._send(writes)
         except BaseException:
             for lane in turns:
@@ -232,20 +236,14 @@ class Poller:
     def _send(self, batch: Batch) -> None:
         if not batch:
             return
-        share, began = self._share, SYSTEM_CLOCK.now()
-        was_waiting, share.is_waiting = share.is_waiting, False
-        share.asked_at = share.asked_at or began
-        if was_waiting or not share.reserved:
-            self._places.offer(share)
+        began = SYSTEM_CLOCK.now()
         deliver = self._limits.send(batch, self._store)
-        share.asked_at, share.is_waiting = None, was_waiting
         self._round_trip = SYSTEM_CLOCK.now() - began
         if not self._is_given_up:
             deliver()
 
     def _failed(self, error: StoreUnavailable) -> None:
-        self._span, self._share.is_waiting = None, False
-        self._share.asked_at = self._share.asked_at or SYSTEM_CLOCK.now()
+        self._span = None
         self._retry_at = SYSTEM_CLOCK.now() + round(_RETRY_INTERVAL * (0.5 + SYSTEM_CLOCK.random()))
         if self._outage is None:
             log.warning("a worker keeps trying, but %s", error)

@@ -36,6 +36,8 @@ MOST_CHARACTERS = 32 * 2**20
 _GROUP_JOBS = 500
 _GROUP_PAYLOAD = 16_384
 _BYTES_PER_TIMEOUT = 4 * 2**20
+# A commit that fails later than this has met a silent store, not a refusal.
+_TIMED_OUT_AFTER = TIMEOUT // 4
 
 
 class Delivery(NamedTuple):
@@ -68,6 +70,7 @@ class Producer:
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
         self._store = queue.store
+        self._store.will_use(JOBS)
         self._max_depth = queue.settings.max_depth
         self._after_fork()
         renew_after_fork(self)
@@ -255,7 +258,7 @@ class Producer:
 
     def _after_failure(self, error: StoreUnavailable, began: int) -> None:
         """Those who have waited through a commit that timed out do not wait for another."""
-        if SYSTEM_CLOCK.now() - began >= TIMEOUT // 4:
+        if SYSTEM_CLOCK.now() - began >= _TIMED_OUT_AFTER:
             self._fail_line(error)
 
     def _commit_group(self, group: list["_Ticket"]) -> None:

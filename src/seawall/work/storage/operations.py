@@ -151,6 +151,7 @@ class BatchLimits:
                 if is_large:
                     self._timeout = min(timeout * 4, _MAX_TIMEOUT)
             raise
-        if is_large and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
+        is_telling = batch.may_be_large or batch.size > self._max_bytes // 4
+        if is_telling and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
             self._max_bytes, self._timeout = min(self._max_bytes * 2, MAX_BYTES), TIMEOUT
         return deliver

@@ -11,6 +11,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.events.base import Emitter
 from seawall.core.settings import Duration
 from seawall.core.waiting import Steps, block, wait
+from seawall.stores import leases
 from seawall.stores.base import Store
 from seawall.stores.sql import durable
 from seawall.work import hooks
@@ -18,6 +19,7 @@ from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import encode
 from seawall.work.queues.settings import Name
 from seawall.work.source import Host, Runner, Source
+from seawall.work.storage.schema import SCHEMAS
 from seawall.work.workflow.catalog import Listing
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
@@ -46,6 +48,7 @@ class Workflow(Emitter, Source):
         if ":" in _NAME.check("a workflow's name", name):
             raise ConfigError(f"{self._title}: the name must not hold a colon")
         self.store = durable(store, self._title)
+        self.store.will_use(*SCHEMAS, leases.SCHEMA)
         self.settings = WorkflowSettings.build(self._title, settings)
         self._builder = Builder(self._title, self.settings)
 
