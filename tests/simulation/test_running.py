@@ -6,6 +6,7 @@ import pytest
 
 import seawall
 from seawall.simulation import Configured, Incident, Outcome, Scenario, built_in, simulate
+from seawall.simulation.recovery import Calls, first_normal_slice
 
 
 def unguarded(clock):
@@ -205,3 +206,47 @@ def test_an_answer_after_the_callers_patience_is_of_no_use():
     total = simulate(lambda clock: seawall.Pipeline(), scenario).total
 
     assert total.outcomes[Outcome.LATE] == total.offered > 0
+
+
+@pytest.mark.parametrize(("rate", "error_rate"), [(2, 2), (5, 5), (20, 5), (20, 30)])
+def test_chance_is_not_taken_for_a_slow_recovery(rate, error_rate):
+    scenario = built_in("outage", rate=rate, error_rate=error_rate)
+
+    for seed in range(4):
+        assert simulate(unguarded, scenario, seed=seed).time_to_recover in (0, None), seed
+    assert simulate(unguarded, scenario).recovery == "recovered"
+
+
+def test_a_slow_recovery_is_timed_at_a_low_rate():
+    build = configured(circuitbreaker={"slidingWindowSize": 10, "waitDurationInOpenState": "80s"})
+
+    for seed in range(4):
+        report = simulate(build, built_in("outage", rate=5, error_rate=5), seed=seed)
+        assert report.time_to_recover == pytest.approx(report.time_to_trip + 20, abs=1.5), seed
+
+
+def test_it_says_why_there_is_no_time_to_recover():
+    limiter = configured(ratelimiter={"limitForPeriod": 5, "limitRefreshPeriod": "10s"})
+    refused = simulate(limiter, outage())
+    reports = [
+        refused,
+        simulate(unguarded, built_in("outage", rate=0.4)),
+        simulate(unguarded, outage(error_rate=80)),
+        simulate(unguarded, Scenario("calm", duration=5)),
+    ]
+
+    assert [(each.time_to_recover, each.as_dict()["recovery"]) for each in reports] == [
+        (None, "normal_traffic_refused"),
+        (None, "too_few_calls"),
+        (None, "normal_traffic_fails"),
+        (None, "no_incident"),
+    ]
+    assert refused.before_incidents.share(Outcome.REFUSED) > 0.95
+
+
+def test_a_relapse_after_a_long_recovery_counts():
+    normal, down, weak = [Calls(10, 10)], [Calls(0, 10)], [Calls(8, 10)]
+
+    assert first_normal_slice(down * 50 + normal * 300 + down * 2 + normal * 50, 0.99) == 352
+    assert first_normal_slice(down * 50 + weak * 100 + normal * 50, 0.99) == 150
+    assert first_normal_slice(down * 50 + weak * 100, 0.99) is None

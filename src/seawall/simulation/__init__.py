@@ -3,6 +3,7 @@
 from seawall.simulation.configured import Configured
 from seawall.simulation.files import load_scenario
 from seawall.simulation.plotting import plot
+from seawall.simulation.recovery import Recovery
 from seawall.simulation.report import Outcome, Report, Slice
 from seawall.simulation.running import simulate
 from seawall.simulation.scenario import Incident, Scenario, built_in
@@ -11,6 +12,7 @@ __all__ = [
     "Configured",
     "Incident",
     "Outcome",
+    "Recovery",
     "Report",
     "Scenario",
     "Slice",

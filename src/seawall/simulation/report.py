@@ -6,11 +6,15 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
+from seawall.simulation.recovery import Calls, Recovery, first_normal_slice, lowest_likely_share
 from seawall.simulation.scenario import Scenario
 
-# Service counts as restored from the time when it stays this close to normal.
-_RESTORED = 0.95
-_CALLS_TO_JUDGE = 50
+# The least calls before the incidents, and after them, to tell a recovery from chance.
+_MIN_CALLS_BEFORE, _MIN_CALLS_AFTER = 30, 50
+# At this rate, too few calls before an incident means that it starts with the run.
+_BRISK_RATE = 10
+# If less of the traffic is answered in normal times, there is no normal to return to.
+_MIN_NORMAL_SHARE = 0.5
 
 
 class Outcome(StrEnum):
@@ -42,6 +46,10 @@ class Slice:
     @property
     def offered(self) -> int:
         return self.outcomes.total()
+
+    def share(self, outcome: Outcome) -> float:
+        """The part of the calls, from 0 to 1, that ended so."""
+        return self.outcomes[outcome] / self.offered if self.offered else 0.0
 
     def latency(self, percentile: float) -> float | None:
         """The seconds within which this percentage of the fresh answers came."""
@@ -87,28 +95,46 @@ class Report:
         return next((time - start for time in self.opened_at if time >= start), None)
 
     @property
-    def time_to_recover(self) -> float | None:
-        """From the end of the last incident until fresh answers stay within 95% of normal.
-
-        Normal is the share of calls answered before the first incident. `None` if that never holds.
-        """
-        if self.scenario.trouble is None:
-            return None
-        start, end = self.scenario.trouble
+    def before_incidents(self) -> Slice:
+        """The slices of normal traffic at the start, as one. Without an incident, the whole run."""
         # Calls that arrive just before an incident may already end in it.
-        before = merged([each for each in self.timeline if each.start < start * 0.75])
-        normal = before.outcomes[Outcome.ANSWERED] / before.offered if before.offered else 1.0
+        end = math.inf if self.scenario.trouble is None else self.scenario.trouble[0] * 0.75
+        return merged([each for each in self.timeline if each.start < end])
+
+    @property
+    def time_to_recover(self) -> float | None:
+        """From the end of the last incident until fresh answers stay within about 95% of normal.
+
+        Normal is the share of calls answered before the first incident. If it is `None`, `recovery`
+        says why.
+        """
+        return self._recovery()[1]
+
+    @property
+    def recovery(self) -> Recovery:
+        """Whether service recovered, or why that cannot be told."""
+        return self._recovery()[0]
+
+    def _recovery(self) -> tuple[Recovery, float | None]:
+        if self.scenario.trouble is None:
+            return Recovery.NO_INCIDENT, None
+        end, usual, before = self.scenario.trouble[1], self.scenario.normal, self.before_incidents
         after = [each for each in self.timeline if each.start + self.step / 2 >= end]
-        recovered_at, answered, offered = None, 0, 0
-        for each in reversed(after):
-            answered, offered = answered + each.outcomes[Outcome.ANSWERED], offered + each.offered
-            # Three standard deviations, so that a dependency's usual errors are not a relapse.
-            chance = 3 * math.sqrt(offered * normal * (1 - normal))
-            if answered < offered * normal * _RESTORED - chance:
-                break
-            if offered >= _CALLS_TO_JUDGE or each is after[0]:
-                recovered_at, answered, offered = each.start, 0, 0
-        return None if recovered_at is None else max(recovered_at - end, 0.0)
+        if before.offered >= _MIN_CALLS_BEFORE:
+            share, normal = before.share(Outcome.ANSWERED), lowest_likely_share(_calls(before))
+        elif usual.rate >= _BRISK_RATE:
+            share = normal = 1 - usual.error_rate / 100
+        else:
+            return Recovery.TOO_FEW_CALLS, None
+        if share < _MIN_NORMAL_SHARE:
+            if before.share(Outcome.REFUSED) > (1 - share) / 2:
+                return Recovery.NORMAL_TRAFFIC_REFUSED, None
+            return Recovery.NORMAL_TRAFFIC_FAILS, None
+        if sum(each.offered for each in after) < _MIN_CALLS_AFTER:
+            return Recovery.TOO_FEW_CALLS if after else Recovery.NOT_BY_THE_END, None
+        if (index := first_normal_slice([_calls(each) for each in after], normal)) is None:
+            return Recovery.NOT_BY_THE_END, None
+        return Recovery.RECOVERED, max(after[index].start - end, 0.0) if index else 0.0
 
     def as_dict(self) -> dict[str, Any]:
         """Everything, in a form that `json.dumps` takes."""
@@ -118,9 +144,11 @@ class Report:
             "seed": self.seed,
             "policies": self.policies,
             **_figures(self.total),
+            "before_incidents": _figures(self.before_incidents),
             "during_incidents": _figures(self.during_incidents),
             "time_to_trip": self.time_to_trip,
             "time_to_recover": self.time_to_recover,
+            "recovery": self.recovery.value,
             "step": self.step,
             "timeline": [
                 {"start": s.start, **_figures(s), "open_share": s.open_share, "limit": s.limit}
@@ -139,6 +167,10 @@ def merged(slices: list[Slice]) -> Slice:
         whole.latencies += each.latencies
         whole.load += each.load
     return whole
+
+
+def _calls(part: Slice) -> Calls:
+    return Calls(part.outcomes[Outcome.ANSWERED], part.offered)
 
 
 def _figures(part: Slice) -> dict[str, Any]:

@@ -105,6 +105,9 @@ def _table(reports: Mapping[str, Report]) -> Table:
     if next(iter(reports.values())).scenario.incidents:
         parts = [report.during_incidents for report in reports.values()]
         table.add_row("  in incidents", *map(_amplification, parts))
+        normal = [report.before_incidents for report in reports.values()]
+        if any(part.outcomes[Outcome.REFUSED] for part in normal):
+            table.add_row("refused in normal times", *(_share(p, Outcome.REFUSED) for p in normal))
         table.add_row("answered in incidents", *(_share(p, Outcome.ANSWERED) for p in parts))
         table.add_row("time to trip", *map(_trip, reports.values()))
         table.add_row("time to recover", *map(_recovery, reports.values()))
@@ -127,7 +130,7 @@ def _trip(report: Report) -> str:
 
 def _recovery(report: Report) -> str:
     seconds = report.time_to_recover
-    return "not by the end" if seconds is None else time_text(seconds)
+    return report.recovery.replace("_", " ") if seconds is None else time_text(seconds)
 
 
 def _bars(chart: _Chart, values: Sequence[float], top: float, blocks: str) -> Iterator[Text]:
