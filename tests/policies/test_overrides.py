@@ -9,9 +9,13 @@ import pytest
 
 import seawall
 from seawall.core.durations import MILLISECOND
+from seawall.core.sharing import Snapshot
 from seawall.policies.overrides import fleet_status, release_override, set_override
+from seawall.policies.overrides.memory import Memory
+from seawall.policies.overrides.orders import Decision, Order
 from tests.support.calls import eventually, record
 from tests.support.fleet import admitted, fleet
+from tests.support.relay import Relay
 from tests.support.stores import on
 
 INSTANCES = {
@@ -334,3 +338,49 @@ def test_a_poll_that_began_earlier_does_not_undo_an_override(process, monkeypatc
 
     assert poller.wait(30)
     assert [each.to_state for each in changes] == ["FORCED_OPEN"]
+
+
+@on("redis")
+@pytest.mark.parametrize("released", ["before", "after"])
+def test_a_process_that_missed_a_release_cannot_bring_the_override_back(site, store, released):
+    with Relay(site.server.port) as relay:
+        far_store = seawall.connect(relay.url(site.url), namespace=site.namespace)
+        with (
+            far_store,
+            seawall.Registry(source(**INSTANCES), store=far_store) as far,
+            seawall.Registry(source(**INSTANCES), store=site.connect()) as near,
+        ):
+            set_override(store, "local")
+            eventually(lambda: states(far)[0] == states(near)[0] == "FORCED_OPEN")
+            relay.black_hole()
+            if released == "before":
+                release_override(store, "local")
+                eventually(lambda: states(near)[0] == "CLOSED")
+            else:
+                near.close()
+            site.server.kill()
+            site.server.start()
+            if released == "after":
+                release_override(store, "local")
+            relay.disconnect()
+            relay.heal()
+
+            eventually(lambda: states(far)[0] == "CLOSED", timeout=30)
+            assert fleet_status(store).overrides == {}
+
+
+def test_the_newest_decision_wins_whichever_is_restored_first():
+    def reading(*decisions):
+        return Snapshot(10**7, {each.override.name: each.record() for each in decisions})
+
+    forced = Decision.after(None, Order.checked("pay", "FORCED_OPEN", None, "", ""), 5_000_000)
+    # The store's clock was set back in between.
+    released = Decision.after(forced.record(), Order.to_release("pay", "", ""), 1_000_000)
+    stale, current = Memory(), Memory()
+    stale.merge(reading(forced), 0, 0)
+    current.merge(reading(released), 0, 0)
+
+    assert stale.merge(reading(), 0, 0) == {"pay": forced.record()}
+    assert current.merge(reading(forced), 0, 0) == {"pay": released.record()}
+    assert stale.merge(reading(released), 0, 0) == {}
+    assert stale.overrides() == current.overrides() == {released.override}

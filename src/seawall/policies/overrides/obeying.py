@@ -20,6 +20,7 @@ from seawall.core.sharing import MICROSECOND, Record, SharedState, shared_state
 from seawall.core.states import State
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.overrides import orders
+from seawall.policies.overrides.memory import Memory
 from seawall.policies.overrides.orders import (
     OVERRIDES,
     PROCESSES,
@@ -68,6 +69,7 @@ class Overrides(ABC):
         # The store's, once there has been one.
         self._clock: Clock | None = None
         self._in_force: dict[str, _InForce] = {}
+        self._memory = Memory()
         # The orders that act once and that have been seen, and those still to be carried out.
         self._noticed: set[Override] = set()
         self._notices: dict[str, Override] = {}
@@ -148,7 +150,7 @@ class Overrides(ABC):
             self._store, self._shared, self._first_poll = store, shared, Event()
             self._pulse = pulse = pulse_of(shared)
             self._clock = shared.clock
-            self._as_of, self._in_force = next(self._numbers), {}
+            self._as_of, self._in_force, self._memory = next(self._numbers), {}, Memory()
             self._has_read = self._has_left = False
         # A registry builds a policy at its first call, which must not be the one to wait.
         pulse.follow(self._wake())
@@ -179,6 +181,8 @@ class Overrides(ABC):
     def _amend(self, override: Override) -> None:
         with self._lock:
             self._as_of = next(self._numbers)
+            if self._store is not None:
+                self._memory.add(override)
             self._noticed.discard(override)
             self._note(override, override.since)
         self._apply()
@@ -226,23 +230,26 @@ class Overrides(ABC):
 
     def _fetch(self, timeout: int) -> None:
         with self._lock:
-            shared, number, known = self._shared, next(self._numbers), dict(self._in_force)
+            shared, number = self._shared, next(self._numbers)
         if shared is None:
             return
-        now, records = seen = shared.read(OVERRIDES, None, timeout)
-        if lost := {name: known[name].override.record() for name in known if name not in records}:
-            # A Redis without persistence has restarted.
-            shared.swap(OVERRIDES, seen, lost, timeout)
-            now, records = shared.read(OVERRIDES, None, timeout)
-        found = {Override.read(name, record) for name, record in records.items()}
+        asked_at = shared.clock.now()
+        seen = shared.read(OVERRIDES, None, timeout)
+        answered_at = shared.clock.now()
         with self._lock:
-            if number > self._as_of:
-                # What was ordered once before this process started was not meant for it.
-                self._noticed = self._noticed & found if self._has_read else {*found}
-                self._as_of, self._has_read = number, True
-                self._in_force = {}
-                for override in found:
-                    self._note(override, now * MICROSECOND / SECOND)
+            if number < self._as_of:
+                return
+            lost = self._memory.merge(seen, asked_at, answered_at)
+            found = self._memory.overrides()
+            # What was ordered once before this process started was not meant for it.
+            self._noticed = self._noticed & found if self._has_read else {*found}
+            self._as_of, self._has_read = number, True
+            self._in_force = {}
+            for override in found:
+                self._note(override, seen.now * MICROSECOND / SECOND)
+        if lost:
+            # The store has restarted empty or from a backup, or a process restored an older record.
+            shared.swap(OVERRIDES, seen, lost, timeout)
 
     def _report(self, shared: SharedState) -> None:
         process, now = self._describe(), SYSTEM_CLOCK.now()

@@ -8,7 +8,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
@@ -47,15 +47,32 @@ class Override:
         """An order to close, or to release, ends as it begins, and so never holds."""
         return self.until is None or max(now, self.since) < self.until
 
-    def record(self) -> Record:
-        text = json.dumps([self.state, self.by, self.reason, self.since, self.until])
-        kept = FOREVER / _PER_SECOND if self.until is None else self.until - self.since
-        return Record(text, round((self.since + kept + _REMEMBERED) * _PER_SECOND))
+
+class Decision(NamedTuple):
+    """An override or a release, as it is stored. Of two for one name, the higher `serial` wins.
+
+    The serial is the store's time in microseconds, unless that would not be higher than the last.
+    """
+
+    override: Override
+    serial: int
+
+    @classmethod
+    def after(cls, old: Record | None, order: "Order", now: int) -> Self:
+        last = 0 if old is None else cls.read(order.name, old).serial
+        return cls(order.given_at(now / _PER_SECOND), max(now, last + 1))
 
     @classmethod
     def read(cls, name: str, record: Record) -> Self:
-        state, *rest = json.loads(record.text)
-        return cls(name, State(state), *rest)
+        state, by, reason, since, until, *rest = json.loads(record.text)
+        serial = rest[0] if rest else round(since * _PER_SECOND)
+        return cls(Override(name, State(state), by, reason, since, until), serial)
+
+    def record(self) -> Record:
+        it = self.override
+        text = json.dumps([it.state, it.by, it.reason, it.since, it.until, self.serial])
+        kept = FOREVER / _PER_SECOND if it.until is None else it.until - it.since
+        return Record(text, round((it.since + kept + _REMEMBERED) * _PER_SECOND))
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,9 +155,9 @@ def set_override(
             f"{MOST_OVERRIDES:,} names were overridden in the last week, which is the most"
         )
 
-    def replace(_: Record | None, now: int) -> tuple[Record, Override]:
-        override = order.given_at(now / _PER_SECOND)
-        return override.record(), override
+    def replace(old: Record | None, now: int) -> tuple[Record, Override]:
+        decision = Decision.after(old, order, now)
+        return decision.record(), decision.override
 
     return shared.change(OVERRIDES, name, replace, TIMEOUT)
 
@@ -152,22 +169,25 @@ def release_override(
 
     Local breakers start again closed, and shared ones return to the fleet's state.
     """
-    order = Order.to_release(name, by, reason)
+    order, shared = Order.to_release(name, by, reason), _shared(store)
+    has_room = len(shared.read(OVERRIDES, None, TIMEOUT).records) < MOST_OVERRIDES
 
     def end(old: Record | None, now: int) -> tuple[Record | None, Override | None]:
-        override = None if old is None else Override.read(name, old)
-        if override is None or not override.holds_at(now / _PER_SECOND):
-            return None, None
-        return order.given_at(now / _PER_SECOND).record(), override
+        override = None if old is None else Decision.read(name, old).override
+        release = Decision.after(old, order, now).record()
+        if override is None:
+            # The store may have lost an override that a process will restore.
+            return release if has_room else None, None
+        return (release, override) if override.holds_at(now / _PER_SECOND) else (None, None)
 
-    return _shared(store).change(OVERRIDES, name, end, TIMEOUT)
+    return shared.change(OVERRIDES, name, end, TIMEOUT)
 
 
 def fleet_status(store: object) -> FleetStatus:
     """The overrides, and what each process that has reported in the last 5 s says of itself."""
     shared = _shared(store)
     now, records = shared.read(OVERRIDES, None, TIMEOUT)
-    overrides = (Override.read(name, records[name]) for name in sorted(records))
+    overrides = (Decision.read(name, records[name]).override for name in sorted(records))
     processes: dict[tuple[str, int, str], dict[str, State]] = {}
     for record in shared.read(PROCESSES, None, TIMEOUT).records.values():
         run, host, pid, states = json.loads(record.text)
