@@ -116,6 +116,10 @@ class Record(NamedTuple):
     revision: int = 0
 
 
+# Having seen this record, at this time, a writer wins against whatever is stored.
+_ANY_RECORD, _END_OF_TIME = Record("\0", 0), 2**62
+
+
 class Snapshot(NamedTuple):
     """Records that had not expired at the time `now`, by name."""
 
@@ -133,6 +137,11 @@ class Standing(NamedTuple):
     rank: int
     expires: int
     oldest: int
+
+    def share_of(self, total: int) -> int:
+        """This member's part of `total`. All the parts add up to it, so some may be 0."""
+        share, remainder = divmod(total, self.members)
+        return share + (self.rank < remainder)
 
 
 class SharedState(ABC):
@@ -185,6 +194,10 @@ class SharedState(ABC):
         self, board: str, seen: Snapshot, records: Mapping[str, Record], timeout: int
     ) -> set[str]:
         """Write the `records` that nobody else has written since `seen`, and give their names."""
+
+    def put(self, board: str, name: str, record: Record, timeout: int) -> None:
+        """Write a record that no other process writes, in one round trip."""
+        self.swap(board, Snapshot(_END_OF_TIME, {name: _ANY_RECORD}), {name: record}, timeout)
 
     def change(
         self,

@@ -61,6 +61,15 @@ def at_once(bulkhead, tries=20):
     return tries
 
 
+def links(mine):
+    return mine.limiter._ledger.link, mine.bulkhead._fleet
+
+
+def await_count(links):
+    """Wait until every member has counted all the others, and knows that they have."""
+    eventually(lambda: all(link.share and link.share.members == len(links) for link in links))
+
+
 def trip(breaker):
     while breaker.state != "OPEN":
         with pytest.raises(OSError):
@@ -132,9 +141,9 @@ def test_local_is_a_share_of_what_was_left_among_those_last_seen(site):
     for each in fleet:
         each.limiter.acquire(2)
         each.bulkhead.call(int)
+    for group in zip(*map(links, fleet), strict=True):
+        await_count(group)
     for each in fleet:
-        for link in (each.limiter._ledger.link, each.bulkhead._fleet):
-            eventually(lambda link=link: link.standing.members == 3)
         assert each.limiter.metrics.available_permissions == 6
 
     with killed(site):
@@ -165,7 +174,7 @@ def unreachable():
 def test_local_without_ever_reaching_the_store(unreachable):
     mine = policies(unreachable)
 
-    assert (admitted(mine.limiter, 1), at_once(mine.bulkhead)) == (0, 5)
+    assert (admitted(mine.limiter, 1), at_once(mine.bulkhead)) == (0, 0)
     mine.breaker.update(wait_duration_in_open_state="1ms")
     trip(mine.breaker)
     eventually(lambda: admitted(mine.breaker, 1) and mine.breaker.state == "CLOSED")
@@ -197,8 +206,10 @@ def test_a_store_that_restarts_empty_learns_of_openings_and_permits_again(site):
         with killed(site):
             trip(mine.breaker)
 
+        client = site.connect().shared
+        eventually(lambda: client.read("breakers", None, 30 * SECOND).records)
         other = policies(site.connect())
-        eventually(lambda: other.breaker.state == "OPEN")
+        assert other.breaker.state == "OPEN"
         eventually(lambda: other.bulkhead.metrics.available_concurrent_calls == 4)
 
 
@@ -209,7 +220,7 @@ def test_an_impatient_policy_does_not_cut_off_a_patient_one(site):
     lost = record(patient, StoreLost)
 
     with frozen(site):
-        impatient.call(int)
+        admitted(impatient, 1)
 
         assert (impatient._fleet.down, lost) == (True, [])
 
@@ -276,7 +287,8 @@ def test_a_first_call_does_not_wait_for_a_frozen_store_to_be_met(site, monkeypat
             lambda: asyncio.run(build_and_call()),
         ):
             started = time.monotonic()
-            call()
+            with pytest.raises(seawall.BulkheadFull, match="did not answer"):
+                call()
             assert time.monotonic() - started < 1.9
 
 
@@ -295,20 +307,15 @@ def test_a_limiter_that_is_cut_off_during_its_first_call_takes_no_share(site, mo
 
 
 @on("redis")
-def test_a_share_of_under_one_permit_comes_less_often(site, clock):
-    limiters = [policies(site.connect(), clock=clock).limiter for _ in range(3)]
-    for each in limiters:
-        each.update(limit_for_period=1)
-        each.for_key(id(each)).acquire()
-    mine = limiters[-1]
+def test_shares_of_under_one_permit_add_up_to_the_limit(site):
+    fleet = [policies(site.connect()) for _ in range(3)]
+    for each in fleet:
+        each.limiter.update(limit_for_period=2)
+        each.limiter.for_key(id(each)).acquire()
+    await_count([links(each)[0] for each in fleet])
 
     with killed(site):
-        counts = []
-        for _ in range(6):
-            counts.append(admitted(mine, 2))
-            clock.advance("1h")
-
-    assert sum(counts) == 2
+        assert sorted(admitted(each.limiter.for_key("new"), 3) for each in fleet) == [0, 1, 1]
 
 
 @on("redis")
@@ -316,6 +323,7 @@ def test_members_that_are_slow_to_return_after_an_outage_are_still_counted(site)
     slow, mine = (policies(site.connect()).limiter for _ in "ab")
     for each in (slow, mine):
         each.for_key("first").acquire()
+    await_count([slow._ledger.link, mine._ledger.link])
     slow.store.close()
     recovered = record(mine, StoreRecovered)
     with killed(site):
@@ -342,3 +350,76 @@ def test_losing_sqlites_lock_to_busy_writers_is_no_outage(site):
             os.utime(f"{limiter.store.path}-wal")  # As each commit of another process does.
 
         assert (call.result(), lost) == (0, [])
+
+
+@on("redis")
+def test_what_was_spent_or_held_before_an_outage_is_not_handed_out_again(site, mode):
+    fleet = [policies(site.connect()) for _ in range(2)]
+    busy, idle = fleet
+    for each in fleet:
+        each.limiter.acquire()
+        each.bulkhead.call(int)
+    for group in zip(*map(links, fleet), strict=True):
+        await_count(group)
+    for each in fleet:
+        each.limiter.for_key("spent").acquire(6)
+        each.limiter.for_key("paused").pause("10m")
+    busy.limiter.for_key("spent").metrics  # noqa: B018
+    # The idle process takes no part in these, and hears of them in the background.
+    busy.limiter.acquire(8)
+    with ExitStack() as running:
+        for _ in range(5):
+            running.enter_context(busy.bulkhead.guard())
+        eventually(lambda: idle.bulkhead._others == 5)
+        eventually(lambda: idle.limiter._ledger._share._whole[0] == 2)
+
+        with killed(site):
+            for each in fleet:
+                for key in ("spent", "paused"):
+                    with pytest.raises(seawall.RequestNotPermitted):
+                        mode.method(each.limiter.for_key(key), "acquire")
+                assert (admitted(each.limiter, 9), at_once(each.bulkhead)) == (1, 0)
+            running.close()
+            assert at_once(busy.bulkhead) in (2, 3)
+
+
+@on("redis")
+def test_a_member_that_the_others_have_not_counted_takes_no_share(site):
+    first, late = policies(site.connect()), policies(site.connect())
+    for each in (first, late):
+        each.limiter.for_key(id(each)).acquire()
+        each.bulkhead.call(int)
+        first.limiter.store.close()
+
+    with killed(site):
+        assert [admitted(each.limiter.for_key("new"), 20) for each in (first, late)] == [12, 0]
+        assert [at_once(each.bulkhead) for each in (first, late)] == [5, 0]
+
+
+@on("redis")
+@pytest.mark.parametrize("algorithm", list(seawall.Algorithm))
+def test_a_request_for_more_than_the_share_is_refused(site, algorithm):
+    fleet = [policies(site.connect()) for _ in range(2)]
+    for each in fleet:
+        each.limiter.update(algorithm=algorithm)
+        each.limiter.acquire()
+    await_count([links(each)[0] for each in fleet])
+
+    with killed(site):
+        assert [admitted(each.limiter.for_key("k").weighted(7), 1) for each in fleet] == [0, 0]
+        assert [admitted(each.limiter.for_key("k").weighted(6), 2) for each in fleet] == [1, 1]
+
+
+def test_what_was_spent_in_an_outage_is_charged_afterwards(site):
+    limiter = policies(site.connect()).limiter
+    limiter.acquire()
+    events = record(limiter, StoreLost, StoreRecovered)
+
+    with frozen(site):
+        limiter.update(store_timeout="250ms")
+        assert admitted(limiter, 1) == 1
+        assert admitted(limiter.for_key("k"), 5) == 5
+    eventually(lambda: types_of(events)[-1:] == ["STORE_RECOVERED"], timeout=60)
+
+    other = policies(site.connect()).limiter.for_key("k")
+    eventually(lambda: other.metrics.available_permissions == 7)

@@ -47,13 +47,13 @@ def half_open(breaker):
     return breaker
 
 
-def test_one_trip_protects_the_others(breaker, mode):
-    a, b = breaker(), breaker()
+def test_processes_that_fail_together_protect_the_others(breaker, mode):
+    a, also, b = breaker(), breaker(), breaker()
     events = record(b, CircuitBreakerStateTransition)
 
-    fail(a, 2, mode)
+    fail(a, 1, mode)
+    fail(also, 1, mode)
 
-    assert breaker().state == "OPEN"
     eventually(lambda: events)
     assert [(each.from_state, each.to_state) for each in events] == [("CLOSED", "OPEN")]
     assert admitted(b, 1) == 0
@@ -62,7 +62,7 @@ def test_one_trip_protects_the_others(breaker, mode):
 def test_learning_of_an_opening_does_not_move_its_end(breaker):
     """In pybreaker, each worker starts the wait again."""
     a, late = breaker(), breaker(wait_duration_in_open_state="2h")
-    fail(a, 2)
+    a.transition_to("OPEN")
     with suppress(CallNotPermitted):
         fail(late, 2)
     left = wait_left(a)
@@ -83,7 +83,7 @@ def test_a_breaker_built_on_a_loop_asks_before_its_first_call(breaker):
 
 def test_the_wait_leads_to_a_trial_that_closes_everyone(breaker, mode):
     a, b = (breaker(wait_duration_in_open_state="1ms") for _ in "ab")
-    fail(a, 2)
+    a.transition_to("OPEN")
     eventually(lambda: b.state == "OPEN")
 
     eventually(lambda: admitted(a, 1))
@@ -215,6 +215,7 @@ def test_a_slow_listener_is_not_taken_for_an_outage(breaker):
 def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
     a = breaker()
     a.reset()
+    fail(breaker())
 
     if (child := os.fork()) == 0:
         try:
@@ -223,7 +224,7 @@ def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
             os._exit(0)
     os.waitpid(child, 0)
 
-    assert breaker().state == "OPEN"
+    eventually(lambda: a.state == "OPEN")
 
 
 def test_a_probe_of_an_earlier_trial_does_not_count_in_a_later_one():

@@ -151,11 +151,7 @@ class Machine:
         failures, slow = tally.failure_rate, tally.slow_call_rate
         if failures is None or slow is None:
             return
-        exceeded: list[Notice] = []
-        if failures and _reaches(failures, settings.failure_rate_threshold):
-            exceeded.append((CircuitBreakerFailureRateExceeded, failures))
-        if slow and _reaches(slow, settings.slow_call_rate_threshold):
-            exceeded.append((CircuitBreakerSlowCallRateExceeded, slow))
+        exceeded = exceeded_thresholds(settings, failures, slow)
         if phase.state is State.HALF_OPEN:
             self.move(State.OPEN if exceeded else State.CLOSED, now)
             return
@@ -192,6 +188,18 @@ class Machine:
         settings = self.settings
         timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
         return Window(settings.sliding_window_size, settings.minimum_number_of_calls, timed=timed)
+
+
+def exceeded_thresholds(
+    settings: CircuitBreakerSettings, failures: float, slow: float
+) -> list[Notice]:
+    """An event for each of the two rates, in percent, that reaches its threshold."""
+    exceeded: list[Notice] = []
+    if failures and _reaches(failures, settings.failure_rate_threshold):
+        exceeded.append((CircuitBreakerFailureRateExceeded, failures))
+    if slow and _reaches(slow, settings.slow_call_rate_threshold):
+        exceeded.append((CircuitBreakerSlowCallRateExceeded, slow))
+    return exceeded
 
 
 def _reaches(rate: float, threshold: float) -> bool:

@@ -1,7 +1,8 @@
 """Waiting for permits: by reservation, or in a line for the `semaphore` algorithm."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from threading import RLock
 
 from seawall.core.clock import Clock
@@ -12,39 +13,66 @@ from seawall.policies.limiter.lines import Lines
 from seawall.policies.limiter.settings import RateLimiterSettings
 
 
-@dataclass(slots=True)
-class _Room:
-    """How many wait for one key, and how often it has been paused while anyone did."""
+class _Waiter:
+    """A caller that refunds can help. `wake_up` is set when it should look at the ledger again."""
 
-    waiting: int = 0
-    pauses: int = 0
+    __slots__ = ("may_gain", "wake_up")
+
+    def __init__(self) -> None:
+        self.wake_up = Signal()
+        self.may_gain = False
+
+
+class _Room:
+    """The callers that wait for one key.
+
+    Only the first of `waiters` looks for refunded permits, so that they are served in order and a
+    refund costs one operation however many wait. `pauses` and `refunds` count those events.
+    """
+
+    __slots__ = ("pauses", "refunds", "size", "waiters")
+
+    def __init__(self) -> None:
+        self.size = self.pauses = self.refunds = 0
+        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
+
+    def first(self) -> _Waiter | None:
+        return next(iter(self.waiters), None)
+
+    def wake_first(self, *, may_gain: bool) -> None:
+        while (first := self.first()) is not None:
+            first.may_gain |= may_gain
+            if first.wake_up.set():
+                return
+            del self.waiters[first]  # Its event loop has closed.
 
 
 class Desk:
     """Serves requests from a ledger. A granted booking that it returns may be used at once."""
 
-    __slots__ = ("_clock", "_ledger", "_lock", "_rooms", "lines", "waiting")
+    __slots__ = ("_clock", "_ledger", "_lock", "_refunds", "_rooms", "lines", "waiting")
 
     def __init__(self, ledger: Ledger, clock: Clock) -> None:
         self._ledger = ledger
         self._clock = clock
         self._lock = RLock()
         self._rooms: dict[Hashable, _Room] = {}
+        # Over all keys. It shows a refund that came between a booking and the wait for it.
+        self._refunds = 0
         self.lines = Lines()
         self.waiting = 0
 
     def by_reservation(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
         give_up_at = self._clock.now() + patience
         while True:
+            refunds = self._refunds
             booking = yield from self._ledger.book(key, permits, patience)
             if not (booking.granted and booking.wait):
                 return booking
-            try:
-                was_paused = yield from self.counted(key, Sleep(self._clock, booking.wait))
-            except BaseException:
-                yield from self._ledger.refund(booking)
-                raise
-            if not was_paused:
+            with self._waiting_for(key, refunds) as (room, waiter):
+                pauses = room.pauses
+                booking = yield from self._await_booking(room, waiter, booking)
+            if room.pauses == pauses:
                 return booking
             yield from self._ledger.refund(booking)
             patience = max(give_up_at - self._clock.now(), 0)
@@ -66,19 +94,30 @@ class Desk:
             period = nanos(settings.limit_refresh_period)
             served_at = line.top_up_at + (wanted - 1) // settings.limit_for_period * period
             if not turn.is_set and served_at <= give_up_at:
-                yield from self.counted(key, Park(clock, turn, give_up_at + 1))
+                yield from self.counted(Park(clock, turn, give_up_at + 1))
             if not turn.is_set:
                 wait = served_at - clock.now()
                 return Booking(key, permits, False, wait if wait > 0 else period, 0)
             while True:
+                refunds = self._refunds
                 booking = yield from self._ledger.book(key, permits, 0)
                 top_up_at = clock.now() + booking.wait
                 if booking.granted or top_up_at > give_up_at:
                     return booking
                 line.top_up_at = top_up_at
-                yield from self.counted(key, Sleep(clock, booking.wait))
+                with self._waiting_for(key, refunds) as (room, waiter):
+                    yield from self._sleep(room, waiter, top_up_at)
         finally:
             self.lines.leave(key, line, turn)
+
+    def refund(self, booking: Booking) -> Steps[None]:
+        """Give permits back, and offer them to those who wait for their key."""
+        yield from self._ledger.refund(booking)
+        with self._lock:
+            self._refunds += 1
+            if (room := self._rooms.get(booking.key)) is not None:
+                room.refunds += 1
+                room.wake_first(may_gain=True)
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
         """Pause the ledger, and make those who sleep on a reservation ask again when they wake."""
@@ -87,19 +126,85 @@ class Desk:
             if key in self._rooms:
                 self._rooms[key].pauses += 1
 
-    def counted(self, key: Hashable, step: Wait) -> Steps[bool]:
-        """Wait as one of `waiting`. Gives whether `key` was paused in the meantime."""
+    def counted(self, step: Wait) -> Steps[None]:
+        """Wait as one of `waiting`."""
         with self._lock:
-            room = self._rooms.setdefault(key, _Room())
-            pauses = room.pauses
-            room.waiting += 1
             self.waiting += 1
         try:
             yield step
         finally:
             with self._lock:
                 self.waiting -= 1
-                room.waiting -= 1
-                if not room.waiting:
+
+    def _await_booking(self, room: _Room, waiter: _Waiter, booking: Booking) -> Steps[Booking]:
+        """Wait until `booking` is due. Returns it, with an earlier time if refunds allowed one."""
+        now = self._clock.now
+        look_at = due = now() + booking.wait
+        while True:
+            try:
+                should_look = yield from self._sleep(room, waiter, look_at)
+            except BaseException:
+                yield from self.refund(booking)
+                raise
+            if look_at == due and not should_look:
+                return booking
+            # If this is interrupted, it is unknown where the permits are, so they stay spent.
+            answer = yield from self._ledger.advance(booking)
+            if answer is None:
+                look_at = due
+            elif answer.granted:
+                room.refunds += 1
+                booking = answer
+                look_at = due = min(now() + answer.wait, due)
+            else:
+                look_at = due if answer.at >= booking.at else min(now() + answer.wait, due)
+            if now() >= due:
+                return booking
+
+    def _sleep(self, room: _Room, waiter: _Waiter, until: int) -> Steps[bool]:
+        """Wait until that time. Returns true if it ends early, because permits may be back."""
+        clock, poll = self._clock, self._ledger.poll_interval
+        if _has_own_sleep(type(clock)):
+            yield Sleep(clock, max(until - clock.now(), 0))
+            return False
+        while True:
+            with self._lock:
+                is_first = room.first() is waiter
+                if is_first and waiter.may_gain:
+                    waiter.may_gain = False
+                    return True
+                wake_up = waiter.wake_up = Signal()
+            end = min(clock.now() + poll, until) if poll and is_first else until
+            if not (yield Park(clock, wake_up, end)):
+                return end < until
+
+    @contextmanager
+    def _waiting_for(self, key: Hashable, refunds: int) -> Iterator[tuple[_Room, _Waiter]]:
+        """Join the room of `key`. `refunds` is `_refunds` from before the caller last asked."""
+        waiter = _Waiter()
+        with self._lock:
+            room = self._rooms.get(key) or self._rooms.setdefault(key, _Room())
+            waiter.may_gain, refunds = self._refunds != refunds, room.refunds
+            room.waiters[waiter] = None
+            room.size += 1
+            self.waiting += 1
+        try:
+            yield room, waiter
+        finally:
+            with self._lock:
+                was_first = room.first() is waiter
+                room.waiters.pop(waiter, None)
+                room.size -= 1
+                self.waiting -= 1
+                may_gain = room.refunds != refunds
+                if not room.size:
                     del self._rooms[key]
-        return room.pauses != pauses
+                elif was_first and (may_gain or self._ledger.poll_interval):
+                    room.wake_first(may_gain=may_gain)
+
+
+def _has_own_sleep(kind: type[Clock]) -> bool:
+    """Whether a timed wait would bypass the clock's way to sleep, which moves a manual clock."""
+    if kind.sleep is not Clock.sleep:
+        return True
+    return kind.sleep_async is not Clock.sleep_async and kind.call_at is Clock.call_at

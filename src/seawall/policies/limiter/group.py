@@ -12,6 +12,7 @@ from seawall.core.forking import renew_after_fork
 from seawall.core.gate import Gate
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Park, Signal, Steps
+from seawall.policies.limiter.errors import InvalidRequest
 from seawall.policies.limiter.ledger import QUOTE, Booking
 from seawall.policies.limiter.lines import Lines
 
@@ -39,7 +40,7 @@ class _Claim:
     def give_back(self) -> Steps[None]:
         booking, self.held = self.held, None
         if booking is not None:
-            yield from self.limiter._ledger.refund(booking)
+            yield from self.limiter._desk.refund(booking)
 
 
 class Group(Gate):
@@ -60,7 +61,11 @@ class Group(Gate):
         renew_after_fork(self)
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Booking]]:
-        demands = [(each._limiter, *each._terms.demand(args, kwargs)) for each in self._members]
+        try:
+            demands = [(each._limiter, *each._demand(args, kwargs)) for each in self._members]
+        except InvalidRequest as error:
+            self._tell_outer_groups(error)
+            raise
         # Two views of one limiter may name the same key, and must not compete for its permits.
         wanted: Counter[tuple[RateLimiter, Hashable]] = Counter()
         patience: dict[tuple[RateLimiter, Hashable], int] = {}
@@ -70,7 +75,9 @@ class Group(Gate):
         claims = {each: _Claim(*each, permits, patience[each]) for each, permits in wanted.items()}
         try:
             yield from self._take_all(tuple(claims), list(claims.values()))
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, InvalidRequest):
+                self._tell_outer_groups(error)
             for claim in claims.values():
                 yield from claim.give_back()
             raise
@@ -84,13 +91,17 @@ class Group(Gate):
         for member, booking in zip(self._members, ticket, strict=True):
             yield from member._ok(booking, result)
 
+    def _stream_ended(self, ticket: list[Booking], last: Any) -> Steps[None]:
+        for member, booking in zip(self._members, ticket, strict=True):
+            yield from member._stream_ended(booking, last)
+
     def _fail(self, ticket: list[Booking], error: BaseException) -> Steps[None]:
         never_ran = isinstance(error, RequestNotPermitted) and error in self._refused_inside
         if never_ran:
             self._refused_inside.discard(error)
         for member, booking in zip(self._members, ticket, strict=True):
             if never_ran:
-                yield from member._limiter._ledger.refund(booking)
+                yield from member._limiter._desk.refund(booking)
             else:
                 yield from member._fail(booking, error) or ()
 
@@ -130,7 +141,7 @@ class Group(Gate):
         slowest = self._slowest(quotes)
         clock, patience = slowest.limiter.clock, max(claim.patience() for claim in claims)
         park = Park(clock, turn, clock.now() + patience + 1)
-        yield from slowest.limiter._desk.counted(slowest.key, park)
+        yield from slowest.limiter._desk.counted(park)
         if not turn.is_set:
             self._refuse(slowest, quotes[slowest])
 
@@ -144,11 +155,14 @@ class Group(Gate):
 
     def _refuse(self, claim: _Claim, booking: Booking) -> NoReturn:
         error = claim.limiter._refusal(booking._replace(permits=claim.permits))
+        self._tell_outer_groups(error)
+        raise error
+
+    def _tell_outer_groups(self, error: RequestNotPermitted) -> None:
         group = self.outer
         while group is not None:
             group._refused_inside.add(error)
             group = group.outer
-        raise error
 
     def _after_fork(self) -> None:
         self._lines = Lines()

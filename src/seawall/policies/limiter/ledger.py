@@ -34,13 +34,17 @@ _BATCH_SIZE = 512
 
 
 class Booking(NamedTuple):
-    """The answer to a request: `permits` are, or would be, usable after `wait`, at time `at`."""
+    """The answer to a request: `permits` are, or would be, usable after `wait`, at time `at`.
+
+    `mark` is from `Meter.mark`.
+    """
 
     key: Hashable
     permits: int
     granted: bool
     wait: int
     at: int
+    mark: int = 0
 
 
 class Reading(NamedTuple):
@@ -53,6 +57,8 @@ class Ledger(Protocol):
     """Counts permits, in this process or in a store. No operation waits for permits."""
 
     batch: Batch
+    #: How often a waiter looks for the refunds of other processes. 0 if there can be none.
+    poll_interval: int
 
     def take_now(self) -> bool:
         """Take one of the limiter's own permits, if that needs no waiting of any kind."""
@@ -62,6 +68,13 @@ class Ledger(Protocol):
         """Book as many permits as are free now, up to `most`. Also returns how long they are valid.
 
         If none is free, the booking is not granted, and its `wait` is that for one permit.
+        """
+
+    def advance(self, booking: Booking) -> Steps[Booking | None]:
+        """Move a booking to an earlier time, if refunds have made room for it.
+
+        If the answer is not granted, the booking stands, and it is worth trying again after `wait`.
+        `None` means that the ledger cannot tell.
         """
 
     def refund(self, booking: Booking) -> Steps[None]: ...
@@ -77,6 +90,8 @@ class LocalLedger:
     """Counts permits in this process."""
 
     __slots__ = ("_keys", "_kind", "_lock", "_max_keys", "_now", "_rate", "_whole", "batch")
+
+    poll_interval = 0
 
     _whole: Meter
     _keys: KeyTable | None
@@ -104,7 +119,8 @@ class LocalLedger:
             if self._is_crowded_out(key):
                 return Booking(key, permits, False, max(rate.period, patience + 1), now)
             wait, granted = meter.book(rate, now, permits, patience)
-            return Booking(key, permits, granted, wait, now + wait)
+            mark = meter.mark(rate, now, now + wait, permits) if granted and wait else 0
+            return Booking(key, permits, granted, wait, now + wait, mark)
 
         return self._with_meter(key, book)
 
@@ -118,8 +134,18 @@ class LocalLedger:
 
         return self._with_meter(key, take)
 
+    def advance(self, booking: Booking) -> Steps[Booking | None]:
+        key, permits = booking.key, booking.permits
+
+        def advance(meter: Meter, rate: Rate, now: int) -> Booking | None:
+            wait, moved = meter.advance(rate, now, booking.at, permits, booking.mark)
+            mark = meter.mark(rate, now, now + wait, permits) if moved and wait else 0
+            return Booking(key, permits, moved, wait, now + wait, mark)
+
+        return self._with_meter(key, advance)
+
     def refund(self, booking: Booking) -> Steps[None]:
-        key, permits, _, _, at = booking
+        key, permits, at = booking.key, booking.permits, booking.at
         return self._with_meter(key, lambda meter, rate, now: meter.refund(rate, now, at, permits))
 
     def charge(self, key: Hashable, permits: int) -> Steps[None]:

@@ -5,11 +5,12 @@ from typing import Any, Unpack
 
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
-from seawall.core.errors import ConfigError, RequestNotPermitted
+from seawall.core.errors import RequestNotPermitted
 from seawall.core.events.policies import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.core.gate import UNTRACKED
 from seawall.core.waiting import Steps
 from seawall.policies.limiter.desk import Desk
+from seawall.policies.limiter.errors import InvalidRequest
 from seawall.policies.limiter.ledger import WHOLE, Booking, Ledger, LocalLedger
 from seawall.policies.limiter.quota import Quota, Terms
 from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings
@@ -86,9 +87,11 @@ class RateLimiter(Quota, Shareable[RateLimiterSettings]):
     def _check_request(self, permits: int) -> None:
         settings = self._settings
         if permits > settings.limit_for_period and settings.algorithm in _CANNOT_BORROW:
-            raise ConfigError(
+            self._emit(RateLimiterFailedAcquire, permits)
+            raise InvalidRequest(
                 f"{self._title}: permits is {permits}, but must be from 1 to "
-                f"{settings.limit_for_period}, the limit, with the {settings.algorithm} algorithm"
+                f"{settings.limit_for_period}, the limit, with the {settings.algorithm} algorithm",
+                policy=self.name,
             )
 
     def _conclude(self, booking: Booking) -> Booking:

@@ -12,9 +12,11 @@ from seawall.core.events.base import Event, Listener, Unsubscribe
 from seawall.core.events.policies import RateLimiterDrained
 from seawall.core.gate import NO_RESULT, Gate, Passage
 from seawall.core.guard import Guard
+from seawall.core.log import Throttle, log_failure
 from seawall.core.settings import Duration, Function, Whole
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waiting import Steps, block, wait
+from seawall.policies.limiter.errors import InvalidRequest
 from seawall.policies.limiter.group import Group
 from seawall.policies.limiter.ledger import WHOLE, Booking
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 PERMITS = Whole(1)
 _USED = Whole(0)
+_LOG_THROTTLE = Throttle(per_minute=1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +40,15 @@ class Terms:
     # Whether a call waits for permits even if `timeout_duration` was not set.
     waits_by_default: bool = True
 
-    def demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
+    def demand(self, args: Args, kwargs: Kwargs, limiter: str = "") -> tuple[Hashable, int]:
         key = self.key if self.key_of is None else self.key_of(*args, **kwargs)
         if isinstance(self.permits, int):
             return key, self.permits
-        return key, PERMITS.check("permits", self.permits(*args, **kwargs))
+        permits = self.permits(*args, **kwargs)
+        try:
+            return key, PERMITS.check("permits", permits)
+        except ConfigError as error:
+            raise InvalidRequest(str(error), policy=limiter) from None
 
 
 class Quota(Gate):
@@ -114,7 +121,8 @@ class Quota(Gate):
         """A guard whose calls take `permits`, or `permits(*args, **kwargs)`.
 
         With `actual`, that is an estimate: when the call returns, the difference from
-        `actual(result)` is given back or charged.
+        `actual(result)` is given back or charged. For a stream, that happens at its end, and
+        `result` is its return value or last item. If `actual` fails, the estimate stands.
         """
         if not callable(permits):
             PERMITS.check("permits", permits)
@@ -161,13 +169,18 @@ class Quota(Gate):
 
     def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Booking]:
         # Not in the generator, where a `StopIteration` from the user's functions would be changed.
-        return self._limiter._acquire_for(*self._terms.demand(args, kwargs), self._patience())
+        return self._limiter._acquire_for(*self._demand(args, kwargs), self._patience())
+
+    def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
+        return self._terms.demand(args, kwargs, self._limiter.name)
 
     def _ok(self, ticket: Booking, result: Any) -> Steps[None]:
         if result is not NO_RESULT:
-            if self._terms.actual is not None:
-                yield from self._settle(ticket, self._terms.actual(result))
+            yield from self._settle_by(ticket, result)
             yield from self._drain_on(ticket, result)
+
+    def _stream_ended(self, ticket: Booking, last: Any) -> Steps[None]:
+        return self._settle_by(ticket, last)
 
     def _fail(self, ticket: Booking, error: BaseException) -> Steps[None] | None:
         if self._limiter.settings.drain_permissions_on_result is None:
@@ -176,15 +189,34 @@ class Quota(Gate):
 
     def _drain_on(self, ticket: Booking, outcome: Any) -> Steps[None]:
         should_drain = self._limiter.settings.drain_permissions_on_result
-        if should_drain is not None and should_drain(outcome):
+        try:
+            drains = should_drain is not None and bool(should_drain(outcome))
+        except Exception as error:
+            self._log_failure(error, "drain_permissions_on_result of %s failed")
+            return
+        if drains:
             yield from self._drain(ticket.key)
 
+    def _settle_by(self, ticket: Booking, result: Any) -> Steps[None]:
+        if self._terms.actual is None:
+            return
+        try:
+            used = _USED.check("the permits actually used", self._terms.actual(result))
+        except Exception as error:
+            self._log_failure(error, "actual= of %s gave no whole number, so the estimate stands")
+            return
+        yield from self._settle(ticket, used)
+
+    def _log_failure(self, error: Exception, message: str) -> None:
+        """The call is over, so raising would throw its outcome away and get it repeated."""
+        log_failure(error, message, self._limiter._title, throttle=_LOG_THROTTLE)
+
     def _settle(self, ticket: Booking, used: int) -> Steps[None]:
-        extra = _USED.check("the permits actually used", used) - ticket.permits
+        extra = used - ticket.permits
         if extra > 0:
             yield from self._limiter._ledger.charge(ticket.key, extra)
         elif extra < 0:
-            yield from self._limiter._ledger.refund(ticket._replace(permits=-extra))
+            yield from self._limiter._desk.refund(ticket._replace(permits=-extra))
 
     def _merge(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
         if not _reaches_a_limiter(rest):

@@ -1,7 +1,10 @@
 """A circuit breaker whose state is the fleet's.
 
 Each process keeps its own window and its own copy of the state, so a call through a closed breaker
-asks nobody. A process that moves tells the store, and the others follow at their next beat.
+asks nobody. The windows are reported in the background, and the fleet opens when they fail together
+(see `pooling`). A process that moves the fleet tells the store, and the others follow at their next
+beat. A process whose own window fails while the fleet's does not is "apart": it opens, probes and
+closes by itself, until it has closed or the fleet moves.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,67 +17,19 @@ from seawall.core.shapes import Args, Kwargs
 from seawall.core.sharing import MICROSECOND, Record
 from seawall.core.states import State
 from seawall.core.waiting import Steps, block
-from seawall.policies.breaker.machine import Machine, Phase
+from seawall.policies.breaker.machine import Machine, Notice, Phase
+from seawall.policies.breaker.outcomes import Outcome
 from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.windows import Window
 from seawall.policies.overrides.obeying import Overrides
 from seawall.policies.overrides.unregistered import oversee
 from seawall.policies.shared.link import RETRY_AFTER, Link
+from seawall.policies.shared.machine import FleetMachine
 from seawall.policies.shared.pulse import BEAT, BREAKERS, in_event_loop
+from seawall.policies.shared.reporting import Reporter
 from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.shared.verdict import AUTOMATIC, News, Ruling, Verdict, rule
-
-
-class _FleetMachine(Machine):
-    """A machine that, unless it is `alone`, has only the probes that the store has granted it.
-
-    It counts the probes that are `running`, and keeps their `outcomes` until they are told.
-    Its window keeps the policy's time. Its waits are the fleet's, so they keep the store's `time`.
-    """
-
-    __slots__ = ("alone", "outcomes", "running", "time")
-
-    def __init__(
-        self, settings: CircuitBreakerSettings, time: Callable[[], int], random: Callable[[], float]
-    ) -> None:
-        self.alone, self.time = False, time
-        super().__init__(settings, time(), random)
-
-    def run_timers(self, now: int) -> None:
-        super().run_timers(self.time())
-
-    def move(self, state: State, now: int) -> None:
-        super().move(state, self.time())
-        self.running = 0
-        self.outcomes: list[tuple[bool, bool]] = []
-        if not self.alone:
-            self.phase.probes_left = 0
-
-    def admit(self, now: int) -> bool:
-        admitted = super().admit(self.time())
-        self.running += admitted and self.phase.state is State.HALF_OPEN
-        return admitted
-
-    def give_back(self, phase: Phase) -> None:
-        self.running -= self._is_trial(phase)
-        super().give_back(phase)
-
-    def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
-        if self._is_trial(phase):
-            self.running -= 1
-            self.outcomes.append((failed, slow))
-        super().record(phase, now, failed, slow)
-
-    def go_alone(self, alone: bool, now: int) -> None:
-        self.alone, phase = alone, self.phase
-        phase.probes_left = 0
-        if alone and phase.state is State.HALF_OPEN:
-            probes = self.settings.permitted_number_of_calls_in_half_open_state
-            phase.probes_left = max(probes - self.running - phase.window.read(now).buffered, 0)
-
-    def _is_trial(self, phase: Phase) -> bool:
-        return phase is self.phase and phase.state is State.HALF_OPEN
 
 
 class SharedCircuitBreaker(CircuitBreaker):
@@ -85,21 +40,23 @@ class SharedCircuitBreaker(CircuitBreaker):
         "_ask_again_at",
         "_epoch",
         "_fleet",
+        "_fleet_move",
         "_insists",
+        "_is_apart",
+        "_is_stale",
         "_overseer",
+        "_reporter",
         "_shared_phase",
         "_text",
         "_wanting",
     )
 
-    _machine: _FleetMachine
+    _machine: FleetMachine
 
     def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
         super().__init__(name, **keywords)
         self._fleet = Link(self, store, self._work, self._store_changed)
-        self._machine = _FleetMachine(
-            self._settings, self._fleet.state.clock.now, self.clock.random
-        )
+        self._machine = FleetMachine(self._settings, self._fleet.state.clock.now, self.clock.random)
         self._refresh()
         # The fleet's epoch as last seen, its record's text, and the local phase that stands for it.
         self._epoch: str | None = None
@@ -107,9 +64,14 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._shared_phase = self._machine.phase
         # A state that configuration or an operator has imposed neither follows the fleet nor leads.
         self._aloof = self._settings.initial_state not in AUTOMATIC
-        self._insists = False
+        self._insists = self._is_apart = False
+        # Whether the fleet's record has changed since this process took it over.
+        self._is_stale = False
+        # The last phase that was entered for the whole fleet: by hand, or for the pooled calls.
+        self._fleet_move: Phase | None = None
+        self._reporter = Reporter(self._fleet)
         self._wanting = self._ask_again_at = 0
-        self._fleet.watcher = self._watch
+        self._fleet.watcher, self._fleet.flusher = self._watch, self._flush
         self._overseer: Overrides | None = None
         self._overseer = oversee(self)
         self._fleet.pulse.add(self._fleet)
@@ -132,18 +94,22 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._insist()
 
     def _insist(self) -> None:
-        self._aloof, self._insists = False, not self._fleet.down
+        with self._lock:
+            self._aloof, self._insists = False, not self._fleet.down
+            self._fleet_move = self._machine.phase
+            self._set_apart(False)
         block(self._fleet.ask())
 
     def _obey(self, state: State, now: int) -> bool:
         self._aloof = True
+        self._set_apart(False)
         return super()._obey(state, now)
 
     def _go_back(self, to: State, now: int) -> None:
         self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
         self._machine.move(to if self._aloof else State.CLOSED, now)
         self._shared_phase, self._epoch = self._machine.phase, None
-        self._fleet.is_current = False
+        self._fleet.is_current, self._is_stale = False, True
         self._fleet.kick()
 
     def _overseen_by(self, overseer: Overrides) -> Overrides:
@@ -194,9 +160,24 @@ class SharedCircuitBreaker(CircuitBreaker):
         # Whoever is cancelled or interrupted is not kept waiting. The next beat tells the store.
         return self._report(ticket[0]) if isinstance(error, Exception) else None
 
+    def _finish(
+        self,
+        ticket: Ticket,
+        judge: Callable[[CircuitBreakerSettings, Any], Outcome],
+        subject: Any,
+        error: Exception | None,
+    ) -> None:
+        machine = self._machine
+        bad_calls = machine.failed + machine.slow
+        super()._finish(ticket, judge, subject, error)
+        is_bad = machine.failed + machine.slow > bad_calls
+        if is_bad and not self._aloof and SYSTEM_CLOCK.now() >= self._reporter.resumes_at:
+            self._reporter.postpone()
+            self._fleet.kick()
+
     def _report(self, phase: Phase) -> Steps[None] | None:
         """Waiting means that a process which trips and exits has still warned the others."""
-        has_news = phase.state is State.HALF_OPEN or self._has_moved()
+        has_news = (phase.state is State.HALF_OPEN and not self._is_apart) or self._has_moved()
         return self._fleet.ask() if has_news and not self._aloof else None
 
     def _catch_up(self) -> Steps[None]:
@@ -208,7 +189,7 @@ class SharedCircuitBreaker(CircuitBreaker):
 
     def _want_probe(self, machine: Machine, _: int) -> bool:
         phase, now = machine.phase, self._machine.time()
-        if self._fleet.down:
+        if self._machine.alone:
             return False
         if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
             machine.move(State.HALF_OPEN, now)
@@ -220,15 +201,49 @@ class SharedCircuitBreaker(CircuitBreaker):
         return True
 
     def _has_moved(self) -> bool:
-        return self._machine.phase is not self._shared_phase
+        """Whether the store has yet to hear of the current phase."""
+        phase = self._machine.phase
+        if self._is_apart:
+            return phase.state is State.CLOSED
+        return phase is not self._shared_phase
 
-    def _watch(self, record: Record | None) -> None:
-        if not self._aloof and (self._has_moved() or (record and record.text) != self._text):
+    def _set_apart(self, is_apart: bool) -> None:
+        """Runs under the lock."""
+        if is_apart != self._is_apart:
+            self._is_apart = is_apart
+            self._machine.go_alone(is_apart or self._fleet.down, self._now())
+
+    def _watch(self, record: Record | None, now: int) -> None:
+        if self._aloof:
+            return
+        self._reporter.set_store_time(now)
+        self._sample()
+        self._is_stale |= (record and record.text) != self._text
+        if self._is_stale or self._has_moved() or self._reporter.is_due:
             self._fleet.kick()
 
+    def _flush(self) -> None:
+        """Otherwise the pool would hear of short-lived processes only when they fail."""
+        self._sample()
+        if not self._aloof and self._reporter.stop_waiting():
+            self._fleet.kick()
+
+    def _sample(self) -> None:
+        """Log the calls since the last sample. An open breaker keeps the window that tripped."""
+        machine, reporter = self._machine, self._reporter
+        with self._lock:
+            phase = machine.phase
+            if self._shared_phase.state is not State.CLOSED:
+                reporter.stop_judging()
+            elif phase.state is State.CLOSED or phase.window is self._shared_phase.window:
+                totals = self._successes.count + self._failures.count, machine.failed, machine.slow
+                tally, now = phase.window.read(self._now()), reporter.local_time()
+                if (calls := reporter.log.sample(phase.window, tally, totals, now)) is not None:
+                    reporter.added(calls, self._settings)
+
     def _store_changed(self) -> None:
-        self._insists = False
-        self._decide(lambda _, now: self._machine.go_alone(self._fleet.down, now))
+        self._insists, self._is_stale = False, True
+        self._decide(lambda _, now: self._machine.go_alone(self._fleet.down or self._is_apart, now))
         self._fleet.kick()
 
     def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
@@ -236,73 +251,132 @@ class SharedCircuitBreaker(CircuitBreaker):
         overseer = None if self._fleet.is_current else self._overseer
         if overseer is not None:
             overseer._fetch(timeout)
-        has_probes = self._exchange(timeout)
+        has_probes = False
+        if not self._aloof:
+            self._fleet.join(timeout)
+            self._pool_calls(timeout)
+            in_trial = self._machine.phase.state is State.HALF_OPEN and not self._is_apart
+            if requests or in_trial or self._is_stale or self._has_moved() or self._insists:
+                has_probes = self._exchange(timeout)
+        self._fleet.answered()
+        self._announce_moves()
         if overseer is not None:
-            self._fleet.answered()
             overseer._apply_to([self], {})
         return [True] * len(requests), BEAT if has_probes else None
 
+    def _pool_calls(self, timeout: int) -> None:
+        """While the fleet is closed, decide whether it opens, or this process alone, or neither."""
+        machine, closed, seen = self._machine, self._shared_phase, self._machine.phase
+        is_decided = self._has_moved() and (seen is self._fleet_move or seen.state not in AUTOMATIC)
+        if closed.state is not State.CLOSED or is_decided:
+            return
+        self._sample()
+        if self._has_moved():
+            self._reporter.hurry()
+        exceeded = self._reporter.run(self._epoch, self._settings, timeout)
+        with self._lock:
+            phase = machine.phase
+            was_moved_by_hand = phase is not closed and phase is self._fleet_move
+            if self._aloof or was_moved_by_hand or self._shared_phase is not closed:
+                return
+            if exceeded:
+                self._open_fleet(exceeded)
+            elif phase.state is State.CLOSED:
+                self._shared_phase = phase
+                self._set_apart(False)
+            elif phase is seen:
+                self._set_apart(True)
+            self._refresh()
+
+    def _open_fleet(self, exceeded: list[Notice]) -> None:
+        """Runs under the lock."""
+        machine = self._machine
+        self._set_apart(False)
+        if machine.phase.state is State.CLOSED:
+            machine.notices += exceeded
+        if machine.phase.state is not State.OPEN:
+            machine.move(State.OPEN, self._now())
+        self._fleet_move = machine.phase
+
     def _exchange(self, timeout: int) -> bool:
         """Tell the store the news and take its ruling. Gives whether probes are to stay leased."""
-        news = self._decide(self._gather)
+        self._is_stale = False
+        # Not through `_decide`: listeners run later, since their time is not the store's silence.
+        with self._lock:
+            self._machine.run_timers(self._now())
+            news = self._gather()
+            self._refresh()
         if news is None:
             return False
 
         def decide(old: Record | None, now: int) -> tuple[Record | None, Ruling]:
-            verdict = None if old is None else Verdict.read(old)
+            verdict = None if old is None else Verdict.read(old, now)
             ruling = rule(news, verdict, now, self._settings, self.clock.random)
             new = None if ruling.verdict is None else ruling.verdict.record(now)
             self._text = None if new is None else new.text
             return None if old is not None and old.text == self._text else new, ruling
 
         ruling = self._fleet.state.change(BREAKERS, self.name, decide, timeout)
+        self._reporter.set_store_time(ruling.now)
         self._fleet.answered()
         return self._decide(lambda *_: self._adopt(news, ruling))
 
-    def _gather(self, *_: object) -> News | None:
+    def _gather(self) -> News | None:
         if self._aloof:
             return None
-        machine = self._machine
-        phase = machine.phase
-        # Probes that nobody here waits for go back to the fleet.
-        phase.probes_left = min(phase.probes_left, self._wanting)
+        machine, link = self._machine, self._fleet
+        phase, now = machine.phase, machine.time()
+        has_peers = link.standing is not None and link.standing.members > 1
         outcomes, machine.outcomes = machine.outcomes, []
         insists, self._insists = self._insists, False
+        is_for_fleet = insists or phase is self._fleet_move or phase.state not in AUTOMATIC
+        if self._shared_phase.state is State.CLOSED and not is_for_fleet:
+            # Only the pooled calls take a closed fleet anywhere.
+            return News(link.member, self._epoch, self._shared_phase, False, False, now, [], 0, 0)
+        machine.forget_hung_probes()
+        # Probes that nobody here waits for go back to the fleet.
+        phase.probes_left = min(phase.probes_left, self._wanting)
         return News(
-            self._fleet.member,
+            link.member,
             self._epoch,
             phase,
             self._has_moved(),
             insists,
-            machine.time(),
+            now,
             outcomes,
             held=machine.running + phase.probes_left,
             wanted=self._wanting - phase.probes_left,
+            has_peers=has_peers,
         )
 
     def _adopt(self, news: News, ruling: Ruling) -> bool:
         """Take over the fleet's state. Gives whether this process has probes to keep leased."""
         machine, verdict, now = self._machine, ruling.verdict, self._machine.time()
-        if verdict is None or self._aloof or self._insists or self._epoch != news.seen:
+        if self._aloof or self._insists or self._epoch != news.seen:
+            return False
+        if verdict is None:
+            self._epoch = None
             return False
         if ruling.is_mine:
             self._shared_phase = news.phase
         elif verdict.epoch != news.seen:
+            self._set_apart(False)
             machine.move(verdict.state, now)
             phase = self._shared_phase = machine.phase
             phase.openings = verdict.openings
             ends = verdict.ends
             phase.ends = None if ends is None else now + (ends - ruling.now) * MICROSECOND
         self._epoch = verdict.epoch
-        if self._has_moved():
+        if self._has_moved() or self._is_apart:
             return False
         machine.phase.probes_left += ruling.probes
         self._ask_again_at = SYSTEM_CLOCK.now() + BEAT if ruling.probes < news.wanted else 0
         return machine.running + machine.phase.probes_left > 0
 
     def _after_fork(self) -> None:
-        was_in_step = not self._has_moved()
+        was_in_step = self._machine.phase is self._shared_phase
         super()._after_fork()
         if was_in_step:
             self._shared_phase = self._machine.phase
         self._wanting, self._insists = 0, False
+        self._reporter.after_fork()

@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from seawall.core import abandoned
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import MILLISECOND, SECOND, nanos
-from seawall.core.errors import BulkheadFull, TimeLimitExceeded
+from seawall.core.errors import BulkheadFull
 from seawall.core.events.policies import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
@@ -24,23 +25,32 @@ from seawall.policies.shared.settings import OnStoreError
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 2 * MILLISECOND, 25 * MILLISECOND
 
 
+class _Permit(NamedTuple):
+    """The `line` that a call came through, which a forked child does not share."""
+
+    line: object
+    scope: abandoned.Scope | None
+
+
 class SharedBulkhead(Bulkhead):
     """What `Bulkhead(..., store=store)` builds.
 
     The process counts its own running calls and tells the store the total, which one lease covers.
-    A call's ticket is the line that it came through, which a forked child does not share.
     """
 
-    __slots__ = ("_fleet", "_others", "_pause", "_running")
+    __slots__ = ("_fleet", "_heard_at", "_others", "_pause", "_reported", "_running")
 
-    # The permits in use here and, when last heard of, elsewhere.
+    # The permits in use here, those that the store has down for this process, and the others'.
     _running: int
+    _reported: int
     _others: int
+    _heard_at: int
     _pause: int
 
     def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
         super().__init__(name, **keywords)
         self._fleet = Link(self, store, self._work, self._store_changed)
+        self._fleet.refresher = self._count_others
         self._fleet.pulse.add(self._fleet)
 
     @property
@@ -79,9 +89,9 @@ class SharedBulkhead(Bulkhead):
             raise
         if self._step_out(waiter):
             self._emit(BulkheadCallPermitted)
-            return line
+            return _Permit(line, abandoned.watch())
         self._emit(BulkheadCallRejected)
-        if self._rejects() or (answer is NoAnswer.BUSY and not patience):
+        if (link.down and not self._local_limit()) or (answer is NoAnswer.BUSY and not patience):
             raise BulkheadFull(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
         limit = self._settings.max_concurrent_calls
         raise BulkheadFull(
@@ -89,29 +99,32 @@ class SharedBulkhead(Bulkhead):
             policy=self.name,
         )
 
-    def _ok(self, ticket: Any, result: Any) -> Steps[None]:
-        self._return(ticket)
-        self._emit(BulkheadCallFinished)
-        # Waiting means that once a call has returned, any process can have its permit.
-        return self._fleet.ask()
+    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None:
+        return self._finish(ticket, None)
 
     def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None:
-        if isinstance(error, TimeLimitExceeded) and error.abandoned is not None:
-            error.abandoned.add_done_callback(lambda _: self._finish_unawaited(ticket))
-        elif isinstance(error, Exception):
-            return self._ok(ticket, None)
+        return self._finish(ticket, error)
+
+    def _finish(self, permit: _Permit, error: BaseException | None) -> Steps[None] | None:
+        if (work := abandoned.left_running(permit.scope, error)) is not None:
+            work.add_done_callback(lambda _: self._finish_unawaited(permit.line))
+        elif error is None or isinstance(error, Exception):
+            self._return(permit.line)
+            self._emit(BulkheadCallFinished)
+            # Waiting means that once a call has returned, any process can have its permit.
+            return self._fleet.ask()
         else:
-            self._finish_unawaited(ticket)
+            self._finish_unawaited(permit.line)
         return None
 
-    def _finish_unawaited(self, ticket: Any) -> None:
-        self._return(ticket)
+    def _finish_unawaited(self, line: object) -> None:
+        self._return(line)
         self._fleet.kick()
         self._emit(BulkheadCallFinished)
 
-    def _return(self, ticket: Any) -> None:
+    def _return(self, line: object) -> None:
         with self._lock:
-            self._running -= ticket is self._line
+            self._running -= line is self._line
             self._serve_locally()
 
     def _step_out(self, waiter: Waiter) -> bool:
@@ -134,7 +147,9 @@ class SharedBulkhead(Bulkhead):
         if grant is None or SYSTEM_CLOCK.now() - started > lease // 2:
             return [None] * len(requests), 0
         with self._lock:
-            self._others = grant.taken - held - grant.permits
+            self._reported = held + grant.permits
+            self._others = grant.taken - self._reported
+            self._heard_at = started
             if not link.down:
                 self._serve(grant.permits)
             self._pause = _SHORTEST_PAUSE if grant.permits else min(2 * self._pause, _LONGEST_PAUSE)
@@ -147,6 +162,18 @@ class SharedBulkhead(Bulkhead):
                 # Often enough for a store that has restarted empty to learn of them soon.
                 delay = min(lease // 3, SECOND)
         return [True] * len(requests), delay
+
+    def _count_others(self, timeout: int) -> None:
+        """Keep up with what the others hold, which an outage must not hand out a second time."""
+        started = SYSTEM_CLOCK.now()
+        if started - self._heard_at < SECOND // 2 or self._reported:
+            return
+        # A holder that has and wants nothing changes nothing.
+        limit = self._settings.max_concurrent_calls
+        grant = self._fleet.state.hold(Claim(self.name, "", 0, 0, False, limit, 0), timeout)
+        with self._lock:
+            if grant is not None and self._heard_at < started:
+                self._others = grant.taken
 
     def _serve(self, permits: int) -> None:
         """Hand `permits` to the first in line. Runs under the lock."""
@@ -167,12 +194,14 @@ class SharedBulkhead(Bulkhead):
                 self._line.popitem(last=False)[0].set()
 
     def _local_limit(self) -> int:
-        """The shares of all members add up to the limit, so some may be 0."""
-        if self._fleet.on_error is not OnStoreError.LOCAL:
-            return 2**62 if self._fleet.on_error is OnStoreError.ALLOW else 0
-        members, rank, *_ = self._fleet.standing or (1, 0)
-        share, remainder = divmod(self._settings.max_concurrent_calls, members)
-        return share + (rank < remainder)
+        """A share of the limit, but no more than it held plus a share of what was free."""
+        if self._fleet.on_error is OnStoreError.ALLOW:
+            return 2**62
+        standing, limit = self._fleet.share, self._settings.max_concurrent_calls
+        if standing is None or self._fleet.on_error is OnStoreError.REJECT:
+            return 0
+        free = max(limit - self._others - self._reported, 0)
+        return min(standing.share_of(limit), self._reported + standing.share_of(free))
 
     def _rejects(self) -> bool:
         return self._fleet.down and self._fleet.on_error is OnStoreError.REJECT
@@ -191,5 +220,5 @@ class SharedBulkhead(Bulkhead):
 
     def _start_afresh(self) -> None:
         self._line = OrderedDict()
-        self._running = self._others = 0
+        self._running = self._reported = self._others = self._heard_at = 0
         self._pause = _SHORTEST_PAUSE

@@ -1,20 +1,20 @@
 """A rate limiter whose permits are counted in a store."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import RequestNotPermitted, StoreUnavailable
 from seawall.core.events.policies import RateLimiterFailedAcquire
 from seawall.core.sharing import MICROSECOND, Kind, Order, Receipt, Tariff, Verb
-from seawall.core.waiting import Steps, block
+from seawall.core.waiting import Steps
 from seawall.policies.limiter.ledger import NO_BATCH, WHOLE, Booking, LocalLedger, Reading
 from seawall.policies.limiter.policy import RateLimiter
 from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
 from seawall.policies.shared.keys import digest
 from seawall.policies.shared.link import RETRY_AFTER, Link, NoAnswer
+from seawall.policies.shared.local_share import LocalShare
+from seawall.policies.shared.pulse import BEAT
 from seawall.policies.shared.settings import OnStoreError
 
 _KINDS = {
@@ -61,33 +61,33 @@ class SharedLedger:
     """Counts permits in the store and, while that is down, in this process's share."""
 
     batch = NO_BATCH
-    # The fleet's free permits as last heard, and when.
-    _last: tuple[int, int] | None
+    poll_interval = BEAT
 
     def __init__(self, limiter: RateLimiter, store: object) -> None:
         self._limiter = limiter
         self.link = Link(limiter, store, self._work, self._store_changed)
-        self.retune(limiter.settings)
         self.after_fork()
+        self.retune(limiter.settings)
+        self.link.refresher = self._refresh
 
     def take_now(self) -> bool:
         return False
 
     def book(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
-        link, reply = self.link, None
+        link, share, reply = self.link, self._share, None
         order = Order(_spell(key), Verb.BOOK, permits, patience // MICROSECOND)
-        if link.standing is not None and not (link.down or link.pulse.resting):
+        if link.standing is not None and not (link.down or link.pulse.resting or share.unreported):
             reply = yield _AtOnce(self, order)
         if reply is None:
             reply = yield from link.ask(order, patience, lambda late: self._undo(order, late))
         if isinstance(reply, Receipt):
-            self._has_booked = True
-            if key is WHOLE:
-                self._last = (reply.available, SYSTEM_CLOCK.now())
-            wait = reply.wait
-            return _Stored(key, permits, reply.permits > 0, wait * MICROSECOND, reply.now + wait)
-        if reply is NoAnswer.DOWN and (share := self._local_share()) is not None:
-            return (yield from share.book(key, permits, patience))
+            share.has_booked = True
+            share.note(order, reply)
+            return _stored(key, permits, reply)
+        if (local := self._stand_in(reply, key, permits)) is not None:
+            booking = yield from local.book(key, permits, patience)
+            share.count(order.key, permits * booking.granted)
+            return booking
         if link.on_error is OnStoreError.ALLOW:
             return _Uncounted(key, permits, True, 0, 0)
         return _Uncounted(key, permits, False, max(nanos(RETRY_AFTER), patience + 1), 0)
@@ -96,49 +96,62 @@ class SharedLedger:
         link, order = self.link, Order(_spell(key), Verb.TAKE, most)
         reply = yield from link.ask(order, 0, lambda late: self._undo(order, late))
         if isinstance(reply, Receipt):
-            self._has_booked = True
-            if key is WHOLE:
-                self._last = (reply.available, SYSTEM_CLOCK.now())
+            self._share.has_booked = True
+            self._share.note(order, reply)
             time = reply.wait * MICROSECOND
             if reply.permits:
                 return _Stored(key, reply.permits, True, 0, reply.now), time
             return _Stored(key, 0, False, time, reply.now + reply.wait), 0
-        if reply is NoAnswer.DOWN and (share := self._local_share()) is not None:
-            return (yield from share.take(key, most))
+        if (local := self._stand_in(reply, key)) is not None:
+            booking, valid_for = yield from local.take(key, most)
+            self._share.count(order.key, booking.permits)
+            return booking, valid_for
         if link.on_error is OnStoreError.ALLOW:
             return _Uncounted(key, most, True, 0, 0), nanos(RETRY_AFTER)
         return _Uncounted(key, 0, False, nanos(RETRY_AFTER), 0), 0
 
+    def advance(self, booking: Booking) -> Steps[Booking | None]:
+        if type(booking) is not _Stored:
+            local = self._share.ledger
+            return None if local is None else (yield from local.advance(booking))
+        order = Order(_spell(booking.key), Verb.ADVANCE, booking.permits, booking.at, booking.mark)
+        reply = yield from self.link.ask(order, undo=lambda late: self._undo(order, late))
+        if not isinstance(reply, Receipt):
+            return None
+        self._share.note(order, reply)
+        return _stored(booking.key, booking.permits, reply)
+
     def refund(self, booking: Booking) -> Steps[None]:
+        name = _spell(booking.key)
         if type(booking) is _Stored:
-            yield from self.link.ask(
-                Order(_spell(booking.key), Verb.REFUND, booking.permits, booking.at)
-            )
-        elif type(booking) is Booking and self._share is not None:
-            yield from self._share.refund(booking)
+            yield from self._ask(Order(name, Verb.REFUND, booking.permits, booking.at))
+        elif type(booking) is Booking and self._share.ledger is not None:
+            self._share.count(name, -booking.permits)
+            yield from self._share.ledger.refund(booking)
 
     def charge(self, key: Hashable, permits: int) -> Steps[None]:
-        reply = yield from self._order(key, Verb.CHARGE, permits)
-        if isinstance(reply, LocalLedger):
-            yield from reply.charge(key, permits)
+        reply = yield from self._ask(order := Order(_spell(key), Verb.CHARGE, permits))
+        if (local := self._stand_in(reply, key)) is not None:
+            self._share.count(order.key, permits)
+            yield from local.charge(key, permits)
 
     def drain(self, key: Hashable) -> Steps[int]:
-        reply = yield from self._order(key, Verb.DRAIN)
-        if isinstance(reply, LocalLedger):
-            return (yield from reply.drain(key))
-        return 0 if reply is None else reply.permits
+        reply = yield from self._ask(Order(_spell(key), Verb.DRAIN))
+        if (local := self._stand_in(reply, key)) is not None:
+            return (yield from local.drain(key))
+        return reply.permits if isinstance(reply, Receipt) else 0
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
-        reply = yield from self._order(key, Verb.PAUSE, time=-(-duration // MICROSECOND))
-        if isinstance(reply, LocalLedger):
-            yield from reply.pause(key, duration)
+        reply = yield from self._ask(Order(_spell(key), Verb.PAUSE, 0, -(-duration // MICROSECOND)))
+        if (local := self._stand_in(reply, key)) is not None:
+            yield from local.pause(key, duration)
 
     def read(self, key: Hashable) -> Steps[Reading]:
-        reply = yield from self._order(key, Verb.READ)
-        if isinstance(reply, LocalLedger):
-            return (yield from reply.read(key))
-        if reply is not None:
+        reply = yield from self._ask(Order(_spell(key), Verb.READ))
+        if isinstance(reply, Receipt):
             return Reading(reply.available, reply.wait * MICROSECOND, self._keys)
+        if (local := self._stand_in(reply, key)) is not None:
+            return (yield from local.read(key))
         if self.link.on_error is OnStoreError.ALLOW:
             return Reading(self._tariff.limit, 0, self._keys)
         return Reading(0, nanos(RETRY_AFTER), self._keys)
@@ -148,75 +161,73 @@ class SharedLedger:
         kind, limit = _KINDS[settings.algorithm], settings.limit_for_period
         self._tariff = Tariff(self._limiter.name, kind, limit, period, settings.max_keys)
         self._timeout = nanos(settings.store_timeout)
-        self._share_is_due = True
+        self._share.retune(settings)
 
     def after_fork(self) -> None:
-        self._share: LocalLedger | None = None
-        self._share_settings: RateLimiterSettings | None = None
-        self._share_is_due = True
-        self._last = None
-        self._has_booked = False
+        self._share = LocalShare(self._limiter.settings, self._limiter.clock, self.link.state.clock)
         self._keys = 0
 
-    def _order(
-        self, key: Hashable, verb: Verb, permits: int = 0, time: int = 0
-    ) -> Steps[Receipt | LocalLedger | None]:
-        """The store's receipt, or else the ledger that stands in for it, if any does."""
-        reply = yield from self.link.ask(Order(_spell(key), verb, permits, time))
+    def _ask(self, order: Order) -> Steps[Receipt | NoAnswer]:
+        reply: Receipt | NoAnswer = yield from self.link.ask(order)
         if isinstance(reply, Receipt):
-            if key is WHOLE:
-                self._last = (reply.available, SYSTEM_CLOCK.now())
-            return reply
-        return self._local_share() if reply is NoAnswer.DOWN else None
+            self._share.note(order, reply)
+        return reply
 
     def _undo(self, order: Order, receipt: Receipt) -> None:
-        if receipt.permits:
+        """Put right an answer that came after its caller had left."""
+        if order.verb is Verb.ADVANCE:
+            # The caller may still use the permits at their old time, which has been given away.
+            if receipt.permits:
+                self.link.tell(Order(order.key, Verb.CHARGE, receipt.permits))
+        elif receipt.permits:
             at = receipt.now + (0 if order.verb is Verb.TAKE else receipt.wait)
             self.link.tell(Order(order.key, Verb.REFUND, receipt.permits, at))
 
-    def _work(self, orders: Sequence[Order], timeout: int) -> tuple[Sequence[Any], None]:
-        if not orders:
-            return (), None
-        link, verbs = self.link, {order.verb for order in orders}
+    def _work(self, orders: Sequence[Order], timeout: int) -> tuple[Sequence[Any], int | None]:
+        link, share, verbs = self.link, self._share, {order.verb for order in orders}
         if Verb.BOOK in verbs or Verb.TAKE in verbs:
             link.join(timeout)
         if Verb.READ in verbs:
             self._keys = link.state.count_keys(link.name, timeout)
-        return link.state.meter(self._tariff, orders, timeout), None
+        owed = share.take_charges(order.key for order in orders) if share.unreported else []
+        receipts: Sequence[Receipt | None] = [None] * len(owed)
+        try:
+            if owed or orders:
+                receipts = link.state.meter(self._tariff, [*owed, *orders], timeout)
+        finally:
+            for charge, receipt in zip(owed, receipts, strict=False):
+                if receipt is None:
+                    share.count(charge.key, charge.permits)
+        return receipts[len(owed) :], 0 if share.unreported else None
+
+    def _refresh(self, timeout: int) -> None:
+        """Hear what the others have spent, if a period is long enough for that to matter."""
+        share, order = self._share, Order("", Verb.READ)
+        if share.uses_whole and self._tariff.period * MICROSECOND > SECOND:
+            [receipt] = self.link.state.meter(self._tariff, [order], timeout)
+            if receipt is not None:
+                share.note(order, receipt)
 
     def _store_changed(self) -> None:
-        self._share_is_due = True
+        if self._share.unreported and not self.link.down:
+            self.link.kick()
 
-    def _local_share(self) -> LocalLedger | None:
-        """A process that was cut off before its first booking knows too little to have a share."""
-        standing = self.link.standing
-        if standing is None or not self._has_booked or self.link.on_error is not OnStoreError.LOCAL:
+    def _stand_in(self, reply: object, key: Hashable, permits: int = 1) -> LocalLedger | None:
+        """The ledger that answers in the store's place, if there is one that can hold `permits`.
+
+        A process that was cut off before its first booking knows too little to have a share.
+        """
+        link, share, standing = self.link, self._share, self.link.share
+        if reply is not NoAnswer.DOWN or link.on_error is not OnStoreError.LOCAL:
             return None
-        with self._limiter._lock:
-            if self._share_is_due:
-                self._share_is_due = False
-                self._share = self._divide(standing.members)
-            return self._share
+        if standing is None or not share.has_booked or permits > share.limit(standing):
+            return None
+        return share.ledger_for(key, _spell(key), standing)
 
-    def _divide(self, members: int) -> LocalLedger:
-        settings = self._limiter.settings
-        limit, period = settings.limit_for_period, nanos(settings.limit_refresh_period)
-        # Under one permit each, the period stretches instead.
-        stretched = max(period, period * members // limit)
-        divided = dataclasses.replace(
-            settings,
-            limit_for_period=max(limit // members, 1),
-            limit_refresh_period=stretched / SECOND,
-        )
-        # A store that comes and goes must not bring a new share each time.
-        share = self._share
-        if share is None or divided != self._share_settings:
-            share, self._share_settings = LocalLedger(divided, self._limiter.clock), divided
-        if self._last is not None and SYSTEM_CLOCK.now() < self._last[1] + period:
-            spent = block(share.read(WHOLE)).available - max(self._last[0], 0) // members
-            if spent > 0:
-                block(share.charge(WHOLE, spent))
-        return share
+
+def _stored(key: Hashable, permits: int, receipt: Receipt) -> Booking:
+    done, wait, now, _, mark = receipt
+    return _Stored(key, permits, done > 0, wait * MICROSECOND, now + wait, mark)
 
 
 def _spell(key: Hashable) -> str:

@@ -55,6 +55,9 @@ class Link:
 
     # Where this member stood among its peers when last seen. `None` until it has joined.
     standing: Standing | None
+    # When its first lease was to end. A member whose lease ends later has counted this one.
+    _first_lease: int
+    _is_known: bool
     _under_way: list[_Errand]
     _round_began: int | None
 
@@ -73,8 +76,12 @@ class Link:
         self.down = False
         # Whether the policy has asked since it began to follow the store. For the policy to set.
         self.is_current = False
-        # Given this policy's record at every beat.
-        self.watcher: Callable[[Record | None], None] | None = None
+        # Given this policy's record, and the store's time, at every beat.
+        self.watcher: Callable[[Record | None, int], None] | None = None
+        # Given a timeout every second while there are other members, to see what they have taken.
+        self.refresher: Callable[[int], None] | None = None
+        # Called before the store closes or the process exits, to send what is held back.
+        self.flusher: Callable[[], None] | None = None
         self.pulse = pulse_of(self.state)
         self._policy, self._work, self._changed = policy, work, changed
         self._courier = Courier(policy.kind.replace("_", "-"), self._deliver)
@@ -91,6 +98,14 @@ class Link:
     def on_error(self) -> OnStoreError:
         on_error: OnStoreError = self._policy.settings.on_store_error
         return on_error
+
+    @property
+    def share(self) -> Standing | None:
+        """The standing to divide a limit by in an outage, or `None` if this member takes nothing.
+
+        Until all the others have counted a new member, they divide the whole limit without it.
+        """
+        return self.standing if self._is_known else None
 
     @property
     def excuse(self) -> str:
@@ -125,10 +140,24 @@ class Link:
     def join(self, timeout: int) -> None:
         """Be counted among those who share this policy's limit. For `work` to call."""
         if self.standing is None:
-            [self.standing] = self.state.attend(
-                [(self.group, self.member)], MEMBERSHIP // MICROSECOND, timeout
-            )
+            self.attend(timeout)
             self.pulse.joined()
+
+    def attend(self, timeout: int) -> Standing:
+        """Count the members now."""
+        groups = [(self.group, self.member)]
+        [standing] = self.state.attend(groups, MEMBERSHIP // MICROSECOND, timeout)
+        self.counted(standing)
+        return standing
+
+    def counted(self, standing: Standing, *, may_shrink: bool = True) -> None:
+        """Take note of a count of the members."""
+        before = self.standing
+        # `min`, in case the store's clock was set back.
+        self._first_lease = min(self._first_lease, standing.expires) if before else standing.expires
+        if may_shrink or before is None or standing.members >= before.members:
+            self.standing = standing
+            self._is_known = self._is_known or standing.oldest >= self._first_lease
 
     def answered(self) -> None:
         """For `work` to call before it runs listeners, whose time is not the store's silence."""
@@ -136,12 +165,14 @@ class Link:
 
     def settle(self, until: int) -> None:
         """Wait until what was sent without waiting has arrived, unless the store is down."""
+        if self.flusher is not None and not self.down:
+            self.flusher()
         self._courier.settle(0 if self.down else until)
 
     def take_stock(self) -> None:
         """Follow the pulse into an outage, or out of it."""
         policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.pulse.reason
-        with self._lock:
+        with policy._lock, self._lock:
             down = self.pulse.silence >= self.timeout
             if down == self.down:
                 return
@@ -149,16 +180,19 @@ class Link:
             stranded = [*self._under_way, *self._errands] if down else []
             self._errands.clear()
             outage, self._down_since = (now - self._down_since) / SECOND, now
+            if down:
+                policy._queue_event(StoreLost, reason, self.on_error.value)
+            else:
+                policy._queue_event(StoreRecovered, outage)
         self._changed()
         with self._lock:
             for errand in stranded:
                 errand.set()
         if down:
             log.warning("%s follows on_store_error=%s: %s", policy._title, self.on_error, reason)
-            policy._emit(StoreLost, reason, self.on_error.value)
         else:
             log.info("%s has its store back", policy._title)
-            policy._emit(StoreRecovered, outage)
+        policy._deliver_events()
 
     def _await(self, errand: _Errand, patience: int) -> Steps[None]:
         """Wait for the answer, and blame the store only for silence that is its own.
@@ -240,3 +274,4 @@ class Link:
         self._under_way = []
         self.member = new_id()
         self.standing = self._round_began = None
+        self._first_lease, self._is_known = 0, False

@@ -80,7 +80,7 @@ class Pulse:
         # Other work that polls this store, and rests when this does.
         self._followers: WeakSet[Courier] = WeakSet()
         self._courier = Courier("pulse", self._beat, standing=True)
-        self._attend_at = self._settled_at = 0
+        self._attend_at = self._settled_at = self._refresh_at = 0
         self._attend_every = SECOND
         self._after_fork()
         renew_after_fork(self)
@@ -198,17 +198,23 @@ class Pulse:
         standings = self._state.attend(groups, MEMBERSHIP // MICROSECOND, timeout)
         self._attend_at = now + self._attend_every
         self._attend_every = min(2 * self._attend_every, SECOND)
+        if any(link.share is None for link in links):
+            self._attend_at = min(self._attend_at, now + BEAT)
         for link, standing in zip(links, standings, strict=True):
             # Just after an outage, those who are missing may only be slower to come back.
-            if now >= self._settled_at or not link.standing or standing[0] >= link.standing[0]:
-                link.standing = standing
+            link.counted(standing, may_shrink=now >= self._settled_at)
+        if now >= self._refresh_at:
+            self._refresh_at = now + SECOND - BEAT // 2
+            for link, standing in zip(links, standings, strict=True):
+                if link.refresher is not None and standing.members > 1:
+                    link.refresher(timeout)
 
     def _watch(self, links: list["Link"], timeout: int) -> None:
         if links:
-            records = self._state.read(BREAKERS, [link.name for link in links], timeout).records
+            now, records = self._state.read(BREAKERS, [link.name for link in links], timeout)
             for link in links:
                 if link.watcher is not None:
-                    link.watcher(records.get(link.name))
+                    link.watcher(records.get(link.name), now)
 
     def _after_fork(self) -> None:
         self._lock = RLock()

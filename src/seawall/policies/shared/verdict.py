@@ -1,13 +1,13 @@
 """A breaker's state as the fleet holds it, and how one process's news changes it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
-from seawall.core.durations import DAY, nanos
+from seawall.core.durations import DAY, SECOND, nanos
 from seawall.core.sharing import FOREVER, MICROSECOND, Record
 from seawall.core.states import State
-from seawall.policies.breaker.machine import Machine, Phase
+from seawall.policies.breaker.machine import Machine, Phase, exceeded_thresholds
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.shared.pulse import new_id
 
@@ -15,13 +15,18 @@ from seawall.policies.shared.pulse import new_id
 AUTOMATIC = (State.CLOSED, State.OPEN, State.HALF_OPEN)
 # A process that still knows a forgotten state writes it again.
 _REMEMBERED = DAY // MICROSECOND
+# The longest that a suspect leaves the probes of a trial to the others.
+_MAX_HEAD_START = 5 * SECOND
+# So many bad probes, and no good one, show that a process fails alone while the others pass.
+_PROBES_TO_BLAME = 2
 
 
 class Verdict(NamedTuple):
     """One stay of the fleet in one state, named `epoch`. Times are the store's.
 
     In a trial, `outcomes` holds whether each probe failed and was slow, and `probes` holds for each
-    process how many it has out, and until when its lease runs.
+    process how many it has out, and until when its lease runs. `probers` names the process of
+    each outcome. `suspect` is a process whose calls were the only bad ones that led here.
     """
 
     epoch: str
@@ -30,16 +35,26 @@ class Verdict(NamedTuple):
     openings: int
     outcomes: list[tuple[bool, bool]]
     probes: Mapping[str, tuple[int, int]]
+    since: int = 0
+    probers: Sequence[str] = ()
+    suspect: str | None = None
 
     @classmethod
-    def of(cls, phase: Phase, local_now: int, now: int) -> Self:
+    def of(cls, phase: Phase, local_now: int, now: int, suspect: str | None = None) -> Self:
         ends = None if phase.ends is None else now + (phase.ends - local_now) // MICROSECOND
-        return cls(new_id(), phase.state, ends, phase.openings, [], {})
+        if phase.state not in (State.OPEN, State.HALF_OPEN):
+            suspect = None
+        return cls(new_id(), phase.state, ends, phase.openings, [], {}, now, (), suspect)
 
     @classmethod
-    def read(cls, record: Record) -> Self:
-        epoch, state, *rest = json.loads(record.text)
-        return cls(epoch, State(state), *rest)
+    def read(cls, record: Record, now: int) -> Self:
+        """If the store's clock was set back, the stay goes on as if it had just begun."""
+        epoch, state, *rest = json.loads(record.text)[: len(cls._fields)]
+        verdict = cls(epoch, State(state), *rest)
+        if (step := now - verdict.since) >= 0:
+            return verdict
+        ends = None if verdict.ends is None else verdict.ends + step
+        return verdict._replace(ends=ends, since=now)
 
     def record(self, now: int) -> Record:
         kept = (
@@ -52,7 +67,8 @@ class News(NamedTuple):
     """What the process `member`, which last saw the epoch `seen`, has to tell and to ask.
 
     `moved` is a phase that it has entered since. Unless it `insists`, that only counts if the fleet
-    has not moved meanwhile. The rest is about its part in a trial.
+    has not moved meanwhile. It `has_peers` if other processes use the breaker. The rest is about
+    its part in a trial.
     """
 
     member: str
@@ -64,6 +80,7 @@ class News(NamedTuple):
     outcomes: list[tuple[bool, bool]]
     held: int
     wanted: int
+    has_peers: bool = False
 
 
 class Ruling(NamedTuple):
@@ -87,28 +104,63 @@ def rule(
     else:
         is_mine = news.insists or (news.moved and verdict.epoch == news.seen)
     if is_mine:
-        verdict = Verdict.of(news.phase, news.local_now, now)
+        suspect = None if news.insists else _suspect_after_move(news, verdict)
+        verdict = Verdict.of(news.phase, news.local_now, now, suspect)
     if verdict is None or verdict.state is not State.HALF_OPEN:
         return Ruling(verdict, now, is_mine, 0)
     takes_part = is_mine or verdict.epoch == news.seen
     outcomes = verdict.outcomes + news.outcomes * takes_part
+    probers = [*verdict.probers, *[news.member] * (len(outcomes) - len(verdict.probers))]
     # Even without a new outcome: under new settings, those that there are may be enough.
     if outcomes:
         phase = _after(outcomes, verdict.openings, settings, random)
         if phase.state is not State.HALF_OPEN:
-            return Ruling(Verdict.of(phase, 0, now), now, False, 0)
-    probes = {member: entry for member, entry in verdict.probes.items() if entry[1] > now}
+            suspect, fails_alone = _blame(outcomes, probers, settings)
+            if fails_alone:
+                phase = Phase(State.CLOSED, phase.window, 0)
+            return Ruling(Verdict.of(phase, 0, now, suspect), now, False, 0)
+    lease = nanos(settings.lease) // MICROSECOND
+    probes = {
+        # A lease ends that late only if the store's clock was set back.
+        member: (count, now + lease if expires > now + 2 * lease else expires)
+        for member, (count, expires) in verdict.probes.items()
+        if expires > now
+    }
     had, expires = probes.pop(news.member, (0, 0))
     held = news.held * takes_part
     taken = len(outcomes) + held + sum(count for count, _ in probes.values())
-    granted = max(
-        min(news.wanted, settings.permitted_number_of_calls_in_half_open_state - taken), 0
-    )
+    free = settings.permitted_number_of_calls_in_half_open_state - taken
+    head_start = min(nanos(settings.wait_duration_in_open_state), _MAX_HEAD_START) // MICROSECOND
+    if news.member == verdict.suspect and news.has_peers and now < verdict.since + head_start:
+        free = 0
+    granted = max(min(news.wanted, free), 0)
     if held + granted:
-        lease = nanos(settings.lease) // MICROSECOND
         renews = had != held + granted or expires < now + 2 * lease // 3
         probes[news.member] = (held + granted, now + lease if renews else expires)
-    return Ruling(verdict._replace(outcomes=outcomes, probes=probes), now, is_mine, granted)
+    verdict = verdict._replace(outcomes=outcomes, probes=probes, probers=probers)
+    return Ruling(verdict, now, is_mine, granted)
+
+
+def _suspect_after_move(news: News, before: Verdict | None) -> str | None:
+    if before is not None and before.state is not State.CLOSED:
+        return before.suspect
+    return None if news.has_peers else news.member
+
+
+def _blame(
+    outcomes: list[tuple[bool, bool]], probers: list[str], settings: CircuitBreakerSettings
+) -> tuple[str | None, bool]:
+    """The process with bad probes, if there is only one, and whether it is sure to fail alone."""
+    bad = [
+        member
+        for member, (failed, slow) in zip(probers, outcomes, strict=True)
+        if exceeded_thresholds(settings, 100 * failed, 100 * slow)
+    ]
+    if len(set(bad)) != 1:
+        return None, False
+    has_no_good_probe = probers.count(bad[0]) == len(bad)
+    enough = min(len(bad), len(probers) - len(bad)) >= _PROBES_TO_BLAME
+    return bad[0], has_no_good_probe and enough
 
 
 def _after(
