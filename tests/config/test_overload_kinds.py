@@ -146,6 +146,26 @@ def test_what_turns_chaos_off(monkeypatch, sources, variable, is_on):
     assert bool(report(sources)["problems"]) is is_on
 
 
+def test_the_switch_for_chaos_wins_over_code():
+    source = {"seawall.chaos.configs.default.errorRate": 100}
+    registry = seawall.Registry(source)
+
+    def switched_on(name):
+        registry.chaos(name).update(enabled=True)
+        added = registry.add(seawall.Chaos(f"{name} in code", enabled=True, error_rate=100))
+        return [registry.chaos(name), added]
+
+    policies = switched_on("before")
+    source |= SWITCH_OFF
+    registry.reload()
+    policies += switched_on("after")
+    assert [each.call(lambda: 7) for each in policies] == [7] * 4
+
+    del source["seawall.chaos.enabled"]
+    registry.reload()
+    assert all(each.metrics.enabled for each in policies)
+
+
 def test_the_switch_for_chaos_acts_on_a_reload_and_must_be_a_flag():
     source = dict(ON)
     registry = seawall.Registry(source)

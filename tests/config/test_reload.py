@@ -272,3 +272,16 @@ def test_a_file_that_never_ended_in_a_line_break_is_seen_to_be_half_written():
     path.write_text(whole[: whole.index("\n  bulkhead")])
     registry.reload()
     assert registry.find("bulkhead", "pay") is None
+
+
+def test_a_reload_tells_a_written_timeout_from_the_equal_default():
+    settings = {"limitRefreshPeriod": "1s"}
+    registry = Registry({"seawall.ratelimiter.instances.a": settings})
+
+    settings["timeoutDuration"] = "5s"
+    registry.reload()
+    assert not registry.rate_limiter("a").settings.has_default_timeout
+
+    del settings["timeoutDuration"]
+    registry.reload()
+    assert registry.rate_limiter("a").settings.has_default_timeout

@@ -137,6 +137,11 @@ class Configuration:
         found += [each for instance in self.instances.values() for each in instance.problems]
         return list(dict.fromkeys(found))
 
+    @property
+    def is_chaos_off(self) -> bool:
+        """Whether a source says `seawall.chaos.enabled: false`."""
+        return self._chaos_off is not None
+
     def listed(self, kind: Kind, name: str) -> Instance | None:
         """The instance of this name under `instances`."""
         found = self.instances.get((kind, name))

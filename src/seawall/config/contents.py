@@ -1,6 +1,6 @@
 """The policies that one configuration gives. A reload builds the next set beside the one in use."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.config.configuration import BACKOFF_FLAGS, Configuration, Instance
@@ -9,6 +9,7 @@ from seawall.config.problems import Problem, invalid, listing, nearest
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
+from seawall.policies import Chaos
 from seawall.policies.breaker.hold import built_by_registry
 
 if TYPE_CHECKING:
@@ -84,6 +85,12 @@ class Contents:
                 "been built from configs. For a limit by user or key, use RateLimiter.for_key."
             )
         return self._build(instance)
+
+    def apply_chaos_switch(self, policies: Iterable[Policy[Any]]) -> None:
+        """Makes `seawall.chaos.enabled: false` win over `update` and over policies from code."""
+        for policy in policies:
+            if isinstance(policy, Chaos):
+                policy.switched_off = self.configuration.is_chaos_off
 
     def forget(self, key: Key) -> None:
         """Drop a policy that is not listed."""
@@ -170,15 +177,20 @@ def _difference(policy: Policy[Any], old: Instance, new: Instance) -> dict[str, 
         raise invalid(*new.problems, heading=f"{new.title} would break:")
     if new.shared != old.shared:
         raise ConfigError(f"{new.title}: shared cannot change without a restart")
-    if new.settings == old.settings:
+    if new.settings == old.settings and new.values.keys() == old.values.keys():
         return {}
     changes = {
         name: getattr(new.settings, name)
         for name in new.kind.settings
-        if getattr(new.settings, name) != getattr(old.settings, name)
+        if _differ(getattr(new.settings, name), getattr(old.settings, name))
     }
     if any(name.startswith(("exponential_", "randomized_")) for name in changes):
         for flag in BACKOFF_FLAGS & new.kind.settings.keys():
             changes.setdefault(flag, getattr(policy.settings, flag))
     policy.settings.build(new.title, changes, base=policy.settings)
     return changes
+
+
+def _differ(new: object, old: object) -> bool:
+    """A default may have a type of its own, to be told from an equal value that was written."""
+    return new != old or (isinstance(new, float) and type(new) is not type(old))

@@ -4,9 +4,10 @@ import gc
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from threading import RLock
-from typing import TYPE_CHECKING, Any, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Self, overload
 from weakref import WeakSet
 
+from seawall.config.accessors import Accessors, P
 from seawall.config.collector import collector_paused
 from seawall.config.configuration import Configuration
 from seawall.config.contents import Contents
@@ -31,32 +32,17 @@ from seawall.core.events.config import (
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
-from seawall.policies import (
-    AdaptiveBulkhead,
-    Bulkhead,
-    Chaos,
-    CircuitBreaker,
-    Hedge,
-    LastGood,
-    Pipeline,
-    RateLimiter,
-    Retry,
-    RetryBudget,
-    ThreadPoolBulkhead,
-    TimeLimiter,
-)
+from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
 
 if TYPE_CHECKING:
     from seawall.policies.overrides.obeying import Overrides
     from seawall.stores import Store
 
-P = TypeVar("P", bound=Policy[Any])
-
 _MOST_LOGGED = 20
 
 
-class Registry(Emitter):
+class Registry(Accessors, Emitter):
     """The policies that `sources` describe. Later sources win, and the environment wins over all.
 
     A source is a path, a mapping or a `ConfigServer`. `names` gives the exception classes and
@@ -80,50 +66,6 @@ class Registry(Emitter):
     ) -> None:
         self._begin_empty()
         self._configure(sources, profiles, names, store, clock, watch)
-
-    def retry(self, name: str) -> Retry:
-        """The retry of this name."""
-        return self.get(Retry, name)
-
-    def circuit_breaker(self, name: str) -> CircuitBreaker:
-        """The circuit breaker of this name."""
-        return self.get(CircuitBreaker, name)
-
-    def rate_limiter(self, name: str) -> RateLimiter:
-        """The rate limiter of this name."""
-        return self.get(RateLimiter, name)
-
-    def bulkhead(self, name: str) -> Bulkhead:
-        """The bulkhead of this name."""
-        return self.get(Bulkhead, name)
-
-    def thread_pool_bulkhead(self, name: str) -> ThreadPoolBulkhead:
-        """The thread-pool bulkhead of this name."""
-        return self.get(ThreadPoolBulkhead, name)
-
-    def time_limiter(self, name: str) -> TimeLimiter:
-        """The time limiter of this name."""
-        return self.get(TimeLimiter, name)
-
-    def retry_budget(self, name: str) -> RetryBudget:
-        """The retry budget of this name."""
-        return self.get(RetryBudget, name)
-
-    def hedge(self, name: str) -> Hedge:
-        """The hedge of this name."""
-        return self.get(Hedge, name)
-
-    def adaptive_bulkhead(self, name: str) -> AdaptiveBulkhead:
-        """The adaptive bulkhead of this name."""
-        return self.get(AdaptiveBulkhead, name)
-
-    def last_good(self, name: str) -> LastGood:
-        """The last-good fallback of this name."""
-        return self.get(LastGood, name)
-
-    def chaos(self, name: str) -> Chaos:
-        """The chaos policy of this name."""
-        return self.get(Chaos, name)
 
     @overload
     def get(self, kind: type[P], name: str) -> P: ...
@@ -362,6 +304,7 @@ class Registry(Emitter):
             if faults := _faults(required, contents):
                 heading = "the configuration does not serve every decorated function:"
                 raise ConfigError(listing(faults, heading))
+        contents.apply_chaos_switch(contents.policies.values())
         for policy, changes in updates:
             policy.update(**changes)
         before, self._contents = self._contents, contents
@@ -415,6 +358,7 @@ class Registry(Emitter):
     def _take_in_fresh(self) -> None:
         """Give fresh policies the registry's listeners. Runs under the lock."""
         fresh, self._contents.fresh = self._contents.fresh, []
+        self._contents.apply_chaos_switch(fresh)
         for policy in fresh:
             self._news.append((PolicyAdded, policy))
             self._relays.attach(policy)
