@@ -158,7 +158,8 @@ def test_the_tables_of_an_upgrade_get_the_rights_of_the_old_ones(role, owner):
 
 
 @pytest.mark.parametrize("due", ["created", "migrated"])
-def test_ping_fails_while_a_feature_waits_for_a_migration(role, due):
+@pytest.mark.parametrize("kind", [seawall.LeaderElection, seawall.Queue, seawall.Workflow])
+def test_ping_fails_while_a_feature_waits_for_a_migration(role, due, kind):
     with seawall.connect(role.admin_url) as admin:
         admin.ensure(notes())
         if due == "migrated":
@@ -167,8 +168,8 @@ def test_ping_fails_while_a_feature_waits_for_a_migration(role, due):
     role.server.sql(f"GRANT ALL ON ALL TABLES IN SCHEMA {role.schema} TO {role.name}")
 
     with seawall.connect(role.url) as store:
-        seawall.LeaderElection("e", store)
-        with pytest.raises(seawall.IncompatibleStore, match=f"leases tables must be {due}"):
+        kind("name", store)
+        with pytest.raises(seawall.IncompatibleStore, match=f"tables must be {due}"):
             store.ping()
         migrate(role.admin_url)
         store.ping()
@@ -197,6 +198,19 @@ def test_an_addition_after_a_break_admits_only_releases_that_know_the_break(site
     site.connect().ensure(notes(BREAKS))
     with pytest.raises(seawall.IncompatibleStore, match=r"newer release of seawall \(.*version 2"):
         site.connect().ensure(notes())
+
+
+@every_engine
+def test_ping_tells_a_running_process_that_it_has_been_locked_out(site, store):
+    store.ensure(notes())
+    site.connect().ensure(notes(ADDS))
+    store.ping()
+
+    site.connect().ensure(notes(ADDS, BREAKS))
+
+    for use in (store.ping, lambda: store.ensure(notes())):
+        with pytest.raises(seawall.IncompatibleStore, match="Upgrade seawall"):
+            use()
 
 
 def test_no_migration_admits_the_release_that_cannot_read_the_record():

@@ -29,6 +29,7 @@ CREATE_VERSIONS = """CREATE TABLE IF NOT EXISTS {versions} (
 _CREATE_MIGRATIONS = """CREATE TABLE IF NOT EXISTS {migrations} (
     feature TEXT NOT NULL, version BIGINT NOT NULL, oldest_compatible BIGINT NOT NULL,
     migrated_by TEXT NOT NULL, PRIMARY KEY (feature, version)) {without_rowid}"""
+_VERSIONS = "SELECT feature, version FROM {versions}"
 _VERSION = "SELECT version FROM {versions} WHERE feature = :feature"
 _RECORD = """SELECT oldest_compatible, migrated_by FROM {migrations}
     WHERE feature = :feature AND version = :version"""
@@ -86,7 +87,15 @@ class Migrations:
         self.current.add(schema.feature)
 
     def pending(self, store: Engine, timeout: int) -> dict[str, int]:
-        """Returns the stored version of each wanted feature that needs a migration."""
+        """Returns the stored version of each wanted feature that needs a migration.
+
+        It also notices a migration by another release since this process began to use the tables.
+        """
+        if self.current:
+            versions = dict(store.read(_VERSIONS, NO_PARAMETERS, timeout=timeout))
+            for feature, schema in list(self.wanted.items()):
+                if versions.get(feature) != schema.version and feature in self.current:
+                    self._recheck(store, schema, timeout)
         found = {}
         for feature, schema in list(self.wanted.items()):
             if feature in self.current:
@@ -96,6 +105,14 @@ class Migrations:
             else:
                 self.current.add(feature)
         return found
+
+    def _recheck(self, store: Engine, schema: Schema, timeout: int) -> None:
+        try:
+            fits = stored_version(store, schema, timeout) >= schema.version
+        except IncompatibleStore:
+            fits = False
+        if not fits:
+            self.current.discard(schema.feature)
 
     def _await_upgrade(self, store: Engine, schema: Schema, timeout: int) -> None:
         """Large tables can take longer than any caller waits, so a thread migrates them."""

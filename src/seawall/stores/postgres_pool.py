@@ -67,7 +67,7 @@ class Pool:
     @property
     def is_starved(self) -> bool:
         """Whether it has no connection, and has just been refused one."""
-        return not self.has_connections and time.monotonic_ns() < self.starved_at + _REOPEN_AFTER
+        return time.monotonic_ns() < self.starved_at + _REOPEN_AFTER and not self.has_connections
 
     def take(self, deadline: int, *, writes: bool, is_urgent: bool = False) -> Wire:
         """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late.
