@@ -12,6 +12,8 @@ import redis as redis_py
 import trustme
 
 import seawall
+from seawall.core.durations import SECOND
+from seawall.core.sharing import Record
 from seawall.events import StoreLost
 from seawall.stores.redis.store import PING, SCRIPTS, VERSION
 from tests.support.calls import record
@@ -100,6 +102,22 @@ def test_a_connection_that_is_closed_while_it_opens_is_no_outage(redis):
         store.ping()
 
         assert relay.counts().cuts == 1
+
+
+def test_after_a_lost_reply_only_an_unconditional_write_is_sent_again(redis):
+    timeout = 30 * SECOND
+    with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
+        seen = store.shared.read("lost", None, timeout)
+        record = Record("text", seen.now + 60_000_000)
+        relay.cut_replies("lost-", times=1)
+        store.shared.put("lost", "lost-put", record, timeout)
+        relay.cut_replies("lost-", times=1)
+
+        with pytest.raises(seawall.StoreUnavailable):
+            store.shared.swap("lost", seen, {"lost-swap": record}, timeout)
+
+        assert relay.counts().cuts == 2
+        assert len(store.shared.read("lost", None, timeout).records) == 2
 
 
 @ON_REDIS

@@ -32,6 +32,8 @@ VERSION = 2
 # The earlier versions, whose keys this release reads as they are.
 _OLDER_VERSIONS = (b"1",)
 _VERSION_IS_KEPT = b"%d" % (30 * 86_400)
+# As the text seen, this makes swap.lua write whatever is there.
+_ANY_TEXT = b"\0"
 # Where an error begins to quote the command, which may be AUTH and its password.
 _QUOTATION = re.compile(" script: |, with args")
 
@@ -120,7 +122,10 @@ class RedisStore(Store, SharedState):
             old = seen.records.get(name)
             words = (name, "" if old is None else old.text, record.text, str(record.expires))
             arguments += [word.encode() for word in words]
-        return {name.decode() for name in self._run("swap", _board(board), arguments, timeout)}
+        # Run twice, a conditional write would take its own first run for another process's.
+        repeatable = all(text_seen == _ANY_TEXT for text_seen in arguments[1::4])
+        command = self._command("swap", _board(board), arguments)
+        return {name.decode() for name in self._exchange([command], timeout, repeatable)[0]}
 
     def _ping(self, timeout: int) -> None:
         self._run("ping", ["ping", "ping:hash", "ping:set"], [], timeout)
@@ -134,7 +139,7 @@ class RedisStore(Store, SharedState):
         self, script: str, keys: Sequence[str], arguments: Sequence[bytes], timeout: int
     ) -> Any:
         command = self._command(script, keys, arguments)
-        return self._exchange([command], timeout, repeatable=script != "swap")[0]
+        return self._exchange([command], timeout)[0]
 
     def _command(self, script: str, keys: Sequence[str], arguments: Sequence[bytes]) -> bytes:
         digest = self._digests[script]
