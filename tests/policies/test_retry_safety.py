@@ -211,6 +211,29 @@ class TestAbandonedAttempts:
 
         assert steps == ["start", "stop"] * 2
 
+    @pytest.mark.parametrize("through", [lambda it: it, asyncio.gather, asyncio.ensure_future])
+    def test_but_not_while_a_thread_that_it_awaited_still_runs(self, clock, through):
+        go_on, starts, bulkhead = threading.Event(), [], Bulkhead("a")
+
+        @Pipeline(Retry("a", wait_duration=0), TimeLimiter("a", clock=clock), bulkhead)
+        async def work():
+            await through(asyncio.to_thread(lambda: (starts.append(None), go_on.wait())))
+
+        async def main():
+            call = asyncio.ensure_future(work())
+            while not starts:
+                await asyncio.sleep(0.001)
+            clock.advance(1)
+            await asyncio.wait([call], timeout=5)
+            free = bulkhead.metrics.available_concurrent_calls
+            go_on.set()
+            with pytest.raises(seawall.TimeLimitExceeded):
+                await call
+            return free
+
+        assert (asyncio.run(main()), len(starts)) == (24, 1)
+        assert bulkhead.metrics.available_concurrent_calls == 25
+
 
 @dataclasses.dataclass
 class Upload:

@@ -328,3 +328,13 @@ def test_a_registry_gets_all_the_policies_or_none():
         "circuit_breaker": ["a", "b"],
         "time_limiter": ["a", "a-attempt"],
     }
+
+
+def test_it_protects_an_http_client(guard):
+    client = seawall.clients.protect(httpx.Client(trust_env=False, verify=False), guard)
+
+    with client, FaultyServer(503) as server:
+        assert client.get(server.url).status_code == 503
+        assert (server.received, client.post(server.url).status_code) == (3, 503)
+
+    assert server.received == 4

@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from contextvars import Context, ContextVar
 from typing import Any
 
+from seawall.core.deadline import CURRENT
 from seawall.core.errors import TimeLimitExceeded
 
 MAX_ERRORS_SEARCHED = 1000
@@ -116,6 +117,11 @@ def leave(
             _record(part)
 
 
+def announce(future: Any) -> None:
+    """Track `future` from outside the call that is about to abandon it. `leave` follows."""
+    _work_of(future)
+
+
 def watch() -> Scope | None:
     """Start watching a call, in its own thread or task. Pass the result to `left_running`."""
     if not RUNNING:
@@ -148,6 +154,8 @@ def left_running(
         # An error also finds work that was abandoned in another task or thread of the user's.
         by_error = [_work_behind(each) for each in _with_causes(error)]
         found = (*(_LEFT_HERE.get() if scope is None else scope.work), *by_error)
+        if error is not None and not isinstance(error, Exception):
+            found = (*found, *_threads_of_cancelled_task())
     parts = {it for it in found if it and not it.done() and not (exclusive and it.may_overlap)}
     if not parts:
         return None
@@ -192,6 +200,14 @@ def _work_behind(error: BaseException) -> Work | None:
     if isinstance(error, TimeLimitExceeded):
         return RUNNING.get(error.abandoned)
     return vars(error).get(_INTERRUPTED)
+
+
+def _threads_of_cancelled_task() -> Iterator[Work | None]:
+    """The policies inside a time limiter see its cancellation before it can call `leave`."""
+    deadline = CURRENT.get()
+    while deadline is not None:
+        yield from map(RUNNING.get, deadline.threads)
+        deadline = deadline.outer
 
 
 def _work_of(future: Any, *, may_overlap: bool = False) -> Work:

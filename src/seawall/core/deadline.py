@@ -1,6 +1,7 @@
 """The deadline of the current call, which time limiters set and every wait respects."""
 
 import os
+from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +27,7 @@ class Deadline:
         "limit",
         "outer",
         "policy",
+        "threads",
     )
 
     def __init__(self, policy: str, clock: Clock, limit: int, cancels: bool = True) -> None:
@@ -38,6 +40,8 @@ class Deadline:
         self._work: list[object] = []
         # Whether work that is still queued or suspended when time runs out is cancelled.
         self.cancels = cancels
+        # The futures of the threads that a task was waiting for when this deadline cancelled it.
+        self.threads: Sequence[Any] = ()
         outer = CURRENT.get()
         # Skipping lapsed ones keeps the chain short in tasks that start their own successors.
         while outer is not None and not outer.active:

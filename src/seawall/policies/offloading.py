@@ -98,8 +98,8 @@ class Job:
         independent: bool = False,
         strict: bool = True,
     ) -> None:
-        barred = () if independent else open_django_transactions()
-        self._call = MovedCall(call, barred, strict=strict and not independent)
+        barred = () if independent or "django.db" not in sys.modules else open_django_transactions()
+        self._call = MovedCall(call, barred, strict and not independent)
         self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future
         self.future.seawall_scope = abandoned.track(self._context)
@@ -111,7 +111,7 @@ class Job:
         A thread marks itself free between the two, so the caller's next call finds it free.
         """
         try:
-            return partial(self.future.set_result, self._context.run(self._call))
+            return partial(self.future.set_result, self._context.run(self._call.run))
         except BaseException as error:
             return partial(self.future.set_exception, error)
         finally:

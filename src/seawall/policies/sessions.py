@@ -10,6 +10,7 @@ import gc
 import re
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
@@ -39,11 +40,11 @@ class SessionWatch:
 
     __slots__ = ("_is_listening", "_outer", "committed", "sessions", "written")
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_late: bool = False) -> None:
         self.sessions: set[Any] = set()
         self.committed: set[Any] = set()
         self.written: set[Any] = set()
-        self._is_listening = _is_loaded() and _listen()
+        self._is_listening = not is_late and _is_loaded() and _listen()
         self._outer = getattr(_CURRENT, "watch", None)
         _CURRENT.watch = self
 
@@ -73,6 +74,11 @@ class SessionWatch:
         if registry is not None:
             registry.clear()
         return Leftover(registry, lost_writes, session in self.committed, rows)
+
+
+def close(watch: SessionWatch | None) -> list[Leftover]:
+    """Close `watch`, which is `None` if SQLAlchemy was not imported when the call began."""
+    return (watch or SessionWatch(is_late=True)).close()
 
 
 def has_uncommitted_writes(session: Any, written: set[Any] | None = None) -> bool:
@@ -124,7 +130,7 @@ def adopt(leftover: Leftover) -> bool:
     return True
 
 
-def with_own_copies(result: Any, leftovers: list[Leftover]) -> Any:
+def with_own_copies(result: Any, leftovers: Sequence[Leftover]) -> Any:
     """`result`, a row or a list, with the caller's objects for rows that it had already loaded."""
     copies = {
         id(row): each.registry().identity_map.get(row._sa_instance_state.key, row)

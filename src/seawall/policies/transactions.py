@@ -60,28 +60,29 @@ class MovedCall:
 
     __slots__ = ("_barred", "_call", "_strict", "leftovers")
 
-    def __init__(self, call: Callable[[], Any], barred: Sequence[str], *, strict: bool) -> None:
+    def __init__(self, call: Callable[[], Any], barred: Sequence[str], strict: bool) -> None:
         self._call, self._barred, self._strict = call, barred, strict
-        self.leftovers: list[sessions.Leftover] = []
+        self.leftovers: Sequence[sessions.Leftover] = ()
 
-    def __call__(self) -> Any:
+    def run(self) -> Any:
         call = self._call
         del self._call  # The future keeps this object, and need not keep the arguments.
-        watch = sessions.SessionWatch()
+        watch = sessions.SessionWatch() if "sqlalchemy.orm" in sys.modules else None
         try:
-            connections = _django_connections()
+            connections = _django_connections() if "django.db" in sys.modules else None
             result = call() if connections is None else _run(call, connections, self._barred)
         except Unfinished as unfinished:
             self._close(watch, unfinished)
             raise
         except BaseException:
-            watch.close()
+            sessions.close(watch)
             raise
-        self._close(watch, None)
+        if "sqlalchemy.orm" in sys.modules:
+            self._close(watch, None)
         return result
 
-    def _close(self, watch: sessions.SessionWatch, unfinished: Unfinished | None) -> None:
-        self.leftovers = watch.close()
+    def _close(self, watch: sessions.SessionWatch | None, unfinished: Unfinished | None) -> None:
+        self.leftovers = sessions.close(watch)
         if self._strict and any(each.lost_writes for each in self.leftovers):
             if unfinished is not None:
                 unfinished.discard()
@@ -94,7 +95,7 @@ class MovedCall:
 
     def hand_over(self, result: Any) -> Any:
         """On the caller's thread, move the rows that the call loaded to the caller's sessions."""
-        leftovers, self.leftovers = self.leftovers, []
+        leftovers, self.leftovers = self.leftovers, ()
         if not all(map(sessions.adopt, leftovers)):
             _refuse(
                 "a function committed a SQLAlchemy session on one of seawall's threads, which did "
@@ -109,7 +110,7 @@ def run_and_clean_up(call: Callable[[], T]) -> T:
 
     Raises `OutsideTransaction` if it returns with uncommitted writes in a thread-bound session.
     """
-    result: T = MovedCall(call, (), strict=True)()
+    result: T = MovedCall(call, (), strict=True).run()
     return result
 
 

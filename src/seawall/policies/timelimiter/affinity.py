@@ -7,8 +7,10 @@ call fails with a clear error, and later calls of the function stay on the calle
 """
 
 import functools
+import inspect
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from enum import Enum
 from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
@@ -80,11 +82,9 @@ class AffinityTimeLimiter(TimeLimiter):
 
 
 def _code_of(fn: Any) -> object:
-    while not hasattr(fn, "__code__") or hasattr(fn, "__wrapped__"):
-        if (inner := getattr(fn, "__wrapped__", None) or getattr(fn, "func", None)) is None:
-            return type(fn)
-        fn = inner
-    return fn.__code__
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return getattr(inspect.unwrap(fn), "__code__", type(fn))
 
 
 def _is_wrong_thread(error: BaseException) -> bool:
@@ -100,9 +100,10 @@ def is_bound(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
     if not (in_atomic or "sqlite3" in sys.modules or "sqlalchemy" in sys.modules):
         return False
     search = _Search()
-    for binding in search.bindings(fn, *args, *kwargs.values()):
-        if in_atomic or binding is _Binding.ALWAYS:
-            return True
+    with suppress(Exception):  # An odd object must not keep the call from running.
+        for binding in search.bindings(fn, *args, *kwargs.values()):
+            if in_atomic or binding is _Binding.ALWAYS:
+                return True
     return in_atomic and not _DJANGO_NAMES.isdisjoint(search.names)
 
 

@@ -4,10 +4,11 @@ import sys
 from contextvars import Token
 from typing import TYPE_CHECKING, Any
 
-from seawall.core import cancellation
+from seawall.core import abandoned, cancellation
 from seawall.core.clock import Timer
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
+from seawall.policies.timelimiter.executors import awaited_threads
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -51,6 +52,9 @@ class Countdown(Deadline):
         if self._fired is None or task is None:
             return None
         fired, self._fired = self._fired, None
+        threads, self.threads = self.threads, ()
+        for thread in threads:
+            abandoned.leave(thread)
         only_ours = task.uncancel() <= self._cancellations
         cancelled = isinstance(error, sys.modules["asyncio"].CancelledError)
         return fired.error() if only_ours and cancelled else None
@@ -79,5 +83,7 @@ class Countdown(Deadline):
             # As the timer, so that it is called off if the call ends first.
             self._timer = task.get_loop().call_soon(self._fire, binding, task, turns + 1)
             return
-        self._fired = binding
+        self._fired, self.threads = binding, awaited_threads(task)
+        for thread in self.threads:
+            abandoned.announce(thread)
         task.cancel()

@@ -1,0 +1,39 @@
+"""Finds the threads that a task waits for, as in `asyncio.to_thread`.
+
+Cancelling the task does not stop them, so they are abandoned work.
+"""
+
+from concurrent.futures import Future
+from typing import Any
+
+MAX_FUTURES_SEARCHED = 1000
+
+
+def awaited_threads(task: Any) -> list[Future[Any]]:
+    """The executor futures behind what `task` awaits, also through other tasks and `gather`."""
+    found: list[Future[Any]] = []
+    waiters = [task]
+    for waiter in waiters:
+        if len(waiters) > MAX_FUTURES_SEARCHED:
+            break
+        if hasattr(waiter, "get_coro"):
+            if (inner := getattr(waiter, "_fut_waiter", None)) and not _resolves_a_name(waiter):
+                waiters.append(inner)
+            continue
+        waiters += getattr(waiter, "_children", ())
+        # asyncio keeps the executor's future only in the callback that would cancel it.
+        for callback, _ in getattr(waiter, "_callbacks", None) or ():
+            if getattr(callback, "__name__", None) == "_call_check_cancel":
+                held = (cell.cell_contents for cell in callback.__closure__)
+                found += [each for each in held if isinstance(each, Future)]
+    return found
+
+
+def _resolves_a_name(task: Any) -> bool:
+    """A DNS lookup runs on a thread too, but has no effect and is no part of the call's work."""
+    awaited = task.get_coro()
+    while awaited is not None:
+        if getattr(awaited, "__name__", None) == "getaddrinfo":
+            return True
+        awaited = getattr(awaited, "cr_await", None)
+    return False
