@@ -6,6 +6,7 @@ so its clean-up is written once too, and may itself wait.
 """
 
 from collections.abc import Callable, Generator
+from functools import partial
 from threading import Lock
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -96,6 +97,15 @@ class Signal:
                 return False
         return True
 
+    def block(self, clock: Clock, until: int | None) -> bool:
+        """Wait on this thread, as `Park` does. Returns whether the flag is set."""
+        latch = Lock()
+        latch.acquire()
+        self._wake = partial(release, latch)
+        if not self.is_set:
+            clock.block(latch, until)
+        return self.is_set
+
 
 class Park(NamedTuple):
     """A wait for `signal` that ends at the time `until`, if given. Gives whether it was set.
@@ -109,12 +119,7 @@ class Park(NamedTuple):
     until: int | None = None
 
     def block(self) -> bool:
-        latch = Lock()
-        latch.acquire()
-        self.signal._wake = lambda: release(latch)
-        if not self.signal.is_set:
-            self.clock.block(latch, self.until)
-        return self.signal.is_set
+        return self.signal.block(self.clock, self.until)
 
     async def wait(self) -> bool:
         import asyncio

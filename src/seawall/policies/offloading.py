@@ -14,7 +14,7 @@ from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import Park, Signal, Steps
+from seawall.core.waiting import Park, Signal, Steps, block
 from seawall.policies.transactions import MovedCall, open_django_transactions
 
 
@@ -134,36 +134,45 @@ def await_within_deadline(
 ) -> Steps[None]:
     """Call `start()`, then wait for `pending`. Raises `TimeLimitExceeded` if it is late."""
     innermost, on_time = CURRENT.get(), Signal()
-
-    def finished(_: object) -> None:
-        deadline = earliest(innermost)
-        if deadline is None or deadline.left() > 0:
-            on_time.set()
-
-    pending.add_done_callback(finished)
+    pending.add_done_callback(partial(_set_if_on_time, on_time, innermost))
     start()
+    yield from _await_started(pending, on_time, innermost, clock)
+
+
+def block_within_deadline(pending: Pending, start: Callable[[], object], clock: Clock) -> None:
+    """`await_within_deadline` on this thread. A call that ends in time needs no generator."""
+    innermost, on_time = CURRENT.get(), Signal()
+    pending.add_done_callback(partial(_set_if_on_time, on_time, innermost))
+    deadline = earliest(innermost)
+    start()
+    try:
+        is_on_time = deadline is not None and on_time.block(deadline.clock, deadline.at)
+    except BaseException as interruption:
+        _interrupted(pending, deadline, interruption)
+        raise
+    if is_on_time:
+        abandoned.leave(pending)
+    else:
+        block(_await_started(pending, on_time, innermost, clock))
+
+
+def _await_started(
+    pending: Pending, on_time: Signal, innermost: Deadline | None, clock: Clock
+) -> Steps[None]:
     deadline = None
     try:
-        while True:
-            deadline = earliest(innermost)
-            if deadline is None:
-                if not pending.done():
-                    yield Park(clock, on_time)
-                break
+        # A deadline that this task only inherited may lapse during the wait.
+        while (deadline := earliest(innermost)) is not None:
             if (yield Park(deadline.clock, on_time, deadline.at)):
                 deadline = None
                 break
-            # A deadline that this task only inherited may have lapsed in the meantime.
             if deadline.active:
                 break
+        else:
+            if not pending.done():
+                yield Park(clock, on_time)
     except BaseException as interruption:
-        _cancel(pending)
-        pending.add_done_callback(_discard_stream)
-        if deadline is not None and deadline.left() <= 0:
-            deadline.outlast(pending)
-        # The garbage collector closes a coroutine in the context of some unrelated call.
-        if not isinstance(interruption, GeneratorExit):
-            abandoned.leave(pending, interruption)
+        _interrupted(pending, deadline, interruption)
         raise
     if deadline is not None and deadline.cancels and isinstance(pending, Future):
         pending.cancel()
@@ -171,6 +180,24 @@ def await_within_deadline(
     if deadline is not None:
         pending.add_done_callback(_discard_stream)
         raise _timeout(deadline, pending)
+
+
+def _interrupted(pending: Pending, deadline: Deadline | None, interruption: BaseException) -> None:
+    _cancel(pending)
+    pending.add_done_callback(_discard_stream)
+    if deadline is not None and deadline.left() <= 0:
+        deadline.outlast(pending)
+    # The garbage collector closes a coroutine in the context of some unrelated call.
+    if not isinstance(interruption, GeneratorExit):
+        abandoned.leave(pending, interruption)
+
+
+def _set_if_on_time(signal: Signal, deadline: Deadline | None, _: object) -> None:
+    while deadline is not None:
+        if deadline.active and deadline.at <= deadline.clock.now():
+            return
+        deadline = deadline.outer
+    signal.set()
 
 
 def _cancel(pending: Any) -> None:

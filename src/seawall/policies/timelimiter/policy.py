@@ -13,8 +13,15 @@ from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
 from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import block, wait
-from seawall.policies.offloading import Job, Pending, await_within_deadline, outcome_of, start_task
+from seawall.core.waiting import wait
+from seawall.policies.offloading import (
+    Job,
+    Pending,
+    await_within_deadline,
+    block_within_deadline,
+    outcome_of,
+    start_task,
+)
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.countdown import Countdown
 from seawall.policies.timelimiter.settings import (
@@ -97,7 +104,7 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
         job = Job(partial(inner, fn, args, kwargs))
         try:
-            block(await_within_deadline(job.future, partial(THREADS.start, job), self.clock))
+            block_within_deadline(job.future, partial(THREADS.start, job), self.clock)
             return outcome_of(job.future)
         finally:
             del job  # An error's traceback holds this frame, which must not hold the error.
