@@ -154,3 +154,21 @@ def use_the_standard_pipeline_in_a_transaction():
 
 def test_the_standard_pipeline_keeps_queries_in_the_transaction(django):
     assert django(use_the_standard_pipeline_in_a_transaction) == (["undone"], False, ["kept"])
+
+
+def leave_a_manual_transaction_open():
+    limiter = GUARDS["time limiter"]()
+
+    def write(name, end):
+        site.transaction.set_autocommit(False)
+        site.insert(name)
+        end()
+
+    with pytest.raises(OutsideTransaction, match="autocommit off"):
+        limiter.call(write, "lost", lambda: None)
+    limiter.call(write, "kept", site.transaction.commit)
+    return site.rows()
+
+
+def test_a_manual_transaction_that_is_left_open_is_reported(django):
+    assert django(leave_a_manual_transaction_open) == ["kept"]

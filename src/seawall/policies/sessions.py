@@ -14,6 +14,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
+# In PostgreSQL, this is null until the transaction has written or locked a row.
+ASSIGNED_TRANSACTION_ID = "select txid_current_if_assigned()"
+
 _WRITE = re.compile(
     r"(?is)(\s|\(|--[^\n]*\n|/\*.*?\*/)*+(?!(select|show|set|begin|savepoint|release|rollback"
     r"|pragma|explain|describe|values)\b|with\b(?!.*\b(insert|update|delete|merge)\b))"
@@ -104,8 +107,7 @@ def _has_written(connection: Any, written: set[Any] | None) -> bool:
             return True
         if connection.dialect.name == "postgresql":
             # Only the server knows whether a SELECT has called a function that writes.
-            query = "select txid_current_if_assigned()"
-            return connection.exec_driver_sql(query).scalar() is not None
+            return connection.exec_driver_sql(ASSIGNED_TRANSACTION_ID).scalar() is not None
     except Exception:
         pass  # The transaction is broken, so go by what was seen.
     return written is None or connection in written

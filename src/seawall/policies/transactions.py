@@ -70,7 +70,7 @@ class MovedCall:
         watch = sessions.SessionWatch() if "sqlalchemy.orm" in sys.modules else None
         try:
             connections = _django_connections() if "django.db" in sys.modules else None
-            result = call() if connections is None else _run(call, connections, self._barred)
+            result = call() if connections is None else self._run_in_django(call, connections)
         except Unfinished as unfinished:
             self._close(watch, unfinished)
             raise
@@ -79,6 +79,29 @@ class MovedCall:
             raise
         if "sqlalchemy.orm" in sys.modules:
             self._close(watch, None)
+        return result
+
+    def _run_in_django(self, call: Callable[[], Any], connections: Any) -> Any:
+        # As Django does around a request. A thread that is reused would keep a broken connection.
+        _close_old_connections(connections)
+        own = {alias: connections[alias] for alias in self._barred}
+        for alias in own:
+            # A real connection object that cannot connect, so code that asks for its vendor works.
+            stand_in = connections[alias] = connections.create_connection(alias)
+            stand_in.connect = _Barrier(alias)
+        try:
+            result = call()
+        finally:
+            for alias, connection in own.items():
+                connections[alias] = connection
+            lost = _roll_back_manual_transactions(connections)
+            _close_old_connections(connections)
+        if lost and self._strict:
+            _refuse(
+                f"a function left uncommitted writes in the database {lost[0]!r}, which has "
+                "autocommit off, on one of seawall's threads, so they were rolled back. Commit "
+                "inside the function, or give the time limiter inline=True."
+            )
         return result
 
     def _close(self, watch: sessions.SessionWatch | None, unfinished: Unfinished | None) -> None:
@@ -142,20 +165,27 @@ def _is_taken(connection: Any) -> bool:
     )
 
 
-def _run(call: Callable[[], Any], connections: Any, barred: Sequence[str]) -> Any:
-    # As Django does around a request. A thread that is reused would keep a broken connection.
-    _close_old_connections(connections)
-    own = {alias: connections[alias] for alias in barred}
-    for alias in barred:
-        # A real connection object that cannot connect: code that only asks for its vendor works.
-        stand_in = connections[alias] = connections.create_connection(alias)
-        stand_in.connect = _Barrier(alias)
-    try:
-        return call()
-    finally:
-        for alias, connection in own.items():
-            connections[alias] = connection
-        _close_old_connections(connections)
+def _roll_back_manual_transactions(connections: Any) -> list[str]:
+    """Roll back the connections that have autocommit off. Returns the aliases that lose writes."""
+    lost = []
+    for each in connections.all(initialized_only=True):
+        if each.connection is not None and not each.autocommit and not each.in_atomic_block:
+            try:
+                if _has_written(each):
+                    lost.append(each.alias)
+                each.rollback()
+            except Exception:  # The transaction or the connection had already failed.
+                each.close()
+    return lost
+
+
+def _has_written(connection: Any) -> bool:
+    """For a database that cannot tell, any open transaction counts."""
+    if connection.vendor != "postgresql":
+        return bool(getattr(connection.connection, "in_transaction", True))
+    with connection.cursor() as cursor:
+        cursor.execute(sessions.ASSIGNED_TRANSACTION_ID)
+        return cursor.fetchone()[0] is not None
 
 
 def _close_old_connections(connections: Any) -> None:
