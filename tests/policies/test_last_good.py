@@ -20,6 +20,7 @@ from werkzeug.exceptions import Forbidden
 from werkzeug.local import LocalProxy
 
 import seawall
+from seawall.core.effects import EffectWatch
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record
 from tests.support.clients import CLIENTS
@@ -468,3 +469,17 @@ def test_what_was_kept_under_another_key_function_is_forgotten(last_good, guard)
 
     with pytest.raises(ConnectionError):
         transfer("bob", "ada")
+
+
+def test_an_answer_for_a_lost_reply_leaves_doubt():
+    @seawall.LastGood("prices", key=lambda args, kwargs: "all")
+    def prices(error=None):
+        if error:
+            raise error
+        return 1
+
+    prices()
+    for error, in_doubt in [(ConnectionRefusedError(), False), (ConnectionResetError(), True)]:
+        with EffectWatch() as watch:
+            assert prices(error) == 1
+        assert watch.succeeded == in_doubt

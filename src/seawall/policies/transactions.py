@@ -19,22 +19,9 @@ from seawall.policies import sessions
 
 T = TypeVar("T")
 
-# From psycopg, asyncpg, Django and SQLAlchemy.
-_FAILED_TRANSACTION = (
-    "InFailedSqlTransaction",
-    "InFailedSQLTransactionError",
-    "TransactionManagementError",
-    "PendingRollbackError",
-)
-
 
 class OutsideTransaction(PermanentError):
     """A call that a policy moved to another thread could not take part in its transaction."""
-
-
-def is_in_failed_transaction(error: BaseException) -> bool:
-    """Whether a statement was refused because an earlier one had broken its transaction."""
-    return any(type(each).__name__ in _FAILED_TRANSACTION for each in (error, error.__cause__))
 
 
 class _Barrier:

@@ -10,6 +10,7 @@ No function here raises, whatever the error does when it is read.
 """
 
 from seawall.core.classify.custom import register_error
+from seawall.core.classify.database_rules import is_in_failed_transaction
 from seawall.core.classify.questions import (
     add_doubt,
     forbids_retry,
@@ -34,7 +35,7 @@ from seawall.core.classify.questions import (
 from seawall.core.classify.resolve import leaves
 from seawall.core.classify.responses import (
     is_definite_status,
-    is_timeout_status,
+    is_overload_status,
     is_transient_status,
     response_status,
 )
@@ -48,14 +49,15 @@ __all__ = [
     "is_definite",
     "is_definite_status",
     "is_dns_error",
+    "is_in_failed_transaction",
     "is_io_error",
     "is_malformed_request",
     "is_network_error",
     "is_overload",
+    "is_overload_status",
     "is_permanent",
     "is_refusal",
     "is_timeout",
-    "is_timeout_status",
     "is_tls_error",
     "is_transient",
     "is_transient_status",

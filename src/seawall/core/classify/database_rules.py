@@ -56,6 +56,18 @@ _LOGIN_REFUSED = (
 _CLOSED = r"connection (is|already|has been) closed|closed the connection|SSL SYSCALL"
 _SQLITE_LOCKED = ("database is locked", "database table is locked", "database schema is locked")
 _REDIS_BUSY = ("BUSY ", "MISCONF", "NOREPLICAS", "UNBLOCKED")
+# From psycopg, asyncpg, Django and SQLAlchemy.
+_FAILED_TRANSACTION = (
+    "InFailedSqlTransaction",
+    "InFailedSQLTransactionError",
+    "TransactionManagementError",
+    "PendingRollbackError",
+)
+
+
+def is_in_failed_transaction(error: BaseException) -> bool:
+    """Whether a statement was refused because an earlier one had broken its transaction."""
+    return any(type(each).__name__ in _FAILED_TRANSACTION for each in (error, error.__cause__))
 
 
 def _postgres_error(error: Any) -> Verdict:

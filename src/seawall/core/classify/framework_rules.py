@@ -16,7 +16,7 @@ from seawall.core.classify.verdict import (
     Verdict,
     for_status,
 )
-from seawall.core.errors import PermanentError
+from seawall.core.errors import PermanentError, Rejected
 
 
 def _own_response(status: int | None) -> Verdict:
@@ -33,7 +33,8 @@ def permanent_error(error: Any) -> Verdict:
         for each in type(error).__mro__
         if each is not PermanentError and issubclass(each, PermanentError)
     )
-    return Verdict(definite=True, permanent=True, no_effect=not raised_by_seawall)
+    no_effect = not raised_by_seawall or isinstance(error, Rejected)
+    return Verdict(definite=True, permanent=True, no_effect=no_effect)
 
 
 def _is_part_of_seawall(module: str) -> bool:

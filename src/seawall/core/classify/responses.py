@@ -23,5 +23,6 @@ def is_definite_status(status: int | None) -> bool:
     return (for_status(status, remote=True) or NEITHER).definite
 
 
-def is_timeout_status(status: int | None) -> bool:
-    return (for_status(status, remote=True) or NEITHER).timeout
+def is_overload_status(status: int | None) -> bool:
+    verdict = for_status(status, remote=True) or NEITHER
+    return verdict.timeout or verdict.throttled

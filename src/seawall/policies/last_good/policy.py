@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, Unpack
 
-from seawall.core import classify
+from seawall.core import classify, effects
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
 from seawall.core.events.overload import LastGoodMissed, LastGoodServed
@@ -165,6 +165,8 @@ class LastGood(Policy[LastGoodSettings]):
         if entry is None:
             self._emit(LastGoodMissed, error)
             return None
+        if error is not None:
+            effects.note_hidden_error(error)
         self._emit(LastGoodServed, (now - entry.as_of) / SECOND, error)
         return _Entry(entry.as_of, self._copy(entry.result))
 

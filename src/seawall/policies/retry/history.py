@@ -3,7 +3,6 @@
 from seawall.core import classify
 from seawall.policies.retry import outcomes
 from seawall.policies.retry.outcomes import Outcome
-from seawall.policies.transactions import is_in_failed_transaction
 
 
 class History:
@@ -36,7 +35,7 @@ class History:
         """
         if self.last_real is None:
             return None
-        hides = classify.is_refusal(error) or is_in_failed_transaction(error)
+        hides = classify.is_refusal(error) or classify.is_in_failed_transaction(error)
         return self.last_real if hides else None
 
     def mark(self, error: BaseException) -> None:

@@ -24,7 +24,6 @@ from seawall.policies.retry import arguments, outcomes
 from seawall.policies.retry.history import History
 from seawall.policies.retry.outcomes import Outcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after
-from seawall.policies.transactions import is_in_failed_transaction
 
 if TYPE_CHECKING:
     from seawall.policies.retry.policy import Retry
@@ -128,7 +127,7 @@ class Series:
             BaseException.with_traceback(error, self._traceback)
         self._traceback = error.__traceback__
         self._end_attempt(Outcome(error))
-        if self._history is not None and is_in_failed_transaction(error):
+        if self._history is not None and classify.is_in_failed_transaction(error):
             return self._ignore(error)
         if not (repeatable and is_retryable(self._settings, error) and self._call.may_repeat()):
             return self._ignore(error)
