@@ -105,8 +105,12 @@ class Executor:
                 else:
                     self._queued.append(ticket)
         self.monitor.look_by(look_at)
+        # Waking the loop is a system call, so one does for all coroutines.
+        if coroutines := [ticket for ticket in placed if ticket.attempt.is_async]:
+            self._launch(*coroutines)
         for ticket in placed:
-            self._launch(ticket)
+            if not ticket.attempt.is_async:
+                self._launch(ticket)
 
     def interrupt(self, attempt: Attempt) -> None:
         """Cancel a coroutine, or withdraw an attempt that has not started. It keeps its place."""
@@ -139,23 +143,25 @@ class Executor:
         self._threads.retire()
         self._loop.close()
 
-    def _launch(self, ticket: Ticket) -> None:
-        """Use the place that `ticket` has just been given."""
+    def _launch(self, ticket: Ticket, *coroutines: Ticket) -> None:
+        """Use the place that `ticket` has just been given. A coroutine may bring others along."""
         if ticket.resumed is not None:
             ticket.resumed.set()
             return
         try:
             if ticket.attempt.is_async:
-                self._loop.call_soon(self._create_task, ticket)
+                self._loop.call_soon(self._create_tasks, ticket, *coroutines)
             else:
                 self._threads.submit(lambda: Context().run(self._run, ticket))
         except (RuntimeError, OSError) as error:  # No thread can be started, or the loop is closed.
             log_failure(error, "%s could not be started", ticket.attempt.title)
-            self._withdraw(ticket, "the worker could not start a thread or a task for it")
+            for each in (ticket, *coroutines):
+                self._withdraw(each, "the worker could not start a thread or a task for it")
 
-    def _create_task(self, ticket: Ticket) -> None:
-        if not ticket.is_over:
-            ticket.task = self._loop.create_task(self._run_async(ticket), ticket.attempt.name)
+    def _create_tasks(self, *tickets: Ticket) -> None:
+        for ticket in tickets:
+            if not ticket.is_over:
+                ticket.task = self._loop.create_task(self._run_async(ticket), ticket.attempt.name)
 
     def _run(self, ticket: Ticket) -> None:
         if not self._begin(ticket):
