@@ -316,7 +316,8 @@ class Executor:
         """Give up a running attempt's place. Calls nest, and each needs its `resume`."""
         with self._lock:
             ticket.waits += 1
-            if not ticket.has_place:
+            # One that is in line for its place, after an earlier wait, leaves the line again.
+            if ticket.is_suspended or ticket.is_over or ticket.attempt.abandoned_at is not None:
                 return
             if is_full := self.waiting >= MAX_WAITING:
                 successor = None
