@@ -142,6 +142,29 @@ def test_every_gate_that_admitted_a_call_hears_exactly_once_how_it_ended(mode, b
     ]
 
 
+@pytest.mark.parametrize("step", ["enter", "ok", "fail"])
+@pytest.mark.parametrize(("broken", "count"), [(n, m) for m in (1, 2, 3) for n in range(m)])
+def test_so_does_a_gate_on_the_fast_path_under_a_retry(mode, broken, count, step):
+    log = []
+    gates = [Witness(n, log) for n in range(count)]
+    script = Script("ok", "ok", OSError() if step == "fail" else "ok")
+    guard = seawall.Pipeline(seawall.Retry("r", max_attempts=1), *gates)
+    call = functools.partial(mode.run, guard(mode.function(script)))
+    assert (call(), call()) == ("ok", "ok")
+    assert log[: 2 * count] == log[2 * count :]
+    log.clear()
+    gates[broken].breaks_on = step
+
+    with pytest.raises(KeyError):
+        call()
+
+    entered = broken + 1 if step == "enter" else count
+    ended = range(broken if step == "enter" else count)[::-1]
+    assert log == [f"enter {n}" for n in range(entered)] + [
+        f"{'ok' if step == 'ok' and n >= broken else 'fail'} {n}" for n in ended
+    ]
+
+
 @pytest.mark.parametrize(("order", "recorded"), [(1, 3), (-1, 1)])
 def test_a_pipeline_nests_as_written(mode, clock, order, recorded):
     breaker = seawall.CircuitBreaker("b")

@@ -104,13 +104,17 @@ def read(guard, kind, dependency, seen):
     names=st.lists(st.sampled_from(list(POLICIES)), unique=True, min_size=1, max_size=7),
     kind=st.sampled_from([iter, Stream, AsyncStream, async_generator]),
     faults=st.lists(st.sampled_from(FAULTS), max_size=4),
+    is_warm=st.booleans(),
 )
-def test_a_stream_in_any_pipeline(names, kind, faults):
+def test_a_stream_in_any_pipeline(names, kind, faults, is_warm):
     policies = {name: POLICIES[name]() for name in names}
-    dependency, seen = Dependency(faults), []
+    guard, dependency, seen = seawall.Pipeline(*policies.values()), Dependency(faults), []
+    if is_warm:  # Only a pipeline's later calls take its fast paths.
+        guard.call(int)
+        asyncio.run(guard.call_async(lambda: asyncio.sleep(0)))
     try:
         with contextlib.suppress(ConnectionError):
-            read(seawall.Pipeline(*policies.values()), kind, dependency, seen)
+            read(guard, kind, dependency, seen)
     except UnguardedResult:
         assert kind is iter and {"time limiter", "hedge"} & set(names)
     else:
@@ -122,7 +126,8 @@ def test_a_stream_in_any_pipeline(names, kind, faults):
             is_inside = "retry" in names[: names.index("breaker")]
             failures = dependency.failures if is_inside else last is not None
             metrics = policies["breaker"].metrics
-            assert (metrics.successful_calls, metrics.failed_calls) == (last is None, failures)
+            successes = metrics.successful_calls - 2 * is_warm
+            assert (successes, metrics.failed_calls) == (last is None, failures)
 
     for name in {"bulkhead", "adaptive bulkhead"} & set(names):
         assert policies[name].metrics.available_concurrent_calls == 1

@@ -1,8 +1,9 @@
 """The wrapper that a decorated function becomes.
 
 A frame costs more than most policies' own work, above all under asyncio, where it is a coroutine.
-So the wrapper itself runs the two commonest cases: the first attempt of an outermost retry, and a
-gate that stands alone and admits the call at once. Everything else goes down the links.
+So the wrapper itself runs the commonest cases: the first attempt of an outermost retry, and a gate
+that stands alone and admits the call at once. The async wrapper also does the work of a
+`gate_links.async_link` between such a retry and the function. Everything else goes down the links.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ from seawall.core.abandoned import RUNNING
 from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.following import Layer, follow
+from seawall.core.gate_links import Slots, unwind
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
 from seawall.core.unfinished import TicketIssuer, Unfinished, inspect_result
 from seawall.core.waiting import block, wait
@@ -31,7 +33,7 @@ class Repeater(Protocol):
 class Plan:
     """A chain's outermost `link`, and what the wrapper needs to do without it."""
 
-    __slots__ = ("enter", "fail", "gate", "inner", "layers", "link", "ok", "retry")
+    __slots__ = ("enter", "fail", "gate", "inner", "layers", "link", "ok", "retry", "slots")
 
     gate: TicketIssuer
     ok: Fn
@@ -42,6 +44,7 @@ class Plan:
         self.layers: Sequence[Layer] = ()
         self.retry: Repeater | None = None
         self.inner: Link | None = None
+        self.slots: Slots | None = None
         self.enter: Callable[[], Any] | None = None
 
 
@@ -128,7 +131,32 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
                 and not RUNNING
             ):
                 try:
-                    if (inner := plan.inner) is not None:
+                    if (slots := plan.slots) is not None:
+                        a = b = c = UNTRACKED
+                        try:
+                            if (a := (enter := slots.enter_a)()) is None:
+                                a = await wait(slots.gates[0]._admit(args, kwargs))
+                            if (enter := slots.enter_b) is not None and (b := enter()) is None:
+                                b = await wait(slots.gates[1]._admit(args, kwargs))
+                            if (enter := slots.enter_c) is not None and (c := enter()) is None:
+                                c = await wait(slots.gates[2]._admit(args, kwargs))
+                            result = await (fn(*args, **kwargs) if kwargs else fn(*args))
+                            if type(result) not in SKIPPED_TYPES:
+                                inspect_result(result, awaited=True)
+                            ticket, c, ok = c, None, slots.ok_c
+                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                                await wait(steps)
+                            ticket, b, ok = b, None, slots.ok_b
+                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                                await wait(steps)
+                            ticket, a, ok = a, None, slots.ok_a
+                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                                await wait(steps)
+                        except BaseException as error:
+                            if (steps := unwind(slots.gates, [a, b, c], error)) is not None:
+                                await wait(steps)
+                            raise
+                    elif (inner := plan.inner) is not None:
                         result = await inner(fn, args, kwargs)
                     else:
                         result = await (fn(*args, **kwargs) if kwargs else fn(*args))

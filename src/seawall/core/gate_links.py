@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 SLOTS = 3
 
 
+class Slots:
+    """The gates of one link with their bound methods, which are `None` in an empty slot."""
+
+    __slots__ = ("enter_a", "enter_b", "enter_c", "gates", "ok_a", "ok_b", "ok_c")
+
+    def __init__(self, gates: Sequence["Gate"]) -> None:
+        self.gates = gates
+        self.enter_a, self.ok_a, self.enter_b, self.ok_b, self.enter_c, self.ok_c = _slots(gates)
+
+
 def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
     enter_a, ok_a, enter_b, ok_b, enter_c, ok_c = _slots(gates)
 
@@ -43,7 +53,7 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
             if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
                 block(steps)
         except BaseException as error:
-            if (steps := _unwind(gates, [a, b, c], error)) is not None:
+            if (steps := unwind(gates, [a, b, c], error)) is not None:
                 block(steps)
             raise
         if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
@@ -78,13 +88,15 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
             if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
                 await wait(steps)
         except BaseException as error:
-            if (steps := _unwind(gates, [a, b, c], error)) is not None:
+            if (steps := unwind(gates, [a, b, c], error)) is not None:
                 await wait(steps)
             raise
         if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
             await wait(steps)
         return result
 
+    if inner is None:  # The wrapper of a retried coroutine function can then do this link's work.
+        vars(link)["slots"] = Slots(gates)
     return link
 
 
@@ -94,9 +106,7 @@ def _slots(gates: Sequence["Gate"]) -> list[Any]:
     return methods + [None] * (2 * SLOTS - len(methods))
 
 
-def _unwind(
-    gates: Sequence["Gate"], tickets: list[Any], error: BaseException
-) -> Steps[None] | None:
+def unwind(gates: Sequence["Gate"], tickets: list[Any], error: BaseException) -> Steps[None] | None:
     """Tell the gates that hold a ticket, innermost first, that the call failed.
 
     Gives steps only if one of them has to wait, or raises: a failure should be cheap too.
@@ -123,7 +133,7 @@ def _then_unwind(
     try:
         yield from steps
     finally:
-        yield from _unwind(gates, tickets, error) or ()
+        yield from unwind(gates, tickets, error) or ()
 
 
 def _raising(fault: BaseException) -> Steps[None]:

@@ -169,6 +169,7 @@ class Guard:
             plan = layers[0]._plan(shape, layers[1:]) if layers else Plan(innermost)
             if plan.inner is innermost:  # The wrapper does that link's work itself.
                 plan.inner = None
+            plan.slots = getattr(plan.inner, "slots", None)
             unlinked.layers = plan.layers = layers
             route.plan = plan
             # A `_relink` since the layers were read has just been overwritten, so repeat it.

@@ -168,11 +168,10 @@ class CircuitBreaker(Shareable[CircuitBreakerSettings], Gate):
     def _ok(self, ticket: Ticket, result: Any) -> Steps[None] | None:
         phase, started = ticket
         clock = self._now
-        now = clock()
-        took = now - started
+        took = clock() - started
         if took > phase.routine:
             window = phase.window
-            if took > phase.quick or (window.timed and now >= window.fresh_until):
+            if took > phase.quick or (window.timed and started + took >= window.fresh_until):
                 self._finish(ticket, judge_result, result, None)
                 return None
             number = next(window.numbers)
