@@ -153,8 +153,9 @@ def run_program(text):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 def test_a_child_forked_under_load_can_use_every_policy():
     program = """
-        import contextlib, faulthandler, os, signal, sys, threading, seawall
+        import contextlib, faulthandler, logging, os, signal, sys, threading, seawall
 
+        logging.lastResort = logging.StreamHandler(open(os.devnull, "w"))  # Each call logs.
         sys.setswitchinterval(1e-4)
         policies = [
             seawall.Retry("r", wait_duration=0),
