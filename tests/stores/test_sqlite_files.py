@@ -1,5 +1,6 @@
 """A SQLite store whose files are deleted or replaced while it is open."""
 
+import os
 import shutil
 import sqlite3
 from contextlib import closing
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import seawall
+from tests.support.servers import until
 
 
 def remove(*suffixes):
@@ -72,6 +74,18 @@ def test_nor_is_one_in_a_transaction_of_the_callers(task, loss):
 
         with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
             task.options(conn=conn).enqueue()
+
+
+def test_a_file_that_was_emptied_in_place_is_soon_noticed(task):
+    def is_refused():
+        try:
+            task.enqueue()
+        except seawall.IncompatibleStore as error:
+            return "deleted or replaced" in str(error)
+
+    os.truncate(task.queue.store.path, 0)
+
+    until(is_refused, 10)
 
 
 def test_backups_vacuums_and_neighbours_are_no_loss(task):

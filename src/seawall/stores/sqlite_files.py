@@ -5,12 +5,13 @@ other process will ever see those writes.
 """
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 from seawall.core.durations import MILLISECOND
 
-# The device and inode of each file. `None` for one that is missing.
+# The device and inode of each file. `None` for one that is missing, and for an emptied database.
 Identities: TypeAlias = tuple[tuple[int, int] | None, ...]
 
 # The files are looked at this often even if their folder seems unchanged.
@@ -38,14 +39,14 @@ class StoreFiles:
 
     def opened(self) -> Identities:
         """Returns what a connection has just opened: the database, its log and the log's index."""
-        found = tuple(map(_identity, self._paths))
+        found = _identities(self._paths)
         self._database = self._database or found[0]
         return found
 
     def are_still(self, opened: Identities) -> bool:
         """Whether a connection that is still open has the files that a new one would get."""
         if opened[0] == self._database:
-            self._lost |= opened != tuple(map(_identity, self._paths))
+            self._lost |= opened != _identities(self._paths)
             return not self._lost
         return False
 
@@ -75,9 +76,14 @@ class FileCheck:
         return self._files.are_still(self._opened)
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
+def _identities(paths: Sequence[Path]) -> Identities:
+    # The next process to open an emptied database deletes its log.
+    return _identity(paths[0]), *(_identity(path, may_be_empty=True) for path in paths[1:])
+
+
+def _identity(path: Path, *, may_be_empty: bool = False) -> tuple[int, int] | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_dev, status.st_ino
+    return (status.st_dev, status.st_ino) if status.st_size or may_be_empty else None
