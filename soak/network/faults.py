@@ -83,8 +83,18 @@ def promotion(fleet, random):
     fleet.cut_off(began)
 
 
+def stop(fleet, random):
+    """A deploy. Some of the worker's jobs would outlast its grace period."""
+    node = random.choice(fleet.workers)
+    node.await_work()
+    fleet.stops.append(node.stop())
+    node.start()
+
+
 def stop_in_a_black_hole(fleet, random):
-    node, began = random.choice(fleet.workers), time.time()
+    node = random.choice(fleet.workers)
+    node.await_work()
+    began = time.time()
     node.relay.black_hole()
     time.sleep(random.uniform(0, fleet.pace.outage / 4))
     fleet.stops.append(node.stop())
@@ -103,6 +113,7 @@ FAULTS = {
         connection_limit,
         silent_standby,
         promotion,
+        stop,
         stop_in_a_black_hole,
     )
 }

@@ -107,7 +107,9 @@ def main(role, ledger, lease, grace):
     for thread in range(PRODUCER_THREADS):
         spawn(produce, thread, job, workflow, lease, note, stopped)
     spawn(lead, store, lease, note, stopped)
-    stopped.wait()
+    # A signal that reaches another thread is handled only when this one wakes.
+    while not stopped.is_set():
+        time.sleep(0.05)
 
 
 if __name__ == "__main__":

@@ -40,7 +40,7 @@ def run(folder, pace, seed, faults=tuple(FAULTS)):
             print(f"{time.time():.2f} {name}", file=sys.stderr)
             FAULTS[name](fleet, random)
             fleet.producer.await_work(since=time.time())
-        fleet.producer.stop()
+        fleet.stops.append(fleet.producer.stop())
         outcomes = _drain(fleet)
         fleet.stops += [worker.stop() for worker in fleet.workers]
         cuts = sum(node.relay.counts().cuts for node in fleet.nodes)
