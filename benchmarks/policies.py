@@ -22,7 +22,7 @@ from benchmarks.measuring import Figure, take_turns
 ROUNDS = 150
 ROUND_NANOS = 2_000_000
 PLENTY = 10**9
-TARGETS = {"retry": 1.0, "breaker": 0.45, "limiter": 0.5, "bulkhead": 0.4, "pipeline": 0.3}
+TARGETS = {"retry": 1.0, "breaker": 0.45, "limiter": 0.5, "bulkhead": 0.4, "pipeline": 0.25}
 
 
 def nothing(x):

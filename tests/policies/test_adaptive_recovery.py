@@ -91,6 +91,19 @@ def test_a_definite_answer_is_timed_like_a_success(clock, error, is_measured):
     assert bulkhead.metrics.recent_latency == (pytest.approx(0.25) if is_measured else None)
 
 
+@pytest.mark.parametrize(
+    ("status", "limit", "is_measured"),
+    [(200, 20, True), (404, 20, True), (500, 20, False), (429, 1, False), (503, 1, False)],
+)
+def test_a_returned_response_counts_as_its_error_would(mode, clock, status, limit, is_measured):
+    bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
+    for _ in range(40):
+        mode.call(bulkhead, lambda: httpx.Response(status))
+
+    metrics = bulkhead.metrics
+    assert (metrics.limit, metrics.recent_latency is not None) == (limit, is_measured)
+
+
 def test_one_timeout_in_a_group_means_overload(clock):
     bulkhead = seawall.AdaptiveBulkhead("a", clock=clock)
     for _ in range(40):

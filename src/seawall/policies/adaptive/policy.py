@@ -36,6 +36,14 @@ class _Waiter(Signal):
     call: Call | None = None
 
 
+def _verdict_on(result: Any) -> Verdict:
+    """Most HTTP clients return a 503 and do not raise it. Its speed is not the baseline."""
+    status = classify.response_status(result)
+    if status is None or not classify.is_transient_status(status):
+        return Verdict.ANSWERED
+    return Verdict.OVERLOADED if classify.is_overload_status(status) else Verdict.UNRELATED
+
+
 class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     """A bulkhead that finds its own limit, from how latency answers to the calls in flight.
 
@@ -110,7 +118,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         try:
             means_overload = self._settings.overload_predicate
             lost = means_overload is not None and result is not NO_RESULT and means_overload(result)
-            verdict = Verdict.OVERLOADED if lost else Verdict.ANSWERED
+            verdict = Verdict.OVERLOADED if lost else _verdict_on(result)
         finally:
             self._finish_when_idle(ticket, verdict, None)
 
