@@ -296,6 +296,14 @@ class TestConsumedArguments:
         with pytest.raises(ConnectionError):
             retry.call(functools.partial(lambda it: (it.read(), script()), io.BytesIO(b"data")))
 
+    def test_or_in_a_lambda_that_does_not_rewind_it(self, retry):
+        file, script = io.BytesIO(b"data"), Script(ConnectionError(), ConnectionError(), None)
+
+        with pytest.raises(ConnectionError):
+            retry.call(lambda: (file.read(), script()))
+
+        assert retry.call(lambda: (file.seek(0), file.read(), script()))[1] == b"data"
+
     def test_the_block_form_lets_the_caller_reopen_it(self, retry):
         file, script = io.BytesIO(b"data"), Script(ConnectionError(), None)
 

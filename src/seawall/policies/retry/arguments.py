@@ -12,7 +12,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from enum import Enum
-from types import AsyncGeneratorType, CodeType, GeneratorType
+from types import AsyncGeneratorType, CodeType, FunctionType, GeneratorType
 from typing import Any, TypeAlias
 
 from seawall.core.shapes import Args, Fn, Kwargs
@@ -49,7 +49,7 @@ def was_used(stream: Any, before: Positions) -> bool:
 
 
 def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
-    values = [*args, *kwargs.values()]
+    values = [*args, *kwargs.values(), *_files_of_lambda(fn)]
     if _SCALARS.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
         return
     # A method of a reader or a paginator looks after its own position.
@@ -76,6 +76,17 @@ def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
                 yield value
         except Exception:  # An odd argument must not replace the call's own outcome.
             continue
+
+
+def _files_of_lambda(fn: Fn) -> list[Any]:
+    """`lambda: upload(file)` is a way to pass an argument. One that rewinds it knows that."""
+    fn = getattr(fn, "__wrapped__", fn)
+    if type(fn) is not FunctionType or (code := fn.__code__).co_name != "<lambda>":
+        return []
+    if "seek" in code.co_names:
+        return []
+    named = [*map(fn.__globals__.get, code.co_names), *gc.get_referents(*fn.__closure__ or ())]
+    return [it for it in named if issubclass(type(it), io.IOBase) and _position(it) is not None]
 
 
 @functools.lru_cache(maxsize=512)
