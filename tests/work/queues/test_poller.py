@@ -1,7 +1,9 @@
 """A worker on a network: what its round trips cost, and what a slow or silent store can do."""
 
+import random
 import threading
 import time
+from collections import Counter
 from contextlib import ExitStack
 
 import psycopg
@@ -13,6 +15,8 @@ from seawall.core.durations import MILLISECOND
 from seawall.testing import ManualClock
 from seawall.work import worker_run
 from seawall.work.storage import claims, operations
+from seawall.work.workflow import checkpoints
+from seawall.work.workflow.progress import Progress
 from tests.support.calls import record
 from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, until
@@ -440,3 +444,58 @@ def test_the_workers_clock_times_attempts_and_the_grace_period(store, gate):
     assert unfinished.state == "ready"
     with pytest.raises(seawall.ConfigError, match="clock"):
         Worker(queue, clock=time.monotonic)
+
+
+@pytest.mark.parametrize("format_changes", [False, True])
+def test_a_long_journal_is_read_in_parts_and_from_its_checkpoint(
+    sql_store, monkeypatch, format_changes
+):
+    monkeypatch.setattr(operations, "MAX_BYTES", 500)
+    applied, apply = [], Progress.apply
+    monkeypatch.setattr(Progress, "apply", lambda *args: applied.append(1) or apply(*args))
+
+    def flaky(ctx):
+        if format_changes and ctx.attempt == 40:
+            monkeypatch.setattr(checkpoints, "_FORMAT", ["another"])
+        if ctx.attempt < 60:
+            raise ValueError
+        return ctx.attempt
+
+    retry = seawall.Retry("often", max_attempts=60, wait_duration="1ms")
+    workflow = make_workflow(sql_store, function=flaky, retry=retry)
+    run = workflow.start()
+
+    Worker(workflow).run_until_idle(timeout=100)
+
+    # Reading the whole journal at each of the 60 claims would apply over 3,500 entries.
+    assert len(applied) < 2500
+    assert run.record().results == {"a": 60}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_max_running_holds_among_mixed_queues_and_workers(sql_site, seed):
+    chance, lock = random.Random(seed), threading.Lock()
+    running, peak, ran = Counter(), Counter(), []
+    limits = {f"q{n}": chance.choice([None, 1, 2]) for n in range(5)}
+
+    def work(name, n):
+        with lock:
+            running[name] += 1
+            peak[name] = max(peak[name], running[name])
+        time.sleep(0.001)
+        with lock:
+            running[name] -= 1
+        ran.append(n)
+
+    fleets = [
+        {name: make_queue(store, name, work, max_running=most)[0] for name, most in limits.items()}
+        for store in (sql_site.connect(), sql_site.connect())
+    ]
+    with Worker(*fleets[0].values(), concurrency=3), Worker(*fleets[1].values()):
+        for n in range(60):
+            name, delay = chance.choice(list(limits)), chance.choice([0, 0, "10ms"])
+            fleets[0][name].tasks["t"].options(delay=delay).enqueue(name, n)
+        until(lambda: len(ran) >= 60)
+
+    assert sorted(ran) == list(range(60))
+    assert all(peak[name] <= most for name, most in limits.items() if most)

@@ -77,6 +77,7 @@ class Backlog:
                 self._look_at = 0
             elif hinted[0].runner.resume_at <= now:
                 # With no rival for the places, a claim that may find nothing saves a round trip.
+                self._looked_at = now
                 return [(hinted[0], 0)]
         found.sort(key=attrgetter("served_at"))
         return [(lane, self._ready[lane]) for lane in found[:_MAX_QUEUES]]
