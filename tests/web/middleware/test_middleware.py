@@ -3,6 +3,7 @@
 import http.client
 import json
 from contextlib import suppress
+from functools import partial
 
 import flask
 import pytest
@@ -320,6 +321,29 @@ class TestHungDependency:
 
         eventually(lambda: bulkhead.metrics.available_concurrent_calls == free)
         eventually(lambda: not timer.metrics.abandoned_calls)
+
+    @pytest.mark.parametrize(
+        "inner",
+        [TimeLimiter, seawall.ThreadPoolBulkhead, partial(seawall.Hedge, delay="1m")],
+        ids=["time limiter", "pool", "hedge"],
+    )
+    def test_keeps_no_permit_of_a_shared_bulkhead(self, service, tmp_path, inner):
+        store = service.enter_context(seawall.connect(str(tmp_path / "store.db")))
+        bulkhead = Bulkhead("site", max_concurrent_calls=1, store=store, store_timeout="30s")
+        guard = Pipeline(
+            TimeLimiter("ratings", timeout_duration="20ms"),
+            *[inner("ratings")] * (inner is not TimeLimiter),
+        )
+        if service.middleware is WSGIMiddleware:
+            app = flask.Flask(__name__)
+            app.testing, app.wsgi_app = True, WSGIMiddleware(app.wsgi_app, bulkhead)
+        else:
+            app = FastAPI()
+            app.add_middleware(service.middleware, bulkhead)
+        app.get("/")(lambda: guard.call(service.go_on.wait, 30))
+
+        assert service.serve(app).get().status == 504
+        eventually(lambda: is_free(bulkhead))
 
 
 class TestTimeLimit:
