@@ -143,6 +143,11 @@ def entered(shape: Shape) -> Fn:
     return _entered if shape is Shape.GENERATOR else _entered_async
 
 
+def stands_for_manager(fn: Fn) -> bool:
+    """Whether the generator function that a link received enters a context manager."""
+    return getattr(fn, "_seawall_convert", None) in (_entered, _entered_async)
+
+
 def _items(items: Any) -> Any:
     def generator() -> Generator[Any, Any, Any]:
         return (yield from items)
