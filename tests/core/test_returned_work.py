@@ -235,6 +235,32 @@ def test_a_context_manager_sees_the_blocks_error_and_may_swallow_it(gates, guard
     assert ([error.args for error in seen], gates.read()) == ([("cursor",)], (1, 0, 0))
 
 
+@pytest.mark.parametrize("wrap", [lambda fn: fn, behind_a_decorator])
+def test_a_time_limiter_limits_entering_and_never_cancels_the_exit(clock, wrap):
+    limiter, log = seawall.TimeLimiter("t", clock=clock, timeout_duration=1), []
+
+    @limiter
+    @wrap
+    @contextlib.asynccontextmanager
+    async def transaction(seconds):
+        clock.advance(seconds)
+        await settle()
+        yield
+        await settle()
+        log.append("commit")
+
+    async def main():
+        async with transaction(0):
+            clock.advance(5)
+        with pytest.raises(seawall.TimeLimitExceeded):
+            async with transaction(5):
+                log.append("entered late")
+
+    asyncio.run(main())
+
+    assert log == ["commit"]
+
+
 @pytest.mark.parametrize(("outcome", "after"), [("paid", (1, 0, 0)), (OSError(), (0, 1, 0))])
 def test_a_future_holds_its_permit_until_it_is_done(gates, guarded, outcome, after):
     release = threading.Event()

@@ -56,9 +56,14 @@ class TimedBlock:
 
 
 class TimedStream:
-    """An async generator whose steps all run under one deadline."""
+    """An async generator whose steps all run under one deadline.
 
-    def __init__(self, limiter: "TimeLimiter", stream: AsyncStream) -> None:
+    For one that `is_manager`, only entering is timed. A deadline that passed during the caller's
+    block would otherwise cancel the exit, which may be a commit.
+    """
+
+    def __init__(self, limiter: "TimeLimiter", stream: AsyncStream, *, is_manager: bool) -> None:
+        self._is_manager = is_manager
         self._limiter = limiter
         self._stream = stream
         self._countdown: Countdown | None = None
@@ -84,6 +89,8 @@ class TimedStream:
         limiter, countdown = self._limiter, self._countdown
         if countdown is None:
             countdown = self._countdown = limiter._begin(_this_task())
+        elif self._is_manager:
+            return await advance(argument)
         elif countdown.active:
             limiter._resume(countdown, _this_task())
         else:
@@ -93,5 +100,8 @@ class TimedStream:
         except BaseException as error:
             limiter._end(countdown, None if isinstance(error, StopAsyncIteration) else error)
             raise
-        countdown.suspend(None)
+        if self._is_manager:
+            limiter._end(countdown, None)
+        else:
+            countdown.suspend(None)
         return item

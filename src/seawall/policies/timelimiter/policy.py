@@ -12,6 +12,7 @@ from seawall.core.events.policies import TimeLimiterError, TimeLimiterSuccess, T
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
+from seawall.core.streams import stands_for_manager
 from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import wait
 from seawall.policies.offloading import (
@@ -82,7 +83,9 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
         if shape is Shape.COROUTINE:
             return self._async_link(inner, pooled)
         if shape is Shape.ASYNC_GENERATOR:
-            return lambda fn, args, kwargs: TimedStream(self, inner(fn, args, kwargs))
+            return lambda fn, args, kwargs: TimedStream(
+                self, inner(fn, args, kwargs), is_manager=stands_for_manager(fn)
+            )
         if shape is Shape.GENERATOR:
             return lambda fn, args, kwargs: self._accept(fn, shape)
 
