@@ -111,6 +111,23 @@ def test_commits_that_wait_for_a_standby_keep_their_connections(site, postgres):
 
 
 @on("postgres")
+def test_a_commit_is_not_cancelled_if_the_standby_was_only_just_required(store, postgres):
+    store.ensure(NOTES)
+    [wire] = store._pool._idle
+    store.read(COUNT)
+    wire._refresh_at, wire._has_standby = time.monotonic_ns() + 3600 * SECOND, False
+    postgres.require_standby()
+
+    try:
+        with pytest.raises(seawall.StoreUnavailable):
+            store.execute(ADD, timeout=5 * SHORT)
+        until(lambda: wire.is_committing)
+        assert (waiting(postgres, "SyncRep"), store.read(COUNT)) == (1, [(0,)])
+    finally:
+        postgres.require_standby(False)
+
+
+@on("postgres")
 def test_a_commit_that_the_standby_lacks_is_not_acknowledged(store, postgres):
     store.ensure(NOTES)
     cancel = "SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
@@ -240,7 +257,7 @@ def test_one_connection_serves_the_whole_process_whoever_opened_it(role, first):
         role.limit_connections(1)
         if first == "listener":
             stack.callback(store.listen(print))
-            until(lambda: role.server.sql(f"{sessions} AND query ~ 'LISTEN|DISCARD'"))
+            until(lambda: role.server.sql(f"{sessions} AND query ~ 'LISTEN|SHOW'"))
             until(lambda: adds(dedicated), 20)
         else:
             (store if first == "store" else dedicated).execute(ADD)

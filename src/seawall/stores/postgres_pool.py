@@ -6,7 +6,8 @@ waits, so a connection whose caller has given up keeps its slot until the server
 
 import time
 from concurrent.futures import Future
-from threading import Condition, Semaphore, Thread
+from queue import Empty, SimpleQueue
+from threading import Condition, RLock, Thread
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -36,6 +37,7 @@ _STILL_WAITING = """SELECT 1 FROM pg_stat_activity
     AND application_name = current_setting('application_name')
     AND (wait_event_type = 'Lock' OR wait_event = 'SyncRep' OR wait_event ILIKE 'wal%')
     AND xact_start < statement_timestamp() - make_interval(secs => $1) LIMIT 1"""
+_WAITS_FOR_STANDBY = "SELECT 1 FROM pg_stat_activity WHERE pid = $1 AND wait_event = 'SyncRep'"
 
 
 class Pool:
@@ -61,7 +63,7 @@ class Pool:
 
     @property
     def has_connections(self) -> bool:
-        with self._changed:
+        with self._lock:
             return bool(self._idle or self._in_use)
 
     @property
@@ -75,25 +77,29 @@ class Pool:
         An urgent caller gets the next connection that is free, however many are writing.
         """
         writes = writes and not is_urgent
-        if writes and not self._writers.acquire(timeout=_seconds_until(deadline)):
-            raise TimeoutError
+        if writes:
+            try:
+                self._writers.get(True, max(deadline - time.monotonic_ns(), 0) / SECOND)
+            except Empty:
+                raise TimeoutError from None
         try:
             wire = self._take_tested(deadline, self._size, is_urgent)
         except BaseException:
             if writes:
-                self._writers.release()
+                self._writers.put(None)
             raise
         wire.writes = writes
         return wire
 
     def give_back(self, wire: Wire) -> None:
-        with self._changed:
+        with self._lock:
             self._release_writer(wire)
             if self._count > self._size or (wire.taken_at < self._closed_at and not self._waiting):
                 self._discard(wire)
             else:
                 self._idle.append(wire)
-                self._changed.notify(self._waiting if self._urgent else 1)
+                if self._waiting:
+                    self._changed.notify(self._waiting if self._urgent else 1)
 
     def abandon(self, wire: Wire) -> None:
         """Take back a connection whose use ended in an error. Its transaction is rolled back,
@@ -115,7 +121,7 @@ class Pool:
 
     def close(self) -> None:
         """Close the idle connections now, and the others when they come back. Never waits."""
-        with self._changed:
+        with self._lock:
             self._closed_at = time.monotonic_ns()
             self._discard_idle(self._closed_at)
 
@@ -140,7 +146,7 @@ class Pool:
     def _take_any(self, deadline: int, limit: int, is_urgent: bool) -> Wire:
         opening: Future[None] | None = None
         refusal: BaseException | None = None
-        with self._changed:
+        with self._lock:
             while True:
                 while len(self._idle) > (0 if is_urgent else self._urgent):
                     wire = self._idle.pop()
@@ -182,14 +188,14 @@ class Pool:
         try:
             wire = open_wire(self._options)
         except Exception as error:
-            with self._changed:
+            with self._lock:
                 self._count -= 1
                 self._reopen_at = time.monotonic_ns() + _REOPEN_AFTER
                 opening.set_exception(error)
                 self._changed.notify_all()
         else:
             wire.taken_at = started_at
-            with self._changed:
+            with self._lock:
                 self.give_back(wire)
                 opening.set_result(None)
                 self._changed.notify_all()
@@ -201,7 +207,7 @@ class Pool:
         them, and a repeated enqueue would then acknowledge a job that a failover can lose.
         """
         abandoned_at, interval = time.monotonic_ns(), SECOND // 2
-        with self._changed:
+        with self._lock:
             self._in_use.discard(wire)
         reusable = False
         try:
@@ -209,6 +215,9 @@ class Pool:
                 reusable = wire.is_reusable
                 return
             while True:
+                # A synchronous standby may have been required only just before the commit.
+                if wire.commits_unannounced and self._ask(_WAITS_FOR_STANDBY, wire.process):
+                    wire.note_committing()
                 if not wire.is_committing:
                     wire.cancel(_PROBE_TIMEOUT)
                 if wire.drain(time.monotonic_ns() + interval) or abandoned_at < self._closed_at:
@@ -220,30 +229,34 @@ class Pool:
             (self.give_back if reusable else self._discard)(wire)
 
     def _may_still_run(self, abandoned: Wire, since: int) -> bool:
-        """Tells a server that is working from a connection that is lost, through another one."""
+        """Tells a server that is working from a connection that is lost."""
+        waiting = self._ask(_STILL_WAITING, (time.monotonic_ns() - since) / SECOND)
+        return abandoned.is_committing if waiting is None else waiting
+
+    def _ask(self, sql: str, value: float) -> bool | None:
+        """Whether `sql` gives a row, on another connection. `None` if there is no answer."""
         deadline = time.monotonic_ns() + _PROBE_TIMEOUT
         try:
             wire = self._take_tested(deadline, max(self._size, self._max_writers + 1))
         except FAULTS:
-            return abandoned.is_committing
+            return None
         try:
-            age = (time.monotonic_ns() - since) / SECOND
-            [waiting] = wire.exchange([(_STILL_WAITING, (age,))], deadline)
+            [rows] = wire.exchange([(sql, (value,))], deadline)
         except FAULTS:
             self._discard(wire)
-            return abandoned.is_committing
+            return None
         self.give_back(wire)
-        return bool(waiting)
+        return bool(rows)
 
     def _discard(self, wire: Wire) -> None:
         wire.close()
-        with self._changed:
+        with self._lock:
             self._count -= 1
             self._release_writer(wire)
             self._changed.notify()
 
     def _discard_idle(self, answered_before: int) -> None:
-        with self._changed:
+        with self._lock:
             for wire in [each for each in self._idle if each.answered_at <= answered_before]:
                 self._idle.remove(wire)
                 self._discard(wire)
@@ -252,11 +265,15 @@ class Pool:
         self._in_use.discard(wire)
         if wire.writes:
             wire.writes = False
-            self._writers.release()
+            self._writers.put(None)
 
     def _after_fork(self) -> None:
-        self._changed = Condition()
-        self._writers = Semaphore(self._max_writers)
+        self._lock = RLock()
+        self._changed = Condition(self._lock)
+        # One item for each further writer. `threading.Semaphore` is several times slower.
+        self._writers: SimpleQueue[None] = SimpleQueue()
+        for _ in range(self._max_writers):
+            self._writers.put(None)
         self._idle: list[Wire] = []
         # Those that callers hold, and will soon give back.
         self._in_use: set[Wire] = set()
@@ -298,7 +315,3 @@ class PoolGroup:
 
     def _living(self) -> list[Pool]:
         return [pool for each in self._pools.valuerefs() if (pool := each()) is not None]
-
-
-def _seconds_until(deadline: int) -> float:
-    return max(deadline - time.monotonic_ns(), 0) / SECOND

@@ -90,7 +90,9 @@ class Wire:
         # The pool's notes on the current use.
         self.taken_at, self.writes = 0, False
         self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
-        self._replan_at = 0
+        #: Whether the last request commits with no report, so that `is_committing` cannot tell.
+        self.commits_unannounced = False
+        self._refresh_at, self._has_standby = 0, True
         self._sending = self._failed = False
         self._results: list[pq.abc.PGresult] = []
         # How many results precede the commit, in a request that has one.
@@ -121,6 +123,7 @@ class Wire:
         self.round_trip = self.answered_at - started_at
         self.reads_committed: bool = isolation == "read committed"
         self.read_only: bool = read_only == "on"
+        self.process: int = process
         self.direct = process == announced
 
     @property
@@ -150,11 +153,15 @@ class Wire:
         """Send `commands` together; outside a `BEGIN` they are one transaction.
 
         `commits` says that they commit a write, by a last `COMMIT` or by being outside a `BEGIN`.
-        The server then reports before it commits, which `is_committing` reads.
+        If it has a synchronous standby, the server then reports before it commits, which
+        `is_committing` reads. That costs a second wake-up, so it is not asked for otherwise.
         """
-        pg = self._pg
+        pg, now = self._pg, time.monotonic_ns()
         wanted: list[bool] = []
         self._before_commit = None
+        refreshes = self.direct and now > self._refresh_at
+        self.commits_unannounced = commits and not (self._has_standby or refreshes)
+        commits = commits and not self.commits_unannounced
         for command in commands:
             if command is COMMIT and commits:
                 self._mark_commit(len(wanted))
@@ -171,11 +178,12 @@ class Wire:
                     wanted.append(False)
                 pg.send_query_prepared(name, encoded)
             wanted.append(True)
-        if self.direct and (now := time.monotonic_ns()) > self._replan_at:
+        if refreshes:
+            self._refresh_at = now + SECOND
             # A plan that suited an empty table must not outlive a burst.
-            self._replan_at = now + SECOND
             pg.send_query_params(b"DISCARD PLANS", None)
-            wanted.append(False)
+            pg.send_query_params(b"SHOW synchronous_standby_names", None)
+            wanted += (False, False)
         if commits and self._before_commit is None:
             self._mark_commit(len(wanted))
         self.in_flight = self._sending = True
@@ -187,6 +195,8 @@ class Wire:
         except psycopg.Error:
             self.in_flight = False
             raise
+        if refreshes:
+            self._has_standby = bool(results[-1].get_value(0, 0))
         return [_decode(result) for result, keep in zip(results, wanted, strict=True) if keep]
 
     def drain(self, deadline: int) -> bool:
@@ -200,6 +210,10 @@ class Wire:
         except psycopg.Error:
             self._failed = True
         return True
+
+    def note_committing(self) -> None:
+        """Another connection has seen the request in flight wait for the standby."""
+        self._before_commit = 0
 
     def cancel(self, timeout: int) -> None:
         """Ask the server to cancel the running statement. It may never hear."""

@@ -283,6 +283,8 @@ class SqliteStore(SqlStore):
             raise self._read_only()
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
+            # For a new file only. A commit writes whole pages, and most commits here are small.
+            db.execute("PRAGMA page_size = 2048")
             if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise self._unavailable("it cannot use a write-ahead log; keep it on a local disk")
             db.execute("PRAGMA synchronous = FULL")

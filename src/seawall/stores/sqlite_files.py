@@ -4,6 +4,7 @@ An open connection goes on writing to a file that has lost its name, and reports
 other process will ever see those writes.
 """
 
+import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ class StoreFiles:
     """The database file that a store opened. Once it is lost, it stays lost until `forget`."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = path.parent
+        self.folder = str(path.parent)
         self._paths = (path, Path(f"{path}-wal"), Path(f"{path}-shm"))
         self.forget()
 
@@ -65,7 +66,7 @@ class FileCheck:
 
     def passes(self) -> bool:
         try:
-            status = self._files.folder.stat()
+            status = os.stat(self._files.folder)  # noqa: PTH116 - faster, on every commit
         except OSError:
             return self._files.are_still(self._opened)
         folder, now = (status.st_ino, status.st_mtime_ns), time.monotonic_ns()
