@@ -249,6 +249,18 @@ def test_an_exit_in_a_child_task_costs_one_attempt(subject, loop):
     assert list(map(subject.outcome, handles)) == ["failed"] * 3 + ["done"]
 
 
+def test_an_exit_in_a_listener_does_not_silence_a_workflow(store):
+    trip, heard = seawall.Workflow("trip", store), []
+    trip.step(name="flight")(lambda ctx: None)
+    trip.subscribe(lambda event: heard.append(event) or sys.exit(), seawall.events.RunCompleted)
+    for _ in range(2):
+        trip.start()
+
+    seawall.Worker(trip).run_until_idle(timeout=30)
+
+    assert len(heard) == 2
+
+
 def test_a_fault_in_the_executor_stops_the_worker(subject, monkeypatch, caplog):
     for kind in (JobAttempt, Agent):
         monkeypatch.setattr(kind, "finished", lambda *_: 1 / 0)

@@ -44,9 +44,9 @@ class Scripted(Attempt):
         return self.ticket and not (self.endings or self.waits or self.abandoned_at is not None)
 
 
-async def play(rng, clock):
+async def play(rng, clock, everyone):
     executor = Executor(3, clock, SECOND, lambda: None, asyncio.get_running_loop())
-    group, everyone, in_line = executor.group("queue", "q", 1000), [], {}
+    group, in_line = executor.group("queue", "q", 1000), {}
 
     async def settle():
         for _ in range(12):
@@ -90,4 +90,12 @@ async def play(rng, clock):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_places_are_never_exceeded_wasted_or_lost(seed, clock):
-    asyncio.run(play(random.Random(seed), clock))
+    async def main():
+        everyone = []
+        try:
+            await play(random.Random(seed), clock, everyone)
+        finally:  # Otherwise a failure would leave coroutines that nothing can cancel.
+            for each in everyone:
+                each.done.set()
+
+    asyncio.run(main())

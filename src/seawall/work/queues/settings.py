@@ -3,17 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, TypedDict
 
-from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Instance, Rule, Settings, Whole, setting
 from seawall.policies import RateLimiter, Retry
 from seawall.work.jobs.schema import HIGHEST_PRIORITY
-
-
-def is_manual(clock: Clock) -> bool:
-    """Whether a test moves `clock`. A policy's waits then pass on it, and not in the store."""
-    return clock.is_manual
 
 
 class Name(Rule):

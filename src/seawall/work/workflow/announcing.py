@@ -7,7 +7,7 @@ from threading import Thread
 from seawall.core.durations import SECOND
 from seawall.core.events import workflow as events
 from seawall.core.events.base import Emitter
-from seawall.core.log import log
+from seawall.core.log import log, log_failure
 from seawall.work.workflow.entries import APPROVAL, RUN, Entry
 
 _MOST_WAITING = 10_000
@@ -45,7 +45,10 @@ class Announcer:
 
     def _serve(self) -> None:
         while (news := self._line.get()) is not None:
-            announce(self._workflow, *news)
+            try:
+                announce(self._workflow, *news)
+            except BaseException as error:  # A listener's sys.exit() would end this thread.
+                log_failure(error, "a listener of %s failed", self._workflow._title)
 
 
 def announce(workflow: Emitter, run_id: str, entries: Sequence[Entry]) -> None:
