@@ -483,3 +483,21 @@ def test_an_answer_for_a_lost_reply_leaves_doubt():
         with EffectWatch() as watch:
             assert prices(error) == 1
         assert watch.succeeded == in_doubt
+
+
+def test_a_returned_error_response_is_not_a_good_result(guard):
+    call = guard(*map(httpx.Response, [200, 503, 429, 403, 503]), ConnectionError())
+
+    assert [call().status_code for _ in range(5)] == [200, 200, 200, 403, 503]
+    with pytest.raises(ConnectionError):
+        call()
+
+
+def test_access_that_is_denied_after_a_timeout_is_denied(guard):
+    denied = PermissionError("the check of access did not answer")
+    denied.__cause__ = TimeoutError()
+    call = guard("secret", denied)
+
+    assert call() == "secret"
+    with pytest.raises(PermissionError):
+        call()

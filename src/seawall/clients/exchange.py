@@ -107,6 +107,7 @@ class Exchange(Repeatable):
             if failure.response is None:  # Injected by a policy, so there is nothing to give.
                 raise
             response = failure.response
+            effects.note_hidden_error(failure)
         except _Mistake as carrier:
             mistake = carrier.args[0]
         finally:

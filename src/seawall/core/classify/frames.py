@@ -40,13 +40,15 @@ _NETWORK_PACKAGES = {
 # A module, a function, and the test of its variables that shows a redirect or the client's retry.
 _LATER_REQUEST: dict[tuple[str, str], Callable[[Any], object]] = {
     ("urllib.request", "http_error_302"): lambda names: True,
-    ("urllib3.util.retry", "increment"): lambda names: _sent_any(names["self"].history),
-    ("urllib3.connectionpool", "urlopen"): lambda names: _sent_any(names["retries"].history),
+    ("urllib3.util.retry", "increment"): lambda names: sent_any(names["self"].history),
+    ("urllib3.connectionpool", "urlopen"): lambda names: sent_any(names["retries"].history),
     ("requests.sessions", "resolve_redirects"): lambda names: True,
     ("httpx._client", "_send_handling_redirects"): lambda names: names["history"],
     ("httpx2._client", "_send_handling_redirects"): lambda names: names["history"],
     ("aiohttp.client", "_request"): lambda names: names["history"],
     ("botocore.endpoint", "_send_request"): lambda names: names["attempts"] > 1,
+    ("tenacity", "__call__"): lambda names: _tenacity_retried(names),
+    ("tenacity.asyncio", "__call__"): lambda names: _tenacity_retried(names),
 }
 
 
@@ -99,10 +101,15 @@ def grpc_address(error: BaseException) -> str | None:
     return None
 
 
-def _sent_any(history: Any) -> bool:
+def sent_any(history: Any) -> bool:
     """urllib3 keeps the error of each earlier attempt, so it can tell which ones never left."""
     never_left = ("ConnectTimeoutError", "NameResolutionError", "NewConnectionError")
     return any(type(attempt.error).__name__ not in never_left for attempt in history)
+
+
+def _tenacity_retried(names: Any) -> bool:
+    """tenacity keeps only the last attempt's error."""
+    return bool(getattr(names.get("retry_state"), "attempt_number", 1) > 1)
 
 
 def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]:

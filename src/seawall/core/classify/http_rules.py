@@ -47,10 +47,18 @@ def _os_error(error: OSError) -> Verdict | None:
     return CONNECTION_LOST if error.errno in _NETWORK_ERRNOS else None
 
 
+def _permission_error(error: OSError) -> Verdict:
+    """Access that is denied because its check timed out is denied, so the cause does not decide."""
+    return _os_error(error) or NEITHER
+
+
 def response_status(error: Any) -> Verdict | None:
     """The verdict on the `response` that a client's error holds."""
     verdict = for_status(getattr(error.response, "status_code", None), remote=True)
-    return _after_redirects(verdict, getattr(error.response, "history", ()))
+    # requests leaves the retries of an `HTTPAdapter` in urllib3's response.
+    retries = getattr(getattr(error.response, "raw", None), "retries", None)
+    was_retried = frames.sent_any(getattr(retries, "history", ()))
+    return _after_redirects(verdict, was_retried or getattr(error.response, "history", ()))
 
 
 def _after_redirects(verdict: Verdict | None, history: object) -> Verdict | None:
@@ -79,6 +87,7 @@ def _aiohttp_response(error: Any) -> Verdict | Wrapper:
 
 RULES: Rules = {
     "builtins.OSError": _os_error,
+    "builtins.PermissionError": _permission_error,
     "builtins.ConnectionError": _connection_error,
     "builtins.ConnectionRefusedError": CONNECT_FAILED,
     "builtins.TimeoutError": _timeout,

@@ -52,6 +52,9 @@ _AWS_CODES = {
     "serviceunavailableexception": THROTTLED,
     "requesttimeout": TIMED_OUT,
     "requesttimeoutexception": TIMED_OUT,
+    # An earlier request with the same token has been carried out.
+    "idempotentparametermismatch": DEFINITE,
+    "idempotentparametermismatchexception": DEFINITE,
     "idpcommunicationerror": TRANSIENT,
     "internalserverexception": TRANSIENT,
     "priorrequestnotcomplete": TRANSIENT,

@@ -126,9 +126,17 @@ class LastGood(Policy[LastGoodSettings]):
 
     def _after_result(self, key: Hashable, started: int, result: Any) -> Any:
         settings = self._settings
-        if settings.result_predicate is not None and settings.result_predicate(result):
+        status = None if key is _NO_KEY else classify.response_status(result)
+        if settings.result_predicate is not None:
+            has_failed = settings.result_predicate(result)
+        else:
+            has_failed = classify.is_transient_status(status)
+        if has_failed:
             entry = self._stand_in(key, None)
             return result if entry is None else entry.result
+        if status is not None and status >= 400 and settings.result_predicate is None:
+            self._drop(key, self.clock.now())
+            return result
         if key is _NO_KEY:
             self._not_kept("it is a response; guard the function that returns the parsed reply")
             return result
