@@ -15,6 +15,7 @@ from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.unfinished import Unfinished
 from seawall.core.waiting import Park, Signal, Steps, block
+from seawall.policies.framework_state import carry
 from seawall.policies.transactions import MovedCall, open_django_transactions
 
 
@@ -99,7 +100,9 @@ class Job:
         strict: bool = True,
     ) -> None:
         barred = () if independent or "django.db" not in sys.modules else open_django_transactions()
-        self._call = MovedCall(call, barred, strict and not independent)
+        self._call = MovedCall(
+            call if independent else carry(call), barred, strict and not independent
+        )
         self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future
         self.future.seawall_scope = abandoned.track(self._context)

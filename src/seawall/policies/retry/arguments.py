@@ -10,6 +10,7 @@ import inspect
 import io
 import itertools
 import sys
+from collections import deque
 from collections.abc import Iterator
 from enum import Enum
 from types import AsyncGeneratorType, CodeType, FunctionType, GeneratorType
@@ -26,10 +27,25 @@ Positions: TypeAlias = dict[int, object]
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _STANDARD_MODULES = ("builtins", "itertools", "collections", "_collections", "_csv")
 _ENDLESS = (itertools.count, itertools.cycle)
+# Classes that only hold data, which may be a request's body.
+_NAMESPACES = frozenset(
+    {
+        "aiohttp.FormData",
+        "httpx.IteratorByteStream",
+        "httpx.Request",
+        "httpx2.IteratorByteStream",
+        "httpx2.Request",
+        "pydantic.BaseModel",
+        "requests.PreparedRequest",
+        "requests.Request",
+        "types.SimpleNamespace",
+        "urllib.Request",
+    }
+)
 
 
 class _Kind(Enum):
-    OTHER, SEQUENCE, MAPPING, RECORD, PROXY, FILE, ITERATOR = range(7)
+    OTHER, SEQUENCE, MAPPING, RECORD, NAMESPACE, PROXY, FILE, ITERATOR = range(8)
 
 
 def positions(fn: Fn, args: Args, kwargs: Kwargs) -> Positions:
@@ -70,6 +86,8 @@ def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
                 values += itertools.islice(dict.values(value), room)
             elif kind is _Kind.RECORD:
                 values += [getattr(value, it.name) for it in dataclasses.fields(value)[:room]]
+            elif kind is _Kind.NAMESPACE:
+                values += itertools.islice(vars(value).values(), room)
             elif kind is _Kind.PROXY:
                 values += _wrapped_files(value)[:room]
             elif kind is _Kind.ITERATOR or not _is_log(value):
@@ -96,7 +114,7 @@ def _kind_of(cls: type) -> _Kind:
     def has(*names: str) -> bool:
         return any(name in vars(ancestor) for ancestor in cls.__mro__ for name in names)
 
-    if issubclass(cls, list | tuple):
+    if issubclass(cls, list | tuple | deque):
         return _Kind.SEQUENCE
     if issubclass(cls, dict):
         return _Kind.MAPPING
@@ -109,6 +127,9 @@ def _kind_of(cls: type) -> _Kind:
         return _Kind.ITERATOR
     if dataclasses.is_dataclass(cls):
         return _Kind.RECORD
+    names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
+    if not _NAMESPACES.isdisjoint(names):
+        return _Kind.NAMESPACE
     return _Kind.PROXY if has("__getattr__", "read") else _Kind.OTHER
 
 

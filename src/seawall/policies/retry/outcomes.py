@@ -12,6 +12,7 @@ from seawall.policies.transactions import OutsideTransaction
 
 _POLICY_MODULES = ("seawall.core.", "seawall.policies.")
 _EARLIER_ATTEMPTS = "seawall_earlier_attempts"
+_NOT_REPEATABLE = "seawall_not_repeatable"
 # The event loop holds tasks weakly.
 _CLOSING: set[Any] = set()
 
@@ -75,6 +76,16 @@ def note_earlier_attempts(error: BaseException) -> None:
     """Tell a retry further out that a timeout came after attempts that ran."""
     for timeout in abandoned.timeouts_in(error):
         vars(timeout)[_EARLIER_ATTEMPTS] = True
+
+
+def forbid_repeat(error: BaseException, reason: str) -> None:
+    """Tell the retries further out why the attempt that raised `error` must not be repeated."""
+    vars(error)[_NOT_REPEATABLE] = reason
+
+
+def repeat_objection(error: BaseException | None) -> str | None:
+    """The reason that was given to `forbid_repeat`, if it was called."""
+    return None if error is None else vars(error).get(_NOT_REPEATABLE)
 
 
 def close_response(attempt: int, response: Any) -> None:

@@ -262,6 +262,8 @@ class Series:
         if not self._call.may_repeat():
             return "the call cannot be repeated"
         error = outcome.error
+        if (reason := outcomes.repeat_objection(error)) is not None:
+            return reason
         if (
             error is not None
             and classify.is_refusal(error)

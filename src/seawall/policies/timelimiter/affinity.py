@@ -1,14 +1,18 @@
 """Keeps a function on its caller's thread if it uses something that belongs to that thread.
 
 A sqlite3 connection refuses other threads, a SQLAlchemy session is not thread-safe, and Django's
-transaction does not follow a call. Whether a function uses one is read from what it can reach: its
-arguments, its closure, and the globals and attributes that its code names. If that misses one, the
-call fails with a clear error, and later calls of the function stay on the caller's thread.
+transaction does not follow a call. Nor does a `threading.local`, or a lock that the caller holds.
+What an abandoned call writes on the caller's psycopg connection, the caller's next commit commits.
+
+Whether a function uses one is read from what it can reach: its arguments, its closure, and the
+globals and attributes that its code names. If that misses a sqlite3 connection or an ORM's session,
+the call fails with a clear error, and later calls of the function stay on the caller's thread.
 """
 
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
@@ -18,6 +22,7 @@ from typing import Any
 
 from seawall.core.shapes import Args, Fn, Kwargs, Link
 from seawall.policies.retry.outcomes import add_note
+from seawall.policies.timelimiter.attempt_writes import run_attempt
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.policies.transactions import OutsideTransaction, open_django_transactions
 
@@ -34,8 +39,6 @@ class _Binding(Enum):
 
 
 _BINDINGS = {
-    "sqlite3.Connection": _Binding.ALWAYS,
-    "sqlite3.Cursor": _Binding.ALWAYS,
     "sqlalchemy.Session": _Binding.ALWAYS,
     "sqlalchemy.scoped_session": _Binding.ALWAYS,
     "sqlalchemy.Connection": _Binding.ALWAYS,
@@ -51,6 +54,10 @@ _BINDINGS = {
     "django.ConnectionProxy": _Binding.IN_ATOMIC,
     "django.Atomic": _Binding.IN_ATOMIC,
 }
+_DRIVERS = ("sqlite3", "psycopg", "psycopg2")
+# A thread-local that holds only these keeps a client for each thread, which any thread can make.
+_HTTP_CLIENTS = ("boto3", "botocore", "httplib2", "httpx", "httpx2", "requests", "urllib3")
+_RLOCK = type(threading.RLock())
 # These also show a function that imports Django's parts in its own body.
 _DJANGO_NAMES = frozenset({"django.db", "objects", "atomic", "on_commit"})
 
@@ -65,8 +72,10 @@ class AffinityTimeLimiter(TimeLimiter):
         self._learned: set[object] = set()
 
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        if (self._learned and _code_of(fn) in self._learned) or is_bound(fn, args, kwargs):
-            return inner(fn, args, kwargs)
+        search = _Search()
+        if search.is_bound(fn, args, kwargs) or (self._learned and _code_of(fn) in self._learned):
+            return run_attempt(functools.partial(inner, fn, args, kwargs), search.connections)
+        del search
         try:
             return super()._call_on_thread(inner, fn, args, kwargs)
         except Exception as error:
@@ -94,29 +103,29 @@ def _is_wrong_thread(error: BaseException) -> bool:
     )
 
 
-def is_bound(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
-    """Whether the call can reach a connection or a session that belongs to this thread."""
-    in_atomic = bool(open_django_transactions())
-    if not (in_atomic or "sqlite3" in sys.modules or "sqlalchemy" in sys.modules):
-        return False
-    search = _Search()
-    with suppress(Exception):  # An odd object must not keep the call from running.
-        for binding in search.bindings(fn, *args, *kwargs.values()):
-            if in_atomic or binding is _Binding.ALWAYS:
-                return True
-    return in_atomic and not _DJANGO_NAMES.isdisjoint(search.names)
-
-
 class _Search:
     """A breadth-first search of what a call can reach. It runs none of the application's code."""
 
     def __init__(self) -> None:
         #: The names in the code that has been reached.
         self.names: set[str] = set()
+        #: The sqlite3 and psycopg connections that have been reached.
+        self.connections: list[Any] = []
+        self._has_reached_installed_code = False
         self._found: list[Any] = []
         self._seen: set[int] = set()
         # The attributes of each object, class and module, and the names that were looked up there.
         self._namespaces: list[tuple[Any, set[str]]] = []
+
+    def is_bound(self, fn: Fn, args: Args, kwargs: Kwargs) -> bool:
+        """Whether the call can reach something that belongs to this thread."""
+        found: set[_Binding] = set()
+        with suppress(Exception):  # An odd object must not keep the call from running.
+            found.update(self.bindings(fn, *args, *kwargs.values()))
+        if _Binding.ALWAYS in found:
+            return True
+        uses_django = bool(found) or not _DJANGO_NAMES.isdisjoint(self.names)
+        return uses_django and bool(open_django_transactions())
 
     def bindings(self, *roots: Any) -> Iterator[_Binding]:
         self._add(*roots)
@@ -162,11 +171,36 @@ class _Search:
                 self._add(vars(value).get("__call__"))
                 return _binding_of(value)
             return _Binding.IN_ATOMIC if _binding_of(value) is _Binding.IN_ATOMIC else None
+        elif (driver := _driver_of(cls)) is not None:
+            return self._visit_connection(value, *driver)
         elif (binding := _binding_of(cls)) is not None:
             return binding
+        elif cls is _RLOCK:
+            return _Binding.ALWAYS if value._is_owned() else None
+        elif issubclass(cls, threading.local):
+            return self._visit_local(value)
         else:
             return self._visit_object(value, cls)
         return None
+
+    def _visit_connection(self, value: Any, package: str, is_cursor: bool) -> _Binding | None:
+        connection = value.connection if is_cursor else value
+        self.connections.append(connection)
+        is_shareable = (
+            package != "sqlite3"
+            and connection.autocommit
+            and (connection.closed or not connection.info.transaction_status)
+        )
+        return None if is_shareable else _Binding.ALWAYS
+
+    def _visit_local(self, local: Any) -> _Binding | None:
+        values = list(vars(local).values())
+        self._add(*values)
+        if values:
+            packages = (str(type(each).__module__).partition(".")[0] for each in values)
+            return None if all(each in _HTTP_CLIENTS for each in packages) else _Binding.ALWAYS
+        # The call may store something there for its caller. A library's may stay empty for ever.
+        return None if self._has_reached_installed_code else _Binding.ALWAYS
 
     def _visit_function(self, function: FunctionType) -> None:
         self._add(vars(function).get("__wrapped__"))
@@ -176,6 +210,7 @@ class _Search:
             except ValueError:  # The variable has no value yet.
                 continue
         if _is_application(function.__globals__.get("__name__")):
+            self._has_reached_installed_code |= "-packages" in function.__code__.co_filename
             names = _names_in(function.__code__)
             self.names.update(names)
             self._add(*map(function.__globals__.get, names), *(function.__defaults__ or ()))
@@ -198,8 +233,6 @@ class _Search:
                     continue
         elif cls.__name__ in ("Engine", "sessionmaker"):
             self._add(attributes.get("pool"), attributes.get("kw"))
-        elif cls.__name__ == "_local":
-            self._add(*vars(value).values())
         elif cls.__name__ == "_lru_cache_wrapper":
             self._add(attributes.get("__wrapped__"))
         # A row that is attached to a session loads its relations through it.
@@ -214,6 +247,16 @@ class _Search:
 def _binding_of(cls: type) -> _Binding | None:
     names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
     return next(filter(None, map(_BINDINGS.get, names)), None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _driver_of(cls: type) -> tuple[str, bool] | None:
+    """For a driver's blocking connection or cursor, its package and whether it is a cursor."""
+    for each in cls.__mro__:
+        package, name = str(each.__module__).partition(".")[0], each.__name__.lower()
+        if package in _DRIVERS and name in ("connection", "cursor"):
+            return package, name == "cursor"
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
@@ -237,7 +280,7 @@ def _is_application(module_name: object) -> bool:
 
 # Their code names a great deal, and keeps no connection of the application's.
 _LIBRARIES = frozenset(
-    """aiohttp anthropic boto3 botocore django flask google grpc httpcore httpx httpx2 numpy openai
-    pandas psycopg psycopg2 psycopg_pool pydantic redis requests seawall sqlalchemy urllib3
+    """aiohttp anthropic boto3 botocore celery django flask google grpc httpcore httpx httpx2 numpy
+    openai pandas psycopg psycopg2 psycopg_pool pydantic redis requests seawall sqlalchemy urllib3
     werkzeug""".split()  # noqa: SIM905
 )

@@ -1,12 +1,14 @@
 """Finds the threads that a task waits for, as in `asyncio.to_thread`.
 
-Cancelling the task does not stop them, so they are abandoned work.
+Cancelling the task does not stop them, nor what it awaits through `asyncio.shield`, so they are
+abandoned work.
 """
 
 from concurrent.futures import Future
 from typing import Any
 
 MAX_FUTURES_SEARCHED = 1000
+_NAME_LOOKUPS = ("getaddrinfo", "_resolve_host_with_throttle")  # The second is aiohttp's.
 
 
 def awaited_threads(task: Any) -> list[Future[Any]]:
@@ -26,6 +28,14 @@ def awaited_threads(task: Any) -> list[Future[Any]]:
             if getattr(callback, "__name__", None) == "_call_check_cancel":
                 held = (cell.cell_contents for cell in callback.__closure__)
                 found += [each for each in held if isinstance(each, Future)]
+            elif getattr(callback, "__name__", None) == "_outer_done_callback":
+                held = (cell.cell_contents for cell in callback.__closure__)
+                shielded = [each for each in held if hasattr(each, "get_loop")]
+                # asgiref cancels the future that it has shielded, but the thread runs on.
+                waiters += shielded
+                found += [
+                    it for it in shielded if hasattr(it, "get_coro") and not _resolves_a_name(it)
+                ]
     return found
 
 
@@ -33,7 +43,7 @@ def _resolves_a_name(task: Any) -> bool:
     """A DNS lookup runs on a thread too, but has no effect and is no part of the call's work."""
     awaited = task.get_coro()
     while awaited is not None:
-        if getattr(awaited, "__name__", None) == "getaddrinfo":
+        if getattr(awaited, "__name__", None) in _NAME_LOOKUPS:
             return True
         awaited = getattr(awaited, "cr_await", None)
     return False

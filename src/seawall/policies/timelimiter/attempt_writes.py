@@ -1,0 +1,97 @@
+"""Keeps the next attempt from committing the writes of one that failed on the caller's thread.
+
+A transaction that the attempt opened is rolled back. One that the caller opened cannot be, so an
+attempt that has written to it is not repeated.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from seawall.core import classify
+from seawall.policies.retry.outcomes import add_note, forbid_repeat
+
+_CURRENT = threading.local()
+
+
+class _Attempt:
+    def __init__(self, connections: Sequence[Any]) -> None:
+        self.changes = {each: _changes(each) for each in connections}
+        # The sessions and connections whose transaction, if they have one, is this attempt's.
+        self.own = {each for each in connections if not _in_transaction(each)}
+        self.written: set[Any] = set()
+
+    def clean_up(self, error: Exception) -> None:
+        self.written.update(each for each, count in self.changes.items() if _changes(each) != count)
+        for each in filter(_in_transaction, self.own):
+            with suppress(Exception):  # The connection is broken, and the server has rolled back.
+                each.rollback()
+            add_note(
+                error, "seawall rolled back the transaction that the failed attempt left open."
+            )
+        if any(map(_in_transaction, self.written - self.own)):
+            forbid_repeat(
+                error,
+                "it has written to its caller's transaction, where another attempt would write "
+                "again. Guard the function that opens the transaction",
+            )
+
+
+def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
+    """Run `call`, which may use the sqlite3 or psycopg `connections` and any SQLAlchemy session."""
+    if hasattr(sys.modules.get("sqlalchemy.orm"), "Session"):
+        _listen()
+    outer, attempt = getattr(_CURRENT, "attempts", ()), _Attempt(connections)
+    _CURRENT.attempts = (*outer, attempt)
+    try:
+        return call()
+    except Exception as error:
+        if classify.is_transient(error):
+            attempt.clean_up(error)
+        raise
+    finally:
+        _CURRENT.attempts = outer
+
+
+def _in_transaction(holder: Any) -> bool:
+    try:
+        if hasattr(holder, "get_transaction"):
+            return holder.get_transaction() is not None
+        if hasattr(holder, "in_transaction"):
+            return bool(holder.in_transaction)
+        return bool(holder.info.transaction_status)
+    except Exception:  # It is closed.
+        return False
+
+
+def _changes(connection: Any) -> int | None:
+    """How many rows a sqlite3 connection has changed. Other drivers do not count them."""
+    try:
+        return int(connection.total_changes)
+    except Exception:
+        return None
+
+
+@functools.cache
+def _listen() -> None:
+    listen, session = sys.modules["sqlalchemy.event"].listen, sys.modules["sqlalchemy.orm"].Session
+    listen(session, "after_transaction_create", _on_transaction)
+    listen(session, "transient_to_pending", _on_write)
+    listen(session, "after_flush", _on_write)
+
+
+def _on_transaction(session: Any, transaction: Any) -> None:
+    if transaction.parent is None:
+        for attempt in getattr(_CURRENT, "attempts", ()):
+            # A session that is bound to a connection may have joined the caller's transaction.
+            is_joined = hasattr(session.bind, "in_transaction")
+            if not is_joined:
+                attempt.own.add(session)
+
+
+def _on_write(session: Any, _: object) -> None:
+    for attempt in getattr(_CURRENT, "attempts", ()):
+        attempt.written.add(session)
