@@ -92,7 +92,8 @@ class Migrations:
         It also notices a migration by another release since this process began to use the tables.
         """
         if self.current:
-            versions = dict(store.read(_VERSIONS, NO_PARAMETERS, timeout=timeout))
+            rows = store.read(_VERSIONS, NO_PARAMETERS, timeout=timeout)
+            versions = {row[0]: row[1] for row in rows}
             for feature, schema in list(self.wanted.items()):
                 if versions.get(feature) != schema.version and feature in self.current:
                     self._recheck(store, schema, timeout)
