@@ -15,17 +15,21 @@ from tests.support.servers import until
 
 
 class Pace(NamedTuple):
-    """In seconds: the lease, the grace period, how long a fault lasts, and the calm after it."""
+    """Times in seconds."""
 
     lease: float
     grace: float
+    # How much longer than the grace period a process may take to exit.
+    stop_margin: float
+    # How long a fault lasts, and the time between two.
     outage: float
     calm: float
 
 
 # The default lease. An outage outlasts it, and two timeouts of a store operation.
-FULL = Pace(lease=15, grace=5, outage=23, calm=8)
-SHORT = Pace(lease=4, grace=1, outage=0.8, calm=0.2)
+FULL = Pace(lease=15, grace=5, stop_margin=3, outage=23, calm=8)
+# It runs beside other tests, where the interpreter alone can take a second to exit.
+SHORT = Pace(lease=4, grace=1, stop_margin=4, outage=0.8, calm=0.2)
 UNFINISHED = ("pending", "running")
 
 
@@ -59,7 +63,7 @@ def run(folder, pace, seed, faults=tuple(FAULTS)):
         "lost": verdict.lost_work(entries, outcomes),
         "repeated": verdict.needless_repeats(entries, fleet.disturbances, fleet.stops, pace.lease),
         "connections": verdict.excess_connections(fleet.samples, limits),
-        "stops": verdict.slow_stops(entries, fleet.stops, pace.grace),
+        "stops": verdict.slow_stops(entries, fleet.stops, pace.grace, pace.stop_margin),
         "crashes": (str(node.log) for node in fleet.nodes if "Traceback" in node.log.read_text()),
     }
     return figures, {name: lines for name, check in checks.items() if (lines := list(check))}

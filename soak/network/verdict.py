@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import NamedTuple
 
-# The seconds that a stop may take beyond the grace period.
-STOP_MARGIN = 3.0
 # Sessions that a client has closed take a moment to end, so an excess counts only if it lasts.
 SAMPLES_IN_A_ROW = 4
 
@@ -87,11 +85,11 @@ def excess_connections(samples, limits):
             yield f"{node} held {peak} connections, and its limit is {limit}"
 
 
-def slow_stops(entries, stops, grace):
+def slow_stops(entries, stops, grace, margin):
     for stop in stops:
         pauses = (it for it in _events(entries, "paused") if it["pid"] == stop.pid)
         paused = sum(it["time"] - it["since"] for it in pauses if it["time"] > stop.start)
-        if stop.end - stop.start - paused > grace + STOP_MARGIN or stop.status:
+        if stop.end - stop.start - paused > grace + margin or stop.status:
             yield (
                 f"{stop.node} took {stop.end - stop.start:.1f} s to stop, with a grace period of "
                 f"{grace:g} s, and its status was {stop.status}"

@@ -68,4 +68,4 @@ def test_connections_count_if_they_last(counts, is_excess):
 def test_a_slow_or_failed_stop_is_found(end, status, is_bad):
     stops = [Stop("worker", 1, 0, end, status)]
 
-    assert bool(list(verdict.slow_stops([], stops, grace=5))) == is_bad
+    assert bool(list(verdict.slow_stops([], stops, grace=5, margin=3))) == is_bad
