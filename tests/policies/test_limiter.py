@@ -402,8 +402,11 @@ def test_a_refusal_inside_the_function_or_past_a_retry_is_not_refunded(clock):
     )
     retry = seawall.Retry("r", clock=clock, wait_duration=0, max_retry_after=0)
 
-    for between, work in ((retry, Script(OSError())), (seawall.Bulkhead("h"), inner.acquire)):
-        with pytest.raises(seawall.RequestNotPermitted):
+    for between, work, error in (
+        (retry, Script(OSError()), OSError),
+        (seawall.Bulkhead("h"), inner.acquire, seawall.RequestNotPermitted),
+    ):
+        with pytest.raises(error):
             seawall.Pipeline(outer, between, inner).call(work)
         clock.advance("1m")
 

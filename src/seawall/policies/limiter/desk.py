@@ -1,8 +1,8 @@
 """Waiting for permits: by reservation, or in a line for the `semaphore` algorithm."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from threading import RLock
 
 from seawall.core.clock import Clock
@@ -16,9 +16,11 @@ from seawall.policies.limiter.settings import RateLimiterSettings
 class _Waiter:
     """A caller that refunds can help. `wake_up` is set when it should look at the ledger again."""
 
-    __slots__ = ("may_gain", "wake_up")
+    __slots__ = ("may_gain", "rank", "wake_up")
 
-    def __init__(self) -> None:
+    def __init__(self, booking: Booking) -> None:
+        # Bookings that were made at the same moment are due in the order in which they were made.
+        self.rank = booking.made_at, booking.at
         self.wake_up = Signal()
         self.may_gain = False
 
@@ -34,17 +36,26 @@ class _Room:
 
     def __init__(self) -> None:
         self.size = self.pauses = self.refunds = 0
-        self.waiters: OrderedDict[_Waiter, None] = OrderedDict()
+        self.waiters: deque[_Waiter] = deque()
 
     def first(self) -> _Waiter | None:
-        return next(iter(self.waiters), None)
+        return self.waiters[0] if self.waiters else None
+
+    def add(self, waiter: _Waiter) -> None:
+        """Keep the order of the bookings, which is not always that in which threads arrive here."""
+        place = len(self.waiters)
+        for other in reversed(self.waiters):
+            if other.rank <= waiter.rank:
+                break
+            place -= 1
+        self.waiters.insert(place, waiter)
 
     def wake_first(self, *, may_gain: bool) -> None:
         while (first := self.first()) is not None:
             first.may_gain |= may_gain
             if first.wake_up.set():
                 return
-            del self.waiters[first]  # Its event loop has closed.
+            self.waiters.popleft()  # Its event loop has closed.
 
 
 class Desk:
@@ -69,7 +80,7 @@ class Desk:
             booking = yield from self._ledger.book(key, permits, patience)
             if not (booking.granted and booking.wait):
                 return booking
-            with self._waiting_for(key, refunds) as (room, waiter):
+            with self._waiting_for(booking, refunds) as (room, waiter):
                 pauses = room.pauses
                 booking = yield from self._await_booking(room, waiter, booking)
             if room.pauses == pauses:
@@ -105,7 +116,7 @@ class Desk:
                 if booking.granted or top_up_at > give_up_at:
                     return booking
                 line.top_up_at = top_up_at
-                with self._waiting_for(key, refunds) as (room, waiter):
+                with self._waiting_for(booking, refunds) as (room, waiter):
                     yield from self._sleep(room, waiter, top_up_at)
         finally:
             self.lines.leave(key, line, turn)
@@ -179,13 +190,16 @@ class Desk:
                 return end < until
 
     @contextmanager
-    def _waiting_for(self, key: Hashable, refunds: int) -> Iterator[tuple[_Room, _Waiter]]:
-        """Join the room of `key`. `refunds` is `_refunds` from before the caller last asked."""
-        waiter = _Waiter()
+    def _waiting_for(self, booking: Booking, refunds: int) -> Iterator[tuple[_Room, _Waiter]]:
+        """Join the room of its key. `refunds` is `_refunds` from before `booking` was asked for."""
+        key, waiter = booking.key, _Waiter(booking)
         with self._lock:
             room = self._rooms.get(key) or self._rooms.setdefault(key, _Room())
             waiter.may_gain, refunds = self._refunds != refunds, room.refunds
-            room.waiters[waiter] = None
+            room.add(waiter)
+            if room.refunds and room.size and room.first() is waiter:
+                # It takes over from a waiter that may have been about to look.
+                waiter.may_gain, refunds = True, -1
             room.size += 1
             self.waiting += 1
         try:
@@ -193,7 +207,8 @@ class Desk:
         finally:
             with self._lock:
                 was_first = room.first() is waiter
-                room.waiters.pop(waiter, None)
+                with suppress(ValueError):
+                    room.waiters.remove(waiter)
                 room.size -= 1
                 self.waiting -= 1
                 may_gain = room.refunds != refunds

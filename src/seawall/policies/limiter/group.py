@@ -89,7 +89,7 @@ class Group(Gate):
 
     def _ok(self, ticket: list[Booking], result: Any) -> Steps[None]:
         for member, booking in zip(self._members, ticket, strict=True):
-            yield from member._ok(booking, result)
+            yield from member._ok(booking, result) or ()
 
     def _stream_ended(self, ticket: list[Booking], last: Any) -> Steps[None]:
         for member, booking in zip(self._members, ticket, strict=True):

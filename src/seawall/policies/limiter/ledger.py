@@ -46,6 +46,10 @@ class Booking(NamedTuple):
     at: int
     mark: int = 0
 
+    @property
+    def made_at(self) -> int:
+        return self.at - self.wait
+
 
 class Reading(NamedTuple):
     available: int

@@ -174,10 +174,16 @@ class Quota(Gate):
     def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
         return self._terms.demand(args, kwargs, self._limiter.name)
 
-    def _ok(self, ticket: Booking, result: Any) -> Steps[None]:
-        if result is not NO_RESULT:
-            yield from self._settle_by(ticket, result)
-            yield from self._drain_on(ticket, result)
+    def _ok(self, ticket: Booking, result: Any) -> Steps[None] | None:
+        if result is NO_RESULT or (
+            self._terms.actual is None and not self._limiter._hears_outcomes
+        ):
+            return None
+        return self._take_result(ticket, result)
+
+    def _take_result(self, ticket: Booking, result: Any) -> Steps[None]:
+        yield from self._settle_by(ticket, result)
+        yield from self._drain_on(ticket, result)
 
     def _stream_ended(self, ticket: Booking, last: Any) -> Steps[None]:
         return self._settle_by(ticket, last)
