@@ -4,11 +4,14 @@ Throwaway servers run on loopback, with one client thread. Rivals take turns for
 calls, and each is given its fastest round. Round trips are the sends that the calling thread makes.
 For an outage, the server is frozen with SIGSTOP (SQLite is locked by another connection) and calls
 go through a breaker, a limiter and a bulkhead together, with the default `store_timeout`.
+Over a network, PostgreSQL is behind a relay with a round trip of 2 ms. A decision takes turns with
+`SELECT 1` on a psycopg connection for 9 rounds of 50, and each is given its median round.
 """
 
 import asyncio
 import socket
 import sqlite3
+import statistics
 import tempfile
 import threading
 import time
@@ -17,12 +20,14 @@ from functools import partial
 from unittest import mock
 
 import limits
+import psycopg
 import pybreaker
 import redis
 
 import seawall
 from benchmarks.measuring import Figure, take_turns
 from seawall.policies.overrides import release_override, set_override
+from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis, until
 
 CALLS, ROUNDS = 200, 25
@@ -118,6 +123,27 @@ def on_each_store(engine, store):
     yield Figure("  call through a bulkhead, us", took["bulkhead"])
 
 
+def over_network(database):
+    with Relay(database.port, rtt=0.002) as relay:
+        url = relay.url(database.url)
+        with (
+            seawall.connect(url, namespace="far") as store,
+            psycopg.connect(url, autocommit=True) as connection,
+        ):
+            rivals = {each.value: limiter(store, each).acquire for each in seawall.Algorithm}
+            rivals["by key"] = limiter(store).for_key("user").acquire
+            select = {"select": partial(connection.execute, "SELECT 1")}
+            timed = {name: partial(micros, call, 50) for name, call in (rivals | select).items()}
+            took = {name: statistics.median(each) for name, each in take_turns(timed, 9).items()}
+    for name in rivals:
+        yield Figure(
+            f"PostgreSQL at 2 ms, limiter decision / SELECT 1, {name}",
+            took[name] / took["select"],
+            f"{took[name]:.0f} us and {took['select']:.0f} us",
+            at_most=1.4,
+        )
+
+
 def in_outage(store, outage):
     breaker, bulkhead = seawall.CircuitBreaker("o", store=store), seawall.Bulkhead("o", store=store)
     call = seawall.Pipeline(breaker, limiter(store), bulkhead)(nothing)
@@ -157,6 +183,7 @@ def locked(path):
 def run():
     with Redis() as cache, Postgres() as database, tempfile.TemporaryDirectory() as folder:
         yield from beside_peers(cache.url)
+        yield from over_network(database)
         for engine, url, outage in (
             ("Redis", cache.url, frozen(cache)),
             ("PostgreSQL", database.url, frozen(database)),

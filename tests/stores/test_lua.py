@@ -105,6 +105,28 @@ def test_meters_agree(frozen):
 
 
 @IN_SERVERS
+@pytest.mark.parametrize("kind", list(Kind))
+def test_batches_of_bookings_agree(frozen, kind):
+    chance, tariff, stored = random.Random(kind), Tariff("m", kind, 250, 1000 * MS, 10), {}
+    for step in range(150):
+        frozen.advance(chance.choice([0, 1, 3 * MS, 20 * MS, 20 * MS, 150 * MS]))
+        keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
+        orders = [
+            Order(
+                chance.choice(keys), Verb.BOOK, chance.randint(1, 15), chance.choice([0, 50 * MS])
+            )
+            for _ in range(chance.randint(1, 6))
+        ]
+        expected = []
+        for order in orders:
+            written, receipt = carry_out(order, tariff, stored.get(order.key), frozen.now, False)
+            stored[order.key] = written or stored.get(order.key)
+            expected.append(receipt)
+
+        assert frozen.store.meter(tariff, orders, TIMEOUT) == expected, step
+
+
+@IN_SERVERS
 @pytest.mark.chaos
 @pytest.mark.timeout(900)
 def test_meters_agree_at_length(frozen):

@@ -29,6 +29,7 @@ from seawall.core.sharing import (
     Snapshot,
     Standing,
     Tariff,
+    Verb,
 )
 from seawall.stores.base import TIMEOUT
 from seawall.stores.metering import BOOKING_VERBS, Stored, carry_out
@@ -37,11 +38,13 @@ from seawall.stores.seating import Seat, seat
 from seawall.stores.sql import SqlStore
 
 
-def _definitions(file: str) -> list[Only]:
-    """The statements of a file in `plpgsql/`, without its comments."""
-    text = (resources.files(__package__) / "plpgsql" / file).read_text(encoding="utf-8")
-    statements = re.split(r"^(?=CREATE |DROP )", re.sub(r" *--.*", "", text), flags=re.MULTILINE)
-    return [Only("postgresql", each.strip().removesuffix(";")) for each in statements[1:]]
+def _definitions(*files: str) -> Only:
+    """Files in `plpgsql/` as one statement, so that they cost a migration one round trip."""
+    folder = resources.files(__package__) / "plpgsql"
+    text = "".join((folder / file).read_text(encoding="utf-8") for file in files)
+    return Only(
+        "postgresql", f"DO $definitions$ BEGIN{re.sub(r' *--.*', '', text)}END $definitions$"
+    )
 
 
 # The version covers what the records hold as well as the table.
@@ -55,7 +58,7 @@ SCHEMA = Schema(
                 PRIMARY KEY (board, name)) {without_rowid}""",
             "CREATE INDEX {shared_by_expiry} ON {shared} (expires)",
         ],
-        [*_definitions("meter.sql"), *_definitions("hold.sql")],
+        [_definitions("meter.sql", "book_now.sql", "hold.sql")],
     ],
 )
 
@@ -88,6 +91,12 @@ _SWEEP = """DELETE FROM {shared} WHERE (board, name) IN (
     LIMIT 1000 {skip_locked})"""
 _METER = """SELECT {meter}(:board, CAST(:lock AS INTEGER), CAST(:stripes AS INTEGER[]),
     :kind, :limit, :period, :max_keys, CAST(:room AS BIGINT), CAST(:orders AS jsonb))"""
+# Bookings for one key. The general function runs only if the quick one declines.
+_BOOK = """SELECT coalesce(
+    {meter_book_now}(:board, CAST(:lock AS INTEGER), CAST(:stripe AS INTEGER),
+        :kind, :limit, :period, :key, :amount, :may_add = 1),
+    {meter}(:board, CAST(:lock AS INTEGER), ARRAY[CAST(:stripe AS INTEGER)],
+        :kind, :limit, :period, :max_keys, CAST(:room AS BIGINT), CAST(:orders AS jsonb)))"""
 _HOLD = """SELECT granted, taken FROM {hold}(
     :name, CAST(:lock AS INTEGER), :holder, :held, :wanted, :waits, :limit, :lease)"""
 # The keys of a limiter share this many advisory locks, since the server has room for only so many.
@@ -276,42 +285,72 @@ class PostgresSharedState(SqlSharedState):
         return Grant(*row)
 
     def _carry_out(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
-        store, board = self._ready(timeout), f"meters:{tariff.name}"
+        store = self._ready(timeout)
         if self._new_rows >= _NEW_ROWS_PER_SWEEP:
             self._sweep_if_due(timeout)
         by_key: dict[str, list[int]] = {}
         for place, order in enumerate(orders):
             by_key.setdefault(order.key, []).append(place)
-        stripes = sorted({crc32(key.encode()) % _STRIPES for key in by_key})
+        amount = _permits_to_book(orders) if len(by_key) == 1 else 0
+        parameters = self._parameters(tariff, orders, by_key, amount)
+        is_quick = 0 < amount <= tariff.limit
+        [(reply,)] = store.execute(_BOOK if is_quick else _METER, parameters, timeout=timeout)
+        self.answered_at = SYSTEM_CLOCK.now()
+        numbers = [*map(int, reply.split(","))]
+        if len(numbers) == 3:
+            now, left, added = numbers
+            self._note_keys(tariff.name, -1, added)
+            left += amount
+            return [Receipt(each.permits, 0, now, left := left - each.permits) for each in orders]
+        counted, added, *numbers = numbers
+        self._note_keys(tariff.name, counted, added)
+        places = (place for group in by_key.values() for place in group)
+        receipts = {place: Receipt(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)}
+        return [receipts[place] for place in range(len(orders))]
+
+    def _parameters(
+        self, tariff: Tariff, orders: Sequence[Order], by_key: dict[str, list[int]], amount: int
+    ) -> dict[str, object]:
+        """The parameters of `_METER` and `_BOOK`. `by_key` has the places of a key's orders."""
+        board, key = f"meters:{tariff.name}", orders[0].key
+        stripes = sorted({crc32(each.encode()) % _STRIPES for each in by_key})
         census, room = self._censuses.get(tariff.name), None
         if census and (census.is_fresh or not census.is_used_up(tariff.max_keys, len(by_key))):
             room = tariff.max_keys - census.keys - census.added
-        parameters = {
+        return {
             "board": board,
             "lock": self._lock_id(board),
+            "stripe": stripes[0],
             "stripes": "{" + ",".join(map(str, stripes)) + "}",
             "kind": int(tariff.kind),
             "limit": tariff.limit,
             "period": tariff.period,
             "max_keys": tariff.max_keys,
             "room": room,
-            "orders": _encode([(key, [orders[n][1:] for n in at]) for key, at in by_key.items()]),
+            "orders": _encode([(each, [orders[n][1:] for n in at]) for each, at in by_key.items()]),
+            "key": key,
+            "amount": amount,
+            "may_add": int(not key or (room or 0) > 0),
         }
-        [(reply,)] = store.execute(_METER, parameters, timeout=timeout)
-        self.answered_at = SYSTEM_CLOCK.now()
-        counted, added, *numbers = map(int, reply.split(","))
+
+    def _note_keys(self, limiter: str, counted: int, added: int) -> None:
+        """`counted` is -1 if the server did not count the limiter's keys."""
         if counted >= 0:
-            census = self._censuses[tariff.name] = _Census(counted, self.answered_at)
-        if census is not None:
-            census.added += added
+            self._censuses[limiter] = _Census(counted, self.answered_at)
+        if added and limiter in self._censuses:
+            self._censuses[limiter].added += added
         self._new_rows += added
-        places = (place for group in by_key.values() for place in group)
-        receipts = {place: Receipt(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)}
-        return [receipts[place] for place in range(len(orders))]
 
     def _lock_id(self, name: str) -> int:
         """The first half of an advisory lock's key. Names that collide only take turns."""
         return crc32(f"{self._store.namespace}:{name}".encode()) - 2**31
+
+
+def _permits_to_book(orders: Sequence[Order]) -> int:
+    """The sum of their permits if all are bookings, and not only questions about the wait, or 0."""
+    if all(each.verb is Verb.BOOK and each.time >= 0 for each in orders):
+        return sum([each.permits for each in orders])
+    return 0
 
 
 def shared_state_of(store: SqlStore) -> SqlSharedState:
