@@ -423,3 +423,21 @@ def test_what_was_spent_in_an_outage_is_charged_afterwards(site):
 
     other = policies(site.connect()).limiter.for_key("k")
     eventually(lambda: other.metrics.available_permissions == 7)
+
+
+@on("sqlite")
+def test_a_live_store_that_is_slow_to_set_up_is_not_taken_for_down(site, monkeypatch):
+    store = site.connect()
+    ensure, done_at = store.ensure, time.monotonic() + 1.2
+
+    def migrate_slowly(schema, timeout):
+        time.sleep(max(done_at - time.monotonic(), 0))
+        ensure(schema, timeout=timeout)
+
+    store.shared.answered_at = time.monotonic_ns()
+    monkeypatch.setattr(store, "ensure", migrate_slowly)
+    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", SECOND)
+
+    bulkhead = Bulkhead("db", store=store)
+
+    assert not bulkhead._fleet.down

@@ -6,7 +6,7 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 import pytest
 
@@ -99,6 +99,25 @@ def test_an_abandoned_call_keeps_its_permit_until_it_ends(bulkhead):
         seawall.Pipeline(a, seawall.TimeLimiter("t", timeout_duration="50ms")).call(finish.wait)
 
     assert admitted(b, 1) == 0
+    finish.set()
+    eventually(lambda: admitted(b, 1), timeout=8)
+
+
+@on("sqlite")
+@pytest.mark.parametrize("hidden_by", [None, KeyError, KeyboardInterrupt])
+def test_it_keeps_the_permit_whatever_hides_the_timeout(bulkhead, hidden_by):
+    a, b, finish = bulkhead(), bulkhead(), threading.Event()
+
+    def hide():
+        with suppress(seawall.TimeLimitExceeded):
+            seawall.TimeLimiter("t", timeout_duration="50ms").call(finish.wait, 30)
+        if hidden_by is not None:
+            raise hidden_by
+
+    with suppress(KeyError, KeyboardInterrupt):
+        a.call(hide)
+
+    assert admitted(a, 1) == admitted(b, 1) == 0
     finish.set()
     eventually(lambda: admitted(b, 1), timeout=8)
 

@@ -30,6 +30,10 @@ class _Stored(Booking):
 
     __slots__ = ()
 
+    @property
+    def made_at(self) -> int:
+        return self.at - self.wait // MICROSECOND
+
 
 class _Uncounted(Booking):
     """Granted or refused for want of an answer."""

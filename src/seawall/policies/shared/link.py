@@ -201,6 +201,8 @@ class Link:
         """
         timeout, asked = self.timeout, SYSTEM_CLOCK.now()
         until, was_held_up = asked + timeout, False
+        # The request may have to wait for the one before it, and each has a whole timeout.
+        patience = max(patience, 2 * timeout)
         while not (yield Park(SYSTEM_CLOCK, errand, until)):
             now = SYSTEM_CLOCK.now()
             heard = max(self._round_began or now, self.state.active_at())

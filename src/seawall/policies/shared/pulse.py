@@ -27,6 +27,8 @@ BEAT = 250 * MILLISECOND
 MEMBERSHIP = 5 * SECOND
 # The least that background work waits for the store. Connecting and migrating take a while.
 PATIENCE = 2 * SECOND
+# The longest wait for a store that has answered once, and may be creating its tables from far away.
+_MAX_SETUP_TIME = 10 * SECOND
 BREAKERS = "breakers"
 _FIRST_RECOUNT = 10 * MILLISECOND
 # The longest that closing a store, or exiting, waits for what is still to be told.
@@ -109,7 +111,7 @@ class Pulse:
         if self._met.is_set():
             return self._met_at
         alive = self._state.answered_at and not self.silence
-        return min(SYSTEM_CLOCK.now(), self._born + PATIENCE) if alive else 0
+        return min(SYSTEM_CLOCK.now(), self._born + _MAX_SETUP_TIME) if alive else 0
 
     def resume(self) -> None:
         if self.resting:
@@ -142,7 +144,9 @@ class Pulse:
     def _meet(self) -> None:
         """Wait for the first answer, so that no call pays for connecting and migrating."""
         self.resume()
-        if not in_event_loop() and not self._met.wait(PATIENCE / SECOND):
+        if in_event_loop() or self._met.wait(PATIENCE / SECOND):
+            return
+        if not (self._state.answered_at and self._met.wait((_MAX_SETUP_TIME - PATIENCE) / SECOND)):
             self.timed_out(PATIENCE)
 
     def _note(self, silence: float, reason: str) -> None:
@@ -185,7 +189,7 @@ class Pulse:
             slow = any(now - started >= link.timeout for link in links)
             self._note(min(now - started, self.silence) if slow else 0, self.reason)
         elif not self._met.is_set():
-            self._met_at = min(now, self._born + PATIENCE)
+            self._met_at = min(now, self._born + _MAX_SETUP_TIME)
         self._met.set()
 
     def _attend(self, links: list["Link"], timeout: int) -> None:

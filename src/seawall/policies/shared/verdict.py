@@ -144,7 +144,7 @@ def rule(
 def _suspect_after_move(news: News, before: Verdict | None) -> str | None:
     if before is not None and before.state is not State.CLOSED:
         return before.suspect
-    return None if news.has_peers else news.member
+    return news.member if news.moved and not news.has_peers else None
 
 
 def _blame(
