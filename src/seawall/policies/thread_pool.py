@@ -5,6 +5,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
@@ -119,7 +120,6 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     __slots__ = (
         "_accepted",
-        "_changed",
         "_closed",
         "_core",
         "_idle",
@@ -191,7 +191,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             threads = list(self._threads)
         give_up_at = None if seconds is None else SYSTEM_CLOCK.now() + nanos(seconds)
         if self._drain(give_up_at):
-            for thread in () if self._accepted else threads:
+            for thread in () if self._unfinished() else threads:
                 thread.join(_seconds_until(give_up_at))
             return
         with self._lock:
@@ -201,13 +201,15 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def _drain(self, give_up_at: int | None) -> bool:
         """Wait until only abandoned calls are left. Returns false if time runs out first."""
-        with self._changed:
-            while any(each not in RUNNING for each in self._accepted):
-                if (left := _seconds_until(give_up_at)) == 0:
-                    return False
-                # Nothing tells of a call that is abandoned meanwhile.
-                self._changed.wait(min(left or _DRAIN_CHECK_SECONDS, _DRAIN_CHECK_SECONDS))
+        while awaited := [each for each in self._unfinished() if each not in RUNNING]:
+            if (left := _seconds_until(give_up_at)) == 0:
+                return False
+            # Nothing tells of a call that is abandoned meanwhile.
+            futures.wait(awaited, min(left or _DRAIN_CHECK_SECONDS, _DRAIN_CHECK_SECONDS))
         return True
+
+    def _unfinished(self) -> list[Future[Any]]:
+        return [each for each in self._accepted.copy() if not each.done()]
 
     def __enter__(self) -> Self:
         return self
@@ -258,20 +260,13 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         with self._lock:
             is_placed = not self._closed and self._place(job)
             if is_placed:
-                with self._changed:
-                    self._accepted.add(job.future)
+                self._accepted.add(job.future)
         if is_placed:
-            job.future.add_done_callback(self._on_done)
+            job.future.add_done_callback(self._accepted.discard)
             return
         self._emit(BulkheadCallRejected)
         state = "closed" if self._closed else "full: its threads are busy and its queue has no room"
         raise BulkheadFull(f"{self._title} is {state}", policy=self.name)
-
-    def _on_done(self, future: Future[Any]) -> None:
-        with self._changed:
-            self._accepted.discard(future)
-            if not self._accepted:
-                self._changed.notify_all()
 
     def _place(self, job: Job) -> bool:
         if len(self._threads) - len(self._idle) >= self._most and self._idle:
@@ -366,9 +361,8 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     def _start_afresh(self) -> None:
         self._threads: set[threading.Thread] = set()
         self._idle: list[_Idler] = []
-        # The futures of the calls that are queued or running. `_changed` guards them.
+        # The futures of the calls that are queued or running. Only atomic methods touch it.
         self._accepted: set[Future[Any]] = set()
-        self._changed = threading.Condition()
         self._queue: OrderedDict[Job, None] = OrderedDict()
 
     def _after_fork(self) -> None:
