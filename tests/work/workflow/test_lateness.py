@@ -78,7 +78,7 @@ def test_a_worker_that_was_paused_after_its_intent_does_not_make_the_call(shop, 
         time.sleep(0.5)
         return results
 
-    intercept(monkeypatch, shop.store, "UPDATE {jobs} SET state = c.next", paused)
+    intercept(monkeypatch, shop.store, "UPDATE {runs} SET length", paused)
 
     shop.work()
 

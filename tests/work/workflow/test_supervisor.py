@@ -241,7 +241,7 @@ def test_a_write_of_unknown_fate_repeats_no_step_and_no_event(shop, monkeypatch,
     monkeypatch.setattr(
         runs, "append_claimed", lambda each: bases.append(each[0].summary.base) or append(each)
     )
-    intercept(monkeypatch, shop.store, "UPDATE {jobs} SET state = c.next", flaky)
+    intercept(monkeypatch, shop.store, "UPDATE {runs} SET length", flaky)
     heard = record(shop.workflow("flight", "hotel"))
 
     run = shop.run()

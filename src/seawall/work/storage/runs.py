@@ -182,7 +182,8 @@ def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:
 
 def append_claimed(appends: Sequence[Append]) -> Operation[set[str]]:
     """A scheduler's write, under its claims. Returns the jobs whose write was accepted."""
-    return _write(appends, _ACCEPT_FROM_SCHEDULER, _MOVE, moves=[each.move for each in appends])
+    moves = [each.move for each in appends if each.move is not None]
+    return _write(appends, _ACCEPT_FROM_SCHEDULER, _MOVE if moves else None, moves=moves)
 
 
 def append_and_requeue(

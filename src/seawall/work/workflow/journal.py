@@ -124,11 +124,14 @@ def missing(job: str) -> RunNotFound:
     )
 
 
-def claimed_write(change: Change, lease: int) -> Append:
+def claimed_write(change: Change, lease: int, *, renew: bool = True) -> Append:
     """A scheduler's change, for `runs.append_claimed`.
 
     A run stays claimed while it has a running attempt. Otherwise it is parked, or has ended.
+    One that stays claimed gets a new `lease` only with `renew`.
     """
+    if change.draft.progress.running and not renew:
+        return _append(change)
     retries = int(change.retries or bool(change.draft.progress.running))
     return _append(change, Move(change.job, *_next_state(change), retries, lease))
 

@@ -54,6 +54,8 @@ class _Held:
     #: What has been read, while there is more.
     reading: Stored | None = None
     read_before: bool = False
+    #: On the system's clock, the end of the lease that the last turn's commit gave it, if any.
+    renewed_until: int = 0
 
 
 class Scheduler(Runner):
@@ -139,6 +141,7 @@ class Scheduler(Runner):
     def add_writes(self, batch: Batch) -> int:
         self._collect_news()
         turns, appends = {}, []
+        lease_ends_at = SYSTEM_CLOCK.now() + self._lease
         for held in list(self._news):
             if held.progress is None:
                 continue
@@ -152,7 +155,10 @@ class Scheduler(Runner):
             change = journal.Change(
                 held.claim.id, turn, held.claim.fence, turn.wake_at, turn.retries, turn.checkpoint
             )
-            appends.append(append := journal.claimed_write(change, self._lease))
+            # Most commits find the lease nearly whole, and can leave the job's row alone.
+            renew = held.claim.trusted_until < lease_ends_at - self._lease // 4
+            held.renewed_until = lease_ends_at if renew else 0
+            appends.append(append := journal.claimed_write(change, self._lease, renew=renew))
             batch.size += size_of(append.entries, append.checkpoint)
             turns[held] = turn
             self._ending += not turn.progress.running
@@ -271,7 +277,7 @@ class Scheduler(Runner):
         self._announcer.tell(_run_id(held), turn.entries)
         starts = bool(progress.running and turn.entries)
         # After a pause of the process, another worker may have undone these steps by now.
-        paused = starts and now - turn.now >= self._lease and not self._clock.is_manual
+        paused = starts and SYSTEM_CLOCK.now() >= max(held.claim.trusted_until, held.renewed_until)
         self._host.expect(starts)
         held.agents.follow(turn, now, may_launch=not (paused or self._is_abandoned))
         if paused:
