@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import heapq
+import os
 import sys
 import time
 from contextlib import contextmanager
@@ -114,6 +115,46 @@ def test_the_wait_that_a_server_asks_for_is_kept(subject):
         handle = subject.declare(lambda _: CLIENTS["httpx"](server)).run()
 
     assert (subject.outcome(handle), server.received) == (None, 1)
+
+
+@pytest.mark.parametrize(("asked", "wait"), [("3600", 3600 * SECOND), ("9" * 30, DAY)])
+def test_a_wait_may_be_longer_than_a_steps_retries(clock, asked, wait):
+    with FaultyServer(503, {"Retry-After": asked}) as server, pytest.raises(OSError) as caught:
+        CLIENTS["requests"](server)
+
+    assert retries.STEPS.after_error(caught.value, 1, 0, clock).wait == wait
+
+
+def test_a_generator_is_not_taken_for_done(subject, mode):
+    def plain():
+        yield
+
+    async def asynchronous():
+        yield
+
+    subject.declare(mode.function(lambda is_async: asynchronous() if is_async else plain()))
+
+    for handle in (subject.run(False), subject.run(True)):
+        assert (subject.outcome(handle), subject.attempts(handle)) == ("failed", 1)
+        assert "returned a generator, which has not run" in subject.error(handle)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_ends_with_the_function(subject, mode):
+    statuses = []
+
+    def fork(how):
+        if pid := os.fork():
+            statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+        elif how == "exits":
+            sys.exit(7)
+        elif how == "raises":
+            raise KeyError
+
+    subject.declare(mode.function(fork))
+
+    assert [subject.outcome(subject.run(how)) for how in ("exits", "raises", "")] == ["done"] * 3
+    assert statuses == [7, 1, 0]
 
 
 def test_a_retry_of_the_users_own_replaces_the_defaults(subject, mode):

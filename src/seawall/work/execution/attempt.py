@@ -1,8 +1,12 @@
 """One call of a user's function, with its time limit and its hooks."""
 
+import os
+import sys
+import traceback
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
 from inspect import iscoroutine
+from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
 from seawall.core import deadline
@@ -98,10 +102,8 @@ class Attempt(ABC):
             deadline.CURRENT.set(self.deadline)
         if hooks.installed:
             with hooks.around(self.execution()):
-                result = self.call()
-        else:
-            result = self.call()
-        return result if result is None else self._refuse_coroutine(result)
+                return self._call_checked()
+        return self._call_checked()
 
     async def run_async(self) -> Any:
         """Like `run`, for a coroutine function."""
@@ -109,19 +111,62 @@ class Attempt(ABC):
             deadline.CURRENT.set(self.deadline)
         if hooks.installed:
             with hooks.around(self.execution()):
-                result = await self.call()
-        else:
-            result = await self.call()
-        return result if result is None else self._refuse_coroutine(result)
+                return await self._await_checked()
+        return await self._await_checked()
 
-    def _refuse_coroutine(self, result: Any) -> Any:
+    def _call_checked(self) -> Any:
+        pid = os.getpid()
+        try:
+            result = self.call()
+        except BaseException as error:
+            _exit_if_forked(pid, error)
+            raise
+        _exit_if_forked(pid, None)
+        return result if result is None else self._refuse_unfinished(result)
+
+    async def _await_checked(self) -> Any:
+        pid = os.getpid()
+        try:
+            result = await self.call()
+        except BaseException as error:
+            _exit_if_forked(pid, error)
+            raise
+        _exit_if_forked(pid, None)
+        return result if result is None else self._refuse_unfinished(result)
+
+    def _refuse_unfinished(self, result: Any) -> Any:
+        """Nothing reads the result of an undo, so code that has not run would count as done."""
         if iscoroutine(result):
             result.close()
             raise InvalidPayload(
                 f"{self.name!r} returned a coroutine, which has not run. "
                 "Declare the function with `async def`, and await it"
             )
+        if isinstance(result, (GeneratorType, AsyncGeneratorType)):
+            raise InvalidPayload(
+                f"{self.name!r} returned a generator, which has not run. Remove its `yield`"
+            )
         return result
+
+
+def _exit_if_forked(pid: int, error: BaseException | None) -> None:
+    """End a child that the function has forked, as if the function were its whole program.
+
+    It must not go on as a copy of the worker, nor close the connections of its parent.
+    """
+    if os.getpid() == pid:
+        return
+    status = 1
+    try:
+        code = error.code if isinstance(error, SystemExit) else error
+        if code is None or isinstance(code, int):
+            status = (code or 0) & 0xFF
+        else:
+            traceback.print_exception(error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
 
 
 #: The executor's record of the attempt that the calling code runs in.

@@ -96,7 +96,7 @@ class RetryRules:
                 return GIVE_UP
             wait = self.schedule.waits[transient] * (1 + _JITTER * (2 * clock.random() - 1))
             asked = (classify.requested_wait(error, clock.wall() / SECOND) or 0) * SECOND
-            wait = max(wait, min(asked, self.schedule.span))
+            wait = max(wait, min(asked, DAY))
             return Decision(int(wait), True, attempts < self.default.max_attempts)
         if not self.allows(error):
             return GIVE_UP
