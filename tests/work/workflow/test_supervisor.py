@@ -210,11 +210,11 @@ def test_a_supervisor_that_hangs_is_replaced(shop, monkeypatch):
     monkeypatch.setattr(supervisor, "LEASE", 500_000_000)
     sweep, hung = supervisor.sweep, []
 
-    def hanging(store, term, by):
+    def hanging(store, term, by, is_own):
         if term is None:
             return 0
         hung.append(by)
-        return shop.gate.wait(60) if by == hung[0] else sweep(store, term, by)
+        return shop.gate.wait(60) if by == hung[0] else sweep(store, term, by, is_own)
 
     monkeypatch.setattr(supervisor, "sweep", hanging)
     run = shop.workflow("flight").start()

@@ -81,7 +81,7 @@ class Scheduler(Runner):
         self._offset = 0
         self._check_at = 0
         self._is_abandoned = self._is_closing = False
-        host.service(Serving).add(workflow, workflow._listing, self)
+        host.service(Serving).add(workflow, workflow._listing, self, self._held)
 
     def spare(self) -> int:
         return self._crew.spare() + self._ending

@@ -1,5 +1,7 @@
 """What a worker does once for all its workflows in one store."""
 
+from collections.abc import Container
+
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
@@ -29,12 +31,17 @@ class Serving:
     def __init__(self, store: SqlStore, worker: str) -> None:
         self._store, self._worker = store, worker
         self._workflows: list[Emitter] = []
+        self._held: list[Container[str]] = []
         self._unchecked: dict[Listing, Runner] = {}
         self._served: list[Listing] = []
         self._supervisor: Supervisor | None = None
         self._serve_at = 0
 
-    def add(self, workflow: Emitter, listing: Listing, runner: Runner) -> None:
+    def add(
+        self, workflow: Emitter, listing: Listing, runner: Runner, held: Container[str]
+    ) -> None:
+        """`held` always has the jobs of the runs that `runner` drives."""
+        self._held.append(held)
         self._workflows.append(workflow)
         self._unchecked[listing] = runner
 
@@ -47,7 +54,7 @@ class Serving:
         if self._supervisor is None:
             if not self._served:
                 return
-            self._supervisor = Supervisor(self._store, self._worker, self._workflows)
+            self._supervisor = Supervisor(self._store, self._worker, self._workflows, self._is_own)
             self._supervisor.campaign.start()
             self._supervisor.await_election()
         self._supervisor.stand_in()
@@ -59,6 +66,9 @@ class Serving:
     def close(self) -> None:
         if self._supervisor is not None:
             self._supervisor.campaign.stop()
+
+    def _is_own(self, job: str) -> bool:
+        return any(job in held for held in self._held)
 
     def _serve(self) -> None:
         unchecked = self._unchecked

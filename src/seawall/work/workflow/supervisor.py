@@ -8,7 +8,7 @@ Supervisors can die one after another, and a takeover must not wait for that to 
 stands in for a run that has been left for longer than one change of supervisor takes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
@@ -39,12 +39,20 @@ _TIDY_EVERY = 5 * SECOND
 _REPORT_EVERY = 300 * SECOND
 
 
-def sweep(store: SqlStore, term: Term | None, by: str) -> int:
+def sweep(
+    store: SqlStore, term: Term | None, by: str, is_own: Callable[[str], bool] = lambda job: False
+) -> int:
     """Take back claims that have lapsed or are overdue, and give how many.
 
-    With no `term`, only those that are neglected.
+    With no `term`, only those that are neglected. `is_own` says whether the worker `by` is driving
+    a run. Its lease can lapse while the store is locked, but that worker knows that it is alive.
     """
-    troubled = plans.troubled(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
+    found = plans.troubled(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
+    troubled = [
+        (job, claim, worker, lapsed)
+        for job, claim, worker, lapsed in found
+        if not (lapsed and worker == by and is_own(job))
+    ]
     if not troubled:
         return 0
     stored, changes = journal.load(store, [row[0] for row in troubled], CHECKPOINT), {}
@@ -71,8 +79,15 @@ def _progress(store: SqlStore, job: str, stored: journal.Stored) -> Progress:
 class Supervisor:
     """One worker's candidacy in one store, shared by its workflows."""
 
-    def __init__(self, store: SqlStore, worker: str, workflows: Sequence[Emitter]) -> None:
+    def __init__(
+        self,
+        store: SqlStore,
+        worker: str,
+        workflows: Sequence[Emitter],
+        is_own: Callable[[str], bool],
+    ) -> None:
         self._store, self._worker, self._workflows = store, worker, workflows
+        self._is_own = is_own
         self._resume_at = 0
         self._reported: dict[tuple[str, int], int] = {}
         self._election = LeaderElection(
@@ -104,7 +119,7 @@ class Supervisor:
     def stand_in(self) -> None:
         """Called now and then by a worker, whether or not it has the post."""
         if SYSTEM_CLOCK.now() >= self._resume_at:
-            sweep(self._store, None, self._worker)
+            sweep(self._store, None, self._worker, self._is_own)
 
     def _serve(self, term: Term) -> None:
         # Workers that start together get time to say what they serve.
@@ -115,7 +130,7 @@ class Supervisor:
             try:
                 if now < self._resume_at:
                     pass
-                elif sweep(self._store, term, self._worker) == plans.SWEEP_SIZE:
+                elif sweep(self._store, term, self._worker, self._is_own) == plans.SWEEP_SIZE:
                     pause = 0
                 elif now >= tidy_at:
                     self._report_stranded(now)
