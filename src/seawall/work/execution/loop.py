@@ -29,6 +29,7 @@ class EventLoop:
         self._lock = Lock()
         self._thread: Thread | None = None
         self._factory: _TaskFactory | None = None
+        self._tracker: _ThreadCalls | None = None
         self._closed = False
         self._pinged_at: int | None = None
 
@@ -42,6 +43,8 @@ class EventLoop:
         if self._thread is None and self._factory is None:
             self._factory = _TaskFactory(loop.get_task_factory())
             loop.set_task_factory(self._factory)
+        if self._tracker is None:
+            self._tracker = loop.run_in_executor = _ThreadCalls(loop)
         task: Task[None] = loop.create_task(coroutine, name=f"seawall-job-{name}")
         return task
 
@@ -62,14 +65,16 @@ class EventLoop:
         if self._loop is None:
             return
         with suppress(RuntimeError):  # The loop has closed.
-            self.call_soon(self._restore_factory if self._thread is None else self._loop.stop)
+            self.call_soon(self._restore if self._thread is None else self._loop.stop)
         if self._thread is not None:
             self._thread.join(1)  # A coroutine may be blocking it for ever.
 
-    def _restore_factory(self) -> None:
+    def _restore(self) -> None:
         loop: Any = self._loop
         if self._factory is not None and loop.get_task_factory() is self._factory:
             loop.set_task_factory(self._factory.previous)
+        if self._tracker is not None and loop.run_in_executor is self._tracker:
+            loop.run_in_executor = self._tracker.previous
 
     def _start(self) -> "AbstractEventLoop":
         import asyncio
@@ -104,20 +109,53 @@ class EventLoop:
 
 
 class _ThreadPool(futures.ThreadPoolExecutor):
-    """The default executor of a worker's own loop, which `asyncio.to_thread` uses.
-
-    It cleans up connections after each call. Cancelling a coroutine does not stop its call, so the
-    attempt keeps track of it.
-    """
+    """The default executor of a worker's own loop. It cleans up connections after each call."""
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        future = super().submit(connections.run, partial(fn, *args, **kwargs))
-        if (ticket := CURRENT.get()) is not None:
-            if ticket.thread_calls is None:
-                ticket.thread_calls = set()
-            ticket.thread_calls.add(future)
-            future.add_done_callback(ticket.thread_calls.discard)
-        return future
+        return super().submit(connections.run, partial(fn, *args, **kwargs))
+
+
+class _ThreadCalls:
+    """Takes the place of a loop's `run_in_executor`, which `asyncio.to_thread` uses too.
+
+    Cancelling a coroutine does not stop the call that it awaits, so the attempt keeps track of it.
+    Calls from outside an attempt pass through unchanged.
+    """
+
+    def __init__(self, loop: "AbstractEventLoop") -> None:
+        self._loop = loop
+        self.previous: Callable[..., Future[Any]] = loop.run_in_executor
+
+    def __call__(
+        self, executor: futures.Executor | None, func: Callable[..., Any], *args: Any
+    ) -> "Future[Any]":
+        import asyncio
+
+        if (ticket := CURRENT.get()) is None:
+            return self.previous(executor, func, *args)
+        if executor is not None:
+            call = executor.submit(func, *args)
+            awaited = asyncio.wrap_future(call, loop=self._loop)
+        else:
+            # A loop does not show its default executor, nor the future that this makes.
+            call = futures.Future()
+            awaited = self.previous(None, _run_as, call, partial(func, *args))
+            awaited.add_done_callback(lambda _: call.cancel())
+        if ticket.thread_calls is None:
+            ticket.thread_calls = set()
+        ticket.thread_calls.add(call)
+        call.add_done_callback(ticket.thread_calls.discard)
+        return awaited
+
+
+def _run_as(call: futures.Future[None], function: Callable[[], Any]) -> Any:
+    """Call `function` unless `call` is cancelled. `call` is running for as long as it is."""
+    if not call.set_running_or_notify_cancel():
+        return None
+    try:
+        return function()
+    finally:
+        call.set_result(None)
 
 
 class _TaskFactory:
