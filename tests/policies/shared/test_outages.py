@@ -441,3 +441,18 @@ def test_a_live_store_that_is_slow_to_set_up_is_not_taken_for_down(site, monkeyp
     bulkhead = Bulkhead("db", store=store)
 
     assert not bulkhead._fleet.down
+
+
+@on("redis")
+@pytest.mark.parametrize("algorithm", ["atomic", "semaphore", "sliding_window"])
+def test_a_share_holds_wherever_the_stores_cycle_begins(site, clock, algorithm):
+    limiter = policies(site.connect(), clock=clock).limiter
+    limiter.update(algorithm=algorithm)
+    limiter.for_key("first").acquire()
+
+    with killed(site):
+        assert admitted(limiter, 1) == 1
+        clock.advance("59m")
+        assert admitted(limiter, 20) == 11
+        clock.advance("2m")
+        assert admitted(limiter, 20) == 1
