@@ -10,6 +10,7 @@ import httpx
 import pytest
 
 import seawall
+from seawall.core import classify
 from seawall.core.effects import EffectWatch
 from tests.support.calls import Script
 from tests.support.clients import CLIENTS
@@ -109,3 +110,65 @@ def test_an_inner_watch_marks_the_outer_one_and_not_the_reverse():
         assert not is_marked_by(int)
 
     assert outer.succeeded
+
+
+def leaves_doubt(action):
+    with pytest.raises(Exception) as caught, EffectWatch():
+        action()
+    return classify.may_have_taken_effect(caught.value)
+
+
+@pytest.mark.parametrize("name", GUARDS)
+@pytest.mark.parametrize(
+    ("first", "last", "doubt"),
+    [
+        (ConnectionResetError, ConnectionRefusedError, True),
+        (ConnectionRefusedError, ConnectionRefusedError, False),
+        (ConnectionResetError, seawall.PermanentError, False),
+    ],
+)
+def test_a_lost_reply_that_was_caught_adds_doubt_to_a_later_error(mode, name, first, last, doubt):
+    guard, charge = GUARDS[name](), mode.function(Script(first()))
+
+    def step(call):
+        with contextlib.suppress(ConnectionError):
+            call()
+        raise last("no")
+
+    assert leaves_doubt(lambda: step(lambda: mode.run(guard(charge)))) is doubt
+    assert leaves_doubt(lambda: step(lambda: mode.method(guard, "call", charge))) is doubt
+
+
+def test_so_does_one_in_a_block(mode):
+    def step():
+        with contextlib.suppress(ConnectionError):
+            mode.block(seawall.CircuitBreaker("c").guard(), Script(ConnectionResetError()))
+        raise ConnectionRefusedError
+
+    assert leaves_doubt(step)
+
+
+@pytest.mark.parametrize("way", ["gather", "task group", "another step's task"])
+def test_a_call_beside_the_one_that_failed_adds_doubt(way):
+    @seawall.CircuitBreaker("c")
+    async def charge():
+        await asyncio.Event().wait()
+
+    async def refused():
+        raise ConnectionRefusedError
+
+    async def step():
+        if way == "task group":
+            async with asyncio.TaskGroup() as group:
+                group.create_task(charge())
+                group.create_task(refused())
+        await asyncio.gather(*([charge()] if way == "gather" else []), refused())
+
+    async def main():
+        other = asyncio.create_task(charge())
+        with pytest.raises(Exception) as caught, EffectWatch():
+            await step()
+        other.cancel()
+        return classify.may_have_taken_effect(caught.value)
+
+    assert asyncio.run(main()) is (way != "another step's task")

@@ -1,17 +1,20 @@
 """Tells whether a guarded call has succeeded inside a block.
 
 A workflow step that fails after one of its calls has succeeded may have taken effect, whatever its
-error says.
+error says. So may one that has caught a call's lost reply, or left a call running.
 """
 
 import os
+import sys
 from contextvars import ContextVar
 from threading import RLock
-from typing import Self
+from typing import Any, Self
 
 from seawall.core import classify
 
 _MAX_SKIPPED_TYPES = 1024
+_MAX_FAILURES = 100
+_GUARD_MODULES = ("seawall.core.entry", "seawall.core.guard")
 
 
 class EffectWatch:
@@ -20,12 +23,16 @@ class EffectWatch:
     That includes calls on threads and in tasks that inherit the block's context. A stream counts
     from its first item. An HTTP response that is a definite answer, such as a 404, does not count.
     A fallback's result counts only if the error that it hides may have taken effect.
+
+    An error that leaves the block gains doubt if another guarded call has failed in a way that
+    leaves doubt, or is still running in a task. A `PermanentError` overrules that.
     """
 
-    __slots__ = ("_outer", "succeeded")
+    __slots__ = ("_failures", "_outer", "succeeded")
 
     def __init__(self) -> None:
         self.succeeded = False
+        self._failures: list[BaseException] = []
 
     def __enter__(self) -> Self:
         self._outer = _CURRENT.get()
@@ -35,8 +42,13 @@ class EffectWatch:
             SKIPPED_TYPES.clear()
         return self
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         WATCHES.discard(self)
+        failures, self._failures = self._failures, []
+        if isinstance(error, Exception) and (
+            _has_other(failures, error) or _has_running_call(self)
+        ):
+            classify.add_doubt(error)
         # The garbage collector can close a suspended coroutine in another context.
         if _CURRENT.get() is self:
             _CURRENT.set(self._outer)
@@ -73,12 +85,59 @@ def note_hidden_error(error: BaseException) -> None:
         note_possible_effect()
 
 
+def note_failure(error: BaseException) -> None:
+    """Record that a guarded call raised `error` or was cancelled. Its caller may catch that."""
+    watch = _CURRENT.get()
+    is_outcome = isinstance(error, Exception) or type(error).__name__ == "CancelledError"
+    if watch is not None and is_outcome and classify.may_have_taken_effect(error):
+        while watch is not None:
+            if len(watch._failures) < _MAX_FAILURES:
+                watch._failures.append(error)
+            watch = watch._outer
+
+
 def note_possible_effect() -> None:
     """Mark every watch that the current call is inside."""
     watch = _CURRENT.get()
     while watch is not None:
         watch.succeeded = True
         watch = watch._outer
+
+
+def _has_other(failures: list[BaseException], error: BaseException) -> bool:
+    """Whether one of `failures` is neither `error` nor a cause of it, which are judged with it."""
+    judged: set[int] = set()
+    each: BaseException | None = error
+    while each is not None and id(each) not in judged:
+        judged.add(id(each))
+        each = each.__cause__
+    return any(id(failure) not in judged for failure in failures)
+
+
+def _has_running_call(watch: EffectWatch) -> bool:
+    """`gather` raises its first error and lets the other tasks run on."""
+    asyncio = sys.modules.get("asyncio")
+    if asyncio is None or asyncio._get_running_loop() is None:
+        return False
+    return any(_watch_of(task) is watch and _is_in_guard(task) for task in asyncio.all_tasks())
+
+
+def _watch_of(task: Any) -> EffectWatch | None:
+    if hasattr(task, "get_context"):
+        contexts = [task.get_context()]
+    else:  # Python 3.11 shows a task's context only beside the callback that will wake it.
+        callbacks = getattr(getattr(task, "_fut_waiter", None), "_callbacks", None) or ()
+        contexts = [it for wake, it in callbacks if getattr(wake, "__self__", None) is task]
+    return contexts[0].get(_CURRENT) if contexts else None
+
+
+def _is_in_guard(task: Any) -> bool:
+    awaited = task.get_coro()
+    while (frame := getattr(awaited, "cr_frame", None)) is not None:
+        if frame.f_globals.get("__name__") in _GUARD_MODULES:
+            return True
+        awaited = awaited.cr_await
+    return False
 
 
 def _is_declined(result: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from seawall.core.abandoned import RUNNING
 from seawall.core.atomics import Tally
-from seawall.core.effects import SKIPPED_TYPES
+from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_failure
 from seawall.core.following import Layer, follow
 from seawall.core.gate_links import Slots, unwind
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
@@ -100,6 +100,10 @@ def plain_wrapper(fn: Fn, route: Route) -> Fn:
             return link(fn, args, kwargs)
         except Unfinished as unfinished:
             return follow(plan.layers, unfinished, fn, args, kwargs)
+        except BaseException as error:
+            if WATCHES:
+                note_failure(error)
+            raise
 
     return guarded
 
@@ -173,5 +177,9 @@ def async_wrapper(fn: Fn, route: Route) -> Fn:
             return await link(fn, args, kwargs)
         except Unfinished as unfinished:
             return follow(plan.layers, unfinished, fn, args, kwargs, awaited=True)
+        except BaseException as error:
+            if WATCHES:
+                note_failure(error)
+            raise
 
     return guarded

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from types import FunctionType
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
+from seawall.core.effects import WATCHES, note_failure
 from seawall.core.entry import Plan, Route, async_wrapper, plain_wrapper
 from seawall.core.following import as_generator_function, as_manager, follow
 from seawall.core.shapes import (
@@ -79,6 +80,10 @@ class Guard:
             result = plan.link(fn, args, kwargs)
         except Unfinished as unfinished:
             result = follow(plan.layers, unfinished, fn, args, kwargs)
+        except BaseException as error:
+            if WATCHES:
+                note_failure(error)
+            raise
         return result
 
     @overload
@@ -102,6 +107,10 @@ class Guard:
             result = await plan.link(called, args, kwargs)
         except Unfinished as unfinished:
             return follow(plan.layers, unfinished, called, args, kwargs, awaited=True)
+        except BaseException as error:
+            if WATCHES:
+                note_failure(error)
+            raise
         if result is _NOT_AWAITABLE:
             raise UnguardedResult(f"{name_of(fn)} did not return an awaitable; use call instead")
         return result

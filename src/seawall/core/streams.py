@@ -11,7 +11,7 @@ from contextlib import aclosing, closing, nullcontext
 from types import AsyncGeneratorType, GeneratorType, TracebackType
 from typing import Any, Self, TypeAlias
 
-from seawall.core.effects import WATCHES, note_success
+from seawall.core.effects import WATCHES, note_failure, note_success
 from seawall.core.shapes import NO_RESULT, AsyncStream, Fn, Shape
 from seawall.core.waiting import Steps, block, ready, wait
 
@@ -43,6 +43,8 @@ class Block:
     ) -> bool | None:
         if WATCHES and error is None:
             note_success()
+        elif WATCHES and error is not None:
+            note_failure(error)
         return block(self._close(error))
 
     async def __aenter__(self) -> Self:
@@ -54,6 +56,8 @@ class Block:
     ) -> bool | None:
         if WATCHES and error is None:
             note_success()
+        elif WATCHES and error is not None:
+            note_failure(error)
         return await wait(self._close(error))
 
 

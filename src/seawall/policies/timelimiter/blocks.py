@@ -37,6 +37,8 @@ class TimedBlock:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._countdown is not None:
+            if error is not None:
+                effects.note_failure(error)
             self._limiter._end(self._countdown, error)
             if error is None:
                 effects.note_success()
