@@ -178,6 +178,31 @@ def test_a_read_in_the_callers_transaction_is_retried_and_keeps_its_writes(stand
     assert standard.call(lambda: (session.query(Order).count(), flaky())) == (1, "ok")
 
 
+@pytest.mark.parametrize("caller_writes", [False, True])
+def test_a_retry_does_not_hide_that_the_callers_write_was_rolled_back(
+    standard, session, caller_writes
+):
+    flaky = Script(ConnectionError(), "ok")
+
+    @standard
+    def order():
+        try:
+            return flaky()
+        except ConnectionError:
+            session.rollback()
+            raise
+
+    if caller_writes:
+        session.add(Order())
+    session.query(Order).count()
+
+    if caller_writes:
+        with pytest.raises(ConnectionError):
+            order()
+    else:
+        assert order() == "ok"
+
+
 class Upload(pydantic.BaseModel):
     body: Any
 

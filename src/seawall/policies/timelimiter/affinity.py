@@ -109,7 +109,7 @@ class _Search:
     def __init__(self) -> None:
         #: The names in the code that has been reached.
         self.names: set[str] = set()
-        #: The sqlite3 and psycopg connections that have been reached.
+        #: The sqlite3 and psycopg connections and the SQLAlchemy sessions that have been reached.
         self.connections: list[Any] = []
         self._has_reached_installed_code = False
         self._found: list[Any] = []
@@ -174,6 +174,7 @@ class _Search:
         elif (driver := _driver_of(cls)) is not None:
             return self._visit_connection(value, *driver)
         elif (binding := _binding_of(cls)) is not None:
+            self._note_session(value, cls)
             return binding
         elif cls is _RLOCK:
             return _Binding.ALWAYS if value._is_owned() else None
@@ -192,6 +193,14 @@ class _Search:
             and (connection.closed or not connection.info.transaction_status)
         )
         return None if is_shareable else _Binding.ALWAYS
+
+    def _note_session(self, value: Any, cls: type) -> None:
+        names = {each.__name__ for each in cls.__mro__}
+        with suppress(Exception):  # A scoped session may have no scope here.
+            if "Session" in names:
+                self.connections.append(value)
+            elif "scoped_session" in names and value.registry.has():
+                self.connections.append(value.registry())
 
     def _visit_local(self, local: Any) -> _Binding | None:
         values = list(vars(local).values())

@@ -1,7 +1,8 @@
 """Keeps the next attempt from committing the writes of one that failed on the caller's thread.
 
 A transaction that the attempt opened is rolled back. One that the caller opened cannot be, so an
-attempt that has written to it is not repeated.
+attempt that has written to it is not repeated. Nor is one that has ended it: the next attempt's
+success would hide that the caller's writes were rolled back.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 
 from seawall.core import classify
 from seawall.policies.retry.outcomes import add_note, forbid_repeat
+from seawall.policies.sessions import has_uncommitted_writes
 
 _CURRENT = threading.local()
 
@@ -21,7 +23,8 @@ class _Attempt:
     def __init__(self, connections: Sequence[Any]) -> None:
         self.changes = {each: _changes(each) for each in connections}
         # The sessions and connections whose transaction, if they have one, is this attempt's.
-        self.own = {each for each in connections if not _in_transaction(each)}
+        self.own = {each for each in connections if not (_in_transaction(each) or _is_joined(each))}
+        self.with_callers_writes = list(filter(_may_have_writes, connections))
         self.written: set[Any] = set()
 
     def clean_up(self, error: Exception) -> None:
@@ -32,7 +35,13 @@ class _Attempt:
             add_note(
                 error, "seawall rolled back the transaction that the failed attempt left open."
             )
-        if any(map(_in_transaction, self.written - self.own)):
+        if not all(map(_in_transaction, self.with_callers_writes)):
+            forbid_repeat(
+                error,
+                "it has ended its caller's transaction, whose writes another attempt would not "
+                "make again. Guard the function that opens the transaction",
+            )
+        elif any(map(_in_transaction, self.written - self.own)):
             forbid_repeat(
                 error,
                 "it has written to its caller's transaction, where another attempt would write "
@@ -41,7 +50,7 @@ class _Attempt:
 
 
 def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
-    """Run `call`, which may use the sqlite3 or psycopg `connections` and any SQLAlchemy session."""
+    """Run `call`, which may use these `connections` and sessions, and any other session."""
     if hasattr(sys.modules.get("sqlalchemy.orm"), "Session"):
         _listen()
     outer, attempt = getattr(_CURRENT, "attempts", ()), _Attempt(connections)
@@ -67,6 +76,17 @@ def _in_transaction(holder: Any) -> bool:
         return False
 
 
+def _is_joined(session: Any) -> bool:
+    """A session that is bound to a connection may take part in that connection's transaction."""
+    return hasattr(getattr(session, "bind", None), "in_transaction")
+
+
+def _may_have_writes(holder: Any) -> bool:
+    if not _in_transaction(holder):
+        return False
+    return not hasattr(holder, "get_transaction") or has_uncommitted_writes(holder)
+
+
 def _changes(connection: Any) -> int | None:
     """How many rows a sqlite3 connection has changed. Other drivers do not count them."""
     try:
@@ -84,12 +104,9 @@ def _listen() -> None:
 
 
 def _on_transaction(session: Any, transaction: Any) -> None:
-    if transaction.parent is None:
+    if transaction.parent is None and not _is_joined(session):
         for attempt in getattr(_CURRENT, "attempts", ()):
-            # A session that is bound to a connection may have joined the caller's transaction.
-            is_joined = hasattr(session.bind, "in_transaction")
-            if not is_joined:
-                attempt.own.add(session)
+            attempt.own.add(session)
 
 
 def _on_write(session: Any, _: object) -> None:
