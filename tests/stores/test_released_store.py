@@ -11,8 +11,10 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from click.testing import CliRunner
 
 import seawall
+from seawall.cli import main
 from seawall.cli.commands.migrate import SCHEMAS
 from seawall.policies.overrides import fleet_status, release_override
 from seawall.stores.schema import Additive, Schema
@@ -82,6 +84,24 @@ def add_a_column_to_every_table(url):
         for schema in SCHEMAS:
             store.ensure(Schema(schema.feature, [*schema.migrations, Additive(added)]))
             added = []
+
+
+def test_a_listing_does_not_lock_the_release_out(load):
+    url, _ = load(0)
+
+    def run(command):
+        return CliRunner().invoke(main, [*command.split(), "--store", url])
+
+    due, listings = run("migrate --check").output, ("queues", "runs list", "breakers list")
+    for command in listings:
+        result = run(command)
+        assert result.exit_code == 1, command
+        assert "run `seawall migrate`" in result.output, command
+    assert run("lead").exit_code == 0  # It reads the old tables as they are.
+    assert run("migrate --check").output == due
+
+    assert run("migrate").exit_code == 0
+    assert [run(command).exit_code for command in listings] == [0] * 3
 
 
 def test_every_job_and_run_reads_as_it_did(load):

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from seawall.stores import connect
+from seawall.stores.sql import SqlStore
 
 
 def with_store(
@@ -15,7 +16,8 @@ def with_store(
     """Add `--store` and `--namespace`, and pass the command the open store as `store`.
 
     A missing file is an error unless the command `creates` it with these arguments. Otherwise a
-    mistyped path would give an empty store, in which all is well and nobody obeys.
+    mistyped path would give an empty store, in which all is well and nobody obeys. Nor may such
+    a command lock out an older release, whose processes may be running.
     """
 
     @click.option(
@@ -36,7 +38,10 @@ def with_store(
     )
     @functools.wraps(command)
     def connected(*args: Any, url: str, namespace: str | None, **kwargs: Any) -> Any:
-        with connect(url, namespace=namespace, create=creates(kwargs)) as store:
+        create = creates(kwargs)
+        with connect(url, namespace=namespace, create=create) as store:
+            if not create and isinstance(store, SqlStore):
+                store.protect_older_releases()
             return command(*args, store=store, **kwargs)
 
     return connected

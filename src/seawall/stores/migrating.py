@@ -72,6 +72,8 @@ class Migrations:
         self.current: set[str] = set()
         #: The schemas that this process has used or is going to, by feature.
         self.wanted: dict[str, Schema] = {}
+        #: Whether `ensure` may run a migration after which the stored release cannot work.
+        self.may_lock_out = True
         self._after_fork()
         renew_after_fork(self)
 
@@ -82,6 +84,12 @@ class Migrations:
             store.transaction(partial(apply, store, schema), timeout=timeout)
             # Also tells the store where its new tables are.
             stored_version(store, schema, timeout)
+        elif stored < schema.oldest_compatible and not self.may_lock_out:
+            raise IncompatibleStore(
+                f"the store {store.description} has the {schema.feature} tables of an older "
+                "release, which cannot use them after a migration. Nothing was changed. Use that "
+                "release's command, or stop its processes and run `seawall migrate`"
+            )
         elif stored < schema.version:
             self._await_upgrade(store, schema, timeout)
         self.current.add(schema.feature)

@@ -139,6 +139,10 @@ class SqlStore(Store):
         if schema.feature not in self._current:
             self._migrations.ensure(self, schema, timeout)
 
+    def protect_older_releases(self) -> None:
+        """Have `ensure` refuse a migration that locks out the release which wrote the tables."""
+        self._migrations.may_lock_out = False
+
     def will_use(self, *schemas: Schema) -> None:
         """Have `ping` fail unless these tables fit this release or can be made to. Does no I/O."""
         self._migrations.wanted.update((schema.feature, schema) for schema in schemas)
