@@ -39,14 +39,18 @@ class Leftover(NamedTuple):
 
 
 class SessionWatch:
-    """Watches the sessions that this thread uses, from when it is made until `close`."""
+    """Watches the sessions that this thread uses, from when it is made until `close`.
+
+    One that `is_long` may stay open for ever, so it keeps no session or connection alive.
+    """
 
     __slots__ = ("_is_listening", "_outer", "committed", "sessions", "written")
 
-    def __init__(self, *, is_late: bool = False) -> None:
-        self.sessions: set[Any] = set()
-        self.committed: set[Any] = set()
-        self.written: set[Any] = set()
+    def __init__(self, *, is_late: bool = False, is_long: bool = False) -> None:
+        new_set: Any = WeakSet if is_long else set
+        self.sessions: set[Any] = new_set()
+        self.committed: set[Any] = new_set()
+        self.written: set[Any] = new_set()
         self._is_listening = not is_late and _is_loaded() and _listen()
         self._outer = getattr(_CURRENT, "watch", None)
         _CURRENT.watch = self

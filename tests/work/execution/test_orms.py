@@ -9,6 +9,7 @@ import pytest
 import sqlalchemy
 from sqlalchemy.orm import scoped_session, sessionmaker
 
+import seawall
 from tests.work.execution.subjects import attempts
 
 
@@ -60,4 +61,34 @@ def test_a_sqlalchemy_session_does_not_outlive_its_attempt(subject, postgres):
     assert engine.pool.checkedout() == 0
     with engine.connect() as connection:
         assert connection.scalars(orders.select()).all() == ["commits"]
+    engine.dispose()
+
+
+def test_a_session_on_the_loops_thread_is_closed_when_no_coroutine_uses_it(store, postgres):
+    engine = sqlalchemy.create_engine(postgres.url.replace("postgresql:", "postgresql+psycopg:"))
+    table = f"orders_{uuid.uuid4().hex}"
+    postgres.sql(f"CREATE TABLE {table} (how TEXT)")
+    session = scoped_session(sessionmaker(engine))
+    queue = seawall.Queue("q", store, retry=attempts(1))
+
+    @queue.task
+    async def other():
+        pass
+
+    @queue.task
+    async def write(how):
+        session.execute(sqlalchemy.text(f"INSERT INTO {table} VALUES (:how)"), {"how": how})
+        if how == "drops":
+            session.execute(sqlalchemy.text("SELECT pg_terminate_backend(pg_backend_pid())"))
+        if how == "commits":
+            await (await other.enqueue_async()).result_async(30)
+            session.commit()
+
+    jobs = write.enqueue_many(["forgets", "drops", "commits"])
+    seawall.Worker(queue, concurrency=1).run_until_idle(timeout=30)
+
+    assert [job.state for job in jobs] == ["dead", "dead", "succeeded"]
+    assert "OutsideTransaction" in jobs[0].record().error
+    assert postgres.sql(f"SELECT how FROM {table}") == [("commits",)]
+    assert engine.pool.checkedout() == 0
     engine.dispose()

@@ -6,6 +6,7 @@ abandoned, and while it waits for another job or run. Abandoned attempts have a 
 One lock guards every change of an attempt's state. Callbacks run after it is released.
 """
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -69,6 +70,8 @@ class Executor:
         self._cancelled_by = 0.0
         self._threads = Threads("seawall-job", _MAX_THREADS)
         self._loop = EventLoop(loop, clock)
+        # On the caller's loop, the thread's sessions are the application's.
+        self._sessions = connections.LoopSessions() if loop is None else None
         self.monitor = Monitor(
             concurrency, clock, grace, self._tickets, self._loop, self._expire, self._fail
         )
@@ -177,7 +180,10 @@ class Executor:
         if not self._begin(ticket):
             return
         try:
-            result = await connections.run_async(ticket.attempt.run_async)
+            if self._sessions is not None and "sqlalchemy.orm" in sys.modules:
+                result = await self._sessions.run(ticket.attempt.run_async)
+            else:
+                result = await connections.run_async(ticket.attempt.run_async)
         except BaseException as error:
             self._end_with_leftovers(ticket, error)
         else:
