@@ -1,14 +1,17 @@
 """Calls that a coroutine leaves on a thread, whichever loop and executor it uses."""
 
 import asyncio
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from threading import Thread, current_thread
+from threading import Barrier, Thread, current_thread
 
 import pytest
 
 import seawall
+from seawall.work.execution.thread_calls import MAX_THREADS_PER_ATTEMPT
 from tests.support.servers import until
 from tests.work.execution.subjects import attempts
 
@@ -87,3 +90,57 @@ def test_the_callers_loop_keeps_its_executor_and_is_left_as_it_was(store):
         assert loop.run_in_executor == before
 
     asyncio.run(main())
+
+
+def test_attempts_do_not_wait_for_each_others_threads(store):
+    queue, together = seawall.Queue("q", store, retry=attempts(1)), Barrier(40)
+
+    @queue.task
+    async def meet():
+        await asyncio.to_thread(together.wait, 20)
+
+    jobs = meet.enqueue_many([()] * 40)
+    seawall.Worker(queue, concurrency=40).run_until_idle(timeout=60)
+
+    assert {job.state for job in jobs} == {"succeeded"}
+
+
+def test_one_attempt_takes_a_bounded_number_of_threads(store, gate):
+    queue, started = seawall.Queue("q", store), []
+
+    def call(number):
+        started.append(number)
+        gate.wait(60)
+        return number
+
+    @queue.task
+    async def fan_out():
+        return await asyncio.gather(*(asyncio.to_thread(call, n) for n in range(100)))
+
+    job = fan_out.enqueue()
+    with seawall.Worker(queue):
+        until(lambda: len(started) >= MAX_THREADS_PER_ATTEMPT)
+        time.sleep(0.1)
+        seen = len(started)
+        gate.set()
+        assert job.result(30) == list(range(100))
+    assert seen == MAX_THREADS_PER_ATTEMPT
+
+
+HANGS = """
+import asyncio, threading, seawall
+
+queue = seawall.Queue("q", seawall.connect("jobs.db"))
+worker = seawall.Worker(queue, grace=0)
+
+@queue.task
+async def hang():
+    await asyncio.to_thread(lambda: worker.stop() or threading.Event().wait())
+
+hang.enqueue()
+worker.run()
+"""
+
+
+def test_a_call_that_hangs_does_not_keep_the_process_from_ending(tmp_path):
+    subprocess.run([sys.executable, "-c", HANGS], cwd=tmp_path, check=True, timeout=30)

@@ -5,7 +5,6 @@ job's child task that must cost one attempt and no more.
 """
 
 from collections.abc import Callable, Coroutine
-from concurrent import futures
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -14,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import Clock
 from seawall.core.log import log_failure
-from seawall.work.execution import connections
 from seawall.work.execution.attempt import CURRENT
+from seawall.work.execution.thread_calls import CallTracker, DefaultExecutor
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future, Task
@@ -29,7 +28,7 @@ class EventLoop:
         self._lock = Lock()
         self._thread: Thread | None = None
         self._factory: _TaskFactory | None = None
-        self._tracker: _ThreadCalls | None = None
+        self._tracker: CallTracker | None = None
         self._closed = False
         self._pinged_at: int | None = None
 
@@ -44,7 +43,7 @@ class EventLoop:
             self._factory = _TaskFactory(loop.get_task_factory())
             loop.set_task_factory(self._factory)
         if self._tracker is None:
-            self._tracker = loop.run_in_executor = _ThreadCalls(loop)
+            self._tracker = loop.run_in_executor = CallTracker(loop)
         task: Task[None] = loop.create_task(coroutine, name=f"seawall-job-{name}")
         return task
 
@@ -84,7 +83,7 @@ class EventLoop:
                 raise RuntimeError("the worker has ended")
             if self._loop is None:
                 loop = asyncio.new_event_loop()
-                loop.set_default_executor(_ThreadPool(thread_name_prefix="seawall-loop"))
+                loop.set_default_executor(DefaultExecutor())
                 thread = Thread(target=self._run, args=(loop,), name="seawall-loop", daemon=True)
                 try:
                     thread.start()
@@ -106,56 +105,6 @@ class EventLoop:
                 except (SystemExit, KeyboardInterrupt) as error:
                     # A task that raised this has it as its outcome, for whoever awaits it.
                     log_failure(error, "a job's task or callback tried to end the event loop")
-
-
-class _ThreadPool(futures.ThreadPoolExecutor):
-    """The default executor of a worker's own loop. It cleans up connections after each call."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        return super().submit(connections.run, partial(fn, *args, **kwargs))
-
-
-class _ThreadCalls:
-    """Takes the place of a loop's `run_in_executor`, which `asyncio.to_thread` uses too.
-
-    Cancelling a coroutine does not stop the call that it awaits, so the attempt keeps track of it.
-    Calls from outside an attempt pass through unchanged.
-    """
-
-    def __init__(self, loop: "AbstractEventLoop") -> None:
-        self._loop = loop
-        self.previous: Callable[..., Future[Any]] = loop.run_in_executor
-
-    def __call__(
-        self, executor: futures.Executor | None, func: Callable[..., Any], *args: Any
-    ) -> "Future[Any]":
-        import asyncio
-
-        if (ticket := CURRENT.get()) is None:
-            return self.previous(executor, func, *args)
-        if executor is not None:
-            call = executor.submit(func, *args)
-            awaited = asyncio.wrap_future(call, loop=self._loop)
-        else:
-            # A loop does not show its default executor, nor the future that this makes.
-            call = futures.Future()
-            awaited = self.previous(None, _run_as, call, partial(func, *args))
-            awaited.add_done_callback(lambda _: call.cancel())
-        if ticket.thread_calls is None:
-            ticket.thread_calls = set()
-        ticket.thread_calls.add(call)
-        call.add_done_callback(ticket.thread_calls.discard)
-        return awaited
-
-
-def _run_as(call: futures.Future[None], function: Callable[[], Any]) -> Any:
-    """Call `function` unless `call` is cancelled. `call` is running for as long as it is."""
-    if not call.set_running_or_notify_cancel():
-        return None
-    try:
-        return function()
-    finally:
-        call.set_result(None)
 
 
 class _TaskFactory:
