@@ -10,6 +10,7 @@ SQLAlchemy's thread-bound sessions are closed after the call, which fails if tha
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 from seawall.core.errors import PermanentError
@@ -71,6 +72,7 @@ class MovedCall:
     def _run_in_django(self, call: Callable[[], Any], connections: Any) -> Any:
         # As Django does around a request. A thread that is reused would keep a broken connection.
         _close_old_connections(connections)
+        outer = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
         own = {alias: connections[alias] for alias in self._barred}
         for alias in own:
             # A real connection object that cannot connect, so code that asks for its vendor works.
@@ -81,14 +83,10 @@ class MovedCall:
         finally:
             for alias, connection in own.items():
                 connections[alias] = connection
-            lost = _roll_back_manual_transactions(connections)
+            lost = _roll_back_transactions(connections, outer)
             _close_old_connections(connections)
         if lost and self._strict:
-            _refuse(
-                f"a function left uncommitted writes in the database {lost[0]!r}, which has "
-                "autocommit off, on one of seawall's threads, so they were rolled back. Commit "
-                "inside the function, or give the time limiter inline=True."
-            )
+            _refuse_lost_writes(lost[0])
         return result
 
     def _close(self, watch: sessions.SessionWatch | None, unfinished: Unfinished | None) -> None:
@@ -124,6 +122,15 @@ def run_and_clean_up(call: Callable[[], T]) -> T:
     return result
 
 
+def close_django_connections(*, strict: bool) -> None:
+    """Close this thread's connections. If `strict`, lost writes raise `OutsideTransaction`."""
+    if (connections := _django_connections()) is not None:
+        lost = _roll_back_transactions(connections, ())
+        connections.close_all()
+        if lost and strict:
+            _refuse_lost_writes(lost[0])
+
+
 def open_django_transactions() -> list[str]:
     """The aliases of the Django databases on which this thread has a transaction open."""
     if (connections := _django_connections()) is None:
@@ -143,6 +150,14 @@ def _refuse(message: str) -> NoReturn:
     raise OutsideTransaction(message)
 
 
+def _refuse_lost_writes(alias: str) -> NoReturn:
+    _refuse(
+        f"a function left uncommitted writes in the database {alias!r}, which has autocommit off "
+        "or an open atomic() block, on one of seawall's threads, so they were rolled back. Commit "
+        "inside the function, or give the time limiter inline=True."
+    )
+
+
 def _is_taken(connection: Any) -> bool:
     return bool(
         connection.in_atomic_block
@@ -152,11 +167,19 @@ def _is_taken(connection: Any) -> bool:
     )
 
 
-def _roll_back_manual_transactions(connections: Any) -> list[str]:
-    """Roll back the connections that have autocommit off. Returns the aliases that lose writes."""
+def _roll_back_transactions(connections: Any, outer: Sequence[Any]) -> list[str]:
+    """Roll back open transactions, but not those of `outer`. Returns aliases that lose writes."""
     lost = []
     for each in connections.all(initialized_only=True):
-        if each.connection is not None and not each.autocommit and not each.in_atomic_block:
+        if each.in_atomic_block and each not in outer:
+            # Nothing resets a block that was never left, so the thread gets a new connection.
+            with suppress(Exception):  # The transaction or the connection had already failed.
+                if each.connection is not None and _has_written(each):
+                    lost.append(each.alias)
+            with suppress(Exception):
+                each.close()
+            del connections[each.alias]
+        elif each.connection is not None and not each.autocommit and not each.in_atomic_block:
             try:
                 if _has_written(each):
                     lost.append(each.alias)

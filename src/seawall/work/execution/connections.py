@@ -62,21 +62,25 @@ async def _on_own_thread(call: Callable[[], Awaitable[Any]]) -> Any:
     from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
     async with ThreadSensitiveContext() as context:
+        has_returned = False
         try:
-            return await call()
+            result = await call()
+            has_returned = True
+            return result
         finally:
             # The thread starts at the first query, so an attempt that makes none pays for none.
             if (thread := SyncToAsync.context_to_thread_executor.get(context)) is not None:
-                closed = asyncio.wrap_future(thread.submit(_close_all))
+                closed = asyncio.wrap_future(thread.submit(_close_all, has_returned))
                 # A query of a cancelled attempt runs on, and the attempt lasts as long as it does.
                 while not closed.done():
                     with suppress(asyncio.CancelledError):
                         await asyncio.shield(closed)
 
 
-def _close_all() -> None:
+def _close_all(strict: bool) -> None:
     try:
-        if sys.modules["django.conf"].settings.configured:
-            sys.modules["django.db"].connections.close_all()
+        transactions.close_django_connections(strict=strict)
+    except transactions.OutsideTransaction:
+        raise
     except Exception as error:
         log_failure(error, "Django's connections could not be closed after an attempt")
