@@ -1,11 +1,13 @@
 """`seawall demo`."""
 
+import logging
 import pkgutil
 from importlib import import_module
 
 import click
 from rich.console import Console
 
+from seawall.core.log import log
 from seawall.demo import scenes
 
 SCENES = sorted(module.name for module in pkgutil.iter_modules(scenes.__path__))
@@ -19,6 +21,8 @@ SCENES = sorted(module.name for module in pkgutil.iter_modules(scenes.__path__))
 @click.option("--port", type=click.IntRange(0, 65535), help="The dashboard's. By default, any.")
 def command(scene: str | None, dashboard: bool, port: int | None) -> None:
     """Watch seawall at work against real services on this machine. The first scene is flights."""
+    # The scenes cause failures on purpose, and report them in their own output.
+    log.addHandler(logging.NullHandler())
     console = Console(highlight=False)
     if dashboard and scene is not None:
         raise click.UsageError("--dashboard is a scene of its own, so it takes no other")
