@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import compress
 from typing import Any, TypeAlias
 
 from seawall.core.durations import SECOND
@@ -89,7 +90,7 @@ class Wire:
         self.answered_at = 0
         # The pool's notes on the current use.
         self.taken_at, self.writes = 0, False
-        self._prepared: dict[tuple[str, tuple[int, ...]], bytes] = {}
+        self._prepared: dict[tuple[object, ...], bytes] = {}
         #: Whether the last request commits with no report, so that `is_committing` cannot tell.
         self.commits_unannounced = False
         self._refresh_at, self._has_standby = 0, True
@@ -166,15 +167,15 @@ class Wire:
             if command is COMMIT and commits:
                 self._mark_commit(len(wanted))
             text, values = command
-            types = tuple([_OIDS.get(type(value), _TEXT) for value in values])
-            encoded = [None if value is None else _encode(value) for value in values]
+            encoded = _encode(values)
             if not (self.direct and values):
-                pg.send_query_params(text.encode(), encoded, types)
+                pg.send_query_params(text.encode(), encoded, _oids(values))
             else:
-                name = self._prepared.get((text, types))
+                key = (text, *map(type, values))
+                name = self._prepared.get(key)
                 if name is None:
-                    name = self._prepared[text, types] = b"seawall%d" % len(self._prepared)
-                    pg.send_prepare(name, text.encode(), types)
+                    name = self._prepared[key] = b"seawall%d" % len(self._prepared)
+                    pg.send_prepare(name, text.encode(), _oids(values))
                     wanted.append(False)
                 pg.send_query_prepared(name, encoded)
             wanted.append(True)
@@ -197,7 +198,7 @@ class Wire:
             raise
         if refreshes:
             self._has_standby = bool(results[-1].get_value(0, 0))
-        return [_decode(result) for result, keep in zip(results, wanted, strict=True) if keep]
+        return [*map(_decode, compress(results, wanted))]
 
     def drain(self, deadline: int) -> bool:
         """Wait for the end of the request in flight, and return whether it has come."""
@@ -274,12 +275,22 @@ def _note_unreplicated(notes: list[None], notice: psycopg.errors.Diagnostic) -> 
         notes.append(None)
 
 
-def _encode(value: Any) -> bytes:
-    if not isinstance(value, str):
-        return b"%r" % value if isinstance(value, float) else b"%d" % value
-    if "\0" in value:  # libpq would cut the text there.
-        raise ConfigError("a store cannot keep text that holds a NUL character")
-    return value.encode()
+def _oids(values: Sequence[Any]) -> list[int]:
+    return [_OIDS.get(type(value), _TEXT) for value in values]
+
+
+def _encode(values: Sequence[Any]) -> list[bytes | None]:
+    encoded: list[bytes | None] = []
+    for value in values:
+        if isinstance(value, str):
+            if "\0" in value:  # libpq would cut the text there.
+                raise ConfigError("a store cannot keep text that holds a NUL character")
+            encoded.append(value.encode())
+        elif value is None:
+            encoded.append(None)
+        else:
+            encoded.append(b"%r" % value if isinstance(value, float) else b"%d" % value)
+    return encoded
 
 
 def _decode(result: pq.abc.PGresult) -> Rows:
