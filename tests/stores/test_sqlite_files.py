@@ -76,6 +76,33 @@ def test_nor_is_one_in_a_transaction_of_the_callers(task, loss):
             task.options(conn=conn).enqueue()
 
 
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_advisory_read_soon_notices_the_loss(task, loss):
+    def is_refused():
+        try:
+            task.queue.store.read_advisory("SELECT 1", {})
+        except seawall.IncompatibleStore as error:
+            return "deleted or replaced" in str(error)
+
+    assert not is_refused()
+
+    LOSSES[loss](task.queue.store.path)
+
+    until(is_refused, 10)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+def test_an_advisory_read_fails_at_once_when_a_write_has_noticed_the_loss(task, loss):
+    store = task.queue.store
+    store.read_advisory("SELECT 1", {})
+
+    LOSSES[loss](store.path)
+
+    for use in (task.enqueue, lambda: store.read_advisory("SELECT 1", {})):
+        with pytest.raises(seawall.IncompatibleStore, match="deleted or replaced"):
+            use()
+
+
 def test_a_file_that_was_emptied_in_place_is_soon_noticed(task):
     def is_refused():
         try:

@@ -216,7 +216,7 @@ class SqlSharedState(SharedState):
             sql, chosen = _READ_ONE, dict[str, object](name=names[0])
         else:
             sql, chosen = _READ_SOME, {"names": [(name,) for name in names]}
-        rows = self._ready(timeout).read(sql, {"board": board, **chosen}, timeout=timeout)
+        rows = self._ready(timeout).read_advisory(sql, {"board": board, **chosen}, timeout=timeout)
         return Snapshot(
             rows[0][0], {row[1]: Record(*row[2:]) for row in rows if row[1] is not None}
         )

@@ -79,6 +79,13 @@ class SqlStore(Store):
         """Run a statement that changes nothing. It never waits for a writer."""
         return self.read_batch(((sql, parameters),), timeout=timeout)[0]
 
+    def read_advisory(self, sql: str, parameters: Parameters, *, timeout: int = TIMEOUT) -> Rows:
+        """Like `read`, for a caller that acknowledges no work on the strength of the answer.
+
+        It may take 50 ms to notice that the store's file was deleted.
+        """
+        return self.read(sql, parameters, timeout=timeout)
+
     @abstractmethod
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         """Like `read`, for several statements in one round trip. They share no snapshot."""

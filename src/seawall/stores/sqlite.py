@@ -169,6 +169,11 @@ class SqliteStore(SqlStore):
             self._reader, lambda db: [self._run(db, *each) for each in statements], timeout
         )
 
+    def read_advisory(self, sql: str, parameters: Parameters, *, timeout: int = TIMEOUT) -> Rows:
+        return self._use(
+            self._reader, lambda db: self._run(db, sql, parameters), timeout, is_advisory=True
+        )
+
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         if len(statements) == 1:
             return self._use(self._writer, lambda db: [self._run(db, *statements[0])], timeout)
@@ -215,7 +220,13 @@ class SqliteStore(SqlStore):
         values = compiled.values(parameters, self._clock.wall())
         return db.execute(compiled.text, values).fetchall()
 
-    def _use(self, line: _Line, work: Callable[[sqlite3.Connection], T], timeout: int) -> T:
+    def _use(
+        self,
+        line: _Line,
+        work: Callable[[sqlite3.Connection], T],
+        timeout: int,
+        is_advisory: bool = False,
+    ) -> T:
         started = time.monotonic_ns() - this_thread.waited
         if not line.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
             raise self._timed_out(timeout)
@@ -234,7 +245,8 @@ class SqliteStore(SqlStore):
                         raise self._explain(error) from None
                 self._await_turn(time.monotonic_ns() - started, timeout)
             # After the commit, so that no write is acknowledged that others cannot see.
-            self._require_same_files(line)
+            if not is_advisory or line.files.is_due(started):
+                self._require_same_files(line)
             if line is self._writer:
                 self._commits += 1
                 if self._commits >= _COMMITS_PER_CHECKPOINT or (

@@ -25,18 +25,18 @@ class StoreFiles:
     """The database file that a store opened. Once it is lost, it stays lost until `forget`."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = str(path.parent)
+        self.folder = os.fsencode(path.parent)
         self._paths = (path, Path(f"{path}-wal"), Path(f"{path}-shm"))
         self.forget()
 
     def forget(self) -> None:
         self._database: tuple[int, int] | None = None
-        self._lost = False
+        self.is_lost = False
 
     def is_intact(self) -> bool:
         """Whether the path still leads to the database that was first opened."""
-        self._lost |= self._database not in (None, _identity(self._paths[0]))
-        return not self._lost
+        self.is_lost |= self._database not in (None, _identity(self._paths[0]))
+        return not self.is_lost
 
     def opened(self) -> Identities:
         """Returns what a connection has just opened: the database, its log and the log's index."""
@@ -47,8 +47,8 @@ class StoreFiles:
     def are_still(self, opened: Identities) -> bool:
         """Whether a connection that is still open has the files that a new one would get."""
         if opened[0] == self._database:
-            self._lost |= opened != _identities(self._paths)
-            return not self._lost
+            self.is_lost |= opened != _identities(self._paths)
+            return not self.is_lost
         return False
 
 
@@ -63,6 +63,10 @@ class FileCheck:
         self._opened = files.opened()
         self._folder: tuple[int, int] | None = None
         self._check_at = 0
+
+    def is_due(self, now: int) -> bool:
+        """Whether an advisory read needs a check. For one, a recent check will do."""
+        return now >= self._check_at or self._files.is_lost
 
     def passes(self) -> bool:
         try:
