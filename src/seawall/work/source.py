@@ -89,6 +89,14 @@ class Runner(ABC):
     def take(self, claims: list[Claim]) -> None:
         """Starts these jobs. Each must be released in the end."""
 
+    def places_soon_free(self) -> int:
+        """After `add_writes`: returns how many of its claims should end in the next round."""
+        return 0
+
+    def take_ahead(self, claims: list[Claim]) -> None:
+        """Like `take`, for claims that have no place yet. They were made for `places_soon_free`."""
+        self.take(claims)
+
     @abstractmethod
     def add_reads(self, batch: Batch) -> None:
         """Adds what the runner has to know before it can go on."""

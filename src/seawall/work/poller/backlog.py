@@ -82,9 +82,14 @@ class Backlog:
         found.sort(key=attrgetter("served_at"))
         return [(lane, self._ready[lane]) for lane in found[:_MAX_QUEUES]]
 
-    def add_claims(self, batch: Batch, candidates: list[tuple[Lane, int]], places: int) -> int:
-        """Divides `places` among `candidates`. Returns how many jobs the batch asks for."""
-        left = total = min(places, MAX_JOBS)
+    def add_claims(
+        self, batch: Batch, candidates: list[tuple[Lane, int]], places: int, ahead: int
+    ) -> int:
+        """Divides `places` among `candidates`. Returns how many jobs the batch asks for.
+
+        `ahead` is from `claimable_ahead`.
+        """
+        left = total = min(places + ahead, MAX_JOBS)
         shares = []
         for lane, backlog in candidates:
             wanted = lane.runner.allowance(min(left, backlog or left), backlog)
@@ -98,7 +103,7 @@ class Backlog:
         # In order of name, because a claim under `max_running` locks its queue.
         for lane, wanted in sorted(shares, key=lambda share: share[0].subscription.queue):
             claim = claims.claim(lane.subscription, wanted, batch.max_bytes // (total - left))
-            batch.add(claim, partial(self._claimed, lane, wanted))
+            batch.add(claim, partial(self._claimed, lane, wanted, places))
         return total - left
 
     def add_look(self, batch: Batch, span: Span, forced: bool) -> bool:
@@ -121,7 +126,7 @@ class Backlog:
         self._interval = MIN_INTERVAL
         self._look_at = min(self._look_at, SYSTEM_CLOCK.now() + MIN_INTERVAL)
 
-    def _claimed(self, lane: Lane, wanted: int, taken: list[Claim]) -> None:
+    def _claimed(self, lane: Lane, wanted: int, places: int, taken: list[Claim]) -> None:
         now, expected = SYSTEM_CLOCK.now(), self._ready.pop(lane, None)
         if len(taken) < wanted:
             self._capped.discard(lane)
@@ -134,7 +139,10 @@ class Backlog:
             if lane not in self._ready and lane not in self._capped:
                 self._expect_news()
             self._lanes.held.update(dict.fromkeys(taken, lane))
-            lane.runner.take(taken)
+            if places:
+                lane.runner.take(taken[:places])
+            if len(taken) > places:
+                lane.runner.take_ahead(taken[places:])
         elif expected is not None:
             # A look also counts jobs that have expired, or that somebody has locked.
             lane.retry_at = now + self._interval
@@ -164,6 +172,15 @@ class Backlog:
         if due and due != self._was_due:
             self._lanes.wakeup.set()
         self._due, self._was_due = due, due.copy()
+
+
+def claimable_ahead(candidates: list[tuple[Lane, int]]) -> int:
+    """Returns how many jobs to claim before their places are free.
+
+    Only a lane with no rival and a long backlog does that, so no other lane or worker goes short.
+    """
+    lane, backlog = candidates[0]
+    return lane.runner.places_soon_free() if len(candidates) == 1 and backlog > _MANY // 2 else 0
 
 
 def _resume_at(lane: Lane) -> int:

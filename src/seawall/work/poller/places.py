@@ -64,6 +64,10 @@ class Places:
         """Returns whether `reserve` would give `share` a place."""
         return not self._is_behind(share) and self.free() > 0
 
+    def has_rival(self, share: Share) -> bool:
+        """Returns whether another store waits for a place."""
+        return any(each.is_waiting for each in self._shares if each is not share)
+
     def reserve(self, share: Share) -> int:
         """Gives `share` all the free places, unless another store has waited for longer."""
         with self._lock:

@@ -16,7 +16,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.core.log import log, log_failure
 from seawall.stores.sql import SqlStore
-from seawall.work.poller.backlog import Backlog
+from seawall.work.poller.backlog import Backlog, claimable_ahead
 from seawall.work.poller.housekeeping import Housekeeping
 from seawall.work.poller.lane import Lane, Lanes, PollerOwner
 from seawall.work.poller.places import Places
@@ -218,8 +218,11 @@ class Poller:
         candidates = backlog.candidates(batch)
         # While outcomes wait for room in a batch, new jobs would only add to them.
         may_claim = candidates and self._renewer.is_working and not batch.full
-        if may_claim and (places := self._places.reserve(share)):
-            share.reserved = backlog.add_claims(batch, candidates, places)
+        if may_claim:
+            places = self._places.reserve(share)
+            ahead = 0 if self._places.has_rival(share) else claimable_ahead(candidates)
+            if places or ahead:
+                share.reserved = backlog.add_claims(batch, candidates, places, ahead)
         may_be_idle = worker.until_idle and not share.reserved and self._holds_only_ended()
         if backlog.add_look(batch, span, may_be_idle and bool(batch)) and may_be_idle:
             served = [lane.subscription for lane in self._lanes.all if lane.runner.error is None]

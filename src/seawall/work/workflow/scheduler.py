@@ -6,6 +6,10 @@ before its call, and a result before the next step.
 
 After a write that was refused or not answered, it trusts nothing that it remembers, and reads the
 journal again.
+
+While last steps are short, a run's successor is claimed as its last step starts. The successor's
+first intent then shares the commit that ends the run, which saves a round. Until it has that place,
+nothing is written for it, and if it gets none soon, it is handed back.
 """
 
 import time
@@ -27,6 +31,7 @@ from seawall.work.storage.runs import CHECKPOINT, Page
 from seawall.work.workflow import checkpoints, journal
 from seawall.work.workflow.announcing import Announcer
 from seawall.work.workflow.crew import Crew, RunAgents
+from seawall.work.workflow.entries import STEP
 from seawall.work.workflow.journal import Stored
 from seawall.work.workflow.progress import Progress
 from seawall.work.workflow.scheduling import Turn
@@ -39,6 +44,9 @@ if TYPE_CHECKING:
 _CHECK_INTERVAL = 500 * MILLISECOND
 # How soon a timer is noticed after a test has moved the clock.
 _MANUAL_INTERVAL = 5 * MILLISECOND
+# The longest last step that counts as short, and the longest that a claimed run waits for a place.
+_SHORT_STEP = 5 * MILLISECOND
+_MAX_WAIT_FOR_PLACE = 20 * MILLISECOND
 
 
 @dataclass(slots=True, eq=False)
@@ -56,6 +64,8 @@ class _Held:
     read_before: bool = False
     #: On the system's clock, the end of the lease that the last turn's commit gave it, if any.
     renewed_until: int = 0
+    #: On the system's clock, when the store last accepted a turn.
+    followed_at: int = 0
 
 
 class Scheduler(Runner):
@@ -77,6 +87,11 @@ class Scheduler(Runner):
         self._news: dict[_Held, None] = {}
         #: How many runs the batch under way parks or ends.
         self._ending = 0
+        #: How many it starts a last step of, and whether the latest such step was short.
+        self._finishing, self._ends_quickly = 0, False
+        self._last_steps = {(STEP, slot.name) for slot in self._crew.plan.stages[-1]}
+        #: The runs that have no place yet, each with the system's time at which it is handed back.
+        self._ahead: dict[_Held, int] = {}
         #: The store's time less the worker's. It errs toward early.
         self._offset = 0
         self._check_at = 0
@@ -99,6 +114,8 @@ class Scheduler(Runner):
         if not self._held:
             return None
         delay = _MANUAL_INTERVAL if self._clock.is_manual else self._check_at - SYSTEM_CLOCK.now()
+        if self._ahead:
+            delay = min(delay, min(self._ahead.values()) - SYSTEM_CLOCK.now())
         times = [held.wake_at for held in self._held.values() if held.wake_at is not None]
         return min(delay, min(times) - self._now()) if times else delay
 
@@ -117,6 +134,17 @@ class Scheduler(Runner):
                 page = Page(claim.id, 0, *claim.times, claim.fence, claim.payload)
                 claim.payload = None
                 self._absorb(held, stored, [page])
+
+    def places_soon_free(self) -> int:
+        room = max(self._host.concurrency - len(self._ahead), 0)
+        return min(self._finishing, room) if self._ends_quickly else 0
+
+    def take_ahead(self, claims: list[Claim]) -> None:
+        self.take(claims)
+        for claim in claims:
+            if held := self._find(claim):
+                del self._news[held]
+                self._ahead[held] = SYSTEM_CLOCK.now() + _MAX_WAIT_FOR_PLACE
 
     def lost(self, claim: Claim) -> None:
         self._doubted.append(claim)
@@ -141,8 +169,12 @@ class Scheduler(Runner):
     def add_writes(self, batch: Batch) -> int:
         self._collect_news()
         turns, appends = {}, []
-        lease_ends_at = SYSTEM_CLOCK.now() + self._lease
-        for held in list(self._news):
+        began, self._finishing = SYSTEM_CLOCK.now(), 0
+        lease_ends_at = began + self._lease
+        # A run that gives up its place adds its successor to the end.
+        pending = deque(self._news)
+        while pending:
+            held = pending.popleft()
             if held.progress is None:
                 continue
             if not batch.admit(1):
@@ -161,13 +193,24 @@ class Scheduler(Runner):
             appends.append(append := journal.claimed_write(change, self._lease, renew=renew))
             batch.size += size_of(append.entries, append.checkpoint)
             turns[held] = turn
-            self._ending += not turn.progress.running
+            if turn.progress.running:
+                self._finishing += turn.progress.running.keys() <= self._last_steps
+                continue
+            self._ending += 1
+            if held in self._ahead:
+                self._ends_quickly = False
+                continue
+            self._ends_quickly = began - held.followed_at < _SHORT_STEP
+            if successor := next((each for each in self._ahead if each not in self._news), None):
+                del self._ahead[successor]
+                self._news[successor] = None
+                pending.append(successor)
         if turns:
             batch.merge(runs.append_claimed, appends, partial(self._written, turns))
         return self._ending
 
     def round_failed(self) -> None:
-        self._ending = 0
+        self._ending = self._finishing = 0
 
     def abandon(self) -> None:
         self._is_abandoned = True
@@ -193,6 +236,9 @@ class Scheduler(Runner):
                 self._doubt(held)
         while self._heard:
             if held := self._find(self._heard.popleft()):
+                self._news[held] = None
+        for held, hand_back_at in self._ahead.items():
+            if hand_back_at <= SYSTEM_CLOCK.now():
                 self._news[held] = None
         now = self._now()
         for held in self._held.values():
@@ -251,7 +297,9 @@ class Scheduler(Runner):
     def _turn(self, held: _Held, progress: Progress) -> Turn | None:
         held.progress = None
         try:
-            held.unconfirmed = held.agents.turn(progress, self._now(), closing=self._is_closing)
+            held.unconfirmed = held.agents.turn(
+                progress, self._now(), draining=held in self._ahead, closing=self._is_closing
+            )
         except Exception as error:
             self._set_aside(held, error)
             return None
@@ -265,7 +313,7 @@ class Scheduler(Runner):
                 if not turn.progress.running:
                     released.append(self._held.pop(held.claim.id).claim)
         self._host.release(released)
-        self._ending = 0
+        self._ending = self._finishing = 0
 
     def _follow(self, held: _Held, turn: Turn) -> None:
         """Acts on a turn that the store has accepted."""
@@ -274,6 +322,8 @@ class Scheduler(Runner):
         if turn.wake_at is not None and turn.wake_at <= turn.now:
             held.wake_at = turn.now + _CHECK_INTERVAL  # It wants to start an attempt, and may not.
         del self._news[held]
+        self._ahead.pop(held, None)
+        held.followed_at = SYSTEM_CLOCK.now()
         self._announcer.tell(_run_id(held), turn.entries)
         starts = bool(progress.running and turn.entries)
         # After a pause of the process, another worker may have undone these steps by now.
@@ -293,6 +343,7 @@ class Scheduler(Runner):
         held.agents.let_go()
         self._held.pop(held.claim.id, None)
         self._news.pop(held, None)
+        self._ahead.pop(held, None)
         self._host.release([held.claim])
 
     def _now(self) -> int:
