@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 
 SETTINGS = {
     "retry": {"maxAttempts": 4, "waitDuration": "250ms", "retryExceptions": "java.io.IOException"},

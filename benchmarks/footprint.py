@@ -13,7 +13,7 @@ import tracemalloc
 from functools import partial
 
 import seawall
-from benchmarks.measuring import Figure
+from benchmarks.harness import Figure
 from seawall.testing import ManualClock
 
 KEYS = 100_000

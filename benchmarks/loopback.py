@@ -84,10 +84,10 @@ def server():
                 process.kill()
 
 
-async def drive(url, stages, guard, times, patience=5.0):
+async def drive(url, stages, guard, times, timeout=5.0):
     """Make one guarded call at each of `times`, whether or not earlier ones have ended.
 
-    Gives the latency of each answer that came within `patience`, counted from when its call was
+    Gives the latency of each answer that came within `timeout`, counted from when its call was
     due, and the number of requests that the server received.
     """
     latencies = []
@@ -110,14 +110,14 @@ async def drive(url, stages, guard, times, patience=5.0):
         for offset in times:
             await asyncio.sleep(began + offset - time.monotonic())
             calls.append(asyncio.create_task(call(began + offset)))
-        _, unfinished = await asyncio.wait(calls, timeout=patience)
+        _, unfinished = await asyncio.wait(calls, timeout=timeout)
         for task in unfinished:
             task.cancel()
         for outcome in await asyncio.gather(*calls, return_exceptions=True):
             if isinstance(outcome, Exception):
                 raise outcome
         async with session.get(f"/{service}/n") as response:
-            return sorted(each for each in latencies if each <= patience), await response.json()
+            return sorted(each for each in latencies if each <= timeout), await response.json()
 
 
 if __name__ == "__main__":

@@ -33,7 +33,7 @@ from statistics import median
 
 import seawall
 from benchmarks import workflows
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 from tests.support.relay import Relay
 from tests.support.servers import Postgres
 

@@ -18,8 +18,8 @@ import math
 import random
 
 import seawall
+from benchmarks.harness import Figure
 from benchmarks.loopback import drive, server
-from benchmarks.measuring import Figure
 
 UNGUARDED = seawall.Pipeline()
 

@@ -17,7 +17,7 @@ import pybreaker
 import tenacity
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 
 ROUNDS = 150
 ROUND_NANOS = 2_000_000

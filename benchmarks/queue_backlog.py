@@ -16,7 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 from seawall.core.durations import SECOND
 from tests.support.servers import Postgres
 

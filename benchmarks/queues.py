@@ -23,7 +23,7 @@ from collections.abc import Iterator
 from statistics import median
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 from tests.support.servers import Postgres
 
 JOBS = 3000

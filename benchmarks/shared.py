@@ -25,7 +25,7 @@ import pybreaker
 import redis
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 from seawall.policies.overrides import release_override, set_override
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis, until

@@ -19,10 +19,10 @@ import time
 from pathlib import Path
 
 import seawall
+from benchmarks.harness import Figure
 from benchmarks.loopback import drive, server
-from benchmarks.measuring import Figure
 from seawall.simulation import Configured, Outcome, built_in, simulate
-from seawall.simulation.running import arrivals
+from seawall.simulation.runner import arrivals
 from seawall.simulation.scenario import BUILT_IN
 
 SETTINGS = {

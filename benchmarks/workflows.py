@@ -26,7 +26,7 @@ from contextlib import closing
 from functools import partial
 
 import seawall
-from benchmarks.measuring import Figure, take_turns
+from benchmarks.harness import Figure, take_turns
 from tests.support.servers import Postgres
 
 RUNS = 1000

@@ -10,8 +10,8 @@ import click
 from rich.console import Console
 from rich.table import Table
 
+from soak.invariants import busiest
 from soak.run import Soak
-from soak.verdict import busiest
 
 ENGINES = ("sqlite", "postgres")
 

@@ -6,9 +6,9 @@ from collections import Counter
 
 import httpx
 
-from soak.verdict import Order
+from soak.invariants import Order
 
-PATIENCE = 240
+TIMEOUT = 240
 RETENTION = 120
 FINAL = ("completed", "compensated", "needs_attention", "lost", "expired")
 
@@ -36,7 +36,7 @@ class Customers:
         self.orders.append(order)
         body = {"city": city, "card": card, "email": "customer@example.org"}
         unfinished_at = time.monotonic()
-        give_up = unfinished_at + PATIENCE
+        give_up = unfinished_at + TIMEOUT
 
         await self._ask(client, "GET", f"/fares/{city}")
         while order.status == "unsent" and time.monotonic() < give_up:

@@ -14,7 +14,7 @@ import httpx
 
 import seawall
 from examples.travel_shop.shop import fake_partners
-from soak import fleet, partners, verdict
+from soak import fleet, invariants, partners
 from soak.customers import RETENTION, Customers
 from tests.support.servers import free_port, until
 
@@ -44,8 +44,8 @@ class Soak:
             for trouble in troubles:
                 trouble.result()
             problems = list(self._leftovers())
-        figures = verdict.quarters(self.samples)
-        return figures, [*problems, *self._judge(), *verdict.growth(figures)]
+        figures = invariants.quarters(self.samples)
+        return figures, [*problems, *self._judge(), *invariants.growth(figures)]
 
     def _start(self, stack):
         self.site = stack.enter_context(fleet.site(self.engine, self.folder))
@@ -124,10 +124,10 @@ class Soak:
                 yield f"{process.log} has {count} tracebacks"
 
     def _judge(self):
-        yield from verdict.broken_orders(self.customers.orders, fake_partners.placed)
-        yield from verdict.broken_reports(fake_partners.placed, self.seconds / 60)
+        yield from invariants.broken_orders(self.customers.orders, fake_partners.placed)
+        yield from invariants.broken_reports(fake_partners.placed, self.seconds / 60)
         if failed := self.customers.replies[500]:
             yield f"{failed} requests got a 500"
         # Ten seconds touch eleven of the limiter's cycles, and one more is for calls in transit.
-        if (calls := verdict.busiest(self.partners.airline_calls, 10)) > 12 * self.quota:
+        if (calls := invariants.busiest(self.partners.airline_calls, 10)) > 12 * self.quota:
             yield f"the airline got {calls} calls in 10 s, with a quota of {self.quota} a second"

@@ -6,16 +6,13 @@ import pytest
 
 import seawall
 
-MODULES = ("checks", "clients", "telemetry", "testing", "web")
+MODULES = ("checks", "clients", "events", "telemetry", "testing", "web")
 
 
 def public_objects():
     for module in (seawall, *(getattr(seawall, name) for name in MODULES)):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", getattr(module, name)
-    for name, value in vars(seawall.events).items():
-        if isinstance(value, type):
-            yield f"seawall.events.{name}", value
 
 
 def test_every_public_name_has_a_docstring():

@@ -2,5 +2,5 @@
 
 `python -m soak.network` takes about five minutes, on loopback only. Each process reaches a primary
 with a synchronous standby through a relay of its own. `faults.py` has what goes wrong, and
-`verdict.py` what must hold all the same.
+`invariants.py` what must hold all the same.
 """

@@ -13,8 +13,8 @@ from pathlib import Path
 import psycopg
 
 import seawall
+from soak.network.invariants import Disturbance, Stop
 from soak.network.node import MAX_PAUSE, build
-from soak.network.verdict import Disturbance, Stop
 from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, Postgres, Standby, until
 

@@ -7,7 +7,7 @@ from random import Random
 from typing import NamedTuple
 
 import seawall
-from soak.network import verdict
+from soak.network import invariants
 from soak.network.faults import FAULTS
 from soak.network.fleet import MAX_CONNECTIONS, Fleet
 from soak.network.node import build
@@ -54,16 +54,18 @@ def run(folder, pace, seed, faults=tuple(FAULTS)):
     figures = {
         "acknowledged": len(outcomes),
         "terms": sum(entry["event"] == "term" for entry in entries),
-        "repeated": len(verdict.repeats(entries)),
+        "repeated": len(invariants.repeats(entries)),
         "replies cut": cuts,
-        "connections": {name: verdict.peak_connections(fleet.samples, name) for name in limits},
+        "connections": {name: invariants.peak_connections(fleet.samples, name) for name in limits},
         "slowest stop": round(max(stop.end - stop.start for stop in fleet.stops), 1),
     }
     checks = {
-        "lost": verdict.lost_work(entries, outcomes),
-        "repeated": verdict.needless_repeats(entries, fleet.disturbances, fleet.stops, pace.lease),
-        "connections": verdict.excess_connections(fleet.samples, limits),
-        "stops": verdict.slow_stops(entries, fleet.stops, pace.grace, pace.stop_margin),
+        "lost": invariants.lost_work(entries, outcomes),
+        "repeated": invariants.needless_repeats(
+            entries, fleet.disturbances, fleet.stops, pace.lease
+        ),
+        "connections": invariants.excess_connections(fleet.samples, limits),
+        "stops": invariants.slow_stops(entries, fleet.stops, pace.grace, pace.stop_margin),
         "crashes": (str(node.log) for node in fleet.nodes if "Traceback" in node.log.read_text()),
     }
     return figures, {name: lines for name, check in checks.items() if (lines := list(check))}

@@ -1,9 +1,9 @@
 """Ready-made health checks. Each of these gives a function for `Health.add`."""
 
+from seawall.health.builtin.components import backlog, breakers, limiters, store
 from seawall.health.builtin.databases import redis, sql
 from seawall.health.builtin.files import directory, disk
 from seawall.health.builtin.network import certificate, http, tcp
-from seawall.health.builtin.own import backlog, breakers, limiters, store
 from seawall.health.builtin.workers import workers
 
 __all__ = [

@@ -1,11 +1,47 @@
-"""Every event class. Pass them to `subscribe` to choose what a listener hears."""
+"""Every event class. Pass them to `subscribe` to choose what a listener receives.
 
-from seawall.core.events.base import Event as Event
-from seawall.core.events.config import *
-from seawall.core.events.election import *
-from seawall.core.events.health import *
-from seawall.core.events.overload import *
-from seawall.core.events.policies import *
-from seawall.core.events.queue import *
-from seawall.core.events.stores import *
-from seawall.core.events.workflow import *
+Each class is declared beside its feature, in a module's `__all__`, and loads on first use.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from seawall.core.events import Event as Event
+
+if TYPE_CHECKING:
+    from seawall.config.events import *
+    from seawall.election.events import *
+    from seawall.health.events import *
+    from seawall.policies.events import *
+    from seawall.policies.overload_events import *
+    from seawall.policies.shared.events import *
+    from seawall.work.queues.events import *
+    from seawall.work.workflow.events import *
+else:
+    # In the order of the import layers, so that a policy's event does not load the stores.
+    _MODULES = (
+        "policies.events",
+        "policies.overload_events",
+        "policies.shared.events",
+        "config.events",
+        "election.events",
+        "health.events",
+        "work.queues.events",
+        "work.workflow.events",
+    )
+
+    def _modules():
+        return (import_module(f"seawall.{module}") for module in _MODULES)
+
+    def __getattr__(name):
+        if name == "__all__":
+            return sorted(["Event", *(each for module in _modules() for each in module.__all__)])
+        if not name.startswith("_"):
+            for module in _modules():
+                if name in module.__all__:
+                    value = globals()[name] = getattr(module, name)
+                    return value
+        raise AttributeError(f"module 'seawall.events' has no attribute {name!r}")
+
+    def __dir__():
+        return __getattr__("__all__")

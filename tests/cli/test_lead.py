@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import seawall
-from seawall.election import guardian
+from seawall.election import watchdog
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -166,7 +166,7 @@ def script(tmp_path):
     def script(ways=EVERY_WAY):
         jobs = "".join(f"'{python}' -S job.py {how} & " for how in ways)
         wait = "while [ ! -e exit ] && [ ! -e finish ]; do sleep 0.05; done"
-        return ["sh", "-c", f"echo $PPID > guardian; {jobs} {wait}; exit 7"]
+        return ["sh", "-c", f"echo $PPID > watchdog; {jobs} {wait}; exit 7"]
 
     yield script
     (tmp_path / "finish").touch()
@@ -187,10 +187,10 @@ def all_have(folder, mark, jobs):
     return all((folder / f"{mark}-{pid}").exists() for pid in jobs)
 
 
-def signal_guardian(folder, leader, number):
-    process = guardian.read_process(int((folder / "guardian").read_text()))
+def signal_watchdog(folder, leader, number):
+    process = watchdog.read_process(int((folder / "watchdog").read_text()))
     assert process.parent == leader.pid
-    assert guardian.signal_process(process, number)
+    assert watchdog.signal_process(process, number)
 
 
 @ON_LINUX
@@ -201,7 +201,7 @@ def test_the_term_is_kept_until_every_descendant_has_cleaned_up(
 ):
     leader = launch("x", "--grace", "60s", "--", *script())
     jobs = pids(tmp_path)
-    assert guardian.signal_process(guardian.read_process(jobs[0]), signal.SIGSTOP)
+    assert watchdog.signal_process(watchdog.read_process(jobs[0]), signal.SIGSTOP)
 
     leader.terminate() if cause == "signal" else (tmp_path / "exit").touch()
 
@@ -217,14 +217,14 @@ def test_the_term_is_kept_until_every_descendant_has_cleaned_up(
 
 @ON_LINUX
 @on("sqlite")
-@pytest.mark.parametrize("is_guardian_paused", [False, True])
+@pytest.mark.parametrize("is_watchdog_paused", [False, True])
 def test_descendants_that_outstay_the_grace_have_ended_when_the_term_does(
-    site, store, launch, script, tmp_path, is_guardian_paused
+    site, store, launch, script, tmp_path, is_watchdog_paused
 ):
     leader = launch("x", "--lease", "5s", "--grace", "100ms", "--", *script())
     jobs = pids(tmp_path)
-    if is_guardian_paused:
-        signal_guardian(tmp_path, leader, signal.SIGSTOP)
+    if is_watchdog_paused:
+        signal_watchdog(tmp_path, leader, signal.SIGSTOP)
 
     leader.terminate()
 
@@ -249,11 +249,11 @@ def test_descendants_of_a_killed_leader_are_asked_to_stop_and_then_killed(
 
 @ON_LINUX
 @on("sqlite")
-def test_the_leader_stops_what_a_killed_guardian_leaves(site, launch, script, tmp_path):
+def test_the_leader_stops_what_a_killed_watchdog_leaves(site, launch, script, tmp_path):
     leader = launch("x", "--grace", "1s", "--", *script(EVERY_WAY[:4]))
     jobs = pids(tmp_path, 4)
 
-    signal_guardian(tmp_path, leader, signal.SIGKILL)
+    signal_watchdog(tmp_path, leader, signal.SIGKILL)
 
     started(tmp_path, 5)
     assert all_have(tmp_path, "asked", jobs)
@@ -275,14 +275,14 @@ def test_a_child_that_the_leader_inherited_is_left_alone(site, tmp_path):
 
 @ON_LINUX
 def test_a_process_that_reuses_a_descendants_pid_is_neither_signalled_nor_followed(bystander):
-    process, parent = guardian.read_process(bystander.pid), guardian.read_process(os.getpid())
+    process, parent = watchdog.read_process(bystander.pid), watchdog.read_process(os.getpid())
     earlier = process._replace(started=process.started - 1)
 
-    assert guardian.is_child(process, parent)
-    assert not guardian.is_child(earlier, parent)
-    assert not guardian.is_child(process, parent._replace(started=parent.started - 1))
-    assert not guardian.signal_process(earlier, signal.SIGKILL)
-    assert guardian.signal_process(process, signal.SIGTERM)
+    assert watchdog.is_child(process, parent)
+    assert not watchdog.is_child(earlier, parent)
+    assert not watchdog.is_child(process, parent._replace(started=parent.started - 1))
+    assert not watchdog.signal_process(earlier, signal.SIGKILL)
+    assert watchdog.signal_process(process, signal.SIGTERM)
     assert bystander.wait(20) == -signal.SIGTERM
 
 
@@ -291,21 +291,21 @@ def test_the_ids_that_stand_for_other_processes_are_refused(monkeypatch, group):
     monkeypatch.setattr(os, "killpg", lambda *_: pytest.fail("a signal was sent"))
 
     with pytest.raises(ValueError, match="did not start"):
-        guardian.signal_group(group, 0)
+        watchdog.signal_group(group, 0)
 
 
 @pytest.mark.parametrize("own_group", [False, True])
 def test_without_linux_the_process_groups_have_their_grace_period(script, tmp_path, own_group):
     program = (
         "import os, runpy, sys; names = runpy.run_path(sys.argv[1]);"
-        "groups = names['ProcessGroups'](os.getpid());"
-        "names['Guardian'](int(sys.argv[2]), 60, 1, groups).run(sys.argv[3:])"
+        "groups = names['GroupDescendants'](os.getpid());"
+        "names['Watchdog'](int(sys.argv[2]), 60, 1, groups).run(sys.argv[3:])"
     )
     command = [sys.executable, "job.py", "group"] if own_group else script(["plain"])
     link, far_end = socket.socketpair()
     with link, far_end:
         process = subprocess.Popen(
-            [sys.executable, "-c", program, guardian.__file__, str(far_end.fileno()), *command],
+            [sys.executable, "-c", program, watchdog.__file__, str(far_end.fileno()), *command],
             env={**os.environ, "SEAWALL_FENCE": "1"},
             cwd=tmp_path,
             pass_fds=[far_end.fileno()],

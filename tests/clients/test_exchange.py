@@ -156,9 +156,9 @@ class TestSendingTwice:
 
     def test_nor_by_a_policy_that_does_not_ask(self, http, server):
         class Twice(Guard):
-            _routes = {}  # noqa: RUF012
+            chain_refs = {}  # noqa: RUF012
 
-            def _link(self, shape, rest):
+            def build_link(self, shape, rest):
                 inner = chain(rest, shape) or invoke
 
                 async def twice(*call):

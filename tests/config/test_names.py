@@ -15,7 +15,7 @@ import requests
 
 import seawall
 from seawall import Registry
-from seawall.core.matching import matches
+from seawall.core.matchers import matches
 from tests.support.calls import Script
 from tests.support.configs import config, listed, refusal
 

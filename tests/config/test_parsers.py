@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall import ConfigError, Registry
-from seawall.config.placeholders import Placeholders, Unresolved
+from seawall.config.placeholders import Placeholders, UnresolvedPlaceholder
 from seawall.core.durations import DAY, SECOND, describe, to_nanos
 
 A = "resilience4j.retry.instances.a"
@@ -106,7 +106,7 @@ def test_placeholders_give_what_they_were_built_from(template):
 def test_a_placeholder_fails_without_quoting_the_environment(text):
     try:
         filled = Placeholders([], {"a": "hunter2"}).resolve(text).text
-    except Unresolved as error:
+    except UnresolvedPlaceholder as error:
         assert "hunter2" not in str(error.args)
     else:
         assert "${" in text or filled == text

@@ -10,7 +10,7 @@ import pytest
 
 import seawall
 from seawall import CircuitBreaker, ConfigError, Registry, Retry, events
-from seawall.config import contents
+from seawall.config import policy_set
 from seawall.config.kinds import KINDS
 from seawall.core.settings import REQUIRED
 from tests.support.calls import Script, record, types_of
@@ -212,7 +212,7 @@ def test_threads_that_ask_at_once_get_one_policy():
 
 
 def test_policies_built_on_demand_are_bounded(monkeypatch):
-    monkeypatch.setattr(contents, "MOST_ON_DEMAND", 2)
+    monkeypatch.setattr(policy_set, "MAX_ON_DEMAND", 2)
     registry = Registry(config(retry={"configs": {"default": {}}, **listed(a={})}))
     registry.retry("b"), registry.retry("c")
 
@@ -253,7 +253,7 @@ def test_a_removed_policy_is_forgotten_and_goes_on_working(caplog):
 
 
 def test_removing_a_policy_built_from_a_config_makes_room_for_another(monkeypatch):
-    monkeypatch.setattr(contents, "MOST_ON_DEMAND", 1)
+    monkeypatch.setattr(policy_set, "MAX_ON_DEMAND", 1)
     registry = Registry(config(retry={"configs": {"default": {}}}))
 
     for name in "abc":
@@ -281,7 +281,7 @@ def test_subscribe_covers_present_and_future_policies_until_it_is_ended():
 
     for name in ("now", "later"):
         registry.circuit_breaker(name).transition_to("OPEN")
-        assert not registry.circuit_breaker(name)._observed
+        assert not registry.circuit_breaker(name).has_routine_listeners
     unsubscribe()
     registry.circuit_breaker("later").reset()
 

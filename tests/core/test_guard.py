@@ -13,7 +13,7 @@ import pytest
 import seawall
 from seawall import events
 from seawall.core.gate import Gate
-from seawall.core.waiting import ready
+from seawall.core.waits import ready
 from tests.support.calls import Script, record
 
 GUARDS = {
@@ -107,21 +107,21 @@ def test_only_functions_can_be_decorated(guard, target):
 
 class Witness(Gate):
     def __init__(self, name, log, breaks_on=None):
-        self.name, self.log, self.breaks_on, self._routes = name, log, breaks_on, {}
+        self.name, self.log, self.breaks_on, self.chain_refs = name, log, breaks_on, {}
 
     def note(self, what):
         self.log.append(f"{what} {self.name}")
         if what == self.breaks_on:
             raise KeyError
 
-    def _admit(self, args, kwargs):
+    def admit(self, args, kwargs):
         self.note("enter")
         return ready("ticket")
 
-    def _ok(self, ticket, result):
+    def on_success(self, ticket, result):
         self.note("ok")
 
-    def _fail(self, ticket, error):
+    def on_error(self, ticket, error):
         self.note("fail")
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import seawall
 from seawall.core.durations import describe, to_nanos
 from seawall.core.extras import needs_extra
-from seawall.core.settings import Duration, Number, Whole, declared
+from seawall.core.settings import Duration, Integer, Number, declared
 
 POLICIES = [
     value
@@ -23,7 +23,7 @@ NUMERIC = [
     (policy, each.name)
     for policy in POLICIES
     for each in declared(policy.settings_type).values()
-    if isinstance(each.rule, Duration | Number | Whole)
+    if isinstance(each.rule, Duration | Number | Integer)
 ]
 
 

@@ -95,7 +95,9 @@ def test_racing_bids_give_one_winner(store):
 
     def race(number):
         start.wait()
-        fences.append(leases.Bid(store, "x", "h", str(number), 60 * SECOND).acquire(20 * SECOND))
+        fences.append(
+            leases.LeaseHandle(store, "x", "h", str(number), 60 * SECOND).acquire(20 * SECOND)
+        )
 
     threads = [threading.Thread(target=race, args=(n,)) for n in range(8)]
     [thread.start() for thread in threads]
@@ -105,7 +107,7 @@ def test_racing_bids_give_one_winner(store):
 
 
 def test_a_bid_whose_reply_was_lost_wins_again_at_once(sql_store):
-    bid = leases.Bid(sql_store, "x", "h", "mine", 60 * SECOND)
+    bid = leases.LeaseHandle(sql_store, "x", "h", "mine", 60 * SECOND)
     bid.acquire(20 * SECOND)
 
     assert bid.taken_for(20 * SECOND) == 0
@@ -114,7 +116,9 @@ def test_a_bid_whose_reply_was_lost_wins_again_at_once(sql_store):
 
 
 def test_a_former_leader_can_neither_renew_nor_release(sql_store):
-    old, new = (leases.Bid(sql_store, "x", name, name, 60 * SECOND) for name in ("old", "new"))
+    old, new = (
+        leases.LeaseHandle(sql_store, "x", name, name, 60 * SECOND) for name in ("old", "new")
+    )
     old.acquire(20 * SECOND)
     revoke(sql_store)
     assert not old.renew(1, 20 * SECOND)
@@ -150,14 +154,16 @@ def test_a_paused_leader_knows_before_its_lease_can_pass_on(timed, clock):
 
 
 def test_trust_is_counted_from_before_the_request(timed, clock, monkeypatch):
-    renew, renewed = leases.Bid.renew, threading.Event()
+    renew, renewed = leases.LeaseHandle.renew, threading.Event()
 
     def slow(self, *args):
-        monkeypatch.setattr(leases.Bid, "renew", lambda *_: renewed.set() or time.sleep(0.2))
+        monkeypatch.setattr(
+            leases.LeaseHandle, "renew", lambda *_: renewed.set() or time.sleep(0.2)
+        )
         clock.advance("5s")
         return renew(self, *args)
 
-    monkeypatch.setattr(leases.Bid, "renew", slow)
+    monkeypatch.setattr(leases.LeaseHandle, "renew", slow)
     with timed().lead() as term:
         clock.advance("3s")
         assert renewed.wait(10)
@@ -170,7 +176,7 @@ def test_a_renewal_that_answers_too_late_revives_nothing(timed, clock, monkeypat
         clock.advance("10s")
         return True
 
-    monkeypatch.setattr(leases.Bid, "renew", slow)
+    monkeypatch.setattr(leases.LeaseHandle, "renew", slow)
     election = timed()
     events = record(election, seawall.events.LeaderDeposed)
     with election.lead() as term:
@@ -223,7 +229,7 @@ def test_an_async_body_is_cancelled_on_loss(sql_store):
 
 def test_an_async_body_is_cancelled_while_a_renewal_hangs(timed, clock, monkeypatch):
     hanging, answer = threading.Event(), threading.Event()
-    monkeypatch.setattr(leases.Bid, "renew", lambda *_: hanging.set() or answer.wait(60))
+    monkeypatch.setattr(leases.LeaseHandle, "renew", lambda *_: hanging.set() or answer.wait(60))
 
     async def main():
         async with timed().lead():
@@ -259,7 +265,7 @@ def test_cancelling_a_leader_resigns_and_stays_a_cancellation(election):
 
 
 def test_a_win_that_nobody_waits_for_is_given_back(election, monkeypatch):
-    acquire, won, proceed = leases.Bid.acquire, threading.Event(), threading.Event()
+    acquire, won, proceed = leases.LeaseHandle.acquire, threading.Event(), threading.Event()
 
     def slow(self, timeout):
         fence = acquire(self, timeout)
@@ -267,7 +273,7 @@ def test_a_win_that_nobody_waits_for_is_given_back(election, monkeypatch):
         proceed.wait(10)
         return fence
 
-    monkeypatch.setattr(leases.Bid, "acquire", slow)
+    monkeypatch.setattr(leases.LeaseHandle, "acquire", slow)
 
     async def main():
         task = asyncio.create_task(election.lead().__aenter__())

@@ -23,9 +23,9 @@ from seawall.core import classify
 from seawall.core.atomics import HAS_GIL
 from seawall.core.durations import SECOND
 from seawall.core.effects import EffectWatch
-from seawall.policies.hedge.delay import Latencies
-from seawall.policies.repeating import Repeatable
-from seawall.policies.timelimiter.threads import THREADS
+from seawall.core.threads.cache import THREAD_CACHE
+from seawall.policies.hedge.delay import LatencyTracker
+from seawall.policies.repeatable import Repeatable
 from seawall.simulation import Incident, Scenario, simulate
 from tests.support.calls import Script, eventually, record, settle, types_of
 from tests.support.clocks import StillClock
@@ -483,7 +483,7 @@ def test_the_delay_is_learned_from_answers_and_not_from_failures(mode, clock):
 
 @pytest.mark.parametrize("slow_share", [0.02, 0.07])
 def test_the_delay_stays_near_the_usual_latency_beside_a_slow_replica(slow_share):
-    chance, latencies, delays = random.Random(0), Latencies(), []
+    chance, latencies, delays = random.Random(0), LatencyTracker(), []
     for _ in range(200):
         delays.append(delay := latencies.delay_at(95) or math.inf)
         for _ in range(25):
@@ -544,16 +544,16 @@ def test_a_slowdown_does_not_double_the_load():
 
 
 def test_a_hedge_that_gets_no_thread_does_not_cost_the_first_attempt_its_result(monkeypatch):
-    hedge, refused, start = seawall.Hedge("h", delay=0), threading.Event(), THREADS.start
+    hedge, refused, start = seawall.Hedge("h", delay=0), threading.Event(), THREAD_CACHE.start
 
     def refuse(job):
         refused.set()
         raise RuntimeError("can't start new thread")
 
     def start_the_last(job):
-        monkeypatch.setattr(THREADS, "start", refuse)
+        monkeypatch.setattr(THREAD_CACHE, "start", refuse)
         start(job)
 
-    monkeypatch.setattr(THREADS, "start", start_the_last)
+    monkeypatch.setattr(THREAD_CACHE, "start", start_the_last)
 
     assert hedge.call(refused.wait, 60) is True

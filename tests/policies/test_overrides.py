@@ -9,10 +9,10 @@ import pytest
 
 import seawall
 from seawall.core.durations import MILLISECOND
-from seawall.core.sharing import Snapshot
+from seawall.core.shared_state import RecordSnapshot
 from seawall.policies.overrides import fleet_status, release_override, set_override
-from seawall.policies.overrides.memory import Memory
-from seawall.policies.overrides.orders import Decision, Order
+from seawall.policies.overrides.cache import DecisionCache
+from seawall.policies.overrides.storage import OverrideDecision, OverrideRequest
 from tests.support.calls import eventually, record
 from tests.support.fleet import admitted, fleet
 from tests.support.relay import Relay
@@ -31,7 +31,7 @@ def source(**instances):
 
 @pytest.fixture(autouse=True)
 def _poll_often(monkeypatch):
-    monkeypatch.setattr("seawall.policies.overrides.obeying._POLL", 30 * MILLISECOND)
+    monkeypatch.setattr("seawall.policies.overrides.controller._POLL", 30 * MILLISECOND)
 
 
 @pytest.fixture
@@ -323,9 +323,9 @@ def test_a_poll_that_began_earlier_does_not_undo_an_override(process, monkeypatc
     read, forced = shared.read, threading.Event()
     changes = record(registry.circuit_breaker("local"))
 
-    def answer_late(board, *rest):
-        seen = read(board, *rest)
-        if board == "overrides" and threading.current_thread().name == "seawall-overrides":
+    def answer_late(collection, *rest):
+        seen = read(collection, *rest)
+        if collection == "overrides" and threading.current_thread().name == "seawall-overrides":
             poller.set()
             forced.wait(30)
         return seen
@@ -371,12 +371,16 @@ def test_a_process_that_missed_a_release_cannot_bring_the_override_back(site, st
 
 def test_the_newest_decision_wins_whichever_is_restored_first():
     def reading(*decisions):
-        return Snapshot(10**7, {each.override.name: each.record() for each in decisions})
+        return RecordSnapshot(10**7, {each.override.name: each.record() for each in decisions})
 
-    forced = Decision.after(None, Order.checked("pay", "FORCED_OPEN", None, "", ""), 5_000_000)
+    forced = OverrideDecision.after(
+        None, OverrideRequest.checked("pay", "FORCED_OPEN", None, "", ""), 5_000_000
+    )
     # The store's clock was set back in between.
-    released = Decision.after(forced.record(), Order.to_release("pay", "", ""), 1_000_000)
-    stale, current = Memory(), Memory()
+    released = OverrideDecision.after(
+        forced.record(), OverrideRequest.to_release("pay", "", ""), 1_000_000
+    )
+    stale, current = DecisionCache(), DecisionCache()
     stale.merge(reading(forced), 0, 0)
     current.merge(reading(released), 0, 0)
 

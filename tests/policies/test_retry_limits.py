@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import seawall
 from seawall import events
 from seawall.core.classify import seconds_asked
-from seawall.policies.repeating import Repeatable
+from seawall.policies.repeatable import Repeatable
 from seawall.simulation import Scenario, simulate
 from seawall.testing import ManualClock
 from tests.support.calls import Script, record

@@ -4,9 +4,9 @@ from collections import Counter
 
 import pytest
 
-from soak.network import verdict
+from soak.network import invariants
+from soak.network.invariants import Disturbance, Stop
 from soak.network.run import SHORT, run
-from soak.network.verdict import Disturbance, Stop
 
 
 def entry(event, time=0, pid=1, name="a", key="k", **facts):
@@ -35,7 +35,7 @@ def test_a_short_run_under_every_fault(postgres, tmp_path):
     ],
 )
 def test_lost_work_is_found(entries, outcome, is_lost):
-    assert bool(list(verdict.lost_work(entries, {"a": outcome}))) == is_lost
+    assert bool(list(invariants.lost_work(entries, {"a": outcome}))) == is_lost
 
 
 @pytest.mark.parametrize(
@@ -54,18 +54,18 @@ def test_lost_work_is_found(entries, outcome, is_lost):
 def test_a_repeat_needs_a_cause(disturbances, stops, is_needless):
     entries = [entry("started", 100), entry("started", 116, pid=2)]
 
-    assert bool(list(verdict.needless_repeats(entries, disturbances, stops, 15))) == is_needless
+    assert bool(list(invariants.needless_repeats(entries, disturbances, stops, 15))) == is_needless
 
 
 @pytest.mark.parametrize(("counts", "is_excess"), [([8, 12, 8, 8, 8], False), ([9] * 5, True)])
 def test_connections_count_if_they_last(counts, is_excess):
     samples = [(0, Counter(web=count)) for count in counts]
 
-    assert bool(list(verdict.excess_connections(samples, {"web": 8}))) == is_excess
+    assert bool(list(invariants.excess_connections(samples, {"web": 8}))) == is_excess
 
 
 @pytest.mark.parametrize(("end", "status", "is_bad"), [(7, 0, False), (9, 0, True), (1, 1, True)])
 def test_a_slow_or_failed_stop_is_found(end, status, is_bad):
     stops = [Stop("worker", 1, 0, end, status)]
 
-    assert bool(list(verdict.slow_stops([], stops, grace=5, margin=3))) == is_bad
+    assert bool(list(invariants.slow_stops([], stops, grace=5, margin=3))) == is_bad

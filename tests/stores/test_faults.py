@@ -15,7 +15,7 @@ import pytest
 
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.waiting import wait
+from seawall.core.waits import wait
 from seawall.stores import calls
 from seawall.stores.base import DEFAULT_POOL_SIZE
 from seawall.stores.sql import Schema
@@ -273,7 +273,7 @@ def test_a_listener_hears_announcements_even_after_a_restart(site, store):
     stop = store.listen(heard.add)
 
     def announce(topic):
-        until(lambda: store.batch(store.announcement(topic)) and topic in heard, pause=0.03)
+        until(lambda: store.batch(store.notify_statements(topic)) and topic in heard, pause=0.03)
 
     announce("before")
     site.server.restart()
@@ -283,17 +283,17 @@ def test_a_listener_hears_announcements_even_after_a_restart(site, store):
 
 def test_a_thread_that_is_busy_when_it_is_retired_ends_with_its_work(monkeypatch):
     monkeypatch.setattr(calls, "_IDLE_SECONDS", 600)
-    threads, gate, done = calls.Threads("retiring"), threading.Event(), threading.Event()
+    threads, gate, done = calls.BoundedThreadPool("retiring"), threading.Event(), threading.Event()
     for _ in range(3):
         threads.submit(gate.wait)
 
-    threads.retire()
+    threads.stop_idle_threads()
     gate.set()
 
     until(lambda: "retiring" not in [thread.name for thread in threading.enumerate()], 20)
     threads.submit(done.set)
     assert done.wait(60)
-    threads.retire()
+    threads.stop_idle_threads()
 
 
 @on("sqlite")

@@ -6,12 +6,12 @@ import pytest
 import redis as redis_py
 
 from seawall.core.durations import SECOND
-from seawall.core.sharing import Claim, Kind, Order, Tariff, Verb
+from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, PermitClaim
 from seawall.stores import shared_sql
-from seawall.stores.metering import carry_out
+from seawall.stores.limiter_state import carry_out
 from seawall.stores.redis import store
 from seawall.stores.schema import Schema
-from seawall.stores.seating import seat
+from seawall.stores.semaphore import seat
 from tests.support.stores import on
 
 TIMEOUT = 30 * SECOND
@@ -65,36 +65,44 @@ def compare_meters(frozen, seed):
 
     def some_tariff(kind):
         limit = chance.choice([1, 2, 3, 7, 50, 101, 250, 10_000])
-        return Tariff(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * MS, 10)
+        return LimitSpec(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * MS, 10)
 
-    tariff, stored, bookings = some_tariff(Kind(seed % 3 + 1)), None, []
+    spec, stored, bookings = some_tariff(AlgorithmCode(seed % 3 + 1)), None, []
     for step in range(60):
-        period, few = tariff.period, chance.randint(1, max(tariff.limit // 2, 2))
+        period, few = spec.period, chance.randint(1, max(spec.limit // 2, 2))
         frozen.advance(chance.choice([0, 0, 0, 1, period // 150, period // 7, period // 2, period]))
         if chance.random() < 0.03:
             frozen.advance(-chance.choice([1, period // 3, 100 * period]))
         roll = chance.random()
         if roll < 0.03:
-            tariff = some_tariff(chance.choice([tariff.kind, *Kind]))
+            spec = some_tariff(chance.choice([spec.kind, *AlgorithmCode]))
         if roll < 0.5 or (roll < 0.85 and not bookings):
-            order = Order("", Verb.BOOK, few, chance.choice([0, period, 20 * period, 20 * period]))
+            order = LimiterOp(
+                "", OpCode.BOOK, few, chance.choice([0, period, 20 * period, 20 * period])
+            )
         elif roll < 0.7:
             permits, at, _ = bookings.pop(chance.randrange(-min(len(bookings), 5), 0))
-            order = Order("", Verb.REFUND, chance.choice([permits, 1]), at)
+            order = LimiterOp("", OpCode.REFUND, chance.choice([permits, 1]), at)
         elif roll < 0.85:
             waiting = [each for each in bookings if each[1] > frozen.now]
-            order = Order("", Verb.ADVANCE, *(waiting or bookings)[0])
+            order = LimiterOp("", OpCode.ADVANCE, *(waiting or bookings)[0])
         else:
-            verb = chance.choice([Verb.CHARGE, Verb.DRAIN, Verb.PAUSE, Verb.READ, Verb.TAKE])
-            order = Order("", verb, few, chance.randrange(2 * period))
+            code = chance.choice(
+                [OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE, OpCode.READ, OpCode.TAKE]
+            )
+            order = LimiterOp("", code, few, chance.randrange(2 * period))
 
-        written, expected = carry_out(order, tariff, stored, frozen.now, crowded=False)
+        written, expected = carry_out(order, spec, stored, frozen.now, crowded=False)
         stored = written or stored
 
-        assert frozen.store.meter(tariff, [order], TIMEOUT) == [expected], (seed, step, order)
-        if order.verb is Verb.ADVANCE and expected.permits:
+        assert frozen.store.apply_limiter_ops(spec, [order], TIMEOUT) == [expected], (
+            seed,
+            step,
+            order,
+        )
+        if order.code is OpCode.ADVANCE and expected.permits:
             bookings.remove(order[2:])
-        if order.verb in (Verb.BOOK, Verb.ADVANCE) and expected.permits:
+        if order.code in (OpCode.BOOK, OpCode.ADVANCE) and expected.permits:
             bookings.append((expected.permits, expected.now + expected.wait, expected.mark))
 
 
@@ -105,25 +113,25 @@ def test_meters_agree(frozen):
 
 
 @IN_SERVERS
-@pytest.mark.parametrize("kind", list(Kind))
+@pytest.mark.parametrize("kind", list(AlgorithmCode))
 def test_batches_of_bookings_agree(frozen, kind):
-    chance, tariff, stored = random.Random(kind), Tariff("m", kind, 250, 1000 * MS, 10), {}
+    chance, spec, stored = random.Random(kind), LimitSpec("m", kind, 250, 1000 * MS, 10), {}
     for step in range(150):
         frozen.advance(chance.choice([0, 1, 3 * MS, 20 * MS, 20 * MS, 150 * MS]))
         keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
         orders = [
-            Order(
-                chance.choice(keys), Verb.BOOK, chance.randint(1, 15), chance.choice([0, 50 * MS])
+            LimiterOp(
+                chance.choice(keys), OpCode.BOOK, chance.randint(1, 15), chance.choice([0, 50 * MS])
             )
             for _ in range(chance.randint(1, 6))
         ]
         expected = []
         for order in orders:
-            written, receipt = carry_out(order, tariff, stored.get(order.key), frozen.now, False)
+            written, receipt = carry_out(order, spec, stored.get(order.key), frozen.now, False)
             stored[order.key] = written or stored.get(order.key)
             expected.append(receipt)
 
-        assert frozen.store.meter(tariff, orders, TIMEOUT) == expected, step
+        assert frozen.store.apply_limiter_ops(spec, orders, TIMEOUT) == expected, step
 
 
 @IN_SERVERS
@@ -144,25 +152,30 @@ def test_seats_agree(frozen):
             holder = chance.choice("abcd")
             held[holder] -= chance.randint(0, held[holder])
             wanted, waits = chance.randint(0, 3), chance.random() < 0.7
-            claim = Claim(f"b{seed}", holder, held[holder], wanted, waits, 4, 1000 * MS)
+            claim = PermitClaim(f"b{seed}", holder, held[holder], wanted, waits, 4, 1000 * MS)
 
             written, expected = seat(claim, seats, frozen.now)
             seats = seats if written is None else written
 
-            assert frozen.store.hold(claim, TIMEOUT) == expected, (seed, step)
+            assert frozen.store.lease_permits(claim, TIMEOUT) == expected, (seed, step)
             held[holder] += expected.permits
 
 
 @pytest.mark.parametrize("limit", [5, 100, 101, 5000])
 def test_a_stored_sliding_log_stays_small_and_no_window_passes_the_limit(limit):
-    chance, tariff = random.Random(limit), Tariff("m", Kind.SLIDING_LOG, limit, 1000 * MS, 1)
+    chance, spec = (
+        random.Random(limit),
+        LimitSpec("m", AlgorithmCode.SLIDING_LOG, limit, 1000 * MS, 1),
+    )
     stored, now, used = None, EPOCH, []
-    while now < EPOCH + 3 * tariff.period:
-        now += chance.randrange(tariff.period // limit)
-        written, receipt = carry_out(Order("", Verb.BOOK, 1), tariff, stored, now, crowded=False)
+    while now < EPOCH + 3 * spec.period:
+        now += chance.randrange(spec.period // limit)
+        written, receipt = carry_out(
+            LimiterOp("", OpCode.BOOK, 1), spec, stored, now, crowded=False
+        )
         stored = written or stored
         used += [now] * receipt.permits
         assert len(stored.numbers) <= 2 * 102
 
     assert len(used) > 2.8 * limit
-    assert min(b - a for a, b in zip(used, used[limit:], strict=False)) >= tariff.period
+    assert min(b - a for a, b in zip(used, used[limit:], strict=False)) >= spec.period

@@ -11,7 +11,7 @@ import pytest
 
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.waiting import wait
+from seawall.core.waits import wait
 from seawall.stores.schema import Schema
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Standby, until

@@ -13,11 +13,11 @@ import trustme
 
 import seawall
 from seawall.core.durations import SECOND
-from seawall.core.sharing import Record
+from seawall.core.shared_state import SharedRecord
 from seawall.events import StoreLost
 from seawall.stores.redis.store import PING, SCRIPTS, VERSION
 from tests.support.calls import record
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, Redis, free_port, until
 from tests.support.stores import on
@@ -38,15 +38,15 @@ def limiter(store, limit=3):
         limit_for_period=limit,
         limit_refresh_period="1h",
         timeout_duration=0,
-        **PATIENT,
+        **LONG_STORE_TIMEOUT,
     )
 
 
 def use_everything(store):
     quota = limiter(store)
     quota.for_key("sk-secret").acquire()
-    seawall.CircuitBreaker("api", store=store, **PATIENT).transition_to("OPEN")
-    block = seawall.Bulkhead("api", store=store, **PATIENT).guard()
+    seawall.CircuitBreaker("api", store=store, **LONG_STORE_TIMEOUT).transition_to("OPEN")
+    block = seawall.Bulkhead("api", store=store, **LONG_STORE_TIMEOUT).guard()
     assert admitted(quota, 5) == 3
     return block
 
@@ -70,7 +70,7 @@ def test_every_key_expires_is_in_one_slot_and_hides_the_users_keys(store, client
 @ON_REDIS
 def test_a_decision_is_one_command_and_a_closed_breaker_sends_none(store, client):
     quota = limiter(store, limit=10_000)
-    breaker = seawall.CircuitBreaker("api", store=store, **PATIENT)
+    breaker = seawall.CircuitBreaker("api", store=store, **LONG_STORE_TIMEOUT)
     quota.acquire()
 
     def commands_for(guard):
@@ -108,13 +108,13 @@ def test_after_a_lost_reply_only_an_unconditional_write_is_sent_again(redis):
     timeout = 30 * SECOND
     with Relay(redis.port) as relay, seawall.connect(relay.url(redis.url)) as store:
         seen = store.shared.read("lost", None, timeout)
-        record = Record("text", seen.now + 60_000_000)
+        record = SharedRecord("text", seen.now + 60_000_000)
         relay.cut_replies("lost-", times=1)
         store.shared.put("lost", "lost-put", record, timeout)
         relay.cut_replies("lost-", times=1)
 
         with pytest.raises(seawall.StoreUnavailable):
-            store.shared.swap("lost", seen, {"lost-swap": record}, timeout)
+            store.shared.compare_and_swap("lost", seen, {"lost-swap": record}, timeout)
 
         assert relay.counts().cuts == 2
         assert len(store.shared.read("lost", None, timeout).records) == 2

@@ -8,7 +8,7 @@ import pytest
 import redis as redis_py
 
 import seawall
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.servers import PASSWORD, Redis, free_port, until
 
 REPLICATED = {"masterauth": PASSWORD, "repl_diskless_sync_delay": 0}
@@ -73,7 +73,7 @@ def limiter(store):
         algorithm="token_bucket",
         timeout_duration=0,
         on_store_error="reject",
-        **PATIENT,
+        **LONG_STORE_TIMEOUT,
     )
 
 

@@ -17,7 +17,7 @@ import seawall
 from seawall.cli import main
 from seawall.cli.commands.migrate import SCHEMAS
 from seawall.policies.overrides import fleet_status, release_override
-from seawall.stores.schema import Additive, Schema
+from seawall.stores.schema import AdditiveMigration, Schema
 from tests.stores.released.application import TEXT, Application
 from tests.support.servers import until
 
@@ -82,7 +82,7 @@ def add_a_column_to_every_table(url):
     added = [f"ALTER TABLE {table} ADD later TEXT NOT NULL DEFAULT 'x'" for (table,) in tables]
     with seawall.connect(url) as store:
         for schema in SCHEMAS:
-            store.ensure(Schema(schema.feature, [*schema.migrations, Additive(added)]))
+            store.ensure(Schema(schema.feature, [*schema.migrations, AdditiveMigration(added)]))
             added = []
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seawall.core.durations import SECOND
-from seawall.core.sharing import Kind, Order, Record, Tariff, Verb
+from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, SharedRecord
 from seawall.stores.base import IncompatibleStore
 from seawall.stores.sqlite import SqliteStore
 from tests.support.servers import until
@@ -17,7 +17,9 @@ EVERYWHERE = on("sqlite", "postgres", "pgbouncer", "redis")
 
 
 def put(shared, name, text, lasts=MINUTE):
-    shared.change("board", name, lambda _, now: (Record(text, now + lasts), None), TIMEOUT)
+    shared.update_record(
+        "board", name, lambda _, now: (SharedRecord(text, now + lasts), None), TIMEOUT
+    )
 
 
 def texts(shared, names=None):
@@ -27,11 +29,11 @@ def texts(shared, names=None):
 @EVERYWHERE
 def test_no_change_is_lost_in_a_race(site):
     def add_one(old, now):
-        return Record(str(int(old.text if old else 0) + 1), now + MINUTE), None
+        return SharedRecord(str(int(old.text if old else 0) + 1), now + MINUTE), None
 
     def count(shared):
         for _ in range(25):
-            shared.change("board", "n", add_one, TIMEOUT)
+            shared.update_record("board", "n", add_one, TIMEOUT)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(count, [site.connect().shared for _ in range(4)]))
@@ -46,9 +48,9 @@ def test_a_writer_that_came_second_loses(store, existed):
         put(shared, "a", "old")
     seen = shared.read("board", ["a", "b"], TIMEOUT)
     put(shared, "a", "first")
-    late = Record("second", seen.now + MINUTE)
+    late = SharedRecord("second", seen.now + MINUTE)
 
-    assert shared.swap("board", seen, {"a": late, "b": late}, TIMEOUT) == {"b"}
+    assert shared.compare_and_swap("board", seen, {"a": late, "b": late}, TIMEOUT) == {"b"}
     assert texts(shared) == {"a": "first", "b": "second"}
 
 
@@ -64,10 +66,10 @@ def test_records_keep_any_text_and_expire(store):
 @EVERYWHERE
 def test_members_are_counted_and_ranked_until_they_lapse(store):
     def attend(groups, lease):
-        return [each[:2] for each in store.shared.attend(groups, lease, TIMEOUT)]
+        return [each[:2] for each in store.shared.heartbeat(groups, lease, TIMEOUT)]
 
-    [first] = store.shared.attend([("g", "b")], MINUTE, TIMEOUT)
-    [second] = store.shared.attend([("g", "c")], MINUTE, TIMEOUT)
+    [first] = store.shared.heartbeat([("g", "b")], MINUTE, TIMEOUT)
+    [second] = store.shared.heartbeat([("g", "c")], MINUTE, TIMEOUT)
 
     assert first.oldest == first.expires == second.oldest < second.expires
     assert attend([("g", "c"), ("other", "x")], MINUTE) == [(2, 1), (1, 0)]
@@ -77,10 +79,10 @@ def test_members_are_counted_and_ranked_until_they_lapse(store):
 
 def test_expired_rows_are_swept_faster_than_they_come(tmp_path, clock):
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
-        tariff = Tariff("m", Kind.CYCLES, 1, 1000, 10**6)
+        spec = LimitSpec("m", AlgorithmCode.CYCLES, 1, 1000, 10**6)
         for batch in range(20):
-            orders = [Order(f"{batch}-{n}", Verb.BOOK, 1) for n in range(250)]
-            store.shared.meter(tariff, orders, TIMEOUT)
+            orders = [LimiterOp(f"{batch}-{n}", OpCode.BOOK, 1) for n in range(250)]
+            store.shared.apply_limiter_ops(spec, orders, TIMEOUT)
             clock.advance("1m")
 
         assert store.read("SELECT count(*) FROM {shared}")[0][0] <= 500

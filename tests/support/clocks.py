@@ -1,6 +1,6 @@
 """A manual clock for tests of several callers that sleep at the same time."""
 
-from seawall.core.waiting import Park, Signal
+from seawall.core.waits import Park, Signal
 from seawall.testing import ManualClock
 
 

@@ -40,7 +40,7 @@ class FaultyGrpcServer:
             self._resources.callback(self._cut)
             self._links.append(front)
             front.listen()
-            threading.Thread(target=self._accept, args=(front, port), daemon=True).start()
+            threading.Thread(target=self.check_function, args=(front, port), daemon=True).start()
         return self
 
     def __exit__(self, *_):
@@ -59,7 +59,7 @@ class FaultyGrpcServer:
         self._done.wait(30)
         return b""
 
-    def _accept(self, front, port):
+    def check_function(self, front, port):
         with suppress(OSError):
             while True:
                 pair = front.accept()[0], socket.create_connection(("127.0.0.1", port))

@@ -97,7 +97,7 @@ class FaultyServer:
             self._resources.enter_context(socket.create_connection(("127.0.0.1", self.port)))
         elif self.fault not in ("refused", "proxy is down"):
             self._listener.listen()
-            threading.Thread(target=self._accept, daemon=True).start()
+            threading.Thread(target=self.check_function, daemon=True).start()
         return self
 
     def __exit__(self, *_):
@@ -110,7 +110,7 @@ class FaultyServer:
         bound.bind(("127.0.0.1", 0))
         return bound
 
-    def _accept(self):
+    def check_function(self):
         with suppress(OSError):
             while True:
                 connection, _ = self._listener.accept()

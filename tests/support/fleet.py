@@ -7,7 +7,7 @@ import textwrap
 from contextlib import contextmanager
 
 # Generous, so that a loaded machine is not mistaken for a store that is down.
-PATIENT = {"store_timeout": "30s"}
+LONG_STORE_TIMEOUT = {"store_timeout": "30s"}
 
 _PRELUDE = """
 import json, os, sys, time

@@ -2,7 +2,7 @@
 
 import re
 
-from seawall.telemetry import attempts, durable, samples
+from seawall.telemetry import attempts, samples, store_stats
 from seawall.telemetry.kinds import KINDS
 from tests.support.doc_tables import ROOT
 
@@ -16,7 +16,7 @@ def with_fresh_table():
             found.setdefault(kind.metric_name(measure), (measure.doc, []))[1].append(
                 measure.variant
             )
-    for gauge in (*samples.GAUGES, *durable.GAUGES):
+    for gauge in (*samples.GAUGES, *store_stats.GAUGES):
         found.setdefault(gauge.name, (gauge.doc, []))
     found |= {name: (doc, attempts.OUTCOMES) for name, doc in attempts.METRICS.items()}
     rows = [

@@ -65,7 +65,7 @@ def test_each_collection_is_one_fresh_reading(rig):
 
     assert found["resilience4j.circuitbreaker.state", "closed", "pay"] == 1
     assert found["seawall.store.up",] == 1
-    assert not breaker._observed
+    assert not breaker.has_routine_listeners
     rig.telemetry.close()
     assert rig.collect() == {}
 

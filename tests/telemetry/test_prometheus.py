@@ -151,7 +151,7 @@ def test_tags_become_valid_labels_that_hide_none(registry):
 
 
 def test_labels_are_bounded(registry, scrape, monkeypatch):
-    monkeypatch.setattr(samples, "MOST_OF_A_KIND", 2)
+    monkeypatch.setattr(samples, "MAX_PER_KIND", 2)
     for number in range(5):
         registry.add(seawall.Retry("x" * 1000 + str(number)))
     limiter = registry.add(seawall.RateLimiter("api", limit_refresh_period="1s"))

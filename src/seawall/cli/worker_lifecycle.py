@@ -28,7 +28,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
-class Assignment:
+class WorkerOptions:
     """What each process is to do. `actuator` is the host and port at which to serve one."""
 
     targets: Sequence[str]
@@ -45,7 +45,7 @@ class WorkerProcess:
     again, which keeps its process id.
     """
 
-    def __init__(self, assignment: Assignment, *, supervised: bool) -> None:
+    def __init__(self, assignment: WorkerOptions, *, supervised: bool) -> None:
         self._assignment, self._supervised = assignment, supervised
         self._worker: Worker | None = None
         self._signalled = self._stopping = self._restarting = False
@@ -97,7 +97,7 @@ class WorkerProcess:
         thread.start()
         executor = None
         while thread.is_alive():
-            if (executor := worker._executor or executor) is not None:
+            if (executor := worker.executor or executor) is not None:
                 self._check(worker, executor)
             thread.join(_CHECK_SECONDS if executor else _CHECK_SECONDS / 20)
         if executor is not None and executor.running():

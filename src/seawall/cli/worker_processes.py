@@ -12,14 +12,14 @@ from threading import Thread
 
 import click
 
-from seawall.cli.worker_lifecycle import Assignment, WorkerProcess, show_logs
+from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess, show_logs
 from seawall.core.errors import SeawallError
 from seawall.core.log import log
 
 _RESTART_SECONDS = 1.0
 
 
-def supervise(assignment: Assignment, count: int) -> None:
+def supervise(assignment: WorkerOptions, count: int) -> None:
     """Keep `count` processes at work until a signal comes, or until all of them are idle.
 
     This process never imports the user's modules, so it answers no probe and takes no share of a
@@ -65,7 +65,7 @@ def supervise(assignment: Assignment, count: int) -> None:
             child.close()
 
 
-def _child(assignment: Assignment, tells: Connection | None) -> None:
+def _child(assignment: WorkerOptions, tells: Connection | None) -> None:
     def outlive_no_parent() -> None:
         parent = multiprocessing.parent_process()
         if parent is not None:

@@ -8,14 +8,14 @@ from threading import Lock
 from typing import Any, NamedTuple
 
 from seawall.clients.errors import BadStatus, NotRepeatable
-from seawall.clients.outgoing import Outgoing
-from seawall.clients.routing import Router
+from seawall.clients.request import OutgoingRequest
+from seawall.clients.router import Router
 from seawall.core import classify, deadline, effects
 from seawall.core.durations import MILLISECOND, SECOND, nanos
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 from seawall.policies.hedge.policy import Hedge
 from seawall.policies.limiter.quota import Quota
-from seawall.policies.repeating import Repeatable
+from seawall.policies.repeatable import Repeatable
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 _IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
@@ -23,7 +23,7 @@ _IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
 _TIMER_SLACK = 2 * MILLISECOND
 
 
-class _Do(NamedTuple):
+class _ClientCall(NamedTuple):
     """A step that is one call to the client."""
 
     call: Callable[[], Any]
@@ -36,7 +36,7 @@ class _Do(NamedTuple):
         return await result if inspect.isawaitable(result) else result
 
 
-class _Mistake(BaseException):
+class _UsageError(BaseException):
     """Carries the caller's own mistake out. Policies neither retry nor record what is no Exception.
 
     Otherwise a few requests with a bad header could open the breaker for everyone.
@@ -63,7 +63,7 @@ class Exchange(Repeatable):
         "guard",
     )
 
-    def __init__(self, outgoing: Outgoing, router: Router) -> None:
+    def __init__(self, outgoing: OutgoingRequest, router: Router) -> None:
         self._out = outgoing
         self._host, self.guard = router.route(*outgoing.address())
         self._router = router
@@ -102,13 +102,13 @@ class Exchange(Repeatable):
         """Give the response that the caller gets."""
         response = mistake = None
         try:
-            response = yield _Do(through_policies)
+            response = yield _ClientCall(through_policies)
         except BadStatus as failure:
             if failure.response is None:  # Injected by a policy, so there is nothing to give.
                 raise
             response = failure.response
             effects.note_hidden_error(failure)
-        except _Mistake as carrier:
+        except _UsageError as carrier:
             mistake = carrier.args[0]
         finally:
             with self._lock:
@@ -141,7 +141,7 @@ class Exchange(Repeatable):
             self._unanswered += 1
             superseded: list[Any] = []
             # When all of its attempts fail, a hedge gives the first one's failure.
-            if self._held and not any(isinstance(each, Hedge) for each in self.guard._layers()):
+            if self._held and not any(isinstance(each, Hedge) for each in self.guard.layers()):
                 superseded, self._held = self._held, []
         # Before sending, because this attempt may need the very connection that they hold.
         yield from self._close(superseded)
@@ -168,12 +168,12 @@ class Exchange(Repeatable):
         out, response = self._out, None
         seconds = None if limit is None else (max(limit.left(), 0) + _TIMER_SLACK) / SECOND
         try:
-            response = yield _Do(partial(out.send, seconds))
+            response = yield _ClientCall(partial(out.send, seconds))
             with self._lock:
                 # With a 504, a gateway has stopped waiting for a server that may still be at work.
                 self._unanswered -= out.status(response) != 504
             if not out.streams and not self._over:
-                yield _Do(partial(out.load, response))
+                yield _ClientCall(partial(out.load, response))
             return response
         except BaseException as error:
             if response is not None:
@@ -187,20 +187,20 @@ class Exchange(Repeatable):
                     self._unanswered -= unsent or not classify.is_timeout(error)
                 self._stopped |= out.is_out_of_time(error)
             if classify.is_malformed_request(error):
-                raise _Mistake(error) from None
+                raise _UsageError(error) from None
             if limit is not None and limit.active and limit.left() <= 0:
                 raise limit.error() from error
             raise
 
     def _close(self, responses: list[Any]) -> Steps[None]:
         for response in responses:
-            yield _Do(partial(self._out.close, response))
+            yield _ClientCall(partial(self._out.close, response))
 
     def _pause_limiters(self, duration: int) -> Steps[None]:
-        for layer in self.guard._layers():
+        for layer in self.guard.layers():
             if isinstance(layer, Quota):
-                key, _ = layer._terms.demand((self._out.request,), {})
-                yield from layer.for_key(key)._pause(duration)
+                key, _ = layer.permit_spec.demand((self._out.request,), {})
+                yield from layer.for_key(key).pause_steps(duration)
 
     def _describe(self) -> str:
         """Without the path and the query, which often hold secrets."""

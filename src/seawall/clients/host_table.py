@@ -8,10 +8,10 @@ from threading import RLock
 from typing import Any
 
 from seawall import config
-from seawall.config.named import NamedPipeline
+from seawall.config.named_pipeline import NamedPipeline
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import ConfigError, Rejected
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.guard import Guard
 from seawall.core.policy import Policy
 from seawall.policies.idle import is_idle
@@ -33,13 +33,13 @@ Registered = dict[Policy[Any], config.Registry]
 _ORPHANS: deque[Registered] = deque()
 
 
-class _Host:
+class _HostEntry:
     __slots__ = ("clock", "guard", "last_used", "layers", "requests")
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
         # The registry keeps the policies behind a name.
-        self.layers = () if isinstance(guard, NamedPipeline) else tuple(guard._layers())
+        self.layers = () if isinstance(guard, NamedPipeline) else tuple(guard.layers())
         clocks = (each.clock for each in self.layers if isinstance(each, Policy))
         self.clock = next(clocks, SYSTEM_CLOCK)
         self.last_used = self.clock.now()
@@ -51,12 +51,12 @@ class HostTable:
 
     def __init__(self, choose: Callable[[str], Guard], registry: config.Registry | None) -> None:
         self._choose, self._registry = choose, registry
-        self._hosts: OrderedDict[str, _Host] = OrderedDict()
+        self._hosts: OrderedDict[str, _HostEntry] = OrderedDict()
         # How many hosts use each policy. One that another host uses is not lost with this one.
         self._users: Counter[int] = Counter()
         self._registered: Registered = {}
         self._lock = RLock()
-        renew_after_fork(self)
+        register_after_fork(self)
         weakref.finalize(self, _orphan, self._registered)
 
     def acquire(self, name: str) -> Guard:
@@ -74,12 +74,12 @@ class HostTable:
                 host.requests -= 1
                 host.last_used = host.clock.now()
 
-    def _add(self, name: str) -> _Host:
+    def _add(self, name: str) -> _HostEntry:
         _unregister_orphans()
         self._drop_idle()
         if len(self._hosts) >= MAX_HOSTS:
             raise Rejected(f"the policies of {MAX_HOSTS:,} other hosts are in use", policy=name)
-        host = self._hosts[name] = _Host(self._choose(name))
+        host = self._hosts[name] = _HostEntry(self._choose(name))
         for layer in host.layers:
             self._users[_identity(layer)] += 1
             self._register(_policy_of(layer), name)
@@ -97,7 +97,7 @@ class HostTable:
             for layer in host.layers:
                 self._forget(layer)
 
-    def _is_idle(self, host: _Host) -> bool:
+    def _is_idle(self, host: _HostEntry) -> bool:
         if host.requests:
             return False
         unused_for = host.clock.now() - host.last_used
@@ -126,7 +126,7 @@ class HostTable:
                 if registry.find(policy.kind, policy.name) is None:
                     self._registered[registry.add(policy)] = registry
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = RLock()
         for host in self._hosts.values():
             host.requests = 0
@@ -134,7 +134,7 @@ class HostTable:
 
 def _policy_of(layer: Guard) -> Guard:
     """A keyed or weighted limiter is a view of the limiter that counts."""
-    return getattr(layer, "_limiter", layer)
+    return getattr(layer, "limiter", layer)
 
 
 def _identity(layer: Guard) -> int:

@@ -5,36 +5,36 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
 
-from seawall.config.entries import Entry
+from seawall.config.entries import ConfigEntry
 from seawall.config.environment import read_environment, unread_variables
-from seawall.config.kinds import BUDGET, CHAOS, KINDS, Kind
-from seawall.config.names import Names
-from seawall.config.outline import Block, Outline
+from seawall.config.kinds import BUDGET, CHAOS, KINDS, ConfigKind
+from seawall.config.merge import ConfigBlock, MergedConfig
+from seawall.config.names import NameResolver
 from seawall.config.placeholders import Placeholders
 from seawall.config.problems import (
+    ConfigProblem,
     InvalidConfigError,
     Origin,
-    Problem,
     camel,
     invalid,
     nearest,
     relaxed,
 )
 from seawall.config.snapshots import no_settings
-from seawall.config.sources import Reading
+from seawall.config.sources import SourceContents
 from seawall.config.values import UNSET, Converter
 from seawall.core.errors import ConfigError
-from seawall.core.settings import REQUIRED, Declared, Whole
+from seawall.core.settings import REQUIRED, Integer, SettingSpec
 
-_ORDER = Declared("aspect_order", None, Whole(-(2**31), 2**31 - 1), "")
+_ORDER = SettingSpec("aspect_order", None, Integer(-(2**31), 2**31 - 1), "")
 # As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
 BACKOFF_FLAGS = frozenset(("enable_exponential_backoff", "enable_randomized_wait"))
-_LONGEST_CHAIN = 64
+_MAX_CHAIN_LENGTH = 64
 # Of one block's problems, how many each instance repeats.
-_MOST_INHERITED = 50
+_MAX_INHERITED = 50
 
 
-class Value(NamedTuple):
+class ConfigValue(NamedTuple):
     """A converted value, with the key and the place that gave it.
 
     Of two values, that with the higher `rank` is from the stronger document.
@@ -47,27 +47,27 @@ class Value(NamedTuple):
 
 
 @dataclass(slots=True)
-class Level:
+class BlockValues:
     """The values of one block. Messages quote `written_base`: a placeholder may give a secret."""
 
-    values: dict[str, Value] = field(default_factory=dict)
-    tags: dict[str, Value] = field(default_factory=dict)
-    problems: list[Problem] = field(default_factory=list)
+    values: dict[str, ConfigValue] = field(default_factory=dict)
+    tags: dict[str, ConfigValue] = field(default_factory=dict)
+    problems: list[ConfigProblem] = field(default_factory=list)
     written_base: object = None
     # The settings that were written but have a problem in place of a value.
     rejected: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Instance:
+class InstanceConfig:
     """One policy as configured. With `problems` it cannot be built, and may lack `settings`."""
 
-    kind: Kind
+    kind: ConfigKind
     name: str
-    block: Block
-    values: Mapping[str, Value]
+    block: ConfigBlock
+    values: Mapping[str, ConfigValue]
     settings: Any
-    problems: tuple[Problem, ...]
+    problems: tuple[ConfigProblem, ...]
     # The name of the listed budget that it draws on. Its `settings` and `keywords` have none.
     budget: str | None
 
@@ -87,12 +87,12 @@ class Instance:
 class Configuration:
     """The result of one reading. `fatal` has the errors that leave nothing to trust."""
 
-    def __init__(self, reading: Reading, names: Names) -> None:
+    def __init__(self, reading: SourceContents, names: NameResolver) -> None:
         self.reading = reading
-        outline = Outline()
+        outline = MergedConfig()
         for document in reading.documents:
             outline.add(document)
-        overriding = Outline()
+        overriding = MergedConfig()
         overriding.add(reading.overrides)
         written = dict.fromkeys([*outline.names(), *overriding.names()])
         outline.add(read_environment(reading.environ, written))
@@ -128,7 +128,7 @@ class Configuration:
         self.fatal = [each for each in self._general if each.severity == "error"]
 
     @property
-    def problems(self) -> list[Problem]:
+    def problems(self) -> list[ConfigProblem]:
         """Every error and warning, each once, those of configs that nothing uses included."""
         found = [*self._general, *(it for each in self._levels.values() for it in each.problems)]
         for kind, section in self._sections.items():
@@ -142,24 +142,24 @@ class Configuration:
         """Whether a source says `seawall.chaos.enabled: false`."""
         return self._chaos_off is not None
 
-    def listed(self, kind: Kind, name: str) -> Instance | None:
+    def listed(self, kind: ConfigKind, name: str) -> InstanceConfig | None:
         """The instance of this name under `instances`."""
         found = self.instances.get((kind, name))
         return found or self.instances.get((kind, self._spellings.get(relaxed(name), "")))
 
-    def instance(self, kind: Kind, name: str) -> Instance | None:
+    def instance(self, kind: ConfigKind, name: str) -> InstanceConfig | None:
         """The listed instance, or one made from the config of its name or from the default."""
         if listed := self.listed(kind, name):
             return listed
         block = self._config(kind, name) or self._config(kind, "default")
         return self._inherit(kind, name, block) if block else None
 
-    def default(self, kind: Kind) -> Instance | None:
+    def default(self, kind: ConfigKind) -> InstanceConfig | None:
         """What a name that is not listed would get."""
         block = self._config(kind, "default")
         return self._inherit(kind, "default", block) if block else None
 
-    def named_configs(self, kind: Kind) -> Iterator[tuple[Instance, bool]]:
+    def named_configs(self, kind: ConfigKind) -> Iterator[tuple[InstanceConfig, bool]]:
         """Yields what the name of each config would get, and whether others inherit from it."""
         section = self._sections[kind]
         blocks = [*section.configs.values(), *section.instances.values()]
@@ -170,11 +170,11 @@ class Configuration:
                 is_base = block in bases or name in section.instances
                 yield self._inherit(kind, name, block), is_base
 
-    def budget_of(self, instance: Instance) -> Instance | None:
+    def budget_of(self, instance: InstanceConfig) -> InstanceConfig | None:
         """The budget that a retry or hedge draws on."""
         return None if instance.budget is None else self.instances[BUDGET, instance.budget]
 
-    def order(self, kind: Kind) -> tuple[float, float]:
+    def order(self, kind: ConfigKind) -> tuple[float, float]:
         """Sorts kinds from the outermost to the innermost."""
         peers = [kind, *(each for each in KINDS if kind.role and each.role == kind.role)]
         given = [value for each in peers for value in self._common[each].values.values()]
@@ -189,7 +189,7 @@ class Configuration:
                 changed.add(new.get(each, was).key)
         return sorted(changed - {""})
 
-    def problems_since(self, before: "Configuration") -> list[Problem]:
+    def problems_since(self, before: "Configuration") -> list[ConfigProblem]:
         """The new problems that a reload can live with. Raises if there are others.
 
         An unmapped name is one that it can: the instance may be meant for Java services only.
@@ -201,46 +201,46 @@ class Configuration:
             raise invalid(*dict.fromkeys([*self.fatal, *errors]))
         return new
 
-    def _facts(self) -> Iterator[tuple[tuple[object, ...], Value]]:
+    def _facts(self) -> Iterator[tuple[tuple[object, ...], ConfigValue]]:
         if self._chaos_off:
             yield (CHAOS, "enabled"), self._chaos_off
         for kind, section in self._sections.items():
-            places: dict[object, Level] = {None: self._common[kind]}
+            places: dict[object, BlockValues] = {None: self._common[kind]}
             for group, blocks in enumerate((section.configs, section.instances)):
                 for name, block in blocks.items():
                     level = places[group, name] = self._levels[block]
                     # A block with no settings has only its own key to show that it came or went.
                     key = "" if level.values else block.key
-                    yield (kind, group, name), Value(None, key, block.origin)
+                    yield (kind, group, name), ConfigValue(None, key, block.origin)
             for place, level in places.items():
                 yield from (((kind, place, name), it) for name, it in level.values.items())
                 yield from (((kind, place, "tags", name), it) for name, it in level.tags.items())
 
-    def _blocks(self) -> Iterator[tuple[Kind, Block]]:
+    def _blocks(self) -> Iterator[tuple[ConfigKind, ConfigBlock]]:
         for kind, section in self._sections.items():
             for block in (*section.configs.values(), *section.instances.values()):
                 yield kind, block
 
-    def _bind_section(self, kind: Kind) -> Level:
-        section, level = self._sections[kind], Level()
+    def _bind_section(self, kind: ConfigKind) -> BlockValues:
+        section, level = self._sections[kind], BlockValues()
         self._bind_tags(section.tags, level)
         if section.order is not None:
             self._bind_option(_ORDER, {(): section.order}, level)
         self._general += level.problems
         return level
 
-    def _bind_chaos_switch(self, outline: Outline) -> Value | None:
+    def _bind_chaos_switch(self, outline: MergedConfig) -> ConfigValue | None:
         """Returns the value that turns every chaos off, if a source has one."""
         for entry in outline.chaos_switches:
-            level = Level()
+            level = BlockValues()
             self._bind_option(CHAOS.options["enabled"], {(): entry}, level)
             self._general += level.problems
             if (switch := level.values.get("enabled")) and not switch.value:
                 return switch
         return None
 
-    def _bind(self, kind: Kind, block: Block) -> Level:
-        level = Level(problems=list(block.problems))
+    def _bind(self, kind: ConfigKind, block: ConfigBlock) -> BlockValues:
+        level = BlockValues(problems=list(block.problems))
         for option, written in block.options.items():
             self._bind_option(kind.options[option], written, level, block.ranks[option])
         self._bind_tags(block.tags, level)
@@ -251,7 +251,11 @@ class Configuration:
         return level
 
     def _bind_option(
-        self, option: Declared, written: dict[tuple[str, ...], Entry], level: Level, rank: int = 0
+        self,
+        option: SettingSpec,
+        written: dict[tuple[str, ...], ConfigEntry],
+        level: BlockValues,
+        rank: int = 0,
     ) -> None:
         try:
             value = self._converter.convert(option, written)
@@ -262,9 +266,9 @@ class Configuration:
         if value is not UNSET:
             tail, entry = next(iter(written.items()))
             key = entry.key.rpartition("[")[0] if tail and entry.key[-1] == "]" else entry.key
-            level.values[option.name] = Value(value, key, entry.origin, rank)
+            level.values[option.name] = ConfigValue(value, key, entry.origin, rank)
 
-    def _bind_tags(self, tags: Mapping[str, Entry], level: Level) -> None:
+    def _bind_tags(self, tags: Mapping[str, ConfigEntry], level: BlockValues) -> None:
         for name, entry in tags.items():
             try:
                 value, _ = self._converter.resolved(entry)
@@ -272,38 +276,46 @@ class Configuration:
                 level.problems += error.problems
                 continue
             text = str(value).lower() if isinstance(value, bool) else str(value)
-            level.tags[name] = Value("" if value is None else text, entry.key, entry.origin)
+            level.tags[name] = ConfigValue("" if value is None else text, entry.key, entry.origin)
 
-    def _config(self, kind: Kind, name: str) -> Block | None:
+    def _config(self, kind: ConfigKind, name: str) -> ConfigBlock | None:
         configs = self._sections[kind].configs
         return configs.get(name) or configs.get(self._spellings.get(relaxed(name), ""))
 
-    def _chain(self, kind: Kind, name: str, block: Block) -> tuple[list[Level], list[Problem]]:
+    def _chain(
+        self, kind: ConfigKind, name: str, block: ConfigBlock
+    ) -> tuple[list[BlockValues], list[ConfigProblem]]:
         """The levels from `block` up to `configs.default`, and what breaks the chain."""
         has_base = "base_config" in self._levels[block].values
         starts = (block, None if has_base else self._config(kind, name))
-        chain: dict[Block, None] = {}
-        problems: list[Problem] = []
+        chain: dict[ConfigBlock, None] = {}
+        problems: list[ConfigProblem] = []
         for start in (*starts, self._config(kind, "default")):
             if start is not None and start not in chain:
                 chain |= dict.fromkeys(self._ancestry(kind, start, problems))
         return [self._levels[each] for each in chain], problems
 
-    def _ancestry(self, kind: Kind, block: Block, problems: list[Problem]) -> list[Block]:
+    def _ancestry(
+        self, kind: ConfigKind, block: ConfigBlock, problems: list[ConfigProblem]
+    ) -> list[ConfigBlock]:
         """`block` and the configs that its `baseConfig` leads to."""
         line = [block]
         while base := self._levels[line[-1]].values.get("base_config"):
             parent = self._config(kind, base.value)
-            if parent is not None and parent not in line and len(line) <= _LONGEST_CHAIN:
+            if parent is not None and parent not in line and len(line) <= _MAX_CHAIN_LENGTH:
                 line.append(parent)
                 continue
             # As in Resilience4j, `default` always exists.
             if parent is not None or base.value != "default":
-                problems.append(Problem(base.origin, base.key, *self._fault(kind, base, line)))
+                problems.append(
+                    ConfigProblem(base.origin, base.key, *self._fault(kind, base, line))
+                )
             break
         return line
 
-    def _fault(self, kind: Kind, base: Value, line: list[Block]) -> tuple[str, str]:
+    def _fault(
+        self, kind: ConfigKind, base: ConfigValue, line: list[ConfigBlock]
+    ) -> tuple[str, str]:
         parent = self._config(kind, base.value)
         if parent is None:
             configs = self._sections[kind].configs
@@ -311,18 +323,18 @@ class Configuration:
             fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
             return f"there is no config named {self._levels[line[-1]].written_base!r}", fix
         if parent not in line:
-            return f"baseConfig leads through more than {_LONGEST_CHAIN} configs", ""
+            return f"baseConfig leads through more than {_MAX_CHAIN_LENGTH} configs", ""
         cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
         return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
 
-    def _inherit(self, kind: Kind, name: str, block: Block) -> Instance:
+    def _inherit(self, kind: ConfigKind, name: str, block: ConfigBlock) -> InstanceConfig:
         levels, problems = self._chain(kind, name, block)
-        values: dict[str, Value] = {}
+        values: dict[str, ConfigValue] = {}
         tags = dict(self._common[kind].tags)
         for level in reversed(levels):
             values |= level.values
             tags |= level.tags
-            problems += level.problems[:_MOST_INHERITED]
+            problems += level.problems[:_MAX_INHERITED]
         values.pop("base_config", None)
         if kind is CHAOS and "enabled" in values:
             values["enabled"] = self._chaos_off or _chaos_enabled(levels)
@@ -341,11 +353,11 @@ class Configuration:
             try:
                 settings = kind.policy.settings_type.build(f"{kind.label} {name!r}", keywords)
             except ConfigError as error:
-                problems.append(Problem(block.origin, block.key, str(error)))
-        return Instance(kind, name, block, values, settings, tuple(problems), budget)
+                problems.append(ConfigProblem(block.origin, block.key, str(error)))
+        return InstanceConfig(kind, name, block, values, settings, tuple(problems), budget)
 
     def _budget_name(
-        self, name: str, values: Mapping[str, Value], problems: list[Problem]
+        self, name: str, values: Mapping[str, ConfigValue], problems: list[ConfigProblem]
     ) -> str | None:
         """Only a listed one: were it made from a config, a misspelt name would share nothing."""
         listed, given = self._sections[BUDGET].instances, values.get("budget")
@@ -358,37 +370,39 @@ class Configuration:
             fix = (
                 f"Did you mean {near[0]}?" if near else f"Add it under {BUDGET.section}.instances."
             )
-            problems.append(Problem(given.origin, given.key, "no retry budget has this name", fix))
+            problems.append(
+                ConfigProblem(given.origin, given.key, "no retry budget has this name", fix)
+            )
         return None
 
-    def _instances_named_default(self) -> Iterator[Problem]:
+    def _instances_named_default(self) -> Iterator[ConfigProblem]:
         for section in self._sections.values():
             if block := section.instances.get("default"):
                 message = "this is one instance named 'default', and no other inherits from it"
                 path = f"{block.key.rsplit('.', 2)[0]}.configs.default"
                 fix = f"To set defaults, write {path}."
-                yield Problem(block.origin, block.key, message, fix, "warning")
+                yield ConfigProblem(block.origin, block.key, message, fix, "warning")
 
 
-def _keywords(kind: Kind, values: Mapping[str, Value]) -> dict[str, Any]:
+def _keywords(kind: ConfigKind, values: Mapping[str, ConfigValue]) -> dict[str, Any]:
     settings = kind.settings.keys() - {"budget"}
     given = {name: each.value for name, each in values.items() if name in settings}
     return {**dict.fromkeys(settings & BACKOFF_FLAGS, False), **given}
 
 
-def _chaos_enabled(levels: Sequence[Level]) -> Value:
+def _chaos_enabled(levels: Sequence[BlockValues]) -> ConfigValue:
     """Returns the nearest `enabled`, unless a stronger source says `false` further up."""
     nearest, *inherited = [each.values["enabled"] for each in levels if "enabled" in each.values]
     stronger = (each for each in inherited if each.rank > nearest.rank and not each.value)
     return next(stronger, nearest)
 
 
-def _only_unmapped(problems: list[Problem]) -> bool:
+def _only_unmapped(problems: list[ConfigProblem]) -> bool:
     return all(each.unmapped is not None for each in problems)
 
 
-def _missing(setting: Declared, block: Block) -> Problem:
+def _missing(setting: SettingSpec, block: ConfigBlock) -> ConfigProblem:
     keyword = f" ({setting.name})" if "_" in setting.name else ""
     message = f"{camel(setting.name)}{keyword} is required"
     fix = f"Add it here or to a config. It must be {setting.rule.expects}."
-    return Problem(block.origin, block.key, message, fix)
+    return ConfigProblem(block.origin, block.key, message, fix)

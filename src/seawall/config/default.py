@@ -6,13 +6,13 @@ from threading import RLock
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from seawall.config.named import KindsLike, NamedPipeline
+from seawall.config.named_pipeline import KindsLike, NamedPipeline
 from seawall.config.registry import Registry
 from seawall.config.sources import Source
 from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from seawall.stores import Store
 
 
-class _Default:
+class _DefaultRegistry:
     """`seen` has the guards that `configure` must serve: all, except in an isolated block."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class _Default:
         self.registry = _empty_registry()
         self.following: WeakSet[NamedPipeline] = WeakSet()
         self.seen: WeakSet[NamedPipeline] = WeakSet()
-        renew_after_fork(self)
+        register_after_fork(self)
 
     def switch_to(self, registry: Registry) -> Registry:
         """Returns the registry that was the default."""
@@ -37,7 +37,7 @@ class _Default:
             registry._adopt(guard)
         return before
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self.lock = RLock()
 
 
@@ -47,7 +47,7 @@ def _empty_registry() -> Registry:
     return registry
 
 
-_default = _Default()
+_default = _DefaultRegistry()
 
 
 def default_registry() -> Registry:
@@ -81,7 +81,7 @@ def configure(
 
 
 @contextmanager
-def set_aside() -> Iterator[None]:
+def temporary_default() -> Iterator[None]:
     """Put an empty default registry in place for the length of a block."""
     with _default.lock:
         seen, _default.seen = _default.seen, WeakSet()

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from seawall.config.kinds import ROOTS
-from seawall.config.problems import Origin, Problem, invalid
+from seawall.config.problems import ConfigProblem, Origin, invalid
 
-MOST_BYTES = 5_000_000
+MAX_BYTES = 5_000_000
 DEEPEST = 64
-_MOST_VALUES = 2_000_000
-_LONGEST_KEY = 1024
+_MAX_VALUES = 2_000_000
+_MAX_KEY_LENGTH = 1024
 # Python refuses to write a longer number as text.
 _TOO_LARGE = 10**4300
 
@@ -23,7 +23,7 @@ MAVEN_TOKEN = re.compile(r"@[\w.-]+@")
 MAVEN_ADVICE = "Use the copy that Maven builds in target/classes, or write the value in its place."
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     """One value. `path` has the keys as they were written, so each may contain dots."""
 
     path: tuple[str, ...]
@@ -43,10 +43,10 @@ class Entry(NamedTuple):
         return self.root in ROOTS
 
 
-Document: TypeAlias = list[Entry]
+Document: TypeAlias = list[ConfigEntry]
 
 
-class Repeat(NamedTuple):
+class DuplicateKey(NamedTuple):
     """The value of an entry whose key was already written on `line`."""
 
     line: int | None
@@ -93,24 +93,28 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
     def visit(node: Any, path: tuple[str, ...], here: Origin) -> None:
         if len(path) > DEEPEST:
             raise too_deep(here)
-        if len(entries) > _MOST_VALUES:
-            raise invalid(Problem(origin, "", f"it holds more than {_MOST_VALUES:,} values"))
+        if len(entries) > _MAX_VALUES:
+            raise invalid(ConfigProblem(origin, "", f"it holds more than {_MAX_VALUES:,} values"))
         if isinstance(node, int) and abs(node) >= _TOO_LARGE:
-            raise invalid(Problem(here, ".".join(path), "the number has more than 4,300 digits"))
+            raise invalid(
+                ConfigProblem(here, ".".join(path), "the number has more than 4,300 digits")
+            )
         if isinstance(node, list | tuple | set | frozenset) and node:
             node = {f"[{index}]": item for index, item in enumerate(node)}
         if not isinstance(node, Mapping) or not node:
-            entries.append(Entry(path, None if isinstance(node, Mapping) else node, here))
+            entries.append(ConfigEntry(path, None if isinstance(node, Mapping) else node, here))
             return
         lines, again = (node.lines, node.rewritten) if isinstance(node, Table) else ({}, [])
         for key, child in node.items():
             line = lines.get(key, here.line)
             where = here if line == here.line else Origin(origin.source, line, origin.remote)
-            if len(str(key)) > _LONGEST_KEY:
-                raise invalid(Problem(where, "", f"a key is over {_LONGEST_KEY} characters long"))
+            if len(str(key)) > _MAX_KEY_LENGTH:
+                raise invalid(
+                    ConfigProblem(where, "", f"a key is over {_MAX_KEY_LENGTH} characters long")
+                )
             visit(child, (*path, str(key)), where)
         for key, child, line in again:
-            entry = Entry((*path, key), Repeat(lines[key]), here._replace(line=line))
+            entry = ConfigEntry((*path, key), DuplicateKey(lines[key]), here._replace(line=line))
             if entry.is_ours:
                 entries.append(entry)
             else:
@@ -122,15 +126,15 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
     return entries
 
 
-def duplicate(entry: Entry, first_line: int | None) -> Problem:
+def duplicate(entry: ConfigEntry, first_line: int | None) -> ConfigProblem:
     where = "" if first_line is None else f", first on line {first_line}"
     message = f"duplicate key: it is written twice{where}"
-    return Problem(entry.origin, entry.key, message, "Merge the two, or remove one.")
+    return ConfigProblem(entry.origin, entry.key, message, "Merge the two, or remove one.")
 
 
 def too_deep(origin: Origin) -> Exception:
-    return invalid(Problem(origin, "", f"it is nested more than {DEEPEST} levels deep"))
+    return invalid(ConfigProblem(origin, "", f"it is nested more than {DEEPEST} levels deep"))
 
 
 def too_large(origin: Origin) -> Exception:
-    return invalid(Problem(origin, "", "it is larger than the limit of 5 MB"))
+    return invalid(ConfigProblem(origin, "", "it is larger than the limit of 5 MB"))

@@ -8,10 +8,10 @@ because it may be there for a placeholder.
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from seawall.config.entries import Document, Entry
+from seawall.config.entries import ConfigEntry, Document
 from seawall.config.files import parse
-from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, ROOTS, Kind
-from seawall.config.problems import Origin, Problem, relaxed
+from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, ROOTS, ConfigKind
+from seawall.config.problems import ConfigProblem, Origin, relaxed
 
 JSON_ORIGIN = Origin("environment variable SPRING_APPLICATION_JSON")
 
@@ -31,7 +31,7 @@ def spring_variables(environ: Mapping[str, str]) -> Document:
             words = re.split(r"[._]", match[1].lower(), maxsplit=1 + ("group" in match[1].lower()))
             index = [f"[{each}]" for each in match.groups()[1:] if each]
             entries.append(
-                Entry(("spring", *words, *index), environ[variable], origin_of(variable))
+                ConfigEntry(("spring", *words, *index), environ[variable], origin_of(variable))
             )
     return entries
 
@@ -53,13 +53,15 @@ def read_environment(environ: Mapping[str, str], names: Iterable[str]) -> Docume
     for name in dict.fromkeys(names) if ours else ():
         known.setdefault(relaxed(name), []).append(name)
     return [
-        Entry(path, environ[variable], origin_of(variable))
+        ConfigEntry(path, environ[variable], origin_of(variable))
         for variable in ours
         for path in _paths(variable, known)
     ]
 
 
-def unread_variables(environ: Mapping[str, str], consulted: Collection[str]) -> Iterator[Problem]:
+def unread_variables(
+    environ: Mapping[str, str], consulted: Collection[str]
+) -> Iterator[ConfigProblem]:
     """Warnings for those that look like settings, but are none and fill no placeholder."""
     for variable in _ours(environ):
         words, origin = _words(variable), origin_of(variable)
@@ -67,7 +69,9 @@ def unread_variables(environ: Mapping[str, str], consulted: Collection[str]) -> 
         is_meant = words[0] == "resilience4j" or _ends_of_kind(words)
         if is_meant and not any(_paths(variable, {})) and origin.source not in consulted:
             fix = "A setting is spelt like RESILIENCE4J_RETRY_INSTANCES_NAME_MAXATTEMPTS."
-            yield Problem(origin, "", "it names no setting, so it has no effect", fix, "warning")
+            yield ConfigProblem(
+                origin, "", "it names no setting, so it has no effect", fix, "warning"
+            )
 
 
 def origin_of(variable: str) -> Origin:
@@ -108,7 +112,7 @@ def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ..
             yield *start, section, f"[{name}]" if "." in name else name, *_setting(rest[cut:])
 
 
-def _end_of_name(kind: Kind, words: Sequence[str], known: Mapping[str, list[str]]) -> int:
+def _end_of_name(kind: ConfigKind, words: Sequence[str], known: Mapping[str, list[str]]) -> int:
     cuts = range(1, len(words))
     after_a_name = [cut for cut in cuts if "".join(words[:cut]) in known]
     before_a_key = [cut for cut in cuts if _setting(words[cut:])[0] in kind.keys]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Container, Mapping
 
 from seawall.core import classify, errors
-from seawall.core.matching import ExceptionEntry, ExceptionMatcher
+from seawall.core.matchers import ExceptionEntry, ExceptionMatcher
 
 _CLIENT = "org.springframework.web.client"
 _REACTIVE = "org.springframework.web.reactive.function.client"

@@ -12,7 +12,7 @@ from typing import Any
 from seawall.config.problems import relaxed
 from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
-from seawall.core.settings import Declared, Flag, Rule, declared
+from seawall.core.settings import Boolean, SettingSpec, Validator, declared
 from seawall.policies import (
     AdaptiveBulkhead,
     Bulkhead,
@@ -42,7 +42,7 @@ WITHOUT_EFFECT = (
 )
 
 
-class Name(Rule):
+class PolicyName(Validator):
     expects = "the name of an entry under configs"
 
     def parse(self, value: Any) -> str:
@@ -51,20 +51,22 @@ class Name(Rule):
         return str(value)
 
 
-class BudgetName(Name):
+class BudgetName(PolicyName):
     expects = "the name of an entry under retry-budget.instances"
 
 
 # In code this setting is the budget itself.
-_BUDGET = Declared(
+_BUDGET = SettingSpec(
     "budget", None, BudgetName(), "The retry budget to draw on. Unset: that of this name, if any."
 )
-_BASE_CONFIG = Declared("base_config", None, Name(), "The entry of `configs` to inherit from.")
-_SHARED = Declared("shared", False, Flag(), "Whether processes share this through the store.")
+_BASE_CONFIG = SettingSpec(
+    "base_config", None, PolicyName(), "The entry of `configs` to inherit from."
+)
+_SHARED = SettingSpec("shared", False, Boolean(), "Whether processes share this through the store.")
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
+class ConfigKind:
     """One kind of policy.
 
     `section` is its key under the root. `protect` puts a lower `order` further out, and of kinds
@@ -94,13 +96,13 @@ class Kind:
         return self.name.replace("_", " ")
 
     @cached_property
-    def settings(self) -> Mapping[str, Declared]:
+    def settings(self) -> Mapping[str, SettingSpec]:
         """The policy's own settings."""
         settings_type: type = self.policy.settings_type
         return declared(settings_type)
 
     @cached_property
-    def options(self) -> Mapping[str, Declared]:
+    def options(self) -> Mapping[str, SettingSpec]:
         """The settings, and what else an instance may say."""
         extra = (_BASE_CONFIG, _SHARED) if self.can_share else (_BASE_CONFIG,)
         by_name = (_BUDGET,) if _BUDGET.name in self.settings else ()
@@ -119,11 +121,11 @@ class Kind:
 # Resilience4j's aspect orders count back from Java's largest int.
 _LAST = 2**31 - 1
 
-BUDGET = Kind("retry-budget", RetryBudget, _LAST)
-CHAOS = Kind("chaos", Chaos, _LAST + 1)
+BUDGET = ConfigKind("retry-budget", RetryBudget, _LAST)
+CHAOS = ConfigKind("chaos", Chaos, _LAST + 1)
 
 KINDS = (
-    Kind(
+    ConfigKind(
         "retry",
         Retry,
         _LAST - 5,
@@ -133,7 +135,7 @@ KINDS = (
             "randomization_factor": "Write enableRandomizedWait: true and randomizedWaitFactor.",
         },
     ),
-    Kind(
+    ConfigKind(
         "circuitbreaker",
         CircuitBreaker,
         _LAST - 4,
@@ -146,7 +148,7 @@ KINDS = (
             "wait_interval": ("wait_duration_in_open_state",),
         },
     ),
-    Kind(
+    ConfigKind(
         "ratelimiter",
         RateLimiter,
         _LAST - 3,
@@ -156,8 +158,8 @@ KINDS = (
             "timeout_in_millis": ("timeout_duration",),
         },
     ),
-    Kind("timelimiter", TimeLimiter, _LAST - 2),
-    Kind(
+    ConfigKind("timelimiter", TimeLimiter, _LAST - 2),
+    ConfigKind(
         "bulkhead",
         Bulkhead,
         _LAST - 1,
@@ -168,20 +170,20 @@ KINDS = (
             "max_wait_time": ("max_wait_duration",),
         },
     ),
-    Kind("thread-pool-bulkhead", ThreadPoolBulkhead, _LAST - 1, role="bulkhead"),
+    ConfigKind("thread-pool-bulkhead", ThreadPoolBulkhead, _LAST - 1, role="bulkhead"),
     BUDGET,
     # Each hedge takes its own permits and time limit, and a retry sees the race as one attempt.
-    Kind("hedge", Hedge, _LAST - 4.5),
-    Kind("adaptive-bulkhead", AdaptiveBulkhead, _LAST - 0.5),
+    ConfigKind("hedge", Hedge, _LAST - 4.5),
+    ConfigKind("adaptive-bulkhead", AdaptiveBulkhead, _LAST - 0.5),
     # These two stay at the ends, whatever orders a file gives to the other kinds.
-    Kind("last-good", LastGood, -_LAST - 2),
+    ConfigKind("last-good", LastGood, -_LAST - 2),
     CHAOS,
 )
 
 BY_SECTION = {relaxed(name): kind for kind in KINDS for name in (kind.section, kind.name)}
 
 
-def kind_of(given: object) -> Kind:
+def kind_of(given: object) -> ConfigKind:
     """The kind for a name in any spelling, or for a policy class."""
     name = given.kind if isinstance(given, type) and issubclass(given, Policy) else given
     if isinstance(name, str) and relaxed(name) in BY_SECTION:

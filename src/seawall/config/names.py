@@ -8,10 +8,10 @@ from typing import Any
 from seawall.config.java import java_exception
 from seawall.core import classify, errors
 from seawall.core.errors import ConfigError
-from seawall.core.matching import TRANSIENT, ExceptionEntry, ExceptionMatcher
+from seawall.core.matchers import TRANSIENT, ExceptionEntry, ExceptionMatcher
 
 
-class Unmapped(Exception):
+class UnknownName(Exception):
     """Nothing has this name."""
 
 
@@ -30,7 +30,7 @@ NOTHING = ExceptionMatcher("nothing", never)
 _TRANSIENT_NAMES = ("seawall.is_transient", "seawall.TRANSIENT")
 
 
-class Names:
+class NameResolver:
     """The user's `names=`, then seawall's and Java's names, then Python's."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
@@ -48,7 +48,7 @@ class Names:
         if name not in self:
             if tests_errors and name in _TRANSIENT_NAMES:
                 return classify.is_transient
-            raise Unmapped
+            raise UnknownName
         return self._given[name.replace("$", ".")]
 
     def exceptions(self, name: str, *, remote: bool) -> list[ExceptionEntry]:
@@ -68,7 +68,7 @@ class Names:
             return [found]
         if isinstance(found, type) and issubclass(found, BaseException):
             return [found]
-        raise Unmapped
+        raise UnknownName
 
 
 def _entry(name: str, value: Any) -> Any:

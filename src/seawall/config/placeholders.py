@@ -5,25 +5,25 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from seawall.config.entries import MAVEN_ADVICE, MAVEN_TOKEN, Document, Entry, canonical
+from seawall.config.entries import MAVEN_ADVICE, MAVEN_TOKEN, ConfigEntry, Document, canonical
 from seawall.config.environment import JSON_ORIGIN, origin_of
-from seawall.config.problems import Problem, invalid
+from seawall.config.problems import ConfigProblem, invalid
 
 UNFILTERED = "the value is a Maven token that no build has replaced"
 
 _DEEPEST = 32
-_LONGEST = 10_000
+_MAX_LENGTH = 10_000
 _MARKS = re.compile(r"\$?\{|[}:]")
 # Spring's canonical form. Only such a name also finds keys that are spelt in another way.
 _CANONICAL_NAME = re.compile(r"[a-z0-9][a-z0-9-]*+(\.[a-z0-9][a-z0-9-]*+|\[[^\]]*+\])*+")
 _RANDOM_RANGE = re.compile(r"random\.(?:int|long)[(\[](?:(-?\d{1,18}), ?)?(-?\d{1,18})[)\]]")
 
 
-class Unresolved(Exception):
+class UnresolvedPlaceholder(Exception):
     """Its arguments are a message and a fix, neither of which quotes a value."""
 
 
-class Resolved(NamedTuple):
+class ResolvedValue(NamedTuple):
     """`remote` is true if a remote source supplied any part of `text`."""
 
     text: str
@@ -41,13 +41,15 @@ class Placeholders:
     ) -> None:
         self._documents = documents
         self._environ = environ
-        self._known: dict[str, Resolved] = {}
+        self._known: dict[str, ResolvedValue] = {}
         self.consulted = set() if consulted is None else consulted
 
-    def resolve(self, text: str, trail: tuple[str, ...] = (), depth: int = 0) -> Resolved:
+    def resolve(self, text: str, trail: tuple[str, ...] = (), depth: int = 0) -> ResolvedValue:
         """Fill in `text`, which was reached through the names in `trail`."""
         if depth > _DEEPEST:
-            raise Unresolved(f"its placeholders are nested more than {_DEEPEST} deep", "")
+            raise UnresolvedPlaceholder(
+                f"its placeholders are nested more than {_DEEPEST} deep", ""
+            )
         parts, remote, done, length = [], False, 0, len(text)
         while (start := text.find("${", done)) >= 0:
             name, default, end = _split(text, start)
@@ -55,29 +57,33 @@ class Placeholders:
             found = self._look_up(named.text.strip(), trail, depth + 1)
             if found is None and default is None:
                 fix = f"Set it in the environment, or give a default: ${{{name}:value}}."
-                raise Unresolved(f"the placeholder ${{{name}}} has no value", fix)
+                raise UnresolvedPlaceholder(f"the placeholder ${{{name}}} has no value", fix)
             found = found or self.resolve(default or "", trail, depth + 1)
             parts += [text[done:start], found.text]
             remote, done = remote or named.remote or found.remote, end
             length += len(found.text)
-            if length > _LONGEST:
-                raise Unresolved(f"its placeholders expand past {_LONGEST:,} characters", "")
-        return Resolved("".join([*parts, text[done:]]), remote)
+            if length > _MAX_LENGTH:
+                raise UnresolvedPlaceholder(
+                    f"its placeholders expand past {_MAX_LENGTH:,} characters", ""
+                )
+        return ResolvedValue("".join([*parts, text[done:]]), remote)
 
-    def text_of(self, entry: Entry) -> str:
+    def text_of(self, entry: ConfigEntry) -> str:
         """Returns the filled-in value of one of Spring's own keys, or raises `ConfigError`."""
         try:
             text = self.resolve(str(entry.value)).text
-        except Unresolved as error:
-            raise invalid(Problem(entry.origin, entry.key, *error.args)) from None
+        except UnresolvedPlaceholder as error:
+            raise invalid(ConfigProblem(entry.origin, entry.key, *error.args)) from None
         if any(MAVEN_TOKEN.fullmatch(item.strip()) for item in text.split(",")):
-            raise invalid(Problem(entry.origin, entry.key, UNFILTERED, MAVEN_ADVICE))
+            raise invalid(ConfigProblem(entry.origin, entry.key, UNFILTERED, MAVEN_ADVICE))
         return text
 
-    def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> Resolved | None:
+    def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> ResolvedValue | None:
         if name in trail:
             cycle = " -> ".join([*trail[trail.index(name) :], name])
-            raise Unresolved(f"its placeholders form a cycle: {cycle}", "Give one of them a value.")
+            raise UnresolvedPlaceholder(
+                f"its placeholders form a cycle: {cycle}", "Give one of them a value."
+            )
         if name not in self._known:
             if _CANONICAL_NAME.fullmatch(name):
                 entry = self._by_canonical_key.get(canonical(name))
@@ -87,13 +93,13 @@ class Placeholders:
             if variable is not None and (entry is None or entry.origin != JSON_ORIGIN):
                 self.consulted.add(origin_of(variable).source)
                 # Taken as it is: a message about a `${` in it would quote part of a secret.
-                return Resolved(self._environ[variable])
+                return ResolvedValue(self._environ[variable])
             if entry is None:
                 return _random(name) if name.startswith("random.") else None
             self.consulted.add(entry.origin.source)
             written = "" if entry.value is None else str(entry.value)
             text, remote = self.resolve(written, (*trail, name), depth)
-            self._known[name] = Resolved(text, remote or entry.origin.remote)
+            self._known[name] = ResolvedValue(text, remote or entry.origin.remote)
         return self._known[name]
 
     def _variable(self, name: str) -> str | None:
@@ -104,31 +110,31 @@ class Placeholders:
         return next((each for each in variables if each in self._environ), None)
 
     @cached_property
-    def _by_exact_key(self) -> Mapping[str, Entry]:
+    def _by_exact_key(self) -> Mapping[str, ConfigEntry]:
         return {entry.key: entry for each in self._documents for entry in each}
 
     @cached_property
-    def _by_canonical_key(self) -> Mapping[str, Entry]:
+    def _by_canonical_key(self) -> Mapping[str, ConfigEntry]:
         return {canonical(entry.key): entry for each in self._documents for entry in each}
 
 
 # Drawn once, so that a reload does not report a change that nobody made.
 @lru_cache(maxsize=256)
-def _random(name: str) -> Resolved | None:
+def _random(name: str) -> ResolvedValue | None:
     import secrets
     import uuid
 
     if name in ("random.uuid", "random.value"):
-        return Resolved(str(uuid.uuid4()) if name == "random.uuid" else secrets.token_hex(16))
+        return ResolvedValue(str(uuid.uuid4()) if name == "random.uuid" else secrets.token_hex(16))
     bounds = _RANDOM_RANGE.fullmatch(name)
     choices = range(int(bounds[1] or 0), int(bounds[2])) if bounds else range(0)
-    return Resolved(str(secrets.choice(choices))) if choices else None
+    return ResolvedValue(str(secrets.choice(choices))) if choices else None
 
 
 def _split(text: str, start: int) -> tuple[str, str | None, int]:
     """The name and default of the placeholder at `start`, and where it ends."""
     depth, colon = 0, None
-    for mark in _MARKS.finditer(text, start, start + _LONGEST):
+    for mark in _MARKS.finditer(text, start, start + _MAX_LENGTH):
         if mark[0] == ":":
             colon = colon or (mark.start() if depth == 1 else None)
             continue
@@ -136,4 +142,4 @@ def _split(text: str, start: int) -> tuple[str, str | None, int]:
         if depth == 0:
             default = None if colon is None else text[colon + 1 : mark.start()]
             return text[start + 2 : colon or mark.start()], default, mark.end()
-    raise Unresolved("a placeholder is not closed", "Add the missing }.")
+    raise UnresolvedPlaceholder("a placeholder is not closed", "Add the missing }.")

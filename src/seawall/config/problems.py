@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from seawall.core.errors import ConfigError
 
-_MOST_IN_A_MESSAGE = 20
+_MAX_IN_A_MESSAGE = 20
 
 
 class Origin(NamedTuple):
@@ -22,7 +22,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Problem:
+class ConfigProblem:
     """One finding. `unmapped` is set if only an entry of `names=` is missing."""
 
     origin: Origin
@@ -40,10 +40,10 @@ class Problem:
 class InvalidConfigError(ConfigError):
     """A `ConfigError` that keeps its problems apart, for `seawall check`."""
 
-    problems: Sequence[Problem] = ()
+    problems: Sequence[ConfigProblem] = ()
 
 
-def invalid(*problems: Problem, heading: str = "") -> InvalidConfigError:
+def invalid(*problems: ConfigProblem, heading: str = "") -> InvalidConfigError:
     """An error that lists `problems`."""
     error = InvalidConfigError(listing([str(each) for each in problems], heading))
     error.problems = problems
@@ -52,7 +52,7 @@ def invalid(*problems: Problem, heading: str = "") -> InvalidConfigError:
 
 def listing(lines: Sequence[str], heading: str = "") -> str:
     """One message of bounded length for several faults."""
-    shown = list(lines[:_MOST_IN_A_MESSAGE])
+    shown = list(lines[:_MAX_IN_A_MESSAGE])
     if len(lines) > len(shown):
         shown.append(f"and {len(lines) - len(shown):,} more; `seawall check` lists them all")
     return "\n  ".join([heading, *shown]) if heading else "\n".join(shown)

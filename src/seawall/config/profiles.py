@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from seawall.config.entries import DEEPEST, Document, Entry
+from seawall.config.entries import DEEPEST, ConfigEntry, Document
 from seawall.config.placeholders import Placeholders
-from seawall.config.problems import InvalidConfigError, Problem, invalid, relaxed
+from seawall.config.problems import ConfigProblem, InvalidConfigError, invalid, relaxed
 from seawall.core.errors import ConfigError
 
 _ACTIVE = "spring.profiles.active"
@@ -38,7 +38,7 @@ def active_profiles(
     """Returns the profiles in force, weakest first. `documents` are those that need no profile."""
     strongest_first = [spring_keys(each) for each in reversed(documents)]
 
-    def names(entries: Iterable[Entry]) -> list[str]:
+    def names(entries: Iterable[ConfigEntry]) -> list[str]:
         try:
             return parse_profiles([placeholders.text_of(each) for each in entries])
         except InvalidConfigError as error:
@@ -83,19 +83,19 @@ def matches_profiles(
     )
 
 
-def late_profile_keys(document: Document) -> Iterator[Problem]:
+def late_profile_keys(document: Document) -> Iterator[ConfigProblem]:
     """Yields warnings for the keys of a profile's own document that try to choose profiles."""
     keys = spring_keys(document)
     for key in (_ACTIVE, _INCLUDE, _DEFAULT):
         for entry in keys.get(relaxed(key), [])[:1]:
             message = "it has no effect in a document or file that a profile selects"
             fix = "Write spring.profiles.group in the main file instead."
-            yield Problem(entry.origin, entry.key, message, fix, "warning")
+            yield ConfigProblem(entry.origin, entry.key, message, fix, "warning")
 
 
-def spring_keys(document: Document) -> Mapping[str, list[Entry]]:
+def spring_keys(document: Document) -> Mapping[str, list[ConfigEntry]]:
     """Returns the values under `spring`, by relaxed key without a list index."""
-    found: dict[str, list[Entry]] = {}
+    found: dict[str, list[ConfigEntry]] = {}
     latest = {relaxed(each.key): each for each in document if each.root == "spring"}
     for key, entry in latest.items():
         if entry.value:
@@ -103,7 +103,7 @@ def spring_keys(document: Document) -> Mapping[str, list[Entry]]:
     return found
 
 
-def _holds(entry: Entry, active: Collection[str]) -> bool:
+def _holds(entry: ConfigEntry, active: Collection[str]) -> bool:
     """Evaluate an expression such as `prod & !(eu | us)`. A comma means "or"."""
     tokens = re.findall(r"[()&|!,]|[^()&|!,\s]+", str(entry.value))[::-1]
 
@@ -134,7 +134,7 @@ def _holds(entry: Entry, active: Collection[str]) -> bool:
         raise malformed
 
     fix = "Join profile names with !, &, | and parentheses."
-    malformed = invalid(Problem(entry.origin, entry.key, "not a profile expression", fix))
+    malformed = invalid(ConfigProblem(entry.origin, entry.key, "not a profile expression", fix))
     result = either(0)
     if tokens:
         raise malformed

@@ -8,27 +8,27 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from weakref import WeakSet
 
 from seawall.config.accessors import Accessors, P
-from seawall.config.collector import collector_paused
 from seawall.config.configuration import Configuration
-from seawall.config.contents import Contents
-from seawall.config.kinds import KINDS, kind_of
-from seawall.config.named import KindsLike, NamedPipeline, checked_name
-from seawall.config.names import Names
-from seawall.config.problems import Problem, invalid, listing
-from seawall.config.relays import Relays
-from seawall.config.sources import Reading, Source, Sources
-from seawall.config.values import plain
-from seawall.config.watching import Watcher, intervals
-from seawall.core.clock import SYSTEM_CLOCK, Clock
-from seawall.core.durations import DurationLike
-from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter, Event
-from seawall.core.events.config import (
+from seawall.config.events import (
     ConfigReloaded,
     ConfigReloadFailed,
     PolicyAdded,
     PolicyRemoved,
 )
+from seawall.config.gc_pause import collector_paused
+from seawall.config.kinds import KINDS, kind_of
+from seawall.config.named_pipeline import KindsLike, NamedPipeline, checked_name
+from seawall.config.names import NameResolver
+from seawall.config.policy_set import PolicySet
+from seawall.config.problems import ConfigProblem, invalid, listing
+from seawall.config.sources import Source, SourceContents, Sources
+from seawall.config.subscriptions import SubscriptionForwarder
+from seawall.config.values import plain
+from seawall.config.watcher import Watcher, intervals
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.durations import DurationLike
+from seawall.core.errors import ConfigError
+from seawall.core.events import Emitter, Event
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
@@ -36,10 +36,10 @@ from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
 
 if TYPE_CHECKING:
-    from seawall.policies.overrides.obeying import Overrides
+    from seawall.policies.overrides.controller import Overrides
     from seawall.stores import Store
 
-_MOST_LOGGED = 20
+_MAX_LOGGED = 20
 
 
 class Registry(Accessors, Emitter):
@@ -76,7 +76,7 @@ class Registry(Accessors, Emitter):
         key = kind_of(kind), checked_name(name)
         policy = self._contents.policies.get(key)
         if policy is None:
-            with self._lock:
+            with self.lock:
                 policy = self._configured_contents(name).get(*key)
                 self._take_in_fresh()
             self._announce()
@@ -97,7 +97,7 @@ class Registry(Accessors, Emitter):
     def policies(self, kind: type[Policy[Any]] | str | None = None) -> list[Any]:
         """Every policy that the registry holds, or those of one kind, by kind and then by name."""
         wanted = KINDS if kind is None else (kind_of(kind),)
-        with self._lock:
+        with self.lock:
             held = [each for each in self._contents.policies.items() if each[0][0] in wanted]
         held.sort(key=lambda each: (wanted.index(each[0][0]), each[0][1]))
         return [policy for _, policy in held]
@@ -106,12 +106,12 @@ class Registry(Accessors, Emitter):
         """Hold a policy that was built in code, and return it. Reloads leave it as it is."""
         Instance(Policy).check("policy", policy)
         key = kind_of(policy.kind), policy.name
-        with self._lock:
+        with self.lock:
             contents = self._contents
             if contents.policies.get(key) is policy:
                 return policy
             if key in contents.policies or key in contents.configuration.instances:
-                raise ConfigError(f"the registry already has a {policy._title}")
+                raise ConfigError(f"the registry already has a {policy.title}")
             contents.policies[key] = policy
             affected = [each for each in self._guards if each._name == policy.name and each._bound]
             try:
@@ -134,15 +134,15 @@ class Registry(Accessors, Emitter):
         """
         Instance(Policy).check("policy", policy)
         key = kind_of(policy.kind), policy.name
-        with self._lock:
+        with self.lock:
             if self._contents.policies.get(key) is not policy:
                 return False
             if key in self._contents.configuration.instances:
-                raise ConfigError(f"{policy._title} is configured; remove it there, and reload")
+                raise ConfigError(f"{policy.title} is configured; remove it there, and reload")
             if self._is_in_use(policy):
                 gc.collect()  # A guard that nothing can reach any more has no say.
                 if self._is_in_use(policy):
-                    raise ConfigError(f"{policy._title} is in use by a decorator or by protect()")
+                    raise ConfigError(f"{policy.title} is in use by a decorator or by protect()")
             self._contents.forget(key)
             self._relays.detach(policy)
             self._news.append((PolicyRemoved, policy))
@@ -184,9 +184,9 @@ class Registry(Accessors, Emitter):
     @property
     def overrides(self) -> "Overrides":
         """Holds breakers in a state: in every process if there is a store, or else in this one."""
-        from seawall.config.overriding import RegistryOverrides
+        from seawall.config.overrides import RegistryOverrides
 
-        with self._lock:
+        with self.lock:
             self._overrides = self._overrides or RegistryOverrides(self)
             return self._overrides
 
@@ -198,7 +198,7 @@ class Registry(Accessors, Emitter):
     def close(self) -> None:
         """Stop watching the sources, and the store for overrides. The policies go on working."""
         if self._overrides is not None:
-            self._overrides._leave()
+            self._overrides.detach_store()
         if self._watcher is not None:
             self._watcher.stop()
 
@@ -214,11 +214,11 @@ class Registry(Accessors, Emitter):
     def _begin_empty(self) -> None:
         """The default registry exists in this state until `configure` fills it."""
         self._reloading = RLock()
-        self._is_configured = self._alone = False
-        self._sources, self._names = Sources((), None), Names(None)
-        self._contents = Contents(Configuration(Reading(), self._names), None, SYSTEM_CLOCK)
+        self._is_configured = self.is_isolated = False
+        self._sources, self._names = Sources((), None), NameResolver(None)
+        self._contents = PolicySet(Configuration(SourceContents(), self._names), None, SYSTEM_CLOCK)
         self._guards: WeakSet[NamedPipeline] = WeakSet()
-        self._relays = Relays()
+        self._relays = SubscriptionForwarder()
         self._news: list[tuple[type[Event], Policy[Any]]] = []
         self._watcher: Watcher | None = None
         self._overrides = None
@@ -236,15 +236,17 @@ class Registry(Accessors, Emitter):
         required: Iterable[NamedPipeline] = (),
     ) -> None:
         """Load the sources, unless one of the `required` guards would be left without policies."""
-        every, sources, known = intervals(watch), Sources(given, profiles), Names(names)
+        every, sources, known = intervals(watch), Sources(given, profiles), NameResolver(names)
         clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
         _check_store(store)
         with collector_paused():
             configuration = Configuration(sources.read(), known)
             if configuration.fatal:
                 raise invalid(*configuration.fatal)
-            with self._lock:
-                self._install(Contents(configuration, store, clock, self._alone), WeakSet(required))
+            with self.lock:
+                self._install(
+                    PolicySet(configuration, store, clock, self.is_isolated), WeakSet(required)
+                )
                 self._sources, self._names, self.clock = sources, known, clock
                 self._is_configured = True
         _log_problems(configuration.problems)
@@ -270,9 +272,9 @@ class Registry(Accessors, Emitter):
                 new_problems = configuration.problems_since(before)
                 if routine and (lost := [*configuration.reading.losses_since(before.reading)]):
                     raise invalid(*lost)
-                with self._lock:
+                with self.lock:
                     in_use = WeakSet(each for each in self._guards if each._bound)
-                    contents = Contents(configuration, self.store, self.clock, self._alone)
+                    contents = PolicySet(configuration, self.store, self.clock, self.is_isolated)
                     removed = self._install(contents, in_use)
             except Exception as error:
                 self._last_failure = why = (
@@ -280,20 +282,20 @@ class Registry(Accessors, Emitter):
                 )
                 if not routine or why != failure:
                     log.error("reload failed; the last good configuration stays in force: %s", why)
-                    self._emit(ConfigReloadFailed, error)
+                    self.emit(ConfigReloadFailed, error)
                 raise
             self._last_failure = None
             changed = configuration.changes_since(before)
             _log_problems(new_problems)
             for policy in removed:
-                log.warning("%s is no longer configured", policy._title)
+                log.warning("%s is no longer configured", policy.title)
             self._announce()
             if changed or failure or not routine:
-                log.info("configuration reloaded; changed: %r", changed[:_MOST_LOGGED])
-                self._emit(ConfigReloaded, tuple(changed))
+                log.info("configuration reloaded; changed: %r", changed[:_MAX_LOGGED])
+                self.emit(ConfigReloaded, tuple(changed))
             return changed
 
-    def _install(self, contents: Contents, required: WeakSet[NamedPipeline]) -> list[Policy[Any]]:
+    def _install(self, contents: PolicySet, required: WeakSet[NamedPipeline]) -> list[Policy[Any]]:
         """Put `contents` in force, or raise and change nothing. Runs under the lock.
 
         Returns the policies that are left out.
@@ -331,16 +333,16 @@ class Registry(Accessors, Emitter):
 
     def _adopt(self, guard: NamedPipeline) -> None:
         """Make `guard` follow this registry, whichever it followed before."""
-        with guard._registry._lock:
+        with guard._registry.lock:
             guard._registry._guards.discard(guard)
             guard._registry = self
             guard._rebind(None)
-        with self._lock:
+        with self.lock:
             self._guards.add(guard)
 
     def _bind(self, guard: NamedPipeline) -> None:
         try:
-            with self._lock:
+            with self.lock:
                 try:
                     if guard._registry is self:
                         guard._bound = guard._resolve(self._configured_contents(guard._name))
@@ -349,7 +351,7 @@ class Registry(Accessors, Emitter):
         finally:
             self._announce()
 
-    def _configured_contents(self, name: str) -> Contents:
+    def _configured_contents(self, name: str) -> PolicySet:
         contents = self._contents
         if not self._is_configured and all(each != name for _, each in contents.policies):
             raise ConfigError(f"{name!r} is used before seawall.configure() has been called")
@@ -363,18 +365,18 @@ class Registry(Accessors, Emitter):
             self._news.append((PolicyAdded, policy))
             self._relays.attach(policy)
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         """Repeat on every policy what `subscribe`, or its unsubscriber, just did here."""
-        self._relays.match(self._subscriptions, self._contents.policies.values())
+        self._relays.match(self.subscriptions, self._contents.policies.values())
 
     def _announce(self) -> None:
-        with self._lock:
+        with self.lock:
             news, self._news = self._news, []
         for event_type, policy in news:
-            self._emit(event_type, policy)
+            self.emit(event_type, policy)
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         if not self._reloading.acquire(blocking=False):
             self._sources.forget()
         self._reloading = RLock()
@@ -389,7 +391,7 @@ def _check_store(store: object) -> None:
             raise ConfigError("store must be a Store, such as seawall.connect(url) returns")
 
 
-def _faults(guards: Iterable[NamedPipeline], contents: Contents) -> list[str]:
+def _faults(guards: Iterable[NamedPipeline], contents: PolicySet) -> list[str]:
     faults = set()
     for guard in guards:
         try:
@@ -399,8 +401,8 @@ def _faults(guards: Iterable[NamedPipeline], contents: Contents) -> list[str]:
     return sorted(faults)
 
 
-def _log_problems(problems: list[Problem]) -> None:
-    for problem in problems[:_MOST_LOGGED]:
+def _log_problems(problems: list[ConfigProblem]) -> None:
+    for problem in problems[:_MAX_LOGGED]:
         log.warning("%s", problem)
-    if len(problems) > _MOST_LOGGED:
-        log.warning("`seawall check` lists %d more problems", len(problems) - _MOST_LOGGED)
+    if len(problems) > _MAX_LOGGED:
+        log.warning("`seawall check` lists %d more problems", len(problems) - _MAX_LOGGED)

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from seawall.config.advice import advise_on, advise_on_chain, unused_budgets
-from seawall.config.configuration import Configuration, Instance
-from seawall.config.contents import one_per_role
-from seawall.config.kinds import KINDS, Kind
-from seawall.config.names import Names
-from seawall.config.problems import Origin, Problem
+from seawall.config.configuration import Configuration, InstanceConfig
+from seawall.config.kinds import KINDS, ConfigKind
+from seawall.config.lint import advise_on, advise_on_chain, unused_budgets
+from seawall.config.names import NameResolver
+from seawall.config.policy_set import one_per_role
+from seawall.config.problems import ConfigProblem, Origin
 from seawall.config.sources import Source, Sources
 from seawall.config.values import plain
 from seawall.config.worst_case import worst_case
@@ -21,7 +21,7 @@ def report(
     names: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Read the sources as a registry would, but build nothing and stop at no problem."""
-    configuration = Configuration(Sources(sources, profiles).read(), Names(names))
+    configuration = Configuration(Sources(sources, profiles).read(), NameResolver(names))
     instances = list(configuration.instances.values())
     defaults = [each for kind in KINDS if (each := configuration.default(kind))]
     configs = [each for kind in KINDS for each in configuration.named_configs(kind)]
@@ -49,8 +49,8 @@ def report(
     }
 
 
-def _chains(configuration: Configuration) -> dict[str, list[Instance]]:
-    kinds: dict[str, list[Kind]] = {}
+def _chains(configuration: Configuration) -> dict[str, list[InstanceConfig]]:
+    kinds: dict[str, list[ConfigKind]] = {}
     for kind, name in configuration.instances:
         kinds.setdefault(name, []).append(kind)
     return {
@@ -62,7 +62,7 @@ def _chains(configuration: Configuration) -> dict[str, list[Instance]]:
     }
 
 
-def _instance(instance: Instance) -> dict[str, Any]:
+def _instance(instance: InstanceConfig) -> dict[str, Any]:
     settings = {}
     for name, option in instance.kind.options.items():
         if written := instance.values.get(name):
@@ -87,7 +87,7 @@ def _instance(instance: Instance) -> dict[str, Any]:
     }
 
 
-def _chain(name: str, chain: Sequence[Instance]) -> dict[str, Any]:
+def _chain(name: str, chain: Sequence[InstanceConfig]) -> dict[str, Any]:
     def bounds(with_retry_after: bool) -> dict[str, float | None] | None:
         if not chain or any(each.problems for each in chain):
             return None
@@ -102,7 +102,7 @@ def _chain(name: str, chain: Sequence[Instance]) -> dict[str, Any]:
     }
 
 
-def _problem(problem: Problem) -> dict[str, Any]:
+def _problem(problem: ConfigProblem) -> dict[str, Any]:
     return {
         "severity": problem.severity,
         **_origin(problem.origin),
@@ -117,5 +117,5 @@ def _origin(origin: Origin) -> dict[str, Any]:
     return {"source": origin.source, "line": origin.line}
 
 
-def _place(problem: Problem) -> tuple[bool, str, int]:
+def _place(problem: ConfigProblem) -> tuple[bool, str, int]:
     return problem.severity == "error", problem.origin.source, problem.origin.line or 0

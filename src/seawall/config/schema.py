@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from seawall.config.kinds import CHAOS, INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, Kind
+from seawall.config.kinds import CHAOS, INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, ConfigKind
 from seawall.config.problems import camel
 from seawall.config.values import plain
 from seawall.core import settings as rules
-from seawall.core.settings import REQUIRED, Declared, Rule
+from seawall.core.settings import REQUIRED, SettingSpec, Validator
 
 Schema = dict[str, Any]
 
@@ -35,7 +35,7 @@ def json_schema() -> Schema:
     }
 
 
-def _section(kind: Kind) -> Schema:
+def _section(kind: ConfigKind) -> Schema:
     by_name = {
         "type": ["object", "null"],
         "additionalProperties": {"$ref": f"#/definitions/{kind.name}_settings"},
@@ -55,7 +55,7 @@ def _section(kind: Kind) -> Schema:
     )
 
 
-def _settings(kind: Kind) -> Schema:
+def _settings(kind: ConfigKind) -> Schema:
     described: Schema = {name: {"description": "Has no effect here."} for name in WITHOUT_EFFECT}
     for old, (now, *_) in kind.old_names.items():
         described[old] = _setting(kind.options[now]) | {"description": f"Now {camel(now)}."}
@@ -63,23 +63,23 @@ def _settings(kind: Kind) -> Schema:
     return _closed({key: each for name, each in described.items() for key in _spellings(name)})
 
 
-def _setting(option: Declared) -> Schema:
+def _setting(option: SettingSpec) -> Schema:
     schema = _values(option.rule) | {"description": option.doc}
     if option.default not in (None, REQUIRED, ()):
         schema["default"] = plain(option.rule, option.default)
     return schema
 
 
-def _values(rule: Rule) -> Schema:
-    if isinstance(rule, rules.Flag):
+def _values(rule: Validator) -> Schema:
+    if isinstance(rule, rules.Boolean):
         return _or_text({"type": "boolean"}, _any_case("true", "false", "yes", "no", "on", "off"))
-    if isinstance(rule, rules.Whole):
-        whole = {"type": "integer", "minimum": rule.least, "maximum": rule.most}
+    if isinstance(rule, rules.Integer):
+        whole = {"type": "integer", "minimum": rule.minimum, "maximum": rule.maximum}
         return _or_text(whole, r"^[0-9_]+$")
     if isinstance(rule, rules.Number):
         lower = "exclusiveMinimum" if rule.above else "minimum"
         upper = "exclusiveMaximum" if rule.below else "maximum"
-        return _or_text({"type": "number", lower: rule.least, upper: rule.most}, r"^[0-9.]+$")
+        return _or_text({"type": "number", lower: rule.minimum, upper: rule.maximum}, r"^[0-9.]+$")
     if isinstance(rule, rules.Duration):
         return _or_text({"type": "number", "minimum": 0}, _DURATION)
     if isinstance(rule, rules.Choice):

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from seawall.config.entries import MOST_BYTES, Document, Entry, flatten, too_large
+from seawall.config.entries import MAX_BYTES, ConfigEntry, Document, flatten, too_large
 from seawall.config.files import read_json
-from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Flag
+from seawall.core.settings import Boolean, Duration
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -25,7 +25,7 @@ _ADVICE = {
 }
 
 
-class _Address(NamedTuple):
+class _ServerAddress(NamedTuple):
     secure: bool
     host: str
     port: int | None
@@ -69,7 +69,7 @@ class ConfigServer:
         if not urls or not isinstance(application, str) or not application:
             raise ConfigError("a ConfigServer needs a URL and the name of an application")
         self.application = application
-        self.optional: bool = Flag().check("optional", optional)
+        self.optional: bool = Boolean().check("optional", optional)
         self._addresses = [_address(each, auth, sent) for each in urls]
         self._labels = [each.strip() for each in (label or "").split(",")]
         self._timeout: float = Duration(MILLISECOND).check("timeout", timeout)
@@ -85,7 +85,7 @@ class ConfigServer:
         An empty reply counts only if every address gives one: a server that has lost its
         repository gives it too.
         """
-        problems: list[Problem] = []
+        problems: list[ConfigProblem] = []
         for address in self._addresses:
             try:
                 if documents := self._ask(address, profiles):
@@ -96,7 +96,7 @@ class ConfigServer:
             raise invalid(*problems)
         return []
 
-    def _ask(self, address: _Address, profiles: Sequence[str]) -> list[Document]:
+    def _ask(self, address: _ServerAddress, profiles: Sequence[str]) -> list[Document]:
         from urllib.parse import quote
 
         origin = Origin(f"config server {address.shown}", remote=True)
@@ -116,10 +116,12 @@ class ConfigServer:
         if is_known and status in (200, 404):
             return []
         moved = "Redirects are not followed; give the final URL." if status // 100 == 3 else ""
-        raise invalid(Problem(origin, "", f"it answered {status}", _ADVICE.get(status, moved)))
+        raise invalid(
+            ConfigProblem(origin, "", f"it answered {status}", _ADVICE.get(status, moved))
+        )
 
     def _get(
-        self, address: _Address, path: str, give_up_at: int, origin: Origin
+        self, address: _ServerAddress, path: str, give_up_at: int, origin: Origin
     ) -> tuple[int, bytes]:
         """One request. It follows no redirect, which could carry credentials to another host."""
         import socket
@@ -133,11 +135,11 @@ class ConfigServer:
             with suppress(OSError):
                 sock.shutdown(socket.SHUT_RDWR)
 
-        host, port, patience = address.host, address.port, max(left(), 0.001)
+        host, port, time_left = address.host, address.port, max(left(), 0.001)
         connection = (
-            HTTPSConnection(host, port or 443, timeout=patience, context=self._ssl_context)
+            HTTPSConnection(host, port or 443, timeout=time_left, context=self._ssl_context)
             if address.secure
-            else HTTPConnection(host, port or 80, timeout=patience)
+            else HTTPConnection(host, port or 80, timeout=time_left)
         )
         late = f"it did not answer within {describe(nanos(self._timeout))}"
         try:
@@ -150,10 +152,10 @@ class ConfigServer:
                 try:
                     connection.request("GET", path, headers=dict(address.headers))
                     with connection.getresponse() as response:
-                        body = response.read(MOST_BYTES + 1) if response.status == 200 else b""
+                        body = response.read(MAX_BYTES + 1) if response.status == 200 else b""
                 finally:
                     timer.cancel()
-            if len(body) > MOST_BYTES:
+            if len(body) > MAX_BYTES:
                 raise too_large(origin)
             if response.status == 200 and (response.length or not left()):
                 raise IncompleteRead(b"")
@@ -163,11 +165,11 @@ class ConfigServer:
             # Only the system's words: the text of other errors quotes what the server sent.
             cause = getattr(error, "strerror", None) or type(error).__name__
             message = f"the request failed: {cause}" if left() else late
-            raise invalid(Problem(origin, "", message)) from None
+            raise invalid(ConfigProblem(origin, "", message)) from None
         return response.status, body
 
 
-def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -> _Address:
+def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -> _ServerAddress:
     from base64 import b64encode
     from urllib.parse import unquote, urlsplit
 
@@ -189,12 +191,12 @@ def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -
         headers = {**headers, "Authorization": f"Basic {basic}"}
     path = parts.path.rstrip("/")
     shown = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
-    return _Address(parts.scheme == "https", host, port, path, shown, headers)
+    return _ServerAddress(parts.scheme == "https", host, port, path, shown, headers)
 
 
 def _documents(reply: Any, origin: Origin) -> list[Document]:
     fix = "The URL should be the server's base, without the application and profile."
-    malformed = invalid(Problem(origin, "", "its reply is not a Spring environment", fix))
+    malformed = invalid(ConfigProblem(origin, "", "its reply is not a Spring environment", fix))
     if not isinstance(reply, dict) or not {"propertySources", "profiles"} & reply.keys():
         raise malformed
     sources = reply.get("propertySources") or []
@@ -212,7 +214,7 @@ def _documents(reply: Any, origin: Origin) -> list[Document]:
             if isinstance(value, dict) and "value" in value:
                 line = re.search(r"(\d{1,9}):\d+$", str(value.get("origin"))[-40:])
                 table[key], table.lines[key] = value["value"], line and int(line[1])
-            if key.startswith("invalid.") and Entry((key[8:],), None, here).is_ours:
-                raise invalid(Problem(here, key[8:], "the server could not decrypt it"))
+            if key.startswith("invalid.") and ConfigEntry((key[8:],), None, here).is_ours:
+                raise invalid(ConfigProblem(here, key[8:], "the server could not decrypt it"))
         documents.append(flatten(table, here))
     return documents

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from seawall.config.entries import Document, Entry, canonical
+from seawall.config.entries import ConfigEntry, Document, canonical
 from seawall.config.files import parse, read_text
 from seawall.config.locations import File
-from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid
 
 Stamp: TypeAlias = tuple[int, ...] | None
 
@@ -16,7 +16,7 @@ _SPRING_KEYS = ("spring.profiles", "spring.config")
 _END_MARK = "# end"
 
 
-class Snapshot(NamedTuple):
+class FileSnapshot(NamedTuple):
     """What a file held when it was read.
 
     `keys` counts the keys that have a value, and `settings` those of them that policies or the
@@ -37,11 +37,11 @@ class FileReader:
     `stamps` collects every path that was looked at, for the watcher.
     """
 
-    def __init__(self, before: Mapping[Path, Snapshot]) -> None:
+    def __init__(self, before: Mapping[Path, FileSnapshot]) -> None:
         self._before = before
         self._results: dict[File, list[Document] | InvalidConfigError] = {}
         self.stamps: dict[Path, Stamp] = {}
-        self.snapshots: dict[Path, Snapshot] = {}
+        self.snapshots: dict[Path, FileSnapshot] = {}
 
     def exists(self, path: Path) -> bool:
         if path not in self.stamps:
@@ -60,12 +60,12 @@ class FileReader:
             raise invalid(*result.problems)
         return result
 
-    def read_value(self, file: File, key: str) -> Entry:
+    def read_value(self, file: File, key: str) -> ConfigEntry:
         """Returns the entry for a file that holds one value, as in a `configtree:` import."""
         origin = Origin(str(file.shown))
         self.exists(file.path)
         text = read_text(file.path, origin)
-        entry = Entry((key,), text.rstrip("\r\n") or None, origin)
+        entry = ConfigEntry((key,), text.rstrip("\r\n") or None, origin)
         self.snapshots[file.path] = _snapshot(origin, "", "", [[entry]])
         return entry
 
@@ -74,7 +74,7 @@ class FileReader:
         self.exists(file.path)
         text = read_text(file.path, origin)
         if before and self.stamps[file.path] != stamp_of(file.path):
-            raise invalid(Problem(origin, "", "it changed while it was being read"))
+            raise invalid(ConfigProblem(origin, "", "it changed while it was being read"))
         documents = parse(text, file.format, origin)
         now = _snapshot(origin, file.format, text, documents)
         if before and before.settings and not now.keys:
@@ -83,7 +83,9 @@ class FileReader:
             message = (
                 "it looks half-written: it has lost settings and stops in the middle of a line"
             )
-            raise invalid(Problem(origin, "", message, "If it is whole, end it with a line break."))
+            raise invalid(
+                ConfigProblem(origin, "", message, "If it is whole, end it with a line break.")
+            )
         self.snapshots[file.path] = now
         return documents
 
@@ -97,14 +99,16 @@ def stamp_of(path: Path) -> Stamp:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def no_settings(origin: Origin) -> Problem:
+def no_settings(origin: Origin) -> ConfigProblem:
     fix = "They belong under a top-level key, resilience4j or seawall."
-    return Problem(origin, "", "it has no resilience settings", fix)
+    return ConfigProblem(origin, "", "it has no resilience settings", fix)
 
 
 def losses(
-    before: Mapping[Path, Snapshot], now: Mapping[Path, Snapshot], consulted: Collection[str]
-) -> Iterator[Problem]:
+    before: Mapping[Path, FileSnapshot],
+    now: Mapping[Path, FileSnapshot],
+    consulted: Collection[str],
+) -> Iterator[ConfigProblem]:
     """Yields an error for each file that has vanished or lost its end.
 
     A full disk or an interrupted copy does that as well as a person, so only a person can confirm
@@ -115,15 +119,17 @@ def losses(
         new = now.get(path)
         if new is None and needed and stamp_of(path) is None:
             fix = "If that is intended, call reload() or restart."
-            yield Problem(old.origin, "", "the file has vanished, and it held settings", fix)
+            yield ConfigProblem(old.origin, "", "the file has vanished, and it held settings", fix)
         elif new is not None and _has_lost_its_end(old, new, needed):
             fix = (
                 f"If it is whole, call reload() or restart, or end it with the line {_END_MARK!r}."
             )
-            yield Problem(old.origin, "", "it looks cut off: the settings at its end are gone", fix)
+            yield ConfigProblem(
+                old.origin, "", "it looks cut off: the settings at its end are gone", fix
+            )
 
 
-def _snapshot(origin: Origin, format: str, text: str, documents: list[Document]) -> Snapshot:
+def _snapshot(origin: Origin, format: str, text: str, documents: list[Document]) -> FileSnapshot:
     keys, settings, last_key, last_line = Counter[str](), Counter[str](), "", 0
     for entry in (entry for document in documents for entry in document):
         key = canonical(entry.key)
@@ -135,10 +141,10 @@ def _snapshot(origin: Origin, format: str, text: str, documents: list[Document])
             settings[key] += 1
         if (entry.origin.line or 0) >= last_line:
             last_key, last_line = key, entry.origin.line or 0
-    return Snapshot(origin, format, text, keys, settings, last_key)
+    return FileSnapshot(origin, format, text, keys, settings, last_key)
 
 
-def _has_lost_its_end(old: Snapshot, new: Snapshot, needed: Counter[str]) -> bool:
+def _has_lost_its_end(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]) -> bool:
     # JSON shows where it ends.
     if new.format == ".json" or new.text.rstrip().endswith(f"\n{_END_MARK}") or not needed:
         return False
@@ -155,7 +161,7 @@ def _has_lost_its_end(old: Snapshot, new: Snapshot, needed: Counter[str]) -> boo
     return has_lost_text and (bool(lost) or (new.last_key in needed and old.keys == new.keys))
 
 
-def _is_cut_in_a_line(old: Snapshot, new: Snapshot) -> bool:
+def _is_cut_in_a_line(old: FileSnapshot, new: FileSnapshot) -> bool:
     if new.format == ".json" or new.text.endswith("\n"):
         return False
     missing = old.text[len(new.text) :] if old.text.startswith(new.text) else ""

@@ -10,20 +10,20 @@ from typing import Any, TypeAlias
 from seawall.config.entries import MAPPING, Document, canonical, flatten, has_settings
 from seawall.config.environment import application_json, spring_variables
 from seawall.config.files import FORMATS
-from seawall.config.loading import Context, Loaded, Loader
+from seawall.config.loader import LoadContext, LoadedDocuments, Loader
 from seawall.config.locations import File, Folder
 from seawall.config.placeholders import UNFILTERED, Placeholders
-from seawall.config.problems import InvalidConfigError, Origin, Problem, invalid, relaxed
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid, relaxed
 from seawall.config.profiles import active_profiles, needs_profile, parse_profiles, spring_keys
 from seawall.config.server import ConfigServer
-from seawall.config.snapshots import FileReader, Snapshot, Stamp, losses, no_settings
+from seawall.config.snapshots import FileReader, FileSnapshot, Stamp, losses, no_settings
 from seawall.core.errors import ConfigError
 
 Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ConfigServer
 
 
 @dataclass
-class Reading:
+class SourceContents:
     """What the sources said at one moment.
 
     `documents` are weaker than the environment's variables, and `overrides` is stronger.
@@ -35,20 +35,20 @@ class Reading:
     profiles: list[str] = field(default_factory=list)
     documents: list[Document] = field(default_factory=list)
     overrides: Document = field(default_factory=list)
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[ConfigProblem] = field(default_factory=list)
     unused: list[Origin] = field(default_factory=list)
     consulted: set[str] = field(default_factory=set)
-    files: dict[Path, Snapshot] = field(default_factory=dict)
+    files: dict[Path, FileSnapshot] = field(default_factory=dict)
     answered: dict[ConfigServer, int] = field(default_factory=dict)
 
-    def losses_since(self, last: "Reading") -> Iterator[Problem]:
+    def losses_since(self, last: "SourceContents") -> Iterator[ConfigProblem]:
         """Yields an error for each source that may have lost settings by accident."""
         yield from losses(last.files, self.files, last.consulted)
         for server, count in self.answered.items():
             if count < last.answered.get(server, 0) and self.profiles == last.profiles:
                 message = "a file with settings has vanished from its reply"
                 fix = "If that is intended, call reload() or restart."
-                yield Problem(Origin(repr(server)), "", message, fix)
+                yield ConfigProblem(Origin(repr(server)), "", message, fix)
 
 
 class Sources:
@@ -70,12 +70,12 @@ class Sources:
         """Make the files look changed, for when the last reading may never take effect."""
         self.stamps = dict.fromkeys(self._paths, ())
 
-    def read(self, last: Reading | None = None) -> Reading:
+    def read(self, last: SourceContents | None = None) -> SourceContents:
         """Read everything again. `last` is the reading in force, to notice what has gone missing.
 
         A source that cannot be read adds to the reading's problems, and the rest are still read.
         """
-        reading, last = Reading(dict(os.environ)), last or Reading()
+        reading, last = SourceContents(dict(os.environ)), last or SourceContents()
         reader = FileReader(last.files)
         self.stamps, reading.files = reader.stamps, reader.snapshots
         context = self._context(reader, reading)
@@ -103,7 +103,7 @@ class Sources:
         self._report_unused(parts, replies, reading)
         return reading
 
-    def _context(self, reader: FileReader, reading: Reading) -> Context:
+    def _context(self, reader: FileReader, reading: SourceContents) -> LoadContext:
         try:
             reading.overrides = application_json(reading.environ)
         except InvalidConfigError as error:
@@ -111,11 +111,11 @@ class Sources:
         # Kept from the first reading, so that a change of directory loses nothing.
         self._working_folder = self._working_folder or Folder(_working_directory(), Path())
         variables = [spring_variables(reading.environ), reading.overrides]
-        return Context(
+        return LoadContext(
             reader, reading.environ, variables, self._working_folder, self._paths, self.has_server
         )
 
-    def _flatten_mappings(self, reading: Reading) -> dict[int, Document]:
+    def _flatten_mappings(self, reading: SourceContents) -> dict[int, Document]:
         documents = {}
         for index, source in enumerate(self._given):
             if isinstance(source, Mapping) and source:
@@ -125,7 +125,7 @@ class Sources:
                     reading.problems += error.problems
         return documents
 
-    def _load(self, loader: Loader, mappings: Mapping[int, Document]) -> list[Loaded]:
+    def _load(self, loader: Loader, mappings: Mapping[int, Document]) -> list[LoadedDocuments]:
         """Returns one part for each source, and a last one for what the environment imports."""
         parts = []
         for index, source in enumerate(self._given):
@@ -133,12 +133,17 @@ class Sources:
                 parts.append(loader.load_file(source))
             else:
                 parts.append(
-                    loader.load_mapping(mappings[index]) if index in mappings else Loaded()
+                    loader.load_mapping(mappings[index]) if index in mappings else LoadedDocuments()
                 )
         return [*parts, loader.load_variables()]
 
     def _choose_profiles(
-        self, parts: list[Loaded], first: Loader, context: Context, reading: Reading, last: Reading
+        self,
+        parts: list[LoadedDocuments],
+        first: Loader,
+        context: LoadContext,
+        reading: SourceContents,
+        last: SourceContents,
     ) -> dict[ConfigServer, list[Document]]:
         """Sets the reading's profiles, and returns what the servers have for them."""
 
@@ -173,11 +178,14 @@ class Sources:
         return {server: each[0] for server, each in answers.items()}
 
     def _report_unused(
-        self, parts: list[Loaded], replies: Mapping[ConfigServer, object], reading: Reading
+        self,
+        parts: list[LoadedDocuments],
+        replies: Mapping[ConfigServer, object],
+        reading: SourceContents,
     ) -> None:
         """Only the whole set needs settings. One source without any gets at most a warning."""
         failed = {each.origin.source for each in reading.problems if each.severity == "error"}
-        idle: list[tuple[Origin, Loaded]] = []
+        idle: list[tuple[Origin, LoadedDocuments]] = []
         for source, part in zip(self._given, parts, strict=False):
             if isinstance(source, ConfigServer) or part.has_settings or not source:
                 continue
@@ -200,7 +208,7 @@ class Sources:
 
 def _fetch(
     server: ConfigServer, profiles: Sequence[str]
-) -> tuple[list[Document], Sequence[Problem]]:
+) -> tuple[list[Document], Sequence[ConfigProblem]]:
     try:
         return server._fetch(profiles), ()
     except InvalidConfigError as error:
@@ -210,9 +218,9 @@ def _fetch(
 def _note_answer(
     server: ConfigServer,
     documents: list[Document],
-    problems: Sequence[Problem],
-    reading: Reading,
-    last: Reading,
+    problems: Sequence[ConfigProblem],
+    reading: SourceContents,
+    last: SourceContents,
 ) -> None:
     if count := sum(has_settings([each]) for each in documents):
         reading.answered[server] = count
@@ -249,7 +257,7 @@ def _is_weakest(reply: list[Document]) -> bool:
     )
 
 
-def _may_depend_on_profiles(parts: Iterable[Loaded], files: Iterable[File]) -> bool:
+def _may_depend_on_profiles(parts: Iterable[LoadedDocuments], files: Iterable[File]) -> bool:
     skipped = [document for part in parts for document in part.skipped]
     has_variants = any(any(each.path.parent.glob(f"{each.path.stem}-*")) for each in files)
     has_imports = any(relaxed("spring.config.import") in spring_keys(each) for each in skipped)
@@ -262,13 +270,13 @@ def _steers(documents: Iterable[Document]) -> bool:
     return any(key.startswith(("springprofiles", "springconfig")) for key in keys)
 
 
-def _kubernetes_manifest(documents: Iterable[Document]) -> Problem | None:
+def _kubernetes_manifest(documents: Iterable[Document]) -> ConfigProblem | None:
     for entry in (entry for document in documents for entry in document):
         is_kind = re.fullmatch(r"(items\.\d+\.)?kind", canonical(entry.key))
         if is_kind and entry.value in ("ConfigMap", "Secret"):
             message = f"it is a Kubernetes {entry.value}, whose settings are text under data"
             fix = "Pass the file that Kubernetes mounts from it, such as application.yml."
-            return Problem(entry.origin, "", message, fix)
+            return ConfigProblem(entry.origin, "", message, fix)
     return None
 
 
@@ -294,5 +302,5 @@ def _checked(source: object) -> File | Mapping[str, Any] | ConfigServer:
     path = Path(source)
     if path.suffix.lower() not in FORMATS:
         fix = f"Its name must end in one of {', '.join(FORMATS)}."
-        raise invalid(Problem(Origin(str(path)), "", "it is not a known kind of file", fix))
+        raise invalid(ConfigProblem(Origin(str(path)), "", "it is not a known kind of file", fix))
     return File(path.absolute(), path, path.suffix.lower())

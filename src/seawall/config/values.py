@@ -6,18 +6,18 @@ from datetime import timedelta
 from enum import Enum
 from typing import Any
 
-from seawall.config.entries import MAPPING, MAVEN_ADVICE, MAVEN_TOKEN, Entry
+from seawall.config.entries import MAPPING, MAVEN_ADVICE, MAVEN_TOKEN, ConfigEntry
 from seawall.config.java import APPROXIMATE
-from seawall.config.names import ImportFailed, Names, Unmapped, never
-from seawall.config.outline import Written
-from seawall.config.placeholders import Placeholders, Unresolved
-from seawall.config.problems import InvalidConfigError, Problem, invalid, nearest, relaxed
+from seawall.config.merge import Written
+from seawall.config.names import ImportFailed, NameResolver, UnknownName, never
+from seawall.config.placeholders import Placeholders, UnresolvedPlaceholder
+from seawall.config.problems import ConfigProblem, InvalidConfigError, invalid, nearest, relaxed
 from seawall.core import settings as rules
 from seawall.core.classify import is_transient
 from seawall.core.durations import describe, nanos
-from seawall.core.matching import ExceptionMatcher
+from seawall.core.matchers import ExceptionMatcher
 from seawall.core.policy import Policy
-from seawall.core.settings import Declared, Rule
+from seawall.core.settings import SettingSpec, Validator
 
 # What an empty value gives: the setting is inherited as if it had not been written.
 UNSET: Any = object()
@@ -37,12 +37,12 @@ _quoted.maxstring = 200
 class Converter:
     """Converts values, raising `InvalidConfigError`. What is merely doubtful goes to `warnings`."""
 
-    def __init__(self, placeholders: Placeholders, names: Names) -> None:
+    def __init__(self, placeholders: Placeholders, names: NameResolver) -> None:
         self._placeholders = placeholders
         self._names = names
-        self.warnings: list[Problem] = []
+        self.warnings: list[ConfigProblem] = []
 
-    def convert(self, setting: Declared, written: Written) -> Any:
+    def convert(self, setting: SettingSpec, written: Written) -> Any:
         """The setting's value in its stored form, or `UNSET`."""
         if isinstance(setting.rule, rules.Exceptions):
             return self._exceptions(setting.rule, written)
@@ -59,27 +59,29 @@ class Converter:
         if isinstance(setting.rule, rules.Duration):
             _require_unit(value, entry)
         try:
-            return setting.rule.parse(_typed(setting.rule, value))
+            return setting.rule.parse(coerce(setting.rule, value))
         except ValueError:
             raise invalid(_wrong(setting.rule, entry)) from None
 
-    def resolved(self, entry: Entry) -> tuple[Any, bool]:
+    def resolved(self, entry: ConfigEntry) -> tuple[Any, bool]:
         """The value with its placeholders filled in, and whether any of it is remote."""
         value, remote = entry.value, entry.origin.remote
         if not isinstance(value, str) or isinstance(value, Enum):
             return value, remote
         if "\ufffd" in value:
             fix = "Save the file as UTF-8."
-            raise invalid(Problem(entry.origin, entry.key, "the value is not valid UTF-8", fix))
+            raise invalid(
+                ConfigProblem(entry.origin, entry.key, "the value is not valid UTF-8", fix)
+            )
         if "${" not in value:
             return value.strip(), remote
         try:
             text, from_remote = self._placeholders.resolve(value)
-        except Unresolved as error:
-            raise invalid(Problem(entry.origin, entry.key, *error.args)) from None
+        except UnresolvedPlaceholder as error:
+            raise invalid(ConfigProblem(entry.origin, entry.key, *error.args)) from None
         return text.strip(), remote or from_remote
 
-    def _mapped(self, setting: Declared, name: str, entry: Entry) -> Any:
+    def _mapped(self, setting: SettingSpec, name: str, entry: ConfigEntry) -> Any:
         arguments = getattr(setting.rule, "arguments", ())
         tests_errors = arguments == ("error",) or (
             arguments == ("error_or_result",) and setting.name != "retry_after"
@@ -89,16 +91,16 @@ class Converter:
             if value is None:
                 return never if setting.name.endswith("_predicate") else None
             return setting.rule.parse(value)
-        except Unmapped:
+        except UnknownName:
             what = "function" if isinstance(setting.rule, rules.Function) else "object"
             raise invalid(_unmapped(name, entry, f"your_{what}", setting.rule)) from None
         except ValueError:
             message = f"names= must map {_shown(name, entry)} to {setting.rule.expects}"
-            raise invalid(Problem(entry.origin, entry.key, message)) from None
+            raise invalid(ConfigProblem(entry.origin, entry.key, message)) from None
 
-    def _exceptions(self, rule: Rule, written: Written) -> tuple[Any, ...]:
+    def _exceptions(self, rule: Validator, written: Written) -> tuple[Any, ...]:
         found: list[Any] = []
-        problems: list[Problem] = []
+        problems: list[ConfigProblem] = []
         for tail, entry in sorted(written.items(), key=lambda it: (len("".join(it[0])), it[0])):
             try:
                 if len(tail) > 1 or (tail and not tail[0].isdecimal()):
@@ -111,28 +113,28 @@ class Converter:
                 try:
                     is_name = isinstance(item, str)
                     found += rule.parse(self._named(item, entry, remote) if is_name else [item])
-                except Unmapped:
+                except UnknownName:
                     problems.append(_unmapped(item, entry, "YourError", rule))
                 except ImportFailed as error:
                     message = f"importing {_shown(item, entry)} raised {error}"
                     fix = "Import it in the program, and pass it in names=."
-                    problems.append(Problem(entry.origin, entry.key, message, fix))
+                    problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
                 except ValueError:
                     message = f"{_shown(item, entry)} does not stand for {rule.expects}"
-                    problems.append(Problem(entry.origin, entry.key, message))
+                    problems.append(ConfigProblem(entry.origin, entry.key, message))
         if problems:
             raise invalid(*problems)
         return tuple(dict.fromkeys(found))
 
-    def _named(self, name: str, entry: Entry, remote: bool) -> list[Any]:
+    def _named(self, name: str, entry: ConfigEntry, remote: bool) -> list[Any]:
         if name in APPROXIMATE and name not in self._names:
             message = f"{name} is read as {APPROXIMATE[name]}, which is only close"
             fix = f'To choose for yourself, add names={{"{name}": YourError}}.'
-            self.warnings.append(Problem(entry.origin, entry.key, message, fix, "warning"))
+            self.warnings.append(ConfigProblem(entry.origin, entry.key, message, fix, "warning"))
         return self._names.exceptions(name, remote=remote)
 
 
-def plain(rule: Rule, value: Any) -> Any:
+def plain(rule: Validator, value: Any) -> Any:
     """A stored value as a file would have it, in a form that JSON can hold."""
     if value is None or isinstance(value, bool):
         return value
@@ -155,7 +157,7 @@ def plain(rule: Rule, value: Any) -> Any:
     return f"{named.__module__}.{named.__qualname__}".removeprefix("builtins.")
 
 
-def _require_unit(value: Any, entry: Entry) -> None:
+def _require_unit(value: Any, entry: ConfigEntry) -> None:
     """In Python code a bare number reads as seconds, but in a file as milliseconds."""
     if entry.origin != MAPPING or entry.root != "seawall" or relaxed(entry.key).endswith("millis"):
         return
@@ -165,18 +167,18 @@ def _require_unit(value: Any, entry: Entry) -> None:
         number = text if value == entry.value and len(text) < 20 else "2"
         message = f"{_shown(value, entry)} needs a unit"
         fix = f'Write "{number}s" for seconds or "{number}ms" for milliseconds, or use a timedelta.'
-        raise invalid(Problem(entry.origin, entry.key, message, fix))
+        raise invalid(ConfigProblem(entry.origin, entry.key, message, fix))
 
 
-def _typed(rule: Rule, value: Any) -> Any:
+def coerce(rule: Validator, value: Any) -> Any:
     if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
         text = f"{value:f}" if isinstance(value, float) else str(value)
         return f"{text.replace('_', '')}ms" if _BARE_NUMBER.fullmatch(text) else text
-    if isinstance(rule, rules.Whole) and isinstance(value, str | float):
+    if isinstance(rule, rules.Integer) and isinstance(value, str | float):
         return int(str(value).removesuffix(".0"))
     if not isinstance(value, str):
         return value
-    if isinstance(rule, rules.Flag):
+    if isinstance(rule, rules.Boolean):
         return _FLAGS.get(value.lower())
     return float(value) if isinstance(rule, rules.Number) else value
 
@@ -188,14 +190,14 @@ def _items(value: Any) -> list[Any]:
     return [] if value is None or value in ([], (), set()) else [value]
 
 
-def _shown(value: Any, entry: Entry) -> str:
+def _shown(value: Any, entry: ConfigEntry) -> str:
     """Quote `value` only if it stands in the source. What a placeholder gave may be a secret."""
     if isinstance(entry.value, str) and str(value) not in entry.value:
         return f"what {_quoted.repr(re.sub(r':[^{}]*', '', entry.value))} gives"
     return _quoted.repr(value)
 
 
-def _wrong(rule: Rule, entry: Entry) -> Problem:
+def _wrong(rule: Validator, entry: ConfigEntry) -> ConfigProblem:
     is_indirect = isinstance(entry.value, str) and "${" in entry.value
     shown = f"{_quoted.repr(entry.value)}{', filled in,' if is_indirect else ''}"
     needs_unit = entry.origin == MAPPING and entry.root == "seawall"
@@ -208,31 +210,31 @@ def _wrong(rule: Rule, entry: Entry) -> Problem:
     if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
         fix = f"It is a Maven token that no build has replaced. {MAVEN_ADVICE}"
     message = f"{shown} is not valid; it must be {rule.expects}"
-    return Problem(entry.origin, entry.key, message, fix)
+    return ConfigProblem(entry.origin, entry.key, message, fix)
 
 
-def _nested(rule: Rule, tail: tuple[str, ...], entry: Entry) -> Problem:
+def _nested(rule: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> ConfigProblem:
     fix = "Check the indentation."
     if isinstance(rule, rules.Duration) and tail[0] in _UNITS:
         amount = re.match(r"\d{1,12}", str(entry.value))
         key = entry.key.removesuffix(f".{tail[0]}").rpartition(".")[2]
         fix = f"Write {key}: {amount[0] if amount else 1}{_UNITS[tail[0]]}."
     message = f"the setting has keys or items under it, but must be {rule.expects}"
-    return Problem(entry.origin, entry.key, message, fix)
+    return ConfigProblem(entry.origin, entry.key, message, fix)
 
 
-def _unmapped(name: str, entry: Entry, example: str, rule: Rule) -> Problem:
+def _unmapped(name: str, entry: ConfigEntry, example: str, rule: Validator) -> ConfigProblem:
     shown = _shown(name, entry)
     if name not in entry.value:
-        return Problem(entry.origin, entry.key, f"{shown} is not a known name", unmapped="")
+        return ConfigProblem(entry.origin, entry.key, f"{shown} is not a known name", unmapped="")
     is_error = isinstance(rule, rules.Exceptions)
     if is_error and (name.endswith(".class") or not _QUALIFIED_NAME.fullmatch(name)):
         fix = "Write names such as java.io.IOException, with commas between and no .class."
-        return Problem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
+        return ConfigProblem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
     fix = f'Add names={{"{name}": {example}}}, or map it to None if Python has nothing like it.'
     if near := nearest(name, getattr(rule, "words", ())):
         fix = f"Did you mean {near[0]}?"
     if is_error and entry.origin.remote:
         fix += " A server cannot import a module; for a Python class, import it first."
     message = f"{shown} is not a known {'exception' if is_error else 'name'}"
-    return Problem(entry.origin, entry.key, message, fix, unmapped=name)
+    return ConfigProblem(entry.origin, entry.key, message, fix, unmapped=name)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from seawall.config.configuration import Instance
+from seawall.config.configuration import InstanceConfig
 from seawall.core.durations import SECOND
 from seawall.policies import Algorithm
 from seawall.policies.backoff import backoff
@@ -24,7 +24,7 @@ class WorstCase(NamedTuple):
     waiting: float = 0.0
 
 
-def worst_case(chain: Sequence[Instance], *, with_retry_after: bool = False) -> WorstCase:
+def worst_case(chain: Sequence[InstanceConfig], *, with_retry_after: bool = False) -> WorstCase:
     """The bounds for `chain`, outermost first.
 
     `with_retry_after` assumes that each failure asks for the longest wait that a retry accepts.

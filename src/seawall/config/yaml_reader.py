@@ -13,10 +13,10 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from seawall.config.entries import DEEPEST, MAVEN_TOKEN, Table, too_deep
-from seawall.config.problems import Origin, Problem, invalid, relaxed
+from seawall.config.problems import ConfigProblem, Origin, invalid, relaxed
 from seawall.core.errors import ConfigError
 
-_MOST_FROM_ALIASES = 500_000
+_MAX_FROM_ALIASES = 500_000
 # A long text counts as several values.
 _CHARACTERS_A_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -42,13 +42,13 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
             fix += f" What it was reading starts on line {error.context_mark.line + 1}."
         where = origin._replace(line=mark.line + 1)
         problem = re.sub(r"(?<=handle) .*", "", str(error.problem))
-        raise invalid(Problem(where, "", f"not valid YAML: {problem}", fix)) from None
+        raise invalid(ConfigProblem(where, "", f"not valid YAML: {problem}", fix)) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         # The last three come from an unknown %YAML version and from escapes beyond Unicode.
         position = getattr(error, "position", None)
         line = None if position is None else text.count("\n", 0, position) + 1
         message = "not valid YAML: it has a character or directive that YAML forbids"
-        raise invalid(Problem(origin._replace(line=line), "", message)) from None
+        raise invalid(ConfigProblem(origin._replace(line=line), "", message)) from None
 
 
 def _fix(rest: str) -> str:
@@ -113,8 +113,8 @@ class _Reader:
         value, size = self._anchors[event.anchor]
         self._values += size
         self._from_aliases += size
-        if self._from_aliases > _MOST_FROM_ALIASES:
-            message = f"its aliases expand to more than {_MOST_FROM_ALIASES:,} values"
+        if self._from_aliases > _MAX_FROM_ALIASES:
+            message = f"its aliases expand to more than {_MAX_FROM_ALIASES:,} values"
             raise self._refuse(event, message, "Share settings through baseConfig instead.")
         return value
 
@@ -154,7 +154,7 @@ class _Reader:
         return self._origin._replace(line=event.start_mark.line + 1)
 
     def _refuse(self, event: Any, message: str, fix: str = "") -> Exception:
-        return invalid(Problem(self._at(event), "", message, fix))
+        return invalid(ConfigProblem(self._at(event), "", message, fix))
 
 
 class _Items(Table):

@@ -18,7 +18,7 @@ from seawall.core.errors import (
     TimeLimitExceeded,
 )
 from seawall.core.guard import Guard
-from seawall.core.matching import TRANSIENT, ExceptionMatcher
+from seawall.core.matchers import TRANSIENT, ExceptionMatcher
 from seawall.core.policy import Policy
 
 __all__ = [

@@ -1,12 +1,12 @@
 """Tracks abandoned work: calls that still run although nobody waits for them.
 
-A time limiter, a pool or a hedge reports such a call with `leave`. A bulkhead keeps its permit,
+A time limiter, a pool or a hedge reports such a call with `abandon`. A bulkhead keeps its permit,
 and a retry holds back its next attempt, for as long as `left_running` finds some. This does not
 depend on the error, because a fallback or the user's own code may swallow that.
 
 It costs a call nothing while `RUNNING` is empty. Whatever the call's context has abandoned by the
 time that it ends must then be its own. A call that starts while `RUNNING` is not empty opens a
-`Scope`, to tell its own work from older work.
+`AbandonScope`, to tell its own work from older work.
 """
 
 import os
@@ -23,18 +23,18 @@ MAX_ERRORS_SEARCHED = 1000
 _INTERRUPTED = "seawall_abandoned"
 
 
-class Scope:
+class AbandonScope:
     """Collects the work that is abandoned inside one call, the tasks that it starts included."""
 
     __slots__ = ("is_open", "outer", "work")
 
-    def __init__(self, outer: "Scope | None") -> None:
+    def __init__(self, outer: "AbandonScope | None") -> None:
         self.outer = outer
         self.is_open = True
-        self.work: set[Work] = set()
+        self.work: set[AbandonedWork] = set()
 
 
-class Work:
+class AbandonedWork:
     """Abandoned work. It is done when its `future` is, and everything in `parts`.
 
     `parts` is what the work has abandoned in its turn. `may_overlap` is true if the user has said
@@ -43,17 +43,19 @@ class Work:
 
     __slots__ = ("_callbacks", "_is_done", "future", "may_overlap", "parts")
 
-    def __init__(self, future: Any, parts: set["Work"], *, may_overlap: bool = False) -> None:
+    def __init__(
+        self, future: Any, parts: set["AbandonedWork"], *, may_overlap: bool = False
+    ) -> None:
         self.future = future
         self.parts = parts
         self.may_overlap = may_overlap
         self._is_done = False
-        self._callbacks: deque[Callable[[Work], object]] = deque()
+        self._callbacks: deque[Callable[[AbandonedWork], object]] = deque()
 
     def done(self) -> bool:
         return self._is_done
 
-    def add_done_callback(self, callback: Callable[["Work"], object], /) -> None:
+    def add_done_callback(self, callback: Callable[["AbandonedWork"], object], /) -> None:
         """Call `callback` on whichever thread ends the work, or at once if it has ended."""
         self._callbacks.append(callback)
         if self._is_done:
@@ -81,24 +83,24 @@ class Work:
 
 
 # All abandoned work of this process, by its future. Never rebound, so it may be imported by name.
-RUNNING: dict[Any, Work] = {}
+RUNNING: dict[Any, AbandonedWork] = {}
 
-_SCOPE: ContextVar[Scope | None] = ContextVar("seawall.abandoned.scope", default=None)
-_LEFT_HERE: ContextVar[tuple[Work, ...]] = ContextVar("seawall.abandoned.here", default=())
+_SCOPE: ContextVar[AbandonScope | None] = ContextVar("seawall.abandoned.scope", default=None)
+_LEFT_HERE: ContextVar[tuple[AbandonedWork, ...]] = ContextVar("seawall.abandoned.here", default=())
 _ONLY: ContextVar[tuple[Any, ...] | None] = ContextVar("seawall.abandoned.only", default=None)
 
 
-def track(context: Context) -> Scope:
+def track(context: Context) -> AbandonScope:
     """Collect what a call abandons when it runs in `context`, on another thread or task.
 
-    Store the result as `seawall_scope` on the call's future, where `leave` looks for it.
+    Store the result as `seawall_scope` on the call's future, where `abandon` looks for it.
     """
-    scope = Scope(None)
+    scope = AbandonScope(None)
     context.run(_SCOPE.set, scope)
     return scope
 
 
-def leave(
+def abandon(
     future: Any, interruption: BaseException | None = None, *, may_overlap: bool = False
 ) -> None:
     """Report that the current call has stopped waiting for `future`.
@@ -106,7 +108,7 @@ def leave(
     Call it for a finished future too, since its call may have abandoned work of its own.
     `interruption` is the cancellation that ended the wait, if one did.
     """
-    scope: Scope | None = getattr(future, "seawall_scope", None)
+    scope: AbandonScope | None = getattr(future, "seawall_scope", None)
     if not future.done():
         _record(work := _work_of(future, may_overlap=may_overlap))
         if interruption is not None:
@@ -117,12 +119,12 @@ def leave(
             _record(part)
 
 
-def announce(future: Any) -> None:
-    """Track `future` from outside the call that is about to abandon it. `leave` follows."""
+def track_early(future: Any) -> None:
+    """Track `future` from outside the call that is about to abandon it. `abandon` follows."""
     _work_of(future)
 
 
-def watch() -> Scope | None:
+def watch() -> AbandonScope | None:
     """Start watching a call, in its own thread or task. Pass the result to `left_running`."""
     if not RUNNING:
         return None
@@ -130,14 +132,14 @@ def watch() -> Scope | None:
     # A scope is closed and not unset, because a generator may end in another context.
     while outer is not None and not outer.is_open:
         outer = outer.outer
-    scope = Scope(outer)
+    scope = AbandonScope(outer)
     _SCOPE.set(scope)
     return scope
 
 
 def left_running(
-    scope: Scope | None, error: BaseException | None = None, *, exclusive: bool = False
-) -> Work | None:
+    scope: AbandonScope | None, error: BaseException | None = None, *, exclusive: bool = False
+) -> AbandonedWork | None:
     """Stop watching a call that has ended. Returns the work that it left running, if any.
 
     `scope` is from `watch`, and `error` is what the call raised. With `exclusive`, work that may
@@ -147,7 +149,7 @@ def left_running(
         scope.is_open = False
     if not RUNNING:
         return None
-    found: Iterable[Work | None]
+    found: Iterable[AbandonedWork | None]
     if (futures := _ONLY.get()) is not None:
         found = [_work_of(each) for each in futures if not each.done()]
     else:
@@ -159,13 +161,13 @@ def left_running(
     parts = {it for it in found if it and not it.done() and not (exclusive and it.may_overlap)}
     if not parts:
         return None
-    together = Work(None, parts)
+    together = AbandonedWork(None, parts)
     together._finish_after_parts()
     return together
 
 
 @contextmanager
-def only(*futures: Any) -> Iterator[None]:
+def restrict_to(*futures: Any) -> Iterator[None]:
     """In this block, `left_running` finds these futures and nothing else.
 
     For a caller that answers only for the work that it abandoned itself.
@@ -196,30 +198,30 @@ def _with_causes(error: BaseException | None) -> list[BaseException]:
     return found
 
 
-def _work_behind(error: BaseException) -> Work | None:
+def _work_behind(error: BaseException) -> AbandonedWork | None:
     if isinstance(error, TimeLimitExceeded):
         return RUNNING.get(error.abandoned)
     return vars(error).get(_INTERRUPTED)
 
 
-def _threads_of_cancelled_task() -> Iterator[Work | None]:
-    """The policies inside a time limiter see its cancellation before it can call `leave`."""
+def _threads_of_cancelled_task() -> Iterator[AbandonedWork | None]:
+    """The policies inside a time limiter see its cancellation before it can call `abandon`."""
     deadline = CURRENT.get()
     while deadline is not None:
         yield from map(RUNNING.get, deadline.threads)
         deadline = deadline.outer
 
 
-def _work_of(future: Any, *, may_overlap: bool = False) -> Work:
-    scope: Scope | None = getattr(future, "seawall_scope", None)
-    new = Work(future, set() if scope is None else scope.work, may_overlap=may_overlap)
+def _work_of(future: Any, *, may_overlap: bool = False) -> AbandonedWork:
+    scope: AbandonScope | None = getattr(future, "seawall_scope", None)
+    new = AbandonedWork(future, set() if scope is None else scope.work, may_overlap=may_overlap)
     work = RUNNING.setdefault(future, new)
     if work is new:
         future.add_done_callback(work._finish_after_parts)
     return work
 
 
-def _record(work: Work) -> None:
+def _record(work: AbandonedWork) -> None:
     _LEFT_HERE.set((*(each for each in _LEFT_HERE.get() if not each.done()), work))
     scope = _SCOPE.get()
     while scope is not None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from threading import RLock
 from typing import Any, TypeAlias
 
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 
 # With the GIL, CPython switches threads only at calls and backward jumps, so `self.total += n`
 # loses no update. Code that counts on that must test this flag, and otherwise take its lock.
@@ -30,9 +30,9 @@ class _Locked(Iterator[Any]):
 
     def __init__(self, items: Iterator[Any]) -> None:
         self._items = items
-        self._after_fork()
+        self.after_fork()
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = RLock()
 
     def __next__(self) -> Any:
@@ -50,11 +50,11 @@ def counter(start: int = 0) -> Counter:
     if HAS_GIL:
         return numbers
     locked = _Locked(numbers)
-    renew_after_fork(locked)
+    register_after_fork(locked)
     return locked
 
 
-def tally() -> Tally:
+def fast_counter() -> Tally:
     """A counter for the hot path. `next()` returns nothing of use, so it allocates nothing."""
     can_last = HAS_GIL and sys.maxsize > 2**32
     return itertools.repeat(None, sys.maxsize) if can_last else counter()

@@ -51,19 +51,19 @@ class Deadline:
     def left(self) -> int:
         return self.at - self.clock.now()
 
-    def lapse(self) -> None:
+    def deactivate(self) -> None:
         """Switch the deadline off, as soon as no abandoned work runs under it."""
         self._block_is_over = True
         if not self._work:
             self.active = False
 
-    def outlast(self, work: Any) -> None:
+    def keep_active_until_done(self, work: Any) -> None:
         """Stay in force until the future `work` is done, so that it starts no retry or wait."""
 
         def ended(_: object) -> None:
             self._work.remove(work)
             if self._block_is_over:
-                self.lapse()
+                self.deactivate()
 
         self._work.append(work)
         work.add_done_callback(ended)
@@ -98,13 +98,13 @@ def current() -> Deadline | None:
     return earliest(CURRENT.get())
 
 
-def within_deadline(patience: int) -> int:
+def within_deadline(max_wait: int) -> int:
     """Shorten a wait, in nanoseconds, so that it ends before the current deadline."""
     deadline = current()
-    return patience if deadline is None else min(patience, max(deadline.left() - 1, 0))
+    return max_wait if deadline is None else min(max_wait, max(deadline.left() - 1, 0))
 
 
-def timeout_behind(error: BaseException) -> TimeLimitExceeded | None:
+def timeout_that_cancelled(error: BaseException) -> TimeLimitExceeded | None:
     """If `error` is a time limiter cancelling the task, the error that the caller will get."""
     deadline = current()
     if deadline is None or deadline.left() > 0:

@@ -10,7 +10,7 @@ MILLISECOND = 1_000_000
 SECOND = 1_000_000_000
 DAY = 86_400 * SECOND
 # Every platform's timed wait accepts this, and a deadline built from it fits in 64 bits.
-LONGEST = 36_500 * DAY
+MAX_DURATION = 36_500 * DAY
 
 _UNITS = {
     "d": DAY,
@@ -22,14 +22,14 @@ _UNITS = {
     "ns": 1,
 }
 _WITH_UNIT = r"([+-]?[0-9]+)(?:\.([0-9]+))?\s*([a-z]+)"
-_LONGEST_TEXT = 64
+_MAX_TEXT_LENGTH = 64
 
 
 def to_nanos(value: object) -> int:
     """Read seconds, a `timedelta`, or text such as `250ms` or `PT1.5S`; else raise `ValueError`."""
     if isinstance(value, timedelta):
         return value // timedelta(microseconds=1) * 1000
-    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+    if isinstance(value, str) and len(value) <= _MAX_TEXT_LENGTH:
         return _parse(value.strip().lower())
     # The comparison is also false for NaN.
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 1e18:

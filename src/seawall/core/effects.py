@@ -14,7 +14,7 @@ from seawall.core import classify
 
 _MAX_SKIPPED_TYPES = 1024
 _MAX_FAILURES = 100
-_GUARD_MODULES = ("seawall.core.entry", "seawall.core.guard")
+_GUARD_MODULES = ("seawall.core.wrappers", "seawall.core.guard")
 
 
 class EffectWatch:

@@ -5,13 +5,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from seawall.core.results import is_grpc_aio
-from seawall.core.unfinished import Permit, release_all
+from seawall.core.unfinished import HeldPermit, release_all
 
 # The event loop holds tasks weakly.
 _READING_STATUS: set[Any] = set()
 
 
-def hold_until_done(future: Any, permits: Sequence[Permit]) -> Any:
+def hold_until_done(future: Any, permits: Sequence[HeldPermit]) -> Any:
     """Release `permits` with the outcome of `future`. Returns the future for the caller."""
     if not permits:
         return future
@@ -22,7 +22,7 @@ def hold_until_done(future: Any, permits: Sequence[Permit]) -> Any:
     return future
 
 
-def _release(future: Any, permits: Sequence[Permit]) -> None:
+def _release(future: Any, permits: Sequence[HeldPermit]) -> None:
     if future.cancelled():
         # To cancel is how a reader leaves a gRPC stream, and it tells nothing about the server.
         release_all(permits, GeneratorExit())
@@ -32,7 +32,7 @@ def _release(future: Any, permits: Sequence[Permit]) -> None:
         release_all(permits, None, future.result())
 
 
-def _release_grpc_aio(call: Any, permits: Sequence[Permit]) -> None:
+def _release_grpc_aio(call: Any, permits: Sequence[HeldPermit]) -> None:
     """An asyncio gRPC call reports its status only through coroutines."""
     import asyncio
 
@@ -58,7 +58,7 @@ class _ChainedFuture(Future[Any]):
     next call could find the bulkhead still full.
     """
 
-    def __init__(self, source: Future[Any], permits: Sequence[Permit]) -> None:
+    def __init__(self, source: Future[Any], permits: Sequence[HeldPermit]) -> None:
         super().__init__()
         self._source, self._permits = source, permits
         source.add_done_callback(self._finish)

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.effects import SKIPPED_TYPES
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
-from seawall.core.unfinished import Unfinished, inspect_result
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.unfinished import UnfinishedResult, inspect_result
+from seawall.core.waits import Steps, block, wait
 
 if TYPE_CHECKING:
     from seawall.core.gate import Gate
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 SLOTS = 3
 
 
-class Slots:
+class GateSlots:
     """The gates of one link with their bound methods, which are `None` in an empty slot."""
 
     __slots__ = ("enter_a", "enter_b", "enter_c", "gates", "ok_a", "ok_b", "ok_c")
@@ -35,11 +35,11 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
         a = b = c = UNTRACKED
         try:
             if (a := enter_a()) is None:
-                a = block(gates[0]._admit(args, kwargs))
+                a = block(gates[0].admit(args, kwargs))
             if enter_b is not None and (b := enter_b()) is None:
-                b = block(gates[1]._admit(args, kwargs))
+                b = block(gates[1].admit(args, kwargs))
             if enter_c is not None and (c := enter_c()) is None:
-                c = block(gates[2]._admit(args, kwargs))
+                c = block(gates[2].admit(args, kwargs))
             if inner is not None:
                 result = inner(fn, args, kwargs)
             else:
@@ -70,11 +70,11 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
         a = b = c = UNTRACKED
         try:
             if (a := enter_a()) is None:
-                a = await wait(gates[0]._admit(args, kwargs))
+                a = await wait(gates[0].admit(args, kwargs))
             if enter_b is not None and (b := enter_b()) is None:
-                b = await wait(gates[1]._admit(args, kwargs))
+                b = await wait(gates[1].admit(args, kwargs))
             if enter_c is not None and (c := enter_c()) is None:
-                c = await wait(gates[2]._admit(args, kwargs))
+                c = await wait(gates[2].admit(args, kwargs))
             if inner is not None:
                 result = await inner(fn, args, kwargs)
             else:
@@ -96,13 +96,13 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
         return result
 
     if inner is None:  # The wrapper of a retried coroutine function can then do this link's work.
-        vars(link)["slots"] = Slots(gates)
+        vars(link)["slots"] = GateSlots(gates)
     return link
 
 
 def _slots(gates: Sequence["Gate"]) -> list[Any]:
     # Bound once: a link serves every kind of gate, so its own lookups could not be specialised.
-    methods: list[Any] = [method for gate in gates for method in (gate._enter, gate._ok)]
+    methods: list[Any] = [method for gate in gates for method in (gate.try_admit, gate.on_success)]
     return methods + [None] * (2 * SLOTS - len(methods))
 
 
@@ -111,7 +111,7 @@ def unwind(gates: Sequence["Gate"], tickets: list[Any], error: BaseException) ->
 
     Gives steps only if one of them has to wait, or raises: a failure should be cheap too.
     """
-    if isinstance(error, Unfinished):
+    if isinstance(error, UnfinishedResult):
         for index in reversed(range(len(gates))):
             error.keep(gates[index], tickets[index])
         return None
@@ -119,7 +119,7 @@ def unwind(gates: Sequence["Gate"], tickets: list[Any], error: BaseException) ->
         ticket = tickets.pop()
         if ticket is not None and ticket is not UNTRACKED:
             try:
-                steps = gates[len(tickets)]._fail(ticket, error)
+                steps = gates[len(tickets)].on_error(ticket, error)
             except BaseException as fault:
                 steps = _raising(fault)
             if steps is not None:

@@ -7,8 +7,7 @@ from types import FunctionType
 from typing import Any, ParamSpec, TypeVar, cast, overload
 
 from seawall.core.effects import WATCHES, note_failure
-from seawall.core.entry import Plan, Route, async_wrapper, plain_wrapper
-from seawall.core.following import as_generator_function, as_manager, follow
+from seawall.core.returned_work import as_generator_function, as_manager, follow
 from seawall.core.shapes import (
     ASYNC_MANAGER_CODE,
     MANAGER_CODE,
@@ -23,8 +22,9 @@ from seawall.core.shapes import (
     name_of,
     shape_of,
 )
-from seawall.core.streams import Block, relay
-from seawall.core.unfinished import Unfinished, await_function, call_function
+from seawall.core.streams import Block, wrap_stream
+from seawall.core.unfinished import UnfinishedResult, await_function, call_function
+from seawall.core.wrappers import ChainRef, CompiledChain, async_wrapper, plain_wrapper
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -37,14 +37,14 @@ _INNERMOST: dict[Shape, Link] = {Shape.PLAIN: call_function, Shape.COROUTINE: aw
 class Guard:
     """Anything that guards calls: a policy, a fallback or a pipeline of them.
 
-    A subclass either is one layer and implements `_link`, or stands for several and implements
-    `_layers`.
+    A subclass either is one layer and implements `build_link`, or stands for several and implements
+    `layers`.
     """
 
     __slots__ = ()
 
     # Set by each subclass's constructor; a slot here would clash with the other bases of a policy.
-    _routes: dict[Shape, Route]
+    chain_refs: dict[Shape, ChainRef]
 
     def __call__(self, fn: F, /) -> F:
         """Decorate a function, method, coroutine function or generator."""
@@ -53,10 +53,10 @@ class Guard:
         if isinstance(fn, type) and fn.__module__ != "builtins":
             raise TypeError(f"{name_of(fn)} is a class; decorate the methods that need guarding")
         if (shape := manager_shape_of(fn)) is not None:
-            self._accept(fn, shape)
+            self.check_function(fn, shape)
             return cast(F, functools.wraps(fn)(self._wrap_manager(fn, shape)))
         shape = shape_of(fn)
-        self._accept(fn, shape)
+        self.check_function(fn, shape)
         return cast(F, functools.wraps(fn)(self._wrap(fn, shape)))
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -78,7 +78,7 @@ class Guard:
         plan = self._route(shape).plan
         try:
             result = plan.link(fn, args, kwargs)
-        except Unfinished as unfinished:
+        except UnfinishedResult as unfinished:
             result = follow(plan.layers, unfinished, fn, args, kwargs)
         except BaseException as error:
             if WATCHES:
@@ -99,13 +99,13 @@ class Guard:
         """
         shape = shape_of(fn)
         plan, called = self._route(Shape.COROUTINE).plan, fn
-        if any(layer._offloads for layer in self._layers()):
-            self._accept(fn, shape)
+        if any(layer.offloads_calls for layer in self.layers()):
+            self.check_function(fn, shape)
         elif shape is not Shape.COROUTINE:
             called = awaiting_adapter(fn)
         try:
             result = await plan.link(called, args, kwargs)
-        except Unfinished as unfinished:
+        except UnfinishedResult as unfinished:
             return follow(plan.layers, unfinished, called, args, kwargs, awaited=True)
         except BaseException as error:
             if WATCHES:
@@ -116,25 +116,25 @@ class Guard:
         return result
 
     # True for a layer that runs plain functions on threads of its own.
-    _offloads = False
+    offloads_calls = False
     # True for a layer that may run what is inside it more than once.
-    _repeats = False
+    repeats_calls = False
     # True for a layer that only admits a call and hears how it ended.
-    _is_gate = False
+    is_gate = False
 
-    def _layers(self) -> Sequence["Guard"]:
+    def layers(self) -> Sequence["Guard"]:
         """The layers that this guard stands for, outermost first."""
         return (self,)
 
-    def _link(self, shape: Shape, rest: Sequence["Guard"]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence["Guard"]) -> Link:
         """This layer's link around `chain(rest, shape)`."""
         raise NotImplementedError
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         """Raise `TypeError` if `fn` could not be guarded. Runs when decorating."""
 
-    def _around_stream(
-        self, unfinished: Unfinished, rest: Sequence["Guard"]
+    def stream_layer(
+        self, unfinished: UnfinishedResult, rest: Sequence["Guard"]
     ) -> tuple["Guard | None", Sequence["Guard"]]:
         """The layer that guards the stream which a call returned, and the layers inside it.
 
@@ -142,9 +142,9 @@ class Guard:
         """
         return None, rest
 
-    def _plan(self, shape: Shape, rest: Sequence["Guard"]) -> Plan:
+    def compile_chain(self, shape: Shape, rest: Sequence["Guard"]) -> CompiledChain:
         """How a decorated function enters a chain that starts with this layer."""
-        return Plan(self._link(shape, rest))
+        return CompiledChain(self.build_link(shape, rest))
 
     def _wrap(self, fn: Fn, shape: Shape) -> Fn:
         route = self._route(shape)
@@ -152,46 +152,48 @@ class Guard:
             return plain_wrapper(fn, route)
         if shape is Shape.COROUTINE:
             return async_wrapper(fn, route)
-        return relay(shape, lambda *a, **k: [(Block(), lambda: route.plan.link(fn, a, k))])
+        return wrap_stream(shape, lambda *a, **k: [(Block(), lambda: route.plan.link(fn, a, k))])
 
     def _wrap_manager(self, fn: Fn, shape: Shape) -> Fn:
         """Guard a `@contextmanager` function from when its block is entered until it is left."""
         return as_manager(shape)(self._wrap(as_generator_function(fn, shape), shape))
 
-    def _route(self, shape: Shape) -> Route:
-        route = self._routes.get(shape)
+    def _route(self, shape: Shape) -> ChainRef:
+        route = self.chain_refs.get(shape)
         if route is None:
-            route = Route()
+            route = ChainRef()
             self._unlink(route, shape)
-            route = self._routes.setdefault(shape, route)
+            route = self.chain_refs.setdefault(shape, route)
         return route
 
-    def _relink(self) -> None:
-        """Make functions that are already decorated follow a change in `_layers`."""
-        for shape, route in list(self._routes.items()):
+    def relink(self) -> None:
+        """Make functions that are already decorated follow a change in `layers`."""
+        for shape, route in list(self.chain_refs.items()):
             self._unlink(route, shape)
 
-    def _unlink(self, route: Route, shape: Shape) -> None:
+    def _unlink(self, route: ChainRef, shape: Shape) -> None:
         def link_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            layers = self._layers()
+            layers = self.layers()
             innermost = chain((), shape)
-            plan = layers[0]._plan(shape, layers[1:]) if layers else Plan(innermost)
+            plan = (
+                layers[0].compile_chain(shape, layers[1:]) if layers else CompiledChain(innermost)
+            )
             if plan.inner is innermost:  # The wrapper does that link's work itself.
                 plan.inner = None
             plan.slots = getattr(plan.inner, "slots", None)
             unlinked.layers = plan.layers = layers
             route.plan = plan
-            # A `_relink` since the layers were read has just been overwritten, so repeat it.
-            if self._layers() != layers:
+            # A `relink` since the layers were read has just been overwritten, so repeat it.
+            if self.layers() != layers:
                 self._unlink(route, shape)
             return plan.link(fn, args, kwargs)
 
-        route.plan = unlinked = Plan(link_on_first_use)
+        route.plan = unlinked = CompiledChain(link_on_first_use)
 
 
 def chain(layers: Sequence[Guard], shape: Shape) -> Any:
     """The outermost link of `layers`, or with no layers the link that calls the function."""
-    return layers[0]._link(shape, layers[1:]) if layers else _INNERMOST.get(shape, invoke)
+    return layers[0].build_link(shape, layers[1:]) if layers else _INNERMOST.get(shape, invoke)
 
 
 _NOT_AWAITABLE = object()

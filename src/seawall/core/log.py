@@ -9,7 +9,7 @@ import time
 import traceback
 from threading import RLock
 
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 
 _PERIOD_SECONDS = 60
 _MAX_KEYS = 1000
@@ -29,7 +29,7 @@ class Throttle:
         self._lock = RLock()
         # For each key: when its minute ends, and the messages so far in that minute.
         self._periods: dict[object, tuple[float, int]] = {}
-        renew_after_fork(self)
+        register_after_fork(self)
 
     def admit(self, key: object) -> str | None:
         """Return `None` to drop a message, or else a suffix that says how many were dropped."""
@@ -47,7 +47,7 @@ class Throttle:
         dropped = count - self._per_minute
         return f" ({dropped} more like this were not logged)" if dropped > 0 else ""
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = RLock()
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
 from seawall.core.clock import Clock
-from seawall.core.events.base import Emitter
+from seawall.core.events import Emitter
 from seawall.core.guard import Guard
-from seawall.core.settings import Settings, Tags, Whole, setting
+from seawall.core.settings import Integer, Settings, Tags, setting
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -15,7 +15,7 @@ class PolicySettings(Settings):
     """The settings that every policy has."""
 
     event_consumer_buffer_size: int = setting(
-        100, Whole(1, 100_000), "How many recent events the actuator keeps."
+        100, Integer(1, 100_000), "How many recent events the actuator keeps."
     )
     tags: tuple[tuple[str, str], ...] = setting((), Tags(), "Extra labels on exported metrics.")
 
@@ -26,14 +26,14 @@ S = TypeVar("S", bound=PolicySettings)
 class Policy(Emitter, Guard, Generic[S]):
     """The base of every policy. `kind` is its name in snake case, as in `circuit_breaker`."""
 
-    __slots__ = ("_routes", "_settings")
+    __slots__ = ("_settings", "chain_refs")
 
     settings_type: ClassVar[type[Any]]
 
     def __init__(self, name: str, clock: Clock | None, settings: Mapping[str, Any]) -> None:
         super().__init__(name, clock)
-        self._routes = {}
-        self._settings: S = self.settings_type.build(self._title, settings)
+        self.chain_refs = {}
+        self._settings: S = self.settings_type.build(self.title, settings)
 
     @property
     def settings(self) -> S:
@@ -47,14 +47,14 @@ class Policy(Emitter, Guard, Generic[S]):
 
     def update(self, **settings: Any) -> None:
         """Change settings and keep state. If any value is invalid, nothing changes."""
-        with self._lock:
+        with self.lock:
             before = self._settings
-            self._settings = before.build(self._title, settings, base=before)
+            self._settings = before.build(self.title, settings, base=before)
             if self._settings != before:
-                self._settings_changed(before)
-                self._refresh()
+                self.on_settings_changed(before)
+                self.refresh_fast_path()
 
-    def _settings_changed(self, before: S) -> None:
+    def on_settings_changed(self, before: S) -> None:
         """Bring state in line with new settings. Runs under the lock, so it must not wait."""
 
     def __repr__(self) -> str:

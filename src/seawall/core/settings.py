@@ -13,14 +13,14 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any, NamedTuple, Self, cast
 
-from seawall.core.durations import LONGEST, SECOND, describe, to_nanos
+from seawall.core.durations import MAX_DURATION, SECOND, describe, to_nanos
 from seawall.core.errors import ConfigError
-from seawall.core.matching import ExceptionEntry, ExceptionMatcher
+from seawall.core.matchers import ExceptionEntry, ExceptionMatcher
 
 REQUIRED: Any = dataclasses.MISSING
 
 
-class Rule(ABC):
+class Validator(ABC):
     """The values that a setting accepts."""
 
     @property
@@ -51,7 +51,7 @@ def _require(condition: object) -> None:
         raise ValueError
 
 
-class Flag(Rule):
+class Boolean(Validator):
     expects = "true or false"
 
     def parse(self, value: Any) -> bool:
@@ -59,59 +59,59 @@ class Flag(Rule):
         return bool(value)
 
 
-class Whole(Rule):
-    def __init__(self, least: int, most: int = 10**15) -> None:
-        self.least, self.most = least, most
+class Integer(Validator):
+    def __init__(self, minimum: int, maximum: int = 10**15) -> None:
+        self.minimum, self.maximum = minimum, maximum
 
     @property
     def expects(self) -> str:
-        most = "10^15" if self.most == 10**15 else f"{self.most:,}"
-        return f"a whole number from {self.least} to {most}"
+        maximum = "10^15" if self.maximum == 10**15 else f"{self.maximum:,}"
+        return f"a whole number from {self.minimum} to {maximum}"
 
     def parse(self, value: Any) -> int:
         _require(isinstance(value, int) and not isinstance(value, bool))
-        _require(self.least <= value <= self.most)
+        _require(self.minimum <= value <= self.maximum)
         return int(value)
 
 
-class Number(Rule):
+class Number(Validator):
     """A number between two bounds, either of which may be left out of the range."""
 
     def __init__(
-        self, least: float, most: float, *, above: bool = False, below: bool = False
+        self, minimum: float, maximum: float, *, above: bool = False, below: bool = False
     ) -> None:
-        self.least, self.most, self.above, self.below = least, most, above, below
+        self.minimum, self.maximum, self.above, self.below = minimum, maximum, above, below
 
     @property
     def expects(self) -> str:
         lower = "above" if self.above else "at least"
         upper = "below" if self.below else "at most"
-        return f"a number {lower} {self.least:g} and {upper} {self.most:g}"
+        return f"a number {lower} {self.minimum:g} and {upper} {self.maximum:g}"
 
     def parse(self, value: Any) -> float:
         _require(isinstance(value, int | float) and not isinstance(value, bool))
-        _require(self.least < value if self.above else self.least <= value)
-        _require(value < self.most if self.below else value <= self.most)
+        _require(self.minimum < value if self.above else self.minimum <= value)
+        _require(value < self.maximum if self.below else value <= self.maximum)
         return float(value)
 
 
-class Duration(Rule):
-    """A duration of at least `least` nanoseconds, stored as seconds."""
+class Duration(Validator):
+    """A duration of at least `minimum` nanoseconds, stored as seconds."""
 
-    def __init__(self, least: int = 0) -> None:
-        self.least = least
+    def __init__(self, minimum: int = 0) -> None:
+        self.minimum = minimum
 
     @property
     def expects(self) -> str:
-        return f"a duration from {describe(self.least)} to 100 years, such as '250ms' or '5s'"
+        return f"a duration from {describe(self.minimum)} to 100 years, such as '250ms' or '5s'"
 
     def parse(self, value: Any) -> float:
         duration = to_nanos(value)
-        _require(self.least <= duration <= LONGEST)
+        _require(self.minimum <= duration <= MAX_DURATION)
         return duration / SECOND
 
 
-class Choice(Rule):
+class Choice(Validator):
     """A member of an enum, or its name in any case, with `-` for `_`."""
 
     def __init__(self, *members: Enum) -> None:
@@ -133,7 +133,7 @@ def _relaxed(name: str) -> str:
     return name.strip().replace("-", "").replace("_", "").lower()
 
 
-class Exceptions(Rule):
+class Exceptions(Validator):
     expects = "an exception class or a list of them"
 
     def parse(self, value: Any) -> tuple[ExceptionEntry, ...]:
@@ -144,7 +144,7 @@ class Exceptions(Rule):
         return entries
 
 
-class Function(Rule):
+class Function(Validator):
     """A plain function of the named arguments."""
 
     #: Text that is accepted in place of a function. A file gives it without `names=`.
@@ -172,7 +172,7 @@ class Function(Rule):
         return value
 
 
-class Tags(Rule):
+class Tags(Validator):
     """Labels for metrics, stored as sorted pairs."""
 
     expects = "a mapping of text to text"
@@ -186,7 +186,7 @@ class Tags(Rule):
         return tuple(sorted(pairs))
 
 
-class Instance(Rule):
+class Instance(Validator):
     """An object of one class, which only code can supply."""
 
     def __init__(self, cls: type) -> None:
@@ -201,25 +201,25 @@ class Instance(Rule):
         return value
 
 
-class Declared(NamedTuple):
+class SettingSpec(NamedTuple):
     """One setting. A `default` of `None` means that it may be left unset."""
 
     name: str
     default: Any
-    rule: Rule
+    rule: Validator
     doc: str
 
 
-def setting(default: Any, rule: Rule, doc: str) -> Any:
+def setting(default: Any, rule: Validator, doc: str) -> Any:
     """Declare a field of a `Settings` dataclass."""
     return dataclasses.field(default=default, metadata={"rule": rule, "doc": doc})
 
 
 @functools.cache
-def declared(cls: type) -> Mapping[str, Declared]:
+def declared(cls: type) -> Mapping[str, SettingSpec]:
     """The settings of `cls`, by name."""
     return {
-        field.name: Declared(field.name, field.default, **field.metadata)
+        field.name: SettingSpec(field.name, field.default, **field.metadata)
         for field in dataclasses.fields(cls)
     }
 
@@ -241,16 +241,16 @@ class Settings:
                 if base is None and each.default is REQUIRED and each.name not in parsed:
                     raise ConfigError(f"{each.name} is required, and must be {each.rule.expects}")
             settings = cls(**parsed) if base is None else dataclasses.replace(base, **parsed)
-            settings._check_together()
+            settings.check_consistency()
         except ConfigError as error:
             raise ConfigError(f"{owner}: {error}") from None
         return settings
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         """Raise `ConfigError` if settings that are each valid contradict one another."""
 
 
-def _parse(known: Mapping[str, Declared], name: str, value: Any) -> Any:
+def _parse(known: Mapping[str, SettingSpec], name: str, value: Any) -> Any:
     if name not in known:
         import difflib
 

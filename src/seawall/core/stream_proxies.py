@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from seawall.core.unfinished import Permit
+from seawall.core.unfinished import HeldPermit
 
 
 class HasStream(Protocol):
@@ -16,10 +16,10 @@ class _Proxy:
     __slots__ = ("__weakref__", "_items", "_permits", "_source")
 
     _items: Any
-    _permits: Sequence[Permit]
+    _permits: Sequence[HeldPermit]
     _source: HasStream
 
-    def __init__(self, items: Any, source: HasStream, permits: Sequence[Permit]) -> None:
+    def __init__(self, items: Any, source: HasStream, permits: Sequence[HeldPermit]) -> None:
         for name, value in (("_items", items), ("_source", source), ("_permits", permits)):
             object.__setattr__(self, name, value)
 

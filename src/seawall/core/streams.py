@@ -1,8 +1,9 @@
 """Guards a generator for its whole iteration.
 
 A policy describes a stream as one or more tries, each a `with` block around the iteration. A block
-may swallow an error to ask for the next try, but not after `_started()`: items that the consumer
-has seen are never produced again. A stream that its consumer leaves after that has succeeded.
+may swallow an error to ask for the next try, but not after `on_first_item()`: items that the
+consumer has seen are never produced again. A stream that its consumer leaves after that has
+succeeded.
 """
 
 import inspect
@@ -13,29 +14,30 @@ from typing import Any, Self, TypeAlias
 
 from seawall.core.effects import WATCHES, note_failure, note_success
 from seawall.core.shapes import NO_RESULT, AsyncStream, Fn, Shape
-from seawall.core.waiting import Steps, block, ready, wait
+from seawall.core.waits import Steps, block, ready, wait
 
 
 class Block:
-    """A `with` block and an `async with` block, written once as `_open` and `_close`."""
+    """A `with` block and an `async with` block, written once as `on_enter` and `on_exit`."""
 
     __slots__ = ()
 
-    def _open(self) -> Steps[None]:
+    def on_enter(self) -> Steps[None]:
+        """Runs when the block is entered. Returns the steps to wait for."""
         return ready(None)
 
-    def _close(self, error: BaseException | None) -> Steps[bool]:
+    def on_exit(self, error: BaseException | None) -> Steps[bool]:
         """Learn how the block ended. Give true to swallow the error."""
         return ready(False)
 
-    def _started(self) -> None:
+    def on_first_item(self) -> None:
         """The stream inside this block is about to hand over its first item."""
 
-    def _exhausted(self, last: Any) -> None:
+    def on_exhausted(self, last: Any) -> None:
         """That stream has ended. `last` is its return value, else its last item or `NO_RESULT`."""
 
     def __enter__(self) -> Self:
-        block(self._open())
+        block(self.on_enter())
         return self
 
     def __exit__(
@@ -45,10 +47,10 @@ class Block:
             note_success()
         elif WATCHES and error is not None:
             note_failure(error)
-        return block(self._close(error))
+        return block(self.on_exit(error))
 
     async def __aenter__(self) -> Self:
-        await wait(self._open())
+        await wait(self.on_enter())
         return self
 
     async def __aexit__(
@@ -58,10 +60,10 @@ class Block:
             note_success()
         elif WATCHES and error is not None:
             note_failure(error)
-        return await wait(self._close(error))
+        return await wait(self.on_exit(error))
 
 
-class Opening(Block):
+class OpeningBlock(Block):
     """A block that starts by making `call()`, and awaits it if it can. `result` is its value."""
 
     __slots__ = ("_call", "result")
@@ -80,10 +82,10 @@ class Opening(Block):
 
 
 # The tries of one call: each is a block and the function that opens the stream inside it.
-Tries: TypeAlias = Iterable[tuple[Block, Callable[[], Any]]]
+StreamAttempts: TypeAlias = Iterable[tuple[Block, Callable[[], Any]]]
 
 
-def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
+def wrap_stream(shape: Shape, tries: Callable[..., StreamAttempts]) -> Fn:
     """A generator function of `shape` that passes on the stream of `tries(*args, **kwargs)`."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
@@ -92,7 +94,7 @@ def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
                 item: Any = NO_RESULT
                 try:
                     item = next(stream)
-                    attempt._started()
+                    attempt.on_first_item()
                     if WATCHES:
                         note_success()
                     while True:
@@ -105,7 +107,7 @@ def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
                         else:
                             item = stream.send(sent)
                 except StopIteration as stop:
-                    attempt._exhausted(item if stop.value is None else stop.value)
+                    attempt.on_exhausted(item if stop.value is None else stop.value)
                     return stop.value
         return None
 
@@ -115,7 +117,7 @@ def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
                 item: Any = NO_RESULT
                 try:
                     item = await stream.asend(None)
-                    attempt._started()
+                    attempt.on_first_item()
                     if WATCHES:
                         note_success()
                     while True:
@@ -128,7 +130,7 @@ def relay(shape: Shape, tries: Callable[..., Tries]) -> Fn:
                         else:
                             item = await stream.asend(sent)
                 except StopAsyncIteration:
-                    attempt._exhausted(item)
+                    attempt.on_exhausted(item)
                     return
 
     return generator if shape is Shape.GENERATOR else async_generator

@@ -1,9 +1,9 @@
 """Carries a result whose work has not ended from the function out to its wrapper.
 
 Only the result shows that a function opens a stream or starts a future, and by then the policies
-have admitted the call as an ordinary one. So the innermost link raises `Unfinished`. No policy
-counts it, because it is not an `Exception`, and each gate leaves its ticket in it. The wrapper
-catches it, and `following` guards the rest of the work with those tickets.
+have admitted the call as an ordinary one. So the innermost link raises `UnfinishedResult`. No
+policy counts it, because it is not an `Exception`, and each gate leaves its ticket in it. The
+wrapper catches it, and `returned_work` guards the rest of the work with those tickets.
 """
 
 import sys
@@ -15,7 +15,7 @@ from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_success, skip_type
 from seawall.core.results import ResultKind, kind_of, kind_of_type
 from seawall.core.shapes import NO_RESULT, UNTRACKED, Args, Fn, Kwargs
 from seawall.core.streams import Block
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 
 _ALREADY_STARTED = (ResultKind.FUTURE, ResultKind.STREAM, ResultKind.ASYNC_STREAM)
 # The event loop holds tasks weakly.
@@ -25,12 +25,12 @@ _BACKGROUND: set[Any] = set()
 class TicketIssuer(Protocol):
     """A gate, as the holder of one of its tickets sees it."""
 
-    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None: ...
-    def _stream_ended(self, ticket: Any, last: Any) -> Steps[None] | None: ...
-    def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None: ...
+    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None: ...
+    def on_stream_end(self, ticket: Any, last: Any) -> Steps[None] | None: ...
+    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None: ...
 
 
-class Permit(Block):
+class HeldPermit(Block):
     """A gate's ticket for work that outlives its call. It is released once, even if dropped."""
 
     __slots__ = ("_last", "_tickets", "gate")
@@ -46,15 +46,19 @@ class Permit(Block):
             ticket = self._tickets.pop()
         except IndexError:
             return None
-        return self.gate._ok(ticket, result) if error is None else self.gate._fail(ticket, error)
+        return (
+            self.gate.on_success(ticket, result)
+            if error is None
+            else self.gate.on_error(ticket, error)
+        )
 
-    def _exhausted(self, last: Any) -> None:
+    def on_exhausted(self, last: Any) -> None:
         self._last = last
 
-    def _close(self, error: BaseException | None) -> Steps[bool]:
+    def on_exit(self, error: BaseException | None) -> Steps[bool]:
         try:
             if error is None and self._last is not NO_RESULT and self._tickets:
-                yield from self.gate._stream_ended(self._tickets[0], self._last) or ()
+                yield from self.gate.on_stream_end(self._tickets[0], self._last) or ()
         finally:
             yield from self.release(error) or ()
         return False
@@ -65,7 +69,7 @@ class Permit(Block):
 
 
 def release_all(
-    permits: Iterable[Permit], error: BaseException | None, result: Any = NO_RESULT
+    permits: Iterable[HeldPermit], error: BaseException | None, result: Any = NO_RESULT
 ) -> None:
     """Release permits from a callback. On an event loop, a task does what needs waiting."""
     for permit in permits:
@@ -86,18 +90,18 @@ def _start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
     return True
 
 
-class Unfinished(BaseException):
+class UnfinishedResult(BaseException):
     """The function returned `result`, whose work is of this `kind`. It never reaches a user."""
 
     def __init__(self, result: Any, kind: ResultKind) -> None:
         self.result, self.kind = result, kind
         # Innermost first.
-        self.permits: list[Permit] = []
+        self.permits: list[HeldPermit] = []
         # What other layers, such as a retry, need in order to go on with the same call.
         self.states: dict[object, Any] = {}
 
     def keep(self, gate: TicketIssuer, ticket: Any) -> None:
-        self.permits.append(Permit(gate, ticket))
+        self.permits.append(HeldPermit(gate, ticket))
 
     def discard(self) -> Any:
         """Release the permits, because nobody waits for the result any more. Returns the result."""
@@ -115,7 +119,7 @@ class Unfinished(BaseException):
 
 
 def inspect_result(result: Any, *, awaited: bool = False) -> None:
-    """Raise `Unfinished` if the work behind a function's result has not ended."""
+    """Raise `UnfinishedResult` if the work behind a function's result has not ended."""
     kind = kind_of(result)
     if not WATCHES and kind_of_type(type(result)) is None:
         skip_type(type(result))
@@ -124,7 +128,7 @@ def inspect_result(result: Any, *, awaited: bool = False) -> None:
     if WATCHES and (kind is None or kind in _ALREADY_STARTED):
         note_success(result)
     if kind is not None:
-        raise Unfinished(result, kind)
+        raise UnfinishedResult(result, kind)
 
 
 def call_function(fn: Fn, args: Args, kwargs: Kwargs) -> Any:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 from seawall.core.errors import ConfigError
 from seawall.core.log import log
 from seawall.core.shapes import name_of
-from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.election.canceller import Canceller
 from seawall.election.errors import NotElected
+from seawall.election.leadership import LeadershipContext
 from seawall.election.settings import POLL
-from seawall.election.tenure import Tenure
 from seawall.election.term import Term
 
 if TYPE_CHECKING:
@@ -33,10 +33,10 @@ class Campaign:
     ) -> None:
         self._callbacks = (on_elected,) if on_lost is None else (on_elected, on_lost)
         if not all(map(callable, self._callbacks)):
-            raise ConfigError(f"{election._title}: on_elected and on_lost must be functions")
+            raise ConfigError(f"{election.title}: on_elected and on_lost must be functions")
         self._election, self._on_elected, self._on_lost = election, on_elected, on_lost
         self._stopped = Signal()
-        self._tenure: Tenure | None = None
+        self._tenure: LeadershipContext | None = None
         self._term: Term | None = None
         self._thread: Thread | None = None
 
@@ -86,7 +86,7 @@ class Campaign:
         clock = self._election.clock
         while True:
             # Published before the flag is read, so that `stop` cannot miss it.
-            tenure = self._tenure = Tenure(self._election, None, may_be_called_off=True)
+            tenure = self._tenure = LeadershipContext(self._election, None, may_be_called_off=True)
             if self._stopped.is_set:
                 return
             try:
@@ -113,7 +113,7 @@ class Campaign:
         try:
             yield _Invocation(callback, term, cancellable)
         except Exception:
-            log.exception("%s: %s failed", self._election._title, name_of(callback))
+            log.exception("%s: %s failed", self._election.title, name_of(callback))
             return False
         return True
 

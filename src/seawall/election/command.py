@@ -13,11 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from seawall.election.election import LeaderElection
-from seawall.election.guardian import POLL_INTERVAL, Descendants, descendants_of, signal_group
 from seawall.election.settings import RENEW_AFTER, TRUSTED
 from seawall.election.term import Term
+from seawall.election.watchdog import POLL_INTERVAL, Descendants, descendants_of, signal_group
 
-_GUARDIAN = Path(__file__).with_name("guardian.py")
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
 # The part of the lease between SIGTERM and SIGKILL, which both come before the lease can pass on.
 _MARGIN = (1 - TRUSTED) * 0.75
 
@@ -35,7 +35,7 @@ class LeadingCommand:
 
     def run(self) -> int:
         """Returns the command's exit status, as a shell would. Call it on the main thread."""
-        # If SIGCHLD is ignored, the guardian's id is free for reuse as soon as it ends.
+        # If SIGCHLD is ignored, the watchdog's id is free for reuse as soon as it ends.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._campaign.run()
         return 128 + (self._signal or 0) if self._status is None else self._status
@@ -63,21 +63,21 @@ class LeadingCommand:
         arguments = [*map(str, (far_end.fileno(), self._grace, self._margin)), *self._command]
         with link:
             with far_end:
-                guardian = subprocess.Popen(
-                    [sys.executable, "-I", "-S", _GUARDIAN, *arguments],
+                watchdog = subprocess.Popen(
+                    [sys.executable, "-I", "-S", _WATCHDOG, *arguments],
                     env={**os.environ, "SEAWALL_FENCE": str(term.fence)},
                     pass_fds=[far_end.fileno()],
                     start_new_session=True,
                 )
-            descendants = descendants_of(guardian.pid)
+            descendants = descendants_of(watchdog.pid)
             try:
                 return self._watch(link, descendants, term)
             finally:
-                # In case the guardian is paused or dead. It is waited for last, because until
+                # In case the watchdog is paused or dead. It is waited for last, because until
                 # then its id cannot be reused.
                 descendants.kill()
-                signal_group(guardian.pid, signal.SIGKILL)
-                guardian.wait()
+                signal_group(watchdog.pid, signal.SIGKILL)
+                watchdog.wait()
 
     def _watch(self, link: socket.socket, descendants: Descendants, term: Term) -> int | None:
         """Sends deadlines until all have ended or their time is up. Returns the exit status."""
@@ -101,7 +101,7 @@ class LeadingCommand:
         return status
 
     def _stop_orphans(self, descendants: Descendants, term: Term, kill_at: float) -> None:
-        """If the guardian was killed, gives the processes that it left their grace period."""
+        """If the watchdog was killed, gives the processes that it left their grace period."""
         if descendants.are_running():
             descendants.ask_to_stop(self._signal or signal.SIGTERM)
         kill_at = min(kill_at, time.monotonic() + self._grace)

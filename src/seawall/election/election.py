@@ -5,17 +5,17 @@ import os
 from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter
+from seawall.core.events import Emitter
 from seawall.core.settings import Duration
-from seawall.core.waiting import wait
+from seawall.core.waits import wait
 from seawall.election.campaign import Callback, Campaign
+from seawall.election.leadership import LeadershipContext
 from seawall.election.settings import ElectionSettings
-from seawall.election.tenure import Tenure
 from seawall.stores.base import Store
 from seawall.stores.leases import SCHEMA, Leader, held
-from seawall.stores.sql import durable
+from seawall.stores.sql import require_durable
 
-_LONGEST_NAME = 200
+_MAX_NAME_LENGTH = 200
 
 
 class LeaderElection(Emitter):
@@ -40,10 +40,10 @@ class LeaderElection(Emitter):
         _check_text("name", name)
         if holder is not None:
             _check_text("holder", holder)
-        self.store = durable(store, self._title)
-        self.store.will_use(SCHEMA)
+        self.store = require_durable(store, self.title)
+        self.store.register_schemas(SCHEMA)
         self.settings = ElectionSettings.build(
-            self._title, {"lease": lease, "progress_timeout": progress_timeout}
+            self.title, {"lease": lease, "progress_timeout": progress_timeout}
         )
         self._holder = holder
 
@@ -54,14 +54,14 @@ class LeaderElection(Emitter):
 
         return self._holder or f"{socket.gethostname()}:{os.getpid()}"
 
-    def lead(self, timeout: DurationLike | None = None) -> Tenure:
+    def lead(self, timeout: DurationLike | None = None) -> LeadershipContext:
         """A `with` or `async with` block that waits to be elected, gives the `Term`, then resigns.
 
         After `timeout` it raises `NotElected`; 0 tries once. If the term is lost, an async body is
         cancelled and the block raises `LeadershipLost`. A plain body must watch `term.active`.
         """
-        patience = None if timeout is None else nanos(Duration().check("timeout", timeout))
-        return Tenure(self, patience)
+        max_wait = None if timeout is None else nanos(Duration().check("timeout", timeout))
+        return LeadershipContext(self, max_wait)
 
     def campaign(self, on_elected: Callback, on_lost: Callback | None = None) -> Campaign:
         """A `Campaign` that calls `on_elected(term)` and `on_lost(term)` for each term it wins.
@@ -84,11 +84,11 @@ class LeaderElection(Emitter):
 
 def leaders(store: Store) -> list[Leader]:
     """The leader of every election in `store` that has one, by name."""
-    return held(durable(store, "an election"))
+    return held(require_durable(store, "an election"))
 
 
 def _check_text(what: str, text: object) -> None:
-    if not (isinstance(text, str) and 0 < len(text) <= _LONGEST_NAME and text.isprintable()):
+    if not (isinstance(text, str) and 0 < len(text) <= _MAX_NAME_LENGTH and text.isprintable()):
         raise ConfigError(
-            f"the {what} of a leader election must be 1 to {_LONGEST_NAME} printable characters"
+            f"the {what} of a leader election must be 1 to {_MAX_NAME_LENGTH} printable characters"
         )

@@ -10,7 +10,7 @@ from seawall.core.settings import Duration, Settings, setting
 TRUSTED = 0.8
 RENEW_AFTER = 0.2
 # A call that takes longer is given up, so that the next can try a new connection.
-PATIENCE = 0.4
+TIMEOUT_FRACTION = 0.4
 
 # The longest pause between two looks at the lease, which is how soon a resignation is noticed.
 POLL = 300 * MILLISECOND

@@ -5,9 +5,9 @@ from threading import RLock
 
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, DurationLike, describe, nanos
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.settings import Duration
-from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.election.settings import TRUSTED, ElectionSettings
 from seawall.stores.sql import SqlStore
 
@@ -42,7 +42,7 @@ class Term:
         self._watchers: list[Callable[[], object]] = []
         self._progress_at = clock.now()
         self._trust_from(asked_at)
-        renew_after_fork(self)
+        register_after_fork(self)
 
     @property
     def active(self) -> bool:
@@ -106,10 +106,10 @@ class Term:
             left = min(self._until - now, self._until_wall - self._clock.wall())
             reason = "its lease was not renewed in time"
             if self._settings.progress_timeout is not None:
-                patience = nanos(self._settings.progress_timeout)
-                if self._progress_at + patience - now < left:
-                    left = self._progress_at + patience - now
-                    reason = f"it reported no progress for {describe(patience)}"
+                progress_timeout = nanos(self._settings.progress_timeout)
+                if self._progress_at + progress_timeout - now < left:
+                    left = self._progress_at + progress_timeout - now
+                    reason = f"it reported no progress for {describe(progress_timeout)}"
             if left <= 0:
                 self._end(reason)
             return max(left, 0)
@@ -146,7 +146,8 @@ class Term:
                 watcher()
         return unwatch
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
+        """End the term in a forked child, because only the parent leads."""
         self._lock, self._reason, self._watchers = RLock(), FORKED, []
 
     def __repr__(self) -> str:

@@ -14,13 +14,13 @@ from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline
 from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Flag, Rule, Settings, setting
-from seawall.core.waiting import Park, Signal, Steps
-from seawall.health.answers import Answer, of_error, of_value
-from seawall.health.display import clean, clean_text
+from seawall.core.redaction import clean, clean_text
+from seawall.core.settings import Boolean, Duration, Settings, Validator, setting
+from seawall.core.threads.cache import THREAD_CACHE
+from seawall.core.threads.offload import OffloadedCall
+from seawall.core.waits import Park, Signal, Steps
+from seawall.health.outcomes import CheckOutcome, of_error, of_value
 from seawall.health.results import CheckResult, Degraded, HealthStatus
-from seawall.policies.offloading import Job
-from seawall.policies.timelimiter.threads import THREADS
 from seawall.work.execution import connections
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ CheckFunction: TypeAlias = Callable[[], object]
 LIVENESS, READINESS = "liveness", "readiness"
 
 
-class _Groups(Rule):
+class _GroupNames(Validator):
     expects = "a group's name or a list of them"
 
     def parse(self, value: Any) -> tuple[str, ...]:
@@ -48,19 +48,19 @@ class CheckSettings(Settings):
         None, Duration(1), "A check that passes but takes longer than this is `DEGRADED`."
     )
     critical: bool = setting(
-        True, Flag(), "Whether its failure makes the service `DOWN`, or only `DEGRADED`."
+        True, Boolean(), "Whether its failure makes the service `DOWN`, or only `DEGRADED`."
     )
-    groups: tuple[str, ...] = setting((READINESS,), _Groups(), "The groups that include it.")
+    groups: tuple[str, ...] = setting((READINESS,), _GroupNames(), "The groups that include it.")
     cache: float = setting(
         1.0, Duration(), "How long a result is used before the check runs again."
     )
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         if self.slow is not None and self.slow >= self.timeout:
             raise ConfigError("slow must be shorter than timeout, or it could never apply")
 
 
-class Run:
+class CheckRun:
     """One run. It has a `result` once the function has ended or has run out of time."""
 
     __slots__ = ("ends", "result", "started", "waiters")
@@ -89,34 +89,34 @@ class Check:
         self.name, self.settings = name, settings
         self.latest: CheckResult | None = None
         self._function, self._clock, self._on_result = function, clock, on_result
-        self.start_afresh()
+        self.reset_after_fork()
 
-    def start_afresh(self) -> None:
+    def reset_after_fork(self) -> None:
         """Forget any run, as a forked child must: the thread that ran it is not there."""
         self._lock = Lock()
-        self._run: Run | None = None
+        self._run: CheckRun | None = None
         self._busy = False
         self._fresh_until = 0
         self._own_loop: AbstractEventLoop | None = None
         self._last_loop: AbstractEventLoop | None = None
 
-    def begin(self, loop: "AbstractEventLoop | None") -> Run:
+    def begin(self, loop: "AbstractEventLoop | None") -> CheckRun:
         """The run that answers for now: the one in flight, a recent one, or a new one."""
         loop = self._last_loop = loop or usable(self._last_loop)
         with self._lock:
             now = self._clock.now()
             if self._run is not None and (self._busy or now < self._fresh_until):
                 return self._run
-            run = self._run = Run(now, nanos(self.settings.timeout))
+            run = self._run = CheckRun(now, nanos(self.settings.timeout))
             self._busy = True
         try:
             # The result is shared, so no one caller's deadline or transaction may bind it.
-            THREADS.start(Job(lambda: self._execute(run, loop), independent=True))
+            THREAD_CACHE.start(OffloadedCall(lambda: self._execute(run, loop), independent=True))
         except RuntimeError as error:  # The process has run out of threads.
             self._settle(run, self._judge(run, of_error(error)), ended=True)
         return run
 
-    def result_of(self, run: Run, until: int | None = None) -> Steps[CheckResult]:
+    def result_of(self, run: CheckRun, until: int | None = None) -> Steps[CheckResult]:
         """The run's result or, if there is none by the time `until`, the previous one.
 
         If there is no previous one either, it waits for the run.
@@ -127,7 +127,7 @@ class Check:
             return run.result or previous
         return run.result or self._settle(run, self._timed_out(run), ended=False)
 
-    def result_within(self, run: Run, timeout: int) -> Steps[CheckResult]:
+    def result_within(self, run: CheckRun, timeout: int) -> Steps[CheckResult]:
         """The result that the run has `timeout` after its start, or else the previous one.
 
         A check that has never answered is reported as down, but its run goes on.
@@ -135,10 +135,12 @@ class Check:
         yield from self._wait(run, run.started + timeout)
         if run.result is None and self._clock.now() >= run.ends:
             return self._settle(run, self._timed_out(run), ended=False)
-        unanswered = Answer(HealthStatus.DOWN, "it has not answered yet", TimeoutError.__name__)
+        unanswered = CheckOutcome(
+            HealthStatus.DOWN, "it has not answered yet", TimeoutError.__name__
+        )
         return run.result or self.latest or self._result(run, unanswered)
 
-    def _wait(self, run: Run, until: int) -> Steps[None]:
+    def _wait(self, run: CheckRun, until: int) -> Steps[None]:
         if run.result is not None:
             return
         ends, signal = min(until, run.ends), Signal()
@@ -151,7 +153,7 @@ class Check:
             with self._lock:
                 run.waiters.discard(signal)
 
-    def _execute(self, run: Run, loop: "AbstractEventLoop | None") -> None:
+    def _execute(self, run: CheckRun, loop: "AbstractEventLoop | None") -> None:
         deadline = Deadline(self.name, self._clock, run.ends - self._clock.now())
         CURRENT.set(deadline)
         try:
@@ -193,7 +195,7 @@ class Check:
                 break
         return future.result()
 
-    def _judge(self, run: Run, answer: Answer) -> CheckResult:
+    def _judge(self, run: CheckRun, answer: CheckOutcome) -> CheckResult:
         now, slow = self._clock.now(), self.settings.slow
         if now >= run.ends:
             return self._timed_out(run)
@@ -203,14 +205,14 @@ class Check:
             and now - run.started > nanos(slow)
         ):
             problem = f"took {describe(now - run.started)}, over {describe(nanos(slow))}"
-            answer = Answer(HealthStatus.DEGRADED, problem, Degraded.__name__, answer.details)
+            answer = CheckOutcome(HealthStatus.DEGRADED, problem, Degraded.__name__, answer.details)
         return self._result(run, answer)
 
-    def _timed_out(self, run: Run) -> CheckResult:
+    def _timed_out(self, run: CheckRun) -> CheckResult:
         problem = f"timed out after {describe(run.ends - run.started)}"
-        return self._result(run, Answer(HealthStatus.DOWN, problem, TimeoutError.__name__))
+        return self._result(run, CheckOutcome(HealthStatus.DOWN, problem, TimeoutError.__name__))
 
-    def _result(self, run: Run, answer: Answer) -> CheckResult:
+    def _result(self, run: CheckRun, answer: CheckOutcome) -> CheckResult:
         try:
             shown = clean(answer.details)
         except Exception as error:
@@ -225,7 +227,7 @@ class Check:
             error_type=answer.error_type,
         )
 
-    def _settle(self, run: Run, result: CheckResult, *, ended: bool) -> CheckResult:
+    def _settle(self, run: CheckRun, result: CheckResult, *, ended: bool) -> CheckResult:
         """The first result of a run stands, whether it is the function's or the timeout's."""
         with self._lock:
             if ended:

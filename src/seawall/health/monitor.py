@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter
-from seawall.core.events.health import HealthChanged, HealthCheckChanged
+from seawall.core.events import Emitter
 from seawall.core.log import log
 from seawall.core.settings import Duration
 from seawall.core.shapes import Shape, shape_of
-from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.health.builtin.workers import judge_workers
 from seawall.health.check import LIVENESS, READINESS, Check, CheckFunction, CheckSettings
+from seawall.health.events import HealthChanged, HealthCheckChanged
 from seawall.health.results import HealthReport, HealthStatus, overall
 from seawall.work.execution import WorkerStatus, worker_statuses
 
@@ -58,7 +58,7 @@ class Health(Emitter):
         self._told: dict[str | None, HealthStatus] = {}
         self._watches: dict[Signal, int] = {}
         # An actuator replaces this, to cover the other processes of its server too.
-        self._read_workers: Callable[[], list[WorkerStatus]] = worker_statuses
+        self.read_workers: Callable[[], list[WorkerStatus]] = worker_statuses
         self._workers_check: Check | None = None
         self.subscribe(_log_change, HealthCheckChanged)
 
@@ -75,7 +75,7 @@ class Health(Emitter):
                 f"{title} depends on something outside this process, so it cannot be part of "
                 "liveness: an outage there would get every instance restarted"
             )
-        with self._lock:
+        with self.lock:
             if self._checks.get(name) not in (None, self._workers_check):
                 raise ConfigError(f"there is already a {title}")
             added = Check(name, check, built, self.clock, self._announce)
@@ -105,13 +105,13 @@ class Health(Emitter):
 
         Liveness and readiness wait only 0.4 s for a check that is not critical.
         """
-        return block(self._report(group, None))
+        return block(self.collect_report(group, None))
 
     async def run_async(self, group: str | None = None) -> HealthReport:
         """Like `run`. Async checks run on this event loop, and plain ones never block it."""
         import asyncio
 
-        return await wait(self._report(group, asyncio.get_running_loop()))
+        return await wait(self.collect_report(group, asyncio.get_running_loop()))
 
     def watch(self, every: DurationLike = "10s") -> Callable[[], None]:
         """Run the checks on a thread, here and in forked children. Returns what stops it."""
@@ -135,16 +135,16 @@ class Health(Emitter):
     def __repr__(self) -> str:
         return f"<Health {self.name!r} with {len(self._checks)} checks>"
 
-    def _report(
+    def collect_report(
         self,
         group: str | None,
         loop: "AbstractEventLoop | None",
-        patience: int | None = None,
+        max_wait: int | None = None,
         *,
         is_probe: bool = False,
         only: str | None = None,
     ) -> Steps[HealthReport]:
-        """After `patience`, a check's previous result stands in for one that has not come.
+        """After `max_wait`, a check's previous result stands in for one that has not come.
 
         For a probe, which liveness and readiness always are, so it does after `MAX_OPTIONAL_WAIT`
         if the check is not critical. `only` names the one check to run.
@@ -158,7 +158,7 @@ class Health(Emitter):
             for check in self._checks.values()
             if group in (None, *check.settings.groups) and only in (None, check.name)
         ]
-        results, until = {}, None if patience is None else self.clock.now() + patience
+        results, until = {}, None if max_wait is None else self.clock.now() + max_wait
         is_probe = is_probe or group in (LIVENESS, READINESS)
         for check, run in runs:
             if check.settings.critical or not is_probe:
@@ -173,11 +173,11 @@ class Health(Emitter):
     def _add_workers_check(self) -> None:
         # Long jobs look the same as hung ones, so this must fail no probe.
         settings = CheckSettings(critical=False, groups=())
-        with self._lock:
+        with self.lock:
             if _WORKERS not in self._checks:
                 self._workers_check = Check(
                     _WORKERS,
-                    lambda: judge_workers(self._read_workers()),
+                    lambda: judge_workers(self.read_workers()),
                     settings,
                     self.clock,
                     self._announce,
@@ -188,7 +188,7 @@ class Health(Emitter):
         self, stopped: Signal, period: int, loop: "AbstractEventLoop | None"
     ) -> Steps[None]:
         while not stopped.is_set:
-            yield from self._report(None, loop)
+            yield from self.collect_report(None, loop)
             yield Park(self.clock, stopped, self.clock.now() + period)
 
     def _start_watching(self, stopped: Signal, period: int, first: int) -> None:
@@ -200,24 +200,24 @@ class Health(Emitter):
 
     def _announce(self) -> None:
         """Tell of each change once and in order, whichever threads notice it."""
-        with self._lock:
+        with self.lock:
             latest = {name: check.latest for name, check in self._checks.items() if check.latest}
             for name, result in latest.items():
                 self._note(name, result.status, result.error)
             self._note(None, overall(latest.values()), None)
-        self._deliver_events()
+        self.deliver_events()
 
     def _note(self, check: str | None, status: HealthStatus, error: str | None) -> None:
         before, self._told[check] = self._told.get(check, HealthStatus.UP), status
         if before is not status and check is None:
-            self._queue_event(HealthChanged, before, status)
+            self.queue_event(HealthChanged, before, status)
         elif before is not status:
-            self._queue_event(HealthCheckChanged, check, before, status, error)
+            self.queue_event(HealthCheckChanged, check, before, status, error)
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         for check in self._checks.values():
-            check.start_afresh()
+            check.reset_after_fork()
         for stopped, period in self._watches.items():
             # Not at once: what the checks use may not have been renewed yet.
             self._start_watching(stopped, period, first=self.clock.now() + period)

@@ -1,10 +1,11 @@
 """The policies that guard a call."""
 
-from seawall.core.states import State
+from seawall.core.threads.transactions import OutsideTransaction
 from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.adaptive.priorities import Priority, priority
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.settings import SlidingWindowType
+from seawall.policies.breaker.state import State
 from seawall.policies.budget import RetryBudget
 from seawall.policies.bulkhead import Bulkhead
 from seawall.policies.chaos import Chaos, InjectedFault
@@ -20,7 +21,6 @@ from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.standard import standard
 from seawall.policies.thread_pool import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.policies.transactions import OutsideTransaction
 
 __all__ = [
     "AdaptiveBulkhead",

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
-from seawall.core.durations import LONGEST, MILLISECOND, nanos
+from seawall.core.durations import MAX_DURATION, MILLISECOND, nanos
 from seawall.core.settings import Number
 
 MULTIPLIER = Number(0, 1000, above=True)
@@ -50,7 +50,7 @@ def backoff(
     if not grows and not settings.enable_randomized_wait:
         return nanos(base)
     spread = settings.randomized_wait_factor if settings.enable_randomized_wait else 0.0
-    ceiling = nanos(cap) if grows and cap is not None else LONGEST
+    ceiling = nanos(cap) if grows and cap is not None else MAX_DURATION
     millis = nanos(base) // MILLISECOND
     for _ in range(number - 1 if grows else 0):
         grown = int(millis * settings.exponential_backoff_multiplier)

@@ -8,12 +8,12 @@ from typing import NoReturn, Unpack
 from seawall.core import atomics
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
-from seawall.core.events.overload import RetryBudgetExhausted
 from seawall.core.guard import Guard
 from seawall.core.policy import Policy, PolicySettings
-from seawall.core.settings import Number, Whole, setting
+from seawall.core.settings import Integer, Number, setting
 from seawall.core.shapes import Fn, Shape
 from seawall.policies.keywords import PolicyKeywords
+from seawall.policies.overload_events import RetryBudgetExhausted
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,7 +25,7 @@ class RetryBudgetSettings(PolicySettings):
         1.0, Number(0, 1e6), "The extra attempts that a second earns when calls earn fewer."
     )
     max_burst: int = setting(
-        20, Whole(1), "The most extra attempts that can be saved up. A new budget is full."
+        20, Integer(1), "The most extra attempts that can be saved up. A new budget is full."
     )
 
 
@@ -69,7 +69,7 @@ class RetryBudget(Policy[RetryBudgetSettings]):
     @property
     def metrics(self) -> RetryBudgetMetrics:
         """The balance, and what was earned, spent and denied."""
-        with self._lock:
+        with self.lock:
             calls = atomics.count_of(self._calls)
             return RetryBudgetMetrics(
                 available_attempts=int(self._balance_at(self.clock.now(), calls) // 100),
@@ -78,14 +78,14 @@ class RetryBudget(Policy[RetryBudgetSettings]):
                 denied_attempts=self._denied,
             )
 
-    def _credit(self) -> None:
+    def record_call(self) -> None:
         """Count a call, unless a policy further out has counted it."""
         if not any(each.budget is self for each in _CREDITED.get()):
             next(self._calls)
 
-    def _spend(self, spender: str) -> bool:
+    def try_spend(self, spender: str) -> bool:
         """Take one extra attempt, if there is one."""
-        with self._lock:
+        with self.lock:
             now, calls = self.clock.now(), atomics.count_of(self._calls)
             self._balance = self._balance_at(now, calls)
             self._settled_at, self._settled_calls = now, calls
@@ -94,12 +94,12 @@ class RetryBudget(Policy[RetryBudgetSettings]):
                 self._permitted += 1
                 return True
             self._denied += 1
-        self._emit(RetryBudgetExhausted, spender)
+        self.emit(RetryBudgetExhausted, spender)
         return False
 
-    def _refund(self) -> None:
+    def refund(self) -> None:
         """Give back an attempt that was taken and not made."""
-        with self._lock:
+        with self.lock:
             self._balance += 100
             self._permitted -= 1
 
@@ -109,16 +109,16 @@ class RetryBudget(Policy[RetryBudgetSettings]):
         by_time = (now - self._settled_at) * settings.min_per_second * 100 / SECOND
         return min(self._balance + max(by_calls, by_time), 100.0 * settings.max_burst)
 
-    def _accept(self, fn: Fn, shape: Shape) -> NoReturn:
-        self._link(shape, ())
+    def check_function(self, fn: Fn, shape: Shape) -> NoReturn:
+        self.build_link(shape, ())
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> NoReturn:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> NoReturn:
         raise TypeError(
-            f"{self._title} guards no call by itself. Give it to a Retry or a Hedge as budget=."
+            f"{self.title} guards no call by itself. Give it to a Retry or a Hedge as budget=."
         )
 
 
-class Credited:
+class CreditScope:
     """A block in which retries and hedges do not credit `budget` for a call again.
 
     A retry around a hedge would otherwise earn twice for each call, and once more for each retry.
@@ -138,4 +138,4 @@ class Credited:
         self.budget = None
 
 
-_CREDITED: ContextVar[tuple[Credited, ...]] = ContextVar("seawall.credited", default=())
+_CREDITED: ContextVar[tuple[CreditScope, ...]] = ContextVar("seawall.credited", default=())

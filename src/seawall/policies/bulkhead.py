@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from seawall.core import abandoned
-from seawall.core.abandoned import RUNNING, Scope
+from seawall.core.abandoned import RUNNING, AbandonScope
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import BulkheadFull
-from seawall.core.events.policies import (
+from seawall.core.gate import Gate
+from seawall.core.settings import Duration, Integer, setting
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.waits import Park, Signal, Steps
+from seawall.policies.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
     BulkheadCallRejected,
 )
-from seawall.core.gate import Gate
-from seawall.core.settings import Duration, Whole, setting
-from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Park, Signal, Steps
 from seawall.policies.keywords import PolicyKeywords
 from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
 from seawall.policies.shared.shareable import Shareable
@@ -26,7 +26,7 @@ from seawall.policies.shared.shareable import Shareable
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class BulkheadSettings(SharedSettings):
-    max_concurrent_calls: int = setting(25, Whole(0), "How many calls may run at once.")
+    max_concurrent_calls: int = setting(25, Integer(0), "How many calls may run at once.")
     max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
     lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its permits.")
 
@@ -53,7 +53,7 @@ class _WatchedPermit(NamedTuple):
     """The ticket of a call that started while abandoned work was running."""
 
     permits: Permits
-    scope: Scope
+    scope: AbandonScope
 
     def append(self, permit: None) -> None:
         self.scope.is_open = False
@@ -99,14 +99,14 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
     @property
     def metrics(self) -> BulkheadMetrics:
         """The permits that are free, and the calls that wait for one."""
-        with self._lock:
+        with self.lock:
             return BulkheadMetrics(
                 available_concurrent_calls=max(len(self._free) + self._unissued, 0),
                 max_allowed_concurrent_calls=self._settings.max_concurrent_calls,
                 waiting_calls=len(self._line),
             )
 
-    def _enter(self) -> Ticket | None:
+    def try_admit(self) -> Ticket | None:
         free = self._free
         if self._slow or RUNNING:
             return self._issue(free) if not self._needs_lock and self._take_free() else None
@@ -117,36 +117,34 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
         return free
 
     def _issue(self, free: Permits) -> Ticket:
-        self._emit(BulkheadCallPermitted)
+        self.emit(BulkheadCallPermitted)
         scope = abandoned.watch()
         return free if scope is None else _WatchedPermit(free, scope)
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
         free, waiter = self._free, Waiter()
         most = self._settings.max_wait_duration
-        patience = within_deadline(nanos(most)) if most else 0
-        with self._lock:
+        max_wait = within_deadline(nanos(most)) if most else 0
+        with self.lock:
             self._line[waiter] = None
             self._hand_out()
-            if not patience and not waiter.has_permit:
+            if not max_wait and not waiter.has_permit:
                 del self._line[waiter]
-                self._refresh()
-        if patience and not waiter.has_permit:
+                self.refresh_fast_path()
+        if max_wait and not waiter.has_permit:
             try:
-                yield Park(self.clock, waiter, self.clock.now() + patience)
+                yield Park(self.clock, waiter, self.clock.now() + max_wait)
             except BaseException:
                 self._leave_line(waiter, returning=free)
                 raise
             self._leave_line(waiter)
         if not waiter.has_permit:
-            self._emit(BulkheadCallRejected)
+            self.emit(BulkheadCallRejected)
             limit = self._settings.max_concurrent_calls
-            raise BulkheadFull(
-                f"{self._title} is full: it allows {limit} at once", policy=self.name
-            )
+            raise BulkheadFull(f"{self.title} is full: it allows {limit} at once", policy=self.name)
         return self._issue(free)
 
-    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None:
+    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         if RUNNING:
             self._release_when_idle(ticket, None)
         else:
@@ -155,7 +153,7 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
                 self._after_release()
         return None
 
-    def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None:
+    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
         self._release_when_idle(ticket, error)
         return None
 
@@ -174,13 +172,13 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
 
     def _after_release(self) -> None:
         if self._needs_lock:
-            with self._lock:
+            with self.lock:
                 self._hand_out()
-        if self._observed:
-            self._emit(BulkheadCallFinished)
+        if self.has_routine_listeners:
+            self.emit(BulkheadCallFinished)
 
     def _leave_line(self, waiter: Waiter, returning: Permits | None = None) -> None:
-        with self._lock:
+        with self.lock:
             self._line.pop(waiter, None)
             if returning is not None and waiter.has_permit:
                 returning.append(None)
@@ -203,7 +201,7 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
             if not waiter.set():
                 waiter.has_permit = False
                 self._free.append(None)
-        self._refresh()
+        self.refresh_fast_path()
 
     def _take_free(self) -> bool:
         try:
@@ -212,14 +210,14 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
             return False
         return True
 
-    def _settings_changed(self, before: BulkheadSettings) -> None:
+    def on_settings_changed(self, before: BulkheadSettings) -> None:
         self._unissued += self._settings.max_concurrent_calls - before.max_concurrent_calls
         self._hand_out()
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         self._needs_lock = bool(self._line) or self._unissued < 0
         # One flag, so that the usual call reads no more than that.
-        self._slow = self._needs_lock or self._observed
+        self._slow = self._needs_lock or self.has_routine_listeners
 
     def _start_afresh(self) -> None:
         self._free: Permits = deque()
@@ -227,8 +225,8 @@ class Bulkhead(Shareable[BulkheadSettings], Gate):
         # limit is lowered this is negative, until enough permits have come back.
         self._unissued = self._settings.max_concurrent_calls
         self._line: OrderedDict[Waiter, None] = OrderedDict()
-        self._refresh()
+        self.refresh_fast_path()
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._start_afresh()

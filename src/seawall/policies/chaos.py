@@ -9,15 +9,15 @@ from seawall.core import atomics
 from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError, SeawallError
-from seawall.core.events.overload import ChaosErrorInjected, ChaosLatencyInjected
 from seawall.core.gate import UNTRACKED, Gate
 from seawall.core.log import log
-from seawall.core.matching import ExceptionList
+from seawall.core.matchers import ExceptionList
 from seawall.core.policy import Policy, PolicySettings
-from seawall.core.settings import Duration, Exceptions, Flag, Function, Number, setting
+from seawall.core.settings import Boolean, Duration, Exceptions, Function, Number, setting
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Sleep, Steps
+from seawall.core.waits import Sleep, Steps
 from seawall.policies.keywords import PolicyKeywords
+from seawall.policies.overload_events import ChaosErrorInjected, ChaosLatencyInjected
 
 _SWITCH = "SEAWALL_CHAOS_ENABLED"
 _ON = ("", "true", "yes", "on", "1")
@@ -34,7 +34,7 @@ class InjectedFault(SeawallError, ConnectionError):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChaosSettings(PolicySettings):
-    enabled: bool = setting(False, Flag(), "Nothing is injected until this is true.")
+    enabled: bool = setting(False, Boolean(), "Nothing is injected until this is true.")
     error_rate: float = setting(
         0.0, Number(0, 100), "The percentage of calls that raise instead of running."
     )
@@ -47,7 +47,7 @@ class ChaosSettings(PolicySettings):
     latency_rate: float = setting(0.0, Number(0, 100), "The percentage of calls that are delayed.")
     latency: float = setting(1.0, Duration(), "How long a delayed call is held back.")
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         for each in self.exceptions:
             try:
                 usable = isinstance(each("a message"), Exception)
@@ -108,20 +108,20 @@ class Chaos(Policy[ChaosSettings], Gate):
             injected_delays=atomics.count_of(self._delays),
         )
 
-    def _enter(self) -> Any:
+    def try_admit(self) -> Any:
         is_on = self._settings.enabled and not self.switched_off and not _is_switched_off()
         return None if is_on else UNTRACKED
 
     def _is_on(self) -> bool:
-        return self._enter() is None
+        return self.try_admit() is None
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
         if not self._is_on():
             return UNTRACKED
         settings, random = self._settings, self.clock.random
         if random() * 100 < settings.latency_rate:
             next(self._delays)
-            self._emit(ChaosLatencyInjected, settings.latency)
+            self.emit(ChaosLatencyInjected, settings.latency)
             # Not cut short at the deadline: a slow dependency would not know of it either.
             yield Sleep(self.clock, nanos(settings.latency))
         if random() * 100 < settings.error_rate:
@@ -133,16 +133,16 @@ class Chaos(Policy[ChaosSettings], Gate):
             error = settings.exception_factory()
         else:
             classes = settings.exceptions or (InjectedFault,)
-            error = classes[int(self.clock.random() * len(classes))](f"injected by {self._title}")
+            error = classes[int(self.clock.random() * len(classes))](f"injected by {self.title}")
         next(self._errors)
-        self._emit(ChaosErrorInjected, error)
+        self.emit(ChaosErrorInjected, error)
         return error
 
-    def _settings_changed(self, before: ChaosSettings) -> None:
+    def on_settings_changed(self, before: ChaosSettings) -> None:
         self._warn_if_on()
 
     def _warn_if_on(self) -> None:
         settings = self._settings
         if self._is_on():
             message = "%s is on: it fails %g%% of calls and delays %g%%"
-            log.warning(message, self._title, settings.error_rate, settings.latency_rate)
+            log.warning(message, self.title, settings.error_rate, settings.latency_rate)

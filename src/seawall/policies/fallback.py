@@ -22,9 +22,9 @@ from seawall.core.shapes import (
     refuse_coroutine,
     shape_of,
 )
-from seawall.core.streams import Block, Opening, Tries, items_of, relay
-from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import Steps, ready
+from seawall.core.streams import Block, OpeningBlock, StreamAttempts, items_of, wrap_stream
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import Steps, ready
 
 FallbackLike: TypeAlias = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
 
@@ -42,10 +42,10 @@ class Fallback(Guard):
     and lets other errors through. A framework's control flow passes through too.
     """
 
-    __slots__ = ("_handlers", "_routes")
+    __slots__ = ("_handlers", "chain_refs")
 
     def __init__(self, fallback: FallbackLike) -> None:
-        self._routes = {}
+        self.chain_refs = {}
         self._handlers: dict[type, Fn]
         self._handlers = dict(fallback) if isinstance(fallback, Mapping) else {Exception: fallback}
         for caught, handler in self._handlers.items():
@@ -78,12 +78,12 @@ class Fallback(Guard):
     def _nearest_class(self, error: BaseException) -> type | None:
         return next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
 
-    def _around_stream(
-        self, unfinished: Unfinished, rest: Sequence[Guard]
+    def stream_layer(
+        self, unfinished: UnfinishedResult, rest: Sequence[Guard]
     ) -> tuple[Guard | None, Sequence[Guard]]:
         return self, rest
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         for handler in self._handlers.values():
             is_async = shape_of(handler) in (Shape.COROUTINE, Shape.ASYNC_GENERATOR)
             if is_async and shape in (Shape.PLAIN, Shape.GENERATOR):
@@ -93,7 +93,7 @@ class Fallback(Guard):
                 )
             _check_signature(handler, fn)
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
@@ -122,18 +122,18 @@ class Fallback(Guard):
                 finally:
                     del answer
 
-        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
+        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
             first = _FirstTry(self, fn)
             yield first, partial(inner, fn, args, kwargs)
             if first.answer is not None:
                 # A function that stands for a context manager says how to read an answer.
                 convert = getattr(fn, "_seawall_convert", None) or items_of(shape)
-                opening = Opening(partial(first.answer, args, kwargs))
+                opening = OpeningBlock(partial(first.answer, args, kwargs))
                 yield opening, lambda: convert(opening.result)
 
         if shape is Shape.PLAIN:
             return link
-        return async_link if shape is Shape.COROUTINE else relay(shape, tries)
+        return async_link if shape is Shape.COROUTINE else wrap_stream(shape, tries)
 
 
 class _FirstTry(Block):
@@ -144,10 +144,10 @@ class _FirstTry(Block):
         self._fn = fn
         self.answer: Fn | None = None
 
-    def _started(self) -> None:
+    def on_first_item(self) -> None:
         self._fallback = None
 
-    def _close(self, error: BaseException | None) -> Steps[bool]:
+    def on_exit(self, error: BaseException | None) -> Steps[bool]:
         if self._fallback is not None and isinstance(error, Exception):
             self.answer = self._fallback._answer_for(error, self._fn)
         return ready(self.answer is not None)

@@ -2,9 +2,9 @@
 
 from seawall.core.durations import nanos
 from seawall.core.guard import Guard
-from seawall.core.states import State
 from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.breaker.policy import CircuitBreaker
+from seawall.policies.breaker.state import State
 from seawall.policies.bulkhead import Bulkhead
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.thread_pool import ThreadPoolBulkhead
@@ -16,7 +16,7 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
     It never asks a store.
     """
     if isinstance(layer, Quota):
-        limiter = layer._limiter
+        limiter = layer.limiter
         if limiter.store is not None:
             return True
         left = limiter.metrics

@@ -13,19 +13,21 @@ class Pipeline(Guard):
     A member that stands for a configured name keeps doing so: it binds late and follows reloads.
     """
 
-    __slots__ = ("__weakref__", "_late", "_members", "_routes")
+    __slots__ = ("__weakref__", "chain_refs", "late_members", "members")
 
     def __init__(self, *policies: Guard, fallback: FallbackLike | None = None) -> None:
         for policy in policies:
             if not isinstance(policy, Guard):
                 raise TypeError(f"a pipeline is made of policies, not of a {type(policy).__name__}")
-        self._routes = {}
+        self.chain_refs = {}
         outer = () if fallback is None else (Fallback(fallback),)
         parts = (each._parts() if isinstance(each, Pipeline) else (each,) for each in policies)
-        self._members: tuple[Guard, ...] = (*outer, *(it for each in parts for it in each))
-        self._late = tuple(each for each in self._members if isinstance(each, LatePipeline))
-        for each in self._late:
-            each._enclose(self)
+        self.members: tuple[Guard, ...] = (*outer, *(it for each in parts for it in each))
+        self.late_members = tuple(
+            each for each in self.members if isinstance(each, LateBoundPipeline)
+        )
+        for each in self.late_members:
+            each.add_outer_pipeline(self)
 
     def __call__(self, fn: F, /) -> F:
         """Decorate a function, method, coroutine function or generator."""
@@ -34,36 +36,36 @@ class Pipeline(Guard):
             for each in self._late_parts():
                 # What tells a pipeline of a change holds it weakly, so the function keeps it alive.
                 guarded.__dict__["_seawall_guard"] = self
-                each._serve(guarded)
+                each.register_function(guarded)
         return guarded
 
     @property
     def policies(self) -> tuple[Guard, ...]:
         """The policies, outermost first, without the fallback."""
-        return tuple(layer for layer in self._layers() if not isinstance(layer, Fallback))
+        return tuple(layer for layer in self.layers() if not isinstance(layer, Fallback))
 
     def _parts(self) -> Sequence[Guard]:
         """What a pipeline around this one takes over as its members."""
-        return self._members
+        return self.members
 
-    def _late_parts(self) -> list["LatePipeline"]:
-        return [each for each in self._parts() if isinstance(each, LatePipeline)]
+    def _late_parts(self) -> list["LateBoundPipeline"]:
+        return [each for each in self._parts() if isinstance(each, LateBoundPipeline)]
 
-    def _layers(self) -> Sequence[Guard]:
-        if not self._late:
-            return self._members
-        return tuple(layer for member in self._members for layer in member._layers())
+    def layers(self) -> Sequence[Guard]:
+        if not self.late_members:
+            return self.members
+        return tuple(layer for member in self.members for layer in member.layers())
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
-        for member in self._members:
-            member._accept(fn, shape)
+    def check_function(self, fn: Fn, shape: Shape) -> None:
+        for member in self.members:
+            member.check_function(fn, shape)
 
     def __repr__(self) -> str:
-        shown = (each for each in self._members if not isinstance(each, Fallback))
+        shown = (each for each in self.members if not isinstance(each, Fallback))
         return f"Pipeline({', '.join(map(repr, shown))})"
 
 
-class LatePipeline(Pipeline):
+class LateBoundPipeline(Pipeline):
     """A pipeline whose layers may be unknown as yet, and may change."""
 
     __slots__ = ()
@@ -71,10 +73,10 @@ class LatePipeline(Pipeline):
     def _parts(self) -> Sequence[Guard]:
         return (self,)
 
-    def _enclose(self, outer: Pipeline) -> None:
+    def add_outer_pipeline(self, outer: Pipeline) -> None:
         """Relink `outer` whenever the layers change."""
         raise NotImplementedError
 
-    def _serve(self, guarded: Fn) -> None:
+    def register_function(self, guarded: Fn) -> None:
         """Take no layers that could not guard this decorated function."""
         raise NotImplementedError

@@ -7,9 +7,9 @@ from seawall.core import classify
 from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.matching import TRANSIENT
+from seawall.core.matchers import TRANSIENT
 from seawall.core.policy import Policy
-from seawall.core.settings import Duration, Flag, Whole
+from seawall.core.settings import Boolean, Duration, Integer
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.settings import CircuitBreakerKeywords
 from seawall.policies.budget import RetryBudget
@@ -93,10 +93,12 @@ def standard(
     try:
         retry_settings = _merged("retry", _RETRY, retry)
         breaker_settings = _merged("circuit_breaker", _CIRCUIT_BREAKER, circuit_breaker)
-        attempts = Whole(1).check("max_attempts", retry_settings.get("max_attempts", max_attempts))
+        attempts = Integer(1).check(
+            "max_attempts", retry_settings.get("max_attempts", max_attempts)
+        )
         total, each = _timeouts(timeout, attempt_timeout, attempts)
         if inline is not None:
-            Flag().check("inline", inline)
+            Boolean().check("inline", inline)
     except ConfigError as error:
         raise ConfigError(f"standard pipeline {name!r}: {error}") from None
 
@@ -164,7 +166,7 @@ def _register(registry: PolicyHolder, policies: list[Policy[Any]]) -> None:
     for policy in policies:
         if registry.find(policy.kind, policy.name) is not None:
             raise ConfigError(
-                f"the registry already has a {policy._title}. Call standard once for each "
+                f"the registry already has a {policy.title}. Call standard once for each "
                 "dependency and reuse the pipeline, or choose another name"
             )
     for policy in policies:

@@ -19,15 +19,10 @@ from seawall.core.abandoned import RUNNING
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import BulkheadFull, ConfigError
-from seawall.core.events.policies import (
-    BulkheadCallFinished,
-    BulkheadCallPermitted,
-    BulkheadCallRejected,
-)
 from seawall.core.guard import Guard, chain
 from seawall.core.log import log
 from seawall.core.policy import Policy, PolicySettings
-from seawall.core.settings import Duration, Whole, setting
+from seawall.core.settings import Duration, Integer, setting
 from seawall.core.shapes import (
     Args,
     Fn,
@@ -38,14 +33,19 @@ from seawall.core.shapes import (
     refuse_coroutine,
     shape_of,
 )
-from seawall.core.waiting import Park, Signal, Steps, block, wait
+from seawall.core.threads.offload import OffloadedCall, await_within_deadline, outcome_of
+from seawall.core.waits import Park, Signal, Steps, block, wait
+from seawall.policies.events import (
+    BulkheadCallFinished,
+    BulkheadCallPermitted,
+    BulkheadCallRejected,
+)
 from seawall.policies.keywords import PolicyKeywords
-from seawall.policies.offloading import Job, await_within_deadline, outcome_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_THREADS = Whole(1, 100_000)
+_THREADS = Integer(1, 100_000)
 # Core threads leave too, in the end, so that a pool that is no longer used holds nothing.
 _CORE_KEEP_ALIVE = 60 * SECOND
 _DRAIN_CHECK_SECONDS = 0.05
@@ -61,7 +61,7 @@ class ThreadPoolBulkheadSettings(PolicySettings):
         _THREADS,
         "Threads used before calls are queued. Unset: one less than the CPUs, within the most.",
     )
-    queue_capacity: int = setting(100, Whole(0), "How many calls may wait for a thread.")
+    queue_capacity: int = setting(100, Integer(0), "How many calls may wait for a thread.")
     keep_alive_duration: float = setting(
         0.02, Duration(), "How long an idle thread beyond the core size stays."
     )
@@ -77,7 +77,7 @@ class ThreadPoolBulkheadSettings(PolicySettings):
         most = most or max(cpus, core or 1)
         return core or min(max(cpus - 1, 1), most), most
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         core, most = self.sizes
         if core > most:
             raise ConfigError(
@@ -107,8 +107,8 @@ class ThreadPoolBulkheadMetrics:
     remaining_queue_capacity: int
 
 
-class _Idler(Signal):
-    job: Job | None = None
+class _IdleThread(Signal):
+    job: OffloadedCall | None = None
 
 
 class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
@@ -130,7 +130,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     kind = "thread_pool_bulkhead"
     settings_type = ThreadPoolBulkheadSettings
-    _offloads = True
+    offloads_calls = True
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     @property
     def metrics(self) -> ThreadPoolBulkheadMetrics:
         """The threads and the queue."""
-        with self._lock:
+        with self.lock:
             active, capacity = len(self._threads) - len(self._idle), self._settings.queue_capacity
             return ThreadPoolBulkheadMetrics(
                 available_concurrent_calls=max(self._most - active, 0),
@@ -162,7 +162,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Start a call on the pool and return its future. May raise `BulkheadFull`."""
-        self._accept(fn, shape_of(fn))
+        self.check_function(fn, shape_of(fn))
 
         def call() -> R:
             result = fn(*args, **kwargs)
@@ -170,7 +170,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
                 refuse_coroutine(fn, result)
             return result
 
-        job = Job(call, Future())
+        job = OffloadedCall(call, Future())
         self._start(job)
         future: Future[R] = job.future
         return future
@@ -181,7 +181,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         Calls that are still queued after `timeout`, if one is given, are cancelled.
         """
         seconds = None if timeout is None else Duration().check("timeout", timeout)
-        with self._lock:
+        with self.lock:
             self._closed = True
             for idler in self._idle:
                 idler.set()
@@ -194,10 +194,10 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             for thread in () if self._unfinished() else threads:
                 thread.join(_seconds_until(give_up_at))
             return
-        with self._lock:
+        with self.lock:
             queued = list(self._queue)
         if cancelled := sum(job.future.cancel() for job in queued):
-            log.warning("%s closed, and cancelled %d queued calls", self._title, cancelled)
+            log.warning("%s closed, and cancelled %d queued calls", self.title, cancelled)
 
     def _drain(self, give_up_at: int | None) -> bool:
         """Wait until only abandoned calls are left. Returns false if time runs out first."""
@@ -217,19 +217,19 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         if shape is not Shape.PLAIN:
             raise TypeError(
-                f"{self._title} runs plain functions on threads, so it cannot guard the "
+                f"{self.title} runs plain functions on threads, so it cannot guard the "
                 f"{shape.value} {name_of(fn)}. Use a Bulkhead."
             )
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, Shape.PLAIN)
 
         def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Future[Any], Steps[None]]:
-            self._accept(fn, shape_of(fn))
-            job = Job(partial(_unless_late, inner, fn, args, kwargs), Future())
+            self.check_function(fn, shape_of(fn))
+            job = OffloadedCall(partial(_unless_late, inner, fn, args, kwargs), Future())
             start = partial(self._start, job)
             return job.future, await_within_deadline(job.future, start, self.clock)
 
@@ -253,22 +253,22 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def _unless_cancelled(self, future: Future[Any]) -> Future[Any]:
         if future.cancelled():
-            raise BulkheadFull(f"{self._title} closed before the call began", policy=self.name)
+            raise BulkheadFull(f"{self.title} closed before the call began", policy=self.name)
         return future
 
-    def _start(self, job: Job) -> None:
-        with self._lock:
+    def _start(self, job: OffloadedCall) -> None:
+        with self.lock:
             is_placed = not self._closed and self._place(job)
             if is_placed:
                 self._accepted.add(job.future)
         if is_placed:
             job.future.add_done_callback(self._accepted.discard)
             return
-        self._emit(BulkheadCallRejected)
+        self.emit(BulkheadCallRejected)
         state = "closed" if self._closed else "full: its threads are busy and its queue has no room"
-        raise BulkheadFull(f"{self._title} is {state}", policy=self.name)
+        raise BulkheadFull(f"{self.title} is {state}", policy=self.name)
 
-    def _place(self, job: Job) -> bool:
+    def _place(self, job: OffloadedCall) -> bool:
         if len(self._threads) - len(self._idle) >= self._most and self._idle:
             # The pool was made smaller, and its idle threads have yet to leave.
             return self._enqueue(job)
@@ -284,7 +284,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             self._spawn(job)
         return True
 
-    def _enqueue(self, job: Job) -> bool:
+    def _enqueue(self, job: OffloadedCall) -> bool:
         if len(self._queue) >= self._settings.queue_capacity:
             return False
         self._queue[job] = None
@@ -292,16 +292,16 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         job.future.add_done_callback(partial(self._unqueue, ref(job)))
         return True
 
-    def _unqueue(self, reference: ref[Job], _: object) -> None:
+    def _unqueue(self, reference: ref[OffloadedCall], _: object) -> None:
         """A job that is cancelled frees its place at once."""
         if (job := reference()) is None:
             return
-        with self._lock:
+        with self.lock:
             was_queued = self._queue.pop(job, True) is None
         if was_queued:
             job.future.set_running_or_notify_cancel()
 
-    def _spawn(self, job: Job) -> None:
+    def _spawn(self, job: OffloadedCall) -> None:
         name = f"seawall-pool-{self.name}"
         thread = threading.Thread(target=self._work, args=([job],), name=name, daemon=True)
         thread.start()
@@ -309,18 +309,18 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         _POOLS.add(self)
         _drain_pools_at_exit()
 
-    def _work(self, first: list[Job]) -> None:
+    def _work(self, first: list[OffloadedCall]) -> None:
         # The job comes in a list, because a thread keeps its arguments alive until it ends.
-        task: Job | _Idler | None = first.pop()
+        task: OffloadedCall | _IdleThread | None = first.pop()
         while task is not None:
-            task = self._run(task) if isinstance(task, Job) else self._rest(task)
+            task = self._run(task) if isinstance(task, OffloadedCall) else self._rest(task)
 
-    def _run(self, job: Job) -> Job | _Idler | None:
+    def _run(self, job: OffloadedCall) -> OffloadedCall | _IdleThread | None:
         if not job.future.set_running_or_notify_cancel():
             return self._next_task()
-        self._emit(BulkheadCallPermitted)
+        self.emit(BulkheadCallPermitted)
         publish = job.run()
-        self._emit(BulkheadCallFinished)
+        self.emit(BulkheadCallFinished)
         task = self._next_task()
         # The thread's frames are reachable from an error's traceback.
         del job
@@ -328,23 +328,23 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         del publish
         return task
 
-    def _next_task(self) -> Job | _Idler | None:
-        with self._lock:
+    def _next_task(self) -> OffloadedCall | _IdleThread | None:
+        with self.lock:
             if len(self._threads) - len(self._idle) <= self._most:
                 if self._queue:
                     return self._queue.popitem(last=False)[0]
                 if not self._closed:
-                    self._idle.append(_Idler())
+                    self._idle.append(_IdleThread())
                     return self._idle[-1]
             self._threads.discard(threading.current_thread())
             return None
 
-    def _rest(self, idler: _Idler) -> Job | _Idler | None:
+    def _rest(self, idler: _IdleThread) -> OffloadedCall | _IdleThread | None:
         stay, is_spare = nanos(self._settings.keep_alive_duration), len(self._threads) > self._core
         until = SYSTEM_CLOCK.now() + (stay if is_spare else max(stay, _CORE_KEEP_ALIVE))
         # Idle threads are housekeeping, not behaviour, so they follow real time under any clock.
         Park(SYSTEM_CLOCK, idler, until).block()
-        with self._lock:
+        with self.lock:
             if idler.job is not None:
                 return idler.job
             if not idler.is_set and is_spare and len(self._threads) <= self._core:
@@ -353,20 +353,20 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             self._threads.discard(threading.current_thread())
             return None
 
-    def _settings_changed(self, before: ThreadPoolBulkheadSettings) -> None:
+    def on_settings_changed(self, before: ThreadPoolBulkheadSettings) -> None:
         self._core, self._most = self._settings.sizes
         while self._queue and len(self._threads) < self._core:
             self._spawn(self._queue.popitem(last=False)[0])
 
     def _start_afresh(self) -> None:
         self._threads: set[threading.Thread] = set()
-        self._idle: list[_Idler] = []
+        self._idle: list[_IdleThread] = []
         # The futures of the calls that are queued or running. Only atomic methods touch it.
         self._accepted: set[Future[Any]] = set()
-        self._queue: OrderedDict[Job, None] = OrderedDict()
+        self._queue: OrderedDict[OffloadedCall, None] = OrderedDict()
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._start_afresh()
 
 

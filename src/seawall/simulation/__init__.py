@@ -2,10 +2,10 @@
 
 from seawall.simulation.configured import Configured
 from seawall.simulation.files import load_scenario
-from seawall.simulation.plotting import plot
+from seawall.simulation.image import plot
 from seawall.simulation.recovery import Recovery
 from seawall.simulation.report import Outcome, Report, Slice
-from seawall.simulation.running import simulate
+from seawall.simulation.runner import simulate
 from seawall.simulation.scenario import Incident, Scenario, built_in
 
 __all__ = [

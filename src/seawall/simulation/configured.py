@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from seawall.config.configuration import Configuration, Instance
-from seawall.config.contents import Contents, one_per_role
+from seawall.config.configuration import Configuration, InstanceConfig
 from seawall.config.kinds import KINDS
-from seawall.config.names import Names
+from seawall.config.names import NameResolver
+from seawall.config.policy_set import PolicySet, one_per_role
 from seawall.config.problems import invalid
 from seawall.config.sources import Source, Sources
 from seawall.core.clock import SYSTEM_CLOCK, Clock
-from seawall.core.durations import LONGEST, SECOND
+from seawall.core.durations import MAX_DURATION, SECOND
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
 from seawall.policies import Bulkhead, LastGood, Pipeline, ThreadPoolBulkhead
@@ -34,14 +34,14 @@ class Configured:
         names: Mapping[str, Any] | None = None,
     ) -> None:
         self._configuration = configuration = Configuration(
-            Sources(sources, profiles).read(), Names(names)
+            Sources(sources, profiles).read(), NameResolver(names)
         )
         if configuration.fatal:
             raise invalid(*configuration.fatal)
         kinds = one_per_role([kind for kind in KINDS if configuration.listed(kind, name)])
         kinds = sorted(kinds, key=configuration.order)
         if not kinds:
-            raise Contents(configuration, None, SYSTEM_CLOCK)._unknown(name, KINDS)
+            raise PolicySet(configuration, None, SYSTEM_CLOCK).unknown_name_error(name, KINDS)
         self._chain = [each for kind in kinds if (each := configuration.listed(kind, name))]
         self.notes = [note for instance in self._chain for note in _notes_on(instance)]
         self._clock: Clock | None = None
@@ -53,7 +53,7 @@ class Configured:
         built: dict[str, Guard] = {}
         return Pipeline(*(self._get(instance, clock, built) for instance in self._chain))
 
-    def _get(self, instance: Instance, clock: Clock, built: dict[str, Guard]) -> Guard:
+    def _get(self, instance: InstanceConfig, clock: Clock, built: dict[str, Guard]) -> Guard:
         """One object for all processes stands for a shared policy, as if the store took no time."""
         held = self._shared if instance.shared else built
         if instance.title not in held:
@@ -71,7 +71,7 @@ class Configured:
         return held[instance.title]
 
 
-def _modelled(instance: Instance) -> dict[str, Any]:
+def _modelled(instance: InstanceConfig) -> dict[str, Any]:
     """The settings without the user's functions, which know only real errors and results."""
     given, functions = instance.keywords, _functions(instance)
     keywords = {name: value for name, value in given.items() if name not in functions}
@@ -84,7 +84,7 @@ def _modelled(instance: Instance) -> dict[str, Any]:
     return keywords
 
 
-def _functions(instance: Instance) -> list[str]:
+def _functions(instance: InstanceConfig) -> list[str]:
     settings = instance.kind.settings
     return [
         name
@@ -93,19 +93,19 @@ def _functions(instance: Instance) -> list[str]:
     ]
 
 
-def _pool(instance: Instance, clock: Clock) -> Guard:
+def _pool(instance: InstanceConfig, clock: Clock) -> Guard:
     """Threads cannot run on virtual time, so one bulkhead is the pool and another its threads."""
     _, threads = instance.settings.sizes
     places, name = threads + instance.settings.queue_capacity, instance.name
     return Pipeline(
         Bulkhead(name, clock=clock, max_concurrent_calls=places),
         Bulkhead(
-            name, clock=clock, max_concurrent_calls=threads, max_wait_duration=LONGEST / SECOND
+            name, clock=clock, max_concurrent_calls=threads, max_wait_duration=MAX_DURATION / SECOND
         ),
     )
 
 
-def _notes_on(instance: Instance) -> Sequence[str]:
+def _notes_on(instance: InstanceConfig) -> Sequence[str]:
     left_out = [instance.values[name].key for name in _functions(instance)]
     left_out += [each.key for each in instance.problems if each.unmapped is not None]
     notes = []

@@ -8,28 +8,34 @@ from typing import Any
 
 from seawall.config.entries import Table
 from seawall.config.files import read_text
-from seawall.config.problems import Origin, Problem, camel, invalid, nearest, relaxed
-from seawall.config.values import _typed
+from seawall.config.problems import ConfigProblem, Origin, camel, invalid, nearest, relaxed
+from seawall.config.values import coerce
 from seawall.config.yaml_reader import read_yaml
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Declared, Duration, declared
-from seawall.simulation.scenario import Conditions, Frame, Incident, Scenario, Span
+from seawall.core.settings import Duration, SettingSpec, declared
+from seawall.simulation.scenario import (
+    Conditions,
+    Incident,
+    IncidentPeriod,
+    Scenario,
+    ScenarioSettings,
+)
 
-_TOP = {**declared(Frame), **declared(Conditions)}
-_IN_AN_INCIDENT = {**declared(Span), **declared(Conditions)}
-_MOST_INCIDENTS = 1000
+_TOP = {**declared(ScenarioSettings), **declared(Conditions)}
+_IN_AN_INCIDENT = {**declared(IncidentPeriod), **declared(Conditions)}
+_MAX_INCIDENTS = 1000
 
 
 def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
     """The scenario in a YAML file. `overrides` replace its top-level keys."""
-    for kind in (Frame, Conditions):
+    for kind in (ScenarioSettings, Conditions):
         kind.build("scenario", {key: it for key, it in overrides.items() if key in declared(kind)})
     path, origin = Path(path), Origin(str(path), 1)
     text = read_text(path, origin._replace(line=None))
     documents = [each for each in read_yaml(text, origin) if each is not None]
     if len(documents) != 1 or type(documents[0]) is not Table:
         message = "a scenario is one mapping, with keys such as duration, rate and incidents"
-        raise invalid(Problem(origin, "", message))
+        raise invalid(ConfigProblem(origin, "", message))
     (top,) = documents
     settings = _read(top, _TOP, origin, but="incidents") | overrides
     with _located(top, origin):
@@ -51,21 +57,23 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
     where = origin._replace(line=top.lines["incidents"])
     if not isinstance(listed, Table) or type(listed) is Table:
         fix = "Start each incident with a dash."
-        raise invalid(Problem(where, "incidents", "it must be a list", fix))
-    if len(listed) > _MOST_INCIDENTS:
-        raise invalid(Problem(where, "incidents", f"there are more than {_MOST_INCIDENTS:,}"))
+        raise invalid(ConfigProblem(where, "incidents", "it must be a list", fix))
+    if len(listed) > _MAX_INCIDENTS:
+        raise invalid(ConfigProblem(where, "incidents", f"there are more than {_MAX_INCIDENTS:,}"))
     for key, table in listed.items():
         where = origin._replace(line=listed.lines[key])
         if type(table) is not Table:
-            raise invalid(Problem(where, "", "an incident is a mapping with a start and an end"))
+            raise invalid(
+                ConfigProblem(where, "", "an incident is a mapping with a start and an end")
+            )
         yield table, where
 
 
 def _read(
-    table: Table, known: Mapping[str, Declared], origin: Origin, but: str = ""
+    table: Table, known: Mapping[str, SettingSpec], origin: Origin, but: str = ""
 ) -> dict[str, Any]:
     for key, line in table.repeated:
-        raise invalid(Problem(origin._replace(line=line), key, "it is written twice"))
+        raise invalid(ConfigProblem(origin._replace(line=line), key, "it is written twice"))
     by_spelling, values = {relaxed(name): each for name, each in known.items()}, {}
     for key, text in table.items():
         where = origin._replace(line=table.lines[key])
@@ -75,26 +83,28 @@ def _read(
             keys = [*map(camel, known), *filter(None, [but])]
             near = nearest(key, keys)
             fix = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(keys)}."
-            raise invalid(Problem(where, key[:80], "there is no such key", fix))
+            raise invalid(ConfigProblem(where, key[:80], "there is no such key", fix))
         if setting.name in values:
-            raise invalid(Problem(where, key, "it is written twice"))
+            raise invalid(ConfigProblem(where, key, "it is written twice"))
         values[setting.name] = _value(setting, text, key, where)
     return values
 
 
-def _value(setting: Declared, text: Any, key: str, where: Origin) -> Any:
+def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
     rule = setting.rule
     if not isinstance(text, str):
-        raise invalid(Problem(where, key, f"it must be {rule.expects}"))
+        raise invalid(ConfigProblem(where, key, f"it must be {rule.expects}"))
     # Configuration files would read it as milliseconds, and whoever writes `start: 30` does not.
     if isinstance(rule, Duration) and re.fullmatch(r"[\d_.]{1,20}", text) and text != "0":
-        raise invalid(Problem(where, key, f"{text} has no unit", f"Write {text}s or {text}ms."))
+        raise invalid(
+            ConfigProblem(where, key, f"{text} has no unit", f"Write {text}s or {text}ms.")
+        )
     try:
         number = text.removesuffix("%") if setting.name == "error_rate" else text
-        return rule.parse(_typed(rule, number))
+        return rule.parse(coerce(rule, number))
     except ValueError:
         message = f"{text[:80]!r} is not valid; it must be {rule.expects}"
-        raise invalid(Problem(where, key, message)) from None
+        raise invalid(ConfigProblem(where, key, message)) from None
 
 
 @contextmanager
@@ -106,4 +116,4 @@ def _located(table: Table, origin: Origin) -> Iterator[None]:
         message = str(error).partition(": ")[2]
         lines = {relaxed(key): line for key, line in table.lines.items()}
         where = origin._replace(line=lines.get(relaxed(message.split()[0]), origin.line))
-        raise invalid(Problem(where, "", message)) from None
+        raise invalid(ConfigProblem(where, "", message)) from None

@@ -79,7 +79,7 @@ def resolve(future: "asyncio.Future[Any]", result: object) -> None:
         future.set_result(result)
 
 
-class _Alarm(list[Callable[[], None]]):
+class _VirtualTimer(list[Callable[[], None]]):
     """Holds its callback until it rings or is cancelled."""
 
     __slots__ = ()
@@ -105,6 +105,6 @@ class VirtualClock(Clock):
         await woken
 
     def call_at(self, loop: object, when: int, callback: Callable[[], None]) -> Timer:
-        alarm = _Alarm((callback,))
-        self._loop.schedule(max(when, self._loop.now), _Alarm.ring, alarm)
+        alarm = _VirtualTimer((callback,))
+        self._loop.schedule(max(when, self._loop.now), _VirtualTimer.ring, alarm)
         return alarm

@@ -6,7 +6,12 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
-from seawall.simulation.recovery import Calls, Recovery, first_normal_slice, lowest_likely_share
+from seawall.simulation.recovery import (
+    CallCounts,
+    Recovery,
+    first_normal_slice,
+    lowest_likely_share,
+)
 from seawall.simulation.scenario import Scenario
 
 # The least calls before the incidents, and after them, to tell a recovery from chance.
@@ -169,8 +174,8 @@ def merged(slices: list[Slice]) -> Slice:
     return whole
 
 
-def _calls(part: Slice) -> Calls:
-    return Calls(part.outcomes[Outcome.ANSWERED], part.offered)
+def _calls(part: Slice) -> CallCounts:
+    return CallCounts(part.outcomes[Outcome.ANSWERED], part.offered)
 
 
 def _figures(part: Slice) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import REQUIRED, Duration, Number, Settings, Whole, declared, setting
+from seawall.core.settings import REQUIRED, Duration, Integer, Number, Settings, declared, setting
 
-MOST_CALLS = 3_000_000
-_LONGEST = 86_400
+MAX_CALLS = 3_000_000
+_MAX_SECONDS = 86_400
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -18,9 +18,11 @@ class Conditions(Settings):
     """How things stand at one time. An incident changes some of these while it lasts."""
 
     rate: float = setting(100.0, Number(0, 1e6), "Calls a second, over all processes.")
-    capacity: int = setting(10, Whole(0, 10**6), "How many calls the dependency works on at once.")
+    capacity: int = setting(
+        10, Integer(0, 10**6), "How many calls the dependency works on at once."
+    )
     backlog: int = setting(
-        1000, Whole(0, 10**6), "How many more wait their turn. The rest fail at once."
+        1000, Integer(0, 10**6), "How many more wait their turn. The rest fail at once."
     )
     latency: float = setting(0.05, Duration(1000), "The median time that the work on a call takes.")
     latency_spread: float = setting(
@@ -30,22 +32,22 @@ class Conditions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Frame(Settings):
+class ScenarioSettings(Settings):
     """What holds for a whole run."""
 
     duration: float = setting(180.0, Duration(SECOND), "For how long calls arrive, up to a day.")
     patience: float = setting(
         5.0, Duration(MILLISECOND), "An answer that takes longer than this is of no use."
     )
-    keys: int = setting(100, Whole(1), "How many different arguments the calls have.")
+    keys: int = setting(100, Integer(1), "How many different arguments the calls have.")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Span(Settings):
+class IncidentPeriod(Settings):
     start: float = setting(REQUIRED, Duration(), "When the incident starts.")
     end: float = setting(REQUIRED, Duration(), "When it ends.")
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         if self.end <= self.start:
             raise ConfigError(
                 f"end is {describe(nanos(self.end))}, but must be later than start, "
@@ -57,8 +59,8 @@ class Incident:
     """From `start` until `end`, the given conditions replace the normal ones."""
 
     def __init__(self, **changes: Any) -> None:
-        times = {key: changes.pop(key) for key in declared(Span) if key in changes}
-        span = Span.build("incident", times)
+        times = {key: changes.pop(key) for key in declared(IncidentPeriod) if key in changes}
+        span = IncidentPeriod.build("incident", times)
         self.start, self.end = span.start, span.end
         if not changes:
             raise ConfigError(
@@ -75,7 +77,7 @@ class Incident:
             )
 
 
-class Stage(NamedTuple):
+class Interval(NamedTuple):
     """A stretch of time, in nanoseconds, in which nothing changes."""
 
     start: int
@@ -88,12 +90,12 @@ class Scenario:
 
     def __init__(self, name: str, *incidents: Incident, **settings: Any) -> None:
         self.name, self.incidents = name, incidents
-        framing = {key: settings.pop(key) for key in declared(Frame) if key in settings}
-        self.frame = Frame.build("scenario", framing)
+        framing = {key: settings.pop(key) for key in declared(ScenarioSettings) if key in settings}
+        self.frame = ScenarioSettings.build("scenario", framing)
         self.normal = Conditions.build("scenario", settings)
         self._check()
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Interval]:
         """The run, cut wherever an incident starts or ends."""
         duration = self.frame.duration
         cuts = {min(time, duration) for each in self.incidents for time in (each.start, each.end)}
@@ -104,7 +106,7 @@ class Scenario:
                 if incident.start <= start < incident.end:
                     changes |= incident.changes
             conditions = dataclasses.replace(self.normal, **changes)
-            stages.append(Stage(nanos(start), nanos(end), conditions))
+            stages.append(Interval(nanos(start), nanos(end), conditions))
         return stages
 
     @property
@@ -118,15 +120,15 @@ class Scenario:
     def _check(self) -> None:
         duration = self.frame.duration
         for name in ("duration", "patience"):
-            if getattr(self.frame, name) > _LONGEST:
+            if getattr(self.frame, name) > _MAX_SECONDS:
                 raise ConfigError(f"scenario: {name} must be at most 1d")
         for incident in self.incidents:
             incident.check_within(duration)
         calls = sum(each.conditions.rate * (each.end - each.start) for each in self.stages())
-        if not 1 <= calls / SECOND <= MOST_CALLS:
+        if not 1 <= calls / SECOND <= MAX_CALLS:
             raise ConfigError(
                 f"scenario: rate and duration come to {calls / SECOND:,.0f} calls, but a run "
-                f"takes from 1 to {MOST_CALLS:,}"
+                f"takes from 1 to {MAX_CALLS:,}"
             )
 
 

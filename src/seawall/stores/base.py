@@ -6,8 +6,9 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import StoreUnavailable
-from seawall.core.waiting import Signal, Steps, wait
-from seawall.stores.calls import Call, Threads
+from seawall.core.threads.pool import BoundedThreadPool
+from seawall.core.waits import Signal, Steps, wait
+from seawall.stores.calls import StoreCall
 
 T = TypeVar("T")
 
@@ -49,15 +50,15 @@ class Store(ABC):
         #: Where the store is, without any secret.
         self.description = description
         self.namespace = namespace
-        self._threads = Threads(most=max_threads)
+        self.thread_pool = BoundedThreadPool(most=max_threads)
 
     def ping(self) -> None:
         """Raise `StoreUnavailable` unless the store answers and can be written to."""
-        self._ping(TIMEOUT)
+        self.send_ping(TIMEOUT)
 
     async def ping_async(self) -> None:
         """Like `ping`."""
-        await wait(self.steps(lambda: self._ping(TIMEOUT)))
+        await wait(self.steps(lambda: self.send_ping(TIMEOUT)))
 
     @abstractmethod
     def close(self) -> None:
@@ -70,7 +71,7 @@ class Store(ABC):
         timeout: int | None = None,
         abandoned: Callable[[T], object] | None = None,
         unless: Signal | None = None,
-    ) -> Call:
+    ) -> StoreCall:
         """For seawall's features: a wait that runs `operation` and gives its result.
 
         A thread runs it directly. A coroutine has it run on one of the store's threads, and gives
@@ -80,11 +81,13 @@ class Store(ABC):
         With `unless`, a thread waits as a coroutine does, and either gives up within a second of
         that signal, so that a silent store cannot hold up a shutdown.
         """
-        return Call(self._threads, operation, timeout, self._timed_out, abandoned, unless)
+        return StoreCall(
+            self.thread_pool, operation, timeout, self.timeout_error, abandoned, unless
+        )
 
     def submit(self, work: Callable[[], None]) -> None:
         """For seawall's features: run `work`, which must not raise, on a thread of the store's."""
-        self._threads.submit(work)
+        self.thread_pool.submit(work)
 
     def steps(self, operation: Callable[[], T]) -> Steps[T]:
         """For seawall's features: steps that consist of one `call`."""
@@ -92,13 +95,16 @@ class Store(ABC):
         return result
 
     @abstractmethod
-    def _ping(self, timeout: int) -> None: ...
+    def send_ping(self, timeout: int) -> None:
+        """The engine's part of `ping`. `timeout` is in nanoseconds."""
 
-    def _unavailable(self, reason: str) -> StoreUnavailable:
+    def unavailable_error(self, reason: str) -> StoreUnavailable:
+        """Returns the error that says why this store is unavailable."""
         return StoreUnavailable(f"the store {self.description} is unavailable: {reason}")
 
-    def _timed_out(self, timeout: int) -> StoreUnavailable:
-        return self._unavailable(f"it did not answer within {describe(timeout)}")
+    def timeout_error(self, timeout: int) -> StoreUnavailable:
+        """Returns the error for no answer within `timeout` nanoseconds."""
+        return self.unavailable_error(f"it did not answer within {describe(timeout)}")
 
     def __enter__(self) -> Self:
         return self

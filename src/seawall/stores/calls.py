@@ -4,17 +4,14 @@ The loop's default executor is never used: the application may have filled it.
 """
 
 from collections.abc import Callable
-from queue import Empty, SimpleQueue
-from threading import Lock, Thread, local
+from threading import Lock, local
 from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
-from seawall.core.forking import renew_after_fork
 from seawall.core.log import log
-from seawall.core.waiting import Park, Signal, Steps, block, wait
-
-_IDLE_SECONDS = 30
+from seawall.core.threads.pool import BoundedThreadPool
+from seawall.core.waits import Park, Signal, Steps, block, wait
 
 
 class _ThreadState(local):
@@ -27,55 +24,7 @@ class _ThreadState(local):
 this_thread = _ThreadState()
 
 
-class Threads:
-    """Daemon threads that start when needed and end when idle."""
-
-    def __init__(self, name: str = "seawall-store", most: int = 8) -> None:
-        self._name, self._most = name, most
-        #: When a `Call` on these threads last succeeded.
-        self.succeeded_at = 0
-        self._after_fork()
-        renew_after_fork(self)
-
-    def submit(self, work: Callable[[], None]) -> None:
-        """Have `work`, which must not raise, run soon."""
-        with self._lock:
-            if self._unfinished >= self._count and self._count < self._most:
-                Thread(target=self._serve, name=self._name, daemon=True).start()
-                self._count += 1
-            self._unfinished += 1
-            self._line.put(work)
-
-    def retire(self) -> None:
-        """End the threads, each as soon as it is idle. More work starts new ones."""
-        with self._lock:
-            for _ in range(self._count):
-                self._line.put(_give_up)
-
-    def _serve(self) -> None:
-        while True:
-            try:
-                self._line.get(timeout=_IDLE_SECONDS)()
-            except Empty:
-                with self._lock:
-                    if self._unfinished < self._count:
-                        self._count -= 1
-                        return
-            else:
-                with self._lock:
-                    self._unfinished -= 1
-
-    def _after_fork(self) -> None:
-        self._lock = Lock()
-        self._line: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._count = self._unfinished = 0
-
-
-def _give_up() -> None:
-    raise Empty
-
-
-class Call:
+class StoreCall:
     """One operation, as a `Wait`. See `Store.call`."""
 
     __slots__ = (
@@ -95,7 +44,7 @@ class Call:
 
     def __init__(
         self,
-        threads: Threads,
+        threads: BoundedThreadPool,
         operation: Callable[[], Any],
         timeout: int | None,
         late: Callable[[int], Exception],

@@ -42,7 +42,7 @@ NO_PARAMETERS: Parameters = {}
 # These name indexes, which take no schema. A migration sets its search path instead.
 _DEFINITION = re.compile(r"\s*(CREATE|ALTER|DROP)\b")
 _PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
-_LONGEST_NAME = 29  # With the longest prefix, PostgreSQL's 63 bytes.
+_MAX_NAME_LENGTH = 29  # With the longest prefix, PostgreSQL's 63 bytes.
 
 _encode_rows = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
@@ -58,7 +58,7 @@ class Dialect(NamedTuple):
     rows: Callable[[str, list[list[str]]], str]
 
 
-class Compiled(NamedTuple):
+class CompiledStatement(NamedTuple):
     """A statement in an engine's own words, and the names of its parameters in order."""
 
     text: str
@@ -76,7 +76,7 @@ class Compiled(NamedTuple):
 
 def table_name(namespace: str, name: str) -> str:
     """A namespace never holds `__`, so no two namespaces give the same name."""
-    if len(name) > _LONGEST_NAME:
+    if len(name) > _MAX_NAME_LENGTH:
         raise ValueError(f"the name {name!r} is too long for a table or an index")
     return f"seawall_{name}" if namespace == DEFAULT_NAMESPACE else f"seawall_{namespace}__{name}"
 
@@ -85,7 +85,9 @@ def quoted(identifier: str) -> str:
     return '"' + identifier.replace('"', '""') + '"'
 
 
-def translate(sql: str, dialect: Dialect, namespace: str, schema: str | None = None) -> Compiled:
+def translate(
+    sql: str, dialect: Dialect, namespace: str, schema: str | None = None
+) -> CompiledStatement:
     """Put `sql` into the words of `dialect`, for tables in the PostgreSQL `schema` if given."""
     prefix = "" if schema is None or _DEFINITION.match(sql) else f"{quoted(schema)}."
     names: list[str] = []
@@ -109,7 +111,7 @@ def translate(sql: str, dialect: Dialect, namespace: str, schema: str | None = N
         return parameter(name) if name else match[0]
 
     text = _PIECE.sub(replace, sql)
-    return Compiled(text, tuple(names), tuple(map(names.index, lists)))
+    return CompiledStatement(text, tuple(names), tuple(map(names.index, lists)))
 
 
 class Translator:
@@ -119,7 +121,7 @@ class Translator:
         self._dialect, self._namespace = dialect, namespace
         # Replaced as one, so that no thread caches a statement under the wrong schema. Bounded by
         # the source code: values go in parameters, never in the text.
-        self._state: tuple[str | None, dict[str, Compiled]] = None, {}
+        self._state: tuple[str | None, dict[str, CompiledStatement]] = None, {}
 
     @property
     def schema(self) -> str | None:
@@ -130,7 +132,7 @@ class Translator:
         if schema != self.schema:
             self._state = schema, {}
 
-    def compile(self, sql: str) -> Compiled:
+    def compile(self, sql: str) -> CompiledStatement:
         schema, cache = self._state
         compiled = cache.get(sql)
         if compiled is None:

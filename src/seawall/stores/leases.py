@@ -14,7 +14,7 @@ from typing import NamedTuple, Self
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.stores.base import TIMEOUT
-from seawall.stores.schema import Only, Schema
+from seawall.stores.schema import EngineStatement, Schema
 from seawall.stores.sql import SqlStore, Statement
 
 _FIRST = [
@@ -46,7 +46,9 @@ _CHECKS_AT_COMMIT = [
     """CREATE CONSTRAINT TRIGGER check_term AFTER INSERT ON {term_checks}
     DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {check_term}()""",
 ]
-SCHEMA = Schema("leases", [_FIRST, [Only("postgresql", sql) for sql in _CHECKS_AT_COMMIT]])
+SCHEMA = Schema(
+    "leases", [_FIRST, [EngineStatement("postgresql", sql) for sql in _CHECKS_AT_COMMIT]]
+)
 
 #: A condition for another feature's statement, true while `:term_name` is held under
 #: `:term_fence`. Its lock keeps a successor out until that statement's transaction has ended.
@@ -96,7 +98,7 @@ class Leader:
     expires_in: float
 
 
-class Bid(NamedTuple):
+class LeaseHandle(NamedTuple):
     """One candidate's claim to one term, with every operation that an election needs.
 
     `id` is made by the candidate, which lets it take a lease again at once if the reply to an

@@ -19,11 +19,11 @@ from seawall.stores.base import (
     LockTimeout,
 )
 from seawall.stores.calls import this_thread
-from seawall.stores.connecting import redacted
 from seawall.stores.dialect import Dialect, quoted, table_name
+from seawall.stores.factory import redacted
+from seawall.stores.postgres_connection import BEGIN, COMMIT, Command, PostgresConnection, open_wire
 from seawall.stores.postgres_options import connection_options
-from seawall.stores.postgres_pool import FAULTS, Pool, PoolGroup
-from seawall.stores.postgres_wire import BEGIN, COMMIT, Command, Wire, open_wire
+from seawall.stores.postgres_pool import FAULTS, PoolGroup, PostgresPool
 from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
 
 with needs_extra("postgres", "a PostgreSQL store"):
@@ -94,14 +94,14 @@ class PostgresStore(SqlStore):
         self._url = url
         self._options: dict[str, Any] = parent._options if parent else connection_options(url)
         max_writers = pool_size if parent else max(pool_size - 1, 1)
-        self._pool: Pool = Pool(self._options, pool_size, max_writers)
+        self._pool: PostgresPool = PostgresPool(self._options, pool_size, max_writers)
         self._pools: PoolGroup = parent._pools if parent else PoolGroup()
         self._pools.add(self._pool)
         self._is_dedicated = parent is not None
         self._channel = table_name(namespace, "news")
         self._quiet_until: dict[str, int] = {}
         self._unblock_at = 0
-        # What `joining` last learned about the server and the database.
+        # What `caller_transaction` last learned about the server and the database.
         self._whereabouts: tuple[Any, ...] = ()
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
@@ -111,7 +111,7 @@ class PostgresStore(SqlStore):
         return self._exchange(statements, timeout, writes=True)
 
     def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
-        def attempt(wire: Wire, deadline: int) -> T:
+        def attempt(wire: PostgresConnection, deadline: int) -> T:
             max_idle = min(timeout, TIMEOUT) // MILLISECOND + 1
             opening = [BEGIN, (_LIMIT_IDLING, (str(max_idle),))]
 
@@ -130,7 +130,7 @@ class PostgresStore(SqlStore):
     def dedicated(self) -> Self:
         return type(self)(self._url, self.namespace, _DEDICATED_POOL_SIZE, parent=self)
 
-    def announcement(self, topic: str) -> list[Statement]:
+    def notify_statements(self, topic: str) -> list[Statement]:
         # A commit that notifies takes a lock on the whole server, so few of them should.
         now = time.monotonic_ns()
         if now < self._quiet_until.get(topic, 0):
@@ -217,7 +217,7 @@ class PostgresStore(SqlStore):
         )
         if read_only == "on":
             self._pool.close()
-            raise self._unavailable("the database is read-only")
+            raise self.unavailable_error("the database is read-only")
         if may_write is None and not may_create:
             raise self._lacks_rights("it has no tables yet, and this role may not create them")
         if may_write == 0:
@@ -238,16 +238,18 @@ class PostgresStore(SqlStore):
     ) -> list[Rows]:
         commands = [self._command(*statement) for statement in statements]
 
-        def attempt(wire: Wire, deadline: int) -> list[Rows]:
+        def attempt(wire: PostgresConnection, deadline: int) -> list[Rows]:
             if wire.reads_committed:
                 return wire.exchange(commands, deadline, commits=writes)
             return wire.exchange([BEGIN, *commands, COMMIT], deadline, commits=writes)[1:-1]
 
         return self._use(attempt, timeout, writes=writes)
 
-    def _use(self, work: Callable[[Wire, int], T], timeout: int, *, writes: bool) -> T:
+    def _use(
+        self, work: Callable[[PostgresConnection, int], T], timeout: int, *, writes: bool
+    ) -> T:
         if (left := timeout - this_thread.waited) <= 0:
-            raise self._timed_out(timeout)
+            raise self.timeout_error(timeout)
         deadline = time.monotonic_ns() + left
         while True:
             pool = self._pool
@@ -265,7 +267,7 @@ class PostgresStore(SqlStore):
             except psycopg.errors.DeadlockDetected:
                 continue
             except TimeoutError:
-                raise self._timed_out(timeout) from None
+                raise self.timeout_error(timeout) from None
             except psycopg.Error as error:
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     # After a switchover, new connections find the primary.
@@ -282,8 +284,8 @@ class PostgresStore(SqlStore):
         ):
             return self._lacks_rights(reason)
         elif isinstance(error, psycopg.errors.LockNotAvailable):
-            return LockTimeout(str(self._unavailable(reason)))
-        return self._unavailable(reason)
+            return LockTimeout(str(self.unavailable_error(reason)))
+        return self.unavailable_error(reason)
 
     def _lacks_rights(self, reason: str) -> IncompatibleStore:
         return IncompatibleStore(

@@ -14,8 +14,8 @@ from weakref import WeakValueDictionary
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.extras import needs_extra
-from seawall.core.forking import renew_after_fork
-from seawall.stores.postgres_wire import Wire, open_wire
+from seawall.core.fork import register_after_fork
+from seawall.stores.postgres_connection import PostgresConnection, open_wire
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
@@ -40,7 +40,7 @@ _STILL_WAITING = """SELECT 1 FROM pg_stat_activity
 _WAITS_FOR_STANDBY = "SELECT 1 FROM pg_stat_activity WHERE pid = $1 AND wait_event = 'SyncRep'"
 
 
-class Pool:
+class PostgresPool:
     """Up to `size` connections, of which up to `max_writers` write at once.
 
     Commits can wait for ever, as for a standby that is down. The connection that writers may not
@@ -58,8 +58,8 @@ class Pool:
         self._failed_at = self._closed_at = self._reopen_at = 0
         #: When the server last refused it a connection while it had none.
         self.starved_at = 0
-        self._after_fork()
-        renew_after_fork(self)
+        self.after_fork()
+        register_after_fork(self)
 
     @property
     def has_connections(self) -> bool:
@@ -71,7 +71,7 @@ class Pool:
         """Whether it has no connection, and has just been refused one."""
         return time.monotonic_ns() < self.starved_at + _REOPEN_AFTER and not self.has_connections
 
-    def take(self, deadline: int, *, writes: bool, is_urgent: bool = False) -> Wire:
+    def take(self, deadline: int, *, writes: bool, is_urgent: bool = False) -> PostgresConnection:
         """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late.
 
         An urgent caller gets the next connection that is free, however many are writing.
@@ -91,7 +91,7 @@ class Pool:
         wire.writes = writes
         return wire
 
-    def give_back(self, wire: Wire) -> None:
+    def give_back(self, wire: PostgresConnection) -> None:
         with self._lock:
             self._release_writer(wire)
             if self._count > self._size or (wire.taken_at < self._closed_at and not self._waiting):
@@ -101,7 +101,7 @@ class Pool:
                 if self._waiting:
                     self._changed.notify(self._waiting if self._urgent else 1)
 
-    def abandon(self, wire: Wire) -> None:
+    def abandon(self, wire: PostgresConnection) -> None:
         """Take back a connection whose use ended in an error. Its transaction is rolled back,
         unless the commit has been sent."""
         if not wire.in_flight:
@@ -125,7 +125,9 @@ class Pool:
             self._closed_at = time.monotonic_ns()
             self._discard_idle(self._closed_at)
 
-    def _take_tested(self, deadline: int, limit: int, is_urgent: bool = False) -> Wire:
+    def _take_tested(
+        self, deadline: int, limit: int, is_urgent: bool = False
+    ) -> PostgresConnection:
         while True:
             wire = self._take_any(deadline, limit, is_urgent)
             now = wire.taken_at = time.monotonic_ns()
@@ -143,7 +145,7 @@ class Pool:
             else:
                 return wire
 
-    def _take_any(self, deadline: int, limit: int, is_urgent: bool) -> Wire:
+    def _take_any(self, deadline: int, limit: int, is_urgent: bool) -> PostgresConnection:
         opening: Future[None] | None = None
         refusal: BaseException | None = None
         with self._lock:
@@ -200,7 +202,7 @@ class Pool:
                 opening.set_result(None)
                 self._changed.notify_all()
 
-    def _wind_down(self, wire: Wire) -> None:
+    def _wind_down(self, wire: PostgresConnection) -> None:
         """Cancel an abandoned statement, and hold its slot for as long as the server runs it.
 
         A commit is never cancelled. That would show its rows before a synchronous standby has
@@ -228,7 +230,7 @@ class Pool:
         finally:
             (self.give_back if reusable else self._discard)(wire)
 
-    def _may_still_run(self, abandoned: Wire, since: int) -> bool:
+    def _may_still_run(self, abandoned: PostgresConnection, since: int) -> bool:
         """Tells a server that is working from a connection that is lost."""
         waiting = self._ask(_STILL_WAITING, (time.monotonic_ns() - since) / SECOND)
         return abandoned.is_committing if waiting is None else waiting
@@ -248,7 +250,7 @@ class Pool:
         self.give_back(wire)
         return bool(rows)
 
-    def _discard(self, wire: Wire) -> None:
+    def _discard(self, wire: PostgresConnection) -> None:
         wire.close()
         with self._lock:
             self._count -= 1
@@ -261,22 +263,22 @@ class Pool:
                 self._idle.remove(wire)
                 self._discard(wire)
 
-    def _release_writer(self, wire: Wire) -> None:
+    def _release_writer(self, wire: PostgresConnection) -> None:
         self._in_use.discard(wire)
         if wire.writes:
             wire.writes = False
             self._writers.put(None)
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = RLock()
         self._changed = Condition(self._lock)
         # One item for each further writer. `threading.Semaphore` is several times slower.
         self._writers: SimpleQueue[None] = SimpleQueue()
         for _ in range(self._max_writers):
             self._writers.put(None)
-        self._idle: list[Wire] = []
+        self._idle: list[PostgresConnection] = []
         # Those that callers hold, and will soon give back.
-        self._in_use: set[Wire] = set()
+        self._in_use: set[PostgresConnection] = set()
         # Also counts those that are being opened or wound down.
         self._count = 0
         self._waiting = self._urgent = 0
@@ -290,16 +292,18 @@ class PoolGroup:
     """
 
     def __init__(self) -> None:
-        self._pools: WeakValueDictionary[int, Pool] = WeakValueDictionary()
+        self._pools: WeakValueDictionary[int, PostgresPool] = WeakValueDictionary()
 
-    def add(self, pool: Pool) -> None:
+    def add(self, pool: PostgresPool) -> None:
         self._pools[id(pool)] = pool
 
     @property
     def starved_at(self) -> int:
         return max((pool.starved_at for pool in self._living()), default=0)
 
-    def take(self, own: Pool, deadline: int, *, writes: bool, is_urgent: bool) -> tuple[Pool, Wire]:
+    def take(
+        self, own: PostgresPool, deadline: int, *, writes: bool, is_urgent: bool
+    ) -> tuple[PostgresPool, PostgresConnection]:
         """Returns a connection of `own` or else a borrowed one, and the pool to give it back to."""
         lender = self._lender() if own.is_starved else None
         if lender is None:
@@ -310,8 +314,8 @@ class PoolGroup:
                     raise
         return lender, lender.take(deadline, writes=writes, is_urgent=is_urgent)
 
-    def _lender(self) -> Pool | None:
+    def _lender(self) -> PostgresPool | None:
         return next((pool for pool in self._living() if pool.has_connections), None)
 
-    def _living(self) -> list[Pool]:
+    def _living(self) -> list[PostgresPool]:
         return [pool for each in self._pools.valuerefs() if (pool := each()) is not None]

@@ -8,25 +8,25 @@
 
 A migration is a list of statements, and the version is the number of migrations. A released
 migration never changes: append one. A migration locks out the releases that do not know it, unless
-it is `Additive`. So that a later release can add a column, every statement names its columns: no
-`SELECT *`, and no `INSERT` without a list of columns.
+it is `AdditiveMigration`. So that a later release can add a column, every statement names its
+columns: no `SELECT *`, and no `INSERT` without a list of columns.
 """
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 
-class Only(NamedTuple):
+class EngineStatement(NamedTuple):
     """A statement that one engine runs and the other skips."""
 
     engine: Literal["sqlite", "postgresql"]
     sql: str
 
 
-Migration: TypeAlias = Sequence[str | Only]
+Migration: TypeAlias = Sequence[str | EngineStatement]
 
 
-class Additive(tuple[str | Only, ...]):
+class AdditiveMigration(tuple[str | EngineStatement, ...]):
     """A migration after which the previous release still works, beside the new one.
 
     It may add a table, an index, or a column that is nullable or has a default. The previous
@@ -49,7 +49,9 @@ class Schema(NamedTuple):
     @property
     def oldest_compatible(self) -> int:
         """The lowest version that a release must know to use these tables."""
-        breaking = (n for n, each in enumerate(self.migrations, 1) if type(each) is not Additive)
+        breaking = (
+            n for n, each in enumerate(self.migrations, 1) if type(each) is not AdditiveMigration
+        )
         return max(breaking, default=1)
 
     def statements(self, engine: str, stored: int) -> list[str]:

@@ -18,31 +18,31 @@ from zlib import crc32
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
-from seawall.core.sharing import (
+from seawall.core.shared_state import (
     FOREVER,
-    Claim,
-    Grant,
-    Order,
-    Receipt,
-    Record,
+    LimiterOp,
+    LimiterResult,
+    LimitSpec,
+    Membership,
+    OpCode,
+    PermitClaim,
+    PermitGrant,
+    RecordSnapshot,
+    SharedRecord,
     SharedState,
-    Snapshot,
-    Standing,
-    Tariff,
-    Verb,
 )
 from seawall.stores.base import TIMEOUT
-from seawall.stores.metering import BOOKING_VERBS, Stored, carry_out
-from seawall.stores.schema import Only, Schema
-from seawall.stores.seating import Seat, seat
+from seawall.stores.limiter_state import BOOKING_VERBS, LimiterRecord, carry_out
+from seawall.stores.schema import EngineStatement, Schema
+from seawall.stores.semaphore import Holder, seat
 from seawall.stores.sql import SqlStore
 
 
-def _definitions(*files: str) -> Only:
+def _definitions(*files: str) -> EngineStatement:
     """Files in `plpgsql/` as one statement, so that they cost a migration one round trip."""
     folder = resources.files(__package__) / "plpgsql"
     text = "".join((folder / file).read_text(encoding="utf-8") for file in files)
-    return Only(
+    return EngineStatement(
         "postgresql", f"DO $definitions$ BEGIN{re.sub(r' *--.*', '', text)}END $definitions$"
     )
 
@@ -58,7 +58,7 @@ SCHEMA = Schema(
                 PRIMARY KEY (board, name)) {without_rowid}""",
             "CREATE INDEX {shared_by_expiry} ON {shared} (expires)",
         ],
-        [_definitions("meter.sql", "book_now.sql", "hold.sql")],
+        [_definitions("limiter.sql", "reserve_now.sql", "semaphore.sql")],
     ],
 )
 
@@ -111,7 +111,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
-class _Census:
+class _KeyCount:
     """A count of a limiter's keys, and the keys that this process has `added` since."""
 
     keys: int
@@ -134,7 +134,7 @@ class SqlSharedState(SharedState):
     def __init__(self, store: SqlStore) -> None:
         self._store = store
         self.clock = store._clock
-        self._censuses: dict[str, _Census] = {}
+        self._censuses: dict[str, _KeyCount] = {}
         self._new_rows = self._sweep_at = 0
 
     def active_at(self) -> int:
@@ -146,30 +146,36 @@ class SqlSharedState(SharedState):
                     return max(self.answered_at, SYSTEM_CLOCK.now() - age)
         return self.answered_at
 
-    def meter(
-        self, tariff: Tariff, orders: Sequence[Order], timeout: int
-    ) -> Sequence[Receipt | None]:
-        board = f"meters:{tariff.name}"
-        seen = self.read(board, list({order.key for order in orders}), timeout)
-        meters = {key: Stored(*json.loads(record.text)) for key, record in seen.records.items()}
+    def apply_limiter_ops(
+        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+    ) -> Sequence[LimiterResult | None]:
+        collection = f"meters:{spec.name}"
+        seen = self.read(collection, list({order.key for order in orders}), timeout)
+        meters = {
+            key: LimiterRecord(*json.loads(record.text)) for key, record in seen.records.items()
+        }
         now = self._time_after(seen, (each.written for each in meters.values()), timeout)
-        newcomers = {each.key for each in orders if each.key and each.verb in BOOKING_VERBS}
+        newcomers = {each.key for each in orders if each.key and each.code in BOOKING_VERBS}
         newcomers.difference_update(meters)
-        room = self._room(tariff, len(newcomers), timeout) if newcomers else 0
-        changed: dict[str, Stored] = {}
+        room = self._room(spec, len(newcomers), timeout) if newcomers else 0
+        changed: dict[str, LimiterRecord] = {}
         receipts = []
         for order in orders:
             before = meters.get(order.key)
-            after, receipt = carry_out(order, tariff, before, now, not before and room <= 0)
+            after, receipt = carry_out(order, spec, before, now, not before and room <= 0)
             receipts.append(receipt)
             if after is not None:
                 room -= before is None and order.key != ""
                 meters[order.key] = changed[order.key] = after
         records = {
-            key: Record(_encode(each), min(each.idle_at, now + FOREVER))
+            key: SharedRecord(_encode(each), min(each.idle_at, now + FOREVER))
             for key, each in changed.items()
         }
-        lost = records.keys() - self.swap(board, seen, records, timeout) if records else ()
+        lost = (
+            records.keys() - self.compare_and_swap(collection, seen, records, timeout)
+            if records
+            else ()
+        )
         return [
             None if order.key in lost else receipt
             for order, receipt in zip(orders, receipts, strict=True)
@@ -181,24 +187,28 @@ class SqlSharedState(SharedState):
             [(keys,)] = self._ready(timeout).read(
                 _COUNT, {"board": f"meters:{limiter}"}, timeout=timeout
             )
-            census = self._censuses[limiter] = _Census(keys, SYSTEM_CLOCK.now())
+            census = self._censuses[limiter] = _KeyCount(keys, SYSTEM_CLOCK.now())
         return census.keys
 
-    def hold(self, claim: Claim, timeout: int) -> Grant | None:
+    def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant | None:
         seen = self.read("bulkheads", (claim.name,), timeout)
         record = seen.records.get(claim.name)
         stored = {} if record is None else json.loads(record.text)
-        before = {holder: Seat(*each) for holder, each in stored.items()}
+        before = {holder: Holder(*each) for holder, each in stored.items()}
         now = self._time_after(seen, (each.written for each in before.values()), timeout)
         seats, grant = seat(claim, before, now)
         if seats is None:
             return grant
         # Kept while empty too, or a writer that saw it full would take the empty row for absent.
         expires = max([now + claim.lease, *(each.expires for each in seats.values())])
-        won = self.swap("bulkheads", seen, {claim.name: Record(_encode(seats), expires)}, timeout)
+        won = self.compare_and_swap(
+            "bulkheads", seen, {claim.name: SharedRecord(_encode(seats), expires)}, timeout
+        )
         return grant if won else None
 
-    def attend(self, groups: Sequence[tuple[str, str]], lease: int, timeout: int) -> list[Standing]:
+    def heartbeat(
+        self, groups: Sequence[tuple[str, str]], lease: int, timeout: int
+    ) -> list[Membership]:
         rows = [(f"members:{group}", member) for group, member in groups]
         parameters = {"groups": rows, "lease": lease}
         _, counted = self._ready(timeout).batch(
@@ -206,23 +216,29 @@ class SqlSharedState(SharedState):
         )
         self.answered_at = SYSTEM_CLOCK.now()
         self._sweep_if_due(timeout)
-        standings = {member: Standing(*numbers) for member, *numbers in counted}
+        standings = {member: Membership(*numbers) for member, *numbers in counted}
         return [standings[member] for _, member in groups]
 
-    def read(self, board: str, names: Sequence[str] | None, timeout: int) -> Snapshot:
+    def read(self, collection: str, names: Sequence[str] | None, timeout: int) -> RecordSnapshot:
         if names is None:
             sql, chosen = _LIVE, {}
         elif len(names) == 1:
             sql, chosen = _READ_ONE, dict[str, object](name=names[0])
         else:
             sql, chosen = _READ_SOME, {"names": [(name,) for name in names]}
-        rows = self._ready(timeout).read_advisory(sql, {"board": board, **chosen}, timeout=timeout)
-        return Snapshot(
-            rows[0][0], {row[1]: Record(*row[2:]) for row in rows if row[1] is not None}
+        rows = self._ready(timeout).read_advisory(
+            sql, {"board": collection, **chosen}, timeout=timeout
+        )
+        return RecordSnapshot(
+            rows[0][0], {row[1]: SharedRecord(*row[2:]) for row in rows if row[1] is not None}
         )
 
-    def swap(
-        self, board: str, seen: Snapshot, records: Mapping[str, Record], timeout: int
+    def compare_and_swap(
+        self,
+        collection: str,
+        seen: RecordSnapshot,
+        records: Mapping[str, SharedRecord],
+        timeout: int,
     ) -> set[str]:
         self._sweep_if_due(timeout)
         rows = []
@@ -232,24 +248,24 @@ class SqlSharedState(SharedState):
             # A new row starts at random, so that it is never mistaken for the next of another.
             revision = int.from_bytes(os.urandom(7)) if old is None else old.revision + 1
             rows.append((name, record.text, record.expires, revision))
-        parameters = {"board": board, "records": rows, "seen": seen.now}
+        parameters = {"board": collection, "records": rows, "seen": seen.now}
         written = self._store.execute(_SWAP, parameters, timeout=timeout)
         self.answered_at = SYSTEM_CLOCK.now()
         return {name for (name,) in written}
 
-    def _time_after(self, seen: Snapshot, written: Iterable[int], timeout: int) -> int:
+    def _time_after(self, seen: RecordSnapshot, written: Iterable[int], timeout: int) -> int:
         """A time that was read after the records, so it precedes one only if the clock stepped."""
         if any(time > seen.now for time in written):
             return self.read("", ("",), timeout).now
         return seen.now
 
-    def _room(self, tariff: Tariff, newcomers: int, timeout: int) -> int:
+    def _room(self, spec: LimitSpec, newcomers: int, timeout: int) -> int:
         """How many keys may be added."""
-        census = self._censuses.get(tariff.name)
-        if census is None or census.is_used_up(tariff.max_keys, newcomers):
-            self.count_keys(tariff.name, timeout)
-            census = self._censuses[tariff.name]
-        room = tariff.max_keys - census.keys - census.added
+        census = self._censuses.get(spec.name)
+        if census is None or census.is_used_up(spec.max_keys, newcomers):
+            self.count_keys(spec.name, timeout)
+            census = self._censuses[spec.name]
+        room = spec.max_keys - census.keys - census.added
         census.added += max(min(newcomers, room), 0)
         return room
 
@@ -271,20 +287,24 @@ class SqlSharedState(SharedState):
 class PostgresSharedState(SqlSharedState):
     """Decides for limiters and bulkheads in one round trip, which never has to be repeated."""
 
-    def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
-        receipts: list[Receipt] = []
+    def apply_limiter_ops(
+        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+    ) -> list[LimiterResult]:
+        receipts: list[LimiterResult] = []
         for first in range(0, len(orders), _MAX_ORDERS_PER_STATEMENT):
             some = orders[first : first + _MAX_ORDERS_PER_STATEMENT]
-            receipts += self._carry_out(tariff, some, timeout)
+            receipts += self._carry_out(spec, some, timeout)
         return receipts
 
-    def hold(self, claim: Claim, timeout: int) -> Grant:
+    def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant:
         parameters = {**claim._asdict(), "lock": self._lock_id(f"bulkheads:{claim.name}")}
         [row] = self._ready(timeout).execute(_HOLD, parameters, timeout=timeout)
         self.answered_at = SYSTEM_CLOCK.now()
-        return Grant(*row)
+        return PermitGrant(*row)
 
-    def _carry_out(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
+    def _carry_out(
+        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+    ) -> list[LimiterResult]:
         store = self._ready(timeout)
         if self._new_rows >= _NEW_ROWS_PER_SWEEP:
             self._sweep_if_due(timeout)
@@ -292,40 +312,48 @@ class PostgresSharedState(SqlSharedState):
         for place, order in enumerate(orders):
             by_key.setdefault(order.key, []).append(place)
         amount = _permits_to_book(orders) if len(by_key) == 1 else 0
-        parameters = self._parameters(tariff, orders, by_key, amount)
-        is_quick = 0 < amount <= tariff.limit
+        parameters = self._parameters(spec, orders, by_key, amount)
+        is_quick = 0 < amount <= spec.limit
         [(reply,)] = store.execute(_BOOK if is_quick else _METER, parameters, timeout=timeout)
         self.answered_at = SYSTEM_CLOCK.now()
         numbers = [*map(int, reply.split(","))]
         if len(numbers) == 3:
             now, left, added = numbers
-            self._note_keys(tariff.name, -1, added)
+            self._note_keys(spec.name, -1, added)
             left += amount
-            return [Receipt(each.permits, 0, now, left := left - each.permits) for each in orders]
+            return [
+                LimiterResult(each.permits, 0, now, left := left - each.permits) for each in orders
+            ]
         counted, added, *numbers = numbers
-        self._note_keys(tariff.name, counted, added)
+        self._note_keys(spec.name, counted, added)
         places = (place for group in by_key.values() for place in group)
-        receipts = {place: Receipt(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)}
+        receipts = {
+            place: LimiterResult(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)
+        }
         return [receipts[place] for place in range(len(orders))]
 
     def _parameters(
-        self, tariff: Tariff, orders: Sequence[Order], by_key: dict[str, list[int]], amount: int
+        self,
+        spec: LimitSpec,
+        orders: Sequence[LimiterOp],
+        by_key: dict[str, list[int]],
+        amount: int,
     ) -> dict[str, object]:
         """The parameters of `_METER` and `_BOOK`. `by_key` has the places of a key's orders."""
-        board, key = f"meters:{tariff.name}", orders[0].key
+        collection, key = f"meters:{spec.name}", orders[0].key
         stripes = sorted({crc32(each.encode()) % _STRIPES for each in by_key})
-        census, room = self._censuses.get(tariff.name), None
-        if census and (census.is_fresh or not census.is_used_up(tariff.max_keys, len(by_key))):
-            room = tariff.max_keys - census.keys - census.added
+        census, room = self._censuses.get(spec.name), None
+        if census and (census.is_fresh or not census.is_used_up(spec.max_keys, len(by_key))):
+            room = spec.max_keys - census.keys - census.added
         return {
-            "board": board,
-            "lock": self._lock_id(board),
+            "board": collection,
+            "lock": self._lock_id(collection),
             "stripe": stripes[0],
             "stripes": "{" + ",".join(map(str, stripes)) + "}",
-            "kind": int(tariff.kind),
-            "limit": tariff.limit,
-            "period": tariff.period,
-            "max_keys": tariff.max_keys,
+            "kind": int(spec.kind),
+            "limit": spec.limit,
+            "period": spec.period,
+            "max_keys": spec.max_keys,
             "room": room,
             "orders": _encode([(each, [orders[n][1:] for n in at]) for each, at in by_key.items()]),
             "key": key,
@@ -336,7 +364,7 @@ class PostgresSharedState(SqlSharedState):
     def _note_keys(self, limiter: str, counted: int, added: int) -> None:
         """`counted` is -1 if the server did not count the limiter's keys."""
         if counted >= 0:
-            self._censuses[limiter] = _Census(counted, self.answered_at)
+            self._censuses[limiter] = _KeyCount(counted, self.answered_at)
         if added and limiter in self._censuses:
             self._censuses[limiter].added += added
         self._new_rows += added
@@ -346,9 +374,9 @@ class PostgresSharedState(SqlSharedState):
         return crc32(f"{self._store.namespace}:{name}".encode()) - 2**31
 
 
-def _permits_to_book(orders: Sequence[Order]) -> int:
+def _permits_to_book(orders: Sequence[LimiterOp]) -> int:
     """The sum of their permits if all are bookings, and not only questions about the wait, or 0."""
-    if all(each.verb is Verb.BOOK and each.time >= 0 for each in orders):
+    if all(each.code is OpCode.BOOK and each.time >= 0 for each in orders):
         return sum([each.permits for each in orders])
     return 0
 

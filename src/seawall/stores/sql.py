@@ -1,7 +1,8 @@
 """The interface that SQLite and PostgreSQL share.
 
-A feature declares a `Schema` beside its SQL (see `dialect`), takes its store through `durable`, and
-calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds of real time.
+A feature declares a `Schema` beside its SQL (see `dialect`), takes its store through
+`require_durable`, and calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds
+of real time.
 """
 
 from abc import abstractmethod
@@ -21,11 +22,11 @@ from seawall.stores.dialect import (
     Statement,
     Translator,
 )
-from seawall.stores.migrating import Migrations, stored_version
+from seawall.stores.migrations import Migrations, stored_version
 from seawall.stores.schema import Schema
 
 if TYPE_CHECKING:
-    from seawall.core.sharing import SharedState
+    from seawall.core.shared_state import SharedState
 
 __all__ = [
     "NO_PARAMETERS",
@@ -35,7 +36,7 @@ __all__ = [
     "Schema",
     "SqlStore",
     "Statement",
-    "durable",
+    "require_durable",
 ]
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ class SqlStore(Store):
         """For seawall's features: the state of shared policies."""
         from seawall.stores.shared_sql import SCHEMA, shared_state_of
 
-        self.will_use(SCHEMA)
+        self.register_schemas(SCHEMA)
         return shared_state_of(self)
 
     def read(
@@ -123,10 +124,10 @@ class SqlStore(Store):
 
     def close(self) -> None:
         if "shared" in vars(self):
-            self.shared.closing()
-        self._threads.retire()
+            self.shared.before_close()
+        self.thread_pool.stop_idle_threads()
 
-    def announcement(self, topic: str) -> list[Statement]:
+    def notify_statements(self, topic: str) -> list[Statement]:
         """Statements to add to a batch, so that listeners hear of `topic` when it commits.
 
         It is only a hint, and left out if one was given just now: a listener must also poll, and
@@ -150,7 +151,7 @@ class SqlStore(Store):
         """Have `ensure` refuse a migration that locks out the release which wrote the tables."""
         self._migrations.may_lock_out = False
 
-    def will_use(self, *schemas: Schema) -> None:
+    def register_schemas(self, *schemas: Schema) -> None:
         """Have `ping` fail unless these tables fit this release or can be made to. Does no I/O."""
         self._migrations.wanted.update((schema.feature, schema) for schema in schemas)
 
@@ -178,7 +179,7 @@ class SqlStore(Store):
         """For migrations: statements that follow the changes, in the same transaction."""
         return []
 
-    def _ping(self, timeout: int) -> None:
+    def send_ping(self, timeout: int) -> None:
         self._require_writable(timeout, self._migrations.pending(self, timeout))
 
     @abstractmethod
@@ -186,7 +187,7 @@ class SqlStore(Store):
         """Raise unless this process may write, and migrate the `pending` features' versions."""
 
 
-def durable(store: object, owner: str) -> SqlStore:
+def require_durable(store: object, owner: str) -> SqlStore:
     """`store`, if it can keep fences and acknowledged work for `owner`, as in "queue 'emails'"."""
     if isinstance(store, SqlStore):
         return store

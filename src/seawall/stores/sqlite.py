@@ -43,7 +43,7 @@ def _rows(parameter: str, columns: list[list[str]]) -> str:
     return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
 
 
-class _Line:
+class _LockedConnection:
     """A connection, opened on first use, and the lock of whoever uses it."""
 
     files: FileCheck
@@ -76,9 +76,9 @@ class _Line:
 
 # A child inherits SQLite's record of the file locks that the process holds, but not the locks, so
 # even a connection that it opened itself could lose commits. Hence none is open during a fork.
-_lines: WeakSet[_Line] = WeakSet()
+_lines: WeakSet[_LockedConnection] = WeakSet()
 _registry = Lock()
-_held: list[_Line] = []
+_held: list[_LockedConnection] = []
 
 
 def _close_for_fork() -> None:
@@ -147,9 +147,9 @@ class SqliteStore(SqlStore):
             raise ConfigError(f"seawall needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
         self._set_up(Path(path).expanduser().resolve(), namespace, clock)
         if not self.path.parent.is_dir():
-            raise self._unavailable("its folder does not exist")
+            raise self.unavailable_error("its folder does not exist")
         if not (create or self.path.exists()):
-            raise self._unavailable("there is no such file")
+            raise self.unavailable_error("there is no such file")
         self.read("SELECT 1")
 
     def _set_up(
@@ -162,7 +162,7 @@ class SqliteStore(SqlStore):
         self._log = Path(f"{path}-wal")
         self._commits = self._measure_at = 0
         self._clock = clock
-        self._reader, self._writer = _Line(), _Line()
+        self._reader, self._writer = _LockedConnection(), _LockedConnection()
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._use(
@@ -222,14 +222,14 @@ class SqliteStore(SqlStore):
 
     def _use(
         self,
-        line: _Line,
+        line: _LockedConnection,
         work: Callable[[sqlite3.Connection], T],
         timeout: int,
         is_advisory: bool = False,
     ) -> T:
         started = time.monotonic_ns() - this_thread.waited
         if not line.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
-            raise self._timed_out(timeout)
+            raise self.timeout_error(timeout)
         try:
             while True:
                 try:
@@ -259,7 +259,7 @@ class SqliteStore(SqlStore):
             if line.close_wanted:
                 line.close_when_free()
 
-    def _reopen(self, line: _Line) -> sqlite3.Connection:
+    def _reopen(self, line: _LockedConnection) -> sqlite3.Connection:
         self._require_same_files(line)
         db = self._open()
         line.close_locked()
@@ -267,7 +267,7 @@ class SqliteStore(SqlStore):
         line.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
         return db
 
-    def _require_same_files(self, line: _Line) -> None:
+    def _require_same_files(self, line: _LockedConnection) -> None:
         if line.connection is not None and not line.files.passes():
             line.close_locked()
             raise self._file_lost()
@@ -281,7 +281,7 @@ class SqliteStore(SqlStore):
     def _await_turn(self, waited: int, timeout: int) -> None:
         """SQLite's own handler backs off to 100 ms, which starves whoever has waited longest."""
         if waited >= timeout:
-            raise self._unavailable(
+            raise self.unavailable_error(
                 f"another connection has kept it locked for {describe(timeout)}; "
                 "a process may be paused, or in a long transaction"
             )
@@ -298,7 +298,9 @@ class SqliteStore(SqlStore):
             # For a new file only. A commit writes whole pages, and most commits here are small.
             db.execute("PRAGMA page_size = 2048")
             if db.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
-                raise self._unavailable("it cannot use a write-ahead log; keep it on a local disk")
+                raise self.unavailable_error(
+                    "it cannot use a write-ahead log; keep it on a local disk"
+                )
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive.
             db.execute("PRAGMA wal_autocheckpoint = 0")
@@ -341,7 +343,7 @@ class SqliteStore(SqlStore):
             )
         # The tables may have been dropped, or a backup without them restored into the file.
         self._current.clear()
-        return self._unavailable(_REASONS.get(_code(error), str(error)))
+        return self.unavailable_error(_REASONS.get(_code(error), str(error)))
 
     def _read_only(self) -> IncompatibleStore:
         reason = _REASONS[sqlite3.SQLITE_READONLY]

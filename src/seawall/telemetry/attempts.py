@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from seawall.core import classify
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 
@@ -21,13 +21,13 @@ METRICS = {
 }
 
 
-class Tally:
+class AttemptCounter:
     """Its keys are a metric, an outcome and the name of a queue or workflow, between spaces."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
-        self._after_fork()
-        renew_after_fork(self)
+        self.after_fork()
+        register_after_fork(self)
         hooks.install(lambda queue, task: {}, self._around)
 
     def counts(self) -> dict[str, float]:
@@ -52,9 +52,9 @@ class Tally:
                     {f"{stem}_count {outcome} {name}": 1, f"{stem}_sum {outcome} {name}": took}
                 )
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
 
 
 #: Hooks belong to the process, so there is one tally, begun when something first exports it.
-tally = functools.cache(Tally)
+tally = functools.cache(AttemptCounter)

@@ -1,22 +1,30 @@
 """One entry for each kind of policy. Everything that an operator sees of it follows from here."""
 
-from seawall import events
-from seawall.core.events.base import Event
-from seawall.core.events.policies import BulkheadCallRejected, RateLimiterFailedAcquire
-from seawall.telemetry.measures import Kind, Measure, Merge, Series, Usage, variants
+from seawall.core.events import Event
+from seawall.policies import events, overload_events
+from seawall.policies.events import BulkheadCallRejected, RateLimiterFailedAcquire
+from seawall.policies.shared import events as shared_events
+from seawall.telemetry.measures import (
+    Aggregation,
+    ChartSeries,
+    Measure,
+    MetricsKind,
+    Usage,
+    variants,
+)
 
-COUNTER, SUM, MAX, POOL = Merge.COUNTER, Merge.SUM, Merge.MAX, Merge.POOL
+COUNTER, SUM, MAX, POOL = Aggregation.COUNTER, Aggregation.SUM, Aggregation.MAX, Aggregation.POOL
 
 _OUTCOMES = ("successful", "failed", "ignored")
-_REFUSED = Series("refused", "refused", "rejected_calls")
+_REFUSED = ChartSeries("refused", "refused", "rejected_calls")
 
 
-def _timer(merge: Merge, suffix: str, field: str, doc: str) -> tuple[Measure, ...]:
+def _timer(merge: Aggregation, suffix: str, field: str, doc: str) -> tuple[Measure, ...]:
     keys = {outcome: f"total_{outcome}.{field}" for outcome in _OUTCOMES}
     return variants(merge, f"calls_seconds_{suffix}", doc, **keys)
 
 
-def _same_name(merge: Merge, **docs: str) -> tuple[Measure, ...]:
+def _same_name(merge: Aggregation, **docs: str) -> tuple[Measure, ...]:
     suffix = "_total" if merge is COUNTER else ""
     return tuple(Measure(key, merge, key + suffix, doc) for key, doc in docs.items())
 
@@ -27,8 +35,8 @@ def _rejections(metric: str, event: type[Event]) -> Measure:
 
 _BULKHEAD_REJECTIONS = _rejections("seawall_bulkhead_rejected_calls_total", BulkheadCallRejected)
 
-KINDS: dict[str, Kind] = {
-    "circuit_breaker": Kind(
+KINDS: dict[str, MetricsKind] = {
+    "circuit_breaker": MetricsKind(
         "circuitBreaker",
         "circuitBreakers",
         "resilience4j_circuitbreaker",
@@ -66,12 +74,12 @@ KINDS: dict[str, Kind] = {
             Measure("settings.slow_call_rate_threshold", MAX),
         ),
         (
-            Series("succeeded", "good", "total_successful.count"),
-            Series("failed", "bad", "total_failed.count"),
-            Series("refused", "refused", "total_not_permitted"),
+            ChartSeries("succeeded", "good", "total_successful.count"),
+            ChartSeries("failed", "bad", "total_failed.count"),
+            ChartSeries("refused", "refused", "total_not_permitted"),
         ),
     ),
-    "retry": Kind(
+    "retry": MetricsKind(
         "retry",
         "retries",
         "resilience4j_retry",
@@ -85,13 +93,13 @@ KINDS: dict[str, Kind] = {
             failed_with_retry="failed_calls_with_retry",
         ),
         (
-            Series("first try", "good", "successful_calls_without_retry"),
-            Series("rescued", "other", "successful_calls_with_retry"),
-            Series("gave up", "bad", "failed_calls_with_retry"),
-            Series("not retried", "refused", "failed_calls_without_retry"),
+            ChartSeries("first try", "good", "successful_calls_without_retry"),
+            ChartSeries("rescued", "other", "successful_calls_with_retry"),
+            ChartSeries("gave up", "bad", "failed_calls_with_retry"),
+            ChartSeries("not retried", "refused", "failed_calls_without_retry"),
         ),
     ),
-    "rate_limiter": Kind(
+    "rate_limiter": MetricsKind(
         "rateLimiter",
         "rateLimiters",
         "resilience4j_ratelimiter",
@@ -108,7 +116,7 @@ KINDS: dict[str, Kind] = {
             "permits",
         ),
     ),
-    "bulkhead": Kind(
+    "bulkhead": MetricsKind(
         "bulkhead",
         "bulkheads",
         "resilience4j_bulkhead",
@@ -128,7 +136,7 @@ KINDS: dict[str, Kind] = {
             "running",
         ),
     ),
-    "thread_pool_bulkhead": Kind(
+    "thread_pool_bulkhead": MetricsKind(
         "bulkhead",
         "bulkheads",
         "resilience4j_bulkhead",
@@ -153,7 +161,7 @@ KINDS: dict[str, Kind] = {
         (_REFUSED,),
         lambda v: Usage(v["active_thread_count"], v["max_thread_pool_size"], "threads"),
     ),
-    "time_limiter": Kind(
+    "time_limiter": MetricsKind(
         "timeLimiter",
         "timeLimiters",
         "resilience4j_timelimiter",
@@ -174,12 +182,12 @@ KINDS: dict[str, Kind] = {
             ),
         ),
         (
-            Series("in time", "good", "successful_calls"),
-            Series("failed", "bad", "failed_calls"),
-            Series("timed out", "refused", "timed_out_calls"),
+            ChartSeries("in time", "good", "successful_calls"),
+            ChartSeries("failed", "bad", "failed_calls"),
+            ChartSeries("timed out", "refused", "timed_out_calls"),
         ),
     ),
-    "adaptive_bulkhead": Kind(
+    "adaptive_bulkhead": MetricsKind(
         "adaptiveBulkhead",
         "adaptiveBulkheads",
         "seawall_adaptivebulkhead",
@@ -202,7 +210,7 @@ KINDS: dict[str, Kind] = {
         (_REFUSED,),
         lambda v: Usage(v["running_calls"], v["limit"], "running"),
     ),
-    "hedge": Kind(
+    "hedge": MetricsKind(
         "hedge",
         "hedges",
         "seawall_hedge",
@@ -220,12 +228,12 @@ KINDS: dict[str, Kind] = {
             Measure("delay", MAX, "delay_seconds", "The wait before a hedge, or -1 until known."),
         ),
         (
-            Series("calls", "good", "calls"),
-            Series("hedges", "other", "started_hedges"),
-            Series("held back", "refused", "suppressed_hedges"),
+            ChartSeries("calls", "good", "calls"),
+            ChartSeries("hedges", "other", "started_hedges"),
+            ChartSeries("held back", "refused", "suppressed_hedges"),
         ),
     ),
-    "retry_budget": Kind(
+    "retry_budget": MetricsKind(
         "retryBudget",
         "retryBudgets",
         "seawall_retrybudget",
@@ -241,11 +249,11 @@ KINDS: dict[str, Kind] = {
             ),
         ),
         (
-            Series("permitted", "other", "permitted_attempts"),
-            Series("denied", "refused", "denied_attempts"),
+            ChartSeries("permitted", "other", "permitted_attempts"),
+            ChartSeries("denied", "refused", "denied_attempts"),
         ),
     ),
-    "chaos": Kind(
+    "chaos": MetricsKind(
         "chaos",
         "chaos",
         "seawall_chaos",
@@ -259,9 +267,12 @@ KINDS: dict[str, Kind] = {
                 latency="injected_delays",
             ),
         ),
-        (Series("errors", "bad", "injected_errors"), Series("delays", "other", "injected_delays")),
+        (
+            ChartSeries("errors", "bad", "injected_errors"),
+            ChartSeries("delays", "other", "injected_delays"),
+        ),
     ),
-    "last_good": Kind(
+    "last_good": MetricsKind(
         "lastGood",
         "lastGood",
         "seawall_lastgood",
@@ -275,14 +286,18 @@ KINDS: dict[str, Kind] = {
                 missed="missed_calls",
             ),
         ),
-        (Series("served", "other", "served_calls"), Series("missed", "bad", "missed_calls")),
+        (
+            ChartSeries("served", "other", "served_calls"),
+            ChartSeries("missed", "bad", "missed_calls"),
+        ),
     ),
 }
 
 
 def event_types(*, routine: bool) -> list[type[Event]]:
     """The events of policies. Those of an ordinary success are left out, unless `routine`."""
-    classes = (each for each in vars(events).values() if isinstance(each, type))
+    modules = (events, overload_events, shared_events)
+    classes = (getattr(module, name) for module in modules for name in module.__all__)
     return [
         each
         for each in classes

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple, TypeAlias
 
-from seawall.core.events.base import Event
+from seawall.core.events import Event
 
 Values: TypeAlias = Mapping[str, float]
 
 
-class Merge(Enum):
+class Aggregation(Enum):
     """How the values of several workers become one."""
 
     #: It only rises. Workers that have exited still count.
@@ -31,14 +31,14 @@ class Measure(NamedTuple):
     """
 
     key: str
-    merge: Merge
+    merge: Aggregation
     metric: str = ""
     doc: str = ""
     variant: str = ""
     event: type[Event] | None = None
 
 
-class Series(NamedTuple):
+class ChartSeries(NamedTuple):
     """A counter that the dashboard charts, in the colour of its `tone`."""
 
     label: str
@@ -55,14 +55,14 @@ class Usage(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kind:
+class MetricsKind:
     """`singular` and `plural` are its names in JSON, and in lower case in the actuator's paths."""
 
     singular: str
     plural: str
     prefix: str
     measures: tuple[Measure, ...]
-    series: tuple[Series, ...]
+    series: tuple[ChartSeries, ...]
     usage: Callable[[Values], Usage] | None = None
 
     def metric_name(self, measure: Measure) -> str:
@@ -71,6 +71,6 @@ class Kind:
         return measure.metric if own else f"{self.prefix}_{measure.metric}"
 
 
-def variants(merge: Merge, metric: str, doc: str, **keys: str) -> tuple[Measure, ...]:
+def variants(merge: Aggregation, metric: str, doc: str, **keys: str) -> tuple[Measure, ...]:
     """The measures of one metric, by the value of their `kind` label."""
     return tuple(Measure(key, merge, metric, doc, variant) for variant, key in keys.items())

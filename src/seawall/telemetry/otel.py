@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any, Self
 
 from seawall.config import Registry
-from seawall.core.events.base import Event
+from seawall.core.events import Event
 from seawall.core.extras import needs_extra
 from seawall.stores import Store
-from seawall.telemetry import attempts, durable, samples
+from seawall.telemetry import attempts, samples, store_stats
 from seawall.telemetry.kinds import KINDS, event_types
-from seawall.telemetry.measures import Merge
-from seawall.telemetry.sources import Sources
+from seawall.telemetry.measures import Aggregation
+from seawall.telemetry.sources import MetricSources
 from seawall.work import hooks
 from seawall.work.execution import worker_statuses
 
@@ -39,7 +39,7 @@ class OpenTelemetry:
         meter_provider: metrics.MeterProvider | None = None,
         tracer_provider: trace.TracerProvider | None = None,
     ) -> None:
-        self._sources: Sources | None = Sources.checked(registry, health, store)
+        self._sources: MetricSources | None = MetricSources.checked(registry, health, store)
         self._tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
         self._collecting = threading.Lock()
         self._unread: dict[str, list[metrics.Observation]] = {}
@@ -150,9 +150,9 @@ def _add_to_span(event: Event) -> None:
 
 _INSTRUMENTS = {
     **{name: (doc, True) for name, doc in attempts.METRICS.items()},
-    **{gauge.name: (gauge.doc, False) for gauge in (*samples.GAUGES, *durable.GAUGES)},
+    **{gauge.name: (gauge.doc, False) for gauge in (*samples.GAUGES, *store_stats.GAUGES)},
     **{
-        kind.metric_name(measure): (measure.doc, measure.merge is Merge.COUNTER)
+        kind.metric_name(measure): (measure.doc, measure.merge is Aggregation.COUNTER)
         for kind in KINDS.values()
         for measure in kind.measures
         if measure.metric

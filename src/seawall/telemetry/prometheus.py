@@ -9,7 +9,7 @@ from seawall.core.settings import Tags
 from seawall.stores import Store
 from seawall.telemetry import samples
 from seawall.telemetry.samples import Sample
-from seawall.telemetry.sources import Sources
+from seawall.telemetry.sources import MetricSources
 
 with needs_extra("prometheus", "Prometheus export"):
     from prometheus_client import generate_latest
@@ -34,12 +34,12 @@ class PrometheusCollector(Collector):
         store: Store | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> None:
-        self._sources = Sources.checked(registry, health, store)
+        self._sources = MetricSources.checked(registry, health, store)
         self._tags = dict(Tags().check("tags", tags or {}))
 
     def collect(self) -> Iterable[Metric]:
         """Read everything now."""
-        policies = samples.of_survey(self._sources.observer.survey())
+        policies = samples.of_snapshot(self._sources.observer.snapshot())
         return _families((*policies, *self._sources.others()), self._tags)
 
     def describe(self) -> Iterable[Metric]:

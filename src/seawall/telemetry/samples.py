@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from seawall.core.states import State
+from seawall.policies.breaker.state import State
 from seawall.telemetry import attempts
 from seawall.telemetry.kinds import KINDS
-from seawall.telemetry.measures import Merge
-from seawall.telemetry.readings import Reading, Survey
+from seawall.telemetry.measures import Aggregation
+from seawall.telemetry.snapshots import MetricsSnapshot, PolicySnapshot
 from seawall.work.execution import SourceStatus, WorkerStatus
 
-LONGEST_LABEL = 128
-MOST_OF_A_KIND = 2000
+MAX_LABEL_LENGTH = 128
+MAX_PER_KIND = 2000
 _OWN_LABELS = {"name", "kind", "state", "status", "le", "quantile"}
 
 
@@ -55,7 +55,7 @@ GAUGES = (
 )
 
 
-def of_survey(survey: Survey) -> Iterator[Sample]:
+def of_snapshot(survey: MetricsSnapshot) -> Iterator[Sample]:
     yield from of_policies(survey.readings)
     yield from of_attempts(survey.attempts)
     yield from of_workers(survey.statuses)
@@ -63,11 +63,11 @@ def of_survey(survey: Survey) -> Iterator[Sample]:
     yield _WORKERS.sample(survey.silent, status="silent")
 
 
-def of_policies(readings: list[Reading]) -> Iterator[Sample]:
+def of_policies(readings: list[PolicySnapshot]) -> Iterator[Sample]:
     seen: Counter[str] = Counter()
     for reading in readings:
         seen[reading.kind] += 1
-        if seen[reading.kind] > MOST_OF_A_KIND:
+        if seen[reading.kind] > MAX_PER_KIND:
             continue
         kind, state = KINDS[reading.kind], reading.state
         labels = {**tag_labels(reading.tags), "name": label_value(reading.name)}
@@ -78,17 +78,17 @@ def of_policies(readings: list[Reading]) -> Iterator[Sample]:
             yield Sample(
                 kind.metric_name(measure),
                 measure.doc,
-                measure.merge is Merge.COUNTER,
+                measure.merge is Aggregation.COUNTER,
                 {**labels, "kind": measure.variant} if measure.variant else labels,
                 reading.values[measure.key],
             )
-    yield _OMITTED.sample(sum(max(count - MOST_OF_A_KIND, 0) for count in seen.values()))
+    yield _OMITTED.sample(sum(max(count - MAX_PER_KIND, 0) for count in seen.values()))
 
 
 def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
     """Every outcome starts at 0, or `rate` would miss the first failure."""
     names = sorted({(metric, name) for metric, _, name in (key.split(" ", 2) for key in counts)})
-    for metric, name in names[: 2 * MOST_OF_A_KIND]:
+    for metric, name in names[: 2 * MAX_PER_KIND]:
         for outcome in attempts.OUTCOMES:
             labels = {"name": label_value(name), "kind": outcome}
             count = counts.get(f"{metric} {outcome} {name}", 0)
@@ -104,7 +104,7 @@ def of_workers(statuses: list[WorkerStatus]) -> Iterator[Sample]:
     by_source: dict[tuple[str, str], list[SourceStatus]] = {}
     for source in (source for each in statuses for source in each.sources):
         by_source.setdefault((source.kind, source.name), []).append(source)
-    for (kind, name), found in sorted(by_source.items())[:MOST_OF_A_KIND]:
+    for (kind, name), found in sorted(by_source.items())[:MAX_PER_KIND]:
         yield _RUNNING.sample(sum(each.running for each in found), kind=kind, name=name)
         yield _HUNG.sample(sum(each.hung for each in found), kind=kind, name=name)
         yield _OLDEST.sample(max(each.oldest_seconds for each in found), kind=kind, name=name)
@@ -134,6 +134,6 @@ def tag_labels(tags: Mapping[str, str]) -> dict[str, str]:
 def label_value(text: str) -> str:
     """A long name keeps its start and a digest, so that two such names stay two series."""
     encoded = text.encode(errors="backslashreplace")
-    if len(text) <= LONGEST_LABEL:
+    if len(text) <= MAX_LABEL_LENGTH:
         return encoded.decode()
-    return f"{encoded.decode()[: LONGEST_LABEL - 9]}~{hashlib.sha256(encoded).hexdigest()[:8]}"
+    return f"{encoded.decode()[: MAX_LABEL_LENGTH - 9]}~{hashlib.sha256(encoded).hexdigest()[:8]}"

@@ -8,16 +8,16 @@ from seawall.config import Registry, default_registry
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.core.settings import Instance
-from seawall.core.waiting import block
+from seawall.core.waits import block
 from seawall.stores import Store
-from seawall.telemetry import durable, samples
-from seawall.telemetry.readings import Observer
+from seawall.telemetry import samples, store_stats
+from seawall.telemetry.snapshots import Observer
 
 #: Prometheus gives up on a whole scrape after 10 s, and a check may be allowed longer than that.
-CHECK_PATIENCE = 3 * SECOND
+CHECK_TIMEOUT = 3 * SECOND
 
 
-class Sources(NamedTuple):
+class MetricSources(NamedTuple):
     observer: Observer
     health: Any
     store: Store | None
@@ -38,9 +38,11 @@ class Sources(NamedTuple):
     def others(self) -> Iterator[samples.Sample]:
         """Everything but the policies. It runs the checks and asks the store."""
         if self.health is not None:
-            yield from samples.of_health(block(self.health._report(None, None, CHECK_PATIENCE)))
+            yield from samples.of_health(
+                block(self.health.collect_report(None, None, CHECK_TIMEOUT))
+            )
         if self.store is not None:
             contents = None
             with suppress(StoreUnavailable):
-                contents = durable.read(self.store)
-            yield from durable.samples(contents)
+                contents = store_stats.read(self.store)
+            yield from store_stats.samples(contents)

@@ -9,10 +9,10 @@ from threading import Condition, Lock
 from seawall.core.clock import Clock, Timer
 from seawall.core.durations import SECOND, DurationLike, to_nanos
 from seawall.core.settings import Duration
-from seawall.core.waiting import release
+from seawall.core.waits import release
 
 
-class _Alarm:
+class _ManualTimer:
     def __init__(self, clock: "ManualClock", when: int, ring: Callable[[], object]) -> None:
         self.clock, self.when, self.ring = clock, when, ring
         self.cancelled = False
@@ -35,7 +35,7 @@ class ManualClock(Clock):
     def __init__(self, *, seed: int = 0) -> None:
         self.sleeps: list[float] = []
         self._now = 0
-        self._alarms: dict[_Alarm, None] = {}
+        self._alarms: dict[_ManualTimer, None] = {}
         self._changed = Condition()
         self.now = self.wall = lambda: self._now
         self.random = random.Random(seed).random
@@ -91,8 +91,8 @@ class ManualClock(Clock):
         alarm = self._set_alarm(when, ring)
         return alarm
 
-    def _set_alarm(self, when: int, ring: Callable[[], object]) -> _Alarm:
-        alarm = _Alarm(self, when, ring)
+    def _set_alarm(self, when: int, ring: Callable[[], object]) -> _ManualTimer:
+        alarm = _ManualTimer(self, when, ring)
         with self._changed:
             self._alarms[alarm] = None
             self._changed.notify_all()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from seawall.config import Registry, configure, default_registry
-from seawall.config.default import set_aside
+from seawall.config.default import temporary_default
 from seawall.config.sources import Source
 
 
@@ -17,6 +17,6 @@ def isolated_registry(*sources: Source, **options: Any) -> Iterator[Registry]:
     called in the block. It need serve only the functions that the block decorates or calls.
     Without a `store`, policies that `sources` mark as shared count in this process.
     """
-    with set_aside():
-        default_registry()._alone = bool(sources)
+    with temporary_default():
+        default_registry().is_isolated = bool(sources)
         yield configure(*sources, **options) if sources or options else default_registry()

@@ -16,16 +16,16 @@ from seawall.core.errors import ConfigError
 from seawall.testing.clock import ManualClock
 from seawall.work.execution.retries import RetryRules
 from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow
-from seawall.work.workflow import amendments as outside
-from seawall.work.workflow.agent import Agent, Outcome
-from seawall.work.workflow.entries import CONDITION, RUN, STEP, Entry
+from seawall.work.workflow import commands as outside
+from seawall.work.workflow.agent import Agent, StepOutcome
+from seawall.work.workflow.decider import Decision
+from seawall.work.workflow.entries import CONDITION, RUN, STEP, JournalEntry
 from seawall.work.workflow.plan import Action, approvals_in
-from seawall.work.workflow.progress import Draft, Effort, Progress
 from seawall.work.workflow.records import record_of
-from seawall.work.workflow.scheduling import Turn
+from seawall.work.workflow.state import JournalDraft, RunState, StepState
 
 _FAULTS = ("failure", "lost reply", "crash", "hang", "cancel")
-_MOST_TURNS = 10_000
+_MAX_TURNS = 10_000
 
 
 class Fault(NamedTuple):
@@ -75,10 +75,10 @@ def rehearse(
     raising or by returning `False`; the `AssertionError` then has the run's timeline. Approvals
     are granted, except those that `approvals` maps to false.
     """
-    known = approvals_in(workflow._listing.plan.outline).values()
+    known = approvals_in(workflow.plan_version.plan.outline).values()
     for name in approvals or ():
         if name not in known:
-            raise ConfigError(f"{workflow._title} has no approval {name!r}")
+            raise ConfigError(f"{workflow.title} has no approval {name!r}")
     done: list[Rehearsal] = []
     objections: list[tuple[Rehearsal, Exception]] = []
     waiting: deque[tuple[Fault, ...]] = deque([()])
@@ -89,7 +89,9 @@ def rehearse(
             faults = waiting.popleft()
             if setup is not None:
                 setup()
-            stage = _Stage(workflow, f"rehearsal-{len(done) + 1}", faults, approvals or {}, loop)
+            stage = _RunSimulator(
+                workflow, f"rehearsal-{len(done) + 1}", faults, approvals or {}, loop
+            )
             done.append(Rehearsal(faults, stage.play(input)))
             if (objection := _objection(done[-1], invariant, loop)) is not None:
                 objections.append((done[-1], objection))
@@ -100,7 +102,7 @@ def rehearse(
     if objections:
         first, cause = objections[0]
         raise AssertionError(
-            f"{workflow._title} broke in {len(objections)} of {len(done)} rehearsals: "
+            f"{workflow.title} broke in {len(objections)} of {len(done)} rehearsals: "
             + "; ".join(str(rehearsal) for rehearsal, _ in objections)
             + f"\n\nWith {first}: {cause}\n{first.record.timeline()}"
         ) from cause
@@ -108,10 +110,10 @@ def rehearse(
 
 
 def _faults_at(action: Action) -> list[Fault]:
-    if action.about == CONDITION:
-        return [Fault("failure", action.about, action.name)]
-    kinds = _FAULTS if action.about == STEP else _FAULTS[:-1]
-    return [Fault(kind, action.about, action.name) for kind in kinds]
+    if action.subject == CONDITION:
+        return [Fault("failure", action.subject, action.name)]
+    kinds = _FAULTS if action.subject == STEP else _FAULTS[:-1]
+    return [Fault(kind, action.subject, action.name) for kind in kinds]
 
 
 def _objection(
@@ -129,18 +131,18 @@ def _objection(
     return AssertionError("the invariant is false") if verdict is False else None
 
 
-def _ignore(agent: Agent, outcome: Outcome | None) -> None:
+def _ignore(agent: Agent, outcome: StepOutcome | None) -> None:
     """A rehearsal takes an outcome from the agent, and needs no report."""
 
 
-class _Turn(Turn):
+class _RehearsalDecision(Decision):
     """An injected fault lasts until the step gives up, so a day of retries would show nothing."""
 
-    def _rules(self, action: Action) -> RetryRules:
+    def retry_rules(self, action: Action) -> RetryRules:
         return replace(action.rules, schedule=None)
 
 
-class _Stage:
+class _RunSimulator:
     """Plays the store, the worker, the supervisor and the people around one run."""
 
     def __init__(
@@ -151,18 +153,18 @@ class _Stage:
         approvals: Mapping[str, bool],
         loop: asyncio.Runner,
     ) -> None:
-        self._workflow, self._run_id, self._plan = workflow, run_id, workflow._listing.plan
+        self._workflow, self._run_id, self._plan = workflow, run_id, workflow.plan_version.plan
         self._faults = {(fault.about, fault.name): fault.kind for fault in faults}
         self._approvals, self._loop = approvals, loop
         self._clock = ManualClock()
-        self._progress = Progress()
-        self._entries: list[Entry] = []
+        self._progress = RunState()
+        self._entries: list[JournalEntry] = []
         self._hanging: dict[Action, StepContext] = {}
         self._launched: set[int] = set()
         self.attempted: dict[Action, None] = {}
 
     def play(self, input: Any) -> RunRecord:
-        opening = self._workflow._opening(input)
+        opening = self._workflow.start_data(input)
         self._write(None, lambda draft: draft.write(RUN, "started", **opening))
         self._settle()
         if self._progress.ended is RunStatus.NEEDS_ATTENTION:
@@ -171,9 +173,10 @@ class _Stage:
             self._settle()
         self._faults.clear()
         for action, context in self._hanging.items():
-            outcome = self._perform(Agent(action, Effort(), context, _ignore))
+            outcome = self._perform(Agent(action, StepState(), context, _ignore))
             self._write(
-                "a late agent", partial(outside.note_late, outcome=outcome, nonce=opening["nonce"])
+                "a late agent",
+                partial(outside.record_late_outcome, outcome=outcome, nonce=opening["nonce"]),
             )
             self._settle()
         version = self._workflow.settings.version
@@ -182,9 +185,11 @@ class _Stage:
         )
 
     def _settle(self) -> None:
-        outcomes: list[Outcome] = []
-        for _ in range(_MOST_TURNS):
-            turn = _Turn(self._plan, self._progress, self._clock.now(), "worker", self._clock)
+        outcomes: list[StepOutcome] = []
+        for _ in range(_MAX_TURNS):
+            turn = _RehearsalDecision(
+                self._plan, self._progress, self._clock.now(), "worker", self._clock
+            )
             for outcome in outcomes:
                 turn.record(outcome)
             turn.advance()
@@ -197,7 +202,7 @@ class _Stage:
             if not outcomes and self._progress.length == length and turn.wake_at is not None:
                 self._clock._move(max(turn.wake_at - self._clock.now(), 0))
 
-    def _launch(self, turn: Turn) -> list[Outcome]:
+    def _launch(self, turn: Decision) -> list[StepOutcome]:
         outcomes, progress = [], self._progress
         for key, effort in list(progress.running.items()):
             if effort.fence in self._launched:
@@ -227,12 +232,12 @@ class _Stage:
             elif fault == "crash":
                 del self._faults[key]
                 self._clock.advance(self._workflow.settings.lease)
-                self._write("supervisor", lambda draft: outside.take_back(draft, "worker", True))
+                self._write("supervisor", lambda draft: outside.revoke_claim(draft, "worker", True))
                 return []
             outcomes.append(outcome)
         return outcomes
 
-    def _perform(self, agent: Agent) -> Outcome:
+    def _perform(self, agent: Agent) -> StepOutcome:
         agent.begin(self._clock)
         context = copy_context()
         try:
@@ -253,7 +258,7 @@ class _Stage:
         known = approvals_in(self._plan.outline)
         self._write("an approver", lambda d: outside.answer(d, known, approval, what, None))
 
-    def _write(self, by: str | None, decide: Callable[[Draft], object]) -> None:
-        draft = Draft(self._progress, self._clock.now(), by)
+    def _write(self, by: str | None, decide: Callable[[JournalDraft], object]) -> None:
+        draft = JournalDraft(self._progress, self._clock.now(), by)
         decide(draft)
         self._entries += draft.entries

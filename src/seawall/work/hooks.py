@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from seawall.core.log import log_failure
 from seawall.work.payloads import encode
 
-MOST_METADATA = 8192
+MAX_METADATA_SIZE = 8192
 
 
 class Execution(Protocol):
@@ -59,8 +59,8 @@ def metadata_for(queue: str, task: str) -> str | None:
         try:
             merged = {**kept, **hook.on_enqueue(queue, task)}
             encoded = encode(merged, "metadata")
-            if len(encoded) > MOST_METADATA:
-                raise ValueError(f"a job's metadata is over {MOST_METADATA} characters")
+            if len(encoded) > MAX_METADATA_SIZE:
+                raise ValueError(f"a job's metadata is over {MAX_METADATA_SIZE} characters")
             kept, text = merged, encoded
         except Exception as error:
             log_failure(error, "a hook failed when a job was enqueued on %r", queue)

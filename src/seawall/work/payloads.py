@@ -8,8 +8,8 @@ from typing import Any
 from seawall.core import classify
 from seawall.core.errors import ConfigError, PermanentError
 
-MOST_BYTES = 2**20
-MOST_DEPTH = 64
+MAX_BYTES = 2**20
+MAX_DEPTH = 64
 
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
 decode = json.JSONDecoder().decode
@@ -19,7 +19,7 @@ class InvalidPayload(ConfigError, TypeError, PermanentError):
     """An argument or a result cannot be stored as it is, or does not fit the task's signature."""
 
 
-class _Refusal(Exception):
+class _NotSerializable(Exception):
     def __init__(self, reason: str) -> None:
         self.reason = reason
         self.path: list[object] = []
@@ -31,11 +31,11 @@ _TOO_LARGE = "is over the limit of 1 MiB of JSON"
 def encode(value: Any, name: str) -> str:
     """`value` as JSON, or an `InvalidPayload` that starts with `name` and never quotes a value."""
     try:
-        _check(value, MOST_DEPTH, MOST_BYTES)
+        _check(value, MAX_DEPTH, MAX_BYTES)
         text = _dumps(value)
-        if len(text if text.isascii() else text.encode()) > MOST_BYTES:
-            raise _Refusal(_TOO_LARGE)
-    except _Refusal as refusal:
+        if len(text if text.isascii() else text.encode()) > MAX_BYTES:
+            raise _NotSerializable(_TOO_LARGE)
+    except _NotSerializable as refusal:
         path = refusal.path[::-1] if refusal.reason is not _TOO_LARGE else []
         where = "".join(f"[{step!r:.40}]" for step in path[:8])
         raise InvalidPayload(f"{name}{where} {refusal.reason}") from None
@@ -53,27 +53,29 @@ def _check(value: Any, depth: int, budget: int) -> int:
         budget -= len(value)
     elif kind is list or kind is dict:
         if not depth:
-            raise _Refusal(f"is nested more than {MOST_DEPTH} deep, or holds itself")
+            raise _NotSerializable(f"is nested more than {MAX_DEPTH} deep, or holds itself")
         for step, item in enumerate(value) if kind is list else value.items():
             if kind is dict:
                 if type(step) is not str:
-                    raise _Refusal(f"has a key of type {type(step).__name__}; JSON keys are str")
+                    raise _NotSerializable(
+                        f"has a key of type {type(step).__name__}; JSON keys are str"
+                    )
                 budget -= len(step)
             try:
                 budget = _check(item, depth - 1, budget)
-            except _Refusal as refusal:
+            except _NotSerializable as refusal:
                 refusal.path.append(step)
                 raise
     elif kind is float:
         if not math.isfinite(value):
-            raise _Refusal(f"is {value}, which JSON does not have")
+            raise _NotSerializable(f"is {value}, which JSON does not have")
     elif not (kind is int or kind is bool or value is None):
-        raise _Refusal(
+        raise _NotSerializable(
             f"is of type {kind.__name__}, which would not come back from JSON as it is. "
             "Use dict, list, str, int, float, bool or None"
         )
     if budget <= 0:
-        raise _Refusal(_TOO_LARGE)
+        raise _NotSerializable(_TOO_LARGE)
     return budget - 1
 
 

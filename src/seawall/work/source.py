@@ -16,13 +16,13 @@ from seawall.work.execution import Executor
 from seawall.work.jobs.claims import Claim
 from seawall.work.storage.claims import Subscription
 from seawall.work.storage.operations import Batch
-from seawall.work.storage.upkeep import Swept
+from seawall.work.storage.sweeps import SweepResult
 
 
 class Service(Protocol):
     """Work that a worker does once for each store. It runs on the poller's thread, and may wait."""
 
-    def upkeep(self) -> None:
+    def maintain(self) -> None:
         """Called before the first claim, and then about twice a second while the store answers."""
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
@@ -35,7 +35,7 @@ class Service(Protocol):
 S = TypeVar("S", bound=Service)
 
 
-class Host(Protocol):
+class RunnerHost(Protocol):
     """The worker, as one runner sees it. Any thread may call these."""
 
     #: Unique to this run of this worker.
@@ -67,8 +67,8 @@ class Runner(ABC):
     """Runs the jobs of one source for one run of a worker.
 
     The poller's thread calls these methods, unless one says otherwise. A runner has a turn in a
-    round only if it has called `Host.wake`, has just taken claims, or is due. So an idle one costs
-    nothing. A turn is `add_reads`, their results, `add_writes`, and their results.
+    round only if it has called `RunnerHost.wake`, has just taken claims, or is due. So an idle one
+    costs nothing. A turn is `add_reads`, their results, `add_writes`, and their results.
     """
 
     subscription: Subscription
@@ -131,7 +131,7 @@ class Runner(ABC):
     def store_changed(self, error: StoreUnavailable | None) -> None:  # noqa: B027
         """The store has stopped answering, or with `None`, answers again."""
 
-    def swept(self, swept: Swept) -> None:  # noqa: B027
+    def swept(self, swept: SweepResult) -> None:  # noqa: B027
         """The poller has swept the queue."""
 
     def found_unknown(self, task: str) -> None:  # noqa: B027
@@ -156,5 +156,5 @@ class Source(ABC):
     store: SqlStore
 
     @abstractmethod
-    def _attach(self, host: Host) -> Runner:
+    def create_runner(self, host: RunnerHost) -> Runner:
         """Gets ready to run jobs for `host`, without using the store or starting a thread."""

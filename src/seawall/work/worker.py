@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError, SeawallError
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.log import log
-from seawall.core.settings import Duration, Instance, Settings, Whole, setting
-from seawall.core.waiting import Park, Signal
+from seawall.core.settings import Duration, Instance, Integer, Settings, setting
+from seawall.core.waits import Park, Signal
 from seawall.work.execution import Executor
 from seawall.work.source import Source
 from seawall.work.worker_run import WorkerRun
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WorkerSettings(Settings):
-    concurrency: int = setting(8, Whole(1, 10_000), "The most jobs that the worker runs at once.")
+    concurrency: int = setting(8, Integer(1, 10_000), "The most jobs that the worker runs at once.")
     grace: float = setting(
         25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
     )
@@ -64,7 +64,8 @@ class Worker:
         return self._run is not None
 
     @property
-    def _executor(self) -> Executor | None:
+    def executor(self) -> Executor | None:
+        """The executor of the current run, or `None` if the worker is not running."""
         run = self._run
         return None if run is None else run.executor
 
@@ -169,13 +170,13 @@ class _Handlers(dict[int, Any]):
             signal.signal(*self.popitem())
 
     # When a job forks, its child must still be able to die.
-    _after_fork = restore
+    after_fork = restore
 
 
 @contextmanager
 def _stopping_on_signals(run: WorkerRun) -> Iterator[None]:
     before = _Handlers()
-    renew_after_fork(before)
+    register_after_fork(before)
 
     def handle(number: int, _: object) -> None:
         # SIGTERM often comes twice: from the platform, and from a parent that passes it on.

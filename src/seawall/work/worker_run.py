@@ -10,8 +10,8 @@ from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
-from seawall.work.poller import Places, Poller
-from seawall.work.poller.lane import Wakeup
+from seawall.work.poller import Poller, SlotAllocator
+from seawall.work.poller.sources import Wakeup
 from seawall.work.source import Source
 from seawall.work.storage.operations import TIMEOUT
 
@@ -26,7 +26,7 @@ _REPORT_SECONDS = 2
 _LISTENER_SECONDS = 0.5
 
 
-class _Countdown:
+class _GraceTimer:
     """A duration on the worker's clock. It also passes in real time, so that no test hangs."""
 
     def __init__(self, clock: Clock, duration: int) -> None:
@@ -48,12 +48,12 @@ class WorkerRun:
         self.concurrency, self.clock = concurrency, clock
         self.until_idle = False
         self._grace, self._caller = grace, caller
-        self._grace_period: _Countdown | None = None
+        self._grace_period: _GraceTimer | None = None
         self._wakeup = Wakeup()
         self._pollers: list[Poller] = []
         loop = None if caller is None else caller.get_loop()
         self.executor = Executor(concurrency, clock, grace, self._wake_all, loop)
-        self._places = Places(self.executor)
+        self._places = SlotAllocator(self.executor)
 
     @property
     def stopping(self) -> bool:
@@ -76,7 +76,7 @@ class WorkerRun:
 
     def stop(self) -> None:
         """Begins the grace period, or ends it if it has begun. A signal handler may call this."""
-        self._grace_period = _Countdown(self.clock, 0 if self.stopping else self._grace)
+        self._grace_period = _GraceTimer(self.clock, 0 if self.stopping else self._grace)
         self.wake()
 
     def found_idle(self) -> None:
@@ -99,7 +99,7 @@ class WorkerRun:
                 self.executor.close()
 
     def _watch(self, limit: int | None) -> None:
-        countdown = None if limit is None else _Countdown(self.clock, limit)
+        countdown = None if limit is None else _GraceTimer(self.clock, limit)
         while True:
             self._check()
             if (grace := self._grace_period) is not None:
@@ -122,7 +122,7 @@ class WorkerRun:
             raise self._pollers[0].runners[0].error  # type: ignore[misc]
 
     def _end(self) -> None:
-        grace = self._grace_period = self._grace_period or _Countdown(self.clock, 0)
+        grace = self._grace_period = self._grace_period or _GraceTimer(self.clock, 0)
         runners = [runner for poller in self._pollers for runner in poller.runners]
         for runner in runners:
             runner.abandon()

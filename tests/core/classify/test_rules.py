@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import seawall
 from seawall import BulkheadFull, ConfigError, PermanentError, TimeLimitExceeded
 from seawall.core import classify
-from seawall.core.matching import TRANSIENT, matches, matches_all
+from seawall.core.matchers import TRANSIENT, matches, matches_all
 from tests.support.clients import CLIENTS
 from tests.support.faulty_server import FaultyServer
 

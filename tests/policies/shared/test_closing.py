@@ -8,16 +8,16 @@ import pytest
 import seawall
 from seawall.policies.overrides import set_override
 from tests.support.calls import eventually
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.servers import free_port
 from tests.support.stores import on
 
 
 def test_closing_ends_every_thread_and_a_call_starts_them_again(site):
-    other = seawall.CircuitBreaker("db", store=site.connect(), **PATIENT)
+    other = seawall.CircuitBreaker("db", store=site.connect(), **LONG_STORE_TIMEOUT)
     other.store.close()
     before, store = set(threading.enumerate()), site.connect()
-    shared = {"store": store, **PATIENT}
+    shared = {"store": store, **LONG_STORE_TIMEOUT}
     breaker = seawall.CircuitBreaker("db", **shared)
     stack = seawall.Pipeline(
         breaker,
@@ -42,7 +42,7 @@ def test_closing_ends_every_thread_and_a_call_starts_them_again(site):
 @on("sqlite")
 def test_a_call_that_still_runs_keeps_its_permit(site):
     mine, other = (
-        seawall.Bulkhead("db", store=site.connect(), max_concurrent_calls=1, **PATIENT)
+        seawall.Bulkhead("db", store=site.connect(), max_concurrent_calls=1, **LONG_STORE_TIMEOUT)
         for _ in "ab"
     )
     with mine.guard():
@@ -71,7 +71,7 @@ def test_a_worker_that_is_forked_afterwards_obeys_overrides(site, store):
 
 
 def test_closing_a_registry_ends_its_threads_while_the_store_is_down(monkeypatch):
-    monkeypatch.setattr("seawall.policies.shared.courier._LINGERS", 0)
+    monkeypatch.setattr("seawall.core.threads.background_loop._IDLE_TIMEOUT", 0)
     before = set(threading.enumerate())
     with seawall.connect(f"redis://127.0.0.1:{free_port()}") as store:
         registry = seawall.Registry(store=store)

@@ -8,7 +8,7 @@ import pytest
 
 from seawall import Algorithm, Bulkhead, CircuitBreaker
 from tests.support.calls import eventually
-from tests.support.fleet import PATIENT, admitted, fleet
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted, fleet
 from tests.support.stores import on
 
 WORKER = """
@@ -68,7 +68,7 @@ def most_at_once(spans):
 
 def test_eight_processes_keep_to_every_limit_exactly(site, store):
     """Resilience4j has declined to share limits or breakers between processes."""
-    CircuitBreaker("db", store=store, initial_state="HALF_OPEN", **PATIENT)
+    CircuitBreaker("db", store=store, initial_state="HALF_OPEN", **LONG_STORE_TIMEOUT)
 
     with fleet(site, WORKER) as [parent]:
         probes, permits, spans = zip(*parent.hear(), strict=True)
@@ -85,7 +85,7 @@ def test_a_killed_process_frees_its_permits_and_its_probes(site, store):
         with seawall.Bulkhead("db", **shared).guard(), breaker.guard():
             say(None); hear()
     """
-    shared = {"store": store, **PATIENT}
+    shared = {"store": store, **LONG_STORE_TIMEOUT}
     bulkhead = Bulkhead("db", max_concurrent_calls=1, max_wait_duration="30s", **shared)
     breaker = CircuitBreaker(
         "db", initial_state="HALF_OPEN", permitted_number_of_calls_in_half_open_state=1, **shared
@@ -111,7 +111,9 @@ def test_a_process_that_exits_inside_a_call_returns_its_permit(site, store):
     with fleet(site, code) as [holder]:
         assert holder.wait() == 0
 
-    assert admitted(Bulkhead("db", store=store, max_concurrent_calls=1, **PATIENT), 1) == 1
+    assert (
+        admitted(Bulkhead("db", store=store, max_concurrent_calls=1, **LONG_STORE_TIMEOUT), 1) == 1
+    )
 
 
 @pytest.mark.chaos

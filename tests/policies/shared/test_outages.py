@@ -16,7 +16,7 @@ from seawall import Bulkhead, CircuitBreaker, RateLimiter
 from seawall.core.durations import SECOND
 from seawall.events import StoreLost, StoreRecovered
 from tests.support.calls import Script, eventually, record, types_of
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.servers import PASSWORD, free_port
 from tests.support.stores import on
 
@@ -41,7 +41,7 @@ def killed(site):
 
 
 def policies(store, **settings):
-    settings = {"store": store, **PATIENT, **settings}
+    settings = {"store": store, **LONG_STORE_TIMEOUT, **settings}
     return SimpleNamespace(
         limiter=RateLimiter(
             "api", limit_for_period=12, limit_refresh_period="1h", timeout_duration=0, **settings
@@ -62,7 +62,7 @@ def at_once(bulkhead, tries=20):
 
 
 def links(mine):
-    return mine.limiter._ledger.link, mine.bulkhead._fleet
+    return mine.limiter.permit_store.link, mine.bulkhead._fleet
 
 
 def await_count(links):
@@ -101,11 +101,11 @@ def test_one_call_waits_briefly_later_ones_not_at_all_and_it_recovers(site, outa
         eventually(lambda: events)
         # A wait is a step, so a call that yields none has waited for nothing.
         assert next(mine.bulkhead._fleet.ask(), None) is None
-        assert next(mine.limiter._ledger.book("key", 1, 0), None) is None
+        assert next(mine.limiter.permit_store.reserve("key", 1, 0), None) is None
         assert admitted(stack, 3) == 3
 
     eventually(lambda: types_of(events)[-1] == "STORE_RECOVERED", timeout=60)
-    mine.limiter.update(**PATIENT)
+    mine.limiter.update(**LONG_STORE_TIMEOUT)
     mine.limiter.for_key("afterwards").acquire(2)
     assert (
         policies(site.connect()).limiter.for_key("afterwards").metrics.available_permissions == 10
@@ -233,7 +233,9 @@ def test_a_store_that_is_only_overrun_refuses_rather_than_stop_counting(site, mo
     limiter.update(store_timeout="500ms")
     lost = record(limiter, StoreLost)
 
-    monkeypatch.setattr(store.shared, "meter", lambda tariff, orders, timeout: [None] * len(orders))
+    monkeypatch.setattr(
+        store.shared, "apply_limiter_ops", lambda spec, orders, timeout: [None] * len(orders)
+    )
 
     with pytest.raises(seawall.RequestNotPermitted, match="more requests than it can serve"):
         limiter.acquire()
@@ -247,7 +249,7 @@ def test_a_process_that_is_slow_to_ask_does_not_blame_the_store(site, monkeypatc
     limiter.update(store_timeout="20ms")
     lost = record(limiter, StoreLost)
 
-    monkeypatch.setattr(limiter._ledger.link, "kick", lambda: None)
+    monkeypatch.setattr(limiter.permit_store.link, "wake", lambda: None)
 
     assert (admitted(limiter, 1), lost) == (0, [])
 
@@ -263,7 +265,7 @@ def test_a_first_call_on_a_loop_waits_for_a_live_store_to_be_set_up(site, monkey
         ensure(schema, timeout=timeout)
 
     monkeypatch.setattr(store, "ensure", migrate_slowly)
-    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", 30 * SECOND)
+    monkeypatch.setattr("seawall.policies.shared.monitor.BACKGROUND_TIMEOUT", 30 * SECOND)
 
     async def first_call():
         limiter = policies(store, store_timeout="700ms").limiter
@@ -276,7 +278,7 @@ def test_a_first_call_on_a_loop_waits_for_a_live_store_to_be_set_up(site, monkey
 def test_a_first_call_does_not_wait_for_a_frozen_store_to_be_met(site, monkeypatch):
     source = {"seawall": {"bulkhead": {"instances": {"db": {"shared": True}}}}}
     registry = seawall.Registry(source, store=site.connect())
-    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", 30 * SECOND)
+    monkeypatch.setattr("seawall.policies.shared.monitor.BACKGROUND_TIMEOUT", 30 * SECOND)
 
     async def build_and_call():
         await Bulkhead("db", store=site.connect()).call_async(asyncio.sleep, 0)
@@ -301,7 +303,7 @@ def test_a_limiter_that_is_cut_off_during_its_first_call_takes_no_share(site, mo
     def fail(*_):
         raise seawall.StoreUnavailable("gone")
 
-    monkeypatch.setattr(store.shared, "meter", fail)
+    monkeypatch.setattr(store.shared, "apply_limiter_ops", fail)
 
     assert admitted(limiter, 5) == 0
 
@@ -323,7 +325,7 @@ def test_members_that_are_slow_to_return_after_an_outage_are_still_counted(site)
     slow, mine = (policies(site.connect()).limiter for _ in "ab")
     for each in (slow, mine):
         each.for_key("first").acquire()
-    await_count([slow._ledger.link, mine._ledger.link])
+    await_count([slow.permit_store.link, mine.permit_store.link])
     slow.store.close()
     recovered = record(mine, StoreRecovered)
     with killed(site):
@@ -371,7 +373,7 @@ def test_what_was_spent_or_held_before_an_outage_is_not_handed_out_again(site, m
         for _ in range(5):
             running.enter_context(busy.bulkhead.guard())
         eventually(lambda: idle.bulkhead._others == 5)
-        eventually(lambda: idle.limiter._ledger._share._whole[0] == 2)
+        eventually(lambda: idle.limiter.permit_store._share._whole[0] == 2)
 
         with killed(site):
             for each in fleet:
@@ -436,7 +438,7 @@ def test_a_live_store_that_is_slow_to_set_up_is_not_taken_for_down(site, monkeyp
 
     store.shared.answered_at = time.monotonic_ns()
     monkeypatch.setattr(store, "ensure", migrate_slowly)
-    monkeypatch.setattr("seawall.policies.shared.pulse.PATIENCE", SECOND)
+    monkeypatch.setattr("seawall.policies.shared.monitor.BACKGROUND_TIMEOUT", SECOND)
 
     bulkhead = Bulkhead("db", store=store)
 

@@ -8,19 +8,19 @@ from contextlib import ExitStack, suppress
 import pytest
 
 from seawall import CallNotPermitted, CircuitBreaker
-from seawall.core.states import State
 from seawall.events import CircuitBreakerStateTransition, StoreLost
-from seawall.policies.shared.verdict import News, Verdict, rule
+from seawall.policies.breaker.state import State
+from seawall.policies.shared.breaker_state import LocalUpdate, SharedBreakerState, rule
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import Script, eventually, record
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.stores import on
 
 SETTINGS = {
     "sliding_window_size": 2,
     "permitted_number_of_calls_in_half_open_state": 2,
     "wait_duration_in_open_state": "1h",
-    **PATIENT,
+    **LONG_STORE_TIMEOUT,
 }
 
 
@@ -230,10 +230,12 @@ def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
 def test_a_probe_of_an_earlier_trial_does_not_count_in_a_later_one():
     local = CircuitBreaker("db", **SETTINGS)
     success = [(False, False)]
-    trial = Verdict("later", State.HALF_OPEN, None, 1, success, {})
+    trial = SharedBreakerState("later", State.HALF_OPEN, None, 1, success, {})
 
     def state_after_a_success_in(epoch):
-        news = News("me", epoch, local._machine.phase, False, False, 0, success, held=0, wanted=0)
+        news = LocalUpdate(
+            "me", epoch, local._machine.phase, False, False, 0, success, held=0, wanted=0
+        )
         return rule(news, trial, 0, local.settings, local.clock.random).verdict.state
 
     assert state_after_a_success_in("earlier") == "HALF_OPEN"

@@ -14,7 +14,7 @@ import seawall
 from seawall import Bulkhead, BulkheadFull
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import Script, eventually, record, types_of
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.stores import on
 
 
@@ -22,7 +22,9 @@ from tests.support.stores import on
 def bulkhead(site):
     def build(limit=1, **settings):
         store = site.connect()
-        return Bulkhead("db", store=store, max_concurrent_calls=limit, **PATIENT | settings)
+        return Bulkhead(
+            "db", store=store, max_concurrent_calls=limit, **LONG_STORE_TIMEOUT | settings
+        )
 
     return build
 
@@ -43,7 +45,10 @@ def test_a_permit_in_use_is_missing_everywhere_until_the_call_returns(bulkhead, 
 
 def test_a_live_holder_renews_its_lease(tmp_path, clock):
     store = SqliteStore(str(tmp_path / "store.db"), clock=clock)
-    a, b = (Bulkhead("db", store=store, max_concurrent_calls=1, lease=1, **PATIENT) for _ in "ab")
+    a, b = (
+        Bulkhead("db", store=store, max_concurrent_calls=1, lease=1, **LONG_STORE_TIMEOUT)
+        for _ in "ab"
+    )
 
     with store, a.guard():
         clock.advance("1h")
@@ -139,9 +144,9 @@ def test_a_forked_child_neither_has_nor_returns_its_parents_permit(bulkhead):
 def test_a_permit_that_lapsed_on_its_way_is_not_used(tmp_path, clock, monkeypatch):
     """The process was paused between the store's answer and reading it."""
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store, ExitStack() as calls:
-        settings = {"store": store, "max_concurrent_calls": 1, "lease": 1, **PATIENT}
+        settings = {"store": store, "max_concurrent_calls": 1, "lease": 1, **LONG_STORE_TIMEOUT}
         paused, other = Bulkhead("db", **settings), Bulkhead("db", **settings)
-        hold = store.shared.hold
+        hold = store.shared.lease_permits
 
         def hold_and_pause(claim, timeout):
             monkeypatch.undo()
@@ -151,6 +156,6 @@ def test_a_permit_that_lapsed_on_its_way_is_not_used(tmp_path, clock, monkeypatc
             calls.enter_context(other.guard())
             return grant
 
-        monkeypatch.setattr(store.shared, "hold", hold_and_pause)
+        monkeypatch.setattr(store.shared, "lease_permits", hold_and_pause)
 
         assert admitted(paused, 1) == 0

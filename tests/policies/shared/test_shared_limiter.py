@@ -14,14 +14,14 @@ from seawall import Algorithm, RateLimiter, RequestNotPermitted
 from seawall.policies.shared.keys import digest
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import eventually
-from tests.support.fleet import PATIENT, admitted
+from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
 from tests.support.stores import on
 
 EVERY_ALGORITHM = pytest.mark.parametrize("algorithm", list(Algorithm))
 
 
 def limiter(store, limit=5, name="api", **settings):
-    defaults = {"limit_refresh_period": "1h", "timeout_duration": 0, **PATIENT}
+    defaults = {"limit_refresh_period": "1h", "timeout_duration": 0, **LONG_STORE_TIMEOUT}
     return RateLimiter(name, store=store, limit_for_period=limit, **defaults | settings)
 
 
@@ -204,7 +204,7 @@ def test_a_store_is_never_silently_ignored(store, kind):
 
 @on("sqlite")
 def test_a_permit_that_arrives_after_its_task_was_cancelled_goes_back(store, monkeypatch):
-    quota, meter = limiter(store), store.shared.meter
+    quota, meter = limiter(store), store.shared.apply_limiter_ops
     booked, cancelled = threading.Event(), threading.Event()
 
     def answer_late(*arguments):
@@ -219,7 +219,7 @@ def test_a_permit_that_arrives_after_its_task_was_cancelled_goes_back(store, mon
         task.cancel()
         await asyncio.wait([task])
 
-    monkeypatch.setattr(store.shared, "meter", answer_late)
+    monkeypatch.setattr(store.shared, "apply_limiter_ops", answer_late)
     asyncio.run(cancel())
     cancelled.set()
 

@@ -121,7 +121,7 @@ def test_limiter_events_need_subscribe_for_events(operator, registry):
 
 def test_successes_are_kept_only_on_request(operate, operator, registry):
     registry.protect("pay").call(int)
-    assert not any(policy._observed for policy in registry.policies())
+    assert not any(policy.has_routine_listeners for policy in registry.policies())
     assert types(operator, "circuitbreakerevents") == []
 
     listening = operate(registry, success_events=True)
@@ -131,7 +131,7 @@ def test_successes_are_kept_only_on_request(operate, operator, registry):
     assert types(listening, "bulkheadevents/mail")[0] == "CALL_PERMITTED"
 
     listening.actuator.close()
-    assert not any(policy._observed for policy in registry.policies())
+    assert not any(policy.has_routine_listeners for policy in registry.policies())
 
 
 def test_the_buffer_is_bounded_and_keeps_no_error_alive(operator, registry):
@@ -192,7 +192,7 @@ class TestStream:
 
     def test_streams_are_limited_in_number_and_time(self, served, monkeypatch):
         _, client = served
-        monkeypatch.setattr(streams, "MOST_STREAMS", 1)
+        monkeypatch.setattr(streams, "MAX_STREAMS", 1)
         with client.stream("GET", "/streamcircuitbreakerevents"):
             assert client.get("/streamcircuitbreakerevents").status_code == 503
 

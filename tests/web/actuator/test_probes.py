@@ -179,7 +179,7 @@ def test_the_dashboard_does_not_wait_for_a_slow_check(operator, health, clock):
 
 
 def test_a_scrape_does_not_wait_out_a_check_with_a_long_timeout(operate, registry, monkeypatch):
-    monkeypatch.setattr(sources, "CHECK_PATIENCE", 1)
+    monkeypatch.setattr(sources, "CHECK_TIMEOUT", 1)
     health, gate = Health(), threading.Semaphore(1)
     health.add("db", gate.acquire, timeout="1h", cache=0)
     health.run()

@@ -7,7 +7,7 @@ import pytest
 import seawall
 from seawall.web.actuator import app, streams
 from seawall.web.actuator.context import Route
-from seawall.web.actuator.messages import Reply
+from seawall.web.actuator.messages import Response
 from seawall.web.actuator.visibility import error_type, fields
 from tests.support.actuator import BEARER, fail
 
@@ -126,7 +126,7 @@ def store_down(context, request):
         (lambda *_: {"new": SECRET}, None, 403),
         (lambda *_: {"count": 1, "new": SECRET}, fields("count"), 200),
         (lambda *_: {"count": [SECRET]}, fields("count"), 200),
-        (lambda *_: Reply(SECRET.encode(), "text/plain"), fields("count"), 500),
+        (lambda *_: Response(SECRET.encode(), "text/plain"), fields("count"), 500),
         (store_down, fields(), 503),
     ],
 )

@@ -57,7 +57,7 @@ class Shop:
     def uploading(self, monkeypatch, start=HALF):
         """Enters once the application waits for the rest of the body."""
         waits = []
-        monkeypatch.setattr(CircuitBreaker, "_stop_timing", lambda *_: waits.append(1))
+        monkeypatch.setattr(CircuitBreaker, "pause_timing", lambda *_: waits.append(1))
         reads = 2 if self.service.middleware is ASGIMiddleware else 1
         with socket.create_connection(("127.0.0.1", self.service.port), timeout=30) as client:
             client.sendall(start)

@@ -6,11 +6,11 @@ import random
 import pytest
 
 from seawall.core.durations import SECOND
-from seawall.work.execution import Attempt, Executor
+from seawall.work.execution import Executor, WorkAttempt
 from seawall.work.execution.attempt import CURRENT
 
 
-class Scripted(Attempt):
+class Scripted(WorkAttempt):
     """A coroutine that ends when the test says so, and ignores cancellation."""
 
     title = "scripted"

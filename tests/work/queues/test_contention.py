@@ -11,7 +11,7 @@ import pytest
 import seawall
 from seawall import Worker
 from seawall.work.queues import producer
-from seawall.work.storage import intake, plans
+from seawall.work.storage import inserts, plans
 from seawall.work.workflow import supervisor
 from tests.support.servers import until
 from tests.support.stores import on
@@ -214,7 +214,7 @@ def test_enqueues_behind_a_commit_that_timed_out_do_not_wait_for_another(store, 
         others = [task.enqueue_async() for _ in range(10)]
         return await asyncio.gather(first, *others, return_exceptions=True)
 
-    monkeypatch.setattr(intake, "add", silent)
+    monkeypatch.setattr(inserts, "add", silent)
     monkeypatch.setattr(producer, "_TIMED_OUT_AFTER", 0)
 
     assert {type(each) for each in asyncio.run(enqueue_all())} == {seawall.StoreUnavailable}

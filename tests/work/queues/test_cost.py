@@ -3,9 +3,9 @@
 import pytest
 
 from seawall.core.durations import DAY
-from seawall.work.jobs.claims import Settlement
-from seawall.work.storage import claims, upkeep
-from tests.support.claiming import Claimer
+from seawall.work.jobs.claims import JobResult
+from seawall.work.storage import claims, sweeps
+from tests.support.claims import Claimer
 
 CROWD = 6000
 
@@ -68,12 +68,12 @@ def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
         held, _ = claimer.exchange(4)
         assert claimer.renew(held) == ([], [])
         states = ("succeeded", "dead", "ready", "delayed")
-        ends = [Settlement(c.id, c.fence, state) for c, state in zip(held, states, strict=True)]
+        ends = [JobResult(c.id, c.fence, state) for c, state in zip(held, states, strict=True)]
         assert len(claimer.exchange(4, ends)[1]) == 4
         assert claimer.settled_earlier(ends)
         claimer.sweep(DAY)
         assert claims.held_by("me", claimer.span).run(store)
-        assert upkeep.find_untidy(claimer.span, [("q", DAY)]).run(store) == []
+        assert sweeps.find_untidy(claimer.span, [("q", DAY)]).run(store) == []
         assert mine.options(key="k").enqueue().duplicate
 
     round_of_work()  # Marks the index entries of old row versions as dead.

@@ -16,7 +16,7 @@ from seawall.testing import ManualClock
 from seawall.work import worker_run
 from seawall.work.storage import claims, operations
 from seawall.work.workflow import checkpoints
-from seawall.work.workflow.progress import Progress
+from seawall.work.workflow.state import RunState
 from tests.support.calls import record
 from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, until
@@ -451,8 +451,8 @@ def test_a_long_journal_is_read_in_parts_and_from_its_checkpoint(
     sql_store, monkeypatch, format_changes
 ):
     monkeypatch.setattr(operations, "MAX_BYTES", 500)
-    applied, apply = [], Progress.apply
-    monkeypatch.setattr(Progress, "apply", lambda *args: applied.append(1) or apply(*args))
+    applied, apply = [], RunState.apply
+    monkeypatch.setattr(RunState, "apply", lambda *args: applied.append(1) or apply(*args))
 
     def flaky(ctx):
         if format_changes and ctx.attempt == 40:

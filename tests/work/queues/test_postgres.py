@@ -12,9 +12,9 @@ import pytest
 import seawall
 from seawall import Worker
 from seawall.core.durations import MILLISECOND
-from seawall.core.waiting import block
+from seawall.core.waits import block
 from seawall.stores import postgres as engine
-from seawall.stores.joining import joined
+from seawall.stores.caller_transaction import batch_in_transaction
 from seawall.stores.sql import Schema
 from seawall.work.storage import operations
 from tests.support.relay import Relay
@@ -122,7 +122,7 @@ def test_statements_on_an_autocommit_connection_are_still_all_or_nothing(site, s
     twice = [("INSERT INTO {notes} VALUES (1)", {})] * 2
 
     with psycopg.connect(site.url, autocommit=True) as conn, pytest.raises(Exception, match="uniq"):
-        block(joined(store, conn, [notes], twice))
+        block(batch_in_transaction(store, conn, [notes], twice))
 
     assert store.read("SELECT n FROM {notes}") == []
 
@@ -145,12 +145,12 @@ def test_no_session_of_the_applications_is_ended(site, monkeypatch):
 
 FREEZES = """
 import os, signal, sys, seawall
-from seawall.stores.postgres_wire import Wire
-from tests.support.claiming import Claimer
+from seawall.stores.postgres_connection import PostgresConnection
+from tests.support.claims import Claimer
 
 store = seawall.connect()
 claimer = Claimer(store, "q", ["echo"], "frozen", 10**12, max_running=100)
-setattr(Wire, sys.argv[1], lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
+setattr(PostgresConnection, sys.argv[1], lambda *_: os.kill(os.getpid(), signal.SIGSTOP))
 if sys.argv[1] == "_flush":
     lock = ("SELECT 1 FROM {queues} {for_update}", {})
     store.batch([lock, ("SELECT length(:text) FROM {queues}", {"text": "x" * 30_000_000})])

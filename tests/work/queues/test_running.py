@@ -14,11 +14,11 @@ from seawall import Worker, events
 from seawall.core.durations import DAY, SECOND
 from seawall.testing import ManualClock
 from seawall.work import hooks
-from seawall.work.jobs.claims import Settlement
-from seawall.work.poller import backlog, housekeeping
+from seawall.work.jobs.claims import JobResult
+from seawall.work.poller import backlog, maintenance
 from seawall.work.queues.context import JobContext
 from seawall.work.storage import claims, operations
-from tests.support.claiming import Claimer, intercept
+from tests.support.claims import Claimer, intercept
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -491,7 +491,7 @@ def test_a_lost_reply_costs_nothing(build, monkeypatch, when):
 
     state = "running" if when == "claimed" else "succeeded"
     intercept(monkeypatch, queue.store, f"SET state = '{state}'", lossy)
-    monkeypatch.setattr(housekeeping, "RENEWAL_HEAD_START", 0)
+    monkeypatch.setattr(maintenance, "RENEWAL_HEAD_START", 0)
     Worker(queue).run_until_idle(timeout=60)
 
     assert job.result() == 1
@@ -514,7 +514,7 @@ def test_a_stale_claim_can_change_nothing(queue):
 
     assert (fresh.id, fresh.fence, fresh.attempt) == (job.id, 2, 2)
     for state in ("succeeded", "dead", "ready"):
-        settlement = Settlement(stale.id, stale.fence, state)
+        settlement = JobResult(stale.id, stale.fence, state)
         assert old.exchange(0, [settlement])[1] == old.settled_earlier([settlement]) == {}
     assert new.renew([stale, fresh]) == ([stale], [])
     assert job.state == "running"
@@ -529,7 +529,7 @@ def test_a_lapsed_claim_is_refused_even_before_anyone_else_has_the_job(queue):
     claimer.sweep(DAY)
 
     for state in ("succeeded", "dead"):
-        late = [Settlement(claim.id, claim.fence, state) for claim in lapsed]
+        late = [JobResult(claim.id, claim.fence, state) for claim in lapsed]
         assert claimer.exchange(0, late)[1] == claimer.settled_earlier(late) == {}
 
     assert (job.state, cancelled.state) == ("ready", "cancelled")
@@ -566,8 +566,8 @@ def test_permits_for_jobs_that_another_worker_took_are_given_back(build, monkeyp
     pace = seawall.RateLimiter("pace", limit_for_period=5, limit_refresh_period="1h", clock=clock)
     queue = build(rate_limiter=pace)
     queue.task(name="t")(lambda: None).enqueue()
-    found = claims.Backlog
-    monkeypatch.setattr(claims, "Backlog", lambda *row: found(*row)._replace(ready=3))
+    found = claims.TaskBacklog
+    monkeypatch.setattr(claims, "TaskBacklog", lambda *row: found(*row)._replace(ready=3))
 
     Worker(queue).run_until_idle()
 

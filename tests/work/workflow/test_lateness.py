@@ -11,7 +11,7 @@ import requests
 
 import seawall
 from seawall.work.workflow import supervisor
-from tests.support.claiming import intercept
+from tests.support.claims import intercept
 from tests.support.servers import until
 from tests.work.workflow.shop import attempts, kinds
 

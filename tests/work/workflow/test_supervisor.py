@@ -15,10 +15,10 @@ from seawall import events
 from seawall.stores import leases
 from seawall.work.storage import plans, runs
 from seawall.work.workflow import RunNotFound, journal, supervisor
-from seawall.work.workflow.progress import Progress
-from seawall.work.workflow.scheduling import Turn
+from seawall.work.workflow.decider import Decision
+from seawall.work.workflow.state import RunState
 from tests.support.calls import eventually, record
-from tests.support.claiming import Claimer, intercept
+from tests.support.claims import Claimer, intercept
 from tests.support.servers import until
 from tests.support.stores import on
 from tests.work.workflow.shop import Shop, attempts, kinds
@@ -31,13 +31,15 @@ class Zombie:
 
     def __init__(self, trip, lease=HOUR):
         self.trip, self.lease = trip, lease
-        claimer = Claimer(trip.store, "workflow:trip", [trip._listing.plan.task], "zombie", lease)
+        claimer = Claimer(
+            trip.store, "workflow:trip", [trip.plan_version.plan.task], "zombie", lease
+        )
         [self.claim], _ = claimer.exchange(1)
 
     def turn(self):
         stored = journal.require(self.trip.store, self.claim.id)
-        plan, progress = self.trip._listing.plan, Progress.of(stored.entries)
-        turn = Turn(plan, progress, stored.now, "zombie", seawall.Clock())
+        plan, progress = self.trip.plan_version.plan, RunState.of(stored.entries)
+        turn = Decision(plan, progress, stored.now, "zombie", seawall.Clock())
         turn.advance()
         return turn
 
@@ -92,9 +94,9 @@ def test_a_worker_stands_in_for_a_run_that_the_supervisor_neglects(shop):
 
 
 def test_the_first_step_does_not_run_beside_the_first_election(shop, monkeypatch):
-    acquire = leases.Bid.acquire
+    acquire = leases.LeaseHandle.acquire
     monkeypatch.setattr(supervisor, "_SETTLES_WITHIN", HOUR)
-    monkeypatch.setattr(leases.Bid, "acquire", lambda *a: time.sleep(0.2) or acquire(*a))
+    monkeypatch.setattr(leases.LeaseHandle, "acquire", lambda *a: time.sleep(0.2) or acquire(*a))
     shop.workflow("flight")
     shop.does["flight"] = lambda ctx: [each.name for each in seawall.leaders(shop.store)]
 
@@ -113,9 +115,9 @@ def test_a_healthy_run_is_left_alone(shop):
 def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
     shop.workflow("flight").start()
     Zombie(shop.trip, lease=0)
-    found = plans.troubled(0, 0).run(shop.store)
-    earlier = plans.troubled(0, 0)._replace(result=lambda _: found)
-    monkeypatch.setattr(plans, "troubled", lambda *_: earlier)
+    found = plans.find_lapsed_or_overdue(0, 0).run(shop.store)
+    earlier = plans.find_lapsed_or_overdue(0, 0)._replace(result=lambda _: found)
+    monkeypatch.setattr(plans, "find_lapsed_or_overdue", lambda *_: earlier)
     shop.store.execute("UPDATE {jobs} SET lease_until = {now} + :hour", {"hour": HOUR})
 
     with supervising(shop.store) as term:

@@ -16,7 +16,7 @@ from rich.text import Text
 
 from seawall.cli.store_options import with_store
 from seawall.core.durations import SECOND, describe
-from seawall.core.states import State
+from seawall.policies.breaker.state import State
 from seawall.policies.overrides import (
     FleetStatus,
     Override,

@@ -7,7 +7,7 @@ import click
 
 from seawall.cli.store_options import with_store
 from seawall.config import Registry
-from seawall.core.events.health import OperatorAction
+from seawall.health.events import OperatorAction
 from seawall.stores import Store
 from seawall.web.actuator import Actuator
 

@@ -27,7 +27,7 @@ def command(scene: str | None, dashboard: bool, port: int | None) -> None:
     if dashboard and scene is not None:
         raise click.UsageError("--dashboard is a scene of its own, so it takes no other")
     if dashboard:
-        import_module("seawall.demo.control_room.show").play(console, port or 0)
+        import_module("seawall.demo.dashboard.app").play(console, port or 0)
     elif port is not None:
         raise click.UsageError("--port needs --dashboard")
     else:

@@ -9,11 +9,11 @@ from functools import partial
 import click
 
 from seawall.cli.store_options import with_store
-from seawall.core.events.base import Event
-from seawall.core.events.election import LeaderDeposed, LeaderElected
+from seawall.core.events import Event
 from seawall.core.settings import Duration
 from seawall.election import LeaderElection, leaders
 from seawall.election.command import LeadingCommand
+from seawall.election.events import LeaderDeposed, LeaderElected
 from seawall.stores import Store
 
 

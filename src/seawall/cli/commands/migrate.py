@@ -6,7 +6,7 @@ import click
 
 from seawall.cli.store_options import with_store
 from seawall.core.durations import DAY
-from seawall.stores import Store, leases, migrating, shared_sql
+from seawall.stores import Store, leases, migrations, shared_sql
 from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import Schema
 from seawall.stores.sql import SqlStore
@@ -35,7 +35,7 @@ def command(store: Store, check: bool, sql: bool) -> None:
         click.echo(f"{store.description} has no tables to migrate.", err=sql)
         return
     # All are read first, so that a store which is too new for one feature is not changed at all.
-    found = [(schema, migrating.stored_version(store, schema, TIMEOUT)) for schema in SCHEMAS]
+    found = [(schema, migrations.stored_version(store, schema, TIMEOUT)) for schema in SCHEMAS]
     pending = [(schema, stored) for schema, stored in found if stored < schema.version]
     if sql:
         click.echo(_script(store, pending))
@@ -46,7 +46,7 @@ def command(store: Store, check: bool, sql: bool) -> None:
         elif check:
             outcome = f"needs to be {_change(schema, stored)}"
         else:
-            migrating.migrate(store, schema, _MIGRATION_TIMEOUT)
+            migrations.migrate(store, schema, _MIGRATION_TIMEOUT)
             outcome = _change(schema, stored)
         click.echo(f"{schema.feature}: {outcome}")
     if check and pending:
@@ -76,5 +76,5 @@ def _script(store: SqlStore, pending: list[tuple[Schema, int]]) -> str:
     lines += printed([*store.migration_lock(), *store.before_migration()])
     for schema, stored in pending:
         lines += ["", f"-- {schema.feature}: to be {_change(schema, stored)}"]
-        lines += printed(migrating.statements(store.engine, schema, stored))
+        lines += printed(migrations.statements(store.engine, schema, stored))
     return "\n".join([*lines, "", *printed(store.after_migration()), "COMMIT;"])

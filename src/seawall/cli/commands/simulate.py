@@ -15,7 +15,7 @@ from seawall.config.problems import printable
 from seawall.core.log import log
 from seawall.policies import Pipeline
 from seawall.simulation import Configured, Scenario, built_in, load_scenario, simulate
-from seawall.simulation.plotting import check_can_plot, plot
+from seawall.simulation.image import check_can_plot, plot
 from seawall.simulation.scenario import BUILT_IN
 from seawall.simulation.terminal import show
 

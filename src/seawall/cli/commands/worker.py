@@ -5,7 +5,7 @@ import re
 
 import click
 
-from seawall.cli.worker_lifecycle import Assignment, WorkerProcess
+from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess
 from seawall.cli.worker_processes import supervise
 from seawall.work.worker import WorkerSettings
 
@@ -76,7 +76,7 @@ def command(
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
-    assignment = Assignment(modules, settings, until_idle, actuator)
+    assignment = WorkerOptions(modules, settings, until_idle, actuator)
     if processes == 1:
         WorkerProcess(assignment, supervised=False).run()
     else:

@@ -7,8 +7,8 @@ from typing import Any
 import aiohttp
 
 from seawall.clients.exchange import AsyncExchange
-from seawall.clients.outgoing import Outgoing, shorter, unguarded
-from seawall.clients.routing import Router
+from seawall.clients.request import OutgoingRequest, shorter, unguarded
+from seawall.clients.router import Router
 from seawall.core.errors import ConfigError
 
 
@@ -20,12 +20,12 @@ def install(session: Any, router: Router, library: Any) -> None:
     # Among the session's middlewares, the guard would be lost to a request that brings its own.
     def guarded_send(*args: Any, middlewares: Any = None, **options: Any) -> Any:
         own = session._middlewares if middlewares is None else middlewares
-        return send(*args, middlewares=(*(own or ()), _Middleware(router)), **options)
+        return send(*args, middlewares=(*(own or ()), _AiohttpMiddleware(router)), **options)
 
     vars(session)["_request"] = guarded_send
 
 
-class _Middleware:
+class _AiohttpMiddleware:
     """Serves one call of the session, with its redirects."""
 
     __slots__ = ("_given_up", "_router")
@@ -40,16 +40,16 @@ class _Middleware:
         # would run all the attempts of a retry a second time.
         if given_up is not None and given_up[0] is not request:
             raise given_up[1]
-        exchange = AsyncExchange(_Outgoing(handler, request), self._router)
+        exchange = AsyncExchange(_AiohttpRequest(handler, request), self._router)
         try:
             return await exchange.run()
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
-            if any(layer._repeats for layer in exchange.guard._layers()):
+            if any(layer.repeats_calls for layer in exchange.guard.layers()):
                 self._given_up = request, error
             raise
 
 
-class _Outgoing(Outgoing):
+class _AiohttpRequest(OutgoingRequest):
     __slots__ = ("_send", "_used", "request")
 
     # aiohttp always returns at the headers, and a body that was read here could not be streamed.

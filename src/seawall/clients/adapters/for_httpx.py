@@ -6,8 +6,8 @@ from contextvars import ContextVar
 from typing import Any
 
 from seawall.clients.exchange import AsyncExchange, SyncExchange
-from seawall.clients.outgoing import Outgoing, shorter, unguarded
-from seawall.clients.routing import Router
+from seawall.clients.request import OutgoingRequest, shorter, unguarded
+from seawall.clients.router import Router
 
 _TIMEOUTS = ("connect", "read", "write", "pool")
 
@@ -35,15 +35,15 @@ def install(client: Any, router: Router, library: Any) -> None:
 
     def exchange(request: Any) -> Any:
         if is_async:
-            return AsyncExchange(_AsyncOutgoing(library, send_one, request), router).run()
-        return SyncExchange(_Outgoing(library, send_one, request), router).run()
+            return AsyncExchange(_AsyncHttpxRequest(library, send_one, request), router).run()
+        return SyncExchange(_HttpxRequest(library, send_one, request), router).run()
 
     is_async = isinstance(client, library.AsyncClient)
     client.send = functools.wraps(client.send)(guarded_send_async if is_async else guarded_send)
     client._send_single_request = exchange
 
 
-class _Outgoing(Outgoing):
+class _HttpxRequest(OutgoingRequest):
     __slots__ = ("_library", "_send", "request", "streams")
 
     def __init__(self, library: Any, send: Any, request: Any) -> None:
@@ -86,7 +86,7 @@ class _Outgoing(Outgoing):
         return is_response
 
 
-class _AsyncOutgoing(_Outgoing):
+class _AsyncHttpxRequest(_HttpxRequest):
     __slots__ = ()
 
     def load(self, response: Any) -> Any:

@@ -8,8 +8,8 @@ import requests
 from urllib3 import Timeout
 
 from seawall.clients.exchange import SyncExchange
-from seawall.clients.outgoing import Outgoing, shorter, unguarded
-from seawall.clients.routing import Router
+from seawall.clients.request import OutgoingRequest, shorter, unguarded
+from seawall.clients.router import Router
 
 
 def install(session: Any, router: Router, library: Any) -> None:
@@ -25,7 +25,7 @@ class _GuardedAdapter:
         vars(self).update(_adapter=adapter, _router=router)
 
     def send(self, request: Any, **options: Any) -> Any:
-        outgoing = _Outgoing(partial(self._adapter.send, request), request, options)
+        outgoing = _RequestsRequest(partial(self._adapter.send, request), request, options)
         response = SyncExchange(outgoing, self._router).run()
         response.connection = self  # Digest authentication sends its second request through this.
         return response
@@ -37,7 +37,7 @@ class _GuardedAdapter:
         setattr(self._adapter, name, value)
 
 
-class _Outgoing(Outgoing):
+class _RequestsRequest(OutgoingRequest):
     __slots__ = ("_options", "_send", "request", "streams")
 
     def __init__(self, send: Any, request: Any, options: dict[str, Any]) -> None:

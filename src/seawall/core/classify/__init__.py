@@ -11,7 +11,7 @@ No function here raises, whatever the error does when it is read.
 
 from seawall.core.classify.custom import register_error
 from seawall.core.classify.database_rules import is_in_failed_transaction
-from seawall.core.classify.questions import (
+from seawall.core.classify.predicates import (
     add_doubt,
     forbids_retry,
     is_connect_error,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from seawall.core.classify.verdict import CONTROL_FLOW, NEITHER, Verdict, for_status
+from seawall.core.classify.classification import CONTROL_FLOW, NEITHER, Classification, for_status
 from seawall.core.errors import ConfigError
 
 E = TypeVar("E", bound=BaseException)
@@ -22,7 +22,7 @@ class Registration:
     status: Callable[[Any], int | None] | None
     retry_after: Callable[[Any], object] | None
 
-    def __call__(self, error: BaseException) -> Verdict:
+    def __call__(self, error: BaseException) -> Classification:
         if self.control_flow:
             return CONTROL_FLOW
         verdict = (self.status and for_status(self.status(error), remote=True)) or NEITHER

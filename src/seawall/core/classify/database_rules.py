@@ -6,7 +6,7 @@ None of them proves that a call had no effect: the query may follow the call tha
 import re
 from typing import Any
 
-from seawall.core.classify.verdict import (
+from seawall.core.classify.classification import (
     CONNECTION_LOST,
     CONTROL_FLOW,
     DEFINITE,
@@ -15,15 +15,15 @@ from seawall.core.classify.verdict import (
     THROTTLED,
     TIMED_OUT,
     TRANSIENT,
+    Classification,
     Rules,
-    Verdict,
     Wrapper,
     cause,
     wraps,
 )
 
-_NOT_CONNECTED = Verdict(transient=True, network=True, connecting=True)
-_POOL_TIMED_OUT = Verdict(transient=True, timeout=True)
+_NOT_CONNECTED = Classification(transient=True, network=True, connecting=True)
+_POOL_TIMED_OUT = Classification(transient=True, timeout=True)
 
 # PostgreSQL's error codes, and their classes of two characters.
 _SQLSTATES = {
@@ -70,14 +70,14 @@ def is_in_failed_transaction(error: BaseException) -> bool:
     return any(type(each).__name__ in _FAILED_TRANSACTION for each in (error, error.__cause__))
 
 
-def _postgres_error(error: Any) -> Verdict:
+def _postgres_error(error: Any) -> Classification:
     code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     if code:
         return _SQLSTATES.get(code) or _SQLSTATES.get(code[:2], NEITHER)
     return CONNECTION_LOST if re.search(_CLOSED, str(error)) else NEITHER
 
 
-def _postgres_operational_error(error: Any) -> Verdict:
+def _postgres_operational_error(error: Any) -> Classification:
     if getattr(error, "sqlstate", None) or getattr(error, "pgcode", None):
         return _postgres_error(error)
     text = str(error)
@@ -88,12 +88,12 @@ def _postgres_operational_error(error: Any) -> Verdict:
     return CONNECTION_LOST
 
 
-def _sqlalchemy_error(error: Any) -> Verdict | Wrapper:
+def _sqlalchemy_error(error: Any) -> Classification | Wrapper:
     lost = getattr(error, "connection_invalidated", False)
     return CONNECTION_LOST if lost else Wrapper(error.orig, NEITHER)
 
 
-def _redis_connection_error(error: Any) -> Verdict:
+def _redis_connection_error(error: Any) -> Classification:
     return _NOT_CONNECTED if " connecting to " in str(error) else CONNECTION_LOST
 
 

@@ -5,28 +5,28 @@ They are raised by the application, perhaps after it has called a service, so th
 
 from typing import Any
 
-from seawall.core.classify.verdict import (
+from seawall.core.classify.classification import (
     CONNECTION_LOST,
     CONTROL_FLOW,
     DEFINITE,
     NEITHER,
     TIMED_OUT,
     TRANSIENT,
+    Classification,
     Rules,
-    Verdict,
     for_status,
 )
 from seawall.core.errors import PermanentError, Rejected
 
 
-def _own_response(status: int | None) -> Verdict:
+def _own_response(status: int | None) -> Classification:
     """A view answers by raising. If the answer is no error, as a redirect is, nothing failed."""
     if status is None or status < 400:
         return CONTROL_FLOW
     return for_status(status, remote=False) or NEITHER
 
 
-def permanent_error(error: Any) -> Verdict:
+def permanent_error(error: Any) -> Classification:
     """The user promises that nothing was done. seawall's own subclasses cannot promise that."""
     raised_by_seawall = any(
         _is_part_of_seawall(each.__module__)
@@ -34,7 +34,7 @@ def permanent_error(error: Any) -> Verdict:
         if each is not PermanentError and issubclass(each, PermanentError)
     )
     no_effect = not raised_by_seawall or isinstance(error, Rejected)
-    return Verdict(definite=True, permanent=True, no_effect=no_effect)
+    return Classification(definite=True, permanent=True, no_effect=no_effect)
 
 
 def _is_part_of_seawall(module: str) -> bool:
@@ -62,7 +62,7 @@ RULES: Rules = {
     "celery.TimeoutError": TIMED_OUT,
     "billiard.SoftTimeLimitExceeded": CONTROL_FLOW._replace(lost_reply=True),
     "kombu.OperationalError": CONNECTION_LOST,
-    "seawall.Rejected": Verdict(refusal=True, no_effect=True),
+    "seawall.Rejected": Classification(refusal=True, no_effect=True),
     "seawall.TimeLimitExceeded": TIMED_OUT,
     "seawall.StoreUnavailable": lambda error: TRANSIENT if error.transient else NEITHER,
     "seawall.BadStatus": lambda error: for_status(error.status_code, remote=True),

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from seawall.core.classify import frames
-from seawall.core.classify.verdict import (
+from seawall.core.classify.classification import (
     CONNECT_FAILED,
     CONNECT_TIMED_OUT,
     CONNECTION_LOST,
@@ -13,8 +13,8 @@ from seawall.core.classify.verdict import (
     NEITHER,
     READ_TIMED_OUT,
     TRANSIENT,
+    Classification,
     Rules,
-    Verdict,
     Wrapper,
     argument,
     cause,
@@ -33,26 +33,26 @@ _NETWORK_ERRNOS = {
 }
 
 
-def _connection_error(error: BaseException) -> Verdict:
+def _connection_error(error: BaseException) -> Classification:
     return CONNECT_FAILED if frames.raised_while_connecting(error) else CONNECTION_LOST
 
 
-def _timeout(error: BaseException) -> Verdict:
+def _timeout(error: BaseException) -> Classification:
     return CONNECT_TIMED_OUT if frames.raised_while_connecting(error) else READ_TIMED_OUT
 
 
-def _os_error(error: OSError) -> Verdict | None:
+def _os_error(error: OSError) -> Classification | None:
     if frames.raised_while_connecting(error):
         return CONNECT_FAILED
     return CONNECTION_LOST if error.errno in _NETWORK_ERRNOS else None
 
 
-def _permission_error(error: OSError) -> Verdict:
+def _permission_error(error: OSError) -> Classification:
     """Access that is denied because its check timed out is denied, so the cause does not decide."""
     return _os_error(error) or NEITHER
 
 
-def response_status(error: Any) -> Verdict | None:
+def response_status(error: Any) -> Classification | None:
     """The verdict on the `response` that a client's error holds."""
     verdict = for_status(getattr(error.response, "status_code", None), remote=True)
     # requests leaves the retries of an `HTTPAdapter` in urllib3's response.
@@ -61,24 +61,24 @@ def response_status(error: Any) -> Verdict | None:
     return _after_redirects(verdict, was_retried or getattr(error.response, "history", ()))
 
 
-def _after_redirects(verdict: Verdict | None, history: object) -> Verdict | None:
+def _after_redirects(verdict: Classification | None, history: object) -> Classification | None:
     """A POST that is answered with a redirect has been carried out, whatever comes next."""
     return verdict._replace(no_effect=False) if verdict and history else verdict
 
 
-def _retried_status(error: BaseException) -> Verdict:
+def _retried_status(error: BaseException) -> Classification:
     """urllib3 gives the status that it retried only in its message."""
     status = re.fullmatch(r"too many (\d{3}) error responses", str(error))
     return (status and for_status(int(status[1]), remote=True)) or NEITHER
 
 
-def _http2_error(error: BaseException) -> Verdict:
+def _http2_error(error: BaseException) -> Classification:
     """h2 raises the same classes for the server's frames as for the caller's."""
     from_server = frames.raised_in(error, "h2.connection", "receive_data")
     return CONNECTION_LOST if from_server else MALFORMED
 
 
-def _aiohttp_response(error: Any) -> Verdict | Wrapper:
+def _aiohttp_response(error: Any) -> Classification | Wrapper:
     # aiohttp reports a reply that it cannot parse as a 400.
     if error.__cause__ is not None:
         return Wrapper(error.__cause__, NEITHER)

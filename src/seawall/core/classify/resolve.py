@@ -5,9 +5,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from seawall.core.classify import database_rules, framework_rules, http_rules, sdk_rules
+from seawall.core.classify.classification import (
+    MALFORMED,
+    NEITHER,
+    Classification,
+    Rule,
+    Wrapper,
+    for_status,
+)
 from seawall.core.classify.custom import REGISTERED, Registration
 from seawall.core.classify.frames import package_of, raised_while_checking_a_request
-from seawall.core.classify.verdict import MALFORMED, NEITHER, Rule, Verdict, Wrapper, for_status
 from seawall.core.errors import PermanentError
 from seawall.core.log import log
 
@@ -15,13 +22,13 @@ from seawall.core.log import log
 MAX_DEPTH = 32
 
 _RULES = {**http_rules.RULES, **sdk_rules.RULES, **database_rules.RULES, **framework_rules.RULES}
-_NAMED_TIMEOUT = Verdict(timeout=True, lost_reply=True)
+_NAMED_TIMEOUT = Classification(timeout=True, lost_reply=True)
 
 
-class Finding(NamedTuple):
+class ClassifiedError(NamedTuple):
     """The `verdict` on one leaf, and the `path` from the leaf to the error that decided."""
 
-    verdict: Verdict
+    verdict: Classification
     path: tuple[BaseException, ...]
 
 
@@ -37,12 +44,14 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
             pending.extend(reversed(each.exceptions))
 
 
-def findings(error: BaseException) -> list[Finding]:
+def findings(error: BaseException) -> list[ClassifiedError]:
     """One finding for each leaf of `error`; more if a leaf was caused by a group. Never empty."""
     found = []
     seen: set[int] = set()
     # An error to look at, the path to it, and what its wrappers mean if it is unknown.
-    pending: list[tuple[BaseException, tuple[BaseException, ...], Verdict]] = [(error, (), NEITHER)]
+    pending: list[tuple[BaseException, tuple[BaseException, ...], Classification]] = [
+        (error, (), NEITHER)
+    ]
     while pending:
         error, path, otherwise = pending.pop()
         if isinstance(error, BaseExceptionGroup) and id(error) not in seen:
@@ -53,15 +62,15 @@ def findings(error: BaseException) -> list[Finding]:
         answer = _apply_rule(error)
         if answer is None:
             answer = _unknown(error)
-        if isinstance(answer, Verdict):
-            found.append(Finding(answer, path))
+        if isinstance(answer, Classification):
+            found.append(ClassifiedError(answer, path))
             continue
         if answer.otherwise is not NEITHER:
             otherwise = answer.otherwise
         if isinstance(answer.inner, BaseException) and len(path) < MAX_DEPTH:
             pending.append((answer.inner, path, otherwise))
         else:
-            found.append(Finding(otherwise, path))
+            found.append(ClassifiedError(otherwise, path))
     return found
 
 
@@ -71,9 +80,9 @@ def registration_of(error: BaseException) -> Registration | None:
     return rule if isinstance(rule, Registration) else None
 
 
-def _apply_rule(error: BaseException) -> Verdict | Wrapper | None:
+def _apply_rule(error: BaseException) -> Classification | Wrapper | None:
     rule = _rule_for(type(error))
-    if rule is None or isinstance(rule, Verdict):
+    if rule is None or isinstance(rule, Classification):
         return rule
     try:
         return rule(error)
@@ -85,7 +94,7 @@ def _apply_rule(error: BaseException) -> Verdict | Wrapper | None:
         return None
 
 
-def _unknown(error: BaseException) -> Verdict | Wrapper:
+def _unknown(error: BaseException) -> Classification | Wrapper:
     """An error of a library that has no rules here may still carry an HTTP status."""
     if isinstance(error, ValueError) and raised_while_checking_a_request(error):
         return MALFORMED

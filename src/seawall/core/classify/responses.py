@@ -1,6 +1,6 @@
 """The meaning of an HTTP response that a call has returned, rather than raised."""
 
-from seawall.core.classify.verdict import NEITHER, for_status
+from seawall.core.classify.classification import NEITHER, for_status
 
 
 def response_status(result: object) -> int | None:

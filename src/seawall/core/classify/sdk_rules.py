@@ -4,8 +4,7 @@ import re
 from typing import Any
 
 from seawall.core.classify import frames
-from seawall.core.classify.http_rules import response_status
-from seawall.core.classify.verdict import (
+from seawall.core.classify.classification import (
     CONNECT_FAILED,
     CONNECT_TIMED_OUT,
     CONNECTION_LOST,
@@ -16,14 +15,15 @@ from seawall.core.classify.verdict import (
     THROTTLED,
     TIMED_OUT,
     TRANSIENT,
+    Classification,
     Rules,
-    Verdict,
     Wrapper,
     cause,
     context,
     for_status,
     wraps,
 )
+from seawall.core.classify.http_rules import response_status
 
 # An error in the middle of a stream comes after a 200, with one of these as its type or code.
 _STREAM_ERRORS = {
@@ -81,7 +81,7 @@ _GRPC_CODES = {
 _GRPC_NOT_CONNECTED = ("failed to connect to all addresses", "DNS resolution", "errors resolving")
 
 
-def _llm_error(error: Any) -> Verdict | None:
+def _llm_error(error: Any) -> Classification | None:
     if getattr(error, "status_code", 0) >= 400:
         return response_status(error)
     body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
@@ -90,7 +90,7 @@ def _llm_error(error: Any) -> Verdict | None:
     return _STREAM_ERRORS.get(str(body.get("code"))) or _STREAM_ERRORS.get(str(body.get("type")))
 
 
-def _aws_error(error: Any) -> Verdict | None:
+def _aws_error(error: Any) -> Classification | None:
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     by_code = _AWS_CODES.get(str(error.response.get("Error", {}).get("Code")).lower())
     return by_code._replace(status=status) if by_code else for_status(status, remote=True)
@@ -100,7 +100,7 @@ def _aws_wrapper(error: Any) -> Wrapper:
     return Wrapper(error.kwargs.get("error"), CONNECTION_LOST)
 
 
-def _grpc_error(error: Any) -> Verdict:
+def _grpc_error(error: Any) -> Classification:
     code, details = error.code().name, error.details() or ""
     if code != "UNAVAILABLE" or not details.startswith(_GRPC_NOT_CONNECTED):
         return _GRPC_CODES.get(code, NEITHER)

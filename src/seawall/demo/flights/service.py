@@ -14,7 +14,7 @@ _CAPACITY = 5
 _GIVES_UP_AFTER = 2.5
 
 
-class Condition(Enum):
+class ServiceHealth(Enum):
     HEALTHY = "healthy"
     FLAKY = "flaky: 3 in 10 searches fail"
     SLOW = "slow: a search takes 2 s"
@@ -29,8 +29,8 @@ class FlightService(ThreadingHTTPServer):
     request_queue_size = 1024
 
     def __init__(self) -> None:
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.condition = Condition.HEALTHY
+        super().__init__(("127.0.0.1", 0), _FareHandler)
+        self.condition = ServiceHealth.HEALTHY
         self.requests = 0
         self._searching = 0
         self._lock = threading.Lock()
@@ -41,9 +41,9 @@ class FlightService(ThreadingHTTPServer):
         with self._lock:
             self.requests += 1
             condition, luck = self.condition, self._random.random()
-        if condition is Condition.DEAD:
+        if condition is ServiceHealth.DEAD:
             return None
-        if condition is Condition.SLOW:
+        if condition is ServiceHealth.SLOW:
             time.sleep(_SLOW_SECONDS)
             return 200
         with self._lock:
@@ -54,11 +54,11 @@ class FlightService(ThreadingHTTPServer):
         time.sleep(min(needed, _GIVES_UP_AFTER))
         with self._lock:
             self._searching -= 1
-        failed = needed > _GIVES_UP_AFTER or (condition is Condition.FLAKY and luck < 0.3)
+        failed = needed > _GIVES_UP_AFTER or (condition is ServiceHealth.FLAKY and luck < 0.3)
         return 503 if failed else 200
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _FareHandler(BaseHTTPRequestHandler):
     server: FlightService
 
     def do_GET(self) -> None:

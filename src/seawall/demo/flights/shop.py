@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from seawall.config import Registry
 from seawall.core.deadline import remaining
-from seawall.demo.flights.service import Condition, FlightService
+from seawall.demo.flights.service import FlightService, ServiceHealth
 
 _SOCKET_SECONDS = 4.0
 
 
-class Answer(Enum):
+class FareOutcome(Enum):
     FRESH = "fresh"
     FALLBACK = "from fallback"
     FAILED = "failed"
 
 
-class Call(NamedTuple):
-    during: Condition
-    answer: Answer
+class FareCall(NamedTuple):
+    during: ServiceHealth
+    answer: FareOutcome
     seconds: float
 
 
@@ -32,7 +32,7 @@ class Shop:
     def __init__(self, title: str, registry: Registry | None = None) -> None:
         self.title = title
         self.service = FlightService()
-        self.calls: list[Call] = []
+        self.calls: list[FareCall] = []
         self._last_fares: dict[str, int] = {}
         self._look_up = self._fetch
         if registry is not None:
@@ -44,10 +44,10 @@ class Shop:
         try:
             answer, _ = self._look_up(route)
         except (OSError, KeyError):
-            answer = Answer.FAILED
-        self.calls.append(Call(during, answer, time.monotonic() - arrived))
+            answer = FareOutcome.FAILED
+        self.calls.append(FareCall(during, answer, time.monotonic() - arrived))
 
-    def _fetch(self, route: str) -> tuple[Answer, int]:
+    def _fetch(self, route: str) -> tuple[FareOutcome, int]:
         timeout = remaining() or _SOCKET_SECONDS
         with closing(HTTPConnection("127.0.0.1", self.service.server_port, timeout)) as connection:
             connection.request("GET", f"/fares/{route}")
@@ -55,7 +55,7 @@ class Shop:
             if response.status != 200:
                 raise ConnectionError(f"the flight service answered {response.status}")
             self._last_fares[route] = json.load(response)["fare"]
-        return Answer.FRESH, self._last_fares[route]
+        return FareOutcome.FRESH, self._last_fares[route]
 
-    def _last_seen(self, error: Exception, route: str) -> tuple[Answer, int]:
-        return Answer.FALLBACK, self._last_fares[route]
+    def _last_seen(self, error: Exception, route: str) -> tuple[FareOutcome, int]:
+        return FareOutcome.FALLBACK, self._last_fares[route]

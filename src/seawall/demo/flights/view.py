@@ -7,14 +7,14 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from seawall.core.states import State
-from seawall.demo.flights.service import Condition
-from seawall.demo.flights.shop import Answer, Call, Shop
+from seawall.demo.flights.service import ServiceHealth
+from seawall.demo.flights.shop import FareCall, FareOutcome, Shop
+from seawall.policies.breaker.state import State
 
 _MARKS = {
-    Answer.FRESH: ("+", "green"),
-    Answer.FALLBACK: ("~", "yellow"),
-    Answer.FAILED: ("x", "red"),
+    FareOutcome.FRESH: ("+", "green"),
+    FareOutcome.FALLBACK: ("~", "yellow"),
+    FareOutcome.FAILED: ("x", "red"),
 }
 _STATE_STYLES = {State.CLOSED: "green", State.HALF_OPEN: "yellow", State.OPEN: "red"}
 _LATE_SECONDS = 1.0
@@ -40,34 +40,36 @@ def comparison(shops: Sequence[Shop]) -> Table:
     def row(label: str, cell: Callable[[Shop], str]) -> None:
         table.add_row(label, *map(cell, shops))
 
-    def count(answer: Answer) -> Callable[[Shop], str]:
+    def count(answer: FareOutcome) -> Callable[[Shop], str]:
         return lambda shop: f"{sum(call.answer is answer for call in shop.calls):,}"
 
-    def prompt_share(condition: Condition) -> Callable[[Shop], str]:
+    def prompt_share(condition: ServiceHealth) -> Callable[[Shop], str]:
         return lambda shop: _prompt_share([call for call in shop.calls if call.during is condition])
 
     row("customers", lambda shop: f"{len(shop.calls):,}")
-    row("answers, fresh", count(Answer.FRESH))
-    row("answers, from fallback", count(Answer.FALLBACK))
-    row("failed", count(Answer.FAILED))
+    row("answers, fresh", count(FareOutcome.FRESH))
+    row("answers, from fallback", count(FareOutcome.FALLBACK))
+    row("failed", count(FareOutcome.FAILED))
     row("p99 latency", lambda shop: f"{1000 * _p99(shop.calls):,.0f} ms")
     row("load on the flight service", lambda shop: f"{shop.service.requests:,} requests")
     table.add_row()
     table.add_row("answered within 1 s, while")
-    for condition in Condition:
+    for condition in ServiceHealth:
         row(f"  {condition.name.lower().replace('_', ' ')}", prompt_share(condition))
     return table
 
 
-def _mark(call: Call) -> tuple[str, str]:
-    is_late = call.answer is Answer.FRESH and call.seconds > _LATE_SECONDS
+def _mark(call: FareCall) -> tuple[str, str]:
+    is_late = call.answer is FareOutcome.FRESH and call.seconds > _LATE_SECONDS
     return ("#", "magenta") if is_late else _MARKS[call.answer]
 
 
-def _p99(calls: Sequence[Call]) -> float:
+def _p99(calls: Sequence[FareCall]) -> float:
     return statistics.quantiles((call.seconds for call in calls), n=100, method="inclusive")[-1]
 
 
-def _prompt_share(calls: Sequence[Call]) -> str:
-    served = [call.answer is not Answer.FAILED and call.seconds <= _LATE_SECONDS for call in calls]
+def _prompt_share(calls: Sequence[FareCall]) -> str:
+    served = [
+        call.answer is not FareOutcome.FAILED and call.seconds <= _LATE_SECONDS for call in calls
+    ]
     return f"{statistics.mean(served):.0%}" if served else "-"

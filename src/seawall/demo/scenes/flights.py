@@ -11,23 +11,23 @@ from rich.console import Console
 from rich.live import Live
 
 from seawall.config import Registry
-from seawall.core.events.policies import CircuitBreakerStateTransition
 from seawall.demo.flights import view
-from seawall.demo.flights.service import Condition
+from seawall.demo.flights.service import ServiceHealth
 from seawall.demo.flights.shop import Shop
+from seawall.policies.events import CircuitBreakerStateTransition
 
 CONFIG = Path(view.__file__).with_name("application.yml")
 ROUTES = ("AMS-LIS", "IST-OSL", "JFK-LHR", "NRT-SIN", "GRU-LIM")
 # Each condition, its seconds, and the customers in each second.
 ACTS = (
-    (Condition.HEALTHY, 2, 40),
-    (Condition.FLAKY, 3, 40),
-    (Condition.SLOW, 3, 40),
-    (Condition.DEAD, 3, 40),
-    (Condition.OVERLOADED, 4, 200),
-    (Condition.CALM_AGAIN, 3, 40),
+    (ServiceHealth.HEALTHY, 2, 40),
+    (ServiceHealth.FLAKY, 3, 40),
+    (ServiceHealth.SLOW, 3, 40),
+    (ServiceHealth.DEAD, 3, 40),
+    (ServiceHealth.OVERLOADED, 4, 200),
+    (ServiceHealth.CALM_AGAIN, 3, 40),
 )
-_MOST_THREADS = 600
+_MAX_THREADS = 600
 
 
 def play(console: Console) -> None:
@@ -59,7 +59,7 @@ def play(console: Console) -> None:
                     transient=True,
                 )
             )
-        threads = stage.enter_context(ThreadPoolExecutor(_MOST_THREADS))
+        threads = stage.enter_context(ThreadPoolExecutor(_MAX_THREADS))
         routes, due = itertools.cycle(ROUTES), time.monotonic()
         for condition, seconds, rate in ACTS:
             say(f"the flight service is {condition.value}")

@@ -28,7 +28,7 @@ _STYLES = {
     "requested": "magenta",
     "granted": "magenta",
 }
-_PATIENCE = 20
+_TIMEOUT = 20
 
 
 def play(console: Console) -> None:
@@ -46,7 +46,7 @@ def play(console: Console) -> None:
         )
 
         console.print("\n[bold]1. Istanbul: a worker is killed in the middle of a step[/]")
-        story = _Story(console, trip.start({"to": "Istanbul"}, id="istanbul"))
+        story = _JournalPrinter(console, trip.start({"to": "Istanbul"}, id="istanbul"))
         record = story.follow(lambda r: bool(hotels.bookings) and r.history[-1].step == "hotel")
         pid = int(str(record.history[-1].by).split(":")[-2])
         workers[pid].kill()
@@ -58,7 +58,7 @@ def play(console: Console) -> None:
         )
 
         console.print("\n[bold]2. Lisbon: the flight is full, and the traveller accepts another[/]")
-        story = _Story(console, trip.start({"to": "Lisbon"}, id="lisbon"))
+        story = _JournalPrinter(console, trip.start({"to": "Lisbon"}, id="lisbon"))
         story.follow(lambda record: bool(record.awaiting))
         console.print("         No worker is held while the run waits.")
         time.sleep(1)
@@ -66,7 +66,7 @@ def play(console: Console) -> None:
         story.follow(_has_ended)
 
         console.print("\n[bold]3. Oslo: there is no car, so the trip is undone[/]")
-        _Story(console, trip.start({"to": "Oslo"}, id="oslo")).follow(_has_ended)
+        _JournalPrinter(console, trip.start({"to": "Oslo"}, id="oslo")).follow(_has_ended)
 
         console.print("\n[bold]What the three services' own ledgers hold[/]")
         for name in ("istanbul", "lisbon", "oslo"):
@@ -85,14 +85,14 @@ def _has_ended(record: RunRecord) -> bool:
     return record.status.is_final
 
 
-class _Story:
+class _JournalPrinter:
     """Prints a run's journal as it grows."""
 
     def __init__(self, console: Console, run: Run) -> None:
         self.run, self._console, self._told = run, console, 0
 
     def follow(self, reached: Callable[[RunRecord], bool]) -> RunRecord:
-        give_up_at = time.monotonic() + _PATIENCE
+        give_up_at = time.monotonic() + _TIMEOUT
         while time.monotonic() < give_up_at:
             record = self.run.record()
             for entry in record.history[self._told :]:

@@ -57,7 +57,7 @@ class BookingService:
             return [each for key, each in self.bookings.items() if key not in self.cancelled]
 
     def __enter__(self) -> Self:
-        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server = _Server(("127.0.0.1", 0), _BookingHandler)
         self._server.service = self
         self.port = self._server.server_address[1]
         Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
@@ -76,7 +76,7 @@ class _Server(ThreadingHTTPServer):
         """Callers get killed here on purpose."""
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _BookingHandler(BaseHTTPRequestHandler):
     server: _Server
 
     def do_POST(self) -> None:

@@ -13,13 +13,13 @@ from urllib.parse import urlsplit
 from seawall.core.deadline import remaining
 from seawall.core.durations import DAY, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Whole
+from seawall.core.settings import Duration, Integer
 from seawall.health.builtin import looks_outside, time_left
 from seawall.health.check import CheckFunction
 from seawall.health.results import CheckFailed, Degraded
 
-_PORT = Whole(1, 65535)
-_MOST_SEARCHED = 8 * 2**20
+_PORT = Integer(1, 65535)
+_MAX_SEARCHED_BYTES = 8 * 2**20
 
 
 def tcp(host: str, port: int) -> CheckFunction:
@@ -81,7 +81,7 @@ def http(
 def _search(reply: HTTPResponse, wanted: bytes) -> bool:
     tail, searched = b"", 0
     # A socket's timeout applies to each read, so a reply that trickles needs the deadline too.
-    while searched < _MOST_SEARCHED and remaining() != 0 and (chunk := reply.read1(65536)):
+    while searched < _MAX_SEARCHED_BYTES and remaining() != 0 and (chunk := reply.read1(65536)):
         if wanted in tail + chunk:
             return True
         tail, searched = (tail + chunk)[-len(wanted) :], searched + len(chunk)
@@ -103,8 +103,8 @@ def certificate(
     `server_name` is the name to expect when it is not `host`; `context` says whom to trust.
     """
     _PORT.check("port", port)
-    Whole(0).check("warn_days", warn_days)
-    Whole(0).check("min_days", min_days)
+    Integer(0).check("warn_days", warn_days)
+    Integer(0).check("min_days", min_days)
     trust = context or ssl.create_default_context()
     if not trust.check_hostname:
         raise ConfigError("checks.certificate needs a context that verifies host names")

@@ -8,40 +8,40 @@ from seawall.core import abandoned, classify, deadline
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import BulkheadFull
-from seawall.core.events.overload import (
-    AdaptiveBulkheadCallFinished,
-    AdaptiveBulkheadCallPermitted,
-    AdaptiveBulkheadCallRejected,
-    AdaptiveBulkheadLimitChanged,
-)
 from seawall.core.gate import NO_RESULT, Gate
-from seawall.core.matching import matches
+from seawall.core.matchers import matches
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Park, Signal, Steps
-from seawall.policies.adaptive.governor import Governor
+from seawall.core.waits import Park, Signal, Steps
+from seawall.policies.adaptive.controller import LimitController
 from seawall.policies.adaptive.priorities import CURRENT, Priority
-from seawall.policies.adaptive.rounds import Call, Verdict, seconds_of
+from seawall.policies.adaptive.rounds import CallSample, LoadSignal, seconds_of
 from seawall.policies.adaptive.settings import (
     AdaptiveBulkheadKeywords,
     AdaptiveBulkheadMetrics,
     AdaptiveBulkheadSettings,
+)
+from seawall.policies.overload_events import (
+    AdaptiveBulkheadCallFinished,
+    AdaptiveBulkheadCallPermitted,
+    AdaptiveBulkheadCallRejected,
+    AdaptiveBulkheadLimitChanged,
 )
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
 
 
-class _Waiter(Signal):
-    call: Call | None = None
+class _PriorityWaiter(Signal):
+    call: CallSample | None = None
 
 
-def _verdict_on(result: Any) -> Verdict:
+def _verdict_on(result: Any) -> LoadSignal:
     """Most HTTP clients return a 503 and do not raise it. Its speed is not the baseline."""
     status = classify.response_status(result)
     if status is None or not classify.is_transient_status(status):
-        return Verdict.ANSWERED
-    return Verdict.OVERLOADED if classify.is_overload_status(status) else Verdict.UNRELATED
+        return LoadSignal.ANSWERED
+    return LoadSignal.OVERLOADED if classify.is_overload_status(status) else LoadSignal.UNRELATED
 
 
 class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
@@ -65,7 +65,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     @property
     def metrics(self) -> AdaptiveBulkheadMetrics:
         """The limit, its use, and the latencies that it was found from."""
-        with self._lock:
+        with self.lock:
             governor, limit = self._governor, self._ceilings[Priority.NORMAL]
             return AdaptiveBulkheadMetrics(
                 limit=limit,
@@ -77,16 +77,16 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 recent_latency=seconds_of(governor.last.cost if governor.last else None),
             )
 
-    def _enter(self) -> Call | None:
-        if self._observed or abandoned.RUNNING:
+    def try_admit(self) -> CallSample | None:
+        if self.has_routine_listeners or abandoned.RUNNING:
             return None
-        with self._lock:
+        with self.lock:
             return self._take(CURRENT.get())
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Call]:
-        governor, level, waiter = self._governor, CURRENT.get(), _Waiter()
-        patience = deadline.within_deadline(nanos(self._settings.max_wait_duration))
-        with self._lock:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[CallSample]:
+        governor, level, waiter = self._governor, CURRENT.get(), _PriorityWaiter()
+        max_wait = deadline.within_deadline(nanos(self._settings.max_wait_duration))
+        with self.lock:
             waiter.call, before = self._take(level), governor.limit
             if waiter.call is None:
                 needed = math.ceil((len(self._running) + 1) / _SHARES[level])
@@ -95,78 +95,80 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 if governor.limit != before:
                     self._limit_changed(before)
                     self._hand_out()
-                if not patience:
+                if not max_wait:
                     self._leave_line(level, waiter)
-            waits = waiter.call is None and patience > 0
-        self._deliver_events()
+            waits = waiter.call is None and max_wait > 0
+        self.deliver_events()
         if waits:
             try:
-                yield Park(self.clock, waiter, self.clock.now() + patience)
+                yield Park(self.clock, waiter, self.clock.now() + max_wait)
             except BaseException:
                 if (unused := self._leave_line(level, waiter)) is not None:
-                    self._finish(unused, Verdict.UNRELATED)
+                    self._finish(unused, LoadSignal.UNRELATED)
                 raise
             self._leave_line(level, waiter)
         if waiter.call is None:
             raise self._refusal(level)
-        self._emit(AdaptiveBulkheadCallPermitted, level)
+        self.emit(AdaptiveBulkheadCallPermitted, level)
         waiter.call.scope = abandoned.watch()
         return waiter.call
 
-    def _ok(self, ticket: Call, result: Any) -> None:
-        verdict = Verdict.UNRELATED
+    def on_success(self, ticket: CallSample, result: Any) -> None:
+        verdict = LoadSignal.UNRELATED
         try:
             means_overload = self._settings.overload_predicate
             lost = means_overload is not None and result is not NO_RESULT and means_overload(result)
-            verdict = Verdict.OVERLOADED if lost else _verdict_on(result)
+            verdict = LoadSignal.OVERLOADED if lost else _verdict_on(result)
         finally:
             self._finish_when_idle(ticket, verdict, None)
 
-    def _fail(self, ticket: Call, error: BaseException) -> None:
-        settings, verdict = self._settings, Verdict.UNRELATED
-        failure = error if isinstance(error, Exception) else deadline.timeout_behind(error)
+    def on_error(self, ticket: CallSample, error: BaseException) -> None:
+        settings, verdict = self._settings, LoadSignal.UNRELATED
+        failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         try:
             if failure is not None and (
                 classify.is_overload(failure)
                 or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
-                verdict = Verdict.OVERLOADED
+                verdict = LoadSignal.OVERLOADED
             elif failure is not None and classify.is_definite(failure):
-                verdict = Verdict.ANSWERED
+                verdict = LoadSignal.ANSWERED
         finally:
             self._finish_when_idle(ticket, verdict, error)
 
-    def _stop_timing(self, ticket: Call) -> None:
+    def pause_timing(self, ticket: CallSample) -> None:
         ticket.is_paused = True
 
-    def _resume_timing(self, ticket: Call, duration: int) -> Call:
-        with self._lock:
+    def resume_timing(self, ticket: CallSample, duration: int) -> CallSample:
+        with self.lock:
             ticket.started = min(ticket.started + duration, self.clock.now())
             ticket.is_paused = False
         return ticket
 
-    def _finish_when_idle(self, call: Call, verdict: Verdict, error: BaseException | None) -> None:
+    def _finish_when_idle(
+        self, call: CallSample, verdict: LoadSignal, error: BaseException | None
+    ) -> None:
         """The caller has its outcome, but work that it abandoned keeps the permit."""
         if (work := abandoned.left_running(call.scope, error)) is None:
             self._finish(call, verdict)
             return
-        with self._lock:
+        with self.lock:
             call.ended, call.verdict = self.clock.now(), verdict
         work.add_done_callback(lambda _: self._finish(call, verdict))
 
-    def _take(self, level: Priority) -> Call | None:
+    def _take(self, level: Priority) -> CallSample | None:
         """Runs under the lock. Nobody is overtaken: a line waits only while its ceiling is met."""
         running = self._running
         if len(running) >= self._ceilings[level]:
             return None
-        call = Call(self.clock.now(), len(running) + 1)
+        call = CallSample(self.clock.now(), len(running) + 1)
         running.add(call)
         self._governor.round.started(call, _SHARES[level])
         return call
 
-    def _finish(self, call: Call, verdict: Verdict) -> None:
+    def _finish(self, call: CallSample, verdict: LoadSignal) -> None:
         governor = self._governor
-        with self._lock:
+        with self.lock:
             if call not in self._running:  # It started before a fork.
                 return
             self._running.remove(call)
@@ -177,14 +179,14 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             if governor.limit != before:
                 self._limit_changed(before)
             self._hand_out()
-        if self._observed:
-            self._emit(AdaptiveBulkheadCallFinished, (now - call.started) / SECOND)
-        self._deliver_events()
+        if self.has_routine_listeners:
+            self.emit(AdaptiveBulkheadCallFinished, (now - call.started) / SECOND)
+        self.deliver_events()
 
     def _limit_changed(self, before: float) -> None:
         self._set_ceilings()
-        if (after := int(self._governor.limit)) != int(before) and self._subscriptions:
-            self._queue_event(AdaptiveBulkheadLimitChanged, int(before), after)
+        if (after := int(self._governor.limit)) != int(before) and self.subscriptions:
+            self.queue_event(AdaptiveBulkheadLimitChanged, int(before), after)
 
     def _hand_out(self) -> None:
         for level, line in self._lines.items():
@@ -192,20 +194,20 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 waiter, _ = line.popitem(last=False)
                 waiter.call = call
                 if not waiter.set():
-                    waiter.call, call.verdict = None, Verdict.UNRELATED
+                    waiter.call, call.verdict = None, LoadSignal.UNRELATED
                     self._running.remove(call)
 
-    def _leave_line(self, level: Priority, waiter: _Waiter) -> Call | None:
-        with self._lock:
+    def _leave_line(self, level: Priority, waiter: _PriorityWaiter) -> CallSample | None:
+        with self.lock:
             self._lines[level].pop(waiter, None)
             return waiter.call
 
     def _refusal(self, level: Priority) -> BulkheadFull:
-        with self._lock:
+        with self.lock:
             self._rejected += 1
-        self._emit(AdaptiveBulkheadCallRejected, level)
+        self.emit(AdaptiveBulkheadCallRejected, level)
         return BulkheadFull(
-            f"{self._title} is full: it allows {self._ceilings[level]} at once for now, "
+            f"{self.title} is full: it allows {self._ceilings[level]} at once for now, "
             f"at {level} priority",
             policy=self.name,
         )
@@ -218,18 +220,18 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             for level, share in _SHARES.items()
         }
 
-    def _settings_changed(self, before: AdaptiveBulkheadSettings) -> None:
-        self._governor.retune(self._settings)
+    def on_settings_changed(self, before: AdaptiveBulkheadSettings) -> None:
+        self._governor.apply_settings(self._settings)
         self._set_ceilings()
         self._hand_out()
 
     def _start_afresh(self) -> None:
-        self._governor = Governor(self._settings)
-        self._running: set[Call] = set()
-        self._lines: dict[Priority, OrderedDict[_Waiter, None]]
+        self._governor = LimitController(self._settings)
+        self._running: set[CallSample] = set()
+        self._lines: dict[Priority, OrderedDict[_PriorityWaiter, None]]
         self._lines = {level: OrderedDict() for level in Priority}
         self._set_ceilings()
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._start_afresh()

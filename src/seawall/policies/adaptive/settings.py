@@ -6,12 +6,12 @@ from typing import Any
 
 from seawall.core.durations import SECOND, DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.matching import ExceptionEntry, ExceptionList
+from seawall.core.matchers import ExceptionEntry, ExceptionList
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import Duration, Exceptions, Function, Number, Whole, setting
+from seawall.core.settings import Duration, Exceptions, Function, Integer, Number, setting
 from seawall.policies.keywords import PolicyKeywords
 
-_LIMIT = Whole(1, 100_000)
+_LIMIT = Integer(1, 100_000)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,7 +35,7 @@ class AdaptiveBulkheadSettings(PolicySettings):
         None, Function("error_or_result"), "Errors and results that it accepts mean overload too."
     )
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         if self.min_limit > self.max_limit:
             raise ConfigError(
                 f"min_limit is {self.min_limit}, but must be from 1 to {self.max_limit}, "

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from seawall.core.durations import SECOND
 
-_LONGEST_IS_KEPT = 60 * SECOND
+_MAX_DURATION_WINDOW = 60 * SECOND
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +38,7 @@ class CircuitBreakerMetrics:
     total_not_permitted: int
 
 
-class Stopwatch:
+class DurationRecorder:
     """Adds up calls and their durations. The longest is forgotten as reads go by."""
 
     __slots__ = ("_earlier_longest", "_turns_at", "count", "longest", "total")
@@ -54,6 +54,6 @@ class Stopwatch:
     def read(self, now: int) -> CallTotals:
         if now >= self._turns_at:
             self._earlier_longest, self.longest = self.longest, 0
-            self._turns_at = now + _LONGEST_IS_KEPT
+            self._turns_at = now + _MAX_DURATION_WINDOW
         longest = max(self.longest, self._earlier_longest)
         return CallTotals(self.count, self.total / SECOND, longest / SECOND)

@@ -6,19 +6,19 @@ from enum import StrEnum
 from typing import Any, Self
 
 from seawall.core.durations import MILLISECOND, DurationLike
-from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
+from seawall.core.matchers import ErrorPredicate, ExceptionEntry, ExceptionList
 from seawall.core.settings import (
+    Boolean,
     Choice,
     Duration,
     Exceptions,
-    Flag,
     Function,
+    Integer,
     Number,
-    Whole,
     setting,
 )
-from seawall.core.states import State
 from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
+from seawall.policies.breaker.state import State
 from seawall.policies.keywords import BackoffKeywords, HealthKeywords
 from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
 
@@ -48,15 +48,15 @@ class CircuitBreakerSettings(SharedSettings):
         Choice(*SlidingWindowType),
         "Whether the window's size counts calls or seconds.",
     )
-    sliding_window_size: int = setting(100, Whole(1), "The calls, or seconds, in the window.")
+    sliding_window_size: int = setting(100, Integer(1), "The calls, or seconds, in the window.")
     minimum_number_of_calls: int = setting(
-        100, Whole(1), "Rates count from this many calls, or from a full count window."
+        100, Integer(1), "Rates count from this many calls, or from a full count window."
     )
     wait_duration_in_open_state: float = setting(
         60.0, Duration(MILLISECOND), "How long the breaker refuses calls before it probes."
     )
     enable_exponential_backoff: bool = setting(
-        False, Flag(), "Whether the open wait grows each time the probes fail."
+        False, Boolean(), "Whether the open wait grows each time the probes fail."
     )
     exponential_backoff_multiplier: float = setting(
         1.5, MULTIPLIER, "With backoff, each open wait is this many times the one before."
@@ -64,15 +64,15 @@ class CircuitBreakerSettings(SharedSettings):
     exponential_max_wait_duration_in_open_state: float | None = setting(
         None, Duration(MILLISECOND), "With backoff, the longest open wait."
     )
-    enable_randomized_wait: bool = setting(False, Flag(), "Whether open waits are randomized.")
+    enable_randomized_wait: bool = setting(False, Boolean(), "Whether open waits are randomized.")
     randomized_wait_factor: float = setting(
         0.5, JITTER, "A randomized wait is up to this fraction shorter or longer."
     )
     automatic_transition_from_open_to_half_open_enabled: bool = setting(
-        False, Flag(), "Become half-open when the wait ends, not at the next call."
+        False, Boolean(), "Become half-open when the wait ends, not at the next call."
     )
     permitted_number_of_calls_in_half_open_state: int = setting(
-        10, Whole(1), "How many probes one half-open trial admits in all."
+        10, Integer(1), "How many probes one half-open trial admits in all."
     )
     max_wait_duration_in_half_open_state: float = setting(
         0.0, Duration(), "How long a trial may go without a verdict. 0 means no limit."
@@ -101,10 +101,10 @@ class CircuitBreakerSettings(SharedSettings):
     )
     lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its probes.")
     register_health_indicator: bool = setting(
-        False, Flag(), "Whether the health report shows this breaker."
+        False, Boolean(), "Whether the health report shows this breaker."
     )
     allow_health_indicator_to_fail: bool = setting(
-        False, Flag(), "Whether the health report is `DOWN` while this breaker is open."
+        False, Boolean(), "Whether the health report is `DOWN` while this breaker is open."
     )
 
     @classmethod

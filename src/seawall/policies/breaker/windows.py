@@ -16,7 +16,7 @@ from seawall.core.durations import SECOND
 _NEVER = 2**62
 
 
-class Tally(NamedTuple):
+class WindowCounts(NamedTuple):
     buffered: int
     failed: int
     slow: int
@@ -51,7 +51,7 @@ class _Bucket:
         self.slow_failed += slow_failed
 
 
-class Window:
+class SlidingWindow:
     """The last `size` calls or, if `timed`, the calls of the last `size` whole seconds."""
 
     __slots__ = (
@@ -60,9 +60,9 @@ class Window:
         "_oldest",
         "_size",
         "_sum",
+        "all_successes",
         "fresh_until",
         "numbers",
-        "spotless",
         "spotless_at",
         "timed",
         "watch_until",
@@ -97,7 +97,7 @@ class Window:
         for bucket in (self._buckets[-1], self._sum):
             bucket.add(failed, slow, failed and slow)
 
-    def read(self, now: int) -> Tally:
+    def read(self, now: int) -> WindowCounts:
         buckets, total = self._buckets, atomics.count_of(self.numbers)
         if not self.timed:
             self._oldest = max(self._oldest, total - self._size)
@@ -107,15 +107,17 @@ class Window:
         if self.timed:
             self._oldest = buckets[0].first if buckets else total
         bad = self._sum
-        return Tally(total - self._oldest, bad.failed, bad.slow, bad.slow_failed, self._minimum)
+        return WindowCounts(
+            total - self._oldest, bad.failed, bad.slow, bad.slow_failed, self._minimum
+        )
 
-    def judged(self, tally: Tally) -> None:
+    def judged(self, tally: WindowCounts) -> None:
         """From here good calls only lower the rates, so they matter only up to the minimum."""
         self.watch_until = self._oldest + self._minimum
         if not self.timed:
             after = self._buckets[-1].first if self._buckets else self._oldest - 1
             self.spotless_at = after + self._size
-            self.spotless = not self._buckets and tally.buffered == self._size
+            self.all_successes = not self._buckets and tally.buffered == self._size
 
     def _has_left(self, bucket: _Bucket, now: int) -> bool:
         if self.timed:
@@ -128,4 +130,4 @@ class Window:
         self.watch_until = self.spotless_at = _NEVER
         # A count window that is full of good calls is not changed by one more. The call whose
         # number is `spotless_at` makes it so.
-        self.spotless = False
+        self.all_successes = False

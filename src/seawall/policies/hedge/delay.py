@@ -8,7 +8,7 @@ _REMEMBERED, BATCH = 1000, 25
 _STEP, _MARGIN = 5, 1.5
 
 
-class Latencies:
+class LatencyTracker:
     """The latencies of recent first attempts. Its owner holds a lock around every method.
 
     The time until a hedge wins includes the delay, so a delay learned from it would grow on itself.

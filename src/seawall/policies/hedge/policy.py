@@ -7,22 +7,22 @@ from typing import Any, Unpack
 from seawall.core import atomics, classify
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
-from seawall.core.events.overload import HedgeStarted, HedgeSuppressed, HedgeWon
 from seawall.core.guard import Guard, chain
 from seawall.core.log import Throttle, log_failure
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
-from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import block, wait
+from seawall.core.threads.cache import THREAD_CACHE
+from seawall.core.threads.offload import OffloadedCall, outcome_of, start_task
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import block, wait
 from seawall.policies.budget import RetryBudget
-from seawall.policies.hedge.delay import BATCH, Latencies
+from seawall.policies.hedge.delay import BATCH, LatencyTracker
 from seawall.policies.hedge.race import Call, Race
 from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
-from seawall.policies.offloading import Job, outcome_of, start_task
-from seawall.policies.repeating import repeatable
+from seawall.policies.overload_events import HedgeStarted, HedgeSuppressed, HedgeWon
+from seawall.policies.repeatable import repeatable
 from seawall.policies.retry.arguments import streams_in
 from seawall.policies.retry.outcomes import close_response
-from seawall.policies.timelimiter.threads import THREADS
 
 _BURST = 10
 _LOG_THROTTLE = Throttle(per_minute=5)
@@ -46,7 +46,7 @@ class Hedge(Policy[HedgeSettings]):
 
     kind = "hedge"
     settings_type = HedgeSettings
-    _repeats = True
+    repeats_calls = True
 
     def __init__(
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[HedgeKeywords]
@@ -54,10 +54,10 @@ class Hedge(Policy[HedgeSettings]):
         super().__init__(name, clock, settings)
         # In a slowdown every call is late, and hedging them all would double the load.
         self._allowance = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_BURST)
-        self._latencies = Latencies()
+        self._latencies = LatencyTracker()
         self._won, self._suppressed = atomics.counter(), atomics.counter()
         self._abandoned: set[Any] = set()
-        self._settings_changed(self._settings)
+        self.on_settings_changed(self._settings)
 
     @property
     def metrics(self) -> HedgeMetrics:
@@ -72,25 +72,25 @@ class Hedge(Policy[HedgeSettings]):
             delay=None if delay is None else delay / SECOND,
         )
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         if shape not in (Shape.PLAIN, Shape.COROUTINE):
             raise TypeError(
-                f"{self._title} cannot race the {shape.value} {name_of(fn)} against itself. "
+                f"{self.title} cannot race the {shape.value} {name_of(fn)} against itself. "
                 "Hedge the calls inside it."
             )
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape)
         if shape is Shape.COROUTINE:
             return self._async_link(inner)
 
         def launch(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            job = Job(partial(inner, fn, args, kwargs))
-            THREADS.start(job)
+            job = OffloadedCall(partial(inner, fn, args, kwargs))
+            THREAD_CACHE.start(job)
             return job.future
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            self._accept(fn, shape)
+            self.check_function(fn, shape)
             if not repeatable(fn).may_overlap():
                 return inner(fn, args, kwargs)
             race = Race(self, launch, (fn, args, kwargs), can_cancel=False)
@@ -113,9 +113,9 @@ class Hedge(Policy[HedgeSettings]):
     def _begin(self) -> int | None:
         """Count a call, and give the wait before its first hedge, if it may have one."""
         settings = self._settings
-        self._allowance._credit()
+        self._allowance.record_call()
         if settings.budget is not None:
-            settings.budget._credit()
+            settings.budget.record_call()
         return self._delay if settings.max_hedges else None
 
     def _permit(self, number: int, started: int, call: Call) -> bool:
@@ -125,29 +125,29 @@ class Hedge(Policy[HedgeSettings]):
             limit = "max_abandoned_calls"
         elif _has_single_user_argument(*call):
             limit = "arguments"
-        elif not self._allowance._spend(self.name):
+        elif not self._allowance.try_spend(self.name):
             limit = "percent_of_calls"
-        elif settings.budget is not None and not settings.budget._spend(self.name):
-            self._allowance._refund()
+        elif settings.budget is not None and not settings.budget.try_spend(self.name):
+            self._allowance.refund()
             limit = "budget"
         else:
-            self._emit(HedgeStarted, number, (self.clock.now() - started) / SECOND)
+            self.emit(HedgeStarted, number, (self.clock.now() - started) / SECOND)
             return True
         next(self._suppressed)
-        self._emit(HedgeSuppressed, limit)
+        self.emit(HedgeSuppressed, limit)
         return False
 
     def _answered(self, number: int, started: int, *, overtook: bool) -> None:
         """Attempt `number` has answered. If it `overtook` the first, that one still runs."""
         took = self.clock.now() - started
-        with self._lock:
+        with self.lock:
             if overtook or not number:
                 self._latencies.add(None if overtook else took)
                 if self._latencies.count % BATCH == 0:
                     self._choose_delay()
         if number:
             next(self._won)
-            self._emit(HedgeWon, number, took / SECOND)
+            self.emit(HedgeWon, number, took / SECOND)
 
     def _choose_delay(self) -> None:
         settings = self._settings
@@ -168,13 +168,13 @@ class Hedge(Policy[HedgeSettings]):
                 error = attempt.exception()
                 if error is None:
                     (discard or _close_if_response)(attempt.result())
-                elif isinstance(error, Unfinished) and discard is not None:
+                elif isinstance(error, UnfinishedResult) and discard is not None:
                     discard(error.discard())
-                elif isinstance(error, Unfinished):
+                elif isinstance(error, UnfinishedResult):
                     error.close()
             except Exception as failure:
                 message = "discard_result of %s failed"
-                log_failure(failure, message, self._title, throttle=_LOG_THROTTLE)
+                log_failure(failure, message, self.title, throttle=_LOG_THROTTLE)
             finally:
                 abandoned.discard(attempt)
 
@@ -184,12 +184,12 @@ class Hedge(Policy[HedgeSettings]):
             abandoned.add(attempt)
             attempt.add_done_callback(ended)
 
-    def _settings_changed(self, before: HedgeSettings) -> None:
+    def on_settings_changed(self, before: HedgeSettings) -> None:
         self._allowance.update(percent_of_calls=self._settings.percent_of_calls)
         self._choose_delay()
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._abandoned = set()
 
 

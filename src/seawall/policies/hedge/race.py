@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from seawall.core import abandoned, cancellation, classify, deadline
 from seawall.core.effects import note_possible_effect
 from seawall.core.shapes import Args, Fn, Kwargs, Link
-from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import Park, Signal, Steps
-from seawall.policies.budget import Credited
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import Park, Signal, Steps
+from seawall.policies.budget import CreditScope
 
 if TYPE_CHECKING:
     from seawall.policies.hedge.policy import Hedge
@@ -64,7 +64,7 @@ class Race:
         """Give the finished attempt whose outcome the caller gets."""
         chosen = interruption = None
         try:
-            with Credited(self._settings.budget):
+            with CreditScope(self._settings.budget):
                 winner = yield from self._choose(delay)
             self._report_doubt(winner)
             if self._can_cancel:
@@ -83,7 +83,7 @@ class Race:
                     self._hedge._abandon(attempt)
                 # The garbage collector closes a coroutine in the context of some unrelated call.
                 if not isinstance(interruption, GeneratorExit):
-                    abandoned.leave(attempt, interruption, may_overlap=True)
+                    abandoned.abandon(attempt, interruption, may_overlap=True)
             interruption = None
             # Each attempt's callback holds this object: do not close the cycle.
             self._attempts, self._running = [], []
@@ -133,7 +133,7 @@ class Race:
         if error is None:
             if (self._settings.result_predicate or _is_failed_response)(attempt.result()):
                 return False
-        elif not isinstance(error, Exception | Unfinished):
+        elif not isinstance(error, Exception | UnfinishedResult):
             return True
         elif isinstance(error, Exception) and not classify.is_definite(error):
             return classify.forbids_retry(error)

@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.core.durations import DurationLike
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import Duration, Function, Instance, Number, Whole, setting
+from seawall.core.settings import Duration, Function, Instance, Integer, Number, setting
 from seawall.policies.budget import RetryBudget
 from seawall.policies.keywords import PolicyKeywords
 
@@ -21,7 +21,7 @@ class HedgeSettings(PolicySettings):
         Number(50, 99.9),
         "With no `delay`, a call is hedged once it is slower than this share of recent ones.",
     )
-    max_hedges: int = setting(1, Whole(0, 10), "The most hedges for one call.")
+    max_hedges: int = setting(1, Integer(0, 10), "The most hedges for one call.")
     percent_of_calls: float = setting(
         10.0, Number(0, 1000), "The most hedges for every 100 calls, after a burst of 10."
     )
@@ -40,7 +40,7 @@ class HedgeSettings(PolicySettings):
         "Receives each result that loses. Unset: HTTP responses and streams are closed.",
     )
     max_abandoned_calls: int = setting(
-        100, Whole(1), "While this many attempts have lost and still run, no call is hedged."
+        100, Integer(1), "While this many attempts have lost and still run, no call is hedged."
     )
 
 

@@ -8,18 +8,18 @@ from typing import Any, NamedTuple, Unpack
 from seawall.core import classify, effects
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
-from seawall.core.events.overload import LastGoodMissed, LastGoodServed
 from seawall.core.guard import Guard, awaiting_adapter, chain
 from seawall.core.log import log
-from seawall.core.matching import TRANSIENT, ExceptionMatcher, matches, matches_all
+from seawall.core.matchers import TRANSIENT, ExceptionMatcher, matches, matches_all
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
 from seawall.policies.last_good import keys
 from seawall.policies.last_good.settings import LastGoodKeywords, LastGoodMetrics, LastGoodSettings
-from seawall.policies.repeating import Repeatable
+from seawall.policies.overload_events import LastGoodMissed, LastGoodServed
+from seawall.policies.repeatable import Repeatable
 
 
-class _Entry(NamedTuple):
+class _CachedResult(NamedTuple):
     # When its call started: the result is known to be no older than that.
     as_of: int
     result: Any
@@ -47,7 +47,7 @@ class LastGood(Policy[LastGoodSettings]):
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[LastGoodKeywords]
     ) -> None:
         super().__init__(name, clock, settings)
-        self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._entries: OrderedDict[Hashable, _CachedResult] = OrderedDict()
         # When each key's result was dropped, so that a slower, older call cannot bring one back.
         # Kept apart from the results, which a flood of 404s would otherwise push out.
         self._dropped_at: OrderedDict[Hashable, int] = OrderedDict()
@@ -56,16 +56,16 @@ class LastGood(Policy[LastGoodSettings]):
     @property
     def metrics(self) -> LastGoodMetrics:
         """The results that are kept, and the failures that found one or did not."""
-        with self._lock:
+        with self.lock:
             self._trim()
             return LastGoodMetrics(len(self._entries), self._served, self._missed, self._unkept)
 
     def clear(self) -> None:
         """Forget every result."""
-        with self._lock:
+        with self.lock:
             self._entries.clear()
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         self._check_shape(fn, shape)
         if self._settings.key == "arguments" and keys.has_self(fn):
             raise self._no_key(fn, "self")
@@ -73,11 +73,11 @@ class LastGood(Policy[LastGoodSettings]):
     def _check_shape(self, fn: Fn, shape: Shape) -> None:
         if shape not in (Shape.PLAIN, Shape.COROUTINE):
             raise TypeError(
-                f"{self._title} cannot keep the items of the {shape.value} {name_of(fn)}. "
+                f"{self.title} cannot keep the items of the {shape.value} {name_of(fn)}. "
                 "Guard a function that returns them as a list."
             )
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape) or invoke
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
@@ -119,7 +119,7 @@ class LastGood(Policy[LastGoodSettings]):
 
     def _no_key(self, fn: Fn, what: str) -> TypeError:
         return TypeError(
-            f"{self._title} cannot make a key from {what} for {name_of(fn)}, because it could "
+            f"{self.title} cannot make a key from {what} for {name_of(fn)}, because it could "
             "stand for another user in the next call. Give key= a function of (args, kwargs) that "
             "returns the plain values on which the result depends, such as the user's id."
         )
@@ -146,10 +146,10 @@ class LastGood(Policy[LastGoodSettings]):
             self._not_kept(f"a {type(result).__name__} cannot be copied")
             self._drop(key, started)
         else:
-            self._keep(key, _Entry(started, kept))
+            self._keep(key, _CachedResult(started, kept))
         return result
 
-    def _after_error(self, key: Hashable, started: int, error: Exception) -> _Entry | None:
+    def _after_error(self, key: Hashable, started: int, error: Exception) -> _CachedResult | None:
         settings = self._settings
         served = (_REFUSAL, *(settings.serve_on_exceptions or (TRANSIENT,)))
         # One leaf of a group is enough to withhold the result: it may say that access has ended.
@@ -163,26 +163,26 @@ class LastGood(Policy[LastGoodSettings]):
         self._drop(key, self.clock.now())
         return None
 
-    def _stand_in(self, key: Hashable, error: Exception | None) -> _Entry | None:
-        with self._lock:
+    def _stand_in(self, key: Hashable, error: Exception | None) -> _CachedResult | None:
+        with self.lock:
             entry, now = self._entries.get(key), self.clock.now()
             if entry is not None and now - entry.as_of > nanos(self._settings.max_age):
                 entry = None
             self._served += entry is not None
             self._missed += entry is None
         if entry is None:
-            self._emit(LastGoodMissed, error)
+            self.emit(LastGoodMissed, error)
             return None
         if error is not None:
             effects.note_hidden_error(error)
-        self._emit(LastGoodServed, (now - entry.as_of) / SECOND, error)
-        return _Entry(entry.as_of, self._copy(entry.result))
+        self.emit(LastGoodServed, (now - entry.as_of) / SECOND, error)
+        return _CachedResult(entry.as_of, self._copy(entry.result))
 
     def _copy(self, result: Any) -> Any:
         return copy.deepcopy(result) if self._settings.copy_results else result
 
-    def _keep(self, key: Hashable, entry: _Entry) -> None:
-        with self._lock:
+    def _keep(self, key: Hashable, entry: _CachedResult) -> None:
+        with self.lock:
             newest = max(self._entries.get(key, entry).as_of, self._dropped_at.get(key, 0))
             if newest <= entry.as_of:
                 self._entries[key] = entry
@@ -190,7 +190,7 @@ class LastGood(Policy[LastGoodSettings]):
             self._trim()
 
     def _drop(self, key: Hashable, as_of: int) -> None:
-        with self._lock:
+        with self.lock:
             self._entries.pop(key, None)
             self._dropped_at[key] = max(as_of, self._dropped_at.pop(key, 0))
             while len(self._dropped_at) > self._settings.max_entries:
@@ -205,13 +205,13 @@ class LastGood(Policy[LastGoodSettings]):
             entries.popitem(last=False)
 
     def _not_kept(self, reason: str) -> None:
-        with self._lock:
+        with self.lock:
             self._unkept += 1
             is_first = self._unkept == 1
         if is_first:
-            log.warning("%s cannot keep a result: %s", self._title, reason)
+            log.warning("%s cannot keep a result: %s", self.title, reason)
 
-    def _settings_changed(self, before: LastGoodSettings) -> None:
+    def on_settings_changed(self, before: LastGoodSettings) -> None:
         # What was kept under other rules could answer the wrong call, or be shared with a caller.
         settings = self._settings
         if (before.key, before.copy_results) != (settings.key, settings.copy_results):

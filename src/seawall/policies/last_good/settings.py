@@ -5,9 +5,17 @@ from dataclasses import dataclass
 from typing import Any, Literal, Required, TypeAlias
 
 from seawall.core.durations import DurationLike
-from seawall.core.matching import ExceptionEntry, ExceptionList
+from seawall.core.matchers import ExceptionEntry, ExceptionList
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import REQUIRED, Duration, Exceptions, Flag, Function, Whole, setting
+from seawall.core.settings import (
+    REQUIRED,
+    Boolean,
+    Duration,
+    Exceptions,
+    Function,
+    Integer,
+    setting,
+)
 from seawall.core.shapes import Args, Kwargs
 from seawall.policies.keywords import PolicyKeywords
 
@@ -33,7 +41,7 @@ class LastGoodSettings(PolicySettings):
     )
     max_age: float = setting(300.0, Duration(1), "An older result is never served.")
     max_entries: int = setting(
-        1000, Whole(1), "How many results are kept. The oldest makes room for a new one."
+        1000, Integer(1), "How many results are kept. The oldest makes room for a new one."
     )
     serve_on_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "The errors to answer, besides refusals. With none, the transient ones."
@@ -45,7 +53,7 @@ class LastGoodSettings(PolicySettings):
         None, Function("result"), "Results that it accepts count as failures, and are not kept."
     )
     copy_results: bool = setting(
-        True, Flag(), "Keep and serve deep copies, so that no caller sees another's changes."
+        True, Boolean(), "Keep and serve deep copies, so that no caller sees another's changes."
     )
 
 

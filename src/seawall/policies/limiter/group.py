@@ -6,34 +6,34 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
-from seawall.core.durations import LONGEST
+from seawall.core.durations import MAX_DURATION
 from seawall.core.errors import RequestNotPermitted
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.gate import Gate
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Park, Signal, Steps
+from seawall.core.waits import Park, Signal, Steps
 from seawall.policies.limiter.errors import InvalidRequest
-from seawall.policies.limiter.ledger import QUOTE, Booking
-from seawall.policies.limiter.lines import Lines
+from seawall.policies.limiter.permit_store import QUOTE, Reservation
+from seawall.policies.limiter.wait_queue import KeyedWaitQueues
 
 if TYPE_CHECKING:
     from seawall.policies.limiter.policy import RateLimiter
     from seawall.policies.limiter.quota import Quota
 
 
-class _Claim:
+class _PermitRequest:
     """What one call wants of one key of one limiter, and the booking that it holds, if any."""
 
-    def __init__(self, limiter: "RateLimiter", key: Hashable, permits: int, patience: int) -> None:
+    def __init__(self, limiter: "RateLimiter", key: Hashable, permits: int, max_wait: int) -> None:
         self.limiter, self.key, self.permits = limiter, key, permits
-        self.held: Booking | None = None
-        self._give_up_at = limiter.clock.now() + patience
+        self.held: Reservation | None = None
+        self._give_up_at = limiter.clock.now() + max_wait
 
-    def patience(self) -> int:
+    def max_wait(self) -> int:
         return within_deadline(max(self._give_up_at - self.limiter.clock.now(), 0))
 
-    def ask(self, patience: int) -> Steps[Booking]:
-        booking = yield from self.limiter._request(self.key, self.permits, patience)
+    def ask(self, max_wait: int) -> Steps[Reservation]:
+        booking = yield from self.limiter._request(self.key, self.permits, max_wait)
         self.held = booking if booking.granted else None
         return booking
 
@@ -43,7 +43,7 @@ class _Claim:
             yield from self.limiter._desk.refund(booking)
 
 
-class Group(Gate):
+class LimiterGroup(Gate):
     """Adjacent limiters as one gate.
 
     A permit that is held while waiting for another limiter would be used in a later period than it
@@ -54,25 +54,29 @@ class Group(Gate):
     def __init__(self, members: list["Quota"]) -> None:
         self._members = members
         # The group further out in the same pipeline, with other policies in between.
-        self.outer: Group | None = None
+        self.outer: LimiterGroup | None = None
         # The errors with which groups further in have refused calls that this one admitted.
         self._refused_inside: WeakSet[BaseException] = WeakSet()
-        self._after_fork()
-        renew_after_fork(self)
+        self.after_fork()
+        register_after_fork(self)
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Booking]]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Reservation]]:
         try:
-            demands = [(each._limiter, *each._demand(args, kwargs)) for each in self._members]
+            demands = [(each.limiter, *each._demand(args, kwargs)) for each in self._members]
         except InvalidRequest as error:
             self._tell_outer_groups(error)
             raise
         # Two views of one limiter may name the same key, and must not compete for its permits.
         wanted: Counter[tuple[RateLimiter, Hashable]] = Counter()
-        patience: dict[tuple[RateLimiter, Hashable], int] = {}
+        max_wait: dict[tuple[RateLimiter, Hashable], int] = {}
         for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
             wanted[limiter, key] += permits
-            patience[limiter, key] = min(member._patience(), patience.get((limiter, key), LONGEST))
-        claims = {each: _Claim(*each, permits, patience[each]) for each, permits in wanted.items()}
+            max_wait[limiter, key] = min(
+                member._max_wait(), max_wait.get((limiter, key), MAX_DURATION)
+            )
+        claims = {
+            each: _PermitRequest(*each, permits, max_wait[each]) for each, permits in wanted.items()
+        }
         try:
             yield from self._take_all(tuple(claims), list(claims.values()))
         except BaseException as error:
@@ -87,25 +91,25 @@ class Group(Gate):
             if (held := claims[limiter, key].held) is not None
         ]
 
-    def _ok(self, ticket: list[Booking], result: Any) -> Steps[None]:
+    def on_success(self, ticket: list[Reservation], result: Any) -> Steps[None]:
         for member, booking in zip(self._members, ticket, strict=True):
-            yield from member._ok(booking, result) or ()
+            yield from member.on_success(booking, result) or ()
 
-    def _stream_ended(self, ticket: list[Booking], last: Any) -> Steps[None]:
+    def on_stream_end(self, ticket: list[Reservation], last: Any) -> Steps[None]:
         for member, booking in zip(self._members, ticket, strict=True):
-            yield from member._stream_ended(booking, last)
+            yield from member.on_stream_end(booking, last)
 
-    def _fail(self, ticket: list[Booking], error: BaseException) -> Steps[None]:
+    def on_error(self, ticket: list[Reservation], error: BaseException) -> Steps[None]:
         never_ran = isinstance(error, RequestNotPermitted) and error in self._refused_inside
         if never_ran:
             self._refused_inside.discard(error)
         for member, booking in zip(self._members, ticket, strict=True):
             if never_ran:
-                yield from member._limiter._desk.refund(booking)
+                yield from member.limiter._desk.refund(booking)
             else:
-                yield from member._fail(booking, error) or ()
+                yield from member.on_error(booking, error) or ()
 
-    def _take_all(self, accounts: Hashable, claims: list[_Claim]) -> Steps[None]:
+    def _take_all(self, accounts: Hashable, claims: list[_PermitRequest]) -> Steps[None]:
         if accounts not in self._lines and (yield from self._take_now(claims)) is None:
             return
         lines, turn = self._lines, Signal()
@@ -116,15 +120,15 @@ class Group(Gate):
                 ahead = zip(wanted, lines.first_of(line), strict=True)
                 yield from self._await_turn(turn, claims, [max(n - first, 1) for n, first in ahead])
             while (slowest := (yield from self._take_now(claims))) is not None:
-                booking = yield from slowest.ask(slowest.patience())
+                booking = yield from slowest.ask(slowest.max_wait())
                 if not booking.granted:
                     self._refuse(slowest, booking)
         finally:
             lines.leave(accounts, line, turn)
 
-    def _take_now(self, claims: list[_Claim]) -> Steps[_Claim | None]:
+    def _take_now(self, claims: list[_PermitRequest]) -> Steps[_PermitRequest | None]:
         """Hold every claim, or hold none and give the one that has longest to wait."""
-        refused: dict[_Claim, Booking] = {}
+        refused: dict[_PermitRequest, Reservation] = {}
         for claim in claims:
             if claim.held is None and not (booking := (yield from claim.ask(0))).granted:
                 refused[claim] = booking
@@ -134,26 +138,28 @@ class Group(Gate):
             yield from claim.give_back()
         return self._slowest(refused)
 
-    def _await_turn(self, turn: Signal, claims: list[_Claim], wanted: list[int]) -> Steps[None]:
-        quotes: dict[_Claim, Booking] = {}
+    def _await_turn(
+        self, turn: Signal, claims: list[_PermitRequest], wanted: list[int]
+    ) -> Steps[None]:
+        quotes: dict[_PermitRequest, Reservation] = {}
         for claim, permits in zip(claims, wanted, strict=True):
-            quotes[claim] = yield from claim.limiter._ledger.book(claim.key, permits, QUOTE)
+            quotes[claim] = yield from claim.limiter.permit_store.reserve(claim.key, permits, QUOTE)
         slowest = self._slowest(quotes)
-        clock, patience = slowest.limiter.clock, max(claim.patience() for claim in claims)
-        park = Park(clock, turn, clock.now() + patience + 1)
+        clock, max_wait = slowest.limiter.clock, max(claim.max_wait() for claim in claims)
+        park = Park(clock, turn, clock.now() + max_wait + 1)
         yield from slowest.limiter._desk.counted(park)
         if not turn.is_set:
             self._refuse(slowest, quotes[slowest])
 
-    def _slowest(self, answers: dict[_Claim, Booking]) -> _Claim:
+    def _slowest(self, answers: dict[_PermitRequest, Reservation]) -> _PermitRequest:
         """The claim with the longest wait. Raises if any would wait longer than it may."""
-        hopeless = [claim for claim, booking in answers.items() if booking.wait > claim.patience()]
+        hopeless = [claim for claim, booking in answers.items() if booking.wait > claim.max_wait()]
         slowest = max(hopeless or answers, key=lambda claim: answers[claim].wait)
         if hopeless:
             self._refuse(slowest, answers[slowest])
         return slowest
 
-    def _refuse(self, claim: _Claim, booking: Booking) -> NoReturn:
+    def _refuse(self, claim: _PermitRequest, booking: Reservation) -> NoReturn:
         error = claim.limiter._refusal(booking._replace(permits=claim.permits))
         self._tell_outer_groups(error)
         raise error
@@ -164,5 +170,5 @@ class Group(Gate):
             group._refused_inside.add(error)
             group = group.outer
 
-    def _after_fork(self) -> None:
-        self._lines = Lines()
+    def after_fork(self) -> None:
+        self._lines = KeyedWaitQueues()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 
-from seawall.core.meters import Meter, Rate
+from seawall.core.rate_algorithms import Rate, RateAlgorithm
 
 
 class KeyTable:
@@ -15,17 +15,17 @@ class KeyTable:
     __slots__ = ("_old", "_old_idle_at", "_turns_at", "_young", "_young_idle_at")
 
     def __init__(self, now: int) -> None:
-        self._young: dict[Hashable, Meter] = {}
-        self._old: dict[Hashable, Meter] = {}
+        self._young: dict[Hashable, RateAlgorithm] = {}
+        self._old: dict[Hashable, RateAlgorithm] = {}
         self._turns_at = self._young_idle_at = self._old_idle_at = now
 
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
 
-    def get(self, key: Hashable) -> Meter | None:
+    def get(self, key: Hashable) -> RateAlgorithm | None:
         return self._young.get(key) or self._old.get(key)
 
-    def keep(self, key: Hashable, meter: Meter, rate: Rate, now: int) -> None:
+    def keep(self, key: Hashable, meter: RateAlgorithm, rate: Rate, now: int) -> None:
         """Note that `meter` was used. One that holds nothing is not kept."""
         idle_at = meter.idle_at(rate, now)
         self._old.pop(key, None)
@@ -47,7 +47,9 @@ class KeyTable:
             for key, meter in leaving.items():
                 self.keep(key, meter, rate, now)
 
-    def convert(self, change: Callable[[Meter], Meter], rate: Rate, now: int) -> None:
+    def convert(
+        self, change: Callable[[RateAlgorithm], RateAlgorithm], rate: Rate, now: int
+    ) -> None:
         """Replace every meter with `change(meter)`."""
         meters = self._old | self._young
         self._young, self._old = {}, {}

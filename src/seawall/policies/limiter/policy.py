@@ -6,13 +6,13 @@ from typing import Any, Unpack
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import RequestNotPermitted
-from seawall.core.events.policies import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.core.gate import UNTRACKED
-from seawall.core.waiting import Steps
-from seawall.policies.limiter.desk import Desk
+from seawall.core.waits import Steps
+from seawall.policies.events import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
+from seawall.policies.limiter.acquirer import PermitAcquirer
 from seawall.policies.limiter.errors import InvalidRequest
-from seawall.policies.limiter.ledger import WHOLE, Booking, Ledger, LocalLedger
-from seawall.policies.limiter.quota import Quota, Terms
+from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, PermitStore, Reservation
+from seawall.policies.limiter.quota import PermitSpec, Quota
 from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings
 from seawall.policies.shared.shareable import Shareable
 
@@ -28,11 +28,11 @@ class RateLimiter(Quota, Shareable[RateLimiterSettings]):
     all the limiters of this name, in every process.
     """
 
-    __slots__ = ("_desk", "_hears_outcomes", "_ledger", "_now")
+    __slots__ = ("_desk", "_hears_outcomes", "_now", "permit_store")
 
     kind = "rate_limiter"
     settings_type = RateLimiterSettings
-    _terms = Terms()
+    permit_spec = PermitSpec()
 
     @staticmethod
     def _shared_type() -> type[Any]:
@@ -50,71 +50,72 @@ class RateLimiter(Quota, Shareable[RateLimiterSettings]):
     ) -> None:
         super().__init__(name, store, clock, settings)
         self._now = self.clock.now
-        self._use(LocalLedger(self._settings, self.clock))
-        self._refresh()
+        self._use(LocalPermitStore(self._settings, self.clock))
+        self.refresh_fast_path()
 
     @property
-    def _limiter(self) -> "RateLimiter":  # type: ignore[override]
+    def limiter(self) -> "RateLimiter":  # type: ignore[override]
+        """The limiter that holds the permits: this one, as opposed to a view of it."""
         return self
 
-    def _use(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._desk = Desk(ledger, self.clock)
+    def _use(self, ledger: PermitStore) -> None:
+        self.permit_store = ledger
+        self._desk = PermitAcquirer(ledger, self.clock)
 
-    def _enter(self) -> Any:
+    def try_admit(self) -> Any:
         if self._hears_outcomes:
             return None
-        expires, tokens = self._ledger.batch
+        expires, tokens = self.permit_store.batch
         now = self._now
         if not (now() < expires and next(tokens, False)) and (
-            WHOLE in self._desk.lines or not self._ledger.take_now()
+            NO_KEY in self._desk.lines or not self.permit_store.take_now()
         ):
             return None
-        if self._observed:
-            self._emit(RateLimiterSuccessfulAcquire, 1)
+        if self.has_routine_listeners:
+            self.emit(RateLimiterSuccessfulAcquire, 1)
         return UNTRACKED
 
-    def _acquire_for(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
-        return self._conclude((yield from self._request(key, permits, patience)))
+    def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        return self._conclude((yield from self._request(key, permits, max_wait)))
 
-    def _request(self, key: Hashable, permits: int, patience: int) -> Steps[Booking]:
+    def _request(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         """Wait for permits, without announcing the answer or raising on a refusal."""
         self._check_request(permits)
         if self._settings.algorithm is Algorithm.SEMAPHORE:
-            return self._desk.in_line(key, permits, patience, self._settings)
-        return self._desk.by_reservation(key, permits, patience)
+            return self._desk.in_line(key, permits, max_wait, self._settings)
+        return self._desk.by_reservation(key, permits, max_wait)
 
     def _check_request(self, permits: int) -> None:
         settings = self._settings
         if permits > settings.limit_for_period and settings.algorithm in _CANNOT_BORROW:
-            self._emit(RateLimiterFailedAcquire, permits)
+            self.emit(RateLimiterFailedAcquire, permits)
             raise InvalidRequest(
-                f"{self._title}: permits is {permits}, but must be from 1 to "
+                f"{self.title}: permits is {permits}, but must be from 1 to "
                 f"{settings.limit_for_period}, the limit, with the {settings.algorithm} algorithm",
                 policy=self.name,
             )
 
-    def _conclude(self, booking: Booking) -> Booking:
+    def _conclude(self, booking: Reservation) -> Reservation:
         if booking.granted:
-            self._emit(RateLimiterSuccessfulAcquire, booking.permits)
+            self.emit(RateLimiterSuccessfulAcquire, booking.permits)
             return booking
         raise self._refusal(booking)
 
-    def _refusal(self, booking: Booking) -> RequestNotPermitted:
-        self._emit(RateLimiterFailedAcquire, booking.permits)
+    def _refusal(self, booking: Reservation) -> RequestNotPermitted:
+        self.emit(RateLimiterFailedAcquire, booking.permits)
         return RequestNotPermitted(
-            f"{self._title} has no permit for another {describe(booking.wait)}",
+            f"{self.title} has no permit for another {describe(booking.wait)}",
             policy=self.name,
             retry_after=booking.wait / SECOND,
         )
 
-    def _settings_changed(self, before: RateLimiterSettings) -> None:
-        self._ledger.retune(self._settings)
+    def on_settings_changed(self, before: RateLimiterSettings) -> None:
+        self.permit_store.apply_settings(self._settings)
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         self._hears_outcomes = self._settings.drain_permissions_on_result is not None
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
-        self._ledger.after_fork()
-        self._use(self._ledger)
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.permit_store.after_fork()
+        self._use(self.permit_store)

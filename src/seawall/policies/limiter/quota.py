@@ -8,32 +8,32 @@ from typing import TYPE_CHECKING, Any
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Event, Listener, Unsubscribe
-from seawall.core.events.policies import RateLimiterDrained
-from seawall.core.gate import NO_RESULT, Gate, Passage
+from seawall.core.events import Event, Listener, Unsubscribe
+from seawall.core.gate import NO_RESULT, Gate, GateContext
 from seawall.core.guard import Guard
 from seawall.core.log import Throttle, log_failure
-from seawall.core.settings import Duration, Function, Whole
+from seawall.core.settings import Duration, Function, Integer
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
+from seawall.policies.events import RateLimiterDrained
 from seawall.policies.limiter.errors import InvalidRequest
-from seawall.policies.limiter.group import Group
-from seawall.policies.limiter.ledger import WHOLE, Booking
+from seawall.policies.limiter.group import LimiterGroup
+from seawall.policies.limiter.permit_store import NO_KEY, Reservation
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
 
 if TYPE_CHECKING:
     from seawall.policies.limiter.policy import RateLimiter
 
-PERMITS = Whole(1)
-_USED = Whole(0)
+PERMITS = Integer(1)
+_USED = Integer(0)
 _LOG_THROTTLE = Throttle(per_minute=1)
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class PermitSpec:
     """Whose permits a call takes, and how many. The functions receive the call's arguments."""
 
-    key: Hashable = WHOLE
+    key: Hashable = NO_KEY
     key_of: Callable[..., Hashable] | None = None
     permits: int | Callable[..., int] = 1
     actual: Callable[[Any], int] | None = None
@@ -56,14 +56,14 @@ class Quota(Gate):
 
     __slots__ = ()
 
-    _limiter: "RateLimiter"
-    _terms: Terms
+    limiter: "RateLimiter"
+    permit_spec: PermitSpec
 
     @property
     def metrics(self) -> RateLimiterMetrics:
         """The permits that are left, and who is waiting."""
-        limiter = self._limiter
-        available, wait, keys = block(limiter._ledger.read(self._terms.key))
+        limiter = self.limiter
+        available, wait, keys = block(limiter.permit_store.read(self.permit_spec.key))
         return RateLimiterMetrics(available, wait / SECOND, limiter._desk.waiting, keys)
 
     def acquire(self, permits: int | None = None) -> None:
@@ -95,11 +95,11 @@ class Quota(Gate):
 
     def pause(self, duration: DurationLike) -> None:
         """Grant nothing more until `duration` has passed, as a `Retry-After` header asks."""
-        block(self._pause(nanos(Duration().check("duration", duration))))
+        block(self.pause_steps(nanos(Duration().check("duration", duration))))
 
     async def pause_async(self, duration: DurationLike) -> None:
         """Like `pause`, without blocking the loop on a store."""
-        await wait(self._pause(nanos(Duration().check("duration", duration))))
+        await wait(self.pause_steps(nanos(Duration().check("duration", duration))))
 
     def guard(self, permits: int | None = None) -> "PermitBlock":
         """Guard a block with `permits`: `with limiter.guard():` or `async with`."""
@@ -107,13 +107,13 @@ class Quota(Gate):
 
     def for_key(self, key: Hashable) -> "LimiterView":
         """The limiter of `key`: the same settings, and permits of its own."""
-        return LimiterView(self._limiter, replace(self._terms, key=key, key_of=None))
+        return LimiterView(self.limiter, replace(self.permit_spec, key=key, key_of=None))
 
     def keyed_by(self, key: Callable[..., Hashable]) -> "LimiterView":
         """A guard that takes each call's permits from the key `key(*args, **kwargs)`."""
         if not callable(key):
             raise ConfigError("keyed_by takes a function; for a fixed key, use for_key")
-        return LimiterView(self._limiter, replace(self._terms, key_of=key))
+        return LimiterView(self.limiter, replace(self.permit_spec, key_of=key))
 
     def weighted(
         self, permits: int | Callable[..., int], *, actual: Callable[[Any], int] | None = None
@@ -128,73 +128,76 @@ class Quota(Gate):
             PERMITS.check("permits", permits)
         if actual is not None:
             Function("result").check("actual", actual)
-        return LimiterView(self._limiter, replace(self._terms, permits=permits, actual=actual))
+        return LimiterView(self.limiter, replace(self.permit_spec, permits=permits, actual=actual))
 
-    def _without_default_wait(self) -> "LimiterView":
+    def without_default_wait(self) -> "LimiterView":
         """A view whose calls wait for permits only if `timeout_duration` was set."""
-        return LimiterView(self._limiter, replace(self._terms, waits_by_default=False))
+        return LimiterView(self.limiter, replace(self.permit_spec, waits_by_default=False))
 
-    def _patience(self) -> int:
-        settings = self._limiter.settings
-        if settings.has_default_timeout and not self._terms.waits_by_default:
+    def _max_wait(self) -> int:
+        settings = self.limiter.settings
+        if settings.has_default_timeout and not self.permit_spec.waits_by_default:
             return 0
         return within_deadline(nanos(settings.timeout_duration))
 
     def _key(self) -> Hashable:
-        if self._terms.key_of is not None:
+        if self.permit_spec.key_of is not None:
             raise ConfigError("a limiter from keyed_by finds its key in a call; use for_key here")
-        return self._terms.key
+        return self.permit_spec.key
 
     def _weight(self, permits: int | None) -> int:
-        weight: int = PERMITS.check("permits", self._terms.permits if permits is None else permits)
+        weight: int = PERMITS.check(
+            "permits", self.permit_spec.permits if permits is None else permits
+        )
         return weight
 
-    def _acquire(self, permits: int | None) -> Steps[Booking]:
-        return self._limiter._acquire_for(self._key(), self._weight(permits), self._patience())
+    def _acquire(self, permits: int | None) -> Steps[Reservation]:
+        return self.limiter._acquire_for(self._key(), self._weight(permits), self._max_wait())
 
     def _reserve(self, permits: int | None) -> Steps[float]:
-        limiter = self._limiter
+        limiter = self.limiter
         if limiter.settings.algorithm is Algorithm.SEMAPHORE:
-            raise ConfigError(f"{limiter._title} is a semaphore, which takes no reservations")
+            raise ConfigError(f"{limiter.title} is a semaphore, which takes no reservations")
         limiter._check_request(permits := self._weight(permits))
-        booking = yield from limiter._ledger.book(self._key(), permits, self._patience())
+        booking = yield from limiter.permit_store.reserve(self._key(), permits, self._max_wait())
         return limiter._conclude(booking).wait / SECOND
 
-    def _pause(self, duration: int) -> Steps[None]:
-        return self._limiter._desk.pause(self._key(), duration)
+    def pause_steps(self, duration: int) -> Steps[None]:
+        """Returns the steps that grant no permits for `duration` nanoseconds."""
+        return self.limiter._desk.pause(self._key(), duration)
 
     def _drain(self, key: Hashable) -> Steps[None]:
-        drained = yield from self._limiter._ledger.drain(key)
-        self._limiter._emit(RateLimiterDrained, drained)
+        drained = yield from self.limiter.permit_store.drain(key)
+        self.limiter.emit(RateLimiterDrained, drained)
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Booking]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Reservation]:
         # Not in the generator, where a `StopIteration` from the user's functions would be changed.
-        return self._limiter._acquire_for(*self._demand(args, kwargs), self._patience())
+        return self.limiter._acquire_for(*self._demand(args, kwargs), self._max_wait())
 
     def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
-        return self._terms.demand(args, kwargs, self._limiter.name)
+        return self.permit_spec.demand(args, kwargs, self.limiter.name)
 
-    def _ok(self, ticket: Booking, result: Any) -> Steps[None] | None:
+    def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:
         if result is NO_RESULT or (
-            self._terms.actual is None and not self._limiter._hears_outcomes
+            self.permit_spec.actual is None and not self.limiter._hears_outcomes
         ):
             return None
         return self._take_result(ticket, result)
 
-    def _take_result(self, ticket: Booking, result: Any) -> Steps[None]:
+    def _take_result(self, ticket: Reservation, result: Any) -> Steps[None]:
         yield from self._settle_by(ticket, result)
         yield from self._drain_on(ticket, result)
 
-    def _stream_ended(self, ticket: Booking, last: Any) -> Steps[None]:
+    def on_stream_end(self, ticket: Reservation, last: Any) -> Steps[None]:
         return self._settle_by(ticket, last)
 
-    def _fail(self, ticket: Booking, error: BaseException) -> Steps[None] | None:
-        if self._limiter.settings.drain_permissions_on_result is None:
+    def on_error(self, ticket: Reservation, error: BaseException) -> Steps[None] | None:
+        if self.limiter.settings.drain_permissions_on_result is None:
             return None
         return self._drain_on(ticket, error) if isinstance(error, Exception) else None
 
-    def _drain_on(self, ticket: Booking, outcome: Any) -> Steps[None]:
-        should_drain = self._limiter.settings.drain_permissions_on_result
+    def _drain_on(self, ticket: Reservation, outcome: Any) -> Steps[None]:
+        should_drain = self.limiter.settings.drain_permissions_on_result
         try:
             drains = should_drain is not None and bool(should_drain(outcome))
         except Exception as error:
@@ -203,11 +206,11 @@ class Quota(Gate):
         if drains:
             yield from self._drain(ticket.key)
 
-    def _settle_by(self, ticket: Booking, result: Any) -> Steps[None]:
-        if self._terms.actual is None:
+    def _settle_by(self, ticket: Reservation, result: Any) -> Steps[None]:
+        if self.permit_spec.actual is None:
             return
         try:
-            used = _USED.check("the permits actually used", self._terms.actual(result))
+            used = _USED.check("the permits actually used", self.permit_spec.actual(result))
         except Exception as error:
             self._log_failure(error, "actual= of %s gave no whole number, so the estimate stands")
             return
@@ -215,16 +218,16 @@ class Quota(Gate):
 
     def _log_failure(self, error: Exception, message: str) -> None:
         """The call is over, so raising would throw its outcome away and get it repeated."""
-        log_failure(error, message, self._limiter._title, throttle=_LOG_THROTTLE)
+        log_failure(error, message, self.limiter.title, throttle=_LOG_THROTTLE)
 
-    def _settle(self, ticket: Booking, used: int) -> Steps[None]:
+    def _settle(self, ticket: Reservation, used: int) -> Steps[None]:
         extra = used - ticket.permits
         if extra > 0:
-            yield from self._limiter._ledger.charge(ticket.key, extra)
+            yield from self.limiter.permit_store.charge(ticket.key, extra)
         elif extra < 0:
-            yield from self._limiter._desk.refund(ticket._replace(permits=-extra))
+            yield from self.limiter._desk.refund(ticket._replace(permits=-extra))
 
-    def _merge(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
+    def merge_adjacent(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
         if not _reaches_a_limiter(rest):
             return self, rest
         return _grouped([self, *rest])
@@ -232,13 +235,15 @@ class Quota(Gate):
 
 def _reaches_a_limiter(layers: Sequence[Guard]) -> bool:
     # Past a retry, a limiter's refusal no longer means that the function never ran.
-    reached = takewhile(lambda layer: not layer._repeats, layers)
+    reached = takewhile(lambda layer: not layer.repeats_calls, layers)
     return any(isinstance(layer, Quota) for layer in reached)
 
 
-def _grouped(layers: Sequence[Guard]) -> tuple[Group, Sequence[Guard]]:
+def _grouped(layers: Sequence[Guard]) -> tuple[LimiterGroup, Sequence[Guard]]:
     """Group the limiters that `layers` starts with, and tie those further in to that group."""
-    group = Group([layer for layer in takewhile(_is_quota, layers) if isinstance(layer, Quota)])
+    group = LimiterGroup(
+        [layer for layer in takewhile(_is_quota, layers) if isinstance(layer, Quota)]
+    )
     rest = list(dropwhile(_is_quota, layers))
     if not _reaches_a_limiter(rest):
         return group, rest
@@ -255,39 +260,39 @@ def _is_quota(layer: Guard) -> bool:
 class LimiterView(Quota):
     """A rate limiter as seen by one key, or with a weight. It holds no permits itself."""
 
-    __slots__ = ("_limiter", "_routes", "_terms")
+    __slots__ = ("chain_refs", "limiter", "permit_spec")
 
-    def __init__(self, limiter: "RateLimiter", terms: Terms) -> None:
-        self._limiter = limiter
-        self._terms = terms
-        self._routes = {}
+    def __init__(self, limiter: "RateLimiter", terms: PermitSpec) -> None:
+        self.limiter = limiter
+        self.permit_spec = terms
+        self.chain_refs = {}
 
     @property
     def name(self) -> str:
         """The limiter's name. The key is left out, because keys are often secrets."""
-        return self._limiter.name
+        return self.limiter.name
 
     @property
     def settings(self) -> RateLimiterSettings:
         """The limiter's settings, which all of its keys follow."""
-        return self._limiter.settings
+        return self.limiter.settings
 
     def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
         """Listen to the events of the whole limiter."""
-        return self._limiter.subscribe(listener, *types)
+        return self.limiter.subscribe(listener, *types)
 
     def update(self, **settings: Any) -> None:
         """Always refused: a key is forgotten when idle, and its settings would go with it."""
         raise ConfigError(
-            f"the keys of {self._limiter._title} share its settings. Update the limiter itself, "
+            f"the keys of {self.limiter.title} share its settings. Update the limiter itself, "
             "or build another one for the keys that need a different limit."
         )
 
     def __repr__(self) -> str:
-        return f"<view of {self._limiter!r}>"
+        return f"<view of {self.limiter!r}>"
 
 
-class PermitBlock(Passage):
+class PermitBlock(GateContext):
     """A block under a rate limiter, which can report how many permits it really used."""
 
     __slots__ = ("_actual",)
@@ -300,7 +305,7 @@ class PermitBlock(Passage):
         """When the block ends, give back or charge the difference from what it took."""
         self._actual = _USED.check("the permits actually used", permits)
 
-    def _close(self, error: BaseException | None) -> Steps[bool]:
-        if self._actual is not None and isinstance(self._gate, Quota):
-            yield from self._gate._settle(self._ticket, self._actual)
-        return (yield from super()._close(error))
+    def on_exit(self, error: BaseException | None) -> Steps[bool]:
+        if self._actual is not None and isinstance(self.gate, Quota):
+            yield from self.gate._settle(self.ticket, self._actual)
+        return (yield from super().on_exit(error))

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from seawall.core.durations import DurationLike
-from seawall.core.settings import REQUIRED, Choice, Duration, Flag, Function, Whole, setting
+from seawall.core.settings import REQUIRED, Boolean, Choice, Duration, Function, Integer, setting
 from seawall.policies.keywords import HealthKeywords
 from seawall.policies.shared.settings import SharedKeywords, SharedSettings
 
@@ -33,7 +33,7 @@ class _Timeout(Duration):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RateLimiterSettings(SharedSettings):
-    limit_for_period: int = setting(50, Whole(1), "The permits in each period.")
+    limit_for_period: int = setting(50, Integer(1), "The permits in each period.")
     limit_refresh_period: float = setting(REQUIRED, Duration(1), "The length of a period.")
     timeout_duration: float = setting(
         _DefaultTimeout(5),
@@ -42,7 +42,7 @@ class RateLimiterSettings(SharedSettings):
     )
     algorithm: Algorithm = setting(Algorithm.ATOMIC, Choice(*Algorithm), "How permits come back.")
     max_keys: int = setting(
-        1_000_000, Whole(1), "While this many keys are in use, a new key is refused."
+        1_000_000, Integer(1), "While this many keys are in use, a new key is refused."
     )
     drain_permissions_on_result: Callable[[Any], object] | None = setting(
         None,
@@ -50,13 +50,13 @@ class RateLimiterSettings(SharedSettings):
         "When it accepts the outcome of a call, the unused permits are thrown away.",
     )
     subscribe_for_events: bool = setting(
-        False, Flag(), "Whether the actuator keeps this limiter's events."
+        False, Boolean(), "Whether the actuator keeps this limiter's events."
     )
     register_health_indicator: bool = setting(
-        False, Flag(), "Whether the health report shows this limiter."
+        False, Boolean(), "Whether the health report shows this limiter."
     )
     allow_health_indicator_to_fail: bool = setting(
-        False, Flag(), "Whether the health report is `DOWN` while this limiter refuses calls."
+        False, Boolean(), "Whether the health report is `DOWN` while this limiter refuses calls."
     )
 
     @property

@@ -1,6 +1,6 @@
 """An operator's overrides, which hold circuit breakers in a state across a fleet."""
 
-from seawall.policies.overrides.orders import (
+from seawall.policies.overrides.storage import (
     FleetStatus,
     Override,
     Process,

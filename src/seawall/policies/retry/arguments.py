@@ -44,7 +44,7 @@ _NAMESPACES = frozenset(
 )
 
 
-class _Kind(Enum):
+class _ArgumentKind(Enum):
     OTHER, SEQUENCE, MAPPING, RECORD, NAMESPACE, PROXY, FILE, ITERATOR = range(8)
 
 
@@ -69,7 +69,7 @@ def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
     if _SCALARS.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
         return
     # A method of a reader or a paginator looks after its own position.
-    if args and _kind_of(type(args[0])) is not _Kind.OTHER and _takes_self(fn):  # type: ignore[arg-type]
+    if args and _kind_of(type(args[0])) is not _ArgumentKind.OTHER and _takes_self(fn):  # type: ignore[arg-type]
         del values[0]
     while isinstance(fn, functools.partial):
         values += [*fn.args, *fn.keywords.values()]
@@ -78,19 +78,19 @@ def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
         room = max(limit - len(values), 0)
         try:
             kind = _kind_of(type(value))  # type: ignore[arg-type]
-            if kind is _Kind.OTHER:
+            if kind is _ArgumentKind.OTHER:
                 continue
-            if kind is _Kind.SEQUENCE:
+            if kind is _ArgumentKind.SEQUENCE:
                 values += itertools.islice(value, room)
-            elif kind is _Kind.MAPPING:
+            elif kind is _ArgumentKind.MAPPING:
                 values += itertools.islice(dict.values(value), room)
-            elif kind is _Kind.RECORD:
+            elif kind is _ArgumentKind.RECORD:
                 values += [getattr(value, it.name) for it in dataclasses.fields(value)[:room]]
-            elif kind is _Kind.NAMESPACE:
+            elif kind is _ArgumentKind.NAMESPACE:
                 values += itertools.islice(vars(value).values(), room)
-            elif kind is _Kind.PROXY:
+            elif kind is _ArgumentKind.PROXY:
                 values += _wrapped_files(value)[:room]
-            elif kind is _Kind.ITERATOR or not _is_log(value):
+            elif kind is _ArgumentKind.ITERATOR or not _is_log(value):
                 yield value
         except Exception:  # An odd argument must not replace the call's own outcome.
             continue
@@ -108,29 +108,29 @@ def _files_of_lambda(fn: Fn) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=512)
-def _kind_of(cls: type) -> _Kind:
+def _kind_of(cls: type) -> _ArgumentKind:
     """Looks at the class alone, because an attribute of a lazy object may run a query."""
 
     def has(*names: str) -> bool:
         return any(name in vars(ancestor) for ancestor in cls.__mro__ for name in names)
 
     if issubclass(cls, list | tuple | deque):
-        return _Kind.SEQUENCE
+        return _ArgumentKind.SEQUENCE
     if issubclass(cls, dict):
-        return _Kind.MAPPING
+        return _ArgumentKind.MAPPING
     # A database cursor is an iterator too, but each `execute` starts it again.
     if issubclass(cls, _ENDLESS) or has("execute", "_mock_add_spec"):
-        return _Kind.OTHER
+        return _ArgumentKind.OTHER
     if has("read") and has("tell", "seek", "readline", "readinto"):
-        return _Kind.FILE
+        return _ArgumentKind.FILE
     if has("__next__", "__anext__"):
-        return _Kind.ITERATOR
+        return _ArgumentKind.ITERATOR
     if dataclasses.is_dataclass(cls):
-        return _Kind.RECORD
+        return _ArgumentKind.RECORD
     names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
     if not _NAMESPACES.isdisjoint(names):
-        return _Kind.NAMESPACE
-    return _Kind.PROXY if has("__getattr__", "read") else _Kind.OTHER
+        return _ArgumentKind.NAMESPACE
+    return _ArgumentKind.PROXY if has("__getattr__", "read") else _ArgumentKind.OTHER
 
 
 def _takes_self(fn: Fn) -> bool:
@@ -154,7 +154,7 @@ def _is_log(file: Any) -> bool:
 def _position(stream: Any) -> object:
     """0 at the start, and `None` if there is no way to know."""
     try:
-        if _kind_of(type(stream)) is not _Kind.FILE:  # type: ignore[arg-type]
+        if _kind_of(type(stream)) is not _ArgumentKind.FILE:  # type: ignore[arg-type]
             return _iterator_position(stream)
         if hasattr(stream, "tell") and not inspect.iscoroutinefunction(stream.tell):
             return stream.tell()

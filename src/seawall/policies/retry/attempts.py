@@ -5,9 +5,9 @@ from typing import Any
 
 from seawall.core.gate import NO_RESULT
 from seawall.core.streams import Block
-from seawall.core.waiting import Steps, block, ready, wait
-from seawall.policies.budget import Credited
-from seawall.policies.retry.series import Series
+from seawall.core.waits import Steps, block, ready, wait
+from seawall.policies.budget import CreditScope
+from seawall.policies.retry.state import RetryState
 
 
 class Attempt(Block):
@@ -15,10 +15,10 @@ class Attempt(Block):
 
     __slots__ = ("_again", "_credited", "_ended", "_repeatable", "_result", "_series", "number")
 
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: RetryState) -> None:
         self.number = series.failures + 1
         self._series = series
-        self._credited = Credited(series.budget)
+        self._credited = CreditScope(series.budget)
         self._result: Any = NO_RESULT
         self._repeatable = True
         self._ended = False
@@ -28,17 +28,17 @@ class Attempt(Block):
         """Give the retry's result predicate something to judge when the block ends."""
         self._result = result
 
-    def _started(self) -> None:
+    def on_first_item(self) -> None:
         self._repeatable = False
 
-    def _open(self) -> Steps[None]:
+    def on_enter(self) -> Steps[None]:
         if self._ended:
             raise RuntimeError("an attempt serves one `with` block")
         self._credited.__enter__()
         self._series.start_attempt()
         return ready(None)
 
-    def _close(self, error: BaseException | None) -> Steps[bool]:
+    def on_exit(self, error: BaseException | None) -> Steps[bool]:
         self._ended = True
         self._credited.__exit__()
         series = self._series
@@ -56,7 +56,7 @@ class Attempt(Block):
 class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
     """Hands out attempts, and waits between them, outside the block and all that it opened."""
 
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: RetryState) -> None:
         self._series = series
         self._last: Attempt | None = None
 
@@ -91,11 +91,11 @@ class StreamAttempt(Attempt):
 
     __slots__ = ("_waits",)
 
-    def __init__(self, series: Series, *, waits: bool) -> None:
+    def __init__(self, series: RetryState, *, waits: bool) -> None:
         super().__init__(series)
         self._waits = waits
 
-    def _open(self) -> Steps[None]:
+    def on_enter(self) -> Steps[None]:
         if self._waits and not (yield from self._series.wait()):
             self._series.conclude()
         self._series.start_attempt()

@@ -2,21 +2,21 @@
 
 from seawall.core import classify
 from seawall.policies.retry import outcomes
-from seawall.policies.retry.outcomes import Outcome
+from seawall.policies.retry.outcomes import AttemptOutcome
 
 
-class History:
+class AttemptHistory:
     """The attempts before the latest one. `last_real` is the last that no policy refused."""
 
     __slots__ = ("_doubt", "_has_returned", "last_real")
 
     def __init__(self) -> None:
-        self.last_real: Outcome | None = None
+        self.last_real: AttemptOutcome | None = None
         # An error after which the call may have taken effect.
         self._doubt: BaseException | None = None
         self._has_returned = False
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: AttemptOutcome) -> None:
         error = outcome.error
         if error is None or not classify.is_refusal(error):
             self.last_real = outcome
@@ -28,7 +28,7 @@ class History:
         if not is_settled and classify.may_have_taken_effect(error):
             self._doubt = error
 
-    def outcome_hidden_by(self, error: BaseException) -> Outcome | None:
+    def outcome_hidden_by(self, error: BaseException) -> AttemptOutcome | None:
         """The earlier outcome that the caller needs more than `error`, if there is one.
 
         `Rejected` would say that the function never ran, and a failed transaction hides its cause.

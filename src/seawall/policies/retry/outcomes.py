@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from seawall.core import abandoned, classify
 from seawall.core.errors import TimeLimitExceeded
-from seawall.policies.offloading import outcome_of
-from seawall.policies.transactions import OutsideTransaction
+from seawall.core.threads.offload import outcome_of
+from seawall.core.threads.transactions import OutsideTransaction
 
 _POLICY_MODULES = ("seawall.core.", "seawall.policies.")
 _EARLIER_ATTEMPTS = "seawall_earlier_attempts"
@@ -17,7 +17,7 @@ _NOT_REPEATABLE = "seawall_not_repeatable"
 _CLOSING: set[Any] = set()
 
 
-class Outcome(NamedTuple):
+class AttemptOutcome(NamedTuple):
     """An error, or else a result."""
 
     error: BaseException | None
@@ -34,7 +34,9 @@ def passed_only_policies(error: BaseException) -> bool:
     return all(it.f_globals.get("__name__", "").startswith(_POLICY_MODULES) for it, _ in frames)
 
 
-def timeouts_behind(error: BaseException, work: abandoned.Work | None) -> list[TimeLimitExceeded]:
+def timeouts_behind(
+    error: BaseException, work: abandoned.AbandonedWork | None
+) -> list[TimeLimitExceeded]:
     """The timeouts that made an attempt fail with `error`. `work` is what it left running."""
     found = abandoned.timeouts_in(error)
     if found or work is None:
@@ -44,7 +46,7 @@ def timeouts_behind(error: BaseException, work: abandoned.Work | None) -> list[T
     return [each for each in abandoned.timeouts_in(error.__context__) if each.abandoned in own]
 
 
-def late_outcome(timeout: TimeLimitExceeded) -> tuple[Outcome, bool]:
+def late_outcome(timeout: TimeLimitExceeded) -> tuple[AttemptOutcome, bool]:
     """How the work behind `timeout` ended, and whether only policies were waiting for it.
 
     If other code was waiting, the work's result is not the result of the retried function.
@@ -54,22 +56,22 @@ def late_outcome(timeout: TimeLimitExceeded) -> tuple[Outcome, bool]:
         is_direct = is_direct and passed_only_policies(timeout)
         future = timeout.abandoned
         if not future.done() or future.cancelled():
-            return Outcome(timeout), is_direct
+            return AttemptOutcome(timeout), is_direct
         if (error := future.exception()) is None:
             try:
-                return Outcome(None, outcome_of(future)), is_direct
+                return AttemptOutcome(None, outcome_of(future)), is_direct
             except OutsideTransaction as refusal:
-                return Outcome(refusal), is_direct
+                return AttemptOutcome(refusal), is_direct
         follows_work = follows_work or _EARLIER_ATTEMPTS in vars(timeout) or not is_direct
         if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
             break
         timeout = error
     # The error speaks only for the abandoned work, and the timeout may stand for more.
     if follows_work and classify.is_refusal(error):
-        return Outcome(timeout), is_direct
+        return AttemptOutcome(timeout), is_direct
     if follows_work and not classify.is_permanent(error):
         classify.add_doubt(error)
-    return Outcome(error), is_direct
+    return AttemptOutcome(error), is_direct
 
 
 def note_earlier_attempts(error: BaseException) -> None:

@@ -7,17 +7,17 @@ from typing import Any, Unpack
 from seawall.core import atomics
 from seawall.core.abandoned import RUNNING
 from seawall.core.clock import Clock
-from seawall.core.entry import Plan
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
-from seawall.core.streams import Tries, relay
-from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import block, wait
-from seawall.policies.budget import Credited
+from seawall.core.streams import StreamAttempts, wrap_stream
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import block, wait
+from seawall.core.wrappers import CompiledChain
+from seawall.policies.budget import CreditScope
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
-from seawall.policies.retry.series import Series
 from seawall.policies.retry.settings import RetryKeywords, RetryMetrics, RetrySettings
+from seawall.policies.retry.state import RetryState
 
 
 class Retry(Policy[RetrySettings]):
@@ -38,19 +38,19 @@ class Retry(Policy[RetrySettings]):
 
     kind = "retry"
     settings_type = RetrySettings
-    _repeats = True
+    repeats_calls = True
 
     def __init__(
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[RetryKeywords]
     ) -> None:
         super().__init__(name, clock, settings)
-        self._succeeded_at_once = atomics.tally()
+        self._succeeded_at_once = atomics.fast_counter()
         self._succeeded_later = atomics.counter()
         self._failed_at_once = atomics.counter()
         self._failed_later = atomics.counter()
         # Whether calls have files or iterators as arguments. The first call shows it.
         self._takes_streams: bool | None = None
-        self._refresh()
+        self.refresh_fast_path()
 
     @property
     def metrics(self) -> RetryMetrics:
@@ -63,13 +63,13 @@ class Retry(Policy[RetrySettings]):
         )
 
     def __iter__(self) -> Attempts:
-        return Attempts(Series(self, None, (), {}, returns=False))
+        return Attempts(RetryState(self, None, (), {}, returns=False))
 
     __aiter__ = __iter__
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         settings = self._settings
-        # These need a `Series` even for a call that succeeds at once.
+        # These need a `RetryState` even for a call that succeeds at once.
         extras = settings.result_predicate, settings.budget, settings.max_total_duration
         is_plain = self._takes_streams is False and all(each is None for each in extras)
         self._shortcut = self._succeeded_at_once if is_plain else None
@@ -77,35 +77,37 @@ class Retry(Policy[RetrySettings]):
     def _note_streams(self, found: bool) -> None:
         """Once a call has had a file or an iterator, positions are noted before every call."""
         if not self._takes_streams and found is not self._takes_streams:
-            with self._lock:
+            with self.lock:
                 self._takes_streams = self._takes_streams or found
-                self._refresh()
+                self.refresh_fast_path()
 
-    def _after_first(self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs) -> Series | None:
-        series = Series(self, fn, args, kwargs, has_started=True)
+    def _after_first(
+        self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
+    ) -> RetryState | None:
+        series = RetryState(self, fn, args, kwargs, has_started=True)
         return series if series.after_error(error) else None
 
-    def _plan(self, shape: Shape, rest: Sequence[Guard]) -> Plan:
+    def compile_chain(self, shape: Shape, rest: Sequence[Guard]) -> CompiledChain:
         inner = chain(rest, shape)
         if shape is Shape.PLAIN:
-            plan = Plan(partial(self._repeat, inner))
+            plan = CompiledChain(partial(self._repeat, inner))
         elif shape is Shape.COROUTINE:
-            plan = Plan(partial(self._repeat_async, inner))
+            plan = CompiledChain(partial(self._repeat_async, inner))
         else:
-            return Plan(relay(shape, partial(self._stream_tries, inner)))
+            return CompiledChain(wrap_stream(shape, partial(self._stream_tries, inner)))
         plan.retry, plan.inner = self, inner
         return plan
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        return self._plan(shape, rest).link
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        return self.compile_chain(shape, rest).link
 
     def _repeat(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
     ) -> Any:
         if series is None and (self._shortcut is None or RUNNING):
-            series = Series(self, fn, args, kwargs)
+            series = RetryState(self, fn, args, kwargs)
             if series.budget is not None:
-                with Credited(series.budget):
+                with CreditScope(series.budget):
                     return self._repeat(inner, fn, args, kwargs, series)
         while True:
             if series is not None:
@@ -115,7 +117,7 @@ class Retry(Policy[RetrySettings]):
             try:
                 result = inner(fn, args, kwargs)
             except Exception as error:
-                series = series or Series(self, fn, args, kwargs, has_started=True)
+                series = series or RetryState(self, fn, args, kwargs, has_started=True)
                 if series.after_error(error):
                     continue
                 if not series.has_replacement:
@@ -133,12 +135,12 @@ class Retry(Policy[RetrySettings]):
             return series.conclude()
 
     async def _repeat_async(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
     ) -> Any:
         if series is None and (self._shortcut is None or RUNNING):
-            series = Series(self, fn, args, kwargs)
+            series = RetryState(self, fn, args, kwargs)
             if series.budget is not None:
-                with Credited(series.budget):
+                with CreditScope(series.budget):
                     return await self._repeat_async(inner, fn, args, kwargs, series)
         while True:
             if series is not None:
@@ -148,7 +150,7 @@ class Retry(Policy[RetrySettings]):
             try:
                 result = await inner(fn, args, kwargs)
             except Exception as error:
-                series = series or Series(self, fn, args, kwargs, has_started=True)
+                series = series or RetryState(self, fn, args, kwargs, has_started=True)
                 if series.after_error(error):
                     continue
                 if not series.has_replacement:
@@ -166,9 +168,9 @@ class Retry(Policy[RetrySettings]):
             return series.conclude()
 
     def _stream_tries(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: Series | None = None
-    ) -> Tries:
-        series = series or Series(self, fn, args, kwargs, returns=False)
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
+    ) -> StreamAttempts:
+        series = series or RetryState(self, fn, args, kwargs, returns=False)
         is_first = True
         while True:
             attempt = StreamAttempt(series, waits=not is_first)
@@ -177,8 +179,8 @@ class Retry(Policy[RetrySettings]):
                 return
             is_first = False
 
-    def _around_stream(
-        self, unfinished: Unfinished, rest: Sequence[Guard]
+    def stream_layer(
+        self, unfinished: UnfinishedResult, rest: Sequence[Guard]
     ) -> tuple[Guard | None, Sequence[Guard]]:
         return _Continued(self, unfinished.states.pop(self, None)), rest
 
@@ -188,16 +190,16 @@ class _Continued(Guard):
 
     __slots__ = ("_retry", "_series")
 
-    def __init__(self, retry: Retry, series: Series | None) -> None:
+    def __init__(self, retry: Retry, series: RetryState | None) -> None:
         self._retry, self._series = retry, series
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape)
 
-        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> Tries:
-            series = self._series or Series(
+        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
+            series = self._series or RetryState(
                 self._retry, fn, args, kwargs, returns=False, has_started=True
             )
             return self._retry._stream_tries(inner, fn, args, kwargs, series)
 
-        return relay(shape, tries)
+        return wrap_stream(shape, tries)

@@ -12,7 +12,7 @@ from seawall.core import classify
 from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import CallNotPermitted, Rejected
 from seawall.core.log import log
-from seawall.core.matching import matches, matches_all, names_class_of
+from seawall.core.matchers import matches, matches_all, names_class_of
 from seawall.core.settings import Duration
 from seawall.policies.backoff import backoff
 from seawall.policies.retry.settings import RetrySettings

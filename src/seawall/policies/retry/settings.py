@@ -6,9 +6,17 @@ from typing import Any, Self
 
 from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.matching import ErrorPredicate, ExceptionEntry, ExceptionList
+from seawall.core.matchers import ErrorPredicate, ExceptionEntry, ExceptionList
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import Duration, Exceptions, Flag, Function, Instance, Whole, setting
+from seawall.core.settings import (
+    Boolean,
+    Duration,
+    Exceptions,
+    Function,
+    Instance,
+    Integer,
+    setting,
+)
 from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
 from seawall.policies.budget import RetryBudget
 from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
@@ -16,11 +24,11 @@ from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RetrySettings(PolicySettings):
-    max_attempts: int = setting(3, Whole(1), "How many attempts a call gets, the first included.")
+    max_attempts: int = setting(3, Integer(1), "How many attempts a call gets, the first included.")
     wait_duration: float = setting(0.5, Duration(), "The wait after the first failed attempt.")
     enable_exponential_backoff: bool = setting(
         False,
-        Flag(),
+        Boolean(),
         "Whether each wait is longer. In code, either of the next two settings turns it on.",
     )
     exponential_backoff_multiplier: float = setting(
@@ -30,7 +38,7 @@ class RetrySettings(PolicySettings):
         None, Duration(MILLISECOND), "With backoff, the longest wait."
     )
     enable_randomized_wait: bool = setting(
-        False, Flag(), "Whether waits are randomized. In code, the next setting turns it on."
+        False, Boolean(), "Whether waits are randomized. In code, the next setting turns it on."
     )
     randomized_wait_factor: float = setting(
         0.5, JITTER, "A randomized wait is up to this fraction shorter or longer."
@@ -41,7 +49,9 @@ class RetrySettings(PolicySettings):
         "Gives the wait after a failed attempt, in place of the settings above.",
     )
     enable_full_jitter: bool = setting(
-        False, Flag(), "Whether each wait is drawn evenly from zero up to what it would have been."
+        False,
+        Boolean(),
+        "Whether each wait is drawn evenly from zero up to what it would have been.",
     )
     retry_after: Callable[[Any], object] | None = setting(
         None,
@@ -58,7 +68,7 @@ class RetrySettings(PolicySettings):
         None, Instance(RetryBudget), "A budget that each attempt after the first is taken from."
     )
     idempotent: bool = setting(
-        False, Flag(), "Whether an attempt may start while one that timed out is still running."
+        False, Boolean(), "Whether an attempt may start while one that timed out is still running."
     )
     retry_exceptions: tuple[ExceptionEntry, ...] = setting(
         (),
@@ -80,7 +90,7 @@ class RetrySettings(PolicySettings):
         "Receives each result that is thrown away, for example to close it.",
     )
     fail_after_max_attempts: bool = setting(
-        False, Flag(), "Raise `MaxRetriesExceeded` instead of returning the last bad result."
+        False, Boolean(), "Raise `MaxRetriesExceeded` instead of returning the last bad result."
     )
 
     @classmethod
@@ -88,7 +98,7 @@ class RetrySettings(PolicySettings):
         # `super()` needs its arguments in a dataclass with slots.
         return super(RetrySettings, cls).build(owner, with_implied_flags(values), base)
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         varies = self.enable_exponential_backoff or self.enable_randomized_wait
         if varies and nanos(self.wait_duration) < MILLISECOND:
             raise ConfigError(

@@ -2,9 +2,9 @@
 
 Each process keeps its own window and its own copy of the state, so a call through a closed breaker
 asks nobody. The windows are reported in the background, and the fleet opens when they fail together
-(see `pooling`). A process that moves the fleet tells the store, and the others follow at their next
-beat. A process whose own window fails while the fleet's does not is "apart": it opens, probes and
-closes by itself, until it has closed or the fleet moves.
+(see `fleet_window`). A process that moves the fleet tells the store, and the others follow at their
+next beat. A process whose own window fails while the fleet's does not is "apart": it opens, probes
+and closes by itself, until it has closed or the fleet moves.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,24 +12,30 @@ from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import CallNotPermitted
-from seawall.core.events.policies import CircuitBreakerNotPermitted
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.sharing import MICROSECOND, Record
-from seawall.core.states import State
-from seawall.core.waiting import Steps, block
-from seawall.policies.breaker.machine import Machine, Notice, Phase
-from seawall.policies.breaker.outcomes import Outcome
+from seawall.core.shared_state import MICROSECOND, SharedRecord
+from seawall.core.waits import Steps, block
+from seawall.policies.breaker.outcomes import CallOutcome
 from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
-from seawall.policies.breaker.windows import Window
-from seawall.policies.overrides.obeying import Overrides
-from seawall.policies.overrides.unregistered import oversee
-from seawall.policies.shared.link import RETRY_AFTER, Link
-from seawall.policies.shared.machine import FleetMachine
-from seawall.policies.shared.pulse import BEAT, BREAKERS, in_event_loop
-from seawall.policies.shared.reporting import Reporter
+from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
+from seawall.policies.breaker.windows import SlidingWindow
+from seawall.policies.events import CircuitBreakerNotPermitted
+from seawall.policies.overrides.controller import Overrides
+from seawall.policies.overrides.standalone import oversee
+from seawall.policies.shared.breaker_state import (
+    AUTOMATIC,
+    LocalUpdate,
+    MergeResult,
+    SharedBreakerState,
+    rule,
+)
+from seawall.policies.shared.client import RETRY_AFTER, StoreClient
+from seawall.policies.shared.monitor import BEAT, BREAKERS, in_event_loop
+from seawall.policies.shared.reporter import Reporter
 from seawall.policies.shared.settings import OnStoreError
-from seawall.policies.shared.verdict import AUTOMATIC, News, Ruling, Verdict, rule
+from seawall.policies.shared.state_machine import FleetStateMachine
 
 
 class SharedCircuitBreaker(CircuitBreaker):
@@ -51,13 +57,15 @@ class SharedCircuitBreaker(CircuitBreaker):
         "_wanting",
     )
 
-    _machine: FleetMachine
+    _machine: FleetStateMachine
 
     def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
         super().__init__(name, **keywords)
-        self._fleet = Link(self, store, self._work, self._store_changed)
-        self._machine = FleetMachine(self._settings, self._fleet.state.clock.now, self.clock.random)
-        self._refresh()
+        self._fleet = StoreClient(self, store, self._work, self._store_changed)
+        self._machine = FleetStateMachine(
+            self._settings, self._fleet.state.clock.now, self.clock.random
+        )
+        self.refresh_fast_path()
         # The fleet's epoch as last seen, its record's text, and the local phase that stands for it.
         self._epoch: str | None = None
         self._text: str | None = None
@@ -94,7 +102,7 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._insist()
 
     def _insist(self) -> None:
-        with self._lock:
+        with self.lock:
             self._aloof, self._insists = False, not self._fleet.down
             self._fleet_move = self._machine.phase
             self._set_apart(False)
@@ -107,22 +115,22 @@ class SharedCircuitBreaker(CircuitBreaker):
 
     def _go_back(self, to: State, now: int) -> None:
         self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
-        self._machine.move(to if self._aloof else State.CLOSED, now)
+        self._machine.transition_to(to if self._aloof else State.CLOSED, now)
         self._shared_phase, self._epoch = self._machine.phase, None
         self._fleet.is_current, self._is_stale = False, True
-        self._fleet.kick()
+        self._fleet.wake()
 
-    def _overseen_by(self, overseer: Overrides) -> Overrides:
+    def register_overrides(self, overseer: Overrides) -> Overrides:
         self._overseer = self._overseer or overseer
         return self._overseer
 
-    def _enter(self) -> Ticket | None:
+    def try_admit(self) -> Ticket | None:
         phase, link, now = self._machine.phase, self._fleet, self._now
         if phase.admits_all and link.is_current and not link.down:
             return phase, now()
         return None
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
         link = self._fleet
         if not link.is_current:
             yield from self._catch_up()
@@ -131,7 +139,7 @@ class SharedCircuitBreaker(CircuitBreaker):
                 yield from link.ask()
                 return (yield from self._admit_now(args, kwargs))
             finally:
-                with self._lock:
+                with self.lock:
                     self._wanting -= 1
         return (yield from self._admit_now(args, kwargs))
 
@@ -139,31 +147,31 @@ class SharedCircuitBreaker(CircuitBreaker):
         link, phase = self._fleet, self._machine.phase
         if link.down and phase.state in AUTOMATIC:
             if link.on_error is OnStoreError.REJECT:
-                with self._lock:
+                with self.lock:
                     self._refusals += 1
-                self._emit(CircuitBreakerNotPermitted)
+                self.emit(CircuitBreakerNotPermitted)
                 raise CallNotPermitted(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
             if link.on_error is OnStoreError.ALLOW:
                 # A phase that is not the machine's: the call is counted, and changes nothing.
-                return Phase(State.METRICS_ONLY, Window(1, 1), 0), self._now()
-        return (yield from super()._admit(args, kwargs))
+                return Phase(State.METRICS_ONLY, SlidingWindow(1, 1), 0), self._now()
+        return (yield from super().admit(args, kwargs))
 
-    def _ok(self, ticket: Ticket, result: Any) -> Steps[None] | None:
-        CircuitBreaker._ok(self, ticket, result)
+    def on_success(self, ticket: Ticket, result: Any) -> Steps[None] | None:
+        CircuitBreaker.on_success(self, ticket, result)
         phase = ticket[0]
         if phase is self._machine.phase and phase.admits_all:
             return None
         return self._report(phase)
 
-    def _fail(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
-        super()._fail(ticket, error)
+    def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
+        super().on_error(ticket, error)
         # Whoever is cancelled or interrupted is not kept waiting. The next beat tells the store.
         return self._report(ticket[0]) if isinstance(error, Exception) else None
 
     def _finish(
         self,
         ticket: Ticket,
-        judge: Callable[[CircuitBreakerSettings, Any], Outcome],
+        judge: Callable[[CircuitBreakerSettings, Any], CallOutcome],
         subject: Any,
         error: Exception | None,
     ) -> None:
@@ -173,7 +181,7 @@ class SharedCircuitBreaker(CircuitBreaker):
         is_bad = machine.failed + machine.slow > bad_calls
         if is_bad and not self._aloof and SYSTEM_CLOCK.now() >= self._reporter.resumes_at:
             self._reporter.postpone()
-            self._fleet.kick()
+            self._fleet.wake()
 
     def _report(self, phase: Phase) -> Steps[None] | None:
         """Waiting means that a process which trips and exits has still warned the others."""
@@ -187,12 +195,12 @@ class SharedCircuitBreaker(CircuitBreaker):
     def _refusal(self, phase: Phase, now: int) -> CallNotPermitted:
         return super()._refusal(phase, self._machine.time())
 
-    def _want_probe(self, machine: Machine, _: int) -> bool:
+    def _want_probe(self, machine: StateMachine, _: int) -> bool:
         phase, now = machine.phase, self._machine.time()
         if self._machine.alone:
             return False
         if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
-            machine.move(State.HALF_OPEN, now)
+            machine.transition_to(State.HALF_OPEN, now)
         elif phase.state is not State.HALF_OPEN or phase.probes_left > self._wanting:
             return False
         if not self._has_moved() and SYSTEM_CLOCK.now() < self._ask_again_at:
@@ -213,25 +221,25 @@ class SharedCircuitBreaker(CircuitBreaker):
             self._is_apart = is_apart
             self._machine.go_alone(is_apart or self._fleet.down, self._now())
 
-    def _watch(self, record: Record | None, now: int) -> None:
+    def _watch(self, record: SharedRecord | None, now: int) -> None:
         if self._aloof:
             return
         self._reporter.set_store_time(now)
         self._sample()
         self._is_stale |= (record and record.text) != self._text
         if self._is_stale or self._has_moved() or self._reporter.is_due:
-            self._fleet.kick()
+            self._fleet.wake()
 
     def _flush(self) -> None:
         """Otherwise the pool would hear of short-lived processes only when they fail."""
         self._sample()
         if not self._aloof and self._reporter.stop_waiting():
-            self._fleet.kick()
+            self._fleet.wake()
 
     def _sample(self) -> None:
         """Log the calls since the last sample. An open breaker keeps the window that tripped."""
         machine, reporter = self._machine, self._reporter
-        with self._lock:
+        with self.lock:
             phase = machine.phase
             if self._shared_phase.state is not State.CLOSED:
                 reporter.stop_judging()
@@ -244,13 +252,13 @@ class SharedCircuitBreaker(CircuitBreaker):
     def _store_changed(self) -> None:
         self._insists, self._is_stale = False, True
         self._decide(lambda _, now: self._machine.go_alone(self._fleet.down or self._is_apart, now))
-        self._fleet.kick()
+        self._fleet.wake()
 
     def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
         # A first call, also after a fork or a closing of the store, waits for the overrides too.
         overseer = None if self._fleet.is_current else self._overseer
         if overseer is not None:
-            overseer._fetch(timeout)
+            overseer.fetch_from_store(timeout)
         has_probes = False
         if not self._aloof:
             self._fleet.join(timeout)
@@ -259,9 +267,9 @@ class SharedCircuitBreaker(CircuitBreaker):
             if requests or in_trial or self._is_stale or self._has_moved() or self._insists:
                 has_probes = self._exchange(timeout)
         self._fleet.answered()
-        self._announce_moves()
+        self.deliver_transitions()
         if overseer is not None:
-            overseer._apply_to([self], {})
+            overseer.apply_to([self], {})
         return [True] * len(requests), BEAT if has_probes else None
 
     def _pool_calls(self, timeout: int) -> None:
@@ -274,7 +282,7 @@ class SharedCircuitBreaker(CircuitBreaker):
         if self._has_moved():
             self._reporter.hurry()
         exceeded = self._reporter.run(self._epoch, self._settings, timeout)
-        with self._lock:
+        with self.lock:
             phase = machine.phase
             was_moved_by_hand = phase is not closed and phase is self._fleet_move
             if self._aloof or was_moved_by_hand or self._shared_phase is not closed:
@@ -286,42 +294,42 @@ class SharedCircuitBreaker(CircuitBreaker):
                 self._set_apart(False)
             elif phase is seen:
                 self._set_apart(True)
-            self._refresh()
+            self.refresh_fast_path()
 
-    def _open_fleet(self, exceeded: list[Notice]) -> None:
+    def _open_fleet(self, exceeded: list[PendingEvent]) -> None:
         """Runs under the lock."""
         machine = self._machine
         self._set_apart(False)
         if machine.phase.state is State.CLOSED:
-            machine.notices += exceeded
+            machine.pending_events += exceeded
         if machine.phase.state is not State.OPEN:
-            machine.move(State.OPEN, self._now())
+            machine.transition_to(State.OPEN, self._now())
         self._fleet_move = machine.phase
 
     def _exchange(self, timeout: int) -> bool:
         """Tell the store the news and take its ruling. Gives whether probes are to stay leased."""
         self._is_stale = False
         # Not through `_decide`: listeners run later, since their time is not the store's silence.
-        with self._lock:
+        with self.lock:
             self._machine.run_timers(self._now())
             news = self._gather()
-            self._refresh()
+            self.refresh_fast_path()
         if news is None:
             return False
 
-        def decide(old: Record | None, now: int) -> tuple[Record | None, Ruling]:
-            verdict = None if old is None else Verdict.read(old, now)
+        def decide(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, MergeResult]:
+            verdict = None if old is None else SharedBreakerState.read(old, now)
             ruling = rule(news, verdict, now, self._settings, self.clock.random)
             new = None if ruling.verdict is None else ruling.verdict.record(now)
             self._text = None if new is None else new.text
             return None if old is not None and old.text == self._text else new, ruling
 
-        ruling = self._fleet.state.change(BREAKERS, self.name, decide, timeout)
+        ruling = self._fleet.state.update_record(BREAKERS, self.name, decide, timeout)
         self._reporter.set_store_time(ruling.now)
         self._fleet.answered()
         return self._decide(lambda *_: self._adopt(news, ruling))
 
-    def _gather(self) -> News | None:
+    def _gather(self) -> LocalUpdate | None:
         if self._aloof:
             return None
         machine, link = self._machine, self._fleet
@@ -332,11 +340,13 @@ class SharedCircuitBreaker(CircuitBreaker):
         is_for_fleet = insists or phase is self._fleet_move or phase.state not in AUTOMATIC
         if self._shared_phase.state is State.CLOSED and not is_for_fleet:
             # Only the pooled calls take a closed fleet anywhere.
-            return News(link.member, self._epoch, self._shared_phase, False, False, now, [], 0, 0)
+            return LocalUpdate(
+                link.member, self._epoch, self._shared_phase, False, False, now, [], 0, 0
+            )
         machine.forget_hung_probes()
         # Probes that nobody here waits for go back to the fleet.
         phase.probes_left = min(phase.probes_left, self._wanting)
-        return News(
+        return LocalUpdate(
             link.member,
             self._epoch,
             phase,
@@ -349,7 +359,7 @@ class SharedCircuitBreaker(CircuitBreaker):
             has_peers=has_peers,
         )
 
-    def _adopt(self, news: News, ruling: Ruling) -> bool:
+    def _adopt(self, news: LocalUpdate, ruling: MergeResult) -> bool:
         """Take over the fleet's state. Gives whether this process has probes to keep leased."""
         machine, verdict, now = self._machine, ruling.verdict, self._machine.time()
         if self._aloof or self._insists or self._epoch != news.seen:
@@ -361,7 +371,7 @@ class SharedCircuitBreaker(CircuitBreaker):
             self._shared_phase = news.phase
         elif verdict.epoch != news.seen:
             self._set_apart(False)
-            machine.move(verdict.state, now)
+            machine.transition_to(verdict.state, now)
             phase = self._shared_phase = machine.phase
             phase.openings = verdict.openings
             ends = verdict.ends
@@ -373,9 +383,9 @@ class SharedCircuitBreaker(CircuitBreaker):
         self._ask_again_at = SYSTEM_CLOCK.now() + BEAT if ruling.probes < news.wanted else 0
         return machine.running + machine.phase.probes_left > 0
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         was_in_step = self._machine.phase is self._shared_phase
-        super()._after_fork()
+        super().after_fork()
         if was_in_step:
             self._shared_phase = self._machine.phase
         self._wanting, self._insists = 0, False

@@ -9,27 +9,27 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.errors import BulkheadFull
-from seawall.core.events.policies import (
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.shared_state import MICROSECOND, PermitClaim
+from seawall.core.waits import Park, Steps, block
+from seawall.policies.bulkhead import Bulkhead, BulkheadMetrics, BulkheadSettings, Waiter
+from seawall.policies.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
     BulkheadCallRejected,
 )
-from seawall.core.shapes import Args, Kwargs
-from seawall.core.sharing import MICROSECOND, Claim
-from seawall.core.waiting import Park, Steps, block
-from seawall.policies.bulkhead import Bulkhead, BulkheadMetrics, BulkheadSettings, Waiter
-from seawall.policies.shared.link import RETRY_AFTER, Link, NoAnswer
+from seawall.policies.shared.client import RETRY_AFTER, NoAnswer, StoreClient
 from seawall.policies.shared.settings import OnStoreError
 
 # While calls wait, the store is asked again after a pause that doubles between these.
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 2 * MILLISECOND, 25 * MILLISECOND
+_MIN_PAUSE, _MAX_PAUSE = 2 * MILLISECOND, 25 * MILLISECOND
 
 
-class _Permit(NamedTuple):
+class _LeasedPermit(NamedTuple):
     """The `line` that a call came through, which a forked child does not share."""
 
     line: object
-    scope: abandoned.Scope | None
+    scope: abandoned.AbandonScope | None
 
 
 class SharedBulkhead(Bulkhead):
@@ -49,7 +49,7 @@ class SharedBulkhead(Bulkhead):
 
     def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
         super().__init__(name, **keywords)
-        self._fleet = Link(self, store, self._work, self._store_changed)
+        self._fleet = StoreClient(self, store, self._work, self._store_changed)
         self._fleet.refresher = self._count_others
         self._fleet.pulse.add(self._fleet)
 
@@ -62,55 +62,55 @@ class SharedBulkhead(Bulkhead):
     def metrics(self) -> BulkheadMetrics:
         """The permits that are free in the fleet, and the calls that wait in this process."""
         block(self._fleet.ask())
-        with self._lock:
+        with self.lock:
             limit = self._settings.max_concurrent_calls
             mine = min(self._local_limit(), limit) if self._fleet.down else limit - self._others
             return BulkheadMetrics(max(mine - self._running, 0), limit, len(self._line))
 
-    def _enter(self) -> None:
+    def try_admit(self) -> None:
         return None
 
-    def _admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
         line, waiter, link = self._line, Waiter(), self._fleet
-        patience = within_deadline(nanos(self._settings.max_wait_duration))
-        give_up_at = self.clock.now() + patience
-        with self._lock:
+        max_wait = within_deadline(nanos(self._settings.max_wait_duration))
+        give_up_at = self.clock.now() + max_wait
+        with self.lock:
             line[waiter] = None
         try:
             answer = yield from link.ask()
             if answer is NoAnswer.DOWN:
                 self._store_changed()
-            if patience and not waiter.is_set:
+            if max_wait and not waiter.is_set:
                 yield Park(self.clock, waiter, give_up_at)
         except BaseException:
             if self._step_out(waiter):
                 self._return(line)
-                link.kick()
+                link.wake()
             raise
         if self._step_out(waiter):
-            self._emit(BulkheadCallPermitted)
-            return _Permit(line, abandoned.watch())
-        self._emit(BulkheadCallRejected)
-        if (link.down and not self._local_limit()) or (answer is NoAnswer.BUSY and not patience):
+            self.emit(BulkheadCallPermitted)
+            return _LeasedPermit(line, abandoned.watch())
+        self.emit(BulkheadCallRejected)
+        if (link.down and not self._local_limit()) or (answer is NoAnswer.BUSY and not max_wait):
             raise BulkheadFull(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
         limit = self._settings.max_concurrent_calls
         raise BulkheadFull(
-            f"{self._title} is full: it allows {limit} at once, in all processes together",
+            f"{self.title} is full: it allows {limit} at once, in all processes together",
             policy=self.name,
         )
 
-    def _ok(self, ticket: Any, result: Any) -> Steps[None] | None:
+    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         return self._finish(ticket, None)
 
-    def _fail(self, ticket: Any, error: BaseException) -> Steps[None] | None:
+    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
         return self._finish(ticket, error)
 
-    def _finish(self, permit: _Permit, error: BaseException | None) -> Steps[None] | None:
+    def _finish(self, permit: _LeasedPermit, error: BaseException | None) -> Steps[None] | None:
         if (work := abandoned.left_running(permit.scope, error)) is not None:
             work.add_done_callback(lambda _: self._finish_unawaited(permit.line))
         elif error is None or isinstance(error, Exception):
             self._return(permit.line)
-            self._emit(BulkheadCallFinished)
+            self.emit(BulkheadCallFinished)
             # Waiting means that once a call has returned, any process can have its permit.
             return self._fleet.ask()
         else:
@@ -119,17 +119,17 @@ class SharedBulkhead(Bulkhead):
 
     def _finish_unawaited(self, line: object) -> None:
         self._return(line)
-        self._fleet.kick()
-        self._emit(BulkheadCallFinished)
+        self._fleet.wake()
+        self.emit(BulkheadCallFinished)
 
     def _return(self, line: object) -> None:
-        with self._lock:
+        with self.lock:
             self._running -= line is self._line
             self._serve_locally()
 
     def _step_out(self, waiter: Waiter) -> bool:
         """Leave the line. Gives whether that is with a permit."""
-        with self._lock:
+        with self.lock:
             self._line.pop(waiter, None)
             return waiter.has_permit
 
@@ -138,21 +138,23 @@ class SharedBulkhead(Bulkhead):
         limit, lease = settings.max_concurrent_calls, nanos(settings.lease)
         if self._line:
             link.join(timeout)
-        with self._lock:
+        with self.lock:
             held, wanted = self._running, min(len(self._line), limit)
         waits = settings.max_wait_duration > 0
-        claim = Claim(self.name, link.member, held, wanted, waits, limit, lease // MICROSECOND)
-        grant = link.state.hold(claim, timeout)
+        claim = PermitClaim(
+            self.name, link.member, held, wanted, waits, limit, lease // MICROSECOND
+        )
+        grant = link.state.lease_permits(claim, timeout)
         # If this process was paused meanwhile, the permits may already be someone else's.
         if grant is None or SYSTEM_CLOCK.now() - started > lease // 2:
             return [None] * len(requests), 0
-        with self._lock:
+        with self.lock:
             self._reported = held + grant.permits
             self._others = grant.taken - self._reported
             self._heard_at = started
             if not link.down:
                 self._serve(grant.permits)
-            self._pause = _SHORTEST_PAUSE if grant.permits else min(2 * self._pause, _LONGEST_PAUSE)
+            self._pause = _MIN_PAUSE if grant.permits else min(2 * self._pause, _MAX_PAUSE)
             delay: int | None = None
             if self._running < held + grant.permits:
                 delay = 0
@@ -170,8 +172,10 @@ class SharedBulkhead(Bulkhead):
             return
         # A holder that has and wants nothing changes nothing.
         limit = self._settings.max_concurrent_calls
-        grant = self._fleet.state.hold(Claim(self.name, "", 0, 0, False, limit, 0), timeout)
-        with self._lock:
+        grant = self._fleet.state.lease_permits(
+            PermitClaim(self.name, "", 0, 0, False, limit, 0), timeout
+        )
+        with self.lock:
             if grant is not None and self._heard_at < started:
                 self._others = grant.taken
 
@@ -207,18 +211,18 @@ class SharedBulkhead(Bulkhead):
         return self._fleet.down and self._fleet.on_error is OnStoreError.REJECT
 
     def _store_changed(self) -> None:
-        with self._lock:
+        with self.lock:
             self._serve_locally()
         if not self._fleet.down:
-            self._fleet.kick()
+            self._fleet.wake()
 
-    def _settings_changed(self, before: BulkheadSettings) -> None:
+    def on_settings_changed(self, before: BulkheadSettings) -> None:
         self._store_changed()
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         """There is no hot path."""
 
     def _start_afresh(self) -> None:
         self._line = OrderedDict()
         self._running = self._reported = self._others = self._heard_at = 0
-        self._pause = _SHORTEST_PAUSE
+        self._pause = _MIN_PAUSE

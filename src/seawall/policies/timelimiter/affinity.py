@@ -21,10 +21,10 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from seawall.core.shapes import Args, Fn, Kwargs, Link
+from seawall.core.threads.transactions import OutsideTransaction, open_django_transactions
 from seawall.policies.retry.outcomes import add_note
 from seawall.policies.timelimiter.attempt_writes import run_attempt
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.policies.transactions import OutsideTransaction, open_django_transactions
 
 # How many objects are looked at for one call, and how many items of one list or dict.
 MAX_OBJECTS, MAX_ITEMS = 300, 16
@@ -84,7 +84,7 @@ class AffinityTimeLimiter(TimeLimiter):
                 self._learned.add(_code_of(fn))
                 add_note(
                     error,
-                    f"{self._title} ran the function on another thread, and will keep it on its "
+                    f"{self.title} ran the function on another thread, and will keep it on its "
                     "caller's from now on. Pass inline=True to seawall.standard to do so always.",
                 )
             raise

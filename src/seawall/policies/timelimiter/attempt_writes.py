@@ -13,13 +13,13 @@ from contextlib import suppress
 from typing import Any
 
 from seawall.core import classify
+from seawall.core.threads.sessions import has_uncommitted_writes
 from seawall.policies.retry.outcomes import add_note, forbid_repeat
-from seawall.policies.sessions import has_uncommitted_writes
 
 _CURRENT = threading.local()
 
 
-class _Attempt:
+class _AttemptWrites:
     def __init__(self, connections: Sequence[Any]) -> None:
         self.changes = {each: _changes(each) for each in connections}
         # The sessions and connections whose transaction, if they have one, is this attempt's.
@@ -53,7 +53,7 @@ def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
     """Run `call`, which may use these `connections` and sessions, and any other session."""
     if hasattr(sys.modules.get("sqlalchemy.orm"), "Session"):
         _listen()
-    outer, attempt = getattr(_CURRENT, "attempts", ()), _Attempt(connections)
+    outer, attempt = getattr(_CURRENT, "attempts", ()), _AttemptWrites(connections)
     _CURRENT.attempts = (*outer, attempt)
     try:
         return call()

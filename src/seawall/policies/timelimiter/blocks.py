@@ -28,7 +28,7 @@ class TimedBlock:
     def __enter__(self) -> None:
         if not self._limiter.settings.inline:
             raise TypeError(
-                f"{self._limiter._title} cannot interrupt a plain block. Use `async with`, pass a "
+                f"{self._limiter.title} cannot interrupt a plain block. Use `async with`, pass a "
                 "function to call(), or set inline=True to only set the deadline."
             )
         self._begin(None)
@@ -39,7 +39,7 @@ class TimedBlock:
         if self._countdown is not None:
             if error is not None:
                 effects.note_failure(error)
-            self._limiter._end(self._countdown, error)
+            self._limiter.end_countdown(self._countdown, error)
             if error is None:
                 effects.note_success()
 
@@ -54,7 +54,7 @@ class TimedBlock:
     def _begin(self, task: Any) -> None:
         if self._countdown is not None:
             raise RuntimeError("a guard() object serves one block; call guard() for each use")
-        self._countdown = self._limiter._begin(task)
+        self._countdown = self._limiter.start_countdown(task)
 
 
 class TimedStream:
@@ -84,13 +84,13 @@ class TimedStream:
 
     async def aclose(self) -> None:
         if self._countdown is not None:
-            self._countdown.lapse()
+            self._countdown.deactivate()
         await self._stream.aclose()
 
     async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
         limiter, countdown = self._limiter, self._countdown
         if countdown is None:
-            countdown = self._countdown = limiter._begin(_this_task())
+            countdown = self._countdown = limiter.start_countdown(_this_task())
         elif self._is_manager:
             return await advance(argument)
         elif countdown.active:
@@ -100,10 +100,12 @@ class TimedStream:
         try:
             item = await advance(argument)
         except BaseException as error:
-            limiter._end(countdown, None if isinstance(error, StopAsyncIteration) else error)
+            limiter.end_countdown(
+                countdown, None if isinstance(error, StopAsyncIteration) else error
+            )
             raise
         if self._is_manager:
-            limiter._end(countdown, None)
+            limiter.end_countdown(countdown, None)
         else:
             countdown.suspend(None)
         return item

@@ -54,7 +54,7 @@ class Countdown(Deadline):
         fired, self._fired = self._fired, None
         threads, self.threads = self.threads, ()
         for thread in threads:
-            abandoned.leave(thread)
+            abandoned.abandon(thread)
         only_ours = task.uncancel() <= self._cancellations
         cancelled = isinstance(error, sys.modules["asyncio"].CancelledError)
         return fired.error() if only_ours and cancelled else None
@@ -85,5 +85,5 @@ class Countdown(Deadline):
             return
         self._fired, self.threads = binding, awaited_threads(task)
         for thread in self.threads:
-            abandoned.announce(thread)
+            abandoned.track_early(thread)
         task.cancel()

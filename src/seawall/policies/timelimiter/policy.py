@@ -8,21 +8,22 @@ from seawall.core import atomics
 from seawall.core.clock import Clock
 from seawall.core.durations import nanos
 from seawall.core.errors import BulkheadFull, TimeLimitExceeded
-from seawall.core.events.policies import TimeLimiterError, TimeLimiterSuccess, TimeLimiterTimeout
 from seawall.core.guard import Guard, chain
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
 from seawall.core.streams import stands_for_manager
-from seawall.core.unfinished import Unfinished
-from seawall.core.waiting import wait
-from seawall.policies.offloading import (
-    Job,
-    Pending,
+from seawall.core.threads.cache import THREAD_CACHE
+from seawall.core.threads.offload import (
+    FutureLike,
+    OffloadedCall,
     await_within_deadline,
     block_within_deadline,
     outcome_of,
     start_task,
 )
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import wait
+from seawall.policies.events import TimeLimiterError, TimeLimiterSuccess, TimeLimiterTimeout
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.countdown import Countdown
 from seawall.policies.timelimiter.settings import (
@@ -30,7 +31,6 @@ from seawall.policies.timelimiter.settings import (
     TimeLimiterMetrics,
     TimeLimiterSettings,
 )
-from seawall.policies.timelimiter.threads import THREADS
 
 
 class TimeLimiter(Policy[TimeLimiterSettings]):
@@ -52,8 +52,8 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
         self._successes = atomics.counter()
         self._failures = atomics.counter()
         self._timeouts = atomics.counter()
-        self._abandoned: set[Pending] = set()
-        self._refresh()
+        self._abandoned: set[FutureLike] = set()
+        self.refresh_fast_path()
 
     @property
     def metrics(self) -> TimeLimiterMetrics:
@@ -69,17 +69,17 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
         """Limit a block: `async with limiter.guard():`. With `inline=True`, also a plain `with`."""
         return TimedBlock(self)
 
-    def _accept(self, fn: Fn, shape: Shape) -> None:
+    def check_function(self, fn: Fn, shape: Shape) -> None:
         if shape is Shape.GENERATOR:
             raise TypeError(
-                f"{self._title} cannot interrupt the generator {name_of(fn)}. "
+                f"{self.title} cannot interrupt the generator {name_of(fn)}. "
                 "Limit the calls inside it, or the function that consumes it."
             )
 
-    def _link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape)
         # A pool already runs the call elsewhere, and waits for it no longer than the deadline.
-        pooled = bool(rest) and rest[0]._offloads
+        pooled = bool(rest) and rest[0].offloads_calls
         if shape is Shape.COROUTINE:
             return self._async_link(inner, pooled)
         if shape is Shape.ASYNC_GENERATOR:
@@ -87,27 +87,27 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
                 self, inner(fn, args, kwargs), is_manager=stands_for_manager(fn)
             )
         if shape is Shape.GENERATOR:
-            return lambda fn, args, kwargs: self._accept(fn, shape)
+            return lambda fn, args, kwargs: self.check_function(fn, shape)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            countdown = self._begin(None)
+            countdown = self.start_countdown(None)
             try:
                 if pooled or self._settings.inline:
                     result = inner(fn, args, kwargs)
                 else:
                     result = self._call_on_thread(inner, fn, args, kwargs)
             except BaseException as error:
-                self._end(countdown, error)
+                self.end_countdown(countdown, error)
                 raise
-            self._end(countdown, None)
+            self.end_countdown(countdown, None)
             return result
 
         return link
 
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        job = Job(partial(inner, fn, args, kwargs))
+        job = OffloadedCall(partial(inner, fn, args, kwargs))
         try:
-            block_within_deadline(job.future, partial(THREADS.start, job), self.clock)
+            block_within_deadline(job.future, partial(THREAD_CACHE.start, job), self.clock)
             return outcome_of(job.future)
         finally:
             del job  # An error's traceback holds this frame, which must not hold the error.
@@ -117,7 +117,9 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
 
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             cancels = self._settings.cancel_running_future
-            countdown = self._begin(asyncio.current_task() if cancels and not pooled else None)
+            countdown = self.start_countdown(
+                asyncio.current_task() if cancels and not pooled else None
+            )
             try:
                 if cancels or pooled:
                     result = await inner(fn, args, kwargs)
@@ -129,18 +131,19 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
                     finally:
                         del task
             except BaseException as error:
-                self._end(countdown, error)
+                self.end_countdown(countdown, error)
                 raise
-            self._end(countdown, None)
+            self.end_countdown(countdown, None)
             return result
 
         return link
 
-    def _begin(self, task: Any) -> Countdown:
+    def start_countdown(self, task: Any) -> Countdown:
+        """Start the time limit of one call. `end_countdown` must follow."""
         settings = self._settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             raise BulkheadFull(
-                f"{self._title} has {len(self._abandoned)} calls that timed out and still run",
+                f"{self.title} has {len(self._abandoned)} calls that timed out and still run",
                 policy=self.name,
             )
         countdown = Countdown(self.name, self.clock, self._limit, settings.cancel_running_future)
@@ -154,7 +157,7 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
             self._record(countdown, error)
             raise
 
-    def _end(self, countdown: Countdown, error: BaseException | None) -> None:
+    def end_countdown(self, countdown: Countdown, error: BaseException | None) -> None:
         """Close the books on a call. Raises in place of a cancellation by its own deadline."""
         timeout = countdown.suspend(error)
         self._record(countdown, timeout or error)
@@ -167,22 +170,22 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
     def _record(self, countdown: Countdown, error: BaseException | None) -> None:
         timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
         if timeout is not None and timeout.abandoned is not None:
-            countdown.outlast(timeout.abandoned)
+            countdown.keep_active_until_done(timeout.abandoned)
             self._count_until_done(timeout.abandoned)
-        countdown.lapse()
+        countdown.deactivate()
         # A call that has opened a stream in time has succeeded, as far as the limit goes.
-        if error is None or isinstance(error, Unfinished):
+        if error is None or isinstance(error, UnfinishedResult):
             next(self._successes)
-            if self._observed:
-                self._emit(TimeLimiterSuccess)
+            if self.has_routine_listeners:
+                self.emit(TimeLimiterSuccess)
         elif timeout is not None:
             next(self._timeouts)
-            self._emit(TimeLimiterTimeout)
+            self.emit(TimeLimiterTimeout)
         elif isinstance(error, Exception):
             next(self._failures)
-            self._emit(TimeLimiterError, error)
+            self.emit(TimeLimiterError, error)
 
-    def _count_until_done(self, running: Pending) -> None:
+    def _count_until_done(self, running: FutureLike) -> None:
         abandoned = self._abandoned
 
         def ended(pending: Any) -> None:
@@ -193,9 +196,9 @@ class TimeLimiter(Policy[TimeLimiterSettings]):
         abandoned.add(running)
         running.add_done_callback(ended)
 
-    def _refresh(self) -> None:
+    def refresh_fast_path(self) -> None:
         self._limit = nanos(self._settings.timeout_duration)
 
-    def _after_fork(self) -> None:
-        super()._after_fork()
+    def after_fork(self) -> None:
+        super().after_fork()
         self._abandoned = set()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from seawall.core.durations import DurationLike
 from seawall.core.policy import PolicySettings
-from seawall.core.settings import Duration, Flag, Whole, setting
+from seawall.core.settings import Boolean, Duration, Integer, setting
 from seawall.policies.keywords import PolicyKeywords
 
 
@@ -12,13 +12,13 @@ from seawall.policies.keywords import PolicyKeywords
 class TimeLimiterSettings(PolicySettings):
     timeout_duration: float = setting(1.0, Duration(), "How long the caller waits.")
     cancel_running_future: bool = setting(
-        True, Flag(), "Whether a timeout cancels a coroutine, or a call still queued in a pool."
+        True, Boolean(), "Whether a timeout cancels a coroutine, or a call still queued in a pool."
     )
     inline: bool = setting(
-        False, Flag(), "Keep a plain function on the caller's thread, and only set the deadline."
+        False, Boolean(), "Keep a plain function on the caller's thread, and only set the deadline."
     )
     max_abandoned_calls: int = setting(
-        64, Whole(1), "While this many timed-out calls still run, new calls get `BulkheadFull`."
+        64, Integer(1), "While this many timed-out calls still run, new calls get `BulkheadFull`."
     )
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.stores.redis.url import Address, Connector, RedisUrl, exceptions
 
 MAX_NODES = 64
@@ -41,8 +41,8 @@ class Locator(ABC):
         self.primary: Address | None = None
         # The nodes to ask, the most promising first. Those of the URL are never dropped.
         self._nodes = url.hosts
-        self._after_fork()
-        renew_after_fork(self)
+        self.after_fork()
+        register_after_fork(self)
 
     @abstractmethod
     def connect(self, deadline: int) -> Any:
@@ -81,7 +81,7 @@ class Locator(ABC):
     def _put_last(self, address: Address) -> None:
         self._nodes = tuple(sorted(self._nodes, key=address.__eq__))
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._spare: deque[Any] = deque(maxlen=1)
 
 

@@ -9,30 +9,30 @@ from importlib import resources
 from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.sharing import (
-    Claim,
-    Grant,
-    Order,
-    Receipt,
-    Record,
+from seawall.core.shared_state import (
+    LimiterOp,
+    LimiterResult,
+    LimitSpec,
+    Membership,
+    PermitClaim,
+    PermitGrant,
+    RecordSnapshot,
+    SharedRecord,
     SharedState,
-    Snapshot,
-    Standing,
-    Tariff,
 )
 from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store
-from seawall.stores.connecting import redacted
-from seawall.stores.metering import pack_order, unpack_receipt
+from seawall.stores.factory import redacted
+from seawall.stores.limiter_state import pack_order, unpack_receipt
 from seawall.stores.redis.discovery import NotACluster
+from seawall.stores.redis.pool import NoReply, RedisPool, pack
 from seawall.stores.redis.url import exceptions, read_url
-from seawall.stores.redis.wire import NoReply, Wire, pack
 
 # The version of what the keys hold. A release that changes any of it counts up, and writes that.
 VERSION = 2
 # The earlier versions, whose keys this release reads as they are.
 _OLDER_VERSIONS = (b"1",)
 _VERSION_IS_KEPT = b"%d" % (30 * 86_400)
-# As the text seen, this makes swap.lua write whatever is there.
+# As the text seen, this makes compare_and_swap.lua write whatever is there.
 _ANY_TEXT = b"\0"
 # Where an error begins to quote the command, which may be AUTH and its password.
 _QUOTATION = re.compile(" script: |, with args")
@@ -43,7 +43,10 @@ def _source(name: str) -> bytes:
     return (folder / "prelude.lua").read_bytes() + (folder / f"{name}.lua").read_bytes()
 
 
-SCRIPTS = {name: _source(name) for name in ("attend", "count", "hold", "meter", "read", "swap")}
+SCRIPTS = {
+    name: _source(name)
+    for name in ("heartbeat", "count", "semaphore", "limiter", "read", "compare_and_swap")
+}
 PING = (resources.files(__package__) / "ping.lua").read_bytes()
 
 _pack_claim = struct.Struct("<5d").pack
@@ -68,7 +71,7 @@ class RedisStore(Store, SharedState):
         }
         # Most orders are the same as the last, and packing one costs a twentieth of its trip.
         self._packed = functools.lru_cache(256)(self._order)
-        self._wire = Wire(read_url(url), self._greet, self._threads.submit)
+        self._wire = RedisPool(read_url(url), self._greet, self.thread_pool.submit)
 
     @property
     def shared(self) -> SharedState:
@@ -76,20 +79,24 @@ class RedisStore(Store, SharedState):
         return self
 
     def close(self) -> None:
-        self.closing()
+        self.before_close()
         self._wire.close()
-        self._threads.retire()
+        self.thread_pool.stop_idle_threads()
 
-    def meter(self, tariff: Tariff, orders: Sequence[Order], timeout: int) -> list[Receipt]:
-        commands = [self._packed(tariff, order) for order in orders]
+    def apply_limiter_ops(
+        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+    ) -> list[LimiterResult]:
+        commands = [self._packed(spec, order) for order in orders]
         replies = self._exchange(commands, timeout, all(order.is_repeatable for order in orders))
         return [unpack_receipt(reply) for reply in replies]
 
-    def book_at_once(self, tariff: Tariff, order: Order, timeout: int) -> Receipt | None:
+    def reserve_at_once(
+        self, spec: LimitSpec, order: LimiterOp, timeout: int
+    ) -> LimiterResult | None:
         try:
-            reply = self._wire.exchange_if_connected(self._packed(tariff, order), timeout)
+            reply = self._wire.exchange_if_connected(self._packed(spec, order), timeout)
         except exceptions.TimeoutError:
-            raise self._timed_out(timeout) from None
+            raise self.timeout_error(timeout) from None
         except exceptions.RedisError:
             # A new connection may mend it. At worst the permits are counted twice, which is safe.
             return None
@@ -101,21 +108,31 @@ class RedisStore(Store, SharedState):
     def count_keys(self, limiter: str, timeout: int) -> int:
         return int(self._run("count", [f"keys:{limiter}"], [], timeout))
 
-    def hold(self, claim: Claim, timeout: int) -> Grant:
+    def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant:
         arguments = [claim.holder.encode(), _pack_claim(*claim[2:])]
-        return Grant(*self._run("hold", [f"bulkhead:{claim.name}"], arguments, timeout))
+        return PermitGrant(*self._run("semaphore", [f"bulkhead:{claim.name}"], arguments, timeout))
 
-    def attend(self, groups: Sequence[tuple[str, str]], lease: int, timeout: int) -> list[Standing]:
+    def heartbeat(
+        self, groups: Sequence[tuple[str, str]], lease: int, timeout: int
+    ) -> list[Membership]:
         keys = [f"members:{group}" for group, _ in groups]
         arguments = [b"%d" % lease, *(member.encode() for _, member in groups)]
-        return [Standing(*each) for each in self._run("attend", keys, arguments, timeout)]
+        return [Membership(*each) for each in self._run("heartbeat", keys, arguments, timeout)]
 
-    def read(self, board: str, names: Sequence[str] | None, timeout: int) -> Snapshot:
-        now, found = self._run("read", _board(board), [n.encode() for n in names or ()], timeout)
-        return Snapshot(now, {name.decode(): Record(text.decode(), at) for name, text, at in found})
+    def read(self, collection: str, names: Sequence[str] | None, timeout: int) -> RecordSnapshot:
+        now, found = self._run(
+            "read", _collection_keys(collection), [n.encode() for n in names or ()], timeout
+        )
+        return RecordSnapshot(
+            now, {name.decode(): SharedRecord(text.decode(), at) for name, text, at in found}
+        )
 
-    def swap(
-        self, board: str, seen: Snapshot, records: Mapping[str, Record], timeout: int
+    def compare_and_swap(
+        self,
+        collection: str,
+        seen: RecordSnapshot,
+        records: Mapping[str, SharedRecord],
+        timeout: int,
     ) -> set[str]:
         arguments = []
         for name, record in records.items():
@@ -124,16 +141,16 @@ class RedisStore(Store, SharedState):
             arguments += [word.encode() for word in words]
         # Run twice, a conditional write would take its own first run for another process's.
         repeatable = all(text_seen == _ANY_TEXT for text_seen in arguments[1::4])
-        command = self._command("swap", _board(board), arguments)
+        command = self._command("compare_and_swap", _collection_keys(collection), arguments)
         return {name.decode() for name in self._exchange([command], timeout, repeatable)[0]}
 
-    def _ping(self, timeout: int) -> None:
+    def send_ping(self, timeout: int) -> None:
         self._run("ping", ["ping", "ping:hash", "ping:set"], [], timeout)
 
-    def _order(self, tariff: Tariff, order: Order) -> bytes:
-        name, key, numbers = tariff.name, order.key, pack_order(tariff, order)
+    def _order(self, spec: LimitSpec, order: LimiterOp) -> bytes:
+        name, key, numbers = spec.name, order.key, pack_order(spec, order)
         keys = (f"key:{name}:{key}", f"keys:{name}") if key else (f"limiter:{name}",)
-        return self._command("meter", keys, (numbers,))
+        return self._command("limiter", keys, (numbers,))
 
     def _run(
         self, script: str, keys: Sequence[str], arguments: Sequence[bytes], timeout: int
@@ -160,11 +177,11 @@ class RedisStore(Store, SharedState):
                 "does not allow CLUSTER SLOTS. For sentinels, write redis+sentinel://"
             ) from None
         except NoReply:
-            raise self._timed_out(timeout) from None
+            raise self.timeout_error(timeout) from None
         except exceptions.InvalidResponse:
             raise IncompatibleStore(f"{self.description} does not speak Redis's protocol") from None
         except (exceptions.RedisError, OSError) as error:
-            raise self._unavailable(_QUOTATION.split(str(error))[0]) from None
+            raise self.unavailable_error(_QUOTATION.split(str(error))[0]) from None
         self.answered_at = SYSTEM_CLOCK.now()
         return replies
 
@@ -187,5 +204,5 @@ class RedisStore(Store, SharedState):
             connection.read_response()
 
 
-def _board(board: str) -> tuple[str, str]:
-    return f"board:{board}", f"expiries:{board}"
+def _collection_keys(collection: str) -> tuple[str, str]:
+    return f"board:{collection}", f"expiries:{collection}"

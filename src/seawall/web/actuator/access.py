@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.log import log
-from seawall.core.waiting import Steps
-from seawall.web.actuator.messages import Refusal, Request
+from seawall.core.waits import Steps
+from seawall.web.actuator.messages import HTTPError, Request
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,22 +29,22 @@ class AccessRequest:
     acting: bool
 
 
-Verdict: TypeAlias = str | bool | None
-Authorize: TypeAlias = Callable[[AccessRequest], Verdict | Awaitable[Verdict]]
+AuthorizeResult: TypeAlias = str | bool | None
+Authorize: TypeAlias = Callable[[AccessRequest], AuthorizeResult | Awaitable[AuthorizeResult]]
 
 CHALLENGE = {"www-authenticate": 'Bearer realm="seawall"'}
 UNAUTHORIZED = (401, "send the actuator's token in the header 'Authorization: Bearer'", CHALLENGE)
 
 
 class _Awaited(NamedTuple):
-    verdict: Awaitable[Verdict]
+    verdict: Awaitable[AuthorizeResult]
 
-    def block(self) -> Verdict:
+    def block(self) -> AuthorizeResult:
         import asyncio
 
         return asyncio.run(self.wait())
 
-    async def wait(self) -> Verdict:
+    async def wait(self) -> AuthorizeResult:
         return await self.verdict
 
 
@@ -99,10 +99,10 @@ class Access:
         if who is not None:
             return who
         if _from_another_origin(request):
-            raise Refusal(403, "a page of another origin may not use the actuator")
+            raise HTTPError(403, "a page of another origin may not use the actuator")
         if acting and (yield from self.identify(request, acting=False)):
-            raise Refusal(403, "these credentials may read, but not act")
-        raise Refusal(*UNAUTHORIZED)
+            raise HTTPError(403, "these credentials may read, but not act")
+        raise HTTPError(*UNAUTHORIZED)
 
 
 def _secret(name: str, token: str | None) -> bytes | None:

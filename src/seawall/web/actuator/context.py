@@ -7,31 +7,34 @@ from weakref import WeakSet
 
 from seawall.config import Registry
 from seawall.core.durations import SECOND
-from seawall.core.waiting import Steps
+from seawall.core.threads.pool import BoundedThreadPool
+from seawall.core.waits import Steps
 from seawall.health import Health
 from seawall.stores import Store
-from seawall.stores.calls import Call, Threads
-from seawall.telemetry.durable import Contents
-from seawall.telemetry.readings import Observer
+from seawall.stores.calls import StoreCall
+from seawall.telemetry.snapshots import Observer
+from seawall.telemetry.store_stats import StoreStats
 from seawall.web.actuator.access import Access
-from seawall.web.actuator.history import History
-from seawall.web.actuator.messages import Events, Refusal, Request
-from seawall.web.actuator.polling import Polled
+from seawall.web.actuator.history import EventHistory
+from seawall.web.actuator.messages import EventSource, HTTPError, Request
+from seawall.web.actuator.shared_read import SharedRead
 from seawall.web.actuator.visibility import View
 
 T = TypeVar("T")
 
-_PATIENCE = 30 * SECOND
+_TIMEOUT = 30 * SECOND
 
 
 class Route(NamedTuple):
-    """An endpoint. `handler(context, request, **groups)` returns JSON, `Events` or a `Reply`.
+    """An endpoint.
+
+    `handler(context, request, **groups)` returns JSON, `EventSource` or a `Response`.
 
     A plain function may block, so it runs off the event loop. A generator is `Steps`. An `open`
     route is reached without credentials, and decides for itself what to show then.
 
     `view` selects what a caller who may only read is shown. Without one, that caller is refused.
-    A `Reply` is bytes and cannot be filtered, so its view must be `unfiltered`.
+    A `Response` is bytes and cannot be filtered, so its view must be `unfiltered`.
     """
 
     method: str
@@ -42,29 +45,29 @@ class Route(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class ActuatorContext:
     registry: Registry
     health: Health
     store: Store | None
     tags: Mapping[str, str]
     observer: Observer
-    history: History
-    indicators: Polled[dict[str, Any]]
-    contents: Polled[Contents] | None
+    history: EventHistory
+    indicators: SharedRead[dict[str, Any]]
+    contents: SharedRead[StoreStats] | None
     #: What the dashboard shows of the store.
-    panels: Polled[dict[str, Any]]
+    panels: SharedRead[dict[str, Any]]
     #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
     audit: Callable[[str, str, str, str], None]
     access: Access
-    open_streams: WeakSet[Events] = field(default_factory=WeakSet)
+    open_streams: WeakSet[EventSource] = field(default_factory=WeakSet)
     # The actuator's own, since it is needed most when the application's threads are all taken.
-    _threads: Threads = field(default_factory=Threads)
+    _threads: BoundedThreadPool = field(default_factory=BoundedThreadPool)
 
     def off_the_loop(self, work: Callable[[], T]) -> Steps[T]:
-        def late(_: int) -> Refusal:
-            return Refusal(504, "no answer in time; an action may still take effect")
+        def late(_: int) -> HTTPError:
+            return HTTPError(504, "no answer in time; an action may still take effect")
 
-        result: T = yield Call(self._threads, work, _PATIENCE, late, None)
+        result: T = yield StoreCall(self._threads, work, _TIMEOUT, late, None)
         return result
 
 

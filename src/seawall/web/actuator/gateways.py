@@ -6,8 +6,8 @@ from http import HTTPStatus
 from typing import Any, NamedTuple, TypeAlias
 from wsgiref.types import StartResponse, WSGIEnvironment
 
-from seawall.core.waiting import block, wait
-from seawall.web.actuator.messages import LARGEST_BODY, Refusal, Request, Responder, Stream
+from seawall.core.waits import block, wait
+from seawall.web.actuator.messages import MAX_BODY_BYTES, HTTPError, Request, Responder, Stream
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -24,12 +24,12 @@ class _AsgiBody(NamedTuple):
 
     async def wait(self) -> bytes:
         body, more = b"", True
-        while more and len(body) <= LARGEST_BODY:
+        while more and len(body) <= MAX_BODY_BYTES:
             message = await self.receive()
             if message["type"] != "http.request":
-                raise Refusal(400, _CUT_SHORT)
+                raise HTTPError(400, _CUT_SHORT)
             body, more = body + message.get("body", b""), message.get("more_body", False)
-        return body[: LARGEST_BODY + 1]
+        return body[: MAX_BODY_BYTES + 1]
 
 
 class _WsgiBody(NamedTuple):
@@ -40,12 +40,12 @@ class _WsgiBody(NamedTuple):
         if not declared and "HTTP_TRANSFER_ENCODING" not in self.environ:
             return b""
         if not declared and self.environ.get("wsgi.input_terminated"):
-            return bytes(stream.read(LARGEST_BODY + 1))
+            return bytes(stream.read(MAX_BODY_BYTES + 1))
         if not declared.isdecimal() or len(declared) > 20:
-            raise Refusal(411, "the body needs a valid Content-Length")
-        wanted = min(int(declared), LARGEST_BODY + 1)
+            raise HTTPError(411, "the body needs a valid Content-Length")
+        wanted = min(int(declared), MAX_BODY_BYTES + 1)
         if len(body := bytes(stream.read(wanted))) < wanted:
-            raise Refusal(400, _CUT_SHORT)
+            raise HTTPError(400, _CUT_SHORT)
         return body
 
     async def wait(self) -> bytes:
@@ -104,7 +104,7 @@ async def _relay(stream: Stream, receive: Receive, send: Send) -> None:
         listening.cancel()
 
 
-class _Parts:
+class _BodyIterator:
     """Not a generator, whose clean-up would be skipped if it were closed before it started."""
 
     def __init__(self, stream: Stream) -> None:
@@ -138,7 +138,7 @@ def serve_wsgi(
     if request.method == "HEAD":
         reply.body.close()
         return []
-    return _Parts(reply.body)
+    return _BodyIterator(reply.body)
 
 
 def _decoded(path: str) -> str:

@@ -7,13 +7,13 @@ from collections import deque
 from typing import Any, NamedTuple
 
 from seawall import events
-from seawall.core.events.base import Event
-from seawall.core.forking import renew_after_fork
+from seawall.core.events import Event
+from seawall.core.fork import register_after_fork
 from seawall.core.policy import Policy
-from seawall.core.states import State
-from seawall.health.display import clean, error_text
+from seawall.core.redaction import clean, error_text
+from seawall.policies.breaker.state import State
 from seawall.telemetry.kinds import KINDS, event_types
-from seawall.telemetry.readings import Observer
+from seawall.telemetry.snapshots import Observer
 from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.visibility import error_type, fields
 
@@ -24,13 +24,13 @@ _ALWAYS: dict[str, dict[str, Any]] = {
 }
 # Resilience4j has no field for these, and a result may be anything, customers' data included.
 _NOT_SHOWN = {"result", "permits", "wait", "rate", "to_state"}
-_MOST_IN_A_REPLY = 10_000
-_MOST_NOTABLE = 100
+_MAX_PER_RESPONSE = 10_000
+_MAX_NOTABLE = 100
 
 # Two shelves beside each kind's, for what a flood of refusals must not push out of sight.
 NOTABLE, LAST_FAILURE = "notable", "last failure"
 
-#: What a caller who may only read sees of `Record.as_json()`.
+#: What a caller who may only read sees of `EventRecord.as_json()`.
 EVENT_VIEW = fields(
     *(f"{kind.singular}Name" for kind in KINDS.values()),
     *("type", "creationTime", "durationInMs", "stateTransition", "numberOfAttempts"),
@@ -39,7 +39,7 @@ EVENT_VIEW = fields(
 )
 
 
-class Query(NamedTuple):
+class EventQuery(NamedTuple):
     """The events of one kind, or other `shelf`, after one `stamp` and up to another."""
 
     shelf: str
@@ -47,10 +47,10 @@ class Query(NamedTuple):
     type: str | None = None
     after: int = 0
     until: int | None = None
-    most: int = _MOST_IN_A_REPLY
+    most: int = _MAX_PER_RESPONSE
 
 
-class Record(NamedTuple):
+class EventRecord(NamedTuple):
     """`stamp` is when it was kept, on a clock that all of the host's processes share."""
 
     stamp: int
@@ -70,36 +70,36 @@ class Record(NamedTuple):
         }
 
 
-class History:
+class EventHistory:
     """Listens to a registry. A successful call is heard only if `successes` asks for it."""
 
     def __init__(self, observer: Observer, *, successes: bool) -> None:
         self._registry, self._workers = observer.registry, observer.workers
         self._policies: dict[tuple[str, str], Policy[Any]] = {}
-        self._after_fork()
-        renew_after_fork(self)
-        self._workers.topics["events"] = lambda query: self._here(Query(*query))
+        self.after_fork()
+        register_after_fork(self)
+        self._workers.topics["events"] = lambda query: self._here(EventQuery(*query))
         self._subscriptions = [
             self._registry.subscribe(self._keep, *event_types(routine=successes)),
             self._registry.subscribe(self.note, events.ConfigReloaded, events.ConfigReloadFailed),
             self._registry.subscribe(self._forget, events.PolicyRemoved),
         ]
 
-    def find(self, query: Query, patience: float = 2.0) -> list[Record]:
+    def find(self, query: EventQuery, max_wait: float = 2.0) -> list[EventRecord]:
         """The latest events that match, from all workers, oldest first."""
-        replies = self._workers.ask("events", query, patience).replies.values()
-        theirs = (Record(*each) for reply in replies for each in reply)
+        replies = self._workers.ask("events", query, max_wait).replies.values()
+        theirs = (EventRecord(*each) for reply in replies for each in reply)
         return _latest([*self._here(query), *theirs], query.most)
 
     def note(self, event: Event) -> None:
         """Keep an event that is not a policy's among the notable ones."""
-        self._shelve(event, {(NOTABLE, ""): _MOST_NOTABLE})
+        self._shelve(event, {(NOTABLE, ""): _MAX_NOTABLE})
 
     def close(self) -> None:
         for unsubscribe in self._subscriptions:
             unsubscribe()
 
-    def _here(self, query: Query) -> list[Record]:
+    def _here(self, query: EventQuery) -> list[EventRecord]:
         with self._lock:
             buffers = [
                 list(buffer)
@@ -125,7 +125,7 @@ class History:
         if isinstance(event, events.CircuitBreakerError):
             sizes[LAST_FAILURE, name] = 1
         elif isinstance(event, events.CircuitBreakerStateTransition) and not _is_probing(event):
-            sizes[NOTABLE, ""] = _MOST_NOTABLE
+            sizes[NOTABLE, ""] = _MAX_NOTABLE
         self._shelve(event, sizes)
 
     def _look_up(self, kind: str, name: str) -> Policy[Any] | None:
@@ -140,7 +140,7 @@ class History:
         fields = event.kind, event.policy, event.type, event.time, _extras(event)
         with self._lock:
             # Stamped under the lock, so that a query up to some moment misses nothing before it.
-            record = Record(time.monotonic_ns(), *fields)
+            record = EventRecord(time.monotonic_ns(), *fields)
             for key, size in sizes.items():
                 buffer = self._buffers.get(key)
                 if buffer is None or buffer.maxlen != size:
@@ -156,9 +156,9 @@ class History:
             if event.entry.kind == "circuit_breaker":
                 self._buffers.pop((LAST_FAILURE, event.policy), None)
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._lock = threading.RLock()
-        self._buffers: dict[tuple[str, str], deque[Record]] = {}
+        self._buffers: dict[tuple[str, str], deque[EventRecord]] = {}
 
 
 def _is_probing(event: events.CircuitBreakerStateTransition) -> bool:
@@ -166,7 +166,7 @@ def _is_probing(event: events.CircuitBreakerStateTransition) -> bool:
     return {event.from_state, event.to_state} == {State.OPEN, State.HALF_OPEN}
 
 
-def _latest(records: list[Record], most: int) -> list[Record]:
+def _latest(records: list[EventRecord], most: int) -> list[EventRecord]:
     return sorted(records, key=lambda record: record.stamp)[-most:]
 
 

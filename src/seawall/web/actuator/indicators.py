@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from seawall.core.states import State
 from seawall.policies import CircuitBreaker, RateLimiter
-from seawall.telemetry.readings import Observer, Reading
+from seawall.policies.breaker.state import State
+from seawall.telemetry.snapshots import Observer, PolicySnapshot
 
 _STATUSES = {State.CLOSED: "UP", State.OPEN: "CIRCUIT_OPEN", State.HALF_OPEN: "CIRCUIT_HALF_OPEN"}
 
@@ -13,7 +13,7 @@ class Indicator(dict[str, Any]):
     """The states and counts of one kind of policy, by name. Every reader may see all of it."""
 
 
-def breaker_details(reading: Reading) -> dict[str, Any]:
+def breaker_details(reading: PolicySnapshot) -> dict[str, Any]:
     values = reading.values
     return {
         "failureRate": _percent(values["failure_rate"]),
@@ -54,7 +54,7 @@ def components(observer: Observer) -> dict[str, Any]:
     }
 
 
-def _of_breaker(breaker: CircuitBreaker, reading: Reading) -> dict[str, Any]:
+def _of_breaker(breaker: CircuitBreaker, reading: PolicySnapshot) -> dict[str, Any]:
     fails = reading.state is State.OPEN and breaker.settings.allow_health_indicator_to_fail
     status = "DOWN" if fails else _STATUSES.get(reading.state or State.CLOSED, "UNKNOWN")
     return {"status": status, "details": breaker_details(reading)}

@@ -10,10 +10,10 @@ from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import parse_qsl
 
-from seawall.core.waiting import Steps, Wait
+from seawall.core.waits import Steps, Wait
 from seawall.web.actuator.visibility import View, unfiltered
 
-LARGEST_BODY = 16 * 1024
+MAX_BODY_BYTES = 16 * 1024
 
 
 class Stream(Protocol):
@@ -26,7 +26,7 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     body: bytes | Stream
     content_type: str
     status: int = 200
@@ -45,7 +45,7 @@ class Reply:
         return list(headers.items())
 
 
-class Json(NamedTuple):
+class JsonResponse(NamedTuple):
     """A JSON reply that has not been filtered or encoded yet."""
 
     content: Any
@@ -53,7 +53,7 @@ class Json(NamedTuple):
     content_type: str = "application/json"
 
 
-class Events(ABC):
+class EventSource(ABC):
     """A source of server-sent events. A client that reconnects resumes after `first_id`."""
 
     first_id: int
@@ -67,7 +67,7 @@ class Events(ABC):
 
 
 class _EventStream:
-    def __init__(self, events: Events, view: View) -> None:
+    def __init__(self, events: EventSource, view: View) -> None:
         self._events, self._view, self.close = events, view, events.close
         self._has_started = False
 
@@ -85,17 +85,19 @@ class _EventStream:
         return text.encode() or b":\n\n"
 
 
-def reply_of(outcome: Any, view: View) -> Reply:
+def reply_of(outcome: Any, view: View) -> Response:
     """Encode what `view` shows of a handler's return value."""
-    if isinstance(outcome, Reply):
+    if isinstance(outcome, Response):
         if view is not unfiltered:
             raise TypeError("a reply that is already encoded cannot be filtered")
         return outcome
-    if isinstance(outcome, Events):
+    if isinstance(outcome, EventSource):
         stream = _EventStream(outcome, view)
-        return Reply(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
-    content, status, content_type = outcome if isinstance(outcome, Json) else Json(outcome)
-    return Reply(_encode(view(content)), content_type, status)
+        return Response(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
+    content, status, content_type = (
+        outcome if isinstance(outcome, JsonResponse) else JsonResponse(outcome)
+    )
+    return Response(_encode(view(content)), content_type, status)
 
 
 def _encode(content: Any) -> bytes:
@@ -106,20 +108,20 @@ def iso_time(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
-class Refusal(Exception):
+class HTTPError(Exception):
     """Ends a request with an error status. Anyone may see `message`, so it quotes no error."""
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         content = {"status": status, "error": HTTPStatus(status).phrase, "message": message}
-        self.reply = Reply(_encode(content), "application/json", status, headers or {})
+        self.reply = Response(_encode(content), "application/json", status, headers or {})
 
 
 @dataclass
 class Request:
     """`path` starts below the mount point, `prefix`, and the names of `headers` are in lower case.
 
-    Waiting for `body` gives at most one byte more than `LARGEST_BODY`. `loop` is the application's
-    event loop, if it is known, on which async checks run.
+    Waiting for `body` gives at most one byte more than `MAX_BODY_BYTES`. `loop` is the
+    application's event loop, if it is known, on which async checks run.
     """
 
     method: str
@@ -142,25 +144,25 @@ class Request:
 
     def read_fields(self) -> Steps[None]:
         body = yield self.body
-        if len(body) > LARGEST_BODY:
-            raise Refusal(413, f"the body may have at most {LARGEST_BODY} bytes")
+        if len(body) > MAX_BODY_BYTES:
+            raise HTTPError(413, f"the body may have at most {MAX_BODY_BYTES} bytes")
         if not body:
             return
         media_type = self.headers.get("content-type", "").partition(";")[0].strip().lower()
         if media_type != "application/json" and not media_type.endswith("+json"):
-            raise Refusal(415, "send the body as application/json")
+            raise HTTPError(415, "send the body as application/json")
         try:
             self.fields = json.loads(body)
         except (ValueError, RecursionError):
-            raise Refusal(400, "the body is not valid JSON") from None
+            raise HTTPError(400, "the body is not valid JSON") from None
         if not isinstance(self.fields, dict):
-            raise Refusal(400, "the body must be a JSON object")
+            raise HTTPError(400, "the body must be a JSON object")
 
     def allow_fields(self, *names: str) -> None:
         """A misspelt `for` must not turn half an hour into for ever."""
         for name in self.fields:
             if name not in names:
-                raise Refusal(400, f"there is no field {name[:80]!r}, only {', '.join(names)}")
+                raise HTTPError(400, f"there is no field {name[:80]!r}, only {', '.join(names)}")
 
     def text(self, name: str) -> str:
         """A field of the body, or `""`."""
@@ -168,7 +170,7 @@ class Request:
         if value is None:
             return ""
         if not isinstance(value, str) or len(value) > 500 or not storable(value):
-            raise Refusal(400, f"{name} must be text of at most 500 characters")
+            raise HTTPError(400, f"{name} must be text of at most 500 characters")
         return value.strip()
 
 
@@ -177,4 +179,4 @@ def storable(text: str) -> bool:
     return "\0" not in text and text == text.encode(errors="replace").decode()
 
 
-Responder = Callable[[Request], Steps[Reply]]
+Responder = Callable[[Request], Steps[Response]]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any, Self
 
-from seawall.core.waiting import Steps
+from seawall.core.waits import Steps
 from seawall.health import CheckResult, HealthReport
 from seawall.web.actuator.access import UNAUTHORIZED
-from seawall.web.actuator.context import Context, Route
+from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.indicators import Indicator
-from seawall.web.actuator.messages import Json, Refusal, Request, iso_time
+from seawall.web.actuator.messages import HTTPError, JsonResponse, Request, iso_time
 from seawall.web.actuator.visibility import each, fields, scalar
 
 _DRAFT_TYPE = "application/health+json"
@@ -34,17 +34,17 @@ class _ErrorText(str):
         return text
 
 
-def _health(context: Context, request: Request, part: str | None) -> Steps[Json]:
+def _health(context: ActuatorContext, request: Request, part: str | None) -> Steps[JsonResponse]:
     """`part` names a group or, for those who may read, one component."""
     group = part if part in context.health.groups else None
     if part != group and request.who is None:
-        raise Refusal(*UNAUTHORIZED)
+        raise HTTPError(*UNAUTHORIZED)
     # Started first, so that it runs beside the checks.
     indicators = context.indicators.get() if group is None else None
     if part != group:
-        report = yield from context.health._report(None, request.loop, only=part)
+        report = yield from context.health.collect_report(None, request.loop, only=part)
     else:
-        report = yield from context.health._report(group, request.loop, is_probe=True)
+        report = yield from context.health.collect_report(group, request.loop, is_probe=True)
     status, components = status_of(report), {}
     if indicators is not None:
         components = _components_of(*(yield from indicators))
@@ -54,7 +54,7 @@ def _health(context: Context, request: Request, part: str | None) -> Steps[Json]
     content: dict[str, Any] = {"status": status}
     if part != group:
         if part not in components:
-            raise Refusal(404, "there is no health group or component of this name")
+            raise HTTPError(404, "there is no health group or component of this name")
         content, components = components[part], {part: components[part]}
     elif request.who is not None:
         content["components"] = components
@@ -62,13 +62,13 @@ def _health(context: Context, request: Request, part: str | None) -> Steps[Json]
             content["groups"] = context.health.groups
     code = 503 if content["status"] in _FAILING else 200
     if _DRAFT_TYPE not in request.headers.get("accept", ""):
-        return Json(content, code)
+        return JsonResponse(content, code)
     draft: dict[str, Any] = {"status": _draft_status(content["status"])}
     if request.who is not None:
         draft["checks"] = dict(
             _draft_check(name, it, report.checks.get(name)) for name, it in components.items()
         )
-    return Json(draft, code, _DRAFT_TYPE)
+    return JsonResponse(draft, code, _DRAFT_TYPE)
 
 
 def status_of(report: HealthReport) -> str:

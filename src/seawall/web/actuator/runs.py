@@ -4,16 +4,16 @@ from contextlib import suppress
 from typing import Any
 
 from seawall.core.errors import ConfigError
-from seawall.web.actuator.context import Context, Route, actor
-from seawall.web.actuator.messages import Refusal, Request, iso_time
+from seawall.web.actuator.context import ActuatorContext, Route, actor
+from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
 from seawall.work.workflow import Run
 from seawall.work.workflow.errors import RunConflict, RunNotFound
-from seawall.work.workflow.listing import count_runs, find_run, list_runs
+from seawall.work.workflow.queries import count_runs, find_run, list_runs
 from seawall.work.workflow.records import HistoryEntry
 
-_MOST_SLASHES = 8
+_MAX_SLASHES = 8
 _ANSWERS = ("approve", "reject")
 _VERBS = (*_ANSWERS, "cancel", "compensate", "retry", "resolve")
 _BEGINNINGS = {"started": "running", "requested": "waiting"}
@@ -35,7 +35,7 @@ RUN_VIEW = fields(
 )
 
 
-def _runs(context: Context, request: Request) -> dict[str, Any]:
+def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
     store, ask = store_of(context), request.parameter
     found = list_runs(
         store, workflow=ask("workflow"), status=ask("status"), limit=limit_of(request)
@@ -43,24 +43,26 @@ def _runs(context: Context, request: Request) -> dict[str, Any]:
     return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
 
 
-def _find(context: Context, path: str) -> Run:
+def _find(context: ActuatorContext, path: str) -> Run:
     """`path` is `workflow/id`, and either may have slashes of its own."""
-    store, parts, found = store_of(context), path.split("/", _MOST_SLASHES), []
+    store, parts, found = store_of(context), path.split("/", _MAX_SLASHES), []
     for cut in range(1, len(parts)):
         with suppress(RunNotFound, ConfigError):
             found.append(find_run(store, "/".join(parts[cut:]), workflow="/".join(parts[:cut])))
     if len(found) > 1:
-        raise Refusal(409, "this path names runs of two workflows; use the command `seawall runs`")
+        raise HTTPError(
+            409, "this path names runs of two workflows; use the command `seawall runs`"
+        )
     if not found:
-        raise Refusal(404, "there is no such workflow, or it has no run with this id")
+        raise HTTPError(404, "there is no such workflow, or it has no run with this id")
     return found[0]
 
 
-def _run(context: Context, request: Request, path: str) -> dict[str, Any]:
+def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any]:
     try:
         record = _find(context, path).record()
     except RunNotFound as error:
-        raise Refusal(404, str(error)) from None
+        raise HTTPError(404, str(error)) from None
     return {
         **record_json(record, "history"),
         "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],
@@ -96,18 +98,18 @@ def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
     return attempts
 
 
-def _act(context: Context, request: Request, path: str, verb: str) -> dict[str, Any]:
+def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> dict[str, Any]:
     own = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(verb, [])
     request.allow_fields(*own, "reason", "by")
     by, reason = actor(request), request.text("reason")
     if verb in _ANSWERS and not request.text("approval"):
-        raise Refusal(400, "approval must name the approval")
+        raise HTTPError(400, "approval must name the approval")
     given = {name: request.fields[name] for name in own if name in request.fields}
     run = _find(context, path)
     try:
         getattr(run, verb)(**given, by=by, reason=reason or None)
     except (RunNotFound, RunConflict) as error:
-        raise Refusal(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
+        raise HTTPError(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
     subject = f"{given['approval']} for run" if verb in _ANSWERS else "run"
     context.audit(verb.upper(), f"{subject} {run.id} of {run.workflow}", by, reason)
     return {"message": f"{verb} was recorded for run {run.id}"}

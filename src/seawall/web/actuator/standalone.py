@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.log import log
-from seawall.core.settings import Whole
-from seawall.telemetry.worker_folder import in_worker
+from seawall.core.settings import Integer
+from seawall.telemetry.multiprocess import in_worker
 
 
 class ActuatorServer:
@@ -26,7 +26,7 @@ class ActuatorServer:
         with needs_extra("web", "a standalone actuator"):
             import uvicorn
 
-        Whole(0, 65535).check("port", port)
+        Integer(0, 65535).check("port", port)
         self._host, self._closed = host, threading.Event()
         self._socket: socket.socket | None = None
         #: The port in use, which the system chose if 0 was asked for.
@@ -56,7 +56,7 @@ class ActuatorServer:
         self._server = uvicorn.Server(config)
         self._thread = threading.Thread(target=self._serve, name="seawall-actuator", daemon=True)
         self._thread.start()
-        renew_after_fork(self)
+        register_after_fork(self)
 
     @property
     def stands_by(self) -> bool:
@@ -93,8 +93,9 @@ class ActuatorServer:
             self._server.run([self._socket])
 
     def _free_the_port(self) -> None:
+        """Close this process's copy of the listening socket."""
         if self._socket is not None:
             self._socket.close()
 
     # A child that kept it would hold the port, and leave probes hanging, after its parent.
-    _after_fork = _free_the_port
+    after_fork = _free_the_port

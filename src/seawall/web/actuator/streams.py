@@ -6,16 +6,16 @@ from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.waiting import Sleep, Steps
-from seawall.telemetry.readings import Reading
-from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.history import EVENT_VIEW, Query, Record
+from seawall.core.waits import Sleep, Steps
+from seawall.telemetry.snapshots import PolicySnapshot
+from seawall.web.actuator.context import ActuatorContext, Route
+from seawall.web.actuator.history import EVENT_VIEW, EventQuery, EventRecord
 from seawall.web.actuator.indicators import breaker_details
-from seawall.web.actuator.messages import Events, Refusal, Request
+from seawall.web.actuator.messages import EventSource, HTTPError, Request
 from seawall.web.actuator.policies import event_query
 from seawall.web.actuator.visibility import fields, unfiltered
 
-MOST_STREAMS = 16
+MAX_STREAMS = 16
 _POLL = 250 * MILLISECOND
 _HEARTBEAT = SECOND
 # A stream ends so that credentials are checked again, a server can shut down, and gunicorn does not
@@ -23,9 +23,12 @@ _HEARTBEAT = SECOND
 _LIFETIME = 20 * SECOND
 
 
-class _BreakerEvents(Events):
+class _BreakerEvents(EventSource):
     def __init__(
-        self, context: Context, query: Query, shape: Callable[[list[Record]], list[Any]]
+        self,
+        context: ActuatorContext,
+        query: EventQuery,
+        shape: Callable[[list[EventRecord]], list[Any]],
     ) -> None:
         self._context, self._query, self._shape = context, query, shape
         self._ends = time.monotonic_ns() + _LIFETIME
@@ -53,20 +56,22 @@ class _BreakerEvents(Events):
         ]
 
 
-def _stream(context: Context, request: Request, rest: str | None, hystrix: str = "") -> Events:
-    def plain(records: list[Record]) -> list[Any]:
+def _stream(
+    context: ActuatorContext, request: Request, rest: str | None, hystrix: str = ""
+) -> EventSource:
+    def plain(records: list[EventRecord]) -> list[Any]:
         return [record.as_json() for record in records]
 
-    def with_metrics(records: list[Record]) -> list[Any]:
-        readings = context.observer.survey().readings
+    def with_metrics(records: list[EventRecord]) -> list[Any]:
+        readings = context.observer.snapshot().readings
         breakers = {each.name: _hystrix(each) for each in readings if each.states}
         return [
             {"circuitBreakerRecentEvent": record.as_json(), **breakers.get(record.name, {})}
             for record in records
         ]
 
-    if len(context.open_streams) >= MOST_STREAMS:
-        raise Refusal(503, f"{MOST_STREAMS} streams are open already", {"retry-after": "5"})
+    if len(context.open_streams) >= MAX_STREAMS:
+        raise HTTPError(503, f"{MAX_STREAMS} streams are open already", {"retry-after": "5"})
     now, resumed = time.monotonic_ns(), request.headers.get("last-event-id", "")[:20]
     after = min(int(resumed), now) if resumed.isdecimal() else now
     query = event_query("circuit_breaker", rest)._replace(after=after)
@@ -75,7 +80,7 @@ def _stream(context: Context, request: Request, rest: str | None, hystrix: str =
     return stream
 
 
-def _hystrix(reading: Reading) -> dict[str, Any]:
+def _hystrix(reading: PolicySnapshot) -> dict[str, Any]:
     values, details = reading.values, breaker_details(reading)
     return {
         "metrics": {

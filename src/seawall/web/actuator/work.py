@@ -3,16 +3,16 @@
 import dataclasses
 from typing import Any
 
+from seawall.core.redaction import clean, clean_text
 from seawall.election import leaders
-from seawall.health.display import clean, clean_text
 from seawall.stores import Store
 from seawall.web.actuator import visibility
-from seawall.web.actuator.context import Context, Route, actor
+from seawall.web.actuator.context import ActuatorContext, Route, actor
 from seawall.web.actuator.history import camel_case
-from seawall.web.actuator.messages import Refusal, Request, iso_time
+from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.work.jobs import records
 
-_LONGEST_TRACEBACK = 20_000
+_MAX_TRACEBACK_LENGTH = 20_000
 
 # What a caller who may only read sees. A job's key is left out, since it is made from its data.
 JOB_VIEW = visibility.fields(
@@ -29,16 +29,16 @@ QUEUE_VIEW = visibility.fields(
 LEADER_VIEW = visibility.fields("name", "holder", "fence", "electedAt", "expiresIn")
 
 
-def store_of(context: Context) -> Store:
+def store_of(context: ActuatorContext) -> Store:
     if context.store is None:
-        raise Refusal(404, "this actuator has no store")
+        raise HTTPError(404, "this actuator has no store")
     return context.store
 
 
 def limit_of(request: Request) -> int:
     text = request.parameter("limit") or "50"
     if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1000):
-        raise Refusal(400, "limit must be a whole number from 1 to 1000")
+        raise HTTPError(400, "limit must be a whole number from 1 to 1000")
     return int(text)
 
 
@@ -50,7 +50,7 @@ def record_json(record: Any, *left_out: str) -> dict[str, Any]:
         if name.endswith("_at") and value is not None:
             value = iso_time(value)
         elif name == "traceback" and value is not None:
-            value = clean_text(value, _LONGEST_TRACEBACK)
+            value = clean_text(value, _MAX_TRACEBACK_LENGTH)
         # These are how a client asks for the thing again, so they stay exactly as they are.
         elif name not in ("id", "name", "queue", "workflow"):
             value = clean(value)
@@ -58,38 +58,38 @@ def record_json(record: Any, *left_out: str) -> dict[str, Any]:
     return shown
 
 
-def _known_queue(context: Context, name: str) -> Store:
+def _known_queue(context: ActuatorContext, name: str) -> Store:
     store = store_of(context)
     if name not in records.queue_names(store):
-        raise Refusal(404, "there is no queue of this name")
+        raise HTTPError(404, "there is no queue of this name")
     return store
 
 
-def _queues(context: Context, request: Request) -> dict[str, Any]:
+def _queues(context: ActuatorContext, request: Request) -> dict[str, Any]:
     stats = records.queue_stats(store_of(context))
     return {"queues": {each.name: record_json(each, "name") for each in stats}}
 
 
-def _jobs(context: Context, request: Request, name: str) -> dict[str, Any]:
+def _jobs(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
     state = request.parameter("state") or "dead"
     jobs = records.list_jobs(_known_queue(context, name), name, state, limit_of(request))
     return {"jobs": [record_json(job) for job in jobs]}
 
 
-def _retry(context: Context, request: Request, name: str) -> dict[str, Any]:
+def _retry(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
     request.allow_fields("job", "reason", "by")
     by, reason = actor(request), request.text("reason")
     # An id that is given but empty must not come to mean every job.
     job = request.text("job") if "job" in request.fields else None
     retried = records.retry_dead(_known_queue(context, name), name, job)
     if job is not None and not retried:
-        raise Refusal(404, "this queue has no dead job with this id")
+        raise HTTPError(404, "this queue has no dead job with this id")
     what = f"{retried} dead job{'s' * (retried != 1)}"
     context.audit("REDRIVE", f"{what if job is None else f'job {job}'} in queue {name}", by, reason)
     return {"retried": retried, "message": f"{what} will run again"}
 
 
-def _pause(context: Context, request: Request, name: str, verb: str) -> dict[str, Any]:
+def _pause(context: ActuatorContext, request: Request, name: str, verb: str) -> dict[str, Any]:
     request.allow_fields("reason", "by")
     by, reason = actor(request), request.text("reason")
     records.set_paused(_known_queue(context, name), name, verb == "pause")
@@ -97,7 +97,7 @@ def _pause(context: Context, request: Request, name: str, verb: str) -> dict[str
     return {"paused": verb == "pause", "message": f"{name} is {verb}d"}
 
 
-def _leaders(context: Context, request: Request) -> dict[str, Any]:
+def _leaders(context: ActuatorContext, request: Request) -> dict[str, Any]:
     return {
         "leaders": {each.name: record_json(each, "name") for each in leaders(store_of(context))}
     }

@@ -6,29 +6,29 @@ from functools import partial
 from typing import Any
 
 from seawall.config import Registry
-from seawall.core.states import State
-from seawall.core.waiting import Steps
+from seawall.core.redaction import clean, clean_text
+from seawall.core.waits import Steps
 from seawall.health import HealthReport
-from seawall.health.display import clean, clean_text
+from seawall.policies.breaker.state import State
 from seawall.policies.overrides import FleetStatus
 from seawall.stores import Store
-from seawall.telemetry import durable
+from seawall.telemetry import store_stats
 from seawall.telemetry.kinds import KINDS
-from seawall.telemetry.readings import Reading, gravest
+from seawall.telemetry.snapshots import PolicySnapshot, worst_state
 from seawall.web.actuator import visibility
-from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.history import LAST_FAILURE, NOTABLE, Query, Record
+from seawall.web.actuator.admin import OVERRIDE_VIEW, override_json, scope_of
+from seawall.web.actuator.context import ActuatorContext, Route
+from seawall.web.actuator.history import LAST_FAILURE, NOTABLE, EventQuery, EventRecord
 from seawall.web.actuator.messages import Request, iso_time
 from seawall.web.actuator.probes import status_of
 from seawall.web.actuator.runs import RUN_VIEW
-from seawall.web.actuator.steering import OVERRIDE_VIEW, override_json, scope_of
 from seawall.web.actuator.work import LEADER_VIEW, QUEUE_VIEW, record_json
 from seawall.work.jobs.records import list_jobs
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.listing import list_runs
+from seawall.work.workflow.queries import list_runs
 
-_MOST_POLICIES, _MOST_QUEUES, _MOST_LEADERS = 120, 30, 30
-_MOST_DEAD_JOBS, _MOST_RUNS, _MOST_EVENTS = 2, 7, 9
+_MAX_POLICIES, _MAX_QUEUES, _MAX_LEADERS = 120, 30, 30
+_MAX_DEAD_JOBS, _MAX_RUNS, _MAX_EVENTS = 2, 7, 9
 # Seconds. A frozen worker has been waited for once in this reply already.
 _WHEN_SILENT = 0.2
 
@@ -38,7 +38,7 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
     found: dict[str, Any] = {"fleet": registry.overrides.status()}
     if store is None:
         return found
-    contents = durable.read(store)
+    contents = store_stats.read(store)
     queues = sorted(contents.queues, key=lambda each: (not each.dead, not each.depth))
     found["queues"] = [
         {
@@ -46,28 +46,28 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
             "deadJobs": [
                 record_json(job, "traceback", "result")
                 for job in (
-                    list_jobs(store, queue.name, "dead", _MOST_DEAD_JOBS) if queue.dead else ()
+                    list_jobs(store, queue.name, "dead", _MAX_DEAD_JOBS) if queue.dead else ()
                 )
             ],
         }
-        for queue in sorted(queues[:_MOST_QUEUES], key=lambda each: each.name)
+        for queue in sorted(queues[:_MAX_QUEUES], key=lambda each: each.name)
     ]
-    found["leaders"] = [record_json(leader) for leader in contents.leaders[:_MOST_LEADERS]]
+    found["leaders"] = [record_json(leader) for leader in contents.leaders[:_MAX_LEADERS]]
     counts = found["runCounts"] = sum(map(Counter, contents.runs.values()), Counter[str]())
     # Those that need a person come first, however old they are.
     runs = [
         run
         for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING, None)
         if counts.total() and (status is None or counts[status])
-        for run in list_runs(store, status=status, limit=_MOST_RUNS)
+        for run in list_runs(store, status=status, limit=_MAX_RUNS)
     ]
     unique = {(run.workflow, run.id): record_json(run) for run in runs}
-    found["runs"] = list(unique.values())[:_MOST_RUNS]
+    found["runs"] = list(unique.values())[:_MAX_RUNS]
     return found
 
 
-def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
-    report = yield from context.health._report(None, request.loop, patience=0)
+def _overview(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]]:
+    report = yield from context.health.collect_report(None, request.loop, max_wait=0)
     stored, error = yield from context.panels.get()
     panels = dict(stored or {"error": error})
     fleet = panels.pop("fleet", FleetStatus(0, {}, ()))
@@ -81,11 +81,11 @@ def _overview(context: Context, request: Request) -> Steps[dict[str, Any]]:
     }
 
 
-def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
-    now, survey = time.time(), context.observer.survey()
+def _of_workers(context: ActuatorContext, fleet: FleetStatus) -> dict[str, Any]:
+    now, survey = time.time(), context.observer.snapshot()
     policies = {(each.kind, each.name): _policy(each) for each in survey.readings}
-    recall = partial(context.history.find, patience=_WHEN_SILENT if survey.silent else 2.0)
-    failures = {each.name: each for each in recall(Query(LAST_FAILURE))}
+    recall = partial(context.history.find, max_wait=_WHEN_SILENT if survey.silent else 2.0)
+    failures = {each.name: each for each in recall(EventQuery(LAST_FAILURE))}
     elsewhere: dict[str, Counter[str]] = {name: Counter() for name in fleet.overrides}
     for process in fleet.processes if context.registry.overrides.reaches_fleet else ():
         for name, state in process.breakers.items():
@@ -97,11 +97,11 @@ def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
             ("circuit_breaker", name),
             {"kind": "circuit_breaker", "name": name, "series": [], "states": {}},
         )
-        if gravest([*states, *policy["states"]]) not in policy["states"]:
+        if worst_state([*states, *policy["states"]]) not in policy["states"]:
             policy["states"] = states
     for (kind, name), policy in policies.items():
         if kind == "circuit_breaker":
-            policy["state"] = gravest(policy["states"])
+            policy["state"] = worst_state(policy["states"])
             if name in fleet.overrides:
                 policy["override"] = override_json(fleet.overrides[name])
             if name in failures:
@@ -111,18 +111,18 @@ def _of_workers(context: Context, fleet: FleetStatus) -> dict[str, Any]:
         state = policies[key].get("state")
         return state in (None, State.CLOSED), state is None
 
-    shown = sorted(sorted(policies, key=urgency)[:_MOST_POLICIES])
+    shown = sorted(sorted(policies, key=urgency)[:_MAX_POLICIES])
     return {
         "time": now,
         "workers": survey.workers,
         "silent": survey.silent,
         "policies": [policies[key] for key in shown],
         "omitted": len(policies) - len(shown),
-        "events": [_event(each) for each in recall(Query(NOTABLE, most=_MOST_EVENTS))],
+        "events": [_event(each) for each in recall(EventQuery(NOTABLE, most=_MAX_EVENTS))],
     }
 
 
-def _policy(reading: Reading) -> dict[str, Any]:
+def _policy(reading: PolicySnapshot) -> dict[str, Any]:
     kind, values = KINDS[reading.kind], reading.values
     shown: dict[str, Any] = {
         "kind": reading.kind,
@@ -150,7 +150,7 @@ def _health(report: HealthReport) -> dict[str, Any]:
     return {"status": status_of(report), "checks": checks}
 
 
-def _event(record: Record) -> dict[str, Any]:
+def _event(record: EventRecord) -> dict[str, Any]:
     return {
         "id": str(record.stamp),
         "time": iso_time(record.time),

@@ -6,8 +6,8 @@ import hashlib
 from importlib import resources
 
 from seawall.web.actuator.access import CHALLENGE, UNAUTHORIZED
-from seawall.web.actuator.context import Context, Route
-from seawall.web.actuator.messages import Refusal, Reply, Request
+from seawall.web.actuator.context import ActuatorContext, Route
+from seawall.web.actuator.messages import HTTPError, Request, Response
 from seawall.web.actuator.visibility import unfiltered
 
 # They share one scope, and each uses only those before it until `main` starts them all.
@@ -34,19 +34,19 @@ def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _dashboard(context: Context, request: Request) -> Reply:
+def _dashboard(context: ActuatorContext, request: Request) -> Response:
     """A browser cannot send a token when it opens a page, so the 401 is the page that asks for it.
 
     The page holds no data.
     """
     is_browser = "text/html" in request.headers.get("accept", "")
     if request.who is None and not (is_browser and context.access.admits_anyone):
-        raise Refusal(*UNAUTHORIZED)
+        raise HTTPError(*UNAUTHORIZED)
     html, policy = _page()
     headers = {"content-security-policy": policy, "referrer-policy": "same-origin"}
     if request.who is None:
-        return Reply(html, "text/html; charset=utf-8", 401, {**headers, **CHALLENGE})
-    return Reply(html, "text/html; charset=utf-8", 200, headers)
+        return Response(html, "text/html; charset=utf-8", 401, {**headers, **CHALLENGE})
+    return Response(html, "text/html; charset=utf-8", 200, headers)
 
 
 ROUTES = [Route("GET", "dashboard", _dashboard, unfiltered, open=True)]

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from seawall.core.cancellation import cancel
 from seawall.core.errors import TimeLimitExceeded
-from seawall.core.waiting import wait
+from seawall.core.waits import wait
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.web.middleware.base import Middleware
-from seawall.web.middleware.incoming import FromScope, Incoming
-from seawall.web.middleware.permits import Permits
+from seawall.web.middleware.permits import RequestPermits
 from seawall.web.middleware.problems import Problem
-from seawall.web.middleware.timing import await_start, deadline_of
+from seawall.web.middleware.request import ASGIRequest, Incoming
+from seawall.web.middleware.time_limit import await_start, deadline_of
 
 Message: TypeAlias = MutableMapping[str, Any]
 Receive: TypeAlias = Callable[[], Awaitable[Message]]
@@ -36,10 +36,10 @@ class ASGIMiddleware(Middleware[App]):
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        request = FromScope(scope, self._proxies)
+        request = ASGIRequest(scope, self._proxies)
         plan = self._plan(request)
-        permits = Permits(plan)
-        visit = _Visit(self.app, scope, receive, send, permits)
+        permits = RequestPermits(plan)
+        visit = _RequestCycle(self.app, scope, receive, send, permits)
         try:
             with self._priority_of(request):
                 await visit.serve(request, plan.timers)
@@ -49,11 +49,11 @@ class ASGIMiddleware(Middleware[App]):
             await visit.answer(problem)
 
 
-class _Visit:
+class _RequestCycle:
     """One request and its response."""
 
     def __init__(
-        self, app: App, scope: Message, receive: Receive, send: Send, permits: Permits
+        self, app: App, scope: Message, receive: Receive, send: Send, permits: RequestPermits
     ) -> None:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._permits = permits

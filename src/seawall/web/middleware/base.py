@@ -7,7 +7,7 @@ from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
 from seawall import config
-from seawall.config.named import NamedPipeline
+from seawall.config.named_pipeline import NamedPipeline
 from seawall.core.errors import ConfigError
 from seawall.core.gate import Gate
 from seawall.core.guard import Guard
@@ -18,12 +18,12 @@ from seawall.policies.last_good import LastGood
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.web.middleware.incoming import Incoming
 from seawall.web.middleware.limits import Limit
 from seawall.web.middleware.paths import PathPattern, segments_of
-from seawall.web.middleware.permits import Permits, Plan
+from seawall.web.middleware.permits import RequestPermits, RequestPlan
 from seawall.web.middleware.problems import Problem, find_problem, problem_of
 from seawall.web.middleware.proxies import Proxies
+from seawall.web.middleware.request import Incoming
 
 A = TypeVar("A", bound=Callable[..., Any])
 
@@ -63,7 +63,9 @@ class Middleware(Generic[A]):
         self._proxies = Proxies(trusted_proxies, forwarded_header)
         self._limits: list[tuple[Limit, Guard]] = []
         # One for each set of limits that can match together, with the layers it was made from.
-        self._plans: dict[tuple[tuple[int, bool], ...], tuple[list[Sequence[Guard]], Plan]] = {}
+        self._plans: dict[
+            tuple[tuple[int, bool], ...], tuple[list[Sequence[Guard]], RequestPlan]
+        ] = {}
         for each in limits:
             limit = each if isinstance(each, Limit) else Limit(each)
             guard = limit._policies
@@ -71,9 +73,9 @@ class Middleware(Generic[A]):
                 guard = (registry or config).protect(guard)
             if isinstance(guard, NamedPipeline):
                 # Or a retry that someone adds under this name would fail every request.
-                guard._require(partial(_checked_layers, limit))
-            elif not (isinstance(guard, Pipeline) and guard._late):
-                _checked_layers(limit, guard._layers())
+                guard.add_layer_check(partial(_checked_layers, limit))
+            elif not (isinstance(guard, Pipeline) and guard.late_members):
+                _checked_layers(limit, guard.layers())
             if limit._key == "client" and trusted_proxies is None:
                 raise ConfigError(
                     'key="client" needs trusted_proxies, because behind a proxy all clients have '
@@ -86,7 +88,9 @@ class Middleware(Generic[A]):
         level = None if self._priority is None else self._priority(request)
         return nullcontext() if level is None else priorities.priority(level)
 
-    def _problem(self, request: Incoming, permits: Permits, error: Exception) -> Problem | None:
+    def _problem(
+        self, request: Incoming, permits: RequestPermits, error: Exception
+    ) -> Problem | None:
         """The middleware's own response to `error`, if it has one."""
         if permits.upload_timed_out:
             problem = problem_of(HTTPStatus.REQUEST_TIMEOUT)
@@ -97,7 +101,7 @@ class Middleware(Generic[A]):
         extra = self._problem_headers and self._problem_headers(request)
         return problem._replace(headers={**(extra or {}), **problem.headers})
 
-    def _plan(self, request: Incoming) -> Plan:
+    def _plan(self, request: Incoming) -> RequestPlan:
         segments = segments_of(request.path)
         # Each matching limit, and whether the request has to take its permits.
         matching: tuple[tuple[int, bool], ...] = ()
@@ -109,7 +113,7 @@ class Middleware(Generic[A]):
                 if limit._covers(request.method, segments)
             )
         # Reloading the configuration can change the layers that a name stands for.
-        sources = [self._limits[index][1]._layers() for index, _ in matching]
+        sources = [self._limits[index][1].layers() for index, _ in matching]
         known = self._plans.get(matching)
         if known is None or known[0] != sources:
             layers = [
@@ -122,25 +126,25 @@ class Middleware(Generic[A]):
         return known[1]
 
 
-def _plan_of(layers: Sequence[Guard]) -> Plan:
+def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
     timers = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
     # A request that waits holds one of the server's threads or connections.
     rest: Sequence[Guard] = [
-        layer._without_default_wait() if isinstance(layer, Quota) else layer
+        layer.without_default_wait() if isinstance(layer, Quota) else layer
         for layer in layers
         if isinstance(layer, Gate)
     ]
     gates = []
     while rest and isinstance(rest[0], Gate):
-        gate, rest = rest[0]._merge(rest[1:])
+        gate, rest = rest[0].merge_adjacent(rest[1:])
         gates.append(gate)
-    return Plan(tuple(gates), timers)
+    return RequestPlan(tuple(gates), timers)
 
 
 def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
     """The layers of a limit, with its key applied."""
     for layer in layers:
-        if layer._repeats or layer._offloads or isinstance(layer, Fallback | LastGood):
+        if layer.repeats_calls or layer.offloads_calls or isinstance(layer, Fallback | LastGood):
             raise ConfigError(
                 f"a {type(layer).__name__} cannot guard an incoming request, which the server runs "
                 "once. Use rate limiters, bulkheads, circuit breakers and time limiters."

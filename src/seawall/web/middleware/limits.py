@@ -7,8 +7,8 @@ from typing import Literal
 from seawall.core.errors import ConfigError
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
-from seawall.web.middleware.incoming import Incoming
 from seawall.web.middleware.paths import PathPattern
+from seawall.web.middleware.request import Incoming
 
 
 class Limit:

@@ -15,13 +15,13 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import nanos
 from seawall.core.gate import NO_RESULT, UNTRACKED, Gate
 from seawall.core.policy import Policy
-from seawall.core.waiting import Steps
-from seawall.policies.offloading import Pending, Promise
+from seawall.core.threads.offload import FutureLike, Promise
+from seawall.core.waits import Steps
 from seawall.policies.timelimiter.policy import TimeLimiter
-from seawall.web.middleware.incoming import Incoming
+from seawall.web.middleware.request import Incoming
 
 
-class Plan(NamedTuple):
+class RequestPlan(NamedTuple):
     """`gates` hold a request until its response ends, `timers` until its response starts."""
 
     gates: tuple[Gate, ...]
@@ -41,7 +41,7 @@ class _ClientFault(BaseException):
 
 
 @dataclass(slots=True)
-class _Held:
+class _HeldTicket:
     """A gate's ticket. `clock` is the one on which the gate measures latency, if it does."""
 
     gate: Gate
@@ -50,13 +50,13 @@ class _Held:
     stopped_at: int = 0
 
 
-class Permits:
+class RequestPermits:
     """What one request holds. Use it as a `with` block around each wait for the client.
 
     Those waits may overlap, and may be on another thread than `release`.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: RequestPlan) -> None:
         #: The request's body did not arrive in full.
         self.upload_failed = False
         #: The client has closed the connection.
@@ -65,7 +65,7 @@ class Permits:
         self.upload_timed_out = False
         self._plan, self._lock = plan, RLock()
         self._clock = plan.timers[0].clock if plan.timers else SYSTEM_CLOCK
-        self._held: list[_Held] = []
+        self._held: list[_HeldTicket] = []
         self._abandoned: Sequence[Promise] = ()
         self._waits = self._waiting_since = self._waited = self._started = 0
         # `None` until the response starts or the time limit runs out.
@@ -74,11 +74,11 @@ class Permits:
     def acquire(self, request: Incoming) -> Steps[None]:
         """Take a permit of every gate, or raise the refusal. Call `release` in either case."""
         for gate in self._plan.gates:
-            if (ticket := gate._enter()) is None:
-                ticket = yield from gate._admit((request,), {})
+            if (ticket := gate.try_admit()) is None:
+                ticket = yield from gate.admit((request,), {})
             if ticket is not UNTRACKED:
                 clock = gate.clock if isinstance(gate, Policy) else SYSTEM_CLOCK
-                self._held.append(_Held(gate, ticket, clock))
+                self._held.append(_HeldTicket(gate, ticket, clock))
         self._started = self._clock.now()
 
     def __enter__(self) -> None:
@@ -88,13 +88,13 @@ class Permits:
                 self._waiting_since = self._clock.now()
                 for held in self._held:
                     held.stopped_at = held.clock.now()
-                    held.gate._stop_timing(held.ticket)
+                    held.gate.pause_timing(held.ticket)
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._waits -= 1
             if not self._waits:
-                self._resume_timing()
+                self.resume_timing()
 
     def end_time_limit(self, *, expired: bool = False) -> None:
         """Note that the response starts, or that the time limit has `expired` before that."""
@@ -108,7 +108,7 @@ class Permits:
             self._client_used_limit = is_late and 2 * waited >= limit
             self.upload_timed_out = expired and self._client_used_limit and self._waits > 0
 
-    def keep_until_done(self, work: Pending) -> Pending:
+    def keep_until_done(self, work: FutureLike) -> FutureLike:
         """Have bulkheads keep their permits until the abandoned request `work` ends.
 
         Returns a future of that moment. `work` itself would also stand for the calls that the
@@ -135,14 +135,14 @@ class Permits:
         self.end_time_limit()
         with self._lock:
             if self._waits:
-                self._resume_timing()
+                self.resume_timing()
             held, self._held = self._held, []
         return self._release(held, self._failure(status, error))
 
-    def _resume_timing(self) -> None:
+    def resume_timing(self) -> None:
         self._waited += self._clock.now() - self._waiting_since
         for held in self._held:
-            held.ticket = held.gate._resume_timing(held.ticket, held.clock.now() - held.stopped_at)
+            held.ticket = held.gate.resume_timing(held.ticket, held.clock.now() - held.stopped_at)
 
     def _failure(self, status: int | None, error: BaseException | None) -> BaseException | None:
         if self.upload_failed:
@@ -155,18 +155,18 @@ class Permits:
             return _ClientFault()
         return ErrorResponse(status or 500) if error is None else error
 
-    def _release(self, held: list[_Held], failure: BaseException | None) -> Steps[None]:
+    def _release(self, held: list[_HeldTicket], failure: BaseException | None) -> Steps[None]:
         """Innermost first. A gate that raises does not keep the others from being told."""
         if not held:
             return
         last = held.pop()
         try:
             # A hung call that the application has abandoned must not take a permit of the site.
-            with abandoned.only(*self._abandoned):
+            with abandoned.restrict_to(*self._abandoned):
                 if failure is None:
-                    steps = last.gate._ok(last.ticket, NO_RESULT)
+                    steps = last.gate.on_success(last.ticket, NO_RESULT)
                 else:
-                    steps = last.gate._fail(last.ticket, failure)
+                    steps = last.gate.on_error(last.ticket, failure)
             yield from steps or ()
         finally:
             yield from self._release(held, failure)

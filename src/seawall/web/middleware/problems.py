@@ -10,7 +10,7 @@ from seawall.core.durations import DAY, SECOND
 from seawall.core.errors import Rejected, RequestNotPermitted, StoreUnavailable, TimeLimitExceeded
 from seawall.core.log import Throttle, log
 
-_LONGEST_WAIT = 365 * DAY // SECOND
+_MAX_WAIT = 365 * DAY // SECOND
 _MAX_CAUSES = 100
 _THROTTLE = Throttle(per_minute=60)
 # Of a group's statuses, the one that comes first here is the answer.
@@ -75,7 +75,7 @@ def _status_for(error: BaseException) -> HTTPStatus | None:
 def problem_of(status: HTTPStatus, wait: float = 0) -> Problem:
     """The response with this status, which asks the client to `wait` that many seconds."""
     # Rounded up, so that a client that does as it is told is not refused again.
-    seconds = max(math.ceil(min(wait, _LONGEST_WAIT)), 1)
+    seconds = max(math.ceil(min(wait, _MAX_WAIT)), 1)
     fields = {"type": "about:blank", "title": status.phrase, "status": status.value}
     body = json.dumps({**fields, "detail": _DETAILS[status], "retry_after": seconds}).encode()
     headers = {

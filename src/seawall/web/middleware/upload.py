@@ -5,17 +5,17 @@ from threading import Lock
 from typing import Any
 from wsgiref.types import WSGIEnvironment
 
-from seawall.web.middleware.permits import Permits
+from seawall.web.middleware.permits import RequestPermits
 
 
-class Unwanted(BrokenPipeError):
+class RequestAborted(BrokenPipeError):
     """The request has timed out, or the server has closed the response."""
 
 
 class Upload:
     """Takes the place of `wsgi.input`."""
 
-    def __init__(self, environ: WSGIEnvironment, permits: Permits) -> None:
+    def __init__(self, environ: WSGIEnvironment, permits: RequestPermits) -> None:
         self._stream, self._permits = environ["wsgi.input"], permits
         declared = str(environ.get("CONTENT_LENGTH") or "")
         self._missing = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
@@ -70,7 +70,7 @@ class Upload:
 
     def _check_wanted(self) -> None:
         if self._withdrawn or self._permits.upload_timed_out:
-            raise Unwanted("the request has timed out")
+            raise RequestAborted("the request has timed out")
 
     def _count(self, data: bytes, *, is_short: bool) -> None:
         """After a clean close, servers return less than was declared and raise nothing."""

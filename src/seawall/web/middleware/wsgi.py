@@ -6,13 +6,13 @@ from http import HTTPStatus
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from seawall.core.waiting import block
+from seawall.core.waits import block
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.web.middleware.base import Middleware
-from seawall.web.middleware.detached import Detached
-from seawall.web.middleware.incoming import FromEnviron, Incoming
-from seawall.web.middleware.permits import Permits
-from seawall.web.middleware.timing import deadline_of
+from seawall.web.middleware.permits import RequestPermits
+from seawall.web.middleware.request import Incoming, WSGIRequest
+from seawall.web.middleware.threaded_response import ThreadedResponse
+from seawall.web.middleware.time_limit import deadline_of
 from seawall.web.middleware.upload import Upload
 
 
@@ -23,10 +23,10 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
     """
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = FromEnviron(environ, self._proxies)
+        request = WSGIRequest(environ, self._proxies)
         plan = self._plan(request)
-        permits = Permits(plan)
-        head = _Head(start_response, permits)
+        permits = RequestPermits(plan)
+        head = _DeferredHeaders(start_response, permits)
         chunks = self._serve(request, environ, head, plan.timers, permits)
         try:
             with self._priority_of(request):
@@ -43,9 +43,9 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
         self,
         request: Incoming,
         environ: WSGIEnvironment,
-        head: "_Head",
+        head: "_DeferredHeaders",
         timers: Sequence[TimeLimiter],
-        permits: Permits,
+        permits: RequestPermits,
     ) -> Generator[bytes, None, None]:
         """Pauses once when the response has started, and then yields its body.
 
@@ -76,9 +76,9 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
         self,
         request: Incoming,
         environ: WSGIEnvironment,
-        head: "_Head",
+        head: "_DeferredHeaders",
         timers: Sequence[TimeLimiter],
-        permits: Permits,
+        permits: RequestPermits,
         stack: ExitStack,
     ) -> Iterator[bytes]:
         body: Iterable[bytes]
@@ -87,16 +87,16 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
                 environ["wsgi.input"] = Upload(environ, permits)
             body = self.app(environ, head.record)
         else:
-            body = Detached(self.app, environ, head.record, timers[0], permits)
+            body = ThreadedResponse(self.app, environ, head.record, timers[0], permits)
         if hasattr(body, "close"):
             stack.callback(body.close)
         return iter(body)
 
 
-class _Head:
+class _DeferredHeaders:
     """Keeps the status and headers from the server for as long as a problem may replace them."""
 
-    def __init__(self, start_response: StartResponse, permits: Permits) -> None:
+    def __init__(self, start_response: StartResponse, permits: RequestPermits) -> None:
         self._start_response, self._permits = start_response, permits
         self._recorded: tuple[str, list[tuple[str, str]]] | None = None
         self.is_sent = False

@@ -1,17 +1,17 @@
 """Runs attempts. Jobs, steps, undos and conditions all go through one executor."""
 
-from seawall.work.execution.attempt import Attempt
+from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.executor import Executor
-from seawall.work.execution.group import Group
+from seawall.work.execution.group import AttemptGroup
 from seawall.work.execution.monitor import SourceStatus, WorkerStatus, worker_statuses
-from seawall.work.execution.waiting import without_place
+from seawall.work.execution.slots import without_slot
 
 __all__ = [
-    "Attempt",
+    "AttemptGroup",
     "Executor",
-    "Group",
     "SourceStatus",
+    "WorkAttempt",
     "WorkerStatus",
-    "without_place",
+    "without_slot",
     "worker_statuses",
 ]

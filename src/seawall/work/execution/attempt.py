@@ -15,7 +15,7 @@ from seawall.work import hooks
 from seawall.work.payloads import InvalidPayload
 
 
-class Attempt(ABC):
+class WorkAttempt(ABC):
     """The base of an attempt at a job or a step.
 
     A subclass says what to call, and hears how it ended: the executor calls either `finished` or

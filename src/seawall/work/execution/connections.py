@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from seawall.core.log import log, log_failure
-from seawall.policies import sessions, transactions
+from seawall.core.threads import sessions, transactions
 
 _LOST_WRITES = (
     "a coroutine left uncommitted writes in a SQLAlchemy session that belongs to the thread of the "

@@ -21,13 +21,13 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.log import log, log_failure
-from seawall.core.waiting import Signal
-from seawall.stores.calls import Threads
+from seawall.core.threads.pool import BoundedThreadPool
+from seawall.core.waits import Signal
 from seawall.work.execution import connections
-from seawall.work.execution.attempt import CURRENT, Attempt
-from seawall.work.execution.group import Group, Ticket
+from seawall.work.execution.attempt import CURRENT, WorkAttempt
+from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
-from seawall.work.execution.monitor import Monitor
+from seawall.work.execution.monitor import AttemptMonitor
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -63,22 +63,22 @@ class Executor:
         self._wake = wake
         self._lock = Lock()
         self._free = concurrency
-        self._tickets: dict[Attempt, Ticket] = {}
-        self._queued: deque[Ticket] = deque()
+        self._tickets: dict[WorkAttempt, AttemptState] = {}
+        self._queued: deque[AttemptState] = deque()
         self._functions: dict[Hashable, object] = {}
         self._failure: BaseException | None = None
         self._cancelled_by = 0.0
-        self._threads = Threads("seawall-job", _MAX_THREADS)
+        self._threads = BoundedThreadPool("seawall-job", _MAX_THREADS)
         self._loop = EventLoop(loop, clock)
         # On the caller's loop, the thread's sessions are the application's.
         self._sessions = connections.LoopSessions() if loop is None else None
-        self.monitor = Monitor(
+        self.monitor = AttemptMonitor(
             concurrency, clock, grace, self._tickets, self._loop, self._expire, self._fail
         )
 
-    def group(self, kind: str, name: str, max_abandoned: int, **options: bool) -> Group:
-        """Add a queue or a workflow. See `Group`."""
-        group = Group(kind, name, max_abandoned, self.clock, **options)
+    def group(self, kind: str, name: str, max_abandoned: int, **options: bool) -> AttemptGroup:
+        """Add a queue or a workflow. See `AttemptGroup`."""
+        group = AttemptGroup(kind, name, max_abandoned, self.clock, **options)
         self.monitor.add(group)
         return group
 
@@ -91,13 +91,13 @@ class Executor:
                     "run either. Define it once, or give one of them another name"
                 )
 
-    def submit(self, group: Group, attempts: Iterable[Attempt]) -> None:
+    def submit(self, group: AttemptGroup, attempts: Iterable[WorkAttempt]) -> None:
         """Start each attempt as soon as it has a place."""
         now, placed = self.clock.now(), []
         start_by = look_at = now + START_TIMEOUT
         with self._lock:
             for attempt in attempts:
-                ticket = self._tickets[attempt] = Ticket(attempt, group, self)
+                ticket = self._tickets[attempt] = AttemptState(attempt, group, self)
                 if attempt.start_by is None or attempt.start_by > start_by:
                     attempt.start_by = start_by
                 look_at = min(look_at, attempt.start_by)
@@ -115,11 +115,11 @@ class Executor:
             if not ticket.attempt.is_async:
                 self._launch(ticket)
 
-    def interrupt(self, attempt: Attempt) -> None:
+    def interrupt(self, attempt: WorkAttempt) -> None:
         """Cancel a coroutine, or withdraw an attempt that has not started. It keeps its place."""
         self._stop(attempt, abandon=False)
 
-    def abandon(self, attempt: Attempt) -> None:
+    def abandon(self, attempt: WorkAttempt) -> None:
         """Like `interrupt`, but a function that runs on no longer takes up a place."""
         self._stop(attempt, abandon=True)
 
@@ -131,7 +131,7 @@ class Executor:
         ):
             time.sleep(0.005)
 
-    def running(self) -> list[Attempt]:
+    def running(self) -> list[WorkAttempt]:
         """The attempts that have not ended, abandoned ones included."""
         return list(self._tickets)
 
@@ -143,10 +143,10 @@ class Executor:
     def close(self) -> None:
         """End the threads and the loop. Abandoned functions run on, on daemon threads."""
         self.monitor.stop()
-        self._threads.retire()
+        self._threads.stop_idle_threads()
         self._loop.close()
 
-    def _launch(self, ticket: Ticket, *coroutines: Ticket) -> None:
+    def _launch(self, ticket: AttemptState, *coroutines: AttemptState) -> None:
         """Use the place that `ticket` has just been given. A coroutine may bring others along."""
         if ticket.resumed is not None:
             ticket.resumed.set()
@@ -161,12 +161,12 @@ class Executor:
             for each in (ticket, *coroutines):
                 self._withdraw(each, "the worker could not start a thread or a task for it")
 
-    def _create_tasks(self, *tickets: Ticket) -> None:
+    def _create_tasks(self, *tickets: AttemptState) -> None:
         for ticket in tickets:
             if not ticket.is_over:
                 ticket.task = self._loop.create_task(self._run_async(ticket), ticket.attempt.name)
 
-    def _run(self, ticket: Ticket) -> None:
+    def _run(self, ticket: AttemptState) -> None:
         if not self._begin(ticket):
             return
         try:
@@ -176,7 +176,7 @@ class Executor:
         else:
             self._end(ticket, result, None)
 
-    async def _run_async(self, ticket: Ticket) -> None:
+    async def _run_async(self, ticket: AttemptState) -> None:
         if not self._begin(ticket):
             return
         try:
@@ -189,7 +189,7 @@ class Executor:
         else:
             self._end(ticket, result, None)
 
-    def _begin(self, ticket: Ticket) -> bool:
+    def _begin(self, ticket: AttemptState) -> bool:
         attempt = ticket.attempt
         # After a pause of the process, the monitor may not have had its turn yet.
         if self.clock.now() > (attempt.start_by or 0) or not attempt.enter():
@@ -204,7 +204,7 @@ class Executor:
             self.monitor.look_by(attempt.deadline.at)
         return True
 
-    def _end_with_leftovers(self, ticket: Ticket, error: BaseException) -> None:
+    def _end_with_leftovers(self, ticket: AttemptState, error: BaseException) -> None:
         """The function has raised. A call that it has left on another thread may run on.
 
         That call keeps a shared place, and prolongs an attempt that is abandoned already.
@@ -229,7 +229,7 @@ class Executor:
             self._wake()
         end_after_next()
 
-    def _end(self, ticket: Ticket, result: Any, error: BaseException | None) -> None:
+    def _end(self, ticket: AttemptState, result: Any, error: BaseException | None) -> None:
         attempt, group = ticket.attempt, ticket.group
         with self._lock:
             attempt.end(self.clock)
@@ -246,7 +246,7 @@ class Executor:
         except BaseException as fault:
             self._fail(fault)
 
-    def _withdraw(self, ticket: Ticket, reason: str) -> bool:
+    def _withdraw(self, ticket: AttemptState, reason: str) -> bool:
         """End an attempt that has not started. Returns false if it has."""
         with self._lock:
             if ticket.attempt.started_at is not None:
@@ -264,7 +264,7 @@ class Executor:
             self._launch(successor)
         return True
 
-    def _stop(self, attempt: Attempt, abandon: bool, timed_out: bool = False) -> bool:
+    def _stop(self, attempt: WorkAttempt, abandon: bool, timed_out: bool = False) -> bool:
         """Returns whether this call abandoned a running function."""
         ticket, successor = self._tickets.get(attempt), None
         if ticket is None or self._withdraw(ticket, "it was stopped before it started"):
@@ -284,7 +284,7 @@ class Executor:
             self._launch(successor)
         return abandon
 
-    def _expire(self, ticket: Ticket) -> None:
+    def _expire(self, ticket: AttemptState) -> None:
         """The monitor has found that `ticket` is past its `start_by` or its deadline."""
         attempt = ticket.attempt
         if self._withdraw(ticket, "the worker did not start it in time"):
@@ -299,7 +299,7 @@ class Executor:
         self._failure = self._failure or error
         self._wake()
 
-    def _leave(self, ticket: Ticket) -> Ticket | None:
+    def _leave(self, ticket: AttemptState) -> AttemptState | None:
         """With the lock held: `ticket` needs no place any more. Returns who gets the one it had."""
         if ticket.is_suspended:
             ticket.is_suspended = False
@@ -318,7 +318,7 @@ class Executor:
         successor.has_place = True
         return successor
 
-    def suspend(self, ticket: Ticket) -> None:
+    def suspend(self, ticket: AttemptState) -> None:
         """Give up a running attempt's place. Calls nest, and each needs its `resume`."""
         with self._lock:
             ticket.waits += 1
@@ -337,7 +337,7 @@ class Executor:
             self._launch(successor)
         self._wake()
 
-    def resume(self, ticket: Ticket) -> Signal | None:
+    def resume(self, ticket: AttemptState) -> Signal | None:
         """Take a place again. Returns the signal to wait for, if none is free."""
         with self._lock:
             ticket.waits -= 1

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import Clock
-from seawall.core.waiting import Signal
-from seawall.work.execution.attempt import Attempt
+from seawall.core.waits import Signal
+from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.refusals import RefusalBackoff
 
 if TYPE_CHECKING:
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 
-class Group:
+class AttemptGroup:
     """The attempts of one queue or workflow in one worker.
 
     With `holds_places`, an abandoned attempt keeps a place that all workers share, such as one of
@@ -34,7 +34,7 @@ class Group:
         self.max_abandoned = max_abandoned
         self.holds_places, self.wants_late_results = holds_places, wants_late_results
         #: Attempts that were given up on, and whose functions have not ended.
-        self.abandoned: set[Attempt] = set()
+        self.abandoned: set[WorkAttempt] = set()
         self.refusals = RefusalBackoff(clock)
 
     @property
@@ -43,7 +43,7 @@ class Group:
         return len(self.abandoned) < self.max_abandoned
 
 
-class Ticket:
+class AttemptState:
     """The state of a submitted attempt. It changes only under the executor's lock."""
 
     __slots__ = (
@@ -61,7 +61,7 @@ class Ticket:
         "waits",
     )
 
-    def __init__(self, attempt: Attempt, group: Group, executor: Any) -> None:
+    def __init__(self, attempt: WorkAttempt, group: AttemptGroup, executor: Any) -> None:
         self.attempt, self.group, self.executor = attempt, group, executor
         self.has_place = self.is_over = self.cancelled = self.is_suspended = False
         #: Whether the monitor has logged that it hangs.

@@ -9,9 +9,9 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import SeawallError
 from seawall.core.log import Throttle, log
-from seawall.core.waiting import release
-from seawall.work.execution.attempt import Attempt
-from seawall.work.execution.group import Group, Ticket
+from seawall.core.waits import release
+from seawall.work.execution.attempt import WorkAttempt
+from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
 
 #: A worker is stalled when every place is taken and no attempt has ended for this long.
@@ -55,7 +55,7 @@ class WorkerStatus:
     sources: tuple[SourceStatus, ...]
 
 
-class Monitor:
+class AttemptMonitor:
     """A thread that calls `expire` for each attempt that is late to start or to end.
 
     It never uses a store, so no outage delays a time limit. `fail` stops the worker.
@@ -66,12 +66,12 @@ class Monitor:
         concurrency: int,
         clock: Clock,
         grace: int,
-        tickets: Mapping[Attempt, Ticket],
+        tickets: Mapping[WorkAttempt, AttemptState],
         loop: EventLoop,
-        expire: Callable[[Ticket], None],
+        expire: Callable[[AttemptState], None],
         fail: Callable[[BaseException], None],
     ) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[AttemptGroup] = []
         #: Set whenever an attempt ends.
         self.progressed = False
         self._concurrency, self._clock, self._grace = concurrency, clock, max(grace, SECOND)
@@ -81,9 +81,9 @@ class Monitor:
         self._stopped = self._is_stalled = False
         self._look_at = _NEVER
         self._moving_at = self._accepting_at = clock.now()
-        self._full: set[Group] = set()
+        self._full: set[AttemptGroup] = set()
 
-    def add(self, group: Group) -> None:
+    def add(self, group: AttemptGroup) -> None:
         self.groups.append(group)
         _MONITORS.add(self)
 
@@ -107,7 +107,7 @@ class Monitor:
 
     def status(self) -> WorkerStatus:
         now, started = self._clock.now(), self._started()
-        by_group: dict[Group, list[Ticket]] = {group: [] for group in self.groups}
+        by_group: dict[AttemptGroup, list[AttemptState]] = {group: [] for group in self.groups}
         for ticket in started:
             by_group[ticket.group].append(ticket)
         sources = tuple(
@@ -147,10 +147,10 @@ class Monitor:
                 return f"{ticket.attempt.title} still runs {duration} after it was told to stop"
         return None
 
-    def _started(self) -> list[Ticket]:
+    def _started(self) -> list[AttemptState]:
         return [t for t in list(self._tickets.values()) if t.attempt.started_at is not None]
 
-    def _is_hung(self, ticket: Ticket, now: int) -> bool:
+    def _is_hung(self, ticket: AttemptState, now: int) -> bool:
         if ticket.attempt.abandoned_at is not None:
             return _abandoned_for(ticket, now) >= _REVIEW_EVERY
         if not ticket.has_place:
@@ -213,7 +213,7 @@ class Monitor:
                 )
             )
 
-    def _review_places(self, placed: list[Ticket], now: int) -> None:
+    def _review_places(self, placed: list[AttemptState], now: int) -> None:
         is_full = len(placed) >= self._concurrency
         if self.progressed or not is_full:
             self.progressed, self._moving_at = False, now
@@ -228,17 +228,17 @@ class Monitor:
             log.warning("the worker is stalled: %s for %s", reason, describe(STALLED_AFTER))
 
 
-def _age(ticket: Ticket, now: int) -> int:
+def _age(ticket: AttemptState, now: int) -> int:
     started_at = ticket.attempt.started_at
     return 0 if started_at is None else now - started_at
 
 
-def _abandoned_for(ticket: Ticket, now: int) -> int:
+def _abandoned_for(ticket: AttemptState, now: int) -> int:
     abandoned_at = ticket.attempt.abandoned_at
     return -1 if abandoned_at is None else now - abandoned_at
 
 
-def _report(ticket: Ticket, now: int) -> None:
+def _report(ticket: AttemptState, now: int) -> None:
     if (suffix := _THROTTLE.admit(ticket.group.title)) is None:
         return
     title, age = ticket.attempt.title, describe(_age(ticket, now) // SECOND * SECOND)
@@ -248,7 +248,7 @@ def _report(ticket: Ticket, now: int) -> None:
         log.warning("%s may hang: it has run for %s%s", title, age, suffix)
 
 
-_MONITORS: set[Monitor] = set()
+_MONITORS: set[AttemptMonitor] = set()
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_MONITORS.clear)

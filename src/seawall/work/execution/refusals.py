@@ -2,7 +2,7 @@
 
 from seawall.core import classify
 from seawall.core.clock import Clock
-from seawall.core.durations import LONGEST, MILLISECOND, SECOND
+from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND
 from seawall.core.errors import CallNotPermitted
 
 #: No backoff is longer. A refusal that asks for a longer wait gets it.
@@ -19,7 +19,7 @@ _SPREAD = 8
 def backoff(deferrals: int, asked: int, random: float) -> int:
     """The wait, with jitter, of work that has been put off `deferrals` times in a row before."""
     least = min(_FIRST_BACKOFF << min(deferrals, 20), MAX_BACKOFF)
-    return min(int(max(asked, least) * (1 + random / 10)), LONGEST)
+    return min(int(max(asked, least) * (1 + random / 10)), MAX_DURATION)
 
 
 class RefusalBackoff:
@@ -41,7 +41,7 @@ class RefusalBackoff:
         """The nanoseconds to wait after `refusal`, which follows `deferrals` others in a row."""
         clock = self._clock
         seconds = classify.requested_wait(refusal, clock.wall() / SECOND)
-        asked = SECOND if seconds is None else int(min(seconds * SECOND, LONGEST))
+        asked = SECOND if seconds is None else int(min(seconds * SECOND, MAX_DURATION))
         wait = backoff(deferrals, asked, clock.random())
         # A breaker lets everything through once it closes, so its backlog needs no spreading.
         if any(isinstance(leaf, CallNotPermitted) for leaf in classify.leaves(refusal)):

@@ -21,7 +21,7 @@ _FIRST_WAIT = 500 * MILLISECOND
 _JITTER = 0.25
 
 
-class Schedule:
+class RetrySchedule:
     """Waits that double up to `max_wait`, and add up to at least `span` whatever the jitter."""
 
     def __init__(self, span: int, max_wait: int) -> None:
@@ -33,7 +33,7 @@ class Schedule:
             total += self.waits[-1]
 
 
-class Decision(NamedTuple):
+class RetryDecision(NamedTuple):
     """The `wait` before the next attempt, or `None` to give up.
 
     A `transient` failure spends none of `max_attempts`. `run_until_idle` waits for the next attempt
@@ -45,7 +45,7 @@ class Decision(NamedTuple):
     awaited: bool = True
 
 
-GIVE_UP = Decision(None)
+GIVE_UP = RetryDecision(None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,11 +53,12 @@ class RetryRules:
     """The rules of `retry`, if there is one, or else `default` and the `schedule` of waits.
 
     Counts include the attempt in question: `attempts` is all of them, and `transient` is how many
-    earlier ones got a transient `Decision`. The methods raise what the user's predicates raise.
+    earlier ones got a transient `RetryDecision`. The methods raise what the user's predicates
+    raise.
     """
 
     default: RetrySettings
-    schedule: Schedule | None
+    schedule: RetrySchedule | None
     retry: Retry | None = None
 
     def unless(self, retry: Retry | None) -> "RetryRules":
@@ -85,7 +86,7 @@ class RetryRules:
 
     def after_error(
         self, error: BaseException, attempts: int, transient: int, clock: Clock
-    ) -> Decision:
+    ) -> RetryDecision:
         """Decide about an attempt that raised `error`, or got it from `check_result`."""
         if isinstance(error, _BadResult):
             return self.after(error.result, attempts - transient, clock.random)
@@ -97,7 +98,7 @@ class RetryRules:
             wait = self.schedule.waits[transient] * (1 + _JITTER * (2 * clock.random() - 1))
             asked = (classify.requested_wait(error, clock.wall() / SECOND) or 0) * SECOND
             wait = max(wait, min(asked, DAY))
-            return Decision(int(wait), True, attempts < self.default.max_attempts)
+            return RetryDecision(int(wait), True, attempts < self.default.max_attempts)
         if not self.allows(error):
             return GIVE_UP
         return self.after(error, attempts - transient, clock.random)
@@ -108,17 +109,17 @@ class RetryRules:
             return True
         return is_retryable(self.retry.settings, error)
 
-    def after(self, outcome: Any, spent: int, random: Callable[[], float]) -> Decision:
+    def after(self, outcome: Any, spent: int, random: Callable[[], float]) -> RetryDecision:
         """Decide about a failure that is retried if fewer than `max_attempts` are `spent`."""
         if spent >= self.settings.max_attempts:
             return GIVE_UP
         if self.retry is None or not self.retry.clock.is_manual:
-            return Decision(wait_after(self.settings, spent, outcome, random))
+            return RetryDecision(wait_after(self.settings, spent, outcome, random))
         # In a test, the wait passes on the retry's own clock and not in the store.
         wait = wait_after(self.settings, spent, outcome, self.retry.clock.random)
         if wait:
             self.retry.clock.sleep(wait)
-        return Decision(wait and 0)
+        return RetryDecision(wait and 0)
 
 
 def _is_outage(error: BaseException) -> bool:
@@ -135,12 +136,12 @@ class _BadResult(MaxRetriesExceeded):
 # Stored errors show the name that users import.
 _BadResult.__module__, _BadResult.__qualname__ = "seawall", "MaxRetriesExceeded"
 
-_A_DAY = Schedule(DAY, 600 * SECOND)
+_A_DAY = RetrySchedule(DAY, 600 * SECOND)
 _DOUBLING = RetrySettings(
     max_attempts=5, enable_exponential_backoff=True, exponential_backoff_multiplier=2.0
 )
 
 JOBS = RetryRules(replace(_DOUBLING, enable_randomized_wait=True), _A_DAY)
 UNDOS = RetryRules(_DOUBLING, _A_DAY)
-STEPS = RetryRules(RetrySettings(), Schedule(900 * SECOND, 60 * SECOND))
+STEPS = RetryRules(RetrySettings(), RetrySchedule(900 * SECOND, 60 * SECOND))
 STEPS_PAST_PIVOT = RetryRules(RetrySettings(), _A_DAY)

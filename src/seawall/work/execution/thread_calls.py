@@ -9,7 +9,7 @@ from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from seawall.stores.calls import Threads
+from seawall.core.threads.pool import BoundedThreadPool
 from seawall.work.execution import connections
 from seawall.work.execution.attempt import CURRENT
 
@@ -40,7 +40,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
 
     def __init__(self) -> None:
         super().__init__()
-        self._daemons = Threads("seawall-loop-call", _MAX_THREADS)
+        self._daemons = BoundedThreadPool("seawall-loop-call", _MAX_THREADS)
         self._lock = Lock()
         self._by_attempt: dict[object, _Calls] = {}
 
@@ -56,7 +56,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        self._daemons.retire()
+        self._daemons.stop_idle_threads()
 
     def _serve(self, ticket: object, calls: _Calls) -> None:
         while True:

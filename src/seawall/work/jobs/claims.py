@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from seawall.work.jobs.schema import JobState
 
 #: A claim looks at each task's line, and SQLite takes 500 parts in one statement.
-MOST_TASKS = 400
+MAX_TASKS = 400
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +32,7 @@ class Claim:
     times: tuple[int, int] = (0, 0)
 
 
-class Settlement(NamedTuple):
+class JobResult(NamedTuple):
     """How a claim ends. `refund` is 1 if it spent no attempt; `wait` is for a delayed job.
 
     With the state `RUNNING`, the job keeps its place until `wait` has passed, and is then

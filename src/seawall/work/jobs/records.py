@@ -9,9 +9,9 @@ from typing import Any
 
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Choice, Whole
+from seawall.core.settings import Choice, Integer
 from seawall.stores.base import TIMEOUT, Store
-from seawall.stores.sql import Rows, SqlStore, durable
+from seawall.stores.sql import Rows, SqlStore, require_durable
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.payloads import decode
 from seawall.work.storage import jobs
@@ -19,7 +19,7 @@ from seawall.work.storage.jobs import RATE_SECONDS
 from seawall.work.storage.schema import JOBS, is_used
 
 _STATE = Choice(*JobState)
-_LIMIT = Whole(1, 10_000)
+_LIMIT = Integer(1, 10_000)
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +78,7 @@ def queue_names(store: Store) -> list[str]:
 def queue_stats(store: Store) -> list[QueueStats]:
     """The stats of every queue. Its cost grows with the backlog and the last minute's work."""
     names = queue_names(store)
-    return list(map(_stats, names, jobs.figures(durable(store, "a queue"), names)))
+    return list(map(_stats, names, jobs.figures(require_durable(store, "a queue"), names)))
 
 
 def stats_of(store: Store, queue: str) -> QueueStats:
@@ -126,7 +126,7 @@ def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) 
 def set_paused(store: Store, queue: str, paused: bool) -> None:
     """Stop or resume the starting of jobs. Running ones finish, and new ones are still accepted."""
     _used(store, queue)
-    sql = durable(store, "a queue")
+    sql = require_durable(store, "a queue")
     sql.ensure(JOBS)
     jobs.set_paused(sql, queue, paused)
 
@@ -163,7 +163,7 @@ def _used(store: Store, queue: str = "") -> SqlStore | None:
     """The store, unless no queue was ever kept in it."""
     if queue.startswith(WORKFLOW_PREFIX) or not queue.isprintable():
         raise ConfigError(f"{queue!r} is not the name of a queue")
-    sql = durable(store, "a queue")
+    sql = require_durable(store, "a queue")
     return sql if is_used(sql, JOBS, TIMEOUT) else None
 
 

@@ -11,9 +11,9 @@ from operator import attrgetter
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.work.jobs.claims import Claim
-from seawall.work.poller.lane import Lane, Lanes
+from seawall.work.poller.sources import PolledSource, PolledSources
 from seawall.work.storage import claims
-from seawall.work.storage.claims import Span, Waiting
+from seawall.work.storage.claims import QueueRange, WaitingJobs
 from seawall.work.storage.operations import MAX_JOBS, Batch
 
 MIN_INTERVAL = 2 * MILLISECOND
@@ -27,15 +27,15 @@ _MAX_QUEUES = 32
 class Backlog:
     """Only the poller's thread uses this, except for `hint`."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: PolledSources) -> None:
         self._lanes = lanes
         self._max_interval = lanes.store.poll_interval
         #: About how many jobs each lane could claim now. A lane with none is left out.
-        self._ready: dict[Lane, int] = {}
+        self._ready: dict[PolledSource, int] = {}
         #: Lanes with more ready jobs than their `max_running` has room for.
-        self._capped: set[Lane] = set()
+        self._capped: set[PolledSource] = set()
         #: Lanes that may have new jobs, and have not been looked at.
-        self._hinted: set[Lane] = set()
+        self._hinted: set[PolledSource] = set()
         #: Queues with delayed jobs that are due, and those that had some at the last look.
         self._due: list[str] = []
         self._was_due: list[str] = []
@@ -55,14 +55,14 @@ class Backlog:
             return 0
         return min([self._look_at, *map(_resume_at, self._ready if may_claim else ())])
 
-    def ended(self, lane: Lane, count: int) -> None:
+    def ended(self, lane: PolledSource, count: int) -> None:
         """The batch that is being filled ends `count` of `lane`'s claims."""
         if lane in self._capped:
             self._ready[lane] = self._ready.get(lane, 0) + count
         elif self._ready.get(lane, 0) < _MANY // 2:
             self._expect_news()
 
-    def candidates(self, batch: Batch) -> list[tuple[Lane, int]]:
+    def candidates(self, batch: Batch) -> list[tuple[PolledSource, int]]:
         """Returns the lanes to claim for, in their turn, each with its backlog or 0 if unknown."""
         for queue in self._due[:_MAX_QUEUES]:
             batch.add(claims.promote(queue))
@@ -83,7 +83,7 @@ class Backlog:
         return [(lane, self._ready[lane]) for lane in found[:_MAX_QUEUES]]
 
     def add_claims(
-        self, batch: Batch, candidates: list[tuple[Lane, int]], places: int, ahead: int
+        self, batch: Batch, candidates: list[tuple[PolledSource, int]], places: int, ahead: int
     ) -> int:
         """Divides `places` among `candidates`. Returns how many jobs the batch asks for.
 
@@ -106,7 +106,7 @@ class Backlog:
             batch.add(claim, partial(self._claimed, lane, wanted, places))
         return total - left
 
-    def add_look(self, batch: Batch, span: Span, forced: bool) -> bool:
+    def add_look(self, batch: Batch, span: QueueRange, forced: bool) -> bool:
         """Adds a look if one is due. Returns whether it did."""
         now = SYSTEM_CLOCK.now()
         # One that shares a round trip need not wait for a pause after the last.
@@ -126,7 +126,7 @@ class Backlog:
         self._interval = MIN_INTERVAL
         self._look_at = min(self._look_at, SYSTEM_CLOCK.now() + MIN_INTERVAL)
 
-    def _claimed(self, lane: Lane, wanted: int, places: int, taken: list[Claim]) -> None:
+    def _claimed(self, lane: PolledSource, wanted: int, places: int, taken: list[Claim]) -> None:
         now, expected = SYSTEM_CLOCK.now(), self._ready.pop(lane, None)
         if len(taken) < wanted:
             self._capped.discard(lane)
@@ -147,8 +147,8 @@ class Backlog:
             # A look also counts jobs that have expired, or that somebody has locked.
             lane.retry_at = now + self._interval
 
-    def _looked(self, waiting: Waiting) -> None:
-        by_queue, ready, running = self._lanes.by_queue, dict[Lane, int](), {}
+    def _looked(self, waiting: WaitingJobs) -> None:
+        by_queue, ready, running = self._lanes.by_queue, dict[PolledSource, int](), {}
         for backlog in waiting.backlogs:
             lanes = by_queue.get(backlog.queue, ())
             owners = [lane for lane in lanes if backlog.task in lane.tasks]
@@ -174,7 +174,7 @@ class Backlog:
         self._due, self._was_due = due, due.copy()
 
 
-def claimable_ahead(candidates: list[tuple[Lane, int]]) -> int:
+def claimable_ahead(candidates: list[tuple[PolledSource, int]]) -> int:
     """Returns how many jobs to claim before their places are free.
 
     Only a lane with no rival and a long backlog does that, so no other lane or worker goes short.
@@ -183,5 +183,5 @@ def claimable_ahead(candidates: list[tuple[Lane, int]]) -> int:
     return lane.runner.places_soon_free() if len(candidates) == 1 and backlog > _MANY // 2 else 0
 
 
-def _resume_at(lane: Lane) -> int:
+def _resume_at(lane: PolledSource) -> int:
     return max(lane.retry_at, lane.runner.resume_at)

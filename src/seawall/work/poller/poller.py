@@ -17,13 +17,13 @@ from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.core.log import log, log_failure
 from seawall.stores.sql import SqlStore
 from seawall.work.poller.backlog import Backlog, claimable_ahead
-from seawall.work.poller.housekeeping import Housekeeping
-from seawall.work.poller.lane import Lane, Lanes, PollerOwner
-from seawall.work.poller.places import Places
-from seawall.work.poller.renewer import Renewer
+from seawall.work.poller.maintenance import Maintenance
+from seawall.work.poller.renewer import ClaimRenewer
+from seawall.work.poller.slots import SlotAllocator
+from seawall.work.poller.sources import PolledSource, PolledSources, PollerOwner
 from seawall.work.source import Runner, Source
-from seawall.work.storage import claims, upkeep
-from seawall.work.storage.claims import Span
+from seawall.work.storage import claims, sweeps
+from seawall.work.storage.claims import QueueRange
 from seawall.work.storage.operations import Batch, BatchLimits
 from seawall.work.storage.schema import JOBS
 
@@ -36,10 +36,10 @@ class Poller:
     """The worker's thread calls the public methods, and none of them waits for the store."""
 
     def __init__(
-        self, store: SqlStore, sources: Iterable[Source], worker: PollerOwner, places: Places
+        self, store: SqlStore, sources: Iterable[Source], worker: PollerOwner, places: SlotAllocator
     ) -> None:
         self._store, self._worker, self._places = store, worker, places
-        self._lanes = lanes = Lanes(store, worker)
+        self._lanes = lanes = PolledSources(store, worker)
         for source in sources:
             lanes.add(source)
         self.runners: list[Runner] = [lane.runner for lane in lanes.all]
@@ -49,14 +49,14 @@ class Poller:
         self.active_at = self._idle_at = 0
         self._share = places.add(lanes)
         self._backlog = Backlog(lanes)
-        self._housekeeping = Housekeeping(lanes, self._backlog)
-        self._renewer = Renewer(lanes, lambda: self._outage is not None)
+        self._housekeeping = Maintenance(lanes, self._backlog)
+        self._renewer = ClaimRenewer(lanes, lambda: self._outage is not None)
         self._limits = BatchLimits()
         #: `None` until the tables are ready, and again after a failure.
-        self._span: Span | None = None
+        self._span: QueueRange | None = None
         self._outage: StoreUnavailable | None = None
         #: When the lanes that know of a next turn need it.
-        self._due: dict[Lane, int] = {}
+        self._due: dict[PolledSource, int] = {}
         self._retry_at = self._round_trip = 0
         self._is_closing = self._is_given_up = False
         self._threads: list[Thread] = []
@@ -171,14 +171,14 @@ class Poller:
         if self._worker.is_ending() and not self.is_busy:
             self._worker.wake()
 
-    def _connect(self) -> Span:
+    def _connect(self) -> QueueRange:
         self._store.ensure(JOBS)
         span = claims.register(list(self._lanes.by_queue)).run(self._store)
         self._backlog.start()
         self._housekeeping.start(after_outage=self._outage is not None)
         return span
 
-    def _exchange(self, turns: set[Lane], span: Span | None) -> None:
+    def _exchange(self, turns: set[PolledSource], span: QueueRange | None) -> None:
         """Gives each of `turns` its turn. With a `span`, it also does the poller's own work."""
         try:
             reads = self._limits.new_batch()
@@ -210,7 +210,7 @@ class Poller:
             else:
                 self._due[lane] = SYSTEM_CLOCK.now() + delay
 
-    def _add_claims(self, batch: Batch, span: Span) -> None:
+    def _add_claims(self, batch: Batch, span: QueueRange) -> None:
         backlog, share, worker = self._backlog, self._share, self._worker
         share.is_waiting = False
         if worker.is_ending():
@@ -226,7 +226,7 @@ class Poller:
         may_be_idle = worker.until_idle and not share.reserved and self._holds_only_ended()
         if backlog.add_look(batch, span, may_be_idle and bool(batch)) and may_be_idle:
             served = [lane.subscription for lane in self._lanes.all if lane.runner.error is None]
-            batch.add(upkeep.has_work(served), partial(self._heard_of_work, SYSTEM_CLOCK.now()))
+            batch.add(sweeps.has_work(served), partial(self._heard_of_work, SYSTEM_CLOCK.now()))
 
     def _holds_only_ended(self) -> bool:
         return self._share.load(SYSTEM_CLOCK.now()) <= 0

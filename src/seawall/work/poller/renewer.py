@@ -8,7 +8,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.log import Throttle, log
 from seawall.stores.sql import SqlStore
-from seawall.work.poller.lane import Lanes
+from seawall.work.poller.sources import PolledSources
 from seawall.work.storage import claims
 from seawall.work.storage.operations import TIMEOUT
 
@@ -19,14 +19,14 @@ _RETRY_INTERVAL = 250 * MILLISECOND
 _THROTTLE = Throttle(per_minute=1)
 
 
-class Renewer:
+class ClaimRenewer:
     """Runs on a thread and a connection that nothing else uses, with one round trip for all leases.
 
     `is_working` is false until it has that connection, and after a renewal has failed. The poller
     claims nothing meanwhile: a job whose lease cannot be renewed would run twice.
     """
 
-    def __init__(self, lanes: Lanes, is_outage: Callable[[], bool]) -> None:
+    def __init__(self, lanes: PolledSources, is_outage: Callable[[], bool]) -> None:
         self.is_working = False
         self._lanes, self._is_outage = lanes, is_outage
         self._stopped = Event()

@@ -4,18 +4,17 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seawall.core import classify
-from seawall.core.durations import LONGEST, MILLISECOND, SECOND, describe, nanos
+from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import TimeLimitExceeded
-from seawall.core.events import queue as events
 from seawall.core.log import Throttle, log
-from seawall.work.execution import Attempt, retries
+from seawall.work.execution import WorkAttempt, retries
 from seawall.work.execution.refusals import backoff
-from seawall.work.jobs.claims import Claim, Settlement
+from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, decode, describe_error, encode
-from seawall.work.queues import last_lease
+from seawall.work.queues import events, last_lease
 from seawall.work.queues.context import CURRENT_JOB, JobContext
-from seawall.work.source import Host
+from seawall.work.source import RunnerHost
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
@@ -27,11 +26,11 @@ _MISFIT_WAIT = 250 * MILLISECOND
 _THROTTLE = Throttle(per_minute=1)
 
 
-class Finished(NamedTuple):
+class PendingResult(NamedTuple):
     """A settlement that waits for its commit. `elapsed` is how long the function ran."""
 
     claim: Claim
-    settlement: Settlement
+    settlement: JobResult
     error: BaseException | None
     elapsed: int
 
@@ -43,9 +42,9 @@ class JobAttempts:
     stays claimed until then, which is how it keeps its place. Any thread may call these methods.
     """
 
-    def __init__(self, queue: "Queue", host: Host) -> None:
+    def __init__(self, queue: "Queue", host: RunnerHost) -> None:
         self.queue, self.host, self.executor = queue, host, host.executor
-        self.finished: deque[Finished] = deque()
+        self.finished: deque[PendingResult] = deque()
         self.group = self.executor.group(
             queue.kind,
             queue.name,
@@ -113,19 +112,19 @@ class JobAttempts:
             last_lease.renew_until_ended(self.queue.store, running, lease)
 
     def settle(
-        self, attempt: "JobAttempt", settlement: Settlement, error: BaseException | None
+        self, attempt: "JobAttempt", settlement: JobResult, error: BaseException | None
     ) -> None:
         """Does nothing if the attempt is settled already."""
         if self._unsettled.pop(attempt.claim, None):
             started_at, ended_at = attempt.started_at, attempt.ended_at
             elapsed = 0 if started_at is None or ended_at is None else ended_at - started_at
-            self.finished.append(Finished(attempt.claim, settlement, error, elapsed))
+            self.finished.append(PendingResult(attempt.claim, settlement, error, elapsed))
         self.host.wake()
 
-    def announce(self, finished: Finished, state: str | None) -> None:
+    def announce(self, finished: PendingResult, state: str | None) -> None:
         """Log and emit a committed settlement. `state` is `None` if the store refused it."""
         claim, settlement, error, elapsed = finished
-        emit, title, job = self.queue._emit, self.queue._title, (claim.id, claim.task)
+        emit, title, job = self.queue.emit, self.queue.title, (claim.id, claim.task)
         cause = "the loss of its worker" if error is None else type(error).__name__
         if state is None:
             log.warning("%s refused the outcome of job %s of %r: its lease had lapsed", title, *job)
@@ -148,11 +147,11 @@ class JobAttempts:
             log.info("%s: job %s of %r will be retried after %s", title, *job, cause)
             emit(events.JobRetryScheduled, *job, claim.attempt, settlement.wait / SECOND, error)
 
-    def _check_crash_loop(self, attempt: "JobAttempt") -> Settlement | None:
+    def _check_crash_loop(self, attempt: "JobAttempt") -> JobResult | None:
         """Decide about a job whose last attempt never reported back, unless it may just run."""
         claim, allowed = attempt.claim, attempt.rules.settings.max_attempts
         if attempt.spent > allowed:
-            return Settlement(claim.id, claim.fence, JobState.DEAD, refund=1)
+            return JobResult(claim.id, claim.fence, JobState.DEAD, refund=1)
         # A job that kills its worker takes its neighbours with it, and they all come back together.
         # On their last attempt they run one at a time, so that only the culprit ends as dead.
         if attempt.spent == allowed > 1:
@@ -162,7 +161,7 @@ class JobAttempts:
         return None
 
 
-class JobAttempt(Attempt):
+class JobAttempt(WorkAttempt):
     """One attempt at a job."""
 
     __slots__ = ("_arguments", "_misfit", "_owner", "_task", "claim", "context", "rules")
@@ -239,7 +238,7 @@ class JobAttempt(Attempt):
         else:
             self._owner.settle(self, *self.cut_short())
 
-    def cut_short(self) -> tuple[Settlement, BaseException | None]:
+    def cut_short(self) -> tuple[JobResult, BaseException | None]:
         """How an abandoned attempt ends. A result that came after it was told to stop is ignored.
 
         The function may have returned early because it was told to.
@@ -256,11 +255,11 @@ class JobAttempt(Attempt):
         )
         return self._failed(error, timed_out=True), error
 
-    def handed_back(self, wait: int = 0) -> Settlement:
+    def handed_back(self, wait: int = 0) -> JobResult:
         state = JobState.DELAYED if wait else JobState.READY
-        return Settlement(self.claim.id, self.claim.fence, state, wait=wait, refund=1, front=1)
+        return JobResult(self.claim.id, self.claim.fence, state, wait=wait, refund=1, front=1)
 
-    def _returned(self, result: Any) -> tuple[Settlement, BaseException | None]:
+    def _returned(self, result: Any) -> tuple[JobResult, BaseException | None]:
         claim = self.claim
         try:
             if bad := self.rules.check_result(result, claim.attempt, self.spent):
@@ -269,15 +268,15 @@ class JobAttempt(Attempt):
         except BaseException as error:
             # The work is done, so it must not be done again.
             return self._settlement(error, None), error
-        return Settlement(claim.id, claim.fence, JobState.SUCCEEDED, text), None
+        return JobResult(claim.id, claim.fence, JobState.SUCCEEDED, text), None
 
-    def _raised(self, error: BaseException) -> Settlement:
+    def _raised(self, error: BaseException) -> JobResult:
         # A loop that shuts down cancels all its tasks, which is no fault of the job's.
         if not isinstance(error, Exception) and self._owner.host.is_ending():
             return self.handed_back()
         return self._failed(error)
 
-    def _failed(self, error: BaseException, timed_out: bool = False) -> Settlement:
+    def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:
         claim, rules, clock = self.claim, self.rules, self._owner.executor.clock
         if classify.is_refusal(error):
             return self._deferred(error, self._owner.group.refusals.wait(error, claim.deferrals))
@@ -296,7 +295,7 @@ class JobAttempt(Attempt):
             awaited="all" if decision.awaited else "none",
         )
 
-    def _deferred(self, error: BaseException | None, wait: int) -> Settlement:
+    def _deferred(self, error: BaseException | None, wait: int) -> JobResult:
         """The job comes back after `wait`, and has spent no attempt."""
         claim = self.claim
         if error is None:
@@ -305,8 +304,8 @@ class JobAttempt(Attempt):
             settlement = self._settlement(error, wait)
         return settlement._replace(refund=1, deferrals=claim.deferrals + 1)
 
-    def _settlement(self, error: BaseException, wait: int | None) -> Settlement:
+    def _settlement(self, error: BaseException, wait: int | None) -> JobResult:
         state = JobState.DEAD if wait is None else JobState.DELAYED
         summary, trace = describe_error(error)
-        wait = min(wait or 0, LONGEST)
-        return Settlement(self.claim.id, self.claim.fence, state, None, summary, trace, wait)
+        wait = min(wait or 0, MAX_DURATION)
+        return JobResult(self.claim.id, self.claim.fence, state, None, summary, trace, wait)

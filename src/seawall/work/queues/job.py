@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
-from seawall.core.events.queue import JobCancelled
-from seawall.core.waiting import Steps, block, wait
-from seawall.work.execution import without_place
+from seawall.core.waits import Steps, block, wait
+from seawall.work.execution import without_slot
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import decode
-from seawall.work.polling import max_wait, poll
+from seawall.work.poll import max_wait, poll
+from seawall.work.queues.events import JobCancelled
 from seawall.work.storage import jobs
 from seawall.work.storage.schema import JOBS
 
@@ -85,7 +85,7 @@ class Job(Generic[R_co]):
         task = self.record().task
         cancelled = records.cancel(self.queue.store, self.id)
         if cancelled:
-            self.queue._emit(JobCancelled, self.id, task)
+            self.queue.emit(JobCancelled, self.id, task)
         return cancelled
 
     async def cancel_async(self) -> bool:
@@ -94,12 +94,12 @@ class Job(Generic[R_co]):
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
         limit = max_wait(timeout)
-        ended, result = yield from without_place(
+        ended, result = yield from without_slot(
             poll(self.queue.store, self._outcome, itemgetter(0), limit)
         )
         if not ended:
             raise TimeLimitExceeded(
-                f"job {self.id} of {self.queue._title} did not finish in {describe(limit)}",
+                f"job {self.id} of {self.queue.title} did not finish in {describe(limit)}",
                 policy=self.queue.name,
                 limit=limit / SECOND,
             )
@@ -125,7 +125,7 @@ class Job(Generic[R_co]):
 
     def _not_found(self) -> JobNotFound:
         return JobNotFound(
-            f"{self.queue._title} has no job {self.id!r}: it is not committed, was purged, "
+            f"{self.queue.title} has no job {self.id!r}: it is not committed, was purged, "
             "or has passed its retention"
         )
 
@@ -136,4 +136,4 @@ class Job(Generic[R_co]):
         return hash(self.id)
 
     def __repr__(self) -> str:
-        return f"<Job {self.id} of {self.queue._title}>"
+        return f"<Job {self.id} of {self.queue.title}>"

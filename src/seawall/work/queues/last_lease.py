@@ -13,21 +13,21 @@ from seawall.core import classify
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.stores.sql import SqlStore
-from seawall.work.execution import Attempt
+from seawall.work.execution import WorkAttempt
 from seawall.work.jobs.claims import Claim
 from seawall.work.storage import claims
 
 LAST_LEASE = 3 * SECOND
 
 
-def renew_until_ended(store: SqlStore, attempts: Mapping[Claim, Attempt], lease: int) -> None:
+def renew_until_ended(store: SqlStore, attempts: Mapping[Claim, WorkAttempt], lease: int) -> None:
     """Starts the thread. Without one, the leases just lapse."""
     args = (store, dict(attempts), lease)
     with suppress(RuntimeError):
         Thread(target=_renew, args=args, name="seawall-last-lease", daemon=True).start()
 
 
-def _renew(store: SqlStore, attempts: dict[Claim, Attempt], lease: int) -> None:
+def _renew(store: SqlStore, attempts: dict[Claim, WorkAttempt], lease: int) -> None:
     while True:
         time.sleep(lease / 4 / SECOND)
         leases = {claim: lease for claim, each in attempts.items() if each.ended_at is None}

@@ -7,9 +7,9 @@ from typing import Any
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.settings import declared
-from seawall.core.waiting import block
+from seawall.core.waits import block
 from seawall.policies import RateLimiter
-from seawall.policies.limiter.ledger import WHOLE, Booking
+from seawall.policies.limiter.permit_store import NO_KEY, Reservation
 from seawall.policies.limiter.settings import RateLimiterSettings
 from seawall.stores.base import Store
 
@@ -23,7 +23,7 @@ _START_DELAY = 10 * MILLISECOND
 _MAX_AHEAD = 1 / 8
 
 
-class Permits:
+class QueuePermits:
     """The permits of `limiter`, counted in `store` unless it has a store of its own.
 
     A limit that each worker counted for itself would grow with the number of workers.
@@ -36,41 +36,41 @@ class Permits:
         if limiter.store is None and not self.is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
 
-    def take(self, most: int) -> tuple[Booking, int]:
+    def take(self, most: int) -> tuple[Reservation, int]:
         """Takes those that are free now, up to `most`. Also returns how long they are valid."""
         if self._counter is not self.limiter and self.limiter.settings is not self._settings:
             self._settings = self.limiter.settings
             self._counter.update(**self._keywords())
-        return block(self._counter._ledger.take(WHOLE, most))
+        return block(self._counter.permit_store.take(NO_KEY, most))
 
-    def announce(self, booking: Booking, used: int) -> None:
-        for _ in range(used if self.limiter._observed else 0):
+    def announce(self, booking: Reservation, used: int) -> None:
+        for _ in range(used if self.limiter.has_routine_listeners else 0):
             self.limiter._conclude(booking._replace(permits=1))
 
-    def refund(self, booking: Booking, unused: int) -> None:
-        block(self._counter._ledger.refund(booking._replace(permits=unused)))
+    def refund(self, booking: Reservation, unused: int) -> None:
+        block(self._counter.permit_store.refund(booking._replace(permits=unused)))
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self._settings, name) for name in declared(RateLimiterSettings)}
 
 
 @dataclass(slots=True)
-class _Lot:
-    booking: Booking
+class _PermitBatch:
+    booking: Reservation
     left: int
     expires_at: int
 
 
-class PermitStock:
+class PermitBuffer:
     """The permits that one worker has taken and not used. Times are on the system's clock.
 
     While jobs wait, it takes twice as many each time that it runs out, so that few claims need a
     round trip for their permits.
     """
 
-    def __init__(self, permits: Permits) -> None:
+    def __init__(self, permits: QueuePermits) -> None:
         self._permits = permits
-        self._lots: deque[_Lot] = deque()
+        self._lots: deque[_PermitBatch] = deque()
         self._ahead = 0
         #: When the last refusal said to ask again.
         self.resume_at = 0
@@ -125,5 +125,5 @@ class PermitStock:
             self.resume_at = now + valid_for
             return 0
         lifetime = min(valid_for - margin, MAX_HOLD + 8 * round_trip)
-        self._lots.append(_Lot(booking, booking.permits, asked_at + lifetime))
+        self._lots.append(_PermitBatch(booking, booking.permits, asked_at + lifetime))
         return booking.permits

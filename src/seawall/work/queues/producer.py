@@ -11,28 +11,28 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.deadline import within_deadline
 from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.errors import ConfigError, QueueFull, StoreUnavailable
-from seawall.core.events.queue import JobEnqueued, QueueRefused
-from seawall.core.forking import renew_after_fork
+from seawall.core.fork import register_after_fork
 from seawall.core.settings import Instance
-from seawall.core.waiting import Park, Signal, Sleep, Steps
+from seawall.core.waits import Park, Signal, Sleep, Steps
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
 from seawall.stores.base import TIMEOUT
-from seawall.stores.joining import check_connection, commits_later, joined
-from seawall.work.jobs.intake import NewJob, new_id
+from seawall.stores.caller_transaction import batch_in_transaction, check_connection, commits_later
+from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.payloads import InvalidPayload
-from seawall.work.polling import pauses
+from seawall.work.poll import pauses
+from seawall.work.queues.events import JobEnqueued, QueueRefused
 from seawall.work.queues.job import Job
-from seawall.work.storage import intake
-from seawall.work.storage.intake import Added
+from seawall.work.storage import inserts
+from seawall.work.storage.inserts import InsertResult
 from seawall.work.storage.operations import MAX_BYTES, size_of
 from seawall.work.storage.schema import JOBS
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
 
-MOST_JOBS = 100_000
-MOST_CHARACTERS = 32 * 2**20
+MAX_JOBS = 100_000
+MAX_CHARACTERS = 32 * 2**20
 _GROUP_JOBS = 500
 _GROUP_PAYLOAD = 16_384
 _BYTES_PER_TIMEOUT = 4 * 2**20
@@ -40,7 +40,7 @@ _BYTES_PER_TIMEOUT = 4 * 2**20
 _TIMED_OUT_AFTER = TIMEOUT // 4
 
 
-class Delivery(NamedTuple):
+class EnqueueOptions(NamedTuple):
     """The options that concern a whole commit. `wait` is nanoseconds."""
 
     wait: int = 0
@@ -58,7 +58,7 @@ class Delivery(NamedTuple):
             other = Instance(Term).check("term", term).store
             if (other.description, other.namespace) != (store.description, store.namespace):
                 raise ConfigError(
-                    f"the election {term.name!r} is kept in {other!r} and {queue._title} in "
+                    f"the election {term.name!r} is kept in {other!r} and {queue.title} in "
                     f"{store!r}, which cannot check its fence"
                 )
         return cls(nanos(wait), conn, term)
@@ -70,10 +70,10 @@ class Producer:
     def __init__(self, queue: "Queue") -> None:
         self._queue = queue
         self._store = queue.store
-        self._store.will_use(JOBS)
+        self._store.register_schemas(JOBS)
         self._max_depth = queue.settings.max_depth
-        self._after_fork()
-        renew_after_fork(self)
+        self.after_fork()
+        register_after_fork(self)
 
     def put_plain(self, task: str, payload: str, metadata: str | None) -> Job[Any] | None:
         """A short cut for a thread with a job that has no options, if it has nobody to wait for."""
@@ -82,17 +82,17 @@ class Producer:
         store, queue, job, began = self._store, self._queue, new_id(), SYSTEM_CLOCK.now()
         try:
             store.ensure(JOBS)
-            intake.add_plain(store, queue.name, job, task, payload, metadata)
+            inserts.add_plain(store, queue.name, job, task, payload, metadata)
         except StoreUnavailable as error:
             self._after_failure(error, began)
             raise
         finally:
             self._pass_on()
-        if queue._observed:
-            queue._emit(JobEnqueued, job, task)
+        if queue.has_routine_listeners:
+            queue.emit(JobEnqueued, job, task)
         return Job(queue, job)
 
-    def put(self, new: Iterable[NewJob], delivery: Delivery) -> Steps[list[Job[Any]]]:
+    def put(self, new: Iterable[NewJob], delivery: EnqueueOptions) -> Steps[list[Job[Any]]]:
         queue, jobs = self._queue, self._gather(new)
         if not jobs:
             return []
@@ -100,14 +100,14 @@ class Producer:
         while None in (outcome := (yield from self._try(jobs, delivery))).ids:
             if outcome.deposed:
                 raise LeadershipLost(
-                    f"{queue._title} stored nothing, because {delivery.term!r} is no longer current"
+                    f"{queue.title} stored nothing, because {delivery.term!r} is no longer current"
                 )
             if outcome.full:
                 waits = waits or pauses(within_deadline(delivery.wait))
                 if (pause := next(waits, None)) is None:
-                    queue._emit(QueueRefused, len(jobs))
+                    queue.emit(QueueRefused, len(jobs))
                     raise QueueFull(
-                        f"{queue._title} has no room: its max_depth is {self._max_depth:,}",
+                        f"{queue.title} has no room: its max_depth is {self._max_depth:,}",
                         policy=queue.name,
                     )
                 yield pause
@@ -120,14 +120,14 @@ class Producer:
                     return [each or next(later) for each in self._handles(jobs, outcome)]
         return cast("list[Job[Any]]", self._handles(jobs, outcome))
 
-    def _handles(self, jobs: list[NewJob], outcome: Added) -> list[Job[Any] | None]:
+    def _handles(self, jobs: list[NewJob], outcome: InsertResult) -> list[Job[Any] | None]:
         queue, revived = self._queue, set(outcome.revived)
         handles: list[Job[Any] | None] = []
         for job, stored in zip(jobs, outcome.ids, strict=True):
             is_new = stored == job.id or stored in revived
             revived.discard(stored)
-            if is_new and queue._observed:
-                queue._emit(JobEnqueued, stored, job.task)
+            if is_new and queue.has_routine_listeners:
+                queue.emit(JobEnqueued, stored, job.task)
             handles.append(None if stored is None else Job(queue, stored, not is_new))
         return handles
 
@@ -136,33 +136,33 @@ class Producer:
         for job in new:
             jobs.append(job)
             size += len(job.payload)
-            if len(jobs) > MOST_JOBS or size > MOST_CHARACTERS:
+            if len(jobs) > MAX_JOBS or size > MAX_CHARACTERS:
                 raise InvalidPayload("one enqueue_many takes up to 100,000 jobs and 32 MiB")
         if self._max_depth is not None and len(jobs) > self._max_depth:
             raise ConfigError(
-                f"{len(jobs):,} jobs can never fit in {self._queue._title}, "
+                f"{len(jobs):,} jobs can never fit in {self._queue.title}, "
                 f"whose max_depth is {self._max_depth:,}"
             )
         return jobs
 
-    def _try(self, jobs: list[NewJob], delivery: Delivery) -> Steps[Added]:
+    def _try(self, jobs: list[NewJob], delivery: EnqueueOptions) -> Steps[InsertResult]:
         term = None if delivery.term is None else (delivery.term.name, delivery.term.fence)
         if delivery.term is not None and not delivery.term.active:
-            return Added([None], deposed=True)
+            return InsertResult([None], deposed=True)
         first = jobs[0]
-        outcome: Added
+        outcome: InsertResult
         if delivery.conn is not None:
             outcome = yield from self._join(jobs, delivery.conn, term)
         # A key may have to wait for somebody's open transaction, which must not hold up a group.
         elif len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _GROUP_PAYLOAD:
-            outcome = yield _Ticket(self, first)
+            outcome = yield _PendingInsert(self, first)
         elif len(jobs) == 1 and first.key is not None:
             outcome = yield from self._commit_keyed(first, term)
         else:
             outcome = yield self._store.call(partial(self._commit, jobs, term))
         return outcome
 
-    def _commit_keyed(self, job: NewJob, term: tuple[str, int] | None) -> Steps[Added]:
+    def _commit_keyed(self, job: NewJob, term: tuple[str, int] | None) -> Steps[InsertResult]:
         """Lets one caller at a time find out whether a key is in somebody's open transaction.
 
         The others wait here and hold no connection, or they could take up all of the store's.
@@ -175,12 +175,12 @@ class Producer:
                 waiters.append(signal)
             is_first = waiters[0] is signal
             if not is_first and not (yield Park(SYSTEM_CLOCK, signal, timeout_at)):
-                raise self._store._timed_out(TIMEOUT)
+                raise self._store.timeout_error(TIMEOUT)
             if is_first or waiters[0].is_set:
                 break
         try:
             left = max(timeout_at - SYSTEM_CLOCK.now(), MILLISECOND)
-            outcome: Added = yield self._store.call(partial(self._commit, [job], term, left))
+            outcome: InsertResult = yield self._store.call(partial(self._commit, [job], term, left))
             signal.set()  # From the first, this tells the others that nothing holds the key up.
             return outcome
         finally:
@@ -192,29 +192,33 @@ class Producer:
 
     def _commit(
         self, jobs: Sequence[NewJob], term: tuple[str, int] | None = None, timeout: int = TIMEOUT
-    ) -> Added:
+    ) -> InsertResult:
         store, name = self._store, self._queue.name
         store.ensure(JOBS)
-        add = intake.add(name, jobs, self._max_depth, term).announcing(store, name)
+        add = inserts.add(name, jobs, self._max_depth, term).announcing(store, name)
         size = sum([len(job.payload) for job in jobs])
         extra = TIMEOUT * (len(jobs) // 20_000 + size // _BYTES_PER_TIMEOUT)
         return add.run(store, timeout + extra)
 
-    def _join(self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None) -> Steps[Added]:
+    def _join(
+        self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None
+    ) -> Steps[InsertResult]:
         store, name, max_depth = self._store, self._queue.name, self._max_depth
         if max_depth is not None and store.engine != "sqlite" and commits_later(store, conn):
             # Apart from the caller's transaction, whose lock would stop every other producer.
-            own = intake.own_transaction()
-            xid = own.result((yield from joined(store, conn, (JOBS,), own.statements)))
-            reserve = intake.reserve(name, len(jobs), max_depth, xid)
+            own = inserts.own_transaction()
+            xid = own.result(
+                (yield from batch_in_transaction(store, conn, (JOBS,), own.statements))
+            )
+            reserve = inserts.reserve(name, len(jobs), max_depth, xid)
             if not (yield store.call(partial(reserve.run, store, TIMEOUT))):
-                return Added([None], full=True)
+                return InsertResult([None], full=True)
             max_depth = None
-        add = intake.add(name, jobs, max_depth, term)
+        add = inserts.add(name, jobs, max_depth, term)
         schemas = (JOBS,) if term is None else (JOBS, leases.SCHEMA)
-        return add.result((yield from joined(store, conn, schemas, add.statements)))
+        return add.result((yield from batch_in_transaction(store, conn, schemas, add.statements)))
 
-    def _join_line(self, ticket: "_Ticket") -> None:
+    def _join_line(self, ticket: "_PendingInsert") -> None:
         self._line.append(ticket)
         self._serve_line()
 
@@ -226,7 +230,7 @@ class Producer:
         """A caller joins and then tries the lock; its holder releases it and then looks."""
         while self._line and self._committing.acquire(False):
             try:
-                self._store._threads.submit(self._commit_line)
+                self._store.thread_pool.submit(self._commit_line)
                 return
             except RuntimeError as error:  # No thread can be started. Only those in line need one.
                 self._fail_line(error)
@@ -238,7 +242,7 @@ class Producer:
             self._line.popleft().answer(copy.copy(error))
 
     def _commit_line(self) -> None:
-        line, group, size = self._line, list[_Ticket](), 0
+        line, group, size = self._line, list[_PendingInsert](), 0
         try:
             while line and len(group) < _GROUP_JOBS and size < MAX_BYTES:
                 if not (ticket := line.popleft()).withdrawn:
@@ -248,7 +252,7 @@ class Producer:
         finally:
             self._pass_on()
 
-    def _commit_in_turn(self, jobs: Sequence[NewJob]) -> Added:
+    def _commit_in_turn(self, jobs: Sequence[NewJob]) -> InsertResult:
         began = SYSTEM_CLOCK.now()
         try:
             return self._commit(jobs)
@@ -261,7 +265,7 @@ class Producer:
         if SYSTEM_CLOCK.now() - began >= _TIMED_OUT_AFTER:
             self._fail_line(error)
 
-    def _commit_group(self, group: list["_Ticket"]) -> None:
+    def _commit_group(self, group: list["_PendingInsert"]) -> None:
         if not group:
             return
         try:
@@ -275,17 +279,17 @@ class Producer:
             self._commit_group(group[len(group) // 2 :])
             return
         for ticket, stored in zip(group, outcome.ids, strict=True):
-            ticket.answer(Added([stored], full=outcome.full))
+            ticket.answer(InsertResult([stored], full=outcome.full))
 
-    def _after_fork(self) -> None:
+    def after_fork(self) -> None:
         self._committing = Lock()
-        self._line: deque[_Ticket] = deque()
+        self._line: deque[_PendingInsert] = deque()
         self._keys_lock = Lock()
         #: By task and key: who commits that key now, and then those who wait for the answer.
         self._keys: dict[tuple[str, str | None], list[Signal]] = {}
 
 
-class _Ticket:
+class _PendingInsert:
     """A `Wait` for one job's commit. Jobs that arrive during a commit share the next one."""
 
     __slots__ = ("_answer", "_done", "_producer", "job", "withdrawn")
@@ -296,11 +300,11 @@ class _Ticket:
         self.job = job
         self.withdrawn = False
 
-    def answer(self, answer: Added | Exception) -> None:
+    def answer(self, answer: InsertResult | Exception) -> None:
         self._answer = answer
         self._done.set()
 
-    def block(self) -> Added:
+    def block(self) -> InsertResult:
         producer = self._producer
         if producer._committing.acquire(False):
             try:
@@ -313,7 +317,7 @@ class _Ticket:
         finally:
             self.withdrawn = True
 
-    async def wait(self) -> Added:
+    async def wait(self) -> InsertResult:
         self._producer._join_line(self)
         try:
             return self._read(await self._park().wait())
@@ -324,9 +328,9 @@ class _Ticket:
         # Long enough for the commit under way, and then this job's own.
         return Park(SYSTEM_CLOCK, self._done, SYSTEM_CLOCK.now() + 2 * TIMEOUT)
 
-    def _read(self, answered: bool) -> Added:
+    def _read(self, answered: bool) -> InsertResult:
         if not answered:
-            raise self._producer._store._timed_out(2 * TIMEOUT)
+            raise self._producer._store.timeout_error(2 * TIMEOUT)
         if isinstance(self._answer, Exception):
             raise self._answer
         return self._answer

@@ -7,25 +7,25 @@ from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter
+from seawall.core.events import Emitter
 from seawall.core.settings import Duration, Instance
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.policies import Retry
 from seawall.stores.base import Store
-from seawall.stores.sql import durable
+from seawall.stores.sql import require_durable
 from seawall.work.jobs import records
-from seawall.work.jobs.claims import MOST_TASKS
-from seawall.work.jobs.intake import NewJob, new_id
+from seawall.work.jobs.claims import MAX_TASKS
+from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.queues.job import Job
-from seawall.work.queues.permits import Permits
-from seawall.work.queues.producer import Delivery, Producer
+from seawall.work.queues.permits import QueuePermits
+from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.runner import QueueRunner
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings, TaskSettings
 from seawall.work.queues.task import PreparedJob, Task
-from seawall.work.source import Host, Runner, Source
+from seawall.work.source import Runner, RunnerHost, Source
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -55,8 +55,8 @@ class Queue(Emitter, Source):
         super().__init__(_NAME.check("the name of a queue", name))
         if name.lower().startswith(WORKFLOW_PREFIX):
             raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
-        self.store = durable(store, self._title)
-        self.settings = QueueSettings.build(self._title, settings)
+        self.store = require_durable(store, self.title)
+        self.settings = QueueSettings.build(self.title, settings)
         self._tasks: dict[str, Task[Any, Any, Any]] = {}
         self._producer = Producer(self)
 
@@ -92,9 +92,9 @@ class Queue(Emitter, Source):
             raise ConfigError("queue.task takes a function; to name it, write queue.task(name=...)")
         name = _NAME.check("the name of a task", name or getattr(fn, "__name__", None))
         if name in self._tasks:
-            raise ConfigError(f"{self._title} already has a task {name!r}; give this one a name=")
-        if len(self._tasks) >= MOST_TASKS:
-            raise ConfigError(f"{self._title} has {MOST_TASKS} tasks, the most that one can have")
+            raise ConfigError(f"{self.title} already has a task {name!r}; give this one a name=")
+        if len(self._tasks) >= MAX_TASKS:
+            raise ConfigError(f"{self.title} has {MAX_TASKS} tasks, the most that one can have")
         inherited = TaskSettings(retry=self.settings.retry, complete_by=self.settings.complete_by)
         own = TaskSettings.build(f"task {name!r}", settings, base=inherited)
         self._tasks[name] = task = Task[Any, Any, Any](self, fn, name, own)
@@ -153,25 +153,25 @@ class Queue(Emitter, Source):
         conn: Any = None,
         term: Term | None = None,
     ) -> Steps[list[Job[Any]]]:
-        delivery = Delivery.checked(self, Duration().check("wait", wait), conn, term)
+        delivery = EnqueueOptions.checked(self, Duration().check("wait", wait), conn, term)
         return self._producer.put(map(self._own, jobs), delivery)
 
     def _own(self, prepared: PreparedJob) -> NewJob:
         if Instance(PreparedJob).check("a job", prepared).queue is not self:
-            raise ConfigError(f"a job for {prepared.queue._title} cannot go into {self._title}")
+            raise ConfigError(f"a job for {prepared.queue.title} cannot go into {self.title}")
         # Its own id each time, so that a prepared job can be enqueued twice.
         return prepared.job._replace(id=new_id())
 
     @cached_property
-    def _permits(self) -> Permits | None:
+    def _permits(self) -> QueuePermits | None:
         """Made for the first worker, since a shared limiter starts talking to its store."""
         limiter = self.settings.rate_limiter
-        return None if limiter is None else Permits(limiter, self.store)
+        return None if limiter is None else QueuePermits(limiter, self.store)
 
-    def _attach(self, host: Host) -> Runner:
+    def create_runner(self, host: RunnerHost) -> Runner:
         if not self._tasks:
-            raise ConfigError(f"{self._title} has no task; import the module that defines them")
-        functions = {f"{task._title} of {self._title}": task.fn for task in self._tasks.values()}
+            raise ConfigError(f"{self.title} has no task; import the module that defines them")
+        functions = {f"{task._title} of {self.title}": task.fn for task in self._tasks.values()}
         host.executor.require_unique((self.store.description, self.store.namespace), functions)
         return QueueRunner(self, host)
 

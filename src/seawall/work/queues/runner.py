@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import nanos
 from seawall.core.errors import StoreUnavailable
-from seawall.core.events import queue as events
 from seawall.core.log import log
-from seawall.work.jobs.claims import Claim, Settlement
+from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
-from seawall.work.queues.attempt import Finished, JobAttempts
-from seawall.work.queues.permits import PermitStock
-from seawall.work.source import Host, Runner
+from seawall.work.queues import events
+from seawall.work.queues.attempt import JobAttempts, PendingResult
+from seawall.work.queues.permits import PermitBuffer
+from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import claims
 from seawall.work.storage.claims import States, Subscription
 from seawall.work.storage.operations import Batch, size_of
-from seawall.work.storage.upkeep import Swept
+from seawall.work.storage.sweeps import SweepResult
 
 if TYPE_CHECKING:
     from seawall.work.queues.queue import Queue
@@ -31,22 +31,22 @@ _MAX_REPORTED = 1000
 class QueueRunner(Runner):
     """Starts a queue's claimed jobs, and records their settlements."""
 
-    def __init__(self, queue: "Queue", host: Host) -> None:
+    def __init__(self, queue: "Queue", host: RunnerHost) -> None:
         settings = queue.settings
         self.subscription = Subscription(
             queue.name, list(queue.tasks), host.id, nanos(settings.lease), settings.max_running
         )
         self.retention = nanos(settings.retention)
         self._queue, self._host = queue, host
-        self._permits = None if queue._permits is None else PermitStock(queue._permits)
+        self._permits = None if queue._permits is None else PermitBuffer(queue._permits)
         self.must_look_first = self._permits is not None
         self._attempts = JobAttempts(queue, host)
         self._finished = self._attempts.finished
         #: Claims whose arguments were too large to come with them.
         self._unread: deque[Claim] = deque()
         #: Settlements that have been sent, and those that the store did not accept.
-        self._sent: list[Finished] = []
-        self._refused: list[Finished] = []
+        self._sent: list[PendingResult] = []
+        self._refused: list[PendingResult] = []
         self._reported: set[str] = set()
         self._is_abandoned = self._is_closed = False
 
@@ -119,23 +119,23 @@ class QueueRunner(Runner):
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
         if error is None:
-            self._queue._emit(events.QueueStoreRestored)
+            self._queue.emit(events.QueueStoreRestored)
         else:
-            self._queue._emit(events.QueueStoreLost, error)
+            self._queue.emit(events.QueueStoreLost, error)
 
-    def swept(self, swept: Swept) -> None:
+    def swept(self, swept: SweepResult) -> None:
         queue = self._queue
         for job, task in swept.recovered:
-            log.warning("%s recovered job %s of task %r: its lease lapsed", queue._title, job, task)
-            queue._emit(events.JobRecovered, job, task)
+            log.warning("%s recovered job %s of task %r: its lease lapsed", queue.title, job, task)
+            queue.emit(events.JobRecovered, job, task)
         for job, task in swept.expired:
-            queue._emit(events.JobExpired, job, task)
+            queue.emit(events.JobExpired, job, task)
 
     def found_unknown(self, task: str) -> None:
         if task not in self._reported and len(self._reported) < _MAX_REPORTED:
             self._reported.add(task)
-            log.warning("%s has jobs of task %r, unknown to this worker", self._queue._title, task)
-            self._queue._emit(events.QueueUnknownTask, task)
+            log.warning("%s has jobs of task %r, unknown to this worker", self._queue.title, task)
+            self._queue.emit(events.QueueUnknownTask, task)
 
     def abandon(self) -> None:
         self._is_abandoned = True
@@ -146,8 +146,8 @@ class QueueRunner(Runner):
         self._attempts.close()
         while self._unread:
             claim = self._unread.popleft()
-            settlement = Settlement(claim.id, claim.fence, JobState.READY, refund=1, front=1)
-            self._finished.append(Finished(claim, settlement, None, 0))
+            settlement = JobResult(claim.id, claim.fence, JobState.READY, refund=1, front=1)
+            self._finished.append(PendingResult(claim, settlement, None, 0))
         if self._permits is not None:
             self._permits.give_back()
 
@@ -178,9 +178,9 @@ class QueueRunner(Runner):
         refused, self._refused = self._refused, []
         self._conclude(refused, states)
 
-    def _conclude(self, settled: list[Finished], states: States) -> None:
+    def _conclude(self, settled: list[PendingResult], states: States) -> None:
         self._host.release([each.claim for each in settled])
         for each in settled:
             state = states.get(each.settlement[:2])
-            if state != "succeeded" or self._queue._observed:
+            if state != "succeeded" or self._queue.has_routine_listeners:
                 self._attempts.announce(each, state)

@@ -5,12 +5,12 @@ from typing import Any, TypedDict
 
 from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Instance, Rule, Settings, Whole, setting
+from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
 from seawall.policies import RateLimiter, Retry
 from seawall.work.jobs.schema import HIGHEST_PRIORITY
 
 
-class Name(Rule):
+class Name(Validator):
     """Text that is safe to index, log and print."""
 
     expects = "printable text of 1 to 255 characters"
@@ -40,10 +40,10 @@ class QueueSettings(TaskSettings):
         15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its jobs."
     )
     max_depth: int | None = setting(
-        None, Whole(1, 10**9), "The most unfinished jobs that the queue holds."
+        None, Integer(1, 10**9), "The most unfinished jobs that the queue holds."
     )
     max_running: int | None = setting(
-        None, Whole(1, 10**9), "The most jobs that run at once, across all workers."
+        None, Integer(1, 10**9), "The most jobs that run at once, across all workers."
     )
     rate_limiter: RateLimiter | None = setting(
         None, Instance(RateLimiter), "Each attempt takes a permit, counted across all workers."
@@ -70,7 +70,7 @@ class QueueKeywords(TypedDict, total=False):
 class JobOptions(Settings):
     delay: float = setting(0.0, Duration(), "The job starts no sooner than this after enqueue.")
     priority: int = setting(
-        0, Whole(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."
+        0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."
     )
     key: str | None = setting(
         None, Name(), "If the task has a job with this key, that job is returned instead."
@@ -82,7 +82,7 @@ class JobOptions(Settings):
         0.0, Duration(), "How long `enqueue` waits for room before it raises `QueueFull`."
     )
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         if self.expires is not None and self.expires <= self.delay:
             raise ConfigError(
                 f"expires is {describe(nanos(self.expires))}, but must be longer than the delay "

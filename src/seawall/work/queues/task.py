@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, Typ
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Args, Kwargs, Shape, shape_of
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 from seawall.work import hooks
-from seawall.work.jobs.intake import NewJob, new_id
+from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.payloads import InvalidPayload, encode
 from seawall.work.queues.job import Job
-from seawall.work.queues.producer import Delivery
+from seawall.work.queues.producer import EnqueueOptions
 from seawall.work.queues.settings import JobOptions, TaskSettings
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ class Task(Generic[P, C, R]):
         # The last number of arguments and names of keywords that fitted the signature.
         self._fitted: tuple[Any, ...] = ()
         self._options = JobOptions()
-        self._delivery = Delivery()
+        self._delivery = EnqueueOptions()
         self._is_plain = True
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
@@ -82,7 +82,7 @@ class Task(Generic[P, C, R]):
         task = copy.copy(self)
         task._is_plain = False
         task._options = JobOptions.build(self._title, chosen, base=self._options)
-        task._delivery = Delivery.checked(
+        task._delivery = EnqueueOptions.checked(
             self.queue,
             task._options.wait,
             self._delivery.conn if conn is None else conn,
@@ -114,7 +114,7 @@ class Task(Generic[P, C, R]):
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> PreparedJob:
         """Check a job without storing it, for a `Queue.enqueue_many` of mixed tasks or options."""
-        if self._delivery != Delivery():
+        if self._delivery != EnqueueOptions():
             raise ConfigError("give wait, conn and term to Queue.enqueue_many, not to each job")
         return PreparedJob(self.queue, self._new_job(args, kwargs))
 
@@ -179,4 +179,4 @@ class Task(Generic[P, C, R]):
         return None
 
     def __repr__(self) -> str:
-        return f"<Task {self.name!r} of {self.queue._title}>"
+        return f"<Task {self.name!r} of {self.queue.title}>"

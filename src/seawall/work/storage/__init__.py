@@ -6,9 +6,9 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | Module | Operations |
 |---|---|
 | `schema` | the tables and their migrations |
-| `intake` | add jobs |
+| `inserts` | add jobs |
 | `claims` | find, claim, renew and settle jobs |
-| `upkeep` | recover, expire and delete jobs; tell whether a worker is idle |
+| `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |
 | `jobs` | read and manage jobs and queues |
 | `runs` | start runs, read and append to their journals, list them |
 | `plans` | the versions of workflows, and what the supervisor looks for |

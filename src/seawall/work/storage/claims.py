@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.stores.sql import Rows, Statement
-from seawall.work.jobs.claims import Claim, Settlement
+from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
 from seawall.work.storage.operations import Operation, last_rows, query
 from seawall.work.storage.schema import IS_RUNNING
@@ -19,7 +19,7 @@ MAX_PROMOTED = 1000
 States: TypeAlias = dict[tuple[Any, ...], str]
 
 
-class Span(NamedTuple):
+class QueueRange(NamedTuple):
     """The first and the last of a worker's queues, in the order of the store's indexes."""
 
     first: str
@@ -36,7 +36,7 @@ class Subscription(NamedTuple):
     max_running: int | None = None
 
 
-class Backlog(NamedTuple):
+class TaskBacklog(NamedTuple):
     """A task that has `ready` jobs, counted up to a limit, in a queue where `running` jobs run."""
 
     queue: str
@@ -45,10 +45,10 @@ class Backlog(NamedTuple):
     running: int
 
 
-class Waiting(NamedTuple):
+class WaitingJobs(NamedTuple):
     """The ready jobs of queues that are not paused, and the queues with delayed jobs now due."""
 
-    backlogs: list[Backlog]
+    backlogs: list[TaskBacklog]
     due: list[str]
 
 
@@ -157,10 +157,10 @@ _HELD_BY = """SELECT id, fence, queue FROM {jobs}
     WHERE state = 'running' AND queue >= :first AND queue <= :last AND worker = :worker"""
 
 
-def register(queues: Sequence[str]) -> Operation[Span]:
+def register(queues: Sequence[str]) -> Operation[QueueRange]:
     """Adds the rows of `queues`, which must exist before their jobs are claimed."""
     values = {"queues": [(queue,) for queue in queues]}
-    return Operation([(_REGISTER, values), (_SPAN, values)], lambda rows: Span(*rows[1][0]))
+    return Operation([(_REGISTER, values), (_SPAN, values)], lambda rows: QueueRange(*rows[1][0]))
 
 
 def probe() -> Operation[Rows]:
@@ -168,13 +168,13 @@ def probe() -> Operation[Rows]:
     return query("SELECT 1", {})
 
 
-def find_waiting(span: Span, most: int, count_running: bool) -> Operation[Waiting]:
+def find_waiting(span: QueueRange, most: int, count_running: bool) -> Operation[WaitingJobs]:
     """Finds the work that waits in the queues of `span`, counting up to `most` jobs of a task."""
 
-    def result(results: list[Rows]) -> Waiting:
+    def result(results: list[Rows]) -> WaitingJobs:
         [rows] = results
-        return Waiting(
-            [Backlog(*row) for row in rows if row[1] is not None],
+        return WaitingJobs(
+            [TaskBacklog(*row) for row in rows if row[1] is not None],
             [row[0] for row in rows if row[1] is None],
         )
 
@@ -253,7 +253,7 @@ def read_payloads(jobs: Sequence[str]) -> Operation[dict[str, str | None]]:
     return Operation([statement], lambda results: dict(results[0]), writes=False)
 
 
-def settle(settlements: Sequence[Settlement]) -> Operation[States]:
+def settle(settlements: Sequence[JobResult]) -> Operation[States]:
     """Ends claims. Returns the new state of each job whose claim was still current."""
     succeeded = [(s.id, s.fence, s.result) for s in settlements if s.state == "succeeded"]
     others = [each for each in settlements if each.state != "succeeded"]
@@ -265,7 +265,7 @@ def settle(settlements: Sequence[Settlement]) -> Operation[States]:
     return Operation(statements, _states)
 
 
-def settled_earlier(settlements: Sequence[Settlement], worker: str) -> Operation[States]:
+def settled_earlier(settlements: Sequence[JobResult], worker: str) -> Operation[States]:
     """Of refused settlements, finds those that were accepted before, when the reply was lost."""
     values = {"worker": worker, "held": [(each.id, each.fence, 0) for each in settlements]}
     return Operation([(_SETTLED_BY, values)], _states, writes=False)
@@ -275,7 +275,7 @@ def _states(results: list[Rows]) -> States:
     return {row[:2]: row[2] for rows in results for row in rows}
 
 
-def held_by(worker: str, span: Span) -> Operation[Rows]:
+def held_by(worker: str, span: QueueRange) -> Operation[Rows]:
     """Reads the id, fence and queue of each job that the store counts as `worker`'s."""
     return query(_HELD_BY, {"worker": worker, **span._asdict()})
 

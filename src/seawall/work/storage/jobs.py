@@ -5,7 +5,7 @@ from typing import Any
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
-from seawall.work.storage.upkeep import SWEEP_SIZE
+from seawall.work.storage.sweeps import SWEEP_SIZE
 
 #: The period over which `figures` counts arrivals and outcomes.
 RATE_SECONDS = 60

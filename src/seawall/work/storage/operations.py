@@ -33,7 +33,7 @@ class Operation(NamedTuple, Generic[T]):
 
     def announcing(self, store: SqlStore, *queues: str) -> "Operation[T]":
         """This operation, followed by a hint to the workers of `queues` that there is work."""
-        hints = [each for queue in queues for each in store.announcement(queue)]
+        hints = [each for queue in queues for each in store.notify_statements(queue)]
         if not hints:
             return self
         return Operation([*self.statements, *hints], lambda rows: self.result(rows[: -len(hints)]))

@@ -89,7 +89,7 @@ def serve(plans: Sequence[PlanRow], period: int) -> Operation[Rows]:
     return Operation([(_SERVE, {"given": given, "period": period})], last_rows)
 
 
-def rivals(plans: Sequence[PlanRow]) -> Operation[Rows]:
+def find_conflicts(plans: Sequence[PlanRow]) -> Operation[Rows]:
     """Finds those of `plans` whose version has runs with other steps, and none with theirs.
 
     A row has the workflow, the plan, and the outline of those other steps.
@@ -112,7 +112,7 @@ def plan_of(store: SqlStore, job: str) -> tuple[int, str] | None:
     return (rows[0][0], rows[0][1]) if rows else None
 
 
-def troubled(leeway: int, age: int) -> Operation[Rows]:
+def find_lapsed_or_overdue(leeway: int, age: int) -> Operation[Rows]:
     """Finds claims that lapsed, or had an attempt `leeway` overdue, at least `age` ago.
 
     A row has the job, the fence, the worker, and whether the claim has lapsed.

@@ -24,7 +24,7 @@ from seawall.work.storage.schema import IS_RUNNING
 CHECKPOINT = -1
 
 
-class Summary(NamedTuple):
+class RunRow(NamedTuple):
     """The row of a run whose journal grows from `base` to `length` entries, under `claim`."""
 
     job: str
@@ -38,7 +38,7 @@ class Summary(NamedTuple):
     trouble: str | None
 
 
-class Move(NamedTuple):
+class JobUpdate(NamedTuple):
     """What becomes of a run's job. If it `retries`, it is work in hand even while it is delayed."""
 
     job: str
@@ -51,13 +51,13 @@ class Move(NamedTuple):
 class Append(NamedTuple):
     """One write to one run."""
 
-    summary: Summary
+    summary: RunRow
     entries: str | None
     checkpoint: str | None = None
-    move: Move | None = None
+    move: JobUpdate | None = None
 
 
-class Page(NamedTuple):
+class JournalPage(NamedTuple):
     """A page as it was at the time `now`. `claim` is the fence that held its run, if any."""
 
     job: str
@@ -162,14 +162,16 @@ def first_page(job: str) -> Operation[Rows]:
     return query(_FIRST_PAGE, {"job": job})
 
 
-def read(wanted: Iterable[tuple[str, int]], max_bytes: int) -> Operation[list[Page]]:
+def read(wanted: Iterable[tuple[str, int]], max_bytes: int) -> Operation[list[JournalPage]]:
     """Reads each run's pages in order, from the given `base` on, or from its `CHECKPOINT`.
 
     The text of the first page is always there, and that of the others up to `max_bytes` in all.
     """
     return Operation(
         [(_READ, {"wanted": list(wanted), "most": max_bytes})],
-        lambda results: sorted([Page(*row) for row in results[0]], key=lambda page: page[:2]),
+        lambda results: sorted(
+            [JournalPage(*row) for row in results[0]], key=lambda page: page[:2]
+        ),
         writes=False,
     )
 

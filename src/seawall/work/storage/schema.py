@@ -11,7 +11,7 @@ operation's cost does not depend on how many jobs are in other states.
 | `attempts` | rises with each claim, and falls again if the job is handed back |
 | `transient_failures`, `deferrals` | the counts that the waits before a retry grow with |
 | `worker` | who claimed it last. Null if nobody has, or if that claim lapsed |
-| `awaited` | which workers' `run_until_idle` waits for its retry; see `Settlement` |
+| `awaited` | which workers' `run_until_idle` waits for its retry; see `JobResult` |
 | `cancelling` | 1 once a running job has been asked to stop |
 | `payload` | JSON: `[args, kwargs]` |
 
@@ -22,7 +22,7 @@ runs and tags store. Nothing writes those columns and tables yet. They are here 
 a column after the large ones, where reading it means reading past them.
 """
 
-from seawall.stores.schema import Migration, Only, Schema
+from seawall.stores.schema import EngineStatement, Migration, Schema
 from seawall.stores.sql import SqlStore
 
 #: For a row that is found by its id. Written so that no planner prefers the index of running jobs.
@@ -30,7 +30,9 @@ IS_RUNNING = "state || '' = 'running'"
 HOLDS_KEY = "key IS NOT NULL AND state <> 'cancelled' AND state <> 'expired'"
 
 
-def _reshaped(table: str, small: str, added: list[str], large: str, key: str) -> list[Only]:
+def _reshaped(
+    table: str, small: str, added: list[str], large: str, key: str
+) -> list[EngineStatement]:
     """Statements that add columns to a table. On SQLite they rebuild it, without its indexes.
 
     In a table `WITHOUT ROWID`, SQLite reads the whole of every row that a search passes, so a few
@@ -48,7 +50,9 @@ def _reshaped(table: str, small: str, added: list[str], large: str, key: str) ->
         "PRAGMA legacy_alter_table = OFF",
     )
     alter = f"ALTER TABLE {old} " + ", ".join(f"ADD {column}" for column in added)
-    return [Only("sqlite", sql) for sql in rebuild] + [Only("postgresql", alter)] * bool(added)
+    return [EngineStatement("sqlite", sql) for sql in rebuild] + [
+        EngineStatement("postgresql", alter)
+    ] * bool(added)
 
 
 _JOBS_1 = (
@@ -119,7 +123,7 @@ _JOBS_2: Migration = (
         "metadata TEXT, payload TEXT, result TEXT, error TEXT, traceback TEXT",
         key="id",
     ),
-    *(Only("sqlite", sql) for sql in _JOBS_1 if " ON {jobs} " in sql),
+    *(EngineStatement("sqlite", sql) for sql in _JOBS_1 if " ON {jobs} " in sql),
     # Tells in one step whether any job of any queue is due. It is on an expression, so that no
     # planner uses it to find the due jobs of one queue.
     "CREATE INDEX {jobs_due} ON {jobs} ((run_at + 0)) WHERE state = 'delayed'",
@@ -192,7 +196,7 @@ _RUNS_2: Migration = (
         "awaiting TEXT, trouble TEXT",
         key="job",
     ),
-    *(Only("sqlite", sql) for sql in _RUNS_1 if " ON {runs} " in sql),
+    *(EngineStatement("sqlite", sql) for sql in _RUNS_1 if " ON {runs} " in sql),
     """UPDATE {runs} SET ended_at = (SELECT finished_at FROM {jobs} WHERE id = job)
         WHERE status IN ('completed', 'compensated')""",
     "CREATE INDEX {runs_ended} ON {runs} (workflow, plan, ended_at) WHERE ended_at IS NOT NULL",

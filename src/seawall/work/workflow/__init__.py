@@ -2,11 +2,11 @@
 
 | Role | Decides, without I/O | Acts |
 |---|---|---|
-| scheduler | `scheduling` | `scheduler` |
-| agent | `agent` | `crew` |
-| supervisor, and people | `amendments` | `supervisor`, `run` |
+| scheduler | `decider` | `scheduler` |
+| agent | `agent` | `step_executor` |
+| supervisor, and people | `commands` | `supervisor`, `run` |
 
-They share nothing but a run's journal: `entries` is its format, `progress` reads it, and `journal`
+They share nothing but a run's journal: `entries` is its format, `state` reads it, and `journal`
 stores it.
 """
 
@@ -14,7 +14,7 @@ from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.definition import Workflow
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict, RunNotFound, WorkflowChanged
-from seawall.work.workflow.listing import (
+from seawall.work.workflow.queries import (
     RunSummary,
     count_runs,
     find_run,

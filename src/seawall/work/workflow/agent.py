@@ -7,27 +7,27 @@ from typing import Any, NamedTuple
 from seawall.core import classify
 from seawall.core.durations import MILLISECOND
 from seawall.core.effects import EffectWatch
-from seawall.work.execution import Attempt
+from seawall.work.execution import WorkAttempt
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import describe_error, encode
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import CONDITION, STEP, UNDO
 from seawall.work.workflow.plan import Action
-from seawall.work.workflow.progress import Effort
+from seawall.work.workflow.state import StepState
 
 # A coroutine that takes longer than this to stop may have acted after its undo had begun.
 _STOPS_WITHIN = 250 * MILLISECOND
 
-#: The `what` of an outcome that the journal need not hear of, once its attempt is closed.
+#: The `event` of an outcome that the journal need not hear of, once its attempt is closed.
 CANCELLED = "cancelled"
 
 
-class Outcome(NamedTuple):
-    """How the attempt `fence` ended: `what` and `data` are those of the entry to write."""
+class StepOutcome(NamedTuple):
+    """How the attempt `fence` ended: `event` and `data` are those of the entry to write."""
 
     action: Action
     fence: int
-    what: str
+    event: str
     data: dict[str, Any]
     #: The error, if the function raised one or the retry policy objects to its result.
     fault: BaseException | None = None
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
     started: bool = True
 
 
-class _Execution(NamedTuple):
+class _StepExecution(NamedTuple):
     id: str
     queue: str
     task: str
@@ -45,7 +45,7 @@ class _Execution(NamedTuple):
     metadata: Mapping[str, str]
 
 
-class Agent(Attempt):
+class Agent(WorkAttempt):
     """The running attempt of `effort`.
 
     It calls `report(agent, None)` when it is overdue, and `report(agent, outcome)` once at its end.
@@ -56,9 +56,9 @@ class Agent(Attempt):
     def __init__(
         self,
         action: Action,
-        effort: Effort,
+        effort: StepState,
         context: StepContext,
-        report: Callable[["Agent", Outcome | None], object],
+        report: Callable[["Agent", StepOutcome | None], object],
     ) -> None:
         super().__init__(action.name, action.is_async, action.complete_by)
         self.action, self.context, self._report = action, context, report
@@ -70,15 +70,15 @@ class Agent(Attempt):
     @property
     def title(self) -> str:
         context = self.context
-        subject = f"{self.action.about} {self.name!r}"
+        subject = f"{self.action.subject} {self.name!r}"
         return f"workflow {context.workflow!r}, run {context.run_id!r}: {subject}"
 
-    def execution(self) -> _Execution:
+    def execution(self) -> _StepExecution:
         action, context = self.action, self.context
-        task = action.name if action.about == STEP else f"{action.about} {action.name}"
+        task = action.name if action.subject == STEP else f"{action.subject} {action.name}"
         metadata = dict(context._start.get("metadata", {}))
         queue = WORKFLOW_PREFIX + context.workflow
-        return _Execution(context.run_id, queue, task, context.attempt, metadata)
+        return _StepExecution(context.run_id, queue, task, context.attempt, metadata)
 
     def call(self) -> Any:
         if self._effects is None:
@@ -102,7 +102,7 @@ class Agent(Attempt):
     def overdue(self) -> None:
         self._report(self, None)
 
-    def failed(self, error: BaseException) -> Outcome:
+    def failed(self, error: BaseException) -> StepOutcome:
         """The outcome of a function that raised `error`."""
         if self._was_cancelled(error):
             return self._outcome(CANCELLED, {})._replace(overdue=True)
@@ -118,15 +118,15 @@ class Agent(Attempt):
         data = {"error": summary, "traceback": traceback, "doubt": verdict}
         return self._outcome("failed", data, error)
 
-    def returned(self, result: Any) -> Outcome:
+    def returned(self, result: Any) -> StepOutcome:
         """The outcome of a function that returned `result`."""
         action = self.action
         try:
-            if action.about == CONDITION:
+            if action.subject == CONDITION:
                 return self._outcome("succeeded", {"result": bool(result)})
             if bad := action.rules.check_result(result, self.context.attempt, self._spent):
                 return self.failed(bad)
-            if action.about == UNDO:
+            if action.subject == UNDO:
                 return self._outcome("succeeded", {})
             # A copy, since the step may go on changing what it has returned.
             stored = json.loads(encode(result, "the step ran, but its result"))
@@ -134,7 +134,7 @@ class Agent(Attempt):
         except BaseException as error:
             summary, traceback = describe_error(error)
             data: dict[str, Any] = {"error": summary, "traceback": traceback, "doubt": True}
-            if action.about == STEP:
+            if action.subject == STEP:
                 data["ran"] = True
             return self._outcome("failed", data, error)
 
@@ -155,6 +155,6 @@ class Agent(Attempt):
         return True
 
     def _outcome(
-        self, what: str, data: dict[str, Any], fault: BaseException | None = None
-    ) -> Outcome:
-        return Outcome(self.action, self.context.fence, what, data, fault, self.timed_out)
+        self, event: str, data: dict[str, Any], fault: BaseException | None = None
+    ) -> StepOutcome:
+        return StepOutcome(self.action, self.context.fence, event, data, fault, self.timed_out)

@@ -6,16 +6,16 @@ from typing import Any
 
 from seawall.work.workflow.entries import STEP, UNDO
 from seawall.work.workflow.plan import Action, Plan
-from seawall.work.workflow.progress import NO_RESULT, Progress
+from seawall.work.workflow.state import NO_RESULT, RunState
 
 
 class StepContext:
     """One attempt at a step, an undo or a condition. Changing its values changes nothing stored."""
 
     def __init__(
-        self, workflow: str, run_id: str, plan: Plan, progress: Progress, action: Action
+        self, workflow: str, run_id: str, plan: Plan, progress: RunState, action: Action
     ) -> None:
-        effort = progress.efforts[action.about, action.name]
+        effort = progress.efforts[action.subject, action.name]
         self.workflow = workflow
         self.run_id = run_id
         #: The name of the step or the alternative.
@@ -26,9 +26,9 @@ class StepContext:
         self.fence = effort.fence
         #: Why the run is being undone, if it is.
         self.cause = progress.cause
-        self._start, self._about, self._round = progress.start, action.about, effort.round
+        self._start, self._about, self._round = progress.start, action.subject, effort.round
         self._results = progress.results(plan.steps)
-        if action.about == UNDO:
+        if action.subject == UNDO:
             # An undo must not mistake the work of an alternative for that of its own step.
             self._results.pop(action.step, None)
             done = progress.efforts[STEP, action.name]
@@ -68,11 +68,11 @@ class StepContext:
         """In an undo, the `key` that the step had."""
         return self._key(STEP, 0)
 
-    def _key(self, about: str, round: int) -> str:
+    def _key(self, subject: str, round: int) -> str:
         """Runs in flight depend on this formula, so it never changes."""
         from uuid import UUID, uuid5
 
-        return str(uuid5(UUID(self._start["nonce"]), f"{about}:{round}:{self.step}"))
+        return str(uuid5(UUID(self._start["nonce"]), f"{subject}:{round}:{self.step}"))
 
     def __repr__(self) -> str:
         return f"<StepContext {self._about} {self.step!r} of run {self.run_id!r}>"

@@ -8,22 +8,22 @@ from typing import Any, TypeVar, Unpack, overload
 
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events.base import Emitter
+from seawall.core.events import Emitter
 from seawall.core.settings import Duration
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 from seawall.stores import leases
 from seawall.stores.base import Store
-from seawall.stores.sql import durable
+from seawall.stores.sql import require_durable
 from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import encode
 from seawall.work.queues.settings import Name
-from seawall.work.source import Host, Runner, Source
+from seawall.work.source import Runner, RunnerHost, Source
 from seawall.work.storage.schema import SCHEMAS
-from seawall.work.workflow.catalog import Listing
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.listing import RunSummary, find_run, list_runs
+from seawall.work.workflow.plan_version import PlanVersion
+from seawall.work.workflow.queries import RunSummary, find_run, list_runs
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.scheduler import Scheduler
 from seawall.work.workflow.settings import StepKeywords, WorkflowKeywords, WorkflowSettings
@@ -46,11 +46,11 @@ class Workflow(Emitter, Source):
     def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
         super().__init__(name)
         if ":" in _NAME.check("a workflow's name", name):
-            raise ConfigError(f"{self._title}: the name must not hold a colon")
-        self.store = durable(store, self._title)
-        self.store.will_use(*SCHEMAS, leases.SCHEMA)
-        self.settings = WorkflowSettings.build(self._title, settings)
-        self._builder = Builder(self._title, self.settings)
+            raise ConfigError(f"{self.title}: the name must not hold a colon")
+        self.store = require_durable(store, self.title)
+        self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
+        self.settings = WorkflowSettings.build(self.title, settings)
+        self._builder = Builder(self.title, self.settings)
 
     @overload
     def step(self, fn: Callable[[StepContext], R], /) -> Step[R]: ...
@@ -104,14 +104,14 @@ class Workflow(Emitter, Source):
         return list_runs(self.store, workflow=self.name, status=status, limit=limit)
 
     @cached_property
-    def _listing(self) -> Listing:
+    def plan_version(self) -> PlanVersion:
         version, retention = self.settings.version, nanos(self.settings.retention)
-        return Listing(self.store, self.name, version, self._builder.plan, retention)
+        return PlanVersion(self.store, self.name, version, self._builder.plan, retention)
 
-    def _opening(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
+    def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """The data of a run's first entry."""
         data = {
-            "input": json.loads(encode(input, f"{self._title}: the input")),
+            "input": json.loads(encode(input, f"{self.title}: the input")),
             "nonce": os.urandom(16).hex(),
             "grace": nanos(self.settings.lease),
         }
@@ -125,8 +125,8 @@ class Workflow(Emitter, Source):
     def _start(
         self, input: Any, id: str | None, deadline: DurationLike | None, by: str | None, conn: Any
     ) -> Steps[Run]:
-        store, queue, listing = self.store, WORKFLOW_PREFIX + self.name, self._listing
-        data = self._opening(input, deadline)
+        store, queue, listing = self.store, WORKFLOW_PREFIX + self.name, self.plan_version
+        data = self.start_data(input, deadline)
         # Ids that rise with time keep new rows together in the indexes.
         run_id = f"{self.clock.wall() // 1000:014x}{os.urandom(6).hex()}" if id is None else id
         _NAME.check("id", run_id)
@@ -137,8 +137,8 @@ class Workflow(Emitter, Source):
         yield from listing.start(run_id, by, data, conn)
         return Run(store, self.name, run_id)
 
-    def _attach(self, host: Host) -> Runner:
-        plan, title = self._builder.plan, f"{self._title}, version {self.settings.version},"
+    def create_runner(self, host: RunnerHost) -> Runner:
+        plan, title = self._builder.plan, f"{self.title}, version {self.settings.version},"
         functions = [action.fn for action in plan.actions.values()]
         owner = (self.store.description, self.store.namespace, plan.task)
         host.executor.require_unique(owner, {title: functions})

@@ -1,6 +1,6 @@
 """What a journal is made of. This is a stored format: add to it, and change nothing.
 
-| `about` | `what`, with its `data` |
+| `subject` | `event`, with its `data` |
 |---|---|
 | `run` | `started` (input, nonce, grace, deadline, metadata), `cancelled` (reason), `recovered` |
 | | (reason, stand_in), `compensating` (cause), `completed`, `compensated`, `needs_attention` |
@@ -43,12 +43,12 @@ class RunStatus(StrEnum):
         return self in ("completed", "compensated", "needs_attention")
 
 
-class Entry(NamedTuple):
+class JournalEntry(NamedTuple):
     """One fact. `name` is the step or alternative that it concerns, if any."""
 
     at: int
-    about: str
-    what: str
+    subject: str
+    event: str
     name: str | None
     by: str | None
     data: dict[str, Any]

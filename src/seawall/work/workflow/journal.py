@@ -5,24 +5,24 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from seawall.core.durations import LONGEST
+from seawall.core.durations import MAX_DURATION
 from seawall.election.term import Term
 from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage import runs
 from seawall.work.storage.operations import MAX_BYTES
-from seawall.work.storage.runs import CHECKPOINT, Append, Move, Page, Summary
+from seawall.work.storage.runs import CHECKPOINT, Append, JobUpdate, JournalPage, RunRow
 from seawall.work.storage.schema import RUNS, is_used
-from seawall.work.workflow.entries import RUN, Entry, RunStatus
+from seawall.work.workflow.entries import RUN, JournalEntry, RunStatus
 from seawall.work.workflow.errors import RunNotFound
-from seawall.work.workflow.progress import Draft, Progress
+from seawall.work.workflow.state import JournalDraft, RunState
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(slots=True)
-class Stored:
+class StoredRun:
     """What has been read of a run, as it was at the store's time `now`.
 
     `entries` follow `checkpoint`, or start at the beginning. `claim` is the fence that holds the
@@ -33,10 +33,10 @@ class Stored:
     now: int = 0
     claim: int | None = None
     checkpoint: str | None = None
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[JournalEntry] = field(default_factory=list)
     complete: bool = False
 
-    def extend(self, pages: Iterable[Page]) -> None:
+    def extend(self, pages: Iterable[JournalPage]) -> None:
         """Takes in this run's pages from one read. With none, the run does not exist."""
         self.claim, self.complete = None, True
         for page in pages:
@@ -56,7 +56,7 @@ class Change(NamedTuple):
     """Entries for the run `job`. A scheduler also says when the run needs its next turn."""
 
     job: str
-    draft: Draft
+    draft: JournalDraft
     claim: int = 0
     wake_at: int | None = None
     retries: bool = False
@@ -79,8 +79,8 @@ def opening_page(by: str | None, data: dict[str, Any]) -> str:
     return _encode([(RUN, "started", None, by, data)])
 
 
-def entries_in(page: str, at: int) -> list[Entry]:
-    return [Entry(at, *entry) for entry in json.loads(page)]
+def entries_in(page: str, at: int) -> list[JournalEntry]:
+    return [JournalEntry(at, *entry) for entry in json.loads(page)]
 
 
 def listed(column: str | None) -> list[str]:
@@ -88,16 +88,16 @@ def listed(column: str | None) -> list[str]:
     return json.loads(column) if column else []
 
 
-def by_job(pages: Iterable[Page]) -> dict[str, list[Page]]:
-    grouped: dict[str, list[Page]] = {}
+def by_job(pages: Iterable[JournalPage]) -> dict[str, list[JournalPage]]:
+    grouped: dict[str, list[JournalPage]] = {}
     for page in pages:
         grouped.setdefault(page.job, []).append(page)
     return grouped
 
 
-def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, Stored]:
+def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, StoredRun]:
     """Reads those of these runs that exist, from `base` on, in round trips of bounded size."""
-    found = {job: Stored(base) for job in wanted}
+    found = {job: StoredRun(base) for job in wanted}
     while unread := [(job, each.next_base) for job, each in found.items() if not each.complete]:
         pages = by_job(runs.read(unread, MAX_BYTES).run(store, TIMEOUT))
         for job, _ in unread:
@@ -108,7 +108,7 @@ def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, Sto
     return found
 
 
-def require(store: SqlStore, job: str) -> Stored:
+def require(store: SqlStore, job: str) -> StoredRun:
     """Reads the whole of a run, or raises `RunNotFound`."""
     found = load(store, [job]) if is_used(store, RUNS, TIMEOUT) else {}
     if job not in found:
@@ -133,7 +133,7 @@ def claimed_write(change: Change, lease: int, *, renew: bool = True) -> Append:
     if change.draft.progress.running and not renew:
         return _append(change)
     retries = int(change.retries or bool(change.draft.progress.running))
-    return _append(change, Move(change.job, *_next_state(change), retries, lease))
+    return _append(change, JobUpdate(change.job, *_next_state(change), retries, lease))
 
 
 def requeue(store: SqlStore, changes: Sequence[Change], term: Term | None) -> set[str]:
@@ -143,11 +143,13 @@ def requeue(store: SqlStore, changes: Sequence[Change], term: Term | None) -> se
     return write.announcing(store, *{_queue_of(change.job) for change in changes}).run(store)
 
 
-def revise(store: SqlStore, job: str, by: str | None, decide: Callable[[Draft], None]) -> Draft:
+def revise(
+    store: SqlStore, job: str, by: str | None, decide: Callable[[JournalDraft], None]
+) -> JournalDraft:
     """Writes what `decide` drafts, from outside. If the run moves meanwhile, it decides again."""
     while True:
         stored = require(store, job)
-        draft = Draft(Progress.of(stored.entries), stored.now, by)
+        draft = JournalDraft(RunState.of(stored.entries), stored.now, by)
         decide(draft)
         if not draft.entries:
             return draft
@@ -161,9 +163,9 @@ def _queue_of(job: str) -> str:
     return WORKFLOW_PREFIX + run_of(job)[0]
 
 
-def _append(change: Change, move: Move | None = None) -> Append:
+def _append(change: Change, move: JobUpdate | None = None) -> Append:
     draft, progress = change.draft, change.draft.progress
-    summary = Summary(
+    summary = RunRow(
         change.job,
         draft.base,
         change.claim,
@@ -186,4 +188,4 @@ def _next_state(change: Change) -> tuple[str, int | None]:
         return ("dead" if progress.ended is RunStatus.NEEDS_ATTENTION else "succeeded"), None
     if change.wake_at is not None and change.wake_at <= now:
         return "ready", None
-    return "delayed", now + LONGEST if change.wake_at is None else change.wake_at
+    return "delayed", now + MAX_DURATION if change.wake_at is None else change.wake_at

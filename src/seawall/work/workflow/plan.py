@@ -11,12 +11,12 @@ from seawall.work.execution.retries import RetryRules
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Action:
-    """A function that an agent runs: a step, an undo or a condition, as `about` says.
+    """A function that an agent runs: a step, an undo or a condition, as `subject` says.
 
     `name` is that of the option which it belongs to, and `step` that of the option's step.
     """
 
-    about: str
+    subject: str
     name: str
     step: str
     fn: Callable[[Any], Any]
@@ -27,7 +27,7 @@ class Action:
 
 
 @dataclass(slots=True, eq=False)
-class Option:
+class StepOption:
     """One way to get a step done: its own function, or an alternative."""
 
     action: Action
@@ -37,21 +37,21 @@ class Option:
 
 
 @dataclass(slots=True, eq=False)
-class Slot:
+class PlanStep:
     """A place in the list of steps, with the options that can fill it, in order."""
 
     name: str
     group: str | None
     pivot: bool
     condition: Action | None
-    options: list[Option] = field(default_factory=list)
+    options: list[StepOption] = field(default_factory=list)
 
 
 class Plan:
     """A finished list of steps."""
 
     def __init__(
-        self, title: str, version: int, slots: Sequence[Slot], undo_order: Sequence[str]
+        self, title: str, version: int, slots: Sequence[PlanStep], undo_order: Sequence[str]
     ) -> None:
         from hashlib import sha256
 
@@ -62,7 +62,7 @@ class Plan:
         self.stages = _stages(slots)
         self.waves = _waves(title, self.stages, undo_order)
         self.actions = {
-            (action.about, action.name): action
+            (action.subject, action.name): action
             for slot in slots
             for option in slot.options
             for action in (slot.condition, option.action, option.undo)
@@ -102,7 +102,7 @@ def sketch(outline: str) -> str:
     )
 
 
-def _outline(slot: Slot) -> dict[str, Any]:
+def _outline(slot: PlanStep) -> dict[str, Any]:
     return {
         "options": [[option.action.name, option.approval] for option in slot.options],
         "group": slot.group,
@@ -111,8 +111,8 @@ def _outline(slot: Slot) -> dict[str, Any]:
     }
 
 
-def _stages(slots: Sequence[Slot]) -> list[list[Slot]]:
-    stages: list[list[Slot]] = []
+def _stages(slots: Sequence[PlanStep]) -> list[list[PlanStep]]:
+    stages: list[list[PlanStep]] = []
     for slot in slots:
         if slot.group is not None and stages and stages[-1][0].group == slot.group:
             stages[-1].append(slot)
@@ -121,7 +121,7 @@ def _stages(slots: Sequence[Slot]) -> list[list[Slot]]:
     return stages
 
 
-def _waves(title: str, stages: list[list[Slot]], first: Sequence[str]) -> list[list[Slot]]:
+def _waves(title: str, stages: list[list[PlanStep]], first: Sequence[str]) -> list[list[PlanStep]]:
     by_name = {slot.name: slot for stage in stages for slot in stage}
     for name in first:
         if name not in by_name:

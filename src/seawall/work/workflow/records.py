@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from seawall.core.durations import MILLISECOND, SECOND, describe
-from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, Entry, RunStatus
+from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, JournalEntry, RunStatus
 from seawall.work.workflow.plan import steps_in
-from seawall.work.workflow.progress import Progress
+from seawall.work.workflow.state import RunState
 
 _TIMES = ("due", "until")
 _INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline", "awaited", "ran")
-_LONGEST_VALUE = 120
+_MAX_VALUE_LENGTH = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,9 +59,9 @@ class RunRecord:
 
 
 def record_of(
-    workflow: str, run_id: str, version: int, outline: str, entries: Sequence[Entry]
+    workflow: str, run_id: str, version: int, outline: str, entries: Sequence[JournalEntry]
 ) -> RunRecord:
-    progress = Progress.of(entries)
+    progress = RunState.of(entries)
     return RunRecord(
         workflow,
         run_id,
@@ -82,23 +82,23 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _history_entry(number: int, entry: Entry) -> HistoryEntry:
+def _history_entry(number: int, entry: JournalEntry) -> HistoryEntry:
     details = {
         key: value / SECOND if key in _TIMES and value is not None else value
         for key, value in entry.data.items()
         if key not in _INTERNAL
     }
-    kind, text = f"{entry.about}_{entry.what}", printable(_in_words(entry))
+    kind, text = f"{entry.subject}_{entry.event}", printable(_in_words(entry))
     return HistoryEntry(number, entry.at / SECOND, kind, entry.name, entry.by, text, details)
 
 
-def _in_words(entry: Entry) -> str:
-    what, data = entry.what, entry.data
+def _in_words(entry: JournalEntry) -> str:
+    event, data = entry.event, entry.data
     by = f" by {entry.by}" if entry.by else ""
     reason = f": {data['reason']}" if data.get("reason") else ""
     until = data.get("until")
     wait = "" if until is None else describe((until - entry.at) // MILLISECOND * MILLISECOND)
-    if entry.about == RUN:
+    if entry.subject == RUN:
         taker = "a stand-in for the supervisor" if data.get("stand_in") else "the supervisor"
         return {
             "started": f"started{by}",
@@ -107,17 +107,19 @@ def _in_words(entry: Entry) -> str:
             "compensated": "compensated",
             "needs_attention": "needs attention: " + "; ".join(data.get("errors", ())),
             "recovered": f"taken back by {taker}{reason}",
-        }.get(what, f"{what}{by}{reason}")
-    if entry.about == APPROVAL:
+        }.get(event, f"{event}{by}{reason}")
+    if entry.subject == APPROVAL:
         subject = f"approval {data['approval']}"
-        if what == "requested" and data["answered"]:
+        if event == "requested" and data["answered"]:
             return f"{entry.name} needs {subject}, which is answered already"
-        if what == "requested":
+        if event == "requested":
             return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
         early = " in advance" if entry.name is None else ""
-        return f"{subject} expired" if what == "expired" else f"{subject} {what}{early}{by}{reason}"
-    subject = str(entry.name) if entry.about == STEP else f"{entry.about} of {entry.name}"
-    if entry.about == CONDITION and what == "succeeded":
+        return (
+            f"{subject} expired" if event == "expired" else f"{subject} {event}{early}{by}{reason}"
+        )
+    subject = str(entry.name) if entry.subject == STEP else f"{entry.subject} of {entry.name}"
+    if entry.subject == CONDITION and event == "succeeded":
         return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"
     result = "" if data.get("result") is None else f": {_brief(data['result'])}"
     return f"{subject} " + {
@@ -130,9 +132,9 @@ def _in_words(entry: Entry) -> str:
         "postponed": f"was refused, and waits {wait}: {data.get('error')}",
         "retrying": f"is tried again in {wait}" if until != entry.at else "is tried again",
         "late": f"came back too late{result}",
-    }.get(what, what.replace("_", " "))
+    }.get(event, event.replace("_", " "))
 
 
 def _brief(value: Any) -> str:
     text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "..."
+    return text if len(text) <= _MAX_VALUE_LENGTH else text[:_MAX_VALUE_LENGTH] + "..."

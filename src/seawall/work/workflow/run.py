@@ -7,23 +7,23 @@ from typing import Any
 
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import ConfigError, TimeLimitExceeded
-from seawall.core.waiting import Steps, block, wait
+from seawall.core.waits import Steps, block, wait
 from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
-from seawall.work.execution import without_place
+from seawall.work.execution import without_slot
 from seawall.work.payloads import encode
-from seawall.work.polling import max_wait, poll
+from seawall.work.poll import max_wait, poll
 from seawall.work.queues.settings import Name
 from seawall.work.storage import plans, runs
 from seawall.work.storage.schema import RUNS, is_used
-from seawall.work.workflow import amendments, journal
+from seawall.work.workflow import commands, journal
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.plan import approvals_in
-from seawall.work.workflow.progress import Draft
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
+from seawall.work.workflow.state import JournalDraft
 
-_LONGEST_REASON = 2000
+_MAX_REASON_LENGTH = 2000
 
 
 class Run:
@@ -78,15 +78,15 @@ class Run:
 
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
-        self._revise("cancel", by, reason, partial(amendments.cancel, even_if_completed=False))
+        self._revise("cancel", by, reason, partial(commands.cancel, even_if_completed=False))
 
     def compensate(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `cancel`, but also for a run that has completed."""
-        self._revise("compensate", by, reason, partial(amendments.cancel, even_if_completed=True))
+        self._revise("compensate", by, reason, partial(commands.cancel, even_if_completed=True))
 
     def retry(self, *, by: str | None = None, reason: str | None = None) -> None:
         """For a run that needs attention: give what is stuck a fresh set of attempts."""
-        self._revise("retry", by, reason, amendments.retry)
+        self._revise("retry", by, reason, commands.retry)
 
     def resolve(
         self, *, by: str | None = None, reason: str | None = None, result: Any = None
@@ -96,7 +96,7 @@ class Run:
         `result` becomes the result of a stuck step.
         """
         stored = json.loads(encode(result, "result"))
-        self._revise("resolve", by, reason, partial(amendments.resolve, result=stored))
+        self._revise("resolve", by, reason, partial(commands.resolve, result=stored))
 
     async def approve_async(
         self, approval: str, *, by: str | None = None, reason: str | None = None
@@ -132,12 +132,12 @@ class Run:
         await self.store.call(partial(action, *args, **kwargs)).wait()
 
     def _answer(
-        self, verb: str, approval: str, what: str, by: str | None, reason: str | None
+        self, verb: str, approval: str, event: str, by: str | None, reason: str | None
     ) -> None:
         approvals = approvals_in(self._plan()[1])
 
-        def decide(draft: Draft, reason: str | None) -> None:
-            amendments.answer(draft, approvals, approval, what, reason)
+        def decide(draft: JournalDraft, reason: str | None) -> None:
+            commands.answer(draft, approvals, approval, event, reason)
 
         self._revise(verb, by, reason, decide)
 
@@ -146,12 +146,14 @@ class Run:
         verb: str,
         by: str | None,
         reason: str | None,
-        decide: Callable[[Draft, str | None], None],
+        decide: Callable[[JournalDraft, str | None], None],
     ) -> None:
         if by is not None:
             Name().check("by", by)
-        if reason is not None and not (isinstance(reason, str) and len(reason) <= _LONGEST_REASON):
-            raise ConfigError(f"reason must be text of at most {_LONGEST_REASON} characters")
+        if reason is not None and not (
+            isinstance(reason, str) and len(reason) <= _MAX_REASON_LENGTH
+        ):
+            raise ConfigError(f"reason must be text of at most {_MAX_REASON_LENGTH} characters")
         try:
             journal.revise(self.store, self._job, by, lambda draft: decide(draft, reason))
         except RunConflict as conflict:
@@ -175,7 +177,7 @@ class Run:
 
     def _wait(self, timeout: DurationLike | None) -> Steps[RunStatus]:
         limit = max_wait(timeout)
-        status = yield from without_place(
+        status = yield from without_slot(
             poll(self.store, self._status, lambda each: each.is_final, limit)
         )
         if not status.is_final:

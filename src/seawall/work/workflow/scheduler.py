@@ -1,7 +1,7 @@
 """The scheduler: drives the runs that a worker has claimed.
 
 In each of the poller's rounds it reads the journals that it lacks, gives every run with news a
-`Turn`, commits all their entries at once, and only then starts agents. So an intent is on disk
+`Decision`, commits all their entries at once, and only then starts agents. So an intent is on disk
 before its call, and a result before the next step.
 
 After a write that was refused or not answered, it trusts nothing that it remembers, and reads the
@@ -23,19 +23,19 @@ from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.log import log_failure
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.source import Host, Runner
+from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import runs
 from seawall.work.storage.claims import Subscription
 from seawall.work.storage.operations import MAX_JOBS, Batch, size_of
-from seawall.work.storage.runs import CHECKPOINT, Page
+from seawall.work.storage.runs import CHECKPOINT, JournalPage
 from seawall.work.workflow import checkpoints, journal
-from seawall.work.workflow.announcing import Announcer
-from seawall.work.workflow.crew import Crew, RunAgents
+from seawall.work.workflow.decider import Decision
+from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import STEP
-from seawall.work.workflow.journal import Stored
-from seawall.work.workflow.progress import Progress
-from seawall.work.workflow.scheduling import Turn
-from seawall.work.workflow.serving import Serving
+from seawall.work.workflow.journal import StoredRun
+from seawall.work.workflow.service import WorkflowService
+from seawall.work.workflow.state import RunState
+from seawall.work.workflow.step_executor import RunAgents, StepExecutor
 
 if TYPE_CHECKING:
     from seawall.work.workflow.definition import Workflow
@@ -50,17 +50,17 @@ _MAX_WAIT_FOR_PLACE = 20 * MILLISECOND
 
 
 @dataclass(slots=True, eq=False)
-class _Held:
+class _ClaimedRun:
     """A claimed run. `progress` is `None` while the journal has to be read, or is being written."""
 
     claim: Claim
     agents: RunAgents
-    progress: Progress | None = None
+    progress: RunState | None = None
     wake_at: int | None = None
     #: The last turn, while it is not known whether the store accepted it.
-    unconfirmed: Turn | None = None
+    unconfirmed: Decision | None = None
     #: What has been read, while there is more.
-    reading: Stored | None = None
+    reading: StoredRun | None = None
     read_before: bool = False
     #: On the system's clock, the end of the lease that the last turn's commit gave it, if any.
     renewed_until: int = 0
@@ -71,32 +71,32 @@ class _Held:
 class Scheduler(Runner):
     """Runs one workflow for one worker."""
 
-    def __init__(self, workflow: "Workflow", host: Host) -> None:
+    def __init__(self, workflow: "Workflow", host: RunnerHost) -> None:
         self._host, self._clock = host, host.clock
         self._lease = nanos(workflow.settings.lease)
-        tasks = (workflow._listing.plan.task,)
+        tasks = (workflow.plan_version.plan.task,)
         self.subscription = Subscription(
             WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease
         )
-        self._crew, self._announcer = Crew(workflow, host), Announcer(workflow)
-        self._held: dict[str, _Held] = {}
+        self._crew, self._announcer = StepExecutor(workflow, host), EventDispatcher(workflow)
+        self._held: dict[str, _ClaimedRun] = {}
         #: From other threads: the claims whose agents have news, and those that may be lost.
         self._heard: deque[Claim] = deque()
         self._doubted: deque[Claim] = deque()
         #: The runs that need a turn, in order.
-        self._news: dict[_Held, None] = {}
+        self._news: dict[_ClaimedRun, None] = {}
         #: How many runs the batch under way parks or ends.
         self._ending = 0
         #: How many it starts a last step of, and whether the latest such step was short.
         self._finishing, self._ends_quickly = 0, False
         self._last_steps = {(STEP, slot.name) for slot in self._crew.plan.stages[-1]}
         #: The runs that have no place yet, each with the system's time at which it is handed back.
-        self._ahead: dict[_Held, int] = {}
+        self._ahead: dict[_ClaimedRun, int] = {}
         #: The store's time less the worker's. It errs toward early.
         self._offset = 0
         self._check_at = 0
         self._is_abandoned = self._is_closing = False
-        host.service(Serving).add(workflow, workflow._listing, self, self._held)
+        host.service(WorkflowService).add(workflow, workflow.plan_version, self, self._held)
 
     def spare(self) -> int:
         return self._crew.spare() + self._ending
@@ -127,11 +127,11 @@ class Scheduler(Runner):
             if earlier := self._held.get(claim.id):
                 self._let_go(earlier)
             agents = RunAgents(self._crew, journal.run_of(claim.id)[1], partial(self._hear, claim))
-            held = self._held[claim.id] = _Held(claim, agents)
+            held = self._held[claim.id] = _ClaimedRun(claim, agents)
             self._news[held] = None
             if claim.payload is not None:
-                stored = Stored(claim=claim.fence)
-                page = Page(claim.id, 0, *claim.times, claim.fence, claim.payload)
+                stored = StoredRun(claim=claim.fence)
+                page = JournalPage(claim.id, 0, *claim.times, claim.fence, claim.payload)
                 claim.payload = None
                 self._absorb(held, stored, [page])
 
@@ -160,7 +160,7 @@ class Scheduler(Runner):
         unread = [held for held in self._news if held.progress is None][:MAX_JOBS]
         for held in unread:
             # A checkpoint could hide whether the last turn was accepted.
-            held.reading = held.reading or Stored(0 if held.unconfirmed else CHECKPOINT)
+            held.reading = held.reading or StoredRun(0 if held.unconfirmed else CHECKPOINT)
         if unread:
             wanted = [(held.claim.id, held.reading.next_base) for held in unread if held.reading]
             batch.may_be_large = True
@@ -245,24 +245,24 @@ class Scheduler(Runner):
             if held.wake_at is not None and held.wake_at <= now:
                 self._news[held] = None
 
-    def _find(self, claim: Claim) -> _Held | None:
+    def _find(self, claim: Claim) -> _ClaimedRun | None:
         held = self._held.get(claim.id)
         return held if held is not None and held.claim is claim else None
 
-    def _doubt(self, held: _Held) -> None:
+    def _doubt(self, held: _ClaimedRun) -> None:
         held.progress = self._news[held] = None
 
     def _schedule_check(self) -> None:
         # At the same moments for every workflow, so that they share a round trip.
         self._check_at = (SYSTEM_CLOCK.now() // _CHECK_INTERVAL + 1) * _CHECK_INTERVAL
 
-    def _compare_lengths(self, quiet: list[_Held], lengths: dict[str, int | None]) -> None:
+    def _compare_lengths(self, quiet: list[_ClaimedRun], lengths: dict[str, int | None]) -> None:
         """Notices entries that others have written."""
         for held in quiet:
             if held.progress is None or lengths[held.claim.id] != held.progress.length:
                 self._doubt(held)
 
-    def _read(self, unread: list[_Held], pages: list[Page]) -> None:
+    def _read(self, unread: list[_ClaimedRun], pages: list[JournalPage]) -> None:
         if pages:
             self._offset = pages[0].now - self._clock.now()
         by_job = journal.by_job(pages)
@@ -270,7 +270,7 @@ class Scheduler(Runner):
             if held.reading is not None:
                 self._absorb(held, held.reading, by_job.get(held.claim.id, []))
 
-    def _absorb(self, held: _Held, stored: Stored, pages: list[Page]) -> None:
+    def _absorb(self, held: _ClaimedRun, stored: StoredRun, pages: list[JournalPage]) -> None:
         """Takes in `pages`. If they complete the journal, the run is ready for its turn."""
         try:
             stored.extend(pages)
@@ -288,13 +288,13 @@ class Scheduler(Runner):
             self._set_aside(held, error)
             return
         if held.progress is None:
-            held.reading = Stored(0)
+            held.reading = StoredRun(0)
             return
-        if not held.read_before and entries and entries[-1].what == "recovered":
+        if not held.read_before and entries and entries[-1].event == "recovered":
             self._announcer.tell(run_id, entries[-1:])
         held.read_before = True
 
-    def _turn(self, held: _Held, progress: Progress) -> Turn | None:
+    def _turn(self, held: _ClaimedRun, progress: RunState) -> Decision | None:
         held.progress = None
         try:
             held.unconfirmed = held.agents.turn(
@@ -305,7 +305,7 @@ class Scheduler(Runner):
             return None
         return held.unconfirmed
 
-    def _written(self, turns: dict[_Held, Turn], accepted: set[str]) -> None:
+    def _written(self, turns: dict[_ClaimedRun, Decision], accepted: set[str]) -> None:
         released = []
         for held, turn in turns.items():
             if held.claim.id in accepted:
@@ -315,7 +315,7 @@ class Scheduler(Runner):
         self._host.release(released)
         self._ending = self._finishing = 0
 
-    def _follow(self, held: _Held, turn: Turn) -> None:
+    def _follow(self, held: _ClaimedRun, turn: Decision) -> None:
         """Acts on a turn that the store has accepted."""
         progress, now = turn.progress, self._now()
         held.progress, held.unconfirmed, held.wake_at = progress, None, turn.wake_at
@@ -333,12 +333,12 @@ class Scheduler(Runner):
         if paused:
             self._doubt(held)
 
-    def _set_aside(self, held: _Held, error: Exception) -> None:
+    def _set_aside(self, held: _ClaimedRun, error: Exception) -> None:
         """A run whose journal makes no sense here must not hold up the others."""
         log_failure(error, "workflow %r, run %r: cannot be read", *journal.run_of(held.claim.id))
         self._let_go(held)
 
-    def _let_go(self, held: _Held) -> None:
+    def _let_go(self, held: _ClaimedRun) -> None:
         """The run is no longer this worker's."""
         held.agents.let_go()
         self._held.pop(held.claim.id, None)
@@ -350,5 +350,5 @@ class Scheduler(Runner):
         return self._clock.now() + self._offset
 
 
-def _run_id(held: _Held) -> str:
+def _run_id(held: _ClaimedRun) -> str:
     return journal.run_of(held.claim.id)[1]

@@ -7,13 +7,13 @@ from typing import Any, TypedDict
 
 from seawall.core.durations import MILLISECOND, DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Flag, Instance, Rule, Settings, Whole, setting
+from seawall.core.settings import Boolean, Duration, Instance, Integer, Settings, Validator, setting
 from seawall.core.shapes import Shape, shape_of
 from seawall.policies.retry.policy import Retry
 from seawall.work.queues.settings import Name
 
 
-class _Names(Rule):
+class _NameList(Validator):
     expects = "a list of step names, each given once"
 
     def parse(self, value: Any) -> tuple[str, ...]:
@@ -25,7 +25,7 @@ class _Names(Rule):
         return names
 
 
-class StepFunction(Rule):
+class StepFunction(Validator):
     expects = "a plain or async function that takes one argument, the context"
 
     def parse(self, value: Any) -> Any:
@@ -40,7 +40,7 @@ class StepFunction(Rule):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WorkflowSettings(Settings):
-    version: int = setting(1, Whole(0), "A worker takes only the runs of its own version.")
+    version: int = setting(1, Integer(0), "A worker takes only the runs of its own version.")
     lease: float = setting(
         15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its runs."
     )
@@ -63,7 +63,7 @@ class WorkflowSettings(Settings):
         "get 5 attempts.",
     )
     undo_order: tuple[str, ...] = setting(
-        (), _Names(), "Steps to undo first, in this order. The rest follow, last first."
+        (), _NameList(), "Steps to undo first, in this order. The rest follow, last first."
     )
     retention: float = setting(
         30 * 86_400.0,
@@ -72,7 +72,7 @@ class WorkflowSettings(Settings):
     )
     max_abandoned_steps: int = setting(
         100,
-        Whole(1, 10_000),
+        Integer(1, 10_000),
         "A worker takes no runs while this many attempts that it gave up on have not returned.",
     )
 
@@ -107,7 +107,7 @@ class AlternativeSettings(UndoSettings):
         None, Duration(MILLISECOND), "An approval that takes longer than this counts as refused."
     )
 
-    def _check_together(self) -> None:
+    def check_consistency(self) -> None:
         if self.timeout is not None and self.approval is None:
             raise ConfigError(
                 "timeout limits the wait for an approval, and there is none. "
@@ -123,7 +123,7 @@ class StepSettings(AlternativeSettings):
     group: str | None = setting(
         None, Name(), "Steps that follow one another with the same group run in parallel."
     )
-    pivot: bool = setting(False, Flag(), "Once this step is done, the run only moves forward.")
+    pivot: bool = setting(False, Boolean(), "Once this step is done, the run only moves forward.")
 
 
 class UndoKeywords(TypedDict, total=False):

@@ -11,7 +11,7 @@ from seawall.work.execution import retries
 from seawall.work.queues.settings import Name
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import CONDITION, STEP, UNDO
-from seawall.work.workflow.plan import Action, Option, Plan, Slot
+from seawall.work.workflow.plan import Action, Plan, PlanStep, StepOption
 from seawall.work.workflow.settings import (
     AlternativeKeywords,
     AlternativeSettings,
@@ -26,13 +26,13 @@ R = TypeVar("R")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[[StepContext], object])
 
-MOST_STEPS = 500
+MAX_STEPS = 500
 
 
 class Step(Generic[R]):
     """A step or an alternative. Calling it calls the function, as a unit test might."""
 
-    def __init__(self, builder: "Builder", slot: Slot, option: Option) -> None:
+    def __init__(self, builder: "Builder", slot: PlanStep, option: StepOption) -> None:
         functools.update_wrapper(self, option.action.fn, updated=())
         self.name = option.action.name
         self._builder, self._slot, self._option = builder, slot, option
@@ -74,7 +74,7 @@ class Builder:
 
     def __init__(self, title: str, settings: WorkflowSettings) -> None:
         self._title, self._settings = title, settings
-        self._slots: list[Slot] = []
+        self._slots: list[PlanStep] = []
         self._names: set[str] = set()
 
     @functools.cached_property
@@ -91,18 +91,18 @@ class Builder:
             groups = [slot.group for slot in self._slots]
             if settings.group in groups and groups[-1] != settings.group:
                 raise ConfigError(f"{owner}: the steps of a group must follow one another")
-        slot = Slot(name, settings.group, settings.pivot, None)
+        slot = PlanStep(name, settings.group, settings.pivot, None)
         if settings.when is not None:
             slot.condition = self._action(CONDITION, name, name, settings.when, settings)
         self._slots.append(slot)
         return self._add_option(slot, name, fn, settings)
 
-    def add_alternative(self, slot: Slot, given: Mapping[str, Any], fn: Any) -> Step[Any]:
+    def add_alternative(self, slot: PlanStep, given: Mapping[str, Any], fn: Any) -> Step[Any]:
         name = self._name(fn, given)
         settings = AlternativeSettings.build(f"{self._title}, alternative {name!r}", given)
         return self._add_option(slot, name, fn, settings)
 
-    def add_undo(self, option: Option, fn: Any, given: Mapping[str, Any]) -> None:
+    def add_undo(self, option: StepOption, fn: Any, given: Mapping[str, Any]) -> None:
         name, step = option.action.name, option.action.step
         owner = f"{self._title}, the undo of {name!r}"
         self._require_open()
@@ -122,31 +122,31 @@ class Builder:
                 f"{self._title} has two steps named {name!r}. The journal tells steps apart by "
                 "name, so rename one, or give it name="
             )
-        if len(self._names) >= MOST_STEPS:
-            raise ConfigError(f"{self._title} has more than {MOST_STEPS} steps and alternatives")
+        if len(self._names) >= MAX_STEPS:
+            raise ConfigError(f"{self._title} has more than {MAX_STEPS} steps and alternatives")
         return name
 
     def _add_option(
-        self, slot: Slot, name: str, fn: Any, settings: AlternativeSettings
+        self, slot: PlanStep, name: str, fn: Any, settings: AlternativeSettings
     ) -> Step[Any]:
         action = self._action(STEP, name, slot.name, fn, settings, pivot=slot.pivot)
         timeout = None if settings.timeout is None else nanos(settings.timeout)
-        slot.options.append(Option(action, settings.approval, timeout))
+        slot.options.append(StepOption(action, settings.approval, timeout))
         self._names.add(name)
         return Step(self, slot, slot.options[-1])
 
     def _action(
-        self, about: str, name: str, step: str, fn: Any, own: UndoSettings, pivot: bool = False
+        self, subject: str, name: str, step: str, fn: Any, own: UndoSettings, pivot: bool = False
     ) -> Action:
         shared = self._settings
-        if about == UNDO:
+        if subject == UNDO:
             rules = retries.UNDOS.unless(own.retry or shared.undo_retry)
         else:
             rules = retries.STEPS.unless(own.retry or shared.retry)
         limit = nanos(own.complete_by or shared.complete_by)
         if isinstance(fn, Step):
             fn = fn._option.action.fn
-        return Action(about, name, step, fn, shape_of(fn) is Shape.COROUTINE, rules, limit, pivot)
+        return Action(subject, name, step, fn, shape_of(fn) is Shape.COROUTINE, rules, limit, pivot)
 
     def _require_open(self) -> None:
         if "plan" in vars(self):

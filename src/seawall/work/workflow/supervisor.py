@@ -13,8 +13,7 @@ from collections.abc import Callable, Sequence
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
-from seawall.core.events.base import Emitter
-from seawall.core.events.workflow import RunsStranded
+from seawall.core.events import Emitter
 from seawall.core.log import log
 from seawall.election.election import LeaderElection
 from seawall.election.term import Term
@@ -22,8 +21,9 @@ from seawall.stores.sql import SqlStore
 from seawall.work.storage import plans
 from seawall.work.storage.operations import TIMEOUT
 from seawall.work.storage.runs import CHECKPOINT
-from seawall.work.workflow import amendments, checkpoints, journal
-from seawall.work.workflow.progress import Draft, Progress
+from seawall.work.workflow import checkpoints, commands, journal
+from seawall.work.workflow.events import RunsStranded
+from seawall.work.workflow.state import JournalDraft, RunState
 
 ELECTION = "seawall.supervisor"
 # Short, because runs that a dead supervisor's own worker held wait for its successor. Losing the
@@ -47,7 +47,7 @@ def sweep(
     With no `term`, only those that are neglected. `is_own` says whether the worker `by` is driving
     a run. Its lease can lapse while the store is locked, but that worker knows that it is alive.
     """
-    found = plans.troubled(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
+    found = plans.find_lapsed_or_overdue(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
     troubled = [
         (job, claim, worker, lapsed)
         for job, claim, worker, lapsed in found
@@ -59,10 +59,10 @@ def sweep(
     for job, claim, worker, lapsed in troubled:
         if job in stored and stored[job].claim == claim:
             try:
-                draft = Draft(_progress(store, job, stored[job]), stored[job].now, by)
+                draft = JournalDraft(_progress(store, job, stored[job]), stored[job].now, by)
             except (LookupError, ValueError):  # Its worker has said so. The others go on.
                 continue
-            amendments.take_back(draft, worker, bool(lapsed), stand_in=term is None)
+            commands.revoke_claim(draft, worker, bool(lapsed), stand_in=term is None)
             changes[job] = journal.Change(job, draft, claim)
     accepted = journal.requeue(store, list(changes.values()), term) if changes else set()
     for job in accepted:
@@ -71,9 +71,9 @@ def sweep(
     return len(accepted)
 
 
-def _progress(store: SqlStore, job: str, stored: journal.Stored) -> Progress:
+def _progress(store: SqlStore, job: str, stored: journal.StoredRun) -> RunState:
     progress = checkpoints.restore(stored.checkpoint, stored.entries)
-    return Progress.of(journal.require(store, job).entries) if progress is None else progress
+    return RunState.of(journal.require(store, job).entries) if progress is None else progress
 
 
 class Supervisor:
@@ -150,5 +150,5 @@ class Supervisor:
                     "workflow %r has runs of version %d, which no worker has", name, version
                 )
                 for workflow in [each for each in self._workflows if each.name == name][:1]:
-                    workflow._emit(RunsStranded, version)
+                    workflow.emit(RunsStranded, version)
             self._reported[name, version] = again_at

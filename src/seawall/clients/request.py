@@ -1,0 +1,64 @@
+"""What the rules need to know about a request, whichever client it belongs to."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+
+class OutgoingRequest(ABC):
+    """One request on its way to one server. A redirect is another request.
+
+    For an async client, `send`, `load` and `close` return awaitables.
+    """
+
+    __slots__ = ()
+
+    # The client's own request object, which has `method` and `headers`.
+    request: Any
+    # Whether the caller has asked to read the response's body itself.
+    streams: bool
+
+    @abstractmethod
+    def address(self) -> tuple[str, str, int | None]:
+        """The scheme, the host in ASCII, and the port if the URL has one."""
+
+    @abstractmethod
+    def body_is_in_memory(self) -> bool:
+        """Whether sending the body leaves it as it was. True if there is none."""
+
+    @abstractmethod
+    def send(self, seconds: float | None) -> Any:
+        """Send the request and give the response, waiting on no socket for more than `seconds`."""
+
+    def load(self, response: Any) -> Any:
+        """Read the whole body into the response. Not called if the caller `streams`."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def close(self, response: Any) -> Any:
+        """Give up the response's connection."""
+
+    def status(self, response: Any) -> int:
+        return int(response.status_code)
+
+    def is_out_of_time(self, error: Exception) -> bool:
+        """Whether `error` says that the client's own limit for all attempts has passed."""
+        return False
+
+    @abstractmethod
+    def adopt(self, answer: Any) -> bool:
+        """Tie an answer, which may be a fallback's, to this request. False if it is no response."""
+
+
+def unguarded(client: Any, method: str) -> Callable[..., Any]:
+    """The client's method as it would be without the guard that is about to replace it.
+
+    The class is asked at each call, because mocking and tracing libraries patch it at any time.
+    """
+    own: Callable[..., Any] | None = vars(client).get(method)
+    return own or (lambda *args, **options: getattr(type(client), method)(client, *args, **options))
+
+
+def shorter(timeout: float | None, seconds: float) -> float:
+    """A client's timeout, where `None` is no limit, cut down to `seconds`."""
+    return seconds if timeout is None else min(timeout, seconds)

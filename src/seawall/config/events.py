@@ -1,0 +1,47 @@
+"""The events of a registry."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.events import Event
+
+__all__ = ["ConfigReloadFailed", "ConfigReloaded", "PolicyAdded", "PolicyRemoved"]
+
+
+@dataclass(frozen=True)
+class _EntryEvent(Event):
+    entry: Any
+
+    def __post_init__(self) -> None:
+        # The registry publishes the event, but it is about the policy.
+        object.__setattr__(self, "policy", self.entry.name)
+
+
+@dataclass(frozen=True)
+class PolicyAdded(_EntryEvent):
+    """The registry now holds `entry`, the policy named `policy`."""
+
+    kind, type = "registry", "ADDED"
+
+
+@dataclass(frozen=True)
+class PolicyRemoved(_EntryEvent):
+    """A reload or `remove` has taken `entry`, the policy named `policy`, out of the registry."""
+
+    kind, type = "registry", "REMOVED"
+
+
+@dataclass(frozen=True)
+class ConfigReloaded(Event):
+    """The sources were read again, and the keys in `changed` took effect."""
+
+    kind, type = "registry", "RELOADED"
+    changed: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ConfigReloadFailed(Event):
+    """A reload met `error`, so the last good configuration stays in force."""
+
+    kind, type = "registry", "RELOAD_FAILED"
+    error: Exception

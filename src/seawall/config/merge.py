@@ -1,0 +1,229 @@
+"""Sorts entries into sections, configs and instances, with later documents over earlier ones."""
+
+import functools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from seawall.config.entries import ConfigEntry, Document, DuplicateKey, duplicate, segments
+from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, KINDS, ConfigKind
+from seawall.config.problems import ConfigProblem, Origin, camel, nearest, relaxed
+
+# Parts of Resilience4j that configure the JVM.
+_OTHER_MODULES = ("micrometer", "scheduled")
+_GROUPS = (*INSTANCE_SECTIONS, "configs")
+_ASTRAY = re.compile(
+    rf"(?:^|\.)({'|'.join(kind.section for kind in KINDS)})\.(?:{'|'.join(_GROUPS)})\.", re.I
+)
+
+# What was written for one option, by whatever follows it in the key: a list index, or nothing.
+Written: TypeAlias = dict[tuple[str, ...], ConfigEntry]
+
+
+@dataclass(eq=False, slots=True)
+class ConfigBlock:
+    """One entry of `configs` or `instances`. `problems` reach every instance that draws on it."""
+
+    key: str
+    origin: Origin
+    options: dict[str, Written] = field(default_factory=dict)
+    # The number of the document that gave each option.
+    ranks: dict[str, int] = field(default_factory=dict)
+    tags: dict[str, ConfigEntry] = field(default_factory=dict)
+    problems: list[ConfigProblem] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Section:
+    """All that was written for one kind."""
+
+    configs: dict[str, ConfigBlock] = field(default_factory=dict)
+    instances: dict[str, ConfigBlock] = field(default_factory=dict)
+    tags: dict[str, ConfigEntry] = field(default_factory=dict)
+    order: ConfigEntry | None = None
+
+
+class MergedConfig:
+    """The merged documents. `problems` are those that belong to no one instance."""
+
+    def __init__(self) -> None:
+        self.sections = {kind: Section() for kind in KINDS}
+        self.problems: list[ConfigProblem] = []
+        # Every `chaos.enabled`, since a later one does not undo a `false`.
+        self.chaos_switches: list[ConfigEntry] = []
+        self._rank = 0
+        self._misplaced: set[tuple[str, ...]] = set()
+        # What the document in hand says under current names, and under old ones.
+        self._current: dict[ConfigBlock, dict[str, Written]] = {}
+        self._old: dict[ConfigBlock, dict[str, Written]] = {}
+
+    def names(self) -> list[str]:
+        groups = [it for each in self.sections.values() for it in (each.configs, each.instances)]
+        return [name for group in groups for name in group]
+
+    def add(self, document: Document) -> None:
+        for entry in document:
+            if isinstance(entry.value, DuplicateKey):
+                self.problems.append(duplicate(entry, entry.value.line))
+            elif entry.is_ours:
+                self._place(entry)
+            elif astray := _ASTRAY.search(entry.key):
+                message = "it looks like a policy's setting, but is not under resilience4j"
+                fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
+                self._note(entry, (entry.key[: astray.end()],), message, fix, warning=True)
+        # A list is replaced whole, and within a document a current name beats an old one.
+        for said in (self._old, self._current):
+            for block, options in said.items():
+                block.options |= options
+                block.ranks |= dict.fromkeys(options, self._rank)
+            said.clear()
+        self._rank += 1
+
+    def _place(self, entry: ConfigEntry) -> None:
+        parts = [part for key in entry.path for part in segments(key)]
+        if "\ufffd" in entry.key:
+            self._note(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
+        elif len(parts) > 1 and relaxed(parts[1]) not in BY_SECTION:
+            self._place_outside_a_kind(entry, parts)
+        elif len(parts) > 2:
+            self._place_in_section(entry, parts, BY_SECTION[relaxed(parts[1])])
+        else:
+            self._expect_nothing(entry, parts)
+
+    def _place_outside_a_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
+        if relaxed(parts[1]) in _OTHER_MODULES:
+            return
+        sections = [kind.section for kind in KINDS]
+        near = nearest(parts[1], sections)
+        fix = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(sections)}."
+        # Applications keep keys of their own under the root, and those are none of our business.
+        words = [relaxed(part) for part in parts[1:]]
+        is_a_policy = bool(near) or any(word in _GROUPS for word in words)
+        is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in KINDS)
+        message = f"{parts[1]!r} is not a kind of policy"
+        self._note(entry, parts[:2], message, fix, warning=not is_a_policy)
+
+    def _place_in_section(self, entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> None:
+        section, word = self.sections[kind], relaxed(parts[2])
+        if word in _GROUPS and len(parts) > 3:
+            self._place_in_block(entry, parts, kind)
+        elif word == "tags" and len(parts) > 3:
+            section.tags[".".join(parts[3:])] = entry
+        elif word in (*_GROUPS, "tags"):
+            self._expect_nothing(entry, parts)
+        elif word in aspect_order_keys(kind):
+            section.order = entry
+        elif word == "enabled" and kind is CHAOS and len(parts) == 3:
+            self.chaos_switches.append(entry)
+        elif word == "enabled" and word not in kind.keys and str(entry.value).lower() == "false":
+            fix = f"To go without a {kind.label}, remove its instance."
+            self._note(entry, parts, "this has no effect", fix, warning=True)
+        elif word not in ("metrics", "enabled") or word in kind.keys:
+            start = ".".join(parts[:2])
+            if word in kind.keys:
+                fix = f"To set it for every {kind.label}, write {start}.configs.default.{parts[2]}."
+            elif near := nearest(parts[2], [*_GROUPS, "tags", camel(f"{kind.name}_aspect_order")]):
+                fix = f"Did you mean {start}.{near[0]}?"
+            else:
+                group = "configs" if parts[2] == "default" else "instances"
+                fix = f"A level is missing: write {start}.{group}.{'.'.join(parts[2:])}."
+            self._note(entry, parts[:3], f"{parts[2]!r} cannot stand directly under {start}", fix)
+
+    def _place_in_block(self, entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> None:
+        end = _end_of_name(entry, parts, kind)
+        name, rest = ".".join(parts[3:end]), parts[end:]
+        section = self.sections[kind]
+        blocks = section.configs if relaxed(parts[2]) == "configs" else section.instances
+        if not name or _is_item(entry, parts):
+            fix = "Write each name as a key, with no dash before it."
+            self._note(entry, parts[:3], f"{parts[2]} must be a mapping by name", fix)
+            return
+        if not rest and not _is_empty(entry):
+            fix = f"Put it under a name: {'.'.join(parts[:3])}.NAME.{name}. Check the indentation."
+            self._note(entry, parts, "a value stands where a name with settings should", fix)
+            return
+        if (block := blocks.get(name)) is None:
+            block = blocks[name] = ConfigBlock(".".join(parts[:end]), entry.origin)
+        if not rest:
+            return
+        word = relaxed(rest[0])
+        if word == "tags" and len(rest) > 1:
+            block.tags[".".join(rest[1:])] = entry
+        elif word not in kind.keys:
+            message = f"a {kind.label} has no setting {rest[0]!r}"
+            fix = _advice(kind, word)
+            if relaxed(parts[-1]) in kind.keys and len(rest) > 1:
+                fix = (
+                    f"Check the indentation. A name with dots goes in brackets: [{name}.{rest[0]}]."
+                )
+            block.problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
+        for option in kind.keys.get(word, ()) if word != "tags" or len(rest) == 1 else ():
+            said = self._current if relaxed(option) == word else self._old
+            written = said.setdefault(block, {}).setdefault(option, {})
+            first = written.setdefault(tuple(rest[1:]), entry)
+            if first is not entry and first.value != entry.value:
+                self.problems.append(duplicate(entry, first.origin.line))
+
+    def _expect_nothing(self, entry: ConfigEntry, parts: list[str]) -> None:
+        if not _is_empty(entry):
+            self._note(entry, parts, "it has a value, but should have keys under it", "")
+
+    def _note(
+        self,
+        entry: ConfigEntry,
+        place: Sequence[str],
+        message: str,
+        fix: str,
+        *,
+        warning: bool = False,
+    ) -> None:
+        """Report once for all the entries under `place`."""
+        if (mark := (*place, str(warning))) not in self._misplaced:
+            self._misplaced.add(mark)
+            problem = ConfigProblem(
+                entry.origin, entry.key, message, fix, "warning" if warning else "error"
+            )
+            self.problems.append(problem)
+
+
+def aspect_order_keys(kind: ConfigKind) -> tuple[str, ...]:
+    return "aspectorder", f"{relaxed(kind.name)}aspectorder", f"{kind.role}aspectorder"
+
+
+def _end_of_name(entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> int:
+    """A name is one part, unless it was written as a key of its own, like `api.example.com:`."""
+    seen = 0
+    for key in entry.path:
+        if seen >= 3:
+            own = segments(key)
+            is_name = len(own) > 1 and seen == 3 and seen + len(own) < len(parts)
+            if is_name and relaxed(parts[seen + len(own)]) in kind.keys:
+                return 4 if relaxed(own[1]) in kind.keys else seen + len(own)
+            break
+        seen += len(segments(key))
+    return 4
+
+
+def _is_item(entry: ConfigEntry, parts: list[str]) -> bool:
+    return parts[3].isdecimal() and f"{parts[2]}[{parts[3]}]" in entry.key
+
+
+def _is_empty(entry: ConfigEntry) -> bool:
+    return entry.value in (None, "", [])
+
+
+@functools.lru_cache(maxsize=256)
+def _advice(kind: ConfigKind, word: str) -> str:
+    for mistaken, advice in kind.mistaken.items():
+        if relaxed(mistaken) == word:
+            return advice
+    if near := nearest(word, [camel(name) for name in kind.options]):
+        guess = f"Did you mean {near[0]}?"
+    else:
+        guess = "Remove it."
+    others = [other.section for other in KINDS if other.keys.get(word)]
+    if not others:
+        return guess
+    belongs = f"It belongs under {' or '.join(others)}."
+    return f"{belongs} {guess}" if near else belongs

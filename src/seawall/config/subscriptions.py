@@ -1,0 +1,37 @@
+"""Repeats a registry's subscriptions on each of its policies.
+
+Each policy gets the same listener with the same event types, so it builds no event that nobody
+asked for. The registry's lock guards every method.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import TypeAlias
+
+from seawall.core.events import Emitter, Event, Listener, Unsubscribe
+
+Subscription: TypeAlias = tuple[Listener, tuple[type[Event], ...]]
+
+
+class SubscriptionForwarder:
+    def __init__(self) -> None:
+        # By identity, because one listener may be subscribed twice.
+        self._held: dict[int, tuple[Subscription, dict[Emitter, Unsubscribe]]] = {}
+
+    def match(self, subscriptions: Iterable[Subscription], policies: Collection[Emitter]) -> None:
+        """Follow a change in the registry's subscriptions."""
+        current = {id(each): each for each in subscriptions}
+        for gone in self._held.keys() - current.keys():
+            for unsubscribe in self._held.pop(gone)[1].values():
+                unsubscribe()
+        for key, entry in current.items():
+            if key not in self._held:
+                listener, types = entry
+                self._held[key] = entry, {it: it.subscribe(listener, *types) for it in policies}
+
+    def attach(self, policy: Emitter) -> None:
+        for (listener, types), unsubscribers in self._held.values():
+            unsubscribers[policy] = policy.subscribe(listener, *types)
+
+    def detach(self, policy: Emitter) -> None:
+        for _, unsubscribers in self._held.values():
+            unsubscribers.pop(policy)()

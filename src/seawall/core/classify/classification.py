@@ -1,0 +1,101 @@
+"""What is known about one error, and the form of the rules that say so."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+
+class Classification(NamedTuple):
+    """The facts about one error that is not a group. The defaults say that nothing is known."""
+
+    #: The same call may succeed later.
+    transient: bool = False
+    #: The other side works and has said no. Never true together with `transient`.
+    definite: bool = False
+    #: The call certainly changed nothing.
+    no_effect: bool = False
+    #: The request may have arrived, and its reply did not.
+    lost_reply: bool = False
+    #: A connection failed or timed out.
+    network: bool = False
+    #: It failed before a connection was ready.
+    connecting: bool = False
+    timeout: bool = False
+    #: The other side says that it has too much to do.
+    throttled: bool = False
+    #: The client would not send the request, which says nothing about the server.
+    malformed: bool = False
+    #: One of seawall's policies refused the call.
+    refusal: bool = False
+    #: A `PermanentError`.
+    permanent: bool = False
+    #: A framework raised it to steer the program, not to report a failure.
+    control_flow: bool = False
+    #: The HTTP status, if there is one.
+    status: int | None = None
+
+
+class Wrapper(NamedTuple):
+    """A library's error that defers to `inner`, and means `otherwise` if that one is unknown."""
+
+    inner: object
+    otherwise: Classification
+
+
+#: A function may return `None`, for an error that it does not know.
+Rule: TypeAlias = Classification | Callable[[Any], Classification | Wrapper | None]
+#: Rules by top-level package and class name, as in "httpx.ReadTimeout". They cover subclasses.
+Rules: TypeAlias = Mapping[str, Rule]
+
+#: Known to be neither transient nor definite. An unknown error defers to its cause; this does not.
+NEITHER = Classification()
+TRANSIENT = Classification(transient=True)
+DEFINITE = Classification(definite=True)
+THROTTLED = Classification(transient=True, throttled=True)
+MALFORMED = Classification(malformed=True)
+CONTROL_FLOW = Classification(definite=True, control_flow=True)
+#: A limit on the whole call passed. No connection is known to have failed.
+TIMED_OUT = Classification(transient=True, timeout=True, lost_reply=True)
+CONNECT_FAILED = Classification(transient=True, network=True, connecting=True, no_effect=True)
+CONNECT_TIMED_OUT = CONNECT_FAILED._replace(timeout=True)
+CONNECTION_LOST = Classification(transient=True, network=True, lost_reply=True)
+READ_TIMED_OUT = CONNECTION_LOST._replace(timeout=True)
+
+
+def for_status(status: object, *, remote: bool) -> Classification | None:
+    """The meaning of an HTTP status, or `None` if `status` is not one.
+
+    Only a `remote` service's refusal proves that nothing happened. The application's own 404 can
+    follow any amount of work.
+    """
+    if not isinstance(status, int) or not 100 <= status <= 599:
+        return None
+    if status in (408, 425, 429) or status >= 500:
+        return Classification(
+            transient=True,
+            throttled=status in (429, 503, 529),
+            timeout=status in (408, 504),
+            lost_reply=status in (502, 504),
+            status=int(status),
+        )
+    # A 409 can mean that an earlier attempt with the same idempotency key is still running.
+    definite = status >= 400 and status != 409
+    return Classification(definite=definite, no_effect=definite and remote, status=int(status))
+
+
+def wraps(find_inner: Callable[[Any], object], otherwise: Classification = NEITHER) -> Rule:
+    """The rule for a wrapper whose inner error is `find_inner(error)`."""
+    return lambda error: Wrapper(find_inner(error), otherwise)
+
+
+def cause(error: BaseException) -> object:
+    return error.__cause__
+
+
+def context(error: BaseException) -> object:
+    """For a library that raises inside `except`, with no `from`."""
+    return error.__context__
+
+
+def argument(error: BaseException) -> object:
+    """For a library that passes the inner error to the constructor."""
+    return next((each for each in error.args if isinstance(each, BaseException)), None)

@@ -1,0 +1,210 @@
+"""The questions that the rest of seawall asks about an error."""
+
+import time
+from collections.abc import Iterator
+
+from seawall.core.classify import frames
+from seawall.core.classify.resolve import (
+    MAX_DEPTH,
+    ClassifiedError,
+    findings,
+    leaves,
+    registration_of,
+)
+from seawall.core.classify.retry_after import seconds_asked, wait_in_error
+from seawall.core.classify.sdk_rules import was_retried_by_sdk
+from seawall.core.errors import SeawallError
+
+_STANDARD_ERRORS = ("builtins", "http", "socket", "ssl")
+_DOUBT = "_seawall_doubt"
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether the call that raised `error` may succeed if it is made again later.
+
+    True for connection failures, timeouts, HTTP 408, 425, 429 and 5xx, throttling, deadlocks, and
+    a locked or restarting database, from any library that seawall knows. An `ExceptionGroup` is
+    transient if every error in it is. `seawall.register_error` adds an application's own errors.
+    """
+    return all(each.verdict.transient for each in findings(error))
+
+
+def is_definite(error: BaseException) -> bool:
+    """Whether the other side works and has said no, so that asking again would change nothing."""
+    return all(each.verdict.definite for each in findings(error))
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether seawall's policies refused the call."""
+    return all(each.verdict.refusal for each in findings(error))
+
+
+def is_control_flow(error: BaseException) -> bool:
+    """Whether `error`, or a leaf of it, is a framework's signal that has to reach the framework."""
+    return any(each.verdict.control_flow for each in findings(error))
+
+
+def forbids_retry(error: BaseException) -> bool:
+    """Whether `error`, or a leaf of it, is a `PermanentError` or control flow."""
+    return any(each.verdict.permanent or each.verdict.control_flow for each in findings(error))
+
+
+def is_permanent(error: BaseException) -> bool:
+    """Whether the user has raised `PermanentError`, and nothing beside it leaves doubt."""
+    permanent = any(each.verdict.permanent for each in findings(error))
+    return permanent and not may_have_taken_effect(error)
+
+
+def is_timeout(error: BaseException) -> bool:
+    return any(each.verdict.timeout for each in findings(error))
+
+
+def is_overload(error: BaseException) -> bool:
+    """Whether `error` suggests that the dependency has too much to do."""
+    return any(each.verdict.timeout or each.verdict.throttled for each in findings(error))
+
+
+def is_network_error(error: BaseException) -> bool:
+    """Whether a connection failed or timed out, so that no answer came."""
+    return all(each.verdict.network for each in findings(error))
+
+
+def is_connect_error(error: BaseException) -> bool:
+    """Whether no connection could be made."""
+    return all(each.verdict.connecting for each in findings(error))
+
+
+def is_io_error(error: BaseException) -> bool:
+    """Whether a connection or a file failed. A 404 is not that, though urllib's is an `OSError`."""
+    return is_network_error(error) or all(
+        isinstance(each, OSError)
+        and not isinstance(each, SeawallError)
+        and not any(frames.package_of(it.__module__) == "requests" for it in type(each).__mro__)
+        and status_of(each) is None
+        for each in leaves(error)
+    )
+
+
+def is_dns_error(error: BaseException) -> bool:
+    return _is_network_error_from(error, "gaierror", "ClientConnectorDNSError")
+
+
+def is_tls_error(error: BaseException) -> bool:
+    return _is_network_error_from(error, "SSLError")
+
+
+def is_malformed_request(error: BaseException) -> bool:
+    """Whether an HTTP client refused to send a request, as with a line break in a header."""
+    return all(each.verdict.malformed for each in findings(error))
+
+
+def was_never_sent(error: BaseException) -> bool:
+    """Whether the request that raised `error` failed before it could leave."""
+    return all(
+        each.verdict.connecting and each.verdict.no_effect and not _follows_a_request(each)
+        for each in findings(error)
+    )
+
+
+def status_of(error: BaseException) -> int | None:
+    """The HTTP status that `error` reports. A group has one if all its leaves agree."""
+    statuses = {each.verdict.status for each in findings(error)}
+    return statuses.pop() if len(statuses) == 1 else None
+
+
+def requested_wait(error: BaseException, now: float | None = None) -> float | None:
+    """The seconds that `error` asks the caller to wait, or `None`. `now` is Unix time.
+
+    For a group it is the longest wait. It is infinite if the server has said not to retry.
+    """
+    now = time.time() if now is None else now
+    waits = (_wait_on_path(each.path, now) for each in findings(error))
+    return max((wait for wait in waits if wait is not None), default=None)
+
+
+def may_have_taken_effect(error: BaseException) -> bool:
+    """Whether the call that raised `error` may have changed something. In doubt, it may."""
+    found = findings(error)
+    if not all(each.verdict.no_effect and not _follows_a_request(each) for each in found):
+        return True
+    # With `PermanentError` the user overrules an answer, but cannot know about a missing one.
+    answers_count = not all(each.verdict.permanent for each in found)
+    deciding = {id(each) for finding in found for each in finding.path}
+    for earlier in _history(error):
+        if answers_count and _DOUBT in _attributes(earlier):
+            return True
+        if id(earlier) in deciding or _is_internal_to_library(earlier):
+            continue
+        for verdict, _ in findings(earlier):
+            if verdict.lost_reply or (answers_count and (verdict.status or 0) >= 500):
+                return True
+    return False
+
+
+def add_doubt(error: BaseException) -> None:
+    """Record on `error` that an earlier attempt of the same call may have taken effect."""
+    for leaf in leaves(error):
+        _attributes(leaf)[_DOUBT] = True
+
+
+def _attributes(error: BaseException) -> dict[str, object]:
+    """Every exception has these, even a frozen one or one with its own `__getattribute__`."""
+    attributes: dict[str, object] = BaseException.__dict__["__dict__"].__get__(error)
+    return attributes
+
+
+def _follows_a_request(finding: ClassifiedError) -> bool:
+    """Whether a request that the error does not describe may have been sent before it."""
+    try:
+        return not finding.verdict.permanent and any(
+            frames.raised_by_database_driver(each)
+            or frames.raised_after_another_request(each)
+            or was_retried_by_sdk(each)
+            for each in finding.path
+        )
+    except Exception:
+        return True
+
+
+def _is_internal_to_library(error: BaseException) -> bool:
+    """A client's connect timeout is made from a plain `TimeoutError`, which is no lost reply."""
+    return type(error).__module__.partition(".")[0] in _STANDARD_ERRORS and (
+        frames.caught_by_library(error)
+    )
+
+
+def _history(error: BaseException) -> Iterator[BaseException]:
+    """`error` and every error that led to it, each once. Groups give their leaves."""
+    pending, seen = [error], {id(error)}
+    while pending:
+        each = pending.pop()
+        earlier = [each.__cause__, each.__context__]
+        if isinstance(each, BaseExceptionGroup):
+            earlier.extend(each.exceptions)
+        else:
+            yield each
+        for it in earlier:
+            if it is not None and id(it) not in seen:
+                seen.add(id(it))
+                pending.append(it)
+
+
+def _is_network_error_from(error: BaseException, *class_names: str) -> bool:
+    return is_network_error(error) and any(
+        ancestor.__name__ in class_names
+        for each, _ in zip(_history(error), range(MAX_DEPTH), strict=False)
+        for ancestor in type(each).__mro__
+    )
+
+
+def _wait_on_path(path: tuple[BaseException, ...], now: float) -> float | None:
+    for error in path:
+        try:
+            registration = registration_of(error)
+            if registration is not None and registration.retry_after is not None:
+                return seconds_asked(registration.retry_after(error), now)
+            if (wait := wait_in_error(error, now)) is not None:
+                return wait
+        except Exception:
+            continue
+    return None

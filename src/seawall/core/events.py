@@ -1,0 +1,196 @@
+"""What every event has, and how listeners receive one."""
+
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context, copy_context
+from dataclasses import dataclass
+from threading import RLock, Thread
+from typing import Any, ClassVar, TypeAlias, TypeVar, overload
+
+from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.durations import SECOND
+from seawall.core.errors import ConfigError
+from seawall.core.fork import register_after_fork
+from seawall.core.log import Throttle, log, log_failure
+from seawall.core.settings import Function, Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened to the object named `policy`, at `time` seconds since the epoch.
+
+    `kind` is the kind of object and `type` is Resilience4j's name for the event, or one like it.
+    """
+
+    kind: ClassVar[str]
+    type: ClassVar[str]
+    # True for events that an ordinary successful call emits. Listening to them has a cost.
+    routine: ClassVar[bool] = False
+
+    policy: str
+    time: float
+
+
+E = TypeVar("E", bound=Event)
+Listener: TypeAlias = Callable[[Any], object]
+Unsubscribe: TypeAlias = Callable[[], None]
+
+_LISTENER = Function("event")
+_CLOCK = Instance(Clock)
+
+_MAX_QUEUED_EVENTS = 1000
+# After this many queued events a caller hands the rest to a thread, so that its own call returns.
+_MAX_DELIVERIES_PER_CALLER = 32
+_LOG_THROTTLE = Throttle(per_minute=5)
+
+
+class Emitter:
+    """A named object with a clock, a lock and listeners.
+
+    An event about one call is published with `emit`. A change of state is queued with
+    `queue_event`, under the lock that made the change, and published with `deliver_events` once
+    the lock is released. Listeners therefore hear changes in the order in which they happened.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_is_delivering",
+        "_queued_events",
+        "clock",
+        "has_routine_listeners",
+        "lock",
+        "name",
+        "subscriptions",
+    )
+
+    kind: ClassVar[str]
+
+    def __init__(self, name: str, clock: Clock | None = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise ConfigError(f"the name of a {self._label} must be non-empty text, not {name!r}")
+        self.name = name
+        self.clock: Clock = SYSTEM_CLOCK if clock is None else _CLOCK.check("clock", clock)
+        # Reentrant, because the garbage collector can close a suspended generator or coroutine,
+        # which returns its permit, on a thread that already holds the lock.
+        self.lock = RLock()
+        self.subscriptions: tuple[tuple[Listener, tuple[type[Event], ...]], ...] = ()
+        # Whether anyone listens to routine events. The hot path reads only this.
+        self.has_routine_listeners = False
+        # Made on demand, because an empty deque is 600 bytes.
+        self._queued_events: deque[tuple[Event, Context]] | None = None
+        self._is_delivering = False
+        register_after_fork(self)
+
+    @overload
+    def subscribe(self, listener: Callable[[Event], object], /) -> Unsubscribe: ...
+    @overload
+    def subscribe(self, listener: Callable[[E], object], /, *types: type[E]) -> Unsubscribe: ...
+    def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
+        """Call `listener(event)` for events of these types, or of all. Returns the unsubscriber.
+
+        Listeners run on the thread where the event happened, except that changes of state are
+        delivered in order, by one thread at a time. A listener that raises is logged.
+        """
+        _LISTENER.check("listener", listener)
+        for each in types:
+            if not (isinstance(each, type) and issubclass(each, Event)):
+                raise ConfigError(f"{each!r} is not an event class from seawall.events")
+        entry = (listener, types or (Event,))
+
+        def unsubscribe() -> None:
+            with self.lock:
+                self._listen(tuple(each for each in self.subscriptions if each is not entry))
+
+        with self.lock:
+            self._listen((*self.subscriptions, entry))
+        return unsubscribe
+
+    @property
+    def _label(self) -> str:
+        return self.kind.replace("_", " ")
+
+    @property
+    def title(self) -> str:
+        """How messages refer to this object: circuit breaker 'stock'."""
+        return f"{self._label} {self.name!r}"
+
+    def _listen(self, entries: tuple[tuple[Listener, tuple[type[Event], ...]], ...]) -> None:
+        self.subscriptions = entries
+        self.has_routine_listeners = any(
+            _covers_routine(each) for _, types in entries for each in types
+        )
+        self.refresh_fast_path()
+
+    def refresh_fast_path(self) -> None:
+        """Recompute whatever the hot path caches. Runs under the lock."""
+
+    def emit(self, event_type: type[Event], *fields: Any) -> None:
+        """Publish an event, building it only if it has a listener. Never call under the lock."""
+        for _, types in self.subscriptions:
+            if issubclass(event_type, types):
+                self.publish(event_type(self.name, self.clock.wall() / SECOND, *fields))
+                return
+
+    def queue_event(self, event_type: type[Event], *fields: Any) -> None:
+        """Queue a change of state for `deliver_events`. Call it under the lock."""
+        event = event_type(self.name, self.clock.wall() / SECOND, *fields)
+        if self._queued_events is None:
+            self._queued_events = deque(maxlen=_MAX_QUEUED_EVENTS)
+        self._queued_events.append((event, copy_context()))
+
+    def deliver_events(self) -> None:
+        """Publish the queued events, unless a thread is doing so. Never call under the lock."""
+        if (queued := self._queued_events) is None:
+            return
+        if len(queued) == _MAX_QUEUED_EVENTS and _LOG_THROTTLE.admit(self.title) is not None:
+            log.error("a listener of %s hangs or is slow, so events are dropped", self.title)
+        with self.lock:
+            if self._is_delivering:
+                return
+            self._is_delivering = True
+        while not self._publish_queued():
+            try:
+                Thread(target=self._publish_rest, name="seawall-events", daemon=True).start()
+            except RuntimeError:  # The process is out of threads, so the caller goes on.
+                continue
+            return
+
+    def _publish_rest(self) -> None:
+        while not self._publish_queued():
+            pass
+
+    def _publish_queued(self) -> bool:
+        """Publish a batch. Returns whether the queue is empty, which ends this thread's turn."""
+        try:
+            for _ in range(_MAX_DELIVERIES_PER_CALLER):
+                with self.lock:
+                    if not self._queued_events:
+                        self._queued_events, self._is_delivering = None, False
+                        return True
+                    event, context = self._queued_events.popleft()
+                context.run(self.publish, event)
+        except BaseException:
+            self._is_delivering = False
+            raise
+        return False
+
+    def publish(self, event: Event) -> None:
+        """Call the listeners of an event that is already built. Never call under the lock."""
+        for listener, types in self.subscriptions:
+            if isinstance(event, types):
+                try:
+                    listener(event)
+                except Exception as error:
+                    names = self.title, type(event).__name__
+                    message = "a listener of %s failed on %s"
+                    log_failure(error, message, *names, throttle=_LOG_THROTTLE)
+
+    def after_fork(self) -> None:
+        """Reset locks and threads in a forked child. An override must call this one too."""
+        self.lock = RLock()
+        # The parent delivers what it had queued.
+        self._queued_events, self._is_delivering = None, False
+
+
+def _covers_routine(event_type: type[Event]) -> bool:
+    return event_type.routine or any(map(_covers_routine, event_type.__subclasses__()))

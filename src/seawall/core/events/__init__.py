@@ -1,1 +1,0 @@
-"""Event classes, one module for each area. Users import them from `seawall.events`."""

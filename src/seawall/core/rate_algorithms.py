@@ -1,0 +1,402 @@
+"""The arithmetic of each algorithm, in integers. No locks, no clock, no waiting.
+
+A meter holds the permits of one key. It is given the rate on every call instead of storing it,
+because there may be a million meters.
+"""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right, insort
+from typing import NamedTuple
+
+
+class Rate(NamedTuple):
+    """`limit` permits in each `period`. Cycles are counted from the time `origin`."""
+
+    limit: int
+    period: int
+    origin: int
+
+
+class RateAlgorithm(ABC):
+    """Books permits for now or for a time to come, in the order asked.
+
+    A booking that is given up while later ones stand cannot simply be undone: a newcomer would be
+    put beside the last in line, and the two together would pass the limit. Its place is kept in
+    `spare`, for the next caller to take.
+    """
+
+    __slots__ = ("paused_until", "spare")
+
+    def __init__(self, rate: Rate) -> None:
+        self.paused_until = rate.origin
+        self.spare: list[tuple[int, int]] | None = None
+
+    def reserve(self, rate: Rate, now: int, permits: int, max_wait: int) -> tuple[int, bool]:
+        """The wait for `permits`, and whether it is within `max_wait`, which books them."""
+        start = self._catch_up(rate, now)
+        for index, (at, held) in enumerate(self.spare or ()):
+            if held >= permits:
+                wait = max(at, start) - now
+                if wait <= max_wait and self.spare:
+                    self.spare[index : index + 1] = [(at, held - permits)] * (held > permits)
+                return wait, wait <= max_wait
+        at = start + self._wait_for(rate, start, permits)
+        if at - now <= max_wait:
+            self._take(rate, at, permits)
+        return at - now, at - now <= max_wait
+
+    def take(self, rate: Rate, now: int, most: int) -> tuple[int, int]:
+        """Book as many permits as are free now, up to `most`.
+
+        Returns their number and for how long they stay valid, or 0 and the wait for the next one.
+        """
+        taken = 0
+        while taken < most and self.reserve(rate, now, 1, -1)[0] == 0:
+            permits = min(most - taken, self.spare[0][1] if self.spare else self._free(rate))
+            self.reserve(rate, now, permits, 0)
+            taken += permits
+        return taken, self._valid_for(rate, now) if taken else self.reserve(rate, now, 1, -1)[0]
+
+    def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
+        """Give back permits that were booked for the time `at` and not used."""
+        now = self._catch_up(rate, now)
+        spare = self.spare or []
+        if self._overtaken(rate, now, at):
+            insort(spare, (at, permits))
+        else:
+            self._undo(rate, at, permits)
+            while spare and not self._overtaken(rate, now, spare[-1][0]):
+                self._undo(rate, *spare.pop())
+        self.spare = spare or None
+
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        """What `advance` must know about the booking that was just made for the time `at`."""
+        return 0
+
+    def advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """Move a booking for the time `at` earlier, if refunds have made room for it.
+
+        Returns its new wait and true, or else the wait until it is worth trying again.
+        """
+        start = self._catch_up(rate, now)
+        if start > now or at <= now:
+            return max(min(start, at) - now, 0), False
+        return self._advance(rate, now, at, permits, mark)
+
+    def charge(self, rate: Rate, now: int, permits: int) -> None:
+        """Count permits that were used without being booked."""
+        self._take(rate, self._catch_up(rate, now), permits)
+
+    def available(self, rate: Rate, now: int) -> int:
+        start = self._catch_up(rate, now)
+        free = self._free(rate) + sum(held for _, held in self.spare or ())
+        return free if start == now else min(free, 0)
+
+    def drain(self, rate: Rate, now: int) -> int:
+        """Throw away the permits that are free, and tell how many. Debt stays."""
+        start = self._catch_up(rate, now)
+        self.spare = None
+        # In a pause none is free: the meter has moved on to the permits that follow it.
+        free = max(self._free(rate), 0) if start == now else 0
+        if free:
+            self._take(rate, start, free)
+        return free
+
+    def pause(self, until: int) -> None:
+        self.paused_until = max(self.paused_until, until)
+
+    def idle_at(self, rate: Rate, now: int) -> int:
+        """From when this meter, left alone, is no different from a new one."""
+        return self._full_at(rate, self._catch_up(rate, now))
+
+    def converted(
+        self, kind: "type[RateAlgorithm]", old: Rate, new: Rate, now: int
+    ) -> "RateAlgorithm":
+        """A meter of `kind` that has counted up to now at the old rate, and goes on at the new."""
+        if type(self) is kind:
+            self._rescale(old, new, self._catch_up(old, now))
+            self.spare = None
+            return self
+        fresh = kind(new)
+        if (spent := new.limit - self.available(old, now)) > 0:
+            fresh.charge(new, now, spent)
+        fresh.pause(self.paused_until)
+        return fresh
+
+    def _catch_up(self, rate: Rate, now: int) -> int:
+        """Refill up to now or, in a pause, up to its end, and return that time."""
+        if now < self.paused_until:
+            now = self.paused_until
+        self._refill(rate, now)
+        while self.spare and self._has_passed(rate, now, self.spare[0][0]):
+            del self.spare[0]
+        return now
+
+    def _has_passed(self, rate: Rate, now: int, at: int) -> bool:
+        return at < now
+
+    def _valid_for(self, rate: Rate, now: int) -> int:
+        return rate.period
+
+    @abstractmethod
+    def _advance(
+        self, rate: Rate, now: int, at: int, permits: int, mark: int
+    ) -> tuple[int, bool]: ...
+    @abstractmethod
+    def _refill(self, rate: Rate, now: int) -> None: ...
+    @abstractmethod
+    def _free(self, rate: Rate) -> int: ...
+    @abstractmethod
+    def _wait_for(self, rate: Rate, now: int, permits: int) -> int: ...
+    @abstractmethod
+    def _take(self, rate: Rate, at: int, permits: int) -> None: ...
+    @abstractmethod
+    def _undo(self, rate: Rate, at: int, permits: int) -> None: ...
+    @abstractmethod
+    def _overtaken(self, rate: Rate, now: int, at: int) -> bool: ...
+    @abstractmethod
+    def _full_at(self, rate: Rate, now: int) -> int: ...
+    @abstractmethod
+    def _rescale(self, old: Rate, new: Rate, now: int) -> None: ...
+
+
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+class FixedWindow(RateAlgorithm):
+    """Each cycle brings `limit` permits, which first pay off debt and do not pile up."""
+
+    __slots__ = ("ends", "permits")
+
+    def __init__(self, rate: Rate) -> None:
+        super().__init__(rate)
+        self.ends = rate.origin
+        self.permits = rate.limit
+
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        """The part of the booking that was taken from the cycles before its own."""
+        if self.permits >= 0 or self._overtaken(rate, now, at):
+            return 0
+        return max(permits - (-self.permits - 1) % rate.limit - 1, 0)
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """Exchange the booking's permits of later cycles for spare ones of this cycle."""
+        held = mark if 0 < mark < permits and at < self.ends + rate.period else 0
+        needed = missing = permits - held
+        spare = self.spare or []
+        if sum(count for time, count in spare if time <= now) < needed:
+            return min(self.ends, at) - now, False
+        while missing:
+            time, count = spare[0]
+            spare[:1] = [(time, count - missing)] * (count > missing)
+            missing = max(missing - count, 0)
+        self.refund(rate, now, at, needed)
+        return 0, True
+
+    def _refill(self, rate: Rate, now: int) -> None:
+        if now >= self.ends:
+            cycles = (now - self.ends) // rate.period + 1
+            self.ends += cycles * rate.period
+            self.permits = min(self.permits + cycles * rate.limit, rate.limit)
+
+    def _free(self, rate: Rate) -> int:
+        return self.permits
+
+    def _wait_for(self, rate: Rate, now: int, permits: int) -> int:
+        if permits <= self.permits:
+            return 0
+        return self.ends - now + (_ceil_div(permits - self.permits, rate.limit) - 1) * rate.period
+
+    def _take(self, rate: Rate, at: int, permits: int) -> None:
+        self.permits -= permits
+
+    def _undo(self, rate: Rate, at: int, permits: int) -> None:
+        if at >= self.ends - rate.period:
+            self.permits = min(self.permits + permits, max(self.permits, rate.limit))
+
+    def _overtaken(self, rate: Rate, now: int, at: int) -> bool:
+        return self.permits < 0 and at < now + self._wait_for(rate, now, 0)
+
+    def _has_passed(self, rate: Rate, now: int, at: int) -> bool:
+        return at < self.ends - rate.period
+
+    def _valid_for(self, rate: Rate, now: int) -> int:
+        return self.ends - now
+
+    def _full_at(self, rate: Rate, now: int) -> int:
+        return now + self._wait_for(rate, now, rate.limit)
+
+    def _rescale(self, old: Rate, new: Rate, now: int) -> None:
+        self.ends = min(self.ends, now + new.period)
+
+
+class TokenBucket(RateAlgorithm):
+    """Refills smoothly. `level` counts permits times the period, so that no fraction is lost.
+
+    `credit` adds up the refunds of permits that were due, less the charges. Every waiter may move
+    up by as much as it has grown since its booking.
+    """
+
+    __slots__ = ("credit", "filled", "level")
+
+    def __init__(self, rate: Rate) -> None:
+        super().__init__(rate)
+        self.filled = rate.origin
+        self.level = rate.limit * rate.period
+        self.credit = 0
+
+    def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
+        super().refund(rate, now, at, permits)
+        if at <= now:
+            self.credit += permits
+
+    def charge(self, rate: Rate, now: int, permits: int) -> None:
+        super().charge(rate, now, permits)
+        self.credit -= permits
+
+    def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
+        return self.credit
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        gain = max(self.credit - mark, 0) * rate.period // rate.limit
+        return max(at - gain - now, 0), gain > 0
+
+    def _refill(self, rate: Rate, now: int) -> None:
+        if now > self.filled:
+            gained = (now - self.filled) * rate.limit
+            self.level = min(self.level + gained, rate.limit * rate.period)
+            self.filled = now
+
+    def _free(self, rate: Rate) -> int:
+        return self.level // rate.period
+
+    def _wait_for(self, rate: Rate, now: int, permits: int) -> int:
+        return max(_ceil_div(permits * rate.period - self.level, rate.limit), 0)
+
+    def _take(self, rate: Rate, at: int, permits: int) -> None:
+        self.level -= permits * rate.period
+
+    def _undo(self, rate: Rate, at: int, permits: int) -> None:
+        self.level = min(self.level + permits * rate.period, rate.limit * rate.period)
+
+    def _overtaken(self, rate: Rate, now: int, at: int) -> bool:
+        return now < at < now + self._wait_for(rate, now, 0)
+
+    def _full_at(self, rate: Rate, now: int) -> int:
+        return now + self._wait_for(rate, now, rate.limit)
+
+    def _rescale(self, old: Rate, new: Rate, now: int) -> None:
+        self.level = min(self.level * new.period // old.period, new.limit * new.period)
+
+
+class SlidingLog(RateAlgorithm):
+    """Remembers when each permit is used, so that no window of one period passes the limit.
+
+    `log` is flat to stay small: time, running total, time, running total, in order of time. The
+    entries before `head` have left the window, and `gone` is their total.
+    """
+
+    __slots__ = ("gone", "head", "log")
+
+    def __init__(self, rate: Rate) -> None:
+        super().__init__(rate)
+        self.log: list[int] = []
+        self.head = self.gone = 0
+
+    def _refill(self, rate: Rate, now: int) -> None:
+        log = self.log
+        if self.head < len(log) and log[self.head] <= now - rate.period:
+            self.head += 2 * bisect_right(self._times(), now - rate.period, key=log.__getitem__)
+            self.gone = log[self.head - 1]
+            if 2 * self.head >= len(log):
+                del log[: self.head]
+                self.head = 0
+
+    def _times(self) -> range:
+        return range(self.head, len(self.log), 2)
+
+    def _total(self) -> int:
+        return self.log[-1] if self.log else self.gone
+
+    def _free(self, rate: Rate) -> int:
+        return rate.limit - (self._total() - self.gone)
+
+    def slot_bounds(self, rate: Rate, at: int) -> tuple[int, int]:
+        """The first and last of the times that share an entry with `at`."""
+        return at, at
+
+    def _entry_by(self, time: int) -> int:
+        """The index of the last entry up to `time`. It is below `head` if there is none."""
+        return self.head + 2 * bisect_right(self._times(), time, key=self.log.__getitem__) - 2
+
+    def _total_before(self, index: int) -> int:
+        return self.log[index - 1] if index else self.gone
+
+    def _leaves_at(self, rate: Rate, total: int) -> int:
+        """When the permits up to the running total `total` have left the window."""
+        totals = range(self.head + 1, len(self.log), 2)
+        index = totals[bisect_left(totals, total, key=self.log.__getitem__)]
+        return self.log[index - 1] + rate.period
+
+    def _wait_for(self, rate: Rate, now: int, permits: int) -> int:
+        if not self.log:
+            return 0
+        last, total = self.log[-2:]
+        at = max(now, last)
+        if (must_leave := min(total + permits - rate.limit, total)) > self.gone:
+            at = max(at, self._leaves_at(rate, must_leave))
+            # `_advance` relies on the time of a future entry, so such an entry is never moved.
+            if now < last < at:
+                at = max(at, self.slot_bounds(rate, last)[1] + 1)
+        return at - now
+
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """The booking moves to now if it fits beside all the permits that come before it."""
+        log, index = self.log, self._entry_by(at)
+        if index < self.head or log[index] != at or at <= self.slot_bounds(rate, now)[1]:
+            return at - now, False
+        before = self._total_before(index)
+        if log[index + 1] - before < permits or permits > rate.limit:
+            return at - now, False
+        if (must_leave := before + permits - rate.limit) > self.gone:
+            return min(self._leaves_at(rate, must_leave), at) - now, False
+        self._undo(rate, at, permits)
+        self._take(rate, now, permits)
+        return 0, True
+
+    def _take(self, rate: Rate, at: int, permits: int) -> None:
+        log = self.log
+        first, last = self.slot_bounds(rate, at)
+        if not log or log[-2] < first:
+            log += (at, self._total() + permits)
+            return
+        index = self._entry_by(last)
+        if index >= self.head and log[index] >= first:
+            log[index] = max(log[index], at)
+        else:
+            index += 2
+            log[index:index] = (at, self._total_before(index))
+        for total in range(index + 1, len(log), 2):
+            log[total] += permits
+
+    def _undo(self, rate: Rate, at: int, permits: int) -> None:
+        log, index = self.log, self._entry_by(self.slot_bounds(rate, at)[1])
+        if index < self.head:
+            return
+        held = log[index + 1] - self._total_before(index)
+        for total in range(index + 1, len(log), 2):
+            log[total] -= min(permits, held)
+        if permits >= held:
+            del log[index : index + 2]
+            if self.head == len(log):
+                self.log, self.head = [], 0
+
+    def _overtaken(self, rate: Rate, now: int, at: int) -> bool:
+        return bool(self.log) and now < at < self.log[-2]
+
+    def _full_at(self, rate: Rate, now: int) -> int:
+        return max(now, self.log[-2] + rate.period) if self.log else now
+
+    def _rescale(self, old: Rate, new: Rate, now: int) -> None:
+        """The log means the same at any rate."""

@@ -1,0 +1,76 @@
+"""Makes other people's errors and values fit to show: plain JSON, bounded, without credentials."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from seawall.core.errors import SeawallError
+
+MAX_TEXT_LENGTH = 2000
+_DEEPEST = 8
+_MAX_ITEMS = 1000
+_HIDDEN = "***"
+
+_NAMED_KEY = r"(?:api|access|secret|private|account)[-_]?key"
+_SECRET_WORD = rf"(?:pass(?:w(?:or)?d|phrase)|pwd|secret|token|{_NAMED_KEY}|signature|credential)"
+_SECRET_KEY = re.compile(
+    rf"(?:{_SECRET_WORD}s?|authorization|cookie|(?<![a-z])(?:pass|auth))$", re.IGNORECASE
+)
+_SECRETS = re.compile(
+    # The user and password in a URL, up to the last `@`, since passwords are not always escaped.
+    r"(?P<url>://)[^\s/:@]*+(?::\S{0,2000}|[^\s/]{0,2000})(?=@)"
+    r"|(?P<header>\b(?:Bearer|Authorization:\s*\w+)\s+)[\w.~+/=-]+"
+    rf"|(?P<pair>(?:{_SECRET_WORD}|[?&](?:key|sig))(?:=| = )|(?:{_NAMED_KEY}|password):\s*"
+    rf"|(?:{_SECRET_WORD}|authorization|cookie)['\"]\s*:\s*b?)"
+    r"""(?:"[^"]*"?|'[^']*'?|[^\s&,;'"]+)""",
+    re.IGNORECASE,
+)
+
+
+def clean_text(text: str, longest: int = MAX_TEXT_LENGTH) -> str:
+    """`text` without the credentials that errors are known to quote, cut to `longest`."""
+    # The margin lets a secret that straddles the cut be recognised.
+    shown = _SECRETS.sub(lambda found: found[found.lastindex or 0] + _HIDDEN, text[: longest + 500])
+    if len(shown) > longest or len(text) > longest + 500:
+        shown = shown[:longest] + "…"
+    return shown.encode(errors="replace").decode()
+
+
+def error_text(error: BaseException) -> str:
+    """An error as `class: text`, not yet cleaned. It holds no reference to the traceback."""
+    try:
+        text = str(error)[: 2 * MAX_TEXT_LENGTH]
+    except Exception:
+        text = ""
+    return f"{type_name(error)}: {text}" if text else type_name(error)
+
+
+def type_name(error: BaseException) -> str:
+    """The name of an error's class, with its module unless that is Python's or seawall's."""
+    cls = type(error)
+    own = cls.__module__ == "builtins" or isinstance(error, SeawallError)
+    return cls.__name__ if own else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def clean(value: Any, depth: int = 0) -> Any:
+    """`value` as JSON, with every text cleaned and the values of keys like `password` hidden."""
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Mapping | list | tuple) and depth >= _DEEPEST:
+        return "…"
+    if isinstance(value, Mapping):
+        return {
+            clean_text(str(key)): _HIDDEN if _is_secret(key, item) else clean(item, depth + 1)
+            for key, item in list(value.items())[:_MAX_ITEMS]
+        }
+    if isinstance(value, list | tuple):
+        return [clean(item, depth + 1) for item in value[:_MAX_ITEMS]]
+    return clean_text(str(value))
+
+
+def _is_secret(key: object, value: object) -> bool:
+    # A number under such a key is usually a count, as of a model's tokens.
+    return not isinstance(value, int | float | None) and bool(_SECRET_KEY.search(str(key)[-20:]))

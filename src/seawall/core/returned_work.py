@@ -1,0 +1,200 @@
+"""Guards the rest of the work behind a result: a stream, a context manager or a future.
+
+A stream or a context manager runs through the policies as a generator would. Its first attempt
+uses the object that the function has returned and the permits that the call already holds. A later
+attempt calls the function again.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, NoReturn, Protocol
+
+from seawall.core.futures import hold_until_done
+from seawall.core.results import ResultKind, is_grpc_aio
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, UnguardedResult, name_of
+from seawall.core.stream_proxies import GuardedAsyncStream, GuardedStream
+from seawall.core.streams import Block, OpeningBlock, StreamAttempts, entered, items_of, wrap_stream
+from seawall.core.unfinished import UnfinishedResult, await_function, call_function, release_all
+
+_SYNC = (ResultKind.GENERATOR, ResultKind.STREAM, ResultKind.MANAGER)
+_MANAGERS = (ResultKind.MANAGER, ResultKind.ASYNC_MANAGER)
+_PROXIES = {ResultKind.STREAM: GuardedStream, ResultKind.ASYNC_STREAM: GuardedAsyncStream}
+
+
+class Layer(Protocol):
+    """A guard, as this module sees it."""
+
+    is_gate: bool
+
+    def check_function(self, fn: Fn, shape: Shape) -> None: ...
+    def build_link(self, shape: Shape, rest: Sequence[Any]) -> Link: ...
+    def stream_layer(
+        self, unfinished: UnfinishedResult, rest: Sequence[Any]
+    ) -> tuple[Any, Sequence[Any]]: ...
+
+
+def follow(
+    layers: Sequence[Layer],
+    unfinished: UnfinishedResult,
+    fn: Fn,
+    args: Args,
+    kwargs: Kwargs,
+    *,
+    awaited: bool = False,
+) -> Any:
+    """Return what the caller gets for `unfinished.result`. `awaited` means that the call was."""
+    if unfinished.kind is ResultKind.AWAITABLE:
+        _refuse_awaitable(fn, unfinished.discard(), awaited)
+    if unfinished.kind is ResultKind.FUTURE:
+        return _follow_future(layers, unfinished, fn, awaited)
+    return _follow_stream(layers, unfinished, fn, args, kwargs, awaited)
+
+
+def _refuse_awaitable(fn: Fn, awaitable: Any, awaited: bool) -> NoReturn:
+    what = "a coroutine" if hasattr(awaitable, "close") else "an awaitable"
+    if hasattr(awaitable, "close"):
+        awaitable.close()
+    if awaited:
+        raise UnguardedResult(
+            f"{name_of(fn)} returned {what}, whose work would run unguarded. Await it inside an "
+            "`async def` function."
+        ) from None
+    raise UnguardedResult(
+        f"{name_of(fn)} is a plain function that returned {what}, whose work would run "
+        "unguarded. Declare it with `async def`, or use call_async."
+    ) from None
+
+
+def _follow_future(
+    layers: Sequence[Layer], unfinished: UnfinishedResult, fn: Fn, awaited: bool
+) -> Any:
+    future, unfinished.result = unfinished.result, None
+    held = hold_until_done(future, unfinished.permits)
+    # A coroutine function that returns a future could have awaited it, and chose not to.
+    if awaited or all(layer.is_gate for layer in layers):
+        return held
+    if is_grpc_aio(type(future)):
+        future.cancel()  # It has not been sent yet.
+    layer = next(each for each in layers if not each.is_gate)
+    raise UnguardedResult(
+        f"{name_of(fn)} returned a future or a call in progress, which {_describe(layer)} cannot "
+        "guard. Wait for it inside the function, with `.result()`, with `await` in an `async def`, "
+        "or with `yield from` for a stream. To guard only its start, return it in a tuple."
+    ) from None
+
+
+def _follow_stream(
+    layers: Sequence[Layer],
+    unfinished: UnfinishedResult,
+    fn: Fn,
+    args: Args,
+    kwargs: Kwargs,
+    awaited: bool,
+) -> Any:
+    kind, permits = unfinished.kind, list(unfinished.permits)
+    shape = Shape.GENERATOR if kind in _SYNC else Shape.ASYNC_GENERATOR
+    # In these cases the call has most likely done nothing yet, and all the work lies ahead.
+    is_lazy = not awaited and kind not in _PROXIES and not _is_expression(unfinished.result)
+    # A sync reader has no way to await the function again.
+    can_reopen = not (awaited and shape is Shape.GENERATOR)
+
+    around_stream: list[Layer] = []
+    around_opening: list[Layer] = []
+    rest = layers
+    while rest:
+        layer = rest[0]
+        resumed, rest = layer.stream_layer(unfinished, rest[1:])
+        if resumed is None and is_lazy:
+            _check_fit(layer, fn, shape, unfinished, permits)
+            around_stream.append(layer)
+        elif resumed is None:
+            around_opening.append(layer)
+        elif can_reopen or layer.is_gate:
+            around_stream.append(resumed)
+
+    result, unfinished.result = unfinished.result, None
+    if not around_stream:
+        return result
+    convert = entered(shape) if kind in _MANAGERS else items_of(shape)
+    source = _StreamSource(result, fn, around_opening, convert, awaited)
+    stream = functools.wraps(fn)(wrap_stream(shape, source.tries))
+    stream.__dict__["_seawall_convert"] = convert
+    link = around_stream[0].build_link(shape, around_stream[1:])
+    guarded = wrap_stream(shape, lambda: [(Block(), lambda: link(stream, args, kwargs))])
+    if kind in _MANAGERS:
+        return as_manager(shape)(guarded)()
+    return _PROXIES[kind](guarded(), source, permits) if kind in _PROXIES else guarded()
+
+
+def _is_expression(result: Any) -> bool:
+    """A generator expression usually goes over data that the call has already fetched."""
+    code = getattr(result, "gi_code", None) or getattr(result, "ag_code", None)
+    return getattr(code, "co_name", None) == "<genexpr>"
+
+
+def _check_fit(
+    layer: Layer, fn: Fn, shape: Shape, unfinished: UnfinishedResult, permits: Any
+) -> None:
+    try:
+        layer.check_function(fn, shape)
+    except TypeError:
+        release_all(permits, GeneratorExit())
+        how = "Enter it" if unfinished.kind in _MANAGERS else "Read it"
+        raise UnguardedResult(
+            f"{name_of(fn)} returned {unfinished.kind.value}, which {_describe(layer)} cannot "
+            f"guard. {how} inside the function, or guard the function that uses it."
+        ) from None
+
+
+def _describe(layer: Layer) -> str:
+    return getattr(layer, "title", None) or f"a {type(layer).__name__}"
+
+
+class _StreamSource:
+    """The innermost part of a followed stream: the object at hand first, and then new ones."""
+
+    def __init__(
+        self, first: Any, fn: Fn, layers: Sequence[Layer], convert: Fn, awaited: bool
+    ) -> None:
+        self.current = first
+        self._is_unused = True
+        self._fn, self.layers, self._convert, self._awaited = fn, layers, convert, awaited
+
+    def tries(self, /, *args: Any, **kwargs: Any) -> StreamAttempts:
+        if self._is_unused:
+            self._is_unused = False
+            return [(Block(), lambda: self._convert(self.current))]
+        reopen = self._reopen_async if self._awaited else self._reopen
+        return [(OpeningBlock(lambda: reopen(args, kwargs)), lambda: self._convert(self.current))]
+
+    def _reopen(self, args: Args, kwargs: Kwargs) -> None:
+        try:
+            self.current = self._link(Shape.PLAIN, call_function)(self._fn, args, kwargs)
+        except UnfinishedResult as unfinished:
+            self.current = unfinished.discard()
+
+    async def _reopen_async(self, args: Args, kwargs: Kwargs) -> None:
+        try:
+            self.current = await self._link(Shape.COROUTINE, await_function)(self._fn, args, kwargs)
+        except UnfinishedResult as unfinished:
+            self.current = unfinished.discard()
+
+    def _link(self, shape: Shape, innermost: Link) -> Link:
+        return self.layers[0].build_link(shape, self.layers[1:]) if self.layers else innermost
+
+
+def as_manager(shape: Shape) -> Callable[[Fn], Fn]:
+    return contextmanager if shape is Shape.GENERATOR else asynccontextmanager
+
+
+def as_generator_function(manager_function: Fn, shape: Shape) -> Fn:
+    """A generator function that enters the context manager, and yields its value once."""
+    convert = entered(shape)
+
+    def tries(*args: Any, **kwargs: Any) -> StreamAttempts:
+        return [(Block(), lambda: convert(manager_function(*args, **kwargs)))]
+
+    generator_function = functools.wraps(manager_function)(wrap_stream(shape, tries))
+    generator_function.__dict__["_seawall_convert"] = convert
+    return generator_function

@@ -1,0 +1,252 @@
+"""Running a call somewhere else, and waiting for it no longer than the deadline allows."""
+
+import inspect
+import sys
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context, copy_context
+from functools import partial
+from typing import Any, Protocol
+
+from seawall.core import abandoned, cancellation
+from seawall.core.clock import Clock
+from seawall.core.deadline import CURRENT, Deadline, earliest
+from seawall.core.errors import TimeLimitExceeded
+from seawall.core.threads.framework_state import carry
+from seawall.core.threads.transactions import MovedCall, open_django_transactions
+from seawall.core.unfinished import UnfinishedResult
+from seawall.core.waits import Park, Signal, Steps, block
+
+
+class FutureLike(Protocol):
+    """What a `concurrent.futures.Future` and an `asyncio.Task` have in common."""
+
+    def add_done_callback(self, fn: Callable[[Any], object], /) -> None: ...
+    def cancel(self) -> bool: ...
+    def cancelled(self) -> bool: ...
+    def done(self) -> bool: ...
+    def exception(self) -> BaseException | None: ...
+    def result(self) -> Any: ...
+
+
+class Promise:
+    """The part of `Future` that a call needs when it starts at once, at a tenth of the cost."""
+
+    __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_call", "seawall_scope")
+
+    seawall_call: MovedCall
+    seawall_scope: abandoned.AbandonScope
+
+    def __init__(self) -> None:
+        self._callbacks: list[Callable[[Any], object]] = []
+        self._is_done = False
+        self._error: BaseException | None = None
+
+    def add_done_callback(self, fn: Callable[[Any], object], /) -> None:
+        self._callbacks.append(fn)
+        if self._is_done:
+            self._call_back()
+
+    def set_result(self, result: Any) -> None:
+        self._result = result
+        self._is_done = True
+        self._call_back()
+
+    def set_exception(self, error: BaseException) -> None:
+        self._error = error
+        self.set_result(None)
+
+    def cancel(self) -> bool:
+        return False
+
+    cancelled = cancel
+
+    def done(self) -> bool:
+        return self._is_done
+
+    def exception(self) -> BaseException | None:
+        return self._error
+
+    def result(self) -> Any:
+        return self._result
+
+    def _call_back(self) -> None:
+        # Two threads may be here at once. Whichever pops a callback runs it.
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop()
+            except IndexError:
+                return
+            callback(self)
+
+
+class OffloadedCall:
+    """A call to be run on another thread, with the context of the thread that made the job.
+
+    An `independent` job is not made on that thread's behalf. It has neither its context nor any
+    part in its database transaction. Writes that a job leaves uncommitted in a thread-bound
+    session are rolled back. That raises, unless the job is independent or not `strict`.
+    """
+
+    __slots__ = ("__weakref__", "_call", "_context", "future")
+
+    def __init__(
+        self,
+        call: Callable[[], Any],
+        future: Any = None,
+        *,
+        independent: bool = False,
+        strict: bool = True,
+    ) -> None:
+        barred = () if independent or "django.db" not in sys.modules else open_django_transactions()
+        self._call = MovedCall(
+            call if independent else carry(call), barred, strict and not independent
+        )
+        self._context = Context() if independent else copy_context()
+        self.future: Any = Promise() if future is None else future
+        self.future.seawall_scope = abandoned.track(self._context)
+        self.future.seawall_call = self._call
+
+    def run(self) -> Callable[[], None]:
+        """Make the call, and return the function that publishes its outcome.
+
+        A thread marks itself free between the two, so the caller's next call finds it free.
+        """
+        try:
+            return partial(self.future.set_result, self._context.run(self._call.run))
+        except BaseException as error:
+            return partial(self.future.set_exception, error)
+        finally:
+            del self  # An error's traceback holds this frame, which must not hold the error.
+
+
+def start_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
+    """Run `coroutine` as a task, so that `abandoned.abandon` also knows what it abandons."""
+    import asyncio
+
+    context = copy_context()
+    scope = abandoned.track(context)
+    task: Any = context.run(asyncio.ensure_future, coroutine)
+    task.seawall_scope = scope
+    return task
+
+
+def await_within_deadline(
+    pending: FutureLike, start: Callable[[], object], clock: Clock
+) -> Steps[None]:
+    """Call `start()`, then wait for `pending`. Raises `TimeLimitExceeded` if it is late."""
+    innermost, on_time = CURRENT.get(), Signal()
+    pending.add_done_callback(partial(_set_if_on_time, on_time, innermost))
+    start()
+    yield from _await_started(pending, on_time, innermost, clock)
+
+
+def block_within_deadline(pending: FutureLike, start: Callable[[], object], clock: Clock) -> None:
+    """`await_within_deadline` on this thread. A call that ends in time needs no generator."""
+    innermost, on_time = CURRENT.get(), Signal()
+    pending.add_done_callback(partial(_set_if_on_time, on_time, innermost))
+    deadline = earliest(innermost)
+    start()
+    try:
+        is_on_time = deadline is not None and on_time.block(deadline.clock, deadline.at)
+    except BaseException as interruption:
+        _interrupted(pending, deadline, interruption)
+        raise
+    if is_on_time:
+        abandoned.abandon(pending)
+    else:
+        block(_await_started(pending, on_time, innermost, clock))
+
+
+def _await_started(
+    pending: FutureLike, on_time: Signal, innermost: Deadline | None, clock: Clock
+) -> Steps[None]:
+    deadline = None
+    try:
+        # A deadline that this task only inherited may lapse during the wait.
+        while (deadline := earliest(innermost)) is not None:
+            if (yield Park(deadline.clock, on_time, deadline.at)):
+                deadline = None
+                break
+            if deadline.active:
+                break
+        else:
+            if not pending.done():
+                yield Park(clock, on_time)
+    except BaseException as interruption:
+        _interrupted(pending, deadline, interruption)
+        raise
+    if deadline is not None and deadline.cancels and isinstance(pending, Future):
+        pending.cancel()
+    abandoned.abandon(pending)
+    if deadline is not None:
+        pending.add_done_callback(_discard_stream)
+        raise _timeout(deadline, pending)
+
+
+def _interrupted(
+    pending: FutureLike, deadline: Deadline | None, interruption: BaseException
+) -> None:
+    _cancel(pending)
+    pending.add_done_callback(_discard_stream)
+    if deadline is not None and deadline.left() <= 0:
+        deadline.keep_active_until_done(pending)
+    # The garbage collector closes a coroutine in the context of some unrelated call.
+    if not isinstance(interruption, GeneratorExit):
+        abandoned.abandon(pending, interruption)
+
+
+def _set_if_on_time(signal: Signal, deadline: Deadline | None, _: object) -> None:
+    while deadline is not None:
+        if deadline.active and deadline.at <= deadline.clock.now():
+            return
+        deadline = deadline.outer
+    signal.set()
+
+
+def _cancel(pending: Any) -> None:
+    if isinstance(pending, Promise | Future):
+        pending.cancel()
+    else:
+        with suppress(RuntimeError):  # Its loop is closed.
+            cancellation.cancel(pending)
+
+
+def _discard_stream(pending: FutureLike) -> None:
+    """Free the permits and the connection of a stream that opened after its caller had left."""
+    if not pending.cancelled() and isinstance(error := pending.exception(), UnfinishedResult):
+        stream = error.discard()
+        with suppress(Exception):
+            if not inspect.iscoroutinefunction(stream.close):
+                stream.close()
+
+
+def _timeout(deadline: Deadline, pending: FutureLike) -> TimeLimitExceeded:
+    error = deadline.error()
+    # Also if it has just ended, so that a retry does not repeat a call that succeeded late.
+    if not pending.cancelled():
+        error.abandoned = pending
+        deadline.keep_active_until_done(pending)
+    return error
+
+
+def outcome_of(pending: FutureLike) -> Any:
+    """Return the result of a finished call, or raise its own exception object."""
+    error = pending.exception()
+    if error is None:
+        call: MovedCall | None = getattr(pending, "seawall_call", None)
+        if call is None or not call.leftovers or _is_on_event_loop():
+            return pending.result()
+        return call.hand_over(pending.result())
+    try:
+        raise error
+    finally:
+        # The traceback holds this frame, which must not hold the error.
+        del error, pending
+
+
+def _is_on_event_loop() -> bool:
+    """All tasks of a loop would share its thread's session, so rows stay detached there."""
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and asyncio._get_running_loop() is not None

@@ -1,0 +1,64 @@
+"""A shop that calls four services on loopback, whose health follows a script."""
+
+import math
+import random
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
+from http.client import HTTPConnection
+
+from seawall.config import Registry
+from seawall.demo.flights.service import FlightService, ServiceHealth
+
+_CALLS_A_SECOND = {"flights": 32, "hotels": 18, "payments": 22, "reviews": 13}
+_ROUND_SECONDS = 100
+# From which second of a round, to which, a service is in trouble.
+_TROUBLES = (
+    ("flights", 8, 24, ServiceHealth.FLAKY),
+    ("hotels", 28, 40, ServiceHealth.SLOW),
+    ("payments", 52, 62, ServiceHealth.FLAKY),
+    ("payments", 62, 88, ServiceHealth.DEAD),
+)
+
+
+class DashboardShop:
+    """Runs until `stack` closes."""
+
+    def __init__(self, registry: Registry, stack: ExitStack) -> None:
+        self._services = {name: stack.enter_context(FlightService()) for name in _CALLS_A_SECOND}
+        for service in self._services.values():
+            threading.Thread(target=service.serve_forever, args=(0.1,), daemon=True).start()
+            stack.callback(service.shutdown)
+        self._guarded = {
+            name: registry.protect(name)(partial(self.ask, name)) for name in self._services
+        }
+        self._customers = stack.enter_context(ThreadPoolExecutor(64))
+        self._random = random.Random(0)
+        self._started = time.monotonic()
+
+    def ask(self, name: str) -> None:
+        """One unguarded request."""
+        port = self._services[name].server_port
+        with closing(HTTPConnection("127.0.0.1", port, timeout=3)) as connection:
+            connection.request("GET", "/")
+            if (status := connection.getresponse().status) != 200:
+                raise ConnectionError(f"{name} answered {status}")
+
+    def check(self, name: str) -> Callable[[], None]:
+        return partial(self.ask, name)
+
+    def serve_customers(self, seconds: float) -> None:
+        """Follow the script, and start the calls that the next `seconds` bring."""
+        elapsed = time.monotonic() - self._started
+        moment = elapsed % _ROUND_SECONDS
+        troubles = {
+            name: trouble for name, start, end, trouble in _TROUBLES if start <= moment < end
+        }
+        for number, (name, usual) in enumerate(_CALLS_A_SECOND.items()):
+            self._services[name].condition = troubles.get(name, ServiceHealth.HEALTHY)
+            rate = usual * (1 + 0.3 * math.sin(elapsed / 7 + number))
+            for _ in range(int(rate * seconds + self._random.random())):
+                self._customers.submit(self._guarded[name])

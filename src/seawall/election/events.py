@@ -1,0 +1,35 @@
+"""The events of leader election."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["LeaderDeposed", "LeaderElected", "LeaderResigned"]
+
+
+@dataclass(frozen=True)
+class LeaderElected(Event):
+    """This process, as `holder`, began the term `fence`."""
+
+    kind, type = "leader_election", "ELECTED"
+    holder: str
+    fence: int
+
+
+@dataclass(frozen=True)
+class LeaderResigned(Event):
+    """This process ended the term `fence` by choice."""
+
+    kind, type = "leader_election", "RESIGNED"
+    holder: str
+    fence: int
+
+
+@dataclass(frozen=True)
+class LeaderDeposed(Event):
+    """This process lost the term `fence`, for `reason`."""
+
+    kind, type = "leader_election", "DEPOSED"
+    holder: str
+    fence: int
+    reason: str

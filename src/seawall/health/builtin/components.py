@@ -1,0 +1,116 @@
+"""Checks of seawall's own parts: breakers, limiters, queues and the store."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from seawall.config import Registry
+from seawall.core.durations import SECOND, DurationLike, describe, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.policy import Policy
+from seawall.core.settings import Duration, Instance, Integer
+from seawall.health.builtin import looks_outside
+from seawall.health.check import CheckFunction
+from seawall.health.results import CheckFailed, Degraded
+from seawall.policies import CircuitBreaker, RateLimiter
+from seawall.policies.breaker.state import State
+from seawall.stores import Store
+from seawall.work import Queue
+from seawall.work.jobs.records import stats_of
+
+P = TypeVar("P", bound=Policy[Any])
+
+
+def breakers(*sources: CircuitBreaker | Registry) -> CheckFunction:
+    """Degraded while any of these breakers, or of these registries' breakers, refuses calls.
+
+    It makes no call of its own. It fails for an open one that has `allow_health_indicator_to_fail`.
+    """
+    find = _finder(CircuitBreaker, sources)
+
+    def check() -> dict[str, Any]:
+        states = {breaker: breaker.state for breaker in find()}
+        details = {"states": {breaker.name: state for breaker, state in states.items()}}
+        refusing = (State.OPEN, State.HALF_OPEN, State.FORCED_OPEN)
+        if troubled := [each for each in states if states[each] in refusing]:
+            verdict = _verdict([each for each in troubled if states[each] is State.OPEN])
+            raise verdict(
+                ", ".join(f"{each.name} is {states[each]}" for each in troubled), **details
+            )
+        return details
+
+    return looks_outside(check)
+
+
+def limiters(*sources: RateLimiter | Registry) -> CheckFunction:
+    """Degraded while any of these limiters, or of these registries' limiters, would refuse a call.
+
+    It takes no permit. It fails for such a limiter that has `allow_health_indicator_to_fail`.
+    """
+    find = _finder(RateLimiter, sources)
+
+    def check() -> dict[str, Any]:
+        read = {limiter: limiter.metrics for limiter in find()}
+        left = {each.name: metrics.available_permissions for each, metrics in read.items()}
+        if full := [e for e in read if read[e].seconds_to_wait > e.settings.timeout_duration]:
+            problem = ", ".join(f"{each.name} has no permits" for each in full)
+            raise _verdict(full)(problem, availablePermissions=left)
+        return {"availablePermissions": left}
+
+    return looks_outside(check)
+
+
+def backlog(
+    queue: Queue,
+    *,
+    max_depth: int | None = None,
+    max_age: DurationLike | None = "5m",
+    max_dead: int | None = None,
+) -> CheckFunction:
+    """Fails when too many jobs are ready or dead, or the oldest has been due for too long."""
+    Instance(Queue).check("queue", queue)
+    for name, most in (("max_depth", max_depth), ("max_dead", max_dead)):
+        if most is not None:
+            Integer(0).check(name, most)
+    longest = None if max_age is None else Duration().check("max_age", max_age)
+
+    def check() -> dict[str, Any]:
+        stats = stats_of(queue.store, queue.name)
+        age = stats.oldest_age or 0
+        details = {"ready": stats.ready, "dead": stats.dead, "oldestAgeSeconds": round(age, 3)}
+        if max_depth is not None and stats.ready > max_depth:
+            raise CheckFailed(f"{stats.ready} jobs are ready, over {max_depth}", **details)
+        if longest is not None and age > longest:
+            waited = describe(nanos(age) // SECOND * SECOND or nanos(age))
+            raise CheckFailed(f"the oldest job has been due for {waited}", **details)
+        if max_dead is not None and stats.dead > max_dead:
+            raise CheckFailed(f"{stats.dead} jobs are dead, over {max_dead}", **details)
+        return details
+
+    return looks_outside(check)
+
+
+def store(store: Store) -> CheckFunction:
+    """Fails unless the store answers and can be written to."""
+    if not isinstance(store, Store):
+        raise ConfigError("checks.store takes what seawall.connect returns")
+
+    def check() -> dict[str, Any]:
+        store.ping()
+        return {"engine": store.engine, "namespace": store.namespace}
+
+    return looks_outside(check)
+
+
+def _finder(kind: type[P], sources: tuple[P | Registry, ...]) -> Callable[[], list[P]]:
+    if not sources or not all(isinstance(each, (kind, Registry)) for each in sources):
+        raise ConfigError(f"this check takes one or more of {kind.__name__} and Registry")
+    return lambda: [
+        policy
+        for source in sources
+        for policy in (source.policies(kind) if isinstance(source, Registry) else [source])
+    ]
+
+
+def _verdict(policies: list[Any]) -> type[CheckFailed]:
+    fails = any(each.settings.allow_health_indicator_to_fail for each in policies)
+    return CheckFailed if fails else Degraded

@@ -1,0 +1,128 @@
+"""Turns what a check returned or raised into a status."""
+
+import inspect
+from collections.abc import Mapping
+from enum import Enum
+from subprocess import CompletedProcess
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from seawall.core import classify
+from seawall.core.redaction import error_text, type_name
+from seawall.health.results import CheckFailed, Degraded, HealthStatus
+
+UP, DEGRADED, DOWN = HealthStatus.UP, HealthStatus.DEGRADED, HealthStatus.DOWN
+
+# The words of Spring Boot, application/health+json, gRPC, Consul, Elasticsearch and ASP.NET.
+_HEALTH_WORDS = {
+    "degraded": DEGRADED,
+    **dict.fromkeys(("down", "out_of_service", "not_serving", "unhealthy"), DOWN),
+}
+# These also describe orders and payments, so they do not count as the `status` of any object.
+_STATUS_WORDS = {
+    **_HEALTH_WORDS,
+    **dict.fromkeys(("warn", "warning", "yellow"), DEGRADED),
+    **dict.fromkeys(("fail", "failed", "failure", "error", "critical", "red", "unavailable"), DOWN),
+}
+_VERDICT_KEYS = ("status", "ok", "healthy")
+_MAX_WORD = 32
+
+
+class CheckOutcome(NamedTuple):
+    """`error` says what is wrong, and `error_type` names its class without quoting anything."""
+
+    status: HealthStatus
+    error: str | None = None
+    error_type: str | None = None
+    details: Mapping[Any, Any] = MappingProxyType({})
+
+
+def of_error(error: BaseException) -> CheckOutcome:
+    """A group is only degraded if every leaf is."""
+    found = list(classify.leaves(error))
+    failed = [each for each in found if not isinstance(each, Degraded)]
+    texts = (str(each) if isinstance(each, CheckFailed) else error_text(each) for each in found)
+    details = [each.details for each in found if isinstance(each, CheckFailed)]
+    return CheckOutcome(
+        DOWN if failed else DEGRADED,
+        "; ".join(texts),
+        type_name((failed or found)[0]),
+        {key: value for each in details for key, value in each.items()},
+    )
+
+
+def of_value(value: object) -> CheckOutcome:
+    """`None` passes, since a check may simply return. Any other way to say no fails."""
+    if isinstance(value, BaseException):
+        return of_error(value)
+    status, what = _read(value)
+    details = value if isinstance(value, Mapping) else {}
+    if status is UP:
+        return CheckOutcome(UP, details=details)
+    verdict = Degraded if status is DEGRADED else CheckFailed
+    return CheckOutcome(status, f"the check returned {what}", verdict.__name__, details)
+
+
+def _read(value: object) -> tuple[HealthStatus, str]:
+    """The status that `value` stands for, and a description that quotes no data."""
+    name = type(value).__name__
+    if value is None:
+        return UP, ""
+    if (word := _word_of(value)) in _STATUS_WORDS:
+        return _STATUS_WORDS[word], word.upper()
+    if isinstance(value, Mapping):
+        return _read_mapping(value)
+    if isinstance(value, tuple) and value and value[0] is False:
+        return DOWN, "False"
+    if isinstance(value, CompletedProcess) and value.returncode:
+        return DOWN, f"exit status {value.returncode}"
+    if inspect.isroutine(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
+        return DOWN, f"a {name} that it has not run"
+    # Django's `HttpResponseServerError` and the like are no client's response.
+    code = classify.response_status(value) or getattr(value, "status_code", None)
+    if _is_error_code(code):
+        return DOWN, f"a {name} with status {code}"
+    if (word := _word_of(_status_field(value))) in _HEALTH_WORDS:
+        return _HEALTH_WORDS[word], f"a {name} with status {word.upper()}"
+    try:
+        passes = bool(value)
+    except Exception:
+        return DOWN, f"a {name}, which is neither true nor false"
+    if passes:
+        return UP, ""
+    return DOWN, repr(value) if isinstance(value, int | float) else f"an empty or false {name}"
+
+
+def _read_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
+    for key, item in mapping.items():
+        if not isinstance(key, str) or key.lower() not in _VERDICT_KEYS:
+            continue
+        # A `status` of 0 is success in many APIs, so of the numbers only HTTP's count.
+        if key.lower() == "status" and type(item) is int:
+            status, what = DOWN if _is_error_code(item) else UP, str(item)
+        else:
+            status, what = _read(item)
+        if status is not UP:
+            return status, f"{key}: {what}"
+    return UP, ""
+
+
+def _status_field(value: Any) -> object:
+    status = getattr(value, "status", None)
+    # Protocol buffers give an enum as its number.
+    if type(value).__name__ == "HealthCheckResponse" and hasattr(value, "SERVING"):
+        return None if status == value.SERVING else "NOT_SERVING"
+    return status
+
+
+def _word_of(value: object) -> str:
+    """Short text, or the name of an enum's member, in lower case. Otherwise the empty string."""
+    if isinstance(value, Enum) and not isinstance(value, str):
+        value = value.name
+    if isinstance(value, bytes):
+        value = value[:_MAX_WORD].decode("latin-1")
+    return value[:_MAX_WORD].strip().lower() if isinstance(value, str) else ""
+
+
+def _is_error_code(code: object) -> bool:
+    return isinstance(code, int) and 400 <= code <= 599

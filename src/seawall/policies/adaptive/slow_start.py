@@ -1,0 +1,43 @@
+"""Brings the limit back quickly after an outage, as TCP's slow start does.
+
+An outage of timeouts or 503s takes the limit to its minimum, where a round of measurements lasts
+twenty times the latency. Rounds alone would go on refusing calls long after the outage had ended.
+"""
+
+# How many answers in a row start a climb. Each climb that fails doubles the number.
+_MIN_STREAK, _MAX_STREAK = 3, 24
+
+
+class SlowStart:
+    """The way back to `target`, the limit from before calls were lost to overload.
+
+    While it climbs, each timely answer adds one permit, which doubles the limit once per latency.
+    """
+
+    __slots__ = ("_climbed_from", "_required", "_streak", "target")
+
+    def __init__(self, target: float) -> None:
+        self.target = target
+        self._streak, self._required = 0, _MIN_STREAK
+        self._climbed_from: float | None = None
+
+    @property
+    def is_climbing(self) -> bool:
+        return self._climbed_from is not None
+
+    def after_answer(self, limit: float, *, timely: bool) -> float:
+        """Return the limit after a call was answered."""
+        self._streak += 1
+        if not timely or self._streak < self._required or limit >= self.target:
+            return limit
+        if self._climbed_from is None:
+            self._climbed_from = limit
+        return min(limit + 1, self.target)
+
+    def after_loss(self, limit: float) -> float:
+        """Return the limit after a call was lost to overload."""
+        start, self._climbed_from, self._streak = self._climbed_from, None, 0
+        if start is None:
+            return limit
+        self._required = min(2 * self._required, _MAX_STREAK)
+        return min(max(start, limit / 2), limit)

@@ -1,0 +1,212 @@
+"""The breaker's state machine. It takes no lock, reads no clock and calls no listener."""
+
+import struct
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from seawall.core.durations import nanos
+from seawall.core.events import Event
+from seawall.policies.backoff import backoff
+from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
+from seawall.policies.breaker.state import State
+from seawall.policies.breaker.windows import SlidingWindow
+from seawall.policies.events import (
+    CircuitBreakerFailureRateExceeded,
+    CircuitBreakerSlowCallRateExceeded,
+    CircuitBreakerStateTransition,
+)
+
+# An event class and its fields, to be published once the lock is released.
+PendingEvent: TypeAlias = tuple[type[Event], *tuple[Any, ...]]
+
+MEASURING = (State.CLOSED, State.METRICS_ONLY)
+SILENT = (State.DISABLED, State.FORCED_OPEN)
+
+# An idle breaker whose timers lead from open to half-open and back would otherwise replay every
+# round since it was last used.
+_MAX_TIMERS_REPLAYED = 32
+
+
+class Phase:
+    """One stay in one state. A call's ticket names its phase, so a late result alters no other."""
+
+    __slots__ = (
+        "admits_all",
+        "ends",
+        "fast_path_limit",
+        "last_probe_at",
+        "not_permitted",
+        "openings",
+        "probes",
+        "probes_left",
+        "reported",
+        "skip_window_limit",
+        "state",
+        "window",
+    )
+
+    def __init__(self, state: State, window: SlidingWindow, openings: int) -> None:
+        self.state = state
+        self.window = window
+        # Openings since the breaker was last closed; the open wait grows with them.
+        self.openings = openings
+        self.admits_all = state in MEASURING or state is State.DISABLED
+        self.ends: int | None = None
+        self.probes = self.probes_left = 0
+        self.last_probe_at: int | None = None
+        self.not_permitted = 0
+        self.reported: tuple[type[Event], ...] = ()
+        # A success that took at most this long needs no lock. -1 sends every call the long way.
+        self.fast_path_limit = -1
+        # The same, while such a success has nobody to tell and would not change the window.
+        self.skip_window_limit = -1
+
+
+class StateMachine:
+    """Holds the current `phase`. What there is to announce collects in `pending_events`."""
+
+    __slots__ = ("_random", "pending_events", "phase", "settings")
+
+    def __init__(
+        self, settings: CircuitBreakerSettings, now: int, random: Callable[[], float]
+    ) -> None:
+        self.settings = settings
+        self._random = random
+        self.pending_events: list[PendingEvent] = []
+        self.phase = Phase(settings.initial_state, self._new_window(), 0)
+        self.transition_to(settings.initial_state, now)
+
+    def transition_to(self, state: State, now: int) -> None:
+        """Start a new phase. Only an open breaker keeps the window and refusals that it had."""
+        settings, old = self.settings, self.phase
+        if state is State.OPEN:
+            new = Phase(state, old.window, old.openings + 1)
+            new.not_permitted = old.not_permitted
+            base = settings.wait_duration_in_open_state
+            cap = settings.exponential_max_wait_duration_in_open_state
+            new.ends = now + backoff(settings, base, cap, new.openings, self._random)
+        elif state is State.HALF_OPEN:
+            probes = settings.permitted_number_of_calls_in_half_open_state
+            new = Phase(
+                state, SlidingWindow(probes, settings.minimum_number_of_calls), old.openings
+            )
+            new.probes = new.probes_left = probes
+            if settings.max_wait_duration_in_half_open_state:
+                new.ends = now + nanos(settings.max_wait_duration_in_half_open_state)
+        else:
+            openings = old.openings + 1 if state is State.FORCED_OPEN else 0
+            new = Phase(state, self._new_window(), openings)
+        old.fast_path_limit = old.skip_window_limit = -1
+        self.phase = new
+        if state is not old.state:
+            self.pending_events.append((CircuitBreakerStateTransition, old.state, state))
+
+    def run_timers(self, now: int) -> None:
+        """Make the timed transitions that are due, each at the moment when it fell due."""
+        for replayed in range(_MAX_TIMERS_REPLAYED, -1, -1):
+            phase = self.phase
+            if phase.ends is None or now < phase.ends:
+                return
+            if phase.state is State.HALF_OPEN:
+                target = self.settings.transition_to_state_after_wait_duration
+            elif self.settings.automatic_transition_from_open_to_half_open_enabled:
+                target = State.HALF_OPEN
+            else:
+                return
+            self.transition_to(target, phase.ends if replayed else now)
+
+    def admit(self, now: int) -> bool:
+        """Whether a call may start in the phase that is current afterwards."""
+        phase = self.phase
+        if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
+            self.transition_to(State.HALF_OPEN, now)
+            phase = self.phase
+        if phase.admits_all:
+            return True
+        if not phase.probes_left and self.probes_hang(phase, now):
+            phase.probes_left = max(phase.probes - phase.window.read(now).buffered, 0)
+        if phase.probes_left:
+            phase.probes_left -= 1
+            phase.last_probe_at = now
+            return True
+        phase.not_permitted += 1
+        return False
+
+    def release_probe(self, phase: Phase) -> None:
+        """A call ended without telling anything about the dependency."""
+        if phase.state is State.HALF_OPEN:
+            phase.probes_left += 1
+            if phase.probes:  # The place of a probe that hung may have been freed already.
+                phase.probes_left = min(phase.probes_left, phase.probes)
+
+    def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
+        if phase is self.phase and phase.state is not State.DISABLED:
+            phase.window.record(now, failed, slow)
+            self.check_thresholds(phase, now)
+
+    def check_thresholds(self, phase: Phase, now: int) -> None:
+        """Compare the rates with their thresholds, after a call was recorded."""
+        if phase is not self.phase:
+            return
+        tally, settings = phase.window.read(now), self.settings
+        phase.window.judged(tally)
+        failures, slow = tally.failure_rate, tally.slow_call_rate
+        if failures is None or slow is None:
+            return
+        exceeded = exceeded_thresholds(settings, failures, slow)
+        if phase.state is State.HALF_OPEN:
+            self.transition_to(State.OPEN if exceeded else State.CLOSED, now)
+            return
+        for notice in exceeded:
+            if notice[0] not in phase.reported:
+                phase.reported += (notice[0],)
+                self.pending_events.append(notice)
+        if exceeded and phase.state is State.CLOSED:
+            self.transition_to(State.OPEN, now)
+
+    def apply_settings(self, settings: CircuitBreakerSettings, now: int) -> None:
+        """Take new settings. An open wait or a trial that has begun keeps its terms."""
+        self.settings = settings
+        phase = self.phase
+        if phase.state not in MEASURING:
+            return
+        if phase.window.timed == (settings.sliding_window_type is SlidingWindowType.TIME_BASED):
+            phase.window.resize(settings.sliding_window_size, settings.minimum_number_of_calls, now)
+        else:
+            phase.window = self._new_window()
+
+    def probes_hang(self, phase: Phase, now: int) -> bool:
+        """Whether a trial with no time limit should give the places of its probes to other calls.
+
+        Waiting for the open wait too means that probes come no faster than if they had failed.
+        """
+        if phase.last_probe_at is None or phase.ends is not None:
+            return False
+        settings = self.settings
+        limit = max(settings.slow_call_duration_threshold, settings.wait_duration_in_open_state)
+        return now - phase.last_probe_at > nanos(limit)
+
+    def _new_window(self) -> SlidingWindow:
+        settings = self.settings
+        timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
+        return SlidingWindow(
+            settings.sliding_window_size, settings.minimum_number_of_calls, timed=timed
+        )
+
+
+def exceeded_thresholds(
+    settings: CircuitBreakerSettings, failures: float, slow: float
+) -> list[PendingEvent]:
+    """An event for each of the two rates, in percent, that reaches its threshold."""
+    exceeded: list[PendingEvent] = []
+    if failures and _reaches(failures, settings.failure_rate_threshold):
+        exceeded.append((CircuitBreakerFailureRateExceeded, failures))
+    if slow and _reaches(slow, settings.slow_call_rate_threshold):
+        exceeded.append((CircuitBreakerSlowCallRateExceeded, slow))
+    return exceeded
+
+
+def _reaches(rate: float, threshold: float) -> bool:
+    """Compare as 32-bit floats, like Resilience4j, so that 2 in 3 reaches 66.666667."""
+    narrow_rate, narrow_threshold = struct.unpack("2f", struct.pack("2f", rate, threshold))
+    return bool(narrow_rate >= narrow_threshold)

@@ -1,0 +1,59 @@
+"""What one process remembers of the overrides, so that the newest decision is never lost."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from seawall.core.durations import SECOND
+from seawall.core.shared_state import MICROSECOND, RecordSnapshot, SharedRecord
+from seawall.policies.overrides.storage import Override, OverrideDecision
+
+# A smaller step of the store's clock is not worth a write.
+_MIN_CLOCK_STEP = SECOND
+
+
+class DecisionCache:
+    """The newest decision for each name, releases included. It takes no lock and does no I/O."""
+
+    def __init__(self) -> None:
+        self._decisions: dict[str, OverrideDecision] = {}
+        # The least that the store's clock was ahead of this process's, at the last reading.
+        self._clock_offset: int | None = None
+
+    def add(self, override: Override) -> None:
+        """Remember a decision that this process has just stored."""
+        known = self._decisions.get(override.name)
+        serial = 0 if known is None else known.serial + 1
+        if override.holds_at(override.since):  # Only such a one has its time from the store.
+            serial = max(serial, round(override.since * SECOND / MICROSECOND))
+        self._decisions[override.name] = OverrideDecision(override, serial)
+
+    def merge(
+        self, seen: RecordSnapshot, asked_at: int, answered_at: int
+    ) -> Mapping[str, SharedRecord]:
+        """Take in a reading of the store. Returns the records that it has lost or has wrong."""
+        self._follow_clock(seen.now * MICROSECOND, asked_at, answered_at)
+        stored = {
+            name: OverrideDecision.read(name, record) for name, record in seen.records.items()
+        }
+        newer = {
+            name: mine
+            for name, mine in self._decisions.items()
+            if mine.record().expires > seen.now
+            and (name not in stored or stored[name].serial < mine.serial)
+        }
+        self._decisions = stored | newer
+        return {name: each.record() for name, each in newer.items()}
+
+    def overrides(self) -> set[Override]:
+        return {each.override for each in self._decisions.values()}
+
+    def _follow_clock(self, store_time: int, asked_at: int, answered_at: int) -> None:
+        """If the store's clock was set back, move timed overrides with it, so none lasts longer."""
+        before, self._clock_offset = self._clock_offset, store_time - answered_at
+        if before is None or (step := store_time - asked_at - before) > -_MIN_CLOCK_STEP:
+            return
+        for name, (override, serial) in self._decisions.items():
+            if override.until is not None and override.until > override.since:
+                since, until = override.since + step / SECOND, override.until + step / SECOND
+                moved = replace(override, since=since, until=until)
+                self._decisions[name] = OverrideDecision(moved, serial + 1)

@@ -1,0 +1,24 @@
+"""The events of stores and shared policies."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["StoreLost", "StoreRecovered"]
+
+
+@dataclass(frozen=True)
+class StoreLost(Event):
+    """A shared policy has stopped asking its store, for `reason`, and follows `on_store_error`."""
+
+    kind, type = "store", "STORE_LOST"
+    reason: str
+    on_store_error: str
+
+
+@dataclass(frozen=True)
+class StoreRecovered(Event):
+    """A shared policy uses its store again, after an `outage` of so many seconds."""
+
+    kind, type = "store", "STORE_RECOVERED"
+    outage: float

@@ -1,0 +1,209 @@
+"""Runs a scenario: calls arrive at random, pass through real policies, and are tallied."""
+
+import asyncio
+import logging
+import math
+import random
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from seawall.core.clock import Clock
+from seawall.core.durations import MILLISECOND, SECOND, nanos
+from seawall.core.errors import ConfigError, Rejected, TimeLimitExceeded
+from seawall.core.guard import Guard
+from seawall.core.log import log
+from seawall.core.policy import Policy
+from seawall.core.settings import Integer
+from seawall.policies import AdaptiveBulkhead, CircuitBreaker, LastGood
+from seawall.policies.breaker.state import State
+from seawall.policies.events import CircuitBreakerStateTransition
+from seawall.policies.overload_events import LastGoodServed
+from seawall.simulation.dependency import Dependency
+from seawall.simulation.loop import VirtualClock, VirtualLoop
+from seawall.simulation.report import Outcome, Report, Slice
+from seawall.simulation.scenario import Scenario
+
+T = TypeVar("T")
+
+PROCESSES = Integer(1, 1000)
+_MAX_SLICES = 1200
+# Far above what any sane configuration needs. Retries without end or wait would never finish.
+_STEPS_PER_CALL, _SPARE_STEPS = 200, 200_000
+
+_SIMULATING: ContextVar[bool] = ContextVar("seawall.simulating", default=False)
+_STALE: ContextVar[bool] = ContextVar("seawall.simulating.stale", default=False)
+
+
+def simulate(
+    build: Callable[[Clock], Guard], scenario: Scenario, *, processes: int = 1, seed: int = 0
+) -> Report:
+    """Run `scenario` against the guard that `build(clock)` makes, once for each process.
+
+    Every policy must be given that clock. The same arguments give the same report.
+    """
+    PROCESSES.check("processes", processes)
+    if asyncio._get_running_loop() is not None:
+        # As in a notebook. A thread can run only one loop, and one task, at a time.
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(simulate, build, scenario, processes=processes, seed=seed).result()
+    with _unlogged():
+        return _Simulation(build, scenario, processes, seed).finish()
+
+
+def arrivals(scenario: Scenario, processes: int, seed: int) -> Iterator[tuple[int, int, int]]:
+    """The time, process and key of each call: Poisson traffic, the same for any configuration."""
+    chance = random.Random(f"traffic {seed}")
+    keys = scenario.frame.keys
+    for time, end, conditions in scenario.stages():
+        while conditions.rate:
+            time += int(min(chance.expovariate(conditions.rate) * SECOND, end))
+            if time >= end:
+                break
+            yield time, int(chance.random() * processes), int(chance.random() * keys)
+
+
+class _Simulation:
+    def __init__(
+        self, build: Callable[[Clock], Guard], scenario: Scenario, processes: int, seed: int
+    ) -> None:
+        self._scenario, self._seed = scenario, seed
+        self._loop = loop = VirtualLoop()
+        self._clock = VirtualClock(loop, f"jitter {seed}")
+        self._guards = [build(self._clock) for _ in range(processes)]
+        self._dependency = Dependency(loop, scenario.normal, random.Random(f"dependency {seed}"))
+
+        # Not the bound method, which `LastGood(key="arguments")` would refuse.
+        async def call(key: int) -> int:
+            return await self._dependency.call(key)
+
+        self._functions = [guard(call) for guard in self._guards]
+        self._duration = nanos(scenario.frame.duration)
+        self._patience = nanos(scenario.frame.patience)
+        self._step = _step_for(self._duration)
+        starts = range(0, self._duration, self._step)
+        self._timeline = [Slice(start / SECOND) for start in starts]
+        self._arrivals = arrivals(scenario, processes, seed)
+        self._arrived = 0
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._opened_at: list[float] = []
+
+        for policy in self._all(Policy):
+            if policy.clock is not self._clock:
+                raise ConfigError(f"{policy.title} must be built with the simulation's clock")
+        for breaker in self._all(CircuitBreaker):
+            breaker.subscribe(self._note_transition, CircuitBreakerStateTransition)
+        for last_good in self._all(LastGood):
+            last_good.subscribe(lambda _: _STALE.set(True), LastGoodServed)
+
+    def finish(self) -> Report:
+        loop, dependency = self._loop, self._dependency
+        for start, _, conditions in self._scenario.stages():
+            loop.schedule(start, dependency.change, conditions)
+        self._expect_next()
+        breakers, bulkheads = self._all(CircuitBreaker), self._all(AdaptiveBulkhead)
+        try:
+            for number, part in enumerate(self._timeline, 1):
+                before = dependency.received
+                self._run_until(min(number * self._step, self._duration))
+                part.load = dependency.received - before
+                if breakers:
+                    part.open_share = sum(b.state is State.OPEN for b in breakers) / len(breakers)
+                if bulkheads:
+                    part.limit = sum(bulkhead.metrics.limit for bulkhead in bulkheads)
+            self._run_until(self._duration + self._patience)
+        finally:
+            self._stop_calls()
+        return Report(
+            scenario=self._scenario,
+            processes=len(self._guards),
+            seed=self._seed,
+            policies=[each.kind for each in self._guards[0].layers() if isinstance(each, Policy)],
+            step=self._step / SECOND,
+            timeline=self._timeline,
+            opened_at=self._opened_at,
+            load=dependency.received,
+        )
+
+    def _all(self, kind: type[T]) -> list[T]:
+        """The policies of a kind, with those that processes share listed once."""
+        layers = (layer for guard in self._guards for layer in guard.layers())
+        return list({id(each): each for each in layers if isinstance(each, kind)}.values())
+
+    def _run_until(self, end: int) -> None:
+        while True:
+            arrived = self._arrived
+            if self._loop.run_until(end, arrived * _STEPS_PER_CALL + _SPARE_STEPS):
+                return
+            if self._arrived == arrived or self._loop.steps > self._arrived * _STEPS_PER_CALL * 2:
+                raise ConfigError(
+                    "these policies make so many attempts at each call that the run would not "
+                    "end. Lower max_attempts, or wait longer between attempts."
+                )
+
+    def _stop_calls(self) -> None:
+        self._arrivals = iter(())
+        for task in self._calls.values():
+            task.cancel()
+        self._loop.run_until(self._loop.now, self._loop.steps + len(self._calls) * _STEPS_PER_CALL)
+
+    def _expect_next(self) -> None:
+        if (arrival := next(self._arrivals, None)) is not None:
+            self._loop.schedule(arrival[0], self._arrive, *arrival[1:])
+
+    def _arrive(self, process: int, key: int) -> None:
+        self._arrived = number = self._arrived + 1
+        call = self._call(number, self._functions[process], key)
+        self._calls[number] = self._loop.create_task(call)
+        self._expect_next()
+
+    async def _call(self, number: int, function: Callable[[int], Awaitable[Any]], key: int) -> None:
+        loop = self._loop
+        started, outcome = loop.now, Outcome.LATE
+        try:
+            await function(key)
+            outcome = Outcome.STALE if _STALE.get() else Outcome.ANSWERED
+        except Rejected:
+            outcome = Outcome.REFUSED
+        except TimeLimitExceeded:
+            outcome = Outcome.TIMED_OUT
+        except Exception:
+            outcome = Outcome.FAILED
+        finally:
+            del self._calls[number]
+            part, took = self._timeline[started // self._step], loop.now - started
+            if took > self._patience:
+                outcome = Outcome.LATE
+            elif outcome is Outcome.ANSWERED:
+                part.latencies.append(took / SECOND)
+            part.outcomes[outcome] += 1
+
+    def _note_transition(self, event: CircuitBreakerStateTransition) -> None:
+        if event.to_state is State.OPEN:
+            self._opened_at.append(event.time)
+
+
+def _step_for(duration: int) -> int:
+    """A round length of slice that is fine enough to time a recovery."""
+    if duration <= _MAX_SLICES * 100 * MILLISECOND:
+        return 100 * MILLISECOND
+    half_second = SECOND // 2
+    return math.ceil(duration / _MAX_SLICES / half_second) * half_second
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    """Keep make-believe outages out of the log, and real ones on other threads in it."""
+
+    def is_real(record: logging.LogRecord) -> bool:
+        return not _SIMULATING.get()
+
+    token = _SIMULATING.set(True)
+    log.addFilter(is_real)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_real)
+        _SIMULATING.reset(token)

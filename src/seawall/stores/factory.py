@@ -1,0 +1,114 @@
+"""Turns a URL into a store. No message from here quotes a URL, which may hold a password."""
+
+import os
+import re
+from importlib import import_module
+
+from seawall.core.errors import ConfigError
+from seawall.core.settings import Integer
+from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
+
+_FORMS = "a path, sqlite:///path, postgresql://host/database or redis://host"
+# One letter before the colon is a Windows drive. SQLAlchemy's URLs name a driver after a plus.
+_SCHEME = r"(?i)([a-z][a-z0-9]+)(\+\w+)?:(//)?"
+_POSTGRES = ("postgresql", "postgres", "postgis")
+_REDIS = ("redis", "rediss", "valkey", "valkeys")
+_NAMESPACE = r"[a-z0-9]+([_-][a-z0-9]+)*"
+_MAX_NAMESPACE_LENGTH = 24
+_POOL_SIZE = Integer(1, 1000)
+
+
+def connect(
+    url: str | os.PathLike[str] | None = None,
+    *,
+    namespace: str | None = None,
+    create: bool = True,
+    pool_size: int | None = None,
+) -> Store:
+    """The store at `url`, or at the one that `SEAWALL_STORE` gives.
+
+    `url` is a path or `sqlite:///path`, `postgresql://...`, or `redis://...` (also `rediss` and
+    `valkey`). Applications with different namespaces share nothing; the default is
+    `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
+    that a service can start while its store is down. Without `create`, a missing file is an error.
+
+    `pool_size` is the most connections that calls to PostgreSQL share. The default is
+    `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
+    """
+    namespace = _checked_namespace(namespace)
+    pool_size = _checked_pool_size(pool_size)
+    if url is None:
+        url = os.environ.get("SEAWALL_STORE")
+        if not url:
+            raise ConfigError(f"no store was given, and SEAWALL_STORE is not set. Give {_FORMS}")
+    if isinstance(url, os.PathLike):
+        return _sqlite(os.fspath(url), namespace, create)
+    if not isinstance(url, str):
+        raise ConfigError(f"a store's URL must be text, not {type(url).__name__}")
+    url = url.strip()
+    match = re.match(_SCHEME, url)
+    if match is None:
+        if re.search(r"://|:.*@|(^|[\s;])\w+\s*=", url):
+            raise ConfigError(f"the store is neither a URL nor a plain path. Give {_FORMS}")
+        return _sqlite(url, namespace, create)
+    scheme, rest = match[1].lower(), url[match.end() :]
+    if not match[3]:
+        raise ConfigError(f"the store's URL has no // after its first colon. Give {_FORMS}")
+    if scheme == "sqlite":
+        if not rest.startswith("/") or "?" in rest:
+            raise ConfigError(
+                "a SQLite URL is sqlite:///relative/path or sqlite:////absolute/path, "
+                "with no options"
+            )
+        return _sqlite(rest[1:], namespace, create)
+    if scheme not in _POSTGRES + _REDIS:
+        raise ConfigError(f"there is no store of the kind {scheme!r}. Give {_FORMS}")
+    # A driver would take part of such a password for the host, and quote it in its errors.
+    if re.search(r"[/?#@].*@", rest, re.DOTALL):
+        raise ConfigError(
+            "the store's URL is ambiguous. In a user name, password or option, "
+            "write @ as %40, / as %2F, ? as %3F and # as %23"
+        )
+    store: Store
+    if scheme in _POSTGRES:
+        from seawall.stores.postgres import PostgresStore
+
+        store = PostgresStore(match[0].lower() + rest, namespace, pool_size)
+    else:
+        store = import_module("seawall.stores.redis").RedisStore(match[0].lower() + rest, namespace)
+    return store
+
+
+def redacted(url: str) -> str:
+    """A URL that `connect` has accepted, without its password and its options."""
+    return re.sub(r"(?s)(://[^:@/]*):.*@", r"\1:***@", url).partition("?")[0]
+
+
+def _sqlite(path: str, namespace: str, create: bool) -> Store:
+    from seawall.stores.sqlite import SqliteStore
+
+    return SqliteStore(path, namespace, create=create)
+
+
+def _checked_pool_size(size: object) -> int:
+    name = "pool_size"
+    if size is None:
+        name = "SEAWALL_POOL_SIZE"
+        text = os.environ.get(name, "").strip() or str(DEFAULT_POOL_SIZE)
+        size = int(text) if text.isdecimal() else text
+    return int(_POOL_SIZE.check(name, size))
+
+
+def _checked_namespace(namespace: object) -> str:
+    if namespace is None:
+        namespace = os.environ.get("SEAWALL_NAMESPACE") or DEFAULT_NAMESPACE
+    if (
+        isinstance(namespace, str)
+        and len(namespace) <= _MAX_NAMESPACE_LENGTH
+        and re.fullmatch(_NAMESPACE, namespace)
+    ):
+        return namespace
+    raise ConfigError(
+        f"namespace is {namespace!r:.80}, but must be up to {_MAX_NAMESPACE_LENGTH} lower-case "
+        "letters and digits, with single - or _ between them"
+    )

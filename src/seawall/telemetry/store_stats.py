@@ -1,0 +1,70 @@
+"""The queues, runs and leaders in a store. Every process exports the same numbers for them."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from seawall.election import Leader, leaders
+from seawall.stores import Store
+from seawall.stores.sql import SqlStore
+from seawall.telemetry.samples import MAX_PER_KIND, Gauge, Sample
+from seawall.work.jobs.records import QueueStats, queue_stats
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.queries import count_runs, stranded_versions
+
+GAUGES = (
+    _UP := Gauge("seawall_store_up", "1 if the store answered."),
+    _JOBS := Gauge("seawall_queue_jobs", "Jobs whose `state` is ready, delayed, running or dead."),
+    _AGE := Gauge(
+        "seawall_queue_oldest_age_seconds", "How long the oldest ready job has been due."
+    ),
+    _RATE := Gauge(
+        "seawall_queue_job_rate",
+        "Jobs a second, over a minute, that arrived, succeeded or are dead.",
+    ),
+    _PAUSED := Gauge("seawall_queue_paused", "1 while no jobs are started."),
+    _RUNS := Gauge("seawall_workflow_runs", "Runs in the store, by `status`."),
+    _STRANDED := Gauge("seawall_workflow_stranded_versions", "Versions with runs but no worker."),
+    _FENCE := Gauge("seawall_leader_fence", "The current term's fence. Absent while nobody leads."),
+    _LEASE := Gauge("seawall_leader_lease_seconds", "What is left of the leader's lease."),
+)
+
+
+class StoreStats(NamedTuple):
+    queues: list[QueueStats]
+    #: By workflow, then by status.
+    runs: dict[str, dict[RunStatus, int]]
+    stranded: list[tuple[str, int]]
+    leaders: list[Leader]
+
+
+def read(store: Store) -> StoreStats:
+    """Blocks, and raises `StoreUnavailable`."""
+    if not isinstance(store, SqlStore):
+        store.ping()
+        return StoreStats([], {}, [], [])
+    return StoreStats(
+        queue_stats(store), count_runs(store), stranded_versions(store), leaders(store)
+    )
+
+
+def samples(contents: StoreStats | None) -> Iterator[Sample]:
+    """`None` stands for a store that did not answer."""
+    yield _UP.sample(contents is not None)
+    if contents is None:
+        return
+    for queue in contents.queues[:MAX_PER_KIND]:
+        name = queue.name
+        for state in ("ready", "delayed", "running", "dead"):
+            yield _JOBS.sample(getattr(queue, state), name=name, state=state)
+        yield _AGE.sample(queue.oldest_age or 0, name=name)
+        yield _RATE.sample(queue.arrival_rate, name=name, kind="arrived")
+        yield _RATE.sample(queue.success_rate, name=name, kind="succeeded")
+        yield _RATE.sample(queue.death_rate, name=name, kind="dead")
+        yield _PAUSED.sample(queue.paused, name=name)
+    for name, counts in list(contents.runs.items())[:MAX_PER_KIND]:
+        for status, count in counts.items():
+            yield _RUNS.sample(count, name=name, status=status)
+        yield _STRANDED.sample(sum(each == name for each, _ in contents.stranded), name=name)
+    for leader in contents.leaders[:MAX_PER_KIND]:
+        yield _FENCE.sample(leader.fence, name=leader.name)
+        yield _LEASE.sample(leader.expires_in, name=leader.name)

@@ -1,0 +1,105 @@
+"""A poller's periodic work: sweeping its queues, and handing back claims that it never heard of."""
+
+from collections import deque
+from functools import partial
+
+from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.stores.sql import Rows
+from seawall.work.jobs.claims import JobResult
+from seawall.work.jobs.schema import JobState
+from seawall.work.poller.backlog import Backlog
+from seawall.work.poller.sources import PolledSource, PolledSources
+from seawall.work.storage import claims, sweeps
+from seawall.work.storage.claims import QueueRange
+from seawall.work.storage.operations import MAX_JOBS, Batch
+from seawall.work.storage.sweeps import SWEEP_SIZE, SweepResult
+
+INTERVAL = 500 * MILLISECOND
+#: Every lease may run out during an outage. Their holders get this long to renew them after it.
+RENEWAL_HEAD_START = SECOND
+_SWEEP_INTERVAL = 10 * MILLISECOND
+# The queues that one batch sweeps, and those that one check asks about their old jobs.
+_MAX_SWEPT = 10
+_MAX_CHECKED = 50
+
+
+class Maintenance:
+    """One query finds the queues that need a sweep, and only those are swept."""
+
+    def __init__(self, lanes: PolledSources, backlog: Backlog) -> None:
+        self._lanes, self._backlog = lanes, backlog
+        self._swept: dict[str, PolledSource] = {
+            lane.subscription.queue: lane for lane in lanes.all if lane.runner.retention is not None
+        }
+        self._retentions = deque(
+            (queue, lane.runner.retention or 0) for queue, lane in self._swept.items()
+        )
+        self._untidy: dict[str, None] = {}
+        self._unknown: list[JobResult] = []
+        self._check_at = self._sweep_at = 0
+        self._after_outage = False
+
+    def start(self, after_outage: bool) -> None:
+        """Called before the first round, and before the first after an outage."""
+        self._after_outage, self._check_at = after_outage, 0
+        if after_outage:
+            self._sweep_at = SYSTEM_CLOCK.now() + RENEWAL_HEAD_START
+
+    def next_at(self) -> int:
+        return min(self._check_at, self._sweep_at) if self._untidy else self._check_at
+
+    def is_done(self) -> bool:
+        return not (self._untidy or self._unknown)
+
+    def add_reads(self, batch: Batch, span: QueueRange) -> None:
+        if SYSTEM_CLOCK.now() < self._check_at:
+            return
+        self._check_at = SYSTEM_CLOCK.now() + INTERVAL
+        for service in self._lanes.services.values():
+            service.maintain()
+        if self._swept or self._after_outage:
+            batch.add(claims.held_by(self._lanes.worker.id, span), self._compare_claims)
+        if self._swept:
+            checked = list(self._retentions)[:_MAX_CHECKED]
+            self._retentions.rotate(-len(checked))
+            batch.add(sweeps.find_untidy(span, checked), self._found)
+
+    def add_writes(self, batch: Batch) -> None:
+        if self._unknown:
+            # If this fails, the next check finds them again.
+            unknown, self._unknown = self._unknown[:MAX_JOBS], self._unknown[MAX_JOBS:]
+            batch.merge(claims.settle, unknown, lambda _: None)
+        if not self._untidy or SYSTEM_CLOCK.now() < self._sweep_at:
+            return
+        self._sweep_at = SYSTEM_CLOCK.now() + _SWEEP_INTERVAL
+        queues, held = list(self._untidy)[:_MAX_SWEPT], self._lanes.held
+        for queue in queues:
+            lane = self._swept[queue]
+            own = [claim.id for claim in held if held[claim].subscription.queue == queue]
+            sweep = sweeps.sweep(queue, lane.runner.retention or 0, own, SWEEP_SIZE // len(queues))
+            batch.add(sweep, partial(self._after_sweep, queue))
+
+    def _compare_claims(self, stored: Rows) -> None:
+        """Finds jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
+        lanes = self._lanes
+        known = {(claim.id, claim.fence) for claim in lanes.held}
+        # At other times, an unknown run is one that could not be read. The supervisor takes it.
+        queues = lanes.by_queue if self._after_outage else self._swept
+        self._after_outage = False
+        self._unknown = [
+            JobResult(job, fence, JobState.READY, refund=1, front=1)
+            for job, fence, queue in stored
+            if queue in queues and (job, fence) not in known
+        ]
+
+    def _found(self, queues: list[str]) -> None:
+        self._untidy.update(dict.fromkeys(queue for queue in queues if queue in self._swept))
+
+    def _after_sweep(self, queue: str, swept: SweepResult) -> None:
+        del self._untidy[queue]
+        if swept.more:
+            self._untidy[queue] = None
+        if swept.recovered:
+            self._backlog.hint(queue)
+        self._swept[queue].runner.swept(swept)

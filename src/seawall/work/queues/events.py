@@ -1,0 +1,141 @@
+"""The events of queues. `policy` is the queue's name.
+
+Each is emitted in the process where it happened, after the store has recorded it.
+"""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = [
+    "JobCancelled",
+    "JobDead",
+    "JobDeferred",
+    "JobEnqueued",
+    "JobEvent",
+    "JobExpired",
+    "JobLeaseLost",
+    "JobRecovered",
+    "JobRetryScheduled",
+    "JobSucceeded",
+    "QueueRefused",
+    "QueueStoreLost",
+    "QueueStoreRestored",
+    "QueueUnknownTask",
+]
+
+
+@dataclass(frozen=True)
+class JobEvent(Event):
+    """Something happened to the job with the id `job`."""
+
+    kind, type = "queue", "JOB"
+    job: str
+    task: str
+
+
+@dataclass(frozen=True)
+class JobEnqueued(JobEvent):
+    """A job was stored. With `conn=`, the caller may yet roll it back."""
+
+    type, routine = "ENQUEUED", True
+
+
+@dataclass(frozen=True)
+class JobSucceeded(JobEvent):
+    """Attempt number `attempt` returned after `elapsed` seconds."""
+
+    type, routine = "SUCCEEDED", True
+    attempt: int
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class JobRetryScheduled(JobEvent):
+    """Attempt number `attempt` failed. The next is due in `wait` seconds."""
+
+    type = "RETRY"
+    attempt: int
+    wait: float
+    error: BaseException
+
+
+@dataclass(frozen=True)
+class JobDeferred(JobEvent):
+    """The job went back for `wait` seconds without spending an attempt.
+
+    `error` is the refusal that it met, or `None` if its worker handed it back.
+    """
+
+    type = "DEFERRED"
+    wait: float
+    error: BaseException | None
+
+
+@dataclass(frozen=True)
+class JobDead(JobEvent):
+    """The job gave up. `error` is `None` if its last attempt never reported back."""
+
+    type = "DEAD"
+    attempts: int
+    error: BaseException | None
+
+
+@dataclass(frozen=True)
+class JobCancelled(JobEvent):
+    """The job was cancelled, and will not run again."""
+
+    type = "CANCELLED"
+
+
+@dataclass(frozen=True)
+class JobExpired(JobEvent):
+    """The job was still waiting when it expired."""
+
+    type = "EXPIRED"
+
+
+@dataclass(frozen=True)
+class JobRecovered(JobEvent):
+    """This worker took the job from one whose lease had lapsed."""
+
+    type = "RECOVERED"
+
+
+@dataclass(frozen=True)
+class JobLeaseLost(JobEvent):
+    """The store refused this worker's outcome, because the claim with `fence` had lapsed."""
+
+    type = "LEASE_LOST"
+    fence: int
+
+
+@dataclass(frozen=True)
+class QueueRefused(Event):
+    """`jobs` jobs were refused with `QueueFull`."""
+
+    kind, type = "queue", "FULL"
+    jobs: int
+
+
+@dataclass(frozen=True)
+class QueueUnknownTask(Event):
+    """Jobs are waiting for a `task` that this worker does not have."""
+
+    kind, type = "queue", "UNKNOWN_TASK"
+    task: str
+
+
+@dataclass(frozen=True)
+class QueueStoreLost(Event):
+    """A worker cannot use the queue's store, and keeps trying."""
+
+    kind, type = "queue", "STORE_LOST"
+    error: Exception
+
+
+@dataclass(frozen=True)
+class QueueStoreRestored(Event):
+    """The worker can use the store again."""
+
+    kind, type = "queue", "STORE_RESTORED"

@@ -1,0 +1,172 @@
+"""How jobs are added."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from seawall.core.durations import MILLISECOND
+from seawall.stores.leases import CURRENT
+from seawall.stores.sql import Rows, SqlStore, Statement
+from seawall.work.jobs.new_job import NewJob
+from seawall.work.storage.operations import Operation
+from seawall.work.storage.schema import HOLDS_KEY
+
+
+class InsertResult(NamedTuple):
+    """For each job, its own id or that of the job that holds its key; `None` if it was refused.
+
+    `revived` has the ids of the dead jobs that held a key, and now run again.
+    """
+
+    ids: list[str | None]
+    revived: frozenset[str] = frozenset()
+    full: bool = False
+    deposed: bool = False
+
+
+_ADD_PLAIN = """INSERT INTO {jobs} (id, queue, task, state, run_at, enqueued_at, metadata, payload)
+    VALUES (:id, :queue, :task, 'ready', {now}, {now}, :metadata, :payload)"""
+
+_ONE = """(SELECT :id AS id, :task AS task, :payload AS payload, :metadata AS metadata,
+    :key AS key, :priority AS priority, :delay AS delay, CAST(:expires AS BIGINT) AS expires,
+    0 AS place)"""
+_COLUMNS = """(id TEXT, task TEXT, payload TEXT, metadata TEXT, key TEXT, priority BIGINT,
+    delay BIGINT, expires BIGINT, place BIGINT)"""
+_STATE = "CASE WHEN new.delay > 0 THEN 'delayed' ELSE 'ready' END"
+_HOLDER = f"""FROM {{jobs}} WHERE queue = :queue AND task = new.task AND key = new.key
+    AND {HOLDS_KEY}"""
+# Under REPEATABLE READ, a conflict with a row that a worker has changed since would be an error.
+_KEY_IS_FREE = f"(SELECT 1 {_HOLDER} AND state <> 'dead') IS NULL"
+_HOLDERS = f"""SELECT new.task, new.key, (SELECT id {_HOLDER} AND state <> 'dead')
+    FROM {{each keys(task TEXT, key TEXT)}} AS new"""
+_TERM_STANDS = f"SELECT 1 WHERE {CURRENT}"
+
+# `held` only rises, until it reaches the limit and the jobs are counted. Workers then never touch
+# this row, and an enqueue rarely counts.
+_LOCK_DEPTH = """INSERT INTO {queue_depths} AS d (name, held, recount_at) VALUES (:queue, :most, 0)
+    ON CONFLICT (name) DO UPDATE SET held = d.held"""
+_RECOUNT = """UPDATE {queue_depths} SET recount_at = {now} + :rest, held =
+        (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'ready')
+        + (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'delayed')
+        + (SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'running')
+        + (SELECT coalesce(sum(jobs), 0) FROM {queue_promises}
+            WHERE queue = :queue AND NOT {ended xid})
+        - (SELECT count((SELECT 1 FROM {jobs} WHERE id = e.job)) FROM {each early(job TEXT)} AS e)
+    WHERE name = :queue AND held + :count > :most AND recount_at <= {now}"""
+_HAS_ROOM = "EXISTS (SELECT 1 FROM {queue_depths} WHERE name = :queue AND held + :count <= :most)"
+_TAKE_BACK = f"""WITH early AS (SELECT id FROM {{each early(id TEXT)}} AS e)
+    DELETE FROM {{jobs}} WHERE id {{in early}} AND NOT {_HAS_ROOM}"""
+_TAKE_ROOM = """UPDATE {queue_depths} SET held = held + :count
+    WHERE name = :queue AND held + :count <= :most RETURNING 1"""
+_FORGET_PROMISES = "DELETE FROM {queue_promises} WHERE queue = :queue AND {ended xid}"
+_PROMISE = f"""INSERT INTO {{queue_promises}} AS p (queue, xid, jobs)
+    SELECT :queue, :xid, :count WHERE {_HAS_ROOM}
+    ON CONFLICT (queue, xid) DO UPDATE SET jobs = p.jobs + excluded.jobs"""
+_OWN_TRANSACTION = "SELECT CAST(pg_current_xact_id() AS TEXT)"
+
+
+@cache
+def _inserting(many: bool, needs_room: bool, fenced: bool, keyed: bool, returning: bool) -> str:
+    conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced, *[_KEY_IS_FREE] * keyed]
+    return f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at,
+            expires_at, key, metadata, payload)
+        SELECT id, :queue, task, {_STATE}, -priority, priority, {{now}} + delay + place, {{now}},
+            {{now}} + expires, key, metadata, payload
+        FROM {"{each jobs" + _COLUMNS + "}" if many else _ONE} AS new
+        WHERE {" AND ".join(conditions)}
+        {"ON CONFLICT DO NOTHING" * keyed} {"RETURNING id" * returning}"""
+
+
+@cache
+def _reviving(needs_room: bool, fenced: bool) -> str:
+    conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
+    # A dead job that is locked is being revived or purged. The caller then tries again.
+    return f"""WITH dead AS MATERIALIZED (
+            SELECT (SELECT id {_HOLDER} AND state || '' = 'dead' {{skip_locked}}) AS id, payload,
+                metadata, priority, delay, expires, place
+            FROM {{each keyed{_COLUMNS}}} AS new WHERE {" AND ".join(conditions)})
+        UPDATE {{jobs}} AS j SET state = {_STATE}, rank = -new.priority, priority = new.priority,
+            run_at = {{now}} + new.delay + new.place, enqueued_at = {{now}},
+            expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload,
+            attempts = 0, transient_failures = 0, deferrals = 0, finished_at = NULL, worker = NULL
+        FROM dead AS new WHERE j.id = new.id AND j.id {{in dead}} RETURNING task, key"""
+
+
+def add_plain(
+    store: SqlStore, queue: str, job: str, task: str, payload: str, metadata: str | None
+) -> None:
+    """Adds the usual job, which has no options and meets no condition."""
+    row = {"id": job, "queue": queue, "task": task, "payload": payload, "metadata": metadata}
+    store.batch([(_ADD_PLAIN, row), *store.notify_statements(queue)])
+
+
+def add(
+    queue: str,
+    jobs: Sequence[NewJob],
+    max_depth: int | None = None,
+    term: tuple[str, int] | None = None,
+) -> Operation[InsertResult]:
+    """Adds `jobs` all together or not at all. A dead job that holds a key takes the new values."""
+    values = _depth_values(queue, len(jobs), max_depth or 0)
+    if len(jobs) == 1:
+        values.update(jobs[0]._asdict())
+    else:
+        values["jobs"] = [(*job, place) for place, job in enumerate(jobs)]
+    keyed: dict[tuple[str, str], tuple[Any, ...]] = {}
+    for place, job in enumerate(jobs):
+        if job.key is not None:
+            keyed.setdefault((job.task, job.key), (*job, place))
+    bounded, fenced = max_depth is not None, term is not None
+    checked = bounded or fenced or bool(keyed)
+    # An insert may wait for a transaction that has the same key, and must not hold the queue's
+    # depth meanwhile. So it comes first, and is taken back if there is no room.
+    early = bounded and bool(keyed)
+    insert = _inserting(len(jobs) != 1, bounded and not early, fenced, bool(keyed), checked)
+    script = [_LOCK_DEPTH, _RECOUNT] * bounded
+    script.insert(0 if early else len(script), insert)
+    if early:
+        values["early"] = [(job.id,) for job in jobs]
+        script.append(_TAKE_BACK)
+    if keyed:
+        values.update(keyed=list(keyed.values()), keys=list(keyed))
+        script += [_reviving(bounded, fenced), _HOLDERS]
+    if bounded:
+        script.append(_TAKE_ROOM)
+    if term is not None:
+        values["term_name"], values["term_fence"] = term
+        script.append(_TERM_STANDS)
+
+    def result(results: list[Rows]) -> InsertResult:
+        if not checked:
+            return InsertResult([job.id for job in jobs])
+        rows = dict(zip(script, results, strict=True))
+        full = bounded and not rows[_TAKE_ROOM]
+        stored = set() if full else {job for (job,) in rows[insert]}
+        holders = {(task, key): job for task, key, job in rows.get(_HOLDERS, ())}
+        return InsertResult(
+            [job.id if job.id in stored else holders.get((job.task, job.key)) for job in jobs],
+            frozenset(holders[row] for row in rows.get(_reviving(bounded, fenced), ())),
+            full,
+            fenced and not rows[_TERM_STANDS],
+        )
+
+    return Operation([(sql, values) for sql in script], result)
+
+
+def own_transaction() -> Operation[str]:
+    """On PostgreSQL, returns the id of the transaction that runs it."""
+    return Operation([(_OWN_TRANSACTION, {})], lambda results: str(results[0][0][0]))
+
+
+def reserve(queue: str, count: int, max_depth: int, xid: str) -> Operation[bool]:
+    """Takes room for `count` jobs that the transaction `xid` will add, if there is room."""
+    values = _depth_values(queue, count, max_depth) | {"xid": xid}
+    script = (_LOCK_DEPTH, _RECOUNT, _FORGET_PROMISES, _PROMISE, _TAKE_ROOM)
+    statements: list[Statement] = [(sql, values) for sql in script]
+    return Operation(statements, lambda results: bool(results[-1]))
+
+
+def _depth_values(queue: str, count: int, max_depth: int) -> dict[str, Any]:
+    # Counting a deep queue takes a while, so a full one is counted only now and then.
+    rest = max_depth // 1000 * 2 * MILLISECOND
+    return {"queue": queue, "count": count, "most": max_depth, "rest": rest, "early": []}

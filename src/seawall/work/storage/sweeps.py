@@ -1,0 +1,104 @@
+"""How a worker recovers lapsed jobs, expires late ones and deletes old ones. Any worker may."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from seawall.core.durations import SECOND
+from seawall.stores.sql import Rows
+from seawall.work.jobs.schema import FRONT
+from seawall.work.storage.claims import QueueRange, Subscription, next_queue
+from seawall.work.storage.operations import Operation
+
+#: The rows that one sweeping statement changes, so that none holds its locks for long.
+SWEEP_SIZE = 1000
+
+
+class SweepResult(NamedTuple):
+    """The id and task of each job that a sweep changed, and whether it left work undone."""
+
+    recovered: Rows
+    expired: Rows
+    more: bool
+
+
+_EXPIRING = "expires_at IS NOT NULL AND finished_at IS NULL"
+_STALE = "state IN ('succeeded', 'cancelled', 'expired') AND finished_at <= {now} - %s"
+_UNTIDY = f"""WITH RECURSIVE expiring (queue) AS (
+        SELECT {next_queue(_EXPIRING, "j.queue >= :first")}
+        UNION ALL SELECT {next_queue(_EXPIRING, "j.queue > e.queue")}
+        FROM expiring AS e WHERE e.queue IS NOT NULL)
+    SELECT queue FROM expiring AS e WHERE {{now}} >= (
+        SELECT expires_at FROM {{jobs}} AS j WHERE j.queue = e.queue AND {_EXPIRING}
+        AND state <> 'running' ORDER BY expires_at LIMIT 1)
+    UNION SELECT queue FROM {{jobs}} WHERE state = 'running' AND queue >= :first AND queue <= :last
+        AND lease_until <= {{now}}
+    UNION SELECT name FROM {{each retentions(name TEXT, retention BIGINT)}} AS r WHERE (
+        SELECT 1 FROM {{jobs}} WHERE queue = r.name AND {_STALE % "r.retention"} LIMIT 1) = 1"""
+
+# A job with no `worker` was left running by a worker that stopped, and has its own error.
+_RECOVER = f"""WITH lapsed AS MATERIALIZED (
+        SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'running'
+        AND lease_until <= {{now}} AND id NOT IN (SELECT job FROM {{each own(job TEXT)}} AS o)
+        LIMIT :most {{skip_locked}})
+    UPDATE {{jobs}} SET
+        state = CASE WHEN cancelling = 1 THEN 'cancelled' ELSE 'ready' END,
+        finished_at = CASE WHEN cancelling = 1 THEN {{now}} END,
+        error = coalesce(
+            'the worker ' || worker || ' died, froze or lost the store during the attempt', error),
+        traceback = CASE WHEN worker IS NULL THEN traceback END, worker = NULL, rank = {FRONT}
+    WHERE id {{in lapsed}} RETURNING id, task"""
+_EXPIRE = """WITH late AS MATERIALIZED (
+        SELECT id FROM {jobs} WHERE queue = :queue AND expires_at <= {now}
+        AND finished_at IS NULL AND state <> 'running' LIMIT :most {skip_locked})
+    UPDATE {jobs} SET state = 'expired', finished_at = {now}
+    WHERE id {in late} RETURNING id, task"""
+_PRUNE = f"""WITH stale AS MATERIALIZED (
+        SELECT id FROM {{jobs}} WHERE queue = :queue AND {_STALE % ":retention"}
+        LIMIT :most {{skip_locked}})
+    DELETE FROM {{jobs}} WHERE id {{in stale}} RETURNING 1"""
+
+_OF_TASK = "FROM {jobs} WHERE queue = t.queue_name AND task = t.task_name"
+_UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = t.queue_name), 0) = 0"
+# A retry counts as work in hand. A job that was enqueued for later has no worker, and does not.
+_HAS_WORK = f"""SELECT 1
+    FROM {{each tasks(queue_name TEXT, task_name TEXT, worker_name TEXT)}} AS t WHERE coalesce(
+        (SELECT 1 {_OF_TASK} AND state = 'running' LIMIT 1),
+        (SELECT 1 {_OF_TASK} AND state = 'ready' AND {_UNPAUSED} ORDER BY rank, run_at LIMIT 1),
+        (SELECT 1 {_OF_TASK} AND state = 'delayed' AND {_UNPAUSED}
+            AND run_at <= {{now}} + {60 * SECOND}
+            AND (run_at <= {{now}} OR worker IS NOT NULL
+                AND (awaited IS NULL OR awaited = 'others' AND worker <> t.worker_name))
+            ORDER BY run_at LIMIT 1)) = 1
+    LIMIT 1"""
+
+
+def find_untidy(span: QueueRange, retentions: Sequence[tuple[str, int]]) -> Operation[list[str]]:
+    """Finds the queues that need a sweep.
+
+    Those are the queues of `span` with lapsed or expired jobs, and those of `retentions` with jobs
+    that have passed it.
+    """
+    values = {**span._asdict(), "retentions": retentions}
+    return Operation([(_UNTIDY, values)], lambda rows: [name for (name,) in rows[0]], writes=False)
+
+
+def sweep(
+    queue: str, retention: int, own: Sequence[str] = (), most: int = SWEEP_SIZE
+) -> Operation[SweepResult]:
+    """Recovers, expires and deletes up to `most` jobs each.
+
+    `own` has the jobs that the caller is running, which it must not take for abandoned.
+    """
+    values = {"queue": queue, "retention": retention, "own": [(job,) for job in own], "most": most}
+    return Operation(
+        [(sql, values) for sql in (_RECOVER, _EXPIRE, _PRUNE)],
+        lambda results: SweepResult(
+            results[0], results[1], any(len(rows) == most for rows in results)
+        ),
+    )
+
+
+def has_work(subscriptions: Sequence[Subscription]) -> Operation[bool]:
+    """Finds whether any of these jobs runs anywhere, is ready, or is retried within a minute."""
+    tasks = [(each.queue, task, each.worker) for each in subscriptions for task in each.tasks]
+    return Operation([(_HAS_WORK, {"tasks": tasks})], lambda rows: bool(rows[0]), writes=False)

@@ -1,0 +1,113 @@
+"""One version of a workflow in a store: checking its steps, and starting its runs."""
+
+import json
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from seawall.core.waits import Steps
+from seawall.stores.base import TIMEOUT
+from seawall.stores.caller_transaction import batch_in_transaction, check_connection
+from seawall.stores.sql import Rows, SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.storage import plans, runs
+from seawall.work.storage.operations import Operation
+from seawall.work.storage.plans import PlanRow
+from seawall.work.storage.schema import RUNS, SCHEMAS
+from seawall.work.workflow import journal
+from seawall.work.workflow.errors import RunConflict, WorkflowChanged
+from seawall.work.workflow.plan import Plan, sketch
+
+
+class PlanVersion:
+    """One workflow's row in the catalog of `store`."""
+
+    def __init__(
+        self, store: SqlStore, workflow: str, version: int, plan: Plan, retention: int
+    ) -> None:
+        self.plan = plan
+        self.row = PlanRow(workflow, plan.task, version, plan.outline, retention)
+        self._store = store
+        self._checked = self._declared = False
+
+    def start(self, run_id: str, by: str | None, data: dict[str, Any], conn: Any) -> Steps[None]:
+        """Stores a run whose first entry has `data`, unless it exists with the same input."""
+        store, job = self._store, journal.job_of(self.row.workflow, run_id)
+        start = runs.start(job, self.row.workflow, self.row.plan, journal.opening_page(by, data))
+        if conn is None:
+            yield store.call(partial(self._commit, start, job, data))
+            return
+        check_connection(store, conn)
+        first = []
+        if store.engine == "sqlite" and not self._declared:
+            # The caller may hold the one write lock, for which another connection would wait.
+            yield store.call(self._check)
+            first = list(plans.declare([self.row]).statements)
+        elif not self._declared:
+            # Apart from the caller's transaction, or every other start would wait for its end.
+            yield store.call(self._declare)
+        while True:
+            results = yield from batch_in_transaction(
+                store, conn, SCHEMAS, [*first, *start.statements]
+            )
+            if start.result(results[len(first) :]):
+                return
+            [earlier] = yield from batch_in_transaction(
+                store, conn, SCHEMAS, runs.first_page(job).statements
+            )
+            if self._is_repeat(earlier, job, data):
+                return
+
+    def _commit(self, start: Operation[bool], job: str, data: dict[str, Any]) -> None:
+        store = self._store
+        if not self._declared:
+            self._declare()
+        for schema in SCHEMAS:
+            store.ensure(schema)
+        queue = WORKFLOW_PREFIX + self.row.workflow
+        while not start.announcing(store, queue).run(store, TIMEOUT):
+            if self._is_repeat(runs.first_page(job).run(store, TIMEOUT), job, data):
+                return
+
+    def _is_repeat(self, earlier: Rows, job: str, data: dict[str, Any]) -> bool:
+        """False if the run that held the id has been deleted in the meantime."""
+        for (page,) in earlier:
+            inputs = journal.entries_in(page, 0)[0].data["input"], data["input"]
+            # As text, because 1 equals True in Python.
+            if len({json.dumps(each, sort_keys=True) for each in inputs}) > 1:
+                workflow, run_id = journal.run_of(job)
+                raise RunConflict(
+                    f"workflow {workflow!r} already has a run {run_id!r}, with another input. "
+                    "That run is unchanged; use a new id to start another"
+                )
+        return bool(earlier)
+
+    def _check(self) -> None:
+        if not self._checked and self._store.has(RUNS):
+            for error in changed(self._store, [self]).values():
+                raise error
+        self._checked = True
+
+    def _declare(self) -> None:
+        self._check()
+        for schema in SCHEMAS:
+            self._store.ensure(schema)
+        plans.declare([self.row]).run(self._store, TIMEOUT)
+        self._declared = True
+
+
+def changed(store: SqlStore, listings: Sequence[PlanVersion]) -> dict[PlanVersion, WorkflowChanged]:
+    """Finds those of `listings` whose version has stored runs with other steps."""
+    rivals = {
+        row[:2]: row[2] for row in plans.find_conflicts([each.row for each in listings]).run(store)
+    }
+    return {
+        each: WorkflowChanged(
+            f"workflow {each.row.workflow!r} has changed under version {each.row.version}: its "
+            f"stored runs have the steps [{sketch(rivals[each.row[:2]])}], and this code has "
+            f"[{sketch(each.row.outline)}]. Give the new steps a new version, and keep a worker "
+            "for the old ones until their runs have ended"
+        )
+        for each in listings
+        if each.row[:2] in rivals
+    }

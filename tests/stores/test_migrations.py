@@ -1,0 +1,275 @@
+"""`seawall migrate`, roles that may not migrate, and releases that share a store."""
+
+import subprocess
+import sys
+import threading
+
+import psycopg
+import pytest
+from click.testing import CliRunner
+
+import seawall
+from seawall.cli import main
+from seawall.cli.commands.migrate import SCHEMAS
+from seawall.core.durations import MILLISECOND
+from seawall.stores.schema import AdditiveMigration, EngineStatement, Schema
+from tests.support.servers import program, until
+from tests.support.stores import on
+
+FIRST = ["CREATE TABLE {notes} (n BIGINT PRIMARY KEY, note TEXT)"]
+ADDS = AdditiveMigration(["ALTER TABLE {notes} ADD author TEXT"])
+BREAKS = ["ALTER TABLE {notes} RENAME note TO body"]
+ADD = "INSERT INTO {notes} (n, note) VALUES (:n, 'kept')"
+
+every_engine = on("sqlite", "postgres", "pgbouncer")
+
+
+def notes(*later):
+    return Schema("notes", [FIRST, *later])
+
+
+def migrate(url, *options, namespace="default"):
+    return CliRunner().invoke(main, ["migrate", "--store", url, "--namespace", namespace, *options])
+
+
+def create_released_tables(store):
+    for schema in SCHEMAS:
+        store.ensure(Schema(schema.feature, schema.migrations[:1]))
+
+
+def use_every_feature(store):
+    queue, workflow = seawall.Queue("q", store), seawall.Workflow("w", store)
+    workflow.step(name="step")(lambda ctx: 1)
+    task = queue.task(name="task")(lambda: 2)
+    with seawall.LeaderElection("e", store).lead(timeout=30) as term:
+        job, run = task.options(term=term).enqueue(), workflow.start()
+    store.ping()
+    with seawall.Worker(queue, workflow):
+        assert (job.result(30), run.wait(30)) == (2, "completed")
+    shared = {"store": store, "store_timeout": "30s", "on_store_error": "reject"}
+    assert seawall.Bulkhead("b", **shared).call(lambda: 3) == 3
+    limiter = seawall.RateLimiter("r", limit_for_period=9, limit_refresh_period="1h", **shared)
+    assert limiter.call(lambda: 4) == 4
+
+
+@every_engine
+def test_check_fails_until_the_store_is_migrated(site, store):
+    before = migrate(site.url, "--check", namespace=site.namespace)
+    assert (before.exit_code, before.stdout.count("needs to be created")) == (1, len(SCHEMAS))
+    assert not any(store.has(schema) for schema in SCHEMAS)
+
+    assert migrate(site.url, namespace=site.namespace).exit_code == 0
+
+    for options in (["--check"], []):
+        again = migrate(site.url, *options, namespace=site.namespace)
+        assert (again.exit_code, again.stdout.count("up to date")) == (0, len(SCHEMAS))
+
+
+def test_only_a_real_migration_creates_a_file(tmp_path):
+    file = tmp_path / "store.db"
+
+    assert migrate(str(file), "--check").exit_code == 1
+    assert migrate(str(file), "--check", "--sql").exit_code != 0
+    assert not file.exists()
+    assert migrate(str(file)).exit_code == 0
+    assert migrate(str(file), "--check", "--sql").exit_code == 2
+
+
+def test_redis_has_nothing_to_migrate(redis):
+    result = migrate(redis.url, "--check")
+
+    assert (result.exit_code, "no tables" in result.stdout) == (0, True)
+
+
+@pytest.mark.parametrize("start", ["empty", "released"])
+def test_the_printed_script_migrates_once(sql_site, start):
+    store = sql_site.connect()
+    if start == "released":
+        create_released_tables(store)
+    script = migrate(sql_site.url, "--sql", namespace=sql_site.namespace).stdout
+    assert migrate(sql_site.url, "--check", namespace=sql_site.namespace).exit_code == 1
+
+    def run_script():
+        if sql_site.kind == "postgres":
+            command = [program("psql"), "-X", "-v", "ON_ERROR_STOP=1", sql_site.url]
+        else:
+            run = (
+                "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.stdin.read())"
+            )
+            command = [sys.executable, "-c", run, store.path]
+        return subprocess.run(command, input=script, text=True, capture_output=True)
+
+    assert run_script().stderr.count("ERROR") == 0
+    assert "unique" in run_script().stderr.lower()
+    assert migrate(sql_site.url, "--check", namespace=sql_site.namespace).exit_code == 0
+    use_every_feature(sql_site.connect())
+
+
+def test_a_store_that_is_too_new_for_one_feature_is_not_changed(sql_site):
+    store = sql_site.connect()
+    store.ensure(Schema(SCHEMAS[-1].feature, [[]] * 99))
+
+    result = migrate(sql_site.url, namespace=sql_site.namespace)
+
+    assert (result.exit_code, "Upgrade seawall" in result.stderr) == (1, True)
+    assert not store.has(SCHEMAS[0])
+
+
+def test_a_role_that_may_not_create_tables(role):
+    with seawall.connect(role.url) as store:
+        task = seawall.Queue("q", store).task(name="task")(lambda: None)
+        for use in (store.ping, task.enqueue):
+            with pytest.raises(seawall.IncompatibleStore, match="seawall migrate") as refusal:
+                use()
+            assert not seawall.is_transient(refusal.value)
+
+        assert migrate(role.admin_url).exit_code == 0
+        with pytest.raises(seawall.IncompatibleStore, match="grant this role"):
+            store.ping()
+
+        role.server.sql(f"""GRANT SELECT, INSERT, UPDATE, DELETE
+            ON ALL TABLES IN SCHEMA {role.schema} TO {role.name}""")
+        use_every_feature(store)
+
+
+@pytest.mark.parametrize("owner", ["application", "administrator"])
+def test_the_tables_of_an_upgrade_get_the_rights_of_the_old_ones(role, owner):
+    if owner == "application":
+        role.let_create()
+    with seawall.connect(role.url if owner == "application" else role.admin_url) as store:
+        create_released_tables(store)
+    if owner == "administrator":
+        role.server.sql(f"""GRANT SELECT, INSERT, UPDATE, DELETE
+            ON ALL TABLES IN SCHEMA {role.schema} TO {role.name}""")
+    rights = f"""SELECT DISTINCT relowner, array(SELECT CAST(given AS text) FROM
+        unnest(coalesce(relacl, acldefault('r', relowner))) AS given ORDER BY 1) FROM pg_class
+        WHERE relkind = 'r' AND relnamespace = CAST('{role.schema}' AS regnamespace)"""
+    before = role.server.sql(rights)
+
+    role.server.sql("ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON FUNCTIONS FROM PUBLIC")
+    try:
+        assert migrate(role.admin_url).exit_code == 0
+    finally:
+        role.server.sql("ALTER DEFAULT PRIVILEGES GRANT EXECUTE ON FUNCTIONS TO PUBLIC")
+
+    assert role.server.sql(rights) == before
+    with seawall.connect(role.url) as store:
+        use_every_feature(store)
+
+
+@pytest.mark.parametrize("due", ["created", "migrated"])
+@pytest.mark.parametrize("kind", [seawall.LeaderElection, seawall.Queue, seawall.Workflow])
+def test_ping_fails_while_a_feature_waits_for_a_migration(role, due, kind):
+    with seawall.connect(role.admin_url) as admin:
+        admin.ensure(notes())
+        if due == "migrated":
+            create_released_tables(admin)
+            role.let_create()  # Altering a table takes its owner.
+    role.server.sql(f"GRANT ALL ON ALL TABLES IN SCHEMA {role.schema} TO {role.name}")
+
+    with seawall.connect(role.url) as store:
+        kind("name", store)
+        with pytest.raises(seawall.IncompatibleStore, match=f"tables must be {due}"):
+            store.ping()
+        migrate(role.admin_url)
+        store.ping()
+
+
+@every_engine
+def test_a_migration_that_only_adds_lets_the_previous_release_work_on(site):
+    running = site.connect()
+    running.ensure(notes())
+    running.execute(ADD, {"n": 1})
+
+    site.connect().ensure(notes(ADDS))
+
+    running.execute(ADD, {"n": 2})
+    restarted = site.connect()
+    restarted.ensure(notes())
+    restarted.execute(ADD, {"n": 3})
+    assert restarted.read("SELECT count(*), count(author) FROM {notes}") == [(3, 0)]
+    assert restarted.read("SELECT version FROM {versions}") == [(2,)]
+
+
+@every_engine
+def test_an_addition_after_a_break_admits_only_releases_that_know_the_break(site):
+    site.connect().ensure(notes(BREAKS, ADDS))
+
+    site.connect().ensure(notes(BREAKS))
+    with pytest.raises(seawall.IncompatibleStore, match=r"newer release of seawall \(.*version 2"):
+        site.connect().ensure(notes())
+
+
+@every_engine
+def test_ping_tells_a_running_process_that_it_has_been_locked_out(site, store):
+    store.ensure(notes())
+    site.connect().ensure(notes(ADDS))
+    store.ping()
+
+    site.connect().ensure(notes(ADDS, BREAKS))
+
+    for use in (store.ping, lambda: store.ensure(notes())):
+        with pytest.raises(seawall.IncompatibleStore, match="Upgrade seawall"):
+            use()
+
+
+def test_no_migration_admits_the_release_that_cannot_read_the_record():
+    assert [schema.feature for schema in SCHEMAS if schema.oldest_compatible < 2] == []
+
+
+@every_engine
+def test_a_migration_that_is_killed_half_way_loses_nothing(site, store, tmp_path):
+    store.ensure(notes())
+    store.batch([(ADD, {"n": n}) for n in range(100)])
+    half = [
+        "CREATE TABLE {copy} (n BIGINT PRIMARY KEY, note TEXT, author TEXT)",
+        "INSERT INTO {copy} (n, note) SELECT n, note FROM {notes}",
+        "DROP TABLE {notes}",
+    ]
+    rest = ["ALTER TABLE {copy} RENAME TO {notes}"]
+    endless = [
+        # More than SQLite's cache holds, so that uncommitted pages reach the disk.
+        EngineStatement(
+            "sqlite", "INSERT INTO {copy} (n, note) VALUES (-1, hex(zeroblob(4000000)))"
+        ),
+        EngineStatement(
+            "sqlite", "WITH c(n) AS (VALUES (1) UNION ALL SELECT 1 FROM c) SELECT sum(n) FROM c"
+        ),
+        EngineStatement("postgresql", f"SELECT pg_sleep(600), '{site.namespace}'"),
+    ]
+    source = f"""import seawall; from seawall.stores.schema import *
+seawall.connect().ensure({notes([*half, *endless, *rest])!r}, timeout=10**12)"""
+
+    def is_half_way():
+        if site.kind == "sqlite":
+            return (tmp_path / "store.db-wal").stat().st_size > 4_000_000
+        sleeping = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND query ~ :name"
+        return store.read(sleeping, {"name": site.namespace})
+
+    with subprocess.Popen([sys.executable, "-c", source], env=site.env) as process:
+        try:
+            until(is_half_way)
+        finally:
+            process.kill()
+
+    assert store.read("SELECT count(*) FROM {notes} WHERE note = 'kept'") == [(100,)]
+    assert store.read("SELECT version FROM {versions}") == [(1,)]
+    site.connect().ensure(notes([*half, *rest]))
+    assert store.read("SELECT count(*), count(author) FROM {notes}") == [(100, 0)]
+
+
+@on("postgres")
+def test_a_migration_behind_an_open_transaction_holds_up_nobody_for_long(site, store, caplog):
+    store.ensure(notes())
+    newer = site.connect()
+
+    with psycopg.connect(site.url) as conn:
+        conn.execute(store.sql_text("SELECT FROM {notes}"))
+        with pytest.raises(seawall.StoreUnavailable, match="being migrated"):
+            newer.ensure(notes(ADDS), timeout=500 * MILLISECOND)
+        until(lambda: store.read("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        store.execute(ADD, {"n": 1})
+        until(lambda: "waits for an open transaction" in caplog.text)
+
+    until(lambda: "seawall-migrate" not in [thread.name for thread in threading.enumerate()])
+    assert store.read("SELECT n, author FROM {notes}") == [(1, None)]
