@@ -20,7 +20,7 @@ from tests.support.servers import PASSWORD, Postgres, Standby, until
 
 ROOT = Path(__file__).parents[2]
 BASE_RTT = 0.002
-# What docs/stores.md allows a process, with the default pool of 8 and one election.
+# What docs/distributed/stores.md allows a process, with the default pool of 8 and one election.
 MAX_CONNECTIONS = {"producer": 8 + 3, "worker": 8 + 3 + 3}
 _SESSIONS = "SELECT usename, pid FROM pg_stat_activity WHERE backend_type = 'client backend'"
 

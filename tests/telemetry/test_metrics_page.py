@@ -1,4 +1,7 @@
-"""The table in docs/metrics.md. `python -m tests.telemetry.test_metrics_page` rewrites it."""
+"""The table in docs/operations/metrics.md.
+
+`python -m tests.telemetry.test_metrics_page` rewrites it.
+"""
 
 import re
 
@@ -6,7 +9,7 @@ from seawall.telemetry import attempts, samples, store_stats
 from seawall.telemetry.kinds import KINDS
 from tests.support.doc_tables import ROOT
 
-PAGE = ROOT / "docs/metrics.md"
+PAGE = ROOT / "docs/operations/metrics.md"
 
 
 def with_fresh_table():
