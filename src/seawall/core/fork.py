@@ -1,35 +1,45 @@
-"""Gives a forked child working copies of objects that hold locks, permits or threads.
+"""Hooks that reset locks, permits and threads in a forked child.
 
-Only the forking thread survives a fork, so whatever another thread held at that moment would stay
-held for ever.
+Only the thread that calls `fork` exists in the child. A lock or permit that another thread held at
+that moment would never be released.
 """
 
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 from weakref import WeakValueDictionary
 
 
 class ForkAware(Protocol):
+    """An object that has state to reset in a forked child."""
+
     def after_fork(self) -> None:
         """Runs in the child, before any other thread exists. It must not block or raise."""
 
 
-_living: WeakValueDictionary[int, ForkAware] = WeakValueDictionary()
+_instances: WeakValueDictionary[int, ForkAware] = WeakValueDictionary()
 
 
 def register_after_fork(instance: ForkAware) -> None:
-    """Call `instance.after_fork()` in every child forked while the instance lives."""
-    _living[id(instance)] = instance
+    """Call `instance.after_fork()` in every child that is forked while the instance exists."""
+    _instances[id(instance)] = instance
 
 
-def _renew_all() -> None:
-    for instance in list(_living.values()):
-        # An object whose constructor failed, or was running on another thread, lacks attributes.
-        # Nobody can use it, and it must not keep the others from being renewed.
+def call_after_fork(function: Callable[[], object]) -> Callable[[], object]:
+    """Call `function` in every forked child, after the `after_fork` methods. Also a decorator.
+
+    It is for a module's own state, because the registration cannot be undone.
+    """
+    if hasattr(os, "register_at_fork"):  # Windows cannot fork.
+        os.register_at_fork(after_in_child=function)
+    return function
+
+
+@call_after_fork
+def _reset_instances() -> None:
+    for instance in list(_instances.values()):
+        # An object lacks attributes if its constructor failed, or was running on another thread.
+        # Nobody can use that object, and the others must still be reset.
         with suppress(AttributeError):
             instance.after_fork()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_all)

@@ -50,7 +50,7 @@ class Store(ABC):
         #: Where the store is, without any secret.
         self.description = description
         self.namespace = namespace
-        self.thread_pool = BoundedThreadPool(most=max_threads)
+        self.thread_pool = BoundedThreadPool(max_threads=max_threads)
 
     def ping(self) -> None:
         """Raise `StoreUnavailable` unless the store answers and can be written to."""

@@ -1,98 +1,128 @@
-"""A thread that exists only while there is something to do."""
+"""A loop for background work, whose thread exists only while there is work to do."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from threading import RLock, Thread
+from threading import RLock, Thread, current_thread
 from weakref import WeakSet
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.fork import register_after_fork
-from seawall.core.log import log
+from seawall.core.fork import call_after_fork, register_after_fork
+from seawall.core.log import log_failure
+from seawall.core.threads.start import start_thread
 
 _IDLE_TIMEOUT = 5 * SECOND
-# Long enough for a forked child to have renewed its locks, or to have become another program.
-_AFTER_FORK = 50 * MILLISECOND
+# Long enough for a forked child to have reset its locks, or to have called `exec`.
+_DELAY_AFTER_FORK = 50 * MILLISECOND
 
 
 class BackgroundLoop:
-    """Runs `work` after each `wake`, and again after the nanoseconds that it returns, if any.
+    """Calls `work` on a thread named `seawall-{name}`, one call at a time.
 
-    Kicks that come while it runs lead to one more run. A `restart_after_fork` courier also starts
-    by itself in a forked child, where nothing else might kick it.
+    `work` returns the nanoseconds until its next call, or `None` to wait for `wake`. If it raises,
+    the error is logged and `work` is called again after a second. Times are on the system's clock.
+
+    A forked child has no thread until the next `wake`. With `restart_after_fork`, the loop starts
+    there by itself, unless it was stopped.
     """
 
     _is_woken: bool
-    _running: bool
-    _working: bool
+    _is_running: bool
+    _is_working: bool
+    _thread: Thread | None
 
     def __init__(
         self, name: str, work: Callable[[], int | None], restart_after_fork: bool = False
     ) -> None:
         self._name = f"seawall-{name}"
         self._work = work
+        self._is_stopped = False
         self.after_fork()
         register_after_fork(self)
         if restart_after_fork:
             _restarted_after_fork.add(self)
 
+    def start(self, delay: int) -> None:
+        """Call `work` after `delay`, unless the thread is running. Raises like `start_thread`."""
+        with self._lock:
+            self._start(delay)
+
     def wake(self) -> None:
+        """Call `work` soon. Any number of wakes during a call lead to one more call.
+
+        This never raises. If no thread can be started, the next wake tries again.
+        """
         with self._lock:
             if not self._is_woken:
                 self._is_woken = True
                 self._wakeups.put(None)
-            self._start(None)
+            if not self._is_running:
+                with suppress(RuntimeError):
+                    self._start(None)
 
     def flush(self, until: int) -> None:
-        """Wait, until that time at most, for the work that is due. An idle thread then ends."""
-        while self._running and (self._is_woken or self._working) and SYSTEM_CLOCK.now() < until:
+        """Wait for the calls that are due, at most until that time. An idle thread then ends."""
+        while (
+            self._is_running and (self._is_woken or self._is_working) and SYSTEM_CLOCK.now() < until
+        ):
             SYSTEM_CLOCK.sleep(MILLISECOND)
         with self._lock:
-            if self._running:
+            if self._is_running:
                 self._wakeups.put(None)
 
+    def stop(self, timeout: int = 0) -> None:
+        """End the loop for good, and wait up to `timeout` for a call that is in progress.
+
+        `work` itself may call this, and then does not wait.
+        """
+        with self._lock:
+            self._is_stopped, thread = True, self._thread
+            self._wakeups.put(None)
+        if thread is not None and thread is not current_thread():
+            thread.join(timeout / SECOND)
+
     def _start(self, delay: int | None) -> None:
-        if not self._running:
-            self._running = True
-            try:
-                Thread(target=self._run, args=(delay,), name=self._name, daemon=True).start()
-            except RuntimeError:  # The interpreter is ending, or has no thread to spare.
-                self._running = False
+        if self._is_running or self._is_stopped:
+            return
+        # Set first, because starting a thread can run the garbage collector, which can call `wake`.
+        self._is_running = True
+        try:
+            self._thread = start_thread(self._name, self._run, delay)
+        except RuntimeError:
+            self._is_running = False
+            raise
 
     def _run(self, delay: int | None) -> None:
         while True:
             with suppress(Empty):
                 self._wakeups.get(timeout=(_IDLE_TIMEOUT if delay is None else delay) / SECOND)
             with self._lock:
-                if delay is None and not self._is_woken:
-                    self._running = False
+                if self._is_stopped or (delay is None and not self._is_woken):
+                    self._is_running = False
                     return
-                self._working = True
+                self._is_working = True
                 self._is_woken = False
             try:
                 delay = self._work()
-            except Exception:
-                log.exception("the thread %s failed, and will try again", self._name)
+            except Exception as error:
+                log_failure(error, "the thread %s failed, and will try again", self._name)
                 delay = SECOND
-            self._working = delay == 0
+            self._is_working = delay == 0
 
     def after_fork(self) -> None:
-        # Reentrant, because the garbage collector can return a permit on any thread at any time.
+        # Reentrant, because the garbage collector can release a permit on any thread at any time.
         self._lock = RLock()
         self._wakeups: SimpleQueue[None] = SimpleQueue()
-        self._is_woken = self._running = self._working = False
+        self._is_woken = self._is_running = self._is_working = False
+        self._thread = None
 
 
 _restarted_after_fork: WeakSet[BackgroundLoop] = WeakSet()
 
 
-def _resume_in_child() -> None:
-    for background in list(_restarted_after_fork):
-        with background._lock:
-            background._start(_AFTER_FORK)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_resume_in_child)
+@call_after_fork
+def _restart_loops() -> None:
+    for loop in list(_restarted_after_fork):
+        with suppress(RuntimeError):
+            loop.start(_DELAY_AFTER_FORK)

@@ -1,36 +1,38 @@
-"""The threads on which time-limited plain functions run.
+"""The thread cache: an unbounded pool, for calls that their caller may abandon.
 
-There is no queue, so hung calls never delay healthy ones. Each thread either serves a caller that
-is waiting for it, or counts toward its limiter's `max_abandoned_calls`, or is idle and about to
-leave.
+Time limiters, hedges, health checks and the WSGI middleware use it. It has no queue, so a call that
+hangs never delays another. Its users bound it: a thread has a caller that waits for it, or counts
+toward a limit such as `max_abandoned_calls`, or is idle and will end soon.
+
+Unlike `BoundedThreadPool`, it takes no lock, and it reuses the thread that was idle for the
+shortest time. The extra threads of a burst therefore end even while calls continue.
 """
 
-import threading
 from queue import Empty, SimpleQueue
 
 from seawall.core.fork import register_after_fork
 from seawall.core.threads.offload import OffloadedCall
+from seawall.core.threads.start import start_thread
 
 _IDLE_SECONDS = 30
 
 
 class _ThreadCache:
     def __init__(self) -> None:
-        # The inboxes of idle threads. Taking the newest lets the others age and leave.
+        # The inbox of each idle thread. Whoever removes an inbox from this list owns its thread.
         self._idle: list[SimpleQueue[OffloadedCall]] = []
         register_after_fork(self)
 
-    def start(self, job: OffloadedCall) -> None:
+    def start(self, call: OffloadedCall) -> None:
+        """Run `call` at once, on an idle thread or a new one. Raises like `start_thread`."""
         try:
             inbox = self._idle.pop()
         except IndexError:
             inbox = SimpleQueue()
-            # A daemon, so that an abandoned call does not keep the process from exiting.
-            name = "seawall-time-limiter"
-            threading.Thread(target=self._work, args=(inbox,), name=name, daemon=True).start()
-        inbox.put(job)
+            start_thread("seawall-time-limiter", self._run, inbox)
+        inbox.put(call)
 
-    def _work(self, inbox: SimpleQueue[OffloadedCall]) -> None:
+    def _run(self, inbox: SimpleQueue[OffloadedCall]) -> None:
         while True:
             try:
                 publish = inbox.get(timeout=_IDLE_SECONDS).run()

@@ -1,47 +1,52 @@
-"""A bounded pool of daemon threads."""
+"""A bounded pool of daemon threads, for store calls and for a worker's attempts."""
 
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from threading import Lock, Thread
+from threading import Lock
 
 from seawall.core.fork import register_after_fork
+from seawall.core.threads.start import start_thread
 
 _IDLE_SECONDS = 30
 
 
 class BoundedThreadPool:
-    """Daemon threads that start when needed and end when idle."""
+    """Runs functions in order on up to `max_threads` threads, which end when they are idle.
 
-    def __init__(self, name: str = "seawall-store", most: int = 8) -> None:
-        self._name, self._most = name, most
-        #: When a store call on these threads last succeeded.
+    A function waits only if `max_threads` threads are busy. The threads share one queue, so one
+    thread can run a whole batch of short functions. The thread cache would wake a thread for each.
+    """
+
+    def __init__(self, name: str = "seawall-store", max_threads: int = 8) -> None:
+        self._name, self._max_threads = name, max_threads
+        #: When a `StoreCall` on these threads last succeeded.
         self.succeeded_at = 0
         self.after_fork()
         register_after_fork(self)
 
     def submit(self, work: Callable[[], None]) -> None:
-        """Have `work`, which must not raise, run soon."""
+        """Run `work`, which must not raise, on one of the threads. Raises like `start_thread`."""
         with self._lock:
-            if self._unfinished >= self._count and self._count < self._most:
-                Thread(target=self._serve, name=self._name, daemon=True).start()
-                self._count += 1
+            if self._unfinished >= self._threads and self._threads < self._max_threads:
+                start_thread(self._name, self._run)
+                self._threads += 1
             self._unfinished += 1
-            self._line.put(work)
+            self._queue.put(work)
 
     def stop_idle_threads(self) -> None:
-        """End the threads, each as soon as it is idle. More work starts new ones."""
+        """End each thread as soon as it is idle. Later work starts new threads."""
         with self._lock:
-            for _ in range(self._count):
-                self._line.put(_give_up)
+            for _ in range(self._threads):
+                self._queue.put(_end_if_idle)
 
-    def _serve(self) -> None:
+    def _run(self) -> None:
         while True:
             try:
-                self._line.get(timeout=_IDLE_SECONDS)()
+                self._queue.get(timeout=_IDLE_SECONDS)()
             except Empty:
                 with self._lock:
-                    if self._unfinished < self._count:
-                        self._count -= 1
+                    if self._unfinished < self._threads:
+                        self._threads -= 1
                         return
             else:
                 with self._lock:
@@ -49,9 +54,10 @@ class BoundedThreadPool:
 
     def after_fork(self) -> None:
         self._lock = Lock()
-        self._line: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._count = self._unfinished = 0
+        self._queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._threads = self._unfinished = 0
 
 
-def _give_up() -> None:
+def _end_if_idle() -> None:
+    """Makes the thread act as if its wait for work had timed out."""
     raise Empty

@@ -1,0 +1,26 @@
+"""Starts daemon threads that have a name."""
+
+from collections.abc import Callable
+from threading import Thread, Timer
+from typing import TypeVarTuple
+
+Args = TypeVarTuple("Args")
+
+
+def start_thread(name: str, target: Callable[[*Args], object], *args: *Args) -> Thread:
+    """Run `target(*args)` on a new daemon thread, and return the thread.
+
+    `name` begins with `seawall-`, so that a thread dump shows whose thread it is. Raises
+    `RuntimeError` if the process has no thread to spare, or the interpreter is exiting.
+    """
+    thread = Thread(target=target, args=args, name=name, daemon=True)
+    thread.start()
+    return thread
+
+
+def start_timer(name: str, seconds: float, target: Callable[[], object]) -> Timer:
+    """Like `start_thread`, but `target` runs after `seconds`, unless the timer is cancelled."""
+    timer = Timer(seconds, target)
+    timer.name, timer.daemon = name, True
+    timer.start()
+    return timer
