@@ -1,7 +1,7 @@
 """A worker's attempts at the jobs of one queue, and what becomes of each job. No store is used."""
 
 from collections import deque
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from seawall.core import classify
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe, nanos
@@ -13,11 +13,10 @@ from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, decode, describe_error, encode
 from seawall.work.queues import events, last_lease
+from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.context import CURRENT_JOB, JobContext
+from seawall.work.queues.task import Tasks
 from seawall.work.source import RunnerHost
-
-if TYPE_CHECKING:
-    from seawall.work.queues.queue import Queue
 
 #: A worker takes none of a queue's jobs while its concurrency plus this many are abandoned.
 MAX_ABANDONED = 32
@@ -42,7 +41,7 @@ class JobAttempts:
     stays claimed until then, which is how it keeps its place. Any thread may call these methods.
     """
 
-    def __init__(self, queue: "Queue", host: RunnerHost) -> None:
+    def __init__(self, queue: BaseQueue, tasks: Tasks, host: RunnerHost) -> None:
         self.queue, self.host, self.executor = queue, host, host.executor
         self.finished: deque[PendingResult] = deque()
         self.group = self.executor.group(
@@ -53,7 +52,7 @@ class JobAttempts:
         )
         self._tasks = {
             name: (task, retries.JOBS.unless(task.settings.retry), limit and nanos(limit))
-            for name, task in queue.tasks.items()
+            for name, task in tasks.items()
             for limit in (task.settings.complete_by,)
         }
         #: Whoever removes an attempt from here settles it.

@@ -1,7 +1,7 @@
 """A handle on a job, for whoever waits for it or cancels it."""
 
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, cast
 
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
@@ -12,12 +12,10 @@ from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import decode
 from seawall.work.poll import max_wait, poll
+from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.events import JobCancelled
 from seawall.work.storage import jobs
 from seawall.work.storage.schema import JOBS
-
-if TYPE_CHECKING:
-    from seawall.work.queues.queue import Queue
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -44,7 +42,7 @@ class Job(Generic[R_co]):
 
     __slots__ = ("duplicate", "id", "queue")
 
-    def __init__(self, queue: "Queue", id: str, duplicate: bool = False) -> None:
+    def __init__(self, queue: BaseQueue, id: str, duplicate: bool = False) -> None:
         self.queue = queue
         self.id = id
         self.duplicate = duplicate

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
 from threading import Lock
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.deadline import within_deadline
@@ -21,15 +21,13 @@ from seawall.stores.caller_transaction import batch_in_transaction, check_connec
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.payloads import InvalidPayload
 from seawall.work.poll import pauses
+from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.events import JobEnqueued, QueueRefused
 from seawall.work.queues.job import Job
 from seawall.work.storage import inserts
 from seawall.work.storage.inserts import InsertResult
 from seawall.work.storage.operations import MAX_BYTES, size_of
 from seawall.work.storage.schema import JOBS
-
-if TYPE_CHECKING:
-    from seawall.work.queues.queue import Queue
 
 MAX_JOBS = 100_000
 MAX_CHARACTERS = 32 * 2**20
@@ -48,7 +46,7 @@ class EnqueueOptions(NamedTuple):
     term: Term | None = None
 
     @classmethod
-    def checked(cls, queue: "Queue", wait: float, conn: Any, term: Term | None) -> Self:
+    def checked(cls, queue: BaseQueue, wait: float, conn: Any, term: Term | None) -> Self:
         store = queue.store
         if conn is not None:
             check_connection(store, conn)
@@ -67,8 +65,8 @@ class EnqueueOptions(NamedTuple):
 class Producer:
     """The enqueueing side of one queue."""
 
-    def __init__(self, queue: "Queue") -> None:
-        self._queue = queue
+    def __init__(self, queue: BaseQueue) -> None:
+        self.queue = queue
         self._store = queue.store
         self._store.register_schemas(JOBS)
         self._max_depth = queue.settings.max_depth
@@ -79,7 +77,7 @@ class Producer:
         """A short cut for a thread with a job that has no options, if it has nobody to wait for."""
         if self._max_depth is not None or not self._committing.acquire(False):
             return None
-        store, queue, job, began = self._store, self._queue, new_id(), SYSTEM_CLOCK.now()
+        store, queue, job, began = self._store, self.queue, new_id(), SYSTEM_CLOCK.now()
         try:
             store.ensure(JOBS)
             inserts.add_plain(store, queue.name, job, task, payload, metadata)
@@ -93,7 +91,7 @@ class Producer:
         return Job(queue, job)
 
     def put(self, new: Iterable[NewJob], delivery: EnqueueOptions) -> Steps[list[Job[Any]]]:
-        queue, jobs = self._queue, self._gather(new)
+        queue, jobs = self.queue, self._gather(new)
         if not jobs:
             return []
         waits = None
@@ -121,7 +119,7 @@ class Producer:
         return cast("list[Job[Any]]", self._handles(jobs, outcome))
 
     def _handles(self, jobs: list[NewJob], outcome: InsertResult) -> list[Job[Any] | None]:
-        queue, revived = self._queue, set(outcome.revived)
+        queue, revived = self.queue, set(outcome.revived)
         handles: list[Job[Any] | None] = []
         for job, stored in zip(jobs, outcome.ids, strict=True):
             is_new = stored == job.id or stored in revived
@@ -140,7 +138,7 @@ class Producer:
                 raise InvalidPayload("one enqueue_many takes up to 100,000 jobs and 32 MiB")
         if self._max_depth is not None and len(jobs) > self._max_depth:
             raise ConfigError(
-                f"{len(jobs):,} jobs can never fit in {self._queue.title}, "
+                f"{len(jobs):,} jobs can never fit in {self.queue.title}, "
                 f"whose max_depth is {self._max_depth:,}"
             )
         return jobs
@@ -193,7 +191,7 @@ class Producer:
     def _commit(
         self, jobs: Sequence[NewJob], term: tuple[str, int] | None = None, timeout: int = TIMEOUT
     ) -> InsertResult:
-        store, name = self._store, self._queue.name
+        store, name = self._store, self.queue.name
         store.ensure(JOBS)
         add = inserts.add(name, jobs, self._max_depth, term).announcing(store, name)
         size = sum([len(job.payload) for job in jobs])
@@ -203,7 +201,7 @@ class Producer:
     def _join(
         self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None
     ) -> Steps[InsertResult]:
-        store, name, max_depth = self._store, self._queue.name, self._max_depth
+        store, name, max_depth = self._store, self.queue.name, self._max_depth
         if max_depth is not None and store.engine != "sqlite" and commits_later(store, conn):
             # Apart from the caller's transaction, whose lock would stop every other producer.
             own = inserts.own_transaction()

@@ -1,30 +1,26 @@
 """A durable queue."""
 
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
 from types import MappingProxyType
 from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter
 from seawall.core.settings import Duration, Instance
 from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.policies import Retry
 from seawall.stores.base import Store
-from seawall.stores.sql import require_durable
-from seawall.work.jobs import records
 from seawall.work.jobs.claims import MAX_TASKS
 from seawall.work.jobs.new_job import NewJob, new_id
-from seawall.work.jobs.records import JobRecord, QueueStats
-from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
 from seawall.work.queues.permits import QueuePermits
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.runner import QueueRunner
-from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings, TaskSettings
-from seawall.work.queues.task import PreparedJob, Task
+from seawall.work.queues.settings import Name, QueueKeywords, TaskSettings
+from seawall.work.queues.task import PreparedJob, Task, Tasks
 from seawall.work.source import Runner, RunnerHost, Source
 
 P = ParamSpec("P")
@@ -42,26 +38,20 @@ class _Decorator(Protocol):
     def __call__(self, fn: Callable[P, R], /) -> Task[P, R, R]: ...
 
 
-class Queue(Emitter, Source):
+class Queue(BaseQueue, Source):
     """Jobs that wait in `store` until a worker has room for them. Each runs at least once.
 
     Queues with one name in one store are the same queue. Its limits are enforced by the processes
     that have them, so define it once, in a module that producers and workers both import.
     """
 
-    kind = "queue"
-
     def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
-        super().__init__(_NAME.check("the name of a queue", name))
-        if name.lower().startswith(WORKFLOW_PREFIX):
-            raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
-        self.store = require_durable(store, self.title)
-        self.settings = QueueSettings.build(self.title, settings)
+        super().__init__(name, store, **settings)
         self._tasks: dict[str, Task[Any, Any, Any]] = {}
         self._producer = Producer(self)
 
     @property
-    def tasks(self) -> Mapping[str, Task[Any, Any, Any]]:
+    def tasks(self) -> Tasks:
         """The tasks that this process knows, by name."""
         return MappingProxyType(self._tasks)
 
@@ -97,7 +87,7 @@ class Queue(Emitter, Source):
             raise ConfigError(f"{self.title} has {MAX_TASKS} tasks, the most that one can have")
         inherited = TaskSettings(retry=self.settings.retry, complete_by=self.settings.complete_by)
         own = TaskSettings.build(f"task {name!r}", settings, base=inherited)
-        self._tasks[name] = task = Task[Any, Any, Any](self, fn, name, own)
+        self._tasks[name] = task = Task[Any, Any, Any](self._producer, fn, name, own)
         return task
 
     def enqueue_many(
@@ -120,30 +110,6 @@ class Queue(Emitter, Source):
     def get(self, id: str) -> Job[Any]:
         """A handle on the job with this id. It does not ask the store."""
         return Job(self, _NAME.check("id", id))
-
-    def stats(self) -> QueueStats:
-        """The queue's depth, age and rates, across all processes."""
-        return records.stats_of(self.store, self.name)
-
-    def jobs(self, state: JobState | str, limit: int = 50) -> list[JobRecord]:
-        """Jobs in one state: waiting ones in the order they run, finished ones latest first."""
-        return records.list_jobs(self.store, self.name, state, limit)
-
-    def retry_dead(self, id: str | None = None) -> int:
-        """Give the dead job `id`, or every dead job, a fresh set of attempts. Gives how many."""
-        return records.retry_dead(self.store, self.name, id)
-
-    def pause(self) -> None:
-        """Have every worker stop starting jobs. Running ones finish, and `enqueue` still works."""
-        records.set_paused(self.store, self.name, True)
-
-    def resume(self) -> None:
-        """Undo `pause`."""
-        records.set_paused(self.store, self.name, False)
-
-    def purge(self, state: JobState | str) -> int:
-        """Delete the jobs in `state`, which may not be `running`. Gives how many."""
-        return records.purge(self.store, self.name, state)
 
     def _put(
         self,
@@ -173,7 +139,7 @@ class Queue(Emitter, Source):
             raise ConfigError(f"{self.title} has no task; import the module that defines them")
         functions = {f"{task._title} of {self.title}": task.fn for task in self._tasks.values()}
         host.executor.require_unique((self.store.description, self.store.namespace), functions)
-        return QueueRunner(self, host)
+        return QueueRunner(self, self._tasks, self._permits, host)
 
     def __repr__(self) -> str:
         return f"<Queue {self.name!r} in {self.store.description}>"

@@ -5,7 +5,6 @@ makes one commit for a whole round of jobs.
 """
 
 from collections import deque
-from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import nanos
@@ -15,15 +14,14 @@ from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
 from seawall.work.queues import events
 from seawall.work.queues.attempt import JobAttempts, PendingResult
-from seawall.work.queues.permits import PermitBuffer
+from seawall.work.queues.base import BaseQueue
+from seawall.work.queues.permits import PermitBuffer, QueuePermits
+from seawall.work.queues.task import Tasks
 from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import claims
 from seawall.work.storage.claims import States, Subscription
 from seawall.work.storage.operations import Batch, size_of
 from seawall.work.storage.sweeps import SweepResult
-
-if TYPE_CHECKING:
-    from seawall.work.queues.queue import Queue
 
 _MAX_REPORTED = 1000
 
@@ -31,16 +29,18 @@ _MAX_REPORTED = 1000
 class QueueRunner(Runner):
     """Starts a queue's claimed jobs, and records their settlements."""
 
-    def __init__(self, queue: "Queue", host: RunnerHost) -> None:
+    def __init__(
+        self, queue: BaseQueue, tasks: Tasks, permits: QueuePermits | None, host: RunnerHost
+    ) -> None:
         settings = queue.settings
         self.subscription = Subscription(
-            queue.name, list(queue.tasks), host.id, nanos(settings.lease), settings.max_running
+            queue.name, list(tasks), host.id, nanos(settings.lease), settings.max_running
         )
         self.retention = nanos(settings.retention)
         self._queue, self._host = queue, host
-        self._permits = None if queue._permits is None else PermitBuffer(queue._permits)
+        self._permits = None if permits is None else PermitBuffer(permits)
         self.must_look_first = self._permits is not None
-        self._attempts = JobAttempts(queue, host)
+        self._attempts = JobAttempts(queue, tasks, host)
         self._finished = self._attempts.finished
         #: Claims whose arguments were too large to come with them.
         self._unread: deque[Claim] = deque()

@@ -3,23 +3,21 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Args, Kwargs, Shape, shape_of
 from seawall.core.waits import Steps, block, wait
+from seawall.election import Term
 from seawall.work import hooks
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.payloads import InvalidPayload, encode
+from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
-from seawall.work.queues.producer import EnqueueOptions
+from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.settings import JobOptions, TaskSettings
-
-if TYPE_CHECKING:
-    from seawall.election import Term
-    from seawall.work.queues.queue import Queue
 
 P = ParamSpec("P")
 # What a call of the function gives, and what its job gives: they differ for a coroutine function.
@@ -30,7 +28,7 @@ R = TypeVar("R")
 class PreparedJob(NamedTuple):
     """A job that `Task.prepare` has checked, for `Queue.enqueue_many`."""
 
-    queue: "Queue"
+    queue: BaseQueue
     job: NewJob
 
 
@@ -38,10 +36,10 @@ class Task(Generic[P, C, R]):
     """A function under `@queue.task`. Calling it runs it here and now, like the plain function."""
 
     def __init__(
-        self, queue: "Queue", fn: Callable[P, C], name: str, settings: TaskSettings
+        self, producer: Producer, fn: Callable[P, C], name: str, settings: TaskSettings
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self.queue = queue
+        self.queue, self._producer = producer.queue, producer
         self.fn = fn
         self.name = name
         self.settings = settings
@@ -69,7 +67,7 @@ class Task(Generic[P, C, R]):
         expires: DurationLike | None = None,
         wait: DurationLike | None = None,
         conn: Any = None,
-        term: "Term | None" = None,
+        term: Term | None = None,
     ) -> Self:
         """This task, with options for the jobs that are enqueued through it.
 
@@ -93,7 +91,7 @@ class Task(Generic[P, C, R]):
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job that calls the function with these arguments. On return, it is on disk."""
         payload, metadata = self._payload(args, kwargs), self._metadata()
-        if self._is_plain and (job := self.queue._producer.put_plain(self.name, payload, metadata)):
+        if self._is_plain and (job := self._producer.put_plain(self.name, payload, metadata)):
             return job
         return block(self._put([self._with_options(payload, metadata)]))[0]
 
@@ -119,7 +117,7 @@ class Task(Generic[P, C, R]):
         return PreparedJob(self.queue, self._new_job(args, kwargs))
 
     def _put(self, jobs: Iterable[NewJob]) -> Steps[list[Job[R]]]:
-        return self.queue._producer.put(jobs, self._delivery)
+        return self._producer.put(jobs, self._delivery)
 
     def _new_jobs(self, calls: Iterable[Any]) -> Iterable[NewJob]:
         if isinstance(calls, str | bytes | dict):
@@ -180,3 +178,7 @@ class Task(Generic[P, C, R]):
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r} of {self.queue.title}>"
+
+
+#: The tasks of one queue, by name.
+Tasks: TypeAlias = Mapping[str, Task[Any, Any, Any]]

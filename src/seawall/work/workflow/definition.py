@@ -3,54 +3,34 @@
 import json
 import os
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from seawall.core.durations import MILLISECOND, DurationLike, nanos
-from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter
-from seawall.core.settings import Duration
+from seawall.core.durations import DurationLike
 from seawall.core.waits import Steps, block, wait
-from seawall.stores import leases
-from seawall.stores.base import Store
-from seawall.stores.sql import require_durable
 from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.payloads import encode
 from seawall.work.queues.settings import Name
 from seawall.work.source import Runner, RunnerHost, Source
-from seawall.work.storage.schema import SCHEMAS
+from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.plan_version import PlanVersion
 from seawall.work.workflow.queries import RunSummary, find_run, list_runs
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.scheduler import Scheduler
-from seawall.work.workflow.settings import StepKeywords, WorkflowKeywords, WorkflowSettings
-from seawall.work.workflow.steps import Builder, Step
+from seawall.work.workflow.settings import StepKeywords
+from seawall.work.workflow.steps import Step
 
 R = TypeVar("R")
 
 _NAME = Name()
-_DEADLINE = Duration(MILLISECOND)
 
 
-class Workflow(Emitter, Source):
+class Workflow(BaseWorkflow, Source):
     """A list of steps that ends with all of them done, all undone, or in front of a person.
 
     Declare the steps with `step`, `start` runs from any process, and give it to a `Worker`.
     """
-
-    kind = "workflow"
-
-    def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
-        super().__init__(name)
-        if ":" in _NAME.check("a workflow's name", name):
-            raise ConfigError(f"{self.title}: the name must not hold a colon")
-        self.store = require_durable(store, self.title)
-        self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
-        self.settings = WorkflowSettings.build(self.title, settings)
-        self._builder = Builder(self.title, self.settings)
 
     @overload
     def step(self, fn: Callable[[StepContext], R], /) -> Step[R]: ...
@@ -102,25 +82,6 @@ class Workflow(Emitter, Source):
     def runs(self, status: RunStatus | str | None = None, limit: int = 100) -> list[RunSummary]:
         """The newest runs, of any version."""
         return list_runs(self.store, workflow=self.name, status=status, limit=limit)
-
-    @cached_property
-    def plan_version(self) -> PlanVersion:
-        version, retention = self.settings.version, nanos(self.settings.retention)
-        return PlanVersion(self.store, self.name, version, self._builder.plan, retention)
-
-    def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
-        """The data of a run's first entry."""
-        data = {
-            "input": json.loads(encode(input, f"{self.title}: the input")),
-            "nonce": os.urandom(16).hex(),
-            "grace": nanos(self.settings.lease),
-        }
-        limit = (
-            self.settings.deadline if deadline is None else _DEADLINE.check("deadline", deadline)
-        )
-        if limit is not None:
-            data["deadline"] = nanos(limit)
-        return data
 
     def _start(
         self, input: Any, id: str | None, deadline: DurationLike | None, by: str | None, conn: Any

@@ -16,7 +16,6 @@ import time
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, nanos
@@ -29,6 +28,7 @@ from seawall.work.storage.claims import Subscription
 from seawall.work.storage.operations import MAX_JOBS, Batch, size_of
 from seawall.work.storage.runs import CHECKPOINT, JournalPage
 from seawall.work.workflow import checkpoints, journal
+from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import STEP
@@ -36,9 +36,6 @@ from seawall.work.workflow.journal import StoredRun
 from seawall.work.workflow.service import WorkflowService
 from seawall.work.workflow.state import RunState
 from seawall.work.workflow.step_executor import RunAgents, StepExecutor
-
-if TYPE_CHECKING:
-    from seawall.work.workflow.definition import Workflow
 
 # How soon a run with a long step hears of a cancellation, or of an approval for another step.
 _CHECK_INTERVAL = 500 * MILLISECOND
@@ -71,7 +68,7 @@ class _ClaimedRun:
 class Scheduler(Runner):
     """Runs one workflow for one worker."""
 
-    def __init__(self, workflow: "Workflow", host: RunnerHost) -> None:
+    def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
         self._host, self._clock = host, host.clock
         self._lease = nanos(workflow.settings.lease)
         tasks = (workflow.plan_version.plan.task,)
@@ -96,7 +93,7 @@ class Scheduler(Runner):
         self._offset = 0
         self._check_at = 0
         self._is_abandoned = self._is_closing = False
-        host.service(WorkflowService).add(workflow, workflow.plan_version, self, self._held)
+        host.service(WorkflowService).add(workflow, self, self._held)
 
     def spare(self) -> int:
         return self._crew.spare() + self._ending

@@ -5,7 +5,6 @@ from collections.abc import Container
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
-from seawall.core.events import Emitter
 from seawall.core.log import log
 from seawall.stores import leases
 from seawall.stores.sql import SqlStore
@@ -14,6 +13,7 @@ from seawall.work.storage import plans
 from seawall.work.storage.operations import Batch
 from seawall.work.storage.schema import RUNS
 from seawall.work.workflow import plan_version
+from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.plan_version import PlanVersion
 from seawall.work.workflow.supervisor import Supervisor
 
@@ -30,20 +30,18 @@ class WorkflowService:
 
     def __init__(self, store: SqlStore, worker: str) -> None:
         self._store, self._worker = store, worker
-        self._workflows: list[Emitter] = []
+        self._workflows: list[BaseWorkflow] = []
         self._held: list[Container[str]] = []
         self._unchecked: dict[PlanVersion, Runner] = {}
         self._served: list[PlanVersion] = []
         self._supervisor: Supervisor | None = None
         self._serve_at = 0
 
-    def add(
-        self, workflow: Emitter, listing: PlanVersion, runner: Runner, held: Container[str]
-    ) -> None:
+    def add(self, workflow: BaseWorkflow, runner: Runner, held: Container[str]) -> None:
         """`held` always has the jobs of the runs that `runner` drives."""
         self._held.append(held)
         self._workflows.append(workflow)
-        self._unchecked[listing] = runner
+        self._unchecked[workflow.plan_version] = runner
 
     def maintain(self) -> None:
         if SYSTEM_CLOCK.now() >= self._serve_at:

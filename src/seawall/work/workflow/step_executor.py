@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
-from typing import TYPE_CHECKING
 
 from seawall.core import classify
 from seawall.core.errors import StoreUnavailable
@@ -13,14 +12,12 @@ from seawall.core.threads.pool import BoundedThreadPool
 from seawall.work.source import RunnerHost
 from seawall.work.workflow import commands, journal
 from seawall.work.workflow.agent import CANCELLED, Agent, StepOutcome
+from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.decider import SLACK, Decision
 from seawall.work.workflow.dispatcher import announce
 from seawall.work.workflow.errors import RunNotFound
 from seawall.work.workflow.state import RunState
-
-if TYPE_CHECKING:
-    from seawall.work.workflow.definition import Workflow
 
 _RETRY_SECONDS = 0.25
 _REPORTERS = 4
@@ -29,9 +26,9 @@ _REPORTERS = 4
 class StepExecutor:
     """The agents of one workflow in one worker."""
 
-    def __init__(self, workflow: "Workflow", host: RunnerHost) -> None:
+    def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
         self.workflow, self.host, self.executor = workflow, host, host.executor
-        self.plan = workflow._builder.plan
+        self.plan = workflow.plan_version.plan
         most = workflow.settings.max_abandoned_steps
         self.group = self.executor.group(
             workflow.kind, workflow.name, most, wants_late_results=True

@@ -1,0 +1,52 @@
+"""The part of a queue that does not depend on its tasks."""
+
+from typing import Unpack
+
+from seawall.core.errors import ConfigError
+from seawall.core.events import Emitter
+from seawall.stores.base import Store
+from seawall.stores.sql import require_durable
+from seawall.work.jobs import records
+from seawall.work.jobs.records import JobRecord, QueueStats
+from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
+
+
+class BaseQueue(Emitter):
+    """A queue's name, store, settings and events, and the operations that manage its jobs.
+
+    `Queue` adds the tasks. Job handles, the producer and the runner need only this part.
+    """
+
+    kind = "queue"
+
+    def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
+        super().__init__(Name().check("the name of a queue", name))
+        if name.lower().startswith(WORKFLOW_PREFIX):
+            raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
+        self.store = require_durable(store, self.title)
+        self.settings = QueueSettings.build(self.title, settings)
+
+    def stats(self) -> QueueStats:
+        """Return the queue's depth, age and rates, across all processes."""
+        return records.stats_of(self.store, self.name)
+
+    def jobs(self, state: JobState | str, limit: int = 50) -> list[JobRecord]:
+        """List the jobs in `state`: waiting ones in running order, finished ones latest first."""
+        return records.list_jobs(self.store, self.name, state, limit)
+
+    def retry_dead(self, id: str | None = None) -> int:
+        """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""
+        return records.retry_dead(self.store, self.name, id)
+
+    def pause(self) -> None:
+        """Make every worker stop starting jobs. Running jobs finish, and `enqueue` still works."""
+        records.set_paused(self.store, self.name, True)
+
+    def resume(self) -> None:
+        """Let workers start jobs again after `pause`."""
+        records.set_paused(self.store, self.name, False)
+
+    def purge(self, state: JobState | str) -> int:
+        """Delete the jobs in `state`, which must not be `running`. Returns how many."""
+        return records.purge(self.store, self.name, state)

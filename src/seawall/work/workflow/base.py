@@ -1,0 +1,57 @@
+"""The part of a workflow that the scheduler and a rehearsal need."""
+
+import json
+import os
+from functools import cached_property
+from typing import Any, Unpack
+
+from seawall.core.durations import MILLISECOND, DurationLike, nanos
+from seawall.core.errors import ConfigError
+from seawall.core.events import Emitter
+from seawall.core.settings import Duration
+from seawall.stores import leases
+from seawall.stores.base import Store
+from seawall.stores.sql import require_durable
+from seawall.work.payloads import encode
+from seawall.work.queues.settings import Name
+from seawall.work.storage.schema import SCHEMAS
+from seawall.work.workflow.plan_version import PlanVersion
+from seawall.work.workflow.settings import WorkflowKeywords, WorkflowSettings
+from seawall.work.workflow.steps import Builder
+
+_DEADLINE = Duration(MILLISECOND)
+
+
+class BaseWorkflow(Emitter):
+    """A workflow's name, store, settings, events and plan. `Workflow` adds the user's methods."""
+
+    kind = "workflow"
+
+    def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
+        super().__init__(name)
+        if ":" in Name().check("a workflow's name", name):
+            raise ConfigError(f"{self.title}: the name must not hold a colon")
+        self.store = require_durable(store, self.title)
+        self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
+        self.settings = WorkflowSettings.build(self.title, settings)
+        self._builder = Builder(self.title, self.settings)
+
+    @cached_property
+    def plan_version(self) -> PlanVersion:
+        """The declared steps and their version. After the first use, no step can be added."""
+        version, retention = self.settings.version, nanos(self.settings.retention)
+        return PlanVersion(self.store, self.name, version, self._builder.plan, retention)
+
+    def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
+        """Return the data of a new run's `started` entry."""
+        data = {
+            "input": json.loads(encode(input, f"{self.title}: the input")),
+            "nonce": os.urandom(16).hex(),
+            "grace": nanos(self.settings.lease),
+        }
+        limit = (
+            self.settings.deadline if deadline is None else _DEADLINE.check("deadline", deadline)
+        )
+        if limit is not None:
+            data["deadline"] = nanos(limit)
+        return data
