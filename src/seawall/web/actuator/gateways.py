@@ -1,17 +1,13 @@
 """Carries requests and replies to and from ASGI and WSGI servers."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
-from http import HTTPStatus
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from seawall.core.waits import block, wait
 from seawall.web.actuator.messages import MAX_BODY_BYTES, HTTPError, Request, Responder, Stream
-
-Message: TypeAlias = MutableMapping[str, Any]
-Receive: TypeAlias = Callable[[], Awaitable[Message]]
-Send: TypeAlias = Callable[[Message], Awaitable[None]]
+from seawall.web.http import ASGIHead, Message, Receive, Send, WSGIHead, response_start, status_line
 
 _CUT_SHORT = "the body ended early"
 
@@ -66,22 +62,11 @@ async def serve_asgi(
     if scope["type"] != "http":
         await send({"type": "websocket.close"})
         return
-    prefix = scope.get("root_path", "").rstrip("/")
-    request = Request(
-        method=scope["method"],
-        prefix=prefix,
-        path=("/" + scope["path"].removeprefix(prefix + "/").lstrip("/")),
-        query=scope.get("query_string", b"").decode("latin-1"),
-        headers={k.decode("latin-1").lower(): v.decode("latin-1") for k, v in scope["headers"]},
-        client=(scope.get("client") or (None,))[0],
-        body=_AsgiBody(receive),
-        loop=loop,
-    )
+    request = Request(ASGIHead(scope), _AsgiBody(receive), loop)
     reply = await wait(respond(request))
     body = reply.body
     try:
-        headers = [(name.encode(), value.encode()) for name, value in reply.all_headers()]
-        await send({"type": "http.response.start", "status": reply.status, "headers": headers})
+        await send(response_start(reply.status, reply.all_headers()))
         if request.method != "HEAD" and not isinstance(body, bytes):
             await _relay(body, receive, send)
         whole = request.method != "HEAD" and isinstance(body, bytes)
@@ -117,30 +102,12 @@ class _BodyIterator:
 def serve_wsgi(
     respond: Responder, environ: WSGIEnvironment, start_response: StartResponse
 ) -> Iterable[bytes]:
-    request = Request(
-        method=environ["REQUEST_METHOD"],
-        prefix=_decoded(environ.get("SCRIPT_NAME", "")).rstrip("/"),
-        path=_decoded(environ.get("PATH_INFO", "")),
-        query=environ.get("QUERY_STRING", ""),
-        headers={
-            key.removeprefix("HTTP_").replace("_", "-").lower(): value
-            for key, value in environ.items()
-            if key.startswith(("HTTP_", "CONTENT_"))
-        },
-        client=environ.get("REMOTE_ADDR"),
-        body=_WsgiBody(environ),
-        loop=None,
-    )
+    request = Request(WSGIHead(environ), _WsgiBody(environ), loop=None)
     reply = block(respond(request))
-    start_response(f"{reply.status} {HTTPStatus(reply.status).phrase}", reply.all_headers())
+    start_response(status_line(reply.status), reply.all_headers())
     if isinstance(reply.body, bytes):
         return [] if request.method == "HEAD" else [reply.body]
     if request.method == "HEAD":
         reply.body.close()
         return []
     return _BodyIterator(reply.body)
-
-
-def _decoded(path: str) -> str:
-    """WSGI hands over the bytes of a path as Latin-1."""
-    return path.encode("latin-1").decode(errors="replace")

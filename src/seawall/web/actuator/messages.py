@@ -12,6 +12,7 @@ from urllib.parse import parse_qsl
 
 from seawall.core.waits import Steps, Wait
 from seawall.web.actuator.visibility import View, unfiltered
+from seawall.web.http import RequestHead
 
 MAX_BODY_BYTES = 16 * 1024
 
@@ -116,7 +117,6 @@ class HTTPError(Exception):
         self.reply = Response(_encode(content), "application/json", status, headers or {})
 
 
-@dataclass
 class Request:
     """`path` starts below the mount point, `prefix`, and the names of `headers` are in lower case.
 
@@ -124,20 +124,18 @@ class Request:
     application's event loop, if it is known, on which async checks run.
     """
 
-    method: str
-    prefix: str
-    path: str
-    query: str
-    headers: Mapping[str, str]
-    client: str | None
-    body: Wait
-    loop: AbstractEventLoop | None
-    #: Who asks, once they have been let in.
-    who: str | None = None
-    #: Whether they may act, and so may see everything.
-    may_act: bool = False
-    #: The JSON object of a POST, once it has been read.
-    fields: Mapping[str, Any] = field(default_factory=dict)
+    def __init__(self, head: RequestHead, body: Wait, loop: AbstractEventLoop | None) -> None:
+        self.method, self.prefix, self.query = head.method, head.prefix, head.query
+        # The router ignores repeated slashes at the start, so `authorize` must not see them.
+        self.path = "/" + head.path.lstrip("/")
+        self.headers, self.client = head.headers, head.peer
+        self.body, self.loop = body, loop
+        #: The caller's name, once the caller has been authenticated.
+        self.who: str | None = None
+        #: Whether the caller may change things. Such a caller may also see everything.
+        self.may_act = False
+        #: The JSON object in the body of a POST, after `read_fields`.
+        self.fields: Mapping[str, Any] = {}
 
     def parameter(self, name: str) -> str | None:
         return dict(parse_qsl(self.query[:4096])).get(name)

@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeAlias
 
@@ -10,15 +10,13 @@ from seawall.core.cancellation import cancel
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.waits import wait
 from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.web.http import ASGIHead, Message, Receive, Send, response_start
 from seawall.web.middleware.base import Middleware
 from seawall.web.middleware.permits import RequestPermits
 from seawall.web.middleware.problems import Problem
-from seawall.web.middleware.request import ASGIRequest, Incoming
+from seawall.web.middleware.request import Incoming
 from seawall.web.middleware.time_limit import await_start, deadline_of
 
-Message: TypeAlias = MutableMapping[str, Any]
-Receive: TypeAlias = Callable[[], Awaitable[Message]]
-Send: TypeAlias = Callable[[Message], Awaitable[None]]
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
 # The seconds that an application has to act on the disconnect which follows a 504.
@@ -36,7 +34,7 @@ class ASGIMiddleware(Middleware[App]):
         if scope["type"] != "http":
             await self.app(scope, receive, send)
             return
-        request = ASGIRequest(scope, self._proxies)
+        request = Incoming(ASGIHead(scope), self._proxies)
         plan = self._plan(request)
         permits = RequestPermits(plan)
         visit = _RequestCycle(self.app, scope, receive, send, permits)
@@ -80,10 +78,9 @@ class _RequestCycle:
 
     async def answer(self, problem: Problem) -> None:
         body, status, headers = problem
-        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
         if self._permits.upload_timed_out and self._scope.get("http_version", "1.1") < "2":
-            encoded.append((b"connection", b"close"))
-        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+            headers = {**headers, "connection": "close"}
+        await self._send(response_start(status, headers.items()))
         await self._send({"type": "http.response.body", "body": body})
         if self._work is not None and not self._work.done():
             # The client has its answer, and the server should still know of the work.

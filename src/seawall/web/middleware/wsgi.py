@@ -2,15 +2,15 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from http import HTTPStatus
 from typing import Any
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall.core.waits import block
 from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.web.http import WSGIHead, status_line
 from seawall.web.middleware.base import Middleware
 from seawall.web.middleware.permits import RequestPermits
-from seawall.web.middleware.request import Incoming, WSGIRequest
+from seawall.web.middleware.request import Incoming
 from seawall.web.middleware.threaded_response import ThreadedResponse
 from seawall.web.middleware.time_limit import deadline_of
 from seawall.web.middleware.upload import Upload
@@ -23,7 +23,7 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
     """
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        request = WSGIRequest(environ, self._proxies)
+        request = Incoming(WSGIHead(environ), self._proxies)
         plan = self._plan(request)
         permits = RequestPermits(plan)
         head = _DeferredHeaders(start_response, permits)
@@ -35,7 +35,7 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
             if head.is_sent or (problem := self._problem(request, permits, error)) is None:
                 raise
             body, status, headers = problem
-            start_response(f"{status} {HTTPStatus(status).phrase}", list(headers.items()))
+            start_response(status_line(status), list(headers.items()))
             return [body]
         return chunks
 
