@@ -12,16 +12,32 @@ if TYPE_CHECKING:
     from seawall.config.events import *
     from seawall.election.events import *
     from seawall.health.events import *
-    from seawall.policies.events import *
-    from seawall.policies.overload_events import *
+    from seawall.policies.adaptive.events import *
+    from seawall.policies.breaker.events import *
+    from seawall.policies.budget.events import *
+    from seawall.policies.bulkhead.events import *
+    from seawall.policies.chaos.events import *
+    from seawall.policies.hedge.events import *
+    from seawall.policies.last_good.events import *
+    from seawall.policies.limiter.events import *
+    from seawall.policies.retry.events import *
     from seawall.policies.shared.events import *
+    from seawall.policies.timelimiter.events import *
     from seawall.work.queues.events import *
     from seawall.work.workflow.events import *
 else:
     # In the order of the import layers, so that a policy's event does not load the stores.
     _MODULES = (
-        "policies.events",
-        "policies.overload_events",
+        "policies.adaptive.events",
+        "policies.breaker.events",
+        "policies.budget.events",
+        "policies.bulkhead.events",
+        "policies.chaos.events",
+        "policies.hedge.events",
+        "policies.last_good.events",
+        "policies.limiter.events",
+        "policies.retry.events",
+        "policies.timelimiter.events",
         "policies.shared.events",
         "config.events",
         "election.events",

@@ -11,8 +11,8 @@ import pytest
 import seawall
 from seawall import CircuitBreaker, ConfigError, Registry, Retry, events
 from seawall.config import policy_set
-from seawall.config.kinds import KINDS
 from seawall.core.settings import REQUIRED
+from seawall.policies.kinds import all_kinds
 from tests.support.calls import Script, record, types_of
 from tests.support.configs import config, listed, refusal
 
@@ -35,7 +35,7 @@ def required_settings(kind):
     return {name: "arguments" if name == "key" else 1 for name in required}
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", all_kinds(), ids=lambda kind: kind.name)
 def test_every_kind_has_an_accessor_and_a_decorator(kind):
     needed = required_settings(kind)
     registry = seawall.configure(config(**{kind.section: listed(a=needed)}))
@@ -43,11 +43,11 @@ def test_every_kind_has_an_accessor_and_a_decorator(kind):
     policy = getattr(registry, kind.name)("a")
 
     assert isinstance(policy, kind.policy)
-    if kind.guards:
+    if kind.is_layer:
         assert getattr(seawall, kind.name)("a").policies == (policy,)
 
 
-@pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
+@pytest.mark.parametrize("kind", all_kinds(), ids=lambda kind: kind.name)
 def test_what_describe_shows_loads_to_the_same_settings(kind):
     needed = required_settings(kind)
     first = Registry(config(**{kind.section: listed(a=needed)}))

@@ -5,8 +5,8 @@
 
 import re
 
+from seawall.policies.kinds import KINDS
 from seawall.telemetry import attempts, samples, store_stats
-from seawall.telemetry.kinds import KINDS
 from tests.support.doc_tables import ROOT
 
 PAGE = ROOT / "docs/operations/metrics.md"

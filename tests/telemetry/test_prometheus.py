@@ -8,9 +8,8 @@ from prometheus_client.openmetrics import exposition as openmetrics
 from prometheus_client.openmetrics import parser as strict
 
 import seawall
-from seawall.config.kinds import KINDS as CONFIGURABLE
+from seawall.policies.kinds import KINDS
 from seawall.telemetry import PrometheusCollector, samples
-from seawall.telemetry.kinds import KINDS
 from tests.support.actuator import Scrape, fail
 from tests.support.calls import Script
 from tests.support.tools import promtool_complaints
@@ -43,7 +42,7 @@ def test_every_kind_of_policy_is_in_the_table():
 
 def test_the_strict_openmetrics_parser_accepts_everything(registry, tmp_path):
     for name in ("b", 'a "b"\n\\ü'):
-        for kind in CONFIGURABLE:
+        for kind in KINDS.values():
             settings = {"tags": {"team.name": name}, **REQUIRED.get(kind.name, {})}
             registry.add(kind.policy(name, **settings))
     health, served = seawall.Health(), prometheus_client.CollectorRegistry()
@@ -69,7 +68,7 @@ def test_the_strict_openmetrics_parser_accepts_everything(registry, tmp_path):
 
 
 def test_promtool_accepts_every_kind_under_resilience4js_names(registry):
-    for kind in CONFIGURABLE:
+    for kind in KINDS.values():
         registry.add(kind.policy('a "b"\n\\ü', **REQUIRED.get(kind.name, {})))
     health = seawall.Health()
     health.add("db", lambda: False)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from seawall.config.entries import ConfigEntry
 from seawall.config.environment import read_environment, unread_variables
-from seawall.config.kinds import BUDGET, CHAOS, KINDS, ConfigKind
 from seawall.config.merge import ConfigBlock, MergedConfig
 from seawall.config.names import NameResolver
 from seawall.config.placeholders import Placeholders
@@ -24,7 +23,9 @@ from seawall.config.snapshots import no_settings
 from seawall.config.sources import SourceContents
 from seawall.config.values import UNSET, Converter
 from seawall.core.errors import ConfigError
+from seawall.core.kinds import PolicyKind
 from seawall.core.settings import REQUIRED, Integer, SettingSpec
+from seawall.policies.kinds import BUDGET, CHAOS
 
 _ORDER = SettingSpec("aspect_order", None, Integer(-(2**31), 2**31 - 1), "")
 # As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
@@ -62,7 +63,7 @@ class BlockValues:
 class InstanceConfig:
     """One policy as configured. With `problems` it cannot be built, and may lack `settings`."""
 
-    kind: ConfigKind
+    kind: PolicyKind
     name: str
     block: ConfigBlock
     values: Mapping[str, ConfigValue]
@@ -105,7 +106,7 @@ class Configuration:
         )
         self._converter = Converter(placeholders, names)
         self._general = [*reading.problems, *outline.problems]
-        self._common = {kind: self._bind_section(kind) for kind in KINDS}
+        self._common = {kind: self._bind_section(kind) for kind in self._sections}
         self._chaos_off = self._bind_chaos_switch(outline)
         self._levels = {block: self._bind(kind, block) for kind, block in self._blocks()}
         self._general += self._converter.warnings
@@ -142,24 +143,24 @@ class Configuration:
         """Whether a source says `seawall.chaos.enabled: false`."""
         return self._chaos_off is not None
 
-    def listed(self, kind: ConfigKind, name: str) -> InstanceConfig | None:
+    def listed(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
         """The instance of this name under `instances`."""
         found = self.instances.get((kind, name))
         return found or self.instances.get((kind, self._spellings.get(relaxed(name), "")))
 
-    def instance(self, kind: ConfigKind, name: str) -> InstanceConfig | None:
+    def instance(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
         """The listed instance, or one made from the config of its name or from the default."""
         if listed := self.listed(kind, name):
             return listed
         block = self._config(kind, name) or self._config(kind, "default")
         return self._inherit(kind, name, block) if block else None
 
-    def default(self, kind: ConfigKind) -> InstanceConfig | None:
+    def default(self, kind: PolicyKind) -> InstanceConfig | None:
         """What a name that is not listed would get."""
         block = self._config(kind, "default")
         return self._inherit(kind, "default", block) if block else None
 
-    def named_configs(self, kind: ConfigKind) -> Iterator[tuple[InstanceConfig, bool]]:
+    def named_configs(self, kind: PolicyKind) -> Iterator[tuple[InstanceConfig, bool]]:
         """Yields what the name of each config would get, and whether others inherit from it."""
         section = self._sections[kind]
         blocks = [*section.configs.values(), *section.instances.values()]
@@ -174,9 +175,11 @@ class Configuration:
         """The budget that a retry or hedge draws on."""
         return None if instance.budget is None else self.instances[BUDGET, instance.budget]
 
-    def order(self, kind: ConfigKind) -> tuple[float, float]:
+    def order(self, kind: PolicyKind) -> tuple[float, float]:
         """Sorts kinds from the outermost to the innermost."""
-        peers = [kind, *(each for each in KINDS if kind.role and each.role == kind.role)]
+        # A kind that was registered after the files were read has no section.
+        peers = [kind] if kind in self._common else []
+        peers += [each for each in self._common if kind.role and each.role == kind.role]
         given = [value for each in peers for value in self._common[each].values.values()]
         return given[0].value if given else kind.order, kind.order
 
@@ -216,12 +219,12 @@ class Configuration:
                 yield from (((kind, place, name), it) for name, it in level.values.items())
                 yield from (((kind, place, "tags", name), it) for name, it in level.tags.items())
 
-    def _blocks(self) -> Iterator[tuple[ConfigKind, ConfigBlock]]:
+    def _blocks(self) -> Iterator[tuple[PolicyKind, ConfigBlock]]:
         for kind, section in self._sections.items():
             for block in (*section.configs.values(), *section.instances.values()):
                 yield kind, block
 
-    def _bind_section(self, kind: ConfigKind) -> BlockValues:
+    def _bind_section(self, kind: PolicyKind) -> BlockValues:
         section, level = self._sections[kind], BlockValues()
         self._bind_tags(section.tags, level)
         if section.order is not None:
@@ -239,7 +242,7 @@ class Configuration:
                 return switch
         return None
 
-    def _bind(self, kind: ConfigKind, block: ConfigBlock) -> BlockValues:
+    def _bind(self, kind: PolicyKind, block: ConfigBlock) -> BlockValues:
         level = BlockValues(problems=list(block.problems))
         for option, written in block.options.items():
             self._bind_option(kind.options[option], written, level, block.ranks[option])
@@ -278,12 +281,12 @@ class Configuration:
             text = str(value).lower() if isinstance(value, bool) else str(value)
             level.tags[name] = ConfigValue("" if value is None else text, entry.key, entry.origin)
 
-    def _config(self, kind: ConfigKind, name: str) -> ConfigBlock | None:
-        configs = self._sections[kind].configs
+    def _config(self, kind: PolicyKind, name: str) -> ConfigBlock | None:
+        configs = self._sections[kind].configs if kind in self._sections else {}
         return configs.get(name) or configs.get(self._spellings.get(relaxed(name), ""))
 
     def _chain(
-        self, kind: ConfigKind, name: str, block: ConfigBlock
+        self, kind: PolicyKind, name: str, block: ConfigBlock
     ) -> tuple[list[BlockValues], list[ConfigProblem]]:
         """The levels from `block` up to `configs.default`, and what breaks the chain."""
         has_base = "base_config" in self._levels[block].values
@@ -296,7 +299,7 @@ class Configuration:
         return [self._levels[each] for each in chain], problems
 
     def _ancestry(
-        self, kind: ConfigKind, block: ConfigBlock, problems: list[ConfigProblem]
+        self, kind: PolicyKind, block: ConfigBlock, problems: list[ConfigProblem]
     ) -> list[ConfigBlock]:
         """`block` and the configs that its `baseConfig` leads to."""
         line = [block]
@@ -314,11 +317,11 @@ class Configuration:
         return line
 
     def _fault(
-        self, kind: ConfigKind, base: ConfigValue, line: list[ConfigBlock]
+        self, kind: PolicyKind, base: ConfigValue, line: list[ConfigBlock]
     ) -> tuple[str, str]:
         parent = self._config(kind, base.value)
         if parent is None:
-            configs = self._sections[kind].configs
+            configs = self._sections[kind].configs if kind in self._sections else {}
             near = nearest(base.value, islice(configs, 50))
             fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
             return f"there is no config named {self._levels[line[-1]].written_base!r}", fix
@@ -327,7 +330,7 @@ class Configuration:
         cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
         return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
 
-    def _inherit(self, kind: ConfigKind, name: str, block: ConfigBlock) -> InstanceConfig:
+    def _inherit(self, kind: PolicyKind, name: str, block: ConfigBlock) -> InstanceConfig:
         levels, problems = self._chain(kind, name, block)
         values: dict[str, ConfigValue] = {}
         tags = dict(self._common[kind].tags)
@@ -341,7 +344,7 @@ class Configuration:
         if tags:
             texts = {tag: each.value for tag, each in tags.items()}
             values["tags"] = next(reversed(tags.values()))._replace(value=texts)
-        budget = self._budget_name(name, values, problems) if "budget" in kind.settings else None
+        budget = self._budget_name(name, values, problems) if kind.uses_budget else None
         settings = None
         absent = [each for each in kind.settings.values() if each.default is REQUIRED]
         absent = [each for each in absent if each.name not in values]
@@ -384,8 +387,8 @@ class Configuration:
                 yield ConfigProblem(block.origin, block.key, message, fix, "warning")
 
 
-def _keywords(kind: ConfigKind, values: Mapping[str, ConfigValue]) -> dict[str, Any]:
-    settings = kind.settings.keys() - {"budget"}
+def _keywords(kind: PolicyKind, values: Mapping[str, ConfigValue]) -> dict[str, Any]:
+    settings = kind.settings.keys() - ({"budget"} if kind.uses_budget else set())
     given = {name: each.value for name, each in values.items() if name in settings}
     return {**dict.fromkeys(settings & BACKOFF_FLAGS, False), **given}
 

@@ -10,8 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from seawall.config.entries import ConfigEntry, Document
 from seawall.config.files import parse
-from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, ROOTS, ConfigKind
+from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import ConfigProblem, Origin, relaxed
+from seawall.core.kinds import PolicyKind
+from seawall.policies.kinds import BY_SECTION, CHAOS
 
 JSON_ORIGIN = Origin("environment variable SPRING_APPLICATION_JSON")
 
@@ -112,7 +114,7 @@ def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ..
             yield *start, section, f"[{name}]" if "." in name else name, *_setting(rest[cut:])
 
 
-def _end_of_name(kind: ConfigKind, words: Sequence[str], known: Mapping[str, list[str]]) -> int:
+def _end_of_name(kind: PolicyKind, words: Sequence[str], known: Mapping[str, list[str]]) -> int:
     cuts = range(1, len(words))
     after_a_name = [cut for cut in cuts if "".join(words[:cut]) in known]
     before_a_key = [cut for cut in cuts if _setting(words[cut:])[0] in kind.keys]

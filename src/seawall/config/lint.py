@@ -76,7 +76,7 @@ def unused_budgets(
     """Warnings about the budgets among `instances` that no instance or config draws on."""
     used = {each.budget for each in (*instances, *configs)}
     for each in instances:
-        if not each.kind.guards and each.name not in used:
+        if not each.kind.is_layer and each.name not in used:
             message = f"no retry or hedge draws on {each.title}"
             yield _warning(each, "", message, f"Add budget: {each.name} to them.")
 

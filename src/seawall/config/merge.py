@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from seawall.config.entries import ConfigEntry, Document, DuplicateKey, duplicate, segments
-from seawall.config.kinds import BY_SECTION, CHAOS, INSTANCE_SECTIONS, KINDS, ConfigKind
+from seawall.config.kinds import INSTANCE_SECTIONS
 from seawall.config.problems import ConfigProblem, Origin, camel, nearest, relaxed
+from seawall.core.kinds import PolicyKind
+from seawall.policies.kinds import BY_SECTION, CHAOS, all_kinds
 
 # Parts of Resilience4j that configure the JVM.
 _OTHER_MODULES = ("micrometer", "scheduled")
 _GROUPS = (*INSTANCE_SECTIONS, "configs")
-_ASTRAY = re.compile(
-    rf"(?:^|\.)({'|'.join(kind.section for kind in KINDS)})\.(?:{'|'.join(_GROUPS)})\.", re.I
-)
 
 # What was written for one option, by whatever follows it in the key: a list index, or nothing.
 Written: TypeAlias = dict[tuple[str, ...], ConfigEntry]
@@ -48,7 +47,9 @@ class MergedConfig:
     """The merged documents. `problems` are those that belong to no one instance."""
 
     def __init__(self) -> None:
-        self.sections = {kind: Section() for kind in KINDS}
+        self.sections = {kind: Section() for kind in all_kinds()}
+        sections, groups = "|".join(kind.section for kind in self.sections), "|".join(_GROUPS)
+        self._outside_root = re.compile(rf"(?:^|\.)({sections})\.(?:{groups})\.", re.I)
         self.problems: list[ConfigProblem] = []
         # Every `chaos.enabled`, since a later one does not undo a `false`.
         self.chaos_switches: list[ConfigEntry] = []
@@ -68,7 +69,7 @@ class MergedConfig:
                 self.problems.append(duplicate(entry, entry.value.line))
             elif entry.is_ours:
                 self._place(entry)
-            elif astray := _ASTRAY.search(entry.key):
+            elif astray := self._outside_root.search(entry.key):
                 message = "it looks like a policy's setting, but is not under resilience4j"
                 fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
                 self._note(entry, (entry.key[: astray.end()],), message, fix, warning=True)
@@ -94,17 +95,18 @@ class MergedConfig:
     def _place_outside_a_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
         if relaxed(parts[1]) in _OTHER_MODULES:
             return
-        sections = [kind.section for kind in KINDS]
+        sections = [kind.section for kind in all_kinds()]
         near = nearest(parts[1], sections)
         fix = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(sections)}."
+        fix += "" if near else " If the kind is your own, import its module first."
         # Applications keep keys of their own under the root, and those are none of our business.
         words = [relaxed(part) for part in parts[1:]]
         is_a_policy = bool(near) or any(word in _GROUPS for word in words)
-        is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in KINDS)
+        is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in all_kinds())
         message = f"{parts[1]!r} is not a kind of policy"
         self._note(entry, parts[:2], message, fix, warning=not is_a_policy)
 
-    def _place_in_section(self, entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> None:
+    def _place_in_section(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
         section, word = self.sections[kind], relaxed(parts[2])
         if word in _GROUPS and len(parts) > 3:
             self._place_in_block(entry, parts, kind)
@@ -130,7 +132,7 @@ class MergedConfig:
                 fix = f"A level is missing: write {start}.{group}.{'.'.join(parts[2:])}."
             self._note(entry, parts[:3], f"{parts[2]!r} cannot stand directly under {start}", fix)
 
-    def _place_in_block(self, entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> None:
+    def _place_in_block(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
         end = _end_of_name(entry, parts, kind)
         name, rest = ".".join(parts[3:end]), parts[end:]
         section = self.sections[kind]
@@ -187,11 +189,11 @@ class MergedConfig:
             self.problems.append(problem)
 
 
-def aspect_order_keys(kind: ConfigKind) -> tuple[str, ...]:
+def aspect_order_keys(kind: PolicyKind) -> tuple[str, ...]:
     return "aspectorder", f"{relaxed(kind.name)}aspectorder", f"{kind.role}aspectorder"
 
 
-def _end_of_name(entry: ConfigEntry, parts: list[str], kind: ConfigKind) -> int:
+def _end_of_name(entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> int:
     """A name is one part, unless it was written as a key of its own, like `api.example.com:`."""
     seen = 0
     for key in entry.path:
@@ -214,15 +216,15 @@ def _is_empty(entry: ConfigEntry) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _advice(kind: ConfigKind, word: str) -> str:
-    for mistaken, advice in kind.mistaken.items():
+def _advice(kind: PolicyKind, word: str) -> str:
+    for mistaken, advice in kind.key_hints.items():
         if relaxed(mistaken) == word:
             return advice
     if near := nearest(word, [camel(name) for name in kind.options]):
         guess = f"Did you mean {near[0]}?"
     else:
         guess = "Remove it."
-    others = [other.section for other in KINDS if other.keys.get(word)]
+    others = [other.section for other in all_kinds() if other.keys.get(word)]
     if not others:
         return guess
     belongs = f"It belongs under {' or '.join(others)}."

@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
-from seawall.config.kinds import ConfigKind, kind_of
 from seawall.config.policy_set import PolicySet
 from seawall.core.errors import ConfigError
 from seawall.core.guard import Guard
+from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
 from seawall.core.shapes import Fn, Shape, shape_of
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
+from seawall.policies.kinds import kind_of
 from seawall.policies.pipeline import LateBoundPipeline
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def checked_name(name: object) -> str:
     return name
 
 
-def _checked_kinds(kinds: KindsLike) -> list[ConfigKind]:
+def _checked_kinds(kinds: KindsLike) -> list[PolicyKind]:
     given = [kinds] if isinstance(kinds, str | type) else list(kinds)
     if not given:
         raise ConfigError("kinds is empty, so nothing would guard the function")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from seawall.config.events import PolicyAdded
 from seawall.core.clock import Clock
 from seawall.policies import CircuitBreaker
-from seawall.policies.events import CircuitBreakerStateTransition
+from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.overrides.controller import Overrides
 
 if TYPE_CHECKING:

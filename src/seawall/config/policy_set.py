@@ -4,18 +4,19 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.config.configuration import BACKOFF_FLAGS, Configuration, InstanceConfig
-from seawall.config.kinds import BUDGET, KINDS, ConfigKind
 from seawall.config.problems import ConfigProblem, invalid, listing, nearest
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
+from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
 from seawall.policies import Chaos
 from seawall.policies.breaker.override_state import built_by_registry
+from seawall.policies.kinds import BUDGET, all_kinds
 
 if TYPE_CHECKING:
     from seawall.stores import Store
 
-Key: TypeAlias = tuple[ConfigKind, str]
+Key: TypeAlias = tuple[PolicyKind, str]
 
 # Names that come from requests would otherwise fill the memory.
 MAX_ON_DEMAND = 10_000
@@ -68,7 +69,7 @@ class PolicySet:
                 updates.append((self.policies[key], {"budget": self._budget_of(new)}))
         return [(policy, changes) for policy, changes in updates if changes]
 
-    def get(self, kind: ConfigKind, name: str) -> Policy[Any]:
+    def get(self, kind: PolicyKind, name: str) -> Policy[Any]:
         """The policy, built from a config if it is not listed."""
         if (policy := self.policies.get((kind, name))) is not None:
             return policy
@@ -98,15 +99,15 @@ class PolicySet:
         if self.built_from.pop(key, None) is not None:
             self._on_demand -= 1
 
-    def chain(self, name: str, kinds: Sequence[ConfigKind] | None) -> list[Policy[Any]]:
+    def chain(self, name: str, kinds: Sequence[PolicyKind] | None) -> list[Policy[Any]]:
         """The policies that guard `name`, outermost first."""
         if kinds is None:
-            kinds = one_per_role([kind for kind in KINDS if self._lists(kind, name)])
+            kinds = one_per_role([kind for kind in all_kinds() if self._lists(kind, name)])
             if not kinds:
-                raise self.unknown_name_error(name, KINDS)
+                raise self.unknown_name_error(name, all_kinds())
         return [self.get(kind, name) for kind in sorted(kinds, key=self.configuration.order)]
 
-    def _lists(self, kind: ConfigKind, name: str) -> bool:
+    def _lists(self, kind: PolicyKind, name: str) -> bool:
         was_added = (kind, name) in self.policies and (kind, name) not in self.built_from
         return was_added or self.configuration.listed(kind, name) is not None
 
@@ -143,7 +144,7 @@ class PolicySet:
         self.policies[key] = policy
         self._on_demand += key not in self.configuration.instances
 
-    def unknown_name_error(self, name: str, kinds: Sequence[ConfigKind]) -> ConfigError:
+    def unknown_name_error(self, name: str, kinds: Sequence[PolicyKind]) -> ConfigError:
         keys = [*self.configuration.instances, *self.policies]
         names = list(dict.fromkeys(each for kind, each in keys if kind in kinds))
         if len(kinds) == 1:
@@ -153,7 +154,7 @@ class PolicySet:
             )
             if "default" in names:
                 message += " An instance named 'default' is not inherited; move it under configs."
-            if others := [each.label for each in KINDS if self._lists(each, name)]:
+            if others := [each.label for each in all_kinds() if self._lists(each, name)]:
                 message += f" The name has a {' and a '.join(others)}."
         else:
             message = f"no kind of policy lists {name!r} under instances."
@@ -165,10 +166,10 @@ class PolicySet:
         return ConfigError(message)
 
 
-def one_per_role(kinds: Sequence[ConfigKind]) -> list[ConfigKind]:
+def one_per_role(kinds: Sequence[PolicyKind]) -> list[PolicyKind]:
     """The layers among `kinds`. An earlier one may stand in for another, as for the pool."""
     first = {kind.role or kind.name: kind for kind in reversed(kinds)}
-    return [kind for kind in kinds if kind.guards and kind in first.values()]
+    return [kind for kind in kinds if kind.is_layer and kind in first.values()]
 
 
 def _difference(policy: Policy[Any], old: InstanceConfig, new: InstanceConfig) -> dict[str, Any]:

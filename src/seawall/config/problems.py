@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from seawall.core.errors import ConfigError
+from seawall.core.settings import relaxed as relaxed
 
 _MAX_IN_A_MESSAGE = 20
 
@@ -63,11 +64,6 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
-
-
-def relaxed(name: str) -> str:
-    """What the camel, kebab, snake and upper-case spellings of a name have in common."""
-    return name.replace("-", "").replace("_", "").replace(".", "").lower()
 
 
 def camel(name: str) -> str:

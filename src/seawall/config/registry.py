@@ -16,7 +16,6 @@ from seawall.config.events import (
     PolicyRemoved,
 )
 from seawall.config.gc_pause import collector_paused
-from seawall.config.kinds import KINDS, kind_of
 from seawall.config.named_pipeline import KindsLike, NamedPipeline, checked_name
 from seawall.config.names import NameResolver
 from seawall.config.policy_set import PolicySet
@@ -34,6 +33,7 @@ from seawall.core.policy import Policy
 from seawall.core.settings import Instance
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
+from seawall.policies.kinds import all_kinds, kind_of
 
 if TYPE_CHECKING:
     from seawall.policies.overrides.controller import Overrides
@@ -96,7 +96,7 @@ class Registry(Accessors, Emitter):
     def policies(self, kind: str | None = None) -> list[Policy[Any]]: ...
     def policies(self, kind: type[Policy[Any]] | str | None = None) -> list[Any]:
         """Every policy that the registry holds, or those of one kind, by kind and then by name."""
-        wanted = KINDS if kind is None else (kind_of(kind),)
+        wanted = all_kinds() if kind is None else (kind_of(kind),)
         with self.lock:
             held = [each for each in self._contents.policies.items() if each[0][0] in wanted]
         held.sort(key=lambda each: (wanted.index(each[0][0]), each[0][1]))

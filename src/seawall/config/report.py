@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from seawall.config.configuration import Configuration, InstanceConfig
-from seawall.config.kinds import KINDS, ConfigKind
 from seawall.config.lint import advise_on, advise_on_chain, unused_budgets
 from seawall.config.names import NameResolver
 from seawall.config.policy_set import one_per_role
@@ -13,6 +12,8 @@ from seawall.config.problems import ConfigProblem, Origin
 from seawall.config.sources import Source, Sources
 from seawall.config.values import plain
 from seawall.config.worst_case import worst_case
+from seawall.core.kinds import PolicyKind
+from seawall.policies.kinds import all_kinds
 
 
 def report(
@@ -23,8 +24,8 @@ def report(
     """Read the sources as a registry would, but build nothing and stop at no problem."""
     configuration = Configuration(Sources(sources, profiles).read(), NameResolver(names))
     instances = list(configuration.instances.values())
-    defaults = [each for kind in KINDS if (each := configuration.default(kind))]
-    configs = [each for kind in KINDS for each in configuration.named_configs(kind)]
+    defaults = [each for kind in all_kinds() if (each := configuration.default(kind))]
+    configs = [each for kind in all_kinds() for each in configuration.named_configs(kind)]
     chains = _chains(configuration)
     problems = configuration.problems
     for instance in (*instances, *defaults):
@@ -50,7 +51,7 @@ def report(
 
 
 def _chains(configuration: Configuration) -> dict[str, list[InstanceConfig]]:
-    kinds: dict[str, list[ConfigKind]] = {}
+    kinds: dict[str, list[PolicyKind]] = {}
     for kind, name in configuration.instances:
         kinds.setdefault(name, []).append(kind)
     return {

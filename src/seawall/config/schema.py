@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from seawall.config.kinds import CHAOS, INSTANCE_SECTIONS, KINDS, ROOTS, WITHOUT_EFFECT, ConfigKind
+from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import camel
 from seawall.config.values import plain
 from seawall.core import settings as rules
+from seawall.core.kinds import WITHOUT_EFFECT, PolicyKind
 from seawall.core.settings import REQUIRED, SettingSpec, Validator
+from seawall.policies.kinds import CHAOS, all_kinds
 
 Schema = dict[str, Any]
 
@@ -19,7 +21,7 @@ def json_schema() -> Schema:
     """Allows the rest of a Spring file, and keys with dots, without looking into them."""
     definitions: Schema = {}
     sections: Schema = {}
-    for kind in KINDS:
+    for kind in all_kinds():
         definitions[kind.name] = _section(kind)
         definitions[f"{kind.name}_settings"] = _settings(kind)
         for name in (kind.section, *_spellings(kind.name)):
@@ -35,7 +37,7 @@ def json_schema() -> Schema:
     }
 
 
-def _section(kind: ConfigKind) -> Schema:
+def _section(kind: PolicyKind) -> Schema:
     by_name = {
         "type": ["object", "null"],
         "additionalProperties": {"$ref": f"#/definitions/{kind.name}_settings"},
@@ -55,7 +57,7 @@ def _section(kind: ConfigKind) -> Schema:
     )
 
 
-def _settings(kind: ConfigKind) -> Schema:
+def _settings(kind: PolicyKind) -> Schema:
     described: Schema = {name: {"description": "Has no effect here."} for name in WITHOUT_EFFECT}
     for old, (now, *_) in kind.old_names.items():
         described[old] = _setting(kind.options[now]) | {"description": f"Now {camel(now)}."}

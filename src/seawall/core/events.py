@@ -38,9 +38,6 @@ Unsubscribe: TypeAlias = Callable[[], None]
 _LISTENER = Function("event")
 _CLOCK = Instance(Clock)
 
-_MAX_QUEUED_EVENTS = 1000
-# After this many queued events a caller hands the rest to a thread, so that its own call returns.
-_MAX_DELIVERIES_PER_CALLER = 32
 _LOG_THROTTLE = Throttle(per_minute=5)
 
 
@@ -64,6 +61,10 @@ class Emitter:
     )
 
     kind: ClassVar[str]
+    #: When more events than this wait for a slow listener, the oldest are dropped.
+    max_queued_events: ClassVar[int] = 1000
+    #: After this many events a caller leaves the rest to a thread, so that its own call returns.
+    max_deliveries_per_caller: ClassVar[int] = 32
 
     def __init__(self, name: str, clock: Clock | None = None) -> None:
         if not isinstance(name, str) or not name:
@@ -135,14 +136,19 @@ class Emitter:
         """Queue a change of state for `deliver_events`. Call it under the lock."""
         event = event_type(self.name, self.clock.wall() / SECOND, *fields)
         if self._queued_events is None:
-            self._queued_events = deque(maxlen=_MAX_QUEUED_EVENTS)
+            self._queued_events = deque(maxlen=self.max_queued_events)
         self._queued_events.append((event, copy_context()))
+
+    @property
+    def has_queued_events(self) -> bool:
+        """Whether an event is queued or is being delivered."""
+        return self._queued_events is not None
 
     def deliver_events(self) -> None:
         """Publish the queued events, unless a thread is doing so. Never call under the lock."""
         if (queued := self._queued_events) is None:
             return
-        if len(queued) == _MAX_QUEUED_EVENTS and _LOG_THROTTLE.admit(self.title) is not None:
+        if len(queued) == self.max_queued_events and _LOG_THROTTLE.admit(self.title) is not None:
             log.error("a listener of %s hangs or is slow, so events are dropped", self.title)
         with self.lock:
             if self._is_delivering:
@@ -162,7 +168,7 @@ class Emitter:
     def _publish_queued(self) -> bool:
         """Publish a batch. Returns whether the queue is empty, which ends this thread's turn."""
         try:
-            for _ in range(_MAX_DELIVERIES_PER_CALLER):
+            for _ in range(self.max_deliveries_per_caller):
                 with self.lock:
                     if not self._queued_events:
                         self._queued_events, self._is_delivering = None, False

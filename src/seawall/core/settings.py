@@ -124,13 +124,14 @@ class Choice(Validator):
     def parse(self, value: Any) -> Enum:
         _require(isinstance(value, str))
         for member in self.members:
-            if _relaxed(member.name) == _relaxed(value):
+            if relaxed(member.name) == relaxed(value.strip()):
                 return member
         raise ValueError
 
 
-def _relaxed(name: str) -> str:
-    return name.strip().replace("-", "").replace("_", "").lower()
+def relaxed(name: str) -> str:
+    """Return what the camel, kebab, snake and upper-case spellings of a name have in common."""
+    return name.replace("-", "").replace("_", "").replace(".", "").lower()
 
 
 class Exceptions(Validator):

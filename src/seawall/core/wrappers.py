@@ -24,9 +24,11 @@ class Repeater(Protocol):
 
     # While this is set, a first attempt that returns only has to tick it.
     @property
-    def _shortcut(self) -> Tally | None: ...
+    def success_counter(self) -> Tally | None: ...
 
-    def _after_first(self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs) -> object | None:
+    def after_first_error(
+        self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
+    ) -> object | None:
         """What the retry's link takes, as a fourth argument, to go on; or `None` to give up."""
 
 
@@ -62,7 +64,7 @@ def plain_wrapper(fn: Fn, route: ChainRef) -> Fn:
         try:
             if (
                 (retry := plan.retry) is not None
-                and (shortcut := retry._shortcut) is not None
+                and (shortcut := retry.success_counter) is not None
                 and not RUNNING
             ):
                 try:
@@ -73,7 +75,7 @@ def plain_wrapper(fn: Fn, route: ChainRef) -> Fn:
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result)
                 except Exception as error:
-                    if (series := retry._after_first(fn, error, args, kwargs)) is None:
+                    if (series := retry.after_first_error(fn, error, args, kwargs)) is None:
                         raise
                 else:
                     next(shortcut)
@@ -131,7 +133,7 @@ def async_wrapper(fn: Fn, route: ChainRef) -> Fn:
                 return result
             if (
                 (retry := plan.retry) is not None
-                and (shortcut := retry._shortcut) is not None
+                and (shortcut := retry.success_counter) is not None
                 and not RUNNING
             ):
                 try:
@@ -167,7 +169,7 @@ def async_wrapper(fn: Fn, route: ChainRef) -> Fn:
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result, awaited=True)
                 except Exception as error:
-                    if (series := retry._after_first(fn, error, args, kwargs)) is None:
+                    if (series := retry.after_first_error(fn, error, args, kwargs)) is None:
                         raise
                 else:
                     next(shortcut)

@@ -6,9 +6,9 @@ from seawall.policies.adaptive.priorities import Priority, priority
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.settings import SlidingWindowType
 from seawall.policies.breaker.state import State
-from seawall.policies.budget import RetryBudget
-from seawall.policies.bulkhead import Bulkhead
-from seawall.policies.chaos import Chaos, InjectedFault
+from seawall.policies.budget.policy import RetryBudget
+from seawall.policies.bulkhead.policy import Bulkhead
+from seawall.policies.chaos.policy import Chaos, InjectedFault
 from seawall.policies.fallback import Fallback
 from seawall.policies.hedge.policy import Hedge
 from seawall.policies.last_good import LastGood
@@ -19,7 +19,7 @@ from seawall.policies.retry.attempts import Attempt
 from seawall.policies.retry.policy import Retry
 from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.standard import standard
-from seawall.policies.thread_pool import ThreadPoolBulkhead
+from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 __all__ = [

@@ -5,9 +5,9 @@ from seawall.core.guard import Guard
 from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.state import State
-from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.bulkhead.policy import Bulkhead
 from seawall.policies.limiter.quota import Quota
-from seawall.policies.thread_pool import ThreadPoolBulkhead
+from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
 
 
 def is_idle(layer: Guard, unused_for: int) -> bool:

@@ -12,7 +12,7 @@ from seawall.core.policy import Policy
 from seawall.core.settings import Boolean, Duration, Integer
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.settings import CircuitBreakerKeywords
-from seawall.policies.budget import RetryBudget
+from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.fallback import FallbackLike
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.retry.outcomes import close_response

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from seawall.config.configuration import Configuration, InstanceConfig
-from seawall.config.kinds import KINDS
 from seawall.config.names import NameResolver
 from seawall.config.policy_set import PolicySet, one_per_role
 from seawall.config.problems import invalid
@@ -14,6 +13,7 @@ from seawall.core.durations import MAX_DURATION, SECOND
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
 from seawall.policies import Bulkhead, LastGood, Pipeline, ThreadPoolBulkhead
+from seawall.policies.kinds import all_kinds
 from seawall.simulation.dependency import DependencyFailure
 
 # The lists that say which errors a policy acts on. Any of them is taken to cover the dependency's.
@@ -38,10 +38,10 @@ class Configured:
         )
         if configuration.fatal:
             raise invalid(*configuration.fatal)
-        kinds = one_per_role([kind for kind in KINDS if configuration.listed(kind, name)])
+        kinds = one_per_role([kind for kind in all_kinds() if configuration.listed(kind, name)])
         kinds = sorted(kinds, key=configuration.order)
         if not kinds:
-            raise PolicySet(configuration, None, SYSTEM_CLOCK).unknown_name_error(name, KINDS)
+            raise PolicySet(configuration, None, SYSTEM_CLOCK).unknown_name_error(name, all_kinds())
         self._chain = [each for kind in kinds if (each := configuration.listed(kind, name))]
         self.notes = [note for instance in self._chain for note in _notes_on(instance)]
         self._clock: Clock | None = None

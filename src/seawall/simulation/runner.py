@@ -18,9 +18,9 @@ from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Integer
 from seawall.policies import AdaptiveBulkhead, CircuitBreaker, LastGood
+from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.breaker.state import State
-from seawall.policies.events import CircuitBreakerStateTransition
-from seawall.policies.overload_events import LastGoodServed
+from seawall.policies.last_good.events import LastGoodServed
 from seawall.simulation.dependency import Dependency
 from seawall.simulation.loop import VirtualClock, VirtualLoop
 from seawall.simulation.report import Outcome, Report, Slice

@@ -10,10 +10,11 @@ from typing import Any, Self
 from seawall.config import Registry
 from seawall.core.events import Event
 from seawall.core.extras import needs_extra
+from seawall.core.kinds import PolicyKind
+from seawall.core.measures import Aggregation
 from seawall.stores import Store
 from seawall.telemetry import attempts, samples, store_stats
-from seawall.telemetry.kinds import KINDS, event_types
-from seawall.telemetry.measures import Aggregation
+from seawall.telemetry.kinds import for_each_kind, subscribe_to_policies
 from seawall.telemetry.sources import MetricSources
 from seawall.work import hooks
 from seawall.work.execution import worker_statuses
@@ -43,19 +44,16 @@ class OpenTelemetry:
         self._tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
         self._collecting = threading.Lock()
         self._unread: dict[str, list[metrics.Observation]] = {}
-        meter = metrics.get_meter("seawall", meter_provider=meter_provider)
-        for name, (doc, is_counter) in _INSTRUMENTS.items():
-            dotted = name.removesuffix("_total").replace("_", ".")
-            callbacks = [partial(self._observe, name)]
-            unit = (
-                "s" if name.removesuffix("_sum").removesuffix("_max").endswith("_seconds") else ""
-            )
-            if is_counter:
-                meter.create_observable_counter(dotted, callbacks, unit, doc)
-            else:
-                meter.create_observable_gauge(dotted, callbacks, unit, doc)
+        self._meter = metrics.get_meter("seawall", meter_provider=meter_provider)
+        self._instruments: list[str] = []
+        for name, doc in attempts.METRICS.items():
+            self._add_instrument(name, doc, is_counter=True)
+        for gauge in (*samples.GAUGES, *store_stats.GAUGES):
+            self._add_instrument(gauge.name, gauge.doc, is_counter=False)
+        registry = self._sources.observer.registry
         self._undo = [
-            self._sources.observer.registry.subscribe(_add_to_span, *event_types(routine=False)),
+            for_each_kind(registry, self._add_kind),
+            subscribe_to_policies(registry, _add_to_span, routine=False),
             hooks.install(_carry_context, self._span_around),
         ]
 
@@ -71,13 +69,29 @@ class OpenTelemetry:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _add_kind(self, kind: PolicyKind) -> None:
+        for measure in kind.measures:
+            if measure.metric and (name := kind.metric_name(measure)) not in self._instruments:
+                is_counter = measure.aggregation is Aggregation.COUNTER
+                self._add_instrument(name, measure.doc, is_counter=is_counter)
+
+    def _add_instrument(self, name: str, doc: str, *, is_counter: bool) -> None:
+        self._instruments.append(name)
+        dotted = name.removesuffix("_total").replace("_", ".")
+        is_seconds = name.removesuffix("_sum").removesuffix("_max").endswith("_seconds")
+        callbacks, unit = [partial(self._observe, name)], "s" if is_seconds else ""
+        if is_counter:
+            self._meter.create_observable_counter(dotted, callbacks, unit, doc)
+        else:
+            self._meter.create_observable_gauge(dotted, callbacks, unit, doc)
+
     def _observe(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
         """Each instrument takes its share of one reading. Asking twice starts the next reading."""
         if (sources := self._sources) is None:
             return []
         with self._collecting:
             if name not in self._unread:
-                self._unread = {each: [] for each in _INSTRUMENTS}
+                self._unread = {each: [] for each in self._instruments}
                 for sample in (
                     *samples.of_policies(sources.observer.local()),
                     *samples.of_attempts(sources.observer.attempts()),
@@ -85,7 +99,7 @@ class OpenTelemetry:
                     *sources.others(),
                 ):
                     seen = metrics.Observation(float(sample.value), sample.labels)
-                    self._unread[sample.metric].append(seen)
+                    self._unread.setdefault(sample.metric, []).append(seen)
             return self._unread.pop(name)
 
     @contextmanager
@@ -146,15 +160,3 @@ def _add_to_span(event: Event) -> None:
         elif field.name != "result" and isinstance(value, str | int | float):
             attributes[f"seawall.{field.name}"] = str(value) if isinstance(value, str) else value
     span.add_event(f"seawall.{event.kind}.{event.type.lower()}", attributes)
-
-
-_INSTRUMENTS = {
-    **{name: (doc, True) for name, doc in attempts.METRICS.items()},
-    **{gauge.name: (gauge.doc, False) for gauge in (*samples.GAUGES, *store_stats.GAUGES)},
-    **{
-        kind.metric_name(measure): (measure.doc, measure.merge is Aggregation.COUNTER)
-        for kind in KINDS.values()
-        for measure in kind.measures
-        if measure.metric
-    },
-}

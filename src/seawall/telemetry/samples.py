@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from seawall.core.measures import Aggregation
 from seawall.policies.breaker.state import State
+from seawall.policies.kinds import KINDS
 from seawall.telemetry import attempts
-from seawall.telemetry.kinds import KINDS
-from seawall.telemetry.measures import Aggregation
 from seawall.telemetry.snapshots import MetricsSnapshot, PolicySnapshot
 from seawall.work.execution import SourceStatus, WorkerStatus
 
@@ -78,7 +78,7 @@ def of_policies(readings: list[PolicySnapshot]) -> Iterator[Sample]:
             yield Sample(
                 kind.metric_name(measure),
                 measure.doc,
-                measure.merge is Aggregation.COUNTER,
+                measure.aggregation is Aggregation.COUNTER,
                 {**labels, "kind": measure.variant} if measure.variant else labels,
                 reading.values[measure.key],
             )

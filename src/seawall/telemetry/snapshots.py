@@ -15,12 +15,12 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from seawall.config.events import PolicyAdded
 from seawall.config.registry import Registry
 from seawall.core import atomics
+from seawall.core.measures import Aggregation, Measure
 from seawall.core.policy import Policy
 from seawall.policies import CircuitBreaker
 from seawall.policies.breaker.state import State
+from seawall.policies.kinds import KINDS
 from seawall.telemetry import attempts
-from seawall.telemetry.kinds import KINDS
-from seawall.telemetry.measures import Aggregation, Measure
 from seawall.telemetry.multiprocess import Counts, add
 from seawall.telemetry.process_group import ProcessGroup
 from seawall.work.execution import SourceStatus, WorkerStatus, worker_statuses
@@ -151,7 +151,9 @@ class Observer:
     def _counts(self) -> dict[str, float]:
         counts = self._tally.counts()
         for policy in self._policies():
-            counters = [m for m in KINDS[policy.kind].measures if m.merge is Aggregation.COUNTER]
+            counters = [
+                m for m in KINDS[policy.kind].measures if m.aggregation is Aggregation.COUNTER
+            ]
             for key, count in self._measure(policy, counters).items():
                 if count:
                     counts[_counter_id(policy.kind, key, policy.name)] = count
@@ -190,7 +192,11 @@ def _status_from(fields: dict[str, Any]) -> WorkerStatus:
 
 
 def _counter_keys(kind: str) -> list[str]:
-    return [measure.key for measure in KINDS[kind].measures if measure.merge is Aggregation.COUNTER]
+    return [
+        measure.key
+        for measure in KINDS[kind].measures
+        if measure.aggregation is Aggregation.COUNTER
+    ]
 
 
 def _counter_id(kind: str, key: str, name: str) -> str:
@@ -201,8 +207,8 @@ def _merge(readings: list[PolicySnapshot]) -> PolicySnapshot:
     first, values = readings[0], {}
     for measure in KINDS[first.kind].measures:
         found = [each.values[measure.key] for each in readings if measure.key in each.values]
-        is_one = measure.merge is Aggregation.MAX or (
-            measure.merge is Aggregation.POOL and first.shared
+        is_one = measure.aggregation is Aggregation.MAX or (
+            measure.aggregation is Aggregation.POOL and first.shared
         )
         values[measure.key] = max(found, default=-1) if is_one else sum(found)
     states = sum((Counter(each.states) for each in readings), Counter[str]())

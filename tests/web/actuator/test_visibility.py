@@ -5,6 +5,7 @@ import re
 import pytest
 
 import seawall
+from seawall.policies.kinds import all_kinds
 from seawall.web.actuator import app, streams
 from seawall.web.actuator.context import Route
 from seawall.web.actuator.messages import Response
@@ -81,7 +82,7 @@ def test_no_endpoint_shows_the_read_token_a_secret(operator):
                 shown = text(path, {**READER, "Accept": accept})
                 assert SECRET not in shown and str(NUMBER) not in shown, path
     tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS)]
-    for pattern, route in app._ROUTES:
+    for pattern, route in app._routes(all_kinds()):
         assert route.method != "GET" or any(map(pattern.fullmatch, tried)), route.pattern
 
 

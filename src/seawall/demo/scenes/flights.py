@@ -14,7 +14,7 @@ from seawall.config import Registry
 from seawall.demo.flights import view
 from seawall.demo.flights.service import ServiceHealth
 from seawall.demo.flights.shop import Shop
-from seawall.policies.events import CircuitBreakerStateTransition
+from seawall.policies.breaker.events import CircuitBreakerStateTransition
 
 CONFIG = Path(view.__file__).with_name("application.yml")
 ROUTES = ("AMS-LIS", "IST-OSL", "JFK-LHR", "NRT-SIN", "GRU-LIM")

@@ -14,18 +14,18 @@ from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Park, Signal, Steps
 from seawall.policies.adaptive.controller import LimitController
+from seawall.policies.adaptive.events import (
+    AdaptiveBulkheadCallFinished,
+    AdaptiveBulkheadCallPermitted,
+    AdaptiveBulkheadCallRejected,
+    AdaptiveBulkheadLimitChanged,
+)
 from seawall.policies.adaptive.priorities import CURRENT, Priority
 from seawall.policies.adaptive.rounds import CallSample, LoadSignal, seconds_of
 from seawall.policies.adaptive.settings import (
     AdaptiveBulkheadKeywords,
     AdaptiveBulkheadMetrics,
     AdaptiveBulkheadSettings,
-)
-from seawall.policies.overload_events import (
-    AdaptiveBulkheadCallFinished,
-    AdaptiveBulkheadCallPermitted,
-    AdaptiveBulkheadCallRejected,
-    AdaptiveBulkheadLimitChanged,
 )
 
 # The part of the limit that calls of each priority may fill.

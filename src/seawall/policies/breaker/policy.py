@@ -15,13 +15,7 @@ from seawall.core.log import log
 from seawall.core.settings import Choice
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps, ready
-from seawall.policies.breaker.metrics import CircuitBreakerMetrics, DurationRecorder
-from seawall.policies.breaker.outcomes import CallOutcome, judge_error, judge_result
-from seawall.policies.breaker.override_state import OverrideState
-from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
-from seawall.policies.breaker.state import State
-from seawall.policies.breaker.state_machine import MEASURING, SILENT, Phase, StateMachine
-from seawall.policies.events import (
+from seawall.policies.breaker.events import (
     CircuitBreakerError,
     CircuitBreakerIgnoredError,
     CircuitBreakerNotPermitted,
@@ -29,6 +23,12 @@ from seawall.policies.events import (
     CircuitBreakerStateTransition,
     CircuitBreakerSuccess,
 )
+from seawall.policies.breaker.metrics import CircuitBreakerMetrics, DurationRecorder
+from seawall.policies.breaker.outcomes import CallOutcome, judge_error, judge_result
+from seawall.policies.breaker.override_state import OverrideState
+from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
+from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state_machine import MEASURING, SILENT, Phase, StateMachine
 from seawall.policies.shared.shareable import Shareable
 
 if TYPE_CHECKING:

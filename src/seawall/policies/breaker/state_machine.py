@@ -7,14 +7,14 @@ from typing import Any, TypeAlias
 from seawall.core.durations import nanos
 from seawall.core.events import Event
 from seawall.policies.backoff import backoff
-from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
-from seawall.policies.breaker.state import State
-from seawall.policies.breaker.windows import SlidingWindow
-from seawall.policies.events import (
+from seawall.policies.breaker.events import (
     CircuitBreakerFailureRateExceeded,
     CircuitBreakerSlowCallRateExceeded,
     CircuitBreakerStateTransition,
 )
+from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
+from seawall.policies.breaker.state import State
+from seawall.policies.breaker.windows import SlidingWindow
 
 # An event class and its fields, to be published once the lock is released.
 PendingEvent: TypeAlias = tuple[type[Event], *tuple[Any, ...]]

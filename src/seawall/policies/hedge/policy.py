@@ -15,11 +15,11 @@ from seawall.core.threads.cache import THREAD_CACHE
 from seawall.core.threads.offload import OffloadedCall, outcome_of, start_task
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import block, wait
-from seawall.policies.budget import RetryBudget
+from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.hedge.delay import BATCH, LatencyTracker
+from seawall.policies.hedge.events import HedgeStarted, HedgeSuppressed, HedgeWon
 from seawall.policies.hedge.race import Call, Race
 from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
-from seawall.policies.overload_events import HedgeStarted, HedgeSuppressed, HedgeWon
 from seawall.policies.repeatable import repeatable
 from seawall.policies.retry.arguments import streams_in
 from seawall.policies.retry.outcomes import close_response

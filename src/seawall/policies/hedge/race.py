@@ -8,7 +8,7 @@ from seawall.core.effects import note_possible_effect
 from seawall.core.shapes import Args, Fn, Kwargs, Link
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Steps
-from seawall.policies.budget import CreditScope
+from seawall.policies.budget.policy import CreditScope
 
 if TYPE_CHECKING:
     from seawall.policies.hedge.policy import Hedge

@@ -7,7 +7,7 @@ from typing import Any
 from seawall.core.durations import DurationLike
 from seawall.core.policy import PolicySettings
 from seawall.core.settings import Duration, Function, Instance, Integer, Number, setting
-from seawall.policies.budget import RetryBudget
+from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.keywords import PolicyKeywords
 
 

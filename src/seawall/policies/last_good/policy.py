@@ -14,8 +14,8 @@ from seawall.core.matchers import TRANSIENT, ExceptionMatcher, matches, matches_
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
 from seawall.policies.last_good import keys
+from seawall.policies.last_good.events import LastGoodMissed, LastGoodServed
 from seawall.policies.last_good.settings import LastGoodKeywords, LastGoodMetrics, LastGoodSettings
-from seawall.policies.overload_events import LastGoodMissed, LastGoodServed
 from seawall.policies.repeatable import Repeatable
 
 

@@ -8,9 +8,9 @@ from seawall.core.durations import SECOND, describe
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.gate import UNTRACKED
 from seawall.core.waits import Steps
-from seawall.policies.events import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.policies.limiter.acquirer import PermitAcquirer
 from seawall.policies.limiter.errors import InvalidRequest
+from seawall.policies.limiter.events import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
 from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, PermitStore, Reservation
 from seawall.policies.limiter.quota import PermitSpec, Quota
 from seawall.policies.limiter.settings import Algorithm, RateLimiterKeywords, RateLimiterSettings

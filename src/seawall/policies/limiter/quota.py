@@ -15,8 +15,8 @@ from seawall.core.log import Throttle, log_failure
 from seawall.core.settings import Duration, Function, Integer
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps, block, wait
-from seawall.policies.events import RateLimiterDrained
 from seawall.policies.limiter.errors import InvalidRequest
+from seawall.policies.limiter.events import RateLimiterDrained
 from seawall.policies.limiter.group import LimiterGroup
 from seawall.policies.limiter.permit_store import NO_KEY, Reservation
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings

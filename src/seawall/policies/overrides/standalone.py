@@ -3,9 +3,9 @@
 from weakref import WeakSet, WeakValueDictionary
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.breaker.override_state import built_by_registry
 from seawall.policies.breaker.policy import CircuitBreaker
-from seawall.policies.events import CircuitBreakerStateTransition
 from seawall.policies.overrides.controller import Overrides
 
 _by_store: "WeakValueDictionary[int, _StandaloneOverrides]" = WeakValueDictionary()

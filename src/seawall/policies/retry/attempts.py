@@ -6,7 +6,7 @@ from typing import Any
 from seawall.core.gate import NO_RESULT
 from seawall.core.streams import Block
 from seawall.core.waits import Steps, block, ready, wait
-from seawall.policies.budget import CreditScope
+from seawall.policies.budget.policy import CreditScope
 from seawall.policies.retry.state import RetryState
 
 

@@ -14,7 +14,7 @@ from seawall.core.streams import StreamAttempts, wrap_stream
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import block, wait
 from seawall.core.wrappers import CompiledChain
-from seawall.policies.budget import CreditScope
+from seawall.policies.budget.policy import CreditScope
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
 from seawall.policies.retry.settings import RetryKeywords, RetryMetrics, RetrySettings
 from seawall.policies.retry.state import RetryState
@@ -30,10 +30,10 @@ class Retry(Policy[RetrySettings]):
     __slots__ = (
         "_failed_at_once",
         "_failed_later",
-        "_shortcut",
         "_succeeded_at_once",
         "_succeeded_later",
         "_takes_streams",
+        "success_counter",
     )
 
     kind = "retry"
@@ -72,7 +72,7 @@ class Retry(Policy[RetrySettings]):
         # These need a `RetryState` even for a call that succeeds at once.
         extras = settings.result_predicate, settings.budget, settings.max_total_duration
         is_plain = self._takes_streams is False and all(each is None for each in extras)
-        self._shortcut = self._succeeded_at_once if is_plain else None
+        self.success_counter = self._succeeded_at_once if is_plain else None
 
     def _note_streams(self, found: bool) -> None:
         """Once a call has had a file or an iterator, positions are noted before every call."""
@@ -81,7 +81,7 @@ class Retry(Policy[RetrySettings]):
                 self._takes_streams = self._takes_streams or found
                 self.refresh_fast_path()
 
-    def _after_first(
+    def after_first_error(
         self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
     ) -> RetryState | None:
         series = RetryState(self, fn, args, kwargs, has_started=True)
@@ -104,7 +104,7 @@ class Retry(Policy[RetrySettings]):
     def _repeat(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
     ) -> Any:
-        if series is None and (self._shortcut is None or RUNNING):
+        if series is None and (self.success_counter is None or RUNNING):
             series = RetryState(self, fn, args, kwargs)
             if series.budget is not None:
                 with CreditScope(series.budget):
@@ -137,7 +137,7 @@ class Retry(Policy[RetrySettings]):
     async def _repeat_async(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
     ) -> Any:
-        if series is None and (self._shortcut is None or RUNNING):
+        if series is None and (self.success_counter is None or RUNNING):
             series = RetryState(self, fn, args, kwargs)
             if series.budget is not None:
                 with CreditScope(series.budget):

@@ -18,7 +18,7 @@ from seawall.core.settings import (
     setting,
 )
 from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
-from seawall.policies.budget import RetryBudget
+from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
 

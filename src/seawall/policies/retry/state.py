@@ -13,14 +13,14 @@ from seawall.core.matchers import matches_all
 from seawall.core.shapes import Args, Fn, Kwargs
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Sleep, Steps
-from seawall.policies.events import (
+from seawall.policies.repeatable import ORDINARY, repeatable
+from seawall.policies.retry import arguments, outcomes
+from seawall.policies.retry.events import (
     RetryError,
     RetryIgnoredError,
     RetryScheduled,
     RetrySuccess,
 )
-from seawall.policies.repeatable import ORDINARY, repeatable
-from seawall.policies.retry import arguments, outcomes
 from seawall.policies.retry.history import AttemptHistory
 from seawall.policies.retry.outcomes import AttemptOutcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after

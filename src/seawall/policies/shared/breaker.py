@@ -15,13 +15,13 @@ from seawall.core.errors import CallNotPermitted
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.shared_state import MICROSECOND, SharedRecord
 from seawall.core.waits import Steps, block
+from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.outcomes import CallOutcome
 from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
 from seawall.policies.breaker.windows import SlidingWindow
-from seawall.policies.events import CircuitBreakerNotPermitted
 from seawall.policies.overrides.controller import Overrides
 from seawall.policies.overrides.standalone import oversee
 from seawall.policies.shared.breaker_state import (

@@ -12,12 +12,12 @@ from seawall.core.errors import BulkheadFull
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.shared_state import MICROSECOND, PermitClaim
 from seawall.core.waits import Park, Steps, block
-from seawall.policies.bulkhead import Bulkhead, BulkheadMetrics, BulkheadSettings, Waiter
-from seawall.policies.events import (
+from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
     BulkheadCallRejected,
 )
+from seawall.policies.bulkhead.policy import Bulkhead, BulkheadMetrics, BulkheadSettings, Waiter
 from seawall.policies.shared.client import RETRY_AFTER, NoAnswer, StoreClient
 from seawall.policies.shared.settings import OnStoreError
 

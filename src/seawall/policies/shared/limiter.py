@@ -14,7 +14,7 @@ from seawall.core.shared_state import (
     OpCode,
 )
 from seawall.core.waits import Steps
-from seawall.policies.events import RateLimiterFailedAcquire
+from seawall.policies.limiter.events import RateLimiterFailedAcquire
 from seawall.policies.limiter.permit_store import (
     NO_BATCH,
     NO_KEY,

@@ -23,9 +23,13 @@ from seawall.core.threads.offload import (
 )
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import wait
-from seawall.policies.events import TimeLimiterError, TimeLimiterSuccess, TimeLimiterTimeout
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.countdown import Countdown
+from seawall.policies.timelimiter.events import (
+    TimeLimiterError,
+    TimeLimiterSuccess,
+    TimeLimiterTimeout,
+)
 from seawall.policies.timelimiter.settings import (
     TimeLimiterKeywords,
     TimeLimiterMetrics,

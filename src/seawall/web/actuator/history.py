@@ -1,5 +1,6 @@
 """The recent events of each policy, kept in Resilience4j's JSON shape."""
 
+import dataclasses
 import functools
 import threading
 import time
@@ -12,7 +13,8 @@ from seawall.core.fork import register_after_fork
 from seawall.core.policy import Policy
 from seawall.core.redaction import clean, error_text
 from seawall.policies.breaker.state import State
-from seawall.telemetry.kinds import KINDS, event_types
+from seawall.policies.kinds import KINDS, all_kinds
+from seawall.telemetry.kinds import subscribe_to_policies
 from seawall.telemetry.snapshots import Observer
 from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.visibility import error_type, fields
@@ -30,9 +32,14 @@ _MAX_NOTABLE = 100
 # Two shelves beside each kind's, for what a flood of refusals must not push out of sight.
 NOTABLE, LAST_FAILURE = "notable", "last failure"
 
-#: What a caller who may only read sees of `EventRecord.as_json()`.
-EVENT_VIEW = fields(
-    *(f"{kind.singular}Name" for kind in KINDS.values()),
+
+def event_view(event: dict[str, Any]) -> Any:
+    """Return what a caller who may only read sees of `EventRecord.as_json()`."""
+    names = fields(*(f"{kind.singular}Name" for kind in all_kinds()))
+    return names(event) | _COMMON_FIELDS(event)
+
+
+_COMMON_FIELDS = fields(
     *("type", "creationTime", "durationInMs", "stateTransition", "numberOfAttempts"),
     *("elapsed", "fromLimit", "toLimit", "limit", "priority", "number", "spender", "age"),
     errorMessage=error_type,
@@ -80,7 +87,7 @@ class EventHistory:
         register_after_fork(self)
         self._workers.topics["events"] = lambda query: self._here(EventQuery(*query))
         self._subscriptions = [
-            self._registry.subscribe(self._keep, *event_types(routine=successes)),
+            subscribe_to_policies(self._registry, self._keep, routine=successes),
             self._registry.subscribe(self.note, events.ConfigReloaded, events.ConfigReloadFailed),
             self._registry.subscribe(self._forget, events.PolicyRemoved),
         ]
@@ -173,15 +180,16 @@ def _latest(records: list[EventRecord], most: int) -> list[EventRecord]:
 def _extras(event: Any) -> dict[str, Any]:
     """Plain values only: an error that was kept would keep its frames, and their variables."""
     extras: dict[str, Any] = {}
-    for name, value in vars(event).items():
+    for field in dataclasses.fields(event)[2:]:
+        name, value = field.name, getattr(event, field.name)
         if name == "error":
             is_text = value is None or isinstance(value, str)
             extras["errorMessage"] = value if is_text else error_text(value)
-        elif name == "duration":
+        elif name == "duration" and isinstance(value, int | float):
             extras["durationInMs"] = int(value * 1000)
         elif name == "attempts":
             extras["numberOfAttempts"] = value
-        elif name == "from_state":
+        elif name == "from_state" and hasattr(event, "to_state"):
             extras["stateTransition"] = f"{value}_TO_{event.to_state}"
         elif name not in _NOT_SHOWN and isinstance(value, str | int | float):
             extras[camel_case(name)] = value

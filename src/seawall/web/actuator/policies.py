@@ -1,22 +1,20 @@
 """Resilience4j's lists of policies and of their events, for every kind of policy."""
 
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from seawall.telemetry.kinds import KINDS, event_types
+from seawall.core.kinds import PolicyKind
+from seawall.policies.kinds import KINDS
+from seawall.telemetry.kinds import event_types
 from seawall.web.actuator.context import ActuatorContext, Route
-from seawall.web.actuator.history import EVENT_VIEW, EventQuery
+from seawall.web.actuator.history import EventQuery, event_view
 from seawall.web.actuator.indicators import breaker_details
 from seawall.web.actuator.messages import Request
 from seawall.web.actuator.visibility import each, unfiltered
 
-_PLURALS = {kind.plural.lower(): kind.plural for kind in KINDS.values()}
-# Reversed, so that of the two bulkheads the one whose name their events carry wins.
-_SHELVES = {kind.singular.lower(): name for name, kind in reversed(KINDS.items())}
-_TYPES = {it.type for it in event_types(routine=True)}
 
-
-def _list(context: ActuatorContext, request: Request, plural: str) -> dict[str, Any]:
-    key = _PLURALS[plural]
+def _list(context: ActuatorContext, request: Request, key: str) -> dict[str, Any]:
     found = [it for it in context.observer.snapshot().readings if KINDS[it.kind].plural == key]
     if key == "circuitBreakers":
         return {key: {it.name: breaker_details(it) for it in found}}
@@ -24,27 +22,24 @@ def _list(context: ActuatorContext, request: Request, plural: str) -> dict[str, 
 
 
 def _events(
-    context: ActuatorContext, request: Request, singular: str, rest: str | None
+    context: ActuatorContext, request: Request, kind: PolicyKind, rest: str | None
 ) -> dict[str, Any]:
-    shelf = _SHELVES[singular]
-    records = context.history.find(event_query(shelf, rest))
-    return {f"{KINDS[shelf].singular}Events": [record.as_json() for record in records]}
+    records = context.history.find(event_query(kind.name, rest))
+    return {f"{kind.singular}Events": [record.as_json() for record in records]}
 
 
 def event_query(shelf: str, path: str | None) -> EventQuery:
     """`path` is `name` or `name/type`. A name may have slashes of its own, as a route's does."""
     name, _, last = (path or "").rpartition("/")
-    if name and last.upper() in _TYPES:
+    if name and last.upper() in {it.type for it in event_types(routine=True)}:
         return EventQuery(shelf, name, last.upper())
     return EventQuery(shelf, path)
 
 
-ROUTES = [
-    Route("GET", f"(?P<plural>{'|'.join(_PLURALS)})", _list, unfiltered),
-    Route(
-        "GET",
-        f"(?P<singular>{'|'.join(_SHELVES)})events(?:/(?P<rest>.+))?",
-        _events,
-        each(each(EVENT_VIEW)),
-    ),
-]
+def routes(kinds: Sequence[PolicyKind]) -> Iterator[Route]:
+    """Yield the two routes of each kind. The two bulkheads share theirs."""
+    # Reversed, so that of the two bulkheads the one whose name their events carry wins.
+    for kind in {it.plural: it for it in reversed(kinds)}.values():
+        yield Route("GET", kind.plural.lower(), partial(_list, key=kind.plural), unfiltered)
+        pattern = f"{kind.singular.lower()}events(?:/(?P<rest>.+))?"
+        yield Route("GET", pattern, partial(_events, kind=kind), each(each(event_view)))

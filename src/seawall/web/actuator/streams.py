@@ -9,7 +9,7 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waits import Sleep, Steps
 from seawall.telemetry.snapshots import PolicySnapshot
 from seawall.web.actuator.context import ActuatorContext, Route
-from seawall.web.actuator.history import EVENT_VIEW, EventQuery, EventRecord
+from seawall.web.actuator.history import EventQuery, EventRecord, event_view
 from seawall.web.actuator.indicators import breaker_details
 from seawall.web.actuator.messages import EventSource, HTTPError, Request
 from seawall.web.actuator.policies import event_query
@@ -104,9 +104,9 @@ _PATH = r"streamcircuitbreakerevents(?:/(?P<rest>.+))?"
 _HYSTRIX_VIEW = fields(
     *("currentState", "failureRateThreshold", "slowCallRateThreshold"),
     metrics=unfiltered,
-    circuitBreakerRecentEvent=EVENT_VIEW,
+    circuitBreakerRecentEvent=event_view,
 )
 ROUTES = [
-    Route("GET", _PATH, _stream, EVENT_VIEW),
+    Route("GET", _PATH, _stream, event_view),
     Route("GET", f"(?P<hystrix>hystrix){_PATH}", _stream, _HYSTRIX_VIEW),
 ]

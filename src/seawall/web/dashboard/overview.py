@@ -10,10 +10,10 @@ from seawall.core.redaction import clean, clean_text
 from seawall.core.waits import Steps
 from seawall.health import HealthReport
 from seawall.policies.breaker.state import State
+from seawall.policies.kinds import KINDS
 from seawall.policies.overrides import FleetStatus
 from seawall.stores import Store
 from seawall.telemetry import store_stats
-from seawall.telemetry.kinds import KINDS
 from seawall.telemetry.snapshots import PolicySnapshot, worst_state
 from seawall.web.actuator import visibility
 from seawall.web.actuator.admin import OVERRIDE_VIEW, override_json, scope_of

@@ -14,7 +14,7 @@ from seawall.core.gate import Gate
 from seawall.core.settings import Duration, Integer, setting
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Park, Signal, Steps
-from seawall.policies.events import (
+from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
     BulkheadCallRejected,

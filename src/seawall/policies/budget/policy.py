@@ -12,8 +12,8 @@ from seawall.core.guard import Guard
 from seawall.core.policy import Policy, PolicySettings
 from seawall.core.settings import Integer, Number, setting
 from seawall.core.shapes import Fn, Shape
+from seawall.policies.budget.events import RetryBudgetExhausted
 from seawall.policies.keywords import PolicyKeywords
-from seawall.policies.overload_events import RetryBudgetExhausted
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

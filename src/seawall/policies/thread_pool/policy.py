@@ -35,7 +35,7 @@ from seawall.core.shapes import (
 )
 from seawall.core.threads.offload import OffloadedCall, await_within_deadline, outcome_of
 from seawall.core.waits import Park, Signal, Steps, block, wait
-from seawall.policies.events import (
+from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
     BulkheadCallRejected,

@@ -16,8 +16,8 @@ from seawall.core.policy import Policy, PolicySettings
 from seawall.core.settings import Boolean, Duration, Exceptions, Function, Number, setting
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Sleep, Steps
+from seawall.policies.chaos.events import ChaosErrorInjected, ChaosLatencyInjected
 from seawall.policies.keywords import PolicyKeywords
-from seawall.policies.overload_events import ChaosErrorInjected, ChaosLatencyInjected
 
 _SWITCH = "SEAWALL_CHAOS_ENABLED"
 _ON = ("", "true", "yes", "on", "1")

@@ -1,0 +1,29 @@
+"""How configuration and telemetry see `AdaptiveBulkhead`."""
+
+from seawall.core.kinds import LAST_ORDER, PolicyKind
+from seawall.core.measures import REJECTED_SERIES, Aggregation, Usage, counters, gauges, variants
+from seawall.policies.adaptive import events
+from seawall.policies.adaptive.policy import AdaptiveBulkhead
+
+ADAPTIVE_BULKHEAD = PolicyKind(
+    AdaptiveBulkhead,
+    order=LAST_ORDER - 0.5,
+    events=[getattr(events, name) for name in events.__all__],
+    measures=(
+        *gauges(
+            limit="How many calls of normal priority may run at once.",
+            running_calls="Calls that run.",
+            waiting_calls="Calls that wait.",
+        ),
+        *counters(rejected_calls="Calls that were rejected."),
+        *variants(
+            Aggregation.MAX,
+            "latency_seconds",
+            "The latency without load and recently, or -1 until measured.",
+            baseline="baseline_latency",
+            recent="recent_latency",
+        ),
+    ),
+    series=REJECTED_SERIES,
+    usage=lambda values: Usage(values["running_calls"], values["limit"], "running"),
+)

@@ -1,0 +1,82 @@
+"""The events of a circuit breaker."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+from seawall.policies.breaker.state import State
+
+__all__ = [
+    "CircuitBreakerError",
+    "CircuitBreakerFailureRateExceeded",
+    "CircuitBreakerIgnoredError",
+    "CircuitBreakerNotPermitted",
+    "CircuitBreakerReset",
+    "CircuitBreakerSlowCallRateExceeded",
+    "CircuitBreakerStateTransition",
+    "CircuitBreakerSuccess",
+]
+
+
+@dataclass(frozen=True)
+class CircuitBreakerSuccess(Event):
+    """A call that took `duration` seconds counted as a success."""
+
+    kind, type, routine = "circuit_breaker", "SUCCESS", True
+    duration: float
+
+
+@dataclass(frozen=True)
+class CircuitBreakerError(Event):
+    """A call that took `duration` seconds counted as a failure. `error` is `None` for a result."""
+
+    kind, type = "circuit_breaker", "ERROR"
+    duration: float
+    error: Exception | None
+
+
+@dataclass(frozen=True)
+class CircuitBreakerIgnoredError(Event):
+    """A call raised, after `duration` seconds, an `error` that counts neither way."""
+
+    kind, type = "circuit_breaker", "IGNORED_ERROR"
+    duration: float
+    error: Exception
+
+
+@dataclass(frozen=True)
+class CircuitBreakerNotPermitted(Event):
+    """A call was rejected."""
+
+    kind, type = "circuit_breaker", "NOT_PERMITTED"
+
+
+@dataclass(frozen=True)
+class CircuitBreakerStateTransition(Event):
+    """The breaker moved from `from_state` to `to_state`."""
+
+    kind, type = "circuit_breaker", "STATE_TRANSITION"
+    from_state: State
+    to_state: State
+
+
+@dataclass(frozen=True)
+class CircuitBreakerReset(Event):
+    """`reset()` was called."""
+
+    kind, type = "circuit_breaker", "RESET"
+
+
+@dataclass(frozen=True)
+class CircuitBreakerFailureRateExceeded(Event):
+    """The failure `rate`, a percentage, reached its threshold."""
+
+    kind, type = "circuit_breaker", "FAILURE_RATE_EXCEEDED"
+    rate: float
+
+
+@dataclass(frozen=True)
+class CircuitBreakerSlowCallRateExceeded(Event):
+    """The slow-call `rate`, a percentage, reached its threshold."""
+
+    kind, type = "circuit_breaker", "SLOW_CALL_RATE_EXCEEDED"
+    rate: float

@@ -1,0 +1,65 @@
+"""How configuration and telemetry see `CircuitBreaker`."""
+
+from seawall.core.kinds import LAST_ORDER, PolicyKind
+from seawall.core.measures import Aggregation, ChartSeries, Measure, gauges, variants
+from seawall.policies.breaker import events
+from seawall.policies.breaker.policy import CircuitBreaker
+
+
+def _timer(aggregation: Aggregation, suffix: str, field: str, doc: str) -> tuple[Measure, ...]:
+    """Return one part of the Micrometer timer of calls, for each outcome."""
+    keys = {each: f"total_{each}.{field}" for each in ("successful", "failed", "ignored")}
+    return variants(aggregation, f"calls_seconds_{suffix}", doc, **keys)
+
+
+CIRCUIT_BREAKER = PolicyKind(
+    CircuitBreaker,
+    order=LAST_ORDER - 4,
+    events=[getattr(events, name) for name in events.__all__],
+    measures=(
+        *_timer(Aggregation.COUNTER, "count", "count", "Calls and their seconds, by outcome."),
+        *_timer(Aggregation.COUNTER, "sum", "seconds", "Calls and their seconds, by outcome."),
+        *_timer(Aggregation.MAX, "max", "longest", "The longest call of the last minute or two."),
+        *variants(
+            Aggregation.COUNTER,
+            "not_permitted_calls_total",
+            "Calls that were rejected.",
+            not_permitted="total_not_permitted",
+        ),
+        *variants(
+            Aggregation.SUM,
+            "buffered_calls",
+            "Calls in the window.",
+            successful="successful_calls",
+            failed="failed_calls",
+        ),
+        *variants(
+            Aggregation.SUM,
+            "slow_calls",
+            "Slow calls in the window.",
+            successful="slow_successful_calls",
+            failed="slow_failed_calls",
+        ),
+        *gauges(
+            Aggregation.MAX,
+            failure_rate="The percentage of the window that failed, or -1 below the minimum.",
+            slow_call_rate="The percentage of the window that was slow, or -1 likewise.",
+        ),
+        Measure("not_permitted_calls", Aggregation.SUM),
+        Measure("settings.failure_rate_threshold", Aggregation.MAX),
+        Measure("settings.slow_call_rate_threshold", Aggregation.MAX),
+    ),
+    series=(
+        ChartSeries("succeeded", "good", "total_successful.count"),
+        ChartSeries("failed", "bad", "total_failed.count"),
+        ChartSeries("refused", "refused", "total_not_permitted"),
+    ),
+    prefix="resilience4j_circuitbreaker",
+    section="circuitbreaker",
+    can_share=True,
+    old_names={
+        "ring_buffer_size_in_closed_state": ("sliding_window_size", "minimum_number_of_calls"),
+        "ring_buffer_size_in_half_open_state": ("permitted_number_of_calls_in_half_open_state",),
+        "wait_interval": ("wait_duration_in_open_state",),
+    },
+)

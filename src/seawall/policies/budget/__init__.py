@@ -1,0 +1,1 @@
+"""`RetryBudget`: limits extra attempts to a share of all calls."""

@@ -1,0 +1,1 @@
+"""`Bulkhead`: limits how many calls run at once."""

@@ -1,0 +1,28 @@
+"""The events of a bulkhead or a thread-pool bulkhead."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["BulkheadCallFinished", "BulkheadCallPermitted", "BulkheadCallRejected"]
+
+
+@dataclass(frozen=True)
+class BulkheadCallPermitted(Event):
+    """A call got a permit or, in a pool, started to run."""
+
+    kind, type, routine = "bulkhead", "CALL_PERMITTED", True
+
+
+@dataclass(frozen=True)
+class BulkheadCallRejected(Event):
+    """A call was rejected."""
+
+    kind, type = "bulkhead", "CALL_REJECTED"
+
+
+@dataclass(frozen=True)
+class BulkheadCallFinished(Event):
+    """A permitted call ended, however it ended."""
+
+    kind, type, routine = "bulkhead", "CALL_FINISHED", True

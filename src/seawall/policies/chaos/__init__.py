@@ -1,0 +1,1 @@
+"""`Chaos`: injects errors and latency."""

@@ -1,0 +1,23 @@
+"""The events of a chaos policy."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["ChaosErrorInjected", "ChaosLatencyInjected"]
+
+
+@dataclass(frozen=True)
+class ChaosErrorInjected(Event):
+    """`error` was raised in place of a call."""
+
+    kind, type = "chaos", "ERROR_INJECTED"
+    error: Exception
+
+
+@dataclass(frozen=True)
+class ChaosLatencyInjected(Event):
+    """A call is delayed by `duration` seconds."""
+
+    kind, type = "chaos", "LATENCY_INJECTED"
+    duration: float

@@ -1,0 +1,28 @@
+"""How configuration and telemetry see `Chaos`."""
+
+from seawall.core.kinds import LAST_ORDER, PolicyKind
+from seawall.core.measures import Aggregation, ChartSeries, gauges, variants
+from seawall.policies.chaos import events
+from seawall.policies.chaos.policy import Chaos
+
+CHAOS = PolicyKind(
+    Chaos,
+    # Innermost, whatever orders a file gives to the other kinds.
+    order=LAST_ORDER + 1,
+    events=[getattr(events, name) for name in events.__all__],
+    measures=(
+        *gauges(Aggregation.MAX, enabled="1 while faults are being injected."),
+        *variants(
+            Aggregation.COUNTER,
+            "faults_total",
+            "Faults that were injected.",
+            error="injected_errors",
+            latency="injected_delays",
+        ),
+    ),
+    series=(
+        ChartSeries("errors", "bad", "injected_errors"),
+        ChartSeries("delays", "other", "injected_delays"),
+    ),
+    plural="chaos",
+)

@@ -1,0 +1,33 @@
+"""The events of a hedge."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["HedgeStarted", "HedgeSuppressed", "HedgeWon"]
+
+
+@dataclass(frozen=True)
+class HedgeStarted(Event):
+    """Hedge `number` of a call, counted from 1, started `elapsed` seconds into the call."""
+
+    kind, type = "hedge", "STARTED"
+    number: int
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class HedgeWon(Event):
+    """Hedge `number` returned the result, `elapsed` seconds into the call."""
+
+    kind, type = "hedge", "WON"
+    number: int
+    elapsed: float
+
+
+@dataclass(frozen=True)
+class HedgeSuppressed(Event):
+    """A hedge was due but did not start. `limit` names the setting that prevented it."""
+
+    kind, type = "hedge", "SUPPRESSED"
+    limit: str

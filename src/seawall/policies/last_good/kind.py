@@ -1,0 +1,28 @@
+"""How configuration and telemetry see `LastGood`."""
+
+from seawall.core.kinds import LAST_ORDER, PolicyKind
+from seawall.core.measures import Aggregation, ChartSeries, gauges, variants
+from seawall.policies.last_good import events
+from seawall.policies.last_good.policy import LastGood
+
+LAST_GOOD = PolicyKind(
+    LastGood,
+    # Outermost, whatever orders a file gives to the other kinds.
+    order=-LAST_ORDER - 2,
+    events=[getattr(events, name) for name in events.__all__],
+    measures=(
+        *gauges(entries="Results that are kept."),
+        *variants(
+            Aggregation.COUNTER,
+            "calls_total",
+            "Failed calls, by whether a kept result was returned.",
+            served="served_calls",
+            missed="missed_calls",
+        ),
+    ),
+    series=(
+        ChartSeries("served", "other", "served_calls"),
+        ChartSeries("missed", "bad", "missed_calls"),
+    ),
+    plural="lastGood",
+)

@@ -1,0 +1,36 @@
+"""How configuration and telemetry see `RateLimiter`."""
+
+from seawall.core.kinds import LAST_ORDER, PolicyKind
+from seawall.core.measures import REJECTED_SERIES, Aggregation, Measure, Usage, gauges, rejections
+from seawall.policies.limiter import events
+from seawall.policies.limiter.policy import RateLimiter
+
+RATE_LIMITER = PolicyKind(
+    RateLimiter,
+    order=LAST_ORDER - 3,
+    events=[getattr(events, name) for name in events.__all__],
+    measures=(
+        *gauges(
+            Aggregation.POOL,
+            available_permissions="Permits left. Below 0, future ones are reserved.",
+        ),
+        Measure(
+            "number_of_waiting_threads", Aggregation.SUM, "waiting_threads", "Calls that wait."
+        ),
+        rejections("seawall_ratelimiter_rejected_calls_total", events.RateLimiterFailedAcquire),
+        Measure("settings.limit_for_period", Aggregation.POOL),
+    ),
+    series=REJECTED_SERIES,
+    usage=lambda values: Usage(
+        values["settings.limit_for_period"] - values["available_permissions"],
+        values["settings.limit_for_period"],
+        "permits",
+    ),
+    prefix="resilience4j_ratelimiter",
+    section="ratelimiter",
+    can_share=True,
+    old_names={
+        "limit_refresh_period_in_millis": ("limit_refresh_period",),
+        "timeout_in_millis": ("timeout_duration",),
+    },
+)

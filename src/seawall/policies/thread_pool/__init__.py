@@ -1,0 +1,1 @@
+"""`ThreadPoolBulkhead`: runs calls on a bounded pool of threads."""

@@ -1,0 +1,29 @@
+"""The events of a time limiter."""
+
+from dataclasses import dataclass
+
+from seawall.core.events import Event
+
+__all__ = ["TimeLimiterError", "TimeLimiterSuccess", "TimeLimiterTimeout"]
+
+
+@dataclass(frozen=True)
+class TimeLimiterSuccess(Event):
+    """A call returned in time."""
+
+    kind, type, routine = "time_limiter", "SUCCESS", True
+
+
+@dataclass(frozen=True)
+class TimeLimiterTimeout(Event):
+    """A call ran out of time."""
+
+    kind, type = "time_limiter", "TIMEOUT"
+
+
+@dataclass(frozen=True)
+class TimeLimiterError(Event):
+    """A call raised `error` in time."""
+
+    kind, type = "time_limiter", "ERROR"
+    error: Exception
