@@ -21,6 +21,7 @@ REVEALING = [
     *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "dashboard/data"),
     *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
 ]
+OF_KINDS = [it.lower() for kind in all_kinds() for it in (kind.plural, f"{kind.singular}events")]
 OTHERS = ["circuitbreakers", "overrides", "prometheus", "queues", "leaders", "dashboard"]
 
 
@@ -76,12 +77,12 @@ def test_no_endpoint_shows_the_read_token_a_secret(operator):
 
     for path in REVEALING:
         assert SECRET in text(path, BEARER), path
-    for path in (*REVEALING, *OTHERS):
+    for path in (*REVEALING, *OTHERS, *OF_KINDS):
         for accept in ("*/*", "application/health+json"):
             if accept == "*/*" or path.startswith("health"):
                 shown = text(path, {**READER, "Accept": accept})
                 assert SECRET not in shown and str(NUMBER) not in shown, path
-    tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS)]
+    tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS, *OF_KINDS)]
     for pattern, route in app._routes(all_kinds()):
         assert route.method != "GET" or any(map(pattern.fullmatch, tried)), route.pattern
 
