@@ -10,10 +10,9 @@ do nothing, and workers have their defaults unless a line says otherwise.
 - Limit: two worker processes drain one queue under a limit of 2,000 a second. The limiter is asked
   when each cycle ends, and starts are counted in five whole cycles during which both ran.
 - Workflows: three steps, and each rival's fastest round counts. DBOS is called directly, from one
-  thread or eight, whichever is faster. seawall's worker has eight places, and finishes runs that
-  were started beforehand, from the first one's end to the last one's. A second figure adds the time
-  of starting them all from one thread, as the `workflows` suite does. That thread pays a round trip
-  for each run.
+  thread or eight, whichever is faster. As in the `workflows` suite, seawall's runs are started from
+  one thread, which pays a round trip for each, and then finished by a worker with eight slots. A
+  second figure, with no target, times that worker alone.
 - Start to finish: from before `start` until `wait` returns, for a run of three steps, with a worker
   in another process that has been idle for 0.1 to 0.2 s. The median is divided by that of
   `SELECT 1` through the same relay, so the time that the code itself takes counts too.
@@ -194,8 +193,8 @@ def workflow_rate(near: str, far: str) -> Iterator[Figure]:
     rivals["worker"] = partial(_finish_runs, near, far)
     rate = {name: max(rates) for name, rates in take_turns(rivals, ROUNDS).items()}
     for name, rival, target in (
-        ("workflows that a worker finishes a second / DBOS's", "worker", 4),
-        ("the same, with their starts from one thread", "seawall", None),
+        ("workflows a second, starts included / DBOS's", "seawall", 4),
+        ("  the worker alone, with runs started beforehand", "worker", None),
     ):
         detail = f"{rate[rival]:,.0f} and {rate['dbos']:,.0f}"
         yield Figure(name, rate[rival] / rate["dbos"], detail, at_least=target)
