@@ -6,7 +6,7 @@ from seawall.core.errors import PermanentError, SeawallError
 
 
 class BadStatus(SeawallError):
-    """A server answered 408, 425, 429 or 5xx.
+    """A server answered with a transient status: 408, 425, 429 or 5xx.
 
     Policies, listeners and fallbacks see this error; the caller gets the `response` itself.
     `retry_after` is the number of seconds that the server asked for, or `None`.

@@ -1,4 +1,8 @@
-"""The rules of HTTP under policies: what has failed, what may be sent again, what to close."""
+"""Runs one HTTP request of a protected client through its policies.
+
+Every client adapter uses this module, so all clients follow the same rules: which responses are
+failures, which requests may be sent again, and which responses must be closed.
+"""
 
 import inspect
 import time
@@ -19,12 +23,12 @@ from seawall.policies.repeatable import Repeatable
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 _IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
-# Timers are no finer than this. With it added, a socket never times out ahead of the deadline.
+# Added to socket timeouts, so that a coarse timer cannot fire before the deadline.
 _TIMER_SLACK = 2 * MILLISECOND
 
 
 class _ClientCall(NamedTuple):
-    """A step that is one call to the client."""
+    """A step that calls the HTTP client, and awaits the result if the client is async."""
 
     call: Callable[[], Any]
 
@@ -37,51 +41,52 @@ class _ClientCall(NamedTuple):
 
 
 class _UsageError(BaseException):
-    """Carries the caller's own mistake out. Policies neither retry nor record what is no Exception.
+    """Carries the error of a malformed request past the policies.
 
-    Otherwise a few requests with a bad header could open the breaker for everyone.
+    It is not an `Exception`, so policies neither retry it nor record it. Otherwise a few
+    requests with a bad header could open the breaker for everyone.
     """
 
 
 class Exchange(Repeatable):
-    """One request and all the attempts at it, which may overlap and may outlive it.
+    """One HTTP request and all of its attempts. An adapter creates one for each request.
 
-    The policies call the exchange once for each attempt. It owns every response until it hands one
-    to the caller, and closes the others.
+    The policies call the exchange once for each attempt. Attempts can overlap, and can still run
+    after the caller has its result. The exchange returns one response, and closes all others.
     """
 
     __slots__ = (
-        "_held",
+        "_finished",
         "_host",
-        "_in_doubt",
         "_lock",
-        "_out",
-        "_over",
+        "_maybe_sent",
+        "_out_of_time",
+        "_outgoing",
+        "_responses",
         "_router",
-        "_stopped",
         "_unanswered",
         "guard",
     )
 
     def __init__(self, outgoing: OutgoingRequest, router: Router) -> None:
-        self._out = outgoing
+        self._outgoing = outgoing
         self._host, self.guard = router.route(*outgoing.address())
         self._router = router
         self._lock = Lock()
-        # Attempts that have started, less those that are known to have sent nothing.
-        self._in_doubt = 0
-        # Attempts that are running, or that were given up on while the server may still be at work.
+        # The number of attempts that may have reached the server.
+        self._maybe_sent = 0
+        # The number of attempts that the server may still be working on.
         self._unanswered = 0
-        self._stopped = self._over = False
-        self._held: list[Any] = []
+        self._out_of_time = self._finished = False
+        self._responses: list[Any] = []
 
     def may_repeat(self) -> bool:
-        if self._stopped:
+        if self._out_of_time:
             return False
-        if not self._in_doubt:
+        if not self._maybe_sent:
             return True
-        request = self._out.request
-        if not self._out.body_is_in_memory():
+        request = self._outgoing.request
+        if not self._outgoing.body_is_in_memory():
             return False
         if request.method in _SAFE or request.headers.get("Idempotency-Key", "").strip():
             return True
@@ -93,35 +98,35 @@ class Exchange(Repeatable):
     def may_overlap(self) -> bool:
         # Being idempotent is not enough. A losing PUT could land after the caller's next write,
         # and a server answers 409 to a key that is still in use, which would win the race.
-        return self._out.request.method in _SAFE and self._out.body_is_in_memory()
+        return self._outgoing.request.method in _SAFE and self._outgoing.body_is_in_memory()
 
     def asked_wait(self, outcome: Any) -> float | None:
         return outcome.retry_after if isinstance(outcome, BadStatus) else None
 
-    def _conduct(self, through_policies: Callable[[], Any]) -> Steps[Any]:
-        """Give the response that the caller gets."""
-        response = mistake = None
+    def _run(self, through_policies: Callable[[], Any]) -> Steps[Any]:
+        """Run the policies, and return the response for the caller."""
+        response = usage_error = None
         try:
             response = yield _ClientCall(through_policies)
         except BadStatus as failure:
-            if failure.response is None:  # Injected by a policy, so there is nothing to give.
+            if failure.response is None:  # A chaos policy injected it.
                 raise
             response = failure.response
             effects.note_hidden_error(failure)
         except _UsageError as carrier:
-            mistake = carrier.args[0]
+            usage_error = carrier.args[0]
         finally:
             with self._lock:
-                self._over = True
-                ours, self._held = self._held, []
+                self._finished = True
+                received, self._responses = self._responses, []
             self._router.release(self._host)
-            yield from self._close([each for each in ours if each is not response])
-        if mistake is not None:
-            raise mistake
-        # The response speaks for one attempt at most. A 4xx does not take back the others.
-        if self._in_doubt > any(each is response for each in ours):
+            yield from self._close([each for each in received if each is not response])
+        if usage_error is not None:
+            raise usage_error
+        # The response describes one attempt. Any other attempt may have taken effect.
+        if self._maybe_sent > any(each is response for each in received):
             effects.note_success()
-        if not self._out.adopt(response) and not any(each is response for each in ours):
+        if not self._outgoing.adopt(response) and not any(each is response for each in received):
             raise TypeError(
                 f"the fallback for {self._host} returned a {type(response).__name__}, "
                 "but must return a response of the client that it guards"
@@ -133,47 +138,47 @@ class Exchange(Repeatable):
         if limit is not None and limit.left() <= 0:
             raise limit.error()
         with self._lock:
-            # A retry asks first. But an attempt that a time limiter abandoned before it had begun
-            # can arrive after that, and a policy of the user's own may not ask at all.
-            if self._over or not self.may_repeat():
+            # A retry calls `may_repeat` itself. But an abandoned attempt can start late, and a
+            # user's own policy may not check at all.
+            if self._finished or not self.may_repeat():
                 raise NotRepeatable(f"{self._describe()} may not be sent again")
-            self._in_doubt += 1
+            self._maybe_sent += 1
             self._unanswered += 1
             superseded: list[Any] = []
-            # When all of its attempts fail, a hedge gives the first one's failure.
-            if self._held and not any(isinstance(each, Hedge) for each in self.guard.layers()):
-                superseded, self._held = self._held, []
-        # Before sending, because this attempt may need the very connection that they hold.
+            # When all of its attempts fail, a hedge raises the first one's error.
+            if self._responses and not any(isinstance(each, Hedge) for each in self.guard.layers()):
+                superseded, self._responses = self._responses, []
+        # Close them first, because this attempt may need their connection.
         yield from self._close(superseded)
         response = yield from self._fetch(limit)
         with self._lock:
-            if not (late := self._over):
-                self._held.append(response)
+            if not (late := self._finished):
+                self._responses.append(response)
         if late:
             yield from self._close([response])
-        status = self._out.status(response)
+        status = self._outgoing.status(response)
         if not classify.is_transient_status(status):
             return response
-        asked = classify.wait_in_headers(response.headers, time.time())
-        if asked and (longest := self._router.pause_up_to) and status in (429, 503):
-            yield from self._pause_limiters(nanos(min(asked, longest)))
+        retry_after = classify.wait_in_headers(response.headers, time.time())
+        if retry_after and (max_pause := self._router.pause_up_to) and status in (429, 503):
+            yield from self._pause_limiters(nanos(min(retry_after, max_pause)))
         raise BadStatus(
             f"{self._describe()} was answered with {status}",
             status_code=status,
             response=response,
-            retry_after=asked,
+            retry_after=retry_after,
         )
 
     def _fetch(self, limit: deadline.Deadline | None) -> Steps[Any]:
-        out, response = self._out, None
+        outgoing, response = self._outgoing, None
         seconds = None if limit is None else (max(limit.left(), 0) + _TIMER_SLACK) / SECOND
         try:
-            response = yield _ClientCall(partial(out.send, seconds))
+            response = yield _ClientCall(partial(outgoing.send, seconds))
             with self._lock:
                 # With a 504, a gateway has stopped waiting for a server that may still be at work.
-                self._unanswered -= out.status(response) != 504
-            if not out.streams and not self._over:
-                yield _ClientCall(partial(out.load, response))
+                self._unanswered -= outgoing.status(response) != 504
+            if not outgoing.streams and not self._finished:
+                yield _ClientCall(partial(outgoing.load, response))
             return response
         except BaseException as error:
             if response is not None:
@@ -183,9 +188,9 @@ class Exchange(Repeatable):
             with self._lock:
                 if response is None:
                     unsent = classify.was_never_sent(error)
-                    self._in_doubt -= unsent
+                    self._maybe_sent -= unsent
                     self._unanswered -= unsent or not classify.is_timeout(error)
-                self._stopped |= out.is_out_of_time(error)
+                self._out_of_time |= outgoing.is_out_of_time(error)
             if classify.is_malformed_request(error):
                 raise _UsageError(error) from None
             if limit is not None and limit.active and limit.left() <= 0:
@@ -194,17 +199,17 @@ class Exchange(Repeatable):
 
     def _close(self, responses: list[Any]) -> Steps[None]:
         for response in responses:
-            yield _ClientCall(partial(self._out.close, response))
+            yield _ClientCall(partial(self._outgoing.close, response))
 
     def _pause_limiters(self, duration: int) -> Steps[None]:
         for layer in self.guard.layers():
             if isinstance(layer, Quota):
-                key, _ = layer.permit_spec.demand((self._out.request,), {})
+                key, _ = layer.permit_spec.demand((self._outgoing.request,), {})
                 yield from layer.for_key(key).pause_steps(duration)
 
     def _describe(self) -> str:
-        """Without the path and the query, which often hold secrets."""
-        return f"a {self._out.request.method} request to {self._host}"
+        """Name the request for an error. The path and the query often hold secrets."""
+        return f"a {self._outgoing.request.method} request to {self._host}"
 
 
 def _has_precondition(headers: Any) -> bool:
@@ -217,20 +222,24 @@ def _has_precondition(headers: Any) -> bool:
 
 
 class SyncExchange(Exchange):
+    """An exchange for a client that blocks."""
+
     __slots__ = ()
 
     def run(self) -> Any:
-        return block(self._conduct(partial(self.guard.call, self, self._out.request)))
+        return block(self._run(partial(self.guard.call, self, self._outgoing.request)))
 
     def __call__(self, request: Any) -> Any:
         return block(self._attempt())
 
 
 class AsyncExchange(Exchange):
+    """An exchange for an asyncio client."""
+
     __slots__ = ()
 
     async def run(self) -> Any:
-        return await wait(self._conduct(partial(self.guard.call_async, self, self._out.request)))
+        return await wait(self._run(partial(self.guard.call_async, self, self._outgoing.request)))
 
     async def __call__(self, request: Any) -> Any:
         return await wait(self._attempt())

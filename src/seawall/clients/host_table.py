@@ -1,4 +1,4 @@
-"""The policies that a `hosts=` function has given to each host."""
+"""A bounded cache of the policies that a `hosts=` function has returned for each host."""
 
 import weakref
 from collections import Counter, OrderedDict, deque
@@ -28,8 +28,8 @@ _EXAMINED_WHEN_FULL = 256
 
 Registered = dict[Policy[Any], config.Registry]
 
-# What collected tables left in registries. A finalizer can interrupt a registry, so the next new
-# host removes them.
+# The registered policies of tables that were garbage-collected. A finalizer can run in the middle
+# of a registry's work, so it only lists them here. The next new host removes them.
 _ORPHANS: deque[Registered] = deque()
 
 
@@ -47,7 +47,10 @@ class _HostEntry:
 
 
 class HostTable:
-    """Keeps a host's guard while it is in use or remembers something, such as spent permits."""
+    """The guard of each host, for one `Router`.
+
+    A guard is never dropped while it is in use, or while it has state such as spent permits.
+    """
 
     def __init__(self, choose: Callable[[str], Guard], registry: config.Registry | None) -> None:
         self._choose, self._registry = choose, registry

@@ -1,4 +1,4 @@
-"""The one line that guards a client."""
+"""`seawall.clients.protect`, which finds the adapter for a client and installs it."""
 
 import sys
 from importlib import import_module
@@ -50,7 +50,7 @@ def protect(
         library = sys.modules.get(name)
         if library is not None and isinstance(client, getattr(library, class_name)):
             if "_seawall" in vars(client):
-                raise ConfigError("this client is protected already; put all policies in one call")
+                raise ConfigError("this client is protected already. Put all policies in one call")
             router = Router(policies, hosts, registry, pause)
             import_module(f"seawall.clients.adapters.{adapter}").install(client, router, library)
             vars(client)["_seawall"] = router

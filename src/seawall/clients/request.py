@@ -1,4 +1,4 @@
-"""What the rules need to know about a request, whichever client it belongs to."""
+"""The interface between `Exchange` and the adapter of each HTTP client."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class OutgoingRequest(ABC):
-    """One request on its way to one server. A redirect is another request.
+    """One request to one server, in a client's own types. A redirect is another request.
 
     For an async client, `send`, `load` and `close` return awaitables.
     """
@@ -24,11 +24,11 @@ class OutgoingRequest(ABC):
 
     @abstractmethod
     def body_is_in_memory(self) -> bool:
-        """Whether sending the body leaves it as it was. True if there is none."""
+        """Whether the body can be sent again. True if there is no body."""
 
     @abstractmethod
     def send(self, seconds: float | None) -> Any:
-        """Send the request and give the response, waiting on no socket for more than `seconds`."""
+        """Send the request and return the response. No socket may wait longer than `seconds`."""
 
     def load(self, response: Any) -> Any:
         """Read the whole body into the response. Not called if the caller `streams`."""
@@ -36,7 +36,7 @@ class OutgoingRequest(ABC):
 
     @abstractmethod
     def close(self, response: Any) -> Any:
-        """Give up the response's connection."""
+        """Close the response, which frees its connection."""
 
     def status(self, response: Any) -> int:
         return int(response.status_code)
@@ -47,18 +47,18 @@ class OutgoingRequest(ABC):
 
     @abstractmethod
     def adopt(self, answer: Any) -> bool:
-        """Tie an answer, which may be a fallback's, to this request. False if it is no response."""
+        """Link a result, perhaps a fallback's, to this request. False if it is no response."""
 
 
 def unguarded(client: Any, method: str) -> Callable[..., Any]:
-    """The client's method as it would be without the guard that is about to replace it.
+    """Return the client's original method, before an adapter replaces it.
 
-    The class is asked at each call, because mocking and tracing libraries patch it at any time.
+    It is looked up at each call, because mocking and tracing libraries patch it at any time.
     """
     own: Callable[..., Any] | None = vars(client).get(method)
     return own or (lambda *args, **options: getattr(type(client), method)(client, *args, **options))
 
 
 def shorter(timeout: float | None, seconds: float) -> float:
-    """A client's timeout, where `None` is no limit, cut down to `seconds`."""
+    """The smaller of a client's timeout and `seconds`. A timeout of `None` is no limit."""
     return seconds if timeout is None else min(timeout, seconds)

@@ -1,4 +1,4 @@
-"""Which policies guard the requests to which host."""
+"""Chooses the policies for a request, by its host."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,11 +15,11 @@ Policies: TypeAlias = Guard | str
 Hosts: TypeAlias = Mapping[str, Policies] | Callable[[str], Policies | None]
 
 _PATTERN = re.compile(r"((\*\.)?[a-z0-9_-]+(\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\])(:[1-9][0-9]{0,4})?")
-_USUAL_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+_DEFAULT_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
 
 
 class Router:
-    """Finds a host's guard."""
+    """Maps hosts to guards, for one protected client. It holds the arguments of `protect`."""
 
     def __init__(
         self,
@@ -41,17 +41,17 @@ class Router:
             raise ConfigError("hosts must map hosts to policies, or be a function of the host")
 
     def route(self, scheme: str, host: str, port: int | None) -> tuple[str, Guard]:
-        """The host, with its port unless that is the usual one, and its guard.
+        """The host, with its port unless that is the default, and its guard.
 
         Call `release` with that host when the request has ended.
         """
         host = host.lower().removesuffix(".")
         host = f"[{host}]" if ":" in host else host
-        usual = _USUAL_PORTS.get(scheme)
-        label = host if port in (None, usual) else f"{host}:{port}"
+        default_port = _DEFAULT_PORTS.get(scheme)
+        label = host if port in (None, default_port) else f"{host}:{port}"
         if self._table is not None:
             return label, self._table.acquire(label)
-        return label, self._look_up(host, port or usual)
+        return label, self._look_up(host, port or default_port)
 
     def release(self, host: str) -> None:
         if self._table is not None:

@@ -1,5 +1,5 @@
 """One thin adapter for each client library, with `install(client, router, library)`.
 
-Each hooks in below redirects and authentication. Above them, a POST whose redirect then failed to
-connect would pass for one that was never sent.
+An adapter guards each single request, so a redirect is a request of its own. Otherwise, a POST
+whose redirect failed to connect would look as if it was never sent.
 """

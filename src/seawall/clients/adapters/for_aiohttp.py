@@ -1,4 +1,4 @@
-"""aiohttp."""
+"""The adapter for an aiohttp `ClientSession`."""
 
 import asyncio
 import copy
@@ -17,7 +17,7 @@ def install(session: Any, router: Router, library: Any) -> None:
         raise ConfigError(f"protect needs aiohttp 3.12 or newer, not {aiohttp.__version__}")
     send = unguarded(session, "_request")
 
-    # Among the session's middlewares, the guard would be lost to a request that brings its own.
+    # A request's own middlewares replace the session's, so the guard is added to each request.
     def guarded_send(*args: Any, middlewares: Any = None, **options: Any) -> Any:
         own = session._middlewares if middlewares is None else middlewares
         return send(*args, middlewares=(*(own or ()), _AiohttpMiddleware(router)), **options)
@@ -26,26 +26,26 @@ def install(session: Any, router: Router, library: Any) -> None:
 
 
 class _AiohttpMiddleware:
-    """Serves one call of the session, with its redirects."""
+    """An aiohttp middleware that guards one call of the session, and its redirects."""
 
-    __slots__ = ("_given_up", "_router")
+    __slots__ = ("_last_failure", "_router")
 
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._given_up: tuple[Any, Exception] | None = None
+        self._last_failure: tuple[Any, Exception] | None = None
 
     async def __call__(self, request: Any, handler: Any) -> Any:
-        given_up, self._given_up = self._given_up, None
-        # After a broken connection aiohttp builds the request anew and tries once more, which
+        last_failure, self._last_failure = self._last_failure, None
+        # After a broken connection aiohttp builds the request again and tries once more, which
         # would run all the attempts of a retry a second time.
-        if given_up is not None and given_up[0] is not request:
-            raise given_up[1]
+        if last_failure is not None and last_failure[0] is not request:
+            raise last_failure[1]
         exchange = AsyncExchange(_AiohttpRequest(handler, request), self._router)
         try:
             return await exchange.run()
         except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
             if any(layer.repeats_calls for layer in exchange.guard.layers()):
-                self._given_up = request, error
+                self._last_failure = request, error
             raise
 
 
@@ -71,7 +71,7 @@ class _AiohttpRequest(OutgoingRequest):
         request = copy.copy(self.request) if self._used else self.request
         self._used = True
         # Entering the timer here makes the `total` timeout an error that a breaker records.
-        # Further out it would pass the policies as a cancellation.
+        # Otherwise the policies would see only a cancellation.
         with request._timer:
             try:
                 async with asyncio.timeout(seconds) as limit:

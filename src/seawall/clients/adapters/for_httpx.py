@@ -1,4 +1,4 @@
-"""httpx and httpx2, which have the same interface, sync and async."""
+"""The adapter for the sync and async clients of httpx and httpx2."""
 
 import copy
 import functools
@@ -16,7 +16,7 @@ _STREAMS: ContextVar[bool] = ContextVar("seawall.httpx.streams", default=True)
 
 
 def install(client: Any, router: Router, library: Any) -> None:
-    # A wrapped transport would be as private, and miss the proxies that the client mounts.
+    # Wrapping the transport also needs private names, and would miss the client's proxies.
     send, send_one = unguarded(client, "send"), unguarded(client, "_send_single_request")
 
     def guarded_send(request: Any, **options: Any) -> Any:

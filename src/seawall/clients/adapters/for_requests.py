@@ -1,4 +1,4 @@
-"""requests."""
+"""The adapter for a requests `Session`."""
 
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ def install(session: Any, router: Router, library: Any) -> None:
 
 
 class _GuardedAdapter:
-    """A transport adapter in all but `send`."""
+    """Wraps a transport adapter of requests. It guards `send`, and forwards everything else."""
 
     def __init__(self, adapter: Any, router: Router) -> None:
         vars(self).update(_adapter=adapter, _router=router)

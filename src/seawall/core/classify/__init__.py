@@ -1,9 +1,10 @@
-"""The one place that decides what an error means. Policies, clients, jobs and steps all ask here.
+"""Classifies errors. Policies, clients, jobs and steps all use it, and have no rules of their own.
 
 It knows the errors of common libraries by the names of their classes, so it imports none of them.
 
-- The outermost error that is known decides.
-- A library's wrapper defers to the error that it wraps, and an unknown error to its `__cause__`.
+- The outermost known error decides.
+- A library's wrapper means what the error inside it means. An unknown error means what its
+  `__cause__` means.
 - An `ExceptionGroup` is classified by its leaves.
 
 No function here raises, whatever the error does when it is read.

@@ -24,11 +24,11 @@ class Classification(NamedTuple):
     throttled: bool = False
     #: The client would not send the request, which says nothing about the server.
     malformed: bool = False
-    #: One of seawall's policies refused the call.
+    #: One of seawall's policies rejected the call.
     refusal: bool = False
     #: A `PermanentError`.
     permanent: bool = False
-    #: A framework raised it to steer the program, not to report a failure.
+    #: A framework raised it for control flow, not to report a failure.
     control_flow: bool = False
     #: The HTTP status, if there is one.
     status: int | None = None
@@ -64,7 +64,7 @@ READ_TIMED_OUT = CONNECTION_LOST._replace(timeout=True)
 def for_status(status: object, *, remote: bool) -> Classification | None:
     """The meaning of an HTTP status, or `None` if `status` is not one.
 
-    Only a `remote` service's refusal proves that nothing happened. The application's own 404 can
+    Only a `remote` service's 4xx proves that nothing happened. The application's own 404 can
     follow any amount of work.
     """
     if not isinstance(status, int) or not 100 <= status <= 599:

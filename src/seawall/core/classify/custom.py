@@ -1,4 +1,4 @@
-"""The errors that an application has taught to seawall."""
+"""`register_error`, and the rules that an application has registered with it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,19 +25,19 @@ class Registration:
     def __call__(self, error: BaseException) -> Classification:
         if self.control_flow:
             return CONTROL_FLOW
-        verdict = (self.status and for_status(self.status(error), remote=True)) or NEITHER
+        meaning = (self.status and for_status(self.status(error), remote=True)) or NEITHER
         transient, definite, no_effect = (
             bool(answer(error)) if callable(answer) else answer
             for answer in (self.transient, self.definite, self.no_effect)
         )
         if transient is None:
-            transient = verdict.transient and not definite
+            transient = meaning.transient and not definite
         if definite is None:
-            definite = verdict.definite
+            definite = meaning.definite
         definite = definite and not transient
         if no_effect is None:
-            no_effect = verdict.no_effect and definite
-        return verdict._replace(
+            no_effect = meaning.no_effect and definite
+        return meaning._replace(
             transient=bool(transient), definite=bool(definite), no_effect=bool(no_effect)
         )
 
@@ -56,7 +56,7 @@ def register_error(
     status: Callable[[E], int | None] | None = None,
     retry_after: Callable[[E], object] | None = None,
 ) -> Callable[[], None]:
-    """Teach every policy, job and step in this process what an error class means.
+    """Tell every policy, job and step in this process what an error class means.
 
     The rule covers subclasses, and replaces what seawall knew about the class. Each of the first
     three answers is a bool, or a function of the error.
@@ -64,7 +64,7 @@ def register_error(
     - `transient`: the same call may succeed later.
     - `definite`: the dependency works and has said no.
     - `no_effect`: the call certainly changed nothing.
-    - `control_flow`: a framework raises it to steer the program. It is never retried.
+    - `control_flow`: a framework raises it for control flow, as Celery does with `Retry`.
     - `status`: returns the HTTP status of a remote service, which gives the other answers.
     - `retry_after`: returns the wait that the error asks for: seconds, a `timedelta` or `None`.
 

@@ -1,6 +1,6 @@
 """The errors of Flask, Django, Starlette, FastAPI, aiohttp's server, Celery and seawall itself.
 
-They are raised by the application, perhaps after it has called a service, so they leave doubt.
+The application raises them, perhaps after it has called a service. So they prove nothing.
 """
 
 from typing import Any

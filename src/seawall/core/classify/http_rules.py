@@ -53,21 +53,21 @@ def _permission_error(error: OSError) -> Classification:
 
 
 def response_status(error: Any) -> Classification | None:
-    """The verdict on the `response` that a client's error holds."""
-    verdict = for_status(getattr(error.response, "status_code", None), remote=True)
+    """The meaning of the `response` that a client's error holds."""
+    meaning = for_status(getattr(error.response, "status_code", None), remote=True)
     # requests leaves the retries of an `HTTPAdapter` in urllib3's response.
     retries = getattr(getattr(error.response, "raw", None), "retries", None)
     was_retried = frames.sent_any(getattr(retries, "history", ()))
-    return _after_redirects(verdict, was_retried or getattr(error.response, "history", ()))
+    return _after_redirects(meaning, was_retried or getattr(error.response, "history", ()))
 
 
-def _after_redirects(verdict: Classification | None, history: object) -> Classification | None:
+def _after_redirects(meaning: Classification | None, history: object) -> Classification | None:
     """A POST that is answered with a redirect has been carried out, whatever comes next."""
-    return verdict._replace(no_effect=False) if verdict and history else verdict
+    return meaning._replace(no_effect=False) if meaning and history else meaning
 
 
 def _retried_status(error: BaseException) -> Classification:
-    """urllib3 gives the status that it retried only in its message."""
+    """urllib3 reports the status that it retried only in its message."""
     status = re.fullmatch(r"too many (\d{3}) error responses", str(error))
     return (status and for_status(int(status[1]), remote=True)) or NEITHER
 

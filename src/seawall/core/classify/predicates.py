@@ -1,4 +1,4 @@
-"""The questions that the rest of seawall asks about an error."""
+"""The functions through which the rest of seawall classifies an error."""
 
 import time
 from collections.abc import Iterator
@@ -26,52 +26,53 @@ def is_transient(error: BaseException) -> bool:
     a locked or restarting database, from any library that seawall knows. An `ExceptionGroup` is
     transient if every error in it is. `seawall.register_error` adds an application's own errors.
     """
-    return all(each.verdict.transient for each in findings(error))
+    return all(each.meaning.transient for each in findings(error))
 
 
 def is_definite(error: BaseException) -> bool:
     """Whether the other side works and has said no, so that asking again would change nothing."""
-    return all(each.verdict.definite for each in findings(error))
+    return all(each.meaning.definite for each in findings(error))
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether seawall's policies refused the call."""
-    return all(each.verdict.refusal for each in findings(error))
+    """Whether seawall's policies rejected the call."""
+    return all(each.meaning.refusal for each in findings(error))
 
 
 def is_control_flow(error: BaseException) -> bool:
     """Whether `error`, or a leaf of it, is a framework's signal that has to reach the framework."""
-    return any(each.verdict.control_flow for each in findings(error))
+    return any(each.meaning.control_flow for each in findings(error))
 
 
 def forbids_retry(error: BaseException) -> bool:
     """Whether `error`, or a leaf of it, is a `PermanentError` or control flow."""
-    return any(each.verdict.permanent or each.verdict.control_flow for each in findings(error))
+    return any(each.meaning.permanent or each.meaning.control_flow for each in findings(error))
 
 
 def is_permanent(error: BaseException) -> bool:
-    """Whether the user has raised `PermanentError`, and nothing beside it leaves doubt."""
-    permanent = any(each.verdict.permanent for each in findings(error))
+    """Whether the user has raised `PermanentError`, and the call certainly had no effect."""
+    permanent = any(each.meaning.permanent for each in findings(error))
     return permanent and not may_have_taken_effect(error)
 
 
 def is_timeout(error: BaseException) -> bool:
-    return any(each.verdict.timeout for each in findings(error))
+    """Whether `error`, or a leaf of it, is a timeout of any library."""
+    return any(each.meaning.timeout for each in findings(error))
 
 
 def is_overload(error: BaseException) -> bool:
     """Whether `error` suggests that the dependency has too much to do."""
-    return any(each.verdict.timeout or each.verdict.throttled for each in findings(error))
+    return any(each.meaning.timeout or each.meaning.throttled for each in findings(error))
 
 
 def is_network_error(error: BaseException) -> bool:
     """Whether a connection failed or timed out, so that no answer came."""
-    return all(each.verdict.network for each in findings(error))
+    return all(each.meaning.network for each in findings(error))
 
 
 def is_connect_error(error: BaseException) -> bool:
     """Whether no connection could be made."""
-    return all(each.verdict.connecting for each in findings(error))
+    return all(each.meaning.connecting for each in findings(error))
 
 
 def is_io_error(error: BaseException) -> bool:
@@ -86,29 +87,31 @@ def is_io_error(error: BaseException) -> bool:
 
 
 def is_dns_error(error: BaseException) -> bool:
+    """Whether a host name could not be resolved."""
     return _is_network_error_from(error, "gaierror", "ClientConnectorDNSError")
 
 
 def is_tls_error(error: BaseException) -> bool:
+    """Whether a connection failed in TLS."""
     return _is_network_error_from(error, "SSLError")
 
 
 def is_malformed_request(error: BaseException) -> bool:
     """Whether an HTTP client refused to send a request, as with a line break in a header."""
-    return all(each.verdict.malformed for each in findings(error))
+    return all(each.meaning.malformed for each in findings(error))
 
 
 def was_never_sent(error: BaseException) -> bool:
     """Whether the request that raised `error` failed before it could leave."""
     return all(
-        each.verdict.connecting and each.verdict.no_effect and not _follows_a_request(each)
+        each.meaning.connecting and each.meaning.no_effect and not _follows_a_request(each)
         for each in findings(error)
     )
 
 
 def status_of(error: BaseException) -> int | None:
     """The HTTP status that `error` reports. A group has one if all its leaves agree."""
-    statuses = {each.verdict.status for each in findings(error)}
+    statuses = {each.meaning.status for each in findings(error)}
     return statuses.pop() if len(statuses) == 1 else None
 
 
@@ -123,20 +126,20 @@ def requested_wait(error: BaseException, now: float | None = None) -> float | No
 
 
 def may_have_taken_effect(error: BaseException) -> bool:
-    """Whether the call that raised `error` may have changed something. In doubt, it may."""
+    """Whether the call that raised `error` may have changed something. True if unknown."""
     found = findings(error)
-    if not all(each.verdict.no_effect and not _follows_a_request(each) for each in found):
+    if not all(each.meaning.no_effect and not _follows_a_request(each) for each in found):
         return True
-    # With `PermanentError` the user overrules an answer, but cannot know about a missing one.
-    answers_count = not all(each.verdict.permanent for each in found)
+    # A `PermanentError` overrules an earlier 5xx, which the user has seen, but not a lost reply.
+    answers_count = not all(each.meaning.permanent for each in found)
     deciding = {id(each) for finding in found for each in finding.path}
     for earlier in _history(error):
         if answers_count and _DOUBT in _attributes(earlier):
             return True
         if id(earlier) in deciding or _is_internal_to_library(earlier):
             continue
-        for verdict, _ in findings(earlier):
-            if verdict.lost_reply or (answers_count and (verdict.status or 0) >= 500):
+        for meaning, _ in findings(earlier):
+            if meaning.lost_reply or (answers_count and (meaning.status or 0) >= 500):
                 return True
     return False
 
@@ -156,7 +159,7 @@ def _attributes(error: BaseException) -> dict[str, object]:
 def _follows_a_request(finding: ClassifiedError) -> bool:
     """Whether a request that the error does not describe may have been sent before it."""
     try:
-        return not finding.verdict.permanent and any(
+        return not finding.meaning.permanent and any(
             frames.raised_by_database_driver(each)
             or frames.raised_after_another_request(each)
             or was_retried_by_sdk(each)

@@ -26,9 +26,9 @@ _NAMED_TIMEOUT = Classification(timeout=True, lost_reply=True)
 
 
 class ClassifiedError(NamedTuple):
-    """The `verdict` on one leaf, and the `path` from the leaf to the error that decided."""
+    """The `meaning` of one error, and the `path` of wrappers and causes that led to it."""
 
-    verdict: Classification
+    meaning: Classification
     path: tuple[BaseException, ...]
 
 
@@ -102,9 +102,9 @@ def _unknown(error: BaseException) -> Classification | Wrapper:
     if status is None:
         named = any("Timeout" in each.__name__ for each in type(error).__mro__)
         return Wrapper(cause, _NAMED_TIMEOUT if named else NEITHER)
-    verdict = for_status(status, remote=False) or NEITHER
+    meaning = for_status(status, remote=False) or NEITHER
     # Only the cause can show that the status came from another service.
-    return Wrapper(cause, verdict) if cause and _carried_status(cause) == status else verdict
+    return Wrapper(cause, meaning) if cause and _carried_status(cause) == status else meaning
 
 
 def _carried_status(error: BaseException) -> int | None:

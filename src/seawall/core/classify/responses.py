@@ -15,6 +15,7 @@ def response_status(result: object) -> int | None:
 
 
 def is_transient_status(status: int | None) -> bool:
+    """Whether `status` is 408, 425, 429 or 5xx."""
     return (for_status(status, remote=True) or NEITHER).transient
 
 
@@ -24,5 +25,6 @@ def is_definite_status(status: int | None) -> bool:
 
 
 def is_overload_status(status: int | None) -> bool:
-    verdict = for_status(status, remote=True) or NEITHER
-    return verdict.timeout or verdict.throttled
+    """Whether `status` reports a timeout or throttling."""
+    meaning = for_status(status, remote=True) or NEITHER
+    return meaning.timeout or meaning.throttled
