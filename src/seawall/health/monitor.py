@@ -1,8 +1,8 @@
 """`Health`: a service's checks, run side by side and summed up in one status."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
+from itertools import chain, repeat
 from typing import TYPE_CHECKING, TypedDict, Unpack
 
 from seawall.core.clock import Clock
@@ -12,6 +12,7 @@ from seawall.core.events import Emitter
 from seawall.core.log import log
 from seawall.core.settings import Duration
 from seawall.core.shapes import Shape, shape_of
+from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.health.builtin.workers import judge_workers
 from seawall.health.check import LIVENESS, READINESS, Check, CheckFunction, CheckSettings
@@ -56,7 +57,8 @@ class Health(Emitter):
         self._draining = False
         # What listeners were last told. Until a check has run, it counts as up.
         self._told: dict[str | None, HealthStatus] = {}
-        self._watches: dict[Signal, int] = {}
+        # Keeps the loops alive in a forked child, where they restart.
+        self._watch_loops: set[BackgroundLoop] = set()
         # An actuator replaces this, to cover the other processes of its server too.
         self.read_workers: Callable[[], list[WorkerStatus]] = worker_statuses
         self._workers_check: Check | None = None
@@ -116,21 +118,33 @@ class Health(Emitter):
     def watch(self, every: DurationLike = "10s") -> Callable[[], None]:
         """Run the checks on a thread, here and in forked children. Returns what stops it."""
         period, stopped = nanos(_EVERY.check("every", every)), Signal()
-        self._watches[stopped] = period
-        self._start_watching(stopped, period, first=0)
+        # A forked child also waits one period first, because the connections that the checks use
+        # may not have been reopened yet.
+        delays = chain([0], repeat(period))
+
+        def run_checks() -> int:
+            # The wait is here because the background loop cannot follow a manual clock.
+            if not Park(self.clock, stopped, self.clock.now() + next(delays)).block():
+                block(self.collect_report(None, None))
+            return 0
+
+        loop = BackgroundLoop("health", run_checks, restart_after_fork=True)
+        loop.start(0)
+        self._watch_loops.add(loop)
 
         def stop() -> None:
-            self._watches.pop(stopped, None)
+            self._watch_loops.discard(loop)
+            loop.stop()
             stopped.set()
 
         return stop
 
     async def watch_async(self, every: DurationLike = "10s") -> None:
         """Run the checks from this task until it is cancelled."""
-        import asyncio
-
         period = nanos(_EVERY.check("every", every))
-        await wait(self._repeat(Signal(), period, asyncio.get_running_loop()))
+        while True:
+            await self.run_async()
+            await Park(self.clock, Signal(), self.clock.now() + period).wait()
 
     def __repr__(self) -> str:
         return f"<Health {self.name!r} with {len(self._checks)} checks>"
@@ -184,20 +198,6 @@ class Health(Emitter):
                 )
                 self._checks = {**self._checks, _WORKERS: self._workers_check}
 
-    def _repeat(
-        self, stopped: Signal, period: int, loop: "AbstractEventLoop | None"
-    ) -> Steps[None]:
-        while not stopped.is_set:
-            yield from self.collect_report(None, loop)
-            yield Park(self.clock, stopped, self.clock.now() + period)
-
-    def _start_watching(self, stopped: Signal, period: int, first: int) -> None:
-        def watch() -> None:
-            Park(self.clock, stopped, first).block()
-            block(self._repeat(stopped, period, None))
-
-        threading.Thread(target=watch, name="seawall-health", daemon=True).start()
-
     def _announce(self) -> None:
         """Tell of each change once and in order, whichever threads notice it."""
         with self.lock:
@@ -218,9 +218,6 @@ class Health(Emitter):
         super().after_fork()
         for check in self._checks.values():
             check.reset_after_fork()
-        for stopped, period in self._watches.items():
-            # Not at once: what the checks use may not have been renewed yet.
-            self._start_watching(stopped, period, first=self.clock.now() + period)
 
 
 def _log_change(event: HealthCheckChanged) -> None:

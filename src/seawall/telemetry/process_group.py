@@ -19,6 +19,8 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from seawall.core.log import log
+from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.core.threads.start import start_thread
 from seawall.telemetry.multiprocess import (
     GROUP_VARIABLE,
     Counts,
@@ -66,6 +68,7 @@ class ProcessGroup:
         self._saved: Counts = {}
         self._at_fork: Counts | None = None
         self._lock = threading.Lock()
+        self._loop = BackgroundLoop("workers", self._serve_once)
         _everyone.add(self)
 
     @property
@@ -83,7 +86,7 @@ class ProcessGroup:
         if os.environ.get(GROUP_VARIABLE) or in_worker():
             self._join({})
         elif being_spawned():
-            threading.Thread(target=self._join_later, name="seawall-workers", daemon=True).start()
+            start_thread("seawall-workers", self._join_later)
 
     def ask(self, topic: str, argument: Any = None, timeout: float = _TIMEOUT) -> ProcessReplies:
         """Put a question to all other workers at once."""
@@ -179,7 +182,8 @@ class ProcessGroup:
             return
         # Before the first request, or a recycled worker would serve it with its parent's settings.
         self.catch_up(is_late=True)
-        threading.Thread(target=self._serve, name="seawall-workers", daemon=True).start()
+        self._next_save = 0.0
+        self._loop.start(0)
 
     def _take_place(self) -> None:
         """Listen in the group's folder, unless this worker is still to be found there.
@@ -197,21 +201,18 @@ class ProcessGroup:
             listener.settimeout(_SAVE_EVERY)
             self._folder, self._listener, self._saved = folder, listener, {}
 
-    def _serve(self) -> None:
-        save_at = 0.0
-        while self._listener is not None:
-            try:
-                with suppress(TimeoutError, ConnectionError), self._listener.accept()[0] as line:
-                    self._answer(line)
-                if (started := time.monotonic()) >= save_at:
-                    self._take_place()
-                    self.catch_up()
-                    self.save()
-                    # With very many policies, saving is held to a fiftieth of the time.
-                    save_at = started + max(_SAVE_EVERY, 50 * (time.monotonic() - started))
-            except Exception as error:
-                log.warning("could not answer the other workers: %s", type(error).__name__)
-                time.sleep(_SAVE_EVERY)
+    def _serve_once(self) -> int:
+        """Wait up to a second for a request and answer it. Then do the maintenance that is due."""
+        assert self._listener is not None
+        with suppress(TimeoutError, ConnectionError), self._listener.accept()[0] as line:
+            self._answer(line)
+        if (started := time.monotonic()) >= self._next_save:
+            self._take_place()
+            self.catch_up()
+            self.save()
+            # With very many policies, saving may take at most 2% of the time.
+            self._next_save = started + max(_SAVE_EVERY, 50 * (time.monotonic() - started))
+        return 0
 
     def _answer(self, line: socket.socket) -> None:
         line.settimeout(_TIMEOUT)

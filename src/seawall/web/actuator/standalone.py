@@ -12,6 +12,7 @@ from seawall.core.extras import needs_extra
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Integer
+from seawall.core.threads.start import start_thread
 from seawall.telemetry.multiprocess import in_worker
 
 
@@ -54,8 +55,7 @@ class ActuatorServer:
             timeout_graceful_shutdown=1,
         )
         self._server = uvicorn.Server(config)
-        self._thread = threading.Thread(target=self._serve, name="seawall-actuator", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("seawall-actuator", self._serve)
         register_after_fork(self)
 
     @property
