@@ -14,6 +14,7 @@ from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline
 from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import ConfigError
+from seawall.core.orm import cleanup
 from seawall.core.redaction import clean, clean_text
 from seawall.core.settings import Boolean, Duration, Settings, Validator, setting
 from seawall.core.threads.cache import THREAD_CACHE
@@ -21,7 +22,6 @@ from seawall.core.threads.offload import OffloadedCall
 from seawall.core.waits import Park, Signal, Steps
 from seawall.health.outcomes import CheckOutcome, of_error, of_value
 from seawall.health.results import CheckResult, Degraded, HealthStatus
-from seawall.work.execution import connections
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -171,7 +171,7 @@ class Check:
     async def _until(self, ends: int, awaitable: Awaitable[object]) -> object:
         import asyncio
 
-        task = asyncio.ensure_future(connections.run_async(lambda: awaitable))
+        task = asyncio.ensure_future(cleanup.run_async(lambda: awaitable))
         timer = self._clock.call_at(asyncio.get_running_loop(), ends, lambda: cancel(task))
         try:
             return await task

@@ -1,6 +1,6 @@
 """The policies that guard a call."""
 
-from seawall.core.threads.transactions import OutsideTransaction
+from seawall.core.orm.errors import OutsideTransaction
 from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.adaptive.priorities import Priority, priority
 from seawall.policies.breaker.policy import CircuitBreaker

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
 
-from seawall.core import classify
 from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
@@ -15,7 +14,7 @@ from seawall.policies.breaker.settings import CircuitBreakerKeywords
 from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.fallback import FallbackLike
 from seawall.policies.pipeline import Pipeline
-from seawall.policies.retry.outcomes import close_response
+from seawall.policies.responses import close_response, is_transient_response
 from seawall.policies.retry.policy import Retry
 from seawall.policies.retry.settings import RetryKeywords
 from seawall.policies.timelimiter.affinity import AffinityTimeLimiter
@@ -34,18 +33,13 @@ class PolicyHolder(Protocol):
     def find(self, kind: str, name: str) -> Policy[Any] | None: ...
 
 
-def _is_transient_response(result: object) -> bool:
-    status = classify.response_status(result)
-    return status is not None and classify.is_transient_status(status)
-
-
 _RETRY: RetryKeywords = {
     "wait_duration": 0.5,
     "exponential_backoff_multiplier": 2,
     "exponential_max_wait_duration": 5,
     "enable_full_jitter": True,
     "retry_exceptions": [TRANSIENT],
-    "result_predicate": _is_transient_response,
+    "result_predicate": is_transient_response,
     "consume_result_before_retry_attempt": close_response,
 }
 _CIRCUIT_BREAKER: CircuitBreakerKeywords = {
@@ -57,7 +51,7 @@ _CIRCUIT_BREAKER: CircuitBreakerKeywords = {
     "exponential_max_wait_duration_in_open_state": 60,
     "permitted_number_of_calls_in_half_open_state": 3,
     "record_exceptions": [TRANSIENT],
-    "record_result_predicate": _is_transient_response,
+    "record_result_predicate": is_transient_response,
 }
 
 
@@ -105,7 +99,7 @@ def standard(
     own_budget = [] if "budget" in retry_settings else [RetryBudget(name, clock=clock)]
     retry_settings = {"max_attempts": attempts, "idempotent": idempotent, **retry_settings}
     retry_settings.setdefault("budget", next(iter(own_budget), None))
-    if retry_settings["result_predicate"] is not _is_transient_response:
+    if retry_settings["result_predicate"] is not is_transient_response:
         # The results that are thrown away may then be other things than responses.
         given = (retry or {}).get("consume_result_before_retry_attempt")
         retry_settings["consume_result_before_retry_attempt"] = given

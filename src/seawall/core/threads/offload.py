@@ -13,8 +13,9 @@ from seawall.core import abandoned, cancellation
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.orm import django_db
+from seawall.core.orm.cleanup import MovedCall
 from seawall.core.threads.framework_state import carry
-from seawall.core.threads.transactions import MovedCall, open_django_transactions
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Steps, block
 
@@ -99,9 +100,11 @@ class OffloadedCall:
         independent: bool = False,
         strict: bool = True,
     ) -> None:
-        barred = () if independent or "django.db" not in sys.modules else open_django_transactions()
+        blocked = (
+            () if independent or "django.db" not in sys.modules else django_db.open_transactions()
+        )
         self._call = MovedCall(
-            call if independent else carry(call), barred, strict and not independent
+            call if independent else carry(call), blocked, strict and not independent
         )
         self._context = Context() if independent else copy_context()
         self.future: Any = Promise() if future is None else future

@@ -1,19 +1,16 @@
 """The attempts of one hedged call: when to start another, and whose outcome is the answer."""
 
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any
 
 from seawall.core import abandoned, cancellation, classify, deadline
 from seawall.core.effects import note_possible_effect
-from seawall.core.shapes import Args, Fn, Kwargs, Link
+from seawall.core.shapes import Link
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Steps
 from seawall.policies.budget.policy import CreditScope
-
-if TYPE_CHECKING:
-    from seawall.policies.hedge.policy import Hedge
-
-Call: TypeAlias = tuple[Fn, Args, Kwargs]
+from seawall.policies.hedge.base import Call, HedgeBase
+from seawall.policies.responses import is_transient_response
 
 # A cancelled task that has nothing to wait for ends within this many turns of the event loop.
 _TURNS_TO_STOP = 5
@@ -50,7 +47,7 @@ class Race:
         "_started",
     )
 
-    def __init__(self, hedge: "Hedge", launch: Link, call: Call, *, can_cancel: bool) -> None:
+    def __init__(self, hedge: HedgeBase, launch: Link, call: Call, *, can_cancel: bool) -> None:
         self._call = call
         self._hedge, self._launch, self._can_cancel = hedge, launch, can_cancel
         self._settings = hedge.settings
@@ -131,7 +128,7 @@ class Race:
             return False
         error = attempt.exception()
         if error is None:
-            if (self._settings.result_predicate or _is_failed_response)(attempt.result()):
+            if (self._settings.result_predicate or is_transient_response)(attempt.result()):
                 return False
         elif not isinstance(error, Exception | UnfinishedResult):
             return True
@@ -182,8 +179,3 @@ def _was_refused(attempt: Any) -> bool:
 
 def _may_have_taken_effect(attempt: Any) -> bool:
     return (error := _error_of(attempt)) is None or classify.may_have_taken_effect(error)
-
-
-def _is_failed_response(result: Any) -> bool:
-    """Most HTTP clients return a 503 and do not raise it, and it tends to come first."""
-    return classify.is_transient_status(classify.response_status(result))

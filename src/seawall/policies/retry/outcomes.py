@@ -1,20 +1,15 @@
 """How an attempt ended, also if that was only after its caller had stopped waiting."""
 
-import sys
 import traceback
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from seawall.core import abandoned, classify
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.orm.errors import OutsideTransaction
 from seawall.core.threads.offload import outcome_of
-from seawall.core.threads.transactions import OutsideTransaction
 
 _POLICY_MODULES = ("seawall.core.", "seawall.policies.")
 _EARLIER_ATTEMPTS = "seawall_earlier_attempts"
-_NOT_REPEATABLE = "seawall_not_repeatable"
-# The event loop holds tasks weakly.
-_CLOSING: set[Any] = set()
 
 
 class AttemptOutcome(NamedTuple):
@@ -78,35 +73,6 @@ def note_earlier_attempts(error: BaseException) -> None:
     """Tell a retry further out that a timeout came after attempts that ran."""
     for timeout in abandoned.timeouts_in(error):
         vars(timeout)[_EARLIER_ATTEMPTS] = True
-
-
-def forbid_repeat(error: BaseException, reason: str) -> None:
-    """Tell the retries further out why the attempt that raised `error` must not be repeated."""
-    vars(error)[_NOT_REPEATABLE] = reason
-
-
-def repeat_objection(error: BaseException | None) -> str | None:
-    """The reason that was given to `forbid_repeat`, if it was called."""
-    return None if error is None else vars(error).get(_NOT_REPEATABLE)
-
-
-def close_response(attempt: int, response: Any) -> None:
-    """Give back the connection of an HTTP response that is thrown away."""
-    if getattr(response, "is_closed", False):
-        return
-    try:
-        response.close()
-    except Exception:  # An async client's response has to be closed on its event loop.
-        with suppress(Exception):
-            task = sys.modules["asyncio"].get_running_loop().create_task(response.aclose())
-            _CLOSING.add(task)
-            task.add_done_callback(_CLOSING.discard)
-
-
-def add_note(error: BaseException, note: str) -> None:
-    # The same object can be raised by many calls.
-    if note not in getattr(error, "__notes__", ()):
-        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
 def add_history(error: BaseException, earlier: BaseException) -> None:

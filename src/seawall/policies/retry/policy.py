@@ -2,13 +2,10 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Unpack
+from typing import Any
 
-from seawall.core import atomics
 from seawall.core.abandoned import RUNNING
-from seawall.core.clock import Clock
 from seawall.core.guard import Guard, chain
-from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
 from seawall.core.streams import StreamAttempts, wrap_stream
 from seawall.core.unfinished import UnfinishedResult
@@ -16,70 +13,28 @@ from seawall.core.waits import block, wait
 from seawall.core.wrappers import CompiledChain
 from seawall.policies.budget.policy import CreditScope
 from seawall.policies.retry.attempts import Attempts, StreamAttempt
-from seawall.policies.retry.settings import RetryKeywords, RetryMetrics, RetrySettings
+from seawall.policies.retry.base import RetryBase
+from seawall.policies.retry.settings import RetrySettings
 from seawall.policies.retry.state import RetryState
 
 
-class Retry(Policy[RetrySettings]):
+class Retry(RetryBase):
     """Runs a call again, after a wait, when it raises a retryable error or gives a bad result.
 
     When the attempts run out, the caller gets the last error itself. Iterating over a retry gives
     the block form: `for attempt in retry:` (or `async for`), then `with attempt:`.
     """
 
-    __slots__ = (
-        "_failed_at_once",
-        "_failed_later",
-        "_succeeded_at_once",
-        "_succeeded_later",
-        "_takes_streams",
-        "success_counter",
-    )
+    __slots__ = ()
 
     kind = "retry"
     settings_type = RetrySettings
     repeats_calls = True
 
-    def __init__(
-        self, name: str, *, clock: Clock | None = None, **settings: Unpack[RetryKeywords]
-    ) -> None:
-        super().__init__(name, clock, settings)
-        self._succeeded_at_once = atomics.fast_counter()
-        self._succeeded_later = atomics.counter()
-        self._failed_at_once = atomics.counter()
-        self._failed_later = atomics.counter()
-        # Whether calls have files or iterators as arguments. The first call shows it.
-        self._takes_streams: bool | None = None
-        self.refresh_fast_path()
-
-    @property
-    def metrics(self) -> RetryMetrics:
-        """Calls so far, by how they ended."""
-        return RetryMetrics(
-            successful_calls_without_retry=atomics.count_of(self._succeeded_at_once),
-            successful_calls_with_retry=atomics.count_of(self._succeeded_later),
-            failed_calls_without_retry=atomics.count_of(self._failed_at_once),
-            failed_calls_with_retry=atomics.count_of(self._failed_later),
-        )
-
     def __iter__(self) -> Attempts:
         return Attempts(RetryState(self, None, (), {}, returns=False))
 
     __aiter__ = __iter__
-
-    def refresh_fast_path(self) -> None:
-        settings = self._settings
-        # These need a `RetryState` even for a call that succeeds at once.
-        extras = settings.result_predicate, settings.budget, settings.max_total_duration
-        is_plain = self._takes_streams is False and all(each is None for each in extras)
-        self.success_counter = self._succeeded_at_once if is_plain else None
-
-    def _note_streams(self, found: bool) -> None:
-        """Once a call has had a file or an iterator, positions are noted before every call."""
-        if not self._takes_streams and found is not self._takes_streams:
-            with self.lock:
-                self._takes_streams = self._takes_streams or found
-                self.refresh_fast_path()
 
     def after_first_error(
         self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs

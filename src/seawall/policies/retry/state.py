@@ -1,11 +1,12 @@
 """The state of one retried call: after each attempt, decides whether another follows."""
 
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.core import abandoned, classify, deadline
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
+from seawall.core.error_notes import add_note, no_repeat_reason
 from seawall.core.errors import MaxRetriesExceeded, TimeLimitExceeded
 from seawall.core.gate import NO_RESULT
 from seawall.core.log import log
@@ -13,8 +14,11 @@ from seawall.core.matchers import matches_all
 from seawall.core.shapes import Args, Fn, Kwargs
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Sleep, Steps
+from seawall.policies import arguments
 from seawall.policies.repeatable import ORDINARY, repeatable
-from seawall.policies.retry import arguments, outcomes
+from seawall.policies.responses import close_response
+from seawall.policies.retry import outcomes
+from seawall.policies.retry.base import RetryBase
 from seawall.policies.retry.events import (
     RetryError,
     RetryIgnoredError,
@@ -24,9 +28,6 @@ from seawall.policies.retry.events import (
 from seawall.policies.retry.history import AttemptHistory
 from seawall.policies.retry.outcomes import AttemptOutcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after
-
-if TYPE_CHECKING:
-    from seawall.policies.retry.policy import Retry
 
 _ASKED_TOO_MUCH = "it was asked to wait longer than max_retry_after"
 _STILL_RUNNING = (
@@ -69,7 +70,7 @@ class RetryState:
 
     def __init__(
         self,
-        retry: "Retry",
+        retry: RetryBase,
         fn: Fn | None,
         args: Args,
         kwargs: Kwargs,
@@ -262,7 +263,7 @@ class RetryState:
         if not self._call.may_repeat():
             return "the call cannot be repeated"
         error = outcome.error
-        if (reason := outcomes.repeat_objection(error)) is not None:
+        if (reason := no_repeat_reason(error)) is not None:
             return reason
         if (
             error is not None
@@ -349,7 +350,7 @@ class RetryState:
         """Add `reason` to the error, for a stop that the settings would not lead one to expect."""
         if self._last is not None and self._last.error is not None:
             note = f"{self._retry.title} did not repeat the call: {reason}."
-            outcomes.add_note(self._last.error, note)
+            add_note(self._last.error, note)
         return reason
 
     def _ignore(self, error: Exception) -> bool:
@@ -383,14 +384,14 @@ class RetryState:
             self._final = self._in_place_of_refusal(real)
             if (error := self._final.error) is None:
                 return
-            outcomes.add_note(error, f"{self._retry.title} gave up: {refusal}.")
+            add_note(error, f"{self._retry.title} gave up: {refusal}.")
         history.mark(error)
 
     def _in_place_of_refusal(self, real: AttemptOutcome) -> AttemptOutcome:
         settings = self._settings
         # A closed response still has its status, its headers and whatever was read of it.
         consume = settings.consume_result_before_retry_attempt
-        is_usable = self._returns and consume in (None, outcomes.close_response)
+        is_usable = self._returns and consume in (None, close_response)
         if real.error is None and (settings.fail_after_max_attempts or not is_usable):
             return AttemptOutcome(self._no_good_result(real.result))
         return real

@@ -20,17 +20,17 @@ from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from seawall.core.error_notes import add_note
+from seawall.core.introspection import SCALAR_TYPES, class_names
+from seawall.core.orm import django_db
+from seawall.core.orm.attempt_writes import run_attempt
+from seawall.core.orm.errors import OutsideTransaction
 from seawall.core.shapes import Args, Fn, Kwargs, Link
-from seawall.core.threads.transactions import OutsideTransaction, open_django_transactions
-from seawall.policies.retry.outcomes import add_note
-from seawall.policies.timelimiter.attempt_writes import run_attempt
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 # How many objects are looked at for one call, and how many items of one list or dict.
 MAX_OBJECTS, MAX_ITEMS = 300, 16
 MAX_LEARNED = 1024
-
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class _Binding(Enum):
@@ -125,7 +125,7 @@ class _Search:
         if _Binding.ALWAYS in found:
             return True
         uses_django = bool(found) or not _DJANGO_NAMES.isdisjoint(self.names)
-        return uses_django and bool(open_django_transactions())
+        return uses_django and bool(django_db.open_transactions())
 
     def bindings(self, *roots: Any) -> Iterator[_Binding]:
         self._add(*roots)
@@ -143,7 +143,7 @@ class _Search:
 
     def _add(self, *values: Any) -> None:
         for value in values:
-            is_new = type(value) not in _SCALARS and id(value) not in self._seen
+            is_new = type(value) not in SCALAR_TYPES and id(value) not in self._seen
             if is_new and len(self._found) < MAX_OBJECTS:
                 self._seen.add(id(value))
                 self._found.append(value)
@@ -195,11 +195,11 @@ class _Search:
         return None if is_shareable else _Binding.ALWAYS
 
     def _note_session(self, value: Any, cls: type) -> None:
-        names = {each.__name__ for each in cls.__mro__}
+        names = class_names(cls)
         with suppress(Exception):  # A scoped session may have no scope here.
-            if "Session" in names:
+            if "sqlalchemy.Session" in names:
                 self.connections.append(value)
-            elif "scoped_session" in names and value.registry.has():
+            elif "sqlalchemy.scoped_session" in names and value.registry.has():
                 self.connections.append(value.registry())
 
     def _visit_local(self, local: Any) -> _Binding | None:
@@ -254,15 +254,14 @@ class _Search:
 
 @functools.lru_cache(maxsize=1024)
 def _binding_of(cls: type) -> _Binding | None:
-    names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
-    return next(filter(None, map(_BINDINGS.get, names)), None)
+    return next(filter(None, map(_BINDINGS.get, class_names(cls))), None)
 
 
 @functools.lru_cache(maxsize=1024)
 def _driver_of(cls: type) -> tuple[str, bool] | None:
     """For a driver's blocking connection or cursor, its package and whether it is a cursor."""
-    for each in cls.__mro__:
-        package, name = str(each.__module__).partition(".")[0], each.__name__.lower()
+    for each in class_names(cls):
+        package, _, name = each.lower().partition(".")
         if package in _DRIVERS and name in ("connection", "cursor"):
             return package, name == "cursor"
     return None

@@ -2,14 +2,12 @@
 
 from collections.abc import Awaitable, Callable
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.core import effects
 from seawall.core.shapes import AsyncStream
+from seawall.policies.timelimiter.base import TimeLimiterBase
 from seawall.policies.timelimiter.countdown import Countdown
-
-if TYPE_CHECKING:
-    from seawall.policies.timelimiter.policy import TimeLimiter
 
 
 def _this_task() -> Any:
@@ -21,7 +19,7 @@ def _this_task() -> Any:
 class TimedBlock:
     """One use of a time limiter as a block."""
 
-    def __init__(self, limiter: "TimeLimiter") -> None:
+    def __init__(self, limiter: TimeLimiterBase) -> None:
         self._limiter = limiter
         self._countdown: Countdown | None = None
 
@@ -64,7 +62,7 @@ class TimedStream:
     block would otherwise cancel the exit, which may be a commit.
     """
 
-    def __init__(self, limiter: "TimeLimiter", stream: AsyncStream, *, is_manager: bool) -> None:
+    def __init__(self, limiter: TimeLimiterBase, stream: AsyncStream, *, is_manager: bool) -> None:
         self._is_manager = is_manager
         self._limiter = limiter
         self._stream = stream
@@ -94,7 +92,7 @@ class TimedStream:
         elif self._is_manager:
             return await advance(argument)
         elif countdown.active:
-            limiter._resume(countdown, _this_task())
+            limiter.resume_countdown(countdown, _this_task())
         else:
             raise StopAsyncIteration
         try:

@@ -21,9 +21,9 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.log import log, log_failure
+from seawall.core.orm import cleanup
 from seawall.core.threads.pool import BoundedThreadPool
 from seawall.core.waits import Signal
-from seawall.work.execution import connections
 from seawall.work.execution.attempt import CURRENT, WorkAttempt
 from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
@@ -71,7 +71,7 @@ class Executor:
         self._threads = BoundedThreadPool("seawall-job", _MAX_THREADS)
         self._loop = EventLoop(loop, clock)
         # On the caller's loop, the thread's sessions are the application's.
-        self._sessions = connections.LoopSessions() if loop is None else None
+        self._sessions = cleanup.LoopSessions() if loop is None else None
         self.monitor = AttemptMonitor(
             concurrency, clock, grace, self._tickets, self._loop, self._expire, self._fail
         )
@@ -170,7 +170,7 @@ class Executor:
         if not self._begin(ticket):
             return
         try:
-            result = connections.run(ticket.attempt.run)
+            result = cleanup.run(ticket.attempt.run)
         except BaseException as error:
             self._end_with_leftovers(ticket, error)
         else:
@@ -183,7 +183,7 @@ class Executor:
             if self._sessions is not None and "sqlalchemy.orm" in sys.modules:
                 result = await self._sessions.run(ticket.attempt.run_async)
             else:
-                result = await connections.run_async(ticket.attempt.run_async)
+                result = await cleanup.run_async(ticket.attempt.run_async)
         except BaseException as error:
             self._end_with_leftovers(ticket, error)
         else:

@@ -9,8 +9,8 @@ from functools import partial
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.orm import cleanup
 from seawall.core.threads.pool import BoundedThreadPool
-from seawall.work.execution import connections
 from seawall.work.execution.attempt import CURRENT
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
                 future, call = calls.waiting.popleft()
             if future.set_running_or_notify_cancel():
                 try:
-                    result = connections.run(call)
+                    result = cleanup.run(call)
                 except BaseException as error:
                     future.set_exception(error)
                 else:

@@ -5,28 +5,22 @@ thread, and the next call on that thread would commit it by accident. So it is c
 call. Sessions that are passed to the call, or scoped by anything but the thread, are left alone.
 """
 
-import functools
 import gc
-import re
 import sys
 import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet, ref
 
+from seawall.core.orm.session_events import CURRENT, is_loaded, listen
+
 # In PostgreSQL, this is null until the transaction has written or locked a row.
 ASSIGNED_TRANSACTION_ID = "select txid_current_if_assigned()"
-
-_WRITE = re.compile(
-    r"(?is)(\s|\(|--[^\n]*\n|/\*.*?\*/)*+(?!(select|show|set|begin|savepoint|release|rollback"
-    r"|pragma|explain|describe|values)\b|with\b(?!.*\b(insert|update|delete|merge)\b))"
-)
 
 # The `scoped_session` and `threading.local` objects of the process.
 _HOLDERS: list[ref[Any]] = []
 # The classes of session whose holders have been searched for. Each `sessionmaker` has its own.
 _SEARCHED: WeakSet[type] = WeakSet()
-_CURRENT = threading.local()
 
 
 class ClosedSession(NamedTuple):
@@ -46,19 +40,19 @@ class SessionWatch:
 
     __slots__ = ("_is_listening", "_outer", "committed", "sessions", "written")
 
-    def __init__(self, *, is_late: bool = False, is_long: bool = False) -> None:
-        new_set: Any = WeakSet if is_long else set
+    def __init__(self, *, is_late: bool = False, weak: bool = False) -> None:
+        new_set: Any = WeakSet if weak else set
         self.sessions: set[Any] = new_set()
         self.committed: set[Any] = new_set()
         self.written: set[Any] = new_set()
-        self._is_listening = not is_late and _is_loaded() and _listen()
-        self._outer = getattr(_CURRENT, "watch", None)
-        _CURRENT.watch = self
+        self._is_listening = not is_late and is_loaded() and listen()
+        self._outer = CURRENT.watch
+        CURRENT.watch = self
 
     def close(self) -> list[ClosedSession]:
         """Roll back and close the sessions that are bound to this thread."""
-        _CURRENT.watch = self._outer
-        if not self._is_listening and _is_loaded():
+        CURRENT.watch = self._outer
+        if not self._is_listening and is_loaded():
             # The call itself has imported SQLAlchemy.
             self.sessions.update(sys.modules["sqlalchemy.orm.session"]._sessions.values())
         if not self.sessions:
@@ -117,18 +111,18 @@ def _has_written(connection: Any, written: set[Any] | None) -> bool:
     return written is None or connection in written
 
 
-def adopt(leftover: ClosedSession) -> bool:
+def adopt(closed: ClosedSession) -> bool:
     """On the caller's thread, attach the rows that a call has loaded to the caller's session.
 
     They then load their relations, and changes to them are committed, as if the call had not
     moved. Returns false if the call's commit has missed writes in the caller's session.
     """
-    registry = leftover.registry
+    registry = closed.registry
     if registry is None:
         return True
-    if leftover.committed and registry.has() and has_uncommitted_writes(registry()):
+    if closed.committed and registry.has() and has_uncommitted_writes(registry()):
         return False
-    for row in leftover.rows:
+    for row in closed.rows:
         state = row._sa_instance_state
         if state.detached and state.key not in registry().identity_map:
             # `add` would also add related rows, of which the caller may have its own copies.
@@ -150,45 +144,6 @@ def with_own_copies(result: Any, leftovers: Sequence[ClosedSession]) -> Any:
     return copies.get(id(result), result)
 
 
-def _is_loaded() -> bool:
-    return hasattr(sys.modules.get("sqlalchemy.orm"), "Session")
-
-
-@functools.cache
-def _listen() -> bool:
-    listen, session_class = (
-        sys.modules["sqlalchemy.event"].listen,
-        sys.modules["sqlalchemy.orm"].Session,
-    )
-    listen(session_class, "after_transaction_create", _on_transaction)
-    listen(session_class, "after_begin", _on_connection)
-    listen(session_class, "after_commit", _on_commit)
-    return True
-
-
-def _on_transaction(session: Any, transaction: Any) -> None:
-    if (watch := getattr(_CURRENT, "watch", None)) is not None:
-        watch.sessions.add(session)
-
-
-def _on_commit(session: Any) -> None:
-    watch = getattr(_CURRENT, "watch", None)
-    if watch is not None and not session.in_nested_transaction():
-        watch.committed.add(session)
-
-
-def _on_connection(session: Any, transaction: Any, connection: Any) -> None:
-    event = sys.modules["sqlalchemy.event"]
-    is_watched = getattr(_CURRENT, "watch", None) is not None
-    if is_watched and not event.contains(connection, "after_cursor_execute", _on_statement):
-        event.listen(connection, "after_cursor_execute", _on_statement)
-
-
-def _on_statement(connection: Any, cursor: Any, statement: str, *details: Any) -> None:
-    if (watch := getattr(_CURRENT, "watch", None)) is not None and _WRITE.match(statement):
-        watch.written.add(connection)
-
-
 def _bound_sessions() -> dict[Any, Any]:
     """The sessions that belong to this thread, each with its `ScopedRegistry` or `None`."""
     session_class = sys.modules["sqlalchemy.orm"].Session
@@ -199,12 +154,12 @@ def _bound_sessions() -> dict[Any, Any]:
             for value in vars(holder).values():
                 if issubclass(type(value), session_class):
                     found.setdefault(value, None)
-        elif (registry := getattr(holder, "registry", None)) and _has_one_here(registry):
+        elif (registry := getattr(holder, "registry", None)) and _has_thread_session(registry):
             found[registry()] = registry
     return found
 
 
-def _has_one_here(registry: Any) -> bool:
+def _has_thread_session(registry: Any) -> bool:
     """Whether `registry` is scoped by thread, and has a session for this one."""
     if isinstance(registry.registry, threading.local):
         return bool(registry.has())

@@ -5,25 +5,21 @@ attempt that has written to it is not repeated. Nor is one that has ended it: th
 success would hide that the caller's writes were rolled back.
 """
 
-import functools
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from seawall.core import classify
-from seawall.core.threads.sessions import has_uncommitted_writes
-from seawall.policies.retry.outcomes import add_note, forbid_repeat
-
-_CURRENT = threading.local()
+from seawall.core.error_notes import add_note, forbid_repeat
+from seawall.core.orm.session_events import CURRENT, is_joined, is_loaded, listen
+from seawall.core.orm.sessions import has_uncommitted_writes
 
 
 class _AttemptWrites:
     def __init__(self, connections: Sequence[Any]) -> None:
         self.changes = {each: _changes(each) for each in connections}
         # The sessions and connections whose transaction, if they have one, is this attempt's.
-        self.own = {each for each in connections if not (_in_transaction(each) or _is_joined(each))}
+        self.own = {each for each in connections if not (_in_transaction(each) or is_joined(each))}
         self.with_callers_writes = list(filter(_may_have_writes, connections))
         self.written: set[Any] = set()
 
@@ -51,10 +47,10 @@ class _AttemptWrites:
 
 def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
     """Run `call`, which may use these `connections` and sessions, and any other session."""
-    if hasattr(sys.modules.get("sqlalchemy.orm"), "Session"):
-        _listen()
-    outer, attempt = getattr(_CURRENT, "attempts", ()), _AttemptWrites(connections)
-    _CURRENT.attempts = (*outer, attempt)
+    if is_loaded():
+        listen()
+    outer, attempt = CURRENT.attempts, _AttemptWrites(connections)
+    CURRENT.attempts = (*outer, attempt)
     try:
         return call()
     except Exception as error:
@@ -62,7 +58,7 @@ def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
             attempt.clean_up(error)
         raise
     finally:
-        _CURRENT.attempts = outer
+        CURRENT.attempts = outer
 
 
 def _in_transaction(holder: Any) -> bool:
@@ -74,11 +70,6 @@ def _in_transaction(holder: Any) -> bool:
         return bool(holder.info.transaction_status)
     except Exception:  # It is closed.
         return False
-
-
-def _is_joined(session: Any) -> bool:
-    """A session that is bound to a connection may take part in that connection's transaction."""
-    return hasattr(getattr(session, "bind", None), "in_transaction")
 
 
 def _may_have_writes(holder: Any) -> bool:
@@ -93,22 +84,3 @@ def _changes(connection: Any) -> int | None:
         return int(connection.total_changes)
     except Exception:
         return None
-
-
-@functools.cache
-def _listen() -> None:
-    listen, session = sys.modules["sqlalchemy.event"].listen, sys.modules["sqlalchemy.orm"].Session
-    listen(session, "after_transaction_create", _on_transaction)
-    listen(session, "transient_to_pending", _on_write)
-    listen(session, "after_flush", _on_write)
-
-
-def _on_transaction(session: Any, transaction: Any) -> None:
-    if transaction.parent is None and not _is_joined(session):
-        for attempt in getattr(_CURRENT, "attempts", ()):
-            attempt.own.add(session)
-
-
-def _on_write(session: Any, _: object) -> None:
-    for attempt in getattr(_CURRENT, "attempts", ()):
-        attempt.written.add(session)

@@ -16,6 +16,7 @@ from enum import Enum
 from types import AsyncGeneratorType, CodeType, FunctionType, GeneratorType
 from typing import Any, TypeAlias
 
+from seawall.core.introspection import SCALAR_TYPES, class_names
 from seawall.core.shapes import Args, Fn, Kwargs
 
 # How many values are looked at: before a call, which has to be cheap, and after a failure.
@@ -24,7 +25,6 @@ MAX_VALUES_BEFORE, MAX_VALUES_AFTER = 32, 100_000
 # The position of each file or iterator by its id, or `None` if it cannot tell.
 Positions: TypeAlias = dict[int, object]
 
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 _STANDARD_MODULES = ("builtins", "itertools", "collections", "_collections", "_csv")
 _ENDLESS = (itertools.count, itertools.cycle)
 # Classes that only hold data, which may be a request's body.
@@ -58,6 +58,14 @@ def streams_in(fn: Fn, args: Args, kwargs: Kwargs) -> list[Any]:
     return list(_streams(fn, args, kwargs, MAX_VALUES_AFTER))
 
 
+def has_exclusive_argument(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
+    """Whether two attempts would share a file, an iterator, or a database session or cursor."""
+    return bool(streams_in(fn, args, kwargs)) or any(
+        hasattr(type(value), "rollback") or hasattr(type(value), "fetchone")
+        for value in (*args, *kwargs.values())
+    )
+
+
 def was_used(stream: Any, before: Positions) -> bool:
     """Whether `stream` has moved. One that cannot tell may have, and so counts as used."""
     now = _position(stream)
@@ -66,7 +74,7 @@ def was_used(stream: Any, before: Positions) -> bool:
 
 def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
     values = [*args, *kwargs.values(), *_files_of_lambda(fn)]
-    if _SCALARS.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
+    if SCALAR_TYPES.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
         return
     # A method of a reader or a paginator looks after its own position.
     if args and _kind_of(type(args[0])) is not _ArgumentKind.OTHER and _takes_self(fn):  # type: ignore[arg-type]
@@ -127,8 +135,7 @@ def _kind_of(cls: type) -> _ArgumentKind:
         return _ArgumentKind.ITERATOR
     if dataclasses.is_dataclass(cls):
         return _ArgumentKind.RECORD
-    names = (f"{str(each.__module__).partition('.')[0]}.{each.__name__}" for each in cls.__mro__)
-    if not _NAMESPACES.isdisjoint(names):
+    if not _NAMESPACES.isdisjoint(class_names(cls)):
         return _ArgumentKind.NAMESPACE
     return _ArgumentKind.PROXY if has("__getattr__", "read") else _ArgumentKind.OTHER
 

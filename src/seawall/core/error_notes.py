@@ -1,0 +1,19 @@
+"""Attaches information to an exception, for the user or for a retry further out."""
+
+_NOT_REPEATABLE = "seawall_not_repeatable"
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # The same object can be raised by many calls.
+    if note not in getattr(error, "__notes__", ()):
+        vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def forbid_repeat(error: BaseException, reason: str) -> None:
+    """Tell the retries further out why the attempt that raised `error` must not be repeated."""
+    vars(error)[_NOT_REPEATABLE] = reason
+
+
+def no_repeat_reason(error: BaseException | None) -> str | None:
+    """The reason that was given to `forbid_repeat`, if it was called."""
+    return None if error is None else vars(error).get(_NOT_REPEATABLE)

@@ -1,0 +1,28 @@
+"""What the retry, the hedge and `standard` do with an HTTP response that a call returns."""
+
+import sys
+from contextlib import suppress
+from typing import Any
+
+from seawall.core import classify
+
+# The event loop has only weak references to its tasks.
+_CLOSING: set[Any] = set()
+
+
+def is_transient_response(result: object) -> bool:
+    """Whether `result` is a response with a transient status. Most clients do not raise a 503."""
+    return classify.is_transient_status(classify.response_status(result))
+
+
+def close_response(attempt: int, response: Any) -> None:
+    """Give back the connection of an HTTP response that is thrown away."""
+    if getattr(response, "is_closed", False):
+        return
+    try:
+        response.close()
+    except Exception:  # An async client's response has to be closed on its event loop.
+        with suppress(Exception):
+            task = sys.modules["asyncio"].get_running_loop().create_task(response.aclose())
+            _CLOSING.add(task)
+            task.add_done_callback(_CLOSING.discard)

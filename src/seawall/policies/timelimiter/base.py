@@ -1,0 +1,115 @@
+"""The part of a time limiter that functions, blocks and streams share."""
+
+from typing import Any, Unpack
+
+from seawall.core import atomics
+from seawall.core.clock import Clock
+from seawall.core.durations import nanos
+from seawall.core.errors import BulkheadFull, TimeLimitExceeded
+from seawall.core.policy import Policy
+from seawall.core.threads.offload import (
+    FutureLike,
+)
+from seawall.core.unfinished import UnfinishedResult
+from seawall.policies.timelimiter.countdown import Countdown
+from seawall.policies.timelimiter.events import (
+    TimeLimiterError,
+    TimeLimiterSuccess,
+    TimeLimiterTimeout,
+)
+from seawall.policies.timelimiter.settings import (
+    TimeLimiterKeywords,
+    TimeLimiterMetrics,
+    TimeLimiterSettings,
+)
+
+
+class TimeLimiterBase(Policy[TimeLimiterSettings]):
+    """Starts and ends the countdown of each call, and counts the outcomes."""
+
+    __slots__ = ("_abandoned", "_failures", "_limit", "_successes", "_timeouts")
+
+    def __init__(
+        self, name: str, *, clock: Clock | None = None, **settings: Unpack[TimeLimiterKeywords]
+    ) -> None:
+        super().__init__(name, clock, settings)
+        self._successes = atomics.counter()
+        self._failures = atomics.counter()
+        self._timeouts = atomics.counter()
+        self._abandoned: set[FutureLike] = set()
+        self.refresh_fast_path()
+
+    @property
+    def metrics(self) -> TimeLimiterMetrics:
+        """Calls so far, by how they ended."""
+        return TimeLimiterMetrics(
+            successful_calls=atomics.count_of(self._successes),
+            failed_calls=atomics.count_of(self._failures),
+            timed_out_calls=atomics.count_of(self._timeouts),
+            abandoned_calls=len(self._abandoned),
+        )
+
+    def start_countdown(self, task: Any) -> Countdown:
+        """Start the time limit of one call. `end_countdown` must follow."""
+        settings = self._settings
+        if len(self._abandoned) >= settings.max_abandoned_calls:
+            raise BulkheadFull(
+                f"{self.title} has {len(self._abandoned)} calls that timed out and still run",
+                policy=self.name,
+            )
+        countdown = Countdown(self.name, self.clock, self._limit, settings.cancel_running_future)
+        self.resume_countdown(countdown, task)
+        return countdown
+
+    def resume_countdown(self, countdown: Countdown, task: Any) -> None:
+        try:
+            countdown.resume(task)
+        except TimeLimitExceeded as error:
+            self._record(countdown, error)
+            raise
+
+    def end_countdown(self, countdown: Countdown, error: BaseException | None) -> None:
+        """Close the books on a call. Raises in place of a cancellation by its own deadline."""
+        timeout = countdown.suspend(error)
+        self._record(countdown, timeout or error)
+        if timeout is not None:
+            try:
+                raise timeout from error
+            finally:
+                del timeout  # The traceback holds this frame, which must not hold the error.
+
+    def _record(self, countdown: Countdown, error: BaseException | None) -> None:
+        timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
+        if timeout is not None and timeout.abandoned is not None:
+            countdown.keep_active_until_done(timeout.abandoned)
+            self._count_until_done(timeout.abandoned)
+        countdown.deactivate()
+        # A call that has opened a stream in time has succeeded, as far as the limit goes.
+        if error is None or isinstance(error, UnfinishedResult):
+            next(self._successes)
+            if self.has_routine_listeners:
+                self.emit(TimeLimiterSuccess)
+        elif timeout is not None:
+            next(self._timeouts)
+            self.emit(TimeLimiterTimeout)
+        elif isinstance(error, Exception):
+            next(self._failures)
+            self.emit(TimeLimiterError, error)
+
+    def _count_until_done(self, running: FutureLike) -> None:
+        abandoned = self._abandoned
+
+        def ended(pending: Any) -> None:
+            abandoned.discard(pending)
+            if not pending.cancelled():
+                pending.exception()  # Or asyncio reports it as never retrieved.
+
+        abandoned.add(running)
+        running.add_done_callback(ended)
+
+    def refresh_fast_path(self) -> None:
+        self._limit = nanos(self._settings.timeout_duration)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._abandoned = set()
