@@ -90,7 +90,7 @@ def test_leaders_are_listed_without_creating_tables(sql_store):
 
 
 @on("sqlite", "postgres", "pgbouncer")
-def test_racing_bids_give_one_winner(store):
+def test_racing_candidates_have_one_winner(store):
     start, fences = threading.Barrier(8), []
 
     def race(number):
@@ -106,13 +106,13 @@ def test_racing_bids_give_one_winner(store):
     assert sorted(fences, key=bool) == [None] * 7 + [1]
 
 
-def test_a_bid_whose_reply_was_lost_wins_again_at_once(sql_store):
-    bid = leases.LeaseHandle(sql_store, "x", "h", "mine", 60 * SECOND)
-    bid.acquire(20 * SECOND)
+def test_a_candidate_whose_reply_was_lost_wins_again_at_once(sql_store):
+    handle = leases.LeaseHandle(sql_store, "x", "h", "mine", 60 * SECOND)
+    handle.acquire(20 * SECOND)
 
-    assert bid.taken_for(20 * SECOND) == 0
-    assert bid.acquire(20 * SECOND) == 2
-    assert not bid.renew(1, 20 * SECOND)
+    assert handle.held_by_other_for(20 * SECOND) == 0
+    assert handle.acquire(20 * SECOND) == 2
+    assert not handle.renew(1, 20 * SECOND)
 
 
 def test_a_former_leader_can_neither_renew_nor_release(sql_store):
@@ -264,7 +264,7 @@ def test_cancelling_a_leader_resigns_and_stays_a_cancellation(election):
     assert election.leader() is None
 
 
-def test_a_win_that_nobody_waits_for_is_given_back(election, monkeypatch):
+def test_a_lease_that_nobody_waits_for_is_released(election, monkeypatch):
     acquire, won, proceed = leases.LeaseHandle.acquire, threading.Event(), threading.Event()
 
     def slow(self, timeout):
@@ -308,7 +308,7 @@ def test_a_timeout_during_an_outage_names_the_outage(site, store):
         pass
 
 
-def test_a_campaign_calls_back_and_stands_again(sql_store):
+def test_a_campaign_calls_back_and_tries_again(sql_store):
     calls = []
     campaign = LeaderElection("x", sql_store, lease="2s").campaign(
         lambda term: calls.append(("elected", term.fence)),
@@ -332,7 +332,7 @@ def test_the_lease_is_held_until_on_lost_has_finished(election):
     assert seen[0].fence == 1
 
 
-def test_a_failing_callback_gives_way(election, caplog):
+def test_a_failing_callback_resigns(election, caplog):
     fences = []
     with election.campaign(lambda term: fences.append(term.fence) or 1 / 0):
         eventually(lambda: len(fences) >= 2)
@@ -373,11 +373,11 @@ def test_an_async_campaign_cancels_its_callback(election):
 
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_forked_child_neither_leads_nor_resigns(election):
-    tenure = election.lead()
-    with tenure as term:
+    leadership = election.lead()
+    with leadership as term:
         if (child := os.fork()) == 0:
             active = term.active
-            tenure.__exit__(None, None, None)
+            leadership.__exit__(None, None, None)
             os._exit(active)
 
         assert os.waitpid(child, 0)[1] == 0

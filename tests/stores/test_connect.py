@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import seawall
-from seawall.stores.factory import redacted
+from seawall.stores.base import redacted
 from tests.support.servers import PASSWORD, free_port
 from tests.support.stores import on
 

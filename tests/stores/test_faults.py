@@ -268,20 +268,20 @@ def test_the_log_is_only_checkpointed_under_the_write_lock_and_stays_short(store
 
 
 @on("postgres")
-def test_a_listener_hears_announcements_even_after_a_restart(site, store):
-    heard = set()
-    stop = store.listen(heard.add)
+def test_a_listener_gets_notifications_even_after_a_restart(site, store):
+    topics = set()
+    stop = store.listen(topics.add)
 
-    def announce(topic):
-        until(lambda: store.batch(store.notify_statements(topic)) and topic in heard, pause=0.03)
+    def notify(topic):
+        until(lambda: store.batch(store.notify_statements(topic)) and topic in topics, pause=0.03)
 
-    announce("before")
+    notify("before")
     site.server.restart()
-    announce("after")
+    notify("after")
     stop()
 
 
-def test_a_thread_that_is_busy_when_it_is_retired_ends_with_its_work(monkeypatch):
+def test_a_thread_that_is_busy_when_it_is_stopped_ends_with_its_work(monkeypatch):
     monkeypatch.setattr(calls, "_IDLE_SECONDS", 600)
     threads, gate, done = calls.BoundedThreadPool("retiring"), threading.Event(), threading.Event()
     for _ in range(3):
@@ -297,7 +297,7 @@ def test_a_thread_that_is_busy_when_it_is_retired_ends_with_its_work(monkeypatch
 
 
 @on("sqlite")
-def test_a_coroutine_that_gives_up_has_its_result_given_back(store):
+def test_a_coroutine_that_gives_up_has_its_operation_undone(store):
     gate, ran, returned = threading.Event(), [], []
 
     def slow(n):

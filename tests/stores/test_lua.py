@@ -8,10 +8,10 @@ import redis as redis_py
 from seawall.core.durations import SECOND
 from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimitSpec, OpCode, PermitClaim
 from seawall.stores import shared_sql
-from seawall.stores.limiter_state import carry_out
+from seawall.stores.limiter_state import apply_op
 from seawall.stores.redis import store
 from seawall.stores.schema import Schema
-from seawall.stores.semaphore import seat
+from seawall.stores.semaphore import apply_claim
 from tests.support.stores import on
 
 TIMEOUT = 30 * SECOND
@@ -51,7 +51,7 @@ def frozen_postgres(site, monkeypatch):
     monkeypatch.setattr(shared_sql.SqlSharedState, "_sweep_if_due", lambda *_: None)
     sql = site.connect()
     sql.execute("CREATE TABLE {frozen} AS SELECT CAST(0 AS BIGINT) AS t")
-    shared = shared_sql.shared_state_of(sql)
+    shared = sql.shared
     return Frozen(shared, lambda now: sql.execute("UPDATE {frozen} SET t = :t", {"t": now}))
 
 
@@ -60,14 +60,14 @@ def frozen(site, monkeypatch):
     return (frozen_redis if site.kind == "redis" else frozen_postgres)(site, monkeypatch)
 
 
-def compare_meters(frozen, seed):
+def compare_limiters(frozen, seed):
     chance = random.Random(seed)
 
-    def some_tariff(kind):
+    def random_spec(kind):
         limit = chance.choice([1, 2, 3, 7, 50, 101, 250, 10_000])
         return LimitSpec(f"m{seed}", kind, limit, chance.choice([7, 1000, 1001, 60_000]) * MS, 10)
 
-    spec, stored, bookings = some_tariff(AlgorithmCode(seed % 3 + 1)), None, []
+    spec, stored, reservations = random_spec(AlgorithmCode(seed % 3 + 1)), None, []
     for step in range(60):
         period, few = spec.period, chance.randint(1, max(spec.limit // 2, 2))
         frozen.advance(chance.choice([0, 0, 0, 1, period // 150, period // 7, period // 2, period]))
@@ -75,78 +75,78 @@ def compare_meters(frozen, seed):
             frozen.advance(-chance.choice([1, period // 3, 100 * period]))
         roll = chance.random()
         if roll < 0.03:
-            spec = some_tariff(chance.choice([spec.kind, *AlgorithmCode]))
-        if roll < 0.5 or (roll < 0.85 and not bookings):
-            order = LimiterOp(
+            spec = random_spec(chance.choice([spec.kind, *AlgorithmCode]))
+        if roll < 0.5 or (roll < 0.85 and not reservations):
+            op = LimiterOp(
                 "", OpCode.BOOK, few, chance.choice([0, period, 20 * period, 20 * period])
             )
         elif roll < 0.7:
-            permits, at, _ = bookings.pop(chance.randrange(-min(len(bookings), 5), 0))
-            order = LimiterOp("", OpCode.REFUND, chance.choice([permits, 1]), at)
+            permits, at, _ = reservations.pop(chance.randrange(-min(len(reservations), 5), 0))
+            op = LimiterOp("", OpCode.REFUND, chance.choice([permits, 1]), at)
         elif roll < 0.85:
-            waiting = [each for each in bookings if each[1] > frozen.now]
-            order = LimiterOp("", OpCode.ADVANCE, *(waiting or bookings)[0])
+            waiting = [each for each in reservations if each[1] > frozen.now]
+            op = LimiterOp("", OpCode.ADVANCE, *(waiting or reservations)[0])
         else:
             code = chance.choice(
                 [OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE, OpCode.READ, OpCode.TAKE]
             )
-            order = LimiterOp("", code, few, chance.randrange(2 * period))
+            op = LimiterOp("", code, few, chance.randrange(2 * period))
 
-        written, expected = carry_out(order, spec, stored, frozen.now, crowded=False)
+        written, expected = apply_op(op, spec, stored, frozen.now, is_full=False)
         stored = written or stored
 
-        assert frozen.store.apply_limiter_ops(spec, [order], TIMEOUT) == [expected], (
+        assert frozen.store.apply_limiter_ops(spec, [op], TIMEOUT) == [expected], (
             seed,
             step,
-            order,
+            op,
         )
-        if order.code is OpCode.ADVANCE and expected.permits:
-            bookings.remove(order[2:])
-        if order.code in (OpCode.BOOK, OpCode.ADVANCE) and expected.permits:
-            bookings.append((expected.permits, expected.now + expected.wait, expected.mark))
+        if op.code is OpCode.ADVANCE and expected.permits:
+            reservations.remove(op[2:])
+        if op.code in (OpCode.BOOK, OpCode.ADVANCE) and expected.permits:
+            reservations.append((expected.permits, expected.now + expected.wait, expected.mark))
 
 
 @IN_SERVERS
-def test_meters_agree(frozen):
+def test_limiters_agree(frozen):
     for seed in range(75):
-        compare_meters(frozen, seed)
+        compare_limiters(frozen, seed)
 
 
 @IN_SERVERS
 @pytest.mark.parametrize("kind", list(AlgorithmCode))
-def test_batches_of_bookings_agree(frozen, kind):
+def test_batches_of_reservations_agree(frozen, kind):
     chance, spec, stored = random.Random(kind), LimitSpec("m", kind, 250, 1000 * MS, 10), {}
     for step in range(150):
         frozen.advance(chance.choice([0, 1, 3 * MS, 20 * MS, 20 * MS, 150 * MS]))
         keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
-        orders = [
+        ops = [
             LimiterOp(
                 chance.choice(keys), OpCode.BOOK, chance.randint(1, 15), chance.choice([0, 50 * MS])
             )
             for _ in range(chance.randint(1, 6))
         ]
         expected = []
-        for order in orders:
-            written, receipt = carry_out(order, spec, stored.get(order.key), frozen.now, False)
-            stored[order.key] = written or stored.get(order.key)
-            expected.append(receipt)
+        for op in ops:
+            written, result = apply_op(op, spec, stored.get(op.key), frozen.now, False)
+            stored[op.key] = written or stored.get(op.key)
+            expected.append(result)
 
-        assert frozen.store.apply_limiter_ops(spec, orders, TIMEOUT) == expected, step
+        assert frozen.store.apply_limiter_ops(spec, ops, TIMEOUT) == expected, step
 
 
 @IN_SERVERS
 @pytest.mark.chaos
 @pytest.mark.timeout(900)
-def test_meters_agree_at_length(frozen):
+def test_limiters_agree_at_length(frozen):
     first = random.randrange(10**9)
     for seed in range(first, first + 3000):
-        compare_meters(frozen, seed)
+        compare_limiters(frozen, seed)
 
 
 @IN_SERVERS
-def test_seats_agree(frozen):
+def test_bulkheads_agree(frozen):
     for seed in range(30):
-        chance, seats, held = random.Random(seed), {}, dict.fromkeys("abcd", 0)
+        chance, holders, held = random.Random(seed), {}, dict.fromkeys("abcd", 0)
         for step in range(50):
             frozen.advance(chance.choice([0, 1, 20 * MS, 100 * MS, 400 * MS, 400 * MS, -700 * MS]))
             holder = chance.choice("abcd")
@@ -154,8 +154,8 @@ def test_seats_agree(frozen):
             wanted, waits = chance.randint(0, 3), chance.random() < 0.7
             claim = PermitClaim(f"b{seed}", holder, held[holder], wanted, waits, 4, 1000 * MS)
 
-            written, expected = seat(claim, seats, frozen.now)
-            seats = seats if written is None else written
+            written, expected = apply_claim(claim, holders, frozen.now)
+            holders = holders if written is None else written
 
             assert frozen.store.lease_permits(claim, TIMEOUT) == expected, (seed, step)
             held[holder] += expected.permits
@@ -170,11 +170,9 @@ def test_a_stored_sliding_log_stays_small_and_no_window_passes_the_limit(limit):
     stored, now, used = None, EPOCH, []
     while now < EPOCH + 3 * spec.period:
         now += chance.randrange(spec.period // limit)
-        written, receipt = carry_out(
-            LimiterOp("", OpCode.BOOK, 1), spec, stored, now, crowded=False
-        )
+        written, result = apply_op(LimiterOp("", OpCode.BOOK, 1), spec, stored, now, is_full=False)
         stored = written or stored
-        used += [now] * receipt.permits
+        used += [now] * result.permits
         assert len(stored.numbers) <= 2 * 102
 
     assert len(used) > 2.8 * limit

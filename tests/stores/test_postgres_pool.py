@@ -113,15 +113,15 @@ def test_commits_that_wait_for_a_standby_keep_their_connections(site, postgres):
 @on("postgres")
 def test_a_commit_is_not_cancelled_if_the_standby_was_only_just_required(store, postgres):
     store.ensure(NOTES)
-    [wire] = store._pool._idle
+    [connection] = store._pool._idle
     store.read(COUNT)
-    wire._refresh_at, wire._has_standby = time.monotonic_ns() + 3600 * SECOND, False
+    connection._refresh_at, connection._has_standby = time.monotonic_ns() + 3600 * SECOND, False
     postgres.require_standby()
 
     try:
         with pytest.raises(seawall.StoreUnavailable):
             store.execute(ADD, timeout=5 * SHORT)
-        until(lambda: wire.is_committing)
+        until(lambda: connection.is_committing)
         assert (waiting(postgres, "SyncRep"), store.read(COUNT)) == (1, [(0,)])
     finally:
         postgres.require_standby(False)
@@ -170,7 +170,7 @@ def test_a_connection_that_died_in_a_long_idle_time_costs_no_failure(relayed, mo
 
 
 @on("postgres")
-def test_a_pool_whose_busy_connections_all_went_silent_recovers(relayed):
+def test_a_pool_whose_busy_connections_all_stopped_answering_recovers(relayed):
     relay, store = relayed
     open_connections(store, 8)
     relay.strand()
@@ -180,7 +180,7 @@ def test_a_pool_whose_busy_connections_all_went_silent_recovers(relayed):
 
 
 @on("postgres")
-def test_a_line_of_coroutines_waits_one_timeout_for_a_silent_server(relayed):
+def test_queued_coroutines_wait_one_timeout_for_an_unresponsive_server(relayed):
     relay, store = relayed
     relay.black_hole()
 
@@ -198,7 +198,7 @@ def test_a_line_of_coroutines_waits_one_timeout_for_a_silent_server(relayed):
 
 
 @on("postgres")
-def test_a_long_line_that_moves_fails_nobody(store):
+def test_a_long_queue_that_moves_fails_nobody(store):
     async def main():
         read = partial(store.read, "SELECT pg_sleep(0.1)", timeout=SECOND)
         await asyncio.gather(*[wait(store.steps(read)) for _ in range(8 * 13)])
@@ -208,7 +208,7 @@ def test_a_long_line_that_moves_fails_nobody(store):
 
 
 @on("postgres")
-def test_closing_does_not_wait_for_a_call_to_a_silent_server(relayed):
+def test_closing_does_not_wait_for_a_call_to_an_unresponsive_server(relayed):
     relay, store = relayed
     relay.black_hole()
     sent = relay.counts().sent

@@ -210,14 +210,16 @@ def test_the_primary_stays_in_use_while_no_sentinel_answers(keep):
         keep(seawall.connect(by_sentinel(sentinel))).ping()
 
 
-def test_silent_sentinels_are_passed_over_across_calls(keep):
-    silent = [keep(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+def test_unresponsive_sentinels_are_skipped_across_calls(keep):
+    unresponsive = [keep(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
     sentinel = keep(Sentinel(keep(Redis())))
-    store = keep(seawall.connect(by_sentinel(*silent, sentinel, path="/main?socket_timeout=0.2")))
+    store = keep(
+        seawall.connect(by_sentinel(*unresponsive, sentinel, path="/main?socket_timeout=0.2"))
+    )
 
     def outcome():
         with contextlib.suppress(seawall.StoreUnavailable):
-            return store.shared.read("board", None, timeout=100_000_000)
+            return store.shared.read("collection", None, timeout=100_000_000)
 
     assert outcome() is None
     until(outcome)

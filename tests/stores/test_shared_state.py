@@ -18,12 +18,12 @@ EVERYWHERE = on("sqlite", "postgres", "pgbouncer", "redis")
 
 def put(shared, name, text, lasts=MINUTE):
     shared.update_record(
-        "board", name, lambda _, now: (SharedRecord(text, now + lasts), None), TIMEOUT
+        "things", name, lambda _, now: (SharedRecord(text, now + lasts), None), TIMEOUT
     )
 
 
 def texts(shared, names=None):
-    return {name: each.text for name, each in shared.read("board", names, TIMEOUT).records.items()}
+    return {name: each.text for name, each in shared.read("things", names, TIMEOUT).records.items()}
 
 
 @EVERYWHERE
@@ -33,7 +33,7 @@ def test_no_change_is_lost_in_a_race(site):
 
     def count(shared):
         for _ in range(25):
-            shared.update_record("board", "n", add_one, TIMEOUT)
+            shared.update_record("things", "n", add_one, TIMEOUT)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(count, [site.connect().shared for _ in range(4)]))
@@ -46,11 +46,11 @@ def test_a_writer_that_came_second_loses(store, existed):
     shared = store.shared
     if existed:
         put(shared, "a", "old")
-    seen = shared.read("board", ["a", "b"], TIMEOUT)
+    seen = shared.read("things", ["a", "b"], TIMEOUT)
     put(shared, "a", "first")
     late = SharedRecord("second", seen.now + MINUTE)
 
-    assert shared.compare_and_swap("board", seen, {"a": late, "b": late}, TIMEOUT) == {"b"}
+    assert shared.compare_and_swap("things", seen, {"a": late, "b": late}, TIMEOUT) == {"b"}
     assert texts(shared) == {"a": "first", "b": "second"}
 
 
@@ -64,25 +64,25 @@ def test_records_keep_any_text_and_expire(store):
 
 
 @EVERYWHERE
-def test_members_are_counted_and_ranked_until_they_lapse(store):
-    def attend(groups, lease):
+def test_members_are_counted_and_ranked_until_they_expire(store):
+    def heartbeat(groups, lease):
         return [each[:2] for each in store.shared.heartbeat(groups, lease, TIMEOUT)]
 
     [first] = store.shared.heartbeat([("g", "b")], MINUTE, TIMEOUT)
     [second] = store.shared.heartbeat([("g", "c")], MINUTE, TIMEOUT)
 
     assert first.oldest == first.expires == second.oldest < second.expires
-    assert attend([("g", "c"), ("other", "x")], MINUTE) == [(2, 1), (1, 0)]
-    assert attend([("g", "a")], 1_000_000 // 10) == [(3, 0)]
-    until(lambda: attend([("g", "c")], MINUTE) == [(2, 1)])
+    assert heartbeat([("g", "c"), ("other", "x")], MINUTE) == [(2, 1), (1, 0)]
+    assert heartbeat([("g", "a")], 1_000_000 // 10) == [(3, 0)]
+    until(lambda: heartbeat([("g", "c")], MINUTE) == [(2, 1)])
 
 
 def test_expired_rows_are_swept_faster_than_they_come(tmp_path, clock):
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
         spec = LimitSpec("m", AlgorithmCode.CYCLES, 1, 1000, 10**6)
         for batch in range(20):
-            orders = [LimiterOp(f"{batch}-{n}", OpCode.BOOK, 1) for n in range(250)]
-            store.shared.apply_limiter_ops(spec, orders, TIMEOUT)
+            ops = [LimiterOp(f"{batch}-{n}", OpCode.BOOK, 1) for n in range(250)]
+            store.shared.apply_limiter_ops(spec, ops, TIMEOUT)
             clock.advance("1m")
 
         assert store.read("SELECT count(*) FROM {shared}")[0][0] <= 500

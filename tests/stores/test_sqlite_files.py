@@ -129,7 +129,7 @@ def test_backups_vacuums_and_neighbours_are_no_loss(task):
     assert task.queue.stats().ready == 3
 
 
-def test_a_closed_store_starts_afresh(task):
+def test_a_closed_store_accepts_a_new_file(task):
     LOSSES["all"](task.queue.store.path)
 
     task.queue.store.close()

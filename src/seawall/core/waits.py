@@ -1,4 +1,4 @@
-"""Waiting, which is the only thing written once for threads and once for asyncio.
+"""Lets code that waits be written once, for both threads and asyncio.
 
 Logic that has to wait is a generator of `Wait` objects (`Steps`). `block` runs it on a thread and
 `wait` in a task. Whatever interrupts a wait, such as cancellation, is thrown into the generator,
@@ -59,7 +59,7 @@ async def wait(steps: Steps[T]) -> T:
 
 
 def ready(value: T) -> Steps[T]:
-    """Steps that wait for nothing."""
+    """Return steps that wait for nothing, and result in `value`."""
     yield from ()
     return value
 
@@ -108,10 +108,10 @@ class Signal:
 
 
 class Park(NamedTuple):
-    """A wait for `signal` that ends at the time `until`, if given. Gives whether it was set.
+    """A wait for `signal`, until the time `until` at most. Its result is whether it was set.
 
-    The waiter publishes how to wake it and then reads the flag, while `Signal.set` writes the flag
-    and then reads how to wake: one of the two always sees the other.
+    No wake-up is lost. The waiter stores its wake function and then reads the flag. `Signal.set`
+    writes the flag and then reads the wake function. So one of the two always sees the other.
     """
 
     clock: Clock
@@ -143,7 +143,7 @@ class Park(NamedTuple):
 
 
 def release(latch: Lock) -> None:
-    """Open a latch that a signal and a timer may both try to open."""
+    """Release a lock that a signal and a timer may both try to release."""
     try:
         latch.release()
     except RuntimeError:

@@ -1,54 +1,51 @@
-"""The long-running form of an election: lead, call back, and stand again after a loss."""
+"""Campaigns: the long-running form of an election, with callbacks."""
 
 import inspect
 from collections.abc import Callable
 from threading import Thread, current_thread
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from seawall.core.errors import ConfigError
 from seawall.core.log import log
 from seawall.core.shapes import name_of
+from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.election.canceller import Canceller
+from seawall.election.candidate import Candidate
 from seawall.election.errors import NotElected
 from seawall.election.leadership import LeadershipContext
-from seawall.election.settings import POLL
+from seawall.election.settings import POLL_INTERVAL
 from seawall.election.term import Term
-
-if TYPE_CHECKING:
-    from seawall.election.election import LeaderElection
 
 Callback: TypeAlias = Callable[[Term], object]
 
 
 class Campaign:
-    """Stands for election again and again, until `stop`. `LeaderElection.campaign` makes one.
+    """Tries to become the leader, and tries again after each term, until `stop` is called.
 
-    `run` and `run_async` do so on the caller's thread or task. As a `with` block, a campaign runs
-    on a thread of its own, and stops at the end.
+    `LeaderElection.campaign` creates it. `run` and `run_async` use the caller's thread or task. In
+    a `with` block, the campaign runs on its own thread, and stops at the end of the block.
     """
 
-    def __init__(
-        self, election: "LeaderElection", on_elected: Callback, on_lost: Callback | None
-    ) -> None:
+    def __init__(self, election: Candidate, on_elected: Callback, on_lost: Callback | None) -> None:
         self._callbacks = (on_elected,) if on_lost is None else (on_elected, on_lost)
         if not all(map(callable, self._callbacks)):
             raise ConfigError(f"{election.title}: on_elected and on_lost must be functions")
         self._election, self._on_elected, self._on_lost = election, on_elected, on_lost
         self._stopped = Signal()
-        self._tenure: LeadershipContext | None = None
+        self._leadership: LeadershipContext | None = None
         self._term: Term | None = None
         self._thread: Thread | None = None
 
     @property
     def term(self) -> Term | None:
-        """The active term, if this process leads."""
+        """The active term, or `None` if this process does not lead."""
         term = self._term
         return term if term is not None and term.active else None
 
     def run(self) -> None:
         """Campaign on this thread until `stop` is called."""
-        self._refuse_coroutines()
+        self._require_sync_callbacks()
         block(self._steps())
 
     async def run_async(self) -> None:
@@ -56,19 +53,18 @@ class Campaign:
         await wait(self._steps())
 
     def start(self) -> Self:
-        """Campaign on a daemon thread."""
-        self._refuse_coroutines()
+        """Campaign on a new daemon thread, and return at once."""
+        self._require_sync_callbacks()
         if self._thread is not None:
             raise RuntimeError("this campaign has already been started")
-        self._thread = Thread(target=self.run, name="seawall-campaign", daemon=True)
-        self._thread.start()
+        self._thread = start_thread("seawall-campaign", self.run)
         return self
 
     def stop(self) -> None:
-        """Resign and stand no more. After `start`, also wait for the callbacks to finish."""
+        """Resign and end the campaign. After `start`, also wait for the callbacks to finish."""
         self._stopped.set()
-        if self._tenure is not None:
-            self._tenure.call_off()
+        if self._leadership is not None:
+            self._leadership.cancel()
         if self._thread is not None and self._thread is not current_thread():
             self._thread.join()
 
@@ -77,7 +73,7 @@ class Campaign:
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _refuse_coroutines(self) -> None:
+    def _require_sync_callbacks(self) -> None:
         for callback in self._callbacks:
             if inspect.iscoroutinefunction(callback):
                 raise TypeError(f"{name_of(callback)} is a coroutine function; await run_async")
@@ -85,22 +81,24 @@ class Campaign:
     def _steps(self) -> Steps[None]:
         clock = self._election.clock
         while True:
-            # Published before the flag is read, so that `stop` cannot miss it.
-            tenure = self._tenure = LeadershipContext(self._election, None, may_be_called_off=True)
+            # Stored before the flag is read, so that `stop` cannot miss it.
+            leadership = self._leadership = LeadershipContext(
+                self._election, None, cancellable=True
+            )
             if self._stopped.is_set:
                 return
             try:
-                term = self._term = yield from tenure.begin()
+                term = self._term = yield from leadership.begin()
             except NotElected:
                 return
             try:
-                yield from self._serve(term)
+                yield from self._lead(term)
             finally:
-                yield from tenure.end()
-            # Every standby gets a look first, in case the trouble lies with this process.
-            yield Park(clock, self._stopped, clock.now() + POLL)
+                yield from leadership.end()
+            # Let every standby try first, in case the problem is in this process.
+            yield Park(clock, self._stopped, clock.now() + POLL_INTERVAL)
 
-    def _serve(self, term: Term) -> Steps[None]:
+    def _lead(self, term: Term) -> Steps[None]:
         try:
             if (yield from self._call(self._on_elected, term, cancellable=True)):
                 yield from term._sleep(None)
@@ -110,6 +108,7 @@ class Campaign:
                 yield from self._call(self._on_lost, term, cancellable=False)
 
     def _call(self, callback: Callback, term: Term, *, cancellable: bool) -> Steps[bool]:
+        """Run a callback, and log its error. Returns whether it succeeded."""
         try:
             yield _Invocation(callback, term, cancellable)
         except Exception:
@@ -119,6 +118,8 @@ class Campaign:
 
 
 class _Invocation(NamedTuple):
+    """A call of a user's callback, as a `Wait`. A `cancellable` one is cancelled with its term."""
+
     callback: Callback
     term: Term
     cancellable: bool

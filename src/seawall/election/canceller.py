@@ -1,4 +1,4 @@
-"""Ties a task to a term."""
+"""Cancels a leader's asyncio task when its term ends."""
 
 from contextlib import suppress
 from typing import Any, cast
@@ -7,7 +7,10 @@ from seawall.election.term import RESIGNED, Term
 
 
 class Canceller:
-    """Cancels the running task when a term is lost, or `on_resigning` however it ends."""
+    """Cancels the task that created it when `term` is lost, at most once and until `disarm`.
+
+    With `on_resigning`, it also cancels the task when the leader resigns.
+    """
 
     def __init__(self, term: Term, *, on_resigning: bool = False) -> None:
         import asyncio
@@ -18,22 +21,24 @@ class Canceller:
         self._cancellations = self._task.cancelling()
         self._armed, self._fired = True, False
         self._set_timer()
-        self._unwatch = term._watch(self._notify)
+        self._unsubscribe = term._on_end(self._notify)
 
     def disarm(self, error: BaseException | None) -> bool:
-        """Whether `error` is this object's cancellation, and nobody else's."""
+        """Stop watching the term. Returns whether only this object caused the `error`."""
         import asyncio
 
         self._armed = False
         self._timer.cancel()
-        self._unwatch()
+        self._unsubscribe()
         only_ours = self._fired and self._task.uncancel() <= self._cancellations
         return only_ours and isinstance(error, asyncio.CancelledError)
 
     def _set_timer(self) -> None:
-        # The keeper's thread may be stuck in a call, so the loop watches the deadline too.
+        # The renewer's thread may be stuck in a store call, so the loop watches the deadline too.
         clock = self._term._clock
-        self._timer = clock.call_at(self._loop, clock.now() + self._term._left(), self._check)
+        self._timer = clock.call_at(
+            self._loop, clock.now() + self._term._remaining_ns(), self._check
+        )
 
     def _notify(self) -> None:
         with suppress(RuntimeError):  # The loop has closed.

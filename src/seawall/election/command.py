@@ -1,4 +1,4 @@
-"""Runs another program only while this process leads."""
+"""Runs another program only while this process leads. `seawall lead` uses it."""
 
 import math
 import os
@@ -13,22 +13,26 @@ from contextlib import suppress
 from pathlib import Path
 
 from seawall.election.election import LeaderElection
-from seawall.election.settings import RENEW_AFTER, TRUSTED
+from seawall.election.settings import RENEW_FRACTION, TRUSTED_FRACTION
 from seawall.election.term import Term
 from seawall.election.watchdog import POLL_INTERVAL, Descendants, descendants_of, signal_group
 
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
 # The part of the lease between SIGTERM and SIGKILL, which both come before the lease can pass on.
-_MARGIN = (1 - TRUSTED) * 0.75
+_MARGIN = (1 - TRUSTED_FRACTION) * 0.75
 
 
 class LeadingCommand:
-    """Runs `command` in each term that `election` wins, until it exits or `stop` is called."""
+    """Runs `command` in each term that `election` wins, until it exits or `stop` is called.
+
+    A watchdog process starts the command and stops it; see `watchdog`. This process sends the
+    watchdog the term's deadline, and stops the command itself if the watchdog fails.
+    """
 
     def __init__(self, election: LeaderElection, command: Sequence[str], grace: float) -> None:
         self._election, self._command, self._grace = election, command, grace
         self._margin = election.settings.lease * _MARGIN
-        self._campaign = election.campaign(self._serve)
+        self._campaign = election.campaign(self._lead)
         self._signal: int | None = None
         self._running = False
         self._status: int | None = None
@@ -40,13 +44,13 @@ class LeadingCommand:
         self._campaign.run()
         return 128 + (self._signal or 0) if self._status is None else self._status
 
-    def stop(self, number: int) -> None:
-        """Passes a signal on to the command's processes, and leads on until they have ended."""
-        self._signal = number
+    def stop(self, signum: int) -> None:
+        """Forwards a signal to the command's processes, and keeps leading until they end."""
+        self._signal = signum
         if not self._running:
             self._campaign.stop()
 
-    def _serve(self, term: Term) -> None:
+    def _lead(self, term: Term) -> None:
         self._running = True
         try:
             if self._signal is None:
@@ -59,19 +63,19 @@ class LeadingCommand:
 
     def _supervise(self, term: Term) -> int | None:
         """Runs the command, and returns only when it and all its descendants have ended."""
-        link, far_end = socket.socketpair()
-        arguments = [*map(str, (far_end.fileno(), self._grace, self._margin)), *self._command]
-        with link:
-            with far_end:
+        channel, watchdog_end = socket.socketpair()
+        arguments = [*map(str, (watchdog_end.fileno(), self._grace, self._margin)), *self._command]
+        with channel:
+            with watchdog_end:
                 watchdog = subprocess.Popen(
                     [sys.executable, "-I", "-S", _WATCHDOG, *arguments],
                     env={**os.environ, "SEAWALL_FENCE": str(term.fence)},
-                    pass_fds=[far_end.fileno()],
+                    pass_fds=[watchdog_end.fileno()],
                     start_new_session=True,
                 )
             descendants = descendants_of(watchdog.pid)
             try:
-                return self._watch(link, descendants, term)
+                return self._watch(channel, descendants, term)
             finally:
                 # In case the watchdog is paused or dead. It is waited for last, because until
                 # then its id cannot be reused.
@@ -79,22 +83,22 @@ class LeadingCommand:
                 signal_group(watchdog.pid, signal.SIGKILL)
                 watchdog.wait()
 
-    def _watch(self, link: socket.socket, descendants: Descendants, term: Term) -> int | None:
+    def _watch(self, channel: socket.socket, descendants: Descendants, term: Term) -> int | None:
         """Sends deadlines until all have ended or their time is up. Returns the exit status."""
-        tick = min(self._election.settings.lease * RENEW_AFTER / 4, 0.1)
+        tick = min(self._election.settings.lease * RENEW_FRACTION / 4, 0.1)
         status, kill_at = None, math.inf
         while (now := time.monotonic()) < kill_at:
-            left = term._left()
+            left = term._remaining_ns()
             if not left:
                 kill_at = min(kill_at, now + self._margin)
             elif self._signal is not None or status is not None:
                 kill_at = min(kill_at, now + self._grace + self._margin)
             message = b"%d %d\n" % (left and time.monotonic_ns() + left, self._signal or 0)
             with suppress(ConnectionError, BlockingIOError):
-                link.send(message, socket.MSG_DONTWAIT)
-            if select.select([link], [], [], min(tick, kill_at - now))[0]:
+                channel.send(message, socket.MSG_DONTWAIT)
+            if select.select([channel], [], [], min(tick, kill_at - now))[0]:
                 try:
-                    status = int(link.recv(16))
+                    status = int(channel.recv(16))
                 except (ConnectionError, ValueError):
                     self._stop_orphans(descendants, term, kill_at)
                     break

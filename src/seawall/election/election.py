@@ -1,77 +1,43 @@
-"""Leader election, as its users see it."""
+"""`LeaderElection` and `leaders`, the public entry points of leader election."""
 
-import os
-
-from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike, nanos
-from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter
 from seawall.core.settings import Duration
 from seawall.core.waits import wait
 from seawall.election.campaign import Callback, Campaign
+from seawall.election.candidate import Candidate
 from seawall.election.leadership import LeadershipContext
-from seawall.election.settings import ElectionSettings
 from seawall.stores.base import Store
-from seawall.stores.leases import SCHEMA, Leader, held
+from seawall.stores.leases import Leader, held
 from seawall.stores.sql import require_durable
 
-_MAX_NAME_LENGTH = 200
 
+class LeaderElection(Candidate):
+    """Chooses one leader among the processes that use the same `name` in the same `store`.
 
-class LeaderElection(Emitter):
-    """Chooses one leader among the processes that use this name in this store.
-
-    `holder` is what the others see of this candidate; by default its host and process id.
+    The leader holds a lease and renews it in the background. If it stops, another process takes
+    over after `lease`. With `progress_timeout`, a leader must also call `term.progress()` that
+    often. `holder` is the name that other processes see; the default is the host and process id.
     """
 
-    kind = "leader_election"
-
-    def __init__(
-        self,
-        name: str,
-        store: Store,
-        *,
-        lease: DurationLike = 15.0,
-        progress_timeout: DurationLike | None = None,
-        holder: str | None = None,
-        clock: Clock | None = None,
-    ) -> None:
-        super().__init__(name, clock)
-        _check_text("name", name)
-        if holder is not None:
-            _check_text("holder", holder)
-        self.store = require_durable(store, self.title)
-        self.store.register_schemas(SCHEMA)
-        self.settings = ElectionSettings.build(
-            self.title, {"lease": lease, "progress_timeout": progress_timeout}
-        )
-        self._holder = holder
-
-    @property
-    def holder(self) -> str:
-        """The name under which this process stands."""
-        import socket
-
-        return self._holder or f"{socket.gethostname()}:{os.getpid()}"
-
     def lead(self, timeout: DurationLike | None = None) -> LeadershipContext:
-        """A `with` or `async with` block that waits to be elected, gives the `Term`, then resigns.
+        """Return a context manager that waits to be elected, yields the `Term`, and then resigns.
 
-        After `timeout` it raises `NotElected`; 0 tries once. If the term is lost, an async body is
-        cancelled and the block raises `LeadershipLost`. A plain body must watch `term.active`.
+        Use it in `with` or `async with`. After `timeout` it raises `NotElected`; 0 tries once. If
+        the term is lost, an async body is cancelled and the block raises `LeadershipLost`. A sync
+        body must check `term.active` itself.
         """
         max_wait = None if timeout is None else nanos(Duration().check("timeout", timeout))
         return LeadershipContext(self, max_wait)
 
     def campaign(self, on_elected: Callback, on_lost: Callback | None = None) -> Campaign:
-        """A `Campaign` that calls `on_elected(term)` and `on_lost(term)` for each term it wins.
+        """Return a `Campaign` that calls `on_elected(term)` and `on_lost(term)` for each term.
 
-        The term goes on after `on_elected` has returned, and is resigned if it raises.
+        The term continues after `on_elected` returns. If `on_elected` raises, the process resigns.
         """
         return Campaign(self, on_elected, on_lost)
 
     def leader(self) -> Leader | None:
-        """Who leads now, according to the store."""
+        """Return the current leader according to the store, or `None` if there is none."""
         return next(iter(held(self.store, self.name)), None)
 
     async def leader_async(self) -> Leader | None:
@@ -83,12 +49,5 @@ class LeaderElection(Emitter):
 
 
 def leaders(store: Store) -> list[Leader]:
-    """The leader of every election in `store` that has one, by name."""
+    """Return the current leader of every election in `store`, sorted by the election's name."""
     return held(require_durable(store, "an election"))
-
-
-def _check_text(what: str, text: object) -> None:
-    if not (isinstance(text, str) and 0 < len(text) <= _MAX_NAME_LENGTH and text.isprintable()):
-        raise ConfigError(
-            f"the {what} of a leader election must be 1 to {_MAX_NAME_LENGTH} printable characters"
-        )

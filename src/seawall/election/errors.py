@@ -4,8 +4,8 @@ from seawall.core.errors import SeawallError
 
 
 class NotElected(SeawallError, TimeoutError):
-    """Another process led for as long as the caller was willing to wait."""
+    """This process did not become the leader within the timeout."""
 
 
 class LeadershipLost(SeawallError):
-    """A term ended before the work that needed it did."""
+    """A term ended while work that needed it was still running."""

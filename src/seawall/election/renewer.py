@@ -1,77 +1,77 @@
-"""Renews a term's lease on a thread and a connection of its own, and frees it afterwards."""
-
-from threading import Thread
-from typing import TYPE_CHECKING
+"""Renews a leader's lease in the background, and releases it after the term."""
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
+from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal, Steps
+from seawall.election.candidate import Candidate
 from seawall.election.events import LeaderDeposed, LeaderResigned
-from seawall.election.settings import POLL, RENEW_AFTER, TIMEOUT_FRACTION
+from seawall.election.settings import POLL_INTERVAL, RENEW_FRACTION, TIMEOUT_FRACTION
 from seawall.election.term import FORKED, RESIGNED, Term
-from seawall.stores.leases import WITHDRAW_TIMEOUT, LeaseHandle
-
-if TYPE_CHECKING:
-    from seawall.election.election import LeaderElection
+from seawall.stores.leases import RELEASE_TIMEOUT, LeaseHandle
 
 
 class LeaseRenewer:
-    """Keeps one term alive."""
+    """Renews the lease of one term, on a thread and a connection that nothing else uses.
+
+    The lease is released only after the leader's work has stopped, so a successor does not overlap
+    with it. If the work does not stop, the lease expires.
+    """
 
     def __init__(
-        self, election: "LeaderElection", bid: LeaseHandle, term: Term, asked_at: int
+        self, election: Candidate, handle: LeaseHandle, term: Term, requested_at: int
     ) -> None:
-        self._election, self._bid, self._term = election, bid, term
-        self._asked_at = asked_at
-        self._vacated, self._released = Signal(), Signal()
-        Thread(target=self._serve, name="seawall-leader", daemon=True).start()
+        self._election, self._handle, self._term = election, handle, term
+        self._requested_at = requested_at
+        self._work_stopped, self._released = Signal(), Signal()
+        start_thread("seawall-leader", self._run)
 
-    def vacate(self) -> Steps[None]:
-        """The leader's work has stopped: let a successor in."""
+    def release(self) -> Steps[None]:
+        """Report that the leader's work has stopped, and wait briefly for the lease's release."""
         self._term.resign()
         if self._term.ended_because != FORKED:
-            self._vacated.set()
-            yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + WITHDRAW_TIMEOUT)
+            self._work_stopped.set()
+            yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + RELEASE_TIMEOUT)
 
-    def _serve(self) -> None:
+    def _run(self) -> None:
         try:
             self._renew_while_active()
-            self._announce_end()
+            self._emit_end()
             # Work that ignores the end of its term gets the rest of the lease, and no more.
-            until = SYSTEM_CLOCK.now() + self._bid.lease
-            if Park(SYSTEM_CLOCK, self._vacated, until).block():
-                self._bid.withdraw()
+            until = SYSTEM_CLOCK.now() + self._handle.lease
+            if Park(SYSTEM_CLOCK, self._work_stopped, until).block():
+                self._handle.release_and_close()
         finally:
-            self._bid.close()
+            self._handle.close()
             self._released.set()
 
     def _renew_while_active(self) -> None:
-        term, lease, clock = self._term, self._bid.lease, self._election.clock
-        interval, ended = int(lease * RENEW_AFTER), Signal()
-        term._watch(ended.set)
-        renew_at = self._asked_at + interval
-        while left := term._left():
-            asked_at = clock.now()
-            if asked_at < renew_at:
-                Park(clock, ended, min(renew_at, asked_at + left)).block()
+        term, lease, clock = self._term, self._handle.lease, self._election.clock
+        interval, ended = int(lease * RENEW_FRACTION), Signal()
+        term._on_end(ended.set)
+        renew_at = self._requested_at + interval
+        while left := term._remaining_ns():
+            requested_at = clock.now()
+            if requested_at < renew_at:
+                Park(clock, ended, min(renew_at, requested_at + left)).block()
                 continue
             try:
-                renewed = self._bid.renew(term.fence, min(left, int(lease * TIMEOUT_FRACTION)))
+                renewed = self._handle.renew(term.fence, min(left, int(lease * TIMEOUT_FRACTION)))
             except StoreUnavailable:
-                renew_at = clock.now() + min(interval // 4, POLL)
+                renew_at = clock.now() + min(interval // 4, POLL_INTERVAL)
                 continue
             if renewed:
-                term._renewed(asked_at)
-                renew_at = asked_at + interval
+                term._extend(requested_at)
+                renew_at = requested_at + interval
             elif term.active:
                 term._end("the store no longer holds its lease")
 
-    def _announce_end(self) -> None:
+    def _emit_end(self) -> None:
         election, fence, reason = self._election, self._term.fence, self._term.ended_because
         if reason == RESIGNED:
             log.info("%s: resigned term %d", election.title, fence)
-            election.emit(LeaderResigned, self._bid.holder, fence)
+            election.emit(LeaderResigned, self._handle.holder, fence)
         else:
             log.warning("%s: lost term %d, because %s", election.title, fence, reason)
-            election.emit(LeaderDeposed, self._bid.holder, fence, reason)
+            election.emit(LeaderDeposed, self._handle.holder, fence, reason)

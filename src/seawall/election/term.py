@@ -1,66 +1,57 @@
-"""A term of leadership, which knows by itself when it is over."""
+"""A term of leadership. It ends by the local clock, so it needs no answer from the store to end."""
 
 from collections.abc import Callable
 from threading import RLock
 
-from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, DurationLike, describe, nanos
 from seawall.core.fork import register_after_fork
 from seawall.core.settings import Duration
 from seawall.core.waits import Park, Signal, Steps, block, wait
-from seawall.election.settings import TRUSTED, ElectionSettings
-from seawall.stores.sql import SqlStore
+from seawall.election.candidate import Candidate
+from seawall.election.settings import TRUSTED_FRACTION
 
 RESIGNED = "it resigned"
 FORKED = "it belongs to the parent process"
 
 
 class Term:
-    """One process's time as the leader of the election `name`.
+    """One period in which this process is the leader of the election `name`.
 
     `fence` is larger than that of every earlier term. Pass it to the resources that the leader
-    writes to, so that they can refuse a predecessor.
+    writes to, so that they can reject writes from an earlier leader.
     """
 
-    def __init__(
-        self,
-        name: str,
-        fence: int,
-        store: SqlStore,
-        settings: ElectionSettings,
-        clock: Clock,
-        asked_at: int,
-    ) -> None:
-        self.name = name
+    def __init__(self, election: Candidate, fence: int, requested_at: int) -> None:
+        self.name = election.name
         self.fence = fence
-        self.store = store
-        self._settings = settings
-        self._clock = clock
-        # Reentrant, because a signal handler may ask or resign.
+        self.store = election.store
+        self._settings = election.settings
+        self._clock = election.clock
+        # Reentrant, because a signal handler may read `active` or resign.
         self._lock = RLock()
         self._reason: str | None = None
-        self._watchers: list[Callable[[], object]] = []
-        self._progress_at = clock.now()
-        self._trust_from(asked_at)
+        self._end_callbacks: list[Callable[[], object]] = []
+        self._progress_at = self._clock.now()
+        self._trust_from(requested_at)
         register_after_fork(self)
 
     @property
     def active(self) -> bool:
         """Whether this process still leads. Once false, it stays false.
 
-        This reads the clock and asks nobody, so it is right even after a pause or a cut-off.
+        It reads only the local clock, so it is correct after a pause or a network failure too.
         """
-        return self._left() > 0
+        return self._remaining_ns() > 0
 
     @property
     def remaining(self) -> float:
-        """The seconds for which the term stays active even if nothing more is renewed."""
-        return self._left() / SECOND
+        """The seconds for which the term stays active if its lease is not renewed again."""
+        return self._remaining_ns() / SECOND
 
     @property
     def ended_because(self) -> str | None:
         """Why the term is over, or `None` while it is active."""
-        self._left()
+        self._remaining_ns()
         return self._reason
 
     def progress(self) -> None:
@@ -70,12 +61,12 @@ class Term:
                 self._progress_at = self._clock.now()
 
     def resign(self) -> None:
-        """End the term. The lease is freed when the block or the callbacks have finished."""
-        self._left()
+        """End the term. The lease is released when the block or the callbacks have finished."""
+        self._remaining_ns()
         self._end(RESIGNED)
 
     def sleep(self, duration: DurationLike | None = None) -> bool:
-        """Pause for `duration`, or until the term ends if that is sooner. Gives `active`."""
+        """Sleep for `duration`, or until the term ends if that is sooner. Returns `active`."""
         return block(self._sleep(duration))
 
     async def sleep_async(self, duration: DurationLike | None = None) -> bool:
@@ -86,18 +77,19 @@ class Term:
         clock, ended, wake_at = self._clock, Signal(), None
         if duration is not None:
             wake_at = clock.now() + nanos(Duration().check("duration", duration))
-        unwatch = self._watch(ended.set)
+        unsubscribe = self._on_end(ended.set)
         try:
-            while left := self._left():
+            while left := self._remaining_ns():
                 now = clock.now()
                 if wake_at is not None and now >= wake_at:
                     return True
                 yield Park(clock, ended, min(now + left, wake_at or now + left))
         finally:
-            unwatch()
+            unsubscribe()
         return False
 
-    def _left(self) -> int:
+    def _remaining_ns(self) -> int:
+        """Return the nanoseconds left. If there are none, end the term."""
         with self._lock:
             if self._reason is not None:
                 return 0
@@ -114,41 +106,42 @@ class Term:
                 self._end(reason)
             return max(left, 0)
 
-    def _renewed(self, asked_at: int) -> None:
+    def _extend(self, requested_at: int) -> None:
+        """Record a renewal. It cannot revive a term that has ended."""
         with self._lock:
             if self.active:
-                self._trust_from(asked_at)
+                self._trust_from(requested_at)
 
-    def _trust_from(self, asked_at: int) -> None:
-        """The store counts from some moment after `asked_at`, so its lease ends later."""
+    def _trust_from(self, requested_at: int) -> None:
+        """Count from the request. The store starts counting later, so its lease ends later."""
         wall = self._clock.wall()
-        self._until = asked_at + nanos(self._settings.lease * TRUSTED)
+        self._until = requested_at + nanos(self._settings.lease * TRUSTED_FRACTION)
         self._until_wall = wall + self._until - self._clock.now()
 
     def _end(self, reason: str) -> None:
         with self._lock:
             if self._reason is None:
                 self._reason = reason
-                for watcher in tuple(self._watchers):
-                    watcher()
+                for callback in tuple(self._end_callbacks):
+                    callback()
 
-    def _watch(self, watcher: Callable[[], object]) -> Callable[[], None]:
-        """Have `watcher`, which must not block, called at the end. Returns what undoes this."""
+    def _on_end(self, callback: Callable[[], object]) -> Callable[[], None]:
+        """Call `callback`, which must not block, when the term ends. Returns the unsubscriber."""
 
-        def unwatch() -> None:
+        def unsubscribe() -> None:
             with self._lock:
-                if watcher in self._watchers:
-                    self._watchers.remove(watcher)
+                if callback in self._end_callbacks:
+                    self._end_callbacks.remove(callback)
 
         with self._lock:
-            self._watchers.append(watcher)
+            self._end_callbacks.append(callback)
             if self._reason is not None:
-                watcher()
-        return unwatch
+                callback()
+        return unsubscribe
 
     def after_fork(self) -> None:
         """End the term in a forked child, because only the parent leads."""
-        self._lock, self._reason, self._watchers = RLock(), FORKED, []
+        self._lock, self._reason, self._end_callbacks = RLock(), FORKED, []
 
     def __repr__(self) -> str:
         return f"<Term {self.name!r} fence={self.fence} active={self.active}>"

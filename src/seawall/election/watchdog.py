@@ -1,17 +1,17 @@
 """The program that runs a command for `seawall lead`, and stops it and all its descendants.
 
-    watchdog.py LINK GRACE MARGIN COMMAND...
+    watchdog.py CHANNEL GRACE MARGIN COMMAND...
 
-It is a process of its own because the leader may be killed or paused, and then stops nothing. It
+It is a separate process, because a leader that is killed or paused cannot stop the command. It
 leads a new session, and imports only the standard library so that it starts quickly.
 
-The leader sends lines of `DEADLINE SIGNAL` over the socket `LINK`. The deadline is the end of the
-term on the monotonic clock, which all processes share, or 0 once it has ended. The signal is one to
-pass on, or 0. The command's exit status goes back over the link, unless the end of the term is
-what stopped it.
+The leader sends lines of `DEADLINE SIGNAL` over the socket `CHANNEL`. The deadline is the end of
+the term on the monotonic clock, which all processes share, or 0 once it has ended. The signal is
+one to pass on, or 0. The command's exit status goes back over the channel, unless the end of the
+term is what stopped it.
 
-A stop begins when a signal comes, the command exits, the deadline passes or the link closes. Every
-descendant is signalled once. Those that remain are killed after `GRACE` seconds, or `MARGIN`
+A stop begins when a signal comes, the command exits, the deadline passes or the channel closes.
+Every descendant is signalled once. Those that remain are killed after `GRACE` seconds, or `MARGIN`
 seconds after the deadline if that is sooner. The watchdog exits when none is left.
 """
 
@@ -48,7 +48,7 @@ class Descendants(ABC):
         self.root = root
 
     @abstractmethod
-    def send(self, number: int) -> None:
+    def send(self, signum: int) -> None:
         """Sends a signal to each descendant. `root` gets it too."""
 
     @abstractmethod
@@ -59,8 +59,9 @@ class Descendants(ABC):
     def are_running(self) -> bool:
         """Whether any descendant has not ended."""
 
-    def ask_to_stop(self, number: int) -> None:
-        self.send(number)
+    def ask_to_stop(self, signum: int) -> None:
+        """Sends a signal that lets each descendant end by itself."""
+        self.send(signum)
         # A stopped process could not use its grace period.
         self.send(signal.SIGCONT)
 
@@ -71,10 +72,10 @@ class GroupDescendants(Descendants):
     #: A child of this process that has not been waited for, and may have made a group of its own.
     child: int | None = None
 
-    def send(self, number: int) -> None:
+    def send(self, signum: int) -> None:
         # The root's group comes last, because SIGKILL may end this process.
         for group in self._groups():
-            signal_group(group, number)
+            signal_group(group, signum)
 
     def kill(self) -> None:
         self.send(signal.SIGKILL)
@@ -119,14 +120,14 @@ class ProcessTree(Descendants):
         super().__init__(root)
         self._known: set[tuple[int, int]] = set()
 
-    def send(self, number: int) -> None:
+    def send(self, signum: int) -> None:
         # The search comes first, because a parent that ends no longer leads to its children.
         found = self._find()
         # One call for the group, so that a process which is being forked is not missed.
-        signal_group(self.root, number)
+        signal_group(self.root, signum)
         for process in found:
             if process.group != self.root:
-                signal_process(process, number)
+                signal_process(process, signum)
 
     def kill(self) -> None:
         warn_at = time.monotonic() + _WARN_AFTER
@@ -160,7 +161,7 @@ class ProcessTree(Descendants):
 
 
 def descendants_of(root: int) -> Descendants:
-    """Returns the best way that this system has to reach them."""
+    """Returns the safest way that this system has to signal the descendants of `root`."""
     with suppress(OSError):
         # A /proc that was mounted in another pid namespace has other numbers.
         if sys.platform == "linux" and (_PROC / "self").readlink().name == str(os.getpid()):
@@ -171,6 +172,7 @@ def descendants_of(root: int) -> Descendants:
 
 
 def read_process(pid: int) -> ProcessInfo | None:
+    """Returns what /proc says about a process, or `None` if it is gone or hidden."""
     try:
         # The name, which comes before these, may hold any character.
         fields = (_PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
@@ -183,14 +185,14 @@ def read_process(pid: int) -> ProcessInfo | None:
 
 
 def is_child(child: ProcessInfo, parent: ProcessInfo) -> bool:
-    """Reads both again, since either pid may have been reused while /proc was listed."""
+    """Whether `child` is still a child of `parent`. Either pid may have been reused."""
     current = read_process(child.pid)
     if current is None or (current.started, current.parent) != (child.started, parent.pid):
         return False
     return _exists(parent)
 
 
-def signal_process(process: ProcessInfo, number: int) -> bool:
+def signal_process(process: ProcessInfo, signum: int) -> bool:
     """Signals this very process, never a later one with its pid. Returns whether it could."""
     try:
         handle = os.open(_PROC / str(process.pid), os.O_RDONLY | os.O_DIRECTORY)
@@ -198,19 +200,22 @@ def signal_process(process: ProcessInfo, number: int) -> bool:
         return False
     try:
         # The process existed before the handle was opened. If it still does, the handle is its.
-        arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, handle, number, 0, 0))
+        arguments = map(ctypes.c_long, (_SYS_PIDFD_SEND_SIGNAL, handle, signum, 0, 0))
         return _exists(process) and ctypes.CDLL(None).syscall(*arguments) == 0
     finally:
         os.close(handle)
 
 
-def signal_group(group: int, number: int) -> None:
-    """`group` must be the id of this process, or of a child that has not been waited for."""
+def signal_group(group: int, signum: int) -> None:
+    """Signals a process group.
+
+    `group` must be the id of this process, or of a child that has not been waited for.
+    """
     if group <= 1:
         raise ValueError(f"{group} would signal processes that the command did not start")
     # macOS answers for a group of zombies with a PermissionError.
     with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+        os.killpg(group, signum)
 
 
 def _exists(process: ProcessInfo) -> bool:
@@ -219,22 +224,23 @@ def _exists(process: ProcessInfo) -> bool:
 
 
 class Watchdog:
-    """One run of the command."""
+    """Starts the command once, and stops it as the module's docstring describes."""
 
-    def __init__(self, link: int, grace: float, margin: float, descendants: Descendants) -> None:
-        self._link, self._grace, self._margin = link, grace, margin
+    def __init__(self, channel: int, grace: float, margin: float, descendants: Descendants) -> None:
+        self._channel, self._grace, self._margin = channel, grace, margin
         self._descendants = descendants
-        self._deadline, self._signal, self._is_linked = math.inf, 0, True
+        self._deadline, self._signal, self._is_connected = math.inf, 0, True
         self._command: subprocess.Popen[bytes] | None = None
-        self._owes_status = True
+        self._must_report_status = True
         self._woken, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
+        for signum in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD):
             # Unlike SIG_IGN, a handler is not passed on to the command.
-            signal.signal(number, lambda *_: None)
+            signal.signal(signum, lambda *_: None)
 
     def run(self, command: list[str]) -> None:
+        """Returns when the command and all its descendants have ended."""
         self._receive()
         if self._signal or not self._leads() or not self._start(command):
             return
@@ -262,7 +268,7 @@ class Watchdog:
     def _stop(self) -> None:
         if not self._signal:
             # Either the status has been sent, or the command will run again in the next term.
-            self._owes_status = False
+            self._must_report_status = False
         if self._any_running():
             self._descendants.ask_to_stop(self._signal or signal.SIGTERM)
         end_of_grace = time.monotonic() + self._grace
@@ -273,7 +279,7 @@ class Watchdog:
             self._wait(min(kill_at, now + 5 * POLL_INTERVAL))
 
     def _leads(self) -> bool:
-        return self._is_linked and time.monotonic() < self._deadline
+        return self._is_connected and time.monotonic() < self._deadline
 
     def _any_running(self) -> bool:
         if self._reap():
@@ -303,34 +309,36 @@ class Watchdog:
             self._descendants.child = None if command is None else command.pid
 
     def _report(self, status: int) -> None:
-        if self._owes_status:
-            self._owes_status = False
+        if self._must_report_status:
+            self._must_report_status = False
             with suppress(ConnectionError):
-                os.write(self._link, b"%d" % (128 - status if status < 0 else status))
+                os.write(self._channel, b"%d" % (128 - status if status < 0 else status))
 
     def _wait(self, until: float) -> None:
         """Waits for a message, for a child to end, or until the given time."""
-        sources = [self._woken, self._link] if self._is_linked else [self._woken]
+        sources = [self._woken, self._channel] if self._is_connected else [self._woken]
         readable, _, _ = select.select(sources, [], [], max(until - time.monotonic(), 0))
         if self._woken in readable:
             os.read(self._woken, 4096)
-        if self._link in readable:
+        if self._channel in readable:
             self._receive()
 
     def _receive(self) -> None:
         received = b""
         with suppress(ConnectionError):
-            while chunk := os.read(self._link, 4096):
+            while chunk := os.read(self._channel, 4096):
                 received += chunk
                 if received.endswith(b"\n"):
-                    deadline, number = map(int, received.split()[-2:])
-                    self._signal = number
+                    deadline, signum = map(int, received.split()[-2:])
+                    self._signal = signum
                     # A leader that wakes from a pause must not put off the kill.
                     self._deadline = deadline / 1e9 or min(self._deadline, time.monotonic())
                     return
-        self._is_linked = False
+        self._is_connected = False
 
 
 if __name__ == "__main__":
-    _link, _grace, _margin, *_words = sys.argv[1:]
-    Watchdog(int(_link), float(_grace), float(_margin), descendants_of(os.getpid())).run(_words)
+    _channel, _grace, _margin, *_command_line = sys.argv[1:]
+    Watchdog(int(_channel), float(_grace), float(_margin), descendants_of(os.getpid())).run(
+        _command_line
+    )

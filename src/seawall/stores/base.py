@@ -1,5 +1,6 @@
-"""What every store has, whatever its engine."""
+"""The base class of all stores, and their errors."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, TypeVar
@@ -13,15 +14,16 @@ from seawall.stores.calls import StoreCall
 T = TypeVar("T")
 
 DEFAULT_NAMESPACE = "default"
-# The nanoseconds that an operation may take, unless its caller says otherwise.
+# The default timeout of an operation, in nanoseconds.
 TIMEOUT = 10 * SECOND
 DEFAULT_POOL_SIZE = 8
 
 
 class IncompatibleStore(StoreUnavailable):
-    """The store cannot be used as it is, and waiting will not help.
+    """The store cannot be used as it is. This error is permanent, so a retry does not help.
 
-    A newer release wrote it, the role lacks a right, or the file is no store or has gone.
+    For example, a newer release wrote the store, the database role lacks a privilege, or the file
+    was deleted or is not a store.
     """
 
     transient = False
@@ -32,7 +34,7 @@ class LockTimeout(StoreUnavailable):
 
 
 class Store(ABC):
-    """A place that processes share. `seawall.connect` makes one.
+    """A database that processes share. `seawall.connect` creates one.
 
     It may be used from any thread or event loop, and in a forked child. Its operations are written
     once, synchronously, and raise `StoreUnavailable` rather than a driver's error. One that raises
@@ -41,12 +43,10 @@ class Store(ABC):
 
     #: `sqlite`, `postgresql` or `redis`.
     engine: ClassVar[str]
-    # Completes "... cannot be kept in this store, because". SQL stores never need it.
-    _not_durable_because: ClassVar[str] = (
-        "a failover or an eviction can repeat a fence and lose acknowledged work"
-    )
 
-    def __init__(self, description: str, namespace: str, max_threads: int = 8) -> None:
+    def __init__(
+        self, description: str, namespace: str, max_threads: int = DEFAULT_POOL_SIZE
+    ) -> None:
         #: Where the store is, without any secret.
         self.description = description
         self.namespace = namespace
@@ -62,7 +62,10 @@ class Store(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Close the connections, those in use when their call ends. A later use opens new ones."""
+        """Close the connections. One that is in use closes when its call ends.
+
+        The store can still be used afterwards, and then opens new connections.
+        """
 
     def call(
         self,
@@ -72,14 +75,15 @@ class Store(ABC):
         abandoned: Callable[[T], object] | None = None,
         unless: Signal | None = None,
     ) -> StoreCall:
-        """For seawall's features: a wait that runs `operation` and gives its result.
+        """For seawall's features: return a `Wait` that runs `operation` and has its result.
 
-        A thread runs it directly. A coroutine has it run on one of the store's threads, and gives
-        up after `timeout` nanoseconds, time in line included. If the coroutine has left when the
-        operation succeeds, `abandoned(result)` runs on that thread, to give back what was taken.
+        A thread runs the operation itself. A coroutine runs it on one of the store's threads, and
+        gives up after `timeout` nanoseconds, which include the time in the queue. If the operation
+        succeeds after that, `abandoned(result)` runs on the store's thread, to release what the
+        operation acquired.
 
-        With `unless`, a thread waits as a coroutine does, and either gives up within a second of
-        that signal, so that a silent store cannot hold up a shutdown.
+        With `unless`, a thread waits in the same way as a coroutine. Both give up within a second
+        after that signal is set, so that a store that does not answer cannot delay a shutdown.
         """
         return StoreCall(
             self.thread_pool, operation, timeout, self.timeout_error, abandoned, unless
@@ -114,3 +118,8 @@ class Store(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.description} namespace={self.namespace!r}>"
+
+
+def redacted(url: str) -> str:
+    """Return a URL that `connect` has accepted, without its password and its options."""
+    return re.sub(r"(?s)(://[^:@/]*):.*@", r"\1:***@", url).partition("?")[0]

@@ -1,7 +1,7 @@
-"""Runs seawall's statements inside a transaction of the caller's own.
+"""Runs seawall's statements inside the caller's own transaction, as for `enqueue(conn=...)`.
 
-Errors from that connection pass through as they are: the caller's code knows how to roll back and
-when to try again.
+Errors from the caller's connection are raised unchanged, because the caller's code knows how to
+roll back and when to retry.
 """
 
 import sys
@@ -23,21 +23,21 @@ if TYPE_CHECKING:
 
 # Addresses cannot be compared, because of poolers and aliases, and a copy of a database has the
 # same names and contents. This tells apart the server, the database and the schema.
-_WHEREABOUTS = """SELECT current_database(),
+_DATABASE_IDENTITY = """SELECT current_database(),
     CAST(CAST(to_regclass(quote_ident(:name)) AS oid) AS BIGINT),
     CAST(date_part('epoch', pg_postmaster_start_time()) * 1000000 AS BIGINT)"""
 _TAKE_WRITE_LOCK = "DELETE FROM {versions} WHERE 0"
 
 
 def check_connection(store: SqlStore, conn: object) -> None:
-    """Raise `ConfigError` unless `conn` is of the kind that reaches `store`."""
+    """Raise `ConfigError` unless `conn` comes from the driver of the store's engine."""
     if store.engine == "sqlite":
-        wanted, fits = "sqlite3", isinstance(conn, sys.modules["sqlite3"].Connection)
+        driver, matches = "sqlite3", isinstance(conn, sys.modules["sqlite3"].Connection)
     else:
-        wanted, fits = "psycopg", isinstance(conn, sys.modules["psycopg"].BaseConnection)
-    if not fits:
+        driver, matches = "psycopg", isinstance(conn, sys.modules["psycopg"].BaseConnection)
+    if not matches:
         raise ConfigError(
-            f"conn is a {type(conn).__module__}.{type(conn).__name__}, but must be a {wanted} "
+            f"conn is a {type(conn).__module__}.{type(conn).__name__}, but must be a {driver} "
             f"connection to {store.description}"
         )
 
@@ -45,8 +45,8 @@ def check_connection(store: SqlStore, conn: object) -> None:
 def commits_later(store: SqlStore, conn: Any) -> bool:
     """Whether a write through `conn` waits for the caller's commit."""
     if store.engine == "sqlite":
-        at_once = conn.isolation_level is None or getattr(conn, "autocommit", None) is True
-        return bool(conn.in_transaction or not at_once)
+        is_autocommit = conn.isolation_level is None or getattr(conn, "autocommit", None) is True
+        return bool(conn.in_transaction or not is_autocommit)
     return bool(conn.info.transaction_status.name != "IDLE" or not conn.autocommit)
 
 
@@ -73,13 +73,13 @@ def batch_in_transaction(
 
 
 def _require_same_database(store: "PostgresStore", conn: Any) -> Steps[None]:
-    question = (_WHEREABOUTS, {"name": table_name(store.namespace, "versions")})
-    [[theirs]] = yield _PostgresBatch(store, conn, [question])
-    if theirs != store._whereabouts:  # It also changes when the server restarts.
-        [store._whereabouts] = yield store.call(partial(store.read, *question))
-    if theirs != store._whereabouts:
+    query = (_DATABASE_IDENTITY, {"name": table_name(store.namespace, "versions")})
+    [[identity]] = yield _PostgresBatch(store, conn, [query])
+    if identity != store._database_identity:  # It also changes when the server restarts.
+        [store._database_identity] = yield store.call(partial(store.read, *query))
+    if identity != store._database_identity:
         raise ConfigError(
-            f"conn is open on the database {theirs[0]!r}, but the store is {store.description}. "
+            f"conn is open on the database {identity[0]!r}, but the store is {store.description}. "
             "It reaches another server or database, or its search_path another schema"
         )
 
@@ -137,6 +137,8 @@ def _row(values: Sequence[Any]) -> tuple[Any, ...]:
 
 
 class _PostgresBatch(NamedTuple):
+    """Statements to run on the caller's psycopg connection, as a `Wait`."""
+
     store: SqlStore
     conn: Any
     statements: Sequence[Statement]

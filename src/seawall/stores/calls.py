@@ -15,9 +15,9 @@ from seawall.core.waits import Park, Signal, Steps, block, wait
 
 
 class _ThreadState(local):
-    #: The nanoseconds that this thread's operation waited in line while no other succeeded.
-    #: Engines take them off their timeouts, so a silent store costs each caller one timeout,
-    #: while a long line that is moving fails nobody.
+    #: The nanoseconds that this thread's operation was queued while no other operation succeeded.
+    #: Engines subtract them from their timeouts. So each caller waits for one timeout if the store
+    #: does not answer, but nobody times out in a long queue that is moving.
     waited = 0
 
 
@@ -25,20 +25,23 @@ this_thread = _ThreadState()
 
 
 class StoreCall:
-    """One operation, as a `Wait`. See `Store.call`."""
+    """One store operation, as a `Wait`. See `Store.call`.
+
+    Either the caller receives the result, or `abandoned` does, and never both.
+    """
 
     __slots__ = (
         "_abandoned",
+        "_caller_gave_up",
         "_done",
         "_error",
-        "_late",
-        "_left",
         "_lock",
         "_operation",
         "_result",
         "_submitted_at",
         "_threads",
         "_timeout",
+        "_timeout_error",
         "_unless",
     )
 
@@ -47,42 +50,42 @@ class StoreCall:
         threads: BoundedThreadPool,
         operation: Callable[[], Any],
         timeout: int | None,
-        late: Callable[[int], Exception],
+        timeout_error: Callable[[int], Exception],
         abandoned: Callable[[Any], object] | None,
         unless: Signal | None = None,
     ) -> None:
         self._threads = threads
         self._operation = operation
         self._timeout = timeout
-        self._late = late
+        self._timeout_error = timeout_error
         self._abandoned = abandoned
         self._unless = unless
 
     def block(self) -> Any:
-        return self._operation() if self._unless is None else block(self._on_a_thread())
+        return self._operation() if self._unless is None else block(self._run_on_pool())
 
     async def wait(self) -> Any:
-        return await wait(self._on_a_thread())
+        return await wait(self._run_on_pool())
 
-    def _on_a_thread(self) -> Steps[Any]:
-        self._lock, self._done, self._left = Lock(), Signal(), False
+    def _run_on_pool(self) -> Steps[Any]:
+        self._lock, self._done, self._caller_gave_up = Lock(), Signal(), False
         self._error: BaseException | None = None
         started_at = self._submitted_at = SYSTEM_CLOCK.now()
         deadline = None if self._timeout is None else started_at + self._timeout
         self._threads.submit(self._run)
         try:
-            while not (yield Park(SYSTEM_CLOCK, self._done, self._next_look(deadline))):
+            while not (yield Park(SYSTEM_CLOCK, self._done, self._next_check(deadline))):
                 now = SYSTEM_CLOCK.now()
                 if self._unless is None or (deadline is not None and now >= deadline):
-                    raise self._late(self._timeout or 0)
+                    raise self._timeout_error(self._timeout or 0)
                 if self._unless.is_set:
-                    raise self._late(now - started_at)
+                    raise self._timeout_error(now - started_at)
         except BaseException:
             with self._lock:
-                self._left = True
+                self._caller_gave_up = True
                 finished = self._done.is_set
             if finished:
-                self._threads.submit(self._give_back)
+                self._threads.submit(self._undo)
             raise
         if self._error is not None:
             try:
@@ -91,14 +94,14 @@ class StoreCall:
                 self._error = None
         return self._result
 
-    def _next_look(self, deadline: int | None) -> int | None:
+    def _next_check(self, deadline: int | None) -> int | None:
         if self._unless is None:
             return deadline
         soon = SYSTEM_CLOCK.now() + SECOND
         return min(soon, deadline or soon)
 
     def _run(self) -> None:
-        if self._left:
+        if self._caller_gave_up:
             return
         threads = self._threads
         this_thread.waited = SYSTEM_CLOCK.now() - max(self._submitted_at, threads.succeeded_at)
@@ -109,13 +112,13 @@ class StoreCall:
             self._error = error
         this_thread.waited = 0
         with self._lock:
-            delivered = not self._left and self._done.set()
+            delivered = not self._caller_gave_up and self._done.set()
             if not delivered:
                 self._done.is_set = False
         if not delivered:
-            self._give_back()
+            self._undo()
 
-    def _give_back(self) -> None:
+    def _undo(self) -> None:
         if self._error is None and self._abandoned is not None:
             try:
                 self._abandoned(self._result)

@@ -1,4 +1,4 @@
-"""One SQL text for both engines.
+"""Translates one SQL text for both SQLite and PostgreSQL.
 
 Write what SQLite 3.35 and PostgreSQL share (`RETURNING`, `ON CONFLICT`, `UPDATE ... FROM`, partial
 indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
@@ -41,17 +41,17 @@ NO_PARAMETERS: Parameters = {}
 
 # These name indexes, which take no schema. A migration sets its search path instead.
 _DEFINITION = re.compile(r"\s*(CREATE|ALTER|DROP)\b")
-_PIECE = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
+_TOKEN = re.compile(r"'[^']*'|\{each (\w+)\(([^)]*)\)\}|\{(\w+)(?: (\w+))?\}|(?<![:\w]):(\w+)")
 _MAX_NAME_LENGTH = 29  # With the longest prefix, PostgreSQL's 63 bytes.
 
 _encode_rows = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
 
 class Dialect(NamedTuple):
-    """How one engine spells the shared forms."""
+    """How one engine writes the macros, the parameters and the lists of rows."""
 
-    # `{}` stands for the word's argument.
-    words: Mapping[str, str]
+    # `{}` stands for the macro's argument.
+    macros: Mapping[str, str]
     # Takes the parameter's number, from 1.
     parameter: str
     # Takes a parameter that holds JSON, and the name and type of each column.
@@ -59,36 +59,37 @@ class Dialect(NamedTuple):
 
 
 class CompiledStatement(NamedTuple):
-    """A statement in an engine's own words, and the names of its parameters in order."""
+    """A statement in an engine's own SQL, and the names of its parameters in order."""
 
     text: str
     names: tuple[str, ...]
-    # The places of those that are lists of rows.
+    # The indexes of the parameters that are lists of rows.
     lists: tuple[int, ...]
 
     def values(self, parameters: Mapping[str, Any], now: int = 0) -> list[Any]:
-        """`now` is for an engine that gets its time as the parameter `_now`."""
+        """Return the values in order. `now` is for an engine whose time is a parameter."""
         values = [now if name == "_now" else parameters[name] for name in self.names]
-        for place in self.lists:
-            values[place] = _encode_rows(values[place])
+        for index in self.lists:
+            values[index] = _encode_rows(values[index])
         return values
 
 
 def table_name(namespace: str, name: str) -> str:
-    """A namespace never holds `__`, so no two namespaces give the same name."""
+    """Return a table's full name. It is unique, because a namespace never contains `__`."""
     if len(name) > _MAX_NAME_LENGTH:
         raise ValueError(f"the name {name!r} is too long for a table or an index")
     return f"seawall_{name}" if namespace == DEFAULT_NAMESPACE else f"seawall_{namespace}__{name}"
 
 
 def quoted(identifier: str) -> str:
+    """Return `identifier` as a quoted SQL name."""
     return '"' + identifier.replace('"', '""') + '"'
 
 
 def translate(
     sql: str, dialect: Dialect, namespace: str, schema: str | None = None
 ) -> CompiledStatement:
-    """Put `sql` into the words of `dialect`, for tables in the PostgreSQL `schema` if given."""
+    """Translate `sql` into `dialect`. Table names get the PostgreSQL `schema`, if there is one."""
     prefix = "" if schema is None or _DEFINITION.match(sql) else f"{quoted(schema)}."
     names: list[str] = []
     lists: set[str] = set()
@@ -99,18 +100,18 @@ def translate(
         return dialect.parameter.format(names.index(name) + 1)
 
     def replace(match: re.Match[str]) -> str:
-        listed, columns, word, argument, name = match.groups()
-        if listed:
-            lists.add(listed)
+        list_name, columns, macro, argument, name = match.groups()
+        if list_name:
+            lists.add(list_name)
             typed = [column.split(None, 1) for column in columns.split(",")]
-            return dialect.rows(parameter(listed), typed)
-        if word in dialect.words:
-            return _PIECE.sub(replace, dialect.words[word].format(argument))
-        if word:
-            return prefix + quoted(table_name(namespace, word))
+            return dialect.rows(parameter(list_name), typed)
+        if macro in dialect.macros:
+            return _TOKEN.sub(replace, dialect.macros[macro].format(argument))
+        if macro:
+            return prefix + quoted(table_name(namespace, macro))
         return parameter(name) if name else match[0]
 
-    text = _PIECE.sub(replace, sql)
+    text = _TOKEN.sub(replace, sql)
     return CompiledStatement(text, tuple(names), tuple(map(names.index, lists)))
 
 
@@ -129,10 +130,12 @@ class Translator:
         return self._state[0]
 
     def use_schema(self, schema: str | None) -> None:
+        """Use this PostgreSQL schema in all later statements."""
         if schema != self.schema:
             self._state = schema, {}
 
     def compile(self, sql: str) -> CompiledStatement:
+        """Return the translation of `sql`."""
         schema, cache = self._state
         compiled = cache.get(sql)
         if compiled is None:

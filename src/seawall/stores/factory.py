@@ -2,7 +2,6 @@
 
 import os
 import re
-from importlib import import_module
 
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Integer
@@ -25,14 +24,14 @@ def connect(
     create: bool = True,
     pool_size: int | None = None,
 ) -> Store:
-    """The store at `url`, or at the one that `SEAWALL_STORE` gives.
+    """Return the store at `url`. The default URL is the environment variable `SEAWALL_STORE`.
 
     `url` is a path or `sqlite:///path`, `postgresql://...`, or `redis://...` (also `rediss` and
     `valkey`). Applications with different namespaces share nothing; the default is
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
     that a service can start while its store is down. Without `create`, a missing file is an error.
 
-    `pool_size` is the most connections that calls to PostgreSQL share. The default is
+    `pool_size` is the maximum number of pooled PostgreSQL connections. The default is
     `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
     """
     namespace = _checked_namespace(namespace)
@@ -69,19 +68,15 @@ def connect(
             "the store's URL is ambiguous. In a user name, password or option, "
             "write @ as %40, / as %2F, ? as %3F and # as %23"
         )
-    store: Store
+    url = match[0].lower() + rest
+    # Imported late, so that only the driver in use has to be installed.
     if scheme in _POSTGRES:
         from seawall.stores.postgres import PostgresStore
 
-        store = PostgresStore(match[0].lower() + rest, namespace, pool_size)
-    else:
-        store = import_module("seawall.stores.redis").RedisStore(match[0].lower() + rest, namespace)
-    return store
+        return PostgresStore(url, namespace, pool_size)
+    from seawall.stores.redis import RedisStore
 
-
-def redacted(url: str) -> str:
-    """A URL that `connect` has accepted, without its password and its options."""
-    return re.sub(r"(?s)(://[^:@/]*):.*@", r"\1:***@", url).partition("?")[0]
+    return RedisStore(url, namespace)
 
 
 def _sqlite(path: str, namespace: str, create: bool) -> Store:

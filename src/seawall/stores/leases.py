@@ -1,8 +1,8 @@
-"""Named leases with fences, on which leader election stands.
+"""Named leases with fences, for leader election.
 
-A row is never deleted, so its fence only rises. The store's clock decides when a lease has lapsed.
-A statement that its client gave up on may still run later, so none may shorten a lease that it
-does not end, or revive one that has ended.
+A row is never deleted, so its fence only rises. The store's clock decides when a lease has expired.
+A statement may still run after its client has timed out. So no statement may shorten a lease that
+it does not end, or revive one that has ended.
 """
 
 import os
@@ -17,7 +17,7 @@ from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import EngineStatement, Schema
 from seawall.stores.sql import SqlStore, Statement
 
-_FIRST = [
+_CREATE_TABLE = [
     """CREATE TABLE {leases} (
                 name TEXT PRIMARY KEY,
                 holder TEXT NOT NULL,
@@ -47,14 +47,14 @@ _CHECKS_AT_COMMIT = [
     DEFERRABLE INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION {check_term}()""",
 ]
 SCHEMA = Schema(
-    "leases", [_FIRST, [EngineStatement("postgresql", sql) for sql in _CHECKS_AT_COMMIT]]
+    "leases", [_CREATE_TABLE, [EngineStatement("postgresql", sql) for sql in _CHECKS_AT_COMMIT]]
 )
 
 #: A condition for another feature's statement, true while `:term_name` is held under
 #: `:term_fence`. Its lock keeps a successor out until that statement's transaction has ended.
 CURRENT = """EXISTS (SELECT 1 FROM {leases}
     WHERE name = :term_name AND fence = :term_fence AND expires_at > {now} {for_share})"""
-# An old snapshot does not show renewals, so the lease is held against the transaction's start.
+# An old snapshot does not show renewals, so the expiry is compared with the transaction's start.
 _CURRENT_UNLOCKED = """EXISTS (SELECT 1 FROM {leases}
     WHERE name = :term_name AND fence = :term_fence
     AND expires_at > CAST(date_part('epoch', transaction_timestamp()) * 1000000000 AS BIGINT))"""
@@ -64,10 +64,10 @@ _QUEUE_CHECK = (
     "DELETE FROM {term_checks} WHERE name = :term_name",
 )
 
-# A lease that cannot be freed lapses anyway, so leaving never waits long for the store.
-WITHDRAW_TIMEOUT = 2 * SECOND
+# Short, because a lease that cannot be released expires anyway.
+RELEASE_TIMEOUT = 2 * SECOND
 
-_TAKEN = """SELECT expires_at - {now} FROM {leases}
+_HELD_BY_OTHER = """SELECT expires_at - {now} FROM {leases}
     WHERE name = :name AND bid <> :bid AND expires_at > {now}"""
 _ACQUIRE = """INSERT INTO {leases} AS l (name, holder, bid, fence, elected_at, expires_at)
     VALUES (:name, :holder, :bid, 1, {now}, {now} + :lease)
@@ -86,9 +86,9 @@ _HELD = """SELECT name, holder, fence, elected_at, expires_at - {now} FROM {leas
 
 @dataclass(frozen=True, slots=True)
 class Leader:
-    """Who leads the election `name`, since `elected_at` seconds after the epoch.
+    """The leader of the election `name`. `elected_at` is in seconds since the epoch.
 
-    Unless it is renewed, the lease lapses in `expires_in` seconds.
+    Unless it is renewed, the lease expires in `expires_in` seconds.
     """
 
     name: str
@@ -99,10 +99,10 @@ class Leader:
 
 
 class LeaseHandle(NamedTuple):
-    """One candidate's claim to one term, with every operation that an election needs.
+    """One candidate's operations on one lease, for one term.
 
-    `id` is made by the candidate, which lets it take a lease again at once if the reply to an
-    `acquire` was lost. `lease` is in nanoseconds.
+    The candidate chooses `id`, which is stored in the column `bid`. If the reply to `acquire` is
+    lost, the same handle can therefore acquire the lease again at once. `lease` is in nanoseconds.
     """
 
     store: SqlStore
@@ -113,38 +113,38 @@ class LeaseHandle(NamedTuple):
 
     @classmethod
     def open(cls, store: SqlStore, name: str, holder: str, lease: int) -> Self:
-        """Returns a new bid with connections of its own, until `withdraw` or `close`."""
+        """Return a handle with its own connections, which the caller must close."""
         return cls(store.dedicated(), name, holder, os.urandom(12).hex(), lease)
 
-    def taken_for(self, timeout: int) -> int:
-        """The nanoseconds left of somebody else's lease. Only reads, so standbys cost little."""
+    def held_by_other_for(self, timeout: int) -> int:
+        """Return the nanoseconds left of another's lease, or 0. It only reads, so it is cheap."""
         self.store.ensure(SCHEMA, timeout=timeout)
-        rows = self.store.read(_TAKEN, self._parameters(), timeout=timeout)
+        rows = self.store.read(_HELD_BY_OTHER, self._parameters(), timeout=timeout)
         return rows[0][0] if rows else 0
 
     def acquire(self, timeout: int) -> int | None:
-        """Take the lease if it is free, and give its new fence."""
+        """Acquire the lease if it is free. Returns its new fence, or else `None`."""
         self.store.ensure(SCHEMA, timeout=timeout)
         rows = self.store.execute(_ACQUIRE, self._parameters(), timeout=timeout)
         return rows[0][0] if rows else None
 
     def renew(self, fence: int, timeout: int) -> bool:
-        """Extend the lease, unless it has lapsed or passed on."""
+        """Extend the lease. Returns false if it has expired or has another holder."""
         parameters = {**self._parameters(), "fence": fence}
         return bool(self.store.execute(_RENEW, parameters, timeout=timeout))
 
     def release(self, timeout: int) -> None:
-        """Free the lease, if this bid still has it."""
+        """Release the lease, if this handle still holds it."""
         self.store.execute(_RELEASE, self._parameters(), timeout=timeout)
 
-    def withdraw(self) -> None:
-        """Free the lease, if the store allows that within `WITHDRAW_TIMEOUT`, and `close`."""
+    def release_and_close(self) -> None:
+        """Try to release the lease within `RELEASE_TIMEOUT`, and then `close`."""
         with suppress(StoreUnavailable):
-            self.release(WITHDRAW_TIMEOUT)
+            self.release(RELEASE_TIMEOUT)
         self.close()
 
     def close(self) -> None:
-        """Close the connections, and leave the lease to lapse."""
+        """Close the connections, and let the lease expire."""
         self.store.close()
 
     def _parameters(self) -> dict[str, object]:
@@ -166,7 +166,7 @@ def checked_at_commit(statements: Sequence[Statement]) -> Sequence[Statement]:
 
 
 def held(store: SqlStore, name: str | None = None, timeout: int = TIMEOUT) -> list[Leader]:
-    """The leases that are held now, or the one of that name."""
+    """Return the leases that are held now, or only the one called `name`."""
     if not store.has(SCHEMA, timeout=timeout):
         return []
     sql = _HELD + (" ORDER BY name" if name is None else " AND name = :name")

@@ -1,30 +1,18 @@
-"""A limiter's meter as a record, and an order carried out on it.
+"""The stored state of one key of a shared rate limiter, and how an operation changes it.
 
-`redis/limiter.lua` and `plpgsql/limiter.sql` do the same inside their servers.
+SQLite stores run this code. `redis/limiter.lua` and `plpgsql/limiter.sql` do the same inside their
+servers, and tests compare them with it.
 """
 
-import struct
 from typing import NamedTuple
 
 from seawall.core.rate_algorithms import FixedWindow, Rate, RateAlgorithm, SlidingLog, TokenBucket
 from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimiterResult, LimitSpec, OpCode
 
 _SLOTS = 100
-#: The verbs that are refused for a new key while a limiter has `max_keys`.
-BOOKING_VERBS = (OpCode.BOOK, OpCode.TAKE)
+#: The operations that are rejected for a new key while a limiter has `max_keys`.
+RESERVING_OPS = (OpCode.BOOK, OpCode.TAKE)
 _ALWAYS_WRITE = (OpCode.REFUND, OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE)
-
-_ORDER, _RECEIPT = struct.Struct("<8d"), struct.Struct("<5q")
-
-
-def pack_order(spec: LimitSpec, order: LimiterOp) -> bytes:
-    """The argument of `redis/limiter.lua`."""
-    return _ORDER.pack(*spec[1:], *order[1:])
-
-
-def unpack_receipt(reply: bytes) -> LimiterResult:
-    """The reply of `redis/limiter.lua`."""
-    return LimiterResult(*_RECEIPT.unpack(reply))
 
 
 class _BoundedLog(SlidingLog):
@@ -42,7 +30,7 @@ class _BoundedLog(SlidingLog):
         return first, first + length - 1
 
 
-_METERS: dict[AlgorithmCode, type[RateAlgorithm]] = {
+_ALGORITHMS: dict[AlgorithmCode, type[RateAlgorithm]] = {
     AlgorithmCode.CYCLES: FixedWindow,
     AlgorithmCode.TOKEN_BUCKET: TokenBucket,
     AlgorithmCode.SLIDING_LOG: _BoundedLog,
@@ -50,7 +38,10 @@ _METERS: dict[AlgorithmCode, type[RateAlgorithm]] = {
 
 
 class LimiterRecord(NamedTuple):
-    """A meter as it was `written`, under the rate of its writer. It is dropped at `idle_at`."""
+    """A rate algorithm's state at the time `written`, with the writer's settings.
+
+    From `idle_at` on it is the same as a new state, so the store may delete it.
+    """
 
     kind: AlgorithmCode
     limit: int
@@ -62,54 +53,55 @@ class LimiterRecord(NamedTuple):
     numbers: list[int]
 
 
-def carry_out(
-    order: LimiterOp, spec: LimitSpec, stored: LimiterRecord | None, now: int, crowded: bool
+def apply_op(
+    op: LimiterOp, spec: LimitSpec, stored: LimiterRecord | None, now: int, is_full: bool
 ) -> tuple[LimiterRecord | None, LimiterResult]:
-    """The meter to write, if any, and the answer. A `crowded` limiter books for no new key.
+    """Return the record to write, if any, and the result of `op`.
 
-    `now` must have been read after `stored` was.
+    `is_full` says that the limiter has `max_keys` keys, so a new key gets no permits. `now` must
+    have been read after `stored` was.
     """
-    stepped = stored is not None and now < stored.written
-    if stored is not None and stepped:
+    clock_went_back = stored is not None and now < stored.written
+    if stored is not None and clock_went_back:
         stored = _shifted(stored, now - stored.written)
     rate = Rate(spec.limit, spec.period, now)
     if stored is not None and now < stored.idle_at:
         changed = stored[:3] != (spec.kind, spec.limit, spec.period)
-        meter = _retuned(stored, spec.kind, rate) if changed else _load(stored, rate)
-    elif crowded and order.key and order.code in BOOKING_VERBS:
-        return None, LimiterResult(0, max(spec.period, order.time + 1), now, 0)
+        algorithm = _converted(stored, spec.kind, rate) if changed else _from_record(stored, rate)
+    elif is_full and op.key and op.code in RESERVING_OPS:
+        return None, LimiterResult(0, max(spec.period, op.time + 1), now, 0)
     else:
-        changed, meter = False, _METERS[spec.kind](rate)
+        changed, algorithm = False, _ALGORITHMS[spec.kind](rate)
     permits = wait = mark = 0
-    match order.code:
+    match op.code:
         case OpCode.BOOK:
-            wait, granted = meter.reserve(rate, now, order.permits, order.time)
-            permits = order.permits * granted
+            wait, granted = algorithm.reserve(rate, now, op.permits, op.time)
+            permits = op.permits * granted
         case OpCode.ADVANCE:
-            wait, moved = meter.advance(rate, now, order.time, order.permits, order.mark)
-            permits = order.permits * moved
+            wait, moved = algorithm.advance(rate, now, op.time, op.permits, op.mark)
+            permits = op.permits * moved
         case OpCode.TAKE:
-            permits, wait = meter.take(rate, now, order.permits)
+            permits, wait = algorithm.take(rate, now, op.permits)
         case OpCode.READ:
-            wait, _ = meter.reserve(rate, now, 1, -1)
+            wait, _ = algorithm.reserve(rate, now, 1, -1)
         case OpCode.REFUND:
-            meter.refund(rate, now, order.time, order.permits)
+            algorithm.refund(rate, now, op.time, op.permits)
         case OpCode.CHARGE:
-            meter.charge(rate, now, order.permits)
+            algorithm.charge(rate, now, op.permits)
         case OpCode.DRAIN:
-            permits = meter.drain(rate, now)
+            permits = algorithm.drain(rate, now)
         case OpCode.PAUSE:
-            meter.pause(now + order.time)
-    if permits and wait and order.code is not OpCode.TAKE:
-        mark = meter.mark(rate, now, now + wait, permits)
-    receipt = LimiterResult(permits, wait, now, meter.available(rate, now), mark)
-    if changed or stepped or permits or order.code in _ALWAYS_WRITE:
-        return _store(meter, spec.kind, rate), receipt
-    return None, receipt
+            algorithm.pause(now + op.time)
+    if permits and wait and op.code is not OpCode.TAKE:
+        mark = algorithm.mark(rate, now, now + wait, permits)
+    result = LimiterResult(permits, wait, now, algorithm.available(rate, now), mark)
+    if changed or clock_went_back or permits or op.code in _ALWAYS_WRITE:
+        return _to_record(algorithm, spec.kind, rate), result
+    return None, result
 
 
 def _shifted(stored: LimiterRecord, step: int) -> LimiterRecord:
-    """The meter after the store's clock was set back: no time has passed since it was written."""
+    """Move the record's times by `step`, after the store's clock was set back by that much."""
     numbers = list(stored.numbers)
     for index in range(1, len(numbers), 2) if stored.kind == AlgorithmCode.SLIDING_LOG else (0,):
         numbers[index] += step
@@ -122,35 +114,36 @@ def _shifted(stored: LimiterRecord, step: int) -> LimiterRecord:
     )
 
 
-def _retuned(stored: LimiterRecord, kind: AlgorithmCode, rate: Rate) -> RateAlgorithm:
+def _converted(stored: LimiterRecord, kind: AlgorithmCode, rate: Rate) -> RateAlgorithm:
+    """Load a record that was written with another algorithm, limit or period."""
     old = Rate(stored.limit, stored.period, rate.origin)
-    return _load(stored, old).converted(_METERS[kind], old, rate, rate.origin)
+    return _from_record(stored, old).converted(_ALGORITHMS[kind], old, rate, rate.origin)
 
 
-def _load(stored: LimiterRecord, rate: Rate) -> RateAlgorithm:
-    meter = _METERS[stored.kind](rate)
-    meter.paused_until = stored.paused_until
-    meter.spare = [(at, permits) for at, permits in stored.spare]
-    match meter:
+def _from_record(stored: LimiterRecord, rate: Rate) -> RateAlgorithm:
+    algorithm = _ALGORITHMS[stored.kind](rate)
+    algorithm.paused_until = stored.paused_until
+    algorithm.spare = [(at, permits) for at, permits in stored.spare]
+    match algorithm:
         case FixedWindow():
-            meter.ends, meter.permits = stored.numbers
+            algorithm.ends, algorithm.permits = stored.numbers
         case TokenBucket():
-            meter.filled, meter.level, meter.credit = [*stored.numbers, 0][:3]
+            algorithm.filled, algorithm.level, algorithm.credit = [*stored.numbers, 0][:3]
         case SlidingLog():
-            meter.gone, *meter.log = stored.numbers
-    return meter
+            algorithm.gone, *algorithm.log = stored.numbers
+    return algorithm
 
 
-def _store(meter: RateAlgorithm, kind: AlgorithmCode, rate: Rate) -> LimiterRecord:
+def _to_record(algorithm: RateAlgorithm, kind: AlgorithmCode, rate: Rate) -> LimiterRecord:
     limit, period, now = rate
-    idle_at = meter.idle_at(rate, now)
-    match meter:
+    idle_at = algorithm.idle_at(rate, now)
+    match algorithm:
         case FixedWindow():
-            numbers = [meter.ends, meter.permits]
+            numbers = [algorithm.ends, algorithm.permits]
         case TokenBucket():
-            numbers = [meter.filled, meter.level, meter.credit]
+            numbers = [algorithm.filled, algorithm.level, algorithm.credit]
         case SlidingLog():
-            numbers = [meter.gone, *meter.log[meter.head :]]
+            numbers = [algorithm.gone, *algorithm.log[algorithm.head :]]
     return LimiterRecord(
-        kind, limit, period, now, idle_at, meter.paused_until, meter.spare or [], numbers
+        kind, limit, period, now, idle_at, algorithm.paused_until, algorithm.spare or [], numbers
     )

@@ -2,20 +2,21 @@
 
 `versions` has one row for each feature. `migrations` has one for each version that a release has
 migrated to, with the oldest version that a release must know to use those tables. A version with
-no such row admits no older release.
+no such row is incompatible with every older release.
 """
 
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import cache, partial
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, ClassVar, Protocol
 
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
+from seawall.core.threads.start import start_thread
 from seawall.stores.base import IncompatibleStore, LockTimeout
 from seawall.stores.dialect import NO_PARAMETERS, Execute, Parameters, Rows
 from seawall.stores.schema import Schema
@@ -68,17 +69,18 @@ class Migrations:
     """What one process knows about a store's tables. Its `dedicated` stores share this."""
 
     def __init__(self) -> None:
-        #: The features whose tables are known to fit this release.
+        #: The features whose tables are known to be compatible with this release.
         self.current: set[str] = set()
         #: The schemas that this process has used or is going to, by feature.
-        self.wanted: dict[str, Schema] = {}
+        self.registered: dict[str, Schema] = {}
         #: Whether `ensure` may run a migration after which the stored release cannot work.
         self.may_lock_out = True
         self.after_fork()
         register_after_fork(self)
 
     def ensure(self, store: Engine, schema: Schema, timeout: int) -> None:
-        self.wanted[schema.feature] = schema
+        """Create or migrate the tables of `schema`. Raises `IncompatibleStore` if it may not."""
+        self.registered[schema.feature] = schema
         stored = stored_version(store, schema, timeout)
         if stored == 0:
             store.transaction(partial(apply, store, schema), timeout=timeout)
@@ -95,18 +97,18 @@ class Migrations:
         self.current.add(schema.feature)
 
     def pending(self, store: Engine, timeout: int) -> dict[str, int]:
-        """Returns the stored version of each wanted feature that needs a migration.
+        """Returns the stored version of each registered feature that needs a migration.
 
         It also notices a migration by another release since this process began to use the tables.
         """
         if self.current:
             rows = store.read(_VERSIONS, NO_PARAMETERS, timeout=timeout)
             versions = {row[0]: row[1] for row in rows}
-            for feature, schema in list(self.wanted.items()):
+            for feature, schema in list(self.registered.items()):
                 if versions.get(feature) != schema.version and feature in self.current:
                     self._recheck(store, schema, timeout)
         found = {}
-        for feature, schema in list(self.wanted.items()):
+        for feature, schema in list(self.registered.items()):
             if feature in self.current:
                 continue
             if (stored := stored_version(store, schema, timeout)) < schema.version:
@@ -117,10 +119,10 @@ class Migrations:
 
     def _recheck(self, store: Engine, schema: Schema, timeout: int) -> None:
         try:
-            fits = stored_version(store, schema, timeout) >= schema.version
+            is_compatible = stored_version(store, schema, timeout) >= schema.version
         except IncompatibleStore:
-            fits = False
-        if not fits:
+            is_compatible = False
+        if not is_compatible:
             self.current.discard(schema.feature)
 
     def _await_upgrade(self, store: Engine, schema: Schema, timeout: int) -> None:
@@ -129,8 +131,7 @@ class Migrations:
             upgrade = self._upgrades.get(schema.feature)
             if upgrade is None or upgrade.done():
                 upgrade = Future()
-                work = partial(_upgrade, store, schema, upgrade)
-                Thread(target=work, name="seawall-migrate", daemon=True).start()
+                start_thread("seawall-migrate", _upgrade, store, schema, upgrade)
                 self._upgrades[schema.feature] = upgrade
         if not wait([upgrade], timeout / SECOND).done:
             raise StoreUnavailable(
@@ -167,7 +168,7 @@ def migrate(store: Engine, schema: Schema, timeout: int) -> None:
 
 
 def apply(store: Engine, schema: Schema, execute: Execute) -> None:
-    """Run what is pending in the transaction of `execute`. Other migrations wait for its end."""
+    """Run the pending migrations in the transaction of `execute`. Other migrations wait for it."""
     for sql in store.migration_lock():
         execute(sql, NO_PARAMETERS)
     stored = _version(store, schema, execute)

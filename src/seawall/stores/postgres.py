@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from threading import Event, Thread
+from functools import cached_property
+from threading import Event
 from typing import Any, Self, TypeVar
 
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.extras import needs_extra
 from seawall.core.log import log
+from seawall.core.threads.start import start_thread
 from seawall.stores import postgres_catalog as catalog
 from seawall.stores.base import (
     DEFAULT_NAMESPACE,
@@ -17,14 +19,21 @@ from seawall.stores.base import (
     TIMEOUT,
     IncompatibleStore,
     LockTimeout,
+    redacted,
 )
 from seawall.stores.calls import this_thread
-from seawall.stores.dialect import Dialect, quoted, table_name
-from seawall.stores.factory import redacted
-from seawall.stores.postgres_connection import BEGIN, COMMIT, Command, PostgresConnection, open_wire
+from seawall.stores.dialect import Dialect, Execute, quoted, table_name
+from seawall.stores.postgres_connection import (
+    BEGIN,
+    COMMIT,
+    Command,
+    PostgresConnection,
+    open_connection,
+)
 from seawall.stores.postgres_options import connection_options
-from seawall.stores.postgres_pool import FAULTS, PoolGroup, PostgresPool
-from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
+from seawall.stores.postgres_pool import CONNECTION_ERRORS, PoolGroup, PostgresPool
+from seawall.stores.shared_postgres import PostgresSharedState
+from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
@@ -32,11 +41,11 @@ with needs_extra("postgres", "a PostgreSQL store"):
 T = TypeVar("T")
 
 STALLED_AFTER = TIMEOUT
-# One renews, and the other takes over while the first is being given up.
+# One connection renews a lease. The second takes over while a timed-out call ends on the first.
 _DEDICATED_POOL_SIZE = 2
 _LISTEN_AGAIN_AFTER = SECOND
-_LISTEN_AGAIN_AFTER_LIMIT = 30 * SECOND
-_QUIET = 20 * MILLISECOND
+_LISTEN_AGAIN_AT_CONNECTION_LIMIT = 30 * SECOND
+_MIN_NOTIFY_INTERVAL = 20 * MILLISECOND
 _LIMIT_IDLING = "SELECT set_config('idle_in_transaction_session_timeout', $1, true)"
 # No timeout of the server's covers a session that waits for its client in mid-statement. This
 # matches only sessions like our own, which hold a write lock and are in a statement of seawall's.
@@ -51,13 +60,13 @@ _HOW_TO_GRANT = (
 )
 
 
-def _rows(parameter: str, columns: list[list[str]]) -> str:
+def _select_rows(parameter: str, columns: list[list[str]]) -> str:
     picked = (f"CAST(value ->> {n} AS {kind}) AS {name}" for n, (name, kind) in enumerate(columns))
     return f"(SELECT {', '.join(picked)} FROM jsonb_array_elements(CAST({parameter} AS jsonb)))"
 
 
 class PostgresStore(SqlStore):
-    """A PostgreSQL database, 13 or newer."""
+    """A store in a PostgreSQL database, version 13 or newer. It connects on first use."""
 
     engine = "postgresql"
     poll_interval = 50 * MILLISECOND
@@ -78,7 +87,7 @@ class PostgresStore(SqlStore):
             "often_vacuumed": "WITH (autovacuum_vacuum_scale_factor = 0.02)",
         },
         "${}",
-        _rows,
+        _select_rows,
     )
 
     def __init__(
@@ -99,10 +108,14 @@ class PostgresStore(SqlStore):
         self._pools.add(self._pool)
         self._is_dedicated = parent is not None
         self._channel = table_name(namespace, "news")
-        self._quiet_until: dict[str, int] = {}
+        self._next_notify_at: dict[str, int] = {}
         self._unblock_at = 0
         # What `caller_transaction` last learned about the server and the database.
-        self._whereabouts: tuple[Any, ...] = ()
+        self._database_identity: tuple[Any, ...] = ()
+
+    @cached_property
+    def shared(self) -> PostgresSharedState:
+        return PostgresSharedState(self)
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._exchange(statements, timeout, writes=False)
@@ -111,18 +124,18 @@ class PostgresStore(SqlStore):
         return self._exchange(statements, timeout, writes=True)
 
     def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
-        def attempt(wire: PostgresConnection, deadline: int) -> T:
+        def attempt(connection: PostgresConnection, deadline: int) -> T:
             max_idle = min(timeout, TIMEOUT) // MILLISECOND + 1
             opening = [BEGIN, (_LIMIT_IDLING, (str(max_idle),))]
 
             def execute(sql: str, parameters: Parameters) -> Rows:
                 commands = [*opening, self._command(sql, parameters)]
                 opening.clear()
-                return wire.exchange(commands, deadline)[-1]
+                return connection.exchange(commands, deadline)[-1]
 
             result = body(execute)
             if not opening:
-                wire.exchange([COMMIT], deadline, commits=True)
+                connection.exchange([COMMIT], deadline, commits=True)
             return result
 
         return self._use(attempt, timeout, writes=True)
@@ -133,16 +146,14 @@ class PostgresStore(SqlStore):
     def notify_statements(self, topic: str) -> list[Statement]:
         # A commit that notifies takes a lock on the whole server, so few of them should.
         now = time.monotonic_ns()
-        if now < self._quiet_until.get(topic, 0):
+        if now < self._next_notify_at.get(topic, 0):
             return []
-        self._quiet_until[topic] = now + _QUIET
+        self._next_notify_at[topic] = now + _MIN_NOTIFY_INTERVAL
         return [("SELECT pg_notify(:channel, :topic)", {"channel": self._channel, "topic": topic})]
 
-    def listen(self, heard: Callable[[str], None]) -> Callable[[], None]:
+    def listen(self, on_notification: Callable[[str], None]) -> Callable[[], None]:
         stopped = Event()
-        Thread(
-            target=self._listen, args=(heard, stopped), name="seawall-listen", daemon=True
-        ).start()
+        start_thread("seawall-listen", self._listen, on_notification, stopped)
         return stopped.set
 
     def unblock(self) -> None:
@@ -195,19 +206,22 @@ class PostgresStore(SqlStore):
     def after_migration(self) -> list[str]:
         return [catalog.INHERIT_RIGHTS] if self._translator.schema else []
 
-    def _listen(self, heard: Callable[[str], None], stopped: Event) -> None:
+    def _listen(self, on_notification: Callable[[str], None], stopped: Event) -> None:
         while not stopped.is_set():
             pause = _LISTEN_AGAIN_AFTER
-            with suppress(*FAULTS), closing(open_wire(self._options)) as wire:
-                if not wire.direct:
+            with (
+                suppress(*CONNECTION_ERRORS),
+                closing(open_connection(self._options)) as connection,
+            ):
+                if not connection.is_direct:
                     return
                 since = time.monotonic_ns()
-                wire.exchange([(f'LISTEN "{self._channel}"', ())], since + TIMEOUT)
+                connection.exchange([(f'LISTEN "{self._channel}"', ())], since + TIMEOUT)
                 while not stopped.is_set() and self._pools.starved_at < since:
-                    for topic in wire.notifications(SECOND // 10):
-                        heard(topic)
-                # The server is up and refuses connections, and this is the one to do without.
-                pause = _LISTEN_AGAIN_AFTER_LIMIT
+                    for topic in connection.notifications(SECOND // 10):
+                        on_notification(topic)
+                # The server is at its connection limit, and this connection is the least needed.
+                pause = _LISTEN_AGAIN_AT_CONNECTION_LIMIT
             stopped.wait(pause / SECOND)
 
     def _require_writable(self, timeout: int, pending: Mapping[str, int]) -> None:
@@ -219,13 +233,13 @@ class PostgresStore(SqlStore):
             self._pool.close()
             raise self.unavailable_error("the database is read-only")
         if may_write is None and not may_create:
-            raise self._lacks_rights("it has no tables yet, and this role may not create them")
+            raise self._privilege_error("it has no tables yet, and this role may not create them")
         if may_write == 0:
-            raise self._lacks_rights("this role may not write to its tables")
+            raise self._privilege_error("this role may not write to its tables")
         for feature, stored in pending.items():
             if not may_create or (stored and not may_alter):
                 change = "migrated" if stored else "created"
-                raise self._lacks_rights(
+                raise self._privilege_error(
                     f"its {feature} tables must be {change}, and this role may not do that"
                 )
 
@@ -238,31 +252,32 @@ class PostgresStore(SqlStore):
     ) -> list[Rows]:
         commands = [self._command(*statement) for statement in statements]
 
-        def attempt(wire: PostgresConnection, deadline: int) -> list[Rows]:
-            if wire.reads_committed:
-                return wire.exchange(commands, deadline, commits=writes)
-            return wire.exchange([BEGIN, *commands, COMMIT], deadline, commits=writes)[1:-1]
+        def attempt(connection: PostgresConnection, deadline: int) -> list[Rows]:
+            if connection.reads_committed:
+                return connection.exchange(commands, deadline, commits=writes)
+            return connection.exchange([BEGIN, *commands, COMMIT], deadline, commits=writes)[1:-1]
 
         return self._use(attempt, timeout, writes=writes)
 
     def _use(
         self, work: Callable[[PostgresConnection, int], T], timeout: int, *, writes: bool
     ) -> T:
+        """Run `work(connection, deadline)` on a pooled connection, and again after a deadlock."""
         if (left := timeout - this_thread.waited) <= 0:
             raise self.timeout_error(timeout)
         deadline = time.monotonic_ns() + left
         while True:
             pool = self._pool
             try:
-                pool, wire = self._pools.take(
+                pool, connection = self._pools.acquire(
                     pool, deadline, writes=writes, is_urgent=self._is_dedicated
                 )
                 try:
-                    result = work(wire, deadline)
+                    result = work(connection, deadline)
                 except BaseException:
-                    pool.abandon(wire)
+                    pool.abandon(connection)
                     raise
-                pool.give_back(wire)
+                pool.release(connection)
                 return result
             except psycopg.errors.DeadlockDetected:
                 continue
@@ -272,9 +287,9 @@ class PostgresStore(SqlStore):
                 if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                     # After a switchover, new connections find the primary.
                     pool.close()
-                raise self._explain(error) from None
+                raise self._translate_error(error) from None
 
-    def _explain(self, error: psycopg.Error) -> StoreUnavailable:
+    def _translate_error(self, error: psycopg.Error) -> StoreUnavailable:
         # The lines after the first may quote a row.
         reason = str(error).strip().partition("\n")[0]
         if isinstance(error, psycopg.errors.UndefinedTable):
@@ -282,12 +297,12 @@ class PostgresStore(SqlStore):
         elif isinstance(
             error, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName
         ):
-            return self._lacks_rights(reason)
+            return self._privilege_error(reason)
         elif isinstance(error, psycopg.errors.LockNotAvailable):
             return LockTimeout(str(self.unavailable_error(reason)))
         return self.unavailable_error(reason)
 
-    def _lacks_rights(self, reason: str) -> IncompatibleStore:
+    def _privilege_error(self, reason: str) -> IncompatibleStore:
         return IncompatibleStore(
             f"the store {self.description} cannot be used: {reason}. {_HOW_TO_GRANT}"
         )

@@ -27,7 +27,7 @@ MIGRATION_SETTINGS = (
     "SET LOCAL statement_timeout = 0",
     "SET LOCAL enable_seqscan = on",
     "SET LOCAL enable_hashjoin = on",
-    # So that a migration whose client was killed lets go of its locks. PostgreSQL 13 lacks the
+    # So that a migration whose client was killed releases its locks. PostgreSQL 13 lacks the
     # setting, and some other systems refuse it.
     """SELECT set_config(name, '1s', true) FROM pg_settings
     WHERE name = 'client_connection_check_interval' AND strpos(version(), 'linux') > 0""",

@@ -41,13 +41,13 @@ _SYNC, _ROWS, _FAILED = (
 BEGIN: Command = ("BEGIN ISOLATION LEVEL READ COMMITTED", ())
 COMMIT: Command = ("COMMIT", ())
 
-_SURVEY = """SELECT pg_backend_pid(), current_setting('default_transaction_isolation'),
+_SESSION_INFO = """SELECT pg_backend_pid(), current_setting('default_transaction_isolation'),
     current_setting('transaction_read_only')"""
 # A kept plan may date from when a table was empty, so it must not depend on the table's size.
 # The limits free what a client held that has died or been cut off. What the user has set for them
-# stays, and so does any setting in the URL. A pooler makes up the process id that it announces, and
+# stays, and so does any setting in the URL. A pooler makes up the process id that it reports, and
 # its sessions are left as they are.
-_SESSION = """SELECT count(set_config(name, value, false)) FROM (VALUES
+_CONFIGURE_SESSION = """SELECT count(set_config(name, value, false)) FROM (VALUES
     ('enable_seqscan', 'off', false), ('enable_bitmapscan', 'off', false),
     ('enable_hashjoin', 'off', false), ('enable_mergejoin', 'off', false), ('jit', 'off', false),
     ('plan_cache_mode', 'force_generic_plan', false), ('lock_timeout', '60s', true),
@@ -62,16 +62,16 @@ class _DriverConnection(psycopg.Connection[Any]):
         """libpq's handle closes itself, except in a forked child, where it must not."""
 
 
-def open_wire(options: dict[str, Any]) -> "PostgresConnection":
+def open_connection(options: dict[str, Any]) -> "PostgresConnection":
     """Connect. Of several addresses behind one name, the primary's is preferred."""
-    wire = PostgresConnection(options)
-    if wire.read_only and "target_session_attrs" not in options:
-        wire.close()
+    connection = PostgresConnection(options)
+    if connection.read_only and "target_session_attrs" not in options:
+        connection.close()
         try:
             return PostgresConnection({**options, "target_session_attrs": "read-write"})
         except psycopg.OperationalError:
             return PostgresConnection(options)
-    return wire
+    return connection
 
 
 class PostgresConnection:
@@ -81,25 +81,25 @@ class PostgresConnection:
     """
 
     def __init__(self, options: dict[str, Any]) -> None:
-        self.connection = _DriverConnection.connect(autocommit=True, **options)
-        self._pg = self.connection.pgconn
-        #: False behind a pooler, where the next transaction may meet another session.
-        self.direct = False
+        self._driver = _DriverConnection.connect(autocommit=True, **options)
+        self._pg = self._driver.pgconn
+        #: False behind a pooler, where the next transaction may run in another session.
+        self.is_direct = False
         #: Whether the server has a request whose reply has not been read to its end.
         self.in_flight = False
         self.answered_at = 0
-        # The pool's notes on the current use.
+        # Set by the pool for the current use.
         self.taken_at, self.writes = 0, False
         self._prepared: dict[tuple[object, ...], bytes] = {}
         #: Whether the last request commits with no report, so that `is_committing` cannot tell.
-        self.commits_unannounced = False
+        self.is_commit_unreported = False
         self._refresh_at, self._has_standby = 0, True
         self._sending = self._failed = False
         self._results: list[pq.abc.PGresult] = []
         # How many results precede the commit, in a request that has one.
         self._before_commit: int | None = None
         self._unreplicated: list[None] = []
-        self.connection.add_notice_handler(partial(_note_unreplicated, self._unreplicated))
+        self._driver.add_notice_handler(partial(_record_unreplicated, self._unreplicated))
         try:
             self._set_up()
         except BaseException:
@@ -108,7 +108,7 @@ class PostgresConnection:
 
     def _set_up(self) -> None:
         # One result that it cannot hold would fail every commit of a worker, for ever.
-        encoding = self.connection.info.parameter_status("server_encoding")
+        encoding = self._driver.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):
             raise IncompatibleStore(
                 f"the store's database has the encoding {encoding}, which cannot hold all text. "
@@ -117,23 +117,24 @@ class PostgresConnection:
         self._selector = _Selector()
         self._selector.register(self._pg.socket, selectors.EVENT_READ)
         self._pg.enter_pipeline_mode()
-        announced, started_at = self._pg.backend_pid, time.monotonic_ns()
-        [(process, isolation, read_only)], _ = self.exchange(
-            [(_SURVEY, ()), (_SESSION, (announced,))], started_at + TIMEOUT
+        reported_pid, started_at = self._pg.backend_pid, time.monotonic_ns()
+        [(backend_pid, isolation, read_only)], _ = self.exchange(
+            [(_SESSION_INFO, ()), (_CONFIGURE_SESSION, (reported_pid,))], started_at + TIMEOUT
         )
         self.round_trip = self.answered_at - started_at
         self.reads_committed: bool = isolation == "read committed"
         self.read_only: bool = read_only == "on"
-        self.process: int = process
-        self.direct = process == announced
+        self.backend_pid: int = backend_pid
+        self.is_direct = backend_pid == reported_pid
 
     @property
     def is_stale(self) -> bool:
-        """All that a server says unasked is goodbye."""
+        """Whether an idle connection has input. A server only sends that when it disconnects."""
         return bool(self._selector.select(0))
 
     @property
     def is_broken(self) -> bool:
+        """Whether libpq knows that the connection is lost."""
         return self._pg.status != pq.ConnStatus.OK
 
     @property
@@ -160,15 +161,15 @@ class PostgresConnection:
         pg, now = self._pg, time.monotonic_ns()
         wanted: list[bool] = []
         self._before_commit = None
-        refreshes = self.direct and now > self._refresh_at
-        self.commits_unannounced = commits and not (self._has_standby or refreshes)
-        commits = commits and not self.commits_unannounced
+        refreshes = self.is_direct and now > self._refresh_at
+        self.is_commit_unreported = commits and not (self._has_standby or refreshes)
+        commits = commits and not self.is_commit_unreported
         for command in commands:
             if command is COMMIT and commits:
                 self._mark_commit(len(wanted))
             text, values = command
             encoded = _encode(values)
-            if not (self.direct and values):
+            if not (self.is_direct and values):
                 pg.send_query_params(text.encode(), encoded, _oids(values))
             else:
                 key = (text, *map(type, values))
@@ -212,24 +213,25 @@ class PostgresConnection:
             self._failed = True
         return True
 
-    def note_committing(self) -> None:
-        """Another connection has seen the request in flight wait for the standby."""
+    def mark_committing(self) -> None:
+        """Record that another connection has seen the request in flight wait for the standby."""
         self._before_commit = 0
 
     def cancel(self, timeout: int) -> None:
-        """Ask the server to cancel the running statement. It may never hear."""
+        """Ask the server to cancel the running statement. The request may not arrive."""
         # Before libpq 17, a cancellation has no timeout and blocks the whole process.
         if psycopg.capabilities.has_cancel_safe():
             with suppress(psycopg.Error):
-                self.connection.cancel_safe(timeout=timeout / SECOND)
+                self._driver.cancel_safe(timeout=timeout / SECOND)
 
     def notifications(self, timeout: int) -> set[str]:
         """The payloads that have arrived, or that arrive within `timeout`."""
         with suppress(TimeoutError):
-            self._await(time.monotonic_ns() + timeout)
+            self._wait_for_socket(time.monotonic_ns() + timeout)
         return {each.extra.decode(errors="replace") for each in iter(self._pg.notifies, None)}
 
     def close(self) -> None:
+        """Close the socket, without waiting for the server."""
         self._pg.finish()
 
     def _mark_commit(self, results_before: int) -> None:
@@ -241,14 +243,14 @@ class PostgresConnection:
         if self._pg.flush():
             self._selector.modify(self._pg.socket, selectors.EVENT_READ | selectors.EVENT_WRITE)
             while self._pg.flush():
-                self._await(deadline)
+                self._wait_for_socket(deadline)
             self._selector.modify(self._pg.socket, selectors.EVENT_READ)
 
     def _receive(self, deadline: int) -> list[pq.abc.PGresult]:
         pg, results = self._pg, self._results
         while True:
             while pg.is_busy():
-                self._await(deadline)
+                self._wait_for_socket(deadline)
             result = pg.get_result()
             if result is None:
                 if pg.status != pq.ConnStatus.OK:
@@ -263,13 +265,13 @@ class PostgresConnection:
             else:
                 results.append(result)
 
-    def _await(self, deadline: int) -> None:
+    def _wait_for_socket(self, deadline: int) -> None:
         if not self._selector.select((deadline - time.monotonic_ns()) / SECOND):
             raise TimeoutError
         self._pg.consume_input()
 
 
-def _note_unreplicated(notes: list[None], notice: psycopg.errors.Diagnostic) -> None:
+def _record_unreplicated(notes: list[None], notice: psycopg.errors.Diagnostic) -> None:
     """If a commit's wait for the standby is cancelled, the server warns and reports success."""
     if notice.source_function == "SyncRepWaitForLSN" and notice.severity_nonlocalized == "WARNING":
         notes.append(None)

@@ -1,4 +1,4 @@
-"""Turns a PostgreSQL URL into libpq's options. seawall's defaults only fill what the user left."""
+"""Turns a PostgreSQL URL into libpq's options. What the user sets overrides seawall's defaults."""
 
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode

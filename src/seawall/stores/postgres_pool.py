@@ -7,7 +7,7 @@ waits, so a connection whose caller has given up keeps its slot until the server
 import time
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from threading import Condition, RLock, Thread
+from threading import Condition, RLock
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -15,12 +15,13 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
 from seawall.core.extras import needs_extra
 from seawall.core.fork import register_after_fork
-from seawall.stores.postgres_connection import PostgresConnection, open_wire
+from seawall.core.threads.start import start_thread
+from seawall.stores.postgres_connection import PostgresConnection, open_connection
 
 with needs_extra("postgres", "a PostgreSQL store"):
     import psycopg
 
-FAULTS = (psycopg.Error, OSError, StoreUnavailable)
+CONNECTION_ERRORS = (psycopg.Error, OSError, StoreUnavailable)
 
 # A connection that has been idle for longer is tested before it is used.
 _MAX_UNTESTED_IDLE = 30 * SECOND
@@ -63,6 +64,7 @@ class PostgresPool:
 
     @property
     def has_connections(self) -> bool:
+        """Whether a connection is idle, or held by a caller."""
         with self._lock:
             return bool(self._idle or self._in_use)
 
@@ -71,8 +73,10 @@ class PostgresPool:
         """Whether it has no connection, and has just been refused one."""
         return time.monotonic_ns() < self.starved_at + _REOPEN_AFTER and not self.has_connections
 
-    def take(self, deadline: int, *, writes: bool, is_urgent: bool = False) -> PostgresConnection:
-        """Returns a connection, for `give_back` or `abandon`. Raises `TimeoutError` if late.
+    def acquire(
+        self, deadline: int, *, writes: bool, is_urgent: bool = False
+    ) -> PostgresConnection:
+        """Returns a connection, for `release` or `abandon`. Raises `TimeoutError` if late.
 
         An urgent caller gets the next connection that is free, however many are writing.
         """
@@ -83,39 +87,44 @@ class PostgresPool:
             except Empty:
                 raise TimeoutError from None
         try:
-            wire = self._take_tested(deadline, self._size, is_urgent)
+            connection = self._acquire_tested(deadline, self._size, is_urgent)
         except BaseException:
             if writes:
                 self._writers.put(None)
             raise
-        wire.writes = writes
-        return wire
+        connection.writes = writes
+        return connection
 
-    def give_back(self, wire: PostgresConnection) -> None:
+    def release(self, connection: PostgresConnection) -> None:
+        """Take back a connection whose use succeeded."""
         with self._lock:
-            self._release_writer(wire)
-            if self._count > self._size or (wire.taken_at < self._closed_at and not self._waiting):
-                self._discard(wire)
+            self._release_writer(connection)
+            if self._count > self._size or (
+                connection.taken_at < self._closed_at and not self._waiting
+            ):
+                self._discard(connection)
             else:
-                self._idle.append(wire)
+                self._idle.append(connection)
                 if self._waiting:
                     self._changed.notify(self._waiting if self._urgent else 1)
 
-    def abandon(self, wire: PostgresConnection) -> None:
-        """Take back a connection whose use ended in an error. Its transaction is rolled back,
-        unless the commit has been sent."""
-        if not wire.in_flight:
-            if wire.is_broken:
-                self.distrust()
-            self._discard(wire)
-            return
-        self.distrust()
-        try:
-            Thread(target=self._wind_down, args=(wire,), name="seawall-cancel", daemon=True).start()
-        except RuntimeError:
-            self._discard(wire)
+    def abandon(self, connection: PostgresConnection) -> None:
+        """Take back a connection whose use ended in an error.
 
-    def distrust(self) -> None:
+        Its transaction is rolled back, unless the commit has been sent.
+        """
+        if not connection.in_flight:
+            if connection.is_broken:
+                self.retest_idle_connections()
+            self._discard(connection)
+            return
+        self.retest_idle_connections()
+        try:
+            start_thread("seawall-cancel", self._finish_abandoned, connection)
+        except RuntimeError:
+            self._discard(connection)
+
+    def retest_idle_connections(self) -> None:
         """Have each connection that is idle now tested before its next use."""
         self._failed_at = time.monotonic_ns()
 
@@ -125,46 +134,46 @@ class PostgresPool:
             self._closed_at = time.monotonic_ns()
             self._discard_idle(self._closed_at)
 
-    def _take_tested(
+    def _acquire_tested(
         self, deadline: int, limit: int, is_urgent: bool = False
     ) -> PostgresConnection:
         while True:
-            wire = self._take_any(deadline, limit, is_urgent)
-            now = wire.taken_at = time.monotonic_ns()
-            if wire.answered_at > max(self._failed_at, now - _MAX_UNTESTED_IDLE):
-                return wire
-            timeout = min(max(5 * wire.round_trip, _MIN_TEST_TIMEOUT), (deadline - now) // 2)
+            connection = self._acquire_any(deadline, limit, is_urgent)
+            now = connection.taken_at = time.monotonic_ns()
+            if connection.answered_at > max(self._failed_at, now - _MAX_UNTESTED_IDLE):
+                return connection
+            timeout = min(max(5 * connection.round_trip, _MIN_TEST_TIMEOUT), (deadline - now) // 2)
             try:
-                wire.exchange([], now + timeout)
+                connection.exchange([], now + timeout)
             except BaseException as error:
-                self._discard(wire)
-                if not isinstance(error, FAULTS):
+                self._discard(connection)
+                if not isinstance(error, CONNECTION_ERRORS):
                     raise
-                # What silenced this one has most likely silenced those that idled beside it.
+                # The other idle connections have most likely been lost in the same way.
                 self._discard_idle(now)
             else:
-                return wire
+                return connection
 
-    def _take_any(self, deadline: int, limit: int, is_urgent: bool) -> PostgresConnection:
+    def _acquire_any(self, deadline: int, limit: int, is_urgent: bool) -> PostgresConnection:
         opening: Future[None] | None = None
-        refusal: BaseException | None = None
+        connect_error: BaseException | None = None
         with self._lock:
             while True:
                 while len(self._idle) > (0 if is_urgent else self._urgent):
-                    wire = self._idle.pop()
-                    if not wire.is_stale:
-                        self._in_use.add(wire)
-                        return wire
-                    self._discard(wire)
+                    connection = self._idle.pop()
+                    if not connection.is_stale:
+                        self._in_use.add(connection)
+                        return connection
+                    self._discard(connection)
                 if opening is not None and opening.done():
                     # If it succeeded, another caller took the connection.
-                    refusal, opening = opening.exception(), None
-                    if refusal is not None and not self.has_connections:
+                    connect_error, opening = opening.exception(), None
+                    if connect_error is not None and not self.has_connections:
                         self.starved_at = time.monotonic_ns()
-                        raise refusal
+                        raise connect_error
                 now = time.monotonic_ns()
                 if now >= deadline:
-                    raise refusal or TimeoutError
+                    raise connect_error or TimeoutError
                 wake_at = deadline
                 if opening is None and self._count < limit:
                     if self.has_connections and now < self._reopen_at:
@@ -181,14 +190,14 @@ class PostgresPool:
 
     def _start_opening(self) -> Future[None]:
         opening: Future[None] = Future()
-        Thread(target=self._open, args=(opening,), name="seawall-connect", daemon=True).start()
+        start_thread("seawall-connect", self._open, opening)
         self._count += 1
         return opening
 
     def _open(self, opening: Future[None]) -> None:
         started_at = time.monotonic_ns()
         try:
-            wire = open_wire(self._options)
+            connection = open_connection(self._options)
         except Exception as error:
             with self._lock:
                 self._count -= 1
@@ -196,13 +205,13 @@ class PostgresPool:
                 opening.set_exception(error)
                 self._changed.notify_all()
         else:
-            wire.taken_at = started_at
+            connection.taken_at = started_at
             with self._lock:
-                self.give_back(wire)
+                self.release(connection)
                 opening.set_result(None)
                 self._changed.notify_all()
 
-    def _wind_down(self, wire: PostgresConnection) -> None:
+    def _finish_abandoned(self, connection: PostgresConnection) -> None:
         """Cancel an abandoned statement, and hold its slot for as long as the server runs it.
 
         A commit is never cancelled. That would show its rows before a synchronous standby has
@@ -210,63 +219,68 @@ class PostgresPool:
         """
         abandoned_at, interval = time.monotonic_ns(), SECOND // 2
         with self._lock:
-            self._in_use.discard(wire)
+            self._in_use.discard(connection)
         reusable = False
         try:
-            if wire.drain(abandoned_at + _CANCEL_AFTER):
-                reusable = wire.is_reusable
+            if connection.drain(abandoned_at + _CANCEL_AFTER):
+                reusable = connection.is_reusable
                 return
             while True:
                 # A synchronous standby may have been required only just before the commit.
-                if wire.commits_unannounced and self._ask(_WAITS_FOR_STANDBY, wire.process):
-                    wire.note_committing()
-                if not wire.is_committing:
-                    wire.cancel(_PROBE_TIMEOUT)
-                if wire.drain(time.monotonic_ns() + interval) or abandoned_at < self._closed_at:
+                if connection.is_commit_unreported and self._has_row(
+                    _WAITS_FOR_STANDBY, connection.backend_pid
+                ):
+                    connection.mark_committing()
+                if not connection.is_committing:
+                    connection.cancel(_PROBE_TIMEOUT)
+                if (
+                    connection.drain(time.monotonic_ns() + interval)
+                    or abandoned_at < self._closed_at
+                ):
                     return
-                if not self._may_still_run(wire, abandoned_at):
+                if not self._may_still_run(connection, abandoned_at):
                     return
                 interval = min(2 * interval, _MAX_PROBE_INTERVAL)
         finally:
-            (self.give_back if reusable else self._discard)(wire)
+            (self.release if reusable else self._discard)(connection)
 
     def _may_still_run(self, abandoned: PostgresConnection, since: int) -> bool:
-        """Tells a server that is working from a connection that is lost."""
-        waiting = self._ask(_STILL_WAITING, (time.monotonic_ns() - since) / SECOND)
+        """Whether the server still runs the statement, as opposed to the connection being lost."""
+        waiting = self._has_row(_STILL_WAITING, (time.monotonic_ns() - since) / SECOND)
         return abandoned.is_committing if waiting is None else waiting
 
-    def _ask(self, sql: str, value: float) -> bool | None:
-        """Whether `sql` gives a row, on another connection. `None` if there is no answer."""
+    def _has_row(self, sql: str, value: float) -> bool | None:
+        """Whether `sql` returns a row, on another connection. `None` if there is no answer."""
         deadline = time.monotonic_ns() + _PROBE_TIMEOUT
         try:
-            wire = self._take_tested(deadline, max(self._size, self._max_writers + 1))
-        except FAULTS:
+            connection = self._acquire_tested(deadline, max(self._size, self._max_writers + 1))
+        except CONNECTION_ERRORS:
             return None
         try:
-            [rows] = wire.exchange([(sql, (value,))], deadline)
-        except FAULTS:
-            self._discard(wire)
+            [rows] = connection.exchange([(sql, (value,))], deadline)
+        except CONNECTION_ERRORS:
+            self._discard(connection)
             return None
-        self.give_back(wire)
+        self.release(connection)
         return bool(rows)
 
-    def _discard(self, wire: PostgresConnection) -> None:
-        wire.close()
+    def _discard(self, connection: PostgresConnection) -> None:
+        connection.close()
         with self._lock:
             self._count -= 1
-            self._release_writer(wire)
+            self._release_writer(connection)
             self._changed.notify()
 
     def _discard_idle(self, answered_before: int) -> None:
         with self._lock:
-            for wire in [each for each in self._idle if each.answered_at <= answered_before]:
-                self._idle.remove(wire)
-                self._discard(wire)
+            for connection in [each for each in self._idle if each.answered_at <= answered_before]:
+                self._idle.remove(connection)
+                self._discard(connection)
 
-    def _release_writer(self, wire: PostgresConnection) -> None:
-        self._in_use.discard(wire)
-        if wire.writes:
-            wire.writes = False
+    def _release_writer(self, connection: PostgresConnection) -> None:
+        self._in_use.discard(connection)
+        if connection.writes:
+            connection.writes = False
             self._writers.put(None)
 
     def after_fork(self) -> None:
@@ -277,9 +291,9 @@ class PostgresPool:
         for _ in range(self._max_writers):
             self._writers.put(None)
         self._idle: list[PostgresConnection] = []
-        # Those that callers hold, and will soon give back.
+        # Those that callers hold, and will soon release.
         self._in_use: set[PostgresConnection] = set()
-        # Also counts those that are being opened or wound down.
+        # Also counts those that are being opened, or that run an abandoned statement.
         self._count = 0
         self._waiting = self._urgent = 0
 
@@ -299,23 +313,23 @@ class PoolGroup:
 
     @property
     def starved_at(self) -> int:
-        return max((pool.starved_at for pool in self._living()), default=0)
+        return max((pool.starved_at for pool in self._live_pools()), default=0)
 
-    def take(
+    def acquire(
         self, own: PostgresPool, deadline: int, *, writes: bool, is_urgent: bool
     ) -> tuple[PostgresPool, PostgresConnection]:
-        """Returns a connection of `own` or else a borrowed one, and the pool to give it back to."""
+        """Returns a connection of `own` or else a borrowed one, and the pool to release it to."""
         lender = self._lender() if own.is_starved else None
         if lender is None:
             try:
-                return own, own.take(deadline, writes=writes)
+                return own, own.acquire(deadline, writes=writes)
             except psycopg.OperationalError:
                 if (lender := self._lender()) is None:
                     raise
-        return lender, lender.take(deadline, writes=writes, is_urgent=is_urgent)
+        return lender, lender.acquire(deadline, writes=writes, is_urgent=is_urgent)
 
     def _lender(self) -> PostgresPool | None:
-        return next((pool for pool in self._living() if pool.has_connections), None)
+        return next((pool for pool in self._live_pools() if pool.has_connections), None)
 
-    def _living(self) -> list[PostgresPool]:
+    def _live_pools(self) -> list[PostgresPool]:
         return [pool for each in self._pools.valuerefs() if (pool := each()) is not None]

@@ -2,8 +2,8 @@
 
     SCHEMA = Schema("notes", [
         ["CREATE TABLE {notes} (id TEXT PRIMARY KEY)"],
-        Additive(["ALTER TABLE {notes} ADD author TEXT"]),
-        [Only("sqlite", "..."), Only("postgresql", "...")],
+        AdditiveMigration(["ALTER TABLE {notes} ADD author TEXT"]),
+        [EngineStatement("sqlite", "..."), EngineStatement("postgresql", "...")],
     ])
 
 A migration is a list of statements, and the version is the number of migrations. A released
@@ -44,6 +44,7 @@ class Schema(NamedTuple):
 
     @property
     def version(self) -> int:
+        """The version of the tables after all migrations."""
         return len(self.migrations)
 
     @property

@@ -1,9 +1,8 @@
-"""Shared state on SQLite and PostgreSQL: one table of records that expire.
+"""The state of shared policies in a SQL store: one table of records that expire.
 
-A record is changed by a read, and a write that only succeeds if nobody else wrote meanwhile. Over
-a network, such writers would keep losing to each other, so PostgreSQL runs the arithmetic of
-limiters and bulkheads itself, in the functions in `plpgsql/`. Either way no lock outlasts a
-statement, and a refusal writes nothing.
+A record is changed by compare-and-swap: a read, and then a write that succeeds only if nobody else
+wrote meanwhile. No lock outlasts a statement, and a rejection writes nothing. The column `board`
+holds the name of the record's collection.
 """
 
 import json
@@ -14,7 +13,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from zlib import crc32
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
@@ -24,7 +22,6 @@ from seawall.core.shared_state import (
     LimiterResult,
     LimitSpec,
     Membership,
-    OpCode,
     PermitClaim,
     PermitGrant,
     RecordSnapshot,
@@ -32,14 +29,14 @@ from seawall.core.shared_state import (
     SharedState,
 )
 from seawall.stores.base import TIMEOUT
-from seawall.stores.limiter_state import BOOKING_VERBS, LimiterRecord, carry_out
+from seawall.stores.limiter_state import RESERVING_OPS, LimiterRecord, apply_op
 from seawall.stores.schema import EngineStatement, Schema
-from seawall.stores.semaphore import Holder, seat
+from seawall.stores.semaphore import Holder, apply_claim
 from seawall.stores.sql import SqlStore
 
 
 def _definitions(*files: str) -> EngineStatement:
-    """Files in `plpgsql/` as one statement, so that they cost a migration one round trip."""
+    """Join files of `plpgsql/` into one statement, so that a migration needs one round trip."""
     folder = resources.files(__package__) / "plpgsql"
     text = "".join((folder / file).read_text(encoding="utf-8") for file in files)
     return EngineStatement(
@@ -69,7 +66,7 @@ _READ_SOME = _LIVE + " AND s.name IN (SELECT name FROM {each names(name TEXT)} A
 _COUNT = """SELECT count(*) FROM {shared}
     WHERE board = :board AND name <> '' AND expires > {now} / 1000"""
 # Rows are locked in the order of their names, so that two writers cannot deadlock.
-_SWAP = """INSERT INTO {shared} AS s (board, name, text, expires, revision)
+_COMPARE_AND_SWAP = """INSERT INTO {shared} AS s (board, name, text, expires, revision)
     SELECT :board, r.name, r.text, r.expires, r.revision FROM
     {each records(name TEXT, text TEXT, expires BIGINT, revision BIGINT)} AS r
     WHERE true ORDER BY r.name
@@ -77,11 +74,11 @@ _SWAP = """INSERT INTO {shared} AS s (board, name, text, expires, revision)
     SET text = excluded.text, expires = excluded.expires, revision = excluded.revision
     WHERE s.revision + 1 = excluded.revision OR s.expires <= :seen
     RETURNING name"""
-_ATTEND = """INSERT INTO {shared} (board, name, text, expires, revision)
+_HEARTBEAT = """INSERT INTO {shared} (board, name, text, expires, revision)
     SELECT g.board, g.name, '', {now} / 1000 + :lease, 0
     FROM {each groups(board TEXT, name TEXT)} AS g WHERE true
     ON CONFLICT (board, name) DO UPDATE SET expires = excluded.expires"""
-_STANDINGS = """SELECT g.name, count(*), count(CASE WHEN s.name < g.name THEN 1 END),
+_MEMBERSHIPS = """SELECT g.name, count(*), count(CASE WHEN s.name < g.name THEN 1 END),
     max(CASE WHEN s.name = g.name THEN s.expires END), min(s.expires)
     FROM {each groups(board TEXT, name TEXT)} AS g JOIN {shared} AS s ON s.board = g.board
     WHERE s.expires > {now} / 1000 OR s.name = g.name GROUP BY g.name"""
@@ -89,56 +86,46 @@ _STANDINGS = """SELECT g.name, count(*), count(CASE WHEN s.name < g.name THEN 1 
 _SWEEP = """DELETE FROM {shared} WHERE (board, name) IN (
     SELECT board, name FROM {shared} WHERE expires < {now} / 1000 - 10000000
     LIMIT 1000 {skip_locked})"""
-_METER = """SELECT {meter}(:board, CAST(:lock AS INTEGER), CAST(:stripes AS INTEGER[]),
-    :kind, :limit, :period, :max_keys, CAST(:room AS BIGINT), CAST(:orders AS jsonb))"""
-# Bookings for one key. The general function runs only if the quick one declines.
-_BOOK = """SELECT coalesce(
-    {meter_book_now}(:board, CAST(:lock AS INTEGER), CAST(:stripe AS INTEGER),
-        :kind, :limit, :period, :key, :amount, :may_add = 1),
-    {meter}(:board, CAST(:lock AS INTEGER), ARRAY[CAST(:stripe AS INTEGER)],
-        :kind, :limit, :period, :max_keys, CAST(:room AS BIGINT), CAST(:orders AS jsonb)))"""
-_HOLD = """SELECT granted, taken FROM {hold}(
-    :name, CAST(:lock AS INTEGER), :holder, :held, :wanted, :waits, :limit, :lease)"""
-# The keys of a limiter share this many advisory locks, since the server has room for only so many.
-_STRIPES = 16
-# Keeps a statement under 8 kB, which is sent in one piece: a paused client then holds no lock.
-_MAX_ORDERS_PER_STATEMENT = 100
 # Half of what one sweep removes, so that sweeping outruns writing.
-_NEW_ROWS_PER_SWEEP = 500
+NEW_ROWS_PER_SWEEP = 500
 _SWEEP_EVERY = 10 * SECOND
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+encode_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
 @dataclass(slots=True)
-class _KeyCount:
-    """A count of a limiter's keys, and the keys that this process has `added` since."""
+class KeyCount:
+    """A cached count of a limiter's keys, and how many this process has `added` since."""
 
     keys: int
-    taken_at: int
+    counted_at: int
     added: int = 0
 
     @property
     def is_fresh(self) -> bool:
-        """Counting takes time for each key, so the more there are, the longer a count serves."""
-        return self.keys > 1000 and SYSTEM_CLOCK.now() < self.taken_at + self.keys * 10_000
+        """Whether the count is recent. A larger count is slower to make, so it is kept longer."""
+        return self.keys > 1000 and SYSTEM_CLOCK.now() < self.counted_at + self.keys * 10_000
 
-    def is_used_up(self, max_keys: int, newcomers: int) -> bool:
-        """Other processes add keys too, so a count serves for only a sixteenth of the room."""
-        return 16 * (self.added + newcomers) > max_keys - self.keys
+    def is_used_up(self, max_keys: int, new_keys: int) -> bool:
+        """Whether to count again. Others add keys too, so one count covers 1/16 of those free."""
+        return 16 * (self.added + new_keys) > max_keys - self.keys
 
 
 class SqlSharedState(SharedState):
-    """See `SharedState`."""
+    """`SharedState` in SQL that both engines run. SQLite uses it as it is."""
 
     def __init__(self, store: SqlStore) -> None:
         self._store = store
+        store.register_schemas(SCHEMA)
         self.clock = store._clock
-        self._censuses: dict[str, _KeyCount] = {}
+        self._key_counts: dict[str, KeyCount] = {}
         self._new_rows = self._sweep_at = 0
 
     def active_at(self) -> int:
-        """SQLite's lock has no line, so a writer can lose it for long. Commits touch the log."""
+        """Also counts other processes' commits to SQLite, which show in the log file's time.
+
+        SQLite's write lock has no queue, so a writer can wait long for a store that is working.
+        """
         if (path := getattr(self._store, "path", None)) is not None:
             with suppress(OSError):
                 age = SYSTEM_CLOCK.wall() - Path(f"{path}-wal").stat().st_mtime_ns
@@ -147,28 +134,28 @@ class SqlSharedState(SharedState):
         return self.answered_at
 
     def apply_limiter_ops(
-        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+        self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> Sequence[LimiterResult | None]:
         collection = f"meters:{spec.name}"
-        seen = self.read(collection, list({order.key for order in orders}), timeout)
-        meters = {
+        seen = self.read(collection, list({op.key for op in ops}), timeout)
+        states = {
             key: LimiterRecord(*json.loads(record.text)) for key, record in seen.records.items()
         }
-        now = self._time_after(seen, (each.written for each in meters.values()), timeout)
-        newcomers = {each.key for each in orders if each.key and each.code in BOOKING_VERBS}
-        newcomers.difference_update(meters)
-        room = self._room(spec, len(newcomers), timeout) if newcomers else 0
+        now = self._time_after(seen, (each.written for each in states.values()), timeout)
+        new_keys = {each.key for each in ops if each.key and each.code in RESERVING_OPS}
+        new_keys.difference_update(states)
+        free_keys = self._free_keys(spec, len(new_keys), timeout) if new_keys else 0
         changed: dict[str, LimiterRecord] = {}
-        receipts = []
-        for order in orders:
-            before = meters.get(order.key)
-            after, receipt = carry_out(order, spec, before, now, not before and room <= 0)
-            receipts.append(receipt)
+        results = []
+        for op in ops:
+            before = states.get(op.key)
+            after, result = apply_op(op, spec, before, now, not before and free_keys <= 0)
+            results.append(result)
             if after is not None:
-                room -= before is None and order.key != ""
-                meters[order.key] = changed[order.key] = after
+                free_keys -= before is None and op.key != ""
+                states[op.key] = changed[op.key] = after
         records = {
-            key: SharedRecord(_encode(each), min(each.idle_at, now + FOREVER))
+            key: SharedRecord(encode_json(each), min(each.idle_at, now + FOREVER))
             for key, each in changed.items()
         }
         lost = (
@@ -176,19 +163,16 @@ class SqlSharedState(SharedState):
             if records
             else ()
         )
-        return [
-            None if order.key in lost else receipt
-            for order, receipt in zip(orders, receipts, strict=True)
-        ]
+        return [None if op.key in lost else result for op, result in zip(ops, results, strict=True)]
 
     def count_keys(self, limiter: str, timeout: int) -> int:
-        census = self._censuses.get(limiter)
-        if census is None or not census.is_fresh:
+        key_count = self._key_counts.get(limiter)
+        if key_count is None or not key_count.is_fresh:
             [(keys,)] = self._ready(timeout).read(
                 _COUNT, {"board": f"meters:{limiter}"}, timeout=timeout
             )
-            census = self._censuses[limiter] = _KeyCount(keys, SYSTEM_CLOCK.now())
-        return census.keys
+            key_count = self._key_counts[limiter] = KeyCount(keys, SYSTEM_CLOCK.now())
+        return key_count.keys
 
     def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant | None:
         seen = self.read("bulkheads", (claim.name,), timeout)
@@ -196,13 +180,13 @@ class SqlSharedState(SharedState):
         stored = {} if record is None else json.loads(record.text)
         before = {holder: Holder(*each) for holder, each in stored.items()}
         now = self._time_after(seen, (each.written for each in before.values()), timeout)
-        seats, grant = seat(claim, before, now)
-        if seats is None:
+        holders, grant = apply_claim(claim, before, now)
+        if holders is None:
             return grant
-        # Kept while empty too, or a writer that saw it full would take the empty row for absent.
-        expires = max([now + claim.lease, *(each.expires for each in seats.values())])
+        # Kept while empty too, or a writer that saw it full would take the empty row as absent.
+        expires = max([now + claim.lease, *(each.expires for each in holders.values())])
         won = self.compare_and_swap(
-            "bulkheads", seen, {claim.name: SharedRecord(_encode(seats), expires)}, timeout
+            "bulkheads", seen, {claim.name: SharedRecord(encode_json(holders), expires)}, timeout
         )
         return grant if won else None
 
@@ -212,12 +196,12 @@ class SqlSharedState(SharedState):
         rows = [(f"members:{group}", member) for group, member in groups]
         parameters = {"groups": rows, "lease": lease}
         _, counted = self._ready(timeout).batch(
-            [(_ATTEND, parameters), (_STANDINGS, parameters)], timeout=timeout
+            [(_HEARTBEAT, parameters), (_MEMBERSHIPS, parameters)], timeout=timeout
         )
         self.answered_at = SYSTEM_CLOCK.now()
         self._sweep_if_due(timeout)
-        standings = {member: Membership(*numbers) for member, *numbers in counted}
-        return [standings[member] for _, member in groups]
+        memberships = {member: Membership(*numbers) for member, *numbers in counted}
+        return [memberships[member] for _, member in groups]
 
     def read(self, collection: str, names: Sequence[str] | None, timeout: int) -> RecordSnapshot:
         if names is None:
@@ -249,138 +233,39 @@ class SqlSharedState(SharedState):
             revision = int.from_bytes(os.urandom(7)) if old is None else old.revision + 1
             rows.append((name, record.text, record.expires, revision))
         parameters = {"board": collection, "records": rows, "seen": seen.now}
-        written = self._store.execute(_SWAP, parameters, timeout=timeout)
+        written = self._store.execute(_COMPARE_AND_SWAP, parameters, timeout=timeout)
         self.answered_at = SYSTEM_CLOCK.now()
         return {name for (name,) in written}
 
     def _time_after(self, seen: RecordSnapshot, written: Iterable[int], timeout: int) -> int:
-        """A time that was read after the records, so it precedes one only if the clock stepped."""
+        """Return a time that was read after the records were written.
+
+        It is earlier than one of them only if the store's clock was set back.
+        """
         if any(time > seen.now for time in written):
             return self.read("", ("",), timeout).now
         return seen.now
 
-    def _room(self, spec: LimitSpec, newcomers: int, timeout: int) -> int:
-        """How many keys may be added."""
-        census = self._censuses.get(spec.name)
-        if census is None or census.is_used_up(spec.max_keys, newcomers):
+    def _free_keys(self, spec: LimitSpec, new_keys: int, timeout: int) -> int:
+        """Return how many keys may be added, and count `new_keys` against that number."""
+        key_count = self._key_counts.get(spec.name)
+        if key_count is None or key_count.is_used_up(spec.max_keys, new_keys):
             self.count_keys(spec.name, timeout)
-            census = self._censuses[spec.name]
-        room = spec.max_keys - census.keys - census.added
-        census.added += max(min(newcomers, room), 0)
-        return room
+            key_count = self._key_counts[spec.name]
+        free_keys = spec.max_keys - key_count.keys - key_count.added
+        key_count.added += max(min(new_keys, free_keys), 0)
+        return free_keys
 
     def _sweep_if_due(self, timeout: int) -> None:
         now = SYSTEM_CLOCK.now()
-        if self._new_rows >= _NEW_ROWS_PER_SWEEP or now >= self._sweep_at:
+        if self._new_rows >= NEW_ROWS_PER_SWEEP or now >= self._sweep_at:
             self._new_rows, self._sweep_at = 0, now + _SWEEP_EVERY
             self._store.execute(_SWEEP, timeout=timeout)
 
     def _ready(self, timeout: int) -> SqlStore:
         if not self.answered_at:
-            # A sign of life, ahead of a migration that may have to wait its turn.
+            # Record that the store answers, before a migration that may have to wait for a lock.
             self._store.read("SELECT 1", timeout=timeout)
             self.answered_at = SYSTEM_CLOCK.now()
         self._store.ensure(SCHEMA, timeout=max(timeout, TIMEOUT))
         return self._store
-
-
-class PostgresSharedState(SqlSharedState):
-    """Decides for limiters and bulkheads in one round trip, which never has to be repeated."""
-
-    def apply_limiter_ops(
-        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
-    ) -> list[LimiterResult]:
-        receipts: list[LimiterResult] = []
-        for first in range(0, len(orders), _MAX_ORDERS_PER_STATEMENT):
-            some = orders[first : first + _MAX_ORDERS_PER_STATEMENT]
-            receipts += self._carry_out(spec, some, timeout)
-        return receipts
-
-    def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant:
-        parameters = {**claim._asdict(), "lock": self._lock_id(f"bulkheads:{claim.name}")}
-        [row] = self._ready(timeout).execute(_HOLD, parameters, timeout=timeout)
-        self.answered_at = SYSTEM_CLOCK.now()
-        return PermitGrant(*row)
-
-    def _carry_out(
-        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
-    ) -> list[LimiterResult]:
-        store = self._ready(timeout)
-        if self._new_rows >= _NEW_ROWS_PER_SWEEP:
-            self._sweep_if_due(timeout)
-        by_key: dict[str, list[int]] = {}
-        for place, order in enumerate(orders):
-            by_key.setdefault(order.key, []).append(place)
-        amount = _permits_to_book(orders) if len(by_key) == 1 else 0
-        parameters = self._parameters(spec, orders, by_key, amount)
-        is_quick = 0 < amount <= spec.limit
-        [(reply,)] = store.execute(_BOOK if is_quick else _METER, parameters, timeout=timeout)
-        self.answered_at = SYSTEM_CLOCK.now()
-        numbers = [*map(int, reply.split(","))]
-        if len(numbers) == 3:
-            now, left, added = numbers
-            self._note_keys(spec.name, -1, added)
-            left += amount
-            return [
-                LimiterResult(each.permits, 0, now, left := left - each.permits) for each in orders
-            ]
-        counted, added, *numbers = numbers
-        self._note_keys(spec.name, counted, added)
-        places = (place for group in by_key.values() for place in group)
-        receipts = {
-            place: LimiterResult(*numbers[5 * n : 5 * n + 5]) for n, place in enumerate(places)
-        }
-        return [receipts[place] for place in range(len(orders))]
-
-    def _parameters(
-        self,
-        spec: LimitSpec,
-        orders: Sequence[LimiterOp],
-        by_key: dict[str, list[int]],
-        amount: int,
-    ) -> dict[str, object]:
-        """The parameters of `_METER` and `_BOOK`. `by_key` has the places of a key's orders."""
-        collection, key = f"meters:{spec.name}", orders[0].key
-        stripes = sorted({crc32(each.encode()) % _STRIPES for each in by_key})
-        census, room = self._censuses.get(spec.name), None
-        if census and (census.is_fresh or not census.is_used_up(spec.max_keys, len(by_key))):
-            room = spec.max_keys - census.keys - census.added
-        return {
-            "board": collection,
-            "lock": self._lock_id(collection),
-            "stripe": stripes[0],
-            "stripes": "{" + ",".join(map(str, stripes)) + "}",
-            "kind": int(spec.kind),
-            "limit": spec.limit,
-            "period": spec.period,
-            "max_keys": spec.max_keys,
-            "room": room,
-            "orders": _encode([(each, [orders[n][1:] for n in at]) for each, at in by_key.items()]),
-            "key": key,
-            "amount": amount,
-            "may_add": int(not key or (room or 0) > 0),
-        }
-
-    def _note_keys(self, limiter: str, counted: int, added: int) -> None:
-        """`counted` is -1 if the server did not count the limiter's keys."""
-        if counted >= 0:
-            self._censuses[limiter] = _KeyCount(counted, self.answered_at)
-        if added and limiter in self._censuses:
-            self._censuses[limiter].added += added
-        self._new_rows += added
-
-    def _lock_id(self, name: str) -> int:
-        """The first half of an advisory lock's key. Names that collide only take turns."""
-        return crc32(f"{self._store.namespace}:{name}".encode()) - 2**31
-
-
-def _permits_to_book(orders: Sequence[LimiterOp]) -> int:
-    """The sum of their permits if all are bookings, and not only questions about the wait, or 0."""
-    if all(each.code is OpCode.BOOK and each.time >= 0 for each in orders):
-        return sum([each.permits for each in orders])
-    return 0
-
-
-def shared_state_of(store: SqlStore) -> SqlSharedState:
-    """The shared state that suits the store's engine."""
-    return (PostgresSharedState if store.engine == "postgresql" else SqlSharedState)(store)

@@ -1,4 +1,4 @@
-"""The interface that SQLite and PostgreSQL share.
+"""The base class of the SQLite and PostgreSQL stores, which durable features use.
 
 A feature declares a `Schema` beside its SQL (see `dialect`), takes its store through
 `require_durable`, and calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds
@@ -8,10 +8,11 @@ of real time.
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.errors import ConfigError
+from seawall.core.shared_state import SharedState
 from seawall.stores.base import DEFAULT_POOL_SIZE, TIMEOUT, Store
 from seawall.stores.dialect import (
     NO_PARAMETERS,
@@ -25,19 +26,7 @@ from seawall.stores.dialect import (
 from seawall.stores.migrations import Migrations, stored_version
 from seawall.stores.schema import Schema
 
-if TYPE_CHECKING:
-    from seawall.core.shared_state import SharedState
-
-__all__ = [
-    "NO_PARAMETERS",
-    "Execute",
-    "Parameters",
-    "Rows",
-    "Schema",
-    "SqlStore",
-    "Statement",
-    "require_durable",
-]
+__all__ = ["Parameters", "Rows", "Schema", "SqlStore", "Statement", "require_durable"]
 
 T = TypeVar("T")
 
@@ -45,7 +34,7 @@ T = TypeVar("T")
 class SqlStore(Store):
     """A store that runs SQL. Whatever it has acknowledged is on disk."""
 
-    #: The longest that an idle reader should leave between two looks.
+    #: The longest that an idle reader should wait between two polls.
     poll_interval: ClassVar[int]
     _dialect: ClassVar[Dialect]
     _clock: Clock = SYSTEM_CLOCK
@@ -67,12 +56,9 @@ class SqlStore(Store):
         self._current = self._migrations.current
 
     @cached_property
-    def shared(self) -> "SharedState":
+    @abstractmethod
+    def shared(self) -> SharedState:
         """For seawall's features: the state of shared policies."""
-        from seawall.stores.shared_sql import SCHEMA, shared_state_of
-
-        self.register_schemas(SCHEMA)
-        return shared_state_of(self)
 
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
@@ -99,7 +85,7 @@ class SqlStore(Store):
 
     @abstractmethod
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
-        """Run statements as one transaction, in one round trip, and give the rows of each.
+        """Run statements as one transaction, in one round trip, and return the rows of each.
 
         Each statement sees what was committed before it began, so one can take a lock and the next
         can count. On PostgreSQL it is sent in one piece, up to 8 kB, so that a client that is
@@ -116,9 +102,9 @@ class SqlStore(Store):
 
     @abstractmethod
     def dedicated(self) -> Self:
-        """The same store through connections and threads of its own, which its taker closes.
+        """The same store through connections and threads of its own, which the caller closes.
 
-        A lease is renewed through one, so that it never waits in line behind other work. If the
+        A lease is renewed through one, so that it is never queued behind other work. If the
         server refuses it a connection, it borrows one, ahead of that other work.
         """
 
@@ -128,39 +114,39 @@ class SqlStore(Store):
         self.thread_pool.stop_idle_threads()
 
     def notify_statements(self, topic: str) -> list[Statement]:
-        """Statements to add to a batch, so that listeners hear of `topic` when it commits.
+        """Return statements to add to a batch, which notify listeners of `topic` at its commit.
 
-        It is only a hint, and left out if one was given just now: a listener must also poll, and
-        more often for a while after it has heard something.
+        A notification is only a hint, and is left out just after another. So a listener must also
+        poll, and poll more often for a while after each notification.
         """
         return []
 
-    def listen(self, heard: Callable[[str], None]) -> Callable[[], None]:
-        """Have `heard(topic)` called for announcements. Returns the function that ends this."""
+    def listen(self, on_notification: Callable[[str], None]) -> Callable[[], None]:
+        """Call `on_notification(topic)` for each notification. Returns the unsubscriber."""
         return lambda: None
 
     def unblock(self) -> None:
-        """Free the locks of a client that has frozen in a large batch. Call it now and then."""
+        """Release the locks of a client that has frozen in a large batch. Call it periodically."""
 
     def ensure(self, schema: Schema, *, timeout: int = TIMEOUT) -> None:
-        """Create or migrate the tables of `schema`. Free once it has succeeded."""
+        """Create or migrate the tables of `schema`. After one success, it does no I/O."""
         if schema.feature not in self._current:
             self._migrations.ensure(self, schema, timeout)
 
     def protect_older_releases(self) -> None:
-        """Have `ensure` refuse a migration that locks out the release which wrote the tables."""
+        """Make `ensure` raise instead of locking out the release that wrote the tables."""
         self._migrations.may_lock_out = False
 
     def register_schemas(self, *schemas: Schema) -> None:
-        """Have `ping` fail unless these tables fit this release or can be made to. Does no I/O."""
-        self._migrations.wanted.update((schema.feature, schema) for schema in schemas)
+        """Make `ping` fail unless these tables are usable or can be migrated. Does no I/O."""
+        self._migrations.registered.update((schema.feature, schema) for schema in schemas)
 
     def has(self, schema: Schema, *, timeout: int = TIMEOUT) -> bool:
-        """Whether the feature was ever used here. A listing asks, so as to create nothing."""
+        """Whether the feature has tables here. Listings check this, so that they create none."""
         return schema.feature in self._current or stored_version(self, schema, timeout) > 0
 
     def sql_text(self, sql: str) -> str:
-        """A statement that has no parameters, in the engine's own words."""
+        """Translate a statement that has no parameters into the engine's own SQL."""
         return self._compile(sql).text
 
     @abstractmethod
@@ -188,13 +174,16 @@ class SqlStore(Store):
 
 
 def require_durable(store: object, owner: str) -> SqlStore:
-    """`store`, if it can keep fences and acknowledged work for `owner`, as in "queue 'emails'"."""
+    """Return `store` if it can keep fences and acknowledged work, or raise `ConfigError`.
+
+    `owner` is for the message, as in "queue 'emails'".
+    """
     if isinstance(store, SqlStore):
         return store
     if isinstance(store, Store):
         raise ConfigError(
-            f"{owner} cannot be kept in {store.description}, because "
-            f"{store._not_durable_because}. Use SQLite or PostgreSQL"
+            f"{owner} cannot be kept in {store.description}, because a failover or an eviction "
+            "can repeat a fence and lose acknowledged work. Use SQLite or PostgreSQL"
         )
     # The value is not shown: it is most likely the URL.
     raise ConfigError(

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import cached_property
 from pathlib import Path
 from threading import Lock
 from typing import Self, TypeVar
@@ -15,17 +16,18 @@ from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import ConfigError, StoreUnavailable
 from seawall.stores.base import DEFAULT_NAMESPACE, TIMEOUT, IncompatibleStore
 from seawall.stores.calls import this_thread
-from seawall.stores.dialect import Dialect, table_name
-from seawall.stores.sql import Execute, Parameters, Rows, SqlStore, Statement
+from seawall.stores.dialect import Dialect, Execute, table_name
+from seawall.stores.shared_sql import SqlSharedState
+from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
 from seawall.stores.sqlite_files import FileCheck, StoreFiles
 
 T = TypeVar("T")
 
-_OLDEST = (3, 35)
+_MIN_SQLITE_VERSION = (3, 35)
 _COMMITS_PER_CHECKPOINT = 400
 # The log is cut back to this size when it starts over, so a larger file is overdue. That catches
 # large commits, and processes that make only a few. Measuring it slows the next flush.
-_LOG_BYTES = 16 * 2**20
+_MAX_WAL_BYTES = 16 * 2**20
 _MEASURE_EVERY = 50 * MILLISECOND
 # A connection keeps the statistics that it has read. See `_forget_statistics`.
 _REOPEN_EVERY = 60 * SECOND
@@ -38,13 +40,13 @@ _REASONS = {
 }
 
 
-def _rows(parameter: str, columns: list[list[str]]) -> str:
+def _select_rows(parameter: str, columns: list[list[str]]) -> str:
     picked = (f"json_extract(value, '$[{n}]') AS {name}" for n, (name, _) in enumerate(columns))
     return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
 
 
-class _LockedConnection:
-    """A connection, opened on first use, and the lock of whoever uses it."""
+class _ConnectionSlot:
+    """Holds one connection, which is opened on first use, and the lock for using it."""
 
     files: FileCheck
 
@@ -53,11 +55,11 @@ class _LockedConnection:
         self.connection: sqlite3.Connection | None = None
         self.reopen_at = 0
         self.close_wanted = False
-        with _registry:
-            _lines.add(self)
+        with _slots_lock:
+            _slots.add(self)
 
     def close_when_free(self) -> None:
-        """Close it now, or have its user do so. That user may be waiting for a lock."""
+        """Close the connection now, or else when its user has finished. This never waits."""
         self.close_wanted = True
         if self.lock.acquire(False):
             try:
@@ -75,31 +77,31 @@ class _LockedConnection:
 
 
 # A child inherits SQLite's record of the file locks that the process holds, but not the locks, so
-# even a connection that it opened itself could lose commits. Hence none is open during a fork.
-_lines: WeakSet[_LockedConnection] = WeakSet()
-_registry = Lock()
-_held: list[_LockedConnection] = []
+# even a connection that it opened itself could lose commits. So none is open during a fork.
+_slots: WeakSet[_ConnectionSlot] = WeakSet()
+_slots_lock = Lock()
+_locked_for_fork: list[_ConnectionSlot] = []
 
 
 def _close_for_fork() -> None:
-    _registry.acquire()
-    for line in list(_lines):
-        line.lock.acquire()
-        _held.append(line)
-        line.close_locked()
+    _slots_lock.acquire()
+    for slot in list(_slots):
+        slot.lock.acquire()
+        _locked_for_fork.append(slot)
+        slot.close_locked()
 
 
 def _resume_after_fork() -> None:
-    while _held:
-        _held.pop().lock.release()
-    _registry.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop().lock.release()
+    _slots_lock.release()
 
 
 def _resume_in_child() -> None:
     # New locks, because threads that no longer exist may have been waiting for the old ones.
-    while _held:
-        _held.pop().lock = Lock()
-    _registry.release()
+    while _locked_for_fork:
+        _locked_for_fork.pop().lock = Lock()
+    _slots_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
@@ -109,7 +111,10 @@ if hasattr(os, "register_at_fork"):
 
 
 class SqliteStore(SqlStore):
-    """A SQLite file. Its time is the wall time of `clock`, which a test may replace."""
+    """A store in a SQLite file. Its time is the wall time of `clock`, which a test may replace.
+
+    It has one connection for reads and one for writes, so a read never waits for a write.
+    """
 
     engine = "sqlite"
     poll_interval = 5 * MILLISECOND
@@ -130,7 +135,7 @@ class SqliteStore(SqlStore):
             "often_vacuumed": "",
         },
         "?{}",
-        _rows,
+        _select_rows,
     )
 
     def __init__(
@@ -143,7 +148,7 @@ class SqliteStore(SqlStore):
     ) -> None:
         if path in ("", ":memory:") or "\0" in path:
             raise ConfigError("a SQLite store needs the path of a file, which processes can share")
-        if sqlite3.sqlite_version_info < _OLDEST:
+        if sqlite3.sqlite_version_info < _MIN_SQLITE_VERSION:
             raise ConfigError(f"seawall needs SQLite 3.35, and Python has {sqlite3.sqlite_version}")
         self._set_up(Path(path).expanduser().resolve(), namespace, clock)
         if not self.path.parent.is_dir():
@@ -159,10 +164,14 @@ class SqliteStore(SqlStore):
         self.path = path
         self._files: StoreFiles = parent._files if parent else StoreFiles(path)
         self._is_dedicated = parent is not None
-        self._log = Path(f"{path}-wal")
+        self._wal = Path(f"{path}-wal")
         self._commits = self._measure_at = 0
         self._clock = clock
-        self._reader, self._writer = _LockedConnection(), _LockedConnection()
+        self._reader, self._writer = _ConnectionSlot(), _ConnectionSlot()
+
+    @cached_property
+    def shared(self) -> SqlSharedState:
+        return SqlSharedState(self)
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._use(
@@ -194,14 +203,14 @@ class SqliteStore(SqlStore):
         return self._use(self._writer, attempt, timeout)
 
     def dedicated(self) -> Self:
-        twin = object.__new__(type(self))
-        twin._set_up(self.path, self.namespace, self._clock, self)
-        return twin
+        store = object.__new__(type(self))
+        store._set_up(self.path, self.namespace, self._clock, self)
+        return store
 
     def close(self) -> None:
         super().close()
-        for line in (self._reader, self._writer):
-            line.close_when_free()
+        for slot in (self._reader, self._writer):
+            slot.close_when_free()
         if not self._is_dedicated and not self._files.is_intact():
             self._files.forget()
             self._current.clear()
@@ -222,63 +231,64 @@ class SqliteStore(SqlStore):
 
     def _use(
         self,
-        line: _LockedConnection,
+        slot: _ConnectionSlot,
         work: Callable[[sqlite3.Connection], T],
         timeout: int,
         is_advisory: bool = False,
     ) -> T:
+        """Run `work` on the slot's connection, and retry while another has the file locked."""
         started = time.monotonic_ns() - this_thread.waited
-        if not line.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
+        if not slot.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
             raise self.timeout_error(timeout)
         try:
             while True:
                 try:
-                    db = line.connection
-                    if db is None or started > line.reopen_at:
-                        db = self._reopen(line)
+                    db = slot.connection
+                    if db is None or started > slot.reopen_at:
+                        db = self._reopen(slot)
                     result = work(db)
                     break
                 except sqlite3.Error as error:
                     if _code(error) not in _BUSY:
-                        self._require_same_files(line)
-                        line.close_locked()
-                        raise self._explain(error) from None
-                self._await_turn(time.monotonic_ns() - started, timeout)
+                        self._require_same_files(slot)
+                        slot.close_locked()
+                        raise self._translate_error(error) from None
+                self._sleep_before_retry(time.monotonic_ns() - started, timeout)
             # After the commit, so that no write is acknowledged that others cannot see.
-            if not is_advisory or line.files.is_due(started):
-                self._require_same_files(line)
-            if line is self._writer:
+            if not is_advisory or slot.files.is_due(started):
+                self._require_same_files(slot)
+            if slot is self._writer:
                 self._commits += 1
                 if self._commits >= _COMMITS_PER_CHECKPOINT or (
-                    started >= self._measure_at and self._log_is_long()
+                    started >= self._measure_at and self._is_wal_too_large()
                 ):
                     self._checkpoint(db)
             return result
         finally:
-            line.lock.release()
-            if line.close_wanted:
-                line.close_when_free()
+            slot.lock.release()
+            if slot.close_wanted:
+                slot.close_when_free()
 
-    def _reopen(self, line: _LockedConnection) -> sqlite3.Connection:
-        self._require_same_files(line)
+    def _reopen(self, slot: _ConnectionSlot) -> sqlite3.Connection:
+        self._require_same_files(slot)
         db = self._open()
-        line.close_locked()
-        line.connection, line.files = db, FileCheck(self._files)
-        line.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
+        slot.close_locked()
+        slot.connection, slot.files = db, FileCheck(self._files)
+        slot.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
         return db
 
-    def _require_same_files(self, line: _LockedConnection) -> None:
-        if line.connection is not None and not line.files.passes():
-            line.close_locked()
-            raise self._file_lost()
+    def _require_same_files(self, slot: _ConnectionSlot) -> None:
+        if slot.connection is not None and not slot.files.passes():
+            slot.close_locked()
+            raise self._file_lost_error()
 
-    def _file_lost(self) -> IncompatibleStore:
+    def _file_lost_error(self) -> IncompatibleStore:
         return IncompatibleStore(
             f"the store {self.description} was deleted or replaced while this process had it open, "
             "or its -wal or -shm file was. Restart the process to use what is there now"
         )
 
-    def _await_turn(self, waited: int, timeout: int) -> None:
+    def _sleep_before_retry(self, waited: int, timeout: int) -> None:
         """SQLite's own handler backs off to 100 ms, which starves whoever has waited longest."""
         if waited >= timeout:
             raise self.unavailable_error(
@@ -289,10 +299,10 @@ class SqliteStore(SqlStore):
 
     def _open(self) -> sqlite3.Connection:
         if not self._files.is_intact():
-            raise self._file_lost()
-        # SQLite would open it for reading, and leave side files that shut out the file's owner.
+            raise self._file_lost_error()
+        # SQLite would open it read-only, and leave -wal and -shm files that its owner cannot use.
         if self.path.exists() and not os.access(self.path, os.W_OK, effective_ids=os.name != "nt"):
-            raise self._read_only()
+            raise self._read_only_error()
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             # For a new file only. A commit writes whole pages, and most commits here are small.
@@ -304,7 +314,7 @@ class SqliteStore(SqlStore):
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA fullfsync = ON")  # On macOS, a plain fsync stops at the drive.
             db.execute("PRAGMA wal_autocheckpoint = 0")
-            db.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+            db.execute(f"PRAGMA journal_size_limit = {_MAX_WAL_BYTES}")
             # The first read opens the log.
             db.execute("PRAGMA schema_version")
             _forget_statistics(db)
@@ -313,10 +323,10 @@ class SqliteStore(SqlStore):
             raise
         return db
 
-    def _log_is_long(self) -> bool:
+    def _is_wal_too_large(self) -> bool:
         self._measure_at = time.monotonic_ns() + _MEASURE_EVERY
         try:
-            return self._log.stat().st_size > _LOG_BYTES
+            return self._wal.stat().st_size > _MAX_WAL_BYTES
         except OSError:
             return False
 
@@ -336,7 +346,7 @@ class SqliteStore(SqlStore):
             finally:
                 db.rollback()
 
-    def _explain(self, error: sqlite3.Error) -> StoreUnavailable:
+    def _translate_error(self, error: sqlite3.Error) -> StoreUnavailable:
         if _code(error) in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
             return IncompatibleStore(
                 f"{self.path} is not a seawall store, or is damaged ({error}). It was left as it is"
@@ -345,7 +355,7 @@ class SqliteStore(SqlStore):
         self._current.clear()
         return self.unavailable_error(_REASONS.get(_code(error), str(error)))
 
-    def _read_only(self) -> IncompatibleStore:
+    def _read_only_error(self) -> IncompatibleStore:
         reason = _REASONS[sqlite3.SQLITE_READONLY]
         return IncompatibleStore(f"the store {self.description} cannot be used: {reason}")
 
@@ -356,7 +366,7 @@ def _forget_statistics(db: sqlite3.Connection) -> None:
     Having once seen a table nearly empty, SQLite would read all of it for ever after.
     """
     ours = "FROM sqlite_stat1 WHERE tbl GLOB 'seawall_*'"
-    with suppress(sqlite3.OperationalError):  # There are none, or they must wait for next time.
+    with suppress(sqlite3.OperationalError):  # There are none, or the file is locked now.
         if db.execute(f"SELECT 1 {ours}").fetchall():
             db.execute(f"DELETE {ours}")
             db.execute("ANALYZE sqlite_master")

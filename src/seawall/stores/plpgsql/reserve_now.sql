@@ -1,11 +1,12 @@
--- The usual case of limiter.sql, in few steps: PostgreSQL prepares each step again in every transaction.
+-- The fast path of limiter.sql. It has few steps, since PostgreSQL prepares each in every transaction.
 -- This file is part of a migration, so a change goes into a new file and a new migration.
 --
--- Books `amount` permits if they are free now, and the meter needs no other care. The reply is the
--- time, the permits left and the number of keys added, or else null, with nothing changed.
-CREATE OR REPLACE FUNCTION {meter_book_now}(
-  meters text, lock_id integer, stripe integer, kind bigint, quota bigint, period bigint,
-  meter_key text, amount bigint, may_add boolean
+-- Reserves `amount` permits if they are free now, and the key has no pause, spare permits or new
+-- settings. Returns the time, the permits left and the number of keys added. Otherwise it returns
+-- null, and changes nothing.
+CREATE OR REPLACE FUNCTION {limiter_reserve_now}(
+  collection text, lock_id integer, stripe integer, kind bigint, quota bigint, period bigint,
+  limiter_key text, amount bigint, may_add boolean
 ) RETURNS text LANGUAGE plpgsql SET enable_seqscan = off AS $$
 DECLARE
   ignored text := pg_advisory_xact_lock(lock_id, stripe);
@@ -19,7 +20,7 @@ DECLARE
   last integer;
 BEGIN
   SELECT string_to_array(translate(s.text, '[]', ''), ',', '') INTO v FROM {shared} AS s
-    WHERE s.board = meters AND s.name = meter_key AND s.expires > now;
+    WHERE s.board = collection AND s.name = limiter_key AND s.expires > now;
   IF v IS NULL THEN
     IF NOT may_add THEN RETURN NULL; END IF;
   ELSIF v[7] IS NOT NULL OR array_to_string(v[1:3], ',') <> concat_ws(',', kind, quota, period)
@@ -58,10 +59,10 @@ BEGIN
   END IF;
   numbers := format('[%s,%s,%s,%s,%s,%s,[],[%s]]', kind, quota, period, now, idle_at, now, numbers);
   UPDATE {shared} AS s SET text = numbers, expires = idle_at, revision = s.revision + 1
-    WHERE s.board = meters AND s.name = meter_key;
+    WHERE s.board = collection AND s.name = limiter_key;
   IF NOT FOUND THEN
     INSERT INTO {shared} (board, name, text, expires, revision)
-      VALUES (meters, meter_key, numbers, idle_at, 0);
+      VALUES (collection, limiter_key, numbers, idle_at, 0);
   END IF;
-  RETURN concat(now, ',', free, ',', CAST(v IS NULL AND meter_key <> '' AS integer));
+  RETURN concat(now, ',', free, ',', CAST(v IS NULL AND limiter_key <> '' AS integer));
 END $$;

@@ -1,3 +1,4 @@
+-- Writes each record whose text is still the one that the caller saw, and returns their names.
 -- KEYS as in read.lua. ARGV, for each record: its name, the text seen or '', the text, its expiry.
 -- A zero byte as the text seen stands for any text.
 for _, name in ipairs(redis.call('ZRANGEBYSCORE', KEYS[2], '-inf', now, 'LIMIT', 0, 100)) do

@@ -1,6 +1,6 @@
 """Finds the primary that holds a namespace's keys: one server, in a cluster, or by Sentinel.
 
-redis-py's `RedisCluster` and `Sentinel` take no deadline, and wait for every silent node in turn.
+redis-py's `RedisCluster` and `Sentinel` take no deadline, and wait for each failed node in turn.
 Here a search stops at its deadline, and the next one goes on with the nodes that were not asked.
 """
 
@@ -26,17 +26,17 @@ class NotACluster(Exception):
 
 
 class Locator(ABC):
-    """Opens connections to the primary, each of which `greet` has approved.
+    """Opens connections to the primary, each of which has passed `handshake`.
 
-    `greet` writes a key, so it fails on a replica and on a node that does not own the keys.
+    `handshake` writes a key, so it fails on a replica and on a node that does not own the keys.
     Any thread may call any method: the attributes are replaced whole, and are only hints.
     """
 
     #: The nanoseconds between calls of `refresh` while the store is in use, or `None` for never.
     refresh_every: int | None = None
 
-    def __init__(self, url: RedisUrl, greet: Callable[[Any], None]) -> None:
-        self._url, self._greet = url, greet
+    def __init__(self, url: RedisUrl, handshake: Callable[[Any], None]) -> None:
+        self._url, self._handshake = url, handshake
         #: Where the keys were last known to be.
         self.primary: Address | None = None
         # The nodes to ask, the most promising first. Those of the URL are never dropped.
@@ -50,13 +50,14 @@ class Locator(ABC):
 
     @abstractmethod
     def failed(self, address: Address, error: BaseException | None) -> None:
-        """Notes that a connection to the primary broke or was turned away."""
+        """Notes that a connection to the primary broke or got an error."""
 
     @abstractmethod
     def refresh(self) -> None:
         """Learns of changes that no reply would show. It runs in the background."""
 
     def close(self) -> None:
+        """Closes the connection that is kept for questions about the topology."""
         with suppress(IndexError):
             self._spare.pop().disconnect()
 
@@ -74,7 +75,7 @@ class Locator(ABC):
             yield connection
         self._spare.append(connection)
 
-    def _learn(self, first: Address, others: Iterable[Address]) -> None:
+    def _set_nodes(self, first: Address, others: Iterable[Address]) -> None:
         learned = list(others)[:MAX_NODES]
         self._nodes = tuple(dict.fromkeys([first, *self._url.hosts, *learned]))
 
@@ -114,7 +115,7 @@ class NodeLocator(Locator):
         if (address := self.primary) is not None:
             with self._borrow(address, self._url.server) as connection:
                 if nodes := self._cluster_nodes(connection, address):
-                    self._learn(self._nodes[0], nodes)
+                    self._set_nodes(self._nodes[0], nodes)
 
     def _connect_to(self, address: Address) -> Any:
         connection = self._url.server.build(address)
@@ -122,8 +123,8 @@ class NodeLocator(Locator):
             connection.connect()
             # Before anything is written, since two unrelated servers would each count alone.
             if address != self.primary and (nodes := self._cluster_nodes(connection, address)):
-                self._learn(address, nodes)
-            self._greet(connection)
+                self._set_nodes(address, nodes)
+            self._handshake(connection)
         self.primary = address
         self._nodes = tuple(dict.fromkeys([address, *self._nodes]))
         return connection
@@ -150,13 +151,13 @@ class SentinelLocator(Locator):
     # After a planned failover, the old primary takes writes until the sentinels demote it.
     refresh_every = SECOND
 
-    def __init__(self, url: RedisUrl, greet: Callable[[Any], None]) -> None:
-        super().__init__(url, greet)
+    def __init__(self, url: RedisUrl, handshake: Callable[[Any], None]) -> None:
+        super().__init__(url, handshake)
         self._connector = url.sentinel
-        self._is_in_doubt = True
+        self._must_locate = True
 
     def connect(self, deadline: int) -> Any:
-        if self._is_in_doubt or self.primary is None:
+        if self._must_locate or self.primary is None:
             try:
                 self._locate(deadline)
             except NODE_ERRORS:
@@ -169,17 +170,17 @@ class SentinelLocator(Locator):
         try:
             with _closed_on_error(connection):
                 connection.connect()
-                self._greet(connection)
+                self._handshake(connection)
         except NODE_ERRORS:
-            self._is_in_doubt = True
+            self._must_locate = True
             # This sentinel may be the one that is cut off from the rest.
             self._put_last(self._nodes[0])
             raise
-        self._is_in_doubt = False
+        self._must_locate = False
         return connection
 
     def failed(self, address: Address, error: BaseException | None) -> None:
-        self._is_in_doubt = True
+        self._must_locate = True
 
     def refresh(self) -> None:
         self._locate(SYSTEM_CLOCK.now() + SECOND)
@@ -192,7 +193,7 @@ class SentinelLocator(Locator):
             except NODE_ERRORS as error:
                 self._put_last(address)
                 if address == nodes[-1] or SYSTEM_CLOCK.now() >= deadline:
-                    message = f"no sentinel named the primary. The last, {address}, gave: {error}"
+                    message = f"no sentinel named the primary. The last, {address}, failed: {error}"
                     raise exceptions.ConnectionError(message) from None
             else:
                 return
@@ -206,7 +207,7 @@ class SentinelLocator(Locator):
                 with suppress(exceptions.ResponseError):
                     peers = _ask(connection, "SENTINEL", "SENTINELS", self._url.service)
                     fields = (dict(zip(each[::2], each[1::2], strict=True)) for each in peers)
-                    self._learn(address, (_address(it[b"ip"], it[b"port"]) for it in fields))
+                    self._set_nodes(address, (_address(it[b"ip"], it[b"port"]) for it in fields))
         except exceptions.AuthenticationError:
             # Sentinels often have the password of the servers that they watch.
             (kind, options), server = self._connector, self._url.server
@@ -220,8 +221,9 @@ class SentinelLocator(Locator):
         return _address(*found)
 
 
-def locator_for(url: RedisUrl, greet: Callable[[Any], None]) -> Locator:
-    return (NodeLocator if url.service is None else SentinelLocator)(url, greet)
+def locator_for(url: RedisUrl, handshake: Callable[[Any], None]) -> Locator:
+    """Returns the kind of locator that the URL needs."""
+    return (NodeLocator if url.service is None else SentinelLocator)(url, handshake)
 
 
 def moved_to(error: BaseException, asked: Address) -> Address | None:

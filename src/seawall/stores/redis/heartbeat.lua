@@ -1,5 +1,6 @@
+-- Renews each member's lease, and returns the `Membership` of each.
 -- KEYS: groups, each a sorted set of members by expiry. ARGV: the lease, then a member of each.
-local expires, standings = now + ARGV[1], {}
+local expires, memberships = now + ARGV[1], {}
 for index, group in ipairs(KEYS) do
   local member = ARGV[index + 1]
   redis.call('ZADD', group, expires, member)
@@ -10,6 +11,6 @@ for index, group in ipairs(KEYS) do
     if other < member then rank = rank + 1 end
   end
   local oldest = tonumber(redis.call('ZSCORE', group, members[1]))
-  standings[index] = {#members, rank, expires, oldest}
+  memberships[index] = {#members, rank, expires, oldest}
 end
-return standings
+return memberships

@@ -1,23 +1,24 @@
--- One order on one meter: the twin of limiter_state.py and core/rate_algorithms.py, which explain the arithmetic.
--- KEYS: the meter and, unless it is the limiter's own, the index of the limiter's keys.
--- ARGV: the numbers of the tariff and of the order, packed as doubles.
-local CYCLES, TOKEN_BUCKET, SLIDING_LOG = 1, 2, 3
-local BOOK, REFUND, CHARGE, DRAIN, PAUSE, READ, TAKE, ADVANCE = 1, 2, 3, 4, 5, 6, 7, 8
+-- Applies one operation to one key of a rate limiter. It must give the same results as
+-- limiter_state.py and core/rate_algorithms.py, which explain the arithmetic.
+-- KEYS: the key's state and, unless the key is empty, the index of the limiter's keys.
+-- ARGV: the numbers of the `LimitSpec` and of the `LimiterOp`, packed as doubles.
+local FIXED_WINDOW, TOKEN_BUCKET, SLIDING_LOG = 1, 2, 3
+local RESERVE, REFUND, CHARGE, DRAIN, PAUSE, READ, TAKE, ADVANCE = 1, 2, 3, 4, 5, 6, 7, 8
 local SLOTS = 100
 
-local new_kind, new_limit, new_period, max_keys, verb, permits, when, booking_mark =
+local new_kind, new_limit, new_period, max_keys, op_code, permits, when, reservation_mark =
   struct.unpack('<dddddddd', ARGV[1])
 
--- Cycles: `mark` is when the cycle ends, and `level` the permits left in it.
+-- Fixed window: `mark` is when the cycle ends, and `level` the permits left in it.
 -- Token bucket: `mark` is when it was filled, and `level` the permits times the period.
 -- Sliding log: `level` is the permits in `log`, which holds time, permits, time, permits.
 -- `spare` holds time, permits, time, permits too.
 local kind, limit, period, paused_until, mark, level, spare, log, credit
 
-local function start_afresh()
+local function reset()
   kind, limit, period = new_kind, new_limit, new_period
   paused_until, mark, spare, log, credit = now, now, {}, {}, 0
-  level = kind == CYCLES and limit or kind == TOKEN_BUCKET and limit * period or 0
+  level = kind == FIXED_WINDOW and limit or kind == TOKEN_BUCKET and limit * period or 0
 end
 
 local function remove_pair(list, index)
@@ -25,10 +26,10 @@ local function remove_pair(list, index)
   table.remove(list, index)
 end
 
-local function catch_up()
+local function refill()
   local start = max(now, paused_until)
   local passed = start
-  if kind == CYCLES then
+  if kind == FIXED_WINDOW then
     if start >= mark then
       local cycles = floor((start - mark) / period) + 1
       mark, level = mark + cycles * period, min(level + cycles * limit, limit)
@@ -49,7 +50,7 @@ local function catch_up()
 end
 
 local function free()
-  return kind == CYCLES and level or kind == TOKEN_BUCKET and floor(level / period) or limit - level
+  return kind == FIXED_WINDOW and level or kind == TOKEN_BUCKET and floor(level / period) or limit - level
 end
 
 -- The first and last of the times that share an entry of the log with `at`.
@@ -74,7 +75,7 @@ local function leaves_at(amount)
 end
 
 local function wait_for(start, wanted)
-  if kind == CYCLES then
+  if kind == FIXED_WINDOW then
     if wanted <= level then return 0 end
     return mark - start + (math.ceil((wanted - level) / limit) - 1) * period
   elseif kind == TOKEN_BUCKET then
@@ -90,7 +91,7 @@ local function wait_for(start, wanted)
 end
 
 local function take(at, amount)
-  if kind == CYCLES then
+  if kind == FIXED_WINDOW then
     level = level - amount
   elseif kind == TOKEN_BUCKET then
     level = level - amount * period
@@ -108,26 +109,26 @@ local function take(at, amount)
 end
 
 local function charge(amount)
-  take(catch_up(), amount)
+  take(refill(), amount)
   if kind == TOKEN_BUCKET then credit = credit - amount end
 end
 
 local function available()
-  local start, total = catch_up(), free()
+  local start, total = refill(), free()
   for index = 2, #spare, 2 do total = total + spare[index] end
   return start == now and total or min(total, 0)
 end
 
-local function retune()
+local function apply_settings()
   if kind ~= new_kind then
     local spent, until_ = new_limit - available(), paused_until
-    start_afresh()
+    reset()
     if spent > 0 then charge(spent) end
     paused_until = max(paused_until, until_)
     return
   end
-  local start = catch_up()
-  if kind == CYCLES then
+  local start = refill()
+  if kind == FIXED_WINDOW then
     mark = min(mark, start + new_period)
   elseif kind == TOKEN_BUCKET then
     -- Whole permits apart from the rest, because the plain product may not fit a double.
@@ -138,8 +139,8 @@ local function retune()
   limit, period, spare = new_limit, new_period, {}
 end
 
-local function book(wanted, max_wait)
-  local start = catch_up()
+local function reserve(wanted, max_wait)
+  local start = refill()
   for index = 1, #spare, 2 do
     if spare[index + 1] >= wanted then
       local wait = max(spare[index], start) - now
@@ -161,7 +162,7 @@ if stored then
     cmsgpack.unpack(stored)
   credit = credit or 0
 end
--- The server's clock was set back: go on as if no time had passed since the meter was written.
+-- The server's clock was set back: go on as if no time had passed since the state was written.
 local step = min(now - written, 0)
 if step < 0 then
   idle_at, paused_until, mark = idle_at + step, paused_until + step, mark + step
@@ -170,51 +171,51 @@ if step < 0 then
 end
 if now < idle_at and stored then
   changed = kind ~= new_kind or limit ~= new_limit or period ~= new_period
-  if changed then retune() end
+  if changed then apply_settings() end
 else
   if KEYS[2] then
-    -- A few at a time: more than one call adds, and too few to stall the server.
+    -- Remove up to 100 idle keys: more than a call adds, and too few to stall the server.
     local idle = redis.call('ZCOUNT', KEYS[2], '-inf', now)
     if idle > 0 then redis.call('ZREMRANGEBYRANK', KEYS[2], 0, min(idle, 100) - 1) end
-    local books = verb == BOOK or verb == TAKE
-    if books and redis.call('ZCARD', KEYS[2]) - max(idle - 100, 0) >= max_keys then
+    local reserves = op_code == RESERVE or op_code == TAKE
+    if reserves and redis.call('ZCARD', KEYS[2]) - max(idle - 100, 0) >= max_keys then
       return struct.pack('<i8i8i8i8i8', 0, max(new_period, when + 1), now, 0, 0)
     end
   end
-  start_afresh()
+  reset()
 end
 
-local done, wait, always_write = 0, 0, verb >= REFUND and verb <= PAUSE
-if verb == BOOK then
-  wait = book(permits, when)
+local done, wait, always_write = 0, 0, op_code >= REFUND and op_code <= PAUSE
+if op_code == RESERVE then
+  wait = reserve(permits, when)
   if wait <= when then done = permits end
-elseif verb == TAKE then
-  while done < permits and book(1, -1) == 0 do
+elseif op_code == TAKE then
+  while done < permits and reserve(1, -1) == 0 do
     local amount = min(permits - done, spare[2] or free())
-    book(amount, 0)
+    reserve(amount, 0)
     done = done + amount
   end
-  wait = done == 0 and book(1, -1) or kind == CYCLES and mark - now or period
-elseif verb == READ then
-  wait = book(1, -1)
-elseif verb == CHARGE then
+  wait = done == 0 and reserve(1, -1) or kind == FIXED_WINDOW and mark - now or period
+elseif op_code == READ then
+  wait = reserve(1, -1)
+elseif op_code == CHARGE then
   charge(permits)
-elseif verb == DRAIN then
-  local start = catch_up()
+elseif op_code == DRAIN then
+  local start = refill()
   spare, done = {}, start == now and max(free(), 0) or 0
   if done > 0 then take(start, done) end
-elseif verb == PAUSE then
+elseif op_code == PAUSE then
   paused_until = max(paused_until, now + when)
 else
-  -- Making a function takes time at every run, so these are made only for the verbs that use them.
+  -- Making a function takes time at every run, so these are made only for the ops that use them.
   local function overtaken(start, at)
-    if kind == CYCLES then return level < 0 and at < start + wait_for(start, 0) end
+    if kind == FIXED_WINDOW then return level < 0 and at < start + wait_for(start, 0) end
     if kind == TOKEN_BUCKET then return start < at and at < start + wait_for(start, 0) end
     return #log > 0 and start < at and at < log[#log - 1]
   end
 
   local function undo(at, amount)
-    if kind == CYCLES then
+    if kind == FIXED_WINDOW then
       if at >= mark - period then level = min(level + amount, max(level, limit)) end
     elseif kind == TOKEN_BUCKET then
       level = min(level + amount * period, limit * period)
@@ -228,7 +229,7 @@ else
   end
 
   local function refund(amount)
-    local start = catch_up()
+    local start = refill()
     if kind == TOKEN_BUCKET and when <= now then credit = credit + amount end
     if overtaken(start, when) then
       local index = 1
@@ -247,14 +248,14 @@ else
   end
 
   local function advance()
-    local start = catch_up()
+    local start = refill()
     if start > now or when <= now then return max(min(start, when) - now, 0), false end
     if kind == TOKEN_BUCKET then
-      local gain = floor(max(credit - booking_mark, 0) * period / limit)
+      local gain = floor(max(credit - reservation_mark, 0) * period / limit)
       return max(when - gain - now, 0), gain > 0
-    elseif kind == CYCLES then
-      local holds = 0 < booking_mark and booking_mark < permits and when < mark + period
-      local needed, usable = permits - (holds and booking_mark or 0), 0
+    elseif kind == FIXED_WINDOW then
+      local holds = 0 < reservation_mark and reservation_mark < permits and when < mark + period
+      local needed, usable = permits - (holds and reservation_mark or 0), 0
       for index = 1, #spare, 2 do
         if spare[index] <= now then usable = usable + spare[index + 1] end
       end
@@ -278,7 +279,7 @@ else
     return 0, true
   end
 
-  if verb == ADVANCE then
+  if op_code == ADVANCE then
     local moved
     wait, moved = advance()
     if moved then done = permits end
@@ -287,12 +288,12 @@ else
   end
 end
 
-booking_mark = 0
-if done > 0 and wait > 0 and verb ~= TAKE then
+reservation_mark = 0
+if done > 0 and wait > 0 and op_code ~= TAKE then
   if kind == TOKEN_BUCKET then
-    booking_mark = credit
-  elseif kind == CYCLES and level < 0 and wait >= wait_for(now, 0) then
-    booking_mark = max(done - (-level - 1) % limit - 1, 0)
+    reservation_mark = credit
+  elseif kind == FIXED_WINDOW and level < 0 and wait >= wait_for(now, 0) then
+    reservation_mark = max(done - (-level - 1) % limit - 1, 0)
   end
 end
 
@@ -311,4 +312,4 @@ if changed or step < 0 or done > 0 or always_write then
     keep_until(KEYS[2], idle_at)
   end
 end
-return struct.pack('<i8i8i8i8i8', done, min(wait, 2 ^ 62), now, max(left, -2 ^ 62), booking_mark)
+return struct.pack('<i8i8i8i8i8', done, min(wait, 2 ^ 62), now, max(left, -2 ^ 62), reservation_mark)

@@ -27,23 +27,23 @@ class NoReply(exceptions.TimeoutError):
 
 
 def pack(*words: bytes) -> bytes:
-    """A command as it is sent."""
+    """Encodes a command in Redis's protocol."""
     return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in words]))
 
 
 class RedisPool:
-    """A pool of connections, each of which `greet` has approved. It raises redis-py's errors.
+    """Connections to the primary, each of which has passed `handshake`.
 
-    `submit` runs a function in the background.
+    It raises redis-py's errors. `submit` runs a function in the background.
     """
 
     def __init__(
         self,
         url: RedisUrl,
-        greet: Callable[[Any], None],
+        handshake: Callable[[Any], None],
         submit: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._locator = locator_for(url, greet)
+        self._locator = locator_for(url, handshake)
         self._submit = submit
         self._refresh_at: float = math.inf
         self.after_fork()
@@ -52,7 +52,7 @@ class RedisPool:
     def exchange(self, commands: Sequence[bytes], timeout: int, repeatable: bool) -> list[Any]:
         """Sends `commands` together, and returns their replies.
 
-        One that the server turned away is sent again. After a lost reply, all are sent again only
+        One that the server redirected is sent again. After a lost reply, all are sent again only
         if they are `repeatable`, which means that running twice does no harm.
         """
         now = SYSTEM_CLOCK.now()
@@ -63,7 +63,7 @@ class RedisPool:
         unsent = list(range(len(commands)))
         while True:
             try:
-                connection = self._take(deadline)
+                connection = self._acquire(deadline)
             except exceptions.ResponseError as error:
                 if not _waited_for_migration(error, deadline):
                     raise
@@ -77,7 +77,7 @@ class RedisPool:
                 continue
             try:
                 request = b"".join([commands[index] for index in unsent])
-                answers, errors = self._use(connection, request, len(unsent), timeout)
+                answers, errors = self._round_trip(connection, request, len(unsent), timeout)
             except exceptions.ConnectionError:
                 if not repeatable:
                     raise
@@ -96,19 +96,23 @@ class RedisPool:
             unsent = [each for each in unsent if isinstance(replies[each], Exception)]
 
     def exchange_if_connected(self, command: bytes, timeout: int) -> Any:
-        """The reply to `command`, or `None`. Opening a connection could outlast any timeout."""
+        """Returns the reply to `command`, or `None` for an error or if no connection is idle.
+
+        It opens no connection, because that could take longer than `timeout`.
+        """
         try:
             connection = self._idle.pop()
         except IndexError:
             return None
-        answers, errors = self._use(connection, command, 1, timeout)
+        answers, errors = self._round_trip(connection, command, 1, timeout)
         return None if errors else answers[0]
 
     def close(self) -> None:
+        """Closes the idle connections. A later command opens a new one."""
         self._close_idle()
         self._locator.close()
 
-    def _use(
+    def _round_trip(
         self, connection: Any, request: bytes, count: int, timeout: int
     ) -> tuple[list[Any], list[Exception]]:
         """Returns `count` replies, and those among them that are errors."""
@@ -142,7 +146,7 @@ class RedisPool:
         # After a failover, the others lead to the wrong server too.
         self._close_idle()
 
-    def _take(self, deadline: int) -> Any:
+    def _acquire(self, deadline: int) -> Any:
         while True:
             try:
                 connection = self._idle.pop()
@@ -171,7 +175,7 @@ class RedisPool:
 
     def _refresh(self) -> None:
         before = self._locator.primary
-        # If it matters, the next command meets the same failure, and reports it.
+        # If it matters, the next command gets the same error, and reports it.
         with suppress(Exception):
             self._locator.refresh()
         if self._locator.primary != before:

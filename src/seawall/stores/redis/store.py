@@ -20,22 +20,20 @@ from seawall.core.shared_state import (
     SharedRecord,
     SharedState,
 )
-from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store
-from seawall.stores.factory import redacted
-from seawall.stores.limiter_state import pack_order, unpack_receipt
+from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store, redacted
 from seawall.stores.redis.discovery import NotACluster
 from seawall.stores.redis.pool import NoReply, RedisPool, pack
 from seawall.stores.redis.url import exceptions, read_url
 
-# The version of what the keys hold. A release that changes any of it counts up, and writes that.
+# The version of what the keys hold. A release that changes their format increases it.
 VERSION = 2
 # The earlier versions, whose keys this release reads as they are.
 _OLDER_VERSIONS = (b"1",)
-_VERSION_IS_KEPT = b"%d" % (30 * 86_400)
+_VERSION_TTL = b"%d" % (30 * 86_400)
 # As the text seen, this makes compare_and_swap.lua write whatever is there.
 _ANY_TEXT = b"\0"
 # Where an error begins to quote the command, which may be AUTH and its password.
-_QUOTATION = re.compile(" script: |, with args")
+_QUOTED_COMMAND = re.compile(" script: |, with args")
 
 
 def _source(name: str) -> bytes:
@@ -50,6 +48,8 @@ SCRIPTS = {
 PING = (resources.files(__package__) / "ping.lua").read_bytes()
 
 _pack_claim = struct.Struct("<5d").pack
+_pack_op = struct.Struct("<8d").pack
+_unpack_result = struct.Struct("<5q").unpack
 
 
 class RedisStore(Store, SharedState):
@@ -69,9 +69,9 @@ class RedisStore(Store, SharedState):
             name: hashlib.sha1(source, usedforsecurity=False).hexdigest().encode()
             for name, source in self._scripts.items()
         }
-        # Most orders are the same as the last, and packing one costs a twentieth of its trip.
-        self._packed = functools.lru_cache(256)(self._order)
-        self._wire = RedisPool(read_url(url), self._greet, self.thread_pool.submit)
+        # Most ops equal the last one, and packing an op costs a twentieth of its round trip.
+        self._limiter_command = functools.lru_cache(256)(self._pack_limiter_op)
+        self._pool = RedisPool(read_url(url), self._handshake, self.thread_pool.submit)
 
     @property
     def shared(self) -> SharedState:
@@ -80,30 +80,28 @@ class RedisStore(Store, SharedState):
 
     def close(self) -> None:
         self.before_close()
-        self._wire.close()
+        self._pool.close()
         self.thread_pool.stop_idle_threads()
 
     def apply_limiter_ops(
-        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+        self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> list[LimiterResult]:
-        commands = [self._packed(spec, order) for order in orders]
-        replies = self._exchange(commands, timeout, all(order.is_repeatable for order in orders))
-        return [unpack_receipt(reply) for reply in replies]
+        commands = [self._limiter_command(spec, op) for op in ops]
+        replies = self._exchange(commands, timeout, all(op.is_repeatable for op in ops))
+        return [LimiterResult(*_unpack_result(reply)) for reply in replies]
 
-    def reserve_at_once(
-        self, spec: LimitSpec, order: LimiterOp, timeout: int
-    ) -> LimiterResult | None:
+    def reserve_at_once(self, spec: LimitSpec, op: LimiterOp, timeout: int) -> LimiterResult | None:
         try:
-            reply = self._wire.exchange_if_connected(self._packed(spec, order), timeout)
+            reply = self._pool.exchange_if_connected(self._limiter_command(spec, op), timeout)
         except exceptions.TimeoutError:
             raise self.timeout_error(timeout) from None
         except exceptions.RedisError:
-            # A new connection may mend it. At worst the permits are counted twice, which is safe.
+            # The caller retries on a new connection. At worst the permits are counted twice.
             return None
         if reply is None:
             return None
         self.answered_at = SYSTEM_CLOCK.now()
-        return unpack_receipt(reply)
+        return LimiterResult(*_unpack_result(reply))
 
     def count_keys(self, limiter: str, timeout: int) -> int:
         return int(self._run("count", [f"keys:{limiter}"], [], timeout))
@@ -147,8 +145,8 @@ class RedisStore(Store, SharedState):
     def send_ping(self, timeout: int) -> None:
         self._run("ping", ["ping", "ping:hash", "ping:set"], [], timeout)
 
-    def _order(self, spec: LimitSpec, order: LimiterOp) -> bytes:
-        name, key, numbers = spec.name, order.key, pack_order(spec, order)
+    def _pack_limiter_op(self, spec: LimitSpec, op: LimiterOp) -> bytes:
+        name, key, numbers = spec.name, op.key, _pack_op(*spec[1:], *op[1:])
         keys = (f"key:{name}:{key}", f"keys:{name}") if key else (f"limiter:{name}",)
         return self._command("limiter", keys, (numbers,))
 
@@ -168,9 +166,9 @@ class RedisStore(Store, SharedState):
     def _exchange(
         self, commands: Sequence[bytes], timeout: int, repeatable: bool = True
     ) -> list[Any]:
-        """`repeatable` commands do no harm if they run twice, so they outlive a connection."""
+        """Send `commands`. If they are `repeatable`, send them again after a lost connection."""
         try:
-            replies = self._wire.exchange(commands, timeout, repeatable)
+            replies = self._pool.exchange(commands, timeout, repeatable)
         except NotACluster as error:
             raise IncompatibleStore(
                 f"the URL {self.description} names a cluster, but {error} is not part of one, or "
@@ -181,11 +179,12 @@ class RedisStore(Store, SharedState):
         except exceptions.InvalidResponse:
             raise IncompatibleStore(f"{self.description} does not speak Redis's protocol") from None
         except (exceptions.RedisError, OSError) as error:
-            raise self.unavailable_error(_QUOTATION.split(str(error))[0]) from None
+            raise self.unavailable_error(_QUOTED_COMMAND.split(str(error))[0]) from None
         self.answered_at = SYSTEM_CLOCK.now()
         return replies
 
-    def _greet(self, connection: Any) -> None:
+    def _handshake(self, connection: Any) -> None:
+        """Check the version of the keys on a new connection, and load the scripts."""
         key = self._key("version")
         connection.send_command("GET", key)
         version = connection.read_response()
@@ -198,7 +197,7 @@ class RedisStore(Store, SharedState):
             )
         commands = [pack(b"SCRIPT", b"LOAD", source) for source in self._scripts.values()]
         condition = b"XX" if version in _OLDER_VERSIONS else b"NX"
-        commands.append(pack(b"SET", key, b"%d" % VERSION, condition, b"EX", _VERSION_IS_KEPT))
+        commands.append(pack(b"SET", key, b"%d" % VERSION, condition, b"EX", _VERSION_TTL))
         connection.send_packed_command([b"".join(commands)])
         for _ in commands:
             connection.read_response()

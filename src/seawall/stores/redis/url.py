@@ -29,6 +29,8 @@ _FLAGS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no"
 
 
 class Address(NamedTuple):
+    """The host and port of a server."""
+
     host: str
     port: int
 
@@ -51,7 +53,7 @@ class Connector(NamedTuple):
 
 
 class RedisUrl(NamedTuple):
-    """What a URL says. With a `service`, the `hosts` are sentinels, and `sentinel` reaches them."""
+    """A parsed URL. With a `service`, the `hosts` are sentinels, reached through `sentinel`."""
 
     hosts: tuple[Address, ...]
     server: Connector
@@ -61,7 +63,7 @@ class RedisUrl(NamedTuple):
 
 
 def read_url(url: str) -> RedisUrl:
-    """Raises `ConfigError` for a URL that cannot be used exactly as it is written."""
+    """Parses `url`. Raises `ConfigError` if it cannot be used exactly as it is written."""
     try:
         return _read(url)
     except ConfigError:
@@ -126,7 +128,7 @@ def _connector(given: dict[str, Any], is_secure: bool, written: list[str]) -> Co
         unknown = [name for name in written if f"'{name}'" in str(error) and name.isidentifier()]
         if not unknown:
             raise
-        raise _invalid(f"has {unknown[0]}, which is no option of a connection") from None
+        raise _invalid(f"has {unknown[0]}, which is not a connection option") from None
     return connector
 
 
