@@ -4,7 +4,7 @@ _NOT_REPEATABLE = "seawall_not_repeatable"
 
 
 def add_note(error: BaseException, note: str) -> None:
-    # The same object can be raised by many calls.
+    """Add `note` to the error once. Many calls can raise the same exception object."""
     if note not in getattr(error, "__notes__", ()):
         vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
@@ -15,5 +15,5 @@ def forbid_repeat(error: BaseException, reason: str) -> None:
 
 
 def no_repeat_reason(error: BaseException | None) -> str | None:
-    """The reason that was given to `forbid_repeat`, if it was called."""
+    """Return the reason that `forbid_repeat` attached to `error`, if any."""
     return None if error is None else vars(error).get(_NOT_REPEATABLE)

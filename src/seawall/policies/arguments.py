@@ -1,6 +1,7 @@
-"""Finds the files and iterators among a call's arguments, and tells whether they have been used.
+"""Finds the arguments that make it unsafe to run a call twice. The retry and the hedge use this.
 
-An attempt that received a half-read file would send the rest of it and report success.
+A "stream" here is a file or an iterator. A second attempt that received a half-read file would send
+only the rest of it, and report success.
 """
 
 import dataclasses
@@ -19,10 +20,10 @@ from typing import Any, TypeAlias
 from seawall.core.introspection import SCALAR_TYPES, class_names
 from seawall.core.shapes import Args, Fn, Kwargs
 
-# How many values are looked at: before a call, which has to be cheap, and after a failure.
+# How many values are inspected before a call, which must be fast, and after a failure.
 MAX_VALUES_BEFORE, MAX_VALUES_AFTER = 32, 100_000
 
-# The position of each file or iterator by its id, or `None` if it cannot tell.
+# The position of each stream by its id, or `None` if the position is unknown.
 Positions: TypeAlias = dict[int, object]
 
 _STANDARD_MODULES = ("builtins", "itertools", "collections", "_collections", "_csv")
@@ -49,17 +50,17 @@ class _ArgumentKind(Enum):
 
 
 def positions(fn: Fn, args: Args, kwargs: Kwargs) -> Positions:
-    """Where the files and iterators among the arguments stand before the first attempt."""
+    """Return the position of each stream among the arguments, before the first attempt."""
     return {id(each): _position(each) for each in _streams(fn, args, kwargs, MAX_VALUES_BEFORE)}
 
 
 def streams_in(fn: Fn, args: Args, kwargs: Kwargs) -> list[Any]:
-    """The files and iterators among the arguments, also inside lists, dicts and dataclasses."""
+    """Return the streams among the arguments, also inside lists, dicts and dataclasses."""
     return list(_streams(fn, args, kwargs, MAX_VALUES_AFTER))
 
 
 def has_exclusive_argument(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
-    """Whether two attempts would share a file, an iterator, or a database session or cursor."""
+    """Whether an argument is a stream, session or cursor, which two attempts cannot use at once."""
     return bool(streams_in(fn, args, kwargs)) or any(
         hasattr(type(value), "rollback") or hasattr(type(value), "fetchone")
         for value in (*args, *kwargs.values())
@@ -67,7 +68,7 @@ def has_exclusive_argument(fn: Fn, args: Args, kwargs: Kwargs) -> bool:
 
 
 def was_used(stream: Any, before: Positions) -> bool:
-    """Whether `stream` has moved. One that cannot tell may have, and so counts as used."""
+    """Whether the position of `stream` has changed. True if the position cannot be read."""
     now = _position(stream)
     return now is None or now != before.get(id(stream), 0)
 
@@ -76,36 +77,39 @@ def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
     values = [*args, *kwargs.values(), *_files_of_lambda(fn)]
     if SCALAR_TYPES.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
         return
-    # A method of a reader or a paginator looks after its own position.
-    if args and _kind_of(type(args[0])) is not _ArgumentKind.OTHER and _takes_self(fn):  # type: ignore[arg-type]
+    # A method of a reader or a paginator manages its own position, so `self` is skipped.
+    if args and _kind_of(type(args[0])) is not _ArgumentKind.OTHER and _is_unbound_method(fn):  # type: ignore[arg-type]
         del values[0]
     while isinstance(fn, functools.partial):
         values += [*fn.args, *fn.keywords.values()]
         fn = fn.func
     for value in values:
-        room = max(limit - len(values), 0)
+        space_left = max(limit - len(values), 0)
         try:
             kind = _kind_of(type(value))  # type: ignore[arg-type]
             if kind is _ArgumentKind.OTHER:
                 continue
             if kind is _ArgumentKind.SEQUENCE:
-                values += itertools.islice(value, room)
+                values += itertools.islice(value, space_left)
             elif kind is _ArgumentKind.MAPPING:
-                values += itertools.islice(dict.values(value), room)
+                values += itertools.islice(dict.values(value), space_left)
             elif kind is _ArgumentKind.RECORD:
-                values += [getattr(value, it.name) for it in dataclasses.fields(value)[:room]]
+                values += [getattr(value, it.name) for it in dataclasses.fields(value)[:space_left]]
             elif kind is _ArgumentKind.NAMESPACE:
-                values += itertools.islice(vars(value).values(), room)
+                values += itertools.islice(vars(value).values(), space_left)
             elif kind is _ArgumentKind.PROXY:
-                values += _wrapped_files(value)[:room]
+                values += _wrapped_files(value)[:space_left]
             elif kind is _ArgumentKind.ITERATOR or not _is_log(value):
                 yield value
-        except Exception:  # An odd argument must not replace the call's own outcome.
+        except Exception:  # An unusual argument must not replace the call's own outcome.
             continue
 
 
 def _files_of_lambda(fn: Fn) -> list[Any]:
-    """`lambda: upload(file)` is a way to pass an argument. One that rewinds it knows that."""
+    """Return the files that a lambda uses, since `lambda: upload(file)` passes an argument too.
+
+    A lambda that calls `seek` is assumed to rewind its file.
+    """
     fn = getattr(fn, "__wrapped__", fn)
     if type(fn) is not FunctionType or (code := fn.__code__).co_name != "<lambda>":
         return []
@@ -117,7 +121,7 @@ def _files_of_lambda(fn: Fn) -> list[Any]:
 
 @functools.lru_cache(maxsize=512)
 def _kind_of(cls: type) -> _ArgumentKind:
-    """Looks at the class alone, because an attribute of a lazy object may run a query."""
+    """Classify by the class alone, since reading a lazy object's attribute may run a query."""
 
     def has(*names: str) -> bool:
         return any(name in vars(ancestor) for ancestor in cls.__mro__ for name in names)
@@ -140,26 +144,26 @@ def _kind_of(cls: type) -> _ArgumentKind:
     return _ArgumentKind.PROXY if has("__getattr__", "read") else _ArgumentKind.OTHER
 
 
-def _takes_self(fn: Fn) -> bool:
+def _is_unbound_method(fn: Fn) -> bool:
     code = None if inspect.ismethod(fn) else getattr(inspect.unwrap(fn), "__code__", None)
     return code is not None and code.co_varnames[:1] == ("self",)
 
 
 def _wrapped_files(wrapper: Any) -> list[Any]:
-    """The file inside a temporary file, or inside a web framework's upload."""
+    """Return the file inside a temporary file, or inside a web framework's upload."""
     attributes = object.__getattribute__(wrapper, "__dict__")
     return [attributes[name] for name in ("file", "_file", "stream") if name in attributes]
 
 
 def _is_log(file: Any) -> bool:
-    """Whether writing to `file` twice is harmless. A download's target is not such a file."""
+    """Whether `file` is a log or the terminal, where writing the same text twice is harmless."""
     if file is sys.stdout or file is sys.stderr:
         return True
     return isinstance(file, io.TextIOWrapper) and getattr(file, "mode", None) == "a"
 
 
 def _position(stream: Any) -> object:
-    """0 at the start, and `None` if there is no way to know."""
+    """Return a value that changes when `stream` is used: 0 at the start, and `None` if unknown."""
     try:
         if _kind_of(type(stream)) is not _ArgumentKind.FILE:  # type: ignore[arg-type]
             return _iterator_position(stream)
@@ -177,14 +181,14 @@ def _iterator_position(iterator: Any) -> object:
         frame = iterator.ag_frame
         if frame is None:
             return None
-        # One that has not started is still at the instruction that made it.
+        # A generator that has not started is still at the instruction that created it.
         return 0 if frame.f_lasti <= _first_resume(frame.f_code) else None
     if type(iterator).__module__ not in _STANDARD_MODULES:
         return None
     held = gc.get_referents(iterator)
     if hasattr(iterator, "__length_hint__"):
         return _items_taken(iterator, [each for each in held if not isinstance(each, type)])
-    # `map`, `zip` and the like stand where their sources do.
+    # The position of `map`, `zip` and similar iterators is that of their sources.
     sources = [it for each in held for it in (each if type(each) is tuple else (each,))]
     inner = [_position(each) for each in sources if hasattr(type(each), "__next__")]
     if not inner or None in inner:
@@ -199,7 +203,11 @@ def _first_resume(code: CodeType) -> int:
 
 
 def _items_taken(iterator: Any, held: list[Any]) -> object:
-    """For the iterator of a built-in collection, which lets go of that when it is exhausted."""
+    """Return the position of an iterator over a built-in collection.
+
+    `held` has the objects that it refers to. An exhausted iterator has released its collection, so
+    its position is unknown.
+    """
     left = iterator.__length_hint__()
     if not left:
         return None

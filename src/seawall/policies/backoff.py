@@ -1,4 +1,4 @@
-"""Growing and randomized waits, for a retry's pauses and a breaker's time in the open state."""
+"""Exponential backoff and jitter, for a retry's waits and a breaker's time in the open state."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -19,6 +19,8 @@ _FLAGS = {
 
 
 class BackoffSettings(Protocol):
+    """The settings that `backoff` reads. Both the retry and the breaker have them."""
+
     @property
     def enable_exponential_backoff(self) -> bool: ...
     @property
@@ -30,7 +32,7 @@ class BackoffSettings(Protocol):
 
 
 def with_implied_flags(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Turn on backoff, or randomized waits, if `values` tunes them and does not set their flag."""
+    """Return `values`, with backoff or jitter turned on if they configure it and omit its flag."""
     tuned = (name for name, value in values.items() if value is not None)
     return {**{_FLAGS[name]: True for name in tuned if name in _FLAGS}, **values}
 
@@ -42,22 +44,23 @@ def backoff(
     number: int,
     random: Callable[[], float],
 ) -> int:
-    """The nanoseconds of wait `number`, counted from 1: grow, then jitter, then cap.
+    """Return the nanoseconds of wait `number`, counted from 1. `base` and `cap` are in seconds.
 
-    As in Resilience4j, every step is cut to whole milliseconds.
+    The wait is multiplied, then randomized, then capped. As in Resilience4j, each step rounds down
+    to whole milliseconds.
     """
     grows = settings.enable_exponential_backoff
     if not grows and not settings.enable_randomized_wait:
         return nanos(base)
-    spread = settings.randomized_wait_factor if settings.enable_randomized_wait else 0.0
-    ceiling = nanos(cap) if grows and cap is not None else MAX_DURATION
+    jitter = settings.randomized_wait_factor if settings.enable_randomized_wait else 0.0
+    max_wait = nanos(cap) if grows and cap is not None else MAX_DURATION
     millis = nanos(base) // MILLISECOND
     for _ in range(number - 1 if grows else 0):
         grown = int(millis * settings.exponential_backoff_multiplier)
         # Stop once further growth could not change the answer, so that nothing overflows.
-        if grown == millis or (grown > millis and millis * (1 - spread) * MILLISECOND >= ceiling):
+        if grown == millis or (grown > millis and millis * (1 - jitter) * MILLISECOND >= max_wait):
             break
         millis = grown
     if settings.enable_randomized_wait:
-        millis = max(int(millis * (1 - spread) + random() * (2 * spread * millis + 1)), 1)
-    return min(millis * MILLISECOND, ceiling)
+        millis = max(int(millis * (1 - jitter) + random() * (2 * jitter * millis + 1)), 1)
+    return min(millis * MILLISECOND, max_wait)

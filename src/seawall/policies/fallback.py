@@ -1,4 +1,4 @@
-"""The fallback: an answer for when the call fails."""
+"""The fallback: a function that supplies the result when a call fails."""
 
 import inspect
 import logging
@@ -29,17 +29,18 @@ from seawall.core.waits import Steps, ready
 FallbackLike: TypeAlias = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
-_SPREADS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _BARE: dict[str, Any] = {"annotation": Parameter.empty, "default": Parameter.empty}
 _ERROR_NAMES = {"e", "ex", "exc", "err", "error", "exception", "throwable"}
 _LOG_THROTTLE = Throttle(per_minute=1)
 
 
 class Fallback(Guard):
-    """Answers a failed call with `handler(error, *args, **kwargs)`.
+    """Returns `handler(error, *args, **kwargs)` when a call fails.
 
-    Given a mapping from exception classes to handlers, it picks the class nearest to the error's
-    and lets other errors through. A framework's control flow passes through too.
+    `fallback` is one handler, or a mapping from exception classes to handlers. With a mapping, the
+    nearest base class of the error wins, and errors of other classes are raised. An exception that
+    a framework uses for control flow is raised too.
     """
 
     __slots__ = ("_handlers", "chain_refs")
@@ -54,8 +55,8 @@ class Fallback(Guard):
             if not callable(handler):
                 raise TypeError(f"a fallback is a function, not a {type(handler).__name__}")
 
-    def _answer_for(self, error: Exception, fn: Fn) -> "partial[Any] | None":
-        """The function of `(args, kwargs)` that answers `error`, or `None` to let it through."""
+    def _handler_for(self, error: Exception, fn: Fn) -> "partial[Any] | None":
+        """Return the function of `(args, kwargs)` that handles `error`, or `None` to raise it."""
         caught, subject = self._nearest_class(error), error
         if isinstance(error, ExceptionGroup) and caught in (None, Exception):
             leaves: Any = list(classify.leaves(error))
@@ -69,11 +70,11 @@ class Fallback(Guard):
         # Only a key such as Celery's own `Retry` shows that the user means to catch control flow.
         if caught.__module__ == "builtins" and classify.is_control_flow(error):
             return None
-        if caught is Exception and not all(map(_is_outage, classify.leaves(error))):
+        if caught is Exception and not all(map(_is_expected, classify.leaves(error))):
             message = "a fallback answered for %s, which failed with an error that is not transient"
             log_failure(error, message, name_of(fn), level=logging.WARNING, throttle=_LOG_THROTTLE)
         note_hidden_error(error)
-        return partial(_answer, self._handlers[caught], subject, fn)
+        return partial(_call_handler, self._handlers[caught], subject, fn)
 
     def _nearest_class(self, error: BaseException) -> type | None:
         return next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
@@ -100,7 +101,7 @@ class Fallback(Guard):
             try:
                 return inner(fn, args, kwargs)
             except Exception as error:
-                if (answer := self._answer_for(error, fn)) is None:
+                if (answer := self._handler_for(error, fn)) is None:
                     raise
                 try:
                     result = answer(args, kwargs)
@@ -114,7 +115,7 @@ class Fallback(Guard):
             try:
                 return await inner(fn, args, kwargs)
             except Exception as error:
-                if (answer := self._answer_for(error, fn)) is None:
+                if (answer := self._handler_for(error, fn)) is None:
                     raise
                 try:
                     result = answer(args, kwargs)
@@ -122,22 +123,22 @@ class Fallback(Guard):
                 finally:
                     del answer
 
-        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
-            first = _FirstTry(self, fn)
+        def attempts(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
+            first = _FirstAttempt(self, fn)
             yield first, partial(inner, fn, args, kwargs)
             if first.answer is not None:
-                # A function that stands for a context manager says how to read an answer.
+                # The wrapper of a context manager says how to convert the handler's result.
                 convert = getattr(fn, "_seawall_convert", None) or items_of(shape)
                 opening = OpeningBlock(partial(first.answer, args, kwargs))
                 yield opening, lambda: convert(opening.result)
 
         if shape is Shape.PLAIN:
             return link
-        return async_link if shape is Shape.COROUTINE else wrap_stream(shape, tries)
+        return async_link if shape is Shape.COROUTINE else wrap_stream(shape, attempts)
 
 
-class _FirstTry(Block):
-    """Hands a stream over to the fallback, unless the consumer already has some of its items."""
+class _FirstAttempt(Block):
+    """Switches a failed stream to the fallback, unless the consumer already has an item."""
 
     def __init__(self, fallback: Fallback, fn: Fn) -> None:
         self._fallback: Fallback | None = fallback
@@ -149,11 +150,11 @@ class _FirstTry(Block):
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
         if self._fallback is not None and isinstance(error, Exception):
-            self.answer = self._fallback._answer_for(error, self._fn)
+            self.answer = self._fallback._handler_for(error, self._fn)
         return ready(self.answer is not None)
 
 
-def _answer(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+def _call_handler(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     """Call `handler`, which need not repeat the names and defaults of `fn`'s parameters."""
     try:
         return handler(error, *args, **kwargs)
@@ -166,37 +167,40 @@ def _answer(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -
     return handler(error, *given.args, **given.kwargs)
 
 
-def _is_outage(error: BaseException) -> bool:
-    """Whether `error` is what a fallback is for. Any other may be a bug, and is logged."""
+def _is_expected(error: BaseException) -> bool:
+    """Whether `error` is transient or a rejection. Any other error may be a bug, and is logged."""
     return classify.is_transient(error) or classify.is_refusal(error)
 
 
 def _check_signature(handler: Fn, fn: Fn) -> None:
-    """A mismatch would otherwise show only during an outage, when the fallback first runs."""
+    """Raise `TypeError` if `handler` cannot take the error and the arguments of `fn`.
+
+    Otherwise the mistake would show only during an outage, when the fallback first runs.
+    """
     try:
-        taken, given = inspect.signature(handler), inspect.signature(fn)
+        handler_signature, given = inspect.signature(handler), inspect.signature(fn)
     except ValueError:  # Many built-ins do not publish one.
         return
     parameters = list(given.parameters.values())
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     keywords = {each.name: None for each in parameters if each.kind is Parameter.KEYWORD_ONLY}
-    spreads = {each.kind for each in parameters}.intersection(_SPREADS)
+    variadic = {each.kind for each in parameters}.intersection(_VARIADIC)
     expected = ", ".join(["error", *(str(each.replace(**_BARE)) for each in parameters)])
-    if spreads and not positional and not keywords:
+    if variadic and not positional and not keywords:
         # A wrapper's (*args, **kwargs) says nothing about the arguments that will come.
-        bind, spreads = taken.bind_partial, set()
+        bind, variadic = handler_signature.bind_partial, set()
     else:
-        bind = taken.bind
+        bind = handler_signature.bind
     try:
         bind(None, *positional, **keywords)
-        if not spreads <= {each.kind for each in taken.parameters.values()}:
+        if not variadic <= {each.kind for each in handler_signature.parameters.values()}:
             raise TypeError
     except TypeError:
         raise TypeError(
             f"the fallback {name_of(handler)} must take the error and then the arguments of "
             f"{name_of(fn)}: ({expected})"
         ) from None
-    own = [each for each in taken.parameters.values() if each.kind in _POSITIONAL]
+    own = [each for each in handler_signature.parameters.values() if each.kind in _POSITIONAL]
     if any(map(_is_error, own[1:])) and not any(map(_is_error, [own[0], *positional])):
         raise TypeError(
             f"the fallback {name_of(handler)} takes the error last, as in Java, but it comes "

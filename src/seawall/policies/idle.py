@@ -1,4 +1,7 @@
-"""Tells whether a policy can be dropped, and built again later, without changing any decision."""
+"""Tells whether a policy can be dropped, and built again later, without changing any decision.
+
+The HTTP clients use this to evict the policies of hosts that they no longer call.
+"""
 
 from seawall.core.durations import nanos
 from seawall.core.guard import Guard
@@ -11,25 +14,25 @@ from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
 
 
 def is_idle(layer: Guard, unused_for: int) -> bool:
-    """Whether `layer`, whose last call ended `unused_for` nanoseconds ago, holds nothing back.
+    """Whether `layer` can be dropped. Its last call ended `unused_for` nanoseconds ago.
 
-    It never asks a store.
+    This never sends a request to a store.
     """
     if isinstance(layer, Quota):
         limiter = layer.limiter
         if limiter.store is not None:
             return True
-        left = limiter.metrics
-        full = left.available_permissions >= limiter.settings.limit_for_period
-        return full and not (left.seconds_to_wait or left.keys)
+        usage = limiter.metrics
+        full = usage.available_permissions >= limiter.settings.limit_for_period
+        return full and not (usage.seconds_to_wait or usage.keys)
     if getattr(layer, "store", None) is not None:
         return True
     if isinstance(layer, CircuitBreaker):
         return _breaker_is_idle(layer, unused_for)
     # Work that was abandoned keeps its permit after its call has ended.
     if isinstance(layer, Bulkhead):
-        places = layer.metrics
-        return places.available_concurrent_calls >= places.max_allowed_concurrent_calls
+        permits = layer.metrics
+        return permits.available_concurrent_calls >= permits.max_allowed_concurrent_calls
     if isinstance(layer, AdaptiveBulkhead):
         return not layer.metrics.running_calls
     if isinstance(layer, ThreadPoolBulkhead):
@@ -43,5 +46,5 @@ def _breaker_is_idle(breaker: CircuitBreaker, unused_for: int) -> bool:
     window = breaker.metrics
     if breaker.state is State.CLOSED and not (window.failed_calls or window.slow_calls):
         return True
-    # By now it would let calls through again. A host that is gone must not stay for good.
+    # After this time the breaker would admit calls again. A host that is gone must be evicted.
     return unused_for > nanos(breaker.settings.wait_duration_in_open_state)

@@ -1,20 +1,26 @@
-"""The typed keywords that every policy's constructor takes."""
+"""Keyword arguments that several policies share, declared for type checkers."""
 
 from collections.abc import Mapping
 from typing import TypedDict
 
 
 class PolicyKeywords(TypedDict, total=False):
+    """The keywords of every policy."""
+
     event_consumer_buffer_size: int
     tags: Mapping[str, str]
 
 
 class HealthKeywords(PolicyKeywords, total=False):
+    """The keywords of a policy that can be a health indicator."""
+
     register_health_indicator: bool
     allow_health_indicator_to_fail: bool
 
 
 class BackoffKeywords(TypedDict, total=False):
+    """The keywords for exponential and randomized waits."""
+
     enable_exponential_backoff: bool
     exponential_backoff_multiplier: float
     enable_randomized_wait: bool

@@ -1,4 +1,4 @@
-"""Several policies as one guard."""
+"""The pipeline: several policies as one guard."""
 
 from collections.abc import Sequence
 
@@ -8,9 +8,10 @@ from seawall.policies.fallback import Fallback, FallbackLike
 
 
 class Pipeline(Guard):
-    """Nests policies as written, the first outermost, with `fallback` around them all.
+    """Combines policies into one guard. The first is outermost, and `fallback` surrounds them all.
 
-    A member that stands for a configured name keeps doing so: it binds late and follows reloads.
+    A member that refers to a name in the configuration is resolved on first use, and follows
+    reloads.
     """
 
     __slots__ = ("__weakref__", "chain_refs", "late_members", "members")
@@ -34,7 +35,8 @@ class Pipeline(Guard):
         guarded = super().__call__(fn)
         if not isinstance(guarded, staticmethod | classmethod):
             for each in self._late_parts():
-                # What tells a pipeline of a change holds it weakly, so the function keeps it alive.
+                # A late-bound member has only a weak reference to this pipeline, so the function
+                # keeps it alive.
                 guarded.__dict__["_seawall_guard"] = self
                 each.register_function(guarded)
         return guarded
@@ -45,7 +47,7 @@ class Pipeline(Guard):
         return tuple(layer for layer in self.layers() if not isinstance(layer, Fallback))
 
     def _parts(self) -> Sequence[Guard]:
-        """What a pipeline around this one takes over as its members."""
+        """Return the members that an outer pipeline gets when it includes this one."""
         return self.members
 
     def _late_parts(self) -> list["LateBoundPipeline"]:
@@ -66,7 +68,7 @@ class Pipeline(Guard):
 
 
 class LateBoundPipeline(Pipeline):
-    """A pipeline whose layers may be unknown as yet, and may change."""
+    """A pipeline whose layers may not be known yet, and may change. The registry subclasses it."""
 
     __slots__ = ()
 
@@ -78,5 +80,5 @@ class LateBoundPipeline(Pipeline):
         raise NotImplementedError
 
     def register_function(self, guarded: Fn) -> None:
-        """Take no layers that could not guard this decorated function."""
+        """Remember a decorated function, so that new layers are checked against it."""
         raise NotImplementedError

@@ -1,19 +1,19 @@
-"""How a call tells the policies that guard it whether, and when, it may be made again.
+"""Lets a call tell the policies that guard it whether, and when, it may be repeated.
 
-The function that reaches a link can be a `Repeatable`. It speaks only to the policies that it is
-handed to: those around its caller, and those of calls that it makes, know nothing of it.
+The HTTP clients pass a `Repeatable` in place of a function. Only the policies that receive it read
+it. Policies around its caller, and policies of the calls that it makes, do not.
 """
 
 from typing import Any
 
 
 class Repeatable:
-    """A callable that stands for one call. These answers are those of an ordinary function."""
+    """A callable that represents one call. The defaults are those of an ordinary function."""
 
     __slots__ = ()
 
     def may_repeat(self) -> bool:
-        """Whether another attempt may follow those made so far, whatever they ended in."""
+        """Whether another attempt may follow the attempts so far, whatever their outcome."""
         return True
 
     def may_overlap(self) -> bool:
@@ -21,7 +21,7 @@ class Repeatable:
         return True
 
     def asked_wait(self, outcome: Any) -> float | None:
-        """The seconds that the other side asked to be left alone for, in an error or a result."""
+        """Return the seconds that the server asked to wait, in an error or a result."""
         return None
 
 
@@ -29,5 +29,5 @@ ORDINARY = Repeatable()
 
 
 def repeatable(fn: object) -> Repeatable:
-    """What the function that a link received has to say about repeating it."""
+    """Return `fn` if it is a `Repeatable`, and otherwise the defaults."""
     return fn if isinstance(fn, Repeatable) else ORDINARY

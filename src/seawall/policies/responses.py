@@ -16,7 +16,7 @@ def is_transient_response(result: object) -> bool:
 
 
 def close_response(attempt: int, response: Any) -> None:
-    """Give back the connection of an HTTP response that is thrown away."""
+    """Close a discarded response, so that its connection returns to the client's pool."""
     if getattr(response, "is_closed", False):
         return
     try:

@@ -1,4 +1,4 @@
-"""`standard`: the pipeline to start with."""
+"""`standard`: the recommended pipeline, with defaults that suit most dependencies."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -70,17 +70,24 @@ def standard(
     registry: PolicyHolder | None = None,
     clock: Clock | None = None,
 ) -> Pipeline:
-    """A pipeline that guards the calls to one dependency, and needs no settings.
+    """Return a pipeline that guards the calls to one dependency, and needs no settings.
 
-    From the outside in: a total time limit, a jittered retry of transient failures within a
+    From the outside in, it has a total time limit, a retry of transient failures with jitter and a
     budget, a circuit breaker, and a time limit for each attempt. A returned HTTP response with a
     transient status is a failure too.
 
-    `timeout` is 30 seconds, and `attempt_timeout` a third of it. `idempotent` lets an attempt
-    start while one that timed out still runs. A plain function runs on another thread, unless it
-    uses a database connection or session that belongs to the caller's; `inline` overrules that.
-    `retry` and `circuit_breaker` hold further settings of those policies. With a `store`, all
-    processes share the breaker. A `registry` shows the policies in its metrics and dashboard.
+    - `timeout` defaults to 30 seconds, and `attempt_timeout` to a third of it.
+
+    - `idempotent` lets an attempt start while one that timed out is still running.
+
+    - `inline` chooses whether a plain function stays on the caller's thread. By default it stays
+      only if it uses a database connection or session of that thread.
+
+    - `retry` and `circuit_breaker` are dicts of further settings for those policies.
+
+    - With a `store`, all processes share the breaker.
+
+    - A `registry` shows the policies in its metrics and dashboard.
     """
     if not isinstance(name, str) or not name:
         raise ConfigError('standard needs the name of a dependency, as in standard("payments")')
@@ -100,16 +107,16 @@ def standard(
     retry_settings = {"max_attempts": attempts, "idempotent": idempotent, **retry_settings}
     retry_settings.setdefault("budget", next(iter(own_budget), None))
     if retry_settings["result_predicate"] is not is_transient_response:
-        # The results that are thrown away may then be other things than responses.
+        # With the user's own predicate, a discarded result may not be a response.
         given = (retry or {}).get("consume_result_before_retry_attempt")
         retry_settings["consume_result_before_retry_attempt"] = given
-    limiter = AffinityTimeLimiter if inline is None else TimeLimiter
+    attempt_limiter = AffinityTimeLimiter if inline is None else TimeLimiter
     policies: list[Policy[Any]] = [
         # It only sets the deadline, which the inner limiter enforces. That saves a second thread.
         TimeLimiter(name, clock=clock, timeout_duration=total, inline=True),
         Retry(name, clock=clock, **retry_settings),
         CircuitBreaker(name, clock=clock, store=store, **breaker_settings),
-        limiter(f"{name}-attempt", clock=clock, timeout_duration=each, inline=bool(inline)),
+        attempt_limiter(f"{name}-attempt", clock=clock, timeout_duration=each, inline=bool(inline)),
     ]
     pipeline = Pipeline(*policies, fallback=fallback)
     if registry is not None:
@@ -126,7 +133,8 @@ def _merged(keyword: str, defaults: Mapping[str, Any], given: object) -> dict[st
         if shared in given:
             raise ConfigError(f"pass {shared} to standard itself, not inside {keyword}")
     merged = {**defaults, **given}
-    # A list and a predicate add up, so the default list would defeat a stricter predicate.
+    # An error matches if the list or the predicate does, so the default list would defeat a
+    # stricter predicate.
     for predicate, errors in (
         ("retry_exception_predicate", "retry_exceptions"),
         ("record_failure_predicate", "record_exceptions"),
@@ -137,7 +145,7 @@ def _merged(keyword: str, defaults: Mapping[str, Any], given: object) -> dict[st
 
 
 def _timeouts(timeout: object, attempt_timeout: object, attempts: int) -> tuple[float, float]:
-    """The total limit and that of one attempt. Each follows the other, if only one is given."""
+    """Return the total timeout and that of one attempt. A missing one is derived from the other."""
     check: Callable[[str, object], float] = Duration(1).check
     total = None if timeout is None else check("timeout", timeout)
     if attempt_timeout is None:

@@ -1,4 +1,4 @@
-"""What-if runs of real policies on a virtual clock."""
+"""Runs real policies against a modelled dependency on a virtual clock, to compare settings."""
 
 from seawall.simulation.configured import Configured
 from seawall.simulation.files import load_scenario

@@ -16,14 +16,14 @@ from seawall.policies import Bulkhead, LastGood, Pipeline, ThreadPoolBulkhead
 from seawall.policies.kinds import all_kinds
 from seawall.simulation.dependency import DependencyFailure
 
-# The lists that say which errors a policy acts on. Any of them is taken to cover the dependency's.
+# The lists of errors that a policy acts on. Each is assumed to include the dependency's error.
 _ERROR_LISTS = ("retry_exceptions", "record_exceptions", "serve_on_exceptions")
 
 
 class Configured:
-    """The `build` for `simulate` that gives what `protect(name)` would.
+    """A `build` function for `simulate` that builds the same policies as `protect(name)`.
 
-    The arguments are those of `Registry`. `notes` says where the model departs from the files.
+    The arguments are those of `Registry`. `notes` lists where the model differs from the files.
     """
 
     def __init__(
@@ -54,11 +54,11 @@ class Configured:
         return Pipeline(*(self._get(instance, clock, built) for instance in self._chain))
 
     def _get(self, instance: InstanceConfig, clock: Clock, built: dict[str, Guard]) -> Guard:
-        """One object for all processes stands for a shared policy, as if the store took no time."""
+        """Return the policy. A shared one is one object for all processes, and has no store."""
         held = self._shared if instance.shared else built
         if instance.title not in held:
-            if faults := [each for each in instance.problems if each.unmapped is None]:
-                raise invalid(*faults, heading=f"{instance.title} cannot be built:")
+            if problems := [each for each in instance.problems if each.unmapped is None]:
+                raise invalid(*problems, heading=f"{instance.title} cannot be built:")
             keywords = _modelled(instance)
             if (budget := self._configuration.budget_of(instance)) is not None:
                 keywords["budget"] = self._get(budget, clock, built)
@@ -72,7 +72,7 @@ class Configured:
 
 
 def _modelled(instance: InstanceConfig) -> dict[str, Any]:
-    """The settings without the user's functions, which know only real errors and results."""
+    """Return the settings without the user's functions, which expect real errors and results."""
     given, functions = instance.keywords, _functions(instance)
     keywords = {name: value for name, value in given.items() if name not in functions}
     if instance.kind.policy is LastGood:
@@ -94,11 +94,11 @@ def _functions(instance: InstanceConfig) -> list[str]:
 
 
 def _pool(instance: InstanceConfig, clock: Clock) -> Guard:
-    """Threads cannot run on virtual time, so one bulkhead is the pool and another its threads."""
+    """Model a thread pool as two bulkheads, because threads cannot run on virtual time."""
     _, threads = instance.settings.sizes
-    places, name = threads + instance.settings.queue_capacity, instance.name
+    permits, name = threads + instance.settings.queue_capacity, instance.name
     return Pipeline(
-        Bulkhead(name, clock=clock, max_concurrent_calls=places),
+        Bulkhead(name, clock=clock, max_concurrent_calls=permits),
         Bulkhead(
             name, clock=clock, max_concurrent_calls=threads, max_wait_duration=MAX_DURATION / SECOND
         ),

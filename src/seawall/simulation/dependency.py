@@ -1,4 +1,4 @@
-"""The modelled dependency: so many workers, and a queue before them."""
+"""The modelled dependency: a fixed number of workers with a queue in front of them."""
 
 import math
 import random
@@ -17,23 +17,23 @@ class DependencyFailure(ConnectionError):
     """What a call to the modelled dependency raises when it fails. It is transient."""
 
 
-def draw_work(conditions: Conditions, chance: random.Random) -> tuple[float, bool]:
-    """The seconds of work for one call, which are log-normal, and whether it succeeds."""
-    seconds = conditions.latency * conditions.latency_spread ** (chance.gauss() / _Z_99)
-    return seconds, chance.random() * 100 >= conditions.error_rate
+def draw_work(conditions: Conditions, rng: random.Random) -> tuple[float, bool]:
+    """Return the seconds that one call takes, which are log-normal, and whether it succeeds."""
+    seconds = conditions.latency * conditions.latency_spread ** (rng.gauss() / _Z_99)
+    return seconds, rng.random() * 100 >= conditions.error_rate
 
 
 class Dependency:
-    """Serves calls in order of arrival.
+    """A simulated server that handles calls in order of arrival.
 
-    Like most servers, it does not notice when a caller gives up, and does the work all the same.
+    Like most servers, it does not notice when a caller gives up, and still does the work.
     """
 
-    def __init__(self, loop: VirtualLoop, conditions: Conditions, chance: random.Random) -> None:
+    def __init__(self, loop: VirtualLoop, conditions: Conditions, rng: random.Random) -> None:
         self.received = 0
-        self._loop, self._conditions, self._chance = loop, conditions, chance
+        self._loop, self._conditions, self._chance = loop, conditions, rng
         self._busy = 0
-        self._line: deque[Future[bool]] = deque()
+        self._queue: deque[Future[bool]] = deque()
 
     def change(self, conditions: Conditions) -> None:
         self._conditions = conditions
@@ -42,10 +42,10 @@ class Dependency:
     async def call(self, key: int) -> int:
         self.received += 1
         conditions = self._conditions
-        if self._busy >= conditions.capacity and len(self._line) >= conditions.backlog:
+        if self._busy >= conditions.capacity and len(self._queue) >= conditions.backlog:
             raise DependencyFailure
         reply = self._loop.create_future()
-        self._line.append(reply)
+        self._queue.append(reply)
         self._serve()
         if not await reply:
             raise DependencyFailure
@@ -53,11 +53,11 @@ class Dependency:
 
     def _serve(self) -> None:
         loop = self._loop
-        while self._line and self._busy < self._conditions.capacity:
+        while self._queue and self._busy < self._conditions.capacity:
             self._busy += 1
             seconds, succeeds = draw_work(self._conditions, self._chance)
             done_at = loop.now + math.ceil(seconds * SECOND)
-            loop.schedule(done_at, self._finish, self._line.popleft(), succeeds)
+            loop.schedule(done_at, self._finish, self._queue.popleft(), succeeds)
 
     def _finish(self, reply: "Future[bool]", succeeds: bool) -> None:
         self._busy -= 1

@@ -1,4 +1,4 @@
-"""Reads a scenario file. Every error gives the line that it is about."""
+"""Reads a scenario file. Every error names its line."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -27,7 +27,7 @@ _MAX_INCIDENTS = 1000
 
 
 def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
-    """The scenario in a YAML file. `overrides` replace its top-level keys."""
+    """Read a scenario from a YAML file. `overrides` replace its top-level keys."""
     for kind in (ScenarioSettings, Conditions):
         kind.build("scenario", {key: it for key, it in overrides.items() if key in declared(kind)})
     path, origin = Path(path), Origin(str(path), 1)
@@ -37,16 +37,16 @@ def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
         message = "a scenario is one mapping, with keys such as duration, rate and incidents"
         raise invalid(ConfigProblem(origin, "", message))
     (top,) = documents
-    settings = _read(top, _TOP, origin, but="incidents") | overrides
-    with _located(top, origin):
+    settings = _read(top, _TOP, origin, skip="incidents") | overrides
+    with _with_line_number(top, origin):
         duration = Scenario(path.stem, **settings | {"rate": 1}).frame.duration
     incidents = []
     for table, where in _incident_tables(top, origin):
         values = _read(table, _IN_AN_INCIDENT, where)
-        with _located(table, where):
+        with _with_line_number(table, where):
             incidents.append(Incident(**values))
             incidents[-1].check_within(duration)
-    with _located(top, origin):
+    with _with_line_number(top, origin):
         return Scenario(path.stem, *incidents, **settings)
 
 
@@ -70,17 +70,17 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
 
 
 def _read(
-    table: Table, known: Mapping[str, SettingSpec], origin: Origin, but: str = ""
+    table: Table, known: Mapping[str, SettingSpec], origin: Origin, skip: str = ""
 ) -> dict[str, Any]:
     for key, line in table.repeated:
         raise invalid(ConfigProblem(origin._replace(line=line), key, "it is written twice"))
     by_spelling, values = {relaxed(name): each for name, each in known.items()}, {}
     for key, text in table.items():
         where = origin._replace(line=table.lines[key])
-        if key == but:
+        if key == skip:
             continue
         if (setting := by_spelling.get(relaxed(key))) is None:
-            keys = [*map(camel, known), *filter(None, [but])]
+            keys = [*map(camel, known), *filter(None, [skip])]
             near = nearest(key, keys)
             fix = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(keys)}."
             raise invalid(ConfigProblem(where, key[:80], "there is no such key", fix))
@@ -94,7 +94,7 @@ def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
     rule = setting.rule
     if not isinstance(text, str):
         raise invalid(ConfigProblem(where, key, f"it must be {rule.expects}"))
-    # Configuration files would read it as milliseconds, and whoever writes `start: 30` does not.
+    # Configuration files read `30` as milliseconds, but `start: 30` probably means seconds.
     if isinstance(rule, Duration) and re.fullmatch(r"[\d_.]{1,20}", text) and text != "0":
         raise invalid(
             ConfigProblem(where, key, f"{text} has no unit", f"Write {text}s or {text}ms.")
@@ -108,8 +108,8 @@ def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
 
 
 @contextmanager
-def _located(table: Table, origin: Origin) -> Iterator[None]:
-    """Give an error about keys that contradict one another the line of the one it names first."""
+def _with_line_number(table: Table, origin: Origin) -> Iterator[None]:
+    """Add to a `ConfigError` the line of the key that its message starts with."""
     try:
         yield
     except ConfigError as error:

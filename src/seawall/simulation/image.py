@@ -8,7 +8,7 @@ from seawall.config.problems import printable
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
 from seawall.simulation.report import Outcome, Report
-from seawall.simulation.series import columns, label, story, time_text
+from seawall.simulation.series import columns, describe_scenario, label, time_text
 
 _COLUMNS = 90
 _FORMATS = (".png", ".svg", ".pdf")
@@ -25,7 +25,7 @@ _BLUE, _GREY = "#0072B2", "#555555"
 
 
 def check_can_plot(path: Path) -> None:
-    """Raise now what `plot` would raise after the run."""
+    """Raise the error that `plot` would raise, so that it comes before a long run."""
     if path.suffix.lower() not in _FORMATS:
         raise ConfigError(f"the name of the image must end in one of {', '.join(_FORMATS)}")
     with needs_extra("plot", "Drawing a simulation"):
@@ -45,9 +45,9 @@ def plot(reports: Mapping[str, Report], path: str | Path) -> None:
     grid: Any = figure.subplots(
         len(heights), len(reports), sharex=True, sharey="row", squeeze=False, height_ratios=heights
     )
-    normal, *incidents = story(first.scenario)
-    told = "; ".join(incidents) if len(incidents) <= 2 else f"{len(incidents)} incidents, shaded"
-    heading = f"{printable(first.scenario.name)}: {normal}\n{told}"
+    normal, *incidents = describe_scenario(first.scenario)
+    summary = "; ".join(incidents) if len(incidents) <= 2 else f"{len(incidents)} incidents, shaded"
+    heading = f"{printable(first.scenario.name)}: {normal}\n{summary}"
     figure.suptitle(heading.strip(), x=0.01, ha="left", fontsize=10.5, parse_math=False)
     for axes, (title, report) in zip(grid.T, reports.items(), strict=True):
         _draw(axes, printable(title), report)

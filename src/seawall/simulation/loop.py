@@ -1,4 +1,4 @@
-"""An asyncio loop and a clock on which time jumps to whatever is due next."""
+"""A virtual event loop and clock. Time jumps to the next timer, so nothing really waits."""
 
 import asyncio
 import itertools
@@ -15,13 +15,13 @@ from seawall.core.shapes import Args, Fn
 
 
 class VirtualLoop:
-    """As much of an event loop as tasks, futures and the policies use. It does no I/O.
+    """The part of an asyncio event loop that tasks, futures and policies use. It does no I/O.
 
-    asyncio's own loop polls its selector and compares timers in Python at every turn, which would
-    be most of a simulation's running time.
+    asyncio's own loop polls its selector and compares timers in Python at every iteration. That
+    would be most of a simulation's running time.
     """
 
-    # Every future asks. `bool()` is false, and costs no Python frame.
+    # Every future calls this. `bool()` is false, and costs no Python frame.
     get_debug = bool
 
     def __init__(self) -> None:
@@ -32,12 +32,12 @@ class VirtualLoop:
         # Timers that are due together fire in the order in which they were set.
         self._order = itertools.count()
 
-    def run_until(self, end: int, most_steps: int) -> bool:
-        """Run all that is due by the time `end`. Gives false if `steps` passes `most_steps`."""
+    def run_until(self, end: int, max_steps: int) -> bool:
+        """Run everything that is due by the time `end`. Returns false after `max_steps` steps."""
         ready, timers, steps = self._ready, self._timers, self.steps
         asyncio._set_running_loop(self)  # type: ignore[arg-type]
         try:
-            while steps <= most_steps:
+            while steps <= max_steps:
                 if ready:
                     context, function, args = ready.popleft()
                     context.run(function, *args)
@@ -70,7 +70,7 @@ class VirtualLoop:
         return asyncio.Task(coroutine, loop=self)  # type: ignore[arg-type]
 
     def call_exception_handler(self, context: dict[str, Any]) -> None:
-        """Hears only of tasks that were unfinished when a run was interrupted."""
+        """Ignore the report, which is about a task that an interrupted run left unfinished."""
 
 
 def resolve(future: "asyncio.Future[Any]", result: object) -> None:
@@ -80,13 +80,13 @@ def resolve(future: "asyncio.Future[Any]", result: object) -> None:
 
 
 class _VirtualTimer(list[Callable[[], None]]):
-    """Holds its callback until it rings or is cancelled."""
+    """Holds its callback until it fires or is cancelled."""
 
     __slots__ = ()
 
     cancel = list.clear
 
-    def ring(self) -> None:
+    def fire(self) -> None:
         if self:
             self.pop()()
 
@@ -105,6 +105,6 @@ class VirtualClock(Clock):
         await woken
 
     def call_at(self, loop: object, when: int, callback: Callable[[], None]) -> Timer:
-        alarm = _VirtualTimer((callback,))
-        self._loop.schedule(max(when, self._loop.now), _VirtualTimer.ring, alarm)
-        return alarm
+        timer = _VirtualTimer((callback,))
+        self._loop.schedule(max(when, self._loop.now), _VirtualTimer.fire, timer)
+        return timer

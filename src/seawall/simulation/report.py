@@ -1,4 +1,4 @@
-"""What a run found: totals, and the same figures for each slice of time."""
+"""The result of a simulation: totals, and the same figures for each slice of time."""
 
 import math
 from collections import Counter
@@ -14,10 +14,10 @@ from seawall.simulation.recovery import (
 )
 from seawall.simulation.scenario import Scenario
 
-# The least calls before the incidents, and after them, to tell a recovery from chance.
+# The fewest calls, before the incidents and after them, that can tell a recovery from chance.
 _MIN_CALLS_BEFORE, _MIN_CALLS_AFTER = 30, 50
-# At this rate, too few calls before an incident means that it starts with the run.
-_BRISK_RATE = 10
+# At this rate or more, too few calls before an incident means that it starts with the run.
+_MIN_BUSY_RATE = 10
 # If less of the traffic is answered in normal times, there is no normal to return to.
 _MIN_NORMAL_SHARE = 0.5
 
@@ -35,10 +35,11 @@ class Outcome(StrEnum):
 
 @dataclass
 class Slice:
-    """The calls that arrived from `start`, in seconds, until the next slice, however late they end.
+    """The calls that arrived from `start`, in seconds, until the next slice, whenever they ended.
 
-    `load` is the calls that reached the dependency in that time. `open_share` is the share of
-    breakers that were open at its end and `limit` the sum of adaptive limits, where there are any.
+    `load` is the number of calls that reached the dependency in that time. `open_share` is the
+    share of breakers that were open at its end. `limit` is the sum of the adaptive bulkheads'
+    limits. Those two are `None` if there is no such policy.
     """
 
     start: float
@@ -50,14 +51,15 @@ class Slice:
 
     @property
     def offered(self) -> int:
+        """The number of calls that arrived."""
         return self.outcomes.total()
 
     def share(self, outcome: Outcome) -> float:
-        """The part of the calls, from 0 to 1, that ended so."""
+        """Return the share of the calls, from 0 to 1, that had this outcome."""
         return self.outcomes[outcome] / self.offered if self.offered else 0.0
 
     def latency(self, percentile: float) -> float | None:
-        """The seconds within which this percentage of the fresh answers came."""
+        """Return this percentile of the fresh answers' latency in seconds, or `None` if none."""
         ranked = sorted(self.latencies)
         return ranked[math.ceil(len(ranked) * percentile / 100) - 1] if ranked else None
 
@@ -83,7 +85,7 @@ class Report:
 
     @property
     def during_incidents(self) -> Slice:
-        """The slices in which an incident is on, as one."""
+        """The slices during incidents, merged into one."""
         incidents = self.scenario.incidents
         return merged(
             [
@@ -95,29 +97,29 @@ class Report:
 
     @property
     def time_to_trip(self) -> float | None:
-        """From the start of the first incident until a breaker opened. `None` if none did."""
+        """Seconds from the start of the first incident until a breaker opened, or `None`."""
         start, _ = self.scenario.trouble or (0.0, 0.0)
         return next((time - start for time in self.opened_at if time >= start), None)
 
     @property
     def before_incidents(self) -> Slice:
-        """The slices of normal traffic at the start, as one. Without an incident, the whole run."""
+        """The slices before the first incident, merged. Without an incident, the whole run."""
         # Calls that arrive just before an incident may already end in it.
         end = math.inf if self.scenario.trouble is None else self.scenario.trouble[0] * 0.75
         return merged([each for each in self.timeline if each.start < end])
 
     @property
     def time_to_recover(self) -> float | None:
-        """From the end of the last incident until fresh answers stay within about 95% of normal.
+        """Seconds from the end of the last incident until the service is back to normal.
 
-        Normal is the share of calls answered before the first incident. If it is `None`, `recovery`
-        says why.
+        Normal is about 95% or more of the share of calls that got a fresh answer before the first
+        incident. If the value is `None`, `recovery` says why.
         """
         return self._recovery()[1]
 
     @property
     def recovery(self) -> Recovery:
-        """Whether service recovered, or why that cannot be told."""
+        """Whether the service recovered, or why that is unknown."""
         return self._recovery()[0]
 
     def _recovery(self) -> tuple[Recovery, float | None]:
@@ -127,7 +129,7 @@ class Report:
         after = [each for each in self.timeline if each.start + self.step / 2 >= end]
         if before.offered >= _MIN_CALLS_BEFORE:
             share, normal = before.share(Outcome.ANSWERED), lowest_likely_share(_calls(before))
-        elif usual.rate >= _BRISK_RATE:
+        elif usual.rate >= _MIN_BUSY_RATE:
             share = normal = 1 - usual.error_rate / 100
         else:
             return Recovery.TOO_FEW_CALLS, None
@@ -142,28 +144,28 @@ class Report:
         return Recovery.RECOVERED, max(after[index].start - end, 0.0) if index else 0.0
 
     def as_dict(self) -> dict[str, Any]:
-        """Everything, in a form that `json.dumps` takes."""
+        """Return the whole report in a form that `json.dumps` accepts."""
         return {
             "scenario": self.scenario.name,
             "processes": self.processes,
             "seed": self.seed,
             "policies": self.policies,
-            **_figures(self.total),
-            "before_incidents": _figures(self.before_incidents),
-            "during_incidents": _figures(self.during_incidents),
+            **_summary(self.total),
+            "before_incidents": _summary(self.before_incidents),
+            "during_incidents": _summary(self.during_incidents),
             "time_to_trip": self.time_to_trip,
             "time_to_recover": self.time_to_recover,
             "recovery": self.recovery.value,
             "step": self.step,
             "timeline": [
-                {"start": s.start, **_figures(s), "open_share": s.open_share, "limit": s.limit}
+                {"start": s.start, **_summary(s), "open_share": s.open_share, "limit": s.limit}
                 for s in self.timeline
             ],
         }
 
 
 def merged(slices: list[Slice]) -> Slice:
-    """Several slices as one, with the highest of their open shares and the lowest limit."""
+    """Merge slices into one, with the highest of their open shares and the lowest limit."""
     whole = Slice(slices[0].start if slices else 0.0)
     whole.open_share = max((s.open_share for s in slices if s.open_share is not None), default=None)
     whole.limit = min((s.limit for s in slices if s.limit is not None), default=None)
@@ -178,7 +180,7 @@ def _calls(part: Slice) -> CallCounts:
     return CallCounts(part.outcomes[Outcome.ANSWERED], part.offered)
 
 
-def _figures(part: Slice) -> dict[str, Any]:
+def _summary(part: Slice) -> dict[str, Any]:
     return {
         "offered": part.offered,
         **{outcome.value: part.outcomes[outcome] for outcome in Outcome},

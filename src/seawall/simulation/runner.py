@@ -1,4 +1,4 @@
-"""Runs a scenario: calls arrive at random, pass through real policies, and are tallied."""
+"""Runs a scenario: calls arrive at random, pass through real policies, and are counted."""
 
 import asyncio
 import logging
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 PROCESSES = Integer(1, 1000)
 _MAX_SLICES = 1200
-# Far above what any sane configuration needs. Retries without end or wait would never finish.
+# A bound far above what normal settings need. Unlimited retries with no wait would never finish.
 _STEPS_PER_CALL, _SPARE_STEPS = 200, 200_000
 
 _SIMULATING: ContextVar[bool] = ContextVar("seawall.simulating", default=False)
@@ -40,32 +40,35 @@ _STALE: ContextVar[bool] = ContextVar("seawall.simulating.stale", default=False)
 def simulate(
     build: Callable[[Clock], Guard], scenario: Scenario, *, processes: int = 1, seed: int = 0
 ) -> Report:
-    """Run `scenario` against the guard that `build(clock)` makes, once for each process.
+    """Run `scenario`, and return a report. The same arguments return the same report.
 
-    Every policy must be given that clock. The same arguments give the same report.
+    `build(clock)` is called once for each simulated process, and returns that process's guard.
+    Every policy must be given that clock.
     """
     PROCESSES.check("processes", processes)
     if asyncio._get_running_loop() is not None:
-        # As in a notebook. A thread can run only one loop, and one task, at a time.
+        # For example, in a notebook. A thread can run only one loop, and one task, at a time.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(simulate, build, scenario, processes=processes, seed=seed).result()
-    with _unlogged():
+    with _suppress_logs():
         return _Simulation(build, scenario, processes, seed).finish()
 
 
 def arrivals(scenario: Scenario, processes: int, seed: int) -> Iterator[tuple[int, int, int]]:
-    """The time, process and key of each call: Poisson traffic, the same for any configuration."""
-    chance = random.Random(f"traffic {seed}")
+    """Yield the time, process and key of each call. This Poisson traffic ignores the policies."""
+    rng = random.Random(f"traffic {seed}")
     keys = scenario.frame.keys
     for time, end, conditions in scenario.stages():
         while conditions.rate:
-            time += int(min(chance.expovariate(conditions.rate) * SECOND, end))
+            time += int(min(rng.expovariate(conditions.rate) * SECOND, end))
             if time >= end:
                 break
-            yield time, int(chance.random() * processes), int(chance.random() * keys)
+            yield time, int(rng.random() * processes), int(rng.random() * keys)
 
 
 class _Simulation:
+    """One run: the virtual loop, the guards, the dependency and the counts so far."""
+
     def __init__(
         self, build: Callable[[Clock], Guard], scenario: Scenario, processes: int, seed: int
     ) -> None:
@@ -81,7 +84,7 @@ class _Simulation:
 
         self._functions = [guard(call) for guard in self._guards]
         self._duration = nanos(scenario.frame.duration)
-        self._patience = nanos(scenario.frame.patience)
+        self._caller_timeout = nanos(scenario.frame.patience)
         self._step = _step_for(self._duration)
         starts = range(0, self._duration, self._step)
         self._timeline = [Slice(start / SECOND) for start in starts]
@@ -102,7 +105,7 @@ class _Simulation:
         loop, dependency = self._loop, self._dependency
         for start, _, conditions in self._scenario.stages():
             loop.schedule(start, dependency.change, conditions)
-        self._expect_next()
+        self._schedule_next_arrival()
         breakers, bulkheads = self._all(CircuitBreaker), self._all(AdaptiveBulkhead)
         try:
             for number, part in enumerate(self._timeline, 1):
@@ -113,7 +116,7 @@ class _Simulation:
                     part.open_share = sum(b.state is State.OPEN for b in breakers) / len(breakers)
                 if bulkheads:
                     part.limit = sum(bulkhead.metrics.limit for bulkhead in bulkheads)
-            self._run_until(self._duration + self._patience)
+            self._run_until(self._duration + self._caller_timeout)
         finally:
             self._stop_calls()
         return Report(
@@ -128,7 +131,7 @@ class _Simulation:
         )
 
     def _all(self, kind: type[T]) -> list[T]:
-        """The policies of a kind, with those that processes share listed once."""
+        """Return the policies of a class. One that several processes share is listed once."""
         layers = (layer for guard in self._guards for layer in guard.layers())
         return list({id(each): each for each in layers if isinstance(each, kind)}.values())
 
@@ -149,7 +152,7 @@ class _Simulation:
             task.cancel()
         self._loop.run_until(self._loop.now, self._loop.steps + len(self._calls) * _STEPS_PER_CALL)
 
-    def _expect_next(self) -> None:
+    def _schedule_next_arrival(self) -> None:
         if (arrival := next(self._arrivals, None)) is not None:
             self._loop.schedule(arrival[0], self._arrive, *arrival[1:])
 
@@ -157,7 +160,7 @@ class _Simulation:
         self._arrived = number = self._arrived + 1
         call = self._call(number, self._functions[process], key)
         self._calls[number] = self._loop.create_task(call)
-        self._expect_next()
+        self._schedule_next_arrival()
 
     async def _call(self, number: int, function: Callable[[int], Awaitable[Any]], key: int) -> None:
         loop = self._loop
@@ -174,7 +177,7 @@ class _Simulation:
         finally:
             del self._calls[number]
             part, took = self._timeline[started // self._step], loop.now - started
-            if took > self._patience:
+            if took > self._caller_timeout:
                 outcome = Outcome.LATE
             elif outcome is Outcome.ANSWERED:
                 part.latencies.append(took / SECOND)
@@ -186,7 +189,7 @@ class _Simulation:
 
 
 def _step_for(duration: int) -> int:
-    """A round length of slice that is fine enough to time a recovery."""
+    """Return a round slice length, in nanoseconds, that is short enough to time a recovery."""
     if duration <= _MAX_SLICES * 100 * MILLISECOND:
         return 100 * MILLISECOND
     half_second = SECOND // 2
@@ -194,8 +197,8 @@ def _step_for(duration: int) -> int:
 
 
 @contextmanager
-def _unlogged() -> Iterator[None]:
-    """Keep make-believe outages out of the log, and real ones on other threads in it."""
+def _suppress_logs() -> Iterator[None]:
+    """Drop the log records of simulated failures, but not those of other threads."""
 
     def is_real(record: logging.LogRecord) -> bool:
         return not _SIMULATING.get()

@@ -1,4 +1,4 @@
-"""A scenario: the traffic, the dependency, and what happens to them when."""
+"""A scenario: the traffic, the dependency, and the incidents that change them."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ _MAX_SECONDS = 86_400
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Conditions(Settings):
-    """How things stand at one time. An incident changes some of these while it lasts."""
+    """The traffic and the dependency at one time. An incident changes some of these values."""
 
     rate: float = setting(100.0, Number(0, 1e6), "Calls a second, over all processes.")
     capacity: int = setting(
@@ -33,7 +33,7 @@ class Conditions(Settings):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ScenarioSettings(Settings):
-    """What holds for a whole run."""
+    """The settings that apply to a whole run."""
 
     duration: float = setting(180.0, Duration(SECOND), "For how long calls arrive, up to a day.")
     patience: float = setting(
@@ -44,6 +44,8 @@ class ScenarioSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class IncidentPeriod(Settings):
+    """When an incident starts and ends, in seconds from the start of the run."""
+
     start: float = setting(REQUIRED, Duration(), "When the incident starts.")
     end: float = setting(REQUIRED, Duration(), "When it ends.")
 
@@ -70,6 +72,7 @@ class Incident:
         self.changes = {name: getattr(checked, name) for name in changes}
 
     def check_within(self, duration: float) -> None:
+        """Raise `ConfigError` unless the incident starts within `duration` seconds."""
         if self.start >= duration:
             raise ConfigError(
                 f"incident: start is {describe(nanos(self.start))}, but must be before the end "
@@ -78,7 +81,7 @@ class Incident:
 
 
 class Interval(NamedTuple):
-    """A stretch of time, in nanoseconds, in which nothing changes."""
+    """A period, in nanoseconds, in which the conditions do not change."""
 
     start: int
     end: int
@@ -86,17 +89,23 @@ class Interval(NamedTuple):
 
 
 class Scenario:
-    """Takes the keys of a scenario file as keywords. Of two incidents at once, the later wins."""
+    """The input of `simulate`: normal conditions, and incidents that change them for a time.
+
+    The keywords are the keys of a scenario file. If two incidents overlap, the one listed later
+    wins.
+    """
 
     def __init__(self, name: str, *incidents: Incident, **settings: Any) -> None:
         self.name, self.incidents = name, incidents
-        framing = {key: settings.pop(key) for key in declared(ScenarioSettings) if key in settings}
-        self.frame = ScenarioSettings.build("scenario", framing)
+        run_settings = {
+            key: settings.pop(key) for key in declared(ScenarioSettings) if key in settings
+        }
+        self.frame = ScenarioSettings.build("scenario", run_settings)
         self.normal = Conditions.build("scenario", settings)
         self._check()
 
     def stages(self) -> list[Interval]:
-        """The run, cut wherever an incident starts or ends."""
+        """Return the run as intervals, split wherever an incident starts or ends."""
         duration = self.frame.duration
         cuts = {min(time, duration) for each in self.incidents for time in (each.start, each.end)}
         stages = []
@@ -133,9 +142,12 @@ class Scenario:
 
 
 def built_in(name: str, **settings: Any) -> Scenario:
-    """A built-in scenario, whose incident runs from a sixth of the duration to a half."""
-    calm = Scenario(name, **settings)
-    normal, duration = calm.normal, calm.frame.duration
+    """Return the scenario "outage", "slowdown", "flaky" or "spike".
+
+    Its incident lasts from a sixth of the duration to a half. `settings` are those of `Scenario`.
+    """
+    plain = Scenario(name, **settings)
+    normal, duration = plain.normal, plain.frame.duration
     changes: dict[str, dict[str, Any]] = {
         "outage": {"error_rate": 100},
         "slowdown": {"latency": normal.latency * 10},

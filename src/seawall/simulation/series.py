@@ -1,4 +1,4 @@
-"""A report's figures as people read them, for the terminal and for the image alike."""
+"""Formats a report's figures. Both the terminal output and the image use this."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from seawall.simulation.scenario import Scenario
 
 
 class Column(NamedTuple):
-    """Neighbouring slices as one, which lasts `seconds`."""
+    """Neighbouring slices merged into one, which lasts `seconds`."""
 
     part: Slice
     seconds: float
@@ -18,10 +18,10 @@ class Column(NamedTuple):
         return self.part.outcomes[outcome] / self.seconds
 
 
-def columns(report: Report, most: int) -> list[Column]:
-    """The timeline in at most `most` columns, all but the last of the same length."""
+def columns(report: Report, max_columns: int) -> list[Column]:
+    """Merge the timeline into at most `max_columns`. All but the last have the same length."""
     timeline, duration = report.timeline, report.scenario.frame.duration
-    size = -(-len(timeline) // most)
+    size = -(-len(timeline) // max_columns)
     parts = [merged(timeline[first : first + size]) for first in range(0, len(timeline), size)]
     return [Column(part, min(size * report.step, duration - part.start)) for part in parts]
 
@@ -33,12 +33,12 @@ def label(outcome: Outcome) -> str:
 
 
 def time_text(seconds: float | None) -> str:
-    """A duration to three digits."""
+    """Format a duration with three significant digits."""
     return "-" if seconds is None else describe(nanos(float(f"{seconds:.3g}")))
 
 
-def story(scenario: Scenario) -> list[str]:
-    """The scenario in a line, and then a line for each incident."""
+def describe_scenario(scenario: Scenario) -> list[str]:
+    """Return one line for the normal conditions, and then one for each incident."""
     normal = scenario.normal
     lines = [
         f"{normal.rate:,g} calls/s for {time_text(scenario.frame.duration)}, to a dependency that "

@@ -10,11 +10,11 @@ from rich.text import Text
 
 from seawall.config.problems import printable
 from seawall.simulation.report import Outcome, Report, Slice
-from seawall.simulation.series import Column, columns, label, story, time_text
+from seawall.simulation.series import Column, columns, describe_scenario, label, time_text
 
 _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " ..::||##"
-_LABEL_WIDTH, _SCALE_WIDTH, _WIDEST = 18, 9, 120
-_INCIDENTS_TOLD = 8
+_LABEL_WIDTH, _SCALE_WIDTH, _MAX_WIDTH = 18, 9, 120
+_MAX_INCIDENTS_SHOWN = 8
 _STYLES = {
     Outcome.ANSWERED: "green",
     Outcome.STALE: "cyan",
@@ -26,7 +26,7 @@ _STYLES = {
 
 
 class _Chart(NamedTuple):
-    """Charts with one `scale` share their top, within a report and between reports."""
+    """One chart of the timeline. Charts with the same `scale` share a y-axis in all reports."""
 
     title: str
     read: Callable[[Column], float | None]
@@ -60,13 +60,15 @@ def show(console: Console, reports: Mapping[str, Report]) -> None:
     processes = f"{first.processes:,} process{'es' * (first.processes > 1)}"
     heading = (printable(first.scenario.name), "bold")
     console.print(Text.assemble(heading, (f"  {processes}, seed {first.seed}", "dim")))
-    normal, *incidents = story(first.scenario)
-    if len(incidents) > _INCIDENTS_TOLD:
-        incidents[_INCIDENTS_TOLD:] = [f"and {len(incidents) - _INCIDENTS_TOLD} more incidents"]
+    normal, *incidents = describe_scenario(first.scenario)
+    if len(incidents) > _MAX_INCIDENTS_SHOWN:
+        incidents[_MAX_INCIDENTS_SHOWN:] = [
+            f"and {len(incidents) - _MAX_INCIDENTS_SHOWN} more incidents"
+        ]
     console.print(Text("\n".join([normal, *incidents])), end="\n\n")
     console.print(_table(reports))
 
-    width = max(min(console.width, _WIDEST) - _LABEL_WIDTH - _SCALE_WIDTH, 10)
+    width = max(min(console.width, _MAX_WIDTH) - _LABEL_WIDTH - _SCALE_WIDTH, 10)
     drawn = {title: columns(report, width) for title, report in reports.items()}
     tops: dict[str, float] = {}
     for chart in _CHARTS:
@@ -134,7 +136,7 @@ def _recovery(report: Report) -> str:
 
 
 def _bars(chart: _Chart, values: Sequence[float], top: float, blocks: str) -> Iterator[Text]:
-    """The figure on the right is the highest in the chart."""
+    """Yield the lines of one chart. The number on the right is its highest value."""
     # A gap is left at the top, so that a chart does not run into the one above it.
     full = chart.height * 8 - 2
     eighths = [max(round(value / top * full), 1) if value else 0 for value in values]
@@ -150,11 +152,11 @@ def _bars(chart: _Chart, values: Sequence[float], top: float, blocks: str) -> It
 
 
 def _axis(report: Report, drawn: Sequence[Column], ascii_only: bool) -> Iterator[Text]:
-    calm, troubled = ("-", "=") if ascii_only else ("─", "━")
+    normal_mark, incident_mark = ("-", "=") if ascii_only else ("─", "━")
     incidents, line = report.scenario.incidents, Text("  incidents".ljust(_LABEL_WIDTH))
     for part, seconds in drawn:
         is_on = any(one.start < part.start + seconds and part.start < one.end for one in incidents)
-        line.append(troubled if is_on else calm, "bold red" if is_on else "dim")
+        line.append(incident_mark if is_on else normal_mark, "bold red" if is_on else "dim")
     yield line
     duration, per_column = report.scenario.frame.duration, drawn[0].seconds
     rounds = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 86400)

@@ -1,8 +1,14 @@
-"""Keeps the next attempt from committing the writes of one that failed on the caller's thread.
+"""Keeps a retry from committing the writes of an attempt that failed on the caller's thread.
 
-A transaction that the attempt opened is rolled back. One that the caller opened cannot be, so an
-attempt that has written to it is not repeated. Nor is one that has ended it: the next attempt's
-success would hide that the caller's writes were rolled back.
+`standard` uses this for a function that must stay on its caller's thread. After a transient error:
+
+- A transaction that the attempt opened is rolled back.
+
+- If the attempt wrote to its caller's transaction, it is not repeated. Its writes cannot be rolled
+  back alone.
+
+- If the attempt ended its caller's transaction, it is not repeated. The next attempt's success
+  would hide that the caller's writes were rolled back.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,6 +22,8 @@ from seawall.core.orm.sessions import has_uncommitted_writes
 
 
 class _AttemptWrites:
+    """The transactions that were open before one attempt, and those that it opened or wrote to."""
+
     def __init__(self, connections: Sequence[Any]) -> None:
         self.changes = {each: _changes(each) for each in connections}
         # The sessions and connections whose transaction, if they have one, is this attempt's.
@@ -46,7 +54,11 @@ class _AttemptWrites:
 
 
 def run_attempt(call: Callable[[], Any], connections: Sequence[Any]) -> Any:
-    """Run `call`, which may use these `connections` and sessions, and any other session."""
+    """Run `call`, and clean up if it raises a transient error.
+
+    `connections` has the connections and sessions that it is known to use. Events show the other
+    sessions.
+    """
     if is_loaded():
         listen()
     outer, attempt = CURRENT.attempts, _AttemptWrites(connections)

@@ -1,11 +1,8 @@
-"""Keeps a call that moves to another thread from losing writes, or escaping a transaction.
+"""Cleans up ORM state around a call, as a web framework does around a request.
 
-Django has one connection for each thread. On another thread, a call made inside `atomic()` would
-not see the transaction's rows, and its own writes would survive a rollback. Lending it the caller's
-connection is no answer, because a call that times out runs on while the caller rolls back. So the
-call may do anything but use those databases.
-
-SQLAlchemy's thread-bound sessions are closed after the call, which fails if that loses a write.
+Policies, workers and health checks reuse their threads. Without this, one dropped connection would
+fail every later call on its thread, a pooled connection would never return to its pool, and one
+call could commit the writes of another.
 """
 
 import sys
@@ -27,10 +24,10 @@ _LOST_WRITES = (
 
 
 class MovedCall:
-    """A call for another thread, which it leaves with no open session or broken connection.
+    """A call that runs on one of seawall's threads, and leaves no session or transaction open.
 
-    It is barred from the Django databases in `barred`. If it is `strict`, it raises
-    `OutsideTransaction` instead of returning when it has left writes uncommitted.
+    The call cannot use the Django databases in `blocked`. Writes that it leaves uncommitted are
+    rolled back. If `strict` is true, it then raises `OutsideTransaction` instead of returning.
     """
 
     __slots__ = ("_blocked", "_call", "_strict", "leftovers")
@@ -40,6 +37,7 @@ class MovedCall:
         self.leftovers: Sequence[sessions.ClosedSession] = ()
 
     def run(self) -> Any:
+        """Make the call on this thread, and clean up. It can be made only once."""
         call = self._call
         del self._call  # The future keeps this object, and need not keep the arguments.
         watch = sessions.SessionWatch() if "sqlalchemy.orm" in sys.modules else None
@@ -83,9 +81,10 @@ class MovedCall:
 
 
 def run(call: Callable[[], T]) -> T:
-    """Run `call` on this reused thread, and end its database connections as after a request.
+    """Run `call` on this reused thread, and clean up afterwards.
 
-    Raises `OutsideTransaction` if it returns with uncommitted writes in a thread-bound session.
+    Raises `OutsideTransaction` if the call returns with uncommitted writes in a thread-bound
+    session.
     """
     result: T = MovedCall(call, (), strict=True).run()
     return result
@@ -107,6 +106,7 @@ class LoopSessions:
         self._running = self._started = 0
 
     async def run(self, call: Callable[[], Awaitable[Any]]) -> Any:
+        """Await `call()`. If no other coroutine is running then, close the loop's sessions."""
         if not self._running:
             self._watch, self._started = sessions.SessionWatch(weak=True), 0
         self._running += 1
@@ -116,7 +116,7 @@ class LoopSessions:
         finally:
             self._running -= 1
             lost = not self._running and any(it.lost_writes for it in sessions.close(self._watch))
-            if lost and self._started > 1:  # Nothing says whose writes they were.
+            if lost and self._started > 1:  # Any of the coroutines may have written.
                 log.error(_LOST_WRITES)
         if lost and self._started == 1:
             raise OutsideTransaction(_LOST_WRITES)

@@ -1,4 +1,10 @@
-"""Django."""
+"""Manages Django's database connections for a call that runs on one of seawall's threads.
+
+Django has one connection for each thread. Suppose that a call is made inside `atomic()` and moves
+to another thread. It would not see the transaction's rows, and its own writes would survive a
+rollback. It cannot borrow the caller's connection either, because a call that times out keeps
+running while the caller rolls back. So those databases are blocked for the call.
+"""
 
 import sys
 from collections.abc import Awaitable, Callable, Sequence
@@ -11,7 +17,7 @@ from seawall.core.orm.errors import raise_outside_transaction
 
 
 class _ConnectBlocker:
-    """Takes the place of a connection's `connect` method."""
+    """Replaces the `connect` method of a blocked database's connection, and raises."""
 
     def __init__(self, alias: str) -> None:
         self._alias = alias
@@ -25,9 +31,13 @@ class _ConnectBlocker:
 
 
 def run(call: Callable[[], Any], blocked: Sequence[str], strict: bool) -> Any:
+    """Run `call` without access to the databases in `blocked`, and clean up its connections.
+
+    Uncommitted writes are rolled back. If `strict` is true, that raises `OutsideTransaction`.
+    """
     if (connections := _connections()) is None:
         return call()
-    # As Django does around a request. A thread that is reused would keep a broken connection.
+    # Django does this around each request. A reused thread would keep a broken connection.
     _close_old_connections(connections)
     outer = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
     own = {alias: connections[alias] for alias in blocked}
@@ -48,7 +58,7 @@ def run(call: Callable[[], Any], blocked: Sequence[str], strict: bool) -> Any:
 
 
 async def run_async(call: Callable[[], Awaitable[Any]]) -> Any:
-    """Django runs a coroutine's queries on a thread. Like an ASGI request, each gets its own."""
+    """Await `call()` with its own thread for Django's queries, as an ASGI request has."""
     import asyncio
 
     from asgiref.sync import SyncToAsync, ThreadSensitiveContext
@@ -60,17 +70,17 @@ async def run_async(call: Callable[[], Awaitable[Any]]) -> Any:
             has_returned = True
             return result
         finally:
-            # The thread starts at the first query, so an attempt that makes none pays for none.
+            # The thread starts at the first query, so a call without queries costs nothing.
             if (thread := SyncToAsync.context_to_thread_executor.get(context)) is not None:
                 closed = asyncio.wrap_future(thread.submit(_close_all, has_returned))
-                # A query of a cancelled attempt runs on, and the attempt lasts as long as it does.
+                # A query of a cancelled call keeps running, and the call lasts until it ends.
                 while not closed.done():
                     with suppress(asyncio.CancelledError):
                         await asyncio.shield(closed)
 
 
 def open_transactions() -> list[str]:
-    """The aliases of the Django databases on which this thread has a transaction open."""
+    """Return the aliases of the databases on which this thread has a transaction open."""
     if (connections := _connections()) is None:
         return []
     return [
@@ -79,6 +89,7 @@ def open_transactions() -> list[str]:
 
 
 def _connections() -> Any:
+    """Return `django.db.connections`, or `None` if Django is not imported and configured."""
     connections = getattr(sys.modules.get("django.db"), "connections", None)
     is_ready = connections is not None and sys.modules["django.conf"].settings.configured
     return connections if is_ready else None
@@ -88,7 +99,7 @@ def _is_in_transaction(connection: Any) -> bool:
     return bool(
         connection.in_atomic_block
         or (connection.connection is not None and not connection.autocommit)
-        # This thread is itself running a barred call.
+        # This thread is itself running a call for which the database is blocked.
         or isinstance(connection.connect, _ConnectBlocker)
     )
 
@@ -124,7 +135,7 @@ def _roll_back_transactions(connections: Any, outer: Sequence[Any]) -> list[str]
 
 
 def _has_written(connection: Any) -> bool:
-    """For a database that cannot tell, any open transaction counts."""
+    """Whether the open transaction has written. True if the database cannot tell."""
     if connection.vendor != "postgresql":
         return bool(getattr(connection.connection, "in_transaction", True))
     with connection.cursor() as cursor:

@@ -7,10 +7,14 @@ from seawall.core.log import log
 
 
 class OutsideTransaction(PermanentError):
-    """A call that a policy moved to another thread could not take part in its transaction."""
+    """A call ran on one of seawall's threads, and could not take part in its transaction.
+
+    Either the call used a database on which its caller has a transaction open, or it left writes
+    uncommitted and seawall rolled them back. The message says which, and what to change.
+    """
 
 
 def raise_outside_transaction(message: str) -> NoReturn:
-    # Logged as well, because a fallback would hide the error.
+    """Log `message` and raise it. The log matters because a fallback would hide the error."""
     log.error("%s", message)
     raise OutsideTransaction(message)

@@ -1,8 +1,8 @@
-"""Ends the SQLAlchemy sessions that a call leaves bound to one of seawall's threads.
+"""Closes the SQLAlchemy sessions that a call leaves bound to one of seawall's threads.
 
-A `scoped_session` gives each thread its own session. The caller cannot commit the one on our
+A `scoped_session` gives each thread its own session. The caller cannot commit the session of our
 thread, and the next call on that thread would commit it by accident. So it is closed after each
-call. Sessions that are passed to the call, or scoped by anything but the thread, are left alone.
+call. A session that is passed to the call, or whose scope is not the thread, is not touched.
 """
 
 import gc
@@ -33,9 +33,10 @@ class ClosedSession(NamedTuple):
 
 
 class SessionWatch:
-    """Watches the sessions that this thread uses, from when it is made until `close`.
+    """Records the sessions that this thread uses, from its creation until `close`.
 
-    One that `is_long` may stay open for ever, so it keeps no session or connection alive.
+    `is_late` means that the call has already run, so no events were recorded. A `weak` watch may
+    stay open for ever, so it keeps no session or connection alive.
     """
 
     __slots__ = ("_is_listening", "_outer", "committed", "sessions", "written")
@@ -83,7 +84,10 @@ def close(watch: SessionWatch | None) -> list[ClosedSession]:
 
 
 def has_uncommitted_writes(session: Any, written: set[Any] | None = None) -> bool:
-    """`written` has the connections that have run a write, if that was watched."""
+    """Whether a rollback of `session` would lose writes.
+
+    `written` has the connections that have run a write, or is `None` if that was not recorded.
+    """
     if session.new or session.deleted or any(map(session.is_modified, session.dirty)):
         return True
     transaction = session.get_transaction()
@@ -107,7 +111,7 @@ def _has_written(connection: Any, written: set[Any] | None) -> bool:
             # Only the server knows whether a SELECT has called a function that writes.
             return connection.exec_driver_sql(ASSIGNED_TRANSACTION_ID).scalar() is not None
     except Exception:
-        pass  # The transaction is broken, so go by what was seen.
+        pass  # The transaction is broken, so use the recorded statements.
     return written is None or connection in written
 
 
@@ -131,7 +135,10 @@ def adopt(closed: ClosedSession) -> bool:
 
 
 def with_own_copies(result: Any, leftovers: Sequence[ClosedSession]) -> Any:
-    """`result`, a row or a list, with the caller's objects for rows that it had already loaded."""
+    """Return `result`, with the caller's own object for each row that it had already loaded.
+
+    Only a single row or a list of rows is handled.
+    """
     copies = {
         id(row): each.registry().identity_map.get(row._sa_instance_state.key, row)
         for each in leftovers
@@ -145,7 +152,7 @@ def with_own_copies(result: Any, leftovers: Sequence[ClosedSession]) -> Any:
 
 
 def _bound_sessions() -> dict[Any, Any]:
-    """The sessions that belong to this thread, each with its `ScopedRegistry` or `None`."""
+    """Return the sessions of this thread, each with its `ScopedRegistry` or `None`."""
     session_class = sys.modules["sqlalchemy.orm"].Session
     found: dict[Any, Any] = {}
     for reference in list(_HOLDERS):
@@ -165,7 +172,7 @@ def _has_thread_session(registry: Any) -> bool:
         return bool(registry.has())
     try:
         key = registry.scopefunc()
-    except Exception:  # As outside a request.
+    except Exception:  # For example, outside a request.
         return False
     thread = threading.current_thread()
     own = [thread, thread.ident, thread.native_id, thread.name, id(thread)]
@@ -175,7 +182,10 @@ def _has_thread_session(registry: Any) -> bool:
 
 
 def _search_for_holders() -> None:
-    """SQLAlchemy keeps no list of its scoped sessions, and a session does not know its holder."""
+    """Fill `_HOLDERS` by scanning the heap.
+
+    SQLAlchemy keeps no list of its scoped sessions, and a session does not know its holder.
+    """
     scoped_session = sys.modules["sqlalchemy.orm"].scoped_session
     objects = gc.get_objects()
     if gc.get_freeze_count():  # The collector does not list what a preloading server has frozen.

@@ -1,4 +1,4 @@
-"""Gives a call on another thread the state that frameworks keep for the caller's thread.
+"""Copies the thread-local state of Celery and Django to the thread that runs a call.
 
 Without its request, a Celery task's `self.retry()` sends no message, and the task is lost. Without
 Django's active time zone and language, a result is computed for the wrong user.
@@ -14,7 +14,7 @@ _DJANGO_MODULES = ("django.utils.timezone", "django.utils.translation.trans_real
 
 
 def carry(call: Callable[[], Any]) -> Callable[[], Any]:
-    """Return `call`, made to see this thread's state on whichever thread it runs."""
+    """Wrap `call` so that it sees this thread's state, on whichever thread it runs."""
     if "django" in sys.modules:
         for name in _DJANGO_MODULES:
             active = getattr(sys.modules.get(name), "_active", None)

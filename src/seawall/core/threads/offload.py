@@ -1,4 +1,8 @@
-"""Running a call somewhere else, and waiting for it no longer than the deadline allows."""
+"""Runs a call on another thread or task, and waits for it until the deadline.
+
+The time limiter, the hedge, the thread pool, the web middleware and health checks use this. Work
+that is still running at the deadline is reported to `core.abandoned`.
+"""
 
 import inspect
 import sys
@@ -32,7 +36,10 @@ class FutureLike(Protocol):
 
 
 class Promise:
-    """The part of `Future` that a call needs when it starts at once, at a tenth of the cost."""
+    """A minimal `Future` that cannot be cancelled, for a call that starts at once.
+
+    It costs a tenth of a `Future`. Callbacks run in no particular order.
+    """
 
     __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_call", "seawall_scope")
 
@@ -83,11 +90,13 @@ class Promise:
 
 
 class OffloadedCall:
-    """A call to be run on another thread, with the context of the thread that made the job.
+    """A call to run on another thread, with the context of the thread that created this object.
 
-    An `independent` job is not made on that thread's behalf. It has neither its context nor any
-    part in its database transaction. Writes that a job leaves uncommitted in a thread-bound
-    session are rolled back. That raises, unless the job is independent or not `strict`.
+    An `independent` call is not made for that thread: it gets an empty context, and ignores that
+    thread's database transaction.
+
+    Writes that the call leaves uncommitted in a thread-bound session are rolled back. That raises
+    `OutsideTransaction`, unless the call is independent or `strict` is false.
     """
 
     __slots__ = ("__weakref__", "_call", "_context", "future")
@@ -125,7 +134,7 @@ class OffloadedCall:
 
 
 def start_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
-    """Run `coroutine` as a task, so that `abandoned.abandon` also knows what it abandons."""
+    """Run `coroutine` as a task, and track the work that the task itself abandons."""
     import asyncio
 
     context = copy_context()
@@ -146,7 +155,7 @@ def await_within_deadline(
 
 
 def block_within_deadline(pending: FutureLike, start: Callable[[], object], clock: Clock) -> None:
-    """`await_within_deadline` on this thread. A call that ends in time needs no generator."""
+    """The blocking form of `await_within_deadline`. It is faster for a call that ends in time."""
     innermost, on_time = CURRENT.get(), Signal()
     pending.add_done_callback(partial(_set_if_on_time, on_time, innermost))
     deadline = earliest(innermost)
@@ -167,7 +176,7 @@ def _await_started(
 ) -> Steps[None]:
     deadline = None
     try:
-        # A deadline that this task only inherited may lapse during the wait.
+        # An inherited deadline may become inactive during the wait.
         while (deadline := earliest(innermost)) is not None:
             if (yield Park(deadline.clock, on_time, deadline.at)):
                 deadline = None
@@ -227,7 +236,7 @@ def _discard_stream(pending: FutureLike) -> None:
 
 def _timeout(deadline: Deadline, pending: FutureLike) -> TimeLimitExceeded:
     error = deadline.error()
-    # Also if it has just ended, so that a retry does not repeat a call that succeeded late.
+    # This is set even if the work has just ended, so that a retry does not repeat a late success.
     if not pending.cancelled():
         error.abandoned = pending
         deadline.keep_active_until_done(pending)
@@ -250,6 +259,6 @@ def outcome_of(pending: FutureLike) -> Any:
 
 
 def _is_on_event_loop() -> bool:
-    """All tasks of a loop would share its thread's session, so rows stay detached there."""
+    """Whether this thread runs an event loop, whose tasks would all share the thread's session."""
     asyncio = sys.modules.get("asyncio")
     return asyncio is not None and asyncio._get_running_loop() is not None

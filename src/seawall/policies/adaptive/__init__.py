@@ -1,1 +1,1 @@
-"""The adaptive bulkhead."""
+"""The adaptive bulkhead. `rounds` measures latency, and `controller` turns it into a limit."""

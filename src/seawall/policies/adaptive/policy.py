@@ -1,4 +1,4 @@
-"""The adaptive bulkhead: as many calls at a time as the dependency can take."""
+"""The adaptive bulkhead: limits concurrent calls to what the dependency can handle."""
 
 import math
 from collections import OrderedDict
@@ -36,8 +36,8 @@ class _PriorityWaiter(Signal):
     call: CallSample | None = None
 
 
-def _verdict_on(result: Any) -> LoadSignal:
-    """Most HTTP clients return a 503 and do not raise it. Its speed is not the baseline."""
+def _signal_of(result: Any) -> LoadSignal:
+    """Classify a result. Most HTTP clients return a 503, whose speed is not the baseline."""
     status = classify.response_status(result)
     if status is None or not classify.is_transient_status(status):
         return LoadSignal.ANSWERED
@@ -45,12 +45,12 @@ def _verdict_on(result: Any) -> LoadSignal:
 
 
 class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
-    """A bulkhead that finds its own limit, from how latency answers to the calls in flight.
+    """A bulkhead that finds its own limit, from how latency changes with the calls in flight.
 
-    Calls over the limit get `BulkheadFull`, those of a low `seawall.priority` first.
+    Calls over the limit get `BulkheadFull`. Those with a low `seawall.priority` are rejected first.
     """
 
-    __slots__ = ("_ceilings", "_governor", "_lines", "_rejected", "_running")
+    __slots__ = ("_controller", "_limits", "_lines", "_rejected", "_running")
 
     kind = "adaptive_bulkhead"
     settings_type = AdaptiveBulkheadSettings
@@ -60,21 +60,21 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     ) -> None:
         super().__init__(name, clock, settings)
         self._rejected = 0
-        self._start_afresh()
+        self._reset()
 
     @property
     def metrics(self) -> AdaptiveBulkheadMetrics:
-        """The limit, its use, and the latencies that it was found from."""
+        """The limit, how much of it is in use, and the latencies that it is based on."""
         with self.lock:
-            governor, limit = self._governor, self._ceilings[Priority.NORMAL]
+            controller, limit = self._controller, self._limits[Priority.NORMAL]
             return AdaptiveBulkheadMetrics(
                 limit=limit,
                 available_concurrent_calls=max(limit - len(self._running), 0),
                 running_calls=len(self._running),
                 waiting_calls=sum(map(len, self._lines.values())),
                 rejected_calls=self._rejected,
-                baseline_latency=seconds_of(governor.baseline),
-                recent_latency=seconds_of(governor.last.cost if governor.last else None),
+                baseline_latency=seconds_of(controller.baseline),
+                recent_latency=seconds_of(controller.last.log_latency if controller.last else None),
             )
 
     def try_admit(self) -> CallSample | None:
@@ -84,15 +84,15 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             return self._take(CURRENT.get())
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[CallSample]:
-        governor, level, waiter = self._governor, CURRENT.get(), _PriorityWaiter()
+        controller, level, waiter = self._controller, CURRENT.get(), _PriorityWaiter()
         max_wait = deadline.within_deadline(nanos(self._settings.max_wait_duration))
         with self.lock:
-            waiter.call, before = self._take(level), governor.limit
+            waiter.call, before = self._take(level), controller.limit
             if waiter.call is None:
                 needed = math.ceil((len(self._running) + 1) / _SHARES[level])
-                governor.held_back(self.clock.now(), needed)
+                controller.record_denied(self.clock.now(), needed)
                 self._lines[level][waiter] = None
-                if governor.limit != before:
+                if controller.limit != before:
                     self._limit_changed(before)
                     self._hand_out()
                 if not max_wait:
@@ -108,33 +108,33 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 raise
             self._leave_line(level, waiter)
         if waiter.call is None:
-            raise self._refusal(level)
+            raise self._reject(level)
         self.emit(AdaptiveBulkheadCallPermitted, level)
         waiter.call.scope = abandoned.watch()
         return waiter.call
 
     def on_success(self, ticket: CallSample, result: Any) -> None:
-        verdict = LoadSignal.UNRELATED
+        signal = LoadSignal.UNRELATED
         try:
             means_overload = self._settings.overload_predicate
             lost = means_overload is not None and result is not NO_RESULT and means_overload(result)
-            verdict = LoadSignal.OVERLOADED if lost else _verdict_on(result)
+            signal = LoadSignal.OVERLOADED if lost else _signal_of(result)
         finally:
-            self._finish_when_idle(ticket, verdict, None)
+            self._finish_when_idle(ticket, signal, None)
 
     def on_error(self, ticket: CallSample, error: BaseException) -> None:
-        settings, verdict = self._settings, LoadSignal.UNRELATED
+        settings, signal = self._settings, LoadSignal.UNRELATED
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         try:
             if failure is not None and (
                 classify.is_overload(failure)
                 or matches(failure, settings.overload_exceptions, settings.overload_predicate)
             ):
-                verdict = LoadSignal.OVERLOADED
+                signal = LoadSignal.OVERLOADED
             elif failure is not None and classify.is_definite(failure):
-                verdict = LoadSignal.ANSWERED
+                signal = LoadSignal.ANSWERED
         finally:
-            self._finish_when_idle(ticket, verdict, error)
+            self._finish_when_idle(ticket, signal, error)
 
     def pause_timing(self, ticket: CallSample) -> None:
         ticket.is_paused = True
@@ -146,37 +146,40 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         return ticket
 
     def _finish_when_idle(
-        self, call: CallSample, verdict: LoadSignal, error: BaseException | None
+        self, call: CallSample, signal: LoadSignal, error: BaseException | None
     ) -> None:
-        """The caller has its outcome, but work that it abandoned keeps the permit."""
+        """Record the call's outcome, and release its permit once its abandoned work has ended."""
         if (work := abandoned.left_running(call.scope, error)) is None:
-            self._finish(call, verdict)
+            self._finish(call, signal)
             return
         with self.lock:
-            call.ended, call.verdict = self.clock.now(), verdict
-        work.add_done_callback(lambda _: self._finish(call, verdict))
+            call.ended, call.signal = self.clock.now(), signal
+        work.add_done_callback(lambda _: self._finish(call, signal))
 
     def _take(self, level: Priority) -> CallSample | None:
-        """Runs under the lock. Nobody is overtaken: a line waits only while its ceiling is met."""
+        """Take a permit if one is free. The caller holds the lock.
+
+        This overtakes no waiter, because calls wait only while their priority has no free permit.
+        """
         running = self._running
-        if len(running) >= self._ceilings[level]:
+        if len(running) >= self._limits[level]:
             return None
         call = CallSample(self.clock.now(), len(running) + 1)
         running.add(call)
-        self._governor.round.started(call, _SHARES[level])
+        self._controller.round.started(call, _SHARES[level])
         return call
 
-    def _finish(self, call: CallSample, verdict: LoadSignal) -> None:
-        governor = self._governor
+    def _finish(self, call: CallSample, signal: LoadSignal) -> None:
+        controller = self._controller
         with self.lock:
             if call not in self._running:  # It started before a fork.
                 return
             self._running.remove(call)
-            now, before = self.clock.now(), governor.limit
+            now, before = self.clock.now(), controller.limit
             if call.ended is None:
-                call.ended, call.verdict = now, verdict
-            governor.call_ended(call, now, self.clock.wall())
-            if governor.limit != before:
+                call.ended, call.signal = now, signal
+            controller.call_ended(call, now, self.clock.wall())
+            if controller.limit != before:
                 self._limit_changed(before)
             self._hand_out()
         if self.has_routine_listeners:
@@ -184,8 +187,8 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         self.deliver_events()
 
     def _limit_changed(self, before: float) -> None:
-        self._set_ceilings()
-        if (after := int(self._governor.limit)) != int(before) and self.subscriptions:
+        self._update_limits()
+        if (after := int(self._controller.limit)) != int(before) and self.subscriptions:
             self.queue_event(AdaptiveBulkheadLimitChanged, int(before), after)
 
     def _hand_out(self) -> None:
@@ -194,7 +197,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 waiter, _ = line.popitem(last=False)
                 waiter.call = call
                 if not waiter.set():
-                    waiter.call, call.verdict = None, LoadSignal.UNRELATED
+                    waiter.call, call.signal = None, LoadSignal.UNRELATED
                     self._running.remove(call)
 
     def _leave_line(self, level: Priority, waiter: _PriorityWaiter) -> CallSample | None:
@@ -202,36 +205,36 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             self._lines[level].pop(waiter, None)
             return waiter.call
 
-    def _refusal(self, level: Priority) -> BulkheadFull:
+    def _reject(self, level: Priority) -> BulkheadFull:
         with self.lock:
             self._rejected += 1
         self.emit(AdaptiveBulkheadCallRejected, level)
         return BulkheadFull(
-            f"{self.title} is full: it allows {self._ceilings[level]} at once for now, "
+            f"{self.title} is full: it allows {self._limits[level]} at once for now, "
             f"at {level} priority",
             policy=self.name,
         )
 
-    def _set_ceilings(self) -> None:
-        limit, most = int(self._governor.limit), self._settings.max_limit
+    def _update_limits(self) -> None:
+        limit, max_limit = int(self._controller.limit), self._settings.max_limit
         # Rounded away from the limit, so that priorities differ under a small limit too.
-        self._ceilings = {
-            level: min(max((math.ceil if share > 1 else math.floor)(limit * share), 1), most)
+        self._limits = {
+            level: min(max((math.ceil if share > 1 else math.floor)(limit * share), 1), max_limit)
             for level, share in _SHARES.items()
         }
 
     def on_settings_changed(self, before: AdaptiveBulkheadSettings) -> None:
-        self._governor.apply_settings(self._settings)
-        self._set_ceilings()
+        self._controller.apply_settings(self._settings)
+        self._update_limits()
         self._hand_out()
 
-    def _start_afresh(self) -> None:
-        self._governor = LimitController(self._settings)
+    def _reset(self) -> None:
+        self._controller = LimitController(self._settings)
         self._running: set[CallSample] = set()
         self._lines: dict[Priority, OrderedDict[_PriorityWaiter, None]]
         self._lines = {level: OrderedDict() for level in Priority}
-        self._set_ceilings()
+        self._update_limits()
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._start_afresh()
+        self._reset()

@@ -1,4 +1,4 @@
-"""How much a call matters, which decides who is refused first."""
+"""The priority of a call, which decides whom an adaptive bulkhead rejects first."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Measures latency in rounds, each under one limit."""
+"""Measures latency in rounds. A round is a sample of calls that started under the same limit."""
 
 import math
 from enum import Enum, auto
@@ -11,10 +11,12 @@ from seawall.core.durations import MILLISECOND
 _RESOLUTION = MILLISECOND
 _MIN_CALLS = 10
 # A round stops replacing unrelated failures once this many times its size have started.
-_MAX_STARTS_PER_PLACE = 50
+_MAX_STARTS_PER_SAMPLE = 50
 
 
 class LoadSignal(Enum):
+    """What the outcome of a call says about the dependency's load."""
+
     ANSWERED = auto()
     OVERLOADED = auto()
     # A failure or a cancellation, whose speed says nothing about load.
@@ -22,60 +24,71 @@ class LoadSignal(Enum):
 
 
 class CallSample:
-    """A permit. `crowd` is how many calls were running when it started, itself included."""
+    """One admitted call, which is also its ticket.
 
-    __slots__ = ("crowd", "ended", "is_paused", "scope", "started", "verdict")
+    `in_flight` is how many calls were running when it started, itself included.
+    """
 
-    def __init__(self, started: int, crowd: int) -> None:
-        self.started, self.crowd = started, crowd
+    __slots__ = ("ended", "in_flight", "is_paused", "scope", "signal", "started")
+
+    def __init__(self, started: int, in_flight: int) -> None:
+        self.started, self.in_flight = started, in_flight
         self.ended: int | None = None
-        self.verdict = LoadSignal.ANSWERED
+        self.signal = LoadSignal.ANSWERED
         # While the call waits for its own client, its age is not the dependency's latency.
         self.is_paused = False
         self.scope: AbandonScope | None = None
 
 
 class RoundResult(NamedTuple):
-    """What a round found.
+    """The measurements of one round.
 
-    `cost` is the logarithm of the nanoseconds that an answer took: the geometric mean of latency,
-    which a few outliers hardly move, divided by the share of calls that were not lost to overload.
-    It is infinite when most were lost. `spread` is its standard deviation over single calls, and
-    `error` that of the mean. `crowd` is the typical number of calls in flight, and `used` the most
-    of the limit that was ever needed. A `saturated` round held back many calls. `lost` is the
-    share of calls that were lost to overload.
+    - `log_latency`: the logarithm of the nanoseconds per answer. It is the geometric mean of
+      latency, which a few outliers hardly move, divided by the share of calls that were not lost to
+      overload. It is infinite if most calls were lost.
+
+    - `spread`, `error`: its standard deviation over single calls, and the standard error of its
+      mean.
+
+    - `in_flight`: the typical number of calls in flight.
+
+    - `used`: the largest part of the limit that was needed.
+
+    - `saturated`: whether many calls found no free permit.
+
+    - `lost`: the share of calls that were lost to overload.
     """
 
-    cost: float
+    log_latency: float
     spread: float
     error: float
-    crowd: float
+    in_flight: float
     used: float
     saturated: bool
     lost: float
 
 
-def cost_of(call: CallSample, now: int) -> float:
-    """The cost of one call, or of its time so far."""
+def log_latency_of(call: CallSample, now: int) -> float:
+    """Return the logarithm of a call's latency, or of its age if it is still running."""
     return math.log((now if call.ended is None else call.ended) - call.started + _RESOLUTION)
 
 
-def seconds_of(cost: float | None) -> float | None:
-    """The latency that a cost stands for."""
-    if cost is None or cost == math.inf:
+def seconds_of(log_latency: float | None) -> float | None:
+    """Convert a logarithmic latency to seconds."""
+    if log_latency is None or log_latency == math.inf:
         return None
-    return max(math.exp(cost) - _RESOLUTION, 0) / 1e9
+    return max(math.exp(log_latency) - _RESOLUTION, 0) / 1e9
 
 
 class Round:
-    """Follows the next `size` calls to start.
+    """Measures the next `size` calls to start.
 
-    Following the next ones to end would favour quick calls, and would mix in calls that were
-    admitted under an earlier limit. A call that says nothing about load gives its place to the
-    next, or many quick failures would leave too few to measure.
+    Measuring the next calls to end would favour quick calls, and would include calls that were
+    admitted under an earlier limit. A call that says nothing about load is replaced by the next
+    one. Otherwise many quick failures would leave too few calls to measure.
     """
 
-    __slots__ = ("_calls", "_endings_due", "_size", "_starts", "_used", "held_back")
+    __slots__ = ("_calls", "_endings_due", "_size", "_starts", "_used", "denied")
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -83,47 +96,47 @@ class Round:
         self._starts = 0
         self._used = 0.0
         self._endings_due = 0
-        self.held_back = 0
+        self.denied = 0
 
     def started(self, call: CallSample, share: float) -> None:
-        """`share` is the part of the limit that the call's priority may use."""
-        self._used = max(self._used, call.crowd / share)
+        """Record a call's start. `share` is the part of the limit that its priority may use."""
+        self._used = max(self._used, call.in_flight / share)
         if len(self._calls) < self._size:
             self._calls[call] = None
             self._starts += 1
-            self._endings_due = call.crowd
+            self._endings_due = call.in_flight
 
     def ended(self, call: CallSample) -> bool:
-        """Note that a call has ended, and tell whether the round is over.
+        """Record a call's end, and return whether the round is over.
 
-        It is over when as many calls have ended as were running when its last one started. They
-        need not be its own, so a call that hangs cannot hold it up.
+        It is over when as many calls have ended as were running when its last call started. Any
+        calls count, so one that hangs cannot delay the round.
         """
         self._endings_due -= 1
         if (
-            call.verdict is LoadSignal.UNRELATED
-            and self._starts < _MAX_STARTS_PER_PLACE * self._size
+            call.signal is LoadSignal.UNRELATED
+            and self._starts < _MAX_STARTS_PER_SAMPLE * self._size
         ):
             self._calls.pop(call, None)
         return len(self._calls) == self._size and self._endings_due <= 0
 
     def read(self, now: int) -> RoundResult | None:
-        """Gives `None` if too few calls say anything about load."""
+        """Return the measurements, or `None` if too few calls say anything about load."""
         logs = [
-            cost_of(call, now)
+            log_latency_of(call, now)
             for call in self._calls
-            if call.verdict is LoadSignal.ANSWERED and not call.is_paused
+            if call.signal is LoadSignal.ANSWERED and not call.is_paused
         ]
         answers = len(logs)
-        lost = sum(call.verdict is LoadSignal.OVERLOADED for call in self._calls)
+        lost = sum(call.signal is LoadSignal.OVERLOADED for call in self._calls)
         if answers + lost < _MIN_CALLS:
             return None
-        crowd = math.exp(sum(math.log(call.crowd) for call in self._calls) / self._size)
-        saturated, share = self.held_back * 10 > self._starts, lost / (answers + lost)
+        in_flight = math.exp(sum(math.log(call.in_flight) for call in self._calls) / self._size)
+        saturated, share = self.denied * 10 > self._starts, lost / (answers + lost)
         if lost > answers:
-            return RoundResult(math.inf, 0, 0, crowd, self._used, saturated, share)
+            return RoundResult(math.inf, 0, 0, in_flight, self._used, saturated, share)
         mean = sum(logs) / answers
         spread = math.sqrt(sum((each - mean) ** 2 for each in logs) / answers + lost / answers)
-        cost = mean + math.log1p(lost / answers)
+        log_latency = mean + math.log1p(lost / answers)
         error = spread / math.sqrt(answers)
-        return RoundResult(cost, spread, error, crowd, self._used, saturated, share)
+        return RoundResult(log_latency, spread, error, in_flight, self._used, saturated, share)

@@ -16,6 +16,8 @@ _LIMIT = Integer(1, 100_000)
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AdaptiveBulkheadSettings(PolicySettings):
+    """The settings of an `AdaptiveBulkhead`. Durations are in seconds."""
+
     initial_limit: int = setting(
         20, _LIMIT, "The limit until there are measurements, within the two bounds."
     )
@@ -44,6 +46,8 @@ class AdaptiveBulkheadSettings(PolicySettings):
 
 
 class AdaptiveBulkheadKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `AdaptiveBulkhead`, for type checkers."""
+
     initial_limit: int
     min_limit: int
     max_limit: int
@@ -56,9 +60,10 @@ class AdaptiveBulkheadKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class AdaptiveBulkheadMetrics:
-    """`limit` and `available_concurrent_calls` are those for calls of normal priority.
+    """A snapshot of an `AdaptiveBulkhead`.
 
-    The latencies are in seconds, and `None` until they have been measured.
+    `limit` and `available_concurrent_calls` are those for calls of normal priority. The latencies
+    are in seconds, and `None` until they have been measured.
     """
 
     limit: int

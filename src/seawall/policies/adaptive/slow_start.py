@@ -1,7 +1,7 @@
-"""Brings the limit back quickly after an outage, as TCP's slow start does.
+"""Restores the limit quickly after an outage, as TCP's slow start does.
 
-An outage of timeouts or 503s takes the limit to its minimum, where a round of measurements lasts
-twenty times the latency. Rounds alone would go on refusing calls long after the outage had ended.
+An outage of timeouts or 503s takes the limit to its minimum. There a round lasts twenty times the
+latency, so rounds alone would keep rejecting calls long after the outage had ended.
 """
 
 # How many answers in a row start a climb. Each climb that fails doubles the number.
@@ -9,9 +9,10 @@ _MIN_STREAK, _MAX_STREAK = 3, 24
 
 
 class SlowStart:
-    """The way back to `target`, the limit from before calls were lost to overload.
+    """Raises the limit back to `target`, its value before calls were lost to overload.
 
-    While it climbs, each timely answer adds one permit, which doubles the limit once per latency.
+    While it climbs, each answer of normal latency adds one permit. That doubles the limit in the
+    time that one call takes.
     """
 
     __slots__ = ("_climbed_from", "_required", "_streak", "target")

@@ -1,4 +1,4 @@
-"""The retry budget: extra attempts as a share of the calls made."""
+"""The retry budget: limits retries and hedges to a share of all calls."""
 
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -18,6 +18,8 @@ from seawall.policies.keywords import PolicyKeywords
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RetryBudgetSettings(PolicySettings):
+    """The settings of a `RetryBudget`."""
+
     percent_of_calls: float = setting(
         20.0, Number(0, 1000), "The extra attempts that every 100 calls earn."
     )
@@ -30,6 +32,8 @@ class RetryBudgetSettings(PolicySettings):
 
 
 class RetryBudgetKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `RetryBudget`, for type checkers."""
+
     percent_of_calls: float
     min_per_second: float
     max_burst: int
@@ -37,7 +41,7 @@ class RetryBudgetKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class RetryBudgetMetrics:
-    """`available_attempts` could be spent now. The rest are totals since the budget was built."""
+    """`available_attempts` is the current balance, and the other fields are totals."""
 
     available_attempts: int
     calls: int
@@ -46,12 +50,13 @@ class RetryBudgetMetrics:
 
 
 class RetryBudget(Policy[RetryBudgetSettings]):
-    """Bounds the extra attempts of every `Retry` and `Hedge` that is given it as `budget=`.
+    """Limits the extra attempts of every `Retry` and `Hedge` that has it as `budget=`.
 
-    Calls earn attempts and retries and hedges spend them. A first attempt is never held back.
+    Each call earns a part of an attempt, and each retry or hedge spends a whole one. A first
+    attempt is never denied.
     """
 
-    __slots__ = ("_balance", "_calls", "_denied", "_permitted", "_settled_at", "_settled_calls")
+    __slots__ = ("_balance", "_calls", "_calls_at_update", "_denied", "_permitted", "_updated_at")
 
     kind = "retry_budget"
     settings_type = RetryBudgetSettings
@@ -63,7 +68,7 @@ class RetryBudget(Policy[RetryBudgetSettings]):
         self._calls = atomics.counter()
         # In hundredths of an attempt, so that whole percentages add up exactly.
         self._balance = 100.0 * self._settings.max_burst
-        self._settled_at, self._settled_calls = self.clock.now(), 0
+        self._updated_at, self._calls_at_update = self.clock.now(), 0
         self._permitted = self._denied = 0
 
     @property
@@ -84,11 +89,11 @@ class RetryBudget(Policy[RetryBudgetSettings]):
             next(self._calls)
 
     def try_spend(self, spender: str) -> bool:
-        """Take one extra attempt, if there is one."""
+        """Take one extra attempt for the policy named `spender`. Returns false if none is left."""
         with self.lock:
             now, calls = self.clock.now(), atomics.count_of(self._calls)
             self._balance = self._balance_at(now, calls)
-            self._settled_at, self._settled_calls = now, calls
+            self._updated_at, self._calls_at_update = now, calls
             if self._balance >= 100:
                 self._balance -= 100
                 self._permitted += 1
@@ -98,15 +103,15 @@ class RetryBudget(Policy[RetryBudgetSettings]):
         return False
 
     def refund(self) -> None:
-        """Give back an attempt that was taken and not made."""
+        """Return an attempt to the budget, because it was taken and then not made."""
         with self.lock:
             self._balance += 100
             self._permitted -= 1
 
     def _balance_at(self, now: int, calls: int) -> float:
         settings = self._settings
-        by_calls = (calls - self._settled_calls) * settings.percent_of_calls
-        by_time = (now - self._settled_at) * settings.min_per_second * 100 / SECOND
+        by_calls = (calls - self._calls_at_update) * settings.percent_of_calls
+        by_time = (now - self._updated_at) * settings.min_per_second * 100 / SECOND
         return min(self._balance + max(by_calls, by_time), 100.0 * settings.max_burst)
 
     def check_function(self, fn: Fn, shape: Shape) -> NoReturn:
@@ -119,10 +124,11 @@ class RetryBudget(Policy[RetryBudgetSettings]):
 
 
 class CreditScope:
-    """A block in which retries and hedges do not credit `budget` for a call again.
+    """A block in which retries and hedges do not count a call toward `budget` again.
 
-    A retry around a hedge would otherwise earn twice for each call, and once more for each retry.
-    A task that starts inside the block inherits it and may outlive it, so leaving switches it off.
+    A retry around a hedge would otherwise earn twice for each call, and once more for each retry. A
+    task that starts inside the block inherits the scope and may outlive it, so leaving the block
+    disables the scope.
     """
 
     __slots__ = ("budget",)

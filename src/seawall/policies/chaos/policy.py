@@ -1,4 +1,4 @@
-"""Chaos: errors and latency on purpose, to see that the other policies hold."""
+"""Chaos: injects errors and latency, to test the other policies."""
 
 import os
 from collections.abc import Callable
@@ -19,21 +19,23 @@ from seawall.core.waits import Sleep, Steps
 from seawall.policies.chaos.events import ChaosErrorInjected, ChaosLatencyInjected
 from seawall.policies.keywords import PolicyKeywords
 
-_SWITCH = "SEAWALL_CHAOS_ENABLED"
-_ON = ("", "true", "yes", "on", "1")
+_ENABLED_VARIABLE = "SEAWALL_CHAOS_ENABLED"
+_TRUE_VALUES = ("", "true", "yes", "on", "1")
 
 
 def _is_switched_off() -> bool:
-    """A value that cannot be read counts as off, which is the harmless mistake."""
-    return os.environ.get(_SWITCH, "").strip().lower() not in _ON
+    """Whether the environment disables chaos. An unknown value does, because that is safer."""
+    return os.environ.get(_ENABLED_VARIABLE, "").strip().lower() not in _TRUE_VALUES
 
 
 class InjectedFault(SeawallError, ConnectionError):
-    """What `Chaos` raises in place of a call, unless it is given errors of its own."""
+    """The transient error that `Chaos` raises by default, in place of making a call."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ChaosSettings(PolicySettings):
+    """The settings of a `Chaos`. Durations are in seconds."""
+
     enabled: bool = setting(False, Boolean(), "Nothing is injected until this is true.")
     error_rate: float = setting(
         0.0, Number(0, 100), "The percentage of calls that raise instead of running."
@@ -61,6 +63,8 @@ class ChaosSettings(PolicySettings):
 
 
 class ChaosKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `Chaos`, for type checkers."""
+
     enabled: bool
     error_rate: float
     exceptions: ExceptionList
@@ -81,8 +85,8 @@ class ChaosMetrics:
 class Chaos(Policy[ChaosSettings], Gate):
     """Delays some calls and fails others before they run, once `enabled` is true.
 
-    Put it innermost, so that the other policies take its faults for the dependency's.
-    `SEAWALL_CHAOS_ENABLED=false` in the environment turns off every chaos, whatever its settings.
+    Put it innermost, so that the other policies treat its faults as the dependency's.
+    `SEAWALL_CHAOS_ENABLED=false` in the environment disables every `Chaos`, whatever its settings.
     """
 
     __slots__ = ("_delays", "_errors", "switched_off")
@@ -122,7 +126,7 @@ class Chaos(Policy[ChaosSettings], Gate):
         if random() * 100 < settings.latency_rate:
             next(self._delays)
             self.emit(ChaosLatencyInjected, settings.latency)
-            # Not cut short at the deadline: a slow dependency would not know of it either.
+            # The sleep ignores the deadline, as a slow dependency would.
             yield Sleep(self.clock, nanos(settings.latency))
         if random() * 100 < settings.error_rate:
             raise self._fault(settings)

@@ -11,14 +11,14 @@ from seawall.core.shapes import Args, Fn, Kwargs
 from seawall.core.unfinished import UnfinishedResult
 from seawall.policies.arguments import has_exclusive_argument
 from seawall.policies.budget.policy import RetryBudget
-from seawall.policies.hedge.delay import BATCH, LatencyTracker
+from seawall.policies.hedge.delay import BATCH_SIZE, LatencyTracker
 from seawall.policies.hedge.events import HedgeStarted, HedgeSuppressed, HedgeWon
 from seawall.policies.hedge.settings import HedgeKeywords, HedgeMetrics, HedgeSettings
 from seawall.policies.responses import close_response
 
 Call: TypeAlias = tuple[Fn, Args, Kwargs]
 
-_BURST = 10
+_MAX_BURST = 10
 _LOG_THROTTLE = Throttle(per_minute=5)
 
 
@@ -27,9 +27,9 @@ class HedgeBase(Policy[HedgeSettings]):
 
     __slots__ = (
         "_abandoned",
-        "_allowance",
         "_delay",
         "_latencies",
+        "_own_budget",
         "_suppressed",
         "_won",
     )
@@ -39,7 +39,7 @@ class HedgeBase(Policy[HedgeSettings]):
     ) -> None:
         super().__init__(name, clock, settings)
         # In a slowdown every call is late, and hedging them all would double the load.
-        self._allowance = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_BURST)
+        self._own_budget = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_MAX_BURST)
         self._latencies = LatencyTracker()
         self._won, self._suppressed = atomics.counter(), atomics.counter()
         self._abandoned: set[Any] = set()
@@ -47,8 +47,8 @@ class HedgeBase(Policy[HedgeSettings]):
 
     @property
     def metrics(self) -> HedgeMetrics:
-        """Calls and hedges so far, and the delay in force."""
-        spent, delay = self._allowance.metrics, self._delay
+        """The number of calls and hedges so far, and the current delay."""
+        spent, delay = self._own_budget.metrics, self._delay
         return HedgeMetrics(
             calls=spent.calls,
             started_hedges=spent.permitted_attempts,
@@ -58,25 +58,25 @@ class HedgeBase(Policy[HedgeSettings]):
             delay=None if delay is None else delay / SECOND,
         )
 
-    def _begin(self) -> int | None:
-        """Count a call, and give the wait before its first hedge, if it may have one."""
+    def start_call(self) -> int | None:
+        """Count a call. Returns the nanoseconds until its first hedge, or `None` for no hedge."""
         settings = self._settings
-        self._allowance.record_call()
+        self._own_budget.record_call()
         if settings.budget is not None:
             settings.budget.record_call()
         return self._delay if settings.max_hedges else None
 
-    def _permit(self, number: int, started: int, call: Call) -> bool:
-        """Decide whether hedge `number` of a call starts."""
+    def try_start_hedge(self, number: int, started: int, call: Call) -> bool:
+        """Return whether hedge `number` of a call may start, and charge the budgets if so."""
         settings = self._settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             limit = "max_abandoned_calls"
         elif has_exclusive_argument(*call):
             limit = "arguments"
-        elif not self._allowance.try_spend(self.name):
+        elif not self._own_budget.try_spend(self.name):
             limit = "percent_of_calls"
         elif settings.budget is not None and not settings.budget.try_spend(self.name):
-            self._allowance.refund()
+            self._own_budget.refund()
             limit = "budget"
         else:
             self.emit(HedgeStarted, number, (self.clock.now() - started) / SECOND)
@@ -85,17 +85,17 @@ class HedgeBase(Policy[HedgeSettings]):
         self.emit(HedgeSuppressed, limit)
         return False
 
-    def _answered(self, number: int, started: int, *, overtook: bool) -> None:
-        """Attempt `number` has answered. If it `overtook` the first, that one still runs."""
-        took = self.clock.now() - started
+    def record_winner(self, number: int, started: int, *, overtook: bool) -> None:
+        """Record that attempt `number` won. `overtook` means that the first one still runs."""
+        elapsed = self.clock.now() - started
         with self.lock:
             if overtook or not number:
-                self._latencies.add(None if overtook else took)
-                if self._latencies.count % BATCH == 0:
+                self._latencies.add(None if overtook else elapsed)
+                if self._latencies.count % BATCH_SIZE == 0:
                     self._choose_delay()
         if number:
             next(self._won)
-            self.emit(HedgeWon, number, took / SECOND)
+            self.emit(HedgeWon, number, elapsed / SECOND)
 
     def _choose_delay(self) -> None:
         settings = self._settings
@@ -104,11 +104,11 @@ class HedgeBase(Policy[HedgeSettings]):
         else:
             self._delay = self._latencies.delay_at(settings.delay_percentile)
 
-    def _abandon(self, attempt: Any) -> None:
-        """Dispose of the outcome of an attempt that lost, once it has ended."""
+    def discard_attempt(self, attempt: Any) -> None:
+        """Release the outcome of an attempt that lost, once it has ended."""
         abandoned, discard = self._abandoned, self._settings.discard_result
 
-        def ended(attempt: Any) -> None:
+        def on_done(attempt: Any) -> None:
             try:
                 if attempt.cancelled():
                     return
@@ -127,13 +127,13 @@ class HedgeBase(Policy[HedgeSettings]):
                 abandoned.discard(attempt)
 
         if attempt.done():
-            ended(attempt)
+            on_done(attempt)
         else:
             abandoned.add(attempt)
-            attempt.add_done_callback(ended)
+            attempt.add_done_callback(on_done)
 
     def on_settings_changed(self, before: HedgeSettings) -> None:
-        self._allowance.update(percent_of_calls=self._settings.percent_of_calls)
+        self._own_budget.update(percent_of_calls=self._settings.percent_of_calls)
         self._choose_delay()
 
     def after_fork(self) -> None:
@@ -142,6 +142,6 @@ class HedgeBase(Policy[HedgeSettings]):
 
 
 def _close_if_response(result: Any) -> None:
-    """A response whose body has not been read keeps a connection of its client's pool."""
+    """Close a response, which would otherwise keep a connection of its client's pool."""
     if classify.response_status(result) is not None:
         close_response(0, result)

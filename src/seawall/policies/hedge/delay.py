@@ -3,22 +3,23 @@
 import math
 from collections import deque
 
-_REMEMBERED, BATCH = 1000, 25
-# The bound on the delay starts from a percentile this much lower, and leaves this much margin.
+_MAX_SAMPLES, BATCH_SIZE = 1000, 25
+# The cap on the delay is computed from a percentile this much lower, times this margin.
 _STEP, _MARGIN = 5, 1.5
 
 
 class LatencyTracker:
     """The latencies of recent first attempts. Its owner holds a lock around every method.
 
-    The time until a hedge wins includes the delay, so a delay learned from it would grow on itself.
-    A first attempt that lost is only known to be slow, and ranks above all the others.
+    The latency of a winning hedge includes the delay, so learning from it would make the delay grow
+    without end. A first attempt that lost has no known latency, and ranks as slower than all the
+    others.
     """
 
     __slots__ = ("_recent", "count")
 
     def __init__(self) -> None:
-        self._recent: deque[int | None] = deque(maxlen=_REMEMBERED)
+        self._recent: deque[int | None] = deque(maxlen=_MAX_SAMPLES)
         self.count = 0
 
     def add(self, latency: int | None) -> None:
@@ -27,14 +28,14 @@ class LatencyTracker:
         self.count += 1
 
     def delay_at(self, percentile: float) -> int | None:
-        """The latency at `percentile`, or `None` if too few are known.
+        """Return the latency at `percentile`, or `None` if there are too few samples.
 
-        With one slow replica in fourteen, the 95th percentile is the slow replica's own latency,
-        and a hedge at that time saves nothing. So the delay is bounded by what the lower
-        percentiles predict, which changes nothing for a tail without such a jump.
+        The result is capped at what the lower percentiles predict. For example, if one replica in
+        fourteen is slow, the 95th percentile is that replica's own latency, and a hedge so late
+        saves nothing. The cap has no effect on latencies without such a jump.
         """
         known = sorted(each for each in self._recent if each is not None)
-        if len(self._recent) < BATCH or not known:
+        if len(self._recent) < BATCH_SIZE or not known:
             return None
         step = min(100 - percentile, _STEP)
         lower, lowest = (

@@ -1,4 +1,4 @@
-"""The hedge: a second attempt beside a slow first one."""
+"""The hedge: starts a second attempt while a slow first one is still running."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,9 +16,9 @@ from seawall.policies.repeatable import repeatable
 
 
 class Hedge(HedgeBase):
-    """Starts a call again while it is still running, if it is slow, and takes the first answer.
+    """Starts another attempt when a call is slow, and returns the first result.
 
-    Use it only for calls that are safe to make twice. A losing coroutine is cancelled. A plain
+    Use it only for calls that are safe to make twice. A coroutine that loses is cancelled. A plain
     function runs on another thread, and one that loses runs to its end.
     """
 
@@ -41,16 +41,16 @@ class Hedge(HedgeBase):
             return self._async_link(inner)
 
         def launch(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            job = OffloadedCall(partial(inner, fn, args, kwargs))
-            THREAD_CACHE.start(job)
-            return job.future
+            call = OffloadedCall(partial(inner, fn, args, kwargs))
+            THREAD_CACHE.start(call)
+            return call.future
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             self.check_function(fn, shape)
             if not repeatable(fn).may_overlap():
                 return inner(fn, args, kwargs)
             race = Race(self, launch, (fn, args, kwargs), can_cancel=False)
-            return outcome_of(block(race.run(self._begin())))
+            return outcome_of(block(race.run(self.start_call())))
 
         return link
 
@@ -62,6 +62,6 @@ class Hedge(HedgeBase):
             if not repeatable(fn).may_overlap():
                 return await inner(fn, args, kwargs)
             race = Race(self, launch, (fn, args, kwargs), can_cancel=True)
-            return outcome_of(await wait(race.run(self._begin())))
+            return outcome_of(await wait(race.run(self.start_call())))
 
         return link

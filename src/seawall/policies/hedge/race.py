@@ -1,4 +1,4 @@
-"""The attempts of one hedged call: when to start another, and whose outcome is the answer."""
+"""Runs the attempts of one hedged call, and chooses the outcome that the caller gets."""
 
 from contextlib import suppress
 from typing import Any
@@ -29,19 +29,20 @@ class _NextTurn:
 
 
 class Race:
-    """`launch(*call)` starts an attempt and returns its future or task.
+    """The attempts of one hedged call. `launch(*call)` starts one, and returns its future or task.
 
-    Only the caller's thread or task reads and decides. An attempt that ends just wakes it.
+    Only the caller's thread or task reads and changes this object, so it needs no lock. An attempt
+    that ends only sets a signal.
     """
 
     __slots__ = (
+        "_attempt_ended",
         "_attempts",
         "_call",
         "_can_cancel",
         "_has_cancelled",
         "_hedge",
         "_launch",
-        "_news",
         "_running",
         "_settings",
         "_started",
@@ -54,11 +55,11 @@ class Race:
         self._started = hedge.clock.now()
         self._attempts: list[Any] = []
         self._running: list[Any] = []
-        self._news = Signal()
+        self._attempt_ended = Signal()
         self._has_cancelled = False
 
     def run(self, delay: int | None) -> Steps[Any]:
-        """Give the finished attempt whose outcome the caller gets."""
+        """Return the finished attempt that wins. `delay` is the nanoseconds between attempts."""
         chosen = interruption = None
         try:
             with CreditScope(self._settings.budget):
@@ -69,20 +70,20 @@ class Race:
             chosen = winner
         except BaseException as error:
             interruption = error
-            # Policies inside must see the cancellation while the deadline that caused it stands.
+            # Inner policies must see the cancellation while its deadline is still active.
             if self._can_cancel and not isinstance(error, GeneratorExit):
-                yield from self._unwind()
+                yield from self._cancel_and_wait()
             raise
         finally:
             self._cancel_running()
             for attempt in self._attempts:
                 if attempt is not chosen:
-                    self._hedge._abandon(attempt)
+                    self._hedge.discard_attempt(attempt)
                 # The garbage collector closes a coroutine in the context of some unrelated call.
                 if not isinstance(interruption, GeneratorExit):
                     abandoned.abandon(attempt, interruption, may_overlap=True)
             interruption = None
-            # Each attempt's callback holds this object: do not close the cycle.
+            # Each attempt's callback refers to this object, so break the reference cycle.
             self._attempts, self._running = [], []
         return chosen
 
@@ -91,19 +92,21 @@ class Race:
         self._start()
         due = None if delay is None else self._started + delay
         while True:
-            # Made before looking, so that an attempt that ends in between is not missed.
-            self._news = Signal()
+            # Created before the check, so that an attempt that ends in between is not missed.
+            self._attempt_ended = Signal()
             for attempt in [each for each in self._running if each.done()]:
                 self._running.remove(attempt)
                 if self._is_final(attempt):
                     return attempt
             if not self._running:
-                # A refusal says that the call never ran, which is untrue if another attempt did.
-                ran = (each for each in self._attempts if not _was_refused(each))
+                # A rejection says that the call never ran, which is false if another attempt did.
+                ran = (each for each in self._attempts if not _was_rejected(each))
                 return next(ran, self._attempts[0])
-            if not (yield Park(clock, self._news, due)):
+            if not (yield Park(clock, self._attempt_ended, due)):
                 number, due = len(self._attempts), None
-                if self._is_wanted() and hedge._permit(number, self._started, self._call):
+                if self._should_hedge() and hedge.try_start_hedge(
+                    number, self._started, self._call
+                ):
                     # The process may be out of threads, and the first attempt may still answer.
                     with suppress(RuntimeError):
                         self._start()
@@ -114,10 +117,10 @@ class Race:
         attempt = self._launch(*self._call)
         self._attempts.append(attempt)
         self._running.append(attempt)
-        attempt.add_done_callback(lambda _: self._news.set())
+        attempt.add_done_callback(lambda _: self._attempt_ended.set())
 
-    def _is_wanted(self) -> bool:
-        """Hedges are for slowness. What follows a failure is for a retry to say, with its waits."""
+    def _should_hedge(self) -> bool:
+        """Whether time is left and no attempt has failed. A failure is for a retry to handle."""
         limit = deadline.current()
         in_time = limit is None or limit.left() > 0
         return in_time and not any(attempt.done() for attempt in self._attempts)
@@ -135,11 +138,11 @@ class Race:
         elif isinstance(error, Exception) and not classify.is_definite(error):
             return classify.forbids_retry(error)
         number, first = self._attempts.index(attempt), self._attempts[0]
-        self._hedge._answered(number, self._started, overtook=not first.done())
+        self._hedge.record_winner(number, self._started, overtook=not first.done())
         return True
 
     def _report_doubt(self, winner: Any) -> None:
-        """The winner's outcome may say that nothing happened, but it cannot speak for the rest."""
+        """If a loser may have taken effect, record that. The winner's error may say otherwise."""
         if any(each is not winner and _may_have_taken_effect(each) for each in self._attempts):
             note_possible_effect()
             if isinstance(error := _error_of(winner), Exception):
@@ -153,27 +156,27 @@ class Race:
                 cancellation.cancel(attempt)
 
     def _stop_losers(self) -> Steps[None]:
-        """Let the losers end if they can at once, so the next call finds their permits free."""
+        """Cancel the losers, and yield briefly so that they release their permits."""
         self._cancel_running()
         for _ in range(_TURNS_TO_STOP):
             if all(attempt.done() for attempt in self._running):
                 return
             yield _NextTurn()
 
-    def _unwind(self) -> Steps[None]:
+    def _cancel_and_wait(self) -> Steps[None]:
         self._cancel_running()
         while True:
-            self._news = Signal()
+            self._attempt_ended = Signal()
             if all(attempt.done() for attempt in self._running):
                 return
-            yield Park(self._hedge.clock, self._news)
+            yield Park(self._hedge.clock, self._attempt_ended)
 
 
 def _error_of(attempt: Any) -> BaseException | None:
     return attempt.exception() if attempt.done() and not attempt.cancelled() else None
 
 
-def _was_refused(attempt: Any) -> bool:
+def _was_rejected(attempt: Any) -> bool:
     return (error := _error_of(attempt)) is not None and classify.is_refusal(error)
 
 

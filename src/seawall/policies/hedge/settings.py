@@ -13,6 +13,8 @@ from seawall.policies.keywords import PolicyKeywords
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HedgeSettings(PolicySettings):
+    """The settings of a `Hedge`. Durations are in seconds."""
+
     delay: float | None = setting(
         None, Duration(), "The wait before each hedge. Unset: it follows `delay_percentile`."
     )
@@ -45,6 +47,8 @@ class HedgeSettings(PolicySettings):
 
 
 class HedgeKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `Hedge`, for type checkers."""
+
     delay: DurationLike | None
     delay_percentile: float
     max_hedges: int
@@ -57,9 +61,9 @@ class HedgeKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class HedgeMetrics:
-    """Totals since the hedge was built, the losers that still run, and the `delay` in force.
+    """Totals since the hedge was created. `abandoned_calls` lost and are still running.
 
-    `delay` is in seconds, and `None` until enough calls have been timed.
+    `delay` is the current delay in seconds, or `None` until enough calls have been timed.
     """
 
     calls: int

@@ -1,8 +1,8 @@
-"""Turns a call into the key under which `LastGood` keeps its result.
+"""Builds the key under which `LastGood` stores the result of a call.
 
-Two calls with one key get each other's results. So a key is made only of values that can be
-compared in full: an object that is compared by identity may have been given another user's account
-since the last call.
+Two calls with the same key get each other's results. So a key contains only values that can be
+compared completely. An object that is compared by identity is not allowed: since the last call, it
+may have been changed to hold another user's account.
 """
 
 import inspect
@@ -24,10 +24,11 @@ _BY_REPR = (Decimal, date, time)
 
 
 class OpaqueValue(Exception):
-    """A key would contain something that cannot be compared. The argument says what."""
+    """A value cannot be part of a key. The exception's argument describes the value."""
 
 
 def key_from_arguments(fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
+    """Return the key for `key="arguments"`. Raises `OpaqueValue` unless all values are plain."""
     while isinstance(fn, partial):
         args, kwargs = (*fn.args, *args), {**fn.keywords, **kwargs}
         fn = fn.func
@@ -37,7 +38,10 @@ def key_from_arguments(fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
 
 
 def key_from_value(fn: Fn, value: object) -> Hashable:
-    """The user chose `value`, so it may also hold objects that define `==` and `hash`."""
+    """Return the key for the `value` that the user's key function returned.
+
+    The user chose it, so it may also hold objects that define `==` and `hash`.
+    """
     # An object with `__call__` need not be hashable. Its bound method is, and keeps it alive.
     fn = fn if isinstance(fn, Hashable) else fn.__call__
     return fn, _snapshot(value, trust_equality=True)
@@ -56,34 +60,34 @@ def has_self(fn: Fn) -> bool:
 
 
 def _snapshot(value: Any, trust_equality: bool) -> Hashable:
-    """A hashable copy of `value`. It has the types too, because `1 == 1.0 == True`."""
-    kind: Any = type(value)
-    if issubclass(kind, _BY_REPR):
-        return kind, repr(value)
-    if issubclass(kind, _SCALARS) and (issubclass(kind, Enum) or not _attributes(value)):
-        return kind, value
-    if kind is set or kind is frozenset:
-        return kind, frozenset(_snapshot(each, trust_equality) for each in value)
-    if hasattr(kind, "_get_current_object"):  # Flask's `current_user` is one object for everybody.
+    """Return a hashable copy of `value`. It includes the types, because `1 == 1.0 == True`."""
+    cls: Any = type(value)
+    if issubclass(cls, _BY_REPR):
+        return cls, repr(value)
+    if issubclass(cls, _SCALARS) and (issubclass(cls, Enum) or not _attributes(value)):
+        return cls, value
+    if cls is set or cls is frozenset:
+        return cls, frozenset(_snapshot(each, trust_equality) for each in value)
+    if hasattr(cls, "_get_current_object"):  # Flask's `current_user` is one object for everybody.
         return _snapshot(value._get_current_object(), trust_equality)
     if (parts := _parts(value)) is not None:
-        return kind, tuple(_snapshot(each, trust_equality) for each in parts)
-    if trust_equality and kind.__eq__ is not object.__eq__ and kind.__hash__ is not None:
-        return kind, value
-    raise OpaqueValue(f"a {kind.__qualname__}")
+        return cls, tuple(_snapshot(each, trust_equality) for each in parts)
+    if trust_equality and cls.__eq__ is not object.__eq__ and cls.__hash__ is not None:
+        return cls, value
+    raise OpaqueValue(f"a {cls.__qualname__}")
 
 
 def _parts(value: Any) -> Iterable[Any] | None:
-    """All that a container or a record holds, or `None` if `value` is neither."""
-    kind = type(value)
-    if issubclass(kind, list | tuple):
+    """Return the contents of a container or a record, or `None` if `value` is neither."""
+    cls = type(value)
+    if issubclass(cls, list | tuple):
         return (*value, *_attributes(value).items())
-    if issubclass(kind, dict):
+    if issubclass(cls, dict):
         return (*dict.items(value), *_attributes(value).items())
-    if hasattr(kind, "__pydantic_fields__"):
+    if hasattr(cls, "__pydantic_fields__"):
         return tuple(value.__getstate__().values())
-    if is_dataclass(kind):
-        declared = {each.name: getattr(value, each.name, None) for each in fields(kind)}
+    if is_dataclass(cls):
+        declared = {each.name: getattr(value, each.name, None) for each in fields(cls)}
         return {**declared, **_attributes(value)}.items()
     return None
 

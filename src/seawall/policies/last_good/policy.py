@@ -1,4 +1,4 @@
-"""The `LastGood` policy."""
+"""`LastGood`: returns an earlier result when a call fails."""
 
 import copy
 from collections import OrderedDict
@@ -26,16 +26,17 @@ class _CachedResult(NamedTuple):
 
 
 _NO_KEY = object()
-_REFUSAL = ExceptionMatcher("a refusal", classify.is_refusal)
+_REJECTION = ExceptionMatcher("a refusal", classify.is_refusal)
 # `call_async` wraps a function that only returns an awaitable, anew for each call.
 _ADAPTER_CODE = awaiting_adapter(print).__code__
 
 
 class LastGood(Policy[LastGoodSettings]):
-    """Answers a failed call with the last result of the same function for the same `key`.
+    """When a call fails, returns the last result of the same function for the same `key`.
 
-    It answers transient errors and refusals. Any other error passes, and drops the kept result.
-    It is not a cache: every call is made. With no result younger than `max_age`, the error passes.
+    It does so for transient errors and rejections. Any other error is raised, and drops the stored
+    result. If no result is younger than `max_age`, the error is raised too. This is not a cache:
+    every call is made.
     """
 
     __slots__ = ("_dropped_at", "_entries", "_missed", "_served", "_unkept")
@@ -48,14 +49,14 @@ class LastGood(Policy[LastGoodSettings]):
     ) -> None:
         super().__init__(name, clock, settings)
         self._entries: OrderedDict[Hashable, _CachedResult] = OrderedDict()
-        # When each key's result was dropped, so that a slower, older call cannot bring one back.
-        # Kept apart from the results, which a flood of 404s would otherwise push out.
+        # When each key's result was dropped, so that a slower, older call cannot store one again.
+        # This is separate from the results, so that a flood of 404s cannot evict them.
         self._dropped_at: OrderedDict[Hashable, int] = OrderedDict()
         self._served = self._missed = self._unkept = 0
 
     @property
     def metrics(self) -> LastGoodMetrics:
-        """The results that are kept, and the failures that found one or did not."""
+        """The number of stored results, and of failed calls that found one or did not."""
         with self.lock:
             self._trim()
             return LastGoodMetrics(len(self._entries), self._served, self._missed, self._unkept)
@@ -68,7 +69,7 @@ class LastGood(Policy[LastGoodSettings]):
     def check_function(self, fn: Fn, shape: Shape) -> None:
         self._check_shape(fn, shape)
         if self._settings.key == "arguments" and keys.has_self(fn):
-            raise self._no_key(fn, "self")
+            raise self._key_error(fn, "self")
 
     def _check_shape(self, fn: Fn, shape: Shape) -> None:
         if shape not in (Shape.PLAIN, Shape.COROUTINE):
@@ -104,20 +105,20 @@ class LastGood(Policy[LastGoodSettings]):
         return async_link if shape is Shape.COROUTINE else link
 
     def _key_of(self, fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
-        """Taken before the call, which may change its arguments."""
+        """Return the call's key. This runs before the call, which may change its arguments."""
         if getattr(fn, "__code__", None) is _ADAPTER_CODE:
             fn = fn.__wrapped__  # type: ignore[attr-defined]
-        if isinstance(fn, Repeatable):  # It stands for one call, which no other will match.
+        if isinstance(fn, Repeatable):  # It represents one call, which no other will match.
             return _NO_KEY
-        choose = self._settings.key
+        key_function = self._settings.key
         try:
-            if isinstance(choose, str):
+            if isinstance(key_function, str):
                 return keys.key_from_arguments(fn, args, kwargs)
-            return keys.key_from_value(fn, choose(args, kwargs))
+            return keys.key_from_value(fn, key_function(args, kwargs))
         except keys.OpaqueValue as opaque:
-            raise self._no_key(fn, str(opaque)) from None
+            raise self._key_error(fn, str(opaque)) from None
 
-    def _no_key(self, fn: Fn, what: str) -> TypeError:
+    def _key_error(self, fn: Fn, what: str) -> TypeError:
         return TypeError(
             f"{self.title} cannot make a key from {what} for {name_of(fn)}, because it could "
             "stand for another user in the next call. Give key= a function of (args, kwargs) that "
@@ -132,7 +133,7 @@ class LastGood(Policy[LastGoodSettings]):
         else:
             has_failed = classify.is_transient_status(status)
         if has_failed:
-            entry = self._stand_in(key, None)
+            entry = self._serve(key, None)
             return result if entry is None else entry.result
         if status is not None and status >= 400 and settings.result_predicate is None:
             self._drop(key, self.clock.now())
@@ -151,19 +152,21 @@ class LastGood(Policy[LastGoodSettings]):
 
     def _after_error(self, key: Hashable, started: int, error: Exception) -> _CachedResult | None:
         settings = self._settings
-        served = (_REFUSAL, *(settings.serve_on_exceptions or (TRANSIENT,)))
-        # One leaf of a group is enough to withhold the result: it may say that access has ended.
+        served = (_REJECTION, *(settings.serve_on_exceptions or (TRANSIENT,)))
+        # One other error in a group is enough to serve nothing: it may say that access has ended.
         if (
             matches_all(error, served)
             and not matches(error, settings.ignore_exceptions)
             and not classify.forbids_retry(error)
         ):
-            return self._stand_in(key, error)
-        # As of now, since the answer may be newer than a call that started after this one.
+            return self._serve(key, error)
+        # Use the current time: this error may be newer than the result of a call that started
+        # later.
         self._drop(key, self.clock.now())
         return None
 
-    def _stand_in(self, key: Hashable, error: Exception | None) -> _CachedResult | None:
+    def _serve(self, key: Hashable, error: Exception | None) -> _CachedResult | None:
+        """Return a copy of the stored result, if it is young enough, and count a hit or a miss."""
         with self.lock:
             entry, now = self._entries.get(key), self.clock.now()
             if entry is not None and now - entry.as_of > nanos(self._settings.max_age):
@@ -212,7 +215,8 @@ class LastGood(Policy[LastGoodSettings]):
             log.warning("%s cannot keep a result: %s", self.title, reason)
 
     def on_settings_changed(self, before: LastGoodSettings) -> None:
-        # What was kept under other rules could answer the wrong call, or be shared with a caller.
+        # A result stored under the old settings could match the wrong call, or be shared with a
+        # caller.
         settings = self._settings
         if (before.key, before.copy_results) != (settings.key, settings.copy_results):
             self._entries.clear()

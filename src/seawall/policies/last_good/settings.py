@@ -23,6 +23,8 @@ Key: TypeAlias = Callable[[Args, Kwargs], object] | Literal["arguments"]
 
 
 class _Key(Function):
+    """Validates `key`, which is "arguments" or a function."""
+
     #: A configuration file gives these as they are, and not through `names=`.
     words = ("arguments",)
 
@@ -36,6 +38,8 @@ class _Key(Function):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class LastGoodSettings(PolicySettings):
+    """The settings of a `LastGood`. Durations are in seconds."""
+
     key: Key = setting(
         REQUIRED, _Key("args", "kwargs"), "Calls with the same key may get each other's result."
     )
@@ -58,6 +62,8 @@ class LastGoodSettings(PolicySettings):
 
 
 class LastGoodKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `LastGood`, for type checkers."""
+
     key: Required[Key]
     max_age: DurationLike
     max_entries: int
@@ -69,7 +75,11 @@ class LastGoodKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class LastGoodMetrics:
-    """The results that are kept now, and totals. `unkept_results` could not be copied."""
+    """`entries` is the number of stored results, and the other fields are totals.
+
+    `unkept_results` counts the results that could not be stored, such as those that cannot be
+    copied.
+    """
 
     entries: int
     served_calls: int

@@ -1,1 +1,1 @@
-"""Retry."""
+"""The retry. `policy` runs the attempts, and `state` decides after each whether another follows."""

@@ -11,53 +11,61 @@ from seawall.policies.retry.state import RetryState
 
 
 class Attempt(Block):
-    """One attempt of a retried block. `number` counts from 1."""
+    """One attempt of a retried block, used as `with attempt:`. `number` counts from 1."""
 
-    __slots__ = ("_again", "_credited", "_ended", "_repeatable", "_result", "_series", "number")
+    __slots__ = (
+        "_credit_scope",
+        "_repeatable",
+        "_result",
+        "_state",
+        "has_ended",
+        "number",
+        "should_retry",
+    )
 
-    def __init__(self, series: RetryState) -> None:
-        self.number = series.failures + 1
-        self._series = series
-        self._credited = CreditScope(series.budget)
+    def __init__(self, state: RetryState) -> None:
+        self.number = state.failures + 1
+        self._state = state
+        self._credit_scope = CreditScope(state.budget)
         self._result: Any = NO_RESULT
         self._repeatable = True
-        self._ended = False
-        self._again = False
+        self.has_ended = False
+        self.should_retry = False
 
     def set_result(self, result: Any) -> None:
-        """Give the retry's result predicate something to judge when the block ends."""
+        """Set the result that the retry's `result_predicate` checks when the block ends."""
         self._result = result
 
     def on_first_item(self) -> None:
         self._repeatable = False
 
     def on_enter(self) -> Steps[None]:
-        if self._ended:
+        if self.has_ended:
             raise RuntimeError("an attempt serves one `with` block")
-        self._credited.__enter__()
-        self._series.start_attempt()
+        self._credit_scope.__enter__()
+        self._state.start_attempt()
         return ready(None)
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
-        self._ended = True
-        self._credited.__exit__()
-        series = self._series
+        self.has_ended = True
+        self._credit_scope.__exit__()
+        state = self._state
         if error is None:
-            self._again = series.after_result(self._result)
+            self.should_retry = state.after_result(self._result)
         elif isinstance(error, Exception):
-            self._again = series.after_error(error, repeatable=self._repeatable)
+            self.should_retry = state.after_error(error, repeatable=self._repeatable)
         else:
-            series.interrupt(error)
-        if series.has_replacement:
-            series.conclude()
-        return ready(self._again)
+            state.interrupt(error)
+        if state.has_replacement:
+            state.final_outcome()
+        return ready(self.should_retry)
 
 
 class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
-    """Hands out attempts, and waits between them, outside the block and all that it opened."""
+    """The iterator of a retried block. It waits between attempts, outside the `with` block."""
 
-    def __init__(self, series: RetryState) -> None:
-        self._series = series
+    def __init__(self, state: RetryState) -> None:
+        self._state = state
         self._last: Attempt | None = None
 
     def __next__(self) -> Attempt:
@@ -74,28 +82,28 @@ class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
 
     def _advance(self) -> Steps[Attempt | None]:
         if self._last is not None:
-            if not self._last._ended:
+            if not self._last.has_ended:
                 raise RuntimeError("put the work of each attempt inside `with attempt:`")
-            if not self._last._again:
+            if not self._last.should_retry:
                 return None
-            if not (yield from self._series.wait()):
-                self._last._again = False
-                self._series.conclude()
+            if not (yield from self._state.wait()):
+                self._last.should_retry = False
+                self._state.final_outcome()
                 return None
-        self._last = Attempt(self._series)
+        self._last = Attempt(self._state)
         return self._last
 
 
 class StreamAttempt(Attempt):
-    """An attempt at a generator. Its tries come from a plain iterator, so it waits on entry."""
+    """An attempt at a generator. It waits on entry, because a plain iterator yields it."""
 
     __slots__ = ("_waits",)
 
-    def __init__(self, series: RetryState, *, waits: bool) -> None:
-        super().__init__(series)
+    def __init__(self, state: RetryState, *, waits: bool) -> None:
+        super().__init__(state)
         self._waits = waits
 
     def on_enter(self) -> Steps[None]:
-        if self._waits and not (yield from self._series.wait()):
-            self._series.conclude()
-        self._series.start_attempt()
+        if self._waits and not (yield from self._state.wait()):
+            self._state.final_outcome()
+        self._state.start_attempt()

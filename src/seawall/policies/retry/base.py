@@ -12,10 +12,10 @@ class RetryBase(Policy[RetrySettings]):
     """The counters and the fast path of a `Retry`. Each call's `RetryState` updates them."""
 
     __slots__ = (
-        "_failed_at_once",
-        "_failed_later",
-        "_succeeded_at_once",
-        "_succeeded_later",
+        "_failures_with_retry",
+        "_failures_without_retry",
+        "_successes_with_retry",
+        "_successes_without_retry",
         "_takes_streams",
         "success_counter",
     )
@@ -24,22 +24,22 @@ class RetryBase(Policy[RetrySettings]):
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[RetryKeywords]
     ) -> None:
         super().__init__(name, clock, settings)
-        self._succeeded_at_once = atomics.fast_counter()
-        self._succeeded_later = atomics.counter()
-        self._failed_at_once = atomics.counter()
-        self._failed_later = atomics.counter()
+        self._successes_without_retry = atomics.fast_counter()
+        self._successes_with_retry = atomics.counter()
+        self._failures_without_retry = atomics.counter()
+        self._failures_with_retry = atomics.counter()
         # Whether calls have files or iterators as arguments. The first call shows it.
         self._takes_streams: bool | None = None
         self.refresh_fast_path()
 
     @property
     def metrics(self) -> RetryMetrics:
-        """Calls so far, by how they ended."""
+        """The number of calls so far, by outcome."""
         return RetryMetrics(
-            successful_calls_without_retry=atomics.count_of(self._succeeded_at_once),
-            successful_calls_with_retry=atomics.count_of(self._succeeded_later),
-            failed_calls_without_retry=atomics.count_of(self._failed_at_once),
-            failed_calls_with_retry=atomics.count_of(self._failed_later),
+            successful_calls_without_retry=atomics.count_of(self._successes_without_retry),
+            successful_calls_with_retry=atomics.count_of(self._successes_with_retry),
+            failed_calls_without_retry=atomics.count_of(self._failures_without_retry),
+            failed_calls_with_retry=atomics.count_of(self._failures_with_retry),
         )
 
     def refresh_fast_path(self) -> None:
@@ -47,10 +47,10 @@ class RetryBase(Policy[RetrySettings]):
         # These need a `RetryState` even for a call that succeeds at once.
         extras = settings.result_predicate, settings.budget, settings.max_total_duration
         is_plain = self._takes_streams is False and all(each is None for each in extras)
-        self.success_counter = self._succeeded_at_once if is_plain else None
+        self.success_counter = self._successes_without_retry if is_plain else None
 
     def _note_streams(self, found: bool) -> None:
-        """Once a call has had a file or an iterator, positions are noted before every call."""
+        """Record whether a call had a stream. After the first, every call records positions."""
         if not self._takes_streams and found is not self._takes_streams:
             with self.lock:
                 self._takes_streams = self._takes_streams or found

@@ -1,4 +1,4 @@
-"""What a call's earlier attempts did, so that its final outcome hides none of it."""
+"""Remembers a call's earlier attempts, so that its final outcome does not hide what they did."""
 
 from seawall.core import classify
 from seawall.policies.retry import outcomes
@@ -6,7 +6,7 @@ from seawall.policies.retry.outcomes import AttemptOutcome
 
 
 class AttemptHistory:
-    """The attempts before the latest one. `last_real` is the last that no policy refused."""
+    """The attempts before the latest one. `last_real` is the last that no policy rejected."""
 
     __slots__ = ("_doubt", "_has_returned", "last_real")
 
@@ -23,15 +23,16 @@ class AttemptHistory:
         if error is None:
             self._has_returned = True
             return
-        # A transient error is kept in preference, because it may be a lost reply.
-        is_settled = self._doubt is not None and classify.is_transient(self._doubt)
-        if not is_settled and classify.may_have_taken_effect(error):
+        # Prefer to keep a transient error, because it may be a lost response.
+        keeps_earlier = self._doubt is not None and classify.is_transient(self._doubt)
+        if not keeps_earlier and classify.may_have_taken_effect(error):
             self._doubt = error
 
     def outcome_hidden_by(self, error: BaseException) -> AttemptOutcome | None:
-        """The earlier outcome that the caller needs more than `error`, if there is one.
+        """Return the earlier outcome that the caller should get in place of `error`, if any.
 
-        `Rejected` would say that the function never ran, and a failed transaction hides its cause.
+        `Rejected` would say that the function never ran. The error of an already failed transaction
+        would hide why it failed.
         """
         if self.last_real is None:
             return None
@@ -39,12 +40,12 @@ class AttemptHistory:
         return self.last_real if hides else None
 
     def mark(self, error: BaseException) -> None:
-        """Make the final `error` show that an earlier attempt may have taken effect, if one may."""
+        """If an earlier attempt may have taken effect, make the final `error` show that."""
         if self.last_real is not None:
             outcomes.note_earlier_attempts(error)
         if self._doubt is None and not self._has_returned:
             return
-        # `PermanentError` is the user's word on the whole call, earlier attempts included.
+        # With `PermanentError`, the user says that no attempt of the call took effect.
         if classify.is_permanent(error):
             return
         if not classify.may_have_taken_effect(error):

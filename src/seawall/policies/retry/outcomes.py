@@ -1,4 +1,4 @@
-"""How an attempt ended, also if that was only after its caller had stopped waiting."""
+"""The outcome of an attempt, including one that ended after its timeout."""
 
 import traceback
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ _EARLIER_ATTEMPTS = "seawall_earlier_attempts"
 
 
 class AttemptOutcome(NamedTuple):
-    """An error, or else a result."""
+    """The error that an attempt raised, or `None` and the result that it returned."""
 
     error: BaseException | None
     result: Any = None
@@ -24,7 +24,7 @@ class AttemptOutcome(NamedTuple):
 
 
 def passed_only_policies(error: BaseException) -> bool:
-    """Whether a policy raised `error`, and none of the user's code has been unwound by it."""
+    """Whether a policy raised `error`, and its traceback has no frame of the user's code."""
     frames = traceback.walk_tb(error.__traceback__)
     return all(it.f_globals.get("__name__", "").startswith(_POLICY_MODULES) for it, _ in frames)
 
@@ -32,7 +32,7 @@ def passed_only_policies(error: BaseException) -> bool:
 def timeouts_behind(
     error: BaseException, work: abandoned.AbandonedWork | None
 ) -> list[TimeLimitExceeded]:
-    """The timeouts that made an attempt fail with `error`. `work` is what it left running."""
+    """Return the timeouts that caused an attempt's `error`. `work` is what it abandoned."""
     found = abandoned.timeouts_in(error)
     if found or work is None:
         return found
@@ -42,7 +42,7 @@ def timeouts_behind(
 
 
 def late_outcome(timeout: TimeLimitExceeded) -> tuple[AttemptOutcome, bool]:
-    """How the work behind `timeout` ended, and whether only policies were waiting for it.
+    """Return how the work behind `timeout` ended, and whether only policies were waiting for it.
 
     If other code was waiting, the work's result is not the result of the retried function.
     """
@@ -55,13 +55,13 @@ def late_outcome(timeout: TimeLimitExceeded) -> tuple[AttemptOutcome, bool]:
         if (error := future.exception()) is None:
             try:
                 return AttemptOutcome(None, outcome_of(future)), is_direct
-            except OutsideTransaction as refusal:
-                return AttemptOutcome(refusal), is_direct
+            except OutsideTransaction as lost_writes:
+                return AttemptOutcome(lost_writes), is_direct
         follows_work = follows_work or _EARLIER_ATTEMPTS in vars(timeout) or not is_direct
         if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
             break
         timeout = error
-    # The error speaks only for the abandoned work, and the timeout may stand for more.
+    # `error` describes only the abandoned work. Other work may have run before the timeout.
     if follows_work and classify.is_refusal(error):
         return AttemptOutcome(timeout), is_direct
     if follows_work and not classify.is_permanent(error):

@@ -19,10 +19,10 @@ from seawall.policies.retry.state import RetryState
 
 
 class Retry(RetryBase):
-    """Runs a call again, after a wait, when it raises a retryable error or gives a bad result.
+    """Runs a call again, after a wait, when it raises a retryable error or returns a bad result.
 
-    When the attempts run out, the caller gets the last error itself. Iterating over a retry gives
-    the block form: `for attempt in retry:` (or `async for`), then `with attempt:`.
+    When no attempts are left, the caller gets the last error itself. To retry a block, write `for
+    attempt in retry:` (or `async for`), and inside it `with attempt:`.
     """
 
     __slots__ = ()
@@ -32,129 +32,129 @@ class Retry(RetryBase):
     repeats_calls = True
 
     def __iter__(self) -> Attempts:
-        return Attempts(RetryState(self, None, (), {}, returns=False))
+        return Attempts(RetryState(self, None, (), {}, can_return=False))
 
     __aiter__ = __iter__
 
     def after_first_error(
         self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
     ) -> RetryState | None:
-        series = RetryState(self, fn, args, kwargs, has_started=True)
-        return series if series.after_error(error) else None
+        state = RetryState(self, fn, args, kwargs, has_started=True)
+        return state if state.after_error(error) else None
 
     def compile_chain(self, shape: Shape, rest: Sequence[Guard]) -> CompiledChain:
         inner = chain(rest, shape)
         if shape is Shape.PLAIN:
-            plan = CompiledChain(partial(self._repeat, inner))
+            compiled = CompiledChain(partial(self._repeat, inner))
         elif shape is Shape.COROUTINE:
-            plan = CompiledChain(partial(self._repeat_async, inner))
+            compiled = CompiledChain(partial(self._repeat_async, inner))
         else:
-            return CompiledChain(wrap_stream(shape, partial(self._stream_tries, inner)))
-        plan.retry, plan.inner = self, inner
-        return plan
+            return CompiledChain(wrap_stream(shape, partial(self._stream_attempts, inner)))
+        compiled.retry, compiled.inner = self, inner
+        return compiled
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         return self.compile_chain(shape, rest).link
 
     def _repeat(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
-        if series is None and (self.success_counter is None or RUNNING):
-            series = RetryState(self, fn, args, kwargs)
-            if series.budget is not None:
-                with CreditScope(series.budget):
-                    return self._repeat(inner, fn, args, kwargs, series)
+        if state is None and (self.success_counter is None or RUNNING):
+            state = RetryState(self, fn, args, kwargs)
+            if state.budget is not None:
+                with CreditScope(state.budget):
+                    return self._repeat(inner, fn, args, kwargs, state)
         while True:
-            if series is not None:
-                if series.failures and not block(series.wait()):
-                    return series.conclude()
-                series.start_attempt()
+            if state is not None:
+                if state.failures and not block(state.wait()):
+                    return state.final_outcome()
+                state.start_attempt()
             try:
                 result = inner(fn, args, kwargs)
             except Exception as error:
-                series = series or RetryState(self, fn, args, kwargs, has_started=True)
-                if series.after_error(error):
+                state = state or RetryState(self, fn, args, kwargs, has_started=True)
+                if state.after_error(error):
                     continue
-                if not series.has_replacement:
+                if not state.has_replacement:
                     raise
             except BaseException as interruption:
-                if series is not None:
-                    series.interrupt(interruption)
+                if state is not None:
+                    state.interrupt(interruption)
                 raise
             else:
-                if series is None:
-                    next(self._succeeded_at_once)
-                if series is None or not series.after_result(result):
+                if state is None:
+                    next(self._successes_without_retry)
+                if state is None or not state.after_result(result):
                     return result
                 continue
-            return series.conclude()
+            return state.final_outcome()
 
     async def _repeat_async(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
-        if series is None and (self.success_counter is None or RUNNING):
-            series = RetryState(self, fn, args, kwargs)
-            if series.budget is not None:
-                with CreditScope(series.budget):
-                    return await self._repeat_async(inner, fn, args, kwargs, series)
+        if state is None and (self.success_counter is None or RUNNING):
+            state = RetryState(self, fn, args, kwargs)
+            if state.budget is not None:
+                with CreditScope(state.budget):
+                    return await self._repeat_async(inner, fn, args, kwargs, state)
         while True:
-            if series is not None:
-                if series.failures and not await wait(series.wait()):
-                    return series.conclude()
-                series.start_attempt()
+            if state is not None:
+                if state.failures and not await wait(state.wait()):
+                    return state.final_outcome()
+                state.start_attempt()
             try:
                 result = await inner(fn, args, kwargs)
             except Exception as error:
-                series = series or RetryState(self, fn, args, kwargs, has_started=True)
-                if series.after_error(error):
+                state = state or RetryState(self, fn, args, kwargs, has_started=True)
+                if state.after_error(error):
                     continue
-                if not series.has_replacement:
+                if not state.has_replacement:
                     raise
             except BaseException as interruption:
-                if series is not None:
-                    series.interrupt(interruption)
+                if state is not None:
+                    state.interrupt(interruption)
                 raise
             else:
-                if series is None:
-                    next(self._succeeded_at_once)
-                if series is None or not series.after_result(result):
+                if state is None:
+                    next(self._successes_without_retry)
+                if state is None or not state.after_result(result):
                     return result
                 continue
-            return series.conclude()
+            return state.final_outcome()
 
-    def _stream_tries(
-        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, series: RetryState | None = None
+    def _stream_attempts(
+        self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> StreamAttempts:
-        series = series or RetryState(self, fn, args, kwargs, returns=False)
+        state = state or RetryState(self, fn, args, kwargs, can_return=False)
         is_first = True
         while True:
-            attempt = StreamAttempt(series, waits=not is_first)
+            attempt = StreamAttempt(state, waits=not is_first)
             yield attempt, partial(inner, fn, args, kwargs)
-            if not attempt._again:
+            if not attempt.should_retry:
                 return
             is_first = False
 
     def stream_layer(
         self, unfinished: UnfinishedResult, rest: Sequence[Guard]
     ) -> tuple[Guard | None, Sequence[Guard]]:
-        return _Continued(self, unfinished.states.pop(self, None)), rest
+        return _StreamRetry(self, unfinished.states.pop(self, None)), rest
 
 
-class _Continued(Guard):
-    """A retry around a stream that one of its attempts has opened."""
+class _StreamRetry(Guard):
+    """Continues a call's retry around the stream that one of its attempts has returned."""
 
-    __slots__ = ("_retry", "_series")
+    __slots__ = ("_retry", "_state")
 
-    def __init__(self, retry: Retry, series: RetryState | None) -> None:
-        self._retry, self._series = retry, series
+    def __init__(self, retry: Retry, state: RetryState | None) -> None:
+        self._retry, self._state = retry, state
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, shape)
 
-        def tries(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
-            series = self._series or RetryState(
-                self._retry, fn, args, kwargs, returns=False, has_started=True
+        def attempts(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
+            state = self._state or RetryState(
+                self._retry, fn, args, kwargs, can_return=False, has_started=True
             )
-            return self._retry._stream_tries(inner, fn, args, kwargs, series)
+            return self._retry._stream_attempts(inner, fn, args, kwargs, state)
 
-        return wrap_stream(shape, tries)
+        return wrap_stream(shape, attempts)

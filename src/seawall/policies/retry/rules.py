@@ -1,7 +1,7 @@
-"""Which errors a retry's settings retry, and how long they wait.
+"""Decides which errors a retry repeats, and how long it waits.
 
-These are functions of the settings alone, so a queue can apply them to attempts that it counts in
-a store.
+These functions need only the settings. So jobs and steps use them too, for attempts that are
+counted in a store.
 """
 
 import time
@@ -19,7 +19,7 @@ from seawall.policies.retry.settings import RetrySettings
 
 
 def is_retryable(settings: RetrySettings, error: Exception) -> bool:
-    """Whether `error` deserves another attempt, if any are left."""
+    """Whether the settings retry `error`, provided that attempts are left."""
     if classify.forbids_retry(error) or matches_all(error, settings.ignore_exceptions):
         return False
     listed, predicate = settings.retry_exceptions, settings.retry_exception_predicate
@@ -38,10 +38,10 @@ def wait_after(
     wall: Callable[[], int] = time.time_ns,
     asked: float = 0.0,
 ) -> int | None:
-    """The nanoseconds to wait after `attempt` ended in `outcome`, an error or a bad result.
+    """Return the nanoseconds to wait after `attempt` ended in `outcome`, an error or a bad result.
 
-    `asked` is the seconds that the outcome is already known to ask for. Gives `None` if it asks
-    for a longer wait than `max_retry_after`.
+    `asked` is a `Retry-After`, in seconds, that the caller has already read. Returns `None` if the
+    outcome asks for a longer wait than `max_retry_after`.
     """
     asked = asked_wait(settings, outcome, wall, asked)
     if asked > settings.max_retry_after:
@@ -60,10 +60,10 @@ def wait_after(
 def asked_wait(
     settings: RetrySettings, outcome: Any, wall: Callable[[], int], known: float = 0.0
 ) -> float:
-    """The seconds that an error or a bad result asks to wait. `known` was read by the caller."""
+    """Return the seconds that an error or a bad result asks to wait, and at least `known`."""
     now = wall() / SECOND
-    is_refusal = isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted)
-    if settings.retry_after is not None and not is_refusal:
+    is_rejection = isinstance(outcome, Rejected) and not isinstance(outcome, CallNotPermitted)
+    if settings.retry_after is not None and not is_rejection:
         try:
             if (chosen := classify.seconds_asked(settings.retry_after(outcome), now)) is not None:
                 return max(chosen, known)
@@ -87,5 +87,5 @@ def _asked_by_response(response: Any, now: float) -> float:
 
 
 def _without_open_breakers(error: BaseException) -> list[BaseException]:
-    """An open breaker is there to fail fast, so a retry neither repeats it nor waits for it."""
+    """Return the leaves of `error`, except `CallNotPermitted`. An open breaker must fail fast."""
     return [each for each in classify.leaves(error) if not isinstance(each, CallNotPermitted)]

@@ -24,6 +24,8 @@ from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RetrySettings(PolicySettings):
+    """The settings of a `Retry`. Durations are in seconds."""
+
     max_attempts: int = setting(3, Integer(1), "How many attempts a call gets, the first included.")
     wait_duration: float = setting(0.5, Duration(), "The wait after the first failed attempt.")
     enable_exponential_backoff: bool = setting(
@@ -108,6 +110,8 @@ class RetrySettings(PolicySettings):
 
 
 class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
+    """The keyword arguments of `Retry`, for type checkers."""
+
     max_attempts: int
     wait_duration: DurationLike
     exponential_max_wait_duration: DurationLike | None
@@ -128,7 +132,7 @@ class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class RetryMetrics:
-    """Calls since the retry was built, by how they ended."""
+    """The number of calls since the retry was created, by outcome."""
 
     successful_calls_without_retry: int
     successful_calls_with_retry: int

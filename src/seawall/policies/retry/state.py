@@ -29,7 +29,7 @@ from seawall.policies.retry.history import AttemptHistory
 from seawall.policies.retry.outcomes import AttemptOutcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after
 
-_ASKED_TOO_MUCH = "it was asked to wait longer than max_retry_after"
+_WAIT_TOO_LONG = "it was asked to wait longer than max_retry_after"
 _STILL_RUNNING = (
     "an attempt that timed out is still running. If two may run at once, set idempotent=True"
 )
@@ -37,33 +37,34 @@ _SUCCEEDED_LATE = "a call that timed out then succeeded, and another attempt wou
 
 
 class RetryState:
-    """The attempts of one call.
+    """The attempts of one retried call. Functions, blocks and streams all use it.
 
-    Call `start_attempt` before each, and `after_error`, `after_result` or `interrupt` after it.
-    The first two return whether to go on, and so does `wait`, which comes between attempts. When
-    `wait` returns false, or `has_replacement` is true, the caller's outcome comes from `conclude`.
+    Call `start_attempt` before each attempt, and `after_error`, `after_result` or `interrupt` after
+    it. Call `wait` between attempts. If `wait` returns false, or `has_replacement` is true, take
+    the caller's outcome from `final_outcome`.
 
-    An error's traceback holds the frame that holds this object, so every way out drops the errors.
+    An error's traceback refers to the frame that holds this object. To avoid a reference cycle,
+    every path that ends the call drops the stored errors.
     """
 
     __slots__ = (
+        "_abandoned",
         "_args",
         "_call",
-        "_ends",
-        "_final",
+        "_can_return",
+        "_ends_at",
         "_fn",
         "_history",
         "_kwargs",
         "_last",
-        "_pause",
+        "_next_wait",
         "_positions",
+        "_replacement",
         "_retry",
-        "_returns",
         "_scope",
         "_settings",
         "_timeouts",
         "_traceback",
-        "_unfinished",
         "budget",
         "failures",
     )
@@ -75,16 +76,16 @@ class RetryState:
         args: Args,
         kwargs: Kwargs,
         *,
-        returns: bool = True,
+        can_return: bool = True,
         has_started: bool = False,
     ) -> None:
-        """`returns` is false for a block or a generator, which cannot be given another result."""
-        self._retry, self._returns = retry, returns
+        """`can_return` is false for a block or a generator, whose result cannot be replaced."""
+        self._retry, self._can_return = retry, can_return
         self._fn, self._args, self._kwargs = fn, args, kwargs
         self._call = repeatable(fn)
         self._settings = settings = retry.settings
         total = settings.max_total_duration
-        self._ends = None if total is None else retry.clock.now() + nanos(total)
+        self._ends_at = None if total is None else retry.clock.now() + nanos(total)
         self.budget = settings.budget
         if self.budget is not None:
             self.budget.record_call()
@@ -92,37 +93,39 @@ class RetryState:
         if fn is not None and not has_started and retry._takes_streams is not False:
             self._positions = arguments.positions(fn, args, kwargs)
             retry._note_streams(bool(self._positions))
-        self.failures = self._pause = 0
+        self.failures = self._next_wait = 0
         self._scope: abandoned.AbandonScope | None = None
-        self._final: AttemptOutcome | None = None
-        self._forget()
+        self._replacement: AttemptOutcome | None = None
+        self._drop_errors()
 
-    def _forget(self) -> None:
+    def _drop_errors(self) -> None:
         self._last: AttemptOutcome | None = None
         self._history: AttemptHistory | None = None
         self._traceback: TracebackType | None = None
-        # What the latest attempt left running, and the timeouts that it failed with.
-        self._unfinished: abandoned.AbandonedWork | None = None
+        # The work that the latest attempt abandoned, and the timeouts that it failed with.
+        self._abandoned: abandoned.AbandonedWork | None = None
         self._timeouts: list[TimeLimitExceeded] = []
 
     @property
     def has_replacement(self) -> bool:
-        return self._final is not None
+        """Whether the caller gets another outcome than that of the last attempt."""
+        return self._replacement is not None
 
     def start_attempt(self) -> None:
         self._scope = abandoned.watch()
 
     def interrupt(self, interruption: BaseException) -> None:
-        """The call was cancelled, or ended in something else that is not an `Exception`."""
+        """Record a cancellation, or anything else that is not an `Exception`."""
         abandoned.left_running(self._scope)
         if isinstance(interruption, UnfinishedResult):
             # The attempt has opened a stream, and will be judged by that.
             interruption.states[self._retry] = self
-            self._returns = False
+            self._can_return = False
         else:
-            self._forget()
+            self._drop_errors()
 
     def after_error(self, error: Exception, *, repeatable: bool = True) -> bool:
+        """Record an attempt that raised. Returns whether to retry."""
         # The traceback of an object that every attempt raises would grow without bound.
         if self._last is not None and error is self._last.error:
             BaseException.with_traceback(error, self._traceback)
@@ -135,42 +138,43 @@ class RetryState:
         return self._after_failure()
 
     def after_result(self, result: Any) -> bool:
+        """Record an attempt that returned. Returns whether to retry."""
         if not self._is_bad(result):
             self._succeed()
             return False
         self._end_attempt(AttemptOutcome(None, result))
         if not self._after_failure():
             return False
-        # Otherwise the caller may yet get this result.
-        if self._unfinished is None:
+        # While abandoned work runs, the caller may still get this result.
+        if self._abandoned is None:
             self._discard(result)
         return True
 
     def wait(self) -> Steps[bool]:
-        """Wait for the next attempt. Returns false if there is to be none after all."""
+        """Wait for the next attempt. Returns false if that attempt must not be made after all."""
         clock, last = self._retry.clock, self._last
         try:
-            if self._unfinished is None and not self._timeouts:
-                yield Sleep(clock, self._pause)
+            if self._abandoned is None and not self._timeouts:
+                yield Sleep(clock, self._next_wait)
             elif not (yield from self._wait_for_abandoned()):
                 if self.budget is not None:
                     self.budget.refund()
-                self._final = self._final or last
+                self._replacement = self._replacement or last
                 return False
         except BaseException:
-            self._final = None
-            self._forget()
+            self._replacement = None
+            self._drop_errors()
             raise
-        self._final = None
+        self._replacement = None
         assert self._last is not None
         self._history = self._history or AttemptHistory()
         self._history.add(self._last)
         return True
 
-    def conclude(self) -> Any:
+    def final_outcome(self) -> Any:
         """Return or raise the outcome that the caller gets."""
-        assert self._final is not None
-        (error, result), self._final = self._final, None
+        assert self._replacement is not None
+        (error, result), self._replacement = self._replacement, None
         if error is None:
             return result
         context = error.__context__
@@ -191,13 +195,13 @@ class RetryState:
 
     def _succeed(self) -> None:
         if self.failures:
-            next(self._retry._succeeded_later)
+            next(self._retry._successes_with_retry)
             self._retry.emit(RetrySuccess, self.failures, self._last and self._last.error)
         else:
-            next(self._retry._succeeded_at_once)
+            next(self._retry._successes_without_retry)
         if self._scope is not None:
             self._scope.is_open = False
-        self._forget()
+        self._drop_errors()
 
     def _end_attempt(self, outcome: AttemptOutcome) -> None:
         self._last, error = outcome, outcome.error
@@ -205,7 +209,7 @@ class RetryState:
         timeouts = [] if error is None else outcomes.timeouts_behind(error, work)
         if (work is not None or timeouts) and self._may_overlap():
             work, timeouts = None, []
-        self._unfinished, self._timeouts = work, timeouts
+        self._abandoned, self._timeouts = work, timeouts
 
     def _may_overlap(self) -> bool:
         # An HTTP request may be repeated only if it is safe to send twice.
@@ -224,42 +228,42 @@ class RetryState:
     def _after_failure(self) -> bool:
         assert self._last is not None
         self.failures += 1
-        if isinstance(plan := self._plan(self._last), str):
-            return self._give_up(plan)
-        self._pause = plan
-        self._retry.emit(RetryScheduled, self.failures, plan / SECOND, *self._last)
+        if isinstance(delay := self._choose_wait(self._last), str):
+            return self._give_up(delay)
+        self._next_wait = delay
+        self._retry.emit(RetryScheduled, self.failures, delay / SECOND, *self._last)
         return True
 
-    def _plan(self, outcome: AttemptOutcome) -> int | str:
-        """The wait before the next attempt, or the reason why there is none."""
+    def _choose_wait(self, outcome: AttemptOutcome) -> int | str:
+        """Return the nanoseconds until the next attempt, or the reason why there is none."""
         if self.failures >= self._settings.max_attempts:
             return "no attempts are left"
-        # An attempt that still runs may succeed, or do more harm, so that is judged after the wait.
-        is_over = self._unfinished is None and not self._timeouts
-        if is_over and (objection := self._objection(outcome)) is not None:
-            return self._explain(objection)
+        # An attempt that still runs may yet succeed or read a stream, so check it after the wait.
+        is_over = self._abandoned is None and not self._timeouts
+        if is_over and (reason := self._reason_not_to_repeat(outcome)) is not None:
+            return self._explain(reason)
         clock, value = self._retry.clock, outcome.value
         asked = self._call.asked_wait(value) or 0.0
-        pause = wait_after(self._settings, self.failures, value, clock.random, clock.wall, asked)
-        if pause is None:
-            return _ASKED_TOO_MUCH
-        if (reason := self._too_long(pause)) is not None:
+        delay = wait_after(self._settings, self.failures, value, clock.random, clock.wall, asked)
+        if delay is None:
+            return _WAIT_TOO_LONG
+        if (reason := self._reason_not_to_wait(delay)) is not None:
             return reason
-        # Last, so that the budget pays only for attempts that will be made.
+        # This check is last, so that the budget pays only for attempts that will be made.
         if self.budget is not None and not self.budget.try_spend(self._retry.name):
             return f"{self.budget.title} is spent"
-        return pause
+        return delay
 
-    def _too_long(self, pause: int) -> str | None:
+    def _reason_not_to_wait(self, delay: int) -> str | None:
         limit = deadline.current()
-        if limit is not None and pause >= limit.left():
+        if limit is not None and delay >= limit.left():
             return "the wait would pass the deadline"
-        if self._ends is not None and self._retry.clock.now() + pause >= self._ends:
+        if self._ends_at is not None and self._retry.clock.now() + delay >= self._ends_at:
             return "the wait would pass max_total_duration"
         return None
 
-    def _objection(self, outcome: AttemptOutcome) -> str | None:
-        """Why it would be wrong to repeat an attempt that has ended, if it would."""
+    def _reason_not_to_repeat(self, outcome: AttemptOutcome) -> str | None:
+        """Return why it is unsafe to repeat an attempt that has ended, or `None` if it is safe."""
         if not self._call.may_repeat():
             return "the call cannot be repeated"
         error = outcome.error
@@ -281,16 +285,16 @@ class RetryState:
         return None
 
     def _wait_for_abandoned(self) -> Steps[bool]:
-        """Spend the wait on what the last attempt left running, and judge how that ended."""
-        clock, work = self._retry.clock, self._unfinished
-        ends, has_slept = clock.now() + self._pause, False
+        """Wait for the work that the last attempt abandoned. Returns whether to retry."""
+        clock, work = self._retry.clock, self._abandoned
+        wait_until, has_slept = clock.now() + self._next_wait, False
         if work is not None and clock is SYSTEM_CLOCK:
             ended = Signal()
             work.add_done_callback(lambda _: ended.set())
-            yield Park(clock, ended, ends)
+            yield Park(clock, ended, wait_until)
         elif work is not None:
-            # A test's clock moves when it is slept on, and would stand still during a timeout.
-            yield Sleep(clock, self._pause)
+            # A manual clock advances only during a sleep, so a wait with a timeout would not end.
+            yield Sleep(clock, self._next_wait)
             has_slept = True
         if work is not None and not work.done():
             return self._give_up(self._explain(_STILL_RUNNING))
@@ -299,34 +303,34 @@ class RetryState:
         assert self._last is not None
         value = self._last.value
         asked = asked_wait(self._settings, value, clock.wall, self._call.asked_wait(value) or 0.0)
-        if (objection := self._objection(self._last)) is not None:
-            return self._give_up(self._explain(objection))
+        if (reason := self._reason_not_to_repeat(self._last)) is not None:
+            return self._give_up(self._explain(reason))
         if asked > self._settings.max_retry_after:
-            return self._give_up(_ASKED_TOO_MUCH)
-        pause = max(0 if has_slept else ends - clock.now(), nanos(asked), 0)
-        if (reason := self._too_long(pause)) is not None:
+            return self._give_up(_WAIT_TOO_LONG)
+        delay = max(0 if has_slept else wait_until - clock.now(), nanos(asked), 0)
+        if (reason := self._reason_not_to_wait(delay)) is not None:
             return self._give_up(reason)
         if self._last.error is None:
             self._discard(value)
-        if pause:
-            yield Sleep(clock, pause)
+        if delay:
+            yield Sleep(clock, delay)
         return True
 
     def _accept_late(self, timeout: TimeLimitExceeded) -> bool:
-        """Count the outcome of work that ended after `timeout`. Returns whether to go on."""
+        """Use the outcome of work that ended after `timeout`. Returns whether to retry."""
         assert self._last is not None
         late, is_direct = outcomes.late_outcome(timeout)
         is_whole_error = self._last.error is timeout
         if not isinstance(late.error, Exception):
             # A stream that opened late has been closed, so its call cannot go on.
-            is_usable = self._returns and not isinstance(late.error, UnfinishedResult)
+            is_usable = self._can_return and not isinstance(late.error, UnfinishedResult)
             if not (is_whole_error and is_direct and is_usable):
                 return self._give_up(self._explain(_SUCCEEDED_LATE))
             if late.error is None and self._is_bad(late.result):
-                self._last = self._final = late
+                self._last = self._replacement = late
                 return True
             self.failures -= 1
-            self._final = late
+            self._replacement = late
             self._last = None if self._history is None else self._history.last_real
             if late.error is None:
                 self._succeed()
@@ -334,28 +338,28 @@ class RetryState:
                 self.interrupt(late.error)
             return False
         if is_whole_error:
-            self._last = self._final = late
+            self._last = self._replacement = late
         if is_retryable(self._settings, late.error) or self._is_same_timeout(late.error):
-            if not is_whole_error and (objection := self._objection(late)) is not None:
-                return self._give_up(self._explain(objection))
+            if not is_whole_error and (reason := self._reason_not_to_repeat(late)) is not None:
+                return self._give_up(self._explain(reason))
             return True
         return self._ignore(late.error)
 
     def _is_same_timeout(self, error: Exception) -> bool:
-        """A client that is given `remaining()` raises its own timeout at the deadline."""
+        """Whether `error` is a client's own timeout, which `remaining()` set to our deadline."""
         ignored = matches_all(error, self._settings.ignore_exceptions)
         return classify.is_timeout(error) and not ignored and not classify.forbids_retry(error)
 
     def _explain(self, reason: str) -> str:
-        """Add `reason` to the error, for a stop that the settings would not lead one to expect."""
+        """Add `reason` to the error as a note, because the settings do not explain this stop."""
         if self._last is not None and self._last.error is not None:
             note = f"{self._retry.title} did not repeat the call: {reason}."
             add_note(self._last.error, note)
         return reason
 
     def _ignore(self, error: Exception) -> bool:
-        # Resilience4j files such a call under "without retry", however many attempts it had.
-        next(self._retry._failed_at_once)
+        # Resilience4j counts this call as "without retry", however many attempts it had.
+        next(self._retry._failures_without_retry)
         self._retry.emit(RetryIgnoredError, error)
         self._stop()
         return False
@@ -363,7 +367,7 @@ class RetryState:
     def _give_up(self, reason: str) -> bool:
         assert self._last is not None
         retry, (error, result) = self._retry, self._last
-        next(retry._failed_later)
+        next(retry._failures_with_retry)
         cause = "a bad result" if error is None else type(error).__name__
         log.warning("%s gave up on %s at attempt %d: %s", retry.title, cause, self.failures, reason)
         retry.emit(RetryError, self.failures, error)
@@ -376,22 +380,22 @@ class RetryState:
         """Choose the caller's outcome, so that it hides nothing that an earlier attempt did."""
         assert self._last is not None
         error, history = self._last.error, self._history
-        self._forget()
+        self._drop_errors()
         if error is None or history is None:
             return
         if (real := history.outcome_hidden_by(error)) is not None:
-            refusal = f"the next attempt was refused ({type(error).__name__})"
-            self._final = self._in_place_of_refusal(real)
-            if (error := self._final.error) is None:
+            rejection = f"the next attempt was refused ({type(error).__name__})"
+            self._replacement = self._in_place_of_rejection(real)
+            if (error := self._replacement.error) is None:
                 return
-            add_note(error, f"{self._retry.title} gave up: {refusal}.")
+            add_note(error, f"{self._retry.title} gave up: {rejection}.")
         history.mark(error)
 
-    def _in_place_of_refusal(self, real: AttemptOutcome) -> AttemptOutcome:
+    def _in_place_of_rejection(self, real: AttemptOutcome) -> AttemptOutcome:
         settings = self._settings
         # A closed response still has its status, its headers and whatever was read of it.
         consume = settings.consume_result_before_retry_attempt
-        is_usable = self._returns and consume in (None, close_response)
+        is_usable = self._can_return and consume in (None, close_response)
         if real.error is None and (settings.fail_after_max_attempts or not is_usable):
             return AttemptOutcome(self._no_good_result(real.result))
         return real

@@ -34,6 +34,7 @@ from seawall.core.shapes import (
     shape_of,
 )
 from seawall.core.threads.offload import OffloadedCall, await_within_deadline, outcome_of
+from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal, Steps, block, wait
 from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
@@ -46,13 +47,15 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _THREADS = Integer(1, 100_000)
-# Core threads leave too, in the end, so that a pool that is no longer used holds nothing.
+# Idle core threads also exit after this time, so that an unused pool holds no threads.
 _CORE_KEEP_ALIVE = 60 * SECOND
 _DRAIN_CHECK_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ThreadPoolBulkheadSettings(PolicySettings):
+    """The settings of a `ThreadPoolBulkhead`. Durations are in seconds."""
+
     max_thread_pool_size: int | None = setting(
         None, _THREADS, "The most threads. Unset: the CPUs, or the core size if that is more."
     )
@@ -68,25 +71,23 @@ class ThreadPoolBulkheadSettings(PolicySettings):
 
     @property
     def sizes(self) -> tuple[int, int]:
-        """The core size and the largest size that are in force."""
-        cpus, core, most = (
-            os.cpu_count() or 1,
-            self.core_thread_pool_size,
-            self.max_thread_pool_size,
-        )
-        most = most or max(cpus, core or 1)
-        return core or min(max(cpus - 1, 1), most), most
+        """The core size and the maximum size, with defaults filled in."""
+        cpus, core = os.cpu_count() or 1, self.core_thread_pool_size
+        max_size = self.max_thread_pool_size or max(cpus, core or 1)
+        return core or min(max(cpus - 1, 1), max_size), max_size
 
     def check_consistency(self) -> None:
-        core, most = self.sizes
-        if core > most:
+        core, max_size = self.sizes
+        if core > max_size:
             raise ConfigError(
-                f"core_thread_pool_size is {core}, but must be from 1 to {most}, "
+                f"core_thread_pool_size is {core}, but must be from 1 to {max_size}, "
                 "the max_thread_pool_size"
             )
 
 
 class ThreadPoolBulkheadKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `ThreadPoolBulkhead`, for type checkers."""
+
     max_thread_pool_size: int | None
     core_thread_pool_size: int | None
     queue_capacity: int
@@ -95,7 +96,7 @@ class ThreadPoolBulkheadKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class ThreadPoolBulkheadMetrics:
-    """`available_concurrent_calls` is how many more threads could be running a call."""
+    """A snapshot of a pool. `available_concurrent_calls` is how many more threads could be busy."""
 
     available_concurrent_calls: int
     active_thread_count: int
@@ -108,22 +109,25 @@ class ThreadPoolBulkheadMetrics:
 
 
 class _IdleThread(Signal):
-    job: OffloadedCall | None = None
+    """The signal that an idle thread waits on, and the call that it is given."""
+
+    call: OffloadedCall | None = None
 
 
 class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
-    """Runs plain functions on its own threads: core threads, then the queue, then more threads.
+    """Runs plain functions on its own bounded pool of threads.
 
-    When all are taken, a call gets `BulkheadFull` at once. The process does not exit before the
-    accepted calls have run, except for those that a time limiter has abandoned.
+    As in Java's `ThreadPoolExecutor`, a call takes a core thread, or else waits in the queue, or
+    else starts an extra thread. If all are full, it gets `BulkheadFull` at once. The process does
+    not exit before the accepted calls have run, except for those that a time limiter has abandoned.
     """
 
     __slots__ = (
         "_accepted",
         "_closed",
-        "_core",
+        "_core_size",
         "_idle",
-        "_most",
+        "_max_size",
         "_queue",
         "_threads",
     )
@@ -141,20 +145,20 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     ) -> None:
         super().__init__(name, clock, settings)
         self._closed = False
-        self._core, self._most = self._settings.sizes
-        self._start_afresh()
+        self._core_size, self._max_size = self._settings.sizes
+        self._reset()
 
     @property
     def metrics(self) -> ThreadPoolBulkheadMetrics:
-        """The threads and the queue."""
+        """The current use of the threads and the queue."""
         with self.lock:
             active, capacity = len(self._threads) - len(self._idle), self._settings.queue_capacity
             return ThreadPoolBulkheadMetrics(
-                available_concurrent_calls=max(self._most - active, 0),
+                available_concurrent_calls=max(self._max_size - active, 0),
                 active_thread_count=active,
                 thread_pool_size=len(self._threads),
-                core_thread_pool_size=self._core,
-                max_thread_pool_size=self._most,
+                core_thread_pool_size=self._core_size,
+                max_thread_pool_size=self._max_size,
                 queue_depth=len(self._queue),
                 queue_capacity=capacity,
                 remaining_queue_capacity=max(capacity - len(self._queue), 0),
@@ -170,41 +174,40 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
                 refuse_coroutine(fn, result)
             return result
 
-        job = OffloadedCall(call, Future())
-        self._start(job)
-        future: Future[R] = job.future
+        future: Future[R] = Future()
+        self._start(OffloadedCall(call, future))
         return future
 
     def close(self, timeout: DurationLike | None = None) -> None:
-        """Refuse new calls, and wait for the accepted ones that have not been abandoned.
+        """Reject new calls, and wait for the accepted ones that have not been abandoned.
 
-        Calls that are still queued after `timeout`, if one is given, are cancelled.
+        If `timeout` is given, calls that are still queued after that time are cancelled.
         """
         seconds = None if timeout is None else Duration().check("timeout", timeout)
         with self.lock:
             self._closed = True
-            for idler in self._idle:
-                idler.set()
+            for idle in self._idle:
+                idle.set()
             # A call cannot wait for the pool that it runs on.
             if threading.current_thread() in self._threads:
                 return
             threads = list(self._threads)
-        give_up_at = None if seconds is None else SYSTEM_CLOCK.now() + nanos(seconds)
-        if self._drain(give_up_at):
+        until = None if seconds is None else SYSTEM_CLOCK.now() + nanos(seconds)
+        if self._drain(until):
             for thread in () if self._unfinished() else threads:
-                thread.join(_seconds_until(give_up_at))
+                thread.join(_seconds_until(until))
             return
         with self.lock:
             queued = list(self._queue)
-        if cancelled := sum(job.future.cancel() for job in queued):
+        if cancelled := sum(call.future.cancel() for call in queued):
             log.warning("%s closed, and cancelled %d queued calls", self.title, cancelled)
 
-    def _drain(self, give_up_at: int | None) -> bool:
+    def _drain(self, until: int | None) -> bool:
         """Wait until only abandoned calls are left. Returns false if time runs out first."""
         while awaited := [each for each in self._unfinished() if each not in RUNNING]:
-            if (left := _seconds_until(give_up_at)) == 0:
+            if (left := _seconds_until(until)) == 0:
                 return False
-            # Nothing tells of a call that is abandoned meanwhile.
+            # Poll, because nothing signals that a call has been abandoned.
             futures.wait(awaited, min(left or _DRAIN_CHECK_SECONDS, _DRAIN_CHECK_SECONDS))
         return True
 
@@ -229,9 +232,9 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
         def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Future[Any], Steps[None]]:
             self.check_function(fn, shape_of(fn))
-            job = OffloadedCall(partial(_unless_late, inner, fn, args, kwargs), Future())
-            start = partial(self._start, job)
-            return job.future, await_within_deadline(job.future, start, self.clock)
+            call = OffloadedCall(partial(_unless_late, inner, fn, args, kwargs), Future())
+            start = partial(self._start, call)
+            return call.future, await_within_deadline(call.future, start, self.clock)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             future, steps = begin(fn, args, kwargs)
@@ -256,81 +259,79 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             raise BulkheadFull(f"{self.title} closed before the call began", policy=self.name)
         return future
 
-    def _start(self, job: OffloadedCall) -> None:
+    def _start(self, call: OffloadedCall) -> None:
         with self.lock:
-            is_placed = not self._closed and self._place(job)
-            if is_placed:
-                self._accepted.add(job.future)
-        if is_placed:
-            job.future.add_done_callback(self._accepted.discard)
+            is_accepted = not self._closed and self._assign(call)
+            if is_accepted:
+                self._accepted.add(call.future)
+        if is_accepted:
+            call.future.add_done_callback(self._accepted.discard)
             return
         self.emit(BulkheadCallRejected)
         state = "closed" if self._closed else "full: its threads are busy and its queue has no room"
         raise BulkheadFull(f"{self.title} is {state}", policy=self.name)
 
-    def _place(self, job: OffloadedCall) -> bool:
-        if len(self._threads) - len(self._idle) >= self._most and self._idle:
-            # The pool was made smaller, and its idle threads have yet to leave.
-            return self._enqueue(job)
+    def _assign(self, call: OffloadedCall) -> bool:
+        """Give the call to a thread or the queue, under the lock. Returns false if all are full."""
+        if len(self._threads) - len(self._idle) >= self._max_size and self._idle:
+            # The pool was made smaller, and its idle threads have not exited yet.
+            return self._enqueue(call)
         if self._idle:
-            idler = self._idle.pop()
-            idler.job = job
-            idler.set()
-        elif len(self._threads) < self._core:
-            self._spawn(job)
-        elif not self._enqueue(job):
-            if len(self._threads) >= self._most:
+            idle = self._idle.pop()
+            idle.call = call
+            idle.set()
+        elif len(self._threads) < self._core_size:
+            self._spawn(call)
+        elif not self._enqueue(call):
+            if len(self._threads) >= self._max_size:
                 return False
-            self._spawn(job)
+            self._spawn(call)
         return True
 
-    def _enqueue(self, job: OffloadedCall) -> bool:
+    def _enqueue(self, call: OffloadedCall) -> bool:
         if len(self._queue) >= self._settings.queue_capacity:
             return False
-        self._queue[job] = None
-        # Weakly, because a future keeps its callbacks, and the job holds the future.
-        job.future.add_done_callback(partial(self._unqueue, ref(job)))
+        self._queue[call] = None
+        # A weak reference avoids a cycle: the call holds the future, which keeps its callbacks.
+        call.future.add_done_callback(partial(self._dequeue, ref(call)))
         return True
 
-    def _unqueue(self, reference: ref[OffloadedCall], _: object) -> None:
-        """A job that is cancelled frees its place at once."""
-        if (job := reference()) is None:
+    def _dequeue(self, reference: ref[OffloadedCall], _: object) -> None:
+        """Remove a cancelled call from the queue at once, to make room."""
+        if (call := reference()) is None:
             return
         with self.lock:
-            was_queued = self._queue.pop(job, True) is None
+            was_queued = self._queue.pop(call, True) is None
         if was_queued:
-            job.future.set_running_or_notify_cancel()
+            call.future.set_running_or_notify_cancel()
 
-    def _spawn(self, job: OffloadedCall) -> None:
-        name = f"seawall-pool-{self.name}"
-        thread = threading.Thread(target=self._work, args=([job],), name=name, daemon=True)
-        thread.start()
-        self._threads.add(thread)
+    def _spawn(self, call: OffloadedCall) -> None:
+        self._threads.add(start_thread(f"seawall-pool-{self.name}", self._thread_main, [call]))
         _POOLS.add(self)
         _drain_pools_at_exit()
 
-    def _work(self, first: list[OffloadedCall]) -> None:
-        # The job comes in a list, because a thread keeps its arguments alive until it ends.
+    def _thread_main(self, first: list[OffloadedCall]) -> None:
+        # The call comes in a list, because a thread keeps its arguments alive until it ends.
         task: OffloadedCall | _IdleThread | None = first.pop()
         while task is not None:
-            task = self._run(task) if isinstance(task, OffloadedCall) else self._rest(task)
+            task = self._run(task) if isinstance(task, OffloadedCall) else self._wait_for_call(task)
 
-    def _run(self, job: OffloadedCall) -> OffloadedCall | _IdleThread | None:
-        if not job.future.set_running_or_notify_cancel():
+    def _run(self, call: OffloadedCall) -> OffloadedCall | _IdleThread | None:
+        if not call.future.set_running_or_notify_cancel():
             return self._next_task()
         self.emit(BulkheadCallPermitted)
-        publish = job.run()
+        publish = call.run()
         self.emit(BulkheadCallFinished)
         task = self._next_task()
         # The thread's frames are reachable from an error's traceback.
-        del job
+        del call
         publish()
         del publish
         return task
 
     def _next_task(self) -> OffloadedCall | _IdleThread | None:
         with self.lock:
-            if len(self._threads) - len(self._idle) <= self._most:
+            if len(self._threads) - len(self._idle) <= self._max_size:
                 if self._queue:
                     return self._queue.popitem(last=False)[0]
                 if not self._closed:
@@ -339,26 +340,29 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             self._threads.discard(threading.current_thread())
             return None
 
-    def _rest(self, idler: _IdleThread) -> OffloadedCall | _IdleThread | None:
-        stay, is_spare = nanos(self._settings.keep_alive_duration), len(self._threads) > self._core
-        until = SYSTEM_CLOCK.now() + (stay if is_spare else max(stay, _CORE_KEEP_ALIVE))
-        # Idle threads are housekeeping, not behaviour, so they follow real time under any clock.
-        Park(SYSTEM_CLOCK, idler, until).block()
+    def _wait_for_call(self, idle: _IdleThread) -> OffloadedCall | _IdleThread | None:
+        keep_alive, is_spare = (
+            nanos(self._settings.keep_alive_duration),
+            len(self._threads) > self._core_size,
+        )
+        until = SYSTEM_CLOCK.now() + (keep_alive if is_spare else max(keep_alive, _CORE_KEEP_ALIVE))
+        # Callers cannot observe the keep-alive, so it uses real time under any clock.
+        Park(SYSTEM_CLOCK, idle, until).block()
         with self.lock:
-            if idler.job is not None:
-                return idler.job
-            if not idler.is_set and is_spare and len(self._threads) <= self._core:
-                return idler
-            self._idle.remove(idler)
+            if idle.call is not None:
+                return idle.call
+            if not idle.is_set and is_spare and len(self._threads) <= self._core_size:
+                return idle
+            self._idle.remove(idle)
             self._threads.discard(threading.current_thread())
             return None
 
     def on_settings_changed(self, before: ThreadPoolBulkheadSettings) -> None:
-        self._core, self._most = self._settings.sizes
-        while self._queue and len(self._threads) < self._core:
+        self._core_size, self._max_size = self._settings.sizes
+        while self._queue and len(self._threads) < self._core_size:
             self._spawn(self._queue.popitem(last=False)[0])
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._threads: set[threading.Thread] = set()
         self._idle: list[_IdleThread] = []
         # The futures of the calls that are queued or running. Only atomic methods touch it.
@@ -367,7 +371,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def after_fork(self) -> None:
         super().after_fork()
-        self._start_afresh()
+        self._reset()
 
 
 # The pools that have started a thread.
@@ -393,7 +397,7 @@ def _seconds_until(time: int | None) -> float | None:
 
 
 def _unless_late(inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-    """Work whose caller has been told of a timeout must not start afterwards."""
+    """Make the call, unless its caller has already received a timeout."""
     limit = deadline.current()
     if limit is not None and limit.cancels and limit.left() <= 0:
         raise limit.error()

@@ -1,1 +1,1 @@
-"""The time limiter."""
+"""The time limiter. `policy` runs the calls, and `countdown` enforces each one's deadline."""

@@ -1,12 +1,16 @@
 """Keeps a function on its caller's thread if it uses something that belongs to that thread.
 
-A sqlite3 connection refuses other threads, a SQLAlchemy session is not thread-safe, and Django's
-transaction does not follow a call. Nor does a `threading.local`, or a lock that the caller holds.
-What an abandoned call writes on the caller's psycopg connection, the caller's next commit commits.
+`standard` uses this by default. These things cannot move to another thread:
 
-Whether a function uses one is read from what it can reach: its arguments, its closure, and the
-globals and attributes that its code names. If that misses a sqlite3 connection or an ORM's session,
-the call fails with a clear error, and later calls of the function stay on the caller's thread.
+- A sqlite3 connection rejects other threads, and a SQLAlchemy session is not thread-safe.
+
+- A Django transaction, a `threading.local` and a held lock do not follow the call.
+
+- An abandoned call could write on the caller's psycopg connection, and the caller would commit it.
+
+The search covers the function's arguments, its closure, and the globals and attributes that its
+code names. If it misses a sqlite3 connection or an ORM's session, the call fails with a clear
+error, and later calls of the function stay on the caller's thread.
 """
 
 import functools
@@ -28,12 +32,14 @@ from seawall.core.orm.errors import OutsideTransaction
 from seawall.core.shapes import Args, Fn, Kwargs, Link
 from seawall.policies.timelimiter.policy import TimeLimiter
 
-# How many objects are looked at for one call, and how many items of one list or dict.
+# How many objects are inspected for one call, and how many items of one list or dict.
 MAX_OBJECTS, MAX_ITEMS = 300, 16
-MAX_LEARNED = 1024
+MAX_INLINE_FUNCTIONS = 1024
 
 
 class _Binding(Enum):
+    """When an object belongs to one thread."""
+
     ALWAYS = "belongs to one thread"
     IN_ATOMIC = "belongs to one thread inside Django's atomic()"
 
@@ -55,33 +61,35 @@ _BINDINGS = {
     "django.Atomic": _Binding.IN_ATOMIC,
 }
 _DRIVERS = ("sqlite3", "psycopg", "psycopg2")
-# A thread-local that holds only these keeps a client for each thread, which any thread can make.
+# A thread-local that holds only these caches a client for each thread, so the call can move.
 _HTTP_CLIENTS = ("boto3", "botocore", "httplib2", "httpx", "httpx2", "requests", "urllib3")
 _RLOCK = type(threading.RLock())
-# These also show a function that imports Django's parts in its own body.
+# These names also reveal a function that imports Django inside its own body.
 _DJANGO_NAMES = frozenset({"django.db", "objects", "atomic", "on_commit"})
 
 
 class AffinityTimeLimiter(TimeLimiter):
-    """A time limiter that only sets the deadline for a function that is bound to its thread."""
+    """A time limiter that runs a thread-bound function inline, and only sets its deadline."""
 
-    __slots__ = ("_learned",)
+    __slots__ = ("_inline_functions",)
 
     def __init__(self, name: str, **keywords: Any) -> None:
         super().__init__(name, **keywords)
-        self._learned: set[object] = set()
+        self._inline_functions: set[object] = set()
 
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        search = _Search()
-        if search.is_bound(fn, args, kwargs) or (self._learned and _code_of(fn) in self._learned):
+        search = _ReachableObjects()
+        if search.is_bound(fn, args, kwargs) or (
+            self._inline_functions and _code_of(fn) in self._inline_functions
+        ):
             return run_attempt(functools.partial(inner, fn, args, kwargs), search.connections)
         del search
         try:
             return super()._call_on_thread(inner, fn, args, kwargs)
         except Exception as error:
-            # It is not run again here, because it may have done part of its work.
-            if _is_wrong_thread(error) and len(self._learned) < MAX_LEARNED:
-                self._learned.add(_code_of(fn))
+            # The function is not run again here, because it may have done part of its work.
+            if _is_wrong_thread(error) and len(self._inline_functions) < MAX_INLINE_FUNCTIONS:
+                self._inline_functions.add(_code_of(fn))
                 add_note(
                     error,
                     f"{self.title} ran the function on another thread, and will keep it on its "
@@ -103,7 +111,7 @@ def _is_wrong_thread(error: BaseException) -> bool:
     )
 
 
-class _Search:
+class _ReachableObjects:
     """A breadth-first search of what a call can reach. It runs none of the application's code."""
 
     def __init__(self) -> None:
@@ -120,7 +128,7 @@ class _Search:
     def is_bound(self, fn: Fn, args: Args, kwargs: Kwargs) -> bool:
         """Whether the call can reach something that belongs to this thread."""
         found: set[_Binding] = set()
-        with suppress(Exception):  # An odd object must not keep the call from running.
+        with suppress(Exception):  # An unusual object must not keep the call from running.
             found.update(self.bindings(fn, *args, *kwargs.values()))
         if _Binding.ALWAYS in found:
             return True
@@ -149,7 +157,7 @@ class _Search:
                 self._found.append(value)
 
     def _visit(self, value: Any) -> _Binding | None:
-        # Not `isinstance`, which would wake a lazy object by reading its `__class__`.
+        # `isinstance` would read `__class__`, which makes a lazy object load.
         cls: Any = type(value)
         if cls is FunctionType:
             self._visit_function(value)
@@ -208,7 +216,7 @@ class _Search:
         if values:
             packages = (str(type(each).__module__).partition(".")[0] for each in values)
             return None if all(each in _HTTP_CLIENTS for each in packages) else _Binding.ALWAYS
-        # The call may store something there for its caller. A library's may stay empty for ever.
+        # The call may store a value there for its caller. A library's local may never be used.
         return None if self._has_reached_installed_code else _Binding.ALWAYS
 
     def _visit_function(self, function: FunctionType) -> None:
@@ -281,12 +289,12 @@ def _names_in(code: CodeType) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_application(module_name: object) -> bool:
-    """Whether a module is searched. The application itself may be installed beside libraries."""
+    """Whether to search a module's code. The application may be installed like a library."""
     package = str(module_name).partition(".")[0]
     return package not in sys.stdlib_module_names and package not in _LIBRARIES
 
 
-# Their code names a great deal, and keeps no connection of the application's.
+# These are not searched: their code is large, and holds none of the application's connections.
 _LIBRARIES = frozenset(
     """aiohttp anthropic boto3 botocore celery django flask google grpc httpcore httpx httpx2 numpy
     openai pandas psycopg psycopg2 psycopg_pool pydantic redis requests seawall sqlalchemy urllib3

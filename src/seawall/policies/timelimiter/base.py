@@ -27,7 +27,7 @@ from seawall.policies.timelimiter.settings import (
 class TimeLimiterBase(Policy[TimeLimiterSettings]):
     """Starts and ends the countdown of each call, and counts the outcomes."""
 
-    __slots__ = ("_abandoned", "_failures", "_limit", "_successes", "_timeouts")
+    __slots__ = ("_abandoned", "_failures", "_successes", "_timeout", "_timeouts")
 
     def __init__(
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[TimeLimiterKeywords]
@@ -41,7 +41,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
 
     @property
     def metrics(self) -> TimeLimiterMetrics:
-        """Calls so far, by how they ended."""
+        """The number of calls so far by outcome, and the abandoned calls that still run."""
         return TimeLimiterMetrics(
             successful_calls=atomics.count_of(self._successes),
             failed_calls=atomics.count_of(self._failures),
@@ -50,18 +50,22 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
         )
 
     def start_countdown(self, task: Any) -> Countdown:
-        """Start the time limit of one call. `end_countdown` must follow."""
+        """Start the time limit of one call. `end_countdown` must follow.
+
+        `task` is the asyncio task to cancel at the deadline, or `None`.
+        """
         settings = self._settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             raise BulkheadFull(
                 f"{self.title} has {len(self._abandoned)} calls that timed out and still run",
                 policy=self.name,
             )
-        countdown = Countdown(self.name, self.clock, self._limit, settings.cancel_running_future)
+        countdown = Countdown(self.name, self.clock, self._timeout, settings.cancel_running_future)
         self.resume_countdown(countdown, task)
         return countdown
 
     def resume_countdown(self, countdown: Countdown, task: Any) -> None:
+        """Apply a countdown's deadline again. If it has passed, count a timeout and raise."""
         try:
             countdown.resume(task)
         except TimeLimitExceeded as error:
@@ -69,7 +73,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
             raise
 
     def end_countdown(self, countdown: Countdown, error: BaseException | None) -> None:
-        """Close the books on a call. Raises in place of a cancellation by its own deadline."""
+        """Count a call's outcome. If its own deadline cancelled it, raise `TimeLimitExceeded`."""
         timeout = countdown.suspend(error)
         self._record(countdown, timeout or error)
         if timeout is not None:
@@ -84,7 +88,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
             countdown.keep_active_until_done(timeout.abandoned)
             self._count_until_done(timeout.abandoned)
         countdown.deactivate()
-        # A call that has opened a stream in time has succeeded, as far as the limit goes.
+        # A call that has opened a stream before the deadline counts as a success.
         if error is None or isinstance(error, UnfinishedResult):
             next(self._successes)
             if self.has_routine_listeners:
@@ -99,16 +103,16 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
     def _count_until_done(self, running: FutureLike) -> None:
         abandoned = self._abandoned
 
-        def ended(pending: Any) -> None:
+        def on_done(pending: Any) -> None:
             abandoned.discard(pending)
             if not pending.cancelled():
-                pending.exception()  # Or asyncio reports it as never retrieved.
+                pending.exception()  # Otherwise asyncio logs it as never retrieved.
 
         abandoned.add(running)
-        running.add_done_callback(ended)
+        running.add_done_callback(on_done)
 
     def refresh_fast_path(self) -> None:
-        self._limit = nanos(self._settings.timeout_duration)
+        self._timeout = nanos(self._settings.timeout_duration)
 
     def after_fork(self) -> None:
         super().after_fork()

@@ -10,14 +10,14 @@ from seawall.policies.timelimiter.base import TimeLimiterBase
 from seawall.policies.timelimiter.countdown import Countdown
 
 
-def _this_task() -> Any:
+def _current_task() -> Any:
     import asyncio
 
     return asyncio.current_task()
 
 
 class TimedBlock:
-    """One use of a time limiter as a block."""
+    """The context manager that `TimeLimiter.guard()` returns. It can be entered once."""
 
     def __init__(self, limiter: TimeLimiterBase) -> None:
         self._limiter = limiter
@@ -42,7 +42,7 @@ class TimedBlock:
                 effects.note_success()
 
     async def __aenter__(self) -> None:
-        self._begin(_this_task())
+        self._begin(_current_task())
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -56,10 +56,10 @@ class TimedBlock:
 
 
 class TimedStream:
-    """An async generator whose steps all run under one deadline.
+    """Wraps an async generator, so that all of its items share one deadline.
 
-    For one that `is_manager`, only entering is timed. A deadline that passed during the caller's
-    block would otherwise cancel the exit, which may be a commit.
+    If the generator is a context manager (`is_manager`), only entering it is timed. Otherwise a
+    deadline that passed during the caller's block would cancel the exit, which may be a commit.
     """
 
     def __init__(self, limiter: TimeLimiterBase, stream: AsyncStream, *, is_manager: bool) -> None:
@@ -88,11 +88,11 @@ class TimedStream:
     async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
         limiter, countdown = self._limiter, self._countdown
         if countdown is None:
-            countdown = self._countdown = limiter.start_countdown(_this_task())
+            countdown = self._countdown = limiter.start_countdown(_current_task())
         elif self._is_manager:
             return await advance(argument)
         elif countdown.active:
-            limiter.resume_countdown(countdown, _this_task())
+            limiter.resume_countdown(countdown, _current_task())
         else:
             raise StopAsyncIteration
         try:

@@ -1,4 +1,4 @@
-"""One call's time limit, and the cancelling of its task when the time is up."""
+"""The deadline of one time-limited call, which cancels the call's task when it passes."""
 
 import sys
 from contextvars import Token
@@ -15,10 +15,10 @@ if TYPE_CHECKING:
 
 
 class Countdown(Deadline):
-    """A deadline that is in force between `resume` and `suspend`.
+    """A deadline that applies between `resume` and `suspend`.
 
-    A call does each once. A stream does both for every item, so that its consumer is neither bound
-    by the deadline nor cancelled.
+    A call uses each method once. A stream uses both for every item, so that the deadline neither
+    limits nor cancels the stream's consumer.
     """
 
     __slots__ = ("_cancellations", "_fired", "_timer", "_token", "task")
@@ -29,19 +29,19 @@ class Countdown(Deadline):
     task: "Task[Any] | None"
 
     def resume(self, task: "Task[Any] | None") -> None:
-        """Put the deadline in force, and have it cancel `task`. Raises if it has passed."""
+        """Apply the deadline, and cancel `task` when it passes. Raises if it already has."""
         self.task = self._timer = self._fired = None
-        binding = self if self.outer is None else earliest(self) or self
-        if binding.left() <= 0:
-            raise binding.error()
+        effective = self if self.outer is None else earliest(self) or self
+        if effective.left() <= 0:
+            raise effective.error()
         self._token = CURRENT.set(self)
         if task is not None:
             self.task = task
             self._cancellations = task.cancelling()
-            self._arm(binding, task)
+            self._arm(effective, task)
 
     def suspend(self, error: BaseException | None) -> TimeLimitExceeded | None:
-        """Lift the deadline. If `error` is this countdown's own cancellation, give its cause."""
+        """Stop applying the deadline. If it caused `error`, a cancellation, return the timeout."""
         task, self.task = self.task, None
         if self._timer is not None:
             self._timer.cancel()
@@ -60,30 +60,30 @@ class Countdown(Deadline):
         return fired.error() if only_ours and cancelled else None
 
     def owns(self, error: TimeLimitExceeded) -> bool:
-        """Whether `error` is this limit, or one around it, running out; not one further in."""
+        """Whether `error` comes from this deadline or an outer one, and not from an inner one."""
         deadline: Deadline | None = self
         while deadline is not None and deadline.policy != error.policy:
             deadline = deadline.outer
         return deadline is not None
 
-    def _arm(self, binding: Deadline, task: "Task[Any]") -> None:
-        # An earlier limit around this one, in the same task, does its own cancelling.
-        if binding is self or not (isinstance(binding, Countdown) and binding.task is task):
-            self._timer = binding.clock.call_at(
-                task.get_loop(), binding.at, lambda: self._fire(binding, task)
+    def _arm(self, effective: Deadline, task: "Task[Any]") -> None:
+        # An outer countdown that ends earlier cancels the same task by itself.
+        if effective is self or not (isinstance(effective, Countdown) and effective.task is task):
+            self._timer = effective.clock.call_at(
+                task.get_loop(), effective.at, lambda: self._fire(effective, task)
             )
 
-    def _fire(self, binding: Deadline, task: "Task[Any]", turns: int = 0) -> None:
-        if not binding.active:
+    def _fire(self, effective: Deadline, task: "Task[Any]", turns: int = 0) -> None:
+        if not effective.active:
             self._arm(earliest(self) or self, task)
             return
-        # An event loop may run a timer a little early. What is cancelled must see no time left.
-        binding.at = min(binding.at, binding.clock.now())
+        # An event loop may run a timer a little early. The cancelled code must see no time left.
+        effective.at = min(effective.at, effective.clock.now())
         if turns < cancellation.MAX_TURNS and not cancellation.prepare_to_cancel(task):
-            # As the timer, so that it is called off if the call ends first.
-            self._timer = task.get_loop().call_soon(self._fire, binding, task, turns + 1)
+            # Stored as the timer, so that `suspend` cancels it if the call ends first.
+            self._timer = task.get_loop().call_soon(self._fire, effective, task, turns + 1)
             return
-        self._fired, self.threads = binding, awaited_threads(task)
+        self._fired, self.threads = effective, awaited_threads(task)
         for thread in self.threads:
             abandoned.track_early(thread)
         task.cancel()

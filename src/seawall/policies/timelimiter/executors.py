@@ -1,7 +1,7 @@
-"""Finds the threads that a task waits for, as in `asyncio.to_thread`.
+"""Finds the threads that a task is waiting for, for example in `asyncio.to_thread`.
 
-Cancelling the task does not stop them, nor what it awaits through `asyncio.shield`, so they are
-abandoned work.
+Cancelling the task does not stop those threads, nor a task behind `asyncio.shield`. So the
+countdown reports them as abandoned work.
 """
 
 from concurrent.futures import Future
@@ -12,7 +12,7 @@ _NAME_LOOKUPS = ("getaddrinfo", "_resolve_host_with_throttle")  # The second is 
 
 
 def awaited_threads(task: Any) -> list[Future[Any]]:
-    """The executor futures behind what `task` awaits, also through other tasks and `gather`."""
+    """Return the executor futures that `task` awaits, also through other tasks and `gather`."""
     found: list[Future[Any]] = []
     waiters = [task]
     for waiter in waiters:
@@ -40,7 +40,7 @@ def awaited_threads(task: Any) -> list[Future[Any]]:
 
 
 def _resolves_a_name(task: Any) -> bool:
-    """A DNS lookup runs on a thread too, but has no effect and is no part of the call's work."""
+    """Whether `task` waits for a DNS lookup, which runs on a thread but has no side effect."""
     awaited = task.get_coro()
     while awaited is not None:
         if getattr(awaited, "__name__", None) in _NAME_LOOKUPS:

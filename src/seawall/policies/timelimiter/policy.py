@@ -26,8 +26,9 @@ from seawall.policies.timelimiter.settings import (
 class TimeLimiter(TimeLimiterBase):
     """Raises `TimeLimitExceeded` in the caller once `timeout_duration` has passed.
 
-    A coroutine is cancelled. A plain function runs on another thread, which cannot be stopped: it
-    is abandoned, and `seawall.remaining()` tells it that its time is up.
+    A coroutine is cancelled. A plain function runs on another thread, which Python cannot stop, so
+    the function is abandoned and keeps running. It can read `seawall.remaining()` to stop by
+    itself.
     """
 
     __slots__ = ()
@@ -75,12 +76,12 @@ class TimeLimiter(TimeLimiterBase):
         return link
 
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-        job = OffloadedCall(partial(inner, fn, args, kwargs))
+        call = OffloadedCall(partial(inner, fn, args, kwargs))
         try:
-            block_within_deadline(job.future, partial(THREAD_CACHE.start, job), self.clock)
-            return outcome_of(job.future)
+            block_within_deadline(call.future, partial(THREAD_CACHE.start, call), self.clock)
+            return outcome_of(call.future)
         finally:
-            del job  # An error's traceback holds this frame, which must not hold the error.
+            del call  # An error's traceback holds this frame, which must not hold the error.
 
     def _async_link(self, inner: Link, pooled: bool) -> Link:
         import asyncio

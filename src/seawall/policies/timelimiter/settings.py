@@ -10,6 +10,8 @@ from seawall.policies.keywords import PolicyKeywords
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TimeLimiterSettings(PolicySettings):
+    """The settings of a `TimeLimiter`. Durations are in seconds."""
+
     timeout_duration: float = setting(1.0, Duration(), "How long the caller waits.")
     cancel_running_future: bool = setting(
         True, Boolean(), "Whether a timeout cancels a coroutine, or a call still queued in a pool."
@@ -23,6 +25,8 @@ class TimeLimiterSettings(PolicySettings):
 
 
 class TimeLimiterKeywords(PolicyKeywords, total=False):
+    """The keyword arguments of `TimeLimiter`, for type checkers."""
+
     timeout_duration: DurationLike
     cancel_running_future: bool
     inline: bool
@@ -31,7 +35,7 @@ class TimeLimiterKeywords(PolicyKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class TimeLimiterMetrics:
-    """Calls so far, by how they ended, and those that timed out and are still running."""
+    """The number of calls by outcome. `abandoned_calls` timed out and are still running."""
 
     successful_calls: int
     failed_calls: int
