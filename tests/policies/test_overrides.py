@@ -31,7 +31,7 @@ def source(**instances):
 
 @pytest.fixture(autouse=True)
 def _poll_often(monkeypatch):
-    monkeypatch.setattr("seawall.policies.overrides.controller._POLL", 30 * MILLISECOND)
+    monkeypatch.setattr("seawall.policies.overrides.controller._POLL_INTERVAL", 30 * MILLISECOND)
 
 
 @pytest.fixture

@@ -1,22 +1,21 @@
-"""Holds a registry's breakers to the overrides."""
+"""Applies the overrides to a registry's breakers."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from seawall.config.events import PolicyAdded
 from seawall.core.clock import Clock
+from seawall.core.events import Emitter
 from seawall.policies import CircuitBreaker
+from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.overrides.controller import Overrides
 
-if TYPE_CHECKING:
-    from seawall.config.registry import Registry
-
 
 class RegistryOverrides(Overrides):
-    """`registry.overrides`. Through its listener, each breaker keeps it alive."""
+    """The object behind `registry.overrides`. Each breaker keeps it alive through its listener."""
 
-    def __init__(self, registry: "Registry") -> None:
-        self._registry = registry
+    def __init__(self, registry: Emitter, breakers: Callable[[], list[CircuitBreaker]]) -> None:
+        self._registry, self._breakers = registry, breakers
         super().__init__()
         registry.subscribe(self.on_breaker_changed, PolicyAdded, CircuitBreakerStateTransition)
 
@@ -25,8 +24,8 @@ class RegistryOverrides(Overrides):
             self.apply_all()
         super().on_breaker_changed(event)
 
-    def managed_breakers(self) -> list[CircuitBreaker]:
-        return self._registry.policies(CircuitBreaker)
+    def managed_breakers(self) -> list[BreakerBackend]:
+        return [each.backend for each in self._breakers()]
 
     def local_clock(self) -> Clock:
         return self._registry.clock

@@ -10,8 +10,8 @@ from seawall.core.errors import ConfigError
 from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
 from seawall.policies import Chaos
-from seawall.policies.breaker.override_state import built_by_registry
 from seawall.policies.kinds import BUDGET, all_kinds
+from seawall.policies.overrides.holds import built_by_registry
 
 if TYPE_CHECKING:
     from seawall.stores import Store

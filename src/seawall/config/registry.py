@@ -31,7 +31,7 @@ from seawall.core.events import Emitter, Event
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
-from seawall.policies import Pipeline
+from seawall.policies import CircuitBreaker, Pipeline
 from seawall.policies.fallback import FallbackLike
 from seawall.policies.kinds import all_kinds, kind_of
 
@@ -187,7 +187,9 @@ class Registry(Accessors, Emitter):
         from seawall.config.overrides import RegistryOverrides
 
         with self.lock:
-            self._overrides = self._overrides or RegistryOverrides(self)
+            self._overrides = self._overrides or RegistryOverrides(
+                self, lambda: self.policies(CircuitBreaker)
+            )
             return self._overrides
 
     @property

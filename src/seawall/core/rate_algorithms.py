@@ -1,7 +1,8 @@
-"""The arithmetic of each algorithm, in integers. No locks, no clock, no waiting.
+"""The arithmetic of the rate limiting algorithms, in integers, with no lock, clock or waiting.
 
-A meter holds the permits of one key. It is given the rate on every call instead of storing it,
-because there may be a million meters.
+The local limiter and the SQL stores use these classes. The Lua and PL/pgSQL versions must give the
+same answers. An instance holds the state of one key. There may be a million keys, so each call gets
+the rate as an argument.
 """
 
 from abc import ABC, abstractmethod
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 
 class Rate(NamedTuple):
-    """`limit` permits in each `period`. Cycles are counted from the time `origin`."""
+    """`limit` permits in each `period`. Fixed windows are counted from the time `origin`."""
 
     limit: int
     period: int
@@ -18,11 +19,11 @@ class Rate(NamedTuple):
 
 
 class RateAlgorithm(ABC):
-    """Books permits for now or for a time to come, in the order asked.
+    """Reserves one key's permits, for now or for a later time, in order of request.
 
-    A booking that is given up while later ones stand cannot simply be undone: a newcomer would be
-    put beside the last in line, and the two together would pass the limit. Its place is kept in
-    `spare`, for the next caller to take.
+    A reservation cannot simply be undone while later ones exist. The next caller would get the same
+    time as the last one, and together they would exceed the limit. So its time and permits are kept
+    in `spare`, for the next caller to take.
     """
 
     __slots__ = ("paused_until", "spare")
@@ -32,7 +33,10 @@ class RateAlgorithm(ABC):
         self.spare: list[tuple[int, int]] | None = None
 
     def reserve(self, rate: Rate, now: int, permits: int, max_wait: int) -> tuple[int, bool]:
-        """The wait for `permits`, and whether it is within `max_wait`, which books them."""
+        """Reserve `permits` if they are due within `max_wait`.
+
+        Returns the wait, and whether they were reserved.
+        """
         start = self._catch_up(rate, now)
         for index, (at, held) in enumerate(self.spare or ()):
             if held >= permits:
@@ -45,20 +49,20 @@ class RateAlgorithm(ABC):
             self._take(rate, at, permits)
         return at - now, at - now <= max_wait
 
-    def take(self, rate: Rate, now: int, most: int) -> tuple[int, int]:
-        """Book as many permits as are free now, up to `most`.
+    def take(self, rate: Rate, now: int, max_permits: int) -> tuple[int, int]:
+        """Take the permits that are free now, up to `max_permits`.
 
-        Returns their number and for how long they stay valid, or 0 and the wait for the next one.
+        Returns their number and how long they stay valid, or 0 and the wait for the next permit.
         """
         taken = 0
-        while taken < most and self.reserve(rate, now, 1, -1)[0] == 0:
-            permits = min(most - taken, self.spare[0][1] if self.spare else self._free(rate))
+        while taken < max_permits and self.reserve(rate, now, 1, -1)[0] == 0:
+            permits = min(max_permits - taken, self.spare[0][1] if self.spare else self._free(rate))
             self.reserve(rate, now, permits, 0)
             taken += permits
         return taken, self._valid_for(rate, now) if taken else self.reserve(rate, now, 1, -1)[0]
 
     def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
-        """Give back permits that were booked for the time `at` and not used."""
+        """Give back permits that were reserved for the time `at` and not used."""
         now = self._catch_up(rate, now)
         spare = self.spare or []
         if self._overtaken(rate, now, at):
@@ -70,13 +74,13 @@ class RateAlgorithm(ABC):
         self.spare = spare or None
 
     def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
-        """What `advance` must know about the booking that was just made for the time `at`."""
+        """Return what `advance` must know about the reservation just made for the time `at`."""
         return 0
 
     def advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
-        """Move a booking for the time `at` earlier, if refunds have made room for it.
+        """Move a reservation for the time `at` earlier, if refunds allow that.
 
-        Returns its new wait and true, or else the wait until it is worth trying again.
+        Returns its new wait and true, or the wait until the next try and false.
         """
         start = self._catch_up(rate, now)
         if start > now or at <= now:
@@ -84,35 +88,37 @@ class RateAlgorithm(ABC):
         return self._advance(rate, now, at, permits, mark)
 
     def charge(self, rate: Rate, now: int, permits: int) -> None:
-        """Count permits that were used without being booked."""
+        """Count permits that were used without a reservation."""
         self._take(rate, self._catch_up(rate, now), permits)
 
     def available(self, rate: Rate, now: int) -> int:
+        """Return the permits that are free now. A negative number is debt."""
         start = self._catch_up(rate, now)
         free = self._free(rate) + sum(held for _, held in self.spare or ())
         return free if start == now else min(free, 0)
 
     def drain(self, rate: Rate, now: int) -> int:
-        """Throw away the permits that are free, and tell how many. Debt stays."""
+        """Discard the free permits, and return their number. Debt stays."""
         start = self._catch_up(rate, now)
         self.spare = None
-        # In a pause none is free: the meter has moved on to the permits that follow it.
+        # In a pause, none is free. The state already holds the permits for after the pause.
         free = max(self._free(rate), 0) if start == now else 0
         if free:
             self._take(rate, start, free)
         return free
 
     def pause(self, until: int) -> None:
+        """Grant no permit before the time `until`."""
         self.paused_until = max(self.paused_until, until)
 
     def idle_at(self, rate: Rate, now: int) -> int:
-        """From when this meter, left alone, is no different from a new one."""
+        """Return when this state, if nobody uses it, becomes the same as a new one."""
         return self._full_at(rate, self._catch_up(rate, now))
 
     def converted(
         self, kind: "type[RateAlgorithm]", old: Rate, new: Rate, now: int
     ) -> "RateAlgorithm":
-        """A meter of `kind` that has counted up to now at the old rate, and goes on at the new."""
+        """Return a state of `kind` that has counted until now at the old rate, and uses the new."""
         if type(self) is kind:
             self._rescale(old, new, self._catch_up(old, now))
             self.spare = None
@@ -139,25 +145,40 @@ class RateAlgorithm(ABC):
         return rate.period
 
     @abstractmethod
-    def _advance(
-        self, rate: Rate, now: int, at: int, permits: int, mark: int
-    ) -> tuple[int, bool]: ...
+    def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
+        """Do the work of `advance`, for a future reservation outside a pause."""
+
     @abstractmethod
-    def _refill(self, rate: Rate, now: int) -> None: ...
+    def _refill(self, rate: Rate, now: int) -> None:
+        """Add the permits that have come back by `now`."""
+
     @abstractmethod
-    def _free(self, rate: Rate) -> int: ...
+    def _free(self, rate: Rate) -> int:
+        """Return the free permits, without the spare ones."""
+
     @abstractmethod
-    def _wait_for(self, rate: Rate, now: int, permits: int) -> int: ...
+    def _wait_for(self, rate: Rate, now: int, permits: int) -> int:
+        """Return the wait until `permits` are free."""
+
     @abstractmethod
-    def _take(self, rate: Rate, at: int, permits: int) -> None: ...
+    def _take(self, rate: Rate, at: int, permits: int) -> None:
+        """Count `permits` as used at the time `at`."""
+
     @abstractmethod
-    def _undo(self, rate: Rate, at: int, permits: int) -> None: ...
+    def _undo(self, rate: Rate, at: int, permits: int) -> None:
+        """Reverse `_take`."""
+
     @abstractmethod
-    def _overtaken(self, rate: Rate, now: int, at: int) -> bool: ...
+    def _overtaken(self, rate: Rate, now: int, at: int) -> bool:
+        """Return whether a later reservation than the one for `at` is still waiting."""
+
     @abstractmethod
-    def _full_at(self, rate: Rate, now: int) -> int: ...
+    def _full_at(self, rate: Rate, now: int) -> int:
+        """Return when all permits are free again."""
+
     @abstractmethod
-    def _rescale(self, old: Rate, new: Rate, now: int) -> None: ...
+    def _rescale(self, old: Rate, new: Rate, now: int) -> None:
+        """Convert the state from the old rate to the new."""
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:
@@ -165,7 +186,7 @@ def _ceil_div(dividend: int, divisor: int) -> int:
 
 
 class FixedWindow(RateAlgorithm):
-    """Each cycle brings `limit` permits, which first pay off debt and do not pile up."""
+    """Each window brings `limit` permits. They first pay off debt, and unused ones expire."""
 
     __slots__ = ("ends", "permits")
 
@@ -175,13 +196,13 @@ class FixedWindow(RateAlgorithm):
         self.permits = rate.limit
 
     def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
-        """The part of the booking that was taken from the cycles before its own."""
+        """Return how many of the permits were taken from the windows before that of `at`."""
         if self.permits >= 0 or self._overtaken(rate, now, at):
             return 0
         return max(permits - (-self.permits - 1) % rate.limit - 1, 0)
 
     def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
-        """Exchange the booking's permits of later cycles for spare ones of this cycle."""
+        """Exchange the reservation's permits of later windows for spare ones of this window."""
         held = mark if 0 < mark < permits and at < self.ends + rate.period else 0
         needed = missing = permits - held
         spare = self.spare or []
@@ -196,9 +217,9 @@ class FixedWindow(RateAlgorithm):
 
     def _refill(self, rate: Rate, now: int) -> None:
         if now >= self.ends:
-            cycles = (now - self.ends) // rate.period + 1
-            self.ends += cycles * rate.period
-            self.permits = min(self.permits + cycles * rate.limit, rate.limit)
+            windows = (now - self.ends) // rate.period + 1
+            self.ends += windows * rate.period
+            self.permits = min(self.permits + windows * rate.limit, rate.limit)
 
     def _free(self, rate: Rate) -> int:
         return self.permits
@@ -232,10 +253,10 @@ class FixedWindow(RateAlgorithm):
 
 
 class TokenBucket(RateAlgorithm):
-    """Refills smoothly. `level` counts permits times the period, so that no fraction is lost.
+    """Refills steadily. `level` is permits times the period, so that no fraction is lost.
 
-    `credit` adds up the refunds of permits that were due, less the charges. Every waiter may move
-    up by as much as it has grown since its booking.
+    `credit` is the total of refunded permits that were due, minus the charges. A reservation may
+    move earlier by as much as `credit` has grown since it was made.
     """
 
     __slots__ = ("credit", "filled", "level")
@@ -323,18 +344,18 @@ class SlidingLog(RateAlgorithm):
         return rate.limit - (self._total() - self.gone)
 
     def slot_bounds(self, rate: Rate, at: int) -> tuple[int, int]:
-        """The first and last of the times that share an entry with `at`."""
+        """Return the first and last of the times that share an entry with `at`."""
         return at, at
 
     def _entry_by(self, time: int) -> int:
-        """The index of the last entry up to `time`. It is below `head` if there is none."""
+        """Return the index of the last entry up to `time`, or one below `head` if there is none."""
         return self.head + 2 * bisect_right(self._times(), time, key=self.log.__getitem__) - 2
 
     def _total_before(self, index: int) -> int:
         return self.log[index - 1] if index else self.gone
 
     def _leaves_at(self, rate: Rate, total: int) -> int:
-        """When the permits up to the running total `total` have left the window."""
+        """Return when the permits up to the running total `total` have left the window."""
         totals = range(self.head + 1, len(self.log), 2)
         index = totals[bisect_left(totals, total, key=self.log.__getitem__)]
         return self.log[index - 1] + rate.period
@@ -352,7 +373,7 @@ class SlidingLog(RateAlgorithm):
         return at - now
 
     def _advance(self, rate: Rate, now: int, at: int, permits: int, mark: int) -> tuple[int, bool]:
-        """The booking moves to now if it fits beside all the permits that come before it."""
+        """Move the reservation to now, if it fits beside all the permits that come before it."""
         log, index = self.log, self._entry_by(at)
         if index < self.head or log[index] != at or at <= self.slot_bounds(rate, now)[1]:
             return at - now, False

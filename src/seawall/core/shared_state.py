@@ -1,8 +1,10 @@
-"""What a store offers to shared policies. `stores/` implements it and `policies/` uses it.
+"""The operations that a store offers to shared policies.
 
-Every operation is synchronous and atomic, and raises `StoreUnavailable` rather than a driver's
-error. A `timeout` is nanoseconds of this process's time. Every other time is the store's own, in
-microseconds: its clocks give no more, and Lua's numbers hold no more.
+`stores/` implements them and `policies/` uses them. Every operation is synchronous and atomic, and
+raises `StoreUnavailable` instead of a driver's error.
+
+A `timeout` is in nanoseconds of this process's time. Every other time is the store's, in
+microseconds, because neither the stores' clocks nor Lua's numbers are more precise.
 """
 
 from abc import ABC, abstractmethod
@@ -23,7 +25,7 @@ FOREVER = MAX_DURATION // MICROSECOND
 
 
 class AlgorithmCode(IntEnum):
-    """The arithmetic of a meter. The numbers are stored."""
+    """A rate algorithm, as the number that is stored. `CYCLES` is the fixed window."""
 
     CYCLES = 1
     TOKEN_BUCKET = 2
@@ -31,20 +33,20 @@ class AlgorithmCode(IntEnum):
 
 
 class OpCode(IntEnum):
-    """What an order does, and what its `time` means."""
+    """What a `LimiterOp` does. The comments say what its `time` means."""
 
     BOOK = 1  # The longest wait that is acceptable.
-    REFUND = 2  # When the permits were booked for.
+    REFUND = 2  # When the permits were reserved for.
     CHARGE = 3
     DRAIN = 4
     PAUSE = 5  # How long.
     READ = 6
-    TAKE = 7  # Unused. It books as many of the permits as are free now.
-    ADVANCE = 8  # When the permits were booked for. It moves them to an earlier time if it can.
+    TAKE = 7  # Unused. It takes as many of the permits as are free now.
+    ADVANCE = 8  # When the permits were reserved for. It moves them to an earlier time if it can.
 
 
 class LimitSpec(NamedTuple):
-    """The limiter `name`, as the asking process has it configured."""
+    """The settings of the limiter `name`, as the requesting process has them."""
 
     name: str
     kind: AlgorithmCode
@@ -54,9 +56,9 @@ class LimitSpec(NamedTuple):
 
 
 class LimiterOp(NamedTuple):
-    """One operation on the meter of `key`. The empty key is the limiter's own.
+    """One operation on the permits of `key`. The empty key is the limiter without a key.
 
-    `mark` is for `ADVANCE`, and comes from the receipt of the booking.
+    `mark` is for `ADVANCE`, and comes from the result of the reservation.
     """
 
     key: str
@@ -72,10 +74,11 @@ class LimiterOp(NamedTuple):
 
 
 class LimiterResult(NamedTuple):
-    """`permits` were booked or drained, to be used after `wait`, and `available` are left.
+    """The result of a `LimiterOp`, at the store's time `now`.
 
-    Permits that `TAKE` booked are for now, and `wait` is for how long they stay valid. If
-    `ADVANCE` moved none, `wait` is when to try again. `mark` is from `RateAlgorithm.mark`.
+    `permits` were reserved or drained, and `available` are left. Reserved permits may be used after
+    `wait`. For `TAKE`, `wait` is how long they stay valid. For an `ADVANCE` that moved none, it is
+    when to try again. `mark` is from `RateAlgorithm.mark`.
     """
 
     permits: int
@@ -86,10 +89,10 @@ class LimiterResult(NamedTuple):
 
 
 class PermitClaim(NamedTuple):
-    """`holder` runs `held` calls under the bulkhead `name`, and has `wanted` more to start.
+    """A request to the bulkhead `name`: `holder` has `held` permits, and has `wanted` more.
 
-    It states totals, so a claim that is lost or repeated is put right by the next one. If the
-    holder `waits`, what it does not get keeps its place in the fleet's line.
+    The numbers are totals, so the next claim corrects one that was lost or repeated. If the holder
+    `waits`, it keeps its position in the fleet's queue for the permits that it does not get.
     """
 
     name: str
@@ -109,14 +112,14 @@ class PermitGrant(NamedTuple):
 
 
 class SharedRecord(NamedTuple):
-    """Text that is kept until `expires`. `revision` is the store's, to detect a race by."""
+    """Text that is kept until `expires`. The store sets `revision`, to detect races."""
 
     text: str
     expires: int
     revision: int = 0
 
 
-# Having seen this record, at this time, a writer wins against whatever is stored.
+# A write that claims to have seen this record at this time replaces whatever is stored.
 _ANY_RECORD, _END_OF_TIME = SharedRecord("\0", 0), 2**62
 
 
@@ -128,9 +131,10 @@ class RecordSnapshot(NamedTuple):
 
 
 class Membership(NamedTuple):
-    """A group has so many live `members`, of which `rank` sort before the one that asked.
+    """The answer to a heartbeat: the group has this many live `members`.
 
-    That one's lease runs until `expires`, and the one that was renewed longest ago until `oldest`.
+    `rank` of them sort before the member that asked, whose lease runs until `expires`. The lease
+    that was renewed longest ago runs until `oldest`.
     """
 
     members: int
@@ -139,13 +143,13 @@ class Membership(NamedTuple):
     oldest: int
 
     def share_of(self, total: int) -> int:
-        """This member's part of `total`. All the parts add up to it, so some may be 0."""
+        """Return this member's part of `total`. The parts add up to it, so some may be 0."""
         share, remainder = divmod(total, self.members)
         return share + (self.rank < remainder)
 
 
 class SharedState(ABC):
-    """Meters, leased permits, presence, and records that are grouped in boards."""
+    """A store's rate limits, leased permits, group members and collections of records."""
 
     #: When, by `SYSTEM_CLOCK`, the store first answered this process, or last took a write.
     answered_at = 0
@@ -155,29 +159,29 @@ class SharedState(ABC):
     on_close: "WeakMethod[Callable[[], None]] | None" = None
 
     def active_at(self) -> int:
-        """Like `answered_at`, or later if the store is known to have served others since."""
+        """Return `answered_at`, or a later time when the store is known to have served others."""
         return self.answered_at
 
     def before_close(self) -> None:
-        """For the store to call before it closes its connections."""
-        if self.on_close is not None and (rest := self.on_close()) is not None:
-            rest()
+        """Stop the background work. The store calls this before it closes its connections."""
+        if self.on_close is not None and (suspend := self.on_close()) is not None:
+            suspend()
 
     @abstractmethod
     def apply_limiter_ops(
         self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
     ) -> Sequence[LimiterResult | None]:
-        """Carry out `orders` in turn. `None` is one that lost a race and must be given again."""
+        """Apply the operations in order. A result of `None` lost a race and must be sent again."""
 
     def reserve_at_once(
         self, spec: LimitSpec, order: LimiterOp, timeout: int
     ) -> LimiterResult | None:
-        """Carry out a booking, if that takes one round trip that is sure to end in time."""
+        """Reserve, if that takes one round trip that is sure to end in time. Else return `None`."""
         return None
 
     @abstractmethod
     def count_keys(self, limiter: str, timeout: int) -> int:
-        """How many keys of `limiter` have permits in use."""
+        """Return how many keys of `limiter` have permits in use."""
 
     @abstractmethod
     def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant | None:
@@ -187,11 +191,11 @@ class SharedState(ABC):
     def heartbeat(
         self, groups: Sequence[tuple[str, str]], lease: int, timeout: int
     ) -> list[Membership]:
-        """For each group and member, count the member in for the time `lease`."""
+        """For each group and member, renew the membership for `lease`, and count the group."""
 
     @abstractmethod
     def read(self, collection: str, names: Sequence[str] | None, timeout: int) -> RecordSnapshot:
-        """The records of `collection` that have these names, or all of them."""
+        """Return the records of `collection` that have these names, or all of them."""
 
     @abstractmethod
     def compare_and_swap(
@@ -201,7 +205,7 @@ class SharedState(ABC):
         records: Mapping[str, SharedRecord],
         timeout: int,
     ) -> set[str]:
-        """Write the `records` that nobody else has written since `seen`, and give their names."""
+        """Write the `records` that nobody else has written since `seen`, and return their names."""
 
     def put(self, collection: str, name: str, record: SharedRecord, timeout: int) -> None:
         """Write a record that no other process writes, in one round trip."""
@@ -216,10 +220,10 @@ class SharedState(ABC):
         decide: Callable[[SharedRecord | None, int], tuple[SharedRecord | None, T]],
         timeout: int,
     ) -> T:
-        """Replace a record with the first of `decide(record, now)`, and give the second.
+        """Read a record, change it and write it back. `decide(record, now)` returns two values.
 
-        `None` leaves the record as it is. No lock is held meanwhile, so a paused process stops
-        nobody; instead `decide` runs again whenever another process has come first.
+        The first is the new record, or `None` to keep the old one. The second is returned. No lock
+        is held, so a paused process blocks nobody. Instead, `decide` runs again after a lost race.
         """
         while True:
             seen = self.read(collection, (name,), timeout)
@@ -229,7 +233,7 @@ class SharedState(ABC):
 
 
 def shared_state(store: object, owner: str) -> SharedState:
-    """The shared state of `store`, which `owner`, as in "bulkhead 'db'", was given."""
+    """Return the shared state of `store`. `owner` is for the error, as in "bulkhead 'db'"."""
     state = getattr(store, "shared", None)
     if not isinstance(state, SharedState):
         # The value is not shown: it is most likely the URL.

@@ -61,13 +61,18 @@ def at_once(bulkhead, tries=20):
     return tries
 
 
-def links(mine):
-    return mine.limiter.permit_store.link, mine.bulkhead._fleet
+def clients(mine):
+    return mine.limiter.permit_store.client, mine.bulkhead.backend.client
 
 
-def await_count(links):
+def await_count(clients):
     """Wait until every member has counted all the others, and knows that they have."""
-    eventually(lambda: all(link.share and link.share.members == len(links) for link in links))
+    eventually(
+        lambda: all(
+            client.confirmed_membership and client.confirmed_membership.members == len(clients)
+            for client in clients
+        )
+    )
 
 
 def trip(breaker):
@@ -100,7 +105,7 @@ def test_one_call_waits_briefly_later_ones_not_at_all_and_it_recovers(site, outa
         assert time.monotonic() - started < 1.9
         eventually(lambda: events)
         # A wait is a step, so a call that yields none has waited for nothing.
-        assert next(mine.bulkhead._fleet.ask(), None) is None
+        assert next(mine.bulkhead.backend.client.request(), None) is None
         assert next(mine.limiter.permit_store.reserve("key", 1, 0), None) is None
         assert admitted(stack, 3) == 3
 
@@ -141,7 +146,7 @@ def test_local_is_a_share_of_what_was_left_among_those_last_seen(site):
     for each in fleet:
         each.limiter.acquire(2)
         each.bulkhead.call(int)
-    for group in zip(*map(links, fleet), strict=True):
+    for group in zip(*map(clients, fleet), strict=True):
         await_count(group)
     for each in fleet:
         assert each.limiter.metrics.available_permissions == 6
@@ -222,7 +227,7 @@ def test_an_impatient_policy_does_not_cut_off_a_patient_one(site):
     with frozen(site):
         admitted(impatient, 1)
 
-        assert (impatient._fleet.down, lost) == (True, [])
+        assert (impatient.backend.client.is_down, lost) == (True, [])
 
 
 @on("sqlite")
@@ -234,7 +239,7 @@ def test_a_store_that_is_only_overrun_refuses_rather_than_stop_counting(site, mo
     lost = record(limiter, StoreLost)
 
     monkeypatch.setattr(
-        store.shared, "apply_limiter_ops", lambda spec, orders, timeout: [None] * len(orders)
+        store.shared, "apply_limiter_ops", lambda spec, ops, timeout: [None] * len(ops)
     )
 
     with pytest.raises(seawall.RequestNotPermitted, match="more requests than it can serve"):
@@ -249,7 +254,7 @@ def test_a_process_that_is_slow_to_ask_does_not_blame_the_store(site, monkeypatc
     limiter.update(store_timeout="20ms")
     lost = record(limiter, StoreLost)
 
-    monkeypatch.setattr(limiter.permit_store.link, "wake", lambda: None)
+    monkeypatch.setattr(limiter.permit_store.client, "wake", lambda: None)
 
     assert (admitted(limiter, 1), lost) == (0, [])
 
@@ -314,7 +319,7 @@ def test_shares_of_under_one_permit_add_up_to_the_limit(site):
     for each in fleet:
         each.limiter.update(limit_for_period=2)
         each.limiter.for_key(id(each)).acquire()
-    await_count([links(each)[0] for each in fleet])
+    await_count([clients(each)[0] for each in fleet])
 
     with killed(site):
         assert sorted(admitted(each.limiter.for_key("new"), 3) for each in fleet) == [0, 1, 1]
@@ -325,7 +330,7 @@ def test_members_that_are_slow_to_return_after_an_outage_are_still_counted(site)
     slow, mine = (policies(site.connect()).limiter for _ in "ab")
     for each in (slow, mine):
         each.for_key("first").acquire()
-    await_count([slow.permit_store.link, mine.permit_store.link])
+    await_count([slow.permit_store.client, mine.permit_store.client])
     slow.store.close()
     recovered = record(mine, StoreRecovered)
     with killed(site):
@@ -361,7 +366,7 @@ def test_what_was_spent_or_held_before_an_outage_is_not_handed_out_again(site, m
     for each in fleet:
         each.limiter.acquire()
         each.bulkhead.call(int)
-    for group in zip(*map(links, fleet), strict=True):
+    for group in zip(*map(clients, fleet), strict=True):
         await_count(group)
     for each in fleet:
         each.limiter.for_key("spent").acquire(6)
@@ -372,8 +377,8 @@ def test_what_was_spent_or_held_before_an_outage_is_not_handed_out_again(site, m
     with ExitStack() as running:
         for _ in range(5):
             running.enter_context(busy.bulkhead.guard())
-        eventually(lambda: idle.bulkhead._others == 5)
-        eventually(lambda: idle.limiter.permit_store._share._whole[0] == 2)
+        eventually(lambda: idle.bulkhead.backend._others == 5)
+        eventually(lambda: idle.limiter.permit_store._share._unkeyed[0] == 2)
 
         with killed(site):
             for each in fleet:
@@ -405,7 +410,7 @@ def test_a_request_for_more_than_the_share_is_refused(site, algorithm):
     for each in fleet:
         each.limiter.update(algorithm=algorithm)
         each.limiter.acquire()
-    await_count([links(each)[0] for each in fleet])
+    await_count([clients(each)[0] for each in fleet])
 
     with killed(site):
         assert [admitted(each.limiter.for_key("k").weighted(7), 1) for each in fleet] == [0, 0]
@@ -442,7 +447,7 @@ def test_a_live_store_that_is_slow_to_set_up_is_not_taken_for_down(site, monkeyp
 
     bulkhead = Bulkhead("db", store=store)
 
-    assert not bulkhead._fleet.down
+    assert not bulkhead.backend.client.is_down
 
 
 @on("redis")

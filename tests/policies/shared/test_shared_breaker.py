@@ -10,7 +10,7 @@ import pytest
 from seawall import CallNotPermitted, CircuitBreaker
 from seawall.events import CircuitBreakerStateTransition, StoreLost
 from seawall.policies.breaker.state import State
-from seawall.policies.shared.breaker_state import LocalUpdate, SharedBreakerState, rule
+from seawall.policies.shared.breaker_state import LocalUpdate, SharedBreakerState, merge
 from seawall.stores.sqlite import SqliteStore
 from tests.support.calls import Script, eventually, record
 from tests.support.fleet import LONG_STORE_TIMEOUT, admitted
@@ -233,10 +233,8 @@ def test_a_probe_of_an_earlier_trial_does_not_count_in_a_later_one():
     trial = SharedBreakerState("later", State.HALF_OPEN, None, 1, success, {})
 
     def state_after_a_success_in(epoch):
-        news = LocalUpdate(
-            "me", epoch, local._machine.phase, False, False, 0, success, held=0, wanted=0
-        )
-        return rule(news, trial, 0, local.settings, local.clock.random).verdict.state
+        update = LocalUpdate("me", epoch, local.backend.machine.phase, 0, outcomes=success)
+        return merge(update, trial, 0, local.settings, local.clock.random).shared.state
 
     assert state_after_a_success_in("earlier") == "HALF_OPEN"
     assert state_after_a_success_in("later") == "CLOSED"

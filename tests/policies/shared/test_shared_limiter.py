@@ -153,7 +153,7 @@ def test_a_cancelled_task_gives_its_permit_back(pair, asleep):
         await asyncio.sleep(0)
         # Blocking here keeps the task from seeing the store's answer.
         eventually(lambda: b.metrics.available_permissions == -1)
-        while asleep and not a._desk.waiting:
+        while asleep and not a.acquirer.waiting:
             await asyncio.sleep(0.001)
         task.cancel()
         await asyncio.wait([task])
@@ -193,13 +193,11 @@ def test_a_store_is_never_silently_ignored(store, kind):
     required = {"limit_refresh_period": 1} if kind is RateLimiter else {}
     shared = kind("a", store=store, **required)
 
-    assert (isinstance(shared, kind), shared.store) == (True, store)
+    assert (type(shared), shared.store) == (kind, store)
     assert kind("a", **required).store is None
     with pytest.raises(seawall.ConfigError, match=r"must come from seawall\.connect") as error:
         kind("a", store="redis://:hunter2@localhost", **required)
     assert "hunter2" not in str(error.value)
-    with pytest.raises(seawall.ConfigError, match="takes no store"):
-        type("Mine", (kind,), {})("a", store=store, **required)
 
 
 @on("sqlite")

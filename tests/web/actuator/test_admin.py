@@ -19,7 +19,7 @@ CONFIG = {"resilience4j": {"circuitbreaker": {"instances": {"pay": {}}}}}
 def elsewhere(monkeypatch):
     """After a call, a new registry reports as another process."""
     return lambda: monkeypatch.setattr(
-        "seawall.policies.overrides.controller._RUN", os.urandom(4).hex()
+        "seawall.policies.overrides.controller._RUN_ID", os.urandom(4).hex()
     )
 
 

@@ -1,1 +1,1 @@
-"""The circuit breaker."""
+"""The circuit breaker: the policy, its backend, its state machine and its sliding windows."""

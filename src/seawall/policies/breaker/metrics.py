@@ -1,4 +1,4 @@
-"""What a circuit breaker reports, and the running totals behind it."""
+"""A circuit breaker's metrics, and the running totals behind them."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,10 @@ _MAX_DURATION_WINDOW = 60 * SECOND
 
 @dataclass(frozen=True, slots=True)
 class CallTotals:
-    """Calls of one outcome since the breaker was built. `longest` looks back a minute or two."""
+    """The calls with one outcome since the breaker was built.
+
+    `seconds` is their total duration. `longest` covers only the last minute or two.
+    """
 
     count: int
     seconds: float
@@ -18,7 +21,7 @@ class CallTotals:
 
 @dataclass(frozen=True, slots=True)
 class CircuitBreakerMetrics:
-    """The current window, then totals that no transition clears.
+    """A snapshot of a breaker's current window, and totals that no transition clears.
 
     Rates are percentages, or `None` while the window has fewer calls than the minimum.
     """
@@ -39,12 +42,15 @@ class CircuitBreakerMetrics:
 
 
 class DurationRecorder:
-    """Adds up calls and their durations. The longest is forgotten as reads go by."""
+    """Adds up calls and their durations, in nanoseconds.
 
-    __slots__ = ("_earlier_longest", "_turns_at", "count", "longest", "total")
+    `read` starts a new window for the longest duration once a minute, and reports the last two.
+    """
+
+    __slots__ = ("_previous_longest", "_rotates_at", "count", "longest", "total")
 
     def __init__(self) -> None:
-        self.count = self.total = self.longest = self._earlier_longest = self._turns_at = 0
+        self.count = self.total = self.longest = self._previous_longest = self._rotates_at = 0
 
     def add(self, duration: int) -> None:
         self.count += 1
@@ -52,8 +58,8 @@ class DurationRecorder:
         self.longest = max(self.longest, duration)
 
     def read(self, now: int) -> CallTotals:
-        if now >= self._turns_at:
-            self._earlier_longest, self.longest = self.longest, 0
-            self._turns_at = now + _MAX_DURATION_WINDOW
-        longest = max(self.longest, self._earlier_longest)
+        if now >= self._rotates_at:
+            self._previous_longest, self.longest = self.longest, 0
+            self._rotates_at = now + _MAX_DURATION_WINDOW
+        longest = max(self.longest, self._previous_longest)
         return CallTotals(self.count, self.total / SECOND, longest / SECOND)

@@ -1,4 +1,4 @@
-"""How a breaker's settings judge the end of a call."""
+"""Applies a breaker's settings to the end of a call: is it a success, a failure or ignored?"""
 
 from enum import Enum, auto
 from typing import Any, cast
@@ -10,32 +10,37 @@ from seawall.core.matchers import matches, matches_all, names_class_of
 from seawall.core.shapes import UnguardedResult
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 
-_OUR_OWN_LIMITS = (RequestNotPermitted, BulkheadFull)
+_LOCAL_REJECTIONS = (RequestNotPermitted, BulkheadFull)
 
 
 class CallOutcome(Enum):
+    """How a breaker counts a call."""
+
     SUCCESS = auto()
     FAILURE = auto()
     IGNORED = auto()
 
 
-def judge_error(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
-    """A group fails if any leaf does, and is ignored if every leaf is."""
+def classify_error(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
+    """Classify a call that raised.
+
+    An exception group is a failure if any leaf is, and is ignored if every leaf is.
+    """
     if matches_all(error, settings.ignore_exceptions, settings.ignore_exception_predicate):
         return CallOutcome.IGNORED
     if not isinstance(error, ExceptionGroup):
-        return _judge_leaf(settings, error)
+        return _classify_leaf(settings, error)
     if names_class_of(error, settings.record_exceptions, BaseExceptionGroup):
         return CallOutcome.FAILURE
-    outcomes = {judge_error(settings, cast(Exception, leaf)) for leaf in classify.leaves(error)}
+    outcomes = {classify_error(settings, cast(Exception, leaf)) for leaf in classify.leaves(error)}
     if CallOutcome.FAILURE in outcomes:
         return CallOutcome.FAILURE
     return CallOutcome.SUCCESS if CallOutcome.SUCCESS in outcomes else CallOutcome.IGNORED
 
 
-def _judge_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
-    if isinstance(error, _OUR_OWN_LIMITS):
-        # The dependency was never called, so the refusal says nothing about its health.
+def _classify_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
+    if isinstance(error, _LOCAL_REJECTIONS):
+        # The dependency was never called, so the rejection says nothing about its health.
         named = names_class_of(error, settings.record_exceptions, Rejected)
         return CallOutcome.FAILURE if named else CallOutcome.IGNORED
     if isinstance(error, UnguardedResult):
@@ -46,8 +51,9 @@ def _judge_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOutco
     return CallOutcome.FAILURE if recorded else CallOutcome.SUCCESS
 
 
-def judge_result(settings: CircuitBreakerSettings, result: Any) -> CallOutcome:
-    is_bad = settings.record_result_predicate
-    if is_bad is None or result is None or result is NO_RESULT or not is_bad(result):
+def classify_result(settings: CircuitBreakerSettings, result: Any) -> CallOutcome:
+    """Classify a call that returned. Only `record_result_predicate` can make it a failure."""
+    is_failure = settings.record_result_predicate
+    if is_failure is None or result is None or result is NO_RESULT or not is_failure(result):
         return CallOutcome.SUCCESS
     return CallOutcome.FAILURE

@@ -26,7 +26,7 @@ _PERCENT = Number(0, 100, above=True)
 
 
 class SlidingWindowType(StrEnum):
-    """Whether a breaker's window holds the last so many calls, or the last so many seconds."""
+    """Whether the size of a breaker's window counts calls or seconds."""
 
     COUNT_BASED = "COUNT_BASED"
     TIME_BASED = "TIME_BASED"
@@ -34,6 +34,8 @@ class SlidingWindowType(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CircuitBreakerSettings(SharedSettings):
+    """The settings of a `CircuitBreaker`. Durations are seconds."""
+
     failure_rate_threshold: float = setting(
         50.0, _PERCENT, "The breaker opens when this percentage of the window has failed."
     )
@@ -53,7 +55,7 @@ class CircuitBreakerSettings(SharedSettings):
         100, Integer(1), "Rates count from this many calls, or from a full count window."
     )
     wait_duration_in_open_state: float = setting(
-        60.0, Duration(MILLISECOND), "How long the breaker refuses calls before it probes."
+        60.0, Duration(MILLISECOND), "How long the breaker rejects calls before it probes."
     )
     enable_exponential_backoff: bool = setting(
         False, Boolean(), "Whether the open wait grows each time the probes fail."
@@ -72,13 +74,13 @@ class CircuitBreakerSettings(SharedSettings):
         False, Boolean(), "Become half-open when the wait ends, not at the next call."
     )
     permitted_number_of_calls_in_half_open_state: int = setting(
-        10, Integer(1), "How many probes one half-open trial admits in all."
+        10, Integer(1), "How many probes a half-open breaker admits in all."
     )
     max_wait_duration_in_half_open_state: float = setting(
-        0.0, Duration(), "How long a trial may go without a verdict. 0 means no limit."
+        0.0, Duration(), "How long the breaker may stay half-open. 0 means no limit."
     )
     transition_to_state_after_wait_duration: State = setting(
-        State.OPEN, Choice(State.OPEN, State.CLOSED), "Where a trial that runs out of time leads."
+        State.OPEN, Choice(State.OPEN, State.CLOSED), "The state after too long in half-open."
     )
     initial_state: State = setting(State.CLOSED, Choice(*State), "The state of a new breaker.")
     record_exceptions: tuple[ExceptionEntry, ...] = setting(
@@ -114,6 +116,8 @@ class CircuitBreakerSettings(SharedSettings):
 
 
 class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, SharedKeywords, total=False):
+    """The keyword arguments of `CircuitBreaker`, for type checkers."""
+
     failure_rate_threshold: float
     slow_call_rate_threshold: float
     slow_call_duration_threshold: DurationLike

@@ -1,4 +1,4 @@
-"""The states of a circuit breaker, which its events and the stores also speak of."""
+"""The states of a circuit breaker. Events and stores use them too."""
 
 from enum import StrEnum
 

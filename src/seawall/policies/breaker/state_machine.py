@@ -1,4 +1,4 @@
-"""The breaker's state machine. It takes no lock, reads no clock and calls no listener."""
+"""The circuit breaker's state machine. It takes no lock, reads no clock and calls no listener."""
 
 import struct
 from collections.abc import Callable
@@ -22,13 +22,17 @@ PendingEvent: TypeAlias = tuple[type[Event], *tuple[Any, ...]]
 MEASURING = (State.CLOSED, State.METRICS_ONLY)
 SILENT = (State.DISABLED, State.FORCED_OPEN)
 
-# An idle breaker whose timers lead from open to half-open and back would otherwise replay every
-# round since it was last used.
+# Timers can take an idle breaker from open to half-open and back. Without this bound, its next call
+# would replay every round since it was last used.
 _MAX_TIMERS_REPLAYED = 32
 
 
 class Phase:
-    """One stay in one state. A call's ticket names its phase, so a late result alters no other."""
+    """The time from one transition to the next, in one state.
+
+    A call's ticket names the phase that admitted it, so a late result cannot affect a later phase.
+    `ends` is when the phase times out. A half-open phase admits `probes` calls in all.
+    """
 
     __slots__ = (
         "admits_all",
@@ -56,14 +60,17 @@ class Phase:
         self.last_probe_at: int | None = None
         self.not_permitted = 0
         self.reported: tuple[type[Event], ...] = ()
-        # A success that took at most this long needs no lock. -1 sends every call the long way.
+        # A success that took at most this long needs no lock. With -1, every call takes the lock.
         self.fast_path_limit = -1
-        # The same, while such a success has nobody to tell and would not change the window.
+        # The same limit, while such a success has no listener and would not change the window.
         self.skip_window_limit = -1
 
 
 class StateMachine:
-    """Holds the current `phase`. What there is to announce collects in `pending_events`."""
+    """Holds a breaker's current `phase`, and decides on its transitions.
+
+    Events collect in `pending_events`, for the backend to deliver after it releases the lock.
+    """
 
     __slots__ = ("_random", "pending_events", "phase", "settings")
 
@@ -77,7 +84,7 @@ class StateMachine:
         self.transition_to(settings.initial_state, now)
 
     def transition_to(self, state: State, now: int) -> None:
-        """Start a new phase. Only an open breaker keeps the window and refusals that it had."""
+        """Start a new phase. Only an open breaker keeps its window and its count of rejections."""
         settings, old = self.settings, self.phase
         if state is State.OPEN:
             new = Phase(state, old.window, old.openings + 1)
@@ -116,7 +123,7 @@ class StateMachine:
             self.transition_to(target, phase.ends if replayed else now)
 
     def admit(self, now: int) -> bool:
-        """Whether a call may start in the phase that is current afterwards."""
+        """Return whether a call may start. If so, it belongs to the phase that is then current."""
         phase = self.phase
         if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
             self.transition_to(State.HALF_OPEN, now)
@@ -133,13 +140,14 @@ class StateMachine:
         return False
 
     def release_probe(self, phase: Phase) -> None:
-        """A call ended without telling anything about the dependency."""
+        """Free the probe of a call that ended with no outcome, so that another call can use it."""
         if phase.state is State.HALF_OPEN:
             phase.probes_left += 1
-            if phase.probes:  # The place of a probe that hung may have been freed already.
+            if phase.probes:  # A probe that hung may have been replaced already.
                 phase.probes_left = min(phase.probes_left, phase.probes)
 
     def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
+        """Add a call to the window and check the thresholds, unless its phase has ended."""
         if phase is self.phase and phase.state is not State.DISABLED:
             phase.window.record(now, failed, slow)
             self.check_thresholds(phase, now)
@@ -148,24 +156,24 @@ class StateMachine:
         """Compare the rates with their thresholds, after a call was recorded."""
         if phase is not self.phase:
             return
-        tally, settings = phase.window.read(now), self.settings
-        phase.window.judged(tally)
-        failures, slow = tally.failure_rate, tally.slow_call_rate
+        counts, settings = phase.window.read(now), self.settings
+        phase.window.mark_checked(counts)
+        failures, slow = counts.failure_rate, counts.slow_call_rate
         if failures is None or slow is None:
             return
         exceeded = exceeded_thresholds(settings, failures, slow)
         if phase.state is State.HALF_OPEN:
             self.transition_to(State.OPEN if exceeded else State.CLOSED, now)
             return
-        for notice in exceeded:
-            if notice[0] not in phase.reported:
-                phase.reported += (notice[0],)
-                self.pending_events.append(notice)
+        for event in exceeded:
+            if event[0] not in phase.reported:
+                phase.reported += (event[0],)
+                self.pending_events.append(event)
         if exceeded and phase.state is State.CLOSED:
             self.transition_to(State.OPEN, now)
 
     def apply_settings(self, settings: CircuitBreakerSettings, now: int) -> None:
-        """Take new settings. An open wait or a trial that has begun keeps its terms."""
+        """Use new settings. An open or half-open phase keeps its wait and its probes."""
         self.settings = settings
         phase = self.phase
         if phase.state not in MEASURING:
@@ -176,9 +184,9 @@ class StateMachine:
             phase.window = self._new_window()
 
     def probes_hang(self, phase: Phase, now: int) -> bool:
-        """Whether a trial with no time limit should give the places of its probes to other calls.
+        """Return whether a half-open phase with no timeout should replace its running probes.
 
-        Waiting for the open wait too means that probes come no faster than if they had failed.
+        It waits at least for the open wait, so probes come no faster than if they had failed.
         """
         if phase.last_probe_at is None or phase.ends is not None:
             return False
@@ -197,7 +205,7 @@ class StateMachine:
 def exceeded_thresholds(
     settings: CircuitBreakerSettings, failures: float, slow: float
 ) -> list[PendingEvent]:
-    """An event for each of the two rates, in percent, that reaches its threshold."""
+    """Return an event for each of the two rates, in percent, that reaches its threshold."""
     exceeded: list[PendingEvent] = []
     if failures and _reaches(failures, settings.failure_rate_threshold):
         exceeded.append((CircuitBreakerFailureRateExceeded, failures))

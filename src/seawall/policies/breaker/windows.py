@@ -1,9 +1,9 @@
-"""Sliding windows of call outcomes.
+"""The sliding window in which a circuit breaker counts the outcomes of calls.
 
-Every call takes the next number from a counter, and only bad calls are stored. A good call can
-therefore skip the lock: it takes its number and is done, unless the window says that it might
-change the verdict (a number below `watch_until`, or a time past `fresh_until`). All else here runs
-under the breaker's lock.
+Every call takes the next number from a counter, and only bad (failed or slow) calls are stored. So
+a good call can skip the lock: it takes its number and is done. It needs the lock only if it might
+change the breaker's state: its number is below `check_until`, or its time is past `fresh_until`.
+Everything else here runs under the breaker's lock.
 """
 
 from collections import deque
@@ -17,6 +17,8 @@ _NEVER = 2**62
 
 
 class WindowCounts(NamedTuple):
+    """The calls in a window. The rates are `None` below the `minimum` number of calls."""
+
     buffered: int
     failed: int
     slow: int
@@ -61,11 +63,11 @@ class SlidingWindow:
         "_size",
         "_sum",
         "all_successes",
+        "all_successes_at",
+        "check_until",
         "fresh_until",
         "numbers",
-        "spotless_at",
         "timed",
-        "watch_until",
     )
 
     def __init__(self, size: int, minimum: int, *, timed: bool = False) -> None:
@@ -79,11 +81,12 @@ class SlidingWindow:
         self._set_size(size, minimum)
 
     def resize(self, size: int, minimum: int, now: int) -> None:
-        """Keep the calls that both sizes hold, and have the next call checked."""
+        """Keep the calls that fit both sizes. The next call checks the thresholds."""
         self.read(now)
         self._set_size(size, minimum)
 
     def record(self, now: int, failed: bool, slow: bool) -> None:
+        """Add a call that ended at `now`."""
         if not (self.timed or failed or slow):
             next(self.numbers)
             return
@@ -98,12 +101,13 @@ class SlidingWindow:
             bucket.add(failed, slow, failed and slow)
 
     def read(self, now: int) -> WindowCounts:
+        """Drop the calls that have left the window, and count the rest."""
         buckets, total = self._buckets, atomics.count_of(self.numbers)
         if not self.timed:
             self._oldest = max(self._oldest, total - self._size)
-        while buckets and self._has_left(buckets[0], now):
-            gone = buckets.popleft()
-            self._sum.add(-gone.failed, -gone.slow, -gone.slow_failed)
+        while buckets and self._has_expired(buckets[0], now):
+            expired = buckets.popleft()
+            self._sum.add(-expired.failed, -expired.slow, -expired.slow_failed)
         if self.timed:
             self._oldest = buckets[0].first if buckets else total
         bad = self._sum
@@ -111,15 +115,18 @@ class SlidingWindow:
             total - self._oldest, bad.failed, bad.slow, bad.slow_failed, self._minimum
         )
 
-    def judged(self, tally: WindowCounts) -> None:
-        """From here good calls only lower the rates, so they matter only up to the minimum."""
-        self.watch_until = self._oldest + self._minimum
+    def mark_checked(self, counts: WindowCounts) -> None:
+        """Record that the thresholds were checked against `counts`.
+
+        From here on, good calls only lower the rates. They need a check only up to the minimum.
+        """
+        self.check_until = self._oldest + self._minimum
         if not self.timed:
             after = self._buckets[-1].first if self._buckets else self._oldest - 1
-            self.spotless_at = after + self._size
-            self.all_successes = not self._buckets and tally.buffered == self._size
+            self.all_successes_at = after + self._size
+            self.all_successes = not self._buckets and counts.buffered == self._size
 
-    def _has_left(self, bucket: _Bucket, now: int) -> bool:
+    def _has_expired(self, bucket: _Bucket, now: int) -> bool:
         if self.timed:
             return now // SECOND - bucket.second >= self._size
         return bucket.first < self._oldest
@@ -127,7 +134,7 @@ class SlidingWindow:
     def _set_size(self, size: int, minimum: int) -> None:
         self._size = size
         self._minimum = minimum if self.timed else min(minimum, size)
-        self.watch_until = self.spotless_at = _NEVER
-        # A count window that is full of good calls is not changed by one more. The call whose
-        # number is `spotless_at` makes it so.
+        self.check_until = self.all_successes_at = _NEVER
+        # True when a count window is full of good calls, so that one more changes nothing. That
+        # happens at the call whose number is `all_successes_at`.
         self.all_successes = False

@@ -1,109 +1,110 @@
-"""Waiting for permits: by reservation, or in a line for the `semaphore` algorithm."""
+"""How a rate limiter's callers wait for permits.
 
-from collections import deque
+Most algorithms reserve permits for a time in the future, and the caller sleeps until then. The
+`semaphore` algorithm takes no reservations, so its callers queue and take turns.
+"""
+
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from itertools import takewhile
 from threading import RLock
 
 from seawall.core.clock import Clock
 from seawall.core.durations import nanos
-from seawall.core.waits import Park, Signal, Sleep, Steps, Wait
+from seawall.core.waits import Park, Sleep, Steps, Wait
 from seawall.policies.limiter.permit_store import PermitStore, Reservation
 from seawall.policies.limiter.settings import RateLimiterSettings
-from seawall.policies.limiter.wait_queue import KeyedWaitQueues
+from seawall.policies.limiter.turns import Turn, TurnQueues
+from seawall.policies.wait_queue import Waiter, WaitQueue
 
 
-class _RefundWaiter:
-    """A caller that refunds can help. `wake_up` is set when it should look at the ledger again."""
+class _RefundWaiter(Waiter):
+    """A sleeping caller. It is set when a refund may let it have its permits sooner."""
 
-    __slots__ = ("may_gain", "rank", "wake_up")
+    __slots__ = ("may_advance", "rank")
 
-    def __init__(self, booking: Reservation) -> None:
-        # Bookings that were made at the same moment are due in the order in which they were made.
-        self.rank = booking.made_at, booking.at
-        self.wake_up = Signal()
-        self.may_gain = False
+    def __init__(self, reservation: Reservation) -> None:
+        super().__init__()
+        # Reservations that were made at the same moment are due in the order they were made.
+        self.rank = reservation.made_at, reservation.at
+        self.may_advance = False
 
 
-class _KeyWaiters:
-    """The callers that wait for one key.
+class _KeyWaiters(WaitQueue[_RefundWaiter]):
+    """The callers that sleep until their permits of one key are due.
 
-    Only the first of `waiters` looks for refunded permits, so that they are served in order and a
-    refund costs one operation however many wait. `pauses` and `refunds` count those events.
+    Only the first looks for refunded permits. So callers are served in order, and a refund costs
+    one operation however many wait. `pauses` and `refunds` count those events. `callers` also
+    counts those that were dropped from the queue, because their event loop has closed.
     """
 
-    __slots__ = ("pauses", "refunds", "size", "waiters")
-
     def __init__(self) -> None:
-        self.size = self.pauses = self.refunds = 0
-        self.waiters: deque[_RefundWaiter] = deque()
+        super().__init__()
+        self.callers = self.pauses = self.refunds = 0
 
-    def first(self) -> _RefundWaiter | None:
-        return self.waiters[0] if self.waiters else None
+    def join(self, waiter: _RefundWaiter) -> None:
+        """Keep the order of the reservations. Threads can arrive here in another order."""
+        later = list(takewhile(lambda other: other.rank > waiter.rank, reversed(self)))
+        super().join(waiter)
+        for other in reversed(later):
+            self.move_to_end(other)
 
-    def add(self, waiter: _RefundWaiter) -> None:
-        """Keep the order of the bookings, which is not always that in which threads arrive here."""
-        place = len(self.waiters)
-        for other in reversed(self.waiters):
-            if other.rank <= waiter.rank:
-                break
-            place -= 1
-        self.waiters.insert(place, waiter)
-
-    def wake_first(self, *, may_gain: bool) -> None:
-        while (first := self.first()) is not None:
-            first.may_gain |= may_gain
-            if first.wake_up.set():
-                return
-            self.waiters.popleft()  # Its event loop has closed.
+    def offer_refund(self, may_advance: bool) -> None:
+        if (first := self.wake_first()) is not None:
+            first.may_advance |= may_advance
 
 
 class PermitAcquirer:
-    """Serves requests from a ledger. A granted booking that it returns may be used at once."""
+    """Gets permits from a permit store, and makes the caller wait until they are due.
 
-    __slots__ = ("_clock", "_ledger", "_lock", "_refunds", "_rooms", "lines", "waiting")
+    So a granted reservation that it returns may be used at once. `waiting` counts the callers that
+    are waiting now.
+    """
 
-    def __init__(self, ledger: PermitStore, clock: Clock) -> None:
-        self._ledger = ledger
+    __slots__ = ("_clock", "_lock", "_permit_store", "_refunds", "_sleepers", "turns", "waiting")
+
+    def __init__(self, permit_store: PermitStore, clock: Clock) -> None:
+        self._permit_store = permit_store
         self._clock = clock
         self._lock = RLock()
-        self._rooms: dict[Hashable, _KeyWaiters] = {}
-        # Over all keys. It shows a refund that came between a booking and the wait for it.
+        self._sleepers: dict[Hashable, _KeyWaiters] = {}
+        # Counted over all keys. It reveals a refund between a reservation and the wait for it.
         self._refunds = 0
-        self.lines = KeyedWaitQueues()
+        self.turns = TurnQueues()
         self.waiting = 0
 
     def by_reservation(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        """Reserve permits and sleep until they are due. After a pause, reserve again."""
         give_up_at = self._clock.now() + max_wait
         while True:
             refunds = self._refunds
-            booking = yield from self._ledger.reserve(key, permits, max_wait)
-            if not (booking.granted and booking.wait):
-                return booking
-            with self._waiting_for(booking, refunds) as (room, waiter):
-                pauses = room.pauses
-                booking = yield from self._await_booking(room, waiter, booking)
-            if room.pauses == pauses:
-                return booking
-            yield from self._ledger.refund(booking)
+            reservation = yield from self._permit_store.reserve(key, permits, max_wait)
+            if not (reservation.granted and reservation.wait):
+                return reservation
+            with self._waiting_for(reservation, refunds) as (sleepers, waiter):
+                pauses = sleepers.pauses
+                reservation = yield from self._wait_until_due(sleepers, waiter, reservation)
+            if sleepers.pauses == pauses:
+                return reservation
+            yield from self._permit_store.refund(reservation)
             max_wait = max(give_up_at - self._clock.now(), 0)
 
-    def in_line(
+    def in_turn(
         self, key: Hashable, permits: int, max_wait: int, settings: RateLimiterSettings
     ) -> Steps[Reservation]:
-        """Only the first in line asks the ledger, and only for permits that are there."""
-        clock, turn = self._clock, Signal()
-        give_up_at, top_up_at = clock.now() + max_wait, 0
-        if key not in self.lines:
-            booking = yield from self._ledger.reserve(key, permits, 0)
-            if booking.granted or booking.wait > max_wait:
-                return booking
-            top_up_at = clock.now() + booking.wait
-        line, (wanted,) = self.lines.join(key, turn, [permits])
+        """Queue for permits. Only the first caller asks, and only for permits that are free."""
+        clock, turn = self._clock, Turn([permits])
+        give_up_at, refill_at = clock.now() + max_wait, 0
+        if key not in self.turns:
+            reservation = yield from self._permit_store.reserve(key, permits, 0)
+            if reservation.granted or reservation.wait > max_wait:
+                return reservation
+            refill_at = clock.now() + reservation.wait
+        queue, (wanted,) = self.turns.join(key, turn)
         try:
-            line.top_up_at = max(line.top_up_at, top_up_at)
+            queue.refill_at = max(queue.refill_at, refill_at)
             period = nanos(settings.limit_refresh_period)
-            served_at = line.top_up_at + (wanted - 1) // settings.limit_for_period * period
+            served_at = queue.refill_at + (wanted - 1) // settings.limit_for_period * period
             if not turn.is_set and served_at <= give_up_at:
                 yield from self.counted(Park(clock, turn, give_up_at + 1))
             if not turn.is_set:
@@ -111,34 +112,34 @@ class PermitAcquirer:
                 return Reservation(key, permits, False, wait if wait > 0 else period, 0)
             while True:
                 refunds = self._refunds
-                booking = yield from self._ledger.reserve(key, permits, 0)
-                top_up_at = clock.now() + booking.wait
-                if booking.granted or top_up_at > give_up_at:
-                    return booking
-                line.top_up_at = top_up_at
-                with self._waiting_for(booking, refunds) as (room, waiter):
-                    yield from self._sleep(room, waiter, top_up_at)
+                reservation = yield from self._permit_store.reserve(key, permits, 0)
+                refill_at = clock.now() + reservation.wait
+                if reservation.granted or refill_at > give_up_at:
+                    return reservation
+                queue.refill_at = refill_at
+                with self._waiting_for(reservation, refunds) as (sleepers, waiter):
+                    yield from self._sleep(sleepers, waiter, refill_at)
         finally:
-            self.lines.leave(key, line, turn)
+            self.turns.leave(key, queue, turn)
 
-    def refund(self, booking: Reservation) -> Steps[None]:
-        """Give permits back, and offer them to those who wait for their key."""
-        yield from self._ledger.refund(booking)
+    def refund(self, reservation: Reservation) -> Steps[None]:
+        """Give permits back, and offer them to the callers that wait for their key."""
+        yield from self._permit_store.refund(reservation)
         with self._lock:
             self._refunds += 1
-            if (room := self._rooms.get(booking.key)) is not None:
-                room.refunds += 1
-                room.wake_first(may_gain=True)
+            if (sleepers := self._sleepers.get(reservation.key)) is not None:
+                sleepers.refunds += 1
+                sleepers.offer_refund(may_advance=True)
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
-        """Pause the ledger, and make those who sleep on a reservation ask again when they wake."""
-        yield from self._ledger.pause(key, duration)
+        """Pause a key. Callers that sleep on a reservation will reserve again when they wake."""
+        yield from self._permit_store.pause(key, duration)
         with self._lock:
-            if key in self._rooms:
-                self._rooms[key].pauses += 1
+            if key in self._sleepers:
+                self._sleepers[key].pauses += 1
 
     def counted(self, step: Wait) -> Steps[None]:
-        """Wait as one of `waiting`."""
+        """Wait for `step`, and count the caller in `waiting` meanwhile."""
         with self._lock:
             self.waiting += 1
         try:
@@ -147,83 +148,86 @@ class PermitAcquirer:
             with self._lock:
                 self.waiting -= 1
 
-    def _await_booking(
-        self, room: _KeyWaiters, waiter: _RefundWaiter, booking: Reservation
+    def _wait_until_due(
+        self, sleepers: _KeyWaiters, waiter: _RefundWaiter, reservation: Reservation
     ) -> Steps[Reservation]:
-        """Wait until `booking` is due. Returns it, with an earlier time if refunds allowed one."""
+        """Return `reservation` when it is due. Refunds may have moved it to an earlier time."""
         now = self._clock.now
-        look_at = due = now() + booking.wait
+        check_at = due = now() + reservation.wait
         while True:
             try:
-                should_look = yield from self._sleep(room, waiter, look_at)
+                woke_early = yield from self._sleep(sleepers, waiter, check_at)
             except BaseException:
-                yield from self.refund(booking)
+                yield from self.refund(reservation)
                 raise
-            if look_at == due and not should_look:
-                return booking
-            # If this is interrupted, it is unknown where the permits are, so they stay spent.
-            answer = yield from self._ledger.advance(booking)
+            if check_at == due and not woke_early:
+                return reservation
+            # If this is interrupted, the time of the permits is unknown, so they are not refunded.
+            answer = yield from self._permit_store.advance(reservation)
             if answer is None:
-                look_at = due
+                check_at = due
             elif answer.granted:
-                room.refunds += 1
-                booking = answer
-                look_at = due = min(now() + answer.wait, due)
+                sleepers.refunds += 1
+                reservation = answer
+                check_at = due = min(now() + answer.wait, due)
             else:
-                look_at = due if answer.at >= booking.at else min(now() + answer.wait, due)
+                check_at = due if answer.at >= reservation.at else min(now() + answer.wait, due)
             if now() >= due:
-                return booking
+                return reservation
 
-    def _sleep(self, room: _KeyWaiters, waiter: _RefundWaiter, until: int) -> Steps[bool]:
+    def _sleep(self, sleepers: _KeyWaiters, waiter: _RefundWaiter, until: int) -> Steps[bool]:
         """Wait until that time. Returns true if it ends early, because permits may be back."""
-        clock, poll = self._clock, self._ledger.poll_interval
+        clock, poll = self._clock, self._permit_store.poll_interval
         if _has_own_sleep(type(clock)):
             yield Sleep(clock, max(until - clock.now(), 0))
             return False
         while True:
             with self._lock:
-                is_first = room.first() is waiter
-                if is_first and waiter.may_gain:
-                    waiter.may_gain = False
+                is_first = sleepers.first() is waiter
+                if is_first and waiter.may_advance:
+                    waiter.may_advance = False
                     return True
-                wake_up = waiter.wake_up = Signal()
+                waiter.reset()
             end = min(clock.now() + poll, until) if poll and is_first else until
-            if not (yield Park(clock, wake_up, end)):
+            if not (yield Park(clock, waiter, end)):
                 return end < until
 
     @contextmanager
     def _waiting_for(
-        self, booking: Reservation, refunds: int
+        self, reservation: Reservation, refunds: int
     ) -> Iterator[tuple[_KeyWaiters, _RefundWaiter]]:
-        """Join the room of its key. `refunds` is `_refunds` from before `booking` was asked for."""
-        key, waiter = booking.key, _RefundWaiter(booking)
+        """Join the sleepers of a key. `refunds` is `_refunds` from before the reservation."""
+        key, waiter = reservation.key, _RefundWaiter(reservation)
         with self._lock:
-            room = self._rooms.get(key) or self._rooms.setdefault(key, _KeyWaiters())
-            waiter.may_gain, refunds = self._refunds != refunds, room.refunds
-            room.add(waiter)
-            if room.refunds and room.size and room.first() is waiter:
-                # It takes over from a waiter that may have been about to look.
-                waiter.may_gain, refunds = True, -1
-            room.size += 1
+            if (sleepers := self._sleepers.get(key)) is None:
+                sleepers = self._sleepers[key] = _KeyWaiters()
+            waiter.may_advance, refunds = self._refunds != refunds, sleepers.refunds
+            sleepers.join(waiter)
+            if sleepers.refunds and sleepers.callers and sleepers.first() is waiter:
+                # It replaces a first waiter that may have been about to look for a refund.
+                waiter.may_advance, refunds = True, -1
+            sleepers.callers += 1
             self.waiting += 1
         try:
-            yield room, waiter
+            yield sleepers, waiter
         finally:
             with self._lock:
-                was_first = room.first() is waiter
-                with suppress(ValueError):
-                    room.waiters.remove(waiter)
-                room.size -= 1
+                was_first = sleepers.first() is waiter
+                sleepers.leave(waiter)
+                sleepers.callers -= 1
                 self.waiting -= 1
-                may_gain = room.refunds != refunds
-                if not room.size:
-                    del self._rooms[key]
-                elif was_first and (may_gain or self._ledger.poll_interval):
-                    room.wake_first(may_gain=may_gain)
+                may_advance = sleepers.refunds != refunds
+                if not sleepers.callers:
+                    del self._sleepers[key]
+                elif was_first and (may_advance or self._permit_store.poll_interval):
+                    sleepers.offer_refund(may_advance)
 
 
 def _has_own_sleep(kind: type[Clock]) -> bool:
-    """Whether a timed wait would bypass the clock's way to sleep, which moves a manual clock."""
+    """Return whether a clock overrides sleeping, as a manual clock does to move itself.
+
+    A timed wait for a signal would bypass that.
+    """
     if kind.sleep is not Clock.sleep:
         return True
     return kind.sleep_async is not Clock.sleep_async and kind.call_at is Clock.call_at

@@ -1,4 +1,4 @@
-"""The meters of a limiter's keys, of which only idle, refilled ones are dropped."""
+"""The table in which a local rate limiter keeps the state of each key."""
 
 from collections.abc import Callable, Hashable
 
@@ -6,18 +6,19 @@ from seawall.core.rate_algorithms import Rate, RateAlgorithm
 
 
 class KeyTable:
-    """Two generations of meters: those used since the last turn, and those used before it.
+    """Holds a `RateAlgorithm` for each key, and drops a key once all its permits are back.
 
-    A turn comes at most once a period, as the table is used, so no thread is needed. Usually every
-    meter of the older generation has refilled by then, and all are dropped without a look at any.
+    There are two generations: the keys used since the last rotation, and those used before it. The
+    table rotates at most once a period, when it is used, so it needs no thread. By then the old
+    generation has usually refilled, and is dropped as a whole.
     """
 
-    __slots__ = ("_old", "_old_idle_at", "_turns_at", "_young", "_young_idle_at")
+    __slots__ = ("_old", "_old_idle_at", "_rotates_at", "_young", "_young_idle_at")
 
     def __init__(self, now: int) -> None:
         self._young: dict[Hashable, RateAlgorithm] = {}
         self._old: dict[Hashable, RateAlgorithm] = {}
-        self._turns_at = self._young_idle_at = self._old_idle_at = now
+        self._rotates_at = self._young_idle_at = self._old_idle_at = now
 
     def __len__(self) -> int:
         return len(self._young) + len(self._old)
@@ -25,34 +26,35 @@ class KeyTable:
     def get(self, key: Hashable) -> RateAlgorithm | None:
         return self._young.get(key) or self._old.get(key)
 
-    def keep(self, key: Hashable, meter: RateAlgorithm, rate: Rate, now: int) -> None:
-        """Note that `meter` was used. One that holds nothing is not kept."""
-        idle_at = meter.idle_at(rate, now)
+    def keep(self, key: Hashable, state: RateAlgorithm, rate: Rate, now: int) -> None:
+        """Store the state of a key that was just used, unless all its permits are free."""
+        idle_at = state.idle_at(rate, now)
         self._old.pop(key, None)
         if idle_at <= now:
             self._young.pop(key, None)
         else:
-            self._young[key] = meter
+            self._young[key] = state
             self._young_idle_at = max(self._young_idle_at, idle_at)
 
     def drop_idle(self, rate: Rate, now: int) -> None:
+        """Drop the keys that have refilled, and rotate if that is due."""
         if now >= max(self._young_idle_at, self._old_idle_at):
             if self._young or self._old:
                 self._young, self._old = {}, {}
-        elif now >= self._turns_at:
-            self._turns_at = now + rate.period
+        elif now >= self._rotates_at:
+            self._rotates_at = now + rate.period
             leaving = self._old if now < self._old_idle_at else {}
             self._old, self._old_idle_at = self._young, self._young_idle_at
             self._young, self._young_idle_at = {}, now
-            for key, meter in leaving.items():
-                self.keep(key, meter, rate, now)
+            for key, state in leaving.items():
+                self.keep(key, state, rate, now)
 
     def convert(
         self, change: Callable[[RateAlgorithm], RateAlgorithm], rate: Rate, now: int
     ) -> None:
-        """Replace every meter with `change(meter)`."""
-        meters = self._old | self._young
+        """Replace each key's state with `change(state)`."""
+        states = self._old | self._young
         self._young, self._old = {}, {}
-        self._turns_at = self._young_idle_at = self._old_idle_at = now
-        for key, meter in meters.items():
-            self.keep(key, change(meter), rate, now)
+        self._rotates_at = self._young_idle_at = self._old_idle_at = now
+        for key, state in states.items():
+            self.keep(key, change(state), rate, now)

@@ -1,11 +1,9 @@
-"""The permits of a limiter, or of one of its keys, and everything that can be done with them."""
+"""The operations on a rate limiter's permits, and its views for one key or with a weight."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from itertools import dropwhile, takewhile
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
-from seawall.core.deadline import within_deadline
 from seawall.core.durations import SECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.events import Event, Listener, Unsubscribe
@@ -15,61 +13,32 @@ from seawall.core.log import Throttle, log_failure
 from seawall.core.settings import Duration, Function, Integer
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps, block, wait
-from seawall.policies.limiter.errors import InvalidRequest
+from seawall.policies.limiter.base import PERMITS, BaseLimiter, PermitGate, PermitSpec
 from seawall.policies.limiter.events import RateLimiterDrained
-from seawall.policies.limiter.group import LimiterGroup
-from seawall.policies.limiter.permit_store import NO_KEY, Reservation
+from seawall.policies.limiter.group import group_limiters, reaches_a_limiter
+from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
 
-if TYPE_CHECKING:
-    from seawall.policies.limiter.policy import RateLimiter
-
-PERMITS = Integer(1)
 _USED = Integer(0)
 _LOG_THROTTLE = Throttle(per_minute=1)
 
 
-@dataclass(frozen=True, slots=True)
-class PermitSpec:
-    """Whose permits a call takes, and how many. The functions receive the call's arguments."""
-
-    key: Hashable = NO_KEY
-    key_of: Callable[..., Hashable] | None = None
-    permits: int | Callable[..., int] = 1
-    actual: Callable[[Any], int] | None = None
-    # Whether a call waits for permits even if `timeout_duration` was not set.
-    waits_by_default: bool = True
-
-    def demand(self, args: Args, kwargs: Kwargs, limiter: str = "") -> tuple[Hashable, int]:
-        key = self.key if self.key_of is None else self.key_of(*args, **kwargs)
-        if isinstance(self.permits, int):
-            return key, self.permits
-        permits = self.permits(*args, **kwargs)
-        try:
-            return key, PERMITS.check("permits", permits)
-        except ConfigError as error:
-            raise InvalidRequest(str(error), policy=limiter) from None
-
-
-class Quota(Gate):
-    """What a rate limiter and its views have in common."""
+class Quota(PermitGate):
+    """The methods that a rate limiter and its views have in common."""
 
     __slots__ = ()
 
-    limiter: "RateLimiter"
-    permit_spec: PermitSpec
-
     @property
     def metrics(self) -> RateLimiterMetrics:
-        """The permits that are left, and who is waiting."""
+        """The permits that are left, and the number of callers that wait."""
         limiter = self.limiter
         available, wait, keys = block(limiter.permit_store.read(self.permit_spec.key))
-        return RateLimiterMetrics(available, wait / SECOND, limiter._desk.waiting, keys)
+        return RateLimiterMetrics(available, wait / SECOND, limiter.acquirer.waiting, keys)
 
     def acquire(self, permits: int | None = None) -> None:
         """Take `permits`, waiting up to the timeout, or raise `RequestNotPermitted`.
 
-        Here and below, the default is one permit, or the number that was given to `weighted`.
+        The default is one permit, or the number that was given to `weighted`.
         """
         block(self._acquire(permits))
 
@@ -86,7 +55,7 @@ class Quota(Gate):
         return await wait(self._reserve(permits))
 
     def drain(self) -> None:
-        """Throw away the permits that are free now. Reservations stand."""
+        """Discard the permits that are free now. Existing reservations stay valid."""
         block(self._drain(self._key()))
 
     async def drain_async(self) -> None:
@@ -106,11 +75,11 @@ class Quota(Gate):
         return PermitBlock(self.for_key(self._key()).weighted(self._weight(permits)), (), {})
 
     def for_key(self, key: Hashable) -> "LimiterView":
-        """The limiter of `key`: the same settings, and permits of its own."""
+        """Return the limiter of `key`. It has the same settings, and its own permits."""
         return LimiterView(self.limiter, replace(self.permit_spec, key=key, key_of=None))
 
     def keyed_by(self, key: Callable[..., Hashable]) -> "LimiterView":
-        """A guard that takes each call's permits from the key `key(*args, **kwargs)`."""
+        """Return a guard that takes each call's permits from the key `key(*args, **kwargs)`."""
         if not callable(key):
             raise ConfigError("keyed_by takes a function; for a fixed key, use for_key")
         return LimiterView(self.limiter, replace(self.permit_spec, key_of=key))
@@ -118,11 +87,11 @@ class Quota(Gate):
     def weighted(
         self, permits: int | Callable[..., int], *, actual: Callable[[Any], int] | None = None
     ) -> "LimiterView":
-        """A guard whose calls take `permits`, or `permits(*args, **kwargs)`.
+        """Return a guard whose calls take `permits`, or `permits(*args, **kwargs)`.
 
-        With `actual`, that is an estimate: when the call returns, the difference from
-        `actual(result)` is given back or charged. For a stream, that happens at its end, and
-        `result` is its return value or last item. If `actual` fails, the estimate stands.
+        With `actual`, that number is an estimate. When the call returns, the difference from
+        `actual(result)` is refunded or charged. For a stream, that happens at its end, and `result`
+        is its return value or last item. If `actual` raises, the estimate is kept.
         """
         if not callable(permits):
             PERMITS.check("permits", permits)
@@ -131,14 +100,8 @@ class Quota(Gate):
         return LimiterView(self.limiter, replace(self.permit_spec, permits=permits, actual=actual))
 
     def without_default_wait(self) -> "LimiterView":
-        """A view whose calls wait for permits only if `timeout_duration` was set."""
+        """Return a view whose calls wait for permits only if `timeout_duration` was set."""
         return LimiterView(self.limiter, replace(self.permit_spec, waits_by_default=False))
-
-    def _max_wait(self) -> int:
-        settings = self.limiter.settings
-        if settings.has_default_timeout and not self.permit_spec.waits_by_default:
-            return 0
-        return within_deadline(nanos(settings.timeout_duration))
 
     def _key(self) -> Hashable:
         if self.permit_spec.key_of is not None:
@@ -159,12 +122,14 @@ class Quota(Gate):
         if limiter.settings.algorithm is Algorithm.SEMAPHORE:
             raise ConfigError(f"{limiter.title} is a semaphore, which takes no reservations")
         limiter._check_request(permits := self._weight(permits))
-        booking = yield from limiter.permit_store.reserve(self._key(), permits, self._max_wait())
-        return limiter._conclude(booking).wait / SECOND
+        reservation = yield from limiter.permit_store.reserve(
+            self._key(), permits, self._max_wait()
+        )
+        return limiter.confirm(reservation).wait / SECOND
 
     def pause_steps(self, duration: int) -> Steps[None]:
-        """Returns the steps that grant no permits for `duration` nanoseconds."""
-        return self.limiter._desk.pause(self._key(), duration)
+        """Return the steps that grant no permits for `duration` nanoseconds."""
+        return self.limiter.acquirer.pause(self._key(), duration)
 
     def _drain(self, key: Hashable) -> Steps[None]:
         drained = yield from self.limiter.permit_store.drain(key)
@@ -174,22 +139,20 @@ class Quota(Gate):
         # Not in the generator, where a `StopIteration` from the user's functions would be changed.
         return self.limiter._acquire_for(*self._demand(args, kwargs), self._max_wait())
 
-    def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
-        return self.permit_spec.demand(args, kwargs, self.limiter.name)
-
     def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:
         if result is NO_RESULT or (
-            self.permit_spec.actual is None and not self.limiter._hears_outcomes
+            self.permit_spec.actual is None
+            and self.limiter.settings.drain_permissions_on_result is None
         ):
             return None
-        return self._take_result(ticket, result)
+        return self._apply_result(ticket, result)
 
-    def _take_result(self, ticket: Reservation, result: Any) -> Steps[None]:
-        yield from self._settle_by(ticket, result)
+    def _apply_result(self, ticket: Reservation, result: Any) -> Steps[None]:
+        yield from self._settle_by_result(ticket, result)
         yield from self._drain_on(ticket, result)
 
     def on_stream_end(self, ticket: Reservation, last: Any) -> Steps[None]:
-        return self._settle_by(ticket, last)
+        return self._settle_by_result(ticket, last)
 
     def on_error(self, ticket: Reservation, error: BaseException) -> Steps[None] | None:
         if self.limiter.settings.drain_permissions_on_result is None:
@@ -206,18 +169,20 @@ class Quota(Gate):
         if drains:
             yield from self._drain(ticket.key)
 
-    def _settle_by(self, ticket: Reservation, result: Any) -> Steps[None]:
+    def _settle_by_result(self, ticket: Reservation, result: Any) -> Steps[None]:
         if self.permit_spec.actual is None:
             return
         try:
             used = _USED.check("the permits actually used", self.permit_spec.actual(result))
         except Exception as error:
-            self._log_failure(error, "actual= of %s gave no whole number, so the estimate stands")
+            self._log_failure(
+                error, "actual= of %s returned no whole number, so the estimate is kept"
+            )
             return
         yield from self._settle(ticket, used)
 
     def _log_failure(self, error: Exception, message: str) -> None:
-        """The call is over, so raising would throw its outcome away and get it repeated."""
+        """Log instead of raising. An error would lose the result of the call, or repeat it."""
         log_failure(error, message, self.limiter.title, throttle=_LOG_THROTTLE)
 
     def _settle(self, ticket: Reservation, used: int) -> Steps[None]:
@@ -225,46 +190,20 @@ class Quota(Gate):
         if extra > 0:
             yield from self.limiter.permit_store.charge(ticket.key, extra)
         elif extra < 0:
-            yield from self.limiter._desk.refund(ticket._replace(permits=-extra))
+            yield from self.limiter.acquirer.refund(ticket._replace(permits=-extra))
 
     def merge_adjacent(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
-        if not _reaches_a_limiter(rest):
-            return self, rest
-        return _grouped([self, *rest])
-
-
-def _reaches_a_limiter(layers: Sequence[Guard]) -> bool:
-    # Past a retry, a limiter's refusal no longer means that the function never ran.
-    reached = takewhile(lambda layer: not layer.repeats_calls, layers)
-    return any(isinstance(layer, Quota) for layer in reached)
-
-
-def _grouped(layers: Sequence[Guard]) -> tuple[LimiterGroup, Sequence[Guard]]:
-    """Group the limiters that `layers` starts with, and tie those further in to that group."""
-    group = LimiterGroup(
-        [layer for layer in takewhile(_is_quota, layers) if isinstance(layer, Quota)]
-    )
-    rest = list(dropwhile(_is_quota, layers))
-    if not _reaches_a_limiter(rest):
-        return group, rest
-    between = list(takewhile(lambda layer: not _is_quota(layer), rest))
-    inner, innermost = _grouped(rest[len(between) :])
-    inner.outer = group
-    return group, [*between, inner, *innermost]
-
-
-def _is_quota(layer: Guard) -> bool:
-    return isinstance(layer, Quota)
+        return group_limiters([self, *rest]) if reaches_a_limiter(rest) else (self, rest)
 
 
 class LimiterView(Quota):
-    """A rate limiter as seen by one key, or with a weight. It holds no permits itself."""
+    """A rate limiter for one key, or with a weight. The limiter itself holds the permits."""
 
     __slots__ = ("chain_refs", "limiter", "permit_spec")
 
-    def __init__(self, limiter: "RateLimiter", terms: PermitSpec) -> None:
+    def __init__(self, limiter: BaseLimiter, permit_spec: PermitSpec) -> None:
         self.limiter = limiter
-        self.permit_spec = terms
+        self.permit_spec = permit_spec
         self.chain_refs = {}
 
     @property
@@ -282,7 +221,7 @@ class LimiterView(Quota):
         return self.limiter.subscribe(listener, *types)
 
     def update(self, **settings: Any) -> None:
-        """Always refused: a key is forgotten when idle, and its settings would go with it."""
+        """Raise `ConfigError`. An idle key is dropped, so it cannot have its own settings."""
         raise ConfigError(
             f"the keys of {self.limiter.title} share its settings. Update the limiter itself, "
             "or build another one for the keys that need a different limit."
@@ -302,7 +241,9 @@ class PermitBlock(GateContext):
         self._actual: int | None = None
 
     def settle(self, permits: int) -> None:
-        """When the block ends, give back or charge the difference from what it took."""
+        """Report the permits really used. The difference is refunded or charged when the block
+        ends.
+        """
         self._actual = _USED.check("the permits actually used", permits)
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:

@@ -12,7 +12,11 @@ from seawall.policies.shared.settings import SharedKeywords, SharedSettings
 
 
 class Algorithm(StrEnum):
-    """How a rate limiter hands out its permits."""
+    """How a rate limiter counts its permits.
+
+    `ATOMIC` and `SEMAPHORE` refill at the start of each period, and `TOKEN_BUCKET` refills
+    steadily. `SLIDING_WINDOW` keeps the limit in every span of one period.
+    """
 
     ATOMIC = "atomic"
     SEMAPHORE = "semaphore"
@@ -21,7 +25,7 @@ class Algorithm(StrEnum):
 
 
 class _DefaultTimeout(float):
-    """A number that can be told from an equal one that the user chose."""
+    """The default timeout. Its type shows that the user did not choose it."""
 
     __slots__ = ()
 
@@ -33,16 +37,18 @@ class _Timeout(Duration):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RateLimiterSettings(SharedSettings):
+    """The settings of a `RateLimiter`. Durations are seconds."""
+
     limit_for_period: int = setting(50, Integer(1), "The permits in each period.")
     limit_refresh_period: float = setting(REQUIRED, Duration(1), "The length of a period.")
     timeout_duration: float = setting(
         _DefaultTimeout(5),
         _Timeout(),
-        "The longest wait for a permit. A longer one is refused at once.",
+        "The longest wait for a permit. A longer one is rejected at once.",
     )
     algorithm: Algorithm = setting(Algorithm.ATOMIC, Choice(*Algorithm), "How permits come back.")
     max_keys: int = setting(
-        1_000_000, Integer(1), "While this many keys are in use, a new key is refused."
+        1_000_000, Integer(1), "While this many keys are in use, a new key is rejected."
     )
     drain_permissions_on_result: Callable[[Any], object] | None = setting(
         None,
@@ -56,7 +62,7 @@ class RateLimiterSettings(SharedSettings):
         False, Boolean(), "Whether the health report shows this limiter."
     )
     allow_health_indicator_to_fail: bool = setting(
-        False, Boolean(), "Whether the health report is `DOWN` while this limiter refuses calls."
+        False, Boolean(), "Whether the health report is `DOWN` while this limiter rejects calls."
     )
 
     @property
@@ -66,6 +72,8 @@ class RateLimiterSettings(SharedSettings):
 
 
 class RateLimiterKeywords(HealthKeywords, SharedKeywords, total=False):
+    """The keyword arguments of `RateLimiter`, for type checkers."""
+
     limit_for_period: int
     limit_refresh_period: DurationLike
     timeout_duration: DurationLike
@@ -77,10 +85,11 @@ class RateLimiterKeywords(HealthKeywords, SharedKeywords, total=False):
 
 @dataclass(frozen=True, slots=True)
 class RateLimiterMetrics:
-    """`available_permissions` is negative when permits of the future are already reserved.
+    """A snapshot of a rate limiter, or of one of its keys.
 
-    `seconds_to_wait` is how long a request for one permit would have to wait. Waiting threads,
-    which include tasks, and `keys` are those of the whole limiter.
+    `available_permissions` is negative when future permits are already reserved. `seconds_to_wait`
+    is how long a request for one permit would wait. `number_of_waiting_threads` includes tasks. It
+    and `keys` are for the whole limiter.
     """
 
     available_permissions: int

@@ -1,4 +1,4 @@
-"""What one process remembers of the overrides, so that the newest decision is never lost."""
+"""One process's copy of the overrides, from which it restores any that the store has lost."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,22 +16,22 @@ class DecisionCache:
 
     def __init__(self) -> None:
         self._decisions: dict[str, OverrideDecision] = {}
-        # The least that the store's clock was ahead of this process's, at the last reading.
+        # A lower bound on how far the store's clock was ahead of the local one, at the last read.
         self._clock_offset: int | None = None
 
     def add(self, override: Override) -> None:
         """Remember a decision that this process has just stored."""
         known = self._decisions.get(override.name)
         serial = 0 if known is None else known.serial + 1
-        if override.holds_at(override.since):  # Only such a one has its time from the store.
+        if override.holds_at(override.since):  # Only an override that holds has the store's time.
             serial = max(serial, round(override.since * SECOND / MICROSECOND))
         self._decisions[override.name] = OverrideDecision(override, serial)
 
     def merge(
-        self, seen: RecordSnapshot, asked_at: int, answered_at: int
+        self, seen: RecordSnapshot, sent_at: int, answered_at: int
     ) -> Mapping[str, SharedRecord]:
-        """Take in a reading of the store. Returns the records that it has lost or has wrong."""
-        self._follow_clock(seen.now * MICROSECOND, asked_at, answered_at)
+        """Merge in a snapshot of the store. Returns the records that it lacks or has outdated."""
+        self._follow_clock(seen.now * MICROSECOND, sent_at, answered_at)
         stored = {
             name: OverrideDecision.read(name, record) for name, record in seen.records.items()
         }
@@ -45,12 +45,15 @@ class DecisionCache:
         return {name: each.record() for name, each in newer.items()}
 
     def overrides(self) -> set[Override]:
+        """Return the newest decision for each name."""
         return {each.override for each in self._decisions.values()}
 
-    def _follow_clock(self, store_time: int, asked_at: int, answered_at: int) -> None:
-        """If the store's clock was set back, move timed overrides with it, so none lasts longer."""
+    def _follow_clock(self, store_time: int, sent_at: int, answered_at: int) -> None:
+        """If the store's clock was set back, move timed overrides back too, so that none lasts
+        longer.
+        """
         before, self._clock_offset = self._clock_offset, store_time - answered_at
-        if before is None or (step := store_time - asked_at - before) > -_MIN_CLOCK_STEP:
+        if before is None or (step := store_time - sent_at - before) > -_MIN_CLOCK_STEP:
             return
         for name, (override, serial) in self._decisions.items():
             if override.until is not None and override.until > override.since:

@@ -1,4 +1,4 @@
-"""Keeps a process's breakers in line with the overrides, and tells the store how they stand."""
+"""Applies the overrides to a process's breakers, and reports their states to the store."""
 
 import itertools
 import json
@@ -16,11 +16,12 @@ from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
+from seawall.core.outage import OutageTracker
 from seawall.core.shared_state import MICROSECOND, SharedRecord, SharedState, shared_state
 from seawall.core.threads.background_loop import BackgroundLoop
-from seawall.policies.breaker.policy import CircuitBreaker
+from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.state import State
-from seawall.policies.overrides import storage
+from seawall.policies.overrides import holds, storage
 from seawall.policies.overrides.cache import DecisionCache
 from seawall.policies.overrides.storage import (
     OVERRIDES,
@@ -30,70 +31,76 @@ from seawall.policies.overrides.storage import (
     OverrideRequest,
     Process,
 )
+from seawall.policies.shared.breaker import SharedBreakerBackend
+from seawall.policies.shared.member import MEMBER_LEASE, new_id
 from seawall.policies.shared.monitor import (
     BACKGROUND_TIMEOUT,
-    MEMBERSHIP,
     StoreMonitor,
     in_event_loop,
-    new_id,
-    pulse_of,
+    monitor_of,
 )
 
-_POLL = 400 * MILLISECOND
-# An order to close that is older than this many seconds is no longer carried out.
-_NOTICE = 10
-_REPORT_EVERY = MEMBERSHIP // 3
-# With the pid, it tells which reports are one process's. Containers can share a host name and pids.
-_RUN = new_id()
+_POLL_INTERVAL = 400 * MILLISECOND
+_REPORT_INTERVAL = MEMBER_LEASE // 3
+# A command to close that is older than this many seconds is ignored.
+_MAX_COMMAND_AGE = 10
+# With the pid, this identifies a process's reports. Containers can share a host name and pids.
+_RUN_ID = new_id()
 
 
 class _ActiveOverride(NamedTuple):
-    """An override, and when it ends by this process's clock, which needs no store to tell."""
+    """An override, and when it ends by this process's clock. So it ends in an outage too."""
 
     override: Override
     ends: int | None
 
 
 class Overrides(ABC):
-    """Holds breakers in a state, in the whole fleet once it follows a store.
+    """Holds circuit breakers in a state that an operator chooses. This is `registry.overrides`.
 
-    Without a store it reaches this process only. With one, its methods block on the store.
+    With a store, an override reaches the whole fleet, and the methods block until the store has
+    answered. Without one, it reaches only this process.
+
+    A background thread polls the store and applies what it finds. Closing and releasing are
+    "commands": they hold nothing, and each process carries them out once.
     """
 
-    def __init__(
-        self,
-    ) -> None:
+    _has_read: bool
+
+    def __init__(self) -> None:
         self._store: object = None
         self._shared: SharedState | None = None
-        self._pulse: StoreMonitor | None = None
-        # The store's, once there has been one.
-        self._clock: Clock | None = None
-        self._in_force: dict[str, _ActiveOverride] = {}
-        self._memory = DecisionCache()
-        # The orders that act once and that have been seen, and those still to be carried out.
-        self._noticed: set[Override] = set()
-        self._notices: dict[str, Override] = {}
-        self._held: weakref.WeakSet[CircuitBreaker] = weakref.WeakSet()
-        # Readings and amendments are numbered as they begin, and an older one replaces no newer.
-        self._numbers, self._as_of = itertools.count(1), 0
-        self._run, self._reported, self._report_at = _RUN, "", 0
-        self._background: BackgroundLoop | None = None
-        self._is_failing = self._has_left = False
+        self._monitor: StoreMonitor | None = None
+        self._store_clock: Clock | None = None
+        self._active: dict[str, _ActiveOverride] = {}
+        self._cache = DecisionCache()
+        self._seen_commands: set[Override] = set()
+        self._pending_commands: dict[str, Override] = {}
+        self._holder = object()
+        self._held: weakref.WeakSet[BreakerBackend] = weakref.WeakSet()
+        # Reads and local changes are numbered as they start. An older one never replaces a newer.
+        self._versions, self._version = itertools.count(1), 0
+        self._run_id, self._last_report, self._report_at = _RUN_ID, "", 0
+        self._loop: BackgroundLoop | None = None
+        self._outage = OutageTracker(
+            "overrides stay as they were last seen", "overrides are read from the store again"
+        )
+        self._is_detached = False
         self.after_fork()
         register_after_fork(self)
 
     @property
     def reaches_fleet(self) -> bool:
-        """Whether other processes obey too."""
+        """Whether an override reaches other processes too."""
         return self._store is not None
 
     def follow(self, store: object) -> None:
-        """Obey the overrides in `store` from now on. A registry does this for its own store.
+        """Apply the overrides in `store` from now on. A registry does this for its own store.
 
-        Outside an event loop it waits briefly to learn them, so that they hold from the first call.
+        Outside an event loop, it waits briefly to read them, so that they apply to the first call.
         """
         give_up_at = SYSTEM_CLOCK.now() + BACKGROUND_TIMEOUT
-        if self._join(store) and not in_event_loop():
+        if self._attach_store(store) and not in_event_loop():
             self._first_poll.wait((give_up_at - SYSTEM_CLOCK.now()) / SECOND)
 
     def force(
@@ -105,232 +112,245 @@ class Overrides(ABC):
         by: str = "",
         reason: str = "",
     ) -> Override:
-        """See `set_override`. This process has obeyed by the time it returns."""
+        """Hold every breaker called `name` in `state`, for `duration` or until it is released.
+
+        This process has applied the override when the method returns. See `set_override`.
+        """
         if self._store is None:
-            override = OverrideRequest.checked(name, state, duration, by, reason).given_at(
-                self._wall()
-            )
+            request = OverrideRequest.checked(name, state, duration, by, reason)
+            override = request.starting_at(self._wall())
         else:
             override = storage.set_override(
                 self._store, name, state, duration=duration, by=by, reason=reason
             )
-        self._amend(override)
+        self._apply_own(override)
         return override
 
     def release(self, name: str, *, by: str = "", reason: str = "") -> Override | None:
-        """See `release_override`. This process has obeyed by the time it returns."""
-        order = OverrideRequest.to_release(name, by, reason)
+        """End the override of `name` and return it, or `None` if there was none.
+
+        This process has released its breakers when the method returns. See `release_override`.
+        """
+        request = OverrideRequest.to_release(name, by, reason)
         if self._store is None:
             released = self.status().overrides.get(name)
         else:
             released = storage.release_override(self._store, name, by=by, reason=reason)
-        self._amend(order.given_at(self._wall()))
+        self._apply_own(request.starting_at(self._wall()))
         return released
 
     def status(self) -> FleetStatus:
-        """See `fleet_status`. Without a store, it lists this process alone."""
+        """Return the active overrides and the live processes: without a store, only this one."""
         if self._store is not None:
             return storage.fleet_status(self._store)
         self.apply_all()
-        held = {name: each.override for name, each in sorted(self._in_force.items())}
-        return FleetStatus(self._wall(), held, (self._describe(),))
+        active = {name: each.override for name, each in sorted(self._active.items())}
+        return FleetStatus(self._wall(), active, (self._describe(),))
 
     @abstractmethod
-    def managed_breakers(self) -> list[CircuitBreaker]:
-        """Those that it keeps in line. Each must call `on_breaker_changed` when it moves."""
+    def managed_breakers(self) -> list[BreakerBackend]:
+        """Return the breakers to control. Each must call `on_breaker_changed` on a transition."""
 
     @abstractmethod
     def local_clock(self) -> Clock:
-        """The clock to go by without a store."""
+        """Return the clock to use without a store."""
 
-    def _join(self, store: object) -> bool:
-        """Start polling `store`. False if it does already."""
+    def detach_store(self) -> None:
+        """Stop polling the store. Active overrides last until they expire."""
+        if self._monitor is not None and self._loop is not None:
+            self._monitor.remove_poller(self._loop)
+        self._is_detached |= self.reaches_fleet
+        self._store = self._shared = self._monitor = None
+        self.apply_all()
+
+    def on_breaker_changed(self, event: object) -> None:
+        """Apply and report soon. This is a listener for the breakers' transitions."""
+        if self._loop is not None:
+            self._loop.wake()
+
+    def fetch_from_store(self, timeout: int) -> None:
+        """Read the overrides without applying them, and restore any that the store has lost."""
+        with self._lock:
+            shared, version = self._shared, next(self._versions)
+        if shared is None:
+            return
+        sent_at = shared.clock.now()
+        seen = shared.read(OVERRIDES, None, timeout)
+        answered_at = shared.clock.now()
+        with self._lock:
+            if version < self._version:
+                return
+            lost = self._cache.merge(seen, sent_at, answered_at)
+            found = self._cache.overrides()
+            # A command from before this process started was not meant for it.
+            self._seen_commands = self._seen_commands & found if self._has_read else {*found}
+            self._version, self._has_read, self._active = version, True, {}
+            for override in found:
+                self._remember(override, seen.now * MICROSECOND / SECOND)
+        if lost:
+            # The store has restarted empty or from a backup, or a process restored an older record.
+            shared.compare_and_swap(OVERRIDES, seen, lost, timeout)
+
+    def apply_all(self) -> None:
+        """Apply the overrides to every breaker. This undoes a change by hand to a held breaker."""
+        if self._active or self._held or self._pending_commands:
+            managed = self.managed_breakers()
+            with self._lock:
+                commands, self._pending_commands = self._pending_commands, {}
+                breakers = {*managed, *self._held}
+            self.apply_to(breakers, commands)
+
+    def apply_to(
+        self, breakers: Iterable[BreakerBackend], commands: Mapping[str, Override] = {}
+    ) -> None:
+        """Apply the active overrides, and then `commands`, to these breakers."""
+        now = self._now()
+        # States change under the lock, so that two threads cannot apply them out of order.
+        # Listeners run outside it, because they may wait for a thread that is building a breaker.
+        with self._lock:
+            self._active = {
+                name: each
+                for name, each in self._active.items()
+                if each.ends is None or now < each.ends
+            }
+            results = [(each, *self._hold_or_release(each)) for each in breakers]
+        for breaker, has_changed, override in results:
+            command = commands.get(breaker.policy.name)
+            if has_changed:
+                breaker.deliver_transitions()
+                what = "is released" if override is None else f"is held {override.state}"
+                _log(breaker, what, override or command)
+            if override is None and command is not None and command.state is State.CLOSED:
+                breaker.transition_to(State.CLOSED)
+                _log(breaker, "is closed", command)
+
+    def after_fork(self) -> None:
+        self._lock, self._first_poll = RLock(), Event()
+        self._id, self._last_report, self._has_read = new_id(), "", False
+
+    def _attach_store(self, store: object) -> bool:
+        """Start to poll `store`. Returns false if it is already being polled."""
         shared = shared_state(store, "overrides")
         with self._lock:
             if store is self._store:
                 return False
             self._store, self._shared, self._first_poll = store, shared, Event()
-            self._pulse = pulse = pulse_of(shared)
-            self._clock = shared.clock
-            self._as_of, self._in_force, self._memory = next(self._numbers), {}, DecisionCache()
-            self._has_read = self._has_left = False
-        # A registry builds a policy at its first call, which must not be the one to wait.
-        pulse.follow(self._wake())
+            self._monitor = monitor = monitor_of(shared)
+            self._store_clock = shared.clock
+            self._version, self._active, self._cache = next(self._versions), {}, DecisionCache()
+            self._has_read = self._is_detached = False
+        # This connects now. A registry builds a policy at its first call, which must not wait.
+        monitor.add_poller(self._wake())
         return True
-
-    def detach_store(self) -> None:
-        """Stop asking the store. What is in force lasts until it expires."""
-        if self._pulse is not None and self._background is not None:
-            self._pulse.unfollow(self._background)
-        self._has_left = self._has_left or self.reaches_fleet
-        self._store = self._shared = self._pulse = None
-        self.apply_all()
 
     def _wake(self) -> BackgroundLoop:
         with self._lock:
-            if self._background is None:
-                # The thread ends when this object is collected, and through the listener every
-                # breaker keeps it alive, even if the application has let go of the registry.
+            if self._loop is None:
+                # The thread ends when this object is collected. Each breaker keeps this object
+                # alive through its listener, even if the application has dropped the registry.
                 poll = weakref.WeakMethod(self._poll)
-                self._background = BackgroundLoop(
-                    "overrides", lambda: _call(poll()), restart_after_fork=True
+                self._loop = BackgroundLoop(
+                    "overrides", lambda: _call_if_alive(poll()), restart_after_fork=True
                 )
-        self._background.wake()
-        return self._background
+        self._loop.wake()
+        return self._loop
 
-    def on_breaker_changed(self, event: object) -> None:
-        if self._background is not None:
-            self._background.wake()
-
-    def _amend(self, override: Override) -> None:
+    def _apply_own(self, override: Override) -> None:
+        """Apply an override that this process has just made, without waiting for the next poll."""
         with self._lock:
-            self._as_of = next(self._numbers)
+            self._version = next(self._versions)
             if self._store is not None:
-                self._memory.add(override)
-            self._noticed.discard(override)
-            self._note(override, override.since)
+                self._cache.add(override)
+            self._seen_commands.discard(override)
+            self._remember(override, override.since)
         self.apply_all()
         self._wake()
-        if (pulse := self._pulse) is not None:
-            pulse.resume()
-            for other in {each.register_overrides(self) for each in self.managed_breakers()} - {
-                self
-            }:
+        if (monitor := self._monitor) is not None:
+            monitor.resume()
+            for other in {*map(self._first_controller_of, self.managed_breakers())} - {self}:
                 with suppress(StoreUnavailable):
                     other.fetch_from_store(BACKGROUND_TIMEOUT)
                     other.apply_all()
 
-    def _note(self, override: Override, now: float) -> None:
+    def _first_controller_of(self, breaker: BreakerBackend) -> "Overrides":
+        """Return the controller that a shared breaker's first call waits for: this one, if none."""
+        if not isinstance(breaker, SharedBreakerBackend):
+            return self
+        first = breaker.first_sync_hook = breaker.first_sync_hook or self
+        return first if isinstance(first, Overrides) else self
+
+    def _remember(self, override: Override, now: float) -> None:
         until = override.until
         if override.holds_at(now):
             ends = None if until is None else self._now() + nanos(until - now)
-            self._in_force[override.name] = _ActiveOverride(override, ends)
-        elif until == override.since > now - _NOTICE and override not in self._noticed:
-            self._in_force.pop(override.name, None)
-            self._noticed.add(override)
-            self._notices[override.name] = override
+            self._active[override.name] = _ActiveOverride(override, ends)
+        elif (
+            until == override.since > now - _MAX_COMMAND_AGE and override not in self._seen_commands
+        ):
+            self._active.pop(override.name, None)
+            self._seen_commands.add(override)
+            self._pending_commands[override.name] = override
 
     def _poll(self) -> int | None:
-        shared, pulse, first_poll = self._shared, self._pulse, self._first_poll
-        if shared is None or pulse is None or pulse.resting:
+        shared, monitor, first_poll = self._shared, self._monitor, self._first_poll
+        if shared is None or monitor is None or monitor.is_suspended:
             self.apply_all()
             if shared is None:
-                self._noticed.clear()
-            return _POLL if self._in_force else None
+                self._seen_commands.clear()
+            return _POLL_INTERVAL if self._active else None
         try:
             try:
                 for breaker in self.managed_breakers():
-                    breaker.register_overrides(self)
+                    self._first_controller_of(breaker)
                 self.fetch_from_store(BACKGROUND_TIMEOUT)
             finally:
                 self.apply_all()
                 first_poll.set()
             self._report(shared)
         except StoreUnavailable as error:
-            if not self._is_failing:
-                log.warning("overrides stay as they were last seen, because %s", error)
-            self._is_failing = True
+            self._outage.failed(error)
         else:
-            self._is_failing = False
-        return _POLL
-
-    def fetch_from_store(self, timeout: int) -> None:
-        with self._lock:
-            shared, number = self._shared, next(self._numbers)
-        if shared is None:
-            return
-        asked_at = shared.clock.now()
-        seen = shared.read(OVERRIDES, None, timeout)
-        answered_at = shared.clock.now()
-        with self._lock:
-            if number < self._as_of:
-                return
-            lost = self._memory.merge(seen, asked_at, answered_at)
-            found = self._memory.overrides()
-            # What was ordered once before this process started was not meant for it.
-            self._noticed = self._noticed & found if self._has_read else {*found}
-            self._as_of, self._has_read = number, True
-            self._in_force = {}
-            for override in found:
-                self._note(override, seen.now * MICROSECOND / SECOND)
-        if lost:
-            # The store has restarted empty or from a backup, or a process restored an older record.
-            shared.compare_and_swap(OVERRIDES, seen, lost, timeout)
+            self._outage.succeeded()
+        return _POLL_INTERVAL
 
     def _report(self, shared: SharedState) -> None:
         process, now = self._describe(), SYSTEM_CLOCK.now()
-        text = json.dumps([self._run, process.host, process.pid, process.breakers])
-        if text != self._reported or now >= self._report_at:
+        text = json.dumps([self._run_id, process.host, process.pid, process.breakers])
+        if text != self._last_report or now >= self._report_at:
 
-            def renewed(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
-                return SharedRecord(text, now + MEMBERSHIP // MICROSECOND), None
+            def renew(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
+                return SharedRecord(text, now + MEMBER_LEASE // MICROSECOND), None
 
-            shared.update_record(PROCESSES, self._id, renewed, BACKGROUND_TIMEOUT)
-            self._reported, self._report_at = text, now + _REPORT_EVERY
+            shared.update_record(PROCESSES, self._id, renew, BACKGROUND_TIMEOUT)
+            self._last_report, self._report_at = text, now + _REPORT_INTERVAL
 
-    def apply_all(self) -> None:
-        """Bring every breaker in line. It also undoes a change by hand to one that is held."""
-        if self._in_force or self._held or self._notices:
-            breakers = self.managed_breakers()
-            with self._lock:
-                notices, self._notices = self._notices, {}
-                everyone = {*breakers, *self._held}
-            self.apply_to(everyone, notices)
-
-    def apply_to(self, breakers: Iterable[CircuitBreaker], notices: Mapping[str, Override]) -> None:
-        now = self._now()
-        # States change under the lock, so that two threads cannot apply out of order. Listeners
-        # run outside it, since they may wait for a thread that is building a breaker.
-        with self._lock:
-            self._in_force = {
-                name: each
-                for name, each in self._in_force.items()
-                if each.ends is None or now < each.ends
-            }
-            moved = [(each, self._align(each)) for each in breakers]
-        for breaker, (has_moved, override) in moved:
-            notice = notices.get(breaker.name)
-            if has_moved:
-                breaker.deliver_transitions()
-                what = "is released" if override is None else f"is held {override.state}"
-                _log(breaker, what, override or notice)
-            if override is None and notice is not None and notice.state is State.CLOSED:
-                breaker.transition_to(State.CLOSED)
-                _log(breaker, "is closed", notice)
-
-    def _align(self, breaker: CircuitBreaker) -> tuple[bool, Override | None]:
-        """Gives whether the breaker has moved, and the override that holds it."""
-        in_force = self._in_force.get(breaker.name)
-        # A closed registry would never hear of a release, so it leaves a breaker to one who will.
-        if in_force is None or (self._has_left and breaker.register_overrides(self) is not self):
+    def _hold_or_release(self, breaker: BreakerBackend) -> tuple[bool, Override | None]:
+        """Return whether the breaker's state has changed, and the override that holds it."""
+        active = self._active.get(breaker.policy.name)
+        # A closed registry would never see a release, so it leaves the breaker to one that will.
+        if active is None or (self._is_detached and self._first_controller_of(breaker) is not self):
             self._held.discard(breaker)
-            return breaker.clear_override(self), None
+            return holds.release(breaker, self._holder), None
         self._held.add(breaker)
-        return breaker.apply_override(self, in_force.override.state), in_force.override
+        return holds.hold(breaker, self._holder, active.override.state), active.override
 
     def _describe(self) -> Process:
-        states = {breaker.name: breaker.state for breaker in self.managed_breakers()}
+        states = {each.policy.name: each.state for each in self.managed_breakers()}
         return Process(socket.gethostname(), os.getpid(), states)
 
     def _now(self) -> int:
-        return (self._clock or self.local_clock()).now()
+        return (self._store_clock or self.local_clock()).now()
 
     def _wall(self) -> float:
         return self.local_clock().wall() / SECOND
 
-    def after_fork(self) -> None:
-        self._lock = RLock()
-        self._first_poll = Event()
-        self._id, self._reported = new_id(), ""
-        self._has_read = False
 
-
-def _call(poll: Callable[[], int | None] | None) -> int | None:
+def _call_if_alive(poll: Callable[[], int | None] | None) -> int | None:
     return None if poll is None else poll()
 
 
-def _log(breaker: CircuitBreaker, what: str, order: Override | None) -> None:
-    if order is None:
-        log.warning("%s %s", breaker.title, what)
+def _log(breaker: BreakerBackend, what: str, cause: Override | None) -> None:
+    if cause is None:
+        log.warning("%s %s", breaker.policy.title, what)
     else:
-        log.warning("%s %s by %r: %r", breaker.title, what, order.by, order.reason)
+        log.warning("%s %s by %r: %r", breaker.policy.title, what, cause.by, cause.reason)

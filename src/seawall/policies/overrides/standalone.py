@@ -1,42 +1,42 @@
-"""Makes a shared breaker that was built in code obey overrides, with no registry to do it."""
+"""Applies overrides to shared breakers that were built in code, and so have no registry."""
 
 from weakref import WeakSet, WeakValueDictionary
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.events import CircuitBreakerStateTransition
-from seawall.policies.breaker.override_state import built_by_registry
-from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.overrides.controller import Overrides
+from seawall.policies.overrides.holds import built_by_registry
+from seawall.policies.shared.breaker import SharedBreakerBackend
 
 _by_store: "WeakValueDictionary[int, _StandaloneOverrides]" = WeakValueDictionary()
 
 
-def oversee(breaker: CircuitBreaker) -> Overrides | None:
-    """Hold `breaker` to the overrides in its store, and give whoever now does that."""
-    if built_by_registry.get():
-        return None
-    key = id(breaker.store)
-    overseer = _by_store.get(key) or _by_store.setdefault(key, _StandaloneOverrides())
-    overseer.add(breaker)
-    return overseer
+def follow_overrides(breaker: SharedBreakerBackend) -> None:
+    """Make `breaker` follow the overrides in its store, unless a registry is going to do that."""
+    if not built_by_registry.get():
+        key = id(breaker.store)
+        controller = _by_store.get(key) or _by_store.setdefault(key, _StandaloneOverrides())
+        controller.add(breaker)
 
 
 class _StandaloneOverrides(Overrides):
-    """The overrides of one store. It lives as long as one of its breakers does."""
+    """The controller for one store. It lives for as long as one of its breakers does."""
 
     def __init__(self) -> None:
-        self._members: WeakSet[CircuitBreaker] = WeakSet()
+        self._breakers: WeakSet[BreakerBackend] = WeakSet()
         super().__init__()
 
-    def add(self, breaker: CircuitBreaker) -> None:
+    def add(self, breaker: SharedBreakerBackend) -> None:
+        breaker.first_sync_hook = self
         with self._lock:
-            self._members.add(breaker)
-        breaker.subscribe(self.on_breaker_changed, CircuitBreakerStateTransition)
-        self._join(breaker.store)
+            self._breakers.add(breaker)
+        breaker.policy.subscribe(self.on_breaker_changed, CircuitBreakerStateTransition)
+        self._attach_store(breaker.store)
 
-    def managed_breakers(self) -> list[CircuitBreaker]:
+    def managed_breakers(self) -> list[BreakerBackend]:
         with self._lock:
-            return list(self._members)
+            return list(self._breakers)
 
     def local_clock(self) -> Clock:
         return SYSTEM_CLOCK

@@ -1,6 +1,6 @@
-"""An operator's overrides of circuit breakers, as they are kept in a store.
+"""Writes and reads an operator's overrides of circuit breakers in a store.
 
-Every process that follows that store obeys them: see `controller.py`. All functions here block
+Every process that follows the store applies them: see `controller.py`. The functions here block
 until the store has answered, and raise `StoreUnavailable` if it does not.
 """
 
@@ -21,9 +21,9 @@ PROCESSES = "processes"
 TIMEOUT = 10 * SECOND
 MAX_TEXT_LENGTH = 500
 MAX_OVERRIDES = 1000
-# A record outlasts its override by this many seconds. So a process that was cut off can tell an
+# A record is kept this long after its override ends. So a process that was cut off can tell an
 # override that has ended from one that the store has lost.
-_REMEMBERED = 7 * 86_400
+_RETENTION_SECONDS = 7 * 86_400
 
 _STATE = Choice(State.FORCED_OPEN, State.DISABLED, State.METRICS_ONLY, State.CLOSED)
 _PER_SECOND = SECOND // MICROSECOND
@@ -31,9 +31,10 @@ _PER_SECOND = SECOND // MICROSECOND
 
 @dataclass(frozen=True, slots=True)
 class Override:
-    """The breakers called `name` are held in `state`, by whom and why.
+    """An override that holds the breakers called `name` in `state`. `by` and `reason` say who and
+    why.
 
-    `since` and `until` are seconds since the epoch; `until` is `None` for "until released".
+    `since` and `until` are seconds since the epoch. `until` is `None` if it lasts until released.
     """
 
     name: str
@@ -44,7 +45,7 @@ class Override:
     until: float | None
 
     def holds_at(self, now: float) -> bool:
-        """An order to close, or to release, ends as it begins, and so never holds."""
+        """Return whether it is active at `now`. A command to close or to release never is."""
         return self.until is None or max(now, self.since) < self.until
 
 
@@ -58,9 +59,10 @@ class OverrideDecision(NamedTuple):
     serial: int
 
     @classmethod
-    def after(cls, old: SharedRecord | None, order: "OverrideRequest", now: int) -> Self:
-        last = 0 if old is None else cls.read(order.name, old).serial
-        return cls(order.given_at(now / _PER_SECOND), max(now, last + 1))
+    def after(cls, old: SharedRecord | None, request: "OverrideRequest", now: int) -> Self:
+        """Return the decision that replaces the record `old`."""
+        last = 0 if old is None else cls.read(request.name, old).serial
+        return cls(request.starting_at(now / _PER_SECOND), max(now, last + 1))
 
     @classmethod
     def read(cls, name: str, record: SharedRecord) -> Self:
@@ -69,10 +71,19 @@ class OverrideDecision(NamedTuple):
         return cls(Override(name, State(state), by, reason, since, until), serial)
 
     def record(self) -> SharedRecord:
-        it = self.override
-        text = json.dumps([it.state, it.by, it.reason, it.since, it.until, self.serial])
-        kept = FOREVER / _PER_SECOND if it.until is None else it.until - it.since
-        return SharedRecord(text, round((it.since + kept + _REMEMBERED) * _PER_SECOND))
+        override = self.override
+        text = json.dumps(
+            [
+                override.state,
+                override.by,
+                override.reason,
+                override.since,
+                override.until,
+                self.serial,
+            ]
+        )
+        kept = FOREVER / _PER_SECOND if override.until is None else override.until - override.since
+        return SharedRecord(text, round((override.since + kept + _RETENTION_SECONDS) * _PER_SECOND))
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +97,7 @@ class Process:
 
 @dataclass(frozen=True, slots=True)
 class FleetStatus:
-    """The `overrides` in force at the time `now`, by name, and the live `processes`."""
+    """The `overrides` that are active at the time `now`, by name, and the live `processes`."""
 
     now: float
     overrides: Mapping[str, Override]
@@ -94,13 +105,13 @@ class FleetStatus:
 
     @property
     def names(self) -> list[str]:
-        """The names of all the breakers that a process has or an override is for, sorted."""
+        """The sorted names of all breakers that are in a process or have an override."""
         return sorted({*self.overrides, *(n for each in self.processes for n in each.breakers)})
 
 
 @dataclass(frozen=True, slots=True)
 class OverrideRequest:
-    """A checked request for an override, which is to last `duration` nanoseconds."""
+    """A validated request for an override. `duration` is in nanoseconds, and 0 for a command."""
 
     name: str
     state: State
@@ -112,22 +123,24 @@ class OverrideRequest:
     def checked(
         cls, name: str, state: State | str, duration: DurationLike | None, by: str, reason: str
     ) -> Self:
+        """Validate the arguments of `set_override`. Raises `ConfigError`."""
         for label, text in (("name", name), ("by", by), ("reason", reason)):
             if not isinstance(text, str) or len(text) > MAX_TEXT_LENGTH:
                 raise ConfigError(f"{label} must be text of up to {MAX_TEXT_LENGTH} characters")
         if not (name and name.isprintable()):
             raise ConfigError(f"{name!r} is not the name of a circuit breaker")
         target: State = _STATE.check("state", state)
-        lasts = None if duration is None else nanos(Duration(SECOND).check("duration", duration))
-        return cls(name, target, by, reason, 0 if target is State.CLOSED else lasts)
+        length = None if duration is None else nanos(Duration(SECOND).check("duration", duration))
+        return cls(name, target, by, reason, 0 if target is State.CLOSED else length)
 
     @classmethod
     def to_release(cls, name: str, by: str, reason: str) -> Self:
+        """Return the command that ends the override of `name`."""
         return dataclasses.replace(
             cls.checked(name, State.FORCED_OPEN, None, by, reason), duration=0
         )
 
-    def given_at(self, now: float) -> Override:
+    def starting_at(self, now: float) -> Override:
         until = None if self.duration is None else now + self.duration / SECOND
         return Override(self.name, self.state, self.by, self.reason, now, until)
 
@@ -148,15 +161,15 @@ def set_override(
 
     The name need not be known yet. To catch a typing error, look in `fleet_status(store).names`.
     """
-    order, shared = OverrideRequest.checked(name, state, duration, by, reason), _shared(store)
-    standing = shared.read(OVERRIDES, None, TIMEOUT).records
-    if name not in standing and len(standing) >= MAX_OVERRIDES:
+    request, shared = OverrideRequest.checked(name, state, duration, by, reason), _shared(store)
+    existing = shared.read(OVERRIDES, None, TIMEOUT).records
+    if name not in existing and len(existing) >= MAX_OVERRIDES:
         raise ConfigError(
-            f"{MAX_OVERRIDES:,} names were overridden in the last week, which is the most"
+            f"cannot override {name!r}: at most {MAX_OVERRIDES:,} names can be overridden in a week"
         )
 
     def replace(old: SharedRecord | None, now: int) -> tuple[SharedRecord, Override]:
-        decision = OverrideDecision.after(old, order, now)
+        decision = OverrideDecision.after(old, request, now)
         return decision.record(), decision.override
 
     return shared.update_record(OVERRIDES, name, replace, TIMEOUT)
@@ -165,16 +178,16 @@ def set_override(
 def release_override(
     store: object, name: str, *, by: str = "", reason: str = ""
 ) -> Override | None:
-    """End the override of `name`, and give it, or `None` if there was none.
+    """End the override of `name` and return it, or `None` if there was none.
 
     Local breakers start again closed, and shared ones return to the fleet's state.
     """
-    order, shared = OverrideRequest.to_release(name, by, reason), _shared(store)
+    request, shared = OverrideRequest.to_release(name, by, reason), _shared(store)
     has_room = len(shared.read(OVERRIDES, None, TIMEOUT).records) < MAX_OVERRIDES
 
     def end(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, Override | None]:
         override = None if old is None else OverrideDecision.read(name, old).override
-        release = OverrideDecision.after(old, order, now).record()
+        release = OverrideDecision.after(old, request, now).record()
         if override is None:
             # The store may have lost an override that a process will restore.
             return release if has_room else None, None
@@ -184,7 +197,7 @@ def release_override(
 
 
 def fleet_status(store: object) -> FleetStatus:
-    """The overrides, and what each process that has reported in the last 5 s says of itself."""
+    """Return the active overrides, and the processes that have reported in the last 5 seconds."""
     shared = _shared(store)
     now, records = shared.read(OVERRIDES, None, TIMEOUT)
     overrides = (OverrideDecision.read(name, records[name]).override for name in sorted(records))
@@ -193,7 +206,7 @@ def fleet_status(store: object) -> FleetStatus:
         run, host, pid, states = json.loads(record.text)
         breakers = processes.setdefault((host, pid, run), {})
         for name, state in states.items():
-            breakers[name] = max(State(state), breakers.get(name, State(state)), key=_is_news)
+            breakers[name] = max(State(state), breakers.get(name, State(state)), key=_display_rank)
     return FleetStatus(
         now / _PER_SECOND,
         {each.name: each for each in overrides if each.holds_at(now / _PER_SECOND)},
@@ -201,8 +214,11 @@ def fleet_status(store: object) -> FleetStatus:
     )
 
 
-def _is_news(state: State) -> tuple[bool, bool]:
-    """Of a process's breakers with one name, one that is not held is shown, above all if open."""
+def _display_rank(state: State) -> tuple[bool, bool]:
+    """Rank a process's breakers that have one name. The highest is shown.
+
+    One that is not forced open ranks higher, and then one that is not closed.
+    """
     return state is not State.FORCED_OPEN, state is not State.CLOSED
 
 

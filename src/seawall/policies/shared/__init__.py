@@ -1,1 +1,5 @@
-"""The limiter, breaker and bulkhead as they work with a store."""
+"""The backends that share a breaker, a rate limiter or a bulkhead through a store.
+
+Each backend sends its requests through its own `StoreClient`. One `StoreMonitor` for each store
+sends the heartbeats and detects outages. A local policy imports only `settings.py` from here.
+"""

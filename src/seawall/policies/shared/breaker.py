@@ -1,392 +1,362 @@
-"""A circuit breaker whose state is the fleet's.
+"""The backend of a circuit breaker that has a store.
 
 Each process keeps its own window and its own copy of the state, so a call through a closed breaker
-asks nobody. The windows are reported in the background, and the fleet opens when they fail together
-(see `fleet_window`). A process that moves the fleet tells the store, and the others follow at their
-next beat. A process whose own window fails while the fleet's does not is "apart": it opens, probes
-and closes by itself, until it has closed or the fleet moves.
+needs no round trip. The windows are reported in the background, and the fleet opens when its pooled
+calls reach a threshold (see `fleet_window.py`). A process that changes the fleet's state writes it
+to the store, and the others read it on the monitor's next tick.
+
+A process whose own window fails, while the fleet's does not, is "isolated". It opens, probes and
+closes by itself, until it has closed or the fleet's state changes.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import CallNotPermitted
-from seawall.core.shapes import Args, Kwargs
+from seawall.core.policy import Policy
 from seawall.core.shared_state import MICROSECOND, SharedRecord
 from seawall.core.waits import Steps, block
+from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import CircuitBreakerNotPermitted
-from seawall.policies.breaker.outcomes import CallOutcome
-from seawall.policies.breaker.policy import CircuitBreaker, Ticket
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
 from seawall.policies.breaker.windows import SlidingWindow
-from seawall.policies.overrides.controller import Overrides
-from seawall.policies.overrides.standalone import oversee
 from seawall.policies.shared.breaker_state import (
     AUTOMATIC,
     LocalUpdate,
     MergeResult,
     SharedBreakerState,
-    rule,
+    merge,
 )
-from seawall.policies.shared.client import RETRY_AFTER, StoreClient
-from seawall.policies.shared.monitor import BEAT, BREAKERS, in_event_loop
+from seawall.policies.shared.client import StoreClient
+from seawall.policies.shared.monitor import BREAKERS, TICK, in_event_loop
 from seawall.policies.shared.reporter import Reporter
 from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.shared.state_machine import FleetStateMachine
 
 
-class SharedCircuitBreaker(CircuitBreaker):
-    """What `CircuitBreaker(..., store=store)` builds."""
+class FirstSyncHook(Protocol):
+    """Other state in the store that must apply before a breaker's first call: the overrides."""
 
-    __slots__ = (
-        "_aloof",
-        "_ask_again_at",
-        "_epoch",
-        "_fleet",
-        "_fleet_move",
-        "_insists",
-        "_is_apart",
-        "_is_stale",
-        "_overseer",
-        "_reporter",
-        "_shared_phase",
-        "_text",
-        "_wanting",
-    )
+    def fetch_from_store(self, timeout: int) -> None:
+        """Read the state, while the first call waits."""
 
-    _machine: FleetStateMachine
+    def apply_to(self, breakers: Sequence[BreakerBackend]) -> None:
+        """Apply what was read. This may run listeners."""
 
-    def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
-        super().__init__(name, **keywords)
-        self._fleet = StoreClient(self, store, self._work, self._store_changed)
-        self._machine = FleetStateMachine(
-            self._settings, self._fleet.state.clock.now, self.clock.random
+
+class SharedBreakerBackend(BreakerBackend):
+    """Keeps a breaker's local state in sync with the fleet's state in a store.
+
+    Only the client's thread talks to the store. A caller waits for that thread in three cases:
+    before the first call, when it needs a probe, and when its outcome concerns the fleet.
+    """
+
+    machine: FleetStateMachine
+
+    def __init__(self, policy: Policy[CircuitBreakerSettings], store: object) -> None:
+        super().__init__(policy)
+        self.store = store
+        self.client = client = StoreClient(policy, store, self._sync, self._on_outage_changed)
+        client.on_record, client.on_flush = self._on_record, self._flush
+        self.machine = FleetStateMachine(
+            policy.settings, client.state.clock.now, policy.clock.random
         )
-        self.refresh_fast_path()
-        # The fleet's epoch as last seen, its record's text, and the local phase that stands for it.
+        self.first_sync_hook: FirstSyncHook | None = None
+        self._reporter = Reporter(client)
+        # The fleet's epoch as last seen, its record's text, and the local phase that mirrors it.
         self._epoch: str | None = None
-        self._text: str | None = None
-        self._shared_phase = self._machine.phase
-        # A state that configuration or an operator has imposed neither follows the fleet nor leads.
-        self._aloof = self._settings.initial_state not in AUTOMATIC
-        self._insists = self._is_apart = False
-        # Whether the fleet's record has changed since this process took it over.
-        self._is_stale = False
+        self._record_text: str | None = None
+        self._shared_phase = self.machine.phase
         # The last phase that was entered for the whole fleet: by hand, or for the pooled calls.
-        self._fleet_move: Phase | None = None
-        self._reporter = Reporter(self._fleet)
-        self._wanting = self._ask_again_at = 0
-        self._fleet.watcher, self._fleet.flusher = self._watch, self._flush
-        self._overseer: Overrides | None = None
-        self._overseer = oversee(self)
-        self._fleet.pulse.add(self._fleet)
+        self._phase_for_fleet: Phase | None = None
+        # A state from `initial_state` or an override is neither read from the store nor written.
+        self._is_pinned = policy.settings.initial_state not in AUTOMATIC
+        # Whether a transition by hand must replace the fleet's state, whatever that is by now.
+        self._force_write = False
+        # Whether the fleet's record has changed since this process adopted it.
+        self._is_stale = False
+        self._is_isolated = False
+        self._probe_waiters = self._request_probe_at = 0
+        self.refresh_fast_path()
+
+    def start(self) -> None:
+        """Connect to the store. Outside an event loop, also wait for the fleet's state."""
+        self.client.start()
         if not in_event_loop():
-            block(self._catch_up())
+            block(self._first_sync())
 
-    @property
-    def store(self) -> Any:
-        """The store that holds the state."""
-        return self._fleet.store
+    def is_in_sync(self) -> bool:
+        return self.client.is_synced and not self.client.is_down
 
-    def transition_to(self, state: State | str) -> None:
-        """Move the whole fleet to `state` by hand."""
-        super().transition_to(state)
-        self._insist()
+    def admit(self) -> Steps[Ticket]:
+        if not self.client.is_synced:
+            yield from self._first_sync()
+        if not self.run(self._wait_for_probe):
+            return (yield from self._admit_now())
+        try:
+            yield from self.client.request()
+            return (yield from self._admit_now())
+        finally:
+            with self.policy.lock:
+                self._probe_waiters -= 1
+
+    def rejection(self, phase: Phase, now: int) -> CallNotPermitted:
+        return super().rejection(phase, self.machine.store_time())
+
+    def record(self, phase: Phase, duration: int, failed: bool, slow: bool) -> None:
+        machine, reporter = self.machine, self._reporter
+        bad_calls = machine.failed + machine.slow
+        super().record(phase, duration, failed, slow)
+        is_bad = machine.failed + machine.slow > bad_calls
+        if is_bad and not self._is_pinned and SYSTEM_CLOCK.now() >= reporter.next_wake_at:
+            reporter.postpone_wake()
+            self.client.wake()
+
+    def after_call(self, phase: Phase, has_raised: bool = False) -> Steps[None] | None:
+        if not has_raised and phase is self.machine.phase and phase.admits_all:
+            return None
+        # The caller waits, so that a process which opens the breaker and exits has told its peers.
+        is_fleet_probe = phase.state is State.HALF_OPEN and not self._is_isolated
+        must_sync = is_fleet_probe or self._has_unsent_phase()
+        return self.client.request() if must_sync and not self._is_pinned else None
+
+    def transition_to(self, target: State) -> None:
+        super().transition_to(target)
+        self._write_through()
 
     def reset(self) -> None:
-        """Close the breaker in the whole fleet, and forget the calls in every window."""
         super().reset()
-        self._insist()
+        self._write_through()
 
-    def _insist(self) -> None:
-        with self.lock:
-            self._aloof, self._insists = False, not self._fleet.down
-            self._fleet_move = self._machine.phase
-            self._set_apart(False)
-        block(self._fleet.ask())
+    def pin(self, state: State) -> bool:
+        self._is_pinned = True
+        self._set_isolated(False)
+        return super().pin(state)
 
-    def _obey(self, state: State, now: int) -> bool:
-        self._aloof = True
-        self._set_apart(False)
-        return super()._obey(state, now)
+    def unpin(self, state: State) -> None:
+        self._is_pinned = state is self.policy.settings.initial_state and state not in AUTOMATIC
+        super().unpin(state if self._is_pinned else State.CLOSED)
+        self._shared_phase, self._epoch, self._is_stale = self.machine.phase, None, True
+        self.client.is_synced = False
+        self.client.wake()
 
-    def _go_back(self, to: State, now: int) -> None:
-        self._aloof = to is self._settings.initial_state and to not in AUTOMATIC
-        self._machine.transition_to(to if self._aloof else State.CLOSED, now)
-        self._shared_phase, self._epoch = self._machine.phase, None
-        self._fleet.is_current, self._is_stale = False, True
-        self._fleet.wake()
+    def after_fork(self, was_locked: bool) -> None:
+        was_in_sync = self.machine.phase is self._shared_phase
+        super().after_fork(was_locked)
+        if was_in_sync:
+            self._shared_phase = self.machine.phase
+        self._probe_waiters, self._force_write = 0, False
+        self._reporter.after_fork()
 
-    def register_overrides(self, overseer: Overrides) -> Overrides:
-        self._overseer = self._overseer or overseer
-        return self._overseer
+    def _first_sync(self) -> Steps[None]:
+        yield from self.client.request()
+        self.client.is_synced = True
 
-    def try_admit(self) -> Ticket | None:
-        phase, link, now = self._machine.phase, self._fleet, self._now
-        if phase.admits_all and link.is_current and not link.down:
-            return phase, now()
-        return None
+    def _admit_now(self) -> Steps[Ticket]:
+        client, policy = self.client, self.policy
+        if client.is_down and self.machine.phase.state in AUTOMATIC:
+            if client.on_store_error is OnStoreError.REJECT:
+                with policy.lock:
+                    self.rejections += 1
+                policy.emit(CircuitBreakerNotPermitted)
+                raise client.rejection(CallNotPermitted)
+            if client.on_store_error is OnStoreError.ALLOW:
+                # This phase is not the machine's, so the call is counted but changes no state.
+                return Phase(State.METRICS_ONLY, SlidingWindow(1, 1), 0), policy.clock.now()
+        return (yield from super().admit())
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
-        link = self._fleet
-        if not link.is_current:
-            yield from self._catch_up()
-        if self._decide(self._want_probe):
-            try:
-                yield from link.ask()
-                return (yield from self._admit_now(args, kwargs))
-            finally:
-                with self.lock:
-                    self._wanting -= 1
-        return (yield from self._admit_now(args, kwargs))
-
-    def _admit_now(self, args: Args, kwargs: Kwargs) -> Steps[Ticket]:
-        link, phase = self._fleet, self._machine.phase
-        if link.down and phase.state in AUTOMATIC:
-            if link.on_error is OnStoreError.REJECT:
-                with self.lock:
-                    self._refusals += 1
-                self.emit(CircuitBreakerNotPermitted)
-                raise CallNotPermitted(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
-            if link.on_error is OnStoreError.ALLOW:
-                # A phase that is not the machine's: the call is counted, and changes nothing.
-                return Phase(State.METRICS_ONLY, SlidingWindow(1, 1), 0), self._now()
-        return (yield from super().admit(args, kwargs))
-
-    def on_success(self, ticket: Ticket, result: Any) -> Steps[None] | None:
-        CircuitBreaker.on_success(self, ticket, result)
-        phase = ticket[0]
-        if phase is self._machine.phase and phase.admits_all:
-            return None
-        return self._report(phase)
-
-    def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
-        super().on_error(ticket, error)
-        # Whoever is cancelled or interrupted is not kept waiting. The next beat tells the store.
-        return self._report(ticket[0]) if isinstance(error, Exception) else None
-
-    def _finish(
-        self,
-        ticket: Ticket,
-        judge: Callable[[CircuitBreakerSettings, Any], CallOutcome],
-        subject: Any,
-        error: Exception | None,
-    ) -> None:
-        machine = self._machine
-        bad_calls = machine.failed + machine.slow
-        super()._finish(ticket, judge, subject, error)
-        is_bad = machine.failed + machine.slow > bad_calls
-        if is_bad and not self._aloof and SYSTEM_CLOCK.now() >= self._reporter.resumes_at:
-            self._reporter.postpone()
-            self._fleet.wake()
-
-    def _report(self, phase: Phase) -> Steps[None] | None:
-        """Waiting means that a process which trips and exits has still warned the others."""
-        has_news = (phase.state is State.HALF_OPEN and not self._is_apart) or self._has_moved()
-        return self._fleet.ask() if has_news and not self._aloof else None
-
-    def _catch_up(self) -> Steps[None]:
-        yield from self._fleet.ask()
-        self._fleet.is_current = True
-
-    def _refusal(self, phase: Phase, now: int) -> CallNotPermitted:
-        return super()._refusal(phase, self._machine.time())
-
-    def _want_probe(self, machine: StateMachine, _: int) -> bool:
-        phase, now = machine.phase, self._machine.time()
-        if self._machine.alone:
+    def _wait_for_probe(self, machine: StateMachine, _: int) -> bool:
+        """Return whether this call should ask the store for a probe. If so, count it as waiting."""
+        phase, now = machine.phase, self.machine.store_time()
+        if self.machine.is_local:
             return False
         if phase.state is State.OPEN and phase.ends is not None and now > phase.ends:
             machine.transition_to(State.HALF_OPEN, now)
-        elif phase.state is not State.HALF_OPEN or phase.probes_left > self._wanting:
+        elif phase.state is not State.HALF_OPEN or phase.probes_left > self._probe_waiters:
             return False
-        if not self._has_moved() and SYSTEM_CLOCK.now() < self._ask_again_at:
+        if not self._has_unsent_phase() and SYSTEM_CLOCK.now() < self._request_probe_at:
             return False
-        self._wanting += 1
+        self._probe_waiters += 1
         return True
 
-    def _has_moved(self) -> bool:
-        """Whether the store has yet to hear of the current phase."""
-        phase = self._machine.phase
-        if self._is_apart:
-            return phase.state is State.CLOSED
-        return phase is not self._shared_phase
+    def _write_through(self) -> None:
+        """Make the current phase the fleet's, and wait until the store has it."""
+        with self.policy.lock:
+            self._is_pinned, self._force_write = False, not self.client.is_down
+            self._phase_for_fleet = self.machine.phase
+            self._set_isolated(False)
+        block(self.client.request())
 
-    def _set_apart(self, is_apart: bool) -> None:
+    def _has_unsent_phase(self) -> bool:
+        """Return whether the current phase still has to be synced with the store."""
+        phase = self.machine.phase
+        return phase.state is State.CLOSED if self._is_isolated else phase is not self._shared_phase
+
+    def _set_isolated(self, is_isolated: bool) -> None:
         """Runs under the lock."""
-        if is_apart != self._is_apart:
-            self._is_apart = is_apart
-            self._machine.go_alone(is_apart or self._fleet.down, self._now())
+        if is_isolated != self._is_isolated:
+            self._is_isolated = is_isolated
+            self.machine.set_local(is_isolated or self.client.is_down, self.policy.clock.now())
 
-    def _watch(self, record: SharedRecord | None, now: int) -> None:
-        if self._aloof:
+    def _on_record(self, record: SharedRecord | None, now: int) -> None:
+        if self._is_pinned:
             return
         self._reporter.set_store_time(now)
         self._sample()
-        self._is_stale |= (record and record.text) != self._text
-        if self._is_stale or self._has_moved() or self._reporter.is_due:
-            self._fleet.wake()
+        self._is_stale |= (record and record.text) != self._record_text
+        if self._is_stale or self._has_unsent_phase() or self._reporter.is_due:
+            self.client.wake()
 
     def _flush(self) -> None:
-        """Otherwise the pool would hear of short-lived processes only when they fail."""
+        """Report the last calls. Otherwise a short-lived process would report only its failures."""
         self._sample()
-        if not self._aloof and self._reporter.stop_waiting():
-            self._fleet.wake()
+        if not self._is_pinned and self._reporter.make_due():
+            self.client.wake()
 
     def _sample(self) -> None:
-        """Log the calls since the last sample. An open breaker keeps the window that tripped."""
-        machine, reporter = self._machine, self._reporter
-        with self.lock:
+        """Log the calls since the last sample. An open breaker keeps the window that opened it."""
+        machine, reporter = self.machine, self._reporter
+        with self.policy.lock:
             phase = machine.phase
             if self._shared_phase.state is not State.CLOSED:
-                reporter.stop_judging()
+                reporter.stop_checking()
             elif phase.state is State.CLOSED or phase.window is self._shared_phase.window:
-                totals = self._successes.count + self._failures.count, machine.failed, machine.slow
-                tally, now = phase.window.read(self._now()), reporter.local_time()
-                if (calls := reporter.log.sample(phase.window, tally, totals, now)) is not None:
-                    reporter.added(calls, self._settings)
+                totals = self.successes.count + self.failures.count, machine.failed, machine.slow
+                counts, now = phase.window.read(self.policy.clock.now()), reporter.local_time()
+                if (calls := reporter.log.sample(phase.window, counts, totals, now)) is not None:
+                    reporter.schedule(calls, self.policy.settings)
 
-    def _store_changed(self) -> None:
-        self._insists, self._is_stale = False, True
-        self._decide(lambda _, now: self._machine.go_alone(self._fleet.down or self._is_apart, now))
-        self._fleet.wake()
+    def _on_outage_changed(self) -> None:
+        self._force_write, self._is_stale = False, True
+        client = self.client
+        self.run(lambda _, now: self.machine.set_local(client.is_down or self._is_isolated, now))
+        client.wake()
 
-    def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
-        # A first call, also after a fork or a closing of the store, waits for the overrides too.
-        overseer = None if self._fleet.is_current else self._overseer
-        if overseer is not None:
-            overseer.fetch_from_store(timeout)
+    def _sync(self, requests: Sequence[None], timeout: int) -> tuple[list[bool], int | None]:
+        """Run one round with the store, on the client's thread."""
+        # The hook also runs after a fork, and after the store was closed.
+        hook = None if self.client.is_synced else self.first_sync_hook
+        if hook is not None:
+            hook.fetch_from_store(timeout)
         has_probes = False
-        if not self._aloof:
-            self._fleet.join(timeout)
-            self._pool_calls(timeout)
-            in_trial = self._machine.phase.state is State.HALF_OPEN and not self._is_apart
-            if requests or in_trial or self._is_stale or self._has_moved() or self._insists:
-                has_probes = self._exchange(timeout)
-        self._fleet.answered()
+        if not self._is_pinned:
+            self.client.join(timeout)
+            self._check_pooled_calls(timeout)
+            is_probing = self.machine.phase.state is State.HALF_OPEN and not self._is_isolated
+            must_write = self._has_unsent_phase() or self._force_write
+            if requests or is_probing or self._is_stale or must_write:
+                has_probes = self._merge_with_store(timeout)
+        self.client.mark_answered()
         self.deliver_transitions()
-        if overseer is not None:
-            overseer.apply_to([self], {})
-        return [True] * len(requests), BEAT if has_probes else None
+        if hook is not None:
+            hook.apply_to([self])
+        return [True] * len(requests), TICK if has_probes else None
 
-    def _pool_calls(self, timeout: int) -> None:
-        """While the fleet is closed, decide whether it opens, or this process alone, or neither."""
-        machine, closed, seen = self._machine, self._shared_phase, self._machine.phase
-        is_decided = self._has_moved() and (seen is self._fleet_move or seen.state not in AUTOMATIC)
-        if closed.state is not State.CLOSED or is_decided:
+    def _check_pooled_calls(self, timeout: int) -> None:
+        """While the fleet is closed, decide what opens: the fleet, this process, or nothing."""
+        machine, closed, seen = self.machine, self._shared_phase, self.machine.phase
+        is_for_fleet = seen is self._phase_for_fleet or seen.state not in AUTOMATIC
+        if closed.state is not State.CLOSED or (is_for_fleet and self._has_unsent_phase()):
             return
         self._sample()
-        if self._has_moved():
-            self._reporter.hurry()
-        exceeded = self._reporter.run(self._epoch, self._settings, timeout)
-        with self.lock:
+        if self._has_unsent_phase():
+            self._reporter.report_soon()
+        exceeded = self._reporter.run(self._epoch, self.policy.settings, timeout)
+        with self.policy.lock:
             phase = machine.phase
-            was_moved_by_hand = phase is not closed and phase is self._fleet_move
-            if self._aloof or was_moved_by_hand or self._shared_phase is not closed:
+            was_changed_by_hand = phase is not closed and phase is self._phase_for_fleet
+            if self._is_pinned or was_changed_by_hand or self._shared_phase is not closed:
                 return
             if exceeded:
                 self._open_fleet(exceeded)
             elif phase.state is State.CLOSED:
                 self._shared_phase = phase
-                self._set_apart(False)
+                self._set_isolated(False)
             elif phase is seen:
-                self._set_apart(True)
+                self._set_isolated(True)
             self.refresh_fast_path()
 
     def _open_fleet(self, exceeded: list[PendingEvent]) -> None:
         """Runs under the lock."""
-        machine = self._machine
-        self._set_apart(False)
+        machine = self.machine
+        self._set_isolated(False)
         if machine.phase.state is State.CLOSED:
             machine.pending_events += exceeded
         if machine.phase.state is not State.OPEN:
-            machine.transition_to(State.OPEN, self._now())
-        self._fleet_move = machine.phase
+            machine.transition_to(State.OPEN, self.policy.clock.now())
+        self._phase_for_fleet = machine.phase
 
-    def _exchange(self, timeout: int) -> bool:
-        """Tell the store the news and take its ruling. Gives whether probes are to stay leased."""
-        self._is_stale = False
-        # Not through `_decide`: listeners run later, since their time is not the store's silence.
-        with self.lock:
-            self._machine.run_timers(self._now())
-            news = self._gather()
+    def _merge_with_store(self, timeout: int) -> bool:
+        """Merge the local changes into the store's record. Returns the same as `_adopt`."""
+        policy, self._is_stale = self.policy, False
+        # Not through `run`, because the time that listeners take would count as the store's.
+        with policy.lock:
+            self.machine.run_timers(policy.clock.now())
+            if self._is_pinned:
+                return False
+            update = self._take_update()
             self.refresh_fast_path()
-        if news is None:
-            return False
 
         def decide(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, MergeResult]:
-            verdict = None if old is None else SharedBreakerState.read(old, now)
-            ruling = rule(news, verdict, now, self._settings, self.clock.random)
-            new = None if ruling.verdict is None else ruling.verdict.record(now)
-            self._text = None if new is None else new.text
-            return None if old is not None and old.text == self._text else new, ruling
+            stored = None if old is None else SharedBreakerState.read(old, now)
+            result = merge(update, stored, now, policy.settings, policy.clock.random)
+            new = None if result.shared is None else result.shared.record(now)
+            self._record_text = None if new is None else new.text
+            return None if old is not None and old.text == self._record_text else new, result
 
-        ruling = self._fleet.state.update_record(BREAKERS, self.name, decide, timeout)
-        self._reporter.set_store_time(ruling.now)
-        self._fleet.answered()
-        return self._decide(lambda *_: self._adopt(news, ruling))
+        result = self.client.state.update_record(BREAKERS, policy.name, decide, timeout)
+        self._reporter.set_store_time(result.now)
+        self.client.mark_answered()
+        return self.run(lambda *_: self._adopt(update, result))
 
-    def _gather(self) -> LocalUpdate | None:
-        if self._aloof:
-            return None
-        machine, link = self._machine, self._fleet
-        phase, now = machine.phase, machine.time()
-        has_peers = link.standing is not None and link.standing.members > 1
+    def _take_update(self) -> LocalUpdate:
+        """Collect what has changed since the last merge. Runs under the lock."""
+        machine, client = self.machine, self.client
+        phase, now = machine.phase, machine.store_time()
         outcomes, machine.outcomes = machine.outcomes, []
-        insists, self._insists = self._insists, False
-        is_for_fleet = insists or phase is self._fleet_move or phase.state not in AUTOMATIC
+        force, self._force_write = self._force_write, False
+        is_for_fleet = force or phase is self._phase_for_fleet or phase.state not in AUTOMATIC
         if self._shared_phase.state is State.CLOSED and not is_for_fleet:
-            # Only the pooled calls take a closed fleet anywhere.
-            return LocalUpdate(
-                link.member, self._epoch, self._shared_phase, False, False, now, [], 0, 0
-            )
+            # Only the pooled calls open a closed fleet, so a local transition is not sent.
+            return LocalUpdate(client.member_id, self._epoch, self._shared_phase, now)
         machine.forget_hung_probes()
-        # Probes that nobody here waits for go back to the fleet.
-        phase.probes_left = min(phase.probes_left, self._wanting)
+        # Probes that no local call waits for go back to the fleet.
+        phase.probes_left = min(phase.probes_left, self._probe_waiters)
         return LocalUpdate(
-            link.member,
+            client.member_id,
             self._epoch,
             phase,
-            self._has_moved(),
-            insists,
             now,
-            outcomes,
+            is_new_phase=self._has_unsent_phase(),
+            force=force,
+            outcomes=outcomes,
             held=machine.running + phase.probes_left,
-            wanted=self._wanting - phase.probes_left,
-            has_peers=has_peers,
+            wanted=self._probe_waiters - phase.probes_left,
+            has_peers=client.membership is not None and client.membership.members > 1,
         )
 
-    def _adopt(self, news: LocalUpdate, ruling: MergeResult) -> bool:
-        """Take over the fleet's state. Gives whether this process has probes to keep leased."""
-        machine, verdict, now = self._machine, ruling.verdict, self._machine.time()
-        if self._aloof or self._insists or self._epoch != news.seen:
+    def _adopt(self, update: LocalUpdate, result: MergeResult) -> bool:
+        """Copy the fleet's state. Returns whether this process holds probes that need a lease."""
+        machine, shared, now = self.machine, result.shared, self.machine.store_time()
+        if self._is_pinned or self._force_write or self._epoch != update.seen_epoch:
             return False
-        if verdict is None:
+        if shared is None:
             self._epoch = None
             return False
-        if ruling.is_mine:
-            self._shared_phase = news.phase
-        elif verdict.epoch != news.seen:
-            self._set_apart(False)
-            machine.transition_to(verdict.state, now)
+        if result.is_accepted:
+            self._shared_phase = update.phase
+        elif shared.epoch != update.seen_epoch:
+            self._set_isolated(False)
+            machine.transition_to(shared.state, now)
             phase = self._shared_phase = machine.phase
-            phase.openings = verdict.openings
-            ends = verdict.ends
-            phase.ends = None if ends is None else now + (ends - ruling.now) * MICROSECOND
-        self._epoch = verdict.epoch
-        if self._has_moved() or self._is_apart:
+            phase.openings, ends = shared.openings, shared.ends
+            phase.ends = None if ends is None else now + (ends - result.now) * MICROSECOND
+        self._epoch = shared.epoch
+        if self._has_unsent_phase() or self._is_isolated:
             return False
-        machine.phase.probes_left += ruling.probes
-        self._ask_again_at = SYSTEM_CLOCK.now() + BEAT if ruling.probes < news.wanted else 0
+        machine.phase.probes_left += result.probes
+        self._request_probe_at = SYSTEM_CLOCK.now() + TICK if result.probes < update.wanted else 0
         return machine.running + machine.phase.probes_left > 0
-
-    def after_fork(self) -> None:
-        was_in_step = self._machine.phase is self._shared_phase
-        super().after_fork()
-        if was_in_step:
-            self._shared_phase = self._machine.phase
-        self._wanting, self._insists = 0, False
-        self._reporter.after_fork()

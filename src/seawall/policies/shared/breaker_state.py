@@ -1,4 +1,7 @@
-"""A breaker's state as the fleet holds it, and how one process's news changes it."""
+"""A shared breaker's state as it is stored, and how one process's update is merged into it.
+
+Everything here is a pure function, so a merge can run again when its write loses a race.
+"""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,24 +12,28 @@ from seawall.core.shared_state import FOREVER, MICROSECOND, SharedRecord
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import Phase, StateMachine, exceeded_thresholds
-from seawall.policies.shared.monitor import new_id
+from seawall.policies.shared.member import new_id
 
 # The states that a breaker enters and leaves by itself.
 AUTOMATIC = (State.CLOSED, State.OPEN, State.HALF_OPEN)
-# A process that still knows a forgotten state writes it again.
-_REMEMBERED = DAY // MICROSECOND
-# The longest that a suspect leaves the probes of a trial to the others.
-_MAX_HEAD_START = 5 * SECOND
-# So many bad probes, and no good one, show that a process fails alone while the others pass.
+# If a record expires, a process that still has its state writes it again.
+_RECORD_LIFETIME = DAY // MICROSECOND
+# The longest that a suspect must leave the probes to its peers.
+_MAX_SUSPECT_DELAY = 5 * SECOND
+# A process fails alone if it has this many bad probes and no good one, and its peers as many good.
 _PROBES_TO_BLAME = 2
 
 
 class SharedBreakerState(NamedTuple):
-    """One stay of the fleet in one state, named `epoch`. Times are the store's.
+    """One phase of the fleet, identified by `epoch`. Times are the store's.
 
-    In a trial, `outcomes` holds whether each probe failed and was slow, and `probes` holds for each
-    process how many it has out, and until when its lease runs. `probers` names the process of
-    each outcome. `suspect` is a process whose calls were the only bad ones that led here.
+    The fields are stored as a JSON list, so their order must not change. While half-open:
+
+    - `outcomes` says for each finished probe whether it failed and whether it was slow.
+    - `probers` names the process of each outcome.
+    - `probes` gives for each process how many probes it holds, and when their lease expires.
+
+    `suspect` is a process that made all the bad calls which led to this phase.
     """
 
     epoch: str
@@ -41,6 +48,7 @@ class SharedBreakerState(NamedTuple):
 
     @classmethod
     def of(cls, phase: Phase, local_now: int, now: int, suspect: str | None = None) -> Self:
+        """Return a new epoch that copies a local phase, with its times on the store's clock."""
         ends = None if phase.ends is None else now + (phase.ends - local_now) // MICROSECOND
         if phase.state not in (State.OPEN, State.HALF_OPEN):
             suspect = None
@@ -48,72 +56,83 @@ class SharedBreakerState(NamedTuple):
 
     @classmethod
     def read(cls, record: SharedRecord, now: int) -> Self:
-        """If the store's clock was set back, the stay goes on as if it had just begun."""
+        """Decode a record. If the store's clock was set back, the phase starts again from `now`."""
         epoch, state, *rest = json.loads(record.text)[: len(cls._fields)]
-        verdict = cls(epoch, State(state), *rest)
-        if (step := now - verdict.since) >= 0:
-            return verdict
-        ends = None if verdict.ends is None else verdict.ends + step
-        return verdict._replace(ends=ends, since=now)
+        shared = cls(epoch, State(state), *rest)
+        if (step := now - shared.since) >= 0:
+            return shared
+        ends = None if shared.ends is None else shared.ends + step
+        return shared._replace(ends=ends, since=now)
 
     def record(self, now: int) -> SharedRecord:
-        kept = (
-            _REMEMBERED + max((self.ends or now) - now, 0) if self.state in AUTOMATIC else FOREVER
+        """Encode this state. One that a breaker does not leave by itself never expires."""
+        lifetime = (
+            _RECORD_LIFETIME + max((self.ends or now) - now, 0)
+            if self.state in AUTOMATIC
+            else FOREVER
         )
-        return SharedRecord(json.dumps(self, separators=(",", ":")), now + min(kept, FOREVER))
+        return SharedRecord(json.dumps(self, separators=(",", ":")), now + min(lifetime, FOREVER))
 
 
 class LocalUpdate(NamedTuple):
-    """What the process `member`, which last saw the epoch `seen`, has to tell and to ask.
+    """What the process `member` reports to the store, and asks of it.
 
-    `moved` is a phase that it has entered since. Unless it `insists`, that only counts if the fleet
-    has not moved meanwhile. It `has_peers` if other processes use the breaker. The rest is about
-    its part in a trial.
+    If `phase` `is_new_phase`, it replaces the fleet's state, but only if that is still
+    `seen_epoch`. With `force`, it replaces any state. `has_peers` says whether other processes use
+    the breaker.
+
+    While half-open, the process has finished probes with these `outcomes`, has `held` more that are
+    running or unused, and has `wanted` some more.
     """
 
     member: str
-    seen: str | None
+    seen_epoch: str | None
     phase: Phase
-    moved: bool
-    insists: bool
     local_now: int
-    outcomes: list[tuple[bool, bool]]
-    held: int
-    wanted: int
+    is_new_phase: bool = False
+    force: bool = False
+    outcomes: Sequence[tuple[bool, bool]] = ()
+    held: int = 0
+    wanted: int = 0
     has_peers: bool = False
 
 
 class MergeResult(NamedTuple):
-    """The `verdict` at the time `now`, whether it `is_mine`, and the `probes` that were granted."""
+    """The fleet's state after a merge, at the store's time `now`.
 
-    verdict: SharedBreakerState | None
+    `is_accepted` says whether that state is the update's phase. `probes` were granted to the
+    process.
+    """
+
+    shared: SharedBreakerState | None
     now: int
-    is_mine: bool
+    is_accepted: bool
     probes: int
 
 
-def rule(
-    news: LocalUpdate,
-    verdict: SharedBreakerState | None,
+def merge(
+    update: LocalUpdate,
+    shared: SharedBreakerState | None,
     now: int,
     settings: CircuitBreakerSettings,
     random: Callable[[], float],
 ) -> MergeResult:
-    if verdict is None:
-        is_mine = news.moved or news.phase.state is not State.CLOSED
+    """Merge one process's update into the fleet's state, and grant it the probes that are free."""
+    if shared is None:
+        is_accepted = update.is_new_phase or update.phase.state is not State.CLOSED
     else:
-        is_mine = news.insists or (news.moved and verdict.epoch == news.seen)
-    if is_mine:
-        suspect = None if news.insists else _suspect_after_move(news, verdict)
-        verdict = SharedBreakerState.of(news.phase, news.local_now, now, suspect)
-    if verdict is None or verdict.state is not State.HALF_OPEN:
-        return MergeResult(verdict, now, is_mine, 0)
-    takes_part = is_mine or verdict.epoch == news.seen
-    outcomes = verdict.outcomes + news.outcomes * takes_part
-    probers = [*verdict.probers, *[news.member] * (len(outcomes) - len(verdict.probers))]
-    # Even without a new outcome: under new settings, those that there are may be enough.
+        is_accepted = update.force or (update.is_new_phase and shared.epoch == update.seen_epoch)
+    if is_accepted:
+        suspect = None if update.force else _suspect_after_move(update, shared)
+        shared = SharedBreakerState.of(update.phase, update.local_now, now, suspect)
+    if shared is None or shared.state is not State.HALF_OPEN:
+        return MergeResult(shared, now, is_accepted, 0)
+    takes_part = is_accepted or shared.epoch == update.seen_epoch
+    outcomes = [*shared.outcomes, *(update.outcomes if takes_part else ())]
+    probers = [*shared.probers, *[update.member] * (len(outcomes) - len(shared.probers))]
+    # Check even without a new outcome, because under new settings the old ones may be enough.
     if outcomes:
-        phase = _after(outcomes, verdict.openings, settings, random)
+        phase = _phase_after(outcomes, shared.openings, settings, random)
         if phase.state is not State.HALF_OPEN:
             suspect, fails_alone = _blame(outcomes, probers, settings)
             if fails_alone:
@@ -123,34 +142,36 @@ def rule(
     probes = {
         # A lease ends that late only if the store's clock was set back.
         member: (count, now + lease if expires > now + 2 * lease else expires)
-        for member, (count, expires) in verdict.probes.items()
+        for member, (count, expires) in shared.probes.items()
         if expires > now
     }
-    had, expires = probes.pop(news.member, (0, 0))
-    held = news.held * takes_part
+    had, expires = probes.pop(update.member, (0, 0))
+    held = update.held * takes_part
     taken = len(outcomes) + held + sum(count for count, _ in probes.values())
     free = settings.permitted_number_of_calls_in_half_open_state - taken
-    head_start = min(nanos(settings.wait_duration_in_open_state), _MAX_HEAD_START) // MICROSECOND
-    if news.member == verdict.suspect and news.has_peers and now < verdict.since + head_start:
+    suspect_delay = (
+        min(nanos(settings.wait_duration_in_open_state), _MAX_SUSPECT_DELAY) // MICROSECOND
+    )
+    if update.member == shared.suspect and update.has_peers and now < shared.since + suspect_delay:
         free = 0
-    granted = max(min(news.wanted, free), 0)
+    granted = max(min(update.wanted, free), 0)
     if held + granted:
         renews = had != held + granted or expires < now + 2 * lease // 3
-        probes[news.member] = (held + granted, now + lease if renews else expires)
-    verdict = verdict._replace(outcomes=outcomes, probes=probes, probers=probers)
-    return MergeResult(verdict, now, is_mine, granted)
+        probes[update.member] = (held + granted, now + lease if renews else expires)
+    shared = shared._replace(outcomes=outcomes, probes=probes, probers=probers)
+    return MergeResult(shared, now, is_accepted, granted)
 
 
-def _suspect_after_move(news: LocalUpdate, before: SharedBreakerState | None) -> str | None:
+def _suspect_after_move(update: LocalUpdate, before: SharedBreakerState | None) -> str | None:
     if before is not None and before.state is not State.CLOSED:
         return before.suspect
-    return news.member if news.moved and not news.has_peers else None
+    return update.member if update.is_new_phase and not update.has_peers else None
 
 
 def _blame(
     outcomes: list[tuple[bool, bool]], probers: list[str], settings: CircuitBreakerSettings
 ) -> tuple[str | None, bool]:
-    """The process with bad probes, if there is only one, and whether it is sure to fail alone."""
+    """Return the process with bad probes, if there is only one, and whether it fails alone."""
     bad = [
         member
         for member, (failed, slow) in zip(probers, outcomes, strict=True)
@@ -163,17 +184,17 @@ def _blame(
     return bad[0], has_no_good_probe and enough
 
 
-def _after(
+def _phase_after(
     outcomes: list[tuple[bool, bool]],
     openings: int,
     settings: CircuitBreakerSettings,
     random: Callable[[], float],
 ) -> Phase:
-    """Where a trial with these outcomes leaves a breaker, at the time 0."""
+    """Return the phase of a half-open breaker after these outcomes, at the time 0."""
     machine = StateMachine(settings, 0, random)
     machine.phase.openings = openings
     machine.transition_to(State.HALF_OPEN, 0)
-    trial = machine.phase
+    half_open = machine.phase
     for failed, slow in outcomes:
-        machine.record(trial, 0, failed, slow)
+        machine.record(half_open, 0, failed, slow)
     return machine.phase

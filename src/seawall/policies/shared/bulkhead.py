@@ -1,228 +1,179 @@
-"""A bulkhead whose permits are leased from a store."""
+"""The backend of a bulkhead that has a store."""
 
-from collections import OrderedDict
+from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from seawall.core import abandoned
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.deadline import within_deadline
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.errors import BulkheadFull
-from seawall.core.shapes import Args, Kwargs
+from seawall.core.policy import Policy
 from seawall.core.shared_state import MICROSECOND, PermitClaim
 from seawall.core.waits import Park, Steps, block
-from seawall.policies.bulkhead.events import (
-    BulkheadCallFinished,
-    BulkheadCallPermitted,
-    BulkheadCallRejected,
-)
-from seawall.policies.bulkhead.policy import Bulkhead, BulkheadMetrics, BulkheadSettings, Waiter
-from seawall.policies.shared.client import RETRY_AFTER, NoAnswer, StoreClient
+from seawall.policies.bulkhead.backend import BulkheadBackend, PermitPool
+from seawall.policies.bulkhead.events import BulkheadCallRejected
+from seawall.policies.shared.client import NoAnswer, StoreClient
 from seawall.policies.shared.settings import OnStoreError
+from seawall.policies.wait_queue import Waiter, WaitQueue
 
-# While calls wait, the store is asked again after a pause that doubles between these.
-_MIN_PAUSE, _MAX_PAUSE = 2 * MILLISECOND, 25 * MILLISECOND
-
-
-class _LeasedPermit(NamedTuple):
-    """The `line` that a call came through, which a forked child does not share."""
-
-    line: object
-    scope: abandoned.AbandonScope | None
+# While calls wait, the store is polled. The interval doubles between these two.
+_MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 2 * MILLISECOND, 25 * MILLISECOND
 
 
-class SharedBulkhead(Bulkhead):
-    """What `Bulkhead(..., store=store)` builds.
+class SharedBulkheadBackend(BulkheadBackend):
+    """Leases a bulkhead's permits from a store, so that one limit holds for the whole fleet.
 
-    The process counts its own running calls and tells the store the total, which one lease covers.
+    The process counts its own running calls and sends the store their total. One lease covers them
+    all. During an outage, the backend grants permits itself, as `on_store_error` allows.
     """
 
-    __slots__ = ("_fleet", "_heard_at", "_others", "_pause", "_reported", "_running")
-
-    # The permits in use here, those that the store has down for this process, and the others'.
+    # The permits that are in use in this process.
     _running: int
+    # The permits that the store has recorded for this process, and for all others, at `_synced_at`.
     _reported: int
     _others: int
-    _heard_at: int
-    _pause: int
+    _synced_at: int
+    _poll_interval: int
 
-    def __init__(self, name: str, *, store: object, **keywords: Any) -> None:
-        super().__init__(name, **keywords)
-        self._fleet = StoreClient(self, store, self._work, self._store_changed)
-        self._fleet.refresher = self._count_others
-        self._fleet.pulse.add(self._fleet)
+    def __init__(self, policy: Policy[Any], store: object) -> None:
+        super().__init__(policy)
+        self.store = store
+        self.client = StoreClient(policy, store, self._send_batch, self._on_outage_changed)
+        self.client.on_refresh = self._count_others
 
-    @property
-    def store(self) -> Any:
-        """The store that holds the permits."""
-        return self._fleet.store
-
-    @property
-    def metrics(self) -> BulkheadMetrics:
-        """The permits that are free in the fleet, and the calls that wait in this process."""
-        block(self._fleet.ask())
-        with self.lock:
-            limit = self._settings.max_concurrent_calls
-            mine = min(self._local_limit(), limit) if self._fleet.down else limit - self._others
-            return BulkheadMetrics(max(mine - self._running, 0), limit, len(self._line))
-
-    def try_admit(self) -> None:
-        return None
-
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
-        line, waiter, link = self._line, Waiter(), self._fleet
-        max_wait = within_deadline(nanos(self._settings.max_wait_duration))
-        give_up_at = self.clock.now() + max_wait
-        with self.lock:
-            line[waiter] = None
+    def acquire(self, max_wait: int) -> Steps[None]:
+        policy, client, pool, waiter = self.policy, self.client, self.pool, Waiter()
+        give_up_at = policy.clock.now() + max_wait
+        with policy.lock:
+            self.waiters.join(waiter)
         try:
-            answer = yield from link.ask()
+            answer = yield from client.request()
             if answer is NoAnswer.DOWN:
-                self._store_changed()
+                self._on_outage_changed()
             if max_wait and not waiter.is_set:
-                yield Park(self.clock, waiter, give_up_at)
+                yield Park(policy.clock, waiter, give_up_at)
         except BaseException:
-            if self._step_out(waiter):
-                self._return(line)
-                link.wake()
+            if self._stop_waiting(waiter):
+                self.on_release(pool, may_wait=False)
             raise
-        if self._step_out(waiter):
-            self.emit(BulkheadCallPermitted)
-            return _LeasedPermit(line, abandoned.watch())
-        self.emit(BulkheadCallRejected)
-        if (link.down and not self._local_limit()) or (answer is NoAnswer.BUSY and not max_wait):
-            raise BulkheadFull(link.excuse, policy=self.name, retry_after=RETRY_AFTER)
-        limit = self._settings.max_concurrent_calls
+        if self._stop_waiting(waiter):
+            return
+        policy.emit(BulkheadCallRejected)
+        is_busy = answer is NoAnswer.BUSY and not max_wait
+        if is_busy or (client.is_down and not self._outage_limit()):
+            raise client.rejection(BulkheadFull)
         raise BulkheadFull(
-            f"{self.title} is full: it allows {limit} at once, in all processes together",
-            policy=self.name,
+            f"{policy.title} is full: it allows {self.limit} at once, in all processes together",
+            policy=policy.name,
         )
 
-    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
-        return self._finish(ticket, None)
-
-    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
-        return self._finish(ticket, error)
-
-    def _finish(self, permit: _LeasedPermit, error: BaseException | None) -> Steps[None] | None:
-        if (work := abandoned.left_running(permit.scope, error)) is not None:
-            work.add_done_callback(lambda _: self._finish_unawaited(permit.line))
-        elif error is None or isinstance(error, Exception):
-            self._return(permit.line)
-            self.emit(BulkheadCallFinished)
-            # Waiting means that once a call has returned, any process can have its permit.
-            return self._fleet.ask()
-        else:
-            self._finish_unawaited(permit.line)
+    def on_release(self, pool: PermitPool, may_wait: bool) -> Steps[None] | None:
+        with self.policy.lock:
+            self._running -= pool is self.pool
+            self._serve_in_outage()
+        if may_wait:
+            # The caller waits, so that any process can have the permit once the call has returned.
+            return self.client.request()
+        self.client.wake()
         return None
 
-    def _finish_unawaited(self, line: object) -> None:
-        self._return(line)
-        self._fleet.wake()
-        self.emit(BulkheadCallFinished)
+    def read(self) -> tuple[int, int, int]:
+        block(self.client.request())
+        with self.policy.lock:
+            limit = self.limit
+            mine = min(self._outage_limit(), limit) if self.client.is_down else limit - self._others
+            return max(mine - self._running, 0), limit, len(self.waiters)
 
-    def _return(self, line: object) -> None:
-        with self.lock:
-            self._running -= line is self._line
-            self._serve_locally()
+    def on_limit_changed(self, increase: int) -> None:
+        self._on_outage_changed()
 
-    def _step_out(self, waiter: Waiter) -> bool:
-        """Leave the line. Gives whether that is with a permit."""
-        with self.lock:
-            self._line.pop(waiter, None)
-            return waiter.has_permit
+    def after_fork(self) -> None:
+        # There is no fast path, so the pool stays empty. It only identifies this process's tickets.
+        self.is_slow, self.pool, self.waiters = True, deque(maxlen=0), WaitQueue()
+        self._running = self._reported = self._others = self._synced_at = 0
+        self._poll_interval = _MIN_POLL_INTERVAL
 
-    def _work(self, requests: Sequence[None], timeout: int) -> tuple[list[bool | None], int | None]:
-        link, settings, started = self._fleet, self._settings, SYSTEM_CLOCK.now()
+    def _stop_waiting(self, waiter: Waiter) -> bool:
+        """Leave the queue. Returns whether the waiter has a permit."""
+        with self.policy.lock:
+            return bool(self.waiters.leave(waiter))
+
+    def _send_batch(
+        self, requests: Sequence[None], timeout: int
+    ) -> tuple[list[bool | None], int | None]:
+        """Report the running calls, renew their lease, and ask for permits for the waiters."""
+        client, settings, started = self.client, self.policy.settings, SYSTEM_CLOCK.now()
         limit, lease = settings.max_concurrent_calls, nanos(settings.lease)
-        if self._line:
-            link.join(timeout)
-        with self.lock:
-            held, wanted = self._running, min(len(self._line), limit)
+        if self.waiters:
+            client.join(timeout)
+        with self.policy.lock:
+            held, wanted = self._running, min(len(self.waiters), limit)
         waits = settings.max_wait_duration > 0
         claim = PermitClaim(
-            self.name, link.member, held, wanted, waits, limit, lease // MICROSECOND
+            client.name, client.member_id, held, wanted, waits, limit, lease // MICROSECOND
         )
-        grant = link.state.lease_permits(claim, timeout)
-        # If this process was paused meanwhile, the permits may already be someone else's.
+        grant = client.state.lease_permits(claim, timeout)
+        # If this process was paused meanwhile, another process may already have the permits.
         if grant is None or SYSTEM_CLOCK.now() - started > lease // 2:
             return [None] * len(requests), 0
-        with self.lock:
+        with self.policy.lock:
             self._reported = held + grant.permits
             self._others = grant.taken - self._reported
-            self._heard_at = started
-            if not link.down:
-                self._serve(grant.permits)
-            self._pause = _MIN_PAUSE if grant.permits else min(2 * self._pause, _MAX_PAUSE)
+            self._synced_at = started
+            if not client.is_down:
+                self._grant(grant.permits)
+            doubled = min(2 * self._poll_interval, _MAX_POLL_INTERVAL)
+            self._poll_interval = _MIN_POLL_INTERVAL if grant.permits else doubled
             delay: int | None = None
             if self._running < held + grant.permits:
                 delay = 0
             elif waits and wanted > grant.permits:
-                delay = self._pause
+                delay = self._poll_interval
             elif self._running:
-                # Often enough for a store that has restarted empty to learn of them soon.
+                # Renew at least every second, so that a store which restarts empty soon knows.
                 delay = min(lease // 3, SECOND)
         return [True] * len(requests), delay
 
     def _count_others(self, timeout: int) -> None:
-        """Keep up with what the others hold, which an outage must not hand out a second time."""
+        """Read how many permits other processes hold. An outage must not grant those again."""
         started = SYSTEM_CLOCK.now()
-        if started - self._heard_at < SECOND // 2 or self._reported:
+        if started - self._synced_at < SECOND // 2 or self._reported:
             return
-        # A holder that has and wants nothing changes nothing.
-        limit = self._settings.max_concurrent_calls
-        grant = self._fleet.state.lease_permits(
-            PermitClaim(self.name, "", 0, 0, False, limit, 0), timeout
-        )
-        with self.lock:
-            if grant is not None and self._heard_at < started:
+        # A claim that holds nothing and wants nothing only reads.
+        claim = PermitClaim(self.client.name, "", 0, 0, False, self.limit, 0)
+        grant = self.client.state.lease_permits(claim, timeout)
+        with self.policy.lock:
+            if grant is not None and self._synced_at < started:
                 self._others = grant.taken
 
-    def _serve(self, permits: int) -> None:
-        """Hand `permits` to the first in line. Runs under the lock."""
-        while permits > 0 and self._line:
-            waiter, _ = self._line.popitem(last=False)
-            waiter.has_permit = True
-            if waiter.set():
-                self._running += 1
-                permits -= 1
-            else:
-                waiter.has_permit = False
+    def _grant(self, permits: int) -> None:
+        """Grant up to `permits` to the first waiters. Runs under the lock."""
+        while permits > 0 and self.waiters.grant(True):
+            self._running += 1
+            permits -= 1
 
-    def _serve_locally(self) -> None:
-        """While the store is down, stand in for it. Runs under the lock."""
-        if self._fleet.down:
-            self._serve(self._local_limit() - self._running)
-            while self._rejects() and self._line:
-                self._line.popitem(last=False)[0].set()
+    def _serve_in_outage(self) -> None:
+        """While the store is down, grant or reject the waiters locally. Runs under the lock."""
+        if self.client.is_down:
+            self._grant(self._outage_limit() - self._running)
+            while self.waiters and self.client.on_store_error is OnStoreError.REJECT:
+                self.waiters.grant(None)
 
-    def _local_limit(self) -> int:
-        """A share of the limit, but no more than it held plus a share of what was free."""
-        if self._fleet.on_error is OnStoreError.ALLOW:
+    def _outage_limit(self) -> int:
+        """Return how many calls this process may run while the store is down.
+
+        That is its share of the limit, but at most what it held plus its share of what was free.
+        """
+        if self.client.on_store_error is OnStoreError.ALLOW:
             return 2**62
-        standing, limit = self._fleet.share, self._settings.max_concurrent_calls
-        if standing is None or self._fleet.on_error is OnStoreError.REJECT:
+        membership, limit = self.client.confirmed_membership, self.limit
+        if membership is None or self.client.on_store_error is OnStoreError.REJECT:
             return 0
         free = max(limit - self._others - self._reported, 0)
-        return min(standing.share_of(limit), self._reported + standing.share_of(free))
+        return min(membership.share_of(limit), self._reported + membership.share_of(free))
 
-    def _rejects(self) -> bool:
-        return self._fleet.down and self._fleet.on_error is OnStoreError.REJECT
-
-    def _store_changed(self) -> None:
-        with self.lock:
-            self._serve_locally()
-        if not self._fleet.down:
-            self._fleet.wake()
-
-    def on_settings_changed(self, before: BulkheadSettings) -> None:
-        self._store_changed()
-
-    def refresh_fast_path(self) -> None:
-        """There is no hot path."""
-
-    def _start_afresh(self) -> None:
-        self._line = OrderedDict()
-        self._running = self._reported = self._others = self._heard_at = 0
-        self._pause = _MIN_PAUSE
+    def _on_outage_changed(self) -> None:
+        with self.policy.lock:
+            self._serve_in_outage()
+        if not self.client.is_down:
+            self.client.wake()

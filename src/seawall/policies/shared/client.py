@@ -1,91 +1,93 @@
-"""One policy's way to its store: bounded waits, and knowing when not to ask.
+"""The client through which one shared policy talks to its store.
 
-Callers leave errands, and one thread takes all that have gathered to the store together. So a
-burst costs few round trips, a process never races itself, and a hung store holds up one thread.
+Callers queue requests, and one background thread sends all that are queued as a batch. So a burst
+of calls costs few round trips, a process never races with itself, and a store that hangs blocks
+only that thread. A caller's wait for its reply is always bounded.
 """
 
 from collections import deque
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from threading import RLock
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
-from seawall.core.errors import ConfigError, StoreUnavailable
+from seawall.core.errors import ConfigError, Rejected, StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.policy import Policy
-from seawall.core.shared_state import MICROSECOND, Membership, SharedRecord, shared_state
+from seawall.core.shared_state import MICROSECOND, Membership, shared_state
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.core.waits import Park, Signal, Steps
 from seawall.policies.shared.events import StoreLost, StoreRecovered
-from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, MEMBERSHIP, new_id, pulse_of
+from seawall.policies.shared.member import MEMBER_LEASE, Member
+from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, monitor_of
 from seawall.policies.shared.settings import OnStoreError
+
+R = TypeVar("R", bound=Rejected)
 
 _MAX_BATCH_SIZE = 250
 _MAX_NAME_LENGTH = 200
-# What a refusal for want of the store tells its caller to wait, in seconds.
+#: The `retry_after`, in seconds, of a call that is rejected because the store did not answer.
 RETRY_AFTER = 1.0
 
 
 class NoAnswer(Enum):
+    """Why a request has no reply."""
+
     DOWN = auto()
-    # The store answers, but has not got to this errand. That is no reason to stop counting.
+    # The store answers, but has not reached this request. That is not an outage.
     BUSY = auto()
 
 
-# Takes requests and a timeout. Gives a reply to each, or `None` for one to be made again, and the
-# nanoseconds after which it wants to run even without a request.
-Work: TypeAlias = Callable[[Sequence[Any], int], tuple[Sequence[Any], int | None]]
+#: Takes the requests and a timeout. Returns a reply for each, or `None` for one to send again. Also
+#: returns the nanoseconds after which it must run again, even without a request.
+SendBatch: TypeAlias = Callable[[Sequence[Any], int], tuple[Sequence[Any], int | None]]
 
 
-class _StoreRequest(Signal):
-    __slots__ = ("left", "reply", "request", "undo")
+class _Request(Signal):
+    __slots__ = ("is_abandoned", "payload", "reply", "undo")
 
-    def __init__(self, request: Any, undo: Callable[[Any], None] | None) -> None:
+    def __init__(self, payload: Any, undo: Callable[[Any], None] | None) -> None:
         super().__init__()
-        self.request, self.undo = request, undo
+        self.payload, self.undo = payload, undo
         self.reply: Any = NoAnswer.DOWN
-        self.left = False
+        self.is_abandoned = False
 
 
-class StoreClient:
-    """While `down`, nothing is asked. `changed()` is called whenever that begins or ends."""
+class StoreClient(Member):
+    """Sends one backend's requests to the store in batches, and knows when the store is down.
 
-    # Where this member stood among its peers when last seen. `None` until it has joined.
-    standing: Membership | None
-    # When its first lease was to end. A member whose lease ends later has counted this one.
-    _first_lease: int
-    _is_known: bool
-    _under_way: list[_StoreRequest]
-    _round_began: int | None
+    While `is_down` is set, nothing is sent and each request gets `NoAnswer.DOWN` at once. The
+    monitor finds out when the store is back. `on_outage_changed` is called at both changes.
+    """
+
+    _in_flight: list[_Request]
+    _batch_sent_at: int | None
 
     def __init__(
-        self, policy: Policy[Any], store: object, work: Work, changed: Callable[[], None]
+        self,
+        policy: Policy[Any],
+        store: object,
+        send_batch: SendBatch,
+        on_outage_changed: Callable[[], None],
     ) -> None:
         if len(policy.name) > _MAX_NAME_LENGTH or not policy.name.isprintable():
             raise ConfigError(
                 f"{policy.title:.80}: with a store, a name is up to {_MAX_NAME_LENGTH} printable "
                 "characters"
             )
-        self.store = store
+        super().__init__(policy.kind, policy.name)
         self.state = shared_state(store, policy.title)
-        self.name = policy.name
-        self.group = f"{policy.kind}:{policy.name}"
-        self.down = False
-        # Whether the policy has asked since it began to follow the store. For the policy to set.
-        self.is_current = False
-        # Given this policy's record, and the store's time, at every beat.
-        self.watcher: Callable[[SharedRecord | None, int], None] | None = None
-        # Given a timeout every second while there are other members, to see what they have taken.
-        self.refresher: Callable[[int], None] | None = None
-        # Called before the store closes or the process exits, to send what is held back.
-        self.flusher: Callable[[], None] | None = None
-        self.pulse = pulse_of(self.state)
-        self._policy, self._work, self._changed = policy, work, changed
-        self._background = BackgroundLoop(policy.kind.replace("_", "-"), self._deliver)
-        self.wake = self._background.wake
+        self.monitor = monitor_of(self.state)
+        self.is_down = False
+        #: Called before the store closes or the process exits, to queue what is still unsent.
+        self.on_flush: Callable[[], None] | None = None
+        self._policy, self._send_batch = policy, send_batch
+        self._on_outage_changed = on_outage_changed
+        self._loop = BackgroundLoop(policy.kind.replace("_", "-"), self._send_queued)
+        self.wake = self._loop.wake
         self._down_since = 0
         self.after_fork()
         register_after_fork(self)
@@ -95,187 +97,174 @@ class StoreClient:
         return nanos(self._policy.settings.store_timeout)
 
     @property
-    def on_error(self) -> OnStoreError:
-        on_error: OnStoreError = self._policy.settings.on_store_error
-        return on_error
+    def on_store_error(self) -> OnStoreError:
+        """The policy's setting of that name."""
+        on_store_error: OnStoreError = self._policy.settings.on_store_error
+        return on_store_error
 
-    @property
-    def share(self) -> Membership | None:
-        """The standing to divide a limit by in an outage, or `None` if this member takes nothing.
+    def start(self) -> None:
+        """Connect. Call it when the policy is fully built, because other threads then use it."""
+        self.monitor.add(self)
 
-        Until all the others have counted a new member, they divide the whole limit without it.
-        """
-        return self.standing if self._is_known else None
+    def rejection(self, error_type: type[R]) -> R:
+        """Return the error for a call that is rejected because the store did not answer."""
+        busy = "its store has more requests than it can serve"
+        reason = self.monitor.reason if self.is_down else busy
+        message = f"{self._policy.title} rejected the call, because {reason}"
+        return error_type(message, policy=self.name, retry_after=RETRY_AFTER)
 
-    @property
-    def excuse(self) -> str:
-        """The message of a refusal for want of an answer."""
-        reason = self.pulse.reason if self.down else "its store has more requests than it can serve"
-        return f"{self._policy.title} refused the call, because {reason}"
-
-    def ask(
-        self, request: Any = None, max_wait: int = 0, undo: Callable[[Any], None] | None = None
+    def request(
+        self, payload: Any = None, max_wait: int = 0, undo: Callable[[Any], None] | None = None
     ) -> Steps[Any]:
-        """The reply to `request`, or a `NoAnswer`. Only a busy store is given up to `max_wait`.
+        """Send `payload`, and return the reply or a `NoAnswer`.
 
-        With `undo`, a request whose caller has left is not sent, or else its reply is undone.
+        `max_wait` extends the wait only while the store is busy. With `undo`, a request whose
+        caller has stopped waiting is not sent. If it was already sent, `undo` gets its reply.
         """
-        errand = _StoreRequest(request, undo)
-        if not self._post(errand):
+        request = _Request(payload, undo)
+        if not self._enqueue(request):
             return NoAnswer.DOWN
         try:
-            yield from self._await(errand, max_wait)
+            yield from self._await_reply(request, max_wait)
         except BaseException:
-            if self._leave(errand) and undo is not None and errand.reply is not NoAnswer.DOWN:
-                undo(errand.reply)
+            is_answered = self._stop_waiting(request) and request.reply is not NoAnswer.DOWN
+            if is_answered and undo is not None:
+                undo(request.reply)
             raise
-        if self._leave(errand):
-            return errand.reply
-        return NoAnswer.DOWN if self.down else NoAnswer.BUSY
+        if self._stop_waiting(request):
+            return request.reply
+        return NoAnswer.DOWN if self.is_down else NoAnswer.BUSY
 
-    def tell(self, request: Any) -> None:
-        """Send `request` without waiting."""
-        self._post(_StoreRequest(request, None))
+    def send(self, payload: Any) -> None:
+        """Send `payload` without waiting for the reply."""
+        self._enqueue(_Request(payload, None))
 
     def join(self, timeout: int) -> None:
-        """Be counted among those who share this policy's limit. For `work` to call."""
-        if self.standing is None:
-            self.attend(timeout)
-            self.pulse.joined()
+        """Join the group that shares this policy's limit. Only `send_batch` may call it."""
+        if self.membership is None:
+            self.heartbeat(timeout)
+            self.monitor.recount_soon()
 
-    def attend(self, timeout: int) -> Membership:
+    def heartbeat(self, timeout: int) -> Membership:
         """Count the members now."""
-        groups = [(self.group, self.member)]
-        [standing] = self.state.heartbeat(groups, MEMBERSHIP // MICROSECOND, timeout)
-        self.counted(standing)
-        return standing
+        groups = [(self.group, self.member_id)]
+        [membership] = self.state.heartbeat(groups, MEMBER_LEASE // MICROSECOND, timeout)
+        self.update_membership(membership)
+        return membership
 
-    def counted(self, standing: Membership, *, may_shrink: bool = True) -> None:
-        """Take note of a count of the members."""
-        before = self.standing
-        # `min`, in case the store's clock was set back.
-        self._first_lease = min(self._first_lease, standing.expires) if before else standing.expires
-        if may_shrink or before is None or standing.members >= before.members:
-            self.standing = standing
-            self._is_known = self._is_known or standing.oldest >= self._first_lease
-
-    def answered(self) -> None:
-        """For `work` to call before it runs listeners, whose time is not the store's silence."""
-        self._round_began = None
+    def mark_answered(self) -> None:
+        """Stop timing the store. `send_batch` calls it before it runs listeners."""
+        self._batch_sent_at = None
 
     def flush(self, until: int) -> None:
-        """Wait until what was sent without waiting has arrived, unless the store is down."""
-        if self.flusher is not None and not self.down:
-            self.flusher()
-        self._background.flush(0 if self.down else until)
+        if self.on_flush is not None and not self.is_down:
+            self.on_flush()
+        self._loop.flush(0 if self.is_down else until)
 
-    def take_stock(self) -> None:
-        """Follow the pulse into an outage, or out of it."""
-        policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.pulse.reason
+    def sync_outage_state(self) -> None:
+        policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.monitor.reason
         with policy.lock, self._lock:
-            down = self.pulse.silence >= self.timeout
-            if down == self.down:
+            is_down = self.monitor.unresponsive_for >= self.timeout
+            if is_down == self.is_down:
                 return
-            self.down = down
-            stranded = [*self._under_way, *self._errands] if down else []
-            self._errands.clear()
+            self.is_down = is_down
+            unanswered = [*self._in_flight, *self._queue] if is_down else []
+            self._queue.clear()
             outage, self._down_since = (now - self._down_since) / SECOND, now
-            if down:
-                policy.queue_event(StoreLost, reason, self.on_error.value)
+            if is_down:
+                policy.queue_event(StoreLost, reason, self.on_store_error.value)
             else:
                 policy.queue_event(StoreRecovered, outage)
-        self._changed()
+        self._on_outage_changed()
         with self._lock:
-            for errand in stranded:
-                errand.set()
-        if down:
-            log.warning("%s follows on_store_error=%s: %s", policy.title, self.on_error, reason)
+            for request in unanswered:
+                request.set()
+        if is_down:
+            mode = self.on_store_error
+            log.warning("%s follows on_store_error=%s: %s", policy.title, mode, reason)
         else:
             log.info("%s has its store back", policy.title)
         policy.deliver_events()
 
-    def _await(self, errand: _StoreRequest, max_wait: int) -> Steps[None]:
-        """Wait for the answer, and blame the store only for silence that is its own.
+    def _await_reply(self, request: _Request, max_wait: int) -> Steps[None]:
+        """Wait for the reply. Report a timeout only if the store caused the delay.
 
-        A process that is short of CPU must not fall back on its share, on top of the store's count.
+        A process that is short of CPU must not start an outage. It would use its local share on
+        top of the permits that the store grants to the others.
         """
-        timeout, asked = self.timeout, SYSTEM_CLOCK.now()
-        until, was_held_up = asked + timeout, False
-        # The request may have to wait for the one before it, and each has a whole timeout.
+        timeout, sent_at = self.timeout, SYSTEM_CLOCK.now()
+        until, woke_late = sent_at + timeout, False
+        # The request may have to wait for the batch before it, and each has a whole timeout.
         max_wait = max(max_wait, 2 * timeout)
-        while not (yield Park(SYSTEM_CLOCK, errand, until)):
+        while not (yield Park(SYSTEM_CLOCK, request, until)):
             now = SYSTEM_CLOCK.now()
-            heard = max(self._round_began or now, self.state.active_at())
-            if (ready := self.pulse.ready_since()) > asked:
-                asked, until = ready, ready + timeout
-            elif now - until > timeout // 10 and not was_held_up:
-                # Woken late, so the answer may be here, with its reader held up too.
-                until, was_held_up = now + timeout // 5, True
-            elif now - heard >= timeout * 4 // 5:
-                self.pulse.timed_out(timeout)
+            active_at = max(self._batch_sent_at or now, self.state.active_at())
+            if (ready := self.monitor.ready_since()) > sent_at:
+                sent_at, until = ready, ready + timeout
+            elif now - until > timeout // 10 and not woke_late:
+                # The reply may have arrived, and the thread that reads it may be late too.
+                until, woke_late = now + timeout // 5, True
+            elif now - active_at >= timeout * 4 // 5:
+                self.monitor.report_timeout(timeout)
                 return
-            elif now < asked + max_wait:
-                until = min(heard + timeout, asked + max_wait)
+            elif now < sent_at + max_wait:
+                until = min(active_at + timeout, sent_at + max_wait)
             else:
                 return
 
-    def _post(self, errand: _StoreRequest) -> bool:
-        if self.pulse.resting:
-            self.pulse.resume()
+    def _enqueue(self, request: _Request) -> bool:
+        if self.monitor.is_suspended:
+            self.monitor.resume()
         with self._lock:
-            if self.down:
+            if self.is_down:
                 return False
-            self._errands.append(errand)
+            self._queue.append(request)
         self.wake()
         return True
 
-    def _leave(self, errand: _StoreRequest) -> bool:
-        """Whether the errand was answered. If not, its reply will be undone when it comes."""
+    def _stop_waiting(self, request: _Request) -> bool:
+        """Return whether the request was answered. If not, a late reply will be undone."""
         with self._lock:
-            errand.left = True
-            return errand.is_set
+            request.is_abandoned = True
+            return request.is_set
 
-    def _deliver(self) -> int | None:
+    def _send_queued(self) -> int | None:
         with self._lock:
-            if self.down:
+            if self.is_down:
                 return None
-            self._under_way = []
-            batch = self._under_way
-            while self._errands and len(batch) < _MAX_BATCH_SIZE:
-                errand = self._errands.popleft()
-                if not (errand.left and errand.undo):
-                    batch.append(errand)
-        self._round_began = SYSTEM_CLOCK.now()
+            batch = self._in_flight = []
+            while self._queue and len(batch) < _MAX_BATCH_SIZE:
+                request = self._queue.popleft()
+                if not (request.is_abandoned and request.undo):
+                    batch.append(request)
+        self._batch_sent_at = SYSTEM_CLOCK.now()
         try:
-            replies, delay = self._work(
-                [e.request for e in batch], max(self.timeout, BACKGROUND_TIMEOUT)
-            )
+            timeout = max(self.timeout, BACKGROUND_TIMEOUT)
+            replies, delay = self._send_batch([each.payload for each in batch], timeout)
         except StoreUnavailable as error:
-            self.pulse.failed(error)
+            self.monitor.report_failure(error)
             return None
         finally:
-            self._round_began = None
-        again, unclaimed = [], []
+            self._batch_sent_at = None
+        to_resend, late = [], []
         with self._lock:
-            self._under_way = []
-            for errand, reply in zip(batch, replies, strict=True):
+            self._in_flight = []
+            for request, reply in zip(batch, replies, strict=True):
                 if reply is None:
-                    again += [] if errand.is_set else [errand]
-                elif errand.left or errand.is_set:
-                    unclaimed.append((errand.undo, reply))
+                    to_resend += [] if request.is_set else [request]
+                elif request.is_abandoned or request.is_set:
+                    late.append((request.undo, reply))
                 else:
-                    errand.reply = reply
-                    errand.set()
-            self._errands.extendleft(reversed(again))
-        for undo, reply in unclaimed:
+                    request.reply = reply
+                    request.set()
+            self._queue.extendleft(reversed(to_resend))
+        for undo, reply in late:
             if undo is not None:
                 undo(reply)
-        return 0 if self._errands else delay
+        return 0 if self._queue else delay
 
     def after_fork(self) -> None:
+        super().after_fork()
         self._lock = RLock()
-        self._errands: deque[_StoreRequest] = deque()
-        self._under_way = []
-        self.member = new_id()
-        self.standing = self._round_began = None
-        self._first_lease, self._is_known = 0, False
+        self._queue: deque[_Request] = deque()
+        self._in_flight, self._batch_sent_at = [], None

@@ -9,7 +9,7 @@ __all__ = ["StoreLost", "StoreRecovered"]
 
 @dataclass(frozen=True)
 class StoreLost(Event):
-    """A shared policy has stopped asking its store, for `reason`, and follows `on_store_error`."""
+    """A shared policy's store is down, for `reason`. The policy now follows `on_store_error`."""
 
     kind, type = "store", "STORE_LOST"
     reason: str
@@ -18,7 +18,7 @@ class StoreLost(Event):
 
 @dataclass(frozen=True)
 class StoreRecovered(Event):
-    """A shared policy uses its store again, after an `outage` of so many seconds."""
+    """A shared policy uses its store again. `outage` is how many seconds it was down."""
 
     kind, type = "store", "STORE_RECOVERED"
     outage: float

@@ -1,4 +1,4 @@
-"""The calls of a fleet as one sliding window, put together from a report of each process.
+"""The calls of a whole fleet as one sliding window, built from one report for each process.
 
 Each process writes only its own report, so writers never race. Only a process whose calls are
 failing reads the reports. Times are microseconds.
@@ -30,16 +30,16 @@ class CallSlice(NamedTuple):
     slow: float
 
     @property
-    def is_spotless(self) -> bool:
+    def is_all_good(self) -> bool:
         return not (self.failed or self.slow)
 
     def scaled(self, calls: float) -> "CallSlice":
-        """So many calls with the same rates."""
+        """Return a slice of `calls` calls with the same rates."""
         part = calls / self.calls
         return CallSlice(self.time, calls, self.failed * part, self.slow * part)
 
     def exceeded(self, settings: CircuitBreakerSettings) -> list[PendingEvent]:
-        """An event for each threshold that these calls reach."""
+        """Return an event for each threshold that these calls reach."""
         if not self.calls:
             return []
         rates = 100 * self.failed / self.calls, 100 * self.slow / self.calls
@@ -47,45 +47,46 @@ class CallSlice(NamedTuple):
 
 
 def total(slices: Iterable[CallSlice]) -> CallSlice:
+    """Return the sum of `slices`, with the highest of their times."""
     times, *counts = zip(CallSlice(0, 0, 0, 0), *slices, strict=True)
     return CallSlice(max(times), *map(sum, counts))
 
 
 class CallLog:
-    """One process's window as slices, oldest first. It is sampled, so a call costs it nothing."""
+    """One process's window as slices, oldest first. It is sampled, so it adds no cost to a call."""
 
     def __init__(self) -> None:
         self.slices: list[CallSlice] = []
-        self._window: object = None
+        self._pool: object = None
         self._totals = (0, 0, 0)
 
     def sample(
-        self, window: object, tally: WindowCounts, totals: tuple[int, int, int], now: int
+        self, window: object, counts: WindowCounts, totals: tuple[int, int, int], now: int
     ) -> CallSlice | None:
         """Add a slice for the calls since the last sample, and return it.
 
-        `totals` counts all calls, failed calls and slow calls. `tally` is what `window` holds.
+        `totals` counts all calls, failed calls and slow calls. `counts` is what `window` holds.
         """
         calls, failed, slow = (new - old for new, old in zip(totals, self._totals, strict=True))
         self._totals = totals
-        if window is not self._window:
-            self._window, self.slices = window, []
-            calls, failed, slow = tally[:3]
-        if calls <= 0 or not tally.buffered:
+        if window is not self._pool:
+            self._pool, self.slices = window, []
+            calls, failed, slow = counts[:3]
+        if calls <= 0 or not counts.buffered:
             return None
-        self.slices = _coalesced(
-            _within([*self.slices, CallSlice(now, calls, failed, slow)], tally)
+        self.slices = _coalesce(
+            _trim_to_window([*self.slices, CallSlice(now, calls, failed, slow)], counts)
         )
         return self.slices[-1]
 
 
-def _within(slices: list[CallSlice], tally: WindowCounts) -> list[CallSlice]:
+def _trim_to_window(slices: list[CallSlice], counts: WindowCounts) -> list[CallSlice]:
     """Drop the slices that have left the window.
 
-    The one that is leaving takes the rates of its part that is still inside. If that is the only
-    one, it keeps its size, so that a busy process weighs more in the pool than a quiet one.
+    A slice that is partly inside gets the rates of that part. If it is the only slice, it keeps its
+    size, so that a busy process weighs more in the pool than a quiet one.
     """
-    calls, failed, slow = map(float, tally[:3])
+    calls, failed, slow = map(float, counts[:3])
     for index in reversed(range(len(slices))):
         each = slices[index]
         if each.calls >= calls:
@@ -96,8 +97,8 @@ def _within(slices: list[CallSlice], tally: WindowCounts) -> list[CallSlice]:
     return slices
 
 
-def _coalesced(slices: list[CallSlice]) -> list[CallSlice]:
-    """Join the two neighbours that are closest in time for their age, if there are too many."""
+def _coalesce(slices: list[CallSlice]) -> list[CallSlice]:
+    """If there are too many slices, merge the two that are closest in time for their age."""
     if len(slices) > _MAX_SLICES:
         now = slices[-1].time + 1
 
@@ -112,9 +113,10 @@ def _coalesced(slices: list[CallSlice]) -> list[CallSlice]:
 
 
 class CallReport(NamedTuple):
-    """A process's calls in the fleet's `epoch`. The `time` of each slice is its age at `written`.
+    """One process's calls in the fleet's `epoch`, as they are stored.
 
-    The report does not age until the next is `due`: a bad call would have brought that one sooner.
+    The `time` of each slice is its age when the report was `written`. The report does not age until
+    the next one is `due`, because a bad call would have been reported sooner.
     """
 
     epoch: str | None
@@ -134,58 +136,59 @@ class CallReport(NamedTuple):
         return SharedRecord(json.dumps(self, separators=(",", ":")), self.due + lifetime)
 
     def aged(self, now: int) -> list[CallSlice]:
-        """The slices with their ages at `now`."""
+        """Return the slices with their ages at `now`."""
         overdue = max(now - self.due, 0)
         return [each._replace(time=each.time + overdue) for each in self.slices]
 
 
 class ThresholdResult(NamedTuple):
-    """The thresholds that the pooled calls have `exceeded`, if they are enough to judge.
+    """The thresholds that the pooled calls have `exceeded`, and how many `processes` reported.
 
-    `is_widespread` says that the calls of all but the worst process reach a threshold too.
+    `exceeded` is empty below the minimum number of calls. `is_widespread` says that a threshold is
+    still reached without the worst process.
     """
 
     exceeded: list[PendingEvent]
     is_widespread: bool
-    callers: int
+    processes: int
 
 
-def judge(
+def check_thresholds(
     reports: Mapping[str, CallReport], epoch: str | None, now: int, settings: CircuitBreakerSettings
 ) -> ThresholdResult:
-    """Judge the calls of the reports that are from `epoch`."""
+    """Pool the reports that are from `epoch`, and compare their rates with the thresholds."""
     calls = {
         member: report.aged(now)
         for member, report in reports.items()
         # A report from the future was written before the store's clock was set back.
         if report.epoch == epoch and report.slices and report.written < now + _SECOND
     }
-    pooled, minimum = _window(calls, settings)
-    whole = total(pooled.values())
-    if round(whole.calls) < minimum or not (exceeded := whole.exceeded(settings)):
+    pooled, minimum = _pool(calls, settings)
+    overall = total(pooled.values())
+    if round(overall.calls) < minimum or not (exceeded := overall.exceeded(settings)):
         return ThresholdResult([], False, len(calls))
     worst = max(pooled, key=lambda member: pooled[member].failed + pooled[member].slow)
     others = [each for member, each in pooled.items() if member != worst]
-    # A process that is too quiet to be in the window still speaks for the dependency.
+    # A process with no call in the window still counts as one good call, if it was healthy.
     latest = (slices[-1] for member, slices in calls.items() if member not in pooled)
     others += [each.scaled(1) for each in latest if not each.exceeded(settings)]
     return ThresholdResult(exceeded, bool(total(others).exceeded(settings)), len(calls))
 
 
-def _window(
+def _pool(
     calls: Mapping[str, list[CallSlice]], settings: CircuitBreakerSettings
 ) -> tuple[dict[str, CallSlice], int]:
-    """Each process's part of the fleet's window, and the least number of calls to judge."""
+    """Return each process's part of the fleet's window, and the minimum number of calls."""
     size, minimum = settings.sliding_window_size, settings.minimum_number_of_calls
     timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
-    span, room = (size * _SECOND, 0.0) if timed else (_MIN_SPAN, float(size))
+    span, capacity = (size * _SECOND, 0.0) if timed else (_MIN_SPAN, float(size))
     parts: dict[str, list[CallSlice]] = {}
     newest_first = sorted((each, member) for member, slices in calls.items() for each in slices)
     for each, member in newest_first:
-        inside = each.calls if each.time < span else min(each.calls, room)
+        inside = each.calls if each.time < span else min(each.calls, capacity)
         if inside <= 0:
             break
         parts.setdefault(member, []).append(each.scaled(inside))
-        room -= inside
+        capacity -= inside
     pooled = {member: total(slices) for member, slices in parts.items()}
     return pooled, minimum if timed else min(minimum, size)

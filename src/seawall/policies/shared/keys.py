@@ -1,4 +1,4 @@
-"""A limiter's key as every process spells it."""
+"""Turns a limiter's key into text that is the same in every process."""
 
 from collections.abc import Hashable
 from enum import Enum
@@ -6,19 +6,19 @@ from hashlib import blake2b
 
 from seawall.core.errors import ConfigError
 
-# Modules whose values are told apart by their text.
-_PRINTABLE = ("uuid", "ipaddress", "datetime")
+# The values of these modules are identified by `str(value)`.
+_MODULES_ENCODED_AS_TEXT = ("uuid", "ipaddress", "datetime")
 
 
 def digest(key: Hashable) -> str:
-    """32 characters, whatever the key's length. Keys are often secrets, so none is stored."""
-    return blake2b(_spelled(key).encode(), digest_size=16).hexdigest()
+    """Return a hash of 32 characters. Keys are often secrets, so only their hashes are stored."""
+    return blake2b(_encode(key).encode(), digest_size=16).hexdigest()
 
 
-def _spelled(key: object) -> str:
-    """Equal keys give equal text. The spelling is stored, so it never changes."""
+def _encode(key: object) -> str:
+    """Return equal text for equal keys. Stored hashes depend on it, so it must never change."""
     if isinstance(key, Enum):
-        return _spelled(key.value)
+        return _encode(key.value)
     if isinstance(key, str):
         return "s" + key.encode(errors="surrogatepass").hex()
     if isinstance(key, bytes):
@@ -26,10 +26,10 @@ def _spelled(key: object) -> str:
     if isinstance(key, int):
         return f"i{key:x}"
     if isinstance(key, tuple):
-        return f"({''.join(_spelled(each) + ',' for each in key)})"
+        return f"({''.join(_encode(each) + ',' for each in key)})"
     if key is None:
         return "n"
-    if type(key).__module__ in _PRINTABLE:
+    if type(key).__module__ in _MODULES_ENCODED_AS_TEXT:
         return "p" + str(key).encode().hex()
     raise ConfigError(
         f"a key of the type {type(key).__name__} means nothing to other processes. With a store, "

@@ -1,15 +1,13 @@
-"""What a process does for all the policies on one store, on one thread.
+"""The store monitor: one background thread for all of a process's policies on one store.
 
-It counts them in among their peers, watches the breakers' records, and finds out when a store that
-was down is back, so that no call has to.
+It sends their heartbeats and reads the breakers' records. During an outage it probes the store, so
+that no call has to wait to find out that the store is back.
 """
 
 import atexit
 import math
-import os
 import sys
 from threading import Event, RLock
-from typing import TYPE_CHECKING
 from weakref import WeakMethod, WeakSet, WeakValueDictionary
 
 from seawall.core.clock import SYSTEM_CLOCK
@@ -18,214 +16,217 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.shared_state import MICROSECOND, SharedState
 from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.policies.shared.member import MEMBER_LEASE, Member, new_id
 
-if TYPE_CHECKING:
-    from seawall.policies.shared.client import StoreClient
-
-BEAT = 250 * MILLISECOND
-# How long a member is counted after it last attended, which it does every second.
-MEMBERSHIP = 5 * SECOND
-# The least that background work waits for the store. Connecting and migrating take a while.
+#: How often the monitor runs.
+TICK = 250 * MILLISECOND
+#: The shortest timeout for background work, because connecting and migrating take a while.
 BACKGROUND_TIMEOUT = 2 * SECOND
-# The longest wait for a store that has answered once, and may be creating its tables from far away.
-_MAX_SETUP_TIME = 10 * SECOND
+#: The store's collection of breaker states.
 BREAKERS = "breakers"
-_FIRST_RECOUNT = 10 * MILLISECOND
-# The longest that closing a store, or exiting, waits for what is still to be told.
-_FAREWELL = SECOND
+# The longest wait for a store that has answered once. It may be creating tables over a slow link.
+_MAX_SETUP_TIME = 10 * SECOND
+_FIRST_HEARTBEAT_INTERVAL = 10 * MILLISECOND
+# How long closing a store, or exiting, waits for unsent requests.
+_FLUSH_TIMEOUT = SECOND
 
-_pulses: "WeakValueDictionary[int, StoreMonitor]" = WeakValueDictionary()
+_monitors: "WeakValueDictionary[int, StoreMonitor]" = WeakValueDictionary()
 
 
-def pulse_of(state: SharedState) -> "StoreMonitor":
-    pulse = _pulses.get(id(state)) or _pulses.setdefault(id(state), StoreMonitor(state))
-    state.on_close = WeakMethod(pulse.rest)
-    return pulse
+def monitor_of(state: SharedState) -> "StoreMonitor":
+    """Return this process's monitor of a store. The first call creates it."""
+    monitor = _monitors.get(id(state)) or _monitors.setdefault(id(state), StoreMonitor(state))
+    state.on_close = WeakMethod(monitor.suspend)
+    return monitor
 
 
 @atexit.register
-def _tell_the_rest() -> None:
-    """A cancelled or interrupted call returns its permit without waiting for the store."""
-    until = SYSTEM_CLOCK.now() + _FAREWELL
-    for pulse in list(_pulses.values()):
-        for link in pulse._living():
-            link.flush(until)
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()
+def _flush_at_exit() -> None:
+    """Send what is queued. A cancelled call, for example, releases its permit without waiting."""
+    until = SYSTEM_CLOCK.now() + _FLUSH_TIMEOUT
+    for monitor in list(_monitors.values()):
+        for member in monitor._live_members():
+            member.flush(until)
 
 
 def in_event_loop() -> bool:
+    """Return whether this thread runs an asyncio loop, and so must not block."""
     asyncio = sys.modules.get("asyncio")
     return asyncio is not None and asyncio._get_running_loop() is not None
 
 
 class StoreMonitor:
-    """`silence` is how long the store has kept someone waiting in vain: 0 while all is well.
+    """Tracks whether one store is available, for all the policies that use it.
 
-    A policy takes the store for down once that reaches its own timeout. So a stack of policies
-    waits once, and an impatient policy does not cut off a patient one.
+    `unresponsive_for` is the longest timeout that the store has missed: 0 while it answers, and
+    infinite after an error. A policy treats the store as down when that reaches its own timeout.
+    So a pipeline of shared policies waits only once, and a policy with a short timeout does not
+    start an outage for one with a long timeout.
 
-    It is `resting` from when the store is closed until a policy needs the store again.
+    The monitor `is_suspended` from when the store is closed until a policy needs it again.
     """
 
-    _born: int
-    _met_at: int
+    _started_at: int
+    _first_contact_at: int
 
     def __init__(self, state: SharedState) -> None:
         self._state = state
-        self.silence: float = 0
+        self.unresponsive_for: float = 0
+        #: Why the store counts as down.
         self.reason = ""
-        self.resting = False
-        self._links: WeakSet[StoreClient] = WeakSet()
-        # Other work that polls this store, and rests when this does.
-        self._followers: WeakSet[BackgroundLoop] = WeakSet()
-        self._background = BackgroundLoop("pulse", self._beat, restart_after_fork=True)
-        self._attend_at = self._settled_at = self._refresh_at = 0
-        self._attend_every = SECOND
+        self.is_suspended = False
+        self._members: WeakSet[Member] = WeakSet()
+        self._pollers: WeakSet[BackgroundLoop] = WeakSet()
+        self._loop = BackgroundLoop("store-monitor", self._tick, restart_after_fork=True)
+        self._heartbeat_at = self._stable_at = self._refresh_at = 0
+        self._heartbeat_interval = SECOND
         self.after_fork()
         register_after_fork(self)
 
-    def add(self, link: "StoreClient") -> None:
+    def add(self, member: Member) -> None:
+        """Start to serve a policy. Outside an event loop, this waits for the store's answer."""
         with self._lock:
-            self._links.add(link)
-        self._meet()
-        link.take_stock()
+            self._members.add(member)
+        self._await_first_contact()
+        member.sync_outage_state()
 
-    def follow(self, background: BackgroundLoop) -> None:
+    def add_poller(self, loop: BackgroundLoop) -> None:
+        """Suspend and resume another loop that polls this store, together with the monitor."""
         with self._lock:
-            self._followers.add(background)
-        self._meet()
+            self._pollers.add(loop)
+        self._await_first_contact()
 
-    def unfollow(self, background: BackgroundLoop) -> None:
+    def remove_poller(self, loop: BackgroundLoop) -> None:
+        """Undo `add_poller`."""
         with self._lock:
-            self._followers.discard(background)
+            self._pollers.discard(loop)
 
     def ready_since(self) -> int:
-        """When the waits of calls began to count.
+        """Return the time from which a call's wait counts toward its timeout.
 
-        Nobody can wait for the first meeting ahead of the calls on an event loop or in a forked
-        child. So the calls do, for a while, provided that the store has shown itself to be alive.
+        A policy normally connects when it is built. On an event loop or in a forked child it cannot
+        wait for that, so its first calls do. They get extra time if the store has answered once.
         """
-        if self._met.is_set():
-            return self._met_at
-        alive = self._state.answered_at and not self.silence
-        return min(SYSTEM_CLOCK.now(), self._born + _MAX_SETUP_TIME) if alive else 0
+        if self._first_contact.is_set():
+            return self._first_contact_at
+        is_alive = self._state.answered_at and not self.unresponsive_for
+        return min(SYSTEM_CLOCK.now(), self._started_at + _MAX_SETUP_TIME) if is_alive else 0
 
     def resume(self) -> None:
-        if self.resting:
-            self._born, self.resting = SYSTEM_CLOCK.now(), False
-        for background in self._couriers():
-            background.wake()
+        """Wake the background loops, also after `suspend`."""
+        if self.is_suspended:
+            self._started_at, self.is_suspended = SYSTEM_CLOCK.now(), False
+        for loop in self._loops():
+            loop.wake()
 
-    def rest(self) -> None:
-        """Finish what is under way, and ask nothing more."""
-        self.resting, until = True, SYSTEM_CLOCK.now() + _FAREWELL
-        for link in self._living():
-            link.is_current = False
-            link.flush(until)
-        for background in self._couriers():
-            background.wake()
-            background.flush(0 if self.silence else until)
+    def suspend(self) -> None:
+        """Finish the requests that are in flight, and then stop using the store."""
+        self.is_suspended, until = True, SYSTEM_CLOCK.now() + _FLUSH_TIMEOUT
+        for member in self._live_members():
+            member.is_synced = False
+            member.flush(until)
+        for loop in self._loops():
+            loop.wake()
+            loop.flush(0 if self.unresponsive_for else until)
 
-    def joined(self) -> None:
-        """Workers start together, so a first count is soon too low: count often, then less so."""
-        self._attend_at, self._attend_every = 0, _FIRST_RECOUNT
-        self._background.wake()
+    def recount_soon(self) -> None:
+        """Send heartbeats often for a while. Processes start together, so a first count is low."""
+        self._heartbeat_at, self._heartbeat_interval = 0, _FIRST_HEARTBEAT_INTERVAL
+        self._loop.wake()
 
-    def failed(self, error: StoreUnavailable) -> None:
-        self._note(math.inf, str(error))
+    def report_failure(self, error: StoreUnavailable) -> None:
+        """Start an outage for every policy."""
+        self._set_unresponsive(math.inf, str(error))
 
-    def timed_out(self, timeout: int) -> None:
-        if timeout > self.silence:
-            self._note(timeout, f"the store did not answer within {describe(timeout)}")
+    def report_timeout(self, timeout: int) -> None:
+        """Start an outage for the policies whose own timeout is at most `timeout`."""
+        if timeout > self.unresponsive_for:
+            self._set_unresponsive(timeout, f"the store did not answer within {describe(timeout)}")
 
-    def _meet(self) -> None:
-        """Wait for the first answer, so that no call pays for connecting and migrating."""
+    def _await_first_contact(self) -> None:
+        """Wait for the store's first answer, so that no call pays for connecting and migrating."""
         self.resume()
-        if in_event_loop() or self._met.wait(BACKGROUND_TIMEOUT / SECOND):
+        if in_event_loop() or self._first_contact.wait(BACKGROUND_TIMEOUT / SECOND):
             return
-        if not (
-            self._state.answered_at
-            and self._met.wait((_MAX_SETUP_TIME - BACKGROUND_TIMEOUT) / SECOND)
-        ):
-            self.timed_out(BACKGROUND_TIMEOUT)
+        extra_seconds = (_MAX_SETUP_TIME - BACKGROUND_TIMEOUT) / SECOND
+        if not (self._state.answered_at and self._first_contact.wait(extra_seconds)):
+            self.report_timeout(BACKGROUND_TIMEOUT)
 
-    def _note(self, silence: float, reason: str) -> None:
-        self.silence, self.reason = silence, reason
-        self._met.set()
-        for link in self._living():
-            link.take_stock()
+    def _set_unresponsive(self, duration: float, reason: str) -> None:
+        self.unresponsive_for, self.reason = duration, reason
+        self._first_contact.set()
+        for member in self._live_members():
+            member.sync_outage_state()
 
-    def _living(self) -> list["StoreClient"]:
+    def _live_members(self) -> list[Member]:
         with self._lock:
-            return list(self._links)
+            return list(self._members)
 
-    def _couriers(self) -> list[BackgroundLoop]:
+    def _loops(self) -> list[BackgroundLoop]:
         with self._lock:
-            return [self._background, *self._followers]
+            return [self._loop, *self._pollers]
 
-    def _beat(self) -> int | None:
-        links = self._living()
-        must_probe = self.silence or not self._met.is_set()
-        if self.resting or not (links or (must_probe and self._followers)):
+    def _tick(self) -> int | None:
+        members = self._live_members()
+        must_probe = self.unresponsive_for or not self._first_contact.is_set()
+        if self.is_suspended or not (members or (must_probe and self._pollers)):
             return None
-        timeout = max([BACKGROUND_TIMEOUT, *(link.timeout for link in links)])
+        timeout = max([BACKGROUND_TIMEOUT, *(each.timeout for each in members)])
         try:
             if must_probe:
-                self._probe(links, timeout)
-            self._attend([link for link in links if link.standing is not None], timeout)
-            self._watch([link for link in links if link.watcher is not None], timeout)
+                self._probe(members, timeout)
+            self._heartbeat([each for each in members if each.membership is not None], timeout)
+            self._read_records([each for each in members if each.on_record is not None], timeout)
         except StoreUnavailable as error:
-            self.failed(error)
-            return BEAT
-        return min(self._attend_every, BEAT)
+            self.report_failure(error)
+            return TICK
+        return min(self._heartbeat_interval, TICK)
 
-    def _probe(self, links: list["StoreClient"], timeout: int) -> None:
-        """A write, because a store that is locked, full or read-only still answers reads."""
+    def _probe(self, members: list[Member], timeout: int) -> None:
+        """Test the store with a write. A locked, full or read-only store still answers reads."""
         started = SYSTEM_CLOCK.now()
-        self._state.heartbeat([("probes", self._id)], BEAT // MICROSECOND, timeout)
+        self._state.heartbeat([("probes", self._id)], TICK // MICROSECOND, timeout)
         now = SYSTEM_CLOCK.now()
-        if self.silence:
-            self._settled_at = now + MEMBERSHIP
-            slow = any(now - started >= link.timeout for link in links)
-            self._note(min(now - started, self.silence) if slow else 0, self.reason)
-        elif not self._met.is_set():
-            self._met_at = min(now, self._born + _MAX_SETUP_TIME)
-        self._met.set()
+        if self.unresponsive_for:
+            self._stable_at = now + MEMBER_LEASE
+            is_slow = any(now - started >= each.timeout for each in members)
+            delay = min(now - started, self.unresponsive_for) if is_slow else 0
+            self._set_unresponsive(delay, self.reason)
+        elif not self._first_contact.is_set():
+            self._first_contact_at = min(now, self._started_at + _MAX_SETUP_TIME)
+        self._first_contact.set()
 
-    def _attend(self, links: list["StoreClient"], timeout: int) -> None:
+    def _heartbeat(self, members: list[Member], timeout: int) -> None:
         now = SYSTEM_CLOCK.now()
-        if not links:
-            self._attend_every = SECOND
-        if not links or now < self._attend_at:
+        if not members:
+            self._heartbeat_interval = SECOND
+        if not members or now < self._heartbeat_at:
             return
-        groups = [(link.group, link.member) for link in links]
-        standings = self._state.heartbeat(groups, MEMBERSHIP // MICROSECOND, timeout)
-        self._attend_at = now + self._attend_every
-        self._attend_every = min(2 * self._attend_every, SECOND)
-        if any(link.share is None for link in links):
-            self._attend_at = min(self._attend_at, now + BEAT)
-        for link, standing in zip(links, standings, strict=True):
-            # Just after an outage, those who are missing may only be slower to come back.
-            link.counted(standing, may_shrink=now >= self._settled_at)
+        groups = [(each.group, each.member_id) for each in members]
+        memberships = self._state.heartbeat(groups, MEMBER_LEASE // MICROSECOND, timeout)
+        self._heartbeat_at = now + self._heartbeat_interval
+        self._heartbeat_interval = min(2 * self._heartbeat_interval, SECOND)
+        if any(each.confirmed_membership is None for each in members):
+            self._heartbeat_at = min(self._heartbeat_at, now + TICK)
+        for member, membership in zip(members, memberships, strict=True):
+            # Just after an outage, a missing peer may only be slower to come back.
+            member.update_membership(membership, may_shrink=now >= self._stable_at)
         if now >= self._refresh_at:
-            self._refresh_at = now + SECOND - BEAT // 2
-            for link, standing in zip(links, standings, strict=True):
-                if link.refresher is not None and standing.members > 1:
-                    link.refresher(timeout)
+            self._refresh_at = now + SECOND - TICK // 2
+            for member, membership in zip(members, memberships, strict=True):
+                if member.on_refresh is not None and membership.members > 1:
+                    member.on_refresh(timeout)
 
-    def _watch(self, links: list["StoreClient"], timeout: int) -> None:
-        if links:
-            now, records = self._state.read(BREAKERS, [link.name for link in links], timeout)
-            for link in links:
-                if link.watcher is not None:
-                    link.watcher(records.get(link.name), now)
+    def _read_records(self, members: list[Member], timeout: int) -> None:
+        if members:
+            now, records = self._state.read(BREAKERS, [each.name for each in members], timeout)
+            for member in members:
+                if member.on_record is not None:
+                    member.on_record(records.get(member.name), now)
 
     def after_fork(self) -> None:
-        self._lock = RLock()
-        self._met, self._born, self._met_at = Event(), SYSTEM_CLOCK.now(), 0
-        # A server that closes its connections before it forks still wants its workers to obey.
-        self.resting = self.resting and not self._followers
+        self._lock, self._first_contact = RLock(), Event()
+        self._started_at, self._first_contact_at = SYSTEM_CLOCK.now(), 0
+        # A server may close its connections before it forks. Its children must still see overrides.
+        self.is_suspended = self.is_suspended and not self._pollers
         self._id = new_id()

@@ -1,4 +1,4 @@
-"""The settings that matter once a policy has a store."""
+"""The settings that apply when a policy has a store."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,7 +12,11 @@ LEASE = Duration(SECOND)
 
 
 class OnStoreError(StrEnum):
-    """What a shared policy does while its store is down."""
+    """What a shared policy does while its store is down.
+
+    `LOCAL` decides in this process, within its share of the limit. `REJECT` rejects every call, and
+    `ALLOW` admits every call.
+    """
 
     LOCAL = "local"
     REJECT = "reject"
@@ -21,6 +25,8 @@ class OnStoreError(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SharedSettings(PolicySettings):
+    """The settings of every policy that can take a store."""
+
     store_timeout: float = setting(
         0.25, Duration(MILLISECOND), "With a store, the longest that a call waits for its answer."
     )
@@ -30,5 +36,7 @@ class SharedSettings(PolicySettings):
 
 
 class SharedKeywords(TypedDict, total=False):
+    """The keyword arguments for `SharedSettings`, for type checkers."""
+
     store_timeout: DurationLike
     on_store_error: OnStoreError | str

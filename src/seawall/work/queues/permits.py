@@ -45,7 +45,7 @@ class QueuePermits:
 
     def announce(self, booking: Reservation, used: int) -> None:
         for _ in range(used if self.limiter.has_routine_listeners else 0):
-            self.limiter._conclude(booking._replace(permits=1))
+            self.limiter.confirm(booking._replace(permits=1))
 
     def refund(self, booking: Reservation, unused: int) -> None:
         block(self._counter.permit_store.refund(booking._replace(permits=unused)))

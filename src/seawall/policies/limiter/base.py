@@ -1,0 +1,117 @@
+"""The base classes of the rate limiter, which its views and groups are written against."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from seawall.core.deadline import within_deadline
+from seawall.core.durations import SECOND, describe, nanos
+from seawall.core.errors import ConfigError, RequestNotPermitted
+from seawall.core.gate import Gate
+from seawall.core.policy import Policy
+from seawall.core.settings import Integer
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.waits import Steps
+from seawall.policies.limiter.acquirer import PermitAcquirer
+from seawall.policies.limiter.errors import InvalidRequest
+from seawall.policies.limiter.events import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
+from seawall.policies.limiter.permit_store import NO_KEY, PermitStore, Reservation
+from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
+
+PERMITS = Integer(1)
+# These algorithms never have more permits free than the limit, and allow no debt.
+_CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
+
+
+class BaseLimiter(Policy[RateLimiterSettings]):
+    """The part of `RateLimiter` that owns the permits of all keys, and emits the events."""
+
+    __slots__ = ("acquirer", "permit_store")
+
+    acquirer: PermitAcquirer
+    permit_store: PermitStore
+
+    @property
+    def store(self) -> Any:
+        """The store through which processes share this limiter, or `None`."""
+        return self.permit_store.store
+
+    def confirm(self, reservation: Reservation) -> Reservation:
+        """Emit the event for `reservation`. Returns it if it was granted, and raises if not."""
+        if reservation.granted:
+            self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
+            return reservation
+        error = self._reject(reservation)
+        raise self.permit_store.outage_error(reservation) or error
+
+    def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        return self.confirm((yield from self._request(key, permits, max_wait)))
+
+    def _request(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        """Wait for permits. This emits no event for the answer, and a rejection does not raise."""
+        self._check_request(permits)
+        settings = self.settings
+        if settings.algorithm is Algorithm.SEMAPHORE:
+            return self.acquirer.in_turn(key, permits, max_wait, settings)
+        return self.acquirer.by_reservation(key, permits, max_wait)
+
+    def _check_request(self, permits: int) -> None:
+        settings = self.settings
+        if permits > settings.limit_for_period and settings.algorithm in _CANNOT_BORROW:
+            self.emit(RateLimiterFailedAcquire, permits)
+            raise InvalidRequest(
+                f"{self.title}: permits is {permits}, but must be from 1 to "
+                f"{settings.limit_for_period}, the limit, with the {settings.algorithm} algorithm",
+                policy=self.name,
+            )
+
+    def _reject(self, reservation: Reservation) -> RequestNotPermitted:
+        """Emit the event for a rejected request, and return the error to raise."""
+        self.emit(RateLimiterFailedAcquire, reservation.permits)
+        return RequestNotPermitted(
+            f"{self.title} has no permit for another {describe(reservation.wait)}",
+            policy=self.name,
+            retry_after=reservation.wait / SECOND,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class PermitSpec:
+    """Which key's permits a call takes, and how many. The functions get the call's arguments."""
+
+    key: Hashable = NO_KEY
+    key_of: Callable[..., Hashable] | None = None
+    permits: int | Callable[..., int] = 1
+    #: Returns the permits that a call really used, given its result.
+    actual: Callable[[Any], int] | None = None
+    #: Whether a call waits for permits even if `timeout_duration` was not set.
+    waits_by_default: bool = True
+
+    def demand(self, args: Args, kwargs: Kwargs, limiter: str = "") -> tuple[Hashable, int]:
+        """Return the key and the number of permits for a call with these arguments."""
+        key = self.key if self.key_of is None else self.key_of(*args, **kwargs)
+        if isinstance(self.permits, int):
+            return key, self.permits
+        permits = self.permits(*args, **kwargs)
+        try:
+            return key, PERMITS.check("permits", permits)
+        except ConfigError as error:
+            raise InvalidRequest(str(error), policy=limiter) from None
+
+
+class PermitGate(Gate):
+    """A gate whose calls take permits from `limiter`, as `permit_spec` describes."""
+
+    __slots__ = ()
+
+    limiter: BaseLimiter
+    permit_spec: PermitSpec
+
+    def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
+        return self.permit_spec.demand(args, kwargs, self.limiter.name)
+
+    def _max_wait(self) -> int:
+        settings = self.limiter.settings
+        if settings.has_default_timeout and not self.permit_spec.waits_by_default:
+            return 0
+        return within_deadline(nanos(settings.timeout_duration))

@@ -1,0 +1,45 @@
+"""Pins a breaker to the state that its overrides ask for, and restores it when they end.
+
+Several controllers can hold one breaker: it may be in two registries, or in a registry that does
+not have its store. The newest hold wins, so two controllers that disagree do not alternate.
+"""
+
+from contextvars import ContextVar
+from weakref import WeakKeyDictionary
+
+from seawall.policies.breaker.backend import BreakerBackend
+from seawall.policies.breaker.state import State
+
+#: True while a registry builds a breaker. That registry then applies the overrides itself.
+built_by_registry = ContextVar("seawall_built_by_registry", default=False)
+
+# A breaker returns to one of these states when its overrides end. From any other, it closes.
+_RESTORED = (State.DISABLED, State.FORCED_OPEN, State.METRICS_ONLY)
+
+# For each held breaker: the state to restore, and the state that each holder wants, oldest first.
+# A holder is a plain token, because a controller here would keep its own breakers alive.
+_holds: WeakKeyDictionary[BreakerBackend, tuple[State, dict[object, State]]] = WeakKeyDictionary()
+
+
+def hold(breaker: BreakerBackend, holder: object, state: State) -> bool:
+    """Hold `breaker` in `state`. If this returns true, call `breaker.deliver_transitions()`."""
+    with breaker.policy.lock:
+        before = breaker.machine.phase.state
+        _, wanted = _holds.setdefault(
+            breaker, (before if before in _RESTORED else State.CLOSED, {})
+        )
+        wanted[holder] = state
+        return breaker.pin(next(reversed(wanted.values())))
+
+
+def release(breaker: BreakerBackend, holder: object) -> bool:
+    """End the hold of `holder`, if it has one. Returns the same as `hold`."""
+    with breaker.policy.lock:
+        restored, wanted = _holds.get(breaker, (State.CLOSED, {}))
+        if wanted.pop(holder, None) is None:
+            return False
+        if wanted:
+            return breaker.pin(next(reversed(wanted.values())))
+        del _holds[breaker]
+        breaker.unpin(restored)
+        return True

@@ -1,0 +1,74 @@
+"""A shared policy as one member of a group: the policies of one kind and name, in all processes.
+
+Members send heartbeats to the store, which answers with the size of the group. During an outage,
+each member divides the limit by the last size that it knows.
+"""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from seawall.core.durations import SECOND
+from seawall.core.shared_state import Membership, SharedRecord
+
+#: How long a member is counted after its last heartbeat. It sends one every second.
+MEMBER_LEASE = 5 * SECOND
+
+
+def new_id() -> str:
+    """Return a random id, which is unique in the fleet."""
+    return os.urandom(8).hex()
+
+
+class Member(ABC):
+    """The part of a `StoreClient` that the `StoreMonitor` works with."""
+
+    #: The group as it was last counted. It is `None` until this member has joined.
+    membership: Membership | None
+    # When this member's first lease was to end. A peer whose lease ends later has counted it.
+    _first_lease_end: int
+    _is_known_to_peers: bool
+
+    def __init__(self, kind: str, name: str) -> None:
+        self.name, self.group = name, f"{kind}:{name}"
+        #: Whether the policy has read its state since the store was opened. The backend sets it.
+        self.is_synced = False
+        #: Called on each tick of the monitor, with the breaker's record and the store's time.
+        self.on_record: Callable[[SharedRecord | None, int], None] | None = None
+        #: Called every second with a timeout, if there are peers, to read what they have taken.
+        self.on_refresh: Callable[[int], None] | None = None
+
+    @property
+    @abstractmethod
+    def timeout(self) -> int:
+        """The policy's `store_timeout`, in nanoseconds."""
+
+    @property
+    def confirmed_membership(self) -> Membership | None:
+        """The membership to divide a limit by in an outage, or `None` if this member gets nothing.
+
+        Until all peers have counted a new member, they divide the whole limit without it.
+        """
+        return self.membership if self._is_known_to_peers else None
+
+    def update_membership(self, new: Membership, *, may_shrink: bool = True) -> None:
+        """Record the store's answer to a heartbeat."""
+        old = self.membership
+        # Take the minimum, in case the store's clock was set back.
+        self._first_lease_end = min(self._first_lease_end, new.expires) if old else new.expires
+        if may_shrink or old is None or new.members >= old.members:
+            self.membership = new
+            self._is_known_to_peers |= new.oldest >= self._first_lease_end
+
+    @abstractmethod
+    def sync_outage_state(self) -> None:
+        """Enter or leave an outage, to match what the monitor knows."""
+
+    @abstractmethod
+    def flush(self, until: int) -> None:
+        """Wait until all queued requests have reached the store, unless the store is down."""
+
+    def after_fork(self) -> None:
+        """Become a new member, which has not joined yet."""
+        self.member_id, self.membership = new_id(), None
+        self._first_lease_end, self._is_known_to_peers = 0, False
