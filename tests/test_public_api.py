@@ -6,7 +6,7 @@ import pytest
 
 import seawall
 
-MODULES = ("checks", "clients", "events", "telemetry", "testing", "web")
+MODULES = ("checks", "clients", "events", "extend", "telemetry", "testing", "web")
 
 
 def public_objects():

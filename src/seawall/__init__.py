@@ -1,6 +1,6 @@
-"""Keep a service working when what it depends on is slow, down or overloaded.
+"""Keep a service working when its dependencies are slow, down or overloaded.
 
-A public name is declared once, in the `__all__` of its package, and loads on first use.
+Each public name is declared once, in the `__all__` of its package, and is imported on first use.
 """
 
 import os
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from seawall import checks as checks
     from seawall import clients as clients
     from seawall import events as events
+    from seawall import extend as extend
     from seawall import telemetry as telemetry
     from seawall import testing as testing
     from seawall import web as web
@@ -27,14 +28,14 @@ if TYPE_CHECKING:
 
     __version__: str
 else:
-    _GATHERED = ("core", "policies", "config", "stores", "election", "work", "health")
-    _MODULES = ("checks", "clients", "events", "telemetry", "testing", "web")
+    _PACKAGES = ("core", "policies", "config", "stores", "election", "work", "health")
+    _MODULES = ("checks", "clients", "events", "extend", "telemetry", "testing", "web")
 
     def _packages():
-        return (import_module(f"seawall.{package}") for package in _GATHERED)
+        return (import_module(f"seawall.{package}") for package in _PACKAGES)
 
     def _load(name):
-        if name in _MODULES or name in _GATHERED:
+        if name in _MODULES or name in _PACKAGES:
             return import_module(f"seawall.{name}")
         if name == "__version__":
             return import_module("importlib.metadata").version("seawall")
@@ -55,7 +56,7 @@ else:
         return value
 
     def _finish_loading():
-        """A child that is forked during another thread's import would wait for it for ever."""
+        """Delay a fork while another thread imports. The child would wait forever for it."""
         give_up_at = time.monotonic() + 5
         while set(_loading) - {get_ident()} and time.monotonic() < give_up_at:
             time.sleep(0.001)

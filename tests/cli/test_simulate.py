@@ -97,5 +97,5 @@ def test_without_the_extra_it_gives_the_install_command_before_running(simulate,
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     result = simulate("--plot", "out.png")
 
-    assert "pip install 'seawall[plot]'" in result.stderr
+    assert "pip install '.[plot]'" in result.stderr
     assert result.stdout == ""

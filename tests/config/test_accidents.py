@@ -49,7 +49,7 @@ def look(registry):
     """Does what the watcher does when a file has changed, and returns the events."""
     heard = []
     stop = registry.subscribe(heard.append, events.ConfigReloaded, events.ConfigReloadFailed)
-    registry._reload_unasked()
+    registry._reload_from_watcher()
     stop()
     return heard
 

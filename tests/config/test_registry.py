@@ -321,4 +321,4 @@ def test_a_registry_keeps_no_decorated_function_alive():
     gc.collect()
 
     assert reference() is None
-    assert not registry._guards
+    assert not registry._pipelines

@@ -140,7 +140,7 @@ def test_errors_that_hold_live_objects_survive_pickling_without_them():
 
 
 def test_a_missing_extra_gives_the_install_command():
-    missing = pytest.raises(seawall.MissingExtra, match=r"pip install 'seawall\[plot\]'")
+    missing = pytest.raises(seawall.MissingExtra, match=r"pip install '\.\[plot\]'")
 
     with missing, needs_extra("plot", "--plot"):
         __import__("not_installed_anywhere")

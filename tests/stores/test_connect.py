@@ -110,4 +110,4 @@ def test_a_missing_driver_gives_the_install_command():
 
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
 
-    assert "pip install 'seawall[postgres]'" in run.stderr
+    assert "pip install '.[postgres]'" in run.stderr

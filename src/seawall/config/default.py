@@ -1,4 +1,7 @@
-"""The default registry, and the decorators that follow it even if they run before `configure`."""
+"""The default registry and its decorators, such as `@seawall.retry("name")`.
+
+A decorator may run before `configure`. Its pipeline finds its policies later.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,20 +24,24 @@ if TYPE_CHECKING:
 
 
 class _DefaultRegistry:
-    """`seen` has the guards that `configure` must serve: all, except in an isolated block."""
+    """Holds the current default registry and the `pipelines` that follow it.
+
+    `configure` must find policies for the `required` pipelines. Those are all of them, except
+    inside `temporary_default`, where they are only the ones created in the block.
+    """
 
     def __init__(self) -> None:
         self.lock = RLock()
         self.registry = _empty_registry()
-        self.following: WeakSet[NamedPipeline] = WeakSet()
-        self.seen: WeakSet[NamedPipeline] = WeakSet()
+        self.pipelines: WeakSet[NamedPipeline] = WeakSet()
+        self.required: WeakSet[NamedPipeline] = WeakSet()
         register_after_fork(self)
 
     def switch_to(self, registry: Registry) -> Registry:
-        """Returns the registry that was the default."""
+        """Make `registry` the default, and return the previous one."""
         before, self.registry = self.registry, registry
-        for guard in list(self.following):
-            registry._adopt(guard)
+        for pipeline in list(self.pipelines):
+            registry._adopt(pipeline)
         return before
 
     def after_fork(self) -> None:
@@ -43,7 +50,7 @@ class _DefaultRegistry:
 
 def _empty_registry() -> Registry:
     registry = Registry.__new__(Registry)
-    registry._begin_empty()
+    registry._init_empty()
     return registry
 
 
@@ -51,7 +58,7 @@ _default = _DefaultRegistry()
 
 
 def default_registry() -> Registry:
-    """The registry behind the decorators. The first `configure` fills it; a second replaces it."""
+    """Return the decorators' registry. The first `configure` fills it; a second replaces it."""
     return _default.registry
 
 
@@ -70,11 +77,11 @@ def configure(
     with _default.lock:
         before = _default.registry
         registry = _empty_registry() if before._is_configured else before
-        registry._configure(sources, profiles, names, store, clock, watch, _default.seen)
+        registry._configure(sources, profiles, names, store, clock, watch, _default.required)
         if registry is not before:
             _default.switch_to(registry)
-            for guard in list(_default.seen):
-                registry._bind(guard)
+            for pipeline in list(_default.required):
+                registry._bind(pipeline)
     if registry is not before:
         before.close()
     return registry
@@ -82,20 +89,20 @@ def configure(
 
 @contextmanager
 def temporary_default() -> Iterator[None]:
-    """Put an empty default registry in place for the length of a block."""
+    """Use an empty default registry for the length of a block. `seawall.testing` calls this."""
     with _default.lock:
-        seen, _default.seen = _default.seen, WeakSet()
+        required, _default.required = _default.required, WeakSet()
         outer = _default.switch_to(_empty_registry())
     try:
         yield
     finally:
         with _default.lock:
-            _default.seen = seen
+            _default.required = required
             inner = _default.switch_to(outer)
-            for guard in list(seen) if outer._is_configured else ():
-                # A reload in the meantime may have taken its name away; its next call says so.
+            for pipeline in list(required) if outer._is_configured else ():
+                # A reload in the meantime may have removed its name. Its next call then raises.
                 with suppress(ConfigError, TypeError):
-                    outer._bind(guard)
+                    outer._bind(pipeline)
         inner.close()
 
 
@@ -104,10 +111,10 @@ def protect(
 ) -> Pipeline:
     """Guard a function with every policy that is listed under `name`, or with exactly `kinds`."""
     with _default.lock:
-        guard = _default.registry._protect(name, kinds, fallback)
-        _default.following.add(guard)
-        _default.seen.add(guard)
-    return guard
+        pipeline = _default.registry._protect(name, kinds, fallback)
+        _default.pipelines.add(pipeline)
+        _default.required.add(pipeline)
+    return pipeline
 
 
 def retry(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:

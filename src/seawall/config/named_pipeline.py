@@ -1,11 +1,12 @@
-"""A guard that stands for whatever a registry holds under a name."""
+"""`NamedPipeline`: the pipeline that `protect(name)` returns."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakSet
 
 from seawall.config.policy_set import PolicySet
 from seawall.core.errors import ConfigError
+from seawall.core.events import Emitter
 from seawall.core.guard import Guard
 from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
@@ -15,23 +16,39 @@ from seawall.policies.fallback import FallbackLike
 from seawall.policies.kinds import kind_of
 from seawall.policies.pipeline import LateBoundPipeline
 
-if TYPE_CHECKING:
-    from seawall.config.registry import Registry
-
 KindsLike = Iterable[str | type[Policy[Any]]] | str
 
 
-class NamedPipeline(LateBoundPipeline):
-    """The policies of one name. It follows reloads, and costs a call no more than a `Pipeline`.
+class PipelineOwner(Emitter):
+    """The base of `Registry` that a `NamedPipeline` uses. Its lock guards the pipelines' state."""
 
-    The functions that it decorates and the pipelines around it keep it alive, not the registry.
+    _pipelines: "WeakSet[NamedPipeline]"
+
+    def _bind(self, pipeline: "NamedPipeline") -> None:
+        """Give `pipeline` its layers, or raise `ConfigError`."""
+        raise NotImplementedError
+
+
+class NamedPipeline(LateBoundPipeline):
+    """A registry's policies of one name. It follows reloads, and is as fast as a `Pipeline`.
+
+    The registry refers to it only weakly. The functions that it decorates, and the pipelines around
+    it, keep it alive.
     """
 
-    __slots__ = ("_bound", "_checks", "_decorated", "_enclosing", "_kinds", "_name", "_registry")
+    __slots__ = (
+        "_checks",
+        "_functions",
+        "_kinds",
+        "_layers",
+        "_name",
+        "_outer_pipelines",
+        "_registry",
+    )
 
     def __init__(
         self,
-        registry: "Registry",
+        registry: PipelineOwner,
         name: str,
         kinds: KindsLike | None,
         fallback: FallbackLike | None,
@@ -40,45 +57,45 @@ class NamedPipeline(LateBoundPipeline):
         self._name = checked_name(name)
         self._kinds = None if kinds is None else _checked_kinds(kinds)
         self._registry = registry
-        self._decorated: WeakSet[Any] = WeakSet()
-        self._enclosing: WeakSet[Pipeline] = WeakSet()
+        self._functions: WeakSet[Any] = WeakSet()
+        self._outer_pipelines: WeakSet[Pipeline] = WeakSet()
         self._checks: list[Callable[[Sequence[Guard]], object]] = []
-        self._bound: tuple[Guard, ...] | None = None
+        self._layers: tuple[Guard, ...] | None = None
 
     def __repr__(self) -> str:
-        if self._bound is None:
+        if self._layers is None:
             return f"<policies named {self._name!r}>"
-        return repr(Pipeline(*self._bound))
+        return repr(Pipeline(*self._layers))
 
     def add_outer_pipeline(self, outer: Pipeline) -> None:
         with self._registry.lock:
-            self._enclosing.add(outer)
+            self._outer_pipelines.add(outer)
 
     def register_function(self, guarded: Fn) -> None:
         with self._registry.lock:
-            self._decorated.add(guarded)
+            self._functions.add(guarded)
 
     def add_layer_check(self, check: Callable[[Sequence[Guard]], object]) -> None:
-        """Take no layers, now or from a reload, for which `check` raises `ConfigError`."""
+        """Reject any layers, now or from a reload, for which `check` raises `ConfigError`."""
         with self._registry.lock:
-            if self._bound is not None:
-                check(self._bound)
+            if self._layers is not None:
+                check(self._layers)
             self._checks.append(check)
 
     def layers(self) -> Sequence[Guard]:
-        while (bound := self._bound) is None:
+        while (bound := self._layers) is None:
             self._registry._bind(self)
         return bound
 
     def check_function(self, fn: Fn, shape: Shape) -> None:
         # Until the policies are known, only the fallback can be checked. `_resolve` does the rest.
-        for layer in self._bound or self.members:
+        for layer in self._layers or self.members:
             layer.check_function(fn, shape)
 
-    def _resolve(self, contents: PolicySet) -> tuple[Guard, ...]:
-        """The layers under `contents`. Raises unless they can guard all that is decorated."""
-        policies = contents.chain(self._name, self._kinds)
-        for guarded in self._decorated:
+    def _resolve(self, policy_set: PolicySet) -> tuple[Guard, ...]:
+        """Return the layers in `policy_set`. Raises if they cannot guard a decorated function."""
+        policies = policy_set.chain(self._name, self._kinds)
+        for guarded in self._functions:
             for policy in policies:
                 policy.check_function(guarded.__wrapped__, shape_of(guarded.__wrapped__))
         layers = (*self.members, *policies)
@@ -87,13 +104,14 @@ class NamedPipeline(LateBoundPipeline):
         return layers
 
     def _rebind(self, layers: tuple[Guard, ...] | None) -> None:
-        if layers != self._bound:
-            self._bound = layers
-            for pipeline in (self, *self._enclosing):
+        if layers != self._layers:
+            self._layers = layers
+            for pipeline in (self, *self._outer_pipelines):
                 pipeline.relink()
 
 
 def checked_name(name: object) -> str:
+    """Return `name` if it is a valid name for a policy. Otherwise raise."""
     if callable(name):
         raise TypeError('the decorator needs a name, as in @seawall.retry("payments")')
     if not isinstance(name, str) or not name:

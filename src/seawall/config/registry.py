@@ -1,4 +1,4 @@
-"""The registry: named policies, built from configuration and kept in step with it."""
+"""`Registry`: builds named policies from configuration, and updates them on a reload."""
 
 import gc
 from collections.abc import Iterable, Mapping
@@ -16,7 +16,7 @@ from seawall.config.events import (
     PolicyRemoved,
 )
 from seawall.config.gc_pause import collector_paused
-from seawall.config.named_pipeline import KindsLike, NamedPipeline, checked_name
+from seawall.config.named_pipeline import KindsLike, NamedPipeline, PipelineOwner, checked_name
 from seawall.config.names import NameResolver
 from seawall.config.policy_set import PolicySet
 from seawall.config.problems import ConfigProblem, invalid, listing
@@ -27,7 +27,7 @@ from seawall.config.watcher import Watcher, intervals
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter, Event
+from seawall.core.events import Event
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
@@ -39,20 +39,23 @@ if TYPE_CHECKING:
     from seawall.policies.overrides.controller import Overrides
     from seawall.stores import Store
 
-_MAX_LOGGED = 20
+_MAX_LOGGED_ITEMS = 20
 
 
-class Registry(Accessors, Emitter):
+class Registry(Accessors, PipelineOwner):
     """The policies that `sources` describe. Later sources win, and the environment wins over all.
 
-    A source is a path, a mapping or a `ConfigServer`. `names` gives the exception classes and
-    functions that the sources refer to, and `store` serves instances with `shared: true`. With
-    `watch`, which is `True` or an interval, a thread reloads the registry when a source changes.
+    A source is a path, a mapping or a `ConfigServer`. `names` holds the exception classes and
+    functions that the sources refer to. `store` is for instances with `shared: true`. If `watch` is
+    `True` or an interval, a thread reloads the registry when a source changes.
 
-    `subscribe` hears the registry's own events and those of every policy, present and future.
+    A listener from `subscribe` receives the registry's own events and those of all its policies,
+    including policies that are added later.
     """
 
     kind = "registry"
+    # A load queues one event for each policy, and they are all delivered before it returns.
+    max_queued_events = max_deliveries_per_caller = 1_000_000
     _overrides: "Overrides | None"
 
     def __init__(
@@ -64,7 +67,7 @@ class Registry(Accessors, Emitter):
         clock: Clock | None = None,
         watch: bool | DurationLike = False,
     ) -> None:
-        self._begin_empty()
+        self._init_empty()
         self._configure(sources, profiles, names, store, clock, watch)
 
     @overload
@@ -72,14 +75,14 @@ class Registry(Accessors, Emitter):
     @overload
     def get(self, kind: str, name: str) -> Policy[Any]: ...
     def get(self, kind: type[Policy[Any]] | str, name: str) -> Policy[Any]:
-        """The policy of this kind and name. One that is not listed is built from the configs."""
+        """Return the policy of this kind and name. If it is not listed, build it from `configs`."""
         key = kind_of(kind), checked_name(name)
-        policy = self._contents.policies.get(key)
+        policy = self._policy_set.policies.get(key)
         if policy is None:
             with self.lock:
-                policy = self._configured_contents(name).get(*key)
-                self._take_in_fresh()
-            self._announce()
+                policy = self._configured_policy_set(name).get(*key)
+                self._attach_new_policies()
+            self._deliver()
         return policy
 
     @overload
@@ -87,74 +90,77 @@ class Registry(Accessors, Emitter):
     @overload
     def find(self, kind: str, name: str) -> Policy[Any] | None: ...
     def find(self, kind: type[Policy[Any]] | str, name: str) -> Policy[Any] | None:
-        """The policy of this kind and name, if the registry holds it. Builds nothing."""
-        return self._contents.policies.get((kind_of(kind), name))
+        """Return the policy of this kind and name, or `None`. This never builds a policy."""
+        return self._policy_set.policies.get((kind_of(kind), name))
 
     @overload
     def policies(self, kind: type[P]) -> list[P]: ...
     @overload
     def policies(self, kind: str | None = None) -> list[Policy[Any]]: ...
     def policies(self, kind: type[Policy[Any]] | str | None = None) -> list[Any]:
-        """Every policy that the registry holds, or those of one kind, by kind and then by name."""
+        """Return the registry's policies, or those of one kind, sorted by kind and name."""
         wanted = all_kinds() if kind is None else (kind_of(kind),)
         with self.lock:
-            held = [each for each in self._contents.policies.items() if each[0][0] in wanted]
+            held = [each for each in self._policy_set.policies.items() if each[0][0] in wanted]
         held.sort(key=lambda each: (wanted.index(each[0][0]), each[0][1]))
         return [policy for _, policy in held]
 
     def add(self, policy: P) -> P:
-        """Hold a policy that was built in code, and return it. Reloads leave it as it is."""
+        """Add a policy that was built in code, and return it. Reloads do not change it."""
         Instance(Policy).check("policy", policy)
         key = kind_of(policy.kind), policy.name
         with self.lock:
-            contents = self._contents
-            if contents.policies.get(key) is policy:
+            policy_set = self._policy_set
+            if policy_set.policies.get(key) is policy:
                 return policy
-            if key in contents.policies or key in contents.configuration.instances:
+            if key in policy_set.policies or key in policy_set.configuration.instances:
                 raise ConfigError(f"the registry already has a {policy.title}")
-            contents.policies[key] = policy
-            affected = [each for each in self._guards if each._name == policy.name and each._bound]
+            policy_set.policies[key] = policy
+            affected = [
+                each for each in self._pipelines if each._name == policy.name and each._layers
+            ]
             try:
-                resolved = {each: each._resolve(contents) for each in affected}
+                resolved = {each: each._resolve(policy_set) for each in affected}
             except (ConfigError, TypeError):
-                del contents.policies[key]
+                del policy_set.policies[key]
                 raise
-            contents.fresh.append(policy)
-            self._take_in_fresh()
-            for guard, layers in resolved.items():
-                guard._rebind(layers)
-        self._announce()
+            policy_set.fresh.append(policy)
+            self._attach_new_policies()
+            for pipeline, layers in resolved.items():
+                pipeline._rebind(layers)
+        self._deliver()
         return policy
 
     def remove(self, policy: Policy[Any]) -> bool:
-        """Forget a policy, so that metrics and endpoints stop showing it. It goes on working.
+        """Remove a policy, so that metrics and endpoints stop showing it. It keeps working.
 
-        Returns whether the registry held it. Raises `ConfigError` if the sources list it, or if a
+        Returns whether the registry had it. Raises `ConfigError` if the sources list it, or if a
         pipeline from `protect` uses it.
         """
         Instance(Policy).check("policy", policy)
         key = kind_of(policy.kind), policy.name
         with self.lock:
-            if self._contents.policies.get(key) is not policy:
+            if self._policy_set.policies.get(key) is not policy:
                 return False
-            if key in self._contents.configuration.instances:
+            if key in self._policy_set.configuration.instances:
                 raise ConfigError(f"{policy.title} is configured; remove it there, and reload")
             if self._is_in_use(policy):
-                gc.collect()  # A guard that nothing can reach any more has no say.
+                gc.collect()  # An unreachable pipeline must not count.
                 if self._is_in_use(policy):
                     raise ConfigError(f"{policy.title} is in use by a decorator or by protect()")
-            self._contents.forget(key)
-            self._relays.detach(policy)
-            self._news.append((PolicyRemoved, policy))
-        self._announce()
+            self._policy_set.forget(key)
+            self._forwarder.detach(policy)
+            self.queue_event(PolicyRemoved, policy)
+        self._deliver()
         return True
 
     def protect(
         self, name: str, *, fallback: FallbackLike | None = None, kinds: KindsLike | None = None
     ) -> Pipeline:
-        """A pipeline of every policy that is listed under `name`, which follows reloads.
+        """Return a pipeline of every policy that is listed under `name`. It follows reloads.
 
-        With `kinds`, it has exactly those kinds, taken from the configs where `name` is not listed.
+        With `kinds`, the pipeline has exactly those kinds. A kind that does not list `name` builds
+        its policy from `configs`.
         """
         return self._protect(name, kinds, fallback)
 
@@ -163,10 +169,10 @@ class Registry(Accessors, Emitter):
 
         It is all or nothing: on a `ConfigError`, the last good configuration stays in force.
         """
-        return self._reload(routine=False)
+        return self._reload(from_watcher=False)
 
     def describe(self) -> dict[str, dict[str, dict[str, Any]]]:
-        """The settings in force, by kind and name, in a form that JSON can hold."""
+        """Return the current settings, by kind and name, as values that JSON can hold."""
         described: dict[str, dict[str, dict[str, Any]]] = {}
         for policy in self.policies():
             settings = policy.settings
@@ -179,11 +185,11 @@ class Registry(Accessors, Emitter):
     @property
     def store(self) -> "Store | None":
         """The store of the shared policies, or `None`."""
-        return self._contents.store
+        return self._policy_set.store
 
     @property
     def overrides(self) -> "Overrides":
-        """Holds breakers in a state: in every process if there is a store, or else in this one."""
+        """Forces breakers into a state: in every process if there is a store, else in this one."""
         from seawall.config.overrides import RegistryOverrides
 
         with self.lock:
@@ -195,10 +201,10 @@ class Registry(Accessors, Emitter):
     @property
     def profiles(self) -> tuple[str, ...]:
         """The active profiles."""
-        return tuple(self._contents.configuration.reading.profiles)
+        return tuple(self._policy_set.configuration.reading.profiles)
 
     def close(self) -> None:
-        """Stop watching the sources, and the store for overrides. The policies go on working."""
+        """Stop watching the sources and the store's overrides. The policies keep working."""
         if self._overrides is not None:
             self._overrides.detach_store()
         if self._watcher is not None:
@@ -211,20 +217,21 @@ class Registry(Accessors, Emitter):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<Registry of {len(self._contents.policies)} policies>"
+        return f"<Registry of {len(self._policy_set.policies)} policies>"
 
-    def _begin_empty(self) -> None:
-        """The default registry exists in this state until `configure` fills it."""
-        self._reloading = RLock()
+    def _init_empty(self) -> None:
+        """Create the state of a registry with no sources, as the default one is at first."""
+        self._reload_lock = RLock()
         self._is_configured = self.is_isolated = False
         self._sources, self._names = Sources((), None), NameResolver(None)
-        self._contents = PolicySet(Configuration(SourceContents(), self._names), None, SYSTEM_CLOCK)
-        self._guards: WeakSet[NamedPipeline] = WeakSet()
-        self._relays = SubscriptionForwarder()
-        self._news: list[tuple[type[Event], Policy[Any]]] = []
+        self._policy_set = PolicySet(
+            Configuration(SourceContents(), self._names), None, SYSTEM_CLOCK
+        )
+        self._pipelines = WeakSet()
+        self._forwarder = SubscriptionForwarder()
         self._watcher: Watcher | None = None
         self._overrides = None
-        self._last_failure: str | None = None
+        self._last_reload_error: str | None = None
         super().__init__("registry")
 
     def _configure(
@@ -237,151 +244,167 @@ class Registry(Accessors, Emitter):
         watch: bool | DurationLike,
         required: Iterable[NamedPipeline] = (),
     ) -> None:
-        """Load the sources, unless one of the `required` guards would be left without policies."""
-        every, sources, known = intervals(watch), Sources(given, profiles), NameResolver(names)
+        """Load the sources. Raises if a `required` pipeline would be left without policies."""
+        interval, sources, resolver = (
+            intervals(watch),
+            Sources(given, profiles),
+            NameResolver(names),
+        )
         clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
         _check_store(store)
         with collector_paused():
-            configuration = Configuration(sources.read(), known)
+            configuration = Configuration(sources.read(), resolver)
             if configuration.fatal:
                 raise invalid(*configuration.fatal)
             with self.lock:
                 self._install(
                     PolicySet(configuration, store, clock, self.is_isolated), WeakSet(required)
                 )
-                self._sources, self._names, self.clock = sources, known, clock
+                self._sources, self._names, self.clock = sources, resolver, clock
                 self._is_configured = True
         _log_problems(configuration.problems)
         if store is not None:
             self.overrides.follow(store)
-        self._announce()
-        if every is not None:
-            self._watcher = Watcher(self._reload_unasked, sources, every)
+        self._deliver()
+        if interval is not None:
+            self._watcher = Watcher(self._reload_from_watcher, sources, interval)
 
-    def _reload_unasked(self) -> None:
-        with suppress(Exception):  # It has been reported, and the watcher must live on.
-            self._reload(routine=True)
+    def _reload_from_watcher(self) -> None:
+        with suppress(Exception):  # It has been logged, and the watcher must continue.
+            self._reload(from_watcher=True)
 
-    def _reload(self, *, routine: bool) -> list[str]:
-        """A `routine` reload is the watcher's.
+    def _reload(self, *, from_watcher: bool) -> list[str]:
+        """Reload the sources.
 
-        It reports only what the last one did not, and refuses what may be an accident.
+        A reload `from_watcher` reports a failure only once. It also rejects a change that may be an
+        accident, such as a file that has become empty.
         """
-        with self._reloading:
-            before, failure = self._contents.configuration, self._last_failure
+        with self._reload_lock:
+            before, failure = self._policy_set.configuration, self._last_reload_error
             try:
                 configuration = Configuration(self._sources.read(before.reading), self._names)
                 new_problems = configuration.problems_since(before)
-                if routine and (lost := [*configuration.reading.losses_since(before.reading)]):
+                if from_watcher and (lost := [*configuration.reading.losses_since(before.reading)]):
                     raise invalid(*lost)
                 with self.lock:
-                    in_use = WeakSet(each for each in self._guards if each._bound)
-                    contents = PolicySet(configuration, self.store, self.clock, self.is_isolated)
-                    removed = self._install(contents, in_use)
+                    in_use = WeakSet(each for each in self._pipelines if each._layers)
+                    policy_set = PolicySet(configuration, self.store, self.clock, self.is_isolated)
+                    removed = self._install(policy_set, in_use)
             except Exception as error:
-                self._last_failure = why = (
+                self._last_reload_error = reason = (
                     str(error) if isinstance(error, ConfigError) else type(error).__name__
                 )
-                if not routine or why != failure:
-                    log.error("reload failed; the last good configuration stays in force: %s", why)
-                    self.emit(ConfigReloadFailed, error)
+                if not from_watcher or reason != failure:
+                    log.error(
+                        "reload failed; the last good configuration stays in force: %s", reason
+                    )
+                    self._emit_in_order(ConfigReloadFailed, error)
                 raise
-            self._last_failure = None
+            self._last_reload_error = None
             changed = configuration.changes_since(before)
             _log_problems(new_problems)
             for policy in removed:
                 log.warning("%s is no longer configured", policy.title)
-            self._announce()
-            if changed or failure or not routine:
-                log.info("configuration reloaded; changed: %r", changed[:_MAX_LOGGED])
-                self.emit(ConfigReloaded, tuple(changed))
+            self._deliver()
+            if changed or failure or not from_watcher:
+                log.info("configuration reloaded; changed: %r", changed[:_MAX_LOGGED_ITEMS])
+                self._emit_in_order(ConfigReloaded, tuple(changed))
             return changed
 
-    def _install(self, contents: PolicySet, required: WeakSet[NamedPipeline]) -> list[Policy[Any]]:
-        """Put `contents` in force, or raise and change nothing. Runs under the lock.
+    def _install(
+        self, policy_set: PolicySet, required: WeakSet[NamedPipeline]
+    ) -> list[Policy[Any]]:
+        """Start to use `policy_set`, or raise and change nothing. Runs under the lock.
 
-        Returns the policies that are left out.
+        Returns the policies that were removed.
         """
-        updates = contents.follow(self._contents)
-        if _faults(required, contents):
-            gc.collect()  # A guard that nothing can reach any more has no say.
-            if faults := _faults(required, contents):
+        updates = policy_set.follow(self._policy_set)
+        if _resolve_errors(required, policy_set):
+            gc.collect()  # An unreachable pipeline must not count.
+            if errors := _resolve_errors(required, policy_set):
                 heading = "the configuration does not serve every decorated function:"
-                raise ConfigError(listing(faults, heading))
-        contents.apply_chaos_switch(contents.policies.values())
+                raise ConfigError(listing(errors, heading))
+        policy_set.apply_chaos_switch(policy_set.policies.values())
         for policy, changes in updates:
             policy.update(**changes)
-        before, self._contents = self._contents, contents
-        removed = [each for key, each in before.policies.items() if key not in contents.policies]
+        before, self._policy_set = self._policy_set, policy_set
+        removed = [each for key, each in before.policies.items() if key not in policy_set.policies]
         for policy in removed:
-            self._news.append((PolicyRemoved, policy))
-            self._relays.detach(policy)
-        self._take_in_fresh()
-        for guard in list(self._guards):
-            guard._rebind(guard._resolve(contents) if guard in required else None)
+            self.queue_event(PolicyRemoved, policy)
+            self._forwarder.detach(policy)
+        self._attach_new_policies()
+        for pipeline in list(self._pipelines):
+            pipeline._rebind(pipeline._resolve(policy_set) if pipeline in required else None)
         return removed
 
     def _is_in_use(self, policy: Policy[Any]) -> bool:
-        return any(policy in (each._bound or ()) for each in self._guards)
+        return any(policy in (each._layers or ()) for each in self._pipelines)
 
     def _protect(
         self, name: str, kinds: KindsLike | None, fallback: FallbackLike | None
     ) -> NamedPipeline:
-        guard = NamedPipeline(self, name, kinds, fallback)
-        self._adopt(guard)
+        pipeline = NamedPipeline(self, name, kinds, fallback)
+        self._adopt(pipeline)
         if self._is_configured:
-            self._bind(guard)
-        return guard
+            self._bind(pipeline)
+        return pipeline
 
-    def _adopt(self, guard: NamedPipeline) -> None:
-        """Make `guard` follow this registry, whichever it followed before."""
-        with guard._registry.lock:
-            guard._registry._guards.discard(guard)
-            guard._registry = self
-            guard._rebind(None)
+    def _adopt(self, pipeline: NamedPipeline) -> None:
+        """Make `pipeline` follow this registry instead of its previous one."""
+        with pipeline._registry.lock:
+            pipeline._registry._pipelines.discard(pipeline)
+            pipeline._registry = self
+            pipeline._rebind(None)
         with self.lock:
-            self._guards.add(guard)
+            self._pipelines.add(pipeline)
 
-    def _bind(self, guard: NamedPipeline) -> None:
+    def _bind(self, pipeline: NamedPipeline) -> None:
         try:
             with self.lock:
                 try:
-                    if guard._registry is self:
-                        guard._bound = guard._resolve(self._configured_contents(guard._name))
+                    if pipeline._registry is self:
+                        pipeline._layers = pipeline._resolve(
+                            self._configured_policy_set(pipeline._name)
+                        )
                 finally:
-                    self._take_in_fresh()
+                    self._attach_new_policies()
         finally:
-            self._announce()
+            self._deliver()
 
-    def _configured_contents(self, name: str) -> PolicySet:
-        contents = self._contents
-        if not self._is_configured and all(each != name for _, each in contents.policies):
+    def _configured_policy_set(self, name: str) -> PolicySet:
+        policy_set = self._policy_set
+        if not self._is_configured and all(each != name for _, each in policy_set.policies):
             raise ConfigError(f"{name!r} is used before seawall.configure() has been called")
-        return contents
+        return policy_set
 
-    def _take_in_fresh(self) -> None:
-        """Give fresh policies the registry's listeners. Runs under the lock."""
-        fresh, self._contents.fresh = self._contents.fresh, []
-        self._contents.apply_chaos_switch(fresh)
+    def _attach_new_policies(self) -> None:
+        """Subscribe the registry's listeners to new policies. Runs under the lock."""
+        fresh, self._policy_set.fresh = self._policy_set.fresh, []
+        self._policy_set.apply_chaos_switch(fresh)
         for policy in fresh:
-            self._news.append((PolicyAdded, policy))
-            self._relays.attach(policy)
+            self.queue_event(PolicyAdded, policy)
+            self._forwarder.attach(policy)
 
     def refresh_fast_path(self) -> None:
-        """Repeat on every policy what `subscribe`, or its unsubscriber, just did here."""
-        self._relays.match(self.subscriptions, self._contents.policies.values())
+        """Copy a change in the registry's subscriptions to every policy."""
+        self._forwarder.match(self.subscriptions, self._policy_set.policies.values())
 
-    def _announce(self) -> None:
+    def _emit_in_order(self, event_type: type[Event], field: object) -> None:
         with self.lock:
-            news, self._news = self._news, []
-        for event_type, policy in news:
-            self.emit(event_type, policy)
+            self.queue_event(event_type, field)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        self.deliver_events()
+        # Another thread delivers them, but a new breaker needs its override before its first call.
+        if self.has_queued_events and self._overrides is not None:
+            self._overrides.apply_all()
 
     def after_fork(self) -> None:
         super().after_fork()
-        if not self._reloading.acquire(blocking=False):
+        if not self._reload_lock.acquire(blocking=False):
             self._sources.forget()
-        self._reloading = RLock()
+        self._reload_lock = RLock()
 
 
 def _check_store(store: object) -> None:
@@ -393,18 +416,18 @@ def _check_store(store: object) -> None:
             raise ConfigError("store must be a Store, such as seawall.connect(url) returns")
 
 
-def _faults(guards: Iterable[NamedPipeline], contents: PolicySet) -> list[str]:
-    faults = set()
-    for guard in guards:
+def _resolve_errors(pipelines: Iterable[NamedPipeline], policy_set: PolicySet) -> list[str]:
+    errors = set()
+    for pipeline in pipelines:
         try:
-            guard._resolve(contents)
+            pipeline._resolve(policy_set)
         except (ConfigError, TypeError) as error:
-            faults.add(str(error))
-    return sorted(faults)
+            errors.add(str(error))
+    return sorted(errors)
 
 
 def _log_problems(problems: list[ConfigProblem]) -> None:
-    for problem in problems[:_MAX_LOGGED]:
+    for problem in problems[:_MAX_LOGGED_ITEMS]:
         log.warning("%s", problem)
-    if len(problems) > _MAX_LOGGED:
-        log.warning("`seawall check` lists %d more problems", len(problems) - _MAX_LOGGED)
+    if len(problems) > _MAX_LOGGED_ITEMS:
+        log.warning("`seawall check` lists %d more problems", len(problems) - _MAX_LOGGED_ITEMS)

@@ -1,4 +1,4 @@
-"""What every other package builds on: time, errors, events, waiting and the policy contract."""
+"""What all other packages build on: time, errors, events, waiting and the policy contract."""
 
 from seawall.core.classify import is_transient, register_error
 from seawall.core.clock import Clock

@@ -1,15 +1,14 @@
 """Tracks abandoned work: calls that still run although nobody waits for them.
 
-A time limiter, a pool or a hedge reports such a call with `abandon`. A bulkhead keeps its permit,
-and a retry holds back its next attempt, for as long as `left_running` finds some. This does not
-depend on the error, because a fallback or the user's own code may swallow that.
+A time limiter, a pool or a hedge reports such a call with `abandon`. While `left_running` finds
+abandoned work, a bulkhead keeps its permit and a retry delays its next attempt. This does not
+depend on the error, because a fallback or the user's own code may catch that.
 
-It costs a call nothing while `RUNNING` is empty. Whatever the call's context has abandoned by the
-time that it ends must then be its own. A call that starts while `RUNNING` is not empty opens a
-`AbandonScope`, to tell its own work from older work.
+Tracking costs nothing while `RUNNING` is empty: all work that the call's context has abandoned when
+the call ends must then belong to that call. A call that starts while `RUNNING` is not empty opens
+an `AbandonScope`, to separate its own work from older work.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,13 +17,14 @@ from typing import Any
 
 from seawall.core.deadline import CURRENT
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.fork import call_after_fork
 
 MAX_ERRORS_SEARCHED = 1000
-_INTERRUPTED = "seawall_abandoned"
+_WORK_ATTRIBUTE = "seawall_abandoned"
 
 
 class AbandonScope:
-    """Collects the work that is abandoned inside one call, the tasks that it starts included."""
+    """Collects the work that is abandoned inside one call, or in tasks that the call starts."""
 
     __slots__ = ("is_open", "outer", "work")
 
@@ -35,10 +35,10 @@ class AbandonScope:
 
 
 class AbandonedWork:
-    """Abandoned work. It is done when its `future` is, and everything in `parts`.
+    """One abandoned call. It is done when its `future` and all of its `parts` are done.
 
-    `parts` is what the work has abandoned in its turn. `may_overlap` is true if the user has said
-    that the call is safe to make twice at once.
+    `parts` is the work that this call has itself abandoned. `may_overlap` is true if the user has
+    said that two such calls can safely run at once.
     """
 
     __slots__ = ("_callbacks", "_is_done", "future", "may_overlap", "parts")
@@ -53,6 +53,7 @@ class AbandonedWork:
         self._callbacks: deque[Callable[[AbandonedWork], object]] = deque()
 
     def done(self) -> bool:
+        """Return whether the work has ended."""
         return self._is_done
 
     def add_done_callback(self, callback: Callable[["AbandonedWork"], object], /) -> None:
@@ -86,8 +87,12 @@ class AbandonedWork:
 RUNNING: dict[Any, AbandonedWork] = {}
 
 _SCOPE: ContextVar[AbandonScope | None] = ContextVar("seawall.abandoned.scope", default=None)
-_LEFT_HERE: ContextVar[tuple[AbandonedWork, ...]] = ContextVar("seawall.abandoned.here", default=())
-_ONLY: ContextVar[tuple[Any, ...] | None] = ContextVar("seawall.abandoned.only", default=None)
+_ABANDONED_IN_CONTEXT: ContextVar[tuple[AbandonedWork, ...]] = ContextVar(
+    "seawall.abandoned.here", default=()
+)
+_RESTRICTED_TO: ContextVar[tuple[Any, ...] | None] = ContextVar(
+    "seawall.abandoned.only", default=None
+)
 
 
 def track(context: Context) -> AbandonScope:
@@ -113,14 +118,14 @@ def abandon(
         _record(work := _work_of(future, may_overlap=may_overlap))
         if interruption is not None:
             # It is all that reaches the caller of `asyncio.wait_for`, which runs in another task.
-            vars(interruption)[_INTERRUPTED] = work
+            vars(interruption)[_WORK_ATTRIBUTE] = work
     elif scope is not None and scope.work:
         for part in tuple(scope.work):
             _record(part)
 
 
 def track_early(future: Any) -> None:
-    """Track `future` from outside the call that is about to abandon it. `abandon` follows."""
+    """Start to track `future` from outside the call that will abandon it. `abandon` follows."""
     _work_of(future)
 
 
@@ -150,37 +155,37 @@ def left_running(
     if not RUNNING:
         return None
     found: Iterable[AbandonedWork | None]
-    if (futures := _ONLY.get()) is not None:
+    if (futures := _RESTRICTED_TO.get()) is not None:
         found = [_work_of(each) for each in futures if not each.done()]
     else:
         # An error also finds work that was abandoned in another task or thread of the user's.
-        by_error = [_work_behind(each) for each in _with_causes(error)]
-        found = (*(_LEFT_HERE.get() if scope is None else scope.work), *by_error)
+        by_error = [_work_of_error(each) for each in _with_causes(error)]
+        found = (*(_ABANDONED_IN_CONTEXT.get() if scope is None else scope.work), *by_error)
         if error is not None and not isinstance(error, Exception):
             found = (*found, *_threads_of_cancelled_task())
     parts = {it for it in found if it and not it.done() and not (exclusive and it.may_overlap)}
     if not parts:
         return None
-    together = AbandonedWork(None, parts)
-    together._finish_after_parts()
-    return together
+    combined = AbandonedWork(None, parts)
+    combined._finish_after_parts()
+    return combined
 
 
 @contextmanager
 def restrict_to(*futures: Any) -> Iterator[None]:
-    """In this block, `left_running` finds these futures and nothing else.
+    """Make `left_running` find only these futures, for the length of a block.
 
-    For a caller that answers only for the work that it abandoned itself.
+    This is for a caller that is responsible only for the work that it abandoned itself.
     """
-    token = _ONLY.set(futures)
+    token = _RESTRICTED_TO.set(futures)
     try:
         yield
     finally:
-        _ONLY.reset(token)
+        _RESTRICTED_TO.reset(token)
 
 
 def timeouts_in(error: BaseException | None) -> list[TimeLimitExceeded]:
-    """The timeouts that abandoned work, among `error`, its causes and the members of groups."""
+    """Return the timeouts that abandoned work: `error`, its causes, or members of a group."""
     errors = _with_causes(error)
     return [it for it in errors if isinstance(it, TimeLimitExceeded) and it.abandoned is not None]
 
@@ -198,10 +203,10 @@ def _with_causes(error: BaseException | None) -> list[BaseException]:
     return found
 
 
-def _work_behind(error: BaseException) -> AbandonedWork | None:
+def _work_of_error(error: BaseException) -> AbandonedWork | None:
     if isinstance(error, TimeLimitExceeded):
         return RUNNING.get(error.abandoned)
-    return vars(error).get(_INTERRUPTED)
+    return vars(error).get(_WORK_ATTRIBUTE)
 
 
 def _threads_of_cancelled_task() -> Iterator[AbandonedWork | None]:
@@ -222,7 +227,9 @@ def _work_of(future: Any, *, may_overlap: bool = False) -> AbandonedWork:
 
 
 def _record(work: AbandonedWork) -> None:
-    _LEFT_HERE.set((*(each for each in _LEFT_HERE.get() if not each.done()), work))
+    _ABANDONED_IN_CONTEXT.set(
+        (*(each for each in _ABANDONED_IN_CONTEXT.get() if not each.done()), work)
+    )
     scope = _SCOPE.get()
     while scope is not None:
         if scope.is_open:
@@ -231,11 +238,8 @@ def _record(work: AbandonedWork) -> None:
         scope = scope.outer
 
 
+@call_after_fork
 def _after_fork() -> None:
     RUNNING.clear()
-    _LEFT_HERE.set(())
+    _ABANDONED_IN_CONTEXT.set(())
     _SCOPE.set(None)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
-"""Everything that relies on the GIL, with locked equivalents for builds that have none.
+"""Counters that rely on the GIL, with locked versions for Python builds that have no GIL.
 
-A successful call takes no lock: under the GIL, `next()` on a C iterator is indivisible and costs a
-tenth of `with lock`.
+They let a successful call take no lock. Under the GIL, `next()` on a C iterator is atomic, and
+costs a tenth of `with lock`.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 from seawall.core.fork import register_after_fork
 
 # With the GIL, CPython switches threads only at calls and backward jumps, so `self.total += n`
-# loses no update. Code that counts on that must test this flag, and otherwise take its lock.
+# loses no update. Code that relies on that must test this flag, and otherwise take its lock.
 HAS_GIL: bool = (
     sys.implementation.name == "cpython" and getattr(sys, "_is_gil_enabled", lambda: True)()
 )
@@ -23,7 +23,7 @@ Tally: TypeAlias = Iterator[object]
 Tokens: TypeAlias = Iterator[bool]
 
 
-class _Locked(Iterator[Any]):
+class _LockedIterator(Iterator[Any]):
     """A C iterator behind a lock of its own."""
 
     __slots__ = ("__weakref__", "_items", "_lock")
@@ -45,32 +45,32 @@ class _Locked(Iterator[Any]):
 
 
 def counter(start: int = 0) -> Counter:
-    """`next()` adds one and returns the count before it."""
+    """Return a counter. `next()` adds one to it and returns the previous count."""
     numbers = itertools.count(start)
     if HAS_GIL:
         return numbers
-    locked = _Locked(numbers)
+    locked = _LockedIterator(numbers)
     register_after_fork(locked)
     return locked
 
 
 def fast_counter() -> Tally:
-    """A counter for the hot path. `next()` returns nothing of use, so it allocates nothing."""
-    can_last = HAS_GIL and sys.maxsize > 2**32
-    return itertools.repeat(None, sys.maxsize) if can_last else counter()
+    """Return a counter for the hot path. Its `next()` returns no count, so allocates nothing."""
+    never_runs_out = HAS_GIL and sys.maxsize > 2**32
+    return itertools.repeat(None, sys.maxsize) if never_runs_out else counter()
 
 
 def count_of(numbers: Counter | Tally) -> int:
-    """Read a counter without moving it. `itertools.count` shows its value only in its repr."""
+    """Return a counter's value. `itertools.count` shows its value only in its repr."""
     if isinstance(numbers, itertools.repeat):
         return sys.maxsize - numbers.__length_hint__()
     return int(repr(numbers)[len("count(") : -1])
 
 
 def tokens(amount: int) -> Tokens:
-    """`next(tokens, False)` is true exactly `amount` times; `sum(tokens)` takes all that remain.
+    """Return an iterator for which `next(tokens, False)` is true exactly `amount` times.
 
-    A forked child must not use its parent's tokens.
+    `sum(tokens)` takes all that remain. A forked child must not use its parent's tokens.
     """
     supply = itertools.repeat(True, amount)
-    return supply if HAS_GIL else _Locked(supply)
+    return supply if HAS_GIL else _LockedIterator(supply)

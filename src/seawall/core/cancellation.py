@@ -1,10 +1,10 @@
 """Cancels an asyncio task without damaging the connection pool of httpx.
 
-httpcore, which httpx and the LLM SDKs use, shields its clean-up from anyio's cancellation but not
-from asyncio's. A task that is cancelled between two of its steps leaves a connection in the pool
-that is never used or closed again, and after a hundred of those the client is dead. So a task that
-is inside httpcore is cancelled only while it waits for the network, which is a few turns of the
-loop later at most.
+httpx and the LLM SDKs use httpcore. It shields its clean-up from anyio's cancellation, but not from
+asyncio's. If a task is cancelled between two of httpcore's steps, one connection stays in the pool
+and is never used or closed again. After a hundred of those, the client stops working. So a task
+inside httpcore is cancelled only while it waits for the network. That is at most a few iterations
+of the event loop later.
 """
 
 import gc
@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from asyncio import Future
 
-# After this many turns of the loop, the task is cancelled wherever it is.
+# After this many iterations of the event loop, the task is cancelled wherever it is.
 MAX_TURNS = 1000
 
-_PACKAGES = ("httpcore", "httpcore2")
-_CLEAN_UP = ("aclose", "_response_closed", "_close_connections")
+_HTTPCORE_PACKAGES = ("httpcore", "httpcore2")
+_CLEANUP_FUNCTIONS = ("aclose", "_response_closed", "_close_connections")
 
 
 def cancel(task: "Future[Any]", turns_left: int = MAX_TURNS) -> None:
@@ -32,21 +32,25 @@ def cancel(task: "Future[Any]", turns_left: int = MAX_TURNS) -> None:
 
 
 def prepare_to_cancel(task: "Future[Any]") -> bool:
-    """Return true if `task` may be cancelled now, which the caller must then do.
+    """Return true if `task` may be cancelled now. The caller must then cancel it.
 
-    Otherwise ask again on the loop's next turn, up to `MAX_TURNS` times.
+    Otherwise, ask again on the next iteration of the loop, up to `MAX_TURNS` times.
     """
-    if task.done() or not any(package in sys.modules for package in _PACKAGES):
+    if task.done() or not any(package in sys.modules for package in _HTTPCORE_PACKAGES):
         return True
     frames = [
         frame
         for frame in _suspended_frames(task)
-        if frame.f_globals.get("__name__", "").partition(".")[0] in _PACKAGES
+        if frame.f_globals.get("__name__", "").partition(".")[0] in _HTTPCORE_PACKAGES
     ]
     if not frames:
         return True
     waiter = getattr(task, "_fut_waiter", None)
-    if waiter is None or waiter.done() or any(it.f_code.co_name in _CLEAN_UP for it in frames):
+    if (
+        waiter is None
+        or waiter.done()
+        or any(it.f_code.co_name in _CLEANUP_FUNCTIONS for it in frames)
+    ):
         return False
     if frames[-1].f_code.co_name == "wait":
         for frame in frames:
@@ -57,7 +61,7 @@ def prepare_to_cancel(task: "Future[Any]") -> bool:
 
 
 def _suspended_frames(task: Any) -> Iterator[FrameType]:
-    """The frames of what `task` awaits, from the outermost inwards."""
+    """Yield the frames of what `task` awaits, outermost first."""
     awaited = task.get_coro() if hasattr(task, "get_coro") else None
     while awaited is not None:
         if isinstance(awaited, CoroutineType):

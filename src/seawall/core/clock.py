@@ -1,4 +1,4 @@
-"""The one source of time and randomness."""
+"""`Clock`: the only source of time and randomness, so that a test can replace both."""
 
 import random
 import time
@@ -19,7 +19,10 @@ class Timer(Protocol):
 
 
 class Clock:
-    """Real time, in integer nanoseconds. `seawall.testing.ManualClock` replaces it in tests."""
+    """Real time, in integer nanoseconds. `seawall.testing.ManualClock` replaces it in tests.
+
+    `now()` is monotonic, `wall()` counts from the epoch, and `random()` is from 0 to 1.
+    """
 
     #: Whether a test moves this clock, so that sleeping on it takes no real time.
     is_manual = False
@@ -31,11 +34,11 @@ class Clock:
         self.random: Callable[[], float] = _jitter.random
 
     def sleep(self, duration: int) -> None:
-        """Block this thread."""
+        """Block this thread for `duration` nanoseconds."""
         time.sleep(duration / SECOND)
 
     async def sleep_async(self, duration: int) -> None:
-        """Suspend this task."""
+        """Suspend this task for `duration` nanoseconds."""
         import asyncio
 
         await asyncio.sleep(duration / SECOND)
@@ -52,7 +55,7 @@ class Clock:
         return loop.call_at(loop.time() + (when - self.now()) / SECOND, callback)
 
 
-# Workers that call `random.seed`, or that are forked, must still not retry in step.
+# Processes must get different jitter, even after `random.seed` or a fork.
 _jitter = random.SystemRandom()
 
 SYSTEM_CLOCK = Clock()

@@ -1,6 +1,5 @@
-"""The deadline of the current call, which time limiters set and every wait respects."""
+"""The deadline of the current call. Time limiters set it, and every wait respects it."""
 
-import os
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -8,13 +7,14 @@ from typing import Any
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.fork import call_after_fork
 
 
 class Deadline:
-    """The time `at` which the `limit` of the policy named `policy` runs out.
+    """The time `at` which the `limit` of the time limiter named `policy` runs out.
 
-    A task that is started inside a time limit inherits the context and may outlive the block, so a
-    deadline is switched off when its block exits instead of only being unset.
+    A task that starts inside a time limit inherits the context, and may run longer than the block.
+    So when the block exits, the deadline is deactivated as well as unset.
     """
 
     __slots__ = (
@@ -43,22 +43,23 @@ class Deadline:
         # The futures of the threads that a task was waiting for when this deadline cancelled it.
         self.threads: Sequence[Any] = ()
         outer = CURRENT.get()
-        # Skipping lapsed ones keeps the chain short in tasks that start their own successors.
+        # Skipping inactive ones keeps the chain short in tasks that start their own successors.
         while outer is not None and not outer.active:
             outer = outer.outer
         self.outer: Deadline | None = outer
 
     def left(self) -> int:
+        """Return the nanoseconds that remain. The number is negative after the deadline."""
         return self.at - self.clock.now()
 
     def deactivate(self) -> None:
-        """Switch the deadline off, as soon as no abandoned work runs under it."""
+        """Deactivate the deadline, as soon as no abandoned work runs under it."""
         self._block_is_over = True
         if not self._work:
             self.active = False
 
     def keep_active_until_done(self, work: Any) -> None:
-        """Stay in force until the future `work` is done, so that it starts no retry or wait."""
+        """Stay active until the future `work` is done, so that the work starts no retry or wait."""
 
         def ended(_: object) -> None:
             self._work.remove(work)
@@ -69,6 +70,7 @@ class Deadline:
         work.add_done_callback(ended)
 
     def error(self) -> TimeLimitExceeded:
+        """Return the error for a call that missed this deadline."""
         return TimeLimitExceeded(
             f"time limiter {self.policy!r} timed out after {describe(self.limit)}",
             policy=self.policy,
@@ -78,13 +80,12 @@ class Deadline:
 
 CURRENT: ContextVar[Deadline | None] = ContextVar("seawall.deadline", default=None)
 
-if hasattr(os, "register_at_fork"):
-    # A pool's worker that is forked during a limited call never leaves that call's block.
-    os.register_at_fork(after_in_child=lambda: CURRENT.set(None))
+# A pool's worker that is forked during a limited call never leaves that call's block.
+call_after_fork(lambda: CURRENT.set(None))
 
 
 def earliest(innermost: Deadline | None) -> Deadline | None:
-    """Of a deadline and those around it, the active one that runs out first."""
+    """Return the active deadline that runs out first, of `innermost` and those around it."""
     found = None
     while innermost is not None:
         if innermost.active and (found is None or innermost.left() <= found.left()):
@@ -94,18 +95,18 @@ def earliest(innermost: Deadline | None) -> Deadline | None:
 
 
 def current() -> Deadline | None:
-    """The deadline that binds the running code."""
+    """Return the deadline that applies to the running code, if there is one."""
     return earliest(CURRENT.get())
 
 
 def within_deadline(max_wait: int) -> int:
-    """Shorten a wait, in nanoseconds, so that it ends before the current deadline."""
+    """Return `max_wait`, in nanoseconds, shortened to end before the current deadline."""
     deadline = current()
     return max_wait if deadline is None else min(max_wait, max(deadline.left() - 1, 0))
 
 
 def timeout_that_cancelled(error: BaseException) -> TimeLimitExceeded | None:
-    """If `error` is a time limiter cancelling the task, the error that the caller will get."""
+    """Return the caller's `TimeLimitExceeded`, if `error` is a time limiter's cancellation."""
     deadline = current()
     if deadline is None or deadline.left() > 0:
         return None
@@ -116,6 +117,6 @@ def timeout_that_cancelled(error: BaseException) -> TimeLimitExceeded | None:
 
 
 def remaining() -> float | None:
-    """The seconds left of the current time limit, or `None` outside one. Never negative."""
+    """Return the seconds left of the current time limit, or `None` outside one. Never negative."""
     deadline = current()
     return None if deadline is None else max(deadline.left(), 0) / SECOND

@@ -1,4 +1,4 @@
-"""Durations: seconds at the edges of the library, integer nanoseconds inside it."""
+"""Parses and formats durations. The public API uses seconds; seawall uses integer nanoseconds."""
 
 import re
 from datetime import timedelta
@@ -26,7 +26,10 @@ _MAX_TEXT_LENGTH = 64
 
 
 def to_nanos(value: object) -> int:
-    """Read seconds, a `timedelta`, or text such as `250ms` or `PT1.5S`; else raise `ValueError`."""
+    """Return nanoseconds for seconds, a `timedelta`, or text such as `250ms` or `PT1.5S`.
+
+    Raises `ValueError` for anything else.
+    """
     if isinstance(value, timedelta):
         return value // timedelta(microseconds=1) * 1000
     if isinstance(value, str) and len(value) <= _MAX_TEXT_LENGTH:
@@ -38,12 +41,12 @@ def to_nanos(value: object) -> int:
 
 
 def nanos(seconds: float) -> int:
-    """Convert seconds that are already known to be valid."""
+    """Convert a valid number of seconds to nanoseconds."""
     return round(seconds * SECOND)
 
 
 def describe(duration: int) -> str:
-    """Write nanoseconds as people do: `250ms`, `1.5s`, `2m`."""
+    """Format nanoseconds for a message: `250ms`, `1.5s`, `2m`."""
     if duration and duration % _UNITS["m"] == 0:
         unit = next(unit for unit in "dhm" if duration % _UNITS[unit] == 0)
     else:

@@ -1,16 +1,17 @@
-"""Tells whether a guarded call has succeeded inside a block.
+"""Records whether a guarded call has succeeded inside a block. Workflow steps use this.
 
-A workflow step that fails after one of its calls has succeeded may have taken effect, whatever its
-error says. So may one that has caught a call's lost reply, or left a call running.
+If a step fails after one of its calls has succeeded, the step may have taken effect, whatever its
+error says. The same is true if the step caught the error of a call whose reply was lost, or left a
+call running.
 """
 
-import os
 import sys
 from contextvars import ContextVar
 from threading import RLock
 from typing import Any, Self
 
 from seawall.core import classify
+from seawall.core.fork import call_after_fork
 
 _MAX_SKIPPED_TYPES = 1024
 _MAX_FAILURES = 100
@@ -46,7 +47,7 @@ class EffectWatch:
         WATCHES.discard(self)
         failures, self._failures = self._failures, []
         if isinstance(error, Exception) and (
-            _has_other(failures, error) or _has_running_call(self)
+            _has_other_failure(failures, error) or _has_running_call(self)
         ):
             classify.add_doubt(error)
         # The garbage collector can close a suspended coroutine in another context.
@@ -65,22 +66,22 @@ _lock = RLock()
 
 
 def skip_type(cls: type) -> None:
-    """Let results of this type go uninspected until a watch is next opened."""
+    """Stop inspecting results of this type, until the next `EffectWatch` is entered."""
     with _lock:
         if not WATCHES:
-            if len(SKIPPED_TYPES) >= _MAX_SKIPPED_TYPES:  # Some programs make classes without end.
+            if len(SKIPPED_TYPES) >= _MAX_SKIPPED_TYPES:  # Some programs keep creating classes.
                 SKIPPED_TYPES.clear()
             SKIPPED_TYPES.add(cls)
 
 
 def note_success(result: object = None) -> None:
     """Record that a guarded call returned `result`, or that a guarded block ended normally."""
-    if _CURRENT.get() is not None and not _is_declined(result):
+    if _CURRENT.get() is not None and not _is_definite_answer(result):
         note_possible_effect()
 
 
 def note_hidden_error(error: BaseException) -> None:
-    """Record that a policy has answered in place of `error`, which the caller will never see."""
+    """Record that a policy returned a result in place of `error`, which the caller never sees."""
     if _CURRENT.get() is not None and classify.may_have_taken_effect(error):
         note_possible_effect()
 
@@ -104,18 +105,18 @@ def note_possible_effect() -> None:
         watch = watch._outer
 
 
-def _has_other(failures: list[BaseException], error: BaseException) -> bool:
-    """Whether one of `failures` is neither `error` nor a cause of it, which are judged with it."""
-    judged: set[int] = set()
+def _has_other_failure(failures: list[BaseException], error: BaseException) -> bool:
+    """Return whether one of `failures` is neither `error` nor one of its causes."""
+    seen: set[int] = set()
     each: BaseException | None = error
-    while each is not None and id(each) not in judged:
-        judged.add(id(each))
+    while each is not None and id(each) not in seen:
+        seen.add(id(each))
         each = each.__cause__
-    return any(id(failure) not in judged for failure in failures)
+    return any(id(failure) not in seen for failure in failures)
 
 
 def _has_running_call(watch: EffectWatch) -> bool:
-    """`gather` raises its first error and lets the other tasks run on."""
+    """Return whether a task is still in a guarded call, as after `gather` raised an error."""
     asyncio = sys.modules.get("asyncio")
     if asyncio is None or asyncio._get_running_loop() is None:
         return False
@@ -140,20 +141,17 @@ def _is_in_guard(task: Any) -> bool:
     return False
 
 
-def _is_declined(result: object) -> bool:
+def _is_definite_answer(result: object) -> bool:
     return classify.is_definite_status(classify.response_status(result))
 
 
+@call_after_fork
 def _after_fork() -> None:
     global _lock
     _lock = RLock()
-    # Only the thread that forked lives on, and with it the watches that it is inside.
+    # Only the thread that forked exists in the child, so only its watches are kept.
     kept, watch = set(), _CURRENT.get()
     while watch is not None:
         kept.add(watch)
         watch = watch._outer
     WATCHES.intersection_update(kept)
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)

@@ -1,7 +1,7 @@
 """The errors that seawall raises.
 
-Each takes its message as the only positional argument and keeps the rest in attributes, which is
-the shape that `pickle` restores without help.
+Each takes its message as the only positional argument, and keeps other data in attributes. `pickle`
+can restore such an error without extra code.
 """
 
 from typing import Any
@@ -16,25 +16,25 @@ class ConfigError(SeawallError, ValueError):
 
 
 class MissingExtra(SeawallError, ImportError):
-    """A feature needs a package that comes with one of seawall's extras."""
+    """A feature needs an optional package that is not installed."""
 
 
 class StoreUnavailable(SeawallError):
     """The store cannot be reached or cannot do what was asked."""
 
-    #: Whether waiting may help. `seawall.is_transient` reads it.
+    #: Whether a retry may help. `seawall.is_transient` reads it.
     transient = True
 
 
 class PermanentError(SeawallError):
-    """Raise this, or a subclass, for a failure that another attempt cannot mend."""
+    """Raise this, or a subclass, for a failure that a retry cannot fix."""
 
 
 class Rejected(SeawallError):
-    """A policy refused a call, so the call did not run.
+    """A policy rejected a call, so the call did not run.
 
-    `policy` is the name of the policy. `retry_after` is the number of seconds after which it
-    would accept the call, or `None` if it cannot tell.
+    `policy` is the name of the policy. `retry_after` is the number of seconds after which the
+    policy would admit the call, or `None` if that is unknown.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Rejected(SeawallError):
 
 
 class CallNotPermitted(Rejected):
-    """A circuit breaker is open, or has handed out all of its half-open probes."""
+    """A circuit breaker is open, or is half-open and has no trial calls left."""
 
 
 class RequestNotPermitted(Rejected):
@@ -54,11 +54,11 @@ class RequestNotPermitted(Rejected):
 
 
 class BulkheadFull(Rejected):
-    """As many calls are running as a bulkhead, a pool or a time limiter allows."""
+    """A bulkhead, a pool or a time limiter already runs as many calls as it allows."""
 
 
 class QueueFull(Rejected):
-    """A queue holds as many jobs as its `max_depth` allows."""
+    """A queue already holds as many jobs as its `max_depth` allows."""
 
 
 class TimeLimitExceeded(SeawallError, TimeoutError):
@@ -67,7 +67,7 @@ class TimeLimitExceeded(SeawallError, TimeoutError):
     `abandoned` is the future of the work, if it could not be stopped and may still be running.
     """
 
-    # A slot, so that pickling leaves the future behind.
+    # A slot, so that the future is not pickled.
     __slots__ = ("abandoned",)
 
     def __init__(self, message: str = "", *, policy: str = "", limit: float | None = None) -> None:

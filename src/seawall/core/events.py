@@ -1,10 +1,10 @@
-"""What every event has, and how listeners receive one."""
+"""`Event`, the base of every event, and `Emitter`, which delivers events to listeners."""
 
 from collections import deque
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
-from threading import RLock, Thread
+from threading import RLock
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
@@ -13,18 +13,20 @@ from seawall.core.errors import ConfigError
 from seawall.core.fork import register_after_fork
 from seawall.core.log import Throttle, log, log_failure
 from seawall.core.settings import Function, Instance
+from seawall.core.threads.start import start_thread
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
     """Something that happened to the object named `policy`, at `time` seconds since the epoch.
 
-    `kind` is the kind of object and `type` is Resilience4j's name for the event, or one like it.
+    A subclass is a frozen dataclass with two class attributes. `kind` is the kind of object, such
+    as `"retry"`. `type` is the event's name in the actuator, such as `"SUCCESS"`.
     """
 
     kind: ClassVar[str]
     type: ClassVar[str]
-    # True for events that an ordinary successful call emits. Listening to them has a cost.
+    # True for an event that every successful call emits. A listener for it slows each call.
     routine: ClassVar[bool] = False
 
     policy: str
@@ -42,11 +44,11 @@ _LOG_THROTTLE = Throttle(per_minute=5)
 
 
 class Emitter:
-    """A named object with a clock, a lock and listeners.
+    """A named object with a clock, a lock and listeners. Policies, queues and others extend it.
 
-    An event about one call is published with `emit`. A change of state is queued with
-    `queue_event`, under the lock that made the change, and published with `deliver_events` once
-    the lock is released. Listeners therefore hear changes in the order in which they happened.
+    Publish an event about one call with `emit`. For a change of state, call `queue_event` under the
+    lock that made the change, and `deliver_events` after the lock is released. Listeners then
+    receive the changes in the order in which they happened.
     """
 
     __slots__ = (
@@ -77,7 +79,7 @@ class Emitter:
         self.subscriptions: tuple[tuple[Listener, tuple[type[Event], ...]], ...] = ()
         # Whether anyone listens to routine events. The hot path reads only this.
         self.has_routine_listeners = False
-        # Made on demand, because an empty deque is 600 bytes.
+        # Created on demand, because an empty deque takes 600 bytes.
         self._queued_events: deque[tuple[Event, Context]] | None = None
         self._is_delivering = False
         register_after_fork(self)
@@ -87,10 +89,11 @@ class Emitter:
     @overload
     def subscribe(self, listener: Callable[[E], object], /, *types: type[E]) -> Unsubscribe: ...
     def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
-        """Call `listener(event)` for events of these types, or of all. Returns the unsubscriber.
+        """Call `listener(event)` for events of these types, or for all events if none is given.
 
-        Listeners run on the thread where the event happened, except that changes of state are
-        delivered in order, by one thread at a time. A listener that raises is logged.
+        Returns a function that unsubscribes. A listener runs on the thread where the event
+        happened, except that changes of state are delivered in order, by one thread at a time. An
+        error from a listener is logged, and does not reach the call.
         """
         _LISTENER.check("listener", listener)
         for each in types:
@@ -100,10 +103,12 @@ class Emitter:
 
         def unsubscribe() -> None:
             with self.lock:
-                self._listen(tuple(each for each in self.subscriptions if each is not entry))
+                self._set_subscriptions(
+                    tuple(each for each in self.subscriptions if each is not entry)
+                )
 
         with self.lock:
-            self._listen((*self.subscriptions, entry))
+            self._set_subscriptions((*self.subscriptions, entry))
         return unsubscribe
 
     @property
@@ -112,13 +117,15 @@ class Emitter:
 
     @property
     def title(self) -> str:
-        """How messages refer to this object: circuit breaker 'stock'."""
+        """The name that messages use for this object, such as `circuit breaker 'stock'`."""
         return f"{self._label} {self.name!r}"
 
-    def _listen(self, entries: tuple[tuple[Listener, tuple[type[Event], ...]], ...]) -> None:
+    def _set_subscriptions(
+        self, entries: tuple[tuple[Listener, tuple[type[Event], ...]], ...]
+    ) -> None:
         self.subscriptions = entries
         self.has_routine_listeners = any(
-            _covers_routine(each) for _, types in entries for each in types
+            _includes_routine_events(each) for _, types in entries for each in types
         )
         self.refresh_fast_path()
 
@@ -126,7 +133,10 @@ class Emitter:
         """Recompute whatever the hot path caches. Runs under the lock."""
 
     def emit(self, event_type: type[Event], *fields: Any) -> None:
-        """Publish an event, building it only if it has a listener. Never call under the lock."""
+        """Publish `event_type(name, time, *fields)`. Never call this under the lock.
+
+        The event is built only if it has a listener.
+        """
         for _, types in self.subscriptions:
             if issubclass(event_type, types):
                 self.publish(event_type(self.name, self.clock.wall() / SECOND, *fields))
@@ -156,8 +166,8 @@ class Emitter:
             self._is_delivering = True
         while not self._publish_queued():
             try:
-                Thread(target=self._publish_rest, name="seawall-events", daemon=True).start()
-            except RuntimeError:  # The process is out of threads, so the caller goes on.
+                start_thread("seawall-events", self._publish_rest)
+            except RuntimeError:  # The process is out of threads, so the caller continues.
                 continue
             return
 
@@ -166,7 +176,7 @@ class Emitter:
             pass
 
     def _publish_queued(self) -> bool:
-        """Publish a batch. Returns whether the queue is empty, which ends this thread's turn."""
+        """Publish a batch of events. Returns true if the queue is empty and delivery has ended."""
         try:
             for _ in range(self.max_deliveries_per_caller):
                 with self.lock:
@@ -198,5 +208,5 @@ class Emitter:
         self._queued_events, self._is_delivering = None, False
 
 
-def _covers_routine(event_type: type[Event]) -> bool:
-    return event_type.routine or any(map(_covers_routine, event_type.__subclasses__()))
+def _includes_routine_events(event_type: type[Event]) -> bool:
+    return event_type.routine or any(map(_includes_routine_events, event_type.__subclasses__()))

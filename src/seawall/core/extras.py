@@ -1,4 +1,4 @@
-"""Turns a missing optional dependency into the command that installs it."""
+"""Turns a missing optional dependency into an error that says what to install."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +8,11 @@ from seawall.core.errors import MissingExtra
 
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
-    """Wrap the imports that `feature` takes from `extra`."""
+    """Raise `MissingExtra` if an import in this block fails. `feature` starts the message."""
     try:
         yield
     except ModuleNotFoundError as error:
         raise MissingExtra(
             f"{feature} needs the package {error.name!r}, which is not installed. "
-            f"Install it with: pip install 'seawall[{extra}]'"
+            f"Install it, or run this in your clone of seawall: pip install '.[{extra}]'"
         ) from None

@@ -8,7 +8,7 @@ from seawall.core.results import is_grpc_aio
 from seawall.core.unfinished import HeldPermit, release_all
 
 # The event loop holds tasks weakly.
-_READING_STATUS: set[Any] = set()
+_STATUS_TASKS: set[Any] = set()
 
 
 def hold_until_done(future: Any, permits: Sequence[HeldPermit]) -> Any:
@@ -24,7 +24,7 @@ def hold_until_done(future: Any, permits: Sequence[HeldPermit]) -> Any:
 
 def _release(future: Any, permits: Sequence[HeldPermit]) -> None:
     if future.cancelled():
-        # To cancel is how a reader leaves a gRPC stream, and it tells nothing about the server.
+        # A reader leaves a gRPC stream by cancelling it, which says nothing about the server.
         release_all(permits, GeneratorExit())
     elif (error := future.exception()) is not None:
         release_all(permits, error)
@@ -47,8 +47,8 @@ def _release_grpc_aio(call: Any, permits: Sequence[HeldPermit]) -> None:
         else:
             release_all(permits, None)
 
-    _READING_STATUS.add(task := asyncio.ensure_future(read_status()))
-    task.add_done_callback(_READING_STATUS.discard)
+    _STATUS_TASKS.add(task := asyncio.ensure_future(read_status()))
+    task.add_done_callback(_STATUS_TASKS.discard)
 
 
 class _ChainedFuture(Future[Any]):

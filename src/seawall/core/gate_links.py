@@ -1,44 +1,49 @@
-"""The links of gates. Up to three adjacent gates share one, because a frame is what a gate costs.
+"""The links that run gates. Up to three adjacent gates share one link, to save call frames.
 
-The three slots are written out: a loop over them would cost as much as the frames it replaced. A
-ticket leaves its slot before it is used, so that no gate hears of one call twice.
+The three slots (`a`, `b` and `c`, outermost first) are written out, because a loop would cost as
+much as the frames that it saves. A slot holds `UNTRACKED` while it has no ticket. A ticket leaves
+its slot before it is used, so no gate records one call twice.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall.core.effects import SKIPPED_TYPES
+from seawall.core.gate_hooks import GateHooks
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
 from seawall.core.unfinished import UnfinishedResult, inspect_result
 from seawall.core.waits import Steps, block, wait
 
-if TYPE_CHECKING:
-    from seawall.core.gate import Gate
-
-SLOTS = 3
+MAX_GATES_PER_LINK = 3
 
 
 class GateSlots:
-    """The gates of one link with their bound methods, which are `None` in an empty slot."""
+    """The gates of one link and their bound methods. An empty slot has `None` for its methods."""
 
-    __slots__ = ("enter_a", "enter_b", "enter_c", "gates", "ok_a", "ok_b", "ok_c")
+    __slots__ = ("admit_a", "admit_b", "admit_c", "gates", "succeed_a", "succeed_b", "succeed_c")
 
-    def __init__(self, gates: Sequence["Gate"]) -> None:
+    def __init__(self, gates: Sequence[GateHooks]) -> None:
         self.gates = gates
-        self.enter_a, self.ok_a, self.enter_b, self.ok_b, self.enter_c, self.ok_c = _slots(gates)
+        self.admit_a, self.succeed_a, self.admit_b, self.succeed_b, self.admit_c, self.succeed_c = (
+            _bound_methods(gates)
+        )
 
 
-def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
-    enter_a, ok_a, enter_b, ok_b, enter_c, ok_c = _slots(gates)
+def plain_link(gates: Sequence[GateHooks], inner: Link | None) -> Link:
+    """Return the link of `gates` for plain functions. With no `inner`, it calls the function."""
+    admit_a, succeed_a, admit_b, succeed_b, admit_c, succeed_c = _bound_methods(gates)
 
     def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
         a = b = c = UNTRACKED
         try:
-            if (a := enter_a()) is None:
+            if (a := admit_a()) is None:
+                a = UNTRACKED
                 a = block(gates[0].admit(args, kwargs))
-            if enter_b is not None and (b := enter_b()) is None:
+            if admit_b is not None and (b := admit_b()) is None:
+                b = UNTRACKED
                 b = block(gates[1].admit(args, kwargs))
-            if enter_c is not None and (c := enter_c()) is None:
+            if admit_c is not None and (c := admit_c()) is None:
+                c = UNTRACKED
                 c = block(gates[2].admit(args, kwargs))
             if inner is not None:
                 result = inner(fn, args, kwargs)
@@ -46,34 +51,38 @@ def plain_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = fn(*args, **kwargs) if kwargs else fn(*args)
                 if type(result) not in SKIPPED_TYPES:
                     inspect_result(result)
-            ticket, c = c, None
-            if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:
+            ticket, c = c, UNTRACKED
+            if ticket is not UNTRACKED and (steps := succeed_c(ticket, result)) is not None:
                 block(steps)
-            ticket, b = b, None
-            if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
+            ticket, b = b, UNTRACKED
+            if ticket is not UNTRACKED and (steps := succeed_b(ticket, result)) is not None:
                 block(steps)
         except BaseException as error:
             if (steps := unwind(gates, [a, b, c], error)) is not None:
                 block(steps)
             raise
-        if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
+        if a is not UNTRACKED and (steps := succeed_a(a, result)) is not None:
             block(steps)
         return result
 
     return link
 
 
-def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
-    enter_a, ok_a, enter_b, ok_b, enter_c, ok_c = _slots(gates)
+def async_link(gates: Sequence[GateHooks], inner: Link | None) -> Link:
+    """Return the same link as `plain_link`, for coroutine functions."""
+    admit_a, succeed_a, admit_b, succeed_b, admit_c, succeed_c = _bound_methods(gates)
 
     async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
         a = b = c = UNTRACKED
         try:
-            if (a := enter_a()) is None:
+            if (a := admit_a()) is None:
+                a = UNTRACKED
                 a = await wait(gates[0].admit(args, kwargs))
-            if enter_b is not None and (b := enter_b()) is None:
+            if admit_b is not None and (b := admit_b()) is None:
+                b = UNTRACKED
                 b = await wait(gates[1].admit(args, kwargs))
-            if enter_c is not None and (c := enter_c()) is None:
+            if admit_c is not None and (c := admit_c()) is None:
+                c = UNTRACKED
                 c = await wait(gates[2].admit(args, kwargs))
             if inner is not None:
                 result = await inner(fn, args, kwargs)
@@ -81,17 +90,17 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
                 result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                 if type(result) not in SKIPPED_TYPES:
                     inspect_result(result, awaited=True)
-            ticket, c = c, None
-            if ticket is not UNTRACKED and (steps := ok_c(ticket, result)) is not None:
+            ticket, c = c, UNTRACKED
+            if ticket is not UNTRACKED and (steps := succeed_c(ticket, result)) is not None:
                 await wait(steps)
-            ticket, b = b, None
-            if ticket is not UNTRACKED and (steps := ok_b(ticket, result)) is not None:
+            ticket, b = b, UNTRACKED
+            if ticket is not UNTRACKED and (steps := succeed_b(ticket, result)) is not None:
                 await wait(steps)
         except BaseException as error:
             if (steps := unwind(gates, [a, b, c], error)) is not None:
                 await wait(steps)
             raise
-        if a is not UNTRACKED and (steps := ok_a(a, result)) is not None:
+        if a is not UNTRACKED and (steps := succeed_a(a, result)) is not None:
             await wait(steps)
         return result
 
@@ -100,16 +109,18 @@ def async_link(gates: Sequence["Gate"], inner: Link | None) -> Link:
     return link
 
 
-def _slots(gates: Sequence["Gate"]) -> list[Any]:
-    # Bound once: a link serves every kind of gate, so its own lookups could not be specialised.
+def _bound_methods(gates: Sequence[GateHooks]) -> list[Any]:
+    # Bound here, because Python cannot specialise lookups in code that serves many classes.
     methods: list[Any] = [method for gate in gates for method in (gate.try_admit, gate.on_success)]
-    return methods + [None] * (2 * SLOTS - len(methods))
+    return methods + [None] * (2 * MAX_GATES_PER_LINK - len(methods))
 
 
-def unwind(gates: Sequence["Gate"], tickets: list[Any], error: BaseException) -> Steps[None] | None:
-    """Tell the gates that hold a ticket, innermost first, that the call failed.
+def unwind(
+    gates: Sequence[GateHooks], tickets: list[Any], error: BaseException
+) -> Steps[None] | None:
+    """Call `on_error` of each gate that holds a ticket, innermost first.
 
-    Gives steps only if one of them has to wait, or raises: a failure should be cheap too.
+    Returns steps only if a gate has to wait or raises, so that a failure is cheap too.
     """
     if isinstance(error, UnfinishedResult):
         for index in reversed(range(len(gates))):
@@ -117,18 +128,18 @@ def unwind(gates: Sequence["Gate"], tickets: list[Any], error: BaseException) ->
         return None
     while tickets:
         ticket = tickets.pop()
-        if ticket is not None and ticket is not UNTRACKED:
+        if ticket is not UNTRACKED:
             try:
                 steps = gates[len(tickets)].on_error(ticket, error)
-            except BaseException as fault:
-                steps = _raising(fault)
+            except BaseException as hook_error:
+                steps = _raising(hook_error)
             if steps is not None:
                 return _then_unwind(steps, gates, tickets, error)
     return None
 
 
 def _then_unwind(
-    steps: Steps[None], gates: Sequence["Gate"], tickets: list[Any], error: BaseException
+    steps: Steps[None], gates: Sequence[GateHooks], tickets: list[Any], error: BaseException
 ) -> Steps[None]:
     try:
         yield from steps
@@ -136,6 +147,6 @@ def _then_unwind(
         yield from unwind(gates, tickets, error) or ()
 
 
-def _raising(fault: BaseException) -> Steps[None]:
+def _raising(hook_error: BaseException) -> Steps[None]:
     yield from ()
-    raise fault
+    raise hook_error

@@ -1,4 +1,8 @@
-"""What every policy and pipeline can do: decorate a function, or call one."""
+"""`Guard`: the base of every policy and pipeline. It decorates a function, or calls one.
+
+A guard's layers are compiled into a chain of links on the first call, once for each shape of
+function. Decorated functions reach the chain through a `ChainRef`, so a reload can replace it.
+"""
 
 import functools
 import inspect
@@ -37,8 +41,8 @@ _INNERMOST: dict[Shape, Link] = {Shape.PLAIN: call_function, Shape.COROUTINE: aw
 class Guard:
     """Anything that guards calls: a policy, a fallback or a pipeline of them.
 
-    A subclass either is one layer and implements `build_link`, or stands for several and implements
-    `layers`.
+    A subclass that is one layer implements `build_link`, as `Gate` and `Interceptor` do. A subclass
+    that contains several layers implements `layers`.
     """
 
     __slots__ = ()
@@ -51,7 +55,7 @@ class Guard:
         if isinstance(fn, staticmethod | classmethod):
             return cast(F, type(fn)(self(fn.__func__)))
         if isinstance(fn, type) and fn.__module__ != "builtins":
-            raise TypeError(f"{name_of(fn)} is a class; decorate the methods that need guarding")
+            raise TypeError(f"{name_of(fn)} is a class; decorate its methods instead")
         if (shape := manager_shape_of(fn)) is not None:
             self.check_function(fn, shape)
             return cast(F, functools.wraps(fn)(self._wrap_manager(fn, shape)))
@@ -75,11 +79,11 @@ class Guard:
             shape = shape_of(fn)
             if shape is Shape.COROUTINE:
                 raise TypeError(f"{name_of(fn)} is a coroutine function; await call_async instead")
-        plan = self._route(shape).plan
+        compiled = self._chain_ref(shape).compiled
         try:
-            result = plan.link(fn, args, kwargs)
+            result = compiled.link(fn, args, kwargs)
         except UnfinishedResult as unfinished:
-            result = follow(plan.layers, unfinished, fn, args, kwargs)
+            result = follow(compiled.layers, unfinished, fn, args, kwargs)
         except BaseException as error:
             if WATCHES:
                 note_failure(error)
@@ -95,18 +99,18 @@ class Guard:
     async def call_async(self, fn: Fn, /, *args: Any, **kwargs: Any) -> Any:
         """Await `fn(*args, **kwargs)` under this guard.
 
-        `fn` returns an awaitable, unless the guard has a thread pool to run a plain function on.
+        `fn` must return an awaitable, unless the guard has a thread pool that runs plain functions.
         """
         shape = shape_of(fn)
-        plan, called = self._route(Shape.COROUTINE).plan, fn
+        compiled, called = self._chain_ref(Shape.COROUTINE).compiled, fn
         if any(layer.offloads_calls for layer in self.layers()):
             self.check_function(fn, shape)
         elif shape is not Shape.COROUTINE:
             called = awaiting_adapter(fn)
         try:
-            result = await plan.link(called, args, kwargs)
+            result = await compiled.link(called, args, kwargs)
         except UnfinishedResult as unfinished:
-            return follow(plan.layers, unfinished, called, args, kwargs, awaited=True)
+            return follow(compiled.layers, unfinished, called, args, kwargs, awaited=True)
         except BaseException as error:
             if WATCHES:
                 note_failure(error)
@@ -119,80 +123,80 @@ class Guard:
     offloads_calls = False
     # True for a layer that may run what is inside it more than once.
     repeats_calls = False
-    # True for a layer that only admits a call and hears how it ended.
+    # True for a layer that only admits a call and records how it ended.
     is_gate = False
 
     def layers(self) -> Sequence["Guard"]:
-        """The layers that this guard stands for, outermost first."""
+        """Return the layers of this guard, outermost first."""
         return (self,)
 
     def build_link(self, shape: Shape, rest: Sequence["Guard"]) -> Link:
-        """This layer's link around `chain(rest, shape)`."""
+        """Return this layer's link, which calls `chain(rest, shape)`."""
         raise NotImplementedError
 
     def check_function(self, fn: Fn, shape: Shape) -> None:
-        """Raise `TypeError` if `fn` could not be guarded. Runs when decorating."""
+        """Raise `TypeError` if this guard cannot guard `fn`. It runs when `fn` is decorated."""
 
     def stream_layer(
         self, unfinished: UnfinishedResult, rest: Sequence["Guard"]
     ) -> tuple["Guard | None", Sequence["Guard"]]:
-        """The layer that guards the stream which a call returned, and the layers inside it.
+        """Return the layer that guards a stream which a call returned, and the layers inside it.
 
-        With `None`, this layer guards only the call that opens the stream.
+        If the layer is `None`, this guard covers only the call that opens the stream.
         """
         return None, rest
 
     def compile_chain(self, shape: Shape, rest: Sequence["Guard"]) -> CompiledChain:
-        """How a decorated function enters a chain that starts with this layer."""
+        """Return the chain that starts with this layer, with any fast paths for the wrapper."""
         return CompiledChain(self.build_link(shape, rest))
 
     def _wrap(self, fn: Fn, shape: Shape) -> Fn:
-        route = self._route(shape)
+        ref = self._chain_ref(shape)
         if shape is Shape.PLAIN:
-            return plain_wrapper(fn, route)
+            return plain_wrapper(fn, ref)
         if shape is Shape.COROUTINE:
-            return async_wrapper(fn, route)
-        return wrap_stream(shape, lambda *a, **k: [(Block(), lambda: route.plan.link(fn, a, k))])
+            return async_wrapper(fn, ref)
+        return wrap_stream(shape, lambda *a, **k: [(Block(), lambda: ref.compiled.link(fn, a, k))])
 
     def _wrap_manager(self, fn: Fn, shape: Shape) -> Fn:
         """Guard a `@contextmanager` function from when its block is entered until it is left."""
         return as_manager(shape)(self._wrap(as_generator_function(fn, shape), shape))
 
-    def _route(self, shape: Shape) -> ChainRef:
-        route = self.chain_refs.get(shape)
-        if route is None:
-            route = ChainRef()
-            self._unlink(route, shape)
-            route = self.chain_refs.setdefault(shape, route)
-        return route
+    def _chain_ref(self, shape: Shape) -> ChainRef:
+        ref = self.chain_refs.get(shape)
+        if ref is None:
+            ref = ChainRef()
+            self._reset_chain(ref, shape)
+            ref = self.chain_refs.setdefault(shape, ref)
+        return ref
 
     def relink(self) -> None:
-        """Make functions that are already decorated follow a change in `layers`."""
-        for shape, route in list(self.chain_refs.items()):
-            self._unlink(route, shape)
+        """Make the functions that are already decorated use the current `layers`."""
+        for shape, ref in list(self.chain_refs.items()):
+            self._reset_chain(ref, shape)
 
-    def _unlink(self, route: ChainRef, shape: Shape) -> None:
-        def link_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+    def _reset_chain(self, ref: ChainRef, shape: Shape) -> None:
+        def compile_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             layers = self.layers()
             innermost = chain((), shape)
-            plan = (
+            compiled = (
                 layers[0].compile_chain(shape, layers[1:]) if layers else CompiledChain(innermost)
             )
-            if plan.inner is innermost:  # The wrapper does that link's work itself.
-                plan.inner = None
-            plan.slots = getattr(plan.inner, "slots", None)
-            unlinked.layers = plan.layers = layers
-            route.plan = plan
-            # A `relink` since the layers were read has just been overwritten, so repeat it.
+            if compiled.inner is innermost:  # The wrapper does that link's work itself.
+                compiled.inner = None
+            compiled.slots = getattr(compiled.inner, "slots", None)
+            uncompiled.layers = compiled.layers = layers
+            ref.compiled = compiled
+            # The line above may have overwritten a concurrent `relink`. If so, repeat that.
             if self.layers() != layers:
-                self._unlink(route, shape)
-            return plan.link(fn, args, kwargs)
+                self._reset_chain(ref, shape)
+            return compiled.link(fn, args, kwargs)
 
-        route.plan = unlinked = CompiledChain(link_on_first_use)
+        ref.compiled = uncompiled = CompiledChain(compile_on_first_use)
 
 
 def chain(layers: Sequence[Guard], shape: Shape) -> Any:
-    """The outermost link of `layers`, or with no layers the link that calls the function."""
+    """Return the outermost link of `layers`. With no layers, that link calls the function."""
     return layers[0].build_link(shape, layers[1:]) if layers else _INNERMOST.get(shape, invoke)
 
 
@@ -200,7 +204,10 @@ _NOT_AWAITABLE = object()
 
 
 def awaiting_adapter(fn: Fn) -> Fn:
-    """Report a missing awaitable as a result, because as an error it would be retried."""
+    """Wrap `fn` in a coroutine function.
+
+    If `fn` returns no awaitable, the adapter returns a marker. An error would be retried.
+    """
 
     @functools.wraps(fn)
     async def awaiting(*args: Any, **kwargs: Any) -> Any:

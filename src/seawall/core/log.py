@@ -1,7 +1,8 @@
-"""The `seawall` logger.
+"""The `seawall` logger, and helpers that limit how much it writes.
 
-Log names with `%r`, so that a line break in one cannot forge a line, and log an error by its type:
-its text may quote a URL with a password in it. `log_failure` does that for a user's callback.
+Log names with `%r`, so that a line break in a name cannot forge a log line. Log an error by its
+type, because its text may contain a URL with a password. `log_failure` does that for an error from
+a user's callback.
 """
 
 import logging

@@ -1,4 +1,7 @@
-"""Exception lists, whose entries are classes or matchers."""
+"""Matches errors against exception lists such as `retry_exceptions`.
+
+An entry of such a list is an exception class or an `ExceptionMatcher`.
+"""
 
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -23,16 +26,16 @@ ExceptionList: TypeAlias = ExceptionEntry | Iterable[ExceptionEntry]
 ErrorPredicate: TypeAlias = Callable[[Exception], object]
 
 
-#: An entry of an exception list that stands for every transient error.
+#: An entry of an exception list that matches every transient error.
 TRANSIENT = ExceptionMatcher("seawall.is_transient", is_transient)
 
 
 def matches(
     error: Exception, entries: Collection[ExceptionEntry], predicate: ErrorPredicate | None = None
 ) -> bool:
-    """Whether an entry or the predicate accepts `error`, or any leaf of a group.
+    """Return whether an entry or the predicate accepts `error`, or any leaf of a group.
 
-    This is the test for lists of errors to retry or to record.
+    Use it for lists of errors to retry or to record.
     """
     if not isinstance(error, ExceptionGroup):
         return _accepts(error, entries, predicate)
@@ -53,7 +56,10 @@ def matches_all(
 
 
 def names_class_of(error: Exception, entries: Collection[ExceptionEntry], family: type) -> bool:
-    """Whether the list asks for `error` by a class within `family`, not by a catch-all."""
+    """Return whether an entry that is a subclass of `family` matches `error`.
+
+    A broader entry, such as `Exception`, does not count.
+    """
     named = [entry for entry in entries if isinstance(entry, type) and issubclass(entry, family)]
     return bool(named) and matches(error, named)
 

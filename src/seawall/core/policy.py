@@ -1,4 +1,4 @@
-"""A policy: a guard with a name, settings that can change, metrics and events."""
+"""`Policy`: a guard that has a name, settings that can change, metrics and events."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from seawall.core.settings import Integer, Settings, Tags, setting
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class PolicySettings(Settings):
-    """The settings that every policy has."""
+    """The settings that every policy has. Subclass it, and declare each field with `setting`."""
 
     event_consumer_buffer_size: int = setting(
         100, Integer(1, 100_000), "How many recent events the actuator keeps."
@@ -24,7 +24,11 @@ S = TypeVar("S", bound=PolicySettings)
 
 
 class Policy(Emitter, Guard, Generic[S]):
-    """The base of every policy. `kind` is its name in snake case, as in `circuit_breaker`."""
+    """The base of every policy. Combine it with `Gate` or `Interceptor` to write your own.
+
+    A subclass sets `kind`, its name in snake case such as `circuit_breaker`, and `settings_type`,
+    its subclass of `PolicySettings`. Its constructor passes the settings on to be validated.
+    """
 
     __slots__ = ("_settings", "chain_refs")
 
@@ -55,7 +59,7 @@ class Policy(Emitter, Guard, Generic[S]):
                 self.refresh_fast_path()
 
     def on_settings_changed(self, before: S) -> None:
-        """Bring state in line with new settings. Runs under the lock, so it must not wait."""
+        """Apply new settings to the policy's state. It runs under the lock, so it must not wait."""
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"

@@ -1,4 +1,4 @@
-"""Makes other people's errors and values fit to show: plain JSON, bounded, without credentials."""
+"""Makes errors and values safe to show: plain JSON, limited in size, without credentials."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from seawall.core.errors import SeawallError
 
 MAX_TEXT_LENGTH = 2000
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _MAX_ITEMS = 1000
 _HIDDEN = "***"
 
@@ -29,8 +29,8 @@ _SECRETS = re.compile(
 
 
 def clean_text(text: str, longest: int = MAX_TEXT_LENGTH) -> str:
-    """`text` without the credentials that errors are known to quote, cut to `longest`."""
-    # The margin lets a secret that straddles the cut be recognised.
+    """Return `text` with known forms of credentials hidden, cut to `longest` characters."""
+    # The extra 500 characters let the pattern match a secret that crosses the cut.
     shown = _SECRETS.sub(lambda found: found[found.lastindex or 0] + _HIDDEN, text[: longest + 500])
     if len(shown) > longest or len(text) > longest + 500:
         shown = shown[:longest] + "…"
@@ -38,7 +38,7 @@ def clean_text(text: str, longest: int = MAX_TEXT_LENGTH) -> str:
 
 
 def error_text(error: BaseException) -> str:
-    """An error as `class: text`, not yet cleaned. It holds no reference to the traceback."""
+    """Return an error as `class: text`, with no reference to its traceback. It is not cleaned."""
     try:
         text = str(error)[: 2 * MAX_TEXT_LENGTH]
     except Exception:
@@ -47,19 +47,19 @@ def error_text(error: BaseException) -> str:
 
 
 def type_name(error: BaseException) -> str:
-    """The name of an error's class, with its module unless that is Python's or seawall's."""
+    """Return the name of an error's class, with its module unless it is Python's or seawall's."""
     cls = type(error)
     own = cls.__module__ == "builtins" or isinstance(error, SeawallError)
     return cls.__name__ if own else f"{cls.__module__}.{cls.__qualname__}"
 
 
 def clean(value: Any, depth: int = 0) -> Any:
-    """`value` as JSON, with every text cleaned and the values of keys like `password` hidden."""
+    """Return `value` as JSON. Every text is cleaned, and values of keys like `password` hidden."""
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else str(value)
-    if isinstance(value, Mapping | list | tuple) and depth >= _DEEPEST:
+    if isinstance(value, Mapping | list | tuple) and depth >= _MAX_DEPTH:
         return "…"
     if isinstance(value, Mapping):
         return {

@@ -1,7 +1,7 @@
-"""Tells an ordinary result from one whose work has not ended, such as a stream or a future.
+"""Detects a result whose work has not ended, such as a stream or a future.
 
-Anything that can be used as it is, like a file, a response, a cursor or a session, is ordinary,
-even though it can also be iterated, entered or awaited.
+An object that is ready for use, like a file, a response, a cursor or a session, is an ordinary
+result. That is so even if it can also be iterated, entered or awaited.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ _MAX_TYPES = 1024
 
 
 class ResultKind(Enum):
+    """The kinds of unfinished work. Each value is the wording for error messages."""
+
     FUTURE = "a future"
     AWAITABLE = "an awaitable"
     GENERATOR = "a generator"
@@ -26,35 +28,35 @@ class ResultKind(Enum):
     ASYNC_MANAGER = "an async context manager"
 
 
-_KINDS: dict[type, ResultKind | None] = {}
+_KIND_CACHE: dict[type, ResultKind | None] = {}
 
 
 def kind_of(result: Any) -> ResultKind | None:
-    """What sort of unfinished work `result` is, or `None` for an ordinary result."""
+    """Return the kind of unfinished work that `result` is, or `None` for an ordinary result."""
     if (kind := kind_of_type(type(result))) is None:
         return None
     if kind is ResultKind.GENERATOR and inspect.isawaitable(result):
         return ResultKind.AWAITABLE
-    return None if _is_usable_as_it_is(result, kind) else kind
+    return None if _is_ready_for_use(result, kind) else kind
 
 
 def kind_of_type(cls: type) -> ResultKind | None:
-    """What instances of `cls` can be. With `None`, all of them are ordinary."""
+    """Return the kind that instances of `cls` can have, or `None` if all are ordinary."""
     try:
-        return _KINDS[cls]
+        return _KIND_CACHE[cls]
     except KeyError:
-        if len(_KINDS) >= _MAX_TYPES:  # Some programs make classes without end.
-            _KINDS.clear()
-    kind = _KINDS[cls] = _examine(cls)
+        if len(_KIND_CACHE) >= _MAX_TYPES:  # Some programs keep creating classes.
+            _KIND_CACHE.clear()
+    kind = _KIND_CACHE[cls] = _detect_kind(cls)
     return kind
 
 
-def _examine(cls: type) -> ResultKind | None:
+def _detect_kind(cls: type) -> ResultKind | None:
     if cls is GeneratorType:
         return ResultKind.GENERATOR
     if cls is AsyncGeneratorType:
         return ResultKind.ASYNC_GENERATOR
-    # Not `hasattr`, which would also find what a metaclass defines or makes up.
+    # Not `hasattr`, which would also find what a metaclass defines or generates.
     members = {k: v for base in reversed(cls.__mro__) for k, v in vars(base).items()}
     public = {
         name
@@ -85,12 +87,13 @@ def _examine(cls: type) -> ResultKind | None:
 
 
 def is_grpc_aio(cls: type) -> bool:
+    """Return whether `cls` belongs to gRPC's asyncio API."""
     return str(cls.__module__).startswith("grpc.aio.")
 
 
-def _is_usable_as_it_is(result: Any, kind: ResultKind) -> bool:
+def _is_ready_for_use(result: Any, kind: ResultKind) -> bool:
     if kind is ResultKind.GENERATOR:
-        # One that has been started may expect `send`, which a new one around it would refuse.
+        # A started generator may expect `send`, which a new generator around it would reject.
         return inspect.getgeneratorstate(result) != inspect.GEN_CREATED
     if kind is ResultKind.ASYNC_GENERATOR:
         frame = result.ag_frame

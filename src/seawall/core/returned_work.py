@@ -1,8 +1,8 @@
-"""Guards the rest of the work behind a result: a stream, a context manager or a future.
+"""Guards the work that continues after a call returns a stream, a context manager or a future.
 
-A stream or a context manager runs through the policies as a generator would. Its first attempt
-uses the object that the function has returned and the permits that the call already holds. A later
-attempt calls the function again.
+A stream or a context manager runs through the policies as a generator does. Its first attempt uses
+the object that the function returned, and the permits that the call already holds. A later attempt
+calls the function again.
 """
 
 import functools
@@ -23,7 +23,7 @@ _PROXIES = {ResultKind.STREAM: GuardedStream, ResultKind.ASYNC_STREAM: GuardedAs
 
 
 class Layer(Protocol):
-    """A guard, as this module sees it."""
+    """The methods of `Guard` that this module calls."""
 
     is_gate: bool
 
@@ -43,15 +43,15 @@ def follow(
     *,
     awaited: bool = False,
 ) -> Any:
-    """Return what the caller gets for `unfinished.result`. `awaited` means that the call was."""
+    """Return the guarded form of `unfinished.result`. `awaited` says if the call was awaited."""
     if unfinished.kind is ResultKind.AWAITABLE:
-        _refuse_awaitable(fn, unfinished.discard(), awaited)
+        _reject_awaitable(fn, unfinished.discard(), awaited)
     if unfinished.kind is ResultKind.FUTURE:
         return _follow_future(layers, unfinished, fn, awaited)
     return _follow_stream(layers, unfinished, fn, args, kwargs, awaited)
 
 
-def _refuse_awaitable(fn: Fn, awaitable: Any, awaited: bool) -> NoReturn:
+def _reject_awaitable(fn: Fn, awaitable: Any, awaited: bool) -> NoReturn:
     what = "a coroutine" if hasattr(awaitable, "close") else "an awaitable"
     if hasattr(awaitable, "close"):
         awaitable.close()
@@ -94,8 +94,10 @@ def _follow_stream(
 ) -> Any:
     kind, permits = unfinished.kind, list(unfinished.permits)
     shape = Shape.GENERATOR if kind in _SYNC else Shape.ASYNC_GENERATOR
-    # In these cases the call has most likely done nothing yet, and all the work lies ahead.
-    is_lazy = not awaited and kind not in _PROXIES and not _is_expression(unfinished.result)
+    # In these cases the call has probably done no work yet.
+    is_lazy = (
+        not awaited and kind not in _PROXIES and not _is_generator_expression(unfinished.result)
+    )
     # A sync reader has no way to await the function again.
     can_reopen = not (awaited and shape is Shape.GENERATOR)
 
@@ -106,7 +108,7 @@ def _follow_stream(
         layer = rest[0]
         resumed, rest = layer.stream_layer(unfinished, rest[1:])
         if resumed is None and is_lazy:
-            _check_fit(layer, fn, shape, unfinished, permits)
+            _check_can_guard(layer, fn, shape, unfinished, permits)
             around_stream.append(layer)
         elif resumed is None:
             around_opening.append(layer)
@@ -118,7 +120,7 @@ def _follow_stream(
         return result
     convert = entered(shape) if kind in _MANAGERS else items_of(shape)
     source = _StreamSource(result, fn, around_opening, convert, awaited)
-    stream = functools.wraps(fn)(wrap_stream(shape, source.tries))
+    stream = functools.wraps(fn)(wrap_stream(shape, source.attempts))
     stream.__dict__["_seawall_convert"] = convert
     link = around_stream[0].build_link(shape, around_stream[1:])
     guarded = wrap_stream(shape, lambda: [(Block(), lambda: link(stream, args, kwargs))])
@@ -127,13 +129,13 @@ def _follow_stream(
     return _PROXIES[kind](guarded(), source, permits) if kind in _PROXIES else guarded()
 
 
-def _is_expression(result: Any) -> bool:
-    """A generator expression usually goes over data that the call has already fetched."""
+def _is_generator_expression(result: Any) -> bool:
+    """A generator expression usually iterates over data that the call has already fetched."""
     code = getattr(result, "gi_code", None) or getattr(result, "ag_code", None)
     return getattr(code, "co_name", None) == "<genexpr>"
 
 
-def _check_fit(
+def _check_can_guard(
     layer: Layer, fn: Fn, shape: Shape, unfinished: UnfinishedResult, permits: Any
 ) -> None:
     try:
@@ -152,7 +154,7 @@ def _describe(layer: Layer) -> str:
 
 
 class _StreamSource:
-    """The innermost part of a followed stream: the object at hand first, and then new ones."""
+    """Supplies the stream of each attempt: first the returned one, then ones from new calls."""
 
     def __init__(
         self, first: Any, fn: Fn, layers: Sequence[Layer], convert: Fn, awaited: bool
@@ -161,7 +163,7 @@ class _StreamSource:
         self._is_unused = True
         self._fn, self.layers, self._convert, self._awaited = fn, layers, convert, awaited
 
-    def tries(self, /, *args: Any, **kwargs: Any) -> StreamAttempts:
+    def attempts(self, /, *args: Any, **kwargs: Any) -> StreamAttempts:
         if self._is_unused:
             self._is_unused = False
             return [(Block(), lambda: self._convert(self.current))]
@@ -185,16 +187,17 @@ class _StreamSource:
 
 
 def as_manager(shape: Shape) -> Callable[[Fn], Fn]:
+    """Return `contextmanager` or `asynccontextmanager`, whichever suits `shape`."""
     return contextmanager if shape is Shape.GENERATOR else asynccontextmanager
 
 
 def as_generator_function(manager_function: Fn, shape: Shape) -> Fn:
-    """A generator function that enters the context manager, and yields its value once."""
+    """Return a generator function that enters the context manager and yields its value once."""
     convert = entered(shape)
 
-    def tries(*args: Any, **kwargs: Any) -> StreamAttempts:
+    def attempts(*args: Any, **kwargs: Any) -> StreamAttempts:
         return [(Block(), lambda: convert(manager_function(*args, **kwargs)))]
 
-    generator_function = functools.wraps(manager_function)(wrap_stream(shape, tries))
+    generator_function = functools.wraps(manager_function)(wrap_stream(shape, attempts))
     generator_function.__dict__["_seawall_convert"] = convert
     return generator_function

@@ -1,6 +1,6 @@
-"""Settings, each declared once with its type, default, range and meaning.
+"""Settings and their validators. A setting is declared once: type, default, range and meaning.
 
-Validation, the configuration binder, the JSON Schema and the docs' tables all read these
+Validation, configuration files, the JSON Schema and the tables in the docs all read these
 declarations through `declared`.
 """
 
@@ -21,12 +21,12 @@ REQUIRED: Any = dataclasses.MISSING
 
 
 class Validator(ABC):
-    """The values that a setting accepts."""
+    """Checks and converts the value of a setting. A subclass implements `expects` and `parse`."""
 
     @property
     @abstractmethod
     def expects(self) -> str:
-        """Completes the sentence "It must be ..."."""
+        """The valid values, as the end of the sentence "It must be ..."."""
 
     @abstractmethod
     def parse(self, value: Any) -> Any:
@@ -38,12 +38,12 @@ class Validator(ABC):
             return self.parse(value)
         except ValueError:
             raise ConfigError(
-                f"{name} is {_shown.repr(value)}, but must be {self.expects}"
+                f"{name} is {_short_repr.repr(value)}, but must be {self.expects}"
             ) from None
 
 
-_shown = reprlib.Repr()
-_shown.maxstring = _shown.maxother = 80
+_short_repr = reprlib.Repr()
+_short_repr.maxstring = _short_repr.maxother = 80
 
 
 def _require(condition: object) -> None:
@@ -52,6 +52,8 @@ def _require(condition: object) -> None:
 
 
 class Boolean(Validator):
+    """Accepts `True` or `False`."""
+
     expects = "true or false"
 
     def parse(self, value: Any) -> bool:
@@ -60,6 +62,8 @@ class Boolean(Validator):
 
 
 class Integer(Validator):
+    """Accepts a whole number from `minimum` to `maximum`, both included."""
+
     def __init__(self, minimum: int, maximum: int = 10**15) -> None:
         self.minimum, self.maximum = minimum, maximum
 
@@ -75,7 +79,7 @@ class Integer(Validator):
 
 
 class Number(Validator):
-    """A number between two bounds, either of which may be left out of the range."""
+    """Accepts a number between two bounds. `above` excludes the minimum, `below` the maximum."""
 
     def __init__(
         self, minimum: float, maximum: float, *, above: bool = False, below: bool = False
@@ -96,7 +100,7 @@ class Number(Validator):
 
 
 class Duration(Validator):
-    """A duration of at least `minimum` nanoseconds, stored as seconds."""
+    """Accepts a duration of at least `minimum` nanoseconds, and stores it as seconds."""
 
     def __init__(self, minimum: int = 0) -> None:
         self.minimum = minimum
@@ -112,7 +116,7 @@ class Duration(Validator):
 
 
 class Choice(Validator):
-    """A member of an enum, or its name in any case, with `-` for `_`."""
+    """Accepts one of these enum members, or its name in any case and with `-` for `_`."""
 
     def __init__(self, *members: Enum) -> None:
         self.members = members
@@ -135,6 +139,8 @@ def relaxed(name: str) -> str:
 
 
 class Exceptions(Validator):
+    """Accepts exception classes and matchers, one or many, and stores them as a tuple."""
+
     expects = "an exception class or a list of them"
 
     def parse(self, value: Any) -> tuple[ExceptionEntry, ...]:
@@ -146,9 +152,9 @@ class Exceptions(Validator):
 
 
 class Function(Validator):
-    """A plain function of the named arguments."""
+    """Accepts a function, but not a coroutine function, that takes the named arguments."""
 
-    #: Text that is accepted in place of a function. A file gives it without `names=`.
+    #: Words that are accepted in place of a function. A file can use them without `names=`.
     words: tuple[str, ...] = ()
 
     def __init__(self, *arguments: str) -> None:
@@ -174,7 +180,7 @@ class Function(Validator):
 
 
 class Tags(Validator):
-    """Labels for metrics, stored as sorted pairs."""
+    """Accepts labels for metrics, and stores them as sorted pairs."""
 
     expects = "a mapping of text to text"
 
@@ -188,7 +194,7 @@ class Tags(Validator):
 
 
 class Instance(Validator):
-    """An object of one class, which only code can supply."""
+    """Accepts an object of one class. Only code can supply it."""
 
     def __init__(self, cls: type) -> None:
         self.cls = cls
@@ -203,7 +209,7 @@ class Instance(Validator):
 
 
 class SettingSpec(NamedTuple):
-    """One setting. A `default` of `None` means that it may be left unset."""
+    """The declaration of one setting. If its `default` is `None`, the setting is optional."""
 
     name: str
     default: Any
@@ -212,13 +218,13 @@ class SettingSpec(NamedTuple):
 
 
 def setting(default: Any, rule: Validator, doc: str) -> Any:
-    """Declare a field of a `Settings` dataclass."""
+    """Declare a field of a settings dataclass. With the default `REQUIRED`, it must be given."""
     return dataclasses.field(default=default, metadata={"rule": rule, "doc": doc})
 
 
 @functools.cache
 def declared(cls: type) -> Mapping[str, SettingSpec]:
-    """The settings of `cls`, by name."""
+    """Return the settings of `cls`, by name."""
     return {
         field.name: SettingSpec(field.name, field.default, **field.metadata)
         for field in dataclasses.fields(cls)
@@ -231,7 +237,7 @@ class Settings:
 
     @classmethod
     def build(cls, owner: str, values: Mapping[str, Any], base: Self | None = None) -> Self:
-        """Validate `values` and lay them over `base`, or over the defaults.
+        """Return `base`, or the defaults, updated with `values`. Raises `ConfigError` if invalid.
 
         `owner` starts every error message, as in "retry 'pay'".
         """
@@ -257,7 +263,7 @@ def _parse(known: Mapping[str, SettingSpec], name: str, value: Any) -> Any:
 
         near = difflib.get_close_matches(name, known, n=1)
         hint = f"Did you mean {near[0]}?" if near else f"The settings are {', '.join(known)}."
-        raise ConfigError(f"there is no setting {name!r} (given {_shown.repr(value)}). {hint}")
+        raise ConfigError(f"there is no setting {name!r} (given {_short_repr.repr(value)}). {hint}")
     if value is None and known[name].default is None:
         return None
     return known[name].rule.check(name, value)

@@ -1,8 +1,8 @@
-"""The four shapes of callable that can be guarded, and the links that guard them.
+"""The four shapes of callable that can be guarded, and the type of the links that guard them.
 
-A guarded call runs through a chain of links, one for each policy. A link takes the function and
-its arguments unpacked only once, `link(fn, args, kwargs)`, and returns what the function's shape
-returns: a result, an awaitable, a generator or an async generator.
+A guarded call runs through a chain of links. A link is called as `link(fn, args, kwargs)`, so the
+arguments are unpacked only once. It returns what a function of that shape returns: a result, an
+awaitable, a generator or an async generator.
 """
 
 import functools
@@ -20,9 +20,9 @@ Fn: TypeAlias = Callable[..., Any]
 Link: TypeAlias = Callable[[Fn, Args, Kwargs], Any]
 AsyncStream: TypeAlias = AsyncGenerator[Any, Any]
 
-# The ticket of a call whose outcome the gate does not need to hear.
+# The ticket of a call whose outcome the gate does not record.
 UNTRACKED = object()
-# The result of a `with` block or a generator. Result predicates are not asked about it.
+# The result of a `with` block or a generator. Result predicates are not called for it.
 NO_RESULT = object()
 
 
@@ -35,6 +35,8 @@ register_error(UnguardedResult, control_flow=True)
 
 
 class Shape(Enum):
+    """How a callable delivers its result. A guard builds one chain for each shape."""
+
     PLAIN = "function"
     COROUTINE = "coroutine function"
     GENERATOR = "generator"
@@ -42,7 +44,7 @@ class Shape(Enum):
 
 
 def shape_of(fn: object) -> Shape:
-    """Tell the shape of a function, a method, a partial or an object with `__call__`."""
+    """Return the shape of a function, a method, a partial or an object with `__call__`."""
     if not callable(fn):
         raise TypeError(f"expected a function, not {type(fn).__name__}")
     while isinstance(fn, functools.partial):
@@ -58,7 +60,7 @@ def shape_of(fn: object) -> Shape:
 
 
 def _placeholder() -> Any:
-    """A function for `contextlib` to wrap, which shows the code that all its wrappers share."""
+    """Do nothing. `contextlib` wraps this to reveal the code object that its wrappers share."""
 
 
 MANAGER_CODE = contextmanager(_placeholder).__code__
@@ -66,7 +68,7 @@ ASYNC_MANAGER_CODE = asynccontextmanager(_placeholder).__code__
 
 
 def manager_shape_of(fn: object) -> Shape | None:
-    """The shape of the generator behind a `@contextmanager` or `@asynccontextmanager` function."""
+    """Return the generator's shape for a `@contextmanager` or `@asynccontextmanager` function."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     code = getattr(fn, "__code__", None)
@@ -76,7 +78,7 @@ def manager_shape_of(fn: object) -> Shape | None:
 
 
 def name_of(fn: object) -> str:
-    """A function's name for a message. A partial's repr would show its arguments."""
+    """Return a function's name for a message. The repr of a partial would show its arguments."""
     return str(getattr(fn, "__qualname__", type(fn).__qualname__))
 
 
@@ -86,6 +88,7 @@ def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
 
 
 def refuse_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
+    """Close a coroutine that the plain function `fn` returned, and raise `UnguardedResult`."""
     coroutine.close()
     raise UnguardedResult(
         f"{name_of(fn)} is a plain function that returned a coroutine, whose work would run "

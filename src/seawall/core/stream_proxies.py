@@ -1,4 +1,4 @@
-"""Stand-ins for a library's stream object. They keep its attributes, and guard its items."""
+"""Proxies for a library's stream object. They keep its attributes, and guard its iteration."""
 
 import inspect
 from collections.abc import Sequence
@@ -8,11 +8,15 @@ from seawall.core.unfinished import HeldPermit
 
 
 class HasStream(Protocol):
+    """Holds the stream that a proxy forwards to."""
+
     # The library's own object. A retry replaces it.
     current: Any
 
 
 class _Proxy:
+    """Forwards attributes to the library's object. Items come from the guarded `items`."""
+
     __slots__ = ("__weakref__", "_items", "_permits", "_source")
 
     _items: Any
@@ -23,7 +27,7 @@ class _Proxy:
         for name, value in (("_items", items), ("_source", source), ("_permits", permits)):
             object.__setattr__(self, name, value)
 
-    # `isinstance` asks this, so that code which tests for the library's class keeps working.
+    # `isinstance` reads this, so that code which tests for the library's class keeps working.
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         return self._source.current.__class__
@@ -39,6 +43,8 @@ class _Proxy:
 
 
 class GuardedStream(_Proxy):
+    """The proxy for a stream that is read with `for`."""
+
     __slots__ = ()
 
     def __iter__(self) -> "GuardedStream":
@@ -74,6 +80,8 @@ class GuardedStream(_Proxy):
 
 
 class GuardedAsyncStream(_Proxy):
+    """The proxy for a stream that is read with `async for`."""
+
     __slots__ = ()
 
     def __aiter__(self) -> "GuardedAsyncStream":

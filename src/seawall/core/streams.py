@@ -1,8 +1,8 @@
 """Guards a generator for its whole iteration.
 
-A policy describes a stream as one or more tries, each a `with` block around the iteration. A block
-may swallow an error to ask for the next try, but not after `on_first_item()`: items that the
-consumer has seen are never produced again. A stream that its consumer leaves after that has
+A policy describes a stream as one or more attempts. Each attempt is a `Block` around the iteration.
+A block may suppress an error to start the next attempt, but not after `on_first_item`, so the
+consumer never sees an item twice. If the consumer stops after the first item, the stream has
 succeeded.
 """
 
@@ -27,14 +27,14 @@ class Block:
         return ready(None)
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
-        """Learn how the block ended. Give true to swallow the error."""
+        """Record how the block ended. The steps return true to suppress the error."""
         return ready(False)
 
     def on_first_item(self) -> None:
-        """The stream inside this block is about to hand over its first item."""
+        """Record that the stream in this block is about to yield its first item."""
 
     def on_exhausted(self, last: Any) -> None:
-        """That stream has ended. `last` is its return value, else its last item or `NO_RESULT`."""
+        """Record that the stream ended. `last` is its return value, last item or `NO_RESULT`."""
 
     def __enter__(self) -> Self:
         block(self.on_enter())
@@ -64,7 +64,7 @@ class Block:
 
 
 class OpeningBlock(Block):
-    """A block that starts by making `call()`, and awaits it if it can. `result` is its value."""
+    """A block that runs `call()` on entry, awaits it if needed, and keeps the `result`."""
 
     __slots__ = ("_call", "result")
 
@@ -81,15 +81,15 @@ class OpeningBlock(Block):
         return self
 
 
-# The tries of one call: each is a block and the function that opens the stream inside it.
+# The attempts of one call. Each is a block and the function that opens the stream inside it.
 StreamAttempts: TypeAlias = Iterable[tuple[Block, Callable[[], Any]]]
 
 
-def wrap_stream(shape: Shape, tries: Callable[..., StreamAttempts]) -> Fn:
-    """A generator function of `shape` that passes on the stream of `tries(*args, **kwargs)`."""
+def wrap_stream(shape: Shape, attempts: Callable[..., StreamAttempts]) -> Fn:
+    """Return a generator function of `shape` that runs `attempts(*args, **kwargs)` in turn."""
 
     def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        for attempt, open_stream in tries(*args, **kwargs):
+        for attempt, open_stream in attempts(*args, **kwargs):
             with attempt, closing(open_stream()) as stream:
                 item: Any = NO_RESULT
                 try:
@@ -112,7 +112,7 @@ def wrap_stream(shape: Shape, tries: Callable[..., StreamAttempts]) -> Fn:
         return None
 
     async def async_generator(*args: Any, **kwargs: Any) -> AsyncStream:
-        for attempt, open_stream in tries(*args, **kwargs):
+        for attempt, open_stream in attempts(*args, **kwargs):
             async with attempt, aclosing(open_stream()) as stream:
                 item: Any = NO_RESULT
                 try:
@@ -137,20 +137,20 @@ def wrap_stream(shape: Shape, tries: Callable[..., StreamAttempts]) -> Fn:
 
 
 def items_of(shape: Shape) -> Fn:
-    """The function that turns an iterable into a generator of `shape`."""
+    """Return the function that turns an iterable into a generator of `shape`."""
     return _items if shape is Shape.GENERATOR else _async_items
 
 
 def entered(shape: Shape) -> Fn:
-    """The function that turns a context manager into a generator of `shape` that yields once.
+    """Return the function that turns a context manager into a generator that yields once.
 
-    Anything else, such as a fallback's plain answer, is yielded as it is.
+    Any other value, such as the plain result of a fallback, is yielded unchanged.
     """
     return _entered if shape is Shape.GENERATOR else _entered_async
 
 
 def stands_for_manager(fn: Fn) -> bool:
-    """Whether the generator function that a link received enters a context manager."""
+    """Return whether `fn`, a generator function that a link received, wraps a context manager."""
     return getattr(fn, "_seawall_convert", None) in (_entered, _entered_async)
 
 

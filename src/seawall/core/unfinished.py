@@ -1,17 +1,18 @@
-"""Carries a result whose work has not ended from the function out to its wrapper.
+"""Carries a result whose work has not ended, such as a stream, from a function to its wrapper.
 
-Only the result shows that a function opens a stream or starts a future, and by then the policies
-have admitted the call as an ordinary one. So the innermost link raises `UnfinishedResult`. No
-policy counts it, because it is not an `Exception`, and each gate leaves its ticket in it. The
+Only the result shows that a function opens a stream or starts a future. By then the policies have
+admitted the call as an ordinary one. So the innermost link raises `UnfinishedResult`. No policy
+counts it as a failure, because it is not an `Exception`, and each gate stores its ticket in it. The
 wrapper catches it, and `returned_work` guards the rest of the work with those tickets.
 """
 
 import sys
 from collections.abc import Coroutine, Iterable
 from contextlib import suppress
-from typing import Any, Protocol
+from typing import Any
 
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_success, skip_type
+from seawall.core.gate_hooks import GateHooks
 from seawall.core.results import ResultKind, kind_of, kind_of_type
 from seawall.core.shapes import NO_RESULT, UNTRACKED, Args, Fn, Kwargs
 from seawall.core.streams import Block
@@ -19,29 +20,25 @@ from seawall.core.waits import Steps, block, wait
 
 _ALREADY_STARTED = (ResultKind.FUTURE, ResultKind.STREAM, ResultKind.ASYNC_STREAM)
 # The event loop holds tasks weakly.
-_BACKGROUND: set[Any] = set()
-
-
-class TicketIssuer(Protocol):
-    """A gate, as the holder of one of its tickets sees it."""
-
-    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None: ...
-    def on_stream_end(self, ticket: Any, last: Any) -> Steps[None] | None: ...
-    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None: ...
+_BACKGROUND_TASKS: set[Any] = set()
 
 
 class HeldPermit(Block):
-    """A gate's ticket for work that outlives its call. It is released once, even if dropped."""
+    """A gate's ticket for work that continues after its call returned.
+
+    It is released exactly once, at the latest when it is garbage-collected.
+    """
 
     __slots__ = ("_last", "_tickets", "gate")
 
-    def __init__(self, gate: TicketIssuer, ticket: Any) -> None:
+    def __init__(self, gate: GateHooks, ticket: Any) -> None:
         self.gate = gate
         self._last: Any = NO_RESULT
         # A list, because only one of two threads can pop its item.
         self._tickets = [] if ticket is UNTRACKED else [ticket]
 
     def release(self, error: BaseException | None, result: Any = NO_RESULT) -> Steps[None] | None:
+        """Report the outcome to the gate, unless that has been done. Returns steps to wait for."""
         try:
             ticket = self._tickets.pop()
         except IndexError:
@@ -71,7 +68,7 @@ class HeldPermit(Block):
 def release_all(
     permits: Iterable[HeldPermit], error: BaseException | None, result: Any = NO_RESULT
 ) -> None:
-    """Release permits from a callback. On an event loop, a task does what needs waiting."""
+    """Release permits from a callback. On an event loop, a new task does any waiting."""
     for permit in permits:
         if (steps := permit.release(error, result)) is None:
             continue
@@ -85,22 +82,23 @@ def _start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
     asyncio = sys.modules.get("asyncio")
     if (loop := asyncio and asyncio._get_running_loop()) is None:
         return False
-    _BACKGROUND.add(task := loop.create_task(coroutine))
-    task.add_done_callback(_BACKGROUND.discard)
+    _BACKGROUND_TASKS.add(task := loop.create_task(coroutine))
+    task.add_done_callback(_BACKGROUND_TASKS.discard)
     return True
 
 
 class UnfinishedResult(BaseException):
-    """The function returned `result`, whose work is of this `kind`. It never reaches a user."""
+    """Signals that the function returned `result`, which is unfinished work of this `kind`."""
 
     def __init__(self, result: Any, kind: ResultKind) -> None:
         self.result, self.kind = result, kind
         # Innermost first.
         self.permits: list[HeldPermit] = []
-        # What other layers, such as a retry, need in order to go on with the same call.
+        # What other layers, such as a retry, need in order to continue the same call.
         self.states: dict[object, Any] = {}
 
-    def keep(self, gate: TicketIssuer, ticket: Any) -> None:
+    def keep(self, gate: GateHooks, ticket: Any) -> None:
+        """Store a gate's ticket until the work ends."""
         self.permits.append(HeldPermit(gate, ticket))
 
     def discard(self) -> Any:

@@ -1,9 +1,9 @@
-"""The wrapper that a decorated function becomes.
+"""The wrapper functions that replace a decorated function.
 
-A frame costs more than most policies' own work, above all under asyncio, where it is a coroutine.
-So the wrapper itself runs the commonest cases: the first attempt of an outermost retry, and a gate
-that stands alone and admits the call at once. The async wrapper also does the work of a
-`gate_links.async_link` between such a retry and the function. Everything else goes down the links.
+A call frame costs more than the work of most policies, especially under asyncio. So the wrapper
+itself runs the two most common cases: the first attempt of an outermost retry, and a single gate
+that admits the call at once. The async wrapper also does the work of a `gate_links.async_link`
+between such a retry and the function. All other calls go through the links.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,96 +12,108 @@ from typing import Any, Protocol
 from seawall.core.abandoned import RUNNING
 from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_failure
+from seawall.core.gate_hooks import GateHooks
 from seawall.core.gate_links import GateSlots, unwind
 from seawall.core.returned_work import Layer, follow
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
-from seawall.core.unfinished import TicketIssuer, UnfinishedResult, inspect_result
+from seawall.core.unfinished import UnfinishedResult, inspect_result
 from seawall.core.waits import block, wait
 
 
-class Repeater(Protocol):
-    """A retry, as the wrapper sees it."""
+class FirstAttemptHooks(Protocol):
+    """What the wrapper needs from a retry in order to run the first attempt itself."""
 
-    # While this is set, a first attempt that returns only has to tick it.
+    # While this is set, a successful first attempt only has to increment it.
     @property
     def success_counter(self) -> Tally | None: ...
 
     def after_first_error(
         self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
     ) -> object | None:
-        """What the retry's link takes, as a fourth argument, to go on; or `None` to give up."""
+        """Return the retry's state, to pass to its link as a fourth argument, or `None` to stop."""
 
 
 class CompiledChain:
-    """A chain's outermost `link`, and what the wrapper needs to do without it."""
+    """The outermost `link` of a chain, and what the wrapper needs for its fast paths.
 
-    __slots__ = ("enter", "fail", "gate", "inner", "layers", "link", "ok", "retry", "slots")
+    `retry` is set if the outermost layer is a retry. `inner` is then the link inside it, or `None`
+    if the function comes next. `try_admit`, `on_success` and `gate` are set if the only layer is a
+    gate.
+    """
 
-    gate: TicketIssuer
-    ok: Fn
-    fail: Fn
+    __slots__ = ("gate", "inner", "layers", "link", "on_success", "retry", "slots", "try_admit")
+
+    gate: GateHooks
+    on_success: Fn
 
     def __init__(self, link: Fn) -> None:
         self.link = link
         self.layers: Sequence[Layer] = ()
-        self.retry: Repeater | None = None
+        self.retry: FirstAttemptHooks | None = None
         self.inner: Link | None = None
         self.slots: GateSlots | None = None
-        self.enter: Callable[[], Any] | None = None
+        self.try_admit: Callable[[], Any] | None = None
 
 
 class ChainRef:
-    """Holds a plan, so that functions which are already decorated can be given another."""
+    """A replaceable reference to a chain. Every function that one guard decorates shares it."""
 
-    __slots__ = ("plan",)
+    __slots__ = ("compiled",)
 
-    plan: CompiledChain
+    compiled: CompiledChain
 
 
-def plain_wrapper(fn: Fn, route: ChainRef) -> Fn:
+def plain_wrapper(fn: Fn, ref: ChainRef) -> Fn:
+    """Return the function that runs `fn` through the chain in `ref`."""
+
     def guarded(*args: Any, **kwargs: Any) -> Any:
-        plan = route.plan
+        compiled = ref.compiled
         try:
             if (
-                (retry := plan.retry) is not None
-                and (shortcut := retry.success_counter) is not None
+                (retry := compiled.retry) is not None
+                and (counter := retry.success_counter) is not None
                 and not RUNNING
             ):
                 try:
-                    if (inner := plan.inner) is not None:
+                    if (inner := compiled.inner) is not None:
                         result = inner(fn, args, kwargs)
                     else:
                         result = fn(*args, **kwargs) if kwargs else fn(*args)
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result)
                 except Exception as error:
-                    if (series := retry.after_first_error(fn, error, args, kwargs)) is None:
+                    if (state := retry.after_first_error(fn, error, args, kwargs)) is None:
                         raise
                 else:
-                    next(shortcut)
+                    next(counter)
                     return result
-                return plan.link(fn, args, kwargs, series)
-            if (enter := plan.enter) is not None and (ticket := enter()) is not None:
+                return compiled.link(fn, args, kwargs, state)
+            if (try_admit := compiled.try_admit) is not None and (
+                ticket := try_admit()
+            ) is not None:
                 try:
                     result = fn(*args, **kwargs) if kwargs else fn(*args)
                     if type(result) not in SKIPPED_TYPES:
                         inspect_result(result)
                 except UnfinishedResult as unfinished:
-                    unfinished.keep(plan.gate, ticket)
+                    unfinished.keep(compiled.gate, ticket)
                     raise
                 except BaseException as error:
-                    if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                    if (
+                        ticket is not UNTRACKED
+                        and (steps := compiled.gate.on_error(ticket, error)) is not None
+                    ):
                         block(steps)
                     raise
                 if ticket is not UNTRACKED:
-                    ok = plan.ok
-                    if (steps := ok(ticket, result)) is not None:
+                    on_success = compiled.on_success
+                    if (steps := on_success(ticket, result)) is not None:
                         block(steps)
                 return result
-            link = plan.link
+            link = compiled.link
             return link(fn, args, kwargs)
         except UnfinishedResult as unfinished:
-            return follow(plan.layers, unfinished, fn, args, kwargs)
+            return follow(compiled.layers, unfinished, fn, args, kwargs)
         except BaseException as error:
             if WATCHES:
                 note_failure(error)
@@ -110,75 +122,89 @@ def plain_wrapper(fn: Fn, route: ChainRef) -> Fn:
     return guarded
 
 
-def async_wrapper(fn: Fn, route: ChainRef) -> Fn:
+def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
+    """Return the coroutine function that runs `fn` through the chain in `ref`."""
+
     async def guarded(*args: Any, **kwargs: Any) -> Any:
-        plan = route.plan
+        compiled = ref.compiled
         try:
-            if (enter := plan.enter) is not None and (ticket := enter()) is not None:
+            if (try_admit := compiled.try_admit) is not None and (
+                ticket := try_admit()
+            ) is not None:
                 try:
                     result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                     if type(result) not in SKIPPED_TYPES:
                         inspect_result(result, awaited=True)
                 except UnfinishedResult as unfinished:
-                    unfinished.keep(plan.gate, ticket)
+                    unfinished.keep(compiled.gate, ticket)
                     raise
                 except BaseException as error:
-                    if ticket is not UNTRACKED and (steps := plan.fail(ticket, error)) is not None:
+                    if (
+                        ticket is not UNTRACKED
+                        and (steps := compiled.gate.on_error(ticket, error)) is not None
+                    ):
                         await wait(steps)
                     raise
                 if ticket is not UNTRACKED:
-                    ok = plan.ok
-                    if (steps := ok(ticket, result)) is not None:
+                    on_success = compiled.on_success
+                    if (steps := on_success(ticket, result)) is not None:
                         await wait(steps)
                 return result
             if (
-                (retry := plan.retry) is not None
-                and (shortcut := retry.success_counter) is not None
+                (retry := compiled.retry) is not None
+                and (counter := retry.success_counter) is not None
                 and not RUNNING
             ):
                 try:
-                    if (slots := plan.slots) is not None:
+                    if (slots := compiled.slots) is not None:
                         a = b = c = UNTRACKED
                         try:
-                            if (a := (enter := slots.enter_a)()) is None:
+                            if (a := (try_admit := slots.admit_a)()) is None:
+                                a = UNTRACKED
                                 a = await wait(slots.gates[0].admit(args, kwargs))
-                            if (enter := slots.enter_b) is not None and (b := enter()) is None:
+                            if (try_admit := slots.admit_b) is not None and (
+                                b := try_admit()
+                            ) is None:
+                                b = UNTRACKED
                                 b = await wait(slots.gates[1].admit(args, kwargs))
-                            if (enter := slots.enter_c) is not None and (c := enter()) is None:
+                            if (try_admit := slots.admit_c) is not None and (
+                                c := try_admit()
+                            ) is None:
+                                c = UNTRACKED
                                 c = await wait(slots.gates[2].admit(args, kwargs))
                             result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                             if type(result) not in SKIPPED_TYPES:
                                 inspect_result(result, awaited=True)
-                            ticket, c, ok = c, None, slots.ok_c
-                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                            ticket, c, on_success = c, UNTRACKED, slots.succeed_c
+                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
                                 await wait(steps)
-                            ticket, b, ok = b, None, slots.ok_b
-                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                            ticket, b, on_success = b, UNTRACKED, slots.succeed_b
+                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
                                 await wait(steps)
-                            ticket, a, ok = a, None, slots.ok_a
-                            if ticket is not UNTRACKED and (steps := ok(ticket, result)):
+                            ticket, a, on_success = a, UNTRACKED, slots.succeed_a
+                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
                                 await wait(steps)
                         except BaseException as error:
                             if (steps := unwind(slots.gates, [a, b, c], error)) is not None:
                                 await wait(steps)
                             raise
-                    elif (inner := plan.inner) is not None:
+                    elif (inner := compiled.inner) is not None:
                         result = await inner(fn, args, kwargs)
                     else:
                         result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                         if type(result) not in SKIPPED_TYPES:
                             inspect_result(result, awaited=True)
                 except Exception as error:
-                    if (series := retry.after_first_error(fn, error, args, kwargs)) is None:
+                    if (state := retry.after_first_error(fn, error, args, kwargs)) is None:
                         raise
                 else:
-                    next(shortcut)
+                    next(counter)
                     return result
-                return await plan.link(fn, args, kwargs, series)
-            link = plan.link
+                return await compiled.link(fn, args, kwargs, state)
+            link = compiled.link
             return await link(fn, args, kwargs)
         except UnfinishedResult as unfinished:
-            return follow(plan.layers, unfinished, fn, args, kwargs, awaited=True)
+            return follow(compiled.layers, unfinished, fn, args, kwargs, awaited=True)
         except BaseException as error:
             if WATCHES:
                 note_failure(error)

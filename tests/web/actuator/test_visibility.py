@@ -133,7 +133,8 @@ def store_down(context, request):
     ],
 )
 def test_what_nobody_has_listed_is_hidden(operate, registry, monkeypatch, handler, view, status):
-    monkeypatch.setattr(app, "_ROUTES", [(re.compile("new"), Route("GET", "new", handler, view))])
+    routes = [(re.compile("new"), Route("GET", "new", handler, view))]
+    monkeypatch.setattr(app, "_routes", lambda kinds: routes)
     operator = operate(registry, read_token="look")
 
     reply = operator.get("new", headers=READER)

@@ -1,0 +1,56 @@
+"""`GateHooks`: the methods that a gate implements, and that links and held permits call."""
+
+from typing import Any
+
+from seawall.core.shapes import Args, Kwargs
+from seawall.core.waits import Steps
+
+
+class GateHooks:
+    """The part of `Gate` that a subclass overrides.
+
+    A gate admits a call by returning a ticket, which can be any object. For each ticket except
+    `UNTRACKED`, seawall later calls exactly one of `on_success` and `on_error`.
+
+    No method may block, because the same code runs on threads and on event loops. To wait, a
+    method is a generator that yields a `Sleep` or a `Park`. Many threads may call it at once.
+    """
+
+    __slots__ = ()
+
+    def try_admit(self) -> Any:
+        """Return a ticket if the call may start at once, or `None` to have `admit` called.
+
+        This is an optional fast path. It is never a generator.
+        """
+        return None
+
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+        """Wait until the call may start and return a ticket, or raise a `Rejected`.
+
+        `args` and `kwargs` are the call's arguments. This method is a generator. If it never
+        waits, it can be a plain method that returns `ready(ticket)`.
+        """
+        raise NotImplementedError
+
+    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
+        """Record that the call returned. `result` is `NO_RESULT` for a block or a stream."""
+        return None
+
+    def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
+        """Record that the call raised `error`, was cancelled, or was rejected further in."""
+        return None
+
+    def on_stream_end(self, ticket: Any, last: Any) -> Steps[None] | None:
+        """Record that a stream ran to its end. `on_success` follows.
+
+        `last` is the stream's return value, or else its last item.
+        """
+        return None
+
+    def pause_timing(self, ticket: Any) -> None:
+        """Record that a server starts to wait for its own client. `resume_timing` follows."""
+
+    def resume_timing(self, ticket: Any, duration: int) -> Any:
+        """Leave that wait of `duration` nanoseconds out of the latency. Returns the new ticket."""
+        return ticket
