@@ -67,7 +67,7 @@ def test_processes_that_share_a_dependency_keep_its_queue_short():
 
 
 @pytest.mark.parametrize("spread", [1.1, 20])
-def test_a_healthy_dependency_is_not_held_back(spread):
+def test_a_healthy_dependency_is_not_limited(spread):
     model = {"capacity": 10_000, "latency": 0.5, "latency_spread": spread}
     report = run(Scenario("s", duration=60, patience=600, **model))
 
@@ -154,7 +154,7 @@ def fill(bulkhead, held, level):
     ("settings", "ceilings"),
     [({}, [15, 20, 25, 30]), ({"max_limit": 22}, [15, 20, 22, 22]), ({"max_limit": 1}, [1] * 4)],
 )
-def test_lower_priorities_are_refused_first(clock, settings, ceilings):
+def test_lower_priorities_are_rejected_first(clock, settings, ceilings):
     bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, **settings)
     refusals = record(bulkhead, events.AdaptiveBulkheadCallRejected)
     levels = ["low", "normal", "high", "critical"]
@@ -165,7 +165,7 @@ def test_lower_priorities_are_refused_first(clock, settings, ceilings):
     assert (bulkhead.metrics.rejected_calls, bulkhead.metrics.running_calls) == (4, 0)
 
 
-def test_an_unknown_priority_is_refused():
+def test_an_unknown_priority_is_rejected():
     with pytest.raises(seawall.ConfigError, match="one of critical, high, normal, low"):
         fill(seawall.AdaptiveBulkhead("a"), None, "urgent")
 
@@ -191,7 +191,7 @@ def test_waiters_are_served_by_priority_and_then_in_order(clock):
     assert served == ["high", "normal 1", "normal 2", "low"]
 
 
-def test_a_waiter_is_refused_when_its_wait_is_up(mode, clock):
+def test_a_waiter_is_rejected_when_its_wait_times_out(mode, clock):
     bulkhead = seawall.AdaptiveBulkhead("a", clock=clock, max_limit=1, max_wait_duration=5)
     heard = record(bulkhead)
     with ThreadPoolExecutor(1) as pool, bulkhead.guard():
@@ -239,7 +239,7 @@ def test_a_thread_that_timed_out_keeps_its_permit_until_it_ends():
     ],
     ids=["fallback", "retry", "hedge"],
 )
-def test_that_holds_when_another_policy_hides_the_timeout(between):
+def test_the_permit_is_kept_when_another_policy_hides_the_timeout(between):
     bulkhead, release = seawall.AdaptiveBulkhead("a", max_limit=2), threading.Event()
     limiter = seawall.TimeLimiter("t", timeout_duration="5ms")
     guard = seawall.Pipeline(bulkhead, between(), limiter)
@@ -264,7 +264,7 @@ def test_a_predicate_that_raises_does_not_leak_the_permit():
     assert bulkhead.metrics.running_calls == 0
 
 
-def test_threads_never_exceed_the_most_and_leave_nothing_behind():
+def test_threads_never_exceed_the_maximum_and_leave_nothing_behind():
     bulkhead = seawall.AdaptiveBulkhead("a", max_limit=4, max_wait_duration="2ms")
     inside, crowds = [], []
 

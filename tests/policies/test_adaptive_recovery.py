@@ -46,7 +46,7 @@ def drive(outcome_at, seed, seconds=32):
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("outage", [(0.002, http_error(503)), (0.5, TimeoutError())], ids=repr)
 @pytest.mark.parametrize("quick_error", [None, http_error(404), ConnectionResetError()], ids=repr)
-def test_it_stops_refusing_within_seconds_of_an_outages_end(seed, outage, quick_error):
+def test_it_stops_rejecting_within_seconds_of_an_outages_end(seed, outage, quick_error):
     def outcome_at(time, chance):
         if OUTAGE_STARTS < time < OUTAGE_ENDS:
             return outage

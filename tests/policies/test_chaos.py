@@ -103,7 +103,7 @@ def test_a_factory_makes_errors_that_need_arguments(mode):
 @pytest.mark.parametrize(
     "entry", [UnicodeDecodeError, KeyboardInterrupt, seawall.ExceptionMatcher("5xx", bool)]
 )
-def test_an_error_that_could_not_be_raised_is_refused_at_once(entry):
+def test_an_error_that_could_not_be_raised_is_rejected_at_once(entry):
     with pytest.raises(seawall.ConfigError, match="use exception_factory"):
         seawall.Chaos("c", exceptions=entry)
 

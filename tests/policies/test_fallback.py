@@ -81,7 +81,7 @@ def annotated_last(product, cause: OSError, currency=None): ...
         (annotated_last, "error last"),
     ],
 )
-def test_a_signature_that_would_fail_in_an_outage_is_refused_when_decorating(fallback, complaint):
+def test_a_signature_that_would_fail_in_an_outage_is_rejected_when_decorating(fallback, complaint):
     with pytest.raises(TypeError, match=complaint):
         seawall.Pipeline(fallback=fallback)(rating)
 
@@ -96,7 +96,7 @@ def test_a_method_passes_its_instance_after_the_error():
 
 
 @pytest.mark.parametrize("fallback", ["stale", {OSError: 0}, {"OSError": int}])
-def test_what_is_not_a_fallback_is_refused(fallback):
+def test_what_is_not_a_fallback_is_rejected(fallback):
     with pytest.raises(TypeError, match="fallback"):
         seawall.Pipeline(fallback=fallback)
 
@@ -139,7 +139,7 @@ def test_a_frameworks_control_flow_passes_through(mode, make):
     assert raised.value is error
 
 
-def test_unless_the_mapping_names_its_class(mode):
+def test_control_flow_is_handled_if_the_mapping_names_its_class(mode):
     limit = celery.exceptions.SoftTimeLimitExceeded
 
     assert mode.call(seawall.Fallback({limit: Script("stale")}), Script(limit())) == "stale"

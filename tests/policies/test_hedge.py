@@ -181,7 +181,9 @@ def http_error(status):
         celery.exceptions.Retry,
     ],
 )
-def test_a_definite_answer_ends_the_race_but_cannot_speak_for_the_other_attempt(hedge, track, make):
+def test_a_definite_answer_ends_the_race_but_leaves_doubt_about_the_other_attempt(
+    hedge, track, make
+):
     with EffectWatch() as watch:
         call = track(hedge)
         call.pass_delay(attempts=2)
@@ -205,7 +207,7 @@ def test_the_error_leaves_doubt_if_any_attempt_may_have_taken_effect(hedge, trac
     assert classify.may_have_taken_effect(error) is doubt
 
 
-def test_so_does_a_declining_response_that_wins(hedge, track):
+def test_a_winning_error_response_leaves_doubt_too(hedge, track):
     with EffectWatch() as watch:
         call = track(hedge)
         call.pass_delay(attempts=2)
@@ -214,7 +216,7 @@ def test_so_does_a_declining_response_that_wins(hedge, track):
         assert (call.result().status_code, watch.succeeded) == (404, True)
 
 
-def test_the_caller_gets_no_refusal_if_an_attempt_ran(hedge, track):
+def test_the_caller_gets_no_rejection_if_an_attempt_ran(hedge, track):
     call = track(hedge)
     call.pass_delay(attempts=2)
     call.end(0, seawall.RequestNotPermitted())
@@ -458,7 +460,7 @@ def test_a_result_is_freed_without_the_garbage_collector(mode, hedge):
         gc.enable()
 
 
-def test_generators_are_refused(hedge):
+def test_generators_are_rejected(hedge):
     def numbers():
         yield 1
 

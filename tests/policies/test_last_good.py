@@ -136,7 +136,7 @@ class Account:
     "make", [Plain, requests.Session, httpx.Client, Account, lambda: {"in": [Plain()]}]
 )
 @pytest.mark.parametrize("key", ["arguments", lambda args, kwargs: args])
-def test_an_object_that_could_change_hands_is_refused_before_the_call(mode, make, key):
+def test_an_object_that_could_change_owner_is_rejected_before_the_call(mode, make, key):
     script = Script("ada's")
     statement = seawall.LastGood("l", key=key)(mode.function(lambda account: script()))
 
@@ -145,7 +145,7 @@ def test_an_object_that_could_change_hands_is_refused_before_the_call(mode, make
     assert not script.calls
 
 
-def test_self_is_refused_in_every_form(last_good):
+def test_self_is_rejected_in_every_form(last_good):
     @dataclasses.dataclass
     class Client:
         def rate(self):
@@ -331,7 +331,7 @@ def status_error(status):
 
 
 @pytest.mark.parametrize("client", [*CLIENTS, *GRPC_CLIENTS])
-def test_a_user_who_is_turned_away_gets_no_kept_result(last_good, client):
+def test_a_user_who_is_rejected_gets_no_kept_result(last_good, client):
     is_grpc, fault = client in GRPC_CLIENTS, None
 
     @last_good
@@ -348,13 +348,13 @@ def test_a_user_who_is_turned_away_gets_no_kept_result(last_good, client):
             document()
 
 
-def test_a_group_of_transient_errors_and_refusals_is_answered(guard):
+def test_a_group_of_transient_errors_and_rejections_is_answered(guard):
     price = guard(1, ExceptionGroup("", [TimeoutError(), seawall.CallNotPermitted()]))
 
     assert [price(), price()] == [1, 1]
 
 
-def test_a_slow_old_call_does_not_bring_back_what_was_refused_since(clock, last_good):
+def test_a_slow_old_call_does_not_bring_back_what_was_rejected_since(clock, last_good):
     def slow():
         clock.advance(1)
         with pytest.raises(Forbidden):
@@ -369,7 +369,7 @@ def test_a_slow_old_call_does_not_bring_back_what_was_refused_since(clock, last_
         document()
 
 
-def test_refusals_of_other_keys_push_out_no_result(last_good, guard):
+def test_rejections_of_other_keys_push_out_no_result(last_good, guard):
     last_good.update(max_entries=2)
     document = guard("mine", *[Http404()] * 5, ConnectionError())
     document("mine")
@@ -387,7 +387,7 @@ def test_a_listed_error_is_answered_whatever_its_status(last_good, guard):
     assert [price(), price()] == [1, 1]
 
 
-def test_a_list_of_errors_to_serve_on_replaces_the_default_but_covers_refusals(last_good, guard):
+def test_a_list_of_errors_to_serve_on_replaces_the_default_but_covers_rejections(last_good, guard):
     last_good.update(serve_on_exceptions=KeyError)
     price = guard(1, KeyError(), seawall.CallNotPermitted(), ConnectionError())
 
@@ -433,7 +433,7 @@ def test_clearing_forgets_everything(last_good, guard):
         price()
 
 
-def test_generators_are_refused(last_good):
+def test_generators_are_rejected(last_good):
     async def numbers():
         yield 1
 

@@ -106,7 +106,7 @@ def test_a_wait_function_sees_the_attempt_and_its_outcome(retry, mode, clock):
     assert clock.sleeps == [0.25, 2, 0.125]
 
 
-def test_a_wait_function_that_gives_nonsense_is_named(retry):
+def test_a_wait_function_that_returns_nonsense_is_named(retry):
     with pytest.raises(seawall.ConfigError, match="interval_bi_function is -1"):
         retry(interval_bi_function=lambda attempt, outcome: -1).call(Script(OSError()))
 
@@ -189,7 +189,7 @@ def test_an_open_breaker_is_retried_only_when_named(retry, mode, listed, calls):
 
 
 @pytest.mark.parametrize(("asked", "sleeps"), [(None, [0.5]), (0.1, [0.5]), (60, [60]), (61, [])])
-def test_a_refusal_is_retried_no_sooner_than_it_asks(retry, mode, clock, asked, sleeps):
+def test_a_rejection_is_retried_no_sooner_than_it_asks(retry, mode, clock, asked, sleeps):
     with pytest.raises(seawall.RequestNotPermitted):
         mode.call(retry(max_attempts=2), Script(seawall.RequestNotPermitted(retry_after=asked)))
 

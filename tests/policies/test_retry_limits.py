@@ -54,7 +54,7 @@ def test_in_a_total_outage_retries_stay_in_budget_and_first_attempts_run(mode, r
     assert {each.spender for each in denials} == {"r"}
 
 
-def test_good_times_save_up_no_more_than_the_burst(retry, budget):
+def test_successes_save_up_no_more_than_the_burst(retry, budget):
     guard, script = retry(budget=budget, wait_duration=0, max_attempts=100), Script(OSError())
     for _ in range(1000):
         guard.call(int)

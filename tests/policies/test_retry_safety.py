@@ -100,7 +100,7 @@ class TestErrors:
         assert fails_with(500, 400)
         assert not fails_with("refused", 400)
 
-    def test_a_refusal_does_not_hide_an_attempt_that_ran(self, retry, mode):
+    def test_a_rejection_does_not_hide_an_attempt_that_ran(self, retry, mode):
         lost = TimeoutError("reply lost")
         guard = Pipeline(retry, CircuitBreaker("a", sliding_window_size=1))
 
@@ -171,7 +171,7 @@ class TestAbandonedAttempts:
 
             assert (outcome, len(starts)) == ("done", attempts)
 
-    def test_a_late_refusal_does_not_hide_the_attempts_of_an_inner_retry(self):
+    def test_a_late_rejection_does_not_hide_the_attempts_of_an_inner_retry(self):
         outer, go_on = Retry("outer", wait_duration="200ms", max_attempts=2), threading.Event()
         breaker = CircuitBreaker("a", sliding_window_size=1)
         inner, limiter = Retry("inner", wait_duration=0, max_attempts=2), TimeLimiter("a")
@@ -375,7 +375,7 @@ def test_a_backoff_setting_turns_backoff_on(clock, settings, waits):
     assert clock.sleeps == waits
 
 
-def test_so_it_does_for_a_breaker_and_for_jitter():
+def test_a_setting_turns_on_a_breakers_backoff_and_jitter():
     settings = CircuitBreaker(
         "a", exponential_backoff_multiplier=2, randomized_wait_factor=0.1
     ).settings

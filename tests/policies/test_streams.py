@@ -150,7 +150,7 @@ def test_one_deadline_covers_an_async_stream_and_never_binds_its_consumer(clock,
     assert limiter.metrics.timed_out_calls == 1
 
 
-def test_a_time_limiter_refuses_a_plain_generator():
+def test_a_time_limiter_rejects_a_plain_generator():
     def numbers():
         yield 1
 

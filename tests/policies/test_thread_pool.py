@@ -24,7 +24,7 @@ def make(core=1, most=1, queue=1, **settings):
     )
 
 
-def test_core_threads_then_the_queue_then_more_threads_then_refusal(gate):
+def test_core_threads_then_the_queue_then_more_threads_then_rejection(gate):
     pool, shapes = make(core=2, most=3, queue=2), []
 
     for _ in range(5):
@@ -68,7 +68,7 @@ def test_a_coroutine_can_await_a_plain_function_on_the_pool():
     assert thread != threading.get_ident()
 
 
-def test_coroutine_functions_and_generators_are_refused():
+def test_coroutine_functions_and_generators_are_rejected():
     pool = make()
 
     def numbers():
@@ -81,7 +81,7 @@ def test_coroutine_functions_and_generators_are_refused():
     assert isinstance(pool.submit(lambda: asyncio.sleep(0)).exception(10), TypeError)
 
 
-def test_a_cancelled_call_frees_its_place_in_the_queue(gate):
+def test_a_cancelled_call_frees_its_slot_in_the_queue(gate):
     pool, script = make(), Script("ran")
     pool.submit(gate.wait)
     queued = pool.submit(script)
@@ -118,7 +118,7 @@ def test_a_time_limit_cancels_queued_work(clock, gate, how, cancels, runs):
     assert (script.calls, limiter.metrics.timed_out_calls) == (runs, 1)
 
 
-def test_close_finishes_accepted_work_and_refuses_more():
+def test_close_finishes_accepted_work_and_rejects_more():
     with make(queue=5) as pool:
         heard = record(pool)
         futures = [pool.submit(str, number) for number in range(2)]
@@ -162,7 +162,7 @@ def test_either_size_alone_is_enough_but_they_must_agree():
         make(core=3, most=2)
 
 
-def test_a_caller_whose_call_is_still_queued_at_close_is_refused(gate):
+def test_a_caller_whose_call_is_still_queued_at_close_is_rejected(gate):
     pool = make()
     pool.submit(gate.wait)
 

@@ -39,7 +39,7 @@ def hang(clock, gate, mode):
     return coroutine if mode.is_async else plain
 
 
-def test_results_errors_and_timeouts_are_counted_and_announced(limiter, mode, hang):
+def test_results_errors_and_timeouts_are_counted_and_emitted(limiter, mode, hang):
     policy, error = limiter(), TimeoutError("the function's own")
     heard = record(policy)
 
@@ -218,7 +218,7 @@ def test_a_breaker_inside_records_the_deadlines_cancellation_as_a_failure(limite
     assert breaker.metrics.failed_calls == 1
 
 
-def test_a_deadline_lapses_for_a_task_that_outlives_its_block(limiter, clock):
+def test_a_deadline_expires_for_a_task_that_outlives_its_block(limiter, clock):
     async def background():
         async with limiter(10, "own").guard():
             await proceed.wait()
@@ -237,7 +237,7 @@ def test_a_deadline_lapses_for_a_task_that_outlives_its_block(limiter, clock):
     assert asyncio.run(main()) == 8
 
 
-def test_a_coroutine_can_be_left_to_finish(limiter, clock):
+def test_a_coroutine_can_be_abandoned_without_cancellation(limiter, clock):
     policy, finished = limiter(cancel_running_future=False), []
 
     @policy
@@ -277,7 +277,7 @@ def test_work_abandoned_two_threads_away_still_sees_no_time_left(limiter, clock,
     assert eventually(lambda: seen) == [0]
 
 
-def test_a_deadline_lapses_once_its_abandoned_call_has_ended(limiter, clock, gate):
+def test_a_deadline_expires_once_its_abandoned_call_has_ended(limiter, clock, gate):
     contexts = []
 
     def work():

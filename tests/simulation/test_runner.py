@@ -169,7 +169,7 @@ def test_a_broken_or_missing_instance_is_named():
         Configured({"seawall.retry.instances.stock.maxAttempts": 2}, name="stok")
 
 
-def test_a_policy_on_the_real_clock_is_refused():
+def test_a_policy_on_the_real_clock_is_rejected():
     with pytest.raises(seawall.ConfigError, match="must be built with the simulation's clock"):
         simulate(lambda clock: seawall.Retry("r"), outage())
 
@@ -194,13 +194,13 @@ def test_it_logs_nothing_and_leaves_a_running_loop_as_it_was(caplog):
     assert caplog.records == []
 
 
-def test_a_spike_is_never_a_lull():
+def test_a_spike_never_lowers_the_rate():
     (spike,) = built_in("spike", rate=1000).incidents
 
     assert spike.changes == {"rate": 2000}
 
 
-def test_an_answer_after_the_callers_patience_is_of_no_use():
+def test_an_answer_after_the_callers_patience_is_late():
     scenario = Scenario("slow", duration=5, rate=10, latency=0.2, latency_spread=1, patience=0.1)
 
     total = simulate(lambda clock: seawall.Pipeline(), scenario).total

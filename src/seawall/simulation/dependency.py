@@ -17,21 +17,15 @@ class DependencyFailure(ConnectionError):
     """What a call to the modelled dependency raises when it fails. It is transient."""
 
 
-def draw_work(conditions: Conditions, rng: random.Random) -> tuple[float, bool]:
-    """Return the seconds that one call takes, which are log-normal, and whether it succeeds."""
-    seconds = conditions.latency * conditions.latency_spread ** (rng.gauss() / _Z_99)
-    return seconds, rng.random() * 100 >= conditions.error_rate
-
-
 class Dependency:
-    """A simulated server that handles calls in order of arrival.
+    """A simulated server that handles calls in order of arrival, with log-normal latency.
 
     Like most servers, it does not notice when a caller gives up, and still does the work.
     """
 
     def __init__(self, loop: VirtualLoop, conditions: Conditions, rng: random.Random) -> None:
         self.received = 0
-        self._loop, self._conditions, self._chance = loop, conditions, rng
+        self._loop, self._conditions, self._rng = loop, conditions, rng
         self._busy = 0
         self._queue: deque[Future[bool]] = deque()
 
@@ -52,10 +46,11 @@ class Dependency:
         return key
 
     def _serve(self) -> None:
-        loop = self._loop
-        while self._queue and self._busy < self._conditions.capacity:
+        loop, conditions, rng = self._loop, self._conditions, self._rng
+        while self._queue and self._busy < conditions.capacity:
             self._busy += 1
-            seconds, succeeds = draw_work(self._conditions, self._chance)
+            seconds = conditions.latency * conditions.latency_spread ** (rng.gauss() / _Z_99)
+            succeeds = rng.random() * 100 >= conditions.error_rate
             done_at = loop.now + math.ceil(seconds * SECOND)
             loop.schedule(done_at, self._finish, self._queue.popleft(), succeeds)
 

@@ -98,15 +98,15 @@ class Report:
     @property
     def time_to_trip(self) -> float | None:
         """Seconds from the start of the first incident until a breaker opened, or `None`."""
-        start, _ = self.scenario.trouble or (0.0, 0.0)
+        start, _ = self.scenario.incident_span or (0.0, 0.0)
         return next((time - start for time in self.opened_at if time >= start), None)
 
     @property
     def before_incidents(self) -> Slice:
         """The slices before the first incident, merged. Without an incident, the whole run."""
         # Calls that arrive just before an incident may already end in it.
-        end = math.inf if self.scenario.trouble is None else self.scenario.trouble[0] * 0.75
-        return merged([each for each in self.timeline if each.start < end])
+        start, _ = self.scenario.incident_span or (math.inf, math.inf)
+        return merged([each for each in self.timeline if each.start < start * 0.75])
 
     @property
     def time_to_recover(self) -> float | None:
@@ -123,9 +123,9 @@ class Report:
         return self._recovery()[0]
 
     def _recovery(self) -> tuple[Recovery, float | None]:
-        if self.scenario.trouble is None:
+        if (span := self.scenario.incident_span) is None:
             return Recovery.NO_INCIDENT, None
-        end, usual, before = self.scenario.trouble[1], self.scenario.normal, self.before_incidents
+        end, usual, before = span[1], self.scenario.normal, self.before_incidents
         after = [each for each in self.timeline if each.start + self.step / 2 >= end]
         if before.offered >= _MIN_CALLS_BEFORE:
             share, normal = before.share(Outcome.ANSWERED), lowest_likely_share(_calls(before))

@@ -17,12 +17,12 @@ _MAX_SECONDS = 86_400
 class Conditions(Settings):
     """The traffic and the dependency at one time. An incident changes some of these values."""
 
-    rate: float = setting(100.0, Number(0, 1e6), "Calls a second, over all processes.")
+    rate: float = setting(100.0, Number(0, 1e6), "Calls per second, summed over all processes.")
     capacity: int = setting(
         10, Integer(0, 10**6), "How many calls the dependency works on at once."
     )
     backlog: int = setting(
-        1000, Integer(0, 10**6), "How many more wait their turn. The rest fail at once."
+        1000, Integer(0, 10**6), "How many more calls wait in its queue. The rest fail at once."
     )
     latency: float = setting(0.05, Duration(1000), "The median time that the work on a call takes.")
     latency_spread: float = setting(
@@ -37,7 +37,7 @@ class ScenarioSettings(Settings):
 
     duration: float = setting(180.0, Duration(SECOND), "For how long calls arrive, up to a day.")
     patience: float = setting(
-        5.0, Duration(MILLISECOND), "An answer that takes longer than this is of no use."
+        5.0, Duration(MILLISECOND), "The caller's timeout. A slower answer counts as late."
     )
     keys: int = setting(100, Integer(1), "How many different arguments the calls have.")
 
@@ -119,7 +119,7 @@ class Scenario:
         return stages
 
     @property
-    def trouble(self) -> tuple[float, float] | None:
+    def incident_span(self) -> tuple[float, float] | None:
         """When the first incident starts and the last one ends, in seconds."""
         if not self.incidents:
             return None

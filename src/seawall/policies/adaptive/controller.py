@@ -48,26 +48,6 @@ class LimitController:
     `round` is the measurement in progress, and `last` is the result of the one before.
     """
 
-    __slots__ = (
-        "_baseline_confirmed",
-        "_climbs",
-        "_healthy_limit",
-        "_probe",
-        "_probe_period",
-        "_rounds",
-        "_saturated_rounds",
-        "_settings",
-        "_slow_start",
-        "_spread",
-        "_stall_count",
-        "_stalled_since",
-        "_was_slow",
-        "baseline",
-        "last",
-        "limit",
-        "round",
-    )
-
     def __init__(self, settings: AdaptiveBulkheadSettings) -> None:
         self.limit = float(settings.initial_limit)
         self.baseline: float | None = None

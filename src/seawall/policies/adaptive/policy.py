@@ -1,7 +1,6 @@
 """The adaptive bulkhead: limits concurrent calls to what the dependency can handle."""
 
 import math
-from collections import OrderedDict
 from typing import Any, Unpack
 
 from seawall.core import abandoned, classify, deadline
@@ -12,7 +11,7 @@ from seawall.core.gate import NO_RESULT, Gate
 from seawall.core.matchers import matches
 from seawall.core.policy import Policy
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waits import Park, Signal, Steps
+from seawall.core.waits import Park, Steps
 from seawall.policies.adaptive.controller import LimitController
 from seawall.policies.adaptive.events import (
     AdaptiveBulkheadCallFinished,
@@ -27,13 +26,10 @@ from seawall.policies.adaptive.settings import (
     AdaptiveBulkheadMetrics,
     AdaptiveBulkheadSettings,
 )
+from seawall.policies.wait_queue import Waiter, WaitQueue
 
 # The part of the limit that calls of each priority may fill.
 _SHARES = {Priority.CRITICAL: 1.5, Priority.HIGH: 1.25, Priority.NORMAL: 1.0, Priority.LOW: 0.75}
-
-
-class _PriorityWaiter(Signal):
-    call: CallSample | None = None
 
 
 def _signal_of(result: Any) -> LoadSignal:
@@ -50,7 +46,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     Calls over the limit get `BulkheadFull`. Those with a low `seawall.priority` are rejected first.
     """
 
-    __slots__ = ("_controller", "_limits", "_lines", "_rejected", "_running")
+    __slots__ = ("_controller", "_limits", "_queues", "_rejected", "_running")
 
     kind = "adaptive_bulkhead"
     settings_type = AdaptiveBulkheadSettings
@@ -71,7 +67,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
                 limit=limit,
                 available_concurrent_calls=max(limit - len(self._running), 0),
                 running_calls=len(self._running),
-                waiting_calls=sum(map(len, self._lines.values())),
+                waiting_calls=sum(map(len, self._queues.values())),
                 rejected_calls=self._rejected,
                 baseline_latency=seconds_of(controller.baseline),
                 recent_latency=seconds_of(controller.last.log_latency if controller.last else None),
@@ -84,34 +80,35 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             return self._take(CURRENT.get())
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[CallSample]:
-        controller, level, waiter = self._controller, CURRENT.get(), _PriorityWaiter()
+        controller, level, waiter = self._controller, CURRENT.get(), Waiter()
         max_wait = deadline.within_deadline(nanos(self._settings.max_wait_duration))
         with self.lock:
-            waiter.call, before = self._take(level), controller.limit
-            if waiter.call is None:
+            waiter.ticket, before = self._take(level), controller.limit
+            if waiter.ticket is None:
                 needed = math.ceil((len(self._running) + 1) / _SHARES[level])
                 controller.record_denied(self.clock.now(), needed)
-                self._lines[level][waiter] = None
+                self._queues[level].join(waiter)
                 if controller.limit != before:
                     self._limit_changed(before)
-                    self._hand_out()
+                    self._grant_permits()
                 if not max_wait:
-                    self._leave_line(level, waiter)
-            waits = waiter.call is None and max_wait > 0
+                    self._leave_queue(level, waiter)
+            waits = waiter.ticket is None and max_wait > 0
         self.deliver_events()
         if waits:
             try:
                 yield Park(self.clock, waiter, self.clock.now() + max_wait)
             except BaseException:
-                if (unused := self._leave_line(level, waiter)) is not None:
+                if (unused := self._leave_queue(level, waiter)) is not None:
                     self._finish(unused, LoadSignal.UNRELATED)
                 raise
-            self._leave_line(level, waiter)
-        if waiter.call is None:
+            self._leave_queue(level, waiter)
+        call: CallSample | None = waiter.ticket
+        if call is None:
             raise self._reject(level)
         self.emit(AdaptiveBulkheadCallPermitted, level)
-        waiter.call.scope = abandoned.watch()
-        return waiter.call
+        call.scope = abandoned.watch()
+        return call
 
     def on_success(self, ticket: CallSample, result: Any) -> None:
         signal = LoadSignal.UNRELATED
@@ -181,7 +178,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             controller.call_ended(call, now, self.clock.wall())
             if controller.limit != before:
                 self._limit_changed(before)
-            self._hand_out()
+            self._grant_permits()
         if self.has_routine_listeners:
             self.emit(AdaptiveBulkheadCallFinished, (now - call.started) / SECOND)
         self.deliver_events()
@@ -191,19 +188,17 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         if (after := int(self._controller.limit)) != int(before) and self.subscriptions:
             self.queue_event(AdaptiveBulkheadLimitChanged, int(before), after)
 
-    def _hand_out(self) -> None:
-        for level, line in self._lines.items():
-            while line and (call := self._take(level)) is not None:
-                waiter, _ = line.popitem(last=False)
-                waiter.call = call
-                if not waiter.set():
-                    waiter.call, call.signal = None, LoadSignal.UNRELATED
+    def _grant_permits(self) -> None:
+        """Give free permits to the waiters, highest priority first. The caller holds the lock."""
+        for level, queue in self._queues.items():
+            while queue and (call := self._take(level)) is not None:
+                if not queue.grant(call):
+                    call.signal = LoadSignal.UNRELATED
                     self._running.remove(call)
 
-    def _leave_line(self, level: Priority, waiter: _PriorityWaiter) -> CallSample | None:
+    def _leave_queue(self, level: Priority, waiter: Waiter) -> Any:
         with self.lock:
-            self._lines[level].pop(waiter, None)
-            return waiter.call
+            return self._queues[level].leave(waiter)
 
     def _reject(self, level: Priority) -> BulkheadFull:
         with self.lock:
@@ -226,13 +221,12 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     def on_settings_changed(self, before: AdaptiveBulkheadSettings) -> None:
         self._controller.apply_settings(self._settings)
         self._update_limits()
-        self._hand_out()
+        self._grant_permits()
 
     def _reset(self) -> None:
         self._controller = LimitController(self._settings)
         self._running: set[CallSample] = set()
-        self._lines: dict[Priority, OrderedDict[_PriorityWaiter, None]]
-        self._lines = {level: OrderedDict() for level in Priority}
+        self._queues = {level: WaitQueue[Waiter]() for level in Priority}
         self._update_limits()
 
     def after_fork(self) -> None:

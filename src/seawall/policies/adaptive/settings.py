@@ -27,14 +27,14 @@ class AdaptiveBulkheadSettings(PolicySettings):
         1.5, Number(1.1, 10), "The limit settles where calls take this many times their baseline."
     )
     probe_interval: float = setting(
-        30.0, Duration(SECOND), "While calls are refused, how often the baseline is measured anew."
+        30.0, Duration(SECOND), "How often the baseline is measured while calls are rejected."
     )
     max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
     overload_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "Errors that mean overload, besides timeouts, throttling and HTTP 503."
     )
     overload_predicate: Callable[[Any], object] | None = setting(
-        None, Function("error_or_result"), "Errors and results that it accepts mean overload too."
+        None, Function("error_or_result"), "If it returns true, the outcome means overload too."
     )
 
     def check_consistency(self) -> None:

@@ -24,10 +24,10 @@ class RetryBudgetSettings(PolicySettings):
         20.0, Number(0, 1000), "The extra attempts that every 100 calls earn."
     )
     min_per_second: float = setting(
-        1.0, Number(0, 1e6), "The extra attempts that a second earns when calls earn fewer."
+        1.0, Number(0, 1e6), "The extra attempts earned per second when calls earn fewer."
     )
     max_burst: int = setting(
-        20, Integer(1), "The most extra attempts that can be saved up. A new budget is full."
+        20, Integer(1), "The maximum balance of extra attempts. A new budget is full."
     )
 
 

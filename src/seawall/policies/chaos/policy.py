@@ -47,7 +47,7 @@ class ChaosSettings(PolicySettings):
         None, Function(), "Makes the error to raise, in place of `exceptions`."
     )
     latency_rate: float = setting(0.0, Number(0, 100), "The percentage of calls that are delayed.")
-    latency: float = setting(1.0, Duration(), "How long a delayed call is held back.")
+    latency: float = setting(1.0, Duration(), "How long a delayed call waits.")
 
     def check_consistency(self) -> None:
         for each in self.exceptions:

@@ -35,19 +35,6 @@ class Race:
     that ends only sets a signal.
     """
 
-    __slots__ = (
-        "_attempt_ended",
-        "_attempts",
-        "_call",
-        "_can_cancel",
-        "_has_cancelled",
-        "_hedge",
-        "_launch",
-        "_running",
-        "_settings",
-        "_started",
-    )
-
     def __init__(self, hedge: HedgeBase, launch: Link, call: Call, *, can_cancel: bool) -> None:
         self._call = call
         self._hedge, self._launch, self._can_cancel = hedge, launch, can_cancel

@@ -23,9 +23,9 @@ class HedgeSettings(PolicySettings):
         Number(50, 99.9),
         "With no `delay`, a call is hedged once it is slower than this share of recent ones.",
     )
-    max_hedges: int = setting(1, Integer(0, 10), "The most hedges for one call.")
+    max_hedges: int = setting(1, Integer(0, 10), "The maximum hedges for one call.")
     percent_of_calls: float = setting(
-        10.0, Number(0, 1000), "The most hedges for every 100 calls, after a burst of 10."
+        10.0, Number(0, 1000), "The maximum hedges for every 100 calls, after a burst of 10."
     )
     budget: RetryBudget | None = setting(
         None, Instance(RetryBudget), "A budget that each hedge is also taken from."
@@ -33,7 +33,7 @@ class HedgeSettings(PolicySettings):
     result_predicate: Callable[[Any], object] | None = setting(
         None,
         Function("result"),
-        "Results that it accepts do not win while another attempt runs. "
+        "A result for which it returns true does not win while another attempt runs. "
         "Unset: HTTP responses with a transient status.",
     )
     discard_result: Callable[[Any], object] | None = setting(

@@ -48,13 +48,13 @@ class LastGoodSettings(PolicySettings):
         1000, Integer(1), "How many results are kept. The oldest makes room for a new one."
     )
     serve_on_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "The errors to answer, besides refusals. With none, the transient ones."
+        (), Exceptions(), "The errors to answer, besides rejections. Unset: the transient ones."
     )
     ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "Errors that are never answered, whatever else matches."
     )
     result_predicate: Callable[[Any], object] | None = setting(
-        None, Function("result"), "Results that it accepts count as failures, and are not kept."
+        None, Function("result"), "If it returns true, the result is a failure and is not kept."
     )
     copy_results: bool = setting(
         True, Boolean(), "Keep and serve deep copies, so that no caller sees another's changes."

@@ -48,17 +48,17 @@ class RetrySettings(PolicySettings):
     interval_bi_function: Callable[[int, Any], DurationLike] | None = setting(
         None,
         Function("attempt", "error_or_result"),
-        "Gives the wait after a failed attempt, in place of the settings above.",
+        "Returns the wait after a failed attempt, in place of the settings above.",
     )
     enable_full_jitter: bool = setting(
         False,
         Boolean(),
-        "Whether each wait is drawn evenly from zero up to what it would have been.",
+        "Whether each wait is a random time between zero and its normal length.",
     )
     retry_after: Callable[[Any], object] | None = setting(
         None,
         Function("error_or_result"),
-        "Returns the wait that the other side asked for, where seawall does not find it.",
+        "Returns the wait that the server asked for, if seawall cannot find it.",
     )
     max_retry_after: float = setting(
         60.0, Duration(), "A failure that asks for a longer wait than this is not retried."
@@ -78,18 +78,18 @@ class RetrySettings(PolicySettings):
         "The errors to retry. With no list and no predicate, all but definite answers.",
     )
     retry_exception_predicate: ErrorPredicate | None = setting(
-        None, Function("error"), "Errors that it accepts are retried too."
+        None, Function("error"), "An error for which it returns true is retried too."
     )
     ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
         (), Exceptions(), "Errors that are raised at once, whatever else matches."
     )
     result_predicate: Callable[[Any], object] | None = setting(
-        None, Function("result"), "Results that it accepts are retried."
+        None, Function("result"), "A result for which it returns true is retried."
     )
     consume_result_before_retry_attempt: Callable[[int, Any], object] | None = setting(
         None,
         Function("attempt", "result"),
-        "Receives each result that is thrown away, for example to close it.",
+        "Receives each result that is discarded, for example to close it.",
     )
     fail_after_max_attempts: bool = setting(
         False, Boolean(), "Raise `MaxRetriesExceeded` instead of returning the last bad result."

@@ -57,12 +57,12 @@ class ThreadPoolBulkheadSettings(PolicySettings):
     """The settings of a `ThreadPoolBulkhead`. Durations are in seconds."""
 
     max_thread_pool_size: int | None = setting(
-        None, _THREADS, "The most threads. Unset: the CPUs, or the core size if that is more."
+        None, _THREADS, "The maximum threads. Unset: the CPU count, or the core size if more."
     )
     core_thread_pool_size: int | None = setting(
         None,
         _THREADS,
-        "Threads used before calls are queued. Unset: one less than the CPUs, within the most.",
+        "Threads used before calls are queued. Unset: the CPU count minus 1, up to the maximum.",
     )
     queue_capacity: int = setting(100, Integer(0), "How many calls may wait for a thread.")
     keep_alive_duration: float = setting(
