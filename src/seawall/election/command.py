@@ -105,7 +105,7 @@ class LeadingCommand:
         return status
 
     def _stop_orphans(self, descendants: Descendants, term: Term, kill_at: float) -> None:
-        """If the watchdog was killed, gives the processes that it left their grace period."""
+        """Stops the command's processes after the watchdog was killed, with the usual grace."""
         if descendants.are_running():
             descendants.ask_to_stop(self._signal or signal.SIGTERM)
         kill_at = min(kill_at, time.monotonic() + self._grace)

@@ -132,7 +132,7 @@ def _in_sqlite(
 
 
 def _row(values: Sequence[Any]) -> tuple[Any, ...]:
-    # From a SQL_ASCII database, psycopg gives text as bytes.
+    # From a SQL_ASCII database, psycopg returns text as bytes.
     return tuple(each.decode() if isinstance(each, bytes) else each for each in values)
 
 

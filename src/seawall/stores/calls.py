@@ -4,6 +4,7 @@ The loop's default executor is never used: the application may have filled it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from threading import Lock, local
 from typing import Any
 
@@ -24,42 +25,26 @@ class _ThreadState(local):
 this_thread = _ThreadState()
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class StoreCall:
     """One store operation, as a `Wait`. See `Store.call`.
 
     Either the caller receives the result, or `abandoned` does, and never both.
     """
 
-    __slots__ = (
-        "_abandoned",
-        "_caller_gave_up",
-        "_done",
-        "_error",
-        "_lock",
-        "_operation",
-        "_result",
-        "_submitted_at",
-        "_threads",
-        "_timeout",
-        "_timeout_error",
-        "_unless",
-    )
-
-    def __init__(
-        self,
-        threads: BoundedThreadPool,
-        operation: Callable[[], Any],
-        timeout: int | None,
-        timeout_error: Callable[[int], Exception],
-        abandoned: Callable[[Any], object] | None,
-        unless: Signal | None = None,
-    ) -> None:
-        self._threads = threads
-        self._operation = operation
-        self._timeout = timeout
-        self._timeout_error = timeout_error
-        self._abandoned = abandoned
-        self._unless = unless
+    _threads: BoundedThreadPool
+    _operation: Callable[[], Any]
+    _timeout: int | None
+    _timeout_error: Callable[[int], Exception]
+    _abandoned: Callable[[Any], object] | None
+    _unless: Signal | None = None
+    # These are set only if the operation runs on the pool.
+    _lock: Lock = field(init=False)
+    _done: Signal = field(init=False)
+    _submitted_at: int = field(init=False)
+    _caller_gave_up: bool = field(init=False)
+    _result: Any = field(init=False)
+    _error: BaseException | None = field(init=False)
 
     def block(self) -> Any:
         return self._operation() if self._unless is None else block(self._run_on_pool())
@@ -69,7 +54,7 @@ class StoreCall:
 
     def _run_on_pool(self) -> Steps[Any]:
         self._lock, self._done, self._caller_gave_up = Lock(), Signal(), False
-        self._error: BaseException | None = None
+        self._error = None
         started_at = self._submitted_at = SYSTEM_CLOCK.now()
         deadline = None if self._timeout is None else started_at + self._timeout
         self._threads.submit(self._run)

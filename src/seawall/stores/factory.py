@@ -4,6 +4,7 @@ import os
 import re
 
 from seawall.core.errors import ConfigError
+from seawall.core.extras import needs_extra
 from seawall.core.settings import Integer
 from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
 
@@ -71,11 +72,11 @@ def connect(
     url = match[0].lower() + rest
     # Imported late, so that only the driver in use has to be installed.
     if scheme in _POSTGRES:
-        from seawall.stores.postgres import PostgresStore
-
+        with needs_extra("postgres", "a PostgreSQL store"):
+            from seawall.stores.postgres import PostgresStore
         return PostgresStore(url, namespace, pool_size)
-    from seawall.stores.redis import RedisStore
-
+    with needs_extra("redis", "a Redis store"):
+        from seawall.stores.redis import RedisStore
     return RedisStore(url, namespace)
 
 

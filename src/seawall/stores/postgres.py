@@ -7,9 +7,10 @@ from functools import cached_property
 from threading import Event
 from typing import Any, Self, TypeVar
 
+import psycopg
+
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
-from seawall.core.extras import needs_extra
 from seawall.core.log import log
 from seawall.core.threads.start import start_thread
 from seawall.stores import postgres_catalog as catalog
@@ -34,9 +35,6 @@ from seawall.stores.postgres_options import connection_options
 from seawall.stores.postgres_pool import CONNECTION_ERRORS, PoolGroup, PostgresPool
 from seawall.stores.shared_postgres import PostgresSharedState
 from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
-
-with needs_extra("postgres", "a PostgreSQL store"):
-    import psycopg
 
 T = TypeVar("T")
 

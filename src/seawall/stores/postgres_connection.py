@@ -11,15 +11,13 @@ from functools import partial
 from itertools import compress
 from typing import Any, TypeAlias
 
+import psycopg
+from psycopg import pq
+
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
-from seawall.core.extras import needs_extra
 from seawall.stores.base import TIMEOUT, IncompatibleStore
 from seawall.stores.dialect import Rows
-
-with needs_extra("postgres", "a PostgreSQL store"):
-    import psycopg
-    from psycopg import pq
 
 Command: TypeAlias = tuple[str, Sequence[Any]]
 

@@ -3,12 +3,10 @@
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode
 
-from seawall.core.errors import ConfigError
-from seawall.core.extras import needs_extra
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-with needs_extra("postgres", "a PostgreSQL store"):
-    import psycopg
-    from psycopg.conninfo import conninfo_to_dict, make_conninfo
+from seawall.core.errors import ConfigError
 
 _DEFAULTS = {
     "connect_timeout": 5,

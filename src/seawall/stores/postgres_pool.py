@@ -11,15 +11,13 @@ from threading import Condition, RLock
 from typing import Any
 from weakref import WeakValueDictionary
 
+import psycopg
+
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.errors import StoreUnavailable
-from seawall.core.extras import needs_extra
 from seawall.core.fork import register_after_fork
 from seawall.core.threads.start import start_thread
 from seawall.stores.postgres_connection import PostgresConnection, open_connection
-
-with needs_extra("postgres", "a PostgreSQL store"):
-    import psycopg
 
 CONNECTION_ERRORS = (psycopg.Error, OSError, StoreUnavailable)
 

@@ -302,7 +302,8 @@ class SqliteStore(SqlStore):
             raise self._file_lost_error()
         # SQLite would open it read-only, and leave -wal and -shm files that its owner cannot use.
         if self.path.exists() and not os.access(self.path, os.W_OK, effective_ids=os.name != "nt"):
-            raise self._read_only_error()
+            reason = _REASONS[sqlite3.SQLITE_READONLY]
+            raise IncompatibleStore(f"the store {self.description} cannot be used: {reason}")
         db = sqlite3.connect(self.path, timeout=0, isolation_level=None, check_same_thread=False)
         try:
             # For a new file only. A commit writes whole pages, and most commits here are small.
@@ -354,10 +355,6 @@ class SqliteStore(SqlStore):
         # The tables may have been dropped, or a backup without them restored into the file.
         self._current.clear()
         return self.unavailable_error(_REASONS.get(_code(error), str(error)))
-
-    def _read_only_error(self) -> IncompatibleStore:
-        reason = _REASONS[sqlite3.SQLITE_READONLY]
-        return IncompatibleStore(f"the store {self.description} cannot be used: {reason}")
 
 
 def _forget_statistics(db: sqlite3.Connection) -> None:

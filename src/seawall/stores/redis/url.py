@@ -5,12 +5,10 @@ import re
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
 
-from seawall.core.errors import ConfigError
-from seawall.core.extras import needs_extra
+from redis import exceptions as exceptions
+from redis.connection import Connection, SSLConnection, parse_url
 
-with needs_extra("redis", "a Redis store"):
-    from redis import exceptions as exceptions
-    from redis.connection import Connection, SSLConnection, parse_url
+from seawall.core.errors import ConfigError
 
 _TIMEOUTS = {"socket_connect_timeout": 2, "socket_timeout": 2}
 _DEFAULTS = {**_TIMEOUTS, "socket_keepalive": True}
