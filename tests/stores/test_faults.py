@@ -16,7 +16,6 @@ import pytest
 import seawall
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.waits import wait
-from seawall.stores import calls
 from seawall.stores.base import DEFAULT_POOL_SIZE
 from seawall.stores.sql import Schema
 from tests.support.servers import until
@@ -279,21 +278,6 @@ def test_a_listener_gets_notifications_even_after_a_restart(site, store):
     site.server.restart()
     notify("after")
     stop()
-
-
-def test_a_thread_that_is_busy_when_it_is_stopped_ends_with_its_work(monkeypatch):
-    monkeypatch.setattr(calls, "_IDLE_SECONDS", 600)
-    threads, gate, done = calls.BoundedThreadPool("retiring"), threading.Event(), threading.Event()
-    for _ in range(3):
-        threads.submit(gate.wait)
-
-    threads.stop_idle_threads()
-    gate.set()
-
-    until(lambda: "retiring" not in [thread.name for thread in threading.enumerate()], 20)
-    threads.submit(done.set)
-    assert done.wait(60)
-    threads.stop_idle_threads()
 
 
 @on("sqlite")

@@ -115,9 +115,9 @@ def test_killing_the_migration_at_any_statement_loses_nothing(load, every):
 import itertools, os, signal, sys
 import seawall.stores.postgres, seawall.stores.sqlite
 from seawall.cli.commands.migrate import SCHEMAS
-from seawall.stores import migrating
+from seawall.stores import migrations
 
-def apply_and_die(store, schema, execute, apply=migrating.apply):
+def apply_and_die(store, schema, execute, apply=migrations.apply):
     count = itertools.count()
     def counted(sql, parameters):
         rows = execute(sql, parameters)
@@ -127,11 +127,11 @@ def apply_and_die(store, schema, execute, apply=migrating.apply):
     apply(store, schema, counted)
 
 migrating.statements("", SCHEMAS[0], 0)  # Loads what it needs once, not in each child.
-migrating.apply, kills = apply_and_die, 0
+migrations.apply, kills = apply_and_die, 0
 for schema in SCHEMAS:
     for fatal in itertools.count(0, int(sys.argv[2])):
         if not (child := os.fork()):
-            migrating.migrate(seawall.connect(sys.argv[1]), schema, 60 * 10**9)
+            migrations.migrate(seawall.connect(sys.argv[1]), schema, 60 * 10**9)
             os._exit(0)
         if (status := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) != -signal.SIGKILL:
             break
