@@ -104,8 +104,8 @@ def test_a_process_that_exits_inside_a_call_returns_its_permit(site, store):
     code = """
         bulkhead = seawall.Bulkhead("db", store=store, lease="1h", **PATIENT)
         with bulkhead.guard():
-            hold = store.shared.hold
-            store.shared.hold = lambda *args: time.sleep(0.05) or hold(*args)
+            lease = store.shared.lease_permits
+            store.shared.lease_permits = lambda *args: time.sleep(0.05) or lease(*args)
             sys.exit()
     """
     with fleet(site, code) as [holder]:
