@@ -87,7 +87,7 @@ def test_a_fallback_marks_it_if_the_hidden_error_leaves_doubt(fault, marks):
         assert is_marked_by(lambda: pay(server)) is marks
 
 
-def test_it_hears_of_its_own_tasks_and_threads_and_of_no_others():
+def test_it_sees_its_own_tasks_and_threads_and_no_others():
     call = seawall.CircuitBreaker("c")(Script("paid"))
 
     def on_a_thread(context):

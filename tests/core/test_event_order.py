@@ -21,26 +21,26 @@ def breaker(clock):
     )
 
 
-def states(heard):
-    return [event.to_state for event in heard]
+def states(received):
+    return [event.to_state for event in received]
 
 
-def test_a_slow_listener_reorders_nothing_and_holds_up_no_other_caller(breaker, clock):
+def test_a_slow_listener_reorders_nothing_and_delays_no_other_caller(breaker, clock):
     alerting, release = threading.Event(), threading.Event()
     breaker.subscribe(
         lambda _: alerting.set() or release.wait(30), events.CircuitBreakerFailureRateExceeded
     )
-    heard = record(breaker, events.CircuitBreakerStateTransition)
+    received = record(breaker, events.CircuitBreakerStateTransition)
     with ThreadPoolExecutor(1) as pool:
         pool.submit(breaker.call, Script(OSError()))
         alerting.wait(30)
         clock.advance("61s")
         breaker.call(int)
-        assert (breaker.state, heard) == ("CLOSED", [])
+        assert (breaker.state, received) == ("CLOSED", [])
         release.set()
 
-    assert states(heard) == ["OPEN", "HALF_OPEN", "CLOSED"]
-    assert [event.time - heard[0].time for event in heard] == [0, 61, 61]
+    assert states(received) == ["OPEN", "HALF_OPEN", "CLOSED"]
+    assert [event.time - received[0].time for event in received] == [0, 61, 61]
 
 
 def test_a_change_that_a_listener_makes_reaches_later_listeners_in_order(breaker):
@@ -49,10 +49,10 @@ def test_a_change_that_a_listener_makes_reaches_later_listeners_in_order(breaker
             breaker.transition_to("FORCED_OPEN")
 
     breaker.subscribe(reopen, events.CircuitBreakerStateTransition)
-    heard = record(breaker, events.CircuitBreakerStateTransition)
+    received = record(breaker, events.CircuitBreakerStateTransition)
     breaker.transition_to("OPEN")
 
-    assert states(heard) == ["OPEN", "FORCED_OPEN"]
+    assert states(received) == ["OPEN", "FORCED_OPEN"]
 
 
 def test_a_listener_has_the_context_of_the_call_that_made_the_change(breaker):
@@ -75,17 +75,17 @@ def test_a_listener_has_the_context_of_the_call_that_made_the_change(breaker):
 
 def test_an_interrupted_listener_does_not_stop_later_deliveries(breaker):
     breaker.subscribe(Script(KeyboardInterrupt(), None), events.CircuitBreakerStateTransition)
-    heard = record(breaker, events.CircuitBreakerStateTransition)
+    received = record(breaker, events.CircuitBreakerStateTransition)
     with pytest.raises(KeyboardInterrupt):
         breaker.transition_to("OPEN")
     breaker.transition_to("CLOSED")
 
-    assert states(heard) == ["CLOSED"]
+    assert states(received) == ["CLOSED"]
 
 
 def test_a_breakers_transitions_form_a_chain_under_many_threads(breaker):
     breaker.subscribe(lambda _: threading.Event().wait(1e-5))
-    heard = record(breaker, events.CircuitBreakerStateTransition)
+    received = record(breaker, events.CircuitBreakerStateTransition)
 
     def operate(seed):
         for state in random.Random(seed).choices(["OPEN", "CLOSED", "DISABLED"], k=100):
@@ -94,9 +94,9 @@ def test_a_breakers_transitions_form_a_chain_under_many_threads(breaker):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(operate, range(6)))
     breaker.transition_to("FORCED_OPEN")
-    eventually(lambda: heard[-1].to_state == "FORCED_OPEN")
+    eventually(lambda: received[-1].to_state == "FORCED_OPEN")
 
-    assert all(a.to_state == b.from_state for a, b in itertools.pairwise(heard))
+    assert all(a.to_state == b.from_state for a, b in itertools.pairwise(received))
 
 
 def test_an_adaptive_limits_changes_come_in_order(clock):
@@ -106,7 +106,7 @@ def test_an_adaptive_limits_changes_come_in_order(clock):
         lambda _: stalled.is_set() or stalled.set() or release.wait(30),
         events.AdaptiveBulkheadLimitChanged,
     )
-    heard = record(bulkhead, events.AdaptiveBulkheadLimitChanged)
+    received = record(bulkhead, events.AdaptiveBulkheadLimitChanged)
 
     def time_out():
         while not stalled.is_set():
@@ -120,6 +120,6 @@ def test_an_adaptive_limits_changes_come_in_order(clock):
             bulkhead.call(int)
         release.set()
 
-    assert (heard[0].from_limit, heard[0].to_limit) == (20, 1)
-    assert heard[-1].to_limit == bulkhead.metrics.limit > 1
-    assert all(a.to_limit == b.from_limit for a, b in itertools.pairwise(heard))
+    assert (received[0].from_limit, received[0].to_limit) == (20, 1)
+    assert received[-1].to_limit == bulkhead.metrics.limit > 1
+    assert all(a.to_limit == b.from_limit for a, b in itertools.pairwise(received))

@@ -47,7 +47,7 @@ def test_a_decorated_function_looks_like_the_original(guard, mode):
         assert mode.method(guard, "call", mode.function(price), "a", fn=3) == ("a", 3, 2)
 
 
-def test_methods_of_every_sort(guard):
+def test_methods_of_every_kind(guard):
     class Shop:
         @guard
         def plain(self):
@@ -80,7 +80,7 @@ def test_async_callables_that_are_not_functions_are_awaited_inside_the_guard():
     assert breaker.metrics.failed_calls == 3
 
 
-def test_a_plain_function_that_returns_a_coroutine_is_refused(guard):
+def test_a_plain_function_that_returns_a_coroutine_is_rejected(guard):
     guarded = guard(lambda: asyncio.sleep(0))
 
     for call in (guarded, guarded, guarded, lambda: guard.call(lambda: asyncio.sleep(0))):
@@ -105,7 +105,7 @@ def test_only_functions_can_be_decorated(guard, target):
         guard(target)
 
 
-class Witness(Gate):
+class RecordingGate(Gate):
     def __init__(self, name, log, breaks_on=None):
         self.name, self.log, self.breaks_on, self.chain_refs = name, log, breaks_on, {}
 
@@ -128,9 +128,9 @@ class Witness(Gate):
 @pytest.mark.parametrize(
     ("broken", "step"), list(itertools.product(range(5), ["enter", "ok", "fail"]))
 )
-def test_every_gate_that_admitted_a_call_hears_exactly_once_how_it_ended(mode, broken, step):
+def test_every_gate_that_admitted_a_call_records_exactly_once_how_it_ended(mode, broken, step):
     log = []
-    gates = [Witness(n, log, step if n == broken else None) for n in range(5)]
+    gates = [RecordingGate(n, log, step if n == broken else None) for n in range(5)]
 
     with pytest.raises(KeyError):
         mode.call(seawall.Pipeline(*gates), Script(OSError() if step == "fail" else "ok"))
@@ -146,7 +146,7 @@ def test_every_gate_that_admitted_a_call_hears_exactly_once_how_it_ended(mode, b
 @pytest.mark.parametrize(("broken", "count"), [(n, m) for m in (1, 2, 3) for n in range(m)])
 def test_so_does_a_gate_on_the_fast_path_under_a_retry(mode, broken, count, step):
     log = []
-    gates = [Witness(n, log) for n in range(count)]
+    gates = [RecordingGate(n, log) for n in range(count)]
     script = Script("ok", "ok", OSError() if step == "fail" else "ok")
     guard = seawall.Pipeline(seawall.Retry("r", max_attempts=1), *gates)
     call = functools.partial(mode.run, guard(mode.function(script)))
@@ -177,12 +177,12 @@ def test_a_pipeline_nests_as_written(mode, clock, order, recorded):
     assert (pipeline.policies, breaker.metrics.failed_calls) == ((outer, inner), recorded)
 
 
-def test_listeners_choose_their_events_and_can_leave():
-    breaker, heard = seawall.CircuitBreaker("b"), []
+def test_listeners_choose_their_events_and_can_unsubscribe():
+    breaker, events = seawall.CircuitBreaker("b"), []
     guarded = breaker(int)
     guarded()
     resets = record(breaker, events.CircuitBreakerReset)
-    unsubscribe = breaker.subscribe(heard.append)
+    unsubscribe = breaker.subscribe(events.append)
 
     guarded()
     unsubscribe()
@@ -190,22 +190,22 @@ def test_listeners_choose_their_events_and_can_leave():
     guarded()
     breaker.reset()
 
-    assert ([event.type for event in heard], len(resets)) == (["SUCCESS"], 1)
+    assert ([event.type for event in events], len(resets)) == (["SUCCESS"], 1)
 
 
 def test_a_failing_listener_is_logged_and_harms_no_call(caplog):
     bulkhead = seawall.Bulkhead("h")
     bulkhead.subscribe(Script(KeyError()))
-    heard = record(bulkhead)
+    events = record(bulkhead)
 
     with caplog.at_level(logging.ERROR, "seawall"):
         assert bulkhead.call(int) == 0
 
-    assert len(heard) == caplog.text.count("a listener of bulkhead 'h' failed") == 2
+    assert len(events) == caplog.text.count("a listener of bulkhead 'h' failed") == 2
 
 
 @pytest.mark.parametrize("arguments", [(asyncio.sleep,), (print, "SUCCESS"), (lambda: 0,)])
-def test_a_listener_that_could_never_hear_is_refused(arguments):
+def test_a_listener_that_could_never_be_called_is_rejected(arguments):
     with pytest.raises(seawall.ConfigError):
         seawall.Retry("r").subscribe(*arguments)
 

@@ -115,7 +115,7 @@ def test_a_generator_is_not_retried_after_its_first_item(mode, retry):
     assert script.calls == 2
 
 
-def test_a_fallback_answers_for_a_generator(mode, gates):
+def test_a_fallback_replaces_a_generator(mode, gates):
     guard = seawall.Pipeline(gates.both, fallback=lambda error: ["stale"])
 
     assert read_all(mode, guard, Script(ConnectionError())) == ["stale"]
@@ -312,7 +312,7 @@ def test_a_policy_that_cannot_guard_a_future_says_how_and_runs_it_once(gates, po
     assert gates.read() == (1, 0, 0)
 
 
-def test_an_awaitable_that_a_plain_function_returns_is_refused(gates):
+def test_an_awaitable_that_a_plain_function_returns_is_rejected(gates):
     class Query:
         def __await__(self):
             yield

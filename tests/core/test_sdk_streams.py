@@ -219,7 +219,7 @@ statuses = pytest.mark.parametrize(
 
 @statuses
 @pytest.mark.parametrize("streams", [False, True])
-def test_gates_hear_the_status_of_a_grpc_call(policies, grpc_target, status, counts, streams):
+def test_gates_record_the_status_of_a_grpc_call(policies, grpc_target, status, counts, streams):
     with grpc.insecure_channel(*grpc_target) as channel:
         one, many = channel.unary_unary("/Shop/One").future, channel.unary_stream("/Shop/Many")
         call = policies.gates.call(many if streams else one, status)
@@ -233,7 +233,7 @@ def test_gates_hear_the_status_of_a_grpc_call(policies, grpc_target, status, cou
 
 @statuses
 @pytest.mark.parametrize("streams", [False, True])
-def test_gates_hear_the_status_of_a_grpc_aio_call(policies, grpc_target, status, counts, streams):
+def test_gates_record_the_status_of_a_grpc_aio_call(policies, grpc_target, status, counts, streams):
     async def main():
         async with grpc.aio.insecure_channel(*grpc_target) as channel:
             one, many = channel.unary_unary("/Shop/One"), channel.unary_stream("/Shop/Many")
@@ -247,7 +247,9 @@ def test_gates_hear_the_status_of_a_grpc_aio_call(policies, grpc_target, status,
     asyncio.run(main())
 
 
-def test_a_grpc_aio_call_is_retried_by_call_async_and_refused_by_a_decorator(policies, grpc_target):
+def test_a_grpc_aio_call_is_retried_by_call_async_and_rejected_by_a_decorator(
+    policies, grpc_target
+):
     async def main():
         async with grpc.aio.insecure_channel(*grpc_target) as channel:
             method = channel.unary_unary("/Shop/One")

@@ -139,7 +139,7 @@ def test_errors_that_hold_live_objects_survive_pickling_without_them():
     assert pickle.loads(pickle.dumps(seawall.MaxRetriesExceeded(result=lambda: 0))).result is None
 
 
-def test_a_missing_extra_gives_the_install_command():
+def test_a_missing_extra_names_the_install_command():
     missing = pytest.raises(seawall.MissingExtra, match=r"pip install '\.\[plot\]'")
 
     with missing, needs_extra("plot", "--plot"):

@@ -71,9 +71,11 @@ class Sleep(NamedTuple):
     duration: int
 
     def block(self) -> None:
+        """Pause this thread."""
         self.clock.sleep(self.duration)
 
     async def wait(self) -> None:
+        """Pause this task."""
         await self.clock.sleep_async(self.duration)
 
 
@@ -119,9 +121,11 @@ class Park(NamedTuple):
     until: int | None = None
 
     def block(self) -> bool:
+        """Wait on this thread."""
         return self.signal.block(self.clock, self.until)
 
     async def wait(self) -> bool:
+        """Wait in this task."""
         import asyncio
 
         loop = asyncio.get_running_loop()

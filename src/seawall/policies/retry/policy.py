@@ -39,6 +39,7 @@ class Retry(RetryBase):
     def after_first_error(
         self, fn: Fn, error: Exception, args: Args, kwargs: Kwargs
     ) -> RetryState | None:
+        """Record the first attempt's error. Returns the state to continue with, or `None`."""
         state = RetryState(self, fn, args, kwargs, has_started=True)
         return state if state.after_error(error) else None
 
