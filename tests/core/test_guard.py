@@ -178,11 +178,11 @@ def test_a_pipeline_nests_as_written(mode, clock, order, recorded):
 
 
 def test_listeners_choose_their_events_and_can_unsubscribe():
-    breaker, events = seawall.CircuitBreaker("b"), []
+    breaker, received = seawall.CircuitBreaker("b"), []
     guarded = breaker(int)
     guarded()
     resets = record(breaker, events.CircuitBreakerReset)
-    unsubscribe = breaker.subscribe(events.append)
+    unsubscribe = breaker.subscribe(received.append)
 
     guarded()
     unsubscribe()
@@ -190,18 +190,18 @@ def test_listeners_choose_their_events_and_can_unsubscribe():
     guarded()
     breaker.reset()
 
-    assert ([event.type for event in events], len(resets)) == (["SUCCESS"], 1)
+    assert ([event.type for event in received], len(resets)) == (["SUCCESS"], 1)
 
 
 def test_a_failing_listener_is_logged_and_harms_no_call(caplog):
     bulkhead = seawall.Bulkhead("h")
     bulkhead.subscribe(Script(KeyError()))
-    events = record(bulkhead)
+    received = record(bulkhead)
 
     with caplog.at_level(logging.ERROR, "seawall"):
         assert bulkhead.call(int) == 0
 
-    assert len(events) == caplog.text.count("a listener of bulkhead 'h' failed") == 2
+    assert len(received) == caplog.text.count("a listener of bulkhead 'h' failed") == 2
 
 
 @pytest.mark.parametrize("arguments", [(asyncio.sleep,), (print, "SUCCESS"), (lambda: 0,)])

@@ -17,16 +17,16 @@ if TYPE_CHECKING:
     from asyncio import Future
 
 # After this many iterations of the event loop, the task is cancelled wherever it is.
-MAX_TURNS = 1000
+MAX_ITERATIONS = 1000
 
 _HTTPCORE_PACKAGES = ("httpcore", "httpcore2")
 _CLEANUP_FUNCTIONS = ("aclose", "_response_closed", "_close_connections")
 
 
-def cancel(task: "Future[Any]", turns_left: int = MAX_TURNS) -> None:
+def cancel(task: "Future[Any]", iterations_left: int = MAX_ITERATIONS) -> None:
     """Like `task.cancel()`, at the first safe moment. Call it on the task's loop."""
-    if turns_left and not prepare_to_cancel(task):
-        task.get_loop().call_soon(cancel, task, turns_left - 1)
+    if iterations_left and not prepare_to_cancel(task):
+        task.get_loop().call_soon(cancel, task, iterations_left - 1)
     else:
         task.cancel()
 
@@ -34,7 +34,7 @@ def cancel(task: "Future[Any]", turns_left: int = MAX_TURNS) -> None:
 def prepare_to_cancel(task: "Future[Any]") -> bool:
     """Return true if `task` may be cancelled now. The caller must then cancel it.
 
-    Otherwise, ask again on the next iteration of the loop, up to `MAX_TURNS` times.
+    Otherwise, ask again on the next iteration of the loop, up to `MAX_ITERATIONS` times.
     """
     if task.done() or not any(package in sys.modules for package in _HTTPCORE_PACKAGES):
         return True

@@ -25,7 +25,7 @@ from seawall.work.workflow.records import record_of
 from seawall.work.workflow.state import JournalDraft, RunState, StepState
 
 _FAULTS = ("failure", "lost reply", "crash", "hang", "cancel")
-_MAX_TURNS = 10_000
+_MAX_ITERATIONS = 10_000
 
 
 class Fault(NamedTuple):
@@ -186,7 +186,7 @@ class _RunSimulator:
 
     def _settle(self) -> None:
         outcomes: list[StepOutcome] = []
-        for _ in range(_MAX_TURNS):
+        for _ in range(_MAX_ITERATIONS):
             turn = _RehearsalDecision(
                 self._plan, self._progress, self._clock.now(), "worker", self._clock
             )

@@ -79,7 +79,7 @@ class Countdown(Deadline):
             return
         # An event loop may run a timer a little early. The cancelled code must see no time left.
         effective.at = min(effective.at, effective.clock.now())
-        if turns < cancellation.MAX_TURNS and not cancellation.prepare_to_cancel(task):
+        if turns < cancellation.MAX_ITERATIONS and not cancellation.prepare_to_cancel(task):
             # Stored as the timer, so that `suspend` cancels it if the call ends first.
             self._timer = task.get_loop().call_soon(self._fire, effective, task, turns + 1)
             return
