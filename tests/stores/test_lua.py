@@ -78,7 +78,7 @@ def compare_limiters(frozen, seed):
             spec = random_spec(chance.choice([spec.kind, *AlgorithmCode]))
         if roll < 0.5 or (roll < 0.85 and not reservations):
             op = LimiterOp(
-                "", OpCode.BOOK, few, chance.choice([0, period, 20 * period, 20 * period])
+                "", OpCode.RESERVE, few, chance.choice([0, period, 20 * period, 20 * period])
             )
         elif roll < 0.7:
             permits, at, _ = reservations.pop(chance.randrange(-min(len(reservations), 5), 0))
@@ -102,7 +102,7 @@ def compare_limiters(frozen, seed):
         )
         if op.code is OpCode.ADVANCE and expected.permits:
             reservations.remove(op[2:])
-        if op.code in (OpCode.BOOK, OpCode.ADVANCE) and expected.permits:
+        if op.code in (OpCode.RESERVE, OpCode.ADVANCE) and expected.permits:
             reservations.append((expected.permits, expected.now + expected.wait, expected.mark))
 
 
@@ -121,7 +121,10 @@ def test_batches_of_reservations_agree(frozen, kind):
         keys = chance.choice([[""], ["a"], ["a"], ["", "a", "b"]])
         ops = [
             LimiterOp(
-                chance.choice(keys), OpCode.BOOK, chance.randint(1, 15), chance.choice([0, 50 * MS])
+                chance.choice(keys),
+                OpCode.RESERVE,
+                chance.randint(1, 15),
+                chance.choice([0, 50 * MS]),
             )
             for _ in range(chance.randint(1, 6))
         ]
@@ -170,7 +173,9 @@ def test_a_stored_sliding_log_stays_small_and_no_window_passes_the_limit(limit):
     stored, now, used = None, EPOCH, []
     while now < EPOCH + 3 * spec.period:
         now += chance.randrange(spec.period // limit)
-        written, result = apply_op(LimiterOp("", OpCode.BOOK, 1), spec, stored, now, is_full=False)
+        written, result = apply_op(
+            LimiterOp("", OpCode.RESERVE, 1), spec, stored, now, is_full=False
+        )
         stored = written or stored
         used += [now] * result.permits
         assert len(stored.numbers) <= 2 * 102

@@ -79,9 +79,9 @@ def test_members_are_counted_and_ranked_until_they_expire(store):
 
 def test_expired_rows_are_swept_faster_than_they_come(tmp_path, clock):
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
-        spec = LimitSpec("m", AlgorithmCode.CYCLES, 1, 1000, 10**6)
+        spec = LimitSpec("m", AlgorithmCode.FIXED_WINDOW, 1, 1000, 10**6)
         for batch in range(20):
-            ops = [LimiterOp(f"{batch}-{n}", OpCode.BOOK, 1) for n in range(250)]
+            ops = [LimiterOp(f"{batch}-{n}", OpCode.RESERVE, 1) for n in range(250)]
             store.shared.apply_limiter_ops(spec, ops, TIMEOUT)
             clock.advance("1m")
 

@@ -25,9 +25,9 @@ FOREVER = MAX_DURATION // MICROSECOND
 
 
 class AlgorithmCode(IntEnum):
-    """A rate algorithm, as the number that is stored. `CYCLES` is the fixed window."""
+    """A rate algorithm, as the number that is stored."""
 
-    CYCLES = 1
+    FIXED_WINDOW = 1
     TOKEN_BUCKET = 2
     SLIDING_LOG = 3
 
@@ -35,7 +35,7 @@ class AlgorithmCode(IntEnum):
 class OpCode(IntEnum):
     """What a `LimiterOp` does. The comments say what its `time` means."""
 
-    BOOK = 1  # The longest wait that is acceptable.
+    RESERVE = 1  # The longest wait that is acceptable.
     REFUND = 2  # When the permits were reserved for.
     CHARGE = 3
     DRAIN = 4
@@ -169,13 +169,11 @@ class SharedState(ABC):
 
     @abstractmethod
     def apply_limiter_ops(
-        self, spec: LimitSpec, orders: Sequence[LimiterOp], timeout: int
+        self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> Sequence[LimiterResult | None]:
         """Apply the operations in order. A result of `None` lost a race and must be sent again."""
 
-    def reserve_at_once(
-        self, spec: LimitSpec, order: LimiterOp, timeout: int
-    ) -> LimiterResult | None:
+    def reserve_at_once(self, spec: LimitSpec, op: LimiterOp, timeout: int) -> LimiterResult | None:
         """Reserve, if that takes one round trip that is sure to end in time. Else return `None`."""
         return None
 

@@ -11,7 +11,7 @@ from seawall.core.shared_state import AlgorithmCode, LimiterOp, LimiterResult, L
 
 _SLOTS = 100
 #: The operations that are rejected for a new key while a limiter has `max_keys`.
-RESERVING_OPS = (OpCode.BOOK, OpCode.TAKE)
+RESERVING_OPS = (OpCode.RESERVE, OpCode.TAKE)
 _ALWAYS_WRITE = (OpCode.REFUND, OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE)
 
 
@@ -31,7 +31,7 @@ class _BoundedLog(SlidingLog):
 
 
 _ALGORITHMS: dict[AlgorithmCode, type[RateAlgorithm]] = {
-    AlgorithmCode.CYCLES: FixedWindow,
+    AlgorithmCode.FIXED_WINDOW: FixedWindow,
     AlgorithmCode.TOKEN_BUCKET: TokenBucket,
     AlgorithmCode.SLIDING_LOG: _BoundedLog,
 }
@@ -74,7 +74,7 @@ def apply_op(
         changed, algorithm = False, _ALGORITHMS[spec.kind](rate)
     permits = wait = mark = 0
     match op.code:
-        case OpCode.BOOK:
+        case OpCode.RESERVE:
             wait, granted = algorithm.reserve(rate, now, op.permits, op.time)
             permits = op.permits * granted
         case OpCode.ADVANCE:

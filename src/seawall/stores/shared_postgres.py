@@ -130,6 +130,6 @@ class PostgresSharedState(SqlSharedState):
 
 def _permits_to_reserve(ops: Sequence[LimiterOp]) -> int:
     """Return the total permits if every op is a reservation that may be granted, or else 0."""
-    if all(each.code is OpCode.BOOK and each.time >= 0 for each in ops):
+    if all(each.code is OpCode.RESERVE and each.time >= 0 for each in ops):
         return sum([each.permits for each in ops])
     return 0

@@ -13,11 +13,17 @@ from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import CallNotPermitted, ConfigError
 from seawall.core.policy import Policy
 from seawall.core.waits import Steps, ready
-from seawall.policies.breaker.events import CircuitBreakerNotPermitted, CircuitBreakerReset
+from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics, DurationRecorder
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
-from seawall.policies.breaker.state_machine import MEASURING, SILENT, Phase, StateMachine
+from seawall.policies.breaker.state_machine import (
+    MEASURING,
+    SILENT,
+    PendingEvent,
+    Phase,
+    StateMachine,
+)
 
 T = TypeVar("T")
 
@@ -112,6 +118,12 @@ class BreakerBackend:
 
         self.run(record)
 
+    def check_success(self, phase: Phase, duration: int) -> Steps[None] | None:
+        """Count a success that is already in the window, and check the thresholds."""
+        self.successes.add(duration)
+        self.run(lambda machine, now: machine.check_thresholds(phase, now))
+        return self.after_call(phase)
+
     def release_probe(self, phase: Phase) -> None:
         """End a call that says nothing about the dependency."""
         self.run(lambda machine, now: machine.release_probe(phase))
@@ -120,26 +132,18 @@ class BreakerBackend:
         """Return what a caller must wait for, after its outcome may have changed the state."""
         return None
 
-    def transition_to(self, target: State) -> None:
-        """Make a transition that the user asks for."""
+    def transition_to(self, target: State, *events: PendingEvent) -> None:
+        """Make a transition that the user asks for, and emit `events` after its own."""
 
         def transition(machine: StateMachine, now: int) -> State | None:
             if (machine.phase.state, target) in _ILLEGAL_TRANSITIONS:
                 return machine.phase.state
             machine.transition_to(target, now)
+            machine.pending_events += events
             return None
 
         if (current := self.run(transition)) is not None:
             raise ConfigError(f"{self.policy.title} cannot move from {current} to {target}")
-
-    def reset(self) -> None:
-        """Close the breaker and clear its window."""
-
-        def close(machine: StateMachine, now: int) -> None:
-            machine.transition_to(State.CLOSED, now)
-            machine.pending_events.append((CircuitBreakerReset,))
-
-        self.run(close)
 
     def pin(self, state: State) -> bool:
         """Enter `state` in this process only. Returns whether the state changed.

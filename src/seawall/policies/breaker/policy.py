@@ -18,6 +18,7 @@ from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import (
     CircuitBreakerError,
     CircuitBreakerIgnoredError,
+    CircuitBreakerReset,
     CircuitBreakerStateTransition,
     CircuitBreakerSuccess,
 )
@@ -25,7 +26,7 @@ from seawall.policies.breaker.metrics import CircuitBreakerMetrics
 from seawall.policies.breaker.outcomes import CallOutcome, classify_error, classify_result
 from seawall.policies.breaker.settings import CircuitBreakerKeywords, CircuitBreakerSettings
 from seawall.policies.breaker.state import State
-from seawall.policies.breaker.state_machine import SILENT, Phase
+from seawall.policies.breaker.state_machine import SILENT
 
 
 class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
@@ -88,7 +89,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
 
     def reset(self) -> None:
         """Close the breaker and clear its window. With a store, this happens in every process."""
-        self.backend.reset()
+        self.backend.transition_to(State.CLOSED, (CircuitBreakerReset,))
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self.backend.machine.phase.state}>"
@@ -118,7 +119,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
             if self.has_routine_listeners:
                 self.emit(CircuitBreakerSuccess, duration / SECOND)
             if number < window.check_until or number == window.all_successes_at:
-                return self._check_after_success(phase, duration)
+                return self.backend.check_success(phase, duration)
         successes = self.backend.successes
         successes.count += 1
         successes.total += duration
@@ -159,14 +160,6 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
 
     def _is_slow(self, duration: int) -> bool:
         return duration > nanos(self.settings.slow_call_duration_threshold)
-
-    def _check_after_success(self, phase: Phase, duration: int) -> Steps[None] | None:
-        """Finish a success that is already in the window, and may have completed its minimum."""
-        backend, successes = self.backend, self.backend.successes
-        backend.run(lambda machine, now: machine.check_thresholds(phase, now))
-        successes.count += 1
-        successes.total += duration
-        return backend.after_call(phase)
 
     def _record(
         self,

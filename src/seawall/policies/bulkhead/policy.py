@@ -91,8 +91,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
             # Imported here, so that a local bulkhead loads no store code.
             from seawall.policies.shared.bulkhead import SharedBulkheadBackend
 
-            self.backend = shared = SharedBulkheadBackend(self, store)
-            shared.client.start()
+            self.backend = SharedBulkheadBackend(self, store)
 
     @property
     def store(self) -> Any:

@@ -42,7 +42,7 @@ class BaseLimiter(Policy[RateLimiterSettings]):
             self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
             return reservation
         error = self._reject(reservation)
-        raise self.permit_store.outage_error(reservation) or error
+        raise reservation.outage_error or error
 
     def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         return self.confirm((yield from self._request(key, permits, max_wait)))

@@ -42,7 +42,8 @@ class Reservation(NamedTuple):
     """The answer to a request for permits.
 
     The `permits` are usable after `wait`, at the time `at`. If they were not `granted`, these say
-    when they would have been. `mark` is from `RateAlgorithm.mark`.
+    when they would have been. `mark` is from `RateAlgorithm.mark`. `outage_error` is the error to
+    raise if the request was rejected because a store did not answer.
     """
 
     key: Hashable
@@ -51,6 +52,7 @@ class Reservation(NamedTuple):
     wait: int
     at: int
     mark: int = 0
+    outage_error: RequestNotPermitted | None = None
 
     @property
     def made_at(self) -> int:
@@ -71,16 +73,8 @@ class PermitStore(Protocol):
     batch: Batch
     #: How often a waiter looks for the refunds of other processes. 0 if there can be none.
     poll_interval: int
-
-    @property
-    def store(self) -> Any:
-        """The store that holds the permits, or `None`."""
-
-    def start(self) -> None:
-        """Connect to the store, if there is one. The limiter calls it when it is fully built."""
-
-    def outage_error(self, reservation: Reservation) -> RequestNotPermitted | None:
-        """Return the error to raise, if the request was rejected because the store is down."""
+    #: The store that holds the permits, or `None`.
+    store: Any
 
     def take_now(self) -> bool:
         """Take one permit of `NO_KEY`, if that needs no waiting of any kind."""
@@ -128,7 +122,8 @@ class LocalPermitStore:
 
     __slots__ = ("_algorithm", "_keys", "_lock", "_max_keys", "_now", "_rate", "_unkeyed", "batch")
 
-    poll_interval, store = 0, None
+    poll_interval = 0
+    store: Any = None
 
     _unkeyed: RateAlgorithm
     _keys: KeyTable | None
@@ -137,12 +132,6 @@ class LocalPermitStore:
         self._now = clock.now
         self._set_rate(settings, origin=self._now())
         self.after_fork()
-
-    def start(self) -> None:
-        """There is nothing to connect to."""
-
-    def outage_error(self, reservation: Reservation) -> None:
-        """There are no outages."""
 
     def take_now(self) -> bool:
         with self._lock:

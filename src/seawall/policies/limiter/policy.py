@@ -45,7 +45,6 @@ class RateLimiter(Quota, BaseLimiter):
             self.permit_store = SharedPermitStore(self, store)
         self.acquirer = PermitAcquirer(self.permit_store, self.clock)
         self.refresh_fast_path()
-        self.permit_store.start()
 
     @property
     def limiter(self) -> "RateLimiter":  # type: ignore[override]

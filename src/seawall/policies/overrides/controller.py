@@ -6,7 +6,7 @@ import os
 import socket
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from threading import Event, RLock
 from typing import NamedTuple
@@ -250,7 +250,7 @@ class Overrides(ABC):
                 # alive through its listener, even if the application has dropped the registry.
                 poll = weakref.WeakMethod(self._poll)
                 self._loop = BackgroundLoop(
-                    "overrides", lambda: _call_if_alive(poll()), restart_after_fork=True
+                    "overrides", lambda: (method := poll()) and method(), restart_after_fork=True
                 )
         self._loop.wake()
         return self._loop
@@ -343,10 +343,6 @@ class Overrides(ABC):
 
     def _wall(self) -> float:
         return self.local_clock().wall() / SECOND
-
-
-def _call_if_alive(poll: Callable[[], int | None] | None) -> int | None:
-    return None if poll is None else poll()
 
 
 def _log(breaker: BreakerBackend, what: str, cause: Override | None) -> None:

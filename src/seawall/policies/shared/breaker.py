@@ -84,7 +84,7 @@ class SharedBreakerBackend(BreakerBackend):
 
     def start(self) -> None:
         """Connect to the store. Outside an event loop, also wait for the fleet's state."""
-        self.client.start()
+        self.client.monitor.add(self.client)
         if not in_event_loop():
             block(self._first_sync())
 
@@ -123,13 +123,14 @@ class SharedBreakerBackend(BreakerBackend):
         must_sync = is_fleet_probe or self._has_unsent_phase()
         return self.client.request() if must_sync and not self._is_pinned else None
 
-    def transition_to(self, target: State) -> None:
-        super().transition_to(target)
-        self._write_through()
-
-    def reset(self) -> None:
-        super().reset()
-        self._write_through()
+    def transition_to(self, target: State, *events: PendingEvent) -> None:
+        """Make the transition for the whole fleet, and wait until the store has it."""
+        super().transition_to(target, *events)
+        with self.policy.lock:
+            self._is_pinned, self._force_write = False, not self.client.is_down
+            self._phase_for_fleet = self.machine.phase
+            self._set_isolated(False)
+        block(self.client.request())
 
     def pin(self, state: State) -> bool:
         self._is_pinned = True
@@ -181,14 +182,6 @@ class SharedBreakerBackend(BreakerBackend):
             return False
         self._probe_waiters += 1
         return True
-
-    def _write_through(self) -> None:
-        """Make the current phase the fleet's, and wait until the store has it."""
-        with self.policy.lock:
-            self._is_pinned, self._force_write = False, not self.client.is_down
-            self._phase_for_fleet = self.machine.phase
-            self._set_isolated(False)
-        block(self.client.request())
 
     def _has_unsent_phase(self) -> bool:
         """Return whether the current phase still has to be synced with the store."""

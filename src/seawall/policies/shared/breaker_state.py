@@ -31,7 +31,7 @@ class SharedBreakerState(NamedTuple):
 
     - `outcomes` says for each finished probe whether it failed and whether it was slow.
     - `probers` names the process of each outcome.
-    - `probes` gives for each process how many probes it holds, and when their lease expires.
+    - `probes` says how many probes each process holds, and when their lease expires.
 
     `suspect` is a process that made all the bad calls which led to this phase.
     """

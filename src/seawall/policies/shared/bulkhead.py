@@ -40,6 +40,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         self.store = store
         self.client = StoreClient(policy, store, self._send_batch, self._on_outage_changed)
         self.client.on_refresh = self._count_others
+        self.client.monitor.add(self.client)
 
     def acquire(self, max_wait: int) -> Steps[None]:
         policy, client, pool, waiter = self.policy, self.client, self.pool, Waiter()

@@ -44,12 +44,14 @@ class NoAnswer(Enum):
 #: Takes the requests and a timeout. Returns a reply for each, or `None` for one to send again. Also
 #: returns the nanoseconds after which it must run again, even without a request.
 SendBatch: TypeAlias = Callable[[Sequence[Any], int], tuple[Sequence[Any], int | None]]
+#: Reverses the effect of a request, given a reply that came after its caller had stopped waiting.
+Undo: TypeAlias = Callable[[Any], None]
 
 
 class _Request(Signal):
     __slots__ = ("is_abandoned", "payload", "reply", "undo")
 
-    def __init__(self, payload: Any, undo: Callable[[Any], None] | None) -> None:
+    def __init__(self, payload: Any, undo: Undo | None) -> None:
         super().__init__()
         self.payload, self.undo = payload, undo
         self.reply: Any = NoAnswer.DOWN
@@ -61,6 +63,8 @@ class StoreClient(Member):
 
     While `is_down` is set, nothing is sent and each request gets `NoAnswer.DOWN` at once. The
     monitor finds out when the store is back. `on_outage_changed` is called at both changes.
+
+    A backend connects with `client.monitor.add(client)`, once other threads may call it.
     """
 
     _in_flight: list[_Request]
@@ -102,10 +106,6 @@ class StoreClient(Member):
         on_store_error: OnStoreError = self._policy.settings.on_store_error
         return on_store_error
 
-    def start(self) -> None:
-        """Connect. Call it when the policy is fully built, because other threads then use it."""
-        self.monitor.add(self)
-
     def rejection(self, error_type: type[R]) -> R:
         """Return the error for a call that is rejected because the store did not answer."""
         busy = "its store has more requests than it can serve"
@@ -114,7 +114,7 @@ class StoreClient(Member):
         return error_type(message, policy=self.name, retry_after=RETRY_AFTER)
 
     def request(
-        self, payload: Any = None, max_wait: int = 0, undo: Callable[[Any], None] | None = None
+        self, payload: Any = None, max_wait: int = 0, undo: Undo | None = None
     ) -> Steps[Any]:
         """Send `payload`, and return the reply or a `NoAnswer`.
 

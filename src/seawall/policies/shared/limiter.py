@@ -1,7 +1,8 @@
 """The permit store of a rate limiter that has a store."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from seawall.core.durations import SECOND, nanos
 from seawall.core.errors import RequestNotPermitted, StoreUnavailable
@@ -23,15 +24,15 @@ from seawall.policies.limiter.permit_store import (
     Reservation,
 )
 from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
-from seawall.policies.shared.client import RETRY_AFTER, NoAnswer, StoreClient
+from seawall.policies.shared.client import RETRY_AFTER, NoAnswer, StoreClient, Undo
 from seawall.policies.shared.keys import digest
 from seawall.policies.shared.local_share import LocalShare
 from seawall.policies.shared.monitor import TICK
 from seawall.policies.shared.settings import OnStoreError
 
 _ALGORITHM_CODES = {
-    Algorithm.ATOMIC: AlgorithmCode.CYCLES,
-    Algorithm.SEMAPHORE: AlgorithmCode.CYCLES,
+    Algorithm.ATOMIC: AlgorithmCode.FIXED_WINDOW,
+    Algorithm.SEMAPHORE: AlgorithmCode.FIXED_WINDOW,
     Algorithm.TOKEN_BUCKET: AlgorithmCode.TOKEN_BUCKET,
     Algorithm.SLIDING_WINDOW: AlgorithmCode.SLIDING_LOG,
 }
@@ -56,26 +57,23 @@ class _UncountedReservation(Reservation):
     __slots__ = ()
 
 
-class _DirectReservation:
+class _DirectReservation(NamedTuple):
     """A step that reserves on the caller's own thread, which saves two thread switches.
 
     Its result is `None` on an event loop, or if the store cannot do that. The request then goes
     through the client.
     """
 
-    __slots__ = ("_op", "_permit_store")
-
-    def __init__(self, permit_store: "SharedPermitStore", op: LimiterOp) -> None:
-        self._permit_store, self._op = permit_store, op
+    client: StoreClient
+    spec: LimitSpec
+    op: LimiterOp
+    timeout: int
 
     def block(self) -> LimiterResult | None:
-        permit_store = self._permit_store
         try:
-            return permit_store.client.state.reserve_at_once(
-                permit_store._spec, self._op, permit_store._timeout
-            )
+            return self.client.state.reserve_at_once(self.spec, self.op, self.timeout)
         except StoreUnavailable:
-            permit_store.client.monitor.report_timeout(permit_store._timeout)
+            self.client.monitor.report_timeout(self.timeout)
             return None
 
     async def wait(self) -> None:
@@ -99,26 +97,19 @@ class SharedPermitStore:
         self.after_fork()
         self.apply_settings(limiter.settings)
         self.client.on_refresh = self._refresh
-
-    def start(self) -> None:
-        self.client.start()
-
-    def outage_error(self, reservation: Reservation) -> RequestNotPermitted | None:
-        is_uncounted = type(reservation) is _UncountedReservation
-        return self.client.rejection(RequestNotPermitted) if is_uncounted else None
+        self.client.monitor.add(self.client)
 
     def take_now(self) -> bool:
         return False
 
     def reserve(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         client, share, reply = self.client, self._share, None
-        op = LimiterOp(_name_of(key), OpCode.BOOK, permits, max_wait // MICROSECOND)
-        if client.membership is not None and not (
-            client.is_down or client.monitor.is_suspended or share.unreported
-        ):
-            reply = yield _DirectReservation(self, op)
+        op = LimiterOp(_name_of(key), OpCode.RESERVE, permits, max_wait // MICROSECOND)
+        is_connected = not (client.is_down or client.monitor.is_suspended)
+        if is_connected and client.membership is not None and not share.unreported:
+            reply = yield _DirectReservation(client, self._spec, op, self._timeout)
         if reply is None:
-            reply = yield from client.request(op, max_wait, lambda late: self._undo(op, late))
+            reply = yield from client.request(op, max_wait, partial(self._undo, op))
         if isinstance(reply, LimiterResult):
             share.has_reserved = True
             share.remember(op, reply)
@@ -129,14 +120,14 @@ class SharedPermitStore:
             return reservation
         if client.on_store_error is OnStoreError.ALLOW:
             return _UncountedReservation(key, permits, True, 0, 0)
-        return _UncountedReservation(key, permits, False, max(nanos(RETRY_AFTER), max_wait + 1), 0)
+        wait, error = max(nanos(RETRY_AFTER), max_wait + 1), client.rejection(RequestNotPermitted)
+        return _UncountedReservation(key, permits, False, wait, 0, outage_error=error)
 
     def take(self, key: Hashable, max_permits: int) -> Steps[tuple[Reservation, int]]:
-        client, op = self.client, LimiterOp(_name_of(key), OpCode.TAKE, max_permits)
-        reply = yield from client.request(op, 0, lambda late: self._undo(op, late))
+        op = LimiterOp(_name_of(key), OpCode.TAKE, max_permits)
+        reply = yield from self._request(op, undo=partial(self._undo, op))
         if isinstance(reply, LimiterResult):
             self._share.has_reserved = True
-            self._share.remember(op, reply)
             time = reply.wait * MICROSECOND
             if reply.permits:
                 return _StoreReservation(key, reply.permits, True, 0, reply.now), time
@@ -145,7 +136,7 @@ class SharedPermitStore:
             reservation, valid_for = yield from local.take(key, max_permits)
             self._share.count(op.key, reservation.permits)
             return reservation, valid_for
-        if client.on_store_error is OnStoreError.ALLOW:
+        if self.client.on_store_error is OnStoreError.ALLOW:
             return _UncountedReservation(key, max_permits, True, 0, 0), nanos(RETRY_AFTER)
         return _UncountedReservation(key, 0, False, nanos(RETRY_AFTER), 0), 0
 
@@ -153,27 +144,17 @@ class SharedPermitStore:
         if type(reservation) is not _StoreReservation:
             local = self._share.permit_store
             return None if local is None else (yield from local.advance(reservation))
-        op = LimiterOp(
-            _name_of(reservation.key),
-            OpCode.ADVANCE,
-            reservation.permits,
-            reservation.at,
-            reservation.mark,
-        )
-        reply = yield from self.client.request(op, undo=lambda late: self._undo(op, late))
-        if not isinstance(reply, LimiterResult):
-            return None
-        self._share.remember(op, reply)
-        return _to_reservation(reservation.key, reservation.permits, reply)
+        key, permits = reservation.key, reservation.permits
+        op = LimiterOp(_name_of(key), OpCode.ADVANCE, permits, reservation.at, reservation.mark)
+        reply = yield from self._request(op, undo=partial(self._undo, op))
+        return _to_reservation(key, permits, reply) if isinstance(reply, LimiterResult) else None
 
     def refund(self, reservation: Reservation) -> Steps[None]:
-        name = _name_of(reservation.key)
+        name, permits = _name_of(reservation.key), reservation.permits
         if type(reservation) is _StoreReservation:
-            yield from self._request(
-                LimiterOp(name, OpCode.REFUND, reservation.permits, reservation.at)
-            )
+            yield from self._request(LimiterOp(name, OpCode.REFUND, permits, reservation.at))
         elif type(reservation) is Reservation and self._share.permit_store is not None:
-            self._share.count(name, -reservation.permits)
+            self._share.count(name, -permits)
             yield from self._share.permit_store.refund(reservation)
 
     def charge(self, key: Hashable, permits: int) -> Steps[None]:
@@ -189,9 +170,8 @@ class SharedPermitStore:
         return reply.permits if isinstance(reply, LimiterResult) else 0
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
-        reply = yield from self._request(
-            LimiterOp(_name_of(key), OpCode.PAUSE, 0, -(-duration // MICROSECOND))
-        )
+        op = LimiterOp(_name_of(key), OpCode.PAUSE, 0, -(-duration // MICROSECOND))
+        reply = yield from self._request(op)
         if (local := self._fallback(reply, key)) is not None:
             yield from local.pause(key, duration)
 
@@ -213,13 +193,12 @@ class SharedPermitStore:
         self._share.apply_settings(settings)
 
     def after_fork(self) -> None:
-        self._share = LocalShare(
-            self._limiter.settings, self._limiter.clock, self.client.state.clock
-        )
+        limiter = self._limiter
+        self._share = LocalShare(limiter.settings, limiter.clock, self.client.state.clock)
         self._keys = 0
 
-    def _request(self, op: LimiterOp) -> Steps[LimiterResult | NoAnswer]:
-        reply: LimiterResult | NoAnswer = yield from self.client.request(op)
+    def _request(self, op: LimiterOp, undo: Undo | None = None) -> Steps[LimiterResult | NoAnswer]:
+        reply: LimiterResult | NoAnswer = yield from self.client.request(op, undo=undo)
         if isinstance(reply, LimiterResult):
             self._share.remember(op, reply)
         return reply
@@ -238,7 +217,7 @@ class SharedPermitStore:
         self, ops: Sequence[LimiterOp], timeout: int
     ) -> tuple[Sequence[Any], int | None]:
         client, share, codes = self.client, self._share, {op.code for op in ops}
-        if OpCode.BOOK in codes or OpCode.TAKE in codes:
+        if OpCode.RESERVE in codes or OpCode.TAKE in codes:
             client.join(timeout)
         if OpCode.READ in codes:
             self._keys = client.state.count_keys(client.name, timeout)
