@@ -5,16 +5,17 @@ Nothing here is on the path of a successful call: the numbers are read when some
 
 import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from seawall.config.events import PolicyAdded
 from seawall.config.registry import Registry
 from seawall.core import atomics
+from seawall.core.log import Throttle, log_failure
 from seawall.core.measures import Aggregation, Measure
 from seawall.core.policy import Policy
 from seawall.policies import CircuitBreaker
@@ -25,6 +26,9 @@ from seawall.telemetry.multiprocess import Counts, add
 from seawall.telemetry.process_group import ProcessGroup
 from seawall.work.execution import SourceStatus, WorkerStatus, worker_statuses
 
+T = TypeVar("T")
+
+_THROTTLE = Throttle(per_minute=1)
 # Seconds. Less than the timeout of the health check that asks.
 _STATUS_TIMEOUT = 1.0
 # Of the states that a breaker has in different workers, the first here speaks for all.
@@ -98,7 +102,7 @@ class Observer:
     def read(self, policy: Policy[Any]) -> PolicySnapshot:
         """One policy, in this process. A shared one may wait for its store."""
         values = self._measure(policy, KINDS[policy.kind].measures)
-        for key in _counter_keys(policy.kind):
+        for key, *_ in _counters(policy.kind):
             inherited = self.workers.inherited.get(_counter_id(policy.kind, key, policy.name), 0)
             # Fewer than were inherited: a reload has replaced the policy since.
             values[key] -= inherited if values[key] >= inherited else 0
@@ -110,7 +114,7 @@ class Observer:
 
     def local(self) -> list[PolicySnapshot]:
         """Every policy, in this process."""
-        return [self.read(policy) for policy in self._policies()]
+        return self._read_each(self.read)
 
     def attempts(self) -> Counts:
         """The attempts at jobs and steps, in this process."""
@@ -133,7 +137,7 @@ class Observer:
                 by_policy.setdefault((reading.kind, reading.name), []).append(reading)
         merged = [_merge(by_policy[key]) for key in sorted(by_policy)]
         for reading in merged:
-            for key in _counter_keys(reading.kind):
+            for key, *_ in _counters(reading.kind):
                 reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
         earlier = {key: it for key, it in saved.items() if key.split()[0] in attempts.METRICS}
         made = add([earlier, *(counts for _, counts, _ in replies)])
@@ -145,19 +149,25 @@ class Observer:
         self.workers.save()
         return report
 
-    def _policies(self) -> Iterator[Policy[Any]]:
-        return (policy for policy in self.registry.policies() if policy.kind in KINDS)
+    def _read_each(self, read: Callable[[Policy[Any]], T]) -> list[T]:
+        """Call `read` for each policy. One whose metrics raise is logged and left out."""
+        results = []
+        for policy in (each for each in self.registry.policies() if each.kind in KINDS):
+            try:
+                results.append(read(policy))
+            except Exception as error:
+                log_failure(
+                    error, "cannot read the metrics of %s", policy.title, throttle=_THROTTLE
+                )
+        return results
 
-    def _counts(self) -> dict[str, float]:
-        counts = self._tally.counts()
-        for policy in self._policies():
-            counters = [
-                m for m in KINDS[policy.kind].measures if m.aggregation is Aggregation.COUNTER
-            ]
-            for key, count in self._measure(policy, counters).items():
-                if count:
-                    counts[_counter_id(policy.kind, key, policy.name)] = count
-        return counts
+    def _counts(self) -> Counts:
+        """Return every counter of this process, including what it inherited in a fork."""
+        return add([self._tally.counts(), *self._read_each(self._counts_of)])
+
+    def _counts_of(self, policy: Policy[Any]) -> Counts:
+        counts = self._measure(policy, _counters(policy.kind))
+        return {_counter_id(policy.kind, key, policy.name): it for key, it in counts.items() if it}
 
     def _measure(self, policy: Policy[Any], measures: Iterable[Measure]) -> dict[str, float]:
         # The snapshot is taken only if it is needed, since a shared limiter asks its store for it.
@@ -191,12 +201,8 @@ def _status_from(fields: dict[str, Any]) -> WorkerStatus:
     return WorkerStatus(**{**fields, "sources": sources})
 
 
-def _counter_keys(kind: str) -> list[str]:
-    return [
-        measure.key
-        for measure in KINDS[kind].measures
-        if measure.aggregation is Aggregation.COUNTER
-    ]
+def _counters(kind: str) -> list[Measure]:
+    return [each for each in KINDS[kind].measures if each.aggregation is Aggregation.COUNTER]
 
 
 def _counter_id(kind: str, key: str, name: str) -> str:

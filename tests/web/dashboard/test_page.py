@@ -12,6 +12,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import seawall
+from seawall.core.measures import Usage
 from seawall.work.jobs.records import find_job
 from tests.support.actuator import TOKEN, fail
 from tests.support.calls import Script
@@ -95,6 +96,19 @@ def test_signing_in(shop, in_browser):
         expect(page.get_by_text("All is well")).to_be_visible()
         expect(page.get_by_role("button", name="Force open")).to_have_count(0)
         assert all(url.startswith((shop.server.url, "data:")) for url in asked)
+
+    in_browser(script)
+
+
+def test_a_users_kinds_are_shown_whatever_they_declare(shop, in_browser, add_gate):
+    add_gate(shop.registry, "bare")
+    add_gate(shop.registry, "metered", usage=lambda values: Usage(3, 10, "tickets"))
+
+    def script(page):
+        page.goto(shop.signed_in)
+        expect(page.locator(".tile")).to_have_count(2)
+        expect(page.locator(".tile").first).to_contain_text("3 of 10")
+        expect(page.locator(".tile").last).to_contain_text("bare")
 
     in_browser(script)
 

@@ -12,6 +12,7 @@ from werkzeug.exceptions import NotFound
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, ConfigError, Pipeline, RateLimiter, TimeLimiter
+from seawall.core.guard import Guard
 from seawall.testing import isolated_registry
 from seawall.web.middleware import Limit, WSGIMiddleware
 from tests.support.calls import eventually
@@ -392,6 +393,8 @@ class TestTimeLimit:
         (lambda app: WSGIMiddleware(app, seawall.Hedge("a")), "a Hedge cannot guard"),
         (lambda app: WSGIMiddleware(app, seawall.ThreadPoolBulkhead("a")), "cannot guard"),
         (lambda app: WSGIMiddleware(app, Pipeline(fallback=app)), "a Fallback cannot guard"),
+        # It is no gate, so the middleware could only ignore it.
+        (lambda app: WSGIMiddleware(app, type("Own", (Guard,), {})()), "Own cannot guard"),
         (lambda app: WSGIMiddleware(app, Limit(Bulkhead("a"), key="client")), "needs a rate lim"),
         (lambda app: WSGIMiddleware(app, Limit("a", key="client")), "needs trusted_proxies"),
         (lambda app: WSGIMiddleware(app, problem_headers={}), "problem_headers is"),

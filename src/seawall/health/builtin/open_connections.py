@@ -15,6 +15,7 @@ from math import ceil
 from typing import Any
 
 from seawall.core.errors import ConfigError
+from seawall.core.introspection import class_names
 from seawall.health.builtin import time_left
 from seawall.health.results import CheckFailed
 
@@ -35,9 +36,7 @@ def run_query(connection: Any, query: str) -> None:
 
 def check_of(connection: Any, query: str) -> Callable[[], None]:
     """Return a check that leaves `connection` as it finds it, or raise `ConfigError`."""
-    classes = {
-        f"{each.__module__.split('.')[0]}.{each.__name__}" for each in type(connection).mro()
-    }
+    classes = class_names(type(connection))
     if "psycopg.Connection" in classes:
         return partial(_check_psycopg, connection, query)
     if "psycopg2.connection" in classes:

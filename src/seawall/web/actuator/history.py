@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from seawall import events
 from seawall.core.events import Event
 from seawall.core.fork import register_after_fork
+from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
 from seawall.core.redaction import clean, error_text
 from seawall.policies.breaker.state import State
@@ -136,12 +137,13 @@ class EventHistory:
         self._shelve(event, sizes)
 
     def _look_up(self, kind: str, name: str) -> Policy[Any] | None:
-        policy = self._registry.find(kind, name)
-        if policy is None and kind == "bulkhead":
-            policy = self._registry.find("thread_pool_bulkhead", name)
-        if policy is not None:
-            self._policies[kind, name] = policy
-        return policy
+        """Find the policy that emits events of this kind and name, and remember it."""
+        for each in all_kinds():
+            policy = self._registry.find(each.name, name) if kind in _event_kinds(each) else None
+            if policy is not None:
+                self._policies[kind, name] = policy
+                return policy
+        return None
 
     def _shelve(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
         fields = event.kind, event.policy, event.type, event.time, _extras(event)
@@ -156,16 +158,22 @@ class EventHistory:
                 self._buffers[key] = buffer
 
     def _forget(self, event: events.PolicyRemoved) -> None:
-        key = event.entry.kind.removeprefix("thread_pool_"), event.policy
+        kind = KINDS.get(event.entry.kind)
         with self._lock:
-            self._policies.pop(key, None)
-            self._buffers.pop(key, None)
+            for each in () if kind is None else _event_kinds(kind):
+                self._policies.pop((each, event.policy), None)
+                self._buffers.pop((each, event.policy), None)
             if event.entry.kind == "circuit_breaker":
                 self._buffers.pop((LAST_FAILURE, event.policy), None)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
         self._buffers: dict[tuple[str, str], deque[EventRecord]] = {}
+
+
+def _event_kinds(kind: PolicyKind) -> set[str]:
+    """Return the `kind` values of a policy's events. A thread pool emits a bulkhead's events."""
+    return {each.kind for each in kind.events}
 
 
 def _is_probing(event: events.CircuitBreakerStateTransition) -> bool:

@@ -36,10 +36,16 @@ def event_query(shelf: str, path: str | None) -> EventQuery:
     return EventQuery(shelf, path)
 
 
+def paths_of(kind: PolicyKind) -> tuple[str, str]:
+    """Return the paths of a kind's policies and of its events: `retries` and `retryevents`."""
+    return kind.plural.lower(), f"{kind.singular.lower()}events"
+
+
 def routes(kinds: Sequence[PolicyKind]) -> Iterator[Route]:
     """Yield the two routes of each kind. The two bulkheads share theirs."""
     # Reversed, so that of the two bulkheads the one whose name their events carry wins.
     for kind in {it.plural: it for it in reversed(kinds)}.values():
-        yield Route("GET", kind.plural.lower(), partial(_list, key=kind.plural), unfiltered)
-        pattern = f"{kind.singular.lower()}events(?:/(?P<rest>.+))?"
+        list_path, events_path = paths_of(kind)
+        yield Route("GET", list_path, partial(_list, key=kind.plural), unfiltered)
+        pattern = f"{events_path}(?:/(?P<rest>.+))?"
         yield Route("GET", pattern, partial(_events, kind=kind), each(each(event_view)))

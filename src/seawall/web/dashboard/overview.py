@@ -1,11 +1,15 @@
 """Everything that the page shows, in one reply. Its shape is the page's own, and may change."""
 
+import math
 import time
 from collections import Counter
 from functools import partial
 from typing import Any
 
 from seawall.config import Registry
+from seawall.core.kinds import PolicyKind
+from seawall.core.log import Throttle, log_failure
+from seawall.core.measures import Values
 from seawall.core.redaction import clean, clean_text
 from seawall.core.waits import Steps
 from seawall.health import HealthReport
@@ -31,6 +35,7 @@ _MAX_POLICIES, _MAX_QUEUES, _MAX_LEADERS = 120, 30, 30
 _MAX_DEAD_JOBS, _MAX_RUNS, _MAX_EVENTS = 2, 7, 9
 # Seconds. A frozen worker has been waited for once in this reply already.
 _WHEN_SILENT = 0.2
+_THROTTLE = Throttle(per_minute=1)
 
 
 def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
@@ -131,7 +136,7 @@ def _policy(reading: PolicySnapshot) -> dict[str, Any]:
             {"label": each.label, "tone": each.tone, "total": values[each.key]}
             for each in kind.series
         ],
-        "usage": None if kind.usage is None else kind.usage(values)._asdict(),
+        "usage": _usage(kind, values),
     }
     if reading.states:
         shown["states"] = reading.states
@@ -141,6 +146,19 @@ def _policy(reading: PolicySnapshot) -> dict[str, Any]:
             for label, key in (("failed", "failure_rate"), ("slow", "slow_call_rate"))
         ]
     return shown
+
+
+def _usage(kind: PolicyKind, values: Values) -> dict[str, Any] | None:
+    """Call the kind's `usage` function. It may be a user's, so it must not break the page."""
+    try:
+        usage = kind.usage and kind.usage(values)
+        # JSON has no infinity.
+        return usage._asdict() if usage and math.isfinite(usage.used + usage.limit) else None
+    except Exception as error:
+        log_failure(
+            error, "the usage function of the kind %r raised", kind.name, throttle=_THROTTLE
+        )
+        return None
 
 
 def _health(report: HealthReport) -> dict[str, Any]:

@@ -13,8 +13,6 @@ from seawall.core.gate import Gate
 from seawall.core.guard import Guard
 from seawall.core.settings import Function
 from seawall.policies.adaptive import priorities
-from seawall.policies.fallback import Fallback
-from seawall.policies.last_good import LastGood
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.timelimiter.policy import TimeLimiter
@@ -144,10 +142,10 @@ def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
 def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
     """The layers of a limit, with its key applied."""
     for layer in layers:
-        if layer.repeats_calls or layer.offloads_calls or isinstance(layer, Fallback | LastGood):
+        if not isinstance(layer, Gate | TimeLimiter) or layer.repeats_calls or layer.offloads_calls:
             raise ConfigError(
                 f"a {type(layer).__name__} cannot guard an incoming request, which the server runs "
-                "once. Use rate limiters, bulkheads, circuit breakers and time limiters."
+                "once. Use time limiters and gates: rate limiters, bulkheads and circuit breakers."
             )
     if limit._key is None:
         return list(layers)

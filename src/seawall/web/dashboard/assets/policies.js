@@ -159,7 +159,8 @@ function tile(policy) {
     "li.tile",
     { key: keyOf(policy, "") },
     h("div.line", named(name), h("span.end.soft", words(kind.replace("pool_bulkhead", "pool")))),
-    stacked(layers, `${sentence(kind)} ${name} over time`, { top: usage?.limit }).chart,
+    // A kind may declare neither series nor usage. Its tile then has only a name.
+    layers.length > 0 && stacked(layers, `${sentence(kind)} ${name} over time`, { top: usage?.limit }).chart,
     legend(entries),
   );
 }
