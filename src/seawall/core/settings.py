@@ -17,6 +17,7 @@ from seawall.core.durations import MAX_DURATION, SECOND, describe, to_nanos
 from seawall.core.errors import ConfigError
 from seawall.core.matchers import ExceptionEntry, ExceptionMatcher
 
+#: The default of a setting that must be given.
 REQUIRED: Any = dataclasses.MISSING
 
 
