@@ -12,16 +12,16 @@ class Claimer:
         store.ensure(JOBS)
         self.span = claims.register([queue]).run(store)
 
-    def exchange(self, wanted, settlements=(), inline=MAX_BYTES):
-        """Settles and claims in one commit. Returns the claims, and the states that were set."""
+    def exchange(self, wanted, ends=(), inline=MAX_BYTES):
+        """Completes and claims in one commit. Returns the claims, and the states that were set."""
         batch, results = Batch(), []
-        batch.add(claims.settle(settlements), results.append)
+        batch.add(claims.complete(ends), results.append)
         batch.add(claims.claim(self.subscription, wanted, inline), results.append)
         batch.send(self.store)()
         return results[1], results[0]
 
-    def settled_earlier(self, settlements):
-        return claims.settled_earlier(settlements, self.worker).run(self.store)
+    def completed_earlier(self, ends):
+        return claims.completed_earlier(ends, self.worker).run(self.store)
 
     def renew(self, held):
         return claims.renew(dict.fromkeys(held, self.subscription.lease)).run(self.store)

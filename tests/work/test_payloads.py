@@ -27,7 +27,7 @@ anything = st.recursive(
 
 
 @given(anything)
-def test_a_value_comes_back_the_same_or_is_refused(value):
+def test_a_value_comes_back_the_same_or_is_rejected(value):
     try:
         text = encode(value, "it")
     except InvalidPayload:
@@ -60,7 +60,7 @@ def _doubling():
         (lambda: {"card": b"4111"}, r"^it\['card'\] is of type bytes"),
     ],
 )
-def test_refusals(make, message):
+def test_rejections(make, message):
     with pytest.raises(InvalidPayload, match=message):
         encode(make(), "it")
 

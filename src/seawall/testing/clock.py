@@ -1,4 +1,4 @@
-"""A clock that moves only when told to."""
+"""`ManualClock`, a clock for tests that moves only when a test or a sleep moves it."""
 
 import asyncio
 import random
@@ -13,14 +13,14 @@ from seawall.core.waits import release
 
 
 class _ManualTimer:
-    def __init__(self, clock: "ManualClock", when: int, ring: Callable[[], object]) -> None:
-        self.clock, self.when, self.ring = clock, when, ring
+    def __init__(self, clock: "ManualClock", when: int, fire: Callable[[], object]) -> None:
+        self.clock, self.when, self.fire = clock, when, fire
         self.cancelled = False
 
     def cancel(self) -> None:
         self.cancelled = True
         with self.clock._changed:
-            self.clock._alarms.pop(self, None)
+            self.clock._timers.pop(self, None)
 
 
 class ManualClock(Clock):
@@ -35,7 +35,7 @@ class ManualClock(Clock):
     def __init__(self, *, seed: int = 0) -> None:
         self.sleeps: list[float] = []
         self._now = 0
-        self._alarms: dict[_ManualTimer, None] = {}
+        self._timers: dict[_ManualTimer, None] = {}
         self._changed = Condition()
         self.now = self.wall = lambda: self._now
         self.random = random.Random(seed).random
@@ -48,7 +48,7 @@ class ManualClock(Clock):
     @property
     def waiting(self) -> int:
         """How many timeouts are set and have not fired."""
-        return len(self._alarms)
+        return len(self._timers)
 
     def advance(self, duration: DurationLike) -> None:
         """Move time forward and fire the timeouts that it reaches, earliest first."""
@@ -70,40 +70,40 @@ class ManualClock(Clock):
         await asyncio.sleep(0)
 
     def block(self, latch: Lock, until: int | None) -> None:
-        alarm = None if until is None else self._set_alarm(until, lambda: release(latch))
+        timer = None if until is None else self._set_timer(until, lambda: release(latch))
         try:
             latch.acquire()
         finally:
-            if alarm is not None:
-                alarm.cancel()
+            if timer is not None:
+                timer.cancel()
 
     def call_at(
         self, loop: asyncio.AbstractEventLoop, when: int, callback: Callable[[], None]
     ) -> Timer:
         def on_loop() -> None:
-            if not alarm.cancelled:
+            if not timer.cancelled:
                 callback()
 
-        def ring() -> None:
+        def fire() -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(on_loop)
 
-        alarm = self._set_alarm(when, ring)
-        return alarm
+        timer = self._set_timer(when, fire)
+        return timer
 
-    def _set_alarm(self, when: int, ring: Callable[[], object]) -> _ManualTimer:
-        alarm = _ManualTimer(self, when, ring)
+    def _set_timer(self, when: int, fire: Callable[[], object]) -> _ManualTimer:
+        timer = _ManualTimer(self, when, fire)
         with self._changed:
-            self._alarms[alarm] = None
+            self._timers[timer] = None
             self._changed.notify_all()
         self._move(0)
-        return alarm
+        return timer
 
     def _move(self, duration: int) -> None:
         with self._changed:
             self._now += duration
-            due = [alarm for alarm in self._alarms if alarm.when <= self._now]
-            for alarm in due:
-                del self._alarms[alarm]
-        for alarm in sorted(due, key=lambda alarm: alarm.when):
-            alarm.ring()
+            due = [timer for timer in self._timers if timer.when <= self._now]
+            for timer in due:
+                del self._timers[timer]
+        for timer in sorted(due, key=lambda timer: timer.when):
+            timer.fire()

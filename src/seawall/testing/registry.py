@@ -1,4 +1,4 @@
-"""A default registry of a test's own."""
+"""`isolated_registry`, which gives a test its own default registry."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +14,9 @@ def isolated_registry(*sources: Source, **options: Any) -> Iterator[Registry]:
     """Give the decorators a fresh default registry within a block, then put the old one back.
 
     The arguments are those of `configure`. With none, the registry is empty until `configure` is
-    called in the block. It need serve only the functions that the block decorates or calls.
-    Without a `store`, policies that `sources` mark as shared count in this process.
+    called in the block. It needs to define only the policies of the functions that the block
+    decorates or calls. Without a `store`, policies that `sources` mark as shared count in this
+    process.
     """
     with temporary_default():
         default_registry().is_isolated = bool(sources)

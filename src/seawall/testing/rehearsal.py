@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 from seawall.core.errors import ConfigError
 from seawall.testing.clock import ManualClock
 from seawall.work.execution.retries import RetryRules
-from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow
-from seawall.work.workflow import commands as outside
+from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow, commands
 from seawall.work.workflow.agent import Agent, StepOutcome
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.entries import CONDITION, RUN, STEP, JournalEntry
@@ -25,7 +24,7 @@ from seawall.work.workflow.records import record_of
 from seawall.work.workflow.state import JournalDraft, RunState, StepState
 
 _FAULTS = ("failure", "lost reply", "crash", "hang", "cancel")
-_MAX_ITERATIONS = 10_000
+_MAX_DECISIONS = 10_000
 
 
 class Fault(NamedTuple):
@@ -36,8 +35,8 @@ class Fault(NamedTuple):
     name: str
 
     def __str__(self) -> str:
-        place = self.name if self.about == STEP else f"the {self.about} of {self.name}"
-        return f"{self.kind} at {place}"
+        where = self.name if self.about == STEP else f"the {self.about} of {self.name}"
+        return f"{self.kind} at {where}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +53,7 @@ class Rehearsal:
 
     @property
     def run_id(self) -> str:
-        """Different for each run."""
+        """The id of the run, which is different for each rehearsal."""
         return self.record.id
 
     def __str__(self) -> str:
@@ -71,7 +70,7 @@ def rehearse(
 ) -> list[Rehearsal]:
     """Run `workflow` once for each fault at each step, alternative and undo that can be reached.
 
-    `setup()` comes before each run, and `invariant(rehearsal)` after it. An invariant objects by
+    `setup()` comes before each run, and `invariant(rehearsal)` after it. An invariant fails by
     raising or by returning `False`; the `AssertionError` then has the run's timeline. Approvals
     are granted, except those that `approvals` maps to false.
     """
@@ -80,7 +79,7 @@ def rehearse(
         if name not in known:
             raise ConfigError(f"{workflow.title} has no approval {name!r}")
     done: list[Rehearsal] = []
-    objections: list[tuple[Rehearsal, Exception]] = []
+    violations: list[tuple[Rehearsal, Exception]] = []
     waiting: deque[tuple[Fault, ...]] = deque([()])
     reached: set[Action] = set()
     # The runner makes its loop on first use.
@@ -89,21 +88,21 @@ def rehearse(
             faults = waiting.popleft()
             if setup is not None:
                 setup()
-            stage = _RunSimulator(
+            simulator = _RunSimulator(
                 workflow, f"rehearsal-{len(done) + 1}", faults, approvals or {}, loop
             )
-            done.append(Rehearsal(faults, stage.play(input)))
-            if (objection := _objection(done[-1], invariant, loop)) is not None:
-                objections.append((done[-1], objection))
+            done.append(Rehearsal(faults, simulator.run(input)))
+            if (violation := _check_invariant(done[-1], invariant, loop)) is not None:
+                violations.append((done[-1], violation))
             # An undo or an alternative is tried under the first faults that lead to it.
-            for action in [each for each in stage.attempted if each not in reached]:
+            for action in [each for each in simulator.attempted if each not in reached]:
                 reached.add(action)
                 waiting += [(*faults, fault) for fault in _faults_at(action)]
-    if objections:
-        first, cause = objections[0]
+    if violations:
+        first, cause = violations[0]
         raise AssertionError(
-            f"{workflow.title} broke in {len(objections)} of {len(done)} rehearsals: "
-            + "; ".join(str(rehearsal) for rehearsal, _ in objections)
+            f"{workflow.title} broke in {len(violations)} of {len(done)} rehearsals: "
+            + "; ".join(str(rehearsal) for rehearsal, _ in violations)
             + f"\n\nWith {first}: {cause}\n{first.record.timeline()}"
         ) from cause
     return done
@@ -116,19 +115,19 @@ def _faults_at(action: Action) -> list[Fault]:
     return [Fault(kind, action.subject, action.name) for kind in kinds]
 
 
-def _objection(
+def _check_invariant(
     rehearsal: Rehearsal, invariant: Callable[[Rehearsal], object], loop: asyncio.Runner
 ) -> Exception | None:
     if rehearsal.status not in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
         errors = "; ".join(rehearsal.record.errors)
         return AssertionError(f"the run is still {rehearsal.status} with no fault left: {errors}")
     try:
-        verdict = invariant(rehearsal)
-        if asyncio.iscoroutine(verdict):
-            verdict = loop.run(verdict)
+        holds = invariant(rehearsal)
+        if asyncio.iscoroutine(holds):
+            holds = loop.run(holds)
     except Exception as error:
         return error
-    return AssertionError("the invariant is false") if verdict is False else None
+    return AssertionError("the invariant is false") if holds is False else None
 
 
 def _ignore(agent: Agent, outcome: StepOutcome | None) -> None:
@@ -136,14 +135,17 @@ def _ignore(agent: Agent, outcome: StepOutcome | None) -> None:
 
 
 class _RehearsalDecision(Decision):
-    """An injected fault lasts until the step gives up, so a day of retries would show nothing."""
+    """A decision without the long retries of transient errors.
+
+    An injected fault lasts until the step gives up, so a day of retries would test nothing more.
+    """
 
     def retry_rules(self, action: Action) -> RetryRules:
         return replace(action.rules, schedule=None)
 
 
 class _RunSimulator:
-    """Plays the store, the worker, the supervisor and the people around one run."""
+    """Simulates the store, the worker, the supervisor and the people for one run."""
 
     def __init__(
         self,
@@ -157,62 +159,62 @@ class _RunSimulator:
         self._faults = {(fault.about, fault.name): fault.kind for fault in faults}
         self._approvals, self._loop = approvals, loop
         self._clock = ManualClock()
-        self._progress = RunState()
+        self._state = RunState()
         self._entries: list[JournalEntry] = []
         self._hanging: dict[Action, StepContext] = {}
         self._launched: set[int] = set()
         self.attempted: dict[Action, None] = {}
 
-    def play(self, input: Any) -> RunRecord:
+    def run(self, input: Any) -> RunRecord:
         opening = self._workflow.start_data(input)
         self._write(None, lambda draft: draft.write(RUN, "started", **opening))
-        self._settle()
-        if self._progress.ended is RunStatus.NEEDS_ATTENTION:
+        self._run_to_end()
+        if self._state.ended is RunStatus.NEEDS_ATTENTION:
             self._faults.clear()
-            self._write("an operator", lambda draft: outside.retry(draft, "the fault is mended"))
-            self._settle()
+            self._write("an operator", lambda draft: commands.retry(draft, "the fault is fixed"))
+            self._run_to_end()
         self._faults.clear()
         for action, context in self._hanging.items():
-            outcome = self._perform(Agent(action, StepState(), context, _ignore))
+            outcome = self._run_agent(Agent(action, StepState(), context, _ignore))
             self._write(
                 "a late agent",
-                partial(outside.record_late_outcome, outcome=outcome, nonce=opening["nonce"]),
+                partial(commands.record_late_outcome, outcome=outcome, nonce=opening["nonce"]),
             )
-            self._settle()
+            self._run_to_end()
         version = self._workflow.settings.version
         return record_of(
             self._workflow.name, self._run_id, version, self._plan.outline, self._entries
         )
 
-    def _settle(self) -> None:
+    def _run_to_end(self) -> None:
         outcomes: list[StepOutcome] = []
-        for _ in range(_MAX_ITERATIONS):
-            turn = _RehearsalDecision(
-                self._plan, self._progress, self._clock.now(), "worker", self._clock
+        for _ in range(_MAX_DECISIONS):
+            decision = _RehearsalDecision(
+                self._plan, self._state, self._clock.now(), "worker", self._clock
             )
             for outcome in outcomes:
-                turn.record(outcome)
-            turn.advance()
-            self._entries += turn.entries
-            if self._progress.ended is not None:
+                decision.record(outcome)
+            decision.advance()
+            self._entries += decision.entries
+            if self._state.ended is not None:
                 return
-            length, outcomes = self._progress.length, self._launch(turn)
-            for approval in dict.fromkeys(self._progress.awaiting):
+            length, outcomes = self._state.length, self._launch(decision)
+            for approval in dict.fromkeys(self._state.awaiting):
                 self._answer(approval)
-            if not outcomes and self._progress.length == length and turn.wake_at is not None:
-                self._clock._move(max(turn.wake_at - self._clock.now(), 0))
+            if not outcomes and self._state.length == length and decision.wake_at is not None:
+                self._clock._move(max(decision.wake_at - self._clock.now(), 0))
 
-    def _launch(self, turn: Decision) -> list[StepOutcome]:
-        outcomes, progress = [], self._progress
-        for key, effort in list(progress.running.items()):
-            if effort.fence in self._launched:
+    def _launch(self, decision: Decision) -> list[StepOutcome]:
+        outcomes, state = [], self._state
+        for key, step_state in list(state.running.items()):
+            if step_state.fence in self._launched:
                 continue
-            self._launched.add(effort.fence)
+            self._launched.add(step_state.fence)
             action, fault = self._plan.actions[key], self._faults.get(key)
             self.attempted[action] = None
-            context = StepContext(self._workflow.name, self._run_id, self._plan, progress, action)
-            agent = Agent(action, effort, context, _ignore)
-            if (cutoff := turn.cutoff(action)) is not None:
+            context = StepContext(self._workflow.name, self._run_id, self._plan, state, action)
+            agent = Agent(action, step_state, context, _ignore)
+            if (cutoff := decision.cutoff(action)) is not None:
                 agent.not_after = cutoff
             if fault == "hang":
                 self._hanging.setdefault(action, context)
@@ -220,24 +222,26 @@ class _RunSimulator:
             if fault == "failure":
                 outcome = agent.failed(ConnectionRefusedError("injected: the call was not made"))
             else:
-                outcome = self._perform(agent)
+                outcome = self._run_agent(agent)
             if fault == "lost reply":
                 outcome = agent.failed(TimeoutError("injected: the call was made, the reply lost"))
             elif fault == "cancel":
                 del self._faults[key]
                 with suppress(RunConflict):  # Past the pivot.
                     self._write(
-                        "a customer", partial(outside.cancel, reason=None, even_if_completed=False)
+                        "a customer", partial(commands.cancel, reason=None, even_if_completed=False)
                     )
             elif fault == "crash":
                 del self._faults[key]
                 self._clock.advance(self._workflow.settings.lease)
-                self._write("supervisor", lambda draft: outside.revoke_claim(draft, "worker", True))
+                self._write(
+                    "supervisor", lambda draft: commands.revoke_claim(draft, "worker", True)
+                )
                 return []
             outcomes.append(outcome)
         return outcomes
 
-    def _perform(self, agent: Agent) -> StepOutcome:
+    def _run_agent(self, agent: Agent) -> StepOutcome:
         agent.begin(self._clock)
         context = copy_context()
         try:
@@ -254,11 +258,11 @@ class _RunSimulator:
         return agent.returned(result)
 
     def _answer(self, approval: str) -> None:
-        what = "granted" if self._approvals.get(approval, True) else "refused"
+        event = "granted" if self._approvals.get(approval, True) else "refused"
         known = approvals_in(self._plan.outline)
-        self._write("an approver", lambda d: outside.answer(d, known, approval, what, None))
+        self._write("an approver", lambda d: commands.answer(d, known, approval, event, None))
 
     def _write(self, by: str | None, decide: Callable[[JournalDraft], object]) -> None:
-        draft = JournalDraft(self._progress, self._clock.now(), by)
+        draft = JournalDraft(self._state, self._clock.now(), by)
         decide(draft)
         self._entries += draft.entries

@@ -1,4 +1,4 @@
-"""Lets tracing follow a job from where it is enqueued to where it runs.
+"""Hooks that let tracing follow a job from where it is enqueued to where it runs.
 
 A hook that raises is logged, and harms no job.
 """
@@ -14,7 +14,7 @@ MAX_METADATA_SIZE = 8192
 
 
 class Execution(Protocol):
-    """One attempt at a job, or at a workflow's step."""
+    """One attempt at a job or at a workflow's step, as a hook sees it."""
 
     @property
     def id(self) -> str: ...
@@ -43,7 +43,7 @@ def install(
 ) -> Callable[[], None]:
     """Add a pair of hooks for the whole process, and return the function that removes them.
 
-    `on_enqueue(queue, task)` runs in the producer's context and gives metadata to keep with the
+    `on_enqueue(queue, task)` runs in the producer's context and returns metadata to store with the
     job. `around(execution)` is entered in the job's own thread or task, and sees its error.
     """
     hook = _Hook(on_enqueue, around)
@@ -52,19 +52,19 @@ def install(
 
 
 def metadata_for(queue: str, task: str) -> str | None:
-    """What the hooks want kept with a new job, as JSON."""
-    kept: dict[str, str] = {}
+    """Return the metadata that the hooks add to a new job, as JSON, or `None` if they add none."""
+    metadata: dict[str, str] = {}
     text = None
     for hook in tuple(installed):
         try:
-            merged = {**kept, **hook.on_enqueue(queue, task)}
+            merged = {**metadata, **hook.on_enqueue(queue, task)}
             encoded = encode(merged, "metadata")
             if len(encoded) > MAX_METADATA_SIZE:
                 raise ValueError(f"a job's metadata is over {MAX_METADATA_SIZE} characters")
-            kept, text = merged, encoded
+            metadata, text = merged, encoded
         except Exception as error:
             log_failure(error, "a hook failed when a job was enqueued on %r", queue)
-    return text if kept else None
+    return text if metadata else None
 
 
 class around:

@@ -1,4 +1,4 @@
-"""JSON that reads back as exactly what was written, and errors as text that a store can keep."""
+"""Encodes arguments and results as JSON that reads back unchanged, and errors as storable text."""
 
 import json
 import math
@@ -29,16 +29,20 @@ _TOO_LARGE = "is over the limit of 1 MiB of JSON"
 
 
 def encode(value: Any, name: str) -> str:
-    """`value` as JSON, or an `InvalidPayload` that starts with `name` and never quotes a value."""
+    """Return `value` as JSON.
+
+    Raises `InvalidPayload` if it would not read back unchanged. The message starts with `name`, and
+    never quotes a value.
+    """
     try:
         _check(value, MAX_DEPTH, MAX_BYTES)
         text = _dumps(value)
         if len(text if text.isascii() else text.encode()) > MAX_BYTES:
             raise _NotSerializable(_TOO_LARGE)
-    except _NotSerializable as refusal:
-        path = refusal.path[::-1] if refusal.reason is not _TOO_LARGE else []
-        where = "".join(f"[{step!r:.40}]" for step in path[:8])
-        raise InvalidPayload(f"{name}{where} {refusal.reason}") from None
+    except _NotSerializable as error:
+        path = error.path[::-1] if error.reason is not _TOO_LARGE else []
+        where = "".join(f"[{key!r:.40}]" for key in path[:8])
+        raise InvalidPayload(f"{name}{where} {error.reason}") from None
     except UnicodeEncodeError:
         raise InvalidPayload(f"{name} holds text with a lone surrogate") from None
     except ValueError:
@@ -47,24 +51,24 @@ def encode(value: Any, name: str) -> str:
 
 
 def _check(value: Any, depth: int, budget: int) -> int:
-    """Gives what is left of `budget`, which ends the walk of a value that is far too large."""
+    """Check `value`, and return what is left of `budget`, which stops the walk of a huge value."""
     kind = type(value)
     if kind is str:
         budget -= len(value)
     elif kind is list or kind is dict:
         if not depth:
             raise _NotSerializable(f"is nested more than {MAX_DEPTH} deep, or holds itself")
-        for step, item in enumerate(value) if kind is list else value.items():
+        for key, item in enumerate(value) if kind is list else value.items():
             if kind is dict:
-                if type(step) is not str:
+                if type(key) is not str:
                     raise _NotSerializable(
-                        f"has a key of type {type(step).__name__}; JSON keys are str"
+                        f"has a key of type {type(key).__name__}; JSON keys are str"
                     )
-                budget -= len(step)
+                budget -= len(key)
             try:
                 budget = _check(item, depth - 1, budget)
-            except _NotSerializable as refusal:
-                refusal.path.append(step)
+            except _NotSerializable as error:
+                error.path.append(key)
                 raise
     elif kind is float:
         if not math.isfinite(value):
@@ -80,7 +84,7 @@ def _check(value: Any, depth: int, budget: int) -> int:
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:
-    """An error's type and message, and its traceback, each cut to a size worth keeping.
+    """Return an error's summary (type and message) and its traceback, each cut to a bounded size.
 
     It never raises, whatever the error does when it is read.
     """
@@ -114,7 +118,7 @@ def _frames(error: BaseException) -> str:
         return ""
 
 
-def _storable(text: str, most: int) -> str:
-    if len(text) > most:
-        text = f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"
+def _storable(text: str, max_length: int) -> str:
+    if len(text) > max_length:
+        text = f"{text[: max_length // 2]}\n[...]\n{text[-max_length // 2 :]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,4 +1,4 @@
-"""Waiting for something to change in a store, by asking it again and again."""
+"""`poll_until`, which waits for a change in a store by querying it repeatedly."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -20,40 +20,40 @@ _MAX_INTERVAL = 100 * MILLISECOND
 
 
 def max_wait(timeout: DurationLike | None) -> int:
-    """A caller's `timeout` in nanoseconds, cut to the deadline that the caller runs under."""
+    """Return a caller's `timeout` in nanoseconds, cut to the caller's current deadline."""
     limit = MAX_DURATION if timeout is None else nanos(Duration().check("timeout", timeout))
     return within_deadline(limit)
 
 
 def pauses(timeout: int) -> Iterator[Sleep]:
-    """The pauses between queries of a store, for `timeout` nanoseconds from now.
+    """Return the pauses between queries of a store, for `timeout` nanoseconds from now.
 
-    From one query to the next is an eighth of the time waited so far, so a change is noticed that
-    much late at worst. The time that a query takes counts toward it.
+    The interval is an eighth of the time waited so far, within bounds. So a wait that has lasted
+    400 ms notices a change at most 50 ms late. The time that a query takes counts toward it.
     """
     began = SYSTEM_CLOCK.now()
 
     def generate() -> Iterator[Sleep]:
-        asked_at = began
+        queried_at = began
         while (now := SYSTEM_CLOCK.now()) < began + timeout:
             interval = min(max((now - began) // 8, _MIN_INTERVAL), _MAX_INTERVAL)
-            asked_at = max(min(asked_at + interval, began + timeout), now)
-            yield Sleep(SYSTEM_CLOCK, asked_at - now)
+            queried_at = max(min(queried_at + interval, began + timeout), now)
+            yield Sleep(SYSTEM_CLOCK, queried_at - now)
 
     return generate()
 
 
-def poll(
+def poll_until(
     store: Store, query: Callable[[int], T], is_final: Callable[[T], bool], timeout: int
 ) -> Steps[T]:
     """Calls `query` until its answer is final or `timeout` has passed, and returns the last answer.
 
     `query` takes a timeout of its own. An outage is waited out, and raised if it lasts to the end.
     """
-    ask, waits = partial(query, min(max(timeout, SECOND), TIMEOUT)), pauses(timeout)
+    run_query, waits = partial(query, min(max(timeout, SECOND), TIMEOUT)), pauses(timeout)
     while True:
         try:
-            answer: T = yield store.call(ask)
+            answer: T = yield store.call(run_query)
         except StoreUnavailable as error:
             if not classify.is_transient(error) or (pause := next(waits, None)) is None:
                 raise

@@ -1,7 +1,7 @@
-"""What a worker asks of a queue or a workflow, and what it offers them.
+"""The interface between a worker and its sources, which are queues and workflows.
 
-The worker claims jobs, counts them against its concurrency and renews their leases until they are
-released. Running a job and recording how it ended is the runner's part. A runner does not use the
+The worker claims jobs, counts them against its concurrency, and renews their leases until they are
+released. A source's `Runner` runs the jobs and records their results. A runner does not use the
 store itself: it adds operations to batches, which the store's poller sends for all its runners.
 """
 
@@ -45,7 +45,7 @@ class RunnerHost(Protocol):
     executor: Executor
 
     def release(self, claims: Iterable[Claim]) -> None:
-        """Stops renewing `claims`, and frees their places. Releasing one twice does no harm."""
+        """Stops renewing `claims`, and frees their slots. Releasing one twice does no harm."""
 
     def is_ending(self) -> bool:
         """Whether the worker has been told to stop, though it may not have noticed yet."""
@@ -57,7 +57,7 @@ class RunnerHost(Protocol):
         """Says that attempts are about to start. Those that end at once can then share a round."""
 
     def free(self) -> int:
-        """Returns how many places are free."""
+        """Returns how many slots are free."""
 
     def service(self, kind: Callable[[SqlStore, str], S]) -> S:
         """Returns the one service of that kind for this store and this worker's id."""
@@ -77,8 +77,8 @@ class Runner(ABC):
     #: Why this worker can run none of the source's jobs, until somebody changes something.
     error: SeawallError | None = None
     #: Whether a claim that finds no job costs more than a query would.
-    must_look_first = False
-    #: On the system's clock: until when it is not worth asking for an `allowance`.
+    must_poll_first = False
+    #: On the system clock: until when `allowance` would return 0.
     resume_at = 0
 
     @abstractmethod
@@ -89,12 +89,12 @@ class Runner(ABC):
     def take(self, claims: list[Claim]) -> None:
         """Starts these jobs. Each must be released in the end."""
 
-    def places_soon_free(self) -> int:
+    def slots_soon_free(self) -> int:
         """After `add_writes`: returns how many of its claims should end in the next round."""
         return 0
 
-    def take_ahead(self, claims: list[Claim]) -> None:
-        """Like `take`, for claims that have no place yet. They were made for `places_soon_free`."""
+    def prefetch(self, claims: list[Claim]) -> None:
+        """Like `take`, for claims that have no slot yet. They were made for `slots_soon_free`."""
         self.take(claims)
 
     @abstractmethod
@@ -107,7 +107,7 @@ class Runner(ABC):
 
     @abstractmethod
     def round_failed(self) -> None:
-        """The operations that are unanswered will stay so. They may have taken effect."""
+        """The round's operations got no answer. They may have taken effect."""
 
     @abstractmethod
     def due_in(self) -> int | None:
@@ -115,7 +115,7 @@ class Runner(ABC):
 
     @abstractmethod
     def spare(self) -> int:
-        """On any thread: returns the claims that take no place, less the extra places taken."""
+        """On any thread: return the claims that take no slot, minus any extra slots in use."""
 
     def blocked(self) -> int:
         """On any thread: returns how many of the other claims run nothing until a round ends."""
@@ -123,7 +123,7 @@ class Runner(ABC):
 
     @abstractmethod
     def lost(self, claim: Claim) -> None:
-        """On any thread: the store does not count `claim` as running. It may just be settled."""
+        """On any thread: the store no longer has `claim` as running. It may have just completed."""
 
     def cancel(self, claim: Claim) -> None:  # noqa: B027
         """On any thread: the job has been asked to stop."""
@@ -157,4 +157,4 @@ class Source(ABC):
 
     @abstractmethod
     def create_runner(self, host: RunnerHost) -> Runner:
-        """Gets ready to run jobs for `host`, without using the store or starting a thread."""
+        """Return a runner for `host`. This must not use the store or start a thread."""

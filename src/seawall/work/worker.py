@@ -1,4 +1,4 @@
-"""The worker, which claims as many jobs as it has room for."""
+"""`Worker`, which runs the jobs of queues and the runs of workflows."""
 
 import signal
 import threading
@@ -13,6 +13,7 @@ from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Duration, Instance, Integer, Settings, setting
+from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal
 from seawall.work.execution import Executor
 from seawall.work.source import Source
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WorkerSettings(Settings):
+    """The settings of a `Worker`."""
+
     concurrency: int = setting(8, Integer(1, 10_000), "The most jobs that the worker runs at once.")
     grace: float = setting(
         25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
@@ -31,11 +34,11 @@ class WorkerSettings(Settings):
 
 
 class Worker:
-    """Runs the jobs of queues and workflows.
+    """Runs the jobs of queues and workflows, up to `concurrency` at a time.
 
-    Plain functions run on threads and coroutine functions on one event loop. `with Worker(...):`
-    runs it in the background until the block ends. `clock` times the attempts and the grace
-    period. When a job is due, and how long a lease lasts, is for the store's clock to say.
+    Plain functions run on threads, and coroutine functions on one event loop. `with Worker(...):`
+    runs the worker in the background until the block ends. `clock` times the attempts and the grace
+    period. The store's clock decides when a job is due and when a lease expires.
     """
 
     def __init__(
@@ -71,7 +74,7 @@ class Worker:
 
     def run(self) -> None:
         """Work until `stop` is called or, on the main thread, until SIGTERM or SIGINT."""
-        self._work(self._begin())
+        self._run_to_end(self._begin())
 
     def run_until_idle(self, timeout: DurationLike | None = None) -> None:
         """Work until none of its jobs is ready, running anywhere, or retried within a minute.
@@ -79,14 +82,14 @@ class Worker:
         After `timeout`, it hands back what it holds and raises `TimeoutError`.
         """
         limit = None if timeout is None else nanos(Duration().check("timeout", timeout))
-        self._work(self._begin(), until_idle=True, limit=limit)
+        self._run_to_end(self._begin(), until_idle=True, limit=limit)
 
     async def run_async(self) -> None:
         """Like `run`, with coroutine functions on the caller's loop. Cancelling it is `stop`."""
         import asyncio
 
         ended = Signal()
-        join = self._in_background(self._begin(asyncio.current_task()), ended.set)
+        join = self._run_in_background(self._begin(asyncio.current_task()), ended.set)
         try:
             await Park(SYSTEM_CLOCK, ended).wait()
         finally:
@@ -96,10 +99,10 @@ class Worker:
         join()
 
     def stop(self) -> None:
-        """Claim no more, and end when the running jobs have, or the grace period has.
+        """Stop claiming jobs, and end when the running jobs finish or the grace period is over.
 
-        It returns at once. A second call ends the grace period. If it comes before the worker's
-        first run has begun, as on a thread that was only just started, that run ends at once.
+        This returns at once. A second call ends the grace period. If the worker's first run has not
+        begun yet, for example on a thread that was only just started, that run ends at once.
         """
         with self._starting:
             run, self._stopped_early = self._run, not self._has_begun
@@ -107,7 +110,7 @@ class Worker:
             run.stop()
 
     def __enter__(self) -> Self:
-        self._join = self._in_background(self._begin(), lambda: None)
+        self._join = self._run_in_background(self._begin(), lambda: None)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -133,20 +136,22 @@ class Worker:
             raise
         return run
 
-    def _work(self, run: WorkerRun, until_idle: bool = False, limit: int | None = None) -> None:
+    def _run_to_end(
+        self, run: WorkerRun, until_idle: bool = False, limit: int | None = None
+    ) -> None:
         try:
             with _stopping_on_signals(run):
                 run.work(until_idle, limit)
         finally:
             self._run = None
 
-    def _in_background(self, run: WorkerRun, ended: Callable[[], object]) -> Callable[[], None]:
+    def _run_in_background(self, run: WorkerRun, ended: Callable[[], object]) -> Callable[[], None]:
         """Returns the function that waits for the end, and raises what the worker raised."""
         errors: list[BaseException] = []
 
         def work() -> None:
             try:
-                self._work(run)
+                self._run_to_end(run)
             except BaseException as error:
                 log.error("a worker ended with %s", type(error).__name__)
                 errors.append(error)
@@ -157,26 +162,25 @@ class Worker:
             if errors:
                 raise errors.pop()
 
-        thread = threading.Thread(target=work, name="seawall-worker", daemon=True)
-        thread.start()
+        thread = start_thread("seawall-worker", work)
         return join
 
 
-class _Handlers(dict[int, Any]):
+class _SavedHandlers(dict[int, Any]):
     """The signal handlers that a worker has replaced."""
 
     def restore(self) -> None:
         while self:
             signal.signal(*self.popitem())
 
-    # When a job forks, its child must still be able to die.
+    # When a job forks, a signal must still be able to end the child.
     after_fork = restore
 
 
 @contextmanager
 def _stopping_on_signals(run: WorkerRun) -> Iterator[None]:
-    before = _Handlers()
-    register_after_fork(before)
+    saved = _SavedHandlers()
+    register_after_fork(saved)
 
     def handle(number: int, _: object) -> None:
         # SIGTERM often comes twice: from the platform, and from a parent that passes it on.
@@ -186,9 +190,9 @@ def _stopping_on_signals(run: WorkerRun) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGTERM, signal.SIGINT):
             if (handler := signal.getsignal(number)) not in (signal.SIG_IGN, None):
-                before[number] = handler
+                saved[number] = handler
                 signal.signal(number, handle)
     try:
         yield
     finally:
-        before.restore()
+        saved.restore()

@@ -37,7 +37,11 @@ class _GraceTimer:
 
 
 class WorkerRun:
-    """Starts an executor and a poller for each store, watches them, and ends them in order."""
+    """One run of a `Worker`. It starts an executor and one poller for each store.
+
+    It watches them for errors, and shuts them down in order. To the pollers it is the
+    `PollerOwner`.
+    """
 
     def __init__(
         self, concurrency: int, grace: int, clock: Clock, caller: "Task[Any] | None"
@@ -53,23 +57,25 @@ class WorkerRun:
         self._pollers: list[Poller] = []
         loop = None if caller is None else caller.get_loop()
         self.executor = Executor(concurrency, clock, grace, self._wake_all, loop)
-        self._places = SlotAllocator(self.executor)
+        self._slots = SlotAllocator(self.executor)
 
     @property
     def stopping(self) -> bool:
+        """Whether the grace period has begun."""
         return self._grace_period is not None
 
     def attach(self, sources: Iterable[Source]) -> None:
+        """Create the pollers for `sources`, without starting them."""
         by_store: dict[SqlStore, list[Source]] = {}
         for source in sources:
             by_store.setdefault(source.store, []).append(source)
-        self._pollers = [Poller(*each, self, self._places) for each in by_store.items()]
+        self._pollers = [Poller(*each, self, self._slots) for each in by_store.items()]
 
     def is_ending(self) -> bool:
         return self.stopping or (self._caller is not None and self._caller.cancelling() > 0)
 
     def free(self) -> int:
-        return self._places.free()
+        return self._slots.free()
 
     def wake(self) -> None:
         self._wakeup.set()
@@ -86,19 +92,20 @@ class WorkerRun:
             self.stop()
 
     def work(self, until_idle: bool, limit: int | None) -> None:
+        """Run until the worker is stopped or, with `until_idle`, is idle. `limit` is a timeout."""
         self.until_idle = until_idle
         try:
             if not self.stopping:
                 for poller in self._pollers:
                     poller.start()
-                self._watch(limit)
+                self._wait_for_stop(limit)
         finally:
             try:
-                self._end()
+                self._shut_down()
             finally:
                 self.executor.close()
 
-    def _watch(self, limit: int | None) -> None:
+    def _wait_for_stop(self, limit: int | None) -> None:
         countdown = None if limit is None else _GraceTimer(self.clock, limit)
         while True:
             self._check()
@@ -121,7 +128,7 @@ class WorkerRun:
         if all(runner.error for poller in self._pollers for runner in poller.runners):
             raise self._pollers[0].runners[0].error  # type: ignore[misc]
 
-    def _end(self) -> None:
+    def _shut_down(self) -> None:
         grace = self._grace_period = self._grace_period or _GraceTimer(self.clock, 0)
         runners = [runner for poller in self._pollers for runner in poller.runners]
         for runner in runners:

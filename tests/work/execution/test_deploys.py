@@ -65,7 +65,7 @@ def test_a_worker_that_lacks_an_undo_does_not_call_the_run_undone(store, action)
     assert (run.status, undone) == ("compensated", ["booked"] * (action == "retry"))
 
 
-def test_two_functions_for_one_task_are_refused(sql_site):
+def test_two_functions_for_one_task_are_rejected(sql_site):
     first, second, other = (seawall.Queue(name, sql_site.connect()) for name in ("q", "q", "r"))
     for factor, queue in enumerate((first, second, other)):
         queue.task(name="scale")(lambda x, factor=factor: x * factor)
@@ -75,7 +75,7 @@ def test_two_functions_for_one_task_are_refused(sql_site):
     Worker(first, other).run_until_idle()
 
 
-def test_two_functions_for_one_step_are_refused(store):
+def test_two_functions_for_one_step_are_rejected(store):
     first, second = (seawall.Workflow("trip", store) for _ in range(2))
     first.step(name="flight")(lambda ctx: 1)
     second.step(name="flight")(lambda ctx: 2)

@@ -14,7 +14,7 @@ import seawall
 from seawall.core.durations import DAY, MILLISECOND, SECOND
 from seawall.work import hooks
 from seawall.work.execution import retries
-from seawall.work.execution.refusals import RefusalBackoff
+from seawall.work.execution.rejections import RejectionBackoff
 from seawall.work.queues.attempt import JobAttempt
 from seawall.work.workflow.agent import Agent
 from tests.support.clients import CLIENTS
@@ -174,9 +174,9 @@ def test_a_permanent_error_in_a_group_ends_it(subject, mode):
     assert "PermanentError: declined" in subject.error(handle)
 
 
-def test_refusals_spend_no_attempt(subject, mode):
-    refusal = seawall.CallNotPermitted(retry_after=0.001)
-    fn = Raises(refusal, group(refusal, seawall.BulkheadFull(retry_after=0.001)))
+def test_rejections_spend_no_attempt(subject, mode):
+    rejection = seawall.CallNotPermitted(retry_after=0.001)
+    fn = Raises(rejection, group(rejection, seawall.BulkheadFull(retry_after=0.001)))
 
     handle = subject.declare(mode.function(fn.call), retry=attempts(1)).run()
 
@@ -184,20 +184,22 @@ def test_refusals_spend_no_attempt(subject, mode):
 
 
 @pytest.mark.parametrize("backlog", [200, 3200])
-def test_a_refused_backlog_costs_claims_in_proportion(backlog, clock):
+def test_a_rejected_backlog_costs_claims_in_proportion(backlog, clock):
     limiter = seawall.RateLimiter(
         "pace", limit_for_period=10, limit_refresh_period="100ms", timeout_duration=0, clock=clock
     )
-    refusals, due, claims = RefusalBackoff(clock), [(0, 0)] * backlog, 0
+    rejections, due, claims = RejectionBackoff(clock), [(0, 0)] * backlog, 0
     while due:
         at, deferrals = heapq.heappop(due)
         clock.advance(max(at - clock.now(), 200_000) / SECOND)
         claims += 1
         try:
             limiter.acquire()
-            refusals.successes += 1
-        except seawall.Rejected as refusal:
-            heapq.heappush(due, (clock.now() + refusals.wait(refusal, deferrals), deferrals + 1))
+            rejections.successes += 1
+        except seawall.Rejected as rejection:
+            heapq.heappush(
+                due, (clock.now() + rejections.wait(rejection, deferrals), deferrals + 1)
+            )
 
     assert claims < 5 * backlog
     assert clock.now() < 1.5 * backlog / 100 * SECOND

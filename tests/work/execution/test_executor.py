@@ -17,10 +17,10 @@ class Scripted(WorkAttempt):
 
     def __init__(self):
         super().__init__("scripted", True, None)
-        self.done, self.endings, self.ticket, self.waits = asyncio.Event(), [], None, 0
+        self.done, self.endings, self.attempt_state, self.waits = asyncio.Event(), [], None, 0
 
     async def call(self):
-        self.ticket = CURRENT.get()
+        self.attempt_state = CURRENT.get()
         while not self.done.is_set():
             try:
                 await self.done.wait()
@@ -41,12 +41,14 @@ class Scripted(WorkAttempt):
 
     @property
     def is_working(self):
-        return self.ticket and not (self.endings or self.waits or self.abandoned_at is not None)
+        return self.attempt_state and not (
+            self.endings or self.waits or self.abandoned_at is not None
+        )
 
 
 async def play(rng, clock, everyone):
     executor = Executor(3, clock, SECOND, lambda: None, asyncio.get_running_loop())
-    group, in_line = executor.group("queue", "q", 1000), {}
+    group, queued = executor.group("queue", "q", 1000), {}
 
     async def settle():
         for _ in range(12):
@@ -60,21 +62,21 @@ async def play(rng, clock, everyone):
             executor.submit(group, batch)
         elif move in ("abandon", "interrupt"):
             getattr(executor, move)(rng.choice(live))
-        elif (one := rng.choice(live)).ticket is None:
+        elif (one := rng.choice(live)).attempt_state is None:
             continue
         elif move == "end":
             one.done.set()
         elif move == "wait":
             one.waits += 1
-            executor.suspend(one.ticket)
+            executor.suspend(one.attempt_state)
         elif one.waits:
             one.waits -= 1
-            in_line[one] = executor.resume(one.ticket)
+            queued[one] = executor.resume(one.attempt_state)
         await settle()
 
-        held_up = [each for each, signal in in_line.items() if signal and not signal.is_set]
+        held_up = [each for each, signal in queued.items() if signal and not signal.is_set]
         working = [each for each in everyone if each.is_working and each not in held_up]
-        wanting = held_up + [each for each in everyone if not (each.ticket or each.endings)]
+        wanting = held_up + [each for each in everyone if not (each.attempt_state or each.endings)]
         assert len(working) == 3 if wanting else len(working) <= 3
 
     for each in everyone:
@@ -83,13 +85,13 @@ async def play(rng, clock, everyone):
         await settle()
     executor.close()
     assert [each.endings for each in everyone] == [
-        ["finished" if each.ticket else "not started"] for each in everyone
+        ["finished" if each.attempt_state else "not started"] for each in everyone
     ]
     assert (executor._free, executor.waiting, group.abandoned) == (3, 0, set())
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_places_are_never_exceeded_wasted_or_lost(seed, clock):
+def test_slots_are_never_exceeded_wasted_or_lost(seed, clock):
     async def main():
         everyone = []
         try:

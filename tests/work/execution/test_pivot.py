@@ -40,7 +40,7 @@ def test_every_client_and_every_fault(store, name):
     kind, expected = (FaultyServer, HTTP) if name in CLIENTS else (FaultyGrpcServer, GRPC)
     if name in CLIENTS and name != "boto3":  # It follows no redirect of this kind.
         expected = expected | dict.fromkeys(REDIRECTS, IN_DOUBT)
-    if name == "grpc.aio":  # Its error is the same as that of a server whose own call was refused.
+    if name == "grpc.aio":  # Its error is the same as that of a server whose own call was rejected.
         expected = expected | {"refused": IN_DOUBT}
     client = (CLIENTS | GRPC_CLIENTS)[name]
 

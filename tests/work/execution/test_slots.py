@@ -134,7 +134,7 @@ def test_a_blocked_loop_costs_the_others_no_attempt(subject, store, gate, monkey
     assert subject.attempts(handle) == 1
 
 
-def test_a_waiting_parent_gives_up_its_place(subject, store, mode):
+def test_a_waiting_parent_gives_up_its_slot(subject, store, mode):
     children, trip = seawall.Queue("children", store), seawall.Workflow("trip", store)
     child = children.task(name="child")(lambda: 1)
     trip.step(name="book")(lambda ctx: 1)
@@ -163,7 +163,7 @@ def test_attempts_that_fill_the_worker_are_reported(subject, gate, quick_monitor
         until(lambda: status_of(subject)[1].hung == 2, 30)
         assert status_of(subject)[0].stalled
         until(lambda: "'call' may hang" in caplog.text, 30)
-        assert "the worker is stalled: all 2 of its places" in caplog.text
+        assert "the worker is stalled: all 2 of its slots" in caplog.text
         gate.set()
         until(lambda: all(map(subject.outcome, handles)) and not status_of(subject)[0].stalled, 30)
         assert status_of(subject)[1].hung == 0
@@ -227,7 +227,7 @@ def ways_to_run_on(body):
 
 
 @pytest.mark.parametrize("way", ways_to_run_on(lambda: None))
-def test_an_abandoned_job_keeps_its_place_in_max_running(sql_site, way, gate):
+def test_an_abandoned_job_keeps_its_slot_in_max_running(sql_site, way, gate):
     gauge = Gauge()
 
     def body():
@@ -256,7 +256,7 @@ def test_an_abandoned_job_keeps_its_place_in_max_running(sql_site, way, gate):
 @pytest.mark.parametrize(
     ("sql_site", "timed_out"), [("sqlite", False), ("postgres", True)], indirect=["sql_site"]
 )
-def test_a_job_keeps_its_place_after_its_worker_has_stopped(sql_site, gate, timed_out):
+def test_a_job_keeps_its_slot_after_its_worker_has_stopped(sql_site, gate, timed_out):
     gauge, limit = Gauge(), "50ms" if timed_out else None
     retry = attempts(3, retry_exceptions=[KeyError])  # A timeout is the end of the job.
 

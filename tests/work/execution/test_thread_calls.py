@@ -40,7 +40,7 @@ def in_thread(request):
         yield lambda call: asyncio.get_running_loop().run_in_executor(executor, call)
 
 
-def test_the_call_keeps_its_jobs_place(store, working, in_thread, gate):
+def test_the_call_keeps_its_jobs_slot(store, working, in_thread, gate):
     queue, calls = seawall.Queue("q", store, max_running=1, retry=attempts(50)), []
 
     @queue.task(complete_by="200ms")

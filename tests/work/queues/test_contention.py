@@ -204,7 +204,7 @@ def test_enqueues_behind_a_commit_that_timed_out_do_not_wait_for_another(store, 
 
     def silent(*_):
         commits.append(1)
-        until(lambda: len(queue._producer._line) == 10)
+        until(lambda: len(queue._producer._pending) == 10)
         raise seawall.StoreUnavailable("it did not answer")
 
     async def enqueue_all():

@@ -70,10 +70,10 @@ def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
         states = ("succeeded", "dead", "ready", "delayed")
         ends = [JobResult(c.id, c.fence, state) for c, state in zip(held, states, strict=True)]
         assert len(claimer.exchange(4, ends)[1]) == 4
-        assert claimer.settled_earlier(ends)
+        assert claimer.completed_earlier(ends)
         claimer.sweep(DAY)
         assert claims.held_by("me", claimer.span).run(store)
-        assert sweeps.find_untidy(claimer.span, [("q", DAY)]).run(store) == []
+        assert sweeps.find_queues_to_sweep(claimer.span, [("q", DAY)]).run(store) == []
         assert mine.options(key="k").enqueue().duplicate
 
     round_of_work()  # Marks the index entries of old row versions as dead.

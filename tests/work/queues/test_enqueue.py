@@ -22,7 +22,7 @@ def waiting(queue):
     return [job.args[0] for job in queue.jobs("ready", 10_000)]
 
 
-def test_a_job_runs_and_gives_its_result(queue, mode):
+def test_a_job_runs_and_returns_its_result(queue, mode):
     task = queue.task(mode.function(echo))
     value = {"text": "é\0\n🌊'", "numbers": [2**80, -0.1, 1.0, True, None]}
 
@@ -47,7 +47,7 @@ def test_a_job_runs_and_gives_its_result(queue, mode):
         (["x" * 2**19, "x" * 2**19], {}, "arguments is over the limit of 1 MiB"),
     ],
 )
-def test_bad_arguments_are_refused_by_name(tmp_path, args, kwargs, message):
+def test_bad_arguments_are_rejected_by_name(tmp_path, args, kwargs, message):
     queue = seawall.Queue("q", seawall.connect(tmp_path / "store.db"))
     task = queue.task(echo)
     task.enqueue(0)
@@ -57,7 +57,7 @@ def test_bad_arguments_are_refused_by_name(tmp_path, args, kwargs, message):
     assert waiting(queue) == [0]
 
 
-def test_mistakes_in_a_definition_are_refused(tmp_path):
+def test_mistakes_in_a_definition_are_rejected(tmp_path):
     store = seawall.connect(tmp_path / "store.db")
     queue = seawall.Queue("q", store)
     task = queue.task(echo)
@@ -81,7 +81,7 @@ def test_mistakes_in_a_definition_are_refused(tmp_path):
 
 
 @on("redis")
-def test_redis_is_refused_with_the_reason(store):
+def test_redis_is_rejected_with_the_reason(store):
     with pytest.raises(seawall.ConfigError, match="lose acknowledged work"):
         seawall.Queue("q", store)
 
@@ -204,7 +204,7 @@ def test_max_depth_holds_across_producers(build, sql_site):
     assert sorted(waiting(tasks[0].queue)) == accepted
 
 
-def test_a_full_queue_refuses_or_waits(build, mode):
+def test_a_full_queue_rejects_or_waits(build, mode):
     queue = build(max_depth=2)
     task = queue.task(echo)
     kept = task.options(key="k").enqueue(0)
@@ -274,7 +274,7 @@ def test_an_async_transaction_holds_up_no_other_producer(site, store):
 
 
 @on("sqlite")
-def test_a_connection_to_another_file_is_refused(store, tmp_path):
+def test_a_connection_to_another_file_is_rejected(store, tmp_path):
     task = seawall.Queue("q", store).task(echo)
 
     other = sqlite3.connect(tmp_path / "other.db")

@@ -97,7 +97,7 @@ def test_a_killed_workers_job_starts_again_ahead_of_the_backlog(fleet):
 
 
 @durable
-def test_a_paused_workers_write_is_refused(fleet):
+def test_a_paused_workers_write_is_rejected(fleet):
     job = fleet.work.enqueue(gate=fleet.gate)
     sleeper = fleet.start()
     until(lambda: fleet.entries("started"))

@@ -154,7 +154,7 @@ def test_jobs_of_many_queues_share_their_commits(sql_store, monkeypatch):
 
 
 @on("postgres")
-def test_two_stores_take_turns_at_one_place(store, near):
+def test_two_stores_take_turns_at_one_slot(store, near):
     order = []
     tasks = [make_queue(each, function=order.append)[1] for each in (store, near)]
     for name, task in enumerate(tasks):
@@ -184,7 +184,7 @@ def test_a_worker_is_idle_only_when_no_store_has_work(store, near):
 
 @on("postgres")
 @pytest.mark.parametrize("kind", ["job", "run"])
-def test_a_silent_store_holds_up_neither_another_store_nor_the_stop(
+def test_an_unresponsive_store_holds_up_neither_another_store_nor_the_stop(
     far, relay, near, gate, kind, monkeypatch
 ):
     monkeypatch.setattr(worker_run, "HAND_BACK_TIMEOUT", 100 * MILLISECOND)

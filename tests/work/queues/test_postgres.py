@@ -36,7 +36,7 @@ def database(site, options=""):
 
 
 @on("postgres")
-def test_a_connection_to_another_database_is_refused(site, store):
+def test_a_connection_to_another_database_is_rejected(site, store):
     task = seawall.Queue("q", store).task(echo)
 
     async def from_a_coroutine(url):
@@ -92,7 +92,7 @@ def test_jobs_in_open_transactions_count_toward_max_depth(site, store):
 
 
 @on("postgres")
-def test_a_database_that_cannot_hold_all_text_is_refused(site):
+def test_a_database_that_cannot_hold_all_text_is_rejected(site):
     with database(site, "ENCODING LATIN1 TEMPLATE template0") as url, seawall.connect(url) as store:
         queue = seawall.Queue("q", store)
         queue.task(name="t")(lambda: "🌊")

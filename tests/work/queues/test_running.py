@@ -135,7 +135,7 @@ def test_an_open_breaker_spends_no_attempt(build):
         assert job.result(30) == 1
 
 
-def test_a_refused_job_waits_in_the_store_for_its_retry_after(queue):
+def test_a_rejected_job_waits_in_the_store_for_its_retry_after(queue):
     job = queue.task(_raising(seawall.RequestNotPermitted(retry_after=600))).enqueue()
 
     Worker(queue).run_until_idle()
@@ -145,7 +145,7 @@ def test_a_refused_job_waits_in_the_store_for_its_retry_after(queue):
     assert 600 <= record.run_at - record.enqueued_at < 720
 
 
-def test_a_worker_takes_only_what_it_has_room_for(queue, stall, gate):
+def test_a_worker_takes_only_what_it_has_slots_for(queue, stall, gate):
     queue.task(stall).enqueue_many([()] * 10)
 
     with Worker(queue, concurrency=3):
@@ -255,13 +255,13 @@ def test_a_limiter_on_a_manual_clock_waits_on_that_clock(build):
     assert (len(queue.jobs("succeeded")), clock.sleeps) == (6, [3600, 3600])
 
 
-def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypatch):
-    sizes, claim, settle, arrived = [], claims.claim, claims.settle, []
+def test_one_commit_claims_and_completes_a_bounded_number_of_jobs(queue, monkeypatch):
+    sizes, claim, complete, arrived = [], claims.claim, claims.complete, []
 
-    def measured_settle(settlements):
+    def measured_complete(ends):
         until(lambda: len(arrived) == 200)
-        sizes.append(len(settlements))
-        return settle(settlements)
+        sizes.append(len(ends))
+        return complete(ends)
 
     @queue.task
     async def together():
@@ -269,7 +269,7 @@ def test_one_commit_claims_and_settles_a_bounded_number_of_jobs(queue, monkeypat
             await asyncio.sleep(0.005)
         arrived.append(1)
 
-    monkeypatch.setattr(claims, "settle", measured_settle)
+    monkeypatch.setattr(claims, "complete", measured_complete)
     monkeypatch.setattr(claims, "claim", lambda *args: sizes.append(args[1]) or claim(*args))
     for module in (backlog, operations):
         monkeypatch.setattr(module, "MAX_JOBS", 64)
@@ -514,13 +514,13 @@ def test_a_stale_claim_can_change_nothing(queue):
 
     assert (fresh.id, fresh.fence, fresh.attempt) == (job.id, 2, 2)
     for state in ("succeeded", "dead", "ready"):
-        settlement = JobResult(stale.id, stale.fence, state)
-        assert old.exchange(0, [settlement])[1] == old.settled_earlier([settlement]) == {}
+        end = JobResult(stale.id, stale.fence, state)
+        assert old.exchange(0, [end])[1] == old.completed_earlier([end]) == {}
     assert new.renew([stale, fresh]) == ([stale], [])
     assert job.state == "running"
 
 
-def test_a_lapsed_claim_is_refused_even_before_anyone_else_has_the_job(queue):
+def test_an_expired_claim_is_rejected_even_before_anyone_else_has_the_job(queue):
     job, cancelled = queue.task(name="t")(lambda: None).enqueue_many([(), ()])
     claimer = Claimer(queue.store, "q", ["t"], "a", 0)
     lapsed, _ = claimer.exchange(2)
@@ -530,7 +530,7 @@ def test_a_lapsed_claim_is_refused_even_before_anyone_else_has_the_job(queue):
 
     for state in ("succeeded", "dead"):
         late = [JobResult(claim.id, claim.fence, state) for claim in lapsed]
-        assert claimer.exchange(0, late)[1] == claimer.settled_earlier(late) == {}
+        assert claimer.exchange(0, late)[1] == claimer.completed_earlier(late) == {}
 
     assert (job.state, cancelled.state) == ("ready", "cancelled")
 
@@ -561,7 +561,7 @@ def test_a_dead_job_outlives_the_retention_and_takes_room_when_it_is_retried(bui
 
 
 @one_engine
-def test_permits_for_jobs_that_another_worker_took_are_given_back(build, monkeypatch):
+def test_permits_for_jobs_that_another_worker_took_are_refunded(build, monkeypatch):
     clock = ManualClock()
     pace = seawall.RateLimiter("pace", limit_for_period=5, limit_refresh_period="1h", clock=clock)
     queue = build(rate_limiter=pace)

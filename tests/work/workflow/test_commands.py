@@ -115,7 +115,7 @@ def test_the_deadline_ends_a_wait_for_approval(shop, full):
         assert run.wait(30) == "compensated"
 
 
-def test_an_unknown_approval_is_refused(shop, full):
+def test_an_unknown_approval_is_rejected(shop, full):
     full()
 
     with pytest.raises(RunConflict, match="no approval 'traveler'; it has traveller"):
@@ -136,7 +136,7 @@ def test_one_approval_does_not_answer_two_requests(shop):
     assert (run.status, shop.calls) == ("waiting", ["quote"])
 
 
-def test_an_approval_is_heard_while_another_step_runs(shop):
+def test_an_approval_is_noticed_while_another_step_runs(shop):
     trip = shop.workflow()
     shop.step("hotel", group="stay")
     shop.step("car", group="stay", approval="driver")
@@ -146,7 +146,7 @@ def test_an_approval_is_heard_while_another_step_runs(shop):
     assert shop.run(id="r").record().results["hotel"] is True
 
 
-def test_an_undo_that_gives_up_calls_for_attention_and_holds_up_no_other(shop, mode, caplog):
+def test_an_undo_that_gives_up_needs_attention_and_holds_up_no_other(shop, mode, caplog):
     heard = record(shop.workflow("flight", "hotel", "car"), events.RunNeedsAttention)
     shop.does = {"car": ValueError("sold out"), "undo hotel": Script(OSError("s3cret"), None)}
 

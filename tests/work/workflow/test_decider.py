@@ -59,7 +59,7 @@ class World:
     def __init__(self, plan, rng, deadline=None):
         self.plan, self.rng, self.clock = plan, rng, ManualClock()
         self.now, self.wake_at, self.entries = 0, None, []
-        self.progress = RunState()
+        self.state = RunState()
         self.in_flight, self.launched = [], set()
         self.booked, self.undo_keys = set(), set()
         opening = {"input": None, "nonce": NONCE, "grace": 5 * SECOND}
@@ -67,37 +67,37 @@ class World:
         self.outside(lambda draft: draft.write("run", "started", **opening))
 
     def outside(self, decide):
-        draft = JournalDraft(self.progress, self.now, "somebody")
+        draft = JournalDraft(self.state, self.now, "somebody")
         with suppress(RunConflict):
             decide(draft)
         self.entries += draft.entries
 
-    def turn(self, outcome=None, *, stopping=False):
+    def decide(self, outcome=None, *, stopping=False):
         # As a new worker would: from the stored text alone.
         stored = RunState.of(JournalEntry(*entry) for entry in json.loads(json.dumps(self.entries)))
-        assert stored == self.progress
+        assert stored == self.state
         # And from a checkpoint of any earlier moment.
         cut = self.rng.randint(1, len(self.entries))
         checkpoint = checkpoints.save(RunState.of(self.entries[:cut]))
         assert checkpoints.restore(checkpoint, self.entries[cut:]) == stored
-        turn = Decision(self.plan, self.progress, self.now, "worker", self.clock)
-        taken = outcome is None or turn.record(outcome)
+        decision = Decision(self.plan, self.state, self.now, "worker", self.clock)
+        taken = outcome is None or decision.record(outcome)
         if stopping:
-            turn.interrupt()
-        turn.advance(may_start=not stopping)
-        self.entries += turn.entries
-        self.wake_at = turn.wake_at
-        progress = self.progress
-        assert progress.ended or progress.awaiting or self.wake_at is not None, "it is stuck"
-        assert not (progress.ended and progress.running)
-        for key, effort in progress.running.items():
-            if effort.fence not in self.launched:
-                self.launched.add(effort.fence)
+            decision.interrupt()
+        decision.advance(may_start=not stopping)
+        self.entries += decision.entries
+        self.wake_at = decision.wake_at
+        state = self.state
+        assert state.ended or state.awaiting or self.wake_at is not None, "it is stuck"
+        assert not (state.ended and state.running)
+        for key, step_state in state.running.items():
+            if step_state.fence not in self.launched:
+                self.launched.add(step_state.fence)
                 action = self.plan.actions[key]
-                self.in_flight.append((action, StepContext("w", "r", self.plan, progress, action)))
+                self.in_flight.append((action, StepContext("w", "r", self.plan, state, action)))
         if not taken:
             self.outside(lambda draft: commands.record_late_outcome(draft, outcome, NONCE))
-            self.turn()
+            self.decide()
 
     def land(self, endings):
         action, ctx = self.in_flight.pop(self.rng.randrange(len(self.in_flight)))
@@ -116,7 +116,7 @@ class World:
         else:
             data = {"error": ending, "doubt": True if ending == "reply lost" else None}
             outcome = StepOutcome(action, ctx.fence, "failed", data, OSError())
-        self.turn(outcome)
+        self.decide(outcome)
 
     def answer(self, approval, what):
         approvals = approvals_in(self.plan.outline)
@@ -128,36 +128,36 @@ class World:
             self.land(["succeeded"] * 4 + ["failed", "reply lost", "postponed"])
         elif luck < 0.75:
             self.now += rng.choice([1, 3, 12]) * SECOND
-        elif luck < 0.8 and self.progress.running:
+        elif luck < 0.8 and self.state.running:
             self.outside(lambda draft: commands.revoke_claim(draft, "worker", rng.random() < 0.5))
         elif luck < 0.83:
-            self.turn(stopping=True)
+            self.decide(stopping=True)
         elif luck < 0.85:
             self.outside(lambda draft: commands.cancel(draft, None, even_if_completed=True))
         elif luck < 0.9:
             self.outside(lambda draft: commands.retry(draft, None))
         else:
             self.answer(rng.choice("ab"), rng.choice(["granted", "refused"]))
-        self.turn()
+        self.decide()
 
     def calm_down(self):
-        self.turn()
+        self.decide()
         for _ in range(500):
             if self.in_flight:
                 self.land(["succeeded"])
-            elif any("did happen" in error for error in self.progress.errors):
+            elif any("did happen" in error for error in self.state.errors):
                 # A person takes back by hand whatever is stuck.
-                self.booked -= {name for _, name, _ in self.progress.stuck}
+                self.booked -= {name for _, name, _ in self.state.stuck}
                 self.outside(lambda draft: commands.resolve(draft, None, None))
-            elif self.progress.ended == "needs_attention":
+            elif self.state.ended == "needs_attention":
                 self.outside(lambda draft: commands.retry(draft, None))
-            elif self.progress.ended:
+            elif self.state.ended:
                 return
-            elif self.progress.awaiting:
-                self.answer(self.progress.awaiting[0], "granted")
+            elif self.state.awaiting:
+                self.answer(self.state.awaiting[0], "granted")
             else:
                 self.now = max(self.now, self.wake_at)
-            self.turn()
+            self.decide()
         pytest.fail("the run never ends")
 
 
@@ -172,16 +172,16 @@ def test_every_run_ends_done_or_undone(seed):
     world.calm_down()
 
     record = record_of("w", "r", 1, world.plan.outline, world.entries)
-    story, pivots = record.timeline(), {slot.name for slot in world.plan.slots if slot.pivot}
+    story, pivots = record.timeline(), {step.name for step in world.plan.steps if step.pivot}
     succeeded = set()
     for entry in record.history:
         assert not (entry.kind == "step_started" and entry.step in succeeded), story
         succeeded |= {entry.step} if entry.kind == "step_succeeded" else set()
     if record.status == "completed":
         assert world.booked == succeeded, story
-        skipped = {name for name in world.plan.steps if f"{name} is skipped" in story}
-        filled = sorted([*(world.plan.steps[name] for name in succeeded), *skipped])
-        assert filled == [slot.name for slot in world.plan.slots], story
+        skipped = {name for name in world.plan.step_of if f"{name} is skipped" in story}
+        filled = sorted([*(world.plan.step_of[name] for name in succeeded), *skipped])
+        assert filled == [step.name for step in world.plan.steps], story
     else:
         # Only a person may decide to undo a run whose pivot may have happened.
         decided = "needs attention" in story and "cancelled" in story
@@ -189,42 +189,42 @@ def test_every_run_ends_done_or_undone(seed):
             name for name in world.booked if ("undo", name) in world.plan.actions or not decided
         }
         assert not kept, story
-        assert not pivots & {world.plan.steps[name] for name in succeeded}, story
+        assert not pivots & {world.plan.step_of[name] for name in succeeded}, story
 
 
 def test_a_late_result_does_not_end_the_attempt_that_followed_it():
     world = World(random_plan(random.Random(0)), random.Random(0))
     world.answer("a", "granted")
     world.answer("b", "granted")
-    world.turn()
+    world.decide()
     [(action, first)] = world.in_flight
     world.outside(lambda draft: commands.revoke_claim(draft, "worker", True))
-    world.turn()
+    world.decide()
 
-    world.turn(StepOutcome(action, first.fence, "succeeded", {"result": True}))
+    world.decide(StepOutcome(action, first.fence, "succeeded", {"result": True}))
 
     assert world.entries[-1].event == "late"
-    assert world.progress.running[action.subject, action.name].attempts == 2
+    assert world.state.running[action.subject, action.name].attempts == 2
 
 
 def test_a_long_outage_writes_few_entries():
     world = World(random_plan(random.Random(0)), random.Random(0))
-    refusal = seawall.Rejected(retry_after=0.001)
+    rejection = seawall.Rejected(retry_after=0.001)
     world.answer("a", "granted")
     world.answer("b", "granted")
-    world.turn()
+    world.decide()
     while world.now < 3600 * SECOND:
         for action, ctx in [world.in_flight.pop() for _ in list(world.in_flight)]:
-            world.turn(StepOutcome(action, ctx.fence, "postponed", {"error": "open"}, refusal))
+            world.decide(StepOutcome(action, ctx.fence, "postponed", {"error": "open"}, rejection))
         world.now = world.wake_at
-        world.turn()
+        world.decide()
 
     assert len(world.entries) < 100
-    assert world.progress.status == "running"
+    assert world.state.status == "running"
 
 
 def test_keys_never_change_between_releases():
     world = World(random_plan(random.Random(0)), random.Random(0))
-    world.turn()
+    world.decide()
 
     assert world.in_flight[0][1].step_key == "ee3dc410-9324-5c52-bed4-7886129becc1"

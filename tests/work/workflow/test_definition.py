@@ -90,7 +90,7 @@ def test_the_typed_keywords_are_the_settings(kind):
 
 
 @on("redis")
-def test_redis_is_refused(store):
+def test_redis_is_rejected(store):
     with pytest.raises(ConfigError, match="Use SQLite or PostgreSQL"):
         Workflow("trip", store)
 
@@ -176,7 +176,7 @@ def test_two_versions_run_side_by_side(shop):
     assert [*third.record().results] == ["visa", "flight"]
 
 
-def test_changed_steps_under_one_version_are_refused(shop):
+def test_changed_steps_under_one_version_are_rejected(shop):
     old = shop.workflow("flight", "hotel")
     run = old.start()
     new = shop.workflow("hotel", "flight")

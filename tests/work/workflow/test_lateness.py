@@ -133,7 +133,7 @@ def test_a_pivot_that_lands_after_its_run_was_undone_goes_to_a_person(paid):
     assert paid.calls.count("undo reserve") == 1
 
 
-def test_a_refusal_does_not_settle_a_pivot_that_is_known_to_have_happened(paid):
+def test_a_rejection_does_not_settle_a_pivot_that_is_known_to_have_happened(paid):
     def pay(ctx):
         if ctx.attempt == 1:
             return paid.hang(ctx)

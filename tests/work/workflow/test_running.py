@@ -150,10 +150,10 @@ def test_a_retry_on_a_manual_clock_waits_on_that_clock(shop):
     assert clock.sleeps == [3600, 3600]
 
 
-def test_a_refusal_spends_no_attempt(shop):
+def test_a_rejection_spends_no_attempt(shop):
     shop.workflow("flight")
-    refusal = seawall.CallNotPermitted("open", retry_after=0.01)
-    shop.does["flight"] = Script(refusal, refusal, "booked")
+    rejection = seawall.CallNotPermitted("open", retry_after=0.01)
+    shop.does["flight"] = Script(rejection, rejection, "booked")
 
     assert shop.run().status == "completed"
     assert [ctx.attempt for ctx in shop.contexts] == [1, 1, 1]

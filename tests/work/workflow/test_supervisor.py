@@ -36,18 +36,16 @@ class Zombie:
         )
         [self.claim], _ = claimer.exchange(1)
 
-    def turn(self):
+    def decide(self):
         stored = journal.require(self.trip.store, self.claim.id)
-        plan, progress = self.trip.plan_version.plan, RunState.of(stored.entries)
-        turn = Decision(plan, progress, stored.now, "zombie", seawall.Clock())
-        turn.advance()
-        return turn
+        plan, state = self.trip.plan_version.plan, RunState.of(stored.entries)
+        decision = Decision(plan, state, stored.now, "zombie", seawall.Clock())
+        decision.advance()
+        return decision
 
-    def commit(self, turn):
-        change = journal.Change(self.claim.id, turn, self.claim.fence, turn.wake_at)
-        return bool(
-            runs.append_claimed([journal.claimed_write(change, self.lease)]).run(self.trip.store)
-        )
+    def commit(self, decision):
+        append = journal.claimed_write(self.claim, decision, self.lease)
+        return bool(runs.append_claimed([append]).run(self.trip.store))
 
 
 def supervising(store):
@@ -55,10 +53,10 @@ def supervising(store):
 
 
 @pytest.mark.parametrize(("allowed", "status"), [(2, "completed"), (1, "compensated")])
-def test_a_lapsed_run_is_retried_or_undone(shop, allowed, status):
+def test_an_expired_run_is_retried_or_undone(shop, allowed, status):
     trip = shop.workflow("flight", retry=attempts(allowed))
     heard, run, zombie = record(trip, events.RunRecovered), trip.start(), Zombie(trip, lease=1)
-    assert zombie.commit(zombie.turn())
+    assert zombie.commit(zombie.decide())
 
     shop.work()
 
@@ -71,7 +69,7 @@ def test_an_overdue_step_is_taken_from_a_worker_that_still_renews(shop, monkeypa
     monkeypatch.setattr(supervisor, "LEEWAY", 0)
     trip = shop.workflow("flight", complete_by="1ms")
     run, zombie = trip.start(), Zombie(trip)
-    zombie.commit(zombie.turn())
+    zombie.commit(zombie.decide())
 
     with supervising(shop.store) as term:
         eventually(lambda: supervisor.sweep(shop.store, term, "me"))
@@ -106,7 +104,7 @@ def test_the_first_step_does_not_run_beside_the_first_election(shop, monkeypatch
 def test_a_healthy_run_is_left_alone(shop):
     shop.workflow("flight").start()
     zombie = Zombie(shop.trip)
-    zombie.commit(zombie.turn())
+    zombie.commit(zombie.decide())
 
     with supervising(shop.store) as term:
         assert supervisor.sweep(shop.store, term, "me") == 0
@@ -115,9 +113,9 @@ def test_a_healthy_run_is_left_alone(shop):
 def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
     shop.workflow("flight").start()
     Zombie(shop.trip, lease=0)
-    found = plans.find_lapsed_or_overdue(0, 0).run(shop.store)
-    earlier = plans.find_lapsed_or_overdue(0, 0)._replace(result=lambda _: found)
-    monkeypatch.setattr(plans, "find_lapsed_or_overdue", lambda *_: earlier)
+    found = plans.find_expired_or_overdue(0, 0).run(shop.store)
+    earlier = plans.find_expired_or_overdue(0, 0)._replace(result=lambda _: found)
+    monkeypatch.setattr(plans, "find_expired_or_overdue", lambda *_: earlier)
     shop.store.execute("UPDATE {jobs} SET lease_until = {now} + :hour", {"hour": HOUR})
 
     with supervising(shop.store) as term:
@@ -127,19 +125,19 @@ def test_a_lease_that_is_renewed_during_the_sweep_is_kept(shop, monkeypatch):
 
 def test_a_deposed_supervisor_changes_nothing(shop):
     trip = shop.workflow("flight", retention=0)
-    with supervising(shop.store) as deposed:
+    with supervising(shop.store) as term_expired:
         finished, run = shop.run(), trip.start()
     Zombie(trip, lease=0)
 
     with supervising(shop.store) as term:
-        assert supervisor.sweep(shop.store, deposed, "old") == 0
-        plans.prune(shop.store, (deposed.name, deposed.fence))
+        assert supervisor.sweep(shop.store, term_expired, "old") == 0
+        plans.prune(shop.store, (term_expired.name, term_expired.fence))
         assert (kinds(run), finished.status) == (["run_started"], "completed")
 
         assert supervisor.sweep(shop.store, term, "new") == 1
 
 
-def test_a_supervisor_whose_term_has_lapsed_changes_nothing_even_with_no_successor(shop):
+def test_a_supervisor_whose_term_has_expired_changes_nothing_even_with_no_successor(shop):
     shop.workflow("flight").start()
     Zombie(shop.trip, lease=0)
 
@@ -155,9 +153,9 @@ def test_a_worker_whose_run_was_taken_cannot_write(shop):
     with supervising(shop.store) as term:
         supervisor.sweep(shop.store, term, "me")
 
-    assert not zombie.commit(zombie.turn())
+    assert not zombie.commit(zombie.decide())
     Zombie(shop.trip)
-    assert not zombie.commit(zombie.turn())
+    assert not zombie.commit(zombie.decide())
     assert kinds(run) == ["run_started", "run_recovered"]
 
 
@@ -165,12 +163,12 @@ def test_a_run_is_not_parked_past_an_approval_that_it_has_not_seen(shop):
     shop.workflow()
     shop.step("pay", approval="manager")
     run, zombie = shop.trip.start(), Zombie(shop.trip)
-    parking = zombie.turn()
+    parking = zombie.decide()
 
     run.approve("manager")
 
     assert not zombie.commit(parking)
-    assert zombie.turn().progress.running
+    assert zombie.decide().state.running
 
 
 def test_only_finished_runs_are_deleted_after_their_retention(shop):

@@ -16,10 +16,11 @@ from seawall.work.payloads import InvalidPayload
 
 
 class WorkAttempt(ABC):
-    """The base of an attempt at a job or a step.
+    """The base class of an attempt at a job or a step, which an `Executor` runs.
 
-    A subclass says what to call, and hears how it ended: the executor calls either `finished` or
-    `not_started`, exactly once, on any thread. Times are nanoseconds on the worker's clock.
+    A subclass says what to call, and is told how the call ended. The executor calls either
+    `finished` or `not_started`, exactly once, on any thread. Times are nanoseconds on the worker's
+    clock.
     """
 
     __slots__ = (
@@ -39,7 +40,7 @@ class WorkAttempt(ABC):
     def __init__(self, name: str, is_async: bool, limit: int | None) -> None:
         self.name = name
         self.is_async = is_async
-        #: The time that it gets, counted from the moment at which its function is called.
+        #: The time limit, counted from the moment at which its function is called.
         self.limit = limit
         #: If set, it is not started after `start_by`, and its time limit ends by `not_after`.
         self.start_by: int | None = None
@@ -63,7 +64,7 @@ class WorkAttempt(ABC):
 
     @abstractmethod
     def execution(self) -> hooks.Execution:
-        """The attempt as hooks see it."""
+        """Return the description of the attempt that tracing hooks get."""
 
     def enter(self) -> bool:
         """Set up the attempt's context, just before the call. False withdraws the attempt."""
@@ -79,10 +80,10 @@ class WorkAttempt(ABC):
 
     @abstractmethod
     def overdue(self) -> None:
-        """The time limit has passed while the function runs. `finished` may overtake this call."""
+        """The time limit has passed while the function runs. `finished` may be called first."""
 
     def begin(self, clock: Clock) -> None:
-        """Start the attempt's time."""
+        """Record the start time, and set the deadline."""
         now = clock.now()
         if self.limit is not None:
             limit = self.limit if self.not_after is None else min(self.limit, self.not_after - now)
@@ -90,7 +91,7 @@ class WorkAttempt(ABC):
         self.started_at = now
 
     def end(self, clock: Clock) -> None:
-        """Stop the attempt's time."""
+        """Record the end time, and whether the deadline had passed."""
         self.ended_at = clock.now()
         if self.deadline is not None:
             self.deadline.active = False
@@ -122,7 +123,7 @@ class WorkAttempt(ABC):
             _exit_if_forked(pid, error)
             raise
         _exit_if_forked(pid, None)
-        return result if result is None else self._refuse_unfinished(result)
+        return result if result is None else self._reject_unfinished(result)
 
     async def _await_checked(self) -> Any:
         pid = os.getpid()
@@ -132,10 +133,13 @@ class WorkAttempt(ABC):
             _exit_if_forked(pid, error)
             raise
         _exit_if_forked(pid, None)
-        return result if result is None else self._refuse_unfinished(result)
+        return result if result is None else self._reject_unfinished(result)
 
-    def _refuse_unfinished(self, result: Any) -> Any:
-        """Nothing reads the result of an undo, so code that has not run would count as done."""
+    def _reject_unfinished(self, result: Any) -> Any:
+        """Raise if `result` is a coroutine or a generator, whose code has not run.
+
+        Nothing reads the result of an undo, so without this check such an undo would count as done.
+        """
         if iscoroutine(result):
             result.close()
             raise InvalidPayload(
@@ -169,5 +173,5 @@ def _exit_if_forked(pid: int, error: BaseException | None) -> None:
         os._exit(status)
 
 
-#: The executor's record of the attempt that the calling code runs in.
+#: The `AttemptState` of the attempt that the calling code runs in.
 CURRENT: ContextVar[Any] = ContextVar("seawall.attempt", default=None)

@@ -1,9 +1,9 @@
 """The executor: runs a worker's attempts on threads and on an event loop, within its concurrency.
 
-An attempt needs one of `concurrency` places to run. It gives the place up when it ends, when it is
-abandoned, and while it waits for another job or run. Abandoned attempts have a limit of their own.
+An attempt needs one of `concurrency` slots to run. It releases the slot when it ends, when it is
+abandoned, and while it waits for another job or run. Abandoned attempts have a separate limit.
 
-One lock guards every change of an attempt's state. Callbacks run after it is released.
+One lock guards every change of an attempt's state. Callbacks run after the lock is released.
 """
 
 import sys
@@ -34,9 +34,9 @@ if TYPE_CHECKING:
 
 #: An attempt that has not started by then goes back to the store, for another worker to take.
 START_TIMEOUT = 5 * SECOND
-#: The most attempts that wait for other jobs or runs without a place. Each may hold a thread.
+#: The most attempts that wait for other jobs or runs without a slot. Each may hold a thread.
 MAX_WAITING = 1000
-# Places, MAX_WAITING and the limits on abandoned attempts are what really bound the threads.
+# Slots, MAX_WAITING and the limits on abandoned attempts are what really bound the threads.
 _MAX_THREADS = 1_000_000
 _CANCEL_SECONDS = 1.0
 
@@ -58,12 +58,12 @@ class Executor:
     ) -> None:
         self.concurrency = concurrency
         self.clock = clock
-        #: Attempts that have given up their place to wait for another job or run.
+        #: Attempts that have given up their slot to wait for another job or run.
         self.waiting = 0
         self._wake = wake
         self._lock = Lock()
         self._free = concurrency
-        self._tickets: dict[WorkAttempt, AttemptState] = {}
+        self._states: dict[WorkAttempt, AttemptState] = {}
         self._queued: deque[AttemptState] = deque()
         self._functions: dict[Hashable, object] = {}
         self._failure: BaseException | None = None
@@ -71,9 +71,9 @@ class Executor:
         self._threads = BoundedThreadPool("seawall-job", _MAX_THREADS)
         self._loop = EventLoop(loop, clock)
         # On the caller's loop, the thread's sessions are the application's.
-        self._sessions = cleanup.LoopSessions() if loop is None else None
+        self._loop_sessions = cleanup.LoopSessions() if loop is None else None
         self.monitor = AttemptMonitor(
-            concurrency, clock, grace, self._tickets, self._loop, self._expire, self._fail
+            concurrency, clock, grace, self._states, self._loop, self._expire, self._fail
         )
 
     def group(self, kind: str, name: str, max_abandoned: int, **options: bool) -> AttemptGroup:
@@ -83,7 +83,7 @@ class Executor:
         return group
 
     def require_unique(self, owner: Hashable, functions: Mapping[str, object]) -> None:
-        """Refuse a second function for stored work that another function of this worker runs."""
+        """Raise `ConfigError` if this worker has another function under one of these titles."""
         for title, function in functions.items():
             if self._functions.setdefault((owner, title), function) != function:
                 raise ConfigError(
@@ -92,48 +92,48 @@ class Executor:
                 )
 
     def submit(self, group: AttemptGroup, attempts: Iterable[WorkAttempt]) -> None:
-        """Start each attempt as soon as it has a place."""
-        now, placed = self.clock.now(), []
-        start_by = look_at = now + START_TIMEOUT
+        """Start each attempt as soon as it has a slot."""
+        now, with_slot = self.clock.now(), []
+        start_by = check_at = now + START_TIMEOUT
         with self._lock:
             for attempt in attempts:
-                ticket = self._tickets[attempt] = AttemptState(attempt, group, self)
+                state = self._states[attempt] = AttemptState(attempt, group, self)
                 if attempt.start_by is None or attempt.start_by > start_by:
                     attempt.start_by = start_by
-                look_at = min(look_at, attempt.start_by)
+                check_at = min(check_at, attempt.start_by)
                 if self._free:
                     self._free -= 1
-                    ticket.has_place = True
-                    placed.append(ticket)
+                    state.has_slot = True
+                    with_slot.append(state)
                 else:
-                    self._queued.append(ticket)
-        self.monitor.look_by(look_at)
-        # Waking the loop is a system call, so one does for all coroutines.
-        if coroutines := [ticket for ticket in placed if ticket.attempt.is_async]:
+                    self._queued.append(state)
+        self.monitor.check_by(check_at)
+        # Waking the loop is a system call, so all coroutines share one.
+        if coroutines := [state for state in with_slot if state.attempt.is_async]:
             self._launch(*coroutines)
-        for ticket in placed:
-            if not ticket.attempt.is_async:
-                self._launch(ticket)
+        for state in with_slot:
+            if not state.attempt.is_async:
+                self._launch(state)
 
     def interrupt(self, attempt: WorkAttempt) -> None:
-        """Cancel a coroutine, or withdraw an attempt that has not started. It keeps its place."""
+        """Cancel a coroutine, or withdraw an attempt that has not started. It keeps its slot."""
         self._stop(attempt, abandon=False)
 
     def abandon(self, attempt: WorkAttempt) -> None:
-        """Like `interrupt`, but a function that runs on no longer takes up a place."""
+        """Like `interrupt`, but a function that keeps running releases its slot."""
         self._stop(attempt, abandon=True)
 
     def await_cancelled(self) -> None:
         """Give abandoned coroutines a moment to clean up, counted from the first call."""
         self._cancelled_by = self._cancelled_by or time.monotonic() + _CANCEL_SECONDS
         while time.monotonic() < self._cancelled_by and any(
-            attempt.is_async and attempt.abandoned_at is not None for attempt in list(self._tickets)
+            attempt.is_async and attempt.abandoned_at is not None for attempt in list(self._states)
         ):
             time.sleep(0.005)
 
     def running(self) -> list[WorkAttempt]:
         """The attempts that have not ended, abandoned ones included."""
-        return list(self._tickets)
+        return list(self._states)
 
     def check(self) -> None:
         """Raise if the worker cannot go on."""
@@ -146,73 +146,73 @@ class Executor:
         self._threads.stop_idle_threads()
         self._loop.close()
 
-    def _launch(self, ticket: AttemptState, *coroutines: AttemptState) -> None:
-        """Use the place that `ticket` has just been given. A coroutine may bring others along."""
-        if ticket.resumed is not None:
-            ticket.resumed.set()
+    def _launch(self, state: AttemptState, *coroutines: AttemptState) -> None:
+        """Start or resume an attempt that has just got a slot, and start `coroutines` with it."""
+        if state.resumed is not None:
+            state.resumed.set()
             return
         try:
-            if ticket.attempt.is_async:
-                self._loop.call_soon(self._create_tasks, ticket, *coroutines)
+            if state.attempt.is_async:
+                self._loop.call_soon(self._create_tasks, state, *coroutines)
             else:
-                self._threads.submit(lambda: Context().run(self._run, ticket))
+                self._threads.submit(lambda: Context().run(self._run, state))
         except (RuntimeError, OSError) as error:  # No thread can be started, or the loop is closed.
-            log_failure(error, "%s could not be started", ticket.attempt.title)
-            for each in (ticket, *coroutines):
+            log_failure(error, "%s could not be started", state.attempt.title)
+            for each in (state, *coroutines):
                 self._withdraw(each, "the worker could not start a thread or a task for it")
 
-    def _create_tasks(self, *tickets: AttemptState) -> None:
-        for ticket in tickets:
-            if not ticket.is_over:
-                ticket.task = self._loop.create_task(self._run_async(ticket), ticket.attempt.name)
+    def _create_tasks(self, *states: AttemptState) -> None:
+        for state in states:
+            if not state.has_ended:
+                state.task = self._loop.create_task(self._run_async(state), state.attempt.name)
 
-    def _run(self, ticket: AttemptState) -> None:
-        if not self._begin(ticket):
+    def _run(self, state: AttemptState) -> None:
+        if not self._begin(state):
             return
         try:
-            result = cleanup.run(ticket.attempt.run)
+            result = cleanup.run(state.attempt.run)
         except BaseException as error:
-            self._end_with_leftovers(ticket, error)
+            self._end_after_leftover_calls(state, error)
         else:
-            self._end(ticket, result, None)
+            self._end(state, result, None)
 
-    async def _run_async(self, ticket: AttemptState) -> None:
-        if not self._begin(ticket):
+    async def _run_async(self, state: AttemptState) -> None:
+        if not self._begin(state):
             return
         try:
-            if self._sessions is not None and "sqlalchemy.orm" in sys.modules:
-                result = await self._sessions.run(ticket.attempt.run_async)
+            if self._loop_sessions is not None and "sqlalchemy.orm" in sys.modules:
+                result = await self._loop_sessions.run(state.attempt.run_async)
             else:
-                result = await cleanup.run_async(ticket.attempt.run_async)
+                result = await cleanup.run_async(state.attempt.run_async)
         except BaseException as error:
-            self._end_with_leftovers(ticket, error)
+            self._end_after_leftover_calls(state, error)
         else:
-            self._end(ticket, result, None)
+            self._end(state, result, None)
 
-    def _begin(self, ticket: AttemptState) -> bool:
-        attempt = ticket.attempt
+    def _begin(self, state: AttemptState) -> bool:
+        attempt = state.attempt
         # After a pause of the process, the monitor may not have had its turn yet.
         if self.clock.now() > (attempt.start_by or 0) or not attempt.enter():
-            self._withdraw(ticket, "the worker did not start it in time")
+            self._withdraw(state, "the worker did not start it in time")
             return False
         with self._lock:
-            if ticket.is_over:
+            if state.has_ended:
                 return False
             attempt.begin(self.clock)
-        CURRENT.set(ticket)
+        CURRENT.set(state)
         if attempt.deadline is not None:
-            self.monitor.look_by(attempt.deadline.at)
+            self.monitor.check_by(attempt.deadline.at)
         return True
 
-    def _end_with_leftovers(self, ticket: AttemptState, error: BaseException) -> None:
-        """The function has raised. A call that it has left on another thread may run on.
+    def _end_after_leftover_calls(self, state: AttemptState, error: BaseException) -> None:
+        """End an attempt whose function has raised, and may have left calls on other threads.
 
-        That call keeps a shared place, and prolongs an attempt that is abandoned already.
+        If the attempt holds a shared slot or is abandoned, it ends only when those calls have.
         """
-        attempt = ticket.attempt
+        attempt = state.attempt
         leftovers: list[Any] = []
-        if ticket.group.holds_places or attempt.abandoned_at is not None:
-            leftovers = list(ticket.thread_calls or ())
+        if state.group.holds_slots or attempt.abandoned_at is not None:
+            leftovers = list(state.thread_calls or ())
             with suppress(Exception):  # It reads the error's attributes, which can raise.
                 leftovers += filter(None, [abandoned.left_running(None, error)])
 
@@ -221,7 +221,7 @@ class Executor:
             if leftovers:
                 leftovers.pop().add_done_callback(end_after_next)
             else:
-                self._end(ticket, None, error)
+                self._end(state, None, error)
 
         if leftovers and attempt.abandoned_at is None:
             attempt.early_error = error
@@ -229,54 +229,54 @@ class Executor:
             self._wake()
         end_after_next()
 
-    def _end(self, ticket: AttemptState, result: Any, error: BaseException | None) -> None:
-        attempt, group = ticket.attempt, ticket.group
+    def _end(self, state: AttemptState, result: Any, error: BaseException | None) -> None:
+        attempt, group = state.attempt, state.group
         with self._lock:
             attempt.end(self.clock)
-            ticket.is_over, ticket.task = True, None
-            del self._tickets[attempt]
+            state.has_ended, state.task = True, None
+            del self._states[attempt]
             group.abandoned.discard(attempt)
-            group.refusals.successes += error is None
-            successor = self._leave(ticket)
+            group.rejections.successes += error is None
+            successor = self._release_slot(state)
         self.monitor.progressed = True
         if successor is not None:
             self._launch(successor)
         try:
             attempt.finished(result, error)
-        except BaseException as fault:
-            self._fail(fault)
+        except BaseException as failure:
+            self._fail(failure)
 
-    def _withdraw(self, ticket: AttemptState, reason: str) -> bool:
+    def _withdraw(self, state: AttemptState, reason: str) -> bool:
         """End an attempt that has not started. Returns false if it has."""
         with self._lock:
-            if ticket.attempt.started_at is not None:
+            if state.attempt.started_at is not None:
                 return False
-            if ticket.is_over:
+            if state.has_ended:
                 return True
-            ticket.is_over = True
-            del self._tickets[ticket.attempt]
-            successor = self._leave(ticket)
+            state.has_ended = True
+            del self._states[state.attempt]
+            successor = self._release_slot(state)
         try:
-            ticket.attempt.not_started(reason)
-        except BaseException as fault:
-            self._fail(fault)
+            state.attempt.not_started(reason)
+        except BaseException as failure:
+            self._fail(failure)
         if successor is not None:
             self._launch(successor)
         return True
 
     def _stop(self, attempt: WorkAttempt, abandon: bool, timed_out: bool = False) -> bool:
         """Returns whether this call abandoned a running function."""
-        ticket, successor = self._tickets.get(attempt), None
-        if ticket is None or self._withdraw(ticket, "it was stopped before it started"):
+        state, successor = self._states.get(attempt), None
+        if state is None or self._withdraw(state, "it was stopped before it started"):
             return False
         with self._lock:
-            if ticket.is_over or attempt.abandoned_at is not None:
+            if state.has_ended or attempt.abandoned_at is not None:
                 return False
-            task, ticket.cancelled = None if ticket.cancelled else ticket.task, True
+            task, state.cancelled = None if state.cancelled else state.task, True
             if abandon:
                 attempt.abandoned_at, attempt.timed_out = self.clock.now(), timed_out
-                ticket.group.abandoned.add(attempt)
-                successor = self._leave(ticket)
+                state.group.abandoned.add(attempt)
+                successor = self._release_slot(state)
         if task is not None:
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon(cancel, task)
@@ -284,10 +284,10 @@ class Executor:
             self._launch(successor)
         return abandon
 
-    def _expire(self, ticket: AttemptState) -> None:
-        """The monitor has found that `ticket` is past its `start_by` or its deadline."""
-        attempt = ticket.attempt
-        if self._withdraw(ticket, "the worker did not start it in time"):
+    def _expire(self, state: AttemptState) -> None:
+        """The monitor has found that `state` is past its `start_by` or its deadline."""
+        attempt = state.attempt
+        if self._withdraw(state, "the worker did not start it in time"):
             return
         limit = attempt.deadline
         if limit is not None and limit.left() <= 0 and self._stop(attempt, True, timed_out=True):
@@ -299,56 +299,56 @@ class Executor:
         self._failure = self._failure or error
         self._wake()
 
-    def _leave(self, ticket: AttemptState) -> AttemptState | None:
-        """With the lock held: `ticket` needs no place any more. Returns who gets the one it had."""
-        if ticket.is_suspended:
-            ticket.is_suspended = False
+    def _release_slot(self, state: AttemptState) -> AttemptState | None:
+        """With the lock held: release the attempt's slot. Returns the attempt that gets it."""
+        if state.is_suspended:
+            state.is_suspended = False
             self.waiting -= 1
-        if not ticket.has_place:
+        if not state.has_slot:
             with suppress(ValueError):
-                self._queued.remove(ticket)
-            if ticket.resumed is not None:
-                ticket.resumed.set()
+                self._queued.remove(state)
+            if state.resumed is not None:
+                state.resumed.set()
             return None
-        ticket.has_place = False
+        state.has_slot = False
         if not self._queued:
             self._free += 1
             return None
         successor = self._queued.popleft()
-        successor.has_place = True
+        successor.has_slot = True
         return successor
 
-    def suspend(self, ticket: AttemptState) -> None:
-        """Give up a running attempt's place. Calls nest, and each needs its `resume`."""
+    def suspend(self, state: AttemptState) -> None:
+        """Give up a running attempt's slot. Calls nest, and each needs its `resume`."""
         with self._lock:
-            ticket.waits += 1
-            # One that is in line for its place, after an earlier wait, leaves the line again.
-            if ticket.is_suspended or ticket.is_over or ticket.attempt.abandoned_at is not None:
+            state.waits += 1
+            # An attempt that is still queued for a slot after an earlier wait leaves that queue.
+            if state.is_suspended or state.has_ended or state.attempt.abandoned_at is not None:
                 return
             if is_full := self.waiting >= MAX_WAITING:
                 successor = None
             else:
-                successor = self._leave(ticket)
-                ticket.is_suspended = True
+                successor = self._release_slot(state)
+                state.is_suspended = True
                 self.waiting += 1
         if is_full:
-            log.warning("%s keeps its place, because too many others wait", ticket.attempt.title)
+            log.warning("%s keeps its slot, because too many others wait", state.attempt.title)
         if successor is not None:
             self._launch(successor)
         self._wake()
 
-    def resume(self, ticket: AttemptState) -> Signal | None:
-        """Take a place again. Returns the signal to wait for, if none is free."""
+    def resume(self, state: AttemptState) -> Signal | None:
+        """Take a slot again. Returns the signal to wait for, if none is free."""
         with self._lock:
-            ticket.waits -= 1
-            if ticket.waits or not ticket.is_suspended:
+            state.waits -= 1
+            if state.waits or not state.is_suspended:
                 return None
-            ticket.is_suspended = False
+            state.is_suspended = False
             self.waiting -= 1
             if self._free:
                 self._free -= 1
-                ticket.has_place = True
+                state.has_slot = True
                 return None
-            ticket.resumed = Signal()
-            self._queued.appendleft(ticket)
-            return ticket.resumed
+            state.resumed = Signal()
+            self._queued.appendleft(state)
+            return state.resumed

@@ -1,11 +1,11 @@
-"""What the executor keeps about each queue or workflow, and about each attempt."""
+"""The executor's state for each queue or workflow, and for each attempt."""
 
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import Clock
 from seawall.core.waits import Signal
 from seawall.work.execution.attempt import WorkAttempt
-from seawall.work.execution.refusals import RefusalBackoff
+from seawall.work.execution.rejections import RejectionBackoff
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class AttemptGroup:
     """The attempts of one queue or workflow in one worker.
 
-    With `holds_places`, an abandoned attempt keeps a place that all workers share, such as one of
-    `max_running`. With `wants_late_results`, its outcome is still of use.
+    With `holds_slots`, an abandoned attempt keeps a slot that all workers share, such as one of
+    `max_running`. With `wants_late_results`, its outcome is still recorded.
     """
 
     def __init__(
@@ -26,16 +26,16 @@ class AttemptGroup:
         max_abandoned: int,
         clock: Clock,
         *,
-        holds_places: bool = False,
+        holds_slots: bool = False,
         wants_late_results: bool = False,
     ) -> None:
         self.kind, self.name = kind, name
         self.title = f"{kind} {name!r}"
         self.max_abandoned = max_abandoned
-        self.holds_places, self.wants_late_results = holds_places, wants_late_results
-        #: Attempts that were given up on, and whose functions have not ended.
+        self.holds_slots, self.wants_late_results = holds_slots, wants_late_results
+        #: Attempts that nobody waits for, and whose functions have not ended.
         self.abandoned: set[WorkAttempt] = set()
-        self.refusals = RefusalBackoff(clock)
+        self.rejections = RejectionBackoff(clock)
 
     @property
     def accepting(self) -> bool:
@@ -51,8 +51,8 @@ class AttemptState:
         "cancelled",
         "executor",
         "group",
-        "has_place",
-        "is_over",
+        "has_ended",
+        "has_slot",
         "is_reported",
         "is_suspended",
         "resumed",
@@ -63,14 +63,14 @@ class AttemptState:
 
     def __init__(self, attempt: WorkAttempt, group: AttemptGroup, executor: Any) -> None:
         self.attempt, self.group, self.executor = attempt, group, executor
-        self.has_place = self.is_over = self.cancelled = self.is_suspended = False
+        self.has_slot = self.has_ended = self.cancelled = self.is_suspended = False
         #: Whether the monitor has logged that it hangs.
         self.is_reported = False
         #: How many of its threads or tasks wait for other jobs or runs.
         self.waits = 0
-        #: Set when it has a place again after such a wait.
+        #: Set when it has a slot again after such a wait.
         self.resumed: Signal | None = None
         #: This reference keeps the task alive, because a loop has only a weak one.
         self.task: Task[None] | None = None
-        #: What its coroutines have given to `asyncio.to_thread`, and is not done.
+        #: The unfinished calls that its coroutines have made with `asyncio.to_thread`.
         self.thread_calls: set[Future[Any]] | None = None

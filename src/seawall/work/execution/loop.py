@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import Clock
 from seawall.core.log import log_failure
+from seawall.core.threads.start import start_thread
 from seawall.work.execution.attempt import CURRENT
 from seawall.work.execution.thread_calls import CallTracker, DefaultExecutor
 
@@ -23,8 +24,8 @@ if TYPE_CHECKING:
 class EventLoop:
     """The caller's loop, or else one that starts on a thread of its own at first use."""
 
-    def __init__(self, callers: "AbstractEventLoop | None", clock: Clock) -> None:
-        self._loop, self._clock = callers, clock
+    def __init__(self, callers_loop: "AbstractEventLoop | None", clock: Clock) -> None:
+        self._loop, self._clock = callers_loop, clock
         self._lock = Lock()
         self._thread: Thread | None = None
         self._factory: _TaskFactory | None = None
@@ -37,7 +38,7 @@ class EventLoop:
         (self._loop or self._start()).call_soon_threadsafe(callback, *args, context=Context())
 
     def create_task(self, coroutine: Coroutine[Any, Any, None], name: str) -> "Task[None]":
-        """Call this on the loop."""
+        """Create an attempt's task. Call this on the loop."""
         loop: Any = self._loop
         if self._thread is None and self._factory is None:
             self._factory = _TaskFactory(loop.get_task_factory())
@@ -48,7 +49,7 @@ class EventLoop:
         return task
 
     def blocked_for(self) -> int:
-        """How long the loop has not answered. Each call asks it again, unless it owes an answer."""
+        """Return how long the last ping has waited for the loop. If none waits, send a new one."""
         now, pinged_at = self._clock.now(), self._pinged_at
         if pinged_at is not None:
             return now - pinged_at
@@ -59,6 +60,7 @@ class EventLoop:
         return 0
 
     def close(self) -> None:
+        """Stop the worker's own loop, or restore the caller's loop to its earlier state."""
         with self._lock:
             self._closed = True
         if self._loop is None:
@@ -84,9 +86,8 @@ class EventLoop:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
                 loop.set_default_executor(DefaultExecutor())
-                thread = Thread(target=self._run, args=(loop,), name="seawall-loop", daemon=True)
                 try:
-                    thread.start()
+                    thread = start_thread("seawall-loop", self._run, loop)
                 except RuntimeError:
                     loop.close()
                     raise

@@ -1,6 +1,5 @@
-"""Watches a worker's attempts: ends those that are overdue, and reports those that hang."""
+"""The monitor of a worker's attempts: it enforces time limits, and reports attempts that hang."""
 
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from threading import Lock, Thread
@@ -8,13 +7,15 @@ from threading import Lock, Thread
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import SeawallError
+from seawall.core.fork import call_after_fork
 from seawall.core.log import Throttle, log
+from seawall.core.threads.start import start_thread
 from seawall.core.waits import release
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
 
-#: A worker is stalled when every place is taken and no attempt has ended for this long.
+#: A worker is stalled when every slot is taken and no attempt has ended for this long.
 STALLED_AFTER = 15 * SECOND
 #: An attempt with no time limit counts as hung after this long.
 HUNG_AFTER = 300 * SECOND
@@ -29,11 +30,11 @@ _THROTTLE = Throttle(per_minute=10)
 
 @dataclass(frozen=True, slots=True)
 class SourceStatus:
-    """The attempts of one queue or workflow in one worker.
+    """A snapshot of the attempts of one queue or workflow in one worker.
 
-    `abandoned` were given up on, and run on. `hung` adds those with no time limit that have run
-    for five minutes, and those that fill a stalled worker. Unless it is `accepting`, the worker
-    takes none of its work.
+    `abandoned` counts attempts that still run although nobody waits for them. `hung` counts those
+    too, and adds attempts with no time limit that have run for five minutes, and attempts that fill
+    a stalled worker. While `accepting` is false, the worker takes no work from this source.
     """
 
     kind: str
@@ -47,7 +48,10 @@ class SourceStatus:
 
 @dataclass(frozen=True, slots=True)
 class WorkerStatus:
-    """A running worker. It is `stalled` if no place comes free, or its event loop is blocked."""
+    """A snapshot of a running worker, for health checks and metrics.
+
+    The worker is `stalled` if no slot becomes free, or if its event loop is blocked.
+    """
 
     concurrency: int
     running: int
@@ -66,7 +70,7 @@ class AttemptMonitor:
         concurrency: int,
         clock: Clock,
         grace: int,
-        tickets: Mapping[WorkAttempt, AttemptState],
+        states: Mapping[WorkAttempt, AttemptState],
         loop: EventLoop,
         expire: Callable[[AttemptState], None],
         fail: Callable[[BaseException], None],
@@ -75,110 +79,112 @@ class AttemptMonitor:
         #: Set whenever an attempt ends.
         self.progressed = False
         self._concurrency, self._clock, self._grace = concurrency, clock, max(grace, SECOND)
-        self._tickets, self._loop, self._expire, self._fail = tickets, loop, expire, fail
-        self._latch, self._starting = Lock(), Lock()
+        self._states, self._loop, self._expire, self._fail = states, loop, expire, fail
+        self._wakeup, self._starting = Lock(), Lock()
         self._thread: Thread | None = None
         self._stopped = self._is_stalled = False
-        self._look_at = _NEVER
-        self._moving_at = self._accepting_at = clock.now()
+        self._check_at = _NEVER
+        self._progressed_at = self._accepting_at = clock.now()
         self._full: set[AttemptGroup] = set()
 
     def add(self, group: AttemptGroup) -> None:
+        """Include `group` in the status and in the checks."""
         self.groups.append(group)
         _MONITORS.add(self)
 
-    def look_by(self, time: int) -> None:
-        """Make sure that the thread looks at the attempts no later than `time`."""
-        if time >= self._look_at:
+    def check_by(self, time: int) -> None:
+        """Make sure that the thread checks the attempts no later than `time`."""
+        if time >= self._check_at:
             return
         with self._starting:
             if self._thread is None:
-                thread = Thread(target=self._run, name="seawall-monitor", daemon=True)
-                thread.start()
-                self._thread = thread
-        release(self._latch)
+                self._thread = start_thread("seawall-monitor", self._run)
+        release(self._wakeup)
 
     def stop(self) -> None:
+        """End the thread, and remove the worker from `worker_statuses`."""
         _MONITORS.discard(self)
         self._stopped = True
-        release(self._latch)
+        release(self._wakeup)
         if self._thread is not None:
             self._thread.join(1)
 
     def status(self) -> WorkerStatus:
+        """Return a snapshot of the worker. Any thread may call this."""
         now, started = self._clock.now(), self._started()
         by_group: dict[AttemptGroup, list[AttemptState]] = {group: [] for group in self.groups}
-        for ticket in started:
-            by_group[ticket.group].append(ticket)
+        for state in started:
+            by_group[state.group].append(state)
         sources = tuple(
             SourceStatus(
                 group.kind,
                 group.name,
-                len(tickets),
-                sum(self._is_hung(ticket, now) for ticket in tickets),
-                sum(_abandoned_for(ticket, now) >= _REVIEW_EVERY for ticket in tickets),
-                max((_age(ticket, now) for ticket in tickets), default=0) / SECOND,
+                len(states),
+                sum(self._is_hung(state, now) for state in states),
+                sum(_abandoned_for(state, now) >= _REVIEW_EVERY for state in states),
+                max((_age(state, now) for state in states), default=0) / SECOND,
                 group.accepting,
             )
-            for group, tickets in by_group.items()
+            for group, states in by_group.items()
         )
         return WorkerStatus(self._concurrency, len(started), self._is_stalled, sources)
 
     def reason_to_restart(self) -> str | None:
-        """Why the process should be replaced, which is the only way to end a thread.
+        """Return why the process should be replaced, if it should. Nothing else can end a thread.
 
-        An attempt is stuck when it has run on for the grace period after it was abandoned. That
-        is reason enough if it keeps other work from starting. Otherwise the restart waits for
-        attempts that it would cut short, and for a while for a step, whose late result matters.
+        An attempt is stuck when it still runs a grace period after it was abandoned. If it keeps
+        other work from starting, the process should be replaced at once. Otherwise the restart
+        waits for long attempts that it would interrupt. It also waits `HUNG_AFTER` for a stuck
+        step, because a step's late result is still recorded.
         """
         now, started = self._clock.now(), self._started()
         is_busy = any(
             each.attempt.abandoned_at is None and _age(each, now) >= self._grace for each in started
         )
-        for ticket in started:
-            group, stuck_for = ticket.group, _abandoned_for(ticket, now)
+        for state in started:
+            group, stuck_for = state.group, _abandoned_for(state, now)
             if stuck_for >= self._grace and (
-                group.holds_places
+                group.holds_slots
                 or not group.accepting
-                or (ticket.attempt.is_async and self._is_stalled)
+                or (state.attempt.is_async and self._is_stalled)
                 or (not is_busy and (stuck_for >= HUNG_AFTER or not group.wants_late_results))
             ):
                 duration = describe(stuck_for // SECOND * SECOND)
-                return f"{ticket.attempt.title} still runs {duration} after it was told to stop"
+                return f"{state.attempt.title} still runs {duration} after it was told to stop"
         return None
 
     def _started(self) -> list[AttemptState]:
-        return [t for t in list(self._tickets.values()) if t.attempt.started_at is not None]
+        return [each for each in list(self._states.values()) if each.attempt.started_at is not None]
 
-    def _is_hung(self, ticket: AttemptState, now: int) -> bool:
-        if ticket.attempt.abandoned_at is not None:
-            return _abandoned_for(ticket, now) >= _REVIEW_EVERY
-        if not ticket.has_place:
+    def _is_hung(self, state: AttemptState, now: int) -> bool:
+        if state.attempt.abandoned_at is not None:
+            return _abandoned_for(state, now) >= _REVIEW_EVERY
+        if not state.has_slot:
             return False
         if self._is_stalled:
-            return _age(ticket, now) >= STALLED_AFTER
-        return ticket.attempt.limit is None and _age(ticket, now) >= HUNG_AFTER
+            return _age(state, now) >= STALLED_AFTER
+        return state.attempt.limit is None and _age(state, now) >= HUNG_AFTER
 
     def _run(self) -> None:
         clock, review_at = self._clock, 0
         try:
             while not self._stopped:
                 # Whoever adds a time during the scan then releases the latch, so none is missed.
-                self._look_at = _NEVER
+                self._check_at = _NEVER
                 now = clock.now()
                 if now >= review_at:
                     review_at = now + _REVIEW_EVERY
                     self._review(now)
-                self._look_at = min(self._expire_due(now), review_at)
-                clock.block(self._latch, self._look_at)
+                self._check_at = min(self._expire_due(now), review_at)
+                clock.block(self._wakeup, self._check_at)
         except BaseException as error:
             self._fail(error)
 
     def _expire_due(self, now: int) -> int:
         """Returns when the next attempt is due."""
         next_at = _NEVER
-        for ticket in list(self._tickets.values()):
-            attempt = ticket.attempt
+        for state in list(self._states.values()):
+            attempt = state.attempt
             if attempt.started_at is None:
                 due = attempt.start_by or 0
             elif attempt.deadline is not None and attempt.abandoned_at is None:
@@ -186,18 +192,18 @@ class AttemptMonitor:
             else:
                 continue
             if due <= now:
-                self._expire(ticket)
+                self._expire(state)
             else:
                 next_at = min(next_at, due)
         return next_at
 
     def _review(self, now: int) -> None:
         started = self._started()
-        self._review_places([ticket for ticket in started if ticket.has_place], now)
-        for ticket in started:
-            if not ticket.is_reported and self._is_hung(ticket, now):
-                ticket.is_reported = True
-                _report(ticket, now)
+        self._review_slots([state for state in started if state.has_slot], now)
+        for state in started:
+            if not state.is_reported and self._is_hung(state, now):
+                state.is_reported = True
+                _report(state, now)
         full = {group for group in self.groups if not group.accepting}
         for group in full - self._full:
             count = len(group.abandoned)
@@ -213,36 +219,36 @@ class AttemptMonitor:
                 )
             )
 
-    def _review_places(self, placed: list[AttemptState], now: int) -> None:
-        is_full = len(placed) >= self._concurrency
+    def _review_slots(self, with_slot: list[AttemptState], now: int) -> None:
+        is_full = len(with_slot) >= self._concurrency
         if self.progressed or not is_full:
-            self.progressed, self._moving_at = False, now
+            self.progressed, self._progressed_at = False, now
         if self._loop.blocked_for() >= STALLED_AFTER:
             reason = "a coroutine has blocked its event loop"
-        elif is_full and now - self._moving_at >= STALLED_AFTER:
-            reason = f"all {len(placed)} of its places have been taken, and no attempt has ended,"
+        elif is_full and now - self._progressed_at >= STALLED_AFTER:
+            reason = f"all {len(with_slot)} of its slots have been taken, and no attempt has ended,"
         else:
             reason = None
-        is_news, self._is_stalled = not self._is_stalled, reason is not None
-        if reason is not None and is_news:
+        was_healthy, self._is_stalled = not self._is_stalled, reason is not None
+        if reason is not None and was_healthy:
             log.warning("the worker is stalled: %s for %s", reason, describe(STALLED_AFTER))
 
 
-def _age(ticket: AttemptState, now: int) -> int:
-    started_at = ticket.attempt.started_at
+def _age(state: AttemptState, now: int) -> int:
+    started_at = state.attempt.started_at
     return 0 if started_at is None else now - started_at
 
 
-def _abandoned_for(ticket: AttemptState, now: int) -> int:
-    abandoned_at = ticket.attempt.abandoned_at
+def _abandoned_for(state: AttemptState, now: int) -> int:
+    abandoned_at = state.attempt.abandoned_at
     return -1 if abandoned_at is None else now - abandoned_at
 
 
-def _report(ticket: AttemptState, now: int) -> None:
-    if (suffix := _THROTTLE.admit(ticket.group.title)) is None:
+def _report(state: AttemptState, now: int) -> None:
+    if (suffix := _THROTTLE.admit(state.group.title)) is None:
         return
-    title, age = ticket.attempt.title, describe(_age(ticket, now) // SECOND * SECOND)
-    if ticket.attempt.abandoned_at is not None:
+    title, age = state.attempt.title, describe(_age(state, now) // SECOND * SECOND)
+    if state.attempt.abandoned_at is not None:
         log.warning("%s hangs: it was told to stop, and has run for %s%s", title, age, suffix)
     else:
         log.warning("%s may hang: it has run for %s%s", title, age, suffix)
@@ -250,10 +256,9 @@ def _report(ticket: AttemptState, now: int) -> None:
 
 _MONITORS: set[AttemptMonitor] = set()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_MONITORS.clear)
+call_after_fork(_MONITORS.clear)
 
 
 def worker_statuses() -> list[WorkerStatus]:
-    """The status of each worker that runs in this process. It does not use a store."""
+    """Return the status of each worker that runs in this process. It does not use a store."""
     return [monitor.status() for monitor in list(_MONITORS)]

@@ -50,10 +50,10 @@ GIVE_UP = RetryDecision(None)
 
 @dataclass(frozen=True, slots=True)
 class RetryRules:
-    """The rules of `retry`, if there is one, or else `default` and the `schedule` of waits.
+    """The retry rules of a task or a step: the user's `retry`, or else `default` and `schedule`.
 
-    Counts include the attempt in question: `attempts` is all of them, and `transient` is how many
-    earlier ones got a transient `RetryDecision`. The methods raise what the user's predicates
+    `attempts` counts all attempts, including the current one. `transient` counts the earlier
+    attempts that got a transient `RetryDecision`. The methods raise what the user's predicates
     raise.
     """
 
@@ -62,11 +62,12 @@ class RetryRules:
     retry: Retry | None = None
 
     def unless(self, retry: Retry | None) -> "RetryRules":
-        """These default rules, unless the user has given a `retry`."""
+        """Return these default rules, or the rules of `retry` if the user has given one."""
         return self if retry is None else replace(self, schedule=None, retry=retry)
 
     @property
     def settings(self) -> RetrySettings:
+        """The settings that apply: the user's, or the default ones."""
         return self.default if self.retry is None else self.retry.settings
 
     def check_result(self, result: Any, attempt: int, spent: int) -> MaxRetriesExceeded | None:
@@ -123,14 +124,20 @@ class RetryRules:
 
 
 def _is_outage(error: BaseException) -> bool:
-    """When a breaker opens, a group of calls gets transient errors and refusals together."""
+    """Whether `error` is transient, or a group of transient errors and rejections.
+
+    A group of calls gets both kinds when a breaker opens halfway through it.
+    """
     return classify.is_transient(error) or all(
         classify.is_transient(leaf) or classify.is_refusal(leaf) for leaf in classify.leaves(error)
     )
 
 
 class _BadResult(MaxRetriesExceeded):
-    """Tells a bad result of the attempt from the error of a retry that the attempt used."""
+    """The attempt's result matched `result_predicate`.
+
+    It has its own class to differ from a `MaxRetriesExceeded` that the function itself raised.
+    """
 
 
 # Stored errors show the name that users import.

@@ -1,4 +1,4 @@
-"""Lets an attempt wait for another job or run without taking up one of its worker's places."""
+"""Lets an attempt wait for another job or run without taking up one of its worker's slots."""
 
 from typing import TypeVar
 
@@ -10,15 +10,16 @@ T = TypeVar("T")
 
 
 def without_slot(steps: Steps[T]) -> Steps[T]:
-    """Run `steps`, and give up the calling attempt's place meanwhile.
+    """Run `steps`, and release the calling attempt's slot meanwhile.
 
-    Otherwise parents could fill a worker, and wait for children that nobody starts. The place is
-    kept for the first step, which often finds the answer. Outside an attempt this changes nothing.
+    Otherwise parent jobs could fill a worker, and wait for children that cannot start. The slot is
+    kept during the first step, which often finds the answer. Outside an attempt, this only runs
+    `steps`.
     """
-    ticket = CURRENT.get()
-    if ticket is None:
+    state = CURRENT.get()
+    if state is None:
         return (yield from steps)
-    executor: Executor = ticket.executor
+    executor: Executor = state.executor
     suspended, may_wait = False, True
     try:
         step = next(steps)
@@ -32,10 +33,10 @@ def without_slot(steps: Steps[T]) -> Steps[T]:
                 step = steps.send(outcome)
             if not suspended:
                 suspended = True
-                executor.suspend(ticket)
+                executor.suspend(state)
     except StopIteration as stop:
         result: T = stop.value
         return result
     finally:
-        if suspended and (resumed := executor.resume(ticket)) is not None and may_wait:
+        if suspended and (resumed := executor.resume(state)) is not None and may_wait:
             yield Park(executor.clock, resumed)

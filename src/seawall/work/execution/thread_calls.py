@@ -1,4 +1,4 @@
-"""The calls that attempts' coroutines give to threads, as with `asyncio.to_thread`."""
+"""Runs and tracks the calls that attempts' coroutines make on threads, as with `to_thread`."""
 
 import os
 from collections import deque
@@ -16,7 +16,7 @@ from seawall.work.execution.attempt import CURRENT
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop, Future
 
-#: What asyncio gives a whole loop.
+#: The same limit that asyncio sets for a whole loop.
 MAX_THREADS_PER_ATTEMPT = min(32, (os.cpu_count() or 1) + 4)
 # The limits on attempts are what really bound the threads.
 _MAX_THREADS = 1_000_000
@@ -45,26 +45,26 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
         self._by_attempt: dict[object, _Calls] = {}
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> futures.Future[Any]:
-        future, ticket = futures.Future[Any](), CURRENT.get()
+        future, state = futures.Future[Any](), CURRENT.get()
         with self._lock:
-            calls = self._by_attempt.get(ticket) or _Calls()
+            calls = self._by_attempt.get(state) or _Calls()
             if calls.threads < MAX_THREADS_PER_ATTEMPT:
-                self._daemons.submit(partial(self._serve, ticket, calls))
+                self._daemons.submit(partial(self._serve, state, calls))
                 calls.threads += 1
             calls.waiting.append((future, partial(fn, *args, **kwargs)))
-            self._by_attempt[ticket] = calls
+            self._by_attempt[state] = calls
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._daemons.stop_idle_threads()
 
-    def _serve(self, ticket: object, calls: _Calls) -> None:
+    def _serve(self, state: object, calls: _Calls) -> None:
         while True:
             with self._lock:
                 if not calls.waiting:
                     calls.threads -= 1
                     if not calls.threads:
-                        del self._by_attempt[ticket]
+                        del self._by_attempt[state]
                     return
                 future, call = calls.waiting.popleft()
             if future.set_running_or_notify_cancel():
@@ -77,7 +77,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
 
 
 class CallTracker:
-    """Takes the place of a loop's `run_in_executor`, which `asyncio.to_thread` uses too.
+    """Replaces a loop's `run_in_executor`, which `asyncio.to_thread` uses too.
 
     Cancelling a coroutine does not stop the call that it awaits, so the attempt keeps track of it.
     Calls from outside an attempt pass through unchanged.
@@ -92,7 +92,7 @@ class CallTracker:
     ) -> "Future[Any]":
         import asyncio
 
-        if (ticket := CURRENT.get()) is None:
+        if (state := CURRENT.get()) is None:
             return self.previous(executor, func, *args)
         if executor is not None:
             call = executor.submit(func, *args)
@@ -102,10 +102,10 @@ class CallTracker:
             call = futures.Future()
             awaited = self.previous(None, _run_as, call, partial(func, *args))
             awaited.add_done_callback(lambda _: call.cancel())
-        if ticket.thread_calls is None:
-            ticket.thread_calls = set()
-        ticket.thread_calls.add(call)
-        call.add_done_callback(ticket.thread_calls.discard)
+        if state.thread_calls is None:
+            state.thread_calls = set()
+        state.thread_calls.add(call)
+        call.add_done_callback(state.thread_calls.discard)
         return awaited
 
 

@@ -1,1 +1,1 @@
-"""The job table and its operations, which need a store and none of the user's code."""
+"""The data types of jobs, and the functions that read and manage jobs without their tasks."""

@@ -1,17 +1,20 @@
-"""A job that a worker has claimed, and how that claim ends."""
+"""A worker's claim on a job, and the result that ends the claim."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from seawall.work.jobs.schema import JobState
 
-#: A claim looks at each task's line, and SQLite takes 500 parts in one statement.
+#: The claim statement has a subquery for each task, and SQLite allows 500 in one statement.
 MAX_TASKS = 400
 
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """A job that this worker holds, for certain until `trusted_until` on the system's clock."""
+    """A worker's lease on a job.
+
+    It is certainly valid until `trusted_until`, on the system clock.
+    """
 
     id: str
     fence: int
@@ -33,10 +36,13 @@ class Claim:
 
 
 class JobResult(NamedTuple):
-    """How a claim ends. `refund` is 1 if it spent no attempt; `wait` is for a delayed job.
+    """How a claim ends: the job's next state, and what to store with it.
 
-    With the state `RUNNING`, the job keeps its place until `wait` has passed, and is then
-    recovered with this error. That is for a worker that stops while the job's thread lives on.
+    `refund` is 1 if the claim spent no attempt. `front` is 1 if the job goes ahead of all others.
+    `wait` is the delay of a delayed job.
+
+    With the state `RUNNING`, the job counts as running until `wait` has passed, and is then
+    recovered with this error. A worker uses that if it stops while the job's thread still runs.
     """
 
     id: str

@@ -1,4 +1,4 @@
-"""A job on its way to the store."""
+"""A job that is about to be stored."""
 
 import os
 import time
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class NewJob(NamedTuple):
-    """A job that has been checked and not yet stored. Durations are nanoseconds from then."""
+    """A job that is checked and not yet stored. Durations are nanoseconds from its insert."""
 
     id: str
     task: str
@@ -19,5 +19,5 @@ class NewJob(NamedTuple):
 
 
 def new_id() -> str:
-    """Ids are roughly in order of time, which keeps inserts at one end of the index."""
+    """Return a new job id. Ids rise with time, which keeps inserts at one end of the index."""
     return f"{time.time_ns() // 1000:013x}{os.urandom(7).hex()}"

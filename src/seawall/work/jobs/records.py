@@ -69,28 +69,31 @@ class QueueStats:
 
 
 def queue_names(store: Store) -> list[str]:
-    """The queues that have had a worker, or have jobs waiting."""
-    sql = _used(store)
+    """Return the names of the queues that have had a worker, or have jobs waiting."""
+    sql = _store_with_jobs(store)
     names = jobs.queue_names(sql) if sql else []
     return sorted(name for name in names if not name.startswith(WORKFLOW_PREFIX))
 
 
 def queue_stats(store: Store) -> list[QueueStats]:
-    """The stats of every queue. Its cost grows with the backlog and the last minute's work."""
+    """Return the stats of every queue.
+
+    The cost grows with the backlog and the last minute's jobs.
+    """
     names = queue_names(store)
-    return list(map(_stats, names, jobs.figures(require_durable(store, "a queue"), names)))
+    return list(map(_stats, names, jobs.stats(require_durable(store, "a queue"), names)))
 
 
 def stats_of(store: Store, queue: str) -> QueueStats:
-    """The stats of one queue."""
-    sql = _used(store, queue)
-    return _stats(queue, jobs.figures(sql, [queue])[0] if sql else [])
+    """Return the stats of one queue."""
+    sql = _store_with_jobs(store, queue)
+    return _stats(queue, jobs.stats(sql, [queue])[0] if sql else [])
 
 
 def _stats(queue: str, rows: Rows) -> QueueStats:
     count: defaultdict[str, int] = defaultdict(int)
-    for what, _, number, arrived, _ in rows:
-        count[what] += number
+    for label, _, number, arrived, _ in rows:
+        count[label] += number
         count["arrived"] += arrived or 0
     ready = [row for row in rows if row[0] == "ready"]
     return QueueStats(
@@ -110,8 +113,8 @@ def _stats(queue: str, rows: Rows) -> QueueStats:
 
 
 def find_job(store: Store, job: str) -> JobRecord | None:
-    """The job with the id `job`, in whichever queue."""
-    sql = _used(store)
+    """Return the job with the id `job`, from any queue, or `None`."""
+    sql = _store_with_jobs(store)
     row = jobs.find(sql, job) if sql and job.isprintable() else None
     return None if row is None else _record(*row)
 
@@ -119,38 +122,38 @@ def find_job(store: Store, job: str) -> JobRecord | None:
 def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
     """Jobs in one state: waiting ones in the order they will run, finished ones latest first."""
     state, limit = _state(state), _LIMIT.check("limit", limit)
-    sql = _used(store, queue)
+    sql = _store_with_jobs(store, queue)
     return [_record(*row) for row in jobs.in_state(sql, queue, state, limit)] if sql else []
 
 
 def set_paused(store: Store, queue: str, paused: bool) -> None:
     """Stop or resume the starting of jobs. Running ones finish, and new ones are still accepted."""
-    _used(store, queue)
+    _store_with_jobs(store, queue)
     sql = require_durable(store, "a queue")
     sql.ensure(JOBS)
     jobs.set_paused(sql, queue, paused)
 
 
 def cancel(store: Store, job: str) -> bool:
-    """Cancel a waiting job and give true. A running one is asked to stop, and is not retried."""
-    sql = _used(store)
+    """Cancel a job. Returns true if it was waiting. A running job is asked to stop instead."""
+    sql = _store_with_jobs(store)
     return sql is not None and job.isprintable() and jobs.cancel(sql, job)
 
 
 def retry_dead(store: Store, queue: str, job: str | None = None) -> int:
-    """Give a dead job, or all of them, a fresh set of attempts. Gives how many."""
-    sql = _used(store, queue)
+    """Run one dead job, or all dead jobs, again with new attempts. Returns how many."""
+    sql = _store_with_jobs(store, queue)
     if sql is None or not (job is None or job.isprintable()):
         return 0
     return jobs.retry_dead(sql, queue, job)
 
 
 def purge(store: Store, queue: str, state: JobState | str) -> int:
-    """Delete the jobs that are in `state` now, which may not be `running`. Gives how many."""
+    """Delete the jobs that are in `state` now, which may not be `running`. Returns how many."""
     state = _state(state)
     if state is JobState.RUNNING:
         raise ConfigError("running jobs cannot be purged; cancel them")
-    sql = _used(store, queue)
+    sql = _store_with_jobs(store, queue)
     return jobs.purge(sql, queue, state) if sql else 0
 
 
@@ -159,8 +162,8 @@ def _state(state: object) -> JobState:
     return checked
 
 
-def _used(store: Store, queue: str = "") -> SqlStore | None:
-    """The store, unless no queue was ever kept in it."""
+def _store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
+    """Return the store, or `None` if it has no job tables yet."""
     if queue.startswith(WORKFLOW_PREFIX) or not queue.isprintable():
         raise ConfigError(f"{queue!r} is not the name of a queue")
     sql = require_durable(store, "a queue")

@@ -10,7 +10,7 @@ FRONT = -HIGHEST_PRIORITY - 1
 
 
 class JobState(StrEnum):
-    """Where a job is. The last four are final, though a dead job can be retried."""
+    """The state of a job. The last four states are final, though a dead job can be retried."""
 
     READY = "ready"
     DELAYED = "delayed"

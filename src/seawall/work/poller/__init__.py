@@ -1,4 +1,8 @@
-"""A worker's side of one store. Its round trips do not grow with its queues and workflows."""
+"""The part of a worker that uses one store. Its round trips do not grow with its sources.
+
+`poller` runs the rounds. `backlog` decides what to claim, and `slots` how much. `renewer` renews
+the leases, and `maintenance` sweeps. They share the state in `sources`.
+"""
 
 from seawall.work.poller.poller import Poller
 from seawall.work.poller.slots import SlotAllocator

@@ -1,8 +1,8 @@
-"""What a poller knows about the jobs that wait, and which of them it claims next.
+"""What a poller knows about waiting jobs, and which of them it claims next.
 
-One query, a look, finds the ready jobs of all the queues. Only queues that have some are claimed
-from. Looks come quickly after anything has happened, and then less often, down to the store's
-`poll_interval`. Times are on the system's clock.
+One query, a poll, finds the ready jobs of all the queues. Claims are sent only for queues that have
+some. Polls are frequent after any activity, and then slow down to the store's `poll_interval`.
+Times are on the system clock.
 """
 
 from functools import partial
@@ -17,7 +17,7 @@ from seawall.work.storage.claims import QueueRange, WaitingJobs
 from seawall.work.storage.operations import MAX_JOBS, Batch
 
 MIN_INTERVAL = 2 * MILLISECOND
-# A look counts a task's ready jobs up to this. A backlog that reaches it counts as _MANY.
+# A poll counts a task's ready jobs up to this. A backlog that reaches it counts as _MANY.
 _MAX_COUNTED = 32
 _MANY = 2**62
 # The queues that one batch claims from, and those whose delayed jobs it makes ready.
@@ -25,163 +25,172 @@ _MAX_QUEUES = 32
 
 
 class Backlog:
-    """Only the poller's thread uses this, except for `hint`."""
+    """The poller's estimate of each source's ready jobs. It schedules the polls and the claims.
 
-    def __init__(self, lanes: PolledSources) -> None:
-        self._lanes = lanes
-        self._max_interval = lanes.store.poll_interval
-        #: About how many jobs each lane could claim now. A lane with none is left out.
+    Only the poller's thread uses this, except for `hint`.
+    """
+
+    def __init__(self, sources: PolledSources) -> None:
+        self._sources = sources
+        self._max_interval = sources.store.poll_interval
+        #: About how many jobs each source could claim now. A source with none is left out.
         self._ready: dict[PolledSource, int] = {}
-        #: Lanes with more ready jobs than their `max_running` has room for.
+        #: Sources with more ready jobs than their `max_running` has room for.
         self._capped: set[PolledSource] = set()
-        #: Lanes that may have new jobs, and have not been looked at.
+        #: Sources that may have new jobs, and have not been looked at.
         self._hinted: set[PolledSource] = set()
-        #: Queues with delayed jobs that are due, and those that had some at the last look.
+        #: Queues with delayed jobs that are due, and those that had some at the last poll.
         self._due: list[str] = []
         self._was_due: list[str] = []
         self._interval = MIN_INTERVAL
-        self._look_at = self._looked_at = 0
-        self._counts_running = any(lane.subscription.max_running for lane in lanes.all)
+        self._poll_at = self._polled_at = 0
+        self._counts_running = any(source.subscription.max_running for source in sources.all)
 
     def hint(self, queue: str) -> None:
         """On any thread: `queue` may have new jobs."""
-        if lanes := self._lanes.by_queue.get(queue):
-            self._hinted.update(lanes)
-            self._lanes.wakeup.set()
+        if sources := self._sources.by_queue.get(queue):
+            self._hinted.update(sources)
+            self._sources.wakeup.set()
 
     def next_at(self, may_claim: bool) -> int:
-        """Returns when the next look is due, or the next claim."""
+        """Returns when the next poll is due, or the next claim."""
         if self._hinted:
             return 0
-        return min([self._look_at, *map(_resume_at, self._ready if may_claim else ())])
+        return min([self._poll_at, *map(_resume_at, self._ready if may_claim else ())])
 
-    def ended(self, lane: PolledSource, count: int) -> None:
-        """The batch that is being filled ends `count` of `lane`'s claims."""
-        if lane in self._capped:
-            self._ready[lane] = self._ready.get(lane, 0) + count
-        elif self._ready.get(lane, 0) < _MANY // 2:
-            self._expect_news()
+    def ended(self, source: PolledSource, count: int) -> None:
+        """The batch that is being filled ends `count` of `source`'s claims."""
+        if source in self._capped:
+            self._ready[source] = self._ready.get(source, 0) + count
+        elif self._ready.get(source, 0) < _MANY // 2:
+            self._poll_soon()
 
     def candidates(self, batch: Batch) -> list[tuple[PolledSource, int]]:
-        """Returns the lanes to claim for, in their turn, each with its backlog or 0 if unknown."""
+        """Return the sources to claim for, least recently served first.
+
+        Each comes with its number of ready jobs, or 0 if that is unknown.
+        """
         for queue in self._due[:_MAX_QUEUES]:
             batch.add(claims.promote(queue))
-            self._hinted.update(self._lanes.by_queue[queue])
+            self._hinted.update(self._sources.by_queue[queue])
         del self._due[:_MAX_QUEUES]
         now = SYSTEM_CLOCK.now()
-        found = [lane for lane in self._ready if _resume_at(lane) <= now]
+        found = [source for source in self._ready if _resume_at(source) <= now]
         hinted = [self._hinted.pop() for _ in range(len(self._hinted))]
         if hinted:
-            self._expect_news()
-            if found or len(hinted) > 1 or hinted[0].runner.must_look_first:
-                self._look_at = 0
+            self._poll_soon()
+            if found or len(hinted) > 1 or hinted[0].runner.must_poll_first:
+                self._poll_at = 0
             elif hinted[0].runner.resume_at <= now:
-                # With no rival for the places, a claim that may find nothing saves a round trip.
-                self._looked_at = now
+                # No other source needs the slots, so a claim without a poll saves a round trip.
+                self._polled_at = now
                 return [(hinted[0], 0)]
         found.sort(key=attrgetter("served_at"))
-        return [(lane, self._ready[lane]) for lane in found[:_MAX_QUEUES]]
+        return [(source, self._ready[source]) for source in found[:_MAX_QUEUES]]
 
     def add_claims(
-        self, batch: Batch, candidates: list[tuple[PolledSource, int]], places: int, ahead: int
+        self, batch: Batch, candidates: list[tuple[PolledSource, int]], slots: int, prefetch: int
     ) -> int:
-        """Divides `places` among `candidates`. Returns how many jobs the batch asks for.
+        """Divides `slots` among `candidates`. Returns how many jobs the batch asks for.
 
-        `ahead` is from `claimable_ahead`.
+        `prefetch` is from `prefetch_count`.
         """
-        left = total = min(places + ahead, MAX_JOBS)
+        left = total = min(slots + prefetch, MAX_JOBS)
         shares = []
-        for lane, backlog in candidates:
-            wanted = lane.runner.allowance(min(left, backlog or left), backlog)
+        for source, backlog in candidates:
+            wanted = source.runner.allowance(min(left, backlog or left), backlog)
             if wanted:
-                shares.append((lane, wanted))
+                shares.append((source, wanted))
                 left -= wanted
-            elif lane.runner.resume_at <= SYSTEM_CLOCK.now():
-                lane.retry_at = SYSTEM_CLOCK.now() + self._max_interval
+            elif source.runner.resume_at <= SYSTEM_CLOCK.now():
+                source.retry_at = SYSTEM_CLOCK.now() + self._max_interval
             if not left:
                 break
         # In order of name, because a claim under `max_running` locks its queue.
-        for lane, wanted in sorted(shares, key=lambda share: share[0].subscription.queue):
-            claim = claims.claim(lane.subscription, wanted, batch.max_bytes // (total - left))
-            batch.add(claim, partial(self._claimed, lane, wanted, places))
+        for source, wanted in sorted(shares, key=lambda share: share[0].subscription.queue):
+            claim = claims.claim(source.subscription, wanted, batch.max_bytes // (total - left))
+            batch.add(claim, partial(self._claimed, source, wanted, slots))
         return total - left
 
-    def add_look(self, batch: Batch, span: QueueRange, forced: bool) -> bool:
-        """Adds a look if one is due. Returns whether it did."""
+    def add_poll(self, batch: Batch, queue_range: QueueRange, forced: bool) -> bool:
+        """Adds a poll if one is due. Returns whether it did."""
         now = SYSTEM_CLOCK.now()
         # One that shares a round trip need not wait for a pause after the last.
-        due_at = min(self._look_at, self._looked_at + self._interval) if batch else self._look_at
+        due_at = min(self._poll_at, self._polled_at + self._interval) if batch else self._poll_at
         if now < due_at and not forced:
             return False
-        self._looked_at = now
-        batch.add(claims.find_waiting(span, _MAX_COUNTED, self._counts_running), self._looked)
+        self._polled_at = now
+        batch.add(
+            claims.find_waiting(queue_range, _MAX_COUNTED, self._counts_running), self._polled
+        )
         return True
 
     def start(self) -> None:
-        """Forgets what it knew, as after an outage."""
-        self._ready, self._capped, self._look_at = {}, set(), 0
+        """Forget all estimates. Called before the first round, and after an outage."""
+        self._ready, self._capped, self._poll_at = {}, set(), 0
         self._hinted.clear()
 
-    def _expect_news(self) -> None:
+    def _poll_soon(self) -> None:
         self._interval = MIN_INTERVAL
-        self._look_at = min(self._look_at, SYSTEM_CLOCK.now() + MIN_INTERVAL)
+        self._poll_at = min(self._poll_at, SYSTEM_CLOCK.now() + MIN_INTERVAL)
 
-    def _claimed(self, lane: PolledSource, wanted: int, places: int, taken: list[Claim]) -> None:
-        now, expected = SYSTEM_CLOCK.now(), self._ready.pop(lane, None)
+    def _claimed(self, source: PolledSource, wanted: int, slots: int, taken: list[Claim]) -> None:
+        now, expected = SYSTEM_CLOCK.now(), self._ready.pop(source, None)
         if len(taken) < wanted:
-            self._capped.discard(lane)
+            self._capped.discard(source)
         elif expected is None:
-            self._ready[lane] = wanted
+            self._ready[source] = wanted
         elif expected > wanted:
-            self._ready[lane] = expected - wanted
+            self._ready[source] = expected - wanted
         if taken:
-            lane.served_at = now
-            if lane not in self._ready and lane not in self._capped:
-                self._expect_news()
-            self._lanes.held.update(dict.fromkeys(taken, lane))
-            if places:
-                lane.runner.take(taken[:places])
-            if len(taken) > places:
-                lane.runner.take_ahead(taken[places:])
+            source.served_at = now
+            if source not in self._ready and source not in self._capped:
+                self._poll_soon()
+            self._sources.held.update(dict.fromkeys(taken, source))
+            if slots:
+                source.runner.take(taken[:slots])
+            if len(taken) > slots:
+                source.runner.prefetch(taken[slots:])
         elif expected is not None:
-            # A look also counts jobs that have expired, or that somebody has locked.
-            lane.retry_at = now + self._interval
+            # A poll also counts jobs that have expired, or that somebody has locked.
+            source.retry_at = now + self._interval
 
-    def _looked(self, waiting: WaitingJobs) -> None:
-        by_queue, ready, running = self._lanes.by_queue, dict[PolledSource, int](), {}
+    def _polled(self, waiting: WaitingJobs) -> None:
+        by_queue, ready, running = self._sources.by_queue, dict[PolledSource, int](), {}
         for backlog in waiting.backlogs:
-            lanes = by_queue.get(backlog.queue, ())
-            owners = [lane for lane in lanes if backlog.task in lane.tasks]
+            sources = by_queue.get(backlog.queue, ())
+            owners = [source for source in sources if backlog.task in source.tasks]
             count = _MANY if backlog.ready >= _MAX_COUNTED else backlog.ready
-            for lane in owners:
-                ready[lane], running[lane] = ready.get(lane, 0) + count, backlog.running
-            if lanes and not owners:
-                lanes[0].runner.found_unknown(backlog.task)
+            for source in owners:
+                ready[source], running[source] = ready.get(source, 0) + count, backlog.running
+            if sources and not owners:
+                sources[0].runner.found_unknown(backlog.task)
         self._ready, self._capped = {}, set()
-        for lane, count in ready.items():
-            limit = lane.subscription.max_running
-            room = count if limit is None else limit - running[lane]
-            if count > room:
-                self._capped.add(lane)
-            if room > 0 and lane.runner.error is None:
-                self._ready[lane] = min(count, room)
-        self._look_at = SYSTEM_CLOCK.now() + self._interval
+        for source, count in ready.items():
+            limit = source.subscription.max_running
+            free = count if limit is None else limit - running[source]
+            if count > free:
+                self._capped.add(source)
+            if free > 0 and source.runner.error is None:
+                self._ready[source] = min(count, free)
+        self._poll_at = SYSTEM_CLOCK.now() + self._interval
         self._interval = min(self._interval * 2, self._max_interval)
         due = [queue for queue in waiting.due if queue in by_queue]
         # The same jobs may stay due while somebody has them locked, and must not keep this busy.
         if due and due != self._was_due:
-            self._lanes.wakeup.set()
+            self._sources.wakeup.set()
         self._due, self._was_due = due, due.copy()
 
 
-def claimable_ahead(candidates: list[tuple[PolledSource, int]]) -> int:
-    """Returns how many jobs to claim before their places are free.
+def prefetch_count(candidates: list[tuple[PolledSource, int]]) -> int:
+    """Return how many jobs to claim before their slots are free.
 
-    Only a lane with no rival and a long backlog does that, so no other lane or worker goes short.
+    Only a source with a long backlog and no competitor prefetches, so that it takes no job or slot
+    that another source or worker could use.
     """
-    lane, backlog = candidates[0]
-    return lane.runner.places_soon_free() if len(candidates) == 1 and backlog > _MANY // 2 else 0
+    source, backlog = candidates[0]
+    return source.runner.slots_soon_free() if len(candidates) == 1 and backlog > _MANY // 2 else 0
 
 
-def _resume_at(lane: PolledSource) -> int:
-    return max(lane.retry_at, lane.runner.resume_at)
+def _resume_at(source: PolledSource) -> int:
+    return max(source.retry_at, source.runner.resume_at)

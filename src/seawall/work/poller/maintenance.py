@@ -1,4 +1,4 @@
-"""A poller's periodic work: sweeping its queues, and handing back claims that it never heard of."""
+"""A poller's periodic work: it sweeps queues, and hands back claims whose replies were lost."""
 
 from collections import deque
 from functools import partial
@@ -25,17 +25,22 @@ _MAX_CHECKED = 50
 
 
 class Maintenance:
-    """One query finds the queues that need a sweep, and only those are swept."""
+    """Adds the periodic work to the poller's batches, and calls each `Service`.
 
-    def __init__(self, lanes: PolledSources, backlog: Backlog) -> None:
-        self._lanes, self._backlog = lanes, backlog
+    One query finds the queues that need a sweep, and only those are swept.
+    """
+
+    def __init__(self, sources: PolledSources, backlog: Backlog) -> None:
+        self._sources, self._backlog = sources, backlog
         self._swept: dict[str, PolledSource] = {
-            lane.subscription.queue: lane for lane in lanes.all if lane.runner.retention is not None
+            source.subscription.queue: source
+            for source in sources.all
+            if source.runner.retention is not None
         }
         self._retentions = deque(
-            (queue, lane.runner.retention or 0) for queue, lane in self._swept.items()
+            (queue, source.runner.retention or 0) for queue, source in self._swept.items()
         )
-        self._untidy: dict[str, None] = {}
+        self._to_sweep: dict[str, None] = {}
         self._unknown: list[JobResult] = []
         self._check_at = self._sweep_at = 0
         self._after_outage = False
@@ -47,45 +52,51 @@ class Maintenance:
             self._sweep_at = SYSTEM_CLOCK.now() + RENEWAL_HEAD_START
 
     def next_at(self) -> int:
-        return min(self._check_at, self._sweep_at) if self._untidy else self._check_at
+        """Return when maintenance next needs a round."""
+        return min(self._check_at, self._sweep_at) if self._to_sweep else self._check_at
 
     def is_done(self) -> bool:
-        return not (self._untidy or self._unknown)
+        """Whether nothing is left to sweep or to hand back."""
+        return not (self._to_sweep or self._unknown)
 
-    def add_reads(self, batch: Batch, span: QueueRange) -> None:
+    def add_reads(self, batch: Batch, queue_range: QueueRange) -> None:
+        """If a check is due, call the services and add the check's queries."""
         if SYSTEM_CLOCK.now() < self._check_at:
             return
         self._check_at = SYSTEM_CLOCK.now() + INTERVAL
-        for service in self._lanes.services.values():
+        for service in self._sources.services.values():
             service.maintain()
         if self._swept or self._after_outage:
-            batch.add(claims.held_by(self._lanes.worker.id, span), self._compare_claims)
+            batch.add(claims.held_by(self._sources.worker.id, queue_range), self._compare_claims)
         if self._swept:
             checked = list(self._retentions)[:_MAX_CHECKED]
             self._retentions.rotate(-len(checked))
-            batch.add(sweeps.find_untidy(span, checked), self._found)
+            batch.add(sweeps.find_queues_to_sweep(queue_range, checked), self._found)
 
     def add_writes(self, batch: Batch) -> None:
+        """Add the sweeps and the hand-backs that the last check found necessary."""
         if self._unknown:
             # If this fails, the next check finds them again.
             unknown, self._unknown = self._unknown[:MAX_JOBS], self._unknown[MAX_JOBS:]
-            batch.merge(claims.settle, unknown, lambda _: None)
-        if not self._untidy or SYSTEM_CLOCK.now() < self._sweep_at:
+            batch.merge(claims.complete, unknown, lambda _: None)
+        if not self._to_sweep or SYSTEM_CLOCK.now() < self._sweep_at:
             return
         self._sweep_at = SYSTEM_CLOCK.now() + _SWEEP_INTERVAL
-        queues, held = list(self._untidy)[:_MAX_SWEPT], self._lanes.held
+        queues, held = list(self._to_sweep)[:_MAX_SWEPT], self._sources.held
         for queue in queues:
-            lane = self._swept[queue]
+            source = self._swept[queue]
             own = [claim.id for claim in held if held[claim].subscription.queue == queue]
-            sweep = sweeps.sweep(queue, lane.runner.retention or 0, own, SWEEP_SIZE // len(queues))
+            sweep = sweeps.sweep(
+                queue, source.runner.retention or 0, own, SWEEP_SIZE // len(queues)
+            )
             batch.add(sweep, partial(self._after_sweep, queue))
 
     def _compare_claims(self, stored: Rows) -> None:
         """Finds jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
-        lanes = self._lanes
-        known = {(claim.id, claim.fence) for claim in lanes.held}
+        sources = self._sources
+        known = {(claim.id, claim.fence) for claim in sources.held}
         # At other times, an unknown run is one that could not be read. The supervisor takes it.
-        queues = lanes.by_queue if self._after_outage else self._swept
+        queues = sources.by_queue if self._after_outage else self._swept
         self._after_outage = False
         self._unknown = [
             JobResult(job, fence, JobState.READY, refund=1, front=1)
@@ -94,12 +105,12 @@ class Maintenance:
         ]
 
     def _found(self, queues: list[str]) -> None:
-        self._untidy.update(dict.fromkeys(queue for queue in queues if queue in self._swept))
+        self._to_sweep.update(dict.fromkeys(queue for queue in queues if queue in self._swept))
 
     def _after_sweep(self, queue: str, swept: SweepResult) -> None:
-        del self._untidy[queue]
+        del self._to_sweep[queue]
         if swept.more:
-            self._untidy[queue] = None
+            self._to_sweep[queue] = None
         if swept.recovered:
             self._backlog.hint(queue)
         self._swept[queue].runner.swept(swept)

@@ -12,7 +12,7 @@ from seawall.work.poller.sources import PolledSources
 from seawall.work.storage import claims
 from seawall.work.storage.operations import TIMEOUT
 
-# At most this, because a renewal is also how a running job hears that it is cancelled.
+# At most this, because a renewal is also how a running job learns that it is cancelled.
 _MAX_INTERVAL = 2 * SECOND
 _RETRY_INTERVAL = 250 * MILLISECOND
 
@@ -20,27 +20,28 @@ _THROTTLE = Throttle(per_minute=1)
 
 
 class ClaimRenewer:
-    """Runs on a thread and a connection that nothing else uses, with one round trip for all leases.
+    """Renews all of a poller's claims in one round trip, on its own thread and connection.
 
     `is_working` is false until it has that connection, and after a renewal has failed. The poller
     claims nothing meanwhile: a job whose lease cannot be renewed would run twice.
     """
 
-    def __init__(self, lanes: PolledSources, is_outage: Callable[[], bool]) -> None:
+    def __init__(self, sources: PolledSources, is_outage: Callable[[], bool]) -> None:
         self.is_working = False
-        self._lanes, self._is_outage = lanes, is_outage
+        self._sources, self._is_outage = sources, is_outage
         self._stopped = Event()
-        lease = min(lane.subscription.lease for lane in lanes.all)
+        lease = min(source.subscription.lease for source in sources.all)
         self._interval = min(_MAX_INTERVAL, lease // 4)
         self._timeout = min(max(lease // 3, SECOND), TIMEOUT)
 
     def stop(self) -> None:
+        """Make `run` return."""
         self._stopped.set()
 
     def run(self) -> None:
-        """Returns after `stop`, when the call to the store that is under way has ended."""
+        """Renew leases until `stop` is called and the current call to the store has ended."""
         pause = failures = 0
-        with self._lanes.store.dedicated() as store:
+        with self._sources.store.dedicated() as store:
             while not self._stopped.wait(pause / SECOND):
                 try:
                     self._renew(store)
@@ -53,14 +54,14 @@ class ClaimRenewer:
                     pause, failures = self._interval, 0
 
     def _renew(self, store: SqlStore) -> None:
-        held = self._lanes.held
+        held = self._sources.held
         # A job that has only just been claimed will most likely be over before it needs this.
         fresh = SYSTEM_CLOCK.now() - self._interval // 2
         owners = held.copy()
         due = {
-            claim: lane.subscription.lease
-            for claim, lane in owners.items()
-            if 0 < claim.trusted_until <= fresh + lane.subscription.lease
+            claim: source.subscription.lease
+            for claim, source in owners.items()
+            if 0 < claim.trusted_until <= fresh + source.subscription.lease
         }
         if due:
             lost, cancelled = claims.renew(due).run(store, self._timeout)
@@ -76,7 +77,7 @@ class ClaimRenewer:
             store.unblock()
         else:
             self.is_working = True
-            self._lanes.wakeup.set()
+            self._sources.wakeup.set()
 
 
 def _warn(error: StoreUnavailable) -> None:

@@ -1,4 +1,4 @@
-"""One queue or workflow in a poller, and the signals between them."""
+"""The queues and workflows of one poller, and the state that other threads share with it."""
 
 from collections.abc import Callable, Iterable
 from threading import Lock
@@ -26,7 +26,7 @@ class PollerOwner(Protocol):
     def is_ending(self) -> bool: ...
     def free(self) -> int: ...
     def wake(self) -> None:
-        """Has the worker's own thread look at its pollers."""
+        """Make the worker's own thread check its pollers."""
 
     def found_idle(self) -> None:
         """A poller has found that its store has no work for this worker."""
@@ -41,6 +41,7 @@ class Wakeup:
         self._lock = Lock()
 
     def set(self) -> None:
+        """Wake the waiting thread, or make its next wait return at once."""
         if self._lock.locked():
             release(self._lock)
 
@@ -50,38 +51,39 @@ class Wakeup:
 
 
 class PolledSources:
-    """The lanes of one store, and what other threads tell its poller about them."""
+    """The sources of one store. The poller, its helpers and the runners' threads all share this."""
 
     def __init__(self, store: SqlStore, worker: PollerOwner) -> None:
         self.store, self.worker = store, worker
         self.all: list[PolledSource] = []
-        #: A queue has several lanes if the worker has several versions of a workflow.
+        #: A queue has several sources if the worker has several versions of a workflow.
         self.by_queue: dict[str, list[PolledSource]] = {}
         #: The claims that are not released.
         self.held: dict[Claim, PolledSource] = {}
-        #: The lanes that have asked for a turn.
+        #: The sources that have asked for a turn.
         self.woken: set[PolledSource] = set()
-        #: The attempts that the last round started, less the calls of `wake` since. Changes may be
+        #: The attempts that the last round started, minus the calls of `wake` since. Changes may be
         #: lost in a race, which costs one short wait.
         self.expected = 0
         self.services: dict[Any, Service] = {}
         self.wakeup = Wakeup()
 
     def add(self, source: Source) -> None:
-        lane = PolledSource(self, source)
-        self.all.append(lane)
-        self.by_queue.setdefault(lane.subscription.queue, []).append(lane)
+        """Add a queue or a workflow, and create its runner."""
+        polled = PolledSource(self, source)
+        self.all.append(polled)
+        self.by_queue.setdefault(polled.subscription.queue, []).append(polled)
 
 
 class PolledSource:
     """One source in one run of a worker. It is the `RunnerHost` of that source's runner."""
 
-    def __init__(self, lanes: PolledSources, source: Source) -> None:
-        worker = lanes.worker
+    def __init__(self, sources: PolledSources, source: Source) -> None:
+        worker = sources.worker
         self.id, self.concurrency = worker.id, worker.concurrency
         self.clock, self.executor = worker.clock, worker.executor
-        self._lanes = lanes
-        #: When it was last claimed for, and when it next may be, on the system's clock.
+        self._sources = sources
+        #: When it was last claimed for, and when it next may be, on the system clock.
         self.served_at = self.retry_at = 0
         self.runner = source.create_runner(self)
         self.subscription = self.runner.subscription
@@ -89,26 +91,26 @@ class PolledSource:
 
     def release(self, claims: Iterable[Claim]) -> None:
         for claim in claims:
-            self._lanes.held.pop(claim, None)
+            self._sources.held.pop(claim, None)
 
     def is_ending(self) -> bool:
-        return self._lanes.worker.is_ending()
+        return self._sources.worker.is_ending()
 
     def wake(self) -> None:
-        lanes = self._lanes
-        lanes.woken.add(self)
-        lanes.expected -= 1
-        if lanes.expected <= 0:
-            lanes.wakeup.set()
+        sources = self._sources
+        sources.woken.add(self)
+        sources.expected -= 1
+        if sources.expected <= 0:
+            sources.wakeup.set()
 
     def expect(self, attempts: int) -> None:
-        self._lanes.expected = max(self._lanes.expected, 0) + attempts
+        self._sources.expected = max(self._sources.expected, 0) + attempts
 
     def free(self) -> int:
-        return self._lanes.worker.free()
+        return self._sources.worker.free()
 
     def service(self, kind: Callable[[SqlStore, str], S]) -> S:
-        services = self._lanes.services
+        services = self._sources.services
         if kind not in services:
-            services[kind] = kind(self._lanes.store, self.id)
+            services[kind] = kind(self._sources.store, self.id)
         return services[kind]  # type: ignore[return-value]

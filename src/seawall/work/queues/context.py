@@ -1,4 +1,4 @@
-"""What a running job can learn about itself."""
+"""`current_job()`, which tells a running job about itself."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ from seawall.work.payloads import decode
 
 
 class JobContext:
-    """One attempt at a job."""
+    """The running attempt at a job, as `current_job()` returns it."""
 
     __slots__ = ("_claim", "_stopped", "queue")
 
@@ -22,7 +22,7 @@ class JobContext:
 
     @property
     def id(self) -> str:
-        """The same for every attempt: send it to other services as the idempotency key."""
+        """The job's id. It is the same for every attempt, so use it as an idempotency key."""
         return self._claim.id
 
     @property
@@ -42,7 +42,7 @@ class JobContext:
 
     @property
     def fence(self) -> int:
-        """Larger than that of every earlier claim of this job."""
+        """A fencing token: a number that is larger for every later claim of this job."""
         return self._claim.fence
 
     @property
@@ -53,9 +53,11 @@ class JobContext:
 
     @property
     def active(self) -> bool:
-        """False if the job is cancelled, overdue or handed back, or its lease may have lapsed.
+        """Whether the job should go on.
 
-        A thread cannot be interrupted, so a long plain function should look at this now and then.
+        It is false once the job is cancelled, past its `complete_by` or handed back, or its lease
+        may have expired. A thread cannot be interrupted, so a long plain function should check this
+        regularly.
         """
         return not self._stopped and SYSTEM_CLOCK.now() < self._claim.trusted_until
 
@@ -67,7 +69,7 @@ CURRENT_JOB: ContextVar[JobContext | None] = ContextVar("seawall.job", default=N
 
 
 def current_job() -> JobContext:
-    """The job that the calling code runs in."""
+    """Return the job that the calling code runs in. Raises `SeawallError` outside a job."""
     job = CURRENT_JOB.get()
     if job is None:
         raise SeawallError("current_job() was called outside a job that a worker runs")

@@ -62,9 +62,9 @@ class JobRetryScheduled(JobEvent):
 
 @dataclass(frozen=True)
 class JobDeferred(JobEvent):
-    """The job went back for `wait` seconds without spending an attempt.
+    """The job waits `wait` seconds, and has not spent an attempt.
 
-    `error` is the refusal that it met, or `None` if its worker handed it back.
+    `error` is the policy's rejection, or `None` if the worker handed the job back.
     """
 
     type = "DEFERRED"
@@ -74,7 +74,7 @@ class JobDeferred(JobEvent):
 
 @dataclass(frozen=True)
 class JobDead(JobEvent):
-    """The job gave up. `error` is `None` if its last attempt never reported back."""
+    """The job failed for the last time. `error` is `None` if its worker died during the attempt."""
 
     type = "DEAD"
     attempts: int
@@ -97,14 +97,14 @@ class JobExpired(JobEvent):
 
 @dataclass(frozen=True)
 class JobRecovered(JobEvent):
-    """This worker took the job from one whose lease had lapsed."""
+    """This worker took the job from one whose lease had expired."""
 
     type = "RECOVERED"
 
 
 @dataclass(frozen=True)
 class JobLeaseLost(JobEvent):
-    """The store refused this worker's outcome, because the claim with `fence` had lapsed."""
+    """The store rejected this worker's result, because the claim with `fence` had expired."""
 
     type = "LEASE_LOST"
     fence: int
@@ -112,7 +112,7 @@ class JobLeaseLost(JobEvent):
 
 @dataclass(frozen=True)
 class QueueRefused(Event):
-    """`jobs` jobs were refused with `QueueFull`."""
+    """An enqueue of `jobs` jobs was rejected with `QueueFull`."""
 
     kind, type = "queue", "FULL"
     jobs: int

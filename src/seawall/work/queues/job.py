@@ -11,7 +11,7 @@ from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import decode
-from seawall.work.poll import max_wait, poll
+from seawall.work.poll import max_wait, poll_until
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.events import JobCancelled
 from seawall.work.storage import jobs
@@ -35,9 +35,10 @@ class JobFailed(SeawallError):
 
 
 class Job(Generic[R_co]):
-    """The job `id` of `queue`. Another process gets its own handle from `queue.get(id)`.
+    """A handle on a stored job, to read its state, wait for its result or cancel it.
 
-    `duplicate` is true if `enqueue` found this job by its key, and stored nothing.
+    Another process gets its own handle from `queue.get(id)`. `duplicate` is true if `enqueue` found
+    an existing job with the same key, and stored nothing.
     """
 
     __slots__ = ("duplicate", "id", "queue")
@@ -49,18 +50,18 @@ class Job(Generic[R_co]):
 
     @property
     def state(self) -> JobState:
-        """The job's state now. This asks the store; a coroutine uses `record_async`."""
+        """The job's current state. This queries the store, so a coroutine uses `record_async`."""
         return self.record().state
 
     def record(self) -> JobRecord:
-        """All that the store has about the job, or `JobNotFound`."""
+        """Read everything that the store has about the job, or raise `JobNotFound`."""
         record = records.find_job(self.queue.store, self.id)
         if record is None or record.queue != self.queue.name:
             raise self._not_found()
         return record
 
     async def record_async(self) -> JobRecord:
-        """Like `record`."""
+        """Like `record`, for a coroutine."""
         return await wait(self.queue.store.steps(self.record))
 
     def result(self, timeout: DurationLike | None = None) -> R_co:
@@ -72,11 +73,11 @@ class Job(Generic[R_co]):
         return block(self._result(timeout))
 
     async def result_async(self, timeout: DurationLike | None = None) -> R_co:
-        """Like `result`."""
+        """Like `result`, for a coroutine."""
         return await wait(self._result(timeout))
 
     def cancel(self) -> bool:
-        """Cancel the job, and give true, if it is waiting.
+        """Cancel the job. Returns true if it was waiting, and so will not run.
 
         A running job is asked to stop and is not retried, but it may still succeed.
         """
@@ -87,13 +88,13 @@ class Job(Generic[R_co]):
         return cancelled
 
     async def cancel_async(self) -> bool:
-        """Like `cancel`."""
+        """Like `cancel`, for a coroutine."""
         return await wait(self.queue.store.steps(self.cancel))
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
         limit = max_wait(timeout)
         ended, result = yield from without_slot(
-            poll(self.queue.store, self._outcome, itemgetter(0), limit)
+            poll_until(self.queue.store, self._read_result, itemgetter(0), limit)
         )
         if not ended:
             raise TimeLimitExceeded(
@@ -103,7 +104,7 @@ class Job(Generic[R_co]):
             )
         return cast(R_co, result)
 
-    def _outcome(self, timeout: int) -> tuple[bool, Any]:
+    def _read_result(self, timeout: int) -> tuple[bool, Any]:
         """Returns whether the job has succeeded, and its result. Raises if it never will."""
         store = self.queue.store
         store.ensure(JOBS, timeout=timeout)

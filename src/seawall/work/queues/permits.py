@@ -13,10 +13,10 @@ from seawall.policies.limiter.permit_store import NO_KEY, Reservation
 from seawall.policies.limiter.settings import RateLimiterSettings
 from seawall.stores.base import Store
 
-#: A worker gives back the permits that it has not used after this, plus a few round trips.
+#: A worker refunds the permits that it has not used after this, plus a few round trips.
 MAX_HOLD = 50 * MILLISECOND
-# A job starts a claim later than its permit is spent. So the end of a cycle is left unused, but no
-# more than this part of it.
+# A job starts one round trip after its permit is taken, and must start within the same period. So
+# the end of each period stays unused, up to this fraction of the period.
 _MAX_MARGIN = 1 / 10
 _START_DELAY = 10 * MILLISECOND
 # A worker holds at most this part of a period's permits ahead, so that the others get their share.
@@ -36,19 +36,21 @@ class QueuePermits:
         if limiter.store is None and not self.is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
 
-    def take(self, most: int) -> tuple[Reservation, int]:
-        """Takes those that are free now, up to `most`. Also returns how long they are valid."""
+    def take(self, count: int) -> tuple[Reservation, int]:
+        """Take up to `count` permits that are free now. Also returns how long they are valid."""
         if self._counter is not self.limiter and self.limiter.settings is not self._settings:
             self._settings = self.limiter.settings
             self._counter.update(**self._keywords())
-        return block(self._counter.permit_store.take(NO_KEY, most))
+        return block(self._counter.permit_store.take(NO_KEY, count))
 
-    def announce(self, booking: Reservation, used: int) -> None:
+    def emit_acquired(self, reservation: Reservation, used: int) -> None:
+        """Emit the limiter's event for each of `used` permits."""
         for _ in range(used if self.limiter.has_routine_listeners else 0):
-            self.limiter.confirm(booking._replace(permits=1))
+            self.limiter.confirm(reservation._replace(permits=1))
 
-    def refund(self, booking: Reservation, unused: int) -> None:
-        block(self._counter.permit_store.refund(booking._replace(permits=unused)))
+    def refund(self, reservation: Reservation, unused: int) -> None:
+        """Return `unused` permits of `reservation` to the limiter."""
+        block(self._counter.permit_store.refund(reservation._replace(permits=unused)))
 
     def _keywords(self) -> dict[str, Any]:
         return {name: getattr(self._settings, name) for name in declared(RateLimiterSettings)}
@@ -56,13 +58,13 @@ class QueuePermits:
 
 @dataclass(slots=True)
 class _PermitBatch:
-    booking: Reservation
+    reservation: Reservation
     left: int
     expires_at: int
 
 
 class PermitBuffer:
-    """The permits that one worker has taken and not used. Times are on the system's clock.
+    """The permits that one worker has taken and not used. Times are on the system clock.
 
     While jobs wait, it takes twice as many each time that it runs out, so that few claims need a
     round trip for their permits.
@@ -70,53 +72,55 @@ class PermitBuffer:
 
     def __init__(self, permits: QueuePermits) -> None:
         self._permits = permits
-        self._lots: deque[_PermitBatch] = deque()
+        self._batches: deque[_PermitBatch] = deque()
         self._ahead = 0
-        #: When the last refusal said to ask again.
+        #: When the last rejection said to ask again.
         self.resume_at = 0
 
     @property
     def expires_at(self) -> int | None:
-        return self._lots[0].expires_at if self._lots else None
+        """When the oldest unused permits expire, if there are any."""
+        return self._batches[0].expires_at if self._batches else None
 
     def available(self, wanted: int, backlog: int) -> int:
         """Returns how many of `wanted` permits it has, after taking more if need be."""
-        self.give_back(SYSTEM_CLOCK.now())
-        held = sum([lot.left for lot in self._lots])
+        self.refund_unused(SYSTEM_CLOCK.now())
+        held = sum([batch.left for batch in self._batches])
         if held < wanted and SYSTEM_CLOCK.now() >= self.resume_at:
             held += self._take(wanted - held, backlog - wanted)
         return min(held, wanted)
 
     def spend(self, count: int) -> None:
-        while count and self._lots:
-            lot = self._lots[0]
-            used = min(count, lot.left)
-            self._permits.announce(lot.booking, used)
-            count, lot.left = count - used, lot.left - used
-            if not lot.left:
-                self._lots.popleft()
+        """Use `count` permits, oldest first, for jobs that were just claimed."""
+        while count and self._batches:
+            batch = self._batches[0]
+            used = min(count, batch.left)
+            self._permits.emit_acquired(batch.reservation, used)
+            count, batch.left = count - used, batch.left - used
+            if not batch.left:
+                self._batches.popleft()
 
-    def give_back(self, now: int | None = None) -> None:
+    def refund_unused(self, now: int | None = None) -> None:
         """Refunds the permits that have expired by `now`, or all."""
-        while self._lots and (now is None or self._lots[0].expires_at <= now):
-            lot = self._lots.popleft()
-            self._ahead = max(self._ahead - lot.left, 0) // 2
-            self._permits.refund(lot.booking, lot.left)
+        while self._batches and (now is None or self._batches[0].expires_at <= now):
+            batch = self._batches.popleft()
+            self._ahead = max(self._ahead - batch.left, 0) // 2
+            self._permits.refund(batch.reservation, batch.left)
 
     def _take(self, needed: int, others_waiting: int) -> int:
         permits, asked_at = self._permits, SYSTEM_CLOCK.now()
         settings = permits.limiter.settings
         max_ahead = 0 if permits.is_manual else int(settings.limit_for_period * _MAX_AHEAD)
         ahead = max(min(self._ahead, others_waiting, max_ahead), 0)
-        booking, valid_for = permits.take(needed + ahead)
+        reservation, valid_for = permits.take(needed + ahead)
         now = SYSTEM_CLOCK.now()
-        if not booking.granted:
+        if not reservation.granted:
             if permits.is_manual:
-                permits.limiter.clock.sleep(booking.wait)
+                permits.limiter.clock.sleep(reservation.wait)
                 self.resume_at = now + MILLISECOND
             else:
                 # The limit may be raised in the meantime.
-                self.resume_at = now + min(booking.wait, SECOND)
+                self.resume_at = now + min(reservation.wait, SECOND)
             return 0
         self._ahead = 2 * ahead + needed
         round_trip, period = now - asked_at, nanos(settings.limit_refresh_period)
@@ -125,5 +129,5 @@ class PermitBuffer:
             self.resume_at = now + valid_for
             return 0
         lifetime = min(valid_for - margin, MAX_HOLD + 8 * round_trip)
-        self._lots.append(_PermitBatch(booking, booking.permits, asked_at + lifetime))
-        return booking.permits
+        self._batches.append(_PermitBatch(reservation, reservation.permits, asked_at + lifetime))
+        return reservation.permits

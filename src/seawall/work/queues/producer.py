@@ -1,4 +1,4 @@
-"""Stores new jobs: alone, in the caller's transaction, or in one commit with other callers'."""
+"""Stores new jobs: in their own commit, in the caller's transaction, or in a group commit."""
 
 import copy
 from collections import deque
@@ -31,10 +31,10 @@ from seawall.work.storage.schema import JOBS
 
 MAX_JOBS = 100_000
 MAX_CHARACTERS = 32 * 2**20
-_GROUP_JOBS = 500
-_GROUP_PAYLOAD = 16_384
+_MAX_GROUP_JOBS = 500
+_MAX_GROUP_PAYLOAD = 16_384
 _BYTES_PER_TIMEOUT = 4 * 2**20
-# A commit that fails later than this has met a silent store, not a refusal.
+# A commit that fails later than this has timed out. An earlier failure is a quick error.
 _TIMED_OUT_AFTER = TIMEOUT // 4
 
 
@@ -47,6 +47,7 @@ class EnqueueOptions(NamedTuple):
 
     @classmethod
     def checked(cls, queue: BaseQueue, wait: float, conn: Any, term: Term | None) -> Self:
+        """Return the options, or raise `ConfigError` if they cannot be used together on `queue`."""
         store = queue.store
         if conn is not None:
             check_connection(store, conn)
@@ -63,7 +64,11 @@ class EnqueueOptions(NamedTuple):
 
 
 class Producer:
-    """The enqueueing side of one queue."""
+    """Stores the new jobs of one queue. Its tasks share it, on any thread or event loop.
+
+    Single jobs use group commit: one commit runs at a time, under `_committing`. Jobs that arrive
+    meanwhile wait in `_pending`, and share the next commit.
+    """
 
     def __init__(self, queue: BaseQueue) -> None:
         self.queue = queue
@@ -74,7 +79,7 @@ class Producer:
         register_after_fork(self)
 
     def put_plain(self, task: str, payload: str, metadata: str | None) -> Job[Any] | None:
-        """A short cut for a thread with a job that has no options, if it has nobody to wait for."""
+        """The fast path for a job with no options. Returns `None` if the caller must use `put`."""
         if self._max_depth is not None or not self._committing.acquire(False):
             return None
         store, queue, job, began = self._store, self.queue, new_id(), SYSTEM_CLOCK.now()
@@ -85,23 +90,27 @@ class Producer:
             self._after_failure(error, began)
             raise
         finally:
-            self._pass_on()
+            self._release_lock()
         if queue.has_routine_listeners:
             queue.emit(JobEnqueued, job, task)
         return Job(queue, job)
 
-    def put(self, new: Iterable[NewJob], delivery: EnqueueOptions) -> Steps[list[Job[Any]]]:
-        queue, jobs = self.queue, self._gather(new)
+    def put(self, new: Iterable[NewJob], options: EnqueueOptions) -> Steps[list[Job[Any]]]:
+        """Store the jobs, and return their handles.
+
+        Waits up to `options.wait` if the queue is full.
+        """
+        queue, jobs = self.queue, self._collect(new)
         if not jobs:
             return []
         waits = None
-        while None in (outcome := (yield from self._try(jobs, delivery))).ids:
-            if outcome.deposed:
+        while None in (result := (yield from self._insert(jobs, options))).ids:
+            if result.term_expired:
                 raise LeadershipLost(
-                    f"{queue.title} stored nothing, because {delivery.term!r} is no longer current"
+                    f"{queue.title} stored nothing, because {options.term!r} is no longer current"
                 )
-            if outcome.full:
-                waits = waits or pauses(within_deadline(delivery.wait))
+            if result.full:
+                waits = waits or pauses(within_deadline(options.wait))
                 if (pause := next(waits, None)) is None:
                     queue.emit(QueueRefused, len(jobs))
                     raise QueueFull(
@@ -111,17 +120,17 @@ class Producer:
                 yield pause
             else:
                 # The job that held a key has just died or been cancelled. The others are stored.
-                missing = [job for job, found in zip(jobs, outcome.ids, strict=True) if not found]
+                missing = [job for job, found in zip(jobs, result.ids, strict=True) if not found]
                 yield Sleep(SYSTEM_CLOCK, MILLISECOND)
                 if len(missing) < len(jobs):
-                    later = iter((yield from self.put(missing, delivery)))
-                    return [each or next(later) for each in self._handles(jobs, outcome)]
-        return cast("list[Job[Any]]", self._handles(jobs, outcome))
+                    later = iter((yield from self.put(missing, options)))
+                    return [each or next(later) for each in self._handles(jobs, result)]
+        return cast("list[Job[Any]]", self._handles(jobs, result))
 
-    def _handles(self, jobs: list[NewJob], outcome: InsertResult) -> list[Job[Any] | None]:
-        queue, revived = self.queue, set(outcome.revived)
+    def _handles(self, jobs: list[NewJob], result: InsertResult) -> list[Job[Any] | None]:
+        queue, revived = self.queue, set(result.revived)
         handles: list[Job[Any] | None] = []
-        for job, stored in zip(jobs, outcome.ids, strict=True):
+        for job, stored in zip(jobs, result.ids, strict=True):
             is_new = stored == job.id or stored in revived
             revived.discard(stored)
             if is_new and queue.has_routine_listeners:
@@ -129,7 +138,7 @@ class Producer:
             handles.append(None if stored is None else Job(queue, stored, not is_new))
         return handles
 
-    def _gather(self, new: Iterable[NewJob]) -> list[NewJob]:
+    def _collect(self, new: Iterable[NewJob]) -> list[NewJob]:
         jobs, size = [], 0
         for job in new:
             jobs.append(job)
@@ -143,22 +152,24 @@ class Producer:
             )
         return jobs
 
-    def _try(self, jobs: list[NewJob], delivery: EnqueueOptions) -> Steps[InsertResult]:
-        term = None if delivery.term is None else (delivery.term.name, delivery.term.fence)
-        if delivery.term is not None and not delivery.term.active:
-            return InsertResult([None], deposed=True)
+    def _insert(self, jobs: list[NewJob], options: EnqueueOptions) -> Steps[InsertResult]:
+        term = None if options.term is None else (options.term.name, options.term.fence)
+        if options.term is not None and not options.term.active:
+            return InsertResult([None], term_expired=True)
         first = jobs[0]
-        outcome: InsertResult
-        if delivery.conn is not None:
-            outcome = yield from self._join(jobs, delivery.conn, term)
+        result: InsertResult
+        if options.conn is not None:
+            result = yield from self._insert_in_transaction(jobs, options.conn, term)
         # A key may have to wait for somebody's open transaction, which must not hold up a group.
-        elif len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _GROUP_PAYLOAD:
-            outcome = yield _PendingInsert(self, first)
+        elif (
+            len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _MAX_GROUP_PAYLOAD
+        ):
+            result = yield _PendingInsert(self, first)
         elif len(jobs) == 1 and first.key is not None:
-            outcome = yield from self._commit_keyed(first, term)
+            result = yield from self._commit_keyed(first, term)
         else:
-            outcome = yield self._store.call(partial(self._commit, jobs, term))
-        return outcome
+            result = yield self._store.call(partial(self._commit, jobs, term))
+        return result
 
     def _commit_keyed(self, job: NewJob, term: tuple[str, int] | None) -> Steps[InsertResult]:
         """Lets one caller at a time find out whether a key is in somebody's open transaction.
@@ -178,9 +189,9 @@ class Producer:
                 break
         try:
             left = max(timeout_at - SYSTEM_CLOCK.now(), MILLISECOND)
-            outcome: InsertResult = yield self._store.call(partial(self._commit, [job], term, left))
+            result: InsertResult = yield self._store.call(partial(self._commit, [job], term, left))
             signal.set()  # From the first, this tells the others that nothing holds the key up.
-            return outcome
+            return result
         finally:
             if is_first:
                 with self._keys_lock:
@@ -193,12 +204,12 @@ class Producer:
     ) -> InsertResult:
         store, name = self._store, self.queue.name
         store.ensure(JOBS)
-        add = inserts.add(name, jobs, self._max_depth, term).announcing(store, name)
+        add = inserts.add(name, jobs, self._max_depth, term).notifying(store, name)
         size = sum([len(job.payload) for job in jobs])
         extra = TIMEOUT * (len(jobs) // 20_000 + size // _BYTES_PER_TIMEOUT)
         return add.run(store, timeout + extra)
 
-    def _join(
+    def _insert_in_transaction(
         self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None
     ) -> Steps[InsertResult]:
         store, name, max_depth = self._store, self.queue.name, self._max_depth
@@ -216,41 +227,45 @@ class Producer:
         schemas = (JOBS,) if term is None else (JOBS, leases.SCHEMA)
         return add.result((yield from batch_in_transaction(store, conn, schemas, add.statements)))
 
-    def _join_line(self, ticket: "_PendingInsert") -> None:
-        self._line.append(ticket)
-        self._serve_line()
+    def _queue_insert(self, insert: "_PendingInsert") -> None:
+        self._pending.append(insert)
+        self._start_group_commit()
 
-    def _pass_on(self) -> None:
+    def _release_lock(self) -> None:
         self._committing.release()
-        self._serve_line()
+        self._start_group_commit()
 
-    def _serve_line(self) -> None:
-        """A caller joins and then tries the lock; its holder releases it and then looks."""
-        while self._line and self._committing.acquire(False):
+    def _start_group_commit(self) -> None:
+        """Commit the pending jobs on a pool thread, unless a commit is running.
+
+        A caller queues its job and then calls this. The lock's holder releases it and then calls
+        this. So no job is left waiting.
+        """
+        while self._pending and self._committing.acquire(False):
             try:
-                self._store.thread_pool.submit(self._commit_line)
+                self._store.thread_pool.submit(self._commit_pending)
                 return
-            except RuntimeError as error:  # No thread can be started. Only those in line need one.
-                self._fail_line(error)
+            except RuntimeError as error:  # No thread can be started. Only pending jobs need one.
+                self._fail_pending(error)
                 self._committing.release()
 
-    def _fail_line(self, error: Exception) -> None:
-        """With the lock held: gives `error` to those in line, whose jobs were not sent."""
-        while self._line:
-            self._line.popleft().answer(copy.copy(error))
+    def _fail_pending(self, error: Exception) -> None:
+        """With the lock held: fail the pending jobs, which were not sent, with `error`."""
+        while self._pending:
+            self._pending.popleft().set_result(copy.copy(error))
 
-    def _commit_line(self) -> None:
-        line, group, size = self._line, list[_PendingInsert](), 0
+    def _commit_pending(self) -> None:
+        pending, group, size = self._pending, list[_PendingInsert](), 0
         try:
-            while line and len(group) < _GROUP_JOBS and size < MAX_BYTES:
-                if not (ticket := line.popleft()).withdrawn:
-                    group.append(ticket)
-                    size += size_of(ticket.job.payload, ticket.job.metadata)
+            while pending and len(group) < _MAX_GROUP_JOBS and size < MAX_BYTES:
+                if not (insert := pending.popleft()).is_cancelled:
+                    group.append(insert)
+                    size += size_of(insert.job.payload, insert.job.metadata)
             self._commit_group(group)
         finally:
-            self._pass_on()
+            self._release_lock()
 
-    def _commit_in_turn(self, jobs: Sequence[NewJob]) -> InsertResult:
+    def _commit_locked(self, jobs: Sequence[NewJob]) -> InsertResult:
         began = SYSTEM_CLOCK.now()
         try:
             return self._commit(jobs)
@@ -259,29 +274,29 @@ class Producer:
             raise
 
     def _after_failure(self, error: StoreUnavailable, began: int) -> None:
-        """Those who have waited through a commit that timed out do not wait for another."""
+        """After a timeout, fail the jobs that waited for that commit, so they wait only once."""
         if SYSTEM_CLOCK.now() - began >= _TIMED_OUT_AFTER:
-            self._fail_line(error)
+            self._fail_pending(error)
 
     def _commit_group(self, group: list["_PendingInsert"]) -> None:
         if not group:
             return
         try:
-            outcome = self._commit_in_turn([ticket.job for ticket in group])
+            result = self._commit_locked([insert.job for insert in group])
         except Exception as error:
-            for ticket in group:
-                ticket.answer(copy.copy(error))
+            for insert in group:
+                insert.set_result(copy.copy(error))
             return
-        if outcome.full and len(group) > 1:
+        if result.full and len(group) > 1:
             self._commit_group(group[: len(group) // 2])
             self._commit_group(group[len(group) // 2 :])
             return
-        for ticket, stored in zip(group, outcome.ids, strict=True):
-            ticket.answer(InsertResult([stored], full=outcome.full))
+        for insert, stored in zip(group, result.ids, strict=True):
+            insert.set_result(InsertResult([stored], full=result.full))
 
     def after_fork(self) -> None:
         self._committing = Lock()
-        self._line: deque[_PendingInsert] = deque()
+        self._pending: deque[_PendingInsert] = deque()
         self._keys_lock = Lock()
         #: By task and key: who commits that key now, and then those who wait for the answer.
         self._keys: dict[tuple[str, str | None], list[Signal]] = {}
@@ -290,37 +305,37 @@ class Producer:
 class _PendingInsert:
     """A `Wait` for one job's commit. Jobs that arrive during a commit share the next one."""
 
-    __slots__ = ("_answer", "_done", "_producer", "job", "withdrawn")
+    __slots__ = ("_done", "_producer", "_result", "is_cancelled", "job")
 
     def __init__(self, producer: Producer, job: NewJob) -> None:
         self._producer = producer
         self._done = Signal()
         self.job = job
-        self.withdrawn = False
+        self.is_cancelled = False
 
-    def answer(self, answer: InsertResult | Exception) -> None:
-        self._answer = answer
+    def set_result(self, result: InsertResult | Exception) -> None:
+        self._result = result
         self._done.set()
 
     def block(self) -> InsertResult:
         producer = self._producer
         if producer._committing.acquire(False):
             try:
-                return producer._commit_in_turn((self.job,))
+                return producer._commit_locked((self.job,))
             finally:
-                producer._pass_on()
-        producer._join_line(self)
+                producer._release_lock()
+        producer._queue_insert(self)
         try:
             return self._read(self._park().block())
         finally:
-            self.withdrawn = True
+            self.is_cancelled = True
 
     async def wait(self) -> InsertResult:
-        self._producer._join_line(self)
+        self._producer._queue_insert(self)
         try:
             return self._read(await self._park().wait())
         finally:
-            self.withdrawn = True
+            self.is_cancelled = True
 
     def _park(self) -> Park:
         # Long enough for the commit under way, and then this job's own.
@@ -329,6 +344,6 @@ class _PendingInsert:
     def _read(self, answered: bool) -> InsertResult:
         if not answered:
             raise self._producer._store.timeout_error(2 * TIMEOUT)
-        if isinstance(self._answer, Exception):
-            raise self._answer
-        return self._answer
+        if isinstance(self._result, Exception):
+            raise self._result
+        return self._result

@@ -1,4 +1,4 @@
-"""A durable queue."""
+"""`Queue`, on which users declare tasks and enqueue jobs."""
 
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
@@ -39,10 +39,10 @@ class _Decorator(Protocol):
 
 
 class Queue(BaseQueue, Source):
-    """Jobs that wait in `store` until a worker has room for them. Each runs at least once.
+    """A durable job queue. Jobs wait in `store` until a worker runs them, at least once each.
 
-    Queues with one name in one store are the same queue. Its limits are enforced by the processes
-    that have them, so define it once, in a module that producers and workers both import.
+    Queues with the same name in the same store are one queue. Each process enforces the limits that
+    it was given. So define the queue once, in a module that producers and workers both import.
     """
 
     def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
@@ -104,11 +104,11 @@ class Queue(BaseQueue, Source):
     async def enqueue_many_async(
         self, jobs: Iterable[PreparedJob], **options: Any
     ) -> list[Job[Any]]:
-        """Like `enqueue_many`."""
+        """Like `enqueue_many`, for a coroutine."""
         return await wait(self._put(jobs, **options))
 
     def get(self, id: str) -> Job[Any]:
-        """A handle on the job with this id. It does not ask the store."""
+        """Return a handle on the job with this id. This does not query the store."""
         return Job(self, _NAME.check("id", id))
 
     def _put(
@@ -119,10 +119,10 @@ class Queue(BaseQueue, Source):
         conn: Any = None,
         term: Term | None = None,
     ) -> Steps[list[Job[Any]]]:
-        delivery = EnqueueOptions.checked(self, Duration().check("wait", wait), conn, term)
-        return self._producer.put(map(self._own, jobs), delivery)
+        options = EnqueueOptions.checked(self, Duration().check("wait", wait), conn, term)
+        return self._producer.put(map(self._new_job, jobs), options)
 
-    def _own(self, prepared: PreparedJob) -> NewJob:
+    def _new_job(self, prepared: PreparedJob) -> NewJob:
         if Instance(PreparedJob).check("a job", prepared).queue is not self:
             raise ConfigError(f"a job for {prepared.queue.title} cannot go into {self.title}")
         # Its own id each time, so that a prepared job can be enqueued twice.
@@ -130,7 +130,7 @@ class Queue(BaseQueue, Source):
 
     @cached_property
     def _permits(self) -> QueuePermits | None:
-        """Made for the first worker, since a shared limiter starts talking to its store."""
+        """Created for the first worker, since a shared limiter starts to use its store at once."""
         limiter = self.settings.rate_limiter
         return None if limiter is None else QueuePermits(limiter, self.store)
 

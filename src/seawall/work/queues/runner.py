@@ -1,7 +1,7 @@
 """Runs one queue's jobs for a worker.
 
-Jobs that have finished are settled in the commit that claims their successors, so a busy worker
-makes one commit for a whole round of jobs.
+The commit that records finished jobs also claims the next ones, so a busy worker makes one commit
+for a whole round of jobs.
 """
 
 from collections import deque
@@ -27,7 +27,11 @@ _MAX_REPORTED = 1000
 
 
 class QueueRunner(Runner):
-    """Starts a queue's claimed jobs, and records their settlements."""
+    """The `Runner` of a queue: it starts the claimed jobs, and records their results.
+
+    A result moves from `_finished` to `_sent`. If the store rejects it, it moves to `_rejected`,
+    and a read finds out whether an earlier commit, whose reply was lost, had stored it.
+    """
 
     def __init__(
         self, queue: BaseQueue, tasks: Tasks, permits: QueuePermits | None, host: RunnerHost
@@ -39,19 +43,19 @@ class QueueRunner(Runner):
         self.retention = nanos(settings.retention)
         self._queue, self._host = queue, host
         self._permits = None if permits is None else PermitBuffer(permits)
-        self.must_look_first = self._permits is not None
+        self.must_poll_first = self._permits is not None
         self._attempts = JobAttempts(queue, tasks, host)
         self._finished = self._attempts.finished
         #: Claims whose arguments were too large to come with them.
         self._unread: deque[Claim] = deque()
-        #: Settlements that have been sent, and those that the store did not accept.
+        #: Results that have been sent, and those that the store did not accept.
         self._sent: list[PendingResult] = []
-        self._refused: list[PendingResult] = []
+        self._rejected: list[PendingResult] = []
         self._reported: set[str] = set()
         self._is_abandoned = self._is_closed = False
 
     def spare(self) -> int:
-        return self._attempts.spare() + len(self._sent) + len(self._refused)
+        return self._attempts.spare() + len(self._sent) + len(self._rejected)
 
     def blocked(self) -> int:
         return len(self._unread)
@@ -59,13 +63,13 @@ class QueueRunner(Runner):
     def due_in(self) -> int | None:
         if self._is_paused():
             return None
-        if self._finished or self._unread or self._refused:
+        if self._finished or self._unread or self._rejected:
             return 0
         expires_at = None if self._permits is None else self._permits.expires_at
         return None if expires_at is None else expires_at - SYSTEM_CLOCK.now()
 
     def allowance(self, wanted: int, backlog: int) -> int:
-        if not self._attempts.accepting:
+        if not self._attempts.group.accepting:
             return 0
         if self._permits is None:
             return wanted
@@ -76,14 +80,14 @@ class QueueRunner(Runner):
     def take(self, claims: list[Claim]) -> None:
         if self._permits is not None:
             self._permits.spend(len(claims))
-        # Those behind one that has to be read wait for it, so that jobs start in order.
+        # Jobs start in order, so a job whose arguments must still be read holds up later ones.
         self._unread.extend(claims)
         self._start_those_read()
 
     def add_reads(self, batch: Batch) -> None:
-        if self._refused:
-            refused = [each.settlement for each in self._refused]
-            batch.merge(claims.settled_earlier, refused, self._confirm, self._host.id)
+        if self._rejected:
+            rejected = [each.result for each in self._rejected]
+            batch.merge(claims.completed_earlier, rejected, self._confirm, self._host.id)
         wanted = []
         for claim in self._unread:
             if claim.payload is None:
@@ -97,15 +101,15 @@ class QueueRunner(Runner):
         if self._is_paused():
             return 0
         if self._permits is not None:
-            self._permits.give_back(SYSTEM_CLOCK.now())
+            self._permits.refund_unused(SYSTEM_CLOCK.now())
         finished, sent = self._finished, self._sent
         while finished:
-            ending = finished[0].settlement
-            if not batch.admit(size_of(ending.result, ending.error, ending.traceback)):
+            result = finished[0].result
+            if not batch.admit(size_of(result.result, result.error, result.traceback)):
                 break
             sent.append(finished.popleft())
         if sent:
-            batch.merge(claims.settle, [each.settlement for each in sent], self._settled)
+            batch.merge(claims.complete, [each.result for each in sent], self._completed)
         return len(sent)
 
     def round_failed(self) -> None:
@@ -126,7 +130,7 @@ class QueueRunner(Runner):
     def swept(self, swept: SweepResult) -> None:
         queue = self._queue
         for job, task in swept.recovered:
-            log.warning("%s recovered job %s of task %r: its lease lapsed", queue.title, job, task)
+            log.warning("%s recovered job %s of task %r: its lease expired", queue.title, job, task)
             queue.emit(events.JobRecovered, job, task)
         for job, task in swept.expired:
             queue.emit(events.JobExpired, job, task)
@@ -146,10 +150,10 @@ class QueueRunner(Runner):
         self._attempts.close()
         while self._unread:
             claim = self._unread.popleft()
-            settlement = JobResult(claim.id, claim.fence, JobState.READY, refund=1, front=1)
-            self._finished.append(PendingResult(claim, settlement, None, 0))
+            result = JobResult(claim.id, claim.fence, JobState.READY, refund=1, front=1)
+            self._finished.append(PendingResult(claim, result, None, 0))
         if self._permits is not None:
-            self._permits.give_back()
+            self._permits.refund_unused()
 
     def _is_paused(self) -> bool:
         """A cancelled coroutine gets a moment to clean up before another worker starts its job."""
@@ -169,18 +173,18 @@ class QueueRunner(Runner):
             self._host.expect(len(ready))
             self._attempts.start(ready)
 
-    def _settled(self, states: States) -> None:
+    def _completed(self, states: States) -> None:
         sent, self._sent = self._sent, []
-        self._refused += [each for each in sent if each.settlement[:2] not in states]
-        self._conclude([each for each in sent if each.settlement[:2] in states], states)
+        self._rejected += [each for each in sent if each.result[:2] not in states]
+        self._finish([each for each in sent if each.result[:2] in states], states)
 
     def _confirm(self, states: States) -> None:
-        refused, self._refused = self._refused, []
-        self._conclude(refused, states)
+        rejected, self._rejected = self._rejected, []
+        self._finish(rejected, states)
 
-    def _conclude(self, settled: list[PendingResult], states: States) -> None:
-        self._host.release([each.claim for each in settled])
-        for each in settled:
-            state = states.get(each.settlement[:2])
+    def _finish(self, completed: list[PendingResult], states: States) -> None:
+        self._host.release([each.claim for each in completed])
+        for each in completed:
+            state = states.get(each.result[:2])
             if state != "succeeded" or self._queue.has_routine_listeners:
-                self._attempts.announce(each, state)
+                self._attempts.emit_result(each, state)

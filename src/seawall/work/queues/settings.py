@@ -23,6 +23,8 @@ class Name(Validator):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TaskSettings(Settings):
+    """The settings of a task. Those that it does not set come from its queue."""
+
     retry: Retry | None = setting(
         None,
         Instance(Retry),
@@ -36,6 +38,8 @@ class TaskSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class QueueSettings(TaskSettings):
+    """The settings of a `Queue`."""
+
     lease: float = setting(
         15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its jobs."
     )
@@ -57,6 +61,8 @@ class QueueSettings(TaskSettings):
 
 
 class QueueKeywords(TypedDict, total=False):
+    """The keyword arguments of `Queue`, for type checkers."""
+
     retry: Retry | None
     complete_by: DurationLike | None
     lease: DurationLike
@@ -68,6 +74,8 @@ class QueueKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class JobOptions(Settings):
+    """The options of `Task.options` that apply to each job."""
+
     delay: float = setting(0.0, Duration(), "The job starts no sooner than this after enqueue.")
     priority: int = setting(
         0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."

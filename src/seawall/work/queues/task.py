@@ -1,4 +1,4 @@
-"""A function that a queue can run, and the checks on its arguments."""
+"""Tasks: the functions that a queue can run, and the checks on their arguments."""
 
 import copy
 import functools
@@ -20,7 +20,7 @@ from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.settings import JobOptions, TaskSettings
 
 P = ParamSpec("P")
-# What a call of the function gives, and what its job gives: they differ for a coroutine function.
+# What a call of the function returns, and its job's result. They differ for a coroutine function.
 C = TypeVar("C")
 R = TypeVar("R")
 
@@ -33,7 +33,10 @@ class PreparedJob(NamedTuple):
 
 
 class Task(Generic[P, C, R]):
-    """A function under `@queue.task`. Calling it runs it here and now, like the plain function."""
+    """A function declared with `@queue.task`. `enqueue` stores a job that a worker runs later.
+
+    Calling the task directly runs the function at once, with no queue.
+    """
 
     def __init__(
         self, producer: Producer, fn: Callable[P, C], name: str, settings: TaskSettings
@@ -50,9 +53,9 @@ class Task(Generic[P, C, R]):
         self._is_async = shape is Shape.COROUTINE
         self._signature = inspect.signature(fn)
         # The last number of arguments and names of keywords that fitted the signature.
-        self._fitted: tuple[Any, ...] = ()
+        self._accepted_shape: tuple[Any, ...] = ()
         self._options = JobOptions()
-        self._delivery = EnqueueOptions()
+        self._enqueue_options = EnqueueOptions()
         self._is_plain = True
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
@@ -69,10 +72,10 @@ class Task(Generic[P, C, R]):
         conn: Any = None,
         term: Term | None = None,
     ) -> Self:
-        """This task, with options for the jobs that are enqueued through it.
+        """Return a copy of this task that enqueues jobs with these options.
 
-        With `conn`, a sqlite3 or psycopg connection to the store's database, a job commits or rolls
-        back with the caller's transaction. With `term`, it is stored only while that term is
+        With `conn`, a connection to the store's database, a job commits or rolls back with the
+        caller's transaction. With `term`, a job is stored only while that leadership term is
         current; otherwise `LeadershipLost` is raised.
         """
         given = {"delay": delay, "priority": priority, "key": key, "expires": expires, "wait": wait}
@@ -80,11 +83,11 @@ class Task(Generic[P, C, R]):
         task = copy.copy(self)
         task._is_plain = False
         task._options = JobOptions.build(self._title, chosen, base=self._options)
-        task._delivery = EnqueueOptions.checked(
+        task._enqueue_options = EnqueueOptions.checked(
             self.queue,
             task._options.wait,
-            self._delivery.conn if conn is None else conn,
-            self._delivery.term if term is None else term,
+            self._enqueue_options.conn if conn is None else conn,
+            self._enqueue_options.term if term is None else term,
         )
         return task
 
@@ -96,7 +99,7 @@ class Task(Generic[P, C, R]):
         return block(self._put([self._with_options(payload, metadata)]))[0]
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        """Like `enqueue`."""
+        """Like `enqueue`, for a coroutine."""
         return (await wait(self._put([self._new_job(args, kwargs)])))[0]
 
     def enqueue_many(self, calls: Iterable[Any]) -> list[Job[R]]:
@@ -107,17 +110,17 @@ class Task(Generic[P, C, R]):
         return block(self._put(self._new_jobs(calls)))
 
     async def enqueue_many_async(self, calls: Iterable[Any]) -> list[Job[R]]:
-        """Like `enqueue_many`."""
+        """Like `enqueue_many`, for a coroutine."""
         return await wait(self._put(self._new_jobs(calls)))
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> PreparedJob:
         """Check a job without storing it, for a `Queue.enqueue_many` of mixed tasks or options."""
-        if self._delivery != EnqueueOptions():
+        if self._enqueue_options != EnqueueOptions():
             raise ConfigError("give wait, conn and term to Queue.enqueue_many, not to each job")
         return PreparedJob(self.queue, self._new_job(args, kwargs))
 
     def _put(self, jobs: Iterable[NewJob]) -> Steps[list[Job[R]]]:
-        return self._producer.put(jobs, self._delivery)
+        return self._producer.put(jobs, self._enqueue_options)
 
     def _new_jobs(self, calls: Iterable[Any]) -> Iterable[NewJob]:
         if isinstance(calls, str | bytes | dict):
@@ -150,24 +153,26 @@ class Task(Generic[P, C, R]):
             None if options.expires is None else nanos(options.expires),
         )
 
-    def _check_fit(self, args: Args, kwargs: Kwargs) -> None:
-        if (shape := (len(args), *kwargs)) != self._fitted:
+    def _check_arguments(self, args: Args, kwargs: Kwargs) -> None:
+        if (shape := (len(args), *kwargs)) != self._accepted_shape:
             try:
                 self._signature.bind(*args, **kwargs)
             except TypeError as error:
                 raise InvalidPayload(
                     f"{self._title} cannot take these arguments: {error}"
                 ) from None
-            self._fitted = shape
+            self._accepted_shape = shape
 
     def _payload(self, args: Args, kwargs: Kwargs) -> str:
-        self._check_fit(args, kwargs)
+        self._check_arguments(args, kwargs)
         try:
             return encode([list(args), kwargs], "the list of arguments")
         except InvalidPayload as error:
-            raise InvalidPayload(f"{self._title}: {self._culprit(args, kwargs) or error}") from None
+            raise InvalidPayload(
+                f"{self._title}: {self._find_invalid_argument(args, kwargs) or error}"
+            ) from None
 
-    def _culprit(self, args: Args, kwargs: Kwargs) -> InvalidPayload | None:
+    def _find_invalid_argument(self, args: Args, kwargs: Kwargs) -> InvalidPayload | None:
         for name, value in self._signature.bind(*args, **kwargs).arguments.items():
             is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
             try:

@@ -1,4 +1,4 @@
-"""How a worker finds, claims, renews and settles jobs."""
+"""The statements with which a worker finds, claims, renews and completes jobs."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -27,7 +27,7 @@ class QueueRange(NamedTuple):
 
 
 class Subscription(NamedTuple):
-    """The jobs that `worker` takes from one queue, and on what terms."""
+    """The jobs that `worker` takes from one queue, with their lease and the queue's limit."""
 
     queue: str
     tasks: Sequence[str]
@@ -56,7 +56,7 @@ _QUEUES = "{each queues(name TEXT)} AS q"
 # In order, so that two workers that start together cannot deadlock.
 _REGISTER = f"""INSERT INTO {{queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1 ORDER BY name
     ON CONFLICT DO NOTHING"""
-_SPAN = f"SELECT min(name), max(name) FROM {_QUEUES}"
+_QUEUE_RANGE = f"SELECT min(name), max(name) FROM {_QUEUES}"
 
 
 def _first_ready(column: str, condition: str) -> str:
@@ -124,7 +124,7 @@ _SUCCEED = f"""UPDATE {{jobs}}
     WHERE id = s.job AND id {{among succeeded}} AND fence = s.claim AND {IS_RUNNING}
     RETURNING id, fence, state"""
 _CANCELLED = "cancelling = 1 AND s.next <> 'running'"
-_SETTLE = f"""UPDATE {{jobs}} SET
+_COMPLETE = f"""UPDATE {{jobs}} SET
         state = CASE WHEN {_CANCELLED} THEN 'cancelled' ELSE s.next END,
         finished_at = CASE WHEN {_CANCELLED} OR s.next IN ('dead', 'cancelled') THEN {{now}} END,
         run_at = CASE WHEN s.next = 'delayed' THEN {{now}} + s.wait ELSE run_at END,
@@ -146,8 +146,8 @@ _SETTLE = f"""UPDATE {{jobs}} SET
 
 _HELD = """{each held(job TEXT, claim BIGINT, lease BIGINT)} AS h
     JOIN {jobs} ON id = h.job AND id {among held} AND fence = h.claim"""
-_SETTLED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
-# A locked row is being settled or swept. Waiting for it could deadlock, and delay the others.
+_COMPLETED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
+# A locked row is being completed or swept. Waiting for it could deadlock, and delay the others.
 _RENEW = f"""WITH mine AS MATERIALIZED (
         SELECT id AS job, h.lease FROM {_HELD} WHERE {IS_RUNNING} {{skip_locked}})
     UPDATE {{jobs}} SET lease_until = {{greatest}}(lease_until, {{now}} + mine.lease) FROM mine
@@ -160,7 +160,9 @@ _HELD_BY = """SELECT id, fence, queue FROM {jobs}
 def register(queues: Sequence[str]) -> Operation[QueueRange]:
     """Adds the rows of `queues`, which must exist before their jobs are claimed."""
     values = {"queues": [(queue,) for queue in queues]}
-    return Operation([(_REGISTER, values), (_SPAN, values)], lambda rows: QueueRange(*rows[1][0]))
+    return Operation(
+        [(_REGISTER, values), (_QUEUE_RANGE, values)], lambda rows: QueueRange(*rows[1][0])
+    )
 
 
 def probe() -> Operation[Rows]:
@@ -168,8 +170,12 @@ def probe() -> Operation[Rows]:
     return query("SELECT 1", {})
 
 
-def find_waiting(span: QueueRange, most: int, count_running: bool) -> Operation[WaitingJobs]:
-    """Finds the work that waits in the queues of `span`, counting up to `most` jobs of a task."""
+def find_waiting(
+    queue_range: QueueRange, max_count: int, count_running: bool
+) -> Operation[WaitingJobs]:
+    """Finds the work that waits in the queues of `queue_range`, counting up to `max_count` jobs of
+    a task.
+    """
 
     def result(results: list[Rows]) -> WaitingJobs:
         [rows] = results
@@ -178,7 +184,12 @@ def find_waiting(span: QueueRange, most: int, count_running: bool) -> Operation[
             [row[0] for row in rows if row[1] is None],
         )
 
-    values = {"first": span.first, "last": span.last, "most": most, "running": int(count_running)}
+    values = {
+        "first": queue_range.first,
+        "last": queue_range.last,
+        "most": max_count,
+        "running": int(count_running),
+    }
     return Operation([(_WAITING, values)], result, writes=False)
 
 
@@ -188,7 +199,7 @@ def promote(queue: str) -> Operation[Rows]:
 
 
 @cache
-def _claiming(tasks: int, limited: bool, runs: bool) -> str:
+def _claim_sql(tasks: int, limited: bool, runs: bool) -> str:
     # The first jobs of each task, so that jobs of other tasks cost nothing, however many wait.
     heads = " UNION ALL ".join(
         f"""SELECT id, rank, run_at FROM (SELECT id, rank, run_at FROM {{jobs}}
@@ -197,10 +208,10 @@ def _claiming(tasks: int, limited: bool, runs: bool) -> str:
             ORDER BY rank, run_at LIMIT :wanted {{skip_locked}}) AS head{n}"""
         for n in range(tasks)
     )
-    room = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
+    limit = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
     return f"""WITH chosen AS MATERIALIZED (
             SELECT id FROM ({heads}) AS heads
-            ORDER BY rank, run_at LIMIT CASE WHEN {_UNPAUSED} THEN {room} ELSE 0 END)
+            ORDER BY rank, run_at LIMIT CASE WHEN {_UNPAUSED} THEN {limit} ELSE 0 END)
         UPDATE {{jobs}} SET state = 'running', fence = fence + 1, attempts = attempts + 1,
             worker = :worker, lease_until = {{now}} + :lease
         WHERE id {{in chosen}}
@@ -224,7 +235,7 @@ def claim(subscription: Subscription, wanted: int, inline: int) -> Operation[lis
     }
     limited, runs = max_running is not None, queue.startswith(WORKFLOW_PREFIX)
     statements = [(_LOCK_QUEUE, values)] * limited
-    statements.append((_claiming(len(tasks), limited, runs), values))
+    statements.append((_claim_sql(len(tasks), limited, runs), values))
     result = partial(_claimed_runs if runs else _claimed_jobs, SYSTEM_CLOCK.now() + lease)
     return Operation(statements, result)
 
@@ -253,31 +264,31 @@ def read_payloads(jobs: Sequence[str]) -> Operation[dict[str, str | None]]:
     return Operation([statement], lambda results: dict(results[0]), writes=False)
 
 
-def settle(settlements: Sequence[JobResult]) -> Operation[States]:
+def complete(results: Sequence[JobResult]) -> Operation[States]:
     """Ends claims. Returns the new state of each job whose claim was still current."""
-    succeeded = [(s.id, s.fence, s.result) for s in settlements if s.state == "succeeded"]
-    others = [each for each in settlements if each.state != "succeeded"]
+    succeeded = [(s.id, s.fence, s.result) for s in results if s.state == "succeeded"]
+    others = [each for each in results if each.state != "succeeded"]
     statements: list[Statement] = []
     if succeeded:
         statements.append((_SUCCEED, {"succeeded": succeeded}))
     if others:
-        statements.append((_SETTLE, {"others": others}))
+        statements.append((_COMPLETE, {"others": others}))
     return Operation(statements, _states)
 
 
-def settled_earlier(settlements: Sequence[JobResult], worker: str) -> Operation[States]:
-    """Of refused settlements, finds those that were accepted before, when the reply was lost."""
-    values = {"worker": worker, "held": [(each.id, each.fence, 0) for each in settlements]}
-    return Operation([(_SETTLED_BY, values)], _states, writes=False)
+def completed_earlier(results: Sequence[JobResult], worker: str) -> Operation[States]:
+    """Of rejected results, find those that an earlier commit stored, whose reply was lost."""
+    values = {"worker": worker, "held": [(each.id, each.fence, 0) for each in results]}
+    return Operation([(_COMPLETED_BY, values)], _states, writes=False)
 
 
 def _states(results: list[Rows]) -> States:
     return {row[:2]: row[2] for rows in results for row in rows}
 
 
-def held_by(worker: str, span: QueueRange) -> Operation[Rows]:
+def held_by(worker: str, queue_range: QueueRange) -> Operation[Rows]:
     """Reads the id, fence and queue of each job that the store counts as `worker`'s."""
-    return query(_HELD_BY, {"worker": worker, **span._asdict()})
+    return query(_HELD_BY, {"worker": worker, **queue_range._asdict()})
 
 
 def renew(leases: dict[Claim, int]) -> Operation[tuple[list[Claim], list[Claim]]]:

@@ -1,4 +1,4 @@
-"""How jobs are added."""
+"""The statements that add jobs, and enforce their keys, `max_depth` and leadership terms."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -13,7 +13,7 @@ from seawall.work.storage.schema import HOLDS_KEY
 
 
 class InsertResult(NamedTuple):
-    """For each job, its own id or that of the job that holds its key; `None` if it was refused.
+    """For each job, its own id or that of the job that holds its key; `None` if it was rejected.
 
     `revived` has the ids of the dead jobs that held a key, and now run again.
     """
@@ -21,7 +21,7 @@ class InsertResult(NamedTuple):
     ids: list[str | None]
     revived: frozenset[str] = frozenset()
     full: bool = False
-    deposed: bool = False
+    term_expired: bool = False
 
 
 _ADD_PLAIN = """INSERT INTO {jobs} (id, queue, task, state, run_at, enqueued_at, metadata, payload)
@@ -39,7 +39,7 @@ _HOLDER = f"""FROM {{jobs}} WHERE queue = :queue AND task = new.task AND key = n
 _KEY_IS_FREE = f"(SELECT 1 {_HOLDER} AND state <> 'dead') IS NULL"
 _HOLDERS = f"""SELECT new.task, new.key, (SELECT id {_HOLDER} AND state <> 'dead')
     FROM {{each keys(task TEXT, key TEXT)}} AS new"""
-_TERM_STANDS = f"SELECT 1 WHERE {CURRENT}"
+_TERM_IS_CURRENT = f"SELECT 1 WHERE {CURRENT}"
 
 # `held` only rises, until it reaches the limit and the jobs are counted. Workers then never touch
 # this row, and an enqueue rarely counts.
@@ -66,7 +66,7 @@ _OWN_TRANSACTION = "SELECT CAST(pg_current_xact_id() AS TEXT)"
 
 
 @cache
-def _inserting(many: bool, needs_room: bool, fenced: bool, keyed: bool, returning: bool) -> str:
+def _insert_sql(many: bool, needs_room: bool, fenced: bool, keyed: bool, returning: bool) -> str:
     conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced, *[_KEY_IS_FREE] * keyed]
     return f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at,
             expires_at, key, metadata, payload)
@@ -78,7 +78,7 @@ def _inserting(many: bool, needs_room: bool, fenced: bool, keyed: bool, returnin
 
 
 @cache
-def _reviving(needs_room: bool, fenced: bool) -> str:
+def _revive_sql(needs_room: bool, fenced: bool) -> str:
     conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
     # A dead job that is locked is being revived or purged. The caller then tries again.
     return f"""WITH dead AS MATERIALIZED (
@@ -111,17 +111,17 @@ def add(
     if len(jobs) == 1:
         values.update(jobs[0]._asdict())
     else:
-        values["jobs"] = [(*job, place) for place, job in enumerate(jobs)]
+        values["jobs"] = [(*job, position) for position, job in enumerate(jobs)]
     keyed: dict[tuple[str, str], tuple[Any, ...]] = {}
-    for place, job in enumerate(jobs):
+    for position, job in enumerate(jobs):
         if job.key is not None:
-            keyed.setdefault((job.task, job.key), (*job, place))
+            keyed.setdefault((job.task, job.key), (*job, position))
     bounded, fenced = max_depth is not None, term is not None
     checked = bounded or fenced or bool(keyed)
     # An insert may wait for a transaction that has the same key, and must not hold the queue's
     # depth meanwhile. So it comes first, and is taken back if there is no room.
     early = bounded and bool(keyed)
-    insert = _inserting(len(jobs) != 1, bounded and not early, fenced, bool(keyed), checked)
+    insert = _insert_sql(len(jobs) != 1, bounded and not early, fenced, bool(keyed), checked)
     script = [_LOCK_DEPTH, _RECOUNT] * bounded
     script.insert(0 if early else len(script), insert)
     if early:
@@ -129,12 +129,12 @@ def add(
         script.append(_TAKE_BACK)
     if keyed:
         values.update(keyed=list(keyed.values()), keys=list(keyed))
-        script += [_reviving(bounded, fenced), _HOLDERS]
+        script += [_revive_sql(bounded, fenced), _HOLDERS]
     if bounded:
         script.append(_TAKE_ROOM)
     if term is not None:
         values["term_name"], values["term_fence"] = term
-        script.append(_TERM_STANDS)
+        script.append(_TERM_IS_CURRENT)
 
     def result(results: list[Rows]) -> InsertResult:
         if not checked:
@@ -145,9 +145,9 @@ def add(
         holders = {(task, key): job for task, key, job in rows.get(_HOLDERS, ())}
         return InsertResult(
             [job.id if job.id in stored else holders.get((job.task, job.key)) for job in jobs],
-            frozenset(holders[row] for row in rows.get(_reviving(bounded, fenced), ())),
+            frozenset(holders[row] for row in rows.get(_revive_sql(bounded, fenced), ())),
             full,
-            fenced and not rows[_TERM_STANDS],
+            fenced and not rows[_TERM_IS_CURRENT],
         )
 
     return Operation([(sql, values) for sql in script], result)
@@ -168,5 +168,11 @@ def reserve(queue: str, count: int, max_depth: int, xid: str) -> Operation[bool]
 
 def _depth_values(queue: str, count: int, max_depth: int) -> dict[str, Any]:
     # Counting a deep queue takes a while, so a full one is counted only now and then.
-    rest = max_depth // 1000 * 2 * MILLISECOND
-    return {"queue": queue, "count": count, "most": max_depth, "rest": rest, "early": []}
+    recount_interval = max_depth // 1000 * 2 * MILLISECOND
+    return {
+        "queue": queue,
+        "count": count,
+        "most": max_depth,
+        "rest": recount_interval,
+        "early": [],
+    }

@@ -1,4 +1,4 @@
-"""How jobs and queues are read and managed. These functions block."""
+"""The statements that read and manage jobs and queues. These functions block."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.storage.sweeps import SWEEP_SIZE
 
-#: The period over which `figures` counts arrivals and outcomes.
+#: The period over which `stats` counts arrivals and outcomes.
 RATE_SECONDS = 60
 
 _NOT_A_RUN = f"NOT LIKE '{WORKFLOW_PREFIX}%'"
@@ -23,7 +23,7 @@ _ARRIVED = f"sum(CASE WHEN run_at > {_SINCE} THEN 1 ELSE 0 END)"
 _NAMES = """SELECT name FROM {queues}
     UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'ready'
     UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'delayed'"""
-_FIGURES = f"""
+_STATS = f"""
     SELECT 'ready', task, count(*), {_ARRIVED}, {{now}} - min(run_at) FROM {{jobs}}
         WHERE queue = :queue AND state = 'ready' GROUP BY task
     UNION ALL SELECT 'delayed', '', count(*), 0, 0 FROM {{jobs}}
@@ -50,7 +50,7 @@ _RETRY_SOME = f"""WITH dead AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'dead' AND finished_at <= :until
         LIMIT {SWEEP_SIZE} {{skip_locked}})
     {_REVIVE} WHERE id {{in dead}} RETURNING 1"""
-# Revived jobs came in past the producers' count, which has to be taken again.
+# The producers' count of the queue's depth does not include these jobs, so it must be redone.
 _FORGET_DEPTH = "DELETE FROM {queue_depths} WHERE name = :queue"
 
 
@@ -59,9 +59,9 @@ def queue_names(store: SqlStore) -> list[str]:
     return [name for (name,) in store.read(_NAMES)]
 
 
-def figures(store: SqlStore, queues: list[str]) -> list[Rows]:
-    """For each queue, returns rows of: what is counted, the task, jobs, arrivals and the age."""
-    return store.read_batch([(_FIGURES, {"queue": queue}) for queue in queues]) if queues else []
+def stats(store: SqlStore, queues: list[str]) -> list[Rows]:
+    """Return each queue's rows: a label, the task, the jobs, the recent arrivals and the age."""
+    return store.read_batch([(_STATS, {"queue": queue}) for queue in queues]) if queues else []
 
 
 def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
@@ -76,11 +76,13 @@ def outcome(store: SqlStore, queue: str, job: str, timeout: int) -> tuple[Any, .
 
 def in_state(store: SqlStore, queue: str, state: JobState, limit: int) -> Rows:
     """Returns rows as `find` does: waiting jobs in their order, finished ones latest first."""
-    sql = f"{_SELECT} WHERE {_in(state)} ORDER BY {_ORDER.get(state, 'finished_at DESC')} LIMIT :n"
+    order = _ORDER.get(state, "finished_at DESC")
+    sql = f"{_SELECT} WHERE {_state_condition(state)} ORDER BY {order} LIMIT :n"
     return store.read(sql, {"queue": queue, "n": limit})
 
 
 def set_paused(store: SqlStore, queue: str, paused: bool) -> None:
+    """Pause or resume `queue`."""
     store.execute(_SET_PAUSED, {"queue": queue, "paused": int(paused)})
 
 
@@ -91,19 +93,19 @@ def cancel(store: SqlStore, job: str) -> bool:
 
 def retry_dead(store: SqlStore, queue: str, job: str | None) -> int:
     """Makes one dead job, or all of them, ready again. Returns how many."""
-    return _repeat(store, _RETRY_SOME if job is None else _RETRY_ONE, queue, job)
+    return _change_in_batches(store, _RETRY_SOME if job is None else _RETRY_ONE, queue, job)
 
 
 def purge(store: SqlStore, queue: str, state: JobState) -> int:
     """Deletes the jobs that are in `state` now. Returns how many."""
     statement = f"""WITH doomed AS MATERIALIZED (
-            SELECT id FROM {{jobs}} WHERE {_in(state)} AND enqueued_at <= :until
+            SELECT id FROM {{jobs}} WHERE {_state_condition(state)} AND enqueued_at <= :until
             LIMIT {SWEEP_SIZE} {{skip_locked}})
         DELETE FROM {{jobs}} WHERE id {{in doomed}} RETURNING 1"""
-    return _repeat(store, statement, queue)
+    return _change_in_batches(store, statement, queue)
 
 
-def _repeat(store: SqlStore, statement: str, queue: str, job: str | None = None) -> int:
+def _change_in_batches(store: SqlStore, statement: str, queue: str, job: str | None = None) -> int:
     """Changes rows in short transactions. `:until` keeps new arrivals from making it endless."""
     values = {"queue": queue, "id": job, "until": store.read("SELECT {now}")[0][0]}
     total = 0
@@ -115,7 +117,7 @@ def _repeat(store: SqlStore, statement: str, queue: str, job: str | None = None)
             return total
 
 
-def _in(state: JobState) -> str:
+def _state_condition(state: JobState) -> str:
     """A condition that spells out the state, which is what lets a partial index serve it."""
     extra = "" if state in _ORDER else " AND finished_at IS NOT NULL"
     return f"queue = :queue AND state = '{state}'{extra}"

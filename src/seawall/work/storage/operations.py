@@ -13,7 +13,7 @@ T = TypeVar("T")
 TIMEOUT = 5 * SECOND
 #: The bytes of arguments, results and journals that one round trip may carry.
 MAX_BYTES = 2**20
-#: The jobs that one round trip may claim, and those that it may settle.
+#: The jobs that one round trip may claim, and those that it may complete.
 MAX_JOBS = 1000
 _MIN_BYTES = 2**14
 _MAX_TIMEOUT = 16 * TIMEOUT
@@ -31,8 +31,8 @@ class Operation(NamedTuple, Generic[T]):
         send = store.batch if self.writes else store.read_batch
         return self.result(send(self.statements, timeout=timeout))
 
-    def announcing(self, store: SqlStore, *queues: str) -> "Operation[T]":
-        """This operation, followed by a hint to the workers of `queues` that there is work."""
+    def notifying(self, store: SqlStore, *queues: str) -> "Operation[T]":
+        """Return this operation, followed by a notification to the workers of `queues`."""
         hints = [each for queue in queues for each in store.notify_statements(queue)]
         if not hints:
             return self
@@ -40,6 +40,7 @@ class Operation(NamedTuple, Generic[T]):
 
 
 def last_rows(results: list[Rows]) -> Rows:
+    """Return the rows of an operation's last statement."""
     return results[-1]
 
 
@@ -64,7 +65,7 @@ class Batch:
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self.max_bytes = max_bytes
-        #: The items and the bytes that have been counted, and whether one has been refused.
+        #: The items and the bytes that have been counted, and whether one has been rejected.
         self.items = self.size = 0
         self.full = False
         #: Set for a reply whose size is not known beforehand.
@@ -127,9 +128,10 @@ class Batch:
 
 
 class BatchLimits:
-    """The size and the timeout of batches, which adapt so that a thin link makes slow progress.
+    """The size and the timeout of batches. They adapt, so that work continues on a slow network.
 
-    After a timeout, batches get smaller. One item cannot, so a large batch also gets more time.
+    After a timeout, batches get smaller. A single item cannot shrink, so a large batch also gets
+    more time.
     """
 
     def __init__(self) -> None:
@@ -137,10 +139,11 @@ class BatchLimits:
         self._timeout = TIMEOUT
 
     def new_batch(self) -> Batch:
+        """Return an empty batch with the current size limit."""
         return Batch(self._max_bytes)
 
     def send(self, batch: Batch, store: SqlStore) -> Callable[[], None]:
-        """Like `Batch.send`."""
+        """Like `Batch.send`, and adapt the limits to how long it took."""
         is_large, began = batch.may_be_large or batch.size > _MIN_BYTES, SYSTEM_CLOCK.now()
         timeout = self._timeout if is_large else TIMEOUT
         try:
@@ -151,7 +154,7 @@ class BatchLimits:
                 if is_large:
                     self._timeout = min(timeout * 4, _MAX_TIMEOUT)
             raise
-        is_telling = batch.may_be_large or batch.size > self._max_bytes // 4
-        if is_telling and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
+        is_good_sample = batch.may_be_large or batch.size > self._max_bytes // 4
+        if is_good_sample and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
             self._max_bytes, self._timeout = min(self._max_bytes * 2, MAX_BYTES), TIMEOUT
         return deliver

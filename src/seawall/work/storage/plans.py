@@ -1,4 +1,4 @@
-"""The lists of steps that a store has seen, and what the supervisor looks for and deletes."""
+"""The statements on `plans`, the versions of workflows, and those that the supervisor uses."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -35,8 +35,9 @@ _SERVE = """INSERT INTO {plans} (workflow, plan, version, outline, retention, se
     ORDER BY workflow, plan ON CONFLICT (workflow, plan) DO UPDATE
     SET served_until = excluded.served_until, retention = excluded.retention"""
 _USED = "(SELECT 1 FROM {runs} AS r WHERE r.workflow = g.workflow AND r.plan = %s LIMIT 1)"
-# Two lists that began at the same moment both have runs, and both need their workers.
-_RIVALS = f"""SELECT workflow, plan, outline FROM (
+# Two plans that started under one version at the same moment both have runs. Neither counts as
+# a conflict, because both need their workers.
+_CONFLICTS = f"""SELECT workflow, plan, outline FROM (
         SELECT g.workflow, g.plan, (SELECT p.outline FROM {{plans}} AS p
             WHERE p.workflow = g.workflow AND p.version = g.version AND p.plan <> g.plan
             AND {_USED % "p.plan"} = 1 LIMIT 1) AS outline
@@ -50,7 +51,7 @@ _PLAN_OF = """SELECT version, outline FROM {runs} AS r CROSS JOIN {plans} AS p
     WHERE job = :job AND p.workflow = r.workflow AND p.plan = r.plan"""
 
 _QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
-_TROUBLED = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
+_STALE_CLAIMS = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
     FROM {{jobs}} WHERE state = 'running' AND queue >= ''
     AND substr(queue, 1, {len(WORKFLOW_PREFIX)}) = '{WORKFLOW_PREFIX}'
     AND (lease_until + :age <= {{now}}
@@ -94,10 +95,11 @@ def find_conflicts(plans: Sequence[PlanRow]) -> Operation[Rows]:
 
     A row has the workflow, the plan, and the outline of those other steps.
     """
-    return query(_RIVALS, {"given": [each[:3] for each in plans]})
+    return query(_CONFLICTS, {"given": [each[:3] for each in plans]})
 
 
 def workflows(store: SqlStore) -> list[str]:
+    """Return the names of all workflows."""
     return [name for (name,) in store.read(_WORKFLOWS)]
 
 
@@ -112,12 +114,12 @@ def plan_of(store: SqlStore, job: str) -> tuple[int, str] | None:
     return (rows[0][0], rows[0][1]) if rows else None
 
 
-def find_lapsed_or_overdue(leeway: int, age: int) -> Operation[Rows]:
-    """Finds claims that lapsed, or had an attempt `leeway` overdue, at least `age` ago.
+def find_expired_or_overdue(leeway: int, age: int) -> Operation[Rows]:
+    """Finds claims that expired, or had an attempt `leeway` overdue, at least `age` ago.
 
-    A row has the job, the fence, the worker, and whether the claim has lapsed.
+    A row has the job, the fence, the worker, and whether the claim has expired.
     """
-    return query(_TROUBLED, {"leeway": leeway, "age": age})
+    return query(_STALE_CLAIMS, {"leeway": leeway, "age": age})
 
 
 def stranded(store: SqlStore) -> Rows:
@@ -130,9 +132,9 @@ def prune(store: SqlStore, term: tuple[str, int]) -> bool:
     found = store.read(_WITH_STALE_RUNS, timeout=TIMEOUT)
     if not found:
         return False
-    most = SWEEP_SIZE // len(found)
+    limit = SWEEP_SIZE // len(found)
     plans = [
-        {"workflow": name, "plan": plan, "retention": retention, "most": most}
+        {"workflow": name, "plan": plan, "retention": retention, "most": limit}
         for name, plan, retention in found
     ]
     stale = store.read_batch([(_STALE, plan) for plan in plans], timeout=TIMEOUT)
@@ -143,4 +145,4 @@ def prune(store: SqlStore, term: tuple[str, int]) -> bool:
         for sql in _PRUNE
     ]
     deleted = [len(rows) for rows in store.batch(statements, timeout=TIMEOUT)[:: len(_PRUNE)]]
-    return most in deleted or (len(found) == _PLANS_PRUNED_AT_ONCE and any(deleted))
+    return limit in deleted or (len(found) == _PLANS_PRUNED_AT_ONCE and any(deleted))

@@ -1,12 +1,12 @@
 """How runs are started, read and appended to.
 
-A run is a job, a row of `runs`, and its journal. The job gives it a claim, a lease and a place in
-line. The row sums up the journal for listings, and holds its length. A row of `journal` is a page:
-the entries of one commit, as JSON, and in `base` the number of entries before them. The page whose
-`base` is `CHECKPOINT` instead holds the state of the run after its first `at` entries.
+A run is a job, a row of `runs`, and its journal. The job gives it a claim, a lease and a position
+in the queue. The row sums up the journal for listings, and holds its length. A row of `journal` is
+a page: the entries of one commit, as JSON, and in `base` the number of entries before them. The
+page whose `base` is `CHECKPOINT` instead holds the state of the run after its first `at` entries.
 
-Every write locks the job, and is accepted only if the journal is as long as the writer knew it.
-So nobody acts on a state that has passed, and a scheduler cannot park a run past an approval or a
+Every write locks the job, and is accepted only if the journal is as long as the writer knew it. So
+nobody acts on a state that has passed, and a scheduler cannot park a run past an approval or a
 cancellation that it has not seen. An accepted write leaves its token in `writer`, which is how the
 later statements of its batch know.
 """
@@ -39,7 +39,10 @@ class RunRow(NamedTuple):
 
 
 class JobUpdate(NamedTuple):
-    """What becomes of a run's job. If it `retries`, it is work in hand even while it is delayed."""
+    """The next state of a run's job.
+
+    With `retries`, `run_until_idle` waits for it while delayed.
+    """
 
     job: str
     state: str
@@ -112,9 +115,9 @@ _ACCEPT = """UPDATE {runs} SET length = c.next, status = c.standing, updated_at 
 _CLAIMED = f"SELECT fence FROM {{jobs}} WHERE id = c.run AND {IS_RUNNING}"
 _ACCEPT_FROM_OUTSIDE = _ACCEPT % "1 = 1"
 _ACCEPT_FROM_SCHEDULER = _ACCEPT % f"c.claim = ({_CLAIMED})"
-_TROUBLED = f"c.claim = ({_CLAIMED} AND (lease_until <= {{now}} OR due <= {{now}}))"
-_ACCEPT_FROM_STAND_IN = _ACCEPT % _TROUBLED
-_ACCEPT_FROM_SUPERVISOR = _ACCEPT % f"{_TROUBLED} AND {leases.CURRENT}"
+_EXPIRED_OR_OVERDUE = f"c.claim = ({_CLAIMED} AND (lease_until <= {{now}} OR due <= {{now}}))"
+_ACCEPT_FROM_STAND_IN = _ACCEPT % _EXPIRED_OR_OVERDUE
+_ACCEPT_FROM_SUPERVISOR = _ACCEPT % f"{_EXPIRED_OR_OVERDUE} AND {leases.CURRENT}"
 _ACCEPTED = ":writer = (SELECT writer FROM {runs} WHERE job = c.run)"
 _INSERT_PAGES = f"""INSERT INTO {{journal}} (job, base, at, entries)
     SELECT c.run, c.base, c.at, c.entries
@@ -191,7 +194,7 @@ def append_claimed(appends: Sequence[Append]) -> Operation[set[str]]:
 def append_and_requeue(
     appends: Sequence[Append], term: tuple[str, int] | None
 ) -> Operation[set[str]]:
-    """The supervisor's write, which revokes claims that are still lapsed or overdue."""
+    """The supervisor's write, which revokes claims that are still expired or overdue."""
     if term is None:
         return _write(appends, _ACCEPT_FROM_STAND_IN, _REQUEUE)
     return _write(appends, _ACCEPT_FROM_SUPERVISOR, _REQUEUE, term_name=term[0], term_fence=term[1])

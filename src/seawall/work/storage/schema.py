@@ -10,7 +10,7 @@ operation's cost does not depend on how many jobs are in other states.
 | `fence` | rises with each claim; a write that carries an older one changes nothing |
 | `attempts` | rises with each claim, and falls again if the job is handed back |
 | `transient_failures`, `deferrals` | the counts that the waits before a retry grow with |
-| `worker` | who claimed it last. Null if nobody has, or if that claim lapsed |
+| `worker` | who claimed it last. Null if nobody has, or if that claim expired |
 | `awaited` | which workers' `run_until_idle` waits for its retry; see `JobResult` |
 | `cancelling` | 1 once a running job has been asked to stop |
 | `payload` | JSON: `[args, kwargs]` |

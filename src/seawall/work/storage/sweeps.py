@@ -1,4 +1,7 @@
-"""How a worker recovers lapsed jobs, expires late ones and deletes old ones. Any worker may."""
+"""Sweeps, which recover jobs from dead workers, expire late jobs and delete old ones.
+
+Any worker may sweep, and several may do so at once.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -23,7 +26,7 @@ class SweepResult(NamedTuple):
 
 _EXPIRING = "expires_at IS NOT NULL AND finished_at IS NULL"
 _STALE = "state IN ('succeeded', 'cancelled', 'expired') AND finished_at <= {now} - %s"
-_UNTIDY = f"""WITH RECURSIVE expiring (queue) AS (
+_QUEUES_TO_SWEEP = f"""WITH RECURSIVE expiring (queue) AS (
         SELECT {next_queue(_EXPIRING, "j.queue >= :first")}
         UNION ALL SELECT {next_queue(_EXPIRING, "j.queue > e.queue")}
         FROM expiring AS e WHERE e.queue IS NOT NULL)
@@ -59,7 +62,7 @@ _PRUNE = f"""WITH stale AS MATERIALIZED (
 
 _OF_TASK = "FROM {jobs} WHERE queue = t.queue_name AND task = t.task_name"
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = t.queue_name), 0) = 0"
-# A retry counts as work in hand. A job that was enqueued for later has no worker, and does not.
+# A scheduled retry counts as work. A job that was enqueued for later has no worker, and does not.
 _HAS_WORK = f"""SELECT 1
     FROM {{each tasks(queue_name TEXT, task_name TEXT, worker_name TEXT)}} AS t WHERE coalesce(
         (SELECT 1 {_OF_TASK} AND state = 'running' LIMIT 1),
@@ -72,28 +75,32 @@ _HAS_WORK = f"""SELECT 1
     LIMIT 1"""
 
 
-def find_untidy(span: QueueRange, retentions: Sequence[tuple[str, int]]) -> Operation[list[str]]:
+def find_queues_to_sweep(
+    queue_range: QueueRange, retentions: Sequence[tuple[str, int]]
+) -> Operation[list[str]]:
     """Finds the queues that need a sweep.
 
-    Those are the queues of `span` with lapsed or expired jobs, and those of `retentions` with jobs
-    that have passed it.
+    Those are the queues of `queue_range` with expired leases or jobs, and those of `retentions`
+    with jobs that have passed it.
     """
-    values = {**span._asdict(), "retentions": retentions}
-    return Operation([(_UNTIDY, values)], lambda rows: [name for (name,) in rows[0]], writes=False)
+    values = {**queue_range._asdict(), "retentions": retentions}
+    return Operation(
+        [(_QUEUES_TO_SWEEP, values)], lambda rows: [name for (name,) in rows[0]], writes=False
+    )
 
 
 def sweep(
-    queue: str, retention: int, own: Sequence[str] = (), most: int = SWEEP_SIZE
+    queue: str, retention: int, own: Sequence[str] = (), limit: int = SWEEP_SIZE
 ) -> Operation[SweepResult]:
-    """Recovers, expires and deletes up to `most` jobs each.
+    """Recovers, expires and deletes up to `limit` jobs each.
 
-    `own` has the jobs that the caller is running, which it must not take for abandoned.
+    `own` has the jobs that the caller is running, which it must not recover.
     """
-    values = {"queue": queue, "retention": retention, "own": [(job,) for job in own], "most": most}
+    values = {"queue": queue, "retention": retention, "own": [(job,) for job in own], "most": limit}
     return Operation(
         [(sql, values) for sql in (_RECOVER, _EXPIRE, _PRUNE)],
         lambda results: SweepResult(
-            results[0], results[1], any(len(rows) == most for rows in results)
+            results[0], results[1], any(len(rows) == limit for rows in results)
         ),
     )
 

@@ -1,4 +1,4 @@
-"""The agent: one attempt at one step, undo or condition, and the entry that says how it ended."""
+"""The agent, which makes one attempt at a step, an undo or a condition, and reports its outcome."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -18,19 +18,19 @@ from seawall.work.workflow.state import StepState
 # A coroutine that takes longer than this to stop may have acted after its undo had begun.
 _STOPS_WITHIN = 250 * MILLISECOND
 
-#: The `event` of an outcome that the journal need not hear of, once its attempt is closed.
+#: The `event` of a coroutine that stopped when it was abandoned. It normally needs no entry.
 CANCELLED = "cancelled"
 
 
 class StepOutcome(NamedTuple):
-    """How the attempt `fence` ended: `event` and `data` are those of the entry to write."""
+    """How the attempt `fence` ended. `event` and `data` are those of the journal entry to write."""
 
     action: Action
     fence: int
     event: str
     data: dict[str, Any]
     #: The error, if the function raised one or the retry policy objects to its result.
-    fault: BaseException | None = None
+    error: BaseException | None = None
     #: Whether it came after the attempt's time was up.
     overdue: bool = False
     #: False if the function was never called.
@@ -46,26 +46,27 @@ class _StepExecution(NamedTuple):
 
 
 class Agent(WorkAttempt):
-    """The running attempt of `effort`.
+    """One attempt at an `Action`, which the worker's executor runs. It does not use the store.
 
-    It calls `report(agent, None)` when it is overdue, and `report(agent, outcome)` once at its end.
+    It calls `report(agent, None)` if its time limit passes, and `report(agent, outcome)` exactly
+    once when it ends.
     """
 
-    __slots__ = ("_effects", "_report", "_spent", "action", "context", "strayed")
+    __slots__ = ("_effects", "_report", "_spent", "action", "context", "may_overlap")
 
     def __init__(
         self,
         action: Action,
-        effort: StepState,
+        step_state: StepState,
         context: StepContext,
         report: Callable[["Agent", StepOutcome | None], object],
     ) -> None:
         super().__init__(action.name, action.is_async, action.complete_by)
         self.action, self.context, self._report = action, context, report
-        self._spent = effort.spent
+        self._spent = step_state.spent
         self._effects = EffectWatch() if action.pivot else None
-        #: Whether it may have run on while the run went ahead without it.
-        self.strayed = False
+        #: Whether it may still have been running when the run continued without it.
+        self.may_overlap = False
 
     @property
     def title(self) -> str:
@@ -103,7 +104,7 @@ class Agent(WorkAttempt):
         self._report(self, None)
 
     def failed(self, error: BaseException) -> StepOutcome:
-        """The outcome of a function that raised `error`."""
+        """Return the outcome of a function that raised `error`."""
         if self._was_cancelled(error):
             return self._outcome(CANCELLED, {})._replace(overdue=True)
         summary, traceback = describe_error(error)
@@ -114,12 +115,12 @@ class Agent(WorkAttempt):
             data = {"error": summary, "doubt": True} if doubt else {"error": summary}
             return self._outcome("postponed", data, error)
         # An attempt that had no effect says nothing about earlier ones. A `PermanentError` does.
-        verdict = True if doubt else False if classify.is_permanent(error) else None
-        data = {"error": summary, "traceback": traceback, "doubt": verdict}
+        stored_doubt = True if doubt else False if classify.is_permanent(error) else None
+        data = {"error": summary, "traceback": traceback, "doubt": stored_doubt}
         return self._outcome("failed", data, error)
 
     def returned(self, result: Any) -> StepOutcome:
-        """The outcome of a function that returned `result`."""
+        """Return the outcome of a function that returned `result`."""
         action = self.action
         try:
             if action.subject == CONDITION:
@@ -139,7 +140,7 @@ class Agent(WorkAttempt):
             return self._outcome("failed", data, error)
 
     def _was_cancelled(self, error: BaseException) -> bool:
-        """Whether `error` is a coroutine's answer to being abandoned."""
+        """Whether `error` is the cancellation of a coroutine that was abandoned."""
         if self.abandoned_at is None or not self.is_async:
             return False
 
@@ -151,10 +152,10 @@ class Agent(WorkAttempt):
         if self.deadline is not None:
             stop_at = min(stop_at, self.deadline.at)
         if (self.ended_at or 0) > stop_at + _STOPS_WITHIN:
-            self.strayed = True
+            self.may_overlap = True
         return True
 
     def _outcome(
-        self, event: str, data: dict[str, Any], fault: BaseException | None = None
+        self, event: str, data: dict[str, Any], error: BaseException | None = None
     ) -> StepOutcome:
-        return StepOutcome(self.action, self.context.fence, event, data, fault, self.timed_out)
+        return StepOutcome(self.action, self.context.fence, event, data, error, self.timed_out)

@@ -26,6 +26,8 @@ class BaseWorkflow(Emitter):
     """A workflow's name, store, settings, events and plan. `Workflow` adds the user's methods."""
 
     kind = "workflow"
+    # One round of a worker can queue several events for each of a thousand runs.
+    max_queued_events = 30_000
 
     def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
         super().__init__(name)

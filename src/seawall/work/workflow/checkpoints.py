@@ -1,4 +1,4 @@
-"""A run's state as text, so that a long journal need not be read from its start at every claim.
+"""Checkpoints: a `RunState` as JSON, so that a claim does not have to read a long journal again.
 
 A checkpoint is only a cache. One that another release wrote in another format is ignored.
 """
@@ -12,7 +12,7 @@ from seawall.work.workflow.entries import JournalEntry, RunStatus
 from seawall.work.workflow.state import NO_RESULT, ApprovalRequest, RunState, StepState, StepStatus
 
 #: Entries between two checkpoints, beyond the three that each step needs anyway.
-EVERY = 32
+MIN_ENTRIES = 32
 
 # Raise the number when the meaning of a journal changes and these names do not.
 _FORMAT = [
@@ -22,54 +22,60 @@ _FORMAT = [
 ]
 
 
-def is_due(progress: RunState) -> bool:
-    """Whether a run that is being parked has grown enough to be worth a new checkpoint."""
-    return progress.length - progress.checkpointed >= EVERY + 3 * len(progress.efforts)
+def is_due(state: RunState) -> bool:
+    """Whether the journal of a run that is being parked has grown enough for a new checkpoint."""
+    return state.length - state.checkpointed >= MIN_ENTRIES + 3 * len(state.step_states)
 
 
-def save(progress: RunState) -> str:
-    """The checkpoint of `progress`."""
-    state = _values(progress)
-    state["efforts"] = [[*key, _saved(effort)] for key, effort in progress.efforts.items()]
-    state["running"], state["pivots"] = list(progress.running), list(progress.pivots)
-    state["requests"] = {name: _values(each) for name, each in progress.requests.items()}
-    return json.dumps([_FORMAT, state], separators=(",", ":"))
+def save(state: RunState) -> str:
+    """Return the checkpoint of `state`."""
+    saved = _values(state)
+    saved["step_states"] = [
+        [*key, _save_step(step_state)] for key, step_state in state.step_states.items()
+    ]
+    saved["running"], saved["pivots"] = list(state.running), list(state.pivots)
+    saved["requests"] = {name: _values(each) for name, each in state.requests.items()}
+    return json.dumps([_FORMAT, saved], separators=(",", ":"))
 
 
 def restore(checkpoint: str | None, entries: Iterable[JournalEntry]) -> RunState | None:
-    """The state after `checkpoint` and the `entries` that follow it.
+    """Return the state after `checkpoint` and the `entries` that follow it.
 
     Returns `None` if the checkpoint has another format. The whole journal must then be read.
     """
     if checkpoint is None:
         return RunState.of(entries)
-    written_as, state = json.loads(checkpoint)
+    written_as, saved = json.loads(checkpoint)
     if written_as != _FORMAT:
         return None
-    progress = RunState(**state)
-    efforts = {(subject, name): _restored(each) for subject, name, each in state["efforts"]}
-    progress.efforts, progress.checkpointed = efforts, progress.length
-    progress.running = {
-        (subject, name): efforts[subject, name] for subject, name in state["running"]
+    state = RunState(**saved)
+    step_states = {
+        (subject, name): _restore_step(each) for subject, name, each in saved["step_states"]
     }
-    progress.pivots = {name: efforts["step", name] for name in state["pivots"]}
-    progress.requests = {name: ApprovalRequest(**each) for name, each in state["requests"].items()}
-    progress.early = {name: JournalEntry(*each) for name, each in state["early"].items()}
-    progress.ended = state["ended"] and RunStatus(state["ended"])
+    state.step_states, state.checkpointed = step_states, state.length
+    state.running = {
+        (subject, name): step_states[subject, name] for subject, name in saved["running"]
+    }
+    state.pivots = {name: step_states["step", name] for name in saved["pivots"]}
+    state.requests = {name: ApprovalRequest(**each) for name, each in saved["requests"].items()}
+    state.early_answers = {
+        name: JournalEntry(*each) for name, each in saved["early_answers"].items()
+    }
+    state.ended = saved["ended"] and RunStatus(saved["ended"])
     for entry in entries:
-        progress.apply(entry)
-    return progress
+        state.apply(entry)
+    return state
 
 
 def _values(instance: Any) -> dict[str, Any]:
     return {field.name: getattr(instance, field.name) for field in fields(instance)}
 
 
-def _saved(effort: StepState) -> dict[str, Any]:
-    values = {name: value for name, value in _values(effort).items() if value is not NO_RESULT}
-    return values | {"stage": effort.stage.name, "abandoned": sorted(effort.abandoned)}
+def _save_step(step_state: StepState) -> dict[str, Any]:
+    values = {name: value for name, value in _values(step_state).items() if value is not NO_RESULT}
+    return values | {"status": step_state.status.name, "abandoned": sorted(step_state.abandoned)}
 
 
-def _restored(values: dict[str, Any]) -> StepState:
-    values.update(stage=StepStatus[values["stage"]], abandoned=frozenset(values["abandoned"]))
+def _restore_step(values: dict[str, Any]) -> StepState:
+    values.update(status=StepStatus[values["status"]], abandoned=frozenset(values["abandoned"]))
     return StepState(**values)

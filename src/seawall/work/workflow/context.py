@@ -1,4 +1,4 @@
-"""What a step's function is given."""
+"""`StepContext`, the argument of every step, undo and condition."""
 
 from copy import deepcopy
 from functools import cached_property
@@ -10,36 +10,39 @@ from seawall.work.workflow.state import NO_RESULT, RunState
 
 
 class StepContext:
-    """One attempt at a step, an undo or a condition. Changing its values changes nothing stored."""
+    """The argument of a step, an undo or a condition: the run's input, results and keys.
+
+    Its values are copies. Changing them changes nothing in the store.
+    """
 
     def __init__(
-        self, workflow: str, run_id: str, plan: Plan, progress: RunState, action: Action
+        self, workflow: str, run_id: str, plan: Plan, state: RunState, action: Action
     ) -> None:
-        effort = progress.efforts[action.subject, action.name]
+        step_state = state.step_states[action.subject, action.name]
         self.workflow = workflow
         self.run_id = run_id
         #: The name of the step or the alternative.
         self.step = action.name
-        #: Counts from 1.
-        self.attempt = effort.attempts
+        #: The number of this attempt, from 1.
+        self.attempt = step_state.attempts
         #: Larger than that of every earlier attempt at any step or undo of this run.
-        self.fence = effort.fence
+        self.fence = step_state.fence
         #: Why the run is being undone, if it is.
-        self.cause = progress.cause
-        self._start, self._about, self._round = progress.start, action.subject, effort.round
-        self._results = progress.results(plan.steps)
+        self.cause = state.cause
+        self._start, self._subject, self._round = state.start, action.subject, step_state.round
+        self._results = state.results(plan.step_of)
         if action.subject == UNDO:
             # An undo must not mistake the work of an alternative for that of its own step.
             self._results.pop(action.step, None)
-            done = progress.efforts[STEP, action.name]
-            late_first = effort.round or done.result is NO_RESULT
+            done = state.step_states[STEP, action.name]
+            late_first = step_state.round or done.result is NO_RESULT
             for result in (done.result, done.late_result if late_first else NO_RESULT):
                 if result is not NO_RESULT:
                     self._results[action.step] = self._results[action.name] = result
 
     @cached_property
     def input(self) -> Any:
-        """What the run was started with."""
+        """The input that the run was started with."""
         return deepcopy(self._start["input"])
 
     @cached_property
@@ -52,7 +55,7 @@ class StepContext:
 
     @property
     def result(self) -> Any:
-        """In an undo, the result of the step to undo, or `None` if it never gave one."""
+        """In an undo, the result of the step to undo, or `None` if it never returned one."""
         return self.results.get(self.step)
 
     @property
@@ -61,7 +64,7 @@ class StepContext:
 
         An undo that has to run again, after a late attempt at its step, gets a new one.
         """
-        return self._key(self._about, self._round)
+        return self._key(self._subject, self._round)
 
     @property
     def step_key(self) -> str:
@@ -69,10 +72,10 @@ class StepContext:
         return self._key(STEP, 0)
 
     def _key(self, subject: str, round: int) -> str:
-        """Runs in flight depend on this formula, so it never changes."""
+        """Unfinished runs depend on this formula, so it must never change."""
         from uuid import UUID, uuid5
 
         return str(uuid5(UUID(self._start["nonce"]), f"{subject}:{round}:{self.step}"))
 
     def __repr__(self) -> str:
-        return f"<StepContext {self._about} {self.step!r} of run {self.run_id!r}>"
+        return f"<StepContext {self._subject} {self.step!r} of run {self.run_id!r}>"

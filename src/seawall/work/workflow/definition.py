@@ -1,4 +1,4 @@
-"""A workflow, as its users see it."""
+"""`Workflow`, on which users declare steps and start runs."""
 
 import json
 import os
@@ -27,9 +27,11 @@ _NAME = Name()
 
 
 class Workflow(BaseWorkflow, Source):
-    """A list of steps that ends with all of them done, all undone, or in front of a person.
+    """A durable list of steps, each with an optional undo. This is also known as a saga.
 
-    Declare the steps with `step`, `start` runs from any process, and give it to a `Worker`.
+    A run ends with all its steps done, with all of them undone, or waiting for a person to act.
+    Declare the steps with `step`, `start` runs from any process, and give the workflow to a
+    `Worker`.
     """
 
     @overload
@@ -52,10 +54,10 @@ class Workflow(BaseWorkflow, Source):
         by: str | None = None,
         conn: Any = None,
     ) -> Run:
-        """Store a run, which is on disk when this returns, or when `conn` commits.
+        """Start a run. It is on disk when this returns, or when `conn` commits.
 
-        `input` is JSON. The same `id` with the same input gives the same run again; with another
-        input it raises `RunConflict`. `deadline` replaces the workflow's for this run.
+        `input` is a JSON value. The same `id` with the same input returns the existing run; with
+        another input it raises `RunConflict`. `deadline` replaces the workflow's for this run.
         """
         return block(self._start(input, id, deadline, by, conn))
 
@@ -68,25 +70,25 @@ class Workflow(BaseWorkflow, Source):
         by: str | None = None,
         conn: Any = None,
     ) -> Run:
-        """Like `start`."""
+        """Like `start`, for a coroutine."""
         return await wait(self._start(input, id, deadline, by, conn))
 
     def get(self, id: str) -> Run:
-        """The run of that id, whatever its version, or `RunNotFound`."""
+        """Return the run with this id, of any version, or raise `RunNotFound`."""
         return find_run(self.store, id, workflow=self.name)
 
     async def get_async(self, id: str) -> Run:
-        """Like `get`."""
+        """Like `get`, for a coroutine."""
         return await wait(self.store.steps(partial(self.get, id)))
 
     def runs(self, status: RunStatus | str | None = None, limit: int = 100) -> list[RunSummary]:
-        """The newest runs, of any version."""
+        """List the newest runs, of any version."""
         return list_runs(self.store, workflow=self.name, status=status, limit=limit)
 
     def _start(
         self, input: Any, id: str | None, deadline: DurationLike | None, by: str | None, conn: Any
     ) -> Steps[Run]:
-        store, queue, listing = self.store, WORKFLOW_PREFIX + self.name, self.plan_version
+        store, queue, plan_version = self.store, WORKFLOW_PREFIX + self.name, self.plan_version
         data = self.start_data(input, deadline)
         # Ids that rise with time keep new rows together in the indexes.
         run_id = f"{self.clock.wall() // 1000:014x}{os.urandom(6).hex()}" if id is None else id
@@ -95,7 +97,7 @@ class Workflow(BaseWorkflow, Source):
             _NAME.check("by", by)
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
-        yield from listing.start(run_id, by, data, conn)
+        yield from plan_version.start(run_id, by, data, conn)
         return Run(store, self.name, run_id)
 
     def create_runner(self, host: RunnerHost) -> Runner:

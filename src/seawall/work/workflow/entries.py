@@ -27,7 +27,7 @@ RUN, STEP, UNDO, CONDITION, APPROVAL = "run", "step", "undo", "condition", "appr
 
 
 class RunStatus(StrEnum):
-    """Where a run is. It rests in the last three, until somebody asks for more."""
+    """The status of a run. The last three change only if a person or a late result changes them."""
 
     PENDING = "pending"
     RUNNING = "running"
@@ -44,7 +44,10 @@ class RunStatus(StrEnum):
 
 
 class JournalEntry(NamedTuple):
-    """One fact. `name` is the step or alternative that it concerns, if any."""
+    """One entry of a journal. `name` is the step or alternative that it concerns, if any.
+
+    `at` is the store's time, and `by` is the worker or the person who wrote the entry.
+    """
 
     at: int
     subject: str

@@ -8,7 +8,7 @@ class RunNotFound(SeawallError, LookupError):
 
 
 class RunConflict(SeawallError):
-    """What was asked does not fit the state of the run. Nothing was changed."""
+    """The request is not possible in the run's current state. Nothing was changed."""
 
 
 class WorkflowChanged(ConfigError):

@@ -1,4 +1,4 @@
-"""The events of workflows. A worker emits each after the store has accepted what it tells."""
+"""The events of workflows. A worker emits each one after the store has recorded it."""
 
 from dataclasses import dataclass
 
@@ -45,7 +45,10 @@ class RunCompensated(Event):
 
 @dataclass(frozen=True)
 class RunNeedsAttention(Event):
-    """A run can go neither on nor back. `errors` has why it was being undone, then what gave up."""
+    """A run can neither continue nor be undone, so a person must act.
+
+    `errors` has the reason why it was being undone, if any, and then whatever gave up.
+    """
 
     kind, type = "workflow", "RUN_NEEDS_ATTENTION"
     run_id: str
@@ -103,7 +106,7 @@ class StepFailed(Event):
 
 @dataclass(frozen=True)
 class StepLate(Event):
-    """An attempt that had been given up on came back, and its result was refused."""
+    """An abandoned attempt ended after all. Its result is in the journal, and is not used."""
 
     kind, type = "workflow", "STEP_LATE"
     run_id: str

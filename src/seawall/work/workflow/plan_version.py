@@ -16,11 +16,15 @@ from seawall.work.storage.plans import PlanRow
 from seawall.work.storage.schema import RUNS, SCHEMAS
 from seawall.work.workflow import journal
 from seawall.work.workflow.errors import RunConflict, WorkflowChanged
-from seawall.work.workflow.plan import Plan, sketch
+from seawall.work.workflow.plan import Plan, describe_outline
 
 
 class PlanVersion:
-    """One workflow's row in the catalog of `store`."""
+    """A workflow's plan and version number, as one row of the store's `plans` table.
+
+    The row is written before the first run starts. `WorkflowChanged` is raised instead if the
+    version already has runs with other steps.
+    """
 
     def __init__(
         self, store: SqlStore, workflow: str, version: int, plan: Plan, retention: int
@@ -65,12 +69,15 @@ class PlanVersion:
         for schema in SCHEMAS:
             store.ensure(schema)
         queue = WORKFLOW_PREFIX + self.row.workflow
-        while not start.announcing(store, queue).run(store, TIMEOUT):
+        while not start.notifying(store, queue).run(store, TIMEOUT):
             if self._is_repeat(runs.first_page(job).run(store, TIMEOUT), job, data):
                 return
 
     def _is_repeat(self, earlier: Rows, job: str, data: dict[str, Any]) -> bool:
-        """False if the run that held the id has been deleted in the meantime."""
+        """Whether a run with this id and input exists. False if it has just been deleted.
+
+        Raises `RunConflict` if it has another input.
+        """
         for (page,) in earlier:
             inputs = journal.entries_in(page, 0)[0].data["input"], data["input"]
             # As text, because 1 equals True in Python.
@@ -84,7 +91,7 @@ class PlanVersion:
 
     def _check(self) -> None:
         if not self._checked and self._store.has(RUNS):
-            for error in changed(self._store, [self]).values():
+            for error in find_changed(self._store, [self]).values():
                 raise error
         self._checked = True
 
@@ -96,18 +103,20 @@ class PlanVersion:
         self._declared = True
 
 
-def changed(store: SqlStore, listings: Sequence[PlanVersion]) -> dict[PlanVersion, WorkflowChanged]:
-    """Finds those of `listings` whose version has stored runs with other steps."""
-    rivals = {
-        row[:2]: row[2] for row in plans.find_conflicts([each.row for each in listings]).run(store)
+def find_changed(
+    store: SqlStore, versions: Sequence[PlanVersion]
+) -> dict[PlanVersion, WorkflowChanged]:
+    """Return an error for each of `versions` whose stored runs have other steps."""
+    conflicts = {
+        row[:2]: row[2] for row in plans.find_conflicts([each.row for each in versions]).run(store)
     }
     return {
         each: WorkflowChanged(
             f"workflow {each.row.workflow!r} has changed under version {each.row.version}: its "
-            f"stored runs have the steps [{sketch(rivals[each.row[:2]])}], and this code has "
-            f"[{sketch(each.row.outline)}]. Give the new steps a new version, and keep a worker "
-            "for the old ones until their runs have ended"
+            f"stored runs have the steps [{describe_outline(conflicts[each.row[:2]])}], and this "
+            f"code has [{describe_outline(each.row.outline)}]. Give the new steps a new version, "
+            "and keep a worker for the old ones until their runs have ended"
         )
-        for each in listings
-        if each.row[:2] in rivals
+        for each in versions
+        if each.row[:2] in conflicts
     }

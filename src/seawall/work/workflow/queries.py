@@ -18,7 +18,10 @@ from seawall.work.workflow.run import Run
 
 @dataclass(frozen=True, slots=True)
 class RunSummary:
-    """A run in a listing. `stranded` means that it is unfinished, and no worker has its version."""
+    """A run in a list of runs.
+
+    `stranded` means that it is unfinished, and no worker has its version.
+    """
 
     workflow: str
     id: str
@@ -39,7 +42,7 @@ def list_runs(
     limit: int = 100,
     before: float | None = None,
 ) -> list[RunSummary]:
-    """Runs, newest first. For the next page, pass the last one's `started_at` as `before`."""
+    """List runs, newest first. For the next page, pass the last one's `started_at` as `before`."""
     sql = require_durable(store, "a workflow")
     statuses = list(RunStatus) if status is None else [Choice(*RunStatus).check("status", status)]
     limit, until = Integer(1, 100_000).check("limit", limit), 2**63 - 1
@@ -55,7 +58,7 @@ def list_runs(
 
 
 def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
-    """For each workflow, how many runs have each status."""
+    """Return how many runs have each status, for each workflow."""
     sql = require_durable(store, "a workflow")
     names = _workflows(sql, None)
     return {
@@ -65,14 +68,17 @@ def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
 
 
 def stranded_versions(store: Store) -> list[tuple[str, int]]:
-    """The workflows and versions whose runs are ready while no worker has them."""
+    """Return the workflows and versions that have runs ready, and no worker."""
     sql = require_durable(store, "a workflow")
     found = plans.stranded(sql) if is_used(sql, RUNS, TIMEOUT) else []
     return sorted({(workflow, version) for workflow, version in found})
 
 
 def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
-    """The run of that id, or `RunNotFound`. `workflow` is needed if several have the id."""
+    """Return the run with this id, or raise `RunNotFound`.
+
+    `workflow` is needed only if several workflows have a run with this id.
+    """
     sql = require_durable(store, "a workflow")
     Name().check("id", id)
     names = {journal.job_of(name, id): name for name in _workflows(sql, workflow)}
@@ -83,7 +89,7 @@ def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
     if found:
         return Run(sql, found[0], id)
     if workflow is not None and ":" not in workflow:
-        raise journal.missing(journal.job_of(workflow, id))
+        raise journal.not_found(journal.job_of(workflow, id))
     raise RunNotFound(f"there is no run {id!r} in the namespace {store.namespace!r}")
 
 
@@ -107,7 +113,7 @@ def _summary(row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bo
         status,
         started_at / SECOND,
         updated_at / SECOND,
-        journal.listed(awaiting),
-        journal.listed(trouble),
+        journal.decode_list(awaiting),
+        journal.decode_list(trouble),
         unserved and not status.is_final,
     )

@@ -33,10 +33,10 @@ class HistoryEntry:
 
 @dataclass(frozen=True, slots=True)
 class RunRecord:
-    """All that is known of a run.
+    """Everything that the store has about a run.
 
-    `awaiting` has the approvals that it has asked for. `errors` has why it is being undone, then
-    whatever is stuck. `results` is by step name.
+    `awaiting` lists the approvals that the run waits for. `errors` has the reason why it is being
+    undone, and then whatever is stuck. `results` is by step name.
     """
 
     workflow: str
@@ -52,7 +52,7 @@ class RunRecord:
     history: list[HistoryEntry]
 
     def timeline(self) -> str:
-        """The history as plain text, an entry a line."""
+        """Return the history as plain text, with one line for each entry."""
         return "\n".join(
             f"{entry.time - self.started_at:+10.3f}s  {entry.text}" for entry in self.history
         )
@@ -61,24 +61,25 @@ class RunRecord:
 def record_of(
     workflow: str, run_id: str, version: int, outline: str, entries: Sequence[JournalEntry]
 ) -> RunRecord:
-    progress = RunState.of(entries)
+    """Build the record of a run from its stored outline and its whole journal."""
+    state = RunState.of(entries)
     return RunRecord(
         workflow,
         run_id,
         version,
-        progress.status,
+        state.status,
         entries[0].at / SECOND,
-        progress.latest / SECOND,
-        progress.start["input"],
-        progress.results(steps_in(outline)),
-        progress.awaiting,
-        progress.trouble,
+        state.latest / SECOND,
+        state.start["input"],
+        state.results(steps_in(outline)),
+        state.awaiting,
+        state.trouble,
         [_history_entry(number, entry) for number, entry in enumerate(entries, 1)],
     )
 
 
 def printable(text: str) -> str:
-    """Text that cannot steer a terminal or forge a line."""
+    """Escape control characters, so that `text` cannot control a terminal or add a false line."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -114,9 +115,11 @@ def _in_words(entry: JournalEntry) -> str:
             return f"{entry.name} needs {subject}, which is answered already"
         if event == "requested":
             return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
-        early = " in advance" if entry.name is None else ""
+        early_answers = " in advance" if entry.name is None else ""
         return (
-            f"{subject} expired" if event == "expired" else f"{subject} {event}{early}{by}{reason}"
+            f"{subject} expired"
+            if event == "expired"
+            else f"{subject} {event}{early_answers}{by}{reason}"
         )
     subject = str(entry.name) if entry.subject == STEP else f"{entry.subject} of {entry.name}"
     if entry.subject == CONDITION and event == "succeeded":

@@ -1,4 +1,4 @@
-"""A handle on a run, for whoever waits for it, answers it or rescues it."""
+"""`Run`, a handle on one run of a workflow."""
 
 import json
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import without_slot
 from seawall.work.payloads import encode
-from seawall.work.poll import max_wait, poll
+from seawall.work.poll import max_wait, poll_until
 from seawall.work.queues.settings import Name
 from seawall.work.storage import plans, runs
 from seawall.work.storage.schema import RUNS, is_used
@@ -27,10 +27,11 @@ _MAX_REASON_LENGTH = 2000
 
 
 class Run:
-    """The run `id` of the workflow named `workflow`. It needs the store, and none of the code.
+    """A handle on a run, to wait for it, answer its approvals, cancel it or repair it.
 
-    Each action is journaled with `by` and `reason`. One that does not fit the run's state raises
-    `RunConflict` and changes nothing.
+    It needs only the store, and none of the workflow's code. Each action is written to the journal
+    with `by` and `reason`. An action that is not possible in the run's state raises `RunConflict`
+    and changes nothing.
     """
 
     __slots__ = ("_job", "id", "store", "workflow")
@@ -41,11 +42,11 @@ class Run:
 
     @property
     def status(self) -> RunStatus:
-        """The run's status now. This asks the store; a coroutine uses `record_async`."""
+        """The run's current status. This queries the store, so a coroutine uses `record_async`."""
         return self._status(TIMEOUT)
 
     def record(self) -> RunRecord:
-        """All that the store has about the run."""
+        """Read everything that the store has about the run, or raise `RunNotFound`."""
         entries = journal.require(self.store, self._job).entries
         return record_of(self.workflow, self.id, *self._plan(), entries)
 
@@ -54,7 +55,7 @@ class Run:
         return await wait(self.store.steps(self.record))
 
     def history(self) -> list[HistoryEntry]:
-        """The journal, oldest first."""
+        """Read the run's journal, oldest entry first."""
         return self.record().history
 
     def wait(self, timeout: DurationLike | None = None) -> RunStatus:
@@ -69,7 +70,7 @@ class Run:
         return await wait(self._wait(timeout))
 
     def approve(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
-        """Let the step that needs `approval` run. If it has not asked yet, this is kept."""
+        """Let the step that needs `approval` run. An answer that comes early is kept for it."""
         self._answer("approve", approval, "granted", by, reason)
 
     def reject(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
@@ -78,15 +79,15 @@ class Run:
 
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
-        self._revise("cancel", by, reason, partial(commands.cancel, even_if_completed=False))
+        self._command("cancel", by, reason, partial(commands.cancel, even_if_completed=False))
 
     def compensate(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `cancel`, but also for a run that has completed."""
-        self._revise("compensate", by, reason, partial(commands.cancel, even_if_completed=True))
+        self._command("compensate", by, reason, partial(commands.cancel, even_if_completed=True))
 
     def retry(self, *, by: str | None = None, reason: str | None = None) -> None:
-        """For a run that needs attention: give what is stuck a fresh set of attempts."""
-        self._revise("retry", by, reason, commands.retry)
+        """For a run that needs attention: give whatever is stuck a new set of attempts."""
+        self._command("retry", by, reason, commands.retry)
 
     def resolve(
         self, *, by: str | None = None, reason: str | None = None, result: Any = None
@@ -96,39 +97,39 @@ class Run:
         `result` becomes the result of a stuck step.
         """
         stored = json.loads(encode(result, "result"))
-        self._revise("resolve", by, reason, partial(commands.resolve, result=stored))
+        self._command("resolve", by, reason, partial(commands.resolve, result=stored))
 
     async def approve_async(
         self, approval: str, *, by: str | None = None, reason: str | None = None
     ) -> None:
         """Like `approve`."""
-        await self._off_loop(self.approve, approval, by=by, reason=reason)
+        await self._on_thread(self.approve, approval, by=by, reason=reason)
 
     async def reject_async(
         self, approval: str, *, by: str | None = None, reason: str | None = None
     ) -> None:
         """Like `reject`."""
-        await self._off_loop(self.reject, approval, by=by, reason=reason)
+        await self._on_thread(self.reject, approval, by=by, reason=reason)
 
     async def cancel_async(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `cancel`."""
-        await self._off_loop(self.cancel, by=by, reason=reason)
+        await self._on_thread(self.cancel, by=by, reason=reason)
 
     async def compensate_async(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `compensate`."""
-        await self._off_loop(self.compensate, by=by, reason=reason)
+        await self._on_thread(self.compensate, by=by, reason=reason)
 
     async def retry_async(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `retry`."""
-        await self._off_loop(self.retry, by=by, reason=reason)
+        await self._on_thread(self.retry, by=by, reason=reason)
 
     async def resolve_async(
         self, *, by: str | None = None, reason: str | None = None, result: Any = None
     ) -> None:
         """Like `resolve`."""
-        await self._off_loop(self.resolve, by=by, reason=reason, result=result)
+        await self._on_thread(self.resolve, by=by, reason=reason, result=result)
 
-    async def _off_loop(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    async def _on_thread(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         await self.store.call(partial(action, *args, **kwargs)).wait()
 
     def _answer(
@@ -139,9 +140,9 @@ class Run:
         def decide(draft: JournalDraft, reason: str | None) -> None:
             commands.answer(draft, approvals, approval, event, reason)
 
-        self._revise(verb, by, reason, decide)
+        self._command(verb, by, reason, decide)
 
-    def _revise(
+    def _command(
         self,
         verb: str,
         by: str | None,
@@ -155,7 +156,7 @@ class Run:
         ):
             raise ConfigError(f"reason must be text of at most {_MAX_REASON_LENGTH} characters")
         try:
-            journal.revise(self.store, self._job, by, lambda draft: decide(draft, reason))
+            journal.append_command(self.store, self._job, by, lambda draft: decide(draft, reason))
         except RunConflict as conflict:
             raise RunConflict(
                 f"cannot {verb} run {self.id!r} of workflow {self.workflow!r}: {conflict}"
@@ -165,20 +166,20 @@ class Run:
         store = self.store
         status = runs.status(store, self._job, timeout) if is_used(store, RUNS, timeout) else None
         if status is None:
-            raise journal.missing(self._job)
+            raise journal.not_found(self._job)
         return RunStatus(status)
 
     def _plan(self) -> tuple[int, str]:
         store = self.store
         plan = plans.plan_of(store, self._job) if is_used(store, RUNS, TIMEOUT) else None
         if plan is None:
-            raise journal.missing(self._job)
+            raise journal.not_found(self._job)
         return plan
 
     def _wait(self, timeout: DurationLike | None) -> Steps[RunStatus]:
         limit = max_wait(timeout)
         status = yield from without_slot(
-            poll(self.store, self._status, lambda each: each.is_final, limit)
+            poll_until(self.store, self._status, lambda each: each.is_final, limit)
         )
         if not status.is_final:
             raise TimeLimitExceeded(

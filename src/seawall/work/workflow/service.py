@@ -1,4 +1,4 @@
-"""What a worker does once for all its workflows in one store."""
+"""The work that a worker does once for all its workflows in one store."""
 
 from collections.abc import Container
 
@@ -17,38 +17,38 @@ from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.plan_version import PlanVersion
 from seawall.work.workflow.supervisor import Supervisor
 
-#: A worker says this often that it serves a plan, and is believed for three times as long.
-SERVE_INTERVAL = 5 * SECOND
+#: How often a worker registers its plans. A registration is valid for three times as long.
+REGISTER_INTERVAL = 5 * SECOND
 
 
 class WorkflowService:
-    """A `Service` that tells the store which plans the worker has, and stands for supervisor.
+    """The `Service` that registers the worker's plans in the store, and runs its `Supervisor`.
 
-    A workflow whose steps have changed under its version is left out, and the others go on. It
-    joins them if the runs with the other steps are deleted.
+    A workflow whose steps have changed under the same version is not run, but the others are. It
+    starts to run if the runs with the other steps are deleted.
     """
 
     def __init__(self, store: SqlStore, worker: str) -> None:
         self._store, self._worker = store, worker
         self._workflows: list[BaseWorkflow] = []
-        self._held: list[Container[str]] = []
+        self._claimed: list[Container[str]] = []
         self._unchecked: dict[PlanVersion, Runner] = {}
         self._served: list[PlanVersion] = []
         self._supervisor: Supervisor | None = None
-        self._serve_at = 0
+        self._register_at = 0
 
-    def add(self, workflow: BaseWorkflow, runner: Runner, held: Container[str]) -> None:
-        """`held` always has the jobs of the runs that `runner` drives."""
-        self._held.append(held)
+    def add(self, workflow: BaseWorkflow, runner: Runner, claimed: Container[str]) -> None:
+        """Add a workflow. `claimed` always has the job ids of the runs that `runner` holds."""
+        self._claimed.append(claimed)
         self._workflows.append(workflow)
         self._unchecked[workflow.plan_version] = runner
 
     def maintain(self) -> None:
-        if SYSTEM_CLOCK.now() >= self._serve_at:
+        if SYSTEM_CLOCK.now() >= self._register_at:
             for schema in (RUNS, leases.SCHEMA):
                 self._store.ensure(schema)
-            self._serve()
-            self._serve_at = SYSTEM_CLOCK.now() + SERVE_INTERVAL
+            self._register_plans()
+            self._register_at = SYSTEM_CLOCK.now() + REGISTER_INTERVAL
         if self._supervisor is None:
             if not self._served:
                 return
@@ -59,29 +59,29 @@ class WorkflowService:
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
         if self._supervisor is not None:
-            self._supervisor.hold_off()
+            self._supervisor.pause_sweeps()
 
     def close(self) -> None:
         if self._supervisor is not None:
             self._supervisor.campaign.stop()
 
     def _is_own(self, job: str) -> bool:
-        return any(job in held for held in self._held)
+        return any(job in claimed for claimed in self._claimed)
 
-    def _serve(self) -> None:
+    def _register_plans(self) -> None:
         unchecked = self._unchecked
-        errors = plan_version.changed(self._store, list(unchecked)) if unchecked else {}
-        for listing, error in errors.items():
-            if unchecked[listing].error is None:
+        errors = plan_version.find_changed(self._store, list(unchecked)) if unchecked else {}
+        for version, error in errors.items():
+            if unchecked[version].error is None:
                 log.error("this worker runs none of a workflow's runs: %s", error)
-            unchecked[listing].error = error
-        new = [listing for listing in unchecked if listing not in errors]
+            unchecked[version].error = error
+        new = [version for version in unchecked if version not in errors]
         batch = Batch()
         if new:
-            batch.add(plans.declare([listing.row for listing in new]))
+            batch.add(plans.declare([version.row for version in new]))
         if rows := {each.row[:2]: each.row for each in (*self._served, *new)}:
-            batch.add(plans.serve(list(rows.values()), 3 * SERVE_INTERVAL))
+            batch.add(plans.serve(list(rows.values()), 3 * REGISTER_INTERVAL))
             batch.send(self._store)
-        for listing in new:
-            unchecked.pop(listing).error = None
+        for version in new:
+            unchecked.pop(version).error = None
         self._served += new

@@ -26,6 +26,8 @@ class _NameList(Validator):
 
 
 class StepFunction(Validator):
+    """Accepts a function that can be a step, an undo or a condition."""
+
     expects = "a plain or async function that takes one argument, the context"
 
     def parse(self, value: Any) -> Any:
@@ -40,6 +42,8 @@ class StepFunction(Validator):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WorkflowSettings(Settings):
+    """The settings of a `Workflow`."""
+
     version: int = setting(1, Integer(0), "A worker takes only the runs of its own version.")
     lease: float = setting(
         15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its runs."
@@ -78,6 +82,8 @@ class WorkflowSettings(Settings):
 
 
 class WorkflowKeywords(TypedDict, total=False):
+    """The keyword arguments of `Workflow`, for type checkers."""
+
     version: int
     lease: DurationLike
     deadline: DurationLike | None
@@ -91,6 +97,8 @@ class WorkflowKeywords(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class UndoSettings(Settings):
+    """The settings of an undo. Alternatives and steps have these too."""
+
     retry: Retry | None = setting(
         None, Instance(Retry), "Which errors are retried, how often and how soon."
     )
@@ -101,6 +109,8 @@ class UndoSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AlternativeSettings(UndoSettings):
+    """The settings of an alternative. Steps have these too."""
+
     name: str | None = setting(None, Name(), "The name in the journal. Unset: the function's.")
     approval: str | None = setting(None, Name(), "The approval to wait for before it runs.")
     timeout: float | None = setting(
@@ -117,6 +127,8 @@ class AlternativeSettings(UndoSettings):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class StepSettings(AlternativeSettings):
+    """The settings of a step."""
+
     when: Callable[[Any], object] | None = setting(
         None, StepFunction(), "The step is skipped unless this is true. The answer is journaled."
     )
@@ -127,17 +139,23 @@ class StepSettings(AlternativeSettings):
 
 
 class UndoKeywords(TypedDict, total=False):
+    """The keyword arguments of `Step.undo`, for type checkers."""
+
     retry: Retry | None
     complete_by: DurationLike | None
 
 
 class AlternativeKeywords(UndoKeywords, total=False):
+    """The keyword arguments of `Step.alternative`, for type checkers."""
+
     name: str | None
     approval: str | None
     timeout: DurationLike | None
 
 
 class StepKeywords(AlternativeKeywords, total=False):
+    """The keyword arguments of `Workflow.step`, for type checkers."""
+
     when: Callable[[Any], object] | None
     group: str | None
     pivot: bool

@@ -1,7 +1,7 @@
-"""The state of a run, which is nothing but its journal read in order.
+"""The state of a run, computed by applying its journal's entries in order.
 
-Reading needs neither the workflow's code nor a store, so a scheduler, the supervisor and an
-operator all see the same.
+This needs neither the workflow's code nor a store, so a scheduler, the supervisor and an operator
+all compute the same state.
 """
 
 from collections.abc import Iterable, Mapping
@@ -15,6 +15,8 @@ NO_RESULT: Any = object()
 
 
 class StepStatus(Enum):
+    """The status of one step, undo or condition."""
+
     DUE = auto()  # The next attempt may start at `StepState.until`.
     RUNNING = auto()
     ENDED = auto()  # An attempt has failed, and what follows is not decided yet.
@@ -24,12 +26,12 @@ class StepStatus(Enum):
 
 @dataclass(slots=True)
 class StepState:
-    """The attempts at one step, undo or condition."""
+    """The state of one step, undo or condition, across all its attempts."""
 
-    stage: StepStatus = StepStatus.DUE
+    status: StepStatus = StepStatus.DUE
     #: Attempts that count, and how many of them came before a person's last `retry`.
     attempts: int = 0
-    forgiven: int = 0
+    attempts_before_retry: int = 0
     #: Attempts since then that failed with a transient error, and spent none of `max_attempts`.
     transient: int = 0
     postponements: int = 0
@@ -44,7 +46,7 @@ class StepState:
     ending: str = ""
     error: str | None = None
     result: Any = NO_RESULT
-    #: The fences of attempts that were given up on, and that may still be running somewhere.
+    #: The fences of attempts that were abandoned, and that may still be running somewhere.
     abandoned: frozenset[int] = frozenset()
     late_result: Any = NO_RESULT
     #: Whether the step may have taken effect although no attempt said so.
@@ -62,7 +64,7 @@ class StepState:
     @property
     def spent(self) -> int:
         """The attempts that count toward `max_attempts`."""
-        return self.attempts - self.forgiven - self.transient
+        return self.attempts - self.attempts_before_retry - self.transient
 
 
 @dataclass(slots=True)
@@ -77,26 +79,29 @@ class ApprovalRequest:
 
 @dataclass(slots=True)
 class RunState:
-    """A run, as of its first `length` entries."""
+    """The state of a run after the first `length` entries of its journal.
+
+    Only `apply` changes it. A new field must also survive `checkpoints`, which stores it as JSON.
+    """
 
     length: int = 0
     latest: int = 0
     start: dict[str, Any] = field(default_factory=dict)
     deadline: int | None = None
     #: By `subject` and `name`, from the first attempt on.
-    efforts: dict[tuple[str, str], StepState] = field(default_factory=dict)
+    step_states: dict[tuple[str, str], StepState] = field(default_factory=dict)
     running: dict[tuple[str, str], StepState] = field(default_factory=dict)
     pivots: dict[str, StepState] = field(default_factory=dict)
     #: By the name of the step that asks; and answers that came first, by the approval's name.
     requests: dict[str, ApprovalRequest] = field(default_factory=dict)
-    early: dict[str, JournalEntry] = field(default_factory=dict)
+    early_answers: dict[str, JournalEntry] = field(default_factory=dict)
     #: The results of steps that a person has carried out by hand.
     resolved: dict[str, Any] = field(default_factory=dict)
     #: Why the run is to be undone. Once set, it only moves backward.
     cause: str | None = None
     compensating: bool = False
     ended: RunStatus | None = None
-    #: While it needs attention: `[subject, name, step]` of each thing in the way, and why.
+    #: While it needs attention: `[subject, name, step]` of each thing that is stuck, and why.
     stuck: list[list[str]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     #: The `length` of the latest checkpoint.
@@ -104,20 +109,22 @@ class RunState:
 
     @classmethod
     def of(cls, entries: Iterable[JournalEntry]) -> "RunState":
-        progress = cls()
+        """Return the state after `entries`, which start at the beginning of a journal."""
+        state = cls()
         for entry in entries:
-            progress.apply(entry)
-        return progress
+            state.apply(entry)
+        return state
 
     @property
     def status(self) -> RunStatus:
+        """The status that users see."""
         if self.ended is not None:
             return self.ended
         if self.cause is not None:
             return RunStatus.COMPENSATING
         if not self.running and self.awaiting:
             return RunStatus.WAITING
-        return RunStatus.RUNNING if self.efforts or self.requests else RunStatus.PENDING
+        return RunStatus.RUNNING if self.step_states or self.requests else RunStatus.PENDING
 
     @property
     def awaiting(self) -> list[str]:
@@ -128,19 +135,25 @@ class RunState:
 
     @property
     def trouble(self) -> list[str]:
-        """Why the run is being undone, then what is stuck."""
+        """Why the run is being undone, then what is stuck.
+
+        It is stored in a column of this name.
+        """
         return self.errors or ([] if self.cause is None else [self.cause])
 
     @property
     def due(self) -> int | None:
         """When the first of the running attempts is overdue."""
-        return min([effort.due for effort in self.running.values()]) if self.running else None
+        return (
+            min([step_state.due for step_state in self.running.values()]) if self.running else None
+        )
 
     @property
     def past_pivot(self) -> bool:
+        """Whether a pivot has succeeded, or was resolved by a person."""
         return any(
-            effort.stage is StepStatus.DONE or name in self.resolved
-            for name, effort in self.pivots.items()
+            step_state.status is StepStatus.DONE or name in self.resolved
+            for name, step_state in self.pivots.items()
         )
 
     @property
@@ -149,27 +162,28 @@ class RunState:
         return bool(self.pivots) and (
             self.past_pivot
             or any(
-                effort.stage is StepStatus.RUNNING
-                or effort.ran
-                or (effort.doubt and effort.stage != StepStatus.GAVE_UP)
-                for effort in self.pivots.values()
+                step_state.status is StepStatus.RUNNING
+                or step_state.ran
+                or (step_state.doubt and step_state.status != StepStatus.GAVE_UP)
+                for step_state in self.pivots.values()
             )
         )
 
     def gave_up_on(self, subject: str, name: str, fence: int) -> bool:
         """Whether that attempt was closed without its outcome, which has not come since."""
-        effort = self.efforts.get((subject, name))
-        return effort is not None and fence in effort.abandoned
+        step_state = self.step_states.get((subject, name))
+        return step_state is not None and fence in step_state.abandoned
 
-    def results(self, steps: Mapping[str, str]) -> dict[str, Any]:
-        """By step, and by the alternative that gave it. `steps` has the step of each option."""
+    def results(self, step_of: Mapping[str, str]) -> dict[str, Any]:
+        """Return the results by step and by alternative. `step_of` maps options to their steps."""
         results = dict(self.resolved)
-        for (subject, name), effort in self.efforts.items():
-            if subject == STEP and effort.stage is StepStatus.DONE:
-                results[name] = results[steps[name]] = effort.result
+        for (subject, name), step_state in self.step_states.items():
+            if subject == STEP and step_state.status is StepStatus.DONE:
+                results[name] = results[step_of[name]] = step_state.result
         return results
 
     def apply(self, entry: JournalEntry) -> None:
+        """Update the state with the journal's next entry."""
         self.length += 1
         self.latest = entry.at
         if entry.subject == RUN:
@@ -177,13 +191,13 @@ class RunState:
         elif entry.subject == APPROVAL:
             self._apply_to_approval(entry)
         elif entry.event == "started":
-            self._begin(entry)
+            self._apply_started(entry)
         elif entry.event == "late":
-            self._note_late(entry)
+            self._apply_late(entry)
         elif entry.event == "extended":
             self.running[entry.subject, entry.name or ""].due = entry.data["due"]
         else:
-            self._conclude(entry)
+            self._apply_outcome(entry)
 
     def _apply_to_run(self, entry: JournalEntry) -> None:
         event, data = entry.event, entry.data
@@ -194,18 +208,18 @@ class RunState:
             self.cause = f"cancelled by {entry.by}" if entry.by else "cancelled"
             self._reopen()
             latest = entry.at + self.start["grace"]
-            for effort in self.running.values():
-                effort.due, effort.cutoff = min(effort.due, latest), latest
+            for step_state in self.running.values():
+                step_state.due, step_state.cutoff = min(step_state.due, latest), latest
         elif event == "compensating":
             self.cause, self.compensating = data["cause"], True
         elif event in ("retried", "resolved"):
             for subject, name, step in self.stuck:
                 if subject == UNDO:  # A worker that lacks the undo has not attempted it.
-                    self.efforts.setdefault((UNDO, name), StepState())
+                    self.step_states.setdefault((UNDO, name), StepState())
                 if event == "retried":
-                    self._try_again(subject, name)
+                    self._reset_attempts(subject, name)
                 elif subject == UNDO:
-                    self.efforts[UNDO, name].stage = StepStatus.DONE
+                    self.step_states[UNDO, name].status = StepStatus.DONE
                 else:
                     self.resolved[step] = data.get("result")
                     if name in self.pivots:
@@ -215,13 +229,17 @@ class RunState:
             self.ended = RunStatus(event)
             self.stuck, self.errors = data.get("stuck", []), data.get("errors", [])
 
-    def _try_again(self, subject: str, name: str) -> None:
+    def _reset_attempts(self, subject: str, name: str) -> None:
         if subject == APPROVAL:
             del self.requests[name]
         else:
-            effort = self.efforts[subject, name]
-            effort.stage, effort.until, effort.forgiven = StepStatus.DUE, 0, effort.attempts
-            effort.transient = 0
+            step_state = self.step_states[subject, name]
+            step_state.status, step_state.until, step_state.attempts_before_retry = (
+                StepStatus.DUE,
+                0,
+                step_state.attempts,
+            )
+            step_state.transient = 0
 
     def _reopen(self) -> None:
         self.ended, self.stuck, self.errors = None, [], []
@@ -229,124 +247,124 @@ class RunState:
     def _apply_to_approval(self, entry: JournalEntry) -> None:
         approval = entry.data["approval"]
         if entry.name is None:
-            self.early[approval] = entry
+            self.early_answers[approval] = entry
         elif entry.event == "requested":
             request = self.requests[entry.name] = ApprovalRequest(approval, entry.data.get("until"))
-            if (answer := self.early.pop(approval, None)) is not None:
+            if (answer := self.early_answers.pop(approval, None)) is not None:
                 request.answer, request.by = answer.event, answer.by
         else:
             request = self.requests[entry.name]
             request.answer, request.by = entry.event, entry.by
 
-    def _begin(self, entry: JournalEntry) -> None:
+    def _apply_started(self, entry: JournalEntry) -> None:
         key, data = (entry.subject, entry.name or ""), entry.data
-        effort = self.efforts.get(key) or self.efforts.setdefault(key, StepState())
-        effort.stage, effort.attempts, effort.fence = (
-            StepStatus.RUNNING,
-            data["attempt"],
-            self.length,
-        )
-        effort.due, effort.cutoff, effort.awaited = data["due"], None, True
-        self.running[key] = effort
-        effort.undoable |= "undoable" in data
+        step_state = self.step_states.get(key) or self.step_states.setdefault(key, StepState())
+        step_state.status = StepStatus.RUNNING
+        step_state.attempts, step_state.fence = data["attempt"], self.length
+        step_state.due, step_state.cutoff, step_state.awaited = data["due"], None, True
+        self.running[key] = step_state
+        step_state.undoable |= "undoable" in data
         if "pivot" in data:
-            self.pivots[key[1]] = effort
+            self.pivots[key[1]] = step_state
 
-    def _conclude(self, entry: JournalEntry) -> None:
+    def _apply_outcome(self, entry: JournalEntry) -> None:
         key, event, data = (entry.subject, entry.name or ""), entry.event, entry.data
-        effort = self.efforts[key]
+        step_state = self.step_states[key]
         if event == "retrying":
-            effort.stage, effort.until = StepStatus.DUE, data["until"]
-            effort.transient += "transient" in data
-            effort.awaited = data.get("awaited", True)
+            step_state.status, step_state.until = StepStatus.DUE, data["until"]
+            step_state.transient += "transient" in data
+            step_state.awaited = data.get("awaited", True)
             return
         if event == "gave_up":
-            effort.stage = StepStatus.GAVE_UP
+            step_state.status = StepStatus.GAVE_UP
             # Whoever wrote that `failed` entry has gone on as if there was no effect.
-            if effort.doubt_is_assumed:
-                effort.doubt = effort.doubt_is_assumed = False
+            if step_state.doubt_is_assumed:
+                step_state.doubt = step_state.doubt_is_assumed = False
             return
         del self.running[key]
-        effort.ending = event
+        step_state.ending = event
         if event == "succeeded":
-            effort.stage, effort.result = StepStatus.DONE, data.get("result")
+            step_state.status, step_state.result = StepStatus.DONE, data.get("result")
         elif event in ("postponed", "interrupted"):
-            effort.stage, effort.until = StepStatus.DUE, data.get("until", 0)
-            effort.attempts -= 1
+            step_state.status, step_state.until = StepStatus.DUE, data.get("until", 0)
+            step_state.attempts -= 1
         else:
-            effort.stage, effort.error = StepStatus.ENDED, data["error"]
-            effort.ran = "ran" in data
-        effort.postponements = effort.postponements + 1 if event == "postponed" else 0
+            step_state.status, step_state.error = StepStatus.ENDED, data["error"]
+            step_state.ran = "ran" in data
+        step_state.postponements = step_state.postponements + 1 if event == "postponed" else 0
         if event in ("timed_out", "lost", "interrupted"):
-            effort.abandoned |= {effort.fence}
-            effort.doubt, effort.doubt_is_assumed = True, False
+            step_state.abandoned |= {step_state.fence}
+            step_state.doubt, step_state.doubt_is_assumed = True, False
         elif event == "failed":
-            _weigh_failure(effort, data)
+            _update_doubt(step_state, data)
         elif "doubt" in data:
-            effort.doubt, effort.doubt_is_assumed = True, False
-        if effort.outdated:
-            self._start_over(key[1])
+            step_state.doubt, step_state.doubt_is_assumed = True, False
+        if step_state.outdated:
+            self._restart_undo(key[1])
 
-    def _note_late(self, entry: JournalEntry) -> None:
+    def _apply_late(self, entry: JournalEntry) -> None:
         name = entry.name or ""
-        effort = self.efforts[entry.subject, name]
-        effort.abandoned -= {entry.data["fence"]}
+        step_state = self.step_states[entry.subject, name]
+        step_state.abandoned -= {entry.data["fence"]}
         if entry.subject != STEP:
             return
-        effort.late_result = entry.data.get("result", effort.late_result)
+        step_state.late_result = entry.data.get("result", step_state.late_result)
         # The late attempt may have landed after any undo that has begun by now.
-        undo = self.efforts.get((UNDO, name))
-        if undo is not None and undo.stage is StepStatus.RUNNING:
+        undo = self.step_states.get((UNDO, name))
+        if undo is not None and undo.status is StepStatus.RUNNING:
             undo.outdated = True
         elif undo is not None:
-            self._start_over(name)
+            self._restart_undo(name)
             self._reopen()
         elif name in self.pivots and "result" in entry.data and name not in self.resolved:
-            # It did happen. Unless the run keeps it, an undo is owed even if there is none to run.
-            self.efforts[UNDO, name] = StepState()
-            if effort.stage is not StepStatus.DONE and (
+            # The pivot did happen. Unless the run keeps it, it needs an undo, even if it has none.
+            self.step_states[UNDO, name] = StepState()
+            if step_state.status is not StepStatus.DONE and (
                 self.cause or self.ended is RunStatus.COMPLETED
             ):
                 self._reopen()
 
-    def _start_over(self, name: str) -> None:
-        before = self.efforts[UNDO, name]
-        self.efforts[UNDO, name] = StepState(round=before.round + 1, abandoned=before.abandoned)
+    def _restart_undo(self, name: str) -> None:
+        before = self.step_states[UNDO, name]
+        self.step_states[UNDO, name] = StepState(round=before.round + 1, abandoned=before.abandoned)
 
 
-def _weigh_failure(effort: StepState, data: dict[str, Any]) -> None:
+def _update_doubt(step_state: StepState, data: dict[str, Any]) -> None:
     """Update the doubt with a `failed` entry. See `entries` for the values of its `doubt`."""
-    if effort.late_result is not NO_RESULT:
-        effort.doubt, effort.doubt_is_assumed = True, False
+    if step_state.late_result is not NO_RESULT:
+        step_state.doubt, step_state.doubt_is_assumed = True, False
     elif "doubt" not in data:
-        effort.doubt_is_assumed |= not effort.doubt
-        effort.doubt = True
+        step_state.doubt_is_assumed |= not step_state.doubt
+        step_state.doubt = True
     else:
-        effort.doubt = effort.doubt if data["doubt"] is None else data["doubt"]
-        effort.doubt_is_assumed = False
+        step_state.doubt = step_state.doubt if data["doubt"] is None else data["doubt"]
+        step_state.doubt_is_assumed = False
 
 
 class JournalDraft:
-    """New entries for a run, all of one moment and author. Each changes `progress` at once."""
+    """New entries for a run, all with one time and author. Each is applied to `state` at once."""
 
-    __slots__ = ("base", "by", "entries", "now", "progress")
+    __slots__ = ("base", "by", "entries", "now", "state")
 
-    def __init__(self, progress: RunState, now: int, by: str | None) -> None:
-        self.progress, self.by = progress, by
-        self.now = max(now, progress.latest)
+    def __init__(self, state: RunState, now: int, by: str | None) -> None:
+        self.state, self.by = state, by
+        self.now = max(now, state.latest)
         #: The length of the journal that these entries follow.
-        self.base = progress.length
+        self.base = state.length
         self.entries: list[JournalEntry] = []
 
     def write(self, subject: str, event: str, name: str | None = None, /, **data: Any) -> None:
+        """Add an entry, and apply it."""
         entry = JournalEntry(self.now, subject, event, name, self.by, data)
         self.entries.append(entry)
-        self.progress.apply(entry)
+        self.state.apply(entry)
 
     def time_out_overdue(self) -> None:
-        for (subject, name), effort in list(self.progress.running.items()):
-            if effort.due <= self.now:
+        """Close every running attempt that is past its time limit."""
+        for (subject, name), step_state in list(self.state.running.items()):
+            if step_state.due <= self.now:
                 self.time_out(subject, name)
 
     def time_out(self, subject: str, name: str) -> None:
+        """Close the running attempt at `name` as timed out."""
         self.write(subject, "timed_out", name, error="it did not finish in time")

@@ -1,13 +1,14 @@
-"""A worker's attempts at the steps of one workflow, and what becomes of those that end too late."""
+"""Runs the agents of one workflow in a worker, and records the outcomes that come too late."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
 
-from seawall.core import classify
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log, log_failure
+from seawall.core.outage import OutageTracker
 from seawall.core.threads.pool import BoundedThreadPool
 from seawall.work.source import RunnerHost
 from seawall.work.workflow import commands, journal
@@ -15,50 +16,41 @@ from seawall.work.workflow.agent import CANCELLED, Agent, StepOutcome
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.decider import SLACK, Decision
-from seawall.work.workflow.dispatcher import announce
+from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.errors import RunNotFound
 from seawall.work.workflow.state import RunState
 
-_RETRY_SECONDS = 0.25
-_REPORTERS = 4
+_MAX_REPORTERS = 4
 
 
 class StepExecutor:
-    """The agents of one workflow in one worker."""
+    """What the `RunAgents` of one workflow share in one worker: its limits, and late outcomes."""
 
-    def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
+    def __init__(self, workflow: BaseWorkflow, host: RunnerHost, events: EventDispatcher) -> None:
+        self._events = events
         self.workflow, self.host, self.executor = workflow, host, host.executor
         self.plan = workflow.plan_version.plan
-        most = workflow.settings.max_abandoned_steps
+        max_abandoned = workflow.settings.max_abandoned_steps
         self.group = self.executor.group(
-            workflow.kind, workflow.name, most, wants_late_results=True
+            workflow.kind, workflow.name, max_abandoned, wants_late_results=True
         )
-        #: Guards the agents and the places of every `RunAgents`.
+        #: Guards the agents and the slots of every `RunAgents`.
         self.lock = Lock()
-        #: The places that parallel steps take, beyond the one that each claimed run has.
-        self.extra_places = 0
+        #: The slots that parallel steps take, beyond the one that each claimed run has.
+        self.extra_slots = 0
         self._reporting: set[Agent] = set()
-        self._reporters = BoundedThreadPool("seawall-late-results", _REPORTERS)
-
-    @property
-    def accepting(self) -> bool:
-        """False while the worker should claim none of the workflow's runs."""
-        return self.group.accepting
-
-    def spare(self) -> int:
-        """What to add to the worker's count of free places. Never above 0."""
-        return -self.extra_places
+        self._reporters = BoundedThreadPool("seawall-late-results", _MAX_REPORTERS)
 
     def report_late(self, agent: Agent, outcome: StepOutcome) -> None:
-        """Put a refused outcome in the journal, for as long as that takes. This does not wait."""
-        if not outcome.started or (outcome.event == CANCELLED and not agent.strayed):
+        """Write a late outcome to the journal on another thread, retrying through outages."""
+        if not outcome.started or (outcome.event == CANCELLED and not agent.may_overlap):
             return
         self._reporting.add(agent)
         self._reporters.submit(partial(self._report, agent, outcome))
 
-    def await_reports(self, seconds: float) -> None:
-        give_up_at = time.monotonic() + seconds
-        while self._reporting and time.monotonic() < give_up_at:
+    def await_reports(self, deadline: float) -> None:
+        """Wait for late outcomes to be written, until `deadline` on `time.monotonic`."""
+        while self._reporting and time.monotonic() < deadline:
             time.sleep(0.01)
         if not self._reporting:
             self._reporters.stop_idle_threads()
@@ -69,16 +61,18 @@ class StepExecutor:
         decide = partial(
             commands.record_late_outcome, outcome=outcome, nonce=agent.context._start["nonce"]
         )
+        outage = OutageTracker(
+            f"{agent.title} waits to store its late result", f"{agent.title} stored its late result"
+        )
         try:
             while True:
                 try:
-                    draft = journal.revise(workflow.store, job, self.host.id, decide)
+                    draft = journal.append_command(workflow.store, job, self.host.id, decide)
                 except StoreUnavailable as error:
-                    if not classify.is_transient(error):
-                        raise
-                    time.sleep(_RETRY_SECONDS)
+                    SYSTEM_CLOCK.sleep(outage.retry_delay(error))
                 else:
-                    announce(workflow, run_id, draft.entries)
+                    outage.succeeded()
+                    self._events.dispatch(run_id, draft.entries)
                     return
         except RunNotFound:
             log.error("%s, run %r: a late result has no journal", workflow.title, run_id)
@@ -91,125 +85,125 @@ class StepExecutor:
 class RunAgents:
     """The open attempts of one claimed run. No method waits or uses the store.
 
-    The scheduler calls `turn`, and `follow` when the store has accepted that turn. `notify()` is
-    called on any thread when the run needs another turn. Outcomes are kept until a turn that has
-    them is accepted, and recording one twice does nothing.
+    The scheduler calls `decide`, and then `apply_decision` when the store has accepted the
+    decision. `notify()` is called, on any thread, when the run needs another decision. An outcome
+    is kept until a decision that contains it is accepted. Recording it twice does nothing.
     """
 
-    __slots__ = ("_agents", "_crew", "_notify", "_outcomes", "_places", "_run_id")
+    __slots__ = ("_agents", "_notify", "_outcomes", "_owner", "_slots", "run_id")
 
-    def __init__(self, crew: StepExecutor, run_id: str, notify: Callable[[], object]) -> None:
-        self._crew, self._run_id, self._notify = crew, run_id, notify
+    def __init__(self, owner: StepExecutor, run_id: str, notify: Callable[[], object]) -> None:
+        self._owner, self.run_id, self._notify = owner, run_id, notify
         #: Both by fence.
         self._agents: dict[int, Agent] = {}
         self._outcomes: dict[int, StepOutcome] = {}
-        self._places = 1
+        self._slots = 1
 
-    def turn(
-        self, progress: RunState, now: int, *, draining: bool = False, closing: bool = False
+    def decide(
+        self, state: RunState, now: int, *, draining: bool = False, closing: bool = False
     ) -> Decision:
         """Decide what happens next, at the store's time `now`."""
-        crew, clock = self._crew, self._crew.executor.clock
-        turn = Decision(crew.plan, progress, now, crew.host.id, clock, crew.group.refusals)
+        owner, clock = self._owner, self._owner.executor.clock
+        decision = Decision(owner.plan, state, now, owner.host.id, clock, owner.group.rejections)
         if self._agents:
-            with crew.lock:
+            with owner.lock:
                 agents, outcomes = self._agents.copy(), self._outcomes.copy()
             for outcome in outcomes.values():
-                turn.record(outcome)
+                decision.record(outcome)
             for fence in agents.keys() - outcomes.keys():
-                self._tell_due(turn, agents[fence], now - clock.now())
+                self._report_due(decision, agents[fence], now - clock.now())
         if closing:
-            turn.interrupt()
-        may_start = crew.accepting and not (draining or closing or crew.host.is_ending())
-        turn.advance(may_start=may_start, has_place=self._has_place)
-        return turn
+            decision.interrupt()
+        may_start = owner.group.accepting and not (draining or closing or owner.host.is_ending())
+        decision.advance(may_start=may_start, has_slot=self._has_slot)
+        return decision
 
-    def follow(self, turn: Decision, now: int, *, may_launch: bool = True) -> None:
-        """Make the agents match a turn that the store has accepted, at the store's time `now`."""
-        crew, progress = self._crew, turn.progress
-        running = {effort.fence: key for key, effort in progress.running.items()}
+    def apply_decision(self, decision: Decision, now: int, *, may_launch: bool = True) -> None:
+        """Start and stop agents to match a decision that the store has accepted."""
+        owner, state = self._owner, decision.state
+        running = {step_state.fence: key for key, step_state in state.running.items()}
         for fence in self._agents.keys() - running.keys():
-            self._dismiss(fence, progress)
-        self._set_places(len(running))
+            self._close_attempt(fence, state)
+        self._set_slots(len(running))
         if not may_launch:
             return
-        offset, launched = now - crew.executor.clock.now(), []
+        offset, launched = now - owner.executor.clock.now(), []
         for fence in sorted(running.keys() - self._agents.keys()):
-            action, effort = crew.plan.actions[running[fence]], progress.running[running[fence]]
-            context = StepContext(crew.workflow.name, self._run_id, crew.plan, progress, action)
-            agent = self._agents[fence] = Agent(action, effort, context, self._heard)
-            # Any later, and the supervisor might take the run back before it hears of the delay.
-            agent.start_by = effort.due + SLACK // 2 - offset
-            if (cutoff := turn.cutoff(action)) is not None:
+            action, step_state = owner.plan.actions[running[fence]], state.running[running[fence]]
+            context = StepContext(owner.workflow.name, self.run_id, owner.plan, state, action)
+            agent = self._agents[fence] = Agent(action, step_state, context, self._on_report)
+            # Any later, and the supervisor might take the run back before it learns of the delay.
+            agent.start_by = step_state.due + SLACK // 2 - offset
+            if (cutoff := decision.cutoff(action)) is not None:
                 agent.not_after = cutoff - offset
                 agent.start_by = min(agent.start_by, agent.not_after)
             launched.append(agent)
         if launched:
-            crew.executor.submit(crew.group, launched)
+            owner.executor.submit(owner.group, launched)
 
-    def let_go(self) -> None:
-        """The run is no longer this worker's. Any thread may call this."""
+    def release(self) -> None:
+        """Close every attempt, because this worker has lost the run. Any thread may call this."""
         for fence in list(self._agents):
-            self._dismiss(fence, None)
-        self._set_places(1)
+            self._close_attempt(fence, None)
+        self._set_slots(1)
 
-    def _tell_due(self, turn: Decision, agent: Agent, offset: int) -> None:
-        """An attempt's time starts when it does, which is after its `started` entry."""
+    def _report_due(self, decision: Decision, agent: Agent, offset: int) -> None:
+        """Tell `decision` the real time limit. It counts from the call, not from the entry."""
         if agent.timed_out:
-            turn.set_due(agent.action, agent.context.fence, turn.now)
+            decision.set_due(agent.action, agent.context.fence, decision.now)
         elif agent.deadline is not None:
-            turn.set_due(agent.action, agent.context.fence, agent.deadline.at + offset)
+            decision.set_due(agent.action, agent.context.fence, agent.deadline.at + offset)
         else:
-            turn.await_start(agent.action, agent.context.fence)
+            decision.await_start(agent.action, agent.context.fence)
 
-    def _has_place(self, running: int) -> bool:
+    def _has_slot(self, running: int) -> bool:
         """Whether the run may start an attempt beside `running` others."""
-        if running < self._places:
+        if running < self._slots:
             return True
-        if self._crew.host.free() <= 0:
+        if self._owner.host.free() <= 0:
             return False
-        self._set_places(running + 1)
+        self._set_slots(running + 1)
         return True
 
-    def _set_places(self, count: int) -> None:
-        count, crew = max(count, 1), self._crew
-        if count == self._places:
+    def _set_slots(self, count: int) -> None:
+        count, owner = max(count, 1), self._owner
+        if count == self._slots:
             return
-        with crew.lock:
-            change, self._places = count - self._places, count
-            crew.extra_places += change
+        with owner.lock:
+            change, self._slots = count - self._slots, count
+            owner.extra_slots += change
         if change < 0:
-            crew.host.wake()
+            owner.host.wake()
 
-    def _heard(self, agent: Agent, outcome: StepOutcome | None) -> None:
-        crew, fence = self._crew, agent.context.fence
+    def _on_report(self, agent: Agent, outcome: StepOutcome | None) -> None:
+        owner, fence = self._owner, agent.context.fence
         if outcome is not None:
-            if _is_shutdown(outcome) and crew.host.is_ending():
-                outcome = outcome._replace(event="interrupted", data={}, fault=None)
-            with crew.lock:
+            if _is_shutdown(outcome) and owner.host.is_ending():
+                outcome = outcome._replace(event="interrupted", data={}, error=None)
+            with owner.lock:
                 if is_open := fence in self._agents:
                     self._outcomes[fence] = outcome
             if not is_open:
-                crew.report_late(agent, outcome)
+                owner.report_late(agent, outcome)
                 return
         self._notify()
 
-    def _dismiss(self, fence: int, progress: RunState | None) -> None:
-        crew = self._crew
-        with crew.lock:
+    def _close_attempt(self, fence: int, state: RunState | None) -> None:
+        owner = self._owner
+        with owner.lock:
             agent, outcome = self._agents.pop(fence, None), self._outcomes.pop(fence, None)
             if agent is None:
                 return
-            agent.strayed |= progress is None
+            agent.may_overlap |= state is None
         if outcome is None:
-            crew.executor.abandon(agent)
-        elif progress is None or (
+            owner.executor.abandon(agent)
+        elif state is None or (
             outcome.event != "interrupted"
-            and progress.gave_up_on(agent.action.subject, agent.action.name, fence)
+            and state.gave_up_on(agent.action.subject, agent.action.name, fence)
         ):
-            crew.report_late(agent, outcome)
+            owner.report_late(agent, outcome)
 
 
 def _is_shutdown(outcome: StepOutcome) -> bool:
     """A loop that shuts down cancels all its tasks, which is no fault of the step's."""
-    return outcome.fault is not None and not isinstance(outcome.fault, Exception)
+    return outcome.error is not None and not isinstance(outcome.error, Exception)

@@ -30,12 +30,15 @@ MAX_STEPS = 500
 
 
 class Step(Generic[R]):
-    """A step or an alternative. Calling it calls the function, as a unit test might."""
+    """A declared step or alternative. Use `undo` and `alternative` to declare more for it.
 
-    def __init__(self, builder: "Builder", slot: PlanStep, option: StepOption) -> None:
+    Calling it calls the function directly, which is useful in a unit test.
+    """
+
+    def __init__(self, builder: "Builder", step: PlanStep, option: StepOption) -> None:
         functools.update_wrapper(self, option.action.fn, updated=())
         self.name = option.action.name
-        self._builder, self._slot, self._option = builder, slot, option
+        self._builder, self._step, self._option = builder, step, option
 
     def __call__(self, ctx: StepContext) -> R:
         result: R = self._option.action.fn(ctx)
@@ -46,7 +49,10 @@ class Step(Generic[R]):
     @overload
     def undo(self, /, **settings: Unpack[UndoKeywords]) -> Callable[[F], F]: ...
     def undo(self, fn: Any = None, /, **settings: Any) -> Any:
-        """Declare what undoes this step. It must cope with a step that did nothing, or half."""
+        """Declare what undoes this step.
+
+        It must also work if the step did nothing, or only a part.
+        """
 
         def declare(fn: F) -> F:
             self._builder.add_undo(self._option, fn, settings)
@@ -62,7 +68,7 @@ class Step(Generic[R]):
     ) -> Callable[[Callable[[StepContext], T]], "Step[T]"]: ...
     def alternative(self, fn: Any = None, /, **settings: Any) -> Any:
         """Declare what to try when this step, and each alternative declared so far, gives up."""
-        declare = functools.partial(self._builder.add_alternative, self._slot, settings)
+        declare = functools.partial(self._builder.add_alternative, self._step, settings)
         return declare if fn is None else declare(fn)
 
     def __repr__(self) -> str:
@@ -70,39 +76,43 @@ class Step(Generic[R]):
 
 
 class Builder:
-    """Collects a workflow's declarations. Its first use fixes them."""
+    """Collects and checks a workflow's declarations. After `plan` is read, it accepts no more."""
 
     def __init__(self, title: str, settings: WorkflowSettings) -> None:
         self._title, self._settings = title, settings
-        self._slots: list[PlanStep] = []
+        self._steps: list[PlanStep] = []
         self._names: set[str] = set()
 
     @functools.cached_property
     def plan(self) -> Plan:
-        return Plan(self._title, self._settings.version, self._slots, self._settings.undo_order)
+        """The plan of the declared steps."""
+        return Plan(self._title, self._settings.version, self._steps, self._settings.undo_order)
 
     def add_step(self, given: Mapping[str, Any], fn: Any) -> Step[Any]:
+        """Declare `fn` as the next step, with the settings `given`."""
         name = self._name(fn, given)
         owner = f"{self._title}, step {name!r}"
         settings = StepSettings.build(owner, given)
         if settings.group is not None:
             if settings.pivot:
                 raise ConfigError(f"{owner}: a pivot cannot run in parallel with other steps")
-            groups = [slot.group for slot in self._slots]
+            groups = [step.group for step in self._steps]
             if settings.group in groups and groups[-1] != settings.group:
                 raise ConfigError(f"{owner}: the steps of a group must follow one another")
-        slot = PlanStep(name, settings.group, settings.pivot, None)
+        step = PlanStep(name, settings.group, settings.pivot, None)
         if settings.when is not None:
-            slot.condition = self._action(CONDITION, name, name, settings.when, settings)
-        self._slots.append(slot)
-        return self._add_option(slot, name, fn, settings)
+            step.condition = self._action(CONDITION, name, name, settings.when, settings)
+        self._steps.append(step)
+        return self._add_option(step, name, fn, settings)
 
-    def add_alternative(self, slot: PlanStep, given: Mapping[str, Any], fn: Any) -> Step[Any]:
+    def add_alternative(self, step: PlanStep, given: Mapping[str, Any], fn: Any) -> Step[Any]:
+        """Declare `fn` as the next alternative of `step`."""
         name = self._name(fn, given)
         settings = AlternativeSettings.build(f"{self._title}, alternative {name!r}", given)
-        return self._add_option(slot, name, fn, settings)
+        return self._add_option(step, name, fn, settings)
 
     def add_undo(self, option: StepOption, fn: Any, given: Mapping[str, Any]) -> None:
+        """Declare `fn` as the undo of `option`."""
         name, step = option.action.name, option.action.step
         owner = f"{self._title}, the undo of {name!r}"
         self._require_open()
@@ -127,13 +137,13 @@ class Builder:
         return name
 
     def _add_option(
-        self, slot: PlanStep, name: str, fn: Any, settings: AlternativeSettings
+        self, step: PlanStep, name: str, fn: Any, settings: AlternativeSettings
     ) -> Step[Any]:
-        action = self._action(STEP, name, slot.name, fn, settings, pivot=slot.pivot)
+        action = self._action(STEP, name, step.name, fn, settings, pivot=step.pivot)
         timeout = None if settings.timeout is None else nanos(settings.timeout)
-        slot.options.append(StepOption(action, settings.approval, timeout))
+        step.options.append(StepOption(action, settings.approval, timeout))
         self._names.add(name)
-        return Step(self, slot, slot.options[-1])
+        return Step(self, step, step.options[-1])
 
     def _action(
         self, subject: str, name: str, step: str, fn: Any, own: UndoSettings, pivot: bool = False

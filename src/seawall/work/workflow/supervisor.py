@@ -1,11 +1,11 @@
-"""The supervisor: takes runs back from workers that are silent or stuck.
+"""The supervisor: takes runs back from workers that have died or are stuck.
 
-Every worker with a workflow stands for the post, and one per store holds it. It reads only leases,
-due times and journals, so it looks after workflows whose code it does not have. Each of its writes
-names its term, so a supervisor that has been replaced changes nothing.
+Every worker with a workflow is a candidate, and one per store is elected. The supervisor reads only
+leases, due times and journals, so it also supervises workflows whose code it does not have. Each
+write is fenced by its term, so a supervisor that has been replaced changes nothing.
 
-Supervisors can die one after another, and a takeover must not wait for that to end. So any worker
-stands in for a run that has been left for longer than one change of supervisor takes.
+Supervisors can die one after another, and a run must not wait for that to end. So any worker stands
+in for the supervisor, for runs that have waited longer than one election takes.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,57 +27,59 @@ from seawall.work.workflow.state import JournalDraft, RunState
 
 ELECTION = "seawall.supervisor"
 # Short, because runs that a dead supervisor's own worker held wait for its successor. Losing the
-# post by mistake costs nothing.
+# election by mistake costs nothing.
 LEASE = 2 * SECOND
-SWEEP_EVERY = 200 * MILLISECOND
+SWEEP_INTERVAL = 200 * MILLISECOND
 # A healthy scheduler ends an overdue attempt itself, and so gets this long to do it.
 LEEWAY = SECOND
-NEGLECTED_AFTER = LEASE
+STAND_IN_AFTER = LEASE
 _HUNG_AFTER = 3 * TIMEOUT
 _SETTLES_WITHIN = 500 * MILLISECOND
-_TIDY_EVERY = 5 * SECOND
-_REPORT_EVERY = 300 * SECOND
+_PRUNE_INTERVAL = 5 * SECOND
+_REPORT_INTERVAL = 300 * SECOND
 
 
 def sweep(
     store: SqlStore, term: Term | None, by: str, is_own: Callable[[str], bool] = lambda job: False
 ) -> int:
-    """Take back claims that have lapsed or are overdue, and give how many.
+    """Revoke claims that have expired or are overdue, and return how many.
 
-    With no `term`, only those that are neglected. `is_own` says whether the worker `by` is driving
-    a run. Its lease can lapse while the store is locked, but that worker knows that it is alive.
+    With no `term`, it revokes only those that have been so for `STAND_IN_AFTER`. `is_own` says
+    whether the worker `by` holds a run. That lease can expire while the store is locked, but the
+    worker knows that it is alive.
     """
-    found = plans.find_lapsed_or_overdue(LEEWAY, NEGLECTED_AFTER if term is None else 0).run(store)
-    troubled = [
-        (job, claim, worker, lapsed)
-        for job, claim, worker, lapsed in found
-        if not (lapsed and worker == by and is_own(job))
+    found = plans.find_expired_or_overdue(LEEWAY, STAND_IN_AFTER if term is None else 0).run(store)
+    stale = [
+        (job, claim, worker, expired)
+        for job, claim, worker, expired in found
+        if not (expired and worker == by and is_own(job))
     ]
-    if not troubled:
+    if not stale:
         return 0
-    stored, changes = journal.load(store, [row[0] for row in troubled], CHECKPOINT), {}
-    for job, claim, worker, lapsed in troubled:
+    stored, appends, reasons = journal.load(store, [row[0] for row in stale], CHECKPOINT), [], {}
+    for job, claim, worker, expired in stale:
         if job in stored and stored[job].claim == claim:
             try:
-                draft = JournalDraft(_progress(store, job, stored[job]), stored[job].now, by)
-            except (LookupError, ValueError):  # Its worker has said so. The others go on.
+                draft = JournalDraft(_state_of(store, job, stored[job]), stored[job].now, by)
+            except (LookupError, ValueError):  # Unreadable, which its worker has logged.
                 continue
-            commands.revoke_claim(draft, worker, bool(lapsed), stand_in=term is None)
-            changes[job] = journal.Change(job, draft, claim)
-    accepted = journal.requeue(store, list(changes.values()), term) if changes else set()
+            commands.revoke_claim(draft, worker, bool(expired), stand_in=term is None)
+            appends.append(journal.to_append(job, draft, claim))
+            reasons[job] = draft.entries[-1].data["reason"]
+    accepted = journal.requeue(store, appends, term) if appends else set()
     for job in accepted:
-        reason = changes[job].draft.entries[-1].data["reason"]
-        log.warning("workflow %r, run %r: taken back, because %s", *journal.run_of(job), reason)
+        workflow, run_id = journal.run_of(job)
+        log.warning("workflow %r, run %r: taken back, because %s", workflow, run_id, reasons[job])
     return len(accepted)
 
 
-def _progress(store: SqlStore, job: str, stored: journal.StoredRun) -> RunState:
-    progress = checkpoints.restore(stored.checkpoint, stored.entries)
-    return RunState.of(journal.require(store, job).entries) if progress is None else progress
+def _state_of(store: SqlStore, job: str, stored: journal.StoredRun) -> RunState:
+    state = checkpoints.restore(stored.checkpoint, stored.entries)
+    return RunState.of(journal.require(store, job).entries) if state is None else state
 
 
 class Supervisor:
-    """One worker's candidacy in one store, shared by its workflows."""
+    """One worker's candidate for supervisor of one store. Its workflows share it."""
 
     def __init__(
         self,
@@ -97,10 +99,10 @@ class Supervisor:
             progress_timeout=_HUNG_AFTER / SECOND,
             holder=worker,
         )
-        self.campaign = self._election.campaign(self._serve)
+        self.campaign = self._election.campaign(self._lead)
 
     def await_election(self) -> None:
-        """Wait a moment for the post to be filled, before the worker's first claim.
+        """Wait briefly until some worker is elected. Called before the worker's first claim.
 
         Otherwise the first step runs beside the election's writes. A debugger or a signal that
         stops the process there would stop it with a SQLite file locked, and every worker with it.
@@ -112,32 +114,34 @@ class Supervisor:
                 return
             SYSTEM_CLOCK.sleep(2 * MILLISECOND)
 
-    def hold_off(self) -> None:
-        """After an outage every lease has lapsed, so live workers get a moment to renew."""
+    def pause_sweeps(self) -> None:
+        """Give live workers a moment to renew their leases, which may all expire in an outage."""
         self._resume_at = SYSTEM_CLOCK.now() + SECOND
 
     def stand_in(self) -> None:
-        """Called now and then by a worker, whether or not it has the post."""
+        """Sweep without a term. Every worker calls this regularly, whether or not it is elected."""
         if SYSTEM_CLOCK.now() >= self._resume_at:
             sweep(self._store, None, self._worker, self._is_own)
 
-    def _serve(self, term: Term) -> None:
-        # Workers that start together get time to say what they serve.
-        tidy_at = SYSTEM_CLOCK.now() + SECOND
+    def _lead(self, term: Term) -> None:
+        # Workers that start together get time to register their plans.
+        prune_at = SYSTEM_CLOCK.now() + SECOND
         while term.active:
             term.progress()
-            now, pause = SYSTEM_CLOCK.now(), SWEEP_EVERY
+            now, pause = SYSTEM_CLOCK.now(), SWEEP_INTERVAL
             try:
                 if now < self._resume_at:
                     pass
                 elif sweep(self._store, term, self._worker, self._is_own) == plans.SWEEP_SIZE:
                     pause = 0
-                elif now >= tidy_at:
+                elif now >= prune_at:
                     self._report_stranded(now)
                     more = plans.prune(self._store, (term.name, term.fence))
-                    tidy_at, pause = (now, 10 * MILLISECOND) if more else (now + _TIDY_EVERY, pause)
+                    prune_at, pause = (
+                        (now, 10 * MILLISECOND) if more else (now + _PRUNE_INTERVAL, pause)
+                    )
             except StoreUnavailable:
-                self.hold_off()
+                self.pause_sweeps()
             term.sleep(pause / SECOND)
 
     def _report_stranded(self, now: int) -> None:
@@ -145,7 +149,7 @@ class Supervisor:
         for name, version in plans.stranded(self._store):
             again_at = reported.get((name, version), 0)
             if now >= again_at:
-                again_at = now + _REPORT_EVERY
+                again_at = now + _REPORT_INTERVAL
                 log.warning(
                     "workflow %r has runs of version %d, which no worker has", name, version
                 )

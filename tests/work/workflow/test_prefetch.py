@@ -1,4 +1,4 @@
-"""Runs that are claimed before their place is free."""
+"""Runs that are claimed before their slot is free."""
 
 from collections import Counter
 from threading import Event
@@ -15,20 +15,20 @@ RUNS = 60
 @pytest.fixture
 def ahead(monkeypatch):
     """The claims that were made ahead. Every step counts as short, however busy the machine is."""
-    claims, take_ahead = [], scheduler.Scheduler.take_ahead
+    claims, prefetch = [], scheduler.Scheduler.prefetch
 
     def noting(self, taken):
         claims.extend(taken)
-        take_ahead(self, taken)
+        prefetch(self, taken)
 
-    monkeypatch.setattr(scheduler.Scheduler, "take_ahead", noting)
+    monkeypatch.setattr(scheduler.Scheduler, "prefetch", noting)
     monkeypatch.setattr(scheduler, "_SHORT_STEP", 60 * 10**9)
     return claims
 
 
 @pytest.fixture
 def patient(monkeypatch):
-    monkeypatch.setattr(scheduler, "_MAX_WAIT_FOR_PLACE", 60 * 10**9)
+    monkeypatch.setattr(scheduler, "_MAX_WAIT_FOR_SLOT", 60 * 10**9)
 
 
 class Payments:
@@ -60,7 +60,7 @@ def test_successors_start_in_order_and_once(sql_store, ahead, patient):
     payments.require_each_ran_once()
 
 
-def test_a_run_that_gets_no_place_is_handed_back_unstarted(sql_store, ahead):
+def test_a_run_that_gets_no_slot_is_handed_back_unstarted(sql_store, ahead):
     payments = Payments(sql_store)
 
     with seawall.Worker(payments.workflow, concurrency=1):
