@@ -39,7 +39,7 @@ def half_open(policy):
     return policy
 
 
-def test_failures_open_it_and_a_refusal_says_for_how_long(breaker, mode, clock):
+def test_failures_open_it_and_a_rejection_says_for_how_long(breaker, mode, clock):
     policy, script = breaker(), Script(OSError())
     for _ in range(2):
         with pytest.raises(OSError):
@@ -84,12 +84,12 @@ def test_predicates_add_to_the_lists(breaker):
 
 
 @pytest.mark.parametrize("refusal", [seawall.RequestNotPermitted, seawall.BulkheadFull])
-def test_refusals_by_limiters_and_bulkheads_count_only_when_named(breaker, refusal):
+def test_rejections_by_limiters_and_bulkheads_count_only_when_named(breaker, rejection):
     plain, broad = breaker(), breaker(record_exceptions=Exception)
-    named = breaker(record_exceptions=refusal)
+    named = breaker(record_exceptions=rejection)
 
     for policy in (plain, broad, named):
-        fail(policy, error=refusal)
+        fail(policy, error=rejection)
 
     assert [each.metrics.buffered_calls for each in (plain, broad, named)] == [0, 0, 1]
     assert named.metrics.failed_calls == 1
@@ -148,7 +148,7 @@ def test_a_cancelled_probe_returns_its_permit(breaker):
     assert policy.state == "CLOSED"
 
 
-def test_a_predicate_that_raises_does_not_wedge_the_trial(breaker):
+def test_a_predicate_that_raises_does_not_block_the_half_open_state(breaker):
     policy = half_open(breaker(record_result_predicate=lambda result: result.status))
 
     for _ in range(3):
@@ -157,7 +157,7 @@ def test_a_predicate_that_raises_does_not_wedge_the_trial(breaker):
 
 
 @pytest.mark.parametrize("target", ["OPEN", "CLOSED"])
-def test_a_trial_that_runs_out_of_time_ends(breaker, clock, target):
+def test_a_half_open_phase_that_runs_out_of_time_ends(breaker, clock, target):
     policy = half_open(
         breaker(
             max_wait_duration_in_half_open_state=5, transition_to_state_after_wait_duration=target
@@ -237,7 +237,7 @@ def test_thresholds_compare_as_in_resilience4j(breaker):
 
 def test_events_come_in_resilience4js_order(breaker, clock, mode):
     policy = breaker(ignore_exceptions=KeyError, slow_call_duration_threshold=1)
-    heard, error = record(policy), OSError()
+    received, error = record(policy), OSError()
 
     def slowly_fail():
         clock.advance(2)
@@ -248,9 +248,9 @@ def test_events_come_in_resilience4js_order(breaker, clock, mode):
             mode.call(policy, work)
     policy.reset()
 
-    assert heard == [
+    assert received == [
         events.CircuitBreakerSuccess("b", 3, 3),
-        events.CircuitBreakerIgnoredError("b", 3, 0, heard[1].error),
+        events.CircuitBreakerIgnoredError("b", 3, 0, received[1].error),
         events.CircuitBreakerError("b", 5, 2, error),
         events.CircuitBreakerFailureRateExceeded("b", 5, 50),
         events.CircuitBreakerSlowCallRateExceeded("b", 5, 100),
@@ -263,16 +263,16 @@ def test_events_come_in_resilience4js_order(breaker, clock, mode):
 
 def test_metrics_only_reports_each_threshold_once_and_never_opens(breaker):
     policy = breaker(initial_state="metrics-only")
-    heard = record(policy, events.CircuitBreakerFailureRateExceeded)
+    received = record(policy, events.CircuitBreakerFailureRateExceeded)
 
     fail(policy, 5)
 
-    assert (policy.state, len(heard)) == ("METRICS_ONLY", 1)
+    assert (policy.state, len(received)) == ("METRICS_ONLY", 1)
 
 
 def test_disabled_and_forced_open_are_silent_but_reach_the_totals(breaker):
     policy = breaker(initial_state="DISABLED")
-    heard = record(policy)
+    received = record(policy)
 
     fail(policy, 3)
     succeed(policy)
@@ -281,7 +281,7 @@ def test_disabled_and_forced_open_are_silent_but_reach_the_totals(breaker):
         policy.call(int)
 
     metrics = policy.metrics
-    assert types_of(heard) == ["STATE_TRANSITION"]
+    assert types_of(received) == ["STATE_TRANSITION"]
     assert raised.value.retry_after is None
     assert (metrics.total_failed.count, metrics.total_successful.count) == (3, 1)
     assert (metrics.buffered_calls, metrics.total_not_permitted) == (0, 1)
@@ -335,7 +335,7 @@ def test_update_keeps_the_state_and_the_calls_that_still_fit(breaker):
     assert policy.state == "OPEN"
 
 
-def test_a_trial_keeps_its_terms_through_an_update(breaker):
+def test_a_half_open_phase_keeps_its_probes_through_an_update(breaker):
     policy = half_open(breaker())
 
     with ExitStack() as probes:
@@ -377,10 +377,10 @@ def test_it_opens_exactly_where_a_plain_list_of_calls_says(timed, size, minimum,
             break
 
 
-def test_a_long_healthy_spell_changes_neither_the_window_nor_what_listeners_hear(breaker):
+def test_a_long_healthy_run_changes_neither_the_window_nor_what_listeners_receive(breaker):
     policy = breaker(sliding_window_size=4)
     succeed(policy, 50)
-    heard = record(policy, events.CircuitBreakerSuccess)
+    received = record(policy, events.CircuitBreakerSuccess)
 
     for _ in range(3):
         fail(policy)
@@ -388,11 +388,11 @@ def test_a_long_healthy_spell_changes_neither_the_window_nor_what_listeners_hear
         assert (policy.metrics.failed_calls, policy.metrics.buffered_calls) == (1, 4)
         succeed(policy, 9)
 
-    assert (len(heard), policy.metrics.total_successful.count) == (36, 86)
+    assert (len(received), policy.metrics.total_successful.count) == (36, 86)
     assert (policy.state, policy.metrics.failed_calls) == ("CLOSED", 0)
 
 
-def test_slow_calls_are_counted_apart_by_outcome(breaker, clock):
+def test_slow_calls_are_counted_separately_by_outcome(breaker, clock):
     policy = breaker(sliding_window_size=10, slow_call_duration_threshold=1)
 
     fail(policy, 2)

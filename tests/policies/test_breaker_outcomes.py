@@ -77,7 +77,7 @@ def in_task_groups(*errors):
         ([KeyError, ConnectionError], {"ignore_exceptions": KeyError}, "failure"),
     ],
 )
-def test_a_group_is_judged_by_its_leaves(leaves, settings, outcome):
+def test_a_group_is_classified_by_its_leaves(leaves, settings, outcome):
     assert outcome_of(in_task_groups(*(leaf() for leaf in leaves)), **settings) == outcome
 
 
@@ -112,7 +112,7 @@ def test_streams_that_are_left_early_close_it(clock):
         ({"wait_duration_in_open_state": 90}, 90),
     ],
 )
-def test_a_probe_that_hangs_gives_its_place_to_another(clock, settings, seconds):
+def test_a_probe_that_hangs_is_replaced(clock, settings, seconds):
     breaker = half_open(clock, **settings)
     with breaker.guard():
         breaker.call(int)

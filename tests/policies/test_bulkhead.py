@@ -19,14 +19,14 @@ def free(bulkhead):
     return bulkhead.metrics.available_concurrent_calls
 
 
-def test_a_full_bulkhead_refuses_at_once(clock, mode):
+def test_a_full_bulkhead_rejects_at_once(clock, mode):
     bulkhead = make(clock)
-    heard = record(bulkhead)
+    received = record(bulkhead)
 
     with bulkhead.guard(), pytest.raises(seawall.BulkheadFull, match="'h' is full"):
         mode.call(bulkhead, int)
 
-    assert types_of(heard) == ["CALL_PERMITTED", "CALL_REJECTED", "CALL_FINISHED"]
+    assert types_of(received) == ["CALL_PERMITTED", "CALL_REJECTED", "CALL_FINISHED"]
 
 
 @pytest.mark.parametrize("outcome", ["ok", OSError(), KeyboardInterrupt(), StopIteration()])
@@ -40,12 +40,12 @@ def test_the_permit_comes_back_however_the_call_ends(clock, mode, outcome):
     assert free(bulkhead) == 1
 
 
-def test_a_limit_of_zero_refuses_everything(clock):
+def test_a_limit_of_zero_rejects_everything(clock):
     with pytest.raises(seawall.BulkheadFull):
         make(clock, limit=0).call(int)
 
 
-def test_threads_and_tasks_wait_in_one_line(clock):
+def test_threads_and_tasks_wait_in_one_queue(clock):
     bulkhead, served = make(clock, wait=10), []
 
     async def append(number):
@@ -179,11 +179,11 @@ def test_no_mix_of_finishing_cancelling_timing_out_and_resizing_loses_a_permit(s
     assert free(bulkhead) == bulkhead.settings.max_concurrent_calls
 
 
-def test_a_permit_that_is_used_again_is_announced_again(clock, mode):
+def test_a_permit_that_is_used_again_emits_its_event_again(clock, mode):
     bulkhead = make(clock)
-    heard = record(bulkhead)
+    received = record(bulkhead)
 
     mode.call(bulkhead, int)
     mode.call(bulkhead, int)
 
-    assert types_of(heard) == ["CALL_PERMITTED", "CALL_FINISHED"] * 2
+    assert types_of(received) == ["CALL_PERMITTED", "CALL_FINISHED"] * 2

@@ -63,7 +63,7 @@ def test_when_each_algorithm_admits(clock, mode, algorithm, times):
 
 
 @every_algorithm
-def test_a_certain_refusal_comes_at_once_and_says_when_to_return(clock, mode, algorithm):
+def test_a_certain_rejection_comes_at_once_and_says_when_to_return(clock, mode, algorithm):
     limiter = make(clock, limit=1, period=10, timeout=5, algorithm=algorithm)
     mode.method(limiter, "acquire")
     clock.advance(3)
@@ -136,12 +136,12 @@ def test_use_beyond_the_limit_is_paid_for_later(clock, algorithm):
 @every_algorithm
 def test_drain_throws_away_what_is_free(clock, algorithm):
     limiter = make(clock, limit=5, algorithm=algorithm)
-    heard = record(limiter, events.RateLimiterDrained)
+    received = record(limiter, events.RateLimiterDrained)
     limiter.call(int)
 
     limiter.drain()
 
-    assert (admitted(limiter), heard[0].permits) == (0, 4)
+    assert (admitted(limiter), received[0].permits) == (0, 4)
     clock.advance(1)
     assert admitted(limiter) == 5
 
@@ -183,7 +183,7 @@ def test_a_pause_holds_everything_back_and_then_the_limit_applies(clock, algorit
 
 @pytest.mark.parametrize("algorithm", ["atomic", "semaphore"])
 @pytest.mark.parametrize("limit", [1, 9])
-def test_a_new_limit_acts_from_the_next_cycle(clock, algorithm, limit):
+def test_a_new_limit_acts_from_the_next_window(clock, algorithm, limit):
     limiter = make(clock, limit=4, algorithm=algorithm)
     clock.advance(5)
     limiter.call(int)
@@ -218,7 +218,7 @@ def test_a_new_algorithm_creates_no_permits(clock, algorithm, other):
     assert (admitted(limiter), admitted(limiter.for_key("a"))) == (4, 1)
 
 
-def test_permits_left_over_do_not_pass_into_the_next_cycle(clock):
+def test_permits_left_over_do_not_pass_into_the_next_window(clock):
     limiter = make(clock, limit=2000)
     limiter.call(int)
     clock.advance(1)
@@ -239,13 +239,13 @@ def test_no_wait_starts_that_would_pass_the_deadline(clock, mode):
 
 def test_events(clock, mode):
     limiter = make(clock)
-    heard = record(limiter)
+    received = record(limiter)
 
     mode.call(limiter, int)
     with pytest.raises(seawall.RequestNotPermitted):
         limiter.for_key("a").acquire(3)
 
-    assert heard == [
+    assert received == [
         events.RateLimiterSuccessfulAcquire("l", 0, 1),
         events.RateLimiterFailedAcquire("l", 0, 3),
     ]
@@ -284,7 +284,7 @@ def test_waiters_are_served_in_order_up_to_their_timeout(algorithm):
     assert limiter.metrics.number_of_waiting_threads == 0
 
 
-def test_a_light_request_does_not_pass_a_heavy_one_in_the_semaphores_line():
+def test_a_light_request_does_not_pass_a_heavy_one_in_the_semaphores_queue():
     clock, served = StillClock(), []
     limiter = make(clock, limit=3, timeout=9, algorithm="semaphore")
     limiter.call(int)
@@ -369,7 +369,7 @@ def test_only_idle_refilled_keys_are_dropped_and_no_thread_does_it(clock, algori
     assert set(threading.enumerate()) <= threads
 
 
-def test_at_max_keys_new_keys_are_refused_and_known_ones_served(clock):
+def test_at_max_keys_new_keys_are_rejected_and_known_ones_served(clock):
     limiter = make(clock, max_keys=2, timeout=5)
     for key in "ab":
         limiter.for_key(key).acquire()
@@ -387,7 +387,7 @@ def test_a_key_has_no_settings_of_its_own(clock):
 @every_algorithm
 @pytest.mark.parametrize("between", [(), (seawall.CircuitBreaker("b"),)], ids=["next", "apart"])
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_refusal_by_one_limiter_spends_no_permit_of_another(clock, algorithm, between, order):
+def test_a_rejection_by_one_limiter_spends_no_permit_of_another(clock, algorithm, between, order):
     roomy = make(clock, limit=40, period=60, name="minute", algorithm=algorithm)
     tight = make(clock, name="second", algorithm=algorithm)
 
@@ -395,7 +395,7 @@ def test_a_refusal_by_one_limiter_spends_no_permit_of_another(clock, algorithm, 
     assert (free(roomy), free(tight)) == (38, 0)
 
 
-def test_a_refusal_inside_the_function_or_past_a_retry_is_not_refunded(clock):
+def test_a_rejection_inside_the_function_or_past_a_retry_is_not_refunded(clock):
     outer, inner = (
         make(clock, limit=5, period="1h", name="outer"),
         make(clock, limit=1, name="inner"),
@@ -421,7 +421,7 @@ def test_two_views_of_one_key_take_their_permits_together(clock):
     assert [transfer("ann", "ann") for _ in range(2)] == [0, 1]
 
 
-def test_a_place_too_far_back_in_the_line_of_two_limiters_is_refused_at_once():
+def test_a_caller_too_far_back_in_the_queue_of_two_limiters_is_rejected_at_once():
     clock = StillClock()
     guard = seawall.Pipeline(make(clock, 2, timeout=2), make(clock, 40, 60, timeout=2, name="m"))
 
@@ -490,17 +490,17 @@ STEPS = st.lists(st.tuples(st.integers(0, 700), st.integers(1, 3)), max_size=50)
 
 
 def reservations(algorithm, steps):
-    clock, booked = ManualClock(), []
+    clock, reserved = ManualClock(), []
     limiter = make(clock, limit=3, timeout=2, algorithm=algorithm).for_key("k")
     for millis, permits in steps:
         clock.advance(f"{millis}ms")
         with suppress(seawall.RequestNotPermitted):
-            booked.append((clock.now() + round(limiter.reserve(permits) * 1e9), permits))
-    return booked
+            reserved.append((clock.now() + round(limiter.reserve(permits) * 1e9), permits))
+    return reserved
 
 
 @given(STEPS)
-def test_a_sliding_window_books_the_earliest_time_that_keeps_every_window_legal(steps):
+def test_a_sliding_window_reserves_the_earliest_time_that_keeps_every_window_legal(steps):
     expected, now = [], 0
     for millis, permits in steps:
         now += millis * 10**6
@@ -518,16 +518,16 @@ def test_a_sliding_window_books_the_earliest_time_that_keeps_every_window_legal(
 
 @given(STEPS)
 def test_a_token_bucket_never_passes_its_burst_plus_its_rate(steps):
-    booked = reservations("token_bucket", steps)
+    reserved = reservations("token_bucket", steps)
 
-    for start, _ in booked:
-        for end in (end for end, _ in booked if end >= start):
-            used = sum(permits for at, permits in booked if start <= at <= end)
+    for start, _ in reserved:
+        for end in (end for end, _ in reserved if end >= start):
+            used = sum(permits for at, permits in reserved if start <= at <= end)
             assert used <= 3 + 3 * (end - start + 1) / 10**9
 
 
 @pytest.mark.parametrize("algorithm", RESERVING)
-def test_a_place_that_was_given_up_goes_to_one_who_can_wait_just_that_long(algorithm):
+def test_a_reservation_that_was_given_up_goes_to_one_who_can_wait_just_that_long(algorithm):
     clock, served = StillClock(), []
     limiter = make(clock, limit=1, timeout=2, algorithm=algorithm)
 
@@ -544,7 +544,7 @@ def test_a_place_that_was_given_up_goes_to_one_who_can_wait_just_that_long(algor
 
 
 @pytest.mark.parametrize("algorithm", RESERVING)
-def test_the_last_in_line_leaves_no_debt_when_it_gives_up(algorithm):
+def test_the_last_waiter_leaves_no_debt_when_it_gives_up(algorithm):
     clock, served = StillClock(), []
     limiter = make(clock, limit=3, timeout=9, algorithm=algorithm)
     twin = make(clock, limit=3, timeout=9, algorithm=algorithm)

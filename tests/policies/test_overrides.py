@@ -51,7 +51,7 @@ def states(registry):
     return [registry.circuit_breaker(name).state for name in INSTANCES]
 
 
-def test_every_process_obeys_and_goes_back(process, store, caplog):
+def test_every_process_applies_an_override_and_goes_back(process, store, caplog):
     a, b = process(), process()
     b.circuit_breaker("shared").transition_to("OPEN")
 
@@ -83,7 +83,7 @@ def listed(store, name):
     return [each.breakers[name] for each in fleet_status(store).processes if name in each.breakers]
 
 
-def test_a_shared_breaker_obeys_without_a_registry(site, store):
+def test_a_shared_breaker_follows_overrides_without_a_registry(site, store):
     set_override(store, "pay")
 
     breaker = seawall.CircuitBreaker("pay", store=site.connect(), store_timeout="30s")
@@ -119,7 +119,7 @@ def test_a_shared_breaker_that_joins_a_registry_is_listed_once_and_outlives_it(
 
 
 @pytest.mark.parametrize("built", ["in code", "by a registry"])
-def test_the_first_call_after_a_closing_of_the_store_obeys(process, store, mode, built):
+def test_the_first_call_after_a_closing_of_the_store_follows_overrides(process, store, mode, built):
     registry = process()
     breaker = registry.circuit_breaker("shared")
     if built == "in code":
@@ -134,10 +134,10 @@ def test_the_first_call_after_a_closing_of_the_store_obeys(process, store, mode,
 @on("sqlite")
 def test_a_listener_that_waits_does_not_hold_up_the_building_of_a_breaker(store):
     first = seawall.CircuitBreaker("a", store=store, store_timeout="30s")
-    heard, built, waits = threading.Event(), threading.Event(), []
-    first.subscribe(lambda _: (heard.set(), waits.append(built.wait(10))))
+    received, built, waits = threading.Event(), threading.Event(), []
+    first.subscribe(lambda _: (received.set(), waits.append(built.wait(10))))
     set_override(store, "a")
-    assert heard.wait(30)
+    assert received.wait(30)
 
     seawall.CircuitBreaker("b", store=store, store_timeout="30s")
     built.set()
@@ -210,7 +210,7 @@ def test_an_override_outlives_a_store_that_restarts_empty_and_expires_without_on
     assert states(registry)[0] == "FORCED_OPEN"
 
 
-def test_forked_workers_obey_and_are_listed_without_making_a_call(site, store):
+def test_forked_workers_follow_overrides_and_are_listed_without_making_a_call(site, store):
     """As under gunicorn --preload."""
     code = f"""
         import warnings
@@ -247,7 +247,7 @@ def test_a_registry_without_a_store_can_follow_one(store):
 
 
 @on("sqlite")
-def test_a_breaker_obeys_for_as_long_as_it_lives_and_is_not_kept_alive(store):
+def test_a_breaker_follows_overrides_for_as_long_as_it_lives_and_is_not_kept_alive(store):
     breaker = seawall.Registry(source(local=INSTANCES["local"]), store=store).circuit_breaker(
         "local"
     )
@@ -300,7 +300,7 @@ def test_without_a_store_it_reaches_this_process_and_expires(clock, caplog):
     "wrong",
     [{"name": ""}, {"name": "a\0"}, {"state": "OPEN"}, {"duration": "30"}, {"reason": "x" * 501}],
 )
-def test_a_bad_override_is_refused_and_stores_nothing(store, wrong):
+def test_a_bad_override_is_rejected_and_stores_nothing(store, wrong):
     with pytest.raises(seawall.ConfigError):
         set_override(store, **{"name": "local"} | wrong)
 
@@ -308,7 +308,7 @@ def test_a_bad_override_is_refused_and_stores_nothing(store, wrong):
 
 
 @on("sqlite")
-def test_an_order_to_close_is_not_meant_for_a_process_that_starts_later(store, process):
+def test_a_command_to_close_is_not_meant_for_a_process_that_starts_later(store, process):
     earlier = process()
     earlier.overrides.force("shared", "CLOSED")
     earlier.circuit_breaker("shared").transition_to("OPEN")

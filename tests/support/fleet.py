@@ -14,7 +14,7 @@ import json, os, sys, time
 import seawall
 
 store = seawall.connect()
-PATIENT = {"store_timeout": "30s"}
+LONG_STORE_TIMEOUT = {"store_timeout": "30s"}
 
 def say(value):
     print(json.dumps(value), flush=True)

@@ -5,6 +5,7 @@ Logic that has to wait is a generator of `Wait` objects (`Steps`). `block` runs 
 so its clean-up is written once too, and may itself wait.
 """
 
+import sys
 from collections.abc import Callable, Generator
 from functools import partial
 from threading import Lock
@@ -56,6 +57,12 @@ async def wait(steps: Steps[T]) -> T:
     except StopIteration as stop:
         result: T = stop.value
         return result
+
+
+def in_event_loop() -> bool:
+    """Return whether this thread runs an asyncio loop, and so must not block."""
+    asyncio = sys.modules.get("asyncio")
+    return asyncio is not None and asyncio._get_running_loop() is not None
 
 
 def ready(value: T) -> Steps[T]:

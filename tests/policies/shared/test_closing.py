@@ -54,7 +54,7 @@ def test_a_call_that_still_runs_keeps_its_permit(site):
 
 @on("sqlite")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_worker_that_is_forked_afterwards_obeys_overrides(site, store):
+def test_a_worker_that_is_forked_afterwards_follows_overrides(site, store):
     with seawall.Registry(store=store) as registry:
         breaker = registry.add(seawall.CircuitBreaker("db"))
         store.close()

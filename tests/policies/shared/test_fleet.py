@@ -22,7 +22,7 @@ WORKER = """
         say([results.get() for _ in range(8)])
         sys.exit()
 
-    shared = {"store": store, **PATIENT}
+    shared = {"store": store, **LONG_STORE_TIMEOUT}
     limiters = [
         seawall.RateLimiter(
             algorithm, algorithm=algorithm, limit_for_period=100, limit_refresh_period="1d",
@@ -80,7 +80,7 @@ def test_eight_processes_keep_to_every_limit_exactly(site, store):
 
 def test_a_killed_process_frees_its_permits_and_its_probes(site, store):
     code = """
-        shared = {"store": store, "lease": "1s", **PATIENT}
+        shared = {"store": store, "lease": "1s", **LONG_STORE_TIMEOUT}
         breaker = seawall.CircuitBreaker("db", **shared)
         with seawall.Bulkhead("db", **shared).guard(), breaker.guard():
             say(None); hear()
@@ -102,7 +102,7 @@ def test_a_killed_process_frees_its_permits_and_its_probes(site, store):
 @on("sqlite")
 def test_a_process_that_exits_inside_a_call_returns_its_permit(site, store):
     code = """
-        bulkhead = seawall.Bulkhead("db", store=store, lease="1h", **PATIENT)
+        bulkhead = seawall.Bulkhead("db", store=store, lease="1h", **LONG_STORE_TIMEOUT)
         with bulkhead.guard():
             lease = store.shared.lease_permits
             store.shared.lease_permits = lambda *args: time.sleep(0.05) or lease(*args)
@@ -123,7 +123,7 @@ def test_a_bulkhead_is_never_exceeded_while_holders_are_killed_and_paused(site, 
     code = f"""
         bulkhead = seawall.Bulkhead(
             "db", store=store, max_concurrent_calls=3, max_wait_duration="60s", lease="4s",
-            on_store_error="reject", **PATIENT,
+            on_store_error="reject", **LONG_STORE_TIMEOUT,
         )
         with open("{tmp_path}/spans", "a", buffering=1) as spans:
             while True:

@@ -185,7 +185,7 @@ def test_local_without_ever_reaching_the_store(unreachable):
     eventually(lambda: admitted(mine.breaker, 1) and mine.breaker.state == "CLOSED")
 
 
-def test_reject_refuses_with_the_cause(unreachable, mode):
+def test_reject_rejects_with_the_cause(unreachable, mode):
     for each in vars(policies(unreachable, on_store_error="reject")).values():
         with pytest.raises(seawall.Rejected, match=r"because the store .* is unavailable") as error:
             mode.call(each, int)
@@ -219,19 +219,19 @@ def test_a_store_that_restarts_empty_learns_of_openings_and_permits_again(site):
 
 
 @on("sqlite")
-def test_an_impatient_policy_does_not_cut_off_a_patient_one(site):
+def test_a_short_timeout_starts_no_outage_for_a_policy_with_a_long_one(site):
     store = site.connect()
-    patient, impatient = policies(store).bulkhead, policies(store, store_timeout="5ms").bulkhead
-    lost = record(patient, StoreLost)
+    tolerant, strict = policies(store).bulkhead, policies(store, store_timeout="5ms").bulkhead
+    lost = record(tolerant, StoreLost)
 
     with frozen(site):
-        admitted(impatient, 1)
+        admitted(strict, 1)
 
-        assert (impatient.backend.client.is_down, lost) == (True, [])
+        assert (strict.backend.client.is_down, lost) == (True, [])
 
 
 @on("sqlite")
-def test_a_store_that_is_only_overrun_refuses_rather_than_stop_counting(site, monkeypatch):
+def test_a_store_that_is_only_overrun_rejects_rather_than_stop_counting(site, monkeypatch):
     store = site.connect()
     limiter = policies(store).limiter
     limiter.acquire()
@@ -280,7 +280,7 @@ def test_a_first_call_on_a_loop_waits_for_a_live_store_to_be_set_up(site, monkey
 
 
 @on("redis")
-def test_a_first_call_does_not_wait_for_a_frozen_store_to_be_met(site, monkeypatch):
+def test_a_first_call_does_not_wait_for_a_frozen_store_to_answer(site, monkeypatch):
     source = {"seawall": {"bulkhead": {"instances": {"db": {"shared": True}}}}}
     registry = seawall.Registry(source, store=site.connect())
     monkeypatch.setattr("seawall.policies.shared.monitor.BACKGROUND_TIMEOUT", 30 * SECOND)
@@ -405,7 +405,7 @@ def test_a_member_that_the_others_have_not_counted_takes_no_share(site):
 
 @on("redis")
 @pytest.mark.parametrize("algorithm", list(seawall.Algorithm))
-def test_a_request_for_more_than_the_share_is_refused(site, algorithm):
+def test_a_request_for_more_than_the_share_is_rejected(site, algorithm):
     fleet = [policies(site.connect()) for _ in range(2)]
     for each in fleet:
         each.limiter.update(algorithm=algorithm)
@@ -452,7 +452,7 @@ def test_a_live_store_that_is_slow_to_set_up_is_not_taken_for_down(site, monkeyp
 
 @on("redis")
 @pytest.mark.parametrize("algorithm", ["atomic", "semaphore", "sliding_window"])
-def test_a_share_holds_wherever_the_stores_cycle_begins(site, clock, algorithm):
+def test_a_share_holds_wherever_the_stores_window_begins(site, clock, algorithm):
     limiter = policies(site.connect(), clock=clock).limiter
     limiter.update(algorithm=algorithm)
     limiter.for_key("first").acquire()

@@ -36,9 +36,9 @@ def fail(breaker, times=1, mode=None):
 
 
 def wait_left(breaker):
-    with pytest.raises(CallNotPermitted) as refusal:
+    with pytest.raises(CallNotPermitted) as rejection:
         breaker.call(int)
-    return refusal.value.retry_after
+    return rejection.value.retry_after
 
 
 def half_open(breaker):
@@ -81,7 +81,7 @@ def test_a_breaker_built_on_a_loop_asks_before_its_first_call(breaker):
         asyncio.run(first_call())
 
 
-def test_the_wait_leads_to_a_trial_that_closes_everyone(breaker, mode):
+def test_the_wait_leads_to_a_half_open_phase_that_closes_everyone(breaker, mode):
     a, b = (breaker(wait_duration_in_open_state="1ms") for _ in "ab")
     a.transition_to("OPEN")
     eventually(lambda: b.state == "OPEN")
@@ -94,7 +94,7 @@ def test_the_wait_leads_to_a_trial_that_closes_everyone(breaker, mode):
     eventually(lambda: a.state == "CLOSED")
 
 
-def test_a_failed_trial_opens_everyone_for_longer(breaker):
+def test_a_failed_half_open_phase_opens_everyone_for_longer(breaker):
     growing = {"enable_exponential_backoff": True, "exponential_backoff_multiplier": 2}
     a = half_open(breaker(**growing))
     b = breaker(**growing)
@@ -165,7 +165,7 @@ def test_a_configured_state_binds_only_its_own_process(breaker):
     assert (admitted(watching, 1), watching.state) == (1, "METRICS_ONLY")
 
 
-def test_a_trial_that_runs_out_of_time_ends_for_everyone(tmp_path, clock):
+def test_a_half_open_phase_that_runs_out_of_time_ends_for_everyone(tmp_path, clock):
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store:
         limited = SETTINGS | {"max_wait_duration_in_half_open_state": "1h"}
         a = half_open(CircuitBreaker("db", store=store, **limited))
@@ -227,14 +227,14 @@ def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
     eventually(lambda: a.state == "OPEN")
 
 
-def test_a_probe_of_an_earlier_trial_does_not_count_in_a_later_one():
+def test_a_probe_of_an_earlier_half_open_phase_does_not_count_in_a_later_one():
     local = CircuitBreaker("db", **SETTINGS)
     success = [(False, False)]
-    trial = SharedBreakerState("later", State.HALF_OPEN, None, 1, success, {})
+    half_open = SharedBreakerState("later", State.HALF_OPEN, None, 1, success, {})
 
     def state_after_a_success_in(epoch):
         update = LocalUpdate("me", epoch, local.backend.machine.phase, 0, outcomes=success)
-        return merge(update, trial, 0, local.settings, local.clock.random).shared.state
+        return merge(update, half_open, 0, local.settings, local.clock.random).shared.state
 
     assert state_after_a_success_in("earlier") == "HALF_OPEN"
     assert state_after_a_success_in("later") == "CLOSED"

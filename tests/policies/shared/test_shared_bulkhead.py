@@ -141,7 +141,7 @@ def test_a_forked_child_neither_has_nor_returns_its_parents_permit(bulkhead):
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 0
 
 
-def test_a_permit_that_lapsed_on_its_way_is_not_used(tmp_path, clock, monkeypatch):
+def test_a_permit_that_expired_on_its_way_is_not_used(tmp_path, clock, monkeypatch):
     """The process was paused between the store's answer and reading it."""
     with SqliteStore(str(tmp_path / "store.db"), clock=clock) as store, ExitStack() as calls:
         settings = {"store": store, "max_concurrent_calls": 1, "lease": 1, **LONG_STORE_TIMEOUT}

@@ -37,10 +37,10 @@ def test_two_limiters_have_one_limit(pair, mode, algorithm):
     mode.call(b, int)
     mode.block(a.guard(), int)
 
-    with pytest.raises(RequestNotPermitted) as refusal:
+    with pytest.raises(RequestNotPermitted) as rejection:
         mode.method(b, "acquire")
 
-    assert 600 < refusal.value.retry_after <= 3600
+    assert 600 < rejection.value.retry_after <= 3600
     assert a.metrics.available_permissions == 0
 
 
@@ -84,7 +84,7 @@ def test_names_namespaces_and_keys_keep_apart(site, store):
     assert admitted(limiter(site.connect()).for_key(1), 1) == 0
 
 
-def test_a_new_key_is_refused_while_max_keys_are_in_use(pair):
+def test_a_new_key_is_rejected_while_max_keys_are_in_use(pair):
     a, b = pair(max_keys=3)
 
     assert [admitted(each.for_key(n), 1) for n, each in enumerate([a, b, a, b])] == [1, 1, 1, 0]
@@ -98,7 +98,7 @@ def test_idle_keys_make_room(store):
     eventually(lambda: admitted(quota.for_key("second"), 1))
 
 
-def test_a_key_is_spelled_alike_in_every_release():
+def test_a_key_has_the_same_digest_in_every_release():
     class Tier(enum.StrEnum):
         GOLD = "gold"
 
@@ -109,7 +109,7 @@ def test_a_key_is_spelled_alike_in_every_release():
 
 
 @on("sqlite")
-def test_a_key_that_other_processes_cannot_spell_is_refused(store):
+def test_a_key_that_other_processes_cannot_identify_is_rejected(store):
     with pytest.raises(seawall.ConfigError, match="means nothing to other processes"):
         limiter(store).for_key(object()).acquire()
 
@@ -133,7 +133,7 @@ def test_the_actual_cost_is_settled_in_the_store(pair, mode, used):
     assert b.metrics.available_permissions == 10 - used
 
 
-def test_a_call_that_one_limiter_refuses_costs_the_other_nothing(store, mode):
+def test_a_call_that_one_limiter_rejects_costs_the_other_nothing(store, mode):
     wide, narrow = limiter(store, 5, "wide"), limiter(store, 1, "narrow")
     narrow.acquire()
 
@@ -202,18 +202,18 @@ def test_a_store_is_never_silently_ignored(store, kind):
 
 @on("sqlite")
 def test_a_permit_that_arrives_after_its_task_was_cancelled_goes_back(store, monkeypatch):
-    quota, meter = limiter(store), store.shared.apply_limiter_ops
-    booked, cancelled = threading.Event(), threading.Event()
+    quota, apply_ops = limiter(store), store.shared.apply_limiter_ops
+    reserved, cancelled = threading.Event(), threading.Event()
 
     def answer_late(*arguments):
-        receipts = meter(*arguments)
-        booked.set()
+        results = apply_ops(*arguments)
+        reserved.set()
         cancelled.wait(30)
-        return receipts
+        return results
 
     async def cancel():
         task = asyncio.create_task(quota.acquire_async())
-        await asyncio.to_thread(booked.wait, 30)
+        await asyncio.to_thread(reserved.wait, 30)
         task.cancel()
         await asyncio.wait([task])
 

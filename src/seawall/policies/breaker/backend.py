@@ -51,17 +51,18 @@ class BreakerBackend:
         "machine",
         "policy",
         "rejections",
-        "store",
         "successes",
     )
 
+    #: The store that holds the state, or `None`.
+    store: Any = None
+
     def __init__(self, policy: Policy[CircuitBreakerSettings]) -> None:
         self.policy = policy
-        #: The store that holds the state, or `None`.
-        self.store: Any = None
         self.machine = StateMachine(policy.settings, policy.clock.now(), policy.clock.random)
         self.successes, self.failures, self.ignored = (DurationRecorder() for _ in range(3))
         self.rejections = 0
+        self.refresh_fast_path()
 
     @property
     def state(self) -> State:

@@ -36,7 +36,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
     `store`, all the breakers of this name, in every process, open and close together.
     """
 
-    __slots__ = ("_now", "backend")
+    __slots__ = ("_is_local", "_machine", "_now", "_successes", "backend")
 
     kind = "circuit_breaker"
     settings_type = CircuitBreakerSettings
@@ -52,10 +52,9 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         **settings: Unpack[CircuitBreakerKeywords],
     ) -> None:
         super().__init__(name, clock, settings)
-        self._now = self.clock.now
+        self._now, self._is_local = self.clock.now, store is None
         if store is None:
             self.backend = BreakerBackend(self)
-            self.refresh_fast_path()
         else:
             # Imported here, so that a local breaker loads no store code.
             from seawall.policies.overrides.standalone import follow_overrides
@@ -64,6 +63,8 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
             self.backend = shared = SharedBreakerBackend(self, store)
             follow_overrides(shared)
             shared.start()
+        # The fast path reads these directly.
+        self._machine, self._successes = self.backend.machine, self.backend.successes
 
     @property
     def store(self) -> Any:
@@ -92,12 +93,11 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         self.backend.transition_to(State.CLOSED, (CircuitBreakerReset,))
 
     def __repr__(self) -> str:
-        return f"<CircuitBreaker {self.name!r} {self.backend.machine.phase.state}>"
+        return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"
 
     def try_admit(self) -> Ticket | None:
-        backend, now = self.backend, self._now
-        phase = backend.machine.phase
-        if phase.admits_all and (backend.store is None or backend.is_in_sync()):
+        phase, now = self._machine.phase, self._now
+        if phase.admits_all and (self._is_local or self.backend.is_in_sync()):
             return phase, now()
         return None
 
@@ -120,7 +120,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
                 self.emit(CircuitBreakerSuccess, duration / SECOND)
             if number < window.check_until or number == window.all_successes_at:
                 return self.backend.check_success(phase, duration)
-        successes = self.backend.successes
+        successes = self._successes
         successes.count += 1
         successes.total += duration
         return None
@@ -148,7 +148,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         super().publish(event)
 
     def on_settings_changed(self, before: CircuitBreakerSettings) -> None:
-        self.backend.machine.apply_settings(self.settings, self._now())
+        self._machine.apply_settings(self.settings, self._now())
 
     def refresh_fast_path(self) -> None:
         self.backend.refresh_fast_path()

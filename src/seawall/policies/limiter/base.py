@@ -26,7 +26,7 @@ _CANNOT_BORROW = (Algorithm.SEMAPHORE, Algorithm.SLIDING_WINDOW)
 class BaseLimiter(Policy[RateLimiterSettings]):
     """The part of `RateLimiter` that owns the permits of all keys, and emits the events."""
 
-    __slots__ = ("acquirer", "permit_store")
+    __slots__ = ("_needs_outcomes", "acquirer", "permit_store")
 
     acquirer: PermitAcquirer
     permit_store: PermitStore
@@ -35,6 +35,9 @@ class BaseLimiter(Policy[RateLimiterSettings]):
     def store(self) -> Any:
         """The store through which processes share this limiter, or `None`."""
         return self.permit_store.store
+
+    def refresh_fast_path(self) -> None:
+        self._needs_outcomes = self.settings.drain_permissions_on_result is not None
 
     def confirm(self, reservation: Reservation) -> Reservation:
         """Emit the event for `reservation`. Returns it if it was granted, and raises if not."""

@@ -20,7 +20,7 @@ class RateLimiter(Quota, BaseLimiter):
     this name, in every process, share one limit.
     """
 
-    __slots__ = ("_needs_outcomes", "_now")
+    __slots__ = ("_now",)
 
     kind = "rate_limiter"
     settings_type = RateLimiterSettings
@@ -66,9 +66,6 @@ class RateLimiter(Quota, BaseLimiter):
 
     def on_settings_changed(self, before: RateLimiterSettings) -> None:
         self.permit_store.apply_settings(self.settings)
-
-    def refresh_fast_path(self) -> None:
-        self._needs_outcomes = self.settings.drain_permissions_on_result is not None
 
     def after_fork(self) -> None:
         super().after_fork()

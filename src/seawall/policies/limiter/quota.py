@@ -105,13 +105,12 @@ class Quota(PermitGate):
 
     def _key(self) -> Hashable:
         if self.permit_spec.key_of is not None:
-            raise ConfigError("a limiter from keyed_by finds its key in a call; use for_key here")
+            raise ConfigError("a limiter from keyed_by has no key outside a call; use for_key(key)")
         return self.permit_spec.key
 
     def _weight(self, permits: int | None) -> int:
-        weight: int = PERMITS.check(
-            "permits", self.permit_spec.permits if permits is None else permits
-        )
+        wanted = self.permit_spec.permits if permits is None else permits
+        weight: int = PERMITS.check("permits", wanted)
         return weight
 
     def _acquire(self, permits: int | None) -> Steps[Reservation]:
@@ -122,9 +121,8 @@ class Quota(PermitGate):
         if limiter.settings.algorithm is Algorithm.SEMAPHORE:
             raise ConfigError(f"{limiter.title} is a semaphore, which takes no reservations")
         limiter._check_request(permits := self._weight(permits))
-        reservation = yield from limiter.permit_store.reserve(
-            self._key(), permits, self._max_wait()
-        )
+        key, max_wait = self._key(), self._max_wait()
+        reservation = yield from limiter.permit_store.reserve(key, permits, max_wait)
         return limiter.confirm(reservation).wait / SECOND
 
     def pause_steps(self, duration: int) -> Steps[None]:
@@ -140,10 +138,8 @@ class Quota(PermitGate):
         return self.limiter._acquire_for(*self._demand(args, kwargs), self._max_wait())
 
     def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:
-        if result is NO_RESULT or (
-            self.permit_spec.actual is None
-            and self.limiter.settings.drain_permissions_on_result is None
-        ):
+        uses_result = self.permit_spec.actual is not None or self.limiter._needs_outcomes
+        if result is NO_RESULT or not uses_result:
             return None
         return self._apply_result(ticket, result)
 
@@ -175,9 +171,7 @@ class Quota(PermitGate):
         try:
             used = _USED.check("the permits actually used", self.permit_spec.actual(result))
         except Exception as error:
-            self._log_failure(
-                error, "actual= of %s returned no whole number, so the estimate is kept"
-            )
+            self._log_failure(error, "actual= of %s returned no whole number; the estimate stays")
             return
         yield from self._settle(ticket, used)
 

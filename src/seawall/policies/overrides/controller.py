@@ -19,6 +19,7 @@ from seawall.core.log import log
 from seawall.core.outage import OutageTracker
 from seawall.core.shared_state import MICROSECOND, SharedRecord, SharedState, shared_state
 from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.core.waits import in_event_loop
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.state import State
 from seawall.policies.overrides import holds, storage
@@ -33,12 +34,7 @@ from seawall.policies.overrides.storage import (
 )
 from seawall.policies.shared.breaker import SharedBreakerBackend
 from seawall.policies.shared.member import MEMBER_LEASE, new_id
-from seawall.policies.shared.monitor import (
-    BACKGROUND_TIMEOUT,
-    StoreMonitor,
-    in_event_loop,
-    monitor_of,
-)
+from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, StoreMonitor, monitor_of
 
 _POLL_INTERVAL = 400 * MILLISECOND
 _REPORT_INTERVAL = MEMBER_LEASE // 3

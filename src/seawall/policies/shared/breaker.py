@@ -16,7 +16,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import CallNotPermitted
 from seawall.core.policy import Policy
 from seawall.core.shared_state import MICROSECOND, SharedRecord
-from seawall.core.waits import Steps, block
+from seawall.core.waits import Steps, block, in_event_loop
 from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.settings import CircuitBreakerSettings
@@ -31,7 +31,7 @@ from seawall.policies.shared.breaker_state import (
     merge,
 )
 from seawall.policies.shared.client import StoreClient
-from seawall.policies.shared.monitor import BREAKERS, TICK, in_event_loop
+from seawall.policies.shared.monitor import BREAKERS, TICK
 from seawall.policies.shared.reporter import Reporter
 from seawall.policies.shared.settings import OnStoreError
 from seawall.policies.shared.state_machine import FleetStateMachine

@@ -6,7 +6,6 @@ that no call has to wait to find out that the store is back.
 
 import atexit
 import math
-import sys
 from threading import Event, RLock
 from weakref import WeakMethod, WeakSet, WeakValueDictionary
 
@@ -16,6 +15,7 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.shared_state import MICROSECOND, SharedState
 from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.core.waits import in_event_loop
 from seawall.policies.shared.member import MEMBER_LEASE, Member, new_id
 
 #: How often the monitor runs.
@@ -47,12 +47,6 @@ def _flush_at_exit() -> None:
     for monitor in list(_monitors.values()):
         for member in monitor._live_members():
             member.flush(until)
-
-
-def in_event_loop() -> bool:
-    """Return whether this thread runs an asyncio loop, and so must not block."""
-    asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and asyncio._get_running_loop() is not None
 
 
 class StoreMonitor:
