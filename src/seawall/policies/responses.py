@@ -12,7 +12,8 @@ _CLOSING: set[Any] = set()
 
 def is_transient_response(result: object) -> bool:
     """Whether `result` is a response with a transient status. Most clients do not raise a 503."""
-    return classify.is_transient_status(classify.response_status(result))
+    status = classify.response_status(result)
+    return status is not None and classify.is_transient_status(status)
 
 
 def close_response(attempt: int, response: Any) -> None:

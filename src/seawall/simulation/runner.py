@@ -78,7 +78,7 @@ class _Simulation:
         self._guards = [build(self._clock) for _ in range(processes)]
         self._dependency = Dependency(loop, scenario.normal, random.Random(f"dependency {seed}"))
 
-        # Not the bound method, which `LastGood(key="arguments")` would refuse.
+        # Not the bound method, which `LastGood(key="arguments")` would reject.
         async def call(key: int) -> int:
             return await self._dependency.call(key)
 

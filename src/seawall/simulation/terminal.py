@@ -77,11 +77,8 @@ def show(console: Console, reports: Mapping[str, Report]) -> None:
     blocks = _ASCII_BLOCKS if console.options.ascii_only else _BLOCKS
     for title, report in reports.items():
         policies = " > ".join(report.policies).replace("_", " ")
-        console.print(
-            Text.assemble(
-                "\n", (printable(title), "bold"), (f"  {policies or 'no policies'}", "dim")
-            )
-        )
+        subtitle = (f"  {policies or 'no policies'}", "dim")
+        console.print(Text.assemble("\n", (printable(title), "bold"), subtitle))
         for chart in _CHARTS:
             values = [chart.read(column) or 0 for column in drawn[title]]
             if any(values) or chart.title == label(Outcome.ANSWERED):

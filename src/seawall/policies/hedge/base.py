@@ -25,14 +25,7 @@ _LOG_THROTTLE = Throttle(per_minute=5)
 class HedgeBase(Policy[HedgeSettings]):
     """The delay, the limits and the counters of a `Hedge`. Each call's `Race` uses them."""
 
-    __slots__ = (
-        "_abandoned",
-        "_delay",
-        "_latencies",
-        "_own_budget",
-        "_suppressed",
-        "_won",
-    )
+    __slots__ = ("_abandoned", "_delay", "_latencies", "_own_budget", "_suppressed", "_won")
 
     def __init__(
         self, name: str, *, clock: Clock | None = None, **settings: Unpack[HedgeKeywords]

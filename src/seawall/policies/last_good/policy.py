@@ -121,7 +121,7 @@ class LastGood(Policy[LastGoodSettings]):
     def _key_error(self, fn: Fn, what: str) -> TypeError:
         return TypeError(
             f"{self.title} cannot make a key from {what} for {name_of(fn)}, because it could "
-            "stand for another user in the next call. Give key= a function of (args, kwargs) that "
+            "belong to another user in the next call. Give key= a function of (args, kwargs) that "
             "returns the plain values on which the result depends, such as the user's id."
         )
 

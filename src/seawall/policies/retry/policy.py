@@ -21,8 +21,9 @@ from seawall.policies.retry.state import RetryState
 class Retry(RetryBase):
     """Runs a call again, after a wait, when it raises a retryable error or returns a bad result.
 
-    When no attempts are left, the caller gets the last error itself. To retry a block, write `for
-    attempt in retry:` (or `async for`), and inside it `with attempt:`.
+    When no attempts are left, the caller gets the last error itself.
+
+    To retry a block, write `for attempt in retry:` (or `async for`), and inside it `with attempt:`.
     """
 
     __slots__ = ()

@@ -384,7 +384,7 @@ class RetryState:
         if error is None or history is None:
             return
         if (real := history.outcome_hidden_by(error)) is not None:
-            rejection = f"the next attempt was refused ({type(error).__name__})"
+            rejection = f"the next attempt was rejected ({type(error).__name__})"
             self._replacement = self._in_place_of_rejection(real)
             if (error := self._replacement.error) is None:
                 return

@@ -122,15 +122,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     not exit before the accepted calls have run, except for those that a time limiter has abandoned.
     """
 
-    __slots__ = (
-        "_accepted",
-        "_closed",
-        "_core_size",
-        "_idle",
-        "_max_size",
-        "_queue",
-        "_threads",
-    )
+    __slots__ = ("_accepted", "_closed", "_core_size", "_idle", "_max_size", "_queue", "_threads")
 
     kind = "thread_pool_bulkhead"
     settings_type = ThreadPoolBulkheadSettings
