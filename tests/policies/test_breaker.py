@@ -83,7 +83,7 @@ def test_predicates_add_to_the_lists(breaker):
     assert (policy.metrics.failed_calls, policy.metrics.successful_calls) == (2, 1)
 
 
-@pytest.mark.parametrize("refusal", [seawall.RequestNotPermitted, seawall.BulkheadFull])
+@pytest.mark.parametrize("rejection", [seawall.RequestNotPermitted, seawall.BulkheadFull])
 def test_rejections_by_limiters_and_bulkheads_count_only_when_named(breaker, rejection):
     plain, broad = breaker(), breaker(record_exceptions=Exception)
     named = breaker(record_exceptions=rejection)
