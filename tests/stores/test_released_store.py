@@ -126,7 +126,7 @@ def apply_and_die(store, schema, execute, apply=migrations.apply):
         return rows
     apply(store, schema, counted)
 
-migrating.statements("", SCHEMAS[0], 0)  # Loads what it needs once, not in each child.
+migrations.statements("", SCHEMAS[0], 0)  # Loads what it needs once, not in each child.
 migrations.apply, kills = apply_and_die, 0
 for schema in SCHEMAS:
     for fatal in itertools.count(0, int(sys.argv[2])):

@@ -129,8 +129,8 @@ class LeadershipContext:
         """Return a term and when it was requested, or else the time left of another's lease."""
         election = self._election
         timeout = min(max(int(handle.lease * TIMEOUT_FRACTION), SECOND), TIMEOUT)
-        if held_by_other_for := handle.held_by_other_for(timeout):
-            return held_by_other_for
+        if time_left := handle.held_by_other_for(timeout):
+            return time_left
         if self._cancelled.is_set:
             return 0
         self._may_hold_lease, requested_at = True, election.clock.now()

@@ -2,7 +2,7 @@
 
 A record is changed by compare-and-swap: a read, and then a write that succeeds only if nobody else
 wrote meanwhile. No lock outlasts a statement, and a rejection writes nothing. The column `board`
-holds the name of the record's collection.
+holds the name of the record's collection. A limiter's collection is `meters:{name}`.
 """
 
 import json

@@ -45,7 +45,7 @@ def _select_rows(parameter: str, columns: list[list[str]]) -> str:
     return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
 
 
-class _ConnectionSlot:
+class _ConnectionHandle:
     """Holds one connection, which is opened on first use, and the lock for using it."""
 
     files: FileCheck
@@ -55,8 +55,8 @@ class _ConnectionSlot:
         self.connection: sqlite3.Connection | None = None
         self.reopen_at = 0
         self.close_wanted = False
-        with _slots_lock:
-            _slots.add(self)
+        with _handles_lock:
+            _handles.add(self)
 
     def close_when_free(self) -> None:
         """Close the connection now, or else when its user has finished. This never waits."""
@@ -78,30 +78,30 @@ class _ConnectionSlot:
 
 # A child inherits SQLite's record of the file locks that the process holds, but not the locks, so
 # even a connection that it opened itself could lose commits. So none is open during a fork.
-_slots: WeakSet[_ConnectionSlot] = WeakSet()
-_slots_lock = Lock()
-_locked_for_fork: list[_ConnectionSlot] = []
+_handles: WeakSet[_ConnectionHandle] = WeakSet()
+_handles_lock = Lock()
+_locked_for_fork: list[_ConnectionHandle] = []
 
 
 def _close_for_fork() -> None:
-    _slots_lock.acquire()
-    for slot in list(_slots):
-        slot.lock.acquire()
-        _locked_for_fork.append(slot)
-        slot.close_locked()
+    _handles_lock.acquire()
+    for handle in list(_handles):
+        handle.lock.acquire()
+        _locked_for_fork.append(handle)
+        handle.close_locked()
 
 
 def _resume_after_fork() -> None:
     while _locked_for_fork:
         _locked_for_fork.pop().lock.release()
-    _slots_lock.release()
+    _handles_lock.release()
 
 
 def _resume_in_child() -> None:
     # New locks, because threads that no longer exist may have been waiting for the old ones.
     while _locked_for_fork:
         _locked_for_fork.pop().lock = Lock()
-    _slots_lock.release()
+    _handles_lock.release()
 
 
 if hasattr(os, "register_at_fork"):
@@ -167,7 +167,7 @@ class SqliteStore(SqlStore):
         self._wal = Path(f"{path}-wal")
         self._commits = self._measure_at = 0
         self._clock = clock
-        self._reader, self._writer = _ConnectionSlot(), _ConnectionSlot()
+        self._reader, self._writer = _ConnectionHandle(), _ConnectionHandle()
 
     @cached_property
     def shared(self) -> SqlSharedState:
@@ -209,8 +209,8 @@ class SqliteStore(SqlStore):
 
     def close(self) -> None:
         super().close()
-        for slot in (self._reader, self._writer):
-            slot.close_when_free()
+        for handle in (self._reader, self._writer):
+            handle.close_when_free()
         if not self._is_dedicated and not self._files.is_intact():
             self._files.forget()
             self._current.clear()
@@ -231,33 +231,33 @@ class SqliteStore(SqlStore):
 
     def _use(
         self,
-        slot: _ConnectionSlot,
+        handle: _ConnectionHandle,
         work: Callable[[sqlite3.Connection], T],
         timeout: int,
         is_advisory: bool = False,
     ) -> T:
-        """Run `work` on the slot's connection, and retry while another has the file locked."""
+        """Run `work` on the handle's connection, and retry while another has the file locked."""
         started = time.monotonic_ns() - this_thread.waited
-        if not slot.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
+        if not handle.lock.acquire(True, max(timeout - this_thread.waited, 0) / SECOND):
             raise self.timeout_error(timeout)
         try:
             while True:
                 try:
-                    db = slot.connection
-                    if db is None or started > slot.reopen_at:
-                        db = self._reopen(slot)
+                    db = handle.connection
+                    if db is None or started > handle.reopen_at:
+                        db = self._reopen(handle)
                     result = work(db)
                     break
                 except sqlite3.Error as error:
                     if _code(error) not in _BUSY:
-                        self._require_same_files(slot)
-                        slot.close_locked()
+                        self._require_same_files(handle)
+                        handle.close_locked()
                         raise self._translate_error(error) from None
                 self._sleep_before_retry(time.monotonic_ns() - started, timeout)
             # After the commit, so that no write is acknowledged that others cannot see.
-            if not is_advisory or slot.files.is_due(started):
-                self._require_same_files(slot)
-            if slot is self._writer:
+            if not is_advisory or handle.files.is_due(started):
+                self._require_same_files(handle)
+            if handle is self._writer:
                 self._commits += 1
                 if self._commits >= _COMMITS_PER_CHECKPOINT or (
                     started >= self._measure_at and self._is_wal_too_large()
@@ -265,21 +265,21 @@ class SqliteStore(SqlStore):
                     self._checkpoint(db)
             return result
         finally:
-            slot.lock.release()
-            if slot.close_wanted:
-                slot.close_when_free()
+            handle.lock.release()
+            if handle.close_wanted:
+                handle.close_when_free()
 
-    def _reopen(self, slot: _ConnectionSlot) -> sqlite3.Connection:
-        self._require_same_files(slot)
+    def _reopen(self, handle: _ConnectionHandle) -> sqlite3.Connection:
+        self._require_same_files(handle)
         db = self._open()
-        slot.close_locked()
-        slot.connection, slot.files = db, FileCheck(self._files)
-        slot.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
+        handle.close_locked()
+        handle.connection, handle.files = db, FileCheck(self._files)
+        handle.reopen_at = time.monotonic_ns() + _REOPEN_EVERY
         return db
 
-    def _require_same_files(self, slot: _ConnectionSlot) -> None:
-        if slot.connection is not None and not slot.files.passes():
-            slot.close_locked()
+    def _require_same_files(self, handle: _ConnectionHandle) -> None:
+        if handle.connection is not None and not handle.files.passes():
+            handle.close_locked()
             raise self._file_lost_error()
 
     def _file_lost_error(self) -> IncompatibleStore:
