@@ -1,4 +1,4 @@
-"""Ready-made health checks. Each of these gives a function for `Health.add`."""
+"""Built-in health checks. Each function here returns a check to pass to `Health.add`."""
 
 from seawall.health.builtin.components import backlog, breakers, limiters, store
 from seawall.health.builtin.databases import redis, sql

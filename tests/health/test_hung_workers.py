@@ -9,7 +9,7 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 import seawall
 from seawall import checks
 from seawall.core.durations import MILLISECOND
-from seawall.health.builtin.workers import judge_workers
+from seawall.health.builtin.workers import evaluate_workers
 from seawall.work.execution import SourceStatus, WorkerStatus, monitor, worker_statuses
 from tests.support.actuator import Operator, Scrape
 from tests.support.calls import eventually
@@ -90,7 +90,7 @@ def test_a_worker_that_takes_no_more_work_fails_the_check():
     source = SourceStatus("queue", "mail", 32, 32, 32, 9.0, accepting=False)
 
     with pytest.raises(seawall.CheckFailed, match="'mail' hang that no more start") as raised:
-        judge_workers([WorkerStatus(8, 32, False, (source,))])
+        evaluate_workers([WorkerStatus(8, 32, False, (source,))])
 
     assert not isinstance(raised.value, seawall.Degraded)
 

@@ -208,7 +208,7 @@ def test_a_cancelled_probe_does_not_spoil_the_run_for_others():
     assert asyncio.run(main()).status == "UP"
 
 
-def test_a_check_sees_its_own_deadline_and_not_the_askers(health):
+def test_a_check_sees_its_own_deadline_and_not_the_callers(health):
     health.add("db", lambda: {"left": seawall.remaining()}, timeout="3s")
 
     with seawall.TimeLimiter("t", timeout_duration="1s", inline=True, clock=health.clock).guard():
@@ -255,34 +255,36 @@ def test_draining_fails_readiness_at_once_and_never_liveness(health):
     assert health.run("readiness").status == "UP"
 
 
-def test_changes_are_announced_once(health, clock, caplog):
+def test_changes_are_emitted_once(health, clock, caplog):
     health.add("db", Script(None, OSError("refused"), OSError("refused"), None))
-    heard = record(health)
+    received = record(health)
 
     for _ in range(4):
         health.run()
         clock.advance("1s")
 
-    eventually(lambda: len(heard) >= 4)
-    assert heard == [
-        events.HealthCheckChanged("health", heard[0].time, "db", "UP", "DOWN", "OSError: refused"),
-        events.HealthChanged("health", heard[1].time, "UP", "DOWN"),
-        events.HealthCheckChanged("health", heard[2].time, "db", "DOWN", "UP", None),
-        events.HealthChanged("health", heard[3].time, "DOWN", "UP"),
+    eventually(lambda: len(received) >= 4)
+    assert received == [
+        events.HealthCheckChanged(
+            "health", received[0].time, "db", "UP", "DOWN", "OSError: refused"
+        ),
+        events.HealthChanged("health", received[1].time, "UP", "DOWN"),
+        events.HealthCheckChanged("health", received[2].time, "db", "DOWN", "UP", None),
+        events.HealthChanged("health", received[3].time, "DOWN", "UP"),
     ]
     assert "health check 'db' went from UP to DOWN" in caplog.text
 
 
 def test_watch_runs_until_stopped(health, clock):
     health.add("db", Script(None, OSError()), timeout="1h")
-    heard = record(health, events.HealthChanged)
+    received = record(health, events.HealthChanged)
 
     stop = health.watch(every="10s")
-    eventually(lambda: clock.advance("10s") or heard)
+    eventually(lambda: clock.advance("10s") or received)
     stop()
 
     eventually(lambda: not any(each.name == "seawall-health" for each in threading.enumerate()))
-    assert heard[0].to_status == "DOWN"
+    assert received[0].to_status == "DOWN"
 
 
 def test_watch_async():

@@ -82,7 +82,7 @@ def test_a_report_of_other_checks_passes_its_status_on():
     assert [result_of(lambda it=it: report_of(it)).status for it in (1, 0)] == ["UP", "DOWN"]
 
 
-def test_a_mapping_that_says_no_is_still_the_details():
+def test_a_mapping_that_reports_a_failure_is_still_the_details():
     result = result_of(lambda: {"status": "DOWN", "replicas": 0})
 
     assert (result.error, result.details["replicas"]) == ("the check returned status: DOWN", 0)

@@ -21,7 +21,7 @@ print(flush=True)
 if sys.stdin.read():
     print(prometheus_client.generate_latest().decode())
 else:
-    shutil.rmtree(collector._sources.observer.workers._folder)
+    shutil.rmtree(collector._sources.observer.process_group._directory)
 """
 
 
@@ -43,11 +43,11 @@ def test_a_shared_pool_counts_once_even_under_a_deep_temporary_directory(tmp_pat
 
 
 def test_a_folder_that_other_users_can_enter_is_not_used(monkeypatch, tmp_path):
-    monkeypatch.setattr(multiprocess, "_base", lambda: tmp_path)
+    monkeypatch.setattr(multiprocess, "_base_directory", lambda: tmp_path)
     tmp_path.chmod(0o755)
 
     with pytest.raises(PermissionError, match="not a private directory"):
-        multiprocess.folder_of_group(0)
+        multiprocess.group_directory(0)
 
 
 def test_the_counts_of_workers_that_have_exited_are_bounded(monkeypatch):

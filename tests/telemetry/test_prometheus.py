@@ -114,7 +114,7 @@ def test_a_breaker(registry, scrape, clock):
     ] == ["open"]
 
 
-def test_retries_and_refusals(registry, scrape, clock):
+def test_retries_and_rejections(registry, scrape, clock):
     retry = registry.add(seawall.Retry("pay", clock=clock))
     limiter = seawall.RateLimiter("pay", clock=clock, limit_for_period=1, limit_refresh_period="1h")
     registry.add(seawall.ThreadPoolBulkhead("pay"))

@@ -1,4 +1,4 @@
-"""Health checks and their aggregation."""
+"""Health checks, and the overall status of a service."""
 
 from seawall.health.monitor import Health
 from seawall.health.results import CheckFailed, CheckResult, Degraded, HealthReport, HealthStatus

@@ -1,4 +1,4 @@
-"""One check: its settings, its latest result, and the one run of it that may be in flight."""
+"""`Check`: runs one health check with a timeout, and caches its result. `Health` uses it."""
 
 import inspect
 import weakref
@@ -14,6 +14,7 @@ from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline
 from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import ConfigError
+from seawall.core.fork import register_after_fork
 from seawall.core.orm import cleanup
 from seawall.core.redaction import clean, clean_text
 from seawall.core.settings import Boolean, Duration, Settings, Validator, setting
@@ -43,6 +44,8 @@ class _GroupNames(Validator):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CheckSettings(Settings):
+    """The settings of one check, which `Health.add` takes as keywords."""
+
     timeout: float = setting(2.0, Duration(MILLISECOND), "A check that takes longer has failed.")
     slow: float | None = setting(
         None, Duration(1), "A check that passes but takes longer than this is `DEGRADED`."
@@ -57,25 +60,27 @@ class CheckSettings(Settings):
 
     def check_consistency(self) -> None:
         if self.slow is not None and self.slow >= self.timeout:
-            raise ConfigError("slow must be shorter than timeout, or it could never apply")
+            raise ConfigError(
+                "slow must be shorter than timeout, or the check would time out first"
+            )
 
 
 class CheckRun:
-    """One run. It has a `result` once the function has ended or has run out of time."""
+    """One run of a check. It has a `result` once the function has ended or timed out."""
 
-    __slots__ = ("ends", "result", "started", "waiters")
+    __slots__ = ("deadline", "result", "started", "waiters")
 
     def __init__(self, started: int, timeout: int) -> None:
-        self.started, self.ends = started, started + timeout
+        self.started, self.deadline = started, started + timeout
         self.result: CheckResult | None = None
         self.waiters: set[Signal] = set()
 
 
 class Check:
-    """Runs a function on a borrowed thread, never twice at once.
+    """Runs a check's function on another thread, one run at a time.
 
-    A thread cannot be stopped, so a function that hangs keeps its one thread, and the check stays
-    `DOWN` without starting another until that call returns.
+    A thread cannot be stopped. So a function that hangs keeps its thread, and the check stays
+    `DOWN` until that call returns. No second run starts in the meantime.
     """
 
     def __init__(
@@ -89,101 +94,102 @@ class Check:
         self.name, self.settings = name, settings
         self.latest: CheckResult | None = None
         self._function, self._clock, self._on_result = function, clock, on_result
-        self.reset_after_fork()
+        self.after_fork()
+        register_after_fork(self)
 
-    def reset_after_fork(self) -> None:
-        """Forget any run, as a forked child must: the thread that ran it is not there."""
+    def after_fork(self) -> None:
+        """Forget the current run. Its thread does not exist in a forked child."""
         self._lock = Lock()
         self._run: CheckRun | None = None
-        self._busy = False
-        self._fresh_until = 0
+        self._is_running = False
+        self._cached_until = 0
         self._own_loop: AbstractEventLoop | None = None
         self._last_loop: AbstractEventLoop | None = None
 
-    def begin(self, loop: "AbstractEventLoop | None") -> CheckRun:
-        """The run that answers for now: the one in flight, a recent one, or a new one."""
-        loop = self._last_loop = loop or usable(self._last_loop)
+    def start_run(self, loop: "AbstractEventLoop | None") -> CheckRun:
+        """Return the run in progress, or a run that is still cached. Otherwise start a new one."""
+        loop = self._last_loop = loop or usable_loop(self._last_loop)
         with self._lock:
             now = self._clock.now()
-            if self._run is not None and (self._busy or now < self._fresh_until):
+            if self._run is not None and (self._is_running or now < self._cached_until):
                 return self._run
             run = self._run = CheckRun(now, nanos(self.settings.timeout))
-            self._busy = True
+            self._is_running = True
         try:
-            # The result is shared, so no one caller's deadline or transaction may bind it.
+            # Callers share the result, so the run must not inherit one caller's deadline or
+            # transaction.
             THREAD_CACHE.start(OffloadedCall(lambda: self._execute(run, loop), independent=True))
         except RuntimeError as error:  # The process has run out of threads.
-            self._settle(run, self._judge(run, of_error(error)), ended=True)
+            self._complete(run, self._evaluate(run, of_error(error)), ended=True)
         return run
 
     def result_of(self, run: CheckRun, until: int | None = None) -> Steps[CheckResult]:
-        """The run's result or, if there is none by the time `until`, the previous one.
+        """Wait for the run's result. If it has none at the time `until`, return the previous one.
 
-        If there is no previous one either, it waits for the run.
+        If there is no previous result, wait until the run ends or times out.
         """
         previous = self.latest
-        yield from self._wait(run, run.ends if until is None or previous is None else until)
-        if previous is not None and self._clock.now() < run.ends:
+        yield from self._wait(run, run.deadline if until is None or previous is None else until)
+        if previous is not None and self._clock.now() < run.deadline:
             return run.result or previous
-        return run.result or self._settle(run, self._timed_out(run), ended=False)
+        return run.result or self._complete(run, self._timed_out(run), ended=False)
 
     def result_within(self, run: CheckRun, timeout: int) -> Steps[CheckResult]:
-        """The result that the run has `timeout` after its start, or else the previous one.
+        """Wait until `timeout` after the run's start. Returns its result, or else the previous one.
 
-        A check that has never answered is reported as down, but its run goes on.
+        A check that has never had a result is reported as `DOWN`, but its run continues.
         """
         yield from self._wait(run, run.started + timeout)
-        if run.result is None and self._clock.now() >= run.ends:
-            return self._settle(run, self._timed_out(run), ended=False)
-        unanswered = CheckOutcome(
-            HealthStatus.DOWN, "it has not answered yet", TimeoutError.__name__
-        )
-        return run.result or self.latest or self._result(run, unanswered)
+        if run.result is None and self._clock.now() >= run.deadline:
+            return self._complete(run, self._timed_out(run), ended=False)
+        pending = CheckOutcome(HealthStatus.DOWN, "it has not answered yet", TimeoutError.__name__)
+        return run.result or self.latest or self._result(run, pending)
 
     def _wait(self, run: CheckRun, until: int) -> Steps[None]:
         if run.result is not None:
             return
-        ends, signal = min(until, run.ends), Signal()
+        deadline, signal = min(until, run.deadline), Signal()
         with self._lock:
             run.waiters.add(signal)
         try:
-            while run.result is None and self._clock.now() < ends:
-                yield Park(self._clock, signal, ends)
+            while run.result is None and self._clock.now() < deadline:
+                yield Park(self._clock, signal, deadline)
         finally:
             with self._lock:
                 run.waiters.discard(signal)
 
     def _execute(self, run: CheckRun, loop: "AbstractEventLoop | None") -> None:
-        deadline = Deadline(self.name, self._clock, run.ends - self._clock.now())
-        CURRENT.set(deadline)
+        scope = Deadline(self.name, self._clock, run.deadline - self._clock.now())
+        CURRENT.set(scope)
         try:
             value = self._function()
             if inspect.isawaitable(value):
-                value = self._await(self._until(run.ends, value), loop)
+                value = self._run_coroutine(self._await_until(run.deadline, value), loop)
             elif isinstance(value, Future):
-                value = value.result(max(deadline.left(), 0) / SECOND)
-            result = self._judge(run, of_value(value))
+                value = value.result(max(scope.left(), 0) / SECOND)
+            result = self._evaluate(run, of_value(value))
         except BaseException as error:
-            result = self._judge(run, of_error(error))
-        deadline.active = False
-        self._settle(run, result, ended=True)
+            result = self._evaluate(run, of_error(error))
+        scope.active = False
+        self._complete(run, result, ended=True)
 
-    async def _until(self, ends: int, awaitable: Awaitable[object]) -> object:
+    async def _await_until(self, deadline: int, awaitable: Awaitable[object]) -> object:
+        """Await an async check, and cancel it at the deadline."""
         import asyncio
 
         task = asyncio.ensure_future(cleanup.run_async(lambda: awaitable))
-        timer = self._clock.call_at(asyncio.get_running_loop(), ends, lambda: cancel(task))
+        timer = self._clock.call_at(asyncio.get_running_loop(), deadline, lambda: cancel(task))
         try:
             return await task
         finally:
             timer.cancel()
 
-    def _await(self, coroutine: Any, loop: "AbstractEventLoop | None") -> object:
-        """Use the asker's loop, to which the application's pools and clients are tied."""
+    def _run_coroutine(self, coroutine: Any, loop: "AbstractEventLoop | None") -> object:
+        """Run a coroutine on the caller's loop, if any, because clients are bound to that loop."""
         import asyncio
 
         if loop is None:
-            # Kept between runs, for the sake of connections that the check holds open.
+            # Kept between runs, because the check may hold connections that are bound to it.
             if self._own_loop is None:
                 self._own_loop = asyncio.new_event_loop()
                 weakref.finalize(self, self._own_loop.close).atexit = False
@@ -195,47 +201,47 @@ class Check:
                 break
         return future.result()
 
-    def _judge(self, run: CheckRun, answer: CheckOutcome) -> CheckResult:
+    def _evaluate(self, run: CheckRun, outcome: CheckOutcome) -> CheckResult:
+        """Return the result for an outcome, after applying the settings `timeout` and `slow`."""
         now, slow = self._clock.now(), self.settings.slow
-        if now >= run.ends:
+        if now >= run.deadline:
             return self._timed_out(run)
-        if (
-            answer.status is HealthStatus.UP
-            and slow is not None
-            and now - run.started > nanos(slow)
-        ):
-            problem = f"took {describe(now - run.started)}, over {describe(nanos(slow))}"
-            answer = CheckOutcome(HealthStatus.DEGRADED, problem, Degraded.__name__, answer.details)
-        return self._result(run, answer)
+        took = now - run.started
+        if outcome.status is HealthStatus.UP and slow is not None and took > nanos(slow):
+            problem = f"took {describe(took)}, over {describe(nanos(slow))}"
+            outcome = CheckOutcome(
+                HealthStatus.DEGRADED, problem, Degraded.__name__, outcome.details
+            )
+        return self._result(run, outcome)
 
     def _timed_out(self, run: CheckRun) -> CheckResult:
-        problem = f"timed out after {describe(run.ends - run.started)}"
+        problem = f"timed out after {describe(run.deadline - run.started)}"
         return self._result(run, CheckOutcome(HealthStatus.DOWN, problem, TimeoutError.__name__))
 
-    def _result(self, run: CheckRun, answer: CheckOutcome) -> CheckResult:
+    def _result(self, run: CheckRun, outcome: CheckOutcome) -> CheckResult:
         try:
-            shown = clean(answer.details)
+            details = clean(outcome.details)
         except Exception as error:
-            shown = {"unreadable": type(error).__name__}
+            details = {"unreadable": type(error).__name__}
         return CheckResult(
-            status=answer.status,
+            status=outcome.status,
             critical=self.settings.critical,
-            response_time=(min(self._clock.now(), run.ends) - run.started) / SECOND,
+            response_time=(min(self._clock.now(), run.deadline) - run.started) / SECOND,
             time=self._clock.wall() / SECOND,
-            error=None if answer.error is None else clean_text(answer.error),
-            details=shown,
-            error_type=answer.error_type,
+            error=None if outcome.error is None else clean_text(outcome.error),
+            details=details,
+            error_type=outcome.error_type,
         )
 
-    def _settle(self, run: CheckRun, result: CheckResult, *, ended: bool) -> CheckResult:
-        """The first result of a run stands, whether it is the function's or the timeout's."""
+    def _complete(self, run: CheckRun, result: CheckResult, *, ended: bool) -> CheckResult:
+        """Record a run's result. The first one wins, whether it is the function's or a timeout."""
         with self._lock:
             if ended:
-                self._busy = False
+                self._is_running = False
             if run.result is not None:
                 return run.result
             run.result = self.latest = result
-            self._fresh_until = self._clock.now() + nanos(self.settings.cache)
+            self._cached_until = self._clock.now() + nanos(self.settings.cache)
             waiters = list(run.waiters)
         for waiter in waiters:
             waiter.set()
@@ -243,8 +249,8 @@ class Check:
         return result
 
 
-def usable(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
-    """A thread that asks borrows the loop that asked last, unless it would block that loop."""
+def usable_loop(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
+    """Return `loop` if this thread can wait for it: it is running, and on another thread."""
     if loop is None or not loop.is_running():
         return None
 

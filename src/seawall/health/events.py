@@ -1,4 +1,4 @@
-"""The events of health checks and operators' actions."""
+"""The events that `Health` and the actuator emit."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class HealthCheckChanged(Event):
 
 @dataclass(frozen=True)
 class HealthChanged(Event):
-    """The status of all checks together changed."""
+    """The overall status of the checks changed."""
 
     kind, type = "health", "STATUS_CHANGED"
     from_status: str
@@ -29,7 +29,7 @@ class HealthChanged(Event):
 
 @dataclass(frozen=True)
 class OperatorAction(Event):
-    """The person `by` did `action` to `target` through the actuator, and gave this `reason`."""
+    """An operator used the actuator: `by` did `action` to `target`, and gave this `reason`."""
 
     kind, type = "actuator", "OPERATOR_ACTION"
     action: str

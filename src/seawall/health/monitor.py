@@ -1,4 +1,4 @@
-"""`Health`: a service's checks, run side by side and summed up in one status."""
+"""`Health`: runs a service's checks concurrently, and combines their results into one status."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from seawall.core.settings import Duration
 from seawall.core.shapes import Shape, shape_of
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.core.waits import Park, Signal, Steps, block, wait
-from seawall.health.builtin.workers import judge_workers
+from seawall.health.builtin.workers import evaluate_workers
 from seawall.health.check import LIVENESS, READINESS, Check, CheckFunction, CheckSettings
 from seawall.health.events import HealthChanged, HealthCheckChanged
 from seawall.health.results import HealthReport, HealthStatus, overall
@@ -25,12 +25,14 @@ if TYPE_CHECKING:
 
 _WORKERS = "workers"
 _EVERY = Duration(MILLISECOND)
-#: A Kubernetes probe gives up after 1 s by default. A check that is not critical cannot fail the
-#: probe, so it must not use that second up.
+#: A Kubernetes probe times out after 1 s by default. A check that is not critical cannot fail the
+#: probe, so it must not use up that second.
 MAX_OPTIONAL_WAIT = 400 * MILLISECOND
 
 
 class CheckKeywords(TypedDict, total=False):
+    """The keywords of `Health.add`, for type checkers. `CheckSettings` describes them."""
+
     timeout: DurationLike
     slow: DurationLike | None
     critical: bool
@@ -41,12 +43,12 @@ class CheckKeywords(TypedDict, total=False):
 class Health(Emitter):
     """The health checks of a service.
 
-    A check is a plain or async function of no arguments. It passes by returning, and fails by
-    raising or by returning a no: `False`, `0`, an error response or `{"status": "DOWN"}`.
-    A mapping that it returns is shown as its details.
+    A check is a plain or async function with no arguments. It passes if it returns. It fails if it
+    raises, or returns a negative value: `False`, `0`, an error response or `{"status": "DOWN"}`. If
+    it returns a mapping, the report shows that as the check's details.
 
-    In a process that runs a `Worker`, there is also a check named `workers`, which shows hung jobs.
-    It is not critical and is in no group.
+    A process that runs a `Worker` also gets a check named `workers`, which shows hung jobs. That
+    check is not critical, and is in no group.
     """
 
     kind = "health"
@@ -55,8 +57,8 @@ class Health(Emitter):
         super().__init__(name, clock)
         self._checks: dict[str, Check] = {}
         self._draining = False
-        # What listeners were last told. Until a check has run, it counts as up.
-        self._told: dict[str | None, HealthStatus] = {}
+        # The last status emitted for each check, and for all (`None`). A new check counts as up.
+        self._last_statuses: dict[str | None, HealthStatus] = {}
         # Keeps the loops alive in a forked child, where they restart.
         self._watch_loops: set[BackgroundLoop] = set()
         # An actuator replaces this, to cover the other processes of its server too.
@@ -65,22 +67,22 @@ class Health(Emitter):
         self.subscribe(_log_change, HealthCheckChanged)
 
     def add(self, name: str, check: CheckFunction, **settings: Unpack[CheckKeywords]) -> None:
-        """Add a check. It belongs to readiness unless `groups` says otherwise."""
+        """Add a check. By default it is critical, and in the group `readiness`."""
         if not isinstance(name, str) or not name:
             raise ConfigError(f"the name of a health check must be non-empty text, not {name!r}")
         title = f"health check {name!r}"
         if not callable(check) or shape_of(check) not in (Shape.PLAIN, Shape.COROUTINE):
             raise ConfigError(f"{title} must be a plain or async function of no arguments")
-        built = CheckSettings.build(title, settings)
-        if LIVENESS in built.groups and getattr(check, "looks_outside", False):
+        parsed = CheckSettings.build(title, settings)
+        if LIVENESS in parsed.groups and getattr(check, "is_external", False):
             raise ConfigError(
                 f"{title} depends on something outside this process, so it cannot be part of "
-                "liveness: an outage there would get every instance restarted"
+                "liveness: an outage of that dependency would restart every instance"
             )
         with self.lock:
             if self._checks.get(name) not in (None, self._workers_check):
                 raise ConfigError(f"there is already a {title}")
-            added = Check(name, check, built, self.clock, self._announce)
+            added = Check(name, check, parsed, self.clock, self._emit_changes)
             self._checks = {**self._checks, name: added}
 
     @property
@@ -91,7 +93,7 @@ class Health(Emitter):
 
     @property
     def draining(self) -> bool:
-        """Whether readiness fails on purpose."""
+        """Whether `drain` has made readiness fail."""
         return self._draining
 
     def drain(self) -> None:
@@ -103,9 +105,10 @@ class Health(Emitter):
         self._draining = False
 
     def run(self, group: str | None = None) -> HealthReport:
-        """Report on one group, or on all checks, within the longest of their timeouts.
+        """Run the checks of one group, or all checks, and return the report.
 
-        Liveness and readiness wait only 0.4 s for a check that is not critical.
+        It takes at most the longest of their timeouts. The groups `liveness` and `readiness` wait
+        only 0.4 s for a check that is not critical.
         """
         return block(self.collect_report(group, None))
 
@@ -116,7 +119,10 @@ class Health(Emitter):
         return await wait(self.collect_report(group, asyncio.get_running_loop()))
 
     def watch(self, every: DurationLike = "10s") -> Callable[[], None]:
-        """Run the checks on a thread, here and in forked children. Returns what stops it."""
+        """Run the checks periodically in the background. Returns a function that stops this.
+
+        The checks also keep running in forked children.
+        """
         period, stopped = nanos(_EVERY.check("every", every)), Signal()
         # A forked child also waits one period first, because the connections that the checks use
         # may not have been reopened yet.
@@ -140,7 +146,7 @@ class Health(Emitter):
         return stop
 
     async def watch_async(self, every: DurationLike = "10s") -> None:
-        """Run the checks from this task until it is cancelled."""
+        """Run the checks periodically on this event loop, until the task is cancelled."""
         period = nanos(_EVERY.check("every", every))
         while True:
             await self.run_async()
@@ -158,17 +164,18 @@ class Health(Emitter):
         is_probe: bool = False,
         only: str | None = None,
     ) -> Steps[HealthReport]:
-        """After `max_wait`, a check's previous result stands in for one that has not come.
+        """Run checks and return the report. `run`, the actuator and the exporters use this.
 
-        For a probe, which liveness and readiness always are, so it does after `MAX_OPTIONAL_WAIT`
-        if the check is not critical. `only` names the one check to run.
+        A check that has no result after `max_wait` is reported with its previous result. For a
+        probe, that wait is `MAX_OPTIONAL_WAIT` if the check is not critical. Liveness and readiness
+        are always probes. `only` names a single check to run.
         """
         if group is not None and group not in self.groups:
             raise ConfigError(f"there is no health group {group!r}, only {', '.join(self.groups)}")
         if _WORKERS not in self._checks and worker_statuses():
             self._add_workers_check()
         runs = [
-            (check, check.begin(loop))
+            (check, check.start_run(loop))
             for check in self._checks.values()
             if group in (None, *check.settings.groups) and only in (None, check.name)
         ]
@@ -179,45 +186,40 @@ class Health(Emitter):
                 results[check.name] = yield from check.result_of(run, until)
             else:
                 results[check.name] = yield from check.result_within(run, MAX_OPTIONAL_WAIT)
-        self._announce()
+        self._emit_changes()
         draining = self._draining and group in (None, READINESS)
         status = HealthStatus.DOWN if draining else overall(results.values())
         return HealthReport(status, results, draining)
 
     def _add_workers_check(self) -> None:
-        # Long jobs look the same as hung ones, so this must fail no probe.
+        # A long job looks the same as a hung one, so this check must not fail a probe.
         settings = CheckSettings(critical=False, groups=())
         with self.lock:
             if _WORKERS not in self._checks:
                 self._workers_check = Check(
                     _WORKERS,
-                    lambda: judge_workers(self.read_workers()),
+                    lambda: evaluate_workers(self.read_workers()),
                     settings,
                     self.clock,
-                    self._announce,
+                    self._emit_changes,
                 )
                 self._checks = {**self._checks, _WORKERS: self._workers_check}
 
-    def _announce(self) -> None:
-        """Tell of each change once and in order, whichever threads notice it."""
+    def _emit_changes(self) -> None:
+        """Emit an event for each change of status, once and in order, on any thread."""
         with self.lock:
             latest = {name: check.latest for name, check in self._checks.items() if check.latest}
             for name, result in latest.items():
-                self._note(name, result.status, result.error)
-            self._note(None, overall(latest.values()), None)
+                self._queue_change(name, result.status, result.error)
+            self._queue_change(None, overall(latest.values()), None)
         self.deliver_events()
 
-    def _note(self, check: str | None, status: HealthStatus, error: str | None) -> None:
-        before, self._told[check] = self._told.get(check, HealthStatus.UP), status
+    def _queue_change(self, check: str | None, status: HealthStatus, error: str | None) -> None:
+        before, self._last_statuses[check] = self._last_statuses.get(check, HealthStatus.UP), status
         if before is not status and check is None:
             self.queue_event(HealthChanged, before, status)
         elif before is not status:
             self.queue_event(HealthCheckChanged, check, before, status, error)
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        for check in self._checks.values():
-            check.reset_after_fork()
 
 
 def _log_change(event: HealthCheckChanged) -> None:

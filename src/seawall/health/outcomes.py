@@ -18,18 +18,19 @@ _HEALTH_WORDS = {
     "degraded": DEGRADED,
     **dict.fromkeys(("down", "out_of_service", "not_serving", "unhealthy"), DOWN),
 }
-# These also describe orders and payments, so they do not count as the `status` of any object.
+# These words also describe orders and payments, so they are ignored in an object's `status`
+# attribute.
 _STATUS_WORDS = {
     **_HEALTH_WORDS,
     **dict.fromkeys(("warn", "warning", "yellow"), DEGRADED),
     **dict.fromkeys(("fail", "failed", "failure", "error", "critical", "red", "unavailable"), DOWN),
 }
-_VERDICT_KEYS = ("status", "ok", "healthy")
+_STATUS_KEYS = ("status", "ok", "healthy")
 _MAX_WORD = 32
 
 
 class CheckOutcome(NamedTuple):
-    """`error` says what is wrong, and `error_type` names its class without quoting anything."""
+    """What a check reported. `error` is the message, and `error_type` is only a class name."""
 
     status: HealthStatus
     error: str | None = None
@@ -38,7 +39,7 @@ class CheckOutcome(NamedTuple):
 
 
 def of_error(error: BaseException) -> CheckOutcome:
-    """A group is only degraded if every leaf is."""
+    """Return the outcome of a check that raised. A group is `DEGRADED` only if every leaf is."""
     found = list(classify.leaves(error))
     failed = [each for each in found if not isinstance(each, Degraded)]
     texts = (str(each) if isinstance(each, CheckFailed) else error_text(each) for each in found)
@@ -52,33 +53,33 @@ def of_error(error: BaseException) -> CheckOutcome:
 
 
 def of_value(value: object) -> CheckOutcome:
-    """`None` passes, since a check may simply return. Any other way to say no fails."""
+    """Return the outcome of a check that returned. `None` passes, and other false values fail."""
     if isinstance(value, BaseException):
         return of_error(value)
-    status, what = _read(value)
+    status, description = _interpret(value)
     details = value if isinstance(value, Mapping) else {}
     if status is UP:
         return CheckOutcome(UP, details=details)
-    verdict = Degraded if status is DEGRADED else CheckFailed
-    return CheckOutcome(status, f"the check returned {what}", verdict.__name__, details)
+    error_class = Degraded if status is DEGRADED else CheckFailed
+    return CheckOutcome(status, f"the check returned {description}", error_class.__name__, details)
 
 
-def _read(value: object) -> tuple[HealthStatus, str]:
-    """The status that `value` stands for, and a description that quotes no data."""
+def _interpret(value: object) -> tuple[HealthStatus, str]:
+    """Return the status that `value` means, and a description that quotes none of its data."""
     name = type(value).__name__
     if value is None:
         return UP, ""
     if (word := _word_of(value)) in _STATUS_WORDS:
         return _STATUS_WORDS[word], word.upper()
     if isinstance(value, Mapping):
-        return _read_mapping(value)
+        return _interpret_mapping(value)
     if isinstance(value, tuple) and value and value[0] is False:
         return DOWN, "False"
     if isinstance(value, CompletedProcess) and value.returncode:
         return DOWN, f"exit status {value.returncode}"
     if inspect.isroutine(value) or inspect.isgenerator(value) or inspect.isasyncgen(value):
         return DOWN, f"a {name} that it has not run"
-    # Django's `HttpResponseServerError` and the like are no client's response.
+    # The classifier knows clients' responses, but not those of servers, such as Django's.
     code = classify.response_status(value) or getattr(value, "status_code", None)
     if _is_error_code(code):
         return DOWN, f"a {name} with status {code}"
@@ -93,17 +94,17 @@ def _read(value: object) -> tuple[HealthStatus, str]:
     return DOWN, repr(value) if isinstance(value, int | float) else f"an empty or false {name}"
 
 
-def _read_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
+def _interpret_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
     for key, item in mapping.items():
-        if not isinstance(key, str) or key.lower() not in _VERDICT_KEYS:
+        if not isinstance(key, str) or key.lower() not in _STATUS_KEYS:
             continue
-        # A `status` of 0 is success in many APIs, so of the numbers only HTTP's count.
+        # A `status` of 0 means success in many APIs, so only HTTP error codes count as failures.
         if key.lower() == "status" and type(item) is int:
-            status, what = DOWN if _is_error_code(item) else UP, str(item)
+            status, description = DOWN if _is_error_code(item) else UP, str(item)
         else:
-            status, what = _read(item)
+            status, description = _interpret(item)
         if status is not UP:
-            return status, f"{key}: {what}"
+            return status, f"{key}: {description}"
     return UP, ""
 
 
@@ -116,7 +117,7 @@ def _status_field(value: Any) -> object:
 
 
 def _word_of(value: object) -> str:
-    """Short text, or the name of an enum's member, in lower case. Otherwise the empty string."""
+    """Return a string or an enum member's name, shortened and in lower case. Otherwise `""`."""
     if isinstance(value, Enum) and not isinstance(value, str):
         value = value.name
     if isinstance(value, bytes):

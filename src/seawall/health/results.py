@@ -1,4 +1,4 @@
-"""What a check can say, and what the checks say together."""
+"""The results of health checks, and the errors that a check raises to report a problem."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from seawall.core.errors import SeawallError
 
 
 class HealthStatus(StrEnum):
-    """`DEGRADED` still serves: probes get 200 for it, and 503 only for `DOWN`."""
+    """The status of a check or a service. A probe gets 503 for `DOWN`, and otherwise 200."""
 
     UP = "UP"
     DEGRADED = "DEGRADED"
@@ -17,7 +17,7 @@ class HealthStatus(StrEnum):
 
 
 class CheckFailed(SeawallError):
-    """Raise this from a check to fail with `details` for the report."""
+    """Raise this in a check to fail it. The report shows the keywords as the check's details."""
 
     def __init__(self, message: str = "", /, **details: Any) -> None:
         super().__init__(message)
@@ -25,14 +25,15 @@ class CheckFailed(SeawallError):
 
 
 class Degraded(CheckFailed):
-    """Raise this from a check whose subject works but needs attention."""
+    """Raise this in a check to report that a component works but needs attention."""
 
 
 @dataclass(frozen=True, slots=True)
 class CheckResult:
-    """One run of one check. It took `response_time` seconds and ended at the epoch `time`.
+    """The result of one run of a check.
 
-    `error_type` is the name of the error's class, which unlike `error` cannot quote a secret.
+    `response_time` is in seconds, and `time` is when the run ended, in seconds since the epoch.
+    `error_type` is the error's class name. Unlike the message in `error`, it cannot hold a secret.
     """
 
     status: HealthStatus
@@ -46,7 +47,10 @@ class CheckResult:
 
 @dataclass(frozen=True, slots=True)
 class HealthReport:
-    """The results of the checks, by name. `draining` says that this report is `DOWN` on purpose."""
+    """The overall status, and each check's result by name.
+
+    `draining` is true if the status is `DOWN` because `Health.drain` was called.
+    """
 
     status: HealthStatus
     checks: Mapping[str, CheckResult]
@@ -54,8 +58,8 @@ class HealthReport:
 
 
 def overall(results: Iterable[CheckResult]) -> HealthStatus:
-    """Only a critical check can take the whole service down."""
-    troubled = [result for result in results if result.status is not HealthStatus.UP]
-    if any(result.critical and result.status is HealthStatus.DOWN for result in troubled):
+    """Combine results into one status. Only a critical check can make it `DOWN`."""
+    unhealthy = [result for result in results if result.status is not HealthStatus.UP]
+    if any(result.critical and result.status is HealthStatus.DOWN for result in unhealthy):
         return HealthStatus.DOWN
-    return HealthStatus.DEGRADED if troubled else HealthStatus.UP
+    return HealthStatus.DEGRADED if unhealthy else HealthStatus.UP

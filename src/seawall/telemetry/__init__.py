@@ -1,4 +1,4 @@
-"""Prometheus and OpenTelemetry. Each loads on first use, since each needs its own extra."""
+"""Exporters for Prometheus and OpenTelemetry. Each loads, with its library, on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""Counts this process's attempts at jobs and steps, which the store forgets when it prunes."""
+"""Counts this process's attempts at jobs and steps. The store cannot: it deletes old jobs."""
 
 import functools
 import threading
@@ -13,7 +13,7 @@ from seawall.work import hooks
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 
 OUTCOMES = ("successful", "failed", "refused")
-#: What each metric means.
+#: The description of each metric.
 METRICS = {
     f"seawall_{owner}_attempts_seconds_{part}": f"Attempts at {what} and their seconds, by outcome."
     for owner, what in (("queue", "jobs"), ("workflow", "steps and undos"))
@@ -22,7 +22,7 @@ METRICS = {
 
 
 class AttemptCounter:
-    """Its keys are a metric, an outcome and the name of a queue or workflow, between spaces."""
+    """Counts attempts and their seconds, through an execution hook."""
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -31,6 +31,7 @@ class AttemptCounter:
         hooks.install(lambda queue, task: {}, self._around)
 
     def counts(self) -> dict[str, float]:
+        """Return the totals. A key is `"<metric> <outcome> <queue or workflow>"`."""
         with self._lock:
             return dict(self._counts)
 
@@ -56,5 +57,5 @@ class AttemptCounter:
         self._lock = threading.Lock()
 
 
-#: Hooks belong to the process, so there is one tally, begun when something first exports it.
-tally = functools.cache(AttemptCounter)
+#: Returns the process's one counter. Counting starts when an exporter first calls this.
+attempt_counter = functools.cache(AttemptCounter)

@@ -1,4 +1,8 @@
-"""Where the workers of one server meet: which process is one, and the files that they share."""
+"""Helpers for `ProcessGroup`: detects a server process, and manages the group's shared files.
+
+A server process is one of the processes that gunicorn, uvicorn, Hypercorn, Granian or `seawall
+worker` starts. The processes of one server share a directory that only their user can enter.
+"""
 
 import hashlib
 import json
@@ -21,8 +25,8 @@ Counts: TypeAlias = Mapping[str, float]
 GROUP_VARIABLE = "SEAWALL_WORKER_GROUP"
 MAX_RETIRED_COUNTS = 50_000
 _MAX_ROOT_LENGTH = 35
-# The functions inside which a server's workers live.
-_WORKER_FRAMES = {
+# A process is a server process if one of these functions is on its stack.
+_SERVER_FRAMES = {
     ("gunicorn.arbiter", "spawn_worker"),
     ("granian.server.mp", "wrapped"),
     ("seawall.cli.worker_processes", "_child"),
@@ -33,15 +37,19 @@ _HYPERCORN_FRAMES = {
 }
 
 
-def in_worker() -> bool:
+def in_server_process() -> bool:
+    """Return whether this is a server process, judging by the main thread's stack."""
     frames = _main_frames()
     # With `--workers 0`, Hypercorn runs these in its only process, whose parent is no server.
     is_child = ("multiprocessing.process", "_bootstrap") in frames
-    return bool(frames & _WORKER_FRAMES or (is_child and frames & _HYPERCORN_FRAMES))
+    return bool(frames & _SERVER_FRAMES or (is_child and frames & _HYPERCORN_FRAMES))
 
 
 def being_spawned() -> bool:
-    """A spawned process imports its parent's script before it learns what it is there for."""
+    """Return whether `multiprocessing` is still importing the parent's script in this process.
+
+    Until that ends, the stack does not show whether this will be a server process.
+    """
     return ("multiprocessing.spawn", "prepare") in _main_frames()
 
 
@@ -52,47 +60,51 @@ def _main_frames() -> set[tuple[str | None, str]]:
     return {(each.f_globals.get("__name__"), each.f_code.co_name) for each, _ in stack}
 
 
-def folder_of_group(number: int) -> Path:
-    """Make, or find, the folder of this worker's group, and remove those of servers that ended."""
-    _base().mkdir(mode=0o700, exist_ok=True)
-    base = _private(_base())
+def group_directory(number: int) -> Path:
+    """Create or find the directory of this process's group. Removes those of servers that ended."""
+    _base_directory().mkdir(mode=0o700, exist_ok=True)
+    base = _require_private(_base_directory())
     for old in base.iterdir():
-        if not lives(old.name):
+        if not is_alive(old.name):
             shutil.rmtree(old, ignore_errors=True)
     named = os.environ.get(GROUP_VARIABLE)
-    folder = base / f"{f'g{_digest(named)}' if named else _group_of(os.getppid())}-{number}"
-    folder.mkdir(exist_ok=True)
-    return folder
+    directory = base / f"{f'g{_digest(named)}' if named else _group_name(os.getppid())}-{number}"
+    directory.mkdir(exist_ok=True)
+    return directory
 
 
-def folder_of_children(number: int) -> Path | None:
-    """The folder of this process's own workers, if it has any."""
+def children_directory(number: int) -> Path | None:
+    """Return the directory of the server processes that this process started, if there is one."""
     with suppress(OSError, AttributeError):
-        if (folder := _private(_base()) / f"{_group_of(os.getpid())}-{number}").is_dir():
-            return folder
+        if (
+            directory := _require_private(_base_directory())
+            / f"{_group_name(os.getpid())}-{number}"
+        ).is_dir():
+            return directory
     return None
 
 
-def _base() -> Path:
-    # On macOS, for one, the temporary directory's name leaves no room for the path of a socket.
+def _base_directory() -> Path:
+    # On macOS, the temporary directory's path is too long for a socket inside it.
     root = usual if len(os.fsencode(usual := tempfile.gettempdir())) <= _MAX_ROOT_LENGTH else "/tmp"
-    # The host's name keeps apart containers that share a temporary directory but not their pids.
+    # The host name separates containers that share a temporary directory but not their pids.
     return Path(root, f"seawall-{os.getuid()}-{_digest(socket.gethostname())}")
 
 
-def _private(folder: Path) -> Path:
-    found = folder.lstat()
+def _require_private(directory: Path) -> Path:
+    """Return the path, or raise `PermissionError` unless only this user can enter it."""
+    found = directory.lstat()
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o077:
-        raise PermissionError(f"{folder} is not a private directory of this user")
-    return folder
+        raise PermissionError(f"{directory} is not a private directory of this user")
+    return directory
 
 
-def _group_of(parent: int) -> str:
-    return f"{parent}-{_digest(_birth(parent))}"
+def _group_name(parent: int) -> str:
+    return f"{parent}-{_digest(_start_time(parent))}"
 
 
-def _birth(pid: int) -> str:
-    """When a process started, on Linux, where a restarted container has the same pids again."""
+def _start_time(pid: int) -> str:
+    """Return a process's start time on Linux. A restarted container reuses the same pids."""
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
     except OSError:
@@ -100,12 +112,12 @@ def _birth(pid: int) -> str:
 
 
 def _digest(text: str) -> str:
-    """Short, since the path of a socket may have only about 100 bytes."""
+    """Return a short hash. The path of a Unix socket may have only about 100 bytes."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:8]
 
 
-def lives(name: str) -> bool:
-    """Whether the process whose pid starts this name exists. True if no pid does."""
+def is_alive(name: str) -> bool:
+    """Return whether the process exists whose pid starts `name`. True if `name` has no pid."""
     try:
         with suppress(ValueError, PermissionError):
             os.kill(int(name.partition("-")[0]), 0)
@@ -115,11 +127,11 @@ def lives(name: str) -> bool:
 
 
 @contextmanager
-def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
-    """Readers share the lock. Tidying takes it only if it is free, or raises `OSError`."""
+def locked(directory: Path, *, exclusive: bool) -> Iterator[None]:
+    """Lock the directory. A shared lock waits. An exclusive one raises `OSError` if it is busy."""
     import fcntl
 
-    descriptor = os.open(folder, os.O_RDONLY)
+    descriptor = os.open(directory, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if exclusive else fcntl.LOCK_SH)
         yield
@@ -130,6 +142,7 @@ def locked(folder: Path, *, exclusive: bool) -> Iterator[None]:
 
 
 def add(counts: Iterable[Counts]) -> Counts:
+    """Return the sum of these counters, by key."""
     total: Counter[str] = Counter()
     for each in counts:
         total.update(each)
@@ -137,23 +150,25 @@ def add(counts: Iterable[Counts]) -> Counts:
 
 
 def add_bounded(earlier: Counts, latest: Counts) -> Counts:
-    """The sum of both, without the counters that have gone longest without a change.
+    """Return the sum of both, limited to the `MAX_RETIRED_COUNTS` most recently changed keys.
 
-    Policies for each host come and go, so the names that workers have ever had are unbounded.
+    The limit is needed because names come and go, as with one policy for each host.
     """
     unchanged = [(key, count) for key, count in earlier.items() if key not in latest]
     changed = [(key, count + earlier.get(key, 0)) for key, count in latest.items()]
     return dict((unchanged + changed)[-MAX_RETIRED_COUNTS:])
 
 
-def read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON file. A missing file is empty."""
     try:
         return dict(json.loads(path.read_bytes()))
     except FileNotFoundError:
         return {}
 
 
-def write(path: Path, content: Mapping[str, Any]) -> None:
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(content))
-    draft.replace(path)
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    """Replace a JSON file atomically."""
+    temporary = path.with_suffix(f".{os.getpid()}")
+    temporary.write_text(json.dumps(content))
+    temporary.replace(path)

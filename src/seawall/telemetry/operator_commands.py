@@ -1,8 +1,8 @@
-"""Operators' commands, kept in files so that every worker of a server applies them.
+"""Passes operators' commands to every process of a server, through files.
 
-A file holds the latest command about one subject, such as one breaker. A worker applies those that
-it has not seen when it starts, when it is asked to, and once a second. So a command also reaches a
-worker that was frozen, or that is forked later from a parent which never heard of it.
+Each file holds the latest command about one subject, such as one breaker. A process applies new
+commands when it starts, when another process asks it to, and once a second. So a command also
+reaches a process that was paused, or that is forked later from a parent that never saw it.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from seawall.core.log import log_failure
-from seawall.telemetry.multiprocess import read, write
+from seawall.telemetry.multiprocess import read_json, write_json
 
 Handler: TypeAlias = Callable[[Any, bool], dict[str, Any]]
 
@@ -42,38 +42,38 @@ class OperatorCommands:
         self._applied: dict[str, _Applied] = {}
 
     def handle(self, kind: str, handler: Handler) -> None:
-        """Apply commands of this kind with `handler(argument, is_late)`, which returns JSON.
+        """Apply commands of this kind with `handler(argument, is_replay)`, which returns JSON.
 
-        `is_late` is true if the command was given before this process started. A command whose
-        result has the key `error` is tried again later.
+        `is_replay` is true if the command is older than this process. If the result has the key
+        `error`, the command is retried later.
         """
         self._handlers[kind] = handler
 
-    def publish(self, folder: Path, kind: str, subject: str, argument: Any) -> None:
+    def publish(self, directory: Path, kind: str, subject: str, argument: Any) -> None:
         """Replace the command about `subject` with one that this process has applied."""
         command = {"id": os.urandom(8).hex(), "kind": kind, "argument": argument}
         name = _file_name(kind, subject)
         with self.lock:
-            write(folder / name, command)
+            write_json(directory / name, command)
             self._applied[name] = _Applied(command, {}, time.monotonic())
 
     def result_of(self, kind: str, subject: str) -> dict[str, Any]:
-        """What the handler returned for the latest command about `subject`."""
+        """Return the handler's result for the latest command about `subject`."""
         applied = self._applied.get(_file_name(kind, subject))
         return {} if applied is None else applied.result
 
-    def apply_new(self, folder: Path, *, is_late: bool) -> None:
-        """Apply the commands in `folder` that are new to this process, or that failed in it."""
+    def apply_new(self, directory: Path, *, is_replay: bool) -> None:
+        """Apply the commands in `directory` that are new to this process, or that failed in it."""
         with self.lock, suppress(OSError):
-            names = {path.name for path in folder.glob("*.command")}
+            names = {path.name for path in directory.glob("*.command")}
             for name in self._applied.keys() - names:
-                # A cleaner of temporary files has been here.
-                write(folder / name, self._applied[name].command)
+                # A cleaner of temporary files has deleted it.
+                write_json(directory / name, self._applied[name].command)
             # In this order a refresh comes before the overrides of the breakers that it adds.
             for name in sorted(names, reverse=True):
-                command = read(folder / name)
+                command = read_json(directory / name)
                 if command.get("kind") in self._handlers and self._is_due(name, command):
-                    result = self._apply(command, is_late)
+                    result = self._apply(command, is_replay)
                     self._applied[name] = _Applied(command, result, time.monotonic())
 
     def _is_due(self, name: str, command: dict[str, Any]) -> bool:
@@ -82,11 +82,11 @@ class OperatorCommands:
             return True
         return "error" in applied.result and time.monotonic() > applied.time + _RETRY_SECONDS
 
-    def _apply(self, command: dict[str, Any], is_late: bool) -> dict[str, Any]:
+    def _apply(self, command: dict[str, Any], is_replay: bool) -> dict[str, Any]:
         try:
-            return self._handlers[command["kind"]](command["argument"], is_late)
+            return self._handlers[command["kind"]](command["argument"], is_replay)
         except Exception as error:
-            log_failure(error, "this worker could not apply an operator's %s", command["kind"])
+            log_failure(error, "this process could not apply an operator's %s", command["kind"])
             return {"error": type(error).__name__}
 
 

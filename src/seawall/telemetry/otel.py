@@ -24,11 +24,11 @@ with needs_extra("otel", "OpenTelemetry export"):
 
 
 class OpenTelemetry:
-    """Reports to OpenTelemetry from now until `close`. Make one in each process.
+    """Reports to OpenTelemetry until `close` is called. Create one in each process.
 
-    The metrics are the actuator's, for this process, with dots for underscores. Retries, refusals
-    and the like become events on the current span. A job or a workflow step runs in a span of its
-    own, in the trace that enqueued or started it.
+    It exports the actuator's metrics for this process, with dots instead of underscores in their
+    names. Policy events, such as retries and rejections, are added to the current span. A job or a
+    workflow step runs in its own span, in the trace that enqueued or started it.
     """
 
     def __init__(
@@ -51,17 +51,17 @@ class OpenTelemetry:
         for gauge in (*samples.GAUGES, *store_stats.GAUGES):
             self._add_instrument(gauge.name, gauge.doc, is_counter=False)
         registry = self._sources.observer.registry
-        self._undo = [
+        self._cleanups = [
             for_each_kind(registry, self._add_kind),
             subscribe_to_policies(registry, _add_to_span, routine=False),
-            hooks.install(_carry_context, self._span_around),
+            hooks.install(_inject_context, self._span_around),
         ]
 
     def close(self) -> None:
         """Stop reporting."""
         self._sources = None
-        while self._undo:
-            self._undo.pop()()
+        while self._cleanups:
+            self._cleanups.pop()()
 
     def __enter__(self) -> Self:
         return self
@@ -86,7 +86,11 @@ class OpenTelemetry:
             self._meter.create_observable_gauge(dotted, callbacks, unit, doc)
 
     def _observe(self, name: str, _: metrics.CallbackOptions) -> list[metrics.Observation]:
-        """Each instrument takes its share of one reading. Asking twice starts the next reading."""
+        """Return one instrument's observations.
+
+        The SDK calls each instrument separately, and they share one snapshot. When an instrument
+        asks a second time, a new collection has begun, so a new snapshot is taken.
+        """
         if (sources := self._sources) is None:
             return []
         with self._collecting:
@@ -96,7 +100,7 @@ class OpenTelemetry:
                     *samples.of_policies(sources.observer.local()),
                     *samples.of_attempts(sources.observer.attempts()),
                     *samples.of_workers(worker_statuses()),
-                    *sources.others(),
+                    *sources.health_and_store_samples(),
                 ):
                     seen = metrics.Observation(float(sample.value), sample.labels)
                     self._unread.setdefault(sample.metric, []).append(seen)
@@ -104,9 +108,9 @@ class OpenTelemetry:
 
     @contextmanager
     def _span_around(self, execution: hooks.Execution) -> Iterator[None]:
-        carried = propagate.extract(execution.metadata, context.Context())
-        producer = trace.get_current_span(carried).get_span_context()
-        token = context.attach(carried)
+        parent = propagate.extract(execution.metadata, context.Context())
+        producer = trace.get_current_span(parent).get_span_context()
+        token = context.attach(parent)
         try:
             with self._tracer.start_as_current_span(
                 f"process {execution.queue}",
@@ -137,12 +141,12 @@ class OpenTelemetry:
 
 
 def _error_type(error: BaseException) -> str:
-    """The conventions ask for the qualified name: many libraries have a `ConnectionError`."""
+    """Return the qualified name, as the conventions ask: `ConnectionError` alone is ambiguous."""
     cls = type(error)
     return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
 
 
-def _carry_context(queue: str, task: str) -> Mapping[str, str]:
+def _inject_context(queue: str, task: str) -> Mapping[str, str]:
     carrier: dict[str, str] = {}
     propagate.inject(carrier)
     return carrier

@@ -1,8 +1,9 @@
-"""Lets the workers of one server ask each other, since a request reaches only one of them.
+"""`ProcessGroup`: lets the processes of one server, such as gunicorn's, query each other.
 
-Each worker answers on a Unix socket, in a directory that only its user can enter. It also saves
-its counters there, so that they outlive it, and finds the operators' commands there. Nothing here
-runs in a process that is not a worker.
+An HTTP request reaches only one process, but metrics and commands must cover all of them. So each
+process listens on a Unix socket, in a directory that only its user can enter. It also saves its
+counters there, so that totals do not fall when it exits, and reads operators' commands from there.
+A process that is not part of a server starts no thread and writes no file.
 """
 
 import atexit
@@ -27,224 +28,236 @@ from seawall.telemetry.multiprocess import (
     add,
     add_bounded,
     being_spawned,
-    folder_of_children,
-    folder_of_group,
-    in_worker,
-    lives,
+    children_directory,
+    group_directory,
+    in_server_process,
+    is_alive,
     locked,
-    read,
-    write,
+    read_json,
+    write_json,
 )
 from seawall.telemetry.operator_commands import OperatorCommands
 
 _TIMEOUT = 2.0
-_SAVE_EVERY = 1.0
+_SAVE_INTERVAL = 1.0
 _SPAWN_TIMEOUT = 10.0
 
 
 class ProcessReplies(NamedTuple):
-    """What the workers replied, by worker, and how many that live did not."""
+    """The replies by member, and the number of live processes that did not reply."""
 
     replies: dict[str, Any]
-    silent: int
+    unresponsive: int
 
 
 class ProcessGroup:
-    """This process's place among the workers. `counts` reads its counters, from zero."""
+    """This process's membership in its server's group of processes.
+
+    `counts()` returns the process's counters, including those that it inherited in a fork.
+    """
 
     def __init__(self, counts: Callable[[], Counts]) -> None:
-        #: What this worker does when another asks, by topic. Arguments and replies are JSON.
-        self.topics: dict[str, Callable[[Any], Any]] = {}
+        #: The function that answers each type of request. Arguments and replies are JSON.
+        self.handlers: dict[str, Callable[[Any], Any]] = {}
         self.commands = OperatorCommands()
-        self.topics["commands"] = self._result_of
-        #: The counts that this worker was forked with, which are not its own.
+        self.handlers["commands"] = self._result_of
+        #: The counts that this process inherited in a fork. They are not its own.
         self.inherited: Counts = {}
         self._counts = counts
-        # Every worker runs the same program, so the order of creation pairs its objects up.
+        # Every process runs the same program, so groups that are created in the same order match.
         self._number = next(_numbers)
         self._id = ""
-        self._folder: Path | None = None
+        self._directory: Path | None = None
         self._listener: socket.socket | None = None
         self._saved: Counts = {}
         self._at_fork: Counts | None = None
         self._lock = threading.Lock()
         self._loop = BackgroundLoop("workers", self._serve_once)
-        _everyone.add(self)
+        _groups.add(self)
 
     @property
-    def is_worker(self) -> bool:
-        """Whether this process has joined a group of workers."""
-        return self._folder is not None
+    def is_member(self) -> bool:
+        """Whether this process has joined a group."""
+        return self._directory is not None
 
     @property
     def has_group(self) -> bool:
-        """Whether this process is a worker, or the parent of some."""
-        return self.is_worker or folder_of_children(self._number) is not None
+        """Whether this process is a member of a group, or the parent of one."""
+        return self.is_member or children_directory(self._number) is not None
 
     def start(self) -> None:
-        """Join the other workers, if this process is one or turns out to be."""
-        if os.environ.get(GROUP_VARIABLE) or in_worker():
+        """Join the group if this is a server process, or as soon as it becomes one."""
+        if os.environ.get(GROUP_VARIABLE) or in_server_process():
             self._join({})
         elif being_spawned():
             start_thread("seawall-workers", self._join_later)
 
-    def ask(self, topic: str, argument: Any = None, timeout: float = _TIMEOUT) -> ProcessReplies:
-        """Put a question to all other workers at once."""
-        if (folder := self._meeting_place()) is None:
+    def request_all(
+        self, request_type: str, argument: Any = None, timeout: float = _TIMEOUT
+    ) -> ProcessReplies:
+        """Send a request to all other processes at once, and wait up to `timeout` for replies."""
+        if (directory := self._find_directory()) is None:
             return ProcessReplies({}, 0)
-        ends, replies = time.monotonic() + timeout, {}
-        others = [path for path in folder.glob("*.sock") if path.stem != self._id]
+        deadline, replies = time.monotonic() + timeout, {}
+        others = [path for path in directory.glob("*.sock") if path.stem != self._id]
         with ExitStack() as stack:
-            lines = {}
+            connections = {}
             for path in others:
-                line = stack.enter_context(socket.socket(socket.AF_UNIX))
+                connection = stack.enter_context(socket.socket(socket.AF_UNIX))
                 with suppress(OSError):
-                    line.settimeout(timeout)
-                    line.connect(str(path))
-                    line.sendall(json.dumps([topic, argument]).encode() + b"\n")
-                    lines[path.stem] = line
-            for worker, line in lines.items():
-                line.settimeout(max(ends - time.monotonic(), 0.05))
-                with suppress(OSError, ValueError), line.makefile("rb") as reply:
-                    replies[worker] = json.loads(reply.readline())
-        silent = sum(lives(path.stem) for path in others if path.stem not in replies)
-        return ProcessReplies(replies, silent)
+                    connection.settimeout(timeout)
+                    connection.connect(str(path))
+                    connection.sendall(json.dumps([request_type, argument]).encode() + b"\n")
+                    connections[path.stem] = connection
+            for member, connection in connections.items():
+                connection.settimeout(max(deadline - time.monotonic(), 0.05))
+                with suppress(OSError, ValueError), connection.makefile("rb") as reply:
+                    replies[member] = json.loads(reply.readline())
+        unresponsive = sum(is_alive(path.stem) for path in others if path.stem not in replies)
+        return ProcessReplies(replies, unresponsive)
 
     def publish(self, kind: str, subject: str, argument: Any) -> None:
-        """Pass a command that this process has applied to all workers, present and future."""
-        if (folder := self._meeting_place()) is not None:
-            self.commands.publish(folder, kind, subject, argument)
+        """Pass a command that this process has applied to all members, present and future."""
+        if (directory := self._find_directory()) is not None:
+            self.commands.publish(directory, kind, subject, argument)
 
     def confirm(self, kind: str, subject: str, timeout: float) -> ProcessReplies:
-        """Have the other workers apply a published command now, and return their results."""
-        return self.ask("commands", [kind, subject], timeout)
+        """Make the other processes apply a published command now, and return their results."""
+        return self.request_all("commands", [kind, subject], timeout)
 
-    def catch_up(self, *, is_late: bool = False) -> None:
+    def apply_commands(self, *, is_replay: bool = False) -> None:
         """Apply the commands that this process has not seen. See `OperatorCommands.handle`."""
-        if (folder := self._folder or folder_of_children(self._number)) is not None:
-            self.commands.apply_new(folder, is_late=is_late)
+        if (directory := self._directory or children_directory(self._number)) is not None:
+            self.commands.apply_new(directory, is_replay=is_replay)
 
-    def gather(self, topic: str) -> tuple[ProcessReplies, Counts]:
-        """Every worker's reply, this one's too, and the saved counts of those that gave none.
+    def gather(self, request_type: str) -> tuple[ProcessReplies, Counts]:
+        """Return every member's reply, this one's too, and the saved counts of all the others.
 
-        A parent that has workers makes no calls itself, so it only asks.
+        The server's parent process makes no calls itself, so it adds no reply of its own.
         """
-        folder = self._meeting_place()
-        is_parent = folder is not None and self._folder is None
-        own = {} if is_parent else {self._id: self.topics[topic](None)}
-        if folder is None:
+        directory = self._find_directory()
+        is_parent = directory is not None and self._directory is None
+        own = {} if is_parent else {self._id: self.handlers[request_type](None)}
+        if directory is None:
             return ProcessReplies(own, 0), {}
-        with locked(folder, exclusive=False):
-            replies, silent = self.ask(topic)
-            retired = read(folder / "retired")
+        with locked(directory, exclusive=False):
+            replies, unresponsive = self.request_all(request_type)
+            retired = read_json(directory / "retired")
             counted = {*own, *replies, *retired.get("workers", ())}
-            absent = [path for path in folder.glob("*.json") if path.stem not in counted]
-            rest = add([retired.get("counts", {}), *map(read, absent)])
+            absent = [path for path in directory.glob("*.json") if path.stem not in counted]
+            rest = add([retired.get("counts", {}), *map(read_json, absent)])
         with suppress(OSError):
-            self._retire_the_dead(folder)
-        return ProcessReplies(own | replies, silent), rest
+            self._merge_exited(directory)
+        return ProcessReplies(own | replies, unresponsive), rest
 
     def save(self) -> None:
-        """Call after reading counters for a reply: what was once reported must never be lost."""
-        if self._folder is None:
+        """Save this process's counters to its file.
+
+        Call it after reading counters for a reply, so that a reported count is never lost.
+        """
+        if self._directory is None:
             return
         with self._lock, suppress(OSError):
             counts = self._counts()
             if counts != self._saved:
                 own = {key: count - self.inherited.get(key, 0) for key, count in counts.items()}
-                write(self._folder / f"{self._id}.json", own)
+                write_json(self._directory / f"{self._id}.json", own)
                 self._saved = counts
 
     def _result_of(self, command: list[str]) -> dict[str, Any]:
-        self.catch_up()
+        self.apply_commands()
         return self.commands.result_of(*command)
 
-    def _meeting_place(self) -> Path | None:
-        if self._folder is None:
-            return folder_of_children(self._number)
-        self._take_place()
-        return self._folder
+    def _find_directory(self) -> Path | None:
+        """Return the directory of this process's group or of its children's, if there is one."""
+        if self._directory is None:
+            return children_directory(self._number)
+        self._ensure_listening()
+        return self._directory
 
     def _join_later(self) -> None:
+        """Wait for a spawned process to become a server process, and then join."""
         timeout = _SPAWN_TIMEOUT
-        while timeout > 0 and not in_worker():
+        while timeout > 0 and not in_server_process():
             time.sleep(0.05)
             timeout -= 0 if being_spawned() else 0.05
-        if in_worker():
+        if in_server_process():
             self._join({})
 
-    def _join(self, parents: Counts) -> None:
-        self._id, self._parents = f"{os.getpid()}-{os.urandom(3).hex()}", parents
+    def _join(self, parent_counts: Counts) -> None:
+        self._id, self._parent_counts = f"{os.getpid()}-{os.urandom(3).hex()}", parent_counts
         try:
-            self._take_place()
+            self._ensure_listening()
         except (OSError, AttributeError) as error:  # Windows has neither these users nor sockets.
-            log.warning("metrics will cover this worker alone, not all of them: %s", error)
+            log.warning("metrics will cover only this process, not the whole server: %s", error)
             return
-        # Before the first request, or a recycled worker would serve it with its parent's settings.
-        self.catch_up(is_late=True)
+        # Before the first request, which would otherwise run with the parent's old settings.
+        self.apply_commands(is_replay=True)
         self._next_save = 0.0
         self._loop.start(0)
 
-    def _take_place(self) -> None:
-        """Listen in the group's folder, unless this worker is still to be found there.
+    def _ensure_listening(self) -> None:
+        """Listen on a socket in the group's directory, unless that socket still exists.
 
-        A cleaner may have removed the folder, or gunicorn may have moved to another user since.
+        A cleaner of temporary files may have removed it, or gunicorn may have changed to another
+        user.
         """
         with self._lock:
-            if self._folder is not None and os.access(self._folder / f"{self._id}.sock", os.F_OK):
+            name = f"{self._id}.sock"
+            if self._directory is not None and os.access(self._directory / name, os.F_OK):
                 return
-            folder, listener = folder_of_group(self._number), socket.socket(socket.AF_UNIX)
-            if self._parents:
-                write(folder / "parent.json", self._parents)
-            listener.bind(str(folder / f"{self._id}.sock"))
+            directory, listener = group_directory(self._number), socket.socket(socket.AF_UNIX)
+            if self._parent_counts:
+                write_json(directory / "parent.json", self._parent_counts)
+            listener.bind(str(directory / name))
             listener.listen()
-            listener.settimeout(_SAVE_EVERY)
-            self._folder, self._listener, self._saved = folder, listener, {}
+            listener.settimeout(_SAVE_INTERVAL)
+            self._directory, self._listener, self._saved = directory, listener, {}
 
     def _serve_once(self) -> int:
         """Wait up to a second for a request and answer it. Then do the maintenance that is due."""
         assert self._listener is not None
-        with suppress(TimeoutError, ConnectionError), self._listener.accept()[0] as line:
-            self._answer(line)
+        with suppress(TimeoutError, ConnectionError), self._listener.accept()[0] as connection:
+            self._answer(connection)
         if (started := time.monotonic()) >= self._next_save:
-            self._take_place()
-            self.catch_up()
+            self._ensure_listening()
+            self.apply_commands()
             self.save()
             # With very many policies, saving may take at most 2% of the time.
-            self._next_save = started + max(_SAVE_EVERY, 50 * (time.monotonic() - started))
+            self._next_save = started + max(_SAVE_INTERVAL, 50 * (time.monotonic() - started))
         return 0
 
-    def _answer(self, line: socket.socket) -> None:
-        line.settimeout(_TIMEOUT)
-        with line.makefile("rb") as question:
-            asked = question.readline()
-        topic, argument = json.loads(asked) if asked else (None, None)
-        if topic in self.topics:
-            line.sendall(json.dumps(self.topics[topic](argument)).encode() + b"\n")
+    def _answer(self, connection: socket.socket) -> None:
+        connection.settimeout(_TIMEOUT)
+        with connection.makefile("rb") as stream:
+            request = stream.readline()
+        request_type, argument = json.loads(request) if request else (None, None)
+        if request_type in self.handlers:
+            connection.sendall(json.dumps(self.handlers[request_type](argument)).encode() + b"\n")
 
-    def _retire_the_dead(self, folder: Path) -> None:
-        """Fold the files of workers that have exited into one, so that they do not pile up."""
-        dead = [path for path in folder.glob("*.sock") if not lives(path.stem)]
+    def _merge_exited(self, directory: Path) -> None:
+        """Merge the files of processes that have exited into one, so that they do not pile up."""
+        dead = [path for path in directory.glob("*.sock") if not is_alive(path.stem)]
         if not dead:
             return
-        with locked(folder, exclusive=True):
-            retired = read(folder / "retired")
-            # The file names whom it includes, in case this worker dies before it deletes theirs.
+        with locked(directory, exclusive=True):
+            retired = read_json(directory / "retired")
+            # The file lists its processes, in case this one dies before it deletes their files.
             new = [path for path in dead if path.stem not in retired.get("workers", ())]
-            latest = add(read(path.with_suffix(".json")) for path in new)
+            latest = add(read_json(path.with_suffix(".json")) for path in new)
             counts = add_bounded(retired.get("counts", {}), latest)
-            write(folder / "retired", {"counts": counts, "workers": [p.stem for p in dead]})
+            write_json(directory / "retired", {"counts": counts, "workers": [p.stem for p in dead]})
             for path in dead:
                 path.with_suffix(".json").unlink(missing_ok=True)
                 path.unlink(missing_ok=True)
 
     def _before_fork(self) -> None:
         # Read here, because in the child a lock may be held by a thread that no longer exists.
-        starts_worker = os.environ.get(GROUP_VARIABLE) or (self._folder is None and in_worker())
-        self._at_fork = self._counts() if starts_worker else None
+        will_join = os.environ.get(GROUP_VARIABLE) or (not self.is_member and in_server_process())
+        self._at_fork = self._counts() if will_join else None
 
-    def _in_child(self) -> None:
-        parent_reports, self._folder = self._folder is not None, None
+    def _after_fork_in_child(self) -> None:
+        parent_reports, self._directory = self._directory is not None, None
         self._lock, self.commands.lock = threading.Lock(), threading.RLock()
         if self._listener is not None:
             self._listener.close()
@@ -253,20 +266,20 @@ class ProcessGroup:
             self._join({} if parent_reports else self.inherited)
 
 
-def _for_everyone(method: Callable[[ProcessGroup], None]) -> Callable[[], None]:
+def _for_all_groups(method: Callable[[ProcessGroup], None]) -> Callable[[], None]:
     def call() -> None:
-        for workers in list(_everyone):
-            method(workers)
+        for group in list(_groups):
+            method(group)
 
     return call
 
 
 _numbers = itertools.count()
-_everyone: WeakSet[ProcessGroup] = WeakSet()
-atexit.register(_for_everyone(ProcessGroup.save))
+_groups: WeakSet[ProcessGroup] = WeakSet()
+atexit.register(_for_all_groups(ProcessGroup.save))
 if hasattr(os, "register_at_fork"):
-    # Registered after the hook that renews policies, so a child's thread finds them working.
+    # Registered after the hook that resets policies, so they work when the child's thread starts.
     os.register_at_fork(
-        before=_for_everyone(ProcessGroup._before_fork),
-        after_in_child=_for_everyone(ProcessGroup._in_child),
+        before=_for_all_groups(ProcessGroup._before_fork),
+        after_in_child=_for_all_groups(ProcessGroup._after_fork_in_child),
     )

@@ -20,10 +20,10 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class PrometheusCollector(Collector):
-    """The actuator's metrics, for a `prometheus_client` registry that the application serves.
+    """Adds the actuator's metrics to a `prometheus_client` registry that the application serves.
 
-    It covers the policies of `registry`, or of the default one, the checks of `health`, and the
-    queues, runs and leaders in `store`. `tags` are labels for every series.
+    It exports the policies of `registry` (by default, the default registry), the checks of
+    `health`, and the queues, runs and leaders in `store`. `tags` are labels for every series.
     """
 
     def __init__(
@@ -38,12 +38,12 @@ class PrometheusCollector(Collector):
         self._tags = dict(Tags().check("tags", tags or {}))
 
     def collect(self) -> Iterable[Metric]:
-        """Read everything now."""
+        """Read all metrics. This runs the health checks and queries the store."""
         policies = samples.of_snapshot(self._sources.observer.snapshot())
-        return _families((*policies, *self._sources.others()), self._tags)
+        return _families((*policies, *self._sources.health_and_store_samples()), self._tags)
 
     def describe(self) -> Iterable[Metric]:
-        """Nothing, so that registering runs no check and asks no store."""
+        """Return nothing, so that registering the collector runs no check and no query."""
         return ()
 
 
@@ -56,7 +56,7 @@ class _Collected(Collector):
 
 
 def exposition(found: Iterable[Sample], tags: Mapping[str, str]) -> bytes:
-    """Samples in Prometheus's text format."""
+    """Encode samples in Prometheus's text format."""
     return generate_latest(_Collected(_families(found, tags)))
 
 
@@ -76,6 +76,7 @@ def _families(found: Iterable[Sample], tags: Mapping[str, str]) -> Iterator[Metr
 
 
 def _family_of(sample: Sample) -> tuple[str, str]:
+    """Return the name and the type of a sample's metric family."""
     stem, _, suffix = sample.metric.rpartition("_")
     if sample.is_counter:
         return stem, "counter" if suffix == "total" else "summary"

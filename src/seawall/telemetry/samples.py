@@ -1,4 +1,8 @@
-"""Readings as named, labelled numbers, in Prometheus's terms but without its library."""
+"""Converts snapshots into samples: numbers with a metric name and labels.
+
+The Prometheus and OpenTelemetry exporters both use this module, which imports neither library. The
+number of series and the length of labels are bounded.
+"""
 
 import hashlib
 import re
@@ -19,17 +23,20 @@ _OWN_LABELS = {"name", "kind", "state", "status", "le", "quantile"}
 
 
 class Gauge(NamedTuple):
-    """A metric that is not in the table of kinds."""
+    """A gauge that no kind of policy declares."""
 
     name: str
     doc: str
 
     def sample(self, value: float, **labels: str) -> "Sample":
+        """Return a sample of this gauge."""
         bounded = {label: label_value(text) for label, text in labels.items()}
         return Sample(self.name, self.doc, False, bounded, value)
 
 
 class Sample(NamedTuple):
+    """The current value of one series."""
+
     metric: str
     doc: str
     is_counter: bool
@@ -43,7 +50,7 @@ _WORKERS = Gauge("seawall_workers", "Workers whose `status` is answering or sile
 _STATUS = Gauge("seawall_health_status", "1 for the service's `status`: up, degraded or down.")
 _CHECK_STATUS = Gauge("seawall_health_check_status", "1 for the check's `status`.")
 _CHECK_TIME = Gauge("seawall_health_check_response_seconds", "How long the check last took.")
-_PLACES = Gauge("seawall_worker_concurrency", "How many attempts may run at once.")
+_CONCURRENCY = Gauge("seawall_worker_concurrency", "How many attempts may run at once.")
 _STALLED = Gauge("seawall_worker_stalled", "Workers in which no attempt starts or ends.")
 _RUNNING = Gauge("seawall_worker_running_attempts", "Attempts that run, by queue or workflow.")
 _HUNG = Gauge("seawall_worker_hung_attempts", "Attempts that hang, by queue or workflow.")
@@ -51,26 +58,28 @@ _OLDEST = Gauge("seawall_worker_oldest_attempt_seconds", "The age of the oldest 
 _BLOCKED = Gauge("seawall_worker_blocked", "Workers that hung attempts keep from taking this work.")
 GAUGES = (
     *(BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME),
-    *(_PLACES, _STALLED, _RUNNING, _HUNG, _OLDEST, _BLOCKED),
+    *(_CONCURRENCY, _STALLED, _RUNNING, _HUNG, _OLDEST, _BLOCKED),
 )
 
 
-def of_snapshot(survey: MetricsSnapshot) -> Iterator[Sample]:
-    yield from of_policies(survey.readings)
-    yield from of_attempts(survey.attempts)
-    yield from of_workers(survey.statuses)
-    yield _WORKERS.sample(survey.workers, status="answering")
-    yield _WORKERS.sample(survey.silent, status="silent")
+def of_snapshot(snapshot: MetricsSnapshot) -> Iterator[Sample]:
+    """Yield the samples of the policies, attempts and workers of all server processes."""
+    yield from of_policies(snapshot.policies)
+    yield from of_attempts(snapshot.attempts)
+    yield from of_workers(snapshot.statuses)
+    yield _WORKERS.sample(snapshot.processes, status="answering")
+    yield _WORKERS.sample(snapshot.unresponsive, status="silent")
 
 
-def of_policies(readings: list[PolicySnapshot]) -> Iterator[Sample]:
+def of_policies(policies: list[PolicySnapshot]) -> Iterator[Sample]:
+    """Yield the measures that each policy's kind declares, for `MAX_PER_KIND` policies at most."""
     seen: Counter[str] = Counter()
-    for reading in readings:
-        seen[reading.kind] += 1
-        if seen[reading.kind] > MAX_PER_KIND:
+    for policy in policies:
+        seen[policy.kind] += 1
+        if seen[policy.kind] > MAX_PER_KIND:
             continue
-        kind, state = KINDS[reading.kind], reading.state
-        labels = {**tag_labels(reading.tags), "name": label_value(reading.name)}
+        kind, state = KINDS[policy.kind], policy.state
+        labels = {**tag_labels(policy.tags), "name": label_value(policy.name)}
         for each in State if state is not None else ():
             with_state = {**labels, "state": each.lower()}
             yield Sample(*BREAKER_STATE, False, with_state, each is state)
@@ -80,13 +89,13 @@ def of_policies(readings: list[PolicySnapshot]) -> Iterator[Sample]:
                 measure.doc,
                 measure.aggregation is Aggregation.COUNTER,
                 {**labels, "kind": measure.variant} if measure.variant else labels,
-                reading.values[measure.key],
+                policy.values[measure.key],
             )
     yield _OMITTED.sample(sum(max(count - MAX_PER_KIND, 0) for count in seen.values()))
 
 
 def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
-    """Every outcome starts at 0, or `rate` would miss the first failure."""
+    """Yield the attempt counters. All start at 0, or `rate` would miss the first failure."""
     names = sorted({(metric, name) for metric, _, name in (key.split(" ", 2) for key in counts)})
     for metric, name in names[: 2 * MAX_PER_KIND]:
         for outcome in attempts.OUTCOMES:
@@ -96,10 +105,10 @@ def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
 
 
 def of_workers(statuses: list[WorkerStatus]) -> Iterator[Sample]:
-    """A process that runs no `Worker` has none of these."""
+    """Yield the gauges of each `Worker`, summed. A process without a `Worker` has none."""
     if not statuses:
         return
-    yield _PLACES.sample(sum(each.concurrency for each in statuses))
+    yield _CONCURRENCY.sample(sum(each.concurrency for each in statuses))
     yield _STALLED.sample(sum(each.stalled for each in statuses))
     by_source: dict[tuple[str, str], list[SourceStatus]] = {}
     for source in (source for each in statuses for source in each.sources):
@@ -112,7 +121,7 @@ def of_workers(statuses: list[WorkerStatus]) -> Iterator[Sample]:
 
 
 def of_health(report: Any) -> Iterator[Sample]:
-    """`report` is a `HealthReport`."""
+    """Yield the samples of a `HealthReport`. This package may not import that class."""
     for status in type(report.status):
         yield _STATUS.sample(status is report.status, status=status.lower())
         for name, result in report.checks.items():
@@ -122,7 +131,10 @@ def of_health(report: Any) -> Iterator[Sample]:
 
 
 def tag_labels(tags: Mapping[str, str]) -> dict[str, str]:
-    """Tags as valid labels that hide none of seawall's own: `team.name` becomes `team_name`."""
+    """Convert tags to valid label names that do not clash with seawall's own.
+
+    For example, `team.name` becomes `team_name`, and `state` becomes `tag_state`.
+    """
     labels = {}
     for tag, value in tags.items():
         label = re.sub(r"[^A-Za-z0-9_]", "_", tag)
@@ -132,7 +144,7 @@ def tag_labels(tags: Mapping[str, str]) -> dict[str, str]:
 
 
 def label_value(text: str) -> str:
-    """A long name keeps its start and a digest, so that two such names stay two series."""
+    """Shorten a long label value to its start and a hash, so that values stay distinct."""
     encoded = text.encode(errors="backslashreplace")
     if len(text) <= MAX_LABEL_LENGTH:
         return encoded.decode()

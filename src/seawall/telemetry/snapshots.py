@@ -1,6 +1,6 @@
-"""Reads the numbers of a registry's policies, in this process or in all of a server's workers.
+"""Takes snapshots of a registry's metrics, in this process or in all processes of a server.
 
-Nothing here is on the path of a successful call: the numbers are read when somebody asks.
+Nothing here runs during a successful call. The metrics are read only when an exporter asks.
 """
 
 import threading
@@ -31,8 +31,8 @@ T = TypeVar("T")
 _THROTTLE = Throttle(per_minute=1)
 # Seconds. Less than the timeout of the health check that asks.
 _STATUS_TIMEOUT = 1.0
-# Of the states that a breaker has in different workers, the first here speaks for all.
-_GRAVEST_FIRST = (
+# If a breaker's state differs between processes, the first one in this list is reported.
+_MOST_SEVERE_FIRST = (
     State.FORCED_OPEN,
     State.OPEN,
     State.HALF_OPEN,
@@ -43,7 +43,7 @@ _GRAVEST_FIRST = (
 
 
 class PolicySnapshot(NamedTuple):
-    """One policy's measures, by key. `states` counts the workers in each state of a breaker."""
+    """One policy's measures, by key. For a breaker, `states` counts the processes in each state."""
 
     kind: str
     name: str
@@ -54,57 +54,67 @@ class PolicySnapshot(NamedTuple):
 
     @property
     def state(self) -> State | None:
+        """A breaker's most severe state in any process. `None` for other policies."""
         return worst_state(self.states)
 
 
 class MetricsSnapshot(NamedTuple):
-    """Every policy, over the `workers` that answered. `silent` ones live but did not.
+    """The metrics of all processes of a server, merged.
 
-    Those workers are a server's processes. `statuses` has one item for each `Worker` in them.
+    `processes` is how many replied, and `unresponsive` is how many are alive but did not.
+    `statuses` has one item for each `Worker` in those processes.
     """
 
-    readings: list[PolicySnapshot]
+    policies: list[PolicySnapshot]
     attempts: Counts
-    workers: int
-    silent: int
+    processes: int
+    unresponsive: int
     statuses: list[WorkerStatus]
 
 
 def worst_state(states: Iterable[str]) -> State | None:
+    """Return the most severe of these breaker states, or `None` if there are none."""
     present = set(states)
-    return next((state for state in _GRAVEST_FIRST if state in present), None)
+    return next((state for state in _MOST_SEVERE_FIRST if state in present), None)
 
 
 class Observer:
-    """The one reader of a registry, shared by all that export it, so that their counts agree."""
+    """Reads the metrics of one registry. All its exporters share one, so their counts agree.
+
+    Counters that a forked server process inherits from its parent are subtracted, so that the
+    merged totals count them once.
+    """
 
     def __init__(self, registry: Registry) -> None:
         self.registry = registry
-        self._heard: WeakKeyDictionary[Policy[Any], dict[str, atomics.Counter]]
-        self._heard = WeakKeyDictionary()
-        self._tally = attempts.tally()
-        self.workers = ProcessGroup(self._counts)
-        self.workers.topics["readings"] = lambda _: self._report()
-        self.workers.topics["statuses"] = lambda _: _statuses_json()
+        self._event_counts: WeakKeyDictionary[Policy[Any], dict[str, atomics.Counter]]
+        self._event_counts = WeakKeyDictionary()
+        self._attempt_counter = attempts.attempt_counter()
+        self.process_group = ProcessGroup(self._counts)
+        self.process_group.handlers["readings"] = lambda _: self._report()
+        self.process_group.handlers["statuses"] = lambda _: _statuses_json()
         registry.subscribe(lambda event: self._listen_to(event.entry), PolicyAdded)
         for policy in registry.policies():
             self._listen_to(policy)
-        self.workers.start()
+        self.process_group.start()
 
     @classmethod
     def of(cls, registry: Registry) -> "Observer":
-        with _creating:
+        """Return the registry's observer, and create it on first use."""
+        with _observers_lock:
             # The registry's subscriptions keep its observer alive, and so its id in use.
             if (observer := _observers.get(id(registry))) is None:
                 observer = _observers[id(registry)] = cls(registry)
             return observer
 
     def read(self, policy: Policy[Any]) -> PolicySnapshot:
-        """One policy, in this process. A shared one may wait for its store."""
+        """Return one policy's snapshot in this process. A shared policy may wait for its store."""
         values = self._measure(policy, KINDS[policy.kind].measures)
         for key, *_ in _counters(policy.kind):
-            inherited = self.workers.inherited.get(_counter_id(policy.kind, key, policy.name), 0)
-            # Fewer than were inherited: a reload has replaced the policy since.
+            inherited = self.process_group.inherited.get(
+                _counter_id(policy.kind, key, policy.name), 0
+            )
+            # A smaller count means that a reload has replaced the policy since the fork.
             values[key] -= inherited if values[key] >= inherited else 0
         states = {str(policy.state): 1} if isinstance(policy, CircuitBreaker) else {}
         shared = getattr(policy, "store", None) is not None
@@ -113,40 +123,46 @@ class Observer:
         )
 
     def local(self) -> list[PolicySnapshot]:
-        """Every policy, in this process."""
+        """Return the snapshots of all policies in this process."""
         return self._read_each(self.read)
 
     def attempts(self) -> Counts:
-        """The attempts at jobs and steps, in this process."""
-        inherited = self.workers.inherited
-        return {key: it - inherited.get(key, 0) for key, it in self._tally.counts().items()}
+        """Return this process's counts of attempts at jobs and steps."""
+        inherited = self.process_group.inherited
+        return {
+            key: it - inherited.get(key, 0) for key, it in self._attempt_counter.counts().items()
+        }
 
     def worker_statuses(self) -> list[WorkerStatus]:
-        """The status of each `Worker`, in all of the server's processes."""
-        replies = self.workers.ask("statuses", timeout=_STATUS_TIMEOUT).replies.values()
+        """Return the status of each `Worker`, in all of the server's processes."""
+        replies = self.process_group.request_all(
+            "statuses", timeout=_STATUS_TIMEOUT
+        ).replies.values()
         return [*worker_statuses(), *(_status_from(each) for reply in replies for each in reply)]
 
     def snapshot(self) -> MetricsSnapshot:
-        """Every policy, over all workers."""
-        answers, saved = self.workers.gather("readings")
-        replies = answers.replies.values()
+        """Return the metrics of all server processes, including the counts of those that exited."""
+        gathered, saved = self.process_group.gather("readings")
+        replies = gathered.replies.values()
         by_policy: dict[tuple[str, str], list[PolicySnapshot]] = {}
-        for reading in (PolicySnapshot(*each) for reply, _, _ in replies for each in reply):
-            # During a graceful restart, a worker may run another release.
-            if reading.kind in KINDS:
-                by_policy.setdefault((reading.kind, reading.name), []).append(reading)
+        for policy in (PolicySnapshot(*each) for reply, _, _ in replies for each in reply):
+            # During a graceful restart, another process may run a different release.
+            if policy.kind in KINDS:
+                by_policy.setdefault((policy.kind, policy.name), []).append(policy)
         merged = [_merge(by_policy[key]) for key in sorted(by_policy)]
-        for reading in merged:
-            for key, *_ in _counters(reading.kind):
-                reading.values[key] += saved.get(_counter_id(reading.kind, key, reading.name), 0)
+        for policy in merged:
+            for key, *_ in _counters(policy.kind):
+                policy.values[key] += saved.get(_counter_id(policy.kind, key, policy.name), 0)
         earlier = {key: it for key, it in saved.items() if key.split()[0] in attempts.METRICS}
-        made = add([earlier, *(counts for _, counts, _ in replies)])
+        attempt_counts = add([earlier, *(counts for _, counts, _ in replies)])
         statuses = [_status_from(each) for _, _, reply in replies for each in reply]
-        return MetricsSnapshot(merged, made, len(replies), answers.silent, statuses)
+        return MetricsSnapshot(
+            merged, attempt_counts, len(replies), gathered.unresponsive, statuses
+        )
 
     def _report(self) -> tuple[list[PolicySnapshot], Counts, list[dict[str, Any]]]:
         report = self.local(), self.attempts(), _statuses_json()
-        self.workers.save()
+        self.process_group.save()
         return report
 
     def _read_each(self, read: Callable[[Policy[Any]], T]) -> list[T]:
@@ -163,19 +179,20 @@ class Observer:
 
     def _counts(self) -> Counts:
         """Return every counter of this process, including what it inherited in a fork."""
-        return add([self._tally.counts(), *self._read_each(self._counts_of)])
+        return add([self._attempt_counter.counts(), *self._read_each(self._counts_of)])
 
     def _counts_of(self, policy: Policy[Any]) -> Counts:
         counts = self._measure(policy, _counters(policy.kind))
         return {_counter_id(policy.kind, key, policy.name): it for key, it in counts.items() if it}
 
     def _measure(self, policy: Policy[Any], measures: Iterable[Measure]) -> dict[str, float]:
-        # The snapshot is taken only if it is needed, since a shared limiter asks its store for it.
+        # Read `metrics` only if a measure needs it, because a shared limiter queries its store for
+        # it.
         metrics, values = None, {}
         for measure in measures:
             if measure.event is not None:
-                heard = self._heard.get(policy, {}).get(measure.key)
-                value = 0 if heard is None else atomics.count_of(heard)
+                counter = self._event_counts.get(policy, {}).get(measure.key)
+                value = 0 if counter is None else atomics.count_of(counter)
             elif measure.key.startswith("settings."):
                 value = attrgetter(measure.key)(policy)
             else:
@@ -185,10 +202,14 @@ class Observer:
         return values
 
     def _listen_to(self, policy: Policy[Any]) -> None:
+        """Start counting events, for the measures that a policy does not count itself."""
         for measure in KINDS[policy.kind].measures if policy.kind in KINDS else ():
             if measure.event is not None:
                 counter = atomics.counter()
-                if self._heard.setdefault(policy, {}).setdefault(measure.key, counter) is counter:
+                if (
+                    self._event_counts.setdefault(policy, {}).setdefault(measure.key, counter)
+                    is counter
+                ):
                     policy.subscribe(partial(next, counter), measure.event)
 
 
@@ -209,17 +230,18 @@ def _counter_id(kind: str, key: str, name: str) -> str:
     return f"{kind} {key} {name}"
 
 
-def _merge(readings: list[PolicySnapshot]) -> PolicySnapshot:
-    first, values = readings[0], {}
+def _merge(snapshots: list[PolicySnapshot]) -> PolicySnapshot:
+    """Merge one policy's snapshots from several processes, by each measure's aggregation."""
+    first, values = snapshots[0], {}
     for measure in KINDS[first.kind].measures:
-        found = [each.values[measure.key] for each in readings if measure.key in each.values]
-        is_one = measure.aggregation is Aggregation.MAX or (
+        found = [each.values[measure.key] for each in snapshots if measure.key in each.values]
+        use_max = measure.aggregation is Aggregation.MAX or (
             measure.aggregation is Aggregation.POOL and first.shared
         )
-        values[measure.key] = max(found, default=-1) if is_one else sum(found)
-    states = sum((Counter(each.states) for each in readings), Counter[str]())
+        values[measure.key] = max(found, default=-1) if use_max else sum(found)
+    states = sum((Counter(each.states) for each in snapshots), Counter[str]())
     return first._replace(values=values, states=dict(states))
 
 
-_creating = threading.Lock()
+_observers_lock = threading.Lock()
 _observers: WeakValueDictionary[int, Observer] = WeakValueDictionary()

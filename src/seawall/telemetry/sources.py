@@ -1,4 +1,4 @@
-"""What an exporter reads from."""
+"""`MetricSources`: the registry, health checks and store that an exporter reads."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,18 +13,20 @@ from seawall.stores import Store
 from seawall.telemetry import samples, store_stats
 from seawall.telemetry.snapshots import Observer
 
-#: Prometheus gives up on a whole scrape after 10 s, and a check may be allowed longer than that.
+#: A Prometheus scrape times out after 10 s by default, and a check's own timeout may be longer.
 CHECK_TIMEOUT = 3 * SECOND
 
 
 class MetricSources(NamedTuple):
+    """What one exporter reads. `health` is a `Health`, which this package may not import."""
+
     observer: Observer
     health: Any
     store: Store | None
 
     @classmethod
     def checked(cls, registry: Registry | None, health: Any, store: Store | None) -> Self:
-        """Without a registry, the default one; without a store, the registry's."""
+        """Validate a user's arguments. The defaults are the default registry and its store."""
         if registry is None:
             registry = default_registry()
         Instance(Registry).check("registry", registry)
@@ -35,14 +37,14 @@ class MetricSources(NamedTuple):
             raise ConfigError("store must be what seawall.connect returns")
         return cls(Observer.of(registry), health, store or registry.store)
 
-    def others(self) -> Iterator[samples.Sample]:
-        """Everything but the policies. It runs the checks and asks the store."""
+    def health_and_store_samples(self) -> Iterator[samples.Sample]:
+        """Run the health checks and query the store, and yield their samples."""
         if self.health is not None:
             yield from samples.of_health(
                 block(self.health.collect_report(None, None, CHECK_TIMEOUT))
             )
         if self.store is not None:
-            contents = None
+            stats = None
             with suppress(StoreUnavailable):
-                contents = store_stats.read(self.store)
-            yield from store_stats.samples(contents)
+                stats = store_stats.read(self.store)
+            yield from store_stats.samples(stats)

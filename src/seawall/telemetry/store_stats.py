@@ -1,4 +1,4 @@
-"""The queues, runs and leaders in a store. Every process exports the same numbers for them."""
+"""Metrics of the queues, runs and leaders in a store. Every process exports the same values."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -30,6 +30,8 @@ GAUGES = (
 
 
 class StoreStats(NamedTuple):
+    """A snapshot of a store's queues, workflow runs and leaders."""
+
     queues: list[QueueStats]
     #: By workflow, then by status.
     runs: dict[str, dict[RunStatus, int]]
@@ -38,7 +40,7 @@ class StoreStats(NamedTuple):
 
 
 def read(store: Store) -> StoreStats:
-    """Blocks, and raises `StoreUnavailable`."""
+    """Query the store. This blocks, and may raise `StoreUnavailable`."""
     if not isinstance(store, SqlStore):
         store.ping()
         return StoreStats([], {}, [], [])
@@ -47,12 +49,12 @@ def read(store: Store) -> StoreStats:
     )
 
 
-def samples(contents: StoreStats | None) -> Iterator[Sample]:
-    """`None` stands for a store that did not answer."""
-    yield _UP.sample(contents is not None)
-    if contents is None:
+def samples(stats: StoreStats | None) -> Iterator[Sample]:
+    """Yield the store's samples. `None` means that the store is unavailable."""
+    yield _UP.sample(stats is not None)
+    if stats is None:
         return
-    for queue in contents.queues[:MAX_PER_KIND]:
+    for queue in stats.queues[:MAX_PER_KIND]:
         name = queue.name
         for state in ("ready", "delayed", "running", "dead"):
             yield _JOBS.sample(getattr(queue, state), name=name, state=state)
@@ -61,10 +63,10 @@ def samples(contents: StoreStats | None) -> Iterator[Sample]:
         yield _RATE.sample(queue.success_rate, name=name, kind="succeeded")
         yield _RATE.sample(queue.death_rate, name=name, kind="dead")
         yield _PAUSED.sample(queue.paused, name=name)
-    for name, counts in list(contents.runs.items())[:MAX_PER_KIND]:
+    for name, counts in list(stats.runs.items())[:MAX_PER_KIND]:
         for status, count in counts.items():
             yield _RUNS.sample(count, name=name, status=status)
-        yield _STRANDED.sample(sum(each == name for each, _ in contents.stranded), name=name)
-    for leader in contents.leaders[:MAX_PER_KIND]:
+        yield _STRANDED.sample(sum(each == name for each, _ in stats.stranded), name=name)
+    for leader in stats.leaders[:MAX_PER_KIND]:
         yield _FENCE.sample(leader.fence, name=leader.name)
         yield _LEASE.sample(leader.expires_in, name=leader.name)

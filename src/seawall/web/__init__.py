@@ -1,4 +1,4 @@
-"""The actuator, the dashboard and middleware for incoming requests. Each loads on first use."""
+"""The actuator, the dashboard, and middleware for incoming requests. Each loads on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -42,12 +42,12 @@ def test_resilience4js_state_change(operator, registry, update, state):
 
 
 def test_an_action_is_logged_with_who_and_why_on_one_line(operator, caplog):
-    heard = record(operator.actuator, events.OperatorAction)
+    received = record(operator.actuator, events.OperatorAction)
 
     fields = {"for": "30m", "by": "ada", "reason": "bad\ndeploy"}
     operator.post("circuitbreakers/pay", updateState="FORCE_OPEN", **fields)
 
-    assert [(each.action, each.by, each.reason) for each in heard] == [
+    assert [(each.action, each.by, each.reason) for each in received] == [
         ("FORCE_OPEN for 30m", "ada (token)", "bad\ndeploy")
     ]
     assert "by 'ada (token)', reason: 'bad\\ndeploy'" in caplog.text
@@ -56,7 +56,7 @@ def test_an_action_is_logged_with_who_and_why_on_one_line(operator, caplog):
 
 
 @pytest.mark.parametrize("given_to", ["registry", "actuator"])
-def test_with_a_store_other_processes_obey(site, given_to, elsewhere):
+def test_with_a_store_other_processes_follow_an_override(site, given_to, elsewhere):
     operate = partial(Operator, "wsgi")
 
     def process():

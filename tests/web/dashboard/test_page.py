@@ -113,7 +113,7 @@ def test_a_users_kinds_are_shown_whatever_they_declare(shop, in_browser, add_gat
     in_browser(script)
 
 
-def test_it_follows_calls_and_states_and_notices_silence(shop, in_browser):
+def test_it_follows_calls_and_states_and_notices_an_outage(shop, in_browser):
     def script(page):
         page.goto(shop.signed_in)
         expect(page.locator("#breakers .badge")).to_have_text("Closed")
@@ -202,7 +202,7 @@ def test_the_read_token_is_shown_types_and_no_data(shop, in_browser):
         expect(page.locator("#health")).to_contain_text("KeyError")
         expect(page.locator("#queues")).to_contain_text("send(…)seawall.PermanentError · 1 attempt")
         page.get_by_role("button", name="trip-1").click()
-        expect(page.locator(".story p.note")).to_have_text("seawall.PermanentError")
+        expect(page.locator(".run-details p.note")).to_have_text("seawall.PermanentError")
         shown = page.locator("main").text_content()
         assert secret not in page.content() and not re.search("undefined|null", shown)
 
@@ -287,7 +287,7 @@ def launch():
             process.kill()
 
 
-def test_the_dashboard_command_steers_other_processes(shop, launch, in_browser):
+def test_the_dashboard_command_controls_other_processes(shop, launch, in_browser):
     address = launch("dashboard", "--store", shop.url)
     assert re.fullmatch(r"http://127\.0\.0\.1:\d+/actuator/dashboard#token=\S{32}", address)
 

@@ -23,7 +23,7 @@ def test_a_late_application_is_cancelled(asgi, clock):
     eventually(lambda: asgi.left and bulkhead.metrics.available_concurrent_calls)
 
 
-def test_one_that_listens_hears_of_a_disconnect_before_it_is_cancelled(asgi, clock):
+def test_one_that_listens_receives_a_disconnect_before_it_is_cancelled(asgi, clock):
     async def app(scope, receive, send):
         asgi.entered.append(await receive())
         try:
@@ -148,7 +148,7 @@ def test_a_plain_dependency_that_ends_late_does_not_start_the_endpoint(asgi, clo
     assert asgi.entered == ["dependency"]
 
 
-def test_with_cors_outside_a_page_can_read_the_refusal(asgi):
+def test_with_cors_outside_a_page_can_read_the_rejection(asgi):
     app = FastAPI()
     app.add_middleware(ASGIMiddleware, Bulkhead("site", max_concurrent_calls=0))
     app.add_middleware(CORSMiddleware, allow_origins=["*"], expose_headers=["Retry-After"])

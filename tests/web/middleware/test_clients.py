@@ -119,8 +119,8 @@ def test_after_a_slow_upload_only_the_service_is_judged(
 
 
 def test_an_upload_that_stalls_gets_408_and_is_never_served(shop, clock, monkeypatch):
-    expired, withdraw = [], Upload.withdraw
-    monkeypatch.setattr(Upload, "withdraw", lambda self: (expired.append(1), withdraw(self)))
+    expired, revoke = [], Upload.revoke
+    monkeypatch.setattr(Upload, "revoke", lambda self: (expired.append(1), revoke(self)))
     with shop.open(TimeLimiter("site", clock=clock)).uploading(monkeypatch) as client:
         clock.advance(1)
         if shop.service.middleware is WSGIMiddleware:

@@ -82,13 +82,13 @@ class TestLimits:
         assert service.get("/orders/1", "POST").status == 200
         assert service.get("/orders/1", "HEAD").status == 429
 
-    def test_other_spellings_of_a_path_meet_the_same_limit(self, service, allow):
+    def test_other_spellings_of_a_path_match_the_same_limit(self, service, allow):
         service.guard(Limit(allow(1), path="/caf\u00e9/login")).get("/caf%C3%A9/login")
         endings = ["login/", "/login", "%6Cogin", "login?a=1", "login%0A"]
 
         assert service.statuses(*(f"/caf%C3%A9/{each}" for each in endings)) == [429] * 5
 
-    def test_exempt_paths_meet_no_limit(self, service, allow):
+    def test_exempt_paths_are_not_limited(self, service, allow):
         service.guard(allow(1), exempt="/health/*")
 
         assert service.statuses("/", "/", "/health", "/health/a", "/healthy") == [
@@ -96,7 +96,7 @@ class TestLimits:
             *(200, 200, 429),
         ]
 
-    def test_a_refusal_by_one_limit_costs_no_permit_of_another(self, service, allow):
+    def test_a_rejection_by_one_limit_costs_no_permit_of_another(self, service, allow):
         service.guard(allow(2, "all"), Limit(allow(1), path="/login"))
 
         assert service.statuses("/login", "/login", "/login", "/", "/") == [200, 429, 429, 200, 429]
@@ -161,7 +161,7 @@ class TestLimits:
         assert service.get("/", "OPTIONS", {**asks, "Cookie": "session=1"}).status == 429
         assert service.statuses("/named", "/named", method="OPTIONS", headers=asks) == [200, 429]
 
-    def test_a_refusal_can_carry_cors_headers(self, service, allow):
+    def test_a_rejection_can_carry_cors_headers(self, service, allow):
         name = "Access-Control-Allow-Origin"
         service.guard(allow(1), problem_headers=lambda request: {name: request.header("Origin")})
 
@@ -244,7 +244,7 @@ class TestShedding:
         assert_problem(service.get(), 503, 60)
         assert is_free(bulkhead)
 
-    def test_low_priority_is_refused_first(self, service):
+    def test_low_priority_is_rejected_first(self, service):
         bulkhead = seawall.AdaptiveBulkhead("site", initial_limit=4, min_limit=4, max_limit=4)
         service.guard(bulkhead, priority=lambda request: request.header("X-Level"))
 
@@ -253,7 +253,7 @@ class TestShedding:
         assert (low[0].status, low[-1].status) == (200, 503)
         assert service.get(headers={"X-Level": "critical"}).status == 200
 
-    def test_refusals_and_timeouts_from_inside_are_answered_too(self, service):
+    def test_rejections_and_timeouts_from_inside_are_answered_too(self, service):
         service.guard()
         for service.error, status, retry_after in [
             (seawall.CallNotPermitted("secret-name", retry_after=2.01), 503, 3),

@@ -22,7 +22,7 @@ TRUSTED = ["10.0.0.0/8", "fd00::/8", "unix"]
         ("testclient", "192.0.2.1", "None"),
     ],
 )
-def test_the_nearest_stranger_is_the_client(peer, forwarded, client):
+def test_the_nearest_untrusted_sender_is_the_client(peer, forwarded, client):
     assert str(Proxies(TRUSTED, "X-Forwarded-For").client(peer, forwarded)) == client
 
 

@@ -1,18 +1,22 @@
-"""The checks that `seawall.checks` offers."""
+"""The implementations of the checks in `seawall.checks`, and the helpers that they share."""
 
 from seawall.core.deadline import remaining
 from seawall.health.check import CheckFunction
 
-_WHEN_CALLED_DIRECTLY = 10.0
+# Seconds. Used when a check is called directly, and so has no deadline.
+_DEFAULT_TIMEOUT = 10.0
 
 
-def looks_outside(check: CheckFunction) -> CheckFunction:
-    """Mark a check that a restart of this process would not mend, so that liveness refuses it."""
-    vars(check)["looks_outside"] = True
+def mark_external(check: CheckFunction) -> CheckFunction:
+    """Mark a check of an external dependency. `Health.add` does not accept it for liveness.
+
+    A failed liveness probe restarts the process, which cannot repair a dependency.
+    """
+    vars(check)["is_external"] = True
     return check
 
 
 def time_left() -> float:
-    """A socket timeout that ends with the check's own, so that its thread comes back."""
+    """Return the seconds until the check times out. As a socket timeout, it frees the thread."""
     left = remaining()
-    return _WHEN_CALLED_DIRECTLY if left is None else max(left, 0.001)
+    return _DEFAULT_TIMEOUT if left is None else max(left, 0.001)

@@ -8,7 +8,7 @@ from seawall.core.durations import SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.policy import Policy
 from seawall.core.settings import Duration, Instance, Integer
-from seawall.health.builtin import looks_outside
+from seawall.health.builtin import mark_external
 from seawall.health.check import CheckFunction
 from seawall.health.results import CheckFailed, Degraded
 from seawall.policies import CircuitBreaker, RateLimiter
@@ -21,42 +21,44 @@ P = TypeVar("P", bound=Policy[Any])
 
 
 def breakers(*sources: CircuitBreaker | Registry) -> CheckFunction:
-    """Degraded while any of these breakers, or of these registries' breakers, refuses calls.
+    """Return a check that is degraded while one of these circuit breakers rejects calls.
 
-    It makes no call of its own. It fails for an open one that has `allow_health_indicator_to_fail`.
+    A registry stands for all of its breakers. The check fails if an open breaker has
+    `allow_health_indicator_to_fail`. It makes no call through a breaker.
     """
     find = _finder(CircuitBreaker, sources)
 
     def check() -> dict[str, Any]:
         states = {breaker: breaker.state for breaker in find()}
         details = {"states": {breaker.name: state for breaker, state in states.items()}}
-        refusing = (State.OPEN, State.HALF_OPEN, State.FORCED_OPEN)
-        if troubled := [each for each in states if states[each] in refusing]:
-            verdict = _verdict([each for each in troubled if states[each] is State.OPEN])
-            raise verdict(
-                ", ".join(f"{each.name} is {states[each]}" for each in troubled), **details
+        rejecting = (State.OPEN, State.HALF_OPEN, State.FORCED_OPEN)
+        if unhealthy := [each for each in states if states[each] in rejecting]:
+            error_class = _error_class([each for each in unhealthy if states[each] is State.OPEN])
+            raise error_class(
+                ", ".join(f"{each.name} is {states[each]}" for each in unhealthy), **details
             )
         return details
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
 def limiters(*sources: RateLimiter | Registry) -> CheckFunction:
-    """Degraded while any of these limiters, or of these registries' limiters, would refuse a call.
+    """Return a check that is degraded while one of these rate limiters would reject a call.
 
-    It takes no permit. It fails for such a limiter that has `allow_health_indicator_to_fail`.
+    A registry stands for all of its limiters. The check fails if such a limiter has
+    `allow_health_indicator_to_fail`. It takes no permit.
     """
     find = _finder(RateLimiter, sources)
 
     def check() -> dict[str, Any]:
         read = {limiter: limiter.metrics for limiter in find()}
-        left = {each.name: metrics.available_permissions for each, metrics in read.items()}
+        available = {each.name: metrics.available_permissions for each, metrics in read.items()}
         if full := [e for e in read if read[e].seconds_to_wait > e.settings.timeout_duration]:
             problem = ", ".join(f"{each.name} has no permits" for each in full)
-            raise _verdict(full)(problem, availablePermissions=left)
-        return {"availablePermissions": left}
+            raise _error_class(full)(problem, availablePermissions=available)
+        return {"availablePermissions": available}
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
 def backlog(
@@ -66,12 +68,16 @@ def backlog(
     max_age: DurationLike | None = "5m",
     max_dead: int | None = None,
 ) -> CheckFunction:
-    """Fails when too many jobs are ready or dead, or the oldest has been due for too long."""
+    """Return a check that fails when a queue falls behind.
+
+    `max_depth` limits the jobs that are ready, and `max_dead` the dead jobs. `max_age` limits how
+    long the oldest ready job has been due. `None` turns a limit off.
+    """
     Instance(Queue).check("queue", queue)
-    for name, most in (("max_depth", max_depth), ("max_dead", max_dead)):
-        if most is not None:
-            Integer(0).check(name, most)
-    longest = None if max_age is None else Duration().check("max_age", max_age)
+    for name, limit in (("max_depth", max_depth), ("max_dead", max_dead)):
+        if limit is not None:
+            Integer(0).check(name, limit)
+    age_limit = None if max_age is None else Duration().check("max_age", max_age)
 
     def check() -> dict[str, Any]:
         stats = stats_of(queue.store, queue.name)
@@ -79,18 +85,18 @@ def backlog(
         details = {"ready": stats.ready, "dead": stats.dead, "oldestAgeSeconds": round(age, 3)}
         if max_depth is not None and stats.ready > max_depth:
             raise CheckFailed(f"{stats.ready} jobs are ready, over {max_depth}", **details)
-        if longest is not None and age > longest:
+        if age_limit is not None and age > age_limit:
             waited = describe(nanos(age) // SECOND * SECOND or nanos(age))
             raise CheckFailed(f"the oldest job has been due for {waited}", **details)
         if max_dead is not None and stats.dead > max_dead:
             raise CheckFailed(f"{stats.dead} jobs are dead, over {max_dead}", **details)
         return details
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
 def store(store: Store) -> CheckFunction:
-    """Fails unless the store answers and can be written to."""
+    """Return a check that fails unless the store is reachable and writable."""
     if not isinstance(store, Store):
         raise ConfigError("checks.store takes what seawall.connect returns")
 
@@ -98,7 +104,7 @@ def store(store: Store) -> CheckFunction:
         store.ping()
         return {"engine": store.engine, "namespace": store.namespace}
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
 def _finder(kind: type[P], sources: tuple[P | Registry, ...]) -> Callable[[], list[P]]:
@@ -111,6 +117,6 @@ def _finder(kind: type[P], sources: tuple[P | Registry, ...]) -> Callable[[], li
     ]
 
 
-def _verdict(policies: list[Any]) -> type[CheckFailed]:
+def _error_class(policies: list[Any]) -> type[CheckFailed]:
     fails = any(each.settings.allow_health_indicator_to_fail for each in policies)
     return CheckFailed if fails else Degraded

@@ -1,4 +1,4 @@
-"""Checks of ports, web addresses and certificates."""
+"""Checks of TCP ports, URLs and TLS certificates."""
 
 import socket
 import ssl
@@ -14,7 +14,7 @@ from seawall.core.deadline import remaining
 from seawall.core.durations import DAY, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Integer
-from seawall.health.builtin import looks_outside, time_left
+from seawall.health.builtin import mark_external, time_left
 from seawall.health.check import CheckFunction
 from seawall.health.results import CheckFailed, Degraded
 
@@ -23,14 +23,14 @@ _MAX_SEARCHED_BYTES = 8 * 2**20
 
 
 def tcp(host: str, port: int) -> CheckFunction:
-    """Fails when nothing accepts a connection at `host` and `port`."""
+    """Return a check that fails unless `host` accepts a TCP connection on `port`."""
     _PORT.check("port", port)
 
     def check() -> dict[str, Any]:
         socket.create_connection((host, port), time_left()).close()
         return {"address": f"{host}:{port}"}
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
 def http(
@@ -42,10 +42,11 @@ def http(
     headers: Mapping[str, str] | None = None,
     context: ssl.SSLContext | None = None,
 ) -> CheckFunction:
-    """Gets `url`, and fails unless the reply has this `status` and `contains` this text.
+    """Return a check that sends a GET to `url`.
 
-    A reply that takes longer than `slow` is degraded. Redirects are not followed, since one to a
-    sign-in or error page would pass.
+    The check fails unless the response has this `status`, and its body `contains` this text. It is
+    degraded if the response takes longer than `slow`. It does not follow redirects, because a
+    redirect to a sign-in or error page would pass.
     """
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -53,9 +54,9 @@ def http(
     if parts.username is not None:
         raise ConfigError("checks.http takes credentials in headers=, not in the URL")
     accepted = (status,) if isinstance(status, int) else status
-    wanted = contains.encode() if isinstance(contains, str) else contains
+    expected = contains.encode() if isinstance(contains, str) else contains
     limit = None if slow is None else nanos(Duration(1).check("slow", slow))
-    # Without the handlers for redirects and errors, every reply comes back as it is.
+    # Without the handlers for redirects and errors, every response is returned as it is.
     opener = urllib.request.OpenerDirector()
     opener.add_handler(urllib.request.ProxyHandler())
     opener.add_handler(urllib.request.HTTPHandler())
@@ -64,27 +65,27 @@ def http(
     def check() -> dict[str, Any]:
         request = urllib.request.Request(url, headers={"User-Agent": "seawall", **(headers or {})})
         started = time.monotonic_ns()
-        with opener.open(request, timeout=time_left()) as reply:
-            details = {"url": parts._replace(query="").geturl(), "statusCode": reply.status}
-            if reply.status not in accepted:
-                raise CheckFailed(f"the reply has status {reply.status}", **details)
-            if wanted and not _search(reply, wanted):
+        with opener.open(request, timeout=time_left()) as response:
+            details = {"url": parts._replace(query="").geturl(), "statusCode": response.status}
+            if response.status not in accepted:
+                raise CheckFailed(f"the reply has status {response.status}", **details)
+            if expected and not _body_contains(response, expected):
                 raise CheckFailed(f"the reply does not contain {contains!r}", **details)
         took = time.monotonic_ns() - started
         if limit is not None and took > limit:
             raise Degraded(f"took {describe(took)}, over {describe(limit)}", **details)
         return details
 
-    return looks_outside(check)
+    return mark_external(check)
 
 
-def _search(reply: HTTPResponse, wanted: bytes) -> bool:
+def _body_contains(response: HTTPResponse, expected: bytes) -> bool:
     tail, searched = b"", 0
-    # A socket's timeout applies to each read, so a reply that trickles needs the deadline too.
-    while searched < _MAX_SEARCHED_BYTES and remaining() != 0 and (chunk := reply.read1(65536)):
-        if wanted in tail + chunk:
+    # A socket's timeout applies to each read, so a very slow response needs the deadline too.
+    while searched < _MAX_SEARCHED_BYTES and remaining() != 0 and (chunk := response.read1(65536)):
+        if expected in tail + chunk:
             return True
-        tail, searched = (tail + chunk)[-len(wanted) :], searched + len(chunk)
+        tail, searched = (tail + chunk)[-len(expected) :], searched + len(chunk)
     return False
 
 
@@ -97,10 +98,11 @@ def certificate(
     server_name: str | None = None,
     context: ssl.SSLContext | None = None,
 ) -> CheckFunction:
-    """Fails unless the TLS server's chain is trusted, in date, and issued for its host name.
+    """Return a check that fails unless a TLS certificate is trusted and valid for its host name.
 
-    With fewer than `warn_days` left it is degraded, and with fewer than `min_days` it fails.
-    `server_name` is the name to expect when it is not `host`; `context` says whom to trust.
+    The check is degraded when fewer than `warn_days` are left, and fails when fewer than `min_days`
+    are left. `server_name` is the name to expect, if it is not `host`. `context` sets the trusted
+    authorities.
     """
     _PORT.check("port", port)
     Integer(0).check("warn_days", warn_days)
@@ -127,8 +129,10 @@ def certificate(
             "daysLeft": days,
         }
         if days < max(warn_days, min_days):
-            verdict = CheckFailed if days < min_days else Degraded
-            raise verdict(f"the certificate expires in {days} day{'s' * (days != 1)}", **details)
+            error_class = CheckFailed if days < min_days else Degraded
+            raise error_class(
+                f"the certificate expires in {days} day{'s' * (days != 1)}", **details
+            )
         return details
 
-    return looks_outside(check)
+    return mark_external(check)

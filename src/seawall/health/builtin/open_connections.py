@@ -1,8 +1,9 @@
-"""Runs a check's query for a connection that the application is using at the same time.
+"""Runs the query of `checks.sql` on a connection that the application uses at the same time.
 
-Most drivers begin a transaction with the first statement. Left open, it would swallow the
-application's later writes. Rolled back in a second call, it could take along a write that the
-application made in between. So each driver needs its own safe way, and others are refused.
+Most drivers begin a transaction with the first statement. If the check left it open, the
+application's later writes would not be committed. If the check rolled it back in a second call,
+that could undo a write that the application made in between. So each supported driver has its own
+safe method, and other drivers raise `ConfigError`.
 """
 
 import re
@@ -87,15 +88,15 @@ def _check_psycopg(connection: Any, query: str) -> None:
 
 def _check_psycopg2(connection: Any, query: str) -> None:
     """psycopg2 has no lock to hold, so the query runs on a second connection like this one."""
-    if connection.closed or _has_hung_up(connection.fileno()):
+    if connection.closed or _is_closed_by_peer(connection.fileno()):
         raise CheckFailed("the connection is closed")
     info = connection.info
-    own = {"password": info.password, "connect_timeout": ceil(time_left())}
-    with closing(sys.modules["psycopg2"].connect(**info.dsn_parameters | own)) as second:
+    extra = {"password": info.password, "connect_timeout": ceil(time_left())}
+    with closing(sys.modules["psycopg2"].connect(**info.dsn_parameters | extra)) as second:
         run_query(second, query)
 
 
-def _has_hung_up(descriptor: int) -> bool:
+def _is_closed_by_peer(descriptor: int) -> bool:
     """Whether the peer has closed a socket. Only Linux can tell without reading from it."""
     if not hasattr(select, "POLLRDHUP"):
         return False

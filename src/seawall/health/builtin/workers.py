@@ -12,17 +12,19 @@ from seawall.work.execution import WorkerStatus, worker_statuses
 
 
 def workers(*, max_age: DurationLike | None = None) -> CheckFunction:
-    """Degraded while an attempt hangs in one of this process's workers, or a worker is stalled.
+    """Return a check of this process's workers. It is degraded by a hung attempt or a stall.
 
-    It fails when hung attempts keep a worker from taking work, or when an attempt has run for
-    longer than `max_age`. A restart cures both, so the check may be part of liveness.
+    It fails when hung attempts stop a worker from taking work, or when an attempt has run for
+    longer than `max_age`. A restart fixes both, so the check may be part of liveness.
     """
     limit = None if max_age is None else Duration(1).check("max_age", max_age)
-    return lambda: judge_workers(worker_statuses(), limit)
+    return lambda: evaluate_workers(worker_statuses(), limit)
 
 
-def judge_workers(statuses: Sequence[WorkerStatus], max_age: float | None = None) -> dict[str, Any]:
-    """Return the check's details, or raise its verdict."""
+def evaluate_workers(
+    statuses: Sequence[WorkerStatus], max_age: float | None = None
+) -> dict[str, Any]:
+    """Return the check's details, or raise `Degraded` or `CheckFailed`."""
     sources = [
         (f"{source.kind} {source.name!r}", source) for each in statuses for source in each.sources
     ]

@@ -1,4 +1,4 @@
-"""The operator's endpoints, in the paths and shapes of Spring Boot and Resilience4j."""
+"""HTTP endpoints for operators, with the paths and JSON of Spring Boot and Resilience4j."""
 
 from seawall.web.actuator.access import AccessRequest
 from seawall.web.actuator.app import Actuator

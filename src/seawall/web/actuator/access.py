@@ -1,25 +1,27 @@
-"""Who may read, and who may act."""
+"""The actuator's authentication and authorization: who may read, and who may change things."""
 
 import hmac
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from seawall.core.errors import ConfigError
 from seawall.core.log import log
 from seawall.core.waits import Steps
-from seawall.web.actuator.messages import HTTPError, Request
+from seawall.web.actuator.messages import Awaited, HTTPError, Request
 
 
 @dataclass(frozen=True, slots=True)
 class AccessRequest:
-    """What `authorize` decides on. The names of `headers` are in lower case.
+    """The request that an `authorize` function receives.
 
-    `acting` is true when the request would change something, and when the actuator asks whether a
-    reader may also see errors' text, arguments, inputs and results. `path` starts below the mount
-    point, and `client` is the address that the server saw.
+    `acting` is true if the request would change something. It is also true when the actuator asks
+    whether a reader may see error messages, arguments, inputs and results.
+
+    `path` is relative to the mount point. The names in `headers` are in lower case. `client` is the
+    address that the server saw.
     """
 
     method: str
@@ -36,68 +38,66 @@ CHALLENGE = {"www-authenticate": 'Bearer realm="seawall"'}
 UNAUTHORIZED = (401, "send the actuator's token in the header 'Authorization: Bearer'", CHALLENGE)
 
 
-class _Awaited(NamedTuple):
-    verdict: Awaitable[AuthorizeResult]
-
-    def block(self) -> AuthorizeResult:
-        import asyncio
-
-        return asyncio.run(self.wait())
-
-    async def wait(self) -> AuthorizeResult:
-        return await self.verdict
-
-
 class Access:
+    """Checks a request against the two tokens, and then against the `authorize` function."""
+
     def __init__(
         self, token: str | None, read_token: str | None, authorize: Authorize | None
     ) -> None:
-        self._token, self._read_token = _secret("token", token), _secret("read_token", read_token)
+        self._token, self._read_token = (
+            _checked_token("token", token),
+            _checked_token("read_token", read_token),
+        )
         if self._token is not None and self._token == self._read_token:
             raise ConfigError("read_token must differ from token, or its holders could act")
         if authorize is not None and not callable(authorize):
             raise ConfigError("authorize must be a function that takes the request")
         self._authorize = authorize
-        self.admits_anyone = any(each is not None for each in (token, read_token, authorize))
+        self.has_credentials = any(each is not None for each in (token, read_token, authorize))
 
     def identify(self, request: Request, *, acting: bool) -> Steps[str | None]:
-        """The name of whoever asks, if they may do this."""
+        """Return the caller's name if the caller may read or, with `acting`, act. Else `None`."""
         if _from_another_origin(request):
             return None
-        if _presents(request, self._token):
+        if _has_token(request, self._token):
             return "token"
-        if not acting and _presents(request, self._read_token):
+        if not acting and _has_token(request, self._read_token):
             return "read token"
         if self._authorize is None:
             return None
-        # A function may go by the method alone, also when it is asked whether a reader could act.
+        # `authorize` may look only at the method, so ask about a POST to learn whether a reader may
+        # act.
         method = "POST" if acting and request.method in ("GET", "HEAD") else request.method
-        asked = AccessRequest(method, request.path, request.headers, request.client, acting)
+        access_request = AccessRequest(
+            method, request.path, request.headers, request.client, acting
+        )
         try:
-            verdict = self._authorize(asked)
-            if inspect.isawaitable(verdict):
-                verdict = yield _Awaited(verdict)
+            decision = self._authorize(access_request)
+            if inspect.isawaitable(decision):
+                decision = yield Awaited(decision)
         except Exception as error:
             log.error("the actuator's authorize function raised %s", type(error).__name__)
             return None
-        # Nothing else that is truthy admits: it could be a framework's own "403" response.
-        if verdict is True:
+        # Other truthy values do not count: one could be a framework's 403 response.
+        if decision is True:
             return "authorized"
-        return verdict if isinstance(verdict, str) and verdict else None
+        return decision if isinstance(decision, str) and decision else None
 
     def admit(self, request: Request, *, acting: bool, anonymous: bool) -> Steps[None]:
-        """Set the request's `who` and `may_act`. Refuses strangers, unless `anonymous`."""
-        request.who = yield from (self.identify if anonymous else self._require)(
-            request, acting=acting
-        )
-        request.may_act = request.who is not None and (
+        """Set the request's `caller` and `may_act`.
+
+        Raises `HTTPError` for a caller without permission, unless the route is `anonymous`.
+        """
+        identify = self.identify if anonymous else self._require
+        request.caller = yield from identify(request, acting=acting)
+        request.may_act = request.caller is not None and (
             acting or (yield from self.identify(request, acting=True)) is not None
         )
 
     def _require(self, request: Request, *, acting: bool) -> Steps[str]:
-        who = yield from self.identify(request, acting=acting)
-        if who is not None:
-            return who
+        caller = yield from self.identify(request, acting=acting)
+        if caller is not None:
+            return caller
         if _from_another_origin(request):
             raise HTTPError(403, "a page of another origin may not use the actuator")
         if acting and (yield from self.identify(request, acting=False)):
@@ -105,7 +105,7 @@ class Access:
         raise HTTPError(*UNAUTHORIZED)
 
 
-def _secret(name: str, token: str | None) -> bytes | None:
+def _checked_token(name: str, token: str | None) -> bytes | None:
     if token is None:
         return None
     # A secret that is read from a file usually ends in a line break, which no header can hold.
@@ -114,7 +114,8 @@ def _secret(name: str, token: str | None) -> bytes | None:
     return token.strip().encode()
 
 
-def _presents(request: Request, token: bytes | None) -> bool:
+def _has_token(request: Request, token: bytes | None) -> bool:
+    """Return whether the request has this bearer token. The comparison takes constant time."""
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     if token is None or scheme.lower() != "bearer":
         return False
@@ -122,7 +123,10 @@ def _presents(request: Request, token: bytes | None) -> bool:
 
 
 def _from_another_origin(request: Request) -> bool:
-    """A browser attaches cookies, and comes from a trusted address, whichever page tells it to."""
+    """Return whether a web page of another origin made the browser send this request.
+
+    Such a request has the user's cookies and address, so `authorize` might accept it.
+    """
     headers = request.headers
     if "sec-fetch-site" in headers:
         return headers["sec-fetch-site"] not in ("same-origin", "none")

@@ -1,4 +1,4 @@
-"""The endpoints that change how policies behave: overrides of breakers, and `refresh`."""
+"""The endpoints that change how policies behave: breaker overrides, and `refresh`."""
 
 import time
 from contextlib import nullcontext
@@ -18,14 +18,15 @@ from seawall.web.actuator import visibility
 from seawall.web.actuator.context import ActuatorContext, Route, actor
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 
-# Resilience4j's three, and the end of an override without closing a breaker that opened by itself.
+# The first three are Resilience4j's. `RELEASE` ends an override, but does not close a breaker that
+# opened by itself.
 _UPDATES = {
     "CLOSE": State.CLOSED,
     "FORCE_OPEN": State.FORCED_OPEN,
     "DISABLE": State.DISABLED,
     "RELEASE": None,
 }
-_REACH = {
+_SCOPE_MESSAGES = {
     "fleet": "every process that shares the store follows within 2 s",
     "server": "there is no store, so this reached the workers of one server only",
     "process": "there is no store, so this reached one process only",
@@ -37,59 +38,58 @@ OVERRIDE_VIEW = visibility.fields("state", "by", "reason", "since", "until")
 
 
 def follow_commands(observer: Observer) -> None:
-    """Make this process apply the refreshes and overrides that other workers receive."""
-    registry, workers = observer.registry, observer.workers
-    workers.topics["process"] = lambda _: _processes_json(registry.overrides.status())
-    workers.commands.handle("refresh", lambda _, is_late: _reload_here(registry))
-    workers.commands.handle("override", partial(_override_here, registry))
-    workers.catch_up(is_late=True)
+    """Make this process apply the refreshes and overrides that other server processes receive."""
+    registry, group = observer.registry, observer.process_group
+    group.handlers["process"] = lambda _: _processes_json(registry.overrides.status())
+    group.commands.handle("refresh", lambda _, is_replay: _reload(registry))
+    group.commands.handle("override", partial(_apply_override_command, registry))
+    group.apply_commands(is_replay=True)
 
 
 def scope_of(observer: Observer) -> str:
-    """How far an override reaches."""
+    """Return which processes an override applies to: `fleet`, `server` or `process`."""
     if observer.registry.overrides.reaches_fleet:
         return "fleet"
-    return "server" if observer.workers.has_group else "process"
+    return "server" if observer.process_group.has_group else "process"
 
 
 def _update_state(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
+    """Set or clear a breaker's override, in every process that can be reached."""
     request.allow_fields("updateState", "for", "reason", "by")
     update = request.text("updateState").upper()
     if update not in _UPDATES:
         raise HTTPError(400, f"updateState must be one of {', '.join(_UPDATES)}")
-    state, lasts, by, reason = _UPDATES[update], None, actor(request), request.text("reason")
+    state, duration, by, reason = _UPDATES[update], None, actor(request), request.text("reason")
     if text := request.text("for"):
         if state in (None, State.CLOSED):
             raise HTTPError(400, f"{update} happens once, so it takes no 'for'")
-        lasts = Duration(nanos(1)).check("for", text)
-    here, scope = context.registry.find(CircuitBreaker, name), scope_of(context.observer)
-    if here is None and not _is_known(context, name):
+        duration = Duration(nanos(1)).check("for", text)
+    local, scope = context.registry.find(CircuitBreaker, name), scope_of(context.observer)
+    if local is None and not _is_known(context, name):
         raise HTTPError(404, "there is no circuit breaker of this name")
-    workers = context.observer.workers
-    with workers.commands.lock if scope == "server" else nullcontext():
-        _override(context.registry, name, state, lasts, by, reason)
+    group = context.observer.process_group
+    with group.commands.lock if scope == "server" else nullcontext():
+        _override(context.registry, name, state, duration, by, reason)
         if scope == "server":
-            until = None if lasts is None else time.time() + lasts
-            workers.publish("override", name, [name, state, until, by, reason])
-    period = "" if lasts is None else f" for {describe(nanos(lasts))}"
+            until = None if duration is None else time.time() + duration
+            group.publish("override", name, [name, state, until, by, reason])
+    period = "" if duration is None else f" for {describe(nanos(duration))}"
     context.audit(update + period, f"circuit breaker {name}", by, reason)
     if scope == "server":
-        replies, behind = workers.confirm("override", name, _OVERRIDE_TIMEOUT)
-        behind += sum("error" in reply for reply in replies.values())
-        if behind:
-            raise HTTPError(
-                504, f"{behind} workers have not confirmed it, and follow when they can"
-            )
+        replies, unconfirmed = group.confirm("override", name, _OVERRIDE_TIMEOUT)
+        unconfirmed += sum("error" in reply for reply in replies.values())
+        if unconfirmed:
+            raise HTTPError(504, f"{unconfirmed} workers have not confirmed it, and apply it later")
     return {
         "circuitBreakerName": name,
-        "currentState": state if here is None else here.state,
-        "message": f"{name} state has been changed successfully; {_REACH[scope]}",
+        "currentState": state if local is None else local.state,
+        "message": f"{name} state has been changed successfully; {_SCOPE_MESSAGES[scope]}",
         "scope": scope,
     }
 
 
 def _is_known(context: ActuatorContext, name: str) -> bool:
-    """A breaker is built at its first use, so perhaps only another process has it yet."""
+    """Return whether another process has this breaker. Each builds its breakers on first use."""
     found = _overrides(context, None)
     return name in found["overrides"] or any(
         name in each["circuitBreakers"] for each in found["processes"]
@@ -97,36 +97,40 @@ def _is_known(context: ActuatorContext, name: str) -> bool:
 
 
 def _override(
-    registry: Registry, name: str, state: State | None, lasts: float | None, by: str, reason: str
+    registry: Registry, name: str, state: State | None, duration: float | None, by: str, reason: str
 ) -> None:
     if state is None:
         registry.overrides.release(name, by=by, reason=reason)
     else:
-        registry.overrides.force(name, state, duration=lasts, by=by, reason=reason)
+        registry.overrides.force(name, state, duration=duration, by=by, reason=reason)
 
 
-def _override_here(registry: Registry, command: list[Any], is_late: bool) -> dict[str, Any]:
+def _apply_override_command(
+    registry: Registry, command: list[Any], is_replay: bool
+) -> dict[str, Any]:
+    """Apply an override that another server process has published."""
     name, state, until, by, reason = command
-    # A worker that names the same group can belong to a later deploy, which has a store.
+    # This process may share the group's name but belong to a later deploy, which has a store.
     if not registry.overrides.reaches_fleet:
-        left = None if until is None else until - time.time()
-        # Closing happens once, so it is not meant for a worker that starts later.
-        has_ended = (left is not None and left <= 0) or (is_late and state == State.CLOSED)
+        remaining = None if until is None else until - time.time()
+        has_expired = remaining is not None and remaining <= 0
+        # `CLOSE` is a one-time action, so it does not apply to a process that starts later.
+        has_ended = has_expired or (is_replay and state == State.CLOSED)
         # An override lasts at least a second.
-        lasts = None if left is None else max(left, 1.0)
-        _override(registry, name, None if has_ended else state, lasts, by, reason)
+        duration = None if remaining is None else max(remaining, 1.0)
+        _override(registry, name, None if has_ended else state, duration, by, reason)
     return {}
 
 
 def _overrides(context: ActuatorContext, request: Request | None) -> dict[str, Any]:
-    workers, scope = context.observer.workers, scope_of(context.observer)
-    workers.catch_up()
+    group, scope = context.observer.process_group, scope_of(context.observer)
+    group.apply_commands()
     status = context.registry.overrides.status()
     processes = _processes_json(status)
     if scope == "server":
-        others = [each for reply in workers.ask("process").replies.values() for each in reply]
-        # A parent that has workers makes no calls itself.
-        processes = sorted([*processes * workers.is_worker, *others], key=lambda each: each["pid"])
+        others = [each for reply in group.request_all("process").replies.values() for each in reply]
+        # The server's parent process makes no calls itself, so it is left out.
+        processes = sorted([*processes * group.is_member, *others], key=lambda each: each["pid"])
     return {
         "scope": scope,
         "overrides": {name: override_json(each) for name, each in status.overrides.items()},
@@ -142,6 +146,7 @@ def _processes_json(status: FleetStatus) -> list[dict[str, Any]]:
 
 
 def override_json(override: Override) -> dict[str, Any]:
+    """Return an override as JSON."""
     return {
         "state": override.state,
         "by": override.by,
@@ -151,7 +156,7 @@ def override_json(override: Override) -> dict[str, Any]:
     }
 
 
-def _reload_here(registry: Registry) -> dict[str, Any]:
+def _reload(registry: Registry) -> dict[str, Any]:
     try:
         return {"changed": registry.reload()}
     except ConfigError as error:
@@ -159,20 +164,20 @@ def _reload_here(registry: Registry) -> dict[str, Any]:
 
 
 def _refresh(context: ActuatorContext, request: Request) -> list[str]:
-    """Replies as Spring Cloud does, with the keys that changed."""
+    """Reload the configuration in all server processes. Returns the keys that changed."""
     request.allow_fields("reason", "by")
     context.audit("REFRESH", "configuration", actor(request), request.text("reason"))
-    workers = context.observer.workers
-    outcomes, silent = [_reload_here(context.registry)], 0
+    group = context.observer.process_group
+    outcomes, unresponsive = [_reload(context.registry)], 0
     if "error" not in outcomes[0]:
-        workers.publish("refresh", "", None)
-        replies, silent = workers.confirm("refresh", "", _RELOAD_TIMEOUT)
+        group.publish("refresh", "", None)
+        replies, unresponsive = group.confirm("refresh", "", _RELOAD_TIMEOUT)
         outcomes += replies.values()
     for outcome in outcomes:
         if "error" in outcome:
             raise HTTPError(422, f"the last good configuration stays in force: {outcome['error']}")
-    if silent:
-        raise HTTPError(504, f"{len(outcomes)} workers reloaded, but {silent} did not answer")
+    if unresponsive:
+        raise HTTPError(504, f"{len(outcomes)} workers reloaded, but {unresponsive} did not answer")
     return sorted({key for outcome in outcomes for key in outcome.get("changed", ())})
 
 

@@ -1,4 +1,4 @@
-"""What the endpoints work with, and how they are declared."""
+"""`Route`, which declares an endpoint, and `ActuatorContext`, which every handler receives."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -26,26 +26,28 @@ _TIMEOUT = 30 * SECOND
 
 
 class Route(NamedTuple):
-    """An endpoint.
+    """An endpoint. `pattern` is a regular expression for its path.
 
-    `handler(context, request, **groups)` returns JSON, `EventSource` or a `Response`.
+    `handler(context, request, **groups)` returns JSON, an `EventSource` or a `Response`. A plain
+    function may block, so it runs off the event loop. A generator function is run as `Steps`.
 
-    A plain function may block, so it runs off the event loop. A generator is `Steps`. An `open`
-    route is reached without credentials, and decides for itself what to show then.
+    `view` selects what a read-only caller sees. Without a view, that caller gets a 403. A
+    `Response` is already encoded and cannot be filtered, so its view must be `unfiltered`.
 
-    `view` selects what a caller who may only read is shown. Without one, that caller is refused.
-    A `Response` is bytes and cannot be filtered, so its view must be `unfiltered`.
+    A route with `is_public` needs no credentials. Its handler decides what to show without them.
     """
 
     method: str
     pattern: str
     handler: Callable[..., Any]
     view: View | None = None
-    open: bool = False
+    is_public: bool = False
 
 
 @dataclass(frozen=True)
 class ActuatorContext:
+    """The objects that one actuator's handlers share."""
+
     registry: Registry
     health: Health
     store: Store | None
@@ -53,25 +55,31 @@ class ActuatorContext:
     observer: Observer
     history: EventHistory
     indicators: SharedRead[dict[str, Any]]
-    contents: SharedRead[StoreStats] | None
+    stats: SharedRead[StoreStats] | None
     #: What the dashboard shows of the store.
-    panels: SharedRead[dict[str, Any]]
+    store_data: SharedRead[dict[str, Any]]
     #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
     audit: Callable[[str, str, str, str], None]
     access: Access
     open_streams: WeakSet[EventSource] = field(default_factory=WeakSet)
-    # The actuator's own, since it is needed most when the application's threads are all taken.
+    # The actuator has its own threads, because it is needed most when the application's are all
+    # busy.
     _threads: BoundedThreadPool = field(default_factory=BoundedThreadPool)
 
-    def off_the_loop(self, work: Callable[[], T]) -> Steps[T]:
-        def late(_: int) -> HTTPError:
-            return HTTPError(504, "no answer in time; an action may still take effect")
+    def run_blocking(self, work: Callable[[], T]) -> Steps[T]:
+        """Call `work`, on another thread if this is an event loop. There, a timeout gives a 504."""
 
-        result: T = yield StoreCall(self._threads, work, _TIMEOUT, late, None)
+        def timeout_error(_: int) -> HTTPError:
+            return HTTPError(504, "the request timed out; an action may still take effect")
+
+        result: T = yield StoreCall(self._threads, work, _TIMEOUT, timeout_error, None)
         return result
 
 
 def actor(request: Request) -> str:
-    """Who acts. A name in the body is only a claim, so it stands beside the credential's."""
+    """Return the name to record for an action.
+
+    The field `by` is not verified, so the authenticated name is added: `alice (token)`.
+    """
     claimed = request.text("by")
-    return f"{claimed} ({request.who})" if claimed else str(request.who)
+    return f"{claimed} ({request.caller})" if claimed else str(request.caller)

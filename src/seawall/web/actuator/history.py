@@ -1,4 +1,4 @@
-"""The recent events of each policy, kept in Resilience4j's JSON shape."""
+"""Keeps the recent events of each policy, for the actuator's event endpoints and the dashboard."""
 
 import dataclasses
 import functools
@@ -21,21 +21,21 @@ from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.visibility import error_type, fields
 
 # Resilience4j sends these fields with every event of the kind, as null where they do not apply.
-_ALWAYS: dict[str, dict[str, Any]] = {
+_REQUIRED_FIELDS: dict[str, dict[str, Any]] = {
     "circuit_breaker": {"errorMessage": None, "durationInMs": None, "stateTransition": None},
     "retry": {"errorMessage": None, "numberOfAttempts": 0},
 }
-# Resilience4j has no field for these, and a result may be anything, customers' data included.
+# Resilience4j has no field for these. A result may also hold customers' data.
 _NOT_SHOWN = {"result", "permits", "wait", "rate", "to_state"}
 _MAX_PER_RESPONSE = 10_000
 _MAX_NOTABLE = 100
 
-# Two shelves beside each kind's, for what a flood of refusals must not push out of sight.
+# Two extra categories, for events that a flood of rejections must not push out of the buffers.
 NOTABLE, LAST_FAILURE = "notable", "last failure"
 
 
 def event_view(event: dict[str, Any]) -> Any:
-    """Return what a caller who may only read sees of `EventRecord.as_json()`."""
+    """Return what a read-only caller sees of `EventRecord.as_json()`."""
     names = fields(*(f"{kind.singular}Name" for kind in all_kinds()))
     return names(event) | _COMMON_FIELDS(event)
 
@@ -48,20 +48,27 @@ _COMMON_FIELDS = fields(
 
 
 class EventQuery(NamedTuple):
-    """The events of one kind, or other `shelf`, after one `stamp` and up to another."""
+    """Selects the latest `limit` events whose `sequence` is in the range (`after`, `until`].
 
-    shelf: str
+    `category` is a kind of policy, `NOTABLE` or `LAST_FAILURE`.
+    """
+
+    category: str
     name: str | None = None
     type: str | None = None
     after: int = 0
     until: int | None = None
-    most: int = _MAX_PER_RESPONSE
+    limit: int = _MAX_PER_RESPONSE
 
 
 class EventRecord(NamedTuple):
-    """`stamp` is when it was kept, on a clock that all of the host's processes share."""
+    """A stored event, with plain values only.
 
-    stamp: int
+    `sequence` is the monotonic time at which it was stored. All processes on a host share that
+    clock, so it orders the events of all server processes.
+    """
+
+    sequence: int
     kind: str
     name: str
     type: str
@@ -69,62 +76,70 @@ class EventRecord(NamedTuple):
     extras: dict[str, Any]
 
     def as_json(self) -> dict[str, Any]:
+        """Return the event in the JSON shape of Resilience4j."""
         return {
             f"{KINDS[self.kind].singular}Name": self.name,
             "type": self.type,
             "creationTime": iso_time(self.time),
-            **_ALWAYS.get(self.kind, {}),
+            **_REQUIRED_FIELDS.get(self.kind, {}),
             **clean(self.extras),
         }
 
 
 class EventHistory:
-    """Listens to a registry. A successful call is heard only if `successes` asks for it."""
+    """Listens to a registry, and keeps a ring buffer of events for each policy.
+
+    Events of successful calls are kept only with `successes`, because listening to them slows every
+    call.
+    """
 
     def __init__(self, observer: Observer, *, successes: bool) -> None:
-        self._registry, self._workers = observer.registry, observer.workers
+        self._registry, self._process_group = observer.registry, observer.process_group
         self._policies: dict[tuple[str, str], Policy[Any]] = {}
         self.after_fork()
         register_after_fork(self)
-        self._workers.topics["events"] = lambda query: self._here(EventQuery(*query))
+        self._process_group.handlers["events"] = lambda query: self._find_local(EventQuery(*query))
         self._subscriptions = [
-            subscribe_to_policies(self._registry, self._keep, routine=successes),
-            self._registry.subscribe(self.note, events.ConfigReloaded, events.ConfigReloadFailed),
-            self._registry.subscribe(self._forget, events.PolicyRemoved),
+            subscribe_to_policies(self._registry, self._on_policy_event, routine=successes),
+            self._registry.subscribe(
+                self.add_notable, events.ConfigReloaded, events.ConfigReloadFailed
+            ),
+            self._registry.subscribe(self._on_policy_removed, events.PolicyRemoved),
         ]
 
     def find(self, query: EventQuery, max_wait: float = 2.0) -> list[EventRecord]:
-        """The latest events that match, from all workers, oldest first."""
-        replies = self._workers.ask("events", query, max_wait).replies.values()
-        theirs = (EventRecord(*each) for reply in replies for each in reply)
-        return _latest([*self._here(query), *theirs], query.most)
+        """Return the latest matching events of all server processes, oldest first."""
+        replies = self._process_group.request_all("events", query, max_wait).replies.values()
+        remote = (EventRecord(*each) for reply in replies for each in reply)
+        return _latest([*self._find_local(query), *remote], query.limit)
 
-    def note(self, event: Event) -> None:
-        """Keep an event that is not a policy's among the notable ones."""
-        self._shelve(event, {(NOTABLE, ""): _MAX_NOTABLE})
+    def add_notable(self, event: Event) -> None:
+        """Store an event that does not come from a policy, in the category `NOTABLE`."""
+        self._store(event, {(NOTABLE, ""): _MAX_NOTABLE})
 
     def close(self) -> None:
+        """Stop listening."""
         for unsubscribe in self._subscriptions:
             unsubscribe()
 
-    def _here(self, query: EventQuery) -> list[EventRecord]:
+    def _find_local(self, query: EventQuery) -> list[EventRecord]:
         with self._lock:
             buffers = [
                 list(buffer)
-                for (shelf, name), buffer in self._buffers.items()
-                if shelf == query.shelf and query.name in (None, name)
-                if buffer[-1].stamp > query.after
+                for (category, name), buffer in self._buffers.items()
+                if category == query.category and query.name in (None, name)
+                if buffer[-1].sequence > query.after
             ]
         found = [
             record
             for buffer in buffers
             for record in buffer
-            if query.after < record.stamp <= (query.until or record.stamp)
+            if query.after < record.sequence <= (query.until or record.sequence)
             if query.type in (None, record.type)
         ]
-        return _latest(found, query.most)
+        return _latest(found, query.limit)
 
-    def _keep(self, event: Event) -> None:
+    def _on_policy_event(self, event: Event) -> None:
         kind, name = event.kind, event.policy
         policy = self._policies.get((kind, name)) or self._look_up(kind, name)
         if policy is None or not getattr(policy.settings, "subscribe_for_events", True):
@@ -134,7 +149,7 @@ class EventHistory:
             sizes[LAST_FAILURE, name] = 1
         elif isinstance(event, events.CircuitBreakerStateTransition) and not _is_probing(event):
             sizes[NOTABLE, ""] = _MAX_NOTABLE
-        self._shelve(event, sizes)
+        self._store(event, sizes)
 
     def _look_up(self, kind: str, name: str) -> Policy[Any] | None:
         """Find the policy that emits events of this kind and name, and remember it."""
@@ -145,10 +160,11 @@ class EventHistory:
                 return policy
         return None
 
-    def _shelve(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
+    def _store(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
+        """Append the event to each of these buffers. `sizes` gives each buffer's capacity."""
         fields = event.kind, event.policy, event.type, event.time, _extras(event)
         with self._lock:
-            # Stamped under the lock, so that a query up to some moment misses nothing before it.
+            # Read the time under the lock, so that a query up to some time misses no earlier event.
             record = EventRecord(time.monotonic_ns(), *fields)
             for key, size in sizes.items():
                 buffer = self._buffers.get(key)
@@ -157,7 +173,7 @@ class EventHistory:
                 buffer.append(record)
                 self._buffers[key] = buffer
 
-    def _forget(self, event: events.PolicyRemoved) -> None:
+    def _on_policy_removed(self, event: events.PolicyRemoved) -> None:
         kind = KINDS.get(event.entry.kind)
         with self._lock:
             for each in () if kind is None else _event_kinds(kind):
@@ -177,16 +193,16 @@ def _event_kinds(kind: PolicyKind) -> set[str]:
 
 
 def _is_probing(event: events.CircuitBreakerStateTransition) -> bool:
-    """Through a long outage, a breaker goes back and forth between these two."""
+    """Return whether this is one of the transitions that repeat throughout a long outage."""
     return {event.from_state, event.to_state} == {State.OPEN, State.HALF_OPEN}
 
 
-def _latest(records: list[EventRecord], most: int) -> list[EventRecord]:
-    return sorted(records, key=lambda record: record.stamp)[-most:]
+def _latest(records: list[EventRecord], limit: int) -> list[EventRecord]:
+    return sorted(records, key=lambda record: record.sequence)[-limit:]
 
 
 def _extras(event: Any) -> dict[str, Any]:
-    """Plain values only: an error that was kept would keep its frames, and their variables."""
+    """Return the event's own fields as plain values. A stored error would keep its frames alive."""
     extras: dict[str, Any] = {}
     for field in dataclasses.fields(event)[2:]:
         name, value = field.name, getattr(event, field.name)

@@ -1,4 +1,4 @@
-"""Breakers and limiters as Resilience4j shows them, in its endpoints and in Spring's health."""
+"""Breakers and rate limiters in Resilience4j's JSON, for the list and health endpoints."""
 
 from typing import Any
 
@@ -10,11 +10,12 @@ _STATUSES = {State.CLOSED: "UP", State.OPEN: "CIRCUIT_OPEN", State.HALF_OPEN: "C
 
 
 class Indicator(dict[str, Any]):
-    """The states and counts of one kind of policy, by name. Every reader may see all of it."""
+    """The states and counts of one kind of policy, by name. A read-only caller sees all of it."""
 
 
-def breaker_details(reading: PolicySnapshot) -> dict[str, Any]:
-    values = reading.values
+def breaker_details(snapshot: PolicySnapshot) -> dict[str, Any]:
+    """Return a breaker's state, rates and counts, under Resilience4j's names."""
+    values = snapshot.values
     return {
         "failureRate": _percent(values["failure_rate"]),
         "slowCallRate": _percent(values["slow_call_rate"]),
@@ -25,12 +26,12 @@ def breaker_details(reading: PolicySnapshot) -> dict[str, Any]:
         "slowCalls": int(values["slow_successful_calls"] + values["slow_failed_calls"]),
         "slowFailedCalls": int(values["slow_failed_calls"]),
         "notPermittedCalls": int(values["not_permitted_calls"]),
-        "state": reading.state,
+        "state": snapshot.state,
     }
 
 
 def components(observer: Observer) -> dict[str, Any]:
-    """The policies of this process that have `register_health_indicator`."""
+    """Return the health components of the local policies that set `register_health_indicator`."""
     registry = observer.registry
     found = {
         "circuitBreakers": {
@@ -54,10 +55,10 @@ def components(observer: Observer) -> dict[str, Any]:
     }
 
 
-def _of_breaker(breaker: CircuitBreaker, reading: PolicySnapshot) -> dict[str, Any]:
-    fails = reading.state is State.OPEN and breaker.settings.allow_health_indicator_to_fail
-    status = "DOWN" if fails else _STATUSES.get(reading.state or State.CLOSED, "UNKNOWN")
-    return {"status": status, "details": breaker_details(reading)}
+def _of_breaker(breaker: CircuitBreaker, snapshot: PolicySnapshot) -> dict[str, Any]:
+    fails = snapshot.state is State.OPEN and breaker.settings.allow_health_indicator_to_fail
+    status = "DOWN" if fails else _STATUSES.get(snapshot.state or State.CLOSED, "UNKNOWN")
+    return {"status": status, "details": breaker_details(snapshot)}
 
 
 def _of_limiter(limiter: RateLimiter) -> dict[str, Any]:
@@ -76,7 +77,7 @@ def _of_limiter(limiter: RateLimiter) -> dict[str, Any]:
 
 
 def _aggregate(statuses: set[str]) -> str:
-    """Spring passes over statuses that are not its own, such as `CIRCUIT_OPEN`."""
+    """Combine statuses as Spring Boot does. It ignores custom ones, such as `CIRCUIT_OPEN`."""
     return next((status for status in ("DOWN", "UP") if status in statuses), "UNKNOWN")
 
 

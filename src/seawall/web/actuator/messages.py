@@ -1,24 +1,36 @@
-"""Requests and replies, the same under ASGI and WSGI."""
+"""The actuator's requests and responses, which are the same under ASGI and WSGI."""
 
+import asyncio
 import json
 from abc import ABC, abstractmethod
-from asyncio import AbstractEventLoop
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http import HTTPStatus
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import parse_qsl
 
-from seawall.core.waits import Steps, Wait
+from seawall.core.waits import Steps
 from seawall.web.actuator.visibility import View, unfiltered
 from seawall.web.http import RequestHead
 
 MAX_BODY_BYTES = 16 * 1024
 
 
+class Awaited(NamedTuple):
+    """A wait for an awaitable, for use in `Steps`. Under WSGI it runs on a new event loop."""
+
+    awaitable: Awaitable[Any]
+
+    def block(self) -> Any:
+        return asyncio.run(self.wait())
+
+    async def wait(self) -> Any:
+        return await self.awaitable
+
+
 class Stream(Protocol):
-    """A body that comes in parts."""
+    """A response body that is sent in parts."""
 
     def next(self) -> Steps[bytes | None]:
         """Wait for the next part, which is `None` at the end."""
@@ -28,12 +40,15 @@ class Stream(Protocol):
 
 @dataclass(frozen=True)
 class Response:
+    """An encoded response."""
+
     body: bytes | Stream
     content_type: str
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
 
     def all_headers(self) -> list[tuple[str, str]]:
+        """Return `headers`, plus the content and security headers that every response has."""
         headers = {
             "content-type": self.content_type,
             "cache-control": "no-store",
@@ -47,7 +62,7 @@ class Response:
 
 
 class JsonResponse(NamedTuple):
-    """A JSON reply that has not been filtered or encoded yet."""
+    """A JSON response that has not been filtered or encoded yet."""
 
     content: Any
     status: int = 200
@@ -68,6 +83,8 @@ class EventSource(ABC):
 
 
 class _EventStream:
+    """Encodes an `EventSource` as `text/event-stream`, filtering each event through a view."""
+
     def __init__(self, events: EventSource, view: View) -> None:
         self._events, self._view, self.close = events, view, events.close
         self._has_started = False
@@ -86,11 +103,11 @@ class _EventStream:
         return text.encode() or b":\n\n"
 
 
-def reply_of(outcome: Any, view: View) -> Response:
-    """Encode what `view` shows of a handler's return value."""
+def to_response(outcome: Any, view: View) -> Response:
+    """Filter a handler's return value through `view`, and encode it."""
     if isinstance(outcome, Response):
         if view is not unfiltered:
-            raise TypeError("a reply that is already encoded cannot be filtered")
+            raise TypeError("a response that is already encoded cannot be filtered")
         return outcome
     if isinstance(outcome, EventSource):
         stream = _EventStream(outcome, view)
@@ -106,42 +123,51 @@ def _encode(content: Any) -> bytes:
 
 
 def iso_time(seconds: float) -> str:
+    """Format seconds since the epoch as ISO 8601, in UTC."""
     return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
 class HTTPError(Exception):
-    """Ends a request with an error status. Anyone may see `message`, so it quotes no error."""
+    """Ends a request with an error status.
+
+    Any caller may see `message`, so it must not quote another error's text.
+    """
 
     def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
         content = {"status": status, "error": HTTPStatus(status).phrase, "message": message}
-        self.reply = Response(_encode(content), "application/json", status, headers or {})
+        self.response = Response(_encode(content), "application/json", status, headers or {})
 
 
 class Request:
-    """`path` starts below the mount point, `prefix`, and the names of `headers` are in lower case.
+    """A request to the actuator.
 
-    Waiting for `body` gives at most one byte more than `MAX_BODY_BYTES`. `loop` is the
-    application's event loop, if it is known, on which async checks run.
+    `prefix` is the mount point, and `path` is the rest. The names in `headers` are in lower case.
+    The steps in `body` read at most `MAX_BODY_BYTES + 1` bytes. `loop` is the application's event
+    loop, if it is known; async health checks run there.
     """
 
-    def __init__(self, head: RequestHead, body: Wait, loop: AbstractEventLoop | None) -> None:
+    def __init__(
+        self, head: RequestHead, body: Steps[bytes], loop: asyncio.AbstractEventLoop | None
+    ) -> None:
         self.method, self.prefix, self.query = head.method, head.prefix, head.query
         # The router ignores repeated slashes at the start, so `authorize` must not see them.
         self.path = "/" + head.path.lstrip("/")
         self.headers, self.client = head.headers, head.peer
         self.body, self.loop = body, loop
         #: The caller's name, once the caller has been authenticated.
-        self.who: str | None = None
+        self.caller: str | None = None
         #: Whether the caller may change things. Such a caller may also see everything.
         self.may_act = False
         #: The JSON object in the body of a POST, after `read_fields`.
         self.fields: Mapping[str, Any] = {}
 
     def parameter(self, name: str) -> str | None:
+        """Return a parameter of the query string, or `None`."""
         return dict(parse_qsl(self.query[:4096])).get(name)
 
     def read_fields(self) -> Steps[None]:
-        body = yield self.body
+        """Read the JSON body into `fields`. Raises `HTTPError` if it is not a JSON object."""
+        body = yield from self.body
         if len(body) > MAX_BODY_BYTES:
             raise HTTPError(413, f"the body may have at most {MAX_BODY_BYTES} bytes")
         if not body:
@@ -157,24 +183,21 @@ class Request:
             raise HTTPError(400, "the body must be a JSON object")
 
     def allow_fields(self, *names: str) -> None:
-        """A misspelt `for` must not turn half an hour into for ever."""
+        """Reject any other field. A misspelled `for` must not make an override permanent."""
         for name in self.fields:
             if name not in names:
                 raise HTTPError(400, f"there is no field {name[:80]!r}, only {', '.join(names)}")
 
     def text(self, name: str) -> str:
-        """A field of the body, or `""`."""
+        """Return a text field of the body, or `""` if it is absent."""
         value = self.fields.get(name)
         if value is None:
             return ""
-        if not isinstance(value, str) or len(value) > 500 or not storable(value):
+        if not isinstance(value, str) or len(value) > 500 or not is_storable(value):
             raise HTTPError(400, f"{name} must be text of at most 500 characters")
         return value.strip()
 
 
-def storable(text: str) -> bool:
-    """Whether every store can take this text, which rules out NUL and lone surrogates."""
+def is_storable(text: str) -> bool:
+    """Return whether every store accepts this text: it has no NUL and no lone surrogate."""
     return "\0" not in text and text == text.encode(errors="replace").decode()
-
-
-Responder = Callable[[Request], Steps[Response]]

@@ -1,4 +1,4 @@
-"""Resilience4j's lists of policies and of their events, for every kind of policy."""
+"""The endpoints that list the policies of each kind, and their events, as Resilience4j does."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from seawall.web.actuator.visibility import each, unfiltered
 
 
 def _list(context: ActuatorContext, request: Request, key: str) -> dict[str, Any]:
-    found = [it for it in context.observer.snapshot().readings if KINDS[it.kind].plural == key]
+    found = [it for it in context.observer.snapshot().policies if KINDS[it.kind].plural == key]
     if key == "circuitBreakers":
         return {key: {it.name: breaker_details(it) for it in found}}
     return {key: sorted({it.name for it in found})}
@@ -28,12 +28,12 @@ def _events(
     return {f"{kind.singular}Events": [record.as_json() for record in records]}
 
 
-def event_query(shelf: str, path: str | None) -> EventQuery:
-    """`path` is `name` or `name/type`. A name may have slashes of its own, as a route's does."""
+def event_query(category: str, path: str | None) -> EventQuery:
+    """Parse `name` or `name/type` into a query. The name itself may contain slashes."""
     name, _, last = (path or "").rpartition("/")
     if name and last.upper() in {it.type for it in event_types(routine=True)}:
-        return EventQuery(shelf, name, last.upper())
-    return EventQuery(shelf, path)
+        return EventQuery(category, name, last.upper())
+    return EventQuery(category, path)
 
 
 def paths_of(kind: PolicyKind) -> tuple[str, str]:
@@ -43,7 +43,7 @@ def paths_of(kind: PolicyKind) -> tuple[str, str]:
 
 def routes(kinds: Sequence[PolicyKind]) -> Iterator[Route]:
     """Yield the two routes of each kind. The two bulkheads share theirs."""
-    # Reversed, so that of the two bulkheads the one whose name their events carry wins.
+    # Reversed, so that the first kind with a path wins. Thread pools emit the bulkhead's events.
     for kind in {it.plural: it for it in reversed(kinds)}.values():
         list_path, events_path = paths_of(kind)
         yield Route("GET", list_path, partial(_list, key=kind.plural), unfiltered)

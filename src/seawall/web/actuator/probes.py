@@ -11,19 +11,19 @@ from seawall.web.actuator.indicators import Indicator
 from seawall.web.actuator.messages import HTTPError, JsonResponse, Request, iso_time
 from seawall.web.actuator.visibility import each, fields, scalar
 
-_DRAFT_TYPE = "application/health+json"
+_HEALTH_JSON = "application/health+json"
 _FAILING = ("DOWN", "OUT_OF_SERVICE")
 
 
 class _Details(dict[str, Any]):
-    """A check's details. It chooses their keys itself, so they cannot be filtered by key."""
+    """A check's details. The check chooses the keys, so a view cannot filter them by key."""
 
-    #: What a caller who may only read sees in their place.
+    #: What a read-only caller sees instead.
     summary: Mapping[str, Any]
 
 
 class _ErrorText(str):
-    """A check's error. The check chooses the text, so the type cannot be parsed from it."""
+    """A check's error message, with the error's type, which cannot be parsed from the message."""
 
     type: str | None
 
@@ -35,11 +35,11 @@ class _ErrorText(str):
 
 
 def _health(context: ActuatorContext, request: Request, part: str | None) -> Steps[JsonResponse]:
-    """`part` names a group or, for those who may read, one component."""
+    """Report on everything, or on `part`: a group or, for an authenticated caller, a component."""
     group = part if part in context.health.groups else None
-    if part != group and request.who is None:
+    if part != group and request.caller is None:
         raise HTTPError(*UNAUTHORIZED)
-    # Started first, so that it runs beside the checks.
+    # Started first, so that it runs at the same time as the checks.
     indicators = context.indicators.get() if group is None else None
     if part != group:
         report = yield from context.health.collect_report(None, request.loop, only=part)
@@ -56,32 +56,34 @@ def _health(context: ActuatorContext, request: Request, part: str | None) -> Ste
         if part not in components:
             raise HTTPError(404, "there is no health group or component of this name")
         content, components = components[part], {part: components[part]}
-    elif request.who is not None:
+    elif request.caller is not None:
         content["components"] = components
         if group is None:
             content["groups"] = context.health.groups
     code = 503 if content["status"] in _FAILING else 200
-    if _DRAFT_TYPE not in request.headers.get("accept", ""):
+    if _HEALTH_JSON not in request.headers.get("accept", ""):
         return JsonResponse(content, code)
-    draft: dict[str, Any] = {"status": _draft_status(content["status"])}
-    if request.who is not None:
-        draft["checks"] = dict(
-            _draft_check(name, it, report.checks.get(name)) for name, it in components.items()
+    health_json: dict[str, Any] = {"status": _health_json_status(content["status"])}
+    if request.caller is not None:
+        health_json["checks"] = dict(
+            _health_json_check(name, it, report.checks.get(name)) for name, it in components.items()
         )
-    return JsonResponse(draft, code, _DRAFT_TYPE)
+    return JsonResponse(health_json, code, _HEALTH_JSON)
 
 
 def status_of(report: HealthReport) -> str:
+    """Return the report's status as Spring Boot names it."""
     return "OUT_OF_SERVICE" if report.draining else str(report.status)
 
 
 def component_of(result: CheckResult) -> dict[str, Any]:
+    """Return a check's result as a Spring Boot health component."""
     took = round(result.response_time * 1000, 1)
-    own: dict[str, Any] = {"critical": result.critical, "responseTimeMs": took}
-    details = _Details({**result.details, **own})
+    summary: dict[str, Any] = {"critical": result.critical, "responseTimeMs": took}
+    details = _Details({**result.details, **summary})
     if result.error is not None:
-        details["error"], own["error"] = result.error, result.error_type
-    details.summary = own
+        details["error"], summary["error"] = result.error, result.error_type
+    details.summary = summary
     return {"status": result.status, "details": details}
 
 
@@ -91,14 +93,15 @@ def _components_of(components: dict[str, Any] | None, error: str | None) -> dict
     return dict(components)
 
 
-def _draft_status(status: str) -> str:
+def _health_json_status(status: str) -> str:
     return "pass" if status == "UP" else "fail" if status in _FAILING else "warn"
 
 
-def _draft_check(
+def _health_json_check(
     name: str, component: dict[str, Any], result: CheckResult | None
 ) -> tuple[str, list[dict[str, Any]]]:
-    entry = {"status": _draft_status(component["status"])}
+    """Return a component as an entry of `checks` in `application/health+json`."""
+    entry = {"status": _health_json_status(component["status"])}
     # A colon separates a component from what was measured.
     name = name.replace(":", "_")
     if result is None:
@@ -135,4 +138,4 @@ _VIEW = fields(
         )
     ),
 )
-ROUTES = [Route("GET", r"health(?:/(?P<part>.+))?", _health, _VIEW, open=True)]
+ROUTES = [Route("GET", r"health(?:/(?P<part>.+))?", _health, _VIEW, is_public=True)]

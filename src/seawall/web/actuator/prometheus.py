@@ -12,13 +12,13 @@ def _prometheus(context: ActuatorContext, request: Request) -> Steps[Response]:
 
     report = yield from context.health.collect_report(None, request.loop, sources.CHECK_TIMEOUT)
     found = list(samples.of_health(report))
-    if context.contents is not None:
-        found += store_stats.samples((yield from context.contents.get())[0])
+    if context.stats is not None:
+        found += store_stats.samples((yield from context.stats.get())[0])
 
     def write() -> bytes:
         return exposition((*samples.of_snapshot(context.observer.snapshot()), *found), context.tags)
 
-    return Response((yield from context.off_the_loop(write)), CONTENT_TYPE)
+    return Response((yield from context.run_blocking(write)), CONTENT_TYPE)
 
 
 ROUTES = [Route("GET", "prometheus", _prometheus, unfiltered)]

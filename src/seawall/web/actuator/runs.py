@@ -1,4 +1,4 @@
-"""The endpoints for the runs of workflows."""
+"""The endpoints that show workflow runs, and let an operator approve, cancel or repair them."""
 
 from contextlib import suppress
 from typing import Any
@@ -14,13 +14,13 @@ from seawall.work.workflow.queries import count_runs, find_run, list_runs
 from seawall.work.workflow.records import HistoryEntry
 
 _MAX_SLASHES = 8
-_ANSWERS = ("approve", "reject")
-_VERBS = (*_ANSWERS, "cancel", "compensate", "retry", "resolve")
-_BEGINNINGS = {"started": "running", "requested": "waiting"}
+_DECISIONS = ("approve", "reject")
+_ACTIONS = (*_DECISIONS, "cancel", "compensate", "retry", "resolve")
+_START_EVENTS = {"started": "running", "requested": "waiting"}
 # Entries about an attempt that has ended already.
-_AFTERWORDS = ("retrying", "gave_up", "late")
+_FOLLOW_UP_EVENTS = ("retrying", "gave_up", "late")
 
-# What a caller who may only read sees. An entry's `text` quotes results and errors.
+# What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
 RUN_VIEW = fields(
     *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded"),
     awaiting=each(scalar),
@@ -36,15 +36,15 @@ RUN_VIEW = fields(
 
 
 def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
-    store, ask = store_of(context), request.parameter
+    store, parameter = store_of(context), request.parameter
     found = list_runs(
-        store, workflow=ask("workflow"), status=ask("status"), limit=limit_of(request)
+        store, workflow=parameter("workflow"), status=parameter("status"), limit=limit_of(request)
     )
     return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
 
 
 def _find(context: ActuatorContext, path: str) -> Run:
-    """`path` is `workflow/id`, and either may have slashes of its own."""
+    """Return the run at `workflow/id`. Both parts may contain slashes, so every split is tried."""
     store, parts, found = store_of(context), path.split("/", _MAX_SLASHES), []
     for cut in range(1, len(parts)):
         with suppress(RunNotFound, ConfigError):
@@ -71,46 +71,48 @@ def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any
 
 
 def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
-    """Each attempt at a step or an undo, and each wait for an approval, from start to end."""
+    """Return the start, end and outcome of each attempt at a step or undo, and of each approval."""
     attempts: list[dict[str, Any]] = []
     unfinished: dict[tuple[str, str], dict[str, Any]] = {}
-    # Answers that were given in advance, by approval.
+    # Decisions that were made before the run asked for them, by approval.
     early: dict[str, str] = {}
     for entry in history:
-        about, _, what = entry.kind.partition("_")
+        subject, _, event = entry.kind.partition("_")
         time, name = iso_time(entry.time), entry.step
         if entry.kind in ("run_cancelled", "run_compensating"):
             for key in [key for key in unfinished if key[0] == "approval"]:
                 unfinished.pop(key).update(end=time, outcome="withdrawn")
-        elif about == "approval" and name is None:
-            early[entry.details["approval"]] = what
-        elif name is None or what in _AFTERWORDS:
+        elif subject == "approval" and name is None:
+            early[entry.details["approval"]] = event
+        elif name is None or event in _FOLLOW_UP_EVENTS:
             continue
-        elif what in _BEGINNINGS:
-            begun = {"about": about, "name": name, "start": time, "end": None}
-            attempts.append({**begun, "outcome": _BEGINNINGS[what]})
-            if about == "approval" and (answer := early.pop(entry.details["approval"], None)):
-                attempts[-1].update(end=time, outcome=answer)
+        elif event in _START_EVENTS:
+            begun = {"about": subject, "name": name, "start": time, "end": None}
+            attempts.append({**begun, "outcome": _START_EVENTS[event]})
+            if subject == "approval" and (decision := early.pop(entry.details["approval"], None)):
+                attempts[-1].update(end=time, outcome=decision)
             else:
-                unfinished[about, name] = attempts[-1]
-        elif (about, name) in unfinished:
-            unfinished.pop((about, name)).update(end=time, outcome=what)
+                unfinished[subject, name] = attempts[-1]
+        elif (subject, name) in unfinished:
+            unfinished.pop((subject, name)).update(end=time, outcome=event)
     return attempts
 
 
 def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> dict[str, Any]:
-    own = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(verb, [])
-    request.allow_fields(*own, "reason", "by")
+    extra_fields = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(
+        verb, []
+    )
+    request.allow_fields(*extra_fields, "reason", "by")
     by, reason = actor(request), request.text("reason")
-    if verb in _ANSWERS and not request.text("approval"):
+    if verb in _DECISIONS and not request.text("approval"):
         raise HTTPError(400, "approval must name the approval")
-    given = {name: request.fields[name] for name in own if name in request.fields}
+    arguments = {name: request.fields[name] for name in extra_fields if name in request.fields}
     run = _find(context, path)
     try:
-        getattr(run, verb)(**given, by=by, reason=reason or None)
+        getattr(run, verb)(**arguments, by=by, reason=reason or None)
     except (RunNotFound, RunConflict) as error:
         raise HTTPError(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
-    subject = f"{given['approval']} for run" if verb in _ANSWERS else "run"
+    subject = f"{arguments['approval']} for run" if verb in _DECISIONS else "run"
     context.audit(verb.upper(), f"{subject} {run.id} of {run.workflow}", by, reason)
     return {"message": f"{verb} was recorded for run {run.id}"}
 
@@ -118,5 +120,5 @@ def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> di
 ROUTES = [
     Route("GET", "runs", _runs, fields(counts=each(each(scalar)), runs=each(RUN_VIEW))),
     Route("GET", "runs/(?P<path>.+)", _run, RUN_VIEW),
-    Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_VERBS)})", _act),
+    Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_ACTIONS)})", _act),
 ]

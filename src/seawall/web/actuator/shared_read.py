@@ -1,44 +1,44 @@
-"""Reads that may hang, and that many requests want at once."""
+"""`SharedRead`: one slow read, such as a store query, that concurrent requests share."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
-from seawall.core.fork import register_after_fork
 from seawall.core.waits import Steps
 from seawall.health.check import Check, CheckRun, CheckSettings
 
 T = TypeVar("T")
 
-_QUICK, _MAX_REST = 250 * MILLISECOND, 20 * SECOND
+_SLOW_READ, _MAX_CACHE_TIME = 250 * MILLISECOND, 20 * SECOND
 
 
 class SharedRead(Generic[T]):
-    """Runs `read` as a health check runs: once at a time, and waited for only so long."""
+    """Runs `read` on another thread, one call at a time, as a health check does.
+
+    Callers share the call in progress, and wait at most `timeout` seconds for it. So a read that
+    hangs holds one thread, however many requests arrive.
+    """
 
     def __init__(self, read: Callable[[], T], timeout: float) -> None:
         self._read = read
-        self._rests_until = 0
+        self._cached_until = 0
         settings = CheckSettings(timeout=timeout, cache=0)
         self._check = Check("poll", self._refresh, settings, SYSTEM_CLOCK, lambda: None)
-        register_after_fork(self)
 
     def get(self) -> Steps[tuple[T | None, str | None]]:
-        """Start reading now. The steps return the value, or else what went wrong."""
-        return self._outcome_of(self._check.begin(None))
+        """Start the read now. The steps return `(value, None)` or `(None, error text)`."""
+        return self._outcome_of(self._check.start_run(None))
 
     def _outcome_of(self, run: CheckRun) -> Steps[tuple[T | None, str | None]]:
         result = yield from self._check.result_of(run)
         return (self._value, None) if result.error is None else (None, result.error)
 
     def _refresh(self) -> None:
-        if (started := SYSTEM_CLOCK.now()) >= self._rests_until:
+        if (started := SYSTEM_CLOCK.now()) >= self._cached_until:
             self._value = self._read()
-            # Counting a backlog of millions must not keep the store busy, however many watch it.
+            # Reuse a slow read's value for a while. Counting millions of jobs must not keep the
+            # store busy, however many people watch the dashboard.
             took = SYSTEM_CLOCK.now() - started
-            if took > _QUICK:
-                self._rests_until = started + took + min(4 * took, _MAX_REST)
-
-    def after_fork(self) -> None:
-        self._check.reset_after_fork()
+            if took > _SLOW_READ:
+                self._cached_until = started + took + min(4 * took, _MAX_CACHE_TIME)

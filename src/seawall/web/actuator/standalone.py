@@ -1,4 +1,4 @@
-"""A server of its own, for a process that has none."""
+"""`ActuatorServer`: an HTTP server for a process that has none, such as a queue worker."""
 
 import errno
 import socket
@@ -13,14 +13,14 @@ from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Integer
 from seawall.core.threads.start import start_thread
-from seawall.telemetry.multiprocess import in_worker
+from seawall.telemetry.multiprocess import in_server_process
 
 
 class ActuatorServer:
-    """Serves an actuator from a background thread, at `url`, until it is closed.
+    """Serves an actuator at `url`, from a background thread, until it is closed.
 
-    The workers of one server all ask for the same port. One process gets it and answers for all,
-    and the others stand by to take it over.
+    All processes of one server ask for the same port. One gets it, and responds for all of them.
+    The others stand by, and try once a second to take the port over.
     """
 
     def __init__(self, app: Callable[..., Any], host: str, port: int) -> None:
@@ -35,13 +35,13 @@ class ActuatorServer:
         try:
             self._listen()
         except OSError as error:
-            if error.errno != errno.EADDRINUSE or not in_worker():
+            if error.errno != errno.EADDRINUSE or not in_server_process():
                 raise ConfigError(
                     f"cannot listen on port {port} of {host}: {error.strerror}"
                 ) from None
-            log.info("port %d is taken, so this worker's actuator stands by", port)
+            log.info("port %d is in use, so this process's actuator waits until it is free", port)
         self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
-        # Logging is left as the application set it up. Even `access_log=False` would change it.
+        # Leave the application's logging as it is. Even `access_log=False` would change it.
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -72,7 +72,7 @@ class ActuatorServer:
         self._server.should_exit = True
         self._closed.set()
         self._thread.join()
-        self._free_the_port()
+        self._close_socket()
 
     def __enter__(self) -> Self:
         return self
@@ -92,10 +92,11 @@ class ActuatorServer:
         if self._socket is not None:
             self._server.run([self._socket])
 
-    def _free_the_port(self) -> None:
+    def _close_socket(self) -> None:
         """Close this process's copy of the listening socket."""
         if self._socket is not None:
             self._socket.close()
 
-    # A child that kept it would hold the port, and leave probes hanging, after its parent.
-    after_fork = _free_the_port
+    # A child that kept the socket would hold the port after its parent exits, and probes would
+    # hang.
+    after_fork = _close_socket

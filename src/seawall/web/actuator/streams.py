@@ -1,4 +1,4 @@
-"""Breaker events as server-sent events, from every worker."""
+"""The endpoints that stream breaker events from all server processes, as server-sent events."""
 
 import time
 from collections.abc import Callable
@@ -18,41 +18,44 @@ from seawall.web.actuator.visibility import fields, unfiltered
 MAX_STREAMS = 16
 _POLL = 250 * MILLISECOND
 _HEARTBEAT = SECOND
-# A stream ends so that credentials are checked again, a server can shut down, and gunicorn does not
-# take a sync worker for hung. The client reconnects and resumes from the id of its last event.
+# A stream ends after this time, so that credentials are checked again, the server can shut down,
+# and gunicorn does not kill a sync worker as hung. The client reconnects, and resumes from the id
+# of its last event.
 _LIFETIME = 20 * SECOND
 
 
 class _BreakerEvents(EventSource):
+    """One client's stream. It polls the event history for records newer than the last poll."""
+
     def __init__(
         self,
         context: ActuatorContext,
         query: EventQuery,
-        shape: Callable[[list[EventRecord]], list[Any]],
+        to_json: Callable[[list[EventRecord]], list[Any]],
     ) -> None:
-        self._context, self._query, self._shape = context, query, shape
-        self._ends = time.monotonic_ns() + _LIFETIME
+        self._context, self._query, self._to_json = context, query, to_json
+        self._ends_at = time.monotonic_ns() + _LIFETIME
         self.first_id = query.after
 
     def next(self) -> Steps[list[tuple[int, str, Any]] | None]:
-        if (started := time.monotonic_ns()) >= self._ends:
+        if (started := time.monotonic_ns()) >= self._ends_at:
             return None
         while time.monotonic_ns() < started + _HEARTBEAT:
             yield Sleep(SYSTEM_CLOCK, _POLL)
-            if found := (yield from self._context.off_the_loop(self._news)):
+            if found := (yield from self._context.run_blocking(self._new_events)):
                 return found
         return []
 
     def close(self) -> None:
         self._context.open_streams.discard(self)
 
-    def _news(self) -> list[tuple[int, str, Any]]:
+    def _new_events(self) -> list[tuple[int, str, Any]]:
         now = time.monotonic_ns()
         records = self._context.history.find(self._query._replace(until=now))
         self._query = self._query._replace(after=now)
         return [
-            (record.stamp, record.type, data)
-            for record, data in zip(records, self._shape(records) if records else (), strict=True)
+            (record.sequence, record.type, data)
+            for record, data in zip(records, self._to_json(records) if records else (), strict=True)
         ]
 
 
@@ -63,8 +66,8 @@ def _stream(
         return [record.as_json() for record in records]
 
     def with_metrics(records: list[EventRecord]) -> list[Any]:
-        readings = context.observer.snapshot().readings
-        breakers = {each.name: _hystrix(each) for each in readings if each.states}
+        policies = context.observer.snapshot().policies
+        breakers = {each.name: _hystrix(each) for each in policies if each.states}
         return [
             {"circuitBreakerRecentEvent": record.as_json(), **breakers.get(record.name, {})}
             for record in records
@@ -80,8 +83,9 @@ def _stream(
     return stream
 
 
-def _hystrix(reading: PolicySnapshot) -> dict[str, Any]:
-    values, details = reading.values, breaker_details(reading)
+def _hystrix(breaker: PolicySnapshot) -> dict[str, Any]:
+    """Return a breaker's metrics in the shape of Resilience4j's Hystrix stream."""
+    values, details = breaker.values, breaker_details(breaker)
     return {
         "metrics": {
             "failureRate": values["failure_rate"],
@@ -94,7 +98,7 @@ def _hystrix(reading: PolicySnapshot) -> dict[str, Any]:
                 if key.endswith("Calls")
             },
         },
-        "currentState": reading.state,
+        "currentState": breaker.state,
         "failureRateThreshold": values["settings.failure_rate_threshold"],
         "slowCallRateThreshold": values["settings.slow_call_rate_threshold"],
     }

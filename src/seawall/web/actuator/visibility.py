@@ -1,7 +1,7 @@
-"""What a caller who may only read is shown: states, counts and the types of errors.
+"""Views: filters that limit a read-only caller to states, counts and the types of errors.
 
-Each route lists the parts of its JSON that such a caller may see, and the dispatcher removes all
-others. So a new field stays hidden, and a new route is refused, until somebody lists it.
+Each route has a view, which lists the parts of its JSON that such a caller may see. Everything else
+is removed. So a new field is hidden, and a new route is forbidden, until somebody lists it.
 """
 
 import re
@@ -19,17 +19,17 @@ _ERROR_TYPE = re.compile(
 
 
 def unfiltered(value: Any) -> Any:
-    """The view of a value that can hold nothing from a call, a job, a run or a check."""
+    """Show everything. Use it only for values with no data from a call, job, run or check."""
     return value
 
 
 def scalar(value: Any) -> Any:
-    """The view of a number or a name. It hides a value that has become a list or an object."""
+    """Show a number or a string. If the value has become a list or an object, hide it."""
     return None if isinstance(value, Mapping | list | tuple) else value
 
 
 def error_type(text: str | None) -> str | None:
-    """The view of a stored error: the name of its class."""
+    """Show only the class name of a stored error."""
     if text is None:
         return None
     found = _ERROR_TYPE.match(text)
@@ -37,7 +37,7 @@ def error_type(text: str | None) -> str | None:
 
 
 def fields(*scalars: str, **views: View) -> View:
-    """The view of an object, of which only these fields are shown."""
+    """Return the view of an object that shows only these fields."""
     known = dict.fromkeys(scalars, scalar) | views
     return lambda value: (
         None
@@ -47,7 +47,7 @@ def fields(*scalars: str, **views: View) -> View:
 
 
 def each(view: View) -> View:
-    """The view of a list, or of an object whose keys are names, with `view` for every item."""
+    """Return the view that applies `view` to each item of a list, or each value of an object."""
     return lambda value: (
         {name: view(item) for name, item in value.items()}
         if isinstance(value, Mapping)

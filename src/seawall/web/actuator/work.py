@@ -14,7 +14,7 @@ from seawall.work.jobs import records
 
 _MAX_TRACEBACK_LENGTH = 20_000
 
-# What a caller who may only read sees. A job's key is left out, since it is made from its data.
+# What a read-only caller sees. A job's key is hidden, because it is made from the job's data.
 JOB_VIEW = visibility.fields(
     *("id", "queue", "task", "state", "enqueuedAt", "runAt", "finishedAt"),
     *("priority", "attempts", "fence", "worker"),
@@ -30,28 +30,30 @@ LEADER_VIEW = visibility.fields("name", "holder", "fence", "electedAt", "expires
 
 
 def store_of(context: ActuatorContext) -> Store:
+    """Return the actuator's store, or raise a 404 if it has none."""
     if context.store is None:
         raise HTTPError(404, "this actuator has no store")
     return context.store
 
 
 def limit_of(request: Request) -> int:
+    """Return the query parameter `limit`, which is 50 by default."""
     text = request.parameter("limit") or "50"
     if not (text.isdecimal() and len(text) < 5 and 1 <= int(text) <= 1000):
         raise HTTPError(400, "limit must be a whole number from 1 to 1000")
     return int(text)
 
 
-def record_json(record: Any, *left_out: str) -> dict[str, Any]:
-    """A dataclass from a store, with names in camel case, times in ISO 8601 and no credentials."""
+def record_json(record: Any, *excluded: str) -> dict[str, Any]:
+    """Convert a stored record to JSON: camel-case names, ISO 8601 times, and secrets masked."""
     shown = {}
-    for name in (each.name for each in dataclasses.fields(record) if each.name not in left_out):
+    for name in (each.name for each in dataclasses.fields(record) if each.name not in excluded):
         value = getattr(record, name)
         if name.endswith("_at") and value is not None:
             value = iso_time(value)
         elif name == "traceback" and value is not None:
             value = clean_text(value, _MAX_TRACEBACK_LENGTH)
-        # These are how a client asks for the thing again, so they stay exactly as they are.
+        # Clients use these fields to address the record, so they are never masked.
         elif name not in ("id", "name", "queue", "workflow"):
             value = clean(value)
         shown[camel_case(name)] = value
@@ -79,14 +81,16 @@ def _jobs(context: ActuatorContext, request: Request, name: str) -> dict[str, An
 def _retry(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
     request.allow_fields("job", "reason", "by")
     by, reason = actor(request), request.text("reason")
-    # An id that is given but empty must not come to mean every job.
+    # An empty id must not mean "every job".
     job = request.text("job") if "job" in request.fields else None
     retried = records.retry_dead(_known_queue(context, name), name, job)
     if job is not None and not retried:
         raise HTTPError(404, "this queue has no dead job with this id")
-    what = f"{retried} dead job{'s' * (retried != 1)}"
-    context.audit("REDRIVE", f"{what if job is None else f'job {job}'} in queue {name}", by, reason)
-    return {"retried": retried, "message": f"{what} will run again"}
+    description = f"{retried} dead job{'s' * (retried != 1)}"
+    context.audit(
+        "REDRIVE", f"{description if job is None else f'job {job}'} in queue {name}", by, reason
+    )
+    return {"retried": retried, "message": f"{description} will run again"}
 
 
 def _pause(context: ActuatorContext, request: Request, name: str, verb: str) -> dict[str, Any]:

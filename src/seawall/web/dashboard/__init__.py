@@ -1,1 +1,1 @@
-"""The dashboard: one page, and the one endpoint that feeds it."""
+"""The dashboard: one HTML page, and the endpoint that it polls for data."""

@@ -1,4 +1,4 @@
-"""Everything that the page shows, in one reply. Its shape is the page's own, and may change."""
+"""The endpoint that the dashboard polls. Its JSON is private to the page, and may change."""
 
 import math
 import time
@@ -33,18 +33,18 @@ from seawall.work.workflow.queries import list_runs
 
 _MAX_POLICIES, _MAX_QUEUES, _MAX_LEADERS = 120, 30, 30
 _MAX_DEAD_JOBS, _MAX_RUNS, _MAX_EVENTS = 2, 7, 9
-# Seconds. A frozen worker has been waited for once in this reply already.
-_WHEN_SILENT = 0.2
+# Seconds. This request has already waited once for the unresponsive process.
+_UNRESPONSIVE_TIMEOUT = 0.2
 _THROTTLE = Throttle(per_minute=1)
 
 
 def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
-    """The part of the reply that may have to wait for a store."""
+    """Read the data that comes from the store. This blocks, so it runs in a `SharedRead`."""
     found: dict[str, Any] = {"fleet": registry.overrides.status()}
     if store is None:
         return found
-    contents = store_stats.read(store)
-    queues = sorted(contents.queues, key=lambda each: (not each.dead, not each.depth))
+    stats = store_stats.read(store)
+    queues = sorted(stats.queues, key=lambda each: (not each.dead, not each.depth))
     found["queues"] = [
         {
             **record_json(queue),
@@ -57,9 +57,9 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
         }
         for queue in sorted(queues[:_MAX_QUEUES], key=lambda each: each.name)
     ]
-    found["leaders"] = [record_json(leader) for leader in contents.leaders[:_MAX_LEADERS]]
-    counts = found["runCounts"] = sum(map(Counter, contents.runs.values()), Counter[str]())
-    # Those that need a person come first, however old they are.
+    found["leaders"] = [record_json(leader) for leader in stats.leaders[:_MAX_LEADERS]]
+    counts = found["runCounts"] = sum(map(Counter, stats.runs.values()), Counter[str]())
+    # Runs that need a person come first, however old they are.
     runs = [
         run
         for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING, None)
@@ -73,31 +73,35 @@ def read_store(registry: Registry, store: Store | None) -> dict[str, Any]:
 
 def _overview(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]]:
     report = yield from context.health.collect_report(None, request.loop, max_wait=0)
-    stored, error = yield from context.panels.get()
-    panels = dict(stored or {"error": error})
-    fleet = panels.pop("fleet", FleetStatus(0, {}, ()))
+    stored, error = yield from context.store_data.get()
+    store_data = dict(stored or {"error": error})
+    fleet = store_data.pop("fleet", FleetStatus(0, {}, ()))
     return {
-        **(yield from context.off_the_loop(lambda: _of_workers(context, fleet))),
+        **(yield from context.run_blocking(lambda: _policies_and_events(context, fleet))),
         "title": context.tags.get("application"),
         "mayAct": request.may_act,
         "scope": scope_of(context.observer),
         "health": _health(report),
-        "store": panels,
+        "store": store_data,
     }
 
 
-def _of_workers(context: ActuatorContext, fleet: FleetStatus) -> dict[str, Any]:
-    now, survey = time.time(), context.observer.snapshot()
-    policies = {(each.kind, each.name): _policy(each) for each in survey.readings}
-    recall = partial(context.history.find, max_wait=_WHEN_SILENT if survey.silent else 2.0)
-    failures = {each.name: each for each in recall(EventQuery(LAST_FAILURE))}
-    elsewhere: dict[str, Counter[str]] = {name: Counter() for name in fleet.overrides}
+def _policies_and_events(context: ActuatorContext, fleet: FleetStatus) -> dict[str, Any]:
+    """Return the policies and recent events of all server processes, within the page's limits."""
+    now, snapshot = time.time(), context.observer.snapshot()
+    policies = {(each.kind, each.name): _policy(each) for each in snapshot.policies}
+    find_events = partial(
+        context.history.find, max_wait=_UNRESPONSIVE_TIMEOUT if snapshot.unresponsive else 2.0
+    )
+    failures = {each.name: each for each in find_events(EventQuery(LAST_FAILURE))}
+    fleet_states: dict[str, Counter[str]] = {name: Counter() for name in fleet.overrides}
     for process in fleet.processes if context.registry.overrides.reaches_fleet else ():
         for name, state in process.breakers.items():
-            elsewhere.setdefault(name, Counter())[state] += 1
-    for name in elsewhere:
-        # Other hosts report their breakers' states, but not their calls. The graver news is shown.
-        states = elsewhere[name] or {fleet.overrides[name].state: 0}
+            fleet_states.setdefault(name, Counter())[state] += 1
+    for name in fleet_states:
+        # Other hosts report their breakers' states, but not their calls. The most severe state is
+        # shown.
+        states = fleet_states[name] or {fleet.overrides[name].state: 0}
         policy = policies.setdefault(
             ("circuit_breaker", name),
             {"kind": "circuit_breaker", "name": name, "series": [], "states": {}},
@@ -119,27 +123,27 @@ def _of_workers(context: ActuatorContext, fleet: FleetStatus) -> dict[str, Any]:
     shown = sorted(sorted(policies, key=urgency)[:_MAX_POLICIES])
     return {
         "time": now,
-        "workers": survey.workers,
-        "silent": survey.silent,
+        "workers": snapshot.processes,
+        "silent": snapshot.unresponsive,
         "policies": [policies[key] for key in shown],
         "omitted": len(policies) - len(shown),
-        "events": [_event(each) for each in recall(EventQuery(NOTABLE, most=_MAX_EVENTS))],
+        "events": [_event(each) for each in find_events(EventQuery(NOTABLE, limit=_MAX_EVENTS))],
     }
 
 
-def _policy(reading: PolicySnapshot) -> dict[str, Any]:
-    kind, values = KINDS[reading.kind], reading.values
+def _policy(policy: PolicySnapshot) -> dict[str, Any]:
+    kind, values = KINDS[policy.kind], policy.values
     shown: dict[str, Any] = {
-        "kind": reading.kind,
-        "name": reading.name,
+        "kind": policy.kind,
+        "name": policy.name,
         "series": [
             {"label": each.label, "tone": each.tone, "total": values[each.key]}
             for each in kind.series
         ],
         "usage": _usage(kind, values),
     }
-    if reading.states:
-        shown["states"] = reading.states
+    if policy.states:
+        shown["states"] = policy.states
         shown["seconds"] = values["total_successful.seconds"] + values["total_failed.seconds"]
         shown["rates"] = [
             {"label": label, "rate": values[key], "threshold": values[f"settings.{key}_threshold"]}
@@ -170,7 +174,7 @@ def _health(report: HealthReport) -> dict[str, Any]:
 
 def _event(record: EventRecord) -> dict[str, Any]:
     return {
-        "id": str(record.stamp),
+        "id": str(record.sequence),
         "time": iso_time(record.time),
         "type": record.type,
         "name": record.name,
@@ -179,6 +183,7 @@ def _event(record: EventRecord) -> dict[str, Any]:
 
 
 def _view() -> visibility.View:
+    """Return the view that selects what a read-only caller sees."""
     fields, each, scalar = visibility.fields, visibility.each, visibility.scalar
     policy = fields(
         *("kind", "name", "state", "seconds"),

@@ -1,4 +1,4 @@
-"""The page, put together from `assets/` so that it needs no other request and no other host."""
+"""Serves the dashboard's page. Its scripts and styles are inlined, so it loads nothing else."""
 
 import base64
 import functools
@@ -10,13 +10,14 @@ from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, Response
 from seawall.web.actuator.visibility import unfiltered
 
-# They share one scope, and each uses only those before it until `main` starts them all.
+# The scripts share one scope. While loading, each uses only those before it.
 _SCRIPTS = ("dom", "timeline", "charts", "policies", "service", "work", "main")
 _STYLES = ("theme", "layout", "parts")
 
 
 @functools.cache
 def _page() -> tuple[bytes, str]:
+    """Return the HTML, and a Content-Security-Policy that allows only its own script and style."""
     assets = resources.files(__package__) / "assets"
     script = "".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
     style = "".join((assets / f"{name}.css").read_text("utf-8") for name in _STYLES)
@@ -35,18 +36,19 @@ def _hash(text: str) -> str:
 
 
 def _dashboard(context: ActuatorContext, request: Request) -> Response:
-    """A browser cannot send a token when it opens a page, so the 401 is the page that asks for it.
+    """Return the page, which holds no data.
 
-    The page holds no data.
+    A browser cannot send a token when it opens a page. So it gets the page with the status 401, and
+    the page asks for the token.
     """
     is_browser = "text/html" in request.headers.get("accept", "")
-    if request.who is None and not (is_browser and context.access.admits_anyone):
+    if request.caller is None and not (is_browser and context.access.has_credentials):
         raise HTTPError(*UNAUTHORIZED)
     html, policy = _page()
     headers = {"content-security-policy": policy, "referrer-policy": "same-origin"}
-    if request.who is None:
+    if request.caller is None:
         return Response(html, "text/html; charset=utf-8", 401, {**headers, **CHALLENGE})
     return Response(html, "text/html; charset=utf-8", 200, headers)
 
 
-ROUTES = [Route("GET", "dashboard", _dashboard, unfiltered, open=True)]
+ROUTES = [Route("GET", "dashboard", _dashboard, unfiltered, is_public=True)]

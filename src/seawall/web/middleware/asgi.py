@@ -19,15 +19,16 @@ from seawall.web.middleware.time_limit import await_start, deadline_of
 
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
-# The seconds that an application has to act on the disconnect which follows a 504.
-_GRACE = 0.25
+# How many seconds an application has to handle the disconnect that follows a 504.
+_DISCONNECT_GRACE = 0.25
 _RUN_IN_THREAD = "run_sync_in_worker_thread"
 
 
 class ASGIMiddleware(Middleware[App]):
-    """Puts policies in front of an ASGI application, and answers for them with 429, 503 or 504.
+    """Applies policies to the requests of an ASGI application.
 
-    A request holds its permits until the application returns. WebSockets pass untouched.
+    It responds with 429 or 503 to a rejected request, and with 504 after a timeout. A request holds
+    its permits until the application returns. WebSockets are not limited.
     """
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
@@ -37,18 +38,18 @@ class ASGIMiddleware(Middleware[App]):
         request = Incoming(ASGIHead(scope), self._proxies)
         plan = self._plan(request)
         permits = RequestPermits(plan)
-        visit = _RequestCycle(self.app, scope, receive, send, permits)
+        cycle = _RequestCycle(self.app, scope, receive, send, permits)
         try:
             with self._priority_of(request):
-                await visit.serve(request, plan.timers)
+                await cycle.serve(request, plan.time_limiters)
         except Exception as error:
-            if visit.has_responded or (problem := self._problem(request, permits, error)) is None:
+            if cycle.has_responded or (problem := self._problem(request, permits, error)) is None:
                 raise
-            await visit.answer(problem)
+            await cycle.send_problem(problem)
 
 
 class _RequestCycle:
-    """One request and its response."""
+    """One request and its response. It wraps `receive` and `send` to watch the client."""
 
     def __init__(
         self, app: App, scope: Message, receive: Receive, send: Send, permits: RequestPermits
@@ -56,98 +57,103 @@ class _RequestCycle:
         self._app, self._scope, self._receive, self._send = app, scope, receive, send
         self._permits = permits
         self._status: int | None = None
-        self._has_body = self._is_listening = False
+        self._has_body = self._is_receiving = False
         # The application, if it runs in a task of its own.
-        self._work: asyncio.Future[None] | None = None
+        self._task: asyncio.Future[None] | None = None
 
     @property
     def has_responded(self) -> bool:
         return self._status is not None
 
-    async def serve(self, request: Incoming, timers: Sequence[TimeLimiter]) -> None:
+    async def serve(self, request: Incoming, time_limiters: Sequence[TimeLimiter]) -> None:
+        """Take the permits, run the application, and release the permits."""
         try:
             await wait(self._permits.acquire(request))
-            if timers:
-                await self._run_timed(timers)
+            if time_limiters:
+                await self._run_timed(time_limiters)
             else:
-                await self._app(self._scope, self._listen, self._forward)
+                await self._app(self._scope, self._watched_receive, self._watched_send)
         except BaseException as error:
             await wait(self._permits.release(self._status, error))
             raise
         await wait(self._permits.release(self._status, None))
 
-    async def answer(self, problem: Problem) -> None:
+    async def send_problem(self, problem: Problem) -> None:
+        """Send the middleware's own error response."""
         body, status, headers = problem
         if self._permits.upload_timed_out and self._scope.get("http_version", "1.1") < "2":
             headers = {**headers, "connection": "close"}
         await self._send(response_start(status, headers.items()))
         await self._send({"type": "http.response.body", "body": body})
-        if self._work is not None and not self._work.done():
-            # The client has its answer, and the server should still know of the work.
-            await asyncio.wait([self._work])
+        if self._task is not None and not self._task.done():
+            # The client has its response. Wait, so that the server knows that the request still
+            # runs.
+            await asyncio.wait([self._task])
 
-    async def _run_timed(self, timers: Sequence[TimeLimiter]) -> None:
-        """In a task of its own, so that the 504 need not wait for the application to stop."""
+    async def _run_timed(self, time_limiters: Sequence[TimeLimiter]) -> None:
+        """Run the application in its own task, so that the 504 does not wait for it to stop."""
         started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         decided, in_time = asyncio.Event(), False
 
-        def note_start(_: object = None) -> None:
+        def mark_started(_: object = None) -> None:
             if not started.done():
                 started.set_result(None)
 
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
-                note_start()
+                mark_started()
                 await decided.wait()
             if in_time or not decided.is_set():
-                await self._forward(message)
+                await self._watched_send(message)
 
         try:
-            with deadline_of(timers, self._permits):
-                work = self._work = asyncio.ensure_future(
-                    self._app(self._scope, self._listen, send)
+            with deadline_of(time_limiters, self._permits):
+                task = self._task = asyncio.ensure_future(
+                    self._app(self._scope, self._watched_receive, send)
                 )
-                work.add_done_callback(note_start)
-                await wait(await_start(started, work, timers[0], self._permits))
+                task.add_done_callback(mark_started)
+                await wait(await_start(started, task, time_limiters[0], self._permits))
             in_time = True
         except BaseException as error:
-            if self._work is not None:
-                self._stop(self._work, timers, isinstance(error, TimeLimitExceeded))
+            if self._task is not None:
+                self._stop(self._task, time_limiters, isinstance(error, TimeLimitExceeded))
             raise
         finally:
             decided.set()
-        await work
+        await task
 
-    def _stop(self, work: asyncio.Future[None], timers: Sequence[TimeLimiter], late: bool) -> None:
-        if late and not all(timer.settings.cancel_running_future for timer in timers):
+    def _stop(
+        self, task: asyncio.Future[None], time_limiters: Sequence[TimeLimiter], timed_out: bool
+    ) -> None:
+        if timed_out and not all(each.settings.cancel_running_future for each in time_limiters):
             return
-        if late and self._is_listening:
-            # Django stops its view when it hears of a disconnect. Cancelled, it leaves it running.
-            work.get_loop().call_later(_GRACE, _cancel_outside_threads, work)
-        elif late:
-            _cancel_outside_threads(work)
+        if timed_out and self._is_receiving:
+            # Django stops its view on a disconnect. If Django is cancelled, the view keeps running.
+            task.get_loop().call_later(_DISCONNECT_GRACE, _cancel_outside_threads, task)
+        elif timed_out:
+            _cancel_outside_threads(task)
         else:
-            cancel(work)
+            cancel(task)
 
-    async def _listen(self) -> Message:
-        permits, self._is_listening = self._permits, True
+    async def _watched_receive(self) -> Message:
+        permits, self._is_receiving = self._permits, True
         try:
-            # After the body, an application that listens only wants to hear of a disconnect.
+            # After the body, `receive` only waits for a disconnect, while the application works on.
             with nullcontext() if self._has_body else permits:
                 message = await self._receive()
         finally:
-            self._is_listening = False
+            self._is_receiving = False
         if permits.upload_timed_out:
-            # The client is told that its request never arrived, so it must not be served.
+            # The client gets a 408, so the application must not process the request.
             return {"type": "http.disconnect"}
         if message["type"] == "http.disconnect":
-            permits.client_left = True
+            permits.client_disconnected = True
             permits.upload_failed |= not (self._has_body or self.has_responded)
         else:
             self._has_body = not message.get("more_body", False)
         return message
 
-    async def _forward(self, message: Message) -> None:
+    async def _watched_send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._status = message["status"]
             self._permits.end_time_limit()
@@ -155,26 +161,30 @@ class _RequestCycle:
             with self._permits:
                 await self._send(message)
         except OSError:
-            self._permits.client_left = True
+            self._permits.client_disconnected = True
             raise
 
 
-def _cancel_outside_threads(work: asyncio.Future[None]) -> None:
-    """Cancel the application, but not while one of anyio's threads runs a part of it.
+def _cancel_outside_threads(task: asyncio.Future[None]) -> None:
+    """Cancel the application, but not while a part of it runs on one of anyio's threads.
 
-    That is where FastAPI and Starlette run a plain `def`. The thread would go on without its
-    permits, and the request's dependencies, such as its session, would be closed under it.
+    FastAPI and Starlette run a plain `def` on such a thread. The thread would continue without its
+    permits, and its dependencies, such as a database session, would be closed while it uses them.
     """
-    waiter = getattr(work, "_fut_waiter", None)
-    if waiter is not None and _is_in_thread(work):
+    waiter = getattr(task, "_fut_waiter", None)
+    if waiter is not None and _is_in_thread(task):
         # The task's own callback comes first, so this runs when the task next waits.
-        waiter.add_done_callback(lambda _: _cancel_outside_threads(work))
+        waiter.add_done_callback(lambda _: _cancel_outside_threads(task))
     else:
-        cancel(work)
+        cancel(task)
 
 
 def _is_in_thread(task: Any) -> bool:
-    """False while the task only queues for a thread: a request that timed out must not start."""
+    """Return whether the task waits for a function that is running on one of anyio's threads.
+
+    It is false while the task only waits for a free thread: a request that timed out must not
+    start.
+    """
     names, awaited = [], task.get_coro()
     while inspect.iscoroutine(awaited):
         names.append(awaited.__name__)

@@ -1,4 +1,4 @@
-"""What the two kinds of middleware share: their arguments, and the plan for a request."""
+"""The base class of the ASGI and WSGI middleware: checks arguments and selects the policies."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -27,6 +27,8 @@ A = TypeVar("A", bound=Callable[..., Any])
 
 
 class Middleware(Generic[A]):
+    """Holds the limits, and finds the gates and time limiters that apply to each request."""
+
     def __init__(
         self,
         app: A,
@@ -40,11 +42,17 @@ class Middleware(Generic[A]):
     ) -> None:
         """Apply every limit that matches a request, in the order given.
 
-        A policy, a pipeline or a name applies to all requests. Paths in `exempt` meet no limit.
-        `priority` tells adaptive bulkheads, here and in the application, whom to refuse first.
-        `forwarded_header` is believed only when it comes from one of `trusted_proxies`, which
-        a limit with `key="client"` requires: `[]` says that there is no proxy. `problem_headers`
-        returns more headers, such as CORS's, for the responses that the middleware makes itself.
+        A bare policy, pipeline or name applies to all requests. No limit applies to the paths in
+        `exempt`.
+
+        `priority(request)` tells adaptive bulkheads which requests to reject first. This includes
+        the bulkheads inside the application.
+
+        `forwarded_header` is used only if the request comes from one of `trusted_proxies`. A limit
+        with `key="client"` requires `trusted_proxies`; pass `[]` if there is no proxy.
+
+        `problem_headers(request)` returns extra headers, such as CORS headers, for the error
+        responses that the middleware sends.
         """
         if not callable(app) or isinstance(app, Guard):
             raise ConfigError("the first argument of the middleware must be the application")
@@ -60,7 +68,8 @@ class Middleware(Generic[A]):
         ]
         self._proxies = Proxies(trusted_proxies, forwarded_header)
         self._limits: list[tuple[Limit, Guard]] = []
-        # One for each set of limits that can match together, with the layers it was made from.
+        # A cache of plans, by the set of limits that match. Each is kept with the layers that it
+        # was built from.
         self._plans: dict[
             tuple[tuple[int, bool], ...], tuple[list[Sequence[Guard]], RequestPlan]
         ] = {}
@@ -70,7 +79,8 @@ class Middleware(Generic[A]):
             if isinstance(guard, str):
                 guard = (registry or config).protect(guard)
             if isinstance(guard, NamedPipeline):
-                # Or a retry that someone adds under this name would fail every request.
+                # Check each reload too. A retry that is added under this name would otherwise fail
+                # every request.
                 guard.add_layer_check(partial(_checked_layers, limit))
             elif not (isinstance(guard, Pipeline) and guard.late_members):
                 _checked_layers(limit, guard.layers())
@@ -89,7 +99,7 @@ class Middleware(Generic[A]):
     def _problem(
         self, request: Incoming, permits: RequestPermits, error: Exception
     ) -> Problem | None:
-        """The middleware's own response to `error`, if it has one."""
+        """Return the middleware's response to `error`, or `None` if the server must report it."""
         if permits.upload_timed_out:
             problem = problem_of(HTTPStatus.REQUEST_TIMEOUT)
         elif (found := find_problem(error)) is not None:
@@ -100,33 +110,34 @@ class Middleware(Generic[A]):
         return problem._replace(headers={**(extra or {}), **problem.headers})
 
     def _plan(self, request: Incoming) -> RequestPlan:
+        """Return the gates and time limiters for this request, from the cache if possible."""
         segments = segments_of(request.path)
-        # Each matching limit, and whether the request has to take its permits.
+        # The index of each matching limit, and whether the request must take its permits.
         matching: tuple[tuple[int, bool], ...] = ()
         if not any(pattern.matches(segments) for pattern in self._exempt):
             is_preflight = request._is_preflight()
             matching = tuple(
                 (index, not is_preflight or limit._methods is not None)
                 for index, (limit, _) in enumerate(self._limits)
-                if limit._covers(request.method, segments)
+                if limit._matches(request.method, segments)
             )
         # Reloading the configuration can change the layers that a name stands for.
         sources = [self._limits[index][1].layers() for index, _ in matching]
-        known = self._plans.get(matching)
-        if known is None or known[0] != sources:
+        cached = self._plans.get(matching)
+        if cached is None or cached[0] != sources:
             layers = [
                 layer
-                for (index, pays), source in zip(matching, sources, strict=True)
+                for (index, needs_permits), source in zip(matching, sources, strict=True)
                 for layer in _checked_layers(self._limits[index][0], source)
-                if pays or isinstance(layer, TimeLimiter)
+                if needs_permits or isinstance(layer, TimeLimiter)
             ]
-            known = self._plans[matching] = sources, _plan_of(layers)
-        return known[1]
+            cached = self._plans[matching] = sources, _plan_of(layers)
+        return cached[1]
 
 
 def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
-    timers = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
-    # A request that waits holds one of the server's threads or connections.
+    time_limiters = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
+    # Do not wait by default: a waiting request holds one of the server's threads or connections.
     rest: Sequence[Guard] = [
         layer.without_default_wait() if isinstance(layer, Quota) else layer
         for layer in layers
@@ -136,11 +147,11 @@ def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
     while rest and isinstance(rest[0], Gate):
         gate, rest = rest[0].merge_adjacent(rest[1:])
         gates.append(gate)
-    return RequestPlan(tuple(gates), timers)
+    return RequestPlan(tuple(gates), time_limiters)
 
 
 def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
-    """The layers of a limit, with its key applied."""
+    """Return a limit's layers with its key applied. Raises `ConfigError` for an unusable layer."""
     for layer in layers:
         if not isinstance(layer, Gate | TimeLimiter) or layer.repeats_calls or layer.offloads_calls:
             raise ConfigError(
@@ -150,5 +161,7 @@ def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
     if limit._key is None:
         return list(layers)
     if not any(isinstance(layer, Quota) for layer in layers):
-        raise ConfigError("a limit with a key needs a rate limiter, since only those count by key")
+        raise ConfigError(
+            "a limit with a key needs a rate limiter, because only rate limiters count by key"
+        )
     return [each.keyed_by(limit._key_of) if isinstance(each, Quota) else each for each in layers]

@@ -1,4 +1,4 @@
-"""Which policies apply to which requests."""
+"""`Limit`: says which policies the middleware applies to which requests."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -12,11 +12,12 @@ from seawall.web.middleware.request import Incoming
 
 
 class Limit:
-    """Applies `policies` to the requests that match `path` and `methods`, or to all.
+    """Applies `policies` to the requests that match `path` and `methods`. By default, all match.
 
-    `policies` is a policy, a pipeline, or a name in the configuration. With `key`, each of its rate
-    limiters counts every key apart: `"client"` is the sender's address, and a function of the
-    request gives any other key, or `None` to use the address after all.
+    `policies` is a policy, a pipeline, or a name in the configuration.
+
+    With `key`, each rate limiter counts every key separately. `"client"` uses the client's IP
+    address. A function takes the request and returns any other key, or `None` to use the address.
     """
 
     __slots__ = ("_key", "_methods", "_path", "_policies")
@@ -43,17 +44,18 @@ class Limit:
         self._methods = None if methods is None else _method_set(methods)
         self._key = key
 
-    def _covers(self, method: str, segments: list[str]) -> bool:
+    def _matches(self, method: str, segments: list[str]) -> bool:
         return (self._methods is None or method in self._methods) and self._path.matches(segments)
 
     def _key_of(self, request: Incoming) -> str:
         key = self._key(request) if callable(self._key) else None
         if key is None or key == "":
-            return f"client:{request._subscriber()}"
+            return f"client:{request._client_key()}"
         if type(key).__str__ is object.__str__ and type(key).__repr__ is object.__repr__:
-            # Its text is its place in memory, so each request would count as a new key.
+            # The default text is the object's address, so each request would get a new key.
             raise TypeError(f"a key must be text or a number, not a {type(key).__name__}")
-        # Keys come from outside and are often credentials: keep neither their size nor their text.
+        # Keys come from the client. They can be long, and are often credentials, so only a hash is
+        # kept.
         digest = hashlib.blake2b(str(key).encode(errors="backslashreplace"), digest_size=16)
         return f"key:{digest.hexdigest()}"
 

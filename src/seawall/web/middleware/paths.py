@@ -1,4 +1,4 @@
-"""Path patterns: `/orders`, `/orders/{id}/items`, `/api/*`."""
+"""The path patterns of `Limit` and `exempt`: `/orders`, `/orders/{id}/items`, `/api/*`."""
 
 import re
 
@@ -8,23 +8,24 @@ _SEGMENT = re.compile(r"\{\w+\}|[^{}<>*?]+")
 
 
 def segments_of(path: str) -> list[str]:
-    """Split a path so that the spellings which routers treat alike cannot slip past a limit.
+    """Split a path into its non-empty segments.
 
-    Flask ignores repeated slashes at the start, and Starlette a line feed at the end.
+    Spellings that a router treats as one path must match the same limits. Flask ignores repeated
+    slashes at the start, and Starlette ignores a line feed at the end.
     """
     return [segment for segment in path.removesuffix("\n").split("/") if segment]
 
 
 class PathPattern:
-    """`{name}` matches any one segment, and a final `*` any number, none included."""
+    """A parsed path pattern. `{name}` matches one segment. A final `*` matches zero or more."""
 
-    __slots__ = ("_open_ended", "_segments")
+    __slots__ = ("_has_wildcard", "_segments")
 
     def __init__(self, pattern: str) -> None:
         is_path = isinstance(pattern, str) and pattern.startswith("/")
         segments = segments_of(pattern) if is_path else []
-        self._open_ended = segments[-1:] == ["*"]
-        if self._open_ended:
+        self._has_wildcard = segments[-1:] == ["*"]
+        if self._has_wildcard:
             segments.pop()
         if not is_path or not all(map(_SEGMENT.fullmatch, segments)):
             raise ConfigError(
@@ -33,8 +34,9 @@ class PathPattern:
         self._segments = [None if each.startswith("{") else each for each in segments]
 
     def matches(self, segments: list[str]) -> bool:
-        spare = len(segments) - len(self._segments)
-        if spare < 0 or (spare and not self._open_ended):
+        """Return whether a path, as split by `segments_of`, matches this pattern."""
+        extra = len(segments) - len(self._segments)
+        if extra < 0 or (extra and not self._has_wildcard):
             return False
         pairs = zip(self._segments, segments, strict=False)
-        return all(wanted is None or wanted == given for wanted, given in pairs)
+        return all(expected is None or expected == actual for expected, actual in pairs)

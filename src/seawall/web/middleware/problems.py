@@ -1,4 +1,4 @@
-"""Refusals and time-outs as HTTP responses, with a problem+json body (RFC 9457)."""
+"""Turns rejections and timeouts into HTTP responses with a problem+json body (RFC 9457)."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from seawall.core.log import Throttle, log
 _MAX_WAIT = 365 * DAY // SECOND
 _MAX_CAUSES = 100
 _THROTTLE = Throttle(per_minute=60)
-# Of a group's statuses, the one that comes first here is the answer.
+# If the errors in a group have different statuses, the first one here is used.
 _DETAILS = {
     HTTPStatus.GATEWAY_TIMEOUT: "The request took too long.",
     HTTPStatus.SERVICE_UNAVAILABLE: "The request cannot be served now.",
@@ -23,7 +23,7 @@ _DETAILS = {
 
 
 class Problem(NamedTuple):
-    """A response, in the order in which Flask, Django and Starlette all take its parts."""
+    """An error response. Its fields are in the order that Flask, Django and Starlette take them."""
 
     body: bytes
     status: int
@@ -31,26 +31,27 @@ class Problem(NamedTuple):
 
 
 def problem_for(error: BaseException) -> Problem:
-    """429 for a rate limiter's refusal, 503 for any other or a store outage, 504 for a time-out.
+    """Return the HTTP response for a rejection, a store outage or a timeout, or a group of them.
 
-    `error` may be a group of those. The response names no policy, because the names describe the
-    inside of the service.
+    The status is 429 if a rate limiter rejected the call, 504 for a timeout, and otherwise 503. The
+    response does not name the policy, because names reveal the service's internals. Raises
+    `TypeError` for any other error.
     """
     if (problem := find_problem(error)) is None:
-        raise TypeError(f"a {type(error).__name__} is neither a refusal nor a time-out")
+        raise TypeError(f"a {type(error).__name__} is neither a rejection nor a timeout")
     return problem
 
 
 def find_problem(error: BaseException) -> Problem | None:
-    """Like `problem_for`, but returns `None` for an error that is the application's to report."""
+    """Like `problem_for`, but returns `None` for any other error."""
     leaves = list(classify.leaves(error))
     statuses = {_status_for(leaf) for leaf in leaves}
     if None in statuses:
         return None
     for leaf in leaves:
-        # Policies count their own refusals, but this would leave no trace.
-        if isinstance(leaf, StoreUnavailable) and (more := _THROTTLE.admit(None)) is not None:
-            log.warning("a request was answered with 503: %s%s", leaf, more)
+        # Policies count their own rejections, but nothing else would record this error.
+        if isinstance(leaf, StoreUnavailable) and (suffix := _THROTTLE.admit(None)) is not None:
+            log.warning("a request was answered with 503: %s%s", leaf, suffix)
     waits = (classify.requested_wait(leaf) for leaf in leaves if classify.is_refusal(leaf))
     status = next(each for each in _DETAILS if each in statuses)
     return problem_of(status, max((wait or 0 for wait in waits), default=0))
@@ -63,7 +64,7 @@ def _status_for(error: BaseException) -> HTTPStatus | None:
         return HTTPStatus.SERVICE_UNAVAILABLE
     if not classify.is_refusal(error):
         return None
-    # An SDK wraps the refusal of a protected client in an error of its own.
+    # An SDK may wrap a policy's rejection in its own error.
     for _ in range(_MAX_CAUSES):
         if isinstance(error, Rejected) or error.__cause__ is None:
             break
@@ -73,8 +74,8 @@ def _status_for(error: BaseException) -> HTTPStatus | None:
 
 
 def problem_of(status: HTTPStatus, wait: float = 0) -> Problem:
-    """The response with this status, which asks the client to `wait` that many seconds."""
-    # Rounded up, so that a client that does as it is told is not refused again.
+    """Return the response with this status. It asks the client to retry after `wait` seconds."""
+    # Rounded up, so that a client that waits this long is not rejected again.
     seconds = max(math.ceil(min(wait, _MAX_WAIT)), 1)
     fields = {"type": "about:blank", "title": status.phrase, "status": status.value}
     body = json.dumps({**fields, "detail": _DETAILS[status], "retry_after": seconds}).encode()

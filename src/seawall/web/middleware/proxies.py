@@ -1,4 +1,4 @@
-"""Who sent a request, when proxies stand in between."""
+"""Finds the IP address of a request's client when there are reverse proxies in between."""
 
 import re
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ _FOR = re.compile(r'(?:^|;)\s*for="?([^";]*)', re.IGNORECASE)
 
 
 class Proxies:
-    """The proxies that are trusted, and the one header in which they name their own client."""
+    """The trusted proxies, and the one header in which each of them adds its client's address."""
 
     def __init__(self, trusted: str | Iterable[str] | None, header: str) -> None:
         entries = [trusted] if isinstance(trusted, str) else list(trusted or ())
@@ -33,10 +33,10 @@ class Proxies:
         self.header = header.lower()
 
     def client(self, peer: str | None, forwarded: str | None) -> Address | None:
-        """The nearest sender that is not a trusted proxy.
+        """Return the nearest sender that is not a trusted proxy.
 
-        Each proxy appends its own client, so the header is read from the right. Whatever stands to
-        the left of the first stranger is that stranger's to invent.
+        Each proxy appends its own client's address, so the header is read from the right. Reading
+        stops at the first untrusted sender, because that sender can forge everything to its left.
         """
         sender = _address(peer or "")
         hops = forwarded.split(",") if forwarded else []
@@ -50,11 +50,11 @@ class Proxies:
         return sender
 
     def warn_if_unlisted(self, peer: str | None, forwarded: str | None) -> None:
-        """Log, once, a sender that looks like a proxy and is not trusted."""
+        """Log one warning if the peer looks like a proxy but is not in `trusted_proxies`."""
         if self._has_warned or not forwarded:
             return
         sender = _address(peer or "")
-        # A server that reads the header itself has put one of its addresses in the peer's place.
+        # Some servers read the header themselves, and report one of its addresses as the peer.
         is_resolved = sender is not None and str(sender) in re.split(r"[\s,]+", forwarded)
         if (sender is None or sender.is_private) and not (
             is_resolved or self._trusts(sender, peer)
@@ -73,7 +73,7 @@ class Proxies:
 
 
 def _address(text: str) -> Address | None:
-    """Read an address, which may have a port."""
+    """Parse an IP address, which may have a port. Returns `None` for any other text."""
     if text.startswith("["):
         text = text[1:].partition("]")[0]
     elif text.count(":") == 1:

@@ -1,4 +1,4 @@
-"""A request as limits see it, the same under ASGI and WSGI."""
+"""`Incoming`: the request that `key` and `priority` functions receive, under ASGI and WSGI."""
 
 from functools import cached_property
 from ipaddress import IPv6Address, IPv6Network
@@ -8,10 +8,10 @@ from seawall.web.middleware.proxies import Address, Proxies
 
 
 class Incoming:
-    """What `key` and `priority` functions receive.
+    """An incoming request, without its body.
 
-    `path` is decoded, and relative to where the application is mounted. `raw` is the ASGI scope or
-    the WSGI environ, with whatever the middleware further out has put there.
+    `method` is in upper case. `path` is decoded, and relative to where the application is mounted.
+    `raw` is the ASGI scope or the WSGI environ, including what outer middleware has added to it.
     """
 
     def __init__(self, head: RequestHead, proxies: Proxies) -> None:
@@ -24,7 +24,7 @@ class Incoming:
 
     @property
     def client(self) -> str | None:
-        """The sender's IP address, as seen past the trusted proxies, if it has one."""
+        """The client's IP address, looking past trusted proxies. `None` if it is not known."""
         return None if self._sender is None else str(self._sender)
 
     @cached_property
@@ -38,10 +38,10 @@ class Incoming:
         return bool(length.strip("0") or self.header("Transfer-Encoding"))
 
     def _is_preflight(self) -> bool:
-        """Whether a browser asks, by CORS, if it may send the real request.
+        """Return whether this is a browser's CORS preflight request.
 
-        Some views run for any method, so a request that brings a body or credentials, which a
-        preflight never does, must not pass for one.
+        A real preflight has no body and no credentials. A request that has either does not count as
+        one, because some views run for any method.
         """
         return (
             self.method == "OPTIONS"
@@ -49,8 +49,8 @@ class Incoming:
             and not (self._has_body() or self.header("Cookie") or self.header("Authorization"))
         )
 
-    def _subscriber(self) -> str:
-        """The sender's address, or for IPv6 its /64, in which one line can pick any address."""
+    def _client_key(self) -> str:
+        """Return the client's address, or its /64 for IPv6, where one client has that block."""
         if isinstance(self._sender, IPv6Address):
             return str(IPv6Network((int(self._sender), 64), strict=False))
         return self.client or "unknown"

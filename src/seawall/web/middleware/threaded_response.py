@@ -1,4 +1,4 @@
-"""Runs a WSGI application on another thread, so that the server's thread can answer 504."""
+"""Runs a WSGI application on another thread, so that the server's thread can send a 504."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -25,8 +25,8 @@ _ROLLED_BACK = (
 class ThreadedResponse(Iterator[bytes]):
     """The application's response, produced one chunk at a time as the server asks for it.
 
-    The call, the iteration and `close` all run on the one other thread, because frameworks keep
-    their request state and their database connections by thread.
+    The call, the iteration and `close` all run on the same thread, because frameworks keep request
+    state and database connections per thread.
     """
 
     def __init__(
@@ -34,79 +34,79 @@ class ThreadedResponse(Iterator[bytes]):
         app: WSGIApplication,
         environ: WSGIEnvironment,
         start_response: StartResponse,
-        timer: TimeLimiter,
+        time_limiter: TimeLimiter,
         permits: RequestPermits,
     ) -> None:
         # `None` follows the last chunk.
         self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
-        self._wanted: SimpleQueue[bool] = SimpleQueue()
+        self._demand: SimpleQueue[bool] = SimpleQueue()  # True: next chunk. False: stop.
         self._started = Promise()
-        self._is_paused = self._ended = self._dismissed = False
+        self._is_paused = self._ended = self._is_aborted = False
         upload = Upload(environ, permits)
-        own = {**environ, "wsgi.input": upload}
-        # Not strict: the response has been sent by the time that an open session could raise.
-        job = OffloadedCall(lambda: self._produce(app, own, start_response), strict=False)
-        self._work = job.future
-        self._work.add_done_callback(self._finish)
-        THREAD_CACHE.start(job)
+        app_environ = {**environ, "wsgi.input": upload}
+        # Not strict: the response has already been sent when uncommitted writes are found.
+        call = OffloadedCall(lambda: self._produce(app, app_environ, start_response), strict=False)
+        self._future = call.future
+        self._future.add_done_callback(self._on_done)
+        THREAD_CACHE.start(call)
         try:
-            block(await_start(self._started, self._work, timer, permits))
+            block(await_start(self._started, self._future, time_limiter, permits))
         except BaseException:
-            self._wanted.put(False)
-            upload.withdraw()
+            self._demand.put(False)
+            upload.revoke()
             raise
 
     def __next__(self) -> bytes:
         if not self._ended:
             if self._is_paused:
-                self._wanted.put(True)
+                self._demand.put(True)
             self._is_paused = True
             if (chunk := self._chunks.get()) is not None:
                 return chunk
             self._ended = True
-            outcome_of(self._work)
+            outcome_of(self._future)
         raise StopIteration
 
     def close(self) -> None:
         if not self._ended:
             self._ended = True
-            self._wanted.put(False)
+            self._demand.put(False)
             while self._chunks.get() is not None:
                 pass
-            outcome_of(self._work)
+            outcome_of(self._future)
 
     def _produce(
         self, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse
     ) -> None:
         def start(*details: Any, **named: Any) -> Callable[[bytes], None]:
             start_response(*details, **named)
-            return self._hand_over
+            return self._send_chunk
 
         with suppress(RequestAborted):
             body = app(environ, start)
             try:
                 for chunk in body:
-                    self._hand_over(chunk)
+                    self._send_chunk(chunk)
             finally:
                 if hasattr(body, "close"):
                     body.close()
 
-    def _finish(self, work: Any) -> None:
-        # The server's thread has no use for the rows that the request loaded.
-        sessions, work.seawall_call.leftovers = work.seawall_call.leftovers, []
+    def _on_done(self, future: Any) -> None:
+        # The server's thread does not need the ORM rows that the request loaded.
+        sessions, future.seawall_call.leftovers = future.seawall_call.leftovers, []
         is_lost = any(each.lost_writes for each in sessions)
-        if is_lost and (more := _THROTTLE.admit(None)) is not None:
-            log.error("%s%s", _ROLLED_BACK, more)
-        self._offer(None)
+        if is_lost and (suffix := _THROTTLE.admit(None)) is not None:
+            log.error("%s%s", _ROLLED_BACK, suffix)
+        self._put_chunk(None)
 
-    def _hand_over(self, chunk: bytes) -> None:
-        if not self._dismissed:  # An application may swallow the error and write on.
-            self._offer(chunk)
-            self._dismissed = not self._wanted.get()
-        if self._dismissed:
+    def _send_chunk(self, chunk: bytes) -> None:
+        if not self._is_aborted:  # An application may catch the error and keep writing.
+            self._put_chunk(chunk)
+            self._is_aborted = not self._demand.get()
+        if self._is_aborted:
             raise RequestAborted
 
-    def _offer(self, chunk: bytes | None) -> None:
+    def _put_chunk(self, chunk: bytes | None) -> None:
         self._chunks.put(chunk)
         if not self._started.done():
             self._started.set_result(None)

@@ -1,6 +1,7 @@
-"""A time limit that lasts until a response starts.
+"""Applies time limiters to a request, until its response starts.
 
-Later a 504 could no longer be sent, and a download or an event stream would be cut off.
+The limit ends there because a 504 can no longer be sent, and because it would cut off a download or
+an event stream.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,38 +15,47 @@ from seawall.web.middleware.permits import RequestPermits
 
 
 @contextmanager
-def deadline_of(timers: Sequence[TimeLimiter], permits: RequestPermits) -> Iterator[None]:
-    """Set the deadline and keep the time limiters' books. Interrupts nothing."""
+def deadline_of(time_limiters: Sequence[TimeLimiter], permits: RequestPermits) -> Iterator[None]:
+    """Set the deadline, and record the outcome in each time limiter. It interrupts nothing."""
     with ExitStack() as stack:
-        for timer in timers:
-            stack.enter_context(_counted(timer, permits))
+        for time_limiter in time_limiters:
+            stack.enter_context(_countdown(time_limiter, permits))
         yield
 
 
 @contextmanager
-def _counted(timer: TimeLimiter, permits: RequestPermits) -> Iterator[None]:
-    countdown = timer.start_countdown(None)
+def _countdown(time_limiter: TimeLimiter, permits: RequestPermits) -> Iterator[None]:
+    countdown = time_limiter.start_countdown(None)
     try:
         yield
     except BaseException as error:
-        timer.end_countdown(countdown, error if permits.is_abandoned else _without_work(error))
+        time_limiter.end_countdown(
+            countdown, error if permits.is_abandoned else _without_abandoned_call(error)
+        )
         raise
-    timer.end_countdown(countdown, None)
+    time_limiter.end_countdown(countdown, None)
 
 
-def _without_work(error: BaseException) -> BaseException:
-    """A call that the application abandoned must not count toward `max_abandoned_calls` here."""
+def _without_abandoned_call(error: BaseException) -> BaseException:
+    """Return `error` without its abandoned call, if it has one.
+
+    That call was abandoned inside the application. It must not count toward the
+    `max_abandoned_calls` of the middleware's time limiter.
+    """
     if not isinstance(error, TimeLimitExceeded) or error.abandoned is None:
         return error
     return TimeLimitExceeded(str(error), policy=error.policy, limit=error.limit)
 
 
 def await_start(
-    started: FutureLike, work: FutureLike, timer: TimeLimiter, permits: RequestPermits
+    started: FutureLike, work: FutureLike, time_limiter: TimeLimiter, permits: RequestPermits
 ) -> Steps[None]:
-    """Wait for `started`, which is set when the response starts or `work` ends without one."""
+    """Wait until the response starts or `work` ends, either of which sets `started`.
+
+    Raises `TimeLimitExceeded` at the deadline. The request then keeps its permits until it ends.
+    """
     try:
-        yield from await_within_deadline(started, lambda: None, timer.clock)
+        yield from await_within_deadline(started, lambda: None, time_limiter.clock)
     except BaseException as error:
         ended = permits.keep_until_done(work)
         if isinstance(error, TimeLimitExceeded):

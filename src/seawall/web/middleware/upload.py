@@ -1,4 +1,4 @@
-"""The body of a WSGI request, watched for a client that is slow or hangs up."""
+"""Wraps the body of a WSGI request, to detect a client that is slow or disconnects."""
 
 from collections.abc import Callable, Iterator
 from threading import Lock
@@ -13,23 +13,23 @@ class RequestAborted(BrokenPipeError):
 
 
 class Upload:
-    """Takes the place of `wsgi.input`."""
+    """Replaces `wsgi.input`, and reports waits and failed uploads to the request's permits."""
 
     def __init__(self, environ: WSGIEnvironment, permits: RequestPermits) -> None:
         self._stream, self._permits = environ["wsgi.input"], permits
         declared = str(environ.get("CONTENT_LENGTH") or "")
-        self._missing = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
-        self._reading = Lock()
-        self._withdrawn = self._has_raised = False
+        self._bytes_left = int(declared) if declared.isdecimal() and len(declared) < 20 else 0
+        self._read_lock = Lock()
+        self._is_revoked = self._has_raised = False
 
-    def withdraw(self) -> None:
-        """Refuse all further reads.
+    def revoke(self) -> None:
+        """Make all further reads raise `RequestAborted`.
 
-        After a timeout the server reads its next request from the same connection, and an
-        abandoned application must not read along.
+        After a timeout, the server reads its next request from the same connection. An abandoned
+        application must not take those bytes.
         """
-        self._withdrawn = True
-        with self._reading:  # A read that has begun cannot be interrupted, only waited for.
+        self._is_revoked = True
+        with self._read_lock:  # Wait for a read in progress, which cannot be interrupted.
             pass
 
     def read(self, *size: int) -> bytes:
@@ -49,14 +49,15 @@ class Upload:
         return iter(self.readline, b"")
 
     def __getattr__(self, name: str) -> Any:
-        # Such as `seek`. Frameworks fall back to `read` when the other ways to read are missing.
+        # Pass on methods such as `seek`. Hide the other ways to read, so that frameworks use
+        # `read`.
         if name.startswith(("read", "_")):
             raise AttributeError(name)
         return getattr(self._stream, name)
 
     def _read(self, read: Callable[..., bytes], size: tuple[int, ...]) -> bytes:
-        with self._reading:
-            self._check_wanted()
+        with self._read_lock:
+            self._raise_if_aborted()
             try:
                 with self._permits:
                     data = read(*size)
@@ -64,20 +65,21 @@ class Upload:
                 # A reset, or the server's own error for a chunked body that is cut or malformed.
                 self._permits.upload_failed = self._has_raised = True
                 raise
-            # The client will be told that its request never arrived, so it must not be served.
-            self._check_wanted()
+            # The client gets a 408, which says that its request did not arrive. So the application
+            # must not process it.
+            self._raise_if_aborted()
             return data
 
-    def _check_wanted(self) -> None:
-        if self._withdrawn or self._permits.upload_timed_out:
+    def _raise_if_aborted(self) -> None:
+        if self._is_revoked or self._permits.upload_timed_out:
             raise RequestAborted("the request has timed out")
 
     def _count(self, data: bytes, *, is_short: bool) -> None:
-        """After a clean close, servers return less than was declared and raise nothing."""
-        self._missing -= len(data)
-        # Some servers return what has arrived so far, so more data takes the verdict back.
+        """Detect a short body. After a clean close, servers return less and do not raise."""
+        self._bytes_left -= len(data)
+        # Some servers return only what has arrived so far, so later data clears the failure.
         if (data or is_short) and not self._has_raised:
-            self._permits.upload_failed = is_short and self._missing > 0
+            self._permits.upload_failed = is_short and self._bytes_left > 0
 
 
 def _is_under(length: int, size: int | None = None) -> bool:

@@ -17,22 +17,23 @@ from seawall.web.middleware.upload import Upload
 
 
 class WSGIMiddleware(Middleware[WSGIApplication]):
-    """Puts policies in front of a WSGI application, and answers for them with 429, 503 or 504.
+    """Applies policies to the requests of a WSGI application.
 
-    A request holds its permits until its response has been sent or closed.
+    It responds with 429 or 503 to a rejected request, and with 504 after a timeout. A request holds
+    its permits until its response has been sent or closed.
     """
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         request = Incoming(WSGIHead(environ), self._proxies)
         plan = self._plan(request)
         permits = RequestPermits(plan)
-        head = _DeferredHeaders(start_response, permits)
-        chunks = self._serve(request, environ, head, plan.timers, permits)
+        deferred = _DeferredHeaders(start_response, permits)
+        chunks = self._serve(request, environ, deferred, plan.time_limiters, permits)
         try:
             with self._priority_of(request):
                 next(chunks)
         except Exception as error:
-            if head.is_sent or (problem := self._problem(request, permits, error)) is None:
+            if deferred.is_sent or (problem := self._problem(request, permits, error)) is None:
                 raise
             body, status, headers = problem
             start_response(status_line(status), list(headers.items()))
@@ -43,24 +44,27 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
         self,
         request: Incoming,
         environ: WSGIEnvironment,
-        head: "_DeferredHeaders",
-        timers: Sequence[TimeLimiter],
+        deferred: "_DeferredHeaders",
+        time_limiters: Sequence[TimeLimiter],
         permits: RequestPermits,
     ) -> Generator[bytes, None, None]:
-        """Pauses once when the response has started, and then yields its body.
+        """Yield one empty chunk when the response has started, and then yield the body.
 
-        Having begun, the generator is sure to clean up when the server closes it.
+        The caller takes the empty chunk. Only a generator that has started runs its clean-up when
+        the server closes it.
         """
         try:
             block(permits.acquire(request))
             with ExitStack() as stack:
-                with deadline_of(timers, permits):
-                    chunks = self._call_app(request, environ, head, timers, permits, stack)
-                    # By its first chunk, the application must have given its status.
+                with deadline_of(time_limiters, permits):
+                    chunks = self._call_app(
+                        request, environ, deferred, time_limiters, permits, stack
+                    )
+                    # WSGI requires the application to set its status before the first chunk.
                     chunk = next(chunks, None)
-                head.send()
-                # Servers close a response early when they have all that its length promised, so a
-                # closed one is judged by its status like any other.
+                deferred.send()
+                # A server closes the response once it has Content-Length bytes. So an early close
+                # is no failure, and the status decides the outcome.
                 with suppress(GeneratorExit):
                     yield b""
                     while chunk is not None:
@@ -70,31 +74,31 @@ class WSGIMiddleware(Middleware[WSGIApplication]):
         except BaseException as error:
             block(permits.release(None, error))
             raise
-        block(permits.release(head.status, None))
+        block(permits.release(deferred.status, None))
 
     def _call_app(
         self,
         request: Incoming,
         environ: WSGIEnvironment,
-        head: "_DeferredHeaders",
-        timers: Sequence[TimeLimiter],
+        deferred: "_DeferredHeaders",
+        time_limiters: Sequence[TimeLimiter],
         permits: RequestPermits,
         stack: ExitStack,
     ) -> Iterator[bytes]:
         body: Iterable[bytes]
-        if all(timer.settings.inline for timer in timers):
+        if all(each.settings.inline for each in time_limiters):
             if request._has_body():
                 environ["wsgi.input"] = Upload(environ, permits)
-            body = self.app(environ, head.record)
+            body = self.app(environ, deferred.record)
         else:
-            body = ThreadedResponse(self.app, environ, head.record, timers[0], permits)
+            body = ThreadedResponse(self.app, environ, deferred.record, time_limiters[0], permits)
         if hasattr(body, "close"):
             stack.callback(body.close)
         return iter(body)
 
 
 class _DeferredHeaders:
-    """Keeps the status and headers from the server for as long as a problem may replace them."""
+    """Holds back the application's status and headers while an error response may replace them."""
 
     def __init__(self, start_response: StartResponse, permits: RequestPermits) -> None:
         self._start_response, self._permits = start_response, permits
@@ -115,10 +119,11 @@ class _DeferredHeaders:
         return self._write_now
 
     def send(self) -> None:
+        """Pass the status and headers to the server, once."""
         if not self.is_sent:
             self._permits.end_time_limit()
             if self._recorded is None:
-                raise RuntimeError("the application gave a body without calling start_response")
+                raise RuntimeError("the application returned a body without calling start_response")
             self._write = self._start_response(*self._recorded)
             self.is_sent = True
 
@@ -128,5 +133,5 @@ class _DeferredHeaders:
             with self._permits:
                 self._write(data)
         except OSError:
-            self._permits.client_left = True
+            self._permits.client_disconnected = True
             raise

@@ -41,7 +41,7 @@ function stacked(layers, label, { top = 0, grid = [100] } = {}) {
 function plot(layers, label) {
   const { top, chart } = stacked(layers, label, { grid: [0, 50, 100] });
   const marks = (axis, labels) => h(`div.soft.${axis}`, labels.map((each) => h("span", each)));
-  const ago = (length) => `${span(length)} ago`;
+  const ago = (length) => `${formatDuration(length)} ago`;
   return h(
     "div.plot",
     marks("y", [number(top), number(top / 2), "0"]),

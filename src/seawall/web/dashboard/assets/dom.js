@@ -1,5 +1,5 @@
-// Draws the page from plain descriptions. Text only ever becomes a text node, so nothing that a
-// name, an error or a payload holds can be taken for markup.
+// A small virtual DOM, and formatting helpers. Text always becomes a text node, so a name, an error
+// or a payload can never be parsed as HTML.
 
 const SVG_TAGS = new Set(["svg", "path", "rect", "title"]);
 
@@ -59,7 +59,7 @@ const seconds = (iso) => Date.parse(iso) / 1000;
 const clockTime = (iso) => new Date(iso).toLocaleTimeString("en-GB");
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-function span(length) {
+function formatDuration(length) {
   const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"], [1, "s"]].find(
     ([size]) => length >= (size > 1 ? 1.5 * size : 1),
   ) ?? [0.001, "ms"];

@@ -1,4 +1,4 @@
-// Polls the actuator, draws the page, and carries out what the operator asks.
+// Polls the actuator, draws the page, and sends the operator's actions.
 
 const POLL_MS = 1000;
 const BASE = location.pathname.replace(/dashboard\/*$/, "");
@@ -176,10 +176,10 @@ function render() {
   const { data, trouble, signedOut, heardAt } = view;
   if (signedOut) return patch(byId("app"), [signIn()]);
   if (!data) return patch(byId("app"), [h("p.card.sign-in", `The actuator does not answer: ${trouble}`)]);
-  // Old numbers must never pass for live ones, even while a request hangs.
+  // Stale numbers must never look live, even while a request hangs.
   const silence = (Date.now() - heardAt) / 1000;
   const stale = trouble || silence > 10;
-  const found = stale ? [["bad", "The actuator does not answer"], ["bad", `This is how things stood ${span(silence)} ago`]] : concerns(data);
+  const found = stale ? [["bad", "The actuator does not answer"], ["bad", `This is how things stood ${formatDuration(silence)} ago`]] : concerns(data);
   const column = (cards) => h("div.column", cards.map((draw) => draw(data)));
   document.title = [found[0]?.[1], data.title ?? "seawall"].filter(Boolean).join(" · ");
   patch(byId("app"), [
@@ -192,7 +192,7 @@ function render() {
   ]);
 }
 
-/** A token in the address is taken out of it, so that it stays out of screenshots and bookmarks. */
+/** Removes a token from the URL, so that it stays out of screenshots and bookmarks. */
 function takeToken() {
   const token = location.hash.match(/^#token=(.+)/)?.[1];
   if (!token) return;

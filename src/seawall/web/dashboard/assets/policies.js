@@ -34,7 +34,7 @@ function layersOf(policies) {
 
 function meanTime(breakers, [succeeded, failed]) {
   const calls = succeeded.now + failed.now;
-  return calls ? span(timeline.rate(keysOf(breakers, "seconds")) / calls) : null;
+  return calls ? formatDuration(timeline.rate(keysOf(breakers, "seconds")) / calls) : null;
 }
 
 function trafficCard({ policies }) {
@@ -78,7 +78,7 @@ function breakerRow(breaker, data) {
   ];
   const stretches = timeline.stretches(keyOf(breaker, "state")).map(({ value, start, end }) => ({
     tone: STATES[value][0],
-    title: `${STATES[value][1]} for ${span(end - start)}`,
+    title: `${STATES[value][1]} for ${formatDuration(end - start)}`,
     from: timeline.place(start),
     to: timeline.place(end),
   }));
@@ -115,7 +115,7 @@ function windowMeter({ rates, state }) {
 
 function breakerNote({ override, state, lastError }, { time }) {
   if (override) {
-    const until = override.until ? `for another ${span(seconds(override.until) - time)}` : "until released";
+    const until = override.until ? `for another ${formatDuration(seconds(override.until) - time)}` : "until released";
     const reason = override.reason && `: ${override.reason}`;
     return h("p.below.note.held", `Held by ${override.by || "an operator"} ${until}${reason}`);
   }

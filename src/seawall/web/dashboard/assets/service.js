@@ -1,9 +1,9 @@
-// The service as a whole: what needs attention, health, leaders and what has happened lately.
+// The service as a whole: what needs attention, health, leaders and recent events.
 
 const HEALTH_TONES = { UP: "good", DEGRADED: "refused", DOWN: "bad", OUT_OF_SERVICE: "held" };
 const healthBadge = (status) => badge(HEALTH_TONES[status], sentence(status));
 
-/** [tone, sentence] for everything that somebody should look at, gravest first. */
+/** Returns [tone, sentence] for everything that needs attention, the most severe first. */
 function concerns({ health, policies, store, silent }) {
   const failing = (checks) => checks.map((check) => `${check.name} is ${words(check.status)}`);
   const troubled = health.checks.filter((check) => check.status !== "UP");
@@ -43,7 +43,7 @@ function healthCard({ health }) {
         "div.line",
         named(name),
         !critical && h("span.soft", "optional"),
-        h("span.end.soft", span(responseTime)),
+        h("span.end.soft", formatDuration(responseTime)),
         healthBadge(status),
       ),
       error && h("p.note.clamp", { title: error }, error),
@@ -57,14 +57,14 @@ function leadersCard({ store, time }) {
     h(
       "li",
       { key: name },
-      h("div.line", named(name), h("span.end.soft", `for ${span(time - seconds(electedAt))}`)),
+      h("div.line", named(name), h("span.end.soft", `for ${formatDuration(time - seconds(electedAt))}`)),
       h("p.note", `${holder} · term ${fence}`),
     );
   return card("leaders", "Leaders", null, h("ul.rows", store.leaders.map(row)));
 }
 
-/** [tone, subject, what happened, more about it] */
-function tell({ type, name, extras }) {
+/** Returns [tone, subject, what happened, details] for an event. */
+function describeEvent({ type, name, extras }) {
   if (type === "STATE_TRANSITION") {
     const [tone, state] = STATES[extras.stateTransition.split("_TO_")[1]];
     return [tone, name, `is ${words(state)}`];
@@ -81,7 +81,7 @@ function tell({ type, name, extras }) {
 
 function eventsCard({ events }) {
   function row(event) {
-    const [tone, subject, what, more] = tell(event);
+    const [tone, subject, what, more] = describeEvent(event);
     return h(
       "li",
       { key: event.id },

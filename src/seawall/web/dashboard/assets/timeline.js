@@ -1,4 +1,4 @@
-// What the page has seen since it was opened: a sample of every number at each poll.
+// The history behind the charts: a sample of every number at each poll since the page was opened.
 
 const KEPT_SECONDS = 3600;
 const POINTS = 120;
@@ -8,7 +8,7 @@ class Timeline {
   /** How many seconds the charts show. */
   window = 120;
 
-  /** `values` maps a key to a counter, a level or a state. */
+  /** `values` maps a key to a counter, a gauge or a state. */
   add(time, values) {
     if (time <= this.now) return;
     this.samples.push({ time, values });
@@ -40,12 +40,12 @@ class Timeline {
     return this.samples.filter((sample) => sample.time >= this.now - this.length);
   }
 
-  /** [time, value] of a level. */
+  /** Returns the [time, value] points of a gauge. */
   levels(key) {
     return this.shown.map(({ time, values }) => [time, values.get(key) ?? 0]);
   }
 
-  /** [time, rise per second] of the sum of some counters, smoothed over a few seconds. */
+  /** Returns the [time, rate] points of a sum of counters, smoothed over a few seconds. */
   rates(keys) {
     const { samples } = this;
     const smoothing = Math.max(2.5, (2 * this.length) / POINTS);
@@ -54,7 +54,7 @@ class Timeline {
       while (samples[at].time - samples[from + 1].time >= smoothing) from++;
       const [start, end] = [samples[from], samples[at]];
       if (end.time < this.now - this.length) continue;
-      // A counter that fell was restarted, and one that is new has no rise yet.
+      // A counter that decreased was reset, and a new counter has no rate yet.
       const rises = keys.map((key) => Math.max(0, end.values.get(key) - start.values.get(key)) || 0);
       points.push([end.time, sum(rises) / (end.time - start.time)]);
     }
@@ -65,7 +65,7 @@ class Timeline {
     return this.rates(keys).at(-1)?.[1] ?? 0;
   }
 
-  /** The stretches of time in which `key` kept one value. */
+  /** Returns the intervals in which `key` kept one value. */
   stretches(key) {
     const found = [];
     for (const { time, values } of this.shown) {

@@ -40,7 +40,7 @@ function queueRow(queue, data) {
       h("p.soft", `${number(running)} running · ${number(successRate)}/s done`),
     ),
     h("div", stacked([{ tone: "other", points }], `Depth of ${name} over time`).chart),
-    h("div", h("p", `${number(depth)} waiting`), oldestAge >= 1 && h("p.soft", `oldest ${span(oldestAge)}`)),
+    h("div", h("p", `${number(depth)} waiting`), oldestAge >= 1 && h("p.soft", `oldest ${formatDuration(oldestAge)}`)),
     h("div.buttons", data.mayAct && actionButton(verb, name, { effect, path: `${queuePath(name)}/${words(verb)}` })),
     dead > 0 && h("ul.below", deadJobs.map((job) => deadJob(name, job, data)), moreDead(queue, data)),
   );
@@ -103,19 +103,19 @@ function runRow(run, isOpen, data) {
     { "aria-expanded": String(isOpen), onclick: () => openRun(isOpen ? null : run) },
     h("b.name", run.id),
     h("span.soft.name", run.workflow),
-    h("span.end.soft", `${span(Math.max(data.time - seconds(run.startedAt), 1))} ago`),
+    h("span.end.soft", `${formatDuration(Math.max(data.time - seconds(run.startedAt), 1))} ago`),
     badge(RUN_TONES[run.status], sentence(run.status)),
   );
-  return h("li", { key: runPath(run) }, h("div.line", summary), isOpen && run.history && story(run, data));
+  return h("li", { key: runPath(run) }, h("div.line", summary), isOpen && run.history && runDetails(run, data));
 }
 
-function story(run, data) {
+function runDetails(run, data) {
   const journal = [
     ...("input" in run ? [`input ${JSON.stringify(run.input)}`] : []),
     ...run.history.map(({ time, text, kind, step }) => `${clockTime(time)} ${text ?? `${words(kind)} ${step ?? ""}`}`),
   ];
   return h(
-    "div.story",
+    "div.run-details",
     gantt(run, data.time),
     run.errors.map((error) => error !== "hidden" && h("p.note.bad", error)),
     data.mayAct && runButtons(run),
@@ -123,12 +123,12 @@ function story(run, data) {
   );
 }
 
-/** One lane for each step, undo and approval, with a bar for each attempt. */
+/** A Gantt chart, with one row for each step, undo and approval, with a bar for each attempt. */
 function gantt(run, now) {
   const lanes = Map.groupBy(run.attempts, ({ about, name }) => (about === "step" ? name : `${about} ${name}`));
   const end = (attempt) => (attempt.end ? seconds(attempt.end) : now);
   const moments = [...new Set(run.attempts.flatMap((each) => [seconds(each.start), end(each)]))].sort((a, b) => a - b);
-  // Long stretches are drawn shorter, or a day's wait would leave the steps no room.
+  // Long intervals are compressed. Otherwise a wait of one day would hide the steps.
   let length = 0;
   const offsets = new Map(
     moments.map((moment, index) => [moment, (length += Math.log1p(moment - (moments[index - 1] ?? moment)))]),
@@ -140,7 +140,7 @@ function gantt(run, now) {
       tone: attempt.about === "undo" && attempt.outcome === "succeeded" ? "held" : (OUTCOME_TONES[attempt.outcome] ?? "bad"),
       from: place(seconds(attempt.start)),
       to: place(end(attempt)),
-      title: `${words(attempt.outcome)}, ${span(end(attempt) - seconds(attempt.start))}`,
+      title: `${words(attempt.outcome)}, ${formatDuration(end(attempt) - seconds(attempt.start))}`,
     }));
     const last = parts.at(-1);
     return [
