@@ -1,6 +1,6 @@
 """Tracks abandoned work: calls that still run although nobody waits for them.
 
-A time limiter, a pool or a hedge reports such a call with `abandon`. While `left_running` finds
+A time limiter, a pool or a hedge reports such a call with `abandon`. While `find_abandoned` finds
 abandoned work, a bulkhead keeps its permit and a retry delays its next attempt. This does not
 depend on the error, because a fallback or the user's own code may catch that.
 
@@ -130,7 +130,7 @@ def track_early(future: Any) -> None:
 
 
 def watch() -> AbandonScope | None:
-    """Start watching a call, in its own thread or task. Pass the result to `left_running`."""
+    """Start watching a call, in its own thread or task. Pass the result to `find_abandoned`."""
     if not RUNNING:
         return None
     outer = _SCOPE.get()
@@ -142,7 +142,7 @@ def watch() -> AbandonScope | None:
     return scope
 
 
-def left_running(
+def find_abandoned(
     scope: AbandonScope | None, error: BaseException | None = None, *, exclusive: bool = False
 ) -> AbandonedWork | None:
     """Stop watching a call that has ended. Returns the work that it left running, if any.
@@ -173,7 +173,7 @@ def left_running(
 
 @contextmanager
 def restrict_to(*futures: Any) -> Iterator[None]:
-    """Make `left_running` find only these futures, for the length of a block.
+    """Make `find_abandoned` find only these futures, for the length of a block.
 
     This is for a caller that is responsible only for the work that it abandoned itself.
     """

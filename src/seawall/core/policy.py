@@ -30,19 +30,20 @@ class Policy(Emitter, Guard, Generic[S]):
     its subclass of `PolicySettings`. Its constructor passes the settings on to be validated.
     """
 
-    __slots__ = ("_settings", "chain_refs")
+    __slots__ = ("chain_refs", "current_settings")
 
     settings_type: ClassVar[type[Any]]
 
     def __init__(self, name: str, clock: Clock | None, settings: Mapping[str, Any]) -> None:
         super().__init__(name, clock)
         self.chain_refs = {}
-        self._settings: S = self.settings_type.build(self.title, settings)
+        # What `settings` returns, for hot paths. Only `update` may assign it.
+        self.current_settings: S = self.settings_type.build(self.title, settings)
 
     @property
     def settings(self) -> S:
         """A frozen snapshot of the settings. Durations are seconds."""
-        return self._settings
+        return self.current_settings
 
     @property
     def metrics(self) -> Any:
@@ -52,9 +53,9 @@ class Policy(Emitter, Guard, Generic[S]):
     def update(self, **settings: Any) -> None:
         """Change settings and keep state. If any value is invalid, nothing changes."""
         with self.lock:
-            before = self._settings
-            self._settings = before.build(self.title, settings, base=before)
-            if self._settings != before:
+            before = self.current_settings
+            self.current_settings = before.build(self.title, settings, base=before)
+            if self.current_settings != before:
                 self.on_settings_changed(before)
                 self.refresh_fast_path()
 

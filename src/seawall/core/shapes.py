@@ -87,7 +87,7 @@ def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     return fn(*args, **kwargs)
 
 
-def refuse_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
+def reject_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
     """Close a coroutine that the plain function `fn` returned, and raise `UnguardedResult`."""
     coroutine.close()
     raise UnguardedResult(

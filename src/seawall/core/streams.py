@@ -149,7 +149,7 @@ def entered(shape: Shape) -> Fn:
     return _entered if shape is Shape.GENERATOR else _entered_async
 
 
-def stands_for_manager(fn: Fn) -> bool:
+def wraps_manager(fn: Fn) -> bool:
     """Return whether `fn`, a generator function that a link received, wraps a context manager."""
     return getattr(fn, "_seawall_convert", None) in (_entered, _entered_async)
 

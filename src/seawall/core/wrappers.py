@@ -88,9 +88,8 @@ def plain_wrapper(fn: Fn, ref: ChainRef) -> Fn:
                     next(counter)
                     return result
                 return compiled.link(fn, args, kwargs, state)
-            if (try_admit := compiled.try_admit) is not None and (
-                ticket := try_admit()
-            ) is not None:
+            try_admit = compiled.try_admit
+            if try_admit is not None and (ticket := try_admit()) is not None:
                 try:
                     result = fn(*args, **kwargs) if kwargs else fn(*args)
                     if type(result) not in SKIPPED_TYPES:
@@ -99,17 +98,16 @@ def plain_wrapper(fn: Fn, ref: ChainRef) -> Fn:
                     unfinished.keep(compiled.gate, ticket)
                     raise
                 except BaseException as error:
-                    if (
-                        ticket is not UNTRACKED
-                        and (steps := compiled.gate.on_error(ticket, error)) is not None
-                    ):
+                    if ticket is not UNTRACKED and (steps := compiled.gate.on_error(ticket, error)):
                         block(steps)
                     raise
-                if ticket is not UNTRACKED:
-                    on_success = compiled.on_success
-                    if (steps := on_success(ticket, result)) is not None:
-                        block(steps)
-                return result
+                else:
+                    if ticket is not UNTRACKED:
+                        on_success = compiled.on_success
+                        steps = on_success(ticket, result)
+                        if steps is not None:
+                            block(steps)
+                    return result
             link = compiled.link
             return link(fn, args, kwargs)
         except UnfinishedResult as unfinished:
@@ -128,9 +126,8 @@ def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
     async def guarded(*args: Any, **kwargs: Any) -> Any:
         compiled = ref.compiled
         try:
-            if (try_admit := compiled.try_admit) is not None and (
-                ticket := try_admit()
-            ) is not None:
+            try_admit = compiled.try_admit
+            if try_admit is not None and (ticket := try_admit()) is not None:
                 try:
                     result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                     if type(result) not in SKIPPED_TYPES:
@@ -139,17 +136,16 @@ def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
                     unfinished.keep(compiled.gate, ticket)
                     raise
                 except BaseException as error:
-                    if (
-                        ticket is not UNTRACKED
-                        and (steps := compiled.gate.on_error(ticket, error)) is not None
-                    ):
+                    if ticket is not UNTRACKED and (steps := compiled.gate.on_error(ticket, error)):
                         await wait(steps)
                     raise
-                if ticket is not UNTRACKED:
-                    on_success = compiled.on_success
-                    if (steps := on_success(ticket, result)) is not None:
-                        await wait(steps)
-                return result
+                else:
+                    if ticket is not UNTRACKED:
+                        on_success = compiled.on_success
+                        steps = on_success(ticket, result)
+                        if steps is not None:
+                            await wait(steps)
+                    return result
             if (
                 (retry := compiled.retry) is not None
                 and (counter := retry.success_counter) is not None
@@ -159,30 +155,26 @@ def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
                     if (slots := compiled.slots) is not None:
                         a = b = c = UNTRACKED
                         try:
-                            if (a := (try_admit := slots.admit_a)()) is None:
+                            if (a := (admit := slots.admit_a)()) is None:
                                 a = UNTRACKED
                                 a = await wait(slots.gates[0].admit(args, kwargs))
-                            if (try_admit := slots.admit_b) is not None and (
-                                b := try_admit()
-                            ) is None:
+                            if (admit := slots.admit_b) is not None and (b := admit()) is None:
                                 b = UNTRACKED
                                 b = await wait(slots.gates[1].admit(args, kwargs))
-                            if (try_admit := slots.admit_c) is not None and (
-                                c := try_admit()
-                            ) is None:
+                            if (admit := slots.admit_c) is not None and (c := admit()) is None:
                                 c = UNTRACKED
                                 c = await wait(slots.gates[2].admit(args, kwargs))
                             result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                             if type(result) not in SKIPPED_TYPES:
                                 inspect_result(result, awaited=True)
-                            ticket, c, on_success = c, UNTRACKED, slots.succeed_c
-                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
+                            ticket, c, succeed = c, UNTRACKED, slots.succeed_c
+                            if ticket is not UNTRACKED and (steps := succeed(ticket, result)):
                                 await wait(steps)
-                            ticket, b, on_success = b, UNTRACKED, slots.succeed_b
-                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
+                            ticket, b, succeed = b, UNTRACKED, slots.succeed_b
+                            if ticket is not UNTRACKED and (steps := succeed(ticket, result)):
                                 await wait(steps)
-                            ticket, a, on_success = a, UNTRACKED, slots.succeed_a
-                            if ticket is not UNTRACKED and (steps := on_success(ticket, result)):
+                            ticket, a, succeed = a, UNTRACKED, slots.succeed_a
+                            if ticket is not UNTRACKED and (steps := succeed(ticket, result)):
                                 await wait(steps)
                         except BaseException as error:
                             if (steps := unwind(slots.gates, [a, b, c], error)) is not None:

@@ -81,7 +81,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[CallSample]:
         controller, level, waiter = self._controller, CURRENT.get(), Waiter()
-        max_wait = deadline.within_deadline(nanos(self._settings.max_wait_duration))
+        max_wait = deadline.within_deadline(nanos(self.current_settings.max_wait_duration))
         with self.lock:
             waiter.ticket, before = self._take(level), controller.limit
             if waiter.ticket is None:
@@ -113,14 +113,14 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
     def on_success(self, ticket: CallSample, result: Any) -> None:
         signal = LoadSignal.UNRELATED
         try:
-            means_overload = self._settings.overload_predicate
+            means_overload = self.current_settings.overload_predicate
             lost = means_overload is not None and result is not NO_RESULT and means_overload(result)
             signal = LoadSignal.OVERLOADED if lost else _signal_of(result)
         finally:
             self._finish_when_idle(ticket, signal, None)
 
     def on_error(self, ticket: CallSample, error: BaseException) -> None:
-        settings, signal = self._settings, LoadSignal.UNRELATED
+        settings, signal = self.current_settings, LoadSignal.UNRELATED
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         try:
             if failure is not None and (
@@ -146,7 +146,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         self, call: CallSample, signal: LoadSignal, error: BaseException | None
     ) -> None:
         """Record the call's outcome, and release its permit once its abandoned work has ended."""
-        if (work := abandoned.left_running(call.scope, error)) is None:
+        if (work := abandoned.find_abandoned(call.scope, error)) is None:
             self._finish(call, signal)
             return
         with self.lock:
@@ -211,7 +211,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         )
 
     def _update_limits(self) -> None:
-        limit, max_limit = int(self._controller.limit), self._settings.max_limit
+        limit, max_limit = int(self._controller.limit), self.current_settings.max_limit
         # Rounded away from the limit, so that priorities differ under a small limit too.
         self._limits = {
             level: min(max((math.ceil if share > 1 else math.floor)(limit * share), 1), max_limit)
@@ -219,12 +219,12 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         }
 
     def on_settings_changed(self, before: AdaptiveBulkheadSettings) -> None:
-        self._controller.apply_settings(self._settings)
+        self._controller.apply_settings(self.current_settings)
         self._update_limits()
         self._grant_permits()
 
     def _reset(self) -> None:
-        self._controller = LimitController(self._settings)
+        self._controller = LimitController(self.current_settings)
         self._running: set[CallSample] = set()
         self._queues = {level: WaitQueue[Waiter]() for level in Priority}
         self._update_limits()

@@ -67,7 +67,7 @@ class RetryBudget(Policy[RetryBudgetSettings]):
         super().__init__(name, clock, settings)
         self._calls = atomics.counter()
         # In hundredths of an attempt, so that whole percentages add up exactly.
-        self._balance = 100.0 * self._settings.max_burst
+        self._balance = 100.0 * self.current_settings.max_burst
         self._updated_at, self._calls_at_update = self.clock.now(), 0
         self._permitted = self._denied = 0
 
@@ -109,7 +109,7 @@ class RetryBudget(Policy[RetryBudgetSettings]):
             self._permitted -= 1
 
     def _balance_at(self, now: int, calls: int) -> float:
-        settings = self._settings
+        settings = self.current_settings
         by_calls = (calls - self._calls_at_update) * settings.percent_of_calls
         by_time = (now - self._updated_at) * settings.min_per_second * 100 / SECOND
         return min(self._balance + max(by_calls, by_time), 100.0 * settings.max_burst)

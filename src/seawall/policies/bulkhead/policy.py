@@ -148,7 +148,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     def _release_when_idle(self, ticket: Ticket, error: BaseException | None) -> Steps[None] | None:
         """Release the permit of a call that has ended, once nothing that it started still runs."""
         scope = ticket.scope if isinstance(ticket, _WatchedPermit) else None
-        if (work := abandoned.left_running(scope, error)) is None:
+        if (work := abandoned.find_abandoned(scope, error)) is None:
             # A cancelled or interrupted caller does not wait for a store.
             return self._release(ticket, may_wait=error is None or isinstance(error, Exception))
         work.add_done_callback(lambda _: self._release(ticket, may_wait=False))

@@ -113,7 +113,7 @@ class Chaos(Policy[ChaosSettings], Gate):
         )
 
     def try_admit(self) -> Any:
-        is_on = self._settings.enabled and not self.switched_off and not _is_switched_off()
+        is_on = self.current_settings.enabled and not self.switched_off and not _is_switched_off()
         return None if is_on else UNTRACKED
 
     def _is_on(self) -> bool:
@@ -122,7 +122,7 @@ class Chaos(Policy[ChaosSettings], Gate):
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
         if not self._is_on():
             return UNTRACKED
-        settings, random = self._settings, self.clock.random
+        settings, random = self.current_settings, self.clock.random
         if random() * 100 < settings.latency_rate:
             next(self._delays)
             self.emit(ChaosLatencyInjected, settings.latency)
@@ -146,7 +146,7 @@ class Chaos(Policy[ChaosSettings], Gate):
         self._warn_if_on()
 
     def _warn_if_on(self) -> None:
-        settings = self._settings
+        settings = self.current_settings
         if self._is_on():
             message = "%s is on: it fails %g%% of calls and delays %g%%"
             log.warning(message, self.title, settings.error_rate, settings.latency_rate)

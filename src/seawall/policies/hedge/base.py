@@ -36,7 +36,7 @@ class HedgeBase(Policy[HedgeSettings]):
         self._latencies = LatencyTracker()
         self._won, self._suppressed = atomics.counter(), atomics.counter()
         self._abandoned: set[Any] = set()
-        self.on_settings_changed(self._settings)
+        self.on_settings_changed(self.current_settings)
 
     @property
     def metrics(self) -> HedgeMetrics:
@@ -53,7 +53,7 @@ class HedgeBase(Policy[HedgeSettings]):
 
     def start_call(self) -> int | None:
         """Count a call. Returns the nanoseconds until its first hedge, or `None` for no hedge."""
-        settings = self._settings
+        settings = self.current_settings
         self._own_budget.record_call()
         if settings.budget is not None:
             settings.budget.record_call()
@@ -61,7 +61,7 @@ class HedgeBase(Policy[HedgeSettings]):
 
     def try_start_hedge(self, number: int, started: int, call: Call) -> bool:
         """Return whether hedge `number` of a call may start, and charge the budgets if so."""
-        settings = self._settings
+        settings = self.current_settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             limit = "max_abandoned_calls"
         elif has_exclusive_argument(*call):
@@ -91,7 +91,7 @@ class HedgeBase(Policy[HedgeSettings]):
             self.emit(HedgeWon, number, elapsed / SECOND)
 
     def _choose_delay(self) -> None:
-        settings = self._settings
+        settings = self.current_settings
         if settings.delay is not None:
             self._delay: int | None = nanos(settings.delay)
         else:
@@ -99,7 +99,7 @@ class HedgeBase(Policy[HedgeSettings]):
 
     def discard_attempt(self, attempt: Any) -> None:
         """Release the outcome of an attempt that lost, once it has ended."""
-        abandoned, discard = self._abandoned, self._settings.discard_result
+        abandoned, discard = self._abandoned, self.current_settings.discard_result
 
         def on_done(attempt: Any) -> None:
             try:
@@ -126,7 +126,7 @@ class HedgeBase(Policy[HedgeSettings]):
             attempt.add_done_callback(on_done)
 
     def on_settings_changed(self, before: HedgeSettings) -> None:
-        self._own_budget.update(percent_of_calls=self._settings.percent_of_calls)
+        self._own_budget.update(percent_of_calls=self.current_settings.percent_of_calls)
         self._choose_delay()
 
     def after_fork(self) -> None:

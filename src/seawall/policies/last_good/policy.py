@@ -68,7 +68,7 @@ class LastGood(Policy[LastGoodSettings]):
 
     def check_function(self, fn: Fn, shape: Shape) -> None:
         self._check_shape(fn, shape)
-        if self._settings.key == "arguments" and keys.has_self(fn):
+        if self.current_settings.key == "arguments" and keys.has_self(fn):
             raise self._key_error(fn, "self")
 
     def _check_shape(self, fn: Fn, shape: Shape) -> None:
@@ -110,7 +110,7 @@ class LastGood(Policy[LastGoodSettings]):
             fn = fn.__wrapped__  # type: ignore[attr-defined]
         if isinstance(fn, Repeatable):  # It represents one call, which no other will match.
             return _NO_KEY
-        key_function = self._settings.key
+        key_function = self.current_settings.key
         try:
             if isinstance(key_function, str):
                 return keys.key_from_arguments(fn, args, kwargs)
@@ -126,7 +126,7 @@ class LastGood(Policy[LastGoodSettings]):
         )
 
     def _after_result(self, key: Hashable, started: int, result: Any) -> Any:
-        settings = self._settings
+        settings = self.current_settings
         status = None if key is _NO_KEY else classify.response_status(result)
         if settings.result_predicate is not None:
             has_failed = settings.result_predicate(result)
@@ -151,7 +151,7 @@ class LastGood(Policy[LastGoodSettings]):
         return result
 
     def _after_error(self, key: Hashable, started: int, error: Exception) -> _CachedResult | None:
-        settings = self._settings
+        settings = self.current_settings
         served = (_REJECTION, *(settings.serve_on_exceptions or (TRANSIENT,)))
         # One other error in a group is enough to serve nothing: it may say that access has ended.
         if (
@@ -169,7 +169,7 @@ class LastGood(Policy[LastGoodSettings]):
         """Return a copy of the stored result, if it is young enough, and count a hit or a miss."""
         with self.lock:
             entry, now = self._entries.get(key), self.clock.now()
-            if entry is not None and now - entry.as_of > nanos(self._settings.max_age):
+            if entry is not None and now - entry.as_of > nanos(self.current_settings.max_age):
                 entry = None
             self._served += entry is not None
             self._missed += entry is None
@@ -182,7 +182,7 @@ class LastGood(Policy[LastGoodSettings]):
         return _CachedResult(entry.as_of, self._copy(entry.result))
 
     def _copy(self, result: Any) -> Any:
-        return copy.deepcopy(result) if self._settings.copy_results else result
+        return copy.deepcopy(result) if self.current_settings.copy_results else result
 
     def _keep(self, key: Hashable, entry: _CachedResult) -> None:
         with self.lock:
@@ -196,11 +196,11 @@ class LastGood(Policy[LastGoodSettings]):
         with self.lock:
             self._entries.pop(key, None)
             self._dropped_at[key] = max(as_of, self._dropped_at.pop(key, 0))
-            while len(self._dropped_at) > self._settings.max_entries:
+            while len(self._dropped_at) > self.current_settings.max_entries:
                 self._dropped_at.popitem(last=False)
 
     def _trim(self) -> None:
-        entries, settings = self._entries, self._settings
+        entries, settings = self._entries, self.current_settings
         oldest = self.clock.now() - nanos(settings.max_age)
         while entries and (
             len(entries) > settings.max_entries or next(iter(entries.values())).as_of < oldest
@@ -217,7 +217,7 @@ class LastGood(Policy[LastGoodSettings]):
     def on_settings_changed(self, before: LastGoodSettings) -> None:
         # A result stored under the old settings could match the wrong call, or be shared with a
         # caller.
-        settings = self._settings
+        settings = self.current_settings
         if (before.key, before.copy_results) != (settings.key, settings.copy_results):
             self._entries.clear()
         self._trim()

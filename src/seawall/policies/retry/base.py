@@ -43,7 +43,7 @@ class RetryBase(Policy[RetrySettings]):
         )
 
     def refresh_fast_path(self) -> None:
-        settings = self._settings
+        settings = self.current_settings
         # These need a `RetryState` even for a call that succeeds at once.
         extras = settings.result_predicate, settings.budget, settings.max_total_duration
         is_plain = self._takes_streams is False and all(each is None for each in extras)

@@ -116,7 +116,7 @@ class RetryState:
 
     def interrupt(self, interruption: BaseException) -> None:
         """Record a cancellation, or anything else that is not an `Exception`."""
-        abandoned.left_running(self._scope)
+        abandoned.find_abandoned(self._scope)
         if isinstance(interruption, UnfinishedResult):
             # The attempt has opened a stream, and will be judged by that.
             interruption.states[self._retry] = self
@@ -205,7 +205,7 @@ class RetryState:
 
     def _end_attempt(self, outcome: AttemptOutcome) -> None:
         self._last, error = outcome, outcome.error
-        work = abandoned.left_running(self._scope, error, exclusive=True)
+        work = abandoned.find_abandoned(self._scope, error, exclusive=True)
         timeouts = [] if error is None else outcomes.timeouts_behind(error, work)
         if (work is not None or timeouts) and self._may_overlap():
             work, timeouts = None, []

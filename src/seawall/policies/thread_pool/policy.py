@@ -30,7 +30,7 @@ from seawall.core.shapes import (
     Link,
     Shape,
     name_of,
-    refuse_coroutine,
+    reject_coroutine,
     shape_of,
 )
 from seawall.core.threads.offload import OffloadedCall, await_within_deadline, outcome_of
@@ -137,14 +137,17 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     ) -> None:
         super().__init__(name, clock, settings)
         self._closed = False
-        self._core_size, self._max_size = self._settings.sizes
+        self._core_size, self._max_size = self.current_settings.sizes
         self._reset()
 
     @property
     def metrics(self) -> ThreadPoolBulkheadMetrics:
         """The current use of the threads and the queue."""
         with self.lock:
-            active, capacity = len(self._threads) - len(self._idle), self._settings.queue_capacity
+            active, capacity = (
+                len(self._threads) - len(self._idle),
+                self.current_settings.queue_capacity,
+            )
             return ThreadPoolBulkheadMetrics(
                 available_concurrent_calls=max(self._max_size - active, 0),
                 active_thread_count=active,
@@ -163,7 +166,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         def call() -> R:
             result = fn(*args, **kwargs)
             if type(result) is CoroutineType:
-                refuse_coroutine(fn, result)
+                reject_coroutine(fn, result)
             return result
 
         future: Future[R] = Future()
@@ -281,7 +284,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         return True
 
     def _enqueue(self, call: OffloadedCall) -> bool:
-        if len(self._queue) >= self._settings.queue_capacity:
+        if len(self._queue) >= self.current_settings.queue_capacity:
             return False
         self._queue[call] = None
         # A weak reference avoids a cycle: the call holds the future, which keeps its callbacks.
@@ -334,7 +337,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def _wait_for_call(self, idle: _IdleThread) -> OffloadedCall | _IdleThread | None:
         keep_alive, is_spare = (
-            nanos(self._settings.keep_alive_duration),
+            nanos(self.current_settings.keep_alive_duration),
             len(self._threads) > self._core_size,
         )
         until = SYSTEM_CLOCK.now() + (keep_alive if is_spare else max(keep_alive, _CORE_KEEP_ALIVE))
@@ -350,7 +353,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             return None
 
     def on_settings_changed(self, before: ThreadPoolBulkheadSettings) -> None:
-        self._core_size, self._max_size = self._settings.sizes
+        self._core_size, self._max_size = self.current_settings.sizes
         while self._queue and len(self._threads) < self._core_size:
             self._spawn(self._queue.popitem(last=False)[0])
 

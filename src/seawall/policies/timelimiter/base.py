@@ -54,7 +54,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
 
         `task` is the asyncio task to cancel at the deadline, or `None`.
         """
-        settings = self._settings
+        settings = self.current_settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
             raise BulkheadFull(
                 f"{self.title} has {len(self._abandoned)} calls that timed out and still run",
@@ -112,7 +112,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
         running.add_done_callback(on_done)
 
     def refresh_fast_path(self) -> None:
-        self._timeout = nanos(self._settings.timeout_duration)
+        self._timeout = nanos(self.current_settings.timeout_duration)
 
     def after_fork(self) -> None:
         super().after_fork()

@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.core.guard import Guard, chain
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
-from seawall.core.streams import stands_for_manager
+from seawall.core.streams import wraps_manager
 from seawall.core.threads.cache import THREAD_CACHE
 from seawall.core.threads.offload import (
     OffloadedCall,
@@ -55,7 +55,7 @@ class TimeLimiter(TimeLimiterBase):
             return self._async_link(inner, pooled)
         if shape is Shape.ASYNC_GENERATOR:
             return lambda fn, args, kwargs: TimedStream(
-                self, inner(fn, args, kwargs), is_manager=stands_for_manager(fn)
+                self, inner(fn, args, kwargs), is_manager=wraps_manager(fn)
             )
         if shape is Shape.GENERATOR:
             return lambda fn, args, kwargs: self.check_function(fn, shape)
@@ -63,7 +63,7 @@ class TimeLimiter(TimeLimiterBase):
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             countdown = self.start_countdown(None)
             try:
-                if pooled or self._settings.inline:
+                if pooled or self.current_settings.inline:
                     result = inner(fn, args, kwargs)
                 else:
                     result = self._call_on_thread(inner, fn, args, kwargs)
@@ -87,7 +87,7 @@ class TimeLimiter(TimeLimiterBase):
         import asyncio
 
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            cancels = self._settings.cancel_running_future
+            cancels = self.current_settings.cancel_running_future
             countdown = self.start_countdown(
                 asyncio.current_task() if cancels and not pooled else None
             )

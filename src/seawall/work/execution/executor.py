@@ -214,7 +214,7 @@ class Executor:
         if state.group.holds_slots or attempt.abandoned_at is not None:
             leftovers = list(state.thread_calls or ())
             with suppress(Exception):  # It reads the error's attributes, which can raise.
-                leftovers += filter(None, [abandoned.left_running(None, error)])
+                leftovers += filter(None, [abandoned.find_abandoned(None, error)])
 
         def end_after_next(_: object = None) -> None:
             leftovers[:] = [each for each in leftovers if not each.done()]
