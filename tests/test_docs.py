@@ -52,3 +52,20 @@ def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
 
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pages(having="#")
+def test_links_to_headings_find_them(page):
+    def anchors(target):
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text("utf-8"))
+
+    assert [it for it in links if it[1] not in anchors(page.parent / (it[0] or page.name))] == []
+
+
+@pages(having="seawall")
+def test_no_page_installs_seawall_from_a_package_index(page):
+    """seawall is on no index, so that command could fetch someone else's package."""
+    assert not re.search(r"install\W+seawall", page.read_text("utf-8"))
