@@ -18,7 +18,7 @@ from seawall.work.execution.retries import RetryRules
 from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow, commands
 from seawall.work.workflow.agent import Agent, StepOutcome
 from seawall.work.workflow.decider import Decision
-from seawall.work.workflow.entries import CONDITION, RUN, STEP, JournalEntry
+from seawall.work.workflow.entries import CONDITION, RUN, STEP, EntryEvent, JournalEntry
 from seawall.work.workflow.plan import Action, approvals_in
 from seawall.work.workflow.records import record_of
 from seawall.work.workflow.state import JournalDraft, RunState, StepState
@@ -176,15 +176,11 @@ class _RunSimulator:
         self._faults.clear()
         for action, context in self._hanging.items():
             outcome = self._run_agent(Agent(action, StepState(), context, _ignore))
-            self._write(
-                "a late agent",
-                partial(commands.record_late_outcome, outcome=outcome, nonce=opening["nonce"]),
-            )
+            late = partial(commands.record_late_outcome, outcome=outcome, nonce=opening["nonce"])
+            self._write("a late agent", late)
             self._run_to_end()
-        version = self._workflow.settings.version
-        return record_of(
-            self._workflow.name, self._run_id, version, self._plan.outline, self._entries
-        )
+        version, outline = self._workflow.settings.version, self._plan.outline
+        return record_of(self._workflow.name, self._run_id, version, outline, self._entries)
 
     def _run_to_end(self) -> None:
         outcomes: list[StepOutcome] = []
@@ -227,10 +223,9 @@ class _RunSimulator:
                 outcome = agent.failed(TimeoutError("injected: the call was made, the reply lost"))
             elif fault == "cancel":
                 del self._faults[key]
+                cancel = partial(commands.cancel, reason=None, even_if_completed=False)
                 with suppress(RunConflict):  # Past the pivot.
-                    self._write(
-                        "a customer", partial(commands.cancel, reason=None, even_if_completed=False)
-                    )
+                    self._write("a customer", cancel)
             elif fault == "crash":
                 del self._faults[key]
                 self._clock.advance(self._workflow.settings.lease)
@@ -258,7 +253,7 @@ class _RunSimulator:
         return agent.returned(result)
 
     def _answer(self, approval: str) -> None:
-        event = "granted" if self._approvals.get(approval, True) else "refused"
+        event: EntryEvent = "granted" if self._approvals.get(approval, True) else "refused"
         known = approvals_in(self._plan.outline)
         self._write("an approver", lambda d: commands.answer(d, known, approval, event, None))
 

@@ -8,7 +8,7 @@ from typing import Any
 from seawall.core import classify
 from seawall.core.errors import ConfigError, PermanentError
 
-MAX_BYTES = 2**20
+MAX_PAYLOAD_BYTES = 2**20
 MAX_DEPTH = 64
 
 _dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
@@ -35,9 +35,9 @@ def encode(value: Any, name: str) -> str:
     never quotes a value.
     """
     try:
-        _check(value, MAX_DEPTH, MAX_BYTES)
+        _check(value, MAX_DEPTH, MAX_PAYLOAD_BYTES)
         text = _dumps(value)
-        if len(text if text.isascii() else text.encode()) > MAX_BYTES:
+        if len(text if text.isascii() else text.encode()) > MAX_PAYLOAD_BYTES:
             raise _NotSerializable(_TOO_LARGE)
     except _NotSerializable as error:
         path = error.path[::-1] if error.reason is not _TOO_LARGE else []

@@ -9,7 +9,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
-from seawall.core.clock import Clock
 from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
@@ -40,8 +39,6 @@ class RunnerHost(Protocol):
 
     #: Unique to this run of this worker.
     id: str
-    concurrency: int
-    clock: Clock
     executor: Executor
 
     def release(self, claims: Iterable[Claim]) -> None:

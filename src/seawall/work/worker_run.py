@@ -13,7 +13,7 @@ from seawall.work.execution import Executor
 from seawall.work.poller import Poller, SlotAllocator
 from seawall.work.poller.sources import Wakeup
 from seawall.work.source import Source
-from seawall.work.storage.operations import TIMEOUT
+from seawall.work.storage.operations import WORKER_TIMEOUT
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -49,7 +49,7 @@ class WorkerRun:
         import socket
 
         self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
-        self.concurrency, self.clock = concurrency, clock
+        self._clock = clock
         self.until_idle = False
         self._grace, self._caller = grace, caller
         self._grace_period: _GraceTimer | None = None
@@ -82,7 +82,7 @@ class WorkerRun:
 
     def stop(self) -> None:
         """Begins the grace period, or ends it if it has begun. A signal handler may call this."""
-        self._grace_period = _GraceTimer(self.clock, 0 if self.stopping else self._grace)
+        self._grace_period = _GraceTimer(self._clock, 0 if self.stopping else self._grace)
         self.wake()
 
     def found_idle(self) -> None:
@@ -106,7 +106,7 @@ class WorkerRun:
                 self.executor.close()
 
     def _wait_for_stop(self, limit: int | None) -> None:
-        countdown = None if limit is None else _GraceTimer(self.clock, limit)
+        countdown = None if limit is None else _GraceTimer(self._clock, limit)
         while True:
             self._check()
             if (grace := self._grace_period) is not None:
@@ -129,7 +129,7 @@ class WorkerRun:
             raise self._pollers[0].runners[0].error  # type: ignore[misc]
 
     def _shut_down(self) -> None:
-        grace = self._grace_period = self._grace_period or _GraceTimer(self.clock, 0)
+        grace = self._grace_period = self._grace_period or _GraceTimer(self._clock, 0)
         runners = [runner for poller in self._pollers for runner in poller.runners]
         for runner in runners:
             runner.abandon()
@@ -138,7 +138,7 @@ class WorkerRun:
             poller.close()
         now, reports_by = SYSTEM_CLOCK.now(), time.monotonic() + _REPORT_SECONDS
         for poller in self._pollers:
-            unused_grace = min(max(grace.left(), 0), TIMEOUT) if poller.is_busy else 0
+            unused_grace = min(max(grace.left(), 0), WORKER_TIMEOUT) if poller.is_busy else 0
             poller.join(now + HAND_BACK_TIMEOUT + unused_grace)
         deadline = max(reports_by, time.monotonic() + _LISTENER_SECONDS)
         for runner in runners:

@@ -188,7 +188,7 @@ def test_an_unresponsive_store_holds_up_neither_another_store_nor_the_stop(
     far, relay, near, gate, kind, monkeypatch
 ):
     monkeypatch.setattr(worker_run, "HAND_BACK_TIMEOUT", 100 * MILLISECOND)
-    monkeypatch.setattr(operations, "TIMEOUT", 3600 * 10**9)
+    monkeypatch.setattr(operations, "WORKER_TIMEOUT", 3600 * 10**9)
     started = threading.Semaphore(0)
 
     def hold(_):
@@ -255,7 +255,7 @@ def test_jobs_get_through_a_link_too_thin_for_one_of_them(far, relay, large, mon
         far, function=lambda text: ran.append(len(text)) or (None if text else blob)
     )
     jobs = task.enqueue_many([blob if large == "arguments" else ""] * 2)
-    monkeypatch.setattr(operations, "TIMEOUT", 250 * MILLISECOND)
+    monkeypatch.setattr(operations, "WORKER_TIMEOUT", 250 * MILLISECOND)
     relay.shape(bandwidth=300_000)
 
     Worker(queue).run_until_idle(timeout=60)

@@ -182,7 +182,7 @@ def test_a_client_frozen_in_a_large_exchange_loses_its_locks(site, store, monkey
 
 @on("postgres")
 def test_a_claim_that_commits_after_its_worker_gave_up_spends_no_attempt(site, store, monkeypatch):
-    monkeypatch.setattr(operations, "TIMEOUT", 300 * MILLISECOND)
+    monkeypatch.setattr(operations, "WORKER_TIMEOUT", 300 * MILLISECOND)
     once = seawall.Retry("once", max_attempts=1)
     waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
 

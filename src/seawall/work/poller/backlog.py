@@ -35,9 +35,9 @@ class Backlog:
         self._max_interval = sources.store.poll_interval
         #: About how many jobs each source could claim now. A source with none is left out.
         self._ready: dict[PolledSource, int] = {}
-        #: Sources with more ready jobs than their `max_running` has room for.
+        #: Sources with more ready jobs than their `max_running` allows to start.
         self._capped: set[PolledSource] = set()
-        #: Sources that may have new jobs, and have not been looked at.
+        #: Sources that may have new jobs, and have not been polled.
         self._hinted: set[PolledSource] = set()
         #: Queues with delayed jobs that are due, and those that had some at the last poll.
         self._due: list[str] = []
@@ -115,14 +115,14 @@ class Backlog:
     def add_poll(self, batch: Batch, queue_range: QueueRange, forced: bool) -> bool:
         """Adds a poll if one is due. Returns whether it did."""
         now = SYSTEM_CLOCK.now()
-        # One that shares a round trip need not wait for a pause after the last.
+        # A poll that shares a round trip is cheap, so its interval counts from the last one's
+        # start.
         due_at = min(self._poll_at, self._polled_at + self._interval) if batch else self._poll_at
         if now < due_at and not forced:
             return False
         self._polled_at = now
-        batch.add(
-            claims.find_waiting(queue_range, _MAX_COUNTED, self._counts_running), self._polled
-        )
+        poll = claims.find_waiting(queue_range, _MAX_COUNTED, self._counts_running)
+        batch.add(poll, self._polled)
         return True
 
     def start(self) -> None:

@@ -144,7 +144,7 @@ class Poller:
             while sources.held and not self._is_abandoned:
                 self._run_batches(set(sources.held.values()), None)
         except StoreUnavailable:
-            return  # `join` says what that means.
+            return  # `join` logs the claims that are left.
 
     def _wait(self) -> None:
         sources, now = self._sources, SYSTEM_CLOCK.now()
@@ -224,22 +224,17 @@ class Poller:
         if worker.is_ending():
             return
         candidates = backlog.candidates(batch)
-        # While outcomes wait for room in a batch, new jobs would only add to them.
-        may_claim = candidates and self._renewer.is_working and not batch.full
-        if may_claim:
+        # While results wait for space in a batch, new jobs would only add to them.
+        if candidates and self._renewer.is_working and not batch.full:
             slots = self._slots.reserve(share)
             prefetch = 0 if self._slots.has_competitor(share) else prefetch_count(candidates)
             if slots or prefetch:
                 share.reserved = backlog.add_claims(batch, candidates, slots, prefetch)
-        may_be_idle = worker.until_idle and not share.reserved and self._holds_only_ended()
+        now = SYSTEM_CLOCK.now()
+        may_be_idle = worker.until_idle and not share.reserved and share.load(now) <= 0
         if backlog.add_poll(batch, queue_range, may_be_idle and bool(batch)) and may_be_idle:
-            served = [
-                source.subscription for source in self._sources.all if source.runner.error is None
-            ]
+            served = [runner.subscription for runner in self.runners if runner.error is None]
             batch.add(sweeps.has_work(served), partial(self._after_work_check, SYSTEM_CLOCK.now()))
-
-    def _holds_only_ended(self) -> bool:
-        return self._slot_share.load(SYSTEM_CLOCK.now()) <= 0
 
     def _after_work_check(self, asked_at: int, has_work: bool) -> None:
         if not has_work and not self._sources.held and self._maintenance.is_done():

@@ -10,7 +10,7 @@ from seawall.core.log import Throttle, log
 from seawall.stores.sql import SqlStore
 from seawall.work.poller.sources import PolledSources
 from seawall.work.storage import claims
-from seawall.work.storage.operations import TIMEOUT
+from seawall.work.storage.operations import WORKER_TIMEOUT
 
 # At most this, because a renewal is also how a running job learns that it is cancelled.
 _MAX_INTERVAL = 2 * SECOND
@@ -32,7 +32,7 @@ class ClaimRenewer:
         self._stopped = Event()
         lease = min(source.subscription.lease for source in sources.all)
         self._interval = min(_MAX_INTERVAL, lease // 4)
-        self._timeout = min(max(lease // 3, SECOND), TIMEOUT)
+        self._timeout = min(max(lease // 3, SECOND), WORKER_TIMEOUT)
 
     def stop(self) -> None:
         """Make `run` return."""
@@ -72,7 +72,7 @@ class ClaimRenewer:
             for claim in cancelled:
                 owners[claim].runner.cancel(claim)
         elif not self.is_working:
-            claims.probe().run(store, TIMEOUT)
+            claims.probe().run(store, WORKER_TIMEOUT)
         if self.is_working:
             store.unblock()
         else:

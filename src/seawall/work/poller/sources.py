@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from threading import Lock
 from typing import Any, Protocol
 
-from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
 from seawall.core.waits import release
 from seawall.stores.sql import SqlStore
@@ -17,8 +16,6 @@ class PollerOwner(Protocol):
     """One run of a worker, as its pollers see it. Any thread may call these."""
 
     id: str
-    concurrency: int
-    clock: Clock
     executor: Executor
     #: Whether the worker ends when it is idle.
     until_idle: bool
@@ -79,9 +76,7 @@ class PolledSource:
     """One source in one run of a worker. It is the `RunnerHost` of that source's runner."""
 
     def __init__(self, sources: PolledSources, source: Source) -> None:
-        worker = sources.worker
-        self.id, self.concurrency = worker.id, worker.concurrency
-        self.clock, self.executor = worker.clock, worker.executor
+        self.id, self.executor = sources.worker.id, sources.worker.executor
         self._sources = sources
         #: When it was last claimed for, and when it next may be, on the system clock.
         self.served_at = self.retry_at = 0

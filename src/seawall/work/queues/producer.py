@@ -29,8 +29,8 @@ from seawall.work.storage.inserts import InsertResult
 from seawall.work.storage.operations import MAX_BYTES, size_of
 from seawall.work.storage.schema import JOBS
 
-MAX_JOBS = 100_000
-MAX_CHARACTERS = 32 * 2**20
+MAX_ENQUEUED_JOBS = 100_000
+MAX_ENQUEUED_CHARACTERS = 32 * 2**20
 _MAX_GROUP_JOBS = 500
 _MAX_GROUP_PAYLOAD = 16_384
 _BYTES_PER_TIMEOUT = 4 * 2**20
@@ -143,7 +143,7 @@ class Producer:
         for job in new:
             jobs.append(job)
             size += len(job.payload)
-            if len(jobs) > MAX_JOBS or size > MAX_CHARACTERS:
+            if len(jobs) > MAX_ENQUEUED_JOBS or size > MAX_ENQUEUED_CHARACTERS:
                 raise InvalidPayload("one enqueue_many takes up to 100,000 jobs and 32 MiB")
         if self._max_depth is not None and len(jobs) > self._max_depth:
             raise ConfigError(

@@ -160,9 +160,8 @@ _HELD_BY = """SELECT id, fence, queue FROM {jobs}
 def register(queues: Sequence[str]) -> Operation[QueueRange]:
     """Adds the rows of `queues`, which must exist before their jobs are claimed."""
     values = {"queues": [(queue,) for queue in queues]}
-    return Operation(
-        [(_REGISTER, values), (_QUEUE_RANGE, values)], lambda rows: QueueRange(*rows[1][0])
-    )
+    statements = [(_REGISTER, values), (_QUEUE_RANGE, values)]
+    return Operation(statements, lambda rows: QueueRange(*rows[1][0]))
 
 
 def probe() -> Operation[Rows]:
@@ -173,9 +172,7 @@ def probe() -> Operation[Rows]:
 def find_waiting(
     queue_range: QueueRange, max_count: int, count_running: bool
 ) -> Operation[WaitingJobs]:
-    """Finds the work that waits in the queues of `queue_range`, counting up to `max_count` jobs of
-    a task.
-    """
+    """Finds the jobs that wait in `queue_range`, counting up to `max_count` for each task."""
 
     def result(results: list[Rows]) -> WaitingJobs:
         [rows] = results
@@ -184,12 +181,7 @@ def find_waiting(
             [row[0] for row in rows if row[1] is None],
         )
 
-    values = {
-        "first": queue_range.first,
-        "last": queue_range.last,
-        "most": max_count,
-        "running": int(count_running),
-    }
+    values = {**queue_range._asdict(), "most": max_count, "running": int(count_running)}
     return Operation([(_WAITING, values)], result, writes=False)
 
 

@@ -10,13 +10,14 @@ from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
 
 T = TypeVar("T")
 
-TIMEOUT = 5 * SECOND
+#: The timeout of a worker's round trips. A user's own calls have the store's `TIMEOUT`.
+WORKER_TIMEOUT = 5 * SECOND
 #: The bytes of arguments, results and journals that one round trip may carry.
 MAX_BYTES = 2**20
 #: The jobs that one round trip may claim, and those that it may complete.
 MAX_JOBS = 1000
 _MIN_BYTES = 2**14
-_MAX_TIMEOUT = 16 * TIMEOUT
+_MAX_TIMEOUT = 16 * WORKER_TIMEOUT
 
 
 class Operation(NamedTuple, Generic[T]):
@@ -26,7 +27,7 @@ class Operation(NamedTuple, Generic[T]):
     result: Callable[[list[Rows]], T]
     writes: bool = True
 
-    def run(self, store: SqlStore, timeout: int = TIMEOUT) -> T:
+    def run(self, store: SqlStore, timeout: int = WORKER_TIMEOUT) -> T:
         """Runs the operation in a round trip of its own."""
         send = store.batch if self.writes else store.read_batch
         return self.result(send(self.statements, timeout=timeout))
@@ -106,7 +107,7 @@ class Batch:
         part[0].items.extend(items)
         part[1].append(then)
 
-    def send(self, store: SqlStore, timeout: int = TIMEOUT) -> Callable[[], None]:
+    def send(self, store: SqlStore, timeout: int = WORKER_TIMEOUT) -> Callable[[], None]:
         """Runs the operations. Returns the function that hands out their results."""
         operations = [
             part.build(part.items, *part.arguments) if isinstance(part, _Merged) else part
@@ -136,7 +137,7 @@ class BatchLimits:
 
     def __init__(self) -> None:
         self._max_bytes = MAX_BYTES
-        self._timeout = TIMEOUT
+        self._timeout = WORKER_TIMEOUT
 
     def new_batch(self) -> Batch:
         """Return an empty batch with the current size limit."""
@@ -145,7 +146,7 @@ class BatchLimits:
     def send(self, batch: Batch, store: SqlStore) -> Callable[[], None]:
         """Like `Batch.send`, and adapt the limits to how long it took."""
         is_large, began = batch.may_be_large or batch.size > _MIN_BYTES, SYSTEM_CLOCK.now()
-        timeout = self._timeout if is_large else TIMEOUT
+        timeout = self._timeout if is_large else WORKER_TIMEOUT
         try:
             deliver = batch.send(store, timeout)
         except StoreUnavailable:
@@ -155,6 +156,6 @@ class BatchLimits:
                     self._timeout = min(timeout * 4, _MAX_TIMEOUT)
             raise
         is_good_sample = batch.may_be_large or batch.size > self._max_bytes // 4
-        if is_good_sample and SYSTEM_CLOCK.now() - began < TIMEOUT // 8:
-            self._max_bytes, self._timeout = min(self._max_bytes * 2, MAX_BYTES), TIMEOUT
+        if is_good_sample and SYSTEM_CLOCK.now() - began < WORKER_TIMEOUT // 8:
+            self._max_bytes, self._timeout = min(self._max_bytes * 2, MAX_BYTES), WORKER_TIMEOUT
         return deliver

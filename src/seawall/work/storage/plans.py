@@ -6,7 +6,7 @@ from typing import NamedTuple
 from seawall.stores import leases
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.storage.operations import TIMEOUT, Operation, last_rows, query
+from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, last_rows, query
 
 #: The runs that one of the supervisor's statements takes on.
 SWEEP_SIZE = 200
@@ -124,12 +124,12 @@ def find_expired_or_overdue(leeway: int, age: int) -> Operation[Rows]:
 
 def stranded(store: SqlStore) -> Rows:
     """Returns the workflows and versions that have runs ready, and no worker."""
-    return store.read(_STRANDED, timeout=TIMEOUT)
+    return store.read(_STRANDED, timeout=WORKER_TIMEOUT)
 
 
 def prune(store: SqlStore, term: tuple[str, int]) -> bool:
     """Deletes some runs that have passed their own version's retention. True if more are left."""
-    found = store.read(_WITH_STALE_RUNS, timeout=TIMEOUT)
+    found = store.read(_WITH_STALE_RUNS, timeout=WORKER_TIMEOUT)
     if not found:
         return False
     limit = SWEEP_SIZE // len(found)
@@ -137,12 +137,14 @@ def prune(store: SqlStore, term: tuple[str, int]) -> bool:
         {"workflow": name, "plan": plan, "retention": retention, "most": limit}
         for name, plan, retention in found
     ]
-    stale = store.read_batch([(_STALE, plan) for plan in plans], timeout=TIMEOUT)
+    stale = store.read_batch([(_STALE, plan) for plan in plans], timeout=WORKER_TIMEOUT)
     fence = {"term_name": term[0], "term_fence": term[1]}
     statements = [
         (sql, {**plan, **fence, "stale": jobs})
         for plan, jobs in zip(plans, stale, strict=True)
         for sql in _PRUNE
     ]
-    deleted = [len(rows) for rows in store.batch(statements, timeout=TIMEOUT)[:: len(_PRUNE)]]
+    deleted = [
+        len(rows) for rows in store.batch(statements, timeout=WORKER_TIMEOUT)[:: len(_PRUNE)]
+    ]
     return limit in deleted or (len(found) == _PLANS_PRUNED_AT_ONCE and any(deleted))

@@ -170,13 +170,12 @@ def read(wanted: Iterable[tuple[str, int]], max_bytes: int) -> Operation[list[Jo
 
     The text of the first page is always there, and that of the others up to `max_bytes` in all.
     """
-    return Operation(
-        [(_READ, {"wanted": list(wanted), "most": max_bytes})],
-        lambda results: sorted(
-            [JournalPage(*row) for row in results[0]], key=lambda page: page[:2]
-        ),
-        writes=False,
-    )
+    statement = (_READ, {"wanted": list(wanted), "most": max_bytes})
+    return Operation([statement], _pages_in_order, writes=False)
+
+
+def _pages_in_order(results: list[Rows]) -> list[JournalPage]:
+    return sorted([JournalPage(*row) for row in results[0]], key=lambda page: page[:2])
 
 
 def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:

@@ -99,9 +99,7 @@ def sweep(
     values = {"queue": queue, "retention": retention, "own": [(job,) for job in own], "most": limit}
     return Operation(
         [(sql, values) for sql in (_RECOVER, _EXPIRE, _PRUNE)],
-        lambda results: SweepResult(
-            results[0], results[1], any(len(rows) == limit for rows in results)
-        ),
+        lambda rows: SweepResult(rows[0], rows[1], more=limit in map(len, rows)),
     )
 
 

@@ -7,7 +7,10 @@
 | supervisor, and people | `commands` | `supervisor`, `run` |
 
 They share nothing but a run's journal: `entries` is its format, `state` reads it, and `journal`
-stores it.
+stores it. `dispatcher` turns its entries into events.
+
+`definition` and `steps` take the user's declarations, and build a `plan` from them. `run`,
+`queries` and `records` read runs from a store, without the workflow's code.
 """
 
 from seawall.work.workflow.context import StepContext

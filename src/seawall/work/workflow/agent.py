@@ -11,7 +11,7 @@ from seawall.work.execution import WorkAttempt
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import describe_error, encode
 from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.entries import CONDITION, STEP, UNDO
+from seawall.work.workflow.entries import CONDITION, STEP, UNDO, EntryEvent
 from seawall.work.workflow.plan import Action
 from seawall.work.workflow.state import StepState
 
@@ -19,7 +19,7 @@ from seawall.work.workflow.state import StepState
 _STOPS_WITHIN = 250 * MILLISECOND
 
 #: The `event` of a coroutine that stopped when it was abandoned. It normally needs no entry.
-CANCELLED = "cancelled"
+CANCELLED: EntryEvent = "cancelled"
 
 
 class StepOutcome(NamedTuple):
@@ -27,7 +27,7 @@ class StepOutcome(NamedTuple):
 
     action: Action
     fence: int
-    event: str
+    event: EntryEvent
     data: dict[str, Any]
     #: The error, if the function raised one or the retry policy objects to its result.
     error: BaseException | None = None
@@ -156,6 +156,6 @@ class Agent(WorkAttempt):
         return True
 
     def _outcome(
-        self, event: str, data: dict[str, Any], error: BaseException | None = None
+        self, event: EntryEvent, data: dict[str, Any], error: BaseException | None = None
     ) -> StepOutcome:
         return StepOutcome(self.action, self.context.fence, event, data, error, self.timed_out)

@@ -8,13 +8,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from seawall.work.workflow.agent import StepOutcome
-from seawall.work.workflow.entries import APPROVAL, RUN, UNDO, RunStatus
+from seawall.work.workflow.entries import APPROVAL, RUN, UNDO, EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.state import JournalDraft
 
 
 def answer(
-    draft: JournalDraft, approvals: Mapping[str, str], approval: str, event: str, reason: str | None
+    draft: JournalDraft,
+    approvals: Mapping[str, str],
+    approval: str,
+    event: EntryEvent,
+    reason: str | None,
 ) -> None:
     """Grant or refuse `approval`, as `event` says. `approvals` maps steps to their approvals."""
     state = draft.state
@@ -32,7 +36,7 @@ def answer(
     if in_time:
         return
     if approval in state.early_answers:
-        earlier = state.early_answers[approval].event
+        earlier: str = state.early_answers[approval].event
     elif asked:
         earlier = [*asked.values()][-1].answer or "expired"
     else:
@@ -110,8 +114,9 @@ def revoke_claim(
     """
     why = "died, froze or lost the store" if expired else "did not end an overdue step"
     reason = f"the worker {worker} {why}"
-    if not expired:
-        draft.time_out_overdue()
+    for key, step_state in list(draft.state.running.items()):
+        if not expired and step_state.due <= draft.now:
+            draft.time_out(*key)
     for subject, name in list(draft.state.running):
         draft.write(subject, "lost", name, error=reason)
     draft.write(RUN, "recovered", reason=reason, stand_in=stand_in)

@@ -17,7 +17,7 @@ from seawall.work.execution.rejections import RejectionBackoff, backoff
 from seawall.work.execution.retries import RetryDecision, RetryRules
 from seawall.work.workflow import checkpoints
 from seawall.work.workflow.agent import StepOutcome
-from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, UNDO
+from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, UNDO, EntryEvent
 from seawall.work.workflow.plan import Action, Plan, PlanStep, StepOption
 from seawall.work.workflow.state import JournalDraft, RunState, StepState, StepStatus
 
@@ -287,7 +287,7 @@ class Decision(JournalDraft):
         return [each for each in step.options if self._step_state(each.action).status is not done]
 
     def _undo_then_end(
-        self, chosen: Callable[[PlanStep], Sequence[StepOption]], ending: str
+        self, chosen: Callable[[PlanStep], Sequence[StepOption]], ending: EntryEvent
     ) -> None:
         """Undo every chosen option that was started, then write `ending`.
 

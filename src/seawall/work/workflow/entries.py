@@ -18,12 +18,24 @@ The `doubt` of a `failed` entry is true if the attempt may have taken effect, nu
 and false if no attempt so far did. Without the key, the release that wrote the entry could not
 tell. `ran` marks a step that returned a result which cannot be stored. A step's `started` entry
 has `undoable` if its worker had an undo for it.
+
+To add an event, list it here and in `EntryEvent`, apply it in `state`, write it in `decider` or
+`commands`, describe it in `records`, and, if listeners need it, emit it in `dispatcher`.
 """
 
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 RUN, STEP, UNDO, CONDITION, APPROVAL = "run", "step", "undo", "condition", "approval"
+
+#: Every `event` in the table. The type checker rejects any other, in a write or in a comparison.
+EntryEvent: TypeAlias = (
+    Literal["started", "cancelled", "recovered", "compensating", "completed", "compensated"]
+    | Literal["needs_attention", "retried", "resolved"]
+    | Literal["succeeded", "failed", "timed_out", "lost", "interrupted", "postponed"]
+    | Literal["retrying", "gave_up", "extended", "late"]
+    | Literal["requested", "granted", "refused", "expired"]
+)
 
 
 class RunStatus(StrEnum):
@@ -51,7 +63,7 @@ class JournalEntry(NamedTuple):
 
     at: int
     subject: str
-    event: str
+    event: EntryEvent
     name: str | None
     by: str | None
     data: dict[str, Any]

@@ -126,9 +126,8 @@ def claimed_write(claim: Claim, decision: Decision, lease: int, *, renew: bool =
     """
     running, update = bool(decision.state.running), None
     if renew or not running:
-        update = JobUpdate(
-            claim.id, *_next_state(decision), int(decision.retries or running), lease
-        )
+        is_awaited = int(decision.retries or running)
+        update = JobUpdate(claim.id, *_next_state(decision), is_awaited, lease)
     return to_append(claim.id, decision, claim.fence, decision.checkpoint, update)
 
 

@@ -115,12 +115,8 @@ def _in_words(entry: JournalEntry) -> str:
             return f"{entry.name} needs {subject}, which is answered already"
         if event == "requested":
             return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
-        early_answers = " in advance" if entry.name is None else ""
-        return (
-            f"{subject} expired"
-            if event == "expired"
-            else f"{subject} {event}{early_answers}{by}{reason}"
-        )
+        early = " in advance" if entry.name is None else ""
+        return f"{subject} {event}" + ("" if event == "expired" else f"{early}{by}{reason}")
     subject = str(entry.name) if entry.subject == STEP else f"{entry.subject} of {entry.name}"
     if entry.subject == CONDITION and event == "succeeded":
         return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"

@@ -17,7 +17,7 @@ from seawall.work.queues.settings import Name
 from seawall.work.storage import plans, runs
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import commands, journal
-from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.entries import EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.plan import approvals_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
@@ -51,7 +51,7 @@ class Run:
         return record_of(self.workflow, self.id, *self._plan(), entries)
 
     async def record_async(self) -> RunRecord:
-        """Like `record`."""
+        """Like `record`, for a coroutine."""
         return await wait(self.store.steps(self.record))
 
     def history(self) -> list[HistoryEntry]:
@@ -66,7 +66,7 @@ class Run:
         return block(self._wait(timeout))
 
     async def wait_async(self, timeout: DurationLike | None = None) -> RunStatus:
-        """Like `wait`."""
+        """Like `wait`, for a coroutine."""
         return await wait(self._wait(timeout))
 
     def approve(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
@@ -102,38 +102,38 @@ class Run:
     async def approve_async(
         self, approval: str, *, by: str | None = None, reason: str | None = None
     ) -> None:
-        """Like `approve`."""
+        """Like `approve`, for a coroutine."""
         await self._on_thread(self.approve, approval, by=by, reason=reason)
 
     async def reject_async(
         self, approval: str, *, by: str | None = None, reason: str | None = None
     ) -> None:
-        """Like `reject`."""
+        """Like `reject`, for a coroutine."""
         await self._on_thread(self.reject, approval, by=by, reason=reason)
 
     async def cancel_async(self, *, by: str | None = None, reason: str | None = None) -> None:
-        """Like `cancel`."""
+        """Like `cancel`, for a coroutine."""
         await self._on_thread(self.cancel, by=by, reason=reason)
 
     async def compensate_async(self, *, by: str | None = None, reason: str | None = None) -> None:
-        """Like `compensate`."""
+        """Like `compensate`, for a coroutine."""
         await self._on_thread(self.compensate, by=by, reason=reason)
 
     async def retry_async(self, *, by: str | None = None, reason: str | None = None) -> None:
-        """Like `retry`."""
+        """Like `retry`, for a coroutine."""
         await self._on_thread(self.retry, by=by, reason=reason)
 
     async def resolve_async(
         self, *, by: str | None = None, reason: str | None = None, result: Any = None
     ) -> None:
-        """Like `resolve`."""
+        """Like `resolve`, for a coroutine."""
         await self._on_thread(self.resolve, by=by, reason=reason, result=result)
 
     async def _on_thread(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         await self.store.call(partial(action, *args, **kwargs)).wait()
 
     def _answer(
-        self, verb: str, approval: str, event: str, by: str | None, reason: str | None
+        self, verb: str, approval: str, event: EntryEvent, by: str | None, reason: str | None
     ) -> None:
         approvals = approvals_in(self._plan()[1])
 

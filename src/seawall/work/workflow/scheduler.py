@@ -71,7 +71,7 @@ class Scheduler(Runner):
     """
 
     def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
-        self._host, self._clock = host, host.clock
+        self._host, self._clock = host, host.executor.clock
         self._lease = nanos(workflow.settings.lease)
         tasks = (workflow.plan_version.plan.task,)
         self.subscription = Subscription(
@@ -138,7 +138,7 @@ class Scheduler(Runner):
                 self._add_pages(run, stored, [page])
 
     def slots_soon_free(self) -> int:
-        capacity = max(self._host.concurrency - len(self._prefetched), 0)
+        capacity = max(self._host.executor.concurrency - len(self._prefetched), 0)
         return min(self._finishing, capacity) if self._ends_quickly else 0
 
     def prefetch(self, claims: list[Claim]) -> None:

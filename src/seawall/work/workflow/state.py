@@ -9,7 +9,15 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from seawall.work.workflow.entries import APPROVAL, RUN, STEP, UNDO, JournalEntry, RunStatus
+from seawall.work.workflow.entries import (
+    APPROVAL,
+    RUN,
+    STEP,
+    UNDO,
+    EntryEvent,
+    JournalEntry,
+    RunStatus,
+)
 
 NO_RESULT: Any = object()
 
@@ -43,7 +51,8 @@ class StepState:
     due: int = 0
     #: When a cancellation ends the latest attempt.
     cutoff: int | None = None
-    ending: str = ""
+    #: The `event` that ended the latest attempt.
+    ending: EntryEvent | None = None
     error: str | None = None
     result: Any = NO_RESULT
     #: The fences of attempts that were abandoned, and that may still be running somewhere.
@@ -97,7 +106,7 @@ class RunState:
     early_answers: dict[str, JournalEntry] = field(default_factory=dict)
     #: The results of steps that a person has carried out by hand.
     resolved: dict[str, Any] = field(default_factory=dict)
-    #: Why the run is to be undone. Once set, it only moves backward.
+    #: Why the run is to be undone. Once this is set, no further step starts.
     cause: str | None = None
     compensating: bool = False
     ended: RunStatus | None = None
@@ -135,18 +144,13 @@ class RunState:
 
     @property
     def trouble(self) -> list[str]:
-        """Why the run is being undone, then what is stuck.
-
-        It is stored in a column of this name.
-        """
+        """Why the run is being undone, then what is stuck. It is stored in the column `trouble`."""
         return self.errors or ([] if self.cause is None else [self.cause])
 
     @property
     def due(self) -> int | None:
         """When the first of the running attempts is overdue."""
-        return (
-            min([step_state.due for step_state in self.running.values()]) if self.running else None
-        )
+        return min([each.due for each in self.running.values()]) if self.running else None
 
     @property
     def past_pivot(self) -> bool:
@@ -234,12 +238,8 @@ class RunState:
             del self.requests[name]
         else:
             step_state = self.step_states[subject, name]
-            step_state.status, step_state.until, step_state.attempts_before_retry = (
-                StepStatus.DUE,
-                0,
-                step_state.attempts,
-            )
-            step_state.transient = 0
+            step_state.status, step_state.until = StepStatus.DUE, 0
+            step_state.attempts_before_retry, step_state.transient = step_state.attempts, 0
 
     def _reopen(self) -> None:
         self.ended, self.stuck, self.errors = None, [], []
@@ -353,17 +353,13 @@ class JournalDraft:
         self.base = state.length
         self.entries: list[JournalEntry] = []
 
-    def write(self, subject: str, event: str, name: str | None = None, /, **data: Any) -> None:
+    def write(
+        self, subject: str, event: EntryEvent, name: str | None = None, /, **data: Any
+    ) -> None:
         """Add an entry, and apply it."""
         entry = JournalEntry(self.now, subject, event, name, self.by, data)
         self.entries.append(entry)
         self.state.apply(entry)
-
-    def time_out_overdue(self) -> None:
-        """Close every running attempt that is past its time limit."""
-        for (subject, name), step_state in list(self.state.running.items()):
-            if step_state.due <= self.now:
-                self.time_out(subject, name)
 
     def time_out(self, subject: str, name: str) -> None:
         """Close the running attempt at `name` as timed out."""

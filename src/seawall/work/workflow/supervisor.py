@@ -19,7 +19,7 @@ from seawall.election.election import LeaderElection
 from seawall.election.term import Term
 from seawall.stores.sql import SqlStore
 from seawall.work.storage import plans
-from seawall.work.storage.operations import TIMEOUT
+from seawall.work.storage.operations import WORKER_TIMEOUT
 from seawall.work.storage.runs import CHECKPOINT
 from seawall.work.workflow import checkpoints, commands, journal
 from seawall.work.workflow.events import RunsStranded
@@ -33,7 +33,7 @@ SWEEP_INTERVAL = 200 * MILLISECOND
 # A healthy scheduler ends an overdue attempt itself, and so gets this long to do it.
 LEEWAY = SECOND
 STAND_IN_AFTER = LEASE
-_HUNG_AFTER = 3 * TIMEOUT
+_HUNG_AFTER = 3 * WORKER_TIMEOUT
 _SETTLES_WITHIN = 500 * MILLISECOND
 _PRUNE_INTERVAL = 5 * SECOND
 _REPORT_INTERVAL = 300 * SECOND
