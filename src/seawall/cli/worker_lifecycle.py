@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from threading import Thread, Timer
-from typing import Any
 
 from seawall.cli.worker_modules import find_actuator, find_sources
 from seawall.core.errors import ConfigError
+from seawall.core.fork import call_after_fork
 from seawall.core.log import log
+from seawall.core.threads.start import start_thread, start_timer
 from seawall.work import Worker
 from seawall.work.execution import Executor
 from seawall.work.worker import WorkerSettings
@@ -45,8 +46,8 @@ class WorkerProcess:
     again, which keeps its process id.
     """
 
-    def __init__(self, assignment: WorkerOptions, *, supervised: bool) -> None:
-        self._assignment, self._supervised = assignment, supervised
+    def __init__(self, options: WorkerOptions, *, supervised: bool) -> None:
+        self._options, self._supervised = options, supervised
         self._worker: Worker | None = None
         self._signalled = self._stopping = self._restarting = False
         self._pid = os.getpid()
@@ -67,13 +68,13 @@ class WorkerProcess:
             raise SystemExit(RESTART_STATUS)
 
     def _prepare(self, started: Callable[[], None] | None) -> Worker:
-        assignment, settings = self._assignment, self._assignment.settings
-        sources = find_sources(assignment.targets)
+        options, settings = self._options, self._options.settings
+        sources = find_sources(options.targets)
         show_logs()
         worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
-        if assignment.actuator is not None:
-            host, port = assignment.actuator
-            server = find_actuator(assignment.targets).serve(port, host=host)
+        if options.actuator is not None:
+            host, port = options.actuator
+            server = find_actuator(options.targets).serve(port, host=host)
             if not server.stands_by:
                 log.info("the actuator is at %s", server.url)
             elif started is not None:
@@ -87,14 +88,13 @@ class WorkerProcess:
 
         def work() -> None:
             try:
-                worker.run_until_idle() if self._assignment.until_idle else worker.run()
+                worker.run_until_idle() if self._options.until_idle else worker.run()
             except BaseException as error:
                 errors.append(error)
 
         names = ", ".join(repr(source.name) for source in worker.sources)
         log.info("working on %s, up to %d jobs at once", names, worker.settings.concurrency)
-        thread = Thread(target=work, name="seawall-worker", daemon=True)
-        thread.start()
+        thread = start_thread("seawall-worker", work)
         executor = None
         while thread.is_alive():
             if (executor := worker.executor or executor) is not None:
@@ -131,7 +131,7 @@ class WorkerProcess:
             if before not in (signal.SIG_IGN, None, self._on_signal):
                 signal.signal(number, self._on_signal)
                 # When a job forks, its child must still be able to die.
-                _restore_in_children(number, before)
+                call_after_fork(partial(signal.signal, number, before))
         if hasattr(signal, "pthread_sigmask"):
             signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
 
@@ -153,9 +153,7 @@ class WorkerProcess:
             self._execute_again()
             os._exit(status)
 
-        timer = Timer(_EXIT_SECONDS, leave)
-        timer.daemon = True
-        timer.start()
+        start_timer("seawall-exit", _EXIT_SECONDS, leave)
 
     def _execute_again(self) -> None:
         if self._supervised or not self._wants_restart or os.getpid() != self._pid:
@@ -174,11 +172,6 @@ class WorkerProcess:
         except OSError as error:
             log.error("the worker could not start again: %s", error)
             os._exit(RESTART_STATUS)
-
-
-def _restore_in_children(number: int, handler: Any) -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=lambda: signal.signal(number, handler))
 
 
 def show_logs() -> None:

@@ -1,11 +1,9 @@
 """Finds what `seawall worker` needs in the user's modules."""
 
-import sys
 from collections.abc import Sequence
-from importlib import import_module
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from seawall.cli.user_modules import import_user_module
 from seawall.core.errors import ConfigError
 from seawall.work import Task
 from seawall.work.source import Source
@@ -23,7 +21,7 @@ def find_sources(targets: Sequence[str]) -> list[Source]:
         path, _, name = target.partition(":")
         found = [
             value.queue if issubclass(type(value), Task) else value
-            for key, value in _members(path).items()
+            for key, value in vars(import_user_module(path)).items()
             if issubclass(type(value), Source | Task) and name in ("", key)
         ]
         if not found:
@@ -38,7 +36,7 @@ def find_actuator(targets: Sequence[str]) -> "Actuator":
     found: set[Actuator] = {
         value
         for target in targets
-        for value in _members(target.partition(":")[0]).values()
+        for value in vars(import_user_module(target.partition(":")[0])).values()
         if issubclass(type(value), Actuator)
     }
     if len(found) != 1:
@@ -47,18 +45,3 @@ def find_actuator(targets: Sequence[str]) -> "Actuator":
             f"and there are {len(found)}"
         )
     return found.pop()
-
-
-def _members(given: str) -> dict[str, Any]:
-    """Import a module, looking in the working directory first."""
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
-    path = given.removeprefix("./").removesuffix(".py").replace("/", ".")
-    if not all(part.isidentifier() for part in path.replace("-", "_").split(".")):
-        raise ConfigError(f"{given!r} is not the name of a module, such as myapp.jobs")
-    try:
-        return vars(import_module(path))
-    except ModuleNotFoundError as error:
-        if not f"{path}.".startswith(f"{error.name}."):
-            raise  # The module exists, and its traceback shows what it lacks.
-        raise ConfigError(f"there is no module {path!r} in {here} or on Python's path") from None

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from seawall.config.entries import MAX_BYTES, ConfigEntry, Document, flatten, too_large
@@ -12,6 +13,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Boolean, Duration
+from seawall.core.threads.start import start_timer
 
 if TYPE_CHECKING:
     from ssl import SSLContext
@@ -125,7 +127,6 @@ class ConfigServer:
     ) -> tuple[int, bytes]:
         """One request. It follows no redirect, which could carry credentials to another host."""
         import socket
-        import threading
         from http.client import HTTPConnection, HTTPException, HTTPSConnection, IncompleteRead
 
         def left() -> float:
@@ -146,9 +147,7 @@ class ConfigServer:
             with closing(connection):
                 connection.connect()
                 # A socket's timeout is for each read, so a trickle would never reach it.
-                timer = threading.Timer(left(), cut, [connection.sock])
-                timer.daemon = True
-                timer.start()
+                timer = start_timer("seawall-config", left(), partial(cut, connection.sock))
                 try:
                     connection.request("GET", path, headers=dict(address.headers))
                     with connection.getresponse() as response:

@@ -3,18 +3,16 @@
 import dataclasses
 import difflib
 import getpass
-import json
 import socket
 import time
 from collections import Counter
 from contextlib import suppress
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.store_options import with_store
+from seawall.config.problems import printable
 from seawall.core.durations import SECOND, describe
 from seawall.policies.breaker.state import State
 from seawall.policies.overrides import (
@@ -27,7 +25,7 @@ from seawall.policies.overrides import (
 from seawall.stores import Store
 
 # How long `force-open` waits for the processes to confirm, in seconds.
-_CONFIRMS_WITHIN = 3
+_CONFIRM_TIMEOUT = 3
 
 _reason = click.option("--reason", default="", help="Why, for every process's log.")
 _by = click.option("--by", help="Who. The default is user@host.")
@@ -39,35 +37,30 @@ def command() -> None:
 
 
 @command.command("list")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@json_option
 @with_store
 def list_breakers(store: Store, as_json: bool) -> None:
     """Show each breaker's state in each live process, and any override."""
     status = fleet_status(store)
     if as_json:
-        click.echo(json.dumps([_entry(status, name) for name in status.names], indent=2))
+        print_json([_entry(status, name) for name in status.names])
         return
     if not status.names:
         click.echo(f"No live process has a circuit breaker in the namespace {store.namespace!r}.")
         return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Breaker", "State", "Process", "Override"):
-        table.add_column(heading, overflow="fold")
+    table = []
     for name in status.names:
         override = status.overrides.get(name)
-        note = "" if override is None else _terms(override, status.now)
+        note = "" if override is None else _describe_override(override, status.now)
         rows = [
             (each.breakers[name].value, f"{each.host}:{each.pid}")
             for each in status.processes
             if name in each.breakers
         ]
         for state, process in rows or [("-", "none")]:
-            table.add_row(*(Text(_printable(cell)) for cell in (name, state, process, note)))
+            table.append((name, state, process, note))
             note = ""
-    console = Console()
-    if not console.is_terminal:
-        console.width = 2000  # One line a row, for grep.
-    console.print(table)
+    print_rows(("Breaker", "State", "Process", "Override"), table)
 
 
 @command.command("force-open")
@@ -91,16 +84,16 @@ def force_open(
             f"no live process has a circuit breaker {name!r}.{hint} To go ahead, add --unknown"
         )
     override = set_override(store, name, duration=duration, by=by or _whoami(), reason=reason)
-    click.echo(_printable(f"{name}: {_terms(override, override.since)}"))
-    give_up_at = time.monotonic() + _CONFIRMS_WITHIN
+    click.echo(printable(f"{name}: {_describe_override(override, override.since)}"))
+    deadline = time.monotonic() + _CONFIRM_TIMEOUT
     while True:
         states = Counter(each.breakers.get(name) for each in fleet_status(store).processes)
-        obeying, total = states[State.FORCED_OPEN], states.total() - states[None]
-        if obeying == total or time.monotonic() > give_up_at:
+        confirmed, total = states[State.FORCED_OPEN], states.total() - states[None]
+        if confirmed == total or time.monotonic() > deadline:
             break
         time.sleep(0.1)
     if total:
-        click.echo(f"{obeying} of {total} live processes have confirmed.")
+        click.echo(f"{confirmed} of {total} live processes have confirmed.")
     else:
         click.echo(
             "No live process has reported this breaker. One obeys only if it was built with this "
@@ -133,17 +126,13 @@ def _entry(status: FleetStatus, name: str) -> dict[str, object]:
     }
 
 
-def _terms(override: Override, now: float) -> str:
+def _describe_override(override: Override, now: float) -> str:
     lasts = "until released"
     if override.until is not None:
         left = round(override.until - now)
         lasts = f"for {describe(SECOND * (left if left < 120 else round(left / 60) * 60))}"
     by, why = override.by and f", by {override.by}", override.reason and f": {override.reason}"
     return f"{override.state} {lasts}{by}{why}"
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
 
 
 def _whoami() -> str:

@@ -1,14 +1,13 @@
 """`seawall check`."""
 
 import json
-import pkgutil
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import click
 
+from seawall.cli.user_modules import import_option, load_names, names_option
 from seawall.config.problems import Origin, camel, printable
 from seawall.config.report import report
 from seawall.config.schema import json_schema
@@ -18,9 +17,8 @@ from seawall.core.durations import describe, nanos
 @click.command("check")
 @click.argument("files", nargs=-1, metavar="FILE...")
 @click.option("--profile", "profiles", multiple=True, help="An active profile. Can be repeated.")
-@click.option(
-    "--names", metavar="MODULE:NAME", help="The mapping that the program gives as names=."
-)
+@names_option
+@import_option
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--schema", is_flag=True, help="Print a JSON Schema for editors instead.")
 def command(
@@ -39,17 +37,9 @@ def command(
         return
     if not files:
         raise click.UsageError("Name at least one file, or pass --schema.")
-    found = report(files, profiles or None, None if names is None else _load(names))
+    found = report(files, profiles or None, load_names(names))
     click.echo(json.dumps(found, indent=2) if as_json else "\n".join(_lines(found)))
     sys.exit(0 if found["ok"] else 1)
-
-
-def _load(reference: str) -> Any:
-    sys.path.insert(0, str(Path.cwd()))
-    try:
-        return pkgutil.resolve_name(reference)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise click.BadParameter(str(error), param_hint="--names") from None
 
 
 def _lines(found: Mapping[str, Any]) -> Iterator[str]:

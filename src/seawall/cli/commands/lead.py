@@ -19,16 +19,16 @@ from seawall.stores import Store
 
 @click.command("lead")
 @click.argument("name", required=False)
-@click.argument("words", metavar="[-- COMMAND...]", nargs=-1)
+@click.argument("argv", metavar="[-- COMMAND...]", nargs=-1)
 @click.option("--lease", default="15s", show_default=True, help="How long standbys wait.")
 @click.option("--grace", default="10s", show_default=True, help="The time to exit after a signal.")
 @click.option("--holder", help="What others see of this candidate.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")
-@partial(with_store, creates=lambda arguments: bool(arguments["words"]))
+@partial(with_store, creates=lambda arguments: bool(arguments["argv"]))
 def command(
     store: Store,
     name: str | None,
-    words: tuple[str, ...],
+    argv: tuple[str, ...],
     lease: str,
     grace: str,
     holder: str | None,
@@ -40,13 +40,13 @@ def command(
     seawall is killed, and started again in the next term. When it exits, seawall resigns and
     exits with the same status. The processes that it started are always stopped with it.
     """
-    if name is None or not words:
+    if name is None or not argv:
         _show(store, name, as_json)
         return
     if os.name != "posix":
         raise click.UsageError("running a command needs process groups, which Windows lacks")
     election = LeaderElection(name, store, lease=lease, holder=holder)
-    leading = LeadingCommand(election, words, Duration().check("--grace", grace))
+    leading = LeadingCommand(election, argv, Duration().check("--grace", grace))
     # A wrong address or password should be told now, not retried in silence.
     store.ping()
     election.subscribe(_report, LeaderElected, LeaderDeposed)

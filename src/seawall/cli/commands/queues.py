@@ -5,13 +5,10 @@ import difflib
 import json
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any
 
 import click
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
 from seawall.stores import Store
@@ -19,17 +16,15 @@ from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
 
 class _ListsByDefault(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Let `seawall queues --store URL` list, and the options precede another command."""
         if args[:1] not in (["-h"], ["--help"]):
-            place = 0
-            while place < len(args) and args[place].startswith("-"):
-                place += 2 if args[place] in ("--store", "--namespace") else 1
-            args = [*(args[place : place + 1] or ["list"]), *args[:place], *args[place + 1 :]]
+            index = 0
+            while index < len(args) and args[index].startswith("-"):
+                index += 2 if args[index] in ("--store", "--namespace") else 1
+            args = [*(args[index : index + 1] or ["list"]), *args[:index], *args[index + 1 :]]
         return super().parse_args(ctx, args)
 
 
@@ -39,17 +34,17 @@ def command() -> None:
 
 
 @command.command("list")
-@_json_option
+@json_option
 @with_store
 def list_queues(store: Store, as_json: bool) -> None:
     """Show each queue's load. Rates are jobs a second, over the last minute."""
     stats = records.queue_stats(store)
     if as_json:
-        _print_json([dataclasses.asdict(each) for each in stats])
+        print_json([dataclasses.asdict(each) for each in stats])
     elif not stats:
         click.echo(f"There is no queue in {store.description}, namespace {store.namespace!r}.")
     else:
-        _print_table(
+        print_rows(
             ("Queue", "Depth", "Delayed", "Oldest", "Running", "Dead", "In/s", "Done/s", "Died/s"),
             (
                 (
@@ -80,7 +75,7 @@ def list_queues(store: Store, as_json: bool) -> None:
     help="Which of a queue's jobs to list. May be repeated.",
 )
 @click.option("--limit", default=10, show_default=True, help="The most jobs of each state.")
-@_json_option
+@json_option
 @with_store
 def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bool) -> None:
     """List a queue's jobs, or show one job with its arguments, result and traceback."""
@@ -90,11 +85,11 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
     _require_queue(store, name, "queue or job")
     jobs = [job for state in states for job in records.list_jobs(store, name, state, limit)]
     if as_json:
-        _print_json([dataclasses.asdict(job) for job in jobs])
+        print_json([dataclasses.asdict(job) for job in jobs])
     elif not jobs:
         click.echo(f"No job of {name!r} is {' or '.join(states)}.")
     else:
-        _print_table(
+        print_rows(
             ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
             (
                 (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), (j.error or "")[:100])
@@ -186,7 +181,7 @@ def _require_queue(store: Store, name: str, what: str = "queue") -> None:
 def _show_job(job: JobRecord, as_json: bool) -> None:
     fields = dataclasses.asdict(job)
     if as_json:
-        _print_json(fields)
+        print_json(fields)
         return
     trace = fields.pop("traceback")
     for name, value in fields.items():
@@ -198,22 +193,6 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
             click.echo(f"{name:<12} {printable(str(value))}")
     if trace:
         click.echo("\n" + "\n".join(map(printable, trace.rstrip().split("\n"))))
-
-
-def _print_json(value: Any) -> None:
-    click.echo(json.dumps(value, indent=2))
-
-
-def _print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for heading in headings:
-        table.add_column(heading, overflow="fold", no_wrap=heading == "Job")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
-    console = Console()
-    if not console.is_terminal:
-        console.width = 2000  # One line a row, for grep.
-    console.print(table)
 
 
 def _age(seconds: float | None) -> str:

@@ -10,18 +10,16 @@ from collections.abc import Callable
 from typing import Any
 
 import click
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from seawall.cli.output import json_option, print_json, print_table
 from seawall.cli.store_options import with_store
 from seawall.stores import Store
 from seawall.work.workflow import Run, RunStatus, RunSummary, find_run, list_runs, stranded_versions
 from seawall.work.workflow.records import printable
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
-
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 @click.group("runs")
@@ -33,7 +31,7 @@ def command() -> None:
 @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
 @click.option("--status", type=click.Choice([each.value for each in RunStatus]))
 @click.option("--limit", default=50, show_default=True, help="The most runs to show.")
-@_json_option
+@json_option
 @with_store
 def list_(
     store: Store, workflow: str | None, status: str | None, limit: int, as_json: bool
@@ -41,7 +39,7 @@ def list_(
     """List runs, newest first."""
     runs = list_runs(store, workflow=workflow, status=status, limit=limit)
     if as_json:
-        click.echo(json.dumps([dataclasses.asdict(run) for run in runs], indent=2))
+        print_json([dataclasses.asdict(run) for run in runs])
     elif not runs:
         click.echo(f"No such runs in the namespace {store.namespace!r}.")
     else:
@@ -54,7 +52,7 @@ def list_(
                 _time(run.started_at),
                 Text(printable(_note(run))),
             )
-        _print(table)
+        print_table(table)
     for name, version in stranded_versions(store):
         click.echo(f"Runs of {name!r} are ready, but no worker has version {version}.", err=True)
 
@@ -86,12 +84,12 @@ def _action(fn: Callable[..., None]) -> click.Command:
 @command.command("show")
 @_with_run
 @click.option("--tracebacks", is_flag=True, help="Also print each failure's traceback.")
-@_json_option
+@json_option
 def show(run: Run, tracebacks: bool, as_json: bool) -> None:
     """Show a run's journal as a timeline."""
     record = run.record()
     if as_json:
-        click.echo(json.dumps(dataclasses.asdict(record), indent=2))
+        print_json(dataclasses.asdict(record))
         return
     click.echo(f"Run {record.id} of {record.workflow}, version {record.version}: {record.status}")
     click.echo(f"Input: {printable(json.dumps(record.input, ensure_ascii=False))}\n")
@@ -102,7 +100,7 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
             lines += [printable(line) for line in entry.details.get("traceback", "").splitlines()]
         after = Text(f"{entry.time - record.started_at:.3f} s", justify="right")
         table.add_row(_time(entry.time), after, Text("\n".join(lines)))
-    _print(table)
+    print_table(table)
     for approval in record.awaiting:
         click.echo(f"\nIt waits for the approval {approval!r}: approve or reject it.")
     if record.status is RunStatus.NEEDS_ATTENTION:
@@ -111,45 +109,45 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
 
 @_action
 @click.argument("approval")
-def approve(run: Run, approval: str, **signature: Any) -> None:
+def approve(run: Run, approval: str, **audit: Any) -> None:
     """Grant APPROVAL. If the run has not asked yet, the answer is kept."""
-    run.approve(approval, **signature)
+    run.approve(approval, **audit)
 
 
 @_action
 @click.argument("approval")
-def reject(run: Run, approval: str, **signature: Any) -> None:
+def reject(run: Run, approval: str, **audit: Any) -> None:
     """Refuse APPROVAL."""
-    run.reject(approval, **signature)
+    run.reject(approval, **audit)
 
 
 @_action
-def cancel(run: Run, **signature: Any) -> None:
+def cancel(run: Run, **audit: Any) -> None:
     """Stop an unfinished run, and undo its steps."""
-    run.cancel(**signature)
+    run.cancel(**audit)
 
 
 @_action
-def compensate(run: Run, **signature: Any) -> None:
+def compensate(run: Run, **audit: Any) -> None:
     """Undo a run, even one that has completed."""
-    run.compensate(**signature)
+    run.compensate(**audit)
 
 
 @_action
-def retry(run: Run, **signature: Any) -> None:
+def retry(run: Run, **audit: Any) -> None:
     """Try again what is stuck in a run that needs attention."""
-    run.retry(**signature)
+    run.retry(**audit)
 
 
 @_action
 @click.option("--result", metavar="JSON", default="null", help="The result of a stuck step.")
-def resolve(run: Run, result: str, **signature: Any) -> None:
+def resolve(run: Run, result: str, **audit: Any) -> None:
     """Say that what is stuck was done by hand, so that the run goes on."""
     try:
         value = json.loads(result)
     except (ValueError, RecursionError):
         raise click.BadParameter("not JSON; text needs quotes", param_hint="--result") from None
-    run.resolve(result=value, **signature)
+    run.resolve(result=value, **audit)
 
 
 def _note(run: RunSummary) -> str:
@@ -173,14 +171,3 @@ def _table(*headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, overflow="fold", no_wrap=heading != headings[-1])
     return table
-
-
-def _print(table: Table) -> None:
-    console = Console()
-    if console.is_terminal:
-        console.print(table)
-        return
-    console.width = 10_000  # One line a row, for grep.
-    with console.capture() as captured:
-        console.print(table)
-    click.echo("\n".join(line.rstrip() for line in captured.get().splitlines()))

@@ -10,7 +10,7 @@ from typing import Any
 import click
 from rich.console import Console
 
-from seawall.cli.commands.check import _load
+from seawall.cli.user_modules import import_option, load_names, names_option
 from seawall.config.problems import printable
 from seawall.core.log import log
 from seawall.policies import Pipeline
@@ -39,9 +39,8 @@ from seawall.simulation.terminal import show
 @click.option("--duration", metavar="DURATION", help="The length of the run, such as 10m.")
 @click.option("--seed", type=int, default=0, help="The same seed gives the same run.")
 @click.option("--profile", "profiles", multiple=True, help="An active profile. Can be repeated.")
-@click.option(
-    "--names", metavar="MODULE:NAME", help="The mapping that the program gives as names=."
-)
+@names_option
+@import_option
 @click.option(
     "--plot",
     "image",
@@ -72,7 +71,7 @@ def command(
     if image is not None:
         check_can_plot(image)
     chosen = _scenario(scenario, {key: it for key, it in model.items() if it is not None})
-    mapping = None if names is None else _load(names)
+    mapping = load_names(names)
     builds: dict[str, Any] = {}
     for file in filter(None, (config, compare)):
         builds[file] = Configured(file, name=name, profiles=profiles or None, names=mapping)
@@ -80,7 +79,7 @@ def command(
             click.echo(printable(f"note: {file}: {note}"), err=True)
     if unguarded:
         builds["unguarded"] = lambda clock: Pipeline()
-    with _undisturbed():
+    with _without_logging_and_gc():
         reports = {
             title: simulate(build, chosen, processes=processes, seed=seed)
             for title, build in builds.items()
@@ -98,7 +97,7 @@ def command(
 
 
 @contextmanager
-def _undisturbed() -> Iterator[None]:
+def _without_logging_and_gc() -> Iterator[None]:
     """Log records and frequent collections slow a run in which most calls fail."""
     thresholds, was_disabled = gc.get_threshold(), log.disabled
     gc.set_threshold(20_000)

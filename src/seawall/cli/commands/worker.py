@@ -76,8 +76,8 @@ def command(
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
-    assignment = WorkerOptions(modules, settings, until_idle, actuator)
+    options = WorkerOptions(modules, settings, until_idle, actuator)
     if processes == 1:
-        WorkerProcess(assignment, supervised=False).run()
+        WorkerProcess(options, supervised=False).run()
     else:
-        supervise(assignment, processes)
+        supervise(options, processes)
