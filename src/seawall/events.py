@@ -1,12 +1,13 @@
 """Every event class. Pass them to `subscribe` to choose what a listener receives.
 
-Each class is declared beside its feature, in a module's `__all__`, and loads on first use.
+Each class is defined in the `events.py` of its feature, and is imported on first use.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from seawall.core.events import Event as Event
+from seawall.core.events import event_classes
 
 if TYPE_CHECKING:
     from seawall.config.events import *
@@ -46,17 +47,17 @@ else:
         "work.workflow.events",
     )
 
-    def _modules():
-        return (import_module(f"seawall.{module}") for module in _MODULES)
+    def _classes():
+        for module in _MODULES:
+            yield from event_classes(import_module(f"seawall.{module}"))
 
     def __getattr__(name):
         if name == "__all__":
-            return sorted(["Event", *(each for module in _modules() for each in module.__all__)])
-        if not name.startswith("_"):
-            for module in _modules():
-                if name in module.__all__:
-                    value = globals()[name] = getattr(module, name)
-                    return value
+            return sorted(["Event", *(each.__name__ for each in _classes())])
+        for each in () if name.startswith("_") else _classes():
+            if each.__name__ == name:
+                globals()[name] = each
+                return each
         raise AttributeError(f"module 'seawall.events' has no attribute {name!r}")
 
     def __dir__():

@@ -5,8 +5,6 @@ from typing import Any
 
 from seawall.core.events import Event
 
-__all__ = ["ConfigReloadFailed", "ConfigReloaded", "PolicyAdded", "PolicyRemoved"]
-
 
 @dataclass(frozen=True)
 class _EntryEvent(Event):

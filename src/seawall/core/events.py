@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from threading import RLock
+from types import ModuleType
 from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
@@ -206,6 +207,13 @@ class Emitter:
         self.lock = RLock()
         # The parent delivers what it had queued.
         self._queued_events, self._is_delivering = None, False
+
+
+def event_classes(module: ModuleType) -> list[type[Event]]:
+    """Return the public event classes that `module` defines."""
+    public = (value for name, value in vars(module).items() if not name.startswith("_"))
+    classes = (each for each in public if isinstance(each, type) and issubclass(each, Event))
+    return [each for each in classes if each.__module__ == module.__name__]
 
 
 def _includes_routine_events(event_type: type[Event]) -> bool:

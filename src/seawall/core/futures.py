@@ -5,10 +5,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from seawall.core.results import is_grpc_aio
-from seawall.core.unfinished import HeldPermit, release_all
-
-# The event loop holds tasks weakly.
-_STATUS_TASKS: set[Any] = set()
+from seawall.core.unfinished import HeldPermit, release_all, start_in_background
 
 
 def hold_until_done(future: Any, permits: Sequence[HeldPermit]) -> Any:
@@ -47,8 +44,7 @@ def _release_grpc_aio(call: Any, permits: Sequence[HeldPermit]) -> None:
         else:
             release_all(permits, None)
 
-    _STATUS_TASKS.add(task := asyncio.ensure_future(read_status()))
-    task.add_done_callback(_STATUS_TASKS.discard)
+    start_in_background(read_status())
 
 
 class _ChainedFuture(Future[Any]):

@@ -66,7 +66,9 @@ def gauges(aggregation: Aggregation = Aggregation.SUM, /, **docs: str) -> tuple[
     return tuple(Measure(key, aggregation, key, doc) for key, doc in docs.items())
 
 
-def variants(aggregation: Aggregation, metric: str, doc: str, **keys: str) -> tuple[Measure, ...]:
+def variants(
+    metric: str, doc: str, aggregation: Aggregation = Aggregation.COUNTER, /, **keys: str
+) -> tuple[Measure, ...]:
     """Return the measures of one metric that has a `kind` label: one for each `label="key"`."""
     return tuple(Measure(key, aggregation, metric, doc, label) for label, key in keys.items())
 

@@ -8,11 +8,20 @@ calls the function again.
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from seawall.core.futures import hold_until_done
 from seawall.core.results import ResultKind, is_grpc_aio
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, UnguardedResult, name_of
+from seawall.core.shapes import (
+    Args,
+    Fn,
+    Kwargs,
+    Link,
+    Shape,
+    UnguardedResult,
+    name_of,
+    reject_awaitable,
+)
 from seawall.core.stream_proxies import GuardedAsyncStream, GuardedStream
 from seawall.core.streams import Block, OpeningBlock, StreamAttempts, entered, items_of, wrap_stream
 from seawall.core.unfinished import UnfinishedResult, await_function, call_function, release_all
@@ -45,25 +54,10 @@ def follow(
 ) -> Any:
     """Return the guarded form of `unfinished.result`. `awaited` says if the call was awaited."""
     if unfinished.kind is ResultKind.AWAITABLE:
-        _reject_awaitable(fn, unfinished.discard(), awaited)
+        reject_awaitable(fn, unfinished.discard(), awaited)
     if unfinished.kind is ResultKind.FUTURE:
         return _follow_future(layers, unfinished, fn, awaited)
     return _follow_stream(layers, unfinished, fn, args, kwargs, awaited)
-
-
-def _reject_awaitable(fn: Fn, awaitable: Any, awaited: bool) -> NoReturn:
-    what = "a coroutine" if hasattr(awaitable, "close") else "an awaitable"
-    if hasattr(awaitable, "close"):
-        awaitable.close()
-    if awaited:
-        raise UnguardedResult(
-            f"{name_of(fn)} returned {what}, whose work would run unguarded. Await it inside an "
-            "`async def` function."
-        ) from None
-    raise UnguardedResult(
-        f"{name_of(fn)} is a plain function that returned {what}, whose work would run "
-        "unguarded. Declare it with `async def`, or use call_async."
-    ) from None
 
 
 def _follow_future(

@@ -87,10 +87,19 @@ def invoke(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
     return fn(*args, **kwargs)
 
 
-def reject_coroutine(fn: Fn, coroutine: Any) -> NoReturn:
-    """Close a coroutine that the plain function `fn` returned, and raise `UnguardedResult`."""
-    coroutine.close()
-    raise UnguardedResult(
-        f"{name_of(fn)} is a plain function that returned a coroutine, whose work would run "
-        "unguarded. Declare it with `async def`, or use call_async."
-    )
+def reject_awaitable(fn: Fn, awaitable: Any, awaited: bool = False) -> NoReturn:
+    """Close an awaitable that `fn` returned, and raise `UnguardedResult`.
+
+    `awaited` is true if `fn` is a coroutine function, whose own call was awaited.
+    """
+    what = "an awaitable"
+    if hasattr(awaitable, "close"):
+        what = "a coroutine"
+        awaitable.close()
+    if awaited:
+        did, fix = "returned", "Await it inside an `async def` function."
+    else:
+        did = "is a plain function that returned"
+        fix = "Declare it with `async def`, or use call_async."
+    message = f"{name_of(fn)} {did} {what}, whose work would run unguarded. {fix}"
+    raise UnguardedResult(message) from None

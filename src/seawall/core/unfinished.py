@@ -72,12 +72,12 @@ def release_all(
     for permit in permits:
         if (steps := permit.release(error, result)) is None:
             continue
-        if not _start_in_background(waiting := wait(steps)):
+        if not start_in_background(waiting := wait(steps)):
             waiting.close()
             block(steps)
 
 
-def _start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
+def start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
     """Run `coroutine` on this thread's event loop. Returns false if there is none."""
     asyncio = sys.modules.get("asyncio")
     if (loop := asyncio and asyncio._get_running_loop()) is None:
@@ -112,7 +112,7 @@ class UnfinishedResult(BaseException):
         result = self.discard()
         with suppress(Exception):
             closing = (getattr(result, "aclose", None) or result.close)()
-            if isinstance(closing, Coroutine) and not _start_in_background(closing):
+            if isinstance(closing, Coroutine) and not start_in_background(closing):
                 closing.close()
 
 

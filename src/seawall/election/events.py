@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["LeaderDeposed", "LeaderElected", "LeaderResigned"]
-
 
 @dataclass(frozen=True)
 class LeaderElected(Event):

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["HealthChanged", "HealthCheckChanged", "OperatorAction"]
-
 
 @dataclass(frozen=True)
 class HealthCheckChanged(Event):

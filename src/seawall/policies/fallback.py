@@ -19,7 +19,7 @@ from seawall.core.shapes import (
     Link,
     Shape,
     name_of,
-    reject_coroutine,
+    reject_awaitable,
     shape_of,
 )
 from seawall.core.streams import Block, OpeningBlock, StreamAttempts, items_of, wrap_stream
@@ -106,7 +106,7 @@ class Fallback(Guard):
                 try:
                     result = answer(args, kwargs)
                     if inspect.iscoroutine(result):
-                        reject_coroutine(answer.args[0], result)
+                        reject_awaitable(answer.args[0], result)
                     return result
                 finally:
                     del answer  # It holds the error, whose traceback holds this frame.

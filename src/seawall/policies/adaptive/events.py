@@ -4,13 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = [
-    "AdaptiveBulkheadCallFinished",
-    "AdaptiveBulkheadCallPermitted",
-    "AdaptiveBulkheadCallRejected",
-    "AdaptiveBulkheadLimitChanged",
-]
-
 
 @dataclass(frozen=True)
 class AdaptiveBulkheadCallPermitted(Event):

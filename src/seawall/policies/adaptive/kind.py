@@ -1,5 +1,6 @@
 """How configuration and telemetry see `AdaptiveBulkhead`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import REJECTED_SERIES, Aggregation, Usage, counters, gauges, variants
 from seawall.policies.adaptive import events
@@ -8,7 +9,7 @@ from seawall.policies.adaptive.policy import AdaptiveBulkhead
 ADAPTIVE_BULKHEAD = PolicyKind(
     AdaptiveBulkhead,
     order=LAST_ORDER - 0.5,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(
             limit="How many calls of normal priority may run at once.",
@@ -17,9 +18,9 @@ ADAPTIVE_BULKHEAD = PolicyKind(
         ),
         *counters(rejected_calls="Calls that were rejected."),
         *variants(
-            Aggregation.MAX,
             "latency_seconds",
             "The latency without load and recently, or -1 until measured.",
+            Aggregation.MAX,
             baseline="baseline_latency",
             recent="recent_latency",
         ),

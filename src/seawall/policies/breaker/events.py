@@ -5,17 +5,6 @@ from dataclasses import dataclass
 from seawall.core.events import Event
 from seawall.policies.breaker.state import State
 
-__all__ = [
-    "CircuitBreakerError",
-    "CircuitBreakerFailureRateExceeded",
-    "CircuitBreakerIgnoredError",
-    "CircuitBreakerNotPermitted",
-    "CircuitBreakerReset",
-    "CircuitBreakerSlowCallRateExceeded",
-    "CircuitBreakerStateTransition",
-    "CircuitBreakerSuccess",
-]
-
 
 @dataclass(frozen=True)
 class CircuitBreakerSuccess(Event):

@@ -1,5 +1,6 @@
 """How configuration and telemetry see `CircuitBreaker`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import Aggregation, ChartSeries, Measure, gauges, variants
 from seawall.policies.breaker import events
@@ -9,34 +10,33 @@ from seawall.policies.breaker.policy import CircuitBreaker
 def _timer(aggregation: Aggregation, suffix: str, field: str, doc: str) -> tuple[Measure, ...]:
     """Return one part of the Micrometer timer of calls, for each outcome."""
     keys = {each: f"total_{each}.{field}" for each in ("successful", "failed", "ignored")}
-    return variants(aggregation, f"calls_seconds_{suffix}", doc, **keys)
+    return variants(f"calls_seconds_{suffix}", doc, aggregation, **keys)
 
 
 CIRCUIT_BREAKER = PolicyKind(
     CircuitBreaker,
     order=LAST_ORDER - 4,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *_timer(Aggregation.COUNTER, "count", "count", "Calls and their seconds, by outcome."),
         *_timer(Aggregation.COUNTER, "sum", "seconds", "Calls and their seconds, by outcome."),
         *_timer(Aggregation.MAX, "max", "longest", "The longest call of the last minute or two."),
         *variants(
-            Aggregation.COUNTER,
             "not_permitted_calls_total",
             "Calls that were rejected.",
             not_permitted="total_not_permitted",
         ),
         *variants(
-            Aggregation.SUM,
             "buffered_calls",
             "Calls in the window.",
+            Aggregation.SUM,
             successful="successful_calls",
             failed="failed_calls",
         ),
         *variants(
-            Aggregation.SUM,
             "slow_calls",
             "Slow calls in the window.",
+            Aggregation.SUM,
             successful="slow_successful_calls",
             failed="slow_failed_calls",
         ),

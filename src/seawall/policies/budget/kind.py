@@ -1,19 +1,19 @@
 """How configuration and telemetry see `RetryBudget`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
-from seawall.core.measures import Aggregation, ChartSeries, counters, gauges, variants
+from seawall.core.measures import ChartSeries, counters, gauges, variants
 from seawall.policies.budget import events
 from seawall.policies.budget.policy import RetryBudget
 
 BUDGET = PolicyKind(
     RetryBudget,
     order=LAST_ORDER,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(available_attempts="Extra attempts that could be spent now."),
         *counters(calls="Calls that earned attempts."),
         *variants(
-            Aggregation.COUNTER,
             "attempts_total",
             "Extra attempts that were asked for.",
             permitted="permitted_attempts",

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["BulkheadCallFinished", "BulkheadCallPermitted", "BulkheadCallRejected"]
-
 
 @dataclass(frozen=True)
 class BulkheadCallPermitted(Event):

@@ -1,5 +1,6 @@
 """How configuration and telemetry see `Chaos`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import Aggregation, ChartSeries, gauges, variants
 from seawall.policies.chaos import events
@@ -9,11 +10,10 @@ CHAOS = PolicyKind(
     Chaos,
     # Innermost, whatever orders a file gives to the other kinds.
     order=LAST_ORDER + 1,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(Aggregation.MAX, enabled="1 while faults are being injected."),
         *variants(
-            Aggregation.COUNTER,
             "faults_total",
             "Faults that were injected.",
             error="injected_errors",

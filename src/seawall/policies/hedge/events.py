@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["HedgeStarted", "HedgeSuppressed", "HedgeWon"]
-
 
 @dataclass(frozen=True)
 class HedgeStarted(Event):

@@ -1,5 +1,6 @@
 """How configuration and telemetry see `Hedge`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import Aggregation, ChartSeries, Measure, counters, gauges, variants
 from seawall.policies.hedge import events
@@ -9,11 +10,10 @@ HEDGE = PolicyKind(
     Hedge,
     # Each hedge takes its own permits and time limit, and a retry sees the race as one attempt.
     order=LAST_ORDER - 4.5,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *counters(calls="Calls that could be hedged."),
         *variants(
-            Aggregation.COUNTER,
             "attempts_total",
             "Hedges that started, that won, and that were suppressed.",
             started="started_hedges",

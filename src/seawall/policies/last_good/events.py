@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["LastGoodMissed", "LastGoodServed"]
-
 
 @dataclass(frozen=True)
 class LastGoodServed(Event):

@@ -1,7 +1,8 @@
 """How configuration and telemetry see `LastGood`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
-from seawall.core.measures import Aggregation, ChartSeries, gauges, variants
+from seawall.core.measures import ChartSeries, gauges, variants
 from seawall.policies.last_good import events
 from seawall.policies.last_good.policy import LastGood
 
@@ -9,11 +10,10 @@ LAST_GOOD = PolicyKind(
     LastGood,
     # Outermost, whatever orders a file gives to the other kinds.
     order=-LAST_ORDER - 2,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(entries="Results that are kept."),
         *variants(
-            Aggregation.COUNTER,
             "calls_total",
             "Failed calls, by whether a kept result was returned.",
             served="served_calls",

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["RateLimiterDrained", "RateLimiterFailedAcquire", "RateLimiterSuccessfulAcquire"]
-
 
 @dataclass(frozen=True)
 class RateLimiterSuccessfulAcquire(Event):

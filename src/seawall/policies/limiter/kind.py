@@ -1,5 +1,6 @@
 """How configuration and telemetry see `RateLimiter`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import REJECTED_SERIES, Aggregation, Measure, Usage, gauges, rejections
 from seawall.policies.limiter import events
@@ -8,7 +9,7 @@ from seawall.policies.limiter.policy import RateLimiter
 RATE_LIMITER = PolicyKind(
     RateLimiter,
     order=LAST_ORDER - 3,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(
             Aggregation.POOL,

@@ -5,8 +5,6 @@ from typing import Any
 
 from seawall.core.events import Event
 
-__all__ = ["RetryError", "RetryIgnoredError", "RetryScheduled", "RetrySuccess"]
-
 
 @dataclass(frozen=True)
 class RetryScheduled(Event):

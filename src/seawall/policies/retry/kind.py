@@ -1,16 +1,16 @@
 """How configuration and telemetry see `Retry`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
-from seawall.core.measures import Aggregation, ChartSeries, variants
+from seawall.core.measures import ChartSeries, variants
 from seawall.policies.retry import events
 from seawall.policies.retry.policy import Retry
 
 RETRY = PolicyKind(
     Retry,
     order=LAST_ORDER - 5,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=variants(
-        Aggregation.COUNTER,
         "calls_total",
         "Calls, by how they ended.",
         successful_without_retry="successful_calls_without_retry",

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["StoreLost", "StoreRecovered"]
-
 
 @dataclass(frozen=True)
 class StoreLost(Event):

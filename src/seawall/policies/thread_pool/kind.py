@@ -1,5 +1,6 @@
 """How configuration and telemetry see `ThreadPoolBulkhead`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import REJECTED_SERIES, Aggregation, Measure, Usage, gauges, rejections
 from seawall.policies.bulkhead import events
@@ -8,7 +9,7 @@ from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
 THREAD_POOL_BULKHEAD = PolicyKind(
     ThreadPoolBulkhead,
     order=LAST_ORDER - 1,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *gauges(
             queue_depth="Calls that wait for a thread.",

@@ -30,7 +30,7 @@ from seawall.core.shapes import (
     Link,
     Shape,
     name_of,
-    reject_coroutine,
+    reject_awaitable,
     shape_of,
 )
 from seawall.core.threads.offload import OffloadedCall, await_within_deadline, outcome_of
@@ -166,7 +166,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         def call() -> R:
             result = fn(*args, **kwargs)
             if type(result) is CoroutineType:
-                reject_coroutine(fn, result)
+                reject_awaitable(fn, result)
             return result
 
         future: Future[R] = Future()

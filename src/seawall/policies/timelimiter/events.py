@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = ["TimeLimiterError", "TimeLimiterSuccess", "TimeLimiterTimeout"]
-
 
 @dataclass(frozen=True)
 class TimeLimiterSuccess(Event):

@@ -1,5 +1,6 @@
 """How configuration and telemetry see `TimeLimiter`."""
 
+from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind
 from seawall.core.measures import Aggregation, ChartSeries, Measure, variants
 from seawall.policies.timelimiter import events
@@ -8,10 +9,9 @@ from seawall.policies.timelimiter.policy import TimeLimiter
 TIME_LIMITER = PolicyKind(
     TimeLimiter,
     order=LAST_ORDER - 2,
-    events=[getattr(events, name) for name in events.__all__],
+    events=event_classes(events),
     measures=(
         *variants(
-            Aggregation.COUNTER,
             "calls_total",
             "Calls, by how they ended.",
             successful="successful_calls",

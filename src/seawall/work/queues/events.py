@@ -7,23 +7,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = [
-    "JobCancelled",
-    "JobDead",
-    "JobDeferred",
-    "JobEnqueued",
-    "JobEvent",
-    "JobExpired",
-    "JobLeaseLost",
-    "JobRecovered",
-    "JobRetryScheduled",
-    "JobSucceeded",
-    "QueueRefused",
-    "QueueStoreLost",
-    "QueueStoreRestored",
-    "QueueUnknownTask",
-]
-
 
 @dataclass(frozen=True)
 class JobEvent(Event):

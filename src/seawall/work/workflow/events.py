@@ -4,19 +4,6 @@ from dataclasses import dataclass
 
 from seawall.core.events import Event
 
-__all__ = [
-    "ApprovalRequested",
-    "RunCompensated",
-    "RunCompensating",
-    "RunCompleted",
-    "RunNeedsAttention",
-    "RunRecovered",
-    "RunsStranded",
-    "StepFailed",
-    "StepLate",
-    "StepSucceeded",
-]
-
 
 @dataclass(frozen=True)
 class RunCompleted(Event):
