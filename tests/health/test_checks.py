@@ -167,10 +167,10 @@ def test_tcp(serve, closed_port):
     [
         ("/", {}, None),
         ("/", {"contains": "héllo k", "headers": {"X-Key": "k"}}, None),
-        ("/", {"contains": "goodbye"}, "the reply does not contain 'goodbye'"),
-        ("/missing", {}, "the reply has status 404"),
+        ("/", {"contains": "goodbye"}, "the response does not contain 'goodbye'"),
+        ("/missing", {}, "the response has status 404"),
         ("/missing", {"status": 404}, None),
-        ("/moved", {}, "the reply has status 302"),
+        ("/moved", {}, "the response has status 302"),
         ("/moved", {"status": (301, 302)}, None),
     ],
 )

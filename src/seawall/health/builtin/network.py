@@ -68,9 +68,9 @@ def http(
         with opener.open(request, timeout=time_left()) as response:
             details = {"url": parts._replace(query="").geturl(), "statusCode": response.status}
             if response.status not in accepted:
-                raise CheckFailed(f"the reply has status {response.status}", **details)
+                raise CheckFailed(f"the response has status {response.status}", **details)
             if expected and not _body_contains(response, expected):
-                raise CheckFailed(f"the reply does not contain {contains!r}", **details)
+                raise CheckFailed(f"the response does not contain {contains!r}", **details)
         took = time.monotonic_ns() - started
         if limit is not None and took > limit:
             raise Degraded(f"took {describe(took)}, over {describe(limit)}", **details)
