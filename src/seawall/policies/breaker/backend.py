@@ -183,7 +183,7 @@ class BreakerBackend:
 
     def refresh_fast_path(self) -> None:
         """Recompute which successes may skip the lock. Runs under the lock."""
-        phase, settings = self.machine.phase, self.policy.settings
+        phase, settings = self.machine.phase, self.machine.settings
         is_safe = HAS_GIL and settings.record_result_predicate is None and phase.state in MEASURING
         # The longest call so far takes the slow path too, so the fast path need not track it.
         limit = min(nanos(settings.slow_call_duration_threshold), self.successes.longest)

@@ -114,7 +114,7 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
                 window.timed and started + duration >= window.fresh_until
             ):
                 self._record(ticket, classify_result, result, None)
-                return self.backend.after_call(phase)
+                return None if self._is_local else self.backend.after_call(phase)
             number = next(window.numbers)
             if self.has_routine_listeners:
                 self.emit(CircuitBreakerSuccess, duration / SECOND)
@@ -127,16 +127,19 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
 
     def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
         phase, started = ticket
+        threshold = self._machine.settings.slow_call_duration_threshold
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         if failure is not None:
             self._record(ticket, classify_error, failure, failure)
-        elif not isinstance(error, GeneratorExit) and self._is_slow(self._now() - started):
+        elif not isinstance(error, GeneratorExit) and self._now() - started > nanos(threshold):
             # Otherwise, callers with their own timeouts would hide a dependency that hangs.
             self._record(ticket, classify_result, NO_RESULT, None)
         else:
             self.backend.release_probe(phase)
         # A cancelled or interrupted caller does not wait for a store. The monitor reports later.
-        return self.backend.after_call(phase, True) if isinstance(error, Exception) else None
+        if self._is_local or not isinstance(error, Exception):
+            return None
+        return self.backend.after_call(phase, has_raised=True)
 
     def resume_timing(self, ticket: Ticket, duration: int) -> Ticket:
         return ticket[0], ticket[1] + duration
@@ -158,9 +161,6 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         super().after_fork()
         self.backend.after_fork(was_locked)
 
-    def _is_slow(self, duration: int) -> bool:
-        return duration > nanos(self.settings.slow_call_duration_threshold)
-
     def _record(
         self,
         ticket: Ticket,
@@ -169,16 +169,17 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], Gate):
         error: Exception | None,
     ) -> None:
         backend, (phase, started) = self.backend, ticket
-        duration = self._now() - started
+        settings, duration = self._machine.settings, self._now() - started
         try:
-            outcome = classify(self.settings, result_or_error)
+            outcome = classify(settings, result_or_error)
         except BaseException:
             backend.release_probe(phase)
             raise
         if phase.state not in SILENT and self.subscriptions:
             self._emit_outcome(outcome, duration / SECOND, error)
         if outcome is not CallOutcome.IGNORED:
-            backend.record(phase, duration, outcome is CallOutcome.FAILURE, self._is_slow(duration))
+            is_slow = duration > nanos(settings.slow_call_duration_threshold)
+            backend.record(phase, duration, outcome is CallOutcome.FAILURE, is_slow)
             return
         with self.lock:
             backend.ignored.add(duration)
