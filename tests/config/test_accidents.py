@@ -108,7 +108,7 @@ def test_a_vanished_file_changes_nothing_until_a_reload_is_asked_for(write, name
         Path(name).unlink()
         eventually(lambda: heard)
 
-        assert types_of(heard) == ["RELOAD_FAILED"] and "vanished" in str(heard[0].error)
+        assert types_of(heard) == ["RELOAD_FAILED"] and "disappeared" in str(heard[0].error)
         assert not registry.chaos("q").settings.enabled
         registry.reload()
         assert registry.chaos("q").settings.enabled

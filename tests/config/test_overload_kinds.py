@@ -116,7 +116,7 @@ def test_the_environment_switches_chaos_on_and_tunes_a_budget(monkeypatch):
     assert registry.retry_budget("a").settings.max_burst == 2
     assert sorted(messages(source)) == [
         ("warning", "chaos 'a' is on, and will fail or delay real calls"),
-        ("warning", "no retry or hedge draws on retry budget 'a'"),
+        ("warning", "no retry or hedge uses retry budget 'a'"),
     ]
 
 

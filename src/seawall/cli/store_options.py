@@ -13,11 +13,12 @@ from seawall.stores.sql import SqlStore
 def with_store(
     command: Callable[..., Any], creates: Callable[[Mapping[str, Any]], bool] = lambda _: False
 ) -> Callable[..., Any]:
-    """Add `--store` and `--namespace`, and pass the command the open store as `store`.
+    """Add `--store` and `--namespace`, and pass the open store to the command as `store`.
 
-    A missing file is an error unless the command `creates` it with these arguments. Otherwise a
-    mistyped path would give an empty store, in which all is well and nobody obeys. Nor may such
-    a command lock out an older release, whose processes may be running.
+    `creates` says whether the command, with these arguments, may create the store. If not, a
+    missing file is an error: a mistyped path would otherwise show an empty, healthy store that
+    no process reads. Such a command also never migrates in a way that locks out an older
+    release, whose processes may still be running.
     """
 
     @click.option(

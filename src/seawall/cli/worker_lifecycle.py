@@ -30,7 +30,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """What each process is to do. `actuator` is the host and port at which to serve one."""
+    """The options of each worker process. `actuator` is the host and port to serve it on."""
 
     targets: Sequence[str]
     settings: WorkerSettings
@@ -41,9 +41,9 @@ class WorkerOptions:
 class WorkerProcess:
     """Runs a worker on a thread. The main thread handles signals and looks for stuck attempts.
 
-    Only the end of its process stops a thread. So when an attempt is stuck, the worker stops as it
-    does for SIGTERM. Then a `supervised` process exits, and any other executes its own command line
-    again, which keeps its process id.
+    Python cannot kill a thread, so a stuck attempt ends only with its process. The worker first
+    stops as it does for SIGTERM. Then a `supervised` process exits, and its parent replaces it.
+    Any other process executes its own command line again, which keeps its process id.
     """
 
     def __init__(self, options: WorkerOptions, *, supervised: bool) -> None:
@@ -51,11 +51,11 @@ class WorkerProcess:
         self._worker: Worker | None = None
         self._signalled = self._stopping = self._restarting = False
         self._pid = os.getpid()
-        # The user's modules may change either.
+        # Saved for the restart, because the user's modules may change them.
         self._directory, self._environment = Path.cwd(), dict(os.environ)
 
     def run(self, started: Callable[[], None] | None = None) -> None:
-        """Work until the worker stops. The first of several is given `started` to call."""
+        """Run until the worker stops. `started` is called once startup has succeeded."""
         # Handlers run in reverse order, so those of the user's modules come before this one.
         atexit.register(self._execute_again)
         self._handle_signals()
@@ -114,7 +114,7 @@ class WorkerProcess:
             self._restarting = True
             self._stop(worker)
         if all(attempt.abandoned_at is not None for attempt in executor.running()):
-            worker.stop()  # Nothing is left that the rest of the grace period could help.
+            worker.stop()  # Only abandoned attempts remain, so skip the grace period.
 
     def _stop(self, worker: Worker) -> None:
         if not self._stopping:

@@ -11,7 +11,7 @@ from seawall.work.source import Source
 if TYPE_CHECKING:
     from seawall.web.actuator import Actuator
 
-# Members are picked by type, because `isinstance` would wake lazy proxies such as Flask's request.
+# `type` is used because `isinstance` would evaluate lazy proxies such as Flask's request.
 
 
 def find_sources(targets: Sequence[str]) -> list[Source]:
@@ -31,6 +31,7 @@ def find_sources(targets: Sequence[str]) -> list[Source]:
 
 
 def find_actuator(targets: Sequence[str]) -> "Actuator":
+    """Return the one `Actuator` in the modules. Raises `ConfigError` unless there is just one."""
     from seawall.web.actuator import Actuator
 
     found: set[Actuator] = {

@@ -20,10 +20,11 @@ _RESTART_SECONDS = 1.0
 
 
 def supervise(options: WorkerOptions, count: int) -> None:
-    """Keep `count` processes at work until a signal comes, or until all of them are idle.
+    """Keep `count` worker processes running until a signal arrives, or all of them are idle.
 
     This process never imports the user's modules, so it answers no probe and takes no share of a
-    limit. The first child starts alone, so that a mistake is told once, and not by each for ever.
+    limit. The first child starts alone, so a startup error is reported once and ends the
+    command.
     """
     show_logs()
     context = multiprocessing.get_context("spawn")
@@ -78,7 +79,7 @@ def _child(options: WorkerOptions, ready_writer: Connection | None) -> None:
         with suppress(BrokenPipeError):
             writer.send(None)
 
-    # Ctrl-C goes to the parent's whole group. Hearing it twice would end the grace period.
+    # Ctrl-C goes to the parent's whole group. Receiving it twice would end the grace period.
     os.setpgrp()
     start_thread("seawall-parent", stop_with_parent)
     try:

@@ -1,4 +1,9 @@
-"""Reading Resilience4j configuration, and the registry of policies built from it."""
+"""Reads Resilience4j configuration, and builds a registry of policies from it.
+
+The steps, in order: `sources` reads files, mappings and servers into flat entries. `merge`
+groups the entries by kind and name. `configuration` converts the values and applies inheritance.
+`policy_set` builds the policies. `registry` holds the current set and replaces it on a reload.
+"""
 
 from seawall.config.default import (
     adaptive_bulkhead,

@@ -22,6 +22,8 @@ P = TypeVar("P", bound=Policy[Any])
 
 
 class Accessors(ABC):
+    """The base class of `Registry` that adds a typed shortcut to `get` for each built-in kind."""
+
     @abstractmethod
     def get(self, kind: type[P], name: str) -> P:
         """The policy of this kind and name."""

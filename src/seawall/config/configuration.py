@@ -1,4 +1,4 @@
-"""A whole configuration, bound: what each instance's settings are, and where each came from."""
+"""The parsed configuration: each instance's settings, and where each value came from."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -31,14 +31,14 @@ _ORDER = SettingSpec("aspect_order", None, Integer(-(2**31), 2**31 - 1), "")
 # As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
 BACKOFF_FLAGS = frozenset(("enable_exponential_backoff", "enable_randomized_wait"))
 _MAX_CHAIN_LENGTH = 64
-# Of one block's problems, how many each instance repeats.
+# The maximum number of one block's problems that each instance inherits.
 _MAX_INHERITED = 50
 
 
 class ConfigValue(NamedTuple):
-    """A converted value, with the key and the place that gave it.
+    """A converted value, with the key and the place where it was written.
 
-    Of two values, that with the higher `rank` is from the stronger document.
+    A value with a higher `rank` comes from a document with higher precedence.
     """
 
     value: Any
@@ -49,7 +49,11 @@ class ConfigValue(NamedTuple):
 
 @dataclass(slots=True)
 class BlockValues:
-    """The values of one block. Messages quote `written_base`: a placeholder may give a secret."""
+    """The converted values of one block, before inheritance.
+
+    Messages quote `written_base`, not the resolved name, because a placeholder may hold a
+    secret.
+    """
 
     values: dict[str, ConfigValue] = field(default_factory=dict)
     tags: dict[str, ConfigValue] = field(default_factory=dict)
@@ -61,7 +65,10 @@ class BlockValues:
 
 @dataclass(frozen=True, slots=True)
 class InstanceConfig:
-    """One policy as configured. With `problems` it cannot be built, and may lack `settings`."""
+    """The configuration of one policy, after inheritance.
+
+    If it has `problems`, the policy cannot be built and `settings` may be `None`.
+    """
 
     kind: PolicyKind
     name: str
@@ -69,7 +76,7 @@ class InstanceConfig:
     values: Mapping[str, ConfigValue]
     settings: Any
     problems: tuple[ConfigProblem, ...]
-    # The name of the listed budget that it draws on. Its `settings` and `keywords` have none.
+    # The name of the listed budget that it uses. Its `settings` and `keywords` have none.
     budget: str | None
 
     @property
@@ -86,34 +93,38 @@ class InstanceConfig:
 
 
 class Configuration:
-    """The result of one reading. `fatal` has the errors that leave nothing to trust."""
+    """The settings of all instances, from one read of the sources.
 
-    def __init__(self, reading: SourceContents, names: NameResolver) -> None:
-        self.reading = reading
-        outline = MergedConfig()
-        for document in reading.documents:
-            outline.add(document)
+    A registry builds its policies from this, and `seawall check` reports on it. Problems are
+    collected, not raised. `fatal` has the errors that make the whole configuration unusable.
+    """
+
+    def __init__(self, contents: SourceContents, names: NameResolver) -> None:
+        self.contents = contents
+        merged = MergedConfig()
+        for document in contents.documents:
+            merged.add(document)
         overriding = MergedConfig()
-        overriding.add(reading.overrides)
-        written = dict.fromkeys([*outline.names(), *overriding.names()])
-        outline.add(read_environment(reading.environ, written))
-        outline.add(reading.overrides)
-        # A variable's name has lost its case, so it answers to any spelling.
-        self._spellings = {relaxed(name): name for name in outline.names() if name not in written}
-        self._sections = outline.sections
+        overriding.add(contents.overrides)
+        written = dict.fromkeys([*merged.names(), *overriding.names()])
+        merged.add(read_environment(contents.environ, written))
+        merged.add(contents.overrides)
+        # A variable's name has lost its case, so it matches any spelling.
+        self._spellings = {relaxed(name): name for name in merged.names() if name not in written}
+        self._sections = merged.sections
         placeholders = Placeholders(
-            [*reading.documents, reading.overrides], reading.environ, reading.consulted
+            [*contents.documents, contents.overrides], contents.environ, contents.consulted
         )
         self._converter = Converter(placeholders, names)
-        self._general = [*reading.problems, *outline.problems]
+        self._general = [*contents.problems, *merged.problems]
         self._common = {kind: self._bind_section(kind) for kind in self._sections}
-        self._chaos_off = self._bind_chaos_switch(outline)
+        self._chaos_off = self._bind_chaos_switch(merged)
         self._levels = {block: self._bind(kind, block) for kind, block in self._blocks()}
         self._general += self._converter.warnings
         # The rest of a Spring file may hold passwords, and is not needed again.
         del self._converter
-        reading.documents.clear()
-        reading.overrides.clear()
+        contents.documents.clear()
+        contents.overrides.clear()
         self.instances = {
             (kind, name): self._inherit(kind, name, block)
             for kind, section in self._sections.items()
@@ -121,16 +132,16 @@ class Configuration:
         }
         self._general += [
             replace(no_settings(origin), severity="warning")
-            for origin in reading.unused
+            for origin in contents.unused
             if origin.source not in placeholders.consulted
         ]
-        self._general += unread_variables(reading.environ, placeholders.consulted)
+        self._general += unread_variables(contents.environ, placeholders.consulted)
         self._general += self._instances_named_default()
         self.fatal = [each for each in self._general if each.severity == "error"]
 
     @property
     def problems(self) -> list[ConfigProblem]:
-        """Every error and warning, each once, those of configs that nothing uses included."""
+        """Every error and warning, without duplicates. Unused configs are checked too."""
         found = [*self._general, *(it for each in self._levels.values() for it in each.problems)]
         for kind, section in self._sections.items():
             for block in section.configs.values():
@@ -144,19 +155,19 @@ class Configuration:
         return self._chaos_off is not None
 
     def listed(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
-        """The instance of this name under `instances`."""
+        """Return the instance of this name under `instances`, if there is one."""
         found = self.instances.get((kind, name))
         return found or self.instances.get((kind, self._spellings.get(relaxed(name), "")))
 
     def instance(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
-        """The listed instance, or one made from the config of its name or from the default."""
+        """Return the listed instance, or make one from the config of that name or the default."""
         if listed := self.listed(kind, name):
             return listed
         block = self._config(kind, name) or self._config(kind, "default")
         return self._inherit(kind, name, block) if block else None
 
     def default(self, kind: PolicyKind) -> InstanceConfig | None:
-        """What a name that is not listed would get."""
+        """Return the configuration for names that are not listed, if there is one."""
         block = self._config(kind, "default")
         return self._inherit(kind, "default", block) if block else None
 
@@ -172,11 +183,11 @@ class Configuration:
                 yield self._inherit(kind, name, block), is_base
 
     def budget_of(self, instance: InstanceConfig) -> InstanceConfig | None:
-        """The budget that a retry or hedge draws on."""
+        """Return the retry budget that a retry or hedge uses."""
         return None if instance.budget is None else self.instances[BUDGET, instance.budget]
 
     def order(self, kind: PolicyKind) -> tuple[float, float]:
-        """Sorts kinds from the outermost to the innermost."""
+        """Return a sort key that puts the outermost kind first."""
         # A kind that was registered after the files were read has no section.
         peers = [kind] if kind in self._common else []
         peers += [each for each in self._common if kind.role and each.role == kind.role]
@@ -185,7 +196,7 @@ class Configuration:
 
     def changes_since(self, before: "Configuration") -> list[str]:
         """The keys, as they are written, that were added, removed or given another value."""
-        old, new = dict(before._facts()), dict(self._facts())
+        old, new = dict(before._all_values()), dict(self._all_values())
         changed = {new[each].key for each in new if each not in old}
         for each, was in old.items():
             if each not in new or new[each].value != was.value:
@@ -193,9 +204,9 @@ class Configuration:
         return sorted(changed - {""})
 
     def problems_since(self, before: "Configuration") -> list[ConfigProblem]:
-        """The new problems that a reload can live with. Raises if there are others.
+        """Return the new problems that do not block a reload. Raise if any new one does.
 
-        An unmapped name is one that it can: the instance may be meant for Java services only.
+        An unmapped name does not block it, because the instance may be for Java services only.
         """
         known = {(each.key, each.message) for each in before.problems}
         new = [each for each in self.problems if (each.key, each.message) not in known]
@@ -204,7 +215,7 @@ class Configuration:
             raise invalid(*dict.fromkeys([*self.fatal, *errors]))
         return new
 
-    def _facts(self) -> Iterator[tuple[tuple[object, ...], ConfigValue]]:
+    def _all_values(self) -> Iterator[tuple[tuple[object, ...], ConfigValue]]:
         if self._chaos_off:
             yield (CHAOS, "enabled"), self._chaos_off
         for kind, section in self._sections.items():
@@ -232,9 +243,9 @@ class Configuration:
         self._general += level.problems
         return level
 
-    def _bind_chaos_switch(self, outline: MergedConfig) -> ConfigValue | None:
+    def _bind_chaos_switch(self, merged: MergedConfig) -> ConfigValue | None:
         """Returns the value that turns every chaos off, if a source has one."""
-        for entry in outline.chaos_switches:
+        for entry in merged.chaos_switches:
             level = BlockValues()
             self._bind_option(CHAOS.options["enabled"], {(): entry}, level)
             self._general += level.problems
@@ -288,7 +299,7 @@ class Configuration:
     def _chain(
         self, kind: PolicyKind, name: str, block: ConfigBlock
     ) -> tuple[list[BlockValues], list[ConfigProblem]]:
-        """The levels from `block` up to `configs.default`, and what breaks the chain."""
+        """Return the blocks from `block` up to `configs.default`, and any inheritance errors."""
         has_base = "base_config" in self._levels[block].values
         starts = (block, None if has_base else self._config(kind, name))
         chain: dict[ConfigBlock, None] = {}
@@ -311,12 +322,12 @@ class Configuration:
             # As in Resilience4j, `default` always exists.
             if parent is not None or base.value != "default":
                 problems.append(
-                    ConfigProblem(base.origin, base.key, *self._fault(kind, base, line))
+                    ConfigProblem(base.origin, base.key, *self._base_config_error(kind, base, line))
                 )
             break
         return line
 
-    def _fault(
+    def _base_config_error(
         self, kind: PolicyKind, base: ConfigValue, line: list[ConfigBlock]
     ) -> tuple[str, str]:
         parent = self._config(kind, base.value)
@@ -362,7 +373,10 @@ class Configuration:
     def _budget_name(
         self, name: str, values: Mapping[str, ConfigValue], problems: list[ConfigProblem]
     ) -> str | None:
-        """Only a listed one: were it made from a config, a misspelt name would share nothing."""
+        """Return the name of the instance's budget, which must be listed under `instances`.
+
+        If a budget could be made from a config, a misspelled name would silently get its own.
+        """
         listed, given = self._sections[BUDGET].instances, values.get("budget")
         wanted = name if given is None else given.value
         for spelling in (wanted, self._spellings.get(relaxed(wanted))):
@@ -394,7 +408,7 @@ def _keywords(kind: PolicyKind, values: Mapping[str, ConfigValue]) -> dict[str, 
 
 
 def _chaos_enabled(levels: Sequence[BlockValues]) -> ConfigValue:
-    """Returns the nearest `enabled`, unless a stronger source says `false` further up."""
+    """Return the nearest `enabled`, unless a higher-precedence source disables a parent."""
     nearest, *inherited = [each.values["enabled"] for each in levels if "enabled" in each.values]
     stronger = (each for each in inherited if each.rank > nearest.rank and not each.value)
     return next(stronger, nearest)

@@ -1,4 +1,4 @@
-"""The one form that every source is read into: a flat list of keys with values and origins."""
+"""The common form of all sources: a flat list of keys, each with its value and origin."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from seawall.config.kinds import ROOTS
 from seawall.config.problems import ConfigProblem, Origin, invalid
 
 MAX_BYTES = 5_000_000
-DEEPEST = 64
+MAX_DEPTH = 64
 _MAX_VALUES = 2_000_000
 _MAX_KEY_LENGTH = 1024
 # Python refuses to write a longer number as text.
@@ -20,11 +20,11 @@ _SEGMENT = re.compile(r"\[([^\[\]]*)\]|([^.\[\]]+)")
 MAPPING = Origin("mapping")
 
 MAVEN_TOKEN = re.compile(r"@[\w.-]+@")
-MAVEN_ADVICE = "Use the copy that Maven builds in target/classes, or write the value in its place."
+MAVEN_FIX = "Use the copy that Maven builds in target/classes, or write the value in its place."
 
 
 class ConfigEntry(NamedTuple):
-    """One value. `path` has the keys as they were written, so each may contain dots."""
+    """One key and its value. Each part of `path` is as written, so it may contain dots."""
 
     path: tuple[str, ...]
     value: Any
@@ -47,7 +47,7 @@ Document: TypeAlias = list[ConfigEntry]
 
 
 class DuplicateKey(NamedTuple):
-    """The value of an entry whose key was already written on `line`."""
+    """Marks an entry whose key was already written on `line`."""
 
     line: int | None
 
@@ -83,15 +83,16 @@ def canonical(key: str) -> str:
 
 
 def has_settings(documents: Iterable[Document]) -> bool:
+    """Whether any document has a setting for a policy."""
     return any(entry.is_ours for document in documents for entry in document)
 
 
 def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
-    """The leaves of nested mappings and lists. An empty mapping or list is a leaf."""
+    """Return one entry for each leaf of `tree`. An empty mapping or list is a leaf."""
     entries: Document = []
 
     def visit(node: Any, path: tuple[str, ...], here: Origin) -> None:
-        if len(path) > DEEPEST:
+        if len(path) > MAX_DEPTH:
             raise too_deep(here)
         if len(entries) > _MAX_VALUES:
             raise invalid(ConfigProblem(origin, "", f"it holds more than {_MAX_VALUES:,} values"))
@@ -127,14 +128,17 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
 
 
 def duplicate(entry: ConfigEntry, first_line: int | None) -> ConfigProblem:
+    """Return the problem for a key that is written twice."""
     where = "" if first_line is None else f", first on line {first_line}"
     message = f"duplicate key: it is written twice{where}"
     return ConfigProblem(entry.origin, entry.key, message, "Merge the two, or remove one.")
 
 
 def too_deep(origin: Origin) -> Exception:
-    return invalid(ConfigProblem(origin, "", f"it is nested more than {DEEPEST} levels deep"))
+    """Return the error for a source that is nested too deeply."""
+    return invalid(ConfigProblem(origin, "", f"it is nested more than {MAX_DEPTH} levels deep"))
 
 
 def too_large(origin: Origin) -> Exception:
+    """Return the error for a source that is over the size limit."""
     return invalid(ConfigProblem(origin, "", "it is larger than the limit of 5 MB"))

@@ -1,8 +1,9 @@
-"""Environment variables, spelt as Spring spells them: RESILIENCE4J_RETRY_INSTANCES_PAY_MAXATTEMPTS.
+"""Reads settings from environment variables, with Spring's naming rules.
 
-Underscores may also stand inside the kind, the name and the setting, so the parts are found by what
-is known. A variable may also be named like a key, with dots. One of any other shape is no error,
-because it may be there for a placeholder.
+An example is RESILIENCE4J_RETRY_INSTANCES_PAY_MAXATTEMPTS. The kind, the name and the setting
+may contain underscores too, so a variable is split by matching the known kinds, names and
+settings. A variable may also be named like a key, with dots. Any other variable is not an error,
+because a placeholder may use it.
 """
 
 import re
@@ -39,7 +40,7 @@ def spring_variables(environ: Mapping[str, str]) -> Document:
 
 
 def application_json(environ: Mapping[str, str]) -> Document:
-    """Returns the entries of `SPRING_APPLICATION_JSON`, which beat every other variable."""
+    """Return the entries of `SPRING_APPLICATION_JSON`, which override all other variables."""
     names = ("SPRING_APPLICATION_JSON", "spring.application.json", "spring_application_json")
     text = next((environ[name] for name in names if environ.get(name, "").strip()), None)
     documents = [] if text is None else parse(text, ".json", JSON_ORIGIN)
@@ -49,7 +50,7 @@ def application_json(environ: Mapping[str, str]) -> Document:
 
 
 def read_environment(environ: Mapping[str, str], names: Iterable[str]) -> Document:
-    """The variables as entries. One reaches each of `names` that it could be a spelling of."""
+    """Return the variables as entries. A variable applies to each of `names` that it matches."""
     ours = _ours(environ)
     known: dict[str, list[str]] = {}
     for name in dict.fromkeys(names) if ours else ():
@@ -64,19 +65,20 @@ def read_environment(environ: Mapping[str, str], names: Iterable[str]) -> Docume
 def unread_variables(
     environ: Mapping[str, str], consulted: Collection[str]
 ) -> Iterator[ConfigProblem]:
-    """Warnings for those that look like settings, but are none and fill no placeholder."""
+    """Yield a warning for each variable that looks like a setting but is never used."""
     for variable in _ours(environ):
         words, origin = _words(variable), origin_of(variable)
         # SEAWALL_STORE and its like are for the command.
         is_meant = words[0] == "resilience4j" or _ends_of_kind(words)
         if is_meant and not any(_paths(variable, {})) and origin.source not in consulted:
-            fix = "A setting is spelt like RESILIENCE4J_RETRY_INSTANCES_NAME_MAXATTEMPTS."
+            fix = "A setting is spelled like RESILIENCE4J_RETRY_INSTANCES_NAME_MAXATTEMPTS."
             yield ConfigProblem(
                 origin, "", "it names no setting, so it has no effect", fix, "warning"
             )
 
 
 def origin_of(variable: str) -> Origin:
+    """Return the origin that messages show for an environment variable."""
     return Origin(f"environment variable {variable}")
 
 

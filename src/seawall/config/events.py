@@ -39,7 +39,7 @@ class ConfigReloaded(Event):
 
 @dataclass(frozen=True)
 class ConfigReloadFailed(Event):
-    """A reload met `error`, so the last good configuration stays in force."""
+    """A reload failed with `error`. The registry keeps its last valid configuration."""
 
     kind, type = "registry", "RELOAD_FAILED"
     error: Exception

@@ -13,6 +13,7 @@ from seawall.config.problems import ConfigProblem, Origin, invalid
 
 
 def read_text(path: Path, origin: Origin) -> str:
+    """Return the text of a file. Raises `ConfigError` if it is unreadable or too large."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -29,6 +30,7 @@ def read_text(path: Path, origin: Origin) -> str:
 
 
 def parse(text: str, suffix: str, origin: Origin) -> list[Document]:
+    """Return the documents in `text`. `suffix` selects the format."""
     trees = [tree for tree in FORMATS[suffix](text, origin) if tree is not None]
     if not all(isinstance(tree, Mapping) for tree in trees):
         fix = "It should start with a key such as resilience4j."
@@ -37,6 +39,7 @@ def parse(text: str, suffix: str, origin: Origin) -> list[Document]:
 
 
 def read_json(text: str, origin: Origin) -> list[Any]:
+    """Parse JSON into tables that remember the line of each key."""
     lines = json_lines(text)
 
     def table_of(pairs: list[tuple[str, Any]]) -> Table:

@@ -23,10 +23,11 @@ class _GcPause:
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For the first load only: a reload runs beside calls, whose garbage must not wait for it.
+    """Pause the garbage collector during a registry's first load.
 
-    Almost all that a load makes is still in use at its end. The collector would walk it again and
-    again and free nothing, which makes each instance of a large file dearer than one of a small.
+    Almost every object that a load creates is still in use at its end. The collector would scan
+    them repeatedly and free nothing, so a large file would take longer per instance than a small
+    one. A reload must not use this: calls run at the same time, and their garbage must be freed.
     """
     pause = _GcPause()
     try:

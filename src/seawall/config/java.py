@@ -1,4 +1,4 @@
-"""What the common Java exception names mean in Python."""
+"""Maps common Java exception names to Python exception classes and matchers."""
 
 import functools
 from collections.abc import Callable, Container, Mapping
@@ -56,7 +56,7 @@ def java_exception(name: str) -> ExceptionEntry | None:
 
 @functools.cache
 def _matchers() -> Mapping[str, ExceptionMatcher]:
-    """Built once, so that a reload finds an unchanged list equal to the one in force."""
+    """Cached, so that an unchanged exception list compares equal after a reload."""
 
     def status_in(statuses: Container[int | None]) -> Callable[[BaseException], bool]:
         return lambda error: classify.status_of(error) in statuses

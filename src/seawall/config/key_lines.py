@@ -1,6 +1,7 @@
-"""Finds the lines of keys in JSON and TOML, which the standard library's parsers do not tell.
+"""Finds the line numbers of keys in JSON and TOML, for error messages.
 
-Each scan sees only text that the parser has accepted. It decides no value, only where to point.
+The standard library's parsers do not report them. These scans run only on text that the parser
+has accepted, and they never affect a value.
 """
 
 import re

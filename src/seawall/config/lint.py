@@ -1,4 +1,4 @@
-"""Finds settings that are each valid, but have no effect or defeat each other."""
+"""The warnings of `seawall check`: valid settings that have no effect or conflict."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ _CAPS = {
 }
 
 
-def advise_on(instance: InstanceConfig) -> Iterator[ConfigProblem]:
+def lint_instance(instance: InstanceConfig) -> Iterator[ConfigProblem]:
     """Warnings about the settings of one policy."""
     settings, values = instance.settings, instance.values
     for name, flag in _NEEDS.items():
@@ -48,7 +48,7 @@ def advise_on(instance: InstanceConfig) -> Iterator[ConfigProblem]:
     if instance.kind.name == "time_limiter" and not settings.timeout_duration:
         yield _warning(instance, "timeout_duration", "every call will time out", "Raise it.")
     if instance.kind.name == "bulkhead" and not settings.max_concurrent_calls:
-        yield _warning(instance, "max_concurrent_calls", "every call will be refused", "Raise it.")
+        yield _warning(instance, "max_concurrent_calls", "every call will be rejected", "Raise it.")
     if instance.kind.name == "chaos" and settings.enabled:
         message = f"{instance.title} is on, and will fail or delay real calls"
         yield _warning(instance, "enabled", message, "Keep it to a profile for testing.")
@@ -60,24 +60,24 @@ def advise_on(instance: InstanceConfig) -> Iterator[ConfigProblem]:
     yield from _ignored_anyway(instance)
 
 
-def advise_on_chain(chain: Sequence[InstanceConfig]) -> Iterator[ConfigProblem]:
+def lint_chain(chain: Sequence[InstanceConfig]) -> Iterator[ConfigProblem]:
     """Warnings about the policies of one name, outermost first."""
     for index, outer in enumerate(chain):
         inside = chain[index + 1 :]
         for inner in inside:
             yield from _pair(outer, inner)
         if outer.kind.name == "time_limiter":
-            yield from _outwaits_the_limit(outer, inside)
+            yield from _waits_exceed_timeout(outer, inside)
 
 
 def unused_budgets(
     instances: Sequence[InstanceConfig], configs: Sequence[InstanceConfig]
 ) -> Iterator[ConfigProblem]:
-    """Warnings about the budgets among `instances` that no instance or config draws on."""
+    """Yield a warning for each budget in `instances` that no instance or config uses."""
     used = {each.budget for each in (*instances, *configs)}
     for each in instances:
         if not each.kind.is_layer and each.name not in used:
-            message = f"no retry or hedge draws on {each.title}"
+            message = f"no retry or hedge uses {each.title}"
             yield _warning(each, "", message, f"Add budget: {each.name} to them.")
 
 
@@ -85,7 +85,7 @@ def _pair(outer: InstanceConfig, inner: InstanceConfig) -> Iterator[ConfigProble
     kinds = outer.kind.name, inner.kind.name
     if kinds == ("circuit_breaker", "time_limiter"):
         yield from _never_slow(outer, inner)
-        yield from _blind_to_timeouts(outer)
+        yield from _timeouts_not_recorded(outer)
     if kinds == ("circuit_breaker", "rate_limiter"):
         yield from _never_enough_calls(outer, inner)
     if kinds == ("rate_limiter", "circuit_breaker"):
@@ -105,7 +105,7 @@ def _never_slow(breaker: InstanceConfig, limiter: InstanceConfig) -> Iterator[Co
         yield _warning(breaker, written[0], message, fix)
 
 
-def _blind_to_timeouts(breaker: InstanceConfig) -> Iterator[ConfigProblem]:
+def _timeouts_not_recorded(breaker: InstanceConfig) -> Iterator[ConfigProblem]:
     settings, timeout = breaker.settings, TimeLimitExceeded()
     if breaker.problems or settings.record_failure_predicate or not settings.record_exceptions:
         return
@@ -138,7 +138,7 @@ def _never_enough_calls(
         yield _warning(breaker, "minimum_number_of_calls", message, fix)
 
 
-def _outwaits_the_limit(
+def _waits_exceed_timeout(
     limiter: InstanceConfig, inside: Sequence[InstanceConfig]
 ) -> Iterator[ConfigProblem]:
     waiting, limit = worst_case(inside).waiting, limiter.settings.timeout_duration

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from seawall.config.entries import DEEPEST, ConfigEntry, Document, has_settings
+from seawall.config.entries import MAX_DEPTH, ConfigEntry, Document, has_settings
 from seawall.config.files import FORMATS, parse
 from seawall.config.locations import (
     File,
@@ -38,9 +38,9 @@ _ON_NOT_FOUND = relaxed("spring.config.on-not-found")
 
 @dataclass(slots=True)
 class LoadedDocuments:
-    """The documents of some files, weakest first.
+    """The documents of some files, lowest precedence first.
 
-    Those from profiles' own files are kept apart, because they win over all the others.
+    Documents from profile-specific files are kept apart, because they override all the others.
     `skipped` has the documents that a profile or platform did not select.
     """
 
@@ -135,7 +135,7 @@ class Loader:
     def _load_group(
         self, files: Sequence[File], bases: Sequence[File], depth: int, is_late: bool
     ) -> LoadedDocuments:
-        """Loads `files`, and the profiles' files for `bases`. `is_late`: a profile led here."""
+        """Load `files`, and the profile files of `bases`. `is_late`: a profile chose them."""
         plain, loaded = LoadedDocuments(), LoadedDocuments()
         for file in files:
             plain.extend(self._load_one(file, depth, is_late))
@@ -192,8 +192,8 @@ class Loader:
         loaded, missing = LoadedDocuments(), list[tuple[ConfigEntry, Location]]()
         for entry in entries:
             try:
-                if depth > DEEPEST:
-                    message = f"imports are nested more than {DEEPEST} deep"
+                if depth > MAX_DEPTH:
+                    message = f"imports are nested more than {MAX_DEPTH} deep"
                     raise invalid(ConfigProblem(entry.origin, entry.key, message))
                 for location in self._locations(entry):
                     found = self._load_location(entry, location, start, depth, is_late)

@@ -18,7 +18,8 @@ _LOCATION = re.compile(r"(optional:)?(?:([a-zA-Z][\w*-]+):)?(.*?)(?:\[(\.\w+)\])
 class File(NamedTuple):
     """A configuration file, and the format to read it in.
 
-    `path` is absolute, so a change of directory loses nothing, and keeps its symlinks.
+    `path` is absolute, so it stays valid if the working directory changes. Symlinks in it are
+    not resolved.
     """
 
     path: Path
@@ -84,7 +85,7 @@ class Location(NamedTuple):
 
 
 def with_siblings(file: File) -> list[File]:
-    """Returns `application.yml` with the other formats that Spring reads with it, weakest first."""
+    """Return `application.yml` and its other formats, lowest precedence first."""
     if file.path.stem != _DEFAULT_NAME or file.format not in _SPRING_SUFFIXES:
         return [file]
     return [
@@ -94,7 +95,7 @@ def with_siblings(file: File) -> list[File]:
 
 
 def profile_files(files: Sequence[File], profiles: Sequence[str]) -> list[File]:
-    """Returns where `application-<profile>.yml` and its like would be, weakest first."""
+    """Return the possible `application-<profile>` files, lowest precedence first."""
     found: dict[Path, File] = {}
     for profile in filter(re.compile(r"[\w.+@-]+").fullmatch, profiles):
         for file in files:

@@ -1,4 +1,4 @@
-"""Sorts entries into sections, configs and instances, with later documents over earlier ones."""
+"""Groups entries into sections, configs and instances. Later documents override earlier ones."""
 
 import functools
 import re
@@ -22,7 +22,7 @@ Written: TypeAlias = dict[tuple[str, ...], ConfigEntry]
 
 @dataclass(eq=False, slots=True)
 class ConfigBlock:
-    """One entry of `configs` or `instances`. `problems` reach every instance that draws on it."""
+    """One item of `configs` or `instances`. Its `problems` are inherited with its settings."""
 
     key: str
     origin: Origin
@@ -35,7 +35,7 @@ class ConfigBlock:
 
 @dataclass(slots=True)
 class Section:
-    """All that was written for one kind."""
+    """Everything that is written for one kind of policy, such as `resilience4j.retry`."""
 
     configs: dict[str, ConfigBlock] = field(default_factory=dict)
     instances: dict[str, ConfigBlock] = field(default_factory=dict)
@@ -44,7 +44,10 @@ class Section:
 
 
 class MergedConfig:
-    """The merged documents. `problems` are those that belong to no one instance."""
+    """The merged documents, with unconverted values.
+
+    `problems` has the problems that do not belong to a single instance.
+    """
 
     def __init__(self) -> None:
         self.sections = {kind: Section() for kind in all_kinds()}
@@ -55,7 +58,7 @@ class MergedConfig:
         self.chaos_switches: list[ConfigEntry] = []
         self._rank = 0
         self._misplaced: set[tuple[str, ...]] = set()
-        # What the document in hand says under current names, and under old ones.
+        # What the current document says under current names, and under old ones.
         self._current: dict[ConfigBlock, dict[str, Written]] = {}
         self._old: dict[ConfigBlock, dict[str, Written]] = {}
 
@@ -64,16 +67,17 @@ class MergedConfig:
         return [name for group in groups for name in group]
 
     def add(self, document: Document) -> None:
+        """Merge `document` over the documents that were added before it."""
         for entry in document:
             if isinstance(entry.value, DuplicateKey):
                 self.problems.append(duplicate(entry, entry.value.line))
             elif entry.is_ours:
                 self._place(entry)
-            elif astray := self._outside_root.search(entry.key):
+            elif misplaced := self._outside_root.search(entry.key):
                 message = "it looks like a policy's setting, but is not under resilience4j"
-                fix = f"To use it, write resilience4j.{entry.key[astray.start(1) :]}."
-                self._note(entry, (entry.key[: astray.end()],), message, fix, warning=True)
-        # A list is replaced whole, and within a document a current name beats an old one.
+                fix = f"To use it, write resilience4j.{entry.key[misplaced.start(1) :]}."
+                self._note(entry, (entry.key[: misplaced.end()],), message, fix, warning=True)
+        # A list is replaced whole, and within a document a current name overrides an old one.
         for said in (self._old, self._current):
             for block, options in said.items():
                 block.options |= options
@@ -99,7 +103,7 @@ class MergedConfig:
         near = nearest(parts[1], sections)
         fix = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(sections)}."
         fix += "" if near else " If the kind is your own, import its module first."
-        # Applications keep keys of their own under the root, and those are none of our business.
+        # Applications keep keys of their own under the root, and those are ignored.
         words = [relaxed(part) for part in parts[1:]]
         is_a_policy = bool(near) or any(word in _GROUPS for word in words)
         is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in all_kinds())
@@ -130,7 +134,7 @@ class MergedConfig:
             else:
                 group = "configs" if parts[2] == "default" else "instances"
                 fix = f"A level is missing: write {start}.{group}.{'.'.join(parts[2:])}."
-            self._note(entry, parts[:3], f"{parts[2]!r} cannot stand directly under {start}", fix)
+            self._note(entry, parts[:3], f"{parts[2]!r} is not allowed directly under {start}", fix)
 
     def _place_in_block(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
         end = _end_of_name(entry, parts, kind)
@@ -143,7 +147,7 @@ class MergedConfig:
             return
         if not rest and not _is_empty(entry):
             fix = f"Put it under a name: {'.'.join(parts[:3])}.NAME.{name}. Check the indentation."
-            self._note(entry, parts, "a value stands where a name with settings should", fix)
+            self._note(entry, parts, "expected a name with settings, but found a value", fix)
             return
         if (block := blocks.get(name)) is None:
             block = blocks[name] = ConfigBlock(".".join(parts[:end]), entry.origin)
@@ -154,7 +158,7 @@ class MergedConfig:
             block.tags[".".join(rest[1:])] = entry
         elif word not in kind.keys:
             message = f"a {kind.label} has no setting {rest[0]!r}"
-            fix = _advice(kind, word)
+            fix = _suggest_setting(kind, word)
             if relaxed(parts[-1]) in kind.keys and len(rest) > 1:
                 fix = (
                     f"Check the indentation. A name with dots goes in brackets: [{name}.{rest[0]}]."
@@ -190,6 +194,7 @@ class MergedConfig:
 
 
 def aspect_order_keys(kind: PolicyKind) -> tuple[str, ...]:
+    """Return the keys that set this kind's position in a chain."""
     return "aspectorder", f"{relaxed(kind.name)}aspectorder", f"{kind.role}aspectorder"
 
 
@@ -216,7 +221,7 @@ def _is_empty(entry: ConfigEntry) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _advice(kind: PolicyKind, word: str) -> str:
+def _suggest_setting(kind: PolicyKind, word: str) -> str:
     for mistaken, advice in kind.key_hints.items():
         if relaxed(mistaken) == word:
             return advice

@@ -12,15 +12,15 @@ from seawall.core.matchers import TRANSIENT, ExceptionEntry, ExceptionMatcher
 
 
 class UnknownName(Exception):
-    """Nothing has this name."""
+    """No exception class, matcher or function has this name."""
 
 
 class ImportFailed(Exception):
-    """A module raised an error. This has only its type, since its text may hold a secret."""
+    """Importing a module failed. Only the error's type is kept: its text may hold a secret."""
 
 
 def never(*arguments: object) -> bool:
-    """The predicate that has no Python equivalent."""
+    """A predicate that is always false. It replaces one that has no Python equivalent."""
     return False
 
 
@@ -31,7 +31,7 @@ _TRANSIENT_NAMES = ("seawall.is_transient", "seawall.TRANSIENT")
 
 
 class NameResolver:
-    """The user's `names=`, then seawall's and Java's names, then Python's."""
+    """Looks up a name: first in `names=`, then in seawall's and Java's names, then in Python."""
 
     def __init__(self, given: Mapping[str, Any] | None) -> None:
         given = {} if given is None else given

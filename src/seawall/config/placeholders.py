@@ -1,17 +1,17 @@
-"""`${NAME:default}`, filled from the environment and from any key of the sources."""
+"""Resolves `${NAME:default}` from environment variables and from any key of the sources."""
 
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
-from seawall.config.entries import MAVEN_ADVICE, MAVEN_TOKEN, ConfigEntry, Document, canonical
+from seawall.config.entries import MAVEN_FIX, MAVEN_TOKEN, ConfigEntry, Document, canonical
 from seawall.config.environment import JSON_ORIGIN, origin_of
 from seawall.config.problems import ConfigProblem, invalid
 
 UNFILTERED = "the value is a Maven token that no build has replaced"
 
-_DEEPEST = 32
+_MAX_DEPTH = 32
 _MAX_LENGTH = 10_000
 _MARKS = re.compile(r"\$?\{|[}:]")
 # Spring's canonical form. Only such a name also finds keys that are spelt in another way.
@@ -20,7 +20,7 @@ _RANDOM_RANGE = re.compile(r"random\.(?:int|long)[(\[](?:(-?\d{1,18}), ?)?(-?\d{
 
 
 class UnresolvedPlaceholder(Exception):
-    """Its arguments are a message and a fix, neither of which quotes a value."""
+    """A placeholder has no value. The arguments are a message and a fix, and quote no value."""
 
 
 class ResolvedValue(NamedTuple):
@@ -31,7 +31,7 @@ class ResolvedValue(NamedTuple):
 
 
 class Placeholders:
-    """Resolves values on request. `consulted` collects the sources that supplied something."""
+    """Resolves placeholders on demand. `consulted` collects the sources that supplied a value."""
 
     def __init__(
         self,
@@ -45,10 +45,10 @@ class Placeholders:
         self.consulted = set() if consulted is None else consulted
 
     def resolve(self, text: str, trail: tuple[str, ...] = (), depth: int = 0) -> ResolvedValue:
-        """Fill in `text`, which was reached through the names in `trail`."""
-        if depth > _DEEPEST:
+        """Replace the placeholders in `text`. `trail` has the enclosing names, to detect cycles."""
+        if depth > _MAX_DEPTH:
             raise UnresolvedPlaceholder(
-                f"its placeholders are nested more than {_DEEPEST} deep", ""
+                f"its placeholders are nested more than {_MAX_DEPTH} deep", ""
             )
         parts, remote, done, length = [], False, 0, len(text)
         while (start := text.find("${", done)) >= 0:
@@ -75,7 +75,7 @@ class Placeholders:
         except UnresolvedPlaceholder as error:
             raise invalid(ConfigProblem(entry.origin, entry.key, *error.args)) from None
         if any(MAVEN_TOKEN.fullmatch(item.strip()) for item in text.split(",")):
-            raise invalid(ConfigProblem(entry.origin, entry.key, UNFILTERED, MAVEN_ADVICE))
+            raise invalid(ConfigProblem(entry.origin, entry.key, UNFILTERED, MAVEN_FIX))
         return text
 
     def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> ResolvedValue | None:
@@ -118,7 +118,7 @@ class Placeholders:
         return {canonical(entry.key): entry for each in self._documents for entry in each}
 
 
-# Drawn once, so that a reload does not report a change that nobody made.
+# Generated once, so that a reload does not report a change that nobody made.
 @lru_cache(maxsize=256)
 def _random(name: str) -> ResolvedValue | None:
     import secrets

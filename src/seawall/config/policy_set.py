@@ -1,4 +1,7 @@
-"""The policies that one configuration gives. A reload builds the next set beside the one in use."""
+"""The policies that are built from one configuration.
+
+A reload builds a new set while the old one is in use, so a failed reload changes nothing.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -36,14 +39,14 @@ class PolicySet:
         self.policies: dict[Key, Policy[Any]] = {}
         # What each policy was built from. One that was added in code has no entry.
         self.built_from: dict[Key, InstanceConfig] = {}
-        # The policies that the registry has yet to announce.
+        # The policies that the registry has not yet emitted `PolicyAdded` for.
         self.fresh: list[Policy[Any]] = []
         self._on_demand = 0
 
     def follow(self, before: "PolicySet") -> list[tuple[Policy[Any], dict[str, Any]]]:
-        """Take over the policies of `before` and build the rest, changing nothing that is in use.
+        """Reuse the policies of `before` and build the others. Nothing in use is changed.
 
-        Gives the updates that the policies need, all of which are known to be valid.
+        Returns the settings updates that the reused policies need. They are already validated.
         """
         updates, faults = [], []
         for key, policy in before.policies.items():
@@ -57,7 +60,7 @@ class PolicySet:
                     updates.append((policy, _difference(policy, old, new)))
                 except ConfigError as error:
                     faults.append(str(error))
-                self._hold(key, policy, new)
+                self._add(key, policy, new)
         if faults:
             raise ConfigError(listing(faults))
         for key, instance in self.configuration.instances.items():
@@ -135,16 +138,17 @@ class PolicySet:
             )
         finally:
             built_by_registry.reset(building)
-        self._hold((instance.kind, instance.name), policy, instance)
+        self._add((instance.kind, instance.name), policy, instance)
         self.fresh.append(policy)
         return policy
 
-    def _hold(self, key: Key, policy: Policy[Any], instance: InstanceConfig) -> None:
+    def _add(self, key: Key, policy: Policy[Any], instance: InstanceConfig) -> None:
         self.built_from[key] = instance
         self.policies[key] = policy
         self._on_demand += key not in self.configuration.instances
 
     def unknown_name_error(self, name: str, kinds: Sequence[PolicyKind]) -> ConfigError:
+        """Return the error for a name that is not configured, with suggestions."""
         keys = [*self.configuration.instances, *self.policies]
         names = list(dict.fromkeys(each for kind, each in keys if kind in kinds))
         if len(kinds) == 1:
@@ -173,7 +177,7 @@ def one_per_role(kinds: Sequence[PolicyKind]) -> list[PolicyKind]:
 
 
 def _difference(policy: Policy[Any], old: InstanceConfig, new: InstanceConfig) -> dict[str, Any]:
-    """Only what the sources changed, so that a value set through `update` otherwise stays."""
+    """Return only the settings that the sources changed, so other values from `update` stay."""
     if new.problems:
         raise invalid(*new.problems, heading=f"{new.title} would break:")
     if new.shared != old.shared:
@@ -193,5 +197,5 @@ def _difference(policy: Policy[Any], old: InstanceConfig, new: InstanceConfig) -
 
 
 def _differ(new: object, old: object) -> bool:
-    """A default may have a type of its own, to be told from an equal value that was written."""
+    """Compare types too: a default may have its own type, to differ from a written value."""
     return new != old or (isinstance(new, float) and type(new) is not type(old))

@@ -1,4 +1,4 @@
-"""What is wrong with a configuration, and where."""
+"""Configuration errors and warnings, with the file and line of each."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -24,7 +24,7 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class ConfigProblem:
-    """One finding. `unmapped` is set if only an entry of `names=` is missing."""
+    """One error or warning. `unmapped` is set if an entry in `names=` would fix it."""
 
     origin: Origin
     key: str
@@ -39,7 +39,7 @@ class ConfigProblem:
 
 
 class InvalidConfigError(ConfigError):
-    """A `ConfigError` that keeps its problems apart, for `seawall check`."""
+    """A `ConfigError` that also has its problems as a list, for `seawall check`."""
 
     problems: Sequence[ConfigProblem] = ()
 
@@ -52,7 +52,7 @@ def invalid(*problems: ConfigProblem, heading: str = "") -> InvalidConfigError:
 
 
 def listing(lines: Sequence[str], heading: str = "") -> str:
-    """One message of bounded length for several faults."""
+    """Join several problems into one message of bounded length."""
     shown = list(lines[:_MAX_IN_A_MESSAGE])
     if len(lines) > len(shown):
         shown.append(f"and {len(lines) - len(shown):,} more; `seawall check` lists them all")
@@ -60,7 +60,7 @@ def listing(lines: Sequence[str], heading: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Escape what could forge a log line or drive a terminal."""
+    """Escape control characters, which could forge a log line or control a terminal."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

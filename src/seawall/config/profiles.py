@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from seawall.config.entries import DEEPEST, ConfigEntry, Document
+from seawall.config.entries import MAX_DEPTH, ConfigEntry, Document
 from seawall.config.placeholders import Placeholders
 from seawall.config.problems import ConfigProblem, InvalidConfigError, invalid, relaxed
 from seawall.core.errors import ConfigError
@@ -35,7 +35,7 @@ def parse_profiles(given: str | Iterable[str]) -> list[str]:
 def active_profiles(
     given: Sequence[str] | None, documents: Sequence[Document], placeholders: Placeholders
 ) -> list[str]:
-    """Returns the profiles in force, weakest first. `documents` are those that need no profile."""
+    """Return the active profiles, lowest precedence first. `documents` need no profile."""
     strongest_first = [spring_keys(each) for each in reversed(documents)]
 
     def names(entries: Iterable[ConfigEntry]) -> list[str]:
@@ -62,6 +62,7 @@ def active_profiles(
 
 
 def needs_profile(document: Document) -> bool:
+    """Whether the document applies only under certain profiles."""
     keys = spring_keys(document)
     return any(relaxed(key) in keys for key in _ON_PROFILE)
 
@@ -76,6 +77,7 @@ def is_on_platform(document: Document, environ: Mapping[str, str]) -> bool:
 def matches_profiles(
     document: Document, active: Collection[str], placeholders: Placeholders
 ) -> bool:
+    """Whether the active profiles select the document."""
     keys = spring_keys(document)
     conditions = [entry for key in _ON_PROFILE for entry in keys.get(relaxed(key), ())]
     return not conditions or any(
@@ -122,7 +124,7 @@ def _holds(entry: ConfigEntry, active: Collection[str]) -> bool:
         return result
 
     def single(depth: int) -> bool:
-        token = tokens.pop() if tokens and depth < DEEPEST else ")"
+        token = tokens.pop() if tokens and depth < MAX_DEPTH else ")"
         if token == "!":
             return not single(depth + 1)
         if token == "(":

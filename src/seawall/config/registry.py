@@ -201,7 +201,7 @@ class Registry(Accessors, PipelineOwner):
     @property
     def profiles(self) -> tuple[str, ...]:
         """The active profiles."""
-        return tuple(self._policy_set.configuration.reading.profiles)
+        return tuple(self._policy_set.configuration.contents.profiles)
 
     def close(self) -> None:
         """Stop watching the sources and the store's overrides. The policies keep working."""
@@ -282,9 +282,11 @@ class Registry(Accessors, PipelineOwner):
         with self._reload_lock:
             before, failure = self._policy_set.configuration, self._last_reload_error
             try:
-                configuration = Configuration(self._sources.read(before.reading), self._names)
+                configuration = Configuration(self._sources.read(before.contents), self._names)
                 new_problems = configuration.problems_since(before)
-                if from_watcher and (lost := [*configuration.reading.losses_since(before.reading)]):
+                if from_watcher and (
+                    lost := [*configuration.contents.losses_since(before.contents)]
+                ):
                     raise invalid(*lost)
                 with self.lock:
                     in_use = WeakSet(each for each in self._pipelines if each._layers)

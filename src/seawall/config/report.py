@@ -1,11 +1,11 @@
-"""All that `seawall check` says about a configuration, in a form that JSON can hold."""
+"""Builds the report of `seawall check`, as JSON-compatible data."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from seawall.config.configuration import Configuration, InstanceConfig
-from seawall.config.lint import advise_on, advise_on_chain, unused_budgets
+from seawall.config.lint import lint_chain, lint_instance, unused_budgets
 from seawall.config.names import NameResolver
 from seawall.config.policy_set import one_per_role
 from seawall.config.problems import ConfigProblem, Origin
@@ -21,7 +21,7 @@ def report(
     profiles: Sequence[str] | None = None,
     names: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Read the sources as a registry would, but build nothing and stop at no problem."""
+    """Read the sources as a registry would, and report all problems. No policy is built."""
     configuration = Configuration(Sources(sources, profiles).read(), NameResolver(names))
     instances = list(configuration.instances.values())
     defaults = [each for kind in all_kinds() if (each := configuration.default(kind))]
@@ -29,19 +29,19 @@ def report(
     chains = _chains(configuration)
     problems = configuration.problems
     for instance in (*instances, *defaults):
-        problems += advise_on(instance) if instance.settings else ()
+        problems += lint_instance(instance) if instance.settings else ()
     for chain in chains.values():
-        problems += advise_on_chain([each for each in chain if each.settings])
+        problems += lint_chain([each for each in chain if each.settings])
     for config, is_base in configs:
-        # A base may leave out what its heirs supply, and its warnings are given for them.
+        # A base may leave out settings that its children supply, so the children get its warnings.
         if not is_base:
             problems += config.problems
-            problems += advise_on(config) if config.settings else ()
+            problems += lint_instance(config) if config.settings else ()
     problems += unused_budgets([*instances, *defaults], [each for each, _ in configs])
     problems = sorted(dict.fromkeys(problems), key=_place)
     return {
         "ok": all(each.severity != "error" for each in problems),
-        "profiles": configuration.reading.profiles,
+        "profiles": configuration.contents.profiles,
         "instances": [_instance(each) for each in instances],
         "defaults": [_instance(each) for each in defaults],
         "configs": [_instance(each) for each, _ in configs],

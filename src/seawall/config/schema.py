@@ -18,7 +18,7 @@ _DURATION = r"^\s*([+]?[0-9_.]+\s*([nNuUmM]?[sS]|[mMhHdD])?|[+]?[pP][0-9.,tTwWdD
 
 
 def json_schema() -> Schema:
-    """Allows the rest of a Spring file, and keys with dots, without looking into them."""
+    """Return the schema. It accepts other Spring keys, and keys with dots, unchecked."""
     definitions: Schema = {}
     sections: Schema = {}
     for kind in all_kinds():

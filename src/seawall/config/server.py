@@ -90,7 +90,7 @@ class ConfigServer:
         problems: list[ConfigProblem] = []
         for address in self._addresses:
             try:
-                if documents := self._ask(address, profiles):
+                if documents := self._fetch_from(address, profiles):
                     return documents
             except InvalidConfigError as error:
                 problems += error.problems
@@ -98,7 +98,7 @@ class ConfigServer:
             raise invalid(*problems)
         return []
 
-    def _ask(self, address: _ServerAddress, profiles: Sequence[str]) -> list[Document]:
+    def _fetch_from(self, address: _ServerAddress, profiles: Sequence[str]) -> list[Document]:
         from urllib.parse import quote
 
         origin = Origin(f"config server {address.shown}", remote=True)
@@ -146,7 +146,7 @@ class ConfigServer:
         try:
             with closing(connection):
                 connection.connect()
-                # A socket's timeout is for each read, so a trickle would never reach it.
+                # A socket's timeout is for each read, so a very slow reply would never hit it.
                 timer = start_timer("seawall-config", left(), partial(cut, connection.sock))
                 try:
                     connection.request("GET", path, headers=dict(address.headers))
@@ -161,7 +161,7 @@ class ConfigServer:
         except InvalidConfigError:
             raise
         except (OSError, HTTPException, ValueError) as error:
-            # Only the system's words: the text of other errors quotes what the server sent.
+            # Show only the OS's message, because other errors quote what the server sent.
             cause = getattr(error, "strerror", None) or type(error).__name__
             message = f"the request failed: {cause}" if left() else late
             raise invalid(ConfigProblem(origin, "", message)) from None

@@ -1,4 +1,4 @@
-"""Reads each file once for a reading, and tells when one has lost settings by accident."""
+"""Reads each file once per load, and detects files that were truncated or deleted by accident."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -32,9 +32,9 @@ class FileSnapshot(NamedTuple):
 
 
 class FileReader:
-    """Reads the files of one reading. `before` has the snapshots of the reading in force.
+    """Reads the files for one load. `before` has the snapshots from the last successful load.
 
-    `stamps` collects every path that was looked at, for the watcher.
+    `stamps` collects every path that was checked, so that the watcher can check them again.
     """
 
     def __init__(self, before: Mapping[Path, FileSnapshot]) -> None:
@@ -79,19 +79,19 @@ class FileReader:
         now = _snapshot(origin, file.format, text, documents)
         if before and before.settings and not now.keys:
             raise invalid(no_settings(origin))
-        if before and _is_cut_in_a_line(before, now):
+        if before and _is_truncated_mid_line(before, now):
             message = (
                 "it looks half-written: it has lost settings and stops in the middle of a line"
             )
             raise invalid(
-                ConfigProblem(origin, "", message, "If it is whole, end it with a line break.")
+                ConfigProblem(origin, "", message, "If it is complete, end it with a line break.")
             )
         self.snapshots[file.path] = now
         return documents
 
 
 def stamp_of(path: Path) -> Stamp:
-    """Changes when the file does, or when a symlink on the way leads to another."""
+    """Return a value that changes when the file changes, or a symlink to it is redirected."""
     try:
         status = path.stat()
     except (OSError, ValueError):
@@ -100,6 +100,7 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def no_settings(origin: Origin) -> ConfigProblem:
+    """Return the problem for a source that has no resilience settings."""
     fix = "They belong under a top-level key, resilience4j or seawall."
     return ConfigProblem(origin, "", "it has no resilience settings", fix)
 
@@ -109,21 +110,20 @@ def losses(
     now: Mapping[Path, FileSnapshot],
     consulted: Collection[str],
 ) -> Iterator[ConfigProblem]:
-    """Yields an error for each file that has vanished or lost its end.
+    """Yield an error for each file that was deleted or truncated.
 
-    A full disk or an interrupted copy does that as well as a person, so only a person can confirm
-    it. `consulted` has the sources that filled a placeholder, where any key may matter.
+    A full disk or an interrupted copy looks the same as a deliberate edit, so a person must
+    confirm the change. `consulted` has the sources that filled a placeholder. In those, any key
+    may matter.
     """
     for path, old in before.items():
         needed = old.keys if old.origin.source in consulted else old.settings
         new = now.get(path)
         if new is None and needed and stamp_of(path) is None:
             fix = "If that is intended, call reload() or restart."
-            yield ConfigProblem(old.origin, "", "the file has vanished, and it held settings", fix)
-        elif new is not None and _has_lost_its_end(old, new, needed):
-            fix = (
-                f"If it is whole, call reload() or restart, or end it with the line {_END_MARK!r}."
-            )
+            yield ConfigProblem(old.origin, "", "the file had settings and has disappeared", fix)
+        elif new is not None and _is_truncated(old, new, needed):
+            fix = f"If intended, call reload() or restart, or end it with the line {_END_MARK!r}."
             yield ConfigProblem(
                 old.origin, "", "it looks cut off: the settings at its end are gone", fix
             )
@@ -144,7 +144,7 @@ def _snapshot(origin: Origin, format: str, text: str, documents: list[Document])
     return FileSnapshot(origin, format, text, keys, settings, last_key)
 
 
-def _has_lost_its_end(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]) -> bool:
+def _is_truncated(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]) -> bool:
     # JSON shows where it ends.
     if new.format == ".json" or new.text.rstrip().endswith(f"\n{_END_MARK}") or not needed:
         return False
@@ -161,7 +161,7 @@ def _has_lost_its_end(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]
     return has_lost_text and (bool(lost) or (new.last_key in needed and old.keys == new.keys))
 
 
-def _is_cut_in_a_line(old: FileSnapshot, new: FileSnapshot) -> bool:
+def _is_truncated_mid_line(old: FileSnapshot, new: FileSnapshot) -> bool:
     if new.format == ".json" or new.text.endswith("\n"):
         return False
     missing = old.text[len(new.text) :] if old.text.startswith(new.text) else ""

@@ -1,4 +1,4 @@
-"""Reads all the sources of a registry into documents, weakest first."""
+"""Reads all the sources of a registry into documents, lowest precedence first."""
 
 import os
 import re
@@ -24,11 +24,11 @@ Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ConfigServer
 
 @dataclass
 class SourceContents:
-    """What the sources said at one moment.
+    """The contents of all sources at one moment.
 
-    `documents` are weaker than the environment's variables, and `overrides` is stronger.
-    `unused` has the sources with no settings, and `consulted` those that filled a placeholder.
-    `answered` has, for each server with settings, how many of its files had some.
+    Environment variables override `documents`, and `overrides` overrides both. `unused` has the
+    sources with no settings, and `consulted` those that filled a placeholder. `answered` has,
+    for each server with settings, the number of its files that had some.
     """
 
     environ: Mapping[str, str] = field(default_factory=dict)
@@ -46,13 +46,13 @@ class SourceContents:
         yield from losses(last.files, self.files, last.consulted)
         for server, count in self.answered.items():
             if count < last.answered.get(server, 0) and self.profiles == last.profiles:
-                message = "a file with settings has vanished from its reply"
+                message = "a file with settings has disappeared from its reply"
                 fix = "If that is intended, call reload() or restart."
                 yield ConfigProblem(Origin(repr(server)), "", message, fix)
 
 
 class Sources:
-    """The sources of one registry. `stamps` has the files that the last reading looked for."""
+    """The sources of one registry. `stamps` has the files that the last read looked for."""
 
     def __init__(self, given: Iterable[Source], profiles: str | Iterable[str] | None) -> None:
         self._given = [_checked(source) for source in given]
@@ -67,62 +67,62 @@ class Sources:
         return bool(self._servers)
 
     def forget(self) -> None:
-        """Make the files look changed, for when the last reading may never take effect."""
+        """Make the files look changed, so that the watcher repeats a reload that was cut short."""
         self.stamps = dict.fromkeys(self._paths, ())
 
     def read(self, last: SourceContents | None = None) -> SourceContents:
-        """Read everything again. `last` is the reading in force, to notice what has gone missing.
+        """Read all sources. `last` is the contents in use, to detect what has disappeared.
 
-        A source that cannot be read adds to the reading's problems, and the rest are still read.
+        If a source cannot be read, that is recorded as a problem and the others are still read.
         """
-        reading, last = SourceContents(dict(os.environ)), last or SourceContents()
+        contents, last = SourceContents(dict(os.environ)), last or SourceContents()
         reader = FileReader(last.files)
-        self.stamps, reading.files = reader.stamps, reader.snapshots
-        context = self._context(reader, reading)
-        mappings = self._flatten_mappings(reading)
+        self.stamps, contents.files = reader.stamps, reader.snapshots
+        context = self._context(reader, contents)
+        mappings = self._flatten_mappings(contents)
 
         # As in Spring, one pass finds the profiles, and a second what they select.
         first = Loader(context, None)
         parts = self._load(first, mappings)
         try:
-            replies = self._choose_profiles(parts, first, context, reading, last)
+            replies = self._choose_profiles(parts, first, context, contents, last)
         except InvalidConfigError as error:
-            reading.problems += [*first.problems, *error.problems]
-            return reading
-        second = Loader(context, reading.profiles, [it for each in parts for it in each.common])
+            contents.problems += [*first.problems, *error.problems]
+            return contents
+        second = Loader(context, contents.profiles, [it for each in parts for it in each.common])
         parts = self._load(second, mappings)
-        reading.problems += second.problems
-        reading.consulted |= second.consulted
+        contents.problems += second.problems
+        contents.consulted |= second.consulted
 
         for source, part in zip([*self._given, None], parts, strict=True):
             reply = replies.get(source, []) if isinstance(source, ConfigServer) else []
-            if _is_weakest(reply):
-                reading.documents[:0] = reply
+            if _has_lowest_precedence(reply):
+                contents.documents[:0] = reply
             else:
-                reading.documents += [*part.selected, *reply]
-        self._report_unused(parts, replies, reading)
-        return reading
+                contents.documents += [*part.selected, *reply]
+        self._report_unused(parts, replies, contents)
+        return contents
 
-    def _context(self, reader: FileReader, reading: SourceContents) -> LoadContext:
+    def _context(self, reader: FileReader, contents: SourceContents) -> LoadContext:
         try:
-            reading.overrides = application_json(reading.environ)
+            contents.overrides = application_json(contents.environ)
         except InvalidConfigError as error:
-            reading.problems += error.problems
-        # Kept from the first reading, so that a change of directory loses nothing.
+            contents.problems += error.problems
+        # Kept from the first read, because the working directory may change.
         self._working_folder = self._working_folder or Folder(_working_directory(), Path())
-        variables = [spring_variables(reading.environ), reading.overrides]
+        variables = [spring_variables(contents.environ), contents.overrides]
         return LoadContext(
-            reader, reading.environ, variables, self._working_folder, self._paths, self.has_server
+            reader, contents.environ, variables, self._working_folder, self._paths, self.has_server
         )
 
-    def _flatten_mappings(self, reading: SourceContents) -> dict[int, Document]:
+    def _flatten_mappings(self, contents: SourceContents) -> dict[int, Document]:
         documents = {}
         for index, source in enumerate(self._given):
             if isinstance(source, Mapping) and source:
                 try:
                     documents[index] = flatten(source, MAPPING)
                 except InvalidConfigError as error:
-                    reading.problems += error.problems
+                    contents.problems += error.problems
         return documents
 
     def _load(self, loader: Loader, mappings: Mapping[int, Document]) -> list[LoadedDocuments]:
@@ -142,68 +142,68 @@ class Sources:
         parts: list[LoadedDocuments],
         first: Loader,
         context: LoadContext,
-        reading: SourceContents,
+        contents: SourceContents,
         last: SourceContents,
     ) -> dict[ConfigServer, list[Document]]:
-        """Sets the reading's profiles, and returns what the servers have for them."""
+        """Set `contents.profiles`, and return what the servers have for them."""
 
         def profiles_with(replies: Mapping[ConfigServer, list[Document]]) -> list[str]:
             documents: list[Document] = []
             for source, part in zip([*self._given, None], parts, strict=True):
                 documents += part.common
                 if isinstance(source, ConfigServer):
-                    documents += _common_to_profiles(replies.get(source, []), reading.profiles)
+                    documents += _common_to_profiles(replies.get(source, []), contents.profiles)
             documents += context.variables
-            placeholders = Placeholders(documents, reading.environ, reading.consulted)
+            placeholders = Placeholders(documents, contents.environ, contents.consulted)
             return active_profiles(self._profiles, documents, placeholders)
 
         try:
-            reading.profiles = profiles_with({})
+            contents.profiles = profiles_with({})
         except InvalidConfigError as error:
             # A placeholder there has no value, which matters only if profiles could.
             is_unset = error.problems[0].message != UNFILTERED
             if not is_unset or self.has_server or _may_depend_on_profiles(parts, first.files):
                 raise
-            reading.profiles = list(self._profiles or ["default"])
+            contents.profiles = list(self._profiles or ["default"])
         if not self._servers:
             return {}
-        answers = {server: _fetch(server, reading.profiles) for server in self._servers}
+        answers = {server: _fetch(server, contents.profiles) for server in self._servers}
         # A server may name the profiles too. It is then asked again, for those.
         chosen = profiles_with({server: each[0] for server, each in answers.items()})
-        if chosen != reading.profiles:
-            reading.profiles = chosen
+        if chosen != contents.profiles:
+            contents.profiles = chosen
             answers = {server: _fetch(server, chosen) for server in self._servers}
         for server, (documents, problems) in answers.items():
-            _note_answer(server, documents, problems, reading, last)
+            _note_answer(server, documents, problems, contents, last)
         return {server: each[0] for server, each in answers.items()}
 
     def _report_unused(
         self,
         parts: list[LoadedDocuments],
         replies: Mapping[ConfigServer, object],
-        reading: SourceContents,
+        contents: SourceContents,
     ) -> None:
         """Only the whole set needs settings. One source without any gets at most a warning."""
-        failed = {each.origin.source for each in reading.problems if each.severity == "error"}
+        failed = {each.origin.source for each in contents.problems if each.severity == "error"}
         idle: list[tuple[Origin, LoadedDocuments]] = []
         for source, part in zip(self._given, parts, strict=False):
             if isinstance(source, ConfigServer) or part.has_settings or not source:
                 continue
             origin = Origin(str(source.shown)) if isinstance(source, File) else MAPPING
             if manifest := _kubernetes_manifest(part.common):
-                reading.problems.append(manifest)
+                contents.problems.append(manifest)
                 failed.add(origin.source)
             elif origin.source not in failed:
                 idle.append((origin, part))
-        has_any = any(part.has_settings for part in parts) or has_settings([reading.overrides])
-        if reading.answered or failed:
+        has_any = any(part.has_settings for part in parts) or has_settings([contents.overrides])
+        if contents.answered or failed:
             # Beside a server, a file often holds only the profile and the server's address.
             return
         if has_any:
-            reading.unused = [origin for origin, part in idle if not _steers(part.common)]
+            contents.unused = [origin for origin, part in idle if not _selects_sources(part.common)]
             return
         silent = [Origin(repr(server)) for server in replies if not server.optional]
-        reading.problems += map(no_settings, [*(origin for origin, _ in idle), *silent])
+        contents.problems += map(no_settings, [*(origin for origin, _ in idle), *silent])
 
 
 def _fetch(
@@ -219,21 +219,21 @@ def _note_answer(
     server: ConfigServer,
     documents: list[Document],
     problems: Sequence[ConfigProblem],
-    reading: SourceContents,
+    contents: SourceContents,
     last: SourceContents,
 ) -> None:
     if count := sum(has_settings([each]) for each in documents):
-        reading.answered[server] = count
+        contents.answered[server] = count
     elif server in last.answered:
         # Once a server's values are in force, going on without them would be a change.
-        reading.problems += problems or [no_settings(Origin(repr(server)))]
+        contents.problems += problems or [no_settings(Origin(repr(server)))]
     elif not problems:
-        reading.problems.append(replace(no_settings(Origin(repr(server))), severity="warning"))
+        contents.problems.append(replace(no_settings(Origin(repr(server))), severity="warning"))
     elif server.optional:
         fix = "It is optional, so it was left out."
-        reading.problems += [replace(each, fix=fix, severity="warning") for each in problems]
+        contents.problems += [replace(each, fix=fix, severity="warning") for each in problems]
     else:
-        reading.problems += problems
+        contents.problems += problems
 
 
 def _common_to_profiles(reply: list[Document], profiles: Sequence[str]) -> list[Document]:
@@ -248,7 +248,7 @@ def _common_to_profiles(reply: list[Document], profiles: Sequence[str]) -> list[
     ]
 
 
-def _is_weakest(reply: list[Document]) -> bool:
+def _has_lowest_precedence(reply: list[Document]) -> bool:
     """Whether a server's reply asks that every local source win over it."""
     flags = {k: str(v[0].value).lower() for each in reply for k, v in spring_keys(each).items()}
     return (
@@ -264,7 +264,7 @@ def _may_depend_on_profiles(parts: Iterable[LoadedDocuments], files: Iterable[Fi
     return has_variants or has_imports or has_settings(skipped)
 
 
-def _steers(documents: Iterable[Document]) -> bool:
+def _selects_sources(documents: Iterable[Document]) -> bool:
     """Whether the documents choose profiles or other files."""
     keys = [key for each in documents for key in spring_keys(each)]
     return any(key.startswith(("springprofiles", "springconfig")) for key in keys)

@@ -13,6 +13,8 @@ Subscription: TypeAlias = tuple[Listener, tuple[type[Event], ...]]
 
 
 class SubscriptionForwarder:
+    """Keeps the subscriptions of a registry's policies equal to those of the registry."""
+
     def __init__(self) -> None:
         # By identity, because one listener may be subscribed twice.
         self._held: dict[int, tuple[Subscription, dict[Emitter, Unsubscribe]]] = {}
@@ -29,9 +31,11 @@ class SubscriptionForwarder:
                 self._held[key] = entry, {it: it.subscribe(listener, *types) for it in policies}
 
     def attach(self, policy: Emitter) -> None:
+        """Add the registry's subscriptions to `policy`."""
         for (listener, types), unsubscribers in self._held.values():
             unsubscribers[policy] = policy.subscribe(listener, *types)
 
     def detach(self, policy: Emitter) -> None:
+        """Remove the registry's subscriptions from `policy`."""
         for _, unsubscribers in self._held.values():
             unsubscribers.pop(policy)()

@@ -1,4 +1,4 @@
-"""Turns what was written for a setting into its value, by the rule that the setting declares."""
+"""Converts the written value of a setting, using the setting's validator."""
 
 import re
 import reprlib
@@ -6,7 +6,7 @@ from datetime import timedelta
 from enum import Enum
 from typing import Any
 
-from seawall.config.entries import MAPPING, MAVEN_ADVICE, MAVEN_TOKEN, ConfigEntry
+from seawall.config.entries import MAPPING, MAVEN_FIX, MAVEN_TOKEN, ConfigEntry
 from seawall.config.java import APPROXIMATE
 from seawall.config.merge import Written
 from seawall.config.names import ImportFailed, NameResolver, UnknownName, never
@@ -19,7 +19,7 @@ from seawall.core.matchers import ExceptionMatcher
 from seawall.core.policy import Policy
 from seawall.core.settings import SettingSpec, Validator
 
-# What an empty value gives: the setting is inherited as if it had not been written.
+# The result for an empty value: the setting is inherited as if it had not been written.
 UNSET: Any = object()
 
 _FLAGS = {
@@ -35,7 +35,7 @@ _quoted.maxstring = 200
 
 
 class Converter:
-    """Converts values, raising `InvalidConfigError`. What is merely doubtful goes to `warnings`."""
+    """Converts values. Invalid ones raise `InvalidConfigError`; doubtful ones add `warnings`."""
 
     def __init__(self, placeholders: Placeholders, names: NameResolver) -> None:
         self._placeholders = placeholders
@@ -120,7 +120,7 @@ class Converter:
                     fix = "Import it in the program, and pass it in names=."
                     problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
                 except ValueError:
-                    message = f"{_shown(item, entry)} does not stand for {rule.expects}"
+                    message = f"{_shown(item, entry)} does not refer to {rule.expects}"
                     problems.append(ConfigProblem(entry.origin, entry.key, message))
         if problems:
             raise invalid(*problems)
@@ -128,14 +128,14 @@ class Converter:
 
     def _named(self, name: str, entry: ConfigEntry, remote: bool) -> list[Any]:
         if name in APPROXIMATE and name not in self._names:
-            message = f"{name} is read as {APPROXIMATE[name]}, which is only close"
+            message = f"{name} is read as {APPROXIMATE[name]}, which is not an exact match"
             fix = f'To choose for yourself, add names={{"{name}": YourError}}.'
             self.warnings.append(ConfigProblem(entry.origin, entry.key, message, fix, "warning"))
         return self._names.exceptions(name, remote=remote)
 
 
 def plain(rule: Validator, value: Any) -> Any:
-    """A stored value as a file would have it, in a form that JSON can hold."""
+    """Return a setting's value as a file would have it, as JSON-compatible data."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(rule, rules.Duration):
@@ -171,6 +171,7 @@ def _require_unit(value: Any, entry: ConfigEntry) -> None:
 
 
 def coerce(rule: Validator, value: Any) -> Any:
+    """Convert text from a file to the type that the validator expects."""
     if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
         text = f"{value:f}" if isinstance(value, float) else str(value)
         return f"{text.replace('_', '')}ms" if _BARE_NUMBER.fullmatch(text) else text
@@ -191,7 +192,7 @@ def _items(value: Any) -> list[Any]:
 
 
 def _shown(value: Any, entry: ConfigEntry) -> str:
-    """Quote `value` only if it stands in the source. What a placeholder gave may be a secret."""
+    """Quote `value` only if it is written in the source. A placeholder may hold a secret."""
     if isinstance(entry.value, str) and str(value) not in entry.value:
         return f"what {_quoted.repr(re.sub(r':[^{}]*', '', entry.value))} gives"
     return _quoted.repr(value)
@@ -208,7 +209,7 @@ def _wrong(rule: Validator, entry: ConfigEntry) -> ConfigProblem:
     if isinstance(entry.value, str) and re.fullmatch(r"""(["']).*\1""", entry.value.strip()):
         fix = "Remove the quotes, which are part of the value here."
     if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
-        fix = f"It is a Maven token that no build has replaced. {MAVEN_ADVICE}"
+        fix = f"It is a Maven token that no build has replaced. {MAVEN_FIX}"
     message = f"{shown} is not valid; it must be {rule.expects}"
     return ConfigProblem(entry.origin, entry.key, message, fix)
 

@@ -14,9 +14,10 @@ _EXACT_WAITS = 100
 
 
 class WorstCase(NamedTuple):
-    """The most `attempts`, the most `seconds` in all, and the most of them spent `waiting`.
+    """Upper bounds for one call: its `attempts`, total `seconds`, and seconds of `waiting`.
 
-    Waiting is for permits and between attempts. What has no known bound is infinite.
+    Waiting is the time spent waiting for permits and between attempts. A value with no known
+    bound is infinite.
     """
 
     attempts: float = 1

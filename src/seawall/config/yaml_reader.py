@@ -1,4 +1,4 @@
-"""YAML as tables of text, with lines.
+"""Parses YAML into tables of text that remember their line numbers.
 
 This reads the parser's events and uses no constructor, so a file can build no object, and depth and
 aliases are counted before anything is expanded. Scalars stay text, as in a .properties file: the
@@ -12,13 +12,13 @@ from typing import Any
 from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from seawall.config.entries import DEEPEST, MAVEN_TOKEN, Table, too_deep
+from seawall.config.entries import MAVEN_TOKEN, MAX_DEPTH, Table, too_deep
 from seawall.config.problems import ConfigProblem, Origin, invalid, relaxed
 from seawall.core.errors import ConfigError
 
 _MAX_FROM_ALIASES = 500_000
 # A long text counts as several values.
-_CHARACTERS_A_VALUE = 64
+_CHARACTERS_PER_VALUE = 64
 _NULLS = ("", "~", "null", "Null", "NULL")
 # Text from a web page often has these. YAML takes them for letters, and so loses a key or a level.
 _MISPLACED_SPACE = re.compile(r"([\w.\[\]-]+:|-)?\xa0")
@@ -82,22 +82,22 @@ class _Reader:
         return [list(root.values()) if isinstance(root, _Items) else root for root in roots]
 
     def _node(self, event: Any, depth: int) -> Any:
-        if depth > DEEPEST:
+        if depth > MAX_DEPTH:
             raise too_deep(self._at(event))
         if isinstance(event, events.AliasEvent):
             return self._alias(event)
         if event.tag is not None and not _PLAIN_TAG.fullmatch(str(event.tag)):
             fix = "Remove the tag, or put quotes around a value that starts with !."
-            raise self._refuse(event, "YAML tags are not supported", fix)
+            raise self._error(event, "YAML tags are not supported", fix)
         before = self._values
         self._values += 1
         value: Any
         if isinstance(event, events.ScalarEvent):
             if not event.style and _MISPLACED_SPACE.match(event.value):
-                message = "a non-breaking space stands where YAML needs an ordinary one"
-                raise self._refuse(event, message, "Type the spaces of this line again.")
+                message = "YAML needs an ordinary space here, not a non-breaking space"
+                raise self._error(event, message, "Type the spaces of this line again.")
             value = None if not event.style and event.value in _NULLS else event.value
-            self._values += len(event.value) // _CHARACTERS_A_VALUE
+            self._values += len(event.value) // _CHARACTERS_PER_VALUE
         elif isinstance(event, events.SequenceStartEvent):
             value = self._sequence(depth + 1)
         else:
@@ -109,13 +109,13 @@ class _Reader:
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
             fix = "Define the anchor above it, or put quotes around a value that starts with *."
-            raise self._refuse(event, "an alias refers to itself or to no anchor", fix)
+            raise self._error(event, "an alias refers to itself or to no anchor", fix)
         value, size = self._anchors[event.anchor]
         self._values += size
         self._from_aliases += size
         if self._from_aliases > _MAX_FROM_ALIASES:
             message = f"its aliases expand to more than {_MAX_FROM_ALIASES:,} values"
-            raise self._refuse(event, message, "Share settings through baseConfig instead.")
+            raise self._error(event, message, "Share settings through baseConfig instead.")
         return value
 
     def _sequence(self, depth: int) -> Any:
@@ -130,14 +130,14 @@ class _Reader:
             key = self._node(event, depth)
             value = self._node(next(self._stream), depth)
             if isinstance(key, Table | list):
-                # As in `password: {{ secret }}`, a template that may be none of our business.
+                # As in `password: {{ secret }}`, a template that may be meant for another program.
                 key = "{}"
             elif key is None:
                 key = getattr(event, "value", "null")
             if key == "<<":
                 others = list(value.values()) if isinstance(value, _Items) else [value]
                 if not all(type(each) is Table for each in others):
-                    raise self._refuse(event, "only mappings can be merged with <<")
+                    raise self._error(event, "only mappings can be merged with <<")
                 merged += others
             else:
                 table.put(key, value, event.start_mark.line + 1)
@@ -153,7 +153,7 @@ class _Reader:
     def _at(self, event: Any) -> Origin:
         return self._origin._replace(line=event.start_mark.line + 1)
 
-    def _refuse(self, event: Any, message: str, fix: str = "") -> Exception:
+    def _error(self, event: Any, message: str, fix: str = "") -> Exception:
         return invalid(ConfigProblem(self._at(event), "", message, fix))
 
 

@@ -27,8 +27,8 @@ from seawall.stores import Store
 # How long `force-open` waits for the processes to confirm, in seconds.
 _CONFIRM_TIMEOUT = 3
 
-_reason = click.option("--reason", default="", help="Why, for every process's log.")
-_by = click.option("--by", help="Who. The default is user@host.")
+_reason = click.option("--reason", default="", help="The reason, which every process logs.")
+_by = click.option("--by", help="Who is doing this.  [default: user@host]")
 
 
 @click.group("breakers")
@@ -66,22 +66,25 @@ def list_breakers(store: Store, as_json: bool) -> None:
 @command.command("force-open")
 @click.argument("name")
 @click.option(
-    "--for", "duration", metavar="DURATION", help="Such as 30m. Without it: until released."
+    "--for",
+    "duration",
+    metavar="DURATION",
+    help="How long, such as 30m.  [default: until released]",
 )
 @_reason
 @_by
-@click.option("--unknown", is_flag=True, help="Go ahead even if no live process has this breaker.")
+@click.option("--unknown", is_flag=True, help="Continue even if no live process has this breaker.")
 @with_store
 def force_open(
     store: Store, name: str, duration: str | None, reason: str, by: str | None, unknown: bool
 ) -> None:
-    """Make the breaker NAME refuse every call, in every process."""
+    """Make the breaker NAME reject every call, in every process."""
     status = fleet_status(store)
     if status.processes and name not in status.names and not unknown:
         near = difflib.get_close_matches(name, status.names, n=1)
         hint = f" Did you mean {near[0]!r}?" if near else ""
         raise click.ClickException(
-            f"no live process has a circuit breaker {name!r}.{hint} To go ahead, add --unknown"
+            f"no live process has a circuit breaker {name!r}.{hint} To continue, add --unknown"
         )
     override = set_override(store, name, duration=duration, by=by or _whoami(), reason=reason)
     click.echo(printable(f"{name}: {_describe_override(override, override.since)}"))
@@ -96,8 +99,8 @@ def force_open(
         click.echo(f"{confirmed} of {total} live processes have confirmed.")
     else:
         click.echo(
-            "No live process has reported this breaker. One obeys only if it was built with this "
-            "store, or is in a registry that was."
+            "No live process has reported this breaker. An override applies only to a breaker "
+            "that was built with this store, or is in a registry that was."
         )
 
 

@@ -28,9 +28,10 @@ def command(
     as_json: bool,
     schema: bool,
 ) -> None:
-    """Show the policies that configuration files give, and every problem in them.
+    """Validate configuration files, and show the policies that they define.
 
-    Later files win, and environment variables win over all. Exits with 1 if there are errors.
+    Later files override earlier ones, and environment variables override all files. The exit
+    status is 1 if there are errors.
     """
     if schema:
         click.echo(json.dumps(json_schema(), indent=2))

@@ -14,12 +14,14 @@ from seawall.web.actuator import Actuator
 
 @click.command("dashboard")
 @with_store
-@click.option("--port", type=click.IntRange(0, 65535), default=0, help="By default, any free one.")
 @click.option(
-    "--read-only", is_flag=True, help="Allow no action, and hide errors' text and all data."
+    "--port", type=click.IntRange(0, 65535), default=0, help="The port.  [default: any free port]"
+)
+@click.option(
+    "--read-only", is_flag=True, help="Disable actions. Hide error messages, arguments and results."
 )
 def command(store: Store, port: int, read_only: bool) -> None:
-    """Serve a page of a store's breakers, queues, runs and leaders, to this machine only."""
+    """Serve a dashboard of a store's breakers, queues, runs and leaders, on localhost only."""
     store.ping()
     token = secrets.token_urlsafe(24)
     actuator = Actuator(

@@ -18,14 +18,16 @@ SCENES = sorted(module.name for module in pkgutil.iter_modules(scenes.__path__))
 @click.option(
     "--dashboard", is_flag=True, help="Run a shop until stopped, and serve its dashboard."
 )
-@click.option("--port", type=click.IntRange(0, 65535), help="The dashboard's. By default, any.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), help="The dashboard's port.  [default: any free port]"
+)
 def command(scene: str | None, dashboard: bool, port: int | None) -> None:
-    """Watch seawall at work against real services on this machine. The first scene is flights."""
+    """Run a demo against real services on this machine. The default scene is flights."""
     # The scenes cause failures on purpose, and report them in their own output.
     log.addHandler(logging.NullHandler())
     console = Console(highlight=False)
     if dashboard and scene is not None:
-        raise click.UsageError("--dashboard is a scene of its own, so it takes no other")
+        raise click.UsageError("--dashboard cannot be combined with a scene")
     if dashboard:
         import_module("seawall.demo.dashboard.app").play(console, port or 0)
     elif port is not None:

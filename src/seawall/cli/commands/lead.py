@@ -20,9 +20,19 @@ from seawall.stores import Store
 @click.command("lead")
 @click.argument("name", required=False)
 @click.argument("argv", metavar="[-- COMMAND...]", nargs=-1)
-@click.option("--lease", default="15s", show_default=True, help="How long standbys wait.")
-@click.option("--grace", default="10s", show_default=True, help="The time to exit after a signal.")
-@click.option("--holder", help="What others see of this candidate.  [default: host:pid]")
+@click.option(
+    "--lease",
+    default="15s",
+    show_default=True,
+    help="The lease duration. If the leader dies, a standby takes over after this long.",
+)
+@click.option(
+    "--grace",
+    default="10s",
+    show_default=True,
+    help="How long COMMAND has to exit before it is killed.",
+)
+@click.option("--holder", help="This candidate's name, as others see it.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")
 @partial(with_store, creates=lambda arguments: bool(arguments["argv"]))
 def command(
@@ -34,11 +44,11 @@ def command(
     holder: str | None,
     as_json: bool,
 ) -> None:
-    """Run COMMAND only while leading the election NAME, or show who leads.
+    """Run COMMAND only while this process leads the election NAME, or show the leaders.
 
-    The command finds its term's fence in SEAWALL_FENCE. It is stopped when the term is lost or
-    seawall is killed, and started again in the next term. When it exits, seawall resigns and
-    exits with the same status. The processes that it started are always stopped with it.
+    COMMAND gets the term's fencing token in SEAWALL_FENCE. It is stopped when leadership is lost
+    or seawall is killed, and started again in the next term. Its child processes are always
+    stopped with it. When COMMAND exits, seawall resigns and exits with the same status.
     """
     if name is None or not argv:
         _show(store, name, as_json)
@@ -47,7 +57,7 @@ def command(
         raise click.UsageError("running a command needs process groups, which Windows lacks")
     election = LeaderElection(name, store, lease=lease, holder=holder)
     leading = LeadingCommand(election, argv, Duration().check("--grace", grace))
-    # A wrong address or password should be told now, not retried in silence.
+    # A wrong address or password must fail now, and not be retried silently.
     store.ping()
     election.subscribe(_report, LeaderElected, LeaderDeposed)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):

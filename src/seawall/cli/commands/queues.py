@@ -37,7 +37,7 @@ def command() -> None:
 @json_option
 @with_store
 def list_queues(store: Store, as_json: bool) -> None:
-    """Show each queue's load. Rates are jobs a second, over the last minute."""
+    """Show each queue's load. Rates are jobs per second, over the last minute."""
     stats = records.queue_stats(store)
     if as_json:
         print_json([dataclasses.asdict(each) for each in stats])
@@ -72,9 +72,11 @@ def list_queues(store: Store, as_json: bool) -> None:
     multiple=True,
     default=("running", "ready", "delayed", "dead"),
     show_default=True,
-    help="Which of a queue's jobs to list. May be repeated.",
+    help="Which of a queue's jobs to list. Can be repeated.",
 )
-@click.option("--limit", default=10, show_default=True, help="The most jobs of each state.")
+@click.option(
+    "--limit", default=10, show_default=True, help="The maximum number of jobs to list per state."
+)
 @json_option
 @with_store
 def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bool) -> None:
@@ -104,7 +106,7 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
 @click.option("--all", "every", is_flag=True, help="Retry every dead job of the queue.")
 @with_store
 def retry(store: Store, queue: str, jobs: Sequence[str], every: bool) -> None:
-    """Give dead jobs a fresh set of attempts."""
+    """Retry dead jobs, with a new set of attempts."""
     if every == bool(jobs):
         raise click.UsageError("give either the ids of jobs, or --all")
     _require_queue(store, queue)
@@ -144,7 +146,7 @@ def pause(store: Store, queue: str) -> None:
 @click.argument("queue")
 @with_store
 def resume(store: Store, queue: str) -> None:
-    """Undo `pause`."""
+    """Resume a paused queue."""
     _require_queue(store, queue)
     records.set_paused(store, queue, False)
     click.echo(f"{queue!r} is running.")
@@ -158,12 +160,12 @@ def resume(store: Store, queue: str) -> None:
     type=click.Choice([state.value for state in JobState if state is not JobState.RUNNING]),
     multiple=True,
     required=True,
-    help="Which jobs to delete. May be repeated.",
+    help="Which jobs to delete. Can be repeated.",
 )
-@click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
 @with_store
 def purge(store: Store, queue: str, states: Sequence[str], yes: bool) -> None:
-    """Delete jobs for good."""
+    """Delete jobs permanently."""
     _require_queue(store, queue)
     if not yes:
         click.confirm(f"Delete every {' and '.join(states)} job of {queue!r}?", abort=True)

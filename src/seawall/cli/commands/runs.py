@@ -1,4 +1,4 @@
-"""`seawall runs`: see workflow runs, answer them and rescue them."""
+"""`seawall runs`: inspect workflow runs, answer approvals and recover stuck runs."""
 
 import dataclasses
 import functools
@@ -24,13 +24,13 @@ _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "b
 
 @click.group("runs")
 def command() -> None:
-    """See workflow runs, answer their approvals, and rescue those that need attention."""
+    """Inspect workflow runs, answer their approvals, and recover runs that need attention."""
 
 
 @command.command("list")
 @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
 @click.option("--status", type=click.Choice([each.value for each in RunStatus]))
-@click.option("--limit", default=50, show_default=True, help="The most runs to show.")
+@click.option("--limit", default=50, show_default=True, help="The maximum number of runs to show.")
 @json_option
 @with_store
 def list_(
@@ -59,7 +59,9 @@ def list_(
 
 def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
     @click.argument("run_id", metavar="RUN")
-    @click.option("--workflow", metavar="NAME", help="Needed if several have a run of that id.")
+    @click.option(
+        "--workflow", metavar="NAME", help="Needed if several workflows have a run with this id."
+    )
     @with_store
     @functools.wraps(fn)
     def found(store: Store, run_id: str, workflow: str | None, **options: Any) -> None:
@@ -71,8 +73,8 @@ def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
 def _action(fn: Callable[..., None]) -> click.Command:
     @command.command(fn.__name__)
     @_with_run
-    @click.option("--by", help="Who, for the journal.  [default: user@host]")
-    @click.option("--reason", help="Why, for the journal.")
+    @click.option("--by", help="Who is doing this, for the journal.  [default: user@host]")
+    @click.option("--reason", help="The reason, for the journal.")
     @functools.wraps(fn)
     def act(run: Run, by: str | None, **options: Any) -> None:
         fn(run, by=by or _whoami(), **options)
@@ -104,20 +106,22 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
     for approval in record.awaiting:
         click.echo(f"\nIt waits for the approval {approval!r}: approve or reject it.")
     if record.status is RunStatus.NEEDS_ATTENTION:
-        click.echo("\nMend the cause and retry it, or do what is stuck by hand and resolve it.")
+        click.echo(
+            "\nFix the cause and use `retry`, or do the stuck work by hand and use `resolve`."
+        )
 
 
 @_action
 @click.argument("approval")
 def approve(run: Run, approval: str, **audit: Any) -> None:
-    """Grant APPROVAL. If the run has not asked yet, the answer is kept."""
+    """Grant APPROVAL. If the run has not asked for it yet, the answer is saved until it does."""
     run.approve(approval, **audit)
 
 
 @_action
 @click.argument("approval")
 def reject(run: Run, approval: str, **audit: Any) -> None:
-    """Refuse APPROVAL."""
+    """Reject APPROVAL."""
     run.reject(approval, **audit)
 
 
@@ -135,14 +139,14 @@ def compensate(run: Run, **audit: Any) -> None:
 
 @_action
 def retry(run: Run, **audit: Any) -> None:
-    """Try again what is stuck in a run that needs attention."""
+    """Retry the stuck step or undo of a run that needs attention."""
     run.retry(**audit)
 
 
 @_action
 @click.option("--result", metavar="JSON", default="null", help="The result of a stuck step.")
 def resolve(run: Run, result: str, **audit: Any) -> None:
-    """Say that what is stuck was done by hand, so that the run goes on."""
+    """Record that the stuck step or undo was done by hand, so that the run continues."""
     try:
         value = json.loads(result)
     except (ValueError, RecursionError):

@@ -32,9 +32,11 @@ from seawall.simulation.terminal import show
 @click.option("--compare", metavar="CONFIG", help="Run this configuration too, side by side.")
 @click.option("--unguarded", is_flag=True, help="Also run with no policies at all.")
 @click.option("--processes", type=int, default=1, help="How many processes share the traffic.")
-@click.option("--rate", type=float, help="Calls a second in normal times.")
+@click.option("--rate", type=float, help="Calls per second under normal load.")
 @click.option("--capacity", type=int, help="How many calls the dependency works on at once.")
-@click.option("--latency", metavar="DURATION", help="Its median time for a call, such as 50ms.")
+@click.option(
+    "--latency", metavar="DURATION", help="The dependency's median latency, such as 50ms."
+)
 @click.option("--error-rate", type=float, help="The percentage of calls that normally fail.")
 @click.option("--duration", metavar="DURATION", help="The length of the run, such as 10m.")
 @click.option("--seed", type=int, default=0, help="The same seed gives the same run.")

@@ -29,7 +29,7 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     type=int,
     default=_DEFAULTS.concurrency,
     show_default=True,
-    help="The most jobs and steps that each process runs at once.",
+    help="The maximum number of jobs and steps that each process runs at once.",
 )
 @click.option(
     "-p",
@@ -37,28 +37,28 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     type=click.IntRange(1, 256),
     default=1,
     show_default=True,
-    help="With more than one, a process that dies is replaced.",
+    help="The number of processes. With more than one, a process that dies is replaced.",
 )
 @click.option(
     "--grace",
     metavar="DURATION",
     default=f"{_DEFAULTS.grace:g}s",
     show_default=True,
-    help="After SIGTERM, how long running jobs may take before they are handed back.",
+    help="After SIGTERM, how long running jobs may take before they return to the queue.",
 )
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
 @click.option(
     "--actuator",
     metavar="[HOST:]PORT",
     callback=_address,
-    help="Serve the Actuator that MODULE has, for probes and metrics. HOST is loopback by default.",
+    help="Serve MODULE's Actuator, for probes and metrics. The default HOST is 127.0.0.1.",
 )
 @click.option(
     "--store",
     metavar="URL",
     help="Sets SEAWALL_STORE, for a module that calls seawall.connect() without a URL.",
 )
-@click.option("--namespace", metavar="NAME", help="Sets SEAWALL_NAMESPACE, likewise.")
+@click.option("--namespace", metavar="NAME", help="Sets SEAWALL_NAMESPACE, for the same purpose.")
 def command(
     modules: tuple[str, ...],
     concurrency: int,

@@ -1,4 +1,4 @@
-"""Puts the shop, its office and the dashboard together."""
+"""Starts the shop, its background work and the dashboard."""
 
 import secrets
 import time

@@ -15,7 +15,7 @@ _BURST_EVERY, _TRIP_EVERY = 45, 7
 
 
 class BackgroundWork:
-    """Runs until `stack` closes."""
+    """The email queue, the trip workflow and their worker. They run until `stack` closes."""
 
     def __init__(self, store: Store, stack: ExitStack) -> None:
         self._random = random.Random(0)

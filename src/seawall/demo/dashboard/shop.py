@@ -25,7 +25,7 @@ _TROUBLES = (
 
 
 class DashboardShop:
-    """Runs until `stack` closes."""
+    """Simulates customers who call the four services. It runs until `stack` closes."""
 
     def __init__(self, registry: Registry, stack: ExitStack) -> None:
         self._services = {name: stack.enter_context(FlightService()) for name in _CALLS_A_SECOND}

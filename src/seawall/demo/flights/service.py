@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 _SEARCH_SECONDS = 0.04
 _SLOW_SECONDS = 2.0
 _CAPACITY = 5
-_GIVES_UP_AFTER = 2.5
+_TIMEOUT_SECONDS = 2.5
 
 
 class ServiceHealth(Enum):
@@ -37,7 +37,7 @@ class FlightService(ThreadingHTTPServer):
         self._random = random.Random(0)
 
     def search(self) -> int | None:
-        """Do the work of one search, and give its HTTP status, or `None` to hang up."""
+        """Run one search. Return its HTTP status, or `None` to drop the connection."""
         with self._lock:
             self.requests += 1
             condition, luck = self.condition, self._random.random()
@@ -51,10 +51,10 @@ class FlightService(ThreadingHTTPServer):
             crowding = max(self._searching / _CAPACITY, 1)
         # Past its capacity the service thrashes, so more work in means less work out.
         needed = _SEARCH_SECONDS * crowding**1.5
-        time.sleep(min(needed, _GIVES_UP_AFTER))
+        time.sleep(min(needed, _TIMEOUT_SECONDS))
         with self._lock:
             self._searching -= 1
-        failed = needed > _GIVES_UP_AFTER or (condition is ServiceHealth.FLAKY and luck < 0.3)
+        failed = needed > _TIMEOUT_SECONDS or (condition is ServiceHealth.FLAKY and luck < 0.3)
         return 503 if failed else 200
 
 

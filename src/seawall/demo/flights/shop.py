@@ -27,7 +27,7 @@ class FareCall(NamedTuple):
 
 
 class Shop:
-    """Has a flight service to itself, so that the load on it is this shop's alone."""
+    """A shop with its own flight service, so that the load of each shop is measured separately."""
 
     def __init__(self, title: str, registry: Registry | None = None) -> None:
         self.title = title

@@ -1,4 +1,4 @@
-"""Two shops meet the same troubles with their flight service. One has policies."""
+"""The flight service of two shops fails in the same ways. Only one shop uses policies."""
 
 import itertools
 import threading

@@ -24,19 +24,19 @@ def play(console: Console) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lines: SimpleQueue[str] = SimpleQueue()
         path = str(Path(folder, "store.db"))
-        candidates = {name: _launch(stack, path, name, lines) for name in _NAMES}
+        candidates = {name: _start_process(stack, path, name, lines) for name in _NAMES}
 
         first = _follow(console, lines, None, time.monotonic())
-        console.print(f"\n[red]kill -9 {first}[/]: the others wait for its lease to lapse")
+        console.print(f"\n[red]kill -9 {first}[/]: the others wait for its lease to expire")
         candidates[first].kill()
         second = _follow(console, lines, first, time.monotonic())
         console.print(f"\n[yellow]{second} shuts down[/] and resigns: nobody has to wait")
         candidates[second].communicate()
         _follow(console, lines, second, time.monotonic())
-    console.print("\nEach term had a larger fence, by which a database can refuse a former leader.")
+    console.print("\nEach term had a larger fence, so a database can reject a former leader.")
 
 
-def _launch(
+def _start_process(
     stack: ExitStack, path: str, name: str, lines: SimpleQueue[str]
 ) -> "subprocess.Popen[str]":
     process = subprocess.Popen(
@@ -58,7 +58,7 @@ def _launch(
 
 
 def _follow(console: Console, lines: SimpleQueue[str], former: str | None, since: float) -> str:
-    """Show the first three rounds of the next leader, and give its name."""
+    """Show the first three rounds of the next leader, and return its name."""
     rounds = 0
     while True:
         try:
@@ -75,7 +75,7 @@ def _follow(console: Console, lines: SimpleQueue[str], former: str | None, since
             return name
 
 
-def _stand(path: str, name: str) -> None:
+def _run_candidate(path: str, name: str) -> None:
     def bill(term: Term) -> None:
         while term.active:
             print(name, term.fence, flush=True)
@@ -86,4 +86,4 @@ def _stand(path: str, name: str) -> None:
 
 
 if __name__ == "__main__":
-    _stand(*sys.argv[1:])
+    _run_candidate(*sys.argv[1:])

@@ -14,12 +14,12 @@ from seawall.stores import connect
 from seawall.work import Queue, Worker
 
 _ORDERS = 250
-_BEARS = 60
+_CAPACITY = 60
 _RATE = 50
 
 
 class _Database:
-    """Fails a write if it has been sent more than it can bear within the last second."""
+    """A fake database that fails a write if it got too many within the last second."""
 
     def __init__(self) -> None:
         self._lock = Lock()
@@ -33,14 +33,16 @@ class _Database:
             self._recent.append(now)
             while self._recent[0] < now - 1:
                 self._recent.popleft()
-            if len(self._recent) > _BEARS:
+            if len(self._recent) > _CAPACITY:
                 self.failed += 1
                 raise ConnectionError("the database is overloaded")
             self.saved[order] = now
 
 
 def play(console: Console) -> None:
-    console.print(f"[bold]{_ORDERS} orders at once, for a database that bears {_BEARS} a second[/]")
+    console.print(
+        f"[bold]{_ORDERS} orders at once, for a database that handles {_CAPACITY} a second[/]"
+    )
 
     console.print("\n[red]Directly[/]")
     database = _Database()

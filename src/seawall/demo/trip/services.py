@@ -13,7 +13,7 @@ from seawall.core.errors import PermanentError
 
 
 class Unavailable(PermanentError):
-    """What was asked for cannot be had, however often one asks."""
+    """The item is sold out, so a retry cannot help."""
 
 
 class BookingService:
@@ -73,7 +73,7 @@ class _Server(ThreadingHTTPServer):
     service: BookingService
 
     def handle_error(self, *_: Any) -> None:
-        """Callers get killed here on purpose."""
+        """Ignore connection errors, because the demo kills callers on purpose."""
 
 
 class _BookingHandler(BaseHTTPRequestHandler):
