@@ -73,7 +73,7 @@ def serve(listener):
 
 @contextlib.contextmanager
 def server():
-    """Gives the URL of a fresh server."""
+    """Returns the URL of a fresh server."""
     with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
         command = [sys.executable, "-m", __name__, str(listener.fileno())]
         root = Path(__file__).parents[1]
@@ -87,7 +87,7 @@ def server():
 async def drive(url, stages, guard, times, timeout=5.0):
     """Make one guarded call at each of `times`, whether or not earlier ones have ended.
 
-    Gives the latency of each answer that came within `timeout`, counted from when its call was
+    Returns the latency of each answer that came within `timeout`, counted from when its call was
     due, and the number of requests that the server received.
     """
     latencies = []

@@ -14,6 +14,8 @@ FINAL = ("completed", "compensated", "needs_attention", "lost", "expired")
 
 
 class Customers:
+    """Places orders with the shop, and records the result that each customer saw."""
+
     def __init__(self, urls, random):
         self._urls = urls
         self._random = random

@@ -20,6 +20,8 @@ LONG = 17
 
 
 class Process:
+    """One of the shop's processes, with its log file."""
+
     def __init__(self, name, arguments, env, folder):
         self.name = name
         self.log = folder / f"{name}.log"
@@ -74,7 +76,7 @@ class Process:
 
 
 class SqliteSite:
-    """A file cannot be killed. What stops SQLite is a writer that keeps the lock."""
+    """A SQLite store. Its outage is a writer that holds the lock, as there is no server."""
 
     def __init__(self, folder):
         self._path = folder / "shop.db"
@@ -92,6 +94,8 @@ class SqliteSite:
 
 
 class PostgresSite:
+    """A PostgreSQL store on its own server."""
+
     def __init__(self, server):
         self._server = server
         self.url = server.url

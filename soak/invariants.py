@@ -49,7 +49,7 @@ def broken_reports(placed, minutes):
 
 
 def busiest(calls, seconds):
-    """The most calls in that many seconds on end."""
+    """Return the highest number of calls in any window of that many seconds."""
     return max(sum(calls[start + n] for n in range(seconds)) for start in calls)
 
 

@@ -13,7 +13,7 @@ FAULTS = ("down", "late", "lost reply")
 
 
 class Unreliable:
-    """An ASGI wrapper. A partner in `failing` fails always, and any other one time in 100."""
+    """ASGI middleware. A partner in `failing` always fails; the others fail 1% of calls."""
 
     def __init__(self, app, random):
         self._app = app

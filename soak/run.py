@@ -20,6 +20,8 @@ from tests.support.servers import free_port, until
 
 
 class Soak:
+    """Runs the shop on one store, injects the faults and checks the invariants."""
+
     def __init__(self, engine, minutes, rate, seed):
         self.engine, self.seconds, self.rate = engine, minutes * 60, rate
         # Enough for the steady load, and too little for the backlog after an outage.
@@ -34,7 +36,7 @@ class Soak:
         self.samples = []
 
     def run(self):
-        """Gives the figures by quarter, and what is wrong."""
+        """Returns the figures by quarter, and what is wrong."""
         with ExitStack() as stack:
             self._start(stack)
             self.began = time.monotonic()

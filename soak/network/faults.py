@@ -1,4 +1,4 @@
-"""What goes wrong. Each function causes one fault, lets it last, and mends it."""
+"""The network faults. Each function starts one fault, waits, and then repairs it."""
 
 import time
 

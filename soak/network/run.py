@@ -1,4 +1,4 @@
-"""One run: start the fleet, cause each fault in a seeded order, let the work drain, and judge."""
+"""One run: start the fleet, inject the faults in a seeded order, drain the work and check it."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ from tests.support.servers import until
 
 
 class Pace(NamedTuple):
-    """Times in seconds."""
+    """The durations of a run, in seconds."""
 
     lease: float
     grace: float

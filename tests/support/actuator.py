@@ -1,4 +1,4 @@
-"""Talks to an actuator without a server, and reads what Prometheus would."""
+"""Calls an actuator without a server, and parses its metrics as Prometheus would."""
 
 import asyncio
 from contextlib import suppress

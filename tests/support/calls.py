@@ -1,11 +1,11 @@
-"""Small tools for scripting calls and watching what follows."""
+"""Test helpers that script a function's outcomes, collect events and wait for conditions."""
 
 import asyncio
 import time
 
 
 class Script:
-    """A function that gives its outcomes in turn, raising the exceptions, and repeats the last."""
+    """A fake function that returns or raises each outcome in turn, then repeats the last."""
 
     def __init__(self, *outcomes):
         self.outcomes = outcomes
@@ -31,7 +31,7 @@ def types_of(events):
 
 
 def eventually(condition, timeout=10):
-    """Give `condition()` once it is true. For other threads and processes, which send no signal."""
+    """Poll until `condition()` is true, and return it. For other threads and processes."""
     give_up_at = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < give_up_at, f"still false after {timeout} s"

@@ -1,4 +1,4 @@
-"""A stand-in for a worker, which does to the store only what a test has it do."""
+"""A fake worker, whose store operations a test runs one at a time."""
 
 from seawall.work.storage import claims, sweeps
 from seawall.work.storage.operations import MAX_BYTES, Batch

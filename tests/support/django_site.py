@@ -69,7 +69,7 @@ urlpatterns = [path("<name>", order)]
 
 
 def visit(*paths):
-    """Request each path through the middleware. Gives the statuses, and the rows that remain."""
+    """Request each path through the middleware. Returns the statuses, and the rows that remain."""
     app = WSGIMiddleware(get_wsgi_application(), TimeLimiter("site", timeout_duration=60))
     statuses = []
     for each in paths:

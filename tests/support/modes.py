@@ -12,7 +12,7 @@ class Sync:
         return fn
 
     def run(self, fn, /, *args, **kwargs):
-        """Call this mode's kind of function and give its result."""
+        """Call this mode's kind of function and return its result."""
         return fn(*args, **kwargs)
 
     def call(self, guard, fn, /, *args, **kwargs):

@@ -48,6 +48,8 @@ class Flow:
 
 
 class Connection:
+    """One relayed connection, with a flow in each direction."""
+
     def __init__(self, client, server):
         for end in (client, server):
             end.setblocking(False)
@@ -62,6 +64,8 @@ class Connection:
 
 
 class Network:
+    """The relay's state: its connections, delays and faults."""
+
     def __init__(self, listener, target):
         self.listener, self.target = listener, target
         self.connections = []

@@ -50,7 +50,7 @@ def free_port():
 
 
 def until(condition, seconds=60, pause=0.01):
-    """Wait for `condition()` to be true, and give its value."""
+    """Wait for `condition()` to be true, and return its value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
@@ -109,7 +109,7 @@ class Server:
         until(answers, pause=0.03)
 
     def stop(self, how=None):
-        """Shut down in good order."""
+        """Shut down gracefully."""
         if self.running:
             self.resume()
             self.process.send_signal(how or self.stop_signal)

@@ -14,7 +14,7 @@ from . import fake_partners
 logging.basicConfig(format="%(levelname)s: %(message)s")
 logging.getLogger("seawall").setLevel(logging.INFO)
 port = int(os.environ.get("PORT", "8000"))
-signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop in good order, as on Ctrl-C.
+signal.signal(signal.SIGTERM, signal.default_int_handler)  # Stop gracefully, as on Ctrl-C.
 
 with fake_partners.serving() as partners_url:
     # The shop reads its settings as it is imported.

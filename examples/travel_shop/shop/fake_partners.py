@@ -53,7 +53,7 @@ async def cancel(partner: str, key: str) -> None:
 
 @contextmanager
 def serving(app: FastAPI = app) -> Iterator[str]:
-    """Serve on a free loopback port for the length of a block, and give the URL."""
+    """Serve on a free loopback port for the length of a block, and return the URL."""
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False))
     with socket.socket(proto=socket.IPPROTO_TCP) as listener:  # asyncio then sets TCP_NODELAY
         listener.bind(("127.0.0.1", 0))

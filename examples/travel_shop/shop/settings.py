@@ -1,4 +1,4 @@
-"""What every process of the shop starts from."""
+"""The settings that every process of the shop shares."""
 
 import os
 from pathlib import Path

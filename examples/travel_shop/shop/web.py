@@ -55,7 +55,7 @@ def show_fare(city: str) -> dict:
 
 @app.put("/orders/{order_id}", status_code=202)
 async def place_order(order_id: OrderId, order: Order) -> dict:
-    """The order is on disk before the answer. A customer who got none can safely ask again."""
+    """Save the order, then respond. A customer who got no response can safely retry."""
     try:
         await trip.start_async(order.model_dump(), id=order_id)
     except seawall.RunConflict:

@@ -2,7 +2,6 @@
 
 import math
 import random
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from functools import partial
 from http.client import HTTPConnection
 
 from seawall.config import Registry
+from seawall.core.threads.start import start_thread
 from seawall.demo.flights.service import FlightService, ServiceHealth
 
 _CALLS_A_SECOND = {"flights": 32, "hotels": 18, "payments": 22, "reviews": 13}
@@ -30,7 +30,7 @@ class DashboardShop:
     def __init__(self, registry: Registry, stack: ExitStack) -> None:
         self._services = {name: stack.enter_context(FlightService()) for name in _CALLS_A_SECOND}
         for service in self._services.values():
-            threading.Thread(target=service.serve_forever, args=(0.1,), daemon=True).start()
+            start_thread("seawall-demo", service.serve_forever, 0.1)
             stack.callback(service.shutdown)
         self._guarded = {
             name: registry.protect(name)(partial(self.ask, name)) for name in self._services

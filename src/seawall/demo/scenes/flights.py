@@ -1,7 +1,6 @@
 """The flight service of two shops fails in the same ways. Only one shop uses policies."""
 
 import itertools
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 
 from seawall.config import Registry
+from seawall.core.threads.start import start_thread
 from seawall.demo.flights import view
 from seawall.demo.flights.service import ServiceHealth
 from seawall.demo.flights.shop import Shop
@@ -47,7 +47,7 @@ def play(console: Console) -> None:
     )
     with ExitStack() as stage:
         for shop in shops:
-            threading.Thread(target=shop.service.serve_forever, daemon=True).start()
+            start_thread("seawall-demo", shop.service.serve_forever)
             stage.enter_context(shop.service)
             stage.callback(shop.service.shutdown)
         if console.is_terminal:

@@ -7,11 +7,11 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from threading import Thread
 
 from rich.console import Console
 
 from seawall.core.errors import SeawallError
+from seawall.core.threads.start import start_thread
 from seawall.election import LeaderElection, Term
 from seawall.stores import connect
 
@@ -53,7 +53,7 @@ def _start_process(
         for line in output or ():
             lines.put(line)
 
-    Thread(target=relay, daemon=True).start()
+    start_thread("seawall-demo", relay)
     return process
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from contextlib import closing
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Lock, Thread
+from threading import Lock
 from typing import Any, Self
 
 from seawall.core.errors import PermanentError
+from seawall.core.threads.start import start_thread
 
 
 class Unavailable(PermanentError):
@@ -60,7 +61,7 @@ class BookingService:
         self._server = _Server(("127.0.0.1", 0), _BookingHandler)
         self._server.service = self
         self.port = self._server.server_address[1]
-        Thread(target=self._server.serve_forever, args=(0.05,), daemon=True).start()
+        start_thread("seawall-demo", self._server.serve_forever, 0.05)
         return self
 
     def __exit__(self, *_: object) -> None:
