@@ -90,13 +90,13 @@ class Exchange(Repeatable):
             return False
         if request.method in _SAFE or request.headers.get("Idempotency-Key", "").strip():
             return True
-        # If a second copy succeeded first, the slow one could land after the caller's next write.
+        # If a second copy succeeded first, the slow one could overwrite the caller's next write.
         return request.method in _IDEMPOTENT and (
             not self._unanswered or _has_precondition(request.headers)
         )
 
     def may_overlap(self) -> bool:
-        # Being idempotent is not enough. A losing PUT could land after the caller's next write,
+        # Being idempotent is not enough. A losing PUT could overwrite the caller's next write,
         # and a server answers 409 to a key that is still in use, which would win the race.
         return self._outgoing.request.method in _SAFE and self._outgoing.body_is_in_memory()
 

@@ -2,7 +2,10 @@
 
 `CircuitBreaker` owns the settings and the events, and classifies how calls end. `BreakerBackend`
 keeps the state in this process, and `shared/breaker.py` extends it to keep that state in sync with
-a store. One backend is one circuit.
+a store. Each backend has one state and one sliding window.
+
+A *phase* is the time from one state transition to the next. A *probe* is a trial call that a
+half-open breaker admits. The *fast path* is the code that counts a success without taking the lock.
 """
 
 from collections.abc import Callable
@@ -126,11 +129,14 @@ class BreakerBackend:
         return self.after_call(phase)
 
     def release_probe(self, phase: Phase) -> None:
-        """End a call that says nothing about the dependency."""
+        """End a call without recording an outcome. If it was a probe, allow another probe."""
         self.run(lambda machine, now: machine.release_probe(phase))
 
     def after_call(self, phase: Phase, has_raised: bool = False) -> Steps[None] | None:
-        """Return what a caller must wait for, after its outcome may have changed the state."""
+        """Return steps for the caller to wait for after its outcome is recorded, or `None`.
+
+        Only a shared breaker has such steps, because it writes to its store.
+        """
         return None
 
     def transition_to(self, target: State, *events: PendingEvent) -> None:
@@ -147,7 +153,7 @@ class BreakerBackend:
             raise ConfigError(f"{self.policy.title} cannot move from {current} to {target}")
 
     def pin(self, state: State) -> bool:
-        """Enter `state` in this process only. Returns whether the state changed.
+        """Enter `state` for an override, in this process only. Return whether the state changed.
 
         Call it under the policy's lock, and call `deliver_transitions` after releasing the lock.
         """
@@ -185,7 +191,8 @@ class BreakerBackend:
         """Recompute which successes may skip the lock. Runs under the lock."""
         phase, settings = self.machine.phase, self.machine.settings
         is_safe = HAS_GIL and settings.record_result_predicate is None and phase.state in MEASURING
-        # The longest call so far takes the slow path too, so the fast path need not track it.
+        # A call that is longer than all earlier ones takes the lock, so that the fast path never
+        # has to update `successes.longest`.
         limit = min(nanos(settings.slow_call_duration_threshold), self.successes.longest)
         phase.fast_path_limit = limit if is_safe else -1
         may_skip = phase.window.all_successes and not self.policy.has_routine_listeners

@@ -19,7 +19,9 @@ from seawall.policies.breaker.windows import SlidingWindow
 # An event class and its fields, to be published once the lock is released.
 PendingEvent: TypeAlias = tuple[type[Event], *tuple[Any, ...]]
 
+# States that admit every call and record its outcome.
 MEASURING = (State.CLOSED, State.METRICS_ONLY)
+# States that emit no events about calls.
 SILENT = (State.DISABLED, State.FORCED_OPEN)
 
 # Timers can take an idle breaker from open to half-open and back. Without this bound, its next call

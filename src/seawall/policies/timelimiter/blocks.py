@@ -1,4 +1,7 @@
-"""A time limit on a block, and on the whole iteration of an async generator."""
+"""Time limits on a `with` block, and on the whole iteration of an async generator.
+
+Each use has one `Countdown`, which sets the deadline and, in a task, cancels the task on timeout.
+"""
 
 from collections.abc import Awaitable, Callable
 from types import TracebackType
@@ -35,6 +38,7 @@ class TimedBlock:
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._countdown is not None:
+            # If this block is inside a workflow step, `effects` records its outcome for that step.
             if error is not None:
                 effects.note_failure(error)
             self._limiter.end_countdown(self._countdown, error)
@@ -58,8 +62,9 @@ class TimedBlock:
 class TimedStream:
     """Wraps an async generator, so that all of its items share one deadline.
 
-    If the generator is a context manager (`is_manager`), only entering it is timed. Otherwise a
-    deadline that passed during the caller's block would cancel the exit, which may be a commit.
+    `is_manager` means that the generator implements an `@asynccontextmanager`. Then only the code
+    before its `yield` is timed. The code after it may commit a transaction, so a deadline that
+    passed during the caller's block must not cancel it.
     """
 
     def __init__(self, limiter: TimeLimiterBase, stream: AsyncStream, *, is_manager: bool) -> None:

@@ -17,6 +17,7 @@ from seawall.web.actuator.visibility import fields, unfiltered
 
 MAX_STREAMS = 16
 _POLL = 250 * MILLISECOND
+# After this time without events, `next` returns an empty list, and the client gets a heartbeat.
 _HEARTBEAT = SECOND
 # A stream ends after this time, so that credentials are checked again, the server can shut down,
 # and gunicorn does not kill a sync worker as hung. The client reconnects, and resumes from the id
@@ -62,6 +63,12 @@ class _BreakerEvents(EventSource):
 def _stream(
     context: ActuatorContext, request: Request, rest: str | None, hystrix: str = ""
 ) -> EventSource:
+    """Open a stream. `rest` and `hystrix` are groups of the route's pattern.
+
+    `rest` is a breaker's `name` or `name/type`. If `hystrix` is not empty, each event also has its
+    breaker's metrics.
+    """
+
     def plain(records: list[EventRecord]) -> list[Any]:
         return [record.as_json() for record in records]
 
@@ -75,6 +82,7 @@ def _stream(
 
     if len(context.open_streams) >= MAX_STREAMS:
         raise HTTPError(503, f"{MAX_STREAMS} streams are open already", {"retry-after": "5"})
+    # An event's id is the monotonic time at which it was stored.
     now, resumed = time.monotonic_ns(), request.headers.get("last-event-id", "")[:20]
     after = min(int(resumed), now) if resumed.isdecimal() else now
     query = event_query("circuit_breaker", rest)._replace(after=after)
@@ -105,6 +113,7 @@ def _hystrix(breaker: PolicySnapshot) -> dict[str, Any]:
 
 
 _PATH = r"streamcircuitbreakerevents(?:/(?P<rest>.+))?"
+# The fields that a caller with read-only credentials may see.
 _HYSTRIX_VIEW = fields(
     *("currentState", "failureRateThreshold", "slowCallRateThreshold"),
     metrics=unfiltered,

@@ -309,7 +309,7 @@ class RunState:
         if entry.subject != STEP:
             return
         step_state.late_result = entry.data.get("result", step_state.late_result)
-        # The late attempt may have landed after any undo that has begun by now.
+        # The late attempt may have taken effect after any undo that has begun by now.
         undo = self.step_states.get((UNDO, name))
         if undo is not None and undo.status is StepStatus.RUNNING:
             undo.outdated = True
