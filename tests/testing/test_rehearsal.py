@@ -2,7 +2,7 @@ import pytest
 
 import seawall
 from seawall.testing import rehearse
-from seawall.work.workflow import Workflow
+from seawall.work import Workflow
 
 
 class Agency:

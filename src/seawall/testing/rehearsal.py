@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 from seawall.core.errors import ConfigError
 from seawall.testing.clock import ManualClock
+from seawall.work import RunConflict, RunRecord, RunStatus, StepContext, Workflow
 from seawall.work.execution.retries import RetryRules
-from seawall.work.workflow import RunConflict, RunRecord, RunStatus, StepContext, Workflow, commands
+from seawall.work.workflow import commands
 from seawall.work.workflow.agent import Agent, StepOutcome
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.entries import CONDITION, RUN, STEP, EntryEvent, JournalEntry
@@ -130,10 +131,6 @@ def _check_invariant(
     return AssertionError("the invariant is false") if holds is False else None
 
 
-def _ignore(agent: Agent, outcome: StepOutcome | None) -> None:
-    """A rehearsal takes an outcome from the agent, and needs no report."""
-
-
 class _RehearsalDecision(Decision):
     """A decision without the long retries of transient errors.
 
@@ -175,7 +172,7 @@ class _RunSimulator:
             self._run_to_end()
         self._faults.clear()
         for action, context in self._hanging.items():
-            outcome = self._run_agent(Agent(action, StepState(), context, _ignore))
+            outcome = self._run_agent(Agent(action, StepState(), context, report=lambda *_: None))
             late = partial(commands.record_late_outcome, outcome=outcome, nonce=opening["nonce"])
             self._write("a late agent", late)
             self._run_to_end()
@@ -209,7 +206,7 @@ class _RunSimulator:
             action, fault = self._plan.actions[key], self._faults.get(key)
             self.attempted[action] = None
             context = StepContext(self._workflow.name, self._run_id, self._plan, state, action)
-            agent = Agent(action, step_state, context, _ignore)
+            agent = Agent(action, step_state, context, report=lambda *_: None)
             if (cutoff := decision.cutoff(action)) is not None:
                 agent.not_after = cutoff
             if fault == "hang":

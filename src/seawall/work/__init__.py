@@ -8,19 +8,14 @@ from seawall.work.queues.job import Job, JobFailed, JobNotFound
 from seawall.work.queues.queue import Queue
 from seawall.work.queues.task import Task
 from seawall.work.worker import Worker
-from seawall.work.workflow import (
-    HistoryEntry,
-    Run,
-    RunConflict,
-    RunNotFound,
-    RunRecord,
-    RunStatus,
-    RunSummary,
-    Step,
-    StepContext,
-    Workflow,
-    WorkflowChanged,
-)
+from seawall.work.workflow.context import StepContext
+from seawall.work.workflow.definition import Workflow
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.errors import RunConflict, RunNotFound, WorkflowChanged
+from seawall.work.workflow.queries import RunSummary
+from seawall.work.workflow.records import HistoryEntry, RunRecord
+from seawall.work.workflow.run import Run
+from seawall.work.workflow.steps import Step
 
 __all__ = [
     "HistoryEntry",

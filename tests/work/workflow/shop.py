@@ -3,7 +3,7 @@
 import threading
 
 import seawall
-from seawall.work.workflow import Workflow
+from seawall.work import Workflow
 
 
 def attempts(count, **settings):

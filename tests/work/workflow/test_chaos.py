@@ -17,7 +17,8 @@ import pytest
 
 import seawall
 from seawall.demo.trip.services import BookingService
-from seawall.work.workflow import RunConflict, count_runs, supervisor
+from seawall.work import RunConflict
+from seawall.work.workflow import count_runs, supervisor
 from tests.support.servers import until
 from tests.work.workflow import unreliable_agency as agency
 

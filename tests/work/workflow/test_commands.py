@@ -6,7 +6,7 @@ import pytest
 
 import seawall
 from seawall import events
-from seawall.work.workflow import RunConflict
+from seawall.work import RunConflict
 from tests.support.calls import Script, eventually, record
 from tests.work.workflow.shop import attempts, kinds
 

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 import seawall
 from seawall.testing import ManualClock
-from seawall.work.workflow import RunConflict, checkpoints, commands
+from seawall.work import RunConflict
+from seawall.work.workflow import checkpoints, commands
 from seawall.work.workflow.agent import StepOutcome
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.decider import Decision

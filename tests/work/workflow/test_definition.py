@@ -10,18 +10,9 @@ import pytest
 import seawall
 from seawall import ConfigError, events
 from seawall.core.settings import declared
+from seawall.work import RunConflict, RunNotFound, Workflow, WorkflowChanged
 from seawall.work.storage.schema import RUNS
-from seawall.work.workflow import (
-    RunConflict,
-    RunNotFound,
-    Workflow,
-    WorkflowChanged,
-    count_runs,
-    find_run,
-    list_runs,
-    settings,
-    stranded_versions,
-)
+from seawall.work.workflow import count_runs, find_run, list_runs, settings, stranded_versions
 from tests.support.calls import eventually, record
 from tests.support.stores import on
 

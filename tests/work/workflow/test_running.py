@@ -10,8 +10,7 @@ import pytest
 import seawall
 from seawall import events
 from seawall.testing import ManualClock
-from seawall.work import hooks
-from seawall.work.workflow import RunConflict, RunStatus
+from seawall.work import RunConflict, RunStatus, hooks
 from tests.support.calls import Script, eventually, record, types_of
 from tests.support.stores import on
 from tests.work.workflow.shop import Shop, attempts, kinds

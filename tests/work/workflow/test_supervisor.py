@@ -13,8 +13,9 @@ import pytest
 import seawall
 from seawall import events
 from seawall.stores import leases
+from seawall.work import RunNotFound
 from seawall.work.storage import plans, runs
-from seawall.work.workflow import RunNotFound, journal, supervisor
+from seawall.work.workflow import journal, supervisor
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.state import RunState
 from tests.support.calls import eventually, record

@@ -16,7 +16,8 @@ from rich.text import Text
 from seawall.cli.output import json_option, print_json, print_table
 from seawall.cli.store_options import with_store
 from seawall.stores import Store
-from seawall.work.workflow import Run, RunStatus, RunSummary, find_run, list_runs, stranded_versions
+from seawall.work import Run, RunStatus, RunSummary
+from seawall.work.workflow import find_run, list_runs, stranded_versions
 from seawall.work.workflow.records import printable
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}

@@ -16,7 +16,7 @@ from seawall.core.errors import SeawallError
 from seawall.demo.trip import agency
 from seawall.demo.trip.services import BookingService, Unavailable
 from seawall.stores import connect
-from seawall.work.workflow import Run, RunRecord
+from seawall.work import Run, RunRecord
 
 _STYLES = {
     "succeeded": "green",

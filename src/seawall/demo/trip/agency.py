@@ -4,8 +4,8 @@ import sys
 
 from seawall.demo.trip.services import Client
 from seawall.stores import Store, connect
+from seawall.work import StepContext, Workflow
 from seawall.work.worker import Worker
-from seawall.work.workflow import StepContext, Workflow
 
 LEASE = 2
 

@@ -8,7 +8,7 @@ from seawall.web.actuator.context import ActuatorContext, Route, actor
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
-from seawall.work.workflow import Run
+from seawall.work import Run
 from seawall.work.workflow.errors import RunConflict, RunNotFound
 from seawall.work.workflow.queries import count_runs, find_run, list_runs
 from seawall.work.workflow.records import HistoryEntry

@@ -5,16 +5,18 @@ import sys
 import traceback
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
+from dataclasses import dataclass
 from inspect import iscoroutine
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from seawall.core import deadline
+from seawall.core import deadline as deadlines
 from seawall.core.clock import Clock
 from seawall.work import hooks
 from seawall.work.payloads import InvalidPayload
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class WorkAttempt(ABC):
     """The base class of an attempt at a job or a step, which an `Executor` runs.
 
@@ -23,35 +25,20 @@ class WorkAttempt(ABC):
     clock.
     """
 
-    __slots__ = (
-        "abandoned_at",
-        "deadline",
-        "early_error",
-        "ended_at",
-        "is_async",
-        "limit",
-        "name",
-        "not_after",
-        "start_by",
-        "started_at",
-        "timed_out",
-    )
-
-    def __init__(self, name: str, is_async: bool, limit: int | None) -> None:
-        self.name = name
-        self.is_async = is_async
-        #: The time limit, counted from the moment at which its function is called.
-        self.limit = limit
-        #: If set, it is not started after `start_by`, and its time limit ends by `not_after`.
-        self.start_by: int | None = None
-        self.not_after: int | None = None
-        self.deadline: deadline.Deadline | None = None
-        self.started_at: int | None = None
-        self.ended_at: int | None = None
-        self.abandoned_at: int | None = None
-        self.timed_out = False
-        #: What the function raised, if it was abandoned only because it left a call running.
-        self.early_error: BaseException | None = None
+    name: str
+    is_async: bool
+    #: The time limit, counted from the moment at which its function is called.
+    limit: int | None
+    #: If set, it is not started after `start_by`, and its time limit ends by `not_after`.
+    start_by: int | None = None
+    not_after: int | None = None
+    deadline: deadlines.Deadline | None = None
+    started_at: int | None = None
+    ended_at: int | None = None
+    abandoned_at: int | None = None
+    timed_out: bool = False
+    #: What the function raised, if it was abandoned only because it left a call running.
+    early_error: BaseException | None = None
 
     @property
     @abstractmethod
@@ -87,7 +74,7 @@ class WorkAttempt(ABC):
         now = clock.now()
         if self.limit is not None:
             limit = self.limit if self.not_after is None else min(self.limit, self.not_after - now)
-            self.deadline = deadline.Deadline(self.name, clock, limit)
+            self.deadline = deadlines.Deadline(self.name, clock, limit)
         self.started_at = now
 
     def end(self, clock: Clock) -> None:
@@ -100,7 +87,7 @@ class WorkAttempt(ABC):
     def run(self) -> Any:
         """Call a plain function. The caller provides a context that nothing else uses."""
         if self.deadline is not None:
-            deadline.CURRENT.set(self.deadline)
+            deadlines.CURRENT.set(self.deadline)
         if hooks.installed:
             with hooks.around(self.execution()):
                 return self._call_checked()
@@ -109,7 +96,7 @@ class WorkAttempt(ABC):
     async def run_async(self) -> Any:
         """Like `run`, for a coroutine function."""
         if self.deadline is not None:
-            deadline.CURRENT.set(self.deadline)
+            deadlines.CURRENT.set(self.deadline)
         if hooks.installed:
             with hooks.around(self.execution()):
                 return await self._await_checked()

@@ -28,6 +28,7 @@ from seawall.work.execution.attempt import CURRENT, WorkAttempt
 from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
 from seawall.work.execution.monitor import AttemptMonitor
+from seawall.work.execution.rejections import RejectionBackoff
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -76,9 +77,9 @@ class Executor:
             concurrency, clock, grace, self._states, self._loop, self._expire, self._fail
         )
 
-    def group(self, kind: str, name: str, max_abandoned: int, **options: bool) -> AttemptGroup:
+    def group(self, kind: str, name: str, max_abandoned: int, **options: Any) -> AttemptGroup:
         """Add a queue or a workflow. See `AttemptGroup`."""
-        group = AttemptGroup(kind, name, max_abandoned, self.clock, **options)
+        group = AttemptGroup(kind, name, max_abandoned, RejectionBackoff(self.clock), **options)
         self.monitor.add(group)
         return group
 

@@ -1,8 +1,8 @@
 """The executor's state for each queue or workflow, and for each attempt."""
 
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from seawall.core.clock import Clock
 from seawall.core.waits import Signal
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.rejections import RejectionBackoff
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 
+@dataclass(eq=False)
 class AttemptGroup:
     """The attempts of one queue or workflow in one worker.
 
@@ -19,23 +20,19 @@ class AttemptGroup:
     `max_running`. With `wants_late_results`, its outcome is still recorded.
     """
 
-    def __init__(
-        self,
-        kind: str,
-        name: str,
-        max_abandoned: int,
-        clock: Clock,
-        *,
-        holds_slots: bool = False,
-        wants_late_results: bool = False,
-    ) -> None:
-        self.kind, self.name = kind, name
-        self.title = f"{kind} {name!r}"
-        self.max_abandoned = max_abandoned
-        self.holds_slots, self.wants_late_results = holds_slots, wants_late_results
-        #: Attempts that nobody waits for, and whose functions have not ended.
-        self.abandoned: set[WorkAttempt] = set()
-        self.rejections = RejectionBackoff(clock)
+    kind: str
+    name: str
+    max_abandoned: int
+    rejections: RejectionBackoff
+    holds_slots: bool = False
+    wants_late_results: bool = False
+    #: Attempts that nobody waits for, and whose functions have not ended.
+    abandoned: set[WorkAttempt] = field(default_factory=set)
+
+    @property
+    def title(self) -> str:
+        """How messages refer to the queue or the workflow."""
+        return f"{self.kind} {self.name!r}"
 
     @property
     def accepting(self) -> bool:
@@ -43,34 +40,24 @@ class AttemptGroup:
         return len(self.abandoned) < self.max_abandoned
 
 
+@dataclass(slots=True, eq=False)
 class AttemptState:
     """The state of a submitted attempt. It changes only under the executor's lock."""
 
-    __slots__ = (
-        "attempt",
-        "cancelled",
-        "executor",
-        "group",
-        "has_ended",
-        "has_slot",
-        "is_reported",
-        "is_suspended",
-        "resumed",
-        "task",
-        "thread_calls",
-        "waits",
-    )
-
-    def __init__(self, attempt: WorkAttempt, group: AttemptGroup, executor: Any) -> None:
-        self.attempt, self.group, self.executor = attempt, group, executor
-        self.has_slot = self.has_ended = self.cancelled = self.is_suspended = False
-        #: Whether the monitor has logged that it hangs.
-        self.is_reported = False
-        #: How many of its threads or tasks wait for other jobs or runs.
-        self.waits = 0
-        #: Set when it has a slot again after such a wait.
-        self.resumed: Signal | None = None
-        #: This reference keeps the task alive, because a loop has only a weak one.
-        self.task: Task[None] | None = None
-        #: The unfinished calls that its coroutines have made with `asyncio.to_thread`.
-        self.thread_calls: set[Future[Any]] | None = None
+    attempt: WorkAttempt
+    group: AttemptGroup
+    executor: Any
+    has_slot: bool = False
+    has_ended: bool = False
+    cancelled: bool = False
+    is_suspended: bool = False
+    #: Whether the monitor has logged that it hangs.
+    is_reported: bool = False
+    #: How many of its threads or tasks wait for other jobs or runs.
+    waits: int = 0
+    #: Set when it has a slot again after such a wait.
+    resumed: Signal | None = None
+    #: This reference keeps the task alive, because a loop has only a weak one.
+    task: "Task[None] | None" = None
+    #: The unfinished calls that its coroutines have made with `asyncio.to_thread`.
+    thread_calls: "set[Future[Any]] | None" = None

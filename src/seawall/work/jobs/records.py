@@ -116,14 +116,14 @@ def find_job(store: Store, job: str) -> JobRecord | None:
     """Return the job with the id `job`, from any queue, or `None`."""
     sql = _store_with_jobs(store)
     row = jobs.find(sql, job) if sql and job.isprintable() else None
-    return None if row is None else _record(*row)
+    return None if row is None else _record(row)
 
 
 def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
     """Jobs in one state: waiting ones in the order they will run, finished ones latest first."""
-    state, limit = _state(state), _LIMIT.check("limit", limit)
+    state, limit = _STATE.check("state", state), _LIMIT.check("limit", limit)
     sql = _store_with_jobs(store, queue)
-    return [_record(*row) for row in jobs.in_state(sql, queue, state, limit)] if sql else []
+    return [_record(row) for row in jobs.in_state(sql, queue, state, limit)] if sql else []
 
 
 def set_paused(store: Store, queue: str, paused: bool) -> None:
@@ -150,16 +150,11 @@ def retry_dead(store: Store, queue: str, job: str | None = None) -> int:
 
 def purge(store: Store, queue: str, state: JobState | str) -> int:
     """Delete the jobs that are in `state` now, which may not be `running`. Returns how many."""
-    state = _state(state)
+    state = _STATE.check("state", state)
     if state is JobState.RUNNING:
         raise ConfigError("running jobs cannot be purged; cancel them")
     sql = _store_with_jobs(store, queue)
     return jobs.purge(sql, queue, state) if sql else 0
-
-
-def _state(state: object) -> JobState:
-    checked: JobState = _STATE.check("state", state)
-    return checked
 
 
 def _store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
@@ -170,18 +165,8 @@ def _store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
     return sql if is_used(sql, JOBS, TIMEOUT) else None
 
 
-def _record(
-    job: str,
-    queue: str,
-    task: str,
-    state: str,
-    payload: str,
-    result: str | None,
-    enqueued_at: int,
-    run_at: int,
-    finished_at: int | None,
-    *rest: Any,
-) -> JobRecord:
+def _record(row: tuple[Any, ...]) -> JobRecord:
+    job, queue, task, state, payload, result, enqueued_at, run_at, finished_at, *rest = row
     args, kwargs = decode(payload)
     return JobRecord(
         job,

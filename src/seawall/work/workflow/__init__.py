@@ -13,35 +13,7 @@ stores it. `dispatcher` turns its entries into events.
 `queries` and `records` read runs from a store, without the workflow's code.
 """
 
-from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.definition import Workflow
-from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.errors import RunConflict, RunNotFound, WorkflowChanged
-from seawall.work.workflow.queries import (
-    RunSummary,
-    count_runs,
-    find_run,
-    list_runs,
-    stranded_versions,
-)
-from seawall.work.workflow.records import HistoryEntry, RunRecord
-from seawall.work.workflow.run import Run
-from seawall.work.workflow.steps import Step
+from seawall.work.workflow.queries import count_runs, find_run, list_runs, stranded_versions
 
-__all__ = [
-    "HistoryEntry",
-    "Run",
-    "RunConflict",
-    "RunNotFound",
-    "RunRecord",
-    "RunStatus",
-    "RunSummary",
-    "Step",
-    "StepContext",
-    "Workflow",
-    "WorkflowChanged",
-    "count_runs",
-    "find_run",
-    "list_runs",
-    "stranded_versions",
-]
+# `seawall.work` exports the classes.
+__all__ = ["count_runs", "find_run", "list_runs", "stranded_versions"]

@@ -45,18 +45,6 @@ class Decision(JournalDraft):
     Then it calls `advance` once. `wake_at` then says when the run needs its next decision.
     """
 
-    __slots__ = (
-        "_clock",
-        "_due_times",
-        "_has_slot",
-        "_may_start",
-        "_plan",
-        "_rejections",
-        "checkpoint",
-        "retries",
-        "wake_at",
-    )
-
     def __init__(
         self,
         plan: Plan,

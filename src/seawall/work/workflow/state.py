@@ -344,8 +344,6 @@ def _update_doubt(step_state: StepState, data: dict[str, Any]) -> None:
 class JournalDraft:
     """New entries for a run, all with one time and author. Each is applied to `state` at once."""
 
-    __slots__ = ("base", "by", "entries", "now", "state")
-
     def __init__(self, state: RunState, now: int, by: str | None) -> None:
         self.state, self.by = state, by
         self.now = max(now, state.latest)
