@@ -37,7 +37,7 @@ from seawall.core.settings import (
     setting,
 )
 from seawall.core.shapes import NO_RESULT, UNTRACKED
-from seawall.core.waits import Park, Signal, Sleep, Steps, ready
+from seawall.core.waits import Park, Signal, Sleep, Steps
 from seawall.policies.kinds import inside, outside, register_kind
 
 __all__ = [
@@ -76,7 +76,6 @@ __all__ = [
     "matches",
     "nanos",
     "outside",
-    "ready",
     "register_kind",
     "setting",
     "variants",

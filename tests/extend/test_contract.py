@@ -109,6 +109,27 @@ def test_a_ticket_of_none_is_released_in_every_position(theirs, mode, retries, g
         assert gate.running == 0
 
 
+@pytest.mark.parametrize("ticket", [None, 0, (1, 2)])
+@pytest.mark.parametrize("around", [(), (seawall.Retry,), (seawall.Retry, seawall.Bulkhead)])
+def test_a_gate_that_never_waits_needs_no_generator(mode, around, ticket):
+    tickets = []
+
+    class Plain(policy_class()):
+        def admit(self, args, kwargs):
+            return ticket
+
+        def on_success(self, ticket, result):
+            tickets.append(ticket)
+
+    gate = Plain("a", None, {})
+    pipeline = seawall.Pipeline(*(each("a") for each in around), gate)
+    for _ in range(2):  # A retry takes its fast path from the second call on.
+        mode.call(pipeline, read_stock, "west")
+    mode.block(gate.guard(), lambda: None)
+
+    assert tickets == [ticket] * 3
+
+
 def test_a_call_waits_at_the_gate_until_another_thread_leaves(theirs, mode):
     gate = theirs.Turnstile("stock", max_wait="1m")
 

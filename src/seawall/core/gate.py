@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from seawall.core import gate_links
-from seawall.core.gate_hooks import GateHooks
+from seawall.core.gate_hooks import GateHooks, as_steps
 from seawall.core.guard import Guard, chain
 from seawall.core.shapes import NO_RESULT as NO_RESULT
 from seawall.core.shapes import UNTRACKED as UNTRACKED
@@ -117,7 +117,7 @@ class GateContext(Block):
         self._is_used = True
         self.ticket = self.gate.try_admit()
         if self.ticket is None:
-            self.ticket = yield from self.gate.admit(self._args, self._kwargs)
+            self.ticket = yield from as_steps(self.gate.admit(self._args, self._kwargs))
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
         gate, ticket = self.gate, self.ticket

@@ -1,9 +1,10 @@
 """`GateHooks`: the methods that a gate implements, and that links and held permits call."""
 
+from types import GeneratorType
 from typing import Any
 
 from seawall.core.shapes import Args, Kwargs
-from seawall.core.waits import Steps
+from seawall.core.waits import Steps, ready
 
 
 class GateHooks:
@@ -25,11 +26,10 @@ class GateHooks:
         """
         return None
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
-        """Wait until the call may start and return a ticket, or raise a `Rejected`.
+    def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        """Return a ticket when the call may start, or raise a `Rejected`.
 
-        `args` and `kwargs` are the call's arguments. This method is a generator. If it never
-        waits, it can be a plain method that returns `ready(ticket)`.
+        `args` and `kwargs` are the call's arguments. If this method has to wait, it is a generator.
         """
         raise NotImplementedError
 
@@ -54,3 +54,8 @@ class GateHooks:
     def resume_timing(self, ticket: Any, duration: int) -> Any:
         """Leave that wait of `duration` nanoseconds out of the latency. Returns the new ticket."""
         return ticket
+
+
+def as_steps(admission: Any) -> Steps[Any]:
+    """Return the steps for what `admit` returned, which is either steps or the ticket itself."""
+    return admission if type(admission) is GeneratorType else ready(admission)

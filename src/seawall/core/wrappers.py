@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from seawall.core.abandoned import RUNNING
 from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_failure
-from seawall.core.gate_hooks import GateHooks
+from seawall.core.gate_hooks import GateHooks, as_steps
 from seawall.core.gate_links import GateSlots, unwind
 from seawall.core.returned_work import Layer, follow
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
@@ -157,13 +157,13 @@ def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
                         try:
                             if (a := (admit := slots.admit_a)()) is None:
                                 a = UNTRACKED
-                                a = await wait(slots.gates[0].admit(args, kwargs))
+                                a = await wait(as_steps(slots.gates[0].admit(args, kwargs)))
                             if (admit := slots.admit_b) is not None and (b := admit()) is None:
                                 b = UNTRACKED
-                                b = await wait(slots.gates[1].admit(args, kwargs))
+                                b = await wait(as_steps(slots.gates[1].admit(args, kwargs)))
                             if (admit := slots.admit_c) is not None and (c := admit()) is None:
                                 c = UNTRACKED
-                                c = await wait(slots.gates[2].admit(args, kwargs))
+                                c = await wait(as_steps(slots.gates[2].admit(args, kwargs)))
                             result = await (fn(*args, **kwargs) if kwargs else fn(*args))
                             if type(result) not in SKIPPED_TYPES:
                                 inspect_result(result, awaited=True)
