@@ -77,7 +77,7 @@ class LeadershipContext:
             self._term, requested_at = yield from self._acquire(handle)
         except BaseException:
             # A failed or interrupted call may have acquired the lease. Releasing it can be slow.
-            election.store.submit(
+            election.store.thread_pool.submit(
                 handle.release_and_close if self._may_hold_lease else handle.close
             )
             raise

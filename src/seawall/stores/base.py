@@ -89,10 +89,6 @@ class Store(ABC):
             self.thread_pool, operation, timeout, self.timeout_error, abandoned, unless
         )
 
-    def submit(self, work: Callable[[], None]) -> None:
-        """For seawall's features: run `work`, which must not raise, on a thread of the store's."""
-        self.thread_pool.submit(work)
-
     def steps(self, operation: Callable[[], T]) -> Steps[T]:
         """For seawall's features: steps that consist of one `call`."""
         result: T = yield self.call(operation)

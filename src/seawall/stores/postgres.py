@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
 from threading import Event
 from typing import Any, Self, TypeVar
 
@@ -14,14 +13,7 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
 from seawall.core.threads.start import start_thread
 from seawall.stores import postgres_catalog as catalog
-from seawall.stores.base import (
-    DEFAULT_NAMESPACE,
-    DEFAULT_POOL_SIZE,
-    TIMEOUT,
-    IncompatibleStore,
-    LockTimeout,
-    redacted,
-)
+from seawall.stores.base import DEFAULT_POOL_SIZE, TIMEOUT, IncompatibleStore, LockTimeout, redacted
 from seawall.stores.calls import this_thread
 from seawall.stores.dialect import Dialect, Execute, quoted, table_name
 from seawall.stores.postgres_connection import (
@@ -68,6 +60,7 @@ class PostgresStore(SqlStore):
 
     engine = "postgresql"
     poll_interval = 50 * MILLISECOND
+    _shared_state_class = PostgresSharedState
     _dialect = Dialect(
         {
             "now": "(CAST(date_part('epoch', statement_timestamp()) * 1000000 AS BIGINT) * 1000)",
@@ -89,12 +82,7 @@ class PostgresStore(SqlStore):
     )
 
     def __init__(
-        self,
-        url: str,
-        namespace: str = DEFAULT_NAMESPACE,
-        pool_size: int = DEFAULT_POOL_SIZE,
-        *,
-        parent: "PostgresStore | None" = None,
+        self, url: str, namespace: str, pool_size: int, parent: Self | None = None
     ) -> None:
         description = redacted("postgresql://" + url.partition("://")[2])
         super().__init__(description, namespace, parent, max(pool_size, DEFAULT_POOL_SIZE))
@@ -110,10 +98,6 @@ class PostgresStore(SqlStore):
         self._unblock_at = 0
         # What `caller_transaction` last learned about the server and the database.
         self._database_identity: tuple[Any, ...] = ()
-
-    @cached_property
-    def shared(self) -> PostgresSharedState:
-        return PostgresSharedState(self)
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._exchange(statements, timeout, writes=False)

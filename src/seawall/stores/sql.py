@@ -37,6 +37,7 @@ class SqlStore(Store):
     #: The longest that an idle reader should wait between two polls.
     poll_interval: ClassVar[int]
     _dialect: ClassVar[Dialect]
+    _shared_state_class: Callable[["SqlStore"], SharedState]
     _clock: Clock = SYSTEM_CLOCK
 
     def __init__(
@@ -56,9 +57,9 @@ class SqlStore(Store):
         self._current = self._migrations.current
 
     @cached_property
-    @abstractmethod
     def shared(self) -> SharedState:
         """For seawall's features: the state of shared policies."""
+        return self._shared_state_class(self)
 
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT

@@ -5,7 +5,6 @@ import sqlite3
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
-from functools import cached_property
 from pathlib import Path
 from threading import Lock
 from typing import Self, TypeVar
@@ -118,6 +117,7 @@ class SqliteStore(SqlStore):
 
     engine = "sqlite"
     poll_interval = 5 * MILLISECOND
+    _shared_state_class = SqlSharedState
     _dialect = Dialect(
         {
             "now": ":_now",
@@ -168,10 +168,6 @@ class SqliteStore(SqlStore):
         self._commits = self._measure_at = 0
         self._clock = clock
         self._reader, self._writer = _ConnectionHandle(), _ConnectionHandle()
-
-    @cached_property
-    def shared(self) -> SqlSharedState:
-        return SqlSharedState(self)
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._use(

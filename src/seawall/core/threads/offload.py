@@ -21,7 +21,7 @@ from seawall.core.orm import django_db
 from seawall.core.orm.cleanup import MovedCall
 from seawall.core.threads.framework_state import carry
 from seawall.core.unfinished import UnfinishedResult
-from seawall.core.waits import Park, Signal, Steps, block
+from seawall.core.waits import Park, Signal, Steps, block, in_event_loop
 
 
 class FutureLike(Protocol):
@@ -248,7 +248,8 @@ def outcome_of(pending: FutureLike) -> Any:
     error = pending.exception()
     if error is None:
         call: MovedCall | None = getattr(pending, "seawall_call", None)
-        if call is None or not call.leftovers or _is_on_event_loop():
+        # All tasks of a loop would share its thread's session, so rows stay detached there.
+        if call is None or not call.leftovers or in_event_loop():
             return pending.result()
         return call.hand_over(pending.result())
     try:
@@ -256,9 +257,3 @@ def outcome_of(pending: FutureLike) -> Any:
     finally:
         # The traceback holds this frame, which must not hold the error.
         del error, pending
-
-
-def _is_on_event_loop() -> bool:
-    """Whether this thread runs an event loop, whose tasks would all share the thread's session."""
-    asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and asyncio._get_running_loop() is not None

@@ -131,7 +131,7 @@ class NodeLocator(Locator):
 
     def _cluster_nodes(self, connection: Any, asked: Address) -> list[Address]:
         try:
-            ranges = _ask(connection, "CLUSTER", "SLOTS")
+            ranges = request(connection, "CLUSTER", "SLOTS")
         except exceptions.ResponseError:
             # It is a single server, a proxy, or a user who may not ask. MOVED is followed anyway.
             if self._url.is_cluster:
@@ -201,11 +201,13 @@ class SentinelLocator(Locator):
     def _ask_sentinel(self, address: Address) -> Address:
         try:
             with self._borrow(address, self._connector) as connection:
-                found = _ask(connection, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._url.service)
+                found = request(
+                    connection, "SENTINEL", "GET-MASTER-ADDR-BY-NAME", self._url.service
+                )
                 if found is None:
                     raise exceptions.ResponseError("it monitors no primary of that name")
                 with suppress(exceptions.ResponseError):
-                    peers = _ask(connection, "SENTINEL", "SENTINELS", self._url.service)
+                    peers = request(connection, "SENTINEL", "SENTINELS", self._url.service)
                     fields = (dict(zip(each[::2], each[1::2], strict=True)) for each in peers)
                     self._set_nodes(address, (_address(it[b"ip"], it[b"port"]) for it in fields))
         except exceptions.AuthenticationError:
@@ -255,7 +257,8 @@ def _with_code(error: BaseException) -> str:
     return codes.get(type(error), "") + str(error)
 
 
-def _ask(connection: Any, *words: object) -> Any:
+def request(connection: Any, *words: object) -> Any:
+    """Sends one command, and returns its reply."""
     connection.send_command(*words)
     return connection.read_response()
 

@@ -20,8 +20,8 @@ from seawall.core.shared_state import (
     SharedRecord,
     SharedState,
 )
-from seawall.stores.base import DEFAULT_NAMESPACE, IncompatibleStore, Store, redacted
-from seawall.stores.redis.discovery import NotACluster
+from seawall.stores.base import IncompatibleStore, Store, redacted
+from seawall.stores.redis.discovery import NotACluster, request
 from seawall.stores.redis.pool import NoReply, RedisPool, pack
 from seawall.stores.redis.url import exceptions, read_url
 
@@ -61,7 +61,7 @@ class RedisStore(Store, SharedState):
 
     engine = "redis"
 
-    def __init__(self, url: str, namespace: str = DEFAULT_NAMESPACE) -> None:
+    def __init__(self, url: str, namespace: str) -> None:
         super().__init__(redacted(url), namespace)
         self._prefix = f"seawall:{{{namespace}}}:"
         self._scripts = {**SCRIPTS, "ping": PING}
@@ -186,8 +186,7 @@ class RedisStore(Store, SharedState):
     def _handshake(self, connection: Any) -> None:
         """Check the version of the keys on a new connection, and load the scripts."""
         key = self._key("version")
-        connection.send_command("GET", key)
-        version = connection.read_response()
+        version = request(connection, "GET", key)
         self.answered_at = SYSTEM_CLOCK.now()
         if version not in (None, *_OLDER_VERSIONS, b"%d" % VERSION):
             raise IncompatibleStore(
