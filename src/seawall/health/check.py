@@ -4,8 +4,7 @@ import inspect
 import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -65,15 +64,14 @@ class CheckSettings(Settings):
             )
 
 
+@dataclass(eq=False, slots=True)
 class CheckRun:
     """One run of a check. It has a `result` once the function has ended or timed out."""
 
-    __slots__ = ("deadline", "result", "started", "waiters")
-
-    def __init__(self, started: int, timeout: int) -> None:
-        self.started, self.deadline = started, started + timeout
-        self.result: CheckResult | None = None
-        self.waiters: set[Signal] = set()
+    started: int
+    deadline: int
+    result: CheckResult | None = None
+    waiters: set[Signal] = field(default_factory=set)
 
 
 class Check:
@@ -113,7 +111,7 @@ class Check:
             now = self._clock.now()
             if self._run is not None and (self._is_running or now < self._cached_until):
                 return self._run
-            run = self._run = CheckRun(now, nanos(self.settings.timeout))
+            run = self._run = CheckRun(now, now + nanos(self.settings.timeout))
             self._is_running = True
         try:
             # Callers share the result, so the run must not inherit one caller's deadline or
@@ -256,7 +254,4 @@ def usable_loop(loop: "AbstractEventLoop | None") -> "AbstractEventLoop | None":
 
     import asyncio
 
-    with suppress(RuntimeError):
-        if asyncio.get_running_loop() is loop:
-            return None
-    return loop
+    return None if asyncio._get_running_loop() is loop else loop

@@ -4,9 +4,7 @@ Nothing here reads a request's body. Headers are parsed only when somebody asks 
 the middleware sees every request and most limits need no header.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any, TypeAlias
@@ -16,8 +14,7 @@ Receive: TypeAlias = Callable[[], Awaitable[Message]]
 Send: TypeAlias = Callable[[Message], Awaitable[None]]
 
 
-@dataclass(repr=False)
-class RequestHead(ABC):
+class RequestHead:
     """A request without its body.
 
     `prefix` is where the application is mounted, and `path` is the rest. Both are decoded. `peer`
@@ -32,9 +29,9 @@ class RequestHead(ABC):
     raw: MutableMapping[str, Any]
 
     @cached_property
-    @abstractmethod
     def headers(self) -> dict[str, str]:
         """All headers, by lower-case name. The values of a repeated header are joined."""
+        raise NotImplementedError
 
     def header(self, name: str) -> str | None:
         """Return one header's value, or `None`."""
@@ -49,9 +46,9 @@ class ASGIHead(RequestHead):
         # Some servers and routers include the prefix in the path, and others do not.
         if prefix and f"{path}/".startswith(f"{prefix}/"):
             path = path[len(prefix) :]
-        query = scope.get("query_string", b"").decode("latin-1")
-        peer = (scope.get("client") or (None,))[0]
-        super().__init__(scope["method"].upper(), prefix, path or "/", query, peer, scope)
+        self.method, self.prefix, self.path = scope["method"].upper(), prefix, path or "/"
+        self.query = scope.get("query_string", b"").decode("latin-1")
+        self.peer, self.raw = (scope.get("client") or (None,))[0], scope
 
     @cached_property
     def headers(self) -> dict[str, str]:
@@ -66,10 +63,10 @@ class WSGIHead(RequestHead):
     """The head of the request in a WSGI environ. The server has joined repeated headers."""
 
     def __init__(self, environ: MutableMapping[str, Any]) -> None:
-        prefix = _decode_path(environ.get("SCRIPT_NAME", "")).rstrip("/")
-        path = _decode_path(environ.get("PATH_INFO", "")) or "/"
-        query, peer = environ.get("QUERY_STRING", ""), environ.get("REMOTE_ADDR")
-        super().__init__(environ["REQUEST_METHOD"].upper(), prefix, path, query, peer, environ)
+        self.method, self.query = environ["REQUEST_METHOD"].upper(), environ.get("QUERY_STRING", "")
+        self.prefix = _decode_path(environ.get("SCRIPT_NAME", "")).rstrip("/")
+        self.path = _decode_path(environ.get("PATH_INFO", "")) or "/"
+        self.peer, self.raw = environ.get("REMOTE_ADDR"), environ
 
     @cached_property
     def headers(self) -> dict[str, str]:
@@ -87,7 +84,7 @@ class WSGIHead(RequestHead):
 
 def _decode_path(path: str) -> str:
     """WSGI passes the UTF-8 bytes of a path as Latin-1 text."""
-    return path.encode("latin-1", "replace").decode(errors="replace")
+    return path if path.isascii() else path.encode("latin-1", "replace").decode(errors="replace")
 
 
 def status_line(status: int) -> str:

@@ -1,18 +1,12 @@
 """Adapts the actuator to ASGI and WSGI servers: reads request bodies and sends responses."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from wsgiref.types import StartResponse, WSGIEnvironment
 
 from seawall.core.waits import Steps, block, wait
-from seawall.web.actuator.messages import (
-    MAX_BODY_BYTES,
-    Awaited,
-    HTTPError,
-    Request,
-    Response,
-    Stream,
-)
+from seawall.web.actuator.messages import MAX_BODY_BYTES, Awaited, HTTPError, Request, Response
 from seawall.web.http import ASGIHead, Message, Receive, Send, WSGIHead, response_start, status_line
 
 Responder = Callable[[Request], Steps[Response]]
@@ -61,42 +55,28 @@ async def serve_asgi(
         await send({"type": "websocket.close"})
         return
     request = Request(ASGIHead(scope), _read_asgi_body(receive), loop)
-    response = await wait(respond(request))
-    body = response.body
-    try:
-        await send(response_start(response.status, response.all_headers()))
-        if request.method != "HEAD" and not isinstance(body, bytes):
-            await _send_stream(body, receive, send)
-        has_bytes = request.method != "HEAD" and isinstance(body, bytes)
-        await send({"type": "http.response.body", "body": body if has_bytes else b""})
-    finally:
-        if not isinstance(body, bytes):
-            body.close()
+    response, is_head = await wait(respond(request)), request.method == "HEAD"
+    start, body = response_start(response.status, response.all_headers()), response.body
+    if isinstance(body, bytes):
+        await send(start)
+        await send({"type": "http.response.body", "body": b"" if is_head else body})
+        return
+    with closing(body):
+        await send(start)
+        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        try:
+            while not is_head and not disconnect.done():
+                if (part := await wait(body.next())) is None:
+                    break
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+        finally:
+            disconnect.cancel()
+        await send({"type": "http.response.body", "body": b""})
 
 
-async def _send_stream(stream: Stream, receive: Receive, send: Send) -> None:
-    """Send the parts of a stream until it ends or the client disconnects."""
-
-    async def until_disconnected() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    listening = asyncio.create_task(until_disconnected())
-    try:
-        while not listening.done() and (part := await wait(stream.next())) is not None:
-            await send({"type": "http.response.body", "body": part, "more_body": True})
-    finally:
-        listening.cancel()
-
-
-class _BodyIterator:
-    """A streamed WSGI body. A generator would skip its clean-up if closed before it started."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self.close = stream, stream.close
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(lambda: block(self._stream.next()), None)
+async def _wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def serve_wsgi(
@@ -111,4 +91,4 @@ def serve_wsgi(
     if request.method == "HEAD":
         response.body.close()
         return []
-    return _BodyIterator(response.body)
+    return response.body

@@ -3,14 +3,14 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from http import HTTPStatus
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-from seawall.core.waits import Steps
+from seawall.core.waits import Steps, block
 from seawall.web.actuator.visibility import View, unfiltered
 from seawall.web.http import RequestHead
 
@@ -29,20 +29,11 @@ class Awaited(NamedTuple):
         return await self.awaitable
 
 
-class Stream(Protocol):
-    """A response body that is sent in parts."""
-
-    def next(self) -> Steps[bytes | None]:
-        """Wait for the next part, which is `None` at the end."""
-
-    def close(self) -> None: ...
-
-
 @dataclass(frozen=True)
 class Response:
     """An encoded response."""
 
-    body: bytes | Stream
+    body: "bytes | EventStream"
     content_type: str
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
@@ -82,14 +73,21 @@ class EventSource(ABC):
     def close(self) -> None: ...
 
 
-class _EventStream:
-    """Encodes an `EventSource` as `text/event-stream`, filtering each event through a view."""
+class EventStream:
+    """Encodes an `EventSource` as `text/event-stream`, filtering each event through a view.
+
+    It is also a WSGI body. A generator would skip its clean-up if closed before it started.
+    """
 
     def __init__(self, events: EventSource, view: View) -> None:
         self._events, self._view, self.close = events, view, events.close
         self._has_started = False
 
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(lambda: block(self.next()), None)
+
     def next(self) -> Steps[bytes | None]:
+        """Wait for the next part of the body, which is `None` at the end."""
         if not self._has_started:
             self._has_started = True
             return f"retry: 250\nid: {self._events.first_id}\n\n".encode()
@@ -110,12 +108,10 @@ def to_response(outcome: Any, view: View) -> Response:
             raise TypeError("a response that is already encoded cannot be filtered")
         return outcome
     if isinstance(outcome, EventSource):
-        stream = _EventStream(outcome, view)
+        stream = EventStream(outcome, view)
         return Response(stream, "text/event-stream", headers={"x-accel-buffering": "no"})
-    content, status, content_type = (
-        outcome if isinstance(outcome, JsonResponse) else JsonResponse(outcome)
-    )
-    return Response(_encode(view(content)), content_type, status)
+    result = outcome if isinstance(outcome, JsonResponse) else JsonResponse(outcome)
+    return Response(_encode(view(result.content)), result.content_type, result.status)
 
 
 def _encode(content: Any) -> bytes:

@@ -45,9 +45,11 @@ def _health(context: ActuatorContext, request: Request, part: str | None) -> Ste
         report = yield from context.health.collect_report(None, request.loop, only=part)
     else:
         report = yield from context.health.collect_report(group, request.loop, is_probe=True)
-    status, components = status_of(report), {}
+    status, components = status_of(report), dict[str, Any]()
     if indicators is not None:
-        components = _components_of(*(yield from indicators))
+        found, error = yield from indicators
+        unknown = {"policies": {"status": "UNKNOWN", "details": {"error": error}}}
+        components = unknown if found is None else dict(found)
         if any(it["status"] == "DOWN" for it in components.values()):
             status = "DOWN"
     components |= {name: component_of(result) for name, result in report.checks.items()}
@@ -85,12 +87,6 @@ def component_of(result: CheckResult) -> dict[str, Any]:
         details["error"], summary["error"] = result.error, result.error_type
     details.summary = summary
     return {"status": result.status, "details": details}
-
-
-def _components_of(components: dict[str, Any] | None, error: str | None) -> dict[str, Any]:
-    if components is None:
-        return {"policies": {"status": "UNKNOWN", "details": {"error": error}}}
-    return dict(components)
 
 
 def _health_json_status(status: str) -> str:

@@ -20,8 +20,6 @@ class Limit:
     address. A function takes the request and returns any other key, or `None` to use the address.
     """
 
-    __slots__ = ("_key", "_methods", "_path", "_policies")
-
     def __init__(
         self,
         policies: Guard | str,

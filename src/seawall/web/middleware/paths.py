@@ -19,8 +19,6 @@ def segments_of(path: str) -> list[str]:
 class PathPattern:
     """A parsed path pattern. `{name}` matches one segment. A final `*` matches zero or more."""
 
-    __slots__ = ("_has_wildcard", "_segments")
-
     def __init__(self, pattern: str) -> None:
         is_path = isinstance(pattern, str) and pattern.startswith("/")
         segments = segments_of(pattern) if is_path else []

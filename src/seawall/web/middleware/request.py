@@ -34,8 +34,8 @@ class Incoming:
         return self._proxies.client(peer, forwarded)
 
     def _has_body(self) -> bool:
-        length = self.header("Content-Length") or ""
-        return bool(length.strip("0") or self.header("Transfer-Encoding"))
+        length = self._head.header("Content-Length") or ""
+        return bool(length.strip("0") or self._head.header("Transfer-Encoding"))
 
     def _is_preflight(self) -> bool:
         """Return whether this is a browser's CORS preflight request.

@@ -29,9 +29,8 @@ def _countdown(time_limiter: TimeLimiter, permits: RequestPermits) -> Iterator[N
     try:
         yield
     except BaseException as error:
-        time_limiter.end_countdown(
-            countdown, error if permits.is_abandoned else _without_abandoned_call(error)
-        )
+        outcome = error if permits.is_abandoned else _without_abandoned_call(error)
+        time_limiter.end_countdown(countdown, outcome)
         raise
     time_limiter.end_countdown(countdown, None)
 
