@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from seawall.core.durations import nanos
@@ -29,6 +30,7 @@ SILENT = (State.DISABLED, State.FORCED_OPEN)
 _MAX_TIMERS_REPLAYED = 32
 
 
+@dataclass(slots=True, eq=False)
 class Phase:
     """The time from one transition to the next, in one state.
 
@@ -36,36 +38,24 @@ class Phase:
     `ends` is when the phase times out. A half-open phase admits `probes` calls in all.
     """
 
-    __slots__ = (
-        "admits_all",
-        "ends",
-        "fast_path_limit",
-        "last_probe_at",
-        "not_permitted",
-        "openings",
-        "probes",
-        "probes_left",
-        "reported",
-        "skip_window_limit",
-        "state",
-        "window",
-    )
+    state: State
+    window: SlidingWindow
+    # Openings since the breaker was last closed. The open wait grows with them.
+    openings: int
+    admits_all: bool = field(init=False)
+    ends: int | None = None
+    probes: int = 0
+    probes_left: int = 0
+    last_probe_at: int | None = None
+    not_permitted: int = 0
+    reported: tuple[type[Event], ...] = ()
+    # A success that took at most this long needs no lock. With -1, every call takes the lock.
+    fast_path_limit: int = -1
+    # The same limit, while such a success has no listener and would not change the window.
+    skip_window_limit: int = -1
 
-    def __init__(self, state: State, window: SlidingWindow, openings: int) -> None:
-        self.state = state
-        self.window = window
-        # Openings since the breaker was last closed; the open wait grows with them.
-        self.openings = openings
-        self.admits_all = state in MEASURING or state is State.DISABLED
-        self.ends: int | None = None
-        self.probes = self.probes_left = 0
-        self.last_probe_at: int | None = None
-        self.not_permitted = 0
-        self.reported: tuple[type[Event], ...] = ()
-        # A success that took at most this long needs no lock. With -1, every call takes the lock.
-        self.fast_path_limit = -1
-        # The same limit, while such a success has no listener and would not change the window.
-        self.skip_window_limit = -1
+    def __post_init__(self) -> None:
+        self.admits_all = self.state in MEASURING or self.state is State.DISABLED
 
 
 class StateMachine:
@@ -89,17 +79,14 @@ class StateMachine:
         """Start a new phase. Only an open breaker keeps its window and its count of rejections."""
         settings, old = self.settings, self.phase
         if state is State.OPEN:
-            new = Phase(state, old.window, old.openings + 1)
-            new.not_permitted = old.not_permitted
+            new = Phase(state, old.window, old.openings + 1, not_permitted=old.not_permitted)
             base = settings.wait_duration_in_open_state
             cap = settings.exponential_max_wait_duration_in_open_state
             new.ends = now + backoff(settings, base, cap, new.openings, self._random)
         elif state is State.HALF_OPEN:
             probes = settings.permitted_number_of_calls_in_half_open_state
-            new = Phase(
-                state, SlidingWindow(probes, settings.minimum_number_of_calls), old.openings
-            )
-            new.probes = new.probes_left = probes
+            window = SlidingWindow(probes, settings.minimum_number_of_calls)
+            new = Phase(state, window, old.openings, probes=probes, probes_left=probes)
             if settings.max_wait_duration_in_half_open_state:
                 new.ends = now + nanos(settings.max_wait_duration_in_half_open_state)
         else:

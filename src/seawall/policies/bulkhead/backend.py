@@ -79,10 +79,12 @@ class LocalBulkheadBackend(BulkheadBackend):
 
     __slots__ = ("_needs_lock", "_unissued")
 
-    _needs_lock: bool
-    # Permits are created when they are first needed, so a high limit costs no memory. After the
-    # limit is lowered, this is negative until enough permits have come back.
-    _unissued: int
+    def after_fork(self) -> None:
+        self.pool, self.waiters = deque(), WaitQueue()
+        # Permits are created when they are first needed, so a high limit costs no memory. After the
+        # limit is lowered, this is negative until enough permits have come back.
+        self._unissued, self._needs_lock = self.limit, False
+        self.refresh_fast_path()
 
     def try_acquire(self) -> bool:
         return not self._needs_lock and self._take_free()
@@ -123,10 +125,6 @@ class LocalBulkheadBackend(BulkheadBackend):
         self._needs_lock = bool(self.waiters) or self._unissued < 0
         # One flag for both reasons, so that the usual call reads only one.
         self.is_slow = self._needs_lock or self.policy.has_routine_listeners
-
-    def after_fork(self) -> None:
-        self.pool, self.waiters, self._unissued = deque(), WaitQueue(), self.limit
-        self.refresh_fast_path()
 
     def _stop_waiting(self, waiter: Waiter, release_to: PermitPool | None = None) -> None:
         with self.policy.lock:

@@ -1,9 +1,8 @@
 """Groups the rate limiters of a pipeline, so that a call takes permits from all or from none."""
 
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from itertools import dropwhile, takewhile
-from typing import Any, NoReturn
+from typing import Any
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
@@ -15,7 +14,6 @@ from seawall.core.guard import Guard
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Park, Steps
 from seawall.policies.limiter.base import BaseLimiter, PermitGate
-from seawall.policies.limiter.errors import InvalidRequest
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.turns import Turn, TurnQueues
 
@@ -23,10 +21,14 @@ from seawall.policies.limiter.turns import Turn, TurnQueues
 class _PermitRequest:
     """The permits that one call wants from one key of one limiter, and those that it has `held`."""
 
-    def __init__(self, limiter: BaseLimiter, key: Hashable, permits: int, max_wait: int) -> None:
-        self.limiter, self.key, self.permits = limiter, key, permits
+    def __init__(self, limiter: BaseLimiter, key: Hashable) -> None:
+        self.limiter, self.key, self.permits = limiter, key, 0
         self.held: Reservation | None = None
-        self._give_up_at = limiter.clock.now() + max_wait
+        self._give_up_at = limiter.clock.now() + MAX_DURATION
+
+    def add(self, permits: int, max_wait: int) -> None:
+        self.permits += permits
+        self._give_up_at = min(self._give_up_at, self.limiter.clock.now() + max_wait)
 
     def max_wait(self) -> int:
         return within_deadline(max(self._give_up_at - self.limiter.clock.now(), 0))
@@ -40,6 +42,9 @@ class _PermitRequest:
         reservation, self.held = self.held, None
         if reservation is not None:
             yield from self.limiter.acquirer.refund(reservation)
+
+    def rejection(self, reservation: Reservation) -> RequestNotPermitted:
+        return self.limiter._reject(reservation._replace(permits=self.permits))
 
 
 class LimiterGroup(Gate):
@@ -61,27 +66,19 @@ class LimiterGroup(Gate):
         register_after_fork(self)
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Reservation]]:
+        # Two views of one limiter may name the same key, and must not compete for its permits.
+        requests: dict[tuple[BaseLimiter, Hashable], _PermitRequest] = {}
         try:
             demands = [(each.limiter, *each._demand(args, kwargs)) for each in self._members]
-        except InvalidRequest as error:
-            self._notify_outer_groups(error)
-            raise
-        # Two views of one limiter may name the same key, and must not compete for its permits.
-        wanted: Counter[tuple[BaseLimiter, Hashable]] = Counter()
-        max_wait: dict[tuple[BaseLimiter, Hashable], int] = {}
-        for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
-            wanted[limiter, key] += permits
-            max_wait[limiter, key] = min(
-                member._max_wait(), max_wait.get((limiter, key), MAX_DURATION)
-            )
-        requests = {
-            each: _PermitRequest(*each, permits, max_wait[each]) for each, permits in wanted.items()
-        }
-        try:
+            for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
+                request = requests.setdefault((limiter, key), _PermitRequest(limiter, key))
+                request.add(permits, member._max_wait())
             yield from self._take_all(tuple(requests), list(requests.values()))
         except BaseException as error:
-            if isinstance(error, InvalidRequest):
-                self._notify_outer_groups(error)
+            group = self.outer if isinstance(error, RequestNotPermitted) else None
+            while group is not None:
+                group._rejected_inside.add(error)
+                group = group.outer
             for request in requests.values():
                 yield from request.refund()
             raise
@@ -118,13 +115,12 @@ class LimiterGroup(Gate):
             if not turn.is_set:
                 # The first caller may have reserved already, so leave it out of the estimate.
                 ahead = zip(wanted, turns.wanted_by_first(queue), strict=True)
-                yield from self._await_turn(
-                    turn, requests, [max(n - first, 1) for n, first in ahead]
-                )
+                estimate = [max(total - first, 1) for total, first in ahead]
+                yield from self._await_turn(turn, requests, estimate)
             while (slowest := (yield from self._take_now(requests))) is not None:
                 reservation = yield from slowest.acquire(slowest.max_wait())
                 if not reservation.granted:
-                    self._raise_rejection(slowest, reservation)
+                    raise slowest.rejection(reservation)
         finally:
             turns.leave(queue_key, queue, turn)
 
@@ -132,11 +128,8 @@ class LimiterGroup(Gate):
         """Take the permits of every request. Or take none, and return the slowest request."""
         rejected: dict[_PermitRequest, Reservation] = {}
         for request in requests:
-            if (
-                request.held is None
-                and not (reservation := (yield from request.acquire(0))).granted
-            ):
-                rejected[request] = reservation
+            if request.held is None and not (answer := (yield from request.acquire(0))).granted:
+                rejected[request] = answer
         if not rejected:
             return None
         for request in requests:
@@ -148,38 +141,22 @@ class LimiterGroup(Gate):
     ) -> Steps[None]:
         quotes: dict[_PermitRequest, Reservation] = {}
         for request, permits in zip(requests, wanted, strict=True):
-            quotes[request] = yield from request.limiter.permit_store.reserve(
-                request.key, permits, QUOTE
-            )
+            permit_store = request.limiter.permit_store
+            quotes[request] = yield from permit_store.reserve(request.key, permits, QUOTE)
         slowest = self._slowest(quotes)
         clock, max_wait = slowest.limiter.clock, max(request.max_wait() for request in requests)
         park = Park(clock, turn, clock.now() + max_wait + 1)
         yield from slowest.limiter.acquirer.counted(park)
         if not turn.is_set:
-            self._raise_rejection(slowest, quotes[slowest])
+            raise slowest.rejection(quotes[slowest])
 
     def _slowest(self, answers: dict[_PermitRequest, Reservation]) -> _PermitRequest:
         """Return the request with the longest wait. Raises if any would exceed its `max_wait`."""
-        too_slow = [
-            request
-            for request, reservation in answers.items()
-            if reservation.wait > request.max_wait()
-        ]
+        too_slow = [each for each, answer in answers.items() if answer.wait > each.max_wait()]
         slowest = max(too_slow or answers, key=lambda request: answers[request].wait)
         if too_slow:
-            self._raise_rejection(slowest, answers[slowest])
+            raise slowest.rejection(answers[slowest])
         return slowest
-
-    def _raise_rejection(self, request: _PermitRequest, reservation: Reservation) -> NoReturn:
-        error = request.limiter._reject(reservation._replace(permits=request.permits))
-        self._notify_outer_groups(error)
-        raise error
-
-    def _notify_outer_groups(self, error: RequestNotPermitted) -> None:
-        group = self.outer
-        while group is not None:
-            group._rejected_inside.add(error)
-            group = group.outer
 
     def after_fork(self) -> None:
         self._turns = TurnQueues()

@@ -125,13 +125,21 @@ class LocalPermitStore:
     poll_interval = 0
     store: Any = None
 
-    _unkeyed: RateAlgorithm
-    _keys: KeyTable | None
-
     def __init__(self, settings: RateLimiterSettings, clock: Clock) -> None:
         self._now = clock.now
         self._set_rate(settings, origin=self._now())
         self.after_fork()
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+        self._unkeyed = self._algorithm(self._rate)
+        self._keys: KeyTable | None = None
+        self.batch = NO_BATCH
+
+    def _set_rate(self, settings: RateLimiterSettings, origin: int) -> None:
+        self._rate = Rate(settings.limit_for_period, nanos(settings.limit_refresh_period), origin)
+        self._algorithm = _ALGORITHMS[settings.algorithm]
+        self._max_keys = settings.max_keys
 
     def take_now(self) -> bool:
         with self._lock:
@@ -210,17 +218,6 @@ class LocalPermitStore:
             self._unkeyed = convert(self._unkeyed)
             if self._keys is not None:
                 self._keys.convert(convert, self._rate, now)
-
-    def after_fork(self) -> None:
-        self._lock = RLock()
-        self._unkeyed = self._algorithm(self._rate)
-        self._keys = None
-        self.batch = NO_BATCH
-
-    def _set_rate(self, settings: RateLimiterSettings, origin: int) -> None:
-        self._rate = Rate(settings.limit_for_period, nanos(settings.limit_refresh_period), origin)
-        self._algorithm = _ALGORITHMS[settings.algorithm]
-        self._max_keys = settings.max_keys
 
     def _return_batch(self) -> None:
         """Put the unused permits of the batch back, before the next window can start."""

@@ -61,8 +61,6 @@ class Overrides(ABC):
     "commands": they hold nothing, and each process carries them out once.
     """
 
-    _has_read: bool
-
     def __init__(self) -> None:
         self._store: object = None
         self._shared: SharedState | None = None
@@ -84,6 +82,10 @@ class Overrides(ABC):
         self._is_detached = False
         self.after_fork()
         register_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock, self._first_poll = RLock(), Event()
+        self._id, self._last_report, self._has_read = new_id(), "", False
 
     @property
     def reaches_fleet(self) -> bool:
@@ -220,10 +222,6 @@ class Overrides(ABC):
                 breaker.transition_to(State.CLOSED)
                 _log(breaker, "is closed", command)
 
-    def after_fork(self) -> None:
-        self._lock, self._first_poll = RLock(), Event()
-        self._id, self._last_report, self._has_read = new_id(), "", False
-
     def _attach_store(self, store: object) -> bool:
         """Start to poll `store`. Returns false if it is already being polled."""
         shared = shared_state(store, "overrides")
@@ -277,12 +275,11 @@ class Overrides(ABC):
 
     def _remember(self, override: Override, now: float) -> None:
         until = override.until
+        is_recent_command = until == override.since > now - _MAX_COMMAND_AGE
         if override.holds_at(now):
             ends = None if until is None else self._now() + nanos(until - now)
             self._active[override.name] = _ActiveOverride(override, ends)
-        elif (
-            until == override.since > now - _MAX_COMMAND_AGE and override not in self._seen_commands
-        ):
+        elif is_recent_command and override not in self._seen_commands:
             self._active.pop(override.name, None)
             self._seen_commands.add(override)
             self._pending_commands[override.name] = override

@@ -25,9 +25,8 @@ def hold(breaker: BreakerBackend, holder: object, state: State) -> bool:
     """Hold `breaker` in `state`. If this returns true, call `breaker.deliver_transitions()`."""
     with breaker.policy.lock:
         before = breaker.machine.phase.state
-        _, wanted = _holds.setdefault(
-            breaker, (before if before in _RESTORED else State.CLOSED, {})
-        )
+        restored = before if before in _RESTORED else State.CLOSED
+        _, wanted = _holds.setdefault(breaker, (restored, {}))
         wanted[holder] = state
         return breaker.pin(next(reversed(wanted.values())))
 

@@ -71,19 +71,10 @@ class OverrideDecision(NamedTuple):
         return cls(Override(name, State(state), by, reason, since, until), serial)
 
     def record(self) -> SharedRecord:
-        override = self.override
-        text = json.dumps(
-            [
-                override.state,
-                override.by,
-                override.reason,
-                override.since,
-                override.until,
-                self.serial,
-            ]
-        )
-        kept = FOREVER / _PER_SECOND if override.until is None else override.until - override.since
-        return SharedRecord(text, round((override.since + kept + _RETENTION_SECONDS) * _PER_SECOND))
+        _, state, by, reason, since, until = dataclasses.astuple(self.override)
+        text = json.dumps([state, by, reason, since, until, self.serial])
+        length = FOREVER / _PER_SECOND if until is None else until - since
+        return SharedRecord(text, round((since + length + _RETENTION_SECONDS) * _PER_SECOND))
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,11 +66,8 @@ class SharedBreakerState(NamedTuple):
 
     def record(self, now: int) -> SharedRecord:
         """Encode this state. One that a breaker does not leave by itself never expires."""
-        lifetime = (
-            _RECORD_LIFETIME + max((self.ends or now) - now, 0)
-            if self.state in AUTOMATIC
-            else FOREVER
-        )
+        time_left = max((self.ends or now) - now, 0)
+        lifetime = time_left + _RECORD_LIFETIME if self.state in AUTOMATIC else FOREVER
         return SharedRecord(json.dumps(self, separators=(",", ":")), now + min(lifetime, FOREVER))
 
 
@@ -149,10 +146,8 @@ def merge(
     held = update.held * takes_part
     taken = len(outcomes) + held + sum(count for count, _ in probes.values())
     free = settings.permitted_number_of_calls_in_half_open_state - taken
-    suspect_delay = (
-        min(nanos(settings.wait_duration_in_open_state), _MAX_SUSPECT_DELAY) // MICROSECOND
-    )
-    if update.member == shared.suspect and update.has_peers and now < shared.since + suspect_delay:
+    delay = min(nanos(settings.wait_duration_in_open_state), _MAX_SUSPECT_DELAY) // MICROSECOND
+    if update.member == shared.suspect and update.has_peers and now < shared.since + delay:
         free = 0
     granted = max(min(update.wanted, free), 0)
     if held + granted:

@@ -27,20 +27,20 @@ class SharedBulkheadBackend(BulkheadBackend):
     all. During an outage, the backend grants permits itself, as `on_store_error` allows.
     """
 
-    # The permits that are in use in this process.
-    _running: int
-    # The permits that the store has recorded for this process, and for all others, at `_synced_at`.
-    _reported: int
-    _others: int
-    _synced_at: int
-    _poll_interval: int
-
     def __init__(self, policy: Policy[Any], store: object) -> None:
         super().__init__(policy)
         self.store = store
         self.client = StoreClient(policy, store, self._send_batch, self._on_outage_changed)
         self.client.on_refresh = self._count_others
         self.client.monitor.add(self.client)
+
+    def after_fork(self) -> None:
+        # There is no fast path, so the pool stays empty. It only identifies this process's tickets.
+        self.is_slow, self.pool, self.waiters = True, deque(maxlen=0), WaitQueue()
+        # The permits in use here, and those that the store had recorded at `_synced_at`: for this
+        # process, and for all the others.
+        self._running = self._reported = self._others = self._synced_at = 0
+        self._poll_interval = _MIN_POLL_INTERVAL
 
     def acquire(self, max_wait: int) -> Steps[None]:
         policy, client, pool, waiter = self.policy, self.client, self.pool, Waiter()
@@ -87,12 +87,6 @@ class SharedBulkheadBackend(BulkheadBackend):
 
     def on_limit_changed(self, increase: int) -> None:
         self._on_outage_changed()
-
-    def after_fork(self) -> None:
-        # There is no fast path, so the pool stays empty. It only identifies this process's tickets.
-        self.is_slow, self.pool, self.waiters = True, deque(maxlen=0), WaitQueue()
-        self._running = self._reported = self._others = self._synced_at = 0
-        self._poll_interval = _MIN_POLL_INTERVAL
 
     def _stop_waiting(self, waiter: Waiter) -> bool:
         """Leave the queue. Returns whether the waiter has a permit."""

@@ -67,9 +67,6 @@ class StoreClient(Member):
     A backend connects with `client.monitor.add(client)`, once other threads may call it.
     """
 
-    _in_flight: list[_Request]
-    _batch_sent_at: int | None
-
     def __init__(
         self,
         policy: Policy[Any],
@@ -95,6 +92,13 @@ class StoreClient(Member):
         self._down_since = 0
         self.after_fork()
         register_after_fork(self)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._lock = RLock()
+        self._queue: deque[_Request] = deque()
+        self._in_flight: list[_Request] = []
+        self._batch_sent_at: int | None = None
 
     @property
     def timeout(self) -> int:
@@ -262,9 +266,3 @@ class StoreClient(Member):
             if undo is not None:
                 undo(reply)
         return 0 if self._queue else delay
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        self._lock = RLock()
-        self._queue: deque[_Request] = deque()
-        self._in_flight, self._batch_sent_at = [], None

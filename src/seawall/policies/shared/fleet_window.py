@@ -74,9 +74,8 @@ class CallLog:
             calls, failed, slow = counts[:3]
         if calls <= 0 or not counts.buffered:
             return None
-        self.slices = _coalesce(
-            _trim_to_window([*self.slices, CallSlice(now, calls, failed, slow)], counts)
-        )
+        slices = [*self.slices, CallSlice(now, calls, failed, slow)]
+        self.slices = _coalesce(_trim_to_window(slices, counts))
         return self.slices[-1]
 
 

@@ -23,12 +23,6 @@ def new_id() -> str:
 class Member(ABC):
     """The part of a `StoreClient` that the `StoreMonitor` works with."""
 
-    #: The group as it was last counted. It is `None` until this member has joined.
-    membership: Membership | None
-    # When this member's first lease was to end. A peer whose lease ends later has counted it.
-    _first_lease_end: int
-    _is_known_to_peers: bool
-
     def __init__(self, kind: str, name: str) -> None:
         self.name, self.group = name, f"{kind}:{name}"
         #: Whether the policy has read its state since the store was opened. The backend sets it.
@@ -37,6 +31,14 @@ class Member(ABC):
         self.on_record: Callable[[SharedRecord | None, int], None] | None = None
         #: Called every second with a timeout, if there are peers, to read what they have taken.
         self.on_refresh: Callable[[int], None] | None = None
+
+    def after_fork(self) -> None:
+        """Become a new member, which has not joined yet."""
+        self.member_id = new_id()
+        #: The group as it was last counted. It is `None` until this member has joined.
+        self.membership: Membership | None = None
+        # When this member's first lease was to end. A peer whose lease ends later has counted it.
+        self._first_lease_end, self._is_known_to_peers = 0, False
 
     @property
     @abstractmethod
@@ -67,8 +69,3 @@ class Member(ABC):
     @abstractmethod
     def flush(self, until: int) -> None:
         """Wait until all queued requests have reached the store, unless the store is down."""
-
-    def after_fork(self) -> None:
-        """Become a new member, which has not joined yet."""
-        self.member_id, self.membership = new_id(), None
-        self._first_lease_end, self._is_known_to_peers = 0, False

@@ -60,9 +60,6 @@ class StoreMonitor:
     The monitor `is_suspended` from when the store is closed until a policy needs it again.
     """
 
-    _started_at: int
-    _first_contact_at: int
-
     def __init__(self, state: SharedState) -> None:
         self._state = state
         self.unresponsive_for: float = 0
@@ -76,6 +73,13 @@ class StoreMonitor:
         self._heartbeat_interval = SECOND
         self.after_fork()
         register_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock, self._first_contact = RLock(), Event()
+        self._started_at, self._first_contact_at = SYSTEM_CLOCK.now(), 0
+        # A server may close its connections before it forks. Its children must still see overrides.
+        self.is_suspended = self.is_suspended and not self._pollers
+        self._id = new_id()
 
     def add(self, member: Member) -> None:
         """Start to serve a policy. Outside an event loop, this waits for the store's answer."""
@@ -217,10 +221,3 @@ class StoreMonitor:
             for member in members:
                 if member.on_record is not None:
                     member.on_record(records.get(member.name), now)
-
-    def after_fork(self) -> None:
-        self._lock, self._first_contact = RLock(), Event()
-        self._started_at, self._first_contact_at = SYSTEM_CLOCK.now(), 0
-        # A server may close its connections before it forks. Its children must still see overrides.
-        self.is_suspended = self.is_suspended and not self._pollers
-        self._id = new_id()
