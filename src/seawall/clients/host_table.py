@@ -16,11 +16,11 @@ from seawall.core.guard import Guard
 from seawall.core.policy import Policy
 from seawall.policies.idle import is_idle
 
-# Past this many hosts, idle ones are dropped.
+# When the table has this many hosts, idle ones are dropped.
 MAX_IDLE_HOSTS = 1024
-# Past this many, none of them idle, a new host is refused.
+# When it has this many and no idle one is found, a request to a new host is rejected.
 MAX_HOSTS = 50_000
-# Each of these policies adds series to the metrics.
+# The most policies that a table adds to a registry. Each one adds time series to the metrics.
 MAX_REGISTERED = 4096
 # How many old hosts are examined for each new one. It is more than one, so the table shrinks.
 _EXAMINED = 4
@@ -38,7 +38,7 @@ class _HostEntry:
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
-        # The registry keeps the policies behind a name.
+        # The policies of a `NamedPipeline` belong to the registry, so this table ignores them.
         self.layers = () if isinstance(guard, NamedPipeline) else tuple(guard.layers())
         clocks = (each.clock for each in self.layers if isinstance(each, Policy))
         self.clock = next(clocks, SYSTEM_CLOCK)
@@ -55,7 +55,8 @@ class HostTable:
     def __init__(self, choose: Callable[[str], Guard], registry: config.Registry | None) -> None:
         self._choose, self._registry = choose, registry
         self._hosts: OrderedDict[str, _HostEntry] = OrderedDict()
-        # How many hosts use each policy. One that another host uses is not lost with this one.
+        # How many hosts use each policy. If another host also uses a policy, dropping this host
+        # does not lose the policy's state.
         self._users: Counter[int] = Counter()
         self._registered: Registered = {}
         self._lock = RLock()
@@ -63,7 +64,7 @@ class HostTable:
         weakref.finalize(self, _orphan, self._registered)
 
     def acquire(self, name: str) -> Guard:
-        """The host's guard, which is kept at least until `release`."""
+        """Return the host's guard, which is kept at least until `release`."""
         # Under the lock, or two first requests would each get a limiter of their own.
         with self._lock:
             host = self._hosts.get(name) or self._add(name)
@@ -120,7 +121,10 @@ class HostTable:
                 _unregister(policy, self._registered.pop(policy))
 
     def _register(self, policy: Guard, host: str) -> None:
-        """Metrics and endpoints show a registry's policies, and tell them apart by name."""
+        """Add `policy` to the registry, so that metrics and endpoints show it.
+
+        They identify a policy by its name, so it is added only if its name contains the host.
+        """
         if not isinstance(policy, Policy) or host not in policy.name:
             return
         registry = self._registry or config.default_registry()
@@ -136,7 +140,7 @@ class HostTable:
 
 
 def _policy_of(layer: Guard) -> Guard:
-    """A keyed or weighted limiter is a view of the limiter that counts."""
+    """Return the rate limiter that a keyed or weighted `layer` wraps, or else `layer` itself."""
     return getattr(layer, "limiter", layer)
 
 
@@ -157,5 +161,5 @@ def _unregister_orphans() -> None:
 
 
 def _unregister(policy: Policy[Any], registry: config.Registry) -> None:
-    with suppress(ConfigError):  # The application has begun to use it by name.
+    with suppress(ConfigError):  # It stays if the application now uses it by name.
         registry.remove(policy)

@@ -16,7 +16,7 @@ class Interceptor(Guard):
     """A guard that runs its own code around the call. A subclass implements `intercept`.
 
     It can change the arguments, replace the result, handle an error, or skip the call. It guards
-    functions and coroutine functions. Only a `Gate` can guard a generator or a `with` block.
+    functions and coroutine functions. To guard a generator or a `with` block, subclass `Gate`.
     """
 
     __slots__ = ()
@@ -25,8 +25,8 @@ class Interceptor(Guard):
         """Run one call and return its result. This method is a generator, and must not block.
 
         `result = yield call` runs the inner policies and the function, and raises what they raise.
-        To wait, yield a `Sleep` or a `Park`. A subclass that can yield `call` more than once must
-        set `repeats_calls = True`.
+        To wait, yield a `Sleep` (for a time) or a `Park` (until woken), from `core/waits.py`.
+        A subclass that can yield `call` more than once must set `repeats_calls = True`.
         """
         raise NotImplementedError
 
@@ -90,11 +90,14 @@ class Call:
 
 
 class _Attempts:
-    """Follows the times that one `intercept` runs its call, so that its author does not have to.
+    """Tracks the attempts that one `intercept` makes, and cleans up after them.
 
-    If the function returns a stream, `intercept` gets the stream and not the `UnfinishedResult`.
-    If `intercept` returns that same stream, the inner gates keep their permits until it ends.
-    Otherwise they get them back. An error that `intercept` hides is reported to `effects`.
+    If the function returns a stream, the inner link raises it inside an `UnfinishedResult`.
+    `intercept` gets only the stream. If `intercept` returns that same stream, the inner gates keep
+    their permits until it ends. Otherwise the permits are released.
+
+    If `intercept` catches an error and does not raise it again, the error is reported to
+    `core/effects.py`. A workflow step needs to know that the failed call may have taken effect.
     """
 
     __slots__ = ("_errors", "_inner", "_unfinished")
@@ -109,7 +112,7 @@ class _Attempts:
         return self._inner(call.function, call.args, call.kwargs)
 
     def record(self, error: BaseException) -> bool:
-        """Record what the inner link raised. Returns whether it holds a result for `intercept`."""
+        """Record what the inner link raised. Return whether that wraps a result to pass on."""
         if isinstance(error, UnfinishedResult) and error.kind is not ResultKind.AWAITABLE:
             self._unfinished = error
             return True

@@ -1,8 +1,10 @@
-"""The base class of the SQLite and PostgreSQL stores, which durable features use.
+"""The base class of the SQLite and PostgreSQL stores.
 
-A feature declares a `Schema` beside its SQL (see `dialect`), takes its store through
-`require_durable`, and calls `store.ensure(SCHEMA)` before each operation. Timeouts are nanoseconds
-of real time.
+A *feature* is a part of seawall that has its own tables, such as queues or elections. It declares
+the tables in a `Schema`, and writes its SQL as `dialect.py` describes. It checks its store with
+`require_durable`, and calls `store.ensure(SCHEMA)` before each operation.
+
+Timeouts are nanoseconds of real time.
 """
 
 from abc import abstractmethod
@@ -47,7 +49,7 @@ class SqlStore(Store):
         parent: "SqlStore | None" = None,
         max_threads: int = DEFAULT_POOL_SIZE,
     ) -> None:
-        """`parent` is the store of which this is a `dedicated` one."""
+        """`parent` is set only by `dedicated()`, to the store on which it was called."""
         super().__init__(description, namespace, max_threads)
         self._translator: Translator = (
             parent._translator if parent else Translator(self._dialect, namespace)
@@ -68,15 +70,15 @@ class SqlStore(Store):
         return self.read_batch(((sql, parameters),), timeout=timeout)[0]
 
     def read_advisory(self, sql: str, parameters: Parameters, *, timeout: int = TIMEOUT) -> Rows:
-        """Like `read`, for a caller that acknowledges no work on the strength of the answer.
+        """Like `read`, but it may take 50 ms to notice that the store's file was deleted.
 
-        It may take 50 ms to notice that the store's file was deleted.
+        So never use its result to tell a caller that work is stored.
         """
         return self.read(sql, parameters, timeout=timeout)
 
     @abstractmethod
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
-        """Like `read`, for several statements in one round trip. They share no snapshot."""
+        """Like `read`, for several statements in one round trip. Each has its own snapshot."""
 
     def execute(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT
@@ -89,8 +91,10 @@ class SqlStore(Store):
         """Run statements as one transaction, in one round trip, and return the rows of each.
 
         Each statement sees what was committed before it began, so one can take a lock and the next
-        can count. On PostgreSQL it is sent in one piece, up to 8 kB, so that a client that is
-        paused meanwhile holds no lock. For larger batches and replies, there is `unblock`.
+        can count.
+
+        On PostgreSQL, a batch of up to 8 kB is sent in one piece, so a client that is paused holds
+        no lock. A client that is paused during a larger batch or reply does, until `unblock` runs.
         """
 
     @abstractmethod
@@ -103,10 +107,10 @@ class SqlStore(Store):
 
     @abstractmethod
     def dedicated(self) -> Self:
-        """The same store through connections and threads of its own, which the caller closes.
+        """Return a store for the same database, with its own connections and threads.
 
-        A lease is renewed through one, so that it is never queued behind other work. If the
-        server refuses it a connection, it borrows one, ahead of that other work.
+        The caller must close it. Lease renewals use it, so that they never wait behind other work.
+        If the server refuses a new connection, it borrows one from this store, with priority.
         """
 
     def close(self) -> None:
@@ -117,8 +121,8 @@ class SqlStore(Store):
     def notify_statements(self, topic: str) -> list[Statement]:
         """Return statements to add to a batch, which notify listeners of `topic` at its commit.
 
-        A notification is only a hint, and is left out just after another. So a listener must also
-        poll, and poll more often for a while after each notification.
+        A notification is only a hint: it is not sent if another was sent a moment ago. So a
+        listener must also poll, and poll more often for a while after each notification.
         """
         return []
 
@@ -135,7 +139,7 @@ class SqlStore(Store):
             self._migrations.ensure(self, schema, timeout)
 
     def protect_older_releases(self) -> None:
-        """Make `ensure` raise instead of locking out the release that wrote the tables."""
+        """Make `ensure` raise if older releases could not use the tables after its migration."""
         self._migrations.may_lock_out = False
 
     def register_schemas(self, *schemas: Schema) -> None:
@@ -143,7 +147,7 @@ class SqlStore(Store):
         self._migrations.registered.update((schema.feature, schema) for schema in schemas)
 
     def has(self, schema: Schema, *, timeout: int = TIMEOUT) -> bool:
-        """Whether the feature has tables here. Listings check this, so that they create none."""
+        """Return whether the feature's tables exist. Unlike `ensure`, it never creates them."""
         return schema.feature in self._current or stored_version(self, schema, timeout) > 0
 
     def sql_text(self, sql: str) -> str:
@@ -175,7 +179,7 @@ class SqlStore(Store):
 
 
 def require_durable(store: object, owner: str) -> SqlStore:
-    """Return `store` if it can keep fences and acknowledged work, or raise `ConfigError`.
+    """Return `store` if it is a SQL store, and so durable. Otherwise raise `ConfigError`.
 
     `owner` is for the message, as in "queue 'emails'".
     """

@@ -221,7 +221,7 @@ class _RunSimulator:
             elif fault == "cancel":
                 del self._faults[key]
                 cancel = partial(commands.cancel, reason=None, even_if_completed=False)
-                with suppress(RunConflict):  # Past the pivot.
+                with suppress(RunConflict):  # The run has reached its pivot.
                     self._write("a customer", cancel)
             elif fault == "crash":
                 del self._faults[key]

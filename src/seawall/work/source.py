@@ -3,6 +3,8 @@
 The worker claims jobs, counts them against its concurrency, and renews their leases until they are
 released. A source's `Runner` runs the jobs and records their results. A runner does not use the
 store itself: it adds operations to batches, which the store's poller sends for all its runners.
+
+A *round* is one pass of the poller's loop. A runner's *turn* is its part of a round.
 """
 
 from abc import ABC, abstractmethod
@@ -35,7 +37,7 @@ S = TypeVar("S", bound=Service)
 
 
 class RunnerHost(Protocol):
-    """The worker, as one runner sees it. Any thread may call these."""
+    """What a runner needs from its worker. Any thread may call these methods."""
 
     #: Unique to this run of this worker.
     id: str
@@ -51,7 +53,7 @@ class RunnerHost(Protocol):
         """Asks for a turn in the poller's next round."""
 
     def expect(self, attempts: int) -> None:
-        """Says that attempts are about to start. Those that end at once can then share a round."""
+        """Report that attempts will start, so that the quickest can be recorded in one round."""
 
     def free(self) -> int:
         """Returns how many slots are free."""

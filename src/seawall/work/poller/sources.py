@@ -1,4 +1,9 @@
-"""The queues and workflows of one poller, and the state that other threads share with it."""
+"""The queues and workflows of one poller, and the state that other threads share with it.
+
+A *source* is a queue or a workflow. A worker has one *poller* for each store. The poller works in
+*rounds*: it sends the reads and writes of its sources to the store in batches, and claims new jobs.
+`work/source.py` documents the interface between a worker and a source.
+"""
 
 from collections.abc import Callable, Iterable
 from threading import Lock
@@ -13,7 +18,7 @@ from seawall.work.source import S, Service, Source
 
 
 class PollerOwner(Protocol):
-    """One run of a worker, as its pollers see it. Any thread may call these."""
+    """What a poller needs from the running worker. Any thread may call these methods."""
 
     id: str
     executor: Executor
@@ -21,12 +26,14 @@ class PollerOwner(Protocol):
     until_idle: bool
 
     def is_ending(self) -> bool: ...
-    def free(self) -> int: ...
+    def free(self) -> int:
+        """Return how many more jobs the worker may run at the same time."""
+
     def wake(self) -> None:
         """Make the worker's own thread check its pollers."""
 
     def found_idle(self) -> None:
-        """A poller has found that its store has no work for this worker."""
+        """Report that a poller's store has no work for this worker."""
 
 
 class Wakeup:
@@ -48,19 +55,20 @@ class Wakeup:
 
 
 class PolledSources:
-    """The sources of one store. The poller, its helpers and the runners' threads all share this."""
+    """The sources of one store. The poller's thread and the runners' threads share this object."""
 
     def __init__(self, store: SqlStore, worker: PollerOwner) -> None:
         self.store, self.worker = store, worker
         self.all: list[PolledSource] = []
         #: A queue has several sources if the worker has several versions of a workflow.
         self.by_queue: dict[str, list[PolledSource]] = {}
-        #: The claims that are not released.
+        #: The jobs that this worker has claimed and not yet released, each with its source.
         self.held: dict[Claim, PolledSource] = {}
-        #: The sources that have asked for a turn.
+        #: The sources that have called `wake`, because they have something for the next round.
         self.woken: set[PolledSource] = set()
-        #: The attempts that the last round started, minus the calls of `wake` since. Changes may be
-        #: lost in a race, which costs one short wait.
+        #: How many more calls of `wake` to wait for before the poller is woken. Each attempt that
+        #: starts adds one, so that attempts that end quickly are recorded in one round. There is no
+        #: lock: a lost update only causes one short wait.
         self.expected = 0
         self.services: dict[Any, Service] = {}
         self.wakeup = Wakeup()
@@ -78,7 +86,7 @@ class PolledSource:
     def __init__(self, sources: PolledSources, source: Source) -> None:
         self.id, self.executor = sources.worker.id, sources.worker.executor
         self._sources = sources
-        #: When it was last claimed for, and when it next may be, on the system clock.
+        #: System clock times: the last claim of its jobs, and the earliest time for the next one.
         self.served_at = self.retry_at = 0
         self.runner = source.create_runner(self)
         self.subscription = self.runner.subscription

@@ -1,7 +1,12 @@
-"""Commands: what a person, a late agent or the supervisor writes to a run without claiming it.
+"""Commands: changes to a workflow run that are made without holding a claim on the run.
 
-They do no I/O, and need none of the workflow's code. Each one writes entries to a draft, writes
-nothing if the run is already in the requested state, or raises `RunConflict`.
+They come from a person, from the supervisor, or from an attempt that ended after it had been
+recorded as timed out or lost. They do no I/O, and need none of the workflow's code.
+
+A command adds entries to a `JournalDraft`, which its caller then stores. It adds nothing if the run
+is already in the requested state. It raises `RunConflict` if the run's state does not allow it.
+
+`state.cause` is the reason why a run is being undone, or `None` if it is not being undone.
 """
 
 from collections.abc import Mapping
@@ -20,7 +25,10 @@ def answer(
     event: EntryEvent,
     reason: str | None,
 ) -> None:
-    """Grant or refuse `approval`, as `event` says. `approvals` maps steps to their approvals."""
+    """Grant or refuse `approval`, as `event` says. `approvals` maps steps to their approvals.
+
+    If no step has asked for the approval yet, the answer is kept in `early_answers`.
+    """
     state = draft.state
     if approval not in approvals.values():
         known = ", ".join(dict.fromkeys(approvals.values())) or "none"
@@ -45,7 +53,7 @@ def answer(
     if earlier != event:
         verb = "has" if earlier == "expired" else "was"
         raise RunConflict(f"the approval {approval!r} {verb} already {earlier}")
-    # A second click must not count as the answer to a later step that uses the same name.
+    # A repeated answer must not count as the answer to a later step that uses the same name.
     if approval not in state.early_answers and len(asked) < [*approvals.values()].count(approval):
         raise RunConflict(
             f"the approval {approval!r} was already {earlier}, and not asked for again"
@@ -53,7 +61,7 @@ def answer(
 
 
 def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) -> None:
-    """Start to undo the run, unless it has reached its pivot."""
+    """Start to undo the run, unless it has reached its pivot: a step that forbids undoing."""
     state = draft.state
     if state.cause is not None:
         return
@@ -65,13 +73,13 @@ def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) 
 
 
 def retry(draft: JournalDraft, reason: str | None) -> None:
-    """Give whatever is stuck a new set of attempts."""
+    """Give each stuck step or undo a new set of attempts."""
     _require_attention(draft)
     draft.write(RUN, "retried", reason=reason)
 
 
 def resolve(draft: JournalDraft, reason: str | None, result: Any) -> None:
-    """Record that a person has done by hand whatever is stuck."""
+    """Record that a person has manually done the work of each stuck step or undo."""
     _require_attention(draft)
     steps = {step for subject, _, step in draft.state.stuck if subject != UNDO}
     if result is not None and len(steps) != 1:
@@ -85,12 +93,12 @@ def _require_attention(draft: JournalDraft) -> None:
 
 
 def record_late_outcome(draft: JournalDraft, outcome: StepOutcome, nonce: str) -> None:
-    """Record an outcome that came after its attempt was closed.
+    """Record an outcome that came after its attempt was recorded as ended.
 
-    If the step's undo has begun, it starts again, because the step may have acted after it.
+    If the step's undo has begun, the undo starts again: the step may have taken effect after it.
     """
     state, action = draft.state, outcome.action
-    # After a run's retention, another may have taken its id.
+    # The run may have been deleted, and its id used again. `nonce` is different for each run.
     if state.start["nonce"] != nonce:
         return
     step_state = state.running.get((action.subject, action.name))
@@ -111,6 +119,8 @@ def revoke_claim(
     With `expired`, the worker's lease has expired. Otherwise the worker did not end an overdue
     step. Every running attempt is closed. The next scheduler decides, from the attempts that are
     left, whether to retry them or to undo the run.
+
+    `stand_in` is true if a worker that is not the elected supervisor does this in its place.
     """
     why = "died, froze or lost the store" if expired else "did not end an overdue step"
     reason = f"the worker {worker} {why}"

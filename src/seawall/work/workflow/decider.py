@@ -382,7 +382,7 @@ class Decision(JournalDraft):
             return retries.GIVE_UP
 
     def retry_rules(self, action: Action) -> RetryRules:
-        """Return the rules for `action`. Past a pivot, the default rules retry for longer."""
+        """Return the rules for `action`. After a pivot, the default rules retry for longer."""
         if action.rules is retries.STEPS and self.state.past_pivot:
             return retries.STEPS_PAST_PIVOT
         return action.rules
