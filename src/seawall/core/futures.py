@@ -21,7 +21,8 @@ def hold_until_done(future: Any, permits: Sequence[HeldPermit]) -> Any:
 
 def _release(future: Any, permits: Sequence[HeldPermit]) -> None:
     if future.cancelled():
-        # A reader leaves a gRPC stream by cancelling it, which says nothing about the server.
+        # A caller stops reading a gRPC stream by cancelling it, so this is not a failure of the
+        # server. `GeneratorExit` tells the policies that the caller stopped reading.
         release_all(permits, GeneratorExit())
     elif (error := future.exception()) is not None:
         release_all(permits, error)

@@ -35,6 +35,7 @@ class StoreStats(NamedTuple):
     queues: list[QueueStats]
     #: By workflow, then by status.
     runs: dict[str, dict[RunStatus, int]]
+    #: The name and version of each workflow that has ready runs, but no worker with that version.
     stranded: list[tuple[str, int]]
     leaders: list[Leader]
 

@@ -14,18 +14,22 @@ class BoundedThreadPool:
     """Runs functions in order on up to `max_threads` threads, which end when they are idle.
 
     A function waits only if `max_threads` threads are busy. The threads share one queue, so one
-    thread can run a whole batch of short functions. The thread cache would wake a thread for each.
+    thread can run a whole batch of short functions. The threads of `cache.py` are not used here,
+    because there each function wakes its own thread.
     """
 
     def __init__(self, name: str = "seawall-store", max_threads: int = 8) -> None:
         self._name, self._max_threads = name, max_threads
-        #: When a `StoreCall` on these threads last succeeded.
+        #: When a call to the store last succeeded on these threads. `stores/calls.py` sets it.
         self.succeeded_at = 0
         self.after_fork()
         register_after_fork(self)
 
     def submit(self, work: Callable[[], None]) -> None:
-        """Run `work`, which must not raise, on one of the threads. Raises like `start_thread`."""
+        """Run `work`, which must not raise, on one of the threads.
+
+        Raises `RuntimeError` if a new thread is needed and cannot be started.
+        """
         with self._lock:
             if self._unfinished >= self._threads and self._threads < self._max_threads:
                 start_thread(self._name, self._run)

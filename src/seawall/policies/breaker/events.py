@@ -1,4 +1,4 @@
-"""The events of a circuit breaker."""
+"""The events of a circuit breaker. `Event` explains `kind`, `type` and `routine`."""
 
 from dataclasses import dataclass
 
@@ -16,7 +16,10 @@ class CircuitBreakerSuccess(Event):
 
 @dataclass(frozen=True)
 class CircuitBreakerError(Event):
-    """A call that took `duration` seconds counted as a failure. `error` is `None` for a result."""
+    """A call that took `duration` seconds counted as a failure.
+
+    `error` is `None` if the call returned a result that counts as a failure.
+    """
 
     kind, type = "circuit_breaker", "ERROR"
     duration: float
@@ -25,7 +28,7 @@ class CircuitBreakerError(Event):
 
 @dataclass(frozen=True)
 class CircuitBreakerIgnoredError(Event):
-    """A call raised, after `duration` seconds, an `error` that counts neither way."""
+    """A call raised `error` after `duration` seconds. It is neither a success nor a failure."""
 
     kind, type = "circuit_breaker", "IGNORED_ERROR"
     duration: float

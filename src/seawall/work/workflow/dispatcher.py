@@ -18,7 +18,7 @@ _RECHECK_INTERVAL = 50 * MILLISECOND
 
 
 class EventDispatcher:
-    """Queues a workflow's events, and delivers them on a thread, so that listeners delay no run."""
+    """Queues a workflow's events, and delivers them on a thread, so that no run waits for them."""
 
     def __init__(self, workflow: Emitter) -> None:
         self._workflow = workflow
@@ -77,7 +77,7 @@ class EventDispatcher:
             with workflow.lock:
                 workflow.queue_event(event_type, *fields)
                 self._undelivered += 1
-            # The emitter logs this only when a delivery begins, and a listener may prevent that.
+            # `deliver_events` logs this too, but it is not called again while a listener hangs.
             if self._undelivered == workflow.max_queued_events:
                 log.error(
                     "a listener of %s hangs or is slow, so events are dropped", workflow.title
@@ -90,5 +90,6 @@ class EventDispatcher:
             self._workflow.deliver_events()
         except BaseException as error:  # A listener's sys.exit() would end this thread.
             log_failure(error, "a listener of %s failed", self._workflow.title)
-        # Whichever thread delivers the rest may be ended in the same way.
+        # Another thread may be delivering the remaining events, and a listener's sys.exit() could
+        # end that thread. So check again later, until the queue is empty.
         return _RECHECK_INTERVAL if self._workflow.has_queued_events else None
