@@ -23,7 +23,7 @@ NUMERIC = [
     (policy, each.name)
     for policy in POLICIES
     for each in declared(policy.settings_type).values()
-    if isinstance(each.rule, Duration | Number | Integer)
+    if isinstance(each.validator, Duration | Number | Integer)
 ]
 
 
@@ -36,7 +36,7 @@ def test_a_constructors_typed_keywords_are_its_settings(policy):
 
 @pytest.mark.parametrize(("policy", "name"), NUMERIC)
 def test_a_bad_number_names_the_setting_its_value_and_the_range(policy, name):
-    expects = declared(policy.settings_type)[name].rule.expects
+    expects = declared(policy.settings_type)[name].validator.expects
 
     for value in (-1, math.nan, math.inf, True, "soon", [1], 10**30):
         with pytest.raises(seawall.ConfigError) as raised:

@@ -29,7 +29,7 @@ def _table(settings_type):
     ordered = sorted(declared(settings_type).values(), key=lambda each: each.name not in own)
     rows = ["| Setting | Default | Meaning | Accepts |", "|---|---|---|---|"]
     for each in ordered:
-        accepts = each.rule.expects.partition(" to 100 years")[0]
+        accepts = each.validator.expects.partition(" to 100 years")[0]
         rows.append(f"| `{each.name}` | {_default(each)} | {each.doc} | {accepts} |")
     return "\n".join(rows) + "\n"
 
@@ -40,7 +40,7 @@ def _default(setting):
         return "required"
     if value is None or value == ():
         return "none"
-    if isinstance(setting.rule, Duration):
+    if isinstance(setting.validator, Duration):
         return f"`{describe(nanos(value))}`"
     return f"`{value:g}`" if isinstance(value, float) else f"`{value}`"
 

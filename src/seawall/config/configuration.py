@@ -421,5 +421,5 @@ def _only_unmapped(problems: list[ConfigProblem]) -> bool:
 def _missing(setting: SettingSpec, block: ConfigBlock) -> ConfigProblem:
     keyword = f" ({setting.name})" if "_" in setting.name else ""
     message = f"{camel(setting.name)}{keyword} is required"
-    fix = f"Add it here or to a config. It must be {setting.rule.expects}."
+    fix = f"Add it here or to a config. It must be {setting.validator.expects}."
     return ConfigProblem(block.origin, block.key, message, fix)

@@ -177,7 +177,7 @@ class Registry(Accessors, PipelineOwner):
         for policy in self.policies():
             settings = policy.settings
             described.setdefault(policy.kind, {})[policy.name] = {
-                name: plain(each.rule, getattr(settings, name))
+                name: plain(each.validator, getattr(settings, name))
                 for name, each in kind_of(policy.kind).settings.items()
             }
         return described

@@ -67,11 +67,11 @@ def _instance(instance: InstanceConfig) -> dict[str, Any]:
     settings = {}
     for name, option in instance.kind.options.items():
         if written := instance.values.get(name):
-            value = plain(option.rule, written.value)
+            value = plain(option.validator, written.value)
             settings[name] = {"value": value, **_origin(written.origin), "key": written.key}
         elif not instance.problems and name in instance.kind.settings:
             # In a broken instance, a setting with no value may be the very one that failed.
-            value = plain(option.rule, option.default)
+            value = plain(option.validator, option.default)
             settings[name] = {"value": value, "source": "built-in", "line": None, "key": None}
     if instance.budget is not None and "budget" not in instance.values:
         settings["budget"] = {

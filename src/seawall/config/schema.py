@@ -66,9 +66,9 @@ def _settings(kind: PolicyKind) -> Schema:
 
 
 def _setting(option: SettingSpec) -> Schema:
-    schema = _values(option.rule) | {"description": option.doc}
+    schema = _values(option.validator) | {"description": option.doc}
     if option.default not in (None, REQUIRED, ()):
-        schema["default"] = plain(option.rule, option.default)
+        schema["default"] = plain(option.validator, option.default)
     return schema
 
 

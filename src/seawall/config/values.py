@@ -44,24 +44,24 @@ class Converter:
 
     def convert(self, setting: SettingSpec, written: Written) -> Any:
         """The setting's value in its stored form, or `UNSET`."""
-        if isinstance(setting.rule, rules.Exceptions):
-            return self._exceptions(setting.rule, written)
+        if isinstance(setting.validator, rules.Exceptions):
+            return self._exceptions(setting.validator, written)
         for tail, entry in written.items():
             if tail:
-                raise invalid(_nested(setting.rule, tail, entry))
+                raise invalid(_nested(setting.validator, tail, entry))
         entry = written[()]
         value, _ = self.resolved(entry)
         if value is None or value == "":
             return UNSET
-        is_name = isinstance(value, str) and value not in getattr(setting.rule, "words", ())
-        if is_name and isinstance(setting.rule, rules.Function | rules.Instance):
+        is_name = isinstance(value, str) and value not in getattr(setting.validator, "words", ())
+        if is_name and isinstance(setting.validator, rules.Function | rules.Instance):
             return self._mapped(setting, value, entry)
-        if isinstance(setting.rule, rules.Duration):
+        if isinstance(setting.validator, rules.Duration):
             _require_unit(value, entry)
         try:
-            return setting.rule.parse(coerce(setting.rule, value))
+            return setting.validator.parse(coerce(setting.validator, value))
         except ValueError:
-            raise invalid(_wrong(setting.rule, entry)) from None
+            raise invalid(_wrong(setting.validator, entry)) from None
 
     def resolved(self, entry: ConfigEntry) -> tuple[Any, bool]:
         """The value with its placeholders filled in, and whether any of it is remote."""
@@ -82,7 +82,7 @@ class Converter:
         return text.strip(), remote or from_remote
 
     def _mapped(self, setting: SettingSpec, name: str, entry: ConfigEntry) -> Any:
-        arguments = getattr(setting.rule, "arguments", ())
+        arguments = getattr(setting.validator, "arguments", ())
         tests_errors = arguments == ("error",) or (
             arguments == ("error_or_result",) and setting.name != "retry_after"
         )
@@ -90,12 +90,12 @@ class Converter:
             value = self._names.mapped(name, tests_errors=tests_errors)
             if value is None:
                 return never if setting.name.endswith("_predicate") else None
-            return setting.rule.parse(value)
+            return setting.validator.parse(value)
         except UnknownName:
-            what = "function" if isinstance(setting.rule, rules.Function) else "object"
-            raise invalid(_unmapped(name, entry, f"your_{what}", setting.rule)) from None
+            what = "function" if isinstance(setting.validator, rules.Function) else "object"
+            raise invalid(_unmapped(name, entry, f"your_{what}", setting.validator)) from None
         except ValueError:
-            message = f"names= must map {_shown(name, entry)} to {setting.rule.expects}"
+            message = f"names= must map {_shown(name, entry)} to {setting.validator.expects}"
             raise invalid(ConfigProblem(entry.origin, entry.key, message)) from None
 
     def _exceptions(self, rule: Validator, written: Written) -> tuple[Any, ...]:

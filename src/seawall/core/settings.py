@@ -214,13 +214,13 @@ class SettingSpec(NamedTuple):
 
     name: str
     default: Any
-    rule: Validator
+    validator: Validator
     doc: str
 
 
-def setting(default: Any, rule: Validator, doc: str) -> Any:
+def setting(default: Any, validator: Validator, doc: str) -> Any:
     """Declare a field of a settings dataclass. With the default `REQUIRED`, it must be given."""
-    return dataclasses.field(default=default, metadata={"rule": rule, "doc": doc})
+    return dataclasses.field(default=default, metadata={"validator": validator, "doc": doc})
 
 
 @functools.cache
@@ -247,7 +247,9 @@ class Settings:
             parsed = {name: _parse(known, name, value) for name, value in values.items()}
             for each in known.values():
                 if base is None and each.default is REQUIRED and each.name not in parsed:
-                    raise ConfigError(f"{each.name} is required, and must be {each.rule.expects}")
+                    raise ConfigError(
+                        f"{each.name} is required, and must be {each.validator.expects}"
+                    )
             settings = cls(**parsed) if base is None else dataclasses.replace(base, **parsed)
             settings.check_consistency()
         except ConfigError as error:
@@ -267,4 +269,4 @@ def _parse(known: Mapping[str, SettingSpec], name: str, value: Any) -> Any:
         raise ConfigError(f"there is no setting {name!r} (given {_short_repr.repr(value)}). {hint}")
     if value is None and known[name].default is None:
         return None
-    return known[name].rule.check(name, value)
+    return known[name].validator.check(name, value)

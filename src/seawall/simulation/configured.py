@@ -89,7 +89,7 @@ def _functions(instance: InstanceConfig) -> list[str]:
     return [
         name
         for name, value in instance.keywords.items()
-        if isinstance(settings[name].rule, Function) and not isinstance(value, str)
+        if isinstance(settings[name].validator, Function) and not isinstance(value, str)
     ]
 
 

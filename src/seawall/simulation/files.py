@@ -91,7 +91,7 @@ def _read(
 
 
 def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
-    rule = setting.rule
+    rule = setting.validator
     if not isinstance(text, str):
         raise invalid(ConfigProblem(where, key, f"it must be {rule.expects}"))
     # Configuration files read `30` as milliseconds, but `start: 30` probably means seconds.
