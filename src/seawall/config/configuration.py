@@ -104,9 +104,9 @@ class Configuration:
         merged = MergedConfig()
         for document in contents.documents:
             merged.add(document)
-        overriding = MergedConfig()
-        overriding.add(contents.overrides)
-        written = dict.fromkeys([*merged.names(), *overriding.names()])
+        overrides = MergedConfig()
+        overrides.add(contents.overrides)
+        written = dict.fromkeys([*merged.names(), *overrides.names()])
         merged.add(read_environment(contents.environ, written))
         merged.add(contents.overrides)
         # A variable's name has lost its case, so it matches any spelling.
@@ -313,32 +313,34 @@ class Configuration:
         self, kind: PolicyKind, block: ConfigBlock, problems: list[ConfigProblem]
     ) -> list[ConfigBlock]:
         """`block` and the configs that its `baseConfig` leads to."""
-        line = [block]
-        while base := self._levels[line[-1]].values.get("base_config"):
+        chain = [block]
+        while base := self._levels[chain[-1]].values.get("base_config"):
             parent = self._config(kind, base.value)
-            if parent is not None and parent not in line and len(line) <= _MAX_CHAIN_LENGTH:
-                line.append(parent)
+            if parent is not None and parent not in chain and len(chain) <= _MAX_CHAIN_LENGTH:
+                chain.append(parent)
                 continue
             # As in Resilience4j, `default` always exists.
             if parent is not None or base.value != "default":
                 problems.append(
-                    ConfigProblem(base.origin, base.key, *self._base_config_error(kind, base, line))
+                    ConfigProblem(
+                        base.origin, base.key, *self._base_config_error(kind, base, chain)
+                    )
                 )
             break
-        return line
+        return chain
 
     def _base_config_error(
-        self, kind: PolicyKind, base: ConfigValue, line: list[ConfigBlock]
+        self, kind: PolicyKind, base: ConfigValue, chain: list[ConfigBlock]
     ) -> tuple[str, str]:
         parent = self._config(kind, base.value)
         if parent is None:
             configs = self._sections[kind].configs if kind in self._sections else {}
             near = nearest(base.value, islice(configs, 50))
             fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.configs."
-            return f"there is no config named {self._levels[line[-1]].written_base!r}", fix
-        if parent not in line:
+            return f"there is no config named {self._levels[chain[-1]].written_base!r}", fix
+        if parent not in chain:
             return f"baseConfig leads through more than {_MAX_CHAIN_LENGTH} configs", ""
-        cycle = [each.key.split(".", 3)[3] for each in (*line[line.index(parent) :], parent)]
+        cycle = [each.key.split(".", 3)[3] for each in (*chain[chain.index(parent) :], parent)]
         return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
 
     def _inherit(self, kind: PolicyKind, name: str, block: ConfigBlock) -> InstanceConfig:

@@ -69,8 +69,8 @@ def unread_variables(
     for variable in _ours(environ):
         words, origin = _words(variable), origin_of(variable)
         # SEAWALL_STORE and its like are for the command.
-        is_meant = words[0] == "resilience4j" or _ends_of_kind(words)
-        if is_meant and not any(_paths(variable, {})) and origin.source not in consulted:
+        looks_like_setting = words[0] == "resilience4j" or _ends_of_kind(words)
+        if looks_like_setting and not any(_paths(variable, {})) and origin.source not in consulted:
             fix = "A setting is spelled like RESILIENCE4J_RETRY_INSTANCES_NAME_MAXATTEMPTS."
             yield ConfigProblem(
                 origin, "", "it names no setting, so it has no effect", fix, "warning"

@@ -30,7 +30,7 @@ from seawall.config.snapshots import FileReader
 
 MAX_TREE_FILES = 10_000
 
-_FOLLOWED = ("", "classpath", "file", "configtree", "env")
+_SUPPORTED_SCHEMES = ("", "classpath", "file", "configtree", "env")
 _IMPORT = relaxed("spring.config.import")
 _ADDITIONAL = relaxed("spring.config.additional-location")
 _ON_NOT_FOUND = relaxed("spring.config.on-not-found")
@@ -64,7 +64,7 @@ class LoadedDocuments:
 
 @dataclass(frozen=True, slots=True)
 class LoadContext:
-    """What all passes over the sources have in common.
+    """The inputs that both passes over the sources share.
 
     `variables` are the documents of the environment, and `given` the files that the user named.
     """
@@ -78,10 +78,11 @@ class LoadContext:
 
 
 class Loader:
-    """One pass over the local sources.
+    """One pass over the local sources. `Sources.read` makes two.
 
-    With `profiles` of `None` it loads only what needs no profile, from which the profiles can be
-    worked out. `known` are documents of an earlier pass, which can fill placeholders.
+    The first pass has `profiles=None`. It loads only the documents that need no profile, which
+    decide the active profiles. The second pass loads what those profiles select. `known` has the
+    documents of the first pass, which can fill placeholders.
     """
 
     def __init__(
@@ -108,11 +109,12 @@ class Loader:
         stem = file.path.with_suffix("")
         last = [path for path in self._context.given if path.with_suffix("") == stem][-1]
         bases = siblings if last == file.path else []
-        return self._load_group(siblings, bases, depth=0, is_late=False)
+        return self._load_group(siblings, bases, depth=0, via_profile=False)
 
     def load_mapping(self, document: Document) -> LoadedDocuments:
+        """Load a mapping that the user passed as a source, and what it imports."""
         self._root = self._context.working_folder
-        return self._load_documents([document], self._root, depth=0, is_late=False)
+        return self._load_documents([document], self._root, depth=0, via_profile=False)
 
     def load_variables(self) -> LoadedDocuments:
         """Loads what the environment imports. Relative names start at the first file."""
@@ -123,7 +125,7 @@ class Loader:
                 fix = "Pass the files as sources, or use SPRING_CONFIG_IMPORT."
                 self._warn(entry, "it does not choose the files that seawall reads", fix)
         entries = [*keys.get(_ADDITIONAL, ()), *keys.get(_IMPORT, ())]
-        return self._load_imports(entries, start, depth=0, is_late=False)
+        return self._load_imports(entries, start, depth=0, via_profile=False)
 
     def _is_new(self, path: Path) -> bool:
         """Whether `path` exists and has not been loaded. From then on it counts as loaded."""
@@ -133,31 +135,34 @@ class Loader:
         return True
 
     def _load_group(
-        self, files: Sequence[File], bases: Sequence[File], depth: int, is_late: bool
+        self, files: Sequence[File], bases: Sequence[File], depth: int, via_profile: bool
     ) -> LoadedDocuments:
-        """Load `files`, and the profile files of `bases`. `is_late`: a profile chose them."""
+        """Load `files`, and the profile files of `bases`.
+
+        `via_profile` is true if an active profile caused these files to be loaded.
+        """
         plain, loaded = LoadedDocuments(), LoadedDocuments()
         for file in files:
-            plain.extend(self._load_one(file, depth, is_late))
+            plain.extend(self._load_one(file, depth, via_profile))
         for file in profile_files(bases, self._profiles or ()):
             if self._is_new(file.path):
-                variant = self._load_one(file, depth, is_late=True)
+                variant = self._load_one(file, depth, via_profile=True)
                 loaded.extend(LoadedDocuments([], variant.selected, variant.skipped))
         # The profiles' files of an import win over those of the file that imports it.
         loaded.extend(plain)
         return loaded
 
-    def _load_one(self, file: File, depth: int, is_late: bool) -> LoadedDocuments:
+    def _load_one(self, file: File, depth: int, via_profile: bool) -> LoadedDocuments:
         self.files.append(file)
         try:
             documents = self._context.reader.read(file)
         except InvalidConfigError as error:
             self.problems += error.problems
             return LoadedDocuments()
-        return self._load_documents(documents, Folder.of(file), depth, is_late)
+        return self._load_documents(documents, Folder.of(file), depth, via_profile)
 
     def _load_documents(
-        self, documents: Sequence[Document], start: Folder, depth: int, is_late: bool
+        self, documents: Sequence[Document], start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments:
         loaded = LoadedDocuments()
         self._known += [each for each in documents if not needs_profile(each)]
@@ -165,7 +170,7 @@ class Loader:
             if not self._is_selected(document):
                 loaded.skipped.append(document)
                 continue
-            is_profiled = is_late or needs_profile(document)
+            is_profiled = via_profile or needs_profile(document)
             if is_profiled:
                 self._known.append(document)
                 self.problems += late_profile_keys(document)
@@ -187,7 +192,7 @@ class Loader:
             return False
 
     def _load_imports(
-        self, entries: Iterable[ConfigEntry], start: Folder, depth: int, is_late: bool
+        self, entries: Iterable[ConfigEntry], start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments:
         loaded, missing = LoadedDocuments(), list[tuple[ConfigEntry, Location]]()
         for entry in entries:
@@ -196,7 +201,7 @@ class Loader:
                     message = f"imports are nested more than {MAX_DEPTH} deep"
                     raise invalid(ConfigProblem(entry.origin, entry.key, message))
                 for location in self._locations(entry):
-                    found = self._load_location(entry, location, start, depth, is_late)
+                    found = self._load_location(entry, location, start, depth, via_profile)
                     if found is not None:
                         loaded.extend(found)
                     elif not location.optional:
@@ -214,19 +219,19 @@ class Loader:
             # What is optional, or not followed anyway, needs no value.
             text = str(entry.value)
             written = [Location.parse(each.strip()) for each in text.split(",")]
-            if any(each.scheme in _FOLLOWED and not each.optional for each in written):
+            if any(each.scheme in _SUPPORTED_SCHEMES and not each.optional for each in written):
                 raise
         return [Location.parse(each.strip()) for each in re.split("[,;]", text) if each.strip()]
 
     def _load_location(
-        self, entry: ConfigEntry, location: Location, start: Folder, depth: int, is_late: bool
+        self, entry: ConfigEntry, location: Location, start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments | None:
         """Returns `None` if there is nothing at `location`."""
-        if location.scheme not in _FOLLOWED:
-            self._report_unfollowed(entry, location)
+        if location.scheme not in _SUPPORTED_SCHEMES:
+            self._report_unsupported(entry, location)
             return LoadedDocuments()
         if location.scheme == "env":
-            return self._load_variable(entry, location, start, depth, is_late)
+            return self._load_variable(entry, location, start, depth, via_profile)
         # Spring starts `classpath:` at the root of the resources, and `file:` where it runs.
         starts = {
             "": [start],
@@ -237,25 +242,25 @@ class Loader:
             if "*/" in location.name:
                 exists(folder.file(location.name.partition("*/")[0]).path)
             places = [folder.file(name) for name in location.expand(folder)]
-            is_there = bool([each for each in places if exists(each.path)])
+            is_found = bool([each for each in places if exists(each.path)])
             if location.scheme == "configtree":
-                if is_there:
+                if is_found:
                     return LoadedDocuments([self._read_tree(entry, each) for each in places])
                 continue
             files = location.files(folder)
-            if is_there and any(file.format not in FORMATS for file in files):
+            if is_found and any(file.format not in FORMATS for file in files):
                 raise _unknown_format(entry)
             has_variant = location.optional and any(
                 exists(each.path) for each in profile_files(files, self._profiles or ())
             )
-            if is_there or has_variant:
+            if is_found or has_variant:
                 new = [file for file in files if self._is_new(file.path)]
                 bases = [file for file in files if file.path not in self._context.given]
-                return self._load_group(new, bases, depth, is_late)
+                return self._load_group(new, bases, depth, via_profile)
         return None
 
     def _load_variable(
-        self, entry: ConfigEntry, location: Location, start: Folder, depth: int, is_late: bool
+        self, entry: ConfigEntry, location: Location, start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments | None:
         text, format = self._context.environ.get(location.name), location.format or ".properties"
         if text is None:
@@ -266,7 +271,7 @@ class Loader:
             return LoadedDocuments()
         self._imported.add(location.name)
         documents = parse(text, format, Origin(f"environment variable {location.name}"))
-        return self._load_documents(documents, start, depth, is_late)
+        return self._load_documents(documents, start, depth, via_profile)
 
     def _read_tree(self, entry: ConfigEntry, root: File) -> Document:
         """Reads a folder whose files' names are keys."""
@@ -307,7 +312,7 @@ class Loader:
             )
             self.problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
 
-    def _report_unfollowed(self, entry: ConfigEntry, location: Location) -> None:
+    def _report_unsupported(self, entry: ConfigEntry, location: Location) -> None:
         if location.scheme != "configserver":
             fix = "If it holds resilience settings, pass them as another source."
         elif self._context.has_server:

@@ -63,6 +63,7 @@ class MergedConfig:
         self._old: dict[ConfigBlock, dict[str, Written]] = {}
 
     def names(self) -> list[str]:
+        """Return the names of all configs and instances."""
         groups = [it for each in self.sections.values() for it in (each.configs, each.instances)]
         return [name for group in groups for name in group]
 
@@ -72,31 +73,31 @@ class MergedConfig:
             if isinstance(entry.value, DuplicateKey):
                 self.problems.append(duplicate(entry, entry.value.line))
             elif entry.is_ours:
-                self._place(entry)
+                self._add_entry(entry)
             elif misplaced := self._outside_root.search(entry.key):
                 message = "it looks like a policy's setting, but is not under resilience4j"
                 fix = f"To use it, write resilience4j.{entry.key[misplaced.start(1) :]}."
-                self._note(entry, (entry.key[: misplaced.end()],), message, fix, warning=True)
+                self._report(entry, (entry.key[: misplaced.end()],), message, fix, warning=True)
         # A list is replaced whole, and within a document a current name overrides an old one.
-        for said in (self._old, self._current):
-            for block, options in said.items():
+        for pending in (self._old, self._current):
+            for block, options in pending.items():
                 block.options |= options
                 block.ranks |= dict.fromkeys(options, self._rank)
-            said.clear()
+            pending.clear()
         self._rank += 1
 
-    def _place(self, entry: ConfigEntry) -> None:
+    def _add_entry(self, entry: ConfigEntry) -> None:
         parts = [part for key in entry.path for part in segments(key)]
         if "\ufffd" in entry.key:
-            self._note(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
+            self._report(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
         elif len(parts) > 1 and relaxed(parts[1]) not in BY_SECTION:
-            self._place_outside_a_kind(entry, parts)
+            self._add_unknown_kind(entry, parts)
         elif len(parts) > 2:
-            self._place_in_section(entry, parts, BY_SECTION[relaxed(parts[1])])
+            self._add_to_section(entry, parts, BY_SECTION[relaxed(parts[1])])
         else:
-            self._expect_nothing(entry, parts)
+            self._require_empty(entry, parts)
 
-    def _place_outside_a_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
+    def _add_unknown_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
         if relaxed(parts[1]) in _OTHER_MODULES:
             return
         sections = [kind.section for kind in all_kinds()]
@@ -108,23 +109,23 @@ class MergedConfig:
         is_a_policy = bool(near) or any(word in _GROUPS for word in words)
         is_a_policy = is_a_policy or any(words[-1] in kind.keys for kind in all_kinds())
         message = f"{parts[1]!r} is not a kind of policy"
-        self._note(entry, parts[:2], message, fix, warning=not is_a_policy)
+        self._report(entry, parts[:2], message, fix, warning=not is_a_policy)
 
-    def _place_in_section(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
+    def _add_to_section(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
         section, word = self.sections[kind], relaxed(parts[2])
         if word in _GROUPS and len(parts) > 3:
-            self._place_in_block(entry, parts, kind)
+            self._add_to_block(entry, parts, kind)
         elif word == "tags" and len(parts) > 3:
             section.tags[".".join(parts[3:])] = entry
         elif word in (*_GROUPS, "tags"):
-            self._expect_nothing(entry, parts)
+            self._require_empty(entry, parts)
         elif word in aspect_order_keys(kind):
             section.order = entry
         elif word == "enabled" and kind is CHAOS and len(parts) == 3:
             self.chaos_switches.append(entry)
         elif word == "enabled" and word not in kind.keys and str(entry.value).lower() == "false":
             fix = f"To go without a {kind.label}, remove its instance."
-            self._note(entry, parts, "this has no effect", fix, warning=True)
+            self._report(entry, parts, "this has no effect", fix, warning=True)
         elif word not in ("metrics", "enabled") or word in kind.keys:
             start = ".".join(parts[:2])
             if word in kind.keys:
@@ -134,20 +135,22 @@ class MergedConfig:
             else:
                 group = "configs" if parts[2] == "default" else "instances"
                 fix = f"A level is missing: write {start}.{group}.{'.'.join(parts[2:])}."
-            self._note(entry, parts[:3], f"{parts[2]!r} is not allowed directly under {start}", fix)
+            self._report(
+                entry, parts[:3], f"{parts[2]!r} is not allowed directly under {start}", fix
+            )
 
-    def _place_in_block(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
+    def _add_to_block(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
         end = _end_of_name(entry, parts, kind)
         name, rest = ".".join(parts[3:end]), parts[end:]
         section = self.sections[kind]
         blocks = section.configs if relaxed(parts[2]) == "configs" else section.instances
         if not name or _is_item(entry, parts):
             fix = "Write each name as a key, with no dash before it."
-            self._note(entry, parts[:3], f"{parts[2]} must be a mapping by name", fix)
+            self._report(entry, parts[:3], f"{parts[2]} must be a mapping by name", fix)
             return
         if not rest and not _is_empty(entry):
             fix = f"Put it under a name: {'.'.join(parts[:3])}.NAME.{name}. Check the indentation."
-            self._note(entry, parts, "expected a name with settings, but found a value", fix)
+            self._report(entry, parts, "expected a name with settings, but found a value", fix)
             return
         if (block := blocks.get(name)) is None:
             block = blocks[name] = ConfigBlock(".".join(parts[:end]), entry.origin)
@@ -165,17 +168,17 @@ class MergedConfig:
                 )
             block.problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
         for option in kind.keys.get(word, ()) if word != "tags" or len(rest) == 1 else ():
-            said = self._current if relaxed(option) == word else self._old
-            written = said.setdefault(block, {}).setdefault(option, {})
+            pending = self._current if relaxed(option) == word else self._old
+            written = pending.setdefault(block, {}).setdefault(option, {})
             first = written.setdefault(tuple(rest[1:]), entry)
             if first is not entry and first.value != entry.value:
                 self.problems.append(duplicate(entry, first.origin.line))
 
-    def _expect_nothing(self, entry: ConfigEntry, parts: list[str]) -> None:
+    def _require_empty(self, entry: ConfigEntry, parts: list[str]) -> None:
         if not _is_empty(entry):
-            self._note(entry, parts, "it has a value, but should have keys under it", "")
+            self._report(entry, parts, "it has a value, but should have keys under it", "")
 
-    def _note(
+    def _report(
         self,
         entry: ConfigEntry,
         place: Sequence[str],
@@ -222,9 +225,9 @@ def _is_empty(entry: ConfigEntry) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _suggest_setting(kind: PolicyKind, word: str) -> str:
-    for mistaken, advice in kind.key_hints.items():
+    for mistaken, hint in kind.key_hints.items():
         if relaxed(mistaken) == word:
-            return advice
+            return hint
     if near := nearest(word, [camel(name) for name in kind.options]):
         guess = f"Did you mean {near[0]}?"
     else:

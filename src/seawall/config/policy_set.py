@@ -48,21 +48,21 @@ class PolicySet:
 
         Returns the settings updates that the reused policies need. They are already validated.
         """
-        updates, faults = [], []
+        updates, errors = [], []
         for key, policy in before.policies.items():
             old, new = before.built_from.get(key), self.configuration.instance(*key)
             if old is None:
                 if key in self.configuration.instances:
-                    faults.append(f"{policy.title} was added in code, and is configured too")
+                    errors.append(f"{policy.title} was added in code, and is configured too")
                 self.policies[key] = policy
             elif new is not None:
                 try:
-                    updates.append((policy, _difference(policy, old, new)))
+                    updates.append((policy, _changed_settings(policy, old, new)))
                 except ConfigError as error:
-                    faults.append(str(error))
+                    errors.append(str(error))
                 self._add(key, policy, new)
-        if faults:
-            raise ConfigError(listing(faults))
+        if errors:
+            raise ConfigError(listing(errors))
         for key, instance in self.configuration.instances.items():
             if key not in self.policies and not self._problems_of(instance):
                 self._build(instance)
@@ -105,12 +105,12 @@ class PolicySet:
     def chain(self, name: str, kinds: Sequence[PolicyKind] | None) -> list[Policy[Any]]:
         """The policies that guard `name`, outermost first."""
         if kinds is None:
-            kinds = one_per_role([kind for kind in all_kinds() if self._lists(kind, name)])
+            kinds = one_per_role([kind for kind in all_kinds() if self._is_listed(kind, name)])
             if not kinds:
                 raise self.unknown_name_error(name, all_kinds())
         return [self.get(kind, name) for kind in sorted(kinds, key=self.configuration.order)]
 
-    def _lists(self, kind: PolicyKind, name: str) -> bool:
+    def _is_listed(self, kind: PolicyKind, name: str) -> bool:
         was_added = (kind, name) in self.policies and (kind, name) not in self.built_from
         return was_added or self.configuration.listed(kind, name) is not None
 
@@ -118,8 +118,10 @@ class PolicySet:
         if instance.shared and self.store is None and not self._alone:
             shared = instance.values["shared"]
             fix = "Pass store=seawall.connect(...) to the registry."
-            lack = ConfigProblem(shared.origin, shared.key, "a shared policy needs a store", fix)
-            return (*instance.problems, lack)
+            no_store = ConfigProblem(
+                shared.origin, shared.key, "a shared policy needs a store", fix
+            )
+            return (*instance.problems, no_store)
         budget = self.configuration.budget_of(instance)
         return instance.problems if budget is None else (*instance.problems, *budget.problems)
 
@@ -131,13 +133,13 @@ class PolicySet:
         sharing: dict[str, Any] = {"store": self.store} if instance.shared else {}
         if instance.budget is not None:
             sharing["budget"] = self._budget_of(instance)
-        building = built_by_registry.set(True)
+        token = built_by_registry.set(True)
         try:
             policy: Policy[Any] = construct(
                 instance.name, clock=self.clock, **sharing, **instance.keywords
             )
         finally:
-            built_by_registry.reset(building)
+            built_by_registry.reset(token)
         self._add((instance.kind, instance.name), policy, instance)
         self.fresh.append(policy)
         return policy
@@ -158,7 +160,7 @@ class PolicySet:
             )
             if "default" in names:
                 message += " An instance named 'default' is not inherited; move it under configs."
-            if others := [each.label for each in all_kinds() if self._lists(each, name)]:
+            if others := [each.label for each in all_kinds() if self._is_listed(each, name)]:
                 message += f" The name has a {' and a '.join(others)}."
         else:
             message = f"no kind of policy lists {name!r} under instances."
@@ -171,12 +173,17 @@ class PolicySet:
 
 
 def one_per_role(kinds: Sequence[PolicyKind]) -> list[PolicyKind]:
-    """The layers among `kinds`. An earlier one may stand in for another, as for the pool."""
+    """Return the layers among `kinds`, keeping only the first kind of each role.
+
+    For example, a bulkhead and a thread-pool bulkhead have the same role.
+    """
     first = {kind.role or kind.name: kind for kind in reversed(kinds)}
     return [kind for kind in kinds if kind.is_layer and kind in first.values()]
 
 
-def _difference(policy: Policy[Any], old: InstanceConfig, new: InstanceConfig) -> dict[str, Any]:
+def _changed_settings(
+    policy: Policy[Any], old: InstanceConfig, new: InstanceConfig
+) -> dict[str, Any]:
     """Return only the settings that the sources changed, so other values from `update` stay."""
     if new.problems:
         raise invalid(*new.problems, heading=f"{new.title} would break:")

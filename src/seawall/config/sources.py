@@ -27,8 +27,8 @@ class SourceContents:
     """The contents of all sources at one moment.
 
     Environment variables override `documents`, and `overrides` overrides both. `unused` has the
-    sources with no settings, and `consulted` those that filled a placeholder. `answered` has,
-    for each server with settings, the number of its files that had some.
+    sources with no settings, and `consulted` those that filled a placeholder.
+    `server_file_counts` has, for each server with settings, how many of its files have some.
     """
 
     environ: Mapping[str, str] = field(default_factory=dict)
@@ -39,13 +39,13 @@ class SourceContents:
     unused: list[Origin] = field(default_factory=list)
     consulted: set[str] = field(default_factory=set)
     files: dict[Path, FileSnapshot] = field(default_factory=dict)
-    answered: dict[ConfigServer, int] = field(default_factory=dict)
+    server_file_counts: dict[ConfigServer, int] = field(default_factory=dict)
 
     def losses_since(self, last: "SourceContents") -> Iterator[ConfigProblem]:
         """Yields an error for each source that may have lost settings by accident."""
         yield from losses(last.files, self.files, last.consulted)
-        for server, count in self.answered.items():
-            if count < last.answered.get(server, 0) and self.profiles == last.profiles:
+        for server, count in self.server_file_counts.items():
+            if count < last.server_file_counts.get(server, 0) and self.profiles == last.profiles:
                 message = "a file with settings has disappeared from its reply"
                 fix = "If that is intended, call reload() or restart."
                 yield ConfigProblem(Origin(repr(server)), "", message, fix)
@@ -174,7 +174,7 @@ class Sources:
             contents.profiles = chosen
             answers = {server: _fetch(server, chosen) for server in self._servers}
         for server, (documents, problems) in answers.items():
-            _note_answer(server, documents, problems, contents, last)
+            _record_reply(server, documents, problems, contents, last)
         return {server: each[0] for server, each in answers.items()}
 
     def _report_unused(
@@ -185,7 +185,7 @@ class Sources:
     ) -> None:
         """Only the whole set needs settings. One source without any gets at most a warning."""
         failed = {each.origin.source for each in contents.problems if each.severity == "error"}
-        idle: list[tuple[Origin, LoadedDocuments]] = []
+        without_settings: list[tuple[Origin, LoadedDocuments]] = []
         for source, part in zip(self._given, parts, strict=False):
             if isinstance(source, ConfigServer) or part.has_settings or not source:
                 continue
@@ -194,16 +194,20 @@ class Sources:
                 contents.problems.append(manifest)
                 failed.add(origin.source)
             elif origin.source not in failed:
-                idle.append((origin, part))
+                without_settings.append((origin, part))
         has_any = any(part.has_settings for part in parts) or has_settings([contents.overrides])
-        if contents.answered or failed:
+        if contents.server_file_counts or failed:
             # Beside a server, a file often holds only the profile and the server's address.
             return
         if has_any:
-            contents.unused = [origin for origin, part in idle if not _selects_sources(part.common)]
+            contents.unused = [
+                origin for origin, part in without_settings if not _selects_sources(part.common)
+            ]
             return
-        silent = [Origin(repr(server)) for server in replies if not server.optional]
-        contents.problems += map(no_settings, [*(origin for origin, _ in idle), *silent])
+        empty_servers = [Origin(repr(server)) for server in replies if not server.optional]
+        contents.problems += map(
+            no_settings, [*(origin for origin, _ in without_settings), *empty_servers]
+        )
 
 
 def _fetch(
@@ -215,7 +219,7 @@ def _fetch(
         return [], error.problems
 
 
-def _note_answer(
+def _record_reply(
     server: ConfigServer,
     documents: list[Document],
     problems: Sequence[ConfigProblem],
@@ -223,9 +227,9 @@ def _note_answer(
     last: SourceContents,
 ) -> None:
     if count := sum(has_settings([each]) for each in documents):
-        contents.answered[server] = count
-    elif server in last.answered:
-        # Once a server's values are in force, going on without them would be a change.
+        contents.server_file_counts[server] = count
+    elif server in last.server_file_counts:
+        # The server's values are in use, so continuing without them would change settings.
         contents.problems += problems or [no_settings(Origin(repr(server)))]
     elif not problems:
         contents.problems.append(replace(no_settings(Origin(repr(server))), severity="warning"))
