@@ -82,14 +82,21 @@ def _running_server():
     }
 
     def running(kind):
+        if kind == "pgbouncer":
+            running("postgres")
+        if kind in servers:
+            try:
+                servers[kind].start()
+            except RuntimeError:
+                # Another process may have taken its port while it was down. Use a new server.
+                del servers[kind]
+                if kind == "postgres":
+                    servers.pop("pgbouncer", None)
         if kind not in servers:
             try:
                 servers[kind] = stack.enter_context(builders[kind]())
             except MissingServer as missing:
                 (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(str(missing))
-        if kind == "pgbouncer":
-            running("postgres")
-        servers[kind].start()
         return servers[kind]
 
     with ExitStack() as stack:
