@@ -1,7 +1,10 @@
 """The options of every command that works on a store."""
 
 import functools
+import getpass
+import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -46,3 +49,10 @@ def with_store(
             return command(*args, store=store, **kwargs)
 
     return connected
+
+
+def whoami() -> str:
+    """Return `user@host`, the default for `--by`."""
+    with suppress(OSError, KeyError):  # A container's user may have no name.
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    return f"unknown@{socket.gethostname()}"

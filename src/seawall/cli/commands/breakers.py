@@ -2,16 +2,13 @@
 
 import dataclasses
 import difflib
-import getpass
-import socket
 import time
 from collections import Counter
-from contextlib import suppress
 
 import click
 
 from seawall.cli.output import json_option, print_json, print_rows
-from seawall.cli.store_options import with_store
+from seawall.cli.store_options import whoami, with_store
 from seawall.config.problems import printable
 from seawall.core.durations import SECOND, describe
 from seawall.policies.breaker.state import State
@@ -69,7 +66,7 @@ def list_breakers(store: Store, as_json: bool) -> None:
     "--for",
     "duration",
     metavar="DURATION",
-    help="How long, such as 30m.  [default: until released]",
+    help="Such as 30m. Default: until released.",
 )
 @_reason
 @_by
@@ -86,7 +83,7 @@ def force_open(
         raise click.ClickException(
             f"no live process has a circuit breaker {name!r}.{hint} To continue, add --unknown"
         )
-    override = set_override(store, name, duration=duration, by=by or _whoami(), reason=reason)
+    override = set_override(store, name, duration=duration, by=by or whoami(), reason=reason)
     click.echo(printable(f"{name}: {_describe_override(override, override.since)}"))
     deadline = time.monotonic() + _CONFIRM_TIMEOUT
     while True:
@@ -111,7 +108,7 @@ def force_open(
 @with_store
 def release(store: Store, name: str, reason: str, by: str | None) -> None:
     """End the override of the breaker NAME."""
-    if release_override(store, name, by=by or _whoami(), reason=reason) is None:
+    if release_override(store, name, by=by or whoami(), reason=reason) is None:
         raise click.ClickException(f"the circuit breaker {name!r} has no override")
     click.echo(f"{name}: released")
 
@@ -136,10 +133,3 @@ def _describe_override(override: Override, now: float) -> str:
         lasts = f"for {describe(SECOND * (left if left < 120 else round(left / 60) * 60))}"
     by, why = override.by and f", by {override.by}", override.reason and f": {override.reason}"
     return f"{override.state} {lasts}{by}{why}"
-
-
-def _whoami() -> str:
-    user = "unknown"
-    with suppress(OSError, KeyError):  # A container's user may have no name.
-        user = getpass.getuser()
-    return f"{user}@{socket.gethostname()}"

@@ -14,9 +14,7 @@ from seawall.web.actuator import Actuator
 
 @click.command("dashboard")
 @with_store
-@click.option(
-    "--port", type=click.IntRange(0, 65535), default=0, help="The port.  [default: any free port]"
-)
+@click.option("--port", type=click.IntRange(0, 65535), default=0, help="Default: a free port.")
 @click.option(
     "--read-only", is_flag=True, help="Disable actions. Hide error messages, arguments and results."
 )

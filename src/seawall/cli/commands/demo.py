@@ -18,9 +18,7 @@ SCENES = sorted(module.name for module in pkgutil.iter_modules(scenes.__path__))
 @click.option(
     "--dashboard", is_flag=True, help="Run a shop until stopped, and serve its dashboard."
 )
-@click.option(
-    "--port", type=click.IntRange(0, 65535), help="The dashboard's port.  [default: any free port]"
-)
+@click.option("--port", type=click.IntRange(0, 65535), help="For --dashboard. Default: any.")
 def command(scene: str | None, dashboard: bool, port: int | None) -> None:
     """Run a demo against real services on this machine. The default scene is flights."""
     # The scenes cause failures on purpose, and report them in their own output.

@@ -24,13 +24,13 @@ from seawall.stores import Store
     "--lease",
     default="15s",
     show_default=True,
-    help="The lease duration. If the leader dies, a standby takes over after this long.",
+    help="The leader's lease duration.",
 )
 @click.option(
     "--grace",
     default="10s",
     show_default=True,
-    help="How long COMMAND has to exit before it is killed.",
+    help="COMMAND's time to exit.",
 )
 @click.option("--holder", help="This candidate's name, as others see it.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")

@@ -19,9 +19,7 @@ _MIGRATION_TIMEOUT = 7 * DAY
 
 
 @click.command("migrate")
-@click.option(
-    "--check", is_flag=True, help="Change nothing. Exit with 1 if a migration is pending."
-)
+@click.option("--check", is_flag=True, help="Change nothing. Exit with 1 if not up to date.")
 @click.option("--sql", is_flag=True, help="Change nothing. Print the pending SQL.")
 @partial(with_store, creates=lambda given: not (given["check"] or given["sql"]))
 def command(store: Store, check: bool, sql: bool) -> None:

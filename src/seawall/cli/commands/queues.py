@@ -74,9 +74,7 @@ def list_queues(store: Store, as_json: bool) -> None:
     show_default=True,
     help="Which of a queue's jobs to list. Can be repeated.",
 )
-@click.option(
-    "--limit", default=10, show_default=True, help="The maximum number of jobs to list per state."
-)
+@click.option("--limit", default=10, show_default=True, help="Maximum jobs listed per state.")
 @json_option
 @with_store
 def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bool) -> None:

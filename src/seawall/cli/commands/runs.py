@@ -2,9 +2,7 @@
 
 import dataclasses
 import functools
-import getpass
 import json
-import socket
 import time
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seawall.cli.output import json_option, print_json, print_table
-from seawall.cli.store_options import with_store
+from seawall.cli.store_options import whoami, with_store
 from seawall.stores import Store
 from seawall.work import Run, RunStatus, RunSummary
 from seawall.work.workflow import find_run, list_runs, stranded_versions
@@ -60,9 +58,7 @@ def list_(
 
 def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
     @click.argument("run_id", metavar="RUN")
-    @click.option(
-        "--workflow", metavar="NAME", help="Needed if several workflows have a run with this id."
-    )
+    @click.option("--workflow", metavar="NAME", help="Needed if the run id is ambiguous.")
     @with_store
     @functools.wraps(fn)
     def found(store: Store, run_id: str, workflow: str | None, **options: Any) -> None:
@@ -78,7 +74,7 @@ def _action(fn: Callable[..., None]) -> click.Command:
     @click.option("--reason", help="The reason, for the journal.")
     @functools.wraps(fn)
     def act(run: Run, by: str | None, **options: Any) -> None:
-        fn(run, by=by or _whoami(), **options)
+        fn(run, by=by or whoami(), **options)
         click.echo(f"Done. Run {run.id!r} is {run.status}.")
 
     return act
@@ -158,13 +154,6 @@ def resolve(run: Run, result: str, **audit: Any) -> None:
 def _note(run: RunSummary) -> str:
     notes = [f"awaits {approval}" for approval in run.awaiting] + run.errors[-1:]
     return "; ".join(notes + ["no worker has this version"] * run.stranded)
-
-
-def _whoami() -> str:
-    try:
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    except (KeyError, OSError):  # A container's user may have no name.
-        return socket.gethostname()
 
 
 def _time(seconds: float) -> str:

@@ -24,7 +24,7 @@ def play(console: Console) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         lines: SimpleQueue[str] = SimpleQueue()
         path = str(Path(folder, "store.db"))
-        candidates = {name: _start_process(stack, path, name, lines) for name in _NAMES}
+        candidates = {name: _spawn(stack, path, name, lines) for name in _NAMES}
 
         first = _follow(console, lines, None, time.monotonic())
         console.print(f"\n[red]kill -9 {first}[/]: the others wait for its lease to expire")
@@ -36,7 +36,7 @@ def play(console: Console) -> None:
     console.print("\nEach term had a larger fence, so a database can reject a former leader.")
 
 
-def _start_process(
+def _spawn(
     stack: ExitStack, path: str, name: str, lines: SimpleQueue[str]
 ) -> "subprocess.Popen[str]":
     process = subprocess.Popen(

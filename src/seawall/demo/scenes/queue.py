@@ -41,7 +41,7 @@ class _Database:
 
 def play(console: Console) -> None:
     console.print(
-        f"[bold]{_ORDERS} orders at once, for a database that handles {_CAPACITY} a second[/]"
+        f"[bold]{_ORDERS} orders at once, for a database that takes {_CAPACITY} a second[/]"
     )
 
     console.print("\n[red]Directly[/]")

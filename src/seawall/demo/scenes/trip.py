@@ -40,7 +40,7 @@ def play(console: Console) -> None:
         services = [stack.enter_context(each) for each in (airline, hotels, rental)]
         ports = [service.port for service in services]
         trip = agency.trip_workflow(stack.enter_context(connect(path)), *ports)
-        workers = dict(_start_process(stack, path, ports) for _ in range(2))
+        workers = dict(_spawn(stack, path, ports) for _ in range(2))
         console.print(
             "A trip books a flight, a hotel and a car. Two worker processes share the work."
         )
@@ -74,9 +74,7 @@ def play(console: Console) -> None:
             console.print(f"  {name:9} {', '.join(held) or 'nothing'}", soft_wrap=True)
 
 
-def _start_process(
-    stack: ExitStack, path: str, ports: list[int]
-) -> tuple[int, "subprocess.Popen[bytes]"]:
+def _spawn(stack: ExitStack, path: str, ports: list[int]) -> tuple[int, "subprocess.Popen[bytes]"]:
     command = [sys.executable, "-m", agency.__name__, path, *map(str, ports)]
     process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE))
     stack.callback(process.kill)
