@@ -30,6 +30,7 @@ FallbackLike: TypeAlias = Callable[..., Any] | Mapping[Any, Callable[..., Any]]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+# Arguments for `Parameter.replace`, so that an error message shows only the parameter's name.
 _BARE: dict[str, Any] = {"annotation": Parameter.empty, "default": Parameter.empty}
 _ERROR_NAMES = {"e", "ex", "exc", "err", "error", "exception", "throwable"}
 _LOG_THROTTLE = Throttle(per_minute=1)
@@ -39,8 +40,8 @@ class Fallback(Guard):
     """Returns `handler(error, *args, **kwargs)` when a call fails.
 
     `fallback` is one handler, or a mapping from exception classes to handlers. With a mapping, the
-    nearest base class of the error wins, and errors of other classes are raised. An exception that
-    a framework uses for control flow is raised too.
+    handler of the error's nearest base class is used. An error that matches no class is raised. So
+    is an exception that a framework uses for control flow, such as Celery's `Retry`.
     """
 
     __slots__ = ("_handlers", "chain_refs")
@@ -57,24 +58,25 @@ class Fallback(Guard):
 
     def _handler_for(self, error: Exception, fn: Fn) -> "partial[Any] | None":
         """Return the function of `(args, kwargs)` that handles `error`, or `None` to raise it."""
-        caught, subject = self._nearest_class(error), error
+        caught, to_handle = self._nearest_class(error), error
         if isinstance(error, ExceptionGroup) and caught in (None, Exception):
             leaves: Any = list(classify.leaves(error))
             classes = [self._nearest_class(leaf) for leaf in leaves]
             if None in classes:
                 return None
             if Exception not in classes:
-                caught, subject = classes[0], leaves[0]
+                caught, to_handle = classes[0], leaves[0]
         if caught is None:
             return None
-        # Only a key such as Celery's own `Retry` shows that the user means to catch control flow.
+        # A built-in class such as `Exception` never catches control flow. To catch that, the user
+        # must name the framework's own class.
         if caught.__module__ == "builtins" and classify.is_control_flow(error):
             return None
         if caught is Exception and not all(map(_is_expected, classify.leaves(error))):
             message = "a fallback answered for %s, which failed with an error that is not transient"
             log_failure(error, message, name_of(fn), level=logging.WARNING, throttle=_LOG_THROTTLE)
         note_hidden_error(error)
-        return partial(_call_handler, self._handlers[caught], subject, fn)
+        return partial(_call_handler, self._handlers[caught], to_handle, fn)
 
     def _nearest_class(self, error: BaseException) -> type | None:
         return next((cls for cls in type(error).__mro__ if cls in self._handlers), None)
@@ -101,35 +103,36 @@ class Fallback(Guard):
             try:
                 return inner(fn, args, kwargs)
             except Exception as error:
-                if (answer := self._handler_for(error, fn)) is None:
+                if (handle := self._handler_for(error, fn)) is None:
                     raise
                 try:
-                    result = answer(args, kwargs)
+                    result = handle(args, kwargs)
                     if inspect.iscoroutine(result):
-                        reject_awaitable(answer.args[0], result)
+                        reject_awaitable(handle.args[0], result)
                     return result
                 finally:
-                    del answer  # It holds the error, whose traceback holds this frame.
+                    del handle  # It holds the error, whose traceback holds this frame.
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             try:
                 return await inner(fn, args, kwargs)
             except Exception as error:
-                if (answer := self._handler_for(error, fn)) is None:
+                if (handle := self._handler_for(error, fn)) is None:
                     raise
                 try:
-                    result = answer(args, kwargs)
+                    result = handle(args, kwargs)
                     return await result if inspect.isawaitable(result) else result
                 finally:
-                    del answer
+                    del handle
 
         def attempts(fn: Fn, args: Args, kwargs: Kwargs) -> StreamAttempts:
+            # For a generator or a context manager: first the call, then the handler if it failed.
             first = _FirstAttempt(self, fn)
             yield first, partial(inner, fn, args, kwargs)
-            if first.answer is not None:
+            if first.handle is not None:
                 # The wrapper of a context manager says how to convert the handler's result.
                 convert = getattr(fn, "_seawall_convert", None) or items_of(shape)
-                opening = OpeningBlock(partial(first.answer, args, kwargs))
+                opening = OpeningBlock(partial(first.handle, args, kwargs))
                 yield opening, lambda: convert(opening.result)
 
         if shape is Shape.PLAIN:
@@ -143,15 +146,15 @@ class _FirstAttempt(Block):
     def __init__(self, fallback: Fallback, fn: Fn) -> None:
         self._fallback: Fallback | None = fallback
         self._fn = fn
-        self.answer: Fn | None = None
+        self.handle: Fn | None = None
 
     def on_first_item(self) -> None:
         self._fallback = None
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
         if self._fallback is not None and isinstance(error, Exception):
-            self.answer = self._fallback._handler_for(error, self._fn)
-        return ready(self.answer is not None)
+            self.handle = self._fallback._handler_for(error, self._fn)
+        return ready(self.handle is not None)
 
 
 def _call_handler(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
@@ -187,7 +190,7 @@ def _check_signature(handler: Fn, fn: Fn) -> None:
     variadic = {each.kind for each in parameters}.intersection(_VARIADIC)
     expected = ", ".join(["error", *(str(each.replace(**_BARE)) for each in parameters)])
     if variadic and not positional and not keywords:
-        # A wrapper's (*args, **kwargs) says nothing about the arguments that will come.
+        # `fn` takes only (*args, **kwargs), so its real arguments are unknown.
         bind, variadic = handler_signature.bind_partial, set()
     else:
         bind = handler_signature.bind

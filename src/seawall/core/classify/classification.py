@@ -9,7 +9,7 @@ class Classification(NamedTuple):
 
     #: The same call may succeed later.
     transient: bool = False
-    #: The other side works and has said no. Never true together with `transient`.
+    #: The dependency works and has refused the request. Never true together with `transient`.
     definite: bool = False
     #: The call certainly changed nothing.
     no_effect: bool = False

@@ -62,7 +62,7 @@ def register_error(
     three answers is a bool, or a function of the error.
 
     - `transient`: the same call may succeed later.
-    - `definite`: the dependency works and has said no.
+    - `definite`: the dependency works and has refused the request.
     - `no_effect`: the call certainly changed nothing.
     - `control_flow`: a framework raises it for control flow, as Celery does with `Retry`.
     - `status`: returns the HTTP status of a remote service, which gives the other answers.

@@ -1,4 +1,8 @@
-"""The functions through which the rest of seawall classifies an error."""
+"""The functions through which the rest of seawall classifies an error.
+
+`findings(error)` returns a classification of each *leaf* of `error`. The leaves of an
+`ExceptionGroup` are the errors in it and in its subgroups. Any other error is its own leaf.
+"""
 
 import time
 from collections.abc import Iterator
@@ -30,7 +34,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def is_definite(error: BaseException) -> bool:
-    """Whether the other side works and has said no, so that asking again would change nothing."""
+    """Whether the dependency works and has refused the request, so a retry would not help."""
     return all(each.meaning.definite for each in findings(error))
 
 
@@ -40,7 +44,7 @@ def is_refusal(error: BaseException) -> bool:
 
 
 def is_control_flow(error: BaseException) -> bool:
-    """Whether `error`, or a leaf of it, is a framework's signal that has to reach the framework."""
+    """Whether `error`, or a leaf of it, is a framework's control flow, like Celery's `Retry`."""
     return any(each.meaning.control_flow for each in findings(error))
 
 
@@ -102,7 +106,7 @@ def is_malformed_request(error: BaseException) -> bool:
 
 
 def was_never_sent(error: BaseException) -> bool:
-    """Whether the request that raised `error` failed before it could leave."""
+    """Whether the request that raised `error` failed before any of it was sent."""
     return all(
         each.meaning.connecting and each.meaning.no_effect and not _follows_a_request(each)
         for each in findings(error)
@@ -130,16 +134,17 @@ def may_have_taken_effect(error: BaseException) -> bool:
     found = findings(error)
     if not all(each.meaning.no_effect and not _follows_a_request(each) for each in found):
         return True
-    # A `PermanentError` overrules an earlier 5xx, which the user has seen, but not a lost reply.
-    answers_count = not all(each.meaning.permanent for each in found)
+    # Earlier errors in the chain matter too: after a 5xx or a lost reply, the call may have taken
+    # effect. A user who raises `PermanentError` has seen the 5xx, so then only a lost reply counts.
+    counts_5xx = not all(each.meaning.permanent for each in found)
     deciding = {id(each) for finding in found for each in finding.path}
     for earlier in _history(error):
-        if answers_count and _DOUBT in _attributes(earlier):
+        if counts_5xx and _DOUBT in _attributes(earlier):
             return True
         if id(earlier) in deciding or _is_internal_to_library(earlier):
             continue
         for meaning, _ in findings(earlier):
-            if meaning.lost_reply or (answers_count and (meaning.status or 0) >= 500):
+            if meaning.lost_reply or (counts_5xx and (meaning.status or 0) >= 500):
                 return True
     return False
 
@@ -151,13 +156,13 @@ def add_doubt(error: BaseException) -> None:
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
-    """Every exception has these, even a frozen one or one with its own `__getattribute__`."""
+    """Return the error's `__dict__`, even if it is frozen or overrides `__getattribute__`."""
     attributes: dict[str, object] = BaseException.__dict__["__dict__"].__get__(error)
     return attributes
 
 
 def _follows_a_request(finding: ClassifiedError) -> bool:
-    """Whether a request that the error does not describe may have been sent before it."""
+    """Whether the call may have sent another request before the one that failed."""
     try:
         return not finding.meaning.permanent and any(
             frames.raised_by_database_driver(each)
@@ -170,14 +175,18 @@ def _follows_a_request(finding: ClassifiedError) -> bool:
 
 
 def _is_internal_to_library(error: BaseException) -> bool:
-    """A client's connect timeout is made from a plain `TimeoutError`, which is no lost reply."""
+    """Whether `error` is a standard-library error that a client library caught itself.
+
+    For example, a client turns a plain `TimeoutError` into its own connect timeout. That
+    `TimeoutError` must not count as a lost reply.
+    """
     return type(error).__module__.partition(".")[0] in _STANDARD_ERRORS and (
         frames.caught_by_library(error)
     )
 
 
 def _history(error: BaseException) -> Iterator[BaseException]:
-    """`error` and every error that led to it, each once. Groups give their leaves."""
+    """Yield `error` and every error that led to it, once each. For a group, yield its leaves."""
     pending, seen = [error], {id(error)}
     while pending:
         each = pending.pop()

@@ -24,7 +24,9 @@ _LOST_WRITES = (
 
 
 class MovedCall:
-    """A call that runs on one of seawall's threads, and leaves no session or transaction open.
+    """A call that was moved from its caller's thread to one of seawall's threads.
+
+    It leaves no session or transaction open on that thread.
 
     The call cannot use the Django databases in `blocked`. Writes that it leaves uncommitted are
     rolled back. If `strict` is true, it then raises `OutsideTransaction` instead of returning.
@@ -34,6 +36,7 @@ class MovedCall:
 
     def __init__(self, call: Callable[[], Any], blocked: Sequence[str], strict: bool) -> None:
         self._call, self._blocked, self._strict = call, blocked, strict
+        #: The SQLAlchemy sessions that the call left open, and that `run` has closed.
         self.leftovers: Sequence[sessions.ClosedSession] = ()
 
     def run(self) -> Any:
@@ -44,7 +47,7 @@ class MovedCall:
         try:
             has_django = "django.db" in sys.modules
             result = django_db.run(call, self._blocked, self._strict) if has_django else call()
-        except UnfinishedResult as unfinished:
+        except UnfinishedResult as unfinished:  # It wraps a result, such as a stream.
             self._close(watch, unfinished)
             raise
         except BaseException:
@@ -96,9 +99,9 @@ def run_async(call: Callable[[], Awaitable[Any]]) -> Awaitable[Any]:
 
 
 class LoopSessions:
-    """Closes the SQLAlchemy sessions that coroutines bind to the thread of the worker's own loop.
+    """Closes the thread-bound SQLAlchemy sessions that coroutines use on a worker's event loop.
 
-    They all share such a session, so it is closed only when the last of them ends.
+    All coroutines on the loop share such a session, so it is closed only when the last one ends.
     """
 
     def __init__(self) -> None:

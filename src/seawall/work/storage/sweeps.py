@@ -1,6 +1,8 @@
-"""Sweeps, which recover jobs from dead workers, expire late jobs and delete old ones.
+"""Sweeps: the periodic maintenance of a queue's jobs.
 
-Any worker may sweep, and several may do so at once.
+A sweep recovers running jobs whose lease has expired, expires waiting jobs that have passed their
+`expires` time, and deletes finished jobs after their retention. Any worker may sweep, and several
+may do so at once. `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence
@@ -12,12 +14,12 @@ from seawall.work.jobs.schema import FRONT
 from seawall.work.storage.claims import QueueRange, Subscription, next_queue
 from seawall.work.storage.operations import Operation
 
-#: The rows that one sweeping statement changes, so that none holds its locks for long.
+#: The most rows that one statement changes, so that it does not hold its locks for long.
 SWEEP_SIZE = 1000
 
 
 class SweepResult(NamedTuple):
-    """The id and task of each job that a sweep changed, and whether it left work undone."""
+    """The id and task of each job that a sweep changed, and whether another sweep is needed."""
 
     recovered: Rows
     expired: Rows
@@ -38,7 +40,8 @@ _QUEUES_TO_SWEEP = f"""WITH RECURSIVE expiring (queue) AS (
     UNION SELECT name FROM {{each retentions(name TEXT, retention BIGINT)}} AS r WHERE (
         SELECT 1 FROM {{jobs}} WHERE queue = r.name AND {_STALE % "r.retention"} LIMIT 1) = 1"""
 
-# A job with no `worker` was left running by a worker that stopped, and has its own error.
+# A running job with no `worker` was left by a worker that stopped. It already has an error message,
+# which is kept.
 _RECOVER = f"""WITH lapsed AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'running'
         AND lease_until <= {{now}} AND id NOT IN (SELECT job FROM {{each own(job TEXT)}} AS o)
@@ -62,7 +65,8 @@ _PRUNE = f"""WITH stale AS MATERIALIZED (
 
 _OF_TASK = "FROM {jobs} WHERE queue = t.queue_name AND task = t.task_name"
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = t.queue_name), 0) = 0"
-# A scheduled retry counts as work. A job that was enqueued for later has no worker, and does not.
+# A scheduled retry counts as work. A job that was enqueued with a delay does not count until it is
+# due. Only the retry has a `worker`.
 _HAS_WORK = f"""SELECT 1
     FROM {{each tasks(queue_name TEXT, task_name TEXT, worker_name TEXT)}} AS t WHERE coalesce(
         (SELECT 1 {_OF_TASK} AND state = 'running' LIMIT 1),
@@ -80,8 +84,8 @@ def find_queues_to_sweep(
 ) -> Operation[list[str]]:
     """Finds the queues that need a sweep.
 
-    Those are the queues of `queue_range` with expired leases or jobs, and those of `retentions`
-    with jobs that have passed it.
+    These are the queues in `queue_range` that have an expired lease or job. `retentions` has pairs
+    of a queue and its retention. Such a queue needs a sweep if a job finished longer ago than that.
     """
     values = {**queue_range._asdict(), "retentions": retentions}
     return Operation(
@@ -104,6 +108,6 @@ def sweep(
 
 
 def has_work(subscriptions: Sequence[Subscription]) -> Operation[bool]:
-    """Finds whether any of these jobs runs anywhere, is ready, or is retried within a minute."""
+    """Finds whether a job of these tasks is running, is ready, or is retried within a minute."""
     tasks = [(each.queue, task, each.worker) for each in subscriptions for task in each.tasks]
     return Operation([(_HAS_WORK, {"tasks": tasks})], lambda rows: bool(rows[0]), writes=False)
