@@ -25,7 +25,8 @@ from seawall.policies.timelimiter.kind import TIME_LIMITER
 
 #: The kinds by name. To loop over them, use `all_kinds`.
 KINDS: dict[str, PolicyKind] = {}
-#: The kinds by the relaxed spelling of their name, and of their section in files.
+#: The kinds by their name and by their section in configuration files. The keys are `relaxed`:
+#: in lower case, without separators.
 BY_SECTION: dict[str, PolicyKind] = {}
 
 

@@ -12,12 +12,12 @@ from seawall.policies.budget.policy import CreditScope
 from seawall.policies.hedge.base import Call, HedgeBase
 from seawall.policies.responses import is_transient_response
 
-# A cancelled task that has nothing to wait for ends within this many turns of the event loop.
+# A cancelled task that has nothing to wait for ends within this many event loop iterations.
 _TURNS_TO_STOP = 5
 
 
 class _NextTurn:
-    """A wait for one turn of the event loop."""
+    """A wait for one iteration of the event loop."""
 
     def block(self) -> None:
         return None
@@ -49,6 +49,7 @@ class Race:
         """Return the finished attempt that wins. `delay` is the nanoseconds between attempts."""
         chosen = interruption = None
         try:
+            # Inside the scope, an inner retry does not add this call to the budget again.
             with CreditScope(self._settings.budget):
                 winner = yield from self._choose(delay)
             self._report_doubt(winner)
@@ -66,7 +67,8 @@ class Race:
             for attempt in self._attempts:
                 if attempt is not chosen:
                     self._hedge.discard_attempt(attempt)
-                # The garbage collector closes a coroutine in the context of some unrelated call.
+                # `GeneratorExit` may come from the garbage collector, which runs in the context of
+                # an unrelated call. That call must not be recorded as abandoning this attempt.
                 if not isinstance(interruption, GeneratorExit):
                     abandoned.abandon(attempt, interruption, may_overlap=True)
             interruption = None
@@ -86,7 +88,8 @@ class Race:
                 if self._is_final(attempt):
                     return attempt
             if not self._running:
-                # A rejection says that the call never ran, which is false if another attempt did.
+                # All attempts failed. Prefer one that ran, because a rejection would tell the
+                # caller that the function never ran.
                 ran = (each for each in self._attempts if not _was_rejected(each))
                 return next(ran, self._attempts[0])
             if not (yield Park(clock, self._attempt_ended, due)):
@@ -129,7 +132,7 @@ class Race:
         return True
 
     def _report_doubt(self, winner: Any) -> None:
-        """If a loser may have taken effect, record that. The winner's error may say otherwise."""
+        """Record if a losing attempt may have taken effect, even if the winner had none."""
         if any(each is not winner and _may_have_taken_effect(each) for each in self._attempts):
             note_possible_effect()
             if isinstance(error := _error_of(winner), Exception):

@@ -61,6 +61,9 @@ class Retry(RetryBase):
     def _repeat(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
+        # For speed, `state` is usually created only after a failure. It is needed from the start if
+        # a success has to be examined (`success_counter` is `None`), or if abandoned work is still
+        # running in this process (`RUNNING`).
         if state is None and (self.success_counter is None or RUNNING):
             state = RetryState(self, fn, args, kwargs)
             if state.budget is not None:
@@ -77,7 +80,7 @@ class Retry(RetryBase):
                 state = state or RetryState(self, fn, args, kwargs, has_started=True)
                 if state.after_error(error):
                     continue
-                if not state.has_replacement:
+                if not state.has_replacement:  # Else the caller gets another attempt's outcome.
                     raise
             except BaseException as interruption:
                 if state is not None:
@@ -85,7 +88,7 @@ class Retry(RetryBase):
                 raise
             else:
                 if state is None:
-                    next(self._successes_without_retry)
+                    next(self._successes_without_retry)  # Adds one to the counter.
                 if state is None or not state.after_result(result):
                     return result
                 continue
