@@ -21,7 +21,7 @@ class ElectionSettings(Settings):
     """The settings of a `LeaderElection`. Durations are in seconds."""
 
     lease: float = setting(
-        15.0, Duration(100 * MILLISECOND), "How long the others wait for a leader that is silent."
+        15.0, Duration(100 * MILLISECOND), "How long the others wait for a dead or frozen leader."
     )
     progress_timeout: float | None = setting(
         None,

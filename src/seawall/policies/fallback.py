@@ -172,7 +172,7 @@ def _call_handler(handler: Fn, error: Exception, fn: Fn, args: Args, kwargs: Kwa
 
 def _is_expected(error: BaseException) -> bool:
     """Whether `error` is transient or a rejection. Any other error may be a bug, and is logged."""
-    return classify.is_transient(error) or classify.is_refusal(error)
+    return classify.is_transient(error) or classify.is_rejection(error)
 
 
 def _check_signature(handler: Fn, fn: Fn) -> None:

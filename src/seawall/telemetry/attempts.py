@@ -42,7 +42,7 @@ class AttemptCounter:
             yield
             outcome = "successful"
         except BaseException as error:
-            outcome = "refused" if classify.is_refusal(error) else "failed"
+            outcome = "refused" if classify.is_rejection(error) else "failed"
             raise
         finally:
             name = execution.queue.removeprefix(WORKFLOW_PREFIX)

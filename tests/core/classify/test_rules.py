@@ -70,7 +70,7 @@ def test_seawalls_own_errors():
     assert classify.forbids_retry(outside) and classify.may_have_taken_effect(outside)
     assert not classify.is_permanent(outside)
     refusal = BulkheadFull(retry_after=2)
-    assert classify.is_refusal(refusal) and not classify.is_transient(refusal)
+    assert classify.is_rejection(refusal) and not classify.is_transient(refusal)
     assert classify.requested_wait(refusal) == 2
     for error in (TimeLimitExceeded(), seawall.StoreUnavailable(), seawall.InjectedFault()):
         assert classify.is_transient(error) and classify.may_have_taken_effect(error)
@@ -92,7 +92,7 @@ def test_a_refusal_that_an_sdk_has_wrapped_is_still_a_refusal():
         openai.OpenAI(
             base_url=server.url, api_key="dummy", max_retries=0, http_client=client
         ).models.list()
-    assert classify.is_refusal(caught.value) and not classify.may_have_taken_effect(caught.value)
+    assert classify.is_rejection(caught.value) and not classify.may_have_taken_effect(caught.value)
 
 
 def test_an_unknown_librarys_status_is_read_but_leaves_doubt():
@@ -115,7 +115,7 @@ _GROUPS = st.recursive(
 @given(_GROUPS)
 def test_a_group_is_judged_by_its_leaves(group):
     leaves = list(classify.leaves(group))
-    for question in (classify.is_transient, classify.is_definite, classify.is_refusal):
+    for question in (classify.is_transient, classify.is_definite, classify.is_rejection):
         assert question(group) == all(map(question, leaves))
     for question in (classify.forbids_retry, classify.may_have_taken_effect):
         assert question(group) == any(map(question, leaves))

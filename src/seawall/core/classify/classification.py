@@ -25,7 +25,7 @@ class Classification(NamedTuple):
     #: The client would not send the request, which says nothing about the server.
     malformed: bool = False
     #: One of seawall's policies rejected the call.
-    refusal: bool = False
+    rejection: bool = False
     #: A `PermanentError`.
     permanent: bool = False
     #: A framework raised it for control flow, not to report a failure.

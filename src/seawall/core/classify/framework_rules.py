@@ -62,7 +62,7 @@ RULES: Rules = {
     "celery.TimeoutError": TIMED_OUT,
     "billiard.SoftTimeLimitExceeded": CONTROL_FLOW._replace(lost_reply=True),
     "kombu.OperationalError": CONNECTION_LOST,
-    "seawall.Rejected": Classification(refusal=True, no_effect=True),
+    "seawall.Rejected": Classification(rejection=True, no_effect=True),
     "seawall.TimeLimitExceeded": TIMED_OUT,
     "seawall.StoreUnavailable": lambda error: TRANSIENT if error.transient else NEITHER,
     "seawall.BadStatus": lambda error: for_status(error.status_code, remote=True),

@@ -38,9 +38,9 @@ def is_definite(error: BaseException) -> bool:
     return all(each.meaning.definite for each in findings(error))
 
 
-def is_refusal(error: BaseException) -> bool:
+def is_rejection(error: BaseException) -> bool:
     """Whether seawall's policies rejected the call."""
-    return all(each.meaning.refusal for each in findings(error))
+    return all(each.meaning.rejection for each in findings(error))
 
 
 def is_control_flow(error: BaseException) -> bool:

@@ -167,7 +167,7 @@ def _error_of(attempt: Any) -> BaseException | None:
 
 
 def _was_rejected(attempt: Any) -> bool:
-    return (error := _error_of(attempt)) is not None and classify.is_refusal(error)
+    return (error := _error_of(attempt)) is not None and classify.is_rejection(error)
 
 
 def _may_have_taken_effect(attempt: Any) -> bool:

@@ -26,7 +26,7 @@ class _CachedResult(NamedTuple):
 
 
 _NO_KEY = object()
-_REJECTION = ExceptionMatcher("a refusal", classify.is_refusal)
+_REJECTION = ExceptionMatcher("a refusal", classify.is_rejection)
 # `call_async` wraps a function that only returns an awaitable, anew for each call.
 _ADAPTER_CODE = awaiting_adapter(print).__code__
 

@@ -18,7 +18,7 @@ class AttemptHistory:
 
     def add(self, outcome: AttemptOutcome) -> None:
         error = outcome.error
-        if error is None or not classify.is_refusal(error):
+        if error is None or not classify.is_rejection(error):
             self.last_real = outcome
         if error is None:
             self._has_returned = True
@@ -36,7 +36,7 @@ class AttemptHistory:
         """
         if self.last_real is None:
             return None
-        hides = classify.is_refusal(error) or classify.is_in_failed_transaction(error)
+        hides = classify.is_rejection(error) or classify.is_in_failed_transaction(error)
         return self.last_real if hides else None
 
     def mark(self, error: BaseException) -> None:

@@ -62,7 +62,7 @@ def late_outcome(timeout: TimeLimitExceeded) -> tuple[AttemptOutcome, bool]:
             break
         timeout = error
     # `error` describes only the abandoned work. Other work may have run before the timeout.
-    if follows_work and classify.is_refusal(error):
+    if follows_work and classify.is_rejection(error):
         return AttemptOutcome(timeout), is_direct
     if follows_work and not classify.is_permanent(error):
         classify.add_doubt(error)

@@ -271,7 +271,7 @@ class RetryState:
             return reason
         if (
             error is not None
-            and classify.is_refusal(error)
+            and classify.is_rejection(error)
             and outcomes.passed_only_policies(error)
         ):
             return None

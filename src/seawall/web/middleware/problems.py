@@ -52,7 +52,7 @@ def find_problem(error: BaseException) -> Problem | None:
         # Policies count their own rejections, but nothing else would record this error.
         if isinstance(leaf, StoreUnavailable) and (suffix := _THROTTLE.admit(None)) is not None:
             log.warning("a request was answered with 503: %s%s", leaf, suffix)
-    waits = (classify.requested_wait(leaf) for leaf in leaves if classify.is_refusal(leaf))
+    waits = (classify.requested_wait(leaf) for leaf in leaves if classify.is_rejection(leaf))
     status = next(each for each in _DETAILS if each in statuses)
     return problem_of(status, max((wait or 0 for wait in waits), default=0))
 
@@ -62,7 +62,7 @@ def _status_for(error: BaseException) -> HTTPStatus | None:
         return HTTPStatus.GATEWAY_TIMEOUT
     if isinstance(error, StoreUnavailable):
         return HTTPStatus.SERVICE_UNAVAILABLE
-    if not classify.is_refusal(error):
+    if not classify.is_rejection(error):
         return None
     # An SDK may wrap a policy's rejection in its own error.
     for _ in range(_MAX_CAUSES):

@@ -129,7 +129,8 @@ def _is_outage(error: BaseException) -> bool:
     A group of calls gets both kinds when a breaker opens halfway through it.
     """
     return classify.is_transient(error) or all(
-        classify.is_transient(leaf) or classify.is_refusal(leaf) for leaf in classify.leaves(error)
+        classify.is_transient(leaf) or classify.is_rejection(leaf)
+        for leaf in classify.leaves(error)
     )
 
 

@@ -282,7 +282,7 @@ class JobAttempt(WorkAttempt):
 
     def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:
         claim, rules, clock = self.claim, self.rules, self._owner.executor.clock
-        if classify.is_refusal(error):
+        if classify.is_rejection(error):
             return self._deferred(error, self._owner.group.rejections.wait(error, claim.deferrals))
         try:
             if not timed_out:

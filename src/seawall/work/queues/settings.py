@@ -41,13 +41,13 @@ class QueueSettings(TaskSettings):
     """The settings of a `Queue`."""
 
     lease: float = setting(
-        15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its jobs."
+        15.0, Duration(100 * MILLISECOND), "How long a dead or frozen worker keeps its jobs."
     )
     max_depth: int | None = setting(
-        None, Integer(1, 10**9), "The most unfinished jobs that the queue holds."
+        None, Integer(1, 10**9), "The maximum number of unfinished jobs in the queue."
     )
     max_running: int | None = setting(
-        None, Integer(1, 10**9), "The most jobs that run at once, across all workers."
+        None, Integer(1, 10**9), "The maximum number of running jobs, across all workers."
     )
     rate_limiter: RateLimiter | None = setting(
         None, Instance(RateLimiter), "Each attempt takes a permit, counted across all workers."

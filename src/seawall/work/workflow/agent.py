@@ -111,7 +111,7 @@ class Agent(WorkAttempt):
         has_acted = self._effects is not None and self._effects.succeeded
         doubt = has_acted or classify.may_have_taken_effect(error)
         data: dict[str, Any]
-        if classify.is_refusal(error):
+        if classify.is_rejection(error):
             data = {"error": summary, "doubt": True} if doubt else {"error": summary}
             return self._outcome("postponed", data, error)
         # An attempt that had no effect says nothing about earlier ones. A `PermanentError` does.

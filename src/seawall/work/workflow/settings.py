@@ -46,7 +46,7 @@ class WorkflowSettings(Settings):
 
     version: int = setting(1, Integer(0), "A worker takes only the runs of its own version.")
     lease: float = setting(
-        15.0, Duration(100 * MILLISECOND), "How long a silent worker keeps its runs."
+        15.0, Duration(100 * MILLISECOND), "How long a dead or frozen worker keeps its runs."
     )
     deadline: float | None = setting(
         None, Duration(MILLISECOND), "A run that is unfinished this long after `start` is undone."
