@@ -96,8 +96,9 @@ class Exchange(Repeatable):
         )
 
     def may_overlap(self) -> bool:
-        # Being idempotent is not enough. A losing PUT could overwrite the caller's next write,
-        # and a server answers 409 to a key that is still in use, which would win the race.
+        # Being idempotent is not enough. With a hedge, the slower PUT could overwrite the caller's
+        # next write. Also, a server answers 409 to an idempotency key that is still in use, and the
+        # hedge would return that 409.
         return self._outgoing.request.method in _SAFE and self._outgoing.body_is_in_memory()
 
     def asked_wait(self, outcome: Any) -> float | None:
@@ -123,7 +124,8 @@ class Exchange(Repeatable):
             yield from self._close([each for each in received if each is not response])
         if usage_error is not None:
             raise usage_error
-        # The response describes one attempt. Any other attempt may have taken effect.
+        # If an attempt other than the one that produced `response` may have reached the server, it
+        # may have taken effect. `note_success` reports that to an enclosing workflow step.
         if self._maybe_sent > any(each is response for each in received):
             effects.note_success()
         if not self._outgoing.adopt(response) and not any(each is response for each in received):
@@ -145,7 +147,8 @@ class Exchange(Repeatable):
             self._maybe_sent += 1
             self._unanswered += 1
             superseded: list[Any] = []
-            # When all of its attempts fail, a hedge raises the first one's error.
+            # Earlier responses are no longer needed, except with a hedge: if all attempts fail,
+            # it raises the first attempt's error, and the caller gets that response.
             if self._responses and not any(isinstance(each, Hedge) for each in self.guard.layers()):
                 superseded, self._responses = self._responses, []
         # Close them first, because this attempt may need their connection.
@@ -208,7 +211,7 @@ class Exchange(Repeatable):
                 yield from layer.for_key(key).pause_steps(duration)
 
     def _describe(self) -> str:
-        """Name the request for an error. The path and the query often hold secrets."""
+        """Describe the request for an error. Omit the path and query, which may hold secrets."""
         return f"a {self._outgoing.request.method} request to {self._host}"
 
 

@@ -4,6 +4,10 @@ A policy describes a stream as one or more attempts. Each attempt is a `Block` a
 A block may suppress an error to start the next attempt, but not after `on_first_item`, so the
 consumer never sees an item twice. If the consumer stops after the first item, the stream has
 succeeded.
+
+A context manager is guarded in the same way, as a generator that yields once (see `entered`).
+`WATCHES` is empty unless a workflow step is tracking its calls (see `effects.py`). `Steps` are
+waits that can run on a thread or in a task (see `waits.py`).
 """
 
 import inspect

@@ -51,7 +51,7 @@ def await_start(
 ) -> Steps[None]:
     """Wait until the response starts or `work` ends, either of which sets `started`.
 
-    Raises `TimeLimitExceeded` at the deadline. The request then keeps its permits until it ends.
+    Raises `TimeLimitExceeded` at the deadline. The request keeps its permits until `work` ends.
     """
     try:
         yield from await_within_deadline(started, lambda: None, time_limiter.clock)

@@ -1,7 +1,7 @@
 """The event loop on which a worker runs coroutines.
 
-asyncio lets a `SystemExit` in any task end the whole loop. Libraries do call `sys.exit`, and in a
-job's child task that must cost one attempt and no more.
+asyncio lets a `SystemExit` in any task end the whole loop. Some libraries call `sys.exit`. If that
+happens in a task that a job has started, only that job's attempt may fail.
 """
 
 from collections.abc import Callable, Coroutine
