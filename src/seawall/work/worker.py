@@ -27,9 +27,7 @@ if TYPE_CHECKING:
 class WorkerSettings(Settings):
     """The settings of a `Worker`."""
 
-    concurrency: int = setting(
-        8, Integer(1, 10_000), "The maximum number of jobs that run at once."
-    )
+    concurrency: int = setting(8, Integer(1, 10_000), "How many jobs may run at once.")
     grace: float = setting(
         25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
     )
