@@ -1,4 +1,4 @@
-"""The executor's places, under seeded random sequences of starts, ends, stops and waits."""
+"""The executor's slots, under seeded random sequences of starts, ends, stops and waits."""
 
 import asyncio
 import random
@@ -6,6 +6,7 @@ import random
 import pytest
 
 from seawall.core.durations import SECOND
+from seawall.work import hooks
 from seawall.work.execution import Executor, WorkAttempt
 from seawall.work.execution.attempt import CURRENT
 
@@ -91,7 +92,9 @@ async def play(rng, clock, everyone):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_slots_are_never_exceeded_wasted_or_lost(seed, clock):
+def test_slots_are_never_exceeded_wasted_or_lost(seed, clock, monkeypatch):
+    monkeypatch.setattr(hooks, "installed", ())  # An earlier test may have set up metrics.
+
     async def main():
         everyone = []
         try:
