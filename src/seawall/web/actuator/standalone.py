@@ -55,6 +55,7 @@ class ActuatorServer:
             timeout_graceful_shutdown=1,
         )
         self._server = uvicorn.Server(config)
+        self._stopped = threading.Event()
         self._thread = start_thread("seawall-actuator", self._serve)
         register_after_fork(self)
 
@@ -65,7 +66,8 @@ class ActuatorServer:
 
     def wait(self) -> None:
         """Block until the server is closed."""
-        self._thread.join()
+        # Not `join`: after Ctrl+C interrupts that, Python takes the thread for ended.
+        self._stopped.wait()
 
     def close(self) -> None:
         """Stop serving, and free the port."""
@@ -89,8 +91,11 @@ class ActuatorServer:
         while self._socket is None and not self._closed.wait(1):
             with suppress(OSError):
                 self._listen()
-        if self._socket is not None:
-            self._server.run([self._socket])
+        try:
+            if self._socket is not None:
+                self._server.run([self._socket])
+        finally:
+            self._stopped.set()
 
     def _close_socket(self) -> None:
         """Close this process's copy of the listening socket."""
