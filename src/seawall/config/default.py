@@ -3,10 +3,11 @@
 A decorator may run before `configure`. Its pipeline finds its policies later.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from threading import RLock
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 from weakref import WeakSet
 
 from seawall.config.named_pipeline import KindsLike, NamedPipeline
@@ -21,6 +22,10 @@ from seawall.policies.fallback import FallbackLike
 
 if TYPE_CHECKING:
     from seawall.stores import Store
+
+F = TypeVar("F", bound=Callable[..., Pipeline])
+
+_OWN_KEYWORDS = {"name", "fallback"}
 
 
 class _DefaultRegistry:
@@ -117,51 +122,80 @@ def protect(
     return pipeline
 
 
+def _takes_a_name(decorator: F) -> F:
+    """Explain the mistake of using `decorator` like those of other libraries, with settings."""
+    kind = decorator.__name__
+
+    @functools.wraps(decorator)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        name = args[0] if args else keywords.get("name")
+        if name is None or callable(name) or keywords.keys() - _OWN_KEYWORDS:
+            settings = "".join(f", {each}=..." for each in keywords if each not in _OWN_KEYWORDS)
+            raise TypeError(
+                f'@seawall.{kind}("name") takes the name of a policy in a configuration file, and '
+                "no settings. To give settings in code, use the class: "
+                f'@seawall.{kind.title().replace("_", "")}("name"{settings})'
+            )
+        return decorator(*args, **keywords)
+
+    return cast(F, checked)
+
+
+@_takes_a_name
 def retry(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the retry of this name."""
     return protect(name, fallback=fallback, kinds="retry")
 
 
+@_takes_a_name
 def circuit_breaker(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the circuit breaker of this name."""
     return protect(name, fallback=fallback, kinds="circuit_breaker")
 
 
+@_takes_a_name
 def rate_limiter(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the rate limiter of this name."""
     return protect(name, fallback=fallback, kinds="rate_limiter")
 
 
+@_takes_a_name
 def bulkhead(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the bulkhead of this name."""
     return protect(name, fallback=fallback, kinds="bulkhead")
 
 
+@_takes_a_name
 def thread_pool_bulkhead(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the thread-pool bulkhead of this name."""
     return protect(name, fallback=fallback, kinds="thread_pool_bulkhead")
 
 
+@_takes_a_name
 def time_limiter(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the time limiter of this name."""
     return protect(name, fallback=fallback, kinds="time_limiter")
 
 
+@_takes_a_name
 def hedge(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the hedge of this name."""
     return protect(name, fallback=fallback, kinds="hedge")
 
 
+@_takes_a_name
 def adaptive_bulkhead(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the adaptive bulkhead of this name."""
     return protect(name, fallback=fallback, kinds="adaptive_bulkhead")
 
 
+@_takes_a_name
 def last_good(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the last-good fallback of this name."""
     return protect(name, fallback=fallback, kinds="last_good")
 
 
+@_takes_a_name
 def chaos(name: str, *, fallback: FallbackLike | None = None) -> Pipeline:
     """Guard a function with the chaos policy of this name."""
     return protect(name, fallback=fallback, kinds="chaos")

@@ -21,6 +21,8 @@ from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
 from seawall.policies.budget.policy import RetryBudget
 from seawall.policies.keywords import BackoffKeywords, PolicyKeywords
 
+_UNLIMITED_ATTEMPTS = 10**15
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RetrySettings(PolicySettings):
@@ -97,6 +99,12 @@ class RetrySettings(PolicySettings):
 
     @classmethod
     def build(cls, owner: str, values: Mapping[str, Any], base: Self | None = None) -> Self:
+        if values.get("max_attempts", 1) is None:
+            if values.get("max_total_duration", base and base.max_total_duration) is None:
+                raise ConfigError(
+                    f"{owner}: max_attempts=None needs max_total_duration, or it would never stop"
+                )
+            values = {**values, "max_attempts": _UNLIMITED_ATTEMPTS}
         # `super()` needs its arguments in a dataclass with slots.
         return super(RetrySettings, cls).build(owner, with_implied_flags(values), base)
 
@@ -112,7 +120,7 @@ class RetrySettings(PolicySettings):
 class RetryKeywords(PolicyKeywords, BackoffKeywords, total=False):
     """The keyword arguments of `Retry`, for type checkers."""
 
-    max_attempts: int
+    max_attempts: int | None
     wait_duration: DurationLike
     exponential_max_wait_duration: DurationLike | None
     interval_bi_function: Callable[[int, Any], DurationLike] | None
