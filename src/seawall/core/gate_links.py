@@ -6,10 +6,11 @@ its slot before it is used, so no gate records one call twice.
 """
 
 from collections.abc import Sequence
+from types import GeneratorType
 from typing import Any
 
 from seawall.core.effects import SKIPPED_TYPES
-from seawall.core.gate_hooks import GateHooks, as_steps
+from seawall.core.gate_hooks import GateHooks
 from seawall.core.shapes import UNTRACKED, Args, Fn, Kwargs, Link
 from seawall.core.unfinished import UnfinishedResult, inspect_result
 from seawall.core.waits import Steps, block, wait
@@ -38,13 +39,16 @@ def plain_link(gates: Sequence[GateHooks], inner: Link | None) -> Link:
         try:
             if (a := admit_a()) is None:
                 a = UNTRACKED
-                a = block(as_steps(gates[0].admit(args, kwargs)))
+                ticket = gates[0].admit(args, kwargs)
+                a = block(ticket) if type(ticket) is GeneratorType else ticket
             if admit_b is not None and (b := admit_b()) is None:
                 b = UNTRACKED
-                b = block(as_steps(gates[1].admit(args, kwargs)))
+                ticket = gates[1].admit(args, kwargs)
+                b = block(ticket) if type(ticket) is GeneratorType else ticket
             if admit_c is not None and (c := admit_c()) is None:
                 c = UNTRACKED
-                c = block(as_steps(gates[2].admit(args, kwargs)))
+                ticket = gates[2].admit(args, kwargs)
+                c = block(ticket) if type(ticket) is GeneratorType else ticket
             if inner is not None:
                 result = inner(fn, args, kwargs)
             else:
@@ -77,13 +81,16 @@ def async_link(gates: Sequence[GateHooks], inner: Link | None) -> Link:
         try:
             if (a := admit_a()) is None:
                 a = UNTRACKED
-                a = await wait(as_steps(gates[0].admit(args, kwargs)))
+                ticket = gates[0].admit(args, kwargs)
+                a = await wait(ticket) if type(ticket) is GeneratorType else ticket
             if admit_b is not None and (b := admit_b()) is None:
                 b = UNTRACKED
-                b = await wait(as_steps(gates[1].admit(args, kwargs)))
+                ticket = gates[1].admit(args, kwargs)
+                b = await wait(ticket) if type(ticket) is GeneratorType else ticket
             if admit_c is not None and (c := admit_c()) is None:
                 c = UNTRACKED
-                c = await wait(as_steps(gates[2].admit(args, kwargs)))
+                ticket = gates[2].admit(args, kwargs)
+                c = await wait(ticket) if type(ticket) is GeneratorType else ticket
             if inner is not None:
                 result = await inner(fn, args, kwargs)
             else:
