@@ -116,8 +116,9 @@ _JOBS_2: Migration = (
             # A key that is held only while the job waits, and the latest time that it may start.
             "debounce_key TEXT",
             "debounce_until BIGINT",
-            # The tick that made the job.
+            # The tick that made the job, and the time from which it is not retried.
             "scheduled_for BIGINT",
+            "retry_until BIGINT",
             "progress TEXT",
         ],
         "metadata TEXT, payload TEXT, result TEXT, error TEXT, traceback TEXT",
@@ -135,16 +136,25 @@ _JOBS_2: Migration = (
         admitted BIGINT NOT NULL DEFAULT 0,
         admit_at BIGINT,
         PRIMARY KEY (queue, name)) {without_rowid} {often_vacuumed}""",
+    # `ScheduleRow` explains the columns.
     """CREATE TABLE {schedules} (
-        name TEXT NOT NULL PRIMARY KEY,
+        id TEXT NOT NULL PRIMARY KEY,
         queue TEXT NOT NULL,
+        name TEXT NOT NULL,
         task TEXT NOT NULL,
-        paused BIGINT NOT NULL DEFAULT 0,
+        digest TEXT NOT NULL,
+        timing TEXT NOT NULL,
+        version BIGINT NOT NULL,
+        declared_since BIGINT NOT NULL,
         declared_until BIGINT NOT NULL,
-        next_at BIGINT,
+        next_at BIGINT NOT NULL,
+        revision BIGINT NOT NULL,
         last_at BIGINT,
         last_job TEXT,
-        definition TEXT NOT NULL)""",
+        skipped BIGINT NOT NULL,
+        paused BIGINT NOT NULL,
+        requested_at BIGINT,
+        removed_at BIGINT) {often_vacuumed}""",
 )
 
 _RUNS_1 = (
