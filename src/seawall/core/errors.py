@@ -4,7 +4,10 @@ Each takes its message as the only positional argument, and keeps other data in 
 can restore such an error without extra code.
 """
 
+from datetime import datetime
 from typing import Any
+
+from seawall.core.durations import SECOND, DurationLike, to_nanos
 
 
 class SeawallError(Exception):
@@ -28,6 +31,30 @@ class StoreUnavailable(SeawallError):
 
 class PermanentError(SeawallError):
     """Raise this, or a subclass, for a failure that a retry cannot fix."""
+
+
+class Later(SeawallError):
+    """Raise this in a job or a step to run it again later. It does not count as an attempt.
+
+    `when` is a duration, or a datetime with a time zone. A time in the past means at once.
+    """
+
+    def __init__(self, when: DurationLike | datetime) -> None:
+        super().__init__(when)
+        try:
+            if isinstance(when, datetime) and when.utcoffset() is not None:
+                self.when: float | datetime = when
+            else:
+                self.when = max(to_nanos(when), 0) / SECOND
+        except ValueError:
+            raise ConfigError(
+                f"Later takes a duration such as '10s', or a datetime with a time zone, "
+                f"not {when!r:.80}"
+            ) from None
+
+    def seconds_from(self, now: float) -> float:
+        """Return the seconds to wait, if the Unix time is `now`."""
+        return max(self.when.timestamp() - now, 0) if isinstance(self.when, datetime) else self.when
 
 
 class Rejected(SeawallError):

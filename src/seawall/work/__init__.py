@@ -2,7 +2,7 @@
 
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import JobState
-from seawall.work.payloads import InvalidPayload
+from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 from seawall.work.queues.context import JobContext, current_job
 from seawall.work.queues.job import Job, JobFailed, JobNotFound
 from seawall.work.queues.queue import Queue
@@ -36,6 +36,7 @@ __all__ = [
     "RunSummary",
     "Step",
     "StepContext",
+    "StoredValueMismatch",
     "Task",
     "Worker",
     "Workflow",

@@ -19,6 +19,10 @@ class InvalidPayload(ConfigError, TypeError, PermanentError):
     """An argument or a result cannot be stored as it is, or does not fit the task's signature."""
 
 
+class StoredValueMismatch(InvalidPayload):
+    """A stored value does not fit the annotation that it has now. The value stays in the store."""
+
+
 class _NotSerializable(Exception):
     def __init__(self, reason: str) -> None:
         self.reason = reason

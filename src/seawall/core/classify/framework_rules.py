@@ -62,6 +62,7 @@ RULES: Rules = {
     "celery.TimeoutError": TIMED_OUT,
     "billiard.SoftTimeLimitExceeded": CONTROL_FLOW._replace(lost_reply=True),
     "kombu.OperationalError": CONNECTION_LOST,
+    "seawall.Later": CONTROL_FLOW,
     "seawall.Rejected": Classification(rejection=True, no_effect=True),
     "seawall.TimeLimitExceeded": TIMED_OUT,
     "seawall.StoreUnavailable": lambda error: TRANSIENT if error.transient else NEITHER,

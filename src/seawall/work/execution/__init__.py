@@ -3,6 +3,7 @@
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.executor import Executor
 from seawall.work.execution.group import AttemptGroup
+from seawall.work.execution.later import later_wait
 from seawall.work.execution.monitor import SourceStatus, WorkerStatus, worker_statuses
 from seawall.work.execution.slots import without_slot
 
@@ -12,6 +13,7 @@ __all__ = [
     "SourceStatus",
     "WorkAttempt",
     "WorkerStatus",
+    "later_wait",
     "without_slot",
     "worker_statuses",
 ]

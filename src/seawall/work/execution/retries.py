@@ -16,6 +16,7 @@ from seawall.core.errors import MaxRetriesExceeded
 from seawall.policies.retry.policy import Retry
 from seawall.policies.retry.rules import is_retryable, wait_after
 from seawall.policies.retry.settings import RetrySettings
+from seawall.work.execution.later import without_later
 
 _FIRST_WAIT = 500 * MILLISECOND
 _JITTER = 0.25
@@ -91,6 +92,7 @@ class RetryRules:
         """Decide about an attempt that raised `error`, or got it from `check_result`."""
         if isinstance(error, _BadResult):
             return self.after(error.result, attempts - transient, clock.random)
+        error = without_later(error)
         if classify.forbids_retry(error):
             return GIVE_UP
         if self.schedule is not None and _is_outage(error):

@@ -10,11 +10,11 @@ from seawall.core import classify
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.log import Throttle, log
-from seawall.work.execution import WorkAttempt, retries
+from seawall.work.execution import WorkAttempt, later_wait, retries
 from seawall.work.execution.rejections import backoff
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
-from seawall.work.payloads import InvalidPayload, decode, describe_error, encode
+from seawall.work.payloads import InvalidPayload, describe_error
 from seawall.work.queues import events, last_lease
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.context import CURRENT_JOB, JobContext
@@ -195,18 +195,16 @@ class JobAttempt(WorkAttempt):
             return False
         CURRENT_JOB.set(self.context)
         try:
-            args, kwargs = decode(self.claim.payload or "")
-            self._task._check_arguments(args, kwargs)
+            self._arguments = self._task._arguments.decode(self.claim.payload or "")
         except InvalidPayload as error:
             self._mismatch = error
             return False
         except Exception:  # The row is damaged. `call` meets the same error, and reports it.
-            return True
-        self._arguments = args, kwargs
+            pass
         return True
 
     def call(self) -> Any:
-        args, kwargs = self._arguments or decode(self.claim.payload or "")
+        args, kwargs = self._arguments or self._task._arguments.decode(self.claim.payload or "")
         return self._task.fn(*args, **kwargs)
 
     def finished(self, result: Any, error: BaseException | None) -> None:
@@ -223,7 +221,8 @@ class JobAttempt(WorkAttempt):
         owner, error = self._owner, self._mismatch
         if error is not None:
             if (suffix := _THROTTLE.admit((owner.group.title, self.name))) is not None:
-                log.warning("%s waits for a worker that takes its arguments%s", self.title, suffix)
+                message = "%s waits for a worker that takes its arguments: %s%s"
+                log.warning(message, self.title, error, suffix)
             wait = backoff(self.claim.deferrals, _MISMATCH_WAIT, owner.executor.clock.random())
             result = self._deferred(error, wait)._replace(awaited="others")
         elif self.context.active:
@@ -268,7 +267,9 @@ class JobAttempt(WorkAttempt):
         try:
             if bad := self.rules.check_result(value, claim.attempt, self.spent):
                 return self._failed(bad), bad
-            text = None if value is None else encode(value, "the task ran, but its result")
+            converter, text = self._task._result, None
+            if value is not None or not converter.is_plain:
+                text = converter.encode(value, "the task ran, but its result")
         except BaseException as error:
             # The work is done, so it must not be done again.
             return self._error_result(error, None), error
@@ -278,6 +279,10 @@ class JobAttempt(WorkAttempt):
         # A loop that shuts down cancels all its tasks, which is no fault of the job's.
         if not isinstance(error, Exception) and self._owner.host.is_ending():
             return self.handed_back()
+        if (wait := later_wait(error, self._owner.executor.clock)) is not None:
+            # Unlike a job that is handed back, it goes behind the jobs that wait.
+            claim = self.claim
+            return JobResult(claim.id, claim.fence, JobState.DELAYED, wait=wait, refund=1)
         return self._failed(error)
 
     def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:

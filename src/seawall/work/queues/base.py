@@ -6,6 +6,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.events import Emitter
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
+from seawall.work.conversion import Converter
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
@@ -26,6 +27,8 @@ class BaseQueue(Emitter):
             raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
         self.store = require_durable(store, self.title)
         self.settings = QueueSettings.build(self.title, settings)
+        #: By the name of the task. A job's handle needs them to load its result.
+        self.result_converters: dict[str, Converter] = {}
 
     def stats(self) -> QueueStats:
         """Return the queue's depth, age and rates, across all processes."""

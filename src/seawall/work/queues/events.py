@@ -47,7 +47,7 @@ class JobRetryScheduled(JobEvent):
 class JobDeferred(JobEvent):
     """The job waits `wait` seconds, and has not spent an attempt.
 
-    `error` is the policy's rejection, or `None` if the worker handed the job back.
+    `error` is the policy's rejection or the `Later`, or `None` if the worker handed the job back.
     """
 
     type = "DEFERRED"

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar, cast
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.waits import Steps, block, wait
+from seawall.work.conversion import UNTYPED
 from seawall.work.execution import without_slot
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
@@ -68,7 +69,8 @@ class Job(Generic[R_co]):
         """Wait for what the task returned, through retries and store outages.
 
         Raises `JobFailed` if the job is dead, cancelled or expired, and `TimeoutError` if it is
-        still unfinished after `timeout`.
+        still unfinished after `timeout`. Raises `StoredValueMismatch` if the result does not fit
+        the task's annotation.
         """
         return block(self._result(timeout))
 
@@ -111,9 +113,12 @@ class Job(Generic[R_co]):
         row = jobs.outcome(store, self.queue.name, self.id, timeout)
         if row is None:
             raise self._not_found()
-        state, result = row
+        state, result, task = row
         if state == JobState.SUCCEEDED:
-            return True, None if result is None else decode(result)
+            data = None if result is None else decode(result)
+            converter = self.queue.result_converters.get(task, UNTYPED)
+            name = f"the stored result of job {self.id} of task {task!r}"
+            return True, data if converter.is_plain else converter.load(data, name)
         # A dead job may be retried between the two reads.
         if state in _FAILED and (record := self.record()).state in _FAILED:
             cause = f": {record.error}" if record.state is JobState.DEAD else ""

@@ -12,6 +12,7 @@ from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.policies import Retry
 from seawall.stores.base import Store
+from seawall.work.ids import Id, check_id
 from seawall.work.jobs.claims import MAX_TASKS
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.queues.base import BaseQueue
@@ -107,9 +108,9 @@ class Queue(BaseQueue, Source):
         """Like `enqueue_many`, for a coroutine."""
         return await wait(self._put(jobs, **options))
 
-    def get(self, id: str) -> Job[Any]:
+    def get(self, id: Id) -> Job[Any]:
         """Return a handle on the job with this id. This does not query the store."""
-        return Job(self, _NAME.check("id", id))
+        return Job(self, check_id("id", id))
 
     def _put(
         self,

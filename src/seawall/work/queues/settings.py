@@ -7,6 +7,7 @@ from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
 from seawall.policies import RateLimiter, Retry
+from seawall.work.ids import IdText
 from seawall.work.jobs.schema import HIGHEST_PRIORITY
 
 
@@ -81,7 +82,7 @@ class JobOptions(Settings):
         0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."
     )
     key: str | None = setting(
-        None, Name(), "If the task has a job with this key, that job is returned instead."
+        None, IdText(), "If the task has a job with this key, that job is returned instead."
     )
     expires: float | None = setting(
         None, Duration(MILLISECOND), "No attempt starts later than this after enqueue."

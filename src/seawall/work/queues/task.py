@@ -1,8 +1,7 @@
-"""Tasks: the functions that a queue can run, and the checks on their arguments."""
+"""Tasks: the functions that a queue can run, and the ways to enqueue them."""
 
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
@@ -12,8 +11,10 @@ from seawall.core.shapes import Args, Kwargs, Shape, shape_of
 from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.work import hooks
+from seawall.work.conversion import ArgumentConverter, Converter
+from seawall.work.ids import Id, check_id
 from seawall.work.jobs.new_job import NewJob, new_id
-from seawall.work.payloads import InvalidPayload, encode
+from seawall.work.payloads import InvalidPayload
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
 from seawall.work.queues.producer import EnqueueOptions, Producer
@@ -51,9 +52,8 @@ class Task(Generic[P, C, R]):
         if shape not in (Shape.PLAIN, Shape.COROUTINE):
             raise ConfigError(f"{self._title} is a {shape.value}, whose body a call would not run")
         self._is_async = shape is Shape.COROUTINE
-        self._signature = inspect.signature(fn)
-        # The last number of arguments and names of keywords that fitted the signature.
-        self._accepted_shape: tuple[Any, ...] = ()
+        self._arguments = ArgumentConverter(fn, self._title)
+        self._result = self.queue.result_converters[name] = Converter.of_result(fn)
         self._options = JobOptions()
         self._enqueue_options = EnqueueOptions()
         self._is_plain = True
@@ -61,12 +61,16 @@ class Task(Generic[P, C, R]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> C:
         return self.fn(*args, **kwargs)
 
+    def get(self, id: Id) -> Job[R]:
+        """Like `Queue.get`, for a job of this task, so that type checkers know its result."""
+        return Job(self.queue, check_id("id", id))
+
     def options(
         self,
         *,
         delay: DurationLike | None = None,
         priority: int | None = None,
-        key: str | None = None,
+        key: Id | None = None,
         expires: DurationLike | None = None,
         wait: DurationLike | None = None,
         conn: Any = None,
@@ -93,7 +97,7 @@ class Task(Generic[P, C, R]):
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job that calls the function with these arguments. On return, it is on disk."""
-        payload, metadata = self._payload(args, kwargs), self._metadata()
+        payload, metadata = self._arguments.encode(args, kwargs), self._metadata()
         if self._is_plain and (job := self._producer.put_plain(self.name, payload, metadata)):
             return job
         return block(self._put([self._with_options(payload, metadata)]))[0]
@@ -153,33 +157,8 @@ class Task(Generic[P, C, R]):
             None if options.expires is None else nanos(options.expires),
         )
 
-    def _check_arguments(self, args: Args, kwargs: Kwargs) -> None:
-        if (shape := (len(args), *kwargs)) != self._accepted_shape:
-            try:
-                self._signature.bind(*args, **kwargs)
-            except TypeError as error:
-                raise InvalidPayload(
-                    f"{self._title} cannot take these arguments: {error}"
-                ) from None
-            self._accepted_shape = shape
-
     def _payload(self, args: Args, kwargs: Kwargs) -> str:
-        self._check_arguments(args, kwargs)
-        try:
-            return encode([list(args), kwargs], "the list of arguments")
-        except InvalidPayload as error:
-            raise InvalidPayload(
-                f"{self._title}: {self._find_invalid_argument(args, kwargs) or error}"
-            ) from None
-
-    def _find_invalid_argument(self, args: Args, kwargs: Kwargs) -> InvalidPayload | None:
-        for name, value in self._signature.bind(*args, **kwargs).arguments.items():
-            is_rest = self._signature.parameters[name].kind is inspect.Parameter.VAR_POSITIONAL
-            try:
-                encode(list(value) if is_rest else value, f"the argument {name}")
-            except InvalidPayload as error:
-                return error
-        return None
+        return self._arguments.encode(args, kwargs)
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r} of {self.queue.title}>"

@@ -15,7 +15,7 @@ _SELECT = """SELECT id, queue, task, state, payload, result, enqueued_at, run_at
     priority, attempts, fence, key, worker, error, traceback FROM {jobs}"""
 _FIND = f"{_SELECT} WHERE id = :id AND queue {_NOT_A_RUN}"
 _ORDER = {"ready": "rank, run_at", "delayed": "run_at", "running": "run_at"}
-_OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END FROM {jobs}
+_OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task FROM {jobs}
     WHERE id = :id AND queue || '' = :queue"""
 
 _SINCE = f"{{now}} - {RATE_SECONDS * SECOND}"
@@ -70,7 +70,7 @@ def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
 
 
 def outcome(store: SqlStore, queue: str, job: str, timeout: int) -> tuple[Any, ...] | None:
-    """Returns the state of `job`, and its result if it has succeeded."""
+    """Returns the state of `job`, its result if it has succeeded, and its task."""
     return next(iter(store.read(_OUTCOME, {"id": job, "queue": queue}, timeout=timeout)), None)
 
 

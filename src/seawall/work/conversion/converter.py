@@ -1,0 +1,108 @@
+"""`Converter`, which stores the values of one annotation as JSON and loads them again."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from typing import TYPE_CHECKING, Any
+
+from seawall.work import payloads
+from seawall.work.conversion.annotations import Scope, is_plain, item_of, scope_of, signature_of
+from seawall.work.payloads import InvalidPayload
+
+if TYPE_CHECKING:
+    from seawall.work.conversion.adapter import Adapter
+
+
+class Converter:
+    """Converts values by one annotation. It reads the annotation at its first use.
+
+    With no annotation, a plain JSON one or one that cannot be used, a value must be plain JSON, and
+    is not checked against the annotation. Error messages start with the `name` that the caller
+    gives, and never quote a value. Any thread may use a converter.
+    """
+
+    __slots__ = ("_adapter", "_annotation", "_derive", "_is_ready", "_obstacle", "_scope")
+
+    def __init__(
+        self,
+        annotation: Any = Any,
+        scope: Scope | None = None,
+        derive: Callable[[Any], Any] = lambda annotation: annotation,
+    ) -> None:
+        """`derive` makes the annotation to use from the given one, once that is resolved."""
+        self._annotation, self._scope, self._derive = annotation, scope or Scope({}, {}), derive
+        self._adapter: Adapter | None = None
+        #: Why the annotation cannot be used, if it cannot.
+        self._obstacle: str | None = None
+        self._is_ready = False
+
+    @classmethod
+    def of_result(cls, fn: Callable[..., Any]) -> "Converter":
+        """Return the converter of what `fn` returns."""
+        try:
+            return cls(signature_of(fn).return_annotation, scope_of(fn))
+        except ValueError:  # Some built-in functions have no signature.
+            return UNTYPED
+
+    @classmethod
+    def of_items(cls, fn: Callable[..., Any], item_annotation: Any = None) -> "Converter":
+        """Return the converter of `item_annotation`, or else of the items that `fn` returns."""
+        if item_annotation is not None:
+            return cls(item_annotation, scope_of(fn))
+        return cls.of_result(fn)._derived(item_of)
+
+    def list_of(self) -> "Converter":
+        """Return the converter of a list of this converter's values."""
+        return self._derived(lambda item: list[item])  # type: ignore[valid-type]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether values are stored as they are."""
+        if not self._is_ready:
+            self._prepare()
+        return self._adapter is None
+
+    def encode(self, value: Any, name: str) -> str:
+        """Return `value` as JSON text. Raises `InvalidPayload` if it does not fit."""
+        if not self._is_ready:
+            self._prepare()
+        if self._adapter is not None:
+            return self._adapter.encode(value, name)
+        try:
+            return payloads.encode(value, name)
+        except InvalidPayload as error:
+            if self._obstacle is None:
+                raise
+            raise InvalidPayload(f"{error}. Its annotation is not used: {self._obstacle}") from None
+
+    def dump(self, value: Any, name: str) -> Any:
+        """Like `encode`, but returns a new plain JSON value."""
+        return payloads.decode(self.encode(value, name))
+
+    def load(self, data: Any, name: str) -> Any:
+        """Return a new value for the JSON `data`. Raises `StoredValueMismatch` if it cannot."""
+        if not self._is_ready:
+            self._prepare()
+        return deepcopy(data) if self._adapter is None else self._adapter.load(data, name)
+
+    def _derived(self, derive: Callable[[Any], Any]) -> "Converter":
+        return Converter(self._annotation, self._scope, lambda each: derive(self._derive(each)))
+
+    def _prepare(self) -> None:
+        """Threads that race here do the same work twice, which is harmless."""
+        try:
+            annotation = self._derive(self._scope.resolve(self._annotation))
+            needs_adapter = not is_plain(annotation)
+        except Exception as error:  # Usually a name that is imported only for type checkers.
+            self._obstacle, needs_adapter = f"{type(error).__name__}: {error}", False
+        if needs_adapter:
+            from seawall.work.conversion.adapter import Adapter, UnusableAnnotation
+
+            try:
+                self._adapter = Adapter(annotation, self._scope)
+            except UnusableAnnotation as error:
+                self._obstacle = str(error)
+        self._is_ready = True
+
+
+#: The converter of values that have no annotation.
+UNTYPED = Converter()

@@ -1,0 +1,297 @@
+"""Which values a `Converter` stores, how, and which it refuses."""
+
+import enum
+import traceback
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from pathlib import Path
+from typing import (
+    Annotated,
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NewType,
+    NotRequired,
+    Protocol,
+    TypedDict,
+    TypeVar,
+)
+from uuid import UUID, uuid4
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pydantic import BaseModel, Field, RootModel, SecretStr, computed_field, field_validator
+
+from seawall import InvalidPayload, StoredValueMismatch
+from seawall.work.conversion import Converter
+
+T = TypeVar("T")
+ID = UUID(int=7)
+SECRET = "hunter2zz"
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+class Size(enum.StrEnum):
+    BIG = "big"
+
+
+class Line(TypedDict):
+    price: Decimal
+    note: NotRequired[str]
+
+
+class Tree(TypedDict, Generic[T]):
+    value: T
+    children: "list[Tree[T]]"
+
+
+class Point(NamedTuple):
+    x: int
+    day: date
+
+
+@dataclass
+class Order:
+    id: UUID
+    lines: list[Line] = field(default_factory=list)
+    scan: bytes = b""
+    count: int = field(init=False)
+
+    def __post_init__(self):
+        self.count = len(self.lines)
+
+
+@dataclass
+class RushOrder(Order):
+    hours: int = 1
+
+
+class Customer(BaseModel):
+    full_name: str = Field(alias="fullName")
+    id: UUID = Field(default_factory=uuid4)
+    tags: set[str] = set()
+    phone: str | None = None
+    email: str | None = None
+
+    @computed_field
+    def initial(self) -> str:
+        return self.full_name[0]
+
+
+class Login(BaseModel):
+    password: SecretStr
+
+
+class Card(BaseModel):
+    kind: Literal["card"]
+    number: str
+
+    @field_validator("number")
+    @classmethod
+    def check(cls, number):
+        raise (ValueError if number == SECRET else TypeError)(f"bad number {number}")
+
+
+class Cash(BaseModel):
+    kind: Literal["cash"]
+
+
+class Loose(BaseModel):
+    anything: Any = None
+    hidden: int = Field(0, exclude=True)
+    raw: bytes = b""
+
+
+class Readable(Protocol):
+    def read(self): ...
+
+
+class Opaque:
+    pass
+
+
+def round_trip(annotation, value):
+    converter = Converter(annotation)
+    return converter.load(converter.dump(value, "it"), "it")
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "stored"),
+    [
+        (UUID, ID, str(ID)),
+        (Decimal, Decimal("1.10"), "1.10"),
+        (date, date(2030, 1, 2), "2030-01-02"),
+        (time, time(3, 4), "03:04:00"),
+        (datetime, datetime(2030, 1, 2), "2030-01-02T00:00:00"),
+        (timedelta, timedelta(days=-1, microseconds=1), "-PT23H59M59.999999S"),
+        (Colour, Colour.RED, "red"),
+        (Literal[Size.BIG], Size.BIG, "big"),
+        (list[bytes | str | None], ["abcd", None], ["abcd", None]),
+        (Line | str, {"price": Decimal(1)}, {"price": "1"}),
+        (Decimal | int, 1, 1),
+        (date | datetime, datetime(2030, 1, 2, 3), "2030-01-02T03:00:00"),
+        (bytes, b"\xff\x00", "_wA="),
+        (Path, Path("a/b"), "a/b"),
+        (tuple[int, UUID], (1, ID), [1, str(ID)]),
+        (tuple, (1, "a"), [1, "a"]),
+        (set[str], set("dcbae"), list("abcde")),
+        (frozenset[int], frozenset({2, 1}), [1, 2]),
+        (dict[int, Decimal], {1: Decimal(2)}, {"1": "2"}),
+        (dict[UUID, int], {ID: 1}, {str(ID): 1}),
+        (UUID | None, None, None),
+        (Path | str, "a", "a"),
+        (UUID | str, str(ID), str(ID)),
+        (NewType("OrderId", UUID), ID, str(ID)),
+        (Iterable[UUID], [ID], [str(ID)]),
+        (Point, Point(1, date(2030, 1, 2)), [1, "2030-01-02"]),
+        (Line, {"price": Decimal(1), "extra": 2}, {"price": "1", "extra": 2}),
+        (
+            Tree[UUID],
+            {"value": ID, "children": [{"value": ID, "children": []}]},
+            {"value": str(ID), "children": [{"value": str(ID), "children": []}]},
+        ),
+        (
+            Order,
+            Order(ID, [{"price": Decimal(1)}], b"\xff"),
+            {"id": str(ID), "lines": [{"price": "1"}], "scan": "_w=="},
+        ),
+        (
+            Customer,
+            Customer(fullName="Ada", id=ID, tags=set("cab")),
+            {"full_name": "Ada", "id": str(ID), "tags": ["a", "b", "c"]},
+        ),
+        (RootModel[set[int]], RootModel[set[int]]({8, 1}), [1, 8]),
+    ],
+)
+def test_a_value_is_plain_json_in_the_store_and_comes_back(annotation, value, stored):
+    converter = Converter(annotation)
+
+    assert converter.dump(value, "it") == stored
+    loaded = converter.load(stored, "it")
+    assert (loaded, type(loaded)) == (value, type(value))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    st.tuples(
+        st.decimals(allow_nan=False, allow_infinity=False),
+        st.datetimes(timezones=st.sampled_from([None, UTC])),
+        st.binary(),
+        st.floats(allow_nan=False, allow_infinity=False),
+        st.integers(),
+        st.text(),
+    )
+)
+def test_any_scalar_comes_back_exactly(values):
+    assert round_trip(tuple[Decimal, datetime, bytes, float, int, str], values) == values
+
+
+@pytest.mark.parametrize("fold", [0, 1])
+def test_a_local_time_that_occurs_twice_keeps_its_instant(fold):
+    value = datetime(2030, 10, 27, 2, 30, fold=fold, tzinfo=ZoneInfo("Europe/Berlin"))
+
+    assert round_trip(datetime, value).timestamp() == value.timestamp()
+
+
+def test_what_pydantic_can_convert_is_accepted():
+    assert round_trip(UUID, str(ID)) == ID
+    assert round_trip(bytes, "abcd") == b"abcd"
+    assert round_trip(Sequence[UUID], (ID,)) == [ID]
+    assert round_trip(Customer, {"fullName": "Ada"}).full_name == "Ada"
+
+
+def test_a_model_keeps_generated_defaults_and_what_was_left_out():
+    customer = Customer(fullName="Ada", phone=None)
+    loaded = round_trip(Customer, customer)
+
+    assert loaded.id == customer.id
+    assert {"phone", "email"} & loaded.model_fields_set == {"phone"}
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        (UUID, SECRET, "it does not fit its annotation: input should be a valid UUID"),
+        (Decimal, SECRET, "valid decimal"),
+        (Decimal, Decimal("NaN"), "finite"),
+        (datetime, SECRET, "valid datetime"),
+        (date, datetime(2030, 1, 2, 3), "zero time"),
+        (Colour, SECRET, "should be 'red'"),
+        (dict[UUID, int], {SECRET: 1}, "a key is wrong"),
+        (list[Line], [{"note": SECRET}], r"at \[0\]\['price'\], field required"),
+        (list[UUID], [SECRET] * 9, "and 6 more"),
+        (Annotated[int, Field(gt=0)], 0, "greater than 0"),
+        (Card, {"kind": "card", "number": SECRET}, r"\['number'\], a validator rejected it"),
+        (Card, {"kind": "card", "number": SECRET * 2}, "raised TypeError"),
+        (Annotated[Card | Cash, Field(discriminator="kind")], {"kind": SECRET}, "one of 'card'"),
+        (Login, Login(password=SECRET), r"it\['password'\] is a secret"),
+        (Order, RushOrder(ID), "RushOrder, but would come back from JSON as Order"),
+        (Order, Order(SECRET), r"at \['id'\], input should be a valid UUID"),
+        (Order, {"id": ID, "typo": SECRET}, r"\['typo'\], unexpected"),
+        (Loose, Loose(anything=ID), r"it\['anything'\] is of type UUID"),
+        (Loose, Loose(anything=Opaque()), "cannot be written as JSON"),
+        (Loose, Loose(hidden=1), r"it\['hidden'\] would come back from JSON with another value"),
+        (Loose, Loose(raw=b"\xff"), "ser_json_bytes"),
+        (UUID | str, ID, "UUID, but would come back from JSON as str"),
+        (tuple[float], (float("inf"),), "which JSON does not have"),
+        (bytes, bytes(2**20), "over the limit"),
+        (Any, ID, "is of type UUID"),
+        (Opaque, Opaque(), "Its annotation is not used: .*Opaque"),
+        ("Absent", ID, "Its annotation is not used: NameError: name 'Absent'"),
+    ],
+    ids=lambda each: each[:30] if isinstance(each, str) else "",
+)
+def test_a_value_that_would_not_come_back_is_refused_and_not_quoted(annotation, value, message):
+    with pytest.raises(InvalidPayload, match=message) as caught:
+        Converter(annotation).dump(value, "it")
+
+    assert SECRET not in "".join(traceback.format_exception(caught.value))
+    assert "`h`" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        int,
+        None,
+        object,
+        list[int] | None,
+        dict[str, Any],
+        Mapping[str, Sequence[float]],
+        Literal["a", 1],
+        Annotated[str, "a note"],
+        NewType("Sku", str),
+        T,
+        Readable,
+        Callable[[], int],
+        Opaque,
+        "Absent",
+        "not an expression",
+    ],
+    ids=str,
+)
+def test_a_plain_or_unusable_annotation_checks_nothing(annotation):
+    assert round_trip(annotation, {"any": ["json"]}) == {"any": ["json"]}
+
+
+def test_a_stored_value_that_does_not_fit_says_why():
+    with pytest.raises(StoredValueMismatch, match=r"at \['gone'\], unexpected") as caught:
+        Converter(Order).load({"id": SECRET, "gone": SECRET}, "it")
+
+    assert SECRET not in str(caught.value)
+    assert caught.value.__context__ is None
+
+
+def test_the_users_classes_are_left_as_they_were():
+    before = dict(vars(Line))
+    round_trip(Order, Order(ID))
+
+    assert dict(vars(Line)) == before
