@@ -1,4 +1,4 @@
-"""Counts this process's attempts at jobs and steps. The store cannot: it deletes old jobs."""
+"""Counts this process's attempts, ended runs and dead jobs. The store cannot: it deletes rows."""
 
 import functools
 import threading
@@ -9,15 +9,20 @@ from contextlib import contextmanager
 
 from seawall.core import classify
 from seawall.core.fork import register_after_fork
-from seawall.work import hooks
+from seawall.work import hooks, outcomes
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 
 OUTCOMES = ("successful", "failed", "refused")
+ENDED_RUNS, DEAD_JOBS = "seawall_workflow_ended_runs_total", "seawall_queue_dead_jobs_total"
+ENDINGS = ("completed", "compensated", "needs_attention")
 #: The description of each metric.
 METRICS = {
     f"seawall_{owner}_attempts_seconds_{part}": f"Attempts at {what} and their seconds, by outcome."
     for owner, what in (("queue", "jobs"), ("workflow", "steps and undos"))
     for part in ("count", "sum")
+} | {
+    ENDED_RUNS: "Runs that ended, by `status`. A run that is reopened counts each time it ends.",
+    DEAD_JOBS: "Jobs that ran out of attempts. A job that is retried counts each time it dies.",
 }
 
 
@@ -32,8 +37,12 @@ class AttemptCounter:
 
     def counts(self) -> dict[str, float]:
         """Return the totals. A key is `"<metric> <outcome> <queue or workflow>"`."""
+        ended = {
+            f"{ENDED_RUNS if kind == 'workflow' else DEAD_JOBS} {outcome} {name}": count
+            for (kind, name, outcome), count in outcomes.totals().items()
+        }
         with self._lock:
-            return dict(self._counts)
+            return {**self._counts, **ended}
 
     @contextmanager
     def _around(self, execution: hooks.Execution) -> Iterator[None]:

@@ -95,13 +95,26 @@ def of_policies(policies: list[PolicySnapshot]) -> Iterator[Sample]:
 
 
 def of_attempts(counts: Mapping[str, float]) -> Iterator[Sample]:
-    """Yield the attempt counters. All start at 0, or `rate` would miss the first failure."""
-    names = sorted({(metric, name) for metric, _, name in (key.split(" ", 2) for key in counts)})
-    for metric, name in names[: 2 * MAX_PER_KIND]:
-        for outcome in attempts.OUTCOMES:
-            labels = {"name": label_value(name), "kind": outcome}
+    """Yield the counters of attempts, ended runs and dead jobs.
+
+    All of a queue's or workflow's counters start at 0, or `rate` would miss the first failure.
+    """
+    keys = (key.split(" ", 2) for key in counts)
+    sources = sorted({(metric.split("_")[1], name) for metric, _, name in keys})
+    for kind, name in sources[:MAX_PER_KIND]:
+        series = [
+            (f"seawall_{kind}_attempts_seconds_{part}", outcome, {"kind": outcome})
+            for part in ("count", "sum")
+            for outcome in attempts.OUTCOMES
+        ]
+        if kind == "workflow":
+            series += [(attempts.ENDED_RUNS, each, {"status": each}) for each in attempts.ENDINGS]
+        else:
+            series.append((attempts.DEAD_JOBS, "dead", {}))
+        for metric, outcome, labels in series:
             count = counts.get(f"{metric} {outcome} {name}", 0)
-            yield Sample(metric, attempts.METRICS[metric], True, labels, count)
+            named = {"name": label_value(name), **labels}
+            yield Sample(metric, attempts.METRICS[metric], True, named, count)
 
 
 def of_workers(statuses: list[WorkerStatus]) -> Iterator[Sample]:
