@@ -11,10 +11,10 @@ from seawall.work.worker import Worker
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.definition import Workflow
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.errors import RunConflict, RunNotFound, WorkflowChanged
+from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound, WorkflowChanged
 from seawall.work.workflow.queries import RunSummary
 from seawall.work.workflow.records import HistoryEntry, RunRecord
-from seawall.work.workflow.run import Run
+from seawall.work.workflow.run import Run, RunFailed
 from seawall.work.workflow.steps import Step
 
 __all__ = [
@@ -30,6 +30,8 @@ __all__ = [
     "QueueStats",
     "Run",
     "RunConflict",
+    "RunEnded",
+    "RunFailed",
     "RunNotFound",
     "RunRecord",
     "RunStatus",

@@ -11,7 +11,7 @@ import pytest
 import seawall
 from seawall import Worker
 from seawall.work.queues import producer
-from seawall.work.storage import inserts, plans
+from seawall.work.storage import inserts, run_deletion
 from seawall.work.workflow import supervisor
 from tests.support.servers import until
 from tests.support.stores import on
@@ -174,7 +174,7 @@ def test_each_run_follows_the_retention_of_its_own_version(sql_store):
 
     with seawall.LeaderElection(supervisor.ELECTION, sql_store).lead() as term:
         Worker(*versions).run_until_idle(timeout=60)
-        plans.prune(sql_store, (term.name, term.fence))
+        run_deletion.prune(sql_store, (term.name, term.fence))
 
     assert sorted(run.version for run in versions[0].runs()) == [1, 3]
 

@@ -14,7 +14,7 @@ import seawall
 from seawall import events
 from seawall.stores import leases
 from seawall.work import RunNotFound
-from seawall.work.storage import plans, runs
+from seawall.work.storage import plans, run_deletion, runs
 from seawall.work.workflow import journal, supervisor
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.state import RunState
@@ -132,7 +132,7 @@ def test_a_deposed_supervisor_changes_nothing(shop):
 
     with supervising(shop.store) as term:
         assert supervisor.sweep(shop.store, term_expired, "old") == 0
-        plans.prune(shop.store, (term_expired.name, term_expired.fence))
+        run_deletion.prune(shop.store, (term_expired.name, term_expired.fence))
         assert (kinds(run), finished.status) == (["run_started"], "completed")
 
         assert supervisor.sweep(shop.store, term, "new") == 1
@@ -179,7 +179,7 @@ def test_only_finished_runs_are_deleted_after_their_retention(shop):
         shop.does = {"flight": ValueError(), "undo flight": ValueError()}
         stuck, pending = shop.run(), trip.start()
 
-        plans.prune(shop.store, (term.name, term.fence))
+        run_deletion.prune(shop.store, (term.name, term.fence))
 
     assert (stuck.status, pending.status) == ("needs_attention", "pending")
     with pytest.raises(RunNotFound):
@@ -193,7 +193,7 @@ def test_a_run_that_is_reopened_during_the_pruning_is_kept(shop, monkeypatch):
     batch = shop.store.batch
 
     def reopening(statements, **options):
-        if "DELETE" in statements[0][0]:
+        if any("DELETE" in sql for sql, _ in statements):
             run.compensate()
         return batch(statements, **options)
 
@@ -201,7 +201,7 @@ def test_a_run_that_is_reopened_during_the_pruning_is_kept(shop, monkeypatch):
         run = shop.run()
         monkeypatch.setattr(shop.store, "batch", reopening)
 
-        plans.prune(shop.store, (term.name, term.fence))
+        run_deletion.prune(shop.store, (term.name, term.fence))
 
     assert run.status == "compensating"
 

@@ -10,6 +10,8 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `claims` | find, claim, renew and complete jobs |
 | `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |
 | `jobs` | read and manage jobs and queues |
-| `runs` | start runs, read and append to their journals, list them |
+| `runs` | start runs, read and append to their journals |
+| `messages` | send and read signals, and the messages between parent and child runs |
+| `run_search`, `run_deletion` | list and count runs; delete them |
 | `plans` | the versions of workflows, and what the supervisor looks for |
 """

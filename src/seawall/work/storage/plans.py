@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seawall.stores import leases
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, last_rows, query
+from seawall.work.storage.runs import ITEMS_SUFFIX
 
 #: The runs that one of the supervisor's statements takes on.
 SWEEP_SIZE = 200
-_PLANS_PRUNED_AT_ONCE = 10
 
 
 class PlanRow(NamedTuple):
@@ -47,8 +46,9 @@ _CONFLICTS = f"""SELECT workflow, plan, outline FROM (
 _WORKFLOWS = "SELECT DISTINCT workflow FROM {plans} ORDER BY workflow"
 _VERSIONS = """SELECT workflow, plan, version, CASE WHEN served_until < {now} THEN 1 ELSE 0 END
     FROM {plans}"""
-_PLAN_OF = """SELECT version, outline FROM {runs} AS r CROSS JOIN {plans} AS p
-    WHERE job = :job AND p.workflow = r.workflow AND p.plan = r.plan"""
+_PLAN_OF = f"""SELECT version, outline FROM {{runs}} AS r CROSS JOIN {{plans}} AS p
+    WHERE job = :job AND p.workflow = replace(r.workflow, '{ITEMS_SUFFIX}', '')
+    AND p.plan = r.plan"""
 
 _QUEUE = f"'{WORKFLOW_PREFIX}' || p.workflow"
 _STALE_CLAIMS = f"""SELECT id, fence, worker, CASE WHEN lease_until <= {{now}} THEN 1 ELSE 0 END
@@ -62,21 +62,6 @@ _STRANDED = f"""SELECT workflow, version FROM {{plans}} AS p WHERE served_until 
     EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan AND state = 'ready')
     OR EXISTS (SELECT 1 FROM {{jobs}} WHERE queue = {_QUEUE} AND task = p.plan
         AND state = 'delayed' AND run_at <= {{now}}))"""
-
-_WITH_STALE_RUNS = f"""SELECT workflow, plan, retention FROM {{plans}} AS p WHERE (
-        SELECT ended_at FROM {{runs}} AS r WHERE r.workflow = p.workflow AND r.plan = p.plan
-        AND ended_at IS NOT NULL ORDER BY ended_at LIMIT 1) <= {{now}} - retention
-    LIMIT {_PLANS_PRUNED_AT_ONCE}"""
-_STALE = """SELECT job FROM {runs} WHERE workflow = :workflow AND plan = :plan
-    AND ended_at <= {now} - :retention ORDER BY ended_at LIMIT :most"""
-_LISTED = "WITH stale AS (SELECT id FROM {each stale(id TEXT)} AS s)"
-_GONE = "job {in stale} AND (SELECT 1 FROM {jobs} WHERE id = job) IS NULL"
-_PRUNE = (
-    f"""{_LISTED} DELETE FROM {{jobs}} WHERE id {{in stale}} AND state || '' = 'succeeded'
-        AND finished_at + :retention <= {{now}} AND {leases.CURRENT} RETURNING 1""",
-    f"{_LISTED} DELETE FROM {{runs}} WHERE {_GONE}",
-    f"{_LISTED} DELETE FROM {{journal}} WHERE {_GONE}",
-)
 
 
 def declare(plans: Sequence[PlanRow]) -> Operation[Rows]:
@@ -125,26 +110,3 @@ def find_expired_or_overdue(leeway: int, age: int) -> Operation[Rows]:
 def stranded(store: SqlStore) -> Rows:
     """Returns the workflows and versions that have runs ready, and no worker."""
     return store.read(_STRANDED, timeout=WORKER_TIMEOUT)
-
-
-def prune(store: SqlStore, term: tuple[str, int]) -> bool:
-    """Deletes some runs that have passed their own version's retention. True if more are left."""
-    found = store.read(_WITH_STALE_RUNS, timeout=WORKER_TIMEOUT)
-    if not found:
-        return False
-    limit = SWEEP_SIZE // len(found)
-    plans = [
-        {"workflow": name, "plan": plan, "retention": retention, "most": limit}
-        for name, plan, retention in found
-    ]
-    stale = store.read_batch([(_STALE, plan) for plan in plans], timeout=WORKER_TIMEOUT)
-    fence = {"term_name": term[0], "term_fence": term[1]}
-    statements = [
-        (sql, {**plan, **fence, "stale": jobs})
-        for plan, jobs in zip(plans, stale, strict=True)
-        for sql in _PRUNE
-    ]
-    deleted = [
-        len(rows) for rows in store.batch(statements, timeout=WORKER_TIMEOUT)[:: len(_PRUNE)]
-    ]
-    return limit in deleted or (len(found) == _PLANS_PRUNED_AT_ONCE and any(deleted))

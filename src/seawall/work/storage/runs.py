@@ -9,19 +9,51 @@ Every write locks the job, and is accepted only if the journal is as long as the
 nobody acts on a state that has passed, and a scheduler cannot park a run past an approval or a
 cancellation that it has not seen. An accepted write leaves its token in `writer`, which is how the
 later statements of its batch know.
+
+A child run, and an item of a fan-out, is a run whose row has its `parent`.
 """
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from seawall.stores import leases
 from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
+from seawall.work.storage.messages import DROP_EXPIRED, LOCK, WAKE, NewMessage
 from seawall.work.storage.operations import Operation, query
 from seawall.work.storage.schema import IS_RUNNING
 
 CHECKPOINT = -1
+#: Follows the workflow's name in the row of an item, so that lists and counts of runs leave it out.
+ITEMS_SUFFIX = ":items"
+
+
+class NewStart(NamedTuple):
+    """How a run that a user starts is found and queued.
+
+    Its job stores twice the `priority`. That leaves an odd rank for the run once it has begun, so
+    it goes ahead of the new runs of its priority, and their backlog delays no undo.
+    """
+
+    tags: Mapping[str, str]
+    delay: int
+    priority: int
+    #: Whether the user chose the id. Only then can a signal have come first.
+    is_named: bool
+
+
+class NewRun(NamedTuple):
+    """A child run or an item, whose first page is `entries`."""
+
+    job: str
+    workflow: str
+    queue: str
+    plan: str
+    entries: str
+    parent: str
+    parent_step: str
+    item: int | None
 
 
 class RunRow(NamedTuple):
@@ -58,6 +90,13 @@ class Append(NamedTuple):
     entries: str | None
     checkpoint: str | None = None
     move: JobUpdate | None = None
+    #: If not `None`, the write is accepted only if the run has this many untaken signals and
+    #: commands. The run then stays ready while it has a message that is not in `taken`.
+    seen: int | None = None
+    #: The positions of the messages that `entries` record.
+    taken: Sequence[int] = ()
+    messages: Sequence[NewMessage] = ()
+    children: Sequence[NewRun] = ()
 
 
 class JournalPage(NamedTuple):
@@ -79,9 +118,14 @@ _START = (
         SELECT :job, :workflow, :plan, 'pending', 1, :writer, {now}, {now}
         WHERE (SELECT 1 FROM {runs} WHERE job = :job) IS NULL ON CONFLICT DO NOTHING RETURNING 1""",
     f"INSERT INTO {{journal}} (job, base, at, entries) SELECT job, 0, started_at, :entries {_MINE}",
-    f"""INSERT INTO {{jobs}} (id, queue, task, state, run_at, enqueued_at)
-        SELECT job, :queue, plan, 'ready', started_at, started_at {_MINE}""",
+    f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at)
+        SELECT job, :queue, plan, :state, :rank, :priority, started_at + :delay, started_at
+        {_MINE}""",
 )
+_TAG = """INSERT INTO {run_tags} (workflow, name, value, started_at, job)
+    SELECT workflow, t.name, t.value, started_at, job
+    FROM {runs} CROSS JOIN {each tags(name TEXT, value TEXT)} AS t
+    WHERE job = :job AND writer = :writer"""
 _FIRST_PAGE = "SELECT entries FROM {journal} WHERE job = :job AND base = 0"
 
 _STARTS = f"""starts AS MATERIALIZED (
@@ -101,16 +145,18 @@ _READ = f"""WITH {_STARTS},
     FROM pages AS p"""
 _LENGTHS = """SELECT w.run, (SELECT length FROM {runs} WHERE job = w.run)
     FROM {each wanted(run TEXT)} AS w"""
-_LOCK = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)
-    SELECT 1 FROM {jobs} WHERE id {in wanted} ORDER BY id {for_update}"""
 
+# A run with a parent has no retention of its own. It is deleted with its parent.
 _ACCEPT = """UPDATE {runs} SET length = c.next, status = c.standing, updated_at = c.at,
         due = c.limit_at, awaiting = c.asked, trouble = c.wrong, writer = :writer,
-        ended_at = CASE WHEN c.standing IN ('completed', 'compensated')
+        ended_at = CASE WHEN c.standing IN ('completed', 'compensated') AND parent IS NULL
             THEN coalesce(ended_at, {now}) END
     FROM {each changes(run TEXT, base BIGINT, claim BIGINT, next BIGINT, standing TEXT, at BIGINT,
-        limit_at BIGINT, asked TEXT, wrong TEXT)} AS c
-    WHERE job = c.run AND job {among changes} AND length = c.base AND %s RETURNING job"""
+        limit_at BIGINT, asked TEXT, wrong TEXT, seen BIGINT)} AS c
+    WHERE job = c.run AND job {among changes} AND length = c.base AND %s
+    AND (c.seen IS NULL OR c.seen = (SELECT count(*) FROM {messages} AS m
+        WHERE m.job = c.run AND taken_at IS NULL AND kind <> 'report'))
+    RETURNING job"""
 # These give one value, because a planner may turn EXISTS into a join that reads a whole table.
 _CLAIMED = f"SELECT fence FROM {{jobs}} WHERE id = c.run AND {IS_RUNNING}"
 _ACCEPT_FROM_OUTSIDE = _ACCEPT % "1 = 1"
@@ -125,29 +171,57 @@ _INSERT_PAGES = f"""INSERT INTO {{journal}} (job, base, at, entries)
 _APPEND = _INSERT_PAGES % "pages"
 _CHECKPOINT = f"""{_INSERT_PAGES % "checkpoints"}
     ON CONFLICT (job, base) DO UPDATE SET at = excluded.at, entries = excluded.entries"""
-# A run that has begun goes ahead of those that have not, so a backlog delays no undo.
-_MOVE = f"""UPDATE {{jobs}} SET state = c.next, rank = -1, run_at = coalesce(c.wake, run_at),
-        lease_until = {{now}} + c.lease,
+_MOVE = f"""UPDATE {{jobs}} SET state = c.next, rank = -priority - 1,
+        run_at = coalesce(c.wake, run_at), lease_until = {{now}} + c.lease,
         worker = CASE WHEN c.retries = 1 THEN worker END,
         finished_at = CASE WHEN c.next IN ('succeeded', 'dead') THEN {{now}} END
     FROM {{each moves(run TEXT, next TEXT, wake BIGINT, retries BIGINT, lease BIGINT)}} AS c
     WHERE id = c.run AND id {{among moves}} AND {_ACCEPTED}"""
-_REQUEUE = f"""UPDATE {{jobs}} SET state = 'ready', rank = {FRONT}, worker = NULL
+_REQUEUE = f"""UPDATE {{jobs}} SET state = 'ready', worker = NULL,
+        rank = {{least}}({FRONT}, -priority - 1)
     FROM {{each wanted(run TEXT)}} AS c
     WHERE id = c.run AND id {{among wanted}} AND {_ACCEPTED}"""
-_WAKE = f"""UPDATE {{jobs}} SET state = 'ready', rank = -1, run_at = {{now}}, finished_at = NULL
+_WAKE = f"""UPDATE {{jobs}} SET state = 'ready', rank = -priority - 1, run_at = {{now}},
+        finished_at = NULL
     FROM {{each wanted(run TEXT)}} AS c
     WHERE id = c.run AND id {{among wanted}} AND state NOT IN ('running', 'ready')
     AND {_ACCEPTED}"""
 
+_TAKEN = f"""WITH mine AS MATERIALIZED (
+    SELECT c.id FROM {{each taken(run TEXT, id BIGINT)}} AS c WHERE {_ACCEPTED})"""
+_TAKE = (
+    f"{_TAKEN} DELETE FROM {{messages}} WHERE position {{in mine}} AND kind <> 'signal'",
+    f"""{_TAKEN} UPDATE {{messages}} SET taken_at = {{now}}, announced = 1, data = NULL
+        WHERE position {{in mine}}""",
+)
+_SEND = f"""INSERT INTO {{messages}} (job, kind, name, sent_at, sender, data)
+    SELECT c.target, c.kind, c.name, {{now}}, c.sender, c.data
+    FROM {{each sent(run TEXT, n BIGINT, target TEXT, kind TEXT, name TEXT, sender TEXT,
+        data TEXT)}} AS c
+    WHERE {_ACCEPTED} AND (SELECT 1 FROM {{jobs}} WHERE id = c.target) = 1 ORDER BY c.n"""
+_PARENTS_PRIORITY = "(SELECT priority FROM {jobs} WHERE id = c.run)"
+# They start a microsecond apart, so that a list of runs can be cut into pages at any of them.
+_START_CHILDREN = (
+    f"""INSERT INTO {{runs}} (job, workflow, plan, status, length, writer, started_at, updated_at,
+            parent, parent_step, item)
+        SELECT c.child, c.workflow, c.plan, 'pending', 1, '', {{now}} + 1000 * c.n, {{now}},
+            c.run, c.step, c.item
+        FROM {{each children(run TEXT, n BIGINT, child TEXT, workflow TEXT, plan TEXT, step TEXT,
+            item BIGINT)}} AS c WHERE {_ACCEPTED}""",
+    f"""INSERT INTO {{journal}} (job, base, at, entries)
+        SELECT c.child, 0, (SELECT updated_at FROM {{runs}} WHERE job = c.child), c.entries
+        FROM {{each first_pages(run TEXT, child TEXT, entries TEXT)}} AS c WHERE {_ACCEPTED}""",
+    f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at)
+        SELECT c.child, c.queue, c.plan, 'ready', -{_PARENTS_PRIORITY}, {_PARENTS_PRIORITY},
+            {{now}} + c.n, (SELECT updated_at FROM {{runs}} WHERE job = c.child)
+        FROM {{each child_jobs(run TEXT, n BIGINT, child TEXT, queue TEXT, plan TEXT)}} AS c
+        WHERE {_ACCEPTED}""",
+)
+
 _STATUS = "SELECT status FROM {runs} WHERE job = :job"
-_NEWEST = """SELECT started_at, job, plan, status, updated_at, awaiting, trouble FROM {runs}
-    WHERE workflow = :workflow AND status = :status AND started_at < :before
-    ORDER BY started_at DESC LIMIT :limit"""
-_COUNT = "SELECT status, count(*) FROM {runs} WHERE workflow = :workflow GROUP BY status"
 
 
-def start(job: str, workflow: str, plan: str, entries: str) -> Operation[bool]:
+def start(job: str, workflow: str, plan: str, entries: str, how: NewStart) -> Operation[bool]:
     """Adds a run whose first page is `entries`. Returns false if the run was there before."""
     values = {
         "job": job,
@@ -156,8 +230,14 @@ def start(job: str, workflow: str, plan: str, entries: str) -> Operation[bool]:
         "plan": plan,
         "writer": os.urandom(8).hex(),
         "entries": entries,
+        "state": "delayed" if how.delay else "ready",
+        "delay": how.delay,
+        "rank": -2 * how.priority,
+        "priority": 2 * how.priority,
+        "tags": list(how.tags.items()),
     }
-    return Operation([(sql, values) for sql in _START], lambda results: bool(results[0]))
+    script = [*[DROP_EXPIRED] * how.is_named, *_START, *[_TAG] * bool(how.tags)]
+    return Operation([(sql, values) for sql in script], lambda rows: bool(rows[how.is_named]))
 
 
 def first_page(job: str) -> Operation[Rows]:
@@ -207,42 +287,57 @@ def append_from_outside(append: Append, wake: bool) -> Operation[set[str]]:
 def _write(
     appends: Sequence[Append], accept: str, move: str | None, **more: Any
 ) -> Operation[set[str]]:
-    checkpoints = [(s.job, CHECKPOINT, s.length, text) for s, _, text, _ in appends if text]
+    summaries = [(each.summary, each) for each in appends]
+    checkpoints = [
+        (s.job, CHECKPOINT, s.length, it.checkpoint) for s, it in summaries if it.checkpoint
+    ]
     values = {
         "writer": os.urandom(8).hex(),
-        "wanted": [(each.summary.job,) for each in appends],
-        "changes": [each.summary for each in appends],
-        "pages": [(s.job, s.base, s.at, text) for s, text, _, _ in appends if text],
+        "wanted": [(s.job,) for s, _ in summaries],
+        "changes": [(*s, it.seen) for s, it in summaries],
+        "pages": [(s.job, s.base, s.at, it.entries) for s, it in summaries if it.entries],
         "checkpoints": checkpoints,
         **more,
     }
-    script = (_LOCK, accept, _APPEND, checkpoints and _CHECKPOINT, move)
-    statements: list[Statement] = [(sql, values) for sql in script if isinstance(sql, str)]
+    script = [accept, _APPEND, *[_CHECKPOINT] * bool(checkpoints), *([move] if move else [])]
+    script += _exchange_messages(appends, values)
+    # In one statement and in order, so that a parent's and a child's write cannot deadlock.
+    locked = values["wanted"] + [(message.job,) for it in appends for message in it.messages]
+    statements: list[Statement] = [(LOCK, {"wanted": locked}), *((sql, values) for sql in script)]
     return Operation(statements, lambda results: {job for (job,) in results[1]})
+
+
+def _exchange_messages(appends: Sequence[Append], values: dict[str, Any]) -> list[str]:
+    """Returns the statements that take and send messages and start children. Adds their values."""
+    script: list[str] = []
+    if taken := [(it.summary.job, position) for it in appends for position in it.taken]:
+        values["taken"] = taken
+        script += _TAKE
+    if children := list(enumerate(child for it in appends for child in it.children)):
+        values["children"] = [
+            (c.parent, n, c.job, c.workflow, c.plan, c.parent_step, c.item) for n, c in children
+        ]
+        values["first_pages"] = [(c.parent, c.job, c.entries) for _, c in children]
+        values["child_jobs"] = [(c.parent, n, c.job, c.queue, c.plan) for n, c in children]
+        script += _START_CHILDREN
+    # Only a report can be left after a write that has `seen` all the rest, and is not urgent.
+    woken = {
+        it.summary.job: 0
+        for it in appends
+        if it.seen is not None and it.move is not None and it.move.state != "running"
+    }
+    if sent := [(it.summary.job, message) for it in appends for message in it.messages]:
+        values["sent"] = [(job, n, *message[:5]) for n, (job, message) in enumerate(sent)]
+        script.append(_SEND)
+        for _, message in sent:
+            woken[message.job] = int(message.urgent or woken.get(message.job, 0))
+    if woken:
+        values["woken"] = list(woken.items())
+        script.append(WAKE)
+    return script
 
 
 def status(store: SqlStore, job: str, timeout: int) -> str | None:
     """Returns the status of a run, if it exists."""
     rows = store.read(_STATUS, {"job": job}, timeout=timeout)
     return str(rows[0][0]) if rows else None
-
-
-def newest(
-    store: SqlStore, workflows: Sequence[str], statuses: Sequence[str], before: int, limit: int
-) -> Rows:
-    """Returns up to `limit` runs of each workflow and status that started before `before`.
-
-    A row has the start, job, plan, status, last change, `awaiting` and `trouble`.
-    """
-    statements = [
-        (_NEWEST, {"workflow": name, "status": str(each), "before": before, "limit": limit})
-        for name in workflows
-        for each in statuses
-    ]
-    return [row for rows in store.read_batch(statements) for row in rows] if statements else []
-
-
-def count(store: SqlStore, workflows: Sequence[str]) -> list[dict[str, int]]:
-    """For each workflow, returns how many runs have each status."""
-    statements = [(_COUNT, {"workflow": name}) for name in workflows]
-    return [dict(rows) for rows in store.read_batch(statements)] if statements else []

@@ -217,24 +217,32 @@ _RUNS_2: Migration = (
         "entries TEXT NOT NULL",
         key="job, base",
     ),
-    # Apart from the journal, because a signal may come before its run, or in a caller's open
-    # transaction, which must not lock the run.
-    """CREATE TABLE {signals} (
+    "CREATE INDEX {runs_children} ON {runs} (parent) WHERE parent IS NOT NULL",
+    # See `messages`.
+    """CREATE TABLE {messages} (
         position {serial},
         job TEXT NOT NULL,
+        kind TEXT NOT NULL,
         name TEXT NOT NULL,
         key TEXT,
         sent_at BIGINT NOT NULL,
         taken_at BIGINT,
+        announced BIGINT NOT NULL DEFAULT 1,
         sender TEXT,
         data TEXT,
-        UNIQUE (job, name, key))""",
+        UNIQUE (job, name, key)) {often_vacuumed}""",
+    "CREATE INDEX {messages_untaken} ON {messages} (job, position) WHERE taken_at IS NULL",
+    "CREATE INDEX {messages_unannounced} ON {messages} (position) WHERE announced = 0",
+    """CREATE INDEX {messages_aging} ON {messages} (sent_at)
+        WHERE taken_at IS NULL AND kind = 'signal'""",
     """CREATE TABLE {run_tags} (
+        workflow TEXT NOT NULL,
         name TEXT NOT NULL,
         value TEXT NOT NULL,
         started_at BIGINT NOT NULL,
         job TEXT NOT NULL,
-        PRIMARY KEY (name, value, started_at, job)) {without_rowid}""",
+        PRIMARY KEY (workflow, name, value, started_at, job)) {without_rowid}""",
+    "CREATE INDEX {run_tags_by_job} ON {run_tags} (job, name)",
 )
 
 JOBS = Schema("queue", (_JOBS_1, _JOBS_2))

@@ -6,12 +6,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
-from seawall.core.durations import DurationLike
+from seawall.core.durations import DurationLike, nanos
+from seawall.core.settings import Duration, Integer
 from seawall.core.waits import Steps, block, wait
 from seawall.work import hooks
-from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.ids import Id, check_id
+from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
 from seawall.work.queues.settings import Name
 from seawall.work.source import Runner, RunnerHost, Source
+from seawall.work.storage.runs import NewStart
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
@@ -20,10 +23,12 @@ from seawall.work.workflow.run import Run
 from seawall.work.workflow.scheduler import Scheduler
 from seawall.work.workflow.settings import StepKeywords
 from seawall.work.workflow.steps import Step
+from seawall.work.workflow.tags import Tags, check_tags
 
 R = TypeVar("R")
 
-_NAME = Name()
+_NAME, _DELAY = Name(), Duration()
+_PRIORITY = Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY)
 
 
 class Workflow(BaseWorkflow, Source):
@@ -49,55 +54,97 @@ class Workflow(BaseWorkflow, Source):
         self,
         input: Any = None,
         *,
-        id: str | None = None,
+        id: Id | None = None,
+        tags: Tags | None = None,
+        delay: DurationLike = 0,
+        priority: int = 0,
         deadline: DurationLike | None = None,
         by: str | None = None,
         conn: Any = None,
     ) -> Run:
         """Start a run. It is on disk when this returns, or when `conn` commits.
 
-        `input` is a JSON value. The same `id` with the same input returns the existing run; with
-        another input it raises `RunConflict`. `deadline` replaces the workflow's for this run.
+        The same `id` with the same input returns the existing run, unchanged; with another input
+        it raises `RunConflict`. `runs` finds the run by its `tags`. Its first step starts no sooner
+        than `delay`, and ahead of ready runs with a lower `priority`. `deadline` replaces the
+        workflow's, and counts from the end of the delay.
         """
-        return block(self._start(input, id, deadline, by, conn))
+        how = _new_start(id, tags, delay, priority)
+        return block(self._start(input, id, how, deadline, by, conn))
 
     async def start_async(
         self,
         input: Any = None,
         *,
-        id: str | None = None,
+        id: Id | None = None,
+        tags: Tags | None = None,
+        delay: DurationLike = 0,
+        priority: int = 0,
         deadline: DurationLike | None = None,
         by: str | None = None,
         conn: Any = None,
     ) -> Run:
         """Like `start`, for a coroutine."""
-        return await wait(self._start(input, id, deadline, by, conn))
+        how = _new_start(id, tags, delay, priority)
+        return await wait(self._start(input, id, how, deadline, by, conn))
 
-    def get(self, id: str) -> Run:
+    def get(self, id: Id) -> Run:
         """Return the run with this id, of any version, or raise `RunNotFound`."""
         return find_run(self.store, id, workflow=self.name)
 
-    async def get_async(self, id: str) -> Run:
+    async def get_async(self, id: Id) -> Run:
         """Like `get`, for a coroutine."""
         return await wait(self.store.steps(partial(self.get, id)))
 
-    def runs(self, status: RunStatus | str | None = None, limit: int = 100) -> list[RunSummary]:
-        """List the newest runs, of any version."""
-        return list_runs(self.store, workflow=self.name, status=status, limit=limit)
+    def runs(
+        self,
+        status: RunStatus | str | None = None,
+        limit: int = 100,
+        *,
+        tags: Tags | None = None,
+        before: float | None = None,
+    ) -> list[RunSummary]:
+        """List the newest runs, of any version. With `tags`, only those that have all of them.
+
+        For the next page, pass the last one's `started_at` as `before`.
+        """
+        return list_runs(
+            self.store, workflow=self.name, status=status, tags=tags, limit=limit, before=before
+        )
+
+    async def runs_async(
+        self,
+        status: RunStatus | str | None = None,
+        limit: int = 100,
+        *,
+        tags: Tags | None = None,
+        before: float | None = None,
+    ) -> list[RunSummary]:
+        """Like `runs`, for a coroutine."""
+        search = partial(self.runs, status, limit, tags=tags, before=before)
+        return await wait(self.store.steps(search))
 
     def _start(
-        self, input: Any, id: str | None, deadline: DurationLike | None, by: str | None, conn: Any
+        self,
+        input: Any,
+        id: Id | None,
+        how: NewStart,
+        deadline: DurationLike | None,
+        by: str | None,
+        conn: Any,
     ) -> Steps[Run]:
         store, queue, plan_version = self.store, WORKFLOW_PREFIX + self.name, self.plan_version
         data = self.start_data(input, deadline)
         # Ids that rise with time keep new rows together in the indexes.
         run_id = f"{self.clock.wall() // 1000:014x}{os.urandom(6).hex()}" if id is None else id
-        _NAME.check("id", run_id)
+        run_id = check_id("id", run_id)
+        given = {"tags": how.tags, "delay": how.delay, "priority": how.priority}
+        data.update((name, value) for name, value in given.items() if value)
         if by is not None:
             _NAME.check("by", by)
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
-        yield from plan_version.start(run_id, by, data, conn)
+        yield from plan_version.start(run_id, by, data, how, conn)
         return Run(store, self.name, run_id)
 
     def create_runner(self, host: RunnerHost) -> Runner:
@@ -109,3 +156,10 @@ class Workflow(BaseWorkflow, Source):
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r} version={self.settings.version}>"
+
+
+def _new_start(id: Id | None, tags: Tags | None, delay: DurationLike, priority: int) -> NewStart:
+    wait_for = nanos(_DELAY.check("delay", delay))
+    return NewStart(
+        check_tags(tags), wait_for, _PRIORITY.check("priority", priority), id is not None
+    )

@@ -1,6 +1,7 @@
 """The errors of workflows."""
 
 from seawall.core.errors import ConfigError, SeawallError
+from seawall.work.workflow.entries import RunStatus
 
 
 class RunNotFound(SeawallError, LookupError):
@@ -13,3 +14,14 @@ class RunConflict(SeawallError):
 
 class WorkflowChanged(ConfigError):
     """The store has runs of this workflow and version, but with other steps."""
+
+
+class RunEnded(SeawallError):
+    """A signal came for a run that has ended or is being undone, so no step will take it.
+
+    The signal is in the run's journal. `status` is the run's.
+    """
+
+    def __init__(self, message: str = "", *, status: RunStatus | None = None) -> None:
+        super().__init__(message)
+        self.status = status

@@ -34,10 +34,13 @@ class PlanVersion:
         self._store = store
         self._checked = self._declared = False
 
-    def start(self, run_id: str, by: str | None, data: dict[str, Any], conn: Any) -> Steps[None]:
+    def start(
+        self, run_id: str, by: str | None, data: dict[str, Any], how: runs.NewStart, conn: Any
+    ) -> Steps[None]:
         """Stores a run whose first entry has `data`, unless it exists with the same input."""
         store, job = self._store, journal.job_of(self.row.workflow, run_id)
-        start = runs.start(job, self.row.workflow, self.row.plan, journal.opening_page(by, data))
+        page = journal.opening_page(by, data)
+        start = runs.start(job, self.row.workflow, self.row.plan, page, how)
         if conn is None:
             yield store.call(partial(self._commit, start, job, data))
             return

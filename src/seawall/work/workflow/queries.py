@@ -1,19 +1,21 @@
 """Finding runs in a store, without their workflows' code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import SECOND
 from seawall.core.settings import Choice, Integer, Number
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, require_durable
+from seawall.work.ids import Id, check_id
 from seawall.work.queues.settings import Name
-from seawall.work.storage import plans, runs
+from seawall.work.storage import plans, run_search, runs
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import journal
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict, RunNotFound
 from seawall.work.workflow.run import Run
+from seawall.work.workflow.tags import Tags, check_tags
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class RunSummary:
     awaiting: list[str]
     errors: list[str]
     stranded: bool
+    tags: dict[str, str] = field(default_factory=dict)
 
 
 def list_runs(
@@ -39,22 +42,32 @@ def list_runs(
     *,
     workflow: str | None = None,
     status: RunStatus | str | None = None,
+    tags: Tags | None = None,
     limit: int = 100,
     before: float | None = None,
 ) -> list[RunSummary]:
-    """List runs, newest first. For the next page, pass the last one's `started_at` as `before`."""
+    """List runs, newest first. With `tags`, list only those that have all of them.
+
+    For the next page, pass the last one's `started_at` as `before`.
+    """
     sql = require_durable(store, "a workflow")
     statuses = list(RunStatus) if status is None else [Choice(*RunStatus).check("status", status)]
     limit, until = Integer(1, 100_000).check("limit", limit), 2**63 - 1
     if before is not None:
         # Seconds as a float are exact only to about a quarter of a microsecond.
         until = int(Number(0, 9e9).check("before", before) * SECOND) - 500
-    rows = runs.newest(sql, _workflows(sql, workflow), statuses, until, limit)
+    wanted, names = check_tags(tags), _workflows(sql, workflow)
+    if wanted:
+        only = None if status is None else str(statuses[0])
+        rows = run_search.newest_tagged(sql, names, wanted, only, until, limit)
+    else:
+        rows = run_search.newest(sql, names, statuses, until, limit)
     versions = plans.versions(sql) if rows else {}
     # A run that moved on between two of the reads may be there twice.
     latest = {row[1]: row for row in sorted(rows, key=lambda row: row[4])}
-    newest = sorted(latest.values(), key=lambda row: row[:2], reverse=True)
-    return [_summary(row, versions) for row in newest[:limit]]
+    newest = sorted(latest.values(), key=lambda row: row[:2], reverse=True)[:limit]
+    tags_of = run_search.tags_of(sql, [row[1] for row in newest])
+    return [_summary(row, versions, tags_of[row[1]]) for row in newest]
 
 
 def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
@@ -63,7 +76,7 @@ def count_runs(store: Store) -> dict[str, dict[RunStatus, int]]:
     names = _workflows(sql, None)
     return {
         name: {status: found.get(status, 0) for status in RunStatus}
-        for name, found in zip(names, runs.count(sql, names), strict=True)
+        for name, found in zip(names, run_search.count(sql, names), strict=True)
     }
 
 
@@ -74,13 +87,13 @@ def stranded_versions(store: Store) -> list[tuple[str, int]]:
     return sorted({(workflow, version) for workflow, version in found})
 
 
-def find_run(store: Store, id: str, *, workflow: str | None = None) -> Run:
+def find_run(store: Store, id: Id, *, workflow: str | None = None) -> Run:
     """Return the run with this id, or raise `RunNotFound`.
 
     `workflow` is needed only if several workflows have a run with this id.
     """
     sql = require_durable(store, "a workflow")
-    Name().check("id", id)
+    id = check_id("id", id)
     names = {journal.job_of(name, id): name for name in _workflows(sql, workflow)}
     lengths = runs.lengths(names).run(sql, TIMEOUT) if names else {}
     found = [name for job, name in names.items() if lengths[job] is not None]
@@ -101,7 +114,9 @@ def _workflows(store: SqlStore, only: str | None) -> list[str]:
     return plans.workflows(store)
 
 
-def _summary(row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bool]]) -> RunSummary:
+def _summary(
+    row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bool]], tags: dict[str, str]
+) -> RunSummary:
     started_at, job, plan, stored_status, updated_at, awaiting, trouble = row
     workflow, run_id = journal.run_of(job)
     version, unserved = versions[workflow, plan]
@@ -116,4 +131,5 @@ def _summary(row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bo
         journal.decode_list(awaiting),
         journal.decode_list(trouble),
         unserved and not status.is_final,
+        tags,
     )

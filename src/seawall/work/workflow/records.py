@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import MILLISECOND, SECOND, describe
@@ -50,6 +50,7 @@ class RunRecord:
     awaiting: list[str]
     errors: list[str]
     history: list[HistoryEntry]
+    tags: dict[str, str] = field(default_factory=dict)
 
     def timeline(self) -> str:
         """Return the history as plain text, with one line for each entry."""
@@ -75,6 +76,7 @@ def record_of(
         state.awaiting,
         state.trouble,
         [_history_entry(number, entry) for number, entry in enumerate(entries, 1)],
+        state.start.get("tags", {}),
     )
 
 

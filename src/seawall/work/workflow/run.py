@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from seawall.core.durations import SECOND, DurationLike, describe
-from seawall.core.errors import ConfigError, TimeLimitExceeded
+from seawall.core.errors import ConfigError, SeawallError, TimeLimitExceeded
 from seawall.core.waits import Steps, block, wait
 from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
@@ -14,16 +14,24 @@ from seawall.work.execution import without_slot
 from seawall.work.payloads import encode
 from seawall.work.poll import max_wait, poll_until
 from seawall.work.queues.settings import Name
-from seawall.work.storage import plans, runs
+from seawall.work.storage import plans, run_deletion, runs
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import commands, journal
 from seawall.work.workflow.entries import EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
-from seawall.work.workflow.plan import approvals_in
+from seawall.work.workflow.plan import approvals_in, steps_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
 from seawall.work.workflow.state import JournalDraft
 
 _MAX_REASON_LENGTH = 2000
+
+
+class RunFailed(SeawallError):
+    """A run ended without a result. `record` has its status, its errors and its history."""
+
+    def __init__(self, message: str = "", *, record: RunRecord | None = None) -> None:
+        super().__init__(message)
+        self.record = record
 
 
 class Run:
@@ -68,6 +76,43 @@ class Run:
     async def wait_async(self, timeout: DurationLike | None = None) -> RunStatus:
         """Like `wait`, for a coroutine."""
         return await wait(self._wait(timeout))
+
+    def result(self, timeout: DurationLike | None = None) -> Any:
+        """Wait like `wait`, and return the result of the last declared step that ran, or `None`.
+
+        Raises `RunFailed` if the run was undone or needs attention.
+        """
+        return block(self._result(timeout))
+
+    async def result_async(self, timeout: DurationLike | None = None) -> Any:
+        """Like `result`, for a coroutine."""
+        return await wait(self._result(timeout))
+
+    def delete(self) -> None:
+        """Delete a completed or compensated run, with its journal, tags, signals and children.
+
+        Its id can then be used again. Any other run raises `RunConflict`.
+        """
+        store = self.store
+        if not is_used(store, RUNS, TIMEOUT):
+            raise journal.not_found(self._job)
+        if run_deletion.delete(store, self._job):
+            return
+        if (found := run_deletion.status_and_parent(store, self._job)) is None:
+            raise journal.not_found(self._job)
+        status, parent = found
+        if parent:
+            why = "it is a child of run {1!r} of workflow {0!r}, and is deleted with that run"
+            why = why.format(*journal.run_of(parent))
+        elif status in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
+            why = "a worker has yet to record a message that came for it; try again later"
+        else:
+            why = f"it is {status}. Only a completed or compensated run can be deleted"
+        raise RunConflict(f"cannot delete {self._title}: {why}")
+
+    async def delete_async(self) -> None:
+        """Like `delete`, for a coroutine."""
+        await self._on_thread(self.delete)
 
     def approve(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
         """Let the step that needs `approval` run. An answer that comes early is kept for it."""
@@ -158,9 +203,11 @@ class Run:
         try:
             journal.append_command(self.store, self._job, by, lambda draft: decide(draft, reason))
         except RunConflict as conflict:
-            raise RunConflict(
-                f"cannot {verb} run {self.id!r} of workflow {self.workflow!r}: {conflict}"
-            ) from None
+            raise RunConflict(f"cannot {verb} {self._title}: {conflict}") from None
+
+    @property
+    def _title(self) -> str:
+        return f"run {self.id!r} of workflow {self.workflow!r}"
 
     def _status(self, timeout: int) -> RunStatus:
         store = self.store
@@ -183,12 +230,25 @@ class Run:
         )
         if not status.is_final:
             raise TimeLimitExceeded(
-                f"run {self.id!r} of workflow {self.workflow!r} is still {status} after "
-                f"{describe(limit)}",
+                f"{self._title} is still {status} after {describe(limit)}",
                 policy=self.workflow,
                 limit=limit / SECOND,
             )
         return status
+
+    def _result(self, timeout: DurationLike | None) -> Steps[Any]:
+        yield from self._wait(timeout)
+        result = yield self.store.call(self._read_result)
+        return result
+
+    def _read_result(self) -> Any:
+        record = self.record()
+        if record.status is not RunStatus.COMPLETED:
+            # The errors' text may hold a secret, so it stays in the record.
+            raise RunFailed(f"{self._title} did not complete: it is {record.status}", record=record)
+        steps = dict.fromkeys(steps_in(self._plan()[1]).values())
+        ran = [step for step in steps if step in record.results]
+        return record.results[ran[-1]] if ran else None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other._job == self._job

@@ -8,11 +8,12 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
 from seawall.stores import leases
 from seawall.stores.sql import SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.source import Runner
-from seawall.work.storage import plans
+from seawall.work.storage import messages, plans
 from seawall.work.storage.operations import Batch
 from seawall.work.storage.schema import RUNS
-from seawall.work.workflow import plan_version
+from seawall.work.workflow import journal, plan_version
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.plan_version import PlanVersion
 from seawall.work.workflow.supervisor import Supervisor
@@ -56,6 +57,7 @@ class WorkflowService:
             self._supervisor.campaign.start()
             self._supervisor.await_election()
         self._supervisor.stand_in()
+        self._announce_signals()
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
         if self._supervisor is not None:
@@ -64,6 +66,14 @@ class WorkflowService:
     def close(self) -> None:
         if self._supervisor is not None:
             self._supervisor.campaign.stop()
+
+    def _announce_signals(self) -> None:
+        """Wake the runs whose signals were sent without a lock on them."""
+        store = self._store
+        while found := messages.find_unannounced(store):
+            queues = {WORKFLOW_PREFIX + journal.run_of(job)[0] for _, job in found}
+            if not messages.announce(found).notifying(store, *queues).run(store):
+                return
 
     def _is_own(self, job: str) -> bool:
         return any(job in claimed for claimed in self._claimed)

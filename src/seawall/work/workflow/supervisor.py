@@ -18,7 +18,7 @@ from seawall.core.log import log
 from seawall.election.election import LeaderElection
 from seawall.election.term import Term
 from seawall.stores.sql import SqlStore
-from seawall.work.storage import plans
+from seawall.work.storage import plans, run_deletion
 from seawall.work.storage.operations import WORKER_TIMEOUT
 from seawall.work.storage.runs import CHECKPOINT
 from seawall.work.workflow import checkpoints, commands, journal
@@ -136,7 +136,7 @@ class Supervisor:
                     pause = 0
                 elif now >= prune_at:
                     self._report_stranded(now)
-                    more = plans.prune(self._store, (term.name, term.fence))
+                    more = run_deletion.prune(self._store, (term.name, term.fence))
                     prune_at, pause = (
                         (now, 10 * MILLISECOND) if more else (now + _PRUNE_INTERVAL, pause)
                     )

@@ -1,0 +1,166 @@
+"""The statements on `messages`: signals, and what parent and child runs send each other.
+
+A message is apart from its run's journal, because it may come before the run, or in a caller's
+open transaction. The scheduler that holds the run *takes* it: one commit writes its entry and marks
+it. A taken signal keeps its row, for its key. Other messages are deleted.
+
+A run must never be parked with a message that it has not taken. So a sender locks the run's job and
+wakes it, and a scheduler locks the job and looks for messages before it parks the run. A sender
+that cannot lock the job leaves `announced` at 0, and a worker then does both for it.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from seawall.core.durations import SECOND
+from seawall.stores.sql import Rows, SqlStore
+from seawall.work.storage.operations import WORKER_TIMEOUT, Operation
+
+#: The signals that one run may receive.
+MAX_SIGNALS = 1000
+#: How long a signal waits for a run that has not started.
+EARLY_SIGNAL_RETENTION = 7 * 86_400 * SECOND
+#: The topic of the notification that there are messages to announce.
+UNANNOUNCED = "workflow:"
+_BATCH_SIZE = 200
+
+
+class StoredMessage(NamedTuple):
+    """A message that its run has not taken."""
+
+    job: str
+    position: int
+    kind: str
+    name: str
+    key: str | None
+    sender: str | None
+    #: `None` if it was left out, for its size.
+    data: str | None
+
+
+class NewMessage(NamedTuple):
+    """A message from one run to the run `job`. With `urgent`, that run goes ahead of new runs."""
+
+    job: str
+    kind: str
+    name: str
+    sender: str | None
+    data: str
+    urgent: bool
+
+
+class SignalResult(NamedTuple):
+    """What became of a signal, and the status of its run, if that exists."""
+
+    is_new: bool
+    is_repeat: bool
+    status: str | None
+
+
+LOCK = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)
+    SELECT 1 FROM {jobs} WHERE id {in wanted} ORDER BY id {for_update}"""
+# A run that has begun has an odd rank, ahead of the new runs of its priority. See `runs.NewStart`.
+WAKE = """UPDATE {jobs} SET state = 'ready', rank = -priority - c.urgent, finished_at = NULL,
+        run_at = CASE WHEN state = 'ready' THEN run_at ELSE {now} END
+    FROM {each woken(run TEXT, urgent BIGINT)} AS c
+    WHERE id = c.run AND id {among woken} AND state <> 'running'
+    AND (state <> 'ready' OR rank > -priority - c.urgent)
+    AND (SELECT 1 FROM {messages} WHERE job = c.run AND taken_at IS NULL LIMIT 1) = 1"""
+
+_READ = """WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w),
+    found AS (SELECT job, position, kind, name, key, sender, {bytes data} AS size,
+            sum({bytes data}) OVER (ORDER BY job, position) AS total
+        FROM {messages} WHERE job {in wanted} AND taken_at IS NULL)
+    SELECT job, position, kind, name, key, sender, CASE WHEN total <= :max_bytes OR total = size
+        THEN (SELECT data FROM {messages} AS m WHERE m.position = f.position) END
+    FROM found AS f ORDER BY job, position"""
+_WAITING = """SELECT w.run FROM {each wanted(run TEXT)} AS w
+    WHERE (SELECT 1 FROM {messages} WHERE job = w.run AND taken_at IS NULL LIMIT 1) = 1"""
+
+_EXPIRED = f"taken_at IS NULL AND kind = 'signal' AND sent_at <= {{now}} - {EARLY_SIGNAL_RETENTION}"
+DROP_EXPIRED = f"""DELETE FROM {{messages}} WHERE job = :job AND {_EXPIRED}
+    AND (SELECT 1 FROM {{runs}} WHERE job = :job) IS NULL"""
+_ALL_EXPIRED = f"""SELECT position FROM {{messages}} AS m WHERE {_EXPIRED}
+    AND (SELECT 1 FROM {{runs}} AS r WHERE r.job = m.job) IS NULL
+    ORDER BY sent_at LIMIT {_BATCH_SIZE}"""
+_DROP_ALL_EXPIRED = f"""WITH expired (id) AS ({_ALL_EXPIRED})
+    DELETE FROM {{messages}} WHERE position {{in expired}} RETURNING 1"""
+
+_HAS_KEY = "(SELECT 1 FROM {messages} WHERE job = :job AND name = :name AND key = :key)"
+# Under REPEATABLE READ, a conflict with a row that a worker has changed since would be an error.
+_ADD_SIGNAL = f"""INSERT INTO {{messages}} (job, kind, name, key, sent_at, announced, sender, data)
+    SELECT :job, 'signal', :name, :key, {{now}}, %s, :sender, :data WHERE {_HAS_KEY} IS NULL
+    AND (SELECT count(*) FROM {{messages}} WHERE job = :job AND kind = 'signal') < {MAX_SIGNALS}
+    ON CONFLICT DO NOTHING RETURNING 1"""
+# The sender itself writes the signal to the journal of a run that has ended, if it does not crash.
+_IS_LOCKED_AND_OPEN = """coalesce((SELECT CASE WHEN state = 'succeeded' THEN 0 ELSE 1 END
+    FROM {jobs} WHERE id = :job {for_update}), 0)"""
+_WAKE_IF_OPEN = f"{WAKE} AND state <> 'succeeded'"
+_AFTER_SIGNAL = f"SELECT {_HAS_KEY}, (SELECT status FROM {{runs}} WHERE job = :job)"
+
+_UNANNOUNCED = f"""SELECT position, job FROM {{messages}} WHERE announced = 0
+    ORDER BY position LIMIT {_BATCH_SIZE}"""
+_MARK_ANNOUNCED = """WITH marked AS (SELECT id FROM {each positions(id BIGINT)} AS p),
+    free AS MATERIALIZED (
+        SELECT position AS id FROM {messages} WHERE position {in marked} {skip_locked})
+    UPDATE {messages} SET announced = 1 WHERE position {in free}"""
+
+
+def read(jobs: Iterable[str], max_bytes: int) -> Operation[list[StoredMessage]]:
+    """Reads the messages that these runs have not taken, by run and in order of arrival.
+
+    The data of the first is always there, and that of the others up to `max_bytes` in all.
+    """
+    statement = (_READ, {"wanted": [(job,) for job in jobs], "max_bytes": max_bytes})
+    return Operation(
+        [statement], lambda results: [StoredMessage(*row) for row in results[0]], writes=False
+    )
+
+
+def waiting(jobs: Iterable[str]) -> Operation[set[str]]:
+    """Finds those of these runs that have a message to take."""
+    statement = (_WAITING, {"wanted": [(job,) for job in jobs]})
+    return Operation([statement], lambda results: {job for (job,) in results[0]}, writes=False)
+
+
+def send_signal(
+    job: str, name: str, key: str | None, sender: str | None, data: str, *, may_lock: bool
+) -> Operation[SignalResult]:
+    """Adds a signal, unless its key is used or the run has `MAX_SIGNALS`.
+
+    Without `may_lock`, the run is left for `announce` to wake. A lock in a caller's open
+    transaction would make a worker wait for that transaction.
+    """
+    values = {"job": job, "name": name, "key": key, "sender": sender, "data": data}
+    parameters = {**values, "woken": [(job, 1)]}
+    script = [_ADD_SIGNAL % _IS_LOCKED_AND_OPEN, _WAKE_IF_OPEN] if may_lock else [_ADD_SIGNAL % 0]
+
+    def result(results: list[Rows]) -> SignalResult:
+        [(has_key, status)] = results[-1]
+        return SignalResult(bool(results[0]), bool(has_key and not results[0]), status)
+
+    return Operation([(sql, parameters) for sql in (*script, _AFTER_SIGNAL)], result)
+
+
+def find_unannounced(store: SqlStore) -> Rows:
+    """Returns the position and the job of some messages whose senders did not wake their runs."""
+    return store.read(_UNANNOUNCED, timeout=WORKER_TIMEOUT)
+
+
+def announce(unannounced: Rows) -> Operation[bool]:
+    """Wakes the runs of the rows from `find_unannounced`. Returns whether there may be more."""
+    jobs = {job for _, job in unannounced}
+    values = {
+        "wanted": [(job,) for job in jobs],
+        "woken": [(job, 1) for job in jobs],
+        "positions": [(position,) for position, _ in unannounced],
+    }
+    statements = [(sql, values) for sql in (LOCK, WAKE, _MARK_ANNOUNCED)]
+    return Operation(statements, lambda _: len(unannounced) == _BATCH_SIZE)
+
+
+def drop_expired(store: SqlStore) -> bool:
+    """Deletes some signals whose runs never started. Returns whether there may be more."""
+    if not store.read(_ALL_EXPIRED, timeout=WORKER_TIMEOUT):
+        return False
+    return len(store.execute(_DROP_ALL_EXPIRED, timeout=WORKER_TIMEOUT)) == _BATCH_SIZE

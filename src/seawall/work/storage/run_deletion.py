@@ -1,0 +1,107 @@
+"""The statements that delete runs. These functions block.
+
+A run is deleted in one transaction, with its job, journal, tags and messages. Its children become
+*orphans* in that transaction, and later ones delete them. So no transaction is large, and a run
+that still exists has all its children.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from seawall.stores import leases
+from seawall.stores.sql import SqlStore
+from seawall.work.storage import messages
+from seawall.work.storage.operations import WORKER_TIMEOUT
+
+#: The `parent` of a run whose parent has been deleted.
+ORPHAN = ""
+#: The runs that one transaction deletes.
+BATCH_SIZE = 200
+_MAX_NEW_ORPHANS = 10_000
+_PLANS_PRUNED_AT_ONCE = 10
+
+_WITH_STALE_RUNS = f"""SELECT workflow, plan, retention FROM {{plans}} AS p WHERE (
+        SELECT ended_at FROM {{runs}} AS r WHERE r.workflow = p.workflow AND r.plan = p.plan
+        AND ended_at IS NOT NULL ORDER BY ended_at LIMIT 1) <= {{now}} - retention
+    LIMIT {_PLANS_PRUNED_AT_ONCE}"""
+_CHILDREN = "(SELECT count(*) FROM {runs} AS c WHERE c.parent = r.job)"
+_STALE = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE workflow = :workflow AND plan = :plan
+    AND ended_at <= {{now}} - :retention ORDER BY ended_at LIMIT :limit"""
+# An orphan that a late result has reopened stays until it has ended again.
+_ORPHANS = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE parent = '{ORPHAN}'
+    AND (SELECT state FROM {{jobs}} WHERE id = r.job) = 'succeeded' LIMIT {BATCH_SIZE}"""
+_STANDING = "SELECT status, parent FROM {runs} WHERE job = :job"
+
+_WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
+_DELETE_JOBS = f"""{_WANTED} DELETE FROM {{jobs}} WHERE id {{in wanted}}
+    AND state || '' = 'succeeded' AND %s RETURNING 1"""
+_DELETE_STALE = _DELETE_JOBS % f"finished_at + :retention <= {{now}} AND {leases.CURRENT}"
+_DELETE_ORPHANS = _DELETE_JOBS % f"(SELECT parent FROM {{runs}} WHERE job = id) = '{ORPHAN}'"
+_DELETE_UNLESS_CHILD = _DELETE_JOBS % (
+    f"coalesce((SELECT parent FROM {{runs}} WHERE job = id), '{ORPHAN}') = '{ORPHAN}'"
+)
+# The run's own row goes last. If it was gone before, its id's messages are for the next run.
+_GONE = """WITH gone AS MATERIALIZED (SELECT id FROM {each wanted(id TEXT)} AS w
+    WHERE (SELECT 1 FROM {jobs} AS j WHERE j.id = w.id) IS NULL
+    AND (SELECT 1 FROM {runs} WHERE job = w.id) = 1)"""
+_DELETE_THE_REST = (
+    f"{_GONE} UPDATE {{runs}} SET parent = '{ORPHAN}' WHERE parent {{in gone}}",
+    *(
+        f"{_GONE} DELETE FROM {{{table}}} WHERE job {{in gone}}"
+        for table in ("journal", "run_tags", "messages", "runs")
+    ),
+)
+
+
+def delete(store: SqlStore, job: str) -> bool:
+    """Deletes a run and its descendants. Returns false unless it has ended and has no parent."""
+    if not _delete(store, _DELETE_UNLESS_CHILD, [job], {}):
+        return False
+    while _delete_orphans(store):
+        pass
+    return True
+
+
+def status_and_parent(store: SqlStore, job: str) -> tuple[Any, ...] | None:
+    """Returns the status of a run and the job of its parent, if the run exists."""
+    return next(iter(store.read(_STANDING, {"job": job})), None)
+
+
+def prune(store: SqlStore, term: tuple[str, int]) -> bool:
+    """Deletes some orphans, expired signals, and runs past their own version's retention.
+
+    Returns whether more may be left.
+    """
+    more = bool(_delete_orphans(store)) | messages.drop_expired(store)
+    found = store.read(_WITH_STALE_RUNS, timeout=WORKER_TIMEOUT)
+    for workflow, plan, retention in found:
+        values = {"workflow": workflow, "plan": plan, "retention": retention}
+        values.update(limit=BATCH_SIZE // len(found), term_name=term[0], term_fence=term[1])
+        stale = store.read(_STALE, values, timeout=WORKER_TIMEOUT)
+        more |= bool(_delete(store, _DELETE_STALE, _with_few_children(stale), values))
+    return more
+
+
+def _delete_orphans(store: SqlStore) -> int:
+    orphans = store.read(_ORPHANS, timeout=WORKER_TIMEOUT)
+    return _delete(store, _DELETE_ORPHANS, _with_few_children(orphans), {})
+
+
+def _with_few_children(runs: Sequence[tuple[Any, ...]]) -> list[str]:
+    """Returns the jobs of the first run, and of more while their children are few in all."""
+    jobs: list[str] = []
+    total = 0
+    for job, children in runs:
+        total += children
+        if jobs and total > _MAX_NEW_ORPHANS:
+            break
+        jobs.append(job)
+    return jobs
+
+
+def _delete(store: SqlStore, first: str, jobs: Sequence[str], more: Mapping[str, Any]) -> int:
+    if not jobs:
+        return 0
+    values = {**more, "wanted": [(job,) for job in jobs]}
+    statements = [(sql, values) for sql in (messages.LOCK, first, *_DELETE_THE_REST)]
+    return len(store.batch(statements, timeout=WORKER_TIMEOUT)[1])

@@ -1,0 +1,147 @@
+"""Finding and managing runs: tags, results, deletion, delays and priorities."""
+
+import asyncio
+import random
+import uuid
+
+import pytest
+
+import seawall
+from seawall import ConfigError, PermanentError, RunConflict, RunFailed, RunNotFound
+from seawall.work.workflow import list_runs
+
+TABLES = ("jobs", "runs", "journal", "run_tags", "messages")
+
+
+def ids(runs):
+    return [run.id for run in runs]
+
+
+def rows_left(store):
+    counts = {table: store.read(f"SELECT count(*) FROM {{{table}}}")[0][0] for table in TABLES}
+    return {table: count for table, count in counts.items() if count}
+
+
+def test_a_search_finds_the_runs_with_all_the_tags_and_the_status(shop):
+    trip, rng, started = shop.workflow("flight"), random.Random(1), {}
+    shop.does["flight"] = lambda ctx: 1 / ctx.input
+    for n in range(24):
+        tags = {"region": rng.choice("ab"), "customer": rng.choice("xyz"), "all": "yes"}
+        trip.start(n % 4, id=n, tags=tags)
+        started[str(n)] = tags, "completed" if n % 4 else "compensated"
+    shop.work()
+
+    for wanted in ({"all": "yes"}, {"customer": "x"}, {"all": "yes", "region": "a"}, {"no": "x"}):
+        for status in (None, "completed", "compensated", "waiting"):
+            expected = [
+                id
+                for id, (tags, ending) in reversed(started.items())
+                if wanted.items() <= tags.items() and status in (None, ending)
+            ]
+            assert ids(trip.runs(status, tags=wanted)) == expected
+            first = trip.runs(status, 2, tags=wanted)
+            rest = first and trip.runs(status, tags=wanted, before=first[-1].started_at)
+            assert ids(first + rest) == expected
+
+
+def test_tags_are_kept_as_text_and_a_repeated_start_does_not_change_them(shop):
+    other, trip, customer = shop.workflow("a", name="other"), shop.workflow("a"), uuid.uuid4()
+    run = trip.start(id="t", tags={"customer": customer, "shop": 7})
+    trip.start(id="t", tags={"shop": 8})
+    other.start(id="o", tags={"shop": "7"})
+
+    stored = {"customer": str(customer), "shop": "7"}
+    assert run.record().tags == trip.runs()[0].tags == stored
+    assert ids(asyncio.run(trip.runs_async(tags={"customer": customer}))) == ["t"]
+    assert ids(list_runs(shop.store, tags={"shop": 7})) == ["o", "t"]
+    assert trip.runs(tags={"shop": 8}) == []
+
+
+def test_bad_options_start_nothing(shop):
+    trip, many = shop.workflow("flight"), {f"t{n}": "x" for n in range(21)}
+    bad_tags = (["a"], {"a": None}, {"a": ""}, {"a": "\0"}, {1: "x"}, {"a=b": "x"}, many)
+    for options in (*({"tags": it} for it in bad_tags), {"delay": -1}, {"priority": 1.5}):
+        with pytest.raises(ConfigError):
+            trip.start(**options)
+    assert trip.runs() == []
+
+
+def test_the_result_is_that_of_the_last_declared_step_that_ran(shop):
+    trip = shop.workflow()
+    shop.step("flight", when=lambda ctx: ctx.input >= 1)
+    hotel = shop.step("hotel", when=lambda ctx: ctx.input >= 2)
+    shop.step("hostel", instead_of=hotel)
+    shop.does["hotel"] = lambda ctx: 6 // (3 - ctx.input)
+    runs = [trip.start(n) for n in range(4)]
+    with pytest.raises(TimeoutError):
+        runs[0].result(timeout=0)
+    shop.work()
+
+    assert [run.result(60) for run in runs] == [None, "FLIGHT", 6, "HOSTEL"]
+    assert asyncio.run(runs[2].result_async()) == 6
+
+
+@pytest.mark.parametrize("status", ["compensated", "needs_attention"])
+def test_a_run_that_did_not_complete_has_no_result(shop, status):
+    shop.workflow("flight")
+    shop.does["flight"] = PermanentError("password=hunter2")
+    if status == "needs_attention":
+        shop.does["undo flight"] = PermanentError("closed")
+
+    with pytest.raises(RunFailed, match=status) as failed:
+        shop.run().result()
+
+    assert failed.value.record.status == status
+    assert "hunter2" in failed.value.record.errors[0]
+    assert "hunter2" not in str(failed.value)
+
+
+def test_delete_leaves_nothing_and_frees_the_id(shop):
+    trip = shop.workflow("flight")
+    run = shop.run(1, id="t", tags={"customer": "c"})
+
+    asyncio.run(run.delete_async())
+
+    assert rows_left(shop.store) == {}
+    with pytest.raises(RunNotFound):
+        run.delete()
+    assert shop.run(2, id="t").record().input == 2
+    assert trip.runs(tags={"customer": "c"}) == []
+
+
+def test_delete_rejects_a_run_that_is_unfinished_or_needs_attention(shop):
+    run = shop.workflow("flight").start()
+    shop.does["flight"] = shop.does["undo flight"] = PermanentError()
+    for status in ("pending", "needs_attention"):
+        with pytest.raises(RunConflict, match=f"it is {status}"):
+            run.delete()
+        assert run.record().status == status
+        shop.work()
+
+
+def test_higher_priorities_start_first_and_a_begun_run_leads_its_own(shop):
+    trip = shop.workflow()
+    shop.step("flight", approval="boss")
+    begun = shop.run(id="begun")
+    for name, priority in (("low", -1), ("usual", 0), ("high", 1), ("highest", 10**6)):
+        trip.start(id=name, priority=priority).approve("boss")
+    begun.approve("boss")
+
+    seawall.Worker(trip, concurrency=1).run_until_idle(timeout=60)
+
+    assert [ctx.run_id for ctx in shop.contexts] == ["highest", "high", "begun", "usual", "low"]
+
+
+def test_a_delayed_run_waits_in_the_store(shop):
+    trip = shop.workflow("flight")
+    later, soon = trip.start(delay="1h"), trip.start(delay="50ms")
+
+    with shop.worker():
+        assert soon.result(60) == "FLIGHT"
+        assert later.status == "pending"
+        later.cancel()
+        assert later.wait(60) == "compensated"
+
+    started, first_step = soon.history()[:2]
+    assert first_step.time - started.time >= 0.05
+    assert shop.calls == ["flight"]
