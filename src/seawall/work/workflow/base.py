@@ -1,7 +1,7 @@
 """The part of a workflow that the scheduler and a rehearsal need."""
 
-import json
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Unpack
 
@@ -12,7 +12,7 @@ from seawall.core.settings import Duration
 from seawall.stores import leases
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
-from seawall.work.payloads import encode
+from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.queues.settings import Name
 from seawall.work.storage.schema import SCHEMAS
 from seawall.work.workflow.plan_version import PlanVersion
@@ -29,7 +29,16 @@ class BaseWorkflow(Emitter):
     # One round of a worker can queue several events for each of a thousand runs.
     max_queued_events = 30_000
 
-    def __init__(self, name: str, store: Store, **settings: Unpack[WorkflowKeywords]) -> None:
+    def __init__(
+        self,
+        name: str,
+        store: Store,
+        *,
+        input: Any = Any,
+        signals: Mapping[str, Any] | None = None,
+        **settings: Unpack[WorkflowKeywords],
+    ) -> None:
+        """`input` is the type of a run's input. `signals` has the type of each signal's data."""
         super().__init__(name)
         if ":" in Name().check("a workflow's name", name):
             raise ConfigError(f"{self.title}: the name must not hold a colon")
@@ -37,6 +46,14 @@ class BaseWorkflow(Emitter):
         self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
         self.settings = WorkflowSettings.build(self.title, settings)
         self._builder = Builder(self.title, self.settings)
+        if not isinstance(signals, Mapping | None):
+            raise ConfigError(f"{self.title}: signals must be a dict of names and their types")
+        self.input_converter = UNTYPED if input is Any else Converter(input)
+        self._signal_converters = {name: Converter(it) for name, it in (signals or {}).items()}
+
+    def signal_converter(self, name: str) -> Converter:
+        """Return the converter of the data of the signal or approval `name`."""
+        return self._signal_converters.get(name, UNTYPED)
 
     @cached_property
     def plan_version(self) -> PlanVersion:
@@ -47,7 +64,7 @@ class BaseWorkflow(Emitter):
     def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """Return the data of a new run's `started` entry."""
         data = {
-            "input": json.loads(encode(input, f"{self.title}: the input")),
+            "input": self.input_converter.dump(input, f"{self.title}: the input"),
             "nonce": os.urandom(16).hex(),
             "grace": nanos(self.settings.lease),
         }

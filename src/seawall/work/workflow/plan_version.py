@@ -65,6 +65,17 @@ class PlanVersion:
             if self._is_repeat(earlier, job, data):
                 return
 
+    def start_operation(self, run_id: str, by: str | None, data: dict[str, Any]) -> Operation[bool]:
+        """Return the operation that adds a run with no options, for a batch of the caller's own.
+
+        This may block, to declare the plan. The result is false if the run was there before.
+        """
+        if not self._declared:
+            self._declare()
+        workflow, how = self.row.workflow, runs.NewStart({}, 0, 0, is_named=True)
+        job, page = journal.job_of(workflow, run_id), journal.opening_page(by, data)
+        return runs.start(job, workflow, self.row.plan, page, how)
+
     def _commit(self, start: Operation[bool], job: str, data: dict[str, Any]) -> None:
         store = self._store
         if not self._declared:
