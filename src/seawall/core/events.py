@@ -12,7 +12,7 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
 from seawall.core.fork import register_after_fork
-from seawall.core.log import Throttle, log, log_failure
+from seawall.core.log import Throttle, Title, log, log_failure
 from seawall.core.settings import Function, Instance
 from seawall.core.threads.start import start_thread
 
@@ -119,7 +119,14 @@ class Emitter:
     @property
     def title(self) -> str:
         """The name that messages use for this object, such as `circuit breaker 'stock'`."""
-        return f"{self._label} {self.name!r}"
+        title = Title(f"{self._label} {self.name!r}")
+        title.fields = self.log_fields
+        return title
+
+    @property
+    def log_fields(self) -> dict[str, object]:
+        """The fields of a log record that names this object by its `title`."""
+        return {self.kind: self.name}
 
     def _set_subscriptions(
         self, entries: tuple[tuple[Listener, tuple[type[Event], ...]], ...]

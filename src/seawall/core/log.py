@@ -3,11 +3,16 @@
 Log names with `%r`, so that a line break in a name cannot forge a log line. Log an error by its
 type, because its text may contain a URL with a password. `log_failure` does that for an error from
 a user's callback.
+
+A record also has fields, such as `record.policy`, for JSON formatters and error trackers. They come
+from `extra=fields(...)`, from a `title` among the message's arguments, and from the functions given
+to `add_field_source`, in that order of precedence. Their values are names, ids and numbers.
 """
 
 import logging
 import time
 import traceback
+from collections.abc import Callable, Mapping
 from threading import RLock
 
 from seawall.core.fork import register_after_fork
@@ -15,8 +20,40 @@ from seawall.core.fork import register_after_fork
 _PERIOD_SECONDS = 60
 _MAX_KEYS = 1000
 _MAX_FRAMES = 20
+_FIELDS = "seawall_fields"
 
 log = logging.getLogger("seawall")
+_field_sources: list[Callable[[], Mapping[str, object]]] = []
+
+
+class Title(str):
+    """An object's name in messages. As an argument of a message, it adds `fields` to the record."""
+
+    fields: Mapping[str, object]
+
+
+def fields(**values: object) -> dict[str, object]:
+    """Return the `extra=` that gives a record these attributes. A value of `None` is left out."""
+    # Nested, because `logging` raises if the application's record factory has set the same name.
+    return {_FIELDS: values}
+
+
+def add_field_source(source: Callable[[], Mapping[str, object]]) -> None:
+    """Add `source()` to the fields of every record. It describes the work that is running."""
+    _field_sources.append(source)
+
+
+def _set_fields(record: logging.LogRecord) -> bool:
+    attributes = vars(record)
+    titles = [each.fields for each in record.args or () if isinstance(each, Title)]
+    for values in (attributes.pop(_FIELDS, {}), *titles, *(each() for each in _field_sources)):
+        for name, value in values.items():
+            if value is not None:
+                attributes.setdefault(name, value)
+    return True
+
+
+log.addFilter(_set_fields)
 
 
 class Throttle:
@@ -92,6 +129,7 @@ def log_failure(
     *args: object,
     level: int = logging.ERROR,
     throttle: Throttle | None = None,
+    extra: Mapping[str, object] | None = None,
 ) -> None:
     """Log `message % args` with the type of `error` and where it was raised.
 
@@ -106,4 +144,4 @@ def log_failure(
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     details = type(error).__name__, suffix, "".join(frames[-_MAX_FRAMES:])
-    log.log(level, message + ": %s%s%s", *args, *details, stacklevel=2)
+    log.log(level, message + ": %s%s%s", *args, *details, extra=extra, stacklevel=2)

@@ -46,6 +46,10 @@ class Policy(Emitter, Guard, Generic[S]):
         return self.current_settings
 
     @property
+    def log_fields(self) -> dict[str, object]:
+        return {"policy": self.name, "policy_kind": self.kind}
+
+    @property
     def metrics(self) -> Any:
         """A frozen snapshot of the policy's counters and gauges."""
         raise NotImplementedError
