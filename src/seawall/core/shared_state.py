@@ -158,6 +158,11 @@ class SharedState(ABC):
     #: Ends the background work on this store. It is weak, so that the work can be collected.
     on_close: "WeakMethod[Callable[[], None]] | None" = None
 
+    @property
+    def is_deferred(self) -> bool:
+        """Whether the store's URL may not be known yet, so that only a call may connect to it."""
+        return False
+
     def active_at(self) -> int:
         """Return `answered_at`, or a later time when the store is known to have served others."""
         return self.answered_at

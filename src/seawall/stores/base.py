@@ -52,6 +52,11 @@ class Store(ABC):
         self.namespace = namespace
         self.thread_pool = BoundedThreadPool(max_threads=max_threads)
 
+    @property
+    def is_durable(self) -> bool:
+        """Whether it can keep queues, workflows and elections. Asking this opens a lazy store."""
+        return False
+
     def ping(self) -> None:
         """Raise `StoreUnavailable` unless the store answers and can be written to."""
         self.send_ping(TIMEOUT)

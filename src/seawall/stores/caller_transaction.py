@@ -1,10 +1,9 @@
 """Runs seawall's statements inside the caller's own transaction, as for `enqueue(conn=...)`.
 
-Errors from the caller's connection are raised unchanged, because the caller's code knows how to
-roll back and when to retry.
+This is written once, for every kind of connection in `adapters.py`. Errors from the caller's
+connection are raised unchanged, because the caller's code knows how to roll back and when to retry.
 """
 
-import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from seawall.core.errors import ConfigError
 from seawall.core.waits import Steps
 from seawall.stores import leases, migrations
+from seawall.stores.adapters import Adapter, Query, Work, adapt
 from seawall.stores.base import TIMEOUT
 from seawall.stores.dialect import table_name
-from seawall.stores.sql import Rows, Schema, SqlStore, Statement
+from seawall.stores.sql import Parameters, Rows, Schema, SqlStore, Statement
 
 if TYPE_CHECKING:
     from seawall.stores.postgres import PostgresStore
@@ -29,25 +29,47 @@ _DATABASE_IDENTITY = """SELECT current_database(),
 _TAKE_WRITE_LOCK = "DELETE FROM {versions} WHERE 0"
 
 
+class _ConnectionState(NamedTuple):
+    #: SQLite's file, or PostgreSQL's `_DATABASE_IDENTITY`.
+    database: tuple[Any, ...]
+    in_transaction: bool
+    commits_later: bool
+
+
+class _OnConnection(NamedTuple):
+    """A `Wait` for work on the caller's connection, in the way that its library requires."""
+
+    store: SqlStore
+    conn: Any
+    work: Work[Any]
+
+    def block(self) -> Any:
+        return adapt(self.conn).run(self.work)
+
+    async def wait(self) -> Any:
+        return await adapt(self.conn).run_async(self.work, self.store)
+
+
+def connection_to_join(store: SqlStore, conn: Any) -> Steps[Any]:
+    """Return `conn`, else the connection whose transaction the store joins by itself, or `None`."""
+    if conn is None and store.joins_transactions:
+        return (yield from store.open_transaction())
+    return conn
+
+
 def check_connection(store: SqlStore, conn: object) -> None:
-    """Raise `ConfigError` unless `conn` comes from the driver of the store's engine."""
-    if store.engine == "sqlite":
-        driver, matches = "sqlite3", isinstance(conn, sys.modules["sqlite3"].Connection)
-    else:
-        driver, matches = "psycopg", isinstance(conn, sys.modules["psycopg"].BaseConnection)
-    if not matches:
-        raise ConfigError(
-            f"conn is a {type(conn).__module__}.{type(conn).__name__}, but must be a {driver} "
-            f"connection to {store.description}"
-        )
+    """Raise `ConfigError` unless `conn` is of a known kind, and could reach the store's engine."""
+    adapter = adapt(conn)
+    if adapter.engine is not None and not store.ignores_conn:
+        _require_same_engine(store, adapter)
 
 
-def commits_later(store: SqlStore, conn: Any) -> bool:
+def commits_later(store: SqlStore, conn: Any) -> Steps[bool]:
     """Whether a write through `conn` waits for the caller's commit."""
-    if store.engine == "sqlite":
-        is_autocommit = conn.isolation_level is None or getattr(conn, "autocommit", None) is True
-        return bool(conn.in_transaction or not is_autocommit)
-    return bool(conn.info.transaction_status.name != "IDLE" or not conn.autocommit)
+    if store.ignores_conn:
+        return False
+    state: _ConnectionState = yield _OnConnection(store, conn, partial(_read_state, store))
+    return state.commits_later
 
 
 def batch_in_transaction(
@@ -55,28 +77,62 @@ def batch_in_transaction(
 ) -> Steps[list[Rows]]:
     """Like `store.ensure` and `store.batch`, but the caller commits `conn`, or rolls it back."""
     check_connection(store, conn)
-    if store.engine == "sqlite":
+    ignores_conn, store = store.ignores_conn, store.resolve()
+    if store.engine == "sqlite" and not ignores_conn:
         return (yield from _in_sqlite(cast("SqliteStore", store), conn, schemas, statements))
-    if conn.pgconn.pipeline_status:
-        raise ConfigError(
-            "conn is in pipeline mode, where seawall cannot read its results. Make this call "
-            "outside conn.pipeline(); it can stay in the same transaction"
-        )
     for schema in schemas:
         if schema.feature not in store._current:
             yield store.call(partial(store.ensure, schema))
-    yield from _require_same_database(cast("PostgresStore", store), conn)
-    if not commits_later(store, conn):
-        return (yield from store.steps(partial(store.batch, statements)))
-    results: list[Rows] = yield _PostgresBatch(store, conn, leases.checked_at_commit(statements))
-    return results[: len(statements)]
+    if not ignores_conn:
+        state = yield _OnConnection(store, conn, partial(_read_state, store))
+        yield from _require_same_database(cast("PostgresStore", store), state.database)
+        if state.commits_later:
+            work = partial(_execute_all, store, leases.checked_at_commit(statements))
+            results: list[Rows] = yield _OnConnection(store, conn, work)
+            return results[: len(statements)]
+    return (yield from store.steps(partial(store.batch, statements)))
 
 
-def _require_same_database(store: "PostgresStore", conn: Any) -> Steps[None]:
-    query = (_DATABASE_IDENTITY, {"name": table_name(store.namespace, "versions")})
-    [[identity]] = yield _PostgresBatch(store, conn, [query])
+def query(store: SqlStore, adapter: Adapter, sql: str, parameters: Parameters) -> Query:
+    """Return the step that runs one of the store's statements on another connection."""
+    compiled = store._compile(sql)
+    return Query(adapter, compiled.text, compiled.values(parameters, store.clock.wall()))
+
+
+def _execute_all(
+    store: SqlStore, statements: Sequence[Statement], adapter: Adapter
+) -> Steps[list[Rows]]:
+    results = []
+    for statement in statements:
+        results.append((yield query(store, adapter, *statement)))
+    return results
+
+
+def _require_same_engine(store: SqlStore, adapter: Adapter) -> None:
+    if adapter.engine != store.engine:
+        raise ConfigError(
+            f"conn is a connection to {adapter.engine}, but must be one to {store.description}"
+        )
+
+
+def _identity_query(store: SqlStore) -> Statement:
+    return _DATABASE_IDENTITY, {"name": table_name(store.namespace, "versions")}
+
+
+def _read_state(store: SqlStore, adapter: Adapter) -> Steps[_ConnectionState]:
+    _require_same_engine(store, adapter)
+    if store.engine == "sqlite":
+        [(_, _, file), *_] = yield Query(adapter, "PRAGMA database_list")
+        is_open = adapter.in_transaction
+        return _ConnectionState((file,), is_open, is_open or adapter.begins_transactions)
+    [identity] = yield query(store, adapter, *_identity_query(store))
+    # Unless it is in autocommit mode, the driver has begun a transaction for that statement.
+    return _ConnectionState(identity, adapter.in_transaction, adapter.in_transaction)
+
+
+def _require_same_database(store: "PostgresStore", identity: tuple[Any, ...]) -> Steps[None]:
     if identity != store._database_identity:  # It also changes when the server restarts.
-        [store._database_identity] = yield store.call(partial(store.read, *query))
+        [store._database_identity] = yield store.call(partial(store.read, *_identity_query(store)))
     if identity != store._database_identity:
         raise ConfigError(
             f"conn is open on the database {identity[0]!r}, but the store is {store.description}. "
@@ -87,10 +143,8 @@ def _require_same_database(store: "PostgresStore", conn: Any) -> Steps[None]:
 def _in_sqlite(
     store: "SqliteStore", conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
 ) -> Steps[list[Rows]]:
-    # A sqlite3 connection belongs to its thread, so even a coroutine uses it directly.
-    cursor = conn.cursor()
-    cursor.row_factory = None
-    file = cursor.execute("PRAGMA database_list").fetchall()[0][2]
+    state: _ConnectionState = yield _OnConnection(store, conn, partial(_read_state, store))
+    [file] = state.database
     if Path(file).resolve() != store.path:
         raise ConfigError(f"conn is open on {file or 'memory'}, but the store is {store.path}")
     store.read("SELECT 1")  # Raises if the files have been deleted or replaced.
@@ -100,78 +154,39 @@ def _in_sqlite(
             continue
         # The caller may hold the write lock, for which another connection would wait in vain.
         if (
-            conn.in_transaction
+            state.in_transaction
             and migrations.stored_version(store, schema, TIMEOUT) < schema.version
         ):
             pending.append(schema)
         else:
             yield store.call(partial(store.ensure, schema))
-    if not commits_later(store, conn):
+    if not state.commits_later:
         return (yield from store.steps(partial(store.batch, statements)))
-    execute = partial(store._run, cursor)
+    work = partial(_write_to_sqlite, store, pending, statements)
+    results: list[Rows] = yield _OnConnection(store, conn, work)
+    return results
+
+
+def _write_to_sqlite(
+    store: SqlStore, pending: Sequence[Schema], statements: Sequence[Statement], adapter: Adapter
+) -> Steps[list[Rows]]:
     # A transaction that has read cannot wait for the write lock, so the first statement writes.
-    if not conn.in_transaction:
-        cursor.execute("BEGIN IMMEDIATE")
+    if not adapter.in_transaction:
+        yield Query(adapter, "BEGIN IMMEDIATE")
     elif pending and not store.has_table("versions", store.read):
-        execute(migrations.CREATE_VERSIONS, {})
+        yield query(store, adapter, migrations.CREATE_VERSIONS, {})
     else:
-        execute(_TAKE_WRITE_LOCK, {})
+        yield query(store, adapter, _TAKE_WRITE_LOCK, {})
     # SQLite lets a transaction go on after an error, and its caller could commit half of these.
-    cursor.execute("SAVEPOINT seawall")
+    yield Query(adapter, "SAVEPOINT seawall")
     try:
-        for schema in pending:
-            migrations.apply(store, schema, execute)
-        return [execute(*statement) for statement in statements]
+        for schema in pending:  # Every adapter for SQLite can block.
+            migrations.apply(store, schema, lambda *each: query(store, adapter, *each).block())
+        return (yield from _execute_all(store, statements, adapter))
     except BaseException:
-        if conn.in_transaction:
-            cursor.execute("ROLLBACK TO seawall")
+        if adapter.in_transaction:
+            yield Query(adapter, "ROLLBACK TO seawall")
         raise
     finally:
-        if conn.in_transaction:
-            cursor.execute("RELEASE seawall")
-
-
-def _row(values: Sequence[Any]) -> tuple[Any, ...]:
-    # From a SQL_ASCII database, psycopg returns text as bytes.
-    return tuple(each.decode() if isinstance(each, bytes) else each for each in values)
-
-
-class _PostgresBatch(NamedTuple):
-    """Statements to run on the caller's psycopg connection, as a `Wait`."""
-
-    store: SqlStore
-    conn: Any
-    statements: Sequence[Statement]
-
-    def block(self) -> list[Rows]:
-        import psycopg
-
-        if isinstance(self.conn, psycopg.AsyncConnection):
-            raise ConfigError("conn is an AsyncConnection: use the method that ends in _async")
-        with psycopg.RawCursor(self.conn, row_factory=lambda _: _row) as cursor:
-            return [
-                cursor.fetchall() if cursor.execute(*command).description else []
-                for command in self._commands()
-            ]
-
-    async def wait(self) -> Any:
-        import psycopg
-
-        if not isinstance(self.conn, psycopg.AsyncConnection):
-            return await self.store.call(self.block).wait()
-        async with psycopg.AsyncRawCursor(self.conn, row_factory=lambda _: _row) as cursor:
-            return [
-                await cursor.fetchall() if (await cursor.execute(*command)).description else []
-                for command in self._commands()
-            ]
-
-    def _commands(self) -> list[tuple[bytes, list[Any]]]:
-        from psycopg.types.numeric import Int8
-
-        commands = []
-        for sql, parameters in self.statements:
-            compiled = self.store._compile(sql)
-            # psycopg would send a small number as a smallint, whose arithmetic overflows.
-            values = [Int8(v) if type(v) is int else v for v in compiled.values(parameters)]
-            commands.append((compiled.text.encode(), values))
-        return commands
+        if adapter.in_transaction:
+            yield Query(adapter, "RELEASE seawall")

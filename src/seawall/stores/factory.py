@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Callable
+from functools import partial
 
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
 from seawall.core.settings import Integer
 from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
+from seawall.stores.lazy import LazyStore, redirectable
 
 _FORMS = "a path, sqlite:///path, postgresql://host/database or redis://host"
 # One letter before the colon is a Windows drive. SQLAlchemy's URLs name a driver after a plus.
@@ -19,7 +22,7 @@ _POOL_SIZE = Integer(1, 1000)
 
 
 def connect(
-    url: str | os.PathLike[str] | None = None,
+    url: str | os.PathLike[str] | Callable[[], str | os.PathLike[str]] | None = None,
     *,
     namespace: str | None = None,
     create: bool = True,
@@ -32,11 +35,21 @@ def connect(
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
     that a service can start while its store is down. Without `create`, a missing file is an error.
 
+    `url` may also be a function that returns one of these. It is called when the store is first
+    used, so queues and policies can be declared before the application's settings are loaded.
+
     `pool_size` is the maximum number of pooled PostgreSQL connections. The default is
     `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
     """
-    namespace = _checked_namespace(namespace)
-    pool_size = _checked_pool_size(pool_size)
+    namespace = checked_namespace(namespace)
+    options = namespace, create, checked_pool_size(pool_size)
+    if callable(url):
+        return LazyStore(lambda: open_store(_url_from(url), *options), namespace)
+    return redirectable(partial(open_store, url, *options), namespace)
+
+
+def open_store(url: object, namespace: str, create: bool, pool_size: int) -> Store:
+    """Like `connect`, for checked options. A test cannot redirect the result."""
     if url is None:
         url = os.environ.get("SEAWALL_STORE")
         if not url:
@@ -80,13 +93,21 @@ def connect(
     return RedisStore(url, namespace)
 
 
+def _url_from(function: Callable[[], object]) -> object:
+    # A setting that is still missing must not select another store, such as SEAWALL_STORE.
+    if not (url := function()):
+        raise ConfigError(f"the function given to connect() returned no URL. Return {_FORMS}")
+    return url
+
+
 def _sqlite(path: str, namespace: str, create: bool) -> Store:
     from seawall.stores.sqlite import SqliteStore
 
     return SqliteStore(path, namespace, create=create)
 
 
-def _checked_pool_size(size: object) -> int:
+def checked_pool_size(size: object) -> int:
+    """Return `size`, or its default if it is `None`. Raises `ConfigError` if it is not valid."""
     name = "pool_size"
     if size is None:
         name = "SEAWALL_POOL_SIZE"
@@ -95,7 +116,8 @@ def _checked_pool_size(size: object) -> int:
     return int(_POOL_SIZE.check(name, size))
 
 
-def _checked_namespace(namespace: object) -> str:
+def checked_namespace(namespace: object) -> str:
+    """Like `checked_pool_size`, for a namespace."""
     if namespace is None:
         namespace = os.environ.get("SEAWALL_NAMESPACE") or DEFAULT_NAMESPACE
     if (

@@ -15,6 +15,7 @@ from typing import ClassVar, Self, TypeVar
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.errors import ConfigError
 from seawall.core.shared_state import SharedState
+from seawall.core.waits import Steps, ready
 from seawall.stores.base import DEFAULT_POOL_SIZE, TIMEOUT, Store
 from seawall.stores.dialect import (
     NO_PARAMETERS,
@@ -38,6 +39,8 @@ class SqlStore(Store):
 
     #: The longest that an idle reader should wait between two polls.
     poll_interval: ClassVar[int]
+    #: Whether work that is given no `conn=` must ask `open_transaction` for one.
+    joins_transactions = False
     _dialect: ClassVar[Dialect]
     _shared_state_class: Callable[["SqlStore"], SharedState]
     _clock: Clock = SYSTEM_CLOCK
@@ -62,6 +65,31 @@ class SqlStore(Store):
     def shared(self) -> SharedState:
         """For seawall's features: the state of shared policies."""
         return self._shared_state_class(self)
+
+    def resolve(self) -> "SqlStore":
+        """Return the store that does this one's work now, which is itself unless it is lazy.
+
+        The result can change between tests. So tie to it any memory of what the database holds.
+        """
+        return self
+
+    @property
+    def clock(self) -> Clock:
+        """The clock of this process that the store's time follows. Only a test's is not real."""
+        return self._clock
+
+    @property
+    def is_durable(self) -> bool:
+        return True
+
+    @property
+    def ignores_conn(self) -> bool:
+        """Whether a test has replaced the database, so that no `conn=` can be joined."""
+        return False
+
+    def open_transaction(self) -> Steps[object]:
+        """Return the application's connection, if the caller is in a transaction on it."""
+        return ready(None)
 
     def read(
         self, sql: str, parameters: Parameters = NO_PARAMETERS, *, timeout: int = TIMEOUT

@@ -1,0 +1,146 @@
+"""`connect(function)`, and the redirection of every store for a test."""
+
+import inspect
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+
+import seawall
+from seawall.stores.lazy import LazyStore, redirect_stores
+from seawall.stores.sql import SqlStore
+from seawall.stores.sqlite import SqliteStore
+from tests.support.stores import on
+
+
+def task_of(store):
+    return seawall.Queue("q", store).task(name="t")(lambda value=None: value)
+
+
+class Setting:
+    """A URL that an app factory sets later."""
+
+    url, reads = None, 0
+
+    def __call__(self):
+        self.reads += 1
+        return self.url
+
+
+def test_declaring_work_does_not_call_the_function(sql_site):
+    setting = Setting()
+    with seawall.connect(setting, namespace=sql_site.namespace) as store:
+        task, election = task_of(store), seawall.LeaderElection("e", store)
+        workflow = seawall.Workflow("w", store)
+        workflow.step(name="only")(lambda ctx: ctx.input)
+        worker = seawall.Worker(task.queue, workflow)
+        assert "not used yet" in repr(store)
+        assert not hasattr(store, "__wrapped__")
+        assert setting.reads == 0
+
+        setting.url = sql_site.url
+        job, run = task.enqueue(1), workflow.start(2)
+        worker.run_until_idle(timeout=60)
+        with election.lead() as term:
+            task.options(term=term).enqueue()
+
+        assert (job.result(), run.record().status) == (1, "completed")
+        assert task_of(sql_site.connect()).queue.stats().ready == 1
+        assert setting.reads == 1
+
+
+def test_a_function_that_fails_is_called_again(tmp_path, monkeypatch):
+    monkeypatch.setenv("SEAWALL_STORE", str(tmp_path / "other.db"))
+    settings = {}
+    with seawall.connect(lambda: settings["url"]) as store:
+        with pytest.raises(KeyError):
+            store.ping()
+        settings["url"] = None
+        with pytest.raises(seawall.ConfigError, match="returned no URL"):
+            task_of(store).enqueue()
+        settings["url"] = tmp_path / "s.db"
+        task_of(store).enqueue()
+    assert not (tmp_path / "other.db").exists()
+
+
+def test_threads_that_race_open_one_store(tmp_path):
+    setting, barrier, found = Setting(), threading.Barrier(8), set()
+    setting.url = tmp_path / "s.db"
+    with seawall.connect(setting) as store:
+
+        def use():
+            barrier.wait()
+            found.add(store.resolve())
+
+        threads = [threading.Thread(target=use) for _ in range(8)]
+        [each.start() for each in threads]
+        [each.join() for each in threads]
+    assert (len(found), setting.reads) == (1, 1)
+
+
+@on("redis")
+def test_a_queue_rejects_redis_at_its_first_use(site):
+    with seawall.connect(lambda: site.url) as store:
+        task = task_of(store)
+        store.ping()
+        assert not store.is_durable
+        with pytest.raises(seawall.ConfigError, match="Use SQLite or PostgreSQL"):
+            task.enqueue()
+
+
+def test_every_member_of_a_store_is_forwarded_or_built_on_those_that_are():
+    built_on_others = {"call", "steps", "ping", "ping_async", "execute", "sql_text"}
+    built_on_others |= {"unavailable_error", "timeout_error"}
+    its_own = {"joins_transactions", "open_transaction"}
+    members = {name for name, _ in inspect.getmembers(SqlStore) if not name.startswith("_")}
+
+    assert members - set(vars(LazyStore)) == built_on_others | its_own
+
+
+@pytest.fixture
+def replace(tmp_path):
+    made = []
+
+    def replace(namespace):
+        made.append(SqliteStore(str(tmp_path / f"replacement{len(made)}.db"), namespace))
+        return made[-1]
+
+    yield replace
+    for store in made:
+        store.close()
+
+
+def test_a_redirected_store_is_empty_and_is_itself_again_afterwards(sql_site, replace):
+    store, never_opened = sql_site.connect(), seawall.connect(Setting())
+    task = task_of(store)
+    task.enqueue("real")
+
+    with redirect_stores(replace):
+        task.enqueue("test")
+        task_of(never_opened).enqueue("other namespace")
+        made_inside = task_of(sql_site.connect())
+        with redirect_stores(replace):
+            assert task.queue.stats().ready == 0
+        with closing(sqlite3.connect(":memory:")) as conn:
+            task.options(conn=conn).enqueue("conn")
+        assert [job.args for job in made_inside.queue.jobs("ready")] == [["test"], ["conn"]]
+
+    assert not isinstance(store, LazyStore)
+    for each in (task, made_inside):
+        assert [job.args for job in each.queue.jobs("ready")] == [["real"]]
+
+
+def test_a_redirected_limiter_spends_no_real_permits(store, replace):
+    settings = {"limit_for_period": 2, "limit_refresh_period": "1h", "timeout_duration": 0}
+    call = seawall.RateLimiter("l", store=store, store_timeout=30, **settings)(lambda: None)
+    call()
+
+    with redirect_stores(replace):
+        call(), call()
+        with pytest.raises(seawall.RequestNotPermitted):
+            call()
+
+    call()
+    with pytest.raises(seawall.RequestNotPermitted):
+        call()
