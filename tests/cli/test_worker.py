@@ -48,6 +48,7 @@ def test_it_runs_what_it_finds(tmp_path, arguments):
         ("broken -p 3", "No module named 'absent_dependency'"),
         ("exits -p 2", "the first worker ended with status 0"),
         ("app --actuator 0", "Error: --actuator needs one seawall.web.Actuator in app"),
+        ("app --around app:absent", "app has no 'absent'"),
         ("app --grace soon", "grace is 'soon'"),
     ],
 )

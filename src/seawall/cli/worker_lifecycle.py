@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from seawall.cli.worker_modules import find_actuator, find_sources
+from seawall.cli.worker_modules import find_actuator, find_around, find_sources
 from seawall.core.errors import ConfigError
 from seawall.core.fork import call_after_fork
 from seawall.core.log import log
@@ -36,6 +36,7 @@ class WorkerOptions:
     settings: WorkerSettings
     until_idle: bool
     actuator: tuple[str, int] | None
+    around: str | None
 
 
 class WorkerProcess:
@@ -71,7 +72,10 @@ class WorkerProcess:
         options, settings = self._options, self._options.settings
         sources = find_sources(options.targets)
         show_logs()
-        worker = Worker(*sources, concurrency=settings.concurrency, grace=settings.grace)
+        around = None if options.around is None else find_around(options.around)
+        worker = Worker(
+            *sources, concurrency=settings.concurrency, grace=settings.grace, around=around
+        )
         if options.actuator is not None:
             host, port = options.actuator
             server = find_actuator(options.targets).serve(port, host=host)

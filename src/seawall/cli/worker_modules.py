@@ -1,7 +1,8 @@
 """Finds what `seawall worker` needs in the user's modules."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
 
 from seawall.cli.user_modules import import_user_module
 from seawall.core.errors import ConfigError
@@ -28,6 +29,16 @@ def find_sources(targets: Sequence[str]) -> list[Source]:
             raise ConfigError(f"{path} has no queue or workflow{f' called {name!r}' * bool(name)}")
         sources += found
     return list(dict.fromkeys(sources))
+
+
+def find_around(reference: str) -> Any:
+    """Return what `--around MODULE:NAME` refers to. `NAME` may have dots."""
+    path, _, name = reference.partition(":")
+    module = import_user_module(path)
+    try:
+        return attrgetter(name)(module)
+    except AttributeError:
+        raise ConfigError(f"--around takes MODULE:NAME, and {path} has no {name!r}") from None
 
 
 def find_actuator(targets: Sequence[str]) -> "Actuator":

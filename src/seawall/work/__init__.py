@@ -1,5 +1,6 @@
 """Work that outlives a process: queues, workflows, and the worker that runs them."""
 
+from seawall.work.hooks import Execution
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
@@ -18,6 +19,7 @@ from seawall.work.workflow.run import Run, RunFailed
 from seawall.work.workflow.steps import Step
 
 __all__ = [
+    "Execution",
     "HistoryEntry",
     "InvalidPayload",
     "Job",

@@ -14,7 +14,10 @@ MAX_METADATA_SIZE = 8192
 
 
 class Execution(Protocol):
-    """One attempt at a job or at a workflow's step, as a hook sees it."""
+    """One attempt at a job or at a workflow's step, as `around` and tracing hooks see it.
+
+    For a step, `id` is the run's id, `queue` is "workflow:NAME", and `task` is the step's name.
+    """
 
     @property
     def id(self) -> str: ...

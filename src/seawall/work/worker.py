@@ -15,7 +15,7 @@ from seawall.core.log import log
 from seawall.core.settings import Duration, Instance, Integer, Settings, setting
 from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal
-from seawall.work.execution import Executor
+from seawall.work.execution import Around, AroundFunction, Executor
 from seawall.work.source import Source
 from seawall.work.worker_run import WorkerRun
 
@@ -39,6 +39,9 @@ class Worker:
     Plain functions run on threads, and coroutine functions on one event loop. `with Worker(...):`
     runs the worker in the background until the block ends. `clock` times the attempts and the grace
     period. The store's clock decides when a job is due and when a lease expires.
+
+    `around` returns a context manager, plain or async, which is entered around each attempt at a
+    job, a step or an undo. If it needs an argument, it gets the attempt's `Execution`.
     """
 
     def __init__(
@@ -46,6 +49,7 @@ class Worker:
         *sources: Source,
         concurrency: int = 8,
         grace: DurationLike = 25.0,
+        around: AroundFunction | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         if not sources:
@@ -56,6 +60,7 @@ class Worker:
         self.sources = tuple(dict.fromkeys(sources))
         self.settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": grace})
         self.clock: Clock = Instance(Clock).check("clock", clock)
+        self._around = None if around is None else Around(around)
         self._run: WorkerRun | None = None
         # Reentrant, because a signal handler may call `stop`.
         self._starting = threading.RLock()
@@ -124,7 +129,9 @@ class Worker:
             if self._run is not None:
                 raise SeawallError("this worker is running already")
             grace = nanos(self.settings.grace)
-            run = self._run = WorkerRun(self.settings.concurrency, grace, self.clock, caller)
+            run = self._run = WorkerRun(
+                self.settings.concurrency, grace, self.clock, caller, self._around
+            )
             if self._stopped_early:
                 run.stop()
             self._has_begun, self._stopped_early = True, False

@@ -9,7 +9,7 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
 from seawall.stores.sql import SqlStore
-from seawall.work.execution import Executor
+from seawall.work.execution import Around, Executor
 from seawall.work.poller import Poller, SlotAllocator
 from seawall.work.poller.sources import Wakeup
 from seawall.work.source import Source
@@ -44,7 +44,12 @@ class WorkerRun:
     """
 
     def __init__(
-        self, concurrency: int, grace: int, clock: Clock, caller: "Task[Any] | None"
+        self,
+        concurrency: int,
+        grace: int,
+        clock: Clock,
+        caller: "Task[Any] | None",
+        around: Around | None,
     ) -> None:
         import socket
 
@@ -56,7 +61,7 @@ class WorkerRun:
         self._wakeup = Wakeup()
         self._pollers: list[Poller] = []
         loop = None if caller is None else caller.get_loop()
-        self.executor = Executor(concurrency, clock, grace, self._wake_all, loop)
+        self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around)
         self._slots = SlotAllocator(self.executor)
 
     @property

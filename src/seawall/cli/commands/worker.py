@@ -46,6 +46,11 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     show_default=True,
     help="After SIGTERM, how long running jobs may take before they return to the queue.",
 )
+@click.option(
+    "--around",
+    metavar="MODULE:NAME",
+    help="A function that returns a context manager, which is entered around each attempt.",
+)
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
 @click.option(
     "--actuator",
@@ -64,6 +69,7 @@ def command(
     concurrency: int,
     processes: int,
     grace: str,
+    around: str | None,
     until_idle: bool,
     actuator: tuple[str, int] | None,
     store: str | None,
@@ -76,7 +82,7 @@ def command(
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
-    options = WorkerOptions(modules, settings, until_idle, actuator)
+    options = WorkerOptions(modules, settings, until_idle, actuator, around)
     if processes == 1:
         WorkerProcess(options, supervised=False).run()
     else:

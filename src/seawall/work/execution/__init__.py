@@ -1,5 +1,6 @@
 """Runs attempts. Jobs, steps, undos and conditions all go through one executor."""
 
+from seawall.work.execution.around import Around, AroundFunction
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.executor import Executor
 from seawall.work.execution.group import AttemptGroup
@@ -8,6 +9,8 @@ from seawall.work.execution.monitor import SourceStatus, WorkerStatus, worker_st
 from seawall.work.execution.slots import without_slot
 
 __all__ = [
+    "Around",
+    "AroundFunction",
     "AttemptGroup",
     "Executor",
     "SourceStatus",

@@ -13,6 +13,7 @@ from typing import Any
 from seawall.core import deadline as deadlines
 from seawall.core.clock import Clock
 from seawall.work import hooks
+from seawall.work.execution.around import Around
 from seawall.work.payloads import InvalidPayload
 
 
@@ -39,6 +40,7 @@ class WorkAttempt(ABC):
     timed_out: bool = False
     #: What the function raised, if it was abandoned only because it left a call running.
     early_error: BaseException | None = None
+    around: Around | None = None
 
     @property
     @abstractmethod
@@ -51,7 +53,7 @@ class WorkAttempt(ABC):
 
     @abstractmethod
     def execution(self) -> hooks.Execution:
-        """Return the description of the attempt that tracing hooks get."""
+        """Return the description of the attempt that `around` and tracing hooks get."""
 
     def enter(self) -> bool:
         """Set up the attempt's context, just before the call. False withdraws the attempt."""
@@ -88,19 +90,25 @@ class WorkAttempt(ABC):
         """Call a plain function. The caller provides a context that nothing else uses."""
         if self.deadline is not None:
             deadlines.CURRENT.set(self.deadline)
-        if hooks.installed:
-            with hooks.around(self.execution()):
+        if self.around is None and not hooks.installed:
+            return self._call_checked()
+        execution = self.execution()
+        with hooks.around(execution):
+            if self.around is None:
                 return self._call_checked()
-        return self._call_checked()
+            return self.around.run(execution, self._call_checked)
 
     async def run_async(self) -> Any:
         """Like `run`, for a coroutine function."""
         if self.deadline is not None:
             deadlines.CURRENT.set(self.deadline)
-        if hooks.installed:
-            with hooks.around(self.execution()):
+        if self.around is None and not hooks.installed:
+            return await self._await_checked()
+        execution = self.execution()
+        with hooks.around(execution):
+            if self.around is None:
                 return await self._await_checked()
-        return await self._await_checked()
+            return await self.around.run_async(execution, self._await_checked)
 
     def _call_checked(self) -> Any:
         pid = os.getpid()

@@ -24,6 +24,7 @@ from seawall.core.log import log, log_failure
 from seawall.core.orm import cleanup
 from seawall.core.threads.pool import BoundedThreadPool
 from seawall.core.waits import Signal
+from seawall.work.execution.around import Around
 from seawall.work.execution.attempt import CURRENT, WorkAttempt
 from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
@@ -56,8 +57,10 @@ class Executor:
         grace: int,
         wake: Callable[[], object],
         loop: "AbstractEventLoop | None" = None,
+        around: Around | None = None,
     ) -> None:
         self.concurrency = concurrency
+        self.around = around
         self.clock = clock
         #: Attempts that have given up their slot to wait for another job or run.
         self.waiting = 0
@@ -192,6 +195,7 @@ class Executor:
 
     def _begin(self, state: AttemptState) -> bool:
         attempt = state.attempt
+        attempt.around = self.around
         # After a pause of the process, the monitor may not have had its turn yet.
         if self.clock.now() > (attempt.start_by or 0) or not attempt.enter():
             self._withdraw(state, "the worker did not start it in time")
