@@ -62,7 +62,8 @@ class BreakerBackend:
 
     def __init__(self, policy: Policy[CircuitBreakerSettings]) -> None:
         self.policy = policy
-        self.machine = StateMachine(policy.settings, policy.clock.now(), policy.clock.random)
+        settings, clock = policy.settings.effective(), policy.clock
+        self.machine = StateMachine(settings, clock.now(), clock.random)
         self.successes, self.failures, self.ignored = (DurationRecorder() for _ in range(3))
         self.rejections = 0
         self.refresh_fast_path()
@@ -82,9 +83,18 @@ class BreakerBackend:
             self.refresh_fast_path()
             events, machine.pending_events = machine.pending_events, []
             for event in events:
-                policy.queue_event(*event)
+                self.queue_event(event)
         policy.deliver_events()
         return result
+
+    def queue_event(self, event: PendingEvent) -> None:
+        """Queue an event of the state machine. Runs under the lock."""
+        self.policy.queue_event(*event)
+
+    @property
+    def title(self) -> str:
+        """The name that a rejection uses for this circuit."""
+        return self.policy.title
 
     def deliver_transitions(self) -> None:
         """Deliver the events of transitions that were made outside `run`."""
@@ -105,7 +115,7 @@ class BreakerBackend:
 
     def rejection(self, phase: Phase, now: int) -> CallNotPermitted:
         """Return the error for a call that `phase` has rejected."""
-        message, retry_after = f"{self.policy.title} is {phase.state}", None
+        message, retry_after = f"{self.title} is {phase.state}", None
         if phase.state is State.OPEN and phase.ends is not None:
             left = max(phase.ends - now, 1)
             message, retry_after = f"{message} for another {describe(left)}", left / SECOND
@@ -150,7 +160,7 @@ class BreakerBackend:
             return None
 
         if (current := self.run(transition)) is not None:
-            raise ConfigError(f"{self.policy.title} cannot move from {current} to {target}")
+            raise ConfigError(f"{self.title} cannot move from {current} to {target}")
 
     def pin(self, state: State) -> bool:
         """Enter `state` for an override, in this process only. Return whether the state changed.

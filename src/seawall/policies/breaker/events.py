@@ -1,6 +1,7 @@
 """The events of a circuit breaker. `Event` explains `kind`, `type` and `routine`."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 
 from seawall.core.events import Event
 from seawall.policies.breaker.state import State
@@ -49,6 +50,17 @@ class CircuitBreakerStateTransition(Event):
     kind, type = "circuit_breaker", "STATE_TRANSITION"
     from_state: State
     to_state: State
+
+
+@dataclass(frozen=True)
+class CircuitBreakerKeyStateTransition(Event):
+    """The circuit of one `key` moved from `from_state` to `to_state`."""
+
+    kind, type = "circuit_breaker", "KEY_STATE_TRANSITION"
+    from_state: State
+    to_state: State
+    # Keys are often secrets, and events are often logged.
+    key: Hashable = field(repr=False)
 
 
 @dataclass(frozen=True)

@@ -45,6 +45,13 @@ CIRCUIT_BREAKER = PolicyKind(
             failure_rate="The percentage of the window that failed, or -1 below the minimum.",
             slow_call_rate="The percentage of the window that was slow, or -1 likewise.",
         ),
+        Measure("keys", Aggregation.MAX, "seawall_circuitbreaker_keys", "Keys that are held."),
+        Measure(
+            "open_keys",
+            Aggregation.MAX,
+            "seawall_circuitbreaker_open_keys",
+            "Keys that are not closed.",
+        ),
         Measure("not_permitted_calls", Aggregation.SUM),
         Measure("settings.failure_rate_threshold", Aggregation.MAX),
         Measure("settings.slow_call_rate_threshold", Aggregation.MAX),

@@ -23,7 +23,8 @@ class CallTotals:
 class CircuitBreakerMetrics:
     """A snapshot of a breaker's current window, and totals that no transition clears.
 
-    Rates are percentages, or `None` while the window has fewer calls than the minimum.
+    Rates are percentages, or `None` while the window has fewer calls than the minimum. `keys` is
+    how many keys this process holds, and `open_keys` how many of those are not closed.
     """
 
     failure_rate: float | None
@@ -39,6 +40,8 @@ class CircuitBreakerMetrics:
     total_failed: CallTotals
     total_ignored: CallTotals
     total_not_permitted: int
+    keys: int = 0
+    open_keys: int = 0
 
 
 class DurationRecorder:

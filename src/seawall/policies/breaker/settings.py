@@ -1,11 +1,12 @@
 """The settings of a circuit breaker."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from seawall.core.durations import MILLISECOND, DurationLike
+from seawall.core.errors import ConfigError
 from seawall.core.matchers import ErrorPredicate, ExceptionEntry, ExceptionList
 from seawall.core.settings import (
     Boolean,
@@ -15,6 +16,7 @@ from seawall.core.settings import (
     Function,
     Integer,
     Number,
+    declared,
     setting,
 )
 from seawall.policies.backoff import JITTER, MULTIPLIER, with_implied_flags
@@ -53,6 +55,9 @@ class CircuitBreakerSettings(SharedSettings):
     sliding_window_size: int = setting(100, Integer(1), "The calls, or seconds, in the window.")
     minimum_number_of_calls: int = setting(
         100, Integer(1), "Rates count from this many calls, or from a full count window."
+    )
+    consecutive_failures: int | None = setting(
+        None, Integer(1), "Open after this many failures in a row, not at a failure rate."
     )
     wait_duration_in_open_state: float = setting(
         60.0, Duration(MILLISECOND), "How long the breaker rejects calls before it probes."
@@ -101,6 +106,8 @@ class CircuitBreakerSettings(SharedSettings):
     record_result_predicate: Callable[[Any], object] | None = setting(
         None, Function("result"), "Results that it accepts are failures, and are still returned."
     )
+    max_keys: int = setting(100_000, Integer(1), "How many keys have a circuit in one process.")
+    log_keys: bool = setting(False, Boolean(), "Whether the log names a key that changes state.")
     lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its probes.")
     register_health_indicator: bool = setting(
         False, Boolean(), "Whether the health report shows this breaker."
@@ -114,6 +121,29 @@ class CircuitBreakerSettings(SharedSettings):
         # `super()` needs its arguments in a dataclass with slots.
         return super(CircuitBreakerSettings, cls).build(owner, with_implied_flags(values), base)
 
+    def check_consistency(self) -> None:
+        for name in _replaced_settings(self.consecutive_failures):
+            if getattr(self, name) != declared(cast(type, type(self)))[name].default:
+                raise ConfigError(f"{name} has no effect with consecutive_failures. Remove one")
+
+    def effective(self) -> Self:
+        """Return the settings for the state machine, which knows only windows and rates."""
+        replaced = _replaced_settings(self.consecutive_failures)
+        return replace(self, **replaced) if replaced else self
+
+
+def _replaced_settings(consecutive_failures: int | None) -> dict[str, Any]:
+    """Failures in a row are a window in which every call has failed. One probe then decides."""
+    if consecutive_failures is None:
+        return {}
+    return {
+        "failure_rate_threshold": 100.0,
+        "sliding_window_type": SlidingWindowType.COUNT_BASED,
+        "sliding_window_size": consecutive_failures,
+        "minimum_number_of_calls": consecutive_failures,
+        "permitted_number_of_calls_in_half_open_state": 1,
+    }
+
 
 class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, SharedKeywords, total=False):
     """The keyword arguments of `CircuitBreaker`, for type checkers."""
@@ -124,6 +154,9 @@ class CircuitBreakerKeywords(HealthKeywords, BackoffKeywords, SharedKeywords, to
     sliding_window_type: SlidingWindowType | str
     sliding_window_size: int
     minimum_number_of_calls: int
+    consecutive_failures: int | None
+    max_keys: int
+    log_keys: bool
     wait_duration_in_open_state: DurationLike
     exponential_max_wait_duration_in_open_state: DurationLike | None
     automatic_transition_from_open_to_half_open_enabled: bool

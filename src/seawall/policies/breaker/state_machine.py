@@ -53,6 +53,8 @@ class Phase:
     fast_path_limit: int = -1
     # The same limit, while such a success has no listener and would not change the window.
     skip_window_limit: int = -1
+    # The backend that has this phase, if it is that of a key.
+    key_backend: Any = None
 
     def __post_init__(self) -> None:
         self.admits_all = self.state in MEASURING or self.state is State.DISABLED
@@ -93,7 +95,7 @@ class StateMachine:
             openings = old.openings + 1 if state is State.FORCED_OPEN else 0
             new = Phase(state, self._new_window(), openings)
         old.fast_path_limit = old.skip_window_limit = -1
-        self.phase = new
+        self.phase, new.key_backend = new, old.key_backend
         if state is not old.state:
             self.pending_events.append((CircuitBreakerStateTransition, old.state, state))
 

@@ -19,6 +19,7 @@ BULKHEAD = PolicyKind(
         Measure(
             "waiting_calls", Aggregation.SUM, "seawall_bulkhead_waiting_calls", "Calls that wait."
         ),
+        Measure("keys", Aggregation.MAX, "seawall_bulkhead_keys", "Keys that are in use."),
         rejections("seawall_bulkhead_rejected_calls_total", events.BulkheadCallRejected),
     ),
     series=REJECTED_SERIES,

@@ -1,16 +1,16 @@
 """The bulkhead, which limits how many calls run at the same time."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypeAlias, Unpack
 
 from seawall.core import abandoned
 from seawall.core.abandoned import RUNNING, AbandonScope
 from seawall.core.clock import Clock
 from seawall.core.deadline import within_deadline
-from seawall.core.durations import DurationLike, nanos
+from seawall.core.durations import nanos
+from seawall.core.errors import ConfigError
 from seawall.core.gate import Gate
 from seawall.core.policy import Policy
-from seawall.core.settings import Duration, Integer, setting
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps
 from seawall.policies.bulkhead.backend import BulkheadBackend, LocalBulkheadBackend, PermitPool
@@ -18,34 +18,8 @@ from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
 )
-from seawall.policies.keywords import PolicyKeywords
-from seawall.policies.shared.settings import LEASE, SharedKeywords, SharedSettings
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class BulkheadSettings(SharedSettings):
-    """The settings of a `Bulkhead`. Durations are seconds."""
-
-    max_concurrent_calls: int = setting(25, Integer(0), "How many calls may run at once.")
-    max_wait_duration: float = setting(0.0, Duration(), "How long a call waits for a permit.")
-    lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its permits.")
-
-
-class BulkheadKeywords(PolicyKeywords, SharedKeywords, total=False):
-    """The keyword arguments of `Bulkhead`, for type checkers."""
-
-    max_concurrent_calls: int
-    max_wait_duration: DurationLike
-    lease: DurationLike
-
-
-@dataclass(frozen=True, slots=True)
-class BulkheadMetrics:
-    """A snapshot of a bulkhead's free permits, its limit and its waiting calls."""
-
-    available_concurrent_calls: int
-    max_allowed_concurrent_calls: int
-    waiting_calls: int
+from seawall.policies.bulkhead.keyed import KeyedBulkhead, KeyPermits, LocalKeyPermits
+from seawall.policies.bulkhead.settings import BulkheadKeywords, BulkheadMetrics, BulkheadSettings
 
 
 class _WatchedPermit(NamedTuple):
@@ -69,7 +43,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     With a `store`, all the bulkheads of this name, in every process, share one limit.
     """
 
-    __slots__ = ("backend",)
+    __slots__ = ("_keys", "backend")
 
     kind = "bulkhead"
     settings_type = BulkheadSettings
@@ -85,6 +59,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         **settings: Unpack[BulkheadKeywords],
     ) -> None:
         super().__init__(name, clock, settings)
+        self._keys: KeyPermits | None = None
         if store is None:
             self.backend = LocalBulkheadBackend(self)
         else:
@@ -101,7 +76,17 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     @property
     def metrics(self) -> BulkheadMetrics:
         """The free permits (with a store, the fleet's), and the calls that wait in this process."""
-        return BulkheadMetrics(*self.backend.read())
+        return BulkheadMetrics(*self.backend.read(), len(self._keys or ()))
+
+    def keyed_by(self, key: Callable[..., Hashable]) -> KeyedBulkhead:
+        """A guard with a limit for each `key(*args, **kwargs)`, such as a tenant or a host."""
+        if not callable(key):
+            raise ConfigError("keyed_by takes a function; for a fixed key, use for_key")
+        return KeyedBulkhead(self._key_permits(), None, key)
+
+    def for_key(self, key: Hashable) -> KeyedBulkhead:
+        """The bulkhead of `key`: the same settings, and permits of its own."""
+        return KeyedBulkhead(self._key_permits(), key, None)
 
     def try_admit(self) -> Ticket | None:
         backend = self.backend
@@ -132,6 +117,8 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
 
     def on_settings_changed(self, before: BulkheadSettings) -> None:
         self.backend.on_limit_changed(self.backend.limit - before.max_concurrent_calls)
+        if self._keys is not None:
+            self._keys.on_limit_changed()
 
     def refresh_fast_path(self) -> None:
         self.backend.refresh_fast_path()
@@ -139,6 +126,18 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     def after_fork(self) -> None:
         super().after_fork()
         self.backend.after_fork()
+        if self._keys is not None:
+            self._keys.after_fork()
+
+    def _key_permits(self) -> KeyPermits:
+        with self.lock:
+            if self._keys is None and self.store is None:
+                self._keys = LocalKeyPermits(self)
+            elif self._keys is None:
+                from seawall.policies.shared.bulkhead_keys import SharedKeyPermits
+
+                self._keys = SharedKeyPermits(self.backend)
+            return self._keys
 
     def _issue_ticket(self, pool: PermitPool) -> Ticket:
         self.emit(BulkheadCallPermitted)

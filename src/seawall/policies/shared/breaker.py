@@ -47,6 +47,17 @@ class FirstSyncHook(Protocol):
         """Apply what was read. This may run listeners."""
 
 
+class KeySync(Protocol):
+    """The breaker's keys, which use its client and its thread."""
+
+    @property
+    def is_due(self) -> bool:
+        """Whether `sync` has something to do."""
+
+    def sync(self, timeout: int) -> None:
+        """Exchange the keys' states with the store."""
+
+
 class SharedBreakerBackend(BreakerBackend):
     """Keeps a breaker's local state in sync with the fleet's state in a store.
 
@@ -62,9 +73,10 @@ class SharedBreakerBackend(BreakerBackend):
         self.client = client = StoreClient(policy, store, self._sync, self._on_outage_changed)
         client.on_record, client.on_flush = self._on_record, self._flush
         self.machine = FleetStateMachine(
-            policy.settings, client.state.clock.now, policy.clock.random
+            policy.settings.effective(), client.state.clock.now, policy.clock.random
         )
         self.first_sync_hook: FirstSyncHook | None = None
+        self.keys: KeySync | None = None
         self._reporter = Reporter(client)
         # The fleet's epoch as last seen, its record's text, and the local phase that mirrors it.
         self._epoch: str | None = None
@@ -86,14 +98,14 @@ class SharedBreakerBackend(BreakerBackend):
         """Connect to the store. Outside an event loop, also wait for the fleet's state."""
         self.client.monitor.add(self.client)
         if not in_event_loop():
-            block(self._first_sync())
+            block(self.first_sync())
 
     def is_in_sync(self) -> bool:
         return self.client.is_synced and not self.client.is_down
 
     def admit(self) -> Steps[Ticket]:
         if not self.client.is_synced:
-            yield from self._first_sync()
+            yield from self.first_sync()
         if not self.run(self._wait_for_probe):
             return (yield from self._admit_now())
         try:
@@ -152,7 +164,8 @@ class SharedBreakerBackend(BreakerBackend):
         self._probe_waiters, self._force_write = 0, False
         self._reporter.after_fork()
 
-    def _first_sync(self) -> Steps[None]:
+    def first_sync(self) -> Steps[None]:
+        """Wait until this process has read the fleet's state."""
         yield from self.client.request()
         self.client.is_synced = True
 
@@ -200,13 +213,14 @@ class SharedBreakerBackend(BreakerBackend):
         self._reporter.set_store_time(now)
         self._sample()
         self._is_stale |= (record and record.text) != self._record_text
-        if self._is_stale or self._has_unsent_phase() or self._reporter.is_due:
+        is_due = self._reporter.is_due or (self.keys is not None and self.keys.is_due)
+        if self._is_stale or self._has_unsent_phase() or is_due:
             self.client.wake()
 
     def _flush(self) -> None:
         """Report the last calls. Otherwise a short-lived process would report only its failures."""
         self._sample()
-        if not self._is_pinned and self._reporter.make_due():
+        if not self._is_pinned and (self._reporter.make_due() or self.keys is not None):
             self.client.wake()
 
     def _sample(self) -> None:
@@ -220,7 +234,7 @@ class SharedBreakerBackend(BreakerBackend):
                 totals = self.successes.count + self.failures.count, machine.failed, machine.slow
                 counts, now = phase.window.read(self.policy.clock.now()), reporter.local_time()
                 if (calls := reporter.log.sample(phase.window, counts, totals, now)) is not None:
-                    reporter.schedule(calls, self.policy.settings)
+                    reporter.schedule(calls, machine.settings)
 
     def _on_outage_changed(self) -> None:
         self._force_write, self._is_stale = False, True
@@ -242,6 +256,8 @@ class SharedBreakerBackend(BreakerBackend):
             must_write = self._has_unsent_phase() or self._force_write
             if requests or is_probing or self._is_stale or must_write:
                 has_probes = self._merge_with_store(timeout)
+        if self.keys is not None and (self.keys.is_due or not self.client.is_synced):
+            self.keys.sync(timeout)
         self.client.mark_answered()
         self.deliver_transitions()
         if hook is not None:
@@ -257,7 +273,7 @@ class SharedBreakerBackend(BreakerBackend):
         self._sample()
         if self._has_unsent_phase():
             self._reporter.report_soon()
-        exceeded = self._reporter.run(self._epoch, self.policy.settings, timeout)
+        exceeded = self._reporter.run(self._epoch, machine.settings, timeout)
         with self.policy.lock:
             phase = machine.phase
             was_changed_by_hand = phase is not closed and phase is self._phase_for_fleet
@@ -295,7 +311,7 @@ class SharedBreakerBackend(BreakerBackend):
 
         def decide(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, MergeResult]:
             stored = None if old is None else SharedBreakerState.read(old, now)
-            result = merge(update, stored, now, policy.settings, policy.clock.random)
+            result = merge(update, stored, now, self.machine.settings, policy.clock.random)
             new = None if result.shared is None else result.shared.record(now)
             self._record_text = None if new is None else new.text
             return None if old is not None and old.text == self._record_text else new, result

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND, nanos
@@ -20,6 +20,16 @@ from seawall.policies.wait_queue import Waiter, WaitQueue
 _MIN_POLL_INTERVAL, _MAX_POLL_INTERVAL = 2 * MILLISECOND, 25 * MILLISECOND
 
 
+class KeySender(Protocol):
+    """The bulkhead's keys, which use its client and its thread."""
+
+    def send_batch(self, requests: Sequence[Any], timeout: int) -> tuple[set[Any], int | None]:
+        """Serve the keys. Returns the requests to send again, and when to run next."""
+
+    def on_outage_changed(self) -> None:
+        """An outage has begun or ended."""
+
+
 class SharedBulkheadBackend(BulkheadBackend):
     """Leases a bulkhead's permits from a store, so that one limit holds for the whole fleet.
 
@@ -29,10 +39,16 @@ class SharedBulkheadBackend(BulkheadBackend):
 
     def __init__(self, policy: Policy[Any], store: object) -> None:
         super().__init__(policy)
-        self.store = store
-        self.client = StoreClient(policy, store, self._send_batch, self._on_outage_changed)
+        self.store, self.name = store, policy.name
+        self.keys: KeySender | None = None
+        self.client = StoreClient(policy, store, self._send_all, self._on_outage_changed_for_all)
         self.client.on_refresh = self._count_others
         self.client.monitor.add(self.client)
+
+    @property
+    def title(self) -> str:
+        """The name that a rejection uses for this limit."""
+        return self.policy.title
 
     def after_fork(self) -> None:
         # There is no fast path, so the pool stays empty. It only identifies this process's tickets.
@@ -48,7 +64,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         with policy.lock:
             self.waiters.join(waiter)
         try:
-            answer = yield from client.request()
+            answer = yield from self._request()
             if answer is NoAnswer.DOWN:
                 self._on_outage_changed()
             if max_wait and not waiter.is_set:
@@ -64,7 +80,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         if is_busy or (client.is_down and not self._outage_limit()):
             raise client.rejection(BulkheadFull)
         raise BulkheadFull(
-            f"{policy.title} is full: it allows {self.limit} at once, in all processes together",
+            f"{self.title} is full: it allows {self.limit} at once, in all processes together",
             policy=policy.name,
         )
 
@@ -74,12 +90,12 @@ class SharedBulkheadBackend(BulkheadBackend):
             self._serve_in_outage()
         if may_wait:
             # The caller waits, so that any process can have the permit once the call has returned.
-            return self.client.request()
-        self.client.wake()
+            return self._request()
+        self._wake()
         return None
 
     def read(self) -> tuple[int, int, int]:
-        block(self.client.request())
+        block(self._request())
         with self.policy.lock:
             limit = self.limit
             mine = min(self._outage_limit(), limit) if self.client.is_down else limit - self._others
@@ -93,7 +109,26 @@ class SharedBulkheadBackend(BulkheadBackend):
         with self.policy.lock:
             return bool(self.waiters.leave(waiter))
 
-    def _send_batch(
+    def _request(self) -> Steps[Any]:
+        """Sync with the store, and wait for that. A key sends itself as the payload."""
+        return self.client.request()
+
+    def _wake(self) -> None:
+        self.client.wake()
+
+    def _send_all(
+        self, requests: Sequence[Any], timeout: int
+    ) -> tuple[list[bool | None], int | None]:
+        if self.keys is None:
+            return self.send_batch(requests, timeout)
+        to_resend, delay = self.keys.send_batch(requests, timeout)
+        if None in requests or self.waiters or self._running or self._reported:
+            [reply], own_delay = self.send_batch([None], timeout)
+            to_resend |= {None} if reply is None else set()
+            delay = min((each for each in (delay, own_delay) if each is not None), default=None)
+        return [None if each in to_resend else True for each in requests], delay
+
+    def send_batch(
         self, requests: Sequence[None], timeout: int
     ) -> tuple[list[bool | None], int | None]:
         """Report the running calls, renew their lease, and ask for permits for the waiters."""
@@ -105,7 +140,7 @@ class SharedBulkheadBackend(BulkheadBackend):
             held, wanted = self._running, min(len(self.waiters), limit)
         waits = settings.max_wait_duration > 0
         claim = PermitClaim(
-            client.name, client.member_id, held, wanted, waits, limit, lease // MICROSECOND
+            self.name, client.member_id, held, wanted, waits, limit, lease // MICROSECOND
         )
         grant = client.state.lease_permits(claim, timeout)
         # If this process was paused meanwhile, another process may already have the permits.
@@ -135,7 +170,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         if started - self._synced_at < SECOND // 2 or self._reported:
             return
         # A claim that holds nothing and wants nothing only reads.
-        claim = PermitClaim(self.client.name, "", 0, 0, False, self.limit, 0)
+        claim = PermitClaim(self.name, "", 0, 0, False, self.limit, 0)
         grant = self.client.state.lease_permits(claim, timeout)
         with self.policy.lock:
             if grant is not None and self._synced_at < started:
@@ -171,4 +206,9 @@ class SharedBulkheadBackend(BulkheadBackend):
         with self.policy.lock:
             self._serve_in_outage()
         if not self.client.is_down:
-            self.client.wake()
+            self._wake()
+
+    def _on_outage_changed_for_all(self) -> None:
+        self._on_outage_changed()
+        if self.keys is not None:
+            self.keys.on_outage_changed()

@@ -156,6 +156,10 @@ class StoreClient(Member):
         self.update_membership(membership)
         return membership
 
+    def mark_sent(self) -> None:
+        """Time the store from now. `send_batch` calls it between round trips, if it makes many."""
+        self._batch_sent_at = SYSTEM_CLOCK.now()
+
     def mark_answered(self) -> None:
         """Stop timing the store. `send_batch` calls it before it runs listeners."""
         self._batch_sent_at = None

@@ -26,7 +26,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, Any]] = {
     "retry": {"errorMessage": None, "numberOfAttempts": 0},
 }
 # Resilience4j has no field for these. A result may also hold customers' data.
-_NOT_SHOWN = {"result", "permits", "wait", "rate", "to_state"}
+_NOT_SHOWN = {"key", "result", "permits", "wait", "rate", "to_state"}
 _MAX_PER_RESPONSE = 10_000
 _MAX_NOTABLE = 100
 

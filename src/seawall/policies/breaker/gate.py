@@ -1,0 +1,113 @@
+"""Records how the calls that a breaker has admitted end, for a breaker and for its keys."""
+
+from collections.abc import Callable
+from typing import Any
+
+from seawall.core import deadline
+from seawall.core.durations import SECOND, nanos
+from seawall.core.gate import NO_RESULT, Gate
+from seawall.core.waits import Steps
+from seawall.policies.breaker.backend import BreakerBackend, Ticket
+from seawall.policies.breaker.events import (
+    CircuitBreakerError,
+    CircuitBreakerIgnoredError,
+    CircuitBreakerSuccess,
+)
+from seawall.policies.breaker.metrics import DurationRecorder
+from seawall.policies.breaker.outcomes import CallOutcome, classify_error, classify_result
+from seawall.policies.breaker.settings import CircuitBreakerSettings
+from seawall.policies.breaker.state_machine import SILENT, Phase, StateMachine
+
+
+class BreakerGate(Gate):
+    """The base of `CircuitBreaker` and `KeyedBreaker`, which admit calls in their own ways.
+
+    A call's outcome goes to the phase in its ticket. That is a phase of `backend`, or of a key.
+    """
+
+    __slots__ = ()
+
+    backend: BreakerBackend
+    # Copies from the backend and the clock, which the fast path reads directly.
+    _is_local: bool
+    _machine: StateMachine
+    _now: Callable[[], int]
+    _successes: DurationRecorder
+
+    def on_success(self, ticket: Ticket, result: Any) -> Steps[None] | None:
+        phase, started = ticket
+        clock = self._now
+        duration = clock() - started
+        if duration > phase.skip_window_limit:
+            window = phase.window
+            if duration > phase.fast_path_limit or (
+                window.timed and started + duration >= window.fresh_until
+            ):
+                self._record(ticket, classify_result, result, None)
+                return None if self._is_local else self._backend_of(phase).after_call(phase)
+            number = next(window.numbers)
+            if (policy := self.backend.policy).has_routine_listeners:
+                policy.emit(CircuitBreakerSuccess, duration / SECOND)
+            if number < window.check_until or number == window.all_successes_at:
+                return self._backend_of(phase).check_success(phase, duration)
+        successes = self._successes
+        successes.count += 1
+        successes.total += duration
+        return None
+
+    def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
+        phase, started = ticket
+        threshold = self._machine.settings.slow_call_duration_threshold
+        failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
+        if failure is not None:
+            self._record(ticket, classify_error, failure, failure)
+        elif not isinstance(error, GeneratorExit) and self._now() - started > nanos(threshold):
+            # Otherwise, callers with their own timeouts would hide a dependency that hangs.
+            self._record(ticket, classify_result, NO_RESULT, None)
+        else:
+            self._backend_of(phase).release_probe(phase)
+        # A cancelled or interrupted caller does not wait for a store. The monitor reports later.
+        if self._is_local or not isinstance(error, Exception):
+            return None
+        return self._backend_of(phase).after_call(phase, has_raised=True)
+
+    def resume_timing(self, ticket: Ticket, duration: int) -> Ticket:
+        return ticket[0], ticket[1] + duration
+
+    def _backend_of(self, phase: Phase) -> BreakerBackend:
+        return phase.key_backend or self.backend
+
+    def _record(
+        self,
+        ticket: Ticket,
+        classify: Callable[[CircuitBreakerSettings, Any], CallOutcome],
+        result_or_error: Any,
+        error: Exception | None,
+    ) -> None:
+        phase, started = ticket
+        backend = phase.key_backend or self.backend
+        settings, duration = self._machine.settings, self._now() - started
+        try:
+            outcome = classify(settings, result_or_error)
+        except BaseException:
+            backend.release_probe(phase)
+            raise
+        if phase.state not in SILENT and backend.policy.subscriptions:
+            self._emit_outcome(outcome, duration / SECOND, error)
+        if outcome is not CallOutcome.IGNORED:
+            is_slow = duration > nanos(settings.slow_call_duration_threshold)
+            backend.record(phase, duration, outcome is CallOutcome.FAILURE, is_slow)
+            return
+        with backend.policy.lock:
+            backend.ignored.add(duration)
+        if not phase.admits_all:
+            backend.release_probe(phase)
+
+    def _emit_outcome(self, outcome: CallOutcome, seconds: float, error: Exception | None) -> None:
+        emit = self.backend.policy.emit
+        if outcome is CallOutcome.SUCCESS:
+            emit(CircuitBreakerSuccess, seconds)
+        elif outcome is CallOutcome.FAILURE:
+            emit(CircuitBreakerError, seconds, error)
+        else:
+            emit(CircuitBreakerIgnoredError, seconds, error)
