@@ -14,8 +14,8 @@ def shop(sql_store):
 
 @pytest.fixture
 def runs(sql_site, sql_store):
-    def runs(*words, status=0):
-        result = CliRunner().invoke(main, ["runs", *words], env=sql_site.env)
+    def runs(*words, status=0, input=None):
+        result = CliRunner().invoke(main, ["runs", *words], env=sql_site.env, input=input)
         assert result.exit_code == status, result.output
         return result
 
@@ -72,3 +72,63 @@ def test_stranded_runs_are_pointed_out(shop, runs):
     shop.workflow("pay", version=3).start()
 
     assert "no worker has version 3" in runs("list").stderr
+
+
+def test_runs_are_listed_by_tag_and_deleted(shop, runs):
+    shop.workflow("pay")
+    shop.run(id="first", tags={"customer": "c=9", "shop": "a"})
+    shop.trip.start(id="second", tags={"customer": "c=9"})
+
+    found = json.loads(runs("list", "--tag", "customer=c=9", "--tag", "shop=a", "--json").stdout)
+    assert [(run["id"], run["tags"]["shop"]) for run in found] == [("first", "a")]
+    assert "Tags: customer=c=9, shop=a" in runs("show", "first").output
+    assert "NAME=VALUE" in runs("list", "--tag", "customer", status=2).output
+    assert "it is pending" in runs("delete", "second", status=1).output
+    runs("delete", "first")
+    assert [run.id for run in shop.trip.runs()] == ["second"]
+
+
+def test_cancel_over_a_filter_asks_first_and_reports_what_it_skips(shop, runs):
+    shop.workflow()
+    shop.step("pay", pivot=True, when=lambda ctx: ctx.input)
+    shop.step("ship", approval="stock")
+    started = [shop.trip.start(n == 0, tags={"batch": n // 3}) for n in range(4)]
+    shop.work()
+
+    for words in (["cancel"], ["cancel", started[1].id, "--tag", "batch=0"]):
+        assert "either RUN, or a filter" in runs(*words, status=2).output
+    assert "Cancel 3 runs?" in runs("cancel", "--tag", "batch=0", input="n\n", status=1).output
+    assert {run.status for run in started} == {"waiting"}
+
+    output = runs("cancel", "--tag", "batch=0", "--by", "ann", input="y\n", status=1).output
+    assert "Done for 2 runs" in output
+    assert "has reached its pivot" in output
+    assert [run.status for run in started] == ["waiting", *["compensating"] * 2, "waiting"]
+    assert started[1].history()[-1].by == "ann"
+
+
+def test_retry_over_a_filter_takes_only_the_runs_that_need_attention(shop, runs):
+    shop.workflow("pay")
+    done = shop.run()
+    shop.does["pay"] = shop.does["undo pay"] = ValueError()
+    stuck = [shop.run(), shop.run()]
+    shop.does.clear()
+
+    assert "Done for 2 runs" in runs("retry", "--workflow", "trip", "--yes").output
+    shop.work()
+
+    assert [run.status for run in (done, *stuck)] == ["completed", "compensated", "compensated"]
+    assert "No run fits" in runs("retry", "--status", "needs_attention").output
+
+
+def test_the_list_of_queues_has_each_workflows_backlog(shop, sql_site):
+    shop.workflow()
+    shop.step("pay", approval="manager")
+    shop.run()
+    for _ in range(3):
+        shop.trip.start()
+
+    lines = CliRunner().invoke(main, ["queues"], env=sql_site.env).output.splitlines()
+
+    name, ready, _, running, waiting, stuck, _ = lines[1].split()
+    assert (name, ready, running, waiting, stuck) == ("trip", "3", "0", "1", "0")

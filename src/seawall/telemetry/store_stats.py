@@ -7,7 +7,8 @@ from seawall.election import Leader, leaders
 from seawall.stores import Store
 from seawall.stores.sql import SqlStore
 from seawall.telemetry.samples import MAX_PER_KIND, Gauge, Sample
-from seawall.work.jobs.records import QueueStats, queue_stats
+from seawall.work.jobs.records import QueueStats, queue_stats, workflow_backlogs
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.queries import count_runs, stranded_versions
 
@@ -23,6 +24,10 @@ GAUGES = (
     ),
     _PAUSED := Gauge("seawall_queue_paused", "1 while no jobs are started."),
     _RUNS := Gauge("seawall_workflow_runs", "Runs in the store, by `status`."),
+    _READY := Gauge("seawall_workflow_ready_runs", "Runs and items that wait for a worker."),
+    _READY_AGE := Gauge(
+        "seawall_workflow_oldest_age_seconds", "How long the oldest ready run or item has been due."
+    ),
     _STRANDED := Gauge("seawall_workflow_stranded_versions", "Versions with runs but no worker."),
     _FENCE := Gauge("seawall_leader_fence", "The current term's fence. Absent while nobody leads."),
     _LEASE := Gauge("seawall_leader_lease_seconds", "What is left of the leader's lease."),
@@ -38,15 +43,20 @@ class StoreStats(NamedTuple):
     #: The name and version of each workflow that has ready runs, but no worker with that version.
     stranded: list[tuple[str, int]]
     leaders: list[Leader]
+    backlogs: list[QueueStats]
 
 
 def read(store: Store) -> StoreStats:
     """Query the store. This blocks, and may raise `StoreUnavailable`."""
     if not isinstance(store, SqlStore):
         store.ping()
-        return StoreStats([], {}, [], [])
+        return StoreStats([], {}, [], [], [])
     return StoreStats(
-        queue_stats(store), count_runs(store), stranded_versions(store), leaders(store)
+        queue_stats(store),
+        count_runs(store),
+        stranded_versions(store),
+        leaders(store),
+        workflow_backlogs(store),
     )
 
 
@@ -68,6 +78,10 @@ def samples(stats: StoreStats | None) -> Iterator[Sample]:
         for status, count in counts.items():
             yield _RUNS.sample(count, name=name, status=status)
         yield _STRANDED.sample(sum(each == name for each, _ in stats.stranded), name=name)
+    for backlog in stats.backlogs[:MAX_PER_KIND]:
+        name = backlog.name.removeprefix(WORKFLOW_PREFIX)
+        yield _READY.sample(backlog.ready, name=name)
+        yield _READY_AGE.sample(backlog.oldest_age or 0, name=name)
     for leader in stats.leaders[:MAX_PER_KIND]:
         yield _FENCE.sample(leader.fence, name=leader.name)
         yield _LEASE.sample(leader.expires_in, name=leader.name)

@@ -57,7 +57,7 @@ def test_a_step_can_be_called_like_its_function(trip):
         (lambda t: t.start(), "has no steps"),
         (lambda t: [t.step(flight), t.start(), t.step(name="x")(flight)], "steps are fixed"),
         (lambda t: [t.step(flight), t.start({"at": {1, 2}})], r"the input\['at'\] is of type set"),
-        (lambda t: [t.step(flight), t.start(id=17)], "id is 17"),
+        (lambda t: [t.step(flight), t.start(id=1.5)], "id is 1.5"),
         (lambda t: [t.step(flight), t.start(deadline="soon")], "deadline is 'soon'"),
         (lambda t: [t.step(flight), t.start().cancel(reason=7)], "reason must be text"),
         (lambda t: Workflow("a:b", t.store), "colon"),

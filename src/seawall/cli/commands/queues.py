@@ -14,7 +14,7 @@ from seawall.config.problems import printable
 from seawall.stores import Store
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
-from seawall.work.jobs.schema import JobState
+from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 
 
 class _ListsByDefault(click.Group):
@@ -37,13 +37,14 @@ def command() -> None:
 @json_option
 @with_store
 def list_queues(store: Store, as_json: bool) -> None:
-    """Show each queue's load. Rates are jobs per second, over the last minute."""
-    stats = records.queue_stats(store)
+    """Show each queue's load, and each workflow's backlog. Rates are jobs per second, over the last minute."""
+    stats, backlogs = records.queue_stats(store), records.workflow_backlogs(store)
     if as_json:
-        print_json([dataclasses.asdict(each) for each in stats])
-    elif not stats:
+        print_json([dataclasses.asdict(each) for each in (*stats, *backlogs)])
+        return
+    if not (stats or backlogs):
         click.echo(f"There is no queue in {store.description}, namespace {store.namespace!r}.")
-    else:
+    if stats:
         print_rows(
             ("Queue", "Depth", "Delayed", "Oldest", "Running", "Dead", "In/s", "Done/s", "Died/s"),
             (
@@ -59,6 +60,21 @@ def list_queues(store: Store, as_json: bool) -> None:
                     f"{each.death_rate:.2f}",
                 )
                 for each in stats
+            ),
+        )
+    if backlogs:
+        click.echo("\n" * bool(stats), nl=False)
+        print_rows(
+            ("Workflow", "Ready", "Oldest", "Running", "Waiting", "Need attention", "Ended/s"),
+            (
+                (
+                    each.name.removeprefix(WORKFLOW_PREFIX),
+                    f"{each.ready:,}",
+                    _age(each.oldest_age),
+                    *(f"{count:,}" for count in (each.running, each.delayed, each.dead)),
+                    f"{each.success_rate:.2f}",
+                )
+                for each in backlogs
             ),
         )
 

@@ -1,10 +1,10 @@
-"""`seawall runs`: inspect workflow runs, answer approvals and recover stuck runs."""
+"""`seawall runs`: find and inspect workflow runs, answer them, and recover or delete them."""
 
 import dataclasses
 import functools
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
@@ -14,11 +14,34 @@ from rich.text import Text
 from seawall.cli.output import json_option, print_json, print_table
 from seawall.cli.store_options import whoami, with_store
 from seawall.stores import Store
-from seawall.work import Run, RunStatus, RunSummary
+from seawall.stores.sql import require_durable
+from seawall.work import Run, RunConflict, RunNotFound, RunStatus, RunSummary
 from seawall.work.workflow import find_run, list_runs, stranded_versions
 from seawall.work.workflow.records import printable
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
+_UNFINISHED = (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING)
+_MAX_SELECTED, _MAX_PREVIEWED = 100_000, 10
+
+
+def _parse_tags(ctx: object, parameter: object, given: Sequence[str]) -> dict[str, str]:
+    tags: dict[str, str] = {}
+    for name, has_value, value in (each.partition("=") for each in given):
+        if not has_value or tags.setdefault(name, value) != value:
+            raise click.BadParameter("write NAME=VALUE, with one value for each name")
+    return tags
+
+
+_tag_option = click.option(
+    "--tag",
+    "tags",
+    metavar="NAME=VALUE",
+    multiple=True,
+    callback=_parse_tags,
+    help="Only runs with this tag. Can be repeated.",
+)
+_by_option = click.option("--by", help="Who is doing this, for the journal.  [default: user@host]")
+_reason_option = click.option("--reason", help="The reason, for the journal.")
 
 
 @click.group("runs")
@@ -29,14 +52,20 @@ def command() -> None:
 @command.command("list")
 @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
 @click.option("--status", type=click.Choice([each.value for each in RunStatus]))
+@_tag_option
 @click.option("--limit", default=50, show_default=True, help="The maximum number of runs to show.")
 @json_option
 @with_store
 def list_(
-    store: Store, workflow: str | None, status: str | None, limit: int, as_json: bool
+    store: Store,
+    workflow: str | None,
+    status: str | None,
+    tags: dict[str, str],
+    limit: int,
+    as_json: bool,
 ) -> None:
     """List runs, newest first."""
-    runs = list_runs(store, workflow=workflow, status=status, limit=limit)
+    runs = list_runs(store, workflow=workflow, status=status, tags=tags, limit=limit)
     if as_json:
         print_json([dataclasses.asdict(run) for run in runs])
     elif not runs:
@@ -70,14 +99,82 @@ def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
 def _action(fn: Callable[..., None]) -> click.Command:
     @command.command(fn.__name__)
     @_with_run
-    @click.option("--by", help="Who is doing this, for the journal.  [default: user@host]")
-    @click.option("--reason", help="The reason, for the journal.")
+    @_by_option
+    @_reason_option
     @functools.wraps(fn)
     def act(run: Run, by: str | None, **options: Any) -> None:
         fn(run, by=by or whoami(), **options)
         click.echo(f"Done. Run {run.id!r} is {run.status}.")
 
     return act
+
+
+def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., None]], click.Command]:
+    """Like `_action`. Without RUN, it acts on the runs with one of `statuses` that fit a filter."""
+
+    def declare(fn: Callable[..., None]) -> click.Command:
+        @command.command(fn.__name__, help=fn.__doc__)
+        @click.argument("run_id", metavar="[RUN]", required=False)
+        @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
+        @click.option("--status", type=click.Choice([each.value for each in statuses]))
+        @_tag_option
+        @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+        @_by_option
+        @_reason_option
+        @with_store
+        def act(store: Store, run_id: str | None, workflow: str | None, **options: Any) -> None:
+            status, tags = options["status"], options["tags"]
+            action = functools.partial(fn, by=options["by"] or whoami(), reason=options["reason"])
+            if run_id is None and (workflow or status or tags):
+                chosen = _select(store, workflow, [status] if status else statuses, tags)
+                _act_on_each(store, chosen, fn.__name__, action, ask=not options["yes"])
+            elif run_id is None or status or tags:
+                raise click.UsageError("give either RUN, or a filter: --workflow, --status, --tag")
+            else:
+                run = find_run(store, run_id, workflow=workflow)
+                action(run)
+                click.echo(f"Done. Run {run.id!r} is {run.status}.")
+
+        return act
+
+    return declare
+
+
+def _select(
+    store: Store, workflow: str | None, statuses: Sequence[str], tags: dict[str, str]
+) -> list[RunSummary]:
+    found: dict[tuple[str, str], RunSummary] = {}
+    for status in statuses:
+        runs = list_runs(store, workflow=workflow, status=status, tags=tags, limit=_MAX_SELECTED)
+        if len(runs) == _MAX_SELECTED:
+            click.echo(f"Only the newest {len(runs):,} {status} runs are chosen.", err=True)
+        found.update(((run.workflow, run.id), run) for run in runs)
+    return sorted(found.values(), key=lambda run: run.started_at)
+
+
+def _act_on_each(
+    store: Store, runs: list[RunSummary], verb: str, action: Callable[[Run], None], *, ask: bool
+) -> None:
+    """Act on exactly the runs that were counted in the question, however long the answer takes."""
+    if not runs:
+        click.echo("No run fits the filter.")
+        return
+    if ask:
+        for run in runs[:_MAX_PREVIEWED]:
+            click.echo(f"  {run.id} of {run.workflow}: {run.status}")
+        if len(runs) > _MAX_PREVIEWED:
+            click.echo(f"  and {len(runs) - _MAX_PREVIEWED:,} more")
+        click.confirm(f"{verb.capitalize()} {_runs(len(runs))}?", abort=True)
+    sql, skipped = require_durable(store, "a workflow"), 0
+    for run in runs:
+        try:
+            action(Run(sql, run.workflow, run.id))
+        except (RunConflict, RunNotFound) as error:
+            skipped += 1
+            click.echo(f"Skipped: {error}", err=True)
+    click.echo(f"Done for {_runs(len(runs) - skipped)}.")
+    if skipped:
+        raise click.ClickException(f"could not {verb} {_runs(skipped)}")
 
 
 @command.command("show")
@@ -91,6 +188,8 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
         print_json(dataclasses.asdict(record))
         return
     click.echo(f"Run {record.id} of {record.workflow}, version {record.version}: {record.status}")
+    if record.tags:
+        click.echo("Tags: " + ", ".join(f"{name}={it}" for name, it in record.tags.items()))
     click.echo(f"Input: {printable(json.dumps(record.input, ensure_ascii=False))}\n")
     table = _table("Time", "After", "What happened")
     for entry in record.history:
@@ -122,9 +221,9 @@ def reject(run: Run, approval: str, **audit: Any) -> None:
     run.reject(approval, **audit)
 
 
-@_action
+@_action_over_filter(*_UNFINISHED)
 def cancel(run: Run, **audit: Any) -> None:
-    """Stop an unfinished run, and undo its steps."""
+    """Stop an unfinished run and undo its steps. With a filter, do so for every run that fits."""
     run.cancel(**audit)
 
 
@@ -134,9 +233,9 @@ def compensate(run: Run, **audit: Any) -> None:
     run.compensate(**audit)
 
 
-@_action
+@_action_over_filter(RunStatus.NEEDS_ATTENTION)
 def retry(run: Run, **audit: Any) -> None:
-    """Retry the stuck step or undo of a run that needs attention."""
+    """Retry what is stuck in a run that needs attention, or in every run that fits a filter."""
     run.retry(**audit)
 
 
@@ -144,11 +243,26 @@ def retry(run: Run, **audit: Any) -> None:
 @click.option("--result", metavar="JSON", default="null", help="The result of a stuck step.")
 def resolve(run: Run, result: str, **audit: Any) -> None:
     """Record that the stuck step or undo was done by hand, so that the run continues."""
+    run.resolve(result=_parse_json(result, "--result"), **audit)
+
+
+@command.command()
+@_with_run
+def delete(run: Run) -> None:
+    """Permanently delete a completed or compensated run, with its journal and its children."""
+    run.delete()
+    click.echo(f"Deleted run {run.id!r}.")
+
+
+def _parse_json(text: str, option: str) -> Any:
     try:
-        value = json.loads(result)
+        return json.loads(text)
     except (ValueError, RecursionError):
-        raise click.BadParameter("not JSON; text needs quotes", param_hint="--result") from None
-    run.resolve(result=value, **audit)
+        raise click.BadParameter("not JSON; text needs quotes", param_hint=option) from None
+
+
+def _runs(count: int) -> str:
+    return f"{count:,} run{'s' * (count != 1)}"
 
 
 def _note(run: RunSummary) -> str:

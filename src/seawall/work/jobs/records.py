@@ -84,6 +84,18 @@ def queue_stats(store: Store) -> list[QueueStats]:
     return list(map(_stats, names, jobs.stats(require_durable(store, "a queue"), names)))
 
 
+def workflow_backlogs(store: Store) -> list[QueueStats]:
+    """Like `queue_stats`, for the queue of each workflow, which is named `workflow:NAME`.
+
+    Its jobs are runs and items. A run that waits is `delayed`, and one that needs attention `dead`.
+    """
+    sql = _store_with_jobs(store)
+    if sql is None:
+        return []
+    names = sorted(name for name in jobs.queue_names(sql) if name.startswith(WORKFLOW_PREFIX))
+    return list(map(_stats, names, jobs.stats(sql, names)))
+
+
 def stats_of(store: Store, queue: str) -> QueueStats:
     """Return the stats of one queue."""
     sql = _store_with_jobs(store, queue)
