@@ -21,7 +21,8 @@ def with_fresh_table():
             )
     for gauge in (*samples.GAUGES, *store_stats.GAUGES):
         found.setdefault(gauge.name, (gauge.doc, []))
-    found |= {name: (doc, attempts.OUTCOMES) for name, doc in attempts.METRICS.items()}
+    for name, doc in attempts.METRICS.items():
+        found[name] = doc, attempts.OUTCOMES if "attempts" in name else []
     rows = [
         f"| `{name}` | {doc} | {', '.join(variants)} |\n"
         for name, (doc, variants) in sorted(found.items())

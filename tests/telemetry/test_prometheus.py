@@ -9,7 +9,7 @@ from prometheus_client.openmetrics import parser as strict
 
 import seawall
 from seawall.policies.kinds import KINDS
-from seawall.telemetry import PrometheusCollector, samples
+from seawall.telemetry import PrometheusCollector, attempts, samples
 from tests.support.actuator import Scrape, fail
 from tests.support.calls import Script
 from tests.support.tools import promtool_complaints
@@ -79,7 +79,7 @@ def test_promtool_accepts_every_kind_under_resilience4js_names(registry):
     assert found("seawall_health_check_status", name="db", status="down") == 1
     assert found("seawall_health_status", status="up") == 0
     # Attempts are the whole process's, so other tests may have made some.
-    own = [each for each in found.samples if "attempts_seconds" not in each.name]
+    own = [each for each in found.samples if each.name not in attempts.METRICS]
     assert {each.labels.get("name") for each in own} == {None, "db", 'a "b"\n\\ü'}
     expected = {
         "circuitbreaker": "state calls_seconds_count calls_seconds_sum calls_seconds_max "

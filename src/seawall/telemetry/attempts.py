@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from seawall.core import classify
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.fork import register_after_fork
 from seawall.work import hooks, outcomes
+from seawall.work.execution import later_wait
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 
-OUTCOMES = ("successful", "failed", "refused")
+OUTCOMES = ("successful", "failed", "refused", "postponed")
 ENDED_RUNS, DEAD_JOBS = "seawall_workflow_ended_runs_total", "seawall_queue_dead_jobs_total"
 ENDINGS = ("completed", "compensated", "needs_attention")
 #: The description of each metric.
@@ -51,7 +53,10 @@ class AttemptCounter:
             yield
             outcome = "successful"
         except BaseException as error:
-            outcome = "refused" if classify.is_rejection(error) else "failed"
+            if later_wait(error, SYSTEM_CLOCK) is not None:
+                outcome = "postponed"
+            elif classify.is_rejection(error):
+                outcome = "refused"
             raise
         finally:
             name = execution.queue.removeprefix(WORKFLOW_PREFIX)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from seawall.election import Leader, leaders
 from seawall.stores import Store
-from seawall.stores.sql import SqlStore
 from seawall.telemetry.samples import MAX_PER_KIND, Gauge, Sample
 from seawall.work.jobs.records import QueueStats, queue_stats, workflow_backlogs
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
@@ -48,7 +47,7 @@ class StoreStats(NamedTuple):
 
 def read(store: Store) -> StoreStats:
     """Query the store. This blocks, and may raise `StoreUnavailable`."""
-    if not isinstance(store, SqlStore):
+    if not store.is_durable:
         store.ping()
         return StoreStats([], {}, [], [], [])
     return StoreStats(

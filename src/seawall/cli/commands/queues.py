@@ -37,7 +37,7 @@ def command() -> None:
 @json_option
 @with_store
 def list_queues(store: Store, as_json: bool) -> None:
-    """Show each queue's load, and each workflow's backlog. Rates are jobs per second, over the last minute."""
+    """Show queues' and workflows' backlogs. Rates are per second, over the last minute."""
     stats, backlogs = records.queue_stats(store), records.workflow_backlogs(store)
     if as_json:
         print_json([dataclasses.asdict(each) for each in (*stats, *backlogs)])

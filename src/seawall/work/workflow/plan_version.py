@@ -7,7 +7,11 @@ from typing import Any
 
 from seawall.core.waits import Steps
 from seawall.stores.base import TIMEOUT
-from seawall.stores.caller_transaction import batch_in_transaction, check_connection
+from seawall.stores.caller_transaction import (
+    batch_in_transaction,
+    check_connection,
+    connection_to_join,
+)
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage import plans, runs
@@ -32,7 +36,13 @@ class PlanVersion:
         self.plan = plan
         self.row = PlanRow(workflow, plan.task, version, plan.outline, retention)
         self._store = store
-        self._checked = self._declared = False
+        # A lazy store can change its database between tests.
+        self._checked_in: SqlStore | None = None
+        self._declared_in: SqlStore | None = None
+
+    @property
+    def _declared(self) -> bool:
+        return self._declared_in is self._store.resolve()
 
     def start(
         self, run_id: str, by: str | None, data: dict[str, Any], how: runs.NewStart, conn: Any
@@ -41,6 +51,7 @@ class PlanVersion:
         store, job = self._store, journal.job_of(self.row.workflow, run_id)
         page = journal.opening_page(by, data)
         start = runs.start(job, self.row.workflow, self.row.plan, page, how)
+        conn = yield from connection_to_join(store, conn)
         if conn is None:
             yield store.call(partial(self._commit, start, job, data))
             return
@@ -104,17 +115,18 @@ class PlanVersion:
         return bool(earlier)
 
     def _check(self) -> None:
-        if not self._checked and self._store.has(RUNS):
+        store = self._store.resolve()
+        if self._checked_in is not store and self._store.has(RUNS):
             for error in find_changed(self._store, [self]).values():
                 raise error
-        self._checked = True
+        self._checked_in = store
 
     def _declare(self) -> None:
         self._check()
         for schema in SCHEMAS:
             self._store.ensure(schema)
         plans.declare([self.row]).run(self._store, TIMEOUT)
-        self._declared = True
+        self._declared_in = self._store.resolve()
 
 
 def find_changed(
