@@ -1,7 +1,7 @@
 """Work that outlives a process: queues, workflows, and the worker that runs them."""
 
 from seawall.work.hooks import Execution
-from seawall.work.jobs.records import JobRecord, QueueStats
+from seawall.work.jobs.records import JobRecord, JobRunning, QueueStats
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 from seawall.work.queues.context import JobContext, current_job
@@ -27,6 +27,7 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "JobRecord",
+    "JobRunning",
     "JobState",
     "Queue",
     "QueueStats",

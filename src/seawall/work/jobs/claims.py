@@ -1,8 +1,10 @@
 """A worker's claim on a job, and the result that ends the claim."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from seawall.policies import RateLimiter
 from seawall.work.jobs.schema import JobState
 
 #: The claim statement has a subquery for each task, and SQLite allows 500 in one statement.
@@ -33,6 +35,22 @@ class Claim:
     size: int = 0
     #: Of a run: when it started and when it was claimed, by the store's clock.
     times: tuple[int, int] = (0, 0)
+    #: Empty if the job has none.
+    partition: str = ""
+    is_debounced: bool = False
+    #: Of a schedule's job: its tick, and how long after the claim a retry may still start.
+    scheduled_for: int | None = None
+    retry_window: int | None = None
+    #: Takes this claim and the JSON of its job's progress, on any thread.
+    on_progress: "Callable[[Claim, str], None] | None" = None
+
+
+class PartitionLimits(NamedTuple):
+    """The limits of each partition of a queue. If it is `ordered`, `max_running` is 1."""
+
+    max_running: int | None = None
+    ordered: bool = False
+    rate_limiter: RateLimiter | None = None
 
 
 class JobResult(NamedTuple):

@@ -16,6 +16,12 @@ class NewJob(NamedTuple):
     priority: int
     delay: int
     expires: int | None
+    #: Empty if the job has none.
+    partition: str = ""
+    #: The earliest time for its start, in nanoseconds since the epoch.
+    at: int = 0
+    #: A key that is held only until the job is claimed. `delay` is the wait that it restarts.
+    debounce_key: str | None = None
 
 
 def new_id() -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seawall.core.durations import SECOND
-from seawall.core.errors import ConfigError
+from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.settings import Choice, Integer
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import Rows, SqlStore, require_durable
@@ -20,6 +20,10 @@ from seawall.work.storage.schema import JOBS, is_used
 
 _STATE = Choice(*JobState)
 _LIMIT = Integer(1, 10_000)
+
+
+class JobRunning(SeawallError):
+    """A job cannot be deleted, because it is running."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +47,9 @@ class JobRecord:
     worker: str | None
     error: str | None
     traceback: str | None
+    partition: str | None = None
+    progress: Any = None
+    scheduled_for: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,6 +159,19 @@ def cancel(store: Store, job: str) -> bool:
     return sql is not None and job.isprintable() and jobs.cancel(sql, job)
 
 
+def delete(store: Store, queue: str, job: str) -> bool:
+    """Delete a job and its data. Returns false if there is none. Raises `JobRunning`."""
+    sql = _store_with_jobs(store, queue)
+    if sql is None or not job.isprintable():
+        return False
+    deleted, remains = jobs.delete(sql, queue, job)
+    if remains:
+        raise JobRunning(
+            f"job {job} of queue {queue!r} is running. Cancel it, and delete it when it has ended"
+        )
+    return deleted
+
+
 def retry_dead(store: Store, queue: str, job: str | None = None) -> int:
     """Run one dead job, or all dead jobs, again with new attempts. Returns how many."""
     sql = _store_with_jobs(store, queue)
@@ -179,6 +199,7 @@ def _store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
 
 def _record(row: tuple[Any, ...]) -> JobRecord:
     job, queue, task, state, payload, result, enqueued_at, run_at, finished_at, *rest = row
+    priority, attempts, fence, key, worker, error, traceback, partition, progress, tick = rest
     args, kwargs = decode(payload)
     return JobRecord(
         job,
@@ -191,5 +212,14 @@ def _record(row: tuple[Any, ...]) -> JobRecord:
         enqueued_at / SECOND,
         run_at / SECOND,
         None if finished_at is None else finished_at / SECOND,
-        *rest,
+        priority,
+        attempts,
+        fence,
+        key,
+        worker,
+        error,
+        traceback,
+        partition,
+        None if progress is None else decode(progress),
+        None if tick is None else tick / SECOND,
     )

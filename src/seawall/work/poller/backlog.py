@@ -11,15 +11,19 @@ from operator import attrgetter
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.work.jobs.claims import Claim
+from seawall.work.poller.partitions import PartitionClaimer
 from seawall.work.poller.sources import PolledSource, PolledSources
-from seawall.work.storage import claims
+from seawall.work.storage import claims, partitions
 from seawall.work.storage.claims import QueueRange, WaitingJobs
 from seawall.work.storage.operations import MAX_JOBS, Batch
+from seawall.work.storage.partitions import PartitionClaims
 
 MIN_INTERVAL = 2 * MILLISECOND
 # A poll counts a task's ready jobs up to this. A backlog that reaches it counts as _MANY.
 _MAX_COUNTED = 32
 _MANY = 2**62
+# The estimate for partitions, whose jobs are not counted.
+_SOME = MAX_JOBS
 # The queues that one batch claims from, and those whose delayed jobs it makes ready.
 _MAX_QUEUES = 32
 
@@ -37,6 +41,10 @@ class Backlog:
         self._ready: dict[PolledSource, int] = {}
         #: Sources with more ready jobs than their `max_running` allows to start.
         self._capped: set[PolledSource] = set()
+        #: Sources that have ready jobs in partitions, each with whether a partition has a turn.
+        self._partitioned: dict[PolledSource, bool] = {}
+        #: The sources that have had such jobs.
+        self._claimers: dict[PolledSource, PartitionClaimer] = {}
         #: Sources that may have new jobs, and have not been polled.
         self._hinted: set[PolledSource] = set()
         #: Queues with delayed jobs that are due, and those that had some at the last poll.
@@ -60,7 +68,7 @@ class Backlog:
 
     def ended(self, source: PolledSource, count: int) -> None:
         """The batch that is being filled ends `count` of `source`'s claims."""
-        if source in self._capped:
+        if source in self._capped or source in self._partitioned:
             self._ready[source] = self._ready.get(source, 0) + count
         elif self._ready.get(source, 0) < _MANY // 2:
             self._poll_soon()
@@ -79,7 +87,7 @@ class Backlog:
         hinted = [self._hinted.pop() for _ in range(len(self._hinted))]
         if hinted:
             self._poll_soon()
-            if found or len(hinted) > 1 or hinted[0].runner.must_poll_first:
+            if found or len(hinted) > 1 or self._must_poll_first(hinted[0]):
                 self._poll_at = 0
             elif hinted[0].runner.resume_at <= now:
                 # No other source needs the slots, so a claim without a poll saves a round trip.
@@ -95,6 +103,7 @@ class Backlog:
 
         `prefetch` is from `prefetch_count`.
         """
+        unpolled = {source for source, backlog in candidates if not backlog}
         left = total = min(slots + prefetch, MAX_JOBS)
         shares = []
         for source, backlog in candidates:
@@ -106,10 +115,15 @@ class Backlog:
                 source.retry_at = SYSTEM_CLOCK.now() + self._max_interval
             if not left:
                 break
-        # In order of name, because a claim under `max_running` locks its queue.
+        # In order of name, because a claim under `max_running` or from partitions locks its queue.
         for source, wanted in sorted(shares, key=lambda share: share[0].subscription.queue):
-            claim = claims.claim(source.subscription, wanted, batch.max_bytes // (total - left))
-            batch.add(claim, partial(self._claimed, source, wanted, slots))
+            inline = batch.max_bytes // (total - left)
+            if source in self._partitioned or (source in unpolled and source in self._claimers):
+                then = partial(self._claimed_in_turn, source, wanted, slots)
+                self._claimers[source].add_claim(batch, wanted, inline, then)
+            else:
+                claim = claims.claim(source.subscription, wanted, inline)
+                batch.add(claim, partial(self._claimed, source, wanted, slots))
         return total - left
 
     def add_poll(self, batch: Batch, queue_range: QueueRange, forced: bool) -> bool:
@@ -121,6 +135,9 @@ class Backlog:
         if now < due_at and not forced:
             return False
         self._polled_at = now
+        for source in self._partitioned:
+            found = partial(self._partitioned.__setitem__, source)
+            batch.add(partitions.has_turn(source.subscription), found)
         poll = claims.find_waiting(queue_range, _MAX_COUNTED, self._counts_running)
         batch.add(poll, self._polled)
         return True
@@ -129,6 +146,11 @@ class Backlog:
         """Forget all estimates. Called before the first round, and after an outage."""
         self._ready, self._capped, self._poll_at = {}, set(), 0
         self._hinted.clear()
+        self._partitioned = {}
+
+    def _must_poll_first(self, source: PolledSource) -> bool:
+        # The new job may be in a partition that is at its limit.
+        return source.runner.must_poll_first or source in self._partitioned
 
     def _poll_soon(self) -> None:
         self._interval = MIN_INTERVAL
@@ -143,35 +165,64 @@ class Backlog:
         elif expected > wanted:
             self._ready[source] = expected - wanted
         if taken:
-            source.served_at = now
             if source not in self._ready and source not in self._capped:
                 self._poll_soon()
-            self._sources.held.update(dict.fromkeys(taken, source))
-            if slots:
-                source.runner.take(taken[:slots])
-            if len(taken) > slots:
-                source.runner.prefetch(taken[slots:])
+            self._start(source, slots, taken)
         elif expected is not None:
             # A poll also counts jobs that have expired, or that somebody has locked.
             source.retry_at = now + self._interval
 
+    def _claimed_in_turn(
+        self, source: PolledSource, wanted: int, slots: int, result: PartitionClaims
+    ) -> None:
+        taken, expected = result.claims, self._ready.pop(source, 0)
+        if source.subscription.max_running is not None and len(taken) == wanted:
+            if result.has_more and expected > wanted:
+                self._ready[source] = expected - wanted
+        elif not result.has_more:
+            self._capped.discard(source)
+        elif taken or result.deleted:
+            self._partitioned[source], self._ready[source] = True, _SOME
+        elif source.subscription.max_running is None or result.turns:
+            # The queue is paused, or somebody has locked the jobs.
+            source.retry_at = SYSTEM_CLOCK.now() + self._interval
+        if taken:
+            if source not in self._ready and source not in self._capped:
+                self._poll_soon()
+            self._start(source, slots, taken)
+
+    def _start(self, source: PolledSource, slots: int, taken: list[Claim]) -> None:
+        source.served_at = SYSTEM_CLOCK.now()
+        self._sources.held.update(dict.fromkeys(taken, source))
+        if slots:
+            source.runner.take(taken[:slots])
+        if len(taken) > slots:
+            source.runner.prefetch(taken[slots:])
+
     def _polled(self, waiting: WaitingJobs) -> None:
         by_queue, ready, running = self._sources.by_queue, dict[PolledSource, int](), {}
+        had_turn, self._partitioned = self._partitioned, {}
         for backlog in waiting.backlogs:
             sources = by_queue.get(backlog.queue, ())
             owners = [source for source in sources if backlog.task in source.tasks]
             count = _MANY if backlog.ready >= _MAX_COUNTED else backlog.ready
             for source in owners:
                 ready[source], running[source] = ready.get(source, 0) + count, backlog.running
+                if backlog.partitioned:
+                    self._partitioned[source] = had_turn.get(source, True)
             if sources and not owners:
                 sources[0].runner.found_unknown(backlog.task)
+        for source, has_turn in self._partitioned.items():
+            ready[source] = _SOME if has_turn or ready[source] else 0
+            if source not in self._claimers:
+                self._claimers[source] = PartitionClaimer(self._sources.store, source.subscription)
         self._ready, self._capped = {}, set()
         for source, count in ready.items():
             limit = source.subscription.max_running
             free = count if limit is None else limit - running[source]
             if count > free:
                 self._capped.add(source)
-            if free > 0 and source.runner.error is None:
+            if count and free > 0 and source.runner.error is None:
                 self._ready[source] = min(count, free)
         self._poll_at = SYSTEM_CLOCK.now() + self._interval
         self._interval = min(self._interval * 2, self._max_interval)

@@ -40,7 +40,7 @@ class PendingResult(NamedTuple):
 class JobAttempts:
     """Runs claimed jobs for a `QueueRunner`, and puts exactly one result for each into `finished`.
 
-    In a queue with `max_running`, an abandoned job gets its result only when its function has
+    In a queue that limits running jobs, an abandoned job gets its result only when its function has
     ended. It stays claimed until then, so it still counts toward that limit. Any thread may call
     these methods.
     """
@@ -52,7 +52,7 @@ class JobAttempts:
             queue.kind,
             queue.name,
             MAX_ABANDONED + self.executor.concurrency,
-            holds_slots=queue.settings.max_running is not None,
+            holds_slots=queue.settings.holds_slots,
         )
         self._tasks = {
             name: (task, retries.JOBS.unless(task.settings.retry), limit and nanos(limit))

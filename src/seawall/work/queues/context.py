@@ -2,11 +2,16 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import SECOND
 from seawall.core.errors import SeawallError
 from seawall.work.jobs.claims import Claim
-from seawall.work.payloads import decode
+from seawall.work.payloads import InvalidPayload, decode, encode
+
+MAX_PROGRESS_BYTES = 4096
 
 
 class JobContext:
@@ -36,6 +41,17 @@ class JobContext:
         return self._claim.key
 
     @property
+    def partition(self) -> str | None:
+        """The partition that the job was enqueued with."""
+        return self._claim.partition or None
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick of the schedule that made this job, in UTC. `None` for any other job."""
+        tick = self._claim.scheduled_for
+        return None if tick is None else datetime.fromtimestamp(tick / SECOND, UTC)
+
+    @property
     def attempt(self) -> int:
         """The number of this attempt, from 1."""
         return self._claim.attempt
@@ -60,6 +76,18 @@ class JobContext:
         regularly.
         """
         return not self._stopped and SYSTEM_CLOCK.now() < self._claim.trusted_until
+
+    def progress(self, value: Any) -> None:
+        """Report progress, as a JSON value of up to 4 KiB. `job.record().progress` returns it.
+
+        This never waits. The worker stores the latest value about ten times a second, and when the
+        attempt ends.
+        """
+        text = encode(value, "the progress")
+        if len(text.encode()) > MAX_PROGRESS_BYTES:
+            raise InvalidPayload("the progress is over the limit of 4 KiB of JSON")
+        if self._claim.on_progress is not None:
+            self._claim.on_progress(self._claim, text)
 
     def __repr__(self) -> str:
         return f"<JobContext {self.id} task={self.task!r} attempt={self.attempt}>"

@@ -39,7 +39,7 @@ class Job(Generic[R_co]):
     """A handle on a stored job, to read its state, wait for its result or cancel it.
 
     Another process gets its own handle from `queue.get(id)`. `duplicate` is true if `enqueue` found
-    an existing job with the same key, and stored nothing.
+    an existing job with the same key, and stored no new one.
     """
 
     __slots__ = ("duplicate", "id", "queue")
@@ -92,6 +92,17 @@ class Job(Generic[R_co]):
     async def cancel_async(self) -> bool:
         """Like `cancel`, for a coroutine."""
         return await wait(self.queue.store.steps(self.cancel))
+
+    def delete(self) -> bool:
+        """Delete the job with its arguments, result and error. Returns false if there is none.
+
+        A job that was waiting does not run, and its key is free. Raises `JobRunning` if it runs.
+        """
+        return records.delete(self.queue.store, self.queue.name, self.id)
+
+    async def delete_async(self) -> bool:
+        """Like `delete`, for a coroutine."""
+        return await wait(self.queue.store.steps(self.delete))
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
         limit = max_wait(timeout)

@@ -1,6 +1,7 @@
 """A queue's rate limit. Permits are taken before jobs are claimed, so jobs wait in the store."""
 
 from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,8 @@ _MAX_MARGIN = 1 / 10
 _START_DELAY = 10 * MILLISECOND
 # A worker holds at most this part of a period's permits ahead, so that the others get their share.
 _MAX_AHEAD = 1 / 8
+# A partition asks again after this at the latest, because its limit may have been raised.
+_MAX_PARTITION_WAIT = 60 * SECOND
 
 
 class QueuePermits:
@@ -36,12 +39,25 @@ class QueuePermits:
         if limiter.store is None and not self.is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
 
-    def take(self, count: int) -> tuple[Reservation, int]:
+    def take(self, count: int, key: Hashable = NO_KEY) -> tuple[Reservation, int]:
         """Take up to `count` permits that are free now. Also returns how long they are valid."""
         if self._counter is not self.limiter and self.limiter.settings is not self._settings:
             self._settings = self.limiter.settings
             self._counter.update(**self._keywords())
-        return block(self._counter.permit_store.take(NO_KEY, count))
+        return block(self._counter.permit_store.take(key, count))
+
+    def use(self, key: str, count: int) -> tuple[int, int]:
+        """Use up to `count` permits of `key` now. Returns how many, and the wait for the rest."""
+        used = 0
+        while used < count:
+            reservation, _ = self.take(count - used, key)
+            if not reservation.granted:
+                if self.is_manual:
+                    self.limiter.clock.sleep(reservation.wait)
+                return used, 0 if self.is_manual else min(reservation.wait, _MAX_PARTITION_WAIT)
+            self.emit_acquired(reservation, reservation.permits)
+            used += reservation.permits
+        return used, 0
 
     def emit_acquired(self, reservation: Reservation, used: int) -> None:
         """Emit the limiter's event for each of `used` permits."""

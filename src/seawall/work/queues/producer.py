@@ -74,9 +74,12 @@ class Producer:
         self.queue = queue
         self._store = queue.store
         self._store.register_schemas(JOBS)
-        self._max_depth = queue.settings.max_depth
         self.after_fork()
         register_after_fork(self)
+
+    @property
+    def _max_depth(self) -> int | None:
+        return self.queue.settings.max_depth
 
     def put_plain(self, task: str, payload: str, metadata: str | None) -> Job[Any] | None:
         """The fast path for a job with no options. Returns `None` if the caller must use `put`."""
@@ -119,7 +122,7 @@ class Producer:
                     )
                 yield pause
             else:
-                # The job that held a key has just died or been cancelled. The others are stored.
+                # The job that held a key has just ended or been claimed. The others are stored.
                 missing = [job for job, found in zip(jobs, result.ids, strict=True) if not found]
                 yield Sleep(SYSTEM_CLOCK, MILLISECOND)
                 if len(missing) < len(jobs):
@@ -157,15 +160,14 @@ class Producer:
         if options.term is not None and not options.term.active:
             return InsertResult([None], term_expired=True)
         first = jobs[0]
+        key = first.key or first.debounce_key
         result: InsertResult
         if options.conn is not None:
             result = yield from self._insert_in_transaction(jobs, options.conn, term)
         # A key may have to wait for somebody's open transaction, which must not hold up a group.
-        elif (
-            len(jobs) == 1 and not (term or first.key) and len(first.payload) <= _MAX_GROUP_PAYLOAD
-        ):
+        elif len(jobs) == 1 and not (term or key) and len(first.payload) <= _MAX_GROUP_PAYLOAD:
             result = yield _PendingInsert(self, first)
-        elif len(jobs) == 1 and first.key is not None:
+        elif len(jobs) == 1 and key is not None:
             result = yield from self._commit_keyed(first, term)
         else:
             result = yield self._store.call(partial(self._commit, jobs, term))
@@ -176,7 +178,7 @@ class Producer:
 
         The others wait here and hold no connection, or they could take up all of the store's.
         """
-        key, timeout_at = (job.task, job.key), SYSTEM_CLOCK.now() + TIMEOUT
+        key, timeout_at = (job.task, job.key or job.debounce_key), SYSTEM_CLOCK.now() + TIMEOUT
         while True:
             signal = Signal()
             with self._keys_lock:
@@ -204,7 +206,8 @@ class Producer:
     ) -> InsertResult:
         store, name = self._store, self.queue.name
         store.ensure(JOBS)
-        add = inserts.add(name, jobs, self._max_depth, term).notifying(store, name)
+        add = inserts.add(name, jobs, self._max_depth, term, self.queue.settings.ordered)
+        add = add.notifying(store, name)
         size = sum([len(job.payload) for job in jobs])
         extra = TIMEOUT * (len(jobs) // 20_000 + size // _BYTES_PER_TIMEOUT)
         return add.run(store, timeout + extra)
@@ -223,7 +226,7 @@ class Producer:
             if not (yield store.call(partial(reserve.run, store, TIMEOUT))):
                 return InsertResult([None], full=True)
             max_depth = None
-        add = inserts.add(name, jobs, max_depth, term)
+        add = inserts.add(name, jobs, max_depth, term, self.queue.settings.ordered)
         schemas = (JOBS,) if term is None else (JOBS, leases.SCHEMA)
         return add.result((yield from batch_in_transaction(store, conn, schemas, add.statements)))
 

@@ -7,7 +7,7 @@ for a whole round of jobs.
 from collections import deque
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import nanos
+from seawall.core.durations import MAX_DURATION, nanos
 from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
 from seawall.work.jobs.claims import Claim, JobResult
@@ -16,6 +16,7 @@ from seawall.work.queues import events
 from seawall.work.queues.attempt import JobAttempts, PendingResult
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.permits import PermitBuffer, QueuePermits
+from seawall.work.queues.progress import ProgressReports
 from seawall.work.queues.task import Tasks
 from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import claims
@@ -38,7 +39,12 @@ class QueueRunner(Runner):
     ) -> None:
         settings = queue.settings
         self.subscription = Subscription(
-            queue.name, list(tasks), host.id, nanos(settings.lease), settings.max_running
+            queue.name,
+            list(tasks),
+            host.id,
+            nanos(settings.lease),
+            settings.max_running,
+            settings.partition_limits,
         )
         self.retention = nanos(settings.retention)
         self._queue, self._host = queue, host
@@ -46,6 +52,7 @@ class QueueRunner(Runner):
         self.must_poll_first = self._permits is not None
         self._attempts = JobAttempts(queue, tasks, host)
         self._finished = self._attempts.finished
+        self._progress = ProgressReports(host.wake)
         #: Claims whose arguments were too large to come with them.
         self._unread: deque[Claim] = deque()
         #: Results that have been sent, and those that the store did not accept.
@@ -66,7 +73,10 @@ class QueueRunner(Runner):
         if self._finished or self._unread or self._rejected:
             return 0
         expires_at = None if self._permits is None else self._permits.expires_at
-        return None if expires_at is None else expires_at - SYSTEM_CLOCK.now()
+        delay = self._progress.due_in()
+        if expires_at is None:
+            return delay
+        return min(expires_at - SYSTEM_CLOCK.now(), MAX_DURATION if delay is None else delay)
 
     def allowance(self, wanted: int, backlog: int) -> int:
         if not self._attempts.group.accepting:
@@ -80,6 +90,9 @@ class QueueRunner(Runner):
     def take(self, claims: list[Claim]) -> None:
         if self._permits is not None:
             self._permits.spend(len(claims))
+        report = self._progress.report
+        for claim in claims:
+            claim.on_progress = report
         # Jobs start in order, so a job whose arguments must still be read holds up later ones.
         self._unread.extend(claims)
         self._start_those_read()
@@ -108,11 +121,15 @@ class QueueRunner(Runner):
             if not batch.admit(size_of(result.result, result.error, result.traceback)):
                 break
             sent.append(finished.popleft())
+        self._progress.add_writes(batch, (each.claim for each in sent))
         if sent:
             batch.merge(claims.complete, [each.result for each in sent], self._completed)
+            if keys := [(e.claim.task, e.claim.key) for e in sent if e.claim.is_debounced]:
+                batch.add(claims.release_debounced(self.subscription.queue, keys))
         return len(sent)
 
     def round_failed(self) -> None:
+        self._progress.round_failed()
         sent, self._sent = self._sent, []
         self._finished.extendleft(reversed(sent))
 

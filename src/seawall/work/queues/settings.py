@@ -1,14 +1,20 @@
 """The settings of a queue, and the options of a job."""
 
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from typing import Any, TypedDict
 
-from seawall.core.durations import MILLISECOND, DurationLike, describe, nanos
+from seawall.core.durations import DAY, MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
+from seawall.core.settings import Boolean, Duration, Instance, Integer, Settings, Validator, setting
 from seawall.policies import RateLimiter, Retry
 from seawall.work.ids import IdText
+from seawall.work.jobs.claims import PartitionLimits
+from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MAX_DEBOUNCE = 365 * DAY
 
 
 class Name(Validator):
@@ -20,6 +26,22 @@ class Name(Validator):
         if not (isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable()):
             raise ValueError
         return str.__str__(value)
+
+
+class Moment(Validator):
+    """A point in time that the store can hold."""
+
+    expects = "a datetime with a time zone, before the year 2200"
+
+    def parse(self, value: Any) -> datetime:
+        if not isinstance(value, datetime) or value.utcoffset() is None or value.year >= 2200:
+            raise ValueError
+        return value
+
+
+def epoch_nanos(moment: datetime) -> int:
+    """Return the nanoseconds from the epoch to `moment`, or 0 if it is before the epoch."""
+    return max((moment - _EPOCH) // timedelta(microseconds=1) * 1000, 0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,8 +59,45 @@ class TaskSettings(Settings):
     )
 
 
+# No slots, so that it can be combined with another base class.
+@dataclass(frozen=True, kw_only=True)
+class PartitionSettings(Settings):
+    """The limits of each partition of a queue or a workflow."""
+
+    max_running_per_partition: int | None = setting(
+        None, Integer(1, 10**9), "The maximum number running in one partition, across all workers."
+    )
+    ordered: bool = setting(
+        False, Boolean(), "Each partition runs one at a time, in the order of commit."
+    )
+    rate_limiter_per_partition: RateLimiter | None = setting(
+        None, Instance(RateLimiter), "A rate limit that each partition has for itself."
+    )
+
+    @property
+    def partition_limits(self) -> PartitionLimits:
+        """These settings, as a worker's claims need them."""
+        max_running = 1 if self.ordered else self.max_running_per_partition
+        return PartitionLimits(max_running, self.ordered, self.rate_limiter_per_partition)
+
+    def check_consistency(self) -> None:
+        if self.ordered and self.max_running_per_partition not in (None, 1):
+            raise ConfigError(
+                f"max_running_per_partition is {self.max_running_per_partition}, but an ordered "
+                "partition runs one at a time. Leave out one of the two"
+            )
+
+
+class PartitionKeywords(TypedDict, total=False):
+    """The keyword arguments for `PartitionSettings`, for type checkers."""
+
+    max_running_per_partition: int | None
+    ordered: bool
+    rate_limiter_per_partition: RateLimiter | None
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
-class QueueSettings(TaskSettings):
+class QueueSettings(PartitionSettings, TaskSettings):
     """The settings of a `Queue`."""
 
     lease: float = setting(
@@ -60,8 +119,13 @@ class QueueSettings(TaskSettings):
         "retried or purged.",
     )
 
+    @property
+    def holds_slots(self) -> bool:
+        """Whether a job counts toward a limit that all workers share, until its function ends."""
+        return bool(self.max_running or self.partition_limits.max_running)
 
-class QueueKeywords(TypedDict, total=False):
+
+class QueueKeywords(PartitionKeywords, total=False):
     """The keyword arguments of `Queue`, for type checkers."""
 
     retry: Retry | None
@@ -78,11 +142,21 @@ class JobOptions(Settings):
     """The options of `Task.options` that apply to each job."""
 
     delay: float = setting(0.0, Duration(), "The job starts no sooner than this after enqueue.")
+    at: datetime | None = setting(None, Moment(), "The job starts no sooner than this time.")
+    partition: str | None = setting(
+        None, IdText(), "The job's partition, such as a tenant. Partitions take turns."
+    )
     priority: int = setting(
         0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."
     )
     key: str | None = setting(
         None, IdText(), "If the task has a job with this key, that job is returned instead."
+    )
+    debounce: float | None = setting(
+        None,
+        Duration(MILLISECOND),
+        "The job waits this long. An enqueue with its `key` replaces the arguments and restarts "
+        "the wait.",
     )
     expires: float | None = setting(
         None, Duration(MILLISECOND), "No attempt starts later than this after enqueue."
@@ -92,8 +166,33 @@ class JobOptions(Settings):
     )
 
     def check_consistency(self) -> None:
-        if self.expires is not None and self.expires <= self.delay:
+        if sum([self.delay > 0, self.at is not None, self.debounce is not None]) > 1:
+            raise ConfigError("delay, at and debounce each say when the job starts; give only one")
+        if nanos(self.debounce or 0) > _MAX_DEBOUNCE:
+            raise ConfigError(f"debounce must be at most {describe(_MAX_DEBOUNCE)}")
+        name, wait = ("delay", self.delay) if self.debounce is None else ("debounce", self.debounce)
+        if self.expires is not None and self.expires <= wait:
             raise ConfigError(
-                f"expires is {describe(nanos(self.expires))}, but must be longer than the delay "
-                f"of {describe(nanos(self.delay))}, or the job could never run"
+                f"expires is {describe(nanos(self.expires))}, but must be longer than the {name} "
+                f"of {describe(nanos(wait))}, or the job could never run"
             )
+
+    def new_job(self, task: str, payload: str, metadata: str | None) -> NewJob:
+        """Return a job with these options, and a new id."""
+        is_debounced = self.debounce is not None
+        # Checked only here, because a later call of `options` may add the key.
+        if is_debounced and self.key is None:
+            raise ConfigError(f"task {task!r}: debounce needs a key, which says what to combine")
+        return NewJob(
+            new_id(),
+            task,
+            payload,
+            metadata,
+            None if is_debounced else self.key,
+            self.priority,
+            nanos(self.debounce or self.delay),
+            None if self.expires is None else nanos(self.expires),
+            self.partition or "",
+            0 if self.at is None else epoch_nanos(self.at),
+            self.key if is_debounced else None,
+        )

@@ -3,9 +3,10 @@
 import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
 
-from seawall.core.durations import DurationLike, nanos
+from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Args, Kwargs, Shape, shape_of
 from seawall.core.waits import Steps, block, wait
@@ -13,7 +14,7 @@ from seawall.election import Term
 from seawall.work import hooks
 from seawall.work.conversion import ArgumentConverter, Converter
 from seawall.work.ids import Id, check_id
-from seawall.work.jobs.new_job import NewJob, new_id
+from seawall.work.jobs.new_job import NewJob
 from seawall.work.payloads import InvalidPayload
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
@@ -69,8 +70,11 @@ class Task(Generic[P, C, R]):
         self,
         *,
         delay: DurationLike | None = None,
+        at: datetime | None = None,
+        partition: Id | None = None,
         priority: int | None = None,
         key: Id | None = None,
+        debounce: DurationLike | None = None,
         expires: DurationLike | None = None,
         wait: DurationLike | None = None,
         conn: Any = None,
@@ -82,7 +86,8 @@ class Task(Generic[P, C, R]):
         caller's transaction. With `term`, a job is stored only while that leadership term is
         current; otherwise `LeadershipLost` is raised.
         """
-        given = {"delay": delay, "priority": priority, "key": key, "expires": expires, "wait": wait}
+        given: dict[str, Any] = {"delay": delay, "at": at, "debounce": debounce, "expires": expires}
+        given |= {"partition": partition, "priority": priority, "key": key, "wait": wait}
         chosen = {name: value for name, value in given.items() if value is not None}
         task = copy.copy(self)
         task._is_plain = False
@@ -145,17 +150,7 @@ class Task(Generic[P, C, R]):
         return hooks.metadata_for(self.queue.name, self.name) if hooks.installed else None
 
     def _with_options(self, payload: str, metadata: str | None) -> NewJob:
-        options = self._options
-        return NewJob(
-            new_id(),
-            self.name,
-            payload,
-            metadata,
-            options.key,
-            options.priority,
-            nanos(options.delay),
-            None if options.expires is None else nanos(options.expires),
-        )
+        return self._options.new_job(self.name, payload, metadata)
 
     def _payload(self, args: Args, kwargs: Kwargs) -> str:
         return self._arguments.encode(args, kwargs)

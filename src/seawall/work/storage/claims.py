@@ -1,16 +1,18 @@
 """The statements with which a worker finds, claims, renews and completes jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from operator import itemgetter
 from typing import Any, NamedTuple, TypeAlias
 
 from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, Statement
-from seawall.work.jobs.claims import Claim, JobResult
+from seawall.work.jobs.claims import Claim, JobResult, PartitionLimits
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
 from seawall.work.storage.operations import Operation, last_rows, query
-from seawall.work.storage.schema import IS_RUNNING
+from seawall.work.storage.partition_schema import turns_of
+from seawall.work.storage.schema import IS_DEBOUNCED, IS_RUNNING, UNLESS_NEW
 
 #: The delayed jobs that one statement makes ready, so that it does not hold its locks for long.
 MAX_PROMOTED = 1000
@@ -27,22 +29,32 @@ class QueueRange(NamedTuple):
 
 
 class Subscription(NamedTuple):
-    """The jobs that `worker` takes from one queue, with their lease and the queue's limit."""
+    """The jobs that `worker` takes from one queue, with their lease and the queue's limits."""
 
     queue: str
     tasks: Sequence[str]
     worker: str
     lease: int
     max_running: int | None = None
+    partitions: PartitionLimits = PartitionLimits()
+
+    @property
+    def has_runs(self) -> bool:
+        """Whether the queue is a workflow's."""
+        return self.queue.startswith(WORKFLOW_PREFIX)
 
 
 class TaskBacklog(NamedTuple):
-    """A task that has `ready` jobs, counted up to a limit, in a queue where `running` jobs run."""
+    """A task that has ready jobs, in a queue where `running` jobs run.
+
+    `ready` counts those with no partition, up to a limit. `partitioned` is 1 if there are others.
+    """
 
     queue: str
     task: str
     ready: int
     running: int
+    partitioned: int | None
 
 
 class WaitingJobs(NamedTuple):
@@ -56,6 +68,9 @@ _QUEUES = "{each queues(name TEXT)} AS q"
 # In order, so that two workers that start together cannot deadlock.
 _REGISTER = f"""INSERT INTO {{queues}} (name) SELECT name FROM {_QUEUES} WHERE 1 = 1 ORDER BY name
     ON CONFLICT DO NOTHING"""
+_ADD_DEFAULT_TURNS = f"""INSERT INTO {{partitions}} (queue, name, source, turn_at)
+    SELECT q.name, '', 0, 0 FROM {_QUEUES} WHERE (SELECT 1 {turns_of("q.name", "''")}) IS NULL
+    ORDER BY q.name ON CONFLICT DO NOTHING"""
 _QUEUE_RANGE = f"SELECT min(name), max(name) FROM {_QUEUES}"
 
 
@@ -90,26 +105,43 @@ _WAITING = f"""WITH RECURSIVE ready (queue, task) AS (
         FROM delayed AS d WHERE d.queue IS NOT NULL)
     SELECT queue, task,
         (SELECT count(*) FROM (SELECT 1 FROM {{jobs}} AS j WHERE state = 'ready'
-            AND j.queue = r.queue AND j.task = r.task ORDER BY rank, run_at LIMIT :most) AS head),
+            AND j.queue = r.queue AND j.task = r.task AND partition_key = ''
+            ORDER BY rank, run_at LIMIT :most) AS head),
         CASE WHEN :running = 1 THEN
             (SELECT count(*) FROM {{jobs}} AS j WHERE j.queue = r.queue AND state = 'running')
-        ELSE 0 END
+        ELSE 0 END,
+        (SELECT 1 FROM {{jobs}} AS j WHERE state = 'ready' AND j.queue = r.queue
+            AND j.task = r.task AND partition_key > '' ORDER BY partition_key LIMIT 1)
     FROM ready AS r WHERE task IS NOT NULL
     AND coalesce((SELECT paused FROM {{queues}} WHERE name = r.queue), 0) = 0
-    UNION ALL SELECT queue, NULL, 0, 0 FROM delayed AS d WHERE {{now}} >= (
+    UNION ALL SELECT queue, NULL, 0, 0, 0 FROM delayed AS d WHERE {{now}} >= (
         SELECT run_at FROM {{jobs}} AS j WHERE j.queue = d.queue AND {_DELAYED}
         ORDER BY run_at LIMIT 1)"""
 
+# A debounced job waits for the one before it. `release_debounced` normally ends that wait.
+_MUST_WAIT = f"""debounce_key IS NOT NULL AND fence = 0 AND (SELECT 1 FROM {{jobs}} AS e
+    WHERE e.debounce_key = j.debounce_key AND e.queue = j.queue AND e.task = j.task
+    AND {IS_DEBOUNCED} AND fence > 0 LIMIT 1) IS NOT NULL"""
+_RELEASE_DEBOUNCED = f"""WITH waiting AS MATERIALIZED (
+        SELECT (SELECT id FROM {{jobs}} WHERE debounce_key = e.name AND queue = :queue
+            AND task = e.of_task AND {IS_DEBOUNCED} AND {UNLESS_NEW} = ''
+            AND awaited = 'none' {{skip_locked}}) AS id
+        FROM {{each ended(of_task TEXT, name TEXT)}} AS e)
+    UPDATE {{jobs}} SET run_at = {{now}} WHERE id {{in waiting}}"""
 _PROMOTE = f"""WITH due AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'delayed' AND run_at <= {{now}}
         ORDER BY run_at LIMIT {MAX_PROMOTED} {{skip_locked}})
-    UPDATE {{jobs}} SET state = 'ready' WHERE id {{in due}}"""
+    UPDATE {{jobs}} AS j SET state = CASE WHEN {_MUST_WAIT} THEN state ELSE 'ready' END,
+        run_at = CASE WHEN {_MUST_WAIT} THEN {{now}} + {SECOND} ELSE run_at END,
+        awaited = CASE WHEN {_MUST_WAIT} THEN 'none' ELSE awaited END
+    WHERE id {{in due}}"""
 
-_LOCK_QUEUE = "SELECT 1 FROM {queues} WHERE name = :queue {for_update}"
+LOCK_QUEUE = "SELECT 1 FROM {queues} WHERE name = :queue {for_update}"
 _UNPAUSED = "NOT EXISTS (SELECT 1 FROM {queues} WHERE name = :queue AND paused = 1)"
 _RUNNING = "(SELECT count(*) FROM {jobs} WHERE queue = :queue AND state = 'running')"
 _DETAILS = """key, metadata, transient_failures, deferrals,
-    CASE WHEN {bytes payload} <= :inline THEN payload END, {bytes payload}"""
+    CASE WHEN {bytes payload} <= :inline THEN payload END, {bytes payload},
+    debounce_key, scheduled_for, retry_until - {now}"""
 # What `runs.read` would return for a run that has not begun.
 _FIRST_PAGE = """(SELECT entries FROM {journal} WHERE job = id AND base = 0
         AND {bytes entries} <= :inline
@@ -144,6 +176,10 @@ _COMPLETE = f"""UPDATE {{jobs}} SET
     AND (s.next <> 'running' OR worker IS NOT NULL)
     RETURNING id, fence, state"""
 
+_SET_PROGRESS = f"""UPDATE {{jobs}} SET progress = r.value
+    FROM {{each reports(job TEXT, claim BIGINT, value TEXT)}} AS r
+    WHERE id = r.job AND id {{among reports}} AND fence = r.claim AND {IS_RUNNING}"""
+
 _HELD = """{each held(job TEXT, claim BIGINT, lease BIGINT)} AS h
     JOIN {jobs} ON id = h.job AND id {among held} AND fence = h.claim"""
 _COMPLETED_BY = f"SELECT id, fence, state FROM {_HELD} WHERE worker = :worker"
@@ -160,8 +196,8 @@ _HELD_BY = """SELECT id, fence, queue FROM {jobs}
 def register(queues: Sequence[str]) -> Operation[QueueRange]:
     """Adds the rows of `queues`, which must exist before their jobs are claimed."""
     values = {"queues": [(queue,) for queue in queues]}
-    statements = [(_REGISTER, values), (_QUEUE_RANGE, values)]
-    return Operation(statements, lambda rows: QueueRange(*rows[1][0]))
+    statements = [(sql, values) for sql in (_REGISTER, _ADD_DEFAULT_TURNS, _QUEUE_RANGE)]
+    return Operation(statements, lambda rows: QueueRange(*rows[-1][0]))
 
 
 def probe() -> Operation[Rows]:
@@ -190,60 +226,88 @@ def promote(queue: str) -> Operation[Rows]:
     return Operation([(_PROMOTE, {"queue": queue})], last_rows)
 
 
+def claim_limit(limited: bool) -> str:
+    """Return the SQL for how many jobs may be claimed, in a queue with or without `max_running`."""
+    limit = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
+    return f"CASE WHEN {_UNPAUSED} THEN {limit} ELSE 0 END"
+
+
+def claim_chosen(runs: bool, more_columns: str = "") -> str:
+    """Return the end of a statement that claims the jobs of its table `chosen`."""
+    return f"""UPDATE {{jobs}} SET state = 'running', fence = fence + 1, attempts = attempts + 1,
+            worker = :worker, lease_until = {{now}} + :lease{more_columns}
+        WHERE id {{in chosen}} RETURNING rank, run_at, id, fence, attempts, task, partition_key,
+            {_FIRST_PAGE if runs else _DETAILS}"""
+
+
 @cache
 def _claim_sql(tasks: int, limited: bool, runs: bool) -> str:
     # The first jobs of each task, so that jobs of other tasks cost nothing, however many wait.
     heads = " UNION ALL ".join(
         f"""SELECT id, rank, run_at FROM (SELECT id, rank, run_at FROM {{jobs}}
-            WHERE queue = :queue AND task = :task{n} AND state = 'ready'
+            WHERE queue = :queue AND task = :task{n} AND partition_key = '' AND state = 'ready'
             AND (expires_at IS NULL OR expires_at > {{now}})
             ORDER BY rank, run_at LIMIT :wanted {{skip_locked}}) AS head{n}"""
         for n in range(tasks)
     )
-    limit = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
     return f"""WITH chosen AS MATERIALIZED (
-            SELECT id FROM ({heads}) AS heads
-            ORDER BY rank, run_at LIMIT CASE WHEN {_UNPAUSED} THEN {limit} ELSE 0 END)
-        UPDATE {{jobs}} SET state = 'running', fence = fence + 1, attempts = attempts + 1,
-            worker = :worker, lease_until = {{now}} + :lease
-        WHERE id {{in chosen}}
-        RETURNING rank, run_at, id, fence, attempts, task, {_FIRST_PAGE if runs else _DETAILS}"""
+            SELECT id FROM ({heads}) AS heads ORDER BY rank, run_at LIMIT {claim_limit(limited)})
+        {claim_chosen(runs)}"""
 
 
 def claim(subscription: Subscription, wanted: int, inline: int) -> Operation[list[Claim]]:
-    """Claims up to `wanted` jobs, and returns them in order.
+    """Claims up to `wanted` jobs that have no partition, and returns them in order.
 
     Arguments of more than `inline` bytes are left for `read_payloads`, so that a claim stays small
     however large its jobs are.
     """
-    queue, tasks, worker, lease, max_running = subscription
-    values = {f"task{n}": task for n, task in enumerate(tasks)} | {
-        "queue": queue,
-        "worker": worker,
-        "lease": lease,
-        "most": max_running,
+    tasks, limited = subscription.tasks, subscription.max_running is not None
+    values = claim_values(subscription, wanted, inline)
+    values.update({f"task{n}": task for n, task in enumerate(tasks)})
+    statements = [(LOCK_QUEUE, values)] * limited
+    statements.append((_claim_sql(len(tasks), limited, subscription.has_runs), values))
+    return Operation(statements, claim_reader(subscription))
+
+
+def claim_values(subscription: Subscription, wanted: int, inline: int) -> dict[str, Any]:
+    """Return the parameters of `claim_limit` and `claim_chosen`."""
+    return {
+        "queue": subscription.queue,
+        "worker": subscription.worker,
+        "lease": subscription.lease,
+        "most": subscription.max_running,
         "wanted": wanted,
         "inline": inline,
     }
-    limited, runs = max_running is not None, queue.startswith(WORKFLOW_PREFIX)
-    statements = [(_LOCK_QUEUE, values)] * limited
-    statements.append((_claim_sql(len(tasks), limited, runs), values))
-    result = partial(_claimed_runs if runs else _claimed_jobs, SYSTEM_CLOCK.now() + lease)
-    return Operation(statements, result)
+
+
+def claim_reader(subscription: Subscription) -> Callable[[list[Rows]], list[Claim]]:
+    """Return the function that reads the rows of `claim_chosen`. The lease counts from now."""
+    read = _claimed_runs if subscription.has_runs else _claimed_jobs
+    return partial(read, SYSTEM_CLOCK.now() + subscription.lease)
 
 
 def _claimed_jobs(until: int, results: list[Rows]) -> list[Claim]:
-    return [
-        Claim(job, fence, attempt, task, key, meta, payload, rank == FRONT, until, a, b, size or 0)
-        for rank, _, job, fence, attempt, task, key, meta, a, b, payload, size in _ordered(results)
-    ]
+    claimed = []
+    for row in _ordered(results):
+        rank, _, job, fence, attempt, task, partition, key, metadata = row[:9]
+        failures, deferrals, payload, size, debounce_key, tick, retry_window = row[9:]
+        each = Claim(job, fence, attempt, task, key, metadata, payload, rank == FRONT, until)
+        each.transient_failures, each.deferrals, each.size = failures, deferrals, size or 0
+        each.partition, each.scheduled_for, each.retry_window = partition, tick, retry_window
+        if debounce_key is not None:
+            each.key, each.is_debounced = debounce_key, True
+        claimed.append(each)
+    return claimed
 
 
 def _claimed_runs(until: int, results: list[Rows]) -> list[Claim]:
-    return [
-        Claim(job, fence, attempt, task, None, None, page, rank == FRONT, until, times=(at, now))
-        for rank, _, job, fence, attempt, task, page, at, now in _ordered(results)
-    ]
+    claimed = []
+    for rank, _, job, fence, attempt, task, partition, page, at, now in _ordered(results):
+        each = Claim(job, fence, attempt, task, None, None, page, rank == FRONT, until)
+        each.times, each.partition = (at, now), partition
+        claimed.append(each)
+    return claimed
 
 
 def _ordered(results: list[Rows]) -> Rows:
@@ -266,6 +330,16 @@ def complete(results: Sequence[JobResult]) -> Operation[States]:
     if others:
         statements.append((_COMPLETE, {"others": others}))
     return Operation(statements, _states)
+
+
+def release_debounced(queue: str, ended: Sequence[tuple[str, str | None]]) -> Operation[Rows]:
+    """Makes due the jobs that waited for debounced jobs with these tasks and keys to end."""
+    return Operation([(_RELEASE_DEBOUNCED, {"queue": queue, "ended": ended})], last_rows)
+
+
+def set_progress(reports: Sequence[tuple[str, int, str]]) -> Operation[Rows]:
+    """Stores the progress of running jobs. A report has the id, the fence and the JSON."""
+    return Operation([(_SET_PROGRESS, {"reports": reports})], last_rows)
 
 
 def completed_earlier(results: Sequence[JobResult], worker: str) -> Operation[States]:

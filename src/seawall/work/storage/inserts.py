@@ -9,7 +9,7 @@ from seawall.stores.leases import CURRENT
 from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.new_job import NewJob
 from seawall.work.storage.operations import Operation
-from seawall.work.storage.schema import HOLDS_KEY
+from seawall.work.storage.schema import HOLDS_KEY, IS_DEBOUNCED, UNLESS_NEW
 
 
 class InsertResult(NamedTuple):
@@ -27,12 +27,18 @@ class InsertResult(NamedTuple):
 _ADD_PLAIN = """INSERT INTO {jobs} (id, queue, task, state, run_at, enqueued_at, metadata, payload)
     VALUES (:id, :queue, :task, 'ready', {now}, {now}, :metadata, :payload)"""
 
+#: A debounced job starts after at most this many of its waits.
+MAX_DEBOUNCE_WAITS = 10
+
 _ONE = """(SELECT :id AS id, :task AS task, :payload AS payload, :metadata AS metadata,
     :key AS key, :priority AS priority, :delay AS delay, CAST(:expires AS BIGINT) AS expires,
-    0 AS place)"""
+    :partition AS part, :at AS at, CAST(:debounce_key AS TEXT) AS debounce_key, 0 AS place)"""
 _COLUMNS = """(id TEXT, task TEXT, payload TEXT, metadata TEXT, key TEXT, priority BIGINT,
-    delay BIGINT, expires BIGINT, place BIGINT)"""
-_STATE = "CASE WHEN new.delay > 0 THEN 'delayed' ELSE 'ready' END"
+    delay BIGINT, expires BIGINT, part TEXT, at BIGINT, debounce_key TEXT, place BIGINT)"""
+_STATE = "CASE WHEN new.delay > 0 OR new.at > {now} THEN 'delayed' ELSE 'ready' END"
+_RUN_AT = "{greatest}({now} + new.delay, new.at) + new.place"
+_DEBOUNCED = f"""FROM {{jobs}} WHERE debounce_key = new.debounce_key AND queue = :queue
+    AND task = new.task AND {IS_DEBOUNCED} AND {UNLESS_NEW} = ''"""
 _HOLDER = f"""FROM {{jobs}} WHERE queue = :queue AND task = new.task AND key = new.key
     AND {HOLDS_KEY}"""
 # Under REPEATABLE READ, a conflict with a row that a worker has changed since would be an error.
@@ -67,14 +73,35 @@ _OWN_TRANSACTION = "SELECT CAST(pg_current_xact_id() AS TEXT)"
 
 @cache
 def _insert_sql(many: bool, needs_room: bool, fenced: bool, keyed: bool, returning: bool) -> str:
-    conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced, *[_KEY_IS_FREE] * keyed]
+    conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
+    conditions += [_KEY_IS_FREE, f"(SELECT 1 {_DEBOUNCED}) IS NULL"] * keyed
+    # With no position, a job gets one at commit, which writes its row again.
     return f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at,
-            expires_at, key, metadata, payload)
-        SELECT id, :queue, task, {_STATE}, -priority, priority, {{now}} + delay + place, {{now}},
-            {{now}} + expires, key, metadata, payload
+            expires_at, key, metadata, payload, partition_key, partition_position, debounce_key,
+            debounce_until)
+        SELECT id, :queue, task, {_STATE}, -priority, priority, {_RUN_AT}, {{now}},
+            {{now}} + expires, key, metadata, payload, part,
+            CASE WHEN part <> '' AND :ordered = 0 THEN {{now}} + place END, debounce_key,
+            CASE WHEN debounce_key IS NOT NULL THEN {{now}} + {MAX_DEBOUNCE_WAITS} * delay END
         FROM {"{each jobs" + _COLUMNS + "}" if many else _ONE} AS new
         WHERE {" AND ".join(conditions)}
         {"ON CONFLICT DO NOTHING" * keyed} {"RETURNING id" * returning}"""
+
+
+@cache
+def _debounce_sql(needs_room: bool, fenced: bool) -> str:
+    conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
+    # If a worker claims the job meanwhile, this changes nothing, and the caller tries again.
+    return f"""WITH given AS MATERIALIZED (
+            SELECT (SELECT id {_DEBOUNCED}) AS job, new.id AS own, payload, metadata, priority,
+                delay, expires
+            FROM {{each debounced{_COLUMNS}}} AS new WHERE {" AND ".join(conditions)}),
+        waiting AS (SELECT job AS id FROM given)
+        UPDATE {{jobs}} AS j SET state = 'delayed', rank = -new.priority, priority = new.priority,
+            run_at = {{least}}({{now}} + new.delay, j.debounce_until), awaited = NULL,
+            expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload
+        FROM given AS new WHERE j.id = new.job AND j.id {{in waiting}} AND j.id <> new.own
+        AND j.fence = 0 AND j.finished_at IS NULL RETURNING task, debounce_key, id"""
 
 
 @cache
@@ -83,12 +110,13 @@ def _revive_sql(needs_room: bool, fenced: bool) -> str:
     # A dead job that is locked is being revived or purged. The caller then tries again.
     return f"""WITH dead AS MATERIALIZED (
             SELECT (SELECT id {_HOLDER} AND state || '' = 'dead' {{skip_locked}}) AS id, payload,
-                metadata, priority, delay, expires, place
+                metadata, priority, delay, expires, part, at, place
             FROM {{each keyed{_COLUMNS}}} AS new WHERE {" AND ".join(conditions)})
         UPDATE {{jobs}} AS j SET state = {_STATE}, rank = -new.priority, priority = new.priority,
-            run_at = {{now}} + new.delay + new.place, enqueued_at = {{now}},
+            run_at = {_RUN_AT}, enqueued_at = {{now}}, partition_key = new.part,
             expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload,
-            attempts = 0, transient_failures = 0, deferrals = 0, finished_at = NULL, worker = NULL
+            attempts = 0, transient_failures = 0, deferrals = 0, finished_at = NULL, worker = NULL,
+            retry_until = NULL, progress = NULL
         FROM dead AS new WHERE j.id = new.id AND j.id {{in dead}} RETURNING task, key"""
 
 
@@ -105,23 +133,32 @@ def add(
     jobs: Sequence[NewJob],
     max_depth: int | None = None,
     term: tuple[str, int] | None = None,
+    ordered: bool = False,
 ) -> Operation[InsertResult]:
-    """Adds `jobs` all together or not at all. A dead job that holds a key takes the new values."""
-    values = _depth_values(queue, len(jobs), max_depth or 0)
+    """Adds `jobs` all together or not at all.
+
+    A dead job that holds a key takes the new values, and so does a job that holds a debounce key.
+    With `ordered`, jobs take their place in their partition at commit.
+    """
+    values = _depth_values(queue, len(jobs), max_depth or 0) | {"ordered": int(ordered)}
     if len(jobs) == 1:
         values.update(jobs[0]._asdict())
     else:
         values["jobs"] = [(*job, position) for position, job in enumerate(jobs)]
     keyed: dict[tuple[str, str], tuple[Any, ...]] = {}
+    debounced: dict[tuple[str, str], tuple[Any, ...]] = {}
     for position, job in enumerate(jobs):
         if job.key is not None:
             keyed.setdefault((job.task, job.key), (*job, position))
+        elif job.debounce_key is not None:
+            debounced[job.task, job.debounce_key] = (*job, position)
+    has_keys = bool(keyed or debounced)
     bounded, fenced = max_depth is not None, term is not None
-    checked = bounded or fenced or bool(keyed)
+    checked = bounded or fenced or has_keys
     # An insert may wait for a transaction that has the same key, and must not hold the queue's
     # depth meanwhile. So it comes first, and is taken back if there is no room.
-    early = bounded and bool(keyed)
-    insert = _insert_sql(len(jobs) != 1, bounded and not early, fenced, bool(keyed), checked)
+    early = bounded and has_keys
+    insert = _insert_sql(len(jobs) != 1, bounded and not early, fenced, has_keys, checked)
     script = [_LOCK_DEPTH, _RECOUNT] * bounded
     script.insert(0 if early else len(script), insert)
     if early:
@@ -130,6 +167,11 @@ def add(
     if keyed:
         values.update(keyed=list(keyed.values()), keys=list(keyed))
         script += [_revive_sql(bounded, fenced), _HOLDERS]
+    # Replacing one job's arguments needs no room.
+    debounce = _debounce_sql(bounded and len(jobs) > 1, fenced)
+    if debounced:
+        values["debounced"] = list(debounced.values())
+        script.append(debounce)
     if bounded:
         script.append(_TAKE_ROOM)
     if term is not None:
@@ -143,8 +185,15 @@ def add(
         full = bounded and not rows[_TAKE_ROOM]
         stored = set() if full else {job for (job,) in rows[insert]}
         holders = {(task, key): job for task, key, job in rows.get(_HOLDERS, ())}
+        replaced = {(task, key): job for task, key, job in rows.get(debounce, ())}
+
+        def holder(job: NewJob) -> str | None:
+            if job.debounce_key is None:
+                return holders.get((job.task, job.key))
+            return replaced.get((job.task, job.debounce_key))
+
         return InsertResult(
-            [job.id if job.id in stored else holders.get((job.task, job.key)) for job in jobs],
+            [job.id if job.id in stored else holder(job) for job in jobs],
             frozenset(holders[row] for row in rows.get(_revive_sql(bounded, fenced), ())),
             full,
             fenced and not rows[_TERM_IS_CURRENT],

@@ -12,7 +12,8 @@ RATE_SECONDS = 60
 
 _NOT_A_RUN = f"NOT LIKE '{WORKFLOW_PREFIX}%'"
 _SELECT = """SELECT id, queue, task, state, payload, result, enqueued_at, run_at, finished_at,
-    priority, attempts, fence, key, worker, error, traceback FROM {jobs}"""
+    priority, attempts, fence, coalesce(key, debounce_key), worker, error, traceback,
+    nullif(partition_key, ''), progress, scheduled_for FROM {jobs}"""
 _FIND = f"{_SELECT} WHERE id = :id AND queue {_NOT_A_RUN}"
 _ORDER = {"ready": "rank, run_at", "delayed": "run_at", "running": "run_at"}
 _OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task FROM {jobs}
@@ -43,8 +44,12 @@ _CANCEL = f"""UPDATE {{jobs}} SET cancelling = 1,
         state = CASE WHEN state = 'running' THEN state ELSE 'cancelled' END,
         finished_at = CASE WHEN state <> 'running' THEN {{now}} END
     WHERE id = :id AND finished_at IS NULL AND queue {_NOT_A_RUN} RETURNING state"""
+_DELETE = """DELETE FROM {jobs} WHERE id = :id AND queue || '' = :queue AND state <> 'running'
+    RETURNING 1"""
+_EXISTS = "SELECT 1 FROM {jobs} WHERE id = :id AND queue || '' = :queue"
 _REVIVE = """UPDATE {jobs} SET state = 'ready', rank = -priority, run_at = {now}, attempts = 0,
-    transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL, worker = NULL"""
+    transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL, worker = NULL,
+    retry_until = NULL, progress = NULL"""
 _RETRY_ONE = f"{_REVIVE} WHERE id = :id AND state = 'dead' AND queue || '' = :queue RETURNING 1"
 _RETRY_SOME = f"""WITH dead AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'dead' AND finished_at <= :until
@@ -89,6 +94,13 @@ def set_paused(store: SqlStore, queue: str, paused: bool) -> None:
 def cancel(store: SqlStore, job: str) -> bool:
     """Cancels a waiting job and returns true, or asks a running one to stop."""
     return store.execute(_CANCEL, {"id": job}) == [("cancelled",)]
+
+
+def delete(store: SqlStore, queue: str, job: str) -> tuple[bool, bool]:
+    """Deletes a job unless it is running. Returns whether it did, and whether the job remains."""
+    values = {"queue": queue, "id": job}
+    deleted, remains = store.batch([(_DELETE, values), (_EXISTS, values)])
+    return bool(deleted), bool(remains)
 
 
 def retry_dead(store: SqlStore, queue: str, job: str | None) -> int:

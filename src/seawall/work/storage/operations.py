@@ -90,6 +90,10 @@ class Batch:
         """Adds `operation`. `then` gets its result after the commit."""
         self._parts.append((operation, [] if then is None else [then]))
 
+    def add_first(self, operation: Operation[T], then: Callable[[T], object]) -> None:
+        """Like `add`, ahead of the operations that the batch has."""
+        self._parts.insert(0, (operation, [then]))
+
     def merge(
         self,
         build: Callable[..., Operation[T]],

@@ -13,21 +13,23 @@ operation's cost does not depend on how many jobs are in other states.
 | `worker` | who claimed it last. Null if nobody has, or if that claim expired |
 | `awaited` | which workers' `run_until_idle` waits for its retry; see `JobResult` |
 | `cancelling` | 1 once a running job has been asked to stop |
+| `partition_key` | the job's partition, or empty; see `partition_schema` |
+| `partition_position` | its place in an ordered partition. 0 once it has been claimed |
+| `debounce_key`, `debounce_until` | a debounced job's key, and the end of its longest wait |
 | `payload` | JSON: `[args, kwargs]` |
 
 A run is a job, a row of `runs`, and its journal; see `runs`.
-
-The second migrations also lay out what schedules, partitions, debounce, progress, signals, child
-runs and tags store. Nothing writes those columns and tables yet. They are here because SQLite adds
-a column after the large ones, where reading it means reading past them.
 """
 
 from seawall.stores.schema import EngineStatement, Migration, Schema
 from seawall.stores.sql import SqlStore
+from seawall.work.storage.partition_schema import PARTITIONS
 
 #: For a row that is found by its id. Written so that no planner prefers the index of running jobs.
 IS_RUNNING = "state || '' = 'running'"
 HOLDS_KEY = "key IS NOT NULL AND state <> 'cancelled' AND state <> 'expired'"
+IS_DEBOUNCED = "debounce_key IS NOT NULL AND finished_at IS NULL"
+UNLESS_NEW = "CASE WHEN fence = 0 THEN '' ELSE id END"
 
 
 def _reshaped(
@@ -110,10 +112,8 @@ _JOBS_2: Migration = (
             "transient_failures BIGINT NOT NULL DEFAULT 0",
             "deferrals BIGINT NOT NULL DEFAULT 0",
             "awaited TEXT",
-            # The job's partition, and its place in that partition's order.
-            "partition_key TEXT",
+            "partition_key TEXT NOT NULL DEFAULT ''",
             "partition_position BIGINT",
-            # A key that is held only while the job waits, and the latest time that it may start.
             "debounce_key TEXT",
             "debounce_until BIGINT",
             # The tick that made the job, and the time from which it is not retried.
@@ -125,17 +125,16 @@ _JOBS_2: Migration = (
         key="id",
     ),
     *(EngineStatement("sqlite", sql) for sql in _JOBS_1 if " ON {jobs} " in sql),
+    "DROP INDEX {jobs_ready}",
+    """CREATE INDEX {jobs_ready} ON {jobs} (queue, task, partition_key, rank, run_at)
+        WHERE state = 'ready'""",
     # Tells in one step whether any job of any queue is due. It is on an expression, so that no
     # planner uses it to find the due jobs of one queue.
     "CREATE INDEX {jobs_due} ON {jobs} ((run_at + 0)) WHERE state = 'delayed'",
-    # `admitted` counts the partition's jobs that compete for a claim or hold one.
-    """CREATE TABLE {partitions} (
-        queue TEXT NOT NULL,
-        name TEXT NOT NULL,
-        last_position BIGINT NOT NULL DEFAULT 0,
-        admitted BIGINT NOT NULL DEFAULT 0,
-        admit_at BIGINT,
-        PRIMARY KEY (queue, name)) {without_rowid} {often_vacuumed}""",
+    # At most one job with a debounce key has never been claimed.
+    f"""CREATE UNIQUE INDEX {{jobs_debounced}} ON {{jobs}}
+        (debounce_key, queue, task, ({UNLESS_NEW})) WHERE {IS_DEBOUNCED}""",
+    *PARTITIONS,
     # `ScheduleRow` explains the columns.
     """CREATE TABLE {schedules} (
         id TEXT NOT NULL PRIMARY KEY,

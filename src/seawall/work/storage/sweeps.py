@@ -13,6 +13,7 @@ from seawall.stores.sql import Rows
 from seawall.work.jobs.schema import FRONT
 from seawall.work.storage.claims import QueueRange, Subscription, next_queue
 from seawall.work.storage.operations import Operation
+from seawall.work.storage.partition_schema import jobs_of
 
 #: The most rows that one statement changes, so that it does not hold its locks for long.
 SWEEP_SIZE = 1000
@@ -65,12 +66,18 @@ _PRUNE = f"""WITH stale AS MATERIALIZED (
 
 _OF_TASK = "FROM {jobs} WHERE queue = t.queue_name AND task = t.task_name"
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = t.queue_name), 0) = 0"
+# In an ordered partition, only the first job counts. One behind a delayed job has no turn.
+_HAS_TURN = f"""(SELECT 1 FROM {{partitions}} AS p WHERE p.queue = t.queue_name AND t.task_name = (
+        SELECT task {jobs_of("p.queue", "p.name", "ready")} ORDER BY partition_position LIMIT 1)
+    ORDER BY turn_at LIMIT 1)"""
 # A scheduled retry counts as work. A job that was enqueued with a delay does not count until it is
 # due. Only the retry has a `worker`.
 _HAS_WORK = f"""SELECT 1
-    FROM {{each tasks(queue_name TEXT, task_name TEXT, worker_name TEXT)}} AS t WHERE coalesce(
+    FROM {{each tasks(queue_name TEXT, task_name TEXT, worker_name TEXT, ordered BIGINT)}} AS t
+    WHERE coalesce(
         (SELECT 1 {_OF_TASK} AND state = 'running' LIMIT 1),
-        (SELECT 1 {_OF_TASK} AND state = 'ready' AND {_UNPAUSED} ORDER BY rank, run_at LIMIT 1),
+        (SELECT CASE WHEN t.ordered = 0 OR partition_key = '' THEN 1 ELSE {_HAS_TURN} END
+            {_OF_TASK} AND state = 'ready' AND {_UNPAUSED} ORDER BY partition_key LIMIT 1),
         (SELECT 1 {_OF_TASK} AND state = 'delayed' AND {_UNPAUSED}
             AND run_at <= {{now}} + {60 * SECOND}
             AND (run_at <= {{now}} OR worker IS NOT NULL
@@ -109,5 +116,9 @@ def sweep(
 
 def has_work(subscriptions: Sequence[Subscription]) -> Operation[bool]:
     """Finds whether a job of these tasks is running, is ready, or is retried within a minute."""
-    tasks = [(each.queue, task, each.worker) for each in subscriptions for task in each.tasks]
+    tasks = [
+        (each.queue, task, each.worker, int(each.partitions.ordered))
+        for each in subscriptions
+        for task in each.tasks
+    ]
     return Operation([(_HAS_WORK, {"tasks": tasks})], lambda rows: bool(rows[0]), writes=False)
