@@ -18,6 +18,8 @@ from seawall.work.storage.sweeps import SWEEP_SIZE, SweepResult
 INTERVAL = 500 * MILLISECOND
 #: Every lease may run out during an outage. Their holders get this long to renew them after it.
 RENEWAL_HEAD_START = SECOND
+# A notification is not sent if another has just been sent, so each is followed by a second check.
+_RECHECK_INTERVAL = 25 * MILLISECOND
 _SWEEP_INTERVAL = 10 * MILLISECOND
 # The queues that one batch sweeps, and those that one check asks about their old jobs.
 _MAX_SWEPT = 10
@@ -43,7 +45,7 @@ class Maintenance:
         self._to_sweep: dict[str, None] = {}
         self._unknown: list[JobResult] = []
         self._check_at = self._sweep_at = 0
-        self._after_outage = False
+        self._after_outage = self._is_hinted = False
 
     def start(self, after_outage: bool) -> None:
         """Called before the first round, and before the first after an outage."""
@@ -51,8 +53,16 @@ class Maintenance:
         if after_outage:
             self._sweep_at = SYSTEM_CLOCK.now() + RENEWAL_HEAD_START
 
+    def check_soon(self) -> None:
+        """On any thread: a service may have new work."""
+        if self._sources.services:
+            self._is_hinted = True
+            self._sources.wakeup.set()
+
     def next_at(self) -> int:
         """Return when maintenance next needs a round."""
+        if self._is_hinted:
+            return 0
         return min(self._check_at, self._sweep_at) if self._to_sweep else self._check_at
 
     def is_done(self) -> bool:
@@ -61,9 +71,13 @@ class Maintenance:
 
     def add_reads(self, batch: Batch, queue_range: QueueRange) -> None:
         """If a check is due, call the services and add the check's queries."""
-        if SYSTEM_CLOCK.now() < self._check_at:
+        if self._is_hinted:
+            self._is_hinted, interval = False, _RECHECK_INTERVAL
+        elif SYSTEM_CLOCK.now() >= self._check_at:
+            interval = INTERVAL
+        else:
             return
-        self._check_at = SYSTEM_CLOCK.now() + INTERVAL
+        self._check_at = SYSTEM_CLOCK.now() + interval
         for service in self._sources.services.values():
             service.maintain()
         if self._swept or self._after_outage:

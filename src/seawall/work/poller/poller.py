@@ -23,7 +23,7 @@ from seawall.work.poller.renewer import ClaimRenewer
 from seawall.work.poller.slots import SlotAllocator
 from seawall.work.poller.sources import PolledSource, PolledSources, PollerOwner
 from seawall.work.source import Runner, Source
-from seawall.work.storage import claims, sweeps
+from seawall.work.storage import claims, messages, sweeps
 from seawall.work.storage.claims import QueueRange
 from seawall.work.storage.operations import Batch, BatchLimits
 from seawall.work.storage.schema import JOBS
@@ -119,11 +119,17 @@ class Poller:
         with ExitStack() as ending:
             for service in self._sources.services.values():
                 ending.callback(service.close)
-            ending.callback(self._store.listen(self._backlog.hint))
+            ending.callback(self._store.listen(self._notified))
             self._report_errors(self._serve)
             while not self._is_closing:
                 self._sources.wakeup.wait(SECOND)
             self._hand_back()
+
+    def _notified(self, topic: str) -> None:
+        if topic == messages.UNANNOUNCED:
+            self._maintenance.check_soon()
+        else:
+            self._backlog.hint(topic)
 
     def _serve(self) -> None:
         while not self._is_closing:

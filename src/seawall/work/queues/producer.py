@@ -17,7 +17,12 @@ from seawall.core.waits import Park, Signal, Sleep, Steps
 from seawall.election import LeadershipLost, Term
 from seawall.stores import leases
 from seawall.stores.base import TIMEOUT
-from seawall.stores.caller_transaction import batch_in_transaction, check_connection, commits_later
+from seawall.stores.caller_transaction import (
+    batch_in_transaction,
+    check_connection,
+    commits_later,
+    connection_to_join,
+)
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.payloads import InvalidPayload
 from seawall.work.poll import pauses
@@ -83,7 +88,9 @@ class Producer:
 
     def put_plain(self, task: str, payload: str, metadata: str | None) -> Job[Any] | None:
         """The fast path for a job with no options. Returns `None` if the caller must use `put`."""
-        if self._max_depth is not None or not self._committing.acquire(False):
+        if self._max_depth is not None or self._store.joins_transactions:
+            return None
+        if not self._committing.acquire(False):
             return None
         store, queue, job, began = self._store, self.queue, new_id(), SYSTEM_CLOCK.now()
         try:
@@ -106,6 +113,9 @@ class Producer:
         queue, jobs = self.queue, self._collect(new)
         if not jobs:
             return []
+        if (conn := (yield from connection_to_join(self._store, options.conn))) is not None:
+            # A wait for room would hold the transaction open.
+            options = options._replace(conn=conn, wait=0)
         waits = None
         while None in (result := (yield from self._insert(jobs, options))).ids:
             if result.term_expired:
@@ -216,7 +226,11 @@ class Producer:
         self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None
     ) -> Steps[InsertResult]:
         store, name, max_depth = self._store, self.queue.name, self._max_depth
-        if max_depth is not None and store.engine != "sqlite" and commits_later(store, conn):
+        if (
+            max_depth is not None
+            and store.engine != "sqlite"
+            and (yield from commits_later(store, conn))
+        ):
             # Apart from the caller's transaction, whose lock would stop every other producer.
             own = inserts.own_transaction()
             xid = own.result(
