@@ -30,7 +30,7 @@ def _time(function) -> float:
 
 
 def run() -> Iterator[Figure]:
-    for policy_type, target in ((seawall.CircuitBreaker, 2), (seawall.Bulkhead, None)):
+    for policy_type in (seawall.CircuitBreaker, seawall.Bulkhead):
         keyed = policy_type("keyed").keyed_by(lambda tenant: tenant)(_work)
         for number in range(1000):
             keyed(str(number))
@@ -38,7 +38,7 @@ def run() -> Iterator[Figure]:
         times = take_turns({name: partial(_time, each) for name, each in rivals.items()}, ROUNDS)
         with_keys, without = min(times["keyed"]), min(times["plain"])
         name, detail = policy_type.kind.replace("_", " "), f"{with_keys:.0f} and {without:.0f} ns"
-        yield Figure(f"{name}, keyed / not keyed", with_keys / without, detail, at_most=target)
+        yield Figure(f"{name}, keyed / not keyed", with_keys / without, detail, at_most=2)
 
     breaker, threads = seawall.CircuitBreaker("many"), threading.active_count()
     keyed = breaker.keyed_by(lambda tenant: tenant)(_work)

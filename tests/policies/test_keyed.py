@@ -5,12 +5,14 @@ import logging
 import os
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 
 import pytest
 
 import seawall
 from seawall import Bulkhead, BulkheadFull, CallNotPermitted, CircuitBreaker, Pipeline, events
+from seawall.policies.bulkhead import keys as bulkhead_keys
 from tests.support.calls import Script, eventually, record, settle
 
 
@@ -265,6 +267,26 @@ class TestBulkhead:
         asyncio.run(main())
         assert [sorted(each) for each in started.values()] == list(started.values())
         assert bulkhead.metrics.keys == 0
+
+    def test_only_idle_keys_are_dropped_even_under_threads(self, monkeypatch):
+        monkeypatch.setattr(bulkhead_keys, "MAX_IDLE_KEYS", 2)
+        bulkhead = Bulkhead("api", max_concurrent_calls=1, max_wait_duration="30s")
+        locks, overlaps = [threading.Lock() for _ in range(6)], []
+
+        @bulkhead.keyed_by(tenant_of)
+        def work(key):
+            if not locks[key].acquire(blocking=False):
+                return overlaps.append(key)
+            os.sched_yield()
+            locks[key].release()
+
+        with bulkhead.for_key("held").guard(), ThreadPoolExecutor(6) as pool:
+            list(pool.map(work, random.Random(0).choices(range(6), k=3000)))
+            assert bulkhead.for_key("held").metrics.available_concurrent_calls == 0
+        for number in range(100):
+            bulkhead.for_key(str(number)).call(int)
+
+        assert (overlaps, len(bulkhead._keys.local)) == ([], 2)
 
     def test_abandoned_work_keeps_its_keys_permit(self):
         bulkhead, end = Bulkhead("api", max_concurrent_calls=1), threading.Event()

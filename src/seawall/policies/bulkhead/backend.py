@@ -46,6 +46,11 @@ class BulkheadBackend(ABC):
         limit: int = self.policy.settings.max_concurrent_calls
         return limit
 
+    @property
+    def title(self) -> str:
+        """The name that a rejection uses for this limit."""
+        return self.policy.title
+
     def try_acquire(self) -> bool:
         """Take a permit if that needs no lock and no waiting. Returns whether it did."""
         return False
@@ -105,7 +110,7 @@ class LocalBulkheadBackend(BulkheadBackend):
             self._stop_waiting(waiter)
         if not waiter.ticket:
             policy.emit(BulkheadCallRejected)
-            message = f"{policy.title} is full: it allows {self.limit} at once"
+            message = f"{self.title} is full: it allows {self.limit} at once"
             raise BulkheadFull(message, policy=policy.name)
 
     def on_release(self, pool: PermitPool, may_wait: bool) -> None:

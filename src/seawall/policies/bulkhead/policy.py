@@ -18,7 +18,8 @@ from seawall.policies.bulkhead.events import (
     BulkheadCallFinished,
     BulkheadCallPermitted,
 )
-from seawall.policies.bulkhead.keyed import KeyedBulkhead, KeyPermits, LocalKeyPermits
+from seawall.policies.bulkhead.keyed import KeyedBulkhead
+from seawall.policies.bulkhead.keys import KeyBackends
 from seawall.policies.bulkhead.settings import BulkheadKeywords, BulkheadMetrics, BulkheadSettings
 
 
@@ -59,7 +60,7 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         **settings: Unpack[BulkheadKeywords],
     ) -> None:
         super().__init__(name, clock, settings)
-        self._keys: KeyPermits | None = None
+        self._keys: KeyBackends | None = None
         if store is None:
             self.backend = LocalBulkheadBackend(self)
         else:
@@ -76,17 +77,18 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     @property
     def metrics(self) -> BulkheadMetrics:
         """The free permits (with a store, the fleet's), and the calls that wait in this process."""
-        return BulkheadMetrics(*self.backend.read(), len(self._keys or ()))
+        keys = 0 if self._keys is None else self._keys.count_in_use()
+        return BulkheadMetrics(*self.backend.read(), keys)
 
     def keyed_by(self, key: Callable[..., Hashable]) -> KeyedBulkhead:
         """A guard with a limit for each `key(*args, **kwargs)`, such as a tenant or a host."""
         if not callable(key):
             raise ConfigError("keyed_by takes a function; for a fixed key, use for_key")
-        return KeyedBulkhead(self._key_permits(), None, key)
+        return KeyedBulkhead(self._key_backends(), None, key)
 
     def for_key(self, key: Hashable) -> KeyedBulkhead:
         """The bulkhead of `key`: the same settings, and permits of its own."""
-        return KeyedBulkhead(self._key_permits(), key, None)
+        return KeyedBulkhead(self._key_backends(), key, None)
 
     def try_admit(self) -> Ticket | None:
         backend = self.backend
@@ -116,12 +118,15 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         return self._release_when_idle(ticket, error)
 
     def on_settings_changed(self, before: BulkheadSettings) -> None:
-        self.backend.on_limit_changed(self.backend.limit - before.max_concurrent_calls)
+        increase = self.backend.limit - before.max_concurrent_calls
+        self.backend.on_limit_changed(increase)
         if self._keys is not None:
-            self._keys.on_limit_changed()
+            self._keys.on_limit_changed(increase)
 
     def refresh_fast_path(self) -> None:
         self.backend.refresh_fast_path()
+        if self._keys is not None:
+            self._keys.refresh_fast_path()
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -129,14 +134,14 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
         if self._keys is not None:
             self._keys.after_fork()
 
-    def _key_permits(self) -> KeyPermits:
+    def _key_backends(self) -> KeyBackends:
         with self.lock:
             if self._keys is None and self.store is None:
-                self._keys = LocalKeyPermits(self)
+                self._keys = KeyBackends(self)
             elif self._keys is None:
-                from seawall.policies.shared.bulkhead_keys import SharedKeyPermits
+                from seawall.policies.shared.bulkhead_keys import SharedKeyBackends
 
-                self._keys = SharedKeyPermits(self.backend)
+                self._keys = SharedKeyBackends(self.backend)
             return self._keys
 
     def _issue_ticket(self, pool: PermitPool) -> Ticket:

@@ -45,11 +45,6 @@ class SharedBulkheadBackend(BulkheadBackend):
         self.client.on_refresh = self._count_others
         self.client.monitor.add(self.client)
 
-    @property
-    def title(self) -> str:
-        """The name that a rejection uses for this limit."""
-        return self.policy.title
-
     def after_fork(self) -> None:
         # There is no fast path, so the pool stays empty. It only identifies this process's tickets.
         self.is_slow, self.pool, self.waiters = True, deque(maxlen=0), WaitQueue()

@@ -11,16 +11,16 @@ from weakref import WeakValueDictionary
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.waits import Steps
-from seawall.policies.bulkhead.backend import BulkheadBackend
-from seawall.policies.bulkhead.keyed import KeyPermits
+from seawall.policies.bulkhead.backend import BulkheadBackend, PermitPool
+from seawall.policies.bulkhead.keys import KeyBackends
 from seawall.policies.shared.bulkhead import SharedBulkheadBackend
 from seawall.policies.shared.keys import digest
 
 
-class _KeyBackend(SharedBulkheadBackend):
+class _SharedKeyBackend(SharedBulkheadBackend):
     """The permits of one key. It lives while a call or the table's schedule refers to it."""
 
-    def __init__(self, table: "SharedKeyPermits", name: str) -> None:
+    def __init__(self, table: "SharedKeyBackends", name: str) -> None:
         parent = table.parent
         self.policy, self.store, self.client = parent.policy, parent.store, parent.client
         self.name, self._table = name, table
@@ -29,6 +29,10 @@ class _KeyBackend(SharedBulkheadBackend):
     @property
     def title(self) -> str:
         return f"this key of {self.policy.title}"
+
+    def on_release(self, pool: PermitPool, may_wait: bool) -> Steps[None] | None:
+        is_from_before_fork = self._table._backends.get(self.name) is not self
+        return None if is_from_before_fork else super().on_release(pool, may_wait)
 
     def _request(self) -> Steps[Any]:
         self._table.schedule(self)
@@ -39,7 +43,7 @@ class _KeyBackend(SharedBulkheadBackend):
         self.client.wake()
 
 
-class SharedKeyPermits(KeyPermits):
+class SharedKeyBackends(KeyBackends):
     """The keys of a bulkhead that has a store. `parent` is the bulkhead's own backend."""
 
     def __init__(self, parent: BulkheadBackend) -> None:
@@ -49,28 +53,28 @@ class SharedKeyPermits(KeyPermits):
         parent.keys = self
 
     def after_fork(self) -> None:
-        self._backends: WeakValueDictionary[str, _KeyBackend] = WeakValueDictionary()
+        super().after_fork()
+        self._backends: WeakValueDictionary[str, _SharedKeyBackend] = WeakValueDictionary()
         # When each backend must next talk to the store, for example to renew its lease.
-        self._due: dict[_KeyBackend, int] = {}
+        self._due: dict[_SharedKeyBackend, int] = {}
 
-    def __len__(self) -> int:
+    def get(self, key: Hashable) -> _SharedKeyBackend:
+        name = f"{self.parent.name}:{digest(key)}"
         with self.policy.lock:
-            return sum(bool(each._running or each.waiters) for each in self._backends.values())
+            if (backend := self._backends.get(name)) is None:
+                backend = self._backends[name] = _SharedKeyBackend(self, name)
+            return backend
 
-    def acquire(self, key: Hashable, max_wait: int) -> Steps[Any]:
-        backend = self._backend(key)
+    def acquire(self, key: Hashable, max_wait: int) -> Steps[BulkheadBackend]:
+        backend = self.get(key)
         yield from backend.acquire(max_wait)
         return backend
 
-    def release(self, permit: Any, may_wait: bool) -> Steps[None] | None:
-        backend: _KeyBackend = permit
-        is_from_before_fork = self._backends.get(backend.name) is not backend
-        return None if is_from_before_fork else backend.on_release(backend.pool, may_wait)
+    def count_in_use(self) -> int:
+        with self.policy.lock:
+            return sum(bool(each._running or each.waiters) for each in self._backends.values())
 
-    def read(self, key: Hashable) -> tuple[int, int, int]:
-        return self._backend(key).read()
-
-    def on_limit_changed(self) -> None:
+    def on_limit_changed(self, increase: int) -> None:
         self.on_outage_changed()
 
     def on_outage_changed(self) -> None:
@@ -80,7 +84,7 @@ class SharedKeyPermits(KeyPermits):
         for backend in backends:
             backend.on_limit_changed(0)
 
-    def schedule(self, backend: _KeyBackend) -> None:
+    def schedule(self, backend: _SharedKeyBackend) -> None:
         """Make `backend` due at once.
 
         In an outage nothing is sent, so only the keys that the store has counted stay scheduled.
@@ -110,10 +114,3 @@ class SharedKeyPermits(KeyPermits):
         with self.policy.lock:
             next_time = min(self._due.values(), default=None)
         return unanswered, None if next_time is None else max(next_time - SYSTEM_CLOCK.now(), 0)
-
-    def _backend(self, key: Hashable) -> _KeyBackend:
-        name = f"{self.parent.name}:{digest(key)}"
-        with self.policy.lock:
-            return self._backends.get(name) or self._backends.setdefault(
-                name, _KeyBackend(self, name)
-            )
