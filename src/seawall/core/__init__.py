@@ -1,5 +1,6 @@
 """What all other packages build on: time, errors, events, waiting and the policy contract."""
 
+from seawall.core.attempt_number import current_attempt
 from seawall.core.classify import is_transient, register_error
 from seawall.core.clock import Clock
 from seawall.core.deadline import remaining
@@ -41,6 +42,7 @@ __all__ = [
     "SeawallError",
     "StoreUnavailable",
     "TimeLimitExceeded",
+    "current_attempt",
     "is_transient",
     "register_error",
     "remaining",

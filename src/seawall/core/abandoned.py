@@ -71,6 +71,7 @@ class AbandonedWork:
         # Contexts still refer to this object, and must not keep the call's outcome alive.
         future, self.future = self.future, None
         RUNNING.pop(future, None)
+        NEEDS_STATE.discard(self)
         self._run_callbacks()
 
     def _run_callbacks(self) -> None:
@@ -85,6 +86,9 @@ class AbandonedWork:
 
 # All abandoned work of this process, by its future. Never rebound, so it may be imported by name.
 RUNNING: dict[Any, AbandonedWork] = {}
+# While this is not empty, a retry's first attempt may need state. It holds the work in `RUNNING`
+# and each active `AttemptNumber`, so that the hot path tests for both at once.
+NEEDS_STATE: set[object] = set()
 
 _SCOPE: ContextVar[AbandonScope | None] = ContextVar("seawall.abandoned.scope", default=None)
 _ABANDONED_IN_CONTEXT: ContextVar[tuple[AbandonedWork, ...]] = ContextVar(
@@ -222,6 +226,7 @@ def _work_of(future: Any, *, may_overlap: bool = False) -> AbandonedWork:
     new = AbandonedWork(future, set() if scope is None else scope.work, may_overlap=may_overlap)
     work = RUNNING.setdefault(future, new)
     if work is new:
+        NEEDS_STATE.add(work)
         future.add_done_callback(work._finish_after_parts)
     return work
 
@@ -241,5 +246,6 @@ def _record(work: AbandonedWork) -> None:
 @call_after_fork
 def _after_fork() -> None:
     RUNNING.clear()
+    NEEDS_STATE.clear()
     _ABANDONED_IN_CONTEXT.set(())
     _SCOPE.set(None)

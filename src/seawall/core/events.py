@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from threading import RLock
 from types import ModuleType
-from typing import Any, ClassVar, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, overload
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND
@@ -37,6 +38,15 @@ class Event:
 E = TypeVar("E", bound=Event)
 Listener: TypeAlias = Callable[[Any], object]
 Unsubscribe: TypeAlias = Callable[[], None]
+Subscription: TypeAlias = tuple[Listener, tuple[type[Event], ...]]
+
+
+class InheritedSubscription(NamedTuple):
+    """A subscription that an object has from a registry that does not hold it."""
+
+    listener: Listener
+    types: tuple[type[Event], ...]
+
 
 _LISTENER = Function("event")
 _CLOCK = Instance(Clock)
@@ -77,7 +87,7 @@ class Emitter:
         # Reentrant, because the garbage collector can close a suspended generator or coroutine,
         # which returns its permit, on a thread that already holds the lock.
         self.lock = RLock()
-        self.subscriptions: tuple[tuple[Listener, tuple[type[Event], ...]], ...] = ()
+        self.subscriptions: tuple[Subscription, ...] = ()
         # Whether anyone listens to routine events. The hot path reads only this.
         self.has_routine_listeners = False
         # Created on demand, because an empty deque takes 600 bytes.
@@ -112,6 +122,14 @@ class Emitter:
             self._set_subscriptions((*self.subscriptions, entry))
         return unsubscribe
 
+    def inherit(self, entries: tuple[Subscription, ...], *, is_built: bool = True) -> None:
+        """Replace the `InheritedSubscription`s. A constructor passes `is_built=False`."""
+        # A constructor on another thread may not have set what `refresh_fast_path` reads.
+        with self.lock, suppress(AttributeError):
+            own = [it for it in self.subscriptions if type(it) is not InheritedSubscription]
+            if entries or len(own) < len(self.subscriptions):
+                self._set_subscriptions((*own, *entries), refresh=is_built)
+
     @property
     def _label(self) -> str:
         return self.kind.replace("_", " ")
@@ -129,13 +147,14 @@ class Emitter:
         return {self.kind: self.name}
 
     def _set_subscriptions(
-        self, entries: tuple[tuple[Listener, tuple[type[Event], ...]], ...]
+        self, entries: tuple[Subscription, ...], *, refresh: bool = True
     ) -> None:
         self.subscriptions = entries
         self.has_routine_listeners = any(
             _includes_routine_events(each) for _, types in entries for each in types
         )
-        self.refresh_fast_path()
+        if refresh:
+            self.refresh_fast_path()
 
     def refresh_fast_path(self) -> None:
         """Recompute whatever the hot path caches. Runs under the lock."""

@@ -14,6 +14,7 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from threading import RLock
+from typing import cast
 
 from seawall.core.fork import register_after_fork
 
@@ -144,4 +145,6 @@ def log_failure(
         for frame, line in traceback.walk_tb(error.__traceback__)
     ]
     details = type(error).__name__, suffix, "".join(frames[-_MAX_FRAMES:])
+    given = cast("Mapping[str, object]", (extra or {}).get(_FIELDS, {}))
+    extra = fields(**{"error_type": type(error).__name__, **given})
     log.log(level, message + ": %s%s%s", *args, *details, extra=extra, stacklevel=2)

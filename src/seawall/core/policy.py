@@ -8,6 +8,7 @@ from seawall.core.clock import Clock
 from seawall.core.events import Emitter
 from seawall.core.guard import Guard
 from seawall.core.settings import Integer, Settings, Tags, setting
+from seawall.core.unlisted import UnlistedPolicies
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -39,6 +40,7 @@ class Policy(Emitter, Guard, Generic[S]):
         self.chain_refs = {}
         # What `settings` returns, for hot paths. Only `update` may assign it.
         self.current_settings: S = self.settings_type.build(self.title, settings)
+        UnlistedPolicies.current.add(self)
 
     @property
     def settings(self) -> S:

@@ -9,7 +9,7 @@ between such a retry and the function. All other calls go through the links.
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from seawall.core.abandoned import RUNNING
+from seawall.core.abandoned import NEEDS_STATE
 from seawall.core.atomics import Tally
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_failure
 from seawall.core.gate_hooks import GateHooks, as_steps
@@ -72,7 +72,7 @@ def plain_wrapper(fn: Fn, ref: ChainRef) -> Fn:
             if (
                 (retry := compiled.retry) is not None
                 and (counter := retry.success_counter) is not None
-                and not RUNNING
+                and not NEEDS_STATE
             ):
                 try:
                     if (inner := compiled.inner) is not None:
@@ -149,7 +149,7 @@ def async_wrapper(fn: Fn, ref: ChainRef) -> Fn:
             if (
                 (retry := compiled.retry) is not None
                 and (counter := retry.success_counter) is not None
-                and not RUNNING
+                and not NEEDS_STATE
             ):
                 try:
                     if (slots := compiled.slots) is not None:

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from seawall.core import classify
 from seawall.core.effects import note_hidden_error
 from seawall.core.guard import Guard, chain
-from seawall.core.log import Throttle, log_failure
+from seawall.core.log import Throttle, fields, log_failure
 from seawall.core.shapes import (
     Args,
     Fn,
@@ -74,7 +74,14 @@ class Fallback(Guard):
             return None
         if caught is Exception and not all(map(_is_expected, classify.leaves(error))):
             message = "a fallback answered for %s, which failed with an error that is not transient"
-            log_failure(error, message, name_of(fn), level=logging.WARNING, throttle=_LOG_THROTTLE)
+            log_failure(
+                error,
+                message,
+                name_of(fn),
+                level=logging.WARNING,
+                throttle=_LOG_THROTTLE,
+                extra=fields(function=name_of(fn)),
+            )
         note_hidden_error(error)
         return partial(_call_handler, self._handlers[caught], to_handle, fn)
 

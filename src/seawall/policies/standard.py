@@ -87,7 +87,7 @@ def standard(
 
     - With a `store`, all processes share the breaker.
 
-    - A `registry` shows the policies in its metrics and dashboard.
+    - A `registry` holds the policies. Without one, they appear in the default registry's metrics.
     """
     if not isinstance(name, str) or not name:
         raise ConfigError('standard needs the name of a dependency, as in standard("payments")')

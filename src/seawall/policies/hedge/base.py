@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias, Unpack
 
-from seawall.core import atomics, classify
+from seawall.core import atomics, classify, unlisted
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
 from seawall.core.log import Throttle, log_failure
@@ -32,7 +32,10 @@ class HedgeBase(Policy[HedgeSettings]):
     ) -> None:
         super().__init__(name, clock, settings)
         # In a slowdown every call is late, and hedging them all would double the load.
-        self._own_budget = RetryBudget(name, clock=clock, min_per_second=0, max_burst=_MAX_BURST)
+        with unlisted.hidden():
+            self._own_budget = RetryBudget(
+                name, clock=clock, min_per_second=0, max_burst=_MAX_BURST
+            )
         self._latencies = LatencyTracker()
         self._won, self._suppressed = atomics.counter(), atomics.counter()
         self._abandoned: set[Any] = set()

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from seawall.core.abandoned import RUNNING
+from seawall.core import attempt_number
+from seawall.core.abandoned import NEEDS_STATE, RUNNING
 from seawall.core.guard import Guard, chain
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape
 from seawall.core.streams import StreamAttempts, wrap_stream
@@ -62,9 +63,8 @@ class Retry(RetryBase):
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
         # For speed, `state` is usually created only after a failure. It is needed from the start if
-        # a success has to be examined (`success_counter` is `None`), or if abandoned work is still
-        # running in this process (`RUNNING`).
-        if state is None and (self.success_counter is None or RUNNING):
+        # a success has to be examined (`success_counter` is `None`), or if `_needs_state` says so.
+        if state is None and (self.success_counter is None or (NEEDS_STATE and _needs_state())):
             state = RetryState(self, fn, args, kwargs)
             if state.budget is not None:
                 with CreditScope(state.budget):
@@ -97,7 +97,7 @@ class Retry(RetryBase):
     async def _repeat_async(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
-        if state is None and (self.success_counter is None or RUNNING):
+        if state is None and (self.success_counter is None or (NEEDS_STATE and _needs_state())):
             state = RetryState(self, fn, args, kwargs)
             if state.budget is not None:
                 with CreditScope(state.budget):
@@ -143,6 +143,11 @@ class Retry(RetryBase):
         self, unfinished: UnfinishedResult, rest: Sequence[Guard]
     ) -> tuple[Guard | None, Sequence[Guard]]:
         return _StreamRetry(self, unfinished.states.pop(self, None)), rest
+
+
+def _needs_state() -> bool:
+    """Whether abandoned work runs in this process, or the caller is inside a later attempt."""
+    return bool(RUNNING) or attempt_number.innermost() is not None
 
 
 class _StreamRetry(Guard):

@@ -3,13 +3,12 @@
 from types import TracebackType
 from typing import Any
 
-from seawall.core import abandoned, classify, deadline
+from seawall.core import abandoned, attempt_number, classify, deadline
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND, nanos
 from seawall.core.error_notes import add_note, no_repeat_reason
 from seawall.core.errors import MaxRetriesExceeded, TimeLimitExceeded
 from seawall.core.gate import NO_RESULT
-from seawall.core.log import log
 from seawall.core.matchers import matches_all
 from seawall.core.shapes import Args, Fn, Kwargs
 from seawall.core.unfinished import UnfinishedResult
@@ -26,6 +25,7 @@ from seawall.policies.retry.events import (
     RetrySuccess,
 )
 from seawall.policies.retry.history import AttemptHistory
+from seawall.policies.retry.logs import log_giving_up, log_retry
 from seawall.policies.retry.outcomes import AttemptOutcome
 from seawall.policies.retry.rules import asked_wait, is_retryable, wait_after
 
@@ -58,6 +58,7 @@ class RetryState:
         "_kwargs",
         "_last",
         "_next_wait",
+        "_number",
         "_positions",
         "_replacement",
         "_retry",
@@ -94,6 +95,7 @@ class RetryState:
             self._positions = arguments.positions(fn, args, kwargs)
             retry._note_streams(bool(self._positions))
         self.failures = self._next_wait = 0
+        self._number: attempt_number.AttemptNumber | None = None
         self._scope: abandoned.AbandonScope | None = None
         self._replacement: AttemptOutcome | None = None
         self._drop_errors()
@@ -113,10 +115,20 @@ class RetryState:
 
     def start_attempt(self) -> None:
         self._scope = abandoned.watch()
+        if self._number is None and (self.failures or attempt_number.innermost() is not None):
+            self._number = attempt_number.AttemptNumber(self.failures + 1)
+
+    def _end_number(self, work: abandoned.AbandonedWork | None = None) -> None:
+        """Stop applying the attempt's number, once the `work` that it abandoned has ended."""
+        number, self._number = self._number, None
+        if number is not None and work is not None:
+            number.end_after(work)
+        elif number is not None:
+            number.end()
 
     def interrupt(self, interruption: BaseException) -> None:
         """Record a cancellation, or anything else that is not an `Exception`."""
-        abandoned.find_abandoned(self._scope)
+        self._end_number(abandoned.find_abandoned(self._scope))
         if isinstance(interruption, UnfinishedResult):
             # The attempt has opened a stream, and will be judged by that.
             interruption.states[self._retry] = self
@@ -139,6 +151,7 @@ class RetryState:
 
     def after_result(self, result: Any) -> bool:
         """Record an attempt that returned. Returns whether to retry."""
+        self._end_number()
         if not self._is_bad(result):
             self._succeed()
             return False
@@ -206,6 +219,7 @@ class RetryState:
     def _end_attempt(self, outcome: AttemptOutcome) -> None:
         self._last, error = outcome, outcome.error
         work = abandoned.find_abandoned(self._scope, error, exclusive=True)
+        self._end_number(work)
         timeouts = [] if error is None else outcomes.timeouts_behind(error, work)
         if (work is not None or timeouts) and self._may_overlap():
             work, timeouts = None, []
@@ -231,6 +245,7 @@ class RetryState:
         if isinstance(delay := self._choose_wait(self._last), str):
             return self._give_up(delay)
         self._next_wait = delay
+        log_retry(self._retry, self._fn, self.failures, self._last.error, delay)
         self._retry.emit(RetryScheduled, self.failures, delay / SECOND, *self._last)
         return True
 
@@ -368,8 +383,7 @@ class RetryState:
         assert self._last is not None
         retry, (error, result) = self._retry, self._last
         next(retry._failures_with_retry)
-        cause = "a bad result" if error is None else type(error).__name__
-        log.warning("%s gave up on %s at attempt %d: %s", retry.title, cause, self.failures, reason)
+        log_giving_up(retry, self._fn, self.failures, error, reason)
         retry.emit(RetryError, self.failures, error)
         self._stop()
         if error is None and self._settings.fail_after_max_attempts:

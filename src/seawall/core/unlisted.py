@@ -1,0 +1,113 @@
+"""Tracks the policies that were built in code and are in no registry.
+
+The default registry shows them in metrics and on the dashboard. They are held by weak references,
+so tracking keeps none alive.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from threading import RLock
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from seawall.core.events import Emitter, InheritedSubscription, Subscription
+from seawall.core.fork import register_after_fork
+from seawall.core.log import log
+
+E = TypeVar("E", bound=Emitter)
+
+MAX_UNLISTED = 1000
+# More than one, because an app factory builds a policy while the one it replaces still exists.
+_MAX_PER_NAME = 8
+
+_is_hidden = ContextVar("seawall.unlisted.hidden", default=False)
+
+
+class UnlistedPolicies:
+    """Up to `MAX_UNLISTED` policies, which inherit the subscriptions of one registry."""
+
+    #: The table that new policies join. It belongs to the default registry.
+    current: "UnlistedPolicies"
+
+    def __init__(self) -> None:
+        # By kind, name and a slot number, oldest first.
+        self._policies: WeakValueDictionary[tuple[str, str, int], Emitter] = WeakValueDictionary()
+        self._subscriptions: tuple[Subscription, ...] = ()
+        #: Returns further subscriptions for one new policy. Metrics count its events with them.
+        self.subscriptions_for: Callable[[Any], Iterable[Subscription]] = lambda _: ()
+        self._has_warned = False
+        self.after_fork()
+        register_after_fork(self)
+
+    def add(self, policy: Emitter) -> None:
+        """Track a policy, if there is room. Its constructor calls this."""
+        if _is_hidden.get():
+            return
+        with self._lock:
+            if len(self._policies) < MAX_UNLISTED:
+                if free := [key for key in _keys(policy) if key not in self._policies]:
+                    entries = (*self.subscriptions_for(policy), *self._subscriptions)
+                    policy.inherit(entries, is_built=False)
+                    self._policies[free[0]] = policy
+                return
+            has_warned, self._has_warned = self._has_warned, True
+        if not has_warned:
+            log.warning(
+                "metrics leave out %s and later policies, because %d that were built in code are "
+                "shown already. Use for_key, or registry.add for those that matter",
+                policy.title,
+                MAX_UNLISTED,
+            )
+
+    def discard(self, policy: Emitter) -> None:
+        """Stop tracking a policy, because a registry has taken it."""
+        with self._lock:
+            for key in _keys(policy):
+                if self._policies.get(key) is policy:
+                    del self._policies[key]
+        policy.inherit(())
+
+    def find(self, kind: str, name: str) -> Any:
+        """Return a policy of this kind and name, or `None`."""
+        found = (self._policies.get((kind, name, slot)) for slot in range(_MAX_PER_NAME))
+        return next((each for each in found if each is not None), None)
+
+    def beside(self, listed: Sequence[E], kind: str | None = None) -> list[E]:
+        """Return `listed`, and then the oldest policy of each other name, of one kind or of all."""
+        by_name: dict[tuple[str, str], Any] = {(each.kind, each.name): each for each in listed}
+        for policy in self._all():
+            if kind in (None, policy.kind):
+                by_name.setdefault((policy.kind, policy.name), policy)
+        return list(by_name.values())
+
+    def follow(self, subscriptions: Sequence[Subscription]) -> None:
+        """Give every policy, present and future, these subscriptions in place of the last ones."""
+        inherited = self._subscriptions = tuple(InheritedSubscription(*it) for it in subscriptions)
+        # Outside the lock, because one policy may build another while it holds its own lock.
+        for policy in self._all():
+            policy.inherit(inherited)
+
+    def _all(self) -> list[Emitter]:
+        with self._lock:
+            return list(self._policies.values())
+
+    def after_fork(self) -> None:
+        self._lock = RLock()
+
+
+UnlistedPolicies.current = UnlistedPolicies()
+
+
+@contextmanager
+def hidden() -> Iterator[None]:
+    """Do not track the policies that this block builds. They are parts of something else."""
+    token = _is_hidden.set(True)
+    try:
+        yield
+    finally:
+        _is_hidden.reset(token)
+
+
+def _keys(policy: Emitter) -> list[tuple[str, str, int]]:
+    return [(policy.kind, policy.name, slot) for slot in range(_MAX_PER_NAME)]
