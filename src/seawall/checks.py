@@ -1,6 +1,6 @@
 """Built-in health checks. Each function here returns a check to pass to `Health.add`."""
 
-from seawall.health.builtin.components import backlog, breakers, limiters, store
+from seawall.health.builtin.components import backlog, breakers, limiters, schedules, store
 from seawall.health.builtin.databases import redis, sql
 from seawall.health.builtin.files import directory, disk
 from seawall.health.builtin.network import certificate, http, tcp
@@ -15,6 +15,7 @@ __all__ = [
     "http",
     "limiters",
     "redis",
+    "schedules",
     "sql",
     "store",
     "tcp",

@@ -1,6 +1,6 @@
 """Metrics of the queues, runs and leaders in a store. Every process exports the same values."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from seawall.election import Leader, leaders
@@ -8,6 +8,7 @@ from seawall.stores import Store
 from seawall.telemetry.samples import MAX_PER_KIND, Gauge, Sample
 from seawall.work.jobs.records import QueueStats, queue_stats, workflow_backlogs
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.schedules.records import ScheduleRecord, list_schedules
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.queries import count_runs, stranded_versions
 
@@ -22,6 +23,13 @@ GAUGES = (
         "Jobs a second, over a minute, that arrived, succeeded or are dead.",
     ),
     _PAUSED := Gauge("seawall_queue_paused", "1 while no jobs are started."),
+    _OVERDUE := Gauge(
+        "seawall_schedule_overdue_seconds", "How long the next tick has been due. 0 while paused."
+    ),
+    _SKIPPED := Gauge(
+        "seawall_schedule_skipped_ticks", "Ticks skipped in a row, because a job is unfinished."
+    ),
+    _SCHEDULE_PAUSED := Gauge("seawall_schedule_paused", "1 while the schedule is paused."),
     _RUNS := Gauge("seawall_workflow_runs", "Runs in the store, by `status`."),
     _READY := Gauge("seawall_workflow_ready_runs", "Runs and items that wait for a worker."),
     _READY_AGE := Gauge(
@@ -43,6 +51,7 @@ class StoreStats(NamedTuple):
     stranded: list[tuple[str, int]]
     leaders: list[Leader]
     backlogs: list[QueueStats]
+    schedules: Sequence[ScheduleRecord] = ()
 
 
 def read(store: Store) -> StoreStats:
@@ -56,6 +65,7 @@ def read(store: Store) -> StoreStats:
         stranded_versions(store),
         leaders(store),
         workflow_backlogs(store),
+        list_schedules(store),
     )
 
 
@@ -73,6 +83,11 @@ def samples(stats: StoreStats | None) -> Iterator[Sample]:
         yield _RATE.sample(queue.success_rate, name=name, kind="succeeded")
         yield _RATE.sample(queue.death_rate, name=name, kind="dead")
         yield _PAUSED.sample(queue.paused, name=name)
+    for schedule in stats.schedules[:MAX_PER_KIND]:
+        labels = {"name": schedule.name, "queue": schedule.queue}
+        yield _OVERDUE.sample(schedule.overdue, **labels)
+        yield _SKIPPED.sample(schedule.skipped, **labels)
+        yield _SCHEDULE_PAUSED.sample(schedule.paused, **labels)
     for name, counts in list(stats.runs.items())[:MAX_PER_KIND]:
         for status, count in counts.items():
             yield _RUNS.sample(count, name=name, status=status)

@@ -8,6 +8,8 @@ from seawall.work.queues.context import JobContext, current_job
 from seawall.work.queues.job import Job, JobFailed, JobNotFound
 from seawall.work.queues.queue import Queue
 from seawall.work.queues.task import Task
+from seawall.work.schedules.records import ScheduleRecord
+from seawall.work.schedules.schedule import Schedule
 from seawall.work.worker import Worker
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.definition import Workflow
@@ -39,6 +41,8 @@ __all__ = [
     "RunRecord",
     "RunStatus",
     "RunSummary",
+    "Schedule",
+    "ScheduleRecord",
     "Step",
     "StepContext",
     "StoredValueMismatch",

@@ -15,6 +15,7 @@ from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
 from seawall.work.jobs.claims import Claim
+from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.claims import Subscription
 from seawall.work.storage.operations import Batch
 from seawall.work.storage.sweeps import SweepResult
@@ -153,6 +154,8 @@ class Source(ABC):
 
     name: str
     store: SqlStore
+    #: By name.
+    schedules: dict[str, Schedule]
 
     @abstractmethod
     def create_runner(self, host: RunnerHost) -> Runner:

@@ -12,6 +12,7 @@ from seawall.stores.sql import SqlStore
 from seawall.work.execution import Around, Executor
 from seawall.work.poller import Poller, SlotAllocator
 from seawall.work.poller.sources import Wakeup
+from seawall.work.schedules.ticker import Ticker
 from seawall.work.source import Source
 from seawall.work.storage.operations import WORKER_TIMEOUT
 
@@ -37,7 +38,7 @@ class _GraceTimer:
 
 
 class WorkerRun:
-    """One run of a `Worker`. It starts an executor and one poller for each store.
+    """One run of a `Worker`. It starts an executor, and a poller and a ticker for each store.
 
     It watches them for errors, and shuts them down in order. To the pollers it is the
     `PollerOwner`.
@@ -60,6 +61,7 @@ class WorkerRun:
         self._grace_period: _GraceTimer | None = None
         self._wakeup = Wakeup()
         self._pollers: list[Poller] = []
+        self._tickers: list[Ticker] = []
         loop = None if caller is None else caller.get_loop()
         self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around)
         self._slots = SlotAllocator(self.executor)
@@ -70,11 +72,17 @@ class WorkerRun:
         return self._grace_period is not None
 
     def attach(self, sources: Iterable[Source]) -> None:
-        """Create the pollers for `sources`, without starting them."""
+        """Create the pollers and tickers for `sources`, without starting them."""
         by_store: dict[SqlStore, list[Source]] = {}
         for source in sources:
             by_store.setdefault(source.store, []).append(source)
-        self._pollers = [Poller(*each, self, self._slots) for each in by_store.items()]
+        for store, served in by_store.items():
+            self._pollers.append(poller := Poller(store, served, self, self._slots))
+            declared = [each for source in served for each in source.schedules.values()]
+            subscriptions = [runner.subscription for runner in poller.runners]
+            self._tickers.append(
+                Ticker(store, declared, subscriptions, self.is_ending, self._after_ticker_pass)
+            )
 
     def is_ending(self) -> bool:
         return self.stopping or (self._caller is not None and self._caller.cancelling() > 0)
@@ -92,9 +100,17 @@ class WorkerRun:
 
     def found_idle(self) -> None:
         # A job in one store may have enqueued into another, after that one was found idle.
-        active_at = max(poller.active_at for poller in self._pollers)
-        if not self.stopping and all(poller.is_idle_since(active_at) for poller in self._pollers):
-            self.stop()
+        active_at = max([p.active_at for p in self._pollers] + [t.active_at for t in self._tickers])
+        if self.stopping or not all(poller.is_idle_since(active_at) for poller in self._pollers):
+            return
+        # A missed tick may have waited for the last job to finish.
+        behind = [ticker for ticker in self._tickers if not ticker.is_idle_since(active_at)]
+        for ticker in behind:
+            ticker.wake_if_older(active_at)
+        if not behind:
+            # Not `stop`: two threads may get here, and a second stop ends the grace period.
+            self._grace_period = self._grace_period or _GraceTimer(self._clock, self._grace)
+            self.wake()
 
     def work(self, until_idle: bool, limit: int | None) -> None:
         """Run until the worker is stopped or, with `until_idle`, is idle. `limit` is a timeout."""
@@ -103,6 +119,8 @@ class WorkerRun:
             if not self.stopping:
                 for poller in self._pollers:
                     poller.start()
+                for ticker in self._tickers:
+                    ticker.start()
                 self._wait_for_stop(limit)
         finally:
             try:
@@ -136,6 +154,8 @@ class WorkerRun:
     def _shut_down(self) -> None:
         grace = self._grace_period = self._grace_period or _GraceTimer(self._clock, 0)
         runners = [runner for poller in self._pollers for runner in poller.runners]
+        for ticker in self._tickers:
+            ticker.close()
         for runner in runners:
             runner.abandon()
         self.executor.await_cancelled()
@@ -145,9 +165,18 @@ class WorkerRun:
         for poller in self._pollers:
             unused_grace = min(max(grace.left(), 0), WORKER_TIMEOUT) if poller.is_busy else 0
             poller.join(now + HAND_BACK_TIMEOUT + unused_grace)
+        for ticker in self._tickers:
+            ticker.join(now + HAND_BACK_TIMEOUT)
         deadline = max(reports_by, time.monotonic() + _LISTENER_SECONDS)
         for runner in runners:
             runner.join(deadline)
+
+    def _after_ticker_pass(self, queues: set[str]) -> None:
+        for poller in self._pollers:
+            for queue in queues:
+                poller.hint(queue)
+        if self.until_idle and not queues:
+            self.found_idle()
 
     def _wake_all(self) -> None:
         self.wake()

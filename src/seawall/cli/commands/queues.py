@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import click
 
+from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
@@ -17,18 +18,7 @@ from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 
 
-class _ListsByDefault(click.Group):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Let `seawall queues --store URL` list, and the options precede another command."""
-        if args[:1] not in (["-h"], ["--help"]):
-            index = 0
-            while index < len(args) and args[index].startswith("-"):
-                index += 2 if args[index] in ("--store", "--namespace") else 1
-            args = [*(args[index : index + 1] or ["list"]), *args[:index], *args[index + 1 :]]
-        return super().parse_args(ctx, args)
-
-
-@click.group("queues", cls=_ListsByDefault)
+@click.group("queues", cls=ListsByDefault)
 def command() -> None:
     """See and manage the queues in a store. Without a command, lists them."""
 

@@ -1,5 +1,6 @@
-"""Checks of seawall's own parts: breakers, limiters, queues and the store."""
+"""Checks of seawall's own parts: breakers, limiters, queues, schedules and the store."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,8 +15,10 @@ from seawall.health.results import CheckFailed, Degraded
 from seawall.policies import CircuitBreaker, RateLimiter
 from seawall.policies.breaker.state import State
 from seawall.stores import Store
+from seawall.stores.sql import require_durable
 from seawall.work import Queue
 from seawall.work.jobs.records import stats_of
+from seawall.work.schedules.records import list_schedules
 
 P = TypeVar("P", bound=Policy[Any])
 
@@ -90,6 +93,35 @@ def backlog(
             raise CheckFailed(f"the oldest job has been due for {waited}", **details)
         if max_dead is not None and stats.dead > max_dead:
             raise CheckFailed(f"{stats.dead} jobs are dead, over {max_dead}", **details)
+        return details
+
+    return mark_external(check)
+
+
+def schedules(
+    store: Store, *, max_delay: DurationLike = "1m", max_skipped: int | None = None
+) -> CheckFunction:
+    """Return a check that fails when a schedule in `store` is overdue by more than `max_delay`.
+
+    It also fails when a schedule has skipped more than `max_skipped` ticks in a row, because its
+    last job is unfinished. Paused schedules do not count.
+    """
+    durable = require_durable(store, "a schedule")
+    delay_limit = Duration(1).check("max_delay", max_delay)
+    skip_limit = math.inf if max_skipped is None else Integer(0).check("max_skipped", max_skipped)
+
+    def check() -> dict[str, Any]:
+        active = [each for each in list_schedules(durable) if not each.paused]
+        overdue = [each for each in active if each.overdue > delay_limit]
+        stuck = [each for each in active if each.skipped > skip_limit]
+        details = {"schedules": len(active), "overdue": len(overdue), "stuck": len(stuck)}
+        if worst := max(overdue, key=lambda each: each.overdue, default=None):
+            late = describe(nanos(worst.overdue) // SECOND * SECOND or nanos(worst.overdue))
+            raise CheckFailed(f"schedule {worst.name!r} is overdue by {late}", **details)
+        if worst := max(stuck, key=lambda each: each.skipped, default=None):
+            raise CheckFailed(
+                f"schedule {worst.name!r} has skipped {worst.skipped} ticks", **details
+            )
         return details
 
     return mark_external(check)

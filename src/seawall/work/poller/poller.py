@@ -87,6 +87,10 @@ class Poller:
         """Make the poller check whether it has work for a round."""
         self._sources.wakeup.set()
 
+    def hint(self, queue: str) -> None:
+        """Tell the poller that `queue` may have new jobs."""
+        self._backlog.hint(queue)
+
     def close(self) -> None:
         """Make the poller hand back its claims, and end."""
         self._is_closing = True

@@ -11,6 +11,7 @@ from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
+from seawall.work.schedules.schedule import Schedule
 
 
 class BaseQueue(Emitter):
@@ -29,6 +30,7 @@ class BaseQueue(Emitter):
         self.settings = QueueSettings.build(self.title, settings)
         #: By the name of the task. A job's handle needs them to load its result.
         self.result_converters: dict[str, Converter] = {}
+        self.schedules: dict[str, Schedule] = {}
 
     def stats(self) -> QueueStats:
         """Return the queue's depth, age and rates, across all processes."""

@@ -2,9 +2,9 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeAlias, TypeVar, Unpack
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
@@ -20,6 +20,9 @@ from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.settings import JobOptions, TaskSettings
+from seawall.work.schedules.schedule import Schedule
+from seawall.work.schedules.settings import ScheduleKeywords
+from seawall.work.schedules.targets import TaskSchedule
 
 P = ParamSpec("P")
 # What a call of the function returns, and its job's result. They differ for a coroutine function.
@@ -127,6 +130,25 @@ class Task(Generic[P, C, R]):
         if self._enqueue_options != EnqueueOptions():
             raise ConfigError("give wait, conn and term to Queue.enqueue_many, not to each job")
         return PreparedJob(self.queue, self._new_job(args, kwargs))
+
+    def schedule(
+        self,
+        *,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        **settings: Unpack[ScheduleKeywords],
+    ) -> Schedule:
+        """Make a job with these arguments at each tick of `cron` or `every`.
+
+        Call this where the task is declared. Any worker that has the task runs the schedule.
+        """
+        if not isinstance(args, list | tuple) or not isinstance(kwargs, Mapping | None):
+            raise ConfigError(
+                f"{self._title}: a schedule's args must be a tuple, and kwargs a dict"
+            )
+        if self._enqueue_options != EnqueueOptions():
+            raise ConfigError(f"{self._title}: a schedule cannot have wait, conn or term")
+        return TaskSchedule(self.queue, self._new_job(tuple(args), dict(kwargs or {})), settings)
 
     def _put(self, jobs: Iterable[NewJob]) -> Steps[list[Job[R]]]:
         return self._producer.put(jobs, self._enqueue_options)

@@ -14,5 +14,6 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `runs` | start runs, read and append to their journals |
 | `messages` | send and read signals, and the messages between parent and child runs |
 | `run_search`, `run_deletion` | list and count runs; delete them |
+| `schedules` | read and change schedules |
 | `plans` | the versions of workflows, and what the supervisor looks for |
 """

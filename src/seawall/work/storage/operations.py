@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
+from seawall.stores.dialect import Execute
 from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
 
 T = TypeVar("T")
@@ -31,6 +32,10 @@ class Operation(NamedTuple, Generic[T]):
         """Runs the operation in a round trip of its own."""
         send = store.batch if self.writes else store.read_batch
         return self.result(send(self.statements, timeout=timeout))
+
+    def run_in(self, execute: Execute) -> T:
+        """Runs the operation within a `store.transaction`."""
+        return self.result([execute(*statement) for statement in self.statements])
 
     def notifying(self, store: SqlStore, *queues: str) -> "Operation[T]":
         """Return this operation, followed by a notification to the workers of `queues`."""

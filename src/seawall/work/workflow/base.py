@@ -14,6 +14,7 @@ from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.queues.settings import Name
+from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.schema import SCHEMAS
 from seawall.work.workflow.plan_version import PlanVersion
 from seawall.work.workflow.settings import WorkflowKeywords, WorkflowSettings
@@ -45,6 +46,7 @@ class BaseWorkflow(Emitter):
         self.store = require_durable(store, self.title)
         self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
         self.settings = WorkflowSettings.build(self.title, settings)
+        self.schedules: dict[str, Schedule] = {}
         self._builder = Builder(self.title, self.settings)
         if not isinstance(signals, Mapping | None):
             raise ConfigError(f"{self.title}: signals must be a dict of names and their types")

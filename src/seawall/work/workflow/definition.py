@@ -13,6 +13,9 @@ from seawall.work import hooks
 from seawall.work.ids import Id, check_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
 from seawall.work.queues.settings import Name
+from seawall.work.schedules.schedule import Schedule
+from seawall.work.schedules.settings import ScheduleKeywords
+from seawall.work.schedules.targets import WorkflowSchedule
 from seawall.work.source import Runner, RunnerHost, Source
 from seawall.work.storage.runs import NewStart
 from seawall.work.workflow.base import BaseWorkflow
@@ -87,6 +90,13 @@ class Workflow(BaseWorkflow, Source):
         """Like `start`, for a coroutine."""
         how = _new_start(id, tags, delay, priority)
         return await wait(self._start(input, id, how, deadline, by, conn))
+
+    def schedule(self, *, input: Any = None, **settings: Unpack[ScheduleKeywords]) -> Schedule:
+        """Start a run with `input` at each tick of `cron` or `every`.
+
+        Call this where the workflow is declared. Any worker that has it runs the schedule.
+        """
+        return WorkflowSchedule(self, input, settings)
 
     def get(self, id: Id) -> Run:
         """Return the run with this id, of any version, or raise `RunNotFound`."""

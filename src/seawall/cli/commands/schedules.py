@@ -1,0 +1,128 @@
+"""`seawall schedules`."""
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import click
+
+from seawall.cli.groups import ListsByDefault
+from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.store_options import with_store
+from seawall.core.durations import SECOND, describe
+from seawall.stores.sql import SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.schedules import records
+from seawall.work.schedules.records import ScheduleRecord
+from seawall.work.storage.schedules import id_of
+
+# A worker fires a tick within milliseconds, so one that is due for less than this is not late.
+_OVERDUE_SECONDS = 5
+
+
+@click.group("schedules", cls=ListsByDefault)
+def command() -> None:
+    """See and manage the schedules in a store. Without a command, lists them."""
+
+
+@command.command("list")
+@json_option
+@with_store
+def list_schedules(store: SqlStore, as_json: bool) -> None:
+    """Show each schedule with its last and next ticks, in UTC."""
+    found = records.list_schedules(store)
+    if as_json:
+        print_json([dataclasses.asdict(each, dict_factory=_json_object) for each in found])
+    elif not found:
+        click.echo(f"There is no schedule in {store.description}, namespace {store.namespace!r}.")
+    else:
+        print_rows(
+            ("Schedule", "Queue", "When", "Last tick", "Next tick", "Status"),
+            (
+                (s.name, s.queue, s.timing, _when(s.last_tick), _when(s.next_tick), _status(s))
+                for s in found
+            ),
+        )
+
+
+def _acts_on_one(action: Callable[[SqlStore, ScheduleRecord], None]) -> click.Command:
+    """Make a subcommand that finds the schedule `NAME`, and passes it to `action`."""
+
+    @command.command(action.__name__, help=action.__doc__)
+    @click.argument("name")
+    @click.option("--queue", metavar="NAME", help="Its queue or workflow, if names repeat.")
+    @with_store
+    def run(store: SqlStore, name: str, queue: str | None) -> None:
+        action(store, _find(store, name, queue))
+
+    return run
+
+
+@_acts_on_one
+def pause(store: SqlStore, schedule: ScheduleRecord) -> None:
+    """Stop a schedule, also across deploys. Its running job continues."""
+    records.pause(store, id_of(schedule.queue, schedule.name))
+    click.echo(f"{schedule.name!r} is paused.")
+
+
+@_acts_on_one
+def resume(store: SqlStore, schedule: ScheduleRecord) -> None:
+    """Resume a paused schedule. The ticks of the pause make no jobs."""
+    records.resume(store, id_of(schedule.queue, schedule.name))
+    click.echo(f"{schedule.name!r} is running.")
+
+
+@_acts_on_one
+def fire(store: SqlStore, schedule: ScheduleRecord) -> None:
+    """Make one extra job or run now, even if the schedule is paused."""
+    records.fire(store, id_of(schedule.queue, schedule.name))
+    when = "within seconds" if schedule.has_worker else "when a worker that has it starts"
+    click.echo(f"{schedule.name!r} fires {when}.")
+
+
+@_acts_on_one
+def forget(store: SqlStore, schedule: ScheduleRecord) -> None:
+    """Remove a schedule whose task or workflow has been deleted from the code."""
+    if schedule.has_worker:
+        raise click.ClickException(f"a worker still has {schedule.name!r}; pause it instead")
+    records.remove(store, id_of(schedule.queue, schedule.name))
+    click.echo(f"{schedule.name!r} is removed.")
+
+
+def _find(store: SqlStore, name: str, queue: str | None) -> ScheduleRecord:
+    known = records.list_schedules(store)
+    if queue is not None:
+        known = [s for s in known if s.queue == queue] or [
+            s for s in known if s.queue == WORKFLOW_PREFIX + queue
+        ]
+    found = [each for each in known if each.name == name]
+    if len(found) > 1:
+        queues = " or ".join(repr(each.queue) for each in found)
+        raise click.ClickException(f"several schedules are named {name!r}; add --queue {queues}")
+    if not found:
+        near = difflib.get_close_matches(name, [each.name for each in known], n=1)
+        place = store.description if queue is None else repr(queue)
+        hint = f". Did you mean {near[0]!r}?" if near else f" in {place}"
+        raise click.ClickException(f"there is no schedule {name!r}{hint}")
+    return found[0]
+
+
+def _status(schedule: ScheduleRecord) -> str:
+    notes = ["paused"] * schedule.paused
+    if schedule.overdue >= _OVERDUE_SECONDS:
+        notes.append(f"overdue by {describe(int(schedule.overdue) * SECOND)}")
+    if schedule.skipped:
+        notes.append(f"skipped {schedule.skipped:,} since {schedule.last_job}")
+    if not schedule.has_worker:
+        notes.append("no worker")
+    return ", ".join(notes) or "ok"
+
+
+def _when(moment: datetime | None) -> str:
+    return "-" if moment is None else f"{moment:%Y-%m-%d %H:%M:%S}Z"
+
+
+def _json_object(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: it.isoformat() if isinstance(it, datetime) else it for name, it in fields}

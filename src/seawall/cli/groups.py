@@ -1,0 +1,16 @@
+"""The group class of the commands that list things by default."""
+
+import click
+
+
+class ListsByDefault(click.Group):
+    """A group whose default subcommand is `list`."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Let `seawall queues --store URL` list, and the options precede another command."""
+        if args[:1] not in (["-h"], ["--help"]):
+            index = 0
+            while index < len(args) and args[index].startswith("-"):
+                index += 2 if args[index] in ("--store", "--namespace") else 1
+            args = [*(args[index : index + 1] or ["list"]), *args[:index], *args[index + 1 :]]
+        return super().parse_args(ctx, args)
