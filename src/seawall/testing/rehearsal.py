@@ -22,7 +22,8 @@ from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.entries import CONDITION, RUN, STEP, EntryEvent, JournalEntry
 from seawall.work.workflow.plan import Action, approvals_in
 from seawall.work.workflow.records import record_of
-from seawall.work.workflow.state import JournalDraft, RunState, StepState
+from seawall.work.workflow.state import JournalDraft, RunState
+from seawall.work.workflow.step_state import StepState
 
 _FAULTS = ("failure", "lost reply", "crash", "hang", "cancel")
 _MAX_DECISIONS = 10_000

@@ -12,7 +12,14 @@ from seawall import ConfigError, events
 from seawall.core.settings import declared
 from seawall.work import RunConflict, RunNotFound, Workflow, WorkflowChanged
 from seawall.work.storage.schema import RUNS
-from seawall.work.workflow import count_runs, find_run, list_runs, settings, stranded_versions
+from seawall.work.workflow import (
+    count_runs,
+    find_run,
+    list_runs,
+    settings,
+    step_settings,
+    stranded_versions,
+)
 from tests.support.calls import eventually, record
 from tests.support.stores import on
 
@@ -75,7 +82,8 @@ def test_mistakes_are_named(trip, declare, message):
 
 @pytest.mark.parametrize("kind", ["Workflow", "Step", "Alternative", "Undo"])
 def test_the_typed_keywords_are_the_settings(kind):
-    keywords, declaration = (getattr(settings, kind + end) for end in ("Keywords", "Settings"))
+    module = settings if kind == "Workflow" else step_settings
+    keywords, declaration = (getattr(module, kind + end) for end in ("Keywords", "Settings"))
 
     assert set(keywords.__annotations__) == set(declared(declaration))
 

@@ -1,19 +1,23 @@
 """The agent, which makes one attempt at a step, an undo or a condition, and reports its outcome."""
 
-import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from seawall.core import classify
+from seawall.core import abandoned, classify
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.core.effects import EffectWatch
-from seawall.work.execution import WorkAttempt
+from seawall.work.conversion import UNTYPED
+from seawall.work.execution import WorkAttempt, later_wait
+from seawall.work.execution.attempt import CURRENT
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.payloads import describe_error, encode
+from seawall.work.payloads import StoredValueMismatch, describe_error
 from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.entries import CONDITION, STEP, UNDO, EntryEvent
+from seawall.work.workflow.entries import CONDITION, DELAY, ITEMS, STEP, UNDO, EntryData, EntryEvent
 from seawall.work.workflow.plan import Action
-from seawall.work.workflow.state import StepState
+from seawall.work.workflow.step_functions import delay_of
+from seawall.work.workflow.step_state import StepState
 
 # A coroutine that takes longer than this to stop may have acted after its undo had begun.
 _STOPS_WITHIN = 250 * MILLISECOND
@@ -28,7 +32,7 @@ class StepOutcome(NamedTuple):
     action: Action
     fence: int
     event: EntryEvent
-    data: dict[str, Any]
+    data: EntryData
     #: The error, if the function raised one or the retry policy objects to its result.
     error: BaseException | None = None
     #: Whether it came after the attempt's time was up.
@@ -49,10 +53,19 @@ class Agent(WorkAttempt):
     """One attempt at an `Action`, which the worker's executor runs. It does not use the store.
 
     It calls `report(agent, None)` if its time limit passes, and `report(agent, outcome)` exactly
-    once when it ends.
+    once when it ends. A step can leave a call running, as its own time limiter does. If the step
+    has an undo, `on_leftover(agent)` is called when such calls have ended.
     """
 
-    __slots__ = ("_effects", "_report", "_spent", "action", "context", "may_overlap")
+    __slots__ = (
+        "_effects",
+        "_on_leftover",
+        "_report",
+        "_spent",
+        "action",
+        "context",
+        "may_overlap",
+    )
 
     def __init__(
         self,
@@ -60,10 +73,12 @@ class Agent(WorkAttempt):
         step_state: StepState,
         context: StepContext,
         report: Callable[["Agent", StepOutcome | None], object],
+        on_leftover: Callable[["Agent"], object] | None = None,
     ) -> None:
         super().__init__(action.name, action.is_async, action.complete_by)
         self.action, self.context, self._report = action, context, report
         self._spent = step_state.spent
+        self._on_leftover = on_leftover if step_state.undoable else None
         self._effects = EffectWatch() if action.pivot else None
         #: Whether it may still have been running when the run continued without it.
         self.may_overlap = False
@@ -71,7 +86,8 @@ class Agent(WorkAttempt):
     @property
     def title(self) -> str:
         context = self.context
-        subject = f"{self.action.subject} {self.name!r}"
+        item = "" if context.index is None else f", item {context.index}"
+        subject = f"{self.action.subject} {self.name!r}{item}"
         return f"workflow {context.workflow!r}, run {context.run_id!r}: {subject}"
 
     def execution(self) -> _StepExecution:
@@ -80,6 +96,41 @@ class Agent(WorkAttempt):
         metadata = dict(context._start.get("metadata", {}))
         queue = WORKFLOW_PREFIX + context.workflow
         return _StepExecution(context.run_id, queue, task, context.attempt, metadata)
+
+    def run(self) -> Any:
+        try:
+            result = super().run()
+        except BaseException as error:
+            self._watch_leftovers(error)
+            raise
+        self._watch_leftovers(None)
+        return result
+
+    async def run_async(self) -> Any:
+        try:
+            result = await super().run_async()
+        except BaseException as error:
+            self._watch_leftovers(error)
+            raise
+        self._watch_leftovers(None)
+        return result
+
+    def _watch_leftovers(self, error: BaseException | None) -> None:
+        """In the attempt's context, when its function has ended: find the calls that still run."""
+        if (on_leftover := self._on_leftover) is None or (attempt := CURRENT.get()) is None:
+            return
+        calls: list[Any] = list(attempt.thread_calls or ())
+        if abandoned.RUNNING:
+            with suppress(Exception):  # It reads the error's attributes, which can raise.
+                calls += filter(None, [abandoned.find_abandoned(None, error)])
+        if not (calls := [each for each in calls if not each.done()]):
+            return
+        if error is not None and self.abandoned_at is not None:
+            # The executor holds the outcome back until these calls end, and it is then a late one.
+            self.may_overlap = True
+            return
+        for each in calls:
+            each.add_done_callback(lambda _: on_leftover(self))
 
     def call(self) -> Any:
         if self._effects is None:
@@ -107,11 +158,15 @@ class Agent(WorkAttempt):
         """Return the outcome of a function that raised `error`."""
         if self._was_cancelled(error):
             return self._outcome(CANCELLED, {})._replace(overdue=True)
+        if later_wait(error, SYSTEM_CLOCK) is not None:
+            # A step that asks to come back has usually started something.
+            return self._outcome("postponed", {"later": True, "doubt": True}, error)
         summary, traceback = describe_error(error)
         has_acted = self._effects is not None and self._effects.succeeded
         doubt = has_acted or classify.may_have_taken_effect(error)
-        data: dict[str, Any]
-        if classify.is_rejection(error):
+        data: EntryData
+        # During a deploy, another worker's types may fit the stored value.
+        if classify.is_rejection(error) or isinstance(error, StoredValueMismatch):
             data = {"error": summary, "doubt": True} if doubt else {"error": summary}
             return self._outcome("postponed", data, error)
         # An attempt that had no effect says nothing about earlier ones. A `PermanentError` does.
@@ -125,16 +180,20 @@ class Agent(WorkAttempt):
         try:
             if action.subject == CONDITION:
                 return self._outcome("succeeded", {"result": bool(result)})
+            if action.subject == DELAY:
+                return self._outcome("succeeded", {"result": delay_of(result)})
+            if action.subject == ITEMS:
+                return self._outcome("succeeded", {"result": UNTYPED.dump(result, "the list")})
             if bad := action.rules.check_result(result, self.context.attempt, self._spent):
                 return self.failed(bad)
             if action.subject == UNDO:
                 return self._outcome("succeeded", {})
             # A copy, since the step may go on changing what it has returned.
-            stored = json.loads(encode(result, "the step ran, but its result"))
+            stored = action.result.dump(result, "the step ran, but its result")
             return self._outcome("succeeded", {"result": stored})
         except BaseException as error:
             summary, traceback = describe_error(error)
-            data: dict[str, Any] = {"error": summary, "traceback": traceback, "doubt": True}
+            data: EntryData = {"error": summary, "traceback": traceback, "doubt": True}
             if action.subject == STEP:
                 data["ran"] = True
             return self._outcome("failed", data, error)
@@ -156,6 +215,6 @@ class Agent(WorkAttempt):
         return True
 
     def _outcome(
-        self, event: EntryEvent, data: dict[str, Any], error: BaseException | None = None
+        self, event: EntryEvent, data: EntryData, error: BaseException | None = None
     ) -> StepOutcome:
         return StepOutcome(self.action, self.context.fence, event, data, error, self.timed_out)

@@ -47,7 +47,7 @@ class BaseWorkflow(Emitter):
         self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
         self.settings = WorkflowSettings.build(self.title, settings)
         self.schedules: dict[str, Schedule] = {}
-        self._builder = Builder(self.title, self.settings)
+        self._builder = Builder(self.title, self.settings, self)
         if not isinstance(signals, Mapping | None):
             raise ConfigError(f"{self.title}: signals must be a dict of names and their types")
         self.input_converter = UNTYPED if input is Any else Converter(input)

@@ -13,9 +13,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from seawall.work.workflow.agent import StepOutcome
-from seawall.work.workflow.entries import APPROVAL, RUN, UNDO, EntryEvent, RunStatus
+from seawall.work.workflow.entries import (
+    APPROVAL,
+    CHILDREN,
+    RUN,
+    STEP,
+    UNDO,
+    EntryData,
+    EntryEvent,
+    RunStatus,
+)
 from seawall.work.workflow.errors import RunConflict
-from seawall.work.workflow.state import JournalDraft
+from seawall.work.workflow.state import JournalDraft, RunState
 
 
 def answer(
@@ -24,10 +33,11 @@ def answer(
     approval: str,
     event: EntryEvent,
     reason: str | None,
+    data: Any = None,
 ) -> None:
     """Grant or refuse `approval`, as `event` says. `approvals` maps steps to their approvals.
 
-    If no step has asked for the approval yet, the answer is kept in `early_answers`.
+    If no step has asked for the approval yet, the answer is kept for the next that does.
     """
     state = draft.state
     if approval not in approvals.values():
@@ -35,26 +45,29 @@ def answer(
         raise RunConflict(f"it has no approval {approval!r}; it has {known}")
     if state.cause is not None or state.ended is RunStatus.COMPLETED:
         raise RunConflict(f"it is {state.status}, so the approval {approval!r} is too late")
-    asked = {name: each for name, each in state.requests.items() if each.approval == approval}
+    requests, kept = state.waits.requests, state.waits.kept
+    asked = {name: each for name, each in requests.items() if each.signal == approval}
     unanswered = [name for name, request in asked.items() if request.answer is None]
     in_time = [name for name in unanswered if (asked[name].until or draft.now + 1) > draft.now]
-    data = {"approval": approval, "reason": reason}
+    fields: EntryData = {"approval": approval, "reason": reason}
+    if data is not None:
+        fields["data"] = data
     for name in in_time:
-        draft.write(APPROVAL, event, name, **data)
+        draft.write(APPROVAL, event, name, **fields)
     if in_time:
         return
-    if approval in state.early_answers:
-        earlier: str = state.early_answers[approval].event
-    elif asked:
-        earlier = [*asked.values()][-1].answer or "expired"
-    else:
-        draft.write(APPROVAL, event, **data)
+    if not (approval in kept or asked):
+        draft.write(APPROVAL, event, **fields)
         return
+    last = kept[approval][0] if approval in kept else [*asked.values()][-1].answer
+    earlier = "expired" if last is None else last.event
     if earlier != event:
         verb = "has" if earlier == "expired" else "was"
         raise RunConflict(f"the approval {approval!r} {verb} already {earlier}")
+    if last is not None and data is not None and data != last.data:
+        raise RunConflict(f"the approval {approval!r} was already {earlier}, with other data")
     # A repeated answer must not count as the answer to a later step that uses the same name.
-    if approval not in state.early_answers and len(asked) < [*approvals.values()].count(approval):
+    if approval not in kept and len(asked) < [*approvals.values()].count(approval):
         raise RunConflict(
             f"the approval {approval!r} was already {earlier}, and not asked for again"
         )
@@ -67,6 +80,11 @@ def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) 
         return
     if state.committed:
         raise RunConflict("it has reached its pivot, and only moves forward")
+    if state.has_completed and (parent := state.start.get("parent")):
+        raise RunConflict(
+            f"it has completed a step of run {parent['id']!r} of workflow {parent['workflow']!r}; "
+            "cancel or compensate that run to undo it"
+        )
     if state.ended is RunStatus.COMPLETED and not even_if_completed:
         raise RunConflict("it has completed; compensate it to undo it")
     draft.write(RUN, "cancelled", reason=reason)
@@ -81,10 +99,20 @@ def retry(draft: JournalDraft, reason: str | None) -> None:
 def resolve(draft: JournalDraft, reason: str | None, result: Any) -> None:
     """Record that a person has manually done the work of each stuck step or undo."""
     _require_attention(draft)
-    steps = {step for subject, _, step in draft.state.stuck if subject != UNDO}
-    if result is not None and len(steps) != 1:
-        raise RunConflict(f"a result needs one step that is stuck, and it has {len(steps)}")
+    if result is not None and not takes_result(draft.state):
+        count = len(_stuck_steps(draft.state))
+        raise RunConflict(f"a result needs one step that is stuck, and it has {count}")
     draft.write(RUN, "resolved", reason=reason, result=result)
+
+
+def takes_result(state: RunState) -> bool:
+    """Whether a person who resolves the run may give a result."""
+    return len(_stuck_steps(state)) == 1
+
+
+def _stuck_steps(state: RunState) -> set[str]:
+    undos = (UNDO,) if state.cause is None else (UNDO, CHILDREN)
+    return {step for subject, _, step in state.stuck if subject not in undos}
 
 
 def _require_attention(draft: JournalDraft) -> None:
@@ -105,10 +133,21 @@ def record_late_outcome(draft: JournalDraft, outcome: StepOutcome, nonce: str) -
     if step_state is not None and step_state.fence == outcome.fence:
         draft.write(action.subject, "interrupted", action.name)
     if state.gave_up_on(action.subject, action.name, outcome.fence):
-        kept = {key: outcome.data[key] for key in ("result", "error") if key in outcome.data}
-        if "ran" in outcome.data:
-            kept["result"] = None
-        draft.write(action.subject, "late", action.name, fence=outcome.fence, **kept)
+        kept: EntryData = {"fence": outcome.fence}
+        if "result" in outcome.data or "ran" in outcome.data:
+            kept["result"] = outcome.data.get("result")
+        if "error" in outcome.data:
+            kept["error"] = outcome.data["error"]
+        draft.write(action.subject, "late", action.name, **kept)
+
+
+def record_leftover_call(draft: JournalDraft, name: str, nonce: str) -> None:
+    """Record the end of a call that the step `name` left running, as its own time limiter does.
+
+    It matters only if the step's undo has begun. The undo then starts again.
+    """
+    if draft.state.start["nonce"] == nonce and (UNDO, name) in draft.state.step_states:
+        draft.write(STEP, "late", name, leftover=True)
 
 
 def revoke_claim(

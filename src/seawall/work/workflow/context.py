@@ -1,12 +1,60 @@
 """`StepContext`, the argument of every step, undo and condition."""
 
-from copy import deepcopy
-from functools import cached_property
+import json
+from collections.abc import Callable
+from copy import copy
+from datetime import UTC, datetime
+from functools import cached_property, partial
 from typing import Any
 
+from seawall.core.durations import SECOND
 from seawall.work.workflow.entries import STEP, UNDO
 from seawall.work.workflow.plan import Action, Plan
-from seawall.work.workflow.state import NO_RESULT, RunState
+from seawall.work.workflow.state import RunState
+from seawall.work.workflow.step_state import NO_RESULT
+
+#: The largest value, in characters of JSON, of which each item of a fan-out gets a whole copy.
+MAX_COPIED_SIZE = 2**14
+
+
+class _SharedValue:
+    """A stored value that all the items of a fan-out read.
+
+    A whole copy of a large one for each item would make the fan-out's cost quadratic, since that
+    value usually has the list of items. So only its outermost level is copied.
+    """
+
+    def __init__(self, stored: Any, load: Callable[[Any], Any]) -> None:
+        self._stored, self._load = stored, load
+
+    def get(self) -> Any:
+        return copy(self._loaded) if self._is_large else self._load(self._stored)
+
+    @cached_property
+    def _is_large(self) -> bool:
+        return len(json.dumps(self._stored)) > MAX_COPIED_SIZE
+
+    @cached_property
+    def _loaded(self) -> Any:
+        return self._load(self._stored)
+
+
+class Scope:
+    """What the items of the fan-out `step` see of their run. It never changes.
+
+    That is the run's input, the step's signal, and the results of the stages before the step.
+    """
+
+    def __init__(self, plan: Plan, state: RunState, step: str) -> None:
+        self.start, self.signal = state.start, state.waits.data_for(step)
+        self.signal_name = plan.signal_of.get(step)
+        self.input = _SharedValue(state.start["input"], partial(_load_input, plan))
+        earlier = plan.steps_before(step)
+        self.results = {
+            name: _SharedValue(result, partial(plan.load_result, source))
+            for name, (source, result) in _stored_results(plan, state).items()
+            if plan.step_of[name] in earlier
+        }
 
 
 class StepContext:
@@ -16,21 +64,34 @@ class StepContext:
     """
 
     def __init__(
-        self, workflow: str, run_id: str, plan: Plan, state: RunState, action: Action
+        self,
+        workflow: str,
+        run_id: str,
+        plan: Plan,
+        state: RunState,
+        action: Action,
+        scope: Scope | None = None,
     ) -> None:
         step_state = state.step_states[action.subject, action.name]
         self.workflow = workflow
-        self.run_id = run_id
+        self.run_id = self._journal_id = run_id
         #: The name of the step or the alternative.
         self.step = action.name
         #: The number of this attempt, from 1.
         self.attempt = step_state.attempts
-        #: Larger than that of every earlier attempt at any step or undo of this run.
+        #: Larger than that of every earlier attempt at any step or undo of this run, or this item.
         self.fence = step_state.fence
         #: Why the run is being undone, if it is.
         self.cause = state.cause
+        #: In a fan-out, the position of `item` in the list, from 0.
+        self.index: int | None = None
         self._start, self._subject, self._round = state.start, action.subject, step_state.round
-        self._results = state.results(plan.step_of)
+        self._plan, self._scope, self._signal = plan, scope, state.waits.data_for(action.name)
+        #: By name: the step or alternative that has the result, and the stored result.
+        self._results = _stored_results(plan, state)
+        if scope is not None:
+            parent = state.start["parent"]
+            self.run_id, self.index, self._signal = parent["id"], parent["index"], scope.signal
         if action.subject == UNDO:
             # An undo must not mistake the work of an alternative for that of its own step.
             self._results.pop(action.step, None)
@@ -38,12 +99,14 @@ class StepContext:
             late_first = step_state.round or done.result is NO_RESULT
             for result in (done.result, done.late_result if late_first else NO_RESULT):
                 if result is not NO_RESULT:
-                    self._results[action.step] = self._results[action.name] = result
+                    self._results[action.step] = self._results[action.name] = action.name, result
 
     @cached_property
     def input(self) -> Any:
         """The input that the run was started with."""
-        return deepcopy(self._start["input"])
+        if self._scope is not None:
+            return self._scope.input.get()
+        return _load_input(self._plan, self._start["input"])
 
     @cached_property
     def results(self) -> dict[str, Any]:
@@ -51,12 +114,39 @@ class StepContext:
 
         An alternative's result is there under its own name and under its step's.
         """
-        return deepcopy(self._results)
+        shared = {} if self._scope is None else self._scope.results
+        return {name: each.get() for name, each in shared.items()} | {
+            name: self._plan.load_result(*stored) for name, stored in self._results.items()
+        }
 
     @property
     def result(self) -> Any:
         """In an undo, the result of the step to undo, or `None` if it never returned one."""
         return self.results.get(self.step)
+
+    @cached_property
+    def signal(self) -> Any:
+        """The data of the signal or the approval that this step waited for, or `None`."""
+        name = (
+            self._plan.signal_of.get(self.step) if self._scope is None else self._scope.signal_name
+        )
+        if name is None or self._signal is None:
+            return None
+        converter = self._plan.converters.signal_converter(name)
+        return converter.load(self._signal, f"the stored signal {name!r}")
+
+    @cached_property
+    def item(self) -> Any:
+        """In a fan-out, the value from the list that this call is for. Otherwise `None`."""
+        if self._scope is None:
+            return None
+        return self._plan.item_converter.load(self._start["input"], "the stored item")
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """The tick of the schedule that started this run, in UTC. `None` for any other run."""
+        tick = (self._start if self._scope is None else self._scope.start).get("scheduled_for")
+        return None if tick is None else datetime.fromtimestamp(tick / SECOND, UTC)
 
     @property
     def key(self) -> str:
@@ -78,4 +168,14 @@ class StepContext:
         return str(uuid5(UUID(self._start["nonce"]), f"{subject}:{round}:{self.step}"))
 
     def __repr__(self) -> str:
-        return f"<StepContext {self._subject} {self.step!r} of run {self.run_id!r}>"
+        item = "" if self.index is None else f", item {self.index},"
+        return f"<StepContext {self._subject} {self.step!r}{item} of run {self.run_id!r}>"
+
+
+def _load_input(plan: Plan, stored: Any) -> Any:
+    return plan.converters.input_converter.load(stored, "the stored input")
+
+
+def _stored_results(plan: Plan, state: RunState) -> dict[str, tuple[str, Any]]:
+    sources = state.sources(plan.step_of)
+    return {name: (source, state.result_of(source)) for name, source in sources.items()}

@@ -7,8 +7,10 @@ from functools import partial
 from typing import Any, TypeVar, Unpack, overload
 
 from seawall.core.durations import DurationLike, nanos
+from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Integer
 from seawall.core.waits import Steps, block, wait
+from seawall.stores.base import Store
 from seawall.work import hooks
 from seawall.work.ids import Id, check_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
@@ -24,7 +26,7 @@ from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.queries import RunSummary, find_run, list_runs
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.scheduler import Scheduler
-from seawall.work.workflow.settings import StepKeywords
+from seawall.work.workflow.step_settings import ChildKeywords, StepKeywords
 from seawall.work.workflow.steps import Step
 from seawall.work.workflow.tags import Tags, check_tags
 
@@ -52,6 +54,18 @@ class Workflow(BaseWorkflow, Source):
         """Declare the next step: a plain or async function that takes a `StepContext`."""
         declare = partial(self._builder.add_step, settings)
         return declare if fn is None else declare(fn)
+
+    def child(self, workflow: "Workflow", /, **settings: Unpack[ChildKeywords]) -> Step[Any]:
+        """Declare the next step as a run of `workflow`. The child's result is the step's.
+
+        With `each=`, there is one run for each item of a list. Some worker must have `workflow`.
+        """
+        if not isinstance(workflow, Workflow):
+            raise ConfigError(f"{self.title}: a child must be a Workflow")
+        ours, theirs = self.store, workflow.store
+        if ours is not theirs and _identity(ours) != _identity(theirs):
+            raise ConfigError(f"{self.title}: the child {workflow.name!r} must use the same store")
+        return self._builder.add_child(workflow, settings)
 
     def start(
         self,
@@ -166,6 +180,10 @@ class Workflow(BaseWorkflow, Source):
 
     def __repr__(self) -> str:
         return f"<Workflow {self.name!r} version={self.settings.version}>"
+
+
+def _identity(store: Store) -> tuple[str, str]:
+    return store.description, store.namespace
 
 
 def _new_start(id: Id | None, tags: Tags | None, delay: DurationLike, priority: int) -> NewStart:

@@ -11,8 +11,9 @@ from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.events import Emitter, Event
 from seawall.core.log import log, log_failure
 from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.work import outcomes
 from seawall.work.workflow import events
-from seawall.work.workflow.entries import APPROVAL, RUN, JournalEntry
+from seawall.work.workflow.entries import APPROVAL, CHILDREN, RUN, SIGNAL, TIMER, JournalEntry
 
 _RECHECK_INTERVAL = 50 * MILLISECOND
 
@@ -26,14 +27,20 @@ class EventDispatcher:
         #: The events queued since the last delivery began.
         self._undelivered = 0
 
-    def dispatch(self, run_id: str, entries: Sequence[JournalEntry]) -> None:
-        """Log `entries` and queue their events. Any thread may call this, and it does not wait."""
+    def dispatch(self, run_id: str, entries: Sequence[JournalEntry], is_item: bool = False) -> None:
+        """Log `entries` and queue their events. Any thread may call this, and it does not wait.
+
+        An item's entries count for the steps of its run, `run_id`, and not for the run's status.
+        """
         for entry in entries:
             if entry.subject == RUN:
-                self._on_run_entry(run_id, entry)
-            elif entry.subject != APPROVAL:
+                if not is_item or entry.event == "recovered":
+                    self._on_run_entry(run_id, entry)
+            elif entry.subject not in (APPROVAL, SIGNAL, TIMER, CHILDREN):
                 self._on_step_entry(run_id, entry)
-            elif entry.event == "requested" and not entry.data["answered"]:
+            elif entry.subject == SIGNAL and "late" in entry.data:
+                self._on_unused_signal(run_id, entry.data["signal"])
+            elif entry.subject == APPROVAL and entry.data.get("answered") is False:
                 until, approval = entry.data["until"], entry.data["approval"]
                 timeout = None if until is None else (until - entry.at) / SECOND
                 self._queue(events.ApprovalRequested, run_id, entry.name, approval, timeout)
@@ -46,6 +53,10 @@ class EventDispatcher:
 
     def _on_run_entry(self, run_id: str, entry: JournalEntry) -> None:
         title = self._workflow.title
+        for signal in entry.data.get("unused", ()):
+            self._on_unused_signal(run_id, signal)
+        if entry.event in ("completed", "compensated", "needs_attention"):
+            outcomes.count("workflow", self._workflow.name, entry.event)
         if entry.event == "completed":
             self._queue(events.RunCompleted, run_id)
         elif entry.event == "compensated":
@@ -58,6 +69,10 @@ class EventDispatcher:
             self._queue(events.RunNeedsAttention, run_id, tuple(entry.data["errors"]))
         elif entry.event == "recovered":
             self._queue(events.RunRecovered, run_id, entry.data["reason"])
+
+    def _on_unused_signal(self, run_id: str, signal: str) -> None:
+        log.warning("%s, run %r: no step takes the signal %r", self._workflow.title, run_id, signal)
+        self._queue(events.SignalUnused, run_id, signal)
 
     def _on_step_entry(self, run_id: str, entry: JournalEntry) -> None:
         _, subject, event, name, _, data = entry

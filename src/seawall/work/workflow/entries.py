@@ -2,15 +2,24 @@
 
 | `subject` | `event`, with its `data` |
 |---|---|
-| `run` | `started` (input, nonce, grace, deadline, metadata), `cancelled` (reason), `recovered` |
-| | (reason, stand_in), `compensating` (cause), `completed`, `compensated`, `needs_attention` |
-| | (stuck, errors), `retried` (reason), `resolved` (reason, result) |
+| `run` | `started` (input, nonce, grace, deadline, delay, metadata, parent), `cancelled` |
+| | (reason, cause), `recovered` (reason, stand_in), `compensating` (cause), `completed`, |
+| | `compensated` (unused), `needs_attention` (stuck, errors), `retried` (reason), `resolved` |
+| | (reason, result); in a child: `told` (command, number, cause), `reported` (status, past_pivot) |
 | `step`, `undo`, | `started` (attempt, due, pivot), `succeeded` (result), `failed` (error, |
-| `condition` | traceback, doubt, ran), `timed_out`, `lost`, `interrupted`, `postponed` (error, |
-| | until, doubt), `retrying` (until, transient, awaited), `gave_up`, `extended` (due), |
-| | `late` (fence, result or error) |
+| `condition`, | traceback, doubt, ran), `timed_out`, `lost`, `interrupted`, `postponed` (error, |
+| `delay`, `items` | until, doubt, later), `retrying` (until, transient, awaited), `gave_up`, |
+| | `extended` (due), `late` (fence, result or error; or leftover) |
 | `approval` | `requested` (approval, until, answered), `granted`, `refused` |
-| | (approval, reason), `expired` (approval) |
+| | (approval, reason, data), `expired` (approval) |
+| `signal` | `requested` (signal, until, answered), `received` (signal, data, key, late), |
+| | `expired` (signal) |
+| `timer` | `started` (until), `fired` |
+| `children` | `started` (numbers), `told` (command, numbers, result), `reported` (number, |
+| | status, past_pivot, result, errors), `succeeded` (each) |
+
+`condition`, `delay` and `items` are attempts at the functions that a step has as `when=`, as
+`delay=`, and as `each=` or `input=`. The result of `items` is the list of its children's inputs.
 
 Times are the store's, in nanoseconds since the epoch.
 
@@ -19,14 +28,28 @@ and false if no attempt so far did. Without the key, the release that wrote the 
 tell. `ran` marks a step that returned a result which cannot be stored. A step's `started` entry
 has `undoable` if its worker had an undo for it.
 
-To add an event, list it here and in `EntryEvent`, apply it in `state`, write it in `decider` or
-`commands`, describe it in `records`, and, if listeners need it, emit it in `dispatcher`.
+To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `state`, write it in
+`decider` or `commands`, describe it in `records`, and, if listeners need it, emit it in
+`dispatcher`.
 """
 
 from enum import StrEnum
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, NotRequired, TypeAlias, TypedDict
 
-RUN, STEP, UNDO, CONDITION, APPROVAL = "run", "step", "undo", "condition", "approval"
+Subject: TypeAlias = (
+    Literal["run", "step", "undo", "condition", "delay", "items"]
+    | Literal["approval", "signal", "timer", "children"]
+)
+RUN: Final = "run"
+STEP: Final = "step"
+UNDO: Final = "undo"
+CONDITION: Final = "condition"
+DELAY: Final = "delay"
+ITEMS: Final = "items"
+APPROVAL: Final = "approval"
+SIGNAL: Final = "signal"
+TIMER: Final = "timer"
+CHILDREN: Final = "children"
 
 #: Every `event` in the table. The type checker rejects any other, in a write or in a comparison.
 EntryEvent: TypeAlias = (
@@ -34,8 +57,82 @@ EntryEvent: TypeAlias = (
     | Literal["needs_attention", "retried", "resolved"]
     | Literal["succeeded", "failed", "timed_out", "lost", "interrupted", "postponed"]
     | Literal["retrying", "gave_up", "extended", "late"]
-    | Literal["requested", "granted", "refused", "expired"]
+    | Literal["requested", "granted", "refused", "expired", "received", "fired"]
+    | Literal["told", "reported"]
 )
+ChildCommand: TypeAlias = Literal["undo", "retry", "resolve"]
+
+
+class ParentLink(TypedDict):
+    """Where a child run comes from. `depth` counts its ancestors. An item is not a level."""
+
+    workflow: str
+    id: str
+    step: str
+    number: int
+    index: int
+    depth: int
+    #: Whether it is an item of a fan-out. If so, the parent's nonce and state at its start follow.
+    item: bool
+    nonce: NotRequired[str]
+    past_pivot: NotRequired[bool]
+
+
+class EntryData(TypedDict, total=False):
+    """The fields of entries. The type checker rejects any other name or type.
+
+    A field of the type `Literal[True]` is either true or left out.
+    """
+
+    # The start of a run.
+    input: Any
+    nonce: str
+    grace: int
+    deadline: int
+    delay: int
+    priority: int
+    partition: str
+    tags: dict[str, str]
+    scheduled_for: int
+    metadata: dict[str, str]
+    parent: ParentLink
+    # The rest of a run's own entries. Each of `stuck` is a subject, a name and a step.
+    reason: str | None
+    cause: str
+    stand_in: bool
+    stuck: list[list[Any]]
+    errors: list[str]
+    unused: list[str]
+    # Attempts.
+    attempt: int
+    due: int
+    pivot: Literal[True]
+    undoable: Literal[True]
+    result: Any
+    error: str
+    traceback: str
+    doubt: bool | None
+    ran: Literal[True]
+    later: Literal[True]
+    until: int | None
+    transient: Literal[True]
+    awaited: bool
+    fence: int
+    leftover: Literal[True]
+    # Signals and approvals.
+    approval: str
+    signal: str
+    answered: bool
+    data: Any
+    key: str | None
+    late: Literal[True]
+    # Parents and children.
+    command: ChildCommand
+    number: int
+    numbers: list[int]
+    status: str
+    past_pivot: Literal[True]
+    each: bool
 
 
 class RunStatus(StrEnum):
@@ -62,8 +159,8 @@ class JournalEntry(NamedTuple):
     """
 
     at: int
-    subject: str
+    subject: Subject
     event: EntryEvent
     name: str | None
     by: str | None
-    data: dict[str, Any]
+    data: EntryData

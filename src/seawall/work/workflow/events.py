@@ -71,8 +71,17 @@ class ApprovalRequested(Event):
 
 
 @dataclass(frozen=True)
+class SignalUnused(Event):
+    """A run has a `signal` that no step will take, because the run has ended or is being undone."""
+
+    kind, type = "workflow", "SIGNAL_UNUSED"
+    run_id: str
+    signal: str
+
+
+@dataclass(frozen=True)
 class StepSucceeded(Event):
-    """An attempt succeeded. `phase` is `step`, `undo` or `condition`."""
+    """An attempt succeeded. `phase` is `step`, `undo`, `condition`, `delay` or `items`."""
 
     kind, type, routine = "workflow", "STEP_SUCCEEDED", True
     run_id: str

@@ -1,8 +1,9 @@
 """Reads and writes the journals of runs, as entries. `storage.runs` says how they are stored."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from seawall.core.durations import MAX_DURATION
@@ -11,13 +12,17 @@ from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.storage import runs
+from seawall.work.storage import messages, runs
+from seawall.work.storage.messages import NewMessage, StoredMessage
 from seawall.work.storage.operations import MAX_BYTES
-from seawall.work.storage.runs import CHECKPOINT, Append, JobUpdate, JournalPage, RunRow
+from seawall.work.storage.runs import CHECKPOINT, Append, JobUpdate, JournalPage, NewRun, RunRow
 from seawall.work.storage.schema import RUNS, is_used
+from seawall.work.workflow.children import ChildStatus
 from seawall.work.workflow.decider import Decision
-from seawall.work.workflow.entries import RUN, JournalEntry, RunStatus
+from seawall.work.workflow.entries import RUN, SIGNAL, JournalEntry, RunStatus
 from seawall.work.workflow.errors import RunNotFound
+from seawall.work.workflow.messages import REPORT, Message, receive
+from seawall.work.workflow.outbox import NewChild, Outbox
 from seawall.work.workflow.state import JournalDraft, RunState
 
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -65,7 +70,7 @@ def run_of(job: str) -> tuple[str, str]:
     return workflow, run_id
 
 
-def opening_page(by: str | None, data: dict[str, Any]) -> str:
+def opening_page(by: str | None, data: Mapping[str, Any]) -> str:
     """Return the first page of a run, which has its `started` entry."""
     return _encode([(RUN, "started", None, by, data)])
 
@@ -131,13 +136,76 @@ def claimed_write(claim: Claim, decision: Decision, lease: int, *, renew: bool =
     return to_append(claim.id, decision, claim.fence, decision.checkpoint, update)
 
 
+def messages_in(inbox: Sequence[StoredMessage]) -> list[Message]:
+    """Decode a run's messages, up to the first one that was left out for its size."""
+    found = []
+    for each in inbox:
+        if each.data is None:
+            break
+        found.append(Message(each.kind, each.name, json.loads(each.data), each.sender, each.key))
+    return found
+
+
+def with_messages(append: Append, inbox: Sequence[StoredMessage], outbox: Outbox) -> Append:
+    """Return `append` for a run that has taken `messages_in(inbox)`, and sends `outbox`.
+
+    The store rejects it if a signal or a command has come since `inbox` was read. So no wait times
+    out after its signal was accepted, and no child begins after it was cancelled.
+    """
+    return append._replace(
+        seen=sum(each.kind != REPORT for each in inbox),
+        taken=[each.position for each in takewhile(lambda each: each.data is not None, inbox)],
+        messages=[_new_message(*each) for each in outbox.messages],
+        children=[_new_run(each) for each in outbox.children],
+    )
+
+
+def _new_message(workflow: str, run_id: str, message: Message) -> NewMessage:
+    # Good news can wait, so that a parent takes many reports at once.
+    urgent = message.kind != REPORT or message.data["status"] != ChildStatus.COMPLETED
+    job, data = job_of(workflow, run_id), _encode(message.data)
+    return NewMessage(job, message.kind, message.name, message.sender, data, urgent)
+
+
+def _new_run(child: NewChild) -> NewRun:
+    parent = child.start["parent"]
+    return NewRun(
+        job_of(child.workflow, child.id),
+        child.workflow + runs.ITEMS_SUFFIX * parent["item"],
+        WORKFLOW_PREFIX + child.workflow,
+        child.task,
+        opening_page(None, child.start),
+        job_of(parent["workflow"], parent["id"]),
+        parent["step"],
+        parent["index"],
+    )
+
+
+def receive_messages(store: SqlStore, job: str) -> None:
+    """Write the signals of a run that has ended, or is being undone, to its journal."""
+    while True:
+        stored = require(store, job)
+        draft = JournalDraft(RunState.of(stored.entries), stored.now, None)
+        inbox = messages.read([job], MAX_BYTES).run(store, TIMEOUT)
+        # Reports and commands need a decision, so they are left for a worker.
+        signals = [each for each in inbox if each.kind == SIGNAL]
+        if not (taken := messages_in(signals)):
+            return
+        for message in taken:
+            receive(draft, message)
+        positions = [each.position for each in signals[: len(taken)]]
+        write = runs.append_from_outside(to_append(job, draft)._replace(taken=positions), False)
+        if write.run(store, TIMEOUT) and len(taken) == len(signals):
+            return
+
+
 def requeue(store: SqlStore, appends: Sequence[Append], term: Term | None) -> set[str]:
     """Write the supervisor's entries, and return the jobs whose claims were revoked.
 
     A claim is revoked only if it is still expired or overdue.
     """
     fence = None if term is None else (term.name, term.fence)
-    queues = {_queue_of(each.summary.job) for each in appends}
+    queues = {queue_of(each.summary.job) for each in appends}
     return runs.append_and_requeue(appends, fence).notifying(store, *queues).run(store)
 
 
@@ -156,11 +224,12 @@ def append_command(
             return draft
         wake = draft.state.ended is None
         write = runs.append_from_outside(to_append(job, draft), wake)
-        if write.notifying(store, *[_queue_of(job)] * wake).run(store, TIMEOUT):
+        if write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT):
             return draft
 
 
-def _queue_of(job: str) -> str:
+def queue_of(job: str) -> str:
+    """Return the queue of a run's job."""
     return WORKFLOW_PREFIX + run_of(job)[0]
 
 

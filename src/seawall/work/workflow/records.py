@@ -6,7 +6,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import MILLISECOND, SECOND, describe
-from seawall.work.workflow.entries import APPROVAL, CONDITION, RUN, STEP, JournalEntry, RunStatus
+from seawall.work.workflow.entries import (
+    APPROVAL,
+    CONDITION,
+    RUN,
+    SIGNAL,
+    STEP,
+    JournalEntry,
+    RunStatus,
+)
 from seawall.work.workflow.plan import steps_in
 from seawall.work.workflow.state import RunState
 
@@ -87,7 +95,7 @@ def printable(text: str) -> str:
 
 def _history_entry(number: int, entry: JournalEntry) -> HistoryEntry:
     details = {
-        key: value / SECOND if key in _TIMES and value is not None else value
+        key: value / SECOND if key in _TIMES and isinstance(value, int) else value
         for key, value in entry.data.items()
         if key not in _INTERNAL
     }
@@ -111,6 +119,8 @@ def _in_words(entry: JournalEntry) -> str:
             "needs_attention": "needs attention: " + "; ".join(data.get("errors", ())),
             "recovered": f"taken back by {taker}{reason}",
         }.get(event, f"{event}{by}{reason}")
+    if entry.subject == SIGNAL:
+        return f"signal {data['signal']} {event}"
     if entry.subject == APPROVAL:
         subject = f"approval {data['approval']}"
         if event == "requested" and data["answered"]:

@@ -7,13 +7,15 @@ run that needs one. It commits all their entries at once, and only then starts a
 After a write that was rejected or not answered, it discards the run's state and reads the journal
 again.
 
+The same commit takes the run's messages, starts its children and sends its own messages.
+
 While last steps are short, the next run is prefetched: it is claimed when a last step starts. Its
 first `started` entry then shares the commit that ends the earlier run, which saves a round. Nothing
 is written for a prefetched run until it has a slot. If it gets none soon, it is handed back.
 """
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import partial
 
 from seawall.core.clock import SYSTEM_CLOCK
@@ -22,22 +24,25 @@ from seawall.core.log import log_failure
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.source import Runner, RunnerHost
-from seawall.work.storage import runs
+from seawall.work.storage import messages, runs
 from seawall.work.storage.claims import Subscription
-from seawall.work.storage.operations import MAX_JOBS, Batch, size_of
-from seawall.work.storage.runs import CHECKPOINT, JournalPage
-from seawall.work.workflow import checkpoints, journal
+from seawall.work.storage.messages import StoredMessage
+from seawall.work.storage.operations import Batch, Operation, last_rows, size_of
+from seawall.work.storage.runs import Append
+from seawall.work.workflow import journal, outbox
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import STEP
-from seawall.work.workflow.journal import StoredRun
+from seawall.work.workflow.reader import ClaimedRun, RunReader
 from seawall.work.workflow.service import WorkflowService
 from seawall.work.workflow.state import RunState
 from seawall.work.workflow.step_executor import RunAgents, StepExecutor
 
-# How soon a run with a long step notices a cancellation, or an approval for another step.
+# How soon a run with a long step notices a cancellation.
 _CHECK_INTERVAL = 500 * MILLISECOND
+# How soon it notices a signal or a child's report that another of its steps waits for.
+_LISTEN_INTERVAL = 25 * MILLISECOND
 # How soon a timer is noticed after a test has moved the clock.
 _MANUAL_INTERVAL = 5 * MILLISECOND
 # The longest last step that counts as short, and the longest that a claimed run waits for a slot.
@@ -45,29 +50,10 @@ _SHORT_STEP = 5 * MILLISECOND
 _MAX_WAIT_FOR_SLOT = 20 * MILLISECOND
 
 
-@dataclass(slots=True, eq=False)
-class _ClaimedRun:
-    """A claimed run. `state` is `None` while the journal has to be read, or is being written."""
-
-    claim: Claim
-    agents: RunAgents
-    state: RunState | None = None
-    wake_at: int | None = None
-    #: The last decision, while it is not known whether the store accepted it.
-    unconfirmed: Decision | None = None
-    #: What has been read, while there is more.
-    reading: StoredRun | None = None
-    read_before: bool = False
-    #: On the system clock, the end of the lease that the last decision's commit gave it, if any.
-    renewed_until: int = 0
-    #: On the system clock, when the store last accepted a decision.
-    applied_at: int = 0
-
-
 class Scheduler(Runner):
     """The `Runner` of a workflow. It holds a run's claim only while an attempt of the run is open.
 
-    A run that waits, for a retry or an approval, is parked: its job is delayed in the store.
+    A run that waits, for a time, a signal or its children, is parked: its job is delayed.
     """
 
     def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
@@ -79,22 +65,26 @@ class Scheduler(Runner):
         )
         self._events = EventDispatcher(workflow)
         self._steps = StepExecutor(workflow, host, self._events)
-        self._runs: dict[str, _ClaimedRun] = {}
+        self._store, self._plan, self._name = workflow.store, self._steps.plan, workflow.name
+        self._reader = RunReader(self._plan, self._release, self._set_time)
+        self._runs: dict[str, ClaimedRun] = {}
         #: From other threads: the claims whose agents have reported, and those that may be lost.
         self._notified: deque[Claim] = deque()
         self._maybe_lost: deque[Claim] = deque()
         #: The runs that need a decision, in order.
-        self._pending: dict[_ClaimedRun, None] = {}
+        self._pending: dict[ClaimedRun, None] = {}
         #: How many runs the batch under way parks or ends.
         self._ending = 0
         #: For how many runs it starts a last step, and whether the latest such step was short.
         self._finishing, self._ends_quickly = 0, False
         self._last_steps = {(STEP, step.name) for step in self._steps.plan.stages[-1]}
         #: The runs that have no slot yet, each with the system time at which it is handed back.
-        self._prefetched: dict[_ClaimedRun, int] = {}
+        self._prefetched: dict[ClaimedRun, int] = {}
         #: The store's time minus the worker's. It may be too small, and is never too large.
         self._offset = 0
-        self._check_at = 0
+        self._check_at = self._listen_at = 0
+        #: The runs that have a running attempt, while another step waits for a message.
+        self._listening: set[ClaimedRun] = set()
         self._is_abandoned = self._is_closing = False
         host.service(WorkflowService).add(workflow, self, self._runs)
 
@@ -114,6 +104,8 @@ class Scheduler(Runner):
         if not self._runs:
             return None
         delay = _MANUAL_INTERVAL if self._clock.is_manual else self._check_at - SYSTEM_CLOCK.now()
+        if self._listening:
+            delay = min(delay, self._listen_at - SYSTEM_CLOCK.now())
         if self._prefetched:
             delay = min(delay, min(self._prefetched.values()) - SYSTEM_CLOCK.now())
         times = [run.wake_at for run in self._runs.values() if run.wake_at is not None]
@@ -122,20 +114,16 @@ class Scheduler(Runner):
     def take(self, claims: list[Claim]) -> None:
         if not self._runs:
             self._schedule_check()
-        self._offset = claims[0].times[1] - self._clock.now()
+        self._set_time(claims[0].times[1])
         for claim in claims:
             if earlier := self._runs.get(claim.id):
                 self._release(earlier)
             agents = RunAgents(
                 self._steps, journal.run_of(claim.id)[1], partial(self._notify, claim)
             )
-            run = self._runs[claim.id] = _ClaimedRun(claim, agents)
+            run = self._runs[claim.id] = ClaimedRun(claim, agents)
             self._pending[run] = None
-            if claim.payload is not None:
-                stored = StoredRun(claim=claim.fence)
-                page = JournalPage(claim.id, 0, *claim.times, claim.fence, claim.payload)
-                claim.payload = None
-                self._add_pages(run, stored, [page])
+            self._reader.take(run)
 
     def slots_soon_free(self) -> int:
         capacity = max(self._host.executor.concurrency - len(self._prefetched), 0)
@@ -156,17 +144,10 @@ class Scheduler(Runner):
         self._collect_pending()
         if SYSTEM_CLOCK.now() >= self._check_at:
             self._schedule_check()
-            if quiet := [run for run in self._runs.values() if run not in self._pending]:
-                jobs = [run.claim.id for run in quiet]
-                batch.merge(runs.lengths, jobs, partial(self._compare_lengths, quiet))
-        unread = [run for run in self._pending if run.state is None][:MAX_JOBS]
-        for run in unread:
-            # A checkpoint could hide whether the last decision was accepted.
-            run.reading = run.reading or StoredRun(0 if run.unconfirmed else CHECKPOINT)
-        if unread:
-            wanted = [(run.claim.id, run.reading.next_base) for run in unread if run.reading]
-            batch.may_be_large = True
-            batch.merge(runs.read, wanted, partial(self._read, unread), batch.max_bytes)
+            self._add_checks(batch, self._runs.values())
+        elif self._listening and SYSTEM_CLOCK.now() >= self._listen_at:
+            self._add_checks(batch, self._listening)
+        self._reader.add_reads(batch, self._pending)
 
     def add_writes(self, batch: Batch) -> int:
         self._collect_pending()
@@ -177,19 +158,22 @@ class Scheduler(Runner):
         queue = deque(self._pending)
         while queue:
             run = queue.popleft()
-            if run.state is None:
+            if run.state is None or not self._reader.is_ready(run):
                 continue
             if not batch.admit(1):
                 break
-            if (decision := self._decide(run, run.state)) is None:
+            inbox = run.inbox or []
+            if (decision := self._decide(run, run.state, inbox)) is None:
                 continue
-            if decision.state.running and not decision.entries:
+            if decision.state.running and not (decision.entries or inbox):
                 self._apply(run, decision)
                 continue
             # Most commits find the lease nearly whole, and can leave the job's row alone.
             renew = run.claim.trusted_until < lease_ends_at - self._lease // 4
             run.renewed_until = lease_ends_at if renew else 0
             append = journal.claimed_write(run.claim, decision, self._lease, renew=renew)
+            if self._takes_messages(decision.state):
+                append = self._with_messages(batch, run, decision, inbox, append)
             appends.append(append)
             batch.size += size_of(append.entries, append.checkpoint)
             decisions[run] = decision
@@ -199,6 +183,7 @@ class Scheduler(Runner):
                 queue.append(successor)
         if decisions:
             batch.merge(runs.append_claimed, appends, partial(self._written, decisions))
+            self._add_notifications(batch, appends)
         return self._ending
 
     def round_failed(self) -> None:
@@ -237,7 +222,7 @@ class Scheduler(Runner):
             if run.wake_at is not None and run.wake_at <= now:
                 self._pending[run] = None
 
-    def _pass_slot_on(self, run: _ClaimedRun, now: int) -> _ClaimedRun | None:
+    def _pass_slot_on(self, run: ClaimedRun, now: int) -> ClaimedRun | None:
         """The batch parks or ends `run`. Returns the prefetched run that gets its slot, if any."""
         self._ending += 1
         if run in self._prefetched:  # It never got a slot, so prefetching has not paid off.
@@ -250,11 +235,11 @@ class Scheduler(Runner):
             self._pending[successor] = None
         return successor
 
-    def _find(self, claim: Claim) -> _ClaimedRun | None:
+    def _find(self, claim: Claim) -> ClaimedRun | None:
         run = self._runs.get(claim.id)
         return run if run is not None and run.claim is claim else None
 
-    def _invalidate(self, run: _ClaimedRun) -> None:
+    def _invalidate(self, run: ClaimedRun) -> None:
         """Discard the run's state, so that its journal is read again."""
         run.state = self._pending[run] = None
 
@@ -262,59 +247,71 @@ class Scheduler(Runner):
         # At the same moments for every workflow, so that they share a round trip.
         self._check_at = (SYSTEM_CLOCK.now() // _CHECK_INTERVAL + 1) * _CHECK_INTERVAL
 
-    def _compare_lengths(self, quiet: list[_ClaimedRun], lengths: dict[str, int | None]) -> None:
-        """Notices entries that others have written."""
+    def _takes_messages(self, state: RunState) -> bool:
+        return self._plan.takes_messages or "parent" in state.start
+
+    def _add_checks(self, batch: Batch, claimed: Iterable[ClaimedRun]) -> None:
+        """Add the reads that notice the entries and the messages that others have written."""
+        self._listen_at = SYSTEM_CLOCK.now() + _LISTEN_INTERVAL
+        if not (quiet := [run for run in claimed if run not in self._pending]):
+            return
+        jobs = [run.claim.id for run in quiet]
+        batch.merge(runs.lengths, jobs, partial(self._compare_lengths, quiet))
+        if jobs := [run.claim.id for run in quiet if run.state and self._takes_messages(run.state)]:
+            batch.merge(messages.waiting, jobs, partial(self._found_messages, quiet))
+
+    def _compare_lengths(self, quiet: list[ClaimedRun], lengths: dict[str, int | None]) -> None:
         for run in quiet:
             if run.state is None or lengths[run.claim.id] != run.state.length:
                 self._invalidate(run)
 
-    def _read(self, unread: list[_ClaimedRun], pages: list[JournalPage]) -> None:
-        if pages:
-            self._offset = pages[0].now - self._clock.now()
-        by_job = journal.by_job(pages)
-        for run in unread:
-            if run.reading is not None:
-                self._add_pages(run, run.reading, by_job.get(run.claim.id, []))
+    def _found_messages(self, quiet: list[ClaimedRun], jobs: set[str]) -> None:
+        for run in quiet:
+            if run.claim.id in jobs:
+                run.inbox = self._pending[run] = None
 
-    def _add_pages(self, run: _ClaimedRun, stored: StoredRun, pages: list[JournalPage]) -> None:
-        """Add `pages` to what has been read.
-
-        If the journal is complete, compute the run's state.
-        """
-        try:
-            stored.extend(pages)
-            if not stored.complete:
-                return
-            sent, entries = run.unconfirmed, stored.entries
-            run.reading = run.unconfirmed = None
-            if sent and entries[sent.base : sent.base + len(sent.entries)] == sent.entries:
-                self._events.dispatch(run.agents.run_id, sent.entries)
-            if stored.claim != run.claim.fence:
-                self._release(run)
-                return
-            run.state = checkpoints.restore(stored.checkpoint, entries)
-        except Exception as error:
-            self._release_unreadable(run, error)
-            return
-        if run.state is None:
-            run.reading = StoredRun(0)
-            return
-        if not run.read_before and entries and entries[-1].event == "recovered":
-            self._events.dispatch(run.agents.run_id, entries[-1:])
-        run.read_before = True
-
-    def _decide(self, run: _ClaimedRun, state: RunState) -> Decision | None:
+    def _decide(
+        self, run: ClaimedRun, state: RunState, inbox: list[StoredMessage]
+    ) -> Decision | None:
         run.state = None
         try:
+            received = journal.messages_in(inbox) if inbox else ()
             run.unconfirmed = run.agents.decide(
-                state, self._now(), draining=run in self._prefetched, closing=self._is_closing
+                state,
+                self._now(),
+                received,
+                has_unread=len(received) < len(inbox),
+                draining=run in self._prefetched,
+                closing=self._is_closing,
             )
         except Exception as error:
-            self._release_unreadable(run, error)
+            self._release(run, error)
             return None
         return run.unconfirmed
 
-    def _written(self, decisions: dict[_ClaimedRun, Decision], accepted: set[str]) -> None:
+    def _with_messages(
+        self,
+        batch: Batch,
+        run: ClaimedRun,
+        decision: Decision,
+        inbox: list[StoredMessage],
+        append: Append,
+    ) -> Append:
+        plan = self._plan.for_run(decision.state)
+        sent = outbox.collect(plan, self._name, run.agents.run_id, decision)
+        append = journal.with_messages(append, inbox, sent)
+        batch.size += size_of(*[each.data for each in append.messages])
+        batch.size += size_of(*[each.entries for each in append.children])
+        return append
+
+    def _add_notifications(self, batch: Batch, appends: list[Append]) -> None:
+        """Tell other workers about the runs that `appends` start or wake."""
+        queues = {child.queue for each in appends for child in each.children}
+        queues |= {journal.queue_of(sent.job) for each in appends for sent in each.messages}
+        if statements := [it for queue in queues for it in self._store.notify_statements(queue)]:
+            batch.add(Operation(statements, last_rows))
+
+    def _written(self, decisions: dict[ClaimedRun, Decision], accepted: set[str]) -> None:
         released = []
         for run, decision in decisions.items():
             if run.claim.id in accepted:
@@ -324,17 +321,23 @@ class Scheduler(Runner):
         self._host.release(released)
         self._ending = self._finishing = 0
 
-    def _apply(self, run: _ClaimedRun, decision: Decision) -> None:
+    def _apply(self, run: ClaimedRun, decision: Decision) -> None:
         """Act on a decision that the store has accepted."""
         state, now = decision.state, self._now()
-        run.state, run.unconfirmed, run.wake_at = state, None, decision.wake_at
+        run.state, run.unconfirmed, run.wake_at, run.inbox = state, None, decision.wake_at, []
         if decision.wake_at is not None and decision.wake_at <= decision.now:
             # The run wants to start an attempt, and may not yet.
             run.wake_at = decision.now + _CHECK_INTERVAL
         del self._pending[run]
         self._prefetched.pop(run, None)
         run.applied_at = SYSTEM_CLOCK.now()
-        self._events.dispatch(run.agents.run_id, decision.entries)
+        if state.children:
+            self._reader.accepted(run, decision)
+        if state.running and (state.awaiting or any(it.active for it in state.children.values())):
+            self._listening.add(run)
+        else:
+            self._listening.discard(run)
+        run.agents.dispatch(state, decision.entries)
         starts = bool(state.running and decision.entries)
         # After a pause of the process, another worker may have undone these steps by now.
         paused = starts and SYSTEM_CLOCK.now() >= max(run.claim.trusted_until, run.renewed_until)
@@ -343,18 +346,19 @@ class Scheduler(Runner):
         if paused:
             self._invalidate(run)
 
-    def _release_unreadable(self, run: _ClaimedRun, error: Exception) -> None:
-        """Release a run whose journal this worker cannot read, so that it holds up no other."""
-        log_failure(error, "workflow %r, run %r: cannot be read", *journal.run_of(run.claim.id))
-        self._release(run)
-
-    def _release(self, run: _ClaimedRun) -> None:
-        """Forget a run that this worker no longer holds."""
+    def _release(self, run: ClaimedRun, error: Exception | None = None) -> None:
+        """Forget a run that this worker no longer holds, or cannot read because of `error`."""
+        if error is not None:
+            log_failure(error, "workflow %r, run %r: cannot be read", self._name, run.agents.run_id)
+        self._listening.discard(run)
         run.agents.release()
         self._runs.pop(run.claim.id, None)
         self._pending.pop(run, None)
         self._prefetched.pop(run, None)
         self._host.release([run.claim])
+
+    def _set_time(self, now: int) -> None:
+        self._offset = now - self._clock.now()
 
     def _now(self) -> int:
         """Return an estimate of the store's time."""

@@ -88,7 +88,9 @@ class WorkflowService:
         new = [version for version in unchecked if version not in errors]
         batch = Batch()
         if new:
-            batch.add(plans.declare([version.row for version in new]))
+            # A parent may start children whose own workers have never run.
+            children = [each.plan_version for it in new for each in it.plan.child_workflows]
+            batch.add(plans.declare(list({it.row[:2]: it.row for it in new + children}.values())))
         if rows := {each.row[:2]: each.row for each in (*self._served, *new)}:
             batch.add(plans.serve(list(rows.values()), 3 * REGISTER_INTERVAL))
             batch.send(self._store)

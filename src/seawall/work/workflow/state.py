@@ -6,84 +6,32 @@ all compute the same state.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import Any
+from typing import Any, TypeAlias, Unpack
 
+from seawall.work.workflow.children import Children, ChildStatus
 from seawall.work.workflow.entries import (
     APPROVAL,
+    CHILDREN,
+    ITEMS,
     RUN,
+    SIGNAL,
     STEP,
+    TIMER,
     UNDO,
+    ChildCommand,
+    EntryData,
     EntryEvent,
     JournalEntry,
     RunStatus,
+    Subject,
 )
+from seawall.work.workflow.step_state import StepState, StepStatus
+from seawall.work.workflow.waits import Waits
 
-NO_RESULT: Any = object()
+#: Identifies a step, an undo or another of a step's functions: its `subject` and its `name`.
+ActionKey: TypeAlias = tuple[Subject, str]
 
-
-class StepStatus(Enum):
-    """The status of one step, undo or condition."""
-
-    DUE = auto()  # The next attempt may start at `StepState.until`.
-    RUNNING = auto()
-    ENDED = auto()  # An attempt has failed, and what follows is not decided yet.
-    DONE = auto()
-    GAVE_UP = auto()
-
-
-@dataclass(slots=True)
-class StepState:
-    """The state of one step, undo or condition, across all its attempts."""
-
-    status: StepStatus = StepStatus.DUE
-    #: Attempts that count, and how many of them came before a person's last `retry`.
-    attempts: int = 0
-    attempts_before_retry: int = 0
-    #: Attempts since then that failed with a transient error, and spent none of `max_attempts`.
-    transient: int = 0
-    postponements: int = 0
-    until: int = 0
-    #: Whether `run_until_idle` waits for the next attempt.
-    awaited: bool = True
-    #: Of the latest attempt: the number of its entry, and its time limit.
-    fence: int = 0
-    due: int = 0
-    #: When a cancellation ends the latest attempt.
-    cutoff: int | None = None
-    #: The `event` that ended the latest attempt.
-    ending: EntryEvent | None = None
-    error: str | None = None
-    result: Any = NO_RESULT
-    #: The fences of attempts that were abandoned, and that may still be running somewhere.
-    abandoned: frozenset[int] = frozenset()
-    late_result: Any = NO_RESULT
-    #: Whether the step may have taken effect although no attempt said so.
-    doubt: bool = False
-    #: Whether the doubt comes only from a `failed` entry that does not say if there was an effect.
-    doubt_is_assumed: bool = False
-    #: Whether the latest attempt returned, but its result could not be stored.
-    ran: bool = False
-    #: Whether a worker that started the step had an undo for it.
-    undoable: bool = False
-    #: Of an undo: how often it had to start over, and whether it must once this attempt ends.
-    round: int = 0
-    outdated: bool = False
-
-    @property
-    def spent(self) -> int:
-        """The attempts that count toward `max_attempts`."""
-        return self.attempts - self.attempts_before_retry - self.transient
-
-
-@dataclass(slots=True)
-class ApprovalRequest:
-    """A step's request for an approval. `answer` is `granted`, `refused` or `expired`."""
-
-    approval: str
-    until: int | None
-    answer: str | None = None
-    by: str | None = None
+_MAX_NAME_IN_ID = 100
 
 
 @dataclass(slots=True)
@@ -95,15 +43,24 @@ class RunState:
 
     length: int = 0
     latest: int = 0
-    start: dict[str, Any] = field(default_factory=dict)
+    start: EntryData = field(default_factory=lambda: EntryData())
+    #: When the run may begin, and when it has to be done.
+    begins_at: int = 0
     deadline: int | None = None
     #: By `subject` and `name`, from the first attempt on.
-    step_states: dict[tuple[str, str], StepState] = field(default_factory=dict)
-    running: dict[tuple[str, str], StepState] = field(default_factory=dict)
+    step_states: dict[ActionKey, StepState] = field(default_factory=dict)
+    running: dict[ActionKey, StepState] = field(default_factory=dict)
     pivots: dict[str, StepState] = field(default_factory=dict)
-    #: By the name of the step that asks; and answers that came first, by the approval's name.
-    requests: dict[str, ApprovalRequest] = field(default_factory=dict)
-    early_answers: dict[str, JournalEntry] = field(default_factory=dict)
+    waits: Waits = field(default_factory=Waits)
+    #: By the name of their step, from when the list of their inputs is known.
+    children: dict[str, Children] = field(default_factory=dict)
+    #: Of a child run: the number of its parent's latest command, and why the parent cancels it.
+    command: int = 0
+    parent_cause: str | None = None
+    #: Of a child run: the status, `past_pivot` and `command` of its latest report.
+    reported: tuple[str, bool, int] = (ChildStatus.RUNNING, False, 0)
+    #: Whether the run has ever completed. A late result can open it again.
+    has_completed: bool = False
     #: The results of steps that a person has carried out by hand.
     resolved: dict[str, Any] = field(default_factory=dict)
     #: Why the run is to be undone. Once this is set, no further step starts.
@@ -111,7 +68,7 @@ class RunState:
     compensating: bool = False
     ended: RunStatus | None = None
     #: While it needs attention: `[subject, name, step]` of each thing that is stuck, and why.
-    stuck: list[list[str]] = field(default_factory=list)
+    stuck: list[list[Any]] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
     #: The `length` of the latest checkpoint.
     checkpointed: int = field(default=0, compare=False)
@@ -131,16 +88,25 @@ class RunState:
             return self.ended
         if self.cause is not None:
             return RunStatus.COMPENSATING
-        if not self.running and self.awaiting:
-            return RunStatus.WAITING
-        return RunStatus.RUNNING if self.step_states or self.requests else RunStatus.PENDING
+        if not self.waits.has_begun:
+            return RunStatus.RUNNING if self.step_states else RunStatus.PENDING
+        is_working = self.running or any(each.active for each in self.children.values())
+        return RunStatus.WAITING if self.waits.is_waiting and not is_working else RunStatus.RUNNING
 
     @property
     def awaiting(self) -> list[str]:
-        """The approvals that are asked for and not answered."""
-        if not self.requests or self.cause is not None:
-            return []
-        return [each.approval for each in self.requests.values() if each.answer is None]
+        """The signals and approvals that steps wait for."""
+        return self.waits.awaited if self.waits.requests and self.cause is None else []
+
+    @property
+    def is_item(self) -> bool:
+        """Whether this is the run of one item of a fan-out."""
+        return "parent" in self.start and self.start["parent"]["item"]
+
+    @property
+    def depth(self) -> int:
+        """How many parents are above this run."""
+        return self.start["parent"]["depth"] if "parent" in self.start else 0
 
     @property
     def trouble(self) -> list[str]:
@@ -154,37 +120,63 @@ class RunState:
 
     @property
     def past_pivot(self) -> bool:
-        """Whether a pivot has succeeded, or was resolved by a person."""
-        return any(
+        """Whether a pivot has succeeded or was resolved by a person, here or in a child."""
+        if not (self.pivots or self.children):
+            return False
+        return any(each.past_pivot for each in self.children.values()) or any(
             step_state.status is StepStatus.DONE or name in self.resolved
             for name, step_state in self.pivots.items()
         )
 
     @property
+    def moves_only_forward(self) -> bool:
+        """Whether a failure must not undo the run: it is past a pivot, or its fan-out is."""
+        return self.past_pivot or (self.is_item and self.start["parent"]["past_pivot"])
+
+    @property
     def committed(self) -> bool:
         """Whether a pivot has happened, or may have and is still being tried."""
-        return bool(self.pivots) and (
-            self.past_pivot
-            or any(
-                step_state.status is StepStatus.RUNNING
-                or step_state.ran
-                or (step_state.doubt and step_state.status != StepStatus.GAVE_UP)
-                for step_state in self.pivots.values()
-            )
+        return self.past_pivot or any(
+            step_state.status is StepStatus.RUNNING
+            or step_state.ran
+            or (step_state.doubt and step_state.status != StepStatus.GAVE_UP)
+            for step_state in self.pivots.values()
         )
 
-    def gave_up_on(self, subject: str, name: str, fence: int) -> bool:
+    def child_id(self, name: str, number: int) -> str:
+        """Return the run id of a child of the step `name`. No other run has it."""
+        index = self.children[name].started[number].index
+        return f"{name[:_MAX_NAME_IN_ID]}-{index}-{self.child_nonce(name, number)}"
+
+    def child_nonce(self, name: str, number: int) -> str:
+        """Return a child's nonce. Unfinished runs depend on this formula, so it must not change."""
+        from uuid import UUID, uuid5
+
+        return uuid5(UUID(self.start["nonce"]), f"{CHILDREN}:{number}:{name}").hex
+
+    def gave_up_on(self, subject: Subject, name: str, fence: int) -> bool:
         """Whether that attempt was closed without its outcome, which has not come since."""
         step_state = self.step_states.get((subject, name))
         return step_state is not None and fence in step_state.abandoned
 
     def results(self, step_of: Mapping[str, str]) -> dict[str, Any]:
         """Return the results by step and by alternative. `step_of` maps options to their steps."""
-        results = dict(self.resolved)
+        return {name: self.result_of(source) for name, source in self.sources(step_of).items()}
+
+    def result_of(self, name: str) -> Any:
+        """Return the result of a step or an alternative that has succeeded or was resolved."""
+        step_state = self.step_states.get((STEP, name))
+        if step_state is not None and step_state.status is StepStatus.DONE:
+            return step_state.result
+        return self.resolved[name]
+
+    def sources(self, step_of: Mapping[str, str]) -> dict[str, str]:
+        """Return, for each key of `results`, the step or alternative that has that result."""
+        sources = {name: name for name in self.resolved}
         for (subject, name), step_state in self.step_states.items():
             if subject == STEP and step_state.status is StepStatus.DONE:
-                results[name] = results[step_of[name]] = step_state.result
-        return results
+                sources[name] = sources[step_of[name]] = name
+        return sources
 
     def apply(self, entry: JournalEntry) -> None:
         """Update the state with the journal's next entry."""
@@ -192,8 +184,10 @@ class RunState:
         self.latest = entry.at
         if entry.subject == RUN:
             self._apply_to_run(entry)
-        elif entry.subject == APPROVAL:
-            self._apply_to_approval(entry)
+        elif entry.subject in (APPROVAL, SIGNAL, TIMER):
+            self.waits.apply(entry)
+        elif entry.subject == CHILDREN:
+            self._apply_to_children(entry)
         elif entry.event == "started":
             self._apply_started(entry)
         elif entry.event == "late":
@@ -206,10 +200,10 @@ class RunState:
     def _apply_to_run(self, entry: JournalEntry) -> None:
         event, data = entry.event, entry.data
         if event == "started":
-            self.start = data
-            self.deadline = entry.at + data["deadline"] if "deadline" in data else None
+            self.start, self.begins_at = data, entry.at + data.get("delay", 0)
+            self.deadline = self.begins_at + data["deadline"] if "deadline" in data else None
         elif event == "cancelled":
-            self.cause = f"cancelled by {entry.by}" if entry.by else "cancelled"
+            self.cause = data.get("cause", f"cancelled by {entry.by}" if entry.by else "cancelled")
             self._reopen()
             latest = entry.at + self.start["grace"]
             for step_state in self.running.values():
@@ -218,43 +212,52 @@ class RunState:
             self.cause, self.compensating = data["cause"], True
         elif event in ("retried", "resolved"):
             for subject, name, step in self.stuck:
-                if subject == UNDO:  # A worker that lacks the undo has not attempted it.
-                    self.step_states.setdefault((UNDO, name), StepState())
-                if event == "retried":
-                    self._reset_attempts(subject, name)
-                elif subject == UNDO:
-                    self.step_states[UNDO, name].status = StepStatus.DONE
-                else:
-                    self.resolved[step] = data.get("result")
-                    if name in self.pivots:
-                        self.resolved[name] = data.get("result")
+                self._repair(subject, name, step, entry)
             self._reopen()
+        elif event == "told":
+            self.command, self.parent_cause = data["number"], data.get("cause", self.parent_cause)
+        elif event == "reported":
+            self.reported = data["status"], "past_pivot" in data, self.command
         elif event != "recovered":
             self.ended = RunStatus(event)
+            self.has_completed |= event == "completed"
             self.stuck, self.errors = data.get("stuck", []), data.get("errors", [])
 
-    def _reset_attempts(self, subject: str, name: str) -> None:
-        if subject == APPROVAL:
-            del self.requests[name]
-        else:
+    def _repair(self, subject: Subject, name: str, step: str, entry: JournalEntry) -> None:
+        """Apply a person's `retried` or `resolved` entry to one thing that is stuck."""
+        is_retry, result = entry.event == "retried", entry.data.get("result")
+        if subject == UNDO:  # A worker that lacks the undo has not attempted it.
+            self.step_states.setdefault((UNDO, name), StepState())
+        if subject == CHILDREN:
+            command: ChildCommand = "retry" if is_retry else "resolve"
+            self.children[name].repair(command, result, is_undoing=self.cause is not None)
+        elif is_retry and subject in (APPROVAL, SIGNAL):
+            del self.waits.requests[name]
+        elif is_retry:
             step_state = self.step_states[subject, name]
             step_state.status, step_state.until = StepStatus.DUE, 0
             step_state.attempts_before_retry, step_state.transient = step_state.attempts, 0
+        elif subject == UNDO:
+            self.step_states[UNDO, name].status = StepStatus.DONE
+        else:
+            self.resolved[step] = result
+            if name in self.pivots:
+                self.resolved[name] = result
 
     def _reopen(self) -> None:
         self.ended, self.stuck, self.errors = None, [], []
 
-    def _apply_to_approval(self, entry: JournalEntry) -> None:
-        approval = entry.data["approval"]
-        if entry.name is None:
-            self.early_answers[approval] = entry
-        elif entry.event == "requested":
-            request = self.requests[entry.name] = ApprovalRequest(approval, entry.data.get("until"))
-            if (answer := self.early_answers.pop(approval, None)) is not None:
-                request.answer, request.by = answer.event, answer.by
-        else:
-            request = self.requests[entry.name]
-            request.answer, request.by = entry.event, entry.by
+    def _apply_to_children(self, entry: JournalEntry) -> None:
+        name = entry.name or ""
+        children = self.children[name]
+        if entry.event == "succeeded":
+            results = children.results()
+            result = results if entry.data["each"] else results[0]
+            self.step_states[STEP, name] = StepState(StepStatus.DONE, result=result)
+            return
+        children.apply(entry, self.length)
+        # A person or a late result can change a child after its parent has ended.
+        self._reopen()
 
     def _apply_started(self, entry: JournalEntry) -> None:
         key, data = (entry.subject, entry.name or ""), entry.data
@@ -271,7 +274,7 @@ class RunState:
         key, event, data = (entry.subject, entry.name or ""), entry.event, entry.data
         step_state = self.step_states[key]
         if event == "retrying":
-            step_state.status, step_state.until = StepStatus.DUE, data["until"]
+            step_state.status, step_state.until = StepStatus.DUE, data["until"] or 0
             step_state.transient += "transient" in data
             step_state.awaited = data.get("awaited", True)
             return
@@ -285,18 +288,22 @@ class RunState:
         step_state.ending = event
         if event == "succeeded":
             step_state.status, step_state.result = StepStatus.DONE, data.get("result")
+            if entry.subject == ITEMS:
+                self.children[key[1]], step_state.result = Children(data["result"]), None
         elif event in ("postponed", "interrupted"):
-            step_state.status, step_state.until = StepStatus.DUE, data.get("until", 0)
+            step_state.status, step_state.until = StepStatus.DUE, data.get("until") or 0
+            step_state.awaited = "later" not in data
             step_state.attempts -= 1
         else:
             step_state.status, step_state.error = StepStatus.ENDED, data["error"]
             step_state.ran = "ran" in data
-        step_state.postponements = step_state.postponements + 1 if event == "postponed" else 0
+        was_refused = event == "postponed" and "later" not in data
+        step_state.postponements = step_state.postponements + 1 if was_refused else 0
         if event in ("timed_out", "lost", "interrupted"):
             step_state.abandoned |= {step_state.fence}
             step_state.doubt, step_state.doubt_is_assumed = True, False
         elif event == "failed":
-            _update_doubt(step_state, data)
+            step_state.update_doubt(data)
         elif "doubt" in data:
             step_state.doubt, step_state.doubt_is_assumed = True, False
         if step_state.outdated:
@@ -305,7 +312,7 @@ class RunState:
     def _apply_late(self, entry: JournalEntry) -> None:
         name = entry.name or ""
         step_state = self.step_states[entry.subject, name]
-        step_state.abandoned -= {entry.data["fence"]}
+        step_state.abandoned -= {entry.data.get("fence")}
         if entry.subject != STEP:
             return
         step_state.late_result = entry.data.get("result", step_state.late_result)
@@ -329,18 +336,6 @@ class RunState:
         self.step_states[UNDO, name] = StepState(round=before.round + 1, abandoned=before.abandoned)
 
 
-def _update_doubt(step_state: StepState, data: dict[str, Any]) -> None:
-    """Update the doubt with a `failed` entry. See `entries` for the values of its `doubt`."""
-    if step_state.late_result is not NO_RESULT:
-        step_state.doubt, step_state.doubt_is_assumed = True, False
-    elif "doubt" not in data:
-        step_state.doubt_is_assumed |= not step_state.doubt
-        step_state.doubt = True
-    else:
-        step_state.doubt = step_state.doubt if data["doubt"] is None else data["doubt"]
-        step_state.doubt_is_assumed = False
-
-
 class JournalDraft:
     """New entries for a run, all with one time and author. Each is applied to `state` at once."""
 
@@ -352,13 +347,18 @@ class JournalDraft:
         self.entries: list[JournalEntry] = []
 
     def write(
-        self, subject: str, event: EntryEvent, name: str | None = None, /, **data: Any
+        self,
+        subject: Subject,
+        event: EntryEvent,
+        name: str | None = None,
+        /,
+        **data: Unpack[EntryData],
     ) -> None:
         """Add an entry, and apply it."""
         entry = JournalEntry(self.now, subject, event, name, self.by, data)
         self.entries.append(entry)
         self.state.apply(entry)
 
-    def time_out(self, subject: str, name: str) -> None:
+    def time_out(self, subject: Subject, name: str) -> None:
         """Close the running attempt at `name` as timed out."""
         self.write(subject, "timed_out", name, error="it did not finish in time")

@@ -1,7 +1,7 @@
 """Runs the agents of one workflow in a worker, and records the outcomes that come too late."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Lock
 
@@ -13,12 +13,15 @@ from seawall.core.threads.pool import BoundedThreadPool
 from seawall.work.source import RunnerHost
 from seawall.work.workflow import commands, journal
 from seawall.work.workflow.agent import CANCELLED, Agent, StepOutcome
+from seawall.work.workflow.attempt_decider import SLACK
 from seawall.work.workflow.base import BaseWorkflow
-from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.decider import SLACK, Decision
+from seawall.work.workflow.context import Scope, StepContext
+from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
+from seawall.work.workflow.entries import JournalEntry
 from seawall.work.workflow.errors import RunNotFound
-from seawall.work.workflow.state import RunState
+from seawall.work.workflow.messages import Message
+from seawall.work.workflow.state import JournalDraft, RunState
 
 _MAX_REPORTERS = 4
 
@@ -27,7 +30,7 @@ class StepExecutor:
     """What the `RunAgents` of one workflow share in one worker: its limits, and late outcomes."""
 
     def __init__(self, workflow: BaseWorkflow, host: RunnerHost, events: EventDispatcher) -> None:
-        self._events = events
+        self.events = events
         self.workflow, self.host, self.executor = workflow, host, host.executor
         self.plan = workflow.plan_version.plan
         max_abandoned = workflow.settings.max_abandoned_steps
@@ -38,15 +41,24 @@ class StepExecutor:
         self.lock = Lock()
         #: The slots that parallel steps take, beyond the one that each claimed run has.
         self.extra_slots = 0
-        self._reporting: set[Agent] = set()
+        self._reporting: set[object] = set()
         self._reporters = BoundedThreadPool("seawall-late-results", _MAX_REPORTERS)
 
     def report_late(self, agent: Agent, outcome: StepOutcome) -> None:
         """Write a late outcome to the journal on another thread, retrying through outages."""
         if not outcome.started or (outcome.event == CANCELLED and not agent.may_overlap):
             return
-        self._reporting.add(agent)
-        self._reporters.submit(partial(self._report, agent, outcome))
+        nonce = agent.context._start["nonce"]
+        self._submit(agent, partial(commands.record_late_outcome, outcome=outcome, nonce=nonce))
+
+    def report_leftover(self, agent: Agent) -> None:
+        """Like `report_late`, for the end of a call that a step has left running."""
+        nonce = agent.context._start["nonce"]
+        self._submit(agent, partial(commands.record_leftover_call, name=agent.name, nonce=nonce))
+
+    def _submit(self, agent: Agent, decide: Callable[[JournalDraft], None]) -> None:
+        self._reporting.add(decide)
+        self._reporters.submit(partial(self._report, agent, decide))
 
     def await_reports(self, deadline: float) -> None:
         """Wait for late outcomes to be written, until `deadline` on `time.monotonic`."""
@@ -55,12 +67,9 @@ class StepExecutor:
         if not self._reporting:
             self._reporters.stop_idle_threads()
 
-    def _report(self, agent: Agent, outcome: StepOutcome) -> None:
+    def _report(self, agent: Agent, decide: Callable[[JournalDraft], None]) -> None:
         workflow, run_id = self.workflow, agent.context.run_id
-        job = journal.job_of(workflow.name, run_id)
-        decide = partial(
-            commands.record_late_outcome, outcome=outcome, nonce=agent.context._start["nonce"]
-        )
+        job = journal.job_of(workflow.name, agent.context._journal_id)
         outage = OutageTracker(
             f"{agent.title} waits to store its late result", f"{agent.title} stored its late result"
         )
@@ -72,14 +81,14 @@ class StepExecutor:
                     SYSTEM_CLOCK.sleep(outage.retry_delay(error))
                 else:
                     outage.succeeded()
-                    self._events.dispatch(run_id, draft.entries)
+                    self.events.dispatch(run_id, draft.entries, draft.state.is_item)
                     return
         except RunNotFound:
             log.error("%s, run %r: a late result has no journal", workflow.title, run_id)
         except Exception as error:
             log_failure(error, "%s: its late result could not be stored", agent.title)
         finally:
-            self._reporting.discard(agent)
+            self._reporting.discard(decide)
 
 
 class RunAgents:
@@ -90,7 +99,7 @@ class RunAgents:
     is kept until a decision that contains it is accepted. Recording it twice does nothing.
     """
 
-    __slots__ = ("_agents", "_notify", "_outcomes", "_owner", "_slots", "run_id")
+    __slots__ = ("_agents", "_notify", "_outcomes", "_owner", "_slots", "run_id", "scope")
 
     def __init__(self, owner: StepExecutor, run_id: str, notify: Callable[[], object]) -> None:
         self._owner, self.run_id, self._notify = owner, run_id, notify
@@ -98,13 +107,24 @@ class RunAgents:
         self._agents: dict[int, Agent] = {}
         self._outcomes: dict[int, StepOutcome] = {}
         self._slots = 1
+        #: If the run is an item of a fan-out: what it sees of its parent.
+        self.scope: Scope | None = None
 
     def decide(
-        self, state: RunState, now: int, *, draining: bool = False, closing: bool = False
+        self,
+        state: RunState,
+        now: int,
+        messages: Sequence[Message] = (),
+        *,
+        has_unread: bool = False,
+        draining: bool = False,
+        closing: bool = False,
     ) -> Decision:
         """Decide what happens next, at the store's time `now`."""
         owner, clock = self._owner, self._owner.executor.clock
-        decision = Decision(owner.plan, state, now, owner.host.id, clock, owner.group.rejections)
+        plan = owner.plan.for_run(state)
+        decision = Decision(plan, state, now, owner.host.id, clock, owner.group.rejections)
+        decision.has_unread = has_unread
         if self._agents:
             with owner.lock:
                 agents, outcomes = self._agents.copy(), self._outcomes.copy()
@@ -112,6 +132,8 @@ class RunAgents:
                 decision.record(outcome)
             for fence in agents.keys() - outcomes.keys():
                 self._report_due(decision, agents[fence], now - clock.now())
+        for message in messages:
+            decision.receive(message)
         if closing:
             decision.interrupt()
         may_start = owner.group.accepting and not (draining or closing or owner.host.is_ending())
@@ -127,11 +149,12 @@ class RunAgents:
         self._set_slots(len(running))
         if not may_launch:
             return
-        offset, launched = now - owner.executor.clock.now(), []
+        plan, offset, launched = owner.plan.for_run(state), now - owner.executor.clock.now(), []
         for fence in sorted(running.keys() - self._agents.keys()):
-            action, step_state = owner.plan.actions[running[fence]], state.running[running[fence]]
-            context = StepContext(owner.workflow.name, self.run_id, owner.plan, state, action)
-            agent = self._agents[fence] = Agent(action, step_state, context, self._on_report)
+            action, step_state = plan.actions[running[fence]], state.running[running[fence]]
+            context = StepContext(owner.workflow.name, self.run_id, plan, state, action, self.scope)
+            agent = Agent(action, step_state, context, self._on_report, owner.report_leftover)
+            self._agents[fence] = agent
             # Any later, and the supervisor might take the run back before it learns of the delay.
             agent.start_by = step_state.due + SLACK // 2 - offset
             if (cutoff := decision.cutoff(action)) is not None:
@@ -140,6 +163,13 @@ class RunAgents:
             launched.append(agent)
         if launched:
             owner.executor.submit(owner.group, launched)
+
+    def dispatch(self, state: RunState, entries: Sequence[JournalEntry]) -> None:
+        """Emit the events of `entries`, which the store has accepted."""
+        if state.is_item:
+            self._owner.events.dispatch(state.start["parent"]["id"], entries, is_item=True)
+        else:
+            self._owner.events.dispatch(self.run_id, entries)
 
     def release(self) -> None:
         """Close every attempt, because this worker has lost the run. Any thread may call this."""

@@ -7,19 +7,31 @@ from typing import Any, Generic, TypeVar, Unpack, overload
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.shapes import Shape, shape_of
+from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import retries
 from seawall.work.queues.settings import Name
 from seawall.work.workflow.context import StepContext
-from seawall.work.workflow.entries import CONDITION, STEP, UNDO
-from seawall.work.workflow.plan import Action, Plan, PlanStep, StepOption
-from seawall.work.workflow.settings import (
+from seawall.work.workflow.entries import APPROVAL, CONDITION, DELAY, ITEMS, STEP, UNDO, Subject
+from seawall.work.workflow.plan import (
+    Action,
+    ChildSpec,
+    ChildWorkflow,
+    Converters,
+    Plan,
+    PlanStep,
+    StepOption,
+)
+from seawall.work.workflow.settings import WorkflowSettings
+from seawall.work.workflow.step_functions import ChildInputs
+from seawall.work.workflow.step_settings import (
+    DEFAULT_MAX_RUNNING,
     AlternativeKeywords,
     AlternativeSettings,
+    ChildSettings,
     StepFunction,
     StepSettings,
     UndoKeywords,
     UndoSettings,
-    WorkflowSettings,
 )
 
 R = TypeVar("R")
@@ -75,41 +87,72 @@ class Step(Generic[R]):
         return f"<Step {self.name!r}>"
 
 
+class _Untyped:
+    """The `Converters` of a workflow that declares no types."""
+
+    input_converter = UNTYPED
+
+    def signal_converter(self, name: str) -> Converter:
+        return UNTYPED
+
+
 class Builder:
     """Collects and checks a workflow's declarations. After `plan` is read, it accepts no more."""
 
-    def __init__(self, title: str, settings: WorkflowSettings) -> None:
-        self._title, self._settings = title, settings
+    def __init__(
+        self, title: str, settings: WorkflowSettings, converters: Converters | None = None
+    ) -> None:
+        self._title, self._settings, self._converters = title, settings, converters or _Untyped()
         self._steps: list[PlanStep] = []
         self._names: set[str] = set()
+        #: By the name of each signal and approval: which of the two it is.
+        self._signal_kinds: dict[str, Subject] = {}
 
     @functools.cached_property
     def plan(self) -> Plan:
         """The plan of the declared steps."""
-        return Plan(self._title, self._settings.version, self._steps, self._settings.undo_order)
+        version, undo_order = self._settings.version, self._settings.undo_order
+        return Plan(self._title, version, self._steps, undo_order, self._converters)
 
     def add_step(self, given: Mapping[str, Any], fn: Any) -> Step[Any]:
         """Declare `fn` as the next step, with the settings `given`."""
         name = self._name(fn, given)
-        owner = f"{self._title}, step {name!r}"
-        settings = StepSettings.build(owner, given)
-        if settings.group is not None:
-            if settings.pivot:
-                raise ConfigError(f"{owner}: a pivot cannot run in parallel with other steps")
-            groups = [step.group for step in self._steps]
-            if settings.group in groups and groups[-1] != settings.group:
-                raise ConfigError(f"{owner}: the steps of a group must follow one another")
-        step = PlanStep(name, settings.group, settings.pivot, None)
-        if settings.when is not None:
-            step.condition = self._action(CONDITION, name, name, settings.when, settings)
-        self._steps.append(step)
-        return self._add_option(step, name, fn, settings)
+        settings = StepSettings.build(f"{self._title}, step {name!r}", given)
+        step = self._new_step(name, settings, settings.pivot)
+        action = self._action(STEP, name, name, fn, settings, pivot=step.pivot)
+        if settings.each is None:
+            option = self._add_option(step, action, settings)
+            self._steps.append(step)
+            return Step(self, step, option)
+        item_step = PlanStep(name, None, False, None, [StepOption(action)])
+        converter = Converter.of_items(settings.each, settings.item)
+        spec = ChildSpec(None, item_step, True, _max_running(settings), converter)
+        self._add_children(step, spec, ChildInputs(settings.each, None, False, converter), settings)
+        return Step(self, item_step, item_step.options[0])
+
+    def add_child(self, workflow: ChildWorkflow, given: Mapping[str, Any]) -> Step[Any]:
+        """Declare a run of `workflow`, or one for each item of a list, as the next step."""
+        self._require_open()
+        name = self._check_name(given.get("name") or workflow.name)
+        settings = ChildSettings.build(f"{self._title}, child {name!r}", given)
+        step = self._new_step(name, settings, False)
+        spec = ChildSpec(workflow, None, settings.each is not None, _max_running(settings))
+        inputs = ChildInputs(settings.each, settings.input, True, workflow.input_converter)
+        return Step(self, step, self._add_children(step, spec, inputs, settings))
 
     def add_alternative(self, step: PlanStep, given: Mapping[str, Any], fn: Any) -> Step[Any]:
         """Declare `fn` as the next alternative of `step`."""
         name = self._name(fn, given)
-        settings = AlternativeSettings.build(f"{self._title}, alternative {name!r}", given)
-        return self._add_option(step, name, fn, settings)
+        owner = f"{self._title}, alternative {name!r}"
+        settings = AlternativeSettings.build(owner, given)
+        if step not in self._steps and (settings.signal or settings.approval):
+            raise ConfigError(f"{owner}: an item of a fan-out cannot wait for a signal or approval")
+        if (spec := step.options[0].children) is not None and spec.each:
+            raise ConfigError(
+                f"{owner}: children with each= have no alternative. Declare it in their workflow"
+            )
+        action = self._action(STEP, name, step.name, fn, settings, pivot=step.pivot)
+        return Step(self, step, self._add_option(step, action, settings))
 
     def add_undo(self, option: StepOption, fn: Any, given: Mapping[str, Any]) -> None:
         """Declare `fn` as the undo of `option`."""
@@ -117,6 +160,8 @@ class Builder:
         owner = f"{self._title}, the undo of {name!r}"
         self._require_open()
         StepFunction().check(owner, fn)
+        if option.children is not None:
+            raise ConfigError(f"{owner}: a child is undone by the undos of its own steps")
         if option.undo is not None:
             raise ConfigError(f"{self._title}: step {name!r} has an undo already")
         option.undo = self._action(UNDO, name, step, fn, UndoSettings.build(owner, given))
@@ -127,6 +172,9 @@ class Builder:
         name = given.get("name") or getattr(fn, "__name__", "<lambda>")
         if name == "<lambda>":
             raise ConfigError(f"{self._title}: a step whose function has no name needs name=")
+        return self._check_name(name)
+
+    def _check_name(self, name: str) -> str:
         if Name().check(f"{self._title}: a step's name", name) in self._names:
             raise ConfigError(
                 f"{self._title} has two steps named {name!r}. The journal tells steps apart by "
@@ -136,17 +184,58 @@ class Builder:
             raise ConfigError(f"{self._title} has more than {MAX_STEPS} steps and alternatives")
         return name
 
+    def _new_step(self, name: str, settings: StepSettings | ChildSettings, pivot: bool) -> PlanStep:
+        owner = f"{self._title}, step {name!r}"
+        if settings.group is not None:
+            if pivot:
+                raise ConfigError(f"{owner}: a pivot cannot run in parallel with other steps")
+            groups = [step.group for step in self._steps]
+            if settings.group in groups and groups[-1] != settings.group:
+                raise ConfigError(f"{owner}: the steps of a group must follow one another")
+        step = PlanStep(name, settings.group, pivot, None)
+        if settings.when is not None:
+            step.condition = self._action(CONDITION, name, name, settings.when, settings)
+        return step
+
+    def _add_children(
+        self, step: PlanStep, spec: ChildSpec, inputs: ChildInputs, settings: AlternativeSettings
+    ) -> StepOption:
+        is_async = any(fn and shape_of(fn) is Shape.COROUTINE for fn in (inputs.each, inputs.input))
+        fn = inputs.call_async if is_async else inputs
+        option = self._add_option(
+            step, self._action(ITEMS, step.name, step.name, fn, settings), settings
+        )
+        option.children = spec
+        self._steps.append(step)
+        return option
+
     def _add_option(
-        self, step: PlanStep, name: str, fn: Any, settings: AlternativeSettings
-    ) -> Step[Any]:
-        action = self._action(STEP, name, step.name, fn, settings, pivot=step.pivot)
-        timeout = None if settings.timeout is None else nanos(settings.timeout)
-        step.options.append(StepOption(action, settings.approval, timeout))
-        self._names.add(name)
-        return Step(self, step, step.options[-1])
+        self, step: PlanStep, action: Action, settings: AlternativeSettings
+    ) -> StepOption:
+        option = StepOption(action, signal=settings.signal or settings.approval)
+        if settings.approval is not None:
+            option.signal_kind = APPROVAL
+        kind = option.signal_kind
+        if option.signal and self._signal_kinds.setdefault(option.signal, kind) != kind:
+            raise ConfigError(f"{self._title}: {option.signal!r} names a signal and an approval")
+        if settings.timeout is not None:
+            option.timeout = nanos(settings.timeout)
+        if callable(settings.delay):
+            option.delay = self._action(DELAY, action.name, step.name, settings.delay, settings)
+        elif settings.delay is not None:
+            option.delay = nanos(settings.delay)
+        step.options.append(option)
+        self._names.add(action.name)
+        return option
 
     def _action(
-        self, subject: str, name: str, step: str, fn: Any, own: UndoSettings, pivot: bool = False
+        self,
+        subject: Subject,
+        name: str,
+        step: str,
+        fn: Any,
+        own: UndoSettings,
+        pivot: bool = False,
     ) -> Action:
         shared = self._settings
         if subject == UNDO:
@@ -156,7 +245,9 @@ class Builder:
         limit = nanos(own.complete_by or shared.complete_by)
         if isinstance(fn, Step):
             fn = fn._option.action.fn
-        return Action(subject, name, step, fn, shape_of(fn) is Shape.COROUTINE, rules, limit, pivot)
+        is_async = shape_of(fn) is Shape.COROUTINE
+        result = Converter.of_result(fn) if subject == STEP else UNTYPED
+        return Action(subject, name, step, fn, is_async, rules, limit, pivot, result)
 
     def _require_open(self) -> None:
         if "plan" in vars(self):
@@ -164,3 +255,7 @@ class Builder:
                 f"{self._title} is in use, so its steps are fixed. Declare them all before "
                 "starting a run or a worker"
             )
+
+
+def _max_running(settings: StepSettings | ChildSettings) -> int:
+    return settings.max_running or DEFAULT_MAX_RUNNING
