@@ -3,6 +3,7 @@
 from seawall.work.execution.around import Around, AroundFunction
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.executor import Executor
+from seawall.work.execution.failure_log import log_failed_attempt
 from seawall.work.execution.group import AttemptGroup
 from seawall.work.execution.later import later_wait
 from seawall.work.execution.monitor import SourceStatus, WorkerStatus, worker_statuses
@@ -17,6 +18,7 @@ __all__ = [
     "WorkAttempt",
     "WorkerStatus",
     "later_wait",
+    "log_failed_attempt",
     "without_slot",
     "worker_statuses",
 ]

@@ -12,8 +12,10 @@ from typing import Any
 
 from seawall.core import deadline as deadlines
 from seawall.core.clock import Clock
+from seawall.core.log import add_field_source
 from seawall.work import hooks
 from seawall.work.execution.around import Around
+from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import InvalidPayload
 
 
@@ -54,6 +56,15 @@ class WorkAttempt(ABC):
     @abstractmethod
     def execution(self) -> hooks.Execution:
         """Return the description of the attempt that `around` and tracing hooks get."""
+
+    def log_fields(self) -> dict[str, object]:
+        """Return the fields that identify the attempt in a log record."""
+        execution = self.execution()
+        source, common = execution.queue, {"function": self.name, "attempt": execution.attempt}
+        if source.startswith(WORKFLOW_PREFIX):
+            workflow = source.removeprefix(WORKFLOW_PREFIX)
+            return {"workflow": workflow, "run": execution.id, "step": self.name, **common}
+        return {"queue": source, "job": execution.id, "task": self.name, **common}
 
     def enter(self) -> bool:
         """Set up the attempt's context, just before the call. False withdraws the attempt."""
@@ -170,3 +181,5 @@ def _exit_if_forked(pid: int, error: BaseException | None) -> None:
 
 #: The `AttemptState` of the attempt that the calling code runs in.
 CURRENT: ContextVar[Any] = ContextVar("seawall.attempt", default=None)
+
+add_field_source(lambda: {} if (state := CURRENT.get()) is None else state.attempt.log_fields())

@@ -8,7 +8,7 @@ from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import SeawallError
 from seawall.core.fork import call_after_fork
-from seawall.core.log import Throttle, log
+from seawall.core.log import Throttle, fields, log
 from seawall.core.threads.start import start_thread
 from seawall.core.waits import release
 from seawall.work.execution.attempt import WorkAttempt
@@ -248,10 +248,13 @@ def _report(state: AttemptState, now: int) -> None:
     if (suffix := _THROTTLE.admit(state.group.title)) is None:
         return
     title, age = state.attempt.title, describe(_age(state, now) // SECOND * SECOND)
+    extra = fields(**state.attempt.log_fields())
     if state.attempt.abandoned_at is not None:
-        log.warning("%s hangs: it was told to stop, and has run for %s%s", title, age, suffix)
+        log.warning(
+            "%s hangs: it was told to stop, and has run for %s%s", title, age, suffix, extra=extra
+        )
     else:
-        log.warning("%s may hang: it has run for %s%s", title, age, suffix)
+        log.warning("%s may hang: it has run for %s%s", title, age, suffix, extra=extra)
 
 
 _MONITORS: set[AttemptMonitor] = set()

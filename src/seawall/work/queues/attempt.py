@@ -3,14 +3,16 @@
 It does not use a store.
 """
 
+import logging
 from collections import deque
 from typing import Any, NamedTuple
 
 from seawall.core import classify
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import TimeLimitExceeded
-from seawall.core.log import Throttle, log
-from seawall.work.execution import WorkAttempt, later_wait, retries
+from seawall.core.log import Throttle, fields, log
+from seawall.work import outcomes
+from seawall.work.execution import WorkAttempt, later_wait, log_failed_attempt, retries
 from seawall.work.execution.rejections import backoff
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
@@ -125,27 +127,31 @@ class JobAttempts:
         claim, result, error, elapsed = finished
         emit, title, job = self.queue.emit, self.queue.title, (claim.id, claim.task)
         cause = "the loss of its worker" if error is None else type(error).__name__
+        attempts = claim.attempt - result.refund
+        values = dict[str, object](job=claim.id, task=claim.task, function=claim.task)
+        values["attempt"] = attempts or None
         if state is None:
-            log.warning(
-                "%s rejected the result of job %s of %r: its lease had expired", title, *job
-            )
+            message = "%s rejected the result of job %s of %r: its lease had expired"
+            log.warning(message, title, *job, extra=fields(**values))
             emit(events.JobLeaseLost, *job, claim.fence)
         elif state == "cancelled":
             emit(events.JobCancelled, *job)
         elif result.state is JobState.SUCCEEDED:
             emit(events.JobSucceeded, *job, claim.attempt, elapsed / SECOND)
         elif result.state is JobState.DEAD:
-            attempts = claim.attempt - result.refund
-            log.error(
-                "%s: job %s of %r is dead after %s at attempt %d", title, *job, cause, attempts
-            )
+            message = "%s: job %s of %r is dead after %s at attempt %d"
+            log_failed_attempt(logging.ERROR, error, values, message, title, *job, cause, attempts)
+            outcomes.count("queue", self.queue.name, "dead")
             emit(events.JobDead, *job, attempts, error)
         elif result.state is JobState.RUNNING:
-            log.warning("%s: job %s of %r keeps its slot until its function ends", title, *job)
+            message = "%s: job %s of %r keeps its slot until its function ends"
+            log.warning(message, title, *job, extra=fields(**values))
         elif result.refund:
             emit(events.JobDeferred, *job, result.wait / SECOND, error)
         else:
-            log.info("%s: job %s of %r will be retried after %s", title, *job, cause)
+            message = "%s: job %s of %r will be retried after %s"
+            values["wait"] = result.wait / SECOND
+            log_failed_attempt(logging.INFO, error, values, message, title, *job, cause)
             emit(events.JobRetryScheduled, *job, claim.attempt, result.wait / SECOND, error)
 
     def _check_crash_loop(self, attempt: "JobAttempt") -> JobResult | None:
@@ -222,7 +228,7 @@ class JobAttempt(WorkAttempt):
         if error is not None:
             if (suffix := _THROTTLE.admit((owner.group.title, self.name))) is not None:
                 message = "%s waits for a worker that takes its arguments: %s%s"
-                log.warning(message, self.title, error, suffix)
+                log.warning(message, self.title, error, suffix, extra=fields(**self.log_fields()))
             wait = backoff(self.claim.deferrals, _MISMATCH_WAIT, owner.executor.clock.random())
             result = self._deferred(error, wait)._replace(awaited="others")
         elif self.context.active:

@@ -1,0 +1,58 @@
+"""Logs a failed attempt, with its error as the record's `exc_info`.
+
+Error trackers read the error from `exc_info`. A formatter prints `exc_text` instead, if it is set.
+So it is set to a traceback without the error's text, which may contain a secret.
+"""
+
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+
+from seawall.core.log import fields, log
+from seawall.core.redaction import type_name
+
+#: An error that comes from another process has the `outline` from there in this attribute.
+REMOTE_OUTLINE = "_seawall_outline"
+_MAX_ERRORS = 5
+_MAX_FRAMES = 30
+
+
+def log_failed_attempt(
+    level: int,
+    error: BaseException | None,
+    values: Mapping[str, object],
+    message: str,
+    *args: object,
+) -> None:
+    """Log `message % args` with the fields `values`. No error can make this raise."""
+    if not log.isEnabledFor(level):
+        return
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    extra = fields(**values, error_type=None if error is None else type(error).__name__)
+    path, line, function, _ = log.findCaller(stacklevel=2)
+    record = log.makeRecord(log.name, level, path, line, message, args, exc_info, function, extra)
+    with suppress(Exception):  # A handler may read the error, whose methods can raise.
+        record.exc_text = None if error is None else outline(error)
+        log.handle(record)
+
+
+def outline(error: BaseException) -> str:
+    """Return the frames and types of `error` and of its causes, with no text or source lines."""
+    if (remote := vars(error).get(REMOTE_OUTLINE)) is not None:
+        return str(remote)
+    errors, parts = [error], []
+    for each in islice(errors, _MAX_ERRORS):
+        lines = [
+            f'  File "{frame.f_code.co_filename}", line {line}, in {frame.f_code.co_name}'
+            for frame, line in traceback.walk_tb(each.__traceback__)
+        ]
+        heading = ["Traceback (most recent call last):"] if lines else []
+        parts.append("\n".join([*heading, *lines[-_MAX_FRAMES:], type_name(each)]))
+        if isinstance(each, BaseExceptionGroup):
+            errors += each.exceptions[:_MAX_ERRORS]
+        elif (
+            cause := each.__cause__ if each.__suppress_context__ else each.__context__
+        ) is not None:
+            errors.append(cause)
+    return "\nIt was caused by:\n".join(parts)
