@@ -76,7 +76,7 @@ class UnlistedPolicies:
     def beside(self, listed: Sequence[E], kind: str | None = None) -> list[E]:
         """Return `listed`, and then the oldest policy of each other name, of one kind or of all."""
         by_name: dict[tuple[str, str], Any] = {(each.kind, each.name): each for each in listed}
-        for policy in self._all():
+        for policy in self.all():
             if kind in (None, policy.kind):
                 by_name.setdefault((policy.kind, policy.name), policy)
         return list(by_name.values())
@@ -85,10 +85,11 @@ class UnlistedPolicies:
         """Give every policy, present and future, these subscriptions in place of the last ones."""
         inherited = self._subscriptions = tuple(InheritedSubscription(*it) for it in subscriptions)
         # Outside the lock, because one policy may build another while it holds its own lock.
-        for policy in self._all():
+        for policy in self.all():
             policy.inherit(inherited)
 
-    def _all(self) -> list[Emitter]:
+    def all(self) -> list[Any]:
+        """Return every policy, oldest first."""
         with self._lock:
             return list(self._policies.values())
 

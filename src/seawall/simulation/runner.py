@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from seawall.core import unlisted
 from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.errors import ConfigError, Rejected, TimeLimitExceeded
@@ -50,7 +51,7 @@ def simulate(
         # For example, in a notebook. A thread can run only one loop, and one task, at a time.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(simulate, build, scenario, processes=processes, seed=seed).result()
-    with _suppress_logs():
+    with _suppress_logs(), unlisted.hidden():
         return _Simulation(build, scenario, processes, seed).finish()
 
 
