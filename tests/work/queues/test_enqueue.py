@@ -70,7 +70,7 @@ def test_mistakes_in_a_definition_are_rejected(tmp_path):
         "seawall.connect": lambda: seawall.Queue("q", "jobs.db"),
         "could never run": lambda: task.options(delay=2, expires=1),
         "key is ''": lambda: task.options(key=""),
-        "must be a sqlite3 connection": lambda: task.options(conn=object()),
+        "conn is a builtins.object, but must be": lambda: task.options(conn=object()),
         "would be one job": lambda: task.options(key="k").enqueue_many([1, 2]),
         "list of calls": lambda: task.enqueue_many("abc"),
         "has no task": lambda: Worker(seawall.Queue("empty", store)).run(),
