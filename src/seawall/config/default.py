@@ -17,6 +17,7 @@ from seawall.core.clock import Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.fork import register_after_fork
+from seawall.core.unlisted import UnlistedPolicies
 from seawall.policies import Pipeline
 from seawall.policies.fallback import FallbackLike
 
@@ -38,6 +39,7 @@ class _DefaultRegistry:
     def __init__(self) -> None:
         self.lock = RLock()
         self.registry = _empty_registry()
+        self.registry.unlisted = UnlistedPolicies.current
         self.pipelines: WeakSet[NamedPipeline] = WeakSet()
         self.required: WeakSet[NamedPipeline] = WeakSet()
         register_after_fork(self)
@@ -45,6 +47,7 @@ class _DefaultRegistry:
     def switch_to(self, registry: Registry) -> Registry:
         """Make `registry` the default, and return the previous one."""
         before, self.registry = self.registry, registry
+        UnlistedPolicies.current = registry.unlisted
         for pipeline in list(self.pipelines):
             registry._adopt(pipeline)
         return before
@@ -84,6 +87,8 @@ def configure(
         registry = _empty_registry() if before._is_configured else before
         registry._configure(sources, profiles, names, store, clock, watch, _default.required)
         if registry is not before:
+            registry.unlisted, before.unlisted = before.unlisted, registry.unlisted
+            registry.unlisted.follow(registry.subscriptions)
             _default.switch_to(registry)
             for pipeline in list(_default.required):
                 registry._bind(pipeline)

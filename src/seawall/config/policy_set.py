@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from seawall.config.configuration import BACKOFF_FLAGS, Configuration, InstanceConfig
 from seawall.config.problems import ConfigProblem, invalid, listing, nearest
+from seawall.core import unlisted
 from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
 from seawall.core.kinds import PolicyKind
@@ -135,9 +136,10 @@ class PolicySet:
             sharing["budget"] = self._budget_of(instance)
         token = built_by_registry.set(True)
         try:
-            policy: Policy[Any] = construct(
-                instance.name, clock=self.clock, **sharing, **instance.keywords
-            )
+            with unlisted.hidden():
+                policy: Policy[Any] = construct(
+                    instance.name, clock=self.clock, **sharing, **instance.keywords
+                )
         finally:
             built_by_registry.reset(token)
         self._add((instance.kind, instance.name), policy, instance)

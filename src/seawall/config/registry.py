@@ -31,6 +31,7 @@ from seawall.core.events import Event
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
+from seawall.core.unlisted import UnlistedPolicies
 from seawall.policies import CircuitBreaker, Pipeline
 from seawall.policies.fallback import FallbackLike
 from seawall.policies.kinds import all_kinds, kind_of
@@ -193,9 +194,7 @@ class Registry(Accessors, PipelineOwner):
         from seawall.config.overrides import RegistryOverrides
 
         with self.lock:
-            self._overrides = self._overrides or RegistryOverrides(
-                self, lambda: self.policies(CircuitBreaker)
-            )
+            self._overrides = self._overrides or RegistryOverrides(self, self._built_breakers)
             return self._overrides
 
     @property
@@ -227,6 +226,8 @@ class Registry(Accessors, PipelineOwner):
         self._policy_set = PolicySet(
             Configuration(SourceContents(), self._names), None, SYSTEM_CLOCK
         )
+        #: Policies that were built in code and never added. Only the default registry has any.
+        self.unlisted = UnlistedPolicies()
         self._pipelines = WeakSet()
         self._forwarder = SubscriptionForwarder()
         self._watcher: Watcher | None = None
@@ -339,6 +340,10 @@ class Registry(Accessors, PipelineOwner):
             pipeline._rebind(pipeline._resolve(policy_set) if pipeline in required else None)
         return removed
 
+    def _built_breakers(self) -> list[CircuitBreaker]:
+        found = self.unlisted.beside(self.policies(CircuitBreaker), CircuitBreaker.kind)
+        return [each for each in found if hasattr(each, "backend")]  # A constructor may be running.
+
     def _is_in_use(self, policy: Policy[Any]) -> bool:
         return any(policy in (each._layers or ()) for each in self._pipelines)
 
@@ -384,12 +389,14 @@ class Registry(Accessors, PipelineOwner):
         fresh, self._policy_set.fresh = self._policy_set.fresh, []
         self._policy_set.apply_chaos_switch(fresh)
         for policy in fresh:
+            UnlistedPolicies.current.discard(policy)
             self.queue_event(PolicyAdded, policy)
             self._forwarder.attach(policy)
 
     def refresh_fast_path(self) -> None:
         """Copy a change in the registry's subscriptions to every policy."""
         self._forwarder.match(self.subscriptions, self._policy_set.policies.values())
+        self.unlisted.follow(self.subscriptions)
 
     def _emit_in_order(self, event_type: type[Event], field: object) -> None:
         with self.lock:
