@@ -86,6 +86,8 @@ def test_debounce_restarts_the_wait_up_to_ten_waits_in_all(tmp_path):
         clock.advance("9s")
 
     assert waits == [*range(10, 101, 9), 100]
+    claims.promote("q").run(queue.store)
+    assert debounced.enqueue().state == "ready"
 
 
 def test_enqueues_during_a_run_make_one_job_that_starts_after_it(queue):

@@ -5,14 +5,17 @@ import random
 import signal
 import time
 from collections import defaultdict, namedtuple
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import chain
 
+import psycopg
 import pytest
 
 import seawall
 from tests.support.fleet import fleet
 from tests.support.servers import until
+from tests.support.stores import on
 
 LEASE = 0.4
 CAP = 2
@@ -132,3 +135,34 @@ def test_order_and_cap_hold_through_many_kills_and_pauses(sql_site, tmp_path):
 
     every = [each for partition in attempts.values() for each in partition]
     print(f"{sql_site.kind}: {len(every)} attempts, {sum(a.fence > 1 for a in every)} repeated")
+
+
+ECHO_WORKER = """
+queue = seawall.Queue("q", store, ordered=True)
+queue.task(name="echo")(lambda n: time.monotonic())
+seawall.Worker(queue).run()
+"""
+
+
+@pytest.mark.chaos
+@on("postgres", "pgbouncer")
+def test_no_job_is_stranded_when_its_partition_empties_during_its_commit(site, store):
+    """Each producer has a partition, and adds nothing that could repair a missing turn."""
+    echo = seawall.Queue("q", store, ordered=True).task(name="echo")(lambda n: None)
+
+    def produce(tenant):
+        chance = random.Random(tenant)
+        with psycopg.connect(site.url, prepare_threshold=None) as conn:
+            conn.isolation_level = psycopg.IsolationLevel(2 + tenant % 2)
+            for _ in range(300):
+                jobs = []
+                for n in range(3):
+                    options = {"conn": conn} if chance.random() < 0.5 else {}
+                    jobs.append(echo.options(partition=tenant, **options).enqueue(n))
+                    conn.commit()
+                    time.sleep(chance.uniform(0, 0.004))
+                starts = [job.result(30) for job in jobs]
+                assert starts == sorted(starts)
+
+    with fleet(site, ECHO_WORKER, 3), ThreadPoolExecutor(6) as pool:
+        list(pool.map(produce, range(6)))

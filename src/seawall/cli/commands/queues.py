@@ -192,9 +192,9 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
     trace = fields.pop("traceback")
     for name, value in fields.items():
         if value is not None:
-            if name in ("args", "kwargs", "result"):
+            if name in ("args", "kwargs", "result", "progress"):
                 value = json.dumps(value, ensure_ascii=False)
-            elif name.endswith("_at"):
+            elif name.endswith(("_at", "_for")):
                 value = _when(value)
             click.echo(f"{name:<12} {printable(str(value))}")
     if trace:

@@ -97,7 +97,8 @@ def _debounce_sql(needs_room: bool, fenced: bool) -> str:
                 delay, expires
             FROM {{each debounced{_COLUMNS}}} AS new WHERE {" AND ".join(conditions)}),
         waiting AS (SELECT job AS id FROM given)
-        UPDATE {{jobs}} AS j SET state = 'delayed', rank = -new.priority, priority = new.priority,
+        UPDATE {{jobs}} AS j SET rank = -new.priority, priority = new.priority,
+            state = CASE WHEN {{now}} < j.debounce_until THEN 'delayed' ELSE j.state END,
             run_at = {{least}}({{now}} + new.delay, j.debounce_until), awaited = NULL,
             expires_at = {{now}} + new.expires, metadata = new.metadata, payload = new.payload
         FROM given AS new WHERE j.id = new.job AND j.id {{in waiting}} AND j.id <> new.own
