@@ -15,7 +15,7 @@ from seawall.cli.output import json_option, print_json, print_table
 from seawall.cli.store_options import whoami, with_store
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
-from seawall.work import Run, RunConflict, RunNotFound, RunStatus, RunSummary
+from seawall.work import Run, RunConflict, RunNotFound, RunRecord, RunStatus, RunSummary
 from seawall.work.workflow import find_run, list_runs, stranded_versions
 from seawall.work.workflow.records import printable
 
@@ -41,6 +41,7 @@ _tag_option = click.option(
     help="Only runs with this tag. Can be repeated.",
 )
 _by_option = click.option("--by", help="Who is doing this, for the journal.  [default: user@host]")
+_data_option = click.option("--data", metavar="JSON", help="The step reads it as ctx.signal.")
 _reason_option = click.option("--reason", help="The reason, for the journal.")
 
 
@@ -199,26 +200,60 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
         after = Text(f"{entry.time - record.started_at:.3f} s", justify="right")
         table.add_row(_time(entry.time), after, Text("\n".join(lines)))
     print_table(table)
-    for approval in record.awaiting:
-        click.echo(f"\nIt waits for the approval {approval!r}: approve or reject it.")
+    _show_waits(run, record)
     if record.status is RunStatus.NEEDS_ATTENTION:
         click.echo(
             "\nFix the cause and use `retry`, or do the stuck work by hand and use `resolve`."
         )
 
 
+def _show_waits(run: Run, record: RunRecord) -> None:
+    for step, counts in record.children.items():
+        click.echo(f"\n{step}: " + ", ".join(f"{count:,} {it}" for it, count in counts.items()))
+        for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING):
+            for child in run.children(step, status)[:_MAX_PREVIEWED]:
+                click.echo(f"  {child.id} of {child.workflow}: {status}")
+    for name in record.awaiting:
+        if name in record.awaiting_signals:
+            click.echo(f"\nIt waits for the signal {name!r}.")
+        else:
+            click.echo(f"\nIt waits for the approval {name!r}: approve or reject it.")
+    if record.sleeps_until is not None:
+        click.echo(f"\nIt sleeps until {_time(record.sleeps_until)}.")
+
+
+@command.command()
+@_with_run
+@click.argument("name", metavar="SIGNAL")
+@click.argument("json_data", metavar="[JSON]", required=False)
+@_data_option
+@click.option("--key", help="A signal with the name and key of an earlier one changes nothing.")
+@_by_option
+def signal(
+    run: Run, name: str, json_data: str | None, data: str | None, key: str | None, by: str | None
+) -> None:
+    """Send SIGNAL, with JSON as its data. It is saved until a step takes it."""
+    if json_data is not None and data is not None:
+        raise click.UsageError("give the data once: as JSON, or with --data")
+    value = _parse_json(data if json_data is None else json_data, "the data")
+    run.signal(name, value, key=key, by=by or whoami())
+    click.echo(f"Done. Run {run.id!r} is {run.status}.")
+
+
 @_action
 @click.argument("approval")
-def approve(run: Run, approval: str, **audit: Any) -> None:
+@_data_option
+def approve(run: Run, approval: str, data: str | None, **audit: Any) -> None:
     """Grant APPROVAL. If the run has not asked for it yet, the answer is saved until it does."""
-    run.approve(approval, **audit)
+    run.approve(approval, _parse_json(data, "--data"), **audit)
 
 
 @_action
 @click.argument("approval")
-def reject(run: Run, approval: str, **audit: Any) -> None:
+@_data_option
+def reject(run: Run, approval: str, data: str | None, **audit: Any) -> None:
     """Reject APPROVAL."""
-    run.reject(approval, **audit)
+    run.reject(approval, _parse_json(data, "--data"), **audit)
 
 
 @_action_over_filter(*_UNFINISHED)
@@ -254,9 +289,9 @@ def delete(run: Run) -> None:
     click.echo(f"Deleted run {run.id!r}.")
 
 
-def _parse_json(text: str, option: str) -> Any:
+def _parse_json(text: str | None, option: str) -> Any:
     try:
-        return json.loads(text)
+        return None if text is None else json.loads(text)
     except (ValueError, RecursionError):
         raise click.BadParameter("not JSON; text needs quotes", param_hint=option) from None
 

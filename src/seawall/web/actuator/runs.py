@@ -1,35 +1,50 @@
-"""The endpoints that show workflow runs, and let an operator approve, cancel or repair them."""
+"""The endpoints that show workflow runs, and let an operator signal, cancel or repair them."""
 
 from contextlib import suppress
 from typing import Any
+from urllib.parse import parse_qsl
 
 from seawall.core.errors import ConfigError
 from seawall.web.actuator.context import ActuatorContext, Route, actor
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
-from seawall.work import Run
-from seawall.work.workflow.errors import RunConflict, RunNotFound
+from seawall.work import Run, RunStatus
+from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound
 from seawall.work.workflow.queries import count_runs, find_run, list_runs
 from seawall.work.workflow.records import HistoryEntry
 
 _MAX_SLASHES = 8
 _DECISIONS = ("approve", "reject")
-_ACTIONS = (*_DECISIONS, "cancel", "compensate", "retry", "resolve")
+_ACTIONS = (*_DECISIONS, "cancel", "compensate", "retry", "resolve", "signal")
+_FIELDS = {
+    **dict.fromkeys(_DECISIONS, ("approval", "data")),
+    "resolve": ("result",),
+    "signal": ("signal", "data", "key"),
+}
+_MAX_CHILDREN = 20
 _START_EVENTS = {"started": "running", "requested": "waiting"}
 # Entries about an attempt that has ended already.
-_FOLLOW_UP_EVENTS = ("retrying", "gave_up", "late")
+_FOLLOW_UP_EVENTS = ("retrying", "gave_up", "late", "extended", "told", "reported")
+_WAITS = ("approval", "signal", "timer")
 
 # What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
+# Tags and the keys of signals are hidden too, because they are made from the run's data.
 RUN_VIEW = fields(
-    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded"),
+    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "sleepsUntil"),
     awaiting=each(scalar),
+    awaitingSignals=each(scalar),
+    children=each(each(scalar)),
+    blockedChildren=each(fields("workflow", "id", "status")),
+    parent=fields("workflow", "id", "step", "index"),
     errors=each(error_type),
     attempts=each(fields("about", "name", "start", "end", "outcome")),
     history=each(
         fields(
             *("number", "time", "kind", "step", "by"),
-            details=fields("attempt", "approval", error=error_type),
+            details=fields(
+                "attempt", "approval", "signal", "number", "status", "command", error=error_type
+            ),
         )
     ),
 )
@@ -37,9 +52,14 @@ RUN_VIEW = fields(
 
 def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
     store, parameter = store_of(context), request.parameter
-    found = list_runs(
-        store, workflow=parameter("workflow"), status=parameter("status"), limit=limit_of(request)
-    )
+    pairs = [it.partition("=") for name, it in parse_qsl(request.query[:4096]) if name == "tag"]
+    if pairs and not request.may_act:
+        raise HTTPError(403, "a search by tag would reveal tags, so it needs the full token")
+    tags = {name: value for name, _, value in pairs}
+    if len(tags) < len(set(pairs)) or not all(tags.values()):
+        raise HTTPError(400, "tag must be NAME=VALUE, with one value for each name")
+    workflow, status, limit = parameter("workflow"), parameter("status"), limit_of(request)
+    found = list_runs(store, workflow=workflow, status=status, tags=tags, limit=limit)
     return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
 
 
@@ -60,59 +80,81 @@ def _find(context: ActuatorContext, path: str) -> Run:
 
 def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any]:
     try:
-        record = _find(context, path).record()
+        run = _find(context, path)
+        record = run.record()
+        blocked = [
+            {"workflow": child.workflow, "id": child.id, "status": status}
+            for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING)
+            if record.children
+            for child in run.children(status=status)[:_MAX_CHILDREN]
+        ]
     except RunNotFound as error:
         raise HTTPError(404, str(error)) from None
     return {
         **record_json(record, "history"),
+        "parent": record.parent,
+        "sleepsUntil": record.sleeps_until and iso_time(record.sleeps_until),
+        "blockedChildren": blocked,
         "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],
         "attempts": _attempts(record.history),
     }
 
 
 def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
-    """Return the start, end and outcome of each attempt at a step or undo, and of each approval."""
+    """Return the start, end and outcome of each attempt and wait, and of each step's children."""
     attempts: list[dict[str, Any]] = []
     unfinished: dict[tuple[str, str], dict[str, Any]] = {}
-    # Decisions that were made before the run asked for them, by approval.
-    early: dict[str, str] = {}
+    # By signal or approval: the steps that wait for it, and the answers that came before any did.
+    waiting: dict[str, list[str]] = {}
+    early: dict[str, list[str]] = {}
     for entry in history:
         subject, _, event = entry.kind.partition("_")
         time, name = iso_time(entry.time), entry.step
-        if entry.kind in ("run_cancelled", "run_compensating"):
-            for key in [key for key in unfinished if key[0] == "approval"]:
-                unfinished.pop(key).update(end=time, outcome="withdrawn")
-        elif subject == "approval" and name is None:
-            early[entry.details["approval"]] = event
+        signal = entry.details.get(subject, "") if subject in _WAITS else ""
+        if signal and name is None:
+            steps = [step for step in waiting.get(signal, ()) if (subject, step) in unfinished]
+            if not steps:
+                early.setdefault(signal, []).append(event)
+                continue
+            name = steps[0]
+        if entry.kind in ("run_cancelled", "run_compensating", "run_needs_attention"):
+            is_stuck = event == "needs_attention"
+            for key in list(unfinished):
+                if key[0] == "children" or (key[0] in _WAITS and not is_stuck):
+                    unfinished.pop(key).update(end=time, outcome=event if is_stuck else "withdrawn")
         elif name is None or event in _FOLLOW_UP_EVENTS:
             continue
-        elif event in _START_EVENTS:
-            begun = {"about": subject, "name": name, "start": time, "end": None}
-            attempts.append({**begun, "outcome": _START_EVENTS[event]})
-            if subject == "approval" and (decision := early.pop(entry.details["approval"], None)):
-                attempts[-1].update(end=time, outcome=decision)
+        elif event not in _START_EVENTS:
+            unfinished.pop((subject, name), {}).update(end=time, outcome=event)
+        elif (subject, name) not in unfinished:
+            outcome = "waiting" if subject in _WAITS else _START_EVENTS[event]
+            attempts.append({"about": subject, "name": name, "start": time, "end": None})
+            if early.get(signal):
+                attempts[-1].update(end=time, outcome=early[signal].pop(0))
             else:
-                unfinished[subject, name] = attempts[-1]
-        elif (subject, name) in unfinished:
-            unfinished.pop((subject, name)).update(end=time, outcome=event)
+                attempts[-1]["outcome"], unfinished[subject, name] = outcome, attempts[-1]
+                waiting.setdefault(signal, []).append(name)
     return attempts
 
 
 def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> dict[str, Any]:
-    extra_fields = {"approve": ["approval"], "reject": ["approval"], "resolve": ["result"]}.get(
-        verb, []
-    )
-    request.allow_fields(*extra_fields, "reason", "by")
+    own_fields = _FIELDS.get(verb, ())
+    request.allow_fields(*own_fields, "reason", "by")
     by, reason = actor(request), request.text("reason")
-    if verb in _DECISIONS and not request.text("approval"):
-        raise HTTPError(400, "approval must name the approval")
-    arguments = {name: request.fields[name] for name in extra_fields if name in request.fields}
+    arguments = {name: request.fields[name] for name in own_fields if name in request.fields}
+    names = [request.text(name) for name in own_fields[:1] if name != "result"]
+    if not all(names):
+        raise HTTPError(400, f"{own_fields[0]} must name the {own_fields[0]}")
+    if names:
+        del arguments[own_fields[0]]
+    if verb != "signal":
+        arguments["reason"] = reason or None
     run = _find(context, path)
     try:
-        getattr(run, verb)(**arguments, by=by, reason=reason or None)
-    except (RunNotFound, RunConflict) as error:
+        getattr(run, verb)(*names, **arguments, by=by)
+    except (RunNotFound, RunConflict, RunEnded) as error:
         raise HTTPError(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
-    subject = f"{arguments['approval']} for run" if verb in _DECISIONS else "run"
+    subject = f"{names[0]} for run" if names else "run"
     context.audit(verb.upper(), f"{subject} {run.id} of {run.workflow}", by, reason)
     return {"message": f"{verb} was recorded for run {run.id}"}
 

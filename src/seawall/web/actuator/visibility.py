@@ -12,8 +12,10 @@ from typing import Any, TypeAlias
 View: TypeAlias = Callable[[Any], Any]
 
 HIDDEN = "hidden"
-# An error is stored as `Type: text`. A run puts the step that failed in front of that.
+# An error is stored as `Type: text`. A run puts the step that failed in front of that, and a
+# parent puts the child that failed in front of both.
 _ERROR_TYPE = re.compile(
+    r"(?:step '[^:\n]*': (?:item|run) [^:\n]* (?:failed|needs attention): )*"
     r"(?:[^:\n]* (?:failed|gave up)[^:\n]*: )?((?:[\w<>]+\.)+\w+|_*[A-Z]\w*)(?::|\n|\Z)"
 )
 

@@ -19,6 +19,9 @@ _COUNT_UP_TO = f"SELECT count(*) FROM (SELECT 1 FROM %s {_NEWEST_FIRST}) AS head
 _WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
 _ROWS = f"{_WANTED} SELECT {_COLUMNS} FROM {{runs}} WHERE job {{in wanted}}"
 _TAGS = f"{_WANTED} SELECT job, name, value FROM {{run_tags}} WHERE job {{in wanted}}"
+_CHILDREN = """SELECT job FROM {runs} WHERE parent = :job
+    AND parent_step = coalesce(:step, parent_step) AND status || '' = coalesce(:status, status)
+    ORDER BY started_at, item"""
 _COUNT = "SELECT status, count(*) FROM {runs} WHERE workflow = :workflow GROUP BY status"
 
 
@@ -94,6 +97,12 @@ def tags_of(store: SqlStore, jobs: Sequence[str]) -> dict[str, dict[str, str]]:
     for job, name, value in sorted(rows):
         found[job][name] = value
     return found
+
+
+def children_of(store: SqlStore, job: str, step: str | None, status: str | None) -> list[str]:
+    """Returns the jobs of a run's children, or only those of one step or with one status."""
+    values = {"job": job, "step": step, "status": status}
+    return [child for (child,) in store.read(_CHILDREN, values)]
 
 
 def count(store: SqlStore, workflows: Sequence[str]) -> list[dict[str, int]]:

@@ -61,7 +61,12 @@ class BaseWorkflow(Emitter):
     def plan_version(self) -> PlanVersion:
         """The declared steps and their version. After the first use, no step can be added."""
         version, retention = self.settings.version, nanos(self.settings.retention)
-        return PlanVersion(self.store, self.name, version, self._builder.plan, retention)
+        plan = self._builder.plan
+        if unknown := [
+            name for name in self._signal_converters if name not in plan.signal_of.values()
+        ]:
+            raise ConfigError(f"{self.title}: signals has {unknown[0]!r}, but no step waits for it")
+        return PlanVersion(self.store, self.name, version, plan, retention)
 
     def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """Return the data of a new run's `started` entry."""

@@ -20,11 +20,12 @@ from seawall.work.schedules.settings import ScheduleKeywords
 from seawall.work.schedules.targets import WorkflowSchedule
 from seawall.work.source import Runner, RunnerHost, Source
 from seawall.work.storage.runs import NewStart
+from seawall.work.workflow import journal, signals
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.queries import RunSummary, find_run, list_runs
-from seawall.work.workflow.run import Run
+from seawall.work.workflow.run import Run, stored_plan
 from seawall.work.workflow.scheduler import Scheduler
 from seawall.work.workflow.step_settings import ChildKeywords, StepKeywords
 from seawall.work.workflow.steps import Step
@@ -112,9 +113,40 @@ class Workflow(BaseWorkflow, Source):
         """
         return WorkflowSchedule(self, input, settings)
 
+    def signal(
+        self,
+        id: Id,
+        name: str,
+        data: Any = None,
+        *,
+        key: Id | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> None:
+        """Send the signal `name` to the run `id`. It is on disk on return, or when `conn` commits.
+
+        It is kept until a step takes it, even if the run has yet to start. A signal with the name
+        and `key` of an earlier one changes nothing. Any other raises `RunEnded` if the run has
+        ended or is being undone.
+        """
+        block(self._signal(id, name, data, key, by, conn))
+
+    async def signal_async(
+        self,
+        id: Id,
+        name: str,
+        data: Any = None,
+        *,
+        key: Id | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> None:
+        """Like `signal`, for a coroutine."""
+        await wait(self._signal(id, name, data, key, by, conn))
+
     def get(self, id: Id) -> Run:
         """Return the run with this id, of any version, or raise `RunNotFound`."""
-        return find_run(self.store, id, workflow=self.name)
+        return Run(self.store, self.name, find_run(self.store, id, workflow=self.name).id, self)
 
     async def get_async(self, id: Id) -> Run:
         """Like `get`, for a coroutine."""
@@ -169,7 +201,21 @@ class Workflow(BaseWorkflow, Source):
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
         yield from plan_version.start(run_id, by, data, how, conn)
-        return Run(store, self.name, run_id)
+        return Run(store, self.name, run_id, self)
+
+    def _signal(
+        self, id: Id, name: str, data: Any, key: Id | None, by: str | None, conn: Any
+    ) -> Steps[None]:
+        job, outline = journal.job_of(self.name, check_id("id", id)), self.plan_version.plan.outline
+        try:
+            signals.require_known(self.title, outline, name)
+        except ConfigError:
+            # The run may be of another version.
+            if (other := (yield self.store.call(partial(stored_plan, self.store, job)))) is None:
+                raise
+            signals.require_known(self.title, other[1], name)
+        signal = signals.NewSignal.checked(name, data, self.signal_converter(name), key, by)
+        yield from signals.send(self.store, job, signal, conn)
 
     def create_runner(self, host: RunnerHost) -> Runner:
         plan, title = self._builder.plan, f"{self.title}, version {self.settings.version},"

@@ -5,22 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from seawall.core.durations import MILLISECOND, SECOND, describe
-from seawall.work.workflow.entries import (
-    APPROVAL,
-    CONDITION,
-    RUN,
-    SIGNAL,
-    STEP,
-    JournalEntry,
-    RunStatus,
-)
+from seawall.core.durations import SECOND
+from seawall.work.workflow.entries import SIGNAL, JournalEntry, RunStatus
 from seawall.work.workflow.plan import steps_in
 from seawall.work.workflow.state import RunState
+from seawall.work.workflow.timeline import in_words
 
-_TIMES = ("due", "until")
-_INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline", "awaited", "ran")
-_MAX_VALUE_LENGTH = 120
+_TIMES = ("due", "until", "delay", "scheduled_for")
+_INTERNAL = ("nonce", "grace", "metadata", "stuck", "doubt", "deadline", "awaited", "ran", "parent")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,8 +35,9 @@ class HistoryEntry:
 class RunRecord:
     """Everything that the store has about a run.
 
-    `awaiting` lists the approvals that the run waits for. `errors` has the reason why it is being
-    undone, and then whatever is stuck. `results` is by step name.
+    `awaiting` lists the signals and approvals that the run waits for, and `awaiting_signals` only
+    the signals. `errors` has the reason why it is being undone, and then whatever is stuck.
+    `results` is by step name. Values are plain JSON.
     """
 
     workflow: str
@@ -59,6 +52,13 @@ class RunRecord:
     errors: list[str]
     history: list[HistoryEntry]
     tags: dict[str, str] = field(default_factory=dict)
+    awaiting_signals: list[str] = field(default_factory=list)
+    #: When the earliest delay ends, if the run waits for one.
+    sleeps_until: float | None = None
+    #: For each step with items or child runs: how many have each status.
+    children: dict[str, dict[str, int]] = field(default_factory=dict)
+    #: Of a child run or an item: the `workflow`, `id` and `step` of its parent, and its `index`.
+    parent: dict[str, Any] | None = None
 
     def timeline(self) -> str:
         """Return the history as plain text, with one line for each entry."""
@@ -72,6 +72,14 @@ def record_of(
 ) -> RunRecord:
     """Build the record of a run from its stored outline and its whole journal."""
     state = RunState.of(entries)
+    nouns = {step["options"][0][0]: step.get("child", "item") for step in json.loads(outline)}
+    step_of = steps_in(outline)
+    if state.is_item:
+        step_of = dict.fromkeys(
+            [name for _, name in state.step_states], state.start["parent"]["step"]
+        )
+    signals = {wait.signal for wait in state.waits.requests.values() if wait.subject == SIGNAL}
+    link: Any = state.start.get("parent")
     return RunRecord(
         workflow,
         run_id,
@@ -80,12 +88,26 @@ def record_of(
         entries[0].at / SECOND,
         state.latest / SECOND,
         state.start["input"],
-        state.results(steps_in(outline)),
+        state.results(step_of),
         state.awaiting,
         state.trouble,
-        [_history_entry(number, entry) for number, entry in enumerate(entries, 1)],
+        [
+            _history_entry(n, entry, in_words(entry, state, nouns))
+            for n, entry in enumerate(entries, 1)
+        ],
         state.start.get("tags", {}),
+        [name for name in state.awaiting if name in signals],
+        _sleeps_until(state),
+        {name: children.counts() for name, children in state.children.items()},
+        link and {key: link[key] for key in ("workflow", "id", "step", "index")},
     )
+
+
+def _sleeps_until(state: RunState) -> float | None:
+    times = [until for until in state.waits.timers.values() if until is not None]
+    if state.status is RunStatus.PENDING and "delay" in state.start:
+        times.append(state.begins_at)
+    return min(times) / SECOND if times and state.cause is None else None
 
 
 def printable(text: str) -> str:
@@ -93,59 +115,11 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def _history_entry(number: int, entry: JournalEntry) -> HistoryEntry:
+def _history_entry(number: int, entry: JournalEntry, text: str) -> HistoryEntry:
     details = {
         key: value / SECOND if key in _TIMES and isinstance(value, int) else value
         for key, value in entry.data.items()
         if key not in _INTERNAL
     }
-    kind, text = f"{entry.subject}_{entry.event}", printable(_in_words(entry))
+    kind, text = f"{entry.subject}_{entry.event}", printable(text)
     return HistoryEntry(number, entry.at / SECOND, kind, entry.name, entry.by, text, details)
-
-
-def _in_words(entry: JournalEntry) -> str:
-    event, data = entry.event, entry.data
-    by = f" by {entry.by}" if entry.by else ""
-    reason = f": {data['reason']}" if data.get("reason") else ""
-    until = data.get("until")
-    wait = "" if until is None else describe((until - entry.at) // MILLISECOND * MILLISECOND)
-    if entry.subject == RUN:
-        taker = "a stand-in for the supervisor" if data.get("stand_in") else "the supervisor"
-        return {
-            "started": f"started{by}",
-            "compensating": f"undoing, because {data.get('cause')}",
-            "completed": "completed",
-            "compensated": "compensated",
-            "needs_attention": "needs attention: " + "; ".join(data.get("errors", ())),
-            "recovered": f"taken back by {taker}{reason}",
-        }.get(event, f"{event}{by}{reason}")
-    if entry.subject == SIGNAL:
-        return f"signal {data['signal']} {event}"
-    if entry.subject == APPROVAL:
-        subject = f"approval {data['approval']}"
-        if event == "requested" and data["answered"]:
-            return f"{entry.name} needs {subject}, which is answered already"
-        if event == "requested":
-            return f"{entry.name} asks for {subject}" + (f", for up to {wait}" if wait else "")
-        early = " in advance" if entry.name is None else ""
-        return f"{subject} {event}" + ("" if event == "expired" else f"{early}{by}{reason}")
-    subject = str(entry.name) if entry.subject == STEP else f"{entry.subject} of {entry.name}"
-    if entry.subject == CONDITION and event == "succeeded":
-        return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"
-    result = "" if data.get("result") is None else f": {_brief(data['result'])}"
-    return f"{subject} " + {
-        "started": f"started, attempt {data.get('attempt')}, on {entry.by}",
-        "succeeded": f"succeeded{result}",
-        "failed": f"failed: {data.get('error')}",
-        "extended": "started late, and keeps its full time",
-        "lost": "was cut off",
-        "interrupted": "was handed back by a worker that stopped",
-        "postponed": f"was refused, and waits {wait}: {data.get('error')}",
-        "retrying": f"is tried again in {wait}" if until != entry.at else "is tried again",
-        "late": f"came back too late{result}",
-    }.get(event, event.replace("_", " "))
-
-
-def _brief(value: Any) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _MAX_VALUE_LENGTH else text[:_MAX_VALUE_LENGTH] + "..."

@@ -7,21 +7,25 @@ from typing import Any
 
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import ConfigError, SeawallError, TimeLimitExceeded
+from seawall.core.settings import Choice
 from seawall.core.waits import Steps, block, wait
 from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
+from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import without_slot
+from seawall.work.ids import Id
 from seawall.work.payloads import encode
 from seawall.work.poll import max_wait, poll_until
 from seawall.work.queues.settings import Name
-from seawall.work.storage import plans, run_deletion, runs
+from seawall.work.storage import plans, run_deletion, run_search, runs
 from seawall.work.storage.schema import RUNS, is_used
-from seawall.work.workflow import commands, journal
+from seawall.work.workflow import commands, journal, signals
+from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
-from seawall.work.workflow.plan import approvals_in, steps_in
+from seawall.work.workflow.plan import approvals_in, last_step, signals_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
-from seawall.work.workflow.state import JournalDraft
+from seawall.work.workflow.state import JournalDraft, RunState
 
 _MAX_REASON_LENGTH = 2000
 
@@ -35,16 +39,22 @@ class RunFailed(SeawallError):
 
 
 class Run:
-    """A handle on a run, to wait for it, answer its approvals, cancel it or repair it.
+    """A handle on a run, to wait for it, signal it, cancel it or repair it.
 
     It needs only the store, and none of the workflow's code. Each action is written to the journal
     with `by` and `reason`. An action that is not possible in the run's state raises `RunConflict`
     and changes nothing.
+
+    A handle that comes from a `Workflow` converts data and results by their declared types. With
+    any other, they are plain JSON.
     """
 
-    __slots__ = ("_job", "id", "store", "workflow")
+    __slots__ = ("_definition", "_job", "id", "store", "workflow")
 
-    def __init__(self, store: SqlStore, workflow: str, id: str) -> None:
+    def __init__(
+        self, store: SqlStore, workflow: str, id: str, definition: BaseWorkflow | None = None
+    ) -> None:
+        self._definition = definition
         self.store, self.workflow, self.id = store, workflow, id
         self._job = journal.job_of(workflow, id)
 
@@ -65,6 +75,24 @@ class Run:
     def history(self) -> list[HistoryEntry]:
         """Read the run's journal, oldest entry first."""
         return self.record().history
+
+    def children(
+        self, step: str | None = None, status: RunStatus | str | None = None
+    ) -> list["Run"]:
+        """Return the child runs and the items that this run has started, oldest first."""
+        self._status(TIMEOUT)
+        only = None if status is None else str(Choice(*RunStatus).check("status", status))
+        step = None if step is None else Name().check("step", step)
+        plan = self._definition and self._definition.plan_version.plan
+        known: dict[str, Any] = {each.name: each for each in plan.child_workflows} if plan else {}
+        found = map(journal.run_of, run_search.children_of(self.store, self._job, step, only))
+        return [Run(self.store, workflow, id, known.get(workflow)) for workflow, id in found]
+
+    async def children_async(
+        self, step: str | None = None, status: RunStatus | str | None = None
+    ) -> list["Run"]:
+        """Like `children`, for a coroutine."""
+        return await wait(self.store.steps(partial(self.children, step, status)))
 
     def wait(self, timeout: DurationLike | None = None) -> RunStatus:
         """Wait, through store outages, for `completed`, `compensated` or `needs_attention`.
@@ -114,13 +142,44 @@ class Run:
         """Like `delete`, for a coroutine."""
         await self._on_thread(self.delete)
 
-    def approve(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
-        """Let the step that needs `approval` run. An answer that comes early is kept for it."""
-        self._answer("approve", approval, "granted", by, reason)
+    def signal(
+        self,
+        name: str,
+        data: Any = None,
+        *,
+        key: Id | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> None:
+        """Send a signal to this run, as `Workflow.signal` does."""
+        block(self._signal(name, data, key, by, conn))
 
-    def reject(self, approval: str, *, by: str | None = None, reason: str | None = None) -> None:
+    async def signal_async(
+        self,
+        name: str,
+        data: Any = None,
+        *,
+        key: Id | None = None,
+        by: str | None = None,
+        conn: Any = None,
+    ) -> None:
+        """Like `signal`, for a coroutine."""
+        await wait(self._signal(name, data, key, by, conn))
+
+    def approve(
+        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
+    ) -> None:
+        """Let the step that needs `approval` run, with `data` as its `ctx.signal`.
+
+        An answer that comes early is kept for the step.
+        """
+        self._answer("approve", approval, "granted", data, by, reason)
+
+    def reject(
+        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
+    ) -> None:
         """Refuse `approval`: the next alternative is tried or, with none, the step has failed."""
-        self._answer("reject", approval, "refused", by, reason)
+        self._answer("reject", approval, "refused", data, by, reason)
 
     def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
@@ -145,16 +204,16 @@ class Run:
         self._command("resolve", by, reason, partial(commands.resolve, result=stored))
 
     async def approve_async(
-        self, approval: str, *, by: str | None = None, reason: str | None = None
+        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
     ) -> None:
         """Like `approve`, for a coroutine."""
-        await self._on_thread(self.approve, approval, by=by, reason=reason)
+        await self._on_thread(self.approve, approval, data, by=by, reason=reason)
 
     async def reject_async(
-        self, approval: str, *, by: str | None = None, reason: str | None = None
+        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
     ) -> None:
         """Like `reject`, for a coroutine."""
-        await self._on_thread(self.reject, approval, by=by, reason=reason)
+        await self._on_thread(self.reject, approval, data, by=by, reason=reason)
 
     async def cancel_async(self, *, by: str | None = None, reason: str | None = None) -> None:
         """Like `cancel`, for a coroutine."""
@@ -177,13 +236,35 @@ class Run:
     async def _on_thread(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         await self.store.call(partial(action, *args, **kwargs)).wait()
 
+    def _signal(
+        self, name: str, data: Any, key: Id | None, by: str | None, conn: Any
+    ) -> Steps[None]:
+        # With its own code, the run need not be committed yet: it may be in `conn`'s transaction.
+        plan = self._definition and self._definition.plan_version.plan
+        if not (plan and name in signals_in(plan.outline).values()):
+            _, outline = yield self.store.call(self._plan)
+            signals.require_known(self._title, outline, name)
+        signal = signals.NewSignal.checked(name, data, self._converter(name), key, by)
+        yield from signals.send(self.store, self._job, signal, conn)
+
+    def _converter(self, signal: str) -> Converter:
+        return UNTYPED if self._definition is None else self._definition.signal_converter(signal)
+
     def _answer(
-        self, verb: str, approval: str, event: EntryEvent, by: str | None, reason: str | None
+        self,
+        verb: str,
+        approval: str,
+        event: EntryEvent,
+        data: Any,
+        by: str | None,
+        reason: str | None,
     ) -> None:
         approvals = approvals_in(self._plan()[1])
+        if data is not None:
+            data = self._converter(approval).dump(data, f"the data of the approval {approval!r}")
 
         def decide(draft: JournalDraft, reason: str | None) -> None:
-            commands.answer(draft, approvals, approval, event, reason)
+            commands.answer(draft, approvals, approval, event, reason, data)
 
         self._command(verb, by, reason, decide)
 
@@ -217,9 +298,7 @@ class Run:
         return RunStatus(status)
 
     def _plan(self) -> tuple[int, str]:
-        store = self.store
-        plan = plans.plan_of(store, self._job) if is_used(store, RUNS, TIMEOUT) else None
-        if plan is None:
+        if (plan := stored_plan(self.store, self._job)) is None:
             raise journal.not_found(self._job)
         return plan
 
@@ -242,13 +321,18 @@ class Run:
         return result
 
     def _read_result(self) -> Any:
-        record = self.record()
-        if record.status is not RunStatus.COMPLETED:
+        entries, (version, outline) = journal.require(self.store, self._job).entries, self._plan()
+        state = RunState.of(entries)
+        if state.status is not RunStatus.COMPLETED:
+            record = record_of(self.workflow, self.id, version, outline, entries)
             # The errors' text may hold a secret, so it stays in the record.
-            raise RunFailed(f"{self._title} did not complete: it is {record.status}", record=record)
-        steps = dict.fromkeys(steps_in(self._plan()[1]).values())
-        ran = [step for step in steps if step in record.results]
-        return record.results[ran[-1]] if ran else None
+            raise RunFailed(f"{self._title} did not complete: it is {state.status}", record=record)
+        if (name := last_step(outline, state)) is None:
+            return None
+        definition, result = self._definition, state.result_of(name)
+        if definition is None or definition.plan_version.row[2:4] != (version, outline):
+            return result
+        return definition.plan_version.plan.for_run(state).load_result(name, result)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and other._job == self._job
@@ -258,3 +342,8 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id!r} of workflow {self.workflow!r}>"
+
+
+def stored_plan(store: SqlStore, job: str) -> tuple[int, str] | None:
+    """Return the version and the outline of a run, if it exists."""
+    return plans.plan_of(store, job) if is_used(store, RUNS, TIMEOUT) else None

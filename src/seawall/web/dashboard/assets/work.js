@@ -9,7 +9,16 @@ const RUN_TONES = {
   compensated: "held",
   needs_attention: "bad",
 };
-const OUTCOME_TONES = { succeeded: "good", granted: "good", running: "other", waiting: "refused", withdrawn: "idle" };
+const OUTCOME_TONES = {
+  succeeded: "good",
+  granted: "good",
+  received: "good",
+  fired: "good",
+  running: "other",
+  waiting: "refused",
+  postponed: "refused",
+  withdrawn: "idle",
+};
 
 const queuePath = (name) => `queues/${encodeURIComponent(name)}`;
 const runPath = ({ workflow, id }) => `runs/${encodeURIComponent(workflow)}/${encodeURIComponent(id)}`;
@@ -117,13 +126,26 @@ function runDetails(run, data) {
   return h(
     "div.run-details",
     gantt(run, data.time),
+    runNotes(run).map((note) => h("p.note", note)),
     run.errors.map((error) => error !== "hidden" && h("p.note.bad", error)),
     data.mayAct && runButtons(run),
     h("details", { key: "journal" }, h("summary.soft", "Journal"), h("pre", journal.join("\n"))),
   );
 }
 
-/** A Gantt chart, with one row for each step, undo and approval, with a bar for each attempt. */
+/** What the run waits for, and how far its items and child runs are. */
+function runNotes({ parent, children, blockedChildren, awaitingSignals, sleepsUntil }) {
+  const counts = (byStatus) => Object.entries(byStatus).map(([status, amount]) => `${number(amount)} ${words(status)}`);
+  return [
+    ...(parent ? [`Started by the step ${parent.step} of ${parent.id} (${parent.workflow})`] : []),
+    ...Object.entries(children).map(([step, byStatus]) => `${step}: ${counts(byStatus).join(", ") || "none"}`),
+    ...blockedChildren.map(({ workflow, id, status }) => `${id} (${workflow}): ${words(status)}`),
+    ...awaitingSignals.map((signal) => `Waits for the signal ${signal}`),
+    ...(sleepsUntil ? [`Sleeps until ${new Date(sleepsUntil).toLocaleString()}`] : []),
+  ];
+}
+
+/** A Gantt chart, with one row for each step, undo and wait, with a bar for each attempt. */
 function gantt(run, now) {
   const lanes = Map.groupBy(run.attempts, ({ about, name }) => (about === "step" ? name : `${about} ${name}`));
   const end = (attempt) => (attempt.end ? seconds(attempt.end) : now);
@@ -155,7 +177,8 @@ function gantt(run, now) {
 function runButtons(run) {
   const button = (verb, subject, effect, body) =>
     actionButton(verb, subject, { effect, body, path: `${runPath(run)}/${words(verb)}` });
-  const buttons = run.awaiting.flatMap((approval) => [
+  const approvals = run.awaiting.filter((name) => !run.awaitingSignals.includes(name));
+  const buttons = approvals.flatMap((approval) => [
     button("Approve", `${approval} for ${run.id}`, "The step that waits for this goes ahead.", { approval }),
     button("Reject", `${approval} for ${run.id}`, "The step that waits for this gives up.", { approval }),
   ]);
