@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 import uuid
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import seawall
 from seawall import ConfigError, PermanentError, RunConflict, RunFailed, RunNotFound
 from seawall.work.workflow import list_runs
+from tests.support.servers import until
 
 TABLES = ("jobs", "runs", "journal", "run_tags", "messages")
 
@@ -145,3 +147,61 @@ def test_a_delayed_run_waits_in_the_store(shop):
     started, first_step = soon.history()[:2]
     assert first_step.time - started.time >= 0.05
     assert shop.calls == ["flight"]
+
+
+def test_an_early_signal_does_not_end_the_start_delay(shop):
+    trip = shop.workflow()
+    shop.step("pay", signal="paid")
+    run = trip.start(delay="1h", deadline="1ms")
+
+    run.signal("paid")
+    shop.work()
+
+    record = run.record()
+    assert (record.status, shop.calls) == ("pending", [])
+    assert record.sleeps_until == pytest.approx(record.started_at + 3600, abs=0.001)
+
+
+@pytest.mark.parametrize(
+    ("limit", "expected"), [("max_running", 2), ("max_running_per_partition", 4)]
+)
+def test_a_limit_of_running_runs_holds_across_workers(shop, limit, expected):
+    trip = shop.workflow("flight", **{limit: 2})
+    shop.does["flight"] = shop.hang
+    runs = [trip.start(partition=n % 2) for n in range(8)]
+
+    with shop.worker(), shop.worker():
+        until(lambda: len(shop.calls) >= expected)
+        time.sleep(0.15)  # For a claim that must not come.
+        assert len(shop.calls) == expected
+        shop.gate.set()
+        assert [run.wait(60) for run in runs] == ["completed"] * 8
+
+
+def test_a_waiting_run_holds_up_its_ordered_partition_but_not_its_own_items(shop):
+    trip = shop.workflow(ordered=True, max_running=1)
+    shop.step("pay", signal="paid", each=lambda ctx: [1, 2])
+    first, second, other = (trip.start(id=id, partition=id[0]) for id in ("a1", "a2", "b1"))
+    second.signal("paid")
+    other.signal("paid")
+    shop.work()
+    assert [run.status for run in (first, second, other)] == ["waiting", "pending", "completed"]
+
+    first.signal("paid")
+    shop.work()
+
+    assert [ctx.run_id for ctx in shop.contexts] == ["b1", "b1", "a1", "a1", "a2", "a2"]
+
+
+def test_a_run_takes_one_permit_however_often_it_waits(shop):
+    limiter = seawall.RateLimiter("starts", limit_for_period=3, limit_refresh_period="1000d")
+    trip = shop.workflow("flight", rate_limiter=limiter)
+    for name in ("hotel", "car", "train"):
+        shop.step(name, delay="1ms")
+
+    with shop.worker():
+        assert [trip.start().wait(60) for _ in range(2)] == ["completed"] * 2
+        last, extra = trip.start(), trip.start()
+        until(lambda: last.status != "pending")
+        time.sleep(0.15)  # For a claim that must not come.
+        assert extra.status == "pending"

@@ -39,6 +39,8 @@ class NewStart(NamedTuple):
     tags: Mapping[str, str]
     delay: int
     priority: int
+    #: Empty for none.
+    partition: str
     #: Whether the user chose the id. Only then can a signal have come first.
     is_named: bool
 
@@ -118,9 +120,10 @@ _START = (
         SELECT :job, :workflow, :plan, 'pending', 1, :writer, {now}, {now}
         WHERE (SELECT 1 FROM {runs} WHERE job = :job) IS NULL ON CONFLICT DO NOTHING RETURNING 1""",
     f"INSERT INTO {{journal}} (job, base, at, entries) SELECT job, 0, started_at, :entries {_MINE}",
-    f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at)
-        SELECT job, :queue, plan, :state, :rank, :priority, started_at + :delay, started_at
-        {_MINE}""",
+    f"""INSERT INTO {{jobs}} (id, queue, task, state, rank, priority, run_at, enqueued_at,
+            partition_key)
+        SELECT job, :queue, plan, :state, :rank, :priority, started_at + :delay, started_at,
+            :partition {_MINE}""",
 )
 _TAG = """INSERT INTO {run_tags} (workflow, name, value, started_at, job)
     SELECT workflow, t.name, t.value, started_at, job
@@ -234,6 +237,7 @@ def start(job: str, workflow: str, plan: str, entries: str, how: NewStart) -> Op
         "delay": how.delay,
         "rank": -2 * how.priority,
         "priority": 2 * how.priority,
+        "partition": how.partition,
         "tags": list(how.tags.items()),
     }
     script = [*[DROP_EXPIRED] * how.is_named, *_START, *[_TAG] * bool(how.tags)]

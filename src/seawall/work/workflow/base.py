@@ -13,6 +13,7 @@ from seawall.stores import leases
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import UNTYPED, Converter
+from seawall.work.queues.permits import QueuePermits
 from seawall.work.queues.settings import Name
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.schema import SCHEMAS
@@ -67,6 +68,12 @@ class BaseWorkflow(Emitter):
         ]:
             raise ConfigError(f"{self.title}: signals has {unknown[0]!r}, but no step waits for it")
         return PlanVersion(self.store, self.name, version, plan, retention)
+
+    @cached_property
+    def permits(self) -> QueuePermits | None:
+        """The rate limit. Only a worker reads this: a shared limiter uses its store at once."""
+        limiter = self.settings.rate_limiter
+        return None if limiter is None else QueuePermits(limiter, self.store)
 
     def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """Return the data of a new run's `started` entry."""

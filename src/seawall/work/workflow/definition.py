@@ -76,6 +76,7 @@ class Workflow(BaseWorkflow, Source):
         tags: Tags | None = None,
         delay: DurationLike = 0,
         priority: int = 0,
+        partition: Id | None = None,
         deadline: DurationLike | None = None,
         by: str | None = None,
         conn: Any = None,
@@ -84,10 +85,10 @@ class Workflow(BaseWorkflow, Source):
 
         The same `id` with the same input returns the existing run, unchanged; with another input
         it raises `RunConflict`. `runs` finds the run by its `tags`. Its first step starts no sooner
-        than `delay`, and ahead of ready runs with a lower `priority`. `deadline` replaces the
-        workflow's, and counts from the end of the delay.
+        than `delay`, and ahead of ready runs with a lower `priority`. The runs of a `partition`
+        share its limits. `deadline` replaces the workflow's, and counts from the end of the delay.
         """
-        how = _new_start(id, tags, delay, priority)
+        how = _new_start(id, tags, delay, priority, partition)
         return block(self._start(input, id, how, deadline, by, conn))
 
     async def start_async(
@@ -98,12 +99,13 @@ class Workflow(BaseWorkflow, Source):
         tags: Tags | None = None,
         delay: DurationLike = 0,
         priority: int = 0,
+        partition: Id | None = None,
         deadline: DurationLike | None = None,
         by: str | None = None,
         conn: Any = None,
     ) -> Run:
         """Like `start`, for a coroutine."""
-        how = _new_start(id, tags, delay, priority)
+        how = _new_start(id, tags, delay, priority, partition)
         return await wait(self._start(input, id, how, deadline, by, conn))
 
     def schedule(self, *, input: Any = None, **settings: Unpack[ScheduleKeywords]) -> Schedule:
@@ -194,8 +196,9 @@ class Workflow(BaseWorkflow, Source):
         # Ids that rise with time keep new rows together in the indexes.
         run_id = f"{self.clock.wall() // 1000:014x}{os.urandom(6).hex()}" if id is None else id
         run_id = check_id("id", run_id)
-        given = {"tags": how.tags, "delay": how.delay, "priority": how.priority}
-        data.update((name, value) for name, value in given.items() if value)
+        for option in ("tags", "delay", "priority", "partition"):
+            if value := getattr(how, option):
+                data[option] = value
         if by is not None:
             _NAME.check("by", by)
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
@@ -232,8 +235,13 @@ def _identity(store: Store) -> tuple[str, str]:
     return store.description, store.namespace
 
 
-def _new_start(id: Id | None, tags: Tags | None, delay: DurationLike, priority: int) -> NewStart:
-    wait_for = nanos(_DELAY.check("delay", delay))
+def _new_start(
+    id: Id | None, tags: Tags | None, delay: DurationLike, priority: int, partition: Id | None
+) -> NewStart:
     return NewStart(
-        check_tags(tags), wait_for, _PRIORITY.check("priority", priority), id is not None
+        check_tags(tags),
+        nanos(_DELAY.check("delay", delay)),
+        _PRIORITY.check("priority", priority),
+        "" if partition is None else check_id("partition", partition),
+        is_named=id is not None,
     )

@@ -83,7 +83,7 @@ class PlanVersion:
         """
         if not self._declared:
             self._declare()
-        workflow, how = self.row.workflow, runs.NewStart({}, 0, 0, is_named=True)
+        workflow, how = self.row.workflow, runs.NewStart({}, 0, 0, "", is_named=True)
         job, page = journal.job_of(workflow, run_id), journal.opening_page(by, data)
         return runs.start(job, workflow, self.row.plan, page, how)
 

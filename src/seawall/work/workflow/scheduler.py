@@ -23,6 +23,7 @@ from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.log import log_failure
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.queues.permits import PermitBuffer
 from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import messages, runs
 from seawall.work.storage.claims import Subscription
@@ -33,7 +34,7 @@ from seawall.work.workflow import journal, outbox
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
-from seawall.work.workflow.entries import STEP
+from seawall.work.workflow.entries import STEP, RunStatus
 from seawall.work.workflow.reader import ClaimedRun, RunReader
 from seawall.work.workflow.service import WorkflowService
 from seawall.work.workflow.state import RunState
@@ -60,9 +61,12 @@ class Scheduler(Runner):
         self._host, self._clock = host, host.executor.clock
         self._lease = nanos(workflow.settings.lease)
         tasks = (workflow.plan_version.plan.task,)
+        limits = workflow.settings.max_running, workflow.settings.partition_limits
         self.subscription = Subscription(
-            WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease
+            WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease, *limits
         )
+        self._permits = None if workflow.permits is None else PermitBuffer(workflow.permits)
+        self.must_poll_first = self._permits is not None
         self._events = EventDispatcher(workflow)
         self._steps = StepExecutor(workflow, host, self._events)
         self._store, self._plan, self._name = workflow.store, self._steps.plan, workflow.name
@@ -96,9 +100,22 @@ class Scheduler(Runner):
         return max(len(waiting) - self._ending, 0)
 
     def allowance(self, wanted: int, backlog: int) -> int:
-        return wanted if self.error is None and self._steps.group.accepting else 0
+        if self.error is not None or not self._steps.group.accepting:
+            return 0
+        if self._permits is None:
+            return wanted
+        allowed = self._permits.available(wanted, backlog)
+        self.resume_at = 0 if allowed else self._permits.resume_at
+        return allowed
 
     def due_in(self) -> int | None:
+        due = self._runs_due_in()
+        if self._permits is None or (expires_at := self._permits.expires_at) is None:
+            return due
+        refund_in = expires_at - SYSTEM_CLOCK.now()
+        return refund_in if due is None else min(due, refund_in)
+
+    def _runs_due_in(self) -> int | None:
         if self._pending or self._notified or self._maybe_lost:
             return 0
         if not self._runs:
@@ -115,6 +132,8 @@ class Scheduler(Runner):
         if not self._runs:
             self._schedule_check()
         self._set_time(claims[0].times[1])
+        if self._permits is not None:
+            self._permits.spend(sum(claim.fence == 1 for claim in claims))
         for claim in claims:
             if earlier := self._runs.get(claim.id):
                 self._release(earlier)
@@ -127,7 +146,7 @@ class Scheduler(Runner):
 
     def slots_soon_free(self) -> int:
         capacity = max(self._host.executor.concurrency - len(self._prefetched), 0)
-        return min(self._finishing, capacity) if self._ends_quickly else 0
+        return min(self._finishing, capacity) if self._ends_quickly and not self._permits else 0
 
     def prefetch(self, claims: list[Claim]) -> None:
         self.take(claims)
@@ -151,6 +170,8 @@ class Scheduler(Runner):
 
     def add_writes(self, batch: Batch) -> int:
         self._collect_pending()
+        if self._permits is not None:
+            self._permits.refund_unused(None if self._is_closing else SYSTEM_CLOCK.now())
         decisions, appends = {}, []
         began, self._finishing = SYSTEM_CLOCK.now(), 0
         lease_ends_at = began + self._lease
@@ -163,6 +184,9 @@ class Scheduler(Runner):
             if not batch.admit(1):
                 break
             inbox = run.inbox or []
+            # A signal can wake a run during its start delay, so its first claim may not begin it.
+            if self._permits and run.claim.fence > 1 and run.state.status is RunStatus.PENDING:
+                self._permits.spend(1)
             if (decision := self._decide(run, run.state, inbox)) is None:
                 continue
             if decision.state.running and not (decision.entries or inbox):

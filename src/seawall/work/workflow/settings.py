@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypedDict
+from typing import Any
 
 from seawall.core.durations import MILLISECOND, DurationLike
-from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
-from seawall.policies.retry.policy import Retry
-from seawall.work.queues.settings import Name
+from seawall.core.settings import Duration, Instance, Integer, Validator, setting
+from seawall.policies import RateLimiter, Retry
+from seawall.work.queues.settings import Name, PartitionKeywords, PartitionSettings
 
 
 class _NameList(Validator):
@@ -23,7 +23,7 @@ class _NameList(Validator):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class WorkflowSettings(Settings):
+class WorkflowSettings(PartitionSettings):
     """The settings of a `Workflow`."""
 
     version: int = setting(1, Integer(0), "A worker takes only the runs of its own version.")
@@ -56,6 +56,16 @@ class WorkflowSettings(Settings):
         Duration(),
         "How long a completed or compensated run keeps its journal and its id.",
     )
+    max_running: int | None = setting(
+        None,
+        Integer(1, 10**9),
+        "The maximum number of runs and items with a running step, across all workers.",
+    )
+    rate_limiter: RateLimiter | None = setting(
+        None,
+        Instance(RateLimiter),
+        "Each run and each item takes a permit when it begins, counted across all workers.",
+    )
     max_abandoned_steps: int = setting(
         100,
         Integer(1, 10_000),
@@ -63,7 +73,7 @@ class WorkflowSettings(Settings):
     )
 
 
-class WorkflowKeywords(TypedDict, total=False):
+class WorkflowKeywords(PartitionKeywords, total=False):
     """The keyword arguments of `Workflow`, for type checkers."""
 
     version: int
@@ -74,4 +84,6 @@ class WorkflowKeywords(TypedDict, total=False):
     undo_retry: Retry | None
     undo_order: Sequence[str]
     retention: DurationLike
+    max_running: int | None
+    rate_limiter: RateLimiter | None
     max_abandoned_steps: int
