@@ -7,6 +7,7 @@ import pytest
 
 if TYPE_CHECKING:
     from seawall.config import Registry
+    from seawall.testing import IsolatedStore
 
 
 @pytest.fixture
@@ -15,4 +16,13 @@ def isolated_registry() -> Iterator["Registry"]:
     from seawall.testing import registry
 
     with registry.isolated_registry() as isolated:
+        yield isolated
+
+
+@pytest.fixture
+def isolated_store() -> Iterator["IsolatedStore"]:
+    """Point every store at an empty one for one test. Its `advance` lets time pass."""
+    from seawall.testing import store
+
+    with store.isolated_store() as isolated:
         yield isolated

@@ -12,6 +12,8 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.settings import Duration
 from seawall.core.waits import Sleep, Steps
 from seawall.stores.base import TIMEOUT, Store
+from seawall.work.execution.attempt import CURRENT
+from seawall.work.time_skipping import skipper_of
 
 T = TypeVar("T")
 
@@ -50,6 +52,8 @@ def poll_until(
 
     `query` takes a timeout of its own. An outage is waited out, and raised if it lasts to the end.
     """
+    if (skipper := skipper_of(store)) is not None:
+        query = skipper.skipping(query, is_final, timeout, CURRENT.get() is not None)
     run_query, waits = partial(query, min(max(timeout, SECOND), TIMEOUT)), pauses(timeout)
     while True:
         try:

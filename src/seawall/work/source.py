@@ -80,6 +80,8 @@ class Runner(ABC):
     must_poll_first = False
     #: On the system clock: until when `allowance` would return 0.
     resume_at = 0
+    #: The same on the store's clock, if that is a test's and a rate limit is the reason.
+    rate_limited_until = 0
 
     @abstractmethod
     def allowance(self, wanted: int, backlog: int) -> int:

@@ -15,6 +15,7 @@ from seawall.work.poller.sources import Wakeup
 from seawall.work.schedules.ticker import Ticker
 from seawall.work.source import Source
 from seawall.work.storage.operations import WORKER_TIMEOUT
+from seawall.work.time_skipping import Served, TimeSkipper, skipper_of
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -41,7 +42,7 @@ class WorkerRun:
     """One run of a `Worker`. It starts an executor, and a poller and a ticker for each store.
 
     It watches them for errors, and shuts them down in order. To the pollers it is the
-    `PollerOwner`.
+    `PollerOwner`, and to a test's `TimeSkipper` the `RunningWorker`.
     """
 
     def __init__(
@@ -62,6 +63,8 @@ class WorkerRun:
         self._wakeup = Wakeup()
         self._pollers: list[Poller] = []
         self._tickers: list[Ticker] = []
+        self._stores: list[SqlStore] = []
+        self._skippers: set[TimeSkipper] = set()
         loop = None if caller is None else caller.get_loop()
         self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around)
         self._slots = SlotAllocator(self.executor)
@@ -76,6 +79,7 @@ class WorkerRun:
         by_store: dict[SqlStore, list[Source]] = {}
         for source in sources:
             by_store.setdefault(source.store, []).append(source)
+        self._stores = list(by_store)
         for store, served in by_store.items():
             self._pollers.append(poller := Poller(store, served, self, self._slots))
             declared = [each for source in served for each in source.schedules.values()]
@@ -83,6 +87,9 @@ class WorkerRun:
             self._tickers.append(
                 Ticker(store, declared, subscriptions, self.is_ending, self._after_ticker_pass)
             )
+        self._skippers = set(filter(None, map(skipper_of, by_store)))
+        for skipper in self._skippers:
+            skipper.add(self)
 
     def is_ending(self) -> bool:
         return self.stopping or (self._caller is not None and self._caller.cancelling() > 0)
@@ -100,17 +107,41 @@ class WorkerRun:
 
     def found_idle(self) -> None:
         # A job in one store may have enqueued into another, after that one was found idle.
-        active_at = max([p.active_at for p in self._pollers] + [t.active_at for t in self._tickers])
+        active_at = self.active_at()
         if self.stopping or not all(poller.is_idle_since(active_at) for poller in self._pollers):
             return
         # A missed tick may have waited for the last job to finish.
-        behind = [ticker for ticker in self._tickers if not ticker.is_idle_since(active_at)]
-        for ticker in behind:
-            ticker.wake_if_older(active_at)
-        if not behind:
+        if self._no_tick_since(active_at):
             # Not `stop`: two threads may get here, and a second stop ends the grace period.
             self._grace_period = self._grace_period or _GraceTimer(self._clock, self._grace)
             self.wake()
+
+    def active_at(self) -> int:
+        return max([p.active_at for p in self._pollers] + [t.active_at for t in self._tickers])
+
+    def served(self) -> list[Served]:
+        return [
+            Served(store, runner.subscription, runner.rate_limited_until)
+            for store, poller in zip(self._stores, self._pollers, strict=True)
+            for runner in poller.runners
+            if runner.error is None and not self.stopping
+        ]
+
+    def is_quiet_since(self, time: int, waiting_counts: bool) -> bool:
+        held = sum(poller.claim_count for poller in self._pollers)
+        if held > (self.executor.waiting if waiting_counts else 0):
+            return False
+        return self.stopping or self._no_tick_since(time)
+
+    def clock_moved(self) -> None:
+        for poller in self._pollers:
+            poller.poll_now()
+
+    def _no_tick_since(self, time: int) -> bool:
+        behind = [ticker for ticker in self._tickers if not ticker.is_idle_since(time)]
+        for ticker in behind:
+            ticker.wake_if_older(time)
+        return not behind
 
     def work(self, until_idle: bool, limit: int | None) -> None:
         """Run until the worker is stopped or, with `until_idle`, is idle. `limit` is a timeout."""
@@ -126,6 +157,8 @@ class WorkerRun:
             try:
                 self._shut_down()
             finally:
+                for skipper in self._skippers:
+                    skipper.workers.discard(self)
                 self.executor.close()
 
     def _wait_for_stop(self, limit: int | None) -> None:

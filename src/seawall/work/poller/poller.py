@@ -74,6 +74,11 @@ class Poller:
         """Whether it holds claims, or has asked for some."""
         return bool(self._slot_share.reserved or self._sources.held)
 
+    @property
+    def claim_count(self) -> int:
+        """How many claims it holds, or has asked for."""
+        return self._slot_share.reserved + len(self._sources.held)
+
     def is_idle_since(self, time: int) -> bool:
         """Whether the store had no work for this worker at some moment after `time`."""
         return self._idle_at >= max(time, 1) and not self.is_busy
@@ -90,6 +95,11 @@ class Poller:
     def hint(self, queue: str) -> None:
         """Tell the poller that `queue` may have new jobs."""
         self._backlog.hint(queue)
+
+    def poll_now(self) -> None:
+        """Make the poller look for jobs in all its queues."""
+        for queue in self._sources.by_queue:
+            self._backlog.hint(queue)
 
     def close(self) -> None:
         """Make the poller hand back its claims, and end."""

@@ -294,7 +294,10 @@ class JobAttempt(WorkAttempt):
     def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:
         claim, rules, clock = self.claim, self.rules, self._owner.executor.clock
         if classify.is_rejection(error):
-            return self._deferred(error, self._owner.group.rejections.wait(error, claim.deferrals))
+            wait = self._owner.group.rejections.wait(error, claim.deferrals)
+            if self._passes_next_tick(wait):
+                return self._error_result(error, None)
+            return self._deferred(error, wait)
         try:
             if not timed_out:
                 decision = rules.after_error(error, claim.attempt, claim.transient_failures, clock)
@@ -304,11 +307,19 @@ class JobAttempt(WorkAttempt):
                 decision = retries.GIVE_UP
         except BaseException as failure:  # In the user's code, such as a predicate of the retry.
             return self._error_result(failure, None)
+        if decision.wait is not None and self._passes_next_tick(decision.wait):
+            decision = retries.GIVE_UP
         return self._error_result(error, decision.wait)._replace(
             transient_failures=claim.transient_failures + decision.transient,
             deferrals=0,
             awaited="all" if decision.awaited else "none",
         )
+
+    def _passes_next_tick(self, wait: int) -> bool:
+        """Whether a retry after `wait` would start at or after its schedule's next tick."""
+        window, now = self.claim.retry_window, self._owner.executor.clock.now()
+        elapsed = 0 if self.started_at is None else now - self.started_at
+        return window is not None and elapsed + wait >= window
 
     def _deferred(self, error: BaseException | None, wait: int) -> JobResult:
         """The job comes back after `wait`, and has spent no attempt."""

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from seawall.core.clock import SYSTEM_CLOCK
+from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.settings import declared
 from seawall.core.waits import block
@@ -38,6 +38,11 @@ class QueuePermits:
         self.is_manual = limiter.store is None and limiter.clock.is_manual
         if limiter.store is None and not self.is_manual:
             self._counter = RateLimiter(f"jobs:{limiter.name}", store=store, **self._keywords())
+
+    @property
+    def store_clock(self) -> Clock:
+        """The clock of the store that counts the permits."""
+        return getattr(self._counter.store, "clock", SYSTEM_CLOCK)
 
     def take(self, count: int, key: Hashable = NO_KEY) -> tuple[Reservation, int]:
         """Take up to `count` permits that are free now. Also returns how long they are valid."""
@@ -89,9 +94,11 @@ class PermitBuffer:
     def __init__(self, permits: QueuePermits) -> None:
         self._permits = permits
         self._batches: deque[_PermitBatch] = deque()
-        self._ahead = 0
+        self._ahead = self._asked_at = 0
         #: When the last rejection said to ask again.
         self.resume_at = 0
+        #: The same on the store's clock, if that is a test's.
+        self.limited_until = 0
 
     @property
     def expires_at(self) -> int | None:
@@ -123,11 +130,17 @@ class PermitBuffer:
             self._ahead = max(self._ahead - batch.left, 0) // 2
             self._permits.refund(batch.reservation, batch.left)
 
+    def _wait(self, wait: int, max_wait: int) -> None:
+        if self._permits.store_clock.is_manual:
+            self.limited_until, wait = self._asked_at + wait, MILLISECOND
+        self.resume_at = SYSTEM_CLOCK.now() + min(wait, max_wait)
+
     def _take(self, needed: int, others_waiting: int) -> int:
         permits, asked_at = self._permits, SYSTEM_CLOCK.now()
         settings = permits.limiter.settings
         max_ahead = 0 if permits.is_manual else int(settings.limit_for_period * _MAX_AHEAD)
         ahead = max(min(self._ahead, others_waiting, max_ahead), 0)
+        self._asked_at = permits.store_clock.wall()
         reservation, valid_for = permits.take(needed + ahead)
         now = SYSTEM_CLOCK.now()
         if not reservation.granted:
@@ -136,13 +149,13 @@ class PermitBuffer:
                 self.resume_at = now + MILLISECOND
             else:
                 # The limit may be raised in the meantime.
-                self.resume_at = now + min(reservation.wait, SECOND)
+                self._wait(reservation.wait, SECOND)
             return 0
         self._ahead = 2 * ahead + needed
         round_trip, period = now - asked_at, nanos(settings.limit_refresh_period)
         margin = min(2 * round_trip + _START_DELAY, int(period * _MAX_MARGIN))
         if valid_for <= margin and not permits.is_manual:
-            self.resume_at = now + valid_for
+            self._wait(valid_for, valid_for)
             return 0
         lifetime = min(valid_for - margin, MAX_HOLD + 8 * round_trip)
         self._batches.append(_PermitBatch(reservation, reservation.permits, asked_at + lifetime))

@@ -23,6 +23,7 @@ from seawall.work.storage import claims
 from seawall.work.storage.claims import States, Subscription
 from seawall.work.storage.operations import Batch, size_of
 from seawall.work.storage.sweeps import SweepResult
+from seawall.work.time_skipping import skipper_of
 
 _MAX_REPORTED = 1000
 
@@ -46,7 +47,8 @@ class QueueRunner(Runner):
             settings.max_running,
             settings.partition_limits,
         )
-        self.retention = nanos(settings.retention)
+        # A test that has skipped some days must still find its jobs.
+        self.retention = MAX_DURATION if skipper_of(queue.store) else nanos(settings.retention)
         self._queue, self._host = queue, host
         self._permits = None if permits is None else PermitBuffer(permits)
         self.must_poll_first = self._permits is not None
@@ -85,6 +87,7 @@ class QueueRunner(Runner):
             return wanted
         allowed = self._permits.available(wanted, backlog)
         self.resume_at = 0 if allowed else self._permits.resume_at
+        self.rate_limited_until = 0 if allowed else self._permits.limited_until
         return allowed
 
     def take(self, claims: list[Claim]) -> None:

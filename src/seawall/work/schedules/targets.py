@@ -26,7 +26,7 @@ class TaskSchedule(Schedule):
 
     def __init__(self, queue: BaseQueue, job: NewJob, settings: Mapping[str, Any]) -> None:
         super().__init__(queue.store, queue.name, job.task, 0, job.task, settings)
-        if job.key is not None or getattr(job, "at", None) is not None:
+        if job.key or job.debounce_key or job.at:
             raise ConfigError(
                 f"{self.title} cannot have the options key, debounce or at: each tick makes a "
                 "job of its own"
@@ -57,7 +57,8 @@ class TaskSchedule(Schedule):
             if isinstance(schedule, TaskSchedule)
         ]
         queue = self._queue
-        if inserts.add(queue.name, jobs, queue.settings.max_depth).run_in(execute).full:
+        add = inserts.add(queue.name, jobs, queue.settings.max_depth, None, queue.settings.ordered)
+        if add.run_in(execute).full:
             raise QueueFull(f"{queue.title} is at its max_depth", policy=queue.name)
         schedules.mark_jobs([(t.job, t.time, t.retry_until) for t in ticks]).run_in(execute)
 

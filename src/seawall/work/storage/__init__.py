@@ -14,6 +14,7 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `runs` | start runs, read and append to their journals |
 | `messages` | send and read signals, and the messages between parent and child runs |
 | `run_search`, `run_deletion` | list and count runs; delete them |
+| `outlook` | for tests: find the next time at which a worker has something to do |
 | `schedules` | read and change schedules |
 | `plans` | the versions of workflows, and what the supervisor looks for |
 """

@@ -30,6 +30,7 @@ from seawall.work.storage.claims import Subscription
 from seawall.work.storage.messages import StoredMessage
 from seawall.work.storage.operations import Batch, Operation, last_rows, size_of
 from seawall.work.storage.runs import Append
+from seawall.work.time_skipping import skipper_of
 from seawall.work.workflow import journal, outbox
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
@@ -58,7 +59,9 @@ class Scheduler(Runner):
     """
 
     def __init__(self, workflow: BaseWorkflow, host: RunnerHost) -> None:
-        self._host, self._clock = host, host.executor.clock
+        self._host = host
+        # An isolated store's time stands still while a step runs, so it cannot be estimated.
+        self._clock = workflow.store.clock if skipper_of(workflow.store) else host.executor.clock
         self._lease = nanos(workflow.settings.lease)
         tasks = (workflow.plan_version.plan.task,)
         limits = workflow.settings.max_running, workflow.settings.partition_limits

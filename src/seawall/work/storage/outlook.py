@@ -1,0 +1,48 @@
+"""The query with which a test's clock finds out how far it may skip."""
+
+from typing import NamedTuple
+
+from seawall.core.durations import MILLISECOND
+from seawall.stores.sql import Rows
+from seawall.work.storage import partitions
+from seawall.work.storage.claims import Subscription
+from seawall.work.storage.operations import Operation
+
+
+class Outlook(NamedTuple):
+    """What a worker has to do in one queue."""
+
+    #: Whether it could claim a job now, and whether a job's state must change now.
+    has_ready: bool
+    has_due: bool
+    #: The next time at which a job, a partition or a tick becomes due.
+    next_at: int | None
+
+
+_OWN = """FROM {jobs} WHERE queue = :queue
+    AND task IN (SELECT task FROM {each tasks(task TEXT)} AS t)"""
+_UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = :queue), 0) = 0"
+_OUTLOOK = f"""SELECT
+    (SELECT min(partition_key) {_OWN} AND state = 'ready' AND {_UNPAUSED}),
+    (SELECT 1 {_OWN} AND state = 'delayed' AND run_at <= {{now}} AND {_UNPAUSED} LIMIT 1),
+    (SELECT 1 {_OWN} AND finished_at IS NULL AND expires_at <= {{now}} AND state <> 'running'
+        LIMIT 1),
+    (SELECT min(run_at) {_OWN} AND state = 'delayed' AND run_at > {{now}}),
+    (SELECT min(turn_at) FROM {{partitions}}
+        WHERE queue = :queue AND turn_at > {{now}} + {MILLISECOND}),
+    (SELECT min(next_at) FROM {{schedules}}
+        WHERE queue = :queue AND paused = 0 AND next_at > {{now}})"""
+
+
+def read(subscription: Subscription) -> Operation[Outlook]:
+    """Reads the outlook for the tasks of `subscription`."""
+    values = {"queue": subscription.queue, "tasks": [(task,) for task in subscription.tasks]}
+    turn = partitions.has_turn(subscription)
+
+    def result(results: list[Rows]) -> Outlook:
+        [(partition, due, expired, *times)] = results[0]
+        has_ready = partition == "" or (partition is not None and turn.result(results[1:]))
+        next_at = min((time for time in times if time is not None), default=None)
+        return Outlook(has_ready, bool(due or expired), next_at)
+
+    return Operation([(_OUTLOOK, values), *turn.statements], result, writes=False)

@@ -1,0 +1,179 @@
+import asyncio
+import logging
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+import seawall
+from seawall.testing import isolated_store
+from seawall.work import time_skipping
+
+START = datetime(2027, 3, 26, 12, tzinfo=UTC)
+HOUR = timedelta(hours=1)
+
+
+@pytest.fixture
+def real(tmp_path):
+    with seawall.connect(tmp_path / "real.db") as store:
+        yield store
+
+
+@pytest.fixture
+def isolated(real):
+    with isolated_store(start=START) as store:
+        yield store
+
+
+@pytest.fixture
+def queue(real):
+    return seawall.Queue("q", real)
+
+
+def test_the_real_store_is_not_touched(sql_store):
+    queue = seawall.Queue("q", sql_store)
+    task = queue.task(name="t")(lambda: None)
+    kept = task.enqueue()
+
+    for _ in range(2):
+        with isolated_store():
+            assert queue.stats().ready == 0
+            task.enqueue_many([(), ()])
+            assert queue.stats().ready == 2
+
+    assert [job.id for job in queue.jobs("ready")] == [kept.id]
+
+
+def test_a_schedule_ticks_at_its_own_times(isolated, queue):
+    seen = []
+    task = queue.task(name="t")(
+        lambda: seen.append((seawall.current_job().scheduled_for, isolated.now()))
+    )
+    schedule = task.schedule(cron="30 2 * * *", tz="Europe/Berlin")
+    expected = [tick.astimezone(UTC) for tick in schedule.upcoming(3)]
+
+    isolated.advance("3d", queue)
+
+    assert seen == list(zip(expected, expected, strict=True))
+    assert isolated.now() == START + 72 * HOUR
+
+
+def test_a_delay_ends_exactly_and_the_job_is_kept(isolated, queue):
+    task = queue.task(name="t")(lambda: 7)
+    job, late = task.options(delay="2d").enqueue(), task.options(delay="9d").enqueue()
+
+    isolated.advance(48 * HOUR - timedelta(microseconds=1), queue)
+    assert job.state == "delayed"
+    isolated.advance("1us", queue)
+    assert job.state == "succeeded"
+    isolated.advance("5d", queue)
+
+    assert (job.result(), late.state) == (7, "delayed")
+
+
+def refuse():
+    raise ConnectionError
+
+
+def test_a_day_of_retries(isolated, queue):
+    job = queue.task(refuse).enqueue()
+
+    isolated.advance("23h", queue)
+    assert job.state == "delayed"
+    isolated.advance("1d", queue)
+
+    assert job.state == "dead"
+
+
+def test_a_scheduled_jobs_retries_end_at_the_next_tick(isolated, queue):
+    attempts = []
+
+    @queue.task
+    def report():
+        attempts.append((seawall.current_job().scheduled_for, isolated.now()))
+        raise ConnectionError
+
+    report.schedule(every="1h")
+    isolated.advance("179m", queue)
+
+    assert {tick for tick, _ in attempts} == {START + HOUR, START + 2 * HOUR}
+    assert HOUR / 2 < max(time - tick for tick, time in attempts) < HOUR
+    assert "ConnectionError" in queue.jobs("dead")[0].error
+
+
+def test_run_until_idle_skips_only_what_it_would_wait_for(isolated, queue):
+    retry = seawall.Retry("r", max_attempts=3, wait_duration="20s")
+    failing = queue.task(retry=retry)(refuse).enqueue()
+    delayed = queue.task(name="t")(lambda: None).options(delay="50s").enqueue()
+
+    seawall.Worker(queue).run_until_idle(60)
+
+    assert (failing.state, delayed.state) == ("dead", "delayed")
+    assert isolated.now() == START + timedelta(seconds=40)
+
+
+def test_waiting_for_a_result_skips_also_within_a_job(isolated, queue):
+    child = queue.task(name="child")(lambda: 1)
+    parent = queue.task(name="parent")(lambda: child.options(delay="1h").enqueue().result() + 1)
+
+    with seawall.Worker(queue):
+        job = parent.options(delay="1d").enqueue()
+        with pytest.raises(TimeoutError):
+            job.result(0.01)
+        assert asyncio.run(job.result_async("2d")) == 2
+
+    assert isolated.now() == START + 25 * HOUR
+
+
+@pytest.mark.parametrize("setting", ["rate_limiter", "rate_limiter_per_partition"])
+def test_a_rate_limit_follows_the_clock(real, setting):
+    limiter = seawall.RateLimiter("l", limit_for_period=2, limit_refresh_period="1m")
+    queue, calls = seawall.Queue("q", real, **{setting: limiter}), []
+    task = queue.task(name="t")(lambda _: calls.append(1))
+
+    for _ in range(2):
+        with isolated_store(start=START) as isolated:
+            calls.clear()
+            task.options(partition="a").enqueue_many(range(9))
+            isolated.advance("150s", queue)
+            assert len(calls) == 6
+
+
+def test_an_ordered_partition_waits_for_its_first_job(isolated, real):
+    queue, calls = seawall.Queue("q", real, ordered=True), []
+    task = queue.task(name="t")(lambda n: calls.append(n)).options(partition="a")
+    task.options(delay="1h").enqueue(1)
+    task.enqueue(2)
+
+    isolated.advance("59m", queue)
+    assert calls == []
+    isolated.advance("1m", queue)
+
+    assert calls == [1, 2]
+
+
+def test_a_workflow_passes_its_delays_and_timeouts(isolated, real, caplog):
+    flow, times = seawall.Workflow("w", real), []
+    flow.step(name="welcome")(lambda ctx: times.append(ctx.scheduled_for))
+    flow.step(name="remind", delay="3d")(lambda ctx: times.append(isolated.now()))
+    flow.step(name="pay", approval="paid", timeout="2d")(lambda ctx: None)
+    flow.schedule(cron="0 13 26 3 *")
+
+    with caplog.at_level(logging.WARNING):
+        isolated.advance("73h", flow)
+        assert times == [START + HOUR, START + 73 * HOUR]
+        isolated.advance("2d", flow)
+
+    assert [run.status for run in flow.runs()] == ["compensated"]
+    assert [each.message for each in caplog.records if "'w'" not in each.message] == []
+
+
+def test_a_job_that_never_ends_is_an_error(isolated, queue, monkeypatch):
+    monkeypatch.setattr(time_skipping, "STUCK_AFTER", 100_000_000)
+
+    @queue.task
+    async def hang():
+        await asyncio.sleep(600)
+
+    hang.enqueue()
+    with pytest.raises(TimeoutError, match="cannot move on"):
+        isolated.advance("1h", queue)
