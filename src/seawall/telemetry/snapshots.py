@@ -5,7 +5,7 @@ Nothing here runs during a successful call. The metrics are read only when an ex
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
 from functools import partial
 from operator import attrgetter
@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 from seawall.config.events import PolicyAdded
 from seawall.config.registry import Registry
 from seawall.core import atomics
+from seawall.core.events import Subscription
 from seawall.core.log import Throttle, log_failure
 from seawall.core.measures import Aggregation, Measure
 from seawall.core.policy import Policy
@@ -94,7 +95,8 @@ class Observer:
         self.process_group.handlers["readings"] = lambda _: self._report()
         self.process_group.handlers["statuses"] = lambda _: _statuses_json()
         registry.subscribe(lambda event: self._listen_to(event.entry), PolicyAdded)
-        for policy in registry.policies():
+        registry.unlisted.subscriptions_for = self._new_counters
+        for policy in (*registry.policies(), *registry.unlisted.all()):
             self._listen_to(policy)
         self.process_group.start()
 
@@ -165,10 +167,13 @@ class Observer:
         self.process_group.save()
         return report
 
+    def _policies(self) -> list[Policy[Any]]:
+        return self.registry.unlisted.beside(self.registry.policies())
+
     def _read_each(self, read: Callable[[Policy[Any]], T]) -> list[T]:
         """Call `read` for each policy. One whose metrics raise is logged and left out."""
         results = []
-        for policy in (each for each in self.registry.policies() if each.kind in KINDS):
+        for policy in (each for each in self._policies() if each.kind in KINDS):
             try:
                 results.append(read(policy))
             except Exception as error:
@@ -203,6 +208,11 @@ class Observer:
 
     def _listen_to(self, policy: Policy[Any]) -> None:
         """Start counting events, for the measures that a policy does not count itself."""
+        for listener, types in self._new_counters(policy):
+            policy.subscribe(listener, *types)
+
+    def _new_counters(self, policy: Policy[Any]) -> Iterator[Subscription]:
+        """Create the event counters that `policy` lacks, and yield a subscription for each."""
         for measure in KINDS[policy.kind].measures if policy.kind in KINDS else ():
             if measure.event is not None:
                 counter = atomics.counter()
@@ -210,7 +220,7 @@ class Observer:
                     self._event_counts.setdefault(policy, {}).setdefault(measure.key, counter)
                     is counter
                 ):
-                    policy.subscribe(partial(next, counter), measure.event)
+                    yield partial(next, counter), (measure.event,)
 
 
 def _statuses_json() -> list[dict[str, Any]]:

@@ -64,7 +64,8 @@ def _update_state(context: ActuatorContext, request: Request, name: str) -> dict
         if state in (None, State.CLOSED):
             raise HTTPError(400, f"{update} happens once, so it takes no 'for'")
         duration = Duration(nanos(1)).check("for", text)
-    local, scope = context.registry.find(CircuitBreaker, name), scope_of(context.observer)
+    registry, scope = context.registry, scope_of(context.observer)
+    local = registry.find(CircuitBreaker, name) or registry.unlisted.find(CircuitBreaker.kind, name)
     if local is None and not _is_known(context, name):
         raise HTTPError(404, "there is no circuit breaker of this name")
     group = context.observer.process_group

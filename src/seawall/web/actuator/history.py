@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from seawall import events
 from seawall.core.events import Event
@@ -28,6 +29,7 @@ _REQUIRED_FIELDS: dict[str, dict[str, Any]] = {
 # Resilience4j has no field for these. A result may also hold customers' data.
 _NOT_SHOWN = {"key", "result", "permits", "wait", "rate", "to_state"}
 _MAX_PER_RESPONSE = 10_000
+_MAX_UNUSED_BUFFERS = 100
 _MAX_NOTABLE = 100
 
 # Two extra categories, for events that a flood of rejections must not push out of the buffers.
@@ -95,7 +97,7 @@ class EventHistory:
 
     def __init__(self, observer: Observer, *, successes: bool) -> None:
         self._registry, self._process_group = observer.registry, observer.process_group
-        self._policies: dict[tuple[str, str], Policy[Any]] = {}
+        self._policies: WeakValueDictionary[tuple[str, str], Policy[Any]] = WeakValueDictionary()
         self.after_fork()
         register_after_fork(self)
         self._process_group.handlers["events"] = lambda query: self._find_local(EventQuery(*query))
@@ -154,11 +156,24 @@ class EventHistory:
     def _look_up(self, kind: str, name: str) -> Policy[Any] | None:
         """Find the policy that emits events of this kind and name, and remember it."""
         for each in all_kinds():
-            policy = self._registry.find(each.name, name) if kind in _event_kinds(each) else None
+            if kind not in _event_kinds(each):
+                continue
+            registry = self._registry
+            policy = registry.find(each.name, name) or registry.unlisted.find(each.name, name)
             if policy is not None:
                 self._policies[kind, name] = policy
+                self._drop_unused_buffers()
                 return policy
         return None
+
+    def _drop_unused_buffers(self) -> None:
+        """Drop the events of policies that no longer exist, once there are many of those."""
+        with self._lock:
+            if len(self._buffers) > 2 * len(self._policies) + _MAX_UNUSED_BUFFERS:
+                for category, name in list(self._buffers):
+                    kind = "circuit_breaker" if category == LAST_FAILURE else category
+                    if category != NOTABLE and (kind, name) not in self._policies:
+                        del self._buffers[category, name]
 
     def _store(self, event: Event, sizes: dict[tuple[str, str], int]) -> None:
         """Append the event to each of these buffers. `sizes` gives each buffer's capacity."""
