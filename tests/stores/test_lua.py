@@ -91,6 +91,8 @@ def compare_limiters(frozen, seed):
                 [OpCode.CHARGE, OpCode.DRAIN, OpCode.PAUSE, OpCode.READ, OpCode.TAKE]
             )
             op = LimiterOp("", code, few, chance.randrange(2 * period))
+            if code is OpCode.DRAIN and op.time % 2:
+                op = op._replace(permits=0)
 
         written, expected = apply_op(op, spec, stored, frozen.now, is_full=False)
         stored = written or stored

@@ -124,7 +124,7 @@ def with_llm(name, server, max_retries=0, **options):
 
 
 @functools.cache
-def _aws_session():
+def aws_session():
     import boto3
     import botocore.session
 
@@ -143,7 +143,7 @@ def aws_client(service, server, attempts=1):
         retries={"total_max_attempts": attempts, "mode": "legacy"},
         proxies={"https": server.proxy} if server.proxy else {},
     )
-    return _aws_session().client(
+    return aws_session().client(
         service, endpoint_url=server.url, verify=server.ca_file, config=config
     )
 

@@ -4,48 +4,23 @@ Every client adapter uses this module, so all clients follow the same rules: whi
 failures, which requests may be sent again, and which responses must be closed.
 """
 
-import inspect
 import time
 from collections.abc import Callable
 from functools import partial
 from threading import Lock
-from typing import Any, NamedTuple
+from typing import Any
 
+from seawall.clients.attempts import ClientCall, UsageError, pause_limiters, timeout_for
 from seawall.clients.errors import BadStatus, NotRepeatable
 from seawall.clients.request import OutgoingRequest
 from seawall.clients.router import Router
 from seawall.core import classify, deadline, effects
-from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.waits import Steps, block, wait
 from seawall.policies.hedge.policy import Hedge
-from seawall.policies.limiter.quota import Quota
 from seawall.policies.repeatable import Repeatable
 
 _SAFE = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
 _IDEMPOTENT = _SAFE | {"PUT", "DELETE"}
-# Added to socket timeouts, so that a coarse timer cannot fire before the deadline.
-_TIMER_SLACK = 2 * MILLISECOND
-
-
-class _ClientCall(NamedTuple):
-    """A step that calls the HTTP client, and awaits the result if the client is async."""
-
-    call: Callable[[], Any]
-
-    def block(self) -> Any:
-        return self.call()
-
-    async def wait(self) -> Any:
-        result = self.call()
-        return await result if inspect.isawaitable(result) else result
-
-
-class _UsageError(BaseException):
-    """Carries the error of a malformed request past the policies.
-
-    It is not an `Exception`, so policies neither retry it nor record it. Otherwise a few
-    requests with a bad header could open the breaker for everyone.
-    """
 
 
 class Exchange(Repeatable):
@@ -108,13 +83,13 @@ class Exchange(Repeatable):
         """Run the policies, and return the response for the caller."""
         response = usage_error = None
         try:
-            response = yield _ClientCall(through_policies)
+            response = yield ClientCall(through_policies)
         except BadStatus as failure:
             if failure.response is None:  # A chaos policy injected it.
                 raise
             response = failure.response
             effects.note_hidden_error(failure)
-        except _UsageError as carrier:
+        except UsageError as carrier:
             usage_error = carrier.args[0]
         finally:
             with self._lock:
@@ -164,7 +139,9 @@ class Exchange(Repeatable):
             return response
         retry_after = classify.wait_in_headers(response.headers, time.time())
         if retry_after and (max_pause := self._router.pause_up_to) and status in (429, 503):
-            yield from self._pause_limiters(nanos(min(retry_after, max_pause)))
+            yield from pause_limiters(
+                self.guard, self._outgoing.request, min(retry_after, max_pause)
+            )
         raise BadStatus(
             f"{self._describe()} was answered with {status}",
             status_code=status,
@@ -174,14 +151,14 @@ class Exchange(Repeatable):
 
     def _fetch(self, limit: deadline.Deadline | None) -> Steps[Any]:
         outgoing, response = self._outgoing, None
-        seconds = None if limit is None else (max(limit.left(), 0) + _TIMER_SLACK) / SECOND
+        seconds = timeout_for(limit)
         try:
-            response = yield _ClientCall(partial(outgoing.send, seconds))
+            response = yield ClientCall(partial(outgoing.send, seconds))
             with self._lock:
                 # With a 504, a gateway has stopped waiting for a server that may still be at work.
                 self._unanswered -= outgoing.status(response) != 504
             if not outgoing.streams and not self._finished:
-                yield _ClientCall(partial(outgoing.load, response))
+                yield ClientCall(partial(outgoing.load, response))
             return response
         except BaseException as error:
             if response is not None:
@@ -195,20 +172,14 @@ class Exchange(Repeatable):
                     self._unanswered -= unsent or not classify.is_timeout(error)
                 self._out_of_time |= outgoing.is_out_of_time(error)
             if classify.is_malformed_request(error):
-                raise _UsageError(error) from None
+                raise UsageError(error) from None
             if limit is not None and limit.active and limit.left() <= 0:
                 raise limit.error() from error
             raise
 
     def _close(self, responses: list[Any]) -> Steps[None]:
         for response in responses:
-            yield _ClientCall(partial(self._outgoing.close, response))
-
-    def _pause_limiters(self, duration: int) -> Steps[None]:
-        for layer in self.guard.layers():
-            if isinstance(layer, Quota):
-                key, _ = layer.permit_spec.demand((self._outgoing.request,), {})
-                yield from layer.for_key(key).pause_steps(duration)
+            yield ClientCall(partial(self._outgoing.close, response))
 
     def _describe(self) -> str:
         """Describe the request for an error. Omit the path and query, which may hold secrets."""

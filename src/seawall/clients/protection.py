@@ -1,13 +1,18 @@
 """`seawall.clients.protect`, which finds the adapter for a client and installs it."""
 
 import sys
+from collections.abc import Iterable
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
-from seawall.clients.router import Hosts, Policies, Router
+from seawall.clients.router import Hosts, Policies, Router, resolve
+from seawall.clients.sdk.protection import Protection
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration
+from seawall.policies.limiter.quota import Quota
+from seawall.policies.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from seawall.config import Registry
@@ -23,6 +28,14 @@ _CLIENTS = (
     ("requests", "Session", "for_requests"),
     ("aiohttp", "ClientSession", "for_aiohttp"),
 )
+# The same for SDKs. Their Azure, Bedrock and Vertex clients share only these base classes.
+_SDKS = (
+    ("openai._base_client", "BaseClient", "for_llm"),
+    ("anthropic._base_client", "BaseClient", "for_llm"),
+    ("botocore.client", "BaseClient", "for_boto3"),
+    ("grpc", "Channel", "for_grpc"),
+    ("grpc.aio", "Channel", "for_grpc_aio"),
+)
 
 
 def protect(
@@ -31,31 +44,59 @@ def protect(
     /,
     *,
     hosts: Hosts | None = None,
+    tokens: Quota | None = None,
     registry: "Registry | None" = None,
     pause_limiters_up_to: DurationLike | None = None,
 ) -> C:
-    """Send every request of an httpx, httpx2, requests or aiohttp client through policies.
+    """Send every call of a client through policies, and return the client to use.
 
-    `policies` is a policy, a pipeline, or a name in `registry` or in the default registry. `hosts`
-    gives some hosts policies of their own instead: as a mapping, or as a function of the host. With
-    `pause_limiters_up_to`, a `Retry-After` on a 429 or 503 pauses the request's rate limiters for
-    at most that long. Returns the client itself.
+    `client` is an httpx, httpx2, requests, aiohttp, openai, anthropic or boto3 client, or a grpc or
+    grpc.aio channel. An SDK's own retries are switched off.
+
+    - `policies` is a policy, a pipeline, or a name in `registry` or in the default registry.
+
+    - `hosts` gives some hosts of an HTTP client policies of their own instead: as a mapping, or as
+      a function of the host.
+
+    - `tokens` is a rate limiter that counts the tokens of an LLM client.
+
+    - With `pause_limiters_up_to`, a `Retry-After` on a 429 or 503 pauses the request's rate
+      limiters for at most that long.
     """
-    if policies is None and not hosts:
-        raise ConfigError("protect needs policies, hosts or both")
+    if policies is None and not hosts and tokens is None:
+        raise ConfigError("protect needs policies, hosts or tokens")
     pause = None
     if pause_limiters_up_to is not None:
         pause = Duration(1).check("pause_limiters_up_to", pause_limiters_up_to)
-    for name, class_name, adapter in _CLIENTS:
-        library = sys.modules.get(name)
-        if library is not None and isinstance(client, getattr(library, class_name)):
-            if "_seawall" in vars(client):
-                raise ConfigError("this client is protected already. Put all policies in one call")
-            router = Router(policies, hosts, registry, pause)
-            import_module(f"seawall.clients.adapters.{adapter}").install(client, router, library)
-            vars(client)["_seawall"] = router
-            return client
+    if (found := _find_adapter(client, _CLIENTS)) is not None:
+        if tokens is not None:
+            raise ConfigError("tokens= is for LLM clients. Protect the SDK, not its HTTP client")
+        router = Router(policies, hosts, registry, pause)
+        import_module(f"seawall.clients.adapters.{found[0]}").install(client, router, found[1])
+        vars(client)["_seawall"] = router
+        return client
+    if (found := _find_adapter(client, _SDKS)) is not None:
+        if hosts is not None:
+            raise ConfigError("hosts= is for HTTP clients. An SDK's client calls one service")
+        guard = Pipeline() if policies is None else resolve(policies, registry)
+        install = import_module(f"seawall.clients.sdk.{found[0]}").install
+        protected: C = install(client, Protection(guard, tokens, pause), found[1])
+        return protected
     raise TypeError(
-        "protect takes an httpx or httpx2 Client or AsyncClient, a requests Session or an aiohttp "
-        f"ClientSession, not a {type(client).__name__}"
+        "protect takes an httpx or httpx2 Client or AsyncClient, a requests Session, an aiohttp "
+        "ClientSession, an openai, anthropic or boto3 client, or a grpc or grpc.aio channel, not a "
+        f"{type(client).__name__}"
     )
+
+
+def _find_adapter(
+    client: object, table: Iterable[tuple[str, str, str]]
+) -> tuple[str, ModuleType] | None:
+    """Return the adapter for `client` and its library. Raises if it is protected already."""
+    for name, class_name, adapter in table:
+        module = sys.modules.get(name)
+        if module is not None and isinstance(client, getattr(module, class_name)):
+            if "_seawall" in vars(client) or hasattr(type(client), "_seawall"):
+                raise ConfigError("this client is protected already. Put all policies in one call")
+            return adapter, sys.modules[name.partition(".")[0]]
+    return None

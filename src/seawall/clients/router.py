@@ -72,13 +72,18 @@ class Router:
         return self._default if policies is None else self._resolve(policies)
 
     def _resolve(self, policies: Policies) -> Guard:
-        if isinstance(policies, str):
-            return (self._registry or config).protect(policies)
-        if not isinstance(policies, Guard):
-            raise ConfigError(
-                f"expected a policy, a pipeline or a name, not a {type(policies).__name__}"
-            )
-        return policies
+        return resolve(policies, self._registry)
+
+
+def resolve(policies: Policies, registry: "config.Registry | None") -> Guard:
+    """Return the guard for a policy, a pipeline or a name."""
+    if isinstance(policies, str):
+        return (registry or config).protect(policies)
+    if not isinstance(policies, Guard):
+        raise ConfigError(
+            f"expected a policy, a pipeline or a name, not a {type(policies).__name__}"
+        )
+    return policies
 
 
 def _checked(host: object) -> str:

@@ -97,12 +97,13 @@ class RateAlgorithm(ABC):
         free = self._free(rate) + sum(held for _, held in self.spare or ())
         return free if start == now else min(free, 0)
 
-    def drain(self, rate: Rate, now: int) -> int:
-        """Discard the free permits, and return their number. Debt stays."""
+    def drain(self, rate: Rate, now: int, keep: int = 0) -> int:
+        """Discard the free permits beyond `keep`, and return their number. Debt stays."""
         start = self._catch_up(rate, now)
-        self.spare = None
         # In a pause, none is free. The state already holds the permits for after the pause.
-        free = max(self._free(rate), 0) if start == now else 0
+        free = max(self._free(rate) - keep, 0) if start == now else 0
+        if free or not keep:
+            self.spare = None
         if free:
             self._take(rate, start, free)
         return free

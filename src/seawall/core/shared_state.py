@@ -38,7 +38,7 @@ class OpCode(IntEnum):
     RESERVE = 1  # The longest wait that is acceptable.
     REFUND = 2  # When the permits were reserved for.
     CHARGE = 3
-    DRAIN = 4
+    DRAIN = 4  # Unused. It leaves `permits` of the free permits.
     PAUSE = 5  # How long.
     READ = 6
     TAKE = 7  # Unused. It takes as many of the permits as are free now.

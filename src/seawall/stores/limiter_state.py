@@ -89,7 +89,7 @@ def apply_op(
         case OpCode.CHARGE:
             algorithm.charge(rate, now, op.permits)
         case OpCode.DRAIN:
-            permits = algorithm.drain(rate, now)
+            permits = algorithm.drain(rate, now, op.permits)
         case OpCode.PAUSE:
             algorithm.pause(now + op.time)
     if permits and wait and op.code is not OpCode.TAKE:

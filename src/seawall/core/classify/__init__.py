@@ -29,8 +29,10 @@ from seawall.core.classify.predicates import (
     is_tls_error,
     is_transient,
     may_have_taken_effect,
+    may_still_be_running,
     requested_wait,
     status_of,
+    was_declined,
     was_never_sent,
 )
 from seawall.core.classify.resolve import leaves
@@ -41,10 +43,12 @@ from seawall.core.classify.responses import (
     response_status,
 )
 from seawall.core.classify.retry_after import seconds_asked, wait_in_headers
+from seawall.core.classify.sdk_rules import http_status_of_grpc, mark_transient
 
 __all__ = [
     "add_doubt",
     "forbids_retry",
+    "http_status_of_grpc",
     "is_connect_error",
     "is_control_flow",
     "is_definite",
@@ -63,12 +67,15 @@ __all__ = [
     "is_transient",
     "is_transient_status",
     "leaves",
+    "mark_transient",
     "may_have_taken_effect",
+    "may_still_be_running",
     "register_error",
     "requested_wait",
     "response_status",
     "seconds_asked",
     "status_of",
     "wait_in_headers",
+    "was_declined",
     "was_never_sent",
 ]

@@ -113,6 +113,25 @@ def was_never_sent(error: BaseException) -> bool:
     )
 
 
+def was_declined(error: BaseException) -> bool:
+    """Whether the request never arrived, or the service answered it with an error of its own.
+
+    A provider does not charge for such a request. A gateway's 502 or 504 is not the service's.
+    """
+    return all(
+        meaning.no_effect or (bool(meaning.status or meaning.throttled) and not meaning.lost_reply)
+        for meaning, _ in findings(error)
+    )
+
+
+def may_still_be_running(error: BaseException) -> bool:
+    """Whether the client or a gateway has stopped waiting for a request that may have arrived."""
+    return any(
+        meaning.timeout and meaning.lost_reply and meaning.status in (None, 504)
+        for meaning, _ in findings(error)
+    )
+
+
 def status_of(error: BaseException) -> int | None:
     """The HTTP status that `error` reports. A group has one if all its leaves agree."""
     statuses = {each.meaning.status for each in findings(error)}

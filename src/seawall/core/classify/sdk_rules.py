@@ -10,6 +10,7 @@ from seawall.core.classify.classification import (
     CONNECTION_LOST,
     CONTROL_FLOW,
     DEFINITE,
+    MALFORMED,
     NEITHER,
     READ_TIMED_OUT,
     THROTTLED,
@@ -79,11 +80,48 @@ _GRPC_CODES = {
     "ALREADY_EXISTS": DEFINITE,
 }
 _GRPC_NOT_CONNECTED = ("failed to connect to all addresses", "DNS resolution", "errors resolving")
+# As in gRPC's own mapping, except that a method which does not exist is the caller's mistake.
+_GRPC_STATUSES = {
+    "OK": 200,
+    "INVALID_ARGUMENT": 400,
+    "FAILED_PRECONDITION": 400,
+    "OUT_OF_RANGE": 400,
+    "UNAUTHENTICATED": 401,
+    "PERMISSION_DENIED": 403,
+    "NOT_FOUND": 404,
+    "UNIMPLEMENTED": 404,
+    "ABORTED": 409,
+    "ALREADY_EXISTS": 409,
+    "RESOURCE_EXHAUSTED": 429,
+    "CANCELLED": 499,
+    "UNAVAILABLE": 503,
+    "DEADLINE_EXCEEDED": 504,
+}
+_SDK_RETRIES = "_seawall_sdk_retries"
+
+
+def http_status_of_grpc(code: str) -> int:
+    """Return the HTTP status that means the same as the gRPC status code of this name."""
+    return _GRPC_STATUSES.get(code, 500)
+
+
+def mark_transient(error: BaseException) -> None:
+    """Record that the SDK which raised `error` would have retried it, whatever its status.
+
+    Only a protected client knows that: the decision depends on the operation and the retry mode.
+    """
+    vars(error)[_SDK_RETRIES] = True
+
+
+def _as_sdk_decides(error: Any, meaning: Classification | None) -> Classification | None:
+    if _SDK_RETRIES not in vars(error):
+        return meaning
+    return (meaning or NEITHER)._replace(transient=True, definite=False)
 
 
 def _llm_error(error: Any) -> Classification | None:
     if getattr(error, "status_code", 0) >= 400:
-        return response_status(error)
+        return _as_sdk_decides(error, response_status(error))
     body = error.body.get("error", error.body) if isinstance(error.body, dict) else None
     if not isinstance(body, dict):
         return None
@@ -93,7 +131,8 @@ def _llm_error(error: Any) -> Classification | None:
 def _aws_error(error: Any) -> Classification | None:
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
     by_code = _AWS_CODES.get(str(error.response.get("Error", {}).get("Code")).lower())
-    return by_code._replace(status=status) if by_code else for_status(status, remote=True)
+    meaning = by_code._replace(status=status) if by_code else for_status(status, remote=True)
+    return _as_sdk_decides(error, meaning)
 
 
 def _aws_wrapper(error: Any) -> Wrapper:
@@ -102,6 +141,8 @@ def _aws_wrapper(error: Any) -> Wrapper:
 
 def _grpc_error(error: Any) -> Classification:
     code, details = error.code().name, error.details() or ""
+    if code == "INTERNAL" and details == "Exception serializing request!":
+        return MALFORMED
     if code != "UNAVAILABLE" or not details.startswith(_GRPC_NOT_CONNECTED):
         return _GRPC_CODES.get(code, NEITHER)
     # A server that passes on its own failure to reach a third service sends the very same status,

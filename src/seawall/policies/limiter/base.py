@@ -110,6 +110,10 @@ class PermitGate(Gate):
     limiter: BaseLimiter
     permit_spec: PermitSpec
 
+    def ticket_for(self, reservation: Reservation, args: Args) -> Any:
+        """Return the ticket of a call whose permits a group of limiters has taken."""
+        return reservation
+
     def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
         return self.permit_spec.demand(args, kwargs, self.limiter.name)
 

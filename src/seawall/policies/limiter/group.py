@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import dropwhile, takewhile
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
@@ -16,6 +16,9 @@ from seawall.core.waits import Park, Steps
 from seawall.policies.limiter.base import BaseLimiter, PermitGate
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.turns import Turn, TurnQueues
+
+# Each member of a group, its reservation, and its own ticket.
+_GroupTicket: TypeAlias = list[tuple[PermitGate, Reservation, Any]]
 
 
 class _PermitRequest:
@@ -65,7 +68,7 @@ class LimiterGroup(Gate):
         self.after_fork()
         register_after_fork(self)
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Reservation]]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[_GroupTicket]:
         # Two views of one limiter may name the same key, and must not compete for its permits.
         requests: dict[tuple[BaseLimiter, Hashable], _PermitRequest] = {}
         try:
@@ -82,29 +85,31 @@ class LimiterGroup(Gate):
             for request in requests.values():
                 yield from request.refund()
             raise
-        return [
+        reservations = [
             limiter.confirm(held._replace(permits=permits))
             for limiter, key, permits in demands
             if (held := requests[limiter, key].held) is not None
         ]
+        pairs = zip(self._members, reservations, strict=True)
+        return [(member, each, member.ticket_for(each, args)) for member, each in pairs]
 
-    def on_success(self, ticket: list[Reservation], result: Any) -> Steps[None]:
-        for member, reservation in zip(self._members, ticket, strict=True):
-            yield from member.on_success(reservation, result) or ()
+    def on_success(self, ticket: _GroupTicket, result: Any) -> Steps[None]:
+        for member, _, own_ticket in ticket:
+            yield from member.on_success(own_ticket, result) or ()
 
-    def on_stream_end(self, ticket: list[Reservation], last: Any) -> Steps[None]:
-        for member, reservation in zip(self._members, ticket, strict=True):
-            yield from member.on_stream_end(reservation, last) or ()
+    def on_stream_end(self, ticket: _GroupTicket, last: Any) -> Steps[None]:
+        for member, _, own_ticket in ticket:
+            yield from member.on_stream_end(own_ticket, last) or ()
 
-    def on_error(self, ticket: list[Reservation], error: BaseException) -> Steps[None]:
+    def on_error(self, ticket: _GroupTicket, error: BaseException) -> Steps[None]:
         never_ran = isinstance(error, RequestNotPermitted) and error in self._rejected_inside
         if never_ran:
             self._rejected_inside.discard(error)
-        for member, reservation in zip(self._members, ticket, strict=True):
+        for member, reservation, own_ticket in ticket:
             if never_ran:
                 yield from member.limiter.acquirer.refund(reservation)
             else:
-                yield from member.on_error(reservation, error) or ()
+                yield from member.on_error(own_ticket, error) or ()
 
     def _take_all(self, queue_key: Hashable, requests: list[_PermitRequest]) -> Steps[None]:
         if queue_key not in self._turns and (yield from self._take_now(requests)) is None:

@@ -101,8 +101,8 @@ class PermitStore(Protocol):
     def charge(self, key: Hashable, permits: int) -> Steps[None]:
         """Count permits that were used without a reservation."""
 
-    def drain(self, key: Hashable) -> Steps[int]:
-        """Discard the free permits, and return their number."""
+    def drain(self, key: Hashable, keep: int = 0) -> Steps[int]:
+        """Discard the free permits beyond `keep`, and return their number."""
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
         """Grant no permits for `duration`."""
@@ -191,8 +191,8 @@ class LocalPermitStore:
     def charge(self, key: Hashable, permits: int) -> Steps[None]:
         return self._with_state(key, lambda state, rate, now: state.charge(rate, now, permits))
 
-    def drain(self, key: Hashable) -> Steps[int]:
-        return self._with_state(key, RateAlgorithm.drain)
+    def drain(self, key: Hashable, keep: int = 0) -> Steps[int]:
+        return self._with_state(key, lambda state, rate, now: state.drain(rate, now, keep))
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:
         return self._with_state(key, lambda state, rate, now: state.pause(now + duration))

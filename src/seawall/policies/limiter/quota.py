@@ -173,13 +173,14 @@ class Quota(PermitGate):
         except Exception as error:
             self._log_failure(error, "actual= of %s returned no whole number; the estimate stays")
             return
-        yield from self._settle(ticket, used)
+        yield from self.settle_steps(ticket, used)
 
     def _log_failure(self, error: Exception, message: str) -> None:
         """Log instead of raising. An error would lose the result of the call, or repeat it."""
         log_failure(error, message, self.limiter.title, throttle=_LOG_THROTTLE)
 
-    def _settle(self, ticket: Reservation, used: int) -> Steps[None]:
+    def settle_steps(self, ticket: Reservation, used: int) -> Steps[None]:
+        """Return the steps that refund or charge the difference between `ticket` and `used`."""
         extra = used - ticket.permits
         if extra > 0:
             yield from self.limiter.permit_store.charge(ticket.key, extra)
@@ -242,5 +243,5 @@ class PermitBlock(GateContext):
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
         if self._actual is not None and isinstance(self.gate, Quota):
-            yield from self.gate._settle(self.ticket, self._actual)
+            yield from self.gate.settle_steps(self.ticket, self._actual)
         return (yield from super().on_exit(error))

@@ -163,10 +163,10 @@ class SharedPermitStore:
             self._share.count(op.key, permits)
             yield from local.charge(key, permits)
 
-    def drain(self, key: Hashable) -> Steps[int]:
-        reply = yield from self._request(LimiterOp(_name_of(key), OpCode.DRAIN))
+    def drain(self, key: Hashable, keep: int = 0) -> Steps[int]:
+        reply = yield from self._request(LimiterOp(_name_of(key), OpCode.DRAIN, keep))
         if (local := self._fallback(reply, key)) is not None:
-            return (yield from local.drain(key))
+            return (yield from local.drain(key, keep))
         return reply.permits if isinstance(reply, LimiterResult) else 0
 
     def pause(self, key: Hashable, duration: int) -> Steps[None]:

@@ -326,8 +326,8 @@ BEGIN
   ELSIF op_code = 3 THEN
     m := {limiter_charge}(m, greatest(now, m.paused_until), permits);
   ELSIF op_code = 4 THEN
-    m.spare := '{}';
-    IF m.paused_until <= now THEN done := greatest({limiter_free}(m), 0); END IF;
+    IF m.paused_until <= now THEN done := greatest({limiter_free}(m) - permits, 0); END IF;
+    IF done > 0 OR permits = 0 THEN m.spare := '{}'; END IF;
     IF done > 0 THEN m := {limiter_take}(m, now, done); END IF;
   ELSIF op_code = 5 THEN
     m.paused_until := greatest(m.paused_until, now + at);

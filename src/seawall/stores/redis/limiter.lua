@@ -202,7 +202,8 @@ elseif op_code == CHARGE then
   charge(permits)
 elseif op_code == DRAIN then
   local start = refill()
-  spare, done = {}, start == now and max(free(), 0) or 0
+  done = start == now and max(free() - permits, 0) or 0
+  if done > 0 or permits == 0 then spare = {} end
   if done > 0 then take(start, done) end
 elseif op_code == PAUSE then
   paused_until = max(paused_until, now + when)

@@ -1,0 +1,181 @@
+"""The adapter for boto3 and botocore clients.
+
+Every operation, paginator, waiter and transfer goes through the client's `_make_api_call`.
+botocore's events cannot wrap a call, so they serve only to replace its retry handler.
+"""
+
+import inspect
+import sys
+import uuid
+import zlib
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+from botocore import retryhandler, translate
+from botocore.eventstream import EventStream
+from botocore.exceptions import ChecksumError, ClientError
+from botocore.response import StreamingBody
+from botocore.retries import standard
+from urllib3 import Timeout
+
+from seawall.clients.request import shorter, unguarded
+from seawall.clients.sdk import aws_operations
+from seawall.clients.sdk.aws_bodies import watch_body
+from seawall.clients.sdk.call import SdkCall, is_file
+from seawall.clients.sdk.open_results import Hold, OpenResult
+from seawall.clients.sdk.protection import Protection
+from seawall.clients.sdk.request import SdkRequest, Usage
+from seawall.clients.sdk.streams import Items, SdkStream, StreamState
+from seawall.core import classify
+from seawall.core.errors import ConfigError
+
+
+class _Attempt:
+    """What the client's event handlers share with the attempt that is running."""
+
+    __slots__ = ("is_retryable", "seconds")
+
+    def __init__(self, seconds: float | None) -> None:
+        self.seconds, self.is_retryable = seconds, False
+
+
+_ATTEMPT: ContextVar[_Attempt | None] = ContextVar("seawall.boto3.attempt", default=None)
+
+
+def install(client: Any, protection: Protection, library: Any) -> Any:
+    if inspect.iscoroutinefunction(client._make_api_call):
+        raise TypeError("protect takes boto3's clients, but not those of aiobotocore")
+    service = client.meta.service_model
+    if protection.tokens is not None and service.service_name != "bedrock-runtime":
+        raise ConfigError(f"tokens= is for LLM clients, and {service.service_name} has no tokens")
+    make_api_call = unguarded(client, "_make_api_call")
+
+    def guarded(operation: str, params: dict[str, Any]) -> Any:
+        result = _AwsCall(
+            protection, make_api_call, service.operation_model(operation), params
+        ).run()
+        if isinstance(result, OpenResult):
+            reply, body = (hold := Hold(result)).start()
+            watch_body(body, hold)
+            return reply
+        if isinstance(result, _Events):
+            return {**result._reply, result._member: SdkStream(result)}
+        return result
+
+    _replace_retries(client)
+    _apply_deadlines(client)
+    client._make_api_call, client._seawall = guarded, protection
+    return client
+
+
+class _Events(Items):
+    """The event stream that is the member `_member` of `_reply`."""
+
+    _reply: dict[str, Any]
+    _member: str
+
+
+class _AwsCall(SdkCall):
+    """One call of an operation."""
+
+    service_error = ClientError
+
+    def __init__(
+        self, protection: Protection, send: Callable[..., Any], model: Any, params: dict[str, Any]
+    ) -> None:
+        # botocore would make up a new idempotency token for each attempt.
+        missing = (name for name in model.idempotent_members if name not in params)
+        params = {**params, **{name: str(uuid.uuid4()) for name in missing}}
+        request = SdkRequest(model.name, params, {})
+        if protection.tokens is not None:
+            request._estimate = aws_operations.estimate(model.name, params)
+        self._send, self._model, self._stream_state = send, model, StreamState()
+        self.is_hedgeable = aws_operations.is_read(model)
+        self.repeats_unanswered = aws_operations.is_safe_to_repeat(model, params)
+        files = filter(is_file, params.values()) if model.has_streaming_input else ()
+        super().__init__(protection, request, files)
+
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        token = _ATTEMPT.set(attempt := _Attempt(seconds))
+        try:
+            # A copy, because botocore's handlers encode some parameters in place.
+            reply = self._send(self._model.name, dict(self.request.params))
+        except ClientError as error:
+            if attempt.is_retryable:
+                classify.mark_transient(error)
+            raise
+        finally:
+            _ATTEMPT.reset(token)
+        record = None if self.request._estimate is None else aws_operations.record_usage
+        for member, value in reply.items():
+            if isinstance(value, StreamingBody) and reply.get("ContentLength") != 0:
+                return OpenResult((reply, value), value.close)
+            if isinstance(value, EventStream):
+                events = _Events(self, self._stream_state, value, usage, value.close, record)
+                events._reply, events._member = reply, member
+                return events
+        usage.has_ended = True
+        if record is not None:
+            record(reply, usage)
+        return reply
+
+
+def _replace_retries(client: Any) -> None:
+    """Remove botocore's retry handler, and only note which replies it would have retried.
+
+    The handlers that follow S3's redirects to a bucket's region stay.
+    """
+    service = client.meta.service_model.service_id.hyphenize()
+    would_retry = _retry_rules(client)
+
+    def note_reply(response: Any, **event: Any) -> None:
+        attempt = _ATTEMPT.get()
+        if response is None or attempt is None:
+            return
+        if response[0].status_code >= 300:
+            attempt.is_retryable = would_retry(**{**event, "response": response, "attempts": 1})
+        elif service == "dynamodb":
+            _check_checksum(response[0])
+
+    client.meta.events.unregister(f"needs-retry.{service}", unique_id=f"retry-config-{service}")
+    client.meta.events.register(f"needs-retry.{service}", note_reply)
+
+
+def _retry_rules(client: Any) -> Callable[..., bool]:
+    """Return the test of the client's retry mode, which knows each service's retryable errors."""
+    if client.meta.config.retries["mode"] != "legacy":
+        conditions = standard.StandardRetryConditions(max_attempts=sys.maxsize)
+        context_of = standard.RetryEventAdapter().create_retry_context
+        return lambda **event: bool(conditions.is_retryable(context_of(**event)))
+    prefix, rules = client.meta.service_model.endpoint_prefix, client._loader.load_data("_retry")
+    config = translate.build_retry_config(prefix, rules["retry"], rules["definitions"])
+    handler = retryhandler.create_retry_handler(config, prefix)
+    return lambda **event: handler(**event) is not None
+
+
+def _check_checksum(response: Any) -> None:
+    """Only botocore's retry handler checks that a reply from DynamoDB is intact."""
+    expected = response.headers.get("x-amz-crc32")
+    if expected is not None and int(expected) != (actual := zlib.crc32(response.content)):
+        raise ChecksumError(
+            checksum_type="crc32", expected_checksum=int(expected), actual_checksum=actual
+        )
+
+
+def _apply_deadlines(client: Any) -> None:
+    """botocore lets a request set its read timeout, but not its connect timeout."""
+    config, session = client.meta.config, client._endpoint.http_session
+    own_timeout = unguarded(session, "_get_request_timeout")
+
+    def timeout_of(request: Any) -> Any:
+        own, attempt = own_timeout(request), _ATTEMPT.get()
+        if attempt is None or attempt.seconds is None:
+            return own
+        read = config.read_timeout if own is None else own.read_timeout
+        return Timeout(
+            connect=shorter(config.connect_timeout, attempt.seconds),
+            read=shorter(read, attempt.seconds),
+        )
+
+    session._get_request_timeout = timeout_of

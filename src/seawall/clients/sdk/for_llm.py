@@ -1,0 +1,208 @@
+"""The adapter for the sync and async clients of openai and anthropic.
+
+Both SDKs send every call through the client's `request` method, and make the copies of
+`with_options` from the client's class. So the client gets a subclass that overrides `request`.
+Neither SDK has a hook outside its retry loop.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import Any
+
+from seawall.clients.request import shorter
+from seawall.clients.sdk import llm_usage
+from seawall.clients.sdk.call import AsyncSdkCall, SdkCall, is_file
+from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, watch_body
+from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
+from seawall.clients.sdk.protection import Protection
+from seawall.clients.sdk.request import SdkRequest, Usage
+from seawall.clients.sdk.streams import AsyncItems, Items, StreamState
+from seawall.core import classify
+
+_TIMEOUTS = ("connect", "read", "write", "pool")
+_RAW_RESPONSE = "X-Stainless-Raw-Response"
+
+# The successful responses of the running attempt. A parsed result does not keep its headers.
+_RESPONSES: ContextVar[list[Any] | None] = ContextVar("seawall.llm.responses", default=None)
+
+
+def install(client: Any, protection: Protection, library: Any) -> Any:
+    base = type(client)
+    # anthropic reads the iterators and files in a body with this method, which only works once.
+    prepares = hasattr(base, "_copy_and_prepare")
+
+    def request(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
+        options = self._copy_and_prepare(options) if prepares else copy.copy(options)
+        call = _LlmCall(protection, library, self, base, cast_to, options, keywords)
+        result = call.run()
+        if isinstance(result, OpenResult):
+            raw, response = (hold := Hold(result)).start()
+            watch_body(response, hold)
+            return raw
+        return LlmStream(result) if isinstance(result, Items) else result
+
+    async def request_async(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
+        options = await self._copy_and_prepare(options) if prepares else copy.copy(options)
+        call = _AsyncLlmCall(protection, library, self, base, cast_to, options, keywords)
+        result = await call.run()
+        if isinstance(result, AsyncOpenResult):
+            raw, response = await (hold := Hold(result)).start_async()
+            watch_body(response, hold)
+            return raw
+        return AsyncLlmStream(result) if isinstance(result, AsyncItems) else result
+
+    def process_response(self: Any, **keywords: Any) -> Any:
+        if (responses := _RESPONSES.get()) is not None:
+            responses.append(keywords["response"])
+        return base._process_response(self, **keywords)
+
+    members = {
+        "request": request_async if inspect.iscoroutinefunction(base.request) else request,
+        "_process_response": process_response,
+        "_seawall": protection,
+        "__module__": base.__module__,
+    }
+    # The class's name is part of the User-Agent header.
+    client.__class__ = type(base.__name__, (base,), members)
+    client.max_retries = 0
+    return client
+
+
+class _LlmCall(SdkCall):
+    """One call of `request`. It changes `options`, which must be a copy."""
+
+    items_class: Callable[..., Any] = Items
+
+    def __init__(
+        self,
+        protection: Protection,
+        library: Any,
+        client: Any,
+        base: Any,
+        cast_to: Any,
+        options: Any,
+        keywords: Mapping[str, Any],
+    ) -> None:
+        self._library, self._client, self._base = library, client, base
+        self._cast_to, self._keywords = cast_to, keywords
+        self.service_error = library.APIError
+        # The SDK switches its retries off for the few operations that are not safe to repeat.
+        self._is_sent_once = options.max_retries == 0
+        options.max_retries = 0
+        self._options, self._hides_usage = options, False
+        body = options.json_data if isinstance(options.json_data, dict) else {}
+        body = {**body, **options.extra_json} if options.extra_json else body
+        request = SdkRequest(options.url.partition("?")[0], body, options.headers or {})
+        if protection.tokens is not None and options.method.lower() == "post":
+            request._estimate = llm_usage.estimate(request.operation, body)
+            self._ask_for_usage(request)
+        self.is_hedgeable = options.method.lower() == "get"
+        self._stream_state = StreamState()
+        super().__init__(protection, request, _files_of(options))
+
+    def _ask_for_usage(self, request: SdkRequest) -> None:
+        """A stream of chat completions reports its usage only if the request asks for that."""
+        if (
+            self._keywords.get("stream")
+            and request.operation.endswith("/completions")
+            and _RAW_RESPONSE not in request.headers
+            and "include_usage" not in (given := request.params.get("stream_options") or {})
+        ):
+            asking = {"stream_options": {**given, "include_usage": True}}
+            self._options.extra_json = {**(self._options.extra_json or {}), **asking}
+            self._hides_usage = True
+
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        token = _RESPONSES.set(responses := [])  # type: ignore[var-annotated]
+        try:
+            result = self._request(seconds)
+        except Exception as error:
+            self._read_failure(error, responses, usage)
+            raise
+        finally:
+            _RESPONSES.reset(token)
+        return self._outcome(result, responses, usage)
+
+    def sdk_would_retry(self, error: Exception) -> bool | None:
+        response = getattr(error, "response", None)
+        asked = None if response is None else response.headers.get("x-should-retry")
+        if self._is_sent_once or asked == "false":
+            return False
+        return True if asked == "true" or classify.status_of(error) == 409 else None
+
+    def _request(self, seconds: float | None) -> Any:
+        options = self._options
+        if seconds is not None:
+            own = options.timeout
+            own = self._client.timeout if isinstance(own, self._library.NotGiven) else own
+            limits = {kind: shorter(getattr(own, kind, own), seconds) for kind in _TIMEOUTS}
+            options = copy.copy(options)
+            options.timeout = self._library.Timeout(**limits)
+        return self._base.request(self._client, self._cast_to, options, **self._keywords)
+
+    def _outcome(self, result: Any, responses: list[Any], usage: Usage) -> Any:
+        """Record the usage, and return `result` in the form that the policies must see."""
+        response = responses[-1] if responses else None  # A middleware may have answered.
+        is_metered = self.request._estimate is not None
+        if is_metered and response is not None:
+            usage.remaining = llm_usage.remaining_in(response.headers)
+        if isinstance(result, self._library.Stream | self._library.AsyncStream):
+            keep = llm_usage.StreamUsage(self._hides_usage) if is_metered else None
+            return self.items_class(self, self._stream_state, result, usage, result.close, keep)
+        if response is not None and not response.is_closed:
+            return self._open_result(result, response)
+        usage.has_ended = True
+        if is_metered:
+            reported = getattr(result, "usage", None)
+            usage.tokens = llm_usage.tokens_in(reported or _usage_in_body(response))
+        return result
+
+    def _open_result(self, result: Any, response: Any) -> Any:
+        return OpenResult((result, response), response.close)
+
+    def _read_failure(self, error: Exception, responses: list[Any], usage: Usage) -> None:
+        response = responses[-1] if responses else getattr(error, "response", None)
+        if self.request._estimate is not None and hasattr(response, "headers"):
+            usage.remaining = llm_usage.remaining_in(response.headers)  # type: ignore[union-attr]
+            usage.tokens = llm_usage.tokens_in(_usage_in_body(response))
+
+
+class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
+    """One call of an asyncio client's `request`."""
+
+    items_class = AsyncItems
+
+    async def send(self, seconds: float | None, usage: Usage) -> Any:
+        token = _RESPONSES.set(responses := [])  # type: ignore[var-annotated]
+        try:
+            result = await self._request(seconds)
+        except Exception as error:
+            self._read_failure(error, responses, usage)
+            raise
+        finally:
+            # The garbage collector can close a suspended coroutine in another context.
+            with suppress(ValueError):
+                _RESPONSES.reset(token)
+        return self._outcome(result, responses, usage)
+
+    def _open_result(self, result: Any, response: Any) -> Any:
+        return AsyncOpenResult((result, response), response.aclose)
+
+
+def _usage_in_body(response: Any) -> object:
+    try:
+        return response.json()["usage"]
+    except Exception:  # There is no response, or it is not JSON, or it has no usage.
+        return None
+
+
+def _files_of(options: Any) -> Iterator[Any]:
+    content, files = getattr(options, "content", None), options.files or ()
+    if not isinstance(content, bytes | bytearray | list | tuple | None):
+        yield content
+    for _, file in files.items() if isinstance(files, Mapping) else files:
+        if is_file(file := file[1] if isinstance(file, tuple) else file):
+            yield file

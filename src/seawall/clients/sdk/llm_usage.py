@@ -1,0 +1,76 @@
+"""Reads token counts from the requests, replies and headers of OpenAI's and Anthropic's APIs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seawall.clients.sdk.request import Usage
+from seawall.clients.sdk.tokens import DEFAULT_OUTPUT_TOKENS, count_in, input_tokens
+
+_GENERATING = ("/completions", "/responses", "/responses/compact", "/messages", "/complete")
+_MAX_OUTPUT = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_tokens_to_sample")
+_REMAINING = ("x-ratelimit-remaining-tokens", "anthropic-ratelimit-tokens-remaining")
+# The events of the Responses API whose `response` has the final usage.
+_LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+def estimate(path: str, body: Mapping[str, Any]) -> int | None:
+    """Return the most tokens that a POST is likely to use, or `None` if its endpoint uses none."""
+    if path.endswith("/embeddings"):
+        return input_tokens(body)
+    # A message can also be added to a stored thread, which runs no model.
+    if not path.endswith(_GENERATING) or (path.endswith("/messages") and "model" not in body):
+        return None
+    output = count_in(body, *_MAX_OUTPUT) or DEFAULT_OUTPUT_TOKENS
+    return input_tokens(body) + output * (count_in(body, "best_of", "n") or 1)
+
+
+def remaining_in(headers: Mapping[str, str]) -> int | None:
+    """Return the tokens that a response's headers say are left."""
+    for name in _REMAINING:
+        # Some gateways send -1 for "no limit".
+        if (text := headers.get(name, "")).isdecimal() and len(text) < 19:
+            return int(text)
+    return None
+
+
+def tokens_in(usage: object) -> int | None:
+    """Return the tokens that a reply's `usage` counts against the provider's limit."""
+    if (total := count_in(usage, "total_tokens")) is not None:
+        return total
+    output = count_in(usage, "output_tokens", "completion_tokens")
+    return None if output is None else output + _input_in(usage)
+
+
+def _input_in(usage: object) -> int:
+    # Anthropic reports cached input separately. Writing it counts, and reading it does not.
+    written = count_in(usage, "cache_creation_input_tokens") or 0
+    return written + (count_in(usage, "input_tokens", "prompt_tokens") or 0)
+
+
+class StreamUsage:
+    """Finds the usage among one attempt's events.
+
+    `hides_usage` is true if seawall, not the caller, has asked for the chunk that has the usage.
+    """
+
+    __slots__ = ("_hides_usage", "_input")
+
+    def __init__(self, hides_usage: bool) -> None:
+        self._hides_usage, self._input = hides_usage, 0
+
+    def __call__(self, event: Any, usage: Usage) -> bool:
+        """Record the usage in `event`. Returns whether the caller gets the event."""
+        # A missing attribute of a pydantic model is slow to find, and most events have no usage.
+        fields = getattr(event, "__dict__", {})
+        kind, reported = fields.get("type"), fields.get("usage")
+        if kind == "message_start":
+            self._input = _input_in(getattr(fields.get("message"), "usage", None))
+        elif kind == "message_delta":
+            if (output := count_in(reported, "output_tokens")) is not None:
+                usage.tokens = output + max(self._input, _input_in(reported))
+        elif kind in _LAST_EVENTS:
+            usage.tokens = tokens_in(getattr(fields.get("response"), "usage", None))
+        elif reported is not None:
+            usage.tokens = tokens_in(reported)
+            return not self._hides_usage or bool(fields.get("choices"))
+        return True

@@ -1,0 +1,201 @@
+"""Guards an SDK's stream of items, such as an LLM's events or gRPC's messages.
+
+An attempt returns `Items`, which the policies recognise as a stream: they hold their permits, and
+retry until the first item. The caller gets an `SdkStream` around what the policies return. It has
+the attributes of the latest attempt's stream, and reports to the policies when it is closed.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Self
+
+from seawall.clients.attempts import UsageError
+from seawall.clients.sdk.call import SdkCall
+from seawall.clients.sdk.request import Usage
+
+
+class StreamState:
+    """What the attempts of one streaming call share with the caller's stream."""
+
+    __slots__ = ("is_closed", "stream")
+
+    def __init__(self) -> None:
+        #: The SDK's own stream, of the latest attempt.
+        self.stream: Any = None
+        #: Whether the caller has closed or cancelled it.
+        self.is_closed = False
+
+
+class _BaseItems:
+    """One attempt's items. `keep(item, usage)` sees each, and returns false to hide it.
+
+    `stop()` ends the SDK's stream. This class must have no public member but `close`, or the
+    policies would take it for an ordinary result.
+    """
+
+    def __init__(
+        self,
+        call: SdkCall,
+        state: StreamState,
+        stream: Any,
+        usage: Usage,
+        stop: Callable[[], Any],
+        keep: Callable[[Any, Usage], bool] | None = None,
+    ) -> None:
+        self._call, self._state, self._stream, self._usage = call, state, stream, usage
+        self._stop, self._keep = stop, keep
+        self._iterator: Any = None
+        self._has_item = False
+
+    def _start(self, iterator: Any) -> None:
+        # Not in the constructor: an abandoned attempt may open a stream that nobody reads.
+        self._state.stream, self._iterator = self._stream, iterator
+
+    def _failure(self, error: Exception) -> BaseException:
+        self._usage.has_ended = True
+        if self._state.is_closed:  # Another thread or task has interrupted this read.
+            return UsageError(error)
+        if not self._has_item:
+            self._call.note_failure(error, self._usage)
+        return error
+
+
+class Items(_BaseItems):
+    """The items of a stream that is read with `for`."""
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._iterator is None:
+            self._start(iter(self._stream))
+        try:
+            while True:
+                item = next(self._iterator)
+                if self._keep is None or self._keep(item, self._usage):
+                    self._has_item = True
+                    return item
+        except StopIteration:
+            self._usage.has_ended = True
+            raise
+        except Exception as error:
+            if (failure := self._failure(error)) is error:
+                del failure
+                raise
+            raise failure from None
+
+    def close(self) -> None:
+        self._stop()
+
+
+class AsyncItems(_BaseItems):
+    """The items of a stream that is read with `async for`."""
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._iterator is None:
+            self._start(aiter(self._stream))
+        try:
+            while True:
+                item = await anext(self._iterator)
+                if self._keep is None or self._keep(item, self._usage):
+                    self._has_item = True
+                    return item
+        except StopAsyncIteration:
+            self._usage.has_ended = True
+            raise
+        except Exception as error:
+            if (failure := self._failure(error)) is error:
+                del failure
+                raise
+            raise failure from None
+
+    async def aclose(self) -> None:
+        if inspect.isawaitable(stopping := self._stop()):
+            await stopping
+
+
+class _BaseStream:
+    """The caller's stream. `guarded` is what the policies have returned for `Items`.
+
+    It too has no public member but `close`, so that policies around the caller see a stream.
+    """
+
+    __slots__ = ("__weakref__", "_call", "_guarded", "_state")
+
+    def __init__(self, guarded: Any) -> None:
+        self._guarded, self._call, self._state = guarded, guarded._call, guarded._state
+        self._state.stream = guarded._stream
+
+    # `isinstance` reads this, so that code which tests for the SDK's class keeps working.
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self._state.stream.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_state").stream, name)
+
+    def __repr__(self) -> str:
+        return f"<guarded {self._state.stream!r}>"
+
+    def _mark_closed(self) -> None:
+        """Record that the caller ends the stream, so that nothing is retried or counted."""
+        self._state.is_closed = self._call.is_final = True
+
+
+class SdkStream(_BaseStream):
+    """The caller's stream, for `for`."""
+
+    __slots__ = ()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._guarded)
+        except UsageError as carrier:
+            error = carrier.args[0]
+        raise error
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the stream, and release its permits."""
+        self._mark_closed()
+        self._guarded.close()
+
+
+class AsyncSdkStream(_BaseStream):
+    """The caller's stream, for `async for`."""
+
+    __slots__ = ()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        try:
+            return await anext(self._guarded)
+        except UsageError as carrier:
+            error = carrier.args[0]
+        raise error
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the stream, and release its permits."""
+        self._mark_closed()
+        await self._guarded.aclose()
+
+    aclose = close

@@ -1,0 +1,255 @@
+"""grpc and grpc.aio channels against a real server on loopback."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import pytest
+
+import seawall
+from tests.support.grpc_service import KINDS, GrpcClient, service
+
+SYNC = pytest.mark.parametrize("connect", ["grpc"], indirect=True)
+ASYNC = pytest.mark.parametrize("connect", ["grpc.aio"], indirect=True)
+
+
+class Server:
+    """Each call takes the next list of `script`: replies, "hang", or the name of a status code."""
+
+    def __init__(self):
+        self.release = threading.Event()
+        self.reset()
+        handler = service(
+            unary_unary=self._reply,
+            unary_stream=self._replies,
+            stream_unary=self._reply,
+            stream_stream=self._replies,
+        )
+        self.server = grpc.server(ThreadPoolExecutor(8), [handler])
+        self.port = self.server.add_insecure_port("127.0.0.1:0")
+        self.server.start()
+
+    def reset(self):
+        self.release.set()
+        self.script, self.timeouts, self.release = [], [], threading.Event()
+        self.trailers = [("served-by", "test")]
+
+    def _reply(self, request, context):
+        return b"".join(self._replies(request, context))
+
+    def _replies(self, request, context):
+        release, steps = self.release, self.script.pop(0) if self.script else None
+        self.timeouts.append(context.time_remaining())
+        context.set_trailing_metadata(self.trailers)
+        request = request if isinstance(request, bytes) else b"".join(request)
+        for step in steps or [request, b"!"]:
+            if step == "hang":
+                release.wait(60)
+            elif isinstance(step, str):
+                context.abort(grpc.StatusCode[step], "No")
+            else:
+                yield step
+
+
+@pytest.fixture(scope="module")
+def _server():
+    server = Server()
+    yield server
+    server.server.stop(None)
+
+
+@pytest.fixture
+def server(_server):
+    yield _server
+    _server.reset()
+
+
+@pytest.fixture(params=["grpc", "grpc.aio"])
+def connect(request, server):
+    clients = []
+
+    def connect(*policies, fallback=None):
+        def protect(channel):
+            return seawall.clients.protect(channel, seawall.Pipeline(*policies, fallback=fallback))
+
+        clients.append(GrpcClient(server.port, request.param == "grpc.aio", protect))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+def eventually(client, condition):
+    """gRPC runs the callbacks of a call after it has woken the caller."""
+    give_up_at = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < give_up_at
+        client.run(asyncio.sleep(0.001))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_call_is_guarded(connect, server, breaker, bulkhead, outcomes, is_held, kind):
+    client = connect(breaker, bulkhead, seawall.TimeLimiter("grpc", timeout_duration=50))
+    assert client.call(kind, b"hello") == b"hello!"
+    eventually(client, lambda: outcomes() == (1, 0))
+    assert 10 < server.timeouts[0] < 51
+
+    server.script = [["UNAVAILABLE"]]
+    with pytest.raises(grpc.RpcError) as raised:
+        client.call(kind)
+    assert raised.value.code() is grpc.StatusCode.UNAVAILABLE
+    eventually(client, lambda: outcomes() == (1, 1))
+    assert not is_held()
+
+    breaker.transition_to("open")
+    with pytest.raises(seawall.CallNotPermitted):
+        client.call(kind)
+    assert len(server.timeouts) == 2
+
+
+@pytest.mark.parametrize(
+    ("code", "attempts"),
+    [
+        ("UNAVAILABLE", 3),
+        ("RESOURCE_EXHAUSTED", 3),
+        ("NOT_FOUND", 1),
+        ("INTERNAL", 1),
+        ("DEADLINE_EXCEEDED", 1),
+    ],
+)
+def test_which_codes_are_retried(connect, server, retry, code, attempts):
+    server.script = [[code]] * 9
+    with pytest.raises(grpc.RpcError) as raised:
+        connect(retry).call("unary_unary")
+
+    assert (raised.value.code().name, len(server.timeouts)) == (code, attempts)
+
+
+def test_a_retry_can_allow_more(connect, server):
+    retry = seawall.Retry(
+        "grpc", wait_duration=0, idempotent=True, retry_exceptions=[grpc.RpcError]
+    )
+    server.script = [["INTERNAL"], ["DEADLINE_EXCEEDED"]]
+
+    assert connect(retry).call("unary_unary") == b"!"
+
+
+def test_the_servers_pushback_is_obeyed(connect, server, clock):
+    server.script, server.trailers = [["UNAVAILABLE"]], [("grpc-retry-pushback-ms", "-1")]
+    with pytest.raises(grpc.RpcError):
+        connect(seawall.Retry("grpc", wait_duration=0)).call("unary_unary")
+
+    assert len(server.timeouts) == 1
+
+
+@pytest.mark.parametrize("kind", ["stream_unary", "stream_stream"])
+def test_a_stream_of_requests_is_sent_once(connect, server, retry, kind):
+    server.script = [["UNAVAILABLE"]]
+    with pytest.raises(grpc.RpcError):
+        connect(retry).call(kind)
+
+    assert len(server.timeouts) == 1
+
+
+def test_a_stream_is_retried_only_before_its_first_reply(connect, server, retry):
+    client = connect(retry)
+    server.script = [["UNAVAILABLE"]]
+    stream = client.start("unary_stream", b"a")
+    assert [client.next(stream) for _ in range(3)] == [b"a", b"!", None]
+    assert client.run(stream.code()) is grpc.StatusCode.OK
+
+    server.script = [[b"a", "UNAVAILABLE"]]
+    with pytest.raises(grpc.RpcError):
+        client.call("unary_stream")
+    assert len(server.timeouts) == 3
+
+
+def test_cancelling_a_stream_releases_its_permits(
+    connect, server, retry, breaker, bulkhead, is_held, outcomes
+):
+    client = connect(retry, breaker, bulkhead)
+    server.script = [["UNAVAILABLE"], [b"a", "hang"]]
+    stream = client.start("unary_stream")
+    assert client.next(stream) == b"a"
+    assert is_held()
+
+    async def cancel():
+        return stream.cancel()
+
+    assert client.run(cancel()) if client.is_async else stream.cancel()
+    eventually(client, lambda: not is_held())
+    with pytest.raises(asyncio.CancelledError if client.is_async else grpc.RpcError):
+        client.next(stream)
+    assert (len(server.timeouts), outcomes()) == (2, (1, 1))
+
+
+def test_the_deadline_raises_seawalls_error_and_the_callers_timeout_raises_grpcs(connect, server):
+    server.script = [["hang"]] * 9
+    with pytest.raises(seawall.TimeLimitExceeded):
+        connect(seawall.TimeLimiter("g", timeout_duration="50ms", inline=True)).call("unary_unary")
+
+    retry = seawall.Retry("grpc", wait_duration=0, idempotent=True)
+    with pytest.raises(grpc.RpcError) as raised:
+        connect(retry).call("unary_unary", timeout=0.05)
+    assert raised.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+def test_policies_and_fallbacks_receive_the_request(connect, server):
+    def fallback(error, request):
+        return f"{request.operation} {request.params} {request.headers['tenant']}"
+
+    server.script = [["UNAVAILABLE"]]
+    reply = connect(fallback=fallback).call("unary_unary", b"a", metadata=[("tenant", "t")])
+
+    assert reply == "/test.Service/unary_unary b'a' t"
+
+
+@SYNC
+def test_with_call_and_future(connect, server, retry, bulkhead, is_held):
+    client = connect(retry, bulkhead)
+    method = client.channel.unary_unary("/test.Service/unary_unary")
+    server.script = [["UNAVAILABLE"]]
+    reply, call = method.with_call(request=b"a", timeout=60)
+    assert (reply, call.trailing_metadata()[0].value) == (b"a!", "test")
+
+    server.script = [["hang", b"late"]]
+    future = method.future(b"", 60)
+    assert is_held()
+    server.release.set()
+    assert future.result() == b"late"
+    eventually(client, lambda: not is_held())
+    grpc.channel_ready_future(client.channel).result(30)
+
+
+@SYNC
+def test_a_request_that_cannot_be_serialized_is_not_recorded(connect, retry, breaker, outcomes):
+    channel = connect(retry, breaker).channel
+    with pytest.raises(grpc.RpcError):
+        channel.unary_unary("/test.Service/unary_unary", request_serializer=bytes)("text")
+
+    assert outcomes() == (0, 0)
+
+
+@ASYNC
+def test_an_async_call_keeps_grpcs_interface(connect, server, retry, bulkhead, is_held):
+    client = connect(retry, bulkhead)
+    server.script = [["UNAVAILABLE"]]
+    call = client.start("unary_unary", b"a")
+    assert client.run(call) == b"a!"
+    assert client.run(call.trailing_metadata())["served-by"] == "test"
+
+    upload = client.start("stream_unary", None)
+    client.run(upload.write(b"b"))
+    assert is_held()
+    client.run(upload.done_writing())
+    assert client.run(upload) == b"b!"
+    eventually(client, lambda: not is_held())
+
+    chat = client.start("stream_stream", None)
+    client.run(chat.write(b"c"))
+    client.run(chat.done_writing())
+    assert [client.next(chat) for _ in range(3)] == [b"c", b"!", None]
+    assert not is_held()

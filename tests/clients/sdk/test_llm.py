@@ -1,0 +1,294 @@
+"""The openai and anthropic clients, sync and async, against a stand-in on loopback."""
+
+import io
+import socket
+import threading
+
+import pytest
+
+import seawall
+from tests.support.llm_drivers import REQUEST
+from tests.support.llm_server import Step
+
+TEXT = "one two three"
+NOW = {"retry-after-ms": "1"}
+OPENAI = pytest.mark.parametrize("llm", ["openai", "openai async"], indirect=True)
+
+
+def test_the_caller_gets_the_sdks_own_result(llm, provider, retry):
+    plain = llm.create(llm.new_client())
+    llm.protect(retry)
+
+    assert llm.create() == plain
+    assert isinstance(llm.client, type(llm.new_client()))
+    assert provider.requests[0] == provider.requests[1]
+    assert provider.headers[0].items() == provider.headers[1].items()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [Step(status, NOW) for status in (400, 404, 408, 409, 429, 500, 529)]
+    + [Step(400, {"x-should-retry": "true", **NOW}), Step(500, {"x-should-retry": "false"})],
+    ids=lambda step: f"{step.status} {step.headers.get('x-should-retry', '')}",
+)
+def test_repeats_what_the_sdk_repeats_and_raises_its_error(llm, provider, step):
+    def outcome(client):
+        provider.reset()
+        provider.script = [step] * 9
+        with pytest.raises(llm.sdk.APIStatusError) as raised:
+            llm.create(client)
+        return type(raised.value), len(provider.requests)
+
+    policies = seawall.standard("llm", retry={"wait_duration": "1ms"})
+    protected = seawall.clients.protect(llm.new_client(max_retries=5), policies)
+
+    assert outcome(protected) == outcome(llm.new_client(max_retries=2))
+
+
+def test_a_lost_connection_is_retried(llm, provider, retry):
+    provider.script = [Step(then="cut")]
+    llm.protect(retry)
+
+    assert llm.create().id == "id-1"
+    assert len(provider.requests) == 2
+
+
+def test_a_copy_is_protected_and_cannot_switch_the_sdks_retries_on(
+    llm, provider, breaker, outcomes
+):
+    provider.script = [Step(500, NOW)]
+    llm.protect(breaker)
+    copy = llm.client.with_options(max_retries=4)
+
+    with pytest.raises(llm.sdk.InternalServerError):
+        llm.create(copy)
+    assert (len(provider.requests), outcomes()) == (1, (0, 1))
+    with pytest.raises(seawall.ConfigError, match="protected already"):
+        seawall.clients.protect(copy, breaker)
+
+
+def test_a_rejection_is_not_wrapped(llm, provider, breaker):
+    llm.protect(breaker)
+    breaker.transition_to("open")
+
+    with pytest.raises(seawall.CallNotPermitted):
+        llm.create()
+    assert provider.requests == []
+
+
+def test_the_callers_own_mistake_is_not_retried_or_recorded(llm, retry, breaker, outcomes):
+    llm.protect(retry, breaker)
+
+    with pytest.raises(TypeError):
+        llm.create(extra_body={"tool": object()})
+    assert outcomes() == (0, 0)
+
+
+def test_messages_from_a_generator_are_sent_whole_each_time(llm, provider, retry):
+    provider.script = [Step(500)]
+    llm.protect(retry)
+
+    llm.create(messages=(each for each in REQUEST["messages"]))
+
+    assert [each["messages"] for each in provider.requests] == [REQUEST["messages"]] * 2
+
+
+@OPENAI
+def test_a_file_is_sent_again_only_if_it_can_be_rewound(llm, provider, retry):
+    class Pipe(io.BytesIO):
+        def seekable(self):
+            return False
+
+    def upload(file):
+        provider.reset()
+        provider.script = [Step(500)]
+        llm.run(llm.client.files.create(file=file, purpose="batch"))
+
+    llm.protect(retry)
+    upload(io.BytesIO(b"the whole file"))
+    assert [b"the whole file" in each for each in provider.requests] == [True, True]
+    with pytest.raises(llm.sdk.InternalServerError):
+        upload(Pipe(b"the whole file"))
+
+
+def test_the_deadline_is_the_sdks_timeout(llm, provider):
+    llm.protect(seawall.TimeLimiter("llm", timeout_duration=50))
+    llm.create()
+    llm.create(timeout=20)
+
+    first, second = (float(each["x-stainless-read-timeout"]) for each in provider.headers)
+    assert 20 < first < 50.1
+    assert second == 20
+
+
+def test_a_call_that_hangs_ends_at_the_deadline(llm, provider):
+    provider.script = [Step(then="hang")]
+    llm.protect(seawall.TimeLimiter("llm", timeout_duration="50ms", inline=True))
+
+    with pytest.raises(seawall.TimeLimitExceeded):
+        llm.create()
+
+
+def test_policies_and_fallbacks_receive_the_request(llm, provider):
+    seen = []
+    limiter = seawall.RateLimiter("llm", limit_refresh_period="1h")
+    llm.protect(
+        limiter.keyed_by(lambda request: seen.append(request)),
+        fallback=lambda error, request: request.params["model"],
+    )
+    provider.script = [Step(503)]
+
+    assert llm.create(extra_headers={"X-Tenant": "a"}, extra_body={"tier": 1}) == "model"
+    assert seen[0].operation in ("/chat/completions", "/v1/messages")
+    assert (seen[0].headers["X-Tenant"], seen[0].params["tier"]) == ("a", 1)
+    assert "Hello" not in repr(seen[0])
+
+
+def test_a_stream_holds_its_permits_until_it_ends(llm, bulkhead, breaker, is_held, outcomes):
+    llm.protect(breaker, bulkhead)
+    stream = llm.create(stream=True)
+
+    assert isinstance(stream, llm.sdk.AsyncStream if llm.is_async else llm.sdk.Stream)
+    assert stream.response.status_code == 200
+    assert is_held()
+    assert llm.text(stream) == TEXT
+    assert (is_held(), outcomes()) == (False, (1, 0))
+
+
+@pytest.mark.parametrize("read", [0, 1])
+def test_closing_a_stream_releases_its_permits(llm, provider, bulkhead, is_held, read):
+    provider.script = [Step(events=2, then="hang")]
+    llm.protect(bulkhead)
+    stream = llm.create(stream=True)
+    for _ in range(read):
+        llm.next(stream)
+
+    llm.run(stream.close())
+
+    assert not is_held()
+    assert stream.response.is_closed
+
+
+def test_a_dropped_stream_releases_its_permits(llm, bulkhead, is_held):
+    llm.protect(bulkhead)
+    llm.run(llm.create(stream=True) and None)
+
+    assert not is_held()
+
+
+@pytest.mark.parametrize("fault", ["cut", "error"])
+def test_a_stream_is_retried_only_before_its_first_item(
+    llm, provider, retry, breaker, bulkhead, outcomes, is_held, fault
+):
+    llm.protect(retry, breaker, bulkhead)
+    provider.script = [Step(503), Step(events=0, then=fault)]
+    assert llm.text(llm.create(stream=True)) == TEXT
+    assert (len(provider.requests), outcomes()) == (3, (1, 2))
+
+    provider.script = [Step(events=1, then=fault)]
+    with pytest.raises(llm.sdk.APIError):
+        llm.text(llm.create(stream=True))
+    assert (len(provider.requests), outcomes(), is_held()) == (4, (1, 3), False)
+
+
+def test_the_sdks_stream_helper_closes_the_attempt_that_was_retried(
+    llm, provider, retry, bulkhead, is_held
+):
+    provider.script = [Step(events=0, then="cut"), Step(events=2, then="hang")]
+    llm.protect(retry, bulkhead)
+    manager = llm.endpoint().stream(**REQUEST)
+    stream = llm.enter(manager)
+    assert llm.next(stream) is not None
+    assert is_held()
+
+    llm.exit(manager)
+
+    assert not is_held()
+    assert stream._raw_stream.response.is_closed
+
+
+@pytest.mark.parametrize("llm", ["openai", "anthropic"], indirect=True)
+def test_closing_from_another_thread_is_no_failure(llm, provider, retry, breaker, outcomes):
+    provider.script = [Step(events=0, then="hang")]
+    llm.protect(retry, breaker)
+    stream, errors = llm.create(stream=True), []
+
+    def read():
+        try:
+            list(stream)
+        except Exception as error:
+            errors.append(error)
+
+    reader = threading.Thread(target=read)
+    reader.start()
+    reader.join(0.05)
+    stream.close()
+    provider.release.set()
+    reader.join()
+
+    assert (len(provider.requests), outcomes()[1]) == (1, 0)
+
+
+def test_policies_around_the_caller_see_a_stream(llm, bulkhead, is_held, retry):
+    llm.protect(retry)
+    call = bulkhead.call_async if llm.is_async else bulkhead.call
+    stream = llm.run(call(llm.endpoint().create, **REQUEST, stream=True))
+
+    assert is_held()
+    assert llm.text(stream) == TEXT
+    assert not is_held()
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"), [(Step(), (1, 0)), (Step(200, {}, 1, "cut"), (0, 1))]
+)
+def test_a_raw_response_holds_its_permits_while_it_is_read(
+    llm, provider, breaker, bulkhead, is_held, outcomes, step, expected
+):
+    provider.script = [step]
+    llm.protect(breaker, bulkhead)
+    manager = llm.endpoint().with_streaming_response.create(**REQUEST, stream=True)
+    stream = llm.run(llm.enter(manager).parse())
+    assert is_held()
+
+    try:
+        assert llm.text(stream) == TEXT
+    except llm.sdk.APIConnectionError:
+        assert step.then == "cut"
+    llm.exit(manager)
+
+    assert (is_held(), outcomes()) == (False, expected)
+
+
+@pytest.mark.parametrize("step", [Step(503), Step(events=0, then="error")], ids=["open", "read"])
+def test_a_fallback_fails_over_to_another_client(llm, provider, bulkhead, is_held, step):
+    second = seawall.clients.protect(llm.new_client(), bulkhead)
+    llm.protect(fallback=lambda error, request: llm.endpoint(second).create(**request.params))
+    provider.script = [step]
+
+    assert llm.text(llm.create(stream=True)) == TEXT
+    assert not is_held()
+
+
+@OPENAI
+def test_an_error_shows_that_nothing_was_sent(llm, retry):
+    with socket.socket() as nobody:
+        nobody.bind(("127.0.0.1", 0))
+        llm.url = f"http://127.0.0.1:{nobody.getsockname()[1]}"
+        llm.protect(retry)
+        with pytest.raises(llm.sdk.APIConnectionError) as raised:
+            llm.create()
+
+    assert retry.metrics.failed_calls_with_retry == 1
+    assert not seawall.core.classify.may_have_taken_effect(raised.value)
+
+
+@OPENAI
+@pytest.mark.parametrize(
+    "options",
+    [{"hosts": {"example.com": "name"}}, {"tokens": 1000}],
+    ids=["hosts", "tokens"],
+)
+def test_arguments_that_do_not_fit_are_refused(llm, retry, options):
+    with pytest.raises(seawall.ConfigError, match=next(iter(options))):
+        seawall.clients.protect(llm.new_client(), retry, **options)
