@@ -77,7 +77,7 @@ def test_the_most_specific_entry_wins(address, entry):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({}, "needs policies, hosts or both"),
+        ({}, "needs policies, hosts or tokens"),
         ({"hosts": {"https://me:hunter2@a.test": Pipeline()}}, "no scheme or path"),
         ({"hosts": {"a.test": [Pipeline()]}}, "not a list"),
         ({"hosts": Pipeline()}, "hosts must map"),

@@ -9,6 +9,7 @@ from typing import Any
 
 from seawall import config
 from seawall.config.named_pipeline import NamedPipeline
+from seawall.core import unlisted
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import ConfigError, Rejected
 from seawall.core.fork import register_after_fork
@@ -83,7 +84,8 @@ class HostTable:
         self._drop_idle()
         if len(self._hosts) >= MAX_HOSTS:
             raise Rejected(f"the policies of {MAX_HOSTS:,} other hosts are in use", policy=name)
-        host = self._hosts[name] = _HostEntry(self._choose(name))
+        with unlisted.hidden():  # `_register` decides which of them metrics show.
+            host = self._hosts[name] = _HostEntry(self._choose(name))
         for layer in host.layers:
             self._users[_identity(layer)] += 1
             self._register(_policy_of(layer), name)
