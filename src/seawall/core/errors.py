@@ -104,6 +104,10 @@ class TimeLimitExceeded(SeawallError, TimeoutError):
         self.abandoned: Any = None
 
 
+class ProcessDied(SeawallError):
+    """The process of a job with `isolation="process"` ended before the job did."""
+
+
 class MaxRetriesExceeded(SeawallError):
     """Every attempt was used, and the last `result` still matched the retry's result predicate."""
 

@@ -49,6 +49,11 @@ class WorkAttempt(ABC):
     def title(self) -> str:
         """Names the attempt in a log line."""
 
+    @property
+    def can_be_stopped(self) -> bool:
+        """Whether it normally ends a moment after it is abandoned. A thread does not."""
+        return self.is_async
+
     @abstractmethod
     def call(self) -> Any:
         """Call the user's function, and return its result or its coroutine."""
@@ -70,6 +75,9 @@ class WorkAttempt(ABC):
         """Set up the attempt's context, just before the call. False withdraws the attempt."""
         return True
 
+    def leave(self) -> None:  # noqa: B027
+        """Give back what `enter` has taken, because the function will not be called."""
+
     @abstractmethod
     def finished(self, result: Any, error: BaseException | None) -> None:
         """The function has ended. It may have been abandoned before, or have `timed_out`."""
@@ -81,6 +89,9 @@ class WorkAttempt(ABC):
     @abstractmethod
     def overdue(self) -> None:
         """The time limit has passed while the function runs. `finished` may be called first."""
+
+    def kill(self) -> None:  # noqa: B027
+        """The attempt is abandoned. End it by force, if that is possible."""
 
     def begin(self, clock: Clock) -> None:
         """Record the start time, and set the deadline."""

@@ -34,6 +34,8 @@ from seawall.work.execution.rejections import RejectionBackoff
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+    from seawall.work.isolation.pool import ProcessPool
+
 #: An attempt that has not started by then goes back to the store, for another worker to take.
 START_TIMEOUT = 5 * SECOND
 #: The most attempts that wait for other jobs or runs without a slot. Each may hold a thread.
@@ -61,6 +63,8 @@ class Executor:
     ) -> None:
         self.concurrency = concurrency
         self.around = around
+        #: Set by the first queue that has a task with `isolation="process"`.
+        self.processes: ProcessPool | None = None
         self.clock = clock
         #: Attempts that have given up their slot to wait for another job or run.
         self.waiting = 0
@@ -128,10 +132,11 @@ class Executor:
         self._stop(attempt, abandon=True)
 
     def await_cancelled(self) -> None:
-        """Give abandoned coroutines a moment to clean up, counted from the first call."""
+        """Give abandoned coroutines and processes a moment to end, counted from the first call."""
         self._cancelled_by = self._cancelled_by or time.monotonic() + _CANCEL_SECONDS
         while time.monotonic() < self._cancelled_by and any(
-            attempt.is_async and attempt.abandoned_at is not None for attempt in list(self._states)
+            attempt.can_be_stopped and attempt.abandoned_at is not None
+            for attempt in list(self._states)
         ):
             time.sleep(0.005)
 
@@ -149,6 +154,8 @@ class Executor:
         self.monitor.stop()
         self._threads.stop_idle_threads()
         self._loop.close()
+        if self.processes is not None:
+            self.processes.close()
 
     def _launch(self, state: AttemptState, *coroutines: AttemptState) -> None:
         """Start or resume an attempt that has just got a slot, and start `coroutines` with it."""
@@ -199,11 +206,12 @@ class Executor:
         # After a pause of the process, the monitor may not have had its turn yet.
         if self.clock.now() > (attempt.start_by or 0) or not attempt.enter():
             self._withdraw(state, "the worker did not start it in time")
-            return False
         with self._lock:
-            if state.has_ended:
-                return False
-            attempt.begin(self.clock)
+            if not state.has_ended:
+                attempt.begin(self.clock)
+        if attempt.started_at is None:
+            attempt.leave()
+            return False
         CURRENT.set(state)
         if attempt.deadline is not None:
             self.monitor.check_by(attempt.deadline.at)
@@ -282,6 +290,8 @@ class Executor:
                 attempt.abandoned_at, attempt.timed_out = self.clock.now(), timed_out
                 state.group.abandoned.add(attempt)
                 successor = self._release_slot(state)
+        if abandon:
+            attempt.kill()
         if task is not None:
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon(cancel, task)

@@ -5,29 +5,24 @@ It does not use a store.
 
 import logging
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from seawall.core import classify
-from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe, nanos
-from seawall.core.errors import TimeLimitExceeded
-from seawall.core.log import Throttle, fields, log
+from seawall.core.durations import MILLISECOND, SECOND, nanos
+from seawall.core.log import fields, log
 from seawall.work import outcomes
-from seawall.work.execution import WorkAttempt, later_wait, log_failed_attempt, retries
-from seawall.work.execution.rejections import backoff
+from seawall.work.execution import log_failed_attempt, retries
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
-from seawall.work.payloads import InvalidPayload, describe_error
 from seawall.work.queues import events, last_lease
 from seawall.work.queues.base import BaseQueue
-from seawall.work.queues.context import CURRENT_JOB, JobContext
+from seawall.work.queues.job_attempt import JobAttempt
+from seawall.work.queues.settings import Isolation
 from seawall.work.queues.task import Tasks
 from seawall.work.source import RunnerHost
 
 #: A worker takes none of a queue's jobs while its concurrency plus this many are abandoned.
 MAX_ABANDONED = 32
-_MISMATCH_WAIT = 250 * MILLISECOND
-
-_THROTTLE = Throttle(per_minute=1)
 
 
 class PendingResult(NamedTuple):
@@ -61,6 +56,7 @@ class JobAttempts:
             for name, task in tasks.items()
             for limit in (task.settings.complete_by,)
         }
+        self._factories = {name: self._factory_for(task) for name, task in tasks.items()}
         #: Whoever removes an attempt from here completes it.
         self._incomplete: dict[Claim, JobAttempt] = {}
         self._suspect: Claim | None = None
@@ -73,7 +69,8 @@ class JobAttempts:
         """Submit an attempt for each claim to the executor."""
         attempts = []
         for claim in claims:
-            attempt = self._incomplete[claim] = JobAttempt(self, claim, *self._tasks[claim.task])
+            attempt = self._factories[claim.task](self, claim, *self._tasks[claim.task])
+            self._incomplete[claim] = attempt
             if claim.recovered and (result := self._check_crash_loop(attempt)):
                 self.complete(attempt, result, None)
             else:
@@ -112,9 +109,7 @@ class JobAttempts:
         if running:
             last_lease.renew_until_ended(self.queue.store, running, lease)
 
-    def complete(
-        self, attempt: "JobAttempt", result: JobResult, error: BaseException | None
-    ) -> None:
+    def complete(self, attempt: JobAttempt, result: JobResult, error: BaseException | None) -> None:
         """Queue the attempt's result for the next commit, unless it has a result already."""
         if self._incomplete.pop(attempt.claim, None):
             started_at, ended_at = attempt.started_at, attempt.ended_at
@@ -154,7 +149,15 @@ class JobAttempts:
             log_failed_attempt(logging.INFO, error, values, message, title, *job, cause)
             emit(events.JobRetryScheduled, *job, claim.attempt, result.wait / SECOND, error)
 
-    def _check_crash_loop(self, attempt: "JobAttempt") -> JobResult | None:
+    def _factory_for(self, task: Any) -> Callable[..., JobAttempt]:
+        if task.settings.isolation is Isolation.THREAD:
+            return JobAttempt
+
+        from seawall.work.queues.isolated_attempt import isolated_attempts
+
+        return isolated_attempts(task, self.executor)
+
+    def _check_crash_loop(self, attempt: JobAttempt) -> JobResult | None:
         """Check a job whose previous worker died. Returns its result, or `None` if it may run."""
         claim, allowed = attempt.claim, attempt.rules.settings.max_attempts
         if attempt.spent > allowed:
@@ -167,171 +170,3 @@ class JobAttempts:
                 return attempt.handed_back(200 * MILLISECOND)
             self._suspect = claim
         return None
-
-
-class JobAttempt(WorkAttempt):
-    """One attempt at a job. It turns the function's outcome into a `JobResult`."""
-
-    __slots__ = ("_arguments", "_mismatch", "_owner", "_task", "claim", "context", "rules")
-
-    def __init__(
-        self, owner: JobAttempts, claim: Claim, task: Any, rules: retries.RetryRules, limit: Any
-    ) -> None:
-        super().__init__(task.name, task._is_async, limit)
-        self._owner, self._task, self.claim, self.rules = owner, task, claim, rules
-        self.context = JobContext(owner.queue.name, claim)
-        self._arguments: Any = None
-        self._mismatch: InvalidPayload | None = None
-
-    @property
-    def title(self) -> str:
-        return f"{self._owner.group.title}: job {self.claim.id} of {self.name!r}"
-
-    @property
-    def spent(self) -> int:
-        """The attempts that count toward `max_attempts`, this one included."""
-        return self.claim.attempt - self.claim.transient_failures
-
-    def execution(self) -> JobContext:
-        return self.context
-
-    def enter(self) -> bool:
-        # After a pause of the process, another worker may have the job by now.
-        if not self.context.active:
-            return False
-        CURRENT_JOB.set(self.context)
-        try:
-            self._arguments = self._task._arguments.decode(self.claim.payload or "")
-        except InvalidPayload as error:
-            self._mismatch = error
-            return False
-        except Exception:  # The row is damaged. `call` meets the same error, and reports it.
-            pass
-        return True
-
-    def call(self) -> Any:
-        args, kwargs = self._arguments or self._task._arguments.decode(self.claim.payload or "")
-        return self._task.fn(*args, **kwargs)
-
-    def finished(self, result: Any, error: BaseException | None) -> None:
-        owner = self._owner
-        if self.timed_out or self.abandoned_at is not None:
-            if owner.group.holds_slots or self.abandoned_at is None:
-                owner.complete(self, *self.abandoned_result())
-        elif error is None:
-            owner.complete(self, *self._returned(result))
-        else:
-            owner.complete(self, self._raised(error), error)
-
-    def not_started(self, reason: str) -> None:
-        owner, error = self._owner, self._mismatch
-        if error is not None:
-            if (suffix := _THROTTLE.admit((owner.group.title, self.name))) is not None:
-                message = "%s waits for a worker that takes its arguments: %s%s"
-                log.warning(message, self.title, error, suffix, extra=fields(**self.log_fields()))
-            wait = backoff(self.claim.deferrals, _MISMATCH_WAIT, owner.executor.clock.random())
-            result = self._deferred(error, wait)._replace(awaited="others")
-        elif self.context.active:
-            wait = backoff(self.claim.deferrals, 0, owner.executor.clock.random())
-            result = self._deferred(None, wait)
-        else:
-            result = self.handed_back()
-        owner.complete(self, result, error)
-
-    def overdue(self) -> None:
-        self.context._stopped = True
-        if self._owner.group.holds_slots:
-            self._owner.host.wake()
-        else:
-            self._owner.complete(self, *self.abandoned_result())
-
-    def abandoned_result(self) -> tuple[JobResult, BaseException | None]:
-        """Return the result and the error of an attempt that was told to stop.
-
-        A value that the function returned after that is ignored, because the function may have
-        returned before its work was done.
-        """
-        if self.early_error is not None:
-            return self._raised(self.early_error), self.early_error
-        if not self.timed_out:
-            return self.handed_back(), None
-        limit = self.limit or 0
-        error = TimeLimitExceeded(
-            f"{self._task._title} passed its complete_by of {describe(limit)}",
-            policy=self.context.queue,
-            limit=limit / SECOND,
-        )
-        return self._failed(error, timed_out=True), error
-
-    def handed_back(self, wait: int = 0) -> JobResult:
-        """Return a result that puts the job at the front of the queue and spends no attempt."""
-        state = JobState.DELAYED if wait else JobState.READY
-        return JobResult(self.claim.id, self.claim.fence, state, wait=wait, refund=1, front=1)
-
-    def _returned(self, value: Any) -> tuple[JobResult, BaseException | None]:
-        claim = self.claim
-        try:
-            if bad := self.rules.check_result(value, claim.attempt, self.spent):
-                return self._failed(bad), bad
-            converter, text = self._task._result, None
-            if value is not None or not converter.is_plain:
-                text = converter.encode(value, "the task ran, but its result")
-        except BaseException as error:
-            # The work is done, so it must not be done again.
-            return self._error_result(error, None), error
-        return JobResult(claim.id, claim.fence, JobState.SUCCEEDED, text), None
-
-    def _raised(self, error: BaseException) -> JobResult:
-        # A loop that shuts down cancels all its tasks, which is no fault of the job's.
-        if not isinstance(error, Exception) and self._owner.host.is_ending():
-            return self.handed_back()
-        if (wait := later_wait(error, self._owner.executor.clock)) is not None:
-            # Unlike a job that is handed back, it goes behind the jobs that wait.
-            claim = self.claim
-            return JobResult(claim.id, claim.fence, JobState.DELAYED, wait=wait, refund=1)
-        return self._failed(error)
-
-    def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:
-        claim, rules, clock = self.claim, self.rules, self._owner.executor.clock
-        if classify.is_rejection(error):
-            wait = self._owner.group.rejections.wait(error, claim.deferrals)
-            if self._passes_next_tick(wait):
-                return self._error_result(error, None)
-            return self._deferred(error, wait)
-        try:
-            if not timed_out:
-                decision = rules.after_error(error, claim.attempt, claim.transient_failures, clock)
-            elif rules.allows(error):
-                decision = rules.after(error, self.spent, clock.random)
-            else:
-                decision = retries.GIVE_UP
-        except BaseException as failure:  # In the user's code, such as a predicate of the retry.
-            return self._error_result(failure, None)
-        if decision.wait is not None and self._passes_next_tick(decision.wait):
-            decision = retries.GIVE_UP
-        return self._error_result(error, decision.wait)._replace(
-            transient_failures=claim.transient_failures + decision.transient,
-            deferrals=0,
-            awaited="all" if decision.awaited else "none",
-        )
-
-    def _passes_next_tick(self, wait: int) -> bool:
-        """Whether a retry after `wait` would start at or after its schedule's next tick."""
-        window, now = self.claim.retry_window, self._owner.executor.clock.now()
-        elapsed = 0 if self.started_at is None else now - self.started_at
-        return window is not None and elapsed + wait >= window
-
-    def _deferred(self, error: BaseException | None, wait: int) -> JobResult:
-        """The job comes back after `wait`, and has spent no attempt."""
-        claim = self.claim
-        if error is None:
-            result = self.handed_back(wait)._replace(front=int(claim.recovered))
-        else:
-            result = self._error_result(error, wait)
-        return result._replace(refund=1, deferrals=claim.deferrals + 1)
-
-    def _error_result(self, error: BaseException, wait: int | None) -> JobResult:
-        state = JobState.DEAD if wait is None else JobState.DELAYED
-        summary, trace = describe_error(error)
-        wait = min(wait or 0, MAX_DURATION)
-        return JobResult(self.claim.id, self.claim.fence, state, None, summary, trace, wait)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterable
 from functools import cached_property, partial
 from types import MappingProxyType
-from typing import Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
@@ -70,12 +70,13 @@ class Queue(BaseQueue, Source):
         name: str | None = None,
         retry: Retry | None = None,
         complete_by: DurationLike | None = None,
+        isolation: Literal["thread", "process"] = ...,
     ) -> _Decorator: ...
     def task(self, fn: Any = None, /, *, name: str | None = None, **settings: Any) -> Any:
         """Make a plain or async function a task of this queue.
 
-        Stored jobs find it by `name`, which is the function's own unless given. `retry` and
-        `complete_by` replace the queue's.
+        Stored jobs find it by `name`, which is the function's own unless given. `retry`,
+        `complete_by` and `isolation` replace the queue's.
         """
         if fn is None:
             return partial(self.task, name=name, **settings)
@@ -86,7 +87,11 @@ class Queue(BaseQueue, Source):
             raise ConfigError(f"{self.title} already has a task {name!r}; give this one a name=")
         if len(self._tasks) >= MAX_TASKS:
             raise ConfigError(f"{self.title} has {MAX_TASKS} tasks, the most that one can have")
-        inherited = TaskSettings(retry=self.settings.retry, complete_by=self.settings.complete_by)
+        inherited = TaskSettings(
+            retry=self.settings.retry,
+            complete_by=self.settings.complete_by,
+            isolation=self.settings.isolation,
+        )
         own = TaskSettings.build(f"task {name!r}", settings, base=inherited)
         self._tasks[name] = task = Task[Any, Any, Any](self._producer, fn, name, own)
         return task

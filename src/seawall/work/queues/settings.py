@@ -2,11 +2,21 @@
 
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypedDict
+from enum import StrEnum
+from typing import Any, Literal, TypedDict
 
 from seawall.core.durations import DAY, MILLISECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Boolean, Duration, Instance, Integer, Settings, Validator, setting
+from seawall.core.settings import (
+    Boolean,
+    Choice,
+    Duration,
+    Instance,
+    Integer,
+    Settings,
+    Validator,
+    setting,
+)
 from seawall.policies import RateLimiter, Retry
 from seawall.work.ids import IdText
 from seawall.work.jobs.claims import PartitionLimits
@@ -44,6 +54,13 @@ def epoch_nanos(moment: datetime) -> int:
     return max((moment - _EPOCH) // timedelta(microseconds=1) * 1000, 0)
 
 
+class Isolation(StrEnum):
+    """Where a task's jobs run."""
+
+    THREAD = "thread"
+    PROCESS = "process"
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TaskSettings(Settings):
     """The settings of a task. Those that it does not set come from its queue."""
@@ -56,6 +73,11 @@ class TaskSettings(Settings):
     )
     complete_by: float | None = setting(
         None, Duration(MILLISECOND), "An attempt that takes longer than this has failed."
+    )
+    isolation: Isolation = setting(
+        Isolation.THREAD,
+        Choice(*Isolation),
+        "With `process`, a job runs in another process, which is killed at `complete_by`.",
     )
 
 
@@ -130,6 +152,7 @@ class QueueKeywords(PartitionKeywords, total=False):
 
     retry: Retry | None
     complete_by: DurationLike | None
+    isolation: Literal["thread", "process"]
     lease: DurationLike
     max_depth: int | None
     max_running: int | None
