@@ -1,0 +1,1 @@
+"""A streaming gateway in front of two LLM providers."""
