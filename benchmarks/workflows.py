@@ -38,7 +38,7 @@ _numbers = itertools.count()
 
 _COPIES = "{each copies(n TEXT)} AS c"
 _RUN = "workflow, plan, status, length, writer, started_at, updated_at, due, awaiting, trouble"
-_COPY = (
+COPY_RUN = (
     f"""INSERT INTO {{runs}} (job, {_RUN})
         SELECT job || n, {_RUN} FROM {{runs}}, {_COPIES} WHERE job = :job""",
     f"""INSERT INTO {{journal}} (job, base, at, entries) SELECT job || n, base, at, entries
@@ -130,7 +130,7 @@ def _park(url: str, namespace: str, count: int) -> int:
         for first in range(1, count, 10_000):
             copies = [(f"{n:06}",) for n in range(first, min(first + 10_000, count))]
             values = {"job": "workflow:trip:w", "copies": copies}
-            store.batch([(sql, values) for sql in _COPY], timeout=120 * 10**9)
+            store.batch([(sql, values) for sql in COPY_RUN], timeout=120 * 10**9)
         assert seawall.work.workflow.count_runs(store)["trip"]["waiting"] == count
         before = set(threading.enumerate())
         with seawall.Worker(trip):

@@ -132,3 +132,26 @@ def test_the_list_of_queues_has_each_workflows_backlog(shop, sql_site):
 
     name, ready, _, running, waiting, stuck, _ = lines[1].split()
     assert (name, ready, running, waiting, stuck) == ("trip", "3", "0", "1", "0")
+
+
+def test_a_signal_is_sent_and_a_stuck_item_is_found_and_resolved(shop, runs):
+    shop.workflow()
+    shop.step("pay", signal="paid", each=lambda ctx: ctx.signal)
+    shop.does["pay"] = shop.does["undo pay"] = lambda ctx: 1 / ctx.item
+    run = shop.run(id="o")
+    assert "waits for the signal 'paid'" in runs("show", "o").output
+
+    assert "not JSON" in runs("signal", "o", "paid", "one", status=2).output
+    runs("signal", "o", "paid", "[1, 0]", "--key", "a")
+    runs("signal", "o", "paid", "--data", "[2]", "--key", "a")
+    shop.work()
+
+    [item] = run.children("pay", "needs_attention")
+    shown = runs("show", "o").output
+    assert "pay: 1 needs_attention, 1 compensated" in shown
+    assert f"{item.id} of trip: needs_attention" in shown
+    assert "by the step pay of run o" in runs("show", item.id).output
+    runs("resolve", item.id)
+    shop.work()
+    assert "is compensated" in runs("signal", "o", "paid", status=1).output
+    assert "is deleted with that run" in runs("delete", item.id, status=1).output

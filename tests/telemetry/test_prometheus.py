@@ -198,3 +198,35 @@ def test_attempts_at_jobs_and_steps_are_counted(scrape, tmp_path, mode):
         assert found("seawall_workflow_attempts_seconds_count", name=trip.name, kind=kind) == steps
     assert found("seawall_queue_attempts_seconds_sum", name=name, kind="failed") > 0
     assert promtool_complaints(found.text) == ""
+
+
+def test_ended_runs_and_dead_jobs_are_counted_and_outlive_their_rows(scrape, tmp_path):
+    name = tmp_path.name
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        queue, payout = seawall.Queue(name, store), seawall.Workflow(name, store)
+
+        @queue.task
+        def send():
+            raise seawall.PermanentError
+
+        @payout.step(each=lambda ctx: ctx.input)
+        def pay(ctx):
+            if ctx.item == "closed":
+                raise seawall.PermanentError
+            if ctx.item == "slow":
+                raise seawall.Later("1d")
+
+        send.enqueue()
+        runs = [payout.start(items) for items in (["a", "b"], ["closed"], [], ["slow"])]
+        seawall.Worker(queue, payout).run_until_idle()
+        runs[0].delete()
+        queue.purge("dead")
+
+    found = scrape()
+
+    ended = {"completed": 2, "compensated": 1, "needs_attention": 0}
+    for status, count in ended.items():
+        assert found("seawall_workflow_ended_runs_total", name=name, status=status) == count
+    assert found("seawall_queue_dead_jobs_total", name=name) == 1
+    assert found("seawall_workflow_attempts_seconds_count", name=name, kind="postponed") == 1
+    assert promtool_complaints(found.text) == ""

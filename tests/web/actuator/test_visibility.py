@@ -18,7 +18,7 @@ READER = {"Authorization": "Bearer look"}
 REVEALING = [
     *("health", "health/readiness", "health/raises", "health/says", "health/details"),
     *("circuitbreakerevents", "retryevents/pay", "timelimiterevents", "queues/mail/jobs"),
-    *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "dashboard/data"),
+    *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "runs/payout/1", "dashboard/data"),
     *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
 ]
 OF_KINDS = [it.lower() for kind in all_kinds() for it in (kind.plural, f"{kind.singular}events")]
@@ -65,7 +65,15 @@ def operator(operate, registry, tmp_path, monkeypatch):
         send.options(key=SECRET).enqueue(data, to=SECRET)
         send.enqueue(data, to=None)
         trip.start(data, id="1")
-        seawall.Worker(mail, trip).run_until_idle()
+        payout = seawall.Workflow("payout", store)
+        payout.step(name="check", approval="boss")(flight)
+        payout.step(name="pay", signal="paid", each=lambda ctx: [data, data])(flight)
+        payout.child(trip)
+        run = payout.start(data, id="1", tags={SECRET: NUMBER}, partition=SECRET)
+        run.approve("boss", data)
+        run.signal("paid", data, key=SECRET)
+        seawall.Worker(mail, trip, payout).run_until_idle()
+        operator.store = store
         yield operator
 
 
@@ -104,6 +112,22 @@ def test_the_read_token_sees_states_counts_and_types(operator):
     ]
     for path in ("circuitbreakers", "queues", "leaders", "retries"):
         assert read(path) == operator.read(path)
+
+
+def test_the_read_token_sees_how_far_children_are_but_cannot_search_by_tag(operator):
+    run = operator.get("runs/payout/1", headers=READER).json()
+    search = f"runs?tag={SECRET}={NUMBER}"
+
+    assert run["children"] == {"pay": {"compensated": 2}, "trip": {"compensated": 1}}
+    assert run["errors"] == ["seawall.PermanentError"]
+    assert [each["id"] for each in operator.read(search)["runs"]] == ["1"]
+    assert operator.get(search, headers=READER).status_code == 403
+    assert operator.get("runs?tag=customer").status_code == 400
+    for child in seawall.work.workflow.find_run(operator.store, "1", workflow="payout").children():
+        path = f"runs/{child.workflow}/{child.id}"
+        shown = operator.get(path, headers=READER)
+        assert (shown.json()["parent"]["id"], SECRET in shown.text) == ("1", False)
+        assert SECRET in operator.get(path).text
 
 
 def test_whoever_authorize_lets_only_read_is_shown_no_more(operate, registry):

@@ -151,3 +151,28 @@ def test_a_workflow_and_a_run_may_have_slashes_in_their_names(operate, tmp_path)
         assert operator.post("runs/shop%2Frefund/eu%2F1/cancel").status_code == 200
         shop.start({}, id="refund/eu/1")
         assert operator.post("runs/shop/refund/eu/1/cancel").status_code == 409
+
+
+def test_a_run_is_signalled_and_its_waits_and_items_are_shown(operate, tmp_path):
+    with seawall.connect(str(tmp_path / "store.db")) as store:
+        operator, order = operate(seawall.Registry(), store=store), seawall.Workflow("order", store)
+        order.step(name="pay", signal="paid", each=lambda ctx: ctx.signal)(lambda ctx: ctx.item)
+        order.step(name="ship", signal="paid", delay="1d")(lambda ctx: None)
+        run, worker = order.start(id="o"), seawall.Worker(order)
+        worker.run_until_idle()
+        assert operator.read("runs/order/o")["awaitingSignals"] == ["paid"]
+
+        send = partial(operator.post, "runs/order/o/signal", data=[1, 2], key="a")
+        replies = [send(), send(signal="other"), send(signal="paid"), send(signal="paid")]
+        assert [reply.status_code for reply in replies] == [400, 400, 200, 200]
+        worker.run_until_idle()
+
+        shown = operator.read("runs/order/o")
+        assert (shown["children"], shown["results"]) == ({"pay": {"completed": 2}}, {"pay": [1, 2]})
+        assert shown["sleepsUntil"] > shown["updatedAt"]
+        assert [(each["about"], each["outcome"]) for each in shown["attempts"]] == [
+            *(("signal", "received"), ("items", "succeeded")),
+            *(("children", "succeeded"), ("timer", "waiting")),
+        ]
+        run.cancel()
+        assert send(signal="paid", key="b").status_code == 409

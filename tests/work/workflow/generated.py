@@ -147,6 +147,8 @@ class World:
         unit, name = _unit(ctx), ctx.step
         [step] = [it for it in self.specs[ctx.workflow].steps if it.options[0].name[1:] == name[1:]]
         is_pivot, luck = "pivot" in step.settings, self.luck("do", unit) / self.trouble
+        if step.has_items:  # The items and their alternatives share the step's signal.
+            name = step.options[0].name
         facts = {"unit": unit, "key": ctx.key, "run": [ctx.workflow, ctx.run_id], "step": name}
         self._write("call", signal=ctx.signal, **facts)
         if luck < 0.05:

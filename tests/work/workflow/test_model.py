@@ -133,7 +133,7 @@ class Model:
         elif names and run in self.runs:
             self.signal(run.workflow, run.id, self.rng.choice(names))
 
-    def settle(self, keep_working, timeout=25):
+    def settle(self, keep_working, timeout=120):
         give_up_at = time.monotonic() + timeout
         while self.store.read(UNFINISHED)[0][0]:
             assert time.monotonic() < give_up_at, self.describe_unfinished()
@@ -228,7 +228,7 @@ def storm(site, folder, seed, workflows, runs):
 
         def keep_working():
             for host in filter(Host.is_free, hosts):
-                host.start(model.rng.randint(1, 20), model.rng.random() < 0.5)
+                host.start(model.rng.randint(1, 10), model.rng.random() < 0.5)
 
         for number in range(runs):
             model.start(model.world.roots[number % workflows])

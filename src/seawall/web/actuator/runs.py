@@ -93,6 +93,7 @@ def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any
     return {
         **record_json(record, "history"),
         "parent": record.parent,
+        "children": record.children,
         "sleepsUntil": record.sleeps_until and iso_time(record.sleeps_until),
         "blockedChildren": blocked,
         "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],

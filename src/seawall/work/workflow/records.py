@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import SECOND
+from seawall.work.workflow.children import Children
 from seawall.work.workflow.entries import SIGNAL, JournalEntry, RunStatus
 from seawall.work.workflow.plan import steps_in
 from seawall.work.workflow.state import RunState
@@ -55,7 +56,8 @@ class RunRecord:
     awaiting_signals: list[str] = field(default_factory=list)
     #: When the earliest delay ends, if the run waits for one.
     sleeps_until: float | None = None
-    #: For each step with items or child runs: how many have each status.
+    #: For each step with items or child runs: how many have each status. Those that never start,
+    #: because the run is undone, are `skipped`.
     children: dict[str, dict[str, int]] = field(default_factory=dict)
     #: Of a child run or an item: the `workflow`, `id` and `step` of its parent, and its `index`.
     parent: dict[str, Any] | None = None
@@ -98,9 +100,16 @@ def record_of(
         state.start.get("tags", {}),
         [name for name in state.awaiting if name in signals],
         _sleeps_until(state),
-        {name: children.counts() for name, children in state.children.items()},
+        {name: _counts(children, state) for name, children in state.children.items()},
         link and {key: link[key] for key in ("workflow", "id", "step", "index")},
     )
+
+
+def _counts(children: Children, state: RunState) -> dict[str, int]:
+    counts = children.counts()
+    if state.cause is not None and "pending" in counts:
+        counts["skipped"] = counts.pop("pending")
+    return counts
 
 
 def _sleeps_until(state: RunState) -> float | None:
