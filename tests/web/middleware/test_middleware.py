@@ -258,12 +258,12 @@ class TestShedding:
         for service.error, status, retry_after in [
             (seawall.CallNotPermitted("secret-name", retry_after=2.01), 503, 3),
             (seawall.QueueFull("secret-name"), 503, 1),
-            (seawall.RequestNotPermitted(retry_after=float("inf")), 429, 31_536_000),
+            (seawall.RequestNotPermitted(retry_after=float("inf")), 503, 31_536_000),
             (seawall.TimeLimitExceeded("secret-name"), 504, 1),
-            (group(limited(2), group(limited(7))), 429, 7),
+            (group(limited(2), group(limited(7))), 503, 7),
             (group(limited(2), seawall.BulkheadFull()), 503, 2),
             (group(limited(2), group(seawall.TimeLimitExceeded())), 504, 2),
-            (caused(RuntimeError("secret-name"), by=limited(4)), 429, 4),
+            (caused(RuntimeError("secret-name"), by=limited(4)), 503, 4),
         ]:
             assert_problem(service.get("/raise"), status, retry_after)
 

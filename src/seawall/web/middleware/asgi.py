@@ -157,6 +157,9 @@ class _RequestCycle:
         if message["type"] == "http.response.start":
             self._status = message["status"]
             self._permits.end_time_limit()
+            if self._permits.headers:
+                extra = response_start(message["status"], self._permits.headers.items())["headers"]
+                message = {**message, "headers": [*message.get("headers", ()), *extra]}
         try:
             with self._permits:
                 await self._send(message)

@@ -11,7 +11,7 @@ from seawall.config.named_pipeline import NamedPipeline
 from seawall.core.errors import ConfigError
 from seawall.core.gate import Gate
 from seawall.core.guard import Guard
-from seawall.core.settings import Function
+from seawall.core.settings import Boolean, Function
 from seawall.policies.adaptive import priorities
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
@@ -26,43 +26,24 @@ from seawall.web.middleware.request import Incoming
 A = TypeVar("A", bound=Callable[..., Any])
 
 
-class Middleware(Generic[A]):
+class RequestLimits:
     """Holds the limits, and finds the gates and time limiters that apply to each request."""
 
     def __init__(
         self,
-        app: A,
-        *limits: Limit | Guard | str,
+        limits: Iterable[Limit | Guard | str],
+        *,
         exempt: str | Iterable[str] = (),
         priority: Callable[[Incoming], priorities.Priority | str | None] | None = None,
         trusted_proxies: str | Iterable[str] | None = None,
         forwarded_header: str = "X-Forwarded-For",
-        problem_headers: Callable[[Incoming], Mapping[str, str] | None] | None = None,
+        rate_limit_headers: bool = True,
         registry: "config.Registry | None" = None,
     ) -> None:
-        """Apply every limit that matches a request, in the order given.
-
-        A bare policy, pipeline or name applies to all requests. No limit applies to the paths in
-        `exempt`.
-
-        `priority(request)` tells adaptive bulkheads which requests to reject first. This includes
-        the bulkheads inside the application.
-
-        `forwarded_header` is used only if the request comes from one of `trusted_proxies`. A limit
-        with `key="client"` requires `trusted_proxies`; pass `[]` if there is no proxy.
-
-        `problem_headers(request)` returns extra headers, such as CORS headers, for the error
-        responses that the middleware sends.
-        """
-        if not callable(app) or isinstance(app, Guard):
-            raise ConfigError("the first argument of the middleware must be the application")
         if priority is not None:
             Function("request").check("priority", priority)
-        if problem_headers is not None:
-            Function("request").check("problem_headers", problem_headers)
-        self.app = app
-        self._problem_headers = problem_headers
         self._priority = priority
+        self._sends_headers = Boolean().check("rate_limit_headers", rate_limit_headers)
         self._exempt = [
             PathPattern(each) for each in ([exempt] if isinstance(exempt, str) else exempt)
         ]
@@ -87,7 +68,7 @@ class Middleware(Generic[A]):
             if limit._key == "client" and trusted_proxies is None:
                 raise ConfigError(
                     'key="client" needs trusted_proxies, because behind a proxy all clients have '
-                    "its address and would share one limit. Give the middleware your proxies, as "
+                    "its address and would share one limit. List your proxies, as "
                     'in trusted_proxies="10.0.0.0/8", or trusted_proxies=[] if there are none.'
                 )
             self._limits.append((limit, guard))
@@ -95,19 +76,6 @@ class Middleware(Generic[A]):
     def _priority_of(self, request: Incoming) -> AbstractContextManager[None]:
         level = None if self._priority is None else self._priority(request)
         return nullcontext() if level is None else priorities.priority(level)
-
-    def _problem(
-        self, request: Incoming, permits: RequestPermits, error: Exception
-    ) -> Problem | None:
-        """Return the middleware's response to `error`, or `None` if the server must report it."""
-        if permits.upload_timed_out:
-            problem = problem_of(HTTPStatus.REQUEST_TIMEOUT)
-        elif (found := find_problem(error)) is not None:
-            problem = found
-        else:
-            return None
-        extra = self._problem_headers and self._problem_headers(request)
-        return problem._replace(headers={**(extra or {}), **problem.headers})
 
     def _plan(self, request: Incoming) -> RequestPlan:
         """Return the gates and time limiters for this request, from the cache if possible."""
@@ -131,11 +99,72 @@ class Middleware(Generic[A]):
                 for layer in _checked_layers(self._limits[index][0], source)
                 if needs_permits or isinstance(layer, TimeLimiter)
             ]
-            cached = self._plans[matching] = sources, _plan_of(layers)
+            cached = self._plans[matching] = sources, _plan_of(layers, self._sends_headers)
         return cached[1]
 
 
-def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
+class Middleware(RequestLimits, Generic[A]):
+    """Limits in front of an application, and the responses to their rejections."""
+
+    def __init__(
+        self,
+        app: A,
+        *limits: Limit | Guard | str,
+        exempt: str | Iterable[str] = (),
+        priority: Callable[[Incoming], priorities.Priority | str | None] | None = None,
+        trusted_proxies: str | Iterable[str] | None = None,
+        forwarded_header: str = "X-Forwarded-For",
+        problem_headers: Callable[[Incoming], Mapping[str, str] | None] | None = None,
+        rate_limit_headers: bool = True,
+        registry: "config.Registry | None" = None,
+    ) -> None:
+        """Apply every limit that matches a request, in the order given.
+
+        A bare policy, pipeline or name applies to all requests. No limit applies to the paths in
+        `exempt`.
+
+        `priority(request)` tells adaptive bulkheads which requests to reject first. This includes
+        the bulkheads inside the application.
+
+        `forwarded_header` is used only if the request comes from one of `trusted_proxies`. A limit
+        with `key="client"` requires `trusted_proxies`; pass `[]` if there is no proxy.
+
+        `problem_headers(request)` returns extra headers, such as CORS headers, for the error
+        responses that the middleware sends.
+
+        With `rate_limit_headers`, responses tell the client how much of its rate limits is left.
+        """
+        if not callable(app) or isinstance(app, Guard):
+            raise ConfigError("the first argument of the middleware must be the application")
+        if problem_headers is not None:
+            Function("request").check("problem_headers", problem_headers)
+        self.app = app
+        self._problem_headers = problem_headers
+        super().__init__(
+            limits,
+            exempt=exempt,
+            priority=priority,
+            trusted_proxies=trusted_proxies,
+            forwarded_header=forwarded_header,
+            rate_limit_headers=rate_limit_headers,
+            registry=registry,
+        )
+
+    def _problem(
+        self, request: Incoming, permits: RequestPermits, error: Exception
+    ) -> Problem | None:
+        """Return the middleware's response to `error`, or `None` if the server must report it."""
+        if permits.upload_timed_out:
+            problem = problem_of(HTTPStatus.REQUEST_TIMEOUT)
+        elif (found := find_problem(error)) is not None:
+            problem = found
+        else:
+            return None
+        extra = self._problem_headers and self._problem_headers(request)
+        return problem._replace(headers={**(extra or {}), **problem.headers, **permits.headers})
+
+
+def _plan_of(layers: Sequence[Guard], sends_headers: bool) -> RequestPlan:
     time_limiters = tuple(layer for layer in layers if isinstance(layer, TimeLimiter))
     # Do not wait by default: a waiting request holds one of the server's threads or connections.
     rest: Sequence[Guard] = [
@@ -143,11 +172,12 @@ def _plan_of(layers: Sequence[Guard]) -> RequestPlan:
         for layer in layers
         if isinstance(layer, Gate)
     ]
+    quotas = tuple(layer for layer in rest if sends_headers and isinstance(layer, Quota))
     gates = []
     while rest and isinstance(rest[0], Gate):
         gate, rest = rest[0].merge_adjacent(rest[1:])
         gates.append(gate)
-    return RequestPlan(tuple(gates), time_limiters)
+    return RequestPlan(tuple(gates), time_limiters, quotas)
 
 
 def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:

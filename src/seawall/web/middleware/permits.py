@@ -13,11 +13,16 @@ from typing import Any, NamedTuple
 from seawall.core import abandoned, classify
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import nanos
+from seawall.core.errors import RequestNotPermitted
 from seawall.core.gate import NO_RESULT, UNTRACKED, Gate
 from seawall.core.policy import Policy
 from seawall.core.threads.offload import FutureLike, Promise
 from seawall.core.waits import Steps
+from seawall.policies.limiter.group import LimiterGroup
+from seawall.policies.limiter.quota import Quota
 from seawall.policies.timelimiter.policy import TimeLimiter
+from seawall.web.middleware import rate_limit_headers
+from seawall.web.middleware.problems import mark_inbound
 from seawall.web.middleware.request import Incoming
 
 
@@ -25,10 +30,12 @@ class RequestPlan(NamedTuple):
     """The policies for one request.
 
     `gates` apply until the response ends. `time_limiters` apply until the response starts.
+    `quotas` are the rate limiters among the gates that the response's headers describe.
     """
 
     gates: tuple[Gate, ...]
     time_limiters: tuple[TimeLimiter, ...]
+    quotas: tuple[Quota, ...] = ()
 
 
 class ErrorResponse(Exception):
@@ -67,6 +74,8 @@ class RequestPermits:
         self.client_disconnected = False
         #: The time limit ran out in the middle of an upload that had used most of it.
         self.upload_timed_out = False
+        #: The `RateLimit` headers for the response. `acquire` sets them.
+        self.headers: dict[str, str] = {}
         self._plan, self._lock = plan, RLock()
         self._clock = plan.time_limiters[0].clock if plan.time_limiters else SYSTEM_CLOCK
         self._held: list[_HeldTicket] = []
@@ -77,12 +86,23 @@ class RequestPermits:
 
     def acquire(self, request: Incoming) -> Steps[None]:
         """Take a permit from every gate, or raise the rejection. Call `release` in either case."""
+        quotas = self._plan.quotas
+        reservations: list[Any] = []
         for gate in self._plan.gates:
-            if (ticket := gate.try_admit()) is None:
-                ticket = yield from gate.admit((request,), {})
+            try:
+                if (ticket := gate.try_admit()) is None:
+                    ticket = yield from gate.admit((request,), {})
+            except RequestNotPermitted as error:
+                mark_inbound(error)
+                self.headers = rate_limit_headers.for_rejected(quotas, error)
+                raise
+            if isinstance(gate, Quota | LimiterGroup):
+                reservations += ticket if isinstance(gate, LimiterGroup) else [ticket]
             if ticket is not UNTRACKED:
                 clock = gate.clock if isinstance(gate, Policy) else SYSTEM_CLOCK
                 self._held.append(_HeldTicket(gate, ticket, clock))
+        if quotas:
+            self.headers = rate_limit_headers.for_admitted(quotas, reservations)
         self._started = self._clock.now()
 
     def __enter__(self) -> None:

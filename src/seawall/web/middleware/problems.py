@@ -12,6 +12,7 @@ from seawall.core.log import Throttle, log
 
 _MAX_WAIT = 365 * DAY // SECOND
 _MAX_CAUSES = 100
+_INBOUND = "seawall_inbound"
 _THROTTLE = Throttle(per_minute=60)
 # If the errors in a group have different statuses, the first one here is used.
 _DETAILS = {
@@ -30,22 +31,30 @@ class Problem(NamedTuple):
     headers: dict[str, str]
 
 
-def problem_for(error: BaseException) -> Problem:
+def problem_for(error: BaseException, *, inbound: bool = False) -> Problem:
     """Return the HTTP response for a rejection, a store outage or a timeout, or a group of them.
 
-    The status is 429 if a rate limiter rejected the call, 504 for a timeout, and otherwise 503. The
-    response does not name the policy, because names reveal the service's internals. Raises
+    The status is 504 for a timeout, and otherwise 503. It is 429 only if a rate limiter of incoming
+    requests rejected this one: a client is not at fault when the service has used up its own quota
+    with a dependency. Pass `inbound=True` if your own code has applied such a limiter.
+
+    The response does not name the policy, because names reveal the service's internals. Raises
     `TypeError` for any other error.
     """
-    if (problem := find_problem(error)) is None:
+    if (problem := find_problem(error, inbound=inbound)) is None:
         raise TypeError(f"a {type(error).__name__} is neither a rejection nor a timeout")
     return problem
 
 
-def find_problem(error: BaseException) -> Problem | None:
+def mark_inbound(error: RequestNotPermitted) -> None:
+    """Record that `error` rejected an incoming request, and not a call to a dependency."""
+    vars(error)[_INBOUND] = True
+
+
+def find_problem(error: BaseException, *, inbound: bool = False) -> Problem | None:
     """Like `problem_for`, but returns `None` for any other error."""
     leaves = list(classify.leaves(error))
-    statuses = {_status_for(leaf) for leaf in leaves}
+    statuses = {_status_for(leaf, inbound) for leaf in leaves}
     if None in statuses:
         return None
     for leaf in leaves:
@@ -57,7 +66,7 @@ def find_problem(error: BaseException) -> Problem | None:
     return problem_of(status, max((wait or 0 for wait in waits), default=0))
 
 
-def _status_for(error: BaseException) -> HTTPStatus | None:
+def _status_for(error: BaseException, inbound: bool) -> HTTPStatus | None:
     if isinstance(error, TimeLimitExceeded):
         return HTTPStatus.GATEWAY_TIMEOUT
     if isinstance(error, StoreUnavailable):
@@ -69,7 +78,7 @@ def _status_for(error: BaseException) -> HTTPStatus | None:
         if isinstance(error, Rejected) or error.__cause__ is None:
             break
         error = error.__cause__
-    is_limit = isinstance(error, RequestNotPermitted)
+    is_limit = isinstance(error, RequestNotPermitted) and (inbound or _INBOUND in vars(error))
     return HTTPStatus.TOO_MANY_REQUESTS if is_limit else HTTPStatus.SERVICE_UNAVAILABLE
 
 

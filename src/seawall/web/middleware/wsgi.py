@@ -124,7 +124,8 @@ class _DeferredHeaders:
             self._permits.end_time_limit()
             if self._recorded is None:
                 raise RuntimeError("the application returned a body without calling start_response")
-            self._write = self._start_response(*self._recorded)
+            status, headers = self._recorded
+            self._write = self._start_response(status, [*headers, *self._permits.headers.items()])
             self.is_sent = True
 
     def _write_now(self, data: bytes) -> None:
