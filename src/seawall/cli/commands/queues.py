@@ -196,7 +196,7 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
                 value = json.dumps(value, ensure_ascii=False)
             elif name.endswith(("_at", "_for")):
                 value = _when(value)
-            click.echo(f"{name:<12} {printable(str(value))}")
+            click.echo(f"{name:<13} {printable(str(value))}")
     if trace:
         click.echo("\n" + "\n".join(map(printable, trace.rstrip().split("\n"))))
 

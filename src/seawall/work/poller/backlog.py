@@ -22,8 +22,8 @@ MIN_INTERVAL = 2 * MILLISECOND
 # A poll counts a task's ready jobs up to this. A backlog that reaches it counts as _MANY.
 _MAX_COUNTED = 32
 _MANY = 2**62
-# The estimate for partitions, whose jobs are not counted.
-_SOME = MAX_JOBS
+# The estimate for partitions, whose jobs are not counted. It is too low for a prefetch.
+_SOME = 2**30
 # The queues that one batch claims from, and those whose delayed jobs it makes ready.
 _MAX_QUEUES = 32
 
@@ -176,19 +176,16 @@ class Backlog:
         self, source: PolledSource, wanted: int, slots: int, result: PartitionClaims
     ) -> None:
         taken, expected = result.claims, self._ready.pop(source, 0)
-        if source.subscription.max_running is not None and len(taken) == wanted:
-            if result.has_more and expected > wanted:
-                self._ready[source] = expected - wanted
-        elif not result.has_more:
-            self._capped.discard(source)
+        if len(taken) == wanted and expected > wanted:
+            self._ready[source] = expected - wanted
         elif taken or result.deleted:
-            self._partitioned[source], self._ready[source] = True, _SOME
-        elif source.subscription.max_running is None or result.turns:
-            # The queue is paused, or somebody has locked the jobs.
+            self._poll_soon()
+            if len(taken) < wanted:
+                # A partition may have more jobs than its share, or stand behind stale turns.
+                self._poll_at = 0
+        elif result.turns:  # Somebody has locked the jobs.
             source.retry_at = SYSTEM_CLOCK.now() + self._interval
         if taken:
-            if source not in self._ready and source not in self._capped:
-                self._poll_soon()
             self._start(source, slots, taken)
 
     def _start(self, source: PolledSource, slots: int, taken: list[Claim]) -> None:
