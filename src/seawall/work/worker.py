@@ -2,8 +2,8 @@
 
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -123,6 +123,34 @@ class Worker:
         if run is not None and not run.stopping:
             self.stop()
         self._join()
+
+    async def __aenter__(self) -> Self:
+        import asyncio
+
+        ended = Signal()
+        # A task of its own, so that a timeout inside the block does not look like the end.
+        waiter = asyncio.get_running_loop().create_task(asyncio.Event().wait())
+        try:
+            self._join = self._run_in_background(self._begin(waiter), ended.set)
+        except BaseException:
+            waiter.cancel()
+            raise
+        self._waiter, self._ended = waiter, ended
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        run = self._run
+        if run is not None and not run.stopping:
+            self.stop()
+        await Park(SYSTEM_CLOCK, self._ended).wait()
+        self._waiter.cancel()
+        self._join()
+
+    @asynccontextmanager
+    async def lifespan(self, app: object) -> AsyncIterator[None]:
+        """Work for as long as an ASGI application runs: `FastAPI(lifespan=worker.lifespan)`."""
+        async with self:
+            yield
 
     def _begin(self, caller: "Task[Any] | None" = None) -> WorkerRun:
         with self._starting:
