@@ -53,6 +53,8 @@ class Reservation(NamedTuple):
     at: int
     mark: int = 0
     outage_error: RequestNotPermitted | None = None
+    #: The permits that were left afterwards, if a store has reported that.
+    available: int | None = None
 
     @property
     def made_at(self) -> int:
