@@ -1,4 +1,4 @@
-"""One process of `seawall worker`: its signals, and its restart when an attempt never ends."""
+"""One process of `seawall worker`: its signals, and its restart when that is needed."""
 
 import atexit
 import logging
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from seawall.cli.worker_memory import MemoryLimit
 from seawall.cli.worker_modules import find_actuator, find_around, find_sources
 from seawall.core.errors import ConfigError
 from seawall.core.fork import call_after_fork
@@ -30,20 +31,25 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @dataclass(frozen=True)
 class WorkerOptions:
-    """The options of each worker process. `actuator` is the host and port to serve it on."""
+    """The options of each worker process. `actuator` is the host and port to serve it on.
+
+    `around` is a `MODULE:NAME`, and `max_memory` is in bytes.
+    """
 
     targets: Sequence[str]
     settings: WorkerSettings
     until_idle: bool
     actuator: tuple[str, int] | None
     around: str | None
+    max_memory: int | None
 
 
 class WorkerProcess:
     """Runs a worker on a thread. The main thread handles signals and looks for stuck attempts.
 
     Python cannot kill a thread, so a stuck attempt ends only with its process. The worker first
-    stops as it does for SIGTERM. Then a `supervised` process exits, and its parent replaces it.
+    stops as it does for SIGTERM. At `max_jobs` or `max_memory` it stops too, after its jobs have
+    ended. Then a `supervised` process exits, and its parent replaces it.
     Any other process executes its own command line again, which keeps its process id.
     """
 
@@ -51,6 +57,7 @@ class WorkerProcess:
         self._options, self._supervised = options, supervised
         self._worker: Worker | None = None
         self._signalled = self._stopping = self._restarting = False
+        self._memory = None if options.max_memory is None else MemoryLimit(options.max_memory)
         self._pid = os.getpid()
         # Saved for the restart, because the user's modules may change them.
         self._directory, self._environment = Path.cwd(), dict(os.environ)
@@ -74,7 +81,11 @@ class WorkerProcess:
         show_logs()
         around = None if options.around is None else find_around(options.around)
         worker = Worker(
-            *sources, concurrency=settings.concurrency, grace=settings.grace, around=around
+            *sources,
+            concurrency=settings.concurrency,
+            grace=settings.grace,
+            max_jobs=settings.max_jobs,
+            around=around,
         )
         if options.actuator is not None:
             host, port = options.actuator
@@ -104,13 +115,18 @@ class WorkerProcess:
             if (executor := worker.executor or executor) is not None:
                 self._check(worker, executor)
             thread.join(_CHECK_SECONDS if executor else _CHECK_SECONDS / 20)
-        if executor is not None and executor.running():
+        if executor is not None and executor.is_retiring and not (errors or self._stopping):
+            log.info("this process has made %d attempts, and will be replaced", executor.ended)
+            self._restarting = True
+        if executor is not None and (executor.running() or self._wants_restart):
             self._exit_soon(1 if errors else RESTART_STATUS if self._wants_restart else 0)
         if errors:
             raise errors.pop()
         log.info("the worker has stopped")
 
     def _check(self, worker: Worker, executor: Executor) -> None:
+        if self._memory is not None:
+            self._memory.check(executor)
         if (reason := executor.monitor.reason_to_restart()) is None:
             return
         if not self._stopping:

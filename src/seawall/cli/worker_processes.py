@@ -8,15 +8,38 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import NamedTuple
 
 import click
 
-from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess, show_logs
+from seawall.cli.worker_lifecycle import RESTART_STATUS, WorkerOptions, WorkerProcess, show_logs
 from seawall.core.errors import SeawallError
 from seawall.core.log import log
 from seawall.core.threads.start import start_thread
 
-_RESTART_SECONDS = 1.0
+_FIRST_WAIT_SECONDS = 1.0
+_MAX_WAIT_SECONDS = 30.0
+# A process that has run for this long has started well, whatever ends it.
+_STABLE_SECONDS = 60.0
+
+
+class Replacement(NamedTuple):
+    """When a process starts, on `time.monotonic`, and how long it had to wait for that."""
+
+    at: float
+    wait: float
+
+    def next(self, status: int | None, now: float) -> "Replacement":
+        """Return the replacement for this process, which has ended with `status`.
+
+        The wait doubles while processes fail soon after their start. One that asks to be replaced,
+        as it does after `--max-jobs`, has not failed.
+        """
+        if status == RESTART_STATUS:
+            return Replacement(now, 0.0)
+        doubled = 0.0 if now - self.at >= _STABLE_SECONDS else 2 * self.wait
+        wait = min(max(doubled, _FIRST_WAIT_SECONDS), _MAX_WAIT_SECONDS)
+        return Replacement(now + wait, wait)
 
 
 def supervise(options: WorkerOptions, count: int) -> None:
@@ -28,22 +51,20 @@ def supervise(options: WorkerOptions, count: int) -> None:
     """
     show_logs()
     context = multiprocessing.get_context("spawn")
-    children: list[BaseProcess] = []
-    start_times, has_started = [0.0], False
+    children: dict[BaseProcess, Replacement] = {}
+    pending, has_started = [Replacement(time.monotonic(), 0.0)], False
     ready_reader, ready_writer = context.Pipe(duplex=False)
     signals: list[int] = []
     forwarded = 0
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))
-    while children or (start_times and not signals):
-        while start_times and start_times[0] <= time.monotonic() and not signals:
-            del start_times[0]
-            children.append(
-                context.Process(
-                    target=_child, args=(options, None if has_started else ready_writer)
-                )
-            )
-            children[-1].start()
+    while children or (pending and not signals):
+        pending.sort()
+        while pending and pending[0].at <= time.monotonic() and not signals:
+            arguments = options, None if has_started else ready_writer
+            process = context.Process(target=_child, args=arguments)
+            children[process] = pending.pop(0)
+            process.start()
         if forwarded < len(signals):
             # Only a further Ctrl-C is passed on as such, to end the grace period.
             forward = signals[forwarded] if forwarded else signal.SIGTERM
@@ -54,17 +75,17 @@ def supervise(options: WorkerOptions, count: int) -> None:
         wait([child.sentinel for child in children], 0.1)
         ended = [child for child in children if child.exitcode is not None]
         if not has_started and ready_reader.poll():
-            start_times, has_started = [0.0] * (count - 1), True
+            pending, has_started = [Replacement(time.monotonic(), 0.0)] * (count - 1), True
         for child in ended:
-            children.remove(child)
+            replacement = children.pop(child).next(child.exitcode, time.monotonic())
             if not (has_started or signals):
                 log.error("the first worker ended with status %s as it started", child.exitcode)
                 raise SystemExit(1)
             if not signals and (child.exitcode or not options.until_idle):
-                log.warning(
-                    "worker %s ended with status %s; replacing it", child.pid, child.exitcode
-                )
-                start_times.append(time.monotonic() + _RESTART_SECONDS)
+                pending.append(replacement)
+                if replacement.wait:
+                    message = "worker %s ended with status %s; replacing it in %gs"
+                    log.warning(message, child.pid, child.exitcode, replacement.wait)
             child.close()
 
 

@@ -31,6 +31,9 @@ class WorkerSettings(Settings):
     grace: float = setting(
         25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
     )
+    max_jobs: int | None = setting(
+        None, Integer(1), "After this many attempts at jobs and steps, the worker stops by itself."
+    )
 
 
 class Worker:
@@ -49,6 +52,7 @@ class Worker:
         *sources: Source,
         concurrency: int = 8,
         grace: DurationLike = 25.0,
+        max_jobs: int | None = None,
         around: AroundFunction | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
@@ -58,7 +62,9 @@ class Worker:
             if not isinstance(source, Source):
                 raise ConfigError(f"a worker takes queues and workflows, not {source!r:.80}")
         self.sources = tuple(dict.fromkeys(sources))
-        self.settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": grace})
+        self.settings = WorkerSettings.build(
+            "worker", {"concurrency": concurrency, "grace": grace, "max_jobs": max_jobs}
+        )
         self.clock: Clock = Instance(Clock).check("clock", clock)
         self._around = None if around is None else Around(around)
         self._run: WorkerRun | None = None
@@ -158,7 +164,12 @@ class Worker:
                 raise SeawallError("this worker is running already")
             grace = nanos(self.settings.grace)
             run = self._run = WorkerRun(
-                self.settings.concurrency, grace, self.clock, caller, self._around
+                self.settings.concurrency,
+                grace,
+                self.clock,
+                caller,
+                self._around,
+                self.settings.max_jobs,
             )
             if self._stopped_early:
                 run.stop()

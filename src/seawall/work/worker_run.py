@@ -52,6 +52,7 @@ class WorkerRun:
         clock: Clock,
         caller: "Task[Any] | None",
         around: Around | None,
+        max_jobs: int | None,
     ) -> None:
         import socket
 
@@ -66,7 +67,7 @@ class WorkerRun:
         self._stores: list[SqlStore] = []
         self._skippers: set[TimeSkipper] = set()
         loop = None if caller is None else caller.get_loop()
-        self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around)
+        self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around, max_jobs)
         self._slots = SlotAllocator(self.executor)
 
     @property
@@ -168,6 +169,8 @@ class WorkerRun:
             if (grace := self._grace_period) is not None:
                 if grace.left() <= 0 or not any(poller.is_busy for poller in self._pollers):
                     return
+            elif self.executor.is_retired:
+                self.stop()
             elif countdown is not None and countdown.left() <= 0:
                 raise TimeLimitExceeded(
                     f"the worker still had work after {describe(limit or 0)}",

@@ -2,15 +2,8 @@
 
 import logging
 
-import pytest
-
 import seawall
 from tests.work.execution.subjects import JobSubject, attempts
-
-
-@pytest.fixture
-def subject(store):
-    return JobSubject(store)
 
 
 def identity(subject, handle):
@@ -58,3 +51,14 @@ def test_later_is_not_logged_as_a_failure(subject, caplog):
     subject.declare(wait).run()
 
     assert not any(each.exc_info and each.exc_info[0] is seawall.Later for each in caplog.records)
+
+
+def test_a_timeout_is_logged_as_a_failure(subject, caplog, gate):
+    subject.declare(lambda _: gate.wait(60), retry=attempts(1), complete_by="50ms").run()
+
+    [record] = [
+        each
+        for each in caplog.records
+        if each.exc_info and each.exc_info[0] is seawall.TimeLimitExceeded
+    ]
+    assert (record.levelname, record.attempt) == ("ERROR", 1)

@@ -21,6 +21,16 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     return (match[1] or "127.0.0.1").strip("[]"), int(match[2])
 
 
+def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    if text is None:
+        return None
+    match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", text.lower())
+    if match is None or not float(match[1]):
+        raise click.BadParameter("give a size with its unit, such as 500MB or 2GiB")
+    base = 1024 if match[3] else 1000
+    return int(float(match[1]) * base ** " kmgt".index(match[2]))
+
+
 @click.command("worker")
 @click.argument("modules", metavar="MODULE[:NAME]...", nargs=-1, required=True)
 @click.option(
@@ -47,6 +57,18 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
     help="After SIGTERM, how long running jobs may take before they return to the queue.",
 )
 @click.option(
+    "--max-jobs",
+    type=click.IntRange(1),
+    metavar="N",
+    help="Replace a process after this many attempts at jobs and steps.",
+)
+@click.option(
+    "--max-memory",
+    metavar="SIZE",
+    callback=_size,
+    help="Replace a process when it uses more memory than this, such as 500MB or 2GiB.",
+)
+@click.option(
     "--around",
     metavar="MODULE:NAME",
     help="A function that returns a context manager, which is entered around each attempt.",
@@ -69,6 +91,8 @@ def command(
     concurrency: int,
     processes: int,
     grace: str,
+    max_jobs: int | None,
+    max_memory: int | None,
     around: str | None,
     until_idle: bool,
     actuator: tuple[str, int] | None,
@@ -81,8 +105,10 @@ def command(
     if namespace is not None:
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
-    settings = WorkerSettings.build("worker", {"concurrency": concurrency, "grace": duration})
-    options = WorkerOptions(modules, settings, until_idle, actuator, around)
+    settings = WorkerSettings.build(
+        "worker", {"concurrency": concurrency, "grace": duration, "max_jobs": max_jobs}
+    )
+    options = WorkerOptions(modules, settings, until_idle, actuator, around, max_memory)
     if processes == 1:
         WorkerProcess(options, supervised=False).run()
     else:

@@ -60,6 +60,7 @@ class Executor:
         wake: Callable[[], object],
         loop: "AbstractEventLoop | None" = None,
         around: Around | None = None,
+        max_attempts: int | None = None,
     ) -> None:
         self.concurrency = concurrency
         self.around = around
@@ -68,6 +69,10 @@ class Executor:
         self.clock = clock
         #: Attempts that have given up their slot to wait for another job or run.
         self.waiting = 0
+        #: Attempts whose functions have ended.
+        self.ended = 0
+        #: After this many have, the worker takes no more work. Any thread may lower it.
+        self.max_attempts = max_attempts
         self._wake = wake
         self._lock = Lock()
         self._free = concurrency
@@ -83,6 +88,27 @@ class Executor:
         self.monitor = AttemptMonitor(
             concurrency, clock, grace, self._states, self._loop, self._expire, self._fail
         )
+
+    @property
+    def capacity(self) -> int:
+        """How many attempts the worker may have now.
+
+        `max_attempts` does not apply while an attempt waits for another job or run, because this
+        may be the only worker that can run it.
+        """
+        if self.max_attempts is None or self.waiting:
+            return self.concurrency + self.waiting
+        return min(self.concurrency, self.max_attempts - self.ended)
+
+    @property
+    def is_retiring(self) -> bool:
+        """Whether the worker has reached `max_attempts`, and starts no more."""
+        return self.max_attempts is not None and self.capacity <= 0
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether it is retiring, and has no attempt left that is worth waiting for."""
+        return self.is_retiring and all(each.abandoned_at is not None for each in self.running())
 
     def group(self, kind: str, name: str, max_abandoned: int, **options: Any) -> AttemptGroup:
         """Add a queue or a workflow. See `AttemptGroup`."""
@@ -248,6 +274,7 @@ class Executor:
             attempt.end(self.clock)
             state.has_ended, state.task = True, None
             del self._states[attempt]
+            self.ended += 1
             group.abandoned.discard(attempt)
             group.rejections.successes += error is None
             successor = self._release_slot(state)

@@ -60,7 +60,7 @@ class SlotAllocator:
         """Return how many of the worker's slots are free."""
         executor, now = self._executor, SYSTEM_CLOCK.now()
         load = sum([share.load(now) for share in self._shares])
-        return max(executor.concurrency + executor.waiting - load, 0)
+        return max(executor.capacity - load, 0)
 
     def has_turn(self, share: SlotShare) -> bool:
         """Returns whether `reserve` would give `share` a slot."""

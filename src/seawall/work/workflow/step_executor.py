@@ -20,6 +20,7 @@ from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import JournalEntry
 from seawall.work.workflow.errors import RunNotFound
+from seawall.work.workflow.failure_log import log_if_failed
 from seawall.work.workflow.messages import Message
 from seawall.work.workflow.state import JournalDraft, RunState
 
@@ -136,6 +137,7 @@ class RunAgents:
             decision.receive(message)
         if closing:
             decision.interrupt()
+        draining = draining or owner.executor.is_retiring
         may_start = owner.group.accepting and not (draining or closing or owner.host.is_ending())
         decision.advance(may_start=may_start, has_slot=self._has_slot)
         return decision
@@ -145,6 +147,8 @@ class RunAgents:
         owner, state = self._owner, decision.state
         running = {step_state.fence: key for key, step_state in state.running.items()}
         for fence in self._agents.keys() - running.keys():
+            if (closed := self._agents.get(fence)) is not None:
+                log_if_failed(closed, self._outcomes.get(fence), decision.entries)
             self._close_attempt(fence, state)
         self._set_slots(len(running))
         if not may_launch:
