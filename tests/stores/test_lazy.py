@@ -11,6 +11,7 @@ import seawall
 from seawall.stores.lazy import LazyStore, redirect_stores
 from seawall.stores.sql import SqlStore
 from seawall.stores.sqlite import SqliteStore
+from tests.support.servers import until
 from tests.support.stores import on
 
 
@@ -48,6 +49,33 @@ def test_declaring_work_does_not_call_the_function(sql_site):
         assert (job.result(), run.record().status) == (1, "completed")
         assert task_of(sql_site.connect()).queue.stats().ready == 1
         assert setting.reads == 1
+
+
+def test_shared_policies_connect_at_their_first_call(site):
+    setting, shared = Setting(), {"store_timeout": 30}
+    limit = {"limit_for_period": 1, "limit_refresh_period": "1h", "timeout_duration": 0, **shared}
+    with seawall.connect(setting, namespace=site.namespace) as store:
+        call = seawall.Pipeline(
+            seawall.CircuitBreaker("b", store=store, **shared),
+            seawall.RateLimiter("l", store=store, **limit),
+            seawall.Bulkhead("k", store=store, **shared),
+        )(lambda: 1)
+        assert setting.reads == 0
+
+        setting.url = site.url
+        assert call() == 1
+        with pytest.raises(seawall.RequestNotPermitted):
+            seawall.RateLimiter("l", store=site.connect(), **limit)(lambda: 1)()
+
+
+def test_a_registry_follows_the_overrides_of_a_store_that_no_call_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr("seawall.policies.overrides.controller._DEFERRED_POLL_SECONDS", 0.01)
+    config = {"resilience4j.circuitbreaker.instances.b.slidingWindowSize": 10}
+    with seawall.connect(tmp_path / "s.db") as other:
+        seawall.Registry(config, store=other).overrides.force("b")
+        with seawall.connect(lambda: tmp_path / "s.db") as unused:
+            registry = seawall.Registry(config, store=unused)
+            until(lambda: registry.circuit_breaker("b").state is seawall.State.FORCED_OPEN)
 
 
 def test_a_function_that_fails_is_called_again(tmp_path, monkeypatch):

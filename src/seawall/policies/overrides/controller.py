@@ -19,6 +19,7 @@ from seawall.core.log import log
 from seawall.core.outage import OutageTracker
 from seawall.core.shared_state import MICROSECOND, SharedRecord, SharedState, shared_state
 from seawall.core.threads.background_loop import BackgroundLoop
+from seawall.core.threads.start import start_timer
 from seawall.core.waits import in_event_loop
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.state import State
@@ -36,6 +37,8 @@ from seawall.policies.shared.breaker import SharedBreakerBackend
 from seawall.policies.shared.member import MEMBER_LEASE, new_id
 from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, StoreMonitor, monitor_of
 
+# Time for an application to load its settings, or for a test run to replace its database.
+_DEFERRED_POLL_SECONDS = 2.0
 _POLL_INTERVAL = 400 * MILLISECOND
 _REPORT_INTERVAL = MEMBER_LEASE // 3
 # A command to close that is older than this many seconds is ignored.
@@ -98,7 +101,12 @@ class Overrides(ABC):
         Outside an event loop, it waits briefly to read them, so that they apply to the first call.
         """
         give_up_at = SYSTEM_CLOCK.now() + BACKGROUND_TIMEOUT
-        if self._attach_store(store) and not in_event_loop():
+        if not self._attach_store(store):
+            return
+        if (state := shared_state(store, "overrides")).is_deferred:
+            # No call may ever use this store, and the overrides must still be read.
+            start_timer("seawall-overrides", _DEFERRED_POLL_SECONDS, monitor_of(state).resume)
+        elif not in_event_loop():
             self._first_poll.wait((give_up_at - SYSTEM_CLOCK.now()) / SECOND)
 
     def force(

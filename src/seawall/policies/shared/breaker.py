@@ -97,7 +97,7 @@ class SharedBreakerBackend(BreakerBackend):
     def start(self) -> None:
         """Connect to the store. Outside an event loop, also wait for the fleet's state."""
         self.client.monitor.add(self.client)
-        if not in_event_loop():
+        if not (in_event_loop() or self.client.state.is_deferred):
             block(self.first_sync())
 
     def is_in_sync(self) -> bool:

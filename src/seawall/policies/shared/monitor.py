@@ -57,7 +57,8 @@ class StoreMonitor:
     So a pipeline of shared policies waits only once, and a policy with a short timeout does not
     start an outage for one with a long timeout.
 
-    The monitor `is_suspended` from when the store is closed until a policy needs it again.
+    The monitor `is_suspended` from when the store is closed until a policy needs it again. It
+    also starts that way if the store's URL may not be known yet.
     """
 
     def __init__(self, state: SharedState) -> None:
@@ -143,6 +144,9 @@ class StoreMonitor:
 
     def _await_first_contact(self) -> None:
         """Wait for the store's first answer, so that no call pays for connecting and migrating."""
+        if self._state.is_deferred:
+            self.is_suspended = True
+            return
         self.resume()
         if in_event_loop() or self._first_contact.wait(BACKGROUND_TIMEOUT / SECOND):
             return
