@@ -16,6 +16,7 @@ Every commit is flushed, and the steps do nothing. Where there are rounds, the f
 
 import itertools
 import json
+import logging
 import random
 import sqlite3
 import statistics
@@ -139,6 +140,7 @@ def beside_dbos(url: str) -> Iterator[Figure]:
 
 def _order(store: seawall.Store) -> seawall.Workflow:
     """Three steps. With the input "sleep" or "wait", the last one fails and its run is parked."""
+    logging.getLogger("seawall").setLevel(logging.ERROR)
     order = seawall.Workflow("order", store)
     order.step(name="reserve")(lambda ctx: None)
     order.step(name="pack")(lambda ctx: None)
@@ -282,4 +284,5 @@ def run() -> Iterator[Figure]:
 
 if __name__ == "__main__":
     programs = {"fan-out": _fan_out, "dbos": _dbos, "worker": _worker}
-    print(json.dumps(programs[sys.argv[1]](*sys.argv[2:])))
+    if (cost := programs[sys.argv[1]](*sys.argv[2:])) is not None:
+        print(json.dumps(cost))
