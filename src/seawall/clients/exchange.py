@@ -15,6 +15,7 @@ from seawall.clients.errors import BadStatus, NotRepeatable
 from seawall.clients.request import OutgoingRequest
 from seawall.clients.router import Router
 from seawall.core import classify, deadline, effects
+from seawall.core.shapes import Shape
 from seawall.core.waits import Steps, block, wait
 from seawall.policies.hedge.policy import Hedge
 from seawall.policies.repeatable import Repeatable
@@ -200,6 +201,8 @@ class SyncExchange(Exchange):
 
     __slots__ = ()
 
+    seawall_shape = Shape.PLAIN
+
     def run(self) -> Any:
         return block(self._run(partial(self.guard.call, self, self._outgoing.request)))
 
@@ -211,6 +214,8 @@ class AsyncExchange(Exchange):
     """An exchange for an asyncio client."""
 
     __slots__ = ()
+
+    seawall_shape = Shape.COROUTINE
 
     async def run(self) -> Any:
         return await wait(self._run(partial(self.guard.call_async, self, self._outgoing.request)))

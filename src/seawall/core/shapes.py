@@ -45,6 +45,9 @@ class Shape(Enum):
 
 def shape_of(fn: object) -> Shape:
     """Return the shape of a function, a method, a partial or an object with `__call__`."""
+    # A class whose instances are made for one call each declares it, because inspecting is slow.
+    if isinstance(declared := getattr(type(fn), "seawall_shape", None), Shape):
+        return declared
     if not callable(fn):
         raise TypeError(f"expected a function, not {type(fn).__name__}")
     while isinstance(fn, functools.partial):

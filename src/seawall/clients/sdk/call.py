@@ -1,15 +1,15 @@
 """Runs one call of an SDK through its policies. Every SDK adapter uses this module."""
 
 from collections.abc import Iterable
-from functools import partial
 from threading import Lock
 from typing import Any
 
-from seawall.clients.attempts import ClientCall, UsageError, pause_limiters, timeout_for
+from seawall.clients.attempts import UsageError, pause_limiters, timeout_for
 from seawall.clients.errors import NotRepeatable
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core import classify, deadline
+from seawall.core.shapes import Shape
 from seawall.core.waits import Steps, block, wait
 from seawall.policies.repeatable import Repeatable
 from seawall.policies.retry.policy import Retry
@@ -24,10 +24,7 @@ class SdkCall(Repeatable):
 
     #: The base class of the errors with which the SDK reports a failure of the service.
     service_error: type[Exception]
-    #: Whether a write may be sent again while the server may still work on an earlier attempt.
-    repeats_unanswered = True
-    #: Whether a hedge may send two copies.
-    is_hedgeable = False
+    seawall_shape = Shape.PLAIN
 
     def __init__(
         self, protection: Protection, request: SdkRequest, files: Iterable[Any] = ()
@@ -38,7 +35,7 @@ class SdkCall(Repeatable):
         self.is_final = False
         #: Whether the caller has its result. A later attempt reopens a stream.
         self.has_returned = False
-        self._positions = [(file, _position(file)) for file in files]
+        self._positions = [(file, _position(file)) for file in files] if files else []
         self._lock = Lock()
         self._sent = self._running = self._unanswered = 0
 
@@ -50,6 +47,14 @@ class SdkCall(Repeatable):
         """Return the SDK's own decision on `error`, or `None` to go by its classification."""
         return None
 
+    def repeats_unanswered(self) -> bool:
+        """Whether it may be sent again while the server may still work on an earlier attempt."""
+        return True
+
+    def is_hedgeable(self) -> bool:
+        """Whether a hedge may send two copies."""
+        raise NotImplementedError
+
     def retries(self) -> list[Retry]:
         """Return the retries among the policies."""
         return [layer for layer in self.guard.layers() if isinstance(layer, Retry)]
@@ -59,10 +64,10 @@ class SdkCall(Repeatable):
             return False
         if self._sent and any(self._running or at is None for _, at in self._positions):
             return False
-        return self.repeats_unanswered or not (self._running or self._unanswered)
+        return not (self._running or self._unanswered) or self.repeats_unanswered()
 
     def may_overlap(self) -> bool:
-        return self.is_hedgeable and not self._positions
+        return self.is_hedgeable() and not self._positions
 
     def run(self) -> Any:
         """Run the policies, and return their result."""
@@ -78,7 +83,15 @@ class SdkCall(Repeatable):
             del error  # The traceback holds this frame, which must not hold the error.
 
     def __call__(self, request: SdkRequest) -> Any:
-        return block(self._attempt())
+        limit, usage = self._start_attempt()
+        try:
+            result = self.send(timeout_for(limit), usage)
+        except BaseException as error:
+            block(self._after_error(error, limit, usage))
+            raise
+        if (steps := self._after_result(usage)) is not None:
+            block(steps)
+        return result
 
     def note_failure(self, error: Exception, usage: Usage) -> None:
         """Record that an attempt failed before it gave the caller anything."""
@@ -99,50 +112,57 @@ class SdkCall(Repeatable):
             return classify.is_malformed_request(error)
         return not (classify.is_transient(error) or classify.is_rejection(error))
 
-    def _attempt(self) -> Steps[Any]:
+    def _start_attempt(self) -> tuple[deadline.Deadline | None, Usage]:
         limit = deadline.current()
         if limit is not None and limit.left() <= 0:
             raise limit.error()
         with self._lock:
-            # An abandoned attempt can start late, and a user's own policy may not check at all.
-            if not self.may_repeat():
-                raise NotRepeatable(f"{self.request.operation} may not be sent again")
             if self._sent:
+                # An abandoned attempt can start late, and a user's own policy may not check at all.
+                if not self.may_repeat():
+                    raise NotRepeatable(f"{self.request.operation} may not be sent again")
                 for file, position in self._positions:
                     file.seek(position)
             self._sent += 1
             self._running += 1
-        usage = Usage()
-        self.request._usages.append(usage)
+        self.request._usages.append(usage := Usage())
+        return limit, usage
+
+    def _after_result(self, usage: Usage) -> Steps[None] | None:
+        with self._lock:
+            self._running -= 1
+        if usage.has_ended or self._protection.tokens is None:
+            return None
+        # A stream's headers would be out of date by the time it ends.
+        return self._protection.tokens.lower(self.request, usage)
+
+    def _after_error(
+        self, error: BaseException, limit: deadline.Deadline | None, usage: Usage
+    ) -> Steps[None]:
+        """Record an attempt that raised. Raises if the policies must see another error."""
+        usage.has_ended, is_cancelled = True, not isinstance(error, Exception)
         try:
-            result = yield ClientCall(partial(self.send, timeout_for(limit), usage))
-            if not usage.has_ended and (tokens := self._protection.tokens) is not None:
-                # A stream's headers would be out of date by the time it ends.
-                yield from tokens.lower(self.request, usage)
-            return result
-        except Exception as error:
-            usage.has_ended = True
+            if not isinstance(error, Exception):
+                return
             if not self.has_returned and self._is_callers_error(error):
                 usage.tokens = usage.tokens or 0
                 raise UsageError(error) from None
             self.note_failure(error, usage)
-            if (max_pause := self._protection.pause_up_to) and classify.is_overload(error):
-                seconds = min(classify.requested_wait(error) or 0, max_pause)
-                yield from pause_limiters(self.guard, self.request, seconds)
-            if limit and limit.active and limit.left() <= 0 and classify.is_timeout(error):
-                raise limit.error() from error
-            raise
-        except BaseException:
-            with self._lock:  # A cancelled request may have arrived.
-                self._unanswered += 1
-            raise
         finally:
             with self._lock:
+                self._unanswered += is_cancelled  # The request may have arrived.
                 self._running -= 1
+        if (max_pause := self._protection.pause_up_to) and classify.is_overload(error):
+            seconds = min(classify.requested_wait(error) or 0, max_pause)
+            yield from pause_limiters(self.guard, self.request, seconds)
+        if limit and limit.active and limit.left() <= 0 and classify.is_timeout(error):
+            raise limit.error() from error
 
 
 class AsyncSdkCall(SdkCall):
     """A call of an asyncio client. Its `send` is a coroutine function."""
+
+    seawall_shape = Shape.COROUTINE
 
     async def run(self) -> Any:
         try:
@@ -157,7 +177,15 @@ class AsyncSdkCall(SdkCall):
             del error
 
     async def __call__(self, request: SdkRequest) -> Any:
-        return await wait(self._attempt())
+        limit, usage = self._start_attempt()
+        try:
+            result = await self.send(timeout_for(limit), usage)
+        except BaseException as error:
+            await wait(self._after_error(error, limit, usage))
+            raise
+        if (steps := self._after_result(usage)) is not None:
+            await wait(steps)
+        return result
 
 
 def is_file(value: object) -> bool:

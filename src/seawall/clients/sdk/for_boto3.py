@@ -85,16 +85,20 @@ class _AwsCall(SdkCall):
         self, protection: Protection, send: Callable[..., Any], model: Any, params: dict[str, Any]
     ) -> None:
         # botocore would make up a new idempotency token for each attempt.
-        missing = (name for name in model.idempotent_members if name not in params)
-        params = {**params, **{name: str(uuid.uuid4()) for name in missing}}
+        for name in model.idempotent_members:
+            params = {name: str(uuid.uuid4()), **params}
         request = SdkRequest(model.name, params, {})
         if protection.tokens is not None:
             request._estimate = aws_operations.estimate(model.name, params)
         self._send, self._model, self._stream_state = send, model, StreamState()
-        self.is_hedgeable = aws_operations.is_read(model)
-        self.repeats_unanswered = aws_operations.is_safe_to_repeat(model, params)
         files = filter(is_file, params.values()) if model.has_streaming_input else ()
         super().__init__(protection, request, files)
+
+    def repeats_unanswered(self) -> bool:
+        return aws_operations.is_safe_to_repeat(self._model, self.request.params)
+
+    def is_hedgeable(self) -> bool:
+        return aws_operations.is_read(self._model)
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
         token = _ATTEMPT.set(attempt := _Attempt(seconds))
@@ -108,7 +112,8 @@ class _AwsCall(SdkCall):
         finally:
             _ATTEMPT.reset(token)
         record = None if self.request._estimate is None else aws_operations.record_usage
-        for member, value in reply.items():
+        has_stream = self._model.has_streaming_output or self._model.has_event_stream_output
+        for member, value in reply.items() if has_stream else ():
             if isinstance(value, StreamingBody) and reply.get("ContentLength") != 0:
                 return OpenResult((reply, value), value.close)
             if isinstance(value, EventStream):

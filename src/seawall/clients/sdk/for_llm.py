@@ -35,7 +35,7 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
     prepares = hasattr(base, "_copy_and_prepare")
 
     def request(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
-        options = self._copy_and_prepare(options) if prepares else copy.copy(options)
+        options = base._copy_and_prepare(self, options) if prepares else options
         call = _LlmCall(protection, library, self, base, cast_to, options, keywords)
         result = call.run()
         if isinstance(result, OpenResult):
@@ -45,7 +45,7 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
         return LlmStream(result) if isinstance(result, Items) else result
 
     async def request_async(self: Any, cast_to: Any, options: Any, **keywords: Any) -> Any:
-        options = await self._copy_and_prepare(options) if prepares else copy.copy(options)
+        options = await base._copy_and_prepare(self, options) if prepares else options
         call = _AsyncLlmCall(protection, library, self, base, cast_to, options, keywords)
         result = await call.run()
         if isinstance(result, AsyncOpenResult):
@@ -72,7 +72,7 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
 
 
 class _LlmCall(SdkCall):
-    """One call of `request`. It changes `options`, which must be a copy."""
+    """One call of `request`."""
 
     items_class: Callable[..., Any] = Items
 
@@ -91,7 +91,8 @@ class _LlmCall(SdkCall):
         self.service_error = library.APIError
         # The SDK switches its retries off for the few operations that are not safe to repeat.
         self._is_sent_once = options.max_retries == 0
-        options.max_retries = 0
+        if options.get_max_retries(client.max_retries):
+            options = _changed(options, max_retries=0)
         self._options, self._hides_usage = options, False
         body = options.json_data if isinstance(options.json_data, dict) else {}
         body = {**body, **options.extra_json} if options.extra_json else body
@@ -99,9 +100,9 @@ class _LlmCall(SdkCall):
         if protection.tokens is not None and options.method.lower() == "post":
             request._estimate = llm_usage.estimate(request.operation, body)
             self._ask_for_usage(request)
-        self.is_hedgeable = options.method.lower() == "get"
         self._stream_state = StreamState()
-        super().__init__(protection, request, _files_of(options))
+        has_files = options.files or getattr(options, "content", None)
+        super().__init__(protection, request, _files_of(options) if has_files else ())
 
     def _ask_for_usage(self, request: SdkRequest) -> None:
         """A stream of chat completions reports its usage only if the request asks for that."""
@@ -112,7 +113,8 @@ class _LlmCall(SdkCall):
             and "include_usage" not in (given := request.params.get("stream_options") or {})
         ):
             asking = {"stream_options": {**given, "include_usage": True}}
-            self._options.extra_json = {**(self._options.extra_json or {}), **asking}
+            extra_json = {**(self._options.extra_json or {}), **asking}
+            self._options = _changed(self._options, extra_json=extra_json)
             self._hides_usage = True
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
@@ -125,6 +127,9 @@ class _LlmCall(SdkCall):
         finally:
             _RESPONSES.reset(token)
         return self._outcome(result, responses, usage)
+
+    def is_hedgeable(self) -> bool:
+        return bool(self._options.method.lower() == "get")
 
     def sdk_would_retry(self, error: Exception) -> bool | None:
         response = getattr(error, "response", None)
@@ -139,8 +144,7 @@ class _LlmCall(SdkCall):
             own = options.timeout
             own = self._client.timeout if isinstance(own, self._library.NotGiven) else own
             limits = {kind: shorter(getattr(own, kind, own), seconds) for kind in _TIMEOUTS}
-            options = copy.copy(options)
-            options.timeout = self._library.Timeout(**limits)
+            options = _changed(options, timeout=self._library.Timeout(**limits))
         return self._base.request(self._client, self._cast_to, options, **self._keywords)
 
     def _outcome(self, result: Any, responses: list[Any], usage: Usage) -> Any:
@@ -149,7 +153,7 @@ class _LlmCall(SdkCall):
         is_metered = self.request._estimate is not None
         if is_metered and response is not None:
             usage.remaining = llm_usage.remaining_in(response.headers)
-        if isinstance(result, self._library.Stream | self._library.AsyncStream):
+        if isinstance(result, (self._library.Stream, self._library.AsyncStream)):
             keep = llm_usage.StreamUsage(self._hides_usage) if is_metered else None
             return self.items_class(self, self._stream_state, result, usage, result.close, keep)
         if response is not None and not response.is_closed:
@@ -190,6 +194,14 @@ class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
 
     def _open_result(self, result: Any, response: Any) -> Any:
         return AsyncOpenResult((result, response), response.aclose)
+
+
+def _changed(options: Any, **fields: Any) -> Any:
+    """Return a copy of the options. A page of a list keeps the original for the next page."""
+    options = copy.copy(options)
+    for name, value in fields.items():
+        setattr(options, name, value)
+    return options
 
 
 def _usage_in_body(response: Any) -> object:

@@ -34,16 +34,18 @@ class GrpcCall(SdkCall):
         metadata: Iterable[tuple[str, Any]] | None,
         streams_requests: bool,
     ) -> None:
-        request = SdkRequest(method, message, dict(tuple(metadata or ())))
+        request = SdkRequest(method, message, dict(tuple(metadata)) if metadata else {})
         super().__init__(protection, request, [message] if streams_requests else ())
         self.stream_state = StreamState()
         # As in gRPC's own retries, the caller's timeout covers all attempts together.
         self._ends_at = None if timeout is None else time.monotonic() + timeout
+
+    def repeats_unanswered(self) -> bool:
         # Nothing in a call says whether it writes, so the policies must say that it is safe.
-        self.is_hedgeable = any(isinstance(layer, Hedge) for layer in self.guard.layers())
-        self.repeats_unanswered = self.is_hedgeable or any(
-            retry.settings.idempotent for retry in self.retries()
-        )
+        return self.is_hedgeable() or any(retry.settings.idempotent for retry in self.retries())
+
+    def is_hedgeable(self) -> bool:
+        return any(isinstance(layer, Hedge) for layer in self.guard.layers())
 
     def sdk_would_retry(self, error: Exception) -> bool | None:
         return False if self.timeout(None) == 0 else None

@@ -8,7 +8,7 @@ from seawall.clients.sdk.tokens import DEFAULT_OUTPUT_TOKENS, count_in, input_to
 
 _GENERATING = ("/completions", "/responses", "/responses/compact", "/messages", "/complete")
 _MAX_OUTPUT = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_tokens_to_sample")
-_REMAINING = ("x-ratelimit-remaining-tokens", "anthropic-ratelimit-tokens-remaining")
+_REMAINING = (b"x-ratelimit-remaining-tokens", b"anthropic-ratelimit-tokens-remaining")
 # The events of the Responses API whose `response` has the final usage.
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -24,17 +24,18 @@ def estimate(path: str, body: Mapping[str, Any]) -> int | None:
     return input_tokens(body) + output * (count_in(body, "best_of", "n") or 1)
 
 
-def remaining_in(headers: Mapping[str, str]) -> int | None:
+def remaining_in(headers: Any) -> int | None:
     """Return the tokens that a response's headers say are left."""
-    for name in _REMAINING:
+    for name, text in headers.raw:
         # Some gateways send -1 for "no limit".
-        if (text := headers.get(name, "")).isdecimal() and len(text) < 19:
+        if name.lower() in _REMAINING and text.isdigit() and len(text) < 19:
             return int(text)
     return None
 
 
 def tokens_in(usage: object) -> int | None:
     """Return the tokens that a reply's `usage` counts against the provider's limit."""
+    usage = getattr(usage, "__dict__", usage)  # A pydantic model is slow to report a missing field.
     if (total := count_in(usage, "total_tokens")) is not None:
         return total
     output = count_in(usage, "output_tokens", "completion_tokens")

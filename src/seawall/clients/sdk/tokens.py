@@ -1,6 +1,5 @@
 """The limit that `tokens=` sets: reserves an estimate for each attempt, and settles it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.quota import LimiterView, Quota
 
 _CHARACTERS_PER_TOKEN = 4
+_SEQUENCES = (list, tuple)
 # The estimate for an image, a document or a recording. Its size in bytes says little.
 _MEDIA_TOKENS = 1500
 # Longer text than this, with no space at its start, is taken for encoded media.
@@ -57,6 +57,9 @@ class TokenLimit(LimiterView):
     def ticket_for(self, reservation: Reservation, args: Args) -> _TokenTicket:
         return _TokenTicket(reservation, args[0])
 
+    def refund_ticket(self, ticket: Any) -> Steps[None]:
+        return super().refund_ticket(ticket.reservation)
+
     def on_success(self, ticket: Any, result: Any) -> Steps[None]:
         yield from self._settle_attempt(ticket, _claim(ticket.request))
         yield from super().on_success(ticket.reservation, result) or ()
@@ -83,7 +86,7 @@ class TokenLimit(LimiterView):
         used = 0 if usage is None else usage.tokens
         if used is not None:
             yield from self.settle_steps(ticket.reservation, used)
-        if usage is not None:
+        if usage is not None and usage.remaining is not None:
             yield from self.lower(ticket.request, usage)
 
 
@@ -92,7 +95,8 @@ def _claim(request: SdkRequest) -> Usage | None:
 
     All attempts reserve the same estimate, so it does not matter which ticket settles which.
     """
-    for usage in sorted(request._usages, key=lambda each: not each.has_ended):
+    usages = request._usages[:]
+    for usage in sorted(usages, key=lambda each: not each.has_ended) if usages[1:] else usages:
         try:
             request._usages.remove(usage)
         except ValueError:  # A hedged attempt on another thread was first.
@@ -114,7 +118,7 @@ def input_tokens(params: object) -> int:
                 characters += len(value if value.isascii() else value.encode(errors="replace"))
         elif isinstance(value, dict):
             pending += value.values()
-        elif isinstance(value, list | tuple):
+        elif isinstance(value, _SEQUENCES):
             pending += value
         elif isinstance(value, bytes):
             characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
@@ -130,9 +134,9 @@ def _is_one_word(text: str) -> bool:
 
 
 def count_in(values: object, *names: str) -> int | None:
-    """Return the first of these fields that is a count, from a mapping or from an object."""
+    """Return the first of these fields that is a count, from a dict or from an object."""
     for name in names:
-        value = values.get(name) if isinstance(values, Mapping) else getattr(values, name, None)
+        value = values.get(name) if isinstance(values, dict) else getattr(values, name, None)
         if type(value) is int and 0 <= value <= _MAX_COUNT:
             return value
     return None

@@ -15,7 +15,7 @@ from seawall.core.waits import Steps
 from seawall.policies.limiter.acquirer import PermitAcquirer
 from seawall.policies.limiter.errors import InvalidRequest
 from seawall.policies.limiter.events import RateLimiterFailedAcquire, RateLimiterSuccessfulAcquire
-from seawall.policies.limiter.permit_store import NO_KEY, PermitStore, Reservation
+from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, PermitStore, Reservation
 from seawall.policies.limiter.settings import Algorithm, RateLimiterSettings
 
 PERMITS = Integer(1)
@@ -46,6 +46,13 @@ class BaseLimiter(Policy[RateLimiterSettings]):
             return reservation
         error = self._reject(reservation)
         raise reservation.outage_error or error
+
+    def _take_at_once(self, key: Hashable, permits: int) -> Reservation | None:
+        """Take permits that are free now, if that is quick and passes nobody who waits."""
+        settings, store = self.current_settings, self.permit_store
+        if key is not NO_KEY or type(store) is not LocalPermitStore or self.acquirer.turns:
+            return None
+        return store.reserve_unkeyed(permits) if permits <= settings.limit_for_period else None
 
     def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         return self.confirm((yield from self._request(key, permits, max_wait)))
@@ -113,6 +120,10 @@ class PermitGate(Gate):
     def ticket_for(self, reservation: Reservation, args: Args) -> Any:
         """Return the ticket of a call whose permits a group of limiters has taken."""
         return reservation
+
+    def refund_ticket(self, ticket: Any) -> Steps[None]:
+        """Give back the permits of a call that never ran."""
+        return self.limiter.acquirer.refund(ticket)
 
     def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
         return self.permit_spec.demand(args, kwargs, self.limiter.name)

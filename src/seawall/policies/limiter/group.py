@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import dropwhile, takewhile
-from typing import Any, TypeAlias
+from typing import Any
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
@@ -16,9 +16,6 @@ from seawall.core.waits import Park, Steps
 from seawall.policies.limiter.base import BaseLimiter, PermitGate
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.turns import Turn, TurnQueues
-
-# Each member of a group, its reservation, and its own ticket.
-_GroupTicket: TypeAlias = list[tuple[PermitGate, Reservation, Any]]
 
 
 class _PermitRequest:
@@ -68,11 +65,13 @@ class LimiterGroup(Gate):
         self.after_fork()
         register_after_fork(self)
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[_GroupTicket]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Any]]:
         # Two views of one limiter may name the same key, and must not compete for its permits.
         requests: dict[tuple[BaseLimiter, Hashable], _PermitRequest] = {}
         try:
             demands = [(each.limiter, *each._demand(args, kwargs)) for each in self._members]
+            if not self._turns and (tickets := (yield from self._take_at_once(demands, args))):
+                return tickets
             for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
                 request = requests.setdefault((limiter, key), _PermitRequest(limiter, key))
                 request.add(permits, member._max_wait())
@@ -91,25 +90,40 @@ class LimiterGroup(Gate):
             if (held := requests[limiter, key].held) is not None
         ]
         pairs = zip(self._members, reservations, strict=True)
-        return [(member, each, member.ticket_for(each, args)) for member, each in pairs]
+        return [member.ticket_for(each, args) for member, each in pairs]
 
-    def on_success(self, ticket: _GroupTicket, result: Any) -> Steps[None]:
-        for member, _, own_ticket in ticket:
+    def on_success(self, ticket: list[Any], result: Any) -> Steps[None]:
+        for member, own_ticket in zip(self._members, ticket, strict=True):
             yield from member.on_success(own_ticket, result) or ()
 
-    def on_stream_end(self, ticket: _GroupTicket, last: Any) -> Steps[None]:
-        for member, _, own_ticket in ticket:
+    def on_stream_end(self, ticket: list[Any], last: Any) -> Steps[None]:
+        for member, own_ticket in zip(self._members, ticket, strict=True):
             yield from member.on_stream_end(own_ticket, last) or ()
 
-    def on_error(self, ticket: _GroupTicket, error: BaseException) -> Steps[None]:
+    def on_error(self, ticket: list[Any], error: BaseException) -> Steps[None]:
         never_ran = isinstance(error, RequestNotPermitted) and error in self._rejected_inside
         if never_ran:
             self._rejected_inside.discard(error)
-        for member, reservation, own_ticket in ticket:
+        for member, own_ticket in zip(self._members, ticket, strict=True):
             if never_ran:
-                yield from member.limiter.acquirer.refund(reservation)
+                yield from member.refund_ticket(own_ticket)
             else:
                 yield from member.on_error(own_ticket, error) or ()
+
+    def _take_at_once(
+        self, demands: list[tuple[BaseLimiter, Hashable, int]], args: Args
+    ) -> Steps[list[Any] | None]:
+        """The common case: every limiter is local and has the permits. Otherwise it takes none."""
+        taken: list[tuple[PermitGate, Reservation]] = []
+        try:
+            for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
+                if (reservation := limiter._take_at_once(key, permits)) is None:
+                    return None
+                taken.append((member, reservation))
+        finally:
+            for member, reservation in taken if len(taken) < len(demands) else ():
+                yield from member.limiter.acquirer.refund(reservation)
+        return [member.ticket_for(member.limiter.confirm(each), args) for member, each in taken]
 
     def _take_all(self, queue_key: Hashable, requests: list[_PermitRequest]) -> Steps[None]:
         if queue_key not in self._turns and (yield from self._take_now(requests)) is None:

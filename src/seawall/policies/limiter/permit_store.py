@@ -166,6 +166,15 @@ class LocalPermitStore:
 
         return self._with_state(key, reserve)
 
+    def reserve_unkeyed(self, permits: int) -> Reservation | None:
+        """Reserve permits of `NO_KEY` if they are free now. It is faster than `reserve`."""
+        with self._lock:
+            self._return_batch()
+            now = self._now()
+            if self._unkeyed.reserve(self._rate, now, permits, 0)[1]:
+                return Reservation(NO_KEY, permits, True, 0, now)
+            return None
+
     def take(self, key: Hashable, max_permits: int) -> Steps[tuple[Reservation, int]]:
         def take(state: RateAlgorithm, rate: Rate, now: int) -> tuple[Reservation, int]:
             is_full = self._exceeds_max_keys(key)
