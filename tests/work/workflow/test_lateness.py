@@ -176,3 +176,61 @@ def test_a_pivot_whose_reply_was_lost_is_in_doubt(shop, client, server, status):
         shop.does["pay"] = lambda ctx: client.post(url, timeout=timeout)
 
         assert shop.run().status == status
+
+
+def leaves_a_call(kind, book):
+    """Returns a step that stops waiting for `book`, which runs on."""
+    limited = seawall.TimeLimiter("hotel", timeout_duration="10ms")(book)
+
+    def raises(ctx):
+        limited()
+
+    def catches(ctx):
+        with pytest.raises(TimeoutError):
+            limited()
+
+    async def waits_for_a_thread(ctx):
+        await asyncio.wait_for(asyncio.to_thread(book), 0.2)
+
+    return {each.__name__: each for each in (raises, catches, waits_for_a_thread)}[kind]
+
+
+@pytest.mark.parametrize("each", [None, lambda ctx: [1]], ids=["step", "item"])
+@pytest.mark.parametrize("kind", ["raises", "catches", "waits_for_a_thread"])
+def test_a_call_that_the_step_left_running_and_that_lands_after_the_undo_is_undone(
+    shop, kind, each
+):
+    booked = []
+
+    def book():
+        shop.gate.wait(60)
+        booked.append("room")
+
+    hotel = shop.workflow().step(name="hotel", each=each)(leaves_a_call(kind, book))
+    hotel.undo(shop.function("undo hotel"))
+    shop.step("car")
+    shop.does.update({"car": seawall.PermanentError(), "undo hotel": lambda ctx: booked.clear()})
+    run = shop.trip.start()
+    with shop.worker():
+        assert run.wait(30) == "compensated"
+        assert undos(shop) == 1
+        shop.gate.set()
+
+        until(lambda: undos(shop) == 2, 10)
+        assert run.wait(30) == "compensated"
+
+    assert not booked
+    assert shop.context("undo hotel", 0).key != shop.context("undo hotel", 1).key
+
+
+def test_a_call_that_the_step_left_running_changes_nothing_in_a_run_that_completed(shop):
+    ended = threading.Event()
+    step = leaves_a_call("catches", lambda: (shop.gate.wait(60), ended.set()))
+    shop.workflow().step(step).undo(shop.function("undo hotel"))
+    run = shop.trip.start()
+    with shop.worker():
+        assert run.wait(30) == "completed"
+        shop.gate.set()
+        assert ended.wait(30)
+
+    assert kinds(run)[-1] == "run_completed"
