@@ -8,7 +8,7 @@ import pytest
 
 import seawall
 from seawall import ConfigError
-from seawall.testing import ManualClock
+from seawall.stores.sqlite import SqliteStore
 from seawall.work import RunConflict
 from seawall.work.storage import runs
 from seawall.work.workflow.events import SignalUnused
@@ -17,14 +17,9 @@ from tests.work.workflow.shop import Shop, kinds
 
 
 @pytest.fixture
-def clock():
-    return ManualClock()
-
-
-@pytest.fixture
 def timed(tmp_path, clock):
     """A shop whose store has a manual clock."""
-    with seawall.connect(f"sqlite:///{tmp_path}/timed.db", clock=clock) as store:
+    with SqliteStore(str(tmp_path / "timed.db"), "seawall", clock) as store:
         yield Shop(store)
 
 
