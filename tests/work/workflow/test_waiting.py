@@ -9,6 +9,7 @@ import pytest
 import seawall
 from seawall import ConfigError
 from seawall.stores.sqlite import SqliteStore
+from seawall.testing import isolated_store
 from seawall.work import RunConflict
 from seawall.work.storage import runs
 from seawall.work.workflow.events import SignalUnused
@@ -150,7 +151,7 @@ def test_a_delay_is_waited_for_in_the_store(timed, clock, kind):
     assert run.status == "completed"
 
 
-@pytest.mark.parametrize("past", [timedelta(days=-1), datetime(1999, 1, 1, tzinfo=UTC), 0])
+@pytest.mark.parametrize("past", [timedelta(days=-1), datetime(1960, 1, 1, tzinfo=UTC), 0])
 def test_a_delay_that_has_passed_does_not_wait(timed, past):
     timed.workflow()
     timed.step("remind", delay=lambda ctx: past)
@@ -279,3 +280,15 @@ def test_adding_a_wait_or_a_fan_out_needs_a_new_version(timed, added):
 
     with pytest.raises(seawall.work.WorkflowChanged, match=rf"\[first\({next(iter(added))}"):
         timed.trip.start()
+
+
+def test_a_test_that_lets_exactly_the_delay_pass_sees_the_step_run():
+    with isolated_store() as store:
+        shop = Shop(store)
+        shop.workflow("first")
+        shop.step("remind", delay="3d")
+        run = shop.trip.start()
+
+        store.advance("3d", shop.trip)
+
+        assert run.status == "completed"

@@ -305,7 +305,7 @@ class Scheduler(Runner):
             received = journal.messages_in(inbox) if inbox else ()
             run.unconfirmed = run.agents.decide(
                 state,
-                self._now(),
+                self._time_of_decision(run),
                 received,
                 has_unread=len(received) < len(inbox),
                 draining=run in self._prefetched,
@@ -383,6 +383,14 @@ class Scheduler(Runner):
         self._pending.pop(run, None)
         self._prefetched.pop(run, None)
         self._host.release([run.claim])
+
+    def _time_of_decision(self, run: ClaimedRun) -> int:
+        """Return the store's time, exactly if a test moves it, so that "1h" ends after one hour."""
+        now, clock = self._now(), self._store.clock
+        if not clock.is_manual:
+            return now
+        # A test's clock stands still while a run is claimed, but that run's timers must not.
+        return max(clock.wall(), run.wake_at if run.wake_at and run.wake_at <= now else 0)
 
     def _set_time(self, now: int) -> None:
         self._offset = now - self._clock.now()

@@ -144,15 +144,21 @@ class RunState:
         )
 
     def child_id(self, name: str, number: int) -> str:
-        """Return the run id of a child of the step `name`. No other run has it."""
-        index = self.children[name].started[number].index
-        return f"{name[:_MAX_NAME_IN_ID]}-{index}-{self.child_nonce(name, number)}"
+        """Return the run id of a child of the step `name`. No other run has it.
+
+        The ids of one step's children are in order, which keeps their rows together in the indexes.
+        """
+        return f"{name[:_MAX_NAME_IN_ID]}-{self._derive(f'{CHILDREN}:{name}')[:20]}-{number:05}"
 
     def child_nonce(self, name: str, number: int) -> str:
-        """Return a child's nonce. Unfinished runs depend on this formula, so it must not change."""
+        """Return the nonce of a child of the step `name`, from which its keys are derived."""
+        return self._derive(f"child:{number}:{name}")
+
+    def _derive(self, text: str) -> str:
+        """Unfinished runs depend on this formula and on its callers', so they must never change."""
         from uuid import UUID, uuid5
 
-        return uuid5(UUID(self.start["nonce"]), f"{CHILDREN}:{number}:{name}").hex
+        return uuid5(UUID(self.start["nonce"]), text).hex
 
     def gave_up_on(self, subject: Subject, name: str, fence: int) -> bool:
         """Whether that attempt was closed without its outcome, which has not come since."""
