@@ -143,9 +143,9 @@ def _limited_worker(url: str) -> None:
 def _end_of_cycle(queue: seawall.Queue) -> float:
     """Returns the time at which the limiter's cycle ends. It is early by part of a round trip."""
     asked_at = time.time()
-    booking, valid_for = queue._permits.take(1)
+    booking, valid_for = queue.permits.take(1)
     if booking.granted:
-        queue._permits.refund(booking, 1)
+        queue.permits.refund(booking, 1)
     return asked_at + (valid_for or booking.wait) / 1e9
 
 

@@ -1,6 +1,6 @@
 """The parsed configuration: each instance's settings, and where each value came from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from seawall.config.problems import (
 from seawall.config.snapshots import no_settings
 from seawall.config.sources import SourceContents
 from seawall.config.values import UNSET, Converter
+from seawall.config.work_kinds import WorkKind
 from seawall.core.errors import ConfigError
 from seawall.core.kinds import PolicyKind
 from seawall.core.settings import REQUIRED, Integer, SettingSpec
@@ -125,11 +126,12 @@ class Configuration:
         del self._converter
         contents.documents.clear()
         contents.overrides.clear()
-        self.instances = {
-            (kind, name): self._inherit(kind, name, block)
-            for kind, section in self._sections.items()
-            for name, block in section.instances.items()
-        }
+        #: The kinds of queues and workflows, if the sources mention them.
+        self.work_kinds = [kind for kind in self._sections if isinstance(kind, WorkKind)]
+        #: The listed policies, and the listed queues and workflows, which refer to policies.
+        self.instances: dict[tuple[PolicyKind, str], InstanceConfig] = {}
+        self.instances |= self._listed_under(k for k in self._sections if k not in self.work_kinds)
+        self.work = self._listed_under(self.work_kinds)
         self._general += [
             replace(no_settings(origin), severity="warning")
             for origin in contents.unused
@@ -146,7 +148,9 @@ class Configuration:
         for kind, section in self._sections.items():
             for block in section.configs.values():
                 found += self._chain(kind, "default", block)[1]
-        found += [each for instance in self.instances.values() for each in instance.problems]
+        defaults = filter(None, map(self.default, self.work_kinds))
+        for instance in (*self.instances.values(), *self.work.values(), *defaults):
+            found += instance.problems
         return list(dict.fromkeys(found))
 
     @property
@@ -156,8 +160,10 @@ class Configuration:
 
     def listed(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
         """Return the instance of this name under `instances`, if there is one."""
-        found = self.instances.get((kind, name))
-        return found or self.instances.get((kind, self._spellings.get(relaxed(name), "")))
+        listed = self.work if isinstance(kind, WorkKind) else self.instances
+        return listed.get((kind, name)) or listed.get(
+            (kind, self._spellings.get(relaxed(name), ""))
+        )
 
     def instance(self, kind: PolicyKind, name: str) -> InstanceConfig | None:
         """Return the listed instance, or make one from the config of that name or the default."""
@@ -214,6 +220,15 @@ class Configuration:
         if self.fatal or errors:
             raise invalid(*dict.fromkeys([*self.fatal, *errors]))
         return new
+
+    def _listed_under(
+        self, kinds: Iterable[PolicyKind]
+    ) -> dict[tuple[PolicyKind, str], InstanceConfig]:
+        return {
+            (kind, name): self._inherit(kind, name, block)
+            for kind in kinds
+            for name, block in self._sections[kind].instances.items()
+        }
 
     def _all_values(self) -> Iterator[tuple[tuple[object, ...], ConfigValue]]:
         if self._chaos_off:
@@ -352,6 +367,9 @@ class Configuration:
             tags |= level.tags
             problems += level.problems[:_MAX_INHERITED]
         values.pop("base_config", None)
+        if isinstance(kind, WorkKind):
+            problems += self._unknown_references(kind, values)
+            return InstanceConfig(kind, name, block, values, None, tuple(problems), None)
         if kind is CHAOS and "enabled" in values:
             values["enabled"] = self._chaos_off or _chaos_enabled(levels)
         if tags:
@@ -372,6 +390,18 @@ class Configuration:
                 problems.append(ConfigProblem(block.origin, block.key, str(error)))
         return InstanceConfig(kind, name, block, values, settings, tuple(problems), budget)
 
+    def _unknown_references(
+        self, kind: WorkKind, values: Mapping[str, ConfigValue]
+    ) -> Iterator[ConfigProblem]:
+        for setting, used in kind.references.items():
+            if (given := values.get(setting)) and not self.listed(used, given.value):
+                yield self._unlisted(used, given)
+
+    def _unlisted(self, kind: PolicyKind, given: ConfigValue) -> ConfigProblem:
+        near = nearest(given.value, islice(self._sections[kind].instances, 50))
+        fix = f"Did you mean {near[0]}?" if near else f"Add it under {kind.section}.instances."
+        return ConfigProblem(given.origin, given.key, f"no {kind.label} has this name", fix)
+
     def _budget_name(
         self, name: str, values: Mapping[str, ConfigValue], problems: list[ConfigProblem]
     ) -> str | None:
@@ -385,13 +415,7 @@ class Configuration:
             if spelling in listed:
                 return spelling
         if given is not None:
-            near = nearest(wanted, islice(listed, 50))
-            fix = (
-                f"Did you mean {near[0]}?" if near else f"Add it under {BUDGET.section}.instances."
-            )
-            problems.append(
-                ConfigProblem(given.origin, given.key, "no retry budget has this name", fix)
-            )
+            problems.append(self._unlisted(BUDGET, given))
         return None
 
     def _instances_named_default(self) -> Iterator[ConfigProblem]:

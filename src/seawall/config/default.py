@@ -48,6 +48,8 @@ class _DefaultRegistry:
         """Make `registry` the default, and return the previous one."""
         before, self.registry = self.registry, registry
         UnlistedPolicies.current = registry.unlisted
+        registry._work_overrides.apply()
+        before._work_overrides.withdraw()
         for pipeline in list(self.pipelines):
             registry._adopt(pipeline)
         return before

@@ -13,8 +13,9 @@ from seawall.config.entries import ConfigEntry, Document
 from seawall.config.files import parse
 from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import ConfigProblem, Origin, relaxed
+from seawall.config.work_kinds import section_kind
 from seawall.core.kinds import PolicyKind
-from seawall.policies.kinds import BY_SECTION, CHAOS
+from seawall.policies.kinds import CHAOS
 
 JSON_ORIGIN = Origin("environment variable SPRING_APPLICATION_JSON")
 
@@ -92,7 +93,7 @@ def _words(variable: str) -> list[str]:
 
 
 def _ends_of_kind(words: Sequence[str]) -> list[int]:
-    return [end for end in range(2, len(words)) if "".join(words[1:end]) in BY_SECTION]
+    return [end for end in range(2, len(words)) if section_kind("".join(words[1:end]))]
 
 
 def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ...]]:
@@ -100,9 +101,9 @@ def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ..
     if words[0] not in ROOTS:
         yield (variable,)
         return
-    if not (ends := _ends_of_kind(words)):
+    ends = _ends_of_kind(words)
+    if not ends or (kind := section_kind("".join(words[1 : ends[-1]]))) is None:
         return
-    kind = BY_SECTION["".join(words[1 : ends[-1]])]
     start, (section, *rest) = (words[0], kind.section), words[ends[-1] :]
     if "".join([section, *rest]).endswith("aspectorder") or (
         kind is CHAOS and [section, *rest] == ["enabled"]

@@ -11,6 +11,7 @@ from seawall.core.durations import describe, nanos
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.matchers import TRANSIENT, matches
 from seawall.policies import Algorithm, SlidingWindowType
+from seawall.policies.kinds import BUDGET
 
 # Settings that act only while a flag is on.
 _NEEDS = {
@@ -76,7 +77,7 @@ def unused_budgets(
     """Yield a warning for each budget in `instances` that no instance or config uses."""
     used = {each.budget for each in (*instances, *configs)}
     for each in instances:
-        if not each.kind.is_layer and each.name not in used:
+        if each.kind is BUDGET and each.name not in used:
             message = f"no retry or hedge uses {each.title}"
             yield _warning(each, "", message, f"Add budget: {each.name} to them.")
 

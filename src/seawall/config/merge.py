@@ -9,8 +9,9 @@ from typing import TypeAlias
 from seawall.config.entries import ConfigEntry, Document, DuplicateKey, duplicate, segments
 from seawall.config.kinds import INSTANCE_SECTIONS
 from seawall.config.problems import ConfigProblem, Origin, camel, nearest, relaxed
+from seawall.config.work_kinds import WORK_SECTIONS, WorkKind, section_kind
 from seawall.core.kinds import PolicyKind
-from seawall.policies.kinds import BY_SECTION, CHAOS, all_kinds
+from seawall.policies.kinds import CHAOS, all_kinds
 
 # Parts of Resilience4j that configure the JVM.
 _OTHER_MODULES = ("micrometer", "scheduled")
@@ -90,17 +91,19 @@ class MergedConfig:
         parts = [part for key in entry.path for part in segments(key)]
         if "\ufffd" in entry.key:
             self._report(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
-        elif len(parts) > 1 and relaxed(parts[1]) not in BY_SECTION:
+        elif len(parts) < 2:
+            self._require_empty(entry, parts)
+        elif (kind := section_kind(relaxed(parts[1]))) is None:
             self._add_unknown_kind(entry, parts)
         elif len(parts) > 2:
-            self._add_to_section(entry, parts, BY_SECTION[relaxed(parts[1])])
+            self._add_to_section(entry, parts, kind)
         else:
             self._require_empty(entry, parts)
 
     def _add_unknown_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
         if relaxed(parts[1]) in _OTHER_MODULES:
             return
-        sections = [kind.section for kind in all_kinds()]
+        sections = [*(kind.section for kind in all_kinds()), *WORK_SECTIONS]
         near = nearest(parts[1], sections)
         fix = f"Did you mean {near[0]}?" if near else f"The kinds are {', '.join(sections)}."
         fix += "" if near else " If the kind is your own, import its module first."
@@ -112,14 +115,15 @@ class MergedConfig:
         self._report(entry, parts[:2], message, fix, warning=not is_a_policy)
 
     def _add_to_section(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
-        section, word = self.sections[kind], relaxed(parts[2])
+        section, word = self.sections.setdefault(kind, Section()), relaxed(parts[2])
+        is_policy = not isinstance(kind, WorkKind)
         if word in _GROUPS and len(parts) > 3:
             self._add_to_block(entry, parts, kind)
-        elif word == "tags" and len(parts) > 3:
+        elif word == "tags" and len(parts) > 3 and is_policy:
             section.tags[".".join(parts[3:])] = entry
         elif word in (*_GROUPS, "tags"):
             self._require_empty(entry, parts)
-        elif word in aspect_order_keys(kind):
+        elif word in aspect_order_keys(kind) and is_policy:
             section.order = entry
         elif word == "enabled" and kind is CHAOS and len(parts) == 3:
             self.chaos_switches.append(entry)
@@ -157,7 +161,7 @@ class MergedConfig:
         if not rest:
             return
         word = relaxed(rest[0])
-        if word == "tags" and len(rest) > 1:
+        if word == "tags" and len(rest) > 1 and word in kind.keys:
             block.tags[".".join(rest[1:])] = entry
         elif word not in kind.keys:
             message = f"a {kind.label} has no setting {rest[0]!r}"

@@ -24,6 +24,7 @@ from seawall.config.sources import Source, SourceContents, Sources
 from seawall.config.subscriptions import SubscriptionForwarder
 from seawall.config.values import plain
 from seawall.config.watcher import Watcher, intervals
+from seawall.config.work_overrides import WorkOverrides
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
@@ -203,11 +204,15 @@ class Registry(Accessors, PipelineOwner):
         return tuple(self._policy_set.configuration.contents.profiles)
 
     def close(self) -> None:
-        """Stop watching the sources and the store's overrides. The policies keep working."""
+        """Stop watching the sources and the store's overrides. The policies keep working.
+
+        Queues and workflows go back to the settings of their code.
+        """
         if self._overrides is not None:
             self._overrides.detach_store()
         if self._watcher is not None:
             self._watcher.stop()
+        self._work_overrides.withdraw()
 
     def __enter__(self) -> Self:
         return self
@@ -228,6 +233,7 @@ class Registry(Accessors, PipelineOwner):
         )
         #: Policies that were built in code and never added. Only the default registry has any.
         self.unlisted = UnlistedPolicies()
+        self._work_overrides = WorkOverrides(self._policy_set)
         self._pipelines = WeakSet()
         self._forwarder = SubscriptionForwarder()
         self._watcher: Watcher | None = None
@@ -327,9 +333,14 @@ class Registry(Accessors, PipelineOwner):
             if errors := _resolve_errors(required, policy_set):
                 heading = "the configuration does not serve every decorated function:"
                 raise ConfigError(listing(errors, heading))
+        work_overrides = WorkOverrides(policy_set)
         policy_set.apply_chaos_switch(policy_set.policies.values())
         for policy, changes in updates:
             policy.update(**changes)
+        # In this order, so that a queue is not without its limits for a moment.
+        work_overrides.apply()
+        self._work_overrides.withdraw()
+        self._work_overrides = work_overrides
         before, self._policy_set = self._policy_set, policy_set
         removed = [each for key, each in before.policies.items() if key not in policy_set.policies]
         for policy in removed:

@@ -24,8 +24,9 @@ def report(
     """Read the sources as a registry would, and report all problems. No policy is built."""
     configuration = Configuration(Sources(sources, profiles).read(), NameResolver(names))
     instances = list(configuration.instances.values())
-    defaults = [each for kind in all_kinds() if (each := configuration.default(kind))]
-    configs = [each for kind in all_kinds() for each in configuration.named_configs(kind)]
+    kinds = (*all_kinds(), *configuration.work_kinds)
+    defaults = [each for kind in kinds if (each := configuration.default(kind))]
+    configs = [each for kind in kinds for each in configuration.named_configs(kind)]
     chains = _chains(configuration)
     problems = configuration.problems
     for instance in (*instances, *defaults):
@@ -43,6 +44,7 @@ def report(
         "ok": all(each.severity != "error" for each in problems),
         "profiles": configuration.contents.profiles,
         "instances": [_instance(each) for each in instances],
+        "work": [_instance(each) for each in configuration.work.values()],
         "defaults": [_instance(each) for each in defaults],
         "configs": [_instance(each) for each, _ in configs],
         "chains": [_chain(name, chain) for name, chain in chains.items()],
@@ -69,7 +71,7 @@ def _instance(instance: InstanceConfig) -> dict[str, Any]:
         if written := instance.values.get(name):
             value = plain(option.validator, written.value)
             settings[name] = {"value": value, **_origin(written.origin), "key": written.key}
-        elif not instance.problems and name in instance.kind.settings:
+        elif instance.settings and not instance.problems and name in instance.kind.settings:
             # In a broken instance, a setting with no value may be the very one that failed.
             value = plain(option.validator, option.default)
             settings[name] = {"value": value, "source": "built-in", "line": None, "key": None}

@@ -5,6 +5,7 @@ from typing import Any
 from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import camel
 from seawall.config.values import plain
+from seawall.config.work_kinds import WorkKind, work_kinds
 from seawall.core import settings as rules
 from seawall.core.kinds import WITHOUT_EFFECT, PolicyKind
 from seawall.core.settings import REQUIRED, SettingSpec, Validator
@@ -21,7 +22,7 @@ def json_schema() -> Schema:
     """Return the schema. It accepts other Spring keys, and keys with dots, unchecked."""
     definitions: Schema = {}
     sections: Schema = {}
-    for kind in all_kinds():
+    for kind in (*work_kinds().values(), *all_kinds()):
         definitions[kind.name] = _section(kind)
         definitions[f"{kind.name}_settings"] = _settings(kind)
         for name in (kind.section, *_spellings(kind.name)):
@@ -43,6 +44,8 @@ def _section(kind: PolicyKind) -> Schema:
         "additionalProperties": {"$ref": f"#/definitions/{kind.name}_settings"},
         "patternProperties": {r"\.": {}},
     }
+    if isinstance(kind, WorkKind):
+        return _closed(dict.fromkeys(("configs", *INSTANCE_SECTIONS), by_name))
     order = _or_text({"type": "integer"}, r"^-?[0-9]+$")
     order["description"] = "Where `protect` puts this kind. A lower order is further out."
     orders = {f"{each}_aspect_order" for each in (kind.name, kind.role or kind.name)}
@@ -58,7 +61,11 @@ def _section(kind: PolicyKind) -> Schema:
 
 
 def _settings(kind: PolicyKind) -> Schema:
-    described: Schema = {name: {"description": "Has no effect here."} for name in WITHOUT_EFFECT}
+    described: Schema = {
+        name: {"description": "Has no effect here."}
+        for name in WITHOUT_EFFECT
+        if rules.relaxed(name) in kind.keys
+    }
     for old, (now, *_) in kind.old_names.items():
         described[old] = _setting(kind.options[now]) | {"description": f"Now {camel(now)}."}
     described |= {name: _setting(option) for name, option in kind.options.items()}

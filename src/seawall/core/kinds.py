@@ -31,7 +31,7 @@ WITHOUT_EFFECT = (
 )
 
 
-class _EntryName(Validator):
+class EntryName(Validator):
     """The name of another entry in the configuration."""
 
     def __init__(self, section: str) -> None:
@@ -50,11 +50,11 @@ class _EntryName(Validator):
 _BUDGET = SettingSpec(
     "budget",
     None,
-    _EntryName("retry-budget.instances"),
+    EntryName("retry-budget.instances"),
     "The retry budget to draw on. Unset: that of this name, if any.",
 )
 _BASE_CONFIG = SettingSpec(
-    "base_config", None, _EntryName("configs"), "The entry of `configs` to inherit from."
+    "base_config", None, EntryName("configs"), "The entry of `configs` to inherit from."
 )
 _SHARED = SettingSpec("shared", False, Boolean(), "Whether processes share this through the store.")
 _RESERVED_SETTINGS = ("name", "clock", "store", _BASE_CONFIG.name, _SHARED.name)

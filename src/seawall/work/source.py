@@ -127,6 +127,9 @@ class Runner(ABC):
     def lost(self, claim: Claim) -> None:
         """On any thread: the store no longer has `claim` as running. It may have just completed."""
 
+    def apply_settings(self) -> None:  # noqa: B027
+        """Between rounds: the source's settings may have changed. The lease stays as it is."""
+
     def cancel(self, claim: Claim) -> None:  # noqa: B027
         """On any thread: the job has been asked to stop."""
 

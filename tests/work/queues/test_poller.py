@@ -394,8 +394,8 @@ def test_permits_are_taken_in_batches_and_the_unused_ones_go_back(sql_store, mon
     pace = limiter(10_000, store=sql_store)
     queue, task = make_queue(sql_store, rate_limiter=pace)
     monkeypatch.setattr("seawall.work.queues.permits.MAX_HOLD", 3600 * 10**9)
-    take, asked = queue._permits.take, []
-    monkeypatch.setattr(queue._permits, "take", lambda most: asked.append(most) or take(most))
+    take, asked = queue.permits.take, []
+    monkeypatch.setattr(queue.permits, "take", lambda most: asked.append(most) or take(most))
     task.enqueue_many([()] * 300)
 
     Worker(queue, concurrency=2).run_until_idle(timeout=60)

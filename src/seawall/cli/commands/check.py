@@ -60,6 +60,10 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):
             yield from _settings(by_key[kind, name])
         yield ""
+    for each in found["work"]:
+        yield click.style(f"{printable(each['name'])} (overrides the code)", bold=True)
+        yield from _settings(each)
+        yield ""
     for each in found["configs"]:
         yield click.style(f"{printable(each['name'])} (under configs)", bold=True)
         yield from _settings(each)
@@ -72,7 +76,7 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
     yield from _problems(found["problems"])
     errors = sum(each["severity"] == "error" for each in found["problems"])
     counts = (
-        (len(by_key), "instance"),
+        (len(by_key) + len(found["work"]), "instance"),
         *([(len(found["configs"]), "named config")] if found["configs"] else []),
         (errors, "error"),
         (len(found["problems"]) - errors, "warning"),

@@ -148,6 +148,15 @@ class Backlog:
         self._hinted.clear()
         self._partitioned = {}
 
+    def apply_settings(self) -> None:
+        """Use the sources' new subscriptions."""
+        store = self._sources.store
+        self._counts_running = any(source.subscription.max_running for source in self._sources.all)
+        self._claimers = {
+            each: PartitionClaimer(store, each.subscription) for each in self._claimers
+        }
+        self.start()
+
     def _must_poll_first(self, source: PolledSource) -> bool:
         # The new job may be in a partition that is at its limit.
         return source.runner.must_poll_first or source in self._partitioned

@@ -39,9 +39,7 @@ class Maintenance:
             for source in sources.all
             if source.runner.retention is not None
         }
-        self._retentions = deque(
-            (queue, source.runner.retention or 0) for queue, source in self._swept.items()
-        )
+        self._to_check = deque(self._swept)
         self._to_sweep: dict[str, None] = {}
         self._unknown: list[JobResult] = []
         self._check_at = self._sweep_at = 0
@@ -83,8 +81,9 @@ class Maintenance:
         if self._swept or self._after_outage:
             batch.add(claims.held_by(self._sources.worker.id, queue_range), self._compare_claims)
         if self._swept:
-            checked = list(self._retentions)[:_MAX_CHECKED]
-            self._retentions.rotate(-len(checked))
+            queues = list(self._to_check)[:_MAX_CHECKED]
+            self._to_check.rotate(-len(queues))
+            checked = [(queue, self._swept[queue].runner.retention or 0) for queue in queues]
             batch.add(sweeps.find_queues_to_sweep(queue_range, checked), self._found)
 
     def add_writes(self, batch: Batch) -> None:

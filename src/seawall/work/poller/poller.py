@@ -17,6 +17,7 @@ from seawall.core.log import log, log_failure
 from seawall.core.outage import OutageTracker
 from seawall.core.threads.start import start_thread
 from seawall.stores.sql import SqlStore
+from seawall.work import live_settings
 from seawall.work.poller.backlog import Backlog, prefetch_count
 from seawall.work.poller.maintenance import Maintenance
 from seawall.work.poller.renewer import ClaimRenewer
@@ -43,6 +44,7 @@ class Poller:
         self, store: SqlStore, served: Iterable[Source], worker: PollerOwner, slots: SlotAllocator
     ) -> None:
         self._store, self._worker, self._slots = store, worker, slots
+        self._settings_version = live_settings.version
         self._sources = sources = PolledSources(store, worker)
         for source in served:
             sources.add(source)
@@ -185,6 +187,8 @@ class Poller:
     def _round(self) -> None:
         share = self._slot_share
         share.asked_at = share.asked_at or SYSTEM_CLOCK.now()
+        if self._settings_version != live_settings.version:
+            self._apply_settings()
         if self._queue_range is None:
             self._queue_range = self._connect()
         woken, now = self._sources.woken, SYSTEM_CLOCK.now()
@@ -195,6 +199,13 @@ class Poller:
         self._outage.succeeded()
         if self._worker.is_ending() and not self.is_busy:
             self._worker.wake()
+
+    def _apply_settings(self) -> None:
+        self._settings_version = live_settings.version
+        for source in self._sources.all:
+            source.runner.apply_settings()
+            source.subscription = source.runner.subscription
+        self._backlog.apply_settings()
 
     def _connect(self) -> QueueRange:
         self._store.ensure(JOBS)

@@ -51,19 +51,28 @@ class JobAttempts:
             MAX_ABANDONED + self.executor.concurrency,
             holds_slots=queue.settings.holds_slots,
         )
-        self._tasks = {
-            name: (task, retries.JOBS.unless(task.settings.retry), limit and nanos(limit))
-            for name, task in tasks.items()
-            for limit in (task.settings.complete_by,)
-        }
         self._factories = {name: self._factory_for(task) for name, task in tasks.items()}
+        self._declared = dict(tasks)
+        self.apply_settings()
         #: Whoever removes an attempt from here completes it.
         self._incomplete: dict[Claim, JobAttempt] = {}
         self._suspect: Claim | None = None
 
+    def apply_settings(self) -> None:
+        """Use the current settings of the queue and its tasks, for the attempts that start next."""
+        # Never back to false, or a job that is abandoned now would not get its result.
+        self.group.holds_slots |= self.queue.settings.holds_slots
+        self._tasks = {
+            name: (task, retries.JOBS.unless(task.settings.retry), limit and nanos(limit))
+            for name, task in self._declared.items()
+            for limit in (task.settings.complete_by,)
+        }
+
     def spare(self) -> int:
         """Return how many of the claims that are not released take no slot."""
-        return len(self.finished) + (len(self.group.abandoned) if self.group.holds_slots else 0)
+        if not (abandoned := self.group.abandoned):
+            return len(self.finished)
+        return len(self.finished) + len(abandoned.intersection(list(self._incomplete.values())))
 
     def start(self, claims: list[Claim]) -> None:
         """Submit an attempt for each claim to the executor."""

@@ -3,18 +3,18 @@
 from typing import Unpack
 
 from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.live_settings import Configurable
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
 from seawall.work.schedules.schedule import Schedule
 
 
-class BaseQueue(Emitter):
+class BaseQueue(Configurable[QueueSettings]):
     """A queue's name, store, settings and events, and the operations that manage its jobs.
 
     `Queue` adds the tasks. Job handles, the producer and the runner need only this part.

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, nanos
@@ -99,6 +99,13 @@ class PermitBuffer:
         self.resume_at = 0
         #: The same on the store's clock, if that is a test's.
         self.limited_until = 0
+
+    @classmethod
+    def replacing(cls, old: Self | None, permits: QueuePermits | None) -> Self | None:
+        """Return a buffer for `permits`, which is `old` if possible. Unused permits are dropped."""
+        if old is not None and old._permits is permits:
+            return old
+        return None if permits is None else cls(permits)
 
     @property
     def expires_at(self) -> int | None:

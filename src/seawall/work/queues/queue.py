@@ -1,13 +1,13 @@
 """`Queue`, on which users declare tasks and enqueue jobs."""
 
-from collections.abc import Callable, Coroutine, Iterable
-from functools import cached_property, partial
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.settings import Duration, Instance
+from seawall.core.settings import Duration, Instance, declared
 from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.policies import Retry
@@ -17,7 +17,6 @@ from seawall.work.jobs.claims import MAX_TASKS
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
-from seawall.work.queues.permits import QueuePermits
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.runner import QueueRunner
 from seawall.work.queues.settings import Name, QueueKeywords, TaskSettings
@@ -49,7 +48,9 @@ class Queue(BaseQueue, Source):
     def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
         super().__init__(name, store, **settings)
         self._tasks: dict[str, Task[Any, Any, Any]] = {}
+        self._task_keywords: dict[str, Mapping[str, Any]] = {}
         self._producer = Producer(self)
+        self.follow_configuration(self.settings)
 
     @property
     def tasks(self) -> Tasks:
@@ -87,13 +88,9 @@ class Queue(BaseQueue, Source):
             raise ConfigError(f"{self.title} already has a task {name!r}; give this one a name=")
         if len(self._tasks) >= MAX_TASKS:
             raise ConfigError(f"{self.title} has {MAX_TASKS} tasks, the most that one can have")
-        inherited = TaskSettings(
-            retry=self.settings.retry,
-            complete_by=self.settings.complete_by,
-            isolation=self.settings.isolation,
-        )
-        own = TaskSettings.build(f"task {name!r}", settings, base=inherited)
+        own = self._task_settings(name, settings)
         self._tasks[name] = task = Task[Any, Any, Any](self._producer, fn, name, own)
+        self._task_keywords[name] = settings
         return task
 
     def enqueue_many(
@@ -134,18 +131,20 @@ class Queue(BaseQueue, Source):
         # Its own id each time, so that a prepared job can be enqueued twice.
         return prepared.job._replace(id=new_id())
 
-    @cached_property
-    def _permits(self) -> QueuePermits | None:
-        """Created for the first worker, since a shared limiter starts to use its store at once."""
-        limiter = self.settings.rate_limiter
-        return None if limiter is None else QueuePermits(limiter, self.store)
+    def on_settings_changed(self) -> None:
+        for name, given in list(self._task_keywords.items()):
+            self._tasks[name].settings = self._task_settings(name, given)
+
+    def _task_settings(self, name: str, given: Mapping[str, Any]) -> TaskSettings:
+        inherited = {each: getattr(self.settings, each) for each in declared(TaskSettings)}
+        return TaskSettings.build(f"task {name!r}", given, base=TaskSettings(**inherited))
 
     def create_runner(self, host: RunnerHost) -> Runner:
         if not self._tasks:
             raise ConfigError(f"{self.title} has no task; import the module that defines them")
         functions = {f"{task._title} of {self.title}": task.fn for task in self._tasks.values()}
         host.executor.require_unique((self.store.description, self.store.namespace), functions)
-        return QueueRunner(self, self._tasks, self._permits, host)
+        return QueueRunner(self, self._tasks, host)
 
     def __repr__(self) -> str:
         return f"<Queue {self.name!r} in {self.store.description}>"

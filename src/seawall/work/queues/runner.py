@@ -15,7 +15,7 @@ from seawall.work.jobs.schema import JobState
 from seawall.work.queues import events
 from seawall.work.queues.attempt import JobAttempts, PendingResult
 from seawall.work.queues.base import BaseQueue
-from seawall.work.queues.permits import PermitBuffer, QueuePermits
+from seawall.work.queues.permits import PermitBuffer
 from seawall.work.queues.progress import ProgressReports
 from seawall.work.queues.task import Tasks
 from seawall.work.source import Runner, RunnerHost
@@ -35,23 +35,11 @@ class QueueRunner(Runner):
     and a read finds out whether an earlier commit, whose reply was lost, had stored it.
     """
 
-    def __init__(
-        self, queue: BaseQueue, tasks: Tasks, permits: QueuePermits | None, host: RunnerHost
-    ) -> None:
-        settings = queue.settings
-        self.subscription = Subscription(
-            queue.name,
-            list(tasks),
-            host.id,
-            nanos(settings.lease),
-            settings.max_running,
-            settings.partition_limits,
-        )
-        # A test that has skipped some days must still find its jobs.
-        self.retention = MAX_DURATION if skipper_of(queue.store) else nanos(settings.retention)
+    def __init__(self, queue: BaseQueue, tasks: Tasks, host: RunnerHost) -> None:
+        lease = nanos(queue.settings.lease)
+        self.subscription = Subscription(queue.name, list(tasks), host.id, lease)
         self._queue, self._host = queue, host
-        self._permits = None if permits is None else PermitBuffer(permits)
-        self.must_poll_first = self._permits is not None
+        self._permits: PermitBuffer | None = None
         self._attempts = JobAttempts(queue, tasks, host)
         self._finished = self._attempts.finished
         self._progress = ProgressReports(host.wake)
@@ -62,6 +50,18 @@ class QueueRunner(Runner):
         self._rejected: list[PendingResult] = []
         self._reported: set[str] = set()
         self._is_abandoned = self._is_closed = False
+        self.apply_settings()
+
+    def apply_settings(self) -> None:
+        queue, settings = self._queue, self._queue.settings
+        self.subscription = self.subscription._replace(
+            max_running=settings.max_running, partitions=settings.partition_limits
+        )
+        # A test that has skipped some days must still find its jobs.
+        self.retention = MAX_DURATION if skipper_of(queue.store) else nanos(settings.retention)
+        self._permits = PermitBuffer.replacing(self._permits, queue.permits)
+        self.must_poll_first, self.resume_at = self._permits is not None, 0
+        self._attempts.apply_settings()
 
     def spare(self) -> int:
         return self._attempts.spare() + len(self._sent) + len(self._rejected)

@@ -7,13 +7,12 @@ from typing import Any, Unpack
 
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
-from seawall.core.events import Emitter
 from seawall.core.settings import Duration
 from seawall.stores import leases
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import UNTYPED, Converter
-from seawall.work.queues.permits import QueuePermits
+from seawall.work.live_settings import Configurable
 from seawall.work.queues.settings import Name
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.schema import SCHEMAS
@@ -24,7 +23,7 @@ from seawall.work.workflow.steps import Builder
 _DEADLINE = Duration(MILLISECOND)
 
 
-class BaseWorkflow(Emitter):
+class BaseWorkflow(Configurable[WorkflowSettings]):
     """A workflow's name, store, settings, events and plan. `Workflow` adds the user's methods."""
 
     kind = "workflow"
@@ -53,6 +52,12 @@ class BaseWorkflow(Emitter):
             raise ConfigError(f"{self.title}: signals must be a dict of names and their types")
         self.input_converter = UNTYPED if input is Any else Converter(input)
         self._signal_converters = {name: Converter(it) for name, it in (signals or {}).items()}
+        self.follow_configuration(self.settings)
+
+    def on_settings_changed(self) -> None:
+        self._builder.apply_settings(self.settings)
+        if (version := vars(self).get("plan_version")) is not None:
+            version.row = version.row._replace(retention=nanos(self.settings.retention))
 
     def signal_converter(self, name: str) -> Converter:
         """Return the converter of the data of the signal or approval `name`."""
@@ -68,12 +73,6 @@ class BaseWorkflow(Emitter):
         ]:
             raise ConfigError(f"{self.title}: signals has {unknown[0]!r}, but no step waits for it")
         return PlanVersion(self.store, self.name, version, plan, retention)
-
-    @cached_property
-    def permits(self) -> QueuePermits | None:
-        """The rate limit. Only a worker reads this: a shared limiter uses its store at once."""
-        limiter = self.settings.rate_limiter
-        return None if limiter is None else QueuePermits(limiter, self.store)
 
     def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
         """Return the data of a new run's `started` entry."""

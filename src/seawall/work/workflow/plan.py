@@ -32,7 +32,7 @@ class ChildWorkflow(Converters, Protocol):
     def plan_version(self) -> Any: ...
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Action:
     """A function that an agent runs: a step, an undo or another, as `subject` says.
 

@@ -64,12 +64,10 @@ class Scheduler(Runner):
         self._clock = workflow.store.clock if skipper_of(workflow.store) else host.executor.clock
         self._lease = nanos(workflow.settings.lease)
         tasks = (workflow.plan_version.plan.task,)
-        limits = workflow.settings.max_running, workflow.settings.partition_limits
         self.subscription = Subscription(
-            WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease, *limits
+            WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease
         )
-        self._permits = None if workflow.permits is None else PermitBuffer(workflow.permits)
-        self.must_poll_first = self._permits is not None
+        self._permits: PermitBuffer | None = None
         self._events = EventDispatcher(workflow)
         self._steps = StepExecutor(workflow, host, self._events)
         self._store, self._plan, self._name = workflow.store, self._steps.plan, workflow.name
@@ -93,7 +91,18 @@ class Scheduler(Runner):
         #: The runs that have a running attempt, while another step waits for a message.
         self._listening: set[ClaimedRun] = set()
         self._is_abandoned = self._is_closing = False
+        self.apply_settings()
         host.service(WorkflowService).add(workflow, self, self._runs)
+
+    def apply_settings(self) -> None:
+        workflow = self._steps.workflow
+        settings = workflow.settings
+        self.subscription = self.subscription._replace(
+            max_running=settings.max_running, partitions=settings.partition_limits
+        )
+        self._permits = PermitBuffer.replacing(self._permits, workflow.permits)
+        self.must_poll_first, self.resume_at = self._permits is not None, 0
+        self._steps.group.max_abandoned = settings.max_abandoned_steps
 
     def spare(self) -> int:
         return self._ending - self._steps.extra_slots
@@ -109,6 +118,7 @@ class Scheduler(Runner):
             return wanted
         allowed = self._permits.available(wanted, backlog)
         self.resume_at = 0 if allowed else self._permits.resume_at
+        self.rate_limited_until = 0 if allowed else self._permits.limited_until
         return allowed
 
     def due_in(self) -> int | None:

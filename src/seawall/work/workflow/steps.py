@@ -105,6 +105,7 @@ class Builder:
         self._title, self._settings, self._converters = title, settings, converters or _Untyped()
         self._steps: list[PlanStep] = []
         self._names: set[str] = set()
+        self._own_settings: dict[Action, UndoSettings] = {}
         #: By the name of each signal and approval: which of the two it is.
         self._signal_kinds: dict[str, Subject] = {}
 
@@ -237,17 +238,28 @@ class Builder:
         own: UndoSettings,
         pivot: bool = False,
     ) -> Action:
+        rules, limit = self._limits(subject, own)
+        if isinstance(fn, Step):
+            fn = fn._option.action.fn
+        is_async = shape_of(fn) is Shape.COROUTINE
+        result = Converter.of_result(fn) if subject == STEP else UNTYPED
+        action = Action(subject, name, step, fn, is_async, rules, limit, pivot, result)
+        self._own_settings[action] = own
+        return action
+
+    def _limits(self, subject: Subject, own: UndoSettings) -> tuple[retries.RetryRules, int]:
         shared = self._settings
         if subject == UNDO:
             rules = retries.UNDOS.unless(own.retry or shared.undo_retry)
         else:
             rules = retries.STEPS.unless(own.retry or shared.retry)
-        limit = nanos(own.complete_by or shared.complete_by)
-        if isinstance(fn, Step):
-            fn = fn._option.action.fn
-        is_async = shape_of(fn) is Shape.COROUTINE
-        result = Converter.of_result(fn) if subject == STEP else UNTYPED
-        return Action(subject, name, step, fn, is_async, rules, limit, pivot, result)
+        return rules, nanos(own.complete_by or shared.complete_by)
+
+    def apply_settings(self, settings: WorkflowSettings) -> None:
+        """Give new workflow settings to the steps that inherit them, from their next attempt."""
+        self._settings = settings
+        for action, own in list(self._own_settings.items()):
+            action.rules, action.complete_by = self._limits(action.subject, own)
 
     def _require_open(self) -> None:
         if "plan" in vars(self):
