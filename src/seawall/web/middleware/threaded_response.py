@@ -1,9 +1,10 @@
-"""Runs a WSGI application on another thread, so that the server's thread can send a 504."""
+"""Runs an application on another thread, so that the server's thread can send a 504."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall.core.log import Throttle, log
@@ -15,6 +16,8 @@ from seawall.web.middleware.permits import RequestPermits
 from seawall.web.middleware.time_limit import await_start
 from seawall.web.middleware.upload import RequestAborted, Upload
 
+T = TypeVar("T")
+
 _THROTTLE = Throttle(per_minute=1)
 _ROLLED_BACK = (
     "a request left uncommitted writes in a SQLAlchemy session, and they were rolled back. Commit "
@@ -22,30 +25,27 @@ _ROLLED_BACK = (
 )
 
 
-class ThreadedResponse(Iterator[bytes]):
+class ThreadedStream(Iterator[T]):
     """The application's response, produced one chunk at a time as the server asks for it.
 
     The call, the iteration and `close` all run on the same thread, because frameworks keep request
-    state and database connections per thread.
+    state and database connections per thread. That thread runs `produce(send)`. `send` returns when
+    the server wants another chunk, and raises `RequestAborted` if it does not.
     """
 
     def __init__(
         self,
-        app: WSGIApplication,
-        environ: WSGIEnvironment,
-        start_response: StartResponse,
+        produce: Callable[[Callable[[T], None]], None],
         time_limiter: TimeLimiter,
         permits: RequestPermits,
     ) -> None:
         # `None` follows the last chunk.
-        self._chunks: SimpleQueue[bytes | None] = SimpleQueue()
+        self._chunks: SimpleQueue[T | None] = SimpleQueue()
         self._demand: SimpleQueue[bool] = SimpleQueue()  # True: next chunk. False: stop.
         self._started = Promise()
         self._is_paused = self._ended = self._is_aborted = False
-        upload = Upload(environ, permits)
-        app_environ = {**environ, "wsgi.input": upload}
         # Not strict: the response has already been sent when uncommitted writes are found.
-        call = OffloadedCall(lambda: self._produce(app, app_environ, start_response), strict=False)
+        call = OffloadedCall(lambda: produce(self._send_chunk), strict=False)
         self._future = call.future
         self._future.add_done_callback(self._on_done)
         THREAD_CACHE.start(call)
@@ -53,10 +53,9 @@ class ThreadedResponse(Iterator[bytes]):
             block(await_start(self._started, self._future, time_limiter, permits))
         except BaseException:
             self._demand.put(False)
-            upload.revoke()
             raise
 
-    def __next__(self) -> bytes:
+    def __next__(self) -> T:
         if not self._ended:
             if self._is_paused:
                 self._demand.put(True)
@@ -75,22 +74,6 @@ class ThreadedResponse(Iterator[bytes]):
                 pass
             outcome_of(self._future)
 
-    def _produce(
-        self, app: WSGIApplication, environ: WSGIEnvironment, start_response: StartResponse
-    ) -> None:
-        def start(*details: Any, **named: Any) -> Callable[[bytes], None]:
-            start_response(*details, **named)
-            return self._send_chunk
-
-        with suppress(RequestAborted):
-            body = app(environ, start)
-            try:
-                for chunk in body:
-                    self._send_chunk(chunk)
-            finally:
-                if hasattr(body, "close"):
-                    body.close()
-
     def _on_done(self, future: Any) -> None:
         # The server's thread does not need the ORM rows that the request loaded.
         sessions, future.seawall_call.leftovers = future.seawall_call.leftovers, []
@@ -99,14 +82,54 @@ class ThreadedResponse(Iterator[bytes]):
             log.error("%s%s", _ROLLED_BACK, suffix)
         self._put_chunk(None)
 
-    def _send_chunk(self, chunk: bytes) -> None:
+    def _send_chunk(self, chunk: T) -> None:
         if not self._is_aborted:  # An application may catch the error and keep writing.
             self._put_chunk(chunk)
             self._is_aborted = not self._demand.get()
         if self._is_aborted:
             raise RequestAborted
 
-    def _put_chunk(self, chunk: bytes | None) -> None:
+    def _put_chunk(self, chunk: T | None) -> None:
         self._chunks.put(chunk)
         if not self._started.done():
             self._started.set_result(None)
+
+
+class ThreadedResponse(ThreadedStream[bytes]):
+    """The response of a WSGI application."""
+
+    def __init__(
+        self,
+        app: WSGIApplication,
+        environ: WSGIEnvironment,
+        start_response: StartResponse,
+        time_limiter: TimeLimiter,
+        permits: RequestPermits,
+    ) -> None:
+        upload = Upload(environ, permits)
+        produce = partial(_produce, app, {**environ, "wsgi.input": upload}, start_response)
+        try:
+            super().__init__(produce, time_limiter, permits)
+        except BaseException:
+            upload.revoke()
+            raise
+
+
+def _produce(
+    app: WSGIApplication,
+    environ: WSGIEnvironment,
+    start_response: StartResponse,
+    send: Callable[[bytes], None],
+) -> None:
+    def start(*details: Any, **named: Any) -> Callable[[bytes], None]:
+        start_response(*details, **named)
+        return send
+
+    with suppress(RequestAborted):
+        body = app(environ, start)
+        try:
+            for chunk in body:
+                send(chunk)
+        finally:
+            if hasattr(body, "close"):
+                body.close()
