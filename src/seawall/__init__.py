@@ -13,6 +13,7 @@ TYPE_CHECKING = False  # Importing `typing` for this would cost more than the re
 if TYPE_CHECKING:
     from seawall import checks as checks
     from seawall import clients as clients
+    from seawall import django as django
     from seawall import events as events
     from seawall import extend as extend
     from seawall import telemetry as telemetry
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     __version__: str
 else:
     _PACKAGES = ("core", "policies", "config", "stores", "election", "work", "health")
-    _MODULES = ("checks", "clients", "events", "extend", "telemetry", "testing", "web")
+    _MODULES = ("checks", "clients", "django", "events", "extend", "telemetry", "testing", "web")
 
     def _packages():
         return (import_module(f"seawall.{package}") for package in _PACKAGES)

@@ -15,6 +15,7 @@ STARTERS = {
 ALLOWED = {
     "core/threads/": "it is the one place for this",
     "demo/": "it plays the part of an application",
+    "django/under_test.py": "asgiref requires this class for the thread of a job's queries",
     "simulation/runner.py": "it waits for its one thread, and needs the result or the error",
     "work/execution/thread_calls.py": "asyncio requires the base class, whose threads are unused",
 }

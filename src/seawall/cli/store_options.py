@@ -8,9 +8,15 @@ from contextlib import suppress
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from seawall.stores import connect
+from seawall.cli.user_modules import set_up_django, uses_django
+from seawall.stores import Store, connect
+from seawall.stores.factory import checked_namespace
 from seawall.stores.sql import SqlStore
+
+#: The `obj` of the click context that `manage.py seawall` creates.
+UNDER_MANAGE_PY = "manage.py"
 
 
 def with_store(
@@ -30,8 +36,7 @@ def with_store(
         metavar="URL",
         envvar="SEAWALL_STORE",
         show_envvar=True,
-        required=True,
-        help="A SQLite file, or a postgresql:// or redis:// URL.",
+        help="A SQLite file, or a postgresql:// or redis:// URL. Required outside Django.",
     )
     @click.option(
         "--namespace",
@@ -41,14 +46,32 @@ def with_store(
         help="The application's namespace in the store.",
     )
     @functools.wraps(command)
-    def connected(*args: Any, url: str, namespace: str | None, **kwargs: Any) -> Any:
+    def connected(*args: Any, url: str | None, namespace: str | None, **kwargs: Any) -> Any:
         create = creates(kwargs)
-        with connect(url, namespace=namespace, create=create) as store:
+        with _open(url, namespace, create) as store:
             if not create and isinstance(store, SqlStore):
                 store.protect_older_releases()
             return command(*args, store=store, **kwargs)
 
     return connected
+
+
+def _open(url: str | None, namespace: str | None, create: bool) -> Store:
+    context = click.get_current_context()
+    # Under `manage.py`, only the option overrides the project's store, not the variable.
+    is_given = context.get_parameter_source("url") is ParameterSource.COMMANDLINE
+    if url and (is_given or context.obj != UNDER_MANAGE_PY):
+        return connect(url, namespace=namespace, create=create)
+    if not uses_django():
+        [option] = (each for each in context.command.params if each.name == "url")
+        raise click.MissingParameter(ctx=context, param=option)
+    set_up_django()
+    from seawall.django.database import DjangoStore
+
+    store = DjangoStore(None)
+    if context.get_parameter_source("namespace") is ParameterSource.COMMANDLINE:
+        store.namespace = checked_namespace(namespace)
+    return store
 
 
 def whoami() -> str:

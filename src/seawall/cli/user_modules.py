@@ -1,8 +1,10 @@
 """Imports the user's modules for a command. The working directory is searched first."""
 
+import os
 import pkgutil
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +17,7 @@ from seawall.core.errors import ConfigError
 def import_user_module(given: str) -> ModuleType:
     """Import a module that is given as `myapp.jobs` or as `myapp/jobs.py`."""
     here = _search_working_directory()
+    set_up_django()
     path = given.removeprefix("./").removesuffix(".py").replace("/", ".")
     if not all(part.isidentifier() for part in path.replace("-", "_").split(".")):
         raise ConfigError(f"{given!r} is not the name of a module, such as myapp.jobs")
@@ -26,11 +29,26 @@ def import_user_module(given: str) -> ModuleType:
         raise ConfigError(f"there is no module {path!r} in {here} or on Python's path") from None
 
 
+def uses_django() -> bool:
+    """Whether the command runs in a Django project: under `manage.py`, or with its variable set."""
+    if getattr(getattr(sys.modules.get("django.apps"), "apps", None), "ready", False):
+        return True
+    return bool(os.environ.get("DJANGO_SETTINGS_MODULE")) and find_spec("django") is not None
+
+
+def set_up_django() -> None:
+    """Load the project's apps, if there is one. Its modules can then import models."""
+    if uses_django() and not import_module("django.apps").apps.ready:
+        _search_working_directory()
+        import_module("django").setup()
+
+
 def load_names(reference: str | None) -> Any:
     """Return the mapping that `--names MODULE:NAME` refers to, or `None` without the option."""
     if reference is None:
         return None
     _search_working_directory()
+    set_up_django()
     try:
         return pkgutil.resolve_name(reference)
     except (ImportError, AttributeError, ValueError) as error:

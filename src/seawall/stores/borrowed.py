@@ -12,7 +12,7 @@ from seawall.core.durations import MILLISECOND
 from seawall.stores.adapters import Query, adapt
 from seawall.stores.base import TIMEOUT
 from seawall.stores.caller_transaction import query
-from seawall.stores.dialect import Execute, table_name
+from seawall.stores.dialect import Execute, quoted, table_name
 from seawall.stores.sql import Parameters, Rows, SqlStore, Statement
 
 T = TypeVar("T")
@@ -21,6 +21,9 @@ _FIND_TABLE = {
     "sqlite": "SELECT 1 FROM sqlite_master WHERE name = :name",
     "postgresql": "SELECT 1 WHERE to_regclass(quote_ident(:name)) IS NOT NULL",
 }
+_DEFERRED_TRIGGERS = """SELECT DISTINCT conname
+    FROM pg_constraint JOIN pg_class t ON t.oid = conrelid
+    WHERE condeferred AND starts_with(relname, :prefix) AND pg_table_is_visible(t.oid)"""
 
 
 class BorrowedStore(SqlStore):
@@ -51,12 +54,24 @@ class BorrowedStore(SqlStore):
         return True
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
-        return self.batch(statements, timeout=timeout)
+        return self._use(lambda run: [run(*each) for each in statements], timeout)
 
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self.transaction(lambda run: [run(*each) for each in statements], timeout=timeout)
 
     def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
+        def with_triggers(execute: Execute) -> T:
+            result = body(execute)
+            # The triggers that wait for the commit run now, since there will be none.
+            prefix = {"prefix": table_name(self.namespace, "")}
+            if names := ", ".join(quoted(name) for (name,) in execute(_DEFERRED_TRIGGERS, prefix)):
+                execute(f"SET CONSTRAINTS {names} IMMEDIATE", {})
+                execute(f"SET CONSTRAINTS {names} DEFERRED", {})
+            return result
+
+        return self._use(body if self.engine == "sqlite" else with_triggers, timeout)
+
+    def _use(self, body: Callable[[Execute], T], timeout: int) -> T:
         try:
             with self._borrow(timeout) as conn:
                 return self._in_savepoint(conn, body)

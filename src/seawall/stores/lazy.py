@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from threading import RLock
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 from weakref import WeakSet
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
@@ -13,8 +13,6 @@ from seawall.core.fork import register_after_fork
 from seawall.core.shared_state import SharedState, shared_state
 from seawall.stores.base import Store
 from seawall.stores.sql import Schema, SqlStore, require_durable
-
-S = TypeVar("S", bound=Store)
 
 
 def _forwarded(name: str) -> Any:
@@ -49,14 +47,20 @@ class LazyStore(SqlStore):
 
     def own_target(self) -> Store:
         """Like `target`, when no test has redirected the stores."""
-        if self._opened is None:
+        if (store := self._opened) is None:
             with self._opening:
-                if self._opened is None:
-                    self._opened = self.with_schemas(self._open_store())
-        return self._opened
+                if (store := self._opened) is None:
+                    store = self._opened = self._with_schemas(self._open_store())
+        return store
 
-    def with_schemas(self, store: S) -> S:
-        """Register with `store` the schemas that were registered here, and return it."""
+    def forget_target(self) -> None:
+        """Close the store that was opened, so that the next use opens another."""
+        with self._opening:
+            store, self._opened = self._opened, None
+        if store is not None:
+            store.close()
+
+    def _with_schemas(self, store: Store) -> Store:
         if isinstance(store, SqlStore):
             store.register_schemas(*self._schemas.values())
         return store
@@ -74,6 +78,11 @@ class LazyStore(SqlStore):
         return self._opened is not None
 
     @property
+    def is_redirected(self) -> bool:
+        """Whether a test has redirected the stores."""
+        return bool(_redirections)
+
+    @property
     def clock(self) -> Clock:
         return self.resolve().clock if _redirections else SYSTEM_CLOCK
 
@@ -88,7 +97,7 @@ class LazyStore(SqlStore):
     def register_schemas(self, *schemas: Schema) -> None:
         self._schemas.update((schema.feature, schema) for schema in schemas)
         if self._opened is not None:
-            self.with_schemas(self._opened)
+            self._with_schemas(self._opened)
 
     def close(self) -> None:
         if "shared" in vars(self):

@@ -12,7 +12,7 @@ from functools import cache, partial
 from threading import Lock
 from typing import Any, ClassVar, Protocol
 
-from seawall.core.durations import SECOND, describe
+from seawall.core.durations import DAY, SECOND, describe
 from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
@@ -23,6 +23,8 @@ from seawall.stores.schema import Schema
 
 # For a migration that starts by itself. `seawall migrate` has no such limit.
 _UPGRADE_TIMEOUT = 600 * SECOND
+#: For one that an operator has started, and can interrupt. In effect there is no limit.
+COMMAND_TIMEOUT = 7 * DAY
 _PAUSE_AFTER_LOCK_TIMEOUT = SECOND
 
 CREATE_VERSIONS = """CREATE TABLE IF NOT EXISTS {versions} (

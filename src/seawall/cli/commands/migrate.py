@@ -5,17 +5,11 @@ from functools import partial
 import click
 
 from seawall.cli.store_options import with_store
-from seawall.core.durations import DAY
-from seawall.stores import Store, leases, migrations, shared_sql
+from seawall.stores import Store, migrations
 from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import Schema
 from seawall.stores.sql import SqlStore
-from seawall.work.storage import schema as work_schema
-
-SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA)
-
-# In effect no limit: an operator is watching, and can interrupt it.
-_MIGRATION_TIMEOUT = 7 * DAY
+from seawall.work.storage.features import SCHEMAS
 
 
 @click.command("migrate")
@@ -46,7 +40,7 @@ def command(store: Store, check: bool, sql: bool) -> None:
         elif check:
             outcome = f"needs to be {_change(schema, stored)}"
         else:
-            migrations.migrate(store, schema, _MIGRATION_TIMEOUT)
+            migrations.migrate(store, schema, migrations.COMMAND_TIMEOUT)
             outcome = _change(schema, stored)
         click.echo(f"{schema.feature}: {outcome}")
     if check and pending:

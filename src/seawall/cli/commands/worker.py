@@ -5,6 +5,7 @@ import re
 
 import click
 
+from seawall.cli.user_modules import uses_django
 from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess
 from seawall.cli.worker_processes import supervise
 from seawall.work.worker import WorkerSettings
@@ -32,7 +33,7 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 
 
 @click.command("worker")
-@click.argument("modules", metavar="MODULE[:NAME]...", nargs=-1, required=True)
+@click.argument("modules", metavar="MODULE[:NAME]...", nargs=-1)
 @click.option(
     "-c",
     "--concurrency",
@@ -99,7 +100,12 @@ def command(
     store: str | None,
     namespace: str | None,
 ) -> None:
-    """Run the queues and workflows of MODULE, such as myapp.jobs, or only the one called NAME."""
+    """Run the queues and workflows of MODULE, such as myapp.jobs, or only the one called NAME.
+
+    In a Django project, the default is all of them, and :NAME is the queue or workflow NAME.
+    """
+    if not (modules or uses_django()):
+        raise click.UsageError("Missing argument 'MODULE[:NAME]...'.")
     if store is not None:
         os.environ["SEAWALL_STORE"] = store
     if namespace is not None:

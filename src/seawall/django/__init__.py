@@ -1,0 +1,20 @@
+"""seawall as a Django app. Add `"seawall.django"` to `INSTALLED_APPS`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from seawall.django.backend import Backend
+    from seawall.django.database import store
+    from seawall.django.middleware import Middleware
+
+__all__ = ["Backend", "Middleware", "store"]
+
+# Imported on first use: `Backend` needs `django.tasks`, which older versions of Django lack.
+_MODULES = {"Backend": "backend", "Middleware": "middleware", "store": "database"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,84 @@
+"""The project's actuator, and the view that serves it."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from threading import Lock
+from typing import Any
+
+from asgiref.sync import sync_to_async
+from django.core.handlers.asgi import ASGIRequest
+from django.db import connections
+from django.http import HttpResponse, StreamingHttpResponse
+
+from seawall.django import conf, database
+from seawall.web.actuator import Actuator
+
+_lock = Lock()
+_built: list[Actuator] = []
+
+
+def project_actuator() -> Actuator:
+    """Return the actuator that `SEAWALL["ACTUATOR"]` describes. The first call builds it."""
+    with _lock:
+        if not _built:
+            _built.append(_build(conf.imported(conf.option("ACTUATOR"))))
+        return _built[0]
+
+
+def _build(given: Actuator | Mapping[str, Any] | None) -> Actuator:
+    if isinstance(given, Actuator):
+        return given
+    options = {"store": database.store(), **(given or {})}
+    for name in options.keys() & {"registry", "health", "store", "authorize"}:
+        options[name] = conf.imported(options[name])
+    return Actuator(**options)
+
+
+def view(request: Any, path: str = "") -> Any:
+    """Pass the request to the actuator, under WSGI or ASGI."""
+    prefix = request.path.removesuffix(path).rstrip("/")
+    environ = {
+        **request.META,
+        # WSGI passes the UTF-8 bytes of a path as Latin-1 text.
+        "SCRIPT_NAME": prefix.encode().decode("latin-1"),
+        "PATH_INFO": f"/{path}".encode().decode("latin-1"),
+        "wsgi.input": request,
+    }
+    start: dict[str, Any] = {}
+
+    def start_response(status: str, headers: list[tuple[str, str]], *_: Any) -> Any:
+        start.update(status=int(status[:3]), headers=dict(headers))
+
+    body = project_actuator().wsgi(environ, start_response)
+    if isinstance(body, list):
+        return HttpResponse(b"".join(body), **start)
+    # Under ASGI, Django would read a synchronous stream to its end before it sent any of it.
+    return StreamingHttpResponse(
+        _AsyncStream(body) if isinstance(request, ASGIRequest) else body, **start
+    )
+
+
+def mark_view() -> Any:
+    """Return `view`, exempt from what Django wraps around other views.
+
+    The actuator checks credentials and origins itself, and a probe must get its answer while the
+    database is down.
+    """
+    vars(view).update(
+        csrf_exempt=True, login_required=False, _non_atomic_requests=set(connections.settings)
+    )
+    return view
+
+
+class _AsyncStream:
+    """A WSGI body as an asynchronous one. Django calls `close` when the response ends."""
+
+    def __init__(self, body: Iterable[bytes]) -> None:
+        self._parts, self.close = iter(body), getattr(body, "close")  # noqa: B009
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        read = sync_to_async(lambda: next(self._parts, None), thread_sensitive=False)
+        try:
+            while (part := await read()) is not None:
+                yield part
+        finally:
+            self.close()

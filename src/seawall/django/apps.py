@@ -1,0 +1,31 @@
+"""The app's configuration, which connects seawall to Django's signals and settings."""
+
+from django.apps import AppConfig
+from django.core import checks
+from django.db.backends.signals import connection_created
+from django.db.models.signals import post_migrate
+
+from seawall.config import configure
+from seawall.django import conf, database, tables, under_test
+from seawall.django.checks import check_settings
+
+
+class SeawallConfig(AppConfig):  # type: ignore[misc]
+    """Opens nothing: a command such as `collectstatic` must work without a database."""
+
+    name = "seawall.django"
+    label = "seawall"
+    verbose_name = "seawall"
+
+    def ready(self) -> None:
+        checks.register(check_settings, "seawall")
+        post_migrate.connect(tables.on_post_migrate, sender=self)
+        connection_created.connect(under_test.on_connection_created)
+        if (sources := conf.option("CONFIG")) is not None:
+            configure(
+                *conf.as_list(sources),
+                profiles=conf.option("PROFILES"),
+                names=conf.imported(conf.option("NAMES")),
+                store=database.store(),
+                watch=conf.option("WATCH"),
+            )

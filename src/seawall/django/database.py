@@ -1,0 +1,101 @@
+"""The store in one of the project's `DATABASES`."""
+
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from asgiref.sync import sync_to_async
+from django.db import connections
+
+from seawall.core.errors import ConfigError
+from seawall.core.orm import django_db
+from seawall.core.waits import Steps
+from seawall.django import conf, under_test
+from seawall.django.database_urls import url_of
+from seawall.stores.base import Store
+from seawall.stores.factory import checked_namespace, checked_pool_size, open_store
+from seawall.stores.lazy import LazyStore
+from seawall.stores.sql import SqlStore
+
+
+def store(using: str | None = None) -> SqlStore:
+    """Return the store in the database `using`. The default is `SEAWALL["DATABASE"]`.
+
+    Inside `atomic()`, its jobs, runs and signals commit or roll back with the block. In a test, it
+    is in the test database. Nothing is read or opened until the store is used.
+    """
+    return _store(using)
+
+
+@cache
+def _store(using: str | None) -> "DjangoStore":
+    return DjangoStore(using)
+
+
+class DjangoStore(LazyStore):
+    """Forwards to a store for what `DATABASES` says now, which a test run changes."""
+
+    joins_transactions = True
+
+    def __init__(self, using: str | None) -> None:
+        super().__init__(self.open_new, "")
+        del self.namespace  # The settings may not be loaded yet.
+        self._using = using
+        self._address: tuple[Any, ...] = ()
+
+    @cached_property
+    def namespace(self) -> str:  # type: ignore[override]
+        return checked_namespace(conf.option("NAMESPACE"))
+
+    @cached_property
+    def alias(self) -> str:
+        """The store's key in `DATABASES`."""
+        alias: str = self._using or conf.option("DATABASE")
+        if alias not in connections.settings:
+            raise ConfigError(f"DATABASES has no database {alias!r} for seawall's store")
+        return alias
+
+    def open_new(self) -> Store:
+        """Open a store with connections of its own. The caller closes it."""
+        pool_size = checked_pool_size(conf.option("POOL_SIZE"))
+        return open_store(url_of(connections[self.alias]), self.namespace, True, pool_size)
+
+    def own_target(self) -> Store:
+        if under_test.is_active():
+            if (borrowed := under_test.store_for(self.alias, self.namespace)) is not None:
+                return borrowed
+            under_test.open_stores.add(self)
+        database = connections.settings[self.alias]
+        address = database["NAME"], database["HOST"], database["PORT"], database["PASSWORD"]
+        if address != self._address:
+            self.forget_target()
+            self._address = address
+        return super().own_target()
+
+    def shared_target(self) -> Store:
+        if under_test.is_active() and not self.is_redirected:
+            return under_test.store_for_policies()
+        return self.target()
+
+    def open_transaction(self) -> Steps[object]:
+        if self.is_redirected:
+            return None
+        return (yield _OpenTransaction(self.alias))
+
+
+class _OpenTransaction(NamedTuple):
+    """A `Wait` for the caller's connection to `alias`, or `None` if it has no transaction."""
+
+    alias: str
+
+    def block(self) -> Any:
+        if self.alias not in django_db.open_transactions():
+            return None
+        connection = connections[self.alias]
+        if under_test.is_in_atomic(self.alias):
+            # A test's store does not use it, but must raise `OutsideTransaction` all the same.
+            connection.ensure_connection()
+        return connection
+
+    async def wait(self) -> Any:
+        # A coroutine is in a transaction if `async_to_sync` called it inside `atomic()`.
+        return await sync_to_async(self.block)()

@@ -1,0 +1,59 @@
+"""Turns an entry of `DATABASES` into a store's URL."""
+
+import os
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote, urlencode, urlsplit
+
+from seawall.core.errors import ConfigError
+
+# Django and psycopg read these themselves. All other options are libpq's.
+_NOT_FOR_LIBPQ = {
+    "assume_role",
+    "isolation_level",
+    "pool",
+    "server_side_binding",
+    "cursor_factory",
+    "connection_factory",
+    "row_factory",
+    "context",
+    "prepare_threshold",
+    "autocommit",
+    "client_encoding",
+}
+
+
+def url_of(connection: Any) -> str | Path:
+    """Return the URL or path of the database that Django's `connection` uses."""
+    if connection.vendor == "postgresql":
+        return _postgres_url(connection.settings_dict)
+    if connection.vendor != "sqlite":
+        raise ConfigError(
+            f"the database {connection.alias!r} is {connection.display_name}, but seawall needs "
+            "PostgreSQL or SQLite. Name another in SEAWALL['DATABASE'], or use seawall.connect()"
+        )
+    name = os.fspath(connection.settings_dict["NAME"])
+    if not name or connection.is_in_memory_db():
+        raise ConfigError(
+            f"the database {connection.alias!r} is in memory, where no worker can reach it"
+        )
+    return Path(unquote(urlsplit(name).path) if name.startswith("file:") else name)
+
+
+def _postgres_url(database: dict[str, Any]) -> str:
+    given = database["OPTIONS"]
+    options = {k: str(v) for k, v in given.items() if k not in _NOT_FOR_LIBPQ and v is not None}
+    if role := given.get("assume_role"):
+        escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
+        options["options"] = f"{options.get('options', '')} -c role={escaped}".strip()
+    # As in Django, OPTIONS overrides NAME, and the other keys override OPTIONS.
+    name = options.pop("dbname", None) or database["NAME"] or ""
+    for key in ("USER", "PASSWORD", "HOST", "PORT"):
+        if database[key]:
+            options[key.lower()] = str(database[key])
+    # Before the `?`, they show in the store's description.
+    address = ""
+    if "host" in options and not set(",:/") & set(options["host"] + options.get("port", "")):
+        address = options.pop("host") + (f":{options.pop('port')}" if "port" in options else "")
+    query = urlencode(options, quote_via=quote, safe="")
+    return f"postgresql://{address}/{quote(name, safe='')}{'?' * bool(query)}{query}"

@@ -1,0 +1,21 @@
+"""The tables of every feature, for what handles a whole store."""
+
+import re
+
+from seawall.stores import leases, shared_sql
+from seawall.stores.sql import SqlStore
+from seawall.work.storage import schema as work_schema
+
+SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA)
+
+
+def delete_all_work(store: SqlStore) -> None:
+    """For tests: delete every job, run and schedule. Leases stay, so that fences only rise."""
+    names: set[str] = set()
+    for schema in work_schema.SCHEMAS:
+        store.ensure(schema)
+        for statement in schema.statements(store.engine, 0):
+            names.update(re.findall(r"CREATE TABLE \{(\w+)\}", statement))
+    # A migration may have created a table only to rename it.
+    tables = [name for name in sorted(names) if store.has_table(name, store.read)]
+    store.batch([(f"DELETE FROM {{{name}}}", {}) for name in tables])

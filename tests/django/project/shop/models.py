@@ -1,0 +1,6 @@
+from django.db import models
+
+
+class Order(models.Model):
+    name = models.TextField(unique=True)
+    paid = models.BooleanField(default=False)

@@ -1,0 +1,167 @@
+"""Each test runs twice: in a transaction as `TestCase` has it, and with real commits."""
+
+import json
+from io import StringIO
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core.management import CommandError, call_command
+from django.db import connection, transaction
+from django.test import AsyncClient, SimpleTestCase, TestCase
+from shop.jobs import change_its_mind, checkout, limiter, orders, pay, pay_async
+from shop.models import Order
+
+import seawall
+
+TOKEN = {"authorization": "Bearer secret"}
+
+
+def waiting():
+    return [job.args[0] for job in orders.jobs("ready")]
+
+
+def work():
+    seawall.Worker(orders, checkout).run_until_idle(timeout=30)
+
+
+def test_a_test_without_the_database_cannot_enqueue():
+    with pytest.raises(RuntimeError, match="Database access not allowed"):
+        pay.enqueue("live")
+    with pytest.raises(RuntimeError, match="Database access not allowed"):
+        checkout.start("live")
+    assert limiter(lambda: "it needs no database")()
+
+
+class WithoutDatabase(SimpleTestCase):
+    def test_it_cannot_enqueue(self):
+        with self.assertRaisesRegex((AssertionError, RuntimeError), "not allowed"):
+            pay.enqueue("live")
+
+
+class InDjangosStyle(TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        Order.objects.create(name="shared")
+        pay.enqueue("shared")
+
+    def test_first(self):
+        self.assertEqual(waiting(), ["shared"])
+        run = checkout.start("shared", id="same")
+        work()
+        self.assertEqual(run.record().status, "completed")
+        self.assertTrue(Order.objects.get().paid)
+
+    test_second = test_first
+
+
+@pytest.mark.parametrize("repeat", [1, 2])
+def test_every_test_starts_empty_and_its_jobs_see_its_rows(database, repeat):
+    assert (orders.stats().depth, orders.jobs("succeeded"), checkout.runs()) == (0, [], [])
+    for name in "abc":
+        Order.objects.create(name=name)
+    jobs = [pay.options(partition="p").enqueue("a"), pay_async.enqueue("b")]
+    run = checkout.start("c", id="same")
+
+    work()
+
+    assert [job.result() for job in jobs] == [1, 1]
+    assert run.record().status == "completed"
+    assert Order.objects.filter(paid=True).count() == 3
+    pay.enqueue("left behind")
+
+
+def test_jobs_and_runs_join_atomic_and_its_savepoints(database):
+    with transaction.atomic():
+        pay.enqueue("kept")
+        with transaction.atomic():
+            pay.enqueue("undone")
+            pay.options(key="k", conn=connection).enqueue("undone")
+            pay.enqueue_many(["undone"])
+            async_to_sync(pay.enqueue_async)("undone")
+            checkout.start("undone")
+            async_to_sync(checkout.start_async)("undone")
+            transaction.set_rollback(True)
+        async_to_sync(pay.enqueue_async)("also kept")
+
+    assert (waiting(), checkout.runs()) == (["kept", "also kept"], [])
+
+
+def test_the_rollback_of_a_job_undoes_nothing_of_the_workers(database):
+    jobs = change_its_mind.enqueue_many(list("abcdef"))
+    work()
+    assert [job.record().attempts for job in jobs] == [1] * 6
+    assert (len(orders.jobs("succeeded")), Order.objects.count()) == (6, 0)
+
+
+def test_a_call_on_another_thread_cannot_escape_the_transaction(database):
+    limited = seawall.TimeLimiter("t", timeout_duration=30)(lambda: pay.enqueue("escaped"))
+    with transaction.atomic(), pytest.raises(seawall.OutsideTransaction):
+        limited()
+    assert waiting() == []
+
+
+def test_a_rejection_becomes_a_response_and_rolls_the_request_back(database, client):
+    assert client.get("/orders/kept").status_code == 200
+    response = client.get("/orders/rejected")
+    with pytest.raises(KeyError):
+        client.get("/orders/bug")
+
+    assert (response.status_code, response["Retry-After"]) == (503, "3")
+    assert response["Content-Type"] == "application/problem+json"
+    assert waiting() == ["kept"]
+
+
+def test_the_actuator_shows_the_settings_and_the_store(database, client):
+    client.handler.enforce_csrf_checks = True
+    pay.enqueue("a")
+    seawall.default_registry().circuit_breaker("partner")
+
+    assert client.get("/ops/health").json() == {"status": "UP"}
+    assert client.get("/ops/queues").status_code == 401
+    assert client.get("/ops/", headers=TOKEN).json()["_links"]["health"]["href"] == "/ops/health"
+    assert "partner" in client.get("/ops/circuitbreakers", headers=TOKEN).content.decode()
+    paused = client.post(
+        "/ops/queues/orders/pause", {"reason": "é"}, "application/json", headers=TOKEN
+    )
+    assert paused.status_code == 200, paused.content
+    assert orders.stats().paused
+
+
+def test_the_actuator_streams_under_asgi(db):
+    async def first_part():
+        response = await AsyncClient().get("/ops/streamcircuitbreakerevents", headers=TOKEN)
+        assert response.is_async
+        parts = aiter(response.streaming_content)
+        try:
+            return response["Content-Type"], await anext(parts)
+        finally:
+            await parts.aclose()
+
+    content_type, part = async_to_sync(first_part)()
+    assert content_type.startswith("text/event-stream")
+    assert part
+
+
+def test_the_command_uses_the_projects_store(database, monkeypatch, tmp_path):
+    monkeypatch.setenv("SEAWALL_STORE", str(tmp_path / "other.db"))
+    pay.enqueue("a")
+    call_command("seawall", "queues", "--json", stdout=(out := StringIO()))
+    assert [(each["name"], each["ready"]) for each in json.loads(out.getvalue())] == [("orders", 1)]
+    with pytest.raises(CommandError, match="No such command"):
+        call_command("seawall", "nothing")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"DATABSE": "default"}, "seawall.E001"),
+        ({"DATABASE": "missing"}, "seawall.E002"),
+        ({"NAMESPACE": "Not Valid"}, "seawall.E002"),
+        ([], "seawall.E002"),
+    ],
+)
+def test_a_mistake_in_the_settings_fails_a_check(settings, given, expected):
+    call_command("check", stdout=StringIO())
+    settings.SEAWALL = given
+    with pytest.raises(CommandError, match=expected):
+        call_command("check")
