@@ -6,12 +6,18 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from seawall.django.backend import Backend
     from seawall.django.database import store
+    from seawall.django.decorators import rate_limit
     from seawall.django.middleware import Middleware
 
-__all__ = ["Backend", "Middleware", "store"]
+__all__ = ["Backend", "Middleware", "rate_limit", "store"]
 
 # Imported on first use: `Backend` needs `django.tasks`, which older versions of Django lack.
-_MODULES = {"Backend": "backend", "Middleware": "middleware", "store": "database"}
+_MODULES = {
+    "Backend": "backend",
+    "Middleware": "middleware",
+    "rate_limit": "decorators",
+    "store": "database",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from django.http import HttpResponse
 from django.utils.deprecation import MiddlewareMixin
 
-from seawall.web.middleware.problems import find_problem
+from seawall.web.middleware.problems import Problem, find_problem
 
 
 class Middleware(MiddlewareMixin):  # type: ignore[misc]
@@ -16,6 +16,9 @@ class Middleware(MiddlewareMixin):  # type: ignore[misc]
 
     def process_exception(self, request: Any, exception: Exception) -> Any:
         problem = find_problem(exception)
-        if problem is None:
-            return None
-        return HttpResponse(problem.body, status=problem.status, headers=problem.headers)
+        return None if problem is None else response_for(problem)
+
+
+def response_for(problem: Problem) -> Any:
+    """Return `problem` as Django's response."""
+    return HttpResponse(problem.body, status=problem.status, headers=problem.headers)

@@ -21,7 +21,6 @@ from weakref import WeakSet
 
 from asgiref.sync import SyncToAsync
 from django.db import connections
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.base.creation import BaseDatabaseCreation
 
 from seawall.core.durations import SECOND
@@ -46,12 +45,16 @@ def is_active() -> bool:
     """Whether Django's test runner or pytest-django is or was at work in this process."""
     if _test_connections or store_for_policies.cache_info().currsize:
         return True  # Background threads outlive the tests, and must not reach the real database.
-    state = getattr(sys.modules.get("django.test.utils"), "_TestState", None)
-    return hasattr(state, "saved_data") or _is_blocked_by_pytest()
+    # These two hold before the apps are loaded, which starts the first background thread.
+    if "pytest_django.plugin" in sys.modules or _is_test_command():
+        return True
+    return hasattr(getattr(sys.modules.get("django.test.utils"), "_TestState", None), "saved_data")
 
 
-def _is_blocked_by_pytest() -> bool:
-    return getattr(BaseDatabaseWrapper.ensure_connection, "__name__", "") == "_blocking_wrapper"
+@cache
+def _is_test_command() -> bool:
+    programs = ("manage.py", "django-admin", "__main__.py")
+    return sys.argv[1:2] == ["test"] and sys.argv[0].endswith(programs)
 
 
 def on_connection_created(connection: Any, **_: Any) -> None:
@@ -73,7 +76,7 @@ def store_for(alias: str, namespace: str) -> Store | None:
         raise IncompatibleStore(f"the test database {alias!r} has been destroyed")
     known = _test_connections.get(alias)
     connection = connections[alias] if known is None else known.connection
-    if _is_blocked_by_pytest():
+    if getattr(connection.ensure_connection, "__name__", "") == "_blocking_wrapper":
         connection.ensure_connection()
     if type(connection.connect).__name__ == "_DatabaseFailure":
         connection.connect()

@@ -68,8 +68,8 @@ def commits_later(store: SqlStore, conn: Any) -> Steps[bool]:
     """Whether a write through `conn` waits for the caller's commit."""
     if store.ignores_conn:
         return False
-    state: _ConnectionState = yield _OnConnection(store, conn, partial(_read_state, store))
-    return state.commits_later
+    result: bool = yield _OnConnection(store, conn, partial(_commits_later, store))
+    return result
 
 
 def batch_in_transaction(
@@ -117,6 +117,13 @@ def _require_same_engine(store: SqlStore, adapter: Adapter) -> None:
 
 def _identity_query(store: SqlStore) -> Statement:
     return _DATABASE_IDENTITY, {"name": table_name(store.namespace, "versions")}
+
+
+def _commits_later(store: SqlStore, adapter: Adapter) -> Steps[bool]:
+    _require_same_engine(store, adapter)
+    # It names no table: the transaction would remember that one is missing, after its creation.
+    yield Query(adapter, "SELECT 1")
+    return adapter.in_transaction or (store.engine == "sqlite" and adapter.begins_transactions)
 
 
 def _read_state(store: SqlStore, adapter: Adapter) -> Steps[_ConnectionState]:

@@ -1,3 +1,4 @@
+from django.db import transaction
 from django.http import HttpResponse
 from django.urls import include, path
 
@@ -16,4 +17,26 @@ def order(request, name):
     return HttpResponse()
 
 
-urlpatterns = [path("orders/<name>", order), path("ops/", include("seawall.django.urls"))]
+per_user = seawall.django.rate_limit(
+    seawall.RateLimiter("user", limit_for_period=1, limit_refresh_period="1h", timeout_duration=0),
+    key=lambda request: request.raw["django.request"].GET["user"],
+)
+
+
+@per_user
+def limited(request):
+    return HttpResponse()
+
+
+@transaction.non_atomic_requests
+@per_user
+async def limited_async(request):
+    return HttpResponse()
+
+
+urlpatterns = [
+    path("limited", limited),
+    path("limited-async", limited_async),
+    path("orders/<name>", order),
+    path("ops/", include("seawall.django.urls")),
+]

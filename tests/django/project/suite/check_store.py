@@ -111,6 +111,24 @@ def test_a_rejection_becomes_a_response_and_rolls_the_request_back(database, cli
     assert waiting() == ["kept"]
 
 
+@pytest.mark.parametrize("url", ["/limited", "/limited-async"])
+def test_a_view_has_a_limit_for_each_user(db, client, url):
+    first, second, other = (client.get(url, {"user": f"{url} {name}"}) for name in "aab")
+    assert [each.status_code for each in (first, second, other)] == [200, 429, 200]
+    assert "r=0" in first["RateLimit"]
+    assert int(second["Retry-After"]) > 0
+
+
+def test_an_isolated_store_skips_time_and_its_jobs_see_the_tests_rows(database):
+    Order.objects.create(name="a")
+    with seawall.testing.isolated_store() as store:
+        with transaction.atomic():
+            job = pay.options(delay="3d").enqueue("a")
+        store.advance("3d", orders)
+        assert job.result(timeout=30) == 1
+    assert orders.jobs("succeeded") == []
+
+
 def test_the_actuator_shows_the_settings_and_the_store(database, client):
     client.handler.enforce_csrf_checks = True
     pay.enqueue("a")
