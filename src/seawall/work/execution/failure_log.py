@@ -9,13 +9,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 
-from seawall.core.log import fields, log
+from seawall.core.log import Throttle, fields, log
 from seawall.core.redaction import type_name
+from seawall.work.execution.attempt import WorkAttempt
 
 #: An error that comes from another process has the `outline` from there in this attribute.
 REMOTE_OUTLINE = "_seawall_outline"
 _MAX_ERRORS = 5
 _MAX_FRAMES = 30
+
+_THROTTLE = Throttle(per_minute=1)
+
+
+def log_mismatch(attempt: WorkAttempt, error: BaseException) -> None:
+    """Log that stored values do not fit this worker's code. The error's text quotes none."""
+    if (suffix := _THROTTLE.admit((attempt.execution().queue, attempt.name))) is not None:
+        message = "%s waits for a worker that takes its stored values: %s%s"
+        log.warning(message, attempt.title, error, suffix, extra=fields(**attempt.log_fields()))
 
 
 def log_failed_attempt(

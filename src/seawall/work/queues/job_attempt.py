@@ -5,8 +5,8 @@ from typing import Any, Protocol
 from seawall.core import classify
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
-from seawall.core.log import Throttle, fields, log
 from seawall.work.execution import AttemptGroup, Executor, WorkAttempt, later_wait, retries
+from seawall.work.execution.failure_log import log_mismatch
 from seawall.work.execution.rejections import backoff
 from seawall.work.jobs.claims import Claim, JobResult
 from seawall.work.jobs.schema import JobState
@@ -16,8 +16,6 @@ from seawall.work.queues.context import CURRENT_JOB, JobContext
 from seawall.work.source import RunnerHost
 
 _MISMATCH_WAIT = 250 * MILLISECOND
-
-_THROTTLE = Throttle(per_minute=1)
 
 
 class AttemptOwner(Protocol):
@@ -90,9 +88,7 @@ class JobAttempt(WorkAttempt):
     def not_started(self, reason: str) -> None:
         owner, error = self._owner, self._mismatch
         if error is not None:
-            if (suffix := _THROTTLE.admit((owner.group.title, self.name))) is not None:
-                message = "%s waits for a worker that takes its arguments: %s%s"
-                log.warning(message, self.title, error, suffix, extra=fields(**self.log_fields()))
+            log_mismatch(self, error)
             wait = backoff(self.claim.deferrals, _MISMATCH_WAIT, owner.executor.clock.random())
             result = self._deferred(error, wait)._replace(awaited="others")
         elif self.context.active:

@@ -11,6 +11,7 @@ from seawall.core.effects import EffectWatch
 from seawall.work.conversion import UNTYPED
 from seawall.work.execution import WorkAttempt, later_wait
 from seawall.work.execution.attempt import CURRENT
+from seawall.work.execution.failure_log import log_mismatch
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import StoredValueMismatch, describe_error
 from seawall.work.workflow.context import StepContext
@@ -59,6 +60,7 @@ class Agent(WorkAttempt):
 
     __slots__ = (
         "_effects",
+        "_mismatch",
         "_on_leftover",
         "_report",
         "_spent",
@@ -78,6 +80,7 @@ class Agent(WorkAttempt):
         super().__init__(action.name, action.is_async, action.complete_by)
         self.action, self.context, self._report = action, context, report
         self._spent = step_state.spent
+        self._mismatch: StoredValueMismatch | None = None
         self._on_leftover = on_leftover if step_state.undoable else None
         self._effects = EffectWatch() if action.pivot else None
         #: Whether it may still have been running when the run continued without it.
@@ -96,6 +99,15 @@ class Agent(WorkAttempt):
         metadata = dict(context._start.get("metadata", {}))
         queue = WORKFLOW_PREFIX + context.workflow
         return _StepExecution(context.run_id, queue, task, context.attempt, metadata)
+
+    def enter(self) -> bool:
+        try:
+            self.context._load_typed_values()
+        except StoredValueMismatch as error:
+            self._mismatch = error
+        except Exception:  # The step meets the same error if it reads the value, and reports it.
+            pass
+        return self._mismatch is None
 
     def run(self) -> Any:
         try:
@@ -149,6 +161,10 @@ class Agent(WorkAttempt):
 
     def not_started(self, reason: str) -> None:
         outcome = self._outcome("postponed", {"error": reason})
+        if (error := self._mismatch) is not None:
+            # During a deploy, another worker's types may fit the stored value.
+            log_mismatch(self, error)
+            outcome = self._outcome("postponed", {"error": str(error), "awaited": False}, error)
         self._report(self, outcome._replace(started=False))
 
     def overdue(self) -> None:
@@ -165,7 +181,7 @@ class Agent(WorkAttempt):
         has_acted = self._effects is not None and self._effects.succeeded
         doubt = has_acted or classify.may_have_taken_effect(error)
         data: EntryData
-        # During a deploy, another worker's types may fit the stored value.
+        # A step can meet a mismatch too, in the result of a job or a run that it reads.
         if classify.is_rejection(error) or isinstance(error, StoredValueMismatch):
             data = {"error": summary, "doubt": True} if doubt else {"error": summary}
             return self._outcome("postponed", data, error)

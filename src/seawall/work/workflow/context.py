@@ -40,7 +40,7 @@ class _SharedValue:
 
 
 class Scope:
-    """What the items of the fan-out `step` see of their run. It never changes.
+    """What the items of the fan-out `step` see of their run. Its values never change.
 
     That is the run's input, the step's signal, and the results of the stages before the step.
     """
@@ -49,6 +49,9 @@ class Scope:
         self.start, self.signal = state.start, state.waits.data_for(step)
         self.signal_name = plan.signal_of.get(step)
         self.input = _SharedValue(state.start["input"], partial(_load_input, plan))
+        self.has_typed_values = plan.has_typed_values
+        #: Whether an item has loaded these values. The other items then need not try.
+        self.is_checked = False
         earlier = plan.steps_before(step)
         self.results = {
             name: _SharedValue(result, partial(plan.load_result, source))
@@ -160,6 +163,17 @@ class StepContext:
     def step_key(self) -> str:
         """In an undo, the `key` that the step had."""
         return self._key(STEP, 0)
+
+    def _load_typed_values(self) -> None:
+        """Raise `StoredValueMismatch` now, if a property would raise it in the middle of a step."""
+        if (scope := self._scope) is None:
+            if self._plan.has_typed_values:
+                _ = self.input, self.results, self.signal
+        elif scope.has_typed_values:
+            _ = self.item, self.signal
+            if not scope.is_checked:
+                _ = self.input, self.results
+                scope.is_checked = True
 
     def _key(self, subject: str, round: int) -> str:
         """Unfinished runs depend on this formula, so it must never change."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Protocol
 
 from seawall.core.errors import ConfigError
@@ -157,6 +157,21 @@ class Plan:
         names = [{step.name for step in stage} for stage in self.stages]
         position = next(index for index, stage in enumerate(names) if name in stage)
         return set[str]().union(*names[:position])
+
+    @cached_property
+    def has_typed_values(self) -> bool:
+        """Whether a run may have stored values that need conversion."""
+        plans = [self]
+        for plan in plans:  # It grows. A workflow can be its own child.
+            converters = [plan.converters.input_converter]
+            converters += map(plan.converters.signal_converter, plan.signal_of.values())
+            converters += [each.item_converter for each in (plan, *plan.child_specs.values())]
+            converters += [action.result for action in plan.actions.values()]
+            if not all(each.is_plain for each in converters):
+                return True
+            children = {each.plan_version.plan for each in plan.child_workflows}
+            plans += children.difference(plans)
+        return False
 
     def load_result(self, name: str, stored: Any) -> Any:
         """Return a stored result of the step or alternative `name`, as its declared type."""
