@@ -150,7 +150,7 @@ def test_a_parent_is_not_read_from_its_beginning_for_each_batch_of_items(shop, m
         ("abc", "must return a list, not a str"),
         ({1, 2}, "must return a list, not a set"),
         ([1, object()], "item 1 is of type object"),
-        (["x" * 1000] * 2000, "over the limit of 1 MiB"),
+        (["x" * 500_000] * 10_000, "over the limit of 4 MiB"),
     ],
     ids=["many", "text", "set", "not json", "large"],
 )
@@ -191,6 +191,14 @@ def test_items_inputs_and_results_have_their_types(sql_store):
     seawall.Worker(payout, one).run_until_idle(timeout=60)
 
     assert run.result() == "0.45"
+
+
+def test_a_child_whose_type_does_not_fit_the_input_of_its_parent_is_not_started(shop):
+    child = family(shop, "pack", input=Payee)
+    shop.trip.child(child)
+
+    assert "with input=" in shop.run({"name": "a"}).record().errors[0]
+    assert child.runs() == []
 
 
 def test_parents_and_their_children_share_one_slot(shop):

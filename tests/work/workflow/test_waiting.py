@@ -228,15 +228,25 @@ def test_a_pivot_that_said_later_may_have_happened(timed, clock):
     assert run.status == "needs_attention"
 
 
-def test_a_step_waits_for_a_worker_whose_types_fit_the_stored_input(timed):
-    timed.workflow("first", name="order").start({"amount": "many"}, id="r")
-    timed.workflow("first", name="order", input=Payment)
-    timed.does["first"] = lambda ctx: ctx.input
+@pytest.mark.parametrize("reader", ["step", "when"])
+def test_a_stored_value_that_does_not_fit_waits_for_a_deploy_and_then_for_a_person(reader):
+    def declare(**types):
+        shop.workflow("first", **types)
+        shop.step("second", when=lambda ctx: reader == "step" or ctx.input)
+        shop.does["second"] = lambda ctx: bool(ctx.input)
+        return shop.trip
 
-    with timed.worker():
-        until(lambda: "step_postponed" in kinds(timed.trip.get("r")))
+    with isolated_store() as store:
+        shop = Shop(store)
+        run = declare().start({"amount": "many"})
+        store.advance("30m", declare(input=Payment))
+        assert run.status == "running"
+        store.advance("1h", shop.trip)
+        assert run.status == "needs_attention"
 
-    assert timed.trip.get("r").status == "running"
+        run.retry()
+        store.advance(0, declare())
+        assert run.status == "completed"
 
 
 def nothing(ctx):

@@ -8,7 +8,6 @@ from seawall.core import abandoned, classify
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.core.effects import EffectWatch
-from seawall.work.conversion import UNTYPED
 from seawall.work.execution import WorkAttempt, later_wait
 from seawall.work.execution.attempt import CURRENT
 from seawall.work.execution.failure_log import log_mismatch
@@ -199,7 +198,7 @@ class Agent(WorkAttempt):
             if action.subject == DELAY:
                 return self._outcome("succeeded", {"result": delay_of(result)})
             if action.subject == ITEMS:
-                return self._outcome("succeeded", {"result": UNTYPED.dump(result, "the list")})
+                return self._outcome("succeeded", {"result": result})
             if bad := action.rules.check_result(result, self.context.attempt, self._spent):
                 return self.failed(bad)
             if action.subject == UNDO:

@@ -9,6 +9,7 @@ from seawall.core.log import log_failure
 from seawall.work.execution import later_wait, retries
 from seawall.work.execution.rejections import RejectionBackoff, backoff
 from seawall.work.execution.retries import RetryDecision, RetryRules
+from seawall.work.payloads import StoredValueMismatch
 from seawall.work.workflow.agent import StepOutcome
 from seawall.work.workflow.entries import STEP, UNDO, EntryData
 from seawall.work.workflow.plan import Action, Plan
@@ -21,6 +22,8 @@ NOT_STARTED = StepState()
 SLACK = 500 * MILLISECOND
 # How soon a run asks again for a slot for one of its parallel steps.
 _SLOT_RETRY_INTERVAL = 50 * MILLISECOND
+# How often a step waits for a worker whose types fit a stored value. That takes about an hour.
+_MAX_MISMATCHES = 25
 
 
 class AttemptDecision(JournalDraft):
@@ -57,11 +60,15 @@ class AttemptDecision(JournalDraft):
         if outcome.overdue:
             self.time_out(action.subject, action.name)
             return False
-        data = outcome.data
-        if outcome.event == "postponed":
+        event, data = outcome.event, outcome.data
+        if step_state.postponements >= _MAX_MISMATCHES and isinstance(
+            outcome.error, StoredValueMismatch
+        ):
+            event, data = "failed", {"error": data["error"], "doubt": True, "ran": True}
+        elif event == "postponed":
             data = data.copy()
             data["until"] = self.now + self._postponement(step_state, outcome.error)
-        self.write(action.subject, outcome.event, action.name, **data)
+        self.write(action.subject, event, action.name, **data)
         self._step_state(action, outcome.error)
         return True
 

@@ -122,10 +122,11 @@ class StepContext:
             name: self._plan.load_result(*stored) for name, stored in self._results.items()
         }
 
-    @property
+    @cached_property
     def result(self) -> Any:
         """In an undo, the result of the step to undo, or `None` if it never returned one."""
-        return self.results.get(self.step)
+        stored = self._results.get(self.step)
+        return None if stored is None else self._plan.load_result(*stored)
 
     @cached_property
     def signal(self) -> Any:

@@ -31,6 +31,7 @@ from seawall.work.workflow.step_state import StepState, StepStatus
 _Failures: TypeAlias = dict[tuple[Subject, str, str], str]
 
 
+_PARENT_CAUSE = "its parent is being undone: "
 _EXPIRED = {"approval": "expired", "signal": "did not come in time"}
 
 
@@ -44,7 +45,7 @@ class _StepPosition(Enum):
     HAS_CHILDREN = auto()
     FAILED = auto()
     IN_DOUBT = auto()
-    #: Its result was lost, or a child needs attention. Only a person can say what follows.
+    #: A value could not be stored or loaded, or a child needs attention. A person must decide.
     STUCK = auto()
 
 
@@ -77,7 +78,11 @@ class Decision(AttemptDecision):
             if self._due_times.get(step_state.fence, step_state.due) <= self.now:
                 self.time_out(subject, name)
         if state.parent_cause and not (state.cause or state.committed or self._in_doubt()):
-            self.write(RUN, "cancelled", cause=f"its parent is being undone: {state.parent_cause}")
+            self.write(
+                RUN,
+                "cancelled",
+                cause=_PARENT_CAUSE + state.parent_cause.removeprefix(_PARENT_CAUSE),
+            )
         if state.ended is None:
             self._advance_run()
         if "parent" in state.start:
@@ -150,9 +155,9 @@ class Decision(AttemptDecision):
         if self._is_done(step):
             return _StepPosition.DONE
         if step.condition is not None:
-            status = self._step_state(step.condition).status
-            if status is not StepStatus.DONE:
-                return _StepPosition.FAILED if status is StepStatus.GAVE_UP else step.condition
+            step_state = self._step_state(step.condition)
+            if step_state.status is not StepStatus.DONE:
+                return _unless_given_up(step.condition, step_state)
         for option in step.options:
             if (position := self._option_position(step, option)) is not _StepPosition.FAILED:
                 return position
@@ -191,7 +196,7 @@ class Decision(AttemptDecision):
             elif (step_state := self._step_state(delay)).status is StepStatus.DONE:
                 until = step_state.result.get("at", self.now + step_state.result.get("after", 0))
             else:
-                return _StepPosition.FAILED if step_state.status is StepStatus.GAVE_UP else delay
+                return _unless_given_up(delay, step_state)
             until = min(max(until, self.now), self.now + MAX_DURATION)
             self.write(TIMER, "started", name, until=until)
         if (ends_at := timers[name]) is not None:
@@ -362,6 +367,12 @@ class Decision(AttemptDecision):
         cause = [self.state.cause] if self.state.cause else []
         parts = [list(part) for part in stuck]
         self.write(RUN, "needs_attention", stuck=parts, errors=[*cause, *stuck.values()])
+
+
+def _unless_given_up(action: Action, step_state: StepState) -> _StepPosition | Action:
+    if step_state.status is not StepStatus.GAVE_UP:
+        return action
+    return _StepPosition.STUCK if step_state.ran else _StepPosition.FAILED
 
 
 def _describe_failure(action: Action, step_state: StepState) -> str:

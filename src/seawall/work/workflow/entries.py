@@ -25,8 +25,9 @@ Times are the store's, in nanoseconds since the epoch.
 
 The `doubt` of a `failed` entry is true if the attempt may have taken effect, null if it did not,
 and false if no attempt so far did. Without the key, the release that wrote the entry could not
-tell. `ran` marks a step that returned a result which cannot be stored. A step's `started` entry
-has `undoable` if its worker had an undo for it.
+tell. `ran` marks a step that returned a result which cannot be stored, or that cannot load a stored
+value. Either one needs a person. A step's `started` entry has `undoable`
+if its worker had an undo for it.
 
 To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `state`, write it in
 `decider` or `commands`, describe it in `records`, and, if listeners need it, emit it in

@@ -216,9 +216,17 @@ def append_command(
 
     If the journal grows in the meantime, `decide` is called again with the new state.
     """
+    stored, has_lost = require(store, job), False
     while True:
-        stored = require(store, job)
-        draft = JournalDraft(RunState.of(stored.entries), stored.now, by)
+        state = RunState.of(stored.entries)
+        if has_lost:
+            # Read last, and only what is new. Otherwise a busy fan-out would always write first.
+            if (newer := _read_on(store, job, stored)) is None:
+                stored, has_lost = require(store, job), False
+                continue
+            for entry in newer:
+                state.apply(entry)
+        draft, has_lost = JournalDraft(state, stored.now, by), True
         decide(draft)
         if not draft.entries:
             return draft
@@ -226,6 +234,16 @@ def append_command(
         write = runs.append_from_outside(to_append(job, draft), wake)
         if write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT):
             return draft
+
+
+def _read_on(store: SqlStore, job: str, stored: StoredRun) -> list[JournalEntry] | None:
+    """Add the entries that follow those of `stored`, and return them. `None` if there are none."""
+    newer = load(store, [job], stored.next_base).get(job)
+    if newer is None or newer.next_base != stored.next_base + len(newer.entries):
+        return None
+    stored.entries += newer.entries
+    stored.next_base, stored.now = newer.next_base, newer.now
+    return newer.entries
 
 
 def queue_of(job: str) -> str:

@@ -10,11 +10,12 @@ from typing import Any
 from seawall.core.durations import MAX_DURATION, SECOND, to_nanos
 from seawall.core.errors import PermanentError
 from seawall.work.conversion import Converter
-from seawall.work.payloads import InvalidPayload
+from seawall.work.payloads import InvalidPayload, StoredValueMismatch, decode
 from seawall.work.workflow.context import StepContext
 
-#: The items of one fan-out.
+#: The items of one fan-out, and their size as JSON.
 MAX_ITEMS = 10_000
+MAX_LIST_BYTES = 4 * 2**20
 #: The parents above one run.
 MAX_DEPTH = 10
 
@@ -34,14 +35,20 @@ class ChildInputs:
 
     def __call__(self, ctx: StepContext) -> list[Any]:
         self._check_depth(ctx)
-        values = [ctx._start["input"]] if self.each is None else _items(self.each(ctx))
-        return [self._dump(ctx, self._input(ctx, *each)) for each in enumerate(values)]
+        values = [None] if self.each is None else _items(self.each(ctx))
+        inputs = _InputList(self.converter, self.each is not None)
+        for index, value in enumerate(values):
+            inputs.add(self._input(ctx, index, value))
+        return inputs.stored
 
     async def call_async(self, ctx: StepContext) -> list[Any]:
         """Like calling it, if `each` or `input` is a coroutine function."""
         self._check_depth(ctx)
-        values = [ctx._start["input"]] if self.each is None else _items(await _of(self.each(ctx)))
-        return [self._dump(ctx, await _of(self._input(ctx, *each))) for each in enumerate(values)]
+        values = [None] if self.each is None else _items(await _of(self.each(ctx)))
+        inputs = _InputList(self.converter, self.each is not None)
+        for index, value in enumerate(values):
+            inputs.add(await _of(self._input(ctx, index, value)))
+        return inputs.stored
 
     def _check_depth(self, ctx: StepContext) -> None:
         if (
@@ -54,13 +61,33 @@ class ChildInputs:
     def _input(self, ctx: StepContext, index: int, value: Any) -> Any:
         if self.each is not None:
             ctx.index, ctx.item = index, value
-        return value if self.input is None else self.input(ctx)
-
-    def _dump(self, ctx: StepContext, value: Any) -> Any:
-        if self.each is None and self.input is None:
+        if self.input is not None:
+            return self.input(ctx)
+        if self.each is not None:
             return value
-        name = "the child's input" if self.each is None else f"item {ctx.index}"
-        return self.converter.dump(value, name)
+        try:
+            return self.converter.load(ctx._start["input"], "the parent's input")
+        except StoredValueMismatch as error:
+            raise InvalidPayload(f"{error}. Give the child its own, with input=") from None
+
+
+class _InputList:
+    """Collects inputs as JSON, and stops as soon as they are too large."""
+
+    def __init__(self, converter: Converter, are_items: bool) -> None:
+        self._converter, self._are_items, self._size = converter, are_items, 0
+        self.stored: list[Any] = []
+
+    def add(self, value: Any) -> None:
+        name = f"item {len(self.stored)}" if self._are_items else "the child's input"
+        text = self._converter.encode(value, name)
+        self._size += len(text.encode())
+        if self._size > MAX_LIST_BYTES:
+            raise InvalidPayload(
+                f"the items are over the limit of {MAX_LIST_BYTES // 2**20} MiB of JSON. "
+                "Pass ids, and read the rest in the step"
+            )
+        self.stored.append(decode(text))
 
 
 def delay_of(value: object) -> dict[str, int]:

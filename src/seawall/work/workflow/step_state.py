@@ -49,7 +49,7 @@ class StepState:
     doubt: bool = False
     #: Whether the doubt comes only from a `failed` entry that does not say if there was an effect.
     doubt_is_assumed: bool = False
-    #: Whether the latest attempt returned, but its result could not be stored.
+    #: Whether the latest attempt could not store its result, or could not load a stored value.
     ran: bool = False
     #: Whether a worker that started the step had an undo for it.
     undoable: bool = False
