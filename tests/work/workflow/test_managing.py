@@ -9,8 +9,10 @@ import pytest
 
 import seawall
 from seawall import ConfigError, PermanentError, RunConflict, RunFailed, RunNotFound
+from seawall.work.storage import run_deletion
 from seawall.work.workflow import list_runs
 from tests.support.servers import until
+from tests.work.workflow.test_supervisor import supervising
 
 TABLES = ("jobs", "runs", "journal", "run_tags", "messages")
 
@@ -205,3 +207,28 @@ def test_a_run_takes_one_permit_however_often_it_waits(shop):
         until(lambda: last.status != "pending")
         time.sleep(0.15)  # For a claim that must not come.
         assert extra.status == "pending"
+
+
+def test_a_parent_gives_its_children_and_takes_them_along_when_it_is_pruned(shop):
+    shipping = shop.workflow("label", name="shipping", retention=0)
+    order = shop.workflow(name="order")
+    pay = shop.step("pay", each=lambda ctx: [1, 0])
+    shop.step("cheque", instead_of=pay)
+    shop.does["pay"] = lambda ctx: 6 // ctx.item
+    order.child(shipping)
+    run = order.start(tags={"customer": "c"})
+    shop.work(shipping)
+
+    def prune():
+        with supervising(shop.store) as term:
+            while run_deletion.prune(shop.store, (term.name, term.fence)):
+                pass
+
+    prune()
+    assert [child.result(0) for child in run.children()] == [6, "CHEQUE", "LABEL"]
+    assert ids(order.runs()) == [run.id]
+    assert ids(shipping.runs()) == ids(run.children("shipping", "completed"))
+    assert shipping.get(shipping.runs()[0].id).record().parent["id"] == run.id
+    shop.store.execute("UPDATE {plans} SET retention = 0")
+    prune()
+    assert rows_left(shop.store) == {}

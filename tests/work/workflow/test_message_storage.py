@@ -104,6 +104,8 @@ def test_deleting_a_run_deletes_its_descendants_in_batches(store):
     signal(store)
     set_states(store, "succeeded")
 
+    assert not run_deletion.delete(store, PARENT)  # Its children are unfinished.
+    store.execute("UPDATE {runs} SET status = 'completed'")
     assert not run_deletion.delete(store, f"{PARENT}/7")
     assert run_deletion.delete(store, PARENT)
     assert rows_left(store) == {}

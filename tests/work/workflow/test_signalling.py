@@ -2,6 +2,7 @@
 
 import asyncio
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from decimal import Decimal
@@ -13,6 +14,9 @@ import seawall
 from seawall import ConfigError, PermanentError, RunConflict, RunEnded
 from seawall.work.storage import messages
 from seawall.work.workflow import find_run
+from tests.support.servers import until
+from tests.support.stores import on
+from tests.work.workflow.shop import Shop
 from tests.work.workflow.test_managing import rows_left
 
 
@@ -161,3 +165,24 @@ def test_a_signal_past_the_limit_is_rejected_and_a_repeat_is_not(shop, order):
     with pytest.raises(RunConflict, match="at most 1,000 signals"):
         order.signal("o", "paid", key="one more")
     order.signal("o", "paid", key="first")
+
+
+@on("postgres")
+def test_an_open_transaction_with_a_signal_holds_up_no_worker(site):
+    shop = Shop(site.connect())
+    order = shop.workflow()
+    shop.step("confirm", signal="paid")
+    run = shop.run(id="o")
+    waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'transactionid'"
+
+    with ThreadPoolExecutor(1) as pool, psycopg.connect(site.url) as conn:
+        run.signal("paid", key="a", conn=conn)
+        repeat = pool.submit(order.signal, "o", "paid", key="a")
+        until(lambda: shop.store.read(waiting))
+        run.cancel()
+        shop.work()
+        assert (run.status, repeat.done()) == ("compensated", False)
+
+    repeat.result()
+    shop.work()
+    assert received(run) == ["signal paid received too late"]

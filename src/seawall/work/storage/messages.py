@@ -89,12 +89,14 @@ _DROP_ALL_EXPIRED = f"""WITH expired (id) AS ({_ALL_EXPIRED})
 _HAS_KEY = "(SELECT 1 FROM {messages} WHERE job = :job AND name = :name AND key = :key)"
 # Under REPEATABLE READ, a conflict with a row that a worker has changed since would be an error.
 _ADD_SIGNAL = f"""INSERT INTO {{messages}} (job, kind, name, key, sent_at, announced, sender, data)
-    SELECT :job, 'signal', :name, :key, {{now}}, %s, :sender, :data WHERE {_HAS_KEY} IS NULL
+    SELECT :job, 'signal', :name, :key, {{now}}, 0, :sender, :data WHERE {_HAS_KEY} IS NULL
     AND (SELECT count(*) FROM {{messages}} WHERE job = :job AND kind = 'signal') < {MAX_SIGNALS}
     ON CONFLICT DO NOTHING RETURNING 1"""
+# The job is locked only now, because the insert may wait for a caller that has the same key.
 # The sender itself writes the signal to the journal of a run that has ended, if it does not crash.
-_IS_LOCKED_AND_OPEN = """coalesce((SELECT CASE WHEN state = 'succeeded' THEN 0 ELSE 1 END
-    FROM {jobs} WHERE id = :job {for_update}), 0)"""
+_ANNOUNCE_IF_OPEN = """UPDATE {messages} SET announced = 1
+    WHERE job = :job AND taken_at IS NULL AND announced + 0 = 0
+    AND (SELECT state FROM {jobs} WHERE id = :job {for_update}) <> 'succeeded'"""
 _WAKE_IF_OPEN = f"{WAKE} AND state <> 'succeeded'"
 _AFTER_SIGNAL = f"SELECT {_HAS_KEY}, (SELECT status FROM {{runs}} WHERE job = :job)"
 
@@ -133,7 +135,7 @@ def send_signal(
     """
     values = {"job": job, "name": name, "key": key, "sender": sender, "data": data}
     parameters = {**values, "woken": [(job, 1)]}
-    script = [_ADD_SIGNAL % _IS_LOCKED_AND_OPEN, _WAKE_IF_OPEN] if may_lock else [_ADD_SIGNAL % 0]
+    script = [_ADD_SIGNAL, *(_ANNOUNCE_IF_OPEN, _WAKE_IF_OPEN) * may_lock]
 
     def result(results: list[Rows]) -> SignalResult:
         [(has_key, status)] = results[-1]

@@ -25,16 +25,20 @@ _WITH_STALE_RUNS = f"""SELECT workflow, plan, retention FROM {{plans}} AS p WHER
         AND ended_at IS NOT NULL ORDER BY ended_at LIMIT 1) <= {{now}} - retention
     LIMIT {_PLANS_PRUNED_AT_ONCE}"""
 _CHILDREN = "(SELECT count(*) FROM {runs} AS c WHERE c.parent = r.job)"
+# A late result can reopen a child before its parent hears of it. The child still needs the parent.
+_NO_OPEN_CHILD = """(SELECT 1 FROM {runs} AS c WHERE c.parent = %s
+    AND c.status NOT IN ('completed', 'compensated') LIMIT 1) IS NULL"""
+_IS_OVER = f"""(SELECT state FROM {{jobs}} WHERE id = r.job) = 'succeeded'
+    AND {_NO_OPEN_CHILD % "r.job"}"""
 _STALE = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE workflow = :workflow AND plan = :plan
-    AND ended_at <= {{now}} - :retention ORDER BY ended_at LIMIT :limit"""
-# An orphan that a late result has reopened stays until it has ended again.
-_ORPHANS = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE parent = '{ORPHAN}'
-    AND (SELECT state FROM {{jobs}} WHERE id = r.job) = 'succeeded' LIMIT {BATCH_SIZE}"""
+    AND ended_at <= {{now}} - :retention AND {_IS_OVER} ORDER BY ended_at LIMIT :limit"""
+_ORPHANS = f"""SELECT job, {_CHILDREN} FROM {{runs}} AS r WHERE parent = '{ORPHAN}' AND {_IS_OVER}
+    LIMIT {BATCH_SIZE}"""
 _STANDING = "SELECT status, parent FROM {runs} WHERE job = :job"
 
 _WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
 _DELETE_JOBS = f"""{_WANTED} DELETE FROM {{jobs}} WHERE id {{in wanted}}
-    AND state || '' = 'succeeded' AND %s RETURNING 1"""
+    AND state || '' = 'succeeded' AND {_NO_OPEN_CHILD % "id"} AND %s RETURNING 1"""
 _DELETE_STALE = _DELETE_JOBS % f"finished_at + :retention <= {{now}} AND {leases.CURRENT}"
 _DELETE_ORPHANS = _DELETE_JOBS % f"(SELECT parent FROM {{runs}} WHERE job = id) = '{ORPHAN}'"
 _DELETE_UNLESS_CHILD = _DELETE_JOBS % (

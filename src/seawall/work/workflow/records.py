@@ -75,11 +75,6 @@ def record_of(
     """Build the record of a run from its stored outline and its whole journal."""
     state = RunState.of(entries)
     nouns = {step["options"][0][0]: step.get("child", "item") for step in json.loads(outline)}
-    step_of = steps_in(outline)
-    if state.is_item:
-        step_of = dict.fromkeys(
-            [name for _, name in state.step_states], state.start["parent"]["step"]
-        )
     signals = {wait.signal for wait in state.waits.requests.values() if wait.subject == SIGNAL}
     link: Any = state.start.get("parent")
     return RunRecord(
@@ -90,7 +85,7 @@ def record_of(
         entries[0].at / SECOND,
         state.latest / SECOND,
         state.start["input"],
-        state.results(step_of),
+        state.results(steps_of_run(outline, state)),
         state.awaiting,
         state.trouble,
         [
@@ -103,6 +98,13 @@ def record_of(
         {name: _counts(children, state) for name, children in state.children.items()},
         link and {key: link[key] for key in ("workflow", "id", "step", "index")},
     )
+
+
+def steps_of_run(outline: str, state: RunState) -> dict[str, str]:
+    """Return the step that each option belongs to. All of an item's belong to its fan-out."""
+    if not state.is_item:
+        return steps_in(outline)
+    return {name: state.start["parent"]["step"] for _, name in state.step_states}
 
 
 def _counts(children: Children, state: RunState) -> dict[str, int]:

@@ -24,7 +24,7 @@ from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
 from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.plan import approvals_in, last_step, signals_in
-from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of
+from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of, steps_of_run
 from seawall.work.workflow.state import JournalDraft, RunState
 
 _MAX_REASON_LENGTH = 2000
@@ -85,6 +85,7 @@ class Run:
         step = None if step is None else Name().check("step", step)
         plan = self._definition and self._definition.plan_version.plan
         known: dict[str, Any] = {each.name: each for each in plan.child_workflows} if plan else {}
+        known[self.workflow] = self._definition
         found = map(journal.run_of, run_search.children_of(self.store, self._job, step, only))
         return [Run(self.store, workflow, id, known.get(workflow)) for workflow, id in found]
 
@@ -133,7 +134,7 @@ class Run:
             why = "it is a child of run {1!r} of workflow {0!r}, and is deleted with that run"
             why = why.format(*journal.run_of(parent))
         elif status in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
-            why = "a worker has yet to record a message that came for it; try again later"
+            why = "a worker still has to handle a late signal or a late result; try again later"
         else:
             why = f"it is {status}. Only a completed or compensated run can be deleted"
         raise RunConflict(f"cannot delete {self._title}: {why}")
@@ -327,7 +328,11 @@ class Run:
             record = record_of(self.workflow, self.id, version, outline, entries)
             # The errors' text may hold a secret, so it stays in the record.
             raise RunFailed(f"{self._title} did not complete: it is {state.status}", record=record)
-        if (name := last_step(outline, state)) is None:
+        if state.is_item:
+            name = state.sources(steps_of_run(outline, state)).get(state.start["parent"]["step"])
+        else:
+            name = last_step(outline, state)
+        if name is None:
             return None
         definition, result = self._definition, state.result_of(name)
         if definition is None or definition.plan_version.row[2:4] != (version, outline):

@@ -57,7 +57,8 @@ class WorkflowService:
             self._supervisor.campaign.start()
             self._supervisor.await_election()
         self._supervisor.stand_in()
-        self._announce_signals()
+        if any(version.plan.takes_messages for version in self._served):
+            self._announce_signals()
 
     def store_changed(self, error: StoreUnavailable | None) -> None:
         if self._supervisor is not None:
