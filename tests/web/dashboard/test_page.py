@@ -209,6 +209,24 @@ def test_the_read_token_is_shown_types_and_no_data(shop, in_browser):
     in_browser(script)
 
 
+def test_a_runs_items_and_waits_are_shown(shop, in_browser):
+    payout = seawall.Workflow("payout", shop.store)
+    payout.step(name="pay", each=lambda ctx: [1, 2, 3])(lambda ctx: None)
+    payout.step(name="confirm", signal="settled", group="end")(lambda ctx: None)
+    payout.step(name="remind", delay="3d", group="end")(lambda ctx: None)
+    payout.start(id="monday")
+    seawall.Worker(payout).run_until_idle()
+
+    def script(page):
+        page.goto(shop.signed_in)
+        details = page.locator(".run-details")
+        for text in ("pay: 3 completed", "Waits for the signal settled", "Sleeps until"):
+            expect(details).to_contain_text(text)
+        expect(details.get_by_role("button")).to_have_text(["Cancel"])
+
+    in_browser(script)
+
+
 def test_it_fits_a_phone_in_either_theme(shop, in_browser):
     add_work(shop, "long" * 40)
     fail(
