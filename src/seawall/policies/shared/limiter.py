@@ -258,8 +258,10 @@ class SharedPermitStore:
 
 
 def _to_reservation(key: Hashable, permits: int, result: LimiterResult) -> Reservation:
-    done, wait, now, _, mark = result
-    return _StoreReservation(key, permits, done > 0, wait * MICROSECOND, now + wait, mark)
+    done, wait, now, available, mark = result
+    return _StoreReservation(
+        key, permits, done > 0, wait * MICROSECOND, now + wait, mark, available=available
+    )
 
 
 def _name_of(key: Hashable) -> str:
