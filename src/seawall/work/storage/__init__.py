@@ -9,6 +9,7 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `inserts` | add jobs |
 | `claims` | find, claim, renew and complete jobs |
 | `partitions`, `partition_schema` | claim jobs from partitions in turn |
+| `held_slots` | count runs whose abandoned steps still run |
 | `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |
 | `jobs` | read and manage jobs and queues |
 | `runs` | start runs, read and append to their journals |

@@ -10,6 +10,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, Statement
 from seawall.work.jobs.claims import Claim, JobResult, PartitionLimits
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
+from seawall.work.storage import held_slots
 from seawall.work.storage.operations import Operation, last_rows, query
 from seawall.work.storage.partition_schema import turns_of
 from seawall.work.storage.schema import IS_DEBOUNCED, IS_RUNNING, UNLESS_NEW
@@ -119,9 +120,12 @@ _WAITING = f"""WITH RECURSIVE ready (queue, task) AS (
         ORDER BY run_at LIMIT 1)"""
 
 # A debounced job waits for the one before it. `release_debounced` normally ends that wait.
+# A dead one that was run again stands behind it in its partition, and may be waiting for it.
 _MUST_WAIT = f"""debounce_key IS NOT NULL AND fence = 0 AND (SELECT 1 FROM {{jobs}} AS e
     WHERE e.debounce_key = j.debounce_key AND e.queue = j.queue AND e.task = j.task
-    AND {IS_DEBOUNCED} AND fence > 0 LIMIT 1) IS NOT NULL"""
+    AND {IS_DEBOUNCED} AND fence > 0 AND NOT (j.partition_key <> ''
+        AND e.partition_key = j.partition_key AND e.partition_position > j.partition_position)
+    LIMIT 1) IS NOT NULL"""
 _RELEASE_DEBOUNCED = f"""WITH waiting AS MATERIALIZED (
         SELECT (SELECT id FROM {{jobs}} WHERE debounce_key = e.name AND queue = :queue
             AND task = e.of_task AND {IS_DEBOUNCED} AND {UNLESS_NEW} = ''
@@ -226,9 +230,10 @@ def promote(queue: str) -> Operation[Rows]:
     return Operation([(_PROMOTE, {"queue": queue})], last_rows)
 
 
-def claim_limit(limited: bool) -> str:
+def claim_limit(limited: bool, runs: bool) -> str:
     """Return the SQL for how many jobs may be claimed, in a queue with or without `max_running`."""
-    limit = f"{{greatest}}(0, {{least}}(:wanted, :most - {_RUNNING}))" if limited else ":wanted"
+    running = f"({_RUNNING} + {held_slots.count_sql()})" if runs else _RUNNING
+    limit = f"{{greatest}}(0, {{least}}(:wanted, :most - {running}))" if limited else ":wanted"
     return f"CASE WHEN {_UNPAUSED} THEN {limit} ELSE 0 END"
 
 
@@ -251,7 +256,8 @@ def _claim_sql(tasks: int, limited: bool, runs: bool) -> str:
         for n in range(tasks)
     )
     return f"""WITH chosen AS MATERIALIZED (
-            SELECT id FROM ({heads}) AS heads ORDER BY rank, run_at LIMIT {claim_limit(limited)})
+            SELECT id FROM ({heads}) AS heads
+            ORDER BY rank, run_at LIMIT {claim_limit(limited, runs)})
         {claim_chosen(runs)}"""
 
 

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 from seawall.core.durations import MILLISECOND
 from seawall.stores.sql import Rows
 from seawall.work.jobs.claims import Claim
-from seawall.work.storage import claims
+from seawall.work.storage import claims, held_slots
 from seawall.work.storage.claims import LOCK_QUEUE, Subscription
 from seawall.work.storage.operations import MAX_JOBS, Operation, last_rows
 from seawall.work.storage.partition_schema import jobs_of, turns_of
@@ -68,16 +68,21 @@ _IS_REPEATED = f"""(SELECT 1 {turns_of(":queue", "t.name")} AND p.source < t.sou
     IS NOT NULL"""
 
 
+def _running(runs: bool) -> str:
+    held = held_slots.count_sql("s.partition_key = t.name")
+    return f"({_RUNNING} + {held})" if runs else _RUNNING
+
+
 def _is_stale(ordered: bool) -> str:
     is_blocked = _IS_BLOCKED if ordered else "FALSE"
     return f"t.name <> '' AND (coalesce({_first(is_blocked, 'ready')}, TRUE) OR {_IS_REPEATED})"
 
 
-def _is_usable(ordered: bool, capped: bool) -> str:
+def _is_usable(ordered: bool, capped: bool, runs: bool) -> str:
     """Whether this worker can use the turn `t`: to claim a job, or to delete the turn."""
     has_job = _first(_IS_OWN, "ready") if ordered else _HAS_OWN_JOB
     return f"""CASE WHEN t.name = '' THEN {_HAS_OWN_JOB}
-        {f"WHEN {_RUNNING} >= :cap THEN FALSE" * capped}
+        {f"WHEN {_running(runs)} >= :cap THEN FALSE" * capped}
         WHEN {has_job} THEN TRUE ELSE {_is_stale(ordered)} END"""
 
 
@@ -104,10 +109,9 @@ _POSTPONE = f"""WITH waiting AS MATERIALIZED (
 
 
 @cache
-def _find_sql(ordered: bool, capped: bool) -> str:
-    return (
-        f"WITH {_TASKS} SELECT 1 {_DUE} AND {_is_usable(ordered, capped)} ORDER BY turn_at LIMIT 1"
-    )
+def _find_sql(ordered: bool, capped: bool, runs: bool) -> str:
+    is_usable = _is_usable(ordered, capped, runs)
+    return f"WITH {_TASKS} SELECT 1 {_DUE} AND {is_usable} ORDER BY turn_at LIMIT 1"
 
 
 def _take_sql(engine: str, ordered: bool, capped: bool, limited: bool, runs: bool) -> str:
@@ -127,22 +131,22 @@ def _take_sql(engine: str, ordered: bool, capped: bool, limited: bool, runs: boo
             SELECT {_first(f"CASE WHEN {is_next} THEN j.id END", "ready")}, t.free, 1
             FROM turns AS t WHERE t.name <> ''"""
         chosen = "SELECT id FROM {jobs} WHERE id {in best} AND state || '' = 'ready' {skip_locked}"
-    free = f"{{least}}(:depth, :cap - {_RUNNING})" if capped else ":depth"
+    free = f"{{least}}(:depth, :cap - {_running(runs)})" if capped else ":depth"
     # If the slots do not divide evenly, chance decides, so that no partition is always favored.
     # Position 0 keeps a job that has begun ahead of one whose commit was concurrent with its own.
     return f"""WITH {_TASKS}, turns AS MATERIALIZED (
             SELECT id, queue, name, CASE WHEN name = '' THEN :wanted ELSE {free} END AS free
             {_MOVED} AND NOT {_IS_REPEATED}),
         best AS (SELECT id FROM ({heads}) AS heads WHERE depth <= free
-            ORDER BY depth, random() LIMIT {claims.claim_limit(limited)}),
+            ORDER BY depth, random() LIMIT {claims.claim_limit(limited, runs)}),
         chosen AS MATERIALIZED ({chosen})
         {claims.claim_chosen(runs, ", partition_position = 0")}"""
 
 
 @cache
 def _claim_script(engine: str, ordered: bool, capped: bool, limited: bool, runs: bool) -> list[str]:
-    first = f"""SELECT id {_DUE} AND {_is_usable(ordered, capped)}
-        ORDER BY turn_at LIMIT {claims.claim_limit(limited)}"""
+    first = f"""SELECT id {_DUE} AND {_is_usable(ordered, capped, runs)}
+        ORDER BY turn_at LIMIT {claims.claim_limit(limited, runs)}"""
     take = _take_sql(engine, ordered, capped, limited, runs)
     return [_BEGIN, _move(first), take, _delete_stale(ordered)]
 
@@ -165,7 +169,7 @@ def _values(subscription: Subscription) -> dict[str, Any]:
 def has_turn(subscription: Subscription) -> Operation[bool]:
     """Finds whether `claim` would find a turn."""
     limits = subscription.partitions
-    sql = _find_sql(limits.ordered, limits.max_running is not None)
+    sql = _find_sql(limits.ordered, limits.max_running is not None, subscription.has_runs)
     return Operation([(sql, _values(subscription))], lambda rows: bool(rows[0]), writes=False)
 
 

@@ -35,7 +35,9 @@ UNLESS_NEW = "CASE WHEN fence = 0 THEN '' ELSE id END"
 def _reshaped(
     table: str, small: str, added: list[str], large: str, key: str
 ) -> list[EngineStatement]:
-    """Statements that add columns to a table. On SQLite they rebuild it, without its indexes.
+    """Statements that add columns to a table. On SQLite they rebuild it.
+
+    That drops its indexes and triggers.
 
     In a table `WITHOUT ROWID`, SQLite reads the whole of every row that a search passes, so a few
     large rows slow down all the others.
@@ -135,6 +137,14 @@ _JOBS_2: Migration = (
     f"""CREATE UNIQUE INDEX {{jobs_debounced}} ON {{jobs}}
         (debounce_key, queue, task, ({UNLESS_NEW})) WHERE {IS_DEBOUNCED}""",
     *PARTITIONS,
+    """CREATE TABLE {held_slots} (
+        id {serial},
+        queue TEXT NOT NULL,
+        partition_key TEXT NOT NULL,
+        job TEXT NOT NULL,
+        worker TEXT NOT NULL,
+        lease_until BIGINT NOT NULL) {often_vacuumed}""",
+    "CREATE INDEX {held_slots_by_partition} ON {held_slots} (queue, partition_key)",
     # `ScheduleRow` explains the columns.
     """CREATE TABLE {schedules} (
         id TEXT NOT NULL PRIMARY KEY,
