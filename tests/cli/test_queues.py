@@ -77,3 +77,16 @@ def test_more_jobs_than_one_statement_changes(queues, dead):
 
     assert "2,103 jobs" in queues("retry", queue.name, "--all")
     assert queue.purge("ready") == 2103
+
+
+def test_listing_partitions_and_deleting_a_job(queues, sql_store):
+    task = seawall.Queue("q", sql_store).task(name="task")(lambda: None)
+    job = task.options(partition="[red]acme").enqueue()
+    assert queues("partitions", "q").splitlines()[1].split() == ["[red]acme", "1", "0", "0"]
+    assert json.loads(queues("partitions", "q", "--json"))[0]["ready"] == 1
+    task.enqueue()
+
+    queues("delete", job.id)
+
+    assert "there is no job" in queues("delete", job.id, status=1)
+    assert "No partition" in queues("partitions", "q")

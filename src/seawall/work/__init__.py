@@ -1,7 +1,7 @@
 """Work that outlives a process: queues, workflows, and the worker that runs them."""
 
 from seawall.work.hooks import Execution
-from seawall.work.jobs.records import JobRecord, JobRunning, QueueStats
+from seawall.work.jobs.records import JobRecord, JobRunning, PartitionStats, QueueStats
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 from seawall.work.queues.context import JobContext, current_job
@@ -31,6 +31,7 @@ __all__ = [
     "JobRecord",
     "JobRunning",
     "JobState",
+    "PartitionStats",
     "Queue",
     "QueueStats",
     "Run",

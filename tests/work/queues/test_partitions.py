@@ -5,6 +5,7 @@ import threading
 import uuid
 from collections import Counter
 from contextlib import closing
+from dataclasses import astuple
 
 import psycopg
 import pytest
@@ -119,6 +120,8 @@ def test_the_cap_is_for_each_partition_and_not_for_jobs_with_none(build):
     held = worker.claim(50)
 
     assert Counter(each.partition for each in held) == {"a": 2, "b": 2, "": 6}
+    note.options(partition="b", delay="1d").enqueue()
+    assert [astuple(each) for each in queue.partitions()] == [("b", 7, 1, 2), ("a", 7, 0, 2)]
     worker.end([each for each in held if each.partition != "b"])
     queue.pause()
     assert worker.claim(50) == []

@@ -106,6 +106,26 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
 
 @command.command()
 @click.argument("queue")
+@click.option("--limit", default=20, show_default=True, help="Maximum partitions listed.")
+@json_option
+@with_store
+def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
+    """List the partitions that have the most unfinished jobs."""
+    _require_queue(store, queue)
+    found = records.partition_stats(store, queue, limit)
+    if as_json:
+        print_json([dataclasses.asdict(each) for each in found])
+    elif not found:
+        click.echo(f"No partition of {queue!r} has unfinished jobs.")
+    else:
+        print_rows(
+            ("Partition", "Ready", "Delayed", "Running"),
+            ((p.name, f"{p.ready:,}", f"{p.delayed:,}", f"{p.running:,}") for p in found),
+        )
+
+
+@command.command()
+@click.argument("queue")
 @click.argument("jobs", metavar="[JOB]...", nargs=-1)
 @click.option("--all", "every", is_flag=True, help="Retry every dead job of the queue.")
 @with_store
@@ -134,6 +154,17 @@ def cancel(store: Store, job: str) -> None:
         click.echo("The job has been asked to stop, and will not be retried.")
     else:
         raise click.ClickException(f"the job has already finished, as {record.state}")
+
+
+@command.command()
+@click.argument("job")
+@with_store
+def delete(store: Store, job: str) -> None:
+    """Delete one job permanently, with its arguments and its result."""
+    record = records.find_job(store, job)
+    if record is None or not records.delete(store, record.queue, job):
+        raise click.ClickException(f"there is no job {job!r}")
+    click.echo("The job is deleted.")
 
 
 @command.command()

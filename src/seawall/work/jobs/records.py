@@ -75,6 +75,16 @@ class QueueStats:
     ready_by_task: dict[str, int]
 
 
+@dataclass(frozen=True, slots=True)
+class PartitionStats:
+    """The unfinished jobs of one partition."""
+
+    name: str
+    ready: int
+    delayed: int
+    running: int
+
+
 def queue_names(store: Store) -> list[str]:
     """Return the names of the queues that have had a worker, or have jobs waiting."""
     sql = _store_with_jobs(store)
@@ -131,6 +141,13 @@ def _stats(queue: str, rows: Rows) -> QueueStats:
     )
 
 
+def partition_stats(store: Store, queue: str, limit: int = 50) -> list[PartitionStats]:
+    """Return the partitions with the most unfinished jobs. The cost grows with the backlog."""
+    limit, sql = _LIMIT.check("limit", limit), _store_with_jobs(store, queue)
+    rows = jobs.largest_partitions(sql, queue, limit) if sql else []
+    return [PartitionStats(*row) for row in rows]
+
+
 def find_job(store: Store, job: str) -> JobRecord | None:
     """Return the job with the id `job`, from any queue, or `None`."""
     sql = _store_with_jobs(store)
@@ -139,7 +156,7 @@ def find_job(store: Store, job: str) -> JobRecord | None:
 
 
 def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
-    """Jobs in one state: waiting ones in the order they will run, finished ones latest first."""
+    """Jobs in one state: waiting ones by priority and time, finished ones latest first."""
     state, limit = _STATE.check("state", state), _LIMIT.check("limit", limit)
     sql = _store_with_jobs(store, queue)
     return [_record(row) for row in jobs.in_state(sql, queue, state, limit)] if sql else []

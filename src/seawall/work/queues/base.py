@@ -7,7 +7,7 @@ from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
 from seawall.work.jobs import records
-from seawall.work.jobs.records import JobRecord, QueueStats
+from seawall.work.jobs.records import JobRecord, PartitionStats, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.live_settings import Configurable
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
@@ -36,8 +36,12 @@ class BaseQueue(Configurable[QueueSettings]):
         """Return the queue's depth, age and rates, across all processes."""
         return records.stats_of(self.store, self.name)
 
+    def partitions(self, limit: int = 50) -> list[PartitionStats]:
+        """List the partitions that have the most unfinished jobs, largest first."""
+        return records.partition_stats(self.store, self.name, limit)
+
     def jobs(self, state: JobState | str, limit: int = 50) -> list[JobRecord]:
-        """List the jobs in `state`: waiting ones in running order, finished ones latest first."""
+        """List the jobs in `state`: waiting ones by priority, finished ones latest first."""
         return records.list_jobs(self.store, self.name, state, limit)
 
     def retry_dead(self, id: str | None = None) -> int:

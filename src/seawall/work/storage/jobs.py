@@ -38,6 +38,12 @@ _STATS = f"""
         GROUP BY state
     UNION ALL SELECT 'paused', '', paused, 0, 0 FROM {{queues}} WHERE name = :queue"""
 
+_PARTITIONS = """SELECT partition_key, sum(CASE WHEN state || '' = 'ready' THEN 1 ELSE 0 END),
+        sum(CASE WHEN state || '' = 'delayed' THEN 1 ELSE 0 END),
+        sum(CASE WHEN state || '' = 'running' THEN 1 ELSE 0 END)
+    FROM {jobs} WHERE queue = :queue AND partition_key <> '' AND finished_at IS NULL
+    GROUP BY partition_key ORDER BY count(*) DESC, partition_key LIMIT :n"""
+
 _SET_PAUSED = """INSERT INTO {queues} (name, paused) VALUES (:queue, :paused)
     ON CONFLICT (name) DO UPDATE SET paused = excluded.paused"""
 _CANCEL = f"""UPDATE {{jobs}} SET cancelling = 1,
@@ -67,6 +73,11 @@ def queue_names(store: SqlStore) -> list[str]:
 def stats(store: SqlStore, queues: list[str]) -> list[Rows]:
     """Return each queue's rows: a label, the task, the jobs, the recent arrivals and the age."""
     return store.read_batch([(_STATS, {"queue": queue}) for queue in queues]) if queues else []
+
+
+def largest_partitions(store: SqlStore, queue: str, limit: int) -> Rows:
+    """Returns the name and the ready, delayed and running jobs of the largest partitions."""
+    return store.read(_PARTITIONS, {"queue": queue, "n": limit})
 
 
 def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
