@@ -168,8 +168,13 @@ def _items(items: Any) -> Any:
 def _async_items(items: Any) -> Any:
     async def generator() -> AsyncStream:
         if isinstance(items, AsyncIterable):
-            async for item in items:
-                yield item
+            try:
+                async for item in items:
+                    yield item
+            except GeneratorExit:  # `yield from` closes its source too.
+                if hasattr(items, "aclose"):
+                    await items.aclose()
+                raise
         else:
             for item in items:
                 yield item
