@@ -1,5 +1,8 @@
 """`rate_limit` for FastAPI and Flask, the `RateLimit` headers, and a worker in a lifespan."""
 
+import asyncio
+import threading
+
 import fastapi
 import flask
 import pytest
@@ -121,6 +124,14 @@ class TestHeaders:
         assert headers["RateLimit-Policy"] == '"12-per-1s";q=12;w=1, "100-per-3600s";q=100;w=3600'
         assert headers["RateLimit"] == '"12-per-1s";r=2;t=1, "100-per-3600s";r=99;t=3600'
 
+    def test_a_shared_limiter(self, framework, store):
+        settings = {"limit_for_period": 5, "limit_refresh_period": "1d", "store_timeout": 30}
+        client = framework(RateLimiter("api", store=store, algorithm="sliding_window", **settings))
+
+        assert [client.get("/limited/1").headers["RateLimit"] for _ in range(2)] == [
+            f'"5-per-86400s";r={left};t=86400' for left in (4, 3)
+        ]
+
     def test_they_can_be_left_out(self, service, allow):
         service.guard(allow(1), rate_limit_headers=False)
 
@@ -140,3 +151,31 @@ def test_a_limiter_on_a_dependency_is_a_503(service, allow):
     assert response.headers["RateLimit"] == '"5-per-60s";r=4;t=60'
     assert problem_for(caught.value).status == 503
     assert problem_for(caught.value, inbound=True).status == 429
+
+
+def test_a_worker_runs_on_the_applications_loop_and_finishes_its_job_at_shutdown(tmp_path):
+    store, started, loops = seawall.connect(f"sqlite:///{tmp_path}/a.db"), threading.Event(), []
+    queue = seawall.Queue("q", store)
+    worker, jobs = seawall.Worker(queue), []
+    app = fastapi.FastAPI(lifespan=worker.lifespan)
+
+    @queue.task
+    async def work():
+        loops.append(asyncio.get_running_loop())
+        started.set()
+        while not worker._run.stopping:
+            await asyncio.sleep(0.002)
+        return "finished"
+
+    @app.post("/")
+    async def enqueue():
+        loops.append(asyncio.get_running_loop())
+        jobs.append(await work.enqueue_async())
+
+    with store:
+        with TestClient(app) as client:
+            client.post("/")
+            assert started.wait(30)
+        assert not worker.running
+        assert jobs[0].result(timeout=0) == "finished"
+    assert loops[0] is loops[1]

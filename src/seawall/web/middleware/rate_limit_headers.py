@@ -44,10 +44,10 @@ def _status(quota: Quota, reservation: Reservation) -> _Status | None:
     """Returns `None` if the numbers are unknown, because the limiter's store is unavailable."""
     limiter, key = quota.limiter, reservation.key
     if limiter.store is not None:
-        if (available := getattr(reservation, "available", None)) is None:
+        if reservation.available is None:
             return None
         # The store does not say when the next permit comes. It takes a period at most.
-        return _Status(quota, available, nanos(limiter.settings.limit_refresh_period))
+        return _Status(quota, reservation.available, nanos(limiter.settings.limit_refresh_period))
     remaining = max(block(limiter.permit_store.read(key)).available, 0)
     one_more = min(remaining + 1, limiter.settings.limit_for_period)
     return _Status(quota, remaining, block(limiter.permit_store.reserve(key, one_more, QUOTE)).wait)
