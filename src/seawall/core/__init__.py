@@ -1,5 +1,6 @@
 """What all other packages build on: time, errors, events, waiting and the policy contract."""
 
+from seawall.core import gevent_patch as gevent_patch  # `gevent_plugin` looks for it.
 from seawall.core.attempt_number import current_attempt
 from seawall.core.classify import is_transient, register_error
 from seawall.core.clock import Clock

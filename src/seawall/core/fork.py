@@ -26,6 +26,11 @@ def register_after_fork(instance: ForkAware) -> None:
     _instances[id(instance)] = instance
 
 
+def fork_aware_instances() -> list[ForkAware]:
+    """Return the registered instances that still exist."""
+    return list(_instances.values())
+
+
 def call_after_fork(function: Callable[[], object]) -> Callable[[], object]:
     """Call `function` in every forked child, after the `after_fork` methods. Also a decorator.
 
@@ -38,7 +43,7 @@ def call_after_fork(function: Callable[[], object]) -> Callable[[], object]:
 
 @call_after_fork
 def _reset_instances() -> None:
-    for instance in list(_instances.values()):
+    for instance in fork_aware_instances():
         # An object lacks attributes if its constructor failed, or was running on another thread.
         # Nobody can use that object, and the others must still be reset.
         with suppress(AttributeError):

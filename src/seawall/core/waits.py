@@ -6,9 +6,9 @@ so its clean-up is written once too, and may itself wait.
 """
 
 import sys
+import threading
 from collections.abc import Callable, Generator
 from functools import partial
-from threading import Lock
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from seawall.core.clock import Clock
@@ -108,7 +108,7 @@ class Signal:
 
     def block(self, clock: Clock, until: int | None) -> bool:
         """Wait on this thread, as `Park` does. Returns whether the flag is set."""
-        latch = Lock()
+        latch = threading.Lock()
         latch.acquire()
         self._wake = partial(release, latch)
         if not self.is_set:
@@ -153,7 +153,7 @@ class Park(NamedTuple):
         return self.signal.is_set
 
 
-def release(latch: Lock) -> None:
+def release(latch: "threading.Lock") -> None:
     """Release a lock that a signal and a timer may both try to release."""
     try:
         latch.release()

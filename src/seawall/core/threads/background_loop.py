@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from threading import RLock, Thread, current_thread
 from weakref import WeakSet
@@ -9,6 +10,7 @@ from weakref import WeakSet
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.fork import call_after_fork, register_after_fork
+from seawall.core.gevent_patch import ThreadOwner, after_fork_completes
 from seawall.core.log import log_failure
 from seawall.core.threads.start import start_thread
 
@@ -17,7 +19,7 @@ _IDLE_TIMEOUT = 5 * SECOND
 _DELAY_AFTER_FORK = 50 * MILLISECOND
 
 
-class BackgroundLoop:
+class BackgroundLoop(ThreadOwner):
     """Calls `work` on a thread named `seawall-{name}`, one call at a time.
 
     `work` returns the nanoseconds until its next call, or `None` to wait for `wake`. If it raises,
@@ -31,6 +33,7 @@ class BackgroundLoop:
     _is_running: bool
     _is_working: bool
     _thread: Thread | None
+    _wakeups: "SimpleQueue[None]"
 
     def __init__(
         self, name: str, work: Callable[[], int | None], restart_after_fork: bool = False
@@ -87,17 +90,23 @@ class BackgroundLoop:
             return
         # Set first, because starting a thread can run the garbage collector, which can call `wake`.
         self._is_running = True
+        # A new queue, because gevent may have patched its class since the last thread ended.
+        self._wakeups = SimpleQueue()
+        if self._is_woken:
+            self._wakeups.put(None)
         try:
-            self._thread = start_thread(self._name, self._run, delay)
+            self._thread = start_thread(self._name, self._run, self._wakeups, delay)
         except RuntimeError:
             self._is_running = False
             raise
 
-    def _run(self, delay: int | None) -> None:
+    def _run(self, wakeups: "SimpleQueue[None]", delay: int | None) -> None:
         while True:
             with suppress(Empty):
-                self._wakeups.get(timeout=(_IDLE_TIMEOUT if delay is None else delay) / SECOND)
+                wakeups.get(timeout=(_IDLE_TIMEOUT if delay is None else delay) / SECOND)
             with self._lock:
+                if wakeups is not self._wakeups:  # A fork or a patch by gevent has replaced it.
+                    return
                 if self._is_stopped or (delay is None and not self._is_woken):
                     self._is_running = False
                     return
@@ -113,16 +122,28 @@ class BackgroundLoop:
     def after_fork(self) -> None:
         # Reentrant, because the garbage collector can release a permit on any thread at any time.
         self._lock = RLock()
-        self._wakeups: SimpleQueue[None] = SimpleQueue()
+        self._wakeups = SimpleQueue()
         self._is_woken = self._is_running = self._is_working = False
         self._thread = None
+
+    def end_native_threads(self) -> Callable[[], None] | None:
+        with self._lock:
+            if not self._is_running or (thread := self._thread) is None:
+                return None
+            self._wakeups.put(None)
+            self._wakeups = SimpleQueue()
+        thread.join(_IDLE_TIMEOUT / SECOND)
+        self._is_running = False
+        return self.wake
 
 
 _restarted_after_fork: WeakSet[BackgroundLoop] = WeakSet()
 
 
-@call_after_fork
 def _restart_loops() -> None:
     for loop in list(_restarted_after_fork):
         with suppress(RuntimeError):
             loop.start(_DELAY_AFTER_FORK)
+
+
+call_after_fork(partial(after_fork_completes, _restart_loops))

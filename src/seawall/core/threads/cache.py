@@ -8,19 +8,20 @@ Unlike `BoundedThreadPool`, it takes no lock, and it reuses the thread that was 
 shortest time. The extra threads of a burst therefore end even while calls continue.
 """
 
-from queue import Empty, SimpleQueue
+import queue
 
 from seawall.core.fork import register_after_fork
+from seawall.core.gevent_patch import ThreadOwner
 from seawall.core.threads.offload import OffloadedCall
 from seawall.core.threads.start import start_thread
 
 _IDLE_SECONDS = 30
 
 
-class _ThreadCache:
+class _ThreadCache(ThreadOwner):
     def __init__(self) -> None:
         # The inbox of each idle thread. Whoever removes an inbox from this list owns its thread.
-        self._idle: list[SimpleQueue[OffloadedCall]] = []
+        self._idle: list[queue.SimpleQueue[OffloadedCall]] = []
         register_after_fork(self)
 
     def start(self, call: OffloadedCall) -> None:
@@ -28,26 +29,30 @@ class _ThreadCache:
         try:
             inbox = self._idle.pop()
         except IndexError:
-            inbox = SimpleQueue()
+            inbox = queue.SimpleQueue()
             start_thread("seawall-time-limiter", self._run, inbox)
         inbox.put(call)
 
-    def _run(self, inbox: SimpleQueue[OffloadedCall]) -> None:
+    def _run(self, inbox: "queue.SimpleQueue[OffloadedCall]") -> None:
+        idle = self._idle  # A greenlet survives a fork, and must not join the child's list.
         while True:
             try:
                 publish = inbox.get(timeout=_IDLE_SECONDS).run()
-            except Empty:
+            except queue.Empty:
                 try:
-                    self._idle.remove(inbox)
+                    idle.remove(inbox)
                 except ValueError:  # A caller has just taken this thread.
                     continue
                 return
-            self._idle.append(inbox)
+            idle.append(inbox)
             publish()
             del publish
 
     def after_fork(self) -> None:
         self._idle = []
+
+    def end_native_threads(self) -> None:
+        self.after_fork()
 
 
 THREAD_CACHE = _ThreadCache()

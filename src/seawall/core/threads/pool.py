@@ -5,12 +5,13 @@ from queue import Empty, SimpleQueue
 from threading import Lock
 
 from seawall.core.fork import register_after_fork
+from seawall.core.gevent_patch import ThreadOwner
 from seawall.core.threads.start import start_thread
 
 _IDLE_SECONDS = 30
 
 
-class BoundedThreadPool:
+class BoundedThreadPool(ThreadOwner):
     """Runs functions in order on up to `max_threads` threads, which end when they are idle.
 
     A function waits only if `max_threads` threads are busy. The threads share one queue, so one
@@ -32,7 +33,7 @@ class BoundedThreadPool:
         """
         with self._lock:
             if self._unfinished >= self._threads and self._threads < self._max_threads:
-                start_thread(self._name, self._run)
+                start_thread(self._name, self._run, self._queue)
                 self._threads += 1
             self._unfinished += 1
             self._queue.put(work)
@@ -43,23 +44,30 @@ class BoundedThreadPool:
             for _ in range(self._threads):
                 self._queue.put(_end_if_idle)
 
-    def _run(self) -> None:
+    def _run(self, queue: "SimpleQueue[Callable[[], None]]") -> None:
+        # The queue is replaced at a fork, which a greenlet survives, and when gevent patches.
         while True:
             try:
-                self._queue.get(timeout=_IDLE_SECONDS)()
+                queue.get(timeout=_IDLE_SECONDS)()
             except Empty:
+                if queue is not self._queue:
+                    return
                 with self._lock:
                     if self._unfinished < self._threads:
                         self._threads -= 1
                         return
             else:
-                with self._lock:
-                    self._unfinished -= 1
+                if queue is self._queue:
+                    with self._lock:
+                        self._unfinished -= 1
 
     def after_fork(self) -> None:
         self._lock = Lock()
         self._queue: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._threads = self._unfinished = 0
+
+    def end_native_threads(self) -> None:
+        self.after_fork()
 
 
 def _end_if_idle() -> None:

@@ -1,7 +1,7 @@
 """Starts daemon threads that have a name."""
 
 from collections.abc import Callable
-from threading import Thread, Timer
+from threading import Thread, Timer, current_thread
 from typing import TypeVarTuple
 
 Args = TypeVarTuple("Args")
@@ -13,9 +13,18 @@ def start_thread(name: str, target: Callable[[*Args], object], *args: *Args) -> 
     `name` begins with `seawall-`, so that a thread dump shows whose thread it is. Raises
     `RuntimeError` if the process has no thread to spare, or the interpreter is exiting.
     """
-    thread = Thread(target=target, args=args, name=name, daemon=True)
+    thread = Thread(target=_run, args=(target, args), name=name, daemon=True)
     thread.start()
     return thread
+
+
+def _run(target: Callable[..., object], args: tuple[object, ...]) -> None:
+    try:
+        target(*args)
+    finally:
+        # Under gevent a thread survives a fork, but `threading` forgets it and would raise
+        # `KeyError` when it ends. This registers it again.
+        current_thread()
 
 
 def start_timer(name: str, seconds: float, target: Callable[[], object]) -> Timer:
