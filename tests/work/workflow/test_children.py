@@ -8,7 +8,9 @@ import pytest
 
 import seawall
 from seawall.work import RunConflict
-from seawall.work.workflow import find_run, step_functions
+from seawall.work.storage.runs import append_from_outside
+from seawall.work.workflow import find_run, journal, step_functions
+from seawall.work.workflow.state import JournalDraft, RunState
 from tests.work.workflow.shop import kinds
 
 NO = seawall.PermanentError("no")
@@ -131,9 +133,29 @@ def test_an_item_cannot_change_the_input_of_another(shop):
         assert shop.run({"sum": 5, "padding": padding}).result() == [5, 5]
 
 
-def test_a_parent_is_not_read_from_its_beginning_for_each_batch_of_items(shop, monkeypatch):
-    from seawall.work.workflow.state import RunState
+def test_a_command_is_not_starved_by_a_run_that_writes_faster_than_it_can_be_read(
+    shop, monkeypatch
+):
+    shop.workflow()
+    shop.step("confirm", signal="paid")
+    run, require, reads = shop.run(), journal.require, []
 
+    def overtaken(store, job):
+        reads.append(stored := require(store, job))
+        assert len(reads) < 3
+        draft = JournalDraft(RunState.of(stored.entries), stored.now, "worker")
+        draft.write("run", "recovered", reason="anything")
+        assert append_from_outside(journal.to_append(job, draft), False).run(store)
+        return stored
+
+    with monkeypatch.context() as patch:
+        patch.setattr(journal, "require", overtaken)
+        run.cancel()
+
+    assert kinds(run)[-2:] == ["run_recovered", "run_cancelled"]
+
+
+def test_a_parent_is_not_read_from_its_beginning_for_each_batch_of_items(shop, monkeypatch):
     shop.workflow()
     shop.step("pay", each=inputs, max_running=2)
     applied, apply = [], RunState.apply

@@ -130,10 +130,11 @@ class Agent(WorkAttempt):
         """In the attempt's context, when its function has ended: find the calls that still run."""
         if (on_leftover := self._on_leftover) is None or (attempt := CURRENT.get()) is None:
             return
+        if not (attempt.thread_calls or abandoned.RUNNING):
+            return
         calls: list[Any] = list(attempt.thread_calls or ())
-        if abandoned.RUNNING:
-            with suppress(Exception):  # It reads the error's attributes, which can raise.
-                calls += filter(None, [abandoned.find_abandoned(None, error)])
+        with suppress(Exception):  # It reads the error's attributes, which can raise.
+            calls += filter(None, [abandoned.find_abandoned(None, error)])
         if not (calls := [each for each in calls if not each.done()]):
             return
         if error is not None and self.abandoned_at is not None:

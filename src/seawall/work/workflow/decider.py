@@ -119,9 +119,8 @@ class Decision(AttemptDecision):
                 return
             self._wake_by(state.deadline if self.now < state.deadline else None)
         for stage in self._plan.stages:
-            positions = [(step, self._position(step)) for step in stage]
-            if any(position is not _StepPosition.DONE for _, position in positions):
-                self._advance_stage(positions)
+            if not all(map(self._is_done, stage)):
+                self._advance_stage([(step, self._position(step)) for step in stage])
                 return
         self._undo_then_end(self._replaced_options, "completed")
 
@@ -134,13 +133,12 @@ class Decision(AttemptDecision):
 
     def _is_done(self, step: PlanStep) -> bool:
         step_states = self.state.step_states
-        return (
-            step.name in self.state.resolved
-            or step_states.get((CONDITION, step.name), NOT_STARTED).result is False
-            or any(
-                step_states.get((STEP, option.action.name), NOT_STARTED).status is StepStatus.DONE
-                for option in step.options
-            )
+        for option in step.options:
+            if step_states.get((STEP, option.action.name), NOT_STARTED).status is StepStatus.DONE:
+                return True
+        return step.name in self.state.resolved or (
+            step.condition is not None
+            and step_states.get((CONDITION, step.name), NOT_STARTED).result is False
         )
 
     def _in_doubt(self) -> bool:

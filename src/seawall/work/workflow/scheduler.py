@@ -370,7 +370,7 @@ class Scheduler(Runner):
         run.applied_at = SYSTEM_CLOCK.now()
         if state.children:
             self._reader.accepted(run, decision)
-        if state.running and (state.awaiting or any(it.active for it in state.children.values())):
+        if state.running and (state.children or state.waits.requests) and _is_listening(state):
             self._listening.add(run)
         else:
             self._listening.discard(run)
@@ -408,3 +408,8 @@ class Scheduler(Runner):
     def _now(self) -> int:
         """Return an estimate of the store's time."""
         return self._clock.now() + self._offset
+
+
+def _is_listening(state: RunState) -> bool:
+    """Whether a step waits for a signal, an approval or its children."""
+    return bool(state.awaiting) or any(each.active for each in state.children.values())

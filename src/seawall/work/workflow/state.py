@@ -43,7 +43,9 @@ class RunState:
 
     length: int = 0
     latest: int = 0
-    start: EntryData = field(default_factory=lambda: EntryData())
+    start: EntryData = field(default_factory=EntryData)
+    #: Whether this is the run of one item of a fan-out.
+    is_item: bool = False
     #: When the run may begin, and when it has to be done.
     begins_at: int = 0
     deadline: int | None = None
@@ -88,7 +90,7 @@ class RunState:
             return self.ended
         if self.cause is not None:
             return RunStatus.COMPENSATING
-        if not self.waits.has_begun:
+        if not (self.waits.requests or self.waits.timers):
             return RunStatus.RUNNING if self.step_states else RunStatus.PENDING
         is_working = self.running or any(each.active for each in self.children.values())
         return RunStatus.WAITING if self.waits.is_waiting and not is_working else RunStatus.RUNNING
@@ -97,11 +99,6 @@ class RunState:
     def awaiting(self) -> list[str]:
         """The signals and approvals that steps wait for."""
         return self.waits.awaited if self.waits.requests and self.cause is None else []
-
-    @property
-    def is_item(self) -> bool:
-        """Whether this is the run of one item of a fan-out."""
-        return "parent" in self.start and self.start["parent"]["item"]
 
     @property
     def depth(self) -> int:
@@ -207,6 +204,7 @@ class RunState:
         event, data = entry.event, entry.data
         if event == "started":
             self.start, self.begins_at = data, entry.at + data.get("delay", 0)
+            self.is_item = "parent" in data and data["parent"]["item"]
             self.deadline = self.begins_at + data["deadline"] if "deadline" in data else None
         elif event == "cancelled":
             self.cause = data.get("cause", f"cancelled by {entry.by}" if entry.by else "cancelled")

@@ -45,11 +45,6 @@ class Waits:
     timers: dict[str, int | None] = field(default_factory=dict)
 
     @property
-    def has_begun(self) -> bool:
-        """Whether any step has waited."""
-        return bool(self.requests or self.timers)
-
-    @property
     def awaited(self) -> list[str]:
         """The signals and approvals that steps wait for."""
         return [each.signal for each in self.requests.values() if each.answer is None]
