@@ -36,6 +36,7 @@ from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.decider import Decision
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import STEP, RunStatus
+from seawall.work.workflow.held_slots import HeldSlots
 from seawall.work.workflow.reader import ClaimedRun, RunReader
 from seawall.work.workflow.service import WorkflowService
 from seawall.work.workflow.state import RunState
@@ -72,6 +73,7 @@ class Scheduler(Runner):
         self._steps = StepExecutor(workflow, host, self._events)
         self._store, self._plan, self._name = workflow.store, self._steps.plan, workflow.name
         self._reader = RunReader(self._plan, self._release, self._set_time)
+        self._held_slots = HeldSlots(host.executor, self._steps.group)
         self._runs: dict[str, ClaimedRun] = {}
         #: From other threads: the claims whose agents have reported, and those that may be lost.
         self._notified: deque[Claim] = deque()
@@ -132,7 +134,7 @@ class Scheduler(Runner):
         if self._pending or self._notified or self._maybe_lost:
             return 0
         if not self._runs:
-            return None
+            return self._held_slots.due_in()
         delay = _MANUAL_INTERVAL if self._clock.is_manual else self._check_at - SYSTEM_CLOCK.now()
         if self._listening:
             delay = min(delay, self._listen_at - SYSTEM_CLOCK.now())
@@ -214,6 +216,8 @@ class Scheduler(Runner):
             appends.append(append)
             batch.size += size_of(append.entries, append.checkpoint)
             decisions[run] = decision
+            if not decision.state.running and (attempts := run.agents.unfinished()):
+                self._held_slots.hold(self.subscription, run.claim, attempts)
             if decision.state.running:
                 self._finishing += decision.state.running.keys() <= self._last_steps
             elif successor := self._pass_slot_on(run, began):
@@ -221,6 +225,7 @@ class Scheduler(Runner):
         if decisions:
             batch.merge(runs.append_claimed, appends, partial(self._written, decisions))
             self._add_notifications(batch, appends)
+        self._held_slots.add_writes(batch, self.subscription)
         return self._ending
 
     def round_failed(self) -> None:

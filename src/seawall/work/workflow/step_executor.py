@@ -10,6 +10,7 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log, log_failure
 from seawall.core.outage import OutageTracker
 from seawall.core.threads.pool import BoundedThreadPool
+from seawall.work.execution import WorkAttempt
 from seawall.work.source import RunnerHost
 from seawall.work.workflow import commands, journal
 from seawall.work.workflow.agent import CANCELLED, Agent, StepOutcome
@@ -100,13 +101,23 @@ class RunAgents:
     is kept until a decision that contains it is accepted. Recording it twice does nothing.
     """
 
-    __slots__ = ("_agents", "_notify", "_outcomes", "_owner", "_slots", "run_id", "scope")
+    __slots__ = (
+        "_abandoned",
+        "_agents",
+        "_notify",
+        "_outcomes",
+        "_owner",
+        "_slots",
+        "run_id",
+        "scope",
+    )
 
     def __init__(self, owner: StepExecutor, run_id: str, notify: Callable[[], object]) -> None:
         self._owner, self.run_id, self._notify = owner, run_id, notify
         #: Both by fence.
         self._agents: dict[int, Agent] = {}
         self._outcomes: dict[int, StepOutcome] = {}
+        self._abandoned: list[WorkAttempt] = []
         self._slots = 1
         #: If the run is an item of a fan-out: what it sees of its parent.
         self.scope: Scope | None = None
@@ -175,6 +186,11 @@ class RunAgents:
         else:
             self._owner.events.dispatch(self.run_id, entries)
 
+    def unfinished(self) -> list[WorkAttempt]:
+        """Return the attempts whose functions may still run."""
+        agents = self._agents.copy()
+        return self._abandoned + [agents[fence] for fence in agents if fence not in self._outcomes]
+
     def release(self) -> None:
         """Close every attempt, because this worker has lost the run. Any thread may call this."""
         for fence in list(self._agents):
@@ -230,6 +246,7 @@ class RunAgents:
                 return
             agent.may_overlap |= state is None
         if outcome is None:
+            self._abandoned = [*filter(owner.group.abandoned.__contains__, self._abandoned), agent]
             owner.executor.abandon(agent)
         elif state is None or (
             outcome.event != "interrupted"
