@@ -9,6 +9,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
+import psutil
 import pytest
 
 from tests.support.servers import free_port, until
@@ -23,15 +24,20 @@ TOKEN = {"Authorization": "Bearer operator"}
 
 @contextmanager
 def running(command, folder, env):
-    with subprocess.Popen([sys.executable, "-m", *command.split()], cwd=folder, env=env) as process:
+    words = [sys.executable, "-m", *command.split()]
+    with subprocess.Popen(words, cwd=folder, env=env) as process:
         try:
             yield process
         finally:
+            children = psutil.Process(process.pid).children() if process.poll() is None else []
             process.terminate()
             try:
-                process.wait(60)
+                process.wait(40)
             finally:
                 process.kill()
+                for child in children:
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
 
 
 @contextmanager
