@@ -1,4 +1,4 @@
-"""`Later` in a job."""
+"""`Later`. What is particular to steps is in tests/work/workflow/test_waiting.py."""
 
 import asyncio
 import pickle
@@ -44,6 +44,17 @@ def test_the_job_waits_in_the_store_with_no_error(store, when):
     assert (record.state, record.attempts, record.error) == ("delayed", 0, None)
     assert events[0].wait == pytest.approx(3600, abs=60)
     assert record.run_at == pytest.approx(time.time() + 3600, abs=60)
+
+
+def test_run_until_idle_waits_only_for_a_short_one(subject):
+    waits = ["30s", "200ms"]
+
+    def poll(_):
+        raise seawall.Later(waits.pop())
+
+    handle = subject.declare(poll).run()
+
+    assert (waits, subject.outcome(handle)) == ([], None)
 
 
 def test_policies_let_it_through(store):

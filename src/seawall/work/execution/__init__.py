@@ -5,11 +5,12 @@ from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.executor import Executor
 from seawall.work.execution.failure_log import log_failed_attempt
 from seawall.work.execution.group import AttemptGroup
-from seawall.work.execution.later import later_wait
+from seawall.work.execution.later import MAX_AWAITED_LATER, later_wait
 from seawall.work.execution.monitor import SourceStatus, WorkerStatus, worker_statuses
 from seawall.work.execution.slots import without_slot
 
 __all__ = [
+    "MAX_AWAITED_LATER",
     "Around",
     "AroundFunction",
     "AttemptGroup",

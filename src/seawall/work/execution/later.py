@@ -5,6 +5,9 @@ from seawall.core.clock import Clock
 from seawall.core.durations import MAX_DURATION, SECOND, nanos
 from seawall.core.errors import Later
 
+#: `run_until_idle` does not wait for a longer `Later`, since a job may come back for ever.
+MAX_AWAITED_LATER = 5 * SECOND
+
 
 def later_wait(error: BaseException, clock: Clock) -> int | None:
     """Return the nanoseconds that `error` asks to wait, or `None` if it is not a `Later`.

@@ -5,7 +5,14 @@ from typing import Any, Protocol
 from seawall.core import classify
 from seawall.core.durations import MAX_DURATION, MILLISECOND, SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
-from seawall.work.execution import AttemptGroup, Executor, WorkAttempt, later_wait, retries
+from seawall.work.execution import (
+    MAX_AWAITED_LATER,
+    AttemptGroup,
+    Executor,
+    WorkAttempt,
+    later_wait,
+    retries,
+)
 from seawall.work.execution.failure_log import log_mismatch
 from seawall.work.execution.rejections import backoff
 from seawall.work.jobs.claims import Claim, JobResult
@@ -151,7 +158,8 @@ class JobAttempt(WorkAttempt):
         if (wait := later_wait(error, self._owner.executor.clock)) is not None:
             # Unlike a job that is handed back, it goes behind the jobs that wait.
             claim = self.claim
-            return JobResult(claim.id, claim.fence, JobState.DELAYED, wait=wait, refund=1)
+            result = JobResult(claim.id, claim.fence, JobState.DELAYED, wait=wait, refund=1)
+            return result._replace(awaited="all" if wait <= MAX_AWAITED_LATER else "none")
         return self._failed(error)
 
     def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:

@@ -8,7 +8,7 @@ from seawall.core import abandoned, classify
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.core.effects import EffectWatch
-from seawall.work.execution import WorkAttempt, later_wait
+from seawall.work.execution import MAX_AWAITED_LATER, WorkAttempt, later_wait
 from seawall.work.execution.attempt import CURRENT
 from seawall.work.execution.failure_log import log_mismatch
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
@@ -174,9 +174,10 @@ class Agent(WorkAttempt):
         """Return the outcome of a function that raised `error`."""
         if self._was_cancelled(error):
             return self._outcome(CANCELLED, {})._replace(overdue=True)
-        if later_wait(error, SYSTEM_CLOCK) is not None:
+        if (wait := later_wait(error, SYSTEM_CLOCK)) is not None:
             # A step that asks to come back has usually started something.
-            return self._outcome("postponed", {"later": True, "doubt": True}, error)
+            later: EntryData = {"later": True, "doubt": True, "awaited": wait <= MAX_AWAITED_LATER}
+            return self._outcome("postponed", later, error)
         summary, traceback = describe_error(error)
         has_acted = self._effects is not None and self._effects.succeeded
         doubt = has_acted or classify.may_have_taken_effect(error)

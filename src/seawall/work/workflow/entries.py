@@ -8,7 +8,8 @@
 | | (reason, result); in a child: `told` (command, number, cause), `reported` (status, past_pivot) |
 | `step`, `undo`, | `started` (attempt, due, pivot), `succeeded` (result), `failed` (error, |
 | `condition`, | traceback, doubt, ran), `timed_out`, `lost`, `interrupted`, `postponed` (error, |
-| `delay`, `items` | until, doubt, later), `retrying` (until, transient, awaited), `gave_up`, |
+| `delay`, `items` | until, doubt, later, awaited), `retrying` (until, transient, awaited), |
+| | `gave_up`, |
 | | `extended` (due), `late` (fence, result or error; or leftover) |
 | `approval` | `requested` (approval, until, answered), `granted`, `refused` |
 | | (approval, reason, data), `expired` (approval) |

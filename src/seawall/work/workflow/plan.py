@@ -163,7 +163,7 @@ class Plan:
         """Whether a run may have stored values that need conversion."""
         plans = [self]
         for plan in plans:  # It grows. A workflow can be its own child.
-            converters = [plan.converters.input_converter]
+            converters = [plan.converters.input_converter, plan.item_converter]
             converters += map(plan.converters.signal_converter, plan.signal_of.values())
             converters += [plan.item_converter]
             converters += [spec.item_converter for spec in plan.child_specs.values()]

@@ -296,7 +296,7 @@ class RunState:
                 self.children[key[1]], step_state.result = Children(data["result"]), None
         elif event in ("postponed", "interrupted"):
             step_state.status, step_state.until = StepStatus.DUE, data.get("until") or 0
-            step_state.awaited = "later" not in data and data.get("awaited", True)
+            step_state.awaited = data.get("awaited", True)
             step_state.attempts -= 1
         else:
             step_state.status, step_state.error = StepStatus.ENDED, data["error"]
