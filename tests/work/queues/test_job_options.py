@@ -109,6 +109,27 @@ def test_enqueues_during_a_run_make_one_job_that_starts_after_it(queue):
     assert second.result(0) == 3
 
 
+def test_a_revived_job_and_its_successor_do_not_wait_for_each_other(build):
+    queue, seen = build(ordered=True), []
+
+    @queue.task
+    def save(n):
+        seen.append(n)
+        if len(seen) == 1:
+            raise seawall.PermanentError
+
+    debounced = save.options(partition="a", key="k", debounce="1h")
+    debounced.enqueue(1)
+    end_waits(queue)
+    seawall.Worker(queue).run_until_idle()
+    debounced.enqueue(2)
+    queue.retry_dead()
+    end_waits(queue)
+    seawall.Worker(queue).run_until_idle()
+
+    assert seen == [1, 2, 1]
+
+
 def test_no_debounced_value_is_lost_and_none_overlap_while_workers_run(queue):
     seen, lock = [], threading.Lock()
 

@@ -121,11 +121,15 @@ _WAITING = f"""WITH RECURSIVE ready (queue, task) AS (
 
 # A debounced job waits for the one before it. `release_debounced` normally ends that wait.
 # A dead one that was run again stands behind it in its partition, and may be waiting for it.
-_MUST_WAIT = f"""debounce_key IS NOT NULL AND fence = 0 AND (SELECT 1 FROM {{jobs}} AS e
+_EARLIER_RUN_AT = f"""(SELECT e.run_at FROM {{jobs}} AS e
     WHERE e.debounce_key = j.debounce_key AND e.queue = j.queue AND e.task = j.task
     AND {IS_DEBOUNCED} AND fence > 0 AND NOT (j.partition_key <> ''
         AND e.partition_key = j.partition_key AND e.partition_position > j.partition_position)
-    LIMIT 1) IS NOT NULL"""
+    LIMIT 1)"""
+_MUST_WAIT = f"debounce_key IS NOT NULL AND fence = 0 AND {_EARLIER_RUN_AT} IS NOT NULL"
+# Not only when a retry is due, because the earlier job may be cancelled before that.
+_CHECK_AGAIN_AT = f"""{{least}}({{now}} + {60 * SECOND},
+    {{greatest}}({{now}} + {SECOND}, {_EARLIER_RUN_AT}))"""
 _RELEASE_DEBOUNCED = f"""WITH waiting AS MATERIALIZED (
         SELECT (SELECT id FROM {{jobs}} WHERE debounce_key = e.name AND queue = :queue
             AND task = e.of_task AND {IS_DEBOUNCED} AND {UNLESS_NEW} = ''
@@ -136,7 +140,7 @@ _PROMOTE = f"""WITH due AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'delayed' AND run_at <= {{now}}
         ORDER BY run_at LIMIT {MAX_PROMOTED} {{skip_locked}})
     UPDATE {{jobs}} AS j SET state = CASE WHEN {_MUST_WAIT} THEN state ELSE 'ready' END,
-        run_at = CASE WHEN {_MUST_WAIT} THEN {{now}} + {SECOND} ELSE run_at END,
+        run_at = CASE WHEN {_MUST_WAIT} THEN {_CHECK_AGAIN_AT} ELSE run_at END,
         awaited = CASE WHEN {_MUST_WAIT} THEN 'none' ELSE awaited END
     WHERE id {{in due}}"""
 
