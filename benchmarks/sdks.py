@@ -184,6 +184,7 @@ def cost(name, connect, caller, has_tokens=False, runner=None):
     clients = {
         "plain": connect(),
         "policies": seawall.clients.protect(connect(), policies, **tokens),
+        "no tokens": seawall.clients.protect(connect(), policies),
         "standard": seawall.clients.protect(connect(), seawall.standard(f"{name} standard")),
     }
     rivals = {key: partial(micros, caller(client)) for key, client in clients.items()}
@@ -196,6 +197,7 @@ def cost(name, connect, caller, has_tokens=False, runner=None):
 
     plain = statistics.median(samples["plain"])
     detail = f"of {plain:.0f} µs; standard adds {added('standard'):.1f}%"
+    detail += f"; without tokens= {added('no tokens'):.1f}%" * has_tokens
     return Figure(f"added to a call of {name}, %", added("policies"), detail, at_most=5)
 
 

@@ -137,7 +137,26 @@ def test_a_retry_can_allow_more(connect, server):
     assert connect(retry).call("unary_unary") == b"!"
 
 
-def test_the_servers_pushback_is_obeyed(connect, server, clock):
+def test_a_hedge_answers_for_a_slow_attempt(connect, server):
+    server.script = [["hang"]]
+
+    assert connect(seawall.Hedge("grpc", delay="20ms")).call("unary_unary", b"a") == b"a!"
+
+
+@SYNC
+def test_a_read_that_another_thread_cancels_is_no_failure(
+    connect, server, retry, breaker, outcomes
+):
+    server.script = [["hang"]]
+    stream = connect(retry, breaker).start("unary_stream")
+    threading.Timer(0.05, stream.cancel).start()
+
+    with pytest.raises(grpc.RpcError) as raised:
+        next(stream)
+    assert (raised.value.code().name, outcomes()[1]) == ("CANCELLED", 0)
+
+
+def test_the_servers_pushback_is_obeyed(connect, server):
     server.script, server.trailers = [["UNAVAILABLE"]], [("grpc-retry-pushback-ms", "-1")]
     with pytest.raises(grpc.RpcError):
         connect(seawall.Retry("grpc", wait_duration=0)).call("unary_unary")
@@ -195,6 +214,7 @@ def test_the_deadline_raises_seawalls_error_and_the_callers_timeout_raises_grpcs
     with pytest.raises(grpc.RpcError) as raised:
         connect(retry).call("unary_unary", timeout=0.05)
     assert raised.value.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+    assert retry.metrics.failed_calls_with_retry == 0
 
 
 def test_policies_and_fallbacks_receive_the_request(connect, server):

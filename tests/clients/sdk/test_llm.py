@@ -1,9 +1,13 @@
 """The openai and anthropic clients, sync and async, against a stand-in on loopback."""
 
+import asyncio
+import gc
 import io
 import socket
 import threading
+from contextlib import suppress
 
+import pydantic
 import pytest
 
 import seawall
@@ -82,6 +86,18 @@ def test_the_callers_own_mistake_is_not_retried_or_recorded(llm, retry, breaker,
     with pytest.raises(TypeError):
         llm.create(extra_body={"tool": object()})
     assert outcomes() == (0, 0)
+
+
+@OPENAI
+def test_a_reply_that_the_callers_model_rejects_is_not_retried(llm, provider, retry):
+    class Answer(pydantic.BaseModel):
+        total: int
+
+    llm.protect(retry)
+
+    with pytest.raises(pydantic.ValidationError):
+        llm.run(llm.endpoint().parse(**REQUEST, response_format=Answer))
+    assert len(provider.requests) == 1
 
 
 def test_messages_from_a_generator_are_sent_whole_each_time(llm, provider, retry):
@@ -169,11 +185,27 @@ def test_closing_a_stream_releases_its_permits(llm, provider, bulkhead, is_held,
     assert stream.response.is_closed
 
 
-def test_a_dropped_stream_releases_its_permits(llm, bulkhead, is_held):
-    llm.protect(bulkhead)
-    llm.run(llm.create(stream=True) and None)
+@pytest.mark.parametrize("read", [0, 1])
+def test_a_dropped_stream_is_closed_without_the_garbage_collector(
+    llm, provider, retry, bulkhead, is_held, read
+):
+    provider.script = [Step(500), Step(events=2, then="hang")]
+    llm.protect(retry, bulkhead)
+    streams = [llm.create(stream=True)]
+    for _ in range(read):
+        llm.next(streams[0])
+    body = streams[0].response.read.__self__
 
-    assert not is_held()
+    async def drop():
+        streams.clear()
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+
+    gc.disable()
+    try:
+        llm.run(drop()) if llm.is_async else streams.clear()
+    finally:
+        gc.enable()
+    assert (is_held(), body.is_closed) == (False, True)
 
 
 @pytest.mark.parametrize("fault", ["cut", "error"])
@@ -211,13 +243,11 @@ def test_the_sdks_stream_helper_closes_the_attempt_that_was_retried(
 def test_closing_from_another_thread_is_no_failure(llm, provider, retry, breaker, outcomes):
     provider.script = [Step(events=0, then="hang")]
     llm.protect(retry, breaker)
-    stream, errors = llm.create(stream=True), []
+    stream = llm.create(stream=True)
 
     def read():
-        try:
+        with suppress(llm.sdk.APIConnectionError):
             list(stream)
-        except Exception as error:
-            errors.append(error)
 
     reader = threading.Thread(target=read)
     reader.start()
@@ -267,6 +297,18 @@ def test_a_fallback_fails_over_to_another_client(llm, provider, bulkhead, is_hel
     provider.script = [step]
 
     assert llm.text(llm.create(stream=True)) == TEXT
+    assert not is_held()
+
+
+def test_closing_a_stream_closes_the_fallbacks(llm, provider, bulkhead, is_held):
+    second = seawall.clients.protect(llm.new_client(), bulkhead)
+    llm.protect(fallback=lambda error, request: llm.endpoint(second).create(**request.params))
+    provider.script = [Step(events=0, then="cut"), Step(events=2, then="hang")]
+    stream = llm.create(stream=True)
+    llm.next(stream)
+    assert is_held()
+
+    llm.run(stream.close())
     assert not is_held()
 
 

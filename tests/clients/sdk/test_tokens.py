@@ -191,6 +191,16 @@ def test_a_retry_after_pauses_the_token_limit(llm, provider, tokens):
 
 
 @ONE_CLIENT
+def test_policies_can_be_named(llm, provider, tokens, retry):
+    (registry := seawall.Registry()).add(retry)
+    client = seawall.clients.protect(llm.new_client(), "sdk", registry=registry, tokens=tokens)
+    provider.script = [Step(500)]
+    llm.create(client)
+
+    assert (len(provider.requests), spent(tokens)) == (2, USED)
+
+
+@ONE_CLIENT
 def test_a_store_shares_the_budget(llm, provider, site):
     first, second = (
         limiter(store=site.connect(), algorithm="sliding_window", store_timeout=30) for _ in "12"

@@ -59,8 +59,19 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
             responses.append(keywords["response"])
         return base._process_response(self, **keywords)
 
+    # Preparing a long conversation takes as long as sending it, so an attempt does not do it again.
+    def prepare(self: Any, options: Any) -> Any:
+        is_prepared = _RESPONSES.get() is not None
+        return options if is_prepared else base._copy_and_prepare(self, options)
+
+    async def prepare_async(self: Any, options: Any) -> Any:
+        is_prepared = _RESPONSES.get() is not None
+        return options if is_prepared else await base._copy_and_prepare(self, options)
+
+    is_async = inspect.iscoroutinefunction(base.request)
     members = {
-        "request": request_async if inspect.iscoroutinefunction(base.request) else request,
+        "request": request_async if is_async else request,
+        "_copy_and_prepare": prepare_async if is_async else prepare,
         "_process_response": process_response,
         "_seawall": protection,
         "__module__": base.__module__,
@@ -132,7 +143,7 @@ class _LlmCall(SdkCall):
         return bool(self._options.method.lower() == "get")
 
     def sdk_would_retry(self, error: Exception) -> bool | None:
-        response = getattr(error, "response", None)
+        response = self._response_in(error)
         asked = None if response is None else response.headers.get("x-should-retry")
         if self._is_sent_once or asked == "false":
             return False
@@ -167,10 +178,13 @@ class _LlmCall(SdkCall):
     def _open_result(self, result: Any, response: Any) -> Any:
         return OpenResult((result, response), response.close)
 
+    def _response_in(self, error: Any) -> Any:
+        return error.response if isinstance(error, self._library.APIStatusError) else None
+
     def _read_failure(self, error: Exception, responses: list[Any], usage: Usage) -> None:
-        response = responses[-1] if responses else getattr(error, "response", None)
-        if self.request._estimate is not None and hasattr(response, "headers"):
-            usage.remaining = llm_usage.remaining_in(response.headers)  # type: ignore[union-attr]
+        response = responses[-1] if responses else self._response_in(error)
+        if self.request._estimate is not None and response is not None:
+            usage.remaining = llm_usage.remaining_in(response.headers)
             usage.tokens = llm_usage.tokens_in(_usage_in_body(response))
 
 

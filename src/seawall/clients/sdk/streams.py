@@ -6,24 +6,28 @@ the attributes of the latest attempt's stream, and reports to the policies when 
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any, Self
 
 from seawall.clients.attempts import UsageError
 from seawall.clients.sdk.call import SdkCall
 from seawall.clients.sdk.request import Usage
+from seawall.core.unfinished import start_in_background
 
 
 class StreamState:
     """What the attempts of one streaming call share with the caller's stream."""
 
-    __slots__ = ("is_closed", "stream")
+    __slots__ = ("has_ended", "is_closed", "stream")
 
     def __init__(self) -> None:
         #: The SDK's own stream, of the latest attempt.
         self.stream: Any = None
         #: Whether the caller has closed or cancelled it.
         self.is_closed = False
+        #: Whether the caller has read to its end, or to its error.
+        self.has_ended = False
 
 
 class _BaseItems:
@@ -140,6 +144,9 @@ class _BaseStream:
     def __repr__(self) -> str:
         return f"<guarded {self._state.stream!r}>"
 
+    def _is_open(self) -> bool:
+        return not (self._state.is_closed or self._state.has_ended or sys.is_finalizing())
+
     def _mark_closed(self) -> None:
         """Record that the caller ends the stream, so that nothing is retried or counted."""
         self._state.is_closed = self._call.is_final = True
@@ -158,6 +165,9 @@ class SdkStream(_BaseStream):
             return next(self._guarded)
         except UsageError as carrier:
             error = carrier.args[0]
+        except Exception:
+            self._state.has_ended = True
+            raise
         raise error
 
     def __enter__(self) -> Self:
@@ -170,6 +180,11 @@ class SdkStream(_BaseStream):
         """Close the stream, and release its permits."""
         self._mark_closed()
         self._guarded.close()
+
+    def __del__(self) -> None:
+        # The errors of earlier attempts can keep the rest alive until the garbage collector runs.
+        if self._is_open():
+            self.close()
 
 
 class AsyncSdkStream(_BaseStream):
@@ -185,6 +200,9 @@ class AsyncSdkStream(_BaseStream):
             return await anext(self._guarded)
         except UsageError as carrier:
             error = carrier.args[0]
+        except Exception:
+            self._state.has_ended = True
+            raise
         raise error
 
     async def __aenter__(self) -> Self:
@@ -199,3 +217,9 @@ class AsyncSdkStream(_BaseStream):
         await self._guarded.aclose()
 
     aclose = close
+
+    def __del__(self) -> None:
+        if self._is_open():
+            self._mark_closed()
+            if not start_in_background(closing := self._guarded.aclose()):
+                closing.close()
