@@ -11,10 +11,11 @@ main = AsyncOpenAI(base_url=os.environ["MAIN_URL"], api_key=os.environ["MAIN_KEY
 spare = AsyncOpenAI(base_url=os.environ["SPARE_URL"], api_key=os.environ["SPARE_KEY"])
 
 store = seawall.connect()
-per_minute = {"limit_refresh_period": "1m", "algorithm": "token_bucket", "store": store}
+shared = {"store": store, "store_timeout": "2s"}
+per_minute = {"limit_refresh_period": "1m", "algorithm": "token_bucket", **shared}
 requests = seawall.RateLimiter("llm-requests", limit_for_period=600, **per_minute)
 tokens = seawall.RateLimiter("llm-tokens", limit_for_period=60_000, **per_minute)
-tenants = seawall.Bulkhead("llm-tenants", max_concurrent_calls=4, store=store)
+tenants = seawall.Bulkhead("llm-tenants", max_concurrent_calls=4, **shared)
 by_tenant = tenants.keyed_by(lambda request: request.headers["X-Tenant"])
 spare = protect(spare, seawall.standard("llm-spare", store=store))
 use_spare = seawall.Fallback(lambda error, request: spare.chat.completions.create(**request.params))

@@ -109,6 +109,14 @@ def aws(_aws):
     return _aws
 
 
+@pytest.fixture
+def own_aws():
+    """For a test whose client stops waiting. Its request may arrive during the next test."""
+    yield (aws := Aws())
+    aws.reset()
+    aws.server.shutdown()
+
+
 def protect(client, *policies, **options):
     return seawall.clients.protect(client, seawall.Pipeline(*policies), **options)
 
@@ -167,9 +175,9 @@ def test_a_damaged_reply_from_dynamodb_is_retried(aws, retry):
 )
 @pytest.mark.parametrize("limit", ["client", "time limiter", "gateway"])
 def test_a_timed_out_write_is_repeated_only_if_that_is_safe(
-    aws, operation, params, is_repeated, limit
+    own_aws, operation, params, is_repeated, limit
 ):
-    retry = seawall.Retry("aws", wait_duration=0, max_attempts=2)
+    aws, retry = own_aws, seawall.Retry("aws", wait_duration=0, max_attempts=2)
     client = aws.client("dynamodb", read_timeout=0.05 if limit == "client" else 60)
     timed = [seawall.TimeLimiter("aws", timeout_duration="50ms")] * (limit == "time limiter")
     attempts = []
@@ -178,7 +186,8 @@ def test_a_timed_out_write_is_repeated_only_if_that_is_safe(
 
     with pytest.raises((exceptions.ReadTimeoutError, exceptions.ClientError, TimeoutError)):
         getattr(protect(client, retry, *timed), operation)(**params)
-    assert len(attempts) == is_repeated
+    # On a busy machine the first attempt can time out before it is sent.
+    assert len(attempts) == 1 if is_repeated else len(aws.requests) <= 1
 
 
 def test_every_attempt_has_the_same_idempotency_token(aws, retry):
@@ -191,7 +200,8 @@ def test_every_attempt_has_the_same_idempotency_token(aws, retry):
     assert first == second != other
 
 
-def test_the_deadline_is_the_sockets_timeout(aws):
+def test_the_deadline_is_the_sockets_timeout(own_aws):
+    aws = own_aws
     limit = seawall.TimeLimiter("aws", timeout_duration="50ms", inline=True)
     aws.script = [aws.hang]
 

@@ -19,8 +19,8 @@ class Server:
     """Each call takes the next list of `script`: replies, "hang", or the name of a status code."""
 
     def __init__(self):
-        self.release = threading.Event()
-        self.reset()
+        self.script, self.timeouts, self.release = [], [], threading.Event()
+        self.trailers = [("served-by", "test")]
         handler = service(
             unary_unary=self._reply,
             unary_stream=self._replies,
@@ -30,11 +30,6 @@ class Server:
         self.server = grpc.server(ThreadPoolExecutor(8), [handler])
         self.port = self.server.add_insecure_port("127.0.0.1:0")
         self.server.start()
-
-    def reset(self):
-        self.release.set()
-        self.script, self.timeouts, self.release = [], [], threading.Event()
-        self.trailers = [("served-by", "test")]
 
     def _reply(self, request, context):
         return b"".join(self._replies(request, context))
@@ -53,17 +48,11 @@ class Server:
                 yield step
 
 
-@pytest.fixture(scope="module")
-def _server():
-    server = Server()
-    yield server
-    server.server.stop(None)
-
-
 @pytest.fixture
-def server(_server):
-    yield _server
-    _server.reset()
+def server():
+    yield (server := Server())
+    server.release.set()
+    server.server.stop(None)
 
 
 @pytest.fixture(params=["grpc", "grpc.aio"])

@@ -137,12 +137,13 @@ def test_the_deadline_is_the_sdks_timeout(llm, provider):
     assert second == 20
 
 
-def test_a_call_that_hangs_ends_at_the_deadline(llm, provider):
-    provider.script = [Step(then="hang")]
-    llm.protect(seawall.TimeLimiter("llm", timeout_duration="50ms", inline=True))
+def test_a_call_that_hangs_ends_at_the_deadline(llm):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        llm.url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        llm.protect(seawall.TimeLimiter("llm", timeout_duration="50ms", inline=True))
 
-    with pytest.raises(seawall.TimeLimitExceeded):
-        llm.create()
+        with pytest.raises(seawall.TimeLimitExceeded):
+            llm.create()
 
 
 def test_policies_and_fallbacks_receive_the_request(llm, provider):
