@@ -73,11 +73,13 @@ class _Call(GrpcCall):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        first = "request_iterator" if method.streams_requests else "request"
-        kwargs.update(zip((first, *_OPTIONS), args, strict=False))
-        if first not in kwargs:
-            raise TypeError(f"{method.name} needs the argument {first!r}")
-        self._start, self._message, self._options = start, kwargs.pop(first), kwargs
+        if len(args) != 1:
+            first = "request_iterator" if method.streams_requests else "request"
+            kwargs.update(zip((first, *_OPTIONS), args, strict=False))
+            if first not in kwargs:
+                raise TypeError(f"{method.name} needs the argument {first!r}")
+            args = (kwargs.pop(first),)
+        self._start, self._message, self._options = start, args[0], kwargs
         #: Each reply that has come, with gRPC's object for its call.
         self.replies: list[tuple[Any, Any]] = []
         super().__init__(

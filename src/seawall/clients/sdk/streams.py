@@ -55,13 +55,20 @@ class _BaseItems:
         # Not in the constructor: an abandoned attempt may open a stream that nobody reads.
         self._state.stream, self._iterator = self._stream, iterator
 
-    def _failure(self, error: Exception) -> BaseException:
+    def _is_kept(self, item: Any) -> bool:
+        is_kept = self._keep is None or self._keep(item, self._usage)
+        self._has_item |= is_kept
+        return is_kept
+
+    def _note_end(self, error: Exception) -> None:
+        """Record the end of the stream, or its failure. Raises if the caller has caused that."""
         self._usage.has_ended = True
+        if isinstance(error, StopIteration | StopAsyncIteration):
+            return
         if self._state.is_closed:  # Another thread or task has interrupted this read.
-            return UsageError(error)
+            raise UsageError(error) from None
         if not self._has_item:
             self._call.note_failure(error, self._usage)
-        return error
 
 
 class Items(_BaseItems):
@@ -75,18 +82,11 @@ class Items(_BaseItems):
             self._start(iter(self._stream))
         try:
             while True:
-                item = next(self._iterator)
-                if self._keep is None or self._keep(item, self._usage):
-                    self._has_item = True
+                if self._is_kept(item := next(self._iterator)):
                     return item
-        except StopIteration:
-            self._usage.has_ended = True
-            raise
         except Exception as error:
-            if (failure := self._failure(error)) is error:
-                del failure
-                raise
-            raise failure from None
+            self._note_end(error)
+            raise
 
     def close(self) -> None:
         self._stop()
@@ -103,18 +103,11 @@ class AsyncItems(_BaseItems):
             self._start(aiter(self._stream))
         try:
             while True:
-                item = await anext(self._iterator)
-                if self._keep is None or self._keep(item, self._usage):
-                    self._has_item = True
+                if self._is_kept(item := await anext(self._iterator)):
                     return item
-        except StopAsyncIteration:
-            self._usage.has_ended = True
-            raise
         except Exception as error:
-            if (failure := self._failure(error)) is error:
-                del failure
-                raise
-            raise failure from None
+            self._note_end(error)
+            raise
 
     async def aclose(self) -> None:
         if inspect.isawaitable(stopping := self._stop()):
