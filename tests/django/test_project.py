@@ -130,3 +130,9 @@ def test_commands_that_need_no_database_open_none(project):
         "manage.py", "seawall", "worker", ":x", status=1
     )
     project.assert_untouched()
+
+
+@pytest.mark.chaos
+def test_a_project_whose_database_cannot_be_a_store_still_migrates():
+    project = Project(None, {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"})
+    assert "seawall.W001" in project.run("manage.py", "migrate")

@@ -54,6 +54,10 @@ class Kind:
         start = workflow.start_async if self.is_async else workflow.start
         return await done(start(input, id="r", conn=self.conn))
 
+    async def signal(self, workflow, data):
+        signal = workflow.signal_async if self.is_async else workflow.signal
+        await done(signal("r", "paid", data, conn=self.conn))
+
     async def sql(self, text):
         await done(self.conn.cursor().execute(text))
 
@@ -296,6 +300,24 @@ async def test_a_rollback_and_savepoints_take_their_jobs_back(store, connect):
     await other.rollback()
 
     assert waiting(task) == ["before", True]
+
+
+@every_kind
+async def test_a_signal_and_a_partitions_job_count_only_if_they_commit(store, connect):
+    task, kind = task_of(store), await connect()
+    workflow = seawall.Workflow("w", store)
+    workflow.step(name="only", signal="paid")(lambda ctx: ctx.signal)
+    run = await kind.start(workflow, None)
+
+    for keep in (False, True):
+        async with kind.savepoint(keep):
+            await kind.signal(workflow, [keep, AWKWARD])
+            job = await kind.enqueue(task, keep, partition=AWKWARD)
+    await kind.commit()
+
+    with seawall.Worker(workflow, task.queue):
+        assert (run.result(timeout=60), job.result(timeout=60)) == ([True, AWKWARD], True)
+    assert len(task.queue.jobs("succeeded")) == 1
 
 
 @every_kind

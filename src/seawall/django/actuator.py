@@ -27,7 +27,7 @@ def project_actuator() -> Actuator:
 def _build(given: Actuator | Mapping[str, Any] | None) -> Actuator:
     if isinstance(given, Actuator):
         return given
-    options = {"store": database.store(), **(given or {})}
+    options = {"store": database.store_if_usable(), **(given or {})}
     for name in options.keys() & {"registry", "health", "store", "authorize"}:
         options[name] = conf.imported(options[name])
     return Actuator(**options)

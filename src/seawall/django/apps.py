@@ -26,6 +26,6 @@ class SeawallConfig(AppConfig):  # type: ignore[misc]
                 *conf.as_list(sources),
                 profiles=conf.option("PROFILES"),
                 names=conf.imported(conf.option("NAMES")),
-                store=database.store(),
+                store=database.store_if_usable(),
                 watch=conf.option("WATCH"),
             )

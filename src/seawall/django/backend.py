@@ -38,6 +38,10 @@ from seawall.work.jobs import records
 from seawall.work.queues.events import JobDead
 from seawall.work.storage import job_metadata
 
+# Django's tasks do not expect a retry after an error. These attempts are for workers that die.
+_AFTER_A_CRASH_ONLY = Retry(
+    "django.tasks", max_attempts=5, retry_exception_predicate=lambda _: False
+)
 # Django builds a backend for each thread, and they share these. By backend alias and queue name.
 _queues: dict[tuple[str, str], Queue] = {}
 _queues_lock = Lock()
@@ -68,11 +72,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         settings = dict(self._settings)
         for key in settings.keys() & {"retry", "rate_limiter"}:
             settings[key] = conf.imported(settings[key])
-        if "retry" not in settings:
-            # Django's tasks do not expect a retry after an error. These are for workers that die.
-            settings["retry"] = Retry(
-                self._task_name, max_attempts=5, retry_exception_predicate=lambda _: False
-            )
+        settings.setdefault("retry", _AFTER_A_CRASH_ONLY)
         queue = Queue(name, self._store, **settings)
         queue.task(name=self._task_name)(self._run)
         queue.subscribe(self._on_dead, JobDead)
@@ -87,15 +87,11 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         self.validate_task(task)
         args, kwargs = as_json(args), as_json(kwargs)
         now, run_after = self._store.clock.wall() / SECOND, task.run_after
-        delay = 0.0
-        if run_after is not None:
-            zone = timezone.get_default_timezone()
-            due = (
-                run_after if timezone.is_aware(run_after) else timezone.make_aware(run_after, zone)
-            )
-            delay = max(due.timestamp() - now, 0)
+        at = run_after
+        if at is not None and timezone.is_naive(at):
+            at = timezone.make_aware(at, timezone.get_default_timezone())
         runner = self.queue(task.queue_name).tasks[self._task_name]
-        job = runner.options(priority=int(task.priority), delay=delay).enqueue(
+        job = runner.options(priority=int(task.priority), at=at).enqueue(
             task.module_path, args, kwargs, run_after and run_after.isoformat()
         )
         result = base.TaskResult(
@@ -135,12 +131,12 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
         title, problems = f"TASKS[{self.alias!r}]", []
         if not apps.is_installed("seawall.django"):
             message = f"{title} needs 'seawall.django' in INSTALLED_APPS."
-            problems.append(Error(message, id="seawall.E004"))
+            problems.append(Error(message, id="seawall.E003"))
         try:
             for name in self.queues or ["default"]:
                 self.queue(name)
         except (ConfigError, ImportError) as error:
-            problems.append(Error(f"{title}: {error}", id="seawall.E005"))
+            problems.append(Error(f"{title}: {error}", id="seawall.E004"))
         if not self.queues:
             message = f"{title} allows any queue, but a worker serves only those in @task(...)."
             problems.append(Warning(message, hint="List the QUEUES.", id="seawall.W003"))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from difflib import get_close_matches
-from importlib.util import find_spec
 from typing import Any
 
 import django
@@ -10,7 +9,8 @@ from django.core.checks import Error, Warning
 from django.db import connections
 
 from seawall.core.errors import ConfigError
-from seawall.django import conf, database
+from seawall.django import conf, database, under_test
+from seawall.django.database_urls import why_unusable
 from seawall.stores.factory import checked_namespace, checked_pool_size
 
 
@@ -34,26 +34,16 @@ def _unknown_keys() -> Iterator[Any]:
 
 
 def _database_problems(connection: Any) -> Iterator[Any]:
-    title = f"The database {connection.alias!r}"
-    if connection.vendor == "postgresql":
-        if find_spec("psycopg") is None:
-            yield Error(
-                f"{title} is PostgreSQL, and seawall's own connections need psycopg 3.",
-                hint="pip install 'psycopg[binary]>=3.2'. Django then uses it too.",
-                id="seawall.E003",
-            )
-    elif connection.vendor != "sqlite":
-        yield Warning(
-            f"{title} is {connection.display_name}, so seawall.django.store() cannot use it.",
-            hint="Name a PostgreSQL or SQLite database in SEAWALL['DATABASE'].",
-            id="seawall.W001",
-        )
-    elif django.VERSION >= (5, 1) and not connection.is_in_memory_db():
+    if connection.vendor == "sqlite" and connection.is_in_memory_db() and under_test.is_active():
+        return
+    if reason := why_unusable(connection):
+        yield Warning(f"seawall.django.store() cannot be used: {reason}.", id="seawall.W001")
+    elif connection.vendor == "sqlite" and django.VERSION >= (5, 1):
         mode = connection.settings_dict["OPTIONS"].get("transaction_mode") or "DEFERRED"
         if mode.upper() == "DEFERRED":
             yield Warning(
-                f"{title} is SQLite. An atomic() block that reads and then writes fails with "
-                "'database is locked' if a worker writes in between.",
+                f"The database {connection.alias!r} is SQLite. An atomic() block that reads and "
+                "then writes fails with 'database is locked' if a worker writes in between.",
                 hint="Add 'transaction_mode': 'IMMEDIATE' to the database's OPTIONS.",
                 id="seawall.W002",
             )

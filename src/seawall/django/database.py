@@ -1,16 +1,17 @@
 """The store in one of the project's `DATABASES`."""
 
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from asgiref.sync import sync_to_async
+from django.apps import apps
 from django.db import connections
 
 from seawall.core.errors import ConfigError
 from seawall.core.orm import django_db
 from seawall.core.waits import Steps
 from seawall.django import conf, under_test
-from seawall.django.database_urls import url_of
+from seawall.django.database_urls import url_of, why_unusable
 from seawall.stores.base import Store
 from seawall.stores.factory import checked_namespace, checked_pool_size, open_store
 from seawall.stores.lazy import LazyStore
@@ -23,12 +24,22 @@ def store(using: str | None = None) -> SqlStore:
     Inside `atomic()`, its jobs, runs and signals commit or roll back with the block. In a test, it
     is in the test database. Nothing is read or opened until the store is used.
     """
-    return _store(using)
+    return _stores.get(using) or _stores.setdefault(using, DjangoStore(using))
 
 
-@cache
-def _store(using: str | None) -> "DjangoStore":
-    return DjangoStore(using)
+def store_if_usable() -> SqlStore | None:
+    """Return the default store, or `None` for a project whose database cannot be one."""
+    default = store()
+    return default if under_test.is_active() or _stores[None].is_usable else None
+
+
+def store_in(alias: str) -> "DjangoStore | None":
+    """Return the default store or one that the project has declared, if it is in `alias`."""
+    store()
+    return next((each for each in list(_stores.values()) if each.alias == alias), None)
+
+
+_stores: dict[str | None, "DjangoStore"] = {}
 
 
 class DjangoStore(LazyStore):
@@ -54,6 +65,11 @@ class DjangoStore(LazyStore):
             raise ConfigError(f"DATABASES has no database {alias!r} for seawall's store")
         return alias
 
+    @property
+    def is_usable(self) -> bool:
+        """Whether the database can be a store."""
+        return why_unusable(connections[self.alias]) is None
+
     def open_new(self) -> Store:
         """Open a store with connections of its own. The caller closes it."""
         pool_size = checked_pool_size(conf.option("POOL_SIZE"))
@@ -61,6 +77,8 @@ class DjangoStore(LazyStore):
 
     def own_target(self) -> Store:
         if under_test.is_active():
+            if not apps.is_installed("seawall.django"):
+                raise ConfigError("for tests, add 'seawall.django' to INSTALLED_APPS")
             if (borrowed := under_test.store_for(self.alias, self.namespace)) is not None:
                 return borrowed
             under_test.open_stores.add(self)

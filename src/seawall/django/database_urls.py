@@ -1,6 +1,7 @@
 """Turns an entry of `DATABASES` into a store's URL."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
@@ -23,20 +24,26 @@ _NOT_FOR_LIBPQ = {
 }
 
 
+def why_unusable(connection: Any) -> str | None:
+    """Return why Django's `connection` cannot lead to a store, or `None` if it can."""
+    title = f"the database {connection.alias!r}"
+    if connection.vendor == "postgresql":
+        if find_spec("psycopg") is None:
+            return f"{title} is PostgreSQL, for which seawall needs psycopg 3.2 or newer"
+    elif connection.vendor != "sqlite":
+        return f"{title} is {connection.display_name}, but seawall needs PostgreSQL or SQLite"
+    elif not connection.settings_dict["NAME"] or connection.is_in_memory_db():
+        return f"{title} is in memory, where no worker can reach it"
+    return None
+
+
 def url_of(connection: Any) -> str | Path:
     """Return the URL or path of the database that Django's `connection` uses."""
+    if reason := why_unusable(connection):
+        raise ConfigError(f"{reason}. Name another in SEAWALL['DATABASE'], or use connect()")
     if connection.vendor == "postgresql":
         return _postgres_url(connection.settings_dict)
-    if connection.vendor != "sqlite":
-        raise ConfigError(
-            f"the database {connection.alias!r} is {connection.display_name}, but seawall needs "
-            "PostgreSQL or SQLite. Name another in SEAWALL['DATABASE'], or use seawall.connect()"
-        )
     name = os.fspath(connection.settings_dict["NAME"])
-    if not name or connection.is_in_memory_db():
-        raise ConfigError(
-            f"the database {connection.alias!r} is in memory, where no worker can reach it"
-        )
     return Path(unquote(urlsplit(name).path) if name.startswith("file:") else name)
 
 

@@ -13,8 +13,7 @@ from seawall.work.storage.features import SCHEMAS, delete_all_work
 
 def on_post_migrate(using: str, verbosity: int = 1, **details: Any) -> None:
     """Receives Django's signal, which `migrate` sends with a `plan`, and `flush` without one."""
-    project = cast(database.DjangoStore, database.store())
-    if using != project.alias:
+    if (project := database.store_in(using)) is None:
         return
     is_flush = "plan" not in details
     if is_flush and not under_test.is_active():
@@ -23,6 +22,8 @@ def on_post_migrate(using: str, verbosity: int = 1, **details: Any) -> None:
     if under_test.is_active():
         under_test.after_migrate(using)
         borrowed = under_test.store_for(using, project.namespace)
+    if borrowed is None and not project.is_usable:
+        return
     # Closed afterwards, because a parallel test run copies the database.
     with closing(cast(SqlStore, borrowed or project.open_new())) as store:
         # All are read first, so that a store which is too new for one is not changed at all.

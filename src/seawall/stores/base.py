@@ -53,6 +53,11 @@ class Store(ABC):
         self.thread_pool = BoundedThreadPool(max_threads=max_threads)
 
     @property
+    def label(self) -> str:
+        """The description, for a `repr`. It never opens a lazy store."""
+        return self.description
+
+    @property
     def is_durable(self) -> bool:
         """Whether it can keep queues, workflows and elections. Asking this opens a lazy store."""
         return False

@@ -78,6 +78,11 @@ class LazyStore(SqlStore):
         return self._opened is not None
 
     @property
+    def label(self) -> str:
+        opened = self.target() if _redirections else self._opened
+        return "a store that is not used yet" if opened is None else opened.description
+
+    @property
     def is_redirected(self) -> bool:
         """Whether a test has redirected the stores."""
         return bool(_redirections)
@@ -112,9 +117,7 @@ class LazyStore(SqlStore):
         self._opening = RLock()
 
     def __repr__(self) -> str:
-        if self.is_open or _redirections:
-            return repr(self.target())
-        return f"<{type(self).__name__} not used yet, namespace={self.namespace!r}>"
+        return f"<{type(self).__name__} {self.label}>"
 
     # Not `__getattr__`: tools that inspect a module's objects would open the store.
     engine = _forwarded("engine")

@@ -1,4 +1,4 @@
-from django.db import transaction
+from django.db import connection, transaction
 
 import seawall
 from shop.models import Order
@@ -32,6 +32,19 @@ def change_its_mind(name):
             Order.objects.create(name=name)
             pay.enqueue(name)
             transaction.set_rollback(True)
+
+
+delivery = seawall.Workflow("delivery", seawall.django.store())
+
+
+@delivery.step(signal="arrived")
+def sign(ctx):
+    return ctx.signal
+
+
+@orders.task(isolation="process")
+def name_the_database():
+    return str(connection.settings_dict["NAME"])
 
 
 @checkout.step

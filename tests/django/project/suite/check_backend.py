@@ -94,7 +94,7 @@ def test_priority_and_run_after_decide_the_order(database):
     found = create.get_result(deferred.id)
     assert (found.status, found.task) == ("READY", deferred.task)
     job = tasks.default_task_backend.queue().get(deferred.id)
-    assert job.record().run_at == pytest.approx(later.timestamp(), abs=30)
+    assert job.record().run_at == pytest.approx(later.timestamp(), abs=0.001)
     job.cancel()
     found.refresh()
     assert (found.status, found.errors[0].exception_class) == ("FAILED", seawall.JobFailed)
@@ -143,5 +143,5 @@ def test_times_are_naive_without_time_zones(db, settings):
 def test_a_bad_option_fails_a_check(settings):
     call_command("check", stdout=StringIO())
     settings.TASKS = {"default": {"BACKEND": "seawall.django.Backend", "OPTIONS": {"LEASE": -1}}}
-    with pytest.raises(CommandError, match=r"seawall\.E005"):
+    with pytest.raises(CommandError, match=r"seawall\.E004"):
         call_command("check")

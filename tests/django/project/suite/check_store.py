@@ -8,7 +8,15 @@ from asgiref.sync import async_to_sync
 from django.core.management import CommandError, call_command
 from django.db import connection, transaction
 from django.test import AsyncClient, SimpleTestCase, TestCase
-from shop.jobs import change_its_mind, checkout, limiter, orders, pay, pay_async
+from shop.jobs import (
+    change_its_mind,
+    checkout,
+    delivery,
+    limiter,
+    orders,
+    pay,
+    pay_async,
+)
 from shop.models import Order
 
 import seawall
@@ -84,6 +92,16 @@ def test_jobs_and_runs_join_atomic_and_its_savepoints(database):
         async_to_sync(pay.enqueue_async)("also kept")
 
     assert (waiting(), checkout.runs()) == (["kept", "also kept"], [])
+
+
+def test_a_signal_joins_atomic(database):
+    run = delivery.start(id="d", partition="p")
+    for keep in (False, True):
+        with transaction.atomic():
+            delivery.signal("d", "arrived", keep)
+            transaction.set_rollback(not keep)
+    with seawall.Worker(delivery):
+        assert run.result(timeout=30) is True
 
 
 def test_the_rollback_of_a_job_undoes_nothing_of_the_workers(database):
