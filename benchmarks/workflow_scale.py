@@ -140,7 +140,7 @@ def beside_dbos(url: str) -> Iterator[Figure]:
 
 def _order(store: seawall.Store) -> seawall.Workflow:
     """Three steps. With the input "sleep" or "wait", the last one fails and its run is parked."""
-    logging.getLogger("seawall").setLevel(logging.ERROR)
+    logging.getLogger("seawall").setLevel(logging.CRITICAL)
     order = seawall.Workflow("order", store)
     order.step(name="reserve")(lambda ctx: None)
     order.step(name="pack")(lambda ctx: None)

@@ -21,6 +21,7 @@ from seawall.work.storage.operations import Batch
 
 COMPLETE_BY = 0.5
 SIGNALS = ("paid", "packed")
+LIMITS = ({}, {}, {"max_running": 2}, {"ordered": True}, {"max_running_per_partition": 1})
 
 
 @dataclass
@@ -122,8 +123,9 @@ class World:
 
     def _declare(self, spec, store, workflows):
         retry = seawall.Retry("generated", max_attempts=1000, wait_duration=0)
+        limits = LIMITS[int(self.luck("limits", spec.name) * len(LIMITS))]
         workflow = seawall.Workflow(
-            spec.name, store, complete_by=COMPLETE_BY, retry=retry, undo_retry=retry
+            spec.name, store, complete_by=COMPLETE_BY, retry=retry, undo_retry=retry, **limits
         )
         for step in spec.steps:
             first, *alternatives = step.options
@@ -153,14 +155,14 @@ class World:
         self._write("call", signal=ctx.signal, **facts)
         if luck < 0.05:
             raise seawall.PermanentError("declined")
-        if 0.1 < luck < 0.2 and self._is_first(ctx.key):
+        if 0.1 < luck < 0.2 and self._is_first(unit):
             raise seawall.Later("5ms")
-        if 0.2 < luck < 0.22 and self._is_first(ctx.key):
+        if 0.2 < luck < 0.22 and self._is_first(unit):
             time.sleep(COMPLETE_BY * 1.2)
         self._write("effect", pivot=is_pivot, **facts)
         if luck < 0.1 and not is_pivot:
             raise seawall.PermanentError("failed after its effect")
-        if 0.3 < luck < 0.4 and self._is_first(ctx.key):
+        if 0.3 < luck < 0.4 and self._is_first(unit):
             raise TimeoutError("the reply was lost")
         return unit
 
@@ -170,9 +172,9 @@ class World:
             raise seawall.PermanentError("the account is closed")
         self._write("undo", unit=_unit(ctx), key=ctx.step_key)
 
-    def _is_first(self, key):
+    def _is_first(self, unit):
         try:
-            (self.folder / key).touch(exist_ok=False)
+            (self.folder / unit.replace("/", " ")).touch(exist_ok=False)
         except FileExistsError:
             return False
         return True

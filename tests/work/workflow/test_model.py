@@ -71,13 +71,16 @@ class Model:
         #: By workflow and run id, then by the signal's data: when it was accepted, or `None`.
         self.sent = defaultdict(dict)
 
-    def start(self, spec, may_cancel=True):
+    def start(self, spec, signals_first, may_cancel=True):
         workflow, run_id = self.workflows[spec.name], f"run-{len(self.runs)}"
         for name in SIGNALS:
-            if spec.waits_for(name) and self.rng.random() < 0.3:
+            if spec.waits_for(name) and signals_first:
                 self.answer(spec.name, run_id, name)
         deadline = self.rng.uniform(0.05, 1) if may_cancel and self.rng.random() < 0.1 else None
-        self.runs.append(workflow.start(run_id, id=run_id, deadline=deadline))
+        choose = self.rng.choice
+        options = {"partition": choose([None, "a", "b"]), "priority": choose([-1, 0, 0, 1])}
+        options["delay"] = choose([0, 0, 0.05])
+        self.runs.append(workflow.start(run_id, id=run_id, deadline=deadline, **options))
 
     def answer(self, workflow, run_id, name):
         """Answer once and never again, so that a run which misses it stays unfinished."""
@@ -230,25 +233,32 @@ def storm(site, folder, seed, workflows, runs):
             for host in filter(Host.is_free, hosts):
                 host.start(model.rng.randint(1, 10), model.rng.random() < 0.5)
 
+        def settle_and_check():
+            model.settle(keep_working)
+            for host in hosts:
+                host.stop()
+            # A late result, which a worker writes as it stops, can open a run again.
+            model.settle(keep_working)
+            return model.check()
+
         for number in range(runs):
-            model.start(model.world.roots[number % workflows])
+            model.start(model.world.roots[number % workflows], number // workflows % 3 == 0)
             keep_working()
-            while not model.world.ledger() and number == 4:  # Until the hosts are up.
-                keep_working()
-                model.answer_those_that_wait()
             model.answer_those_that_wait()
-            model.meddle()
+            if number >= workflows:
+                model.meddle()
             time.sleep(0.02)
-        model.settle(keep_working)
-        for host in hosts:
-            host.stop()
-        # A late result, which a worker writes as it stops, can open a run again.
-        model.settle(keep_working)
-    return model.check(), model.crashes
+        endings = settle_and_check()
+        for run in model.runs[: runs // 2]:
+            with suppress(RunConflict):
+                run.compensate(by="customer")
+        settle_and_check()
+    return endings, model.crashes
 
 
 def test_generated_runs_are_done_undone_or_stuck_after_crashes(sql_site, tmp_path):
-    endings, crashes = storm(sql_site, tmp_path, seed=3, workflows=4, runs=16)
+    # This seed's workflows have every kind of step, and two steps that wait for one signal.
+    endings, crashes = storm(sql_site, tmp_path, seed=473, workflows=4, runs=12)
 
     assert endings["completed"] and endings["compensated"] and crashes
 
@@ -276,7 +286,7 @@ def test_a_crash_before_and_after_each_commit_of_a_run(sql_site, tmp_path, seed)
         # Runs differ in length, so go on until several in a row have ended before their crash.
         for commit, is_after in ((n, it) for n in itertools.count(1) for it in (False, True)):
             crashes = model.crashes
-            model.start(model.world.roots[0], may_cancel=False)
+            model.start(model.world.roots[0], commit % 3 == 0, may_cancel=False)
             host.start(commit, is_after)
             model.settle(keep_working)
             host.stop()
