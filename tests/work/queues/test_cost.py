@@ -4,7 +4,7 @@ import pytest
 
 from seawall.core.durations import DAY
 from seawall.work.jobs.claims import JobResult
-from seawall.work.storage import claims, sweeps
+from seawall.work.storage import claims, partitions, sweeps
 from tests.support.claims import Claimer
 
 CROWD = 6000
@@ -25,7 +25,7 @@ def work_done(sql_site, sql_store, monkeypatch):
         counts, batch = [], sql_store.batch
         fetched = """SELECT sum(pg_stat_get_xact_tuples_returned(oid)) FROM pg_class
             WHERE relname LIKE :names"""
-        counter = (fetched, {"names": f"seawall_{sql_site.namespace}__jobs%"})
+        counter = (fetched, {"names": f"seawall_{sql_site.namespace}__%"})
 
         def counting(statements, **options):
             before, *results, after = batch([counter, *statements, counter], **options)
@@ -78,3 +78,44 @@ def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
 
     round_of_work()  # Marks the index entries of old row versions as dead.
     assert 0 < work_done(round_of_work) < CROWD / 2
+
+
+@pytest.mark.parametrize(
+    "analyzed",
+    [
+        "when nearly empty",
+        *(pytest.param(each, marks=pytest.mark.chaos) for each in ("never", "when full")),
+    ],
+)
+@pytest.mark.parametrize("limits", [{"ordered": True}, {"max_running_per_partition": 3}])
+def test_a_claim_from_partitions_does_not_read_the_crowd(build, work_done, analyzed, limits):
+    queue, crowd = build(**limits), CROWD // 2
+    store, task = queue.store, queue.task(name="a")(lambda: None)
+    task.options(partition="flood").enqueue()
+    analyze = [("ANALYZE {jobs}", {}), ("ANALYZE {partitions}", {})]
+    if analyzed == "when nearly empty":
+        store.batch(analyze)
+    task.options(partition="flood").enqueue_many([()] * crowd)
+    queue.enqueue_many(task.options(partition=n).prepare() for n in range(crowd))
+    if analyzed == "when full":
+        store.batch(analyze)
+    store.close()
+    claimer = Claimer(store, "q", ["a"], "me", DAY)
+    subscription = claimer.subscription._replace(partitions=queue.settings.partition_limits)
+
+    def round_of_work():
+        assert claims.find_waiting(claimer.span, 4, count_running=True).run(store).backlogs
+        assert partitions.has_turn(subscription).run(store)
+        first, second = partitions.claim(store.engine, subscription, 2, 100).run(store).claims
+        ends = [
+            JobResult(first.id, first.fence, "ready"),
+            JobResult(second.id, second.fence, "dead"),
+        ]
+        assert len(claims.complete(ends).run(store)) == 2
+        assert partitions.delete_stale_turns(subscription, 2).run(store) == 0
+        partitions.postpone("q", {first.partition: DAY}).run(store)
+        assert sweeps.has_work([subscription]).run(store)
+        task.options(partition="flood", key=first.id, debounce="1h").enqueue()
+
+    round_of_work()
+    assert 0 < work_done(round_of_work) < crowd / 2
