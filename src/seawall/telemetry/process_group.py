@@ -15,10 +15,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
+from seawall.core.gevent_patch import after_fork_completes
 from seawall.core.log import log
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.core.threads.start import start_thread
@@ -263,7 +265,7 @@ class ProcessGroup:
             self._listener.close()
         if self._at_fork is not None:
             self.inherited = self._at_fork
-            self._join({} if parent_reports else self.inherited)
+            after_fork_completes(partial(self._join, {} if parent_reports else self.inherited))
 
 
 def _for_all_groups(method: Callable[[ProcessGroup], None]) -> Callable[[], None]:
