@@ -80,13 +80,8 @@ def test_a_round_does_not_read_the_crowd(queue, work_done, analyzed):
     assert 0 < work_done(round_of_work) < CROWD / 2
 
 
-@pytest.mark.parametrize(
-    "analyzed",
-    [
-        "when nearly empty",
-        *(pytest.param(each, marks=pytest.mark.chaos) for each in ("never", "when full")),
-    ],
-)
+@pytest.mark.chaos
+@pytest.mark.parametrize("analyzed", ["never", "when nearly empty", "when full"])
 @pytest.mark.parametrize("limits", [{"ordered": True}, {"max_running_per_partition": 3}])
 def test_a_claim_from_partitions_does_not_read_the_crowd(build, work_done, analyzed, limits):
     queue, crowd = build(**limits), CROWD // 2

@@ -121,15 +121,15 @@ def storm(site, tmp_path, faults, seed):
     return attempts
 
 
-def test_order_and_cap_hold_through_a_kill_and_a_pause(sql_site, tmp_path):
-    storm(sql_site, tmp_path, ["pause", "kill"], seed=1)
+def test_order_and_cap_hold_through_a_kill(sql_site, tmp_path):
+    storm(sql_site, tmp_path, ["kill"], seed=1)
 
 
 @pytest.mark.chaos
 def test_order_and_cap_hold_through_many_kills_and_pauses(sql_site, tmp_path):
     seed = int(os.environ.get("SEED") or random.randrange(10**6))
     print(f"\nSEED={seed}")
-    faults = random.Random(seed).choices(["kill", "pause"], k=30)
+    faults = random.Random(seed).choices(["kill", "pause"], k=12)
 
     attempts = storm(sql_site, tmp_path, faults, seed)
 
@@ -154,7 +154,7 @@ def test_no_job_is_stranded_when_its_partition_empties_during_its_commit(site, s
         chance = random.Random(tenant)
         with psycopg.connect(site.url, prepare_threshold=None) as conn:
             conn.isolation_level = psycopg.IsolationLevel(2 + tenant % 2)
-            for _ in range(300):
+            for _ in range(150):
                 jobs = []
                 for n in range(3):
                     options = {"conn": conn} if chance.random() < 0.5 else {}

@@ -147,4 +147,4 @@ class Queue(BaseQueue, Source):
         return QueueRunner(self, self._tasks, host)
 
     def __repr__(self) -> str:
-        return f"<Queue {self.name!r} in {self.store.description}>"
+        return f"<Queue {self.name!r} in {self.store.label}>"
