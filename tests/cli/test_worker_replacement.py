@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 from collections import Counter
 
 import pytest
@@ -94,6 +95,16 @@ def test_a_worker_stops_at_max_jobs_but_not_while_a_job_waits_for_another(queue)
     seawall.Worker(queue, max_jobs=1, grace=0).run()
 
     assert (job.result(0), job.record().fence) == (3, 1)
+
+
+def test_an_abandoned_attempt_counts_and_is_not_waited_for(queue):
+    gate = threading.Event()
+    jobs = queue.task(name="hang", complete_by="20ms")(gate.wait).enqueue_many([60, 60])
+
+    seawall.Worker(queue, max_jobs=1, grace=0).run()
+    gate.set()
+
+    assert sorted(job.record().attempts for job in jobs) == [0, 1]
 
 
 def test_a_run_continues_in_the_next_worker(queue):

@@ -61,7 +61,7 @@ def test_a_job_has_what_it_has_on_a_thread(queue, caplog):
 @pytest.mark.parametrize("limits", [{}, pytest.param({"max_running": 1}, marks=pytest.mark.chaos)])
 def test_a_job_is_killed_at_complete_by_with_what_it_started(store, tmp_path, limits):
     queue = seawall.Queue("q", store, retry=attempts(1), **limits)
-    act = queue.task(isolation="process", complete_by="700ms")(tasks.act)
+    act = queue.task(isolation="process", complete_by="1s")(tasks.act)
 
     with seawall.Worker(queue):
         job = act.enqueue("hold the GIL", str(tmp_path / "pids"))
@@ -172,6 +172,15 @@ def test_after_the_grace_period_a_job_is_killed_and_handed_back(store, tmp_path)
 
     until(lambda: all(map(has_ended, processes)))
     assert (job.state, job.record().attempts) == ("ready", 0)
+
+
+def test_a_job_cannot_escape_an_isolated_store(queue):
+    act = queue.task(tasks.act)
+
+    with seawall.testing.isolated_store() as store:
+        job = act.enqueue("nothing")
+        store.advance(0, queue)
+        assert job.result(0) == os.getpid()
 
 
 SCRIPT = """

@@ -69,7 +69,7 @@ class Executor:
         self.clock = clock
         #: Attempts that have given up their slot to wait for another job or run.
         self.waiting = 0
-        #: Attempts whose functions have ended.
+        #: Attempts that have ended or were abandoned.
         self.ended = 0
         #: After this many have, the worker takes no more work. Any thread may lower it.
         self.max_attempts = max_attempts
@@ -274,7 +274,7 @@ class Executor:
             attempt.end(self.clock)
             state.has_ended, state.task = True, None
             del self._states[attempt]
-            self.ended += 1
+            self.ended += attempt.abandoned_at is None
             group.abandoned.discard(attempt)
             group.rejections.successes += error is None
             successor = self._release_slot(state)
@@ -316,6 +316,7 @@ class Executor:
             if abandon:
                 attempt.abandoned_at, attempt.timed_out = self.clock.now(), timed_out
                 state.group.abandoned.add(attempt)
+                self.ended += 1
                 successor = self._release_slot(state)
         if abandon:
             attempt.kill()

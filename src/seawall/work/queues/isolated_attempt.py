@@ -6,6 +6,7 @@ from typing import Any
 
 from seawall.core.durations import SECOND
 from seawall.core.errors import ProcessDied
+from seawall.stores.lazy import LazyStore
 from seawall.work.execution import Executor, retries
 from seawall.work.isolation.call import ProcessCall
 from seawall.work.isolation.messages import Load
@@ -77,6 +78,9 @@ def isolated_attempts(
     """Return what makes the attempts of `task`. Raises `ConfigError` if no process could run it."""
     around = None if executor.around is None else executor.around.function
     load = load_request(task.fn, task._title, around)
+    store = task.queue.store
+    if isinstance(store, LazyStore) and store.is_redirected:
+        return JobAttempt  # Another process would escape the test's store, and use the real one.
     if executor.processes is None:
         executor.processes = ProcessPool()
     return partial(IsolatedAttempt, executor.processes, load)

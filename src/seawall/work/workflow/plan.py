@@ -165,7 +165,6 @@ class Plan:
         for plan in plans:  # It grows. A workflow can be its own child.
             converters = [plan.converters.input_converter, plan.item_converter]
             converters += map(plan.converters.signal_converter, plan.signal_of.values())
-            converters += [plan.item_converter]
             converters += [spec.item_converter for spec in plan.child_specs.values()]
             converters += [action.result for action in plan.actions.values()]
             if not all(each.is_plain for each in converters):
