@@ -85,6 +85,17 @@ def test_when_an_item_gives_up_no_more_start_and_the_started_ones_are_undone(sho
     assert {each.run_id for each in events} == {record.id}
 
 
+def test_items_that_are_queued_when_another_gives_up_never_run(shop):
+    shop.workflow()
+    shop.step("pay", each=inputs)
+    shop.does["pay"] = NO
+    run = shop.trip.start(list(range(10)))
+
+    shop.worker(concurrency=1).run_until_idle(timeout=60)
+
+    assert (run.status, shop.calls) == ("compensated", ["pay", "undo pay"])
+
+
 def test_each_item_tries_the_alternatives_by_itself(shop):
     shop.workflow()
     shop.step("cheque", instead_of=shop.step("pay", each=inputs))

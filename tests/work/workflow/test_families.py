@@ -102,7 +102,9 @@ class Family:
         plan, state = self.plan(member), member.state
         decision = Decision(plan, state, self.now, "worker", CLOCK)
         taken = outcome is None or decision.record(outcome)
-        while member.inbox:
+        # Reports can come between the scheduler's read and its commit. Other messages reject that.
+        is_behind = all(it.kind == "report" for it in member.inbox) and self.rng.random() < 0.3
+        while member.inbox and not is_behind:
             decision.receive(member.inbox.pop(0))
         decision.advance()
         member.entries += decision.entries

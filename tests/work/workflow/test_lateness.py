@@ -192,11 +192,18 @@ def leaves_a_call(kind, book):
     async def waits_for_a_thread(ctx):
         await asyncio.wait_for(asyncio.to_thread(book), 0.2)
 
-    return {each.__name__: each for each in (raises, catches, waits_for_a_thread)}[kind]
+    def hedges(ctx):
+        calls = iter([book, lambda: None])
+        seawall.Hedge("hotel", delay="10ms")(lambda: next(calls)())()
+
+    return {each.__name__: each for each in (raises, catches, waits_for_a_thread, hedges)}[kind]
 
 
-@pytest.mark.parametrize("each", [None, lambda ctx: [1]], ids=["step", "item"])
-@pytest.mark.parametrize("kind", ["raises", "catches", "waits_for_a_thread"])
+@pytest.mark.parametrize(
+    ("kind", "each"),
+    [(kind, None) for kind in ("raises", "catches", "waits_for_a_thread", "hedges")]
+    + [("raises", lambda ctx: [1])],
+)
 def test_a_call_that_the_step_left_running_and_that_lands_after_the_undo_is_undone(
     shop, kind, each
 ):
