@@ -100,7 +100,7 @@ def test_a_fallback_is_checked_before_configure():
 
 
 def test_a_decorator_without_a_name_says_so():
-    with pytest.raises(TypeError, match="needs a name"):
+    with pytest.raises(TypeError, match="takes the name of a policy"):
         seawall.retry(lambda: None)
 
 

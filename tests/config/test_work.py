@@ -14,6 +14,7 @@ from seawall.cli import main
 from seawall.config.schema import json_schema
 from tests.config.test_server import environment, serving
 from tests.support.servers import until
+from tests.support.stores import on
 
 
 @pytest.fixture
@@ -103,11 +104,12 @@ class Gated:
         "rateLimiterPerPartition: slow",
     ],
 )
-def test_an_operator_slows_a_running_worker_and_speeds_it_up(sql_store, write, kind, limit):
+@on("sqlite", pytest.param("postgres", marks=pytest.mark.chaos))
+def test_an_operator_slows_a_running_worker_and_speeds_it_up(store, write, kind, limit):
     slow = "seawall.ratelimiter.instances.slow: {limitForPeriod: 1, limitRefreshPeriod: 1000d}\n"
-    gated, registry = Gated(kind, sql_store), seawall.configure(write(slow))
+    gated, registry = Gated(kind, store), seawall.configure(write(slow))
     # Its jobs show when the worker has had another round.
-    witness = seawall.Queue("witness", sql_store)
+    witness = seawall.Queue("witness", store)
     ping = witness.task(name="ping")(lambda: None)
 
     with seawall.Worker(gated.source, witness):

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import os
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 import seawall
 from seawall.testing import isolated_store
 from seawall.work import time_skipping
+from tests.support.servers import until
 
 START = datetime(2027, 3, 26, 12, tzinfo=UTC)
 HOUR = timedelta(hours=1)
@@ -177,3 +179,72 @@ def test_a_job_that_never_ends_is_an_error(isolated, queue, monkeypatch):
     hang.enqueue()
     with pytest.raises(TimeoutError, match="cannot move on"):
         isolated.advance("1h", queue)
+
+
+def test_a_worker_that_the_test_leaves_running_is_stopped(queue):
+    job = queue.task(name="t")(lambda: None).enqueue()
+
+    with isolated_store():
+        worker = seawall.Worker(queue).__enter__()
+
+    until(lambda: not worker.running)
+    assert job.state == "ready"
+
+
+def test_a_workflow_works_in_one_test_after_another(real):
+    flow = seawall.Workflow("w", real)
+    flow.step(name="s", delay="1h")(lambda ctx: 3)
+
+    for _ in range(2):
+        with isolated_store(), seawall.Worker(flow):
+            assert flow.start(id="same").result() == 3
+            assert len(flow.runs()) == 1
+
+
+def test_a_job_does_not_leave_the_process(isolated, queue):
+    job = queue.task(isolation="process")(process_id).enqueue()
+
+    isolated.advance(0, queue)
+
+    assert job.result() == os.getpid()
+
+
+def process_id():
+    return os.getpid()
+
+
+def test_signals_children_and_items_arrive_before_time_moves_on(isolated, real):
+    flow, child, times = seawall.Workflow("w", real), seawall.Workflow("c", real), []
+    child.step(name="ship", delay="1h")(lambda ctx: None)
+    flow.step(name="confirm", signal="paid", timeout="2h")(lambda ctx: None)
+    flow.child(child)
+    flow.step(name="pay", each=lambda ctx: [1, 2, 3], max_running=1)(lambda ctx: None)
+    flow.step(name="end")(lambda ctx: times.append(isolated.now()))
+    flow.signal("early", "paid")
+    flow.start(id="early"), flow.start(id="late")
+
+    isolated.advance("1h", flow, child)
+    flow.signal("late", "paid")
+    isolated.advance("1d", flow, child)
+
+    assert times == [START + HOUR, START + 2 * HOUR]
+
+
+def test_later_debounce_and_expiry(isolated, queue):
+    times = []
+
+    @queue.task
+    def poll():
+        times.append(isolated.now())
+        if len(times) < 2:
+            raise seawall.Later("1h")
+
+    for _ in range(2):
+        poll.options(key="k", debounce="2h").enqueue()
+        isolated.advance("1h", queue)
+    isolated.advance("1d", queue)
+    queue.pause()
+    job = poll.options(expires="1h").enqueue()
+    isolated.advance("1h", queue)
+
+    assert (times, job.state) == ([START + 3 * HOUR, START + 4 * HOUR], "expired")

@@ -53,6 +53,9 @@ class RunningWorker(Protocol):
         With `waiting_counts`, an attempt that waits for another job or run counts as quiet.
         """
 
+    def stop(self) -> None:
+        """Begin its grace period, or end it if it has begun."""
+
     def clock_moved(self) -> None:
         """Make it look for due jobs and ticks at once."""
 
@@ -86,8 +89,17 @@ class TimeSkipper:
         try:
             yield
         finally:
+            self._stop_workers()
             del _skippers[self._clock]
             self._loop.stop(STUCK_AFTER)
+
+    def _stop_workers(self) -> None:
+        """A worker that outlived the test would go on to take the jobs of the real store."""
+        give_up_at = SYSTEM_CLOCK.now() + STUCK_AFTER
+        while (workers := self.workers.copy()) and SYSTEM_CLOCK.now() < give_up_at:
+            for worker in workers:
+                worker.stop()
+            SYSTEM_CLOCK.sleep(_BACKGROUND_INTERVAL)
 
     def add(self, worker: RunningWorker) -> None:
         """Follow `worker`, until it takes itself out of `workers`."""

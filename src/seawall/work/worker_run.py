@@ -184,6 +184,9 @@ class WorkerRun:
         for poller in self._pollers:
             if poller.error is not None:
                 raise poller.error
+        for ticker in self._tickers:
+            if ticker.error is not None:
+                raise ticker.error
         if all(runner.error for poller in self._pollers for runner in poller.runners):
             raise self._pollers[0].runners[0].error  # type: ignore[misc]
 

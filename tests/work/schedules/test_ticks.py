@@ -259,6 +259,17 @@ def test_a_worker_without_the_task_leaves_its_schedule_alone(world):
     assert [each.name for each in list_schedules(world.store)] == ["report"]
 
 
+def test_ticks_continue_after_the_stores_clock_was_a_year_ahead(world):
+    world.clock.advance("365d")
+    world.deploy(every="1h")
+    world.clock = world.shifted.clock = ManualClock()
+
+    world.deploy(every="1h")
+    world.advance("1h")
+
+    assert world.hours() == [1]
+
+
 def test_a_full_queue_delays_a_tick(world):
     release = world.deploy(every="1h", overlap=True, missed="all", queue={"max_depth": 1})
     for _ in range(3):

@@ -20,6 +20,7 @@ from seawall.work.queues.job_attempt import JobAttempt
 from seawall.work.queues.settings import Isolation
 from seawall.work.queues.task import Tasks
 from seawall.work.source import RunnerHost
+from seawall.work.time_skipping import skipper_of
 
 #: A worker takes none of a queue's jobs while its concurrency plus this many are abandoned.
 MAX_ABANDONED = 32
@@ -159,7 +160,8 @@ class JobAttempts:
             emit(events.JobRetryScheduled, *job, claim.attempt, result.wait / SECOND, error)
 
     def _factory_for(self, task: Any) -> Callable[..., JobAttempt]:
-        if task.settings.isolation is Isolation.THREAD:
+        # Another process would not see a test's isolated store, and would use the real one.
+        if task.settings.isolation is Isolation.THREAD or skipper_of(self.queue.store):
             return JobAttempt
 
         from seawall.work.queues.isolated_attempt import isolated_attempts

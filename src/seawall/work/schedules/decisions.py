@@ -8,7 +8,7 @@ any more, another one takes over. All definitions share `next_at`, so no tick fi
 
 from typing import NamedTuple
 
-from seawall.core.durations import SECOND
+from seawall.core.durations import DAY, SECOND
 from seawall.work.schedules.schedule import Schedule, Tick
 from seawall.work.schedules.settings import Missed
 from seawall.work.storage.schedules import ScheduleRow
@@ -41,6 +41,9 @@ def declare(
     The worker started at `started_at`, and `is_new` is true until it has first stored the row.
     `is_vacant` says that no worker has the stored definition.
     """
+    if row.declared_until > now + DAY:
+        # The store's clock was far ahead, and has been corrected. Its ticks would stop until then.
+        row = schedule.new_row(now)._replace(revision=row.revision, paused=row.paused)
     timing, since = schedule.timing, max(started_at, row.declared_since)
     if row.removed_at is not None and is_new:
         row = row._replace(next_at=timing.after(max(now, row.last_at or 0)), skipped=0)

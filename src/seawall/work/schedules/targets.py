@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from seawall.core.errors import ConfigError, QueueFull
@@ -69,8 +70,9 @@ class WorkflowSchedule(Schedule):
     def __init__(self, workflow: BaseWorkflow, input: Any, settings: Mapping[str, Any]) -> None:
         name, version = workflow.name, workflow.settings.version
         super().__init__(workflow.store, WORKFLOW_PREFIX + name, "", version, name, settings)
-        self._workflow, self._input = workflow, input
-        self._declare(workflow.schedules, workflow.title, workflow.start_data(input)["input"])
+        content = workflow.start_data(input)["input"]
+        self._workflow, self._input = workflow, deepcopy(input)
+        self._declare(workflow.schedules, workflow.title, content)
 
     @property
     def batch_size(self) -> int:

@@ -14,7 +14,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import DAY, MAX_DURATION, MILLISECOND, SECOND
 from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.core.log import Throttle, log
-from seawall.core.outage import RETRY_INTERVAL
+from seawall.core.outage import RETRY_INTERVAL, OutageTracker
 from seawall.core.threads.background_loop import BackgroundLoop
 from seawall.stores.dialect import Execute
 from seawall.stores.sql import SqlStore
@@ -79,6 +79,9 @@ class Ticker:
         self._expired: dict[str, int] = {}
         self._passed_at = self._full_pass_at = 0
         self._expects_removal = self._is_closing = False
+        #: A permanent error of the store. The worker stops, and raises it.
+        self.error: StoreUnavailable | None = None
+        self._outage = OutageTracker("schedules may be late", "schedules are on time again")
         self._loop = BackgroundLoop("schedules", self._work)
 
     def start(self) -> None:
@@ -119,9 +122,14 @@ class Ticker:
         try:
             delay = self._pass()
         except StoreUnavailable as error:
-            # The poller logs the outage, and ends the worker if the error is permanent.
             self._expired.clear()
-            return RETRY_INTERVAL if classify.is_transient(error) else PASS_INTERVAL
+            if not classify.is_transient(error):
+                self.error = error
+                return None
+            if not self._schedules:
+                return RETRY_INTERVAL  # Nothing is late, and the poller logs the outage.
+            return self._outage.retry_delay(error)
+        self._outage.succeeded()
         # Nothing tells the ticker when a test moves the store's clock.
         is_manual = self._schedules and self._store.clock.is_manual
         return min(delay, _MIN_INTERVAL) if is_manual else delay
@@ -140,7 +148,9 @@ class Ticker:
             for row in stored.rows
             if row.declared_until <= now
         }
-        if self._started_at is None:
+        if self._started_at is not None:
+            self._started_at = min(self._started_at, now)
+        else:
             self._started_at = now
             # A removal that comes too early does no harm: a worker with the schedule undoes it.
             for id in self._expired.keys() - self._schedules.keys():

@@ -22,7 +22,8 @@ class Outlook(NamedTuple):
 _OWN = """FROM {jobs} WHERE queue = :queue
     AND task IN (SELECT task FROM {each tasks(task TEXT)} AS t)"""
 _UNPAUSED = "coalesce((SELECT paused FROM {queues} WHERE name = :queue), 0) = 0"
-_OUTLOOK = f"""SELECT
+# Until the worker has added the queue's row, no partition has a turn.
+_OUTLOOK = f"""SELECT (SELECT 1 FROM {{queues}} WHERE name = :queue),
     (SELECT min(partition_key) {_OWN} AND state = 'ready' AND {_UNPAUSED}),
     (SELECT 1 {_OWN} AND state = 'delayed' AND run_at <= {{now}} AND {_UNPAUSED} LIMIT 1),
     (SELECT 1 {_OWN} AND finished_at IS NULL AND expires_at <= {{now}} AND state <> 'running'
@@ -40,9 +41,9 @@ def read(subscription: Subscription) -> Operation[Outlook]:
     turn = partitions.has_turn(subscription)
 
     def result(results: list[Rows]) -> Outlook:
-        [(partition, due, expired, *times)] = results[0]
+        [(is_registered, partition, due, expired, *times)] = results[0]
         has_ready = partition == "" or (partition is not None and turn.result(results[1:]))
         next_at = min((time for time in times if time is not None), default=None)
-        return Outlook(has_ready, bool(due or expired), next_at)
+        return Outlook(has_ready, bool(due or expired or not is_registered), next_at)
 
     return Operation([(_OUTLOOK, values), *turn.statements], result, writes=False)
