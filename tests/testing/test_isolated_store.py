@@ -1,6 +1,8 @@
 import asyncio
 import logging
 import os
+import subprocess
+import sys
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -248,3 +250,59 @@ def test_later_debounce_and_expiry(isolated, queue):
     isolated.advance("1h", queue)
 
     assert (times, job.state) == ([START + 3 * HOUR, START + 4 * HOUR], "expired")
+
+
+CONFTEST = """
+from django.conf import settings
+
+settings.configure(
+    INSTALLED_APPS=["django.contrib.contenttypes", "django.contrib.auth", "seawall.django"],
+    DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": "development.db"}},
+)
+"""
+SUITE = """
+import django.test, pytest, seawall, seawall.django
+from django.contrib.auth.models import Group
+
+queue = seawall.Queue("q", seawall.django.store())
+
+
+@queue.task
+def rename(id):
+    return Group.objects.filter(id=id).update(name="renamed")
+
+
+def check(store):
+    assert (queue.stats().delayed, Group.objects.count()) == (0, 0)
+    group = Group.objects.create(name="new")
+    job, _ = [rename.options(delay=delay).enqueue(group.id) for delay in ("1d", "3d")]
+    store.advance("2d", queue)
+    assert (job.result(), Group.objects.get().name) == (1, "renamed")
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_fixture(isolated_store, db, number):
+    check(isolated_store)
+
+
+class Style(django.test.TestCase):
+    def setUp(self):
+        self.store = self.enterContext(seawall.testing.isolated_store())
+
+    def test_one(self):
+        check(self.store)
+
+    test_two = test_one
+"""
+
+
+@pytest.mark.parametrize("processes", ["0", pytest.param("2", marks=pytest.mark.chaos)])
+def test_under_pytest_django_and_xdist(tmp_path, processes):
+    (tmp_path / "conftest.py").write_text(CONFTEST)
+    (tmp_path / "test_app.py").write_text(SUITE)
+    command = [sys.executable, "-m", "pytest", "-q", "-n", processes]
+
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    assert "5 passed" in run.stdout, run.stdout
+    assert not (tmp_path / "development.db").exists()

@@ -18,7 +18,7 @@ from seawall.stores.base import Store
 from seawall.stores.sql import SqlStore
 from seawall.work.storage import outlook, sweeps
 from seawall.work.storage.claims import Subscription
-from seawall.work.storage.schema import JOBS
+from seawall.work.storage.schema import JOBS, SCHEMAS
 
 T = TypeVar("T")
 
@@ -175,7 +175,8 @@ class TimeSkipper:
                 return None
             times = []
             for store, subscription, limited_until in self._served():
-                store.ensure(JOBS)
+                for schema in SCHEMAS if subscription.has_runs else (JOBS,):
+                    store.ensure(schema)
                 has_ready, has_due, next_at = outlook.read(subscription).run(store)
                 if has_due or (has_ready and limited_until <= now):
                     return None

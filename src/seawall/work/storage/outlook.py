@@ -34,16 +34,19 @@ _OUTLOOK = f"""SELECT (SELECT 1 FROM {{queues}} WHERE name = :queue),
     (SELECT min(next_at) FROM {{schedules}}
         WHERE queue = :queue AND paused = 0 AND next_at > {{now}})"""
 
+_UNANNOUNCED = "SELECT 1 FROM {messages} WHERE announced = 0 LIMIT 1"
+
 
 def read(subscription: Subscription) -> Operation[Outlook]:
     """Reads the outlook for the tasks of `subscription`."""
     values = {"queue": subscription.queue, "tasks": [(task,) for task in subscription.tasks]}
     turn = partitions.has_turn(subscription)
+    messages = _UNANNOUNCED if subscription.has_runs else "SELECT 1 WHERE 1 = 0"
 
     def result(results: list[Rows]) -> Outlook:
         [(is_registered, partition, due, expired, *times)] = results[0]
-        has_ready = partition == "" or (partition is not None and turn.result(results[1:]))
+        has_ready = partition == "" or (partition is not None and turn.result(results[2:]))
         next_at = min((time for time in times if time is not None), default=None)
-        return Outlook(has_ready, bool(due or expired or not is_registered), next_at)
+        return Outlook(has_ready, bool(due or expired or results[1] or not is_registered), next_at)
 
-    return Operation([(_OUTLOOK, values), *turn.statements], result, writes=False)
+    return Operation([(_OUTLOOK, values), (messages, {}), *turn.statements], result, writes=False)
