@@ -7,6 +7,7 @@ from threading import TIMEOUT_MAX, Lock
 from typing import TYPE_CHECKING, Protocol
 
 from seawall.core.durations import SECOND
+from seawall.core.event_loops import async_library
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -39,9 +40,7 @@ class Clock:
 
     async def sleep_async(self, duration: int) -> None:
         """Suspend this task for `duration` nanoseconds."""
-        import asyncio
-
-        await asyncio.sleep(duration / SECOND)
+        await async_library().sleep(max(duration, 0) / SECOND)
 
     def block(self, latch: Lock, until: int | None) -> None:
         """Block until another thread releases `latch`, or until the time `until`."""

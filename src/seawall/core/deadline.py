@@ -7,6 +7,7 @@ from typing import Any
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.event_loops import is_cancellation
 from seawall.core.fork import call_after_fork
 
 
@@ -110,10 +111,7 @@ def timeout_that_cancelled(error: BaseException) -> TimeLimitExceeded | None:
     deadline = current()
     if deadline is None or deadline.left() > 0:
         return None
-
-    import asyncio
-
-    return deadline.error() if isinstance(error, asyncio.CancelledError) else None
+    return deadline.error() if is_cancellation(error) else None
 
 
 def remaining() -> float | None:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from seawall.core.effects import SKIPPED_TYPES, WATCHES, note_success, skip_type
+from seawall.core.event_loops import in_event_loop, spawn
 from seawall.core.gate_hooks import GateHooks
 from seawall.core.results import ResultKind, kind_of, kind_of_type
 from seawall.core.shapes import NO_RESULT, UNTRACKED, Args, Fn, Kwargs
@@ -79,10 +80,9 @@ def release_all(
 
 def start_in_background(coroutine: Coroutine[Any, Any, Any]) -> bool:
     """Run `coroutine` on this thread's event loop. Returns false if there is none."""
-    asyncio = sys.modules.get("asyncio")
-    if (loop := asyncio and asyncio._get_running_loop()) is None:
+    if not in_event_loop():
         return False
-    _BACKGROUND_TASKS.add(task := loop.create_task(coroutine))
+    _BACKGROUND_TASKS.add(task := spawn(coroutine))
     task.add_done_callback(_BACKGROUND_TASKS.discard)
     return True
 

@@ -1,17 +1,18 @@
-"""Lets code that waits be written once, for both threads and asyncio.
+"""Lets code that waits be written once, for both threads and event loops.
 
 Logic that has to wait is a generator of `Wait` objects (`Steps`). `block` runs it on a thread and
 `wait` in a task. Whatever interrupts a wait, such as cancellation, is thrown into the generator,
 so its clean-up is written once too, and may itself wait.
 """
 
-import sys
 import threading
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from seawall.core.clock import Clock
+from seawall.core.event_loops import async_library, in_trio, is_cancellation, running_loop
+from seawall.core.event_loops import in_event_loop as in_event_loop
 
 T = TypeVar("T")
 
@@ -45,12 +46,14 @@ def block(steps: Steps[T]) -> T:
 
 async def wait(steps: Steps[T]) -> T:
     """Run `steps` to the end without blocking the event loop."""
+    is_cleaning_up = False
     try:
         step = next(steps)
         while True:
             try:
-                outcome = await step.wait()
+                outcome = await (_Shielded(step) if is_cleaning_up else step).wait()
             except BaseException as error:
+                is_cleaning_up = is_cleaning_up or (in_trio() and is_cancellation(error))
                 step = steps.throw(error)
             else:
                 step = steps.send(outcome)
@@ -59,10 +62,14 @@ async def wait(steps: Steps[T]) -> T:
         return result
 
 
-def in_event_loop() -> bool:
-    """Return whether this thread runs an asyncio loop, and so must not block."""
-    asyncio = sys.modules.get("asyncio")
-    return asyncio is not None and asyncio._get_running_loop() is not None
+class _Shielded(NamedTuple):
+    """A wait that Trio does not cancel. Unlike asyncio, it would cancel each wait of a clean-up."""
+
+    step: Wait
+
+    async def wait(self) -> Any:
+        with async_library().CancelScope(shield=True):
+            return await self.step.wait()
 
 
 def ready(value: T) -> Steps[T]:
@@ -133,20 +140,18 @@ class Park(NamedTuple):
 
     async def wait(self) -> bool:
         """Wait in this task."""
-        import asyncio
-
-        loop = asyncio.get_running_loop()
-        woken: asyncio.Future[None] = loop.create_future()
-
-        def wake() -> None:
-            if not woken.done():
-                woken.set_result(None)
-
+        loop = running_loop()
+        if in_trio():
+            event = async_library().Event()
+            woken, wake = event.wait, event.set
+        else:
+            future = loop.create_future()
+            woken, wake = lambda: future, lambda: future.done() or future.set_result(None)
         self.signal._wake = lambda: loop.call_soon_threadsafe(wake)
         if not self.signal.is_set:
             timer = None if self.until is None else self.clock.call_at(loop, self.until, wake)
             try:
-                await woken
+                await woken()
             finally:
                 if timer is not None:
                     timer.cancel()

@@ -6,6 +6,7 @@ from threading import Thread, current_thread
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from seawall.core.errors import ConfigError
+from seawall.core.event_loops import require_asyncio
 from seawall.core.log import log
 from seawall.core.shapes import name_of
 from seawall.core.threads.start import start_thread
@@ -50,6 +51,7 @@ class Campaign:
 
     async def run_async(self) -> None:
         """Like `run`. A coroutine `on_elected` is cancelled when its term ends."""
+        require_asyncio("leader election")
         await wait(self._steps())
 
     def start(self) -> Self:

@@ -5,6 +5,7 @@ from functools import partial
 from seawall.core import classify
 from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import StoreUnavailable
+from seawall.core.event_loops import require_asyncio
 from seawall.core.log import log
 from seawall.core.outage import OutageTracker
 from seawall.core.waits import Park, Signal, Steps, block, wait
@@ -46,6 +47,7 @@ class LeadershipContext:
         block(self.end())
 
     async def __aenter__(self) -> Term:
+        require_asyncio("leader election")
         term = await wait(self.begin())
         self._canceller = Canceller(term)
         return term

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, TypedDict, Unpack
 from seawall.core.clock import Clock
 from seawall.core.durations import MILLISECOND, DurationLike, nanos
 from seawall.core.errors import ConfigError
+from seawall.core.event_loops import require_asyncio
 from seawall.core.events import Emitter
 from seawall.core.log import log
 from seawall.core.settings import Duration
@@ -114,9 +115,8 @@ class Health(Emitter):
 
     async def run_async(self, group: str | None = None) -> HealthReport:
         """Like `run`. Async checks run on this event loop, and plain ones never block it."""
-        import asyncio
 
-        return await wait(self.collect_report(group, asyncio.get_running_loop()))
+        return await wait(self.collect_report(group, require_asyncio("Health.run_async")))
 
     def watch(self, every: DurationLike = "10s") -> Callable[[], None]:
         """Run the checks periodically in the background. Returns a function that stops this.

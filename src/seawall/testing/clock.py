@@ -8,6 +8,7 @@ from threading import Condition, Lock
 
 from seawall.core.clock import Clock, Timer
 from seawall.core.durations import SECOND, DurationLike, to_nanos
+from seawall.core.event_loops import async_library
 from seawall.core.settings import Duration
 from seawall.core.waits import release
 
@@ -67,7 +68,7 @@ class ManualClock(Clock):
 
     async def sleep_async(self, duration: int) -> None:
         self.sleep(duration)
-        await asyncio.sleep(0)
+        await async_library().sleep(0)
 
     def block(self, latch: Lock, until: int | None) -> None:
         timer = None if until is None else self._set_timer(until, lambda: release(latch))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike, nanos
 from seawall.core.errors import ConfigError, SeawallError
+from seawall.core.event_loops import require_asyncio
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.settings import Duration, Instance, Integer, Settings, setting
@@ -99,6 +100,7 @@ class Worker:
         """Like `run`, with coroutine functions on the caller's loop. Cancelling it is `stop`."""
         import asyncio
 
+        require_asyncio("a worker")
         ended = Signal()
         join = self._run_in_background(self._begin(asyncio.current_task()), ended.set)
         try:
@@ -135,7 +137,7 @@ class Worker:
 
         ended = Signal()
         # A task of its own, so that a timeout inside the block does not look like the end.
-        waiter = asyncio.get_running_loop().create_task(asyncio.Event().wait())
+        waiter = require_asyncio("a worker").create_task(asyncio.Event().wait())
         try:
             self._join = self._run_in_background(self._begin(waiter), ended.set)
         except BaseException:

@@ -17,6 +17,7 @@ from seawall.core import abandoned, cancellation
 from seawall.core.clock import Clock
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.event_loops import spawn
 from seawall.core.orm import django_db
 from seawall.core.orm.cleanup import MovedCall
 from seawall.core.threads.framework_state import carry
@@ -135,11 +136,9 @@ class OffloadedCall:
 
 def start_task(coroutine: Coroutine[Any, Any, Any]) -> Any:
     """Run `coroutine` as a task, and track the work that the task itself abandons."""
-    import asyncio
-
     context = copy_context()
     scope = abandoned.track(context)
-    task: Any = context.run(asyncio.ensure_future, coroutine)
+    task = spawn(coroutine, context)
     task.seawall_scope = scope
     return task
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from seawall.core import abandoned, cancellation, classify, deadline
 from seawall.core.effects import note_possible_effect
+from seawall.core.event_loops import async_library
 from seawall.core.shapes import Link
 from seawall.core.unfinished import UnfinishedResult
 from seawall.core.waits import Park, Signal, Steps
@@ -23,9 +24,7 @@ class _NextTurn:
         return None
 
     async def wait(self) -> None:
-        import asyncio
-
-        await asyncio.sleep(0)
+        await async_library().sleep(0)
 
 
 class Race:

@@ -22,6 +22,7 @@ from seawall.policies.timelimiter.settings import (
     TimeLimiterMetrics,
     TimeLimiterSettings,
 )
+from seawall.policies.timelimiter.trio_countdown import TRIO_TASK, TrioCountdown
 
 
 class TimeLimiterBase(Policy[TimeLimiterSettings]):
@@ -52,7 +53,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
     def start_countdown(self, task: Any) -> Countdown:
         """Start the time limit of one call. `end_countdown` must follow.
 
-        `task` is the asyncio task to cancel at the deadline, or `None`.
+        `task` is from `current_task`, and is cancelled at the deadline. It may be `None`.
         """
         settings = self.current_settings
         if len(self._abandoned) >= settings.max_abandoned_calls:
@@ -60,7 +61,8 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
                 f"{self.title} has {len(self._abandoned)} calls that timed out and still run",
                 policy=self.name,
             )
-        countdown = Countdown(self.name, self.clock, self._timeout, settings.cancel_running_future)
+        kind = TrioCountdown if task is TRIO_TASK else Countdown
+        countdown = kind(self.name, self.clock, self._timeout, settings.cancel_running_future)
         self.resume_countdown(countdown, task)
         return countdown
 
@@ -74,7 +76,12 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
 
     def end_countdown(self, countdown: Countdown, error: BaseException | None) -> None:
         """Count a call's outcome. If its own deadline cancelled it, raise `TimeLimitExceeded`."""
-        timeout = countdown.suspend(error)
+        try:
+            timeout = countdown.suspend(error)
+        except BaseExceptionGroup as group:
+            # Trio's scope has taken its cancellation out of a nursery's group, and raised the rest.
+            self._record(countdown, group)
+            raise
         self._record(countdown, timeout or error)
         if timeout is not None:
             try:

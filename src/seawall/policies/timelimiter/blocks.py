@@ -11,12 +11,7 @@ from seawall.core import effects
 from seawall.core.shapes import AsyncStream
 from seawall.policies.timelimiter.base import TimeLimiterBase
 from seawall.policies.timelimiter.countdown import Countdown
-
-
-def _current_task() -> Any:
-    import asyncio
-
-    return asyncio.current_task()
+from seawall.policies.timelimiter.trio_countdown import current_task
 
 
 class TimedBlock:
@@ -46,7 +41,7 @@ class TimedBlock:
                 effects.note_success()
 
     async def __aenter__(self) -> None:
-        self._begin(_current_task())
+        self._begin(current_task())
 
     async def __aexit__(
         self, kind: object, error: BaseException | None, traceback: TracebackType | None
@@ -93,11 +88,11 @@ class TimedStream:
     async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
         limiter, countdown = self._limiter, self._countdown
         if countdown is None:
-            countdown = self._countdown = limiter.start_countdown(_current_task())
+            countdown = self._countdown = limiter.start_countdown(current_task())
         elif self._is_manager:
             return await advance(argument)
         elif countdown.active:
-            limiter.resume_countdown(countdown, _current_task())
+            limiter.resume_countdown(countdown, current_task())
         else:
             raise StopAsyncIteration
         try:

@@ -21,6 +21,7 @@ from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.settings import (
     TimeLimiterSettings,
 )
+from seawall.policies.timelimiter.trio_countdown import current_task
 
 
 class TimeLimiter(TimeLimiterBase):
@@ -84,13 +85,9 @@ class TimeLimiter(TimeLimiterBase):
             del call  # An error's traceback holds this frame, which must not hold the error.
 
     def _async_link(self, inner: Link, pooled: bool) -> Link:
-        import asyncio
-
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             cancels = self.current_settings.cancel_running_future
-            countdown = self.start_countdown(
-                asyncio.current_task() if cancels and not pooled else None
-            )
+            countdown = self.start_countdown(current_task() if cancels and not pooled else None)
             try:
                 if cancels or pooled:
                     result = await inner(fn, args, kwargs)

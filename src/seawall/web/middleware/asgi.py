@@ -1,6 +1,5 @@
 """Middleware for ASGI applications, such as FastAPI, Starlette and Django."""
 
-import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
@@ -8,6 +7,8 @@ from typing import Any, TypeAlias
 
 from seawall.core.cancellation import cancel
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.event_loops import async_library, spawn
+from seawall.core.threads.offload import Promise
 from seawall.core.waits import wait
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.web.http import ASGIHead, Message, Receive, Send, response_start
@@ -59,7 +60,7 @@ class _RequestCycle:
         self._status: int | None = None
         self._has_body = self._is_receiving = False
         # The application, if it runs in a task of its own.
-        self._task: asyncio.Future[None] | None = None
+        self._task: Any = None
 
     @property
     def has_responded(self) -> bool:
@@ -88,12 +89,13 @@ class _RequestCycle:
         if self._task is not None and not self._task.done():
             # The client has its response. Wait, so that the server knows that the request still
             # runs.
-            await asyncio.wait([self._task])
+            ended = async_library().Event()
+            self._task.add_done_callback(lambda _: ended.set())
+            await ended.wait()
 
     async def _run_timed(self, time_limiters: Sequence[TimeLimiter]) -> None:
         """Run the application in its own task, so that the 504 does not wait for it to stop."""
-        started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        decided, in_time = asyncio.Event(), False
+        started, decided, in_time = Promise(), async_library().Event(), False
 
         def mark_started(_: object = None) -> None:
             if not started.done():
@@ -108,9 +110,7 @@ class _RequestCycle:
 
         try:
             with deadline_of(time_limiters, self._permits):
-                task = self._task = asyncio.ensure_future(
-                    self._app(self._scope, self._watched_receive, send)
-                )
+                task = self._task = spawn(self._app(self._scope, self._watched_receive, send))
                 task.add_done_callback(mark_started)
                 await wait(await_start(started, task, time_limiters[0], self._permits))
             in_time = True
@@ -122,9 +122,7 @@ class _RequestCycle:
             decided.set()
         await task
 
-    def _stop(
-        self, task: asyncio.Future[None], time_limiters: Sequence[TimeLimiter], timed_out: bool
-    ) -> None:
+    def _stop(self, task: Any, time_limiters: Sequence[TimeLimiter], timed_out: bool) -> None:
         if timed_out and not all(each.settings.cancel_running_future for each in time_limiters):
             return
         if timed_out and self._is_receiving:
@@ -168,7 +166,7 @@ class _RequestCycle:
             raise
 
 
-def _cancel_outside_threads(task: asyncio.Future[None]) -> None:
+def _cancel_outside_threads(task: Any) -> None:
     """Cancel the application, but not while a part of it runs on one of anyio's threads.
 
     FastAPI and Starlette run a plain `def` on such a thread. The thread would continue without its
