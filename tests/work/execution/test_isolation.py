@@ -137,10 +137,11 @@ def test_errors_mean_what_they_mean_on_a_thread(store):
     ("what", "message"),
     [
         ("return a lock", "the task ran, but its result"),
-        pytest.param("exit", "exited with status 3", marks=pytest.mark.chaos),
-        pytest.param("sys.exit", "SystemExit: 3", marks=pytest.mark.chaos),
+        ("exit", "exited with status 3"),
+        ("sys.exit", "SystemExit: 3"),
     ],
 )
+@pytest.mark.chaos
 def test_other_endings_are_explained(queue, what, message):
     job = queue.task(retry=attempts(1))(tasks.act).enqueue(what)
     seawall.Worker(queue).run_until_idle(timeout=60)
@@ -148,6 +149,7 @@ def test_other_endings_are_explained(queue, what, message):
     assert message in job.record().error
 
 
+@pytest.mark.chaos
 def test_a_cancelled_job_is_told_to_stop(store, tmp_path):
     queue = seawall.Queue("q", store, isolation="process", lease="2s")
     act, sleep = queue.task(tasks.act), queue.task(tasks.sleep)

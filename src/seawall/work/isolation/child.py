@@ -168,9 +168,12 @@ class _Server:
         try:
             if request.main:
                 spawn.prepare(request.main)
-            if request.has_django and not self._is_set_up:
+            if request.django_databases is not None and not self._is_set_up:
                 import django
+                from django.conf import settings
 
+                for alias in request.django_databases.keys() & settings.DATABASES.keys():
+                    settings.DATABASES[alias]["NAME"] = request.django_databases[alias]
                 django.setup()
             self._function = _load(request.function)
             if not self._is_set_up:

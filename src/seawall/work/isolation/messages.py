@@ -18,7 +18,8 @@ class Load(NamedTuple):
     around: bytes | None
     #: How to import the main script, if either is defined there.
     main: dict[str, Any]
-    has_django: bool
+    #: The name of each of Django's databases, which a test run changes. `None` without Django.
+    django_databases: dict[str, str] | None
     #: The levels of the worker's loggers, by name.
     log_levels: dict[str, int]
 

@@ -179,11 +179,19 @@ class ProcessPool:
 def load_request(function: Callable[..., Any], title: str, around: Any) -> Load:
     """Return the message that loads a task. Raises `ConfigError` if a process could not."""
     dumped = references.dump(function, title), around and references.dump(around, "around")
-    apps = getattr(sys.modules.get("django.apps"), "apps", None)
     loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
     levels = {it.name: it.level for it in loggers if isinstance(it, logging.Logger) and it.level}
     main = references.main_script_for(*dumped)
-    return Load(*dumped, main, bool(apps and apps.ready), levels)
+    return Load(*dumped, main, _django_databases(), levels)
+
+
+def _django_databases() -> dict[str, str] | None:
+    apps = getattr(sys.modules.get("django.apps"), "apps", None)
+    # After `settings.configure()` there is no module to load. The task's module must do the same.
+    if not (apps and apps.ready and os.environ.get("DJANGO_SETTINGS_MODULE")):
+        return None
+    databases = sys.modules["django.conf"].settings.DATABASES
+    return {alias: str(each["NAME"]) for alias, each in databases.items() if each.get("NAME")}
 
 
 def _describe_exit(status: int) -> str:
