@@ -69,3 +69,10 @@ def test_links_to_headings_find_them(page):
 def test_no_page_installs_seawall_from_a_package_index(page):
     """seawall is on no index, so that command could fetch someone else's package."""
     assert not re.search(r"install\W+seawall", page.read_text("utf-8"))
+
+
+def test_the_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    pages = [each.relative_to(ROOT).as_posix() for each in (ROOT / "docs").rglob("*.md")]
+
+    assert [page for page in pages if f"({page})" not in readme] == []
