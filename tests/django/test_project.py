@@ -67,7 +67,7 @@ def slow(kind):
     return pytest.param(kind, marks=pytest.mark.chaos)
 
 
-@on("sqlite", "postgres", slow("sqlite file"))
+@on("postgres", slow("sqlite"), slow("sqlite file"))
 def test_the_projects_suite_passes_and_leaves_nothing(project):
     project.run(*PYTEST)
     project.assert_untouched()

@@ -1,8 +1,10 @@
 """`connect(function)`, and the redirection of every store for a test."""
 
 import inspect
+import socket
 import sqlite3
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -66,6 +68,16 @@ def test_shared_policies_connect_at_their_first_call(site):
         assert call() == 1
         with pytest.raises(seawall.RequestNotPermitted):
             seawall.RateLimiter("l", store=site.connect(), **limit)(lambda: 1)()
+
+
+def test_the_first_call_waits_while_the_store_opens(tmp_path):
+    def slow_url():
+        time.sleep(0.5)  # As the import of a driver, and a TLS handshake.
+        return tmp_path / "s.db"
+
+    limit = {"limit_for_period": 1, "limit_refresh_period": "1h", "on_store_error": "reject"}
+    with seawall.connect(slow_url) as store:
+        assert seawall.RateLimiter("l", store=store, store_timeout="300ms", **limit)(lambda: 1)()
 
 
 def test_a_registry_follows_the_overrides_of_a_store_that_no_call_uses(tmp_path, monkeypatch):
@@ -172,3 +184,16 @@ def test_a_redirected_limiter_spends_no_real_permits(store, replace):
     call()
     with pytest.raises(seawall.RequestNotPermitted):
         call()
+
+
+def test_a_lazy_store_that_is_down_is_an_outage_at_once():
+    limit = {"limit_for_period": 1, "limit_refresh_period": "1h", "on_store_error": "reject"}
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        url = f"postgresql://u:secret@127.0.0.1:{unused.getsockname()[1]}/db"
+        for function in (lambda: url, lambda: {}[url]):
+            with seawall.connect(function) as store:
+                call = seawall.RateLimiter("l", store=store, store_timeout="1h", **limit)(lambda: 1)
+                with pytest.raises(seawall.RequestNotPermitted, match="store") as raised:
+                    call()
+                assert "secret" not in str(raised.value)

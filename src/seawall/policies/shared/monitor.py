@@ -66,7 +66,7 @@ class StoreMonitor:
         self.unresponsive_for: float = 0
         #: Why the store counts as down.
         self.reason = ""
-        self.is_suspended = False
+        self.is_suspended = self._was_deferred = False
         self._members: WeakSet[Member] = WeakSet()
         self._pollers: WeakSet[BackgroundLoop] = WeakSet()
         self._loop = BackgroundLoop("store-monitor", self._tick, restart_after_fork=True)
@@ -105,10 +105,11 @@ class StoreMonitor:
 
         A policy normally connects when it is built. On an event loop or in a forked child it cannot
         wait for that, so its first calls do. They get extra time if the store has answered once.
+        So do those that open a lazy store, which also has to import its driver.
         """
         if self._first_contact.is_set():
             return self._first_contact_at
-        is_alive = self._state.answered_at and not self.unresponsive_for
+        is_alive = (self._state.answered_at or self._was_deferred) and not self.unresponsive_for
         return min(SYSTEM_CLOCK.now(), self._started_at + _MAX_SETUP_TIME) if is_alive else 0
 
     def resume(self) -> None:
@@ -145,7 +146,7 @@ class StoreMonitor:
     def _await_first_contact(self) -> None:
         """Wait for the store's first answer, so that no call pays for connecting and migrating."""
         if self._state.is_deferred:
-            self.is_suspended = True
+            self.is_suspended = self._was_deferred = True
             return
         self.resume()
         if in_event_loop() or self._first_contact.wait(BACKGROUND_TIMEOUT / SECOND):
