@@ -8,7 +8,8 @@ provider's first full bucket and its refill until the last answer.
 Cost: one thread calls a server in another process that answers at once. The plain client and the
 protected ones take turns for 31 rounds of 40 calls, and the figure is the median of the rounds'
 ratios. The policies are a retry, a breaker, a rate limiter and a bulkhead, and `tokens=` for LLM
-clients. `standard` is shown beside them: its time limit moves a blocking call to another thread.
+clients. Shown beside them are the same without `tokens=`, and `standard`, whose time limit moves a
+blocking call to another thread.
 """
 
 import asyncio
@@ -142,7 +143,7 @@ def serve(pipe):
     server.start()
     pipe.send((f"http://127.0.0.1:{listener.getsockname()[1]}", f"ipv4:127.0.0.1:{port}"))
     pipe.recv()
-    server.stop(None).wait()
+    server.stop(1).wait()
 
 
 @contextmanager
