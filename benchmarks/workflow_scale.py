@@ -4,7 +4,8 @@ Every commit is flushed, and the steps do nothing. Where there are rounds, the f
 
 - Fan-out: from `start` until a worker with the default settings is idle, in a new process and on
   empty tables, after a warm-up. Bytes are those of PostgreSQL's write-ahead log, and on SQLite all
-  that the process writes (Linux only).
+  that the process writes (Linux only). There, only the larger fan-out fills the log enough to be
+  copied into the database, so its ratio is the higher one.
 - DBOS: one workflow puts its children on a queue, and reads their results. The children have no
   step, and its queue and handles poll every 10 ms, not every second. Both favour it.
 - Sleeping runs: the rate of three-step runs in a store where 100,000 runs of the same workflow
@@ -18,7 +19,6 @@ import itertools
 import json
 import logging
 import random
-import sqlite3
 import statistics
 import subprocess
 import sys
@@ -26,13 +26,12 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing
 from functools import partial
 from pathlib import Path
 
 import seawall
 from benchmarks.harness import Figure, take_turns
-from benchmarks.workflows import COPY_RUN
+from benchmarks.workflows import COPY_RUN, configure_dbos
 from tests.support.servers import Postgres
 
 FEW, MANY, ROUNDS = 1000, 10_000, 2
@@ -92,14 +91,7 @@ def _fan_out(url: str, namespace: str, count: str) -> list[float]:
 def _dbos(url: str, schema: str, count: str) -> list[float]:
     from dbos import DBOS
 
-    url = url.format(schema)
-    config = {"name": "bench", "system_database_url": url, "log_level": "ERROR"}
-    if url.startswith("sqlite"):
-        with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as db:
-            db.execute("PRAGMA journal_mode = WAL")
-    else:
-        config["dbos_system_schema"] = schema
-    DBOS(config={**config, "run_admin_server": False, "enable_otlp": False})
+    configure_dbos(url.format(schema), schema)
 
     @DBOS.workflow()
     def pay(item: int) -> int:

@@ -78,7 +78,7 @@ def _seawall(url: str, namespace: str) -> float:
     return RUNS / (completed[-1] - began)
 
 
-def _dbos(url: str, schema: str) -> float:
+def configure_dbos(url: str, schema: str) -> None:
     from dbos import DBOS
 
     config = {"name": "bench", "system_database_url": url, "log_level": "ERROR"}
@@ -88,6 +88,12 @@ def _dbos(url: str, schema: str) -> float:
     else:
         config["dbos_system_schema"] = schema
     DBOS(config={**config, "run_admin_server": False, "enable_otlp": False})
+
+
+def _dbos(url: str, schema: str) -> float:
+    from dbos import DBOS
+
+    configure_dbos(url, schema)
 
     @DBOS.step()
     def book(n: int) -> int:

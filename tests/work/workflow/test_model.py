@@ -20,6 +20,7 @@ import pytest
 
 from seawall import RunConflict, RunEnded
 from seawall.work.workflow import list_runs
+from tests.support.stores import on
 from tests.work.workflow import generated
 from tests.work.workflow.generated import SIGNALS, World, unit_of
 
@@ -256,9 +257,10 @@ def storm(site, folder, seed, workflows, runs):
     return endings, model.crashes
 
 
-def test_generated_runs_are_done_undone_or_stuck_after_crashes(sql_site, tmp_path):
+@on("sqlite", pytest.param("postgres", marks=pytest.mark.chaos))
+def test_generated_runs_are_done_undone_or_stuck_after_crashes(site, tmp_path):
     # This seed's workflows have every kind of step, and two steps that wait for one signal.
-    endings, crashes = storm(sql_site, tmp_path, seed=473, workflows=4, runs=12)
+    endings, crashes = storm(site, tmp_path, seed=473, workflows=4, runs=12)
 
     assert endings["completed"] and endings["compensated"] and crashes
 
