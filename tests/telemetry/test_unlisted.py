@@ -19,7 +19,9 @@ def scrape(operator):
 
 
 def names(operator):
-    return {each.labels["name"] for each in scrape(operator).samples if "name" in each.labels}
+    # The counts of jobs and steps have names too, and belong to the whole process.
+    samples = (each for each in scrape(operator).samples if each.name.startswith("resilience4j_"))
+    return {each.labels["name"] for each in samples}
 
 
 def test_policies_built_before_and_after_the_actuator_are_counted():
