@@ -86,12 +86,7 @@ def storm(site, start, rounds):
     assert [json.loads(row[2])[0] for row in (jobs[0], jobs[-1])] == [["old"], ["new"]]
 
 
-@on("postgres")
-def test_every_tick_makes_exactly_one_job(site, start):
-    storm(site, start, rounds=3)
-
-
 @pytest.mark.chaos
 @on("sqlite", "postgres")
-def test_every_tick_makes_exactly_one_job_in_a_long_storm(site, start):
+def test_every_tick_makes_exactly_one_job(site, start):
     storm(site, start, rounds=24)
