@@ -68,12 +68,14 @@ class DjangoStore(LazyStore):
     @property
     def is_usable(self) -> bool:
         """Whether the database can be a store."""
-        return why_unusable(connections[self.alias]) is None
+        return why_unusable(connections.create_connection(self.alias)) is None
 
     def open_new(self) -> Store:
         """Open a store with connections of its own. The caller closes it."""
         pool_size = checked_pool_size(conf.option("POOL_SIZE"))
-        return open_store(url_of(connections[self.alias]), self.namespace, True, pool_size)
+        return open_store(
+            url_of(connections.create_connection(self.alias)), self.namespace, True, pool_size
+        )
 
     def own_target(self) -> Store:
         if under_test.is_active():

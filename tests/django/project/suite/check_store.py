@@ -104,6 +104,12 @@ def test_a_signal_joins_atomic(database):
         assert run.result(timeout=30) is True
 
 
+def test_a_job_in_its_own_process_uses_the_test_database(db):
+    job = name_the_database.enqueue()
+    work()
+    assert job.result() == connection.settings_dict["NAME"]
+
+
 def test_the_rollback_of_a_job_undoes_nothing_of_the_workers(database):
     jobs = change_its_mind.enqueue_many(list("abcdef"))
     work()
