@@ -209,9 +209,18 @@ SQLITE_KINDS = [
 ]
 
 
-def over(**kinds_by_site):
+# These share most of their code with another kind, so the default run gives them only one test.
+SIMILAR = (SqlAlchemyConnection, AsyncSqlAlchemyConnection, AsyncPsycopg)
+
+
+def over(slow=(), **kinds_by_site):
     cases = [
-        pytest.param(site, kind, id=f"{site}-{kind[0].__name__}-{kind[1]}")
+        pytest.param(
+            site,
+            kind,
+            id=f"{site}-{kind[0].__name__}-{kind[1]}",
+            marks=[pytest.mark.chaos] * (kind[0] in slow),
+        )
         for site, kinds in kinds_by_site.items()
         for kind in kinds
     ]
@@ -234,7 +243,7 @@ def over(**kinds_by_site):
     return decorate
 
 
-every_kind = over(postgres=POSTGRES_KINDS, sqlite=SQLITE_KINDS)
+every_kind = over(SIMILAR, postgres=POSTGRES_KINDS, sqlite=SQLITE_KINDS)
 
 
 @pytest.fixture
@@ -265,7 +274,7 @@ def waiting(task):
     return [job.args[0] for job in task.queue.jobs("ready")]
 
 
-@every_kind
+@over(postgres=POSTGRES_KINDS, sqlite=SQLITE_KINDS)
 async def test_jobs_and_runs_appear_at_the_commit(store, connect):
     task, kind = task_of(store, max_depth=10), await connect()
     workflow = seawall.Workflow("w", store)
@@ -359,7 +368,7 @@ async def test_a_closed_connection_raises_its_own_error(store, connect):
     assert waiting(task) == []
 
 
-@over(postgres=POSTGRES_KINDS)
+@over(SIMILAR, postgres=POSTGRES_KINDS)
 async def test_repeatable_read_finds_a_key_whose_job_has_changed_since(store, connect):
     task, kind = task_of(store, max_depth=5), await connect()
     first = task.options(key="k").enqueue(1)

@@ -13,6 +13,7 @@ from shop.jobs import (
     checkout,
     delivery,
     limiter,
+    name_the_database,
     orders,
     pay,
     pay_async,
