@@ -103,13 +103,10 @@ WORKERS = {
 }
 
 
+@pytest.mark.chaos
 @pytest.mark.parametrize(
     ("project", "worker"),
-    [
-        ("postgres", "manage.py"),
-        pytest.param("sqlite", "seawall", marks=pytest.mark.chaos),
-        pytest.param("postgres", "processes", marks=pytest.mark.chaos),
-    ],
+    [("postgres", "manage.py"), ("sqlite", "seawall"), ("postgres", "processes")],
     indirect=["project"],
 )
 def test_migrate_makes_the_tables_and_the_worker_finds_every_task(project, worker):
@@ -122,6 +119,19 @@ def test_migrate_makes_the_tables_and_the_worker_finds_every_task(project, worke
         results = [seawall.Queue(name, store).jobs("succeeded") for name in ("orders", "default")]
         assert [job.result for [job] in results] == [1, 2]
         assert seawall.work.workflow.find_run(store, "r").status == "completed"
+
+
+@on(slow("sqlite"))
+def test_a_task_whose_worker_dies_runs_again(project):
+    shell, worker = ("manage.py", "shell", "-c"), (*WORKERS["manage.py"], "--until-idle")
+    enqueue = "from shop.elsewhere import *; print('id', die_once.enqueue().id)"
+    job = project.run(*shell, enqueue).split()[-1]
+
+    project.run(*worker, status=9)
+    project.run(*worker)
+
+    read = f"from shop.elsewhere import *; r = die_once.get_result({job!r})"
+    assert "SUCCESSFUL 2" in project.run(*shell, f"{read}; print(r.status, r.attempts)")
 
 
 @on(slow("sqlite"))

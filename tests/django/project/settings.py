@@ -15,6 +15,8 @@ MIDDLEWARE = ["django.middleware.csrf.CsrfViewMiddleware", "seawall.django.Middl
 DATABASES = {"default": {**json.loads(os.environ["DATABASE"]), "ATOMIC_REQUESTS": True}}
 TASKS = {
     "default": {"BACKEND": "seawall.django.Backend", "QUEUES": ["default", "reports"]},
+    "brief": {"BACKEND": "seawall.django.Backend", "OPTIONS": {"COMPLETE_BY": 0.05}},
+    "crashing": {"BACKEND": "seawall.django.Backend", "OPTIONS": {"LEASE": 2}},
     "patient": {"BACKEND": "seawall.django.Backend", "OPTIONS": {"RETRY": "shop.policies.twice"}},
 }
 SEAWALL = {

@@ -1,7 +1,11 @@
 """Tasks of `django.tasks`, in a module that no worker discovers."""
 
+import os
+import time
+
 import django
 
+import seawall
 from shop.models import Order
 
 if django.VERSION >= (6, 0):
@@ -41,3 +45,21 @@ def fail_once(context):
     if context.attempt == 1:
         raise Declined("not yet")
     return context.task_result.id, context.task_result.status, len(context.task_result.errors)
+
+
+@tasks.task(takes_context=True, backend="crashing")
+def die_once(context):
+    if context.attempt == 1:
+        os._exit(9)
+
+
+@tasks.task(takes_context=True)
+def rejected_once(context):
+    if context.attempt == 1:
+        raise seawall.BulkheadFull("full", policy="partner")
+
+
+@tasks.task(backend="brief")
+def overrun():
+    while seawall.current_job().active:
+        time.sleep(0.01)

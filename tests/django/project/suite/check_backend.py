@@ -81,6 +81,22 @@ def test_a_retry_keeps_the_earlier_attempt(database):
     assert result.started_at < result.last_attempted_at
 
 
+def test_a_rejection_comes_back_and_a_timeout_fails(db):
+    rejected, late = elsewhere.rejected_once.enqueue(), elsewhere.overrun.enqueue()
+    with seawall.Worker(*backend_queues()):
+        tasks.default_task_backend.queue().get(rejected.id).result(timeout=30)
+        with pytest.raises(seawall.JobFailed):
+            tasks.default_task_backend.queue().get(late.id).result(timeout=30)
+    late.refresh()
+    assert [each.exception_class for each in late.errors] == [seawall.TimeLimitExceeded]
+
+
+def test_the_worker_command_finds_the_apps_queues_and_the_backends(db):
+    result, job = echo.enqueue(), pay.enqueue("nobody")
+    call_command("seawall", "worker", "--until-idle")
+    assert (echo.get_result(result.id).status, job.state) == ("SUCCESSFUL", "succeeded")
+
+
 def test_priority_and_run_after_decide_the_order(database):
     later = timezone.now() + timedelta(hours=1)
     deferred = create.using(run_after=later, priority=100).enqueue("later")
