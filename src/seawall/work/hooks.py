@@ -20,15 +20,24 @@ class Execution(Protocol):
     """
 
     @property
-    def id(self) -> str: ...
+    def id(self) -> str:
+        """The job's id."""
+
     @property
-    def queue(self) -> str: ...
+    def queue(self) -> str:
+        """The queue's name."""
+
     @property
-    def task(self) -> str: ...
+    def task(self) -> str:
+        """The task's name."""
+
     @property
-    def attempt(self) -> int: ...
+    def attempt(self) -> int:
+        """The attempt's number, from 1."""
+
     @property
-    def metadata(self) -> Mapping[str, str]: ...
+    def metadata(self) -> Mapping[str, str]:
+        """What tracing stored when the job was enqueued."""
 
 
 class _Hook(NamedTuple):
