@@ -102,7 +102,8 @@ class RetrySettings(PolicySettings):
         if values.get("max_attempts", 1) is None:
             if values.get("max_total_duration", base and base.max_total_duration) is None:
                 raise ConfigError(
-                    f"{owner}: max_attempts=None needs max_total_duration, or it would never stop"
+                    f"{owner}: max_attempts is None, but must be a whole number from 1. To retry "
+                    "for a time, None needs max_total_duration"
                 )
             values = {**values, "max_attempts": _UNLIMITED_ATTEMPTS}
         # `super()` needs its arguments in a dataclass with slots.
