@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
+from seawall.core.clock import Clock
 from seawall.core.errors import ConfigError
 from seawall.core.events import Event, Listener, Unsubscribe
 from seawall.core.gate import Gate
@@ -40,6 +41,11 @@ class KeyedPolicy(Gate, Generic[S]):
     def settings(self) -> S:
         """The policy's settings, which all of its keys follow."""
         return self.policy.settings
+
+    @property
+    def clock(self) -> Clock:
+        """The policy's clock."""
+        return self.policy.clock
 
     def subscribe(self, listener: Listener, /, *types: type[Event]) -> Unsubscribe:
         """Listen to the events of the whole policy."""

@@ -12,6 +12,7 @@ from werkzeug.exceptions import NotFound
 
 import seawall
 from seawall import Bulkhead, CircuitBreaker, ConfigError, Pipeline, RateLimiter, TimeLimiter
+from seawall.core.gate import Gate
 from seawall.core.guard import Guard
 from seawall.testing import isolated_registry
 from seawall.web.middleware import Limit, WSGIMiddleware
@@ -63,6 +64,31 @@ def assert_problem(response, status, retry_after):
 
 
 class TestLimits:
+    def test_keyed_breakers_and_bulkheads_admit_a_key_that_they_know(self, service, bulkhead):
+        breaker = CircuitBreaker("site")
+        by_path = [each.keyed_by(lambda request: request.path) for each in (breaker, bulkhead)]
+        service.guard(Pipeline(*by_path))
+
+        for _ in range(3):
+            assert service.get().body == b"ab"
+            eventually(lambda: bulkhead.metrics.keys == 0)
+        assert breaker.metrics.keys == 1
+
+    def test_a_custom_gate_may_return_its_ticket_without_waiting(self, service):
+        released = []
+
+        class Counting(Gate):
+            def admit(self, args, kwargs):
+                return "ticket"
+
+            def on_success(self, ticket, result):
+                released.append(ticket)
+
+        service.guard(Counting())
+
+        assert service.get().body == b"ab"
+        eventually(lambda: released == ["ticket"])
+
     def test_a_rate_limit_gives_429_until_retry_after(self, service, allow, clock):
         service.guard(allow(1))
 

@@ -192,6 +192,7 @@ def _checked_layers(limit: Limit, layers: Sequence[Guard]) -> list[Guard]:
         return list(layers)
     if not any(isinstance(layer, Quota) for layer in layers):
         raise ConfigError(
-            "a limit with a key needs a rate limiter, because only rate limiters count by key"
+            "a limit with a key needs a rate limiter, because the key applies only to those. "
+            "For a breaker or a bulkhead, use its keyed_by"
         )
     return [each.keyed_by(limit._key_of) if isinstance(each, Quota) else each for each in layers]

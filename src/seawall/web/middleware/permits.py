@@ -15,9 +15,11 @@ from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import nanos
 from seawall.core.errors import RequestNotPermitted
 from seawall.core.gate import NO_RESULT, UNTRACKED, Gate
+from seawall.core.gate_hooks import as_steps
 from seawall.core.policy import Policy
 from seawall.core.threads.offload import FutureLike, Promise
 from seawall.core.waits import Steps
+from seawall.policies.keyed import KeyedPolicy
 from seawall.policies.limiter.group import LimiterGroup
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.timelimiter.policy import TimeLimiter
@@ -91,7 +93,7 @@ class RequestPermits:
         for gate in self._plan.gates:
             try:
                 if (ticket := gate.try_admit()) is None:
-                    ticket = yield from gate.admit((request,), {})
+                    ticket = yield from as_steps(gate.admit((request,), {}))
             except RequestNotPermitted as error:
                 mark_inbound(error)
                 self.headers = rate_limit_headers.for_rejected(quotas, error)
@@ -99,7 +101,7 @@ class RequestPermits:
             if isinstance(gate, Quota | LimiterGroup):
                 reservations += ticket if isinstance(gate, LimiterGroup) else [ticket]
             if ticket is not UNTRACKED:
-                clock = gate.clock if isinstance(gate, Policy) else SYSTEM_CLOCK
+                clock = gate.clock if isinstance(gate, Policy | KeyedPolicy) else SYSTEM_CLOCK
                 self._held.append(_HeldTicket(gate, ticket, clock))
         if quotas:
             self.headers = rate_limit_headers.for_admitted(quotas, reservations)
