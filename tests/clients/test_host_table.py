@@ -138,3 +138,38 @@ def test_a_collected_table_leaves_no_policies_behind(registry):
     request(HostTable(CircuitBreaker, registry), "b.test")
 
     assert [each.name for each in registry.policies()] == ["b.test"]
+
+
+def visit_other_hosts(table):
+    for number in range(60):
+        table.acquire(f"other-{number}")
+        table.release(f"other-{number}")
+
+
+@pytest.mark.parametrize("state", ["OPEN", "FORCED_OPEN"])
+def test_a_host_is_kept_while_a_key_of_its_breaker_is_open(monkeypatch, clock, state):
+    monkeypatch.setattr(host_table, "MAX_IDLE_HOSTS", 4)
+    table = host_table.HostTable(
+        lambda _: seawall.CircuitBreaker("paths", clock=clock).for_key("/"), None
+    )
+    guard = table.acquire("first")
+    guard.transition_to(state)
+    table.release("first")
+
+    visit_other_hosts(table)
+    assert table.acquire("first") is guard
+    table.release("first")
+
+    clock.advance(61)
+    visit_other_hosts(table)
+    assert (table.acquire("first") is guard) == (state == "FORCED_OPEN")
+
+
+def test_a_host_is_kept_while_a_key_of_its_bulkhead_is_in_use(monkeypatch):
+    monkeypatch.setattr(host_table, "MAX_IDLE_HOSTS", 4)
+    table = host_table.HostTable(lambda _: seawall.Bulkhead("paths").for_key("/"), None)
+    guard = table.acquire("first")
+    with guard.guard():
+        table.release("first")
+        visit_other_hosts(table)
+        assert table.acquire("first") is guard

@@ -132,8 +132,10 @@ class TestBreaker:
         breaker.transition_to("FORCED_OPEN")
         with pytest.raises(CallNotPermitted):
             breaker.for_key("b").call(int)
+        assert breaker.for_key("b").state == "FORCED_OPEN"
         breaker.transition_to("DISABLED")
         assert breaker.for_key("a").call(int) == 0
+        assert breaker.for_key("a").state == "DISABLED"
         breaker.reset()
         assert breaker.open_keys() == {}
 

@@ -16,6 +16,7 @@ from seawall.core.fork import register_after_fork
 from seawall.core.guard import Guard
 from seawall.core.policy import Policy
 from seawall.policies.idle import is_idle
+from seawall.policies.keyed import KeyedPolicy
 
 # When the table has this many hosts, idle ones are dropped.
 MAX_IDLE_HOSTS = 1024
@@ -41,7 +42,7 @@ class _HostEntry:
         self.guard = guard
         # The policies of a `NamedPipeline` belong to the registry, so this table ignores them.
         self.layers = () if isinstance(guard, NamedPipeline) else tuple(guard.layers())
-        clocks = (each.clock for each in self.layers if isinstance(each, Policy))
+        clocks = (each.clock for each in self.layers if isinstance(each, Policy | KeyedPolicy))
         self.clock = next(clocks, SYSTEM_CLOCK)
         self.last_used = self.clock.now()
         self.requests = 0
@@ -142,8 +143,8 @@ class HostTable:
 
 
 def _policy_of(layer: Guard) -> Guard:
-    """Return the rate limiter that a keyed or weighted `layer` wraps, or else `layer` itself."""
-    return getattr(layer, "limiter", layer)
+    """Return the policy that a keyed or weighted `layer` wraps, or else `layer` itself."""
+    return layer.policy if isinstance(layer, KeyedPolicy) else getattr(layer, "limiter", layer)
 
 
 def _identity(layer: Guard) -> int:

@@ -9,8 +9,11 @@ from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.breaker.policy import CircuitBreaker
 from seawall.policies.breaker.state import State
 from seawall.policies.bulkhead.policy import Bulkhead
+from seawall.policies.keyed import KeyedPolicy
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
+
+_AUTOMATIC = {State.CLOSED, State.OPEN, State.HALF_OPEN}
 
 
 def is_idle(layer: Guard, unused_for: int) -> bool:
@@ -18,6 +21,8 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
 
     This never sends a request to a store.
     """
+    if isinstance(layer, KeyedPolicy):
+        layer = layer.policy
     if isinstance(layer, Quota):
         limiter = layer.limiter
         if limiter.store is not None:
@@ -32,7 +37,8 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
     # Work that was abandoned keeps its permit after its call has ended.
     if isinstance(layer, Bulkhead):
         permits = layer.metrics
-        return permits.available_concurrent_calls >= permits.max_allowed_concurrent_calls
+        is_free = permits.available_concurrent_calls >= permits.max_allowed_concurrent_calls
+        return is_free and not permits.keys
     if isinstance(layer, AdaptiveBulkhead):
         return not layer.metrics.running_calls
     if isinstance(layer, ThreadPoolBulkhead):
@@ -41,10 +47,13 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
 
 
 def _breaker_is_idle(breaker: CircuitBreaker, unused_for: int) -> bool:
-    if breaker.state not in (State.CLOSED, State.OPEN, State.HALF_OPEN):
+    if not {breaker.state, *breaker.open_keys().values()} <= _AUTOMATIC:
         return False
     window = breaker.metrics
-    if breaker.state is State.CLOSED and not (window.failed_calls or window.slow_calls):
+    # The metrics do not show the windows of keys, so any key may have failures.
+    if breaker.state is State.CLOSED and not (
+        window.failed_calls or window.slow_calls or window.keys
+    ):
         return True
     # After this time the breaker would admit calls again. A host that is gone must be evicted.
     return unused_for > nanos(breaker.settings.wait_duration_in_open_state)

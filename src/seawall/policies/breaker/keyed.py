@@ -8,7 +8,7 @@ from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps
 from seawall.policies.breaker.backend import Ticket
 from seawall.policies.breaker.gate import BreakerGate
-from seawall.policies.breaker.keys import KeyCircuit, KeyCircuits
+from seawall.policies.breaker.keys import KEYS_DECIDE_IN, KeyCircuit, KeyCircuits
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
@@ -36,7 +36,8 @@ class KeyedBreaker(KeyedPolicy[CircuitBreakerSettings], BreakerGate):
     @property
     def state(self) -> State:
         """The state of the key. Only a guard from `for_key` has one."""
-        return self._peek().state
+        circuit, whole = self._peek(), self.backend.state
+        return circuit.state if whole in KEYS_DECIDE_IN else whole
 
     @property
     def metrics(self) -> CircuitBreakerMetrics:

@@ -16,6 +16,8 @@ from seawall.policies.breaker.metrics import CallTotals, CircuitBreakerMetrics, 
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
 
+# Any other state of the whole breaker applies to every key.
+KEYS_DECIDE_IN = (State.CLOSED, State.OPEN, State.HALF_OPEN)
 # A closed key counts as idle after this long without a call.
 _IDLE_AFTER = 600 * SECOND
 # How many old keys are examined for each new one. It is more than one, so the table shrinks.
@@ -124,7 +126,7 @@ class KeyCircuits:
 
     def prepare(self) -> Steps[bool]:
         """Return whether a call's key decides about it. If not, the whole breaker does."""
-        return ready(self.parent.state in (State.CLOSED, State.OPEN, State.HALF_OPEN))
+        return ready(self.parent.state in KEYS_DECIDE_IN)
 
     def on_changed(self, circuit: KeyCircuit) -> None:
         """Note that a key has changed state, or has had a bad call. Runs under the lock."""
