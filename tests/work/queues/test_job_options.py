@@ -217,3 +217,22 @@ def test_delete_removes_a_job_unless_it_is_running(build):
 
     assert queue.store.read("SELECT id FROM {jobs}") == [(running.id,)]
     assert not task.options(key="k").enqueue().duplicate
+
+
+@pytest.mark.parametrize("end", ["cancel", "delete"])
+def test_a_debounced_job_starts_when_the_one_before_it_is_removed(queue, end):
+    debounced = queue.task(echo).options(key="k", debounce="1h")
+    worker, first = Claimer(queue.store, "q", ["echo"], "me", DAY), debounced.enqueue(1)
+    end_waits(queue)
+    [running], _ = worker.exchange(5)
+    second = debounced.enqueue(2)
+    worker.exchange(0, [JobResult(running.id, running.fence, "delayed")])
+    queue.store.execute("UPDATE {jobs} SET run_at = run_at + :day", {"day": DAY})
+    queue.store.execute("UPDATE {jobs} SET run_at = 1 WHERE id = :id", {"id": second.id})
+    claims.promote("q").run(queue.store)
+    assert worker.exchange(5)[0] == []
+
+    assert getattr(first, end)()
+
+    claims.promote("q").run(queue.store)
+    assert [each.id for each in worker.exchange(5)[0]] == [second.id]

@@ -127,15 +127,22 @@ _EARLIER_RUN_AT = f"""(SELECT e.run_at FROM {{jobs}} AS e
         AND e.partition_key = j.partition_key AND e.partition_position > j.partition_position)
     LIMIT 1)"""
 _MUST_WAIT = f"debounce_key IS NOT NULL AND fence = 0 AND {_EARLIER_RUN_AT} IS NOT NULL"
-# Not only when a retry is due, because the earlier job may be cancelled before that.
+# Not only when a retry is due, because the earlier job may expire or be purged before that.
 _CHECK_AGAIN_AT = f"""{{least}}({{now}} + {60 * SECOND},
     {{greatest}}({{now}} + {SECOND}, {_EARLIER_RUN_AT}))"""
-_RELEASE_DEBOUNCED = f"""WITH waiting AS MATERIALIZED (
-        SELECT (SELECT id FROM {{jobs}} WHERE debounce_key = e.name AND queue = :queue
+_RELEASE = f"""WITH waiting AS MATERIALIZED (
+        SELECT (SELECT id FROM {{jobs}} WHERE debounce_key = e.name AND queue = e.of_queue
             AND task = e.of_task AND {IS_DEBOUNCED} AND {UNLESS_NEW} = ''
             AND awaited = 'none' {{skip_locked}}) AS id
-        FROM {{each ended(of_task TEXT, name TEXT)}} AS e)
+        FROM (%s) AS e)
     UPDATE {{jobs}} SET run_at = {{now}} WHERE id {{in waiting}}"""
+_RELEASE_DEBOUNCED = _RELEASE % (
+    "SELECT :queue AS of_queue, of_task, name FROM {each ended(of_task TEXT, name TEXT)} AS k"
+)
+#: Makes due the debounced job that waits for the job `:id`, which is about to end.
+RELEASE_NEXT_DEBOUNCED = _RELEASE % (
+    "SELECT queue AS of_queue, task AS of_task, debounce_key AS name FROM {jobs} WHERE id = :id"
+)
 _PROMOTE = f"""WITH due AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'delayed' AND run_at <= {{now}}
         ORDER BY run_at LIMIT {MAX_PROMOTED} {{skip_locked}})

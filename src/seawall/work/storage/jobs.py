@@ -5,6 +5,7 @@ from typing import Any
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.storage.claims import RELEASE_NEXT_DEBOUNCED
 from seawall.work.storage.sweeps import SWEEP_SIZE
 
 #: The period over which `stats` counts arrivals and outcomes.
@@ -104,13 +105,16 @@ def set_paused(store: SqlStore, queue: str, paused: bool) -> None:
 
 def cancel(store: SqlStore, job: str) -> bool:
     """Cancels a waiting job and returns true, or asks a running one to stop."""
-    return store.execute(_CANCEL, {"id": job}) == [("cancelled",)]
+    values = {"id": job}
+    states, _ = store.batch([(_CANCEL, values), (RELEASE_NEXT_DEBOUNCED, values)])
+    return states == [("cancelled",)]
 
 
 def delete(store: SqlStore, queue: str, job: str) -> tuple[bool, bool]:
     """Deletes a job unless it is running. Returns whether it did, and whether the job remains."""
     values = {"queue": queue, "id": job}
-    deleted, remains = store.batch([(_DELETE, values), (_EXISTS, values)])
+    script = (RELEASE_NEXT_DEBOUNCED, _DELETE, _EXISTS)
+    _, deleted, remains = store.batch([(sql, values) for sql in script])
     return bool(deleted), bool(remains)
 
 
