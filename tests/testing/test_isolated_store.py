@@ -306,3 +306,19 @@ def test_under_pytest_django_and_xdist(tmp_path, processes):
 
     assert "5 passed" in run.stdout, run.stdout
     assert not (tmp_path / "development.db").exists()
+
+
+def test_the_clock_stops_where_a_job_expires(isolated, real):
+    queue, started = seawall.Queue("q", real, ordered=True), []
+    task = queue.task(name="t")(lambda: started.append(isolated.now())).options(partition="p")
+
+    @queue.task
+    def poll():
+        raise seawall.Later("5h")
+
+    first = poll.options(partition="p", expires="1h").enqueue()
+    task.enqueue()
+    isolated.advance("3h", queue)
+
+    assert first.state == "expired"
+    assert [round((time - START) / HOUR, 2) for time in started] == [1]

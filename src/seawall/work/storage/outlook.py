@@ -15,7 +15,7 @@ class Outlook(NamedTuple):
     #: Whether it could claim a job now, and whether a job's state must change now.
     has_ready: bool
     has_due: bool
-    #: The next time at which a job, a partition or a tick becomes due.
+    #: The next time at which a job, a partition or a tick becomes due, or a job expires.
     next_at: int | None
 
 
@@ -29,6 +29,7 @@ _OUTLOOK = f"""SELECT (SELECT 1 FROM {{queues}} WHERE name = :queue),
     (SELECT 1 {_OWN} AND finished_at IS NULL AND expires_at <= {{now}} AND state <> 'running'
         LIMIT 1),
     (SELECT min(run_at) {_OWN} AND state = 'delayed' AND run_at > {{now}}),
+    (SELECT min(expires_at) {_OWN} AND finished_at IS NULL AND expires_at > {{now}}),
     (SELECT min(turn_at) FROM {{partitions}}
         WHERE queue = :queue AND turn_at > {{now}} + {MILLISECOND}),
     (SELECT min(next_at) FROM {{schedules}}
