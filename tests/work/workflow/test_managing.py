@@ -232,3 +232,22 @@ def test_a_parent_gives_its_children_and_takes_them_along_when_it_is_pruned(shop
     shop.store.execute("UPDATE {plans} SET retention = 0")
     prune()
     assert rows_left(shop.store) == {}
+
+
+def test_a_run_that_waits_for_its_ordered_partition_is_cancelled_at_once(shop):
+    trip = shop.workflow(ordered=True)
+    shop.step("pay", signal="paid")
+    delayed = trip.start(partition="a", delay="1d")
+    first, second, third = (trip.start(partition="a") for _ in range(3))
+    third.signal("paid")
+    shop.work()
+
+    delayed.cancel()
+    second.cancel()
+    shop.work()
+
+    statuses = [run.status for run in (delayed, first, second, third)]
+    assert statuses == ["compensated", "waiting", "compensated", "pending"]
+    first.signal("paid")
+    shop.work()
+    assert [ctx.run_id for ctx in shop.contexts] == [first.id, third.id]

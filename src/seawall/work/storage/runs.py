@@ -189,6 +189,10 @@ _WAKE = f"""UPDATE {{jobs}} SET state = 'ready', rank = -priority - 1, run_at = 
     FROM {{each wanted(run TEXT)}} AS c
     WHERE id = c.run AND id {{among wanted}} AND state NOT IN ('running', 'ready')
     AND {_ACCEPTED}"""
+# A run that is cancelled before its first claim has no step to run or undo, so it need not wait
+# for its partition. This follows `_WAKE`, whose trigger gives the runs behind it a turn.
+_LEAVE_PARTITION = f"""UPDATE {{jobs}} SET partition_key = '' FROM {{each wanted(run TEXT)}} AS c
+    WHERE id = c.run AND id {{among wanted}} AND fence = 0 AND {_ACCEPTED}"""
 
 _TAKEN = f"""WITH mine AS MATERIALIZED (
     SELECT c.id FROM {{each taken(run TEXT, id BIGINT)}} AS c WHERE {_ACCEPTED})"""
@@ -271,7 +275,7 @@ def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:
 def append_claimed(appends: Sequence[Append]) -> Operation[set[str]]:
     """A scheduler's write, under its claims. Returns the jobs whose write was accepted."""
     moves = [each.move for each in appends if each.move is not None]
-    return _write(appends, _ACCEPT_FROM_SCHEDULER, _MOVE if moves else None, moves=moves)
+    return _write(appends, _ACCEPT_FROM_SCHEDULER, [_MOVE] if moves else [], moves=moves)
 
 
 def append_and_requeue(
@@ -279,17 +283,21 @@ def append_and_requeue(
 ) -> Operation[set[str]]:
     """The supervisor's write, which revokes claims that are still expired or overdue."""
     if term is None:
-        return _write(appends, _ACCEPT_FROM_STAND_IN, _REQUEUE)
-    return _write(appends, _ACCEPT_FROM_SUPERVISOR, _REQUEUE, term_name=term[0], term_fence=term[1])
+        return _write(appends, _ACCEPT_FROM_STAND_IN, [_REQUEUE])
+    return _write(
+        appends, _ACCEPT_FROM_SUPERVISOR, [_REQUEUE], term_name=term[0], term_fence=term[1]
+    )
 
 
 def append_from_outside(append: Append, wake: bool) -> Operation[set[str]]:
     """A write that needs no claim. With `wake`, a run that is parked or has ended becomes ready."""
-    return _write([append], _ACCEPT_FROM_OUTSIDE, _WAKE if wake else None)
+    is_undone = append.summary.status == "compensating"
+    script = [_WAKE, *[_LEAVE_PARTITION] * is_undone] if wake else []
+    return _write([append], _ACCEPT_FROM_OUTSIDE, script)
 
 
 def _write(
-    appends: Sequence[Append], accept: str, move: str | None, **more: Any
+    appends: Sequence[Append], accept: str, job_updates: Sequence[str], **more: Any
 ) -> Operation[set[str]]:
     summaries = [(each.summary, each) for each in appends]
     checkpoints = [
@@ -303,7 +311,7 @@ def _write(
         "checkpoints": checkpoints,
         **more,
     }
-    script = [accept, _APPEND, *[_CHECKPOINT] * bool(checkpoints), *([move] if move else [])]
+    script = [accept, _APPEND, *[_CHECKPOINT] * bool(checkpoints), *job_updates]
     script += _exchange_messages(appends, values)
     # In one statement and in order, so that a parent's and a child's write cannot deadlock.
     locked = values["wanted"] + [(message.job,) for it in appends for message in it.messages]
