@@ -198,14 +198,15 @@ def test_the_first_call_after_a_restart_works(site, store):
 @on("postgres", "pgbouncer")
 def test_a_frozen_server_holds_nobody(site, store):
     store.ensure(NOTES)
+    earlier_threads = set(threading.enumerate())
     site.server.pause()
 
     # An open connection whose buffer fills, then new ones, until no more may be opened.
     for note in ["x" * 20_000_000] + [""] * (DEFAULT_POOL_SIZE + 3):
         with pytest.raises(seawall.StoreUnavailable, match="did not answer within 20ms"):
             store.execute(ADD, {"note": note}, timeout=20 * MILLISECOND)
-    targets = [getattr(thread, "_target", None) for thread in threading.enumerate()]
-    assert 0 < targets.count(store._pool._open) <= DEFAULT_POOL_SIZE
+    connecting = [each for each in threading.enumerate() if each.name == "seawall-connect"]
+    assert 0 < len(set(connecting) - earlier_threads) <= DEFAULT_POOL_SIZE
 
     site.server.resume()
     assert store.read(COUNT) == [(0,)]

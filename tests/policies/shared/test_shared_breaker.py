@@ -215,7 +215,9 @@ def test_a_slow_listener_is_not_taken_for_an_outage(breaker):
 def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
     a = breaker()
     a.reset()
-    fail(breaker())
+    # One process that fails alone opens nothing, so a peer's failure must be in the store.
+    fail(peer := breaker())
+    peer.backend.client.flush(2**62)
 
     if (child := os.fork()) == 0:
         try:
