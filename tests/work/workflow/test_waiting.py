@@ -277,7 +277,8 @@ def nothing(ctx):
         (lambda t: t.child(seawall.Workflow("b", seawall.connect("sqlite:///b"))), "same store"),
     ],
 )
-def test_mistakes_are_named(timed, declare, message):
+def test_mistakes_are_named(timed, declare, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # One case opens a second store by a relative path.
     with pytest.raises(ConfigError, match=message):
         declare(timed.workflow())
 
