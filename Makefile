@@ -8,7 +8,7 @@ demo: $(VENV)/.base
 	$(BIN)/seawall demo $(SCENE)
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 4 --dist worksteal
+	$(BIN)/pytest -q -n 6 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
