@@ -26,7 +26,9 @@ import redis
 
 import seawall
 from benchmarks.harness import Figure, take_turns
+from seawall.core.durations import SECOND
 from seawall.policies.overrides import release_override, set_override
+from seawall.policies.shared.member import MEMBER_LEASE
 from tests.support.relay import Relay
 from tests.support.servers import Postgres, Redis, until
 
@@ -148,6 +150,8 @@ def in_outage(store, outage):
     breaker, bulkhead = seawall.CircuitBreaker("o", store=store), seawall.Bulkhead("o", store=store)
     call = seawall.Pipeline(breaker, limiter(store), bulkhead)(nothing)
     call()
+    # A policy has a share in an outage only once its peers have counted it, or have expired.
+    time.sleep(MEMBER_LEASE / SECOND + 2)
     with outage:
         first, *later = (micros(call, 1) / 1000 for _ in range(200))
     yield Figure("  first call in an outage, ms", first, "store_timeout is 250", at_most=300)
