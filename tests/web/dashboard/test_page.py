@@ -286,9 +286,11 @@ def launch():
 
     def start(*arguments):
         command = [sys.executable, "-m", "seawall", *arguments]
-        processes.append(
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        )
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        # A shell's background job ignores Ctrl+C, and its children would inherit that.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        processes.append(subprocess.Popen(command, **pipes))
+        signal.signal(signal.SIGINT, before)
         return next(
             found[0] for line in processes[-1].stdout if (found := re.search(r"http://\S+", line))
         )
