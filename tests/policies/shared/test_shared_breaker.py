@@ -71,6 +71,23 @@ def test_learning_of_an_opening_does_not_move_its_end(breaker):
     assert 3500 < wait_left(breaker(wait_duration_in_open_state="2h")) <= left + 5
 
 
+def test_a_process_reads_the_fleets_state_before_it_opens_alone(breaker):
+    a, late = breaker(), breaker(wait_duration_in_open_state="2h")
+    backend, caller = late.backend, threading.current_thread()
+
+    def let_the_background_thread_go_first(_):
+        if threading.current_thread() is caller:
+            backend.client.wake()
+            eventually(lambda: backend._is_isolated or backend._epoch)
+
+    late.subscribe(let_the_background_thread_go_first, CircuitBreakerStateTransition)
+    a.transition_to("OPEN")
+    with suppress(CallNotPermitted):
+        fail(late, 2)
+
+    assert wait_left(late) <= 3600
+
+
 def test_a_breaker_built_on_a_loop_asks_before_its_first_call(breaker):
     fail(breaker(), 2)
 

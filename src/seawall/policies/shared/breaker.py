@@ -251,11 +251,14 @@ class SharedBreakerBackend(BreakerBackend):
         has_probes = False
         if not self._is_pinned:
             self.client.join(timeout)
-            self._check_pooled_calls(timeout)
+            failed_alone = self._check_pooled_calls(timeout)
             is_probing = self.machine.phase.state is State.HALF_OPEN and not self._is_isolated
             must_write = self._has_unsent_phase() or self._force_write
             if requests or is_probing or self._is_stale or must_write:
                 has_probes = self._merge_with_store(timeout)
+            # Only after the merge, which may show that the fleet has opened already.
+            if failed_alone is not None:
+                self._isolate(failed_alone)
         if self.keys is not None and (self.keys.is_due or not self.client.is_synced):
             self.keys.sync(timeout)
         self.client.mark_answered()
@@ -264,12 +267,15 @@ class SharedBreakerBackend(BreakerBackend):
             hook.apply_to([self])
         return [True] * len(requests), TICK if has_probes else None
 
-    def _check_pooled_calls(self, timeout: int) -> None:
-        """While the fleet is closed, decide what opens: the fleet, this process, or nothing."""
+    def _check_pooled_calls(self, timeout: int) -> Phase | None:
+        """While the fleet is closed, open it if its pooled calls reach a threshold.
+
+        If they do not, but this process's own calls do, return this process's phase.
+        """
         machine, closed, seen = self.machine, self._shared_phase, self.machine.phase
         is_for_fleet = seen is self._phase_for_fleet or seen.state not in AUTOMATIC
         if closed.state is not State.CLOSED or (is_for_fleet and self._has_unsent_phase()):
-            return
+            return None
         self._sample()
         if self._has_unsent_phase():
             self._reporter.report_soon()
@@ -278,15 +284,24 @@ class SharedBreakerBackend(BreakerBackend):
             phase = machine.phase
             was_changed_by_hand = phase is not closed and phase is self._phase_for_fleet
             if self._is_pinned or was_changed_by_hand or self._shared_phase is not closed:
-                return
+                return None
             if exceeded:
                 self._open_fleet(exceeded)
             elif phase.state is State.CLOSED:
                 self._shared_phase = phase
                 self._set_isolated(False)
             elif phase is seen:
-                self._set_isolated(True)
+                return phase
             self.refresh_fast_path()
+        return None
+
+    def _isolate(self, phase: Phase) -> None:
+        """Let this process open, probe and close by itself, if it is still in `phase`."""
+        with self.policy.lock:
+            is_for_fleet = phase is self._shared_phase or phase is self._phase_for_fleet
+            if self.machine.phase is phase and not is_for_fleet:
+                self._set_isolated(True)
+                self.refresh_fast_path()
 
     def _open_fleet(self, exceeded: list[PendingEvent]) -> None:
         """Runs under the lock."""
