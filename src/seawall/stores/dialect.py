@@ -10,6 +10,7 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 | `{for_update}`, `{for_share}`, `{skip_locked}` | row locks; SQLite has one writer anyway |
 | `{greatest}(a, b)`, `{least}(a, b)` | of values that are not null |
 | `{bytes payload}` | the size of that text column in bytes |
+| `id {bytewise}` | text that compares as in Python, whatever the database's locale |
 | `{serial}` | the type of a primary key that counts up by itself |
 | `{without_rowid}` | after `CREATE TABLE (...)`, for small rows with a text or compound key |
 | `{often_vacuumed}` | after that, for a table whose rows keep changing |

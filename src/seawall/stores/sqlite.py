@@ -130,6 +130,7 @@ class SqliteStore(SqlStore):
             "greatest": "max",
             "least": "min",
             "bytes": "length(CAST({} AS BLOB))",
+            "bytewise": "",
             "serial": "INTEGER PRIMARY KEY",
             "without_rowid": "WITHOUT ROWID",
             "often_vacuumed": "",

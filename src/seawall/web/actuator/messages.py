@@ -3,9 +3,11 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
@@ -14,7 +16,9 @@ from seawall.core.waits import Steps, block
 from seawall.web.actuator.visibility import View, unfiltered
 from seawall.web.http import RequestHead
 
-MAX_BODY_BYTES = 16 * 1024
+#: Enough for the ids of a bulk action, and less than the limit of common proxies.
+MAX_BODY_BYTES = 512 * 1024
+_MAX_QUERY_LENGTH = 32 * 1024
 
 
 class Awaited(NamedTuple):
@@ -158,8 +162,27 @@ class Request:
         self.fields: Mapping[str, Any] = {}
 
     def parameter(self, name: str) -> str | None:
-        """Return a parameter of the query string, or `None`."""
-        return dict(parse_qsl(self.query[:4096])).get(name)
+        """Return a parameter of the query string, or `None` if it is absent or empty."""
+        return next(reversed(self.parameters(name)), None)
+
+    def parameters(self, name: str) -> list[str]:
+        """Return every value of a parameter that can be repeated."""
+        return [value for key, value in self._pairs if key == name]
+
+    def allow_parameters(self, *names: str, repeatable: Collection[str] = ()) -> None:
+        """Reject any other parameter. A misspelled filter must not select everything."""
+        for name, count in Counter(key for key, _ in self._pairs).items():
+            if name not in names:
+                known = ", ".join(names)
+                raise HTTPError(400, f"there is no parameter {name[:80]!r}, only {known}")
+            if count > 1 and name not in repeatable:
+                raise HTTPError(400, f"give the parameter {name} only once")
+
+    @cached_property
+    def _pairs(self) -> list[tuple[str, str]]:
+        if len(self.query) > _MAX_QUERY_LENGTH:
+            raise HTTPError(414, f"the query may have at most {_MAX_QUERY_LENGTH} characters")
+        return parse_qsl(self.query)
 
     def read_fields(self) -> Steps[None]:
         """Read the JSON body into `fields`. Raises `HTTPError` if it is not a JSON object."""
@@ -192,6 +215,13 @@ class Request:
         if not isinstance(value, str) or len(value) > 500 or not is_storable(value):
             raise HTTPError(400, f"{name} must be text of at most 500 characters")
         return value.strip()
+
+    def name(self, field: str) -> str:
+        """Return a required field of the body that names an object. Its spaces are kept."""
+        value = self.fields.get(field)
+        if not (isinstance(value, str) and 0 < len(value) <= 1000 and is_storable(value)):
+            raise HTTPError(400, f"{field} must be text of 1 to 1000 characters")
+        return value
 
 
 def is_storable(text: str) -> bool:

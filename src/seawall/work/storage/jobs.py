@@ -6,6 +6,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.storage.claims import RELEASE_NEXT_DEBOUNCED
+from seawall.work.storage.scans import distinct
 from seawall.work.storage.sweeps import SWEEP_SIZE
 
 #: The period over which `stats` counts arrivals and outcomes.
@@ -22,9 +23,9 @@ _OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task 
 
 _SINCE = f"{{now}} - {RATE_SECONDS * SECOND}"
 _ARRIVED = f"sum(CASE WHEN run_at > {_SINCE} THEN 1 ELSE 0 END)"
-_NAMES = """SELECT name FROM {queues}
-    UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'ready'
-    UNION SELECT DISTINCT queue FROM {jobs} WHERE state = 'delayed'"""
+_NAMES = f"""SELECT name FROM {{queues}}
+    UNION {distinct("queue", "{jobs}", "state = 'ready'")}
+    UNION {distinct("queue", "{jobs}", "state = 'delayed'")}"""
 _STATS = f"""
     SELECT 'ready', task, count(*), {_ARRIVED}, {{now}} - min(run_at) FROM {{jobs}}
         WHERE queue = :queue AND state = 'ready' GROUP BY task
