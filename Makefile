@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint docs bench chaos soak wheel servers clean
+.PHONY: demo test lint docs bench chaos soak mutants wheel servers clean
 
 demo: $(VENV)/.base
 	$(BIN)/seawall demo $(SCENE)
@@ -31,6 +31,9 @@ chaos: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m soak $(ARGS)
+
+mutants: $(VENV)/.dev
+	$(BIN)/python -m mutants $(ARGS)
 
 wheel: $(VENV)/.dev
 	.ci/check-wheel $(BIN)/python
