@@ -12,7 +12,7 @@ from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.settings import Choice, Integer
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import Rows, SqlStore, require_durable
-from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.jobs.schema import ACTION_STATES, WORKFLOW_PREFIX, JobState
 from seawall.work.payloads import decode
 from seawall.work.storage import jobs
 from seawall.work.storage.jobs import RATE_SECONDS
@@ -20,6 +20,7 @@ from seawall.work.storage.schema import JOBS, is_used
 
 _STATE = Choice(*JobState)
 _LIMIT = Integer(1, 10_000)
+_WAITING = (JobState.READY, JobState.DELAYED)
 
 
 class JobRunning(SeawallError):
@@ -51,6 +52,16 @@ class JobRecord:
     progress: Any = None
     scheduled_for: float | None = None
 
+    @property
+    def revision(self) -> str:
+        """Names this state of the job, for an action's `if_revision`."""
+        return job_revision(self.state, self.fence)
+
+    @property
+    def actions(self) -> list[str]:
+        """Those of `retry`, `cancel` and `delete` that apply to the job."""
+        return job_actions(self.state)
+
 
 @dataclass(frozen=True, slots=True)
 class QueueStats:
@@ -73,6 +84,8 @@ class QueueStats:
     success_rate: float
     death_rate: float
     ready_by_task: dict[str, int]
+    #: Changes with each pause and resume. It is for their `if_revision`.
+    revision: str = "0"
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +96,16 @@ class PartitionStats:
     ready: int
     delayed: int
     running: int
+
+
+def job_revision(state: str, fence: int) -> str:
+    """Return a job's revision. It changes with each attempt, but not when the job becomes due."""
+    return f"{'waiting' if state in _WAITING else state}-{fence}"
+
+
+def job_actions(state: str) -> list[str]:
+    """Return the actions that apply to a job in `state`."""
+    return [action for action, states in ACTION_STATES.items() if state in states]
 
 
 def queue_names(store: Store) -> list[str]:
@@ -138,6 +161,7 @@ def _stats(queue: str, rows: Rows) -> QueueStats:
         success_rate=count["lately succeeded"] / RATE_SECONDS,
         death_rate=count["lately dead"] / RATE_SECONDS,
         ready_by_task={row[1]: row[2] for row in ready},
+        revision=str(count["revision"]),
     )
 
 

@@ -19,3 +19,11 @@ class JobState(StrEnum):
     DEAD = "dead"
     CANCELLED = "cancelled"
     EXPIRED = "expired"
+
+
+#: The states of the jobs to which each action applies.
+ACTION_STATES = {
+    "retry": (JobState.DEAD,),
+    "cancel": (JobState.READY, JobState.DELAYED, JobState.RUNNING),
+    "delete": tuple(state for state in JobState if state is not JobState.RUNNING),
+}

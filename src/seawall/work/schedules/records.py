@@ -41,6 +41,8 @@ class ScheduleRecord:
     overdue: float
     #: The ticks that were skipped because `last_job` was unfinished.
     skipped: int
+    #: Changes with each action and each new definition, but not with ticks. For `if_revision`.
+    revision: str = ""
 
 
 def list_schedules(store: Store) -> list[ScheduleRecord]:
@@ -118,4 +120,9 @@ def _records(stored: StoredSchedules) -> Iterator[ScheduleRecord]:
             None if next_at == NEVER else to_datetime(next_at),
             max(stored.now - next_at, 0) / SECOND,
             row.skipped,
+            _revision(row),
         )
+
+
+def _revision(row: ScheduleRow) -> str:
+    return f"{row.actions}-{row.digest[:8]}"

@@ -38,7 +38,8 @@ _STATS = f"""
     UNION ALL SELECT 'lately ' || state, '', count(*), {_ARRIVED}, 0 FROM {{jobs}}
         WHERE queue = :queue AND state IN ('succeeded', 'dead') AND finished_at > {_SINCE}
         GROUP BY state
-    UNION ALL SELECT 'paused', '', paused, 0, 0 FROM {{queues}} WHERE name = :queue"""
+    UNION ALL SELECT 'paused', '', paused, 0, 0 FROM {{queues}} WHERE name = :queue
+    UNION ALL SELECT 'revision', '', revision, 0, 0 FROM {{queues}} WHERE name = :queue"""
 
 _PARTITIONS = """SELECT partition_key, sum(CASE WHEN state || '' = 'ready' THEN 1 ELSE 0 END),
         sum(CASE WHEN state || '' = 'delayed' THEN 1 ELSE 0 END),

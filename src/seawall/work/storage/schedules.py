@@ -40,6 +40,8 @@ class ScheduleRow(NamedTuple):
     requested_at: int | None = None
     #: When a worker found that the code no longer has the schedule.
     removed_at: int | None = None
+    #: How many times an operator has changed the row.
+    actions: int = 0
 
 
 class StoredSchedules(NamedTuple):

@@ -137,6 +137,8 @@ _JOBS_2: Migration = (
     f"""CREATE UNIQUE INDEX {{jobs_debounced}} ON {{jobs}}
         (debounce_key, queue, task, ({UNLESS_NEW})) WHERE {IS_DEBOUNCED}""",
     *PARTITIONS,
+    # Rises with each pause and resume.
+    "ALTER TABLE {queues} ADD revision BIGINT NOT NULL DEFAULT 0",
     """CREATE TABLE {held_slots} (
         id {serial},
         queue TEXT NOT NULL,
@@ -163,7 +165,8 @@ _JOBS_2: Migration = (
         skipped BIGINT NOT NULL,
         paused BIGINT NOT NULL,
         requested_at BIGINT,
-        removed_at BIGINT) {often_vacuumed}""",
+        removed_at BIGINT,
+        actions BIGINT NOT NULL) {often_vacuumed}""",
 )
 
 _RUNS_1 = (
