@@ -1,8 +1,14 @@
 """Tracks abandoned work: calls that still run although nobody waits for them.
 
-A time limiter, a pool or a hedge reports such a call with `abandon`. While `find_abandoned` finds
-abandoned work, a bulkhead keeps its permit and a retry delays its next attempt. This does not
-depend on the error, because a fallback or the user's own code may catch that.
+Python cannot stop a thread. So when a time limiter gives up on a call, the call continues. The
+policies around the time limiter must know this: a bulkhead keeps its permit until the call really
+ends, and a retry delays its next attempt.
+
+- A time limiter, a thread pool or a hedge reports such a call with `abandon`.
+- A bulkhead or a retry calls `watch` before a call, and `find_abandoned` after it.
+
+The report travels in context variables. The error alone would not be enough, because a fallback or
+the user's own code may catch it.
 
 Tracking costs nothing while `RUNNING` is empty: all work that the call's context has abandoned when
 the call ends must then belong to that call. A call that starts while `RUNNING` is not empty opens
@@ -121,7 +127,7 @@ def abandon(
     if not future.done():
         _record(work := _work_of(future, may_overlap=may_overlap))
         if interruption is not None:
-            # It is all that reaches the caller of `asyncio.wait_for`, which runs in another task.
+            # The caller of `asyncio.wait_for` is in another task, and sees only this error.
             vars(interruption)[_WORK_ATTRIBUTE] = work
     elif scope is not None and scope.work:
         for part in tuple(scope.work):
@@ -214,7 +220,11 @@ def _work_of_error(error: BaseException) -> AbandonedWork | None:
 
 
 def _threads_of_cancelled_task() -> Iterator[AbandonedWork | None]:
-    """The policies inside a time limiter see its cancellation before it can call `abandon`."""
+    """Yield the work of the threads that this task was waiting for when it was cancelled.
+
+    The policies inside a time limiter see the cancellation before the time limiter can call
+    `abandon`, so they find the threads through the deadline.
+    """
     deadline = CURRENT.get()
     while deadline is not None:
         yield from map(RUNNING.get, deadline.threads)
@@ -222,6 +232,7 @@ def _threads_of_cancelled_task() -> Iterator[AbandonedWork | None]:
 
 
 def _work_of(future: Any, *, may_overlap: bool = False) -> AbandonedWork:
+    """Return the `AbandonedWork` of `future`, and start to track it if it is new."""
     scope: AbandonScope | None = getattr(future, "seawall_scope", None)
     new = AbandonedWork(future, set() if scope is None else scope.work, may_overlap=may_overlap)
     work = RUNNING.setdefault(future, new)
@@ -232,6 +243,7 @@ def _work_of(future: Any, *, may_overlap: bool = False) -> AbandonedWork:
 
 
 def _record(work: AbandonedWork) -> None:
+    """Add `work` to the current context, and to every open scope around the current call."""
     _ABANDONED_IN_CONTEXT.set(
         (*(each for each in _ABANDONED_IN_CONTEXT.get() if not each.done()), work)
     )

@@ -1,7 +1,8 @@
-"""Counters that rely on the GIL, with locked versions for Python builds that have no GIL.
+"""Thread-safe counters that take no lock. Policies use them to count calls and permits.
 
-They let a successful call take no lock. Under the GIL, `next()` on a C iterator is atomic, and
-costs a tenth of `with lock`.
+Under the GIL, `next()` on an iterator that is written in C is atomic, and costs a tenth of
+`with lock`. So each counter here is such an iterator: `next(calls)` adds one, and `count_of(calls)`
+reads the value. On a Python build without the GIL, the iterator gets a lock.
 """
 
 import itertools

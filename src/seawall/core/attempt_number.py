@@ -1,7 +1,11 @@
-"""The number of the attempt that is running, which `seawall.current_attempt()` returns.
+"""The number of the running attempt of a `Retry`, which `seawall.current_attempt()` returns.
 
-A first attempt normally records nothing, so a call that succeeds pays nothing for this. The
-exception is a first attempt inside a later attempt of another retry, which must hide that number.
+A retry creates an `AttemptNumber` for its second and later attempts. A first attempt normally
+records nothing, so a call that succeeds pays nothing for this.
+
+Nested retries are the exception. If the outer retry is in attempt 3, the first attempt of the inner
+retry must record 1, or the function would see 3. The set `NEEDS_STATE` is not empty while any
+number is active, which tells retries to check for that case.
 """
 
 from contextvars import ContextVar
@@ -30,7 +34,10 @@ class AttemptNumber:
         NEEDS_STATE.discard(self)
 
     def end_after(self, work: AbandonedWork) -> None:
-        """End in the caller's context now, and for the `work` that it abandoned when that ends."""
+        """End the number for the caller now, but keep it for `work` until that ends.
+
+        `work` is an attempt that timed out and still runs on another thread.
+        """
         if _CURRENT.get() is self:
             _CURRENT.set(self.outer)
         work.add_done_callback(lambda _: self.end())

@@ -1,5 +1,7 @@
 """Cancels an asyncio task without damaging the connection pool of httpx.
 
+Time limiters, hedges and workers call `cancel(task)` in place of `task.cancel()`.
+
 httpx and the LLM SDKs use httpcore. It shields its clean-up from anyio's cancellation, but not from
 asyncio's. If a task is cancelled between two of httpcore's steps, one connection stays in the pool
 and is never used or closed again. After a hundred of those, the client stops working. So a task

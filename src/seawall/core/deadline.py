@@ -1,4 +1,12 @@
-"""The deadline of the current call. Time limiters set it, and every wait respects it."""
+"""The deadline of the current call: the time at which its time limiter gives up.
+
+A time limiter puts a `Deadline` in the context variable `CURRENT`. The policies inside it read the
+deadline, so that a retry or a rate limiter does not start a wait that would end too late. Users
+read it with `seawall.remaining()`.
+
+Time limiters can be nested. Each deadline points to the `outer` one, and the earliest applies.
+*Abandoned* work is a call that still runs after its time limiter has given up.
+"""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

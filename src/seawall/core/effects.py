@@ -1,8 +1,14 @@
-"""Records whether a guarded call has succeeded inside a block. Workflow steps use this.
+"""Records the outcomes of the guarded calls inside a workflow step.
 
-If a step fails after one of its calls has succeeded, the step may have taken effect, whatever its
-error says. The same is true if the step caught the error of a call whose reply was lost, or left a
-call running.
+When a step fails, the workflow must know whether the step may have changed something. The step's
+error is not enough. For example, a step charges a card and then fails to connect to the mail
+server. The error says that nothing was sent, but the card was charged.
+
+So a step runs inside an `EffectWatch`, and guarded calls (calls through any policy) report to it
+with the `note_*` functions. The step may have taken effect if one of its calls succeeded, if it
+caught the error of a call whose reply was lost, or if it left a call running.
+
+Guarded calls test `WATCHES` first, so they pay almost nothing when no step is running.
 """
 
 import sys
@@ -25,8 +31,8 @@ class EffectWatch:
     from its first item. An HTTP response that is a definite answer, such as a 404, does not count.
     A fallback's result counts only if the error that it hides may have taken effect.
 
-    An error that leaves the block gains doubt if another guarded call has failed in a way that
-    leaves doubt, or is still running in a task. A `PermanentError` overrules that.
+    An error that leaves the block is marked as "may have taken effect" if another guarded call
+    failed and may have taken effect, or still runs in a task. A `PermanentError` ignores the mark.
     """
 
     __slots__ = ("_failures", "_outer", "succeeded")

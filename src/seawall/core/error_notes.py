@@ -1,4 +1,8 @@
-"""Attaches information to an exception, for the user or for a retry further out."""
+"""Attaches information to an exception, for the user or for a retry further out.
+
+Policies use `add_note` to explain a decision in the traceback. They use `forbid_repeat` when
+another attempt would be unsafe, and `Retry` checks for that with `no_repeat_reason`.
+"""
 
 _NOT_REPEATABLE = "seawall_not_repeatable"
 

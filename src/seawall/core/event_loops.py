@@ -1,6 +1,8 @@
-"""What differs between asyncio and Trio. AnyIO runs on one of the two.
+"""Hides the differences between asyncio and Trio, so that policies work under both.
 
-Neither is imported until a coroutine runs on it.
+Code that needs the running loop, a new task or a test for cancellation calls these functions, and
+does not import asyncio. AnyIO needs nothing more, because it runs on one of the two. Neither
+library is imported until a coroutine runs on it.
 """
 
 import sys

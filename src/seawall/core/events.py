@@ -1,4 +1,12 @@
-"""`Event`, the base of every event, and `Emitter`, which delivers events to listeners."""
+"""`Event`, the base of every event, and `Emitter`, which delivers events to listeners.
+
+Every object that users can `subscribe` to, such as a policy or a queue, extends `Emitter`. Each
+feature defines its event classes in its own `events.py`. Metrics and the actuator (the HTTP API for
+operators) are listeners like any other.
+
+A *routine* event is one that every successful call emits. Policies have a faster path for
+successful calls, which they use only while nobody listens to routine events.
+"""
 
 from collections import deque
 from collections.abc import Callable
@@ -42,7 +50,10 @@ Subscription: TypeAlias = tuple[Listener, tuple[type[Event], ...]]
 
 
 class InheritedSubscription(NamedTuple):
-    """A subscription that an object has from a registry that does not hold it."""
+    """A subscription that a policy built in code gets from the default registry.
+
+    See `core/unlisted.py`.
+    """
 
     listener: Listener
     types: tuple[type[Event], ...]

@@ -2,6 +2,9 @@
 
 Only the thread that calls `fork` exists in the child. A lock or permit that another thread held at
 that moment would never be released.
+
+Servers such as gunicorn and Celery fork after the application is imported. So each object that has
+a lock or a thread calls `register_after_fork(self)`, and resets itself in its `after_fork` method.
 """
 
 import os

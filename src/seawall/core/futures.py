@@ -1,4 +1,10 @@
-"""Holds the permits of a call until the future that it returned is done."""
+"""Keeps a call's permits until the future that the call returned is done.
+
+If a guarded function returns a future, its work has only begun. A bulkhead must stay occupied, and
+a circuit breaker must record the future's outcome. `returned_work.py` calls `hold_until_done` for
+this. A `HeldPermit` stands for one policy that admitted the call, and releasing it reports the
+outcome to that policy.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import Future

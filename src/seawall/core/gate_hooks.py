@@ -1,4 +1,16 @@
-"""`GateHooks`: the methods that a gate implements, and that links and held permits call."""
+"""`GateHooks`: the methods that the author of a gate implements.
+
+A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+breaker. Authors subclass `Gate`, which inherits these methods. They are in a file of their own so
+that the code which calls them does not import `gate.py`, which would be a cycle.
+
+- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
+  call ends.
+- `UNTRACKED` is the ticket of a call whose outcome the gate does not need.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- `Sleep` waits for a duration. `Park` waits until another thread sets a `Signal`.
+"""
 
 from types import GeneratorType
 from typing import Any
@@ -49,7 +61,11 @@ class GateHooks:
         return None
 
     def pause_timing(self, ticket: Any) -> None:
-        """Record that a server starts to wait for its own client. `resume_timing` follows."""
+        """Stop the call's timer, because a web server now waits for its own client.
+
+        The web middleware calls this, so that a slow client does not look like a slow server.
+        `resume_timing` follows.
+        """
 
     def resume_timing(self, ticket: Any, duration: int) -> Any:
         """Leave that wait of `duration` nanoseconds out of the latency. Returns the new ticket."""

@@ -1,8 +1,25 @@
-"""The links that run gates. Up to three adjacent gates share one link, to save call frames.
+"""Builds the function that runs a call through one, two or three adjacent gates.
 
-The three slots (`a`, `b` and `c`, outermost first) are written out, because a loop would cost as
-much as the frames that it saves. A slot holds `UNTRACKED` while it has no ticket. A ticket leaves
-its slot before it is used, so no gate records one call twice.
+`Gate.build_link` uses this module. The function asks each gate to admit the call, makes the call,
+and reports the outcome to the gates in reverse order.
+
+- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+  breaker (`core/gate.py`).
+- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
+  call ends.
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- `SKIPPED_TYPES` holds the types of results that need no inspection, because they cannot be a
+  stream or a future.
+
+Three gates share one link because a call frame costs more than a gate's own work. The variables
+`a`, `b` and `c` hold their tickets, outermost first. The code is written out three times, because a
+loop would cost as much as the frames that it saves.
+
+A variable holds `UNTRACKED` while it has no ticket. It is reset before its ticket is used, so no
+gate records one call twice.
 """
 
 from collections.abc import Sequence
@@ -148,6 +165,7 @@ def unwind(
 def _then_unwind(
     steps: Steps[None], gates: Sequence[GateHooks], tickets: list[Any], error: BaseException
 ) -> Steps[None]:
+    """Wait for one gate's `steps`, and then report the error to the gates outside it."""
     try:
         yield from steps
     finally:
@@ -155,5 +173,6 @@ def _then_unwind(
 
 
 def _raising(hook_error: BaseException) -> Steps[None]:
+    """Return steps that raise `hook_error`, so that the outer gates are still told."""
     yield from ()
     raise hook_error

@@ -1,7 +1,19 @@
-"""`Guard`: the base of every policy and pipeline. It decorates a function, or calls one.
+"""`Guard`: the base class of everything that wraps a call: policies, fallbacks and pipelines.
 
-A guard's layers are compiled into a chain of links on the first call, once for each shape of
-function. Decorated functions reach the chain through a `ChainRef`, so a reload can replace it.
+It gives them the three ways of use: as a decorator, `call` and `call_async`.
+
+- A *layer* is one guard in a pipeline. A single policy has one layer, itself.
+- A *link* is the function `link(fn, args, kwargs)` that runs one layer around a call.
+- A *chain* is the links of all layers, each of which calls the next. For a retry around a breaker,
+  a call runs: wrapper, the retry's link, the breaker's link, the user's function.
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
+  through the policies (`core/unfinished.py`).
+- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
+  (`core/effects.py`).
+
+The chain is built ("compiled") on the first call, once for each shape. Decorated functions reach it
+through a `ChainRef`, so a reload of the configuration can replace it.
 """
 
 import functools
@@ -176,6 +188,8 @@ class Guard:
             self._reset_chain(ref, shape)
 
     def _reset_chain(self, ref: ChainRef, shape: Shape) -> None:
+        """Point `ref` at a placeholder that compiles the real chain when it is first called."""
+
         def compile_on_first_use(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             layers = self.layers()
             innermost = chain((), shape)
@@ -204,9 +218,10 @@ _NOT_AWAITABLE = object()
 
 
 def awaiting_adapter(fn: Fn) -> Fn:
-    """Wrap `fn` in a coroutine function.
+    """Wrap `fn` in a coroutine function that awaits what `fn` returns.
 
-    If `fn` returns no awaitable, the adapter returns a marker. An error would be retried.
+    If the result is not awaitable, the adapter returns `_NOT_AWAITABLE`, and `call_async` raises.
+    If the adapter itself raised, a retry would call `fn` again.
     """
 
     @functools.wraps(fn)

@@ -1,4 +1,20 @@
-"""`Interceptor`: the base of a policy that wraps the call, written once for threads and asyncio."""
+"""`Interceptor`: the base of a policy that wraps the call, written once for threads and asyncio.
+
+Users subclass it to write a policy of their own, such as a cache. The subclass has one generator
+method, `intercept`, in which `result = yield call` runs the guarded function.
+
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+  breaker (`core/gate.py`).
+- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
+  through the policies (`core/unfinished.py`).
+- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
+  (`core/effects.py`).
+"""
 
 import inspect
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""Recognizes objects of other libraries by class name, without importing those libraries."""
+"""Recognizes objects of other libraries by class name, without importing those libraries.
+
+Code that treats a library's objects specially, such as SQLAlchemy's sessions, uses this. The
+library then stays optional, and importing seawall stays fast.
+"""
 
 # Values of these types cannot hold a file, a session or a connection.
 SCALAR_TYPES = frozenset({str, bytes, int, float, bool, type(None)})

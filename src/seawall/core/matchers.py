@@ -1,6 +1,9 @@
 """Matches errors against exception lists such as `retry_exceptions`.
 
 An entry of such a list is an exception class or an `ExceptionMatcher`.
+
+Retries, circuit breakers and fallbacks use these functions, so they all treat an `ExceptionGroup`
+alike. The *leaves* of a group are the errors in it and in its subgroups.
 """
 
 from collections.abc import Callable, Collection, Iterable

@@ -1,4 +1,9 @@
-"""The numbers that a kind of policy reports to metrics, the actuator and the dashboard."""
+"""Describes the numbers that a class of policy reports, such as its count of rejected calls.
+
+Each policy's `kind.py` lists its `Measure`s in a `PolicyKind`. The Prometheus and OpenTelemetry
+exporters, the actuator (the HTTP API for operators) and the dashboard all read that list, so a new
+policy needs no code in them.
+"""
 
 from collections.abc import Mapping
 from enum import Enum, auto

@@ -1,4 +1,9 @@
-"""The outage tracker, for loops that keep using a store while it is unavailable."""
+"""`OutageTracker`: logs the start and the end of a database outage, once each.
+
+Background loops, such as a worker's or a leader election's, keep trying while their store (the
+shared database) is unavailable. They report each try here, so that an outage writes two log lines
+and not one for each try.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""`Policy`: a guard that has a name, settings that can change, metrics and events."""
+"""`Policy`: the base class of `Retry`, `CircuitBreaker` and every other named policy.
+
+It combines `Guard`, which wraps calls, with `Emitter`, which has the name, clock, lock and
+listeners. It adds validated settings, which `update` can change while calls are running.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,8 +1,18 @@
-"""The arithmetic of the rate limiting algorithms, in integers, with no lock, clock or waiting.
+"""The arithmetic of three rate limiting algorithms: fixed window, token bucket and sliding log.
 
-The local limiter and the SQL stores use these classes. The Lua and PL/pgSQL versions must give the
-same answers. An instance holds the state of one key. There may be a million keys, so each call gets
-the rate as an argument.
+The local rate limiter and the SQLite store use these classes. The Lua and PL/pgSQL versions, for
+Redis and PostgreSQL, must give the same answers. There is no lock, clock or waiting here: the
+caller passes `now`, and all times are integers in one unit.
+
+- A *permit* is the right to make one call.
+- A *reservation* takes permits for the time `at`, which may be in the future. The caller waits
+  until then.
+- *Debt* is the permits that were reserved or charged beyond those that are free now.
+- A *refund* returns permits that were not used, as when a waiting caller is cancelled.
+- A *pause* grants nothing until a given time, as after a 429 response.
+
+An instance holds the state of one key, such as one customer. There may be a million keys, so an
+instance does not store the rate: each method gets it as an argument.
 """
 
 from abc import ABC, abstractmethod
@@ -21,9 +31,10 @@ class Rate(NamedTuple):
 class RateAlgorithm(ABC):
     """Reserves one key's permits, for now or for a later time, in order of request.
 
-    A reservation cannot simply be undone while later ones exist. The next caller would get the same
-    time as the last one, and together they would exceed the limit. So its time and permits are kept
-    in `spare`, for the next caller to take.
+    A reservation cannot simply be undone while later ones exist. Suppose that the limit is one call
+    a second, A waits for second 1, and B for second 2. If A's reservation were undone, the next
+    caller would get second 2, like B, and they would exceed the limit. So A's time and permits are
+    kept in `spare`, and the next caller gets second 1.
     """
 
     __slots__ = ("paused_until", "spare")

@@ -1,4 +1,8 @@
-"""Makes errors and values safe to show: plain JSON, limited in size, without credentials."""
+"""Makes errors and values safe to show: plain JSON, limited in size, without credentials.
+
+Health checks, the actuator's endpoints and job failure logs pass text through here before an
+operator can see it. For example, `postgres://app:secret@db` becomes `postgres://***@db`.
+"""
 
 import math
 import re
@@ -9,6 +13,7 @@ from seawall.core.errors import SeawallError
 
 MAX_TEXT_LENGTH = 2000
 _MAX_DEPTH = 8
+_MAX_STORED_DEPTH = 100
 _MAX_ITEMS = 1000
 _HIDDEN = "***"
 
@@ -69,6 +74,21 @@ def clean(value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [clean(item, depth + 1) for item in value[:_MAX_ITEMS]]
     return clean_text(str(value))
+
+
+def mask(value: Any, depth: int = 0) -> Any:
+    """Like `clean`, for a stored JSON value that must be readable in full: nothing is shortened."""
+    if isinstance(value, str):
+        # Hiding a very short secret makes the text longer.
+        return clean_text(value, 2 * len(value))
+    if isinstance(value, dict | list) and depth >= _MAX_STORED_DEPTH:
+        return "…"
+    if isinstance(value, dict):
+        return {
+            mask(key): _HIDDEN if _is_secret(key, item) else mask(item, depth + 1)
+            for key, item in value.items()
+        }
+    return [mask(item, depth + 1) for item in value] if isinstance(value, list) else value
 
 
 def _is_secret(key: object, value: object) -> bool:

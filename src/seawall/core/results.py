@@ -1,5 +1,9 @@
 """Detects a result whose work has not ended, such as a stream or a future.
 
+`unfinished.py` calls `kind_of` on what a guarded function returns. If the work continues, the
+policies must guard the rest of it. A *stream* is an iterator object whose only public method is
+`close` or `aclose`.
+
 An object that is ready for use, like a file, a response, a cursor or a session, is an ordinary
 result. That is so even if it can also be iterated, entered or awaited.
 """

@@ -1,5 +1,18 @@
 """Guards the work that continues after a call returns a stream, a context manager or a future.
 
+For example, `def events(): return client.stream()` returns at once, and the failures come while the
+caller reads. The function's wrapper catches `UnfinishedResult`, which carries the stream and the
+permits of the policies that admitted the call (`unfinished.py`). The wrapper then calls `follow`,
+and returns the guarded stream that `follow` builds.
+
+- A *layer* is one guard in a pipeline. `rest` is the list of the layers inside it.
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+  breaker (`core/gate.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
+
 A stream or a context manager runs through the policies as a generator does. Its first attempt uses
 the object that the function returned, and the permits that the call already holds. A later attempt
 calls the function again.
@@ -86,6 +99,11 @@ def _follow_stream(
     kwargs: Kwargs,
     awaited: bool,
 ) -> Any:
+    """Wrap a returned stream or context manager in the layers that can guard it.
+
+    `around_stream` collects the layers that guard the reading. `around_opening` collects those that
+    guard only the call of `fn`, and that run again when a retry reopens the stream.
+    """
     kind, permits = unfinished.kind, list(unfinished.permits)
     shape = Shape.GENERATOR if kind in _SYNC else Shape.ASYNC_GENERATOR
     # In these cases the call has probably done no work yet.

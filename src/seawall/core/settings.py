@@ -2,6 +2,10 @@
 
 Validation, configuration files, the JSON Schema and the tables in the docs all read these
 declarations through `declared`.
+
+Each policy has a frozen dataclass that extends `Settings`, with fields like this:
+
+    max_attempts: int = setting(3, Integer(1), "How many attempts to make.")
 """
 
 import dataclasses

@@ -1,8 +1,16 @@
-"""The four shapes of callable that can be guarded, and the type of the links that guard them.
+"""Basic types for guarding a function: `Shape`, `Link` and a few markers.
 
-A guarded call runs through a chain of links. A link is called as `link(fn, args, kwargs)`, so the
-arguments are unpacked only once. It returns what a function of that shape returns: a result, an
-awaitable, a generator or an async generator.
+Every policy imports them. A function's *shape* is how it delivers its result: it is a plain
+function, a coroutine function, a generator or an async generator. Each needs a different wrapper.
+
+A *link* is the function that runs one policy around a call, and calls the link of the next policy
+inside it. It is called as `link(fn, args, kwargs)`, so the arguments are unpacked only once. It
+returns what a function of that shape returns.
+
+- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+  breaker (`core/gate.py`).
+- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
+  call ends.
 """
 
 import functools

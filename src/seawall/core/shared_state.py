@@ -1,7 +1,16 @@
-"""The operations that a store offers to shared policies.
+"""`SharedState`: the interface between shared policies and the database that they share.
 
-`stores/` implements them and `policies/` uses them. Every operation is synchronous and atomic, and
-raises `StoreUnavailable` instead of a driver's error.
+A policy with `store=` keeps its state in a *store* (SQLite, PostgreSQL or Redis), so that one limit
+holds for the *fleet*: all the processes that use that store. `stores/` implements this interface,
+and `policies/shared/` calls it. There are four groups of operations:
+- Rate limits: `apply_limiter_ops` runs the algorithms of `rate_algorithms.py` in the store.
+- Bulkhead permits: `lease_permits`. A *lease* expires unless it is renewed, so the permits of a
+  process that crashed become free again.
+- Membership: `heartbeat` counts the live processes, so that each knows its share of a limit.
+- Records: named texts in a *collection*, such as the states of circuit breakers.
+
+Every operation is synchronous and atomic, and raises `StoreUnavailable` instead of a driver's
+error.
 
 A `timeout` is in nanoseconds of this process's time. Every other time is the store's, in
 microseconds, because neither the stores' clocks nor Lua's numbers are more precise.
@@ -89,10 +98,12 @@ class LimiterResult(NamedTuple):
 
 
 class PermitClaim(NamedTuple):
-    """A request to the bulkhead `name`: `holder` has `held` permits, and has `wanted` more.
+    """One process's request for permits of the shared bulkhead `name`.
 
-    The numbers are totals, so the next claim corrects one that was lost or repeated. If the holder
-    `waits`, it keeps its position in the fleet's queue for the permits that it does not get.
+    The process is `holder`. It is using `held` permits, and asks for `wanted` more. `limit` is the
+    bulkhead's size, and the permits expire after `lease`. The numbers are totals, so the next claim
+    corrects one that was lost or repeated. If `waits` is true, the process keeps its position in
+    the fleet's queue for the permits that it does not get.
     """
 
     name: str

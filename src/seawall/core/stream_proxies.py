@@ -1,4 +1,10 @@
-"""Proxies for a library's stream object. They keep its attributes, and guard its iteration."""
+"""Proxies for a library's stream object. They keep its attributes, and guard its iteration.
+
+When a guarded function returns a stream, such as the `Stream` of an LLM SDK, `returned_work.py`
+gives the caller one of these proxies. Items are read through the policies. Everything else, such as
+`stream.response`, goes to the library's object. Closing the proxy releases the `HeldPermit`s, which
+tells each policy that admitted the call that it has ended.
+"""
 
 import inspect
 from collections.abc import Sequence

@@ -1,6 +1,10 @@
-"""Guards a generator for its whole iteration.
+"""Guards a generator for its whole iteration, and not only for the call that creates it.
 
-A policy describes a stream as one or more attempts. Each attempt is a `Block` around the iteration.
+Policies use `wrap_stream` to guard generators and async generators, both called *streams* here. A
+policy passes one or more *attempts*. Each is a `Block`, which is a context manager to hold during
+the iteration, and a function that opens the stream. A bulkhead passes one attempt, whose block
+holds a permit. A retry passes several.
+
 A block may suppress an error to start the next attempt, but not after `on_first_item`, so the
 consumer never sees an item twice. If the consumer stops after the first item, the stream has
 succeeded.

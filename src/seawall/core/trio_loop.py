@@ -1,6 +1,8 @@
-"""Gives Trio the few methods of asyncio's loop and task that seawall uses.
+"""Adapters that make Trio look like asyncio's loop and task, as far as seawall uses them.
 
-It is imported only under Trio. See `core/event_loops.py`.
+Timers, hedges and time limiters are written for asyncio's interface. Under Trio,
+`core/event_loops.py` gives them a `TrioLoop` or a `TrioTask` instead. This module is imported only
+under Trio.
 """
 
 from collections.abc import Awaitable, Callable, Generator

@@ -1,9 +1,25 @@
 """Carries a result whose work has not ended, such as a stream, from a function to its wrapper.
 
-Only the result shows that a function opens a stream or starts a future. By then the policies have
-admitted the call as an ordinary one. So the innermost link raises `UnfinishedResult`. No policy
-counts it as a failure, because it is not an `Exception`, and each gate stores its ticket in it. The
-wrapper catches it, and `returned_work` guards the rest of the work with those tickets.
+A plain function may return a stream or a future. If the policies saw an ordinary return, a breaker
+would record a success and a bulkhead would free its permit, before the work was done.
+
+So the code that calls the function also calls `inspect_result`, which raises `UnfinishedResult` for
+such a result. No policy counts that as a failure, because it is not an `Exception`. On the way out,
+each gate stores its ticket in it, as a `HeldPermit`. The function's wrapper catches it, and
+`returned_work.py` guards the rest of the work with those tickets.
+
+- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
+  breaker (`core/gate.py`).
+- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
+  call ends.
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
+  (`core/effects.py`).
+- `SKIPPED_TYPES` holds the types of results that need no inspection, because they cannot be a
+  stream or a future.
 """
 
 import sys

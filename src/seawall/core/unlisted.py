@@ -1,7 +1,9 @@
-"""Tracks the policies that were built in code and are in no registry.
+"""Tracks *unlisted* policies: those that were built in code, and that no registry holds.
 
-The default registry shows them in metrics and on the dashboard. They are held by weak references,
-so tracking keeps none alive.
+A registry holds the policies that come from configuration. A plain `Retry("pay")` is in none, but
+users still expect to see it in metrics and on the dashboard. So every policy's constructor adds the
+policy here, and the default registry reads this table. The references are weak, so tracking keeps
+no policy alive.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

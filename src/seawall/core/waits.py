@@ -1,8 +1,17 @@
 """Lets code that waits be written once, for both threads and event loops.
 
-Logic that has to wait is a generator of `Wait` objects (`Steps`). `block` runs it on a thread and
-`wait` in a task. Whatever interrupts a wait, such as cancellation, is thrown into the generator,
-so its clean-up is written once too, and may itself wait.
+A policy that has to wait does not call `time.sleep` or `await`. It is a generator, of the type
+`Steps`, which yields what it waits for:
+
+    def pause(clock) -> Steps[str]:
+        yield Sleep(clock, SECOND)
+        return "done"
+
+`block(pause(clock))` runs that on a thread, and `await wait(pause(clock))` runs it in a task.
+`Sleep` waits for a duration. `Park` waits until another thread sets a `Signal`.
+
+Whatever interrupts a wait, such as cancellation, is thrown into the generator. So its clean-up is
+written once too, and may itself wait.
 """
 
 import threading

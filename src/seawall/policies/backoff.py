@@ -1,4 +1,9 @@
-"""Exponential backoff and jitter, for a retry's waits and a breaker's time in the open state."""
+"""Exponential backoff and jitter, for a retry's waits and a breaker's time in the open state.
+
+*Backoff* makes each wait longer than the one before: with a base of 1 s and a multiplier of 2, the
+waits are 1, 2 and 4 s. *Jitter* changes each wait by a random share, so that clients do not all
+retry at the same moment.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol

@@ -1,4 +1,14 @@
-"""The fallback: a function that supplies the result when a call fails."""
+"""`Fallback`: calls a function of the user's to supply the result when a call fails.
+
+Users usually get one by passing `fallback=` to a pipeline. The user's function is called the
+*handler*. Its signature is checked when a function is decorated, and not first in an outage.
+
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
+- A *leaf* is an error inside an `ExceptionGroup`.
+"""
 
 import inspect
 import logging

@@ -1,4 +1,9 @@
-"""The base of the guards that a breaker's and a bulkhead's `keyed_by` and `for_key` return."""
+"""`KeyedPolicy`: the base of a breaker or a bulkhead that has separate state for each key.
+
+A key is, for example, a tenant or a host. `policy.for_key("acme")` returns a view for one fixed
+key. `policy.keyed_by(function)` returns a view that computes the key from each call's arguments.
+Both views can decorate functions, as the policy itself can.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
@@ -58,6 +63,7 @@ class KeyedPolicy(Gate, Generic[S]):
         return self.key
 
     def compile_chain(self, shape: Shape, rest: Sequence[Guard]) -> CompiledChain:
+        """Skip the shortcut that `Gate` sets up, because `try_admit` never admits a call here."""
         return Guard.compile_chain(self, shape, rest)
 
     def __repr__(self) -> str:

@@ -1,4 +1,8 @@
-"""Keyword arguments that several policies share, declared for type checkers."""
+"""Keyword arguments that several policies share, declared for type checkers.
+
+A policy's constructor takes `**settings: Unpack[...Keywords]`, so that editors can complete and
+check the names. Each policy's `Keywords` class extends these. They do nothing at run time.
+"""
 
 from collections.abc import Mapping
 from typing import TypedDict

@@ -1,5 +1,9 @@
 """The registered kinds of policy: the built-in ones, and those that users add.
 
+A *kind* is the declaration of one class of policy, such as `Retry`: its section in configuration
+files, its metrics and its position among other policies (`core/kinds.py`). `protect(name)` wraps a
+function in all the configured policies of that name, in that order.
+
 Configuration and telemetry read this table. A kind can be registered at any time, so they must
 not copy it at import. A program that only builds policies in code never imports this module.
 """

@@ -1,4 +1,13 @@
-"""The pipeline: several policies as one guard."""
+"""`Pipeline`: combines several policies, so that they can be applied as one.
+
+`Pipeline(retry, breaker)` runs the retry around the breaker, and the breaker around the function.
+
+- A *guard* is anything that wraps a call: a policy, a fallback or a pipeline.
+- The *members* are the guards that the pipeline was given. The *layers* are the single policies
+  that those members stand for at this moment.
+- A *late-bound* member, such as `seawall.protect("pay")`, takes its layers from configuration. They
+  can change at a reload, and the pipelines around it are then *relinked* (rebuilt).
+"""
 
 from collections.abc import Sequence
 

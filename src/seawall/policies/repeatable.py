@@ -2,6 +2,9 @@
 
 The HTTP clients pass a `Repeatable` in place of a function. Only the policies that receive it read
 it. Policies around its caller, and policies of the calls that it makes, do not.
+
+For example, a POST without an idempotency key must not be retried once it may have been sent, and
+must never be hedged. `Retry` and `Hedge` call `repeatable(fn)` to ask.
 """
 
 from typing import Any

@@ -1,4 +1,8 @@
-"""What the retry, the hedge and `standard` do with an HTTP response that a call returns."""
+"""Helpers for an HTTP response that a guarded call returns, rather than raises.
+
+`Retry`, `Hedge` and the `standard` pipeline use them to treat a response such as a 503 as a
+failure, and to close a response that the caller will never see.
+"""
 
 import sys
 from contextlib import suppress
@@ -17,7 +21,10 @@ def is_transient_response(result: object) -> bool:
 
 
 def close_response(attempt: int, response: Any) -> None:
-    """Close a discarded response, so that its connection returns to the client's pool."""
+    """Close a discarded response, so that its connection returns to the client's pool.
+
+    `attempt` is unused. The signature is that of `consume_result_before_retry_attempt`.
+    """
     if getattr(response, "is_closed", False):
         return
     try:

@@ -1,4 +1,9 @@
-"""`standard`: the recommended pipeline, with defaults that suit most dependencies."""
+"""`standard`: the recommended pipeline, with defaults that suit most dependencies.
+
+`seawall.standard("payments")` is the first thing that most users call. It combines time limits, a
+retry and a circuit breaker, so that the user does not have to choose or order them. A failure is
+*transient* if the same call may succeed later, as after a timeout or a 503.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar

@@ -5,6 +5,9 @@ owner calls every method under the lock that also protects the permits.
 
 A task whose event loop has closed can never wake. The queue drops such a waiter and goes on to the
 next, so that no permit is lost and nobody is stuck behind it.
+
+A *ticket* is any object by which the owner tells a waiter that it has a permit. A waiter sleeps
+with `Park` (`core/waits.py`) until it gets one, or until its timeout.
 """
 
 from collections import OrderedDict

@@ -1,6 +1,8 @@
-"""Classifies errors. Policies, clients, jobs and steps all use it, and have no rules of their own.
+"""Decides what an error means: whether a retry can help, and whether the call had an effect.
 
-It knows the errors of common libraries by the names of their classes, so it imports none of them.
+Policies, clients, jobs and workflow steps all ask this package, and have no rules of their own. It
+knows the errors of common libraries by the names of their classes, so it imports none of them.
+`predicates.py` has the questions, and the `*_rules.py` files have the answers for each library.
 
 - The outermost known error decides.
 - A library's wrapper means what the error inside it means. An unknown error means what its

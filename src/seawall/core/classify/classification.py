@@ -1,4 +1,9 @@
-"""What is known about one error, and the form of the rules that say so."""
+"""`Classification`: the facts about one error, such as whether a retry can help.
+
+The `*_rules.py` files map each library's error classes to the constants in this file, and
+`resolve.py` applies those rules. A *rule* is a `Classification`, or a function of the error that
+returns one. If an error only wraps another error, its rule returns a `Wrapper`.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -35,7 +40,10 @@ class Classification(NamedTuple):
 
 
 class Wrapper(NamedTuple):
-    """A library's error that defers to `inner`, and means `otherwise` if that one is unknown."""
+    """A rule's answer for an error that wraps `inner`: classify `inner` instead.
+
+    If `inner` is missing or unknown, the classification is `otherwise`.
+    """
 
     inner: object
     otherwise: Classification
@@ -88,14 +96,15 @@ def wraps(find_inner: Callable[[Any], object], otherwise: Classification = NEITH
 
 
 def cause(error: BaseException) -> object:
+    """Find the inner error of a library that uses `raise ... from`. For `wraps`."""
     return error.__cause__
 
 
 def context(error: BaseException) -> object:
-    """For a library that raises inside `except`, with no `from`."""
+    """Find the inner error of a library that raises inside `except`, with no `from`."""
     return error.__context__
 
 
 def argument(error: BaseException) -> object:
-    """For a library that passes the inner error to the constructor."""
+    """Find the inner error of a library that passes it to the constructor."""
     return next((each for each in error.args if isinstance(each, BaseException)), None)

@@ -1,4 +1,7 @@
-"""`register_error`, and the rules that an application has registered with it."""
+"""`register_error`, with which an application tells seawall what its own errors mean.
+
+The rules are kept in `REGISTERED`. `resolve.py` reads them whenever it classifies an error.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

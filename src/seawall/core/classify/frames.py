@@ -1,7 +1,12 @@
-"""Reads from an error's traceback what its class does not say.
+"""Inspects an error's traceback, to learn whether a request may have been sent.
 
-The same `TimeoutError` comes from connecting and from reading a reply, and the same connection
-failure from a first request and from the redirect that follows a payment.
+The rules in this package use it where the error's class does not say enough:
+- The same `TimeoutError` is raised while connecting (nothing was sent) and while reading the reply
+  (the server may have done the work).
+- The same connection error is raised for a first request, and for the redirect that follows a
+  successful payment.
+
+The tables name library functions as (module, function).
 """
 
 import sys
@@ -59,19 +64,22 @@ def package_of(module: object) -> str:
 
 
 def raised_in(error: BaseException, module: str, function: str) -> bool:
+    """Whether the traceback of `error` passes through this function of this module."""
     return any(place == (module, function) for place, _ in _frames(error))
 
 
 def raised_while_connecting(error: BaseException) -> bool:
+    """Whether `error` was raised before a connection was ready, so that nothing was sent."""
     return any(place in _CONNECTING for place, _ in _frames(error))
 
 
 def raised_while_checking_a_request(error: BaseException) -> bool:
+    """Whether an HTTP client raised `error` because the request was not valid."""
     return any(place in _CHECKING_A_REQUEST for place, _ in _frames(error))
 
 
 def raised_by_database_driver(error: BaseException) -> bool:
-    """asyncpg, for one, lets a plain `ConnectionRefusedError` through."""
+    """Whether `error` came through a database driver, as asyncpg's `ConnectionRefusedError` does."""
     return any(package_of(module) in _DATABASE_PACKAGES for (module, _), _ in _frames(error))
 
 
@@ -102,18 +110,18 @@ def grpc_address(error: BaseException) -> str | None:
 
 
 def sent_any(history: Any) -> bool:
-    """urllib3 keeps the error of each earlier attempt, so it can tell which ones never left."""
+    """Whether any earlier attempt in urllib3's retry `history` may have reached the server."""
     never_left = ("ConnectTimeoutError", "NameResolutionError", "NewConnectionError")
     return any(type(attempt.error).__name__ not in never_left for attempt in history)
 
 
 def _tenacity_retried(names: Any) -> bool:
-    """tenacity keeps only the last attempt's error."""
+    """Whether tenacity made an earlier attempt. It keeps only the last attempt's error."""
     return bool(getattr(names.get("retry_state"), "attempt_number", 1) > 1)
 
 
 def _frames(error: BaseException) -> Iterator[tuple[tuple[str, str], FrameType]]:
-    """From the frame that caught `error` to the one that raised it."""
+    """Yield (module, function) and the frame, from where `error` was caught to where it began."""
     entry = error.__traceback__
     while entry is not None:
         frame, entry = entry.tb_frame, entry.tb_next

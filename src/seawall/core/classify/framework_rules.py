@@ -1,6 +1,13 @@
-"""The errors of Flask, Django, Starlette, FastAPI, aiohttp's server, Celery and seawall itself.
+"""Rules for the errors of Flask, Django, Starlette, FastAPI, aiohttp's server, Celery and seawall.
 
-The application raises them, perhaps after it has called a service. So they prove nothing.
+`resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
+
+- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
+  whether a retry can help. `classification.py` defines the constants used here.
+- *Control flow* is an exception that reports no failure, such as a redirect or Celery's `Retry`.
+
+The application raises a framework's errors itself, perhaps after it has called a service. So such
+an error never proves that the call had no effect.
 """
 
 from typing import Any
@@ -20,14 +27,18 @@ from seawall.core.errors import PermanentError, Rejected
 
 
 def _own_response(status: int | None) -> Classification:
-    """A view answers by raising. If the answer is no error, as a redirect is, nothing failed."""
+    """Classify an HTTP response that a view raised. A status below 400 is not a failure."""
     if status is None or status < 400:
         return CONTROL_FLOW
     return for_status(status, remote=False) or NEITHER
 
 
 def permanent_error(error: Any) -> Classification:
-    """The user promises that nothing was done. seawall's own subclasses cannot promise that."""
+    """Classify a `PermanentError`.
+
+    A user who raises it promises that the call had no effect. seawall's own subclasses make no such
+    promise, unless they are rejections.
+    """
     raised_by_seawall = any(
         _is_part_of_seawall(each.__module__)
         for each in type(error).__mro__

@@ -1,4 +1,15 @@
-"""The errors of sockets and HTTP clients: urllib, urllib3, requests, httpx, httpx2 and aiohttp."""
+"""Rules for the errors of sockets, urllib, urllib3, requests, httpx, httpx2 and aiohttp.
+
+`resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
+
+- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
+  whether a retry can help. `classification.py` defines the constants used here.
+- `wraps(find, otherwise)` is the rule for an error that holds another one. The inner error decides.
+  If it is unknown, `otherwise` applies.
+
+The main distinction is between a failure to connect, when nothing was sent, and a lost connection,
+when the server may have done the work.
+"""
 
 import errno
 import re
@@ -48,7 +59,7 @@ def _os_error(error: OSError) -> Classification | None:
 
 
 def _permission_error(error: OSError) -> Classification:
-    """Access that is denied because its check timed out is denied, so the cause does not decide."""
+    """Classify a `PermissionError`. It is not transient even if a timeout caused it."""
     return _os_error(error) or NEITHER
 
 
@@ -62,7 +73,7 @@ def response_status(error: Any) -> Classification | None:
 
 
 def _after_redirects(meaning: Classification | None, history: object) -> Classification | None:
-    """A POST that is answered with a redirect has been carried out, whatever comes next."""
+    """Clear `no_effect` if an earlier request was sent. A redirected POST was carried out."""
     return meaning._replace(no_effect=False) if meaning and history else meaning
 
 

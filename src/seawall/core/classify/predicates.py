@@ -1,4 +1,7 @@
-"""The functions through which the rest of seawall classifies an error.
+"""The questions that policies, clients and workers ask about an error, such as `is_transient`.
+
+Each function reads the facts in a `Classification` (see `classification.py`). *Doubt* is a mark on
+an error which says that an earlier attempt of the same call may have taken effect.
 
 `findings(error)` returns a classification of each *leaf* of `error`. The leaves of an
 `ExceptionGroup` are the errors in it and in its subgroups. Any other error is its own leaf.

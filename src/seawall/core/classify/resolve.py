@@ -1,4 +1,13 @@
-"""Finds the errors that decide, by looking through groups, wrappers and causes."""
+"""Finds the classification of an error, by looking through groups, wrappers and causes.
+
+`predicates.py` calls `findings`. For example, requests raises a `ConnectionError` that wraps
+urllib3's `MaxRetryError`, which wraps a `NewConnectionError`. `findings` follows that path, and
+returns the classification of the last one: nothing was sent.
+
+- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
+  whether a retry can help. `classification.py` defines the constants used here.
+- A *leaf* is an error that is not an `ExceptionGroup`.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -45,7 +54,10 @@ def leaves(error: BaseException) -> Iterator[BaseException]:
 
 
 def findings(error: BaseException) -> list[ClassifiedError]:
-    """One finding for each leaf of `error`; more if a leaf was caused by a group. Never empty."""
+    """Classify each leaf of `error`. The list is never empty.
+
+    A leaf whose cause is a group adds one item for each leaf of that group.
+    """
     found = []
     seen: set[int] = set()
     # An error to look at, the path to it, and what its wrappers mean if it is unknown.
@@ -95,7 +107,7 @@ def _apply_rule(error: BaseException) -> Classification | Wrapper | None:
 
 
 def _unknown(error: BaseException) -> Classification | Wrapper:
-    """An error of a library that has no rules here may still carry an HTTP status."""
+    """Classify an error that has no rule, by its HTTP status, its name or its cause."""
     if isinstance(error, ValueError) and raised_while_checking_a_request(error):
         return MALFORMED
     cause, status = error.__cause__, _carried_status(error)
@@ -130,7 +142,7 @@ def _rule_for(error_class: type) -> Rule | None:
 
 @functools.lru_cache(maxsize=512)
 def _built_in_rule(error_class: type) -> tuple[Rule | None, tuple[type, ...]]:
-    """The rule for a class, and the classes whose registration takes its place."""
+    """Return seawall's rule for a class, and the classes for which a user's rule overrides it."""
     if issubclass(error_class, PermanentError):
         return framework_rules.permanent_error, ()
     ancestors = error_class.__mro__

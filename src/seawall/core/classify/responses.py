@@ -1,4 +1,8 @@
-"""The meaning of an HTTP response that a call has returned, rather than raised."""
+"""Classifies an HTTP response that a call has returned, rather than raised.
+
+Most HTTP clients return a 503 as an ordinary result. Policies use these functions to treat such a
+result as a failure.
+"""
 
 from seawall.core.classify.classification import NEITHER, for_status
 

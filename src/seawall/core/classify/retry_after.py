@@ -1,4 +1,8 @@
-"""Reads how long a dependency has asked its caller to wait."""
+"""Reads how long a dependency has asked its caller to wait, as in a `Retry-After` header.
+
+Retries, rate limiters and HTTP clients use the answer, mostly through `requested_wait` in
+`predicates.py`. Results are in seconds, and `now` is always Unix time.
+"""
 
 import math
 import re

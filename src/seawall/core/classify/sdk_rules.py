@@ -1,4 +1,12 @@
-"""The errors of openai, anthropic, botocore and grpc."""
+"""Rules for the errors of openai, anthropic, botocore and grpc.
+
+`resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
+
+- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
+  whether a retry can help. `classification.py` defines the constants used here.
+- An error is *transient* if the same call may succeed later.
+- An error is *definite* if the dependency works and has refused the request, as with a 404.
+"""
 
 import re
 from typing import Any
@@ -108,12 +116,14 @@ def http_status_of_grpc(code: str) -> int:
 def mark_transient(error: BaseException) -> None:
     """Record that the SDK which raised `error` would have retried it, whatever its status.
 
-    Only a protected client knows that: the decision depends on the operation and the retry mode.
+    The SDK adapters in `clients/` call this. The error alone does not show it, because the SDK's
+    decision depends on the operation and the retry mode.
     """
     vars(error)[_SDK_RETRIES] = True
 
 
 def _as_sdk_decides(error: Any, meaning: Classification | None) -> Classification | None:
+    """Return `meaning`, changed to transient if `mark_transient` was called for `error`."""
     if _SDK_RETRIES not in vars(error):
         return meaning
     return (meaning or NEITHER)._replace(transient=True, definite=False)

@@ -1,6 +1,10 @@
-"""Keeps a retry from committing the writes of an attempt that failed on the caller's thread.
+"""Keeps a retry from committing the database writes of an attempt that failed.
 
-`standard` uses this for a function that must stay on its caller's thread. After a transient error:
+Suppose that an attempt inserts a row and then times out on an HTTP call. If the next attempt
+inserts the row again and commits, the row exists twice.
+
+The `standard` pipeline calls `run_attempt` for a function that runs on its caller's thread.
+(`cleanup.py` handles other threads.) After a transient error, which is one that may be retried:
 
 - A transaction that the attempt opened is rolled back.
 

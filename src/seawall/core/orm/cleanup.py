@@ -3,6 +3,10 @@
 Policies, workers and health checks reuse their threads. Without this, one dropped connection would
 fail every later call on its thread, a pooled connection would never return to its pool, and one
 call could commit the writes of another.
+
+`MovedCall` is for a call that runs on another thread while its caller waits. `run` and `run_async`
+are for jobs and workflow steps. A *thread-bound* session is one that SQLAlchemy's `scoped_session`
+keeps for each thread.
 """
 
 import sys

@@ -4,6 +4,10 @@ Django has one connection for each thread. Suppose that a call is made inside `a
 to another thread. It would not see the transaction's rows, and its own writes would survive a
 rollback. It cannot borrow the caller's connection either, because a call that times out keeps
 running while the caller rolls back. So those databases are blocked for the call.
+
+A query on a *blocked* database raises `OutsideTransaction`. `threads/offload.py` finds those
+databases with `open_transactions` on the caller's thread, and `cleanup.py` calls `run` on the other
+thread.
 """
 
 import sys

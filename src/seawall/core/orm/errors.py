@@ -1,4 +1,8 @@
-"""The error for a call that could not take part in its transaction."""
+"""The error for a call that could not take part in its transaction.
+
+The other modules of this package raise it, when moving a call to another thread would lose writes
+or hide them from the caller's transaction.
+"""
 
 from typing import NoReturn
 

@@ -1,4 +1,9 @@
-"""Listens to SQLAlchemy, and records what the code on each thread does with its sessions."""
+"""Listens to SQLAlchemy, and records what the code on each thread does with its sessions.
+
+Two modules need to know which sessions a call has opened, written to or committed: `sessions.py`
+closes them, and `attempt_writes.py` rolls them back. Each puts a recorder in the thread-local
+`CURRENT`, and the listeners in this file fill it in.
+"""
 
 import functools
 import re
@@ -43,7 +48,7 @@ def listen() -> bool:
 
 
 def is_joined(session: Any) -> bool:
-    """A session that is bound to a connection may take part in that connection's transaction."""
+    """Whether `session` is bound to a connection, and so may share that connection's transaction."""
     return hasattr(getattr(session, "bind", None), "in_transaction")
 
 

@@ -3,6 +3,10 @@
 A `scoped_session` gives each thread its own session. The caller cannot commit the session of our
 thread, and the next call on that thread would commit it by accident. So it is closed after each
 call. A session that is passed to the call, or whose scope is not the thread, is not touched.
+
+`cleanup.py` opens a `SessionWatch` before the call and closes it afterwards. Back on the caller's
+thread, `adopt` attaches the rows that the call loaded to the caller's own session. A *holder* is a
+`scoped_session` or a `threading.local` that keeps a session.
 """
 
 import gc

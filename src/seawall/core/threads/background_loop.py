@@ -1,4 +1,9 @@
-"""A loop for background work, whose thread exists only while there is work to do."""
+"""A loop for background work, whose thread exists only while there is work to do.
+
+Code that renews leases, polls a store or watches a file gives its periodic function to a
+`BackgroundLoop`. The loop handles waking, stopping, errors, forks and gevent, so that its users do
+not have to.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,11 +1,12 @@
-"""The thread cache: an unbounded pool, for calls that their caller may abandon.
+"""The thread cache: runs each call at once on a thread of its own, and reuses idle threads.
 
-Time limiters, hedges, health checks and the WSGI middleware use it. It has no queue, so a call that
-hangs never delays another. Its users bound it: a thread has a caller that waits for it, or counts
-toward a limit such as `max_abandoned_calls`, or is idle and will end soon.
+Time limiters, hedges, health checks and the WSGI middleware use it for a user's call, which may
+hang. There is no queue, so a call that hangs never delays another.
 
-Unlike `BoundedThreadPool`, it takes no lock, and it reuses the thread that was idle for the
-shortest time. The extra threads of a burst therefore end even while calls continue.
+The cache has no limit of its own. Its users bound it: each thread has a caller that waits for it,
+or counts toward a limit such as `max_abandoned_calls`, or is idle and will end soon.
+
+`pool.py` is the other pool. `threads/__init__.py` explains why there are two.
 """
 
 import queue
@@ -19,6 +20,8 @@ _IDLE_SECONDS = 30
 
 
 class _ThreadCache(ThreadOwner):
+    """Gives each call to the thread that became idle last, or to a new thread."""
+
     def __init__(self) -> None:
         # The inbox of each idle thread. Whoever removes an inbox from this list owns its thread.
         self._idle: list[queue.SimpleQueue[OffloadedCall]] = []

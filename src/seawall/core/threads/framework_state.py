@@ -2,6 +2,9 @@
 
 Without its request, a Celery task's `self.retry()` sends no message, and the task is lost. Without
 Django's active time zone and language, a result is computed for the wrong user.
+
+`offload.py` calls `carry` whenever a policy, such as a time limiter, moves a call to another
+thread.
 """
 
 import sys

@@ -2,6 +2,17 @@
 
 The time limiter, the hedge, the thread pool, the web middleware and health checks use this. Work
 that is still running at the deadline is reported to `core.abandoned`.
+
+The usual sequence is: build an `OffloadedCall`, pass its future and a function that starts it to
+`block_within_deadline` or `await_within_deadline`, and read the result with `outcome_of`.
+
+- The *deadline* is the time at which an enclosing time limiter ends the call.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- `Park` waits until another thread sets a `Signal`, or until a given time.
+- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
+  through the policies (`core/unfinished.py`).
+- A `MovedCall` cleans up the ORM's sessions and connections on the other thread.
 """
 
 import inspect
@@ -173,6 +184,7 @@ def block_within_deadline(pending: FutureLike, start: Callable[[], object], cloc
 def _await_started(
     pending: FutureLike, on_time: Signal, innermost: Deadline | None, clock: Clock
 ) -> Steps[None]:
+    """Wait until `pending` ends or the deadline passes. `on_time` is set if it ends first."""
     deadline = None
     try:
         # An inherited deadline may become inactive during the wait.
@@ -199,6 +211,7 @@ def _await_started(
 def _interrupted(
     pending: FutureLike, deadline: Deadline | None, interruption: BaseException
 ) -> None:
+    """Give up on `pending`, because the waiting caller was cancelled or interrupted."""
     _cancel(pending)
     pending.add_done_callback(_discard_stream)
     if deadline is not None and deadline.left() <= 0:
@@ -209,6 +222,7 @@ def _interrupted(
 
 
 def _set_if_on_time(signal: Signal, deadline: Deadline | None, _: object) -> None:
+    """Set `signal` when the call ends, unless an active deadline has already passed."""
     while deadline is not None:
         if deadline.active and deadline.at <= deadline.clock.now():
             return

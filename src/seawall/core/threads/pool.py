@@ -1,4 +1,8 @@
-"""A bounded pool of daemon threads, for store calls and for a worker's attempts."""
+"""`BoundedThreadPool`: a queue of functions, and a limited number of threads that run them.
+
+Coroutines use one for blocking calls to a store, and a worker uses one for its jobs. `cache.py` is
+the other pool. `threads/__init__.py` explains why there are two.
+"""
 
 from collections.abc import Callable
 from queue import Empty, SimpleQueue

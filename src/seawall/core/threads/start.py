@@ -1,4 +1,8 @@
-"""Starts daemon threads that have a name."""
+"""Starts daemon threads that have a name.
+
+The rest of seawall starts its threads through these functions. So no thread keeps the process from
+exiting, and each is easy to find in a thread dump.
+"""
 
 from collections.abc import Callable
 from threading import Thread, Timer, current_thread

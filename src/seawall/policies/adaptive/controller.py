@@ -1,12 +1,22 @@
 """Finds the concurrency limit at which a dependency is busy but has only a short queue.
 
-Below its capacity, a dependency has a constant latency, called the baseline. Above its capacity,
-latency grows in proportion to the calls in flight (Little's law). So multiplying the limit by
-`tolerance * baseline / latency` moves it to `tolerance` times the capacity, from either side.
+`AdaptiveBulkhead` reports each call to a `LimitController`, and reads its `limit`.
 
-During a long overload the baseline is never observed, and a dependency that has become slower looks
-like one that has a queue. A probe tells them apart. It halves the limit until latency stops
-falling, and the latency that remains is the baseline.
+- A *round* is a sample of calls that started under one limit (`rounds.py`). The limit is computed
+  again after each round.
+- The *baseline* is the dependency's latency when it has no queue.
+- A *probe* measures the baseline. It halves the limit, round after round, until latency stops
+  falling. The latency that remains is the baseline.
+- A round is *saturated* if many calls were denied because the limit was full.
+- *Slow start* restores the limit quickly after an outage (`slow_start.py`).
+
+Above a dependency's capacity, latency grows in proportion to the calls in flight (Little's law). So
+multiplying the limit by `tolerance * baseline / latency` moves it to `tolerance` times the
+capacity. For example, with a tolerance of 1.5, a baseline of 100 ms and a latency of 180 ms, a
+limit of 60 becomes about 50.
+
+Probes are needed because the baseline is never observed during a long overload. A dependency that
+has become slower would look like one that has a queue.
 
 Latencies are stored as logarithms, so a difference here is a ratio.
 """
@@ -71,6 +81,7 @@ class LimitController:
         self.apply_settings(settings)
 
     def apply_settings(self, settings: AdaptiveBulkheadSettings) -> None:
+        """Use new settings, and start a new round."""
         self._settings = settings
         self._start_round(self.limit)
 
@@ -119,6 +130,7 @@ class LimitController:
             self._slow_start = None
 
     def _update_slow_start(self, slow_start: SlowStart, call: CallSample, now: int) -> None:
+        """Let slow start raise or lower the limit after one call."""
         was_climbing, limit = slow_start.is_climbing, self.limit
         if call.signal is LoadSignal.ANSWERED:
             limit = slow_start.after_answer(
@@ -134,6 +146,7 @@ class LimitController:
             self.limit = min(max(limit, self._settings.min_limit), self._settings.max_limit)
 
     def _is_slow(self, log_latency: float) -> bool:
+        """Whether this latency is more than `latency_tolerance` times the baseline."""
         margin = math.log(self._settings.latency_tolerance)
         return self.baseline is not None and log_latency > self.baseline + margin
 
@@ -159,6 +172,7 @@ class LimitController:
         return not self._baseline_confirmed or (is_new and self._rounds >= _ROUNDS_BETWEEN_PROBES)
 
     def _end_round(self, result: RoundResult | None) -> None:
+        """Choose the next limit. `result` is `None` if the round had too few useful calls."""
         self._rounds += 1
         self._saturated_rounds = self._saturated_rounds + 1 if result and result.saturated else 0
         self.last, climbs, self._climbs = result, self._climbs, 0
@@ -214,6 +228,7 @@ class LimitController:
         self._start_round(min(self.limit, result.used) / 2)
 
     def _continue_probe(self, result: RoundResult) -> None:
+        """Halve the limit again if latency is still falling. Otherwise, end the probe."""
         before, margin = self._probe[-1], math.log(self._settings.latency_tolerance)
         reduction = math.log(before.in_flight / result.in_flight)
         queueing = (

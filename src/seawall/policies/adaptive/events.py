@@ -1,4 +1,9 @@
-"""The events of an adaptive bulkhead."""
+"""The events of an adaptive bulkhead.
+
+Users receive them with `subscribe` on the policy. Each event also has `policy`, the policy's name,
+and `time`. `kind` and `type` name the event in the HTTP API for operators. A `routine` event is one
+that every successful call emits.
+"""
 
 from dataclasses import dataclass
 

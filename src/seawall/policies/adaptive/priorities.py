@@ -1,4 +1,8 @@
-"""The priority of a call, which decides whom an adaptive bulkhead rejects first."""
+"""The priority of a call, which decides which calls an `AdaptiveBulkhead` rejects first.
+
+Users write `with seawall.priority("low"):` around work that can wait. The bulkhead reads the level
+from the context variable `CURRENT`, and lets lower levels fill less of its limit.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

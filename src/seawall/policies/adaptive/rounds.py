@@ -1,4 +1,10 @@
-"""Measures latency in rounds. A round is a sample of calls that started under the same limit."""
+"""Measures a dependency's latency for `AdaptiveBulkhead`, which adjusts its concurrency limit.
+
+A *round* is a sample of calls that started under the same limit. `LimitController` starts a
+`Round`, reports each call's start and end to it, and computes the next limit from its
+`RoundResult`. A call is *lost* if it ended in a sign of overload, such as a timeout or a 503.
+Latencies are stored as logarithms of nanoseconds.
+"""
 
 import math
 from enum import Enum, auto
@@ -24,9 +30,10 @@ class LoadSignal(Enum):
 
 
 class CallSample:
-    """One admitted call, which is also its ticket.
+    """One admitted call. The bulkhead keeps this object until the call ends.
 
-    `in_flight` is how many calls were running when it started, itself included.
+    `in_flight` is how many calls were running when it started, itself included. `scope` collects
+    the work that the call leaves running after a timeout.
     """
 
     __slots__ = ("ended", "in_flight", "is_paused", "scope", "signal", "started")

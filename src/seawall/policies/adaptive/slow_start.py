@@ -1,7 +1,9 @@
-"""Restores the limit quickly after an outage, as TCP's slow start does.
+"""Restores the limit of an `AdaptiveBulkhead` quickly after an outage, like TCP's slow start.
 
-An outage of timeouts or 503s takes the limit to its minimum. There a round lasts twenty times the
-latency, so rounds alone would keep rejecting calls long after the outage had ended.
+An outage of timeouts or 503s takes the concurrency limit to its minimum, usually 1. Normally the
+limit changes only after a *round* of at least twenty calls. With one call at a time, rounds are so
+slow that calls would be rejected long after the outage had ended. So `LimitController` also reports
+each single call to a `SlowStart`. A *climb* is a period in which it raises the limit.
 """
 
 # How many answers in a row start a climb. Each climb that fails doubles the number.

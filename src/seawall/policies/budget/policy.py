@@ -1,4 +1,11 @@
-"""The retry budget: limits retries and hedges to a share of all calls."""
+"""`RetryBudget`: limits retries and hedges to a share of all calls.
+
+When a dependency is down, three attempts for each call would triple its load. Users prevent that by
+giving one budget to their `Retry` and `Hedge` policies, as `budget=`. (A hedge is a second attempt
+that starts while a slow first one still runs.) Those policies call `record_call` for each call, and
+`try_spend` before each extra attempt. With the default of 20 percent, five calls earn one extra
+attempt.
+"""
 
 from collections.abc import Sequence
 from contextvars import ContextVar

@@ -2,6 +2,10 @@
 
 `Bulkhead` owns the settings and the events. `LocalBulkheadBackend` counts in this process, and
 `shared/bulkhead.py` leases permits from a store. One backend is one limit.
+
+A *permit* is the right to run one call. The methods that wait return `Steps`: a generator that
+yields what it waits for, so that it can run on a thread or in a task (`core/waits.py`). The *fast
+path* is the usual case, in which a permit is free and nobody waits or listens to events.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +19,8 @@ from seawall.policies.bulkhead.events import BulkheadCallRejected
 from seawall.policies.wait_queue import Waiter, WaitQueue
 
 #: One item for each free permit. Popping and appending are atomic, with or without a GIL. The pool
-#: is also a call's ticket, so a permit from before a fork does not return to the child's new pool.
+#: is also what a call holds while it runs, so a permit from before a fork does not return to the
+#: child's new pool.
 PermitPool: TypeAlias = deque[None]
 
 

@@ -1,4 +1,12 @@
-"""The table of a bulkhead's keys, which holds one backend for each key."""
+"""The table behind a bulkhead that has a separate limit for each key, such as each tenant.
+
+`KeyedBulkhead` looks up a key here to get its *backend*: the object that counts the key's permits
+and queues its waiting calls. Keys come from users' data, so the table drops idle keys to stay
+small. A key that has a running or waiting call is never dropped.
+
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -84,7 +92,7 @@ class KeyBackends:
             backend.on_limit_changed(increase)
 
     def refresh_fast_path(self) -> None:
-        """Runs under the lock."""
+        """Recompute for each key whether a call can skip the lock. Runs under the lock."""
         for backend in self.local.values():
             backend.refresh_fast_path()
 

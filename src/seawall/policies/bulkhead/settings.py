@@ -1,4 +1,9 @@
-"""The settings and metrics of a bulkhead."""
+"""The settings and metrics of a bulkhead.
+
+Each `setting` gives a default, a validator and the description that the docs show. Users pass
+settings as keywords to `Bulkhead`, or write them in a configuration file. `policy.py` explains what
+the policy does.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""Chaos: injects errors and latency, to test the other policies."""
+"""`Chaos`: injects errors and latency, so that users can test their other policies.
+
+It is a *gate*: a policy whose `admit` runs before each call (`core/gate.py`). `admit` may sleep or
+raise. Otherwise it returns `UNTRACKED`, which admits the call and asks for no report of its
+outcome. `try_admit` is the shortcut for when chaos is off.
+"""
 
 import os
 from collections.abc import Callable

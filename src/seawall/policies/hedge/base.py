@@ -1,4 +1,13 @@
-"""The part of a hedge that all of its calls share."""
+"""`HedgeBase`: the state that all calls of one `Hedge` share.
+
+A *hedge* is an extra attempt that starts while a slow first attempt is still running. This class
+decides how long to wait before a hedge, and whether one may start. It also counts outcomes, and
+closes the results of attempts that lost. `Race` (one call's attempts) uses it, and `Hedge` extends
+it. It is separate from `Hedge` so that those two files do not import each other.
+
+Attempts are numbered from 0, which is the original call. An attempt is *abandoned* if it has lost
+and still runs.
+"""
 
 from typing import Any, TypeAlias, Unpack
 

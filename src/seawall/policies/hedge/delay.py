@@ -1,4 +1,8 @@
-"""Learns how long to wait before a hedge."""
+"""Learns how long a `Hedge` should wait before it starts a second attempt of a slow call.
+
+If the user sets no fixed delay, `HedgeBase` records the latency of first attempts here. After every
+`BATCH_SIZE` calls it asks for a percentile, such as the 95th, and uses that as the delay.
+"""
 
 import math
 from collections import deque

@@ -1,4 +1,15 @@
-"""Runs the attempts of one hedged call, and chooses the outcome that the caller gets."""
+"""Runs the attempts of one hedged call, and chooses the outcome that the caller gets.
+
+A *hedge* is an extra attempt that starts while a slow first attempt is still running. `Hedge`
+creates one `Race` for each call. The first good result or final error wins. The losers are
+cancelled if they are tasks. Threads cannot be cancelled, so they are reported as abandoned.
+
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- `Park` waits until another thread sets a `Signal`, or until a given time.
+- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
+  through the policies (`core/unfinished.py`).
+"""
 
 from contextlib import suppress
 from typing import Any
@@ -76,6 +87,7 @@ class Race:
         return chosen
 
     def _choose(self, delay: int | None) -> Steps[Any]:
+        """Start attempts as they become due, and return the first whose outcome is final."""
         hedge, clock = self._hedge, self._hedge.clock
         self._start()
         due = None if delay is None else self._started + delay

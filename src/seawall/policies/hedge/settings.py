@@ -1,4 +1,9 @@
-"""The settings and metrics of a hedge."""
+"""The settings and metrics of a hedge.
+
+Each `setting` gives a default, a validator and the description that the docs show. Users pass
+settings as keywords to `Hedge`, or write them in a configuration file. `policy.py` explains what
+the policy does.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass

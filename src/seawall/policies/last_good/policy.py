@@ -1,4 +1,14 @@
-"""`LastGood`: returns an earlier result when a call fails."""
+"""`LastGood`: returns an earlier result when a call fails.
+
+Users apply it to reads for which stale data is better than an error, such as exchange rates.
+Results are kept in this process's memory, under a key that `keys.py` builds from the call.
+
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- An error is *transient* if the same call may succeed later.
+- A *rejection* is an error from a policy that did not let the call run, such as an open breaker.
+"""
 
 import copy
 from collections import OrderedDict

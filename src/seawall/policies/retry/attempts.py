@@ -1,4 +1,17 @@
-"""The block form of a retry: `for attempt in retry: with attempt: ...`."""
+"""Retries a block of code, or a generator, in place of a function.
+
+    for attempt in retry:
+        with attempt:
+            send(order)
+
+`Attempts` is the iterator of that loop, and `Attempt` is the context manager. If the block fails
+and may be retried, `Attempt` suppresses the error, and the loop continues. `RetryState` makes the
+decisions.
+
+- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import AsyncIterator, Iterator
 from typing import Any

@@ -1,4 +1,13 @@
-"""The part of a retry that all of its calls share."""
+"""`RetryBase`: the counters that all calls of one `Retry` share.
+
+`Retry` extends it, and each call's `RetryState` updates it. It is separate from `Retry` so that
+those two files do not import each other.
+
+It also decides whether calls may take the *fast path*, on which a first attempt that succeeds only
+adds one to `success_counter`. That attribute is `None` if every call needs a `RetryState`. One such
+case is a call with a *stream* (a file or an iterator) as an argument: the stream's position must be
+recorded before the first attempt, so that a half-read file is not sent again.
+"""
 
 from typing import Unpack
 

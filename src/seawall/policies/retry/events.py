@@ -1,4 +1,8 @@
-"""The events of a retry."""
+"""The events of a retry.
+
+Users receive them with `subscribe` on the policy. Each event also has `policy`, the policy's name,
+and `time`. `kind` and `type` name the event in the HTTP API for operators.
+"""
 
 from dataclasses import dataclass
 from typing import Any

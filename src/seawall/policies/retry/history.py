@@ -1,4 +1,9 @@
-"""Remembers a call's earlier attempts, so that its final outcome does not hide what they did."""
+"""Remembers a call's earlier attempts, so that its final outcome does not hide what they did.
+
+For example, attempt 1 of a payment times out, and attempt 2 cannot connect. The last error alone
+says that nothing was sent, but the payment may have been made. `RetryState` uses `AttemptHistory`
+to add *doubt* to that error: a mark which says that the call may have taken effect.
+"""
 
 from seawall.core import classify
 from seawall.policies.retry import outcomes
@@ -17,6 +22,7 @@ class AttemptHistory:
         self._has_returned = False
 
     def add(self, outcome: AttemptOutcome) -> None:
+        """Record an attempt that failed, just before the next one starts."""
         error = outcome.error
         if error is None or not classify.is_rejection(error):
             self.last_real = outcome

@@ -1,4 +1,10 @@
-"""The outcome of an attempt, including one that ended after its timeout."""
+"""The outcome of one attempt of a `Retry`, including an attempt that ended after its timeout.
+
+A time limiter cannot stop a thread, so an attempt that timed out keeps running. It is then called
+*abandoned* work, and `TimeLimitExceeded.abandoned` is its future. If that work succeeds during the
+wait between attempts, another attempt would do it twice. `RetryState` uses these functions to find
+the late outcome, and to use it in place of the timeout.
+"""
 
 import traceback
 from typing import Any, NamedTuple

@@ -1,4 +1,9 @@
-"""The settings and metrics of a retry."""
+"""The settings and metrics of a retry.
+
+Each `setting` gives a default, a validator and the description that the docs show. Users pass
+settings as keywords to `Retry`, or write them in a configuration file. `policy.py` explains what
+the policy does.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,17 @@
-"""The state of one retried call: after each attempt, decides whether another follows."""
+"""`RetryState`: decides after each attempt of a call whether another attempt follows.
+
+`Retry` creates one for each call that needs it. Besides the settings, it applies these rules:
+- An attempt that timed out may still be running on another thread. It is then *abandoned* work. No
+  new attempt starts beside it, unless the user has set `idempotent`. If it ends during the wait,
+  its *late* outcome is used.
+- An attempt that has read from a *stream* argument (a file or an iterator) is not repeated.
+- No wait starts if it would pass the deadline of an enclosing time limiter.
+- The caller may get a *replacement*: another outcome than the last attempt's. For example, if
+  attempt 1 fails and a breaker rejects attempt 2, the caller gets the error of attempt 1.
+
+`wait` returns `Steps`: a generator that yields what it waits for, so that it can run on a thread or
+in a task (`core/waits.py`).
+"""
 
 from types import TracebackType
 from typing import Any
@@ -114,6 +127,7 @@ class RetryState:
         return self._replacement is not None
 
     def start_attempt(self) -> None:
+        """Start to watch for work that the attempt abandons, and set `current_attempt()`."""
         self._scope = abandoned.watch()
         if self._number is None and (self.failures or attempt_number.innermost() is not None):
             self._number = attempt_number.AttemptNumber(self.failures + 1)
@@ -226,6 +240,7 @@ class RetryState:
         self._abandoned, self._timeouts = work, timeouts
 
     def _may_overlap(self) -> bool:
+        """Whether a new attempt may start while an abandoned one is still running."""
         # An HTTP request may be repeated only if it is safe to send twice.
         if self._call is not ORDINARY and self._call.may_repeat():
             return True
@@ -240,6 +255,7 @@ class RetryState:
         return found
 
     def _after_failure(self) -> bool:
+        """Count a failed attempt and plan the wait. Returns whether to retry."""
         assert self._last is not None
         self.failures += 1
         if isinstance(delay := self._choose_wait(self._last), str):
@@ -373,6 +389,7 @@ class RetryState:
         return reason
 
     def _ignore(self, error: Exception) -> bool:
+        """End the call because `error` is not one to retry. Returns false."""
         # Resilience4j counts this call as "without retry", however many attempts it had.
         next(self._retry._failures_without_retry)
         self._retry.emit(RetryIgnoredError, error)
@@ -380,6 +397,7 @@ class RetryState:
         return False
 
     def _give_up(self, reason: str) -> bool:
+        """End the call although its failure could be retried, and log `reason`. Returns false."""
         assert self._last is not None
         retry, (error, result) = self._retry, self._last
         next(retry._failures_with_retry)
@@ -406,6 +424,7 @@ class RetryState:
         history.mark(error)
 
     def _in_place_of_rejection(self, real: AttemptOutcome) -> AttemptOutcome:
+        """Return what the caller gets for `real`, the last attempt that no policy rejected."""
         settings = self._settings
         # A closed response still has its status, its headers and whatever was read of it.
         consume = settings.consume_result_before_retry_attempt

@@ -1,4 +1,19 @@
-"""The thread-pool bulkhead: calls run on a bounded pool with a bounded queue."""
+"""`ThreadPoolBulkhead`: runs calls on a bounded pool of threads with a bounded queue.
+
+Users give a slow dependency its own pool, so that it cannot occupy the application's threads. It
+follows Resilience4j's policy of the same name. *Core* threads stay when they are idle. Extra
+threads start only when the queue is full, and end soon.
+
+- An `OffloadedCall` is a function with its caller's context and its future
+  (`core/threads/offload.py`).
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
+  timeout (`core/abandoned.py`).
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 import atexit
 import os
@@ -325,6 +340,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         return task
 
     def _next_task(self) -> OffloadedCall | _IdleThread | None:
+        """Return a queued call, or a signal to wait on while idle, or `None` to end the thread."""
         with self.lock:
             if len(self._threads) - len(self._idle) <= self._max_size:
                 if self._queue:
@@ -336,6 +352,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             return None
 
     def _wait_for_call(self, idle: _IdleThread) -> OffloadedCall | _IdleThread | None:
+        """Wait while idle. Returns a call, or `idle` to wait again, or `None` to end the thread."""
         keep_alive, is_spare = (
             nanos(self.current_settings.keep_alive_duration),
             len(self._threads) > self._core_size,

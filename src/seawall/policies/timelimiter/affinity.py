@@ -1,6 +1,9 @@
 """Keeps a function on its caller's thread if it uses something that belongs to that thread.
 
-`standard` uses this by default. These things cannot move to another thread:
+A time limiter normally runs a plain function on another thread, so that the caller can stop
+waiting. `AffinityTimeLimiter` first searches the objects that the function can reach. If one is
+bound to the thread, the function runs *inline*: on the caller's thread, where it cannot be
+interrupted. The `standard` pipeline uses this by default. These things cannot move:
 
 - A sqlite3 connection rejects other threads, and a SQLAlchemy session is not thread-safe.
 
@@ -136,6 +139,7 @@ class _ReachableObjects:
         return uses_django and bool(django_db.open_transactions())
 
     def bindings(self, *roots: Any) -> Iterator[_Binding]:
+        """Search from `roots`, and yield a binding for each thread-bound object that is found."""
         self._add(*roots)
         position = 0
         while position < len(self._found):
@@ -157,6 +161,7 @@ class _ReachableObjects:
                 self._found.append(value)
 
     def _visit(self, value: Any) -> _Binding | None:
+        """Queue the objects that `value` refers to. Returns its binding, if it has one."""
         # `isinstance` would read `__class__`, which makes a lazy object load.
         cls: Any = type(value)
         if cls is FunctionType:

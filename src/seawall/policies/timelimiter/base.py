@@ -1,4 +1,12 @@
-"""The part of a time limiter that functions, blocks and streams share."""
+"""`TimeLimiterBase`: starts and ends the time limit of each call, and counts the outcomes.
+
+`TimeLimiter` extends it, and `blocks.py` uses it for `with` blocks and async generators. It is
+separate from `TimeLimiter` so that those two files do not import each other.
+
+- A `Countdown` is the deadline of one call. In a task, it also cancels the task when time is up.
+- A call is *abandoned* if it has timed out and still runs, because a thread cannot be stopped.
+  While `max_abandoned_calls` such calls run, new calls are rejected.
+"""
 
 from typing import Any, Unpack
 

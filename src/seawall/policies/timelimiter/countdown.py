@@ -1,4 +1,9 @@
-"""The deadline of one time-limited call, which cancels the call's task when it passes."""
+"""The deadline of one time-limited call, which cancels the call's task when it passes.
+
+`TimeLimiter` creates one `Countdown` for each call. Time limiters can be nested, so the *effective*
+deadline is the earliest of this one and those around it. Cancelling a task does not stop the
+threads that it waits for, so those are reported as abandoned work (`core/abandoned.py`).
+"""
 
 import sys
 from contextvars import Token
@@ -67,6 +72,7 @@ class Countdown(Deadline):
         return deadline is not None
 
     def _arm(self, effective: Deadline, task: "Task[Any]") -> None:
+        """Set a timer that cancels `task` at the `effective` deadline."""
         # An outer countdown that ends earlier cancels the same task by itself.
         if effective is self or not (isinstance(effective, Countdown) and effective.task is task):
             self._timer = effective.clock.call_at(
@@ -74,6 +80,7 @@ class Countdown(Deadline):
             )
 
     def _fire(self, effective: Deadline, task: "Task[Any]", turns: int = 0) -> None:
+        """Cancel `task`, or try again on the loop's next iteration if that is not safe yet."""
         if not effective.active:
             self._arm(earliest(self) or self, task)
             return

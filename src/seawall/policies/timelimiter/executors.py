@@ -1,7 +1,10 @@
 """Finds the threads that a task is waiting for, for example in `asyncio.to_thread`.
 
-Cancelling the task does not stop those threads, nor a task behind `asyncio.shield`. So the
-countdown reports them as abandoned work.
+A time limiter calls `awaited_threads` just before it cancels a task. Cancelling does not stop those
+threads, nor a task behind `asyncio.shield`. The time limiter reports them as still running, so that
+a retry does not start the same work a second time.
+
+asyncio has no public way to find them, so this reads its private attributes.
 """
 
 from concurrent.futures import Future

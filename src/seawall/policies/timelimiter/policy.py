@@ -1,4 +1,13 @@
-"""The time limiter: bounds how long a caller waits."""
+"""`TimeLimiter`: limits how long a caller waits for a call.
+
+This file chooses how each kind of function is run and interrupted. `base.py` has the counters, and
+`countdown.py` has the deadline of one call.
+
+- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
+  link of the next policy inside it (`core/guard.py`).
+- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+- A *layer* is one guard in a pipeline. `rest` is the list of the layers inside it.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,8 @@
-"""The countdown of a call under Trio, which cancels a scope where asyncio cancels a task."""
+"""The time limit of one call under Trio.
+
+A `Countdown` is the deadline of one call of a `TimeLimiter`. Under asyncio it cancels the task when
+time is up. Trio cancels scopes and not tasks, so `TimeLimiterBase` uses this subclass there.
+"""
 
 import sys
 from typing import Any
