@@ -1,5 +1,7 @@
 """Reports a shared breaker's calls to the store, and checks the fleet's pooled calls."""
 
+from collections import deque
+
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND, SECOND
 from seawall.core.shared_state import MICROSECOND
@@ -30,7 +32,9 @@ class Reporter:
         self.next_wake_at = 0
         self._reported_at = self._check_until = 0
         self._interval: int | None = None
-        self._clock_offset: int | None = None
+        # The latest readings of the store's time minus the local time. A reading is too low if this
+        # process was paused while the reply arrived, so the highest one is used.
+        self._clock_offsets: deque[int] = deque(maxlen=4)
 
     @property
     def is_due(self) -> bool:
@@ -44,7 +48,7 @@ class Reporter:
 
     def set_store_time(self, now: int) -> None:
         """Record the store's current time, for the reports' timestamps."""
-        self._clock_offset = now - self.local_time()
+        self._clock_offsets.append(now - self.local_time())
 
     def schedule(self, calls: CallSlice, settings: CircuitBreakerSettings) -> None:
         """Schedule a report for a new slice of the log."""
@@ -82,7 +86,7 @@ class Reporter:
         client, now = self._client, SYSTEM_CLOCK.now()
         if self._must_report(now):
             self._interval, self._reported_at = None, now
-            if self._clock_offset is None:
+            if not self._clock_offsets:
                 self.set_store_time(
                     client.state.read(self._collection, (client.member_id,), timeout).now
                 )
@@ -106,6 +110,6 @@ class Reporter:
         interval = 0
         if slices and not slices[-1].exceeded(settings):
             interval = TICK + (_HEALTHY_INTERVAL if slices[-1].is_all_good else 0)
-        written = now + (self._clock_offset or 0)
+        written = now + max(self._clock_offsets.copy())
         ages = [each._replace(time=now - each.time) for each in slices]
         return CallReport(epoch, written, written + interval // MICROSECOND, ages)
