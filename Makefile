@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Container images often set this. Each process that a test starts would then compile seawall again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint docs bench chaos soak mutants wheel servers clean
 
 demo: $(VENV)/.base

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -19,6 +21,20 @@ settings.register_profile(
     "deep", settings.get_profile("quick"), derandomize=False, max_examples=5000
 )
 settings.load_profile("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the collected tests and their imports away from the garbage collector.
+
+    Otherwise each full collection walks millions of objects, and stops all threads for a second.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
