@@ -1,4 +1,8 @@
-"""Reads Resilience4j configuration, and builds a registry of policies from it.
+"""Reads Resilience4j configuration, and builds named policies from it.
+
+Users call `seawall.configure("application.yml")` or create a `Registry`, and then decorate
+functions with `@seawall.protect("name")`. A *registry* holds the policies by kind (such as retry)
+and name. Files follow Spring Boot's rules, so Java and Python services can share one.
 
 The steps, in order: `sources` reads files, mappings and servers into flat entries. `merge`
 groups the entries by kind and name. `configuration` converts the values and applies inheritance.

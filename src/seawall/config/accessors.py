@@ -1,4 +1,8 @@
-"""A registry's typed accessors, one for each kind of policy."""
+"""The typed shortcuts of `Registry`, such as `registry.retry("payments")`.
+
+A `Registry` holds the policies that configuration files describe. Each method here calls
+`Registry.get` for one class of policy, so that editors know the type of the result.
+"""
 
 from abc import ABC, abstractmethod
 from typing import Any, TypeVar

@@ -1,6 +1,10 @@
-"""The default registry and its decorators, such as `@seawall.retry("name")`.
+"""The default registry, `seawall.configure`, and decorators such as `@seawall.retry("name")`.
 
-A decorator may run before `configure`. Its pipeline finds its policies later.
+A *registry* holds the policies that configuration files describe. Most applications have only this
+one. They fill it at start-up with `configure`, and refer to its policies by name.
+
+A decorator runs at import, which may be before `configure`. So it returns a `NamedPipeline`, which
+knows only the name and gets its policies later.
 """
 
 import functools

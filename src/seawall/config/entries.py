@@ -1,4 +1,12 @@
-"""The common form of all sources: a flat list of keys, each with its value and origin."""
+"""The common form of all configuration: a flat list of keys, each with its value and origin.
+
+Every file format, mapping and config server is converted to this form, so the later steps handle
+only one. For example, nested YAML becomes the `ConfigEntry` with the key
+`resilience4j.retry.instances.pay.maxAttempts`, the value `"3"` and the origin `application.yml:5`.
+
+A `Document` is a list of entries, such as one part of a YAML file between `---` lines. A Spring
+file has other keys too. An entry is *ours* if its first word is one of `ROOTS`.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -78,7 +86,7 @@ def segments(key: str) -> list[str]:
 
 
 def canonical(key: str) -> str:
-    """Returns what all spellings of a key have in common. Unlike `relaxed`, it keeps the dots."""
+    """Return `key` in lower case, without `-` and `_`, so that all its spellings are equal."""
     return ".".join(segments(key)).replace("-", "").replace("_", "").lower()
 
 

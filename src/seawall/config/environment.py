@@ -4,6 +4,14 @@ An example is RESILIENCE4J_RETRY_INSTANCES_PAY_MAXATTEMPTS. The kind, the name a
 may contain underscores too, so a variable is split by matching the known kinds, names and
 settings. A variable may also be named like a key, with dots. Any other variable is not an error,
 because a placeholder may use it.
+
+`Configuration` merges the result over the files, so a variable wins. `Sources` reads the variables
+that choose Spring's profiles and files.
+
+- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
+  entries, such as one part of a YAML file between `---` lines.
+- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
+  as `resilience4j.retry`.
 """
 
 import re
@@ -84,6 +92,7 @@ def origin_of(variable: str) -> Origin:
 
 
 def _ours(environ: Mapping[str, str]) -> list[str]:
+    """Return the variables that start with RESILIENCE4J or SEAWALL."""
     starts = tuple(root + mark for root in ROOTS for mark in "_.")
     return sorted(each for each in environ if each.lower().startswith(starts))
 
@@ -93,10 +102,12 @@ def _words(variable: str) -> list[str]:
 
 
 def _ends_of_kind(words: Sequence[str]) -> list[int]:
+    """Return each index at which a section's name, starting at the second word, could end."""
     return [end for end in range(2, len(words)) if section_kind("".join(words[1:end]))]
 
 
 def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ...]]:
+    """Yield the keys that a variable sets. `known` maps relaxed names to their spellings."""
     words = _words(variable)
     if words[0] not in ROOTS:
         yield (variable,)
@@ -118,6 +129,7 @@ def _paths(variable: str, known: dict[str, list[str]]) -> Iterator[tuple[str, ..
 
 
 def _end_of_name(kind: PolicyKind, words: Sequence[str], known: Mapping[str, list[str]]) -> int:
+    """Return how many of `words` are the instance's name. The rest are the setting."""
     cuts = range(1, len(words))
     after_a_name = [cut for cut in cuts if "".join(words[:cut]) in known]
     before_a_key = [cut for cut in cuts if _setting(words[cut:])[0] in kind.keys]

@@ -1,4 +1,8 @@
-"""The events of a registry."""
+"""The events of a `Registry`, which holds the policies that configuration files describe.
+
+Users receive them with `registry.subscribe`. Metrics use them to follow the policies that a reload
+adds or removes.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,11 @@
-"""Reads a file of any supported format into documents."""
+"""Reads a YAML, JSON, TOML or .properties file into flat lists of keys and values.
+
+`snapshots.py` calls `read_text` and `parse` for each configuration file. Each format's reader
+returns nested `Table`s: dicts that remember the line of each key, for error messages.
+
+- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
+  entries, such as one part of a YAML file between `---` lines.
+"""
 
 import json
 import re

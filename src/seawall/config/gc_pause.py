@@ -1,4 +1,4 @@
-"""Keeps the garbage collector from slowing a large load."""
+"""Pauses the garbage collector while a `Registry` first loads its configuration files."""
 
 import gc
 from collections.abc import Iterator

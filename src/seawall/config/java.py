@@ -1,4 +1,10 @@
-"""Maps common Java exception names to Python exception classes and matchers."""
+"""Maps common Java exception names to Python exception classes and matchers.
+
+A configuration file that is shared with Java services has lists such as
+`retryExceptions: [java.io.IOException]`. `names.py` looks each name up here. Where no single Python
+class fits, the result is a *matcher*: a named test of an error, such as "has an HTTP status of
+5xx".
+"""
 
 import functools
 from collections.abc import Callable, Container, Mapping

@@ -1,4 +1,12 @@
-"""The warnings of `seawall check`: valid settings that have no effect or conflict."""
+"""The warnings of `seawall check`: settings that are valid, but have no effect or conflict.
+
+For example, a breaker that calls 5 s "slow" never sees a slow call if its time limiter stops at 2
+s. `report.py` calls these functions.
+
+- An `InstanceConfig` has the settings of one named policy. Its `values` are those that the user
+  wrote, and its `settings` include the defaults.
+- A *chain* is all the policies that have one name, in the order in which they wrap a call.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

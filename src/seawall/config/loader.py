@@ -1,4 +1,13 @@
-"""Loads local sources with their siblings, imports and profiles' files, in Spring's order."""
+"""Loads local configuration files, and the further files that Spring Boot would load with them.
+
+`Sources.read` uses a `Loader`. For `application.yml`, the further files are:
+- its *siblings*, which have the same name in another format, such as `application.properties`;
+- its *imports*, which are the *locations* that its key `spring.config.import` lists;
+- the files of the active *profiles*, such as `application-prod.yml` for the profile `prod`.
+
+A *document* is a flat list of keys and values, such as one part of a YAML file between `---` lines.
+Documents are returned in Spring's order of precedence, lowest first.
+"""
 
 import os
 import re

@@ -1,4 +1,10 @@
-"""Finds the files that go with a file: its siblings, its profiles' files and its imports."""
+"""Works out the paths of the files that Spring Boot would load with a configuration file.
+
+`loader.py` uses it, and does the reading. For `application.yml`, a *sibling* is
+`application.properties`, the file of the *profile* `prod` is `application-prod.yml`, and a
+*location* is one item of its key `spring.config.import`. Lists are in order of precedence, lowest
+("weakest") first. `shown` is a path as error messages show it.
+"""
 
 import os
 import re

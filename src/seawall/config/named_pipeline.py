@@ -1,4 +1,10 @@
-"""`NamedPipeline`: the pipeline that `protect(name)` returns."""
+"""`NamedPipeline`: the decorator that `protect(name)` returns.
+
+It stands for all the policies that a registry's configuration lists under one name. Those are its
+*layers*, outermost first. They may not be known yet when a function is decorated, and a reload can
+change them. The registry *binds* the pipeline, which gives it its layers, and binds it again after
+each reload. Functions that are already decorated then use the new layers.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any

@@ -1,4 +1,10 @@
-"""Turns the names in a configuration into exception classes, matchers and functions."""
+"""Turns the names in a configuration into exception classes, matchers and functions.
+
+`values.py` uses a `NameResolver` for settings such as `retryExceptions`. `names=` is the mapping
+that the user gave to the registry, such as `{"com.shop.OutOfStock": OutOfStock}`. A *matcher* is a
+named test of an error. A name from a *remote* source (a config server) never causes an import,
+because an import runs code.
+"""
 
 import sys
 from collections.abc import Mapping

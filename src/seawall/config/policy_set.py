@@ -1,6 +1,12 @@
-"""The policies that are built from one configuration.
+"""`PolicySet`: the policy objects that are built from one version of the configuration.
 
-A reload builds a new set while the old one is in use, so a failed reload changes nothing.
+A `Registry` holds one set. On a reload it builds a new set while the old one is in use, so a failed
+reload changes nothing. The new set reuses the old policy objects, so they keep their state.
+
+- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
+  as `resilience4j.retry`.
+- A policy is *listed* if it appears under `instances`. Listed policies are built at once. Any other
+  name is built *on demand*, from the shared settings under `configs`.
 """
 
 from collections.abc import Iterable, Sequence

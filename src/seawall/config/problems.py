@@ -1,4 +1,9 @@
-"""Configuration errors and warnings, with the file and line of each."""
+"""Configuration errors and warnings, with the file and line of each.
+
+Every step of loading a configuration collects `ConfigProblem`s, and does not stop at the first. A
+registry raises them together in one error, and `seawall check` prints them all. Each has a
+`message` that says what is wrong, and often a `fix` that says what to write.
+"""
 
 import re
 from collections.abc import Iterable, Sequence

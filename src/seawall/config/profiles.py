@@ -1,4 +1,14 @@
-"""Which Spring profiles are active, and which documents they select."""
+"""Which Spring profiles are active, and which documents they select.
+
+A *profile* is Spring Boot's name for a variant of the configuration, such as `prod`.
+`spring.profiles.active` turns profiles on. A document with
+`spring.config.activate.on-profile: prod` applies only while `prod` is active. `sources.py` and
+`loader.py` use these functions.
+
+- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
+  entries, such as one part of a YAML file between `---` lines.
+- A *relaxed* key is in lower case without separators, so `maxAttempts` equals `max-attempts`.
+"""
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence

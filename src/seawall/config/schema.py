@@ -1,4 +1,9 @@
-"""A JSON Schema of the configuration, so that editors can complete and check keys."""
+"""A JSON Schema of the configuration, so that editors can complete and check keys.
+
+It is generated from the declared settings of each kind of policy, such as retry, so it includes the
+kinds that users register. Each key is listed in three spellings: `maxAttempts`, `max-attempts` and
+`max_attempts`.
+"""
 
 from typing import Any
 
@@ -6,7 +11,7 @@ from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import camel
 from seawall.config.values import plain
 from seawall.config.work_kinds import WorkKind, work_kinds
-from seawall.core import settings as rules
+from seawall.core import settings as validators
 from seawall.core.kinds import WITHOUT_EFFECT, PolicyKind
 from seawall.core.settings import REQUIRED, SettingSpec, Validator
 from seawall.policies.kinds import CHAOS, all_kinds
@@ -64,7 +69,7 @@ def _settings(kind: PolicyKind) -> Schema:
     described: Schema = {
         name: {"description": "Has no effect here."}
         for name in WITHOUT_EFFECT
-        if rules.relaxed(name) in kind.keys
+        if validators.relaxed(name) in kind.keys
     }
     for old, (now, *_) in kind.old_names.items():
         described[old] = _setting(kind.options[now]) | {"description": f"Now {camel(now)}."}
@@ -79,28 +84,30 @@ def _setting(option: SettingSpec) -> Schema:
     return schema
 
 
-def _values(rule: Validator) -> Schema:
-    if isinstance(rule, rules.Boolean):
+def _values(validator: Validator) -> Schema:
+    if isinstance(validator, validators.Boolean):
         return _or_text({"type": "boolean"}, _any_case("true", "false", "yes", "no", "on", "off"))
-    if isinstance(rule, rules.Integer):
-        whole = {"type": "integer", "minimum": rule.minimum, "maximum": rule.maximum}
+    if isinstance(validator, validators.Integer):
+        whole = {"type": "integer", "minimum": validator.minimum, "maximum": validator.maximum}
         return _or_text(whole, r"^[0-9_]+$")
-    if isinstance(rule, rules.Number):
-        lower = "exclusiveMinimum" if rule.above else "minimum"
-        upper = "exclusiveMaximum" if rule.below else "maximum"
-        return _or_text({"type": "number", lower: rule.minimum, upper: rule.maximum}, r"^[0-9.]+$")
-    if isinstance(rule, rules.Duration):
+    if isinstance(validator, validators.Number):
+        lower = "exclusiveMinimum" if validator.above else "minimum"
+        upper = "exclusiveMaximum" if validator.below else "maximum"
+        return _or_text(
+            {"type": "number", lower: validator.minimum, upper: validator.maximum}, r"^[0-9.]+$"
+        )
+    if isinstance(validator, validators.Duration):
         return _or_text({"type": "number", "minimum": 0}, _DURATION)
-    if isinstance(rule, rules.Choice):
-        names = _any_case(*(each.name for each in rule.members))
-        return _or_text({"enum": [each.value for each in rule.members]}, names)
-    if isinstance(rule, rules.Exceptions):
+    if isinstance(validator, validators.Choice):
+        names = _any_case(*(each.name for each in validator.members))
+        return _or_text({"enum": [each.value for each in validator.members]}, names)
+    if isinstance(validator, validators.Exceptions):
         return {"type": ["array", "string", "null"], "items": {"type": "string"}}
-    if isinstance(rule, rules.Function) and rule.words:
-        return {"type": ["string", "null"], "examples": list(rule.words)}
-    if isinstance(rule, rules.Function | rules.Instance):
+    if isinstance(validator, validators.Function) and validator.words:
+        return {"type": ["string", "null"], "examples": list(validator.words)}
+    if isinstance(validator, validators.Function | validators.Instance):
         return {"type": ["string", "null"]}
-    return dict(_TAGS) if isinstance(rule, rules.Tags) else {}
+    return dict(_TAGS) if isinstance(validator, validators.Tags) else {}
 
 
 def _or_text(native: Schema, pattern: str) -> Schema:

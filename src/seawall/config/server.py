@@ -1,4 +1,9 @@
-"""A Spring Cloud Config server as a source."""
+"""`ConfigServer`: reads configuration from a Spring Cloud Config server, over HTTP.
+
+Users pass one to a `Registry`, in place of a file or beside one. At each load, `sources.py` calls
+`_fetch` with the active Spring profiles, such as `prod`. The reply becomes *documents*: flat lists
+of keys and values, one for each of the server's files. No error message contains a credential.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,15 @@
-"""Reads each file once per load, and detects files that were truncated or deleted by accident."""
+"""Reads each file once per load, and detects files that were truncated or deleted by accident.
+
+A registry with `watch=True` reloads a file as soon as it changes. If the file is only half written,
+that reload would silently remove policies. So each load keeps a *snapshot* of each file's text and
+keys, and the next load compares with it. A *stamp* is a file's identity, size and times, which the
+watcher polls.
+
+- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
+  entries, such as one part of a YAML file between `---` lines.
+- A *placeholder* is `${NAME:default}` in a value. It is filled from the environment or from another
+  key.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -44,6 +55,7 @@ class FileReader:
         self.snapshots: dict[Path, FileSnapshot] = {}
 
     def exists(self, path: Path) -> bool:
+        """Whether `path` exists. Its stamp is recorded, so the watcher notices a change."""
         if path not in self.stamps:
             self.stamps[path] = stamp_of(path)
         return self.stamps[path] is not None
@@ -145,6 +157,7 @@ def _snapshot(origin: Origin, format: str, text: str, documents: list[Document])
 
 
 def _is_truncated(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]) -> bool:
+    """Whether `new` looks like `old` without its end, and a `needed` key was affected."""
     # JSON shows where it ends.
     if new.format == ".json" or new.text.rstrip().endswith(f"\n{_END_MARK}") or not needed:
         return False
@@ -162,6 +175,7 @@ def _is_truncated(old: FileSnapshot, new: FileSnapshot, needed: Counter[str]) ->
 
 
 def _is_truncated_mid_line(old: FileSnapshot, new: FileSnapshot) -> bool:
+    """Whether `new` has lost text and does not end with a line break, as if still being written."""
     if new.format == ".json" or new.text.endswith("\n"):
         return False
     missing = old.text[len(new.text) :] if old.text.startswith(new.text) else ""

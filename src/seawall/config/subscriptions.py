@@ -1,4 +1,7 @@
-"""Repeats a registry's subscriptions on each of its policies.
+"""Copies a registry's event listeners to each of its policies.
+
+`registry.subscribe(listener)` must deliver the events of all the registry's policies, also those
+that a reload adds. The `Registry` keeps one `SubscriptionForwarder` for that.
 
 Each policy gets the same listener with the same event types, so it builds no event that nobody
 asked for. The registry's lock guards every method.

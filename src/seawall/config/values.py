@@ -1,4 +1,17 @@
-"""Converts the written value of a setting, using the setting's validator."""
+"""Converts a value from a configuration file into the Python value of a setting.
+
+For example, `"500"` for a duration becomes 0.5 seconds, and `"java.io.IOException"` becomes a test
+for I/O errors. The setting's *validator* says which type is wanted (`core/settings.py`).
+`Configuration` uses a `Converter` at each load, and `plain` converts back, for reports.
+
+- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
+  entries, such as one part of a YAML file between `---` lines.
+- A *placeholder* is `${NAME:default}` in a value. It is filled from the environment or from another
+  key.
+- `Written` is all the entries of one setting: one for a single value, or one for each item of a
+  list. Its keys (`tail`) are what follows the setting's name, such as the list index.
+- `names=` is the user's mapping from names to exception classes and functions.
+"""
 
 import re
 import reprlib
@@ -12,7 +25,7 @@ from seawall.config.merge import Written
 from seawall.config.names import ImportFailed, NameResolver, UnknownName, never
 from seawall.config.placeholders import Placeholders, UnresolvedPlaceholder
 from seawall.config.problems import ConfigProblem, InvalidConfigError, invalid, nearest, relaxed
-from seawall.core import settings as rules
+from seawall.core import settings as validators
 from seawall.core.classify import is_transient
 from seawall.core.durations import describe, nanos
 from seawall.core.matchers import ExceptionMatcher
@@ -44,7 +57,7 @@ class Converter:
 
     def convert(self, setting: SettingSpec, written: Written) -> Any:
         """The setting's value in its stored form, or `UNSET`."""
-        if isinstance(setting.validator, rules.Exceptions):
+        if isinstance(setting.validator, validators.Exceptions):
             return self._exceptions(setting.validator, written)
         for tail, entry in written.items():
             if tail:
@@ -54,9 +67,9 @@ class Converter:
         if value is None or value == "":
             return UNSET
         is_name = isinstance(value, str) and value not in getattr(setting.validator, "words", ())
-        if is_name and isinstance(setting.validator, rules.Function | rules.Instance):
+        if is_name and isinstance(setting.validator, validators.Function | validators.Instance):
             return self._mapped(setting, value, entry)
-        if isinstance(setting.validator, rules.Duration):
+        if isinstance(setting.validator, validators.Duration):
             _require_unit(value, entry)
         try:
             return setting.validator.parse(coerce(setting.validator, value))
@@ -82,6 +95,7 @@ class Converter:
         return text.strip(), remote or from_remote
 
     def _mapped(self, setting: SettingSpec, name: str, entry: ConfigEntry) -> Any:
+        """Look up the function or object that `name` refers to in `names=`."""
         arguments = getattr(setting.validator, "arguments", ())
         tests_errors = arguments == ("error",) or (
             arguments == ("error_or_result",) and setting.name != "retry_after"
@@ -92,19 +106,19 @@ class Converter:
                 return never if setting.name.endswith("_predicate") else None
             return setting.validator.parse(value)
         except UnknownName:
-            what = "function" if isinstance(setting.validator, rules.Function) else "object"
+            what = "function" if isinstance(setting.validator, validators.Function) else "object"
             raise invalid(_unmapped(name, entry, f"your_{what}", setting.validator)) from None
         except ValueError:
             message = f"names= must map {_shown(name, entry)} to {setting.validator.expects}"
             raise invalid(ConfigProblem(entry.origin, entry.key, message)) from None
 
-    def _exceptions(self, rule: Validator, written: Written) -> tuple[Any, ...]:
+    def _exceptions(self, validator: Validator, written: Written) -> tuple[Any, ...]:
         found: list[Any] = []
         problems: list[ConfigProblem] = []
         for tail, entry in sorted(written.items(), key=lambda it: (len("".join(it[0])), it[0])):
             try:
                 if len(tail) > 1 or (tail and not tail[0].isdecimal()):
-                    raise invalid(_nested(rule, tail, entry))
+                    raise invalid(_nested(validator, tail, entry))
                 value, remote = self.resolved(entry)
             except InvalidConfigError as error:
                 problems += error.problems
@@ -112,15 +126,17 @@ class Converter:
             for item in _items(value):
                 try:
                     is_name = isinstance(item, str)
-                    found += rule.parse(self._named(item, entry, remote) if is_name else [item])
+                    found += validator.parse(
+                        self._named(item, entry, remote) if is_name else [item]
+                    )
                 except UnknownName:
-                    problems.append(_unmapped(item, entry, "YourError", rule))
+                    problems.append(_unmapped(item, entry, "YourError", validator))
                 except ImportFailed as error:
                     message = f"importing {_shown(item, entry)} raised {error}"
                     fix = "Import it in the program, and pass it in names=."
                     problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
                 except ValueError:
-                    message = f"{_shown(item, entry)} does not refer to {rule.expects}"
+                    message = f"{_shown(item, entry)} does not refer to {validator.expects}"
                     problems.append(ConfigProblem(entry.origin, entry.key, message))
         if problems:
             raise invalid(*problems)
@@ -134,16 +150,16 @@ class Converter:
         return self._names.exceptions(name, remote=remote)
 
 
-def plain(rule: Validator, value: Any) -> Any:
+def plain(validator: Validator, value: Any) -> Any:
     """Return a setting's value as a file would have it, as JSON-compatible data."""
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(rule, rules.Duration):
+    if isinstance(validator, validators.Duration):
         return describe(nanos(value))
-    if isinstance(rule, rules.Tags):
+    if isinstance(validator, validators.Tags):
         return dict(value)
     if isinstance(value, tuple):
-        return [plain(rule, each) for each in value]
+        return [plain(validator, each) for each in value]
     if isinstance(value, Enum):
         return value.value
     if isinstance(value, int | float | str):
@@ -170,18 +186,18 @@ def _require_unit(value: Any, entry: ConfigEntry) -> None:
         raise invalid(ConfigProblem(entry.origin, entry.key, message, fix))
 
 
-def coerce(rule: Validator, value: Any) -> Any:
+def coerce(validator: Validator, value: Any) -> Any:
     """Convert text from a file to the type that the validator expects."""
-    if isinstance(rule, rules.Duration) and not isinstance(value, timedelta | bool):
+    if isinstance(validator, validators.Duration) and not isinstance(value, timedelta | bool):
         text = f"{value:f}" if isinstance(value, float) else str(value)
         return f"{text.replace('_', '')}ms" if _BARE_NUMBER.fullmatch(text) else text
-    if isinstance(rule, rules.Integer) and isinstance(value, str | float):
+    if isinstance(validator, validators.Integer) and isinstance(value, str | float):
         return int(str(value).removesuffix(".0"))
     if not isinstance(value, str):
         return value
-    if isinstance(rule, rules.Boolean):
+    if isinstance(validator, validators.Boolean):
         return _FLAGS.get(value.lower())
-    return float(value) if isinstance(rule, rules.Number) else value
+    return float(value) if isinstance(validator, validators.Number) else value
 
 
 def _items(value: Any) -> list[Any]:
@@ -198,11 +214,11 @@ def _shown(value: Any, entry: ConfigEntry) -> str:
     return _quoted.repr(value)
 
 
-def _wrong(rule: Validator, entry: ConfigEntry) -> ConfigProblem:
+def _wrong(validator: Validator, entry: ConfigEntry) -> ConfigProblem:
     is_indirect = isinstance(entry.value, str) and "${" in entry.value
     shown = f"{_quoted.repr(entry.value)}{', filled in,' if is_indirect else ''}"
     needs_unit = entry.origin == MAPPING and entry.root == "seawall"
-    has_default_unit = isinstance(rule, rules.Duration) and not needs_unit
+    has_default_unit = isinstance(validator, validators.Duration) and not needs_unit
     fix = "A bare number is milliseconds." if has_default_unit else ""
     if isinstance(entry.value, str) and re.search(r"\s#", entry.value):
         fix = "Put the comment on a line of its own."
@@ -210,30 +226,30 @@ def _wrong(rule: Validator, entry: ConfigEntry) -> ConfigProblem:
         fix = "Remove the quotes, which are part of the value here."
     if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
         fix = f"It is a Maven token that no build has replaced. {MAVEN_FIX}"
-    message = f"{shown} is not valid; it must be {rule.expects}"
+    message = f"{shown} is not valid; it must be {validator.expects}"
     return ConfigProblem(entry.origin, entry.key, message, fix)
 
 
-def _nested(rule: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> ConfigProblem:
+def _nested(validator: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> ConfigProblem:
     fix = "Check the indentation."
-    if isinstance(rule, rules.Duration) and tail[0] in _UNITS:
+    if isinstance(validator, validators.Duration) and tail[0] in _UNITS:
         amount = re.match(r"\d{1,12}", str(entry.value))
         key = entry.key.removesuffix(f".{tail[0]}").rpartition(".")[2]
         fix = f"Write {key}: {amount[0] if amount else 1}{_UNITS[tail[0]]}."
-    message = f"the setting has keys or items under it, but must be {rule.expects}"
+    message = f"the setting has keys or items under it, but must be {validator.expects}"
     return ConfigProblem(entry.origin, entry.key, message, fix)
 
 
-def _unmapped(name: str, entry: ConfigEntry, example: str, rule: Validator) -> ConfigProblem:
+def _unmapped(name: str, entry: ConfigEntry, example: str, validator: Validator) -> ConfigProblem:
     shown = _shown(name, entry)
     if name not in entry.value:
         return ConfigProblem(entry.origin, entry.key, f"{shown} is not a known name", unmapped="")
-    is_error = isinstance(rule, rules.Exceptions)
+    is_error = isinstance(validator, validators.Exceptions)
     if is_error and (name.endswith(".class") or not _QUALIFIED_NAME.fullmatch(name)):
         fix = "Write names such as java.io.IOException, with commas between and no .class."
         return ConfigProblem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
     fix = f'Add names={{"{name}": {example}}}, or map it to None if Python has nothing like it.'
-    if near := nearest(name, getattr(rule, "words", ())):
+    if near := nearest(name, getattr(validator, "words", ())):
         fix = f"Did you mean {near[0]}?"
     if is_error and entry.origin.remote:
         fix += " A server cannot import a module; for a Python class, import it first."

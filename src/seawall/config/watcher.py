@@ -1,4 +1,9 @@
-"""The watcher, which reloads a registry when its files change and polls its config server."""
+"""The watcher, which reloads a registry when its files change and polls its config server.
+
+A `Registry` starts one if the user passes `watch=`. A file's *stamp* is its identity, size and
+times. A changed file is reloaded only when two checks in a row see the same stamp, so that a file
+is not read while it is being written.
+"""
 
 import weakref
 from collections.abc import Callable

@@ -2,6 +2,10 @@
 
 An entry there builds nothing. It overrides settings of the queue or workflow that code declares
 under the same name. `seawall.work` is imported only when a source has one of these sections.
+
+A *kind* describes one section of the configuration, such as `retry`: its name and its settings.
+These two sections are described by a subclass, `WorkKind`, so that the code which parses policies
+parses them too. `work_overrides.py` applies the result.
 """
 
 import functools

@@ -1,6 +1,10 @@
 """Applies a registry's `queue` and `workflow` sections to the queues and workflows of the process.
 
 Of the registries that have such a section, the one that was loaded last applies.
+
+Code declares a queue with its settings, and a file can override them by the queue's name. The
+`Registry` creates a `WorkOverrides` at each load. Queues and workflows call it, through
+`work/live_settings.py`, to get their overridden settings.
 """
 
 from typing import Any
@@ -23,6 +27,7 @@ class WorkOverrides:
             live_settings.check(self)
 
     def __call__(self, section: str, name: str) -> dict[str, Any]:
+        """Return the settings that the configuration gives to this queue or workflow."""
         kind, configuration = work_kinds()[section], self._configuration
         if (instance := configuration.instance(kind, name)) is None:
             return {}

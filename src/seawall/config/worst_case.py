@@ -1,4 +1,9 @@
-"""How long a call through a chain of policies can take, and how often it can be attempted."""
+"""Computes how long one call can take, and how often it can be attempted, from its settings.
+
+`seawall check` shows these bounds for each *chain*: all the policies that have one name. For
+example, 3 attempts with a time limit of 2 s and waits of 0.5 s take at most 7 s. The computation
+starts at the innermost policy and works outwards.
+"""
 
 import math
 from collections.abc import Sequence

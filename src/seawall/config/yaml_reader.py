@@ -1,5 +1,8 @@
 """Parses YAML into tables of text that remember their line numbers.
 
+`files.py` calls `read_yaml` for a configuration file. A `Table` is a dict that remembers the line
+of each key, for error messages.
+
 This reads the parser's events and uses no constructor, so a file can build no object, and depth and
 aliases are counted before anything is expanded. Scalars stay text, as in a .properties file: the
 setting decides what `no` or `010` means.

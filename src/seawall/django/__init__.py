@@ -1,4 +1,9 @@
-"""seawall as a Django app. Add `"seawall.django"` to `INSTALLED_APPS`."""
+"""seawall as a Django app. Add `"seawall.django"` to `INSTALLED_APPS`.
+
+The app keeps queues and workflows in the project's database (`store`), runs `django.tasks` on them
+(`Backend`), and adds `manage.py seawall`. `Middleware` and `rate_limit` are for views. The
+`SEAWALL` setting configures it.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,8 @@
-"""The project's actuator, and the view that serves it."""
+"""The Django view that serves the *actuator*: seawall's HTTP API and dashboard for operators.
+
+`urls.py` routes to this view. The actuator is a WSGI application, so the view converts Django's
+request to WSGI and the response back. There is one actuator for each process.
+"""
 
 from collections.abc import AsyncIterator, Iterable, Mapping
 from threading import Lock

@@ -1,4 +1,8 @@
-"""The app's configuration, which connects seawall to Django's signals and settings."""
+"""The app's configuration, which connects seawall to Django's signals and settings.
+
+Django runs `ready` at start-up. It registers the system checks, makes `migrate` create seawall's
+tables, and loads the policy files that `SEAWALL["CONFIG"]` names.
+"""
 
 from django.apps import AppConfig
 from django.core import checks

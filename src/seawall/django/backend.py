@@ -1,4 +1,7 @@
-"""A backend for `django.tasks`.
+"""`Backend`: runs the tasks of `django.tasks` on seawall's durable queues.
+
+Users name it as the `BACKEND` in their `TASKS` setting. A *job* is seawall's stored record of one
+enqueued task, and the *store* is the project's database, where jobs are kept.
 
 Each of Django's queues is a seawall queue with one task, which imports and calls Django's task. So
 a worker can run a task of any module, as Django requires, without having imported it before.

@@ -1,4 +1,11 @@
-"""Reads the `SEAWALL` setting."""
+"""Reads the dict `SEAWALL` in a Django project's settings. The rest of the app uses `option`.
+
+`DEFAULTS` lists every key:
+- `DATABASE`, `NAMESPACE`, `POOL_SIZE`: where seawall keeps its tables, and how it connects.
+- `MODULES`: further modules in which the worker looks for queues and workflows.
+- `CONFIG`, `PROFILES`, `NAMES`, `WATCH`: the arguments of `seawall.configure`.
+- `ACTUATOR`: the HTTP API for operators, or the keywords to build it with.
+"""
 
 from collections.abc import Mapping
 from typing import Any

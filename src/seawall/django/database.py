@@ -1,4 +1,12 @@
-"""The store in one of the project's `DATABASES`."""
+"""`seawall.django.store()`: keeps seawall's data in one of the project's `DATABASES`.
+
+A *store* is the object through which queues, workflows and shared policies use a database. Users
+pass this one as `store=`. It is lazy: it forwards to a real store, its *target*, which it opens on
+first use. So it can be created at import, and it follows Django's switch to a test database.
+
+The target has its own connections. Only work that is enqueued inside `atomic()` goes through
+Django's connection, so that it commits with that transaction.
+"""
 
 from functools import cached_property
 from typing import Any, NamedTuple

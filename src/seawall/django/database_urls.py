@@ -1,4 +1,8 @@
-"""Turns an entry of `DATABASES` into a store's URL."""
+"""Turns an entry of Django's `DATABASES` into a URL for `seawall.connect`.
+
+seawall opens its own connections to the project's database, for its queues and workflows. It calls
+such a database a *store*. Only PostgreSQL and SQLite files can be one.
+"""
 
 import os
 from importlib.util import find_spec

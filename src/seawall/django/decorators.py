@@ -1,4 +1,9 @@
-"""A rate limit on one view."""
+"""`@rate_limit`: a decorator with which users put a rate limit on one Django view.
+
+`RouteLimiter` makes the decision, as it does for Flask and FastAPI. It returns either a 429
+response (a `Problem`), or the `RateLimit` headers to add to the view's own response. A `Quota` is a
+rate limiter, or its view for one key.
+"""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Finds the queues and workflows of a project, for its worker."""
+"""Finds the queues and workflows of a project, for its worker.
+
+`manage.py seawall worker` must know what to run. Queues and workflows are objects in the project's
+modules, so this imports the modules where they are usually declared.
+"""
 
 import sys
 from importlib import import_module

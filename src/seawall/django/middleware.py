@@ -1,4 +1,8 @@
-"""Turns a view's rejections and timeouts into HTTP responses."""
+"""Django middleware that turns seawall's errors in a view into HTTP responses.
+
+Users add it to `MIDDLEWARE`. If a view calls a dependency whose circuit breaker is open, the client
+then gets a 503 with `Retry-After`, and not a 500. A timeout becomes a 504.
+"""
 
 from typing import Any
 

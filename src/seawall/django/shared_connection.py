@@ -1,4 +1,12 @@
-"""Shares a test's connection with seawall's threads. See `under_test.py` for the reason."""
+"""Lets a Django test, seawall's worker and its jobs all use the test's one database connection.
+
+A `TestCase` never commits, so only its own connection sees its rows. `under_test.py` creates a
+`SharedConnection` for each such connection. It has two kinds of user:
+- The *store*, through which the worker reads and writes jobs, runs its SQL on the connection.
+- A running job *borrows* the connection, so that its ORM queries see the test's rows.
+
+A lock keeps their statements apart.
+"""
 
 import threading
 import time

@@ -1,4 +1,9 @@
-"""Creates and migrates seawall's tables as part of `manage.py migrate`."""
+"""Creates and migrates seawall's tables as part of `manage.py migrate`.
+
+seawall's tables are not Django models, and have migrations of their own. So `apps.py` connects
+`on_post_migrate` to Django's signal. Django sends the same signal when it flushes a test database,
+and then all jobs and workflow runs are deleted.
+"""
 
 import sys
 from contextlib import closing

@@ -1,4 +1,9 @@
-"""Builds Django's `TaskResult` from a job, and keeps what it needs to know about each attempt."""
+"""Converts seawall's record of a job into the `TaskResult` of `django.tasks`.
+
+`backend.py` stores each enqueued task as a *job*. Django's result has more details than the job's
+record, such as the error and the worker of every attempt. `Attempts` keeps those as JSON in the
+job's metadata.
+"""
 
 import json
 from dataclasses import asdict, dataclass, field, replace

@@ -1,4 +1,7 @@
-"""Django's tasks framework, or its backport `django-tasks` for a version of Django before 6.0."""
+"""Django's tasks framework, or its backport `django-tasks` for a version of Django before 6.0.
+
+The rest of the app imports the framework's names from here, and so works with either package.
+"""
 
 from importlib import import_module
 from types import ModuleType

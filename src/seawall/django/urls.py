@@ -1,4 +1,7 @@
-"""The actuator, for `path("actuator/", include("seawall.django.urls"))`."""
+"""The URLs of the *actuator*: seawall's HTTP API and dashboard for operators.
+
+Users add `path("actuator/", include("seawall.django.urls"))` to their own URLs.
+"""
 
 from django.urls import re_path
 

@@ -1,4 +1,9 @@
-"""Cancels a leader's asyncio task when its term ends."""
+"""Cancels a leader's asyncio task when the process stops being the leader.
+
+`async with election.lead()` and a campaign's async `on_elected` use it, so that the leader's work
+stops before another process takes over. A *term* is one period of leadership. It ends when the
+leader resigns, or is *lost* when its lease in the database is not renewed in time.
+"""
 
 from contextlib import suppress
 from typing import Any, cast

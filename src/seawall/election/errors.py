@@ -1,4 +1,7 @@
-"""The errors of leader election."""
+"""The errors of leader election.
+
+`LeaderElection.lead` raises them. A *term* is one period in which this process is the leader.
+"""
 
 from seawall.core.errors import SeawallError
 

@@ -1,4 +1,8 @@
-"""The events of leader election."""
+"""The events of leader election.
+
+Users receive them with `election.subscribe`. A *term* is one period of leadership, and `fence` is
+its number, which is higher than that of every earlier term. `holder` is this process's name.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,9 @@
-"""The settings of an election, and the timing that follows from its lease."""
+"""The settings of a leader election, and the timing that follows from them.
+
+The *lease* is the right to lead. It expires in the shared database (the *store*) unless the leader
+renews it. With the default lease of 15 s, the leader renews every 3 s, and stops leading 12 s after
+its last renewal. A *standby* (a process that waits to lead) can take over after 15 s.
+"""
 
 from dataclasses import dataclass
 

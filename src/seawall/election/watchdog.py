@@ -1,5 +1,9 @@
 """The program that runs a command for `seawall lead`, and stops it and all its descendants.
 
+`seawall lead` runs a command on only one of several hosts. The *leader* is the `seawall lead`
+process that has won the election, and its *term* is the period for which it leads. `command.py`
+starts this program for each term.
+
     watchdog.py CHANNEL GRACE MARGIN COMMAND...
 
 It is a separate process, because a leader that is killed or paused cannot stop the command. It

@@ -1,4 +1,9 @@
-"""Runs real policies against a modelled dependency on a virtual clock, to compare settings."""
+"""Runs real policies against a modelled dependency on a virtual clock, to compare settings.
+
+Users call `simulate`, or run `seawall simulate`, to see what a retry or a breaker would do in an
+outage before they deploy it. `scenario.py` has the input, `runner.py` runs it, and `report.py` has
+the result.
+"""
 
 from seawall.simulation.configured import Configured
 from seawall.simulation.files import load_scenario

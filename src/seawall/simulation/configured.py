@@ -1,4 +1,10 @@
-"""Builds, for a simulation, the policies that configuration files list under a name."""
+"""Builds, for a simulation, the policies that configuration files list under a name.
+
+`seawall simulate` uses `Configured`, so that users can test their real configuration. The
+simulation has no threads, no shared database and no real errors. So a thread pool is modelled by
+bulkheads, a shared policy is one object, and the user's predicates are left out. An
+`InstanceConfig` has the settings of one policy.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any

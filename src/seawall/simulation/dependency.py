@@ -1,4 +1,9 @@
-"""The modelled dependency: a fixed number of workers with a queue in front of them."""
+"""The modelled dependency: a fixed number of workers with a queue in front of them.
+
+In a simulation, the user's policies guard calls to `Dependency.call` in place of a real service.
+`Conditions` gives its capacity, latency and error rate. The runner changes them when an incident,
+such as an outage, starts or ends.
+"""
 
 import math
 import random

@@ -1,4 +1,11 @@
-"""Reads a scenario file. Every error names its line."""
+"""Reads a simulation's scenario from a YAML file. Every error names its line.
+
+Users call `load_scenario`, or give the file to `seawall simulate`.
+
+- A *scenario* describes the traffic, a modelled dependency, and *incidents*: periods in which the
+  dependency or the traffic is different, such as an outage.
+- A `Table` is a dict that remembers the line of each key.
+"""
 
 import re
 from collections.abc import Iterator, Mapping

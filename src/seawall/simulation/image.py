@@ -1,4 +1,9 @@
-"""Draws reports of one scenario side by side, as an image."""
+"""Draws the results of simulations side by side, as an image, with matplotlib.
+
+Users call `plot` to compare settings. Each `Report` is one run of the same scenario, and gets a
+column of charts over time: the outcomes of calls, the load on the dependency, and the latency. The
+periods of *incidents*, such as an outage, are shaded.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

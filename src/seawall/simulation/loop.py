@@ -1,4 +1,9 @@
-"""A virtual event loop and clock. Time jumps to the next timer, so nothing really waits."""
+"""A virtual event loop and clock. Time jumps to the next timer, so nothing really waits.
+
+`runner.py` runs each simulation on a `VirtualLoop`, and gives the policies its `VirtualClock`.
+Minutes of traffic then take seconds, and the same seed gives the same result. Times are nanoseconds
+from the start of the run.
+"""
 
 import asyncio
 import itertools

@@ -1,4 +1,14 @@
-"""The result of a simulation: totals, and the same figures for each slice of time."""
+"""`Report`: the result of a simulation, which `simulate` returns to the user.
+
+It has the totals, and the same figures over time. `terminal.py` and `image.py` display it.
+
+- A *scenario* describes the traffic, a modelled dependency, and *incidents*: periods in which the
+  dependency or the traffic is different, such as an outage.
+- A *slice* is a short period of the simulated time, with the outcomes of the calls that arrived in
+  it.
+- *Offered* calls are those that arrived. The *load* is the requests that reached the dependency,
+  retries included. Their ratio is the *amplification*.
+"""
 
 import math
 from collections import Counter
@@ -23,7 +33,11 @@ _MIN_NORMAL_SHARE = 0.5
 
 
 class Outcome(StrEnum):
-    """How a call ended, as its caller sees it."""
+    """How a call ended, as its caller sees it.
+
+    `STALE` is an earlier result from `LastGood`. `REFUSED` means that a policy rejected the call.
+    `TIMED_OUT` comes from a time limiter. `LATE` means that the caller's own timeout passed first.
+    """
 
     ANSWERED = "answered"
     STALE = "stale"

@@ -1,4 +1,10 @@
-"""A scenario: the traffic, the dependency, and the incidents that change them."""
+"""`Scenario`: the input of a simulation, which tests policies against a modelled dependency.
+
+A scenario has the normal `Conditions` (the rate of calls, and the dependency's capacity, latency
+and errors), and `Incident`s, which change some conditions for a time. For example,
+`Incident(start=30, end=90, error_rate=100)` is an outage of one minute. Users build one in code,
+load one from a file, or take one from `built_in`.
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,9 @@
-"""Formats a report's figures. Both the terminal output and the image use this."""
+"""Prepares the figures of a simulation's `Report` for display.
+
+Both `terminal.py` and `image.py` use it. A report's timeline has up to 1,200 *slices*, each a short
+period with the outcomes of its calls. A chart needs fewer points, so slices are merged into
+*columns*.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

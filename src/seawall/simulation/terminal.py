@@ -1,4 +1,9 @@
-"""Shows reports in the terminal: a table side by side, and a timeline for each."""
+"""Prints the results of simulations in the terminal. `seawall simulate` calls `show`.
+
+Each `Report` is one run of the same scenario, with other settings. The output is one table that
+compares them, and then bar charts over time for each. A `Column` is one bar's period of time, and
+an *incident* is a period such as an outage.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,7 +1,14 @@
-"""One thin adapter for each kind of connection that `conn=` takes.
+"""Adapters for the application's own database connection, which it passes as `conn=`.
+
+With `queue.enqueue(..., conn=session)`, a job is stored in the application's transaction. The
+connection may come from SQLAlchemy, Django, psycopg, psycopg2, asyncpg or sqlite3. `adapt` gives
+them all one interface.
 
 An adapter knows how its library runs a statement, and on which thread. What to run is decided in
 `caller_transaction.py`. No library is imported here unless the caller's object comes from it.
+
+*Work* is a generator that yields `Query` objects and gets their rows back. The same generator
+therefore runs on a blocking connection and on an async one (`Steps`, in `core/waits.py`).
 """
 
 import re

@@ -1,7 +1,8 @@
-"""A store that runs on somebody else's connection, inside whatever transaction is open there.
+"""`BorrowedStore`: a store for tests, which runs on the test framework's own connection.
 
-It is for tests. A test framework keeps each test in a transaction that it rolls back, or in a
-database that is only in memory. No other connection could see that test's jobs.
+Django's `TestCase` keeps each test in a transaction that it rolls back, or in a database that is
+only in memory. No other connection could see that test's jobs. So seawall's Django support uses
+this store in tests. Each operation runs in a savepoint of the open transaction, and never commits.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -27,9 +28,10 @@ _DEFERRED_TRIGGERS = """SELECT DISTINCT conname
 
 
 class BorrowedStore(SqlStore):
-    """`borrow(timeout)` is a block that has the driver's connection to itself.
+    """A SQL store whose connection belongs to somebody else.
 
-    It raises `TimeoutError` if it cannot get the connection in time.
+    `borrow(timeout)` returns a context manager that gives sole use of the driver's connection. It
+    raises `TimeoutError` if the connection is not free in time.
     """
 
     poll_interval = 5 * MILLISECOND

@@ -1,5 +1,13 @@
 """Runs seawall's statements inside the caller's own transaction, as for `enqueue(conn=...)`.
 
+A job that is enqueued in this way exists only if the application commits. Queues and workflows call
+`batch_in_transaction`, which first checks that `conn` reaches the same database as the store. If
+`conn` is in autocommit mode, the store's own connection is used.
+
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+- A `Schema` declares the tables that the statements need. They are created first, if missing.
+
 This is written once, for every kind of connection in `adapters.py`. Errors from the caller's
 connection are raised unchanged, because the caller's code knows how to roll back and when to retry.
 """
@@ -127,6 +135,7 @@ def _commits_later(store: SqlStore, adapter: Adapter) -> Steps[bool]:
 
 
 def _read_state(store: SqlStore, adapter: Adapter) -> Steps[_ConnectionState]:
+    """Find out which database the connection reaches, and whether it is in a transaction."""
     _require_same_engine(store, adapter)
     if store.engine == "sqlite":
         [(_, _, file), *_] = yield Query(adapter, "PRAGMA database_list")
@@ -150,6 +159,7 @@ def _require_same_database(store: "PostgresStore", identity: tuple[Any, ...]) ->
 def _in_sqlite(
     store: "SqliteStore", conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
 ) -> Steps[list[Rows]]:
+    """The SQLite part of `batch_in_transaction`. The caller may hold the only write lock."""
     state: _ConnectionState = yield _OnConnection(store, conn, partial(_read_state, store))
     [file] = state.database
     if Path(file).resolve() != store.path:

@@ -1,6 +1,10 @@
 """Runs a store's synchronous operations for coroutines, on threads that seawall owns.
 
 The loop's default executor is never used: the application may have filled it.
+
+A store's operations are written once, with blocking calls. `Store.call` wraps one in a `StoreCall`,
+which has two ways to run: `block()` for a thread and `await wait()` for a coroutine. That pair of
+methods is the `Wait` protocol of `core/waits.py`.
 """
 
 from collections.abc import Callable
@@ -27,9 +31,10 @@ this_thread = _ThreadState()
 
 @dataclass(slots=True, eq=False, repr=False)
 class StoreCall:
-    """One store operation, as a `Wait`. See `Store.call`.
+    """One operation on a store. `Store.call` explains the arguments.
 
-    Either the caller receives the result, or `abandoned` does, and never both.
+    If the caller gives up and the operation then succeeds, the result goes to `abandoned`, which
+    can release what was acquired. Exactly one of the two gets the result.
     """
 
     _threads: BoundedThreadPool

@@ -1,5 +1,9 @@
 """Translates one SQL text for both SQLite and PostgreSQL.
 
+Queues, workflows and elections write each statement once, with the macros below. The store
+translates it on first use, and caches the result. A *namespace* is the prefix that separates
+applications in one database.
+
 Write what SQLite 3.35 and PostgreSQL share (`RETURNING`, `ON CONFLICT`, `UPDATE ... FROM`, partial
 indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 

@@ -1,4 +1,8 @@
-"""Turns a URL into a store. No message from here quotes a URL, which may hold a password."""
+"""`connect`: turns a URL into a store, which is the database that processes share.
+
+Users call it once, and pass the result as `store=`. Drivers are imported only when a URL needs
+them. No error message quotes a URL, because a URL may hold a password.
+"""
 
 import os
 import re

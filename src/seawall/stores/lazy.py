@@ -1,4 +1,14 @@
-"""Stores that forward to another: one whose URL is known later, or one that a test has replaced."""
+"""Stores that forward every operation to another store, which is called the *target*.
+
+There are two uses:
+- `seawall.connect(function)` returns a `LazyStore`. It calls the function for its URL on first use,
+  so a module can declare a queue before the application's settings are loaded.
+- `seawall.testing` calls `redirect_stores`. During that block, every store in the process forwards
+  to a temporary database, so a test cannot write to the real one.
+
+Policies with `store=` do not use the store itself, but its `shared` attribute (a `SharedState`). So
+that object has a forwarding version too.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -257,7 +267,7 @@ def redirect_stores(replace: Callable[[str], SqlStore]) -> Iterator[None]:
 
 
 def _suspend_shared_policies() -> None:
-    """They send what they still have to the old target, and read the new one at their next call."""
+    """Make shared policies send their pending updates now, before the target changes."""
     for store in list(_stores):
         state = store if isinstance(store, SharedState) else vars(store).get("shared")
         if state is not None:

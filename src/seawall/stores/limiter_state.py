@@ -2,6 +2,11 @@
 
 SQLite stores run this code. `redis/limiter.lua` and `plpgsql/limiter.sql` do the same inside their
 servers, and tests compare them with it.
+
+A shared limiter has one limit for all processes, or one for each *key*, such as a customer.
+`apply_op` loads a key's `LimiterRecord` into an algorithm of `core/rate_algorithms.py`, runs one
+operation, and returns the record to write back. It does no I/O. Times are the store's, in
+microseconds.
 """
 
 from typing import NamedTuple

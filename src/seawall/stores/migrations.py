@@ -1,8 +1,15 @@
-"""Reads the versions of a store's tables, and brings them up to date.
+"""Creates a store's tables, and upgrades them when a new release of seawall needs that.
 
-`versions` has one row for each feature. `migrations` has one for each version that a release has
-migrated to, with the oldest version that a release must know to use those tables. A version with
-no such row is incompatible with every older release.
+`SqlStore.ensure` runs this before a feature first uses its tables, and `seawall migrate` runs it on
+demand. A *feature* is a part of seawall that has its own tables, such as queues. Its `Schema` lists
+its migrations, and its *version* is the number of them that have run.
+
+Two tables hold the state:
+- `versions` has the current version of each feature.
+- `migrations` has one row for each version that a release has migrated to. The row gives the oldest
+  version that a release must know to use those tables. For example, if version 3 only adds a
+  column, a release that knows version 2 keeps working during a deploy. A version with no such row
+  is incompatible with every older release.
 """
 
 import time
@@ -199,6 +206,7 @@ def statements(engine: str, schema: Schema, stored: int) -> list[str]:
 
 
 def _version(store: Engine, schema: Schema, execute: Execute) -> int:
+    """Read the stored version. Raises `IncompatibleStore` if this release cannot use it."""
     if not store.has_table("versions", execute):
         return 0
     rows = execute(_VERSION, {"feature": schema.feature})

@@ -1,4 +1,9 @@
-"""SQL about PostgreSQL's catalogs: where a store's tables are, and who may use them."""
+"""SQL about PostgreSQL's catalogs: where a store's tables are, and who may use them.
+
+`PostgresStore` runs these statements to find its tables, to check its privileges in `ping`, and
+before and after a migration. `:name` is a parameter, and `{versions}` is seawall's table of schema
+versions.
+"""
 
 #: For each schema with the table `:name`: whether it is on the search path, and whether this role
 #: could have been using it. A path in the URL is a deliberate choice, which rules that out.

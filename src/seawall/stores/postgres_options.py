@@ -1,4 +1,8 @@
-"""Turns a PostgreSQL URL into libpq's options. What the user sets overrides seawall's defaults."""
+"""Turns a PostgreSQL URL into libpq's options. What the user sets overrides seawall's defaults.
+
+`PostgresStore` calls `connection_options` once. The user can set options in the URL, in `PG*`
+environment variables or in a service file. SQLAlchemy's form of URL is accepted too.
+"""
 
 from typing import Any
 from urllib.parse import parse_qsl, quote, urlencode

@@ -2,6 +2,14 @@
 
 The bound holds on the server too. PostgreSQL does not notice a closed socket while a statement
 waits, so a connection whose caller has given up keeps its slot until the server has finished.
+
+Each `PostgresStore` has one pool. A caller takes a connection with `acquire`, and returns it with
+`release`, or with `abandon` after an error or a timeout.
+
+- A *dedicated* store is a second object for the same database, with its own connections. Lease
+  renewals use one, so that they never wait behind other work.
+- A pool is *starved* if it has no connection and the server refuses to open one.
+- A *synchronous standby* is a replica that must confirm each commit.
 """
 
 import time
@@ -307,10 +315,12 @@ class PoolGroup:
         self._pools: WeakValueDictionary[int, PostgresPool] = WeakValueDictionary()
 
     def add(self, pool: PostgresPool) -> None:
+        """Add a pool. The group does not keep it alive."""
         self._pools[id(pool)] = pool
 
     @property
     def starved_at(self) -> int:
+        """When the server last refused a connection to one of the pools that had none."""
         return max((pool.starved_at for pool in self._live_pools()), default=0)
 
     def acquire(

@@ -1,4 +1,7 @@
-"""How a feature declares its tables, and how they change from one release to the next.
+"""`Schema`: how a feature declares its tables, and how they change between releases.
+
+A *feature* is a part of seawall that has its own tables, such as queues or elections.
+`migrations.py` applies its schema to the database. `{notes}` below stands for a table's full name.
 
     SCHEMA = Schema("notes", [
         ["CREATE TABLE {notes} (id TEXT PRIMARY KEY)"],

@@ -1,6 +1,12 @@
-"""The stored state of a shared bulkhead: which processes hold permits, and which is next.
+"""The logic of a bulkhead that processes share: who holds permits, and who gets the next ones.
 
-`redis/semaphore.lua` and `plpgsql/semaphore.sql` do the same inside their servers.
+A *permit* is the right to run one call. Each process is a *holder*. It sends a `PermitClaim` with
+the permits that it has and wants, and gets a `PermitGrant`. A holder's entry is a *lease*: it
+expires unless a later claim renews it, so a crashed process loses its permits. Holders that wait
+are served in order of arrival.
+
+SQLite stores call `apply_claim`, which does no I/O. `redis/semaphore.lua` and
+`plpgsql/semaphore.sql` do the same inside their servers. Times are the store's, in microseconds.
 """
 
 from collections.abc import Mapping

@@ -1,7 +1,14 @@
-"""The state of shared policies in PostgreSQL.
+"""Keeps the state of shared rate limiters and bulkheads in PostgreSQL.
 
-Over a network, writers that use compare-and-swap would keep losing races. So the server runs the
-arithmetic of limiters and bulkheads itself, in the functions of `plpgsql/`.
+`PostgresStore.shared` is an instance of this class, and policies with `store=` call it. The base
+class, in `shared_sql.py`, reads a record and then writes it if nobody else has. Over a network,
+such writers would keep losing races. So here the server runs the arithmetic itself, in the
+functions of `plpgsql/`.
+
+- An *op* is one operation on a limiter's *key*, such as reserving a permit for one customer.
+- A *stripe* is one of a limiter's advisory locks. Each key hashes to one of them.
+- `board` is the column that says which limiter a row belongs to.
+- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`stores/dialect.py`).
 """
 
 from collections.abc import Sequence

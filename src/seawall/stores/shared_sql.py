@@ -1,4 +1,12 @@
-"""The state of shared policies in a SQL store: one table of records that expire.
+"""Keeps the state of shared policies in a SQL store, as one table of records that expire.
+
+A breaker, a rate limiter or a bulkhead with `store=` calls this through `store.shared`.
+`SharedState`, in `core/shared_state.py`, documents the methods.
+
+- A *record* is a named text with an expiry time. A *collection* is a group of records.
+- A limiter has one record for each *key*, such as a customer, up to `max_keys`.
+- A *sweep* deletes expired rows.
+- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`stores/dialect.py`).
 
 A record is changed by compare-and-swap: a read, and then a write that succeeds only if nobody else
 wrote meanwhile. No lock outlasts a statement, and a rejection writes nothing. The column `board`

@@ -1,4 +1,7 @@
-"""The base class of the SQLite and PostgreSQL stores.
+"""`SqlStore`: the base class of the SQLite and PostgreSQL stores.
+
+Queues, workflows and elections run all their SQL through this interface: `read` for queries, and
+`execute`, `batch` or `transaction` for writes.
 
 A *feature* is a part of seawall that has its own tables, such as queues or elections. It declares
 the tables in a `Schema`, and writes its SQL as `dialect.py` describes. It checks its store with

@@ -1,4 +1,9 @@
-"""`ManualClock`, a clock for tests that moves only when a test or a sleep moves it."""
+"""`ManualClock`, a clock for tests that moves only when a test or a sleep moves it.
+
+Users pass it to a policy as `clock=`. A test of a breaker that stays open for 60 s then calls
+`clock.advance(60)`, and does not wait. The methods without a docstring implement `Clock`, for the
+policies, and take nanoseconds.
+"""
 
 import asyncio
 import random

@@ -1,4 +1,9 @@
-"""The pytest fixtures that come with seawall."""
+"""The pytest fixtures that come with seawall.
+
+pytest loads this module in every project that has seawall installed, so it imports the helpers only
+when a fixture is used. The *default registry* holds the policies that decorators such as
+`@seawall.retry("name")` use. A *store* is the database of queues and workflows.
+"""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING

@@ -1,4 +1,9 @@
-"""`isolated_registry`, which gives a test its own default registry."""
+"""`isolated_registry`, which gives a test its own default registry.
+
+The *default registry* holds the policies that `seawall.configure` loads, and that decorators such
+as `@seawall.retry("name")` use. Without isolation, a breaker that one test opens would still be
+open in the next.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,6 +1,15 @@
-"""Simulates the store, the worker, the supervisor and the people for a run and its children.
+"""Runs one workflow in memory, with injected faults. `rehearse` calls it for each set of faults.
 
-The scheduler's and the supervisor's real decisions are used, on journals in memory.
+It plays the parts of the database, the worker and the people who approve steps. The decisions are
+made by the real workflow code, so a rehearsal behaves as production does.
+
+- A *run* is one execution of a workflow. Its *journal* is the list of entries that records what has
+  happened, and gives its state. A child workflow, or one item of a list, is a run of its own.
+- A `Decision` reads a run's state, and writes what happens next.
+- An `Agent` makes one attempt at a step or at its *undo*, which reverses the step. A *fence* is the
+  number that identifies the attempt.
+- The *supervisor* takes a run back from a worker that has crashed.
+- A *pivot* is a step after which the run can no longer be undone.
 """
 
 import asyncio
@@ -145,6 +154,7 @@ class Simulator:
                 self._decide(run)
 
     def _decide(self, run: _SimulatedRun) -> None:
+        """Give a run its finished attempts and messages, and carry out what it decides."""
         decision = _RehearsalDecision(run.plan, run.state, self._now(), "worker", self._clock)
         outcomes, inbox, run.outcomes, run.inbox = run.outcomes, run.inbox, [], []
         for outcome in outcomes:
@@ -180,6 +190,7 @@ class Simulator:
         self._write(run, None, lambda draft: draft.write(RUN, "started", **child.start))
 
     def _launch(self, run: _SimulatedRun, decision: Decision) -> None:
+        """Make each attempt that the run has started, with the fault of its site, if any."""
         state, outcomes = run.state, []
         for key, step_state in list(state.running.items()):
             if step_state.fence in run.launched:
@@ -228,6 +239,7 @@ class Simulator:
         return agent.returned(result)
 
     def _on_wait(self, run: _SimulatedRun, entry: JournalEntry) -> None:
+        """Answer a run that waits for an approval or a signal, or inject the wait's fault."""
         if entry.data.get("answered"):
             return
         if (approval := entry.data.get("approval")) is not None:
@@ -267,6 +279,7 @@ class Simulator:
         return True
 
     def _reach(self, run: _SimulatedRun, subject: str, name: str) -> Site:
+        """Record that a run has reached a site, and return the site."""
         site = run.site(subject, name)
         self.reached.setdefault((*run.path, subject, name), {})[site] = None
         return site
@@ -278,6 +291,7 @@ class Simulator:
     def _write(
         self, run: _SimulatedRun, by: str | None, decide: Callable[[JournalDraft], object]
     ) -> None:
+        """Let `decide` add entries to a run's journal, in the name of `by`."""
         draft = JournalDraft(run.state, self._now(), by)
         decide(draft)
         run.entries += draft.entries

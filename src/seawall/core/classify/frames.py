@@ -79,7 +79,7 @@ def raised_while_checking_a_request(error: BaseException) -> bool:
 
 
 def raised_by_database_driver(error: BaseException) -> bool:
-    """Whether `error` came through a database driver, as asyncpg's `ConnectionRefusedError` does."""
+    """Whether `error` came through a database driver. asyncpg raises plain `OSError`s too."""
     return any(package_of(module) in _DATABASE_PACKAGES for (module, _), _ in _frames(error))
 
 

@@ -48,7 +48,7 @@ def listen() -> bool:
 
 
 def is_joined(session: Any) -> bool:
-    """Whether `session` is bound to a connection, and so may share that connection's transaction."""
+    """Whether `session` is bound to a connection, whose transaction it may then share."""
     return hasattr(getattr(session, "bind", None), "in_transaction")
 
 

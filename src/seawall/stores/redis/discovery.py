@@ -1,4 +1,8 @@
-"""Finds the primary that holds a namespace's keys: one server, in a cluster, or by Sentinel.
+"""Finds the Redis server to write to: a single server, a cluster's node, or Sentinel's primary.
+
+`RedisPool` asks a `Locator` whenever it needs a new connection, and tells it about failures. All of
+an application's keys are in one hash slot, so a single *primary* holds them. The primary changes at
+a failover, or when a cluster moves the slot.
 
 redis-py's `RedisCluster` and `Sentinel` take no deadline, and wait for each failed node in turn.
 Here a search stops at its deadline, and the next one goes on with the nodes that were not asked.

@@ -2,6 +2,11 @@
 
 redis-py opens the connections and reads the replies. Its client is not used: it has no timeout for
 a single command, retries by itself, and costs as much as the round trip.
+
+`RedisStore` sends all its scripts through a `RedisPool`. The *primary* is the server that takes
+writes, and `discovery.py` finds it. After any error the idle connections are closed, because a
+failover may have replaced the primary. The *handshake* is the store's check of each new connection,
+which also loads the scripts.
 """
 
 import math

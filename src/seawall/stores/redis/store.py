@@ -1,4 +1,10 @@
-"""A Redis or Valkey server as a store. Each operation is one Lua script, in one round trip."""
+"""`RedisStore`: the store that `seawall.connect` returns for a Redis or Valkey URL.
+
+It keeps the state of rate limiters, bulkheads and circuit breakers that processes share. It cannot
+keep queues or elections, because Redis can lose writes at a failover. `SharedState`, in
+`core/shared_state.py`, documents the operations. Each is one Lua script from this folder, and takes
+one round trip.
+"""
 
 import functools
 import hashlib

@@ -1,4 +1,8 @@
-"""Reads the URL of a Redis store. No message quotes the URL, which may hold a password."""
+"""Parses the URL of a Redis store into addresses and options for redis-py's connections.
+
+`RedisStore` calls `read_url` once. A URL names one server, several nodes of a cluster, or sentinels
+(`redis+sentinel://host,host/name`). No error message quotes the URL, which may hold a password.
+"""
 
 import math
 import re

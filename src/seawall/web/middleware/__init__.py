@@ -1,4 +1,9 @@
-"""ASGI and WSGI middleware that limits incoming requests and sheds load."""
+"""ASGI and WSGI middleware that limits incoming requests and sheds load.
+
+Users wrap their application in `ASGIMiddleware` or `WSGIMiddleware`, and pass `Limit`s that say
+which policies apply to which paths. The gRPC interceptors and the limits on single routes are built
+from the same parts. Start reading at `base.py` and `permits.py`.
+"""
 
 from seawall.web.middleware.asgi import ASGIMiddleware
 from seawall.web.middleware.limits import Limit

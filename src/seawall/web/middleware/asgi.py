@@ -1,4 +1,14 @@
-"""Middleware for ASGI applications, such as FastAPI, Starlette and Django."""
+"""`ASGIMiddleware`: limits the requests of an application such as FastAPI, Starlette or Django.
+
+Users wrap their application in it. For each request it finds the matching policies (`base.py`),
+asks them to admit the request, runs the application, and reports the outcome. A time limit applies
+only until the response starts.
+
+- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
+  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
+  time does not count as latency.
+- A `Problem` is an error response that the middleware sends itself, such as a 429.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
@@ -123,6 +133,7 @@ class _RequestCycle:
         await task
 
     def _stop(self, task: Any, time_limiters: Sequence[TimeLimiter], timed_out: bool) -> None:
+        """Cancel the application's task, unless the time limiters say to let it finish."""
         if timed_out and not all(each.settings.cancel_running_future for each in time_limiters):
             return
         if timed_out and self._is_receiving:

@@ -1,4 +1,9 @@
-"""`Limit`: says which policies the middleware applies to which requests."""
+"""`Limit`: says which policies the middleware applies to which requests.
+
+Users pass limits to `ASGIMiddleware` or `WSGIMiddleware`. For example, `Limit(limiter,
+path="/login", methods="POST", key="client")` gives each client its own rate of login attempts. The
+private methods are for the middleware.
+"""
 
 import hashlib
 from collections.abc import Callable, Iterable

@@ -1,4 +1,8 @@
-"""The path patterns of `Limit` and `exempt`: `/orders`, `/orders/{id}/items`, `/api/*`."""
+"""The path patterns of `Limit` and `exempt`: `/orders`, `/orders/{id}/items`, `/api/*`.
+
+The web middleware uses them to decide which limits apply to a request. A *segment* is the text
+between two slashes.
+"""
 
 import re
 

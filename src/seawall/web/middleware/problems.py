@@ -1,4 +1,10 @@
-"""Turns rejections and timeouts into HTTP responses with a problem+json body (RFC 9457)."""
+"""Turns rejections and timeouts into HTTP responses with a problem+json body (RFC 9457).
+
+The middleware uses this when a policy rejects a request, or when the application lets such an error
+through. Users call `problem_for` in their own error handlers. A *rejection* is the error of a
+policy that did not let a call run, such as an open breaker. It is *inbound* if the policy limits
+incoming requests, and not the application's calls to a dependency.
+"""
 
 import json
 import math

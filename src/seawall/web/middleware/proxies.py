@@ -1,4 +1,10 @@
-"""Finds the IP address of a request's client when there are reverse proxies in between."""
+"""Finds the IP address of a request's client when there are reverse proxies in between.
+
+The middleware needs the address for limits with `key="client"`. The *peer* is the other end of the
+TCP connection. Behind a proxy, that is the proxy, and the client's address is in a header such as
+`X-Forwarded-For`. Anyone can send that header, so only the parts that *trusted* proxies have added
+are believed.
+"""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,8 @@
-"""`Incoming`: the request that `key` and `priority` functions receive, under ASGI and WSGI."""
+"""`Incoming`: the request that `key` and `priority` functions receive, under ASGI and WSGI.
+
+The middleware creates one for each request. Users pass those functions to choose a request's rate
+limit key, such as its API token, and its priority under overload.
+"""
 
 from functools import cached_property
 from ipaddress import IPv6Address, IPv6Network
