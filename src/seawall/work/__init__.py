@@ -3,6 +3,8 @@
 from seawall.work.hooks import Execution
 from seawall.work.jobs.records import JobRecord, JobRunning, PartitionStats, QueueStats
 from seawall.work.jobs.schema import JobState
+from seawall.work.jobs.search import search_jobs
+from seawall.work.paging import Page
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 from seawall.work.queues.context import JobContext, current_job
 from seawall.work.queues.job import Job, JobFailed, JobNotFound
@@ -15,9 +17,9 @@ from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.definition import Workflow
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound, WorkflowChanged
-from seawall.work.workflow.queries import RunSummary
 from seawall.work.workflow.records import HistoryEntry, RunRecord
 from seawall.work.workflow.run import Run, RunFailed
+from seawall.work.workflow.search import RunSummary, search_runs
 from seawall.work.workflow.steps import Step
 
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "JobRecord",
     "JobRunning",
     "JobState",
+    "Page",
     "PartitionStats",
     "Queue",
     "QueueStats",
@@ -52,4 +55,6 @@ __all__ = [
     "Workflow",
     "WorkflowChanged",
     "current_job",
+    "search_jobs",
+    "search_runs",
 ]

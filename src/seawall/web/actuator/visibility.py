@@ -4,20 +4,15 @@ Each route has a view, which lists the parts of its JSON that such a caller may 
 is removed. So a new field is hidden, and a new route is forbidden, until somebody lists it.
 """
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
+from seawall.work.stored_errors import HIDDEN, error_type
+
+__all__ = ["HIDDEN", "View", "each", "error_type", "fields", "scalar", "unfiltered"]
+
 #: A function from a JSON value to the part of it that is shown.
 View: TypeAlias = Callable[[Any], Any]
-
-HIDDEN = "hidden"
-# An error is stored as `Type: text`. A run puts the step that failed in front of that, and a
-# parent puts the child that failed in front of both.
-_ERROR_TYPE = re.compile(
-    r"(?:step '[^:\n]*': (?:item|run) [^:\n]* (?:failed|needs attention): )*"
-    r"(?:[^:\n]* (?:failed|gave up)[^:\n]*: )?((?:[\w<>]+\.)+\w+|_*[A-Z]\w*)(?::|\n|\Z)"
-)
 
 
 def unfiltered(value: Any) -> Any:
@@ -28,14 +23,6 @@ def unfiltered(value: Any) -> Any:
 def scalar(value: Any) -> Any:
     """Show a number or a string. If the value has become a list or an object, hide it."""
     return None if isinstance(value, Mapping | list | tuple) else value
-
-
-def error_type(text: str | None) -> str | None:
-    """Show only the class name of a stored error."""
-    if text is None:
-        return None
-    found = _ERROR_TYPE.match(text)
-    return HIDDEN if found is None else found[1]
 
 
 def fields(*scalars: str, **views: View) -> View:

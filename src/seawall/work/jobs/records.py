@@ -179,6 +179,14 @@ def find_job(store: Store, job: str) -> JobRecord | None:
     return None if row is None else _record(row)
 
 
+def load_jobs(store: SqlStore, ids: list[str], *, brief: bool = False) -> list[JobRecord]:
+    """Return those of these jobs that exist, in their order.
+
+    `brief` is for a list: it leaves out results and tracebacks, and large arguments become `…`.
+    """
+    return [_record(row) for row in jobs.load(store, ids, brief=brief)]
+
+
 def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
     """Jobs in one state: waiting ones by priority and time, finished ones latest first."""
     state, limit = _STATE.check("state", state), _LIMIT.check("limit", limit)

@@ -9,7 +9,9 @@ from seawall.work.conversion import Converter
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord, PartitionStats, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.jobs.search import JobConditions, JobSearch
 from seawall.work.live_settings import Configurable
+from seawall.work.paging import Page
 from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
 from seawall.work.schedules.schedule import Schedule
 
@@ -43,6 +45,17 @@ class BaseQueue(Configurable[QueueSettings]):
     def jobs(self, state: JobState | str, limit: int = 50) -> list[JobRecord]:
         """List the jobs in `state`: waiting ones by priority, finished ones latest first."""
         return records.list_jobs(self.store, self.name, state, limit)
+
+    def search(
+        self,
+        *,
+        limit: int = 50,
+        cursor: str | None = None,
+        max_scanned: int | None = None,
+        **conditions: Unpack[JobConditions],
+    ) -> Page[JobRecord]:
+        """Return a page of the jobs that fit all of `conditions`, as `search_jobs` does."""
+        return JobSearch(self.store, self.name, conditions).records(limit, cursor, max_scanned)
 
     def retry_dead(self, id: str | None = None) -> int:
         """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""

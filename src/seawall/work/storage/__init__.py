@@ -12,9 +12,10 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `held_slots` | count runs whose abandoned steps still run |
 | `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |
 | `jobs` | read and manage jobs and queues |
+| `scans`, `job_search` | read an index a page at a time; find jobs in this way |
 | `runs` | start runs, read and append to their journals |
 | `messages` | send and read signals, and the messages between parent and child runs |
-| `run_search`, `run_deletion` | list and count runs; delete them |
+| `run_search`, `run_deletion` | find and count runs; delete them |
 | `outlook` | for tests: find the next time at which a worker has something to do |
 | `schedules` | read and change schedules |
 | `plans` | the versions of workflows, and what the supervisor looks for |

@@ -12,11 +12,23 @@ from seawall.work.storage.sweeps import SWEEP_SIZE
 #: The period over which `stats` counts arrivals and outcomes.
 RATE_SECONDS = 60
 
+_MAX_BRIEF_BYTES = 16 * 1024
+_LOADED_AT_ONCE = 200
+
 _NOT_A_RUN = f"NOT LIKE '{WORKFLOW_PREFIX}%'"
 _SELECT = """SELECT id, queue, task, state, payload, result, enqueued_at, run_at, finished_at,
     priority, attempts, fence, coalesce(key, debounce_key), worker, error, traceback,
     nullif(partition_key, ''), progress, scheduled_for FROM {jobs}"""
 _FIND = f"{_SELECT} WHERE id = :id AND queue {_NOT_A_RUN}"
+_LOAD = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w)
+    {_SELECT} WHERE id {{in wanted}}"""
+_LOAD_BRIEFLY = f"""WITH wanted AS (SELECT id FROM {{each wanted(id TEXT)}} AS w)
+    SELECT id, queue, task, state,
+        CASE WHEN {{bytes payload}} <= {_MAX_BRIEF_BYTES} THEN payload ELSE :no_payload END, NULL,
+        enqueued_at, run_at, finished_at, priority, attempts, fence, coalesce(key, debounce_key),
+        worker, error, NULL, nullif(partition_key, ''),
+        CASE WHEN {{bytes progress}} <= {_MAX_BRIEF_BYTES} THEN progress END, scheduled_for
+    FROM {{jobs}} WHERE id {{in wanted}}"""
 _ORDER = {"ready": "rank, run_at", "delayed": "run_at", "running": "run_at"}
 _OUTCOME = """SELECT state, CASE WHEN state = 'succeeded' THEN result END, task FROM {jobs}
     WHERE id = :id AND queue || '' = :queue"""
@@ -86,6 +98,16 @@ def largest_partitions(store: SqlStore, queue: str, limit: int) -> Rows:
 def find(store: SqlStore, job: str) -> tuple[Any, ...] | None:
     """Returns the row of `job`, with the columns of a `JobRecord`."""
     return next(iter(store.read(_FIND, {"id": job})), None)
+
+
+def load(store: SqlStore, wanted: list[str], *, brief: bool) -> Rows:
+    """Returns rows as `find` does, of those jobs that exist, in their order."""
+    found = {}
+    for first in range(0, len(wanted), _LOADED_AT_ONCE):
+        ids = [(job,) for job in wanted[first : first + _LOADED_AT_ONCE]]
+        values = {"wanted": ids, "no_payload": '[["…"],{}]'}
+        found.update({row[0]: row for row in store.read(_LOAD_BRIEFLY if brief else _LOAD, values)})
+    return [found[job] for job in wanted if job in found]
 
 
 def outcome(store: SqlStore, queue: str, job: str, timeout: int) -> tuple[Any, ...] | None:

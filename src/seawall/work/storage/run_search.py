@@ -1,108 +1,120 @@
-"""The statements that list and count runs. These functions block."""
+"""The scans that find runs, and the statements that read and count them. These functions block."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
 from typing import Any
 
-from seawall.stores.sql import Rows, SqlStore, Statement
+from seawall.stores.sql import Rows, SqlStore
+from seawall.work.storage.scans import MAX_ROWS, MIN_INTEGER, Scan, smallest
 
-# A search with several conditions reads the index of the rarest. They are counted up to here.
-_MAX_COUNTED = 1000
-
-_COLUMNS = "started_at, job, plan, status, updated_at, awaiting, trouble"
-_WITH_STATUS = "{runs} AS f WHERE f.workflow = :workflow AND f.status = :status"
-_WITH_TAG = """{run_tags} AS f
-    WHERE f.workflow = :workflow AND f.name = :name0 AND f.value = :value0"""
-_NEWEST_FIRST = "AND f.started_at < :before ORDER BY f.started_at DESC LIMIT :limit"
-_NEWEST = f"SELECT {_COLUMNS} FROM {_WITH_STATUS} {_NEWEST_FIRST}"
-_COUNT_UP_TO = f"SELECT count(*) FROM (SELECT 1 FROM %s {_NEWEST_FIRST}) AS head"
 _WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
-_ROWS = f"{_WANTED} SELECT {_COLUMNS} FROM {{runs}} WHERE job {{in wanted}}"
+_ROWS = f"""{_WANTED} SELECT started_at, job, plan, status, updated_at, awaiting, trouble, length
+    FROM {{runs}} WHERE job {{in wanted}}"""
 _TAGS = f"{_WANTED} SELECT job, name, value FROM {{run_tags}} WHERE job {{in wanted}}"
-_CHILDREN = """SELECT job FROM {runs} WHERE parent = :job
-    AND parent_step = coalesce(:step, parent_step) AND status || '' = coalesce(:status, status)
-    ORDER BY started_at, item"""
+_CHILDREN = """{runs} WHERE parent = :job
+    AND parent_step = coalesce(:step, parent_step) AND status || '' = coalesce(:status, status)"""
 _COUNT = "SELECT status, count(*) FROM {runs} WHERE workflow = :workflow GROUP BY status"
+_UNTAKEN_SIGNALS = """SELECT name, sent_at, sender, data, count(*) OVER () FROM {messages}
+    WHERE job = :job AND taken_at IS NULL AND kind || '' = 'signal'
+    ORDER BY position DESC LIMIT :limit"""
+# Subqueries with one value, because a planner may turn a join into a read of a whole table.
+_OF_RUN = "(SELECT %s FROM {runs} WHERE job = f.job)"
+_PARTITION = "(SELECT partition_key FROM {jobs} WHERE id = f.job)"
+_TAG = "(SELECT value FROM {run_tags} WHERE job = f.job AND name = :name%d)"
 
 
-def newest(
-    store: SqlStore, workflows: Sequence[str], statuses: Sequence[str], before: int, limit: int
-) -> Rows:
-    """Returns up to `limit` runs of each workflow and status that started before `before`.
+class RunScans:
+    """Builds the scans for one search, newest run first.
 
-    A row has the start, job, plan, status, last change, `awaiting` and `trouble`.
+    A row has the start, the job, the status, the errors, the partition, and the value of each of
+    `tags`. The errors and the partition are read only on request.
     """
-    statements = [
-        (_NEWEST, {"workflow": name, "status": str(each), "before": before, "limit": limit})
-        for name in workflows
-        for each in statuses
-    ]
-    return [row for rows in store.read_batch(statements) for row in rows] if statements else []
+
+    def __init__(
+        self,
+        tags: Mapping[str, str],
+        period: tuple[int, int],
+        *,
+        with_errors: bool,
+        with_partition: bool,
+    ) -> None:
+        self._tags, (since, self._until) = tags, period
+        self._values = {"since": since, **{f"name{n}": name for n, name in enumerate(tags)}}
+        self._own_columns = ("status", "trouble" if with_errors else "NULL")
+        self._other_columns = [_PARTITION if with_partition else "NULL"]
+        self._other_columns += [_TAG % n for n in range(len(tags))]
+
+    def with_job(self, job: str) -> Scan:
+        """The run, or the item of a fan-out, whose job this is."""
+        return self._scan("{runs}", "f.job = :job", job=job)
+
+    def of_workflow(
+        self, store: SqlStore, workflow: str, statuses: Sequence[str], *, is_any_status: bool
+    ) -> Sequence[Scan]:
+        """The runs that have one of `statuses`, or those that have one of the tags: the fewest."""
+        where = "f.workflow = :workflow AND f.name = :name AND f.value = :value"
+        choices = [
+            [self._scan("{run_tags}", where, workflow=workflow, name=name, value=value)]
+            for name, value in self._tags.items()
+        ]
+        if not (choices and is_any_status):
+            where = "f.workflow = :workflow AND f.status = :status"
+            choices.append(
+                [self._scan("{runs}", where, workflow=workflow, status=str(it)) for it in statuses]
+            )
+        return smallest(store, choices)
+
+    def _scan(self, table: str, where: str, **values: str) -> Scan:
+        own = [
+            it if table == "{runs}" or it == "NULL" else _OF_RUN % it for it in self._own_columns
+        ]
+        return Scan(
+            f"{table} AS f WHERE {where} AND f.started_at >= :since",
+            self._values | values,
+            order=("f.started_at",),
+            start=(self._until,),
+            descending=True,
+            id="f.job",
+            columns=", ".join(own + self._other_columns),
+        )
 
 
-def newest_tagged(
-    store: SqlStore,
-    workflows: Sequence[str],
-    tags: Mapping[str, str],
-    status: str | None,
-    before: int,
-    limit: int,
-) -> Rows:
-    """Like `newest`, for up to `limit` runs in all that have every one of `tags`."""
-    searches = []
-    for workflow in workflows:
-        values = {"workflow": workflow, "status": status, "before": before, "limit": limit}
-        searches.append(_search(store, values, list(tags.items())))
-    found = [row for rows in store.read_batch(searches) for row in rows] if searches else []
-    wanted = [(job,) for _, job in sorted(found, reverse=True)[:limit]]
-    rows = store.read(_ROWS, {"wanted": wanted}) if wanted else []
-    # A run may have moved on between the two reads.
-    return [row for row in rows if status in (None, row[3])]
-
-
-def _search(store: SqlStore, values: dict[str, Any], tags: list[tuple[str, str]]) -> Statement:
-    has_status, by_status = values["status"] is not None, False
-    if len(tags) + has_status > 1:
-        bounded = {**values, "limit": _MAX_COUNTED}
-        counting = [(_COUNT_UP_TO % _WITH_TAG, bounded | _numbered([tag])) for tag in tags]
-        counting += [(_COUNT_UP_TO % _WITH_STATUS, bounded)] * has_status
-        counts = [rows[0][0] for rows in store.read_batch(counting)]
-        by_status = counts.index(min(counts)) == len(tags)
-        tags = [tag for _, tag in sorted(zip(counts, tags, strict=False))]
-    return _search_sql(len(tags), has_status, by_status), values | _numbered(tags)
-
-
-def _numbered(tags: list[tuple[str, str]]) -> dict[str, Any]:
-    names = {f"name{n}": name for n, (name, _) in enumerate(tags)}
-    return {**names, **{f"value{n}": value for n, (_, value) in enumerate(tags)}}
-
-
-@cache
-def _search_sql(tags: int, has_status: bool, by_status: bool) -> str:
-    # Subqueries with one value, because a planner may turn a join into a read of a whole table.
-    others = [
-        f"AND :value{n} = (SELECT value FROM {{run_tags}} WHERE job = f.job AND name = :name{n})"
-        for n in range(0 if by_status else 1, tags)
-    ]
-    if has_status and not by_status:
-        others.append("AND :status = (SELECT status FROM {runs} WHERE job = f.job)")
-    source = _WITH_STATUS if by_status else _WITH_TAG
-    return f"SELECT f.started_at, f.job FROM {source} {' '.join(others)} {_NEWEST_FIRST}"
-
-
-def tags_of(store: SqlStore, jobs: Sequence[str]) -> dict[str, dict[str, str]]:
-    """Returns the tags of each of these runs."""
-    found: dict[str, dict[str, str]] = {job: {} for job in jobs}
-    rows = store.read(_TAGS, {"wanted": [(job,) for job in jobs]}) if jobs else []
-    for job, name, value in sorted(rows):
-        found[job][name] = value
-    return found
+def children(job: str, step: str | None, status: str | None) -> Scan:
+    """A run's children, oldest first. A row has the start, the job, the step and the index."""
+    values = {"job": job, "step": step, "status": status}
+    return Scan(
+        _CHILDREN, values, ("started_at",), (MIN_INTEGER,), False, "job", "parent_step, item"
+    )
 
 
 def children_of(store: SqlStore, job: str, step: str | None, status: str | None) -> list[str]:
     """Returns the jobs of a run's children, or only those of one step or with one status."""
     values = {"job": job, "step": step, "status": status}
-    return [child for (child,) in store.read(_CHILDREN, values)]
+    rows = store.read(f"SELECT job FROM {_CHILDREN} ORDER BY started_at, item", values)
+    return [child for (child,) in rows]
+
+
+def load(store: SqlStore, jobs: Sequence[str]) -> list[tuple[tuple[Any, ...], dict[str, str]]]:
+    """Returns the row and the tags of each of these runs that exists, in their order.
+
+    A row has the start, job, plan, status, last change, `awaiting`, `trouble` and `length`.
+    """
+    found: dict[str, tuple[tuple[Any, ...], dict[str, str]]] = {}
+    for first in range(0, len(jobs), MAX_ROWS):
+        values = {"wanted": [(job,) for job in jobs[first : first + MAX_ROWS]]}
+        rows, tags = store.read_batch([(_ROWS, values), (_TAGS, values)])
+        found.update((row[1], (row, {})) for row in rows)
+        for job, name, value in sorted(tags):
+            if job in found:
+                found[job][1][name] = value
+    return [found[job] for job in jobs if job in found]
+
+
+def untaken_signals(store: SqlStore, job: str, limit: int) -> Rows:
+    """Returns the latest signals that no worker has written to the run's journal yet.
+
+    A row has the name, the time, the sender, the data, and how many such signals there are.
+    """
+    return store.read(_UNTAKEN_SIGNALS, {"job": job, "limit": limit})
 
 
 def count(store: SqlStore, workflows: Sequence[str]) -> list[dict[str, int]]:

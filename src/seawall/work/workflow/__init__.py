@@ -10,7 +10,7 @@ They share nothing but a run's journal: `entries` is its format, `state` reads i
 stores it. `dispatcher` turns its entries into events.
 
 `definition` and `steps` take the user's declarations, and build a `plan` from them. `run`,
-`queries` and `records` read runs from a store, without the workflow's code.
+`queries`, `search` and `records` read runs from a store, without the workflow's code.
 """
 
 from seawall.work.workflow.queries import count_runs, find_run, list_runs, stranded_versions

@@ -14,6 +14,7 @@ from seawall.stores.base import Store
 from seawall.work import hooks
 from seawall.work.ids import Id, check_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
+from seawall.work.paging import Page
 from seawall.work.queues.settings import Name
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.schedules.settings import ScheduleKeywords
@@ -24,9 +25,10 @@ from seawall.work.workflow import journal, signals
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.queries import RunSummary, find_run, list_runs
+from seawall.work.workflow.queries import find_run, list_runs
 from seawall.work.workflow.run import Run, stored_plan
 from seawall.work.workflow.scheduler import Scheduler
+from seawall.work.workflow.search import RunConditions, RunSearch, RunSummary
 from seawall.work.workflow.step_settings import ChildKeywords, StepKeywords
 from seawall.work.workflow.steps import Step
 from seawall.work.workflow.tags import Tags, check_tags
@@ -181,6 +183,17 @@ class Workflow(BaseWorkflow, Source):
         """Like `runs`, for a coroutine."""
         search = partial(self.runs, status, limit, tags=tags, before=before)
         return await wait(self.store.steps(search))
+
+    def search(
+        self,
+        *,
+        limit: int = 50,
+        cursor: str | None = None,
+        max_scanned: int | None = None,
+        **conditions: Unpack[RunConditions],
+    ) -> Page[RunSummary]:
+        """Return a page of the runs that fit all of `conditions`, as `search_runs` does."""
+        return RunSearch(self.store, self.name, conditions).summaries(limit, cursor, max_scanned)
 
     def _start(
         self,

@@ -1,0 +1,194 @@
+"""Finds runs in a store, of every workflow. Code, the actuator and `seawall runs` all use this.
+
+These functions block.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypedDict, Unpack
+
+from seawall.core.durations import SECOND
+from seawall.core.settings import Choice
+from seawall.stores.base import TIMEOUT, Store
+from seawall.stores.sql import SqlStore, require_durable
+from seawall.work import paging
+from seawall.work.ids import Id, check_id
+from seawall.work.paging import Page, Position, Section, Time
+from seawall.work.queues.settings import Name
+from seawall.work.storage import plans, run_search
+from seawall.work.storage.run_search import RunScans
+from seawall.work.storage.scans import Row, Scan
+from seawall.work.storage.schema import RUNS, is_used
+from seawall.work.stored_errors import ErrorCondition
+from seawall.work.workflow import journal
+from seawall.work.workflow.entries import RunStatus
+from seawall.work.workflow.tags import Tags, check_tags
+
+
+@dataclass(frozen=True, slots=True)
+class RunSummary:
+    """A run in a list of runs.
+
+    `stranded` means that it is unfinished, and no worker has its version. `revision` changes with
+    every entry of its journal.
+    """
+
+    workflow: str
+    id: str
+    version: int
+    status: RunStatus
+    started_at: float
+    updated_at: float
+    awaiting: list[str]
+    errors: list[str]
+    stranded: bool
+    tags: dict[str, str] = field(default_factory=dict)
+    revision: str = ""
+
+
+class RunConditions(TypedDict, total=False):
+    """What a run must have to be found. `None` is the same as no condition."""
+
+    #: This is the only condition that also finds the items of fan-outs.
+    id: Id | None
+    #: One status, or any of several.
+    status: RunStatus | str | Iterable[RunStatus | str] | None
+    #: All of these.
+    tags: Tags | None
+    partition: Id | None
+    #: A part of the text of one of the run's `errors`, in any case.
+    error: str | None
+    #: The name of the class of one of them.
+    error_type: str | None
+    #: When the run was started.
+    since: Time | None
+    until: Time | None
+
+
+class RunSearch:
+    """A search whose conditions have been checked."""
+
+    def __init__(self, store: Store, workflow: str | None, conditions: RunConditions) -> None:
+        paging.check_names(conditions, RunConditions.__annotations__)
+        self._store, self._workflow = require_durable(store, "a workflow"), workflow
+        id, partition = conditions.get("id"), conditions.get("partition")
+        self._id = None if id is None else check_id("id", id)
+        self._partition = None if partition is None else check_id("partition", partition)
+        self._statuses = paging.check_choices("status", conditions.get("status"), RunStatus)
+        self._tags = check_tags(conditions.get("tags"))
+        self._error = ErrorCondition.checked(conditions.get("error"), conditions.get("error_type"))
+        self._period = paging.check_period(conditions.get("since"), conditions.get("until"))
+
+    def summaries(
+        self, limit: int, cursor: str | None, max_scanned: int | None
+    ) -> Page[RunSummary]:
+        """Return a page of the runs that fit, newest first."""
+        start, section = Position.decode(cursor), Section((), self._scans(), self._fits)
+        page = paging.read_page(self._store, [section], start, limit, max_scanned)
+        loaded = load_summaries(self._store, [row[1] for row in page])
+        # A run may have moved on between the two reads.
+        return page.with_items(run for run in loaded if run.status in self._statuses)
+
+    def _scans(self) -> list[Scan]:
+        store, statuses = self._store, self._statuses
+        scans = RunScans(
+            self._tags,
+            self._period,
+            with_errors=self._error is not None,
+            with_partition=self._partition is not None,
+        )
+        names = workflow_names(store, self._workflow) if statuses else []
+        if self._id is not None:
+            return [scans.with_job(journal.job_of(name, self._id)) for name in names]
+        is_any = len(statuses) == len(RunStatus)
+        return [
+            scan
+            for name in names
+            for scan in scans.of_workflow(store, name, statuses, is_any_status=is_any)
+        ]
+
+    def _fits(self, row: Row) -> bool:
+        _, _, status, errors, partition, *values = row
+        return (
+            status in self._statuses
+            and values == list(self._tags.values())
+            and self._partition in (None, partition)
+            and (self._error is None or self._error.fits_any(journal.decode_list(errors)))
+        )
+
+
+def search_runs(
+    store: Store,
+    *,
+    workflow: str | None = None,
+    limit: int = 50,
+    cursor: str | None = None,
+    max_scanned: int | None = None,
+    **conditions: Unpack[RunConditions],
+) -> Page[RunSummary]:
+    """Return a page of the runs that fit all of `conditions`, newest first.
+
+    `max_scanned` bounds how many runs are examined.
+    """
+    return RunSearch(store, workflow, conditions).summaries(limit, cursor, max_scanned)
+
+
+class ChildSummary(NamedTuple):
+    """A child run or an item, the step that started it, and the position of its input."""
+
+    run: RunSummary
+    step: str
+    input_index: int | None
+
+
+def search_children(
+    store: SqlStore, job: str, step: str | None, status: str | None, limit: int, cursor: str | None
+) -> Page[ChildSummary]:
+    """Return a page of the children of the run whose job this is, oldest first."""
+    step = None if step is None else Name().check("step", step)
+    status = None if status is None else str(Choice(*RunStatus).check("status", status))
+    section = Section((), [run_search.children(job, step, status)], lambda row: True)
+    page = paging.read_page(store, [section], Position.decode(cursor), limit, None)
+    places = {child: (step, index) for _, child, step, index in page}
+    return page.with_items(
+        ChildSummary(run, *places[journal.job_of(run.workflow, run.id)])
+        for run in load_summaries(store, list(places))
+    )
+
+
+def workflow_names(store: SqlStore, only: str | None = None) -> list[str]:
+    """Return the names of the workflows in which to look for runs: all of them, or `only`."""
+    if not is_used(store, RUNS, TIMEOUT):
+        return []
+    if only is not None:
+        return [] if ":" in Name().check("workflow", only) else [only]
+    return plans.workflows(store)
+
+
+def load_summaries(store: SqlStore, jobs: Sequence[str]) -> list[RunSummary]:
+    """Return the summaries of those of these runs that exist, in their order."""
+    found = run_search.load(store, jobs)
+    versions = plans.versions(store) if found else {}
+    return [_summary(row, versions, tags) for row, tags in found]
+
+
+def _summary(
+    row: tuple[Any, ...], versions: dict[tuple[str, str], tuple[int, bool]], tags: dict[str, str]
+) -> RunSummary:
+    started_at, job, plan, stored_status, updated_at, awaiting, trouble, length = row
+    workflow, run_id = journal.run_of(job)
+    version, unserved = versions[workflow, plan]
+    status = RunStatus(stored_status)
+    return RunSummary(
+        workflow,
+        run_id,
+        version,
+        status,
+        started_at / SECOND,
+        updated_at / SECOND,
+        journal.decode_list(awaiting),
+        journal.decode_list(trouble),
+        unserved and not status.is_final,
+        tags,
+        f"{length}-{updated_at}",
+    )
