@@ -90,3 +90,20 @@ def test_listing_partitions_and_deleting_a_job(queues, sql_store):
 
     assert "there is no job" in queues("delete", job.id, status=1)
     assert "No partition" in queues("partitions", "q")
+
+
+def test_searching_and_cut_lists(queues, dead):
+    *_, first, notice = queues("search", "--state", "ready", "--limit", "1").splitlines()
+    rest = queues("search", "--state", "ready", "--cursor", notice.split()[-1])
+    found = queues(
+        "search", "--error", "NO SUCH", "--since", "1h", "--until", "2200-01-01", "--json"
+    )
+
+    assert notice.startswith("The list is cut") and first.split()[0] not in rest
+    assert len(rest.splitlines()) == 2
+    assert [job["id"] for job in json.loads(found)] == [dead.id]
+    assert "No job fits" in queues("search", "--until", "1h")
+    assert "after examining 1 job" in queues("search", "--error", "such", "--max-scanned", "1")
+    assert "Did you mean" in queues("search", "--queue", "[bold]mai", status=1)
+    assert "such as 2h" in queues("search", "--since", "today", status=2)
+    assert "more ready jobs" in queues("show", "[bold]mail", "--limit", "1")

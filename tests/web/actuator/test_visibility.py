@@ -20,9 +20,19 @@ REVEALING = [
     *("circuitbreakerevents", "retryevents/pay", "timelimiterevents", "queues/mail/jobs"),
     *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "runs/payout/1", "dashboard/data"),
     *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
+    *("jobs", "jobs/errors", "job?id=JOB", "partitions", "runs/search"),
+    *(f"{path}?workflow=payout&id=1" for path in ("run", "run/journal", "run/children")),
 ]
 OF_KINDS = [it.lower() for kind in all_kinds() for it in (kind.plural, f"{kind.singular}events")]
-OTHERS = ["circuitbreakers", "overrides", "prometheus", "queues", "leaders", "dashboard"]
+OTHERS = [
+    "circuitbreakers",
+    "schedules",
+    "overrides",
+    "prometheus",
+    "queues",
+    "leaders",
+    "dashboard",
+]
 
 
 def leak(*_, **__):
@@ -62,7 +72,7 @@ def operator(operate, registry, tmp_path, monkeypatch):
         def hotel(ctx):
             raise seawall.PermanentError(SECRET)
 
-        send.options(key=SECRET).enqueue(data, to=SECRET)
+        dead = send.options(key=SECRET).enqueue(data, to=SECRET)
         send.enqueue(data, to=None)
         trip.start(data, id="1")
         payout = seawall.Workflow("payout", store)
@@ -73,12 +83,14 @@ def operator(operate, registry, tmp_path, monkeypatch):
         run.approve("boss", data)
         run.signal("paid", data, key=SECRET)
         seawall.Worker(mail, trip, payout).run_until_idle()
-        operator.store = store
+        send.options(partition=SECRET, delay="1h").enqueue(data, to=None)
+        operator.store, operator.dead = store, dead
         yield operator
 
 
 def test_no_endpoint_shows_the_read_token_a_secret(operator):
     def text(path, headers):
+        path = path.replace("JOB", operator.dead.id)
         reply = operator.get(path, headers={**headers, "Last-Event-ID": "1"})
         assert reply.status_code in (200, 503) and '"message"' not in reply.text[:80], path
         return reply.text
@@ -92,7 +104,8 @@ def test_no_endpoint_shows_the_read_token_a_secret(operator):
                 assert SECRET not in shown and str(NUMBER) not in shown, path
     tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS, *OF_KINDS)]
     for pattern, route in app._routes(all_kinds()):
-        assert route.method != "GET" or any(map(pattern.fullmatch, tried)), route.pattern
+        if route.method == "GET" and route.view is not None:
+            assert any(map(pattern.fullmatch, tried)), route.pattern
 
 
 def test_the_read_token_sees_states_counts_and_types(operator):

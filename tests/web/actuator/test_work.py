@@ -46,7 +46,7 @@ def trip(sql_store):
 
 def test_an_unused_store(operator):
     assert operator.read("queues") == {"queues": {}}
-    assert operator.read("runs") == {"counts": {}, "runs": []}
+    assert operator.read("runs") == {"counts": {}, "runs": [], "truncated": False}
     assert operator.read("leaders") == {"leaders": {}}
     assert operator.post("queues/typo/pause").status_code == 404
     assert operator.read("queues") == {"queues": {}}

@@ -5,17 +5,21 @@ import difflib
 import json
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 import click
 
 from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.search_options import report_cut, search_options
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
+from seawall.core.settings import Integer
 from seawall.stores import Store
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.jobs.search import search_jobs
 
 
 @click.group("queues", cls=ListsByDefault)
@@ -89,7 +93,8 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
         _show_job(job, as_json)
         return
     _require_queue(store, name, "queue or job")
-    jobs = [job for state in states for job in records.list_jobs(store, name, state, limit)]
+    found = {state: records.list_jobs(store, name, state, _one_more(limit)) for state in states}
+    jobs = [job for each in found.values() for job in each[:limit]]
     if as_json:
         print_json([dataclasses.asdict(job) for job in jobs])
     elif not jobs:
@@ -98,10 +103,51 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
         print_rows(
             ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
             (
-                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), (j.error or "")[:100])
+                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), _short_error(j))
                 for j in jobs
             ),
         )
+    if cut := [state for state, each in found.items() if len(each) > limit]:
+        more = f"There are more {' and '.join(cut)} jobs"
+        click.echo(f"{more}. `seawall queues search` lists them all.", err=True)
+
+
+@command.command()
+@click.option("--queue", metavar="NAME", help="Only this queue's jobs.")
+@click.option("--task", metavar="NAME", help="Only this task's jobs.")
+@click.option(
+    "--state",
+    "states",
+    type=click.Choice([state.value for state in JobState]),
+    multiple=True,
+    help="Can be repeated.",
+)
+@click.option("--key", metavar="KEY", help="The job's key, or its debounce key.")
+@search_options("job", "finished, or was enqueued if it is unfinished")
+@json_option
+@with_store
+def search(store: Store, states: Sequence[str], as_json: bool, **options: Any) -> None:
+    """Find jobs in every queue. A job must fit all the options."""
+    page = search_jobs(store, state=states or None, **options)
+    if not page and options["queue"] is not None:
+        _require_queue(store, options["queue"])
+    if as_json:
+        print_json([dataclasses.asdict(job) for job in page])
+    elif page:
+        print_rows(
+            ("Job", "Queue", "Task", "State", "Enqueued", "Finished", "Last error"),
+            (
+                (
+                    *(job.id, job.queue, job.task, job.state, _when(job.enqueued_at)),
+                    "-" if job.finished_at is None else _when(job.finished_at),
+                    _short_error(job),
+                )
+                for job in page
+            ),
+        )
+    elif page.next is None:
+        click.echo("No job fits the search.")
+    report_cut(page, "job")
 
 
 @command.command()
@@ -112,7 +158,10 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
 def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
     """List the partitions that have the most unfinished jobs."""
     _require_queue(store, queue)
-    found = records.partition_stats(store, queue, limit)
+    found = records.partition_stats(store, queue, _one_more(limit))
+    if len(found) > limit:
+        found.pop()
+        click.echo(f"These are the largest {limit:,}. For more, raise --limit.", err=True)
     if as_json:
         print_json([dataclasses.asdict(each) for each in found])
     elif not found:
@@ -230,6 +279,16 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
             click.echo(f"{name:<13} {printable(str(value))}")
     if trace:
         click.echo("\n" + "\n".join(map(printable, trace.rstrip().split("\n"))))
+
+
+def _one_more(limit: int) -> int:
+    """Return how many rows to read to learn whether a list of `limit` is cut."""
+    return int(Integer(1, 10_000).check("limit", limit)) + 1
+
+
+def _short_error(job: JobRecord) -> str:
+    error = job.error or ""
+    return error if len(error) <= 100 else error[:99] + "…"
 
 
 def _age(seconds: float | None) -> str:

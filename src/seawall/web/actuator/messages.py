@@ -167,11 +167,11 @@ class Request:
 
     def parameters(self, name: str) -> list[str]:
         """Return every value of a parameter that can be repeated."""
-        return [value for key, value in self._pairs if key == name]
+        return [value for key, value in self.pairs if key == name]
 
     def allow_parameters(self, *names: str, repeatable: Collection[str] = ()) -> None:
         """Reject any other parameter. A misspelled filter must not select everything."""
-        for name, count in Counter(key for key, _ in self._pairs).items():
+        for name, count in Counter(key for key, _ in self.pairs).items():
             if name not in names:
                 known = ", ".join(names)
                 raise HTTPError(400, f"there is no parameter {name[:80]!r}, only {known}")
@@ -179,7 +179,8 @@ class Request:
                 raise HTTPError(400, f"give the parameter {name} only once")
 
     @cached_property
-    def _pairs(self) -> list[tuple[str, str]]:
+    def pairs(self) -> list[tuple[str, str]]:
+        """The name and the value of each parameter that is not empty."""
         if len(self.query) > _MAX_QUERY_LENGTH:
             raise HTTPError(414, f"the query may have at most {_MAX_QUERY_LENGTH} characters")
         return parse_qsl(self.query)

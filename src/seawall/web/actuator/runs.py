@@ -2,17 +2,17 @@
 
 from contextlib import suppress
 from typing import Any
-from urllib.parse import parse_qsl
 
 from seawall.core.errors import ConfigError
 from seawall.web.actuator.context import ActuatorContext, Route, actor
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
+from seawall.web.actuator.run_timeline import attempts_json
+from seawall.web.actuator.searching import tags_of
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
 from seawall.work import Run, RunStatus
 from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound
 from seawall.work.workflow.queries import count_runs, find_run, list_runs
-from seawall.work.workflow.records import HistoryEntry
 
 _MAX_SLASHES = 8
 _DECISIONS = ("approve", "reject")
@@ -23,15 +23,12 @@ _FIELDS = {
     "signal": ("signal", "data", "key"),
 }
 _MAX_CHILDREN = 20
-_START_EVENTS = {"started": "running", "requested": "waiting"}
-# Entries about an attempt that has ended already.
-_FOLLOW_UP_EVENTS = ("retrying", "gave_up", "late", "extended", "told", "reported")
-_WAITS = ("approval", "signal", "timer")
 
 # What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
 # Tags and the keys of signals are hidden too, because they are made from the run's data.
 RUN_VIEW = fields(
     *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "sleepsUntil"),
+    "revision",
     awaiting=each(scalar),
     awaitingSignals=each(scalar),
     children=each(each(scalar)),
@@ -51,16 +48,11 @@ RUN_VIEW = fields(
 
 
 def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
-    store, parameter = store_of(context), request.parameter
-    pairs = [it.partition("=") for name, it in parse_qsl(request.query[:4096]) if name == "tag"]
-    if pairs and not request.may_act:
-        raise HTTPError(403, "a search by tag would reveal tags, so it needs the full token")
-    tags = {name: value for name, _, value in pairs}
-    if len(tags) < len(set(pairs)) or not all(tags.values()):
-        raise HTTPError(400, "tag must be NAME=VALUE, with one value for each name")
+    store, parameter, tags = store_of(context), request.parameter, tags_of(request)
     workflow, status, limit = parameter("workflow"), parameter("status"), limit_of(request)
-    found = list_runs(store, workflow=workflow, status=status, tags=tags, limit=limit)
-    return {"counts": count_runs(store), "runs": [record_json(run) for run in found]}
+    found = list_runs(store, workflow=workflow, status=status, tags=tags, limit=limit + 1)
+    shown = [record_json(run) for run in found[:limit]]
+    return {"counts": count_runs(store), "runs": shown, "truncated": len(found) > limit}
 
 
 def _find(context: ActuatorContext, path: str) -> Run:
@@ -71,7 +63,7 @@ def _find(context: ActuatorContext, path: str) -> Run:
             found.append(find_run(store, "/".join(parts[cut:]), workflow="/".join(parts[:cut])))
     if len(found) > 1:
         raise HTTPError(
-            409, "this path names runs of two workflows; use the command `seawall runs`"
+            409, "this path names runs of two workflows; name the workflow and the id separately"
         )
     if not found:
         raise HTTPError(404, "there is no such workflow, or it has no run with this id")
@@ -97,45 +89,8 @@ def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any
         "sleepsUntil": record.sleeps_until and iso_time(record.sleeps_until),
         "blockedChildren": blocked,
         "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],
-        "attempts": _attempts(record.history),
+        "attempts": attempts_json(record.history),
     }
-
-
-def _attempts(history: list[HistoryEntry]) -> list[dict[str, Any]]:
-    """Return the start, end and outcome of each attempt and wait, and of each step's children."""
-    attempts: list[dict[str, Any]] = []
-    unfinished: dict[tuple[str, str], dict[str, Any]] = {}
-    # By signal or approval: the steps that wait for it, and the answers that came before any did.
-    waiting: dict[str, list[str]] = {}
-    early: dict[str, list[str]] = {}
-    for entry in history:
-        subject, _, event = entry.kind.partition("_")
-        time, name = iso_time(entry.time), entry.step
-        signal = entry.details.get(subject, "") if subject in _WAITS else ""
-        if signal and name is None:
-            steps = [step for step in waiting.get(signal, ()) if (subject, step) in unfinished]
-            if not steps:
-                early.setdefault(signal, []).append(event)
-                continue
-            name = steps[0]
-        if entry.kind in ("run_cancelled", "run_compensating", "run_needs_attention"):
-            is_stuck = event == "needs_attention"
-            for key in list(unfinished):
-                if key[0] == "children" or (key[0] in _WAITS and not is_stuck):
-                    unfinished.pop(key).update(end=time, outcome=event if is_stuck else "withdrawn")
-        elif name is None or event in _FOLLOW_UP_EVENTS:
-            continue
-        elif event not in _START_EVENTS:
-            unfinished.pop((subject, name), {}).update(end=time, outcome=event)
-        elif (subject, name) not in unfinished:
-            outcome = "waiting" if subject in _WAITS else _START_EVENTS[event]
-            attempts.append({"about": subject, "name": name, "start": time, "end": None})
-            if early.get(signal):
-                attempts[-1].update(end=time, outcome=early[signal].pop(0))
-            else:
-                attempts[-1]["outcome"], unfinished[subject, name] = outcome, attempts[-1]
-                waiting.setdefault(signal, []).append(name)
-    return attempts
 
 
 def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> dict[str, Any]:
@@ -161,7 +116,9 @@ def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> di
 
 
 ROUTES = [
-    Route("GET", "runs", _runs, fields(counts=each(each(scalar)), runs=each(RUN_VIEW))),
+    Route(
+        "GET", "runs", _runs, fields("truncated", counts=each(each(scalar)), runs=each(RUN_VIEW))
+    ),
     Route("GET", "runs/(?P<path>.+)", _run, RUN_VIEW),
     Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_ACTIONS)})", _act),
 ]

@@ -7,9 +7,9 @@ is removed. So a new field is hidden, and a new route is forbidden, until somebo
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from seawall.work.stored_errors import HIDDEN, error_type
+from seawall.work.stored_errors import error_type
 
-__all__ = ["HIDDEN", "View", "each", "error_type", "fields", "scalar", "unfiltered"]
+__all__ = ["View", "each", "error_type", "fields", "scalar", "unfiltered"]
 
 #: A function from a JSON value to the part of it that is shown.
 View: TypeAlias = Callable[[Any], Any]

@@ -17,12 +17,12 @@ _MAX_TRACEBACK_LENGTH = 20_000
 # What a read-only caller sees. A job's key is hidden, because it is made from the job's data.
 JOB_VIEW = visibility.fields(
     *("id", "queue", "task", "state", "enqueuedAt", "runAt", "finishedAt"),
-    *("priority", "attempts", "fence", "worker"),
+    *("priority", "attempts", "fence", "worker", "revision"),
     error=visibility.error_type,
 )
 QUEUE_VIEW = visibility.fields(
     *("name", "paused", "depth", "ready", "delayed", "running", "dead", "oldestAge"),
-    *("arrivalRate", "successRate", "deathRate"),
+    *("arrivalRate", "successRate", "deathRate", "revision"),
     readyByTask=visibility.each(visibility.scalar),
     deadJobs=visibility.each(JOB_VIEW),
 )
@@ -57,6 +57,8 @@ def record_json(record: Any, *excluded: str) -> dict[str, Any]:
         elif name not in ("id", "name", "queue", "workflow"):
             value = clean(value)
         shown[camel_case(name)] = value
+    if hasattr(record, "revision"):
+        shown["revision"] = record.revision
     return shown
 
 
@@ -74,8 +76,9 @@ def _queues(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 def _jobs(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
     state = request.parameter("state") or "dead"
-    jobs = records.list_jobs(_known_queue(context, name), name, state, limit_of(request))
-    return {"jobs": [record_json(job) for job in jobs]}
+    limit = limit_of(request)
+    jobs = records.list_jobs(_known_queue(context, name), name, state, limit + 1)
+    return {"jobs": [record_json(job) for job in jobs[:limit]], "truncated": len(jobs) > limit}
 
 
 def _retry(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
@@ -110,7 +113,10 @@ def _leaders(context: ActuatorContext, request: Request) -> dict[str, Any]:
 ROUTES = [
     Route("GET", "queues", _queues, visibility.fields(queues=visibility.each(QUEUE_VIEW))),
     Route(
-        "GET", "queues/(?P<name>.+)/jobs", _jobs, visibility.fields(jobs=visibility.each(JOB_VIEW))
+        "GET",
+        "queues/(?P<name>.+)/jobs",
+        _jobs,
+        visibility.fields("truncated", jobs=visibility.each(JOB_VIEW)),
     ),
     Route("POST", "queues/(?P<name>.+)/retry", _retry),
     Route("POST", "queues/(?P<name>.+)/(?P<verb>pause|resume)", _pause),

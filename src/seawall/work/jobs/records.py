@@ -19,7 +19,7 @@ from seawall.work.storage.jobs import RATE_SECONDS
 from seawall.work.storage.schema import JOBS, is_used
 
 _STATE = Choice(*JobState)
-_LIMIT = Integer(1, 10_000)
+_LIMIT = Integer(1, 100_000)
 _WAITING = (JobState.READY, JobState.DELAYED)
 
 

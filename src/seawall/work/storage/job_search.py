@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.storage.partition_schema import jobs_of
-from seawall.work.storage.scans import MAX_INTEGER, MIN_INTEGER, Scan, distinct
+from seawall.work.storage.scans import MIN_INTEGER, Scan, distinct
 from seawall.work.storage.schema import HOLDS_KEY, IS_DEBOUNCED
 
 #: How far a partition's jobs in one state are counted.
@@ -108,12 +108,12 @@ class JobScans:
         """The jobs that finished in one of `states` between two times, latest first."""
         return [
             self._scan(
-                f"queue = :queue AND state = '{state}' AND {_FINISHED} AND finished_at >= :since",
+                f"queue = :queue AND state = '{state}' AND {_FINISHED}",
                 {"queue": queue, "since": since},
                 "finished_at",
-                start=(min(until, MAX_INTEGER),),
+                start=(until,),
                 descending=True,
-            )
+            )._replace(bound="finished_at >= :since")
             for queue in self._queues(_FINISHED)
             for state in states
         ]

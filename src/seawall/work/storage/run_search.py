@@ -68,13 +68,14 @@ class RunScans:
             it if table == "{runs}" or it == "NULL" else _OF_RUN % it for it in self._own_columns
         ]
         return Scan(
-            f"{table} AS f WHERE {where} AND f.started_at >= :since",
+            f"{table} AS f WHERE {where}",
             self._values | values,
             order=("f.started_at",),
             start=(self._until,),
             descending=True,
             id="f.job",
             columns=", ".join(own + self._other_columns),
+            bound="f.started_at >= :since",
         )
 
 

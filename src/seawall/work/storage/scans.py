@@ -47,6 +47,8 @@ class Scan(NamedTuple):
     descending: bool
     id: str
     columns: str
+    #: A condition on `order` that ends the scan. Beside an equality, SQLite would search by it.
+    bound: str = "1 = 1"
 
     def key_of(self, row: Row) -> Key:
         """Return the key of one of this scan's rows."""
@@ -64,7 +66,7 @@ class Scan(NamedTuple):
         values.update(last_id=after and after[-1], limit=limit)
         order = ", ".join(self.order)
         select = f"SELECT {order}, {self.id}, {self.columns} FROM {self.source}"
-        later = f"""{select} AND ({order}) {sign} (:{", :".join(names)})
+        later = f"""{select} AND {self.bound} AND ({order}) {sign} (:{", :".join(names)})
             ORDER BY {", ".join(each + direction for each in self.order)} LIMIT :limit"""
         if after is None:
             return [(later, values)]

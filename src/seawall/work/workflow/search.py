@@ -14,8 +14,9 @@ from seawall.stores.sql import SqlStore, require_durable
 from seawall.work import paging
 from seawall.work.ids import Id, check_id
 from seawall.work.paging import Page, Position, Section, Time
+from seawall.work.payloads import decode
 from seawall.work.queues.settings import Name
-from seawall.work.storage import plans, run_search
+from seawall.work.storage import job_search, plans, run_search
 from seawall.work.storage.run_search import RunScans
 from seawall.work.storage.scans import Row, Scan
 from seawall.work.storage.schema import RUNS, is_used
@@ -70,7 +71,7 @@ class RunSearch:
 
     def __init__(self, store: Store, workflow: str | None, conditions: RunConditions) -> None:
         paging.check_names(conditions, RunConditions.__annotations__)
-        self._store, self._workflow = require_durable(store, "a workflow"), workflow
+        self.store, self._workflow = require_durable(store, "a workflow"), workflow
         id, partition = conditions.get("id"), conditions.get("partition")
         self._id = None if id is None else check_id("id", id)
         self._partition = None if partition is None else check_id("partition", partition)
@@ -84,13 +85,13 @@ class RunSearch:
     ) -> Page[RunSummary]:
         """Return a page of the runs that fit, newest first."""
         start, section = Position.decode(cursor), Section((), self._scans(), self._fits)
-        page = paging.read_page(self._store, [section], start, limit, max_scanned)
-        loaded = load_summaries(self._store, [row[1] for row in page])
+        page = paging.read_page(self.store, [section], start, limit, max_scanned)
+        loaded = load_summaries(self.store, [row[1] for row in page])
         # A run may have moved on between the two reads.
         return page.with_items(run for run in loaded if run.status in self._statuses)
 
     def _scans(self) -> list[Scan]:
-        store, statuses = self._store, self._statuses
+        store, statuses = self.store, self._statuses
         scans = RunScans(
             self._tags,
             self._period,
@@ -154,6 +155,27 @@ def search_children(
         ChildSummary(run, *places[journal.job_of(run.workflow, run.id)])
         for run in load_summaries(store, list(places))
     )
+
+
+class UntakenSignal(NamedTuple):
+    """A signal that has been sent, and that no worker has written to its run's journal yet."""
+
+    name: str
+    time: float
+    by: str | None
+    data: Any
+
+
+def untaken_signals(store: SqlStore, job: str, limit: int) -> tuple[list[UntakenSignal], int]:
+    """Return a run's latest `limit` untaken signals, oldest first, and how many it has in all."""
+    rows = run_search.untaken_signals(store, job, limit)
+    found = [UntakenSignal(name, at / SECOND, by, decode(data)) for name, at, by, data, _ in rows]
+    return found[::-1], rows[0][-1] if rows else 0
+
+
+def partition_of(store: SqlStore, job: str) -> str | None:
+    """Return the partition of a run, if it has one."""
+    return job_search.partition_of(store, job) or None
 
 
 def workflow_names(store: SqlStore, only: str | None = None) -> list[str]:
