@@ -1,4 +1,5 @@
 import enum
+import json
 from collections import OrderedDict
 
 import pytest
@@ -34,6 +35,7 @@ def test_a_value_comes_back_the_same_or_is_rejected(value):
         return
 
     assert repr(decode(text.encode().decode())) == repr(value)
+    assert text == json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def _itself():

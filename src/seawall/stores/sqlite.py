@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from threading import Lock
 from typing import Self, TypeVar
@@ -23,6 +23,7 @@ from seawall.stores.sqlite_files import FileCheck, StoreFiles
 T = TypeVar("T")
 
 _MIN_SQLITE_VERSION = (3, 35)
+_CHECKPOINT = "PRAGMA wal_checkpoint(PASSIVE)"
 _COMMITS_PER_CHECKPOINT = 400
 # The log is cut back to this size when it starts over, so a larger file is overdue. That catches
 # large commits, and processes that make only a few. Measuring it slows the next flush.
@@ -112,7 +113,8 @@ if hasattr(os, "register_at_fork"):
 class SqliteStore(SqlStore):
     """A store in a SQLite file. Its time is the wall time of `clock`, which a test may replace.
 
-    It has one connection for reads and one for writes, so a read never waits for a write.
+    It has one connection for reads and one for writes, so a read never waits for a write. A third
+    one copies the log into the file, while the connection for writes holds the lock.
     """
 
     engine = "sqlite"
@@ -168,7 +170,7 @@ class SqliteStore(SqlStore):
         self._wal = Path(f"{path}-wal")
         self._commits = self._measure_at = 0
         self._clock = clock
-        self._reader, self._writer = _ConnectionHandle(), _ConnectionHandle()
+        self._reader, self._writer, self._checkpointer = (_ConnectionHandle() for _ in range(3))
 
     def read_batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return self._use(
@@ -206,7 +208,7 @@ class SqliteStore(SqlStore):
 
     def close(self) -> None:
         super().close()
-        for handle in (self._reader, self._writer):
+        for handle in (self._reader, self._writer, self._checkpointer):
             handle.close_when_free()
         if not self._is_dedicated and not self._files.is_intact():
             self._files.forget()
@@ -338,8 +340,8 @@ class SqliteStore(SqlStore):
         with suppress(sqlite3.Error, StoreUnavailable):
             try:
                 db.execute("BEGIN IMMEDIATE")
-                with closing(self._open()) as other:
-                    other.execute("PRAGMA wal_checkpoint(PASSIVE)")
+                # With no timeout: a fork may hold that handle while it waits for the writer's.
+                self._use(self._checkpointer, lambda other: other.execute(_CHECKPOINT).close(), 0)
                 self._commits = 0
             finally:
                 db.rollback()

@@ -11,7 +11,11 @@ from seawall.core.errors import ConfigError, PermanentError
 MAX_PAYLOAD_BYTES = 2**20
 MAX_DEPTH = 64
 
-_dumps = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, check_circular=False).encode
+# `json.dumps` builds this encoder again for each call, which takes longer than a small payload.
+# It writes no spaces, keeps non-ASCII text, and leaves cycles and other types to `_check`.
+_to_chunks = json.encoder.c_make_encoder(  # type: ignore[attr-defined]
+    None, repr, json.encoder.encode_basestring, None, ":", ",", False, False, False
+)
 decode = json.JSONDecoder().decode
 
 
@@ -40,7 +44,7 @@ def encode(value: Any, name: str) -> str:
     """
     try:
         _check(value, MAX_DEPTH, MAX_PAYLOAD_BYTES)
-        text = _dumps(value)
+        text = "".join(_to_chunks(value, 0))
         if len(text if text.isascii() else text.encode()) > MAX_PAYLOAD_BYTES:
             raise _NotSerializable(_TOO_LARGE)
     except _NotSerializable as error:
