@@ -10,20 +10,23 @@ The method:
    continues a run that was interrupted.
 2. Choose lines uniformly from those in `TARGETS` that an operator can change (see operators.py),
    and one change for each line.
-3. Run `TESTS` once, with a probe on each chosen line, to learn which tests reach it (see
-   probes.py). Tests of structure, docs and types are not among them.
+3. Run `TESTS` once with a probe on each statement, to learn which tests reach it. Later samples
+   reuse this map, and probe only new or changed tests. Tests of structure, docs and types are not
+   among them.
 4. For each mutant, run the tests that reach its line, the nearest and quickest first, until one
-   fails twice in a row. A crash or a hang is a failure. Stop after `--budget` seconds' worth of
-   tests. The same command with a larger budget continues with the tests that were left.
-5. Run the tests that killed something without any mutant. A test that fails there kills nothing,
-   and its mutants continue with their other tests.
+   kills it. Stop after `--budget` seconds' worth of tests. The same command with a larger budget
+   continues with the tests that were left.
+5. A test kills a mutant if it fails with it, then passes without it, and then fails with it again.
+   A crash or a hang is a failure. Each mutant's file under build/ names the test and its error.
 
 A mutant survives if no test reaches it, if all its tests pass, or if the budget ends first. Read
 the survivors: one that no user could tell from the original is *equivalent*, and needs no test. The
 figure to report is the other survivors, as a share of all the mutants. Measure it on a new seed.
 
-The operators follow those of mutmut and Cosmic Ray. Neither is used, since they cannot change SQL
-or Lua, which hold much of the logic of the queue and the stores.
+The operators follow those of mutmut and Cosmic Ray, but neither library fits. They cannot change
+SQL or Lua, which hold much of the logic of the queue and the stores. mutmut 3 does not change code
+outside functions, such as the settings' defaults. Cosmic Ray runs one fixed test command for every
+mutant, which here would take minutes each time.
 """
 
 TARGETS = ("core/classify", "policies", "work", "election", "stores")

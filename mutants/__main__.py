@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mutants
+from mutants.line_map import LineMap
 from mutants.operators import sample
+from mutants.places import Places
 from mutants.runner import Project
 
 
@@ -31,55 +33,56 @@ def copy_commit(commit, root):
     name = subprocess.check_output(["git", "rev-parse", "--short", commit], text=True).strip()
     archive = subprocess.check_output(["git", "archive", name])
     subprocess.run(["tar", "-x", "-C", root], input=archive, check=True)
+    shutil.rmtree(root / "mutants")  # Or pytest would load that commit's plugin.
     (root / ".servers").symlink_to(Path(".servers").resolve())
     compileall.compile_dir(root / "src", quiet=1)
     return name
 
 
+def tests_that_reach(project, chosen, maps, pytest_arguments):
+    """Each test's duration, and the tests that reach each mutant. Extends the map in `maps`."""
+    maps.mkdir(exist_ok=True)
+    layers = [saved(file) for file in sorted(maps.glob("*.json"))]
+    mapped = {test: entry[0] for layer in layers for test, entry in layer["tests"].items()}
+    present, layer = project.probe(mapped, pytest_arguments)
+    if layer["tests"]:
+        save(maps / f"{len(layers):04}.json", layer)
+    line_map = LineMap([*layers, layer], present)
+    places = Places(project.root / "src" / project.package)
+    return line_map.seconds, [line_map.tests_at(places.of(mutant)) for mutant in chosen]
+
+
 def judge(project, chosen, folder, pytest_arguments, budget, jobs=1):
     """Returns a verdict for each mutant: "killed", or why it survived."""
-    probed = saved(folder / "probes.json", lambda: project.probe(chosen, pytest_arguments))
-    project.seconds, reaching = probed
-    # Whether each test that has killed a mutant passes without one.
-    controls = saved(folder / "controls.json", dict)
+    project.seconds, reaching = saved(
+        folder / "reaching.json",
+        lambda: tests_that_reach(project, chosen, folder.parent / "map", pytest_arguments),
+    )
     files = [folder / f"{number}.json" for number in range(len(chosen))]
-    states = [saved(file, lambda: {"passed": [], "killer": None, "budget": 0}) for file in files]
+    states = [saved(file, lambda: {"tried": [], "killer": None, "budget": 0}) for file in files]
 
     def untried(number):
-        passed = set(states[number]["passed"])
-        return [test for test in reaching[number] if test not in passed and controls.get(test, 1)]
+        return sorted(set(reaching[number]) - set(states[number]["tried"]))
 
-    def attempt(number):
+    def verdict(number):
         mutant, state = chosen[number], states[number]
-        if state["killer"] and not controls.get(state["killer"], True):
-            state.update(killer=None, budget=0)
         if not state["killer"] and state["budget"] < budget:
             pairs = zip(chosen, states, strict=True)
             killers = {theirs["killer"] for other, theirs in pairs if other.path == mutant.path}
             tests = project.choose(mutant, untried(number), budget - state["budget"], killers)
-            passed, killer = project.run(tests, mutant)
-            state.update(passed=state["passed"] + passed, killer=killer, budget=budget)
+            tried, failure = project.find_killer(tests, mutant)
+            killer, reason = failure or (None, None)
+            state.update(tried=state["tried"] + tried, killer=killer, reason=reason, budget=budget)
             save(files[number], state)
             print(f"{number} {mutant.path}:{mutant.line} {killer or 'survived'}", flush=True)
-
-    while True:
-        with ThreadPoolExecutor(jobs) as pool:
-            list(pool.map(attempt, range(len(chosen))))
-        unchecked = sorted({state["killer"] for state in states} - {None, *controls})
-        if not unchecked:
-            break
-        passed, _ = project.run(unchecked)
-        controls.update({test: test in passed for test in unchecked})
-        save(folder / "controls.json", controls)
-
-    def verdict(number):
-        if states[number]["killer"]:
+        if state["killer"]:
             return "killed"
         if untried(number):
             return "out of time"
         return "all its tests pass" if reaching[number] else "no test reaches it"
 
-    return [verdict(number) for number in range(len(chosen))]
+    with ThreadPoolExecutor(jobs) as pool:
+        return list(pool.map(verdict, range(len(chosen))))
 
 
 def describe(project, mutant):
@@ -94,7 +97,7 @@ def main():
         "mutants", description=mutants.__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--count", type=int, default=200, help="the number of mutants")
+    parser.add_argument("--count", type=int, default=210, help="the number of mutants")
     parser.add_argument("--budget", type=float, default=30, help="seconds of tests for a mutant")
     parser.add_argument("--jobs", type=int, default=4, help="pytest processes at a time")
     parser.add_argument("--commit", default="HEAD")

@@ -1,11 +1,15 @@
 """A pytest plugin that writes each test's outcome to `--journal`, as a line of JSON.
 
 With `--plan`, it runs the tests in that file in their order, and collects a test's file only when
-its turn comes, since the first few tests kill most mutants. It repeats a test that fails, and stops
-if that fails too, unless `--keep-going` is given.
+its turn comes, since the first few tests kill most mutants. It stops at the first failure.
+With `--mapped`, it records the statements that each test runs (see probes.py).
 """
 
+import functools
+import inspect
 import json
+import os
+import zlib
 from pathlib import Path
 
 import pytest
@@ -14,33 +18,65 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--journal")
     parser.addoption("--plan")
-    parser.addoption("--keep-going", action="store_true")
+    parser.addoption("--mapped")
 
 
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):  # With xdist, the main process writes for all.
         config.pluginmanager.register(Journal(config.option))
+    if config.option.mapped:
+        config.pluginmanager.register(Mapper(Path(config.option.mapped)))
+
+
+@functools.cache
+def _fingerprint(function):
+    return zlib.crc32(inspect.getsource(function).encode())
+
+
+class Mapper:
+    """Records what each test reaches, unless `file` has the test with its present fingerprint."""
+
+    def __init__(self, file):
+        self.file, self.recorder = file, __import__("mutant_recorder")
+        self.recorder.pytest_pid = os.getpid()
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items):
+        mapped = json.loads(self.file.read_text())
+        present = {item.nodeid: _fingerprint(item.function) for item in items}
+        self.file.with_name("collected").write_text(json.dumps(present))
+        items[:] = [item for item in items if mapped.get(item.nodeid) != present[item.nodeid]]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item):
+        self.recorder.seen.clear()
+        try:
+            return (yield)
+        finally:
+            self.recorder.write(item.nodeid, list(self.recorder.seen))
 
 
 class Journal:
     def __init__(self, options):
-        self.options, self.failed, self.seconds = options, False, {}
+        self.options, self.reasons, self.seconds = options, {}, {}
 
-    def write(self, test, outcome, seconds=0):
+    def write(self, test, outcome):
+        entry = [test, outcome, self.seconds.get(test, 0), self.reasons.get(test)]
         with Path(self.options.journal).open("a") as file:
-            file.write(json.dumps([test, outcome, seconds]) + "\n")
+            file.write(json.dumps(entry) + "\n")
 
     def pytest_runtest_logstart(self, nodeid):
-        self.failed = False
         self.write(nodeid, "started")
 
     def pytest_runtest_logreport(self, report):
-        self.failed |= report.failed
+        if report.failed:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            self.reasons.setdefault(report.nodeid, crash.message[:200] if crash else "")
         if report.when == "call":
             self.seconds[report.nodeid] = report.duration
 
     def pytest_runtest_logfinish(self, nodeid):
-        self.write(nodeid, "failed" if self.failed else "passed", self.seconds.get(nodeid, 0))
+        self.write(nodeid, "failed" if nodeid in self.reasons else "passed")
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self):
@@ -55,16 +91,13 @@ class Journal:
             if test not in items:
                 found = session.perform_collect([test.partition("::")[0]])
                 items = {item.nodeid: item for item in found} | items
-            for _ in range(2):
-                if item := items.get(test):
-                    # With the session as the next item, its fixtures (the servers) stay.
-                    item.ihook.pytest_runtest_protocol(item=item, nextitem=session)
-                else:
-                    self.failed = True
-                    self.write(test, "failed")
-                if not self.failed:
-                    break
-            if self.failed and not self.options.keep_going:
+            if item := items.get(test):
+                # With the session as the next item, its fixtures (the servers) stay.
+                item.ihook.pytest_runtest_protocol(item=item, nextitem=session)
+            else:
+                self.reasons[test] = "not collected"
+                self.write(test, "failed")
+            if self.reasons:
                 break
         self.write(None, "done")
         return True

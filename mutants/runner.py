@@ -1,6 +1,7 @@
 """Runs the tests of a copy of the project, against one mutant or none."""
 
 import functools
+import importlib.util
 import json
 import os
 import re
@@ -13,18 +14,24 @@ import time
 from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from mutants import NOT_BEHAVIOUR
-from mutants.probes import Probes
+from mutants.probes import insert_probes
 
 #: A test hangs if it takes this long, beyond three times its usual duration.
 HANG_SECONDS = 25
 #: The longest wait for pytest to start, or to collect a file.
-START_SECONDS = 300
+START_SECONDS = 90
 #: What running a test costs beyond its body, and what collecting a file costs.
 TEST_SECONDS, FILE_SECONDS = 0.03, 0.5
 #: The tests that compare the Lua and SQL files with their Python twins.
 SCRIPT_TESTS = "tests/stores/test_lua.py"
+
+
+class Failure(NamedTuple):
+    test: str
+    reason: str
 
 
 @functools.cache
@@ -46,6 +53,18 @@ def _words(text):
 def _lines(file):
     """The complete lines of a file that may still be growing."""
     return file.read_text().split("\n")[:-1] if file.exists() else []
+
+
+def read_probes(folder, addresses):
+    fingerprints, tests = json.loads((folder / "collected").read_text()), {}
+    reached = defaultdict(set)
+    for line in _lines(folder / "src/reached"):
+        numbers, _, test = line.partition("|")
+        reached[test].update(map(int, numbers.split()))
+    for test, outcome, seconds, _ in map(json.loads, _lines(folder / "journal")):
+        if outcome != "started":
+            tests[test] = [fingerprints[test], seconds, sorted(reached[test])]
+    return fingerprints, {"addresses": addresses, "tests": tests}
 
 
 class Project:
@@ -92,21 +111,19 @@ class Project:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def probe(self, mutants, arguments):
-        """Run the tests once. Returns their durations, and the tests that reach each mutant."""
+    def probe(self, mapped, arguments):
+        """Run the tests that are new or changed since `mapped`, and record what they reach.
+
+        Returns the fingerprint of every test, and a layer for `LineMap`.
+        """
         with self._scratch() as (folder, package):
-            Probes(package).insert(mutants, folder / "reached")
-            with self._pytest(folder, "-k", NOT_BEHAVIOUR, *arguments) as process:
-                if process.wait() not in (0, 1):
+            addresses = insert_probes(package)
+            (folder / "mapped").write_text(json.dumps(mapped))
+            options = ["-k", NOT_BEHAVIOUR, f"--mapped={folder}/mapped", *arguments]
+            with self._pytest(folder, *options) as process:
+                if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
                     raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
-            journal = map(json.loads, _lines(folder / "journal"))
-            seconds = {test: took for test, outcome, took in journal if outcome != "started"}
-            reached = defaultdict(set)
-            for line in _lines(folder / "reached"):
-                numbers, _, test = line.partition("|")
-                for number in numbers.split() if test in seconds else ():
-                    reached[int(number)].add(test)
-        return seconds, [sorted(reached[number]) for number in range(len(mutants))]
+            return read_probes(folder, addresses)
 
     def choose(self, mutant, tests, budget, killers=()):
         """The nearest and quickest of `tests`, up to `budget` seconds. `killers` come first."""
@@ -132,46 +149,50 @@ class Project:
             chosen.append(test)
         return chosen
 
-    def run(self, tests, mutant=None):
-        """Returns the tests that passed, and the first that failed twice in a row, if any.
+    def find_killer(self, tests, mutant):
+        """Returns the tests that did not kill the mutant, and the `Failure` of one that did.
 
-        Without a mutant, all the tests run, and one failure is enough not to have passed.
+        A test kills if it fails with the mutant, then passes without it, and then fails with it
+        again. The last two runs have a process of their own. So a test that is broken, or that
+        depends on another, kills nothing, and one that is flaky or starved of CPU very rarely does.
         """
-        tests, passed, failures = list(tests), [], Counter()
+        left = list(tests)
+        while left and (suspect := self._first_failure(left, mutant)):
+            position = left.index(suspect.test)
+            alone = [suspect.test]
+            if not self._first_failure(alone) and (failure := self._first_failure(alone, mutant)):
+                return tests[: tests.index(suspect.test)], failure
+            left = left[position + 1 :]
+        return tests, None
+
+    def _first_failure(self, tests, mutant=None):
+        """Run the tests in a new process until one fails, crashes or hangs."""
         with self._scratch() as (folder, package):
             if mutant:
-                (package / mutant.path).write_bytes(mutant.applied_to(self.source(mutant)))
-            while tests:
-                for test, outcome in self._outcomes(folder, tests, keep_going=not mutant):
-                    failures[test] += outcome == "failed"
-                    if mutant and failures[test] == 2:
-                        return passed, test
-                    if test in tests and (outcome == "passed" or not mutant):
-                        tests.remove(test)
-                        passed += [test] if mutant or not failures[test] else []
-        return passed, None
+                file = package / mutant.path
+                file.write_bytes(mutant.applied_to(self.source(mutant)))
+                # Python trusts bytecode if the source has the same size and second.
+                Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
+            (folder / "plan").write_text(json.dumps(tests))
+            with self._pytest(folder, f"--plan={folder}/plan") as process:
+                events = self._follow(process, folder / "journal")
+            for test, outcome, _, reason in events:
+                if outcome == "failed":
+                    return Failure(test, reason)
+            finished = sum(outcome == "passed" for _, outcome, _, _ in events)
+            return Failure(tests[finished], "crash or hang") if finished < len(tests) else None
 
-    def _outcomes(self, folder, tests, keep_going):
-        """The outcomes from one process. If it hangs or crashes, its next test has failed."""
-        (folder / "plan").write_text(json.dumps(tests))
-        (folder / "journal").write_text("")
-        options = [f"--plan={folder}/plan", *["--keep-going"] * keep_going]
-        events, deadline = [], time.monotonic() + START_SECONDS
-        with self._pytest(folder, *options) as process:
-            running = True
-            while running:
-                time.sleep(0.1)
-                running = process.poll() is None and time.monotonic() < deadline
-                for line in _lines(folder / "journal")[len(events) :]:
-                    test, outcome, _ = json.loads(line)
-                    events.append((test, outcome))
-                    limit = HANG_SECONDS + 3 * self.seconds.get(test, 0)
-                    deadline = time.monotonic() + (limit if outcome == "started" else START_SECONDS)
-                    # Without namespaces, pytest must have the time to stop its servers.
-                    running &= outcome != "done" or not _isolation()
-        outcomes = [event for event in events if event[1] in ("passed", "failed")]
-        if (None, "done") in events:
-            return outcomes
-        left = [test for test in tests if (test, "passed") not in outcomes]
-        started = [test for test, outcome in events[-1:] if outcome == "started"]
-        return outcomes + [(test, "failed") for test in (started or left)[:1]]
+    def _follow(self, process, journal):
+        """The journal's entries, when the process has finished or seems to hang."""
+        events, deadline, running = [], time.monotonic() + START_SECONDS, True
+        while running:
+            time.sleep(0.1)
+            running = process.poll() is None and time.monotonic() < deadline
+            for line in _lines(journal)[len(events) :]:
+                events.append(json.loads(line))
+                test, outcome, _, _ = events[-1]
+                limit = HANG_SECONDS + 3 * self.seconds.get(test, 0)
+                deadline = time.monotonic() + (limit if outcome == "started" else START_SECONDS)
+                # Without namespaces, pytest must have the time to stop its servers.
+                running &= outcome != "done" or not _isolation()
+        return events

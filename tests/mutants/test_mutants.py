@@ -3,6 +3,7 @@
 import pytest
 
 from mutants.__main__ import judge
+from mutants.line_map import LineMap
 from mutants.operators import mutants_of, sample
 from mutants.runner import Project
 
@@ -33,6 +34,11 @@ def test_fee():
 
 def test_always_fails():
     assert shop.fee(5) is None
+
+def test_fails_only_in_its_second_run():
+    shop.fee(5)
+    with open("runs", "a") as runs:
+        assert runs.write(".") and runs.tell() != 2
 """
 
 
@@ -75,10 +81,24 @@ def test_verdicts(tmp_path, monkeypatch):
         (3, "(11)"): "killed",  # Through another constant.
         (10, "(amount)"): "no test reaches it",
         (13, "(True)"): "killed",  # By a crash.
-        (15, "(amount - 1)"): "all its tests pass",  # One fails, but also without the mutant.
+        (15, "(amount - 1)"): "all its tests pass",  # Two fail, but not because of the mutant.
     }
     chosen = [each for each in mutants_of("__init__.py", SHOP) if (each.line, each.new) in expected]
-    project = Project(tmp_path, "shop")
+    project, folder = Project(tmp_path, "shop"), tmp_path / "results"
+    folder.mkdir()
 
-    assert judge(project, chosen, tmp_path, [], budget=0).count("out of time") == 3
-    assert judge(project, chosen, tmp_path, [], budget=60, jobs=3) == list(expected.values())
+    assert judge(project, chosen, folder, [], budget=0).count("out of time") == 3
+    # The last mutant runs alone, since its flaky test counts its own runs.
+    assert judge(project, chosen[:3], folder, [], budget=60, jobs=3) == list(expected.values())[:3]
+    (tmp_path / "runs").write_text(".")
+    assert judge(project, chosen, folder, [], budget=60) == list(expected.values())
+
+
+def test_an_old_map_gives_the_tests_of_the_code_around_a_new_statement():
+    addresses = [["a/b.py", "f", "x = 1"], ["a/b.py", "f", "return"], ["a/b.py", "g", "return"]]
+    tests = {"one": [0, 1, [0]], "two": [0, 1, [1]], "three": [0, 1, [2]], "deleted": [0, 1, [0]]}
+    line_map = LineMap([{"addresses": addresses, "tests": tests}], {"one", "two", "three"})
+
+    assert line_map.tests_at([["a/b.py", "f", "x = 1"]]) == ["one"]
+    assert line_map.tests_at([["a/b.py", "f", "x = 2"]]) == ["one", "two"]
+    assert line_map.tests_at([["a/new.py", "h", "return"]]) == ["one", "three", "two"]
