@@ -10,7 +10,7 @@ import pytest
 import seawall
 from seawall import ConfigError, JobState, search_jobs, search_runs
 from seawall.core.durations import SECOND
-from seawall.work.jobs import search
+from seawall.work.jobs.summaries import largest_partitions
 from seawall.work.paging import Position
 from seawall.work.storage import job_search
 from seawall.work.storage.schema import JOBS, RUNS
@@ -122,10 +122,12 @@ def test_a_cursor_outlives_its_job_and_holds_no_partition(sql_store):
 
 def test_a_search_that_stops_early_says_so(sql_store):
     crowds.add_jobs(sql_store, 300)
-    find = partial(search_jobs, sql_store, error="order 29", max_scanned=100)
+    find = partial(search_jobs, sql_store, error="order 0", max_scanned=20)
 
-    assert (find().items, find().partial, find().scanned) == ([], True, 100)
-    assert [job.id for job in all_pages(find)] == [crowds.job_id(29)]
+    assert (find().items, find().partial, find().scanned) == ([], True, 20)
+    assert [job.id for job in all_pages(find)] == [crowds.job_id(0)]
+    # The backlog of 90 jobs does not use up the bound.
+    assert [job.id for job in find(error="order 29")] == [crowds.job_id(29)]
     assert search_jobs(sql_store, state="dead", limit=30).next is None
     assert not search_jobs(sql_store, state="dead", limit=29).partial
 
@@ -182,7 +184,7 @@ def test_pages_hold_exactly_the_runs_that_fit(sql_store):
         {"cursor": "not a cursor"},
         {"cursor": Position(("0",), (1, 2)).encode()},
         {"cursor": Position(("0",), ("\0", "")).encode()},
-        {"cursor": Position(("4",), (2**70, "")).encode(), "state": "dead"},
+        {"cursor": Position(("5",), (2**70, "")).encode(), "state": "dead"},
     ],
 )
 def test_bad_conditions_are_rejected(tmp_path, options):
@@ -194,15 +196,14 @@ def test_bad_conditions_are_rejected(tmp_path, options):
 
 def test_the_largest_partitions_are_counted_within_bounds(sql_store, monkeypatch):
     monkeypatch.setattr(job_search, "MAX_COUNTED", 5)
-    monkeypatch.setattr(search, "MAX_COUNTED", 5)
     task = seawall.Queue("q", sql_store).task(name="a")(lambda: None)
     for name, count in {"a": 3, "b": 9, "c": 1, "d": 4}.items():
         task.options(partition=name).enqueue_many([()] * count)
     task.options(partition="b", delay="1h").enqueue()
 
-    whole, omitted = search.largest_partitions(sql_store, None, 2, None, 100)
-    first, _ = search.largest_partitions(sql_store, "q", 9, None, 4)
-    rest, _ = search.largest_partitions(sql_store, "q", 9, first.next, 100)
+    whole, omitted = largest_partitions(sql_store, None, 2, None, 100)
+    first, _ = largest_partitions(sql_store, "q", 9, None, 4)
+    rest, _ = largest_partitions(sql_store, "q", 9, first.next, 100)
 
     assert whole.items == [("q", "b", 5, 1, 0, True), ("q", "d", 4, 0, 0, False)]
     assert (omitted, whole.partial, first.partial) == (2, False, True)
@@ -233,6 +234,8 @@ def test_a_page_does_not_read_the_crowd(sql_store, work_done, analyzed):  # noqa
         partial(jobs, id=crowds.job_id(7)),
         partial(jobs, queue="queue1"),
         partial(jobs, state="ready", task="task1", partition="none"),
+        partial(jobs, state="delayed", partition="none"),
+        partial(jobs, error_type="OSError", max_scanned=20),
         partial(jobs, key="key20", max_scanned=5),
         partial(jobs, state="succeeded", until=datetime.now(UTC) - timedelta(minutes=116)),
         runs,

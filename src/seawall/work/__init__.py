@@ -3,7 +3,8 @@
 from seawall.work.hooks import Execution
 from seawall.work.jobs.records import JobRecord, JobRunning, PartitionStats, QueueStats
 from seawall.work.jobs.schema import JobState
-from seawall.work.jobs.search import search_jobs
+from seawall.work.jobs.search import search_jobs, select_jobs
+from seawall.work.jobs.summaries import ErrorGroup, group_dead_jobs
 from seawall.work.paging import Page
 from seawall.work.payloads import InvalidPayload, StoredValueMismatch
 from seawall.work.queues.context import JobContext, current_job
@@ -19,10 +20,11 @@ from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound, WorkflowChanged
 from seawall.work.workflow.records import HistoryEntry, RunRecord
 from seawall.work.workflow.run import Run, RunFailed
-from seawall.work.workflow.search import RunSummary, search_runs
+from seawall.work.workflow.search import RunSummary, search_runs, select_runs
 from seawall.work.workflow.steps import Step
 
 __all__ = [
+    "ErrorGroup",
     "Execution",
     "HistoryEntry",
     "InvalidPayload",
@@ -55,6 +57,9 @@ __all__ = [
     "Workflow",
     "WorkflowChanged",
     "current_job",
+    "group_dead_jobs",
     "search_jobs",
     "search_runs",
+    "select_jobs",
+    "select_runs",
 ]

@@ -7,7 +7,7 @@ no index serves are checked here, not in SQL, so they mean the same on every sto
 
 import base64
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -148,6 +148,13 @@ def check_choices(name: str, value: object, choices: type[E]) -> list[E]:
     given = value if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     chosen = {Choice(*choices).check(name, each) for each in given}
     return [each for each in choices if each in chosen]
+
+
+def check_action(action: object, applies_to: Mapping[str, T]) -> T:
+    """Return the entry of `applies_to` for a user's action, or raise `ConfigError`."""
+    if not isinstance(action, str) or action not in applies_to:
+        raise ConfigError(f"action must be one of {', '.join(applies_to)}")
+    return applies_to[action]
 
 
 def check_period(since: Time | None, until: Time | None) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 import pytest
 
 import seawall
-from seawall.web.actuator import jobs, run_details
+from seawall.web.actuator import jobs, run_details, selections
 from tests.support import crowds
 from tests.support.actuator import BEARER, Operator
 
@@ -68,6 +68,32 @@ def test_every_job_and_run_can_be_reached(ask, store, monkeypatch):
     assert len({run["id"] for run in every(ask, "runs/search", "runs")}) == 121
     assert len(ask("runs/search", tag=["customer=c3", "region=eu"])["runs"]) == 5
     assert ask("runs")["truncated"] and not ask("queues/queue1/jobs")["truncated"]
+
+
+def test_a_selection_has_what_fits_the_filter_and_the_action(ask, store, monkeypatch):
+    crowds.add_runs(store, 30)
+    crowds.add_jobs(store, 300)
+    listed = ask("jobs", state="dead", queue="queue1")["jobs"]
+    stuck = ask("runs/search", status="needs_attention")["runs"]
+
+    dead = ask("jobs/selection", action="retry", queue="queue1", errorType="OSError")
+
+    assert (dead["count"], dead["next"]) == (10, None)
+    assert dead["filter"] == "queue=queue1, errorType=OSError"
+    assert dead["items"] == [{"id": it["id"], "revision": it["revision"]} for it in listed]
+    assert ask("jobs/selection", action="cancel")["count"] == 90
+    assert ask("jobs/selection", action="retry", state="ready")["count"] == 0
+    assert ask("runs/selection", action="retry", tag="region=eu")["items"] == [
+        {name: run[name] for name in ("workflow", "id", "revision")} for run in stuck
+    ]
+    assert ask("runs/selection", action="delete", tag="customer=c0")["count"] == 2
+    for query in ({}, {"action": "purge"}, {"action": "delete", "queu": "queue1"}):
+        ask("jobs/selection", 400, **query)
+
+    monkeypatch.setattr(selections, "_MAX_ITEMS_BYTES", 3000)
+    first = ask("jobs/selection", action="delete")
+    assert first["next"] and 0 < len(json.dumps(first["items"])) <= 3000
+    assert len({it["id"] for it in every(ask, "jobs/selection", "items", action="delete")}) == 300
 
 
 def test_a_job_is_readable_in_full(ask, store):
@@ -188,6 +214,8 @@ def test_the_read_token_learns_no_hidden_text_from_a_search(ask, store):
     for path in ("jobs", "jobs/errors", "runs/search"):
         for name in ("error", "partition", "tag" if "runs" in path else "key"):
             ask(path, 403, READER, **{name: "a=b"})
+    for path in ("jobs/selection", "runs/selection"):
+        ask(path, 403, READER, action="retry")
     ask("partitions", 403, READER, cursor="any")
     assert len(ask("jobs", 200, READER, errorType="OSError")["jobs"]) == 10
     assert ask("jobs", 200, READER, errorType="OSError: order 1")["jobs"] == []

@@ -23,7 +23,8 @@ from seawall.web.actuator.work import limit_of, store_of
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
-from seawall.work.jobs.search import JobSearch, group_dead_jobs, largest_partitions
+from seawall.work.jobs.search import JobSearch
+from seawall.work.jobs.summaries import group_dead_jobs, largest_partitions
 from seawall.work.paging import Position
 from seawall.work.schedules.records import ScheduleRecord, list_schedules
 from seawall.work.stored_errors import error_type
@@ -135,10 +136,10 @@ def _schedule_of(store: Store, job: JobRecord) -> dict[str, str] | None:
 
 def _errors(context: ActuatorContext, request: Request) -> dict[str, Any]:
     queue, conditions = job_conditions(request, *PAGING)
-    if conditions["state"] not in (None, [JobState.DEAD]):
-        raise HTTPError(400, "only dead jobs are grouped by their errors")
     limit, cursor = limit_of(request), request.parameter("cursor")
-    page = group_dead_jobs(store_of(context), queue, conditions, cursor, MAX_SCANNED)
+    page = group_dead_jobs(
+        store_of(context), queue=queue, cursor=cursor, max_scanned=MAX_SCANNED, **conditions
+    )
     groups = [
         {
             "queue": group.queue,

@@ -3,31 +3,28 @@
 These functions block.
 """
 
-import heapq
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypedDict, Unpack
 
-from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
 from seawall.stores.base import TIMEOUT, Store
-from seawall.stores.sql import SqlStore, require_durable
+from seawall.stores.sql import require_durable
 from seawall.work import paging
 from seawall.work.ids import Id, check_id
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
-from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.jobs.schema import ACTION_STATES, WORKFLOW_PREFIX, JobState
 from seawall.work.paging import Page, Position, Section, Time
 from seawall.work.storage import job_search
-from seawall.work.storage.job_search import MAX_COUNTED, Candidate, JobScans
+from seawall.work.storage.job_search import Candidate, JobScans
 from seawall.work.storage.scans import Row
 from seawall.work.storage.schema import JOBS, is_used
-from seawall.work.stored_errors import HIDDEN, ErrorCondition, error_type
+from seawall.work.stored_errors import ErrorCondition
 
 _UNFINISHED = (JobState.RUNNING, JobState.READY, JobState.DELAYED)
 # The first parts of the sections' names, in the order of a list.
-_ONLY, _RUNNING, _READY, _DELAYED, _FINISHED = "01234"
+_ONLY, _DEAD, _RUNNING, _READY, _DELAYED, _FINISHED = "012345"
 # Stands for a partition's name in a cursor, because a reader may not be allowed to see that name.
 _SOME_PARTITION = "?"
 
@@ -95,7 +92,7 @@ class JobSearch:
         return page.with_items(job for job in loaded if job.state in self._states)
 
     def _sections(self, scans: JobScans) -> Iterator[Section]:
-        fits, states = self._fits, self._states
+        fits, states, period = self._fits, self._states, (self._since, self._until)
         if self._id is not None or self._is_unfiltered:
             yield Section((_ONLY,), [scans.with_id(self._id) if self._id else scans.newest()], fits)
             return
@@ -103,15 +100,19 @@ class JobSearch:
             yield Section((_ONLY,), scans.holding_key(self._key), fits)
             fits = partial(fits, unless_key_is_held=True)
         else:
+            # Few jobs of a backlog have an error, so a bounded search would end before the dead.
+            if self._error is not None and JobState.DEAD in states:
+                states = [each for each in states if each is not JobState.DEAD]
+                yield Section((_DEAD,), scans.finished([JobState.DEAD], *period), fits)
             if JobState.RUNNING in states:
-                yield Section((_RUNNING,), scans.running_or_delayed(JobState.RUNNING), fits)
+                yield Section((_RUNNING,), scans.running(), fits)
             if JobState.READY in states:
                 for queue, task, scan in scans.ready(self._partition):
                     yield Section((_READY, queue, task), [scan], fits)
             if JobState.DELAYED in states:
-                yield Section((_DELAYED,), scans.running_or_delayed(JobState.DELAYED), fits)
+                yield Section((_DELAYED,), scans.delayed(self._partition), fits)
         if finished := [each for each in states if each not in _UNFINISHED]:
-            yield Section((_FINISHED,), scans.finished(finished, self._since, self._until), fits)
+            yield Section((_FINISHED,), scans.finished(finished, *period), fits)
 
     def _fits(self, row: Row, *, unless_key_is_held: bool = False) -> bool:
         job = Candidate.of(row)
@@ -158,88 +159,37 @@ def search_jobs(
     """Return a page of the jobs that fit all of `conditions`, from one queue or from all.
 
     With no condition, the newest job is first. Otherwise the order is running, ready, delayed, and
-    then finished jobs, latest first. `max_scanned` bounds how many jobs are examined.
+    then finished jobs, latest first. A search for an error starts with the dead jobs.
+    `max_scanned` bounds how many jobs are examined.
     """
     return JobSearch(store, queue, conditions).records(limit, cursor, max_scanned)
 
 
-@dataclass(slots=True)
-class ErrorGroup:
-    """The dead jobs of one task whose last errors have the same type."""
+class SelectedJob(NamedTuple):
+    """A job that was chosen for an action, and its revision at that time."""
 
-    queue: str
-    task: str
-    error_type: str
-    count: int
-    #: When the first and the last of them died.
-    first_at: float
-    last_at: float
-    #: The id and the error of the last one.
-    example_id: str
-    example_error: str | None
+    id: str
+    revision: str
 
 
-def group_dead_jobs(
-    store: Store, queue: str | None, conditions: JobConditions, cursor: str | None, max_scanned: int
-) -> Page[ErrorGroup]:
-    """Group the latest `max_scanned` dead jobs that fit by their errors, largest group first."""
-    search = JobSearch(store, queue, {**conditions, "state": JobState.DEAD})
-    page = search.candidates(max_scanned, cursor, max_scanned, with_errors=True)
-    groups: dict[tuple[str, str, str], ErrorGroup] = {}
-    for job in sorted(page, key=lambda job: job.time, reverse=True):
-        key, time = (job.queue, job.task, error_type(job.error) or HIDDEN), job.time / SECOND
-        if key not in groups:
-            groups[key] = ErrorGroup(*key, 0, time, time, job.id, job.error)
-        groups[key].count += 1
-        groups[key].first_at = time
-    largest = sorted(groups.values(), key=lambda group: group.count, reverse=True)
-    return Page(largest, page.next, page.next is not None, page.scanned)
+def select_jobs(
+    store: Store,
+    action: str,
+    *,
+    queue: str | None = None,
+    limit: int = paging.MAX_LIMIT,
+    cursor: str | None = None,
+    max_scanned: int | None = None,
+    **conditions: Unpack[JobConditions],
+) -> Page[SelectedJob]:
+    """Return the jobs that fit `conditions`, and to which `action` applies. It changes nothing.
 
-
-class PartitionSize(NamedTuple):
-    """The unfinished jobs of a partition. With `partial`, there are more than were counted."""
-
-    queue: str
-    name: str
-    ready: int
-    delayed: int
-    running: int
-    partial: bool
-
-
-def largest_partitions(
-    store: Store, queue: str | None, limit: int, cursor: str | None, max_scanned: int
-) -> tuple[Page[PartitionSize], int]:
-    """Return the largest partitions among about `max_scanned` jobs, and how many others there are.
-
-    The cursor holds a partition's name.
+    `action` is `retry`, `cancel` or `delete`. Use it to learn how many jobs the action will change.
     """
-    sql = require_durable(store, "a queue")
-    start = Position.decode(cursor).key_like("", "") if cursor else ("", "")
-    found: list[PartitionSize] = []
-    scanned, end = 0, None
-    for each in _count_partitions(sql, queue and check_id("queue", queue), *start):
-        if scanned >= max_scanned:
-            end = Position((), found[-1][:2]).encode()
-            break
-        found.append(each)
-        scanned += _size(each)
-    largest = heapq.nlargest(limit, found, key=_size)
-    return Page(largest, end, end is not None, scanned), len(found) - len(largest)
-
-
-def _count_partitions(
-    store: SqlStore, only: str | None, last_queue: str, last_name: str
-) -> Iterator[PartitionSize]:
-    for queue in job_search.partitioned_queues(store) if is_used(store, JOBS, TIMEOUT) else ():
-        has_more = queue >= last_queue and only in (None, queue)
-        after = last_name if queue == last_queue else ""
-        while has_more:
-            rows, has_more = job_search.count_partitions(store, queue, after)
-            for after, ready, delayed, running in rows:
-                is_partial = max(ready, delayed, running) >= MAX_COUNTED
-                yield PartitionSize(queue, after, ready, delayed, running, is_partial)
-
-
-def _size(partition: PartitionSize) -> int:
-    return partition.ready + partition.delayed + partition.running
+    allowed = paging.check_action(action, ACTION_STATES)
+    states = paging.check_choices("state", conditions.get("state"), JobState)
+    conditions["state"] = [each for each in states if each in allowed]
+    page = JobSearch(store, queue, conditions).candidates(limit, cursor, max_scanned)
+    return page.with_items(
+        SelectedJob(job.id, records.job_revision(job.state, job.fence)) for job in page
+    )

@@ -83,12 +83,19 @@ class JobScans:
             scans.append(self._scan(where, values, "enqueued_at"))
         return scans
 
-    def running_or_delayed(self, state: JobState) -> list[Scan]:
-        """The jobs in one of these two states, by the time at which they are due."""
-        where = f"state = '{state}'"
+    def running(self) -> list[Scan]:
+        """The running jobs, by the time at which they were due."""
+        return self._by_due_time("state = 'running'")
+
+    def delayed(self, partition: str | None) -> list[Scan]:
+        """The delayed jobs by the time at which they are due, or a partition's in its order."""
+        if partition is None:
+            return self._by_due_time("state = 'delayed'")
+        where = f"""queue = :queue AND partition_key = :partition AND {_IN_PARTITIONS}
+            AND state || '' = 'delayed'"""
         return [
-            self._scan(f"queue = :queue AND {where}", {"queue": queue}, "run_at")
-            for queue in self._queues(where)
+            self._scan(where, {"queue": queue, "partition": partition}, "partition_position")
+            for queue in self._queues(_IN_PARTITIONS)
         ]
 
     def ready(self, partition: str | None) -> Iterator[tuple[str, str, Scan]]:
@@ -116,6 +123,12 @@ class JobScans:
             )._replace(bound="finished_at >= :since")
             for queue in self._queues(_FINISHED)
             for state in states
+        ]
+
+    def _by_due_time(self, where: str) -> list[Scan]:
+        return [
+            self._scan(f"queue = :queue AND {where}", {"queue": queue}, "run_at")
+            for queue in self._queues(where)
         ]
 
     def _scan(

@@ -25,6 +25,13 @@ from seawall.work.workflow import journal
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.tags import Tags, check_tags
 
+#: The statuses of the runs to which each action on many runs can apply.
+ACTION_STATUSES = {
+    "retry": (RunStatus.NEEDS_ATTENTION,),
+    "cancel": (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING, RunStatus.NEEDS_ATTENTION),
+    "delete": (RunStatus.COMPLETED, RunStatus.COMPENSATED),
+}
+
 
 @dataclass(frozen=True, slots=True)
 class RunSummary:
@@ -131,6 +138,26 @@ def search_runs(
 
     `max_scanned` bounds how many runs are examined.
     """
+    return RunSearch(store, workflow, conditions).summaries(limit, cursor, max_scanned)
+
+
+def select_runs(
+    store: Store,
+    action: str,
+    *,
+    workflow: str | None = None,
+    limit: int = paging.MAX_LIMIT,
+    cursor: str | None = None,
+    max_scanned: int | None = None,
+    **conditions: Unpack[RunConditions],
+) -> Page[RunSummary]:
+    """Return the runs that fit `conditions`, and whose status allows `action`. It changes nothing.
+
+    `action` is `retry`, `cancel` or `delete`. A run may still reject it, as one past a pivot does.
+    """
+    allowed = paging.check_action(action, ACTION_STATUSES)
+    statuses = paging.check_choices("status", conditions.get("status"), RunStatus)
+    conditions["status"] = [each for each in statuses if each in allowed]
     return RunSearch(store, workflow, conditions).summaries(limit, cursor, max_scanned)
 
 
