@@ -5,6 +5,7 @@ from click.testing import CliRunner
 
 import seawall
 from seawall.cli import main
+from tests.support import crowds
 
 
 @pytest.fixture
@@ -103,7 +104,21 @@ def test_searching_and_cut_lists(queues, dead):
     assert len(rest.splitlines()) == 2
     assert [job["id"] for job in json.loads(found)] == [dead.id]
     assert "No job fits" in queues("search", "--until", "1h")
-    assert "after examining 1 job" in queues("search", "--error", "such", "--max-scanned", "1")
+    assert "after examining 1 job" in queues("search", "--error", "other", "--max-scanned", "1")
     assert "Did you mean" in queues("search", "--queue", "[bold]mai", status=1)
     assert "such as 2h" in queues("search", "--since", "today", status=2)
     assert "more ready jobs" in queues("show", "[bold]mail", "--limit", "1")
+
+
+def test_dead_jobs_are_grouped_by_error(queues, sql_store):
+    assert "No dead job fits" in queues("errors")
+    crowds.add_jobs(sql_store, 130)
+
+    notice, _, largest = queues("errors", "--limit", "1").splitlines()
+    found = json.loads(queues("errors", "--queue", "queue1", "--task", "task0", "--json"))
+
+    assert notice.startswith("These are the largest 1.")
+    assert largest.split()[:3] == ["3", "queue0", "task0"] and largest.endswith("OSError: order 12")
+    assert [(it["error_type"], it["count"]) for it in found] == [("OSError", 2)]
+    assert "after examining 5 jobs" in queues("errors", "--max-scanned", "5")
+    assert "only dead jobs" in queues("errors", "--state", "ready", status=1)

@@ -4,6 +4,7 @@ import pytest
 from click.testing import CliRunner
 
 from seawall.cli import main
+from tests.support import crowds
 from tests.work.workflow.shop import Shop
 
 
@@ -155,3 +156,18 @@ def test_a_signal_is_sent_and_a_stuck_item_is_found_and_resolved(shop, runs):
     shop.work()
     assert "is compensated" in runs("signal", "o", "paid", status=1).output
     assert "is deleted with that run" in runs("delete", item.id, status=1).output
+
+
+def test_runs_are_searched_a_page_at_a_time(sql_store, runs):
+    crowds.add_runs(sql_store, 20)
+
+    def ids(*words):
+        return [run["id"] for run in json.loads(runs("list", "--json", *words).stdout)]
+
+    notice = runs("list", "--tag", "customer=c1", "--limit", "3").stderr
+
+    assert notice.startswith("The list is cut")
+    assert ids("--tag", "customer=c1", "--cursor", notice.split()[-1]) == ["6", "5"]
+    assert ids("--status", "needs_attention", "--status", "waiting") == ["1", "0"]
+    assert (ids("--id", "7"), ids("--since", "30m")) == (["7"], ["original"])
+    assert "No such runs" not in runs("list", "--error", "x", "--max-scanned", "2").output

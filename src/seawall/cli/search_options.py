@@ -1,13 +1,16 @@
 """The options that the commands which search for jobs and for runs share."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from enum import StrEnum
+from functools import reduce
 from typing import Any, TypeVar
 
 import click
 
 from seawall.core.durations import SECOND, to_nanos
+from seawall.work import JobState, RunStatus
 from seawall.work.paging import Page, Time
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,9 +32,30 @@ def _parse_time(ctx: object, parameter: object, text: str | None) -> Time | None
     return moment if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
-def search_options(noun: str, when: str) -> Callable[[F], F]:
-    """Add the options whose names are keywords of both `search_jobs` and `search_runs`."""
-    options = (
+def _parse_tags(ctx: object, parameter: object, given: Sequence[str]) -> dict[str, str] | None:
+    tags: dict[str, str] = {}
+    for name, has_value, value in (each.partition("=") for each in given):
+        if not has_value or tags.setdefault(name, value) != value:
+            raise click.BadParameter("write NAME=VALUE, with one value for each name")
+    return tags or None
+
+
+def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
+    return lambda command: reduce(lambda it, option: option(it), reversed(options), command)
+
+
+def _any_of(name: str, choices: type[StrEnum]) -> Callable[[F], F]:
+    return click.option(
+        name,
+        type=click.Choice([each.value for each in choices]),
+        multiple=True,
+        callback=lambda ctx, parameter, given: given or None,
+        help="Can be repeated.",
+    )
+
+
+def _shared_conditions(noun: str, when: str) -> Callable[[F], F]:
+    return _all_of(
         click.option("--id", metavar="ID", help=f"Only the {noun} with this id."),
         click.option("--partition", metavar="NAME", help=f"Only this partition's {noun}s."),
         click.option("--error", metavar="TEXT", help="A part of the error, in any case."),
@@ -43,22 +67,47 @@ def search_options(noun: str, when: str) -> Callable[[F], F]:
             help=f"The earliest time at which it {when}: a time in UTC, or an age such as 2h.",
         ),
         click.option("--until", metavar="TIME", callback=_parse_time, help="Only before this."),
-        click.option("--limit", default=50, show_default=True, help=f"Maximum {noun}s listed."),
+    )
+
+
+def job_filter(command: F) -> F:
+    """Add an option for each of `JobConditions`. One that is not given is `None`."""
+    return _all_of(
+        click.option("--task", metavar="NAME", help="Only this task's jobs."),
+        _any_of("--state", JobState),
+        click.option("--key", metavar="KEY", help="The job's key, or its debounce key."),
+        _shared_conditions("job", "finished, or was enqueued if it is unfinished"),
+    )(command)
+
+
+def run_filter(command: F) -> F:
+    """Add an option for each of `RunConditions`. One that is not given is `None`."""
+    return _all_of(
+        _any_of("--status", RunStatus),
+        click.option(
+            "--tag",
+            "tags",
+            metavar="NAME=VALUE",
+            multiple=True,
+            callback=_parse_tags,
+            help="Only runs with this tag. Can be repeated.",
+        ),
+        _shared_conditions("run", "started"),
+    )(command)
+
+
+def paging_options(noun: str, max_scanned: int = _MAX_SCANNED) -> Callable[[F], F]:
+    """Add the options `limit`, `cursor` and `max_scanned`."""
+    return _all_of(
+        click.option("--limit", default=50, show_default=True, help="Maximum rows listed."),
         click.option("--cursor", metavar="CURSOR", help="Continue a list that was cut."),
         click.option(
             "--max-scanned",
-            default=_MAX_SCANNED,
+            default=max_scanned,
             show_default=True,
             help=f"Stop after examining this many {noun}s.",
         ),
     )
-
-    def add(command: F) -> F:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return add
 
 
 def report_cut(page: Page[Any], noun: str) -> None:

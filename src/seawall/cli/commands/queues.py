@@ -5,13 +5,13 @@ import difflib
 import json
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
-from seawall.cli.search_options import report_cut, search_options
+from seawall.cli.search_options import job_filter, paging_options, report_cut
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
 from seawall.core.settings import Integer
@@ -20,6 +20,10 @@ from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import search_jobs
+from seawall.work.jobs.summaries import group_dead_jobs
+from seawall.work.paging import MAX_LIMIT
+
+T = TypeVar("T")
 
 
 @click.group("queues", cls=ListsByDefault)
@@ -103,7 +107,7 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
         print_rows(
             ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
             (
-                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), _short_error(j))
+                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), _short(j.error))
                 for j in jobs
             ),
         )
@@ -114,21 +118,13 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
 
 @command.command()
 @click.option("--queue", metavar="NAME", help="Only this queue's jobs.")
-@click.option("--task", metavar="NAME", help="Only this task's jobs.")
-@click.option(
-    "--state",
-    "states",
-    type=click.Choice([state.value for state in JobState]),
-    multiple=True,
-    help="Can be repeated.",
-)
-@click.option("--key", metavar="KEY", help="The job's key, or its debounce key.")
-@search_options("job", "finished, or was enqueued if it is unfinished")
+@job_filter
+@paging_options("job")
 @json_option
 @with_store
-def search(store: Store, states: Sequence[str], as_json: bool, **options: Any) -> None:
+def search(store: Store, as_json: bool, **options: Any) -> None:
     """Find jobs in every queue. A job must fit all the options."""
-    page = search_jobs(store, state=states or None, **options)
+    page = search_jobs(store, **options)
     if not page and options["queue"] is not None:
         _require_queue(store, options["queue"])
     if as_json:
@@ -140,13 +136,43 @@ def search(store: Store, states: Sequence[str], as_json: bool, **options: Any) -
                 (
                     *(job.id, job.queue, job.task, job.state, _when(job.enqueued_at)),
                     "-" if job.finished_at is None else _when(job.finished_at),
-                    _short_error(job),
+                    _short(job.error),
                 )
                 for job in page
             ),
         )
     elif page.next is None:
         click.echo("No job fits the search.")
+    report_cut(page, "job")
+
+
+@command.command()
+@click.option("--queue", metavar="NAME", help="Only this queue's jobs.")
+@job_filter
+@paging_options("job", MAX_LIMIT)
+@json_option
+@with_store
+def errors(store: Store, limit: int, as_json: bool, **options: Any) -> None:
+    """Group dead jobs by their task and the class of their error, largest group first."""
+    page = group_dead_jobs(store, **options)
+    groups = _largest(page.items[: _one_more(limit)], limit)
+    if not page and options["queue"] is not None:
+        _require_queue(store, options["queue"])
+    if as_json:
+        print_json([dataclasses.asdict(each) for each in groups])
+    elif groups:
+        print_rows(
+            ("Jobs", "Queue", "Task", "First", "Latest", "Latest error"),
+            (
+                (
+                    *(f"{each.count:,}", each.queue, each.task),
+                    *(_when(each.first_at), _when(each.last_at), _short(each.example_error)),
+                )
+                for each in groups
+            ),
+        )
+    elif page.next is None:
+        click.echo("No dead job fits the search.")
     report_cut(page, "job")
 
 
@@ -158,10 +184,7 @@ def search(store: Store, states: Sequence[str], as_json: bool, **options: Any) -
 def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
     """List the partitions that have the most unfinished jobs."""
     _require_queue(store, queue)
-    found = records.partition_stats(store, queue, _one_more(limit))
-    if len(found) > limit:
-        found.pop()
-        click.echo(f"These are the largest {limit:,}. For more, raise --limit.", err=True)
+    found = _largest(records.partition_stats(store, queue, _one_more(limit)), limit)
     if as_json:
         print_json([dataclasses.asdict(each) for each in found])
     elif not found:
@@ -286,8 +309,14 @@ def _one_more(limit: int) -> int:
     return int(Integer(1, 10_000).check("limit", limit)) + 1
 
 
-def _short_error(job: JobRecord) -> str:
-    error = job.error or ""
+def _largest(found: list[T], limit: int) -> list[T]:
+    if len(found) > limit:
+        click.echo(f"These are the largest {limit:,}. For more, raise --limit.", err=True)
+    return found[:limit]
+
+
+def _short(error: str | None) -> str:
+    error = error or ""
     return error if len(error) <= 100 else error[:99] + "…"
 
 

@@ -12,12 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from seawall.cli.output import json_option, print_json, print_table
+from seawall.cli.search_options import paging_options, report_cut, run_filter
 from seawall.cli.store_options import whoami, with_store
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
 from seawall.work import Run, RunConflict, RunNotFound, RunRecord, RunStatus, RunSummary
 from seawall.work.workflow import find_run, list_runs, stranded_versions
 from seawall.work.workflow.records import printable
+from seawall.work.workflow.search import search_runs
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
 _UNFINISHED = (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING)
@@ -52,26 +54,16 @@ def command() -> None:
 
 @command.command("list")
 @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
-@click.option("--status", type=click.Choice([each.value for each in RunStatus]))
-@_tag_option
-@click.option("--limit", default=50, show_default=True, help="The maximum number of runs to show.")
+@run_filter
+@paging_options("run")
 @json_option
 @with_store
-def list_(
-    store: Store,
-    workflow: str | None,
-    status: str | None,
-    tags: dict[str, str],
-    limit: int,
-    as_json: bool,
-) -> None:
-    """List runs, newest first."""
-    runs = list_runs(store, workflow=workflow, status=status, tags=tags, limit=limit)
+def list_(store: Store, as_json: bool, **options: Any) -> None:
+    """Find runs, newest first. A run must fit all the options."""
+    runs = search_runs(store, **options)
     if as_json:
         print_json([dataclasses.asdict(run) for run in runs])
-    elif not runs:
-        click.echo(f"No such runs in the namespace {store.namespace!r}.")
-    else:
+    elif runs:
         table = _table("Run", "Workflow", "Version", "Status", "Started", "Note")
         for run in runs:
             status_text = Text(run.status, _COLOURS.get(run.status, ""))
@@ -82,6 +74,9 @@ def list_(
                 Text(printable(_note(run))),
             )
         print_table(table)
+    elif runs.next is None:
+        click.echo(f"No such runs in the namespace {store.namespace!r}.")
+    report_cut(runs, "run")
     for name, version in stranded_versions(store):
         click.echo(f"Runs of {name!r} are ready, but no worker has version {version}.", err=True)
 
