@@ -40,11 +40,12 @@ from seawall.config.work_kinds import WorkKind
 from seawall.core.errors import ConfigError
 from seawall.core.kinds import PolicyKind
 from seawall.core.settings import REQUIRED, Integer, SettingSpec
-from seawall.policies.kinds import BUDGET, CHAOS
+from seawall.policies.backoff import FLAG_OF
+from seawall.policies.kinds import BUDGET, CHAOS, all_kinds
 
 _ORDER = SettingSpec("aspect_order", None, Integer(-(2**31), 2**31 - 1), "")
 # As a keyword, a multiplier turns backoff on. In a file it does not, as in Resilience4j.
-BACKOFF_FLAGS = frozenset(("enable_exponential_backoff", "enable_randomized_wait"))
+BACKOFF_FLAGS = frozenset(FLAG_OF.values())
 _MAX_CHAIN_LENGTH = 64
 # The maximum number of one block's problems that each instance inherits.
 _MAX_INHERITED = 50
@@ -161,7 +162,7 @@ class Configuration:
         found = [*self._general, *(it for each in self._levels.values() for it in each.problems)]
         for kind, section in self._sections.items():
             for block in section.configs.values():
-                found += self._chain(kind, "default", block)[1]
+                found += self._inherited(kind, "default", block)[1]
         defaults = filter(None, map(self.default, self.work_kinds))
         for instance in (*self.instances.values(), *self.work.values(), *defaults):
             found += instance.problems
@@ -213,6 +214,11 @@ class Configuration:
         peers += [each for each in self._common if kind.role and each.role == kind.role]
         given = [value for each in peers for value in self._common[each].values.values()]
         return given[0].value if given else kind.order, kind.order
+
+    def chain(self, name: str) -> list[InstanceConfig]:
+        """Return the listed policies that `protect(name)` puts around a call, outermost first."""
+        listed = {kind: each for kind in all_kinds() if (each := self.listed(kind, name))}
+        return [listed[kind] for kind in sorted(one_per_role(list(listed)), key=self.order)]
 
     def changes_since(self, before: "Configuration") -> list[str]:
         """The keys, as they are written, that were added, removed or given another value."""
@@ -325,7 +331,7 @@ class Configuration:
         configs = self._sections[kind].configs if kind in self._sections else {}
         return configs.get(name) or configs.get(self._spellings.get(relaxed(name), ""))
 
-    def _chain(
+    def _inherited(
         self, kind: PolicyKind, name: str, block: ConfigBlock
     ) -> tuple[list[BlockValues], list[ConfigProblem]]:
         """Return the blocks from `block` up to `configs.default`, and any inheritance errors."""
@@ -373,7 +379,7 @@ class Configuration:
         return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
 
     def _inherit(self, kind: PolicyKind, name: str, block: ConfigBlock) -> InstanceConfig:
-        levels, problems = self._chain(kind, name, block)
+        levels, problems = self._inherited(kind, name, block)
         values: dict[str, ConfigValue] = {}
         tags = dict(self._common[kind].tags)
         for level in reversed(levels):
@@ -439,6 +445,15 @@ class Configuration:
                 path = f"{block.key.rsplit('.', 2)[0]}.configs.default"
                 fix = f"To set defaults, write {path}."
                 yield ConfigProblem(block.origin, block.key, message, fix, "warning")
+
+
+def one_per_role(kinds: Sequence[PolicyKind]) -> list[PolicyKind]:
+    """Return the layers among `kinds`, keeping only the first kind of each role.
+
+    For example, a bulkhead and a thread-pool bulkhead have the same role.
+    """
+    first = {kind.role or kind.name: kind for kind in reversed(kinds)}
+    return [kind for kind in kinds if kind.is_layer and kind in first.values()]
 
 
 def _keywords(kind: PolicyKind, values: Mapping[str, ConfigValue]) -> dict[str, Any]:

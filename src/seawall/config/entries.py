@@ -12,9 +12,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from seawall.config.kinds import ROOTS
-from seawall.config.problems import ConfigProblem, Origin, invalid
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid
 
+#: The words before and after a policy's section in a key: `<root>.<section>.instances.<name>`.
+ROOTS = ("resilience4j", "seawall")
+INSTANCE_SECTIONS = ("instances", "backends", "limiters")
 MAX_BYTES = 5_000_000
 MAX_DEPTH = 64
 _MAX_VALUES = 2_000_000
@@ -50,6 +52,18 @@ class ConfigEntry(NamedTuple):
     def is_ours(self) -> bool:
         return self.root in ROOTS
 
+    def problem(self, message: str, fix: str = "") -> ConfigProblem:
+        """Return an error about this entry."""
+        return ConfigProblem(self.origin, self.key, message, fix)
+
+    def warning(self, message: str, fix: str) -> ConfigProblem:
+        """Return a warning about this entry."""
+        return ConfigProblem(self.origin, self.key, message, fix, "warning")
+
+    def invalid(self, message: str, fix: str = "") -> InvalidConfigError:
+        """Return the exception for one error about this entry."""
+        return invalid(self.problem(message, fix))
+
 
 Document: TypeAlias = list[ConfigEntry]
 
@@ -66,10 +80,6 @@ class Table(dict[str, Any]):
     def __init__(self) -> None:
         self.lines: dict[str, int | None] = {}
         self.rewritten: list[tuple[str, Any, int | None]] = []
-
-    @property
-    def repeated(self) -> list[tuple[str, int | None]]:
-        return [(key, line) for key, _, line in self.rewritten]
 
     def put(self, key: str, value: Any, line: int | None = None) -> None:
         if key in self:
@@ -103,7 +113,7 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
         if len(path) > MAX_DEPTH:
             raise too_deep(here)
         if len(entries) > _MAX_VALUES:
-            raise invalid(ConfigProblem(origin, "", f"it holds more than {_MAX_VALUES:,} values"))
+            raise origin.invalid(f"it holds more than {_MAX_VALUES:,} values")
         if isinstance(node, int) and abs(node) >= _TOO_LARGE:
             raise invalid(
                 ConfigProblem(here, ".".join(path), "the number has more than 4,300 digits")
@@ -118,9 +128,7 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
             line = lines.get(key, here.line)
             where = here if line == here.line else Origin(origin.source, line, origin.remote)
             if len(str(key)) > _MAX_KEY_LENGTH:
-                raise invalid(
-                    ConfigProblem(where, "", f"a key is over {_MAX_KEY_LENGTH} characters long")
-                )
+                raise where.invalid(f"a key is over {_MAX_KEY_LENGTH} characters long")
             visit(child, (*path, str(key)), where)
         for key, child, line in again:
             entry = ConfigEntry((*path, key), DuplicateKey(lines[key]), here._replace(line=line))
@@ -139,14 +147,14 @@ def duplicate(entry: ConfigEntry, first_line: int | None) -> ConfigProblem:
     """Return the problem for a key that is written twice."""
     where = "" if first_line is None else f", first on line {first_line}"
     message = f"duplicate key: it is written twice{where}"
-    return ConfigProblem(entry.origin, entry.key, message, "Merge the two, or remove one.")
+    return entry.problem(message, "Merge the two, or remove one.")
 
 
 def too_deep(origin: Origin) -> Exception:
     """Return the error for a source that is nested too deeply."""
-    return invalid(ConfigProblem(origin, "", f"it is nested more than {MAX_DEPTH} levels deep"))
+    return origin.invalid(f"it is nested more than {MAX_DEPTH} levels deep")
 
 
 def too_large(origin: Origin) -> Exception:
     """Return the error for a source that is over the size limit."""
-    return invalid(ConfigProblem(origin, "", "it is larger than the limit of 5 MB"))
+    return origin.invalid("it is larger than the limit of 5 MB")

@@ -17,9 +17,8 @@ that choose Spring's profiles and files.
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from seawall.config.entries import ConfigEntry, Document
+from seawall.config.entries import INSTANCE_SECTIONS, ROOTS, ConfigEntry, Document
 from seawall.config.files import parse
-from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import ConfigProblem, Origin, relaxed
 from seawall.config.work_kinds import section_kind
 from seawall.core.kinds import PolicyKind

@@ -16,7 +16,7 @@ from typing import Any
 
 from seawall.config.entries import MAX_BYTES, Document, Table, flatten, too_deep, too_large
 from seawall.config.key_lines import json_lines, toml_lines
-from seawall.config.problems import ConfigProblem, Origin, invalid
+from seawall.config.problems import Origin
 
 
 def read_text(path: Path, origin: Origin) -> str:
@@ -25,11 +25,9 @@ def read_text(path: Path, origin: Origin) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
-        raise invalid(
-            ConfigProblem(origin, "", "there is no such file", f"Looked for {path}.")
-        ) from None
+        raise origin.invalid("there is no such file", f"Looked for {path}.") from None
     except OSError as error:
-        raise invalid(ConfigProblem(origin, "", f"it cannot be read: {error.strerror}")) from None
+        raise origin.invalid(f"it cannot be read: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise too_large(origin)
     # Bytes of another encoding do no harm in a comment. The binder refuses them in a setting.
@@ -41,7 +39,7 @@ def parse(text: str, suffix: str, origin: Origin) -> list[Document]:
     trees = [tree for tree in FORMATS[suffix](text, origin) if tree is not None]
     if not all(isinstance(tree, Mapping) for tree in trees):
         fix = "It should start with a key such as resilience4j."
-        raise invalid(ConfigProblem(origin, "", "it is not a mapping of keys to values", fix))
+        raise origin.invalid("it is not a mapping of keys to values", fix)
     return [flatten(tree, origin) for tree in trees]
 
 
@@ -61,9 +59,7 @@ def read_json(text: str, origin: Origin) -> list[Any]:
         return [json.loads(text, object_pairs_hook=table_of, parse_int=str)]
     except json.JSONDecodeError as error:
         where = origin._replace(line=error.lineno)
-        raise invalid(
-            ConfigProblem(where, "", f"not valid JSON: {error.msg}", _fix(error))
-        ) from None
+        raise where.invalid(f"not valid JSON: {error.msg}", _fix(error)) from None
     except RecursionError:
         raise too_deep(origin) from None
 
@@ -95,7 +91,7 @@ def _read_toml(text: str, origin: Origin) -> list[Any]:
         twice = "duplicate key: " if re.search("overwrite|twice", str(error)) else ""
         place = re.search(r"\(at line (\d+), column \d+\)$", str(error))
         where = origin._replace(line=int(place[1]) if place else None)
-        raise invalid(ConfigProblem(where, "", f"not valid TOML: {twice}{error}")) from None
+        raise where.invalid(f"not valid TOML: {twice}{error}") from None
     except RecursionError:
         raise too_deep(origin) from None
     for path, line in toml_lines(text):
@@ -128,7 +124,7 @@ def _read_properties(text: str, origin: Origin) -> list[Any]:
             line += len(re.findall(r"\r\n?|\n", element.source))
     except javaproperties.InvalidUEscapeError:
         message, fix = r"\u is not followed by four hex digits", r"Write a backslash as \\."
-        raise invalid(ConfigProblem(origin._replace(line=line), "", message, fix)) from None
+        raise origin._replace(line=line).invalid(message, fix) from None
     return tables
 
 

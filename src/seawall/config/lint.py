@@ -19,16 +19,11 @@ from seawall.core.durations import describe, nanos
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.matchers import TRANSIENT, matches
 from seawall.policies import Algorithm, SlidingWindowType
+from seawall.policies.backoff import FLAG_OF
 from seawall.policies.kinds import BUDGET
 
 # Settings that act only while a flag is on.
-_NEEDS = {
-    "exponential_backoff_multiplier": "enable_exponential_backoff",
-    "exponential_max_wait_duration": "enable_exponential_backoff",
-    "exponential_max_wait_duration_in_open_state": "enable_exponential_backoff",
-    "randomized_wait_factor": "enable_randomized_wait",
-    "allow_health_indicator_to_fail": "register_health_indicator",
-}
+_NEEDS = {**FLAG_OF, "allow_health_indicator_to_fail": "register_health_indicator"}
 _CAPS = {
     "exponential_max_wait_duration": "wait_duration",
     "exponential_max_wait_duration_in_open_state": "wait_duration_in_open_state",

@@ -27,7 +27,7 @@ from seawall.config.locations import (
     with_siblings,
 )
 from seawall.config.placeholders import Placeholders
-from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid, relaxed
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, relaxed
 from seawall.config.profiles import (
     is_on_platform,
     late_profile_keys,
@@ -132,7 +132,9 @@ class Loader:
         for ignored in ("spring.config.location", "spring.config.name"):
             for entry in keys.get(relaxed(ignored), [])[:1]:
                 fix = "Pass the files as sources, or use SPRING_CONFIG_IMPORT."
-                self._warn(entry, "it does not choose the files that seawall reads", fix)
+                self.problems.append(
+                    entry.warning("it does not choose the files that seawall reads", fix)
+                )
         entries = [*keys.get(_ADDITIONAL, ()), *keys.get(_IMPORT, ())]
         return self._load_imports(entries, start, depth=0, via_profile=False)
 
@@ -208,7 +210,7 @@ class Loader:
             try:
                 if depth > MAX_DEPTH:
                     message = f"imports are nested more than {MAX_DEPTH} deep"
-                    raise invalid(ConfigProblem(entry.origin, entry.key, message))
+                    raise entry.invalid(message)
                 for location in self._locations(entry):
                     found = self._load_location(entry, location, start, depth, via_profile)
                     if found is not None:
@@ -287,7 +289,7 @@ class Loader:
         paths = list(islice(config_tree(root.path), MAX_TREE_FILES + 1))
         if len(paths) > MAX_TREE_FILES:
             message = f"the folder holds more than {MAX_TREE_FILES:,} files"
-            raise invalid(ConfigProblem(entry.origin, entry.key, message))
+            raise entry.invalid(message)
         document: Document = []
         for path in paths:
             name = path.relative_to(root.path)
@@ -314,12 +316,14 @@ class Loader:
         message = f"{shown} was not found"
         if location.scheme == "classpath" and has_others:
             # The list has supplied the settings, and this file may be inside a Java library.
-            self._warn(entry, message, "If it holds resilience settings, put it beside this file.")
+            self.problems.append(
+                entry.warning(message, "If it holds resilience settings, put it beside this file.")
+            )
         else:
             fix = (
                 "A relative name starts at this file. If it may be missing, write optional: first."
             )
-            self.problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
+            self.problems.append(entry.problem(message, fix))
 
     def _report_unsupported(self, entry: ConfigEntry, location: Location) -> None:
         if location.scheme != "configserver":
@@ -328,10 +332,9 @@ class Loader:
             return
         else:
             fix = "If the server holds resilience settings, pass a ConfigServer as a source."
-        self._warn(entry, f"an import from {location.scheme}: is not followed", fix)
-
-    def _warn(self, entry: ConfigEntry, message: str, fix: str) -> None:
-        self.problems.append(ConfigProblem(entry.origin, entry.key, message, fix, "warning"))
+        self.problems.append(
+            entry.warning(f"an import from {location.scheme}: is not followed", fix)
+        )
 
     def _placeholders(self) -> Placeholders:
         documents = [*self._known, *self._context.variables]
@@ -340,4 +343,4 @@ class Loader:
 
 def _unknown_format(entry: ConfigEntry) -> InvalidConfigError:
     fix = "End a folder's name with /, or give the format, as in name[.yaml]."
-    return invalid(ConfigProblem(entry.origin, entry.key, "it is not a known kind of file", fix))
+    return entry.invalid("it is not a known kind of file", fix)

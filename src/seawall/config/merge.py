@@ -19,8 +19,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from seawall.config.entries import ConfigEntry, Document, DuplicateKey, duplicate, segments
-from seawall.config.kinds import INSTANCE_SECTIONS
+from seawall.config.entries import (
+    INSTANCE_SECTIONS,
+    ConfigEntry,
+    Document,
+    DuplicateKey,
+    duplicate,
+    segments,
+)
 from seawall.config.problems import ConfigProblem, Origin, camel, nearest, relaxed
 from seawall.config.work_kinds import WORK_SECTIONS, WorkKind, section_kind
 from seawall.core.kinds import PolicyKind
@@ -183,7 +189,7 @@ class MergedConfig:
                 fix = (
                     f"Check the indentation. A name with dots goes in brackets: [{name}.{rest[0]}]."
                 )
-            block.problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
+            block.problems.append(entry.problem(message, fix))
         for option in kind.keys.get(word, ()) if word != "tags" or len(rest) == 1 else ():
             pending = self._current if relaxed(option) == word else self._old
             written = pending.setdefault(block, {}).setdefault(option, {})
@@ -207,10 +213,7 @@ class MergedConfig:
         """Report once for all the entries under `place`."""
         if (mark := (*place, str(warning))) not in self._misplaced:
             self._misplaced.add(mark)
-            problem = ConfigProblem(
-                entry.origin, entry.key, message, fix, "warning" if warning else "error"
-            )
-            self.problems.append(problem)
+            self.problems.append((entry.warning if warning else entry.problem)(message, fix))
 
 
 def aspect_order_keys(kind: PolicyKind) -> tuple[str, ...]:

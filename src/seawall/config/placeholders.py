@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 from seawall.config.entries import MAVEN_FIX, MAVEN_TOKEN, ConfigEntry, Document, canonical
 from seawall.config.environment import JSON_ORIGIN, origin_of
-from seawall.config.problems import ConfigProblem, invalid
 
 UNFILTERED = "the value is a Maven token that no build has replaced"
 
@@ -83,9 +82,9 @@ class Placeholders:
         try:
             text = self.resolve(str(entry.value)).text
         except UnresolvedPlaceholder as error:
-            raise invalid(ConfigProblem(entry.origin, entry.key, *error.args)) from None
+            raise entry.invalid(*error.args) from None
         if any(MAVEN_TOKEN.fullmatch(item.strip()) for item in text.split(",")):
-            raise invalid(ConfigProblem(entry.origin, entry.key, UNFILTERED, MAVEN_FIX))
+            raise entry.invalid(UNFILTERED, MAVEN_FIX)
         return text
 
     def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> ResolvedValue | None:

@@ -12,7 +12,7 @@ reload changes nothing. The new set reuses the old policy objects, so they keep 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from seawall.config.configuration import BACKOFF_FLAGS, Configuration, InstanceConfig
+from seawall.config.configuration import BACKOFF_FLAGS, Configuration, InstanceConfig, one_per_role
 from seawall.config.problems import ConfigProblem, invalid, listing, nearest
 from seawall.core import unlisted
 from seawall.core.clock import Clock
@@ -178,15 +178,6 @@ class PolicySet:
             more = ", ..." if len(names) > 10 else ""
             message += f" The names are {', '.join(map(repr, names[:10]))}{more}."
         return ConfigError(message)
-
-
-def one_per_role(kinds: Sequence[PolicyKind]) -> list[PolicyKind]:
-    """Return the layers among `kinds`, keeping only the first kind of each role.
-
-    For example, a bulkhead and a thread-pool bulkhead have the same role.
-    """
-    first = {kind.role or kind.name: kind for kind in reversed(kinds)}
-    return [kind for kind in kinds if kind.is_layer and kind in first.values()]
 
 
 def _changed_settings(

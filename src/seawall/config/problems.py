@@ -26,6 +26,10 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         return printable(self.source if self.line is None else f"{self.source}:{self.line}")
 
+    def invalid(self, message: str, fix: str = "") -> "InvalidConfigError":
+        """Return the exception for a problem with this whole source or line."""
+        return invalid(ConfigProblem(self, "", message, fix))
+
 
 @dataclass(frozen=True, slots=True)
 class ConfigProblem:

@@ -102,7 +102,7 @@ def late_profile_keys(document: Document) -> Iterator[ConfigProblem]:
         for entry in keys.get(relaxed(key), [])[:1]:
             message = "it has no effect in a document or file that a profile selects"
             fix = "Write spring.profiles.group in the main file instead."
-            yield ConfigProblem(entry.origin, entry.key, message, fix, "warning")
+            yield entry.warning(message, fix)
 
 
 def spring_keys(document: Document) -> Mapping[str, list[ConfigEntry]]:
@@ -146,7 +146,7 @@ def _holds(entry: ConfigEntry, active: Collection[str]) -> bool:
         raise malformed
 
     fix = "Join profile names with !, &, | and parentheses."
-    malformed = invalid(ConfigProblem(entry.origin, entry.key, "not a profile expression", fix))
+    malformed = entry.invalid("not a profile expression", fix)
     result = either(0)
     if tokens:
         raise malformed

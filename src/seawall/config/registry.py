@@ -32,14 +32,13 @@ from seawall.config.names import NameResolver
 from seawall.config.policy_set import PolicySet
 from seawall.config.problems import ConfigProblem, invalid, listing
 from seawall.config.sources import Source, SourceContents, Sources
-from seawall.config.subscriptions import SubscriptionForwarder
 from seawall.config.values import plain
 from seawall.config.watcher import Watcher, intervals
 from seawall.config.work_overrides import WorkOverrides
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
-from seawall.core.events import Event
+from seawall.core.events import Event, Subscription
 from seawall.core.log import log
 from seawall.core.policy import Policy
 from seawall.core.settings import Instance
@@ -162,7 +161,7 @@ class Registry(Accessors, PipelineOwner):
                 if self._is_in_use(policy):
                     raise ConfigError(f"{policy.title} is in use by a decorator or by protect()")
             self._policy_set.forget(key)
-            self._forwarder.detach(policy)
+            policy.inherit(self._forwarded, ())
             self.queue_event(PolicyRemoved, policy)
         self._deliver()
         return True
@@ -246,7 +245,8 @@ class Registry(Accessors, PipelineOwner):
         self.unlisted = UnlistedPolicies()
         self._work_overrides = WorkOverrides(self._policy_set)
         self._pipelines = WeakSet()
-        self._forwarder = SubscriptionForwarder()
+        # The registry's subscriptions, as they were last copied to its policies.
+        self._forwarded: tuple[Subscription, ...] = ()
         self._watcher: Watcher | None = None
         self._overrides = None
         self._last_reload_error: str | None = None
@@ -263,11 +263,9 @@ class Registry(Accessors, PipelineOwner):
         required: Iterable[NamedPipeline] = (),
     ) -> None:
         """Load the sources. Raises if a `required` pipeline would be left without policies."""
-        interval, sources, resolver = (
-            intervals(watch),
-            Sources(given, profiles),
-            NameResolver(names),
-        )
+        interval = intervals(watch)
+        sources = Sources(given, profiles)
+        resolver = NameResolver(names)
         clock = SYSTEM_CLOCK if clock is None else Instance(Clock).check("clock", clock)
         _check_store(store)
         with collector_paused():
@@ -356,7 +354,7 @@ class Registry(Accessors, PipelineOwner):
         removed = [each for key, each in before.policies.items() if key not in policy_set.policies]
         for policy in removed:
             self.queue_event(PolicyRemoved, policy)
-            self._forwarder.detach(policy)
+            policy.inherit(self._forwarded, ())
         self._attach_new_policies()
         for pipeline in list(self._pipelines):
             pipeline._rebind(pipeline._resolve(policy_set) if pipeline in required else None)
@@ -413,11 +411,13 @@ class Registry(Accessors, PipelineOwner):
         for policy in fresh:
             UnlistedPolicies.current.discard(policy)
             self.queue_event(PolicyAdded, policy)
-            self._forwarder.attach(policy)
+            policy.inherit((), self._forwarded)
 
     def refresh_fast_path(self) -> None:
         """Copy a change in the registry's subscriptions to every policy."""
-        self._forwarder.match(self.subscriptions, self._policy_set.policies.values())
+        before, self._forwarded = self._forwarded, self.subscriptions
+        for policy in self._policy_set.policies.values():
+            policy.inherit(before, self._forwarded)
         self.unlisted.follow(self.subscriptions)
 
     def _emit_in_order(self, event_type: type[Event], field: object) -> None:

@@ -15,12 +15,10 @@ from typing import Any
 from seawall.config.configuration import Configuration, InstanceConfig
 from seawall.config.lint import lint_chain, lint_instance, unused_budgets
 from seawall.config.names import NameResolver
-from seawall.config.policy_set import one_per_role
 from seawall.config.problems import ConfigProblem, Origin
 from seawall.config.sources import Source, Sources
 from seawall.config.values import plain
 from seawall.config.worst_case import worst_case
-from seawall.core.kinds import PolicyKind
 from seawall.policies.kinds import all_kinds
 
 
@@ -35,7 +33,7 @@ def report(
     kinds = (*all_kinds(), *configuration.work_kinds)
     defaults = [each for kind in kinds if (each := configuration.default(kind))]
     configs = [each for kind in kinds for each in configuration.named_configs(kind)]
-    chains = _chains(configuration)
+    chains = {name: configuration.chain(name) for _, name in configuration.instances}
     problems = configuration.problems
     for instance in (*instances, *defaults):
         problems += lint_instance(instance) if instance.settings else ()
@@ -60,42 +58,28 @@ def report(
     }
 
 
-def _chains(configuration: Configuration) -> dict[str, list[InstanceConfig]]:
-    kinds: dict[str, list[PolicyKind]] = {}
-    for kind, name in configuration.instances:
-        kinds.setdefault(name, []).append(kind)
-    return {
-        name: [
-            configuration.instances[kind, name]
-            for kind in sorted(one_per_role(listed), key=configuration.order)
-        ]
-        for name, listed in kinds.items()
-    }
-
-
 def _instance(instance: InstanceConfig) -> dict[str, Any]:
     settings = {}
     for name, option in instance.kind.options.items():
         if written := instance.values.get(name):
             value = plain(option.validator, written.value)
-            settings[name] = {"value": value, **_origin(written.origin), "key": written.key}
+            settings[name] = _setting(value, written.origin, written.key)
         elif instance.settings and not instance.problems and name in instance.kind.settings:
             # In a broken instance, a setting with no value may be the very one that failed.
             value = plain(option.validator, option.default)
-            settings[name] = {"value": value, "source": "built-in", "line": None, "key": None}
+            settings[name] = _setting(value, Origin("built-in"))
     if instance.budget is not None and "budget" not in instance.values:
-        settings["budget"] = {
-            "value": instance.budget,
-            "source": "same name",
-            "line": None,
-            "key": None,
-        }
+        settings["budget"] = _setting(instance.budget, Origin("same name"))
     return {
         "kind": instance.kind.name,
         "name": instance.name,
         "ok": not instance.problems,
         "settings": settings,
     }
+
+
+def _setting(value: object, origin: Origin, key: str | None = None) -> dict[str, Any]:
+    return {"value": value, **_origin(origin), "key": key}
 
 
 def _chain(name: str, chain: Sequence[InstanceConfig]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ kinds that users register. Each key is listed in three spellings: `maxAttempts`,
 
 from typing import Any
 
-from seawall.config.kinds import INSTANCE_SECTIONS, ROOTS
+from seawall.config.entries import INSTANCE_SECTIONS, ROOTS
 from seawall.config.problems import camel
 from seawall.config.values import plain
 from seawall.config.work_kinds import WorkKind, work_kinds

@@ -123,9 +123,7 @@ class ConfigServer:
         if is_known and status in (200, 404):
             return []
         moved = "Redirects are not followed; give the final URL." if status // 100 == 3 else ""
-        raise invalid(
-            ConfigProblem(origin, "", f"it answered {status}", _ADVICE.get(status, moved))
-        )
+        raise origin.invalid(f"it answered {status}", _ADVICE.get(status, moved))
 
     def _get(
         self, address: _ServerAddress, path: str, give_up_at: int, origin: Origin
@@ -169,7 +167,7 @@ class ConfigServer:
             # Show only the OS's message, because other errors quote what the server sent.
             cause = getattr(error, "strerror", None) or type(error).__name__
             message = f"the request failed: {cause}" if left() else late
-            raise invalid(ConfigProblem(origin, "", message)) from None
+            raise origin.invalid(message) from None
         return response.status, body
 
 
@@ -200,7 +198,7 @@ def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -
 
 def _documents(reply: Any, origin: Origin) -> list[Document]:
     fix = "The URL should be the server's base, without the application and profile."
-    malformed = invalid(ConfigProblem(origin, "", "its reply is not a Spring environment", fix))
+    malformed = origin.invalid("its reply is not a Spring environment", fix)
     if not isinstance(reply, dict) or not {"propertySources", "profiles"} & reply.keys():
         raise malformed
     sources = reply.get("propertySources") or []

@@ -86,7 +86,7 @@ class FileReader:
         self.exists(file.path)
         text = read_text(file.path, origin)
         if before and self.stamps[file.path] != stamp_of(file.path):
-            raise invalid(ConfigProblem(origin, "", "it changed while it was being read"))
+            raise origin.invalid("it changed while it was being read")
         documents = parse(text, file.format, origin)
         now = _snapshot(origin, file.format, text, documents)
         if before and before.settings and not now.keys:
@@ -95,9 +95,7 @@ class FileReader:
             message = (
                 "it looks half-written: it has lost settings and stops in the middle of a line"
             )
-            raise invalid(
-                ConfigProblem(origin, "", message, "If it is complete, end it with a line break.")
-            )
+            raise origin.invalid(message, "If it is complete, end it with a line break.")
         self.snapshots[file.path] = now
         return documents
 

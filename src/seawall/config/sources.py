@@ -25,7 +25,7 @@ from seawall.config.files import FORMATS
 from seawall.config.loader import LoadContext, LoadedDocuments, Loader
 from seawall.config.locations import File, Folder
 from seawall.config.placeholders import UNFILTERED, Placeholders
-from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, invalid, relaxed
+from seawall.config.problems import ConfigProblem, InvalidConfigError, Origin, relaxed
 from seawall.config.profiles import active_profiles, needs_profile, parse_profiles, spring_keys
 from seawall.config.server import ConfigServer
 from seawall.config.snapshots import FileReader, FileSnapshot, Stamp, losses, no_settings
@@ -138,15 +138,15 @@ class Sources:
         return documents
 
     def _load(self, loader: Loader, mappings: Mapping[int, Document]) -> list[LoadedDocuments]:
-        """Returns one part for each source, and a last one for what the environment imports."""
+        """Return one part for each source, and a last one for what the environment imports."""
         parts = []
         for index, source in enumerate(self._given):
             if isinstance(source, File):
                 parts.append(loader.load_file(source))
-            else:
-                parts.append(
-                    loader.load_mapping(mappings[index]) if index in mappings else LoadedDocuments()
-                )
+            elif index in mappings:
+                parts.append(loader.load_mapping(mappings[index]))
+            else:  # A server is asked later, once the profiles are known.
+                parts.append(LoadedDocuments())
         return [*parts, loader.load_variables()]
 
     def _choose_profiles(
@@ -318,5 +318,5 @@ def _checked(source: object) -> File | Mapping[str, Any] | ConfigServer:
     path = Path(source)
     if path.suffix.lower() not in FORMATS:
         fix = f"Its name must end in one of {', '.join(FORMATS)}."
-        raise invalid(ConfigProblem(Origin(str(path)), "", "it is not a known kind of file", fix))
+        raise Origin(str(path)).invalid("it is not a known kind of file", fix)
     return File(path.absolute(), path, path.suffix.lower())

@@ -83,15 +83,13 @@ class Converter:
             return value, remote
         if "\ufffd" in value:
             fix = "Save the file as UTF-8."
-            raise invalid(
-                ConfigProblem(entry.origin, entry.key, "the value is not valid UTF-8", fix)
-            )
+            raise entry.invalid("the value is not valid UTF-8", fix)
         if "${" not in value:
             return value.strip(), remote
         try:
             text, from_remote = self._placeholders.resolve(value)
         except UnresolvedPlaceholder as error:
-            raise invalid(ConfigProblem(entry.origin, entry.key, *error.args)) from None
+            raise entry.invalid(*error.args) from None
         return text.strip(), remote or from_remote
 
     def _mapped(self, setting: SettingSpec, name: str, entry: ConfigEntry) -> Any:
@@ -110,7 +108,7 @@ class Converter:
             raise invalid(_unmapped(name, entry, f"your_{what}", setting.validator)) from None
         except ValueError:
             message = f"names= must map {_shown(name, entry)} to {setting.validator.expects}"
-            raise invalid(ConfigProblem(entry.origin, entry.key, message)) from None
+            raise entry.invalid(message) from None
 
     def _exceptions(self, validator: Validator, written: Written) -> tuple[Any, ...]:
         found: list[Any] = []
@@ -134,10 +132,10 @@ class Converter:
                 except ImportFailed as error:
                     message = f"importing {_shown(item, entry)} raised {error}"
                     fix = "Import it in the program, and pass it in names=."
-                    problems.append(ConfigProblem(entry.origin, entry.key, message, fix))
+                    problems.append(entry.problem(message, fix))
                 except ValueError:
                     message = f"{_shown(item, entry)} does not refer to {validator.expects}"
-                    problems.append(ConfigProblem(entry.origin, entry.key, message))
+                    problems.append(entry.problem(message))
         if problems:
             raise invalid(*problems)
         return tuple(dict.fromkeys(found))
@@ -146,7 +144,7 @@ class Converter:
         if name in APPROXIMATE and name not in self._names:
             message = f"{name} is read as {APPROXIMATE[name]}, which is not an exact match"
             fix = f'To choose for yourself, add names={{"{name}": YourError}}.'
-            self.warnings.append(ConfigProblem(entry.origin, entry.key, message, fix, "warning"))
+            self.warnings.append(entry.warning(message, fix))
         return self._names.exceptions(name, remote=remote)
 
 
@@ -183,7 +181,7 @@ def _require_unit(value: Any, entry: ConfigEntry) -> None:
         number = text if value == entry.value and len(text) < 20 else "2"
         message = f"{_shown(value, entry)} needs a unit"
         fix = f'Write "{number}s" for seconds or "{number}ms" for milliseconds, or use a timedelta.'
-        raise invalid(ConfigProblem(entry.origin, entry.key, message, fix))
+        raise entry.invalid(message, fix)
 
 
 def coerce(validator: Validator, value: Any) -> Any:
@@ -227,7 +225,7 @@ def _wrong(validator: Validator, entry: ConfigEntry) -> ConfigProblem:
     if isinstance(entry.value, str) and MAVEN_TOKEN.search(entry.value):
         fix = f"It is a Maven token that no build has replaced. {MAVEN_FIX}"
     message = f"{shown} is not valid; it must be {validator.expects}"
-    return ConfigProblem(entry.origin, entry.key, message, fix)
+    return entry.problem(message, fix)
 
 
 def _nested(validator: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> ConfigProblem:
@@ -237,7 +235,7 @@ def _nested(validator: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> 
         key = entry.key.removesuffix(f".{tail[0]}").rpartition(".")[2]
         fix = f"Write {key}: {amount[0] if amount else 1}{_UNITS[tail[0]]}."
     message = f"the setting has keys or items under it, but must be {validator.expects}"
-    return ConfigProblem(entry.origin, entry.key, message, fix)
+    return entry.problem(message, fix)
 
 
 def _unmapped(name: str, entry: ConfigEntry, example: str, validator: Validator) -> ConfigProblem:
@@ -247,7 +245,7 @@ def _unmapped(name: str, entry: ConfigEntry, example: str, validator: Validator)
     is_error = isinstance(validator, validators.Exceptions)
     if is_error and (name.endswith(".class") or not _QUALIFIED_NAME.fullmatch(name)):
         fix = "Write names such as java.io.IOException, with commas between and no .class."
-        return ConfigProblem(entry.origin, entry.key, f"{shown} is not the name of a class", fix)
+        return entry.problem(f"{shown} is not the name of a class", fix)
     fix = f'Add names={{"{name}": {example}}}, or map it to None if Python has nothing like it.'
     if near := nearest(name, getattr(validator, "words", ())):
         fix = f"Did you mean {near[0]}?"

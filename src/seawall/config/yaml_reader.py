@@ -16,7 +16,7 @@ from ruamel.yaml import YAML, events
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from seawall.config.entries import MAVEN_TOKEN, MAX_DEPTH, Table, too_deep
-from seawall.config.problems import ConfigProblem, Origin, invalid, relaxed
+from seawall.config.problems import Origin, relaxed
 from seawall.core.errors import ConfigError
 
 _MAX_FROM_ALIASES = 500_000
@@ -45,13 +45,13 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
             fix += f" What it was reading starts on line {error.context_mark.line + 1}."
         where = origin._replace(line=mark.line + 1)
         problem = re.sub(r"(?<=handle) .*", "", str(error.problem))
-        raise invalid(ConfigProblem(where, "", f"not valid YAML: {problem}", fix)) from None
+        raise where.invalid(f"not valid YAML: {problem}", fix) from None
     except (YAMLError, AssertionError, ValueError, OverflowError) as error:
         # The last three come from an unknown %YAML version and from escapes beyond Unicode.
         position = getattr(error, "position", None)
         line = None if position is None else text.count("\n", 0, position) + 1
         message = "not valid YAML: it has a character or directive that YAML forbids"
-        raise invalid(ConfigProblem(origin._replace(line=line), "", message)) from None
+        raise origin._replace(line=line).invalid(message) from None
 
 
 def _fix(rest: str) -> str:
@@ -157,7 +157,7 @@ class _Reader:
         return self._origin._replace(line=event.start_mark.line + 1)
 
     def _error(self, event: Any, message: str, fix: str = "") -> Exception:
-        return invalid(ConfigProblem(self._at(event), "", message, fix))
+        return self._at(event).invalid(message, fix)
 
 
 class _Items(Table):

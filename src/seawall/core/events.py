@@ -9,13 +9,13 @@ successful calls, which they use only while nobody listens to routine events.
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from threading import RLock
 from types import ModuleType
-from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, TypeAlias, TypeVar, overload
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import SECOND
@@ -47,16 +47,6 @@ E = TypeVar("E", bound=Event)
 Listener: TypeAlias = Callable[[Any], object]
 Unsubscribe: TypeAlias = Callable[[], None]
 Subscription: TypeAlias = tuple[Listener, tuple[type[Event], ...]]
-
-
-class InheritedSubscription(NamedTuple):
-    """A subscription that a policy built in code gets from the default registry.
-
-    See `core/unlisted.py`.
-    """
-
-    listener: Listener
-    types: tuple[type[Event], ...]
 
 
 _LISTENER = Function("event")
@@ -133,13 +123,20 @@ class Emitter:
             self._set_subscriptions((*self.subscriptions, entry))
         return unsubscribe
 
-    def inherit(self, entries: tuple[Subscription, ...], *, is_built: bool = True) -> None:
-        """Replace the `InheritedSubscription`s. A constructor passes `is_built=False`."""
+    def inherit(
+        self, old: Sequence[Subscription], new: Sequence[Subscription], *, is_built: bool = True
+    ) -> None:
+        """Follow a registry's subscriptions, which have changed from `old` to `new`.
+
+        They are compared by identity, because one listener may be subscribed twice. A constructor
+        passes `is_built=False`.
+        """
+        ended = {*map(id, old)} - {*map(id, new)}
         # A constructor on another thread may not have set what `refresh_fast_path` reads.
         with self.lock, suppress(AttributeError):
-            own = [it for it in self.subscriptions if type(it) is not InheritedSubscription]
-            if entries or len(own) < len(self.subscriptions):
-                self._set_subscriptions((*own, *entries), refresh=is_built)
+            entries = {id(it): it for it in (*self.subscriptions, *new) if id(it) not in ended}
+            if ended or len(entries) > len(self.subscriptions):
+                self._set_subscriptions(tuple(entries.values()), refresh=is_built)
 
     @property
     def _label(self) -> str:

@@ -13,7 +13,7 @@ from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from seawall.core.events import Emitter, InheritedSubscription, Subscription
+from seawall.core.events import Emitter, Subscription
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 
@@ -50,7 +50,7 @@ class UnlistedPolicies:
             if len(self._policies) < MAX_UNLISTED:
                 if free := [key for key in _keys(policy) if key not in self._policies]:
                     entries = (*self.subscriptions_for(policy), *self._subscriptions)
-                    policy.inherit(entries, is_built=False)
+                    policy.inherit((), entries, is_built=False)
                     self._policies[free[0]] = policy
                 return
             has_warned, self._has_warned = self._has_warned, True
@@ -65,10 +65,11 @@ class UnlistedPolicies:
     def discard(self, policy: Emitter) -> None:
         """Stop tracking a policy, because a registry has taken it."""
         with self._lock:
-            for key in _keys(policy):
-                if self._policies.get(key) is policy:
-                    del self._policies[key]
-        policy.inherit(())
+            key = next((it for it in _keys(policy) if self._policies.get(it) is policy), None)
+            if key is None:
+                return
+            del self._policies[key]
+        policy.inherit(self._subscriptions, ())
 
     def find(self, kind: str, name: str) -> Any:
         """Return a policy of this kind and name, or `None`."""
@@ -85,10 +86,10 @@ class UnlistedPolicies:
 
     def follow(self, subscriptions: Sequence[Subscription]) -> None:
         """Give every policy, present and future, these subscriptions in place of the last ones."""
-        inherited = self._subscriptions = tuple(InheritedSubscription(*it) for it in subscriptions)
+        before, self._subscriptions = self._subscriptions, tuple(subscriptions)
         # Outside the lock, because one policy may build another while it holds its own lock.
         for policy in self.all():
-            policy.inherit(inherited)
+            policy.inherit(before, subscriptions)
 
     def all(self) -> list[Any]:
         """Return every policy, oldest first."""

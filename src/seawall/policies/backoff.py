@@ -14,8 +14,8 @@ from seawall.core.settings import Number
 MULTIPLIER = Number(0, 1000, above=True)
 JITTER = Number(0, 1, below=True)
 
-# Settings that do nothing while their flag is off.
-_FLAGS = {
+#: For each setting that does nothing while a flag is off, that flag.
+FLAG_OF = {
     "exponential_backoff_multiplier": "enable_exponential_backoff",
     "exponential_max_wait_duration": "enable_exponential_backoff",
     "exponential_max_wait_duration_in_open_state": "enable_exponential_backoff",
@@ -39,7 +39,7 @@ class BackoffSettings(Protocol):
 def with_implied_flags(values: Mapping[str, Any]) -> Mapping[str, Any]:
     """Return `values`, with backoff or jitter turned on if they configure it and omit its flag."""
     tuned = (name for name, value in values.items() if value is not None)
-    return {**{_FLAGS[name]: True for name in tuned if name in _FLAGS}, **values}
+    return {**{FLAG_OF[name]: True for name in tuned if name in FLAG_OF}, **values}
 
 
 def backoff(

@@ -11,7 +11,7 @@ from typing import Any
 
 from seawall.config.configuration import Configuration, InstanceConfig
 from seawall.config.names import NameResolver
-from seawall.config.policy_set import PolicySet, one_per_role
+from seawall.config.policy_set import PolicySet
 from seawall.config.problems import invalid
 from seawall.config.sources import Source, Sources
 from seawall.core.clock import SYSTEM_CLOCK, Clock
@@ -44,11 +44,9 @@ class Configured:
         )
         if configuration.fatal:
             raise invalid(*configuration.fatal)
-        kinds = one_per_role([kind for kind in all_kinds() if configuration.listed(kind, name)])
-        kinds = sorted(kinds, key=configuration.order)
-        if not kinds:
+        self._chain = configuration.chain(name)
+        if not self._chain:
             raise PolicySet(configuration, None, SYSTEM_CLOCK).unknown_name_error(name, all_kinds())
-        self._chain = [each for kind in kinds if (each := configuration.listed(kind, name))]
         self.notes = [note for instance in self._chain for note in _notes_on(instance)]
         self._clock: Clock | None = None
         self._shared: dict[str, Guard] = {}

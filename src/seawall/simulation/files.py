@@ -42,7 +42,7 @@ def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
     documents = [each for each in read_yaml(text, origin) if each is not None]
     if len(documents) != 1 or type(documents[0]) is not Table:
         message = "a scenario is one mapping, with keys such as duration, rate and incidents"
-        raise invalid(ConfigProblem(origin, "", message))
+        raise origin.invalid(message)
     (top,) = documents
     settings = _read(top, _TOP, origin, skip="incidents") | overrides
     with _with_line_number(top, origin):
@@ -70,16 +70,14 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
     for key, table in listed.items():
         where = origin._replace(line=listed.lines[key])
         if type(table) is not Table:
-            raise invalid(
-                ConfigProblem(where, "", "an incident is a mapping with a start and an end")
-            )
+            raise where.invalid("an incident is a mapping with a start and an end")
         yield table, where
 
 
 def _read(
     table: Table, known: Mapping[str, SettingSpec], origin: Origin, skip: str = ""
 ) -> dict[str, Any]:
-    for key, line in table.repeated:
+    for key, _, line in table.rewritten:
         raise invalid(ConfigProblem(origin._replace(line=line), key, "it is written twice"))
     by_spelling, values = {relaxed(name): each for name, each in known.items()}, {}
     for key, text in table.items():
@@ -123,4 +121,4 @@ def _with_line_number(table: Table, origin: Origin) -> Iterator[None]:
         message = str(error).partition(": ")[2]
         lines = {relaxed(key): line for key, line in table.lines.items()}
         where = origin._replace(line=lines.get(relaxed(message.split()[0]), origin.line))
-        raise invalid(ConfigProblem(where, "", message)) from None
+        raise where.invalid(message) from None
