@@ -129,7 +129,7 @@ def test_the_travel_shop(server, postgres):
         env = {**os.environ, "SHOP_PARTNERS": str(partners.base_url), "SHOP_TOKEN": "operator"}
         env.update(SEAWALL_STORE=postgres.url, SEAWALL_NAMESPACE=f"t{uuid.uuid4().hex[:12]}")
         with (
-            running("seawall worker shop.trips shop.emails", folder, env),
+            running("seawall worker shop.trips shop.emails shop.reports", folder, env),
             serving(f"{server} shop.web:app", folder, env) as client,
         ):
             assert client.get("/fares/Lisbon").json()["cents"] > 0

@@ -23,6 +23,7 @@ with fake_partners.serving() as partners_url:
         os.environ["SHOP_TOKEN"] = token = secrets.token_urlsafe()
         print(f"The dashboard is at http://127.0.0.1:{port}/actuator/dashboard; token: {token}")
 
+    from . import reports  # noqa: F401 - declares its schedule
     from .emails import emails
     from .trips import trip
     from .web import app

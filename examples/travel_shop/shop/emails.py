@@ -6,7 +6,12 @@ from . import partners
 from .settings import RETENTION, registry, store
 
 emails = seawall.Queue(
-    "emails", store, max_running=4, retry=registry.retry("background"), retention=RETENTION
+    "emails",
+    store,
+    max_running=4,
+    ordered=True,  # Within one order, "confirmed" never overtakes "received".
+    retry=registry.retry("background"),
+    retention=RETENTION,
 )
 
 

@@ -1,28 +1,13 @@
-"""The leader-only job: of all web processes, one reports to the staff each minute."""
+"""A schedule: each morning, one worker tells the staff which orders need attention."""
 
-from contextlib import suppress
-from datetime import UTC, datetime
-
-import seawall
-from seawall.work.workflow import count_runs
-
-from .emails import send
-from .settings import store
+from .emails import emails, send
 from .trips import trip
 
-reporter = seawall.LeaderElection("reporter", store)
+
+@emails.task
+def report() -> None:
+    orders = ", ".join(run.id for run in trip.runs("needs_attention", limit=20))
+    send.enqueue("staff@example.org", f"Orders that need attention: {orders or 'none'}")
 
 
-def report(term: seawall.Term, now: datetime) -> None:
-    minute = f"{now:%Y-%m-%d %H:%M}"
-    stuck = count_runs(store).get(trip.name, {}).get("needs_attention", 0)
-    subject = f"Report {minute}: {stuck} orders need attention"
-    # The term keeps out a leader that was replaced; the key allows one report a minute.
-    send.options(term=term, key=minute).enqueue("staff@example.org", subject)
-
-
-def keep_reporting(term: seawall.Term) -> None:
-    while term.active:
-        with suppress(seawall.StoreUnavailable, seawall.LeadershipLost):
-            report(term, datetime.now(UTC))
-        term.sleep("15s")
+report.schedule(cron="0 7 * * *", tz="Europe/Lisbon")

@@ -2,11 +2,9 @@
 
 from datetime import UTC, datetime
 
-import pytest
 from fastapi.testclient import TestClient
-from shop import fake_partners
+from shop import fake_partners, reports  # noqa: F401 - declares its schedule
 from shop.emails import emails
-from shop.reports import report, reporter
 from shop.settings import OPERATOR_TOKEN
 from shop.trips import trip
 from shop.web import app
@@ -23,7 +21,7 @@ def work():
 
 def subjects(about):
     mails = fake_partners.placed["mail"].values()
-    return sorted(mail["subject"] for mail in mails if about in mail["subject"])
+    return [mail["subject"] for mail in mails if about in mail["subject"]]
 
 
 def test_an_order_that_is_sent_twice_is_booked_once():
@@ -34,7 +32,7 @@ def test_an_order_that_is_sent_twice_is_booked_once():
 
     assert client.get("/orders/twice").json()["status"] == "completed"
     assert len(fake_partners.placed["bank"]) == 1
-    assert subjects("twice") == ["Order twice: confirmed", "Order twice: received"]
+    assert subjects("twice") == ["Order twice: received", "Order twice: confirmed"]
 
 
 def test_a_declined_card_frees_the_seat_and_the_room():
@@ -43,23 +41,18 @@ def test_a_declined_card_frees_the_seat_and_the_room():
 
     assert client.get("/orders/declined").json()["status"] == "compensated"
     assert fake_partners.placed["airline"] == fake_partners.placed["hotel"] == {}
-    assert subjects("declined") == ["Order declined: cancelled", "Order declined: received"]
+    assert subjects("declined") == ["Order declined: received", "Order declined: cancelled"]
 
 
 def test_an_unknown_order_is_not_found():
     assert client.get("/orders/unknown").status_code == 404
 
 
-def test_a_minute_has_one_report_and_a_former_leader_sends_none():
-    noon = datetime(2030, 1, 1, 12, tzinfo=UTC)
-    for _ in range(2):
-        with reporter.lead() as term:
-            report(term, noon)
-    with pytest.raises(seawall.LeadershipLost):
-        report(term, noon.replace(minute=1))
-    work()
+def test_the_staff_get_one_report_each_morning():
+    with seawall.testing.isolated_store(start=datetime(2030, 1, 1, tzinfo=UTC)) as store:
+        store.advance("2d", emails)
 
-    assert subjects("Report") == ["Report 2030-01-01 12:00: 0 orders need attention"]
+    assert subjects("attention") == ["Orders that need attention: none"] * 2
 
 
 def test_anyone_sees_the_health_and_only_operators_see_the_orders():
