@@ -86,6 +86,7 @@ class WorkerProcess:
             grace=settings.grace,
             max_jobs=settings.max_jobs,
             around=around,
+            release=settings.release,
         )
         if options.actuator is not None:
             host, port = options.actuator

@@ -14,6 +14,7 @@ from seawall.work.queues.task import Task
 from seawall.work.schedules.records import ScheduleRecord
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.worker import Worker
+from seawall.work.worker_records import RunningWork, WorkerRecord, WorkerState, list_workers
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.definition import Workflow
 from seawall.work.workflow.entries import RunStatus
@@ -47,6 +48,7 @@ __all__ = [
     "RunRecord",
     "RunStatus",
     "RunSummary",
+    "RunningWork",
     "Schedule",
     "ScheduleRecord",
     "Step",
@@ -54,10 +56,13 @@ __all__ = [
     "StoredValueMismatch",
     "Task",
     "Worker",
+    "WorkerRecord",
+    "WorkerState",
     "Workflow",
     "WorkflowChanged",
     "current_job",
     "group_dead_jobs",
+    "list_workers",
     "search_jobs",
     "search_runs",
     "select_jobs",

@@ -1,5 +1,6 @@
 """`Worker`, which runs the jobs of queues and the runs of workflows."""
 
+import os
 import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -13,7 +14,7 @@ from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.event_loops import require_asyncio
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
-from seawall.core.settings import Duration, Instance, Integer, Settings, setting
+from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
 from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal
 from seawall.work.execution import Around, AroundFunction, Executor
@@ -22,6 +23,17 @@ from seawall.work.worker_run import WorkerRun
 
 if TYPE_CHECKING:
     from asyncio import Task
+
+_MAX_RELEASE_LENGTH = 200
+
+
+class _Release(Validator):
+    expects = f"one line of text, of up to {_MAX_RELEASE_LENGTH} characters"
+
+    def parse(self, value: Any) -> str:
+        if isinstance(value, str) and 0 < len(value) <= _MAX_RELEASE_LENGTH and value.isprintable():
+            return value
+        raise ValueError
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,6 +46,11 @@ class WorkerSettings(Settings):
     )
     max_jobs: int | None = setting(
         None, Integer(1), "After this many attempts at jobs and steps, the worker stops by itself."
+    )
+    release: str | None = setting(
+        None,
+        _Release(),
+        "Your application's release, for the list of workers. Default: `SEAWALL_RELEASE`.",
     )
 
 
@@ -55,6 +72,7 @@ class Worker:
         grace: DurationLike = 25.0,
         max_jobs: int | None = None,
         around: AroundFunction | None = None,
+        release: str | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         if not sources:
@@ -63,8 +81,11 @@ class Worker:
             if not isinstance(source, Source):
                 raise ConfigError(f"a worker takes queues and workflows, not {source!r:.80}")
         self.sources = tuple(dict.fromkeys(sources))
+        if release is None:
+            release = os.environ.get("SEAWALL_RELEASE", "").strip() or None
         self.settings = WorkerSettings.build(
-            "worker", {"concurrency": concurrency, "grace": grace, "max_jobs": max_jobs}
+            "worker",
+            {"concurrency": concurrency, "grace": grace, "max_jobs": max_jobs, "release": release},
         )
         self.clock: Clock = Instance(Clock).check("clock", clock)
         self._around = None if around is None else Around(around)
@@ -172,6 +193,7 @@ class Worker:
                 caller,
                 self._around,
                 self.settings.max_jobs,
+                self.settings.release,
             )
             if self._stopped_early:
                 run.stop()

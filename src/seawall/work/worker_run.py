@@ -53,11 +53,12 @@ class WorkerRun:
         caller: "Task[Any] | None",
         around: Around | None,
         max_jobs: int | None,
+        app_release: str | None,
     ) -> None:
         import socket
 
         self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
-        self._clock = clock
+        self.app_release, self._clock = app_release, clock
         self.until_idle = False
         self._grace, self._caller = grace, caller
         self._grace_period: _GraceTimer | None = None

@@ -30,6 +30,7 @@ OTHERS = [
     "overrides",
     "prometheus",
     "queues",
+    "workers",
     "leaders",
     "dashboard",
 ]

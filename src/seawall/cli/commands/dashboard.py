@@ -1,5 +1,6 @@
 """`seawall dashboard`."""
 
+import os
 import secrets
 from contextlib import suppress
 
@@ -11,6 +12,8 @@ from seawall.health.events import OperatorAction
 from seawall.stores import Store
 from seawall.web.actuator import Actuator
 
+_TOKEN_VARIABLE = "SEAWALL_DASHBOARD_TOKEN"
+
 
 @click.command("dashboard")
 @with_store
@@ -19,9 +22,14 @@ from seawall.web.actuator import Actuator
     "--read-only", is_flag=True, help="Disable actions. Hide error messages, arguments and results."
 )
 def command(store: Store, port: int, read_only: bool) -> None:
-    """Serve a dashboard of a store's breakers, queues, runs and leaders, on localhost only."""
+    """Serve a dashboard of a store's breakers, queues, runs and workers, on localhost only.
+
+    The token is new each time, unless the variable SEAWALL_DASHBOARD_TOKEN has one. With that and
+    --port, a page that is open keeps working after a restart.
+    """
     store.ping()
-    token = secrets.token_urlsafe(24)
+    fixed_token = os.environ.get(_TOKEN_VARIABLE, "").strip()
+    token = fixed_token or secrets.token_urlsafe(24)
     actuator = Actuator(
         Registry(store=store),
         token=None if read_only else token,
@@ -29,7 +37,9 @@ def command(store: Store, port: int, read_only: bool) -> None:
     )
     actuator.subscribe(_show, OperatorAction)
     with actuator.serve(port) as server, suppress(KeyboardInterrupt):
-        click.echo(f"Open {server.url}/actuator/dashboard#token={token}\nPress Ctrl+C to stop.")
+        # A token that outlives this process must not end up in a log.
+        access = f" and sign in with {_TOKEN_VARIABLE}" if fixed_token else f"#token={token}"
+        click.echo(f"Open {server.url}/actuator/dashboard{access}\nPress Ctrl+C to stop.")
         server.wait()
 
 

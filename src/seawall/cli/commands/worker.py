@@ -74,6 +74,11 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
     metavar="MODULE:NAME",
     help="A function that returns a context manager, which is entered around each attempt.",
 )
+@click.option(
+    "--release",
+    metavar="NAME",
+    help="Your application's release, which `seawall workers` shows. Default: SEAWALL_RELEASE.",
+)
 @click.option("--until-idle", is_flag=True, help="Exit when there is nothing left to do.")
 @click.option(
     "--actuator",
@@ -95,6 +100,7 @@ def command(
     max_jobs: int | None,
     max_memory: int | None,
     around: str | None,
+    release: str | None,
     until_idle: bool,
     actuator: tuple[str, int] | None,
     store: str | None,
@@ -112,7 +118,8 @@ def command(
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
     settings = WorkerSettings.build(
-        "worker", {"concurrency": concurrency, "grace": duration, "max_jobs": max_jobs}
+        "worker",
+        {"concurrency": concurrency, "grace": duration, "max_jobs": max_jobs, "release": release},
     )
     options = WorkerOptions(modules, settings, until_idle, actuator, around, max_memory)
     if processes == 1:

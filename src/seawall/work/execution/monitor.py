@@ -1,5 +1,6 @@
 """The monitor of a worker's attempts: it enforces time limits, and reports attempts that hang."""
 
+import heapq
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from threading import Lock, Thread
@@ -14,6 +15,7 @@ from seawall.core.waits import release
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.group import AttemptGroup, AttemptState
 from seawall.work.execution.loop import EventLoop
+from seawall.work.hooks import Execution
 
 #: A worker is stalled when every slot is taken and no attempt has ended for this long.
 STALLED_AFTER = 15 * SECOND
@@ -128,6 +130,12 @@ class AttemptMonitor:
             for group, states in by_group.items()
         )
         return WorkerStatus(self._concurrency, len(started), self._is_stalled, sources)
+
+    def oldest(self, limit: int) -> list[tuple[Execution, int]]:
+        """Return the attempts that have run longest, each with its age. Any thread may call it."""
+        now = self._clock.now()
+        states = heapq.nlargest(limit, self._started(), key=lambda state: _age(state, now))
+        return [(state.attempt.execution(), _age(state, now)) for state in states]
 
     def reason_to_restart(self) -> str | None:
         """Return why the process should be replaced, if it should. Nothing else can end a thread.

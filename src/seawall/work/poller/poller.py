@@ -19,6 +19,7 @@ from seawall.core.threads.start import start_thread
 from seawall.stores.sql import SqlStore
 from seawall.work import live_settings
 from seawall.work.poller.backlog import Backlog, prefetch_count
+from seawall.work.poller.heartbeat import Heartbeat
 from seawall.work.poller.maintenance import Maintenance
 from seawall.work.poller.renewer import ClaimRenewer
 from seawall.work.poller.slots import SlotAllocator
@@ -56,6 +57,7 @@ class Poller:
         self._slot_share = slots.add(sources)
         self._backlog = Backlog(sources)
         self._maintenance = Maintenance(sources, self._backlog)
+        self._heartbeat = Heartbeat(sources)
         self._renewer = ClaimRenewer(sources, lambda: self._outage.error is not None)
         self._limits = BatchLimits()
         #: `None` until the tables are ready, and again after a failure.
@@ -167,6 +169,8 @@ class Poller:
                 self._run_batches(set(sources.held.values()), None)
         except StoreUnavailable:
             return  # `join` logs the claims that are left.
+        if self._outage.error is None and not self._is_abandoned:
+            self._heartbeat.remove()
 
     def _wait(self) -> None:
         sources, now = self._sources, SYSTEM_CLOCK.now()
@@ -234,6 +238,7 @@ class Poller:
             if queue_range is not None:
                 self._maintenance.add_writes(writes)
                 self._add_claims(writes, queue_range)
+                self._heartbeat.add_to(writes)
                 self._slots.offer(self._slot_share)
             self._send(writes)
         except BaseException:

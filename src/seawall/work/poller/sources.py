@@ -22,6 +22,8 @@ class PollerOwner(Protocol):
 
     id: str
     executor: Executor
+    #: The release of the user's application, if the user has named it.
+    app_release: str | None
     #: Whether the worker ends when it is idle.
     until_idle: bool
 

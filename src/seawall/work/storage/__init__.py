@@ -18,5 +18,6 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `run_search`, `run_deletion` | find and count runs; delete them |
 | `outlook` | for tests: find the next time at which a worker has something to do |
 | `schedules` | read and change schedules |
+| `workers` | record and read the heartbeats of workers |
 | `plans` | the versions of workflows, and what the supervisor looks for |
 """

@@ -167,6 +167,21 @@ _JOBS_2: Migration = (
         requested_at BIGINT,
         removed_at BIGINT,
         actions BIGINT NOT NULL) {often_vacuumed}""",
+    # See `workers`.
+    """CREATE TABLE {workers} (
+        id TEXT NOT NULL PRIMARY KEY,
+        host TEXT NOT NULL,
+        pid BIGINT NOT NULL,
+        seawall_version TEXT NOT NULL,
+        app_release TEXT,
+        concurrency BIGINT NOT NULL,
+        started_at BIGINT NOT NULL,
+        seen_at BIGINT NOT NULL,
+        stopping BIGINT NOT NULL,
+        stalled BIGINT NOT NULL,
+        digest TEXT NOT NULL,
+        attempts TEXT NOT NULL,
+        sources TEXT NOT NULL) {often_vacuumed}""",
 )
 
 _RUNS_1 = (
