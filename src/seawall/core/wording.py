@@ -5,7 +5,7 @@ _UNITS = (("d", 86_400), ("h", 3600), ("m", 60), ("s", 1))
 
 def rough_duration(seconds: float) -> str:
     """Format a duration in at most two units: `45s`, `3m 20s`, `2d 4h`."""
-    left, parts = max(int(seconds), 0), []
+    left, parts = max(int(seconds), 0), list[str]()
     for unit, size in _UNITS:
         amount, left = divmod(left, size)
         if amount or parts:

@@ -31,6 +31,7 @@ OTHERS = [
     "prometheus",
     "queues",
     "workers",
+    "changes",
     "leaders",
     "dashboard",
 ]

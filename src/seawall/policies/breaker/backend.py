@@ -8,7 +8,7 @@ A *phase* is the time from one state transition to the next. A *probe* is a tria
 half-open breaker admits. The *fast path* is the code that counts a success without taking the lock.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeAlias, TypeVar
 
 from seawall.core.atomics import HAS_GIL
@@ -16,6 +16,7 @@ from seawall.core.durations import SECOND, describe, nanos
 from seawall.core.errors import CallNotPermitted, ConfigError
 from seawall.core.policy import Policy
 from seawall.core.waits import Steps, ready
+from seawall.policies.breaker.cause import BY_HAND, OpenCause
 from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics, DurationRecorder
 from seawall.policies.breaker.settings import CircuitBreakerSettings
@@ -54,6 +55,7 @@ class BreakerBackend:
         "machine",
         "policy",
         "rejections",
+        "sample_open_keys",
         "successes",
     )
 
@@ -66,6 +68,8 @@ class BreakerBackend:
         self.machine = StateMachine(settings, clock.now(), clock.random)
         self.successes, self.failures, self.ignored = (DurationRecorder() for _ in range(3))
         self.rejections = 0
+        #: `KeyCircuits.sample_open_keys`, once the breaker has keys.
+        self.sample_open_keys: Callable[[int], tuple[int, dict[Hashable, State]]] | None = None
         self.refresh_fast_path()
 
     @property
@@ -89,7 +93,15 @@ class BreakerBackend:
 
     def queue_event(self, event: PendingEvent) -> None:
         """Queue an event of the state machine. Runs under the lock."""
+        phase = self.machine.phase
+        if phase.cause is not None:
+            phase.cause = phase.cause.decided_here(self.policy.clock.wall() / SECOND)
         self.policy.queue_event(*event)
+
+    def state_and_cause(self) -> tuple[State, OpenCause | None]:
+        """Return the state, and the cause that `StateMachine.cause` gives for it."""
+        state, cause = self.run(lambda machine, now: (machine.phase.state, machine.cause(now)))
+        return state, cause and cause.decided_here(self.policy.clock.wall() / SECOND)
 
     @property
     def title(self) -> str:
@@ -156,6 +168,8 @@ class BreakerBackend:
             if (machine.phase.state, target) in _ILLEGAL_TRANSITIONS:
                 return machine.phase.state
             machine.transition_to(target, now)
+            if target is State.OPEN:
+                machine.phase.cause = BY_HAND.decided_here(self.policy.clock.wall() / SECOND)
             machine.pending_events += events
             return None
 

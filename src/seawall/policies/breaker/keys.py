@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
+from itertools import islice
 
 from seawall.core.durations import SECOND
 from seawall.core.log import Throttle, log
@@ -98,6 +99,7 @@ class KeyCircuits:
         self.generation = self.rejections = 0
         self.successes, self.failures, self.ignored = (DurationRecorder() for _ in range(3))
         self._not_closed: set[KeyCircuit] = set()
+        parent.sample_open_keys = self.sample_open_keys
 
     def get(self, key: Hashable, *, is_forced: bool = False) -> KeyCircuit:
         """Return the key's circuit, and add it if it is new.
@@ -152,6 +154,12 @@ class KeyCircuits:
         with self.parent.policy.lock:
             circuits = list(self._not_closed)
         return {each.key: state for each in circuits if (state := each.state) is not State.CLOSED}
+
+    def sample_open_keys(self, limit: int) -> tuple[int, dict[Hashable, State]]:
+        """Return how many keys are not closed, and up to `limit` of them."""
+        with self.parent.policy.lock:
+            some = islice(self._not_closed, limit)
+            return len(self._not_closed), {each.key: each.machine.phase.state for each in some}
 
     def add_to(self, own: CircuitBreakerMetrics) -> CircuitBreakerMetrics:
         """Return the breaker's `own` metrics, with the totals of its keys added."""

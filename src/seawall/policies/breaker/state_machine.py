@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from seawall.core.durations import nanos
 from seawall.core.events import Event
 from seawall.policies.backoff import backoff
+from seawall.policies.breaker.cause import OpenCause
 from seawall.policies.breaker.events import (
     CircuitBreakerFailureRateExceeded,
     CircuitBreakerSlowCallRateExceeded,
@@ -15,7 +16,7 @@ from seawall.policies.breaker.events import (
 )
 from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
 from seawall.policies.breaker.state import State
-from seawall.policies.breaker.windows import SlidingWindow
+from seawall.policies.breaker.windows import SlidingWindow, WindowCounts
 
 # An event class and its fields, to be published once the lock is released.
 PendingEvent: TypeAlias = tuple[type[Event], *tuple[Any, ...]]
@@ -28,6 +29,8 @@ SILENT = (State.DISABLED, State.FORCED_OPEN)
 # Timers can take an idle breaker from open to half-open and back. Without this bound, its next call
 # would replay every round since it was last used.
 _MAX_TIMERS_REPLAYED = 32
+# A breaker that cannot open is reported as failing from this many calls, if its minimum is higher.
+_MIN_UNGUARDED_CALLS = 10
 
 
 @dataclass(slots=True, eq=False)
@@ -55,6 +58,10 @@ class Phase:
     skip_window_limit: int = -1
     # The backend that has this phase, if it is that of a key.
     key_backend: Any = None
+    # Why the breaker last opened, while it is open or half-open.
+    cause: OpenCause | None = None
+    # The calls of a disabled breaker. They are kept out of `window`, and so out of its metrics.
+    unguarded: SlidingWindow | None = None
 
     def __post_init__(self) -> None:
         self.admits_all = self.state in MEASURING or self.state is State.DISABLED
@@ -94,6 +101,10 @@ class StateMachine:
         else:
             openings = old.openings + 1 if state is State.FORCED_OPEN else 0
             new = Phase(state, self._new_window(), openings)
+        if state in (State.OPEN, State.HALF_OPEN):
+            new.cause = old.cause
+        elif state is State.DISABLED:
+            new.unguarded = self._new_window()
         old.fast_path_limit = old.skip_window_limit = -1
         self.phase, new.key_backend = new, old.key_backend
         if state is not old.state:
@@ -139,7 +150,10 @@ class StateMachine:
 
     def record(self, phase: Phase, now: int, failed: bool, slow: bool) -> None:
         """Add a call to the window and check the thresholds, unless its phase has ended."""
-        if phase is self.phase and phase.state is not State.DISABLED:
+        if phase.unguarded is not None:
+            phase.unguarded.record(now, failed, slow)
+            phase.unguarded.read(now)  # Drops old calls.
+        elif phase is self.phase:
             phase.window.record(now, failed, slow)
             self.check_thresholds(phase, now)
 
@@ -155,6 +169,7 @@ class StateMachine:
         exceeded = exceeded_thresholds(settings, failures, slow)
         if phase.state is State.HALF_OPEN:
             self.transition_to(State.OPEN if exceeded else State.CLOSED, now)
+            self.phase.cause = _cause(exceeded, counts, "probes")
             return
         for event in exceeded:
             if event[0] not in phase.reported:
@@ -162,6 +177,17 @@ class StateMachine:
                 self.pending_events.append(event)
         if exceeded and phase.state is State.CLOSED:
             self.transition_to(State.OPEN, now)
+            self.phase.cause = _cause(exceeded, counts, "calls")
+
+    def cause(self, now: int) -> OpenCause | None:
+        """Return why the breaker is open or half-open. If it cannot open, return why it would."""
+        phase = self.phase
+        if phase.state not in (State.DISABLED, State.METRICS_ONLY):
+            return phase.cause
+        counts = (phase.unguarded or phase.window).read(now)
+        counts = counts._replace(minimum=min(counts.minimum, _MIN_UNGUARDED_CALLS))
+        rates = counts.failure_rate or 0, counts.slow_call_rate or 0
+        return _cause(exceeded_thresholds(self.settings, *rates), counts, "calls")
 
     def apply_settings(self, settings: CircuitBreakerSettings, now: int) -> None:
         """Use new settings. An open or half-open phase keeps its wait and its probes."""
@@ -203,6 +229,21 @@ def exceeded_thresholds(
     if slow and _reaches(slow, settings.slow_call_rate_threshold):
         exceeded.append((CircuitBreakerSlowCallRateExceeded, slow))
     return exceeded
+
+
+def pooled_cause(exceeded: list[PendingEvent]) -> OpenCause:
+    """Return the cause for the thresholds that the calls of several processes have reached."""
+    is_failures, rate = exceeded[0][0] is CircuitBreakerFailureRateExceeded, exceeded[0][1]
+    outcome = "failed" if is_failures else "were slow"
+    return OpenCause(f"{rate:.0f}% of the calls of all processes {outcome}", is_failures)
+
+
+def _cause(exceeded: list[PendingEvent], counts: WindowCounts, noun: str) -> OpenCause | None:
+    if not exceeded:
+        return None
+    if exceeded[0][0] is CircuitBreakerFailureRateExceeded:
+        return OpenCause(f"{counts.failed:,} of {counts.buffered:,} {noun} failed", True)
+    return OpenCause(f"{counts.slow:,} of {counts.buffered:,} {noun} were slow")
 
 
 def _reaches(rate: float, threshold: float) -> bool:

@@ -23,7 +23,7 @@ from seawall.core.threads.start import start_timer
 from seawall.core.waits import in_event_loop
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.state import State
-from seawall.policies.overrides import holds, storage
+from seawall.policies.overrides import holds, reports, storage
 from seawall.policies.overrides.cache import DecisionCache
 from seawall.policies.overrides.storage import (
     OVERRIDES,
@@ -78,6 +78,7 @@ class Overrides(ABC):
         # Reads and local changes are numbered as they start. An older one never replaces a newer.
         self._versions, self._version = itertools.count(1), 0
         self._run_id, self._last_report, self._report_at = _RUN_ID, "", 0
+        self._has_published = False
         self._loop: BackgroundLoop | None = None
         self._outage = OutageTracker(
             "overrides stay as they were last seen", "overrides are read from the store again"
@@ -149,9 +150,13 @@ class Overrides(ABC):
         """Return the active overrides and the live processes: without a store, only this one."""
         if self._store is not None:
             return storage.fleet_status(self._store)
-        self.apply_all()
-        active = {name: each.override for name, each in sorted(self._active.items())}
+        active = self.last_seen()
         return FleetStatus(self._wall(), active, (self._describe(),))
+
+    def last_seen(self) -> dict[str, Override]:
+        """Return the overrides that this process applies, without asking the store."""
+        self.apply_all()
+        return {name: each.override for name, each in sorted(self._active.items())}
 
     @abstractmethod
     def managed_breakers(self) -> list[BreakerBackend]:
@@ -318,12 +323,19 @@ class Overrides(ABC):
         process, now = self._describe(), SYSTEM_CLOCK.now()
         text = json.dumps([self._run_id, process.host, process.pid, process.breakers])
         if text != self._last_report or now >= self._report_at:
+            self._publish_reports(shared)
 
             def renew(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
                 return SharedRecord(text, now + MEMBER_LEASE // MICROSECOND), None
 
             shared.update_record(PROCESSES, self._id, renew, BACKGROUND_TIMEOUT)
             self._last_report, self._report_at = text, now + _REPORT_INTERVAL
+
+    def _publish_reports(self, shared: SharedState) -> None:
+        found = reports.reports_of(self.managed_breakers(), with_secret_keys=False)
+        if found or self._has_published:
+            reports.publish(shared, self._id, found, BACKGROUND_TIMEOUT)
+        self._has_published = bool(found)
 
     def _hold_or_release(self, breaker: BreakerBackend) -> tuple[bool, Override | None]:
         """Return whether the breaker's state has changed, and the override that holds it."""

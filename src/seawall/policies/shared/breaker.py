@@ -21,7 +21,7 @@ from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
-from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
+from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine, pooled_cause
 from seawall.policies.breaker.windows import SlidingWindow
 from seawall.policies.shared.breaker_state import (
     AUTOMATIC,
@@ -311,6 +311,7 @@ class SharedBreakerBackend(BreakerBackend):
             machine.pending_events += exceeded
         if machine.phase.state is not State.OPEN:
             machine.transition_to(State.OPEN, self.policy.clock.now())
+            machine.phase.cause = pooled_cause(exceeded)
         self._phase_for_fleet = machine.phase
 
     def _merge_with_store(self, timeout: int) -> bool:
@@ -376,7 +377,7 @@ class SharedBreakerBackend(BreakerBackend):
             self._set_isolated(False)
             machine.transition_to(shared.state, now)
             phase = self._shared_phase = machine.phase
-            phase.openings, ends = shared.openings, shared.ends
+            phase.openings, phase.cause, ends = shared.openings, shared.cause, shared.ends
             phase.ends = None if ends is None else now + (ends - result.now) * MICROSECOND
         self._epoch = shared.epoch
         if self._has_unsent_phase() or self._is_isolated:

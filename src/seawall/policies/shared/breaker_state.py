@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from seawall.core.durations import DAY, SECOND, nanos
 from seawall.core.shared_state import FOREVER, MICROSECOND, SharedRecord
+from seawall.policies.breaker.cause import OpenCause
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import Phase, StateMachine, exceeded_thresholds
@@ -33,7 +34,8 @@ class SharedBreakerState(NamedTuple):
     - `probers` names the process of each outcome.
     - `probes` says how many probes each process holds, and when their lease expires.
 
-    `suspect` is a process that made all the bad calls which led to this phase.
+    `suspect` is a process that made all the bad calls which led to this phase. `cause` is why the
+    breaker last opened.
     """
 
     epoch: str
@@ -45,6 +47,7 @@ class SharedBreakerState(NamedTuple):
     since: int = 0
     probers: Sequence[str] = ()
     suspect: str | None = None
+    cause: OpenCause | None = None
 
     @classmethod
     def of(cls, phase: Phase, local_now: int, now: int, suspect: str | None = None) -> Self:
@@ -52,13 +55,15 @@ class SharedBreakerState(NamedTuple):
         ends = None if phase.ends is None else now + (phase.ends - local_now) // MICROSECOND
         if phase.state not in (State.OPEN, State.HALF_OPEN):
             suspect = None
-        return cls(new_id(), phase.state, ends, phase.openings, [], {}, now, (), suspect)
+        cause = phase.cause and phase.cause.decided_here(now * MICROSECOND / SECOND)
+        return cls(new_id(), phase.state, ends, phase.openings, [], {}, now, (), suspect, cause)
 
     @classmethod
     def read(cls, record: SharedRecord, now: int) -> Self:
         """Decode a record. If the store's clock was set back, the phase starts again from `now`."""
         epoch, state, *rest = json.loads(record.text)[: len(cls._fields)]
         shared = cls(epoch, State(state), *rest)
+        shared = shared._replace(cause=shared.cause and OpenCause.read(shared.cause))
         if (step := now - shared.since) >= 0:
             return shared
         ends = None if shared.ends is None else shared.ends + step

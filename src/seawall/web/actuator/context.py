@@ -57,7 +57,7 @@ class ActuatorContext:
     indicators: SharedRead[dict[str, Any]]
     stats: SharedRead[StoreStats] | None
     #: What the dashboard shows of the store.
-    store_data: SharedRead[dict[str, Any]]
+    store_data: SharedRead[Any]
     #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
     audit: Callable[[str, str, str, str], None]
     access: Access

@@ -18,6 +18,7 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `run_search`, `run_deletion` | find and count runs; delete them |
 | `outlook` | for tests: find the next time at which a worker has something to do |
 | `schedules` | read and change schedules |
+| `loads` | count jobs and runs up to a limit, for the dashboard |
 | `workers` | record and read the heartbeats of workers |
 | `plans` | the versions of workflows, and what the supervisor looks for |
 """
