@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 import pytest
 
 import seawall
-from seawall.web.actuator import jobs, run_details, selections
+from seawall.web.actuator import jobs, selections
 from tests.support import crowds
 from tests.support.actuator import BEARER, Operator
 
@@ -159,8 +159,7 @@ def test_partitions_and_schedules(ask, store):
     assert ask("partitions", queue="workflow:order")["partitions"][0]["name"] == "small"
 
 
-def test_a_run_with_its_waits_signals_children_and_journal(ask, store, monkeypatch):
-    monkeypatch.setattr(run_details, "_MAX_ENTRIES", 3)
+def test_a_run_with_its_waits_signals_children_and_journal(ask, store):
     order = seawall.Workflow("order", store)
     order.step(name="get_token")(lambda ctx: "hunter2")
     order.step(name="pack", signal="paid", each=lambda ctx: [1, 2, 3])(lambda ctx: BIG)
@@ -181,11 +180,7 @@ def test_a_run_with_its_waits_signals_children_and_journal(ask, store, monkeypat
     assert json.loads(signal["dataJson"]) == json.loads(page["inputJson"]) == {"n": BIG}
     assert json.loads(page["resultsJson"]["pack"]) == [BIG] * 3
     assert (page["partition"], page["children"]) == ("acme", {"pack": {"completed": 3}})
-    assert [it["number"] for it in journal] == list(range(1, page["journalLength"] + 1))
-    assert (
-        page["journal"] + ask("run/journal", cursor=page["journalNext"], **where)["journal"]
-        == journal
-    )
+    assert [it["number"] for it in journal] == list(range(1, page["scanned"] + 1))
     assert every(ask, "run/journal", "journal", limit=4, order="newest", **where) == journal[::-1]
     assert "hunter2" not in json.dumps([page, journal])
     assert [(it["step"], it["index"]) for it in items] == [("pack", n) for n in range(3)]

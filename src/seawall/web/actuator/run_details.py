@@ -29,7 +29,7 @@ from seawall.work.workflow import search
 from seawall.work.workflow.journal import job_of
 from seawall.work.workflow.queries import find_run
 
-_MAX_ENTRIES, _MAX_ATTEMPTS, _MAX_SIGNALS, _MAX_BLOCKED = 100, 200, 50, 20
+_MAX_ATTEMPTS, _MAX_SIGNALS, _MAX_BLOCKED = 200, 50, 20
 _NOT_FOUND = "there is no such run. It may have passed its retention"
 
 # What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
@@ -37,7 +37,7 @@ _NOT_FOUND = "there is no such run. It may have passed its retention"
 _ENTRY_VIEW = fields("number", "time", "kind", "step", "by", error=error_type)
 _RUN_VIEW = fields(
     *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "revision"),
-    *("step", "index", "sleepsUntil", "journalLength", "journalNext"),
+    *("step", "index", "sleepsUntil", "scanned"),
     *("signalsOmitted", "blockedChildrenOmitted", "attemptsOmitted"),
     errors=each(error_type),
     awaiting=each(scalar),
@@ -49,7 +49,6 @@ _RUN_VIEW = fields(
     children=each(each(scalar)),
     blockedChildren=each(fields("workflow", "id", "status")),
     attempts=each(fields("about", "name", "start", "end", "outcome")),
-    journal=each(_ENTRY_VIEW),
 )
 
 
@@ -100,7 +99,6 @@ def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
     run = _find(context, request)
     record, job = _record(run), job_of(run.workflow, run.id)
     attempts = attempts_json(record.history)
-    entries, cursor = _journal_page(record.history, _MAX_ENTRIES, None, newest_first=False)
     return {
         **_common_json(record),
         "stranded": any(it.stranded for it in search.load_summaries(run.store, [job])),
@@ -116,9 +114,8 @@ def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
         **_blocked_children_json(run, record),
         "attempts": attempts[-_MAX_ATTEMPTS:],
         "attemptsOmitted": max(len(attempts) - _MAX_ATTEMPTS, 0),
-        "journalLength": len(record.history),
-        "journal": entries,
-        "journalNext": cursor,
+        # The whole journal is read, so a client should poll a long one less often.
+        "scanned": len(record.history),
     }
 
 
@@ -157,7 +154,7 @@ def _journal(context: ActuatorContext, request: Request) -> dict[str, Any]:
     history = _record(_find(context, request, "order", *PAGING)).history
     cursor = request.parameter("cursor")
     entries, cursor = _journal_page(history, limit, cursor, newest_first=order == "newest")
-    return {"journal": entries, "total": len(history), "next": cursor}
+    return {"journal": entries, "total": len(history), "next": cursor, "scanned": len(history)}
 
 
 def _journal_page(
@@ -206,6 +203,6 @@ def _children(context: ActuatorContext, request: Request) -> dict[str, Any]:
 ROUTES = [
     Route("GET", "runs/search", _search, page_view(runs=each(_RUN_VIEW), workflows=each(scalar))),
     Route("GET", "run", _run, _RUN_VIEW),
-    Route("GET", "run/journal", _journal, fields("total", "next", journal=each(_ENTRY_VIEW))),
+    Route("GET", "run/journal", _journal, page_view("total", journal=each(_ENTRY_VIEW))),
     Route("GET", "run/children", _children, page_view(runs=each(_RUN_VIEW))),
 ]

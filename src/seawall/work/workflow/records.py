@@ -123,6 +123,8 @@ def _sleeps_until(state: RunState) -> float | None:
 
 def printable(text: str) -> str:
     """Escape control characters, so that `text` cannot control a terminal or add a false line."""
+    if text.isprintable():
+        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
