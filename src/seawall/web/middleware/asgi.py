@@ -13,12 +13,11 @@ only until the response starts.
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeAlias
 
 from seawall.core.cancellation import cancel
-from seawall.core.errors import TimeLimitExceeded
-from seawall.core.event_loops import async_library, spawn
-from seawall.core.threads.offload import Promise
+from seawall.core.event_loops import async_library
 from seawall.core.waits import wait
 from seawall.policies.timelimiter.policy import TimeLimiter
 from seawall.web.http import ASGIHead, Message, Receive, Send, response_start
@@ -26,7 +25,7 @@ from seawall.web.middleware.base import Middleware
 from seawall.web.middleware.permits import RequestPermits
 from seawall.web.middleware.problems import Problem
 from seawall.web.middleware.request import Incoming
-from seawall.web.middleware.time_limit import await_start, deadline_of
+from seawall.web.middleware.time_limit import TimedTask
 
 App: TypeAlias = Callable[[Message, Receive, Send], Awaitable[None]]
 
@@ -69,8 +68,7 @@ class _RequestCycle:
         self._permits = permits
         self._status: int | None = None
         self._has_body = self._is_receiving = False
-        # The application, if it runs in a task of its own.
-        self._task: Any = None
+        self._timed: TimedTask | None = None
 
     @property
     def has_responded(self) -> bool:
@@ -80,10 +78,12 @@ class _RequestCycle:
         """Take the permits, run the application, and release the permits."""
         try:
             await wait(self._permits.acquire(request))
+            run = partial(self._app, self._scope, self._watched_receive, self._watched_send)
             if time_limiters:
-                await self._run_timed(time_limiters)
+                self._timed = TimedTask(time_limiters, self._permits)
+                await self._timed.run(run, self._stop)
             else:
-                await self._app(self._scope, self._watched_receive, self._watched_send)
+                await run()
         except BaseException as error:
             await wait(self._permits.release(self._status, error))
             raise
@@ -96,46 +96,16 @@ class _RequestCycle:
             headers = {**headers, "connection": "close"}
         await self._send(response_start(status, headers.items()))
         await self._send({"type": "http.response.body", "body": body})
-        if self._task is not None and not self._task.done():
+        task = None if self._timed is None else self._timed.task
+        if task is not None and not task.done():
             # The client has its response. Wait, so that the server knows that the request still
             # runs.
             ended = async_library().Event()
-            self._task.add_done_callback(lambda _: ended.set())
+            task.add_done_callback(lambda _: ended.set())
             await ended.wait()
 
-    async def _run_timed(self, time_limiters: Sequence[TimeLimiter]) -> None:
-        """Run the application in its own task, so that the 504 does not wait for it to stop."""
-        started, decided, in_time = Promise(), async_library().Event(), False
-
-        def mark_started(_: object = None) -> None:
-            if not started.done():
-                started.set_result(None)
-
-        async def send(message: Message) -> None:
-            if message["type"] == "http.response.start":
-                mark_started()
-                await decided.wait()
-            if in_time or not decided.is_set():
-                await self._watched_send(message)
-
-        try:
-            with deadline_of(time_limiters, self._permits):
-                task = self._task = spawn(self._app(self._scope, self._watched_receive, send))
-                task.add_done_callback(mark_started)
-                await wait(await_start(started, task, time_limiters[0], self._permits))
-            in_time = True
-        except BaseException as error:
-            if self._task is not None:
-                self._stop(self._task, time_limiters, isinstance(error, TimeLimitExceeded))
-            raise
-        finally:
-            decided.set()
-        await task
-
-    def _stop(self, task: Any, time_limiters: Sequence[TimeLimiter], timed_out: bool) -> None:
-        """Cancel the application's task, unless the time limiters say to let it finish."""
-        if timed_out and not all(each.settings.cancel_running_future for each in time_limiters):
-            return
+    def _stop(self, task: Any, timed_out: bool) -> None:
+        """Cancel the application's task."""
         if timed_out and self._is_receiving:
             # Django stops its view on a disconnect. If Django is cancelled, the view keeps running.
             task.get_loop().call_later(_DISCONNECT_GRACE, _cancel_outside_threads, task)
@@ -163,7 +133,10 @@ class _RequestCycle:
         return message
 
     async def _watched_send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
+        is_start = message["type"] == "http.response.start"
+        if self._timed is not None and not await self._timed.may_send(is_start=is_start):
+            return
+        if is_start:
             self._status = message["status"]
             self._permits.end_time_limit()
             if self._permits.headers:

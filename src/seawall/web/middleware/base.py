@@ -42,21 +42,26 @@ A = TypeVar("A", bound=Callable[..., Any])
 class RequestLimits:
     """Holds the limits, and finds the gates and time limiters that apply to each request."""
 
+    # Whether responses get `RateLimit` headers. A subclass for HTTP sets it.
+    _sends_headers = False
+
     def __init__(
         self,
-        limits: Iterable[Limit | Guard | str],
-        *,
+        *limits: Limit | Guard | str,
         exempt: str | Iterable[str] = (),
         priority: Callable[[Incoming], priorities.Priority | str | None] | None = None,
         trusted_proxies: str | Iterable[str] | None = None,
         forwarded_header: str = "X-Forwarded-For",
-        rate_limit_headers: bool = True,
         registry: "config.Registry | None" = None,
     ) -> None:
+        """Apply every limit that matches a request, in the order given.
+
+        `ASGIMiddleware` explains the arguments. The path of a gRPC call is
+        `/package.Service/Method`, and its headers are its metadata.
+        """
         if priority is not None:
             Function("request").check("priority", priority)
         self._priority = priority
-        self._sends_headers = Boolean().check("rate_limit_headers", rate_limit_headers)
         self._exempt = [
             PathPattern(each) for each in ([exempt] if isinstance(exempt, str) else exempt)
         ]
@@ -153,13 +158,13 @@ class Middleware(RequestLimits, Generic[A]):
             Function("request").check("problem_headers", problem_headers)
         self.app = app
         self._problem_headers = problem_headers
+        self._sends_headers = Boolean().check("rate_limit_headers", rate_limit_headers)
         super().__init__(
-            limits,
+            *limits,
             exempt=exempt,
             priority=priority,
             trusted_proxies=trusted_proxies,
             forwarded_header=forwarded_header,
-            rate_limit_headers=rate_limit_headers,
             registry=registry,
         )
 

@@ -13,15 +13,15 @@ import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import grpc
 
 from seawall.core.cancellation import cancel
-from seawall.core.errors import TimeLimitExceeded
 from seawall.core.waits import wait
+from seawall.web.middleware.base import RequestLimits
 from seawall.web.middleware.grpc_call import (
-    GrpcLimits,
     ServerCall,
     WatchedContext,
     behaviour_of,
@@ -29,10 +29,10 @@ from seawall.web.middleware.grpc_call import (
 )
 from seawall.web.middleware.grpc_sync import guard_blocking
 from seawall.web.middleware.permits import RequestPermits
-from seawall.web.middleware.time_limit import await_start, deadline_of
+from seawall.web.middleware.time_limit import TimedTask
 
 
-class AsyncGrpcInterceptor(GrpcLimits, grpc.aio.ServerInterceptor):  # type: ignore[misc]
+class AsyncGrpcInterceptor(RequestLimits, grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Applies policies to the calls of a `grpc.aio.server`.
 
     A rejected call ends with `RESOURCE_EXHAUSTED` or `UNAVAILABLE`, and one that times out with
@@ -57,7 +57,12 @@ class AsyncGrpcInterceptor(GrpcLimits, grpc.aio.ServerInterceptor):  # type: ign
             try:
                 with self._priority_of(call.request):
                     await wait(call.permits.acquire(call.request))
-                    reply = await _run_timed(call, watched, lambda: _run(own, request, watched))
+                    run = partial(_run, own, request, watched)
+                    if call.plan.time_limiters:
+                        watched._timed = TimedTask(call.plan.time_limiters, call.permits)
+                        reply = await watched._timed.run(run, lambda task, _: cancel(task))
+                    else:
+                        reply = await run()
             except BaseException as error:
                 await wait(call.release(error))
                 if (status := call.status_for(error)) is not None:
@@ -73,27 +78,18 @@ class _AsyncContext(WatchedContext):
     """It also watches the handler's reads and writes."""
 
     _permits: RequestPermits
-    # Under a time limit: set by the first reply, and set when that reply may be sent.
-    _started: "asyncio.Future[None] | None" = None
-    _in_time: "asyncio.Future[bool] | None" = None
+    _timed: TimedTask | None = None
 
     async def read(self) -> Any:
         with self._permits:
             return await self._context.read()
 
     async def write(self, reply: Any) -> None:
-        if self._in_time is not None:
-            self._mark_started()
-            if not await asyncio.shield(self._in_time):
-                raise asyncio.CancelledError  # The caller has had `DEADLINE_EXCEEDED`.
-            self._in_time = None
+        if self._timed is not None and not await self._timed.may_send(is_start=True):
+            raise asyncio.CancelledError  # The caller has had `DEADLINE_EXCEEDED`.
         self._permits.end_time_limit()
         with self._permits:
             await self._context.write(reply)
-
-    def _mark_started(self, _: object = None) -> None:
-        if self._started is not None and not self._started.done():
-            self._started.set_result(None)
 
 
 async def _run(behaviour: Any, request: Any, context: _AsyncContext) -> Any:
@@ -103,30 +99,6 @@ async def _run(behaviour: Any, request: Any, context: _AsyncContext) -> Any:
         async for reply in replies:
             await context.write(reply)
     return None
-
-
-async def _run_timed(call: ServerCall, context: _AsyncContext, run: Callable[[], Any]) -> Any:
-    """Run the handler in its own task, so that the status does not wait for it to stop."""
-    if not (time_limiters := call.plan.time_limiters):
-        return await run()
-    loop, task = asyncio.get_running_loop(), None
-    context._started, context._in_time = started, in_time = (
-        loop.create_future(),
-        loop.create_future(),
-    )
-    try:
-        with deadline_of(time_limiters, call.permits):
-            task = asyncio.ensure_future(run())
-            task.add_done_callback(context._mark_started)
-            await wait(await_start(started, task, time_limiters[0], call.permits))
-    except BaseException as error:
-        in_time.set_result(False)
-        cancels = all(each.settings.cancel_running_future for each in time_limiters)
-        if task is not None and (cancels or not isinstance(error, TimeLimitExceeded)):
-            cancel(task)
-        raise
-    in_time.set_result(True)
-    return await task
 
 
 async def _requests(requests: AsyncIterator[Any], permits: RequestPermits) -> AsyncIterator[Any]:

@@ -14,7 +14,6 @@ turns a rejection or a timeout into a gRPC status.
 
 import json
 import math
-from collections.abc import Callable, Iterable
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any, NamedTuple
@@ -22,16 +21,12 @@ from urllib.parse import unquote
 
 import grpc
 
-from seawall import config
 from seawall.core import classify, deadline
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import DAY, SECOND, nanos
-from seawall.core.guard import Guard
 from seawall.core.waits import Steps
-from seawall.policies.adaptive.priorities import Priority
 from seawall.web.http import RequestHead
 from seawall.web.middleware.base import RequestLimits
-from seawall.web.middleware.limits import Limit
 from seawall.web.middleware.permits import RequestPermits
 from seawall.web.middleware.problems import find_problem
 from seawall.web.middleware.request import Incoming
@@ -50,34 +45,6 @@ _KINDS = {
     (True, False): "stream_unary",
     (True, True): "stream_stream",
 }
-
-
-class GrpcLimits(RequestLimits):
-    """The base class of the two interceptors."""
-
-    def __init__(
-        self,
-        *limits: Limit | Guard | str,
-        exempt: str | Iterable[str] = (),
-        priority: Callable[[Incoming], Priority | str | None] | None = None,
-        trusted_proxies: str | Iterable[str] | None = None,
-        forwarded_header: str = "X-Forwarded-For",
-        registry: "config.Registry | None" = None,
-    ) -> None:
-        """Apply every limit that matches a call, in the order given.
-
-        The arguments are those of `ASGIMiddleware`. A call's path is `/package.Service/Method`, and
-        its headers are its metadata.
-        """
-        super().__init__(
-            limits,
-            exempt=exempt,
-            priority=priority,
-            trusted_proxies=trusted_proxies,
-            forwarded_header=forwarded_header,
-            rate_limit_headers=False,
-            registry=registry,
-        )
 
 
 class GrpcHead(RequestHead):

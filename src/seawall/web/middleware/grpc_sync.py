@@ -20,7 +20,6 @@ import grpc
 from seawall.core.waits import block
 from seawall.web.middleware.base import RequestLimits
 from seawall.web.middleware.grpc_call import (
-    GrpcLimits,
     ServerCall,
     WatchedContext,
     behaviour_of,
@@ -35,7 +34,7 @@ from seawall.web.middleware.upload import RequestAborted
 _Replies = Generator[tuple[Any], None, None]
 
 
-class GrpcInterceptor(GrpcLimits, grpc.ServerInterceptor):  # type: ignore[misc]
+class GrpcInterceptor(RequestLimits, grpc.ServerInterceptor):  # type: ignore[misc]
     """Applies policies to the calls of a `grpc.server`.
 
     A rejected call ends with `RESOURCE_EXHAUSTED` or `UNAVAILABLE`, and one that times out with

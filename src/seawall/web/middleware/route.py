@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, TypedDict, Unpack
 
 from seawall import config
 from seawall.core.errors import ConfigError, RequestNotPermitted
+from seawall.core.settings import Boolean
 from seawall.core.waits import Steps
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
@@ -57,7 +58,9 @@ class RouteLimiter(RequestLimits):
             for each in limiters
         ]
         limit = Limit(Pipeline(*guards), key=options.pop("key", None))
-        super().__init__([limit], **options)  # type: ignore[misc]
+        sends_headers = options.pop("rate_limit_headers", True)
+        self._sends_headers = Boolean().check("rate_limit_headers", sends_headers)
+        super().__init__(limit, **options)  # type: ignore[misc]
 
     def admit(self, head: RequestHead) -> Steps[Admission]:
         """Take the request's permits."""
