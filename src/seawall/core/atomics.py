@@ -45,9 +45,9 @@ class _LockedIterator(Iterator[Any]):
             return repr(self._items)
 
 
-def counter(start: int = 0) -> Counter:
+def counter() -> Counter:
     """Return a counter. `next()` adds one to it and returns the previous count."""
-    numbers = itertools.count(start)
+    numbers = itertools.count()
     if HAS_GIL:
         return numbers
     locked = _LockedIterator(numbers)

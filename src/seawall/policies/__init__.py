@@ -11,7 +11,7 @@ from seawall.policies.bulkhead.policy import Bulkhead
 from seawall.policies.chaos.policy import Chaos, InjectedFault
 from seawall.policies.fallback import Fallback
 from seawall.policies.hedge.policy import Hedge
-from seawall.policies.last_good import LastGood
+from seawall.policies.last_good.policy import LastGood
 from seawall.policies.limiter.policy import RateLimiter
 from seawall.policies.limiter.settings import Algorithm
 from seawall.policies.pipeline import Pipeline

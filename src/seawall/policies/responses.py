@@ -4,14 +4,12 @@
 failure, and to close a response that the caller will never see.
 """
 
-import sys
 from contextlib import suppress
 from typing import Any
 
 from seawall.core import classify
-
-# The event loop has only weak references to its tasks.
-_CLOSING: set[Any] = set()
+from seawall.core.event_loops import in_event_loop
+from seawall.core.unfinished import start_in_background
 
 
 def is_transient_response(result: object) -> bool:
@@ -31,6 +29,5 @@ def close_response(attempt: int, response: Any) -> None:
         response.close()
     except Exception:  # An async client's response has to be closed on its event loop.
         with suppress(Exception):
-            task = sys.modules["asyncio"].get_running_loop().create_task(response.aclose())
-            _CLOSING.add(task)
-            task.add_done_callback(_CLOSING.discard)
+            if in_event_loop():
+                start_in_background(response.aclose())

@@ -13,7 +13,6 @@ therefore runs on a blocking connection and on an async one (`Steps`, in `core/w
 
 import re
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import lru_cache
@@ -62,7 +61,7 @@ class Query(NamedTuple):
 Work = Callable[["Adapter"], Steps[T]]
 
 
-class Adapter(ABC):
+class Adapter:
     """The caller's connection. `engine` is `None` if it is only known once work runs on it."""
 
     engine: str | None
@@ -71,9 +70,15 @@ class Adapter(ABC):
     def __init__(self, conn: Any) -> None:
         self.conn = conn
 
-    @abstractmethod
     def execute(self, text: str, values: list[Any]) -> Any:
-        """Run a statement and return its rows, or an awaitable of them."""
+        """Run a statement and return its rows, or an awaitable of them. This is PEP 249's way."""
+        with closing(self._cursor()) as cursor:
+            cursor.execute(text, values)
+            return cursor.fetchall() if cursor.description else []
+
+    def _cursor(self) -> Any:
+        """Return a cursor whose rows are tuples, whatever the connection's own setting."""
+        return self.conn.cursor()
 
     @property
     def driver_connection(self) -> Any:
@@ -127,10 +132,10 @@ class _OnCallersThread(Adapter):
 class _Sqlite3(_OnCallersThread):
     engine, paramstyle = "sqlite", "qmark"
 
-    def execute(self, text: str, values: list[Any]) -> Any:
-        with closing(self.conn.cursor()) as cursor:
-            cursor.row_factory = None
-            return cursor.execute(text, values).fetchall()
+    def _cursor(self) -> Any:
+        cursor = self.conn.cursor()
+        cursor.row_factory = None
+        return cursor
 
 
 class _Psycopg(Adapter):
@@ -160,11 +165,8 @@ class _AsyncPsycopg(_AsyncAdapter):
 class _Psycopg2(Adapter):
     engine, paramstyle = "postgresql", "format"
 
-    def execute(self, text: str, values: list[Any]) -> Any:
-        plain_cursor = sys.modules["psycopg2.extensions"].cursor
-        with self.conn.cursor(cursor_factory=plain_cursor) as cursor:
-            cursor.execute(text, values)
-            return cursor.fetchall() if cursor.description else []
+    def _cursor(self) -> Any:
+        return self.conn.cursor(cursor_factory=sys.modules["psycopg2.extensions"].cursor)
 
 
 class _Asyncpg(_AsyncAdapter):
@@ -182,11 +184,6 @@ class _Django(Adapter):
     def __init__(self, conn: Any) -> None:
         super().__init__(conn)
         self.engine = conn.vendor
-
-    def execute(self, text: str, values: list[Any]) -> Any:
-        with self.conn.cursor() as cursor:
-            cursor.execute(text, values)
-            return cursor.fetchall() if cursor.description else []
 
     @property
     def driver_connection(self) -> Any:
@@ -226,18 +223,12 @@ class _SqlAlchemyConnection(_OnCallersThread):
 class _SqlAlchemySession(_OnCallersThread):
     engine = None
 
-    def execute(self, text: str, values: list[Any]) -> Any:
-        raise TypeError("work runs on the session's connection")
-
     def run(self, work: Work[T]) -> T:
         return _SqlAlchemyConnection(self.conn.connection()).run(work)
 
 
 class _AsyncSqlAlchemy(_AsyncAdapter):
     engine = None
-
-    def execute(self, text: str, values: list[Any]) -> Any:
-        raise TypeError("work runs on the synchronous session or connection")
 
     async def run_async(self, work: Work[T], store: Store) -> T:
         result: T = await self.conn.run_sync(lambda conn: adapt(conn).run(work))

@@ -22,7 +22,6 @@ from typing import NamedTuple, Self
 
 from seawall.core.durations import SECOND
 from seawall.core.errors import StoreUnavailable
-from seawall.stores.base import TIMEOUT
 from seawall.stores.schema import EngineStatement, Schema
 from seawall.stores.sql import SqlStore, Statement
 
@@ -174,14 +173,12 @@ def checked_at_commit(statements: Sequence[Statement]) -> Sequence[Statement]:
     return [*unlocked, *((sql, term) for sql in _QUEUE_CHECK)]
 
 
-def held(store: SqlStore, name: str | None = None, timeout: int = TIMEOUT) -> list[Leader]:
+def held(store: SqlStore, name: str | None = None) -> list[Leader]:
     """Return the leases that are held now, or only the one called `name`."""
-    if not store.has(SCHEMA, timeout=timeout):
+    if not store.has(SCHEMA):
         return []
     sql = _HELD + (" ORDER BY name" if name is None else " AND name = :name")
     return [
         Leader(election, holder, fence, elected_at / SECOND, left / SECOND)
-        for election, holder, fence, elected_at, left in store.read(
-            sql, {"name": name}, timeout=timeout
-        )
+        for election, holder, fence, elected_at, left in store.read(sql, {"name": name})
     ]

@@ -12,10 +12,11 @@ from abc import ABC, abstractmethod
 from collections import deque
 from typing import Any, TypeAlias
 
+from seawall.core.abandoned import AbandonScope, find_abandoned
 from seawall.core.errors import BulkheadFull
 from seawall.core.policy import Policy
 from seawall.core.waits import Park, Steps
-from seawall.policies.bulkhead.events import BulkheadCallRejected
+from seawall.policies.bulkhead.events import BulkheadCallFinished, BulkheadCallRejected
 from seawall.policies.wait_queue import Waiter, WaitQueue
 
 #: One item for each free permit. Popping and appending are atomic, with or without a GIL. The pool
@@ -55,6 +56,30 @@ class BulkheadBackend(ABC):
     def title(self) -> str:
         """The name that a rejection uses for this limit."""
         return self.policy.title
+
+    def release_when_idle(
+        self, pool: PermitPool, scope: AbandonScope | None, error: BaseException | None
+    ) -> Steps[None] | None:
+        """Release the permit of a call that has ended, once nothing that it started still runs.
+
+        `scope` is from `abandoned.watch`, and `error` is what the call raised.
+        """
+
+        def release(may_wait: bool) -> Steps[None] | None:
+            pool.append(None)
+            return self.after_release(pool, may_wait) if self.is_slow else None
+
+        if (work := find_abandoned(scope, error)) is None:
+            # A cancelled or interrupted caller does not wait for a store.
+            return release(may_wait=error is None or isinstance(error, Exception))
+        work.add_done_callback(lambda _: release(may_wait=False))
+        return None
+
+    def after_release(self, pool: PermitPool, may_wait: bool) -> Steps[None] | None:
+        """Pass on a permit that was just appended to `pool`, and tell the listeners."""
+        steps = self.on_release(pool, may_wait)
+        self.policy.emit(BulkheadCallFinished)
+        return steps
 
     def try_acquire(self) -> bool:
         """Take a permit if that needs no lock and no waiting. Returns whether it did."""

@@ -24,8 +24,7 @@ from seawall.core.deadline import within_deadline
 from seawall.core.durations import nanos
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps
-from seawall.policies.bulkhead.backend import BulkheadBackend
-from seawall.policies.bulkhead.events import BulkheadCallFinished, BulkheadCallPermitted
+from seawall.policies.bulkhead.events import BulkheadCallPermitted
 from seawall.policies.bulkhead.keys import KeyBackends
 from seawall.policies.bulkhead.settings import BulkheadMetrics, BulkheadSettings
 from seawall.policies.keyed import KeyedPolicy
@@ -69,7 +68,7 @@ class KeyedBulkhead(KeyedPolicy[BulkheadSettings]):
         if RUNNING or type(ticket) is tuple:
             return self._release_when_idle(ticket, None)
         ticket.pool.append(None)
-        return self._after_release(ticket, may_wait=True) if ticket.is_slow else None
+        return ticket.after_release(ticket.pool, may_wait=True) if ticket.is_slow else None
 
     def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
         return self._release_when_idle(ticket, error)
@@ -83,19 +82,6 @@ class KeyedBulkhead(KeyedPolicy[BulkheadSettings]):
         return backend if scope is None else (backend, scope)
 
     def _release_when_idle(self, ticket: Any, error: BaseException | None) -> Steps[None] | None:
-        """Release the permit of a call that has ended, once nothing that it started still runs."""
         backend, scope = ticket if type(ticket) is tuple else (ticket, None)
-        if (work := abandoned.find_abandoned(scope, error)) is None:
-            # A cancelled or interrupted caller does not wait for a store.
-            return self._release(backend, error is None or isinstance(error, Exception))
-        work.add_done_callback(lambda _: self._release(backend, may_wait=False))
-        return None
-
-    def _release(self, backend: BulkheadBackend, may_wait: bool) -> Steps[None] | None:
-        backend.pool.append(None)
-        return self._after_release(backend, may_wait)
-
-    def _after_release(self, backend: BulkheadBackend, may_wait: bool) -> Steps[None] | None:
-        steps = backend.on_release(backend.pool, may_wait)
-        self.policy.emit(BulkheadCallFinished)
+        steps: Steps[None] | None = backend.release_when_idle(backend.pool, scope, error)
         return steps

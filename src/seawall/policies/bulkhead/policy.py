@@ -18,7 +18,7 @@ the process, and is usually empty.
 """
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, TypeAlias, Unpack
+from typing import Any, TypeAlias, Unpack
 
 from seawall.core import abandoned
 from seawall.core.abandoned import RUNNING, AbandonScope
@@ -32,26 +32,15 @@ from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps
 from seawall.policies.bulkhead.backend import BulkheadBackend, LocalBulkheadBackend, PermitPool
 from seawall.policies.bulkhead.events import (
-    BulkheadCallFinished,
     BulkheadCallPermitted,
 )
 from seawall.policies.bulkhead.keyed import KeyedBulkhead
 from seawall.policies.bulkhead.keys import KeyBackends
 from seawall.policies.bulkhead.settings import BulkheadKeywords, BulkheadMetrics, BulkheadSettings
 
-
-class _WatchedPermit(NamedTuple):
-    """The ticket of a call that started while abandoned work was running."""
-
-    pool: PermitPool
-    scope: AbandonScope
-
-    def append(self, permit: None) -> None:
-        self.scope.is_open = False
-        self.pool.append(permit)
-
-
-Ticket: TypeAlias = PermitPool | _WatchedPermit
+#: The pool that a call's permit came from. If abandoned work was running when the call started,
+#: it is paired with the scope that collects the call's own abandoned work.
+Ticket: TypeAlias = PermitPool | tuple[PermitPool, AbandonScope]
 
 
 class Bulkhead(Policy[BulkheadSettings], Gate):
@@ -126,9 +115,12 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         if RUNNING:
             return self._release_when_idle(ticket, None)
-        ticket.append(None)
+        try:
+            ticket.append(None)
+        except AttributeError:  # It is a pair. Testing for that would slow every call.
+            return self._release_when_idle(ticket, None)
         if self.backend.is_slow:
-            return self._after_release(ticket, may_wait=True)
+            return self.backend.after_release(ticket, may_wait=True)
         return None
 
     def on_error(self, ticket: Any, error: BaseException) -> Steps[None] | None:
@@ -164,24 +156,8 @@ class Bulkhead(Policy[BulkheadSettings], Gate):
     def _issue_ticket(self, pool: PermitPool) -> Ticket:
         self.emit(BulkheadCallPermitted)
         scope = abandoned.watch()
-        return pool if scope is None else _WatchedPermit(pool, scope)
+        return pool if scope is None else (pool, scope)
 
-    def _release_when_idle(self, ticket: Ticket, error: BaseException | None) -> Steps[None] | None:
-        """Release the permit of a call that has ended, once nothing that it started still runs."""
-        scope = ticket.scope if isinstance(ticket, _WatchedPermit) else None
-        if (work := abandoned.find_abandoned(scope, error)) is None:
-            # A cancelled or interrupted caller does not wait for a store.
-            return self._release(ticket, may_wait=error is None or isinstance(error, Exception))
-        work.add_done_callback(lambda _: self._release(ticket, may_wait=False))
-        return None
-
-    def _release(self, ticket: Ticket, may_wait: bool) -> Steps[None] | None:
-        ticket.append(None)
-        return self._after_release(ticket, may_wait) if self.backend.is_slow else None
-
-    def _after_release(self, ticket: Ticket, may_wait: bool) -> Steps[None] | None:
-        pool = ticket.pool if isinstance(ticket, _WatchedPermit) else ticket
-        steps = self.backend.on_release(pool, may_wait)
-        if self.has_routine_listeners:
-            self.emit(BulkheadCallFinished)
-        return steps
+    def _release_when_idle(self, ticket: Any, error: BaseException | None) -> Steps[None] | None:
+        pool, scope = ticket if type(ticket) is tuple else (ticket, None)
+        return self.backend.release_when_idle(pool, scope, error)

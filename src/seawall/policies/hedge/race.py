@@ -15,27 +15,17 @@ from contextlib import suppress
 from typing import Any
 
 from seawall.core import abandoned, cancellation, classify, deadline
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.effects import note_possible_effect
-from seawall.core.event_loops import async_library
 from seawall.core.shapes import Link
 from seawall.core.unfinished import UnfinishedResult
-from seawall.core.waits import Park, Signal, Steps
+from seawall.core.waits import Park, Signal, Sleep, Steps
 from seawall.policies.budget.policy import CreditScope
 from seawall.policies.hedge.base import Call, HedgeBase
 from seawall.policies.responses import is_transient_response
 
 # A cancelled task that has nothing to wait for ends within this many event loop iterations.
 _TURNS_TO_STOP = 5
-
-
-class _NextTurn:
-    """A wait for one iteration of the event loop."""
-
-    def block(self) -> None:
-        return None
-
-    async def wait(self) -> None:
-        await async_library().sleep(0)
 
 
 class Race:
@@ -162,7 +152,7 @@ class Race:
         for _ in range(_TURNS_TO_STOP):
             if all(attempt.done() for attempt in self._running):
                 return
-            yield _NextTurn()
+            yield Sleep(SYSTEM_CLOCK, 0)  # One iteration of the event loop.
 
     def _cancel_and_wait(self) -> Steps[None]:
         self._cancel_running()

@@ -1,5 +1,1 @@
 """`LastGood`: answers a failed call with an earlier result."""
-
-from seawall.policies.last_good.policy import LastGood
-
-__all__ = ["LastGood"]

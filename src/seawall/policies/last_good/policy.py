@@ -22,7 +22,7 @@ from seawall.core.guard import Guard, awaiting_adapter, chain
 from seawall.core.log import log
 from seawall.core.matchers import TRANSIENT, ExceptionMatcher, matches, matches_all
 from seawall.core.policy import Policy
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, invoke, name_of
+from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
 from seawall.policies.last_good import keys
 from seawall.policies.last_good.events import LastGoodMissed, LastGoodServed
 from seawall.policies.last_good.settings import LastGoodKeywords, LastGoodMetrics, LastGoodSettings
@@ -89,7 +89,7 @@ class LastGood(Policy[LastGoodSettings]):
             )
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape) or invoke
+        inner = chain(rest, shape)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             self._check_shape(fn, shape)

@@ -159,10 +159,8 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     def metrics(self) -> ThreadPoolBulkheadMetrics:
         """The current use of the threads and the queue."""
         with self.lock:
-            active, capacity = (
-                len(self._threads) - len(self._idle),
-                self.current_settings.queue_capacity,
-            )
+            active = len(self._threads) - len(self._idle)
+            capacity = self.current_settings.queue_capacity
             return ThreadPoolBulkheadMetrics(
                 available_concurrent_calls=max(self._max_size - active, 0),
                 active_thread_count=active,
@@ -240,34 +238,22 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
         inner = chain(rest, Shape.PLAIN)
 
-        def begin(fn: Fn, args: Args, kwargs: Kwargs) -> tuple[Future[Any], Steps[None]]:
+        def run_on_pool(fn: Fn, args: Args, kwargs: Kwargs) -> Steps[Future[Any]]:
             self.check_function(fn, shape_of(fn))
-            call = OffloadedCall(partial(_unless_late, inner, fn, args, kwargs), Future())
-            start = partial(self._start, call)
-            return call.future, await_within_deadline(call.future, start, self.clock)
+            future: Future[Any] = Future()
+            call = OffloadedCall(partial(_unless_late, inner, fn, args, kwargs), future)
+            yield from await_within_deadline(future, partial(self._start, call), self.clock)
+            if future.cancelled():
+                raise BulkheadFull(f"{self.title} closed before the call began", policy=self.name)
+            return future
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            future, steps = begin(fn, args, kwargs)
-            try:
-                block(steps)
-                return outcome_of(self._unless_cancelled(future))
-            finally:
-                del future  # An error's traceback holds this frame, which must not hold the error.
+            return outcome_of(block(run_on_pool(fn, args, kwargs)))
 
         async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            future, steps = begin(fn, args, kwargs)
-            try:
-                await wait(steps)
-                return outcome_of(self._unless_cancelled(future))
-            finally:
-                del future
+            return outcome_of(await wait(run_on_pool(fn, args, kwargs)))
 
         return async_link if shape is Shape.COROUTINE else link
-
-    def _unless_cancelled(self, future: Future[Any]) -> Future[Any]:
-        if future.cancelled():
-            raise BulkheadFull(f"{self.title} closed before the call began", policy=self.name)
-        return future
 
     def _start(self, call: OffloadedCall) -> None:
         with self.lock:
@@ -353,10 +339,8 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
 
     def _wait_for_call(self, idle: _IdleThread) -> OffloadedCall | _IdleThread | None:
         """Wait while idle. Returns a call, or `idle` to wait again, or `None` to end the thread."""
-        keep_alive, is_spare = (
-            nanos(self.current_settings.keep_alive_duration),
-            len(self._threads) > self._core_size,
-        )
+        keep_alive = nanos(self.current_settings.keep_alive_duration)
+        is_spare = len(self._threads) > self._core_size
         until = SYSTEM_CLOCK.now() + (keep_alive if is_spare else max(keep_alive, _CORE_KEEP_ALIVE))
         # Callers cannot observe the keep-alive, so it uses real time under any clock.
         Park(SYSTEM_CLOCK, idle, until).block()
