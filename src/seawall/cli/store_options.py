@@ -1,10 +1,7 @@
 """The options of every command that works on a store."""
 
 import functools
-import getpass
-import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import click
@@ -72,10 +69,3 @@ def _open(url: str | None, namespace: str | None, create: bool) -> Store:
     if context.get_parameter_source("namespace") is ParameterSource.COMMANDLINE:
         store.namespace = checked_namespace(namespace)
     return store
-
-
-def whoami() -> str:
-    """Return `user@host`, the default for `--by`."""
-    with suppress(OSError, KeyError):  # A container's user may have no name.
-        return f"{getpass.getuser()}@{socket.gethostname()}"
-    return f"unknown@{socket.gethostname()}"

@@ -2,6 +2,7 @@
 
 from seawall.core import gevent_patch as gevent_patch  # `gevent_plugin` looks for it.
 from seawall.core.attempt_number import current_attempt
+from seawall.core.audit import AuditEntry, StateChanged
 from seawall.core.classify import is_transient, register_error
 from seawall.core.clock import Clock
 from seawall.core.deadline import remaining
@@ -27,6 +28,7 @@ from seawall.core.policy import Policy
 
 __all__ = [
     "TRANSIENT",
+    "AuditEntry",
     "BulkheadFull",
     "CallNotPermitted",
     "Clock",
@@ -43,6 +45,7 @@ __all__ = [
     "Rejected",
     "RequestNotPermitted",
     "SeawallError",
+    "StateChanged",
     "StoreUnavailable",
     "TimeLimitExceeded",
     "current_attempt",

@@ -2,12 +2,13 @@
 
 A policy with `store=` keeps its state in a *store* (SQLite, PostgreSQL or Redis), so that one limit
 holds for the *fleet*: all the processes that use that store. `stores/` implements this interface,
-and `policies/shared/` calls it. There are four groups of operations:
+and `policies/shared/` calls it. There are five groups of operations:
 - Rate limits: `apply_limiter_ops` runs the algorithms of `rate_algorithms.py` in the store.
 - Bulkhead permits: `lease_permits`. A *lease* expires unless it is renewed, so the permits of a
   process that crashed become free again.
 - Membership: `heartbeat` counts the live processes, so that each knows its share of a limit.
 - Records: named texts in a *collection*, such as the states of circuit breakers.
+- The audit trail, which has an entry for each action of an operator.
 
 Every operation is synchronous and atomic, and raises `StoreUnavailable` instead of a driver's
 error.
@@ -22,6 +23,7 @@ from enum import IntEnum
 from typing import NamedTuple, TypeVar
 from weakref import WeakMethod
 
+from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MAX_DURATION
 from seawall.core.errors import ConfigError
@@ -141,6 +143,15 @@ class RecordSnapshot(NamedTuple):
     records: Mapping[str, SharedRecord]
 
 
+class RecordWrite(NamedTuple):
+    """The write of one record, which succeeds only if nobody has written it since `seen`."""
+
+    collection: str
+    seen: RecordSnapshot
+    name: str
+    record: SharedRecord
+
+
 class Membership(NamedTuple):
     """The answer to a heartbeat: the group has this many live `members`.
 
@@ -220,6 +231,14 @@ class SharedState(ABC):
         timeout: int,
     ) -> set[str]:
         """Write the `records` that nobody else has written since `seen`, and return their names."""
+
+    @abstractmethod
+    def add_audit(self, entry: NewEntry, write: RecordWrite | None, timeout: int) -> bool:
+        """Add `entry` to the audit trail and do `write`. If `write` lost a race, do neither."""
+
+    @abstractmethod
+    def read_audit(self, query: AuditQuery, timeout: int) -> list[AuditEntry]:
+        """Return the entries of the audit trail that match, newest first."""
 
     def put(self, collection: str, name: str, record: SharedRecord, timeout: int) -> None:
         """Write a record that no other process writes, in one round trip."""

@@ -5,7 +5,8 @@ three. Queues, workflows and elections need SQLite or PostgreSQL. To read this p
 `base.py` and `sql.py`.
 """
 
+from seawall.stores.audit import audit_trail
 from seawall.stores.base import IncompatibleStore, Store
 from seawall.stores.factory import connect
 
-__all__ = ["IncompatibleStore", "Store", "connect"]
+__all__ = ["IncompatibleStore", "Store", "audit_trail", "connect"]

@@ -200,6 +200,8 @@ class _ForwardingState(SharedState):
     heartbeat = _on_target("heartbeat")
     read = _on_target("read")
     compare_and_swap = _on_target("compare_and_swap")
+    add_audit = _on_target("add_audit")
+    read_audit = _on_target("read_audit")
     put = _on_target("put")
 
 

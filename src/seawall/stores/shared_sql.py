@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
 
+from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import SECOND
 from seawall.core.shared_state import (
@@ -33,10 +34,13 @@ from seawall.core.shared_state import (
     PermitClaim,
     PermitGrant,
     RecordSnapshot,
+    RecordWrite,
     SharedRecord,
     SharedState,
 )
+from seawall.stores import audit_sql
 from seawall.stores.base import TIMEOUT
+from seawall.stores.dialect import Execute, Statement
 from seawall.stores.limiter_state import RESERVING_OPS, LimiterRecord, apply_op
 from seawall.stores.schema import EngineStatement, Schema
 from seawall.stores.semaphore import Holder, apply_claim
@@ -233,6 +237,29 @@ class SqlSharedState(SharedState):
         timeout: int,
     ) -> set[str]:
         self._sweep_if_due(timeout)
+        written = self._store.execute(*self._swap(collection, seen, records), timeout=timeout)
+        self.answered_at = SYSTEM_CLOCK.now()
+        return {name for (name,) in written}
+
+    def add_audit(self, entry: NewEntry, write: RecordWrite | None, timeout: int) -> bool:
+        swap = write and self._swap(write.collection, write.seen, {write.name: write.record})
+
+        def add(execute: Execute) -> bool:
+            if swap and not execute(*swap):
+                return False
+            for statement in audit_sql.record(entry).statements:
+                execute(*statement)
+            return True
+
+        self._store.ensure(audit_sql.SCHEMA, timeout=timeout)
+        return self._store.transaction(add, timeout=timeout)
+
+    def read_audit(self, query: AuditQuery, timeout: int) -> list[AuditEntry]:
+        return audit_sql.read(self._store, query, timeout)
+
+    def _swap(
+        self, collection: str, seen: RecordSnapshot, records: Mapping[str, SharedRecord]
+    ) -> Statement:
         rows = []
         for name, record in records.items():
             old = seen.records.get(name)
@@ -240,10 +267,7 @@ class SqlSharedState(SharedState):
             # A new row starts at random, so that it is never mistaken for the next of another.
             revision = int.from_bytes(os.urandom(7)) if old is None else old.revision + 1
             rows.append((name, record.text, record.expires, revision))
-        parameters = {"board": collection, "records": rows, "seen": seen.now}
-        written = self._store.execute(_COMPARE_AND_SWAP, parameters, timeout=timeout)
-        self.answered_at = SYSTEM_CLOCK.now()
-        return {name for (name,) in written}
+        return _COMPARE_AND_SWAP, {"board": collection, "records": rows, "seen": seen.now}
 
     def _time_after(self, seen: RecordSnapshot, written: Iterable[int], timeout: int) -> int:
         """Return a time that was read after the records were written.

@@ -94,6 +94,11 @@ class ProcessGroup:
         elif being_spawned():
             start_thread("seawall-workers", self._join_later)
 
+    @property
+    def directory(self) -> Path | None:
+        """The temporary directory that the group's processes share, if there is a group."""
+        return self._find_directory()
+
     def request_all(
         self, request_type: str, argument: Any = None, timeout: float = _TIMEOUT
     ) -> ProcessReplies:

@@ -20,6 +20,7 @@ REVEALING = [
     *("circuitbreakerevents", "retryevents/pay", "timelimiterevents", "queues/mail/jobs"),
     *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "runs/payout/1", "dashboard/data"),
     *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
+    "audit",
     *("jobs", "jobs/errors", "job?id=JOB", "partitions", "runs/search"),
     *(f"{path}?workflow=payout&id=1" for path in ("run", "run/journal", "run/children")),
 ]
@@ -82,7 +83,7 @@ def operator(operate, registry, tmp_path, monkeypatch):
         payout.step(name="pay", signal="paid", each=lambda ctx: [data, data])(flight)
         payout.child(trip)
         run = payout.start(data, id="1", tags={SECRET: NUMBER}, partition=SECRET)
-        run.approve("boss", data)
+        run.approve("boss", data, reason=SECRET)
         run.signal("paid", data, key=SECRET)
         seawall.Worker(mail, trip, payout).run_until_idle()
         send.options(partition=SECRET, delay="1h").enqueue(data, to=None)

@@ -7,8 +7,9 @@ from collections import Counter
 
 import click
 
+from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.output import json_option, print_json, print_rows
-from seawall.cli.store_options import whoami, with_store
+from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
 from seawall.core.durations import SECOND, describe
 from seawall.policies.breaker.state import State
@@ -17,15 +18,12 @@ from seawall.policies.overrides import (
     Override,
     fleet_status,
     release_override,
-    set_override,
 )
+from seawall.policies.overrides.storage import OverrideRequest, submit
 from seawall.stores import Store
 
 # How long `force-open` waits for the processes to confirm, in seconds.
 _CONFIRM_TIMEOUT = 3
-
-_reason = click.option("--reason", default="", help="The reason, which every process logs.")
-_by = click.option("--by", help="Who is doing this.  [default: user@host]")
 
 
 @click.group("breakers")
@@ -68,12 +66,18 @@ def list_breakers(store: Store, as_json: bool) -> None:
     metavar="DURATION",
     help="Such as 30m. Default: until released.",
 )
-@_reason
-@_by
+@with_author
+@revision_option
 @click.option("--unknown", is_flag=True, help="Continue even if no live process has this breaker.")
 @with_store
 def force_open(
-    store: Store, name: str, duration: str | None, reason: str, by: str | None, unknown: bool
+    store: Store,
+    name: str,
+    duration: str | None,
+    reason: str | None,
+    by: str,
+    if_revision: str | None,
+    unknown: bool,
 ) -> None:
     """Make the breaker NAME reject every call, in every process."""
     status = fleet_status(store)
@@ -83,8 +87,13 @@ def force_open(
         raise click.ClickException(
             f"no live process has a circuit breaker {name!r}.{hint} To continue, add --unknown"
         )
-    override = set_override(store, name, duration=duration, by=by or whoami(), reason=reason)
-    click.echo(printable(f"{name}: {_describe_override(override, override.since)}"))
+    request = OverrideRequest.checked(
+        name, State.FORCED_OPEN, duration, by, reason or "", if_revision
+    )
+    result = submit(store, request)
+    held = _describe_override(result.override, result.override.since)
+    note = "" if result.changed else "nothing changed. It was already "
+    click.echo(printable(f"{name}: {note}{held}"))
     deadline = time.monotonic() + _CONFIRM_TIMEOUT
     while True:
         states = Counter(each.breakers.get(name) for each in fleet_status(store).processes)
@@ -103,12 +112,12 @@ def force_open(
 
 @command.command("release")
 @click.argument("name")
-@_reason
-@_by
+@with_author
+@revision_option
 @with_store
-def release(store: Store, name: str, reason: str, by: str | None) -> None:
+def release(store: Store, name: str, reason: str | None, by: str, if_revision: str | None) -> None:
     """End the override of the breaker NAME."""
-    if release_override(store, name, by=by or whoami(), reason=reason) is None:
+    if release_override(store, name, by=by, reason=reason or "", if_revision=if_revision) is None:
         raise click.ClickException(f"the circuit breaker {name!r} has no override")
     click.echo(f"{name}: released")
 
@@ -117,6 +126,7 @@ def _entry(status: FleetStatus, name: str) -> dict[str, object]:
     override = status.overrides.get(name)
     return {
         "name": name,
+        "revision": status.revision_of(name),
         "override": None if override is None else dataclasses.asdict(override),
         "processes": [
             {"host": each.host, "pid": each.pid, "state": each.breakers[name]}

@@ -3,20 +3,22 @@
 import dataclasses
 import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
 
+from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.search_options import job_filter, paging_options, report_cut
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
+from seawall.core.audit import bulk_action
 from seawall.core.settings import Integer
 from seawall.stores import Store
-from seawall.work.jobs import records
+from seawall.work.jobs import actions, records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import search_jobs
@@ -200,63 +202,87 @@ def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
 @click.argument("queue")
 @click.argument("jobs", metavar="[JOB]...", nargs=-1)
 @click.option("--all", "every", is_flag=True, help="Retry every dead job of the queue.")
+@with_author
+@revision_option
 @with_store
-def retry(store: Store, queue: str, jobs: Sequence[str], every: bool) -> None:
+def retry(
+    store: Store, queue: str, jobs: Sequence[str], every: bool, if_revision: str | None, **who: Any
+) -> None:
     """Retry dead jobs, with a new set of attempts."""
     if every == bool(jobs):
         raise click.UsageError("give either the ids of jobs, or --all")
+    if if_revision is not None and len(jobs) != 1:
+        raise click.UsageError("--if-revision needs the id of one job")
     _require_queue(store, queue)
-    targets: Iterable[str | None] = [None] if every else dict.fromkeys(jobs)
-    counts = {job: records.retry_dead(store, queue, job) for job in targets}
-    click.echo(f"Retrying {_jobs(sum(counts.values()))}.")
-    if missed := [repr(job) for job, count in counts.items() if job and not count]:
+    if every:
+        click.echo(f"Retrying {_jobs(actions.retry_dead(store, queue, **who))}.")
+        return
+    states = {
+        job: actions.apply_to_job(store, "retry", queue, job, if_revision=if_revision, **who)
+        for job in dict.fromkeys(jobs)
+    }
+    missed = [repr(job) for job, state in states.items() if state is None]
+    click.echo(f"Retrying {_jobs(len(states) - len(missed))}.")
+    if missed:
         raise click.ClickException(f"not a dead job of {queue!r}: {', '.join(missed)}")
 
 
 @command.command()
 @click.argument("job")
+@with_author
+@revision_option
 @with_store
-def cancel(store: Store, job: str) -> None:
+def cancel(store: Store, job: str, **who: Any) -> None:
     """Cancel a waiting job, or ask a running one to stop."""
-    if records.cancel(store, job):
+    state = actions.apply_to_job(store, "cancel", _require_job(store, job).queue, job, **who)
+    if state is JobState.CANCELLED:
         click.echo("The job is cancelled.")
-    elif (record := records.find_job(store, job)) is None:
-        raise click.ClickException(f"there is no job {job!r}")
-    elif record.state in (JobState.RUNNING, JobState.CANCELLED):
+    elif state is JobState.RUNNING:
         click.echo("The job has been asked to stop, and will not be retried.")
+    elif (state := _require_job(store, job).state) in (JobState.RUNNING, JobState.CANCELLED):
+        click.echo("Nothing changed: the job was already cancelled.")
     else:
-        raise click.ClickException(f"the job has already finished, as {record.state}")
+        raise click.ClickException(f"the job has already finished, as {state}")
 
 
 @command.command()
 @click.argument("job")
+@with_author
+@revision_option
 @with_store
-def delete(store: Store, job: str) -> None:
+def delete(store: Store, job: str, **who: Any) -> None:
     """Delete one job permanently, with its arguments and its result."""
-    record = records.find_job(store, job)
-    if record is None or not records.delete(store, record.queue, job):
+    if not actions.apply_to_job(store, "delete", _require_job(store, job).queue, job, **who):
         raise click.ClickException(f"there is no job {job!r}")
     click.echo("The job is deleted.")
 
 
 @command.command()
 @click.argument("queue")
+@with_author
+@revision_option
 @with_store
-def pause(store: Store, queue: str) -> None:
+def pause(store: Store, queue: str, **who: Any) -> None:
     """Stop starting jobs. Running ones finish, and new ones are still accepted."""
     _require_queue(store, queue)
-    records.set_paused(store, queue, True)
-    click.echo(f"{queue!r} is paused.")
+    if actions.set_paused(store, queue, True, **who):
+        click.echo(f"{queue!r} is paused.")
+    else:
+        click.echo(f"Nothing changed: {queue!r} was already paused.")
 
 
 @command.command()
 @click.argument("queue")
+@with_author
+@revision_option
 @with_store
-def resume(store: Store, queue: str) -> None:
+def resume(store: Store, queue: str, **who: Any) -> None:
     """Resume a paused queue."""
     _require_queue(store, queue)
-    records.set_paused(store, queue, False)
-    click.echo(f"{queue!r} is running.")
+    if actions.set_paused(store, queue, False, **who):
+        click.echo(f"{queue!r} is running.")
+    else:
+        click.echo(f"Nothing changed: {queue!r} was not paused.")
 
 
 @command.command()
@@ -270,13 +296,16 @@ def resume(store: Store, queue: str) -> None:
     help="Which jobs to delete. Can be repeated.",
 )
 @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
+@with_author
 @with_store
-def purge(store: Store, queue: str, states: Sequence[str], yes: bool) -> None:
+def purge(store: Store, queue: str, states: Sequence[str], yes: bool, **who: Any) -> None:
     """Delete jobs permanently."""
     _require_queue(store, queue)
     if not yes:
         click.confirm(f"Delete every {' and '.join(states)} job of {queue!r}?", abort=True)
-    click.echo(f"Deleted {_jobs(sum(records.purge(store, queue, state) for state in states))}.")
+    with bulk_action(queue, {"filter": f"state={','.join(states)}"}):
+        count = sum(actions.purge(store, queue, state, **who) for state in states)
+    click.echo(f"Deleted {_jobs(count)}.")
 
 
 def _require_queue(store: Store, name: str, what: str = "queue") -> None:
@@ -287,8 +316,14 @@ def _require_queue(store: Store, name: str, what: str = "queue") -> None:
         raise click.ClickException(f"there is no {what} {name!r}{hint}")
 
 
+def _require_job(store: Store, job: str) -> JobRecord:
+    if (record := records.find_job(store, job)) is None:
+        raise click.ClickException(f"there is no job {job!r}")
+    return record
+
+
 def _show_job(job: JobRecord, as_json: bool) -> None:
-    fields = dataclasses.asdict(job)
+    fields = {**dataclasses.asdict(job), "revision": job.revision}
     if as_json:
         print_json(fields)
         return

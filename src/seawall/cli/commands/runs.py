@@ -11,13 +11,16 @@ import click
 from rich.table import Table
 from rich.text import Text
 
+from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.output import json_option, print_json, print_table
 from seawall.cli.search_options import paging_options, report_cut, run_filter
-from seawall.cli.store_options import whoami, with_store
+from seawall.cli.store_options import with_store
+from seawall.core.audit import bulk_action
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
-from seawall.work import Run, RunConflict, RunNotFound, RunRecord, RunStatus, RunSummary
+from seawall.work import Run, RunRecord, RunStatus, RunSummary
 from seawall.work.workflow import find_run, list_runs, stranded_versions
+from seawall.work.workflow.bulk import apply_to_runs
 from seawall.work.workflow.records import printable
 from seawall.work.workflow.search import search_runs
 
@@ -42,9 +45,7 @@ _tag_option = click.option(
     callback=_parse_tags,
     help="Only runs with this tag. Can be repeated.",
 )
-_by_option = click.option("--by", help="Who is doing this, for the journal.  [default: user@host]")
 _data_option = click.option("--data", metavar="JSON", help="The step reads it as ctx.signal.")
-_reason_option = click.option("--reason", help="The reason, for the journal.")
 
 
 @click.group("runs")
@@ -92,44 +93,51 @@ def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
     return found
 
 
-def _action(fn: Callable[..., None]) -> click.Command:
+def _action(fn: Callable[..., bool]) -> click.Command:
     @command.command(fn.__name__)
     @_with_run
-    @_by_option
-    @_reason_option
+    @with_author
+    @revision_option
     @functools.wraps(fn)
-    def act(run: Run, by: str | None, **options: Any) -> None:
-        fn(run, by=by or whoami(), **options)
-        click.echo(f"Done. Run {run.id!r} is {run.status}.")
+    def act(run: Run, **options: Any) -> None:
+        _report(run, fn(run, **options))
 
     return act
 
 
-def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., None]], click.Command]:
+def _report(run: Run, changed: bool) -> None:
+    outcome = "Done" if changed else "Nothing changed, because this was done before"
+    click.echo(f"{outcome}. Run {run.id!r} is {run.status}.")
+
+
+def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., bool]], click.Command]:
     """Like `_action`. Without RUN, it acts on the runs with one of `statuses` that fit a filter."""
 
-    def declare(fn: Callable[..., None]) -> click.Command:
+    def declare(fn: Callable[..., bool]) -> click.Command:
         @command.command(fn.__name__, help=fn.__doc__)
         @click.argument("run_id", metavar="[RUN]", required=False)
         @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
         @click.option("--status", type=click.Choice([each.value for each in statuses]))
         @_tag_option
         @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
-        @_by_option
-        @_reason_option
+        @with_author
+        @revision_option
         @with_store
         def act(store: Store, run_id: str | None, workflow: str | None, **options: Any) -> None:
-            status, tags = options["status"], options["tags"]
-            action = functools.partial(fn, by=options["by"] or whoami(), reason=options["reason"])
+            status, tags, is_confirmed = (options.pop(it) for it in ("status", "tags", "yes"))
             if run_id is None and (workflow or status or tags):
+                if options.pop("if_revision") is not None:
+                    raise click.UsageError("--if-revision needs RUN")
                 chosen = _select(store, workflow, [status] if status else statuses, tags)
-                _act_on_each(store, chosen, fn.__name__, action, ask=not options["yes"])
+                given = {"workflow": workflow, "status": status, **tags}
+                text = ", ".join(f"{name}={it}" for name, it in given.items() if it)
+                with bulk_action(workflow or "", {"filter": text}):
+                    _act_on_each(store, chosen, fn.__name__, ask=not is_confirmed, **options)
             elif run_id is None or status or tags:
                 raise click.UsageError("give either RUN, or a filter: --workflow, --status, --tag")
             else:
                 run = find_run(store, run_id, workflow=workflow)
-                action(run)
-                click.echo(f"Done. Run {run.id!r} is {run.status}.")
+                _report(run, fn(run, **options))
 
         return act
 
@@ -148,10 +156,8 @@ def _select(
     return sorted(found.values(), key=lambda run: run.started_at)
 
 
-def _act_on_each(
-    store: Store, runs: list[RunSummary], verb: str, action: Callable[[Run], None], *, ask: bool
-) -> None:
-    """Act on exactly the runs that were counted in the question, however long the answer takes."""
+def _act_on_each(store: Store, runs: list[RunSummary], verb: str, *, ask: bool, **who: Any) -> None:
+    """Act on exactly the runs that were counted in the question, and have not changed since."""
     if not runs:
         click.echo("No run fits the filter.")
         return
@@ -161,16 +167,13 @@ def _act_on_each(
         if len(runs) > _MAX_PREVIEWED:
             click.echo(f"  and {len(runs) - _MAX_PREVIEWED:,} more")
         click.confirm(f"{verb.capitalize()} {_runs(len(runs))}?", abort=True)
-    sql, skipped = require_durable(store, "a workflow"), 0
-    for run in runs:
-        try:
-            action(Run(sql, run.workflow, run.id))
-        except (RunConflict, RunNotFound) as error:
-            skipped += 1
-            click.echo(f"Skipped: {error}", err=True)
-    click.echo(f"Done for {_runs(len(runs) - skipped)}.")
+    wanted = [(run.workflow, run.id, run.revision) for run in runs]
+    skipped = apply_to_runs(require_durable(store, "a workflow"), verb, wanted, **who)
+    for why in skipped:
+        click.echo(f"Skipped: {why}", err=True)
+    click.echo(f"Done for {_runs(len(runs) - len(skipped))}.")
     if skipped:
-        raise click.ClickException(f"could not {verb} {_runs(skipped)}")
+        raise click.ClickException(f"could not {verb} {_runs(len(skipped))}")
 
 
 @command.command("show")
@@ -217,70 +220,69 @@ def _show_waits(run: Run, record: RunRecord) -> None:
         click.echo(f"\nIt sleeps until {_time(record.sleeps_until)}.")
 
 
-@command.command()
-@_with_run
+@_action
 @click.argument("name", metavar="SIGNAL")
 @click.argument("json_data", metavar="[JSON]", required=False)
 @_data_option
 @click.option("--key", help="A signal with the name and key of an earlier one changes nothing.")
-@_by_option
 def signal(
-    run: Run, name: str, json_data: str | None, data: str | None, key: str | None, by: str | None
-) -> None:
+    run: Run, name: str, json_data: str | None, data: str | None, key: str | None, **who: Any
+) -> bool:
     """Send SIGNAL, with JSON as its data. It is saved until a step takes it."""
     if json_data is not None and data is not None:
         raise click.UsageError("give the data once: as JSON, or with --data")
     value = _parse_json(data if json_data is None else json_data, "the data")
-    run.signal(name, value, key=key, by=by or whoami())
-    click.echo(f"Done. Run {run.id!r} is {run.status}.")
+    return run.signal(name, value, key=key, **who)
 
 
 @_action
 @click.argument("approval")
 @_data_option
-def approve(run: Run, approval: str, data: str | None, **audit: Any) -> None:
+def approve(run: Run, approval: str, data: str | None, **who: Any) -> bool:
     """Grant APPROVAL. If the run has not asked for it yet, the answer is saved until it does."""
-    run.approve(approval, _parse_json(data, "--data"), **audit)
+    return run.approve(approval, _parse_json(data, "--data"), **who)
 
 
 @_action
 @click.argument("approval")
 @_data_option
-def reject(run: Run, approval: str, data: str | None, **audit: Any) -> None:
+def reject(run: Run, approval: str, data: str | None, **who: Any) -> bool:
     """Reject APPROVAL."""
-    run.reject(approval, _parse_json(data, "--data"), **audit)
+    return run.reject(approval, _parse_json(data, "--data"), **who)
 
 
 @_action_over_filter(*_UNFINISHED)
-def cancel(run: Run, **audit: Any) -> None:
+def cancel(run: Run, **who: Any) -> bool:
     """Stop an unfinished run and undo its steps. With a filter, do so for every run that fits."""
-    run.cancel(**audit)
+    return run.cancel(**who)
 
 
 @_action
-def compensate(run: Run, **audit: Any) -> None:
+def compensate(run: Run, **who: Any) -> bool:
     """Undo a run, even one that has completed."""
-    run.compensate(**audit)
+    return run.compensate(**who)
 
 
 @_action_over_filter(RunStatus.NEEDS_ATTENTION)
-def retry(run: Run, **audit: Any) -> None:
+def retry(run: Run, **who: Any) -> bool:
     """Retry what is stuck in a run that needs attention, or in every run that fits a filter."""
-    run.retry(**audit)
+    return run.retry(**who)
 
 
 @_action
 @click.option("--result", metavar="JSON", default="null", help="The result of a stuck step.")
-def resolve(run: Run, result: str, **audit: Any) -> None:
+def resolve(run: Run, result: str, **who: Any) -> bool:
     """Record that the stuck step or undo was done by hand, so that the run continues."""
-    run.resolve(result=_parse_json(result, "--result"), **audit)
+    return run.resolve(result=_parse_json(result, "--result"), **who)
 
 
 @command.command()
 @_with_run
-def delete(run: Run) -> None:
+@with_author
+@revision_option
+def delete(run: Run, **who: Any) -> None:
     """Permanently delete a completed or compensated run, with its journal and its children."""
-    run.delete()
+    run.delete(**who)
     click.echo(f"Deleted run {run.id!r}.")
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
 import click
 
+from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.store_options import with_store
@@ -15,8 +15,8 @@ from seawall.core.durations import SECOND, describe
 from seawall.stores.sql import SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.schedules import records
+from seawall.work.schedules.actions import DONE, WHY_UNCHANGED, apply_to_schedule
 from seawall.work.schedules.records import ScheduleRecord
-from seawall.work.storage.schedules import id_of
 
 # A worker fires a tick within milliseconds, so one that is due for less than this is not late.
 _OVERDUE_SECONDS = 5
@@ -47,48 +47,30 @@ def list_schedules(store: SqlStore, as_json: bool) -> None:
         )
 
 
-def _acts_on_one(action: Callable[[SqlStore, ScheduleRecord], None]) -> click.Command:
-    """Make a subcommand that finds the schedule `NAME`, and passes it to `action`."""
+def _add_action(action: str, help: str) -> None:
+    """Add the subcommand that does `action` to the schedule `NAME`."""
 
-    @command.command(action.__name__, help=action.__doc__)
+    @command.command(action, help=help)
     @click.argument("name")
     @click.option("--queue", metavar="NAME", help="Its queue or workflow, if names repeat.")
+    @with_author
+    @revision_option
     @with_store
-    def run(store: SqlStore, name: str, queue: str | None) -> None:
-        action(store, _find(store, name, queue))
-
-    return run
-
-
-@_acts_on_one
-def pause(store: SqlStore, schedule: ScheduleRecord) -> None:
-    """Stop a schedule, also across deploys. Its running job continues."""
-    records.pause(store, id_of(schedule.queue, schedule.name))
-    click.echo(f"{schedule.name!r} is paused.")
+    def act(store: SqlStore, name: str, queue: str | None, **who: Any) -> None:
+        schedule = _find(store, name, queue)
+        if not apply_to_schedule(store, action, schedule.queue, name, **who):
+            click.echo(f"Nothing changed: {name!r} {WHY_UNCHANGED[action]}.")
+        elif action == "fire":
+            when = "within seconds" if schedule.has_worker else "when a worker that has it starts"
+            click.echo(f"{name!r} fires {when}.")
+        else:
+            click.echo(f"{name!r} is {'running' if action == 'resume' else DONE[action]}.")
 
 
-@_acts_on_one
-def resume(store: SqlStore, schedule: ScheduleRecord) -> None:
-    """Resume a paused schedule. The ticks of the pause make no jobs."""
-    records.resume(store, id_of(schedule.queue, schedule.name))
-    click.echo(f"{schedule.name!r} is running.")
-
-
-@_acts_on_one
-def fire(store: SqlStore, schedule: ScheduleRecord) -> None:
-    """Make one extra job or run now, even if the schedule is paused."""
-    records.fire(store, id_of(schedule.queue, schedule.name))
-    when = "within seconds" if schedule.has_worker else "when a worker that has it starts"
-    click.echo(f"{schedule.name!r} fires {when}.")
-
-
-@_acts_on_one
-def forget(store: SqlStore, schedule: ScheduleRecord) -> None:
-    """Remove a schedule whose task or workflow has been deleted from the code."""
-    if schedule.has_worker:
-        raise click.ClickException(f"a worker still has {schedule.name!r}; pause it instead")
-    records.remove(store, id_of(schedule.queue, schedule.name))
-    click.echo(f"{schedule.name!r} is removed.")
+_add_action("pause", "Stop a schedule, also across deploys. Its running job continues.")
+_add_action("resume", "Resume a paused schedule. The ticks of the pause make no jobs.")
+_add_action("fire", "Make one extra job or run now, even if the schedule is paused.")
+_add_action("forget", "Remove a schedule whose task or workflow has been deleted from the code.")
 
 
 def _find(store: SqlStore, name: str, queue: str | None) -> ScheduleRecord:

@@ -23,8 +23,7 @@ class DecisionCache:
         """Remember a decision that this process has just stored."""
         known = self._decisions.get(override.name)
         serial = 0 if known is None else known.serial + 1
-        if override.holds_at(override.since):  # Only an override that holds has the store's time.
-            serial = max(serial, round(override.since * SECOND / MICROSECOND))
+        serial = max(serial, round(override.since * SECOND / MICROSECOND))
         self._decisions[override.name] = OverrideDecision(override, serial)
 
     def merge(

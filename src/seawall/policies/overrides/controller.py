@@ -11,6 +11,7 @@ from contextlib import suppress
 from threading import Event, RLock
 from typing import NamedTuple
 
+from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
@@ -31,8 +32,10 @@ from seawall.policies.overrides.storage import (
     FleetStatus,
     Override,
     OverrideRequest,
+    OverrideResult,
     Process,
 )
+from seawall.policies.overrides.trail import LocalTrail
 from seawall.policies.shared.breaker import SharedBreakerBackend
 from seawall.policies.shared.member import MEMBER_LEASE, new_id
 from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, StoreMonitor, monitor_of
@@ -65,6 +68,8 @@ class Overrides(ABC):
     """
 
     def __init__(self) -> None:
+        #: The audit trail while there is no store.
+        self.local_trail = LocalTrail()
         self._store: object = None
         self._shared: SharedState | None = None
         self._monitor: StoreMonitor | None = None
@@ -118,40 +123,63 @@ class Overrides(ABC):
         duration: DurationLike | None = None,
         by: str = "",
         reason: str = "",
+        if_revision: str | None = None,
     ) -> Override:
         """Hold every breaker called `name` in `state`, for `duration` or until it is released.
 
         This process has applied the override when the method returns. See `set_override`.
         """
-        if self._store is None:
-            request = OverrideRequest.checked(name, state, duration, by, reason)
-            override = request.starting_at(self._wall())
-        else:
-            override = storage.set_override(
-                self._store, name, state, duration=duration, by=by, reason=reason
-            )
-        self._apply_own(override)
-        return override
+        request = OverrideRequest.checked(name, state, duration, by, reason, if_revision)
+        return self.submit(request).override
 
-    def release(self, name: str, *, by: str = "", reason: str = "") -> Override | None:
+    def release(
+        self, name: str, *, by: str = "", reason: str = "", if_revision: str | None = None
+    ) -> Override | None:
         """End the override of `name` and return it, or `None` if there was none.
 
         This process has released its breakers when the method returns. See `release_override`.
         """
-        request = OverrideRequest.to_release(name, by, reason)
-        if self._store is None:
-            released = self.status().overrides.get(name)
-        else:
-            released = storage.release_override(self._store, name, by=by, reason=reason)
-        self._apply_own(request.starting_at(self._wall()))
-        return released
+        return self.submit(OverrideRequest.to_release(name, by, reason, if_revision)).before
 
     def status(self) -> FleetStatus:
         """Return the active overrides and the live processes: without a store, only this one."""
         if self._store is not None:
             return storage.fleet_status(self._store)
-        active = self.last_seen()
-        return FleetStatus(self._wall(), active, (self._describe(),))
+        # Read first, so that a revision is never newer than the override that is shown with it.
+        serials = self.local_trail.serials()
+        return FleetStatus(self._wall(), self.last_seen(), (self._describe(),), serials)
+
+    def submit(self, request: OverrideRequest) -> OverrideResult:
+        """For the actuator: do what `force` and `release` do, and return what has changed."""
+        if self._store is not None:
+            result = storage.submit(self._store, request)
+            self._apply_own(result.stored)
+            return result
+        with self.local_trail.locked():
+            status, name = self.status(), request.name
+            held, serial = status.overrides.get(name), status.serials.get(name, 0)
+            if not request.would_change(held, serial, self.local_trail.read):
+                return OverrideResult(False, held, None)
+            self.local_trail.add(request.entry(), status.now)
+            return OverrideResult(True, held, self.repeat(request))
+
+    def repeat(self, request: OverrideRequest) -> Override:
+        """For the actuator: apply to this process a request that is already in the audit trail."""
+        self._apply_own(override := request.starting_at(self._wall()))
+        return override
+
+    def add_audit(self, entry: NewEntry) -> None:
+        """For the actuator: add another kind of action to the audit trail of the overrides."""
+        if self._shared is None:
+            self.local_trail.add(entry, self._wall())
+        else:
+            self._shared.add_audit(entry, None, storage.TIMEOUT)
+
+    def read_audit(self, query: AuditQuery) -> list[AuditEntry]:
+        """For the actuator: read the audit trail, in the store or else in memory."""
+        if self._shared is None:
+            return self.local_trail.read(query)
+        return self._shared.read_audit(query, storage.TIMEOUT)
 
     def last_seen(self) -> dict[str, Override]:
         """Return the overrides that this process applies, without asking the store."""
@@ -262,14 +290,20 @@ class Overrides(ABC):
         self._loop.wake()
         return self._loop
 
-    def _apply_own(self, override: Override) -> None:
-        """Apply an override that this process has just made, without waiting for the next poll."""
-        with self._lock:
-            self._version = next(self._versions)
-            if self._store is not None:
-                self._cache.add(override)
-            self._seen_commands.discard(override)
-            self._remember(override, override.since)
+    def _apply_own(self, override: Override | None) -> None:
+        """Apply an override that this process has just made, without waiting for the next poll.
+
+        `None` means that another process had already made it.
+        """
+        if override is None:
+            self.fetch_from_store(storage.TIMEOUT)
+        else:
+            with self._lock:
+                self._version = next(self._versions)
+                if self._store is not None:
+                    self._cache.add(override)
+                self._seen_commands.discard(override)
+                self._remember(override, override.since)
         self.apply_all()
         self._wake()
         if (monitor := self._monitor) is not None:

@@ -6,14 +6,30 @@ until the store has answered, and raise `StoreUnavailable` if it does not.
 
 import dataclasses
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from seawall.core.durations import SECOND, DurationLike, nanos
+from seawall.core.audit import (
+    Actor,
+    AuditEntry,
+    AuditQuery,
+    NewEntry,
+    StateChanged,
+    check_revision,
+    with_last_action,
+)
+from seawall.core.durations import SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Choice, Duration
-from seawall.core.shared_state import FOREVER, MICROSECOND, SharedRecord, SharedState, shared_state
+from seawall.core.shared_state import (
+    FOREVER,
+    MICROSECOND,
+    RecordWrite,
+    SharedRecord,
+    SharedState,
+    shared_state,
+)
 from seawall.policies.breaker.state import State
 
 OVERRIDES = "overrides"
@@ -26,6 +42,12 @@ MAX_OVERRIDES = 1000
 _RETENTION_SECONDS = 7 * 86_400
 
 _STATE = Choice(State.FORCED_OPEN, State.DISABLED, State.METRICS_ONLY, State.CLOSED)
+_ACTIONS = {
+    State.FORCED_OPEN: "force-open",
+    State.DISABLED: "disable",
+    State.METRICS_ONLY: "metrics-only",
+    State.CLOSED: "close",
+}
 _PER_SECOND = SECOND // MICROSECOND
 
 
@@ -93,6 +115,12 @@ class FleetStatus:
     now: float
     overrides: Mapping[str, Override]
     processes: tuple[Process, ...]
+    #: By name: a number that changes with each action on that breaker.
+    serials: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+    def revision_of(self, name: str) -> str:
+        """Return the text that names the state of this breaker's override, for `if_revision`."""
+        return _revision(self.overrides.get(name), self.serials.get(name, 0))
 
     @property
     def names(self) -> list[str]:
@@ -109,10 +137,17 @@ class OverrideRequest:
     by: str
     reason: str
     duration: int | None
+    if_revision: str | None = None
 
     @classmethod
     def checked(
-        cls, name: str, state: State | str, duration: DurationLike | None, by: str, reason: str
+        cls,
+        name: str,
+        state: State | str,
+        duration: DurationLike | None,
+        by: str,
+        reason: str,
+        if_revision: str | None = None,
     ) -> Self:
         """Validate the arguments of `set_override`. Raises `ConfigError`."""
         for label, text in (("name", name), ("by", by), ("reason", reason)):
@@ -122,18 +157,66 @@ class OverrideRequest:
             raise ConfigError(f"{name!r} is not the name of a circuit breaker")
         target: State = _STATE.check("state", state)
         length = None if duration is None else nanos(Duration(SECOND).check("duration", duration))
-        return cls(name, target, by, reason, 0 if target is State.CLOSED else length)
+        length = 0 if target is State.CLOSED else length
+        return cls(name, target, by, reason, length, check_revision(if_revision))
 
     @classmethod
-    def to_release(cls, name: str, by: str, reason: str) -> Self:
+    def to_release(cls, name: str, by: str, reason: str, if_revision: str | None = None) -> Self:
         """Return the command that ends the override of `name`."""
         return dataclasses.replace(
-            cls.checked(name, State.FORCED_OPEN, None, by, reason), duration=0
+            cls.checked(name, State.FORCED_OPEN, None, by, reason, if_revision), duration=0
         )
 
     def starting_at(self, now: float) -> Override:
         until = None if self.duration is None else now + self.duration / SECOND
         return Override(self.name, self.state, self.by, self.reason, now, until)
+
+    @property
+    def is_release(self) -> bool:
+        return self.duration == 0 and self.state is not State.CLOSED
+
+    def entry(self) -> NewEntry:
+        """Return the request's entry in the audit trail."""
+        action = "release" if self.is_release else _ACTIONS[self.state]
+        details = {"for": describe(self.duration)} if self.duration else {}
+        return NewEntry(
+            Actor.checked(self.by, self.reason), action, "breaker", self.name, "", details
+        )
+
+    def would_change(
+        self, held: Override | None, serial: int, read: Callable[[AuditQuery], list[AuditEntry]]
+    ) -> bool:
+        """Return whether the request changes a breaker that has the active override `held`.
+
+        Raises `StateChanged` if the request has another revision. `read` reads the audit trail.
+        """
+        if self.if_revision not in (None, _revision(held, serial)):
+            title = f"circuit breaker {self.name!r}"
+            if held is not None:
+                message = f"Already changed: {title} is now held {held.state}"
+            else:
+                verb = "released" if self.is_release else "changed"
+                message = f"Already {verb}: {title} has no override now"
+            latest = read(AuditQuery("breaker", self.name, limit=1))
+            raise StateChanged(with_last_action(message, latest))
+        if held is None:
+            return not self.is_release
+        return (self.state, self.duration, held.until) != (held.state, None, None)
+
+
+class OverrideResult(NamedTuple):
+    """What a request did. `before` was the active override, and `stored` is what replaced it."""
+
+    changed: bool
+    before: Override | None
+    stored: Override | None
+
+    @property
+    def override(self) -> Override:
+        """After a request to hold or close: the new override, or the equal one that stays."""
+        override = self.stored or self.before
+        assert override is not None
+        return override
 
 
 def set_override(
@@ -144,6 +227,7 @@ def set_override(
     duration: DurationLike | None = None,
     by: str = "",
     reason: str = "",
+    if_revision: str | None = None,
 ) -> Override:
     """Hold every breaker called `name` in `state`, for `duration` or until it is released.
 
@@ -151,47 +235,57 @@ def set_override(
     override and closes each breaker once, even one that had opened by itself.
 
     The name need not be known yet. To catch a typing error, look in `fleet_status(store).names`.
+    Raises `StateChanged` unless `if_revision`, if given, is still `FleetStatus.revision_of(name)`.
     """
-    request, shared = OverrideRequest.checked(name, state, duration, by, reason), _shared(store)
-    existing = shared.read(OVERRIDES, None, TIMEOUT).records
-    if name not in existing and len(existing) >= MAX_OVERRIDES:
-        raise ConfigError(
-            f"cannot override {name!r}: at most {MAX_OVERRIDES:,} names can be overridden in a week"
-        )
-
-    def replace(old: SharedRecord | None, now: int) -> tuple[SharedRecord, Override]:
-        decision = OverrideDecision.after(old, request, now)
-        return decision.record(), decision.override
-
-    return shared.update_record(OVERRIDES, name, replace, TIMEOUT)
+    request = OverrideRequest.checked(name, state, duration, by, reason, if_revision)
+    return submit(store, request).override
 
 
 def release_override(
-    store: object, name: str, *, by: str = "", reason: str = ""
+    store: object, name: str, *, by: str = "", reason: str = "", if_revision: str | None = None
 ) -> Override | None:
     """End the override of `name` and return it, or `None` if there was none.
 
     Local breakers start again closed, and shared ones return to the fleet's state.
     """
-    request, shared = OverrideRequest.to_release(name, by, reason), _shared(store)
-    has_room = len(shared.read(OVERRIDES, None, TIMEOUT).records) < MAX_OVERRIDES
+    return submit(store, OverrideRequest.to_release(name, by, reason, if_revision)).before
 
-    def end(old: SharedRecord | None, now: int) -> tuple[SharedRecord | None, Override | None]:
-        override = None if old is None else OverrideDecision.read(name, old).override
-        release = OverrideDecision.after(old, request, now).record()
-        if override is None:
-            # The store may have lost an override that a process will restore.
-            return release if has_room else None, None
-        return (release, override) if override.holds_at(now / _PER_SECOND) else (None, None)
 
-    return shared.update_record(OVERRIDES, name, end, TIMEOUT)
+def submit(store: object, request: OverrideRequest) -> OverrideResult:
+    """Store `request` together with its audit entry, unless it would change nothing."""
+    shared, name = _shared(store), request.name
+    while True:
+        seen = shared.read(OVERRIDES, None, TIMEOUT)
+        old, held, serial = seen.records.get(name), None, 0
+        if old is not None:
+            last, serial = OverrideDecision.read(name, old)
+            held = last if last.holds_at(seen.now / _PER_SECOND) else None
+        changes = request.would_change(held, serial, lambda it: shared.read_audit(it, TIMEOUT))
+        decision = OverrideDecision.after(old, request, seen.now)
+        is_full = old is None and len(seen.records) >= MAX_OVERRIDES
+        if changes and is_full:
+            raise ConfigError(
+                f"cannot override {name!r}: at most {MAX_OVERRIDES:,} names "
+                "can be overridden in a week"
+            )
+        if changes:
+            write = RecordWrite(OVERRIDES, seen, name, decision.record())
+            if shared.add_audit(request.entry(), write, TIMEOUT):
+                return OverrideResult(True, held, decision.override)
+        elif old is not None:
+            return OverrideResult(False, held, None)
+        # The store may have lost an override that a process will restore, so the release is stored.
+        elif is_full or shared.compare_and_swap(
+            OVERRIDES, seen, {name: decision.record()}, TIMEOUT
+        ):
+            return OverrideResult(False, None, decision.override)
 
 
 def fleet_status(store: object) -> FleetStatus:
     """Return the active overrides, and the processes that have reported in the last 5 seconds."""
     shared = _shared(store)
     now, records = shared.read(OVERRIDES, None, TIMEOUT)
-    overrides = (OverrideDecision.read(name, records[name]).override for name in sorted(records))
+    decisions = [OverrideDecision.read(name, records[name]) for name in sorted(records)]
     processes: dict[tuple[str, int, str], dict[str, State]] = {}
     for record in shared.read(PROCESSES, None, TIMEOUT).records.values():
         run, host, pid, states = json.loads(record.text)
@@ -200,9 +294,14 @@ def fleet_status(store: object) -> FleetStatus:
             breakers[name] = max(State(state), breakers.get(name, State(state)), key=_display_rank)
     return FleetStatus(
         now / _PER_SECOND,
-        {each.name: each for each in overrides if each.holds_at(now / _PER_SECOND)},
+        {each.name: each for each, _ in decisions if each.holds_at(now / _PER_SECOND)},
         tuple(Process(*key[:2], processes[key]) for key in sorted(processes)),
+        {each.name: serial for each, serial in decisions},
     )
+
+
+def _revision(held: Override | None, serial: int) -> str:
+    return f"{'free' if held is None else 'held'}-{serial}"
 
 
 def _display_rank(state: State) -> tuple[bool, bool]:

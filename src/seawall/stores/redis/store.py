@@ -14,6 +14,7 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
+from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.shared_state import (
     LimiterOp,
@@ -23,10 +24,12 @@ from seawall.core.shared_state import (
     PermitClaim,
     PermitGrant,
     RecordSnapshot,
+    RecordWrite,
     SharedRecord,
     SharedState,
 )
 from seawall.stores.base import IncompatibleStore, Store, redacted
+from seawall.stores.redis import audit
 from seawall.stores.redis.discovery import NotACluster, request
 from seawall.stores.redis.pool import NoReply, RedisPool, pack
 from seawall.stores.redis.url import exceptions, read_url
@@ -49,7 +52,10 @@ def _source(name: str) -> bytes:
 
 SCRIPTS = {
     name: _source(name)
-    for name in ("heartbeat", "count", "semaphore", "limiter", "read", "compare_and_swap")
+    for name in (
+        *("heartbeat", "count", "semaphore", "limiter", "read", "compare_and_swap"),
+        *("audit_add", "audit_read"),
+    )
 }
 PING = (resources.files(__package__) / "ping.lua").read_bytes()
 
@@ -138,15 +144,22 @@ class RedisStore(Store, SharedState):
         records: Mapping[str, SharedRecord],
         timeout: int,
     ) -> set[str]:
-        arguments = []
-        for name, record in records.items():
-            old = seen.records.get(name)
-            words = (name, "" if old is None else old.text, record.text, str(record.expires))
-            arguments += [word.encode() for word in words]
+        arguments = [word for each in records.items() for word in _swap_arguments(seen, *each)]
         # Run twice, a conditional write would take its own first run for another process's.
         repeatable = all(text_seen == _ANY_TEXT for text_seen in arguments[1::4])
         command = self._command("compare_and_swap", _collection_keys(collection), arguments)
         return {name.decode() for name in self._exchange([command], timeout, repeatable)[0]}
+
+    def add_audit(self, entry: NewEntry, write: RecordWrite | None, timeout: int) -> bool:
+        keys, arguments = audit.to_add(entry)
+        if write is not None:
+            keys += _collection_keys(write.collection)
+            arguments += _swap_arguments(write.seen, write.name, write.record)
+        command = self._command("audit_add", keys, arguments)
+        return bool(self._exchange([command], timeout, repeatable=False)[0])
+
+    def read_audit(self, query: AuditQuery, timeout: int) -> list[AuditEntry]:
+        return audit.read(query, lambda given: self._run("audit_read", [audit.KEY], given, timeout))
 
     def send_ping(self, timeout: int) -> None:
         self._run("ping", ["ping", "ping:hash", "ping:set"], [], timeout)
@@ -210,3 +223,9 @@ class RedisStore(Store, SharedState):
 
 def _collection_keys(collection: str) -> tuple[str, str]:
     return f"board:{collection}", f"expiries:{collection}"
+
+
+def _swap_arguments(seen: RecordSnapshot, name: str, record: SharedRecord) -> list[bytes]:
+    old = seen.records.get(name)
+    words = (name, "" if old is None else old.text, record.text, str(record.expires))
+    return [word.encode() for word in words]

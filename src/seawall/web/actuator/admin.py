@@ -1,22 +1,26 @@
 """The endpoints that change how policies behave: breaker overrides, and `refresh`."""
 
 import time
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 from seawall.config import Registry
+from seawall.core.audit import Actor, NewEntry
 from seawall.core.durations import describe, nanos
-from seawall.core.errors import ConfigError
+from seawall.core.errors import ConfigError, StoreUnavailable
+from seawall.core.log import log
 from seawall.core.redaction import clean_text
 from seawall.core.settings import Duration
 from seawall.policies import CircuitBreaker
 from seawall.policies.breaker.state import State
 from seawall.policies.overrides import FleetStatus, Override
+from seawall.policies.overrides.storage import OverrideRequest
 from seawall.telemetry.snapshots import Observer
 from seawall.web.actuator import visibility
-from seawall.web.actuator.context import ActuatorContext, Route, actor
+from seawall.web.actuator.acting import Action, acting
+from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
+from seawall.web.actuator.server_trail import ServerTrail
 
 # The first three are Resilience4j's. `RELEASE` ends an override, but does not close a breaker that
 # opened by itself.
@@ -40,6 +44,7 @@ OVERRIDE_VIEW = visibility.fields("state", "by", "reason", "since", "until")
 def follow_commands(observer: Observer) -> None:
     """Make this process apply the refreshes and overrides that other server processes receive."""
     registry, group = observer.registry, observer.process_group
+    registry.overrides.local_trail = ServerTrail(group, registry.overrides.local_trail)
     group.handlers["process"] = lambda _: _processes_json(registry.overrides.status())
     group.commands.handle("refresh", lambda _, is_replay: _reload(registry))
     group.commands.handle("override", partial(_apply_override_command, registry))
@@ -54,29 +59,49 @@ def scope_of(observer: Observer) -> str:
 
 
 def _update_state(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
+    """Handle Resilience4j's request, which names the breaker in its path."""
+    with acting(context, request, "updateState", "for", "ifRevision", needs_reason=False) as action:
+        update = request.text("updateState").upper()
+        if update not in _UPDATES:
+            raise HTTPError(400, f"updateState must be one of {', '.join(_UPDATES)}")
+        return _override(action, name, update, request.text("for"))
+
+
+def _act_on_breaker(context: ActuatorContext, request: Request, verb: str) -> dict[str, Any]:
+    with acting(context, request, "name", "for", "ifRevision") as action:
+        update = verb.upper().replace("-", "_")
+        return _override(action, request.name("name"), update, request.text("for"))
+
+
+def _override(action: Action, name: str, update: str, period: str) -> dict[str, Any]:
     """Set or clear a breaker's override, in every process that can be reached."""
-    request.allow_fields("updateState", "for", "reason", "by")
-    update = request.text("updateState").upper()
-    if update not in _UPDATES:
-        raise HTTPError(400, f"updateState must be one of {', '.join(_UPDATES)}")
-    state, duration, by, reason = _UPDATES[update], None, actor(request), request.text("reason")
-    if text := request.text("for"):
-        if state in (None, State.CLOSED):
-            raise HTTPError(400, f"{update} happens once, so it takes no 'for'")
-        duration = Duration(nanos(1)).check("for", text)
+    context, state = action.context, _UPDATES[update]
+    if period and state in (None, State.CLOSED):
+        raise HTTPError(400, f"{update} happens once, so it takes no 'for'")
+    duration = Duration(nanos(1)).check("for", period) if period else None
     registry, scope = context.registry, scope_of(context.observer)
     local = registry.find(CircuitBreaker, name) or registry.unlisted.find(CircuitBreaker.kind, name)
-    if local is None and not _is_known(context, name):
+    if local is None and not _is_known(context, name, action.if_revision):
         raise HTTPError(404, "there is no circuit breaker of this name")
+    request = _request(name, state, duration, action.by, action.reason, action.if_revision)
     group = context.observer.process_group
-    with group.commands.lock if scope == "server" else nullcontext():
-        _override(context.registry, name, state, duration, by, reason)
-        if scope == "server":
-            until = None if duration is None else time.time() + duration
-            group.publish("override", name, [name, state, until, by, reason])
-    period = "" if duration is None else f" for {describe(nanos(duration))}"
-    context.audit(update + period, f"circuit breaker {name}", by, reason)
     if scope == "server":
+        # Both locks are held until the command is published, so that the next action sees it.
+        with group.commands.lock, registry.overrides.local_trail.locked():
+            group.apply_commands()
+            if changed := registry.overrides.submit(request).changed:
+                until = None if duration is None else time.time() + duration
+                group.publish("override", name, [name, state, until, action.by, action.reason])
+    else:
+        changed = registry.overrides.submit(request).changed
+    if changed:
+        period = "" if duration is None else f" for {describe(nanos(duration))}"
+        action.announce(update + period, f"circuit breaker {name}")
+        message = f"{name} state has been changed successfully; {_SCOPE_MESSAGES[scope]}"
+    else:
+        why = "has no override" if state is None else f"was already held {state}"
+        message = f"Nothing changed: circuit breaker {name} {why}"
+    if changed and scope == "server":
         replies, unconfirmed = group.confirm("override", name, _OVERRIDE_TIMEOUT)
         unconfirmed += sum("error" in reply for reply in replies.values())
         if unconfirmed:
@@ -84,26 +109,36 @@ def _update_state(context: ActuatorContext, request: Request, name: str) -> dict
     return {
         "circuitBreakerName": name,
         "currentState": state if local is None else local.state,
-        "message": f"{name} state has been changed successfully; {_SCOPE_MESSAGES[scope]}",
+        "changed": changed,
+        "message": message,
         "scope": scope,
     }
 
 
-def _is_known(context: ActuatorContext, name: str) -> bool:
-    """Return whether another process has this breaker. Each builds its breakers on first use."""
+def _is_known(context: ActuatorContext, name: str, revision: str | None) -> bool:
+    """Return whether another process has this breaker. Each builds its breakers on first use.
+
+    With a revision, an earlier override is enough: its user must learn who has released it.
+    """
     found = _overrides(context, None)
-    return name in found["overrides"] or any(
-        name in each["circuitBreakers"] for each in found["processes"]
+    return (
+        name in found["overrides"]
+        or any(name in each["circuitBreakers"] for each in found["processes"])
+        or (revision is not None and name in context.registry.overrides.status().serials)
     )
 
 
-def _override(
-    registry: Registry, name: str, state: State | None, duration: float | None, by: str, reason: str
-) -> None:
+def _request(
+    name: str,
+    state: State | None,
+    duration: float | None,
+    by: str,
+    reason: str,
+    revision: str | None = None,
+) -> OverrideRequest:
     if state is None:
-        registry.overrides.release(name, by=by, reason=reason)
-    else:
-        registry.overrides.force(name, state, duration=duration, by=by, reason=reason)
+        return OverrideRequest.to_release(name, by, reason, revision)
+    return OverrideRequest.checked(name, state, duration, by, reason, revision)
 
 
 def _apply_override_command(
@@ -119,7 +154,9 @@ def _apply_override_command(
         has_ended = has_expired or (is_replay and state == State.CLOSED)
         # An override lasts at least a second.
         duration = None if remaining is None else max(remaining, 1.0)
-        _override(registry, name, None if has_ended else state, duration, by, reason)
+        registry.overrides.repeat(
+            _request(name, None if has_ended else state, duration, by, reason)
+        )
     return {}
 
 
@@ -132,10 +169,12 @@ def _overrides(context: ActuatorContext, request: Request | None) -> dict[str, A
         others = [each for reply in group.request_all("process").replies.values() for each in reply]
         # The server's parent process makes no calls itself, so it is left out.
         processes = sorted([*processes * group.is_member, *others], key=lambda each: each["pid"])
+    names = {*status.overrides, *(name for each in processes for name in each["circuitBreakers"])}
     return {
         "scope": scope,
         "overrides": {name: override_json(each) for name, each in status.overrides.items()},
         "processes": processes,
+        "revisions": {name: status.revision_of(name) for name in sorted(names)},
     }
 
 
@@ -166,31 +205,40 @@ def _reload(registry: Registry) -> dict[str, Any]:
 
 def _refresh(context: ActuatorContext, request: Request) -> list[str]:
     """Reload the configuration in all server processes. Returns the keys that changed."""
-    request.allow_fields("reason", "by")
-    context.audit("REFRESH", "configuration", actor(request), request.text("reason"))
-    group = context.observer.process_group
+    with acting(context, request, needs_reason=False) as action:
+        actor, group = Actor.checked(action.by, action.reason), context.observer.process_group
     outcomes, unresponsive = [_reload(context.registry)], 0
     if "error" not in outcomes[0]:
         group.publish("refresh", "", None)
         replies, unresponsive = group.confirm("refresh", "", _RELOAD_TIMEOUT)
         outcomes += replies.values()
+    if keys := sorted({key for outcome in outcomes for key in outcome.get("changed", ())}):
+        action.announce("REFRESH", "configuration")
+        entry = NewEntry(actor, "refresh", "configuration", "", "", {"changed": ", ".join(keys)})
+        try:
+            context.registry.overrides.add_audit(entry)
+        except StoreUnavailable as error:
+            # The reload has happened, and may be the very repair of this outage.
+            log.error("the refresh is missing from the audit trail: %s", clean_text(str(error)))
     for outcome in outcomes:
         if "error" in outcome:
             raise HTTPError(422, f"the last good configuration stays in force: {outcome['error']}")
     if unresponsive:
         raise HTTPError(504, f"{len(outcomes)} workers reloaded, but {unresponsive} did not answer")
-    return sorted({key for outcome in outcomes for key in outcome.get("changed", ())})
+    return keys
 
 
 _OVERRIDES_VIEW = visibility.fields(
     "scope",
     overrides=visibility.each(OVERRIDE_VIEW),
+    revisions=visibility.each(visibility.scalar),
     processes=visibility.each(
         visibility.fields("host", "pid", circuitBreakers=visibility.each(visibility.scalar))
     ),
 )
 ROUTES = [
-    Route("POST", r"circuitbreakers/(?P<name>.+)", _update_state),
+    Route("POST", r"circuitbreakers/(?P<name>.+)", _update_state, keeps_slashes=True),
+    Route("POST", "actions/breaker/(?P<verb>force-open|release|close|disable)", _act_on_breaker),
     Route("GET", "overrides", _overrides, _OVERRIDES_VIEW),
     Route("POST", "refresh", _refresh),
 ]

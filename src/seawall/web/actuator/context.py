@@ -16,7 +16,7 @@ from seawall.telemetry.snapshots import Observer
 from seawall.telemetry.store_stats import StoreStats
 from seawall.web.actuator.access import Access
 from seawall.web.actuator.history import EventHistory
-from seawall.web.actuator.messages import EventSource, HTTPError, Request
+from seawall.web.actuator.messages import EventSource, HTTPError
 from seawall.web.actuator.shared_read import SharedRead
 from seawall.web.actuator.visibility import View
 
@@ -35,6 +35,7 @@ class Route(NamedTuple):
     `Response` is already encoded and cannot be filtered, so its view must be `unfiltered`.
 
     A route with `is_public` needs no credentials. Its handler decides what to show without them.
+    A route with `keeps_slashes` ends in a name, so slashes at the end of the path are part of it.
     """
 
     method: str
@@ -42,6 +43,7 @@ class Route(NamedTuple):
     handler: Callable[..., Any]
     view: View | None = None
     is_public: bool = False
+    keeps_slashes: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,8 @@ class ActuatorContext:
     stats: SharedRead[StoreStats] | None
     #: What the dashboard shows of the store.
     store_data: SharedRead[Any]
-    #: Logs and publishes what an operator did: `audit(action, target, by, reason)`.
-    audit: Callable[[str, str, str, str], None]
+    #: Logs and publishes what an operator did: `announce(action, target, by, reason)`.
+    announce: Callable[[str, str, str, str], None]
     access: Access
     open_streams: WeakSet[EventSource] = field(default_factory=WeakSet)
     # The actuator has its own threads, because it is needed most when the application's are all
@@ -74,12 +76,3 @@ class ActuatorContext:
 
         result: T = yield StoreCall(self._threads, work, _TIMEOUT, timeout_error, None)
         return result
-
-
-def actor(request: Request) -> str:
-    """Return the name to record for an action.
-
-    The field `by` is not verified, so the authenticated name is added: `alice (token)`.
-    """
-    claimed = request.text("by")
-    return f"{claimed} ({request.caller})" if claimed else str(request.caller)

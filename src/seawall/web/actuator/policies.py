@@ -47,5 +47,7 @@ def routes(kinds: Sequence[PolicyKind]) -> Iterator[Route]:
     for kind in {it.plural: it for it in reversed(kinds)}.values():
         list_path, events_path = paths_of(kind)
         yield Route("GET", list_path, partial(_list, key=kind.plural), unfiltered)
-        pattern = f"{events_path}(?:/(?P<rest>.+))?"
-        yield Route("GET", pattern, partial(_events, kind=kind), each(each(event_view)))
+        pattern = f"{events_path}(?:/(?P<rest>.+)?)?"
+        yield Route(
+            "GET", pattern, partial(_events, kind=kind), each(each(event_view)), keeps_slashes=True
+        )

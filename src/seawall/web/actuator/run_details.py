@@ -6,6 +6,7 @@ from seawall.core.redaction import mask
 from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.web.actuator.run_timeline import (
+    actions_json,
     answer_json,
     answers_in,
     attempts_json,
@@ -102,13 +103,14 @@ def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
     return {
         **_common_json(record),
         "stranded": any(it.stranded for it in search.load_summaries(run.store, [job])),
+        "revision": record.revision,
         "partition": mask(search.partition_of(run.store, job)),
         "inputJson": json_text(record.input),
         "resultsJson": {step: _result_json(step, it) for step, it in record.results.items()},
         "awaitingSignals": record.awaiting_signals,
         "sleepsUntil": optional_time(record.sleeps_until),
         "waits": waits_json(record.history, attempts),
-        **_signals_json(run, record),
+        **_signals_and_actions_json(run, record),
         "parent": record.parent,
         "children": record.children,
         **_blocked_children_json(run, record),
@@ -125,13 +127,14 @@ def _result_json(step: str | None, result: Any) -> str:
     return json_text(shown)
 
 
-def _signals_json(run: Run, record: RunRecord) -> dict[str, Any]:
+def _signals_and_actions_json(run: Run, record: RunRecord) -> dict[str, Any]:
     untaken, count = search.untaken_signals(run.store, job_of(run.workflow, run.id), _MAX_SIGNALS)
     answers = answers_in(record.history)
     shown = [answer_json(entry) for entry in answers[-_MAX_SIGNALS:]]
     shown += [signal_json("signal", it.name, "pending", it.time, it.by, it.data) for it in untaken]
     omitted = max(len(answers) + count - _MAX_SIGNALS, 0)
-    return {"signals": shown[-_MAX_SIGNALS:], "signalsOmitted": omitted}
+    actions = actions_json(record, {it.name for it in untaken})
+    return {"signals": shown[-_MAX_SIGNALS:], "signalsOmitted": omitted, "actions": actions}
 
 
 def _blocked_children_json(run: Run, record: RunRecord) -> dict[str, Any]:

@@ -1,9 +1,11 @@
 """Sums up a run's journal for its page: the attempts, the open waits, and the signals."""
 
+from collections.abc import Collection
 from typing import Any
 
 from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.searching import json_text, optional_time
+from seawall.work import RunRecord
 from seawall.work.workflow.records import HistoryEntry
 
 _START_EVENTS = {"started": "running", "requested": "waiting"}
@@ -81,3 +83,12 @@ def signal_json(
     """Return the JSON of a signal, or of the answer to an approval."""
     shown = {"kind": kind, "name": name, "outcome": outcome, "time": iso_time(time), "by": by}
     return {**shown, "dataJson": None if data is None else json_text(data)}
+
+
+def actions_json(record: RunRecord, sent: Collection[str] = ()) -> list[dict[str, Any]]:
+    """Return the actions that apply to a run. `sent` has the signals that are on their way."""
+    return [
+        {"action": it.action, "name": it.name, "steps": it.steps, "takesResult": it.takes_result}
+        for it in record.actions
+        if not (it.action == "signal" and it.name in sent)
+    ]

@@ -1,27 +1,20 @@
-"""The endpoints that show workflow runs, and let an operator signal, cancel or repair them."""
+"""The endpoints that show workflow runs, and name them in the path."""
 
 from contextlib import suppress
 from typing import Any
 
 from seawall.core.errors import ConfigError
-from seawall.web.actuator.context import ActuatorContext, Route, actor
+from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
-from seawall.web.actuator.run_timeline import attempts_json
+from seawall.web.actuator.run_timeline import actions_json, attempts_json
 from seawall.web.actuator.searching import tags_of
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
 from seawall.work import Run, RunStatus
-from seawall.work.workflow.errors import RunConflict, RunEnded, RunNotFound
+from seawall.work.workflow.errors import RunNotFound
 from seawall.work.workflow.queries import count_runs, find_run, list_runs
 
 _MAX_SLASHES = 8
-_DECISIONS = ("approve", "reject")
-_ACTIONS = (*_DECISIONS, "cancel", "compensate", "retry", "resolve", "signal")
-_FIELDS = {
-    **dict.fromkeys(_DECISIONS, ("approval", "data")),
-    "resolve": ("result",),
-    "signal": ("signal", "data", "key"),
-}
 _MAX_CHILDREN = 20
 
 # What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
@@ -29,6 +22,7 @@ _MAX_CHILDREN = 20
 RUN_VIEW = fields(
     *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "sleepsUntil"),
     "revision",
+    actions=each(fields("action", "name", "takesResult", steps=each(scalar))),
     awaiting=each(scalar),
     awaitingSignals=each(scalar),
     children=each(each(scalar)),
@@ -55,7 +49,7 @@ def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
     return {"counts": count_runs(store), "runs": shown, "truncated": len(found) > limit}
 
 
-def _find(context: ActuatorContext, path: str) -> Run:
+def run_at_path(context: ActuatorContext, path: str) -> Run:
     """Return the run at `workflow/id`. Both parts may contain slashes, so every split is tried."""
     store, parts, found = store_of(context), path.split("/", _MAX_SLASHES), []
     for cut in range(1, len(parts)):
@@ -72,7 +66,7 @@ def _find(context: ActuatorContext, path: str) -> Run:
 
 def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any]:
     try:
-        run = _find(context, path)
+        run = run_at_path(context, path)
         record = run.record()
         blocked = [
             {"workflow": child.workflow, "id": child.id, "status": status}
@@ -83,7 +77,8 @@ def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any
     except RunNotFound as error:
         raise HTTPError(404, str(error)) from None
     return {
-        **record_json(record, "history"),
+        **record_json(record, "history", "actions"),
+        "actions": actions_json(record),
         "parent": record.parent,
         "children": record.children,
         "sleepsUntil": record.sleeps_until and iso_time(record.sleeps_until),
@@ -93,32 +88,9 @@ def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any
     }
 
 
-def _act(context: ActuatorContext, request: Request, path: str, verb: str) -> dict[str, Any]:
-    own_fields = _FIELDS.get(verb, ())
-    request.allow_fields(*own_fields, "reason", "by")
-    by, reason = actor(request), request.text("reason")
-    arguments = {name: request.fields[name] for name in own_fields if name in request.fields}
-    names = [request.text(name) for name in own_fields[:1] if name != "result"]
-    if not all(names):
-        raise HTTPError(400, f"{own_fields[0]} must name the {own_fields[0]}")
-    if names:
-        del arguments[own_fields[0]]
-    if verb != "signal":
-        arguments["reason"] = reason or None
-    run = _find(context, path)
-    try:
-        getattr(run, verb)(*names, **arguments, by=by)
-    except (RunNotFound, RunConflict, RunEnded) as error:
-        raise HTTPError(404 if isinstance(error, RunNotFound) else 409, str(error)) from None
-    subject = f"{names[0]} for run" if names else "run"
-    context.audit(verb.upper(), f"{subject} {run.id} of {run.workflow}", by, reason)
-    return {"message": f"{verb} was recorded for run {run.id}"}
-
-
 ROUTES = [
     Route(
         "GET", "runs", _runs, fields("truncated", counts=each(each(scalar)), runs=each(RUN_VIEW))
     ),
-    Route("GET", "runs/(?P<path>.+)", _run, RUN_VIEW),
-    Route("POST", f"runs/(?P<path>.+)/(?P<verb>{'|'.join(_ACTIONS)})", _act),
+    Route("GET", "runs/(?P<path>.+)", _run, RUN_VIEW, keeps_slashes=True),
 ]

@@ -112,7 +112,7 @@ def _hystrix(breaker: PolicySnapshot) -> dict[str, Any]:
     }
 
 
-_PATH = r"streamcircuitbreakerevents(?:/(?P<rest>.+))?"
+_PATH = r"streamcircuitbreakerevents(?:/(?P<rest>.+)?)?"
 # The fields that a caller with read-only credentials may see.
 _HYSTRIX_VIEW = fields(
     *("currentState", "failureRateThreshold", "slowCallRateThreshold"),
@@ -120,6 +120,6 @@ _HYSTRIX_VIEW = fields(
     circuitBreakerRecentEvent=event_view,
 )
 ROUTES = [
-    Route("GET", _PATH, _stream, event_view),
-    Route("GET", f"(?P<hystrix>hystrix){_PATH}", _stream, _HYSTRIX_VIEW),
+    Route("GET", _PATH, _stream, event_view, keeps_slashes=True),
+    Route("GET", f"(?P<hystrix>hystrix){_PATH}", _stream, _HYSTRIX_VIEW, keeps_slashes=True),
 ]

@@ -7,7 +7,7 @@ from seawall.core.redaction import clean, clean_text
 from seawall.election import leaders
 from seawall.stores import Store
 from seawall.web.actuator import visibility
-from seawall.web.actuator.context import ActuatorContext, Route, actor
+from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.history import camel_case
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.work.jobs import records
@@ -62,7 +62,8 @@ def record_json(record: Any, *excluded: str) -> dict[str, Any]:
     return shown
 
 
-def _known_queue(context: ActuatorContext, name: str) -> Store:
+def known_queue(context: ActuatorContext, name: str) -> Store:
+    """Return the store, or raise a 404 if it has no queue of this name."""
     store = store_of(context)
     if name not in records.queue_names(store):
         raise HTTPError(404, "there is no queue of this name")
@@ -77,31 +78,8 @@ def _queues(context: ActuatorContext, request: Request) -> dict[str, Any]:
 def _jobs(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
     state = request.parameter("state") or "dead"
     limit = limit_of(request)
-    jobs = records.list_jobs(_known_queue(context, name), name, state, limit + 1)
+    jobs = records.list_jobs(known_queue(context, name), name, state, limit + 1)
     return {"jobs": [record_json(job) for job in jobs[:limit]], "truncated": len(jobs) > limit}
-
-
-def _retry(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
-    request.allow_fields("job", "reason", "by")
-    by, reason = actor(request), request.text("reason")
-    # An empty id must not mean "every job".
-    job = request.text("job") if "job" in request.fields else None
-    retried = records.retry_dead(_known_queue(context, name), name, job)
-    if job is not None and not retried:
-        raise HTTPError(404, "this queue has no dead job with this id")
-    description = f"{retried} dead job{'s' * (retried != 1)}"
-    context.audit(
-        "REDRIVE", f"{description if job is None else f'job {job}'} in queue {name}", by, reason
-    )
-    return {"retried": retried, "message": f"{description} will run again"}
-
-
-def _pause(context: ActuatorContext, request: Request, name: str, verb: str) -> dict[str, Any]:
-    request.allow_fields("reason", "by")
-    by, reason = actor(request), request.text("reason")
-    records.set_paused(_known_queue(context, name), name, verb == "pause")
-    context.audit(verb.upper(), f"queue {name}", by, reason)
-    return {"paused": verb == "pause", "message": f"{name} is {verb}d"}
 
 
 def _leaders(context: ActuatorContext, request: Request) -> dict[str, Any]:
@@ -118,7 +96,5 @@ ROUTES = [
         _jobs,
         visibility.fields("truncated", jobs=visibility.each(JOB_VIEW)),
     ),
-    Route("POST", "queues/(?P<name>.+)/retry", _retry),
-    Route("POST", "queues/(?P<name>.+)/(?P<verb>pause|resume)", _pause),
     Route("GET", "leaders", _leaders, visibility.fields(leaders=visibility.each(LEADER_VIEW))),
 ]

@@ -79,6 +79,7 @@ def policies_json(
     for (kind, name), policy in policies.items():
         if kind == _BREAKER:
             policy["state"] = worst_state(policy["states"])
+            policy["revision"] = fleet.revision_of(name)
             if name in fleet.overrides:
                 policy["override"] = override_json(fleet.overrides[name])
             _add_cause(policy, reports[name], failures.get(name))

@@ -1,4 +1,4 @@
-"""Reading and managing queues from a store alone, as `seawall queues` and the actuator do.
+"""Reads queues and jobs from a store alone, as `seawall queues` and the actuator do.
 
 Times are seconds since the epoch, by the store's clock. These functions block.
 """
@@ -110,7 +110,7 @@ def job_actions(state: str) -> list[str]:
 
 def queue_names(store: Store) -> list[str]:
     """Return the names of the queues that have had a worker, or have jobs waiting."""
-    sql = _store_with_jobs(store)
+    sql = store_with_jobs(store)
     names = jobs.queue_names(sql) if sql else []
     return sorted(name for name in names if not name.startswith(WORKFLOW_PREFIX))
 
@@ -129,7 +129,7 @@ def workflow_backlogs(store: Store) -> list[QueueStats]:
 
     Its jobs are runs and items. A run that waits is `delayed`, and one that needs attention `dead`.
     """
-    sql = _store_with_jobs(store)
+    sql = store_with_jobs(store)
     if sql is None:
         return []
     names = sorted(name for name in jobs.queue_names(sql) if name.startswith(WORKFLOW_PREFIX))
@@ -138,7 +138,7 @@ def workflow_backlogs(store: Store) -> list[QueueStats]:
 
 def stats_of(store: Store, queue: str) -> QueueStats:
     """Return the stats of one queue."""
-    sql = _store_with_jobs(store, queue)
+    sql = store_with_jobs(store, queue)
     return _stats(queue, jobs.stats(sql, [queue])[0] if sql else [])
 
 
@@ -167,14 +167,14 @@ def _stats(queue: str, rows: Rows) -> QueueStats:
 
 def partition_stats(store: Store, queue: str, limit: int = 50) -> list[PartitionStats]:
     """Return the partitions with the most unfinished jobs. The cost grows with the backlog."""
-    limit, sql = _LIMIT.check("limit", limit), _store_with_jobs(store, queue)
+    limit, sql = _LIMIT.check("limit", limit), store_with_jobs(store, queue)
     rows = jobs.largest_partitions(sql, queue, limit) if sql else []
     return [PartitionStats(*row) for row in rows]
 
 
 def find_job(store: Store, job: str) -> JobRecord | None:
     """Return the job with the id `job`, from any queue, or `None`."""
-    sql = _store_with_jobs(store)
+    sql = store_with_jobs(store)
     row = jobs.find(sql, job) if sql and job.isprintable() else None
     return None if row is None else _record(row)
 
@@ -190,55 +190,11 @@ def load_jobs(store: SqlStore, ids: list[str], *, brief: bool = False) -> list[J
 def list_jobs(store: Store, queue: str, state: JobState | str, limit: int = 50) -> list[JobRecord]:
     """Jobs in one state: waiting ones by priority and time, finished ones latest first."""
     state, limit = _STATE.check("state", state), _LIMIT.check("limit", limit)
-    sql = _store_with_jobs(store, queue)
+    sql = store_with_jobs(store, queue)
     return [_record(row) for row in jobs.in_state(sql, queue, state, limit)] if sql else []
 
 
-def set_paused(store: Store, queue: str, paused: bool) -> None:
-    """Stop or resume the starting of jobs. Running ones finish, and new ones are still accepted."""
-    _store_with_jobs(store, queue)
-    sql = require_durable(store, "a queue")
-    sql.ensure(JOBS)
-    jobs.set_paused(sql, queue, paused)
-
-
-def cancel(store: Store, job: str) -> bool:
-    """Cancel a job. Returns true if it was waiting. A running job is asked to stop instead."""
-    sql = _store_with_jobs(store)
-    return sql is not None and job.isprintable() and jobs.cancel(sql, job)
-
-
-def delete(store: Store, queue: str, job: str) -> bool:
-    """Delete a job and its data. Returns false if there is none. Raises `JobRunning`."""
-    sql = _store_with_jobs(store, queue)
-    if sql is None or not job.isprintable():
-        return False
-    deleted, remains = jobs.delete(sql, queue, job)
-    if remains:
-        raise JobRunning(
-            f"job {job} of queue {queue!r} is running. Cancel it, and delete it when it has ended"
-        )
-    return deleted
-
-
-def retry_dead(store: Store, queue: str, job: str | None = None) -> int:
-    """Run one dead job, or all dead jobs, again with new attempts. Returns how many."""
-    sql = _store_with_jobs(store, queue)
-    if sql is None or not (job is None or job.isprintable()):
-        return 0
-    return jobs.retry_dead(sql, queue, job)
-
-
-def purge(store: Store, queue: str, state: JobState | str) -> int:
-    """Delete the jobs that are in `state` now, which may not be `running`. Returns how many."""
-    state = _STATE.check("state", state)
-    if state is JobState.RUNNING:
-        raise ConfigError("running jobs cannot be purged; cancel them")
-    sql = _store_with_jobs(store, queue)
-    return jobs.purge(sql, queue, state) if sql else 0
-
-
-def _store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
+def store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
     """Return the store, or `None` if it has no job tables yet."""
     if queue.startswith(WORKFLOW_PREFIX) or not queue.isprintable():
         raise ConfigError(f"{queue!r} is not the name of a queue")

@@ -2,11 +2,12 @@
 
 from typing import Unpack
 
+from seawall.core.audit import ActionKeywords, Author
 from seawall.core.errors import ConfigError
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
-from seawall.work.jobs import records
+from seawall.work.jobs import actions, records
 from seawall.work.jobs.records import JobRecord, PartitionStats, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import JobConditions, JobSearch
@@ -57,18 +58,25 @@ class BaseQueue(Configurable[QueueSettings]):
         """Return a page of the jobs that fit all of `conditions`, as `search_jobs` does."""
         return JobSearch(self.store, self.name, conditions).records(limit, cursor, max_scanned)
 
-    def retry_dead(self, id: str | None = None) -> int:
+    def retry_dead(self, id: str | None = None, **who: Unpack[ActionKeywords]) -> int:
         """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""
-        return records.retry_dead(self.store, self.name, id)
+        if id is not None:
+            return int(actions.apply_to_job(self.store, "retry", self.name, id, **who) is not None)
+        if who.get("if_revision") is not None:
+            raise ConfigError("if_revision needs the id of a job")
+        return actions.retry_dead(self.store, self.name, by=who.get("by"), reason=who.get("reason"))
 
-    def pause(self) -> None:
-        """Make every worker stop starting jobs. Running jobs finish, and `enqueue` still works."""
-        records.set_paused(self.store, self.name, True)
+    def pause(self, **who: Unpack[ActionKeywords]) -> bool:
+        """Make every worker stop starting jobs. Returns false if the queue was already paused.
 
-    def resume(self) -> None:
-        """Let workers start jobs again after `pause`."""
-        records.set_paused(self.store, self.name, False)
+        Running jobs finish, and `enqueue` still works.
+        """
+        return actions.set_paused(self.store, self.name, True, **who)
 
-    def purge(self, state: JobState | str) -> int:
+    def resume(self, **who: Unpack[ActionKeywords]) -> bool:
+        """Let workers start jobs again after `pause`. Returns false if it was not paused."""
+        return actions.set_paused(self.store, self.name, False, **who)
+
+    def purge(self, state: JobState | str, **who: Unpack[Author]) -> int:
         """Delete the jobs in `state`, which must not be `running`. Returns how many."""
-        return records.purge(self.store, self.name, state)
+        return actions.purge(self.store, self.name, state, **who)

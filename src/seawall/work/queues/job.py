@@ -1,14 +1,16 @@
 """A handle on a job, for whoever waits for it or cancels it."""
 
+from functools import partial
 from operator import itemgetter
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar, Unpack, cast
 
+from seawall.core.audit import ActionKeywords
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.waits import Steps, block, wait
 from seawall.work.conversion import UNTYPED
 from seawall.work.execution import without_slot
-from seawall.work.jobs import records
+from seawall.work.jobs import actions, records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 from seawall.work.payloads import decode
@@ -78,31 +80,33 @@ class Job(Generic[R_co]):
         """Like `result`, for a coroutine."""
         return await wait(self._result(timeout))
 
-    def cancel(self) -> bool:
+    def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
         """Cancel the job. Returns true if it was waiting, and so will not run.
 
         A running job is asked to stop and is not retried, but it may still succeed.
         """
         task = self.record().task
-        cancelled = records.cancel(self.queue.store, self.id)
+        state = actions.apply_to_job(self.queue.store, "cancel", self.queue.name, self.id, **who)
+        cancelled = state is JobState.CANCELLED
         if cancelled:
             self.queue.emit(JobCancelled, self.id, task)
         return cancelled
 
-    async def cancel_async(self) -> bool:
+    async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
-        return await wait(self.queue.store.steps(self.cancel))
+        return await wait(self.queue.store.steps(partial(self.cancel, **who)))
 
-    def delete(self) -> bool:
+    def delete(self, **who: Unpack[ActionKeywords]) -> bool:
         """Delete the job with its arguments, result and error. Returns false if there is none.
 
         A job that was waiting does not run, and its key is free. Raises `JobRunning` if it runs.
         """
-        return records.delete(self.queue.store, self.queue.name, self.id)
+        store, queue = self.queue.store, self.queue.name
+        return actions.apply_to_job(store, "delete", queue, self.id, **who) is not None
 
-    async def delete_async(self) -> bool:
+    async def delete_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `delete`, for a coroutine."""
-        return await wait(self.queue.store.steps(self.delete))
+        return await wait(self.queue.store.steps(partial(self.delete, **who)))
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
         limit = max_wait(timeout)

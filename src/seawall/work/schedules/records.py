@@ -1,23 +1,17 @@
-"""Lists and manages the schedules in a store, without the code that declares them."""
+"""Lists the schedules in a store, without the code that declares them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
-from typing import TypeAlias
 
 from seawall.core.durations import SECOND
-from seawall.core.errors import SeawallError
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, require_durable
-from seawall.work.poll import pauses
 from seawall.work.schedules import timing
 from seawall.work.schedules.timing import NEVER, to_datetime
 from seawall.work.storage import schedules
 from seawall.work.storage.schedules import ScheduleRow, StoredSchedules
 from seawall.work.storage.schema import JOBS, is_used
-
-#: Returns the row to store, at the given time, if the schedule has none.
-NewRow: TypeAlias = Callable[[int], ScheduleRow] | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,49 +54,6 @@ def find(store: SqlStore, id: str) -> ScheduleRecord | None:
     return next(_records(schedules.read_one(id).run(store, TIMEOUT)), None)
 
 
-def pause(store: SqlStore, id: str, new_row: NewRow = None) -> None:
-    """Stop the schedule from ticking."""
-    _change(store, id, new_row, lambda row, now: row._replace(paused=1))
-
-
-def resume(store: SqlStore, id: str, new_row: NewRow = None) -> None:
-    """Let a paused schedule continue with its next tick from now."""
-
-    def resumed(row: ScheduleRow, now: int) -> ScheduleRow:
-        if not row.paused:
-            return row
-        return row._replace(paused=0, next_at=max(row.next_at, timing.load(row.timing).after(now)))
-
-    _change(store, id, new_row, resumed)
-
-
-def fire(store: SqlStore, id: str, new_row: NewRow = None) -> None:
-    """Ask the workers for one extra job. Requests that are made before they act count as one."""
-    _change(store, id, new_row, lambda row, now: row._replace(requested_at=now))
-
-
-def remove(store: SqlStore, id: str) -> None:
-    """Mark the schedule as removed. A worker that still has it takes the mark away."""
-    _change(store, id, None, lambda row, now: row._replace(removed_at=now))
-
-
-def _change(
-    store: SqlStore, id: str, new_row: NewRow, change: Callable[[ScheduleRow, int], ScheduleRow]
-) -> None:
-    store.ensure(JOBS)
-    for wait in pauses(TIMEOUT):
-        now, rows, _, _ = schedules.read_one(id).run(store, TIMEOUT)
-        if rows:
-            if schedules.update([change(rows[0], now)]).run(store, TIMEOUT):
-                return
-            wait.block()
-        elif new_row is None:
-            raise SeawallError("the schedule has just been deleted")
-        else:
-            schedules.insert([new_row(now)]).run(store, TIMEOUT)
-    raise store.timeout_error(TIMEOUT)
-
-
 def _records(stored: StoredSchedules) -> Iterator[ScheduleRecord]:
     for row in sorted(stored.rows):
         if row.removed_at is not None:
@@ -120,9 +71,10 @@ def _records(stored: StoredSchedules) -> Iterator[ScheduleRecord]:
             None if next_at == NEVER else to_datetime(next_at),
             max(stored.now - next_at, 0) / SECOND,
             row.skipped,
-            _revision(row),
+            revision_of(row),
         )
 
 
-def _revision(row: ScheduleRow) -> str:
+def revision_of(row: ScheduleRow) -> str:
+    """Return the `revision` of a `ScheduleRecord`."""
     return f"{row.actions}-{row.digest[:8]}"

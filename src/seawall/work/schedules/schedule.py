@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, Unpack
 
+from seawall.core.audit import ActionKeywords
 from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Integer
 from seawall.stores.dialect import Execute
 from seawall.stores.sql import SqlStore
 from seawall.work.schedules import records
+from seawall.work.schedules.actions import apply_to_schedule
 from seawall.work.schedules.records import ScheduleRecord
 from seawall.work.schedules.settings import ScheduleSettings
 from seawall.work.schedules.timing import Cron, Interval, Timing, from_datetime, to_datetime
@@ -40,7 +42,8 @@ Insert: TypeAlias = Callable[[Execute, Sequence[Tick]], None]
 class Schedule(ABC):
     """Makes a job or a run at each tick. Any worker that has its queue or workflow does that.
 
-    `pause`, `resume` and `fire` act on all workers, through the store.
+    `pause`, `resume` and `fire` act on all workers, through the store. Each writes an audit entry
+    with `by` and `reason`, or returns false if it changes nothing.
     """
 
     def __init__(
@@ -83,17 +86,17 @@ class Schedule(ABC):
         """Return the schedule's last and next ticks, or `None` if no worker has stored it."""
         return records.find(self.store, self.id)
 
-    def pause(self) -> None:
+    def pause(self, **who: Unpack[ActionKeywords]) -> bool:
         """Make no job until `resume`. The ticks in between do not count as missed."""
-        records.pause(self.store, self.id, self.new_row)
+        return apply_to_schedule(self.store, "pause", self.queue, self.name, self.new_row, **who)
 
-    def resume(self) -> None:
+    def resume(self, **who: Unpack[ActionKeywords]) -> bool:
         """Continue after `pause`, with the next tick from now."""
-        records.resume(self.store, self.id, self.new_row)
+        return apply_to_schedule(self.store, "resume", self.queue, self.name, self.new_row, **who)
 
-    def fire(self) -> None:
+    def fire(self, **who: Unpack[ActionKeywords]) -> bool:
         """Ask for one extra job or run, which a worker makes within seconds, even if paused."""
-        records.fire(self.store, self.id, self.new_row)
+        return apply_to_schedule(self.store, "fire", self.queue, self.name, self.new_row, **who)
 
     def new_row(self, now: int) -> ScheduleRow:
         """For workers: return the row of this schedule, if it is first stored at `now`."""

@@ -139,9 +139,9 @@ _RELEASE = f"""WITH waiting AS MATERIALIZED (
 _RELEASE_DEBOUNCED = _RELEASE % (
     "SELECT :queue AS of_queue, of_task, name FROM {each ended(of_task TEXT, name TEXT)} AS k"
 )
-#: Makes due the debounced job that waits for the job `:id`, which is about to end.
+#: Makes due the debounced jobs that wait for jobs which are about to end. `%s` selects those.
 RELEASE_NEXT_DEBOUNCED = _RELEASE % (
-    "SELECT queue AS of_queue, task AS of_task, debounce_key AS name FROM {jobs} WHERE id = :id"
+    "SELECT queue AS of_queue, task AS of_task, debounce_key AS name FROM {jobs} WHERE %s"
 )
 _PROMOTE = f"""WITH due AS MATERIALIZED (
         SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'delayed' AND run_at <= {{now}}

@@ -2,11 +2,11 @@
 
 import re
 
-from seawall.stores import leases, shared_sql
+from seawall.stores import audit_sql, leases, shared_sql
 from seawall.stores.sql import SqlStore
 from seawall.work.storage import schema as work_schema
 
-SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA)
+SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA, audit_sql.SCHEMA)
 
 
 def delete_all_work(store: SqlStore) -> None:

@@ -1,13 +1,11 @@
-"""The statements that read and manage jobs and queues. These functions block."""
+"""The statements that read jobs and queues. These functions block."""
 
 from typing import Any
 
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
-from seawall.work.storage.claims import RELEASE_NEXT_DEBOUNCED
 from seawall.work.storage.scans import distinct
-from seawall.work.storage.sweeps import SWEEP_SIZE
 
 #: The period over which `stats` counts arrivals and outcomes.
 RATE_SECONDS = 60
@@ -59,26 +57,6 @@ _PARTITIONS = """SELECT partition_key, sum(CASE WHEN state || '' = 'ready' THEN 
     FROM {jobs} WHERE queue = :queue AND partition_key <> '' AND finished_at IS NULL
     GROUP BY partition_key ORDER BY count(*) DESC, partition_key LIMIT :n"""
 
-_SET_PAUSED = """INSERT INTO {queues} (name, paused) VALUES (:queue, :paused)
-    ON CONFLICT (name) DO UPDATE SET paused = excluded.paused"""
-_CANCEL = f"""UPDATE {{jobs}} SET cancelling = 1,
-        state = CASE WHEN state = 'running' THEN state ELSE 'cancelled' END,
-        finished_at = CASE WHEN state <> 'running' THEN {{now}} END
-    WHERE id = :id AND finished_at IS NULL AND queue {_NOT_A_RUN} RETURNING state"""
-_DELETE = """DELETE FROM {jobs} WHERE id = :id AND queue || '' = :queue AND state <> 'running'
-    RETURNING 1"""
-_EXISTS = "SELECT 1 FROM {jobs} WHERE id = :id AND queue || '' = :queue"
-_REVIVE = """UPDATE {jobs} SET state = 'ready', rank = -priority, run_at = {now}, attempts = 0,
-    transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL, worker = NULL,
-    retry_until = NULL, progress = NULL"""
-_RETRY_ONE = f"{_REVIVE} WHERE id = :id AND state = 'dead' AND queue || '' = :queue RETURNING 1"
-_RETRY_SOME = f"""WITH dead AS MATERIALIZED (
-        SELECT id FROM {{jobs}} WHERE queue = :queue AND state = 'dead' AND finished_at <= :until
-        LIMIT {SWEEP_SIZE} {{skip_locked}})
-    {_REVIVE} WHERE id {{in dead}} RETURNING 1"""
-# The producers' count of the queue's depth does not include these jobs, so it must be redone.
-_FORGET_DEPTH = "DELETE FROM {queue_depths} WHERE name = :queue"
-
 
 def queue_names(store: SqlStore) -> list[str]:
     """Returns the queues that have had a worker or have jobs waiting, workflows' included."""
@@ -118,57 +96,11 @@ def outcome(store: SqlStore, queue: str, job: str, timeout: int) -> tuple[Any, .
 def in_state(store: SqlStore, queue: str, state: JobState, limit: int) -> Rows:
     """Returns rows as `find` does: waiting jobs in their order, finished ones latest first."""
     order = _ORDER.get(state, "finished_at DESC")
-    sql = f"{_SELECT} WHERE {_state_condition(state)} ORDER BY {order} LIMIT :n"
+    sql = f"{_SELECT} WHERE {state_condition(state)} ORDER BY {order} LIMIT :n"
     return store.read(sql, {"queue": queue, "n": limit})
 
 
-def set_paused(store: SqlStore, queue: str, paused: bool) -> None:
-    """Pause or resume `queue`."""
-    store.execute(_SET_PAUSED, {"queue": queue, "paused": int(paused)})
-
-
-def cancel(store: SqlStore, job: str) -> bool:
-    """Cancels a waiting job and returns true, or asks a running one to stop."""
-    values = {"id": job}
-    states, _ = store.batch([(_CANCEL, values), (RELEASE_NEXT_DEBOUNCED, values)])
-    return states == [("cancelled",)]
-
-
-def delete(store: SqlStore, queue: str, job: str) -> tuple[bool, bool]:
-    """Deletes a job unless it is running. Returns whether it did, and whether the job remains."""
-    values = {"queue": queue, "id": job}
-    script = (RELEASE_NEXT_DEBOUNCED, _DELETE, _EXISTS)
-    _, deleted, remains = store.batch([(sql, values) for sql in script])
-    return bool(deleted), bool(remains)
-
-
-def retry_dead(store: SqlStore, queue: str, job: str | None) -> int:
-    """Makes one dead job, or all of them, ready again. Returns how many."""
-    return _change_in_batches(store, _RETRY_SOME if job is None else _RETRY_ONE, queue, job)
-
-
-def purge(store: SqlStore, queue: str, state: JobState) -> int:
-    """Deletes the jobs that are in `state` now. Returns how many."""
-    statement = f"""WITH doomed AS MATERIALIZED (
-            SELECT id FROM {{jobs}} WHERE {_state_condition(state)} AND enqueued_at <= :until
-            LIMIT {SWEEP_SIZE} {{skip_locked}})
-        DELETE FROM {{jobs}} WHERE id {{in doomed}} RETURNING 1"""
-    return _change_in_batches(store, statement, queue)
-
-
-def _change_in_batches(store: SqlStore, statement: str, queue: str, job: str | None = None) -> int:
-    """Changes rows in short transactions. `:until` keeps new arrivals from making it endless."""
-    values = {"queue": queue, "id": job, "until": store.read("SELECT {now}")[0][0]}
-    total = 0
-    while True:
-        # The depth is locked last, as by a producer, because the job may have to be waited for.
-        changed = len(store.batch([(statement, values), (_FORGET_DEPTH, values)])[0])
-        total += changed
-        if changed < SWEEP_SIZE:
-            return total
-
-
-def _state_condition(state: JobState) -> str:
+def state_condition(state: JobState) -> str:
     """A condition that spells out the state, which is what lets a partial index serve it."""
     extra = "" if state in _ORDER else " AND finished_at IS NOT NULL"
     return f"queue = :queue AND state = '{state}'{extra}"

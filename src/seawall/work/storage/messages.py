@@ -99,6 +99,9 @@ _ANNOUNCE_IF_OPEN = """UPDATE {messages} SET announced = 1
     AND (SELECT state FROM {jobs} WHERE id = :job {for_update}) <> 'succeeded'"""
 _WAKE_IF_OPEN = f"{WAKE} AND state <> 'succeeded'"
 _AFTER_SIGNAL = f"SELECT {_HAS_KEY}, (SELECT status FROM {{runs}} WHERE job = :job)"
+_LENGTH_AND_UNTAKEN = """SELECT (SELECT length FROM {runs} WHERE job = :job),
+    (SELECT count(*) FROM {messages}
+        WHERE job = :job AND name = :name AND kind = 'signal' AND taken_at IS NULL)"""
 
 _UNANNOUNCED = f"""SELECT position, job FROM {{messages}} WHERE announced = 0
     ORDER BY position LIMIT {_BATCH_SIZE}"""
@@ -142,6 +145,13 @@ def send_signal(
         return SignalResult(bool(results[0]), bool(has_key and not results[0]), status)
 
     return Operation([(sql, parameters) for sql in (*script, _AFTER_SIGNAL)], result)
+
+
+def lock_for_signal(job: str, name: str) -> Operation[tuple[int | None, int]]:
+    """Locks a run. Returns its journal's length, and how many signals `name` it has not taken."""
+    values = {"wanted": [(job,)], "job": job, "name": name}
+    statements = [(LOCK, values), (_LENGTH_AND_UNTAKEN, values)]
+    return Operation(statements, lambda results: (results[1][0][0], results[1][0][1]))
 
 
 def find_unannounced(store: SqlStore) -> Rows:

@@ -8,8 +8,9 @@ that still exists has all its children.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from seawall.stores import leases
-from seawall.stores.sql import SqlStore
+from seawall.core.audit import NewEntry
+from seawall.stores import audit_sql, leases
+from seawall.stores.sql import SqlStore, Statement
 from seawall.work.storage import messages
 from seawall.work.storage.operations import WORKER_TIMEOUT
 
@@ -41,13 +42,18 @@ _DELETE_JOBS = f"""{_WANTED} DELETE FROM {{jobs}} WHERE id {{in wanted}}
     AND state || '' = 'succeeded' AND {_NO_OPEN_CHILD % "id"} AND %s RETURNING 1"""
 _DELETE_STALE = _DELETE_JOBS % f"finished_at + :retention <= {{now}} AND {leases.CURRENT}"
 _DELETE_ORPHANS = _DELETE_JOBS % f"(SELECT parent FROM {{runs}} WHERE job = id) = '{ORPHAN}'"
+# The same text as `workflow.actions.revision_of` makes.
+_REVISION = "(CAST(length AS TEXT) || '-' || CAST(updated_at AS TEXT))"
 _DELETE_UNLESS_CHILD = _DELETE_JOBS % (
-    f"coalesce((SELECT parent FROM {{runs}} WHERE job = id), '{ORPHAN}') = '{ORPHAN}'"
+    f"""(SELECT 1 FROM {{runs}} WHERE job = id AND coalesce(parent, '{ORPHAN}') = '{ORPHAN}'
+        AND coalesce(:seen, {_REVISION}) = {_REVISION}) = 1"""
 )
 # The run's own row goes last. If it was gone before, its id's messages are for the next run.
 _GONE = """WITH gone AS MATERIALIZED (SELECT id FROM {each wanted(id TEXT)} AS w
     WHERE (SELECT 1 FROM {jobs} AS j WHERE j.id = w.id) IS NULL
     AND (SELECT 1 FROM {runs} WHERE job = w.id) = 1)"""
+_JUST_DELETED = """(SELECT 1 FROM {jobs} WHERE id = :job) IS NULL
+    AND (SELECT 1 FROM {runs} WHERE job = :job) = 1"""
 _DELETE_THE_REST = (
     f"{_GONE} UPDATE {{runs}} SET parent = '{ORPHAN}' WHERE parent {{in gone}}",
     *(
@@ -57,9 +63,14 @@ _DELETE_THE_REST = (
 )
 
 
-def delete(store: SqlStore, job: str) -> bool:
-    """Deletes a run and its descendants. Returns false unless it has ended and has no parent."""
-    if not _delete(store, _DELETE_UNLESS_CHILD, [job], {}):
+def delete(store: SqlStore, job: str, revision: str | None, entry: NewEntry) -> bool:
+    """Deletes a run and its descendants, and writes the audit `entry`.
+
+    Returns false unless the run has ended, has no parent, and has the `revision`, if one is given.
+    """
+    store.ensure(audit_sql.SCHEMA)
+    audit = audit_sql.record(entry, _JUST_DELETED, {"job": job}).statements
+    if not _delete(store, _DELETE_UNLESS_CHILD, [job], {"seen": revision}, audit):
         return False
     while _delete_orphans(store):
         pass
@@ -103,9 +114,16 @@ def _with_few_children(runs: Sequence[tuple[Any, ...]]) -> list[str]:
     return jobs
 
 
-def _delete(store: SqlStore, first: str, jobs: Sequence[str], more: Mapping[str, Any]) -> int:
+def _delete(
+    store: SqlStore,
+    first: str,
+    jobs: Sequence[str],
+    more: Mapping[str, Any],
+    audit: Sequence[Statement] = (),
+) -> int:
     if not jobs:
         return 0
     values = {**more, "wanted": [(job,) for job in jobs]}
-    statements = [(sql, values) for sql in (messages.LOCK, first, *_DELETE_THE_REST)]
+    statements: list[Statement] = [(messages.LOCK, values), (first, values), *audit]
+    statements += [(sql, values) for sql in _DELETE_THE_REST]
     return len(store.batch(statements, timeout=WORKER_TIMEOUT)[1])

@@ -17,7 +17,8 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seawall.stores import leases
+from seawall.core.audit import NewEntry
+from seawall.stores import audit_sql, leases
 from seawall.stores.sql import Rows, SqlStore, Statement
 from seawall.work.jobs.schema import FRONT, WORKFLOW_PREFIX
 from seawall.work.storage.messages import DROP_EXPIRED, LOCK, WAKE, NewMessage
@@ -289,11 +290,21 @@ def append_and_requeue(
     )
 
 
-def append_from_outside(append: Append, wake: bool) -> Operation[set[str]]:
-    """A write that needs no claim. With `wake`, a run that is parked or has ended becomes ready."""
+def append_from_outside(
+    append: Append, wake: bool, entry: NewEntry | None = None
+) -> Operation[set[str]]:
+    """A write that needs no claim. With `wake`, a run that is parked or has ended becomes ready.
+
+    The audit `entry` is written only if the write is accepted.
+    """
     is_undone = append.summary.status == "compensating"
     script = [_WAKE, *[_LEAVE_PARTITION] * is_undone] if wake else []
-    return _write([append], _ACCEPT_FROM_OUTSIDE, script)
+    mine = {"job": append.summary.job, "writer": os.urandom(8).hex()}
+    write = _write([append], _ACCEPT_FROM_OUTSIDE, script, writer=mine["writer"])
+    if entry is None:
+        return write
+    audit = audit_sql.record(entry, f"(SELECT 1 {_MINE}) = 1", mine)
+    return Operation([*write.statements, *audit.statements], write.result)
 
 
 def _write(

@@ -8,6 +8,8 @@ a tick makes one job, however many workers try, and even if the reply to the com
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from seawall.core.audit import NewEntry
+from seawall.stores import audit_sql
 from seawall.stores.sql import Rows
 from seawall.work.storage.operations import Operation, last_rows
 
@@ -84,6 +86,8 @@ _UPDATE = f"""WITH free AS MATERIALIZED (
     UPDATE {{schedules}} SET {", ".join(_CHANGED)}, revision = revision + 1 FROM {_GIVEN}
     WHERE id = new_id AND id || '' IN (SELECT id FROM free) AND revision = new_revision
     RETURNING id"""
+_LOCK_IF_CURRENT = """SELECT queue AS name, name AS id FROM {schedules}
+    WHERE id = :id AND revision = :revision {for_update}"""
 _RELEASE = """WITH free AS MATERIALIZED (
         SELECT id FROM {schedules} WHERE (id, digest) IN (
             SELECT id, digest FROM {each mine(id TEXT, digest TEXT)} AS m) {skip_locked})
@@ -135,6 +139,13 @@ def insert(rows: Sequence[ScheduleRow]) -> Operation[Rows]:
 def update(rows: Sequence[ScheduleRow]) -> Operation[set[str]]:
     """Stores the rows whose `revision` is still current. Returns their ids."""
     return Operation([(_UPDATE, {"rows": rows})], lambda results: {id for (id,) in results[0]})
+
+
+def update_audited(row: ScheduleRow, entry: NewEntry) -> Operation[bool]:
+    """Stores an operator's change and its audit entry, if the row's `revision` is still current."""
+    write = audit_sql.record_each(entry, _LOCK_IF_CURRENT, {"id": row.id, "revision": row.revision})
+    change = (_UPDATE, {"rows": [row._replace(actions=row.actions + 1)]})
+    return Operation([*write.statements, change], lambda results: bool(results[-1]))
 
 
 def delete(rows: Sequence[ScheduleRow]) -> Operation[int]:

@@ -47,8 +47,7 @@ def answer(
         raise RunConflict(f"it is {state.status}, so the approval {approval!r} is too late")
     requests, kept = state.waits.requests, state.waits.kept
     asked = {name: each for name, each in requests.items() if each.signal == approval}
-    unanswered = [name for name, request in asked.items() if request.answer is None]
-    in_time = [name for name in unanswered if (asked[name].until or draft.now + 1) > draft.now]
+    in_time = [name for name, request in asked.items() if request.is_open(draft.now)]
     fields: EntryData = {"approval": approval, "reason": reason}
     if data is not None:
         fields["data"] = data
@@ -78,16 +77,23 @@ def cancel(draft: JournalDraft, reason: str | None, *, even_if_completed: bool) 
     state = draft.state
     if state.cause is not None:
         return
+    if (why := why_not_undo(state, even_if_completed=even_if_completed)) is not None:
+        raise RunConflict(why)
+    draft.write(RUN, "cancelled", reason=reason)
+
+
+def why_not_undo(state: RunState, *, even_if_completed: bool) -> str | None:
+    """Return why a person may not start to undo the run, or `None` if they may."""
     if state.committed:
-        raise RunConflict("it has reached its pivot, and only moves forward")
+        return "it has reached its pivot, and only moves forward"
     if state.has_completed and (parent := state.start.get("parent")):
-        raise RunConflict(
+        return (
             f"it has completed a step of run {parent['id']!r} of workflow {parent['workflow']!r}; "
             "cancel or compensate that run to undo it"
         )
     if state.ended is RunStatus.COMPLETED and not even_if_completed:
-        raise RunConflict("it has completed; compensate it to undo it")
-    draft.write(RUN, "cancelled", reason=reason)
+        return "it has completed; compensate it to undo it"
+    return None
 
 
 def retry(draft: JournalDraft, reason: str | None) -> None:

@@ -125,15 +125,16 @@ class Workflow(BaseWorkflow, Source):
         *,
         key: Id | None = None,
         by: str | None = None,
+        reason: str | None = None,
         conn: Any = None,
     ) -> None:
         """Send the signal `name` to the run `id`. It is on disk on return, or when `conn` commits.
 
         It is kept until a step takes it, even if the run has yet to start. A signal with the name
         and `key` of an earlier one changes nothing. Any other raises `RunEnded` if the run has
-        ended or is being undone.
+        ended or is being undone. A signal with a `reason` is also written to the audit trail.
         """
-        block(self._signal(id, name, data, key, by, conn))
+        block(self._signal(id, name, data, key, by, reason, conn))
 
     async def signal_async(
         self,
@@ -143,10 +144,11 @@ class Workflow(BaseWorkflow, Source):
         *,
         key: Id | None = None,
         by: str | None = None,
+        reason: str | None = None,
         conn: Any = None,
     ) -> None:
         """Like `signal`, for a coroutine."""
-        await wait(self._signal(id, name, data, key, by, conn))
+        await wait(self._signal(id, name, data, key, by, reason, conn))
 
     def get(self, id: Id) -> Run:
         """Return the run with this id, of any version, or raise `RunNotFound`."""
@@ -220,7 +222,14 @@ class Workflow(BaseWorkflow, Source):
         return Run(store, self.name, run_id, self)
 
     def _signal(
-        self, id: Id, name: str, data: Any, key: Id | None, by: str | None, conn: Any
+        self,
+        id: Id,
+        name: str,
+        data: Any,
+        key: Id | None,
+        by: str | None,
+        reason: str | None,
+        conn: Any,
     ) -> Steps[None]:
         job, outline = journal.job_of(self.name, check_id("id", id)), self.plan_version.plan.outline
         try:
@@ -231,7 +240,7 @@ class Workflow(BaseWorkflow, Source):
                 raise
             signals.require_known(self.title, other[1], name)
         signal = signals.NewSignal.checked(name, data, self.signal_converter(name), key, by)
-        yield from signals.send(self.store, job, signal, conn)
+        yield from signals.send(self.store, job, signal, conn, reason)
 
     def create_runner(self, host: RunnerHost) -> Runner:
         plan, title = self._builder.plan, f"{self.title}, version {self.settings.version},"

@@ -1,5 +1,6 @@
 """The errors of workflows."""
 
+from seawall.core.audit import StateChanged
 from seawall.core.errors import ConfigError, SeawallError
 from seawall.work.workflow.entries import RunStatus
 
@@ -10,6 +11,10 @@ class RunNotFound(SeawallError, LookupError):
 
 class RunConflict(SeawallError):
     """The request is not possible in the run's current state. Nothing was changed."""
+
+
+class RunChanged(RunConflict, StateChanged):
+    """An action was rejected, because the run has changed since `if_revision`."""
 
 
 class WorkflowChanged(ConfigError):

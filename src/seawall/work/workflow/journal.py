@@ -1,11 +1,12 @@
 """Reads and writes the journals of runs, as entries. `storage.runs` says how they are stored."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
+from seawall.core.audit import NewEntry
 from seawall.core.durations import MAX_DURATION
 from seawall.election.term import Term
 from seawall.stores.base import TIMEOUT
@@ -216,24 +217,35 @@ def append_command(
 
     If the journal grows in the meantime, `decide` is called again with the new state.
     """
-    stored, has_lost = require(store, job), False
+    for stored, state in latest_states(store, job):
+        decide(draft := JournalDraft(state, stored.now, by))
+        if not draft.entries or append_draft(store, job, draft):
+            break
+    return draft
+
+
+def append_draft(
+    store: SqlStore, job: str, draft: JournalDraft, entry: NewEntry | None = None
+) -> bool:
+    """Write `draft` and its audit `entry` with no claim. Returns false if the journal has grown."""
+    wake = draft.state.ended is None
+    write = runs.append_from_outside(to_append(job, draft), wake, entry)
+    return bool(write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT))
+
+
+def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunState]]:
+    """Yield a run and its state, read again each time. It is for a writer that may lose a race."""
+    stored = require(store, job)
+    yield stored, RunState.of(stored.entries)
     while True:
         state = RunState.of(stored.entries)
-        if has_lost:
-            # Read last, and only what is new. Otherwise a busy fan-out would always write first.
-            if (newer := _read_on(store, job, stored)) is None:
-                stored, has_lost = require(store, job), False
-                continue
-            for entry in newer:
-                state.apply(entry)
-        draft, has_lost = JournalDraft(state, stored.now, by), True
-        decide(draft)
-        if not draft.entries:
-            return draft
-        wake = draft.state.ended is None
-        write = runs.append_from_outside(to_append(job, draft), wake)
-        if write.notifying(store, *[queue_of(job)] * wake).run(store, TIMEOUT):
-            return draft
+        # Read last, and only what is new. Otherwise a busy fan-out would always write first.
+        if (newer := _read_on(store, job, stored)) is None:
+            stored = require(store, job)
+            state, newer = RunState(), stored.entries
+        for entry in newer:
+            state.apply(entry)
+        yield stored, state
 
 
 def _read_on(store: SqlStore, job: str, stored: StoredRun) -> list[JournalEntry] | None:

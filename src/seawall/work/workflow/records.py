@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import SECOND
+from seawall.work.workflow.actions import RunAction, applicable, revision_of
 from seawall.work.workflow.children import Children
 from seawall.work.workflow.entries import SIGNAL, JournalEntry, RunStatus
 from seawall.work.workflow.plan import steps_in
@@ -61,6 +62,10 @@ class RunRecord:
     children: dict[str, dict[str, int]] = field(default_factory=dict)
     #: Of a child run or an item: the `workflow`, `id` and `step` of its parent, and its `index`.
     parent: dict[str, Any] | None = None
+    #: Names this state of the run, for an action's `if_revision`.
+    revision: str = ""
+    #: The actions that apply to the run now.
+    actions: list[RunAction] = field(default_factory=list)
 
     def timeline(self) -> str:
         """Return the history as plain text, with one line for each entry."""
@@ -70,9 +75,14 @@ class RunRecord:
 
 
 def record_of(
-    workflow: str, run_id: str, version: int, outline: str, entries: Sequence[JournalEntry]
+    workflow: str,
+    run_id: str,
+    version: int,
+    outline: str,
+    entries: Sequence[JournalEntry],
+    now: int = 0,
 ) -> RunRecord:
-    """Build the record of a run from its stored outline and its whole journal."""
+    """Build a run's record at the time `now`, from its stored outline and its whole journal."""
     state = RunState.of(entries)
     nouns = {step["options"][0][0]: step.get("child", "item") for step in json.loads(outline)}
     signals = {wait.signal for wait in state.waits.requests.values() if wait.subject == SIGNAL}
@@ -97,6 +107,8 @@ def record_of(
         _sleeps_until(state),
         {name: _counts(children, state) for name, children in state.children.items()},
         link and {key: link[key] for key in ("workflow", "id", "step", "index")},
+        revision_of(state),
+        applicable(state, max(now, state.latest)),
     )
 
 

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, Unpack
 
+from seawall.core.audit import ActionKeywords, Actor, NewEntry, check_revision
 from seawall.core.durations import SECOND, DurationLike, describe
-from seawall.core.errors import ConfigError, SeawallError, TimeLimitExceeded
+from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.settings import Choice
 from seawall.core.waits import Steps, block, wait
+from seawall.stores import audit_sql
 from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED, Converter
@@ -20,14 +22,15 @@ from seawall.work.queues.settings import Name
 from seawall.work.storage import plans, run_deletion, run_search, runs
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import commands, journal, signals
+from seawall.work.workflow.actions import require_unchanged, revision_of
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
-from seawall.work.workflow.errors import RunConflict
+from seawall.work.workflow.errors import RunChanged, RunConflict
 from seawall.work.workflow.plan import approvals_in, last_step, signals_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of, steps_of_run
 from seawall.work.workflow.state import JournalDraft, RunState
 
-_MAX_REASON_LENGTH = 2000
+T = TypeVar("T")
 
 
 class RunFailed(SeawallError):
@@ -42,8 +45,9 @@ class Run:
     """A handle on a run, to wait for it, signal it, cancel it or repair it.
 
     It needs only the store, and none of the workflow's code. Each action is written to the journal
-    with `by` and `reason`. An action that is not possible in the run's state raises `RunConflict`
-    and changes nothing.
+    and the audit trail with `by` and `reason`, or returns false if it was done already. An action
+    that is not possible in the run's state raises `RunConflict` and changes nothing. So does one
+    whose `if_revision` is out of date: that error is also a `StateChanged`.
 
     A handle that comes from a `Workflow` converts data and results by their declared types. With
     any other, they are plain JSON.
@@ -65,8 +69,8 @@ class Run:
 
     def record(self) -> RunRecord:
         """Read everything that the store has about the run, or raise `RunNotFound`."""
-        entries = journal.require(self.store, self._job).entries
-        return record_of(self.workflow, self.id, *self._plan(), entries)
+        stored = journal.require(self.store, self._job)
+        return record_of(self.workflow, self.id, *self._plan(), stored.entries, stored.now)
 
     async def record_async(self) -> RunRecord:
         """Like `record`, for a coroutine."""
@@ -117,16 +121,22 @@ class Run:
         """Like `result`, for a coroutine."""
         return await wait(self._result(timeout))
 
-    def delete(self) -> None:
+    def delete(self, **who: Unpack[ActionKeywords]) -> None:
         """Delete a completed or compensated run, with its journal, tags, signals and children.
 
         Its id can then be used again. Any other run raises `RunConflict`.
         """
-        store = self.store
+        store, (entry, revision) = self.store, self._entry("delete", {}, **who)
         if not is_used(store, RUNS, TIMEOUT):
             raise journal.not_found(self._job)
-        if run_deletion.delete(store, self._job):
+        if run_deletion.delete(store, self._job, revision, entry):
             return
+        if revision is not None:
+            state = RunState.of(journal.require(store, self._job).entries)
+            if revision != revision_of(state):
+                raise RunChanged(
+                    f"Already changed: the run has moved on, and is {state.status} now"
+                )
         if (found := run_deletion.status_and_parent(store, self._job)) is None:
             raise journal.not_found(self._job)
         status, parent = found
@@ -139,9 +149,9 @@ class Run:
             why = f"it is {status}. Only a completed or compensated run can be deleted"
         raise RunConflict(f"cannot delete {self._title}: {why}")
 
-    async def delete_async(self) -> None:
+    async def delete_async(self, **who: Unpack[ActionKeywords]) -> None:
         """Like `delete`, for a coroutine."""
-        await self._on_thread(self.delete)
+        await self._on_thread(self.delete, **who)
 
     def signal(
         self,
@@ -149,11 +159,11 @@ class Run:
         data: Any = None,
         *,
         key: Id | None = None,
-        by: str | None = None,
         conn: Any = None,
-    ) -> None:
-        """Send a signal to this run, as `Workflow.signal` does."""
-        block(self._signal(name, data, key, by, conn))
+        **who: Unpack[ActionKeywords],
+    ) -> bool:
+        """Send a signal to this run, as `Workflow.signal` does. Returns false for a used `key`."""
+        return block(self._signal(name, data, key, conn, **who))
 
     async def signal_async(
         self,
@@ -161,105 +171,100 @@ class Run:
         data: Any = None,
         *,
         key: Id | None = None,
-        by: str | None = None,
         conn: Any = None,
-    ) -> None:
+        **who: Unpack[ActionKeywords],
+    ) -> bool:
         """Like `signal`, for a coroutine."""
-        await wait(self._signal(name, data, key, by, conn))
+        return await wait(self._signal(name, data, key, conn, **who))
 
-    def approve(
-        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
-    ) -> None:
+    def approve(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Let the step that needs `approval` run, with `data` as its `ctx.signal`.
 
         An answer that comes early is kept for the step.
         """
-        self._answer("approve", approval, "granted", data, by, reason)
+        return self._answer("approve", approval, "granted", data, who)
 
-    def reject(
-        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
-    ) -> None:
+    def reject(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Refuse `approval`: the next alternative is tried or, with none, the step has failed."""
-        self._answer("reject", approval, "refused", data, by, reason)
+        return self._answer("reject", approval, "refused", data, who)
 
-    def cancel(self, *, by: str | None = None, reason: str | None = None) -> None:
+    def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
         """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
-        self._command("cancel", by, reason, partial(commands.cancel, even_if_completed=False))
+        return self._command("cancel", who, partial(commands.cancel, even_if_completed=False))
 
-    def compensate(self, *, by: str | None = None, reason: str | None = None) -> None:
+    def compensate(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, but also for a run that has completed."""
-        self._command("compensate", by, reason, partial(commands.cancel, even_if_completed=True))
+        return self._command("compensate", who, partial(commands.cancel, even_if_completed=True))
 
-    def retry(self, *, by: str | None = None, reason: str | None = None) -> None:
+    def retry(self, **who: Unpack[ActionKeywords]) -> bool:
         """For a run that needs attention: give whatever is stuck a new set of attempts."""
-        self._command("retry", by, reason, commands.retry)
+        return self._command("retry", who, commands.retry)
 
-    def resolve(
-        self, *, by: str | None = None, reason: str | None = None, result: Any = None
-    ) -> None:
+    def resolve(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """For a run that needs attention: say that what is stuck was done by hand, and go on.
 
         `result` becomes the result of a stuck step.
         """
         stored = json.loads(encode(result, "result"))
-        self._command("resolve", by, reason, partial(commands.resolve, result=stored))
+        return self._command("resolve", who, partial(commands.resolve, result=stored))
 
     async def approve_async(
-        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
-    ) -> None:
+        self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
+    ) -> bool:
         """Like `approve`, for a coroutine."""
-        await self._on_thread(self.approve, approval, data, by=by, reason=reason)
+        return await self._on_thread(self.approve, approval, data, **who)
 
     async def reject_async(
-        self, approval: str, data: Any = None, *, by: str | None = None, reason: str | None = None
-    ) -> None:
+        self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
+    ) -> bool:
         """Like `reject`, for a coroutine."""
-        await self._on_thread(self.reject, approval, data, by=by, reason=reason)
+        return await self._on_thread(self.reject, approval, data, **who)
 
-    async def cancel_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+    async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
-        await self._on_thread(self.cancel, by=by, reason=reason)
+        return await self._on_thread(self.cancel, **who)
 
-    async def compensate_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+    async def compensate_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `compensate`, for a coroutine."""
-        await self._on_thread(self.compensate, by=by, reason=reason)
+        return await self._on_thread(self.compensate, **who)
 
-    async def retry_async(self, *, by: str | None = None, reason: str | None = None) -> None:
+    async def retry_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `retry`, for a coroutine."""
-        await self._on_thread(self.retry, by=by, reason=reason)
+        return await self._on_thread(self.retry, **who)
 
-    async def resolve_async(
-        self, *, by: str | None = None, reason: str | None = None, result: Any = None
-    ) -> None:
+    async def resolve_async(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Like `resolve`, for a coroutine."""
-        await self._on_thread(self.resolve, by=by, reason=reason, result=result)
+        return await self._on_thread(self.resolve, result=result, **who)
 
-    async def _on_thread(self, action: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        await self.store.call(partial(action, *args, **kwargs)).wait()
+    async def _on_thread(self, action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        result: T = await self.store.call(partial(action, *args, **kwargs)).wait()
+        return result
 
     def _signal(
-        self, name: str, data: Any, key: Id | None, by: str | None, conn: Any
-    ) -> Steps[None]:
+        self,
+        name: str,
+        data: Any,
+        key: Id | None,
+        conn: Any,
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        if_revision: str | None = None,
+    ) -> Steps[bool]:
         # With its own code, the run need not be committed yet: it may be in `conn`'s transaction.
         plan = self._definition and self._definition.plan_version.plan
         if not (plan and name in signals_in(plan.outline).values()):
             _, outline = yield self.store.call(self._plan)
             signals.require_known(self._title, outline, name)
         signal = signals.NewSignal.checked(name, data, self._converter(name), key, by)
-        yield from signals.send(self.store, self._job, signal, conn)
+        return (yield from signals.send(self.store, self._job, signal, conn, reason, if_revision))
 
     def _converter(self, signal: str) -> Converter:
         return UNTYPED if self._definition is None else self._definition.signal_converter(signal)
 
     def _answer(
-        self,
-        verb: str,
-        approval: str,
-        event: EntryEvent,
-        data: Any,
-        by: str | None,
-        reason: str | None,
-    ) -> None:
+        self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
+    ) -> bool:
         approvals = approvals_in(self._plan()[1])
         if data is not None:
             data = self._converter(approval).dump(data, f"the data of the approval {approval!r}")
@@ -267,25 +272,41 @@ class Run:
         def decide(draft: JournalDraft, reason: str | None) -> None:
             commands.answer(draft, approvals, approval, event, reason, data)
 
-        self._command(verb, by, reason, decide)
+        return self._command(verb, who, decide, approval)
 
     def _command(
         self,
         verb: str,
-        by: str | None,
-        reason: str | None,
+        who: ActionKeywords,
         decide: Callable[[JournalDraft, str | None], None],
-    ) -> None:
-        if by is not None:
-            Name().check("by", by)
-        if reason is not None and not (
-            isinstance(reason, str) and len(reason) <= _MAX_REASON_LENGTH
-        ):
-            raise ConfigError(f"reason must be text of at most {_MAX_REASON_LENGTH} characters")
-        try:
-            journal.append_command(self.store, self._job, by, lambda draft: decide(draft, reason))
-        except RunConflict as conflict:
-            raise RunConflict(f"cannot {verb} {self._title}: {conflict}") from None
+        approval: str = "",
+    ) -> bool:
+        entry, revision = self._entry(verb, {"approval": approval} if approval else {}, **who)
+        for stored, state in journal.latest_states(self.store, self._job):
+            require_unchanged(stored.entries, state, revision, verb, approval)
+            draft = JournalDraft(state, stored.now, who.get("by"))
+            try:
+                decide(draft, who.get("reason"))
+            except RunConflict as conflict:
+                raise RunConflict(f"cannot {verb} {self._title}: {conflict}") from None
+            self.store.ensure(audit_sql.SCHEMA)
+            if not draft.entries or journal.append_draft(self.store, self._job, draft, entry):
+                break
+        return bool(draft.entries)
+
+    def _entry(
+        self,
+        verb: str,
+        details: dict[str, str],
+        *,
+        by: str | None = None,
+        reason: str | None = None,
+        if_revision: str | None = None,
+    ) -> tuple[NewEntry, str | None]:
+        """Check an action's keywords. Returns its audit entry and its `if_revision`."""
+        actor = Actor.checked(None if by is None else Name().check("by", by), reason)
+        entry = NewEntry(actor, verb, "run", self.workflow, self.id, details)
+        return entry, check_revision(if_revision)
 
     @property
     def _title(self) -> str:

@@ -3,20 +3,26 @@
 from functools import partial
 from typing import Any, NamedTuple
 
+from seawall.core.audit import Actor, NewEntry, check_revision, is_operator, with_last_action
 from seawall.core.errors import ConfigError
 from seawall.core.waits import Steps
+from seawall.stores import audit_sql
+from seawall.stores.audit import audit_trail
 from seawall.stores.base import TIMEOUT
 from seawall.stores.caller_transaction import batch_in_transaction, connection_to_join
+from seawall.stores.dialect import Execute
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import Converter
 from seawall.work.ids import Id, check_id
 from seawall.work.queues.settings import Name
 from seawall.work.storage import messages
 from seawall.work.storage.messages import MAX_SIGNALS, SignalResult
+from seawall.work.storage.operations import Operation
 from seawall.work.storage.schema import SCHEMAS
 from seawall.work.workflow import journal
+from seawall.work.workflow.actions import require_unchanged
 from seawall.work.workflow.entries import RunStatus
-from seawall.work.workflow.errors import RunConflict, RunEnded
+from seawall.work.workflow.errors import RunChanged, RunConflict, RunEnded
 from seawall.work.workflow.plan import approvals_in, signals_in
 from seawall.work.workflow.state import RunState
 
@@ -54,32 +60,96 @@ def require_known(title: str, outline: str, name: str) -> None:
     raise ConfigError(f"{title} has no signal {name!r}; it has {', '.join(known) or 'none'}")
 
 
-def send(store: SqlStore, job: str, signal: NewSignal, conn: Any) -> Steps[None]:
-    """Store `signal` for the run `job`, in the transaction of `conn` if there is one."""
-    conn = yield from connection_to_join(store, conn)
+def send(
+    store: SqlStore,
+    job: str,
+    signal: NewSignal,
+    conn: Any,
+    reason: str | None = None,
+    if_revision: str | None = None,
+) -> Steps[bool]:
+    """Store `signal` for the run `job`, in the transaction of `conn` if there is one.
+
+    Returns false if its key was used before. Only an operator's signal gets an audit entry.
+    """
+    entry = None
+    if is_operator(reason):
+        actor = Actor.checked(signal.sender, reason)
+        entry = NewEntry(actor, "signal", "run", *journal.run_of(job), {"signal": signal.name})
+    if check_revision(if_revision) is None:
+        conn = yield from connection_to_join(store, conn)
+    elif conn is not None:
+        raise ConfigError("if_revision cannot be used with conn=, because it has to lock the run")
     if conn is None:
-        yield store.call(partial(_commit, store, job, signal))
-        return
+        is_new: bool = yield store.call(partial(_commit, store, job, signal, entry, if_revision))
+        return is_new
     # On SQLite, the caller's transaction locks every run anyway.
     may_lock = store.engine == "sqlite"
     topic = journal.queue_of(job) if may_lock else messages.UNANNOUNCED
     operation = messages.send_signal(job, *signal, may_lock=may_lock).notifying(store, topic)
+    schemas = SCHEMAS if entry is None else (*SCHEMAS, audit_sql.SCHEMA)
     result = operation.result(
-        (yield from batch_in_transaction(store, conn, SCHEMAS, operation.statements))
+        (yield from batch_in_transaction(store, conn, schemas, operation.statements))
     )
     # A worker writes a late signal to the journal, if the caller commits.
     if (yield from store.steps(partial(_is_late, store, job, signal, result))):
         raise _too_late(job, signal, result)
+    if entry is not None and result.is_new:
+        yield from batch_in_transaction(store, conn, schemas, audit_sql.record(entry).statements)
+    return result.is_new
 
 
-def _commit(store: SqlStore, job: str, signal: NewSignal) -> None:
-    for schema in SCHEMAS:
+def _commit(
+    store: SqlStore, job: str, signal: NewSignal, entry: NewEntry | None, revision: str | None
+) -> bool:
+    for schema in SCHEMAS if entry is None else (*SCHEMAS, audit_sql.SCHEMA):
         store.ensure(schema)
     operation = messages.send_signal(job, *signal, may_lock=True)
-    result = operation.notifying(store, journal.queue_of(job)).run(store, TIMEOUT)
+    operation = operation.notifying(store, journal.queue_of(job))
+    if entry is None and revision is None:
+        result = operation.run(store, TIMEOUT)
+    else:
+        result = _commit_checked(store, job, signal.name, operation, entry, revision)
     if _is_late(store, job, signal, result):
         journal.receive_messages(store, job)
         raise _too_late(job, signal, result)
+    return result.is_new
+
+
+def _commit_checked(
+    store: SqlStore,
+    job: str,
+    name: str,
+    operation: Operation[SignalResult],
+    entry: NewEntry | None,
+    revision: str | None,
+) -> SignalResult:
+    """Run `operation` and write `entry` in one transaction, if the run still has `revision`."""
+
+    def add(execute: Execute) -> SignalResult:
+        result = operation.run_in(execute)
+        if entry is not None and result.is_new and result.status not in _TOO_LATE:
+            for statement in audit_sql.record(entry).statements:
+                execute(*statement)
+        return result
+
+    def add_if_at(length: int, execute: Execute) -> SignalResult | int:
+        found, untaken = messages.lock_for_signal(job, name).run_in(execute)
+        return add(execute) if found == length and not untaken else untaken
+
+    if revision is None:
+        return store.transaction(add)
+    for stored, state in journal.latest_states(store, job):
+        require_unchanged(stored.entries, state, revision, "signal", name)
+        result = store.transaction(partial(add_if_at, state.length))
+        if isinstance(result, SignalResult):
+            return result
+        if result:
+            break
+    workflow, run_id = journal.run_of(job)
+    latest = audit_trail(store, kind="run", name=workflow, id=run_id, action="signal", limit=1)
+    message = f"Already sent: the signal {name!r} waits for a worker to take it"
+    raise RunChanged(with_last_action(message, latest))
 
 
 def _is_late(store: SqlStore, job: str, signal: NewSignal, result: SignalResult) -> bool:

@@ -32,6 +32,10 @@ class Wait:
     until: int | None
     answer: Signal | None = None
 
+    def is_open(self, now: int) -> bool:
+        """Whether the step still takes an answer at the time `now`."""
+        return self.answer is None and (not self.until or self.until > now)
+
 
 @dataclass(slots=True)
 class Waits:

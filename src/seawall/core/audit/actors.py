@@ -1,0 +1,117 @@
+"""Who does an action, why, and from where."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import NamedTuple, Self, TypedDict
+
+from seawall.core.errors import ConfigError
+
+CODE = "code"
+SOURCES = ("dashboard", "actuator", "cli", CODE)
+MAX_NAME_LENGTH, MAX_REASON_LENGTH = 500, 2000
+
+
+class Author(TypedDict, total=False):
+    """The keywords that say who does an action and why, for the audit trail."""
+
+    by: str | None
+    reason: str | None
+
+
+class ActionKeywords(Author, total=False):
+    """The keywords of an action on one object."""
+
+    #: The object's `revision`, as the user saw it. If it has changed, `StateChanged` is raised.
+    if_revision: str | None
+
+
+class Bulk(NamedTuple):
+    """Actions on many objects that share one entry. `name` is their queue or workflow, or empty."""
+
+    token: str
+    name: str
+    details: Mapping[str, str]
+
+
+_source: ContextVar[str] = ContextVar("seawall_action_source", default=CODE)
+_bulk: ContextVar[Bulk | None] = ContextVar("seawall_bulk_action", default=None)
+
+
+class Actor(NamedTuple):
+    """The author of an action. `by` names this process if the caller gave no name."""
+
+    by: str
+    reason: str
+    source: str
+    bulk: Bulk | None
+
+    @classmethod
+    def checked(cls, by: str | None, reason: str | None) -> Self:
+        """Return the actor for a user's `by` and `reason`, or raise `ConfigError`."""
+        for label, text, limit in (
+            ("by", by, MAX_NAME_LENGTH),
+            ("reason", reason, MAX_REASON_LENGTH),
+        ):
+            if text is not None and not (isinstance(text, str) and len(text) <= limit):
+                raise ConfigError(f"{label} must be text of at most {limit} characters")
+        by, reason = storable(by or "").strip(), storable(reason or "").strip()
+        return cls(by or _this_process(), reason, _source.get(), _bulk.get())
+
+    @property
+    def is_operator(self) -> bool:
+        """False for an application's own calls, which come from code and give no reason."""
+        return self.source != CODE or bool(self.reason)
+
+
+@contextmanager
+def acting_from(source: str) -> Iterator[None]:
+    """Record `source` as the origin of the actions in the block."""
+    token = _source.set(source)
+    try:
+        yield
+    finally:
+        _source.reset(token)
+
+
+@contextmanager
+def bulk_action(name: str, details: Mapping[str, str] | None = None) -> Iterator[None]:
+    """Give the actions in the block one entry, which counts them. They must all be of one type.
+
+    In a nested block, the outer one counts.
+    """
+    token = _bulk.set(_bulk.get() or Bulk(os.urandom(12).hex(), name, details or {}))
+    try:
+        yield
+    finally:
+        _bulk.reset(token)
+
+
+def is_operator(reason: str | None) -> bool:
+    """Return what `Actor.is_operator` would, without the cost of making an `Actor`."""
+    return bool(reason) or _source.get() != CODE
+
+
+def user_at_host() -> str:
+    """Return `user@host` for this process."""
+    import getpass
+    import socket
+
+    with suppress(OSError, KeyError, ImportError):  # A container's user may have no name.
+        return f"{getpass.getuser()}@{socket.gethostname()}"
+    return f"unknown@{socket.gethostname()}"
+
+
+def storable(text: str) -> str:
+    """Escape NUL and lone surrogates, which some stores reject."""
+    return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _this_process() -> str:
+    # Only the program's name, because its arguments may hold a secret.
+    program = sys.argv[0].rpartition(os.sep)[2][:100] if sys.argv else ""
+    if not program or program.startswith(("-", "__main__")):
+        program = "python"
+    return storable(f"{user_at_host()} ({program}, pid {os.getpid()})")

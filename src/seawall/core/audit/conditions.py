@@ -1,0 +1,50 @@
+"""Conditional actions.
+
+A *revision* is text that names the state of an object. An action that is given one as
+`if_revision` is rejected if the object has changed since.
+"""
+
+import time
+from collections.abc import Sequence
+
+from seawall.core.audit.entries import AuditEntry
+from seawall.core.errors import ConfigError, SeawallError
+
+_MAX_REVISION_LENGTH = 100
+
+
+class StateChanged(SeawallError):
+    """An action was rejected, because its object has changed since `if_revision`.
+
+    Nothing was done. The message says what has changed and, if it is known, who acted last.
+    """
+
+
+def with_last_action(message: str, latest: Sequence[AuditEntry]) -> str:
+    """Return `message`, and who did the first of the `latest` actions, if there is one."""
+    if not latest:
+        return message
+    entry = latest[0]
+    who = who_and_why(entry.by, entry.reason, entry.time)
+    return f"{message}. The last action: {entry.text}{who}"
+
+
+def who_and_why(by: str | None, reason: str | None, seconds: float) -> str:
+    """Return the end of a sentence about an action: its time, and its author and reason if any."""
+    return f" at {utc_text(seconds)}" + f", by {by!r}" * bool(by) + f": {reason!r}" * bool(reason)
+
+
+def check_revision(revision: str | None) -> str | None:
+    """Return a user's `if_revision`, or raise `ConfigError`."""
+    if revision is None or (
+        isinstance(revision, str)
+        and 0 < len(revision) <= _MAX_REVISION_LENGTH
+        and revision.isprintable()
+    ):
+        return revision
+    raise ConfigError("the revision must be the text that the object's `revision` had")
+
+
+def utc_text(seconds: float) -> str:
+    """Format seconds since the epoch for a person."""
+    return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(seconds))

@@ -1,0 +1,141 @@
+"""The audit trail in a SQL store.
+
+An action adds the statements of `record` to its own transaction. They also delete a few entries
+that are past a limit, so the table stays bounded with no background work.
+
+`token` marks the rows of one write. `sequence` counts the entries of a group, which
+`NewEntry.group` defines. Writers that overlap may use the same `sequence`, which is harmless.
+"""
+
+import json
+import os
+from typing import NamedTuple
+
+from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
+from seawall.core.audit.entries import NOTABLE, PART, RETENTION_SECONDS
+from seawall.core.durations import SECOND
+from seawall.stores.dialect import NO_PARAMETERS, Parameters, Statement
+from seawall.stores.schema import Schema
+from seawall.stores.sql import SqlStore
+
+#: The entries that each group keeps.
+MAX_PER_GROUP = 20_000
+# More than one write adds, so that deleting outruns writing.
+_MAX_DELETED = 2000
+
+SCHEMA = Schema(
+    "audit",
+    [
+        [
+            """CREATE TABLE {audit} (
+                number {serial},
+                at BIGINT NOT NULL,
+                token TEXT NOT NULL,
+                level BIGINT NOT NULL,
+                grouped TEXT NOT NULL,
+                sequence BIGINT NOT NULL,
+                action TEXT NOT NULL,
+                kind TEXT NOT NULL,
+                name TEXT NOT NULL,
+                id TEXT NOT NULL,
+                actor TEXT NOT NULL,
+                reason TEXT NOT NULL,
+                source TEXT NOT NULL,
+                details TEXT NOT NULL,
+                count BIGINT NOT NULL) {often_vacuumed}""",
+            "CREATE INDEX {audit_by_token} ON {audit} (token)",
+            "CREATE INDEX {audit_by_group} ON {audit} (grouped, sequence)",
+            "CREATE INDEX {audit_by_id} ON {audit} (id, number) WHERE id <> ''",
+            "CREATE INDEX {audit_by_name} ON {audit} (name, kind, number) WHERE level < 2",
+            "CREATE INDEX {audit_listed} ON {audit} (number) WHERE level < 2",
+            "CREATE INDEX {audit_notable} ON {audit} (number) WHERE level = 0",
+        ]
+    ],
+)
+
+#: The ids of the objects for which `record` has just written an entry. Use it with `Write.values`.
+RECORDED = "SELECT id FROM {audit} WHERE token = :audit_token"
+
+_ONE = "SELECT CAST(:audit_name AS TEXT) AS name, CAST(:audit_id AS TEXT) AS id"
+_LAST = "(SELECT coalesce(max(sequence), 0) FROM {audit} WHERE grouped = :audit_group)"
+_INSERT = f"""WITH subjects AS MATERIALIZED (%s)
+    INSERT INTO {{audit}} (at, token, level, grouped, sequence, action, kind, name, id, actor,
+        reason, source, details, count)
+    SELECT {{now}}, :audit_token, :audit_level, :audit_group, {_LAST} + row_number() OVER (),
+        :audit_action, :audit_kind, s.name, s.id, :audit_by, :audit_reason, :audit_source,
+        :audit_details, :audit_count
+    FROM subjects AS s RETURNING id"""
+_PARTS = "(SELECT count(*) FROM {audit} WHERE token = :part_token)"
+_START_BULK = _INSERT % (
+    f"{_ONE} WHERE {_PARTS} > 0 AND (SELECT 1 FROM {{audit}} WHERE token = :audit_token) IS NULL"
+)
+_COUNT_PARTS = f"UPDATE {{audit}} SET count = count + {_PARTS} WHERE token = :audit_token"
+_DELETE = """WITH old AS MATERIALIZED (SELECT number AS id FROM {audit} WHERE %s {skip_locked})
+    DELETE FROM {audit} WHERE number {in old}"""
+_DELETE_SURPLUS = _DELETE % (
+    f"grouped = :audit_group AND sequence <= {_LAST} - :audit_limit LIMIT {_MAX_DELETED}"
+)
+_IS_KEPT = f"at > {{now}} - {RETENTION_SECONDS * SECOND}"
+_OLDEST = "(SELECT min(number) FROM {audit})"
+_DELETE_EXPIRED = _DELETE % f"number BETWEEN {_OLDEST} AND {_OLDEST} + 20 AND NOT ({_IS_KEPT})"
+_SELECT = f"""SELECT number, at, action, kind, name, id, actor, reason, source, details, count
+    FROM {{audit}} WHERE number < :before AND {_IS_KEPT} AND %s ORDER BY number DESC LIMIT :limit"""
+
+
+class Write(NamedTuple):
+    """The statements that record an action. The first returns the id of each entry's object."""
+
+    statements: list[Statement]
+    values: Parameters
+
+
+def record(entry: NewEntry, condition: str = "1 = 1", values: Parameters = NO_PARAMETERS) -> Write:
+    """Write `entry` if the SQL `condition` holds. `values` are the condition's parameters."""
+    return record_each(entry, f"{_ONE} WHERE {condition}", values)
+
+
+def record_each(entry: NewEntry, subjects: str, values: Parameters) -> Write:
+    """Write `entry` once for each `name` and `id` that the query `subjects` returns."""
+    bulk = entry.actor.bulk
+    own = {**values, **_values(entry, PART if bulk else entry.level, os.urandom(12).hex())}
+    statements: list[Statement] = [(_INSERT % subjects, own)]
+    if bulk is not None:
+        whole = entry._replace(name=bulk.name, id="", details=bulk.details)
+        shared = _values(whole, entry.level, bulk.token)
+        shared.update(audit_count=0, part_token=own["audit_token"])
+        statements += [(sql, shared) for sql in (_START_BULK, _COUNT_PARTS, _DELETE_SURPLUS)]
+    return Write([*statements, (_DELETE_SURPLUS, own), (_DELETE_EXPIRED, own)], own)
+
+
+def read(store: SqlStore, query: AuditQuery, timeout: int) -> list[AuditEntry]:
+    """Return the entries that match, newest first. It creates no table."""
+    if not store.has(SCHEMA, timeout=timeout):
+        return []
+    store.ensure(SCHEMA, timeout=timeout)
+    filters = query.filters()
+    # These are spelled as in the partial indexes.
+    levels = f"level = {NOTABLE}" if query.only_notable else f"level < {PART}"
+    conditions = ["id <> ''" if query.id else levels, *(f"{each} = :{each}" for each in filters)]
+    if query.id and query.name:
+        # The index of ids is the more selective one.
+        conditions[conditions.index("name = :name")] = "name || '' = :name"
+    values = {**filters, "before": query.before, "limit": query.limit}
+    rows = store.read(_SELECT % " AND ".join(conditions), values, timeout=timeout)
+    return [
+        AuditEntry(number, at / SECOND, *texts, json.loads(details), count)  # type: ignore[call-arg]
+        for number, at, *texts, details, count in rows
+    ]
+
+
+def _values(entry: NewEntry, level: int, token: str) -> dict[str, object]:
+    *texts, details = entry.fields()
+    names = ("action", "kind", "name", "id", "by", "reason", "source")
+    return {
+        **{f"audit_{name}": text for name, text in zip(names, texts, strict=True)},
+        "audit_details": json.dumps(details),
+        "audit_token": token,
+        "audit_level": level,
+        "audit_group": entry.group(level),
+        "audit_limit": MAX_PER_GROUP,
+        "audit_count": 1,
+    }

@@ -1,0 +1,120 @@
+"""The statements that retry, cancel and delete jobs, and pause queues. These functions block.
+
+A transaction first locks the jobs to which its action applies, and writes their audit entries.
+Then it changes exactly the jobs that have got an entry.
+"""
+
+from collections.abc import Sequence
+
+from seawall.core.audit import Actor, NewEntry
+from seawall.stores import audit_sql
+from seawall.stores.sql import Parameters, SqlStore
+from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
+from seawall.work.storage.claims import RELEASE_NEXT_DEBOUNCED
+from seawall.work.storage.jobs import state_condition
+from seawall.work.storage.sweeps import SWEEP_SIZE
+
+# The states are written so that no planner prefers their indexes to that of the id.
+_APPLIES = {
+    "retry": "state || '' = 'dead'",
+    "cancel": "state || '' IN ('ready', 'delayed') OR state || '' = 'running' AND cancelling = 0",
+    "delete": "state <> 'running'",
+}
+# The same text as `records.job_revision` makes.
+_REVISION = """CASE WHEN state IN ('ready', 'delayed') THEN 'waiting' ELSE state END
+    || '-' || CAST(fence AS TEXT)"""
+_BY_ID = f"""SELECT queue AS name, id
+    FROM {{each wanted(job TEXT, seen TEXT)}} AS w CROSS JOIN {{jobs}} AS j
+    WHERE id = w.job AND id {{among wanted}} AND queue NOT LIKE '{WORKFLOW_PREFIX}%%'
+    AND queue || '' = coalesce(:queue, queue) AND (w.seen IS NULL OR w.seen = {_REVISION})
+    AND (%s) ORDER BY id {{for_update}}"""
+_BY_STATE = f"""SELECT queue AS name, id FROM {{jobs}} WHERE %s <= :until
+    LIMIT {SWEEP_SIZE} {{skip_locked}}"""
+
+_CHOSEN = f"WITH chosen AS MATERIALIZED ({audit_sql.RECORDED})"
+_RETRY = f"""{_CHOSEN} UPDATE {{jobs}} SET state = 'ready', rank = -priority, run_at = {{now}},
+        attempts = 0, transient_failures = 0, deferrals = 0, finished_at = NULL, expires_at = NULL,
+        worker = NULL, retry_until = NULL, progress = NULL
+    WHERE id {{in chosen}} RETURNING id, state"""
+_CANCEL = f"""{_CHOSEN} UPDATE {{jobs}} SET cancelling = 1,
+        state = CASE WHEN state = 'running' THEN state ELSE 'cancelled' END,
+        finished_at = CASE WHEN state <> 'running' THEN {{now}} END
+    WHERE id {{in chosen}} RETURNING id, state"""
+_DELETE = f"{_CHOSEN} DELETE FROM {{jobs}} WHERE id {{in chosen}} RETURNING id, state"
+_RELEASE_DEBOUNCED = RELEASE_NEXT_DEBOUNCED % (
+    f"id IN ({audit_sql.RECORDED}) AND coalesce(debounce_key, '') <> ''"
+)
+# The producers' count of a queue's depth is wrong after a retry or a purge, so it must be redone.
+# The depth is locked last, as by a producer, because a job may have to be waited for.
+_FORGET_DEPTH = """DELETE FROM {queue_depths}
+    WHERE name IN (SELECT name FROM {audit} WHERE token = :audit_token)"""
+# The statements before the change, the change, and the statements after it.
+_SCRIPTS: dict[str, tuple[list[str], str, list[str]]] = {
+    "retry": ([], _RETRY, [_FORGET_DEPTH]),
+    "cancel": ([], _CANCEL, [_RELEASE_DEBOUNCED]),
+    "delete": ([_RELEASE_DEBOUNCED], _DELETE, []),
+}
+
+_ADD_QUEUE = """INSERT INTO {queues} (name) SELECT :queue WHERE :paused = 1
+    ON CONFLICT DO NOTHING"""
+_QUEUE = "SELECT paused, revision FROM {queues} WHERE name = :queue {for_update}"
+_QUEUE_TO_CHANGE = """SELECT name, '' AS id FROM {queues} WHERE name = :queue AND paused <> :paused
+    AND CAST(revision AS TEXT) = coalesce(:seen, CAST(revision AS TEXT)) {for_update}"""
+_SET_PAUSED = f"""UPDATE {{queues}} SET paused = :paused, revision = revision + 1
+    WHERE name = :queue AND EXISTS ({audit_sql.RECORDED})"""
+
+
+def apply(
+    store: SqlStore,
+    action: str,
+    queue: str | None,
+    wanted: Sequence[tuple[str, str | None]],
+    actor: Actor,
+) -> dict[str, str]:
+    """Applies `action` to each job, given by id and revision, in one transaction.
+
+    Returns the state of each job that it changed, by id. A `queue` leaves other queues' jobs alone.
+    """
+    values = {"wanted": wanted, "queue": queue}
+    return _change(store, action, _BY_ID % _APPLIES[action], values, actor)
+
+
+def apply_to_state(store: SqlStore, action: str, queue: str, state: JobState, actor: Actor) -> int:
+    """Applies `action` to the jobs that are in `state` now, in short transactions."""
+    # `:until` keeps jobs that arrive, or that die again, from making it endless.
+    column = "finished_at" if action == "retry" else "enqueued_at"
+    subjects = _BY_STATE % f"{state_condition(state)} AND {column}"
+    values = {"queue": queue, "until": store.read("SELECT {now}")[0][0]}
+    total = 0
+    while True:
+        changed = len(_change(store, action, subjects, values, actor))
+        total += changed
+        if changed < SWEEP_SIZE:
+            return total
+
+
+def set_paused(
+    store: SqlStore, queue: str, paused: bool, revision: str | None, actor: Actor
+) -> tuple[bool, bool, str]:
+    """Returns whether it changed the queue, whether the queue was paused, and its old revision."""
+    store.ensure(audit_sql.SCHEMA)
+    entry = NewEntry(actor, "pause" if paused else "resume", "queue", queue)
+    values = {"queue": queue, "paused": int(paused), "seen": revision}
+    write = audit_sql.record_each(entry, _QUEUE_TO_CHANGE, values)
+    _, before, recorded, *_ = store.batch(
+        [(_ADD_QUEUE, values), (_QUEUE, values), *write.statements, (_SET_PAUSED, write.values)]
+    )
+    was_paused, old_revision = before[0] if before else (0, 0)
+    return bool(recorded), bool(was_paused), str(old_revision)
+
+
+def _change(
+    store: SqlStore, action: str, subjects: str, values: Parameters, actor: Actor
+) -> dict[str, str]:
+    store.ensure(audit_sql.SCHEMA)
+    write = audit_sql.record_each(NewEntry(actor, action, "job", ""), subjects, values)
+    before, change, after = _SCRIPTS[action]
+    if action == "delete" and actor.bulk is not None:
+        after = [_FORGET_DEPTH]
+    own = [(sql, write.values) for sql in (*before, change, *after)]
+    return dict(store.batch([*write.statements, *own])[-1 - len(after)])
