@@ -1,4 +1,8 @@
-"""Parses and formats durations. The public API uses seconds; seawall uses integer nanoseconds."""
+"""Parses and formats durations. The public API uses seconds; seawall uses integer nanoseconds.
+
+Settings accept a number of seconds, a `timedelta`, or text such as `250ms`, and `to_nanos` converts
+any of them. Error messages and logs use `describe`.
+"""
 
 import re
 from datetime import timedelta

@@ -1,4 +1,8 @@
-"""Django's system checks for seawall. None of them connects to a database."""
+"""Django's system checks for seawall. None of them connects to a database.
+
+`apps.py` registers `check_settings`, and Django runs it for `manage.py check`. A *store* is the
+database in which seawall keeps its queues and workflows.
+"""
 
 from collections.abc import Iterator
 from difflib import get_close_matches

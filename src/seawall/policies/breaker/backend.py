@@ -232,6 +232,7 @@ class BreakerBackend:
             self.refresh_fast_path()
 
     def _try_admit(self, machine: StateMachine, now: int) -> tuple[bool, Phase, int]:
+        """Return whether the call is admitted, the phase that decided, and the time."""
         is_admitted = machine.admit(now)
         self.rejections += not is_admitted
         return is_admitted, machine.phase, now

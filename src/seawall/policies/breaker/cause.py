@@ -1,4 +1,8 @@
-"""`OpenCause`, which tells an operator why a circuit breaker opened."""
+"""`OpenCause`, which tells an operator why a circuit breaker opened.
+
+The breaker records one each time that it opens, for operators to read. A breaker that
+processes share stores it with its state, so every process shows the same cause.
+"""
 
 import os
 from collections.abc import Sequence

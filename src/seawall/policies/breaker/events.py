@@ -1,4 +1,9 @@
-"""The events of a circuit breaker. `Event` explains `kind`, `type` and `routine`."""
+"""The events of a circuit breaker, which users receive with `breaker.subscribe`.
+
+Each class sets `kind`, the class of policy that emits it, and `type`, its name in the HTTP API for
+operators. `routine` marks an event that every successful call emits. A *key* is a value such as a
+tenant, for which the breaker keeps a separate state.
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field

@@ -1,4 +1,22 @@
-"""Records how the calls that a breaker has admitted end, for a breaker and for its keys."""
+"""`BreakerGate`: records how each call that a circuit breaker has admitted ends.
+
+seawall calls `on_success` or `on_error` once for each such call. A call's *ticket* is the phase
+that admitted it and its start time, in nanoseconds.
+
+`on_success` runs for almost every call, so it does as little as it can. A success within
+`skip_window_limit` would not change the window, and only adds to the totals. One within
+`fast_path_limit` takes a number in the window, without the lock. Any other call goes through
+`_record`, which takes the lock.
+
+- A *gate* is a policy that admits or rejects a call, and then records how the call ended.
+- A *phase* is the time from one change of a breaker's state to the next.
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+- A *probe* is a trial call that a half-open breaker admits.
+- A *backend* is the object that holds a policy's state, in this process or in a database that
+  processes share.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -84,6 +102,7 @@ class BreakerGate(Gate):
         result_or_error: Any,
         error: Exception | None,
     ) -> None:
+        """Classify a call, emit its event, and add it to the window under the lock."""
         phase, started = ticket
         backend = phase.key_backend or self.backend
         settings, duration = self._machine.settings, self._now() - started

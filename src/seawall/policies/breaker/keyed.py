@@ -1,4 +1,18 @@
-"""`KeyedBreaker`: the guard that `CircuitBreaker.keyed_by` and `for_key` return."""
+"""`KeyedBreaker`: the guard that `CircuitBreaker.keyed_by` and `for_key` return.
+
+With it, one tenant or host that fails does not stop the calls to the others. `admit` finds the
+call's key, and asks that key's circuit. If the circuit is closed and up to date, that takes no
+lock. The *generation* is a number that rises when the breaker's settings or listeners change, so
+that each circuit knows when to refresh its copy.
+
+- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
+  one key.
+- A *ticket* is the object that a policy returns when it admits a call. The policy gets it back when
+  the call ends.
+- A *phase* is the time from one change of a breaker's state to the next.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -71,6 +85,7 @@ class KeyedBreaker(KeyedPolicy[CircuitBreakerSettings], BreakerGate):
         return self._admit_under_lock(key)
 
     def _admit_under_lock(self, key: Hashable) -> Steps[Ticket]:
+        """Ask the key's circuit, or the whole breaker while that is held in a state."""
         key_decides = yield from self._keys.prepare()
         return (yield from (self._keys.get(key) if key_decides else self.backend).admit())
 

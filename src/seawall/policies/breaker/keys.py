@@ -1,4 +1,16 @@
-"""The circuits of a breaker's keys: one state and one sliding window for each key."""
+"""The circuits of a breaker's keys: one state and one sliding window for each key.
+
+A `CircuitBreaker` creates one `KeyCircuits` table when `keyed_by` or `for_key` is first used. The
+table holds a `KeyCircuit` for each key, up to the setting `max_keys`.
+
+- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
+  one key.
+- A *backend* is the object that holds a policy's state, in this process or in a database that
+  processes share.
+- A *phase* is the time from one change of a breaker's state to the next.
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+- The *fast path* is the code that handles a normal call without taking the lock.
+"""
 
 from collections import OrderedDict
 from collections.abc import Hashable
@@ -184,6 +196,7 @@ class KeyCircuits:
             circuit.after_fork(was_locked)
 
     def _make_room(self, max_keys: int) -> bool:
+        """Drop some of the oldest keys, if they may go. Returns whether a new key fits."""
         circuits, now = self.circuits, self.parent.policy.clock.now()
         for examined in range(min(_EXAMINED_WHEN_FULL, len(circuits))):
             is_full = len(circuits) >= max_keys
@@ -198,6 +211,7 @@ class KeyCircuits:
 
 
 def _may_drop(circuit: KeyCircuit, now: int, is_full: bool) -> bool:
+    """Whether a closed key can be forgotten. A full table is less strict."""
     phase, is_idle = circuit.machine.phase, now - circuit.last_used >= _IDLE_AFTER
     if phase.state is not State.CLOSED or not (is_idle or is_full):
         return False

@@ -1,4 +1,10 @@
-"""How configuration and telemetry see `CircuitBreaker`."""
+"""Declares `CircuitBreaker` to configuration files, metrics and the dashboard.
+
+`policies/kinds.py` registers this declaration. `measures` are the exported numbers, and `series`
+are the lines of the dashboard's chart. `order` is the position among the configured policies around
+one function: a lower order is further out. `old_names` maps Resilience4j's former keys to today's
+settings. `core/kinds.py` explains every field.
+"""
 
 from seawall.core.events import event_classes
 from seawall.core.kinds import LAST_ORDER, PolicyKind

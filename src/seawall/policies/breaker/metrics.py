@@ -1,4 +1,10 @@
-"""A circuit breaker's metrics, and the running totals behind them."""
+"""A circuit breaker's metrics, and the running totals behind them.
+
+Users get a `CircuitBreakerMetrics` from `breaker.metrics`, and the exporters read the same object.
+The breaker keeps one `DurationRecorder` for each outcome: successful, failed and ignored.
+
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,10 @@
-"""Applies a breaker's settings to the end of a call: is it a success, a failure or ignored?"""
+"""Applies a breaker's settings to the end of a call: is it a success, a failure or ignored?
+
+`gate.py` asks these functions after each call. Failures count toward opening the breaker, and
+ignored calls do not count at all. By default every error is a failure, except a *definite* one,
+such as a 404, which shows that the dependency works. A *leaf* is an error inside an
+`ExceptionGroup` that is not itself a group.
+"""
 
 from enum import Enum, auto
 from typing import Any, cast

@@ -1,4 +1,16 @@
-"""The circuit breaker's state machine. It takes no lock, reads no clock and calls no listener."""
+"""The circuit breaker's state machine. It takes no lock, reads no clock and calls no listener.
+
+`BreakerBackend` owns one for a breaker, and one for each of its keys. It holds the lock, and passes
+in `now`, in nanoseconds. A closed breaker opens when the rate of failed or of slow calls reaches
+its threshold. After a wait it is half-open, and its probes close it or open it again. The other
+three states are set by hand.
+
+- A *phase* is the time from one change of a breaker's state to the next.
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+- A *probe* is a trial call that a half-open breaker admits.
+- A *ticket* is the object that a policy returns when it admits a call. The policy gets it back when
+  the call ends.
+"""
 
 import struct
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""The events of a rate limiter."""
+"""The events of a rate limiter.
+
+Users receive them with `limiter.subscribe`. Each class sets `kind`, the class of policy that emits
+it, and `type`, its name in the HTTP API for operators. `routine` marks an event that every
+successful call emits. A *permit* is the right to make one call.
+"""
 
 from dataclasses import dataclass
 

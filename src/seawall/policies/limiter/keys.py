@@ -1,4 +1,9 @@
-"""The table in which a local rate limiter keeps the state of each key."""
+"""The table in which a local rate limiter keeps the state of each key.
+
+`LocalPermitStore` owns one, and holds its lock around every method. A *key* is a value such as a
+customer, which has a limit of its own. A key is *idle* when all its permits are back: it then
+behaves like a new key, so dropping it changes nothing. Times are in nanoseconds.
+"""
 
 from collections.abc import Callable, Hashable
 

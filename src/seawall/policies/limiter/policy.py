@@ -1,4 +1,17 @@
-"""The rate limiter, which limits how many calls start in each period."""
+"""The rate limiter, which limits how many calls start in each period.
+
+This is the class that users create. It inherits its public methods from `quota.py`. The *permit
+store* counts the permits, in this process or in a database, and the *acquirer* makes callers wait
+for them.
+
+`try_admit` runs for almost every call. It takes one permit from a *batch* that the permit store has
+set aside for the current period, which needs no lock. It returns `UNTRACKED`, because the limiter
+need not hear how the call ends, or `None` to have the slower `admit` decide.
+
+- A *permit* is the right to make one call.
+- A *view* is a rate limiter for one key, or with a number of permits for each call. It has no
+  permits of its own.
+"""
 
 from typing import Any, Unpack
 

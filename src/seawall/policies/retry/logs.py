@@ -1,4 +1,8 @@
-"""The log records of a retry. They name an error by its type, as its text may hold a secret."""
+"""The log records of a retry. They name an error by its type, as its text may hold a secret.
+
+`RetryState` calls these functions after a failed attempt. `error` is `None` if the attempt returned
+a result that counts as a failure. The `extra=` fields are for structured logs.
+"""
 
 import logging
 

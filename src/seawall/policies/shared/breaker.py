@@ -7,6 +7,23 @@ to the store, and the others read it on the monitor's next tick.
 
 A process whose own window fails, while the fleet's does not, is "isolated". It opens, probes and
 closes by itself, until it has closed or the fleet's state changes.
+
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- A *phase* is the time from one change of a breaker's state to the next.
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+- A *probe* is a trial call that a half-open breaker admits.
+- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
+  whether it has missed a change.
+- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
+  a background thread.
+- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
+  outages. A *tick* is one run of it, every 250 ms.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+
+A breaker is *pinned* while an operator's override or `initial_state` holds its state. It then
+neither reads nor writes the fleet's state.
 """
 
 from collections.abc import Sequence
@@ -170,6 +187,7 @@ class SharedBreakerBackend(BreakerBackend):
         self.client.is_synced = True
 
     def _admit_now(self) -> Steps[Ticket]:
+        """Decide from the local state or, while the store is down, by `on_store_error`."""
         client, policy = self.client, self.policy
         if client.is_down and self.machine.phase.state in AUTOMATIC:
             if client.on_store_error is OnStoreError.REJECT:
@@ -208,6 +226,7 @@ class SharedBreakerBackend(BreakerBackend):
             self.machine.set_local(is_isolated or self.client.is_down, self.policy.clock.now())
 
     def _on_record(self, record: SharedRecord | None, now: int) -> None:
+        """Take the record that the monitor has read, and start a sync if one is needed."""
         if self._is_pinned:
             return
         self._reporter.set_store_time(now)

@@ -1,6 +1,21 @@
 """A shared breaker's state as it is stored, and how one process's update is merged into it.
 
 Everything here is a pure function, so a merge can run again when its write loses a race.
+
+`shared/breaker.py` reads the record, calls `merge`, and writes the result if nobody else has
+written meanwhile. `now` is the store's time, in microseconds. `local_now` is the process's own, in
+nanoseconds.
+
+One process with a broken network must not keep the breaker open for all. So a process that made all
+the bad calls is the *suspect*, and its peers get the first probes.
+
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- A *phase* is the time from one change of a breaker's state to the next.
+- A *probe* is a trial call that a half-open breaker admits.
+- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
+  whether it has missed a change.
+- A *lease* expires unless it is renewed, so a process that has died loses what it held.
 """
 
 import json
@@ -163,6 +178,7 @@ def merge(
 
 
 def _suspect_after_move(update: LocalUpdate, before: SharedBreakerState | None) -> str | None:
+    """Return the suspect of the phase that `update` starts."""
     if before is not None and before.state is not State.CLOSED:
         return before.suspect
     return update.member if update.is_new_phase and not update.has_peers else None

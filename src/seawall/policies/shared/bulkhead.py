@@ -1,4 +1,20 @@
-"""The backend of a bulkhead that has a store."""
+"""The backend of a bulkhead that has a store.
+
+`Bulkhead(store=...)` uses it, so that `max_concurrent_calls` holds for all processes together. A
+caller joins a local queue. The client's thread then sends the store one *claim*, with how many
+permits this process holds and wants, and hands those that it gets to the callers in order.
+
+- A *permit* is the right to make one call.
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- A *lease* expires unless it is renewed, so a process that has died loses what it held.
+- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
+  a background thread.
+- The *share* of a process is the limit divided by the number of processes. With
+  `on_store_error=local`, the process keeps to it while the store is down.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections import deque
 from collections.abc import Sequence
@@ -114,6 +130,7 @@ class SharedBulkheadBackend(BulkheadBackend):
     def _send_all(
         self, requests: Sequence[Any], timeout: int
     ) -> tuple[list[bool | None], int | None]:
+        """The client's `SendBatch`. A `None` request is the bulkhead's, any other a key's."""
         if self.keys is None:
             return self.send_batch(requests, timeout)
         to_resend, delay = self.keys.send_batch(requests, timeout)

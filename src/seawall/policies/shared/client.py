@@ -3,6 +3,16 @@
 Callers queue requests, and one background thread sends all that are queued as a batch. So a burst
 of calls costs few round trips, a process never races with itself, and a store that hangs blocks
 only that thread. A caller's wait for its reply is always bounded.
+
+A circuit breaker, a rate limiter or a bulkhead with `store=` has one client. The policy's
+*backend*, which holds its state, gives it the function that sends a batch. Times are in
+nanoseconds.
+
+- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
+- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
+  outages. A *tick* is one run of it, every 250 ms.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
 """
 
 from collections import deque
@@ -221,6 +231,7 @@ class StoreClient(Member):
                 return
 
     def _enqueue(self, request: _Request) -> bool:
+        """Queue a request for the background thread. Returns false if the store is down."""
         if self.monitor.is_suspended:
             self.monitor.resume()
         with self._lock:
@@ -237,6 +248,7 @@ class StoreClient(Member):
             return request.is_set
 
     def _send_queued(self) -> int | None:
+        """Send one batch and deliver its replies. Returns the delay until the next, if any."""
         with self._lock:
             if self.is_down:
                 return None

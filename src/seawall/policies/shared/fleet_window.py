@@ -2,6 +2,16 @@
 
 Each process writes only its own report, so writers never race. Only a process whose calls are
 failing reads the reports. Times are microseconds.
+
+`reporter.py` uses this for a circuit breaker that processes share, to decide whether it should open
+in all of them. A process samples its window into *slices*: the counts of the calls in one short
+period. Its *report* is those slices. To *pool* is to add up the newest slices of all reports.
+
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
+  whether it has missed a change.
 """
 
 import json

@@ -1,4 +1,9 @@
-"""Turns a limiter's key into text that is the same in every process."""
+"""Turns a policy's key into text that is the same in every process.
+
+A *key* is a value such as a customer id, which has its own state in a rate limiter, a bulkhead or a
+circuit breaker. When processes share that policy through a database, they name the key's record by
+`digest`. Python's `hash` would not do, because it differs between processes.
+"""
 
 from collections.abc import Hashable
 from enum import Enum

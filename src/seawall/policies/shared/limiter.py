@@ -1,4 +1,22 @@
-"""The permit store of a rate limiter that has a store."""
+"""`SharedPermitStore`: counts a rate limiter's permits in a database that processes share.
+
+`RateLimiter(store=...)` uses it in place of `LocalPermitStore`. Each method sends one `LimiterOp`,
+and the store does the arithmetic. If the store does not answer, the setting `on_store_error`
+decides. The store's times are in microseconds, and all others in nanoseconds.
+
+- A *permit* is the right to make one call.
+- A *key* is a value such as a customer, which has a limit of its own.
+- A *reservation* is the answer to a request for permits: whether they were granted, and when they
+  may be used.
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
+  a background thread.
+- The *share* of a process is the limit divided by the number of processes. With
+  `on_store_error=local`, the process keeps to it while the store is down.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -216,6 +234,7 @@ class SharedPermitStore:
     def _send_batch(
         self, ops: Sequence[LimiterOp], timeout: int
     ) -> tuple[Sequence[Any], int | None]:
+        """Send `ops`, after charging the store for permits that were spent during an outage."""
         client, share, codes = self.client, self._share, {op.code for op in ops}
         if OpCode.RESERVE in codes or OpCode.TAKE in codes:
             client.join(timeout)

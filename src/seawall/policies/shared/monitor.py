@@ -2,6 +2,13 @@
 
 It sends their heartbeats and reads the breakers' records. During an outage it probes the store, so
 that no call has to wait to find out that the store is back.
+
+A *member* is one shared policy in this process. Its *heartbeat* tells the store that it is alive,
+and the answer says how many processes share the policy. A *poller* is another background loop that
+uses the same store, such as the one that reads operators' overrides. A *tick* is one run of the
+monitor. Times are in nanoseconds.
+
+- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
 """
 
 import atexit
@@ -170,6 +177,7 @@ class StoreMonitor:
             return [self._loop, *self._pollers]
 
     def _tick(self) -> int | None:
+        """Run once. Returns the delay until the next run, or `None` to wait for a wake."""
         members = self._live_members()
         must_probe = self.unresponsive_for or not self._first_contact.is_set()
         if self.is_suspended or not (members or (must_probe and self._pollers)):
@@ -200,6 +208,7 @@ class StoreMonitor:
         self._first_contact.set()
 
     def _heartbeat(self, members: list[Member], timeout: int) -> None:
+        """Renew the members and count their peers, if that is due."""
         now = SYSTEM_CLOCK.now()
         if not members:
             self._heartbeat_interval = SECOND

@@ -1,4 +1,19 @@
-"""Reports a shared breaker's calls to the store, and checks the fleet's pooled calls."""
+"""Reports a shared breaker's calls to the store, and checks the fleet's pooled calls.
+
+A circuit breaker with `store=` opens in all processes when their calls together reach a threshold.
+So each process writes a *report* of its recent calls, and `fleet_window.py` *pools* the reports,
+which means that it adds them up. `SharedBreakerBackend` owns one `Reporter`, and calls `run` on its
+background thread. A *bad* call is one that failed or was slow.
+
+- A *store* is the database that processes share. The *fleet* is all the processes that use one
+  policy in it.
+- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
+  whether it has missed a change.
+- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
+  a background thread.
+- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
+  outages. A *tick* is one run of it, every 250 ms.
+"""
 
 from collections import deque
 

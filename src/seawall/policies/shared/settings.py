@@ -1,4 +1,8 @@
-"""The settings that apply when a policy has a store."""
+"""The settings that apply when a policy has a store.
+
+A circuit breaker, a rate limiter or a bulkhead with `store=` shares its state with other processes,
+through a database. The settings classes of those three extend `SharedSettings`.
+"""
 
 from dataclasses import dataclass
 from enum import StrEnum
