@@ -30,10 +30,10 @@ bench: $(VENV)/.bench
 
 chaos: $(VENV)/.dev
 	$(BIN)/pytest -m chaos -s --timeout 1800
-	$(BIN)/python -m soak.network $(ARGS)
 
 soak: $(VENV)/.dev
-	$(BIN)/python -m soak $(ARGS)
+	$(BIN)/python -m soak --store postgres $(ARGS)
+	$(BIN)/python -m soak --store sqlite $(ARGS)
 
 mutants: $(VENV)/.dev
 	$(BIN)/python -m mutants $(ARGS)

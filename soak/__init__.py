@@ -1,9 +1,14 @@
-"""Runs the travel shop under steady load while its partners, its processes and its store fail.
+"""Runs a million jobs through real processes while the processes, the store and the network fail.
 
-`python -m soak` takes ten minutes, on SQLite and PostgreSQL side by side and on loopback only.
-Each store gets two web processes and two workers, started as the shop's README says.
+`python -m soak` starts a producer, four workers and the travel shop's two web processes, all on
+loopback. On PostgreSQL, each reaches a primary with a synchronous standby through its own relay.
 
-Killing a process would hide its leaks, so one web process and one worker are killed only at the
-start, and those two are measured. So that the store's size can level off within minutes, the shop
-keeps finished work for two minutes and PostgreSQL's autovacuum looks every 5 s.
+| Module | Has |
+|---|---|
+| `plan` | The sizes, the limits, and what each run must do |
+| `service`, `producer` | The application. It writes what it sent and what it ran to the `ledger` |
+| `fleet`, `sites`, `faults` | The processes, the stores, and what goes wrong |
+| `checks/` | What must hold all the same. They read the ledger, and assume no speed |
+| `shop/` | The travel shop's customers, its unreliable partners and its checks |
+| `run` | One soak, from start to verdict |
 """

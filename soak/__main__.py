@@ -2,48 +2,51 @@
 
 import random
 import shutil
-import subprocess
 import sys
-from collections import Counter
+import tempfile
+from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
 
-from soak.invariants import busiest
+from soak.faults import CYCLES, FAULTS
+from soak.plan import PACES
 from soak.run import Soak
+from soak.sites import SITES
 
-ENGINES = ("sqlite", "postgres")
+JOBS = {"postgres": 1_000_000, "sqlite": 100_000}
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--store", type=click.Choice(ENGINES), help="Only this one.")
-@click.option("--minutes", type=click.FloatRange(2, 1440), default=10)
-@click.option("--rate", type=click.IntRange(1, 100), default=5, help="Orders a second.")
-@click.option("--seed", type=int, default=lambda: random.randrange(10**6))
-def main(store, minutes, rate, seed):
-    """Soak the travel shop. Exits with 1, and keeps the logs, if anything is wrong."""
-    if store is None:
-        command = [sys.executable, "-m", "soak", *sys.argv[1:], "--store"]
-        both = [subprocess.Popen([*command, engine]) for engine in ENGINES]
-        sys.exit(int(any([each.wait() for each in both])))  # noqa: C419 - waits for both
+@click.option("--store", type=click.Choice(list(SITES)), default="postgres")
+@click.option("--jobs", type=click.IntRange(1, 10**7), help="Unset: 1,000,000; a tenth on SQLite.")
+@click.option("--minutes", type=click.FloatRange(0, 1440), default=8, help="At least this long.")
+@click.option(
+    "--pace", type=click.Choice(list(PACES)), default="full", help="Of faults and leases."
+)
+@click.option(
+    "--fault", "faults", type=click.Choice(list(FAULTS)), multiple=True, help="Only this."
+)
+@click.option("--seed", type=int, envvar="SEED", default=lambda: random.randrange(10**6))
+def main(store, jobs, minutes, pace, faults, seed):
+    """Sends jobs, and a tenth as many runs. Exits with 1, and keeps the logs, if a check fails."""
+    faults = [FAULTS[name] for name in faults]
+    if not set(faults) <= set(CYCLES[store]):
+        raise click.UsageError(f"{store} does not have each of those faults")
+    folder = Path(tempfile.mkdtemp(prefix=f"seawall-soak-{store}-"))
+    print(f"SEED={seed}, in {folder}", flush=True)
+    soak = Soak(folder, store, pace, jobs or JOBS[store], minutes * 60, seed, faults)
+    soak.run()
 
-    soak = Soak(store, minutes, rate, seed)
-    figures, problems = soak.run()
-
-    table = Table("By quarter", "1", "2", "3", "4", title=f"{store}, seed {seed}")
-    for name, values in figures.items():
-        table.add_row(name, *(f"{value:.1f}" for value in values))
-    Console().print(table)
-    print("Orders:", dict(Counter(order.status for order in soak.customers.orders)))
-    print("Replies:", dict(soak.customers.replies))
-    print("Faults:", dict(sorted(soak.faults.items())))
-    print(f"Airline: at most {busiest(soak.partners.airline_calls, 10)} calls in 10 s")
-    if problems:
-        print(*problems[:30], sep="\n")
-        sys.exit(f"{store}: {len(problems)} problems. The logs are in {soak.folder}")
-    shutil.rmtree(soak.folder)
-    print(f"{store}: passed")
+    for name, value in soak.figures.items():
+        print(f"{name}: {value}")
+    for name, levels in soak.levels.items():
+        print(f"{name}, by quarter:", *(f"{level:.1f}" for level in levels))
+    if soak.problems:
+        for check, lines in soak.problems.items():
+            print(f"{check}: {len(lines)} problems", *lines[:10], sep="\n  ")
+        sys.exit(f"The ledger and the logs are in {folder}")
+    shutil.rmtree(folder)
+    print("passed")
 
 
 main()

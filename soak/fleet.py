@@ -1,129 +1,137 @@
-"""The shop's processes and its store, and the ways in which each is made to fail."""
+"""The processes of a soak, what was done to them, and their measurements."""
 
 import os
-import signal
-import sqlite3
 import subprocess
 import sys
+import threading
 import time
-from contextlib import closing, contextmanager
+from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 import psycopg
 
-from tests.support.servers import Postgres
+from soak import ledger
+from soak.checks.processes import Disturbance, Sample, Stop
+from soak.plan import MAX_PAUSE, PACES
+from tests.support.servers import until
 
-SHOP = Path(__file__).parents[1] / "examples/travel_shop"
-# Longer than a lease, and than any operation waits for the store.
-LONG = 17
+ROOT = Path(__file__).parents[1]
+#: How long the harness waits for any sign of progress, in seconds.
+PATIENCE = 240
 
 
-class Process:
-    """One of the shop's processes, with its log file."""
+class Node:
+    """A process, with its ledger, its log and, on PostgreSQL, its relay."""
 
-    def __init__(self, name, arguments, env, folder):
-        self.name = name
-        self.log = folder / f"{name}.log"
-        self._command = [sys.executable, "-m", *arguments.split()]
-        self._env = os.environ | env
+    def __init__(self, fleet, name, arguments, env):
+        self.name, self._fleet, self._arguments = name, fleet, arguments
+        self.ledger, self.log = (fleet.folder / f"{name}.{end}" for end in ("ledger", "log"))
+        self.ledger.touch()
+        url, self.relay = fleet.site.admit(name)
+        # The first entry wins over an installed copy, so a copy of the tree tests itself.
+        path = os.pathsep.join(str(ROOT / each) for each in ("src", "examples/travel_shop"))
+        self._env = os.environ | env | {"SEAWALL_STORE": url, "SEAWALL_POOL_SIZE": "8"}
+        self._env |= {"SOAK_LEDGER": str(self.ledger), "PYTHONPATH": path}
+        self.start()
+        fleet.stack.callback(self.kill)
 
-    def __enter__(self):
+    def start(self):
         with self.log.open("ab") as log:
-            self._child = psutil.Popen(
-                self._command,
-                cwd=SHOP,
+            self.process = psutil.Popen(
+                [sys.executable, "-m", *map(str, self._arguments)],
+                cwd=ROOT,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
             )
-        return self
 
-    def __exit__(self, *_):
-        if self._child.poll() is None:
-            self._child.kill()
-            self._child.wait()
+    def await_work(self, since=0):
+        """Wait until the process has been acknowledged something, or has run something."""
+
+        def has_worked():
+            self.require_running()
+            entries = (
+                it for it in ledger.latest(self.ledger) if it.event in ("job", "run", "done")
+            )
+            return any(it.pid == self.process.pid and it.time > since for it in entries)
+
+        until(has_worked, PATIENCE, 0.1)
 
     def require_running(self):
-        if self._child.poll() is not None:
-            raise RuntimeError(f"{self.name} ended by itself; see {self.log}")
+        if self.process.poll() is not None:
+            raise RuntimeError(f"{self.name} ended by itself:\n{self.log.read_text()[-2000:]}")
+
+    def stop(self):
+        """Sends SIGTERM and waits, as a deploy does."""
+        self.require_running()
+        began = time.time()
+        self.process.terminate()
+        with suppress(TimeoutError):
+            until(lambda: self.process.poll() is not None, self._fleet.pace.grace + 30)
+        self.kill()
+        return Stop(self.name, self.process.pid, began, time.time(), self.process.returncode)
 
     def kill(self):
-        self._replace(signal.SIGKILL)
-
-    def redeploy(self):
-        self._replace(signal.SIGTERM)
-
-    def freeze(self):
-        self._child.suspend()
-        time.sleep(LONG)
-        self._child.resume()
-
-    def _replace(self, number):
-        self.require_running()
-        self._child.send_signal(number)
-        self._child.wait(60)
-        time.sleep(2)
-        self.__enter__()
+        if self.process.poll() is None:
+            self.process.kill()
+            until(lambda: self.process.poll() is not None)
 
     def usage(self):
         return {
-            f"{self.name} MB": self._child.memory_info().rss / 1e6,
-            f"{self.name} threads": self._child.num_threads(),
-            f"{self.name} files and sockets": self._child.num_fds(),
+            f"{self.name} MB": self.process.memory_info().rss / 1e6,
+            f"{self.name} threads": self.process.num_threads(),
+            f"{self.name} files and sockets": self.process.num_fds(),
         }
 
 
-class SqliteSite:
-    """A SQLite store. Its outage is a writer that holds the lock, as there is no server."""
+class Fleet:
+    """The store and the processes. `stack` ends them."""
 
-    def __init__(self, folder):
-        self._path = folder / "shop.db"
-        self.url = f"sqlite:///{self._path}"
-        self.faults = [self.lock]
+    def __init__(self, site, folder, pace, stack):
+        self.folder, self.stack, self.pace = folder, stack, PACES[pace]
+        self.env = {"SOAK_PACE": pace}
+        self.site = site(folder, stack)
+        self.nodes, self.workers, self.webs = [], [], []
+        self.disturbances, self.stops, self.kills, self.samples = [], [], [], []
+        #: Sessions that their client can no longer reach, and so cannot end.
+        self.stranded = set()
 
-    def lock(self):
-        with closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as db:
-            db.execute("BEGIN IMMEDIATE")
-            time.sleep(LONG)
+    def add(self, name, *arguments):
+        self.nodes.append(Node(self, name, arguments, self.env))
+        return self.nodes[-1]
 
-    def usage(self):
-        files = self._path.parent.glob("shop.db*")
-        return {"store MB": sum(file.stat().st_size for file in files) / 1e6}
+    @property
+    def replaceable(self):
+        """The workers that are killed and stopped. The others would hide their leaks if so."""
+        return self.workers[len(self.workers) // 2 :]
 
+    def cut_off(self, since, node=None):
+        """Note that `node`, or everyone, could not renew a lease from `since` until now."""
+        self.disturbances.append(Disturbance(node and node.process.pid, since, time.time()))
 
-class PostgresSite:
-    """A PostgreSQL store on its own server."""
+    def start_sampling(self):
+        stopped = threading.Event()
+        thread = threading.Thread(target=self._sample, args=(stopped,), daemon=True)
+        thread.start()
+        self.stack.callback(thread.join)
+        self.stack.callback(stopped.set)
 
-    def __init__(self, server):
-        self._server = server
-        self.url = server.url
-        self.faults = [self.kill, self.kill, self.freeze]
-
-    def kill(self):
-        self._server.kill()
-        time.sleep(5)
-        self._server.start()
-
-    def freeze(self):
-        self._server.pause()
-        time.sleep(LONG)
-        self._server.resume()
-
-    def usage(self):
-        with psycopg.connect(self.url) as db:
-            size, connections = db.execute("""
-                SELECT (SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables),
-                       (SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend')
-            """).fetchone()
-        return {"store MB": float(size) / 1e6, "store connections": connections}
-
-
-@contextmanager
-def site(engine, folder):
-    if engine == "sqlite":
-        yield SqliteSite(folder)
-    else:
-        with Postgres(autovacuum_naptime="5s") as server:
-            yield PostgresSite(server)
+    def _sample(self, stopped):
+        measured = [self.producer, *self.workers[: len(self.workers) // 2], *self.webs[:1]]
+        while not stopped.wait(self.pace.sampling):
+            began = time.time()
+            with suppress(psycopg.OperationalError, psutil.Error):
+                sessions = Counter(
+                    it for it, pid in self.site.sessions() if pid not in self.stranded
+                )
+                if time.time() - began > MAX_PAUSE:  # The machine is too busy for the server.
+                    self.cut_off(began)
+                figures = {"store MB": self.site.size() / 1e6} if self.pace.is_long else {}
+                if sessions:
+                    figures["store connections"] = sessions.total()
+                for node in measured:
+                    figures |= node.usage()
+                self.samples.append(Sample(began, sessions, figures))

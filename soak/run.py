@@ -1,135 +1,160 @@
-"""One soak on one store."""
+"""One soak: start the fleet, inject the faults in a seeded order, drain the work and check it."""
 
-import asyncio
+import gc
+import itertools
 import sys
-import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from random import Random
 
-import httpx
-
-import seawall
-from examples.travel_shop.shop import fake_partners
-from soak import fleet, invariants, partners
-from soak.customers import RETENTION, Customers
-from tests.support.servers import free_port, until
+from soak import ledger, plan
+from soak.checks import processes, tables, work
+from soak.faults import CYCLES
+from soak.fleet import PATIENCE, Fleet
+from soak.ledger import Ledger
+from soak.shop.load import MODULES, Shop
+from soak.sites import SITES
+from tests.support.servers import until
 
 
 class Soak:
-    """Runs the shop on one store, injects the faults and checks the invariants."""
+    """Sends at least `jobs` jobs in at least `seconds`, and goes on until each fault has come."""
 
-    def __init__(self, engine, minutes, rate, seed):
-        self.engine, self.seconds, self.rate = engine, minutes * 60, rate
-        # Enough for the steady load, and too little for the backlog after an outage.
-        self.quota = 4 * rate
-        self.random = Random(seed)
-        self.folder = Path(tempfile.mkdtemp(prefix=f"seawall-soak-{engine}-"))
-        self.partners = partners.Unreliable(fake_partners.app, Random(seed + 1))
-        self.ports = [free_port(), free_port()]
-        self.urls = [f"http://127.0.0.1:{port}" for port in self.ports]
-        self.customers = Customers(self.urls, Random(seed + 2))
-        self.faults = Counter()
-        self.samples = []
+    def __init__(self, folder, store, pace, jobs, seconds, seed, faults=None):
+        self._folder, self._store, self._pace, self._seed = folder, store, pace, seed
+        self._rounds = -(-jobs // plan.JOBS_PER_ROUND)
+        self._interval, self._cycle = seconds / self._rounds, faults or CYCLES[store]
+        self._faults, self._shop = Counter(), None
+        #: What was measured, each figure's level in each quarter, and what each check found.
+        self.figures, self.levels, self.problems = {}, {}, {}
 
     def run(self):
-        """Returns the figures by quarter, and what is wrong."""
         with ExitStack() as stack:
-            self._start(stack)
-            self.began = time.monotonic()
-            with ThreadPoolExecutor(2) as pool:
-                troubles = [pool.submit(self._break_partners), pool.submit(self._break_fleet)]
-                asyncio.run(self.customers.arrive(self.rate, self.seconds))
-            for trouble in troubles:
-                trouble.result()
-            problems = list(self._leftovers())
-        figures = invariants.quarters(self.samples)
-        return figures, [*problems, *self._judge(), *invariants.growth(figures)]
-
-    def _start(self, stack):
-        self.site = stack.enter_context(fleet.site(self.engine, self.folder))
-        env = {
-            "SEAWALL_STORE": self.site.url,
-            "SHOP_PARTNERS": stack.enter_context(fake_partners.serving(self.partners)),
-            "SHOP_RETENTION": f"{RETENTION}s",
-            "AIRLINE_QUOTA": str(self.quota),
-        }
-        commands = {}
-        for n, port in enumerate(self.ports, 1):
-            commands[f"web-{n}"] = f"uvicorn shop.web:app --port {port} --no-access-log"
-            commands[f"worker-{n}"] = "seawall worker shop.trips shop.emails"
-        self.processes = [
-            stack.enter_context(fleet.Process(name, command, env, self.folder))
-            for name, command in commands.items()
-        ]
-        until(self._serving, pause=0.2)
-
-    def _serving(self):
-        for process in self.processes:
-            process.require_running()
-        with suppress(httpx.TransportError), httpx.Client(trust_env=False) as client:
-            return all(client.get(f"{url}/actuator/health").is_success for url in self.urls)
-
-    @property
-    def progress(self):
-        return (time.monotonic() - self.began) / self.seconds
-
-    def _note(self, target, fault):
-        self.faults[f"{target.partition('-')[0]} {fault}"] += 1
-        print(f"{time.strftime('%X')} {self.engine}: {target}: {fault}", file=sys.stderr)
-
-    def _break_partners(self):
-        while self.progress < 1:
-            name, fault = self.random.choice(partners.NAMES), self.random.choice(partners.FAULTS)
-            self._note(f"partner-{name}", fault)
-            self.partners.failing = {name: fault}
-            time.sleep(5)
-            self.partners.failing = {}
-            time.sleep(20)
-
-    def _break_fleet(self):
-        """One fault at a time, in shuffled rounds, with measurements in the calm between two."""
-        measured, others = self.processes[:2], self.processes[2:]
-        faults = [(each.name, each.kill) for each in measured]
-        while self.progress < 1:
-            for _ in range(5):
-                time.sleep(2)
-                usage = [each.usage() for each in (*measured, self.site)]
-                self.samples.append((self.progress, usage[0] | usage[1] | usage[2]))
-            if not faults:
-                faults = [("store", fault) for fault in self.site.faults]
-                faults += [
-                    (each.name, how) for each in others for how in (each.kill, each.redeploy)
-                ]
-                frozen = self.random.choice(self.processes)
-                faults += [(frozen.name, frozen.freeze), (others[1].name, others[1].kill)]
-                self.random.shuffle(faults)
-            target, fault = faults.pop()
-            self._note(target, fault.__name__)
-            fault()
-
-    def _leftovers(self):
-        with seawall.connect(self.site.url) as store:
-            emails = seawall.Queue("emails", store)
+            self._fleet = Fleet(SITES[self._store], self._folder, self._pace, stack)
+            self._start()
             try:
-                until(lambda: not any(map(emails.jobs, ("ready", "delayed", "running"))), 120, 1)
-            except TimeoutError:
-                yield "the e-mail queue did not drain"
-            if dead := emails.stats().dead:
-                yield f"{dead} e-mails are dead"
-        for process in self.processes:
-            process.require_running()
-            if count := process.log.read_text().count("Traceback (most recent call last)"):
-                yield f"{process.log} has {count} tracebacks"
+                self._inject_faults()
+                self._drain()
+            except (RuntimeError, TimeoutError) as error:  # The ledger may show why.
+                self.problems["progress"] = [str(error)]
+            relays = [node.relay for node in self._fleet.nodes if node.relay]
+            self.figures["replies cut"] = sum(relay.counts().cuts for relay in relays)
+        gc.disable()  # The ledger is millions of objects, with no cycles.
+        try:
+            self._judge(Ledger(ledger.read(node.ledger for node in self._fleet.nodes)))
+        finally:
+            gc.enable()
 
-    def _judge(self):
-        yield from invariants.broken_orders(self.customers.orders, fake_partners.placed)
-        yield from invariants.broken_reports(fake_partners.placed, self.seconds / 60)
-        if failed := self.customers.replies[500]:
-            yield f"{failed} requests got a 500"
-        # Ten seconds touch eleven of the limiter's cycles, and one more is for calls in transit.
-        if (calls := invariants.busiest(self.partners.airline_calls, 10)) > 12 * self.quota:
-            yield f"the airline got {calls} calls in 10 s, with a quota of {self.quota} a second"
+    def _start(self):
+        fleet, modules = self._fleet, ["soak.service"]
+        if fleet.pace.is_long:
+            self._shop = Shop(fleet, self._seed)
+            modules += MODULES
+        options = ["--concurrency", 32, "--grace", f"{fleet.pace.grace}s"]
+        fleet.workers += [
+            fleet.add(f"worker_{n + 1}", "seawall", "worker", *modules, *options)
+            for n in range(fleet.pace.workers)
+        ]
+        (self._folder / "rounds").touch()
+        arguments = (self._interval, self._folder)
+        fleet.producer = fleet.add("producer", "soak.producer", *arguments)
+        self._require_standby()
+        for node in (fleet.producer, *fleet.workers):
+            node.await_work()
+        if self._shop:
+            self._shop.open()
+        fleet.start_sampling()
+        self._began = time.time()
+
+    def _require_standby(self):
+        if self._store == "postgres":
+            self._fleet.site.require_standby()
+
+    def _inject_faults(self):
+        fleet, random, cycle = self._fleet, Random(self._seed), self._cycle
+        faults = (fault for _ in itertools.count() for fault in random.sample(cycle, len(cycle)))
+        for count, fault in enumerate(faults):
+            time.sleep(fleet.pace.calm)
+            sent = self._rounds_sent()
+            if count >= len(cycle) and sent >= self._rounds:
+                break
+            self._require_standby()
+            print(f"{time.time():.2f} round {sent}: {fault.__name__}", file=sys.stderr, flush=True)
+            self._faults[fault.__name__] += 1
+            fault(fleet, random)
+            sent = self._rounds_sent()
+            until(lambda: self._rounds_sent() > sent, PATIENCE, 0.1)  # noqa: B023
+        (self._folder / "enough").touch()
+
+    def _rounds_sent(self):
+        for node in self._fleet.nodes:
+            node.require_running()
+        return (self._folder / "rounds").stat().st_size
+
+    def _drain(self):
+        fleet = self._fleet
+        until(lambda: fleet.producer.process.poll() is not None, PATIENCE, 0.1)
+        if fleet.producer.process.returncode:
+            fleet.producer.require_running()
+        if self._shop:
+            self._shop.close()
+        self._await_passing(tables.unfinished)
+        if fleet.pace.is_long:
+            self._await_passing(tables.leftovers)
+        fleet.stops += [worker.stop() for worker in fleet.workers]
+
+    def _await_passing(self, check):
+        """Repeats a check until it passes, or until what it finds no longer changes."""
+
+        def found():
+            time.sleep(self._fleet.pace.sampling)
+            return list(check(self._fleet.site.sql))
+
+        lines = found()
+        with suppress(TimeoutError):
+            while lines:
+                until(lambda: found() != lines, PATIENCE)  # noqa: B023
+                lines = found()
+        self.problems |= {check.__name__: lines} if lines else {}
+
+    def _judge(self, book):
+        fleet, pace = self._fleet, self._fleet.pace
+        rounds, names = [it.time for it in book.events("round")], [it.name for it in fleet.nodes]
+        ends = dict(fleet.kills) | {stop.pid: stop.start for stop in fleet.stops}
+        checks = {
+            "lost": work.lost_jobs(book),
+            "duplicates": work.duplicates(book),
+            "half done": work.half_done_runs(book),
+            "order": work.broken_order(book),
+            "running": work.too_many_running(book),
+            "rate": work.too_fast(book),
+            "ticks": work.missing_ticks(book, self._began + plan.TICK, rounds[-1]),
+            "leaders": work.two_leaders(book),
+            "repeats": processes.needless_repeats(book, fleet.disturbances, ends, pace.lease),
+            "stops": processes.slow_stops(book, fleet.stops, pace.grace),
+            "connections": processes.excess_connections(fleet.samples, names),
+            "tracebacks": processes.tracebacks(node.log for node in fleet.nodes),
+        }
+        if pace.is_long and "progress" not in self.problems:
+            self.levels = processes.quarters(fleet.samples, rounds)
+            self.figures["speedup"] = speedup = round(processes.speedup(rounds, pace.retention), 2)
+            self.figures["orders"] = dict(Counter(it.status for it in self._shop.customers.orders))
+            checks["growth"] = processes.growth(self.levels, speedup)
+            checks["shop"] = self._shop.problems()
+        self.problems |= {name: lines for name, check in checks.items() if (lines := list(check))}
+        peaks = Counter()
+        for scope, limit, peak in work.running_peaks(book):
+            kind = "items" if "." in scope else "partition" if "/" in scope else "queue"
+            peaks[f"{kind} (limit {limit})"] = max(peaks[f"{kind} (limit {limit})"], peak)
+        self.figures |= {
+            "minutes of load": round((rounds[-1] - self._began) / 60, 1),
+            **{f"{it}s": len(book.events(it)) for it in ("job", "run", "term")},
+            "ticks": sum(name.startswith("tick of") for name in book.attempts),
+            "attempts": sum(map(len, book.attempts.values())),
+            "repeats": sum(1 for _ in processes.repeats(book)),
+            "most running": dict(peaks),
+            "connections": {it: processes.peak_connections(fleet.samples, it) for it in names},
+            "slowest stop": round(max((it.end - it.start for it in fleet.stops), default=0), 1),
+            "faults": dict(sorted(self._faults.items())),
+        }

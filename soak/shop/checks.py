@@ -1,17 +1,7 @@
-"""What must hold after a soak. Each check yields a line for each thing that is wrong."""
+"""What must hold in the travel shop. Each check yields a line for each thing that is wrong."""
 
 from collections import Counter
 from dataclasses import dataclass
-from statistics import median
-
-# What a figure may gain from the third quarter of the run to the last: a share, plus an amount.
-ALLOWED = {
-    "store MB": (0.15, 0.5),
-    "MB": (0.02, 0.5),
-    "threads": (0.1, 4),
-    "files and sockets": (0.1, 4),
-    "connections": (0.1, 4),
-}
 
 
 @dataclass
@@ -53,25 +43,12 @@ def busiest(calls, seconds):
     return max(sum(calls[start + n] for n in range(seconds)) for start in calls)
 
 
-def quarters(samples):
-    """Each figure's level in each quarter. A sample is (share of the run, figures).
-
-    Sizes give their median. Counts jump with each backlog, so they give their lowest, which only a
-    leak keeps raising.
-    """
-    return {
-        name: [
-            (median if name.endswith("MB") else min)(
-                figures[name] for at, figures in samples if quarter <= at * 4 < quarter + 1
-            )
-            for quarter in range(4)
-        ]
-        for name in samples[0][1]
-    }
+def broken_quota(calls, quota):
+    # Ten seconds touch eleven of the limiter's cycles, and one more is for calls in transit.
+    if (most := busiest(calls, 10)) > 12 * quota:
+        yield f"the airline got {most} calls in 10 s, with a quota of {quota} a second"
 
 
-def growth(figures):
-    for name, (*_, before, after) in figures.items():
-        share, amount = next(ALLOWED[unit] for unit in ALLOWED if name.endswith(unit))
-        if after > before * (1 + share) + amount:
-            yield f"{name} is still growing: {before:.1f}, then {after:.1f}"
+def server_errors(replies):
+    if replies[500]:
+        yield f"{replies[500]} requests got a 500"

@@ -1,33 +1,36 @@
 """The load: customers arrive at a steady rate, however the shop is doing."""
 
 import asyncio
+import itertools
 import time
 from collections import Counter
 
 import httpx
 
-from soak.invariants import Order
+from soak.shop.checks import Order
 
-TIMEOUT = 240
-RETENTION = 120
+TIMEOUT = 600
 FINAL = ("completed", "compensated", "needs_attention", "lost", "expired")
 
 
 class Customers:
     """Places orders with the shop, and records the result that each customer saw."""
 
-    def __init__(self, urls, random):
+    def __init__(self, urls, random, retention):
         self._urls = urls
         self._random = random
+        self._retention = retention
         self.orders = []
         self.replies = Counter()
 
-    async def arrive(self, rate, seconds):
+    async def arrive(self, rate, closed):
         limits = httpx.Limits(max_connections=200, max_keepalive_connections=10)
         client = httpx.AsyncClient(timeout=12, limits=limits, trust_env=False)
         began = time.monotonic()
         async with client, asyncio.TaskGroup() as visits:
-            for number in range(int(rate * seconds)):
+            for number in itertools.count():
+                if closed.is_set():
+                    break
                 await asyncio.sleep(began + number / rate - time.monotonic())
                 visits.create_task(self._visit(client, f"order-{number}"))
 
@@ -51,7 +54,7 @@ class Customers:
                 order.status, unfinished_at = reply.json()["status"], asked_at
             elif reply:
                 # Outages can keep a customer from asking until a finished run has been deleted.
-                too_soon = time.monotonic() - unfinished_at < RETENTION
+                too_soon = time.monotonic() - unfinished_at < self._retention
                 order.status = "lost" if too_soon else "expired"
             await asyncio.sleep(4)
 

@@ -1,10 +1,10 @@
-"""A soak that passes means something only if its checks can fail."""
+"""A soak that passes means something only if its checks can fail: those of the travel shop."""
 
 from collections import Counter
 
 import pytest
 
-from soak import invariants
+from soak.shop import checks
 
 
 def books(airline=1, hotel=1, bank=1, mails=("received", "confirmed")):
@@ -29,7 +29,7 @@ def books(airline=1, hotel=1, bank=1, mails=("received", "confirmed")):
     ],
 )
 def test_an_order_must_be_whole_or_wholly_undone(bookable, status, placed, broken):
-    found = list(invariants.broken_orders([invariants.Order("17", bookable, status)], placed))
+    found = list(checks.broken_orders([checks.Order("17", bookable, status)], placed))
 
     assert bool(found) == broken
 
@@ -37,22 +37,19 @@ def test_an_order_must_be_whole_or_wholly_undone(bookable, status, placed, broke
 def test_reports_must_come_and_come_once():
     mail = {n: {"subject": f"Report 12:00: {n} orders need attention"} for n in range(2)}
 
-    assert list(invariants.broken_reports({"mail": mail}, 10)) == [
+    assert list(checks.broken_reports({"mail": mail}, 10)) == [
         "Report 12:00 was sent 2 times",
         "only 1 reports were sent in 10 minutes",
     ]
 
 
-def test_a_leak_is_told_from_a_warm_up():
-    samples = [
-        (n / 100, {"leaking MB": 60 + n / 10, "warming MB": 60 + min(n, 40), "some threads": n})
-        for n in range(100)
-    ]
+def test_the_airlines_quota_must_hold():
+    calls = Counter({1: 5, 7: 4, 10: 3, 11: 5})
 
-    found = invariants.growth(invariants.quarters(samples))
-
-    assert [line.split()[0] for line in found] == ["leaking", "some"]
+    assert list(checks.broken_quota(calls, 1)) == []
+    assert list(checks.broken_quota(calls + Counter({9: 1}), 1))
 
 
-def test_the_busiest_stretch_is_found():
-    assert invariants.busiest(Counter({1: 5, 7: 4, 9: 3, 10: 9}), 3) == 12
+def test_no_request_may_get_a_500():
+    assert list(checks.server_errors(Counter([200, 503]))) == []
+    assert list(checks.server_errors(Counter([200, 500])))
