@@ -46,6 +46,7 @@ class Node:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                start_new_session=True,  # As a service of its own has.
             )
 
     def await_work(self, since=0):
