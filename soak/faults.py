@@ -2,7 +2,7 @@
 
 import time
 
-from soak.fleet import PATIENCE
+from soak.plan import PATIENCE
 from soak.sites import BASE_RTT
 from tests.support.servers import until
 

@@ -14,12 +14,10 @@ import psycopg
 
 from soak import ledger
 from soak.checks.processes import Disturbance, Sample, Stop
-from soak.plan import MAX_PAUSE, PACES
+from soak.plan import MAX_PAUSE, PACES, PATIENCE
 from tests.support.servers import until
 
 ROOT = Path(__file__).parents[1]
-#: How long the harness waits for any sign of progress, in seconds.
-PATIENCE = 240
 
 
 class Node:

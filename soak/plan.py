@@ -17,6 +17,8 @@ RATES = {"tenants": (10, 0.5), "metered": (25, 0.25)}
 TICK = 1
 #: A process that was kept from running for this many seconds was not healthy.
 MAX_PAUSE = 0.5
+#: How long the harness waits for any sign of progress, in seconds.
+PATIENCE = 240
 
 
 class Pace(NamedTuple):

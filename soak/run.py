@@ -1,8 +1,6 @@
 """One soak: start the fleet, inject the faults in a seeded order, drain the work and check it."""
 
 import gc
-import itertools
-import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -11,8 +9,9 @@ from random import Random
 from soak import ledger, plan
 from soak.checks import processes, tables, work
 from soak.faults import CYCLES
-from soak.fleet import PATIENCE, Fleet
+from soak.fleet import Fleet
 from soak.ledger import Ledger
+from soak.plan import PATIENCE
 from soak.shop.load import MODULES, Shop
 from soak.sites import SITES
 from tests.support.servers import until
@@ -24,7 +23,10 @@ class Soak:
     def __init__(self, folder, store, pace, jobs, seconds, seed, faults=None):
         self._folder, self._store, self._pace, self._seed = folder, store, pace, seed
         self._rounds = -(-jobs // plan.JOBS_PER_ROUND)
-        self._interval, self._cycle = seconds / self._rounds, faults or CYCLES[store]
+        self._interval = seconds / self._rounds
+        self._cycles = (
+            [faults] if faults else [CYCLES[store]] * (2 if plan.PACES[pace].is_long else 1)
+        )
         self._faults, self._shop = Counter(), None
         #: What was measured, each figure's level in each quarter, and what each check found.
         self.figures, self.levels, self.problems = {}, {}, {}
@@ -72,20 +74,26 @@ class Soak:
             self._fleet.site.require_standby()
 
     def _inject_faults(self):
-        fleet, random, cycle = self._fleet, Random(self._seed), self._cycle
-        faults = (fault for _ in itertools.count() for fault in random.sample(cycle, len(cycle)))
-        for count, fault in enumerate(faults):
+        """Spreads the faults evenly over the work, so that a slow machine gets no more of them."""
+        fleet, random = self._fleet, Random(self._seed)
+        faults = [it for cycle in self._cycles for it in random.sample(cycle, len(cycle))]
+        for count, fault in enumerate(faults, 1):
             time.sleep(fleet.pace.calm)
-            sent = self._rounds_sent()
-            if count >= len(cycle) and sent >= self._rounds:
-                break
+            self._await_rounds(self._rounds * count // (len(faults) + 1))
             self._require_standby()
-            print(f"{time.time():.2f} round {sent}: {fault.__name__}", file=sys.stderr, flush=True)
+            print(f"{time.time():.2f} round {self._rounds_sent()}: {fault.__name__}", flush=True)
             self._faults[fault.__name__] += 1
             fault(fleet, random)
-            sent = self._rounds_sent()
-            until(lambda: self._rounds_sent() > sent, PATIENCE, 0.1)  # noqa: B023
+            self._await_rounds(self._rounds_sent() + 1)
+        self._await_rounds(self._rounds)
         (self._folder / "enough").touch()
+
+    def _await_rounds(self, count):
+        def the_producer_has_sent_more():
+            return self._rounds_sent() > sent
+
+        while (sent := self._rounds_sent()) < count:
+            until(the_producer_has_sent_more, PATIENCE, 0.1)
 
     def _rounds_sent(self):
         for node in self._fleet.nodes:

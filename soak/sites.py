@@ -6,6 +6,7 @@ from contextlib import closing
 from click.testing import CliRunner
 
 from seawall.cli import main
+from soak.plan import PATIENCE
 from tests.support.relay import Relay
 from tests.support.servers import PASSWORD, Postgres, Standby
 
@@ -58,6 +59,7 @@ class PostgresSite:
             wal_keep_size="512MB",
             wal_retrieve_retry_interval="200ms",
         )
+        server.patience = PATIENCE
         self.primary = stack.enter_context(server)
         self.sql("""CREATE ROLE app; GRANT ALL ON SCHEMA public TO app;
             ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO app""")

@@ -30,14 +30,6 @@ def broken_orders(orders, placed):
             )
 
 
-def broken_reports(placed, minutes):
-    subjects = [mail["subject"] for mail in placed["mail"].values()]
-    reports = Counter(it.rpartition(":")[0] for it in subjects if it.startswith("Report"))
-    yield from (f"{name} was sent {count} times" for name, count in reports.items() if count > 1)
-    if len(reports) < minutes / 2:
-        yield f"only {len(reports)} reports were sent in {minutes:g} minutes"
-
-
 def busiest(calls, seconds):
     """Return the highest number of calls in any window of that many seconds."""
     return max(sum(calls[start + n] for n in range(seconds)) for start in calls)

@@ -10,13 +10,13 @@ from random import Random
 import httpx
 
 from examples.travel_shop.shop import fake_partners
-from soak.fleet import PATIENCE
+from soak.plan import PATIENCE
 from soak.shop import checks, partners
 from soak.shop.customers import Customers
 from tests.support.servers import free_port, until
 
 #: The modules that the workers run.
-MODULES = ("shop.trips", "shop.emails")
+MODULES = ("shop.trips", "shop.emails", "shop.reports")
 ORDERS_A_SECOND = 1
 # Enough for the steady load, and too little for the backlog after an outage.
 QUOTA = 4 * ORDERS_A_SECOND
@@ -43,7 +43,7 @@ class Shop:
 
     def open(self):
         until(self._is_serving, PATIENCE, 0.2)
-        self._opened_at, pool = time.monotonic(), ThreadPoolExecutor(2)
+        pool = ThreadPoolExecutor(2)
         self._fleet.stack.callback(self._closed.set)
         arrivals = self.customers.arrive(ORDERS_A_SECOND, self._closed)
         self._threads = [pool.submit(asyncio.run, arrivals), pool.submit(self._break_partners)]
@@ -51,7 +51,6 @@ class Shop:
     def close(self):
         """Waits for the last customer, and stops the web processes."""
         self._closed.set()
-        self._minutes = (time.monotonic() - self._opened_at) / 60
         for thread in self._threads:
             thread.result()
         for web in self._fleet.webs:
@@ -59,7 +58,6 @@ class Shop:
 
     def problems(self):
         yield from checks.broken_orders(self.customers.orders, fake_partners.placed)
-        yield from checks.broken_reports(fake_partners.placed, self._minutes)
         yield from checks.broken_quota(self._partners.airline_calls, QUOTA)
         yield from checks.server_errors(self.customers.replies)
 

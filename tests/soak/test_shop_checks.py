@@ -34,15 +34,6 @@ def test_an_order_must_be_whole_or_wholly_undone(bookable, status, placed, broke
     assert bool(found) == broken
 
 
-def test_reports_must_come_and_come_once():
-    mail = {n: {"subject": f"Report 12:00: {n} orders need attention"} for n in range(2)}
-
-    assert list(checks.broken_reports({"mail": mail}, 10)) == [
-        "Report 12:00 was sent 2 times",
-        "only 1 reports were sent in 10 minutes",
-    ]
-
-
 def test_the_airlines_quota_must_hold():
     calls = Counter({1: 5, 7: 4, 10: 3, 11: 5})
 

@@ -63,6 +63,8 @@ class Server:
     """A process with a folder and a port, both of which it keeps across restarts."""
 
     stop_signal = abort_signal = signal.SIGTERM
+    #: How many seconds it may take to start.
+    patience = 60
 
     def __init__(self):
         self.port = free_port()
@@ -106,7 +108,7 @@ class Server:
                 self.process = self._spawn(self._command())
             return self._answers()
 
-        until(answers, pause=0.03)
+        until(answers, self.patience, 0.03)
 
     def stop(self, how=None):
         """Shut down gracefully."""
@@ -238,6 +240,7 @@ class Standby(Postgres):
     def __init__(self, primary, url=None, *, synchronous=False):
         super().__init__()
         self._settings = {**primary._settings, "port": self.port}
+        self.patience = primary.patience
         self.primary, self._source, self._synchronous = primary, url or primary.url, synchronous
 
     def __enter__(self):
@@ -245,11 +248,11 @@ class Standby(Postgres):
         if self._synchronous:
             self.primary.require_standby()
             is_synchronous = "SELECT 1 FROM pg_stat_replication WHERE sync_state = 'sync'"
-            until(lambda: self.primary.sql(is_synchronous))
+            until(lambda: self.primary.sql(is_synchronous), self.patience)
         return self
 
     def promote(self):
-        assert self.sql("SELECT pg_promote()") == [(True,)]
+        assert self.sql(f"SELECT pg_promote(true, {self.patience})") == [(True,)]
 
     def _prepare(self):
         options = "-D data --write-recovery-conf --checkpoint fast --no-sync -d"
