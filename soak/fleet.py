@@ -24,7 +24,7 @@ class Node:
     """A process, with its ledger, its log and, on PostgreSQL, its relay."""
 
     def __init__(self, fleet, name, arguments, env):
-        self.name, self._fleet, self._arguments = name, fleet, arguments
+        self.name, self._arguments = name, arguments
         self.ledger, self.log = (fleet.folder / f"{name}.{end}" for end in ("ledger", "log"))
         self.ledger.touch()
         url, self.relay = fleet.site.admit(name)
@@ -69,7 +69,7 @@ class Node:
         began = time.time()
         self.process.terminate()
         with suppress(TimeoutError):
-            until(lambda: self.process.poll() is not None, self._fleet.pace.grace + 30)
+            until(lambda: self.process.poll() is not None, PATIENCE)
         self.kill()
         return Stop(self.name, self.process.pid, began, time.time(), self.process.returncode)
 

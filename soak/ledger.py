@@ -3,6 +3,7 @@
 A note is one `write`, so a process that is killed loses none and leaves no half line.
 """
 
+import atexit
 import os
 import sys
 import threading
@@ -25,6 +26,7 @@ class Entry(NamedTuple):
     | `round` | The producer sent the round `name` | |
     | `term` | The process was the leader until the time `name` | The start of that |
     | `paused` | The process got no CPU | The start of that |
+    | `exit` | Only the interpreter's own cleanup is left | |
     """
 
     event: str
@@ -42,6 +44,7 @@ class Writer:
     def __init__(self, path):
         self._file, self._pid = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT), os.getpid()
         threading.Thread(target=self._watch_for_pauses, daemon=True).start()
+        atexit.register(self.note, "exit")
 
     def note(self, event, name="", key="", fence=0, since=0):
         self.note_all(event, [(name, key)], fence, since)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 MAX_CONNECTIONS = {"producer": 8 + 3, "web": 8 + 3, "worker": 8 + 3 + 3 + 3}
 # Sessions that a client has closed take a moment to end, so an excess counts only if it lasts.
 SAMPLES_IN_A_ROW = 4
-# How much longer than its grace period a worker may take to exit. A busy machine needs seconds to
-# end an interpreter. A stop that waits for a silent store takes 10 s.
+# How much longer than its grace period a worker may take to stop. The docs allow 2.5 s, and the
+# rest is for a busy machine. A stop that waited for a silent store would take 10 s.
 STOP_MARGIN = 8
 # What a figure may gain in the last quarter of the work: a share, plus an amount. A table that is
 # never cleared gains 40%.
@@ -86,12 +86,14 @@ def _had_a_late_attempt(ledger, undo):
 
 
 def slow_stops(ledger, stops, grace):
+    exits = {it.pid: it.time for it in ledger.events("exit")}
     for stop in stops:
+        took = exits.get(stop.pid, stop.end) - stop.start
         pauses = (it for it in ledger.events("paused") if it.pid == stop.pid)
         paused = sum(it.time - it.since for it in pauses if it.time > stop.start)
-        if stop.end - stop.start - paused > grace + STOP_MARGIN or stop.status:
+        if took - paused > grace + STOP_MARGIN or stop.status:
             yield (
-                f"{stop.node} took {stop.end - stop.start:.1f} s to stop, with a grace period of "
+                f"{stop.node} took {took:.1f} s to stop, with a grace period of "
                 f"{grace:g} s, and its status was {stop.status}"
             )
 

@@ -15,5 +15,7 @@ def unfinished(sql):
 
 def leftovers(sql):
     for table in WORK_TABLES:
-        if count := sql(f"SELECT count(*) FROM seawall_{table}")[0][0]:
+        # Each queue keeps one row for its jobs that have no partition.
+        where = "WHERE name <> ''" if table == "partitions" else ""
+        if count := sql(f"SELECT count(*) FROM seawall_{table} {where}")[0][0]:
             yield f"seawall_{table} still has {count} rows"
