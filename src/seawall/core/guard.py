@@ -47,6 +47,7 @@ R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NOT_PLAIN = inspect.CO_COROUTINE | inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR
+_PLAIN, _COROUTINE = Shape.PLAIN, Shape.COROUTINE  # Reading an enum's member is slow.
 _INNERMOST: dict[Shape, Link] = {Shape.PLAIN: call_function, Shape.COROUTINE: await_function}
 
 
@@ -77,21 +78,21 @@ class Guard:
 
     def call(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call `fn(*args, **kwargs)` under this guard."""
-        shape = Shape.PLAIN
+        shape = _PLAIN
         result: R
         if (
             type(fn) is not FunctionType
             or (code := fn.__code__).co_flags & _NOT_PLAIN
             or code is MANAGER_CODE
             or code is ASYNC_MANAGER_CODE
-        ):
+        ) and getattr(type(fn), "seawall_shape", None) is not shape:
             if (inside := manager_shape_of(fn)) is not None:
                 result = self._wrap_manager(fn, inside)(*args, **kwargs)
                 return result
             shape = shape_of(fn)
             if shape is Shape.COROUTINE:
                 raise TypeError(f"{name_of(fn)} is a coroutine function; await call_async instead")
-        compiled = self._chain_ref(shape).compiled
+        compiled = (self.chain_refs.get(shape) or self._chain_ref(shape)).compiled
         try:
             result = compiled.link(fn, args, kwargs)
         except UnfinishedResult as unfinished:
@@ -113,11 +114,12 @@ class Guard:
 
         `fn` must return an awaitable, unless the guard has a thread pool that runs plain functions.
         """
-        shape = shape_of(fn)
-        compiled, called = self._chain_ref(Shape.COROUTINE).compiled, fn
-        if any(layer.offloads_calls for layer in self.layers()):
+        shape = getattr(type(fn), "seawall_shape", None) or shape_of(fn)
+        compiled = (self.chain_refs.get(_COROUTINE) or self._chain_ref(_COROUTINE)).compiled
+        called = fn
+        if compiled.may_offload and any(layer.offloads_calls for layer in self.layers()):
             self.check_function(fn, shape)
-        elif shape is not Shape.COROUTINE:
+        elif shape is not _COROUTINE:
             called = awaiting_adapter(fn)
         try:
             result = await compiled.link(called, args, kwargs)
@@ -199,6 +201,7 @@ class Guard:
             if compiled.inner is innermost:  # The wrapper does that link's work itself.
                 compiled.inner = None
             compiled.slots = getattr(compiled.inner, "slots", None)
+            compiled.may_offload = any(layer.offloads_calls for layer in layers)
             uncompiled.layers = compiled.layers = layers
             ref.compiled = compiled
             # The line above may have overwritten a concurrent `relink`. If so, repeat that.

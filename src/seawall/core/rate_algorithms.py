@@ -60,6 +60,13 @@ class RateAlgorithm(ABC):
             self._take(rate, at, permits)
         return at - now, at - now <= max_wait
 
+    def take_if_free(self, rate: Rate, now: int, permits: int) -> bool:
+        """Take `permits` if they are free now, and no more than the limit.
+
+        Subclasses have shortcuts for this and for `refund`, which each call of an LLM goes through.
+        """
+        return permits <= rate.limit and self.reserve(rate, now, permits, 0)[1]
+
     def take(self, rate: Rate, now: int, max_permits: int) -> tuple[int, int]:
         """Take the permits that are free now, up to `max_permits`.
 
@@ -207,6 +214,19 @@ class FixedWindow(RateAlgorithm):
         self.ends = rate.origin
         self.permits = rate.limit
 
+    def take_if_free(self, rate: Rate, now: int, permits: int) -> bool:
+        if self.spare or not self.paused_until <= now < self.ends:
+            return super().take_if_free(rate, now, permits)
+        if is_free := permits <= self.permits and permits <= rate.limit:
+            self.permits -= permits
+        return is_free
+
+    def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
+        if self.spare or self.permits < 0 or not self.paused_until <= now < self.ends:
+            super().refund(rate, now, at, permits)
+        else:  # Nobody waits, and nothing has changed with time.
+            self._undo(rate, at, permits)
+
     def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
         """Return how many of the permits were taken from the windows before that of `at`."""
         if self.permits >= 0 or self._overtaken(rate, now, at):
@@ -279,8 +299,20 @@ class TokenBucket(RateAlgorithm):
         self.level = rate.limit * rate.period
         self.credit = 0
 
+    def take_if_free(self, rate: Rate, now: int, permits: int) -> bool:
+        if self.spare or now < self.paused_until:
+            return super().take_if_free(rate, now, permits)
+        self._refill(rate, now)
+        if is_free := (needed := permits * rate.period) <= self.level:
+            self.level -= needed
+        return is_free
+
     def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
-        super().refund(rate, now, at, permits)
+        if self.spare or now < self.paused_until or now < at:
+            super().refund(rate, now, at, permits)
+        else:  # No later reservation can depend on one that was due.
+            self._refill(rate, now)
+            self._undo(rate, at, permits)
         if at <= now:
             self.credit += permits
 

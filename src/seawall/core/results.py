@@ -91,8 +91,8 @@ def _detect_kind(cls: type) -> ResultKind | None:
 
 
 def is_grpc_aio(cls: type) -> bool:
-    """Return whether `cls` belongs to gRPC's asyncio API."""
-    return str(cls.__module__).startswith("grpc.aio.")
+    """Return whether `cls` belongs to gRPC's asyncio API, or implements a part of it."""
+    return any(str(base.__module__).startswith("grpc.aio.") for base in cls.__mro__)
 
 
 def _is_ready_for_use(result: Any, kind: ResultKind) -> bool:

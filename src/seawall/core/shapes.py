@@ -50,6 +50,9 @@ class Shape(Enum):
     GENERATOR = "generator"
     ASYNC_GENERATOR = "async generator"
 
+    # Every `call` looks its chain up by shape, and an enum's own hash is written in Python.
+    __hash__ = object.__hash__
+
 
 def shape_of(fn: object) -> Shape:
     """Return the shape of a function, a method, a partial or an object with `__call__`."""

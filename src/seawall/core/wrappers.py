@@ -62,7 +62,17 @@ class CompiledChain:
     gate.
     """
 
-    __slots__ = ("gate", "inner", "layers", "link", "on_success", "retry", "slots", "try_admit")
+    __slots__ = (
+        "gate",
+        "inner",
+        "layers",
+        "link",
+        "may_offload",
+        "on_success",
+        "retry",
+        "slots",
+        "try_admit",
+    )
 
     gate: GateHooks
     on_success: Fn
@@ -70,6 +80,8 @@ class CompiledChain:
     def __init__(self, link: Fn) -> None:
         self.link = link
         self.layers: Sequence[Layer] = ()
+        # False once it is known that no layer runs plain functions on threads of its own.
+        self.may_offload = True
         self.retry: FirstAttemptHooks | None = None
         self.inner: Link | None = None
         self.slots: GateSlots | None = None

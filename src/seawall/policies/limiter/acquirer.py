@@ -125,9 +125,13 @@ class PermitAcquirer:
     def refund(self, reservation: Reservation) -> Steps[None]:
         """Give permits back, and offer them to the callers that wait for their key."""
         yield from self._permit_store.refund(reservation)
+        self.offer_refund(reservation.key)
+
+    def offer_refund(self, key: Hashable) -> None:
+        """Tell the callers that wait for `key` that permits have come back."""
         with self._lock:
             self._refunds += 1
-            if (sleepers := self._sleepers.get(reservation.key)) is not None:
+            if (sleepers := self._sleepers.get(key)) is not None:
                 sleepers.refunds += 1
                 sleepers.offer_refund(may_advance=True)
 

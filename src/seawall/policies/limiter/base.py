@@ -42,17 +42,18 @@ class BaseLimiter(Policy[RateLimiterSettings]):
     def confirm(self, reservation: Reservation) -> Reservation:
         """Emit the event for `reservation`. Returns it if it was granted, and raises if not."""
         if reservation.granted:
-            self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
+            if self.has_routine_listeners:
+                self.emit(RateLimiterSuccessfulAcquire, reservation.permits)
             return reservation
         error = self._reject(reservation)
         raise reservation.outage_error or error
 
     def _take_at_once(self, key: Hashable, permits: int) -> Reservation | None:
         """Take permits that are free now, if that is quick and passes nobody who waits."""
-        settings, store = self.current_settings, self.permit_store
+        store = self.permit_store
         if key is not NO_KEY or type(store) is not LocalPermitStore or self.acquirer.turns:
             return None
-        return store.reserve_unkeyed(permits) if permits <= settings.limit_for_period else None
+        return store.reserve_unkeyed(permits)
 
     def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         return self.confirm((yield from self._request(key, permits, max_wait)))
@@ -103,6 +104,8 @@ class PermitSpec:
         if isinstance(self.permits, int):
             return key, self.permits
         permits = self.permits(*args, **kwargs)
+        if type(permits) is int and 1 <= permits <= PERMITS.maximum:
+            return key, permits
         try:
             return key, PERMITS.check("permits", permits)
         except ConfigError as error:
@@ -124,9 +127,6 @@ class PermitGate(Gate):
     def refund_ticket(self, ticket: Any) -> Steps[None]:
         """Give back the permits of a call that never ran."""
         return self.limiter.acquirer.refund(ticket)
-
-    def _demand(self, args: Args, kwargs: Kwargs) -> tuple[Hashable, int]:
-        return self.permit_spec.demand(args, kwargs, self.limiter.name)
 
     def _max_wait(self) -> int:
         settings = self.limiter.settings

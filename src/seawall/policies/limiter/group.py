@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import dropwhile, takewhile
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakSet
 
 from seawall.core.deadline import within_deadline
@@ -16,6 +16,11 @@ from seawall.core.waits import Park, Steps
 from seawall.policies.limiter.base import BaseLimiter, PermitGate
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.turns import Turn, TurnQueues
+
+# A member of a group, its limiter, and the key and the permits that one call wants of it.
+_Demand: TypeAlias = tuple[PermitGate, BaseLimiter, Hashable, int]
+#: A group's ticket: each member with its own.
+Tickets: TypeAlias = list[tuple[PermitGate, Any]]
 
 
 class _PermitRequest:
@@ -65,65 +70,95 @@ class LimiterGroup(Gate):
         self.after_fork()
         register_after_fork(self)
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[list[Any]]:
+    def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        demands: list[_Demand] = []
+        taken: list[Reservation] = []
+        try:
+            for member in self._members:
+                limiter = member.limiter
+                key, permits = member.permit_spec.demand(args, kwargs, limiter.name)
+                demands.append((member, limiter, key, permits))
+        except RequestNotPermitted as error:
+            self._tell_outer_groups(error)
+            raise
+        if not self._turns:
+            # The common case: every limiter is local, and has the permits.
+            for _, limiter, key, permits in demands:
+                if (reservation := limiter._take_at_once(key, permits)) is None:
+                    break
+                taken.append(reservation)
+            else:
+                return self._tickets(taken, args)
+        return self._wait_for_all(demands, taken, args)
+
+    def split(self, ticket: Any) -> Tickets:
+        """Return each member with its own part of a ticket of this group."""
+        tickets: Tickets = ticket
+        return tickets
+
+    def _tickets(self, reservations: list[Reservation], args: Args) -> Tickets:
+        tickets: Tickets = []
+        for member in self._members:
+            reservation = member.limiter.confirm(reservations[len(tickets)])
+            tickets.append((member, member.ticket_for(reservation, args)))
+        return tickets
+
+    def _wait_for_all(
+        self, demands: list[_Demand], taken: list[Reservation], args: Args
+    ) -> Steps[Tickets]:
+        """Give back what the first members have `taken`, and wait until all have their permits."""
         # Two views of one limiter may name the same key, and must not compete for its permits.
         requests: dict[tuple[BaseLimiter, Hashable], _PermitRequest] = {}
         try:
-            demands = [(each.limiter, *each._demand(args, kwargs)) for each in self._members]
-            if not self._turns and (tickets := (yield from self._take_at_once(demands, args))):
-                return tickets
-            for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
+            for member, reservation in zip(self._members, taken, strict=False):
+                yield from member.limiter.acquirer.refund(reservation)
+            for member, limiter, key, permits in demands:
                 request = requests.setdefault((limiter, key), _PermitRequest(limiter, key))
                 request.add(permits, member._max_wait())
             yield from self._take_all(tuple(requests), list(requests.values()))
         except BaseException as error:
-            group = self.outer if isinstance(error, RequestNotPermitted) else None
-            while group is not None:
-                group._rejected_inside.add(error)
-                group = group.outer
+            if isinstance(error, RequestNotPermitted):
+                self._tell_outer_groups(error)
             for request in requests.values():
                 yield from request.refund()
             raise
         reservations = [
-            limiter.confirm(held._replace(permits=permits))
-            for limiter, key, permits in demands
+            held._replace(permits=permits)
+            for _, limiter, key, permits in demands
             if (held := requests[limiter, key].held) is not None
         ]
-        pairs = zip(self._members, reservations, strict=True)
-        return [member.ticket_for(each, args) for member, each in pairs]
+        return self._tickets(reservations, args)
 
-    def on_success(self, ticket: list[Any], result: Any) -> Steps[None]:
-        for member, own_ticket in zip(self._members, ticket, strict=True):
-            yield from member.on_success(own_ticket, result) or ()
+    def _tell_outer_groups(self, error: RequestNotPermitted) -> None:
+        group = self.outer
+        while group is not None:
+            group._rejected_inside.add(error)
+            group = group.outer
 
-    def on_stream_end(self, ticket: list[Any], last: Any) -> Steps[None]:
-        for member, own_ticket in zip(self._members, ticket, strict=True):
+    def on_success(self, ticket: Tickets, result: Any) -> Steps[None] | None:
+        # Not a generator, because most calls have nothing to wait for.
+        for member, own_ticket in (rest := iter(ticket)):
+            if (steps := member.on_success(own_ticket, result)) is not None:
+                return self._finish_success(steps, list(rest), result)
+        return None
+
+    def _finish_success(self, steps: Steps[None], rest: Tickets, result: Any) -> Steps[None]:
+        yield from steps
+        yield from self.on_success(rest, result) or ()
+
+    def on_stream_end(self, ticket: Tickets, last: Any) -> Steps[None]:
+        for member, own_ticket in self.split(ticket):
             yield from member.on_stream_end(own_ticket, last) or ()
 
-    def on_error(self, ticket: list[Any], error: BaseException) -> Steps[None]:
+    def on_error(self, ticket: Tickets, error: BaseException) -> Steps[None]:
         never_ran = isinstance(error, RequestNotPermitted) and error in self._rejected_inside
         if never_ran:
             self._rejected_inside.discard(error)
-        for member, own_ticket in zip(self._members, ticket, strict=True):
+        for member, own_ticket in self.split(ticket):
             if never_ran:
                 yield from member.refund_ticket(own_ticket)
             else:
                 yield from member.on_error(own_ticket, error) or ()
-
-    def _take_at_once(
-        self, demands: list[tuple[BaseLimiter, Hashable, int]], args: Args
-    ) -> Steps[list[Any] | None]:
-        """The common case: every limiter is local and has the permits. Otherwise it takes none."""
-        taken: list[tuple[PermitGate, Reservation]] = []
-        try:
-            for member, (limiter, key, permits) in zip(self._members, demands, strict=True):
-                if (reservation := limiter._take_at_once(key, permits)) is None:
-                    return None
-                taken.append((member, reservation))
-        finally:
-            for member, reservation in taken if len(taken) < len(demands) else ():
-                yield from member.limiter.acquirer.refund(reservation)
-        return [member.ticket_for(member.limiter.confirm(each), args) for member, each in taken]
 
     def _take_all(self, queue_key: Hashable, requests: list[_PermitRequest]) -> Steps[None]:
         if queue_key not in self._turns and (yield from self._take_now(requests)) is None:
@@ -181,6 +216,32 @@ class LimiterGroup(Gate):
         self._turns = TurnQueues()
 
 
+class _GroupOfOne(LimiterGroup):
+    """The usual group. For speed, its ticket is that of its only member."""
+
+    def __init__(self, members: list[PermitGate]) -> None:
+        super().__init__(members)
+        self._member, self._limiter = members[0], members[0].limiter
+        self.on_success = self._member.on_success  # type: ignore[method-assign]
+
+    def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        member, limiter = self._member, self._limiter
+        try:
+            key, permits = member.permit_spec.demand(args, kwargs, limiter.name)
+        except RequestNotPermitted as error:
+            self._tell_outer_groups(error)
+            raise
+        if not self._turns and (taken := limiter._take_at_once(key, permits)) is not None:
+            return member.ticket_for(limiter.confirm(taken), args)
+        return self._wait_for_all([(member, limiter, key, permits)], [], args)
+
+    def _tickets(self, reservations: list[Reservation], args: Args) -> Any:
+        return super()._tickets(reservations, args)[0][1]
+
+    def split(self, ticket: Any) -> Tickets:
+        return [(self._member, ticket)]
+
+
 def reaches_a_limiter(layers: Sequence[Guard]) -> bool:
     """Return whether `layers` has a limiter that is not inside a retry or a hedge.
 
@@ -195,7 +256,8 @@ def group_limiters(layers: Sequence[Guard]) -> tuple[LimiterGroup, Sequence[Guar
     Limiters further in are grouped too. When they reject a call, the outer groups refund it.
     """
     leading = takewhile(_is_limiter, layers)
-    group = LimiterGroup([layer for layer in leading if isinstance(layer, PermitGate)])
+    members = [layer for layer in leading if isinstance(layer, PermitGate)]
+    group = LimiterGroup(members) if members[1:] else _GroupOfOne(members)
     rest = list(dropwhile(_is_limiter, layers))
     if not reaches_a_limiter(rest):
         return group, rest

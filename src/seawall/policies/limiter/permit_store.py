@@ -169,11 +169,19 @@ class LocalPermitStore:
     def reserve_unkeyed(self, permits: int) -> Reservation | None:
         """Reserve permits of `NO_KEY` if they are free now. It is faster than `reserve`."""
         with self._lock:
-            self._return_batch()
+            if self.batch is not NO_BATCH:
+                self._return_batch()
             now = self._now()
-            if self._unkeyed.reserve(self._rate, now, permits, 0)[1]:
+            if self._unkeyed.take_if_free(self._rate, now, permits):
                 return Reservation(NO_KEY, permits, True, 0, now)
             return None
+
+    def refund_unkeyed(self, at: int, permits: int) -> None:
+        """Give back permits of `NO_KEY` that were reserved for `at`. It is faster than `refund`."""
+        with self._lock:
+            if self.batch is not NO_BATCH:
+                self._return_batch()
+            self._unkeyed.refund(self._rate, self._now(), at, permits)
 
     def take(self, key: Hashable, max_permits: int) -> Steps[tuple[Reservation, int]]:
         def take(state: RateAlgorithm, rate: Rate, now: int) -> tuple[Reservation, int]:

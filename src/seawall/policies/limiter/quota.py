@@ -16,7 +16,7 @@ from seawall.core.waits import Steps, block, wait
 from seawall.policies.limiter.base import PERMITS, BaseLimiter, PermitGate, PermitSpec
 from seawall.policies.limiter.events import RateLimiterDrained
 from seawall.policies.limiter.group import group_limiters, reaches_a_limiter
-from seawall.policies.limiter.permit_store import Reservation
+from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, Reservation
 from seawall.policies.limiter.settings import Algorithm, RateLimiterMetrics, RateLimiterSettings
 
 _USED = Integer(0)
@@ -133,9 +133,17 @@ class Quota(PermitGate):
         drained = yield from self.limiter.permit_store.drain(key)
         self.limiter.emit(RateLimiterDrained, drained)
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Reservation]:
-        # Not in the generator, where a `StopIteration` from the user's functions would be changed.
-        return self.limiter._acquire_for(*self._demand(args, kwargs), self._max_wait())
+    def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        # Not in a generator, where a `StopIteration` from the user's functions would be changed.
+        limiter = self.limiter
+        key, permits = self.permit_spec.demand(args, kwargs, limiter.name)
+        if (reservation := limiter._take_at_once(key, permits)) is not None:
+            return self.ticket_for(limiter.confirm(reservation), args)
+        return self._wait_for_ticket(key, permits, args)
+
+    def _wait_for_ticket(self, key: Hashable, permits: int, args: Args) -> Steps[Any]:
+        reservation = yield from self.limiter._acquire_for(key, permits, self._max_wait())
+        return self.ticket_for(reservation, args)
 
     def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:
         uses_result = self.permit_spec.actual is not None or self.limiter._needs_outcomes
@@ -173,19 +181,22 @@ class Quota(PermitGate):
         except Exception as error:
             self._log_failure(error, "actual= of %s returned no whole number; the estimate stays")
             return
-        yield from self.settle_steps(ticket, used)
+        yield from self.settle_ticket(ticket, used) or ()
 
     def _log_failure(self, error: Exception, message: str) -> None:
         """Log instead of raising. An error would lose the result of the call, or repeat it."""
         log_failure(error, message, self.limiter.title, throttle=_LOG_THROTTLE)
 
-    def settle_steps(self, ticket: Reservation, used: int) -> Steps[None]:
-        """Return the steps that refund or charge the difference between `ticket` and `used`."""
-        extra = used - ticket.permits
-        if extra > 0:
-            yield from self.limiter.permit_store.charge(ticket.key, extra)
-        elif extra < 0:
-            yield from self.limiter.acquirer.refund(ticket._replace(permits=-extra))
+    def settle_ticket(self, ticket: Reservation, used: int) -> Steps[None] | None:
+        """Refund or charge the difference between `ticket` and `used`. Returns steps to run."""
+        limiter, unused = self.limiter, ticket.permits - used
+        if unused <= 0:
+            return limiter.permit_store.charge(ticket.key, -unused) if unused else None
+        if ticket.key is not NO_KEY or type(store := limiter.permit_store) is not LocalPermitStore:
+            return limiter.acquirer.refund(ticket._replace(permits=unused))
+        store.refund_unkeyed(ticket.at, unused)
+        limiter.acquirer.offer_refund(NO_KEY)
+        return None
 
     def merge_adjacent(self, rest: Sequence[Guard]) -> tuple[Gate, Sequence[Guard]]:
         return group_limiters([self, *rest]) if reaches_a_limiter(rest) else (self, rest)
@@ -243,5 +254,5 @@ class PermitBlock(GateContext):
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
         if self._actual is not None and isinstance(self.gate, Quota):
-            yield from self.gate.settle_steps(self.ticket, self._actual)
+            yield from self.gate.settle_ticket(self.ticket, self._actual) or ()
         return (yield from super().on_exit(error))

@@ -110,8 +110,10 @@ class RequestPermits:
                 mark_inbound(error)
                 self.headers = rate_limit_headers.for_rejected(quotas, error)
                 raise
-            if isinstance(gate, Quota | LimiterGroup):
-                reservations += ticket if isinstance(gate, LimiterGroup) else [ticket]
+            if isinstance(gate, LimiterGroup):
+                reservations += [own for _, own in gate.split(ticket)]
+            elif isinstance(gate, Quota):
+                reservations.append(ticket)
             if ticket is not UNTRACKED:
                 clock = gate.clock if isinstance(gate, Policy | KeyedPolicy) else SYSTEM_CLOCK
                 self._held.append(_HeldTicket(gate, ticket, clock))
