@@ -262,3 +262,89 @@ def test_an_async_call_keeps_grpcs_interface(connect, server, retry, bulkhead, i
     client.run(chat.done_writing())
     assert [client.next(chat) for _ in range(3)] == [b"c", b"!", None]
     assert not is_held()
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+@ASYNC
+def test_an_async_call_is_sent_although_nobody_awaits_it(connect, server, retry):
+    async def scenario():
+        server.script, ended = [["NOT_FOUND"]], []
+        (call := client.start("unary_unary")).add_done_callback(ended.append)
+        await until(lambda: ended == [call])
+        assert (await call.code(), await call.details()) == (grpc.StatusCode.NOT_FOUND, "No")
+        with pytest.raises(grpc.aio.AioRpcError):
+            await call
+
+        calls = [client.start("unary_unary", each) for each in (b"a", b"b")]
+        assert await asyncio.gather(*calls) == [b"a!", b"b!"] == [await each for each in calls]
+
+    (client := connect(retry)).run(scenario())
+
+
+@ASYNC
+@pytest.mark.parametrize("is_awaited_at_once", [True, False])
+@pytest.mark.parametrize("target", ["call", "task", "channel"])
+def test_cancelling_an_async_call(connect, server, bulkhead, is_held, is_awaited_at_once, target):
+    calls = []
+
+    async def caller():
+        calls.append(client.start("unary_unary"))
+        if not is_awaited_at_once:
+            await until(lambda: server.timeouts)
+        calls.append(asyncio.current_task())
+        with pytest.raises(asyncio.CancelledError):
+            await calls[0]
+        return asyncio.current_task().cancelling()
+
+    async def scenario():
+        server.script, task = [["hang"]], asyncio.create_task(caller())
+        await until(lambda: server.timeouts and calls[1:])
+        if target == "channel":
+            await client.channel.close()
+        else:
+            assert (task if target == "task" else calls[0]).cancel()
+        assert await task == (target == "task")
+        assert await calls[0].code() is grpc.StatusCode.CANCELLED
+        assert (calls[0].cancelled(), calls[0].cancel(), is_held()) == (True, False, False)
+
+    (client := connect(seawall.TimeLimiter("grpc", timeout_duration=50), bulkhead)).run(scenario())
+
+
+@ASYNC
+def test_closing_with_grace_lets_calls_finish_their_retries(connect, server, retry):
+    async def scenario():
+        server.script = [["UNAVAILABLE"]]
+        call, cancelled = (client.start("unary_unary", b"a") for _ in range(2))
+        cancelled.cancel()
+        await client.channel.close(30)
+        assert (await call, len(server.timeouts)) == (b"a!", 2)
+
+    (client := connect(retry)).run(scenario())
+
+
+@ASYNC
+def test_an_async_call_has_the_deadline_of_the_code_that_made_it(connect, server, retry):
+    async def scenario():
+        call = client.start("unary_unary")
+        async with seawall.TimeLimiter("later", timeout_duration=50).guard():
+            await call
+            await client.start("unary_unary")
+        assert [each is not None and each < 51 for each in server.timeouts] == [False, True]
+
+    (client := connect(retry)).run(scenario())
+
+
+@ASYNC
+def test_a_function_that_returns_an_async_call_keeps_its_permit(connect, retry, bulkhead, is_held):
+    async def scenario():
+        call = bulkhead.call(client.start, "unary_unary")
+        assert is_held()
+        assert await call == b"!"
+        await until(lambda: not is_held())
+
+    (client := connect(retry)).run(scenario())

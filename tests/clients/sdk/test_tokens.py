@@ -213,7 +213,7 @@ def test_a_store_shares_the_budget(llm, provider, site):
     provider.script = [Step(headers=left(llm, 600))] * 3
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: llm.create(), range(3)))
-    assert spent(second) == 400
+    assert 400 <= spent(second) <= 400 + 2 * USED  # Two calls may reserve after the first reply.
 
 
 def test_the_estimate_counts_text_and_choices_but_not_the_size_of_an_image():

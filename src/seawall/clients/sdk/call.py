@@ -1,7 +1,6 @@
 """Runs one call of an SDK through its policies. Every SDK adapter uses this module."""
 
-from collections.abc import Iterable
-from threading import Lock
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from seawall.clients.attempts import UsageError, pause_limiters, timeout_for
@@ -26,18 +25,31 @@ class SdkCall(Repeatable):
     service_error: type[Exception]
     seawall_shape = Shape.PLAIN
 
+    # The defaults are on the class, because most calls never change them.
+    #: Set when nothing more may be sent, whatever the policies want.
+    is_final = False
+    #: Whether the caller has its result. A later attempt reopens a stream.
+    has_returned = False
+    #: The SDK's own stream, of the latest attempt, if the result is a stream.
+    stream: Any = None
+    #: Whether the caller has closed or cancelled that stream.
+    is_stream_closed = False
+    #: Whether the caller has read to its end, or to its error.
+    has_stream_ended = False
+    # Whether the server may still work on an attempt that has ended here.
+    _is_unanswered = False
+    _positions: Sequence[tuple[Any, int | None]] = ()
+
     def __init__(
         self, protection: Protection, request: SdkRequest, files: Iterable[Any] = ()
     ) -> None:
         self.request, self._protection = request, protection
-        self.guard = protection.guard_for(request)
-        #: Set when nothing more may be sent, whatever the policies want.
-        self.is_final = False
-        #: Whether the caller has its result. A later attempt reopens a stream.
-        self.has_returned = False
-        self._positions = [(file, _position(file)) for file in files] if files else []
-        self._lock = Lock()
-        self._sent = self._running = self._unanswered = 0
+        tokens = None if request._estimate is None else protection.tokens
+        self.guard = protection.policies if tokens is None else protection.with_tokens(tokens)
+        # Each attempt that has been sent, by its number. `setdefault` lets only one thread have it.
+        self._attempts: dict[int, Usage] = {}
+        if files:
+            self._positions = [(file, _position(file)) for file in files]
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
         """Make one attempt, with a timeout of at most `seconds`, and record its `usage`."""
@@ -62,9 +74,10 @@ class SdkCall(Repeatable):
     def may_repeat(self) -> bool:
         if self.is_final:
             return False
-        if self._sent and any(self._running or at is None for _, at in self._positions):
+        is_running = any(usage.is_running for usage in list(self._attempts.values()))
+        if self._attempts and any(is_running or at is None for _, at in self._positions):
             return False
-        return not (self._running or self._unanswered) or self.repeats_unanswered()
+        return not (is_running or self._is_unanswered) or self.repeats_unanswered()
 
     def may_overlap(self) -> bool:
         return self.is_hedgeable() and not self._positions
@@ -85,12 +98,13 @@ class SdkCall(Repeatable):
     def __call__(self, request: SdkRequest) -> Any:
         limit, usage = self._start_attempt()
         try:
-            result = self.send(timeout_for(limit), usage)
+            result = self.send(None if limit is None else timeout_for(limit), usage)
         except BaseException as error:
             block(self._after_error(error, limit, usage))
             raise
-        if (steps := self._after_result(usage)) is not None:
-            block(steps)
+        usage.is_running = False
+        if usage.remaining is not None:
+            block(self._apply_headers(usage))
         return result
 
     def note_failure(self, error: Exception, usage: Usage) -> None:
@@ -101,8 +115,8 @@ class SdkCall(Repeatable):
         # By default a retry repeats errors that are neither, which an SDK does not.
         if retries is False or not (is_known or all(map(_names_its_errors, self.retries()))):
             self.is_final = True
-        with self._lock:
-            self._unanswered += classify.may_still_be_running(error)
+        if classify.may_still_be_running(error):
+            self._is_unanswered = True
         if classify.was_declined(error):
             usage.tokens = 0
 
@@ -113,45 +127,48 @@ class SdkCall(Repeatable):
         return not (classify.is_transient(error) or classify.is_rejection(error))
 
     def _start_attempt(self) -> tuple[deadline.Deadline | None, Usage]:
-        limit = deadline.current()
+        limit = deadline.CURRENT.get() and deadline.current()
         if limit is not None and limit.left() <= 0:
             raise limit.error()
-        with self._lock:
-            if self._sent:
-                # An abandoned attempt can start late, and a user's own policy may not check at all.
-                if not self.may_repeat():
-                    raise NotRepeatable(f"{self.request.operation} may not be sent again")
-                for file, position in self._positions:
-                    file.seek(position)
-            self._sent += 1
-            self._running += 1
-        self.request._usages.append(usage := Usage())
+        number, usage = 0, Usage()
+        while self._attempts.setdefault(number, usage) is not usage:
+            number = len(self._attempts)
+            # An abandoned attempt can start late, and a user's own policy may not check at all.
+            if not self.may_repeat():
+                raise NotRepeatable(f"{self.request.operation} may not be sent again")
+        if number:
+            self._rewind(usage)
+        self.request._usages.append(usage)
         return limit, usage
 
-    def _after_result(self, usage: Usage) -> Steps[None] | None:
-        with self._lock:
-            self._running -= 1
-        if usage.has_ended or self._protection.tokens is None:
-            return None
+    def _rewind(self, usage: Usage) -> None:
+        try:
+            for file, position in self._positions:
+                file.seek(position)
+        except BaseException:
+            usage.is_running = False
+            raise
+
+    def _apply_headers(self, usage: Usage) -> Steps[None]:
         # A stream's headers would be out of date by the time it ends.
-        return self._protection.tokens.lower(self.request, usage)
+        if not usage.has_ended and self._protection.tokens is not None:
+            yield from self._protection.tokens.lower(self.request, usage)
 
     def _after_error(
         self, error: BaseException, limit: deadline.Deadline | None, usage: Usage
     ) -> Steps[None]:
         """Record an attempt that raised. Raises if the policies must see another error."""
-        usage.has_ended, is_cancelled = True, not isinstance(error, Exception)
+        usage.has_ended = True
         try:
             if not isinstance(error, Exception):
+                self._is_unanswered = True  # It was cancelled, and the request may have arrived.
                 return
             if not self.has_returned and self._is_callers_error(error):
                 usage.tokens = usage.tokens or 0
                 raise UsageError(error) from None
             self.note_failure(error, usage)
         finally:
-            with self._lock:
-                self._unanswered += is_cancelled  # The request may have arrived.
-                self._running -= 1
+            usage.is_running = False
         if (max_pause := self._protection.pause_up_to) and classify.is_overload(error):
             seconds = min(classify.requested_wait(error) or 0, max_pause)
             yield from pause_limiters(self.guard, self.request, seconds)
@@ -179,12 +196,13 @@ class AsyncSdkCall(SdkCall):
     async def __call__(self, request: SdkRequest) -> Any:
         limit, usage = self._start_attempt()
         try:
-            result = await self.send(timeout_for(limit), usage)
+            result = await self.send(None if limit is None else timeout_for(limit), usage)
         except BaseException as error:
             await wait(self._after_error(error, limit, usage))
             raise
-        if (steps := self._after_result(usage)) is not None:
-            await wait(steps)
+        usage.is_running = False
+        if usage.remaining is not None:
+            await wait(self._apply_headers(usage))
         return result
 
 

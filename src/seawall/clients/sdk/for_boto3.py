@@ -26,7 +26,7 @@ from seawall.clients.sdk.call import SdkCall, is_file
 from seawall.clients.sdk.open_results import Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest, Usage
-from seawall.clients.sdk.streams import Items, SdkStream, StreamState
+from seawall.clients.sdk.streams import Items, SdkStream
 from seawall.core import classify
 from seawall.core.errors import ConfigError
 
@@ -90,7 +90,7 @@ class _AwsCall(SdkCall):
         request = SdkRequest(model.name, params, {})
         if protection.tokens is not None:
             request._estimate = aws_operations.estimate(model.name, params)
-        self._send, self._model, self._stream_state = send, model, StreamState()
+        self._send, self._model = send, model
         files = filter(is_file, params.values()) if model.has_streaming_input else ()
         super().__init__(protection, request, files)
 
@@ -117,7 +117,7 @@ class _AwsCall(SdkCall):
             if isinstance(value, StreamingBody) and reply.get("ContentLength") != 0:
                 return OpenResult((reply, value), value.close)
             if isinstance(value, EventStream):
-                events = _Events(self, self._stream_state, value, usage, value.close, record)
+                events = _Events(self, value, usage, value.close, record)
                 events._reply, events._member = reply, member
                 return events
         usage.has_ended = True

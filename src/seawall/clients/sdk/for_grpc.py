@@ -4,17 +4,18 @@ It implements gRPC's public `Channel` interface around the user's channel. An in
 do: `grpc.intercept_channel` hands every error to the caller as the result of a finished call.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
 import grpc
 
-from seawall.clients.sdk.grpc_calls import GrpcCall, check_no_tokens
+from seawall.clients.sdk.grpc_calls import GrpcCall, Method, check_no_tokens
 from seawall.clients.sdk.open_results import Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import Usage
 from seawall.clients.sdk.streams import Items, SdkStream
+
+_OPTIONS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")
 
 
 def install(channel: Any, protection: Protection, library: Any) -> Any:
@@ -60,94 +61,71 @@ class _Channel(grpc.Channel):  # type: ignore[misc]
         self.close()
 
 
-class _Call(GrpcCall):
-    """One remote call. `start(call, invoke, usage)` makes an attempt, where `invoke` takes one of
-    gRPC's own callables and calls it with the attempt's arguments.
-    """
+class _UnaryCall(GrpcCall):
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        return self.invoke(self.inner, seconds)
 
-    def __init__(
-        self,
-        method: "_Method",
-        start: "Callable[[_Call, Callable[[Any], Any], Usage], Any]",
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        if len(args) != 1:
-            first = "request_iterator" if method.streams_requests else "request"
-            kwargs.update(zip((first, *_OPTIONS), args, strict=False))
-            if first not in kwargs:
-                raise TypeError(f"{method.name} needs the argument {first!r}")
-            args = (kwargs.pop(first),)
-        self._start, self._message, self._options = start, args[0], kwargs
-        #: Each reply that has come, with gRPC's object for its call.
-        self.replies: list[tuple[Any, Any]] = []
-        super().__init__(
-            method.protection,
-            method.name,
-            self._message,
-            kwargs.pop("timeout", None),
-            kwargs.get("metadata"),
-            method.streams_requests,
-        )
+
+class _CallWithStatus(GrpcCall):
+    #: Each reply that has come, with gRPC's object for its call.
+    replies: list[tuple[Any, Any]]
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
-        timeout = self.timeout(seconds)
-        return self._start(self, lambda fn: fn(self._message, timeout, **self._options), usage)
+        self.replies.append(pair := self.invoke(self.inner.with_call, seconds))
+        return pair[0]
 
 
-_OPTIONS = ("timeout", "metadata", "credentials", "wait_for_ready", "compression")
+class _FutureCall(GrpcCall):
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        future = self.invoke(self.inner.future, seconds)
+        return OpenResult(future, future.cancel)
 
 
-class _Method:
-    """One method of a stub. `inner` is gRPC's own callable."""
-
-    streams_requests = False
-
-    def __init__(self, inner: Any, protection: Protection, name: str) -> None:
-        self.inner, self.protection, self.name = inner, protection, name
+class _StreamCall(GrpcCall):
+    def send(self, seconds: float | None, usage: Usage) -> Any:
+        replies = self.invoke(self.inner, seconds)
+        return Items(self, replies, usage, replies.cancel)
 
 
-class _UnaryReply(_Method):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _Call(self, lambda _, invoke, __: invoke(self.inner), *args, **kwargs).run()
+def _message(method: Method, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Return the message among a call's arguments, and leave all the others in `options`."""
+    first = "request_iterator" if method.streams_requests else "request"
+    options.update(zip((first, *_OPTIONS), args, strict=False))
+    if first not in options:
+        raise TypeError(f"{method.name} needs the argument {first!r}")
+    return options.pop(first)
 
-    def with_call(self, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+
+class _UnaryReply(Method):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        message = args[0] if len(args) == 1 else _message(self, args, options)
+        return _UnaryCall(self, message, options).run()
+
+    def with_call(self, *args: Any, **options: Any) -> tuple[Any, Any]:
         """Return the reply and gRPC's call. The call is `None` if a fallback has answered."""
-        call = _Call(self, self._start_with_call, *args, **kwargs)
+        call = _CallWithStatus(self, _message(self, args, options), options)
+        call.replies = []
         reply = call.run()
         return next((each for each in reversed(call.replies) if each[0] is reply), (reply, None))
 
-    def future(self, *args: Any, **kwargs: Any) -> Any:
+    def future(self, *args: Any, **options: Any) -> Any:
         """Start one attempt, which holds its permits until it is done."""
-        result = _Call(self, self._start_future, *args, **kwargs).run()
+        result = _FutureCall(self, _message(self, args, options), options).run()
         if not isinstance(result, OpenResult):
             return result
         future = (hold := Hold(result)).start()
         future.add_done_callback(partial(_end, hold))
         return future
 
-    def _start_with_call(self, call: _Call, invoke: Callable[[Any], Any], usage: Usage) -> Any:
-        call.replies.append(pair := invoke(self.inner.with_call))
-        return pair[0]
-
-    def _start_future(self, call: _Call, invoke: Callable[[Any], Any], usage: Usage) -> Any:
-        future = invoke(self.inner.future)
-        return OpenResult(future, future.cancel)
-
 
 def _end(hold: Hold, future: Any) -> None:
     hold.end(None if future.cancelled() else future.exception())
 
 
-class _StreamedReply(_Method):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        result = _Call(self, self._start, *args, **kwargs).run()
+class _StreamedReply(Method):
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        result = _StreamCall(self, _message(self, args, options), options).run()
         return _Replies(result) if isinstance(result, Items) else result
-
-    def _start(self, call: _Call, invoke: Callable[[Any], Any], usage: Usage) -> Any:
-        replies = invoke(self.inner)
-        return Items(call, call.stream_state, replies, usage, replies.cancel)
 
 
 class _Replies(SdkStream):
@@ -160,12 +138,12 @@ class _Replies(SdkStream):
 
     def __next__(self) -> Any:
         # After `cancel`, gRPC's own stream raises the error that the caller expects.
-        return next(self._state.stream) if self._state.is_closed else super().__next__()
+        return next(self._call.stream) if self._call.is_stream_closed else super().__next__()
 
     def _cancel(self) -> Any:
         self._mark_closed()
         try:
-            return self._state.stream.cancel()
+            return self._call.stream.cancel()
         finally:
             self.close()
 

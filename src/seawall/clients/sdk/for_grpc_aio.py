@@ -1,27 +1,53 @@
-"""The adapter for gRPC's asyncio channels: an interceptor that runs before the channel's own."""
+"""The adapter for gRPC's asyncio channels.
+
+Streaming calls go through an interceptor that runs before the channel's own. Calls with one request
+and one reply take a faster way, in `grpc_aio_unary.py`.
+"""
 
 import asyncio
-from collections.abc import Callable
 from typing import Any
 
 from seawall.clients.sdk.call import AsyncSdkCall
-from seawall.clients.sdk.grpc_calls import GrpcCall, check_no_tokens
+from seawall.clients.sdk.grpc_aio_unary import UnaryCall, UnaryMethod
+from seawall.clients.sdk.grpc_calls import GrpcCall, Method, check_no_tokens
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import Usage
 from seawall.clients.sdk.streams import AsyncItems, AsyncSdkStream
 from seawall.core.unfinished import start_in_background
 
-_KINDS = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+_STREAMING_KINDS = ("unary_stream", "stream_unary", "stream_stream")
 
 
 def install(channel: Any, protection: Protection, library: Any) -> Any:
     check_no_tokens(protection)
     interceptor = _Interceptor(protection)
     # gRPC takes interceptors only when it creates a channel.
-    for kind in _KINDS:
+    for kind in _STREAMING_KINDS:
         getattr(channel, f"_{kind}_interceptors").insert(0, interceptor)
-    channel._seawall = protection
+    base = type(channel)
+    open_calls: set[UnaryCall] = set()
+
+    def unary_unary(self: Any, method: str, *args: Any, **kwargs: Any) -> UnaryMethod:
+        unary = UnaryMethod(base.unary_unary(self, method, *args, **kwargs), protection, method)
+        unary.loop, unary.open_calls = self._loop, open_calls
+        return unary
+
+    async def close(self: Any, grace: float | None = None) -> None:
+        # gRPC does not know of a call that has not been sent yet, or is between two attempts.
+        if grace and grace > 0 and open_calls:
+            ends_at = self._loop.time() + grace
+            await asyncio.wait([call.ended() for call in open_calls], timeout=grace)
+            grace = max(ends_at - self._loop.time(), 0)
+        for call in list(open_calls):
+            call.cancel()
+        await base.close(self, grace)
+
+    async def leave(self: Any, *_: object) -> None:
+        await self.close()
+
+    members = {"unary_unary": unary_unary, "close": close, "__aexit__": leave}
+    channel.__class__ = type(base.__name__, (base,), {**members, "_seawall": protection})
     return channel
 
 
@@ -31,15 +57,9 @@ class _Interceptor:
     def __init__(self, protection: Protection) -> None:
         self._protection = protection
 
-    async def intercept_unary_unary(self, start: Any, details: Any, request: Any) -> Any:
-        call = _UnaryCall(self._protection, start, details, request, False)
-        reply = await call.run()
-        # gRPC's call has the status and the metadata. gRPC wraps a fallback's reply by itself.
-        return next((rpc for each, rpc in reversed(call.replies) if each is reply), reply)
-
     async def intercept_stream_unary(self, start: Any, details: Any, requests: Any) -> Any:
         # The caller cannot write until this method returns, so it must not wait for the reply.
-        result = await _UploadCall(self._protection, start, details, requests, True).run()
+        result = await _UploadCall(*self._arguments(start, details, requests, True)).run()
         if not isinstance(result, AsyncOpenResult):
             return result
         rpc = await (hold := Hold(result)).start_async()
@@ -47,14 +67,27 @@ class _Interceptor:
         return rpc
 
     async def intercept_unary_stream(self, start: Any, details: Any, request: Any) -> Any:
-        return await self._stream(_StreamCall(self._protection, start, details, request, False))
+        return await self._stream(_StreamCall(*self._arguments(start, details, request, False)))
 
     async def intercept_stream_stream(self, start: Any, details: Any, requests: Any) -> Any:
-        return await self._stream(_StreamCall(self._protection, start, details, requests, True))
+        return await self._stream(_StreamCall(*self._arguments(start, details, requests, True)))
 
-    async def _stream(self, call: "_Call") -> Any:
+    async def _stream(self, call: "_StreamCall") -> Any:
         result = await call.run()
         return _Replies(result) if isinstance(result, AsyncItems) else result
+
+    def _arguments(
+        self, start: Any, details: Any, message: Any, streams_requests: bool
+    ) -> tuple[Method, Any, dict[str, Any]]:
+        """Return the arguments of a `GrpcCall`. `start` is the rest of the interceptors."""
+
+        def inner(message: Any, timeout: float | None, metadata: Any) -> Any:
+            return start(details._replace(timeout=timeout), message)
+
+        name = details.method.decode() if isinstance(details.method, bytes) else details.method
+        method = Method(inner, self._protection, name)
+        method.streams_requests = streams_requests
+        return method, message, {"timeout": details.timeout, "metadata": details.metadata}
 
 
 async def _end(hold: Hold, rpc: Any) -> None:
@@ -67,40 +100,9 @@ async def _end(hold: Hold, rpc: Any) -> None:
         await hold.end_async()
 
 
-class _Call(AsyncSdkCall, GrpcCall):
-    """One remote call. `start` is the rest of the channel's interceptors."""
-
-    def __init__(
-        self,
-        protection: Protection,
-        start: Callable[..., Any],
-        details: Any,
-        message: Any,
-        streams_requests: bool,
-    ) -> None:
-        method = details.method.decode() if isinstance(details.method, bytes) else details.method
-        super().__init__(
-            protection, method, message, details.timeout, details.metadata, streams_requests
-        )
-        self._continuation, self._details = start, details
-        #: Each reply that has come, with gRPC's object for its call.
-        self.replies: list[tuple[Any, Any]] = []
-
-    async def _start(self, seconds: float | None) -> Any:
-        details = self._details._replace(timeout=self.timeout(seconds))
-        return await self._continuation(details, self.request.params)
-
-
-class _UnaryCall(_Call):
+class _UploadCall(AsyncSdkCall, GrpcCall):
     async def send(self, seconds: float | None, usage: Usage) -> Any:
-        rpc = await self._start(seconds)
-        self.replies.append((reply := await rpc, rpc))
-        return reply
-
-
-class _UploadCall(_Call):
-    async def send(self, seconds: float | None, usage: Usage) -> Any:
-        rpc = await self._start(seconds)
+        rpc = await self.invoke(self.inner, seconds)
 
         async def cancel() -> None:
             rpc.cancel()
@@ -108,10 +110,10 @@ class _UploadCall(_Call):
         return AsyncOpenResult(rpc, cancel)
 
 
-class _StreamCall(_Call):
+class _StreamCall(AsyncSdkCall, GrpcCall):
     async def send(self, seconds: float | None, usage: Usage) -> Any:
-        rpc = await self._start(seconds)
-        return AsyncItems(self, self.stream_state, rpc, usage, rpc.cancel)
+        rpc = await self.invoke(self.inner, seconds)
+        return AsyncItems(self, rpc, usage, rpc.cancel)
 
 
 class _Replies(AsyncSdkStream):
@@ -123,13 +125,13 @@ class _Replies(AsyncSdkStream):
         return self._cancel if name == "cancel" else super().__getattr__(name)
 
     async def __anext__(self) -> Any:
-        if self._state.is_closed and self._state.stream.cancelled():
+        if self._call.is_stream_closed and self._call.stream.cancelled():
             raise asyncio.CancelledError  # As gRPC's own stream does.
         return await super().__anext__()
 
     def _cancel(self) -> bool:
         # gRPC also calls this when its call object is dropped, perhaps after the loop has ended.
-        was_cancelled = bool(self._state.stream.cancel())
+        was_cancelled = bool(self._call.stream.cancel())
         if was_cancelled:
             self._mark_closed()
             if not start_in_background(closing := self.close()):

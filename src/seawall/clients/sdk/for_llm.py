@@ -8,7 +8,6 @@ Neither SDK has a hook outside its retry loop.
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,7 +18,7 @@ from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, watch_b
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest, Usage
-from seawall.clients.sdk.streams import AsyncItems, Items, StreamState
+from seawall.clients.sdk.streams import AsyncItems, Items
 from seawall.core import classify
 
 _TIMEOUTS = ("connect", "read", "write", "pool")
@@ -86,6 +85,7 @@ class _LlmCall(SdkCall):
     """One call of `request`."""
 
     items_class: Callable[..., Any] = Items
+    _is_sent_once = _hides_usage = False
 
     def __init__(
         self,
@@ -99,27 +99,31 @@ class _LlmCall(SdkCall):
     ) -> None:
         self._library, self._client, self._base = library, client, base
         self._cast_to, self._keywords = cast_to, keywords
-        self.service_error = library.APIError
-        # The SDK switches its retries off for the few operations that are not safe to repeat.
-        self._is_sent_once = options.max_retries == 0
-        if options.get_max_retries(client.max_retries):
+        fields = options.__dict__  # A pydantic model is slow to report a missing field.
+        retries = fields["max_retries"]
+        if type(retries) is int or client.max_retries:
+            # The SDK switches its retries off for the few operations that are not safe to repeat.
+            self._is_sent_once = retries == 0
             options = _changed(options, max_retries=0)
-        self._options, self._hides_usage = options, False
-        body = options.json_data if isinstance(options.json_data, dict) else {}
-        body = {**body, **options.extra_json} if options.extra_json else body
-        request = SdkRequest(options.url.partition("?")[0], body, options.headers or {})
-        if protection.tokens is not None and options.method.lower() == "post":
+        self._options = options
+        body = fields["json_data"] if isinstance(fields["json_data"], dict) else {}
+        body = {**body, **extra} if (extra := fields["extra_json"]) else body
+        request = SdkRequest(fields["url"].partition("?")[0], body, fields["headers"] or {})
+        if protection.tokens is not None and fields["method"].lower() == "post":
             request._estimate = llm_usage.estimate(request.operation, body)
-            self._ask_for_usage(request)
-        self._stream_state = StreamState()
-        has_files = options.files or getattr(options, "content", None)
+            if keywords.get("stream"):
+                self._ask_for_usage(request)
+        has_files = fields["files"] or fields.get("content")
         super().__init__(protection, request, _files_of(options) if has_files else ())
+
+    @property
+    def service_error(self) -> Any:  # type: ignore[override]
+        return self._library.APIError
 
     def _ask_for_usage(self, request: SdkRequest) -> None:
         """A stream of chat completions reports its usage only if the request asks for that."""
         if (
-            self._keywords.get("stream")
-            and request.operation.endswith("/completions")
+            request.operation.endswith("/completions")
             and _RAW_RESPONSE not in request.headers
             and "include_usage" not in (given := request.params.get("stream_options") or {})
         ):
@@ -164,9 +168,12 @@ class _LlmCall(SdkCall):
         is_metered = self.request._estimate is not None
         if is_metered and response is not None:
             usage.remaining = llm_usage.remaining_in(response.headers)
-        if isinstance(result, (self._library.Stream, self._library.AsyncStream)):
+        library = self._library
+        if self._keywords.get("stream") and isinstance(
+            result, (library.Stream, library.AsyncStream)
+        ):
             keep = llm_usage.StreamUsage(self._hides_usage) if is_metered else None
-            return self.items_class(self, self._stream_state, result, usage, result.close, keep)
+            return self.items_class(self, result, usage, result.close, keep)
         if response is not None and not response.is_closed:
             return self._open_result(result, response)
         usage.has_ended = True
@@ -202,8 +209,10 @@ class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
             raise
         finally:
             # The garbage collector can close a suspended coroutine in another context.
-            with suppress(ValueError):
+            try:  # noqa: SIM105 - `suppress` is slow.
                 _RESPONSES.reset(token)
+            except ValueError:
+                pass
         return self._outcome(result, responses, usage)
 
     def _open_result(self, result: Any, response: Any) -> Any:

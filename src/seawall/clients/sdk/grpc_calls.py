@@ -1,7 +1,6 @@
 """What the adapters for grpc and grpc.aio have in common."""
 
 import time
-from collections.abc import Iterable
 from typing import Any
 
 import grpc
@@ -10,7 +9,6 @@ from seawall.clients.request import shorter
 from seawall.clients.sdk.call import SdkCall
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest
-from seawall.clients.sdk.streams import StreamState
 from seawall.core.errors import ConfigError
 from seawall.policies.hedge.policy import Hedge
 
@@ -20,25 +18,39 @@ def check_no_tokens(protection: Protection) -> None:
         raise ConfigError("tokens= is for LLM clients. For gRPC, use limiter.weighted(actual=)")
 
 
+class Method:
+    """One method of a stub. `inner` is gRPC's own callable."""
+
+    #: Whether the message of a call is an iterator of requests, which can be sent only once.
+    streams_requests = False
+
+    def __init__(self, inner: Any, protection: Protection, name: str) -> None:
+        self.inner, self.protection, self.name = inner, protection, name
+
+
 class GrpcCall(SdkCall):
-    """One remote call. If it `streams_requests`, `message` is their iterator, and is sent once."""
+    """One remote call. `options` are the keywords that the caller has given to the stub."""
 
     service_error = grpc.RpcError
+    _ends_at: float | None = None
 
-    def __init__(
-        self,
-        protection: Protection,
-        method: str,
-        message: Any,
-        timeout: float | None,
-        metadata: Iterable[tuple[str, Any]] | None,
-        streams_requests: bool,
-    ) -> None:
-        request = SdkRequest(method, message, dict(tuple(metadata)) if metadata else {})
-        super().__init__(protection, request, [message] if streams_requests else ())
-        self.stream_state = StreamState()
-        # As in gRPC's own retries, the caller's timeout covers all attempts together.
-        self._ends_at = None if timeout is None else time.monotonic() + timeout
+    def __init__(self, method: Method, message: Any, options: dict[str, Any]) -> None:
+        self.inner, self.options = method.inner, options
+        headers = {}
+        if options:
+            headers = dict(tuple(options.get("metadata") or ()))
+            if (timeout := options.get("timeout")) is not None:
+                # As in gRPC's own retries, the caller's timeout covers all attempts together.
+                self._ends_at = time.monotonic() + timeout
+        request = SdkRequest(method.name, message, headers)
+        super().__init__(method.protection, request, [message] if method.streams_requests else ())
+
+    def invoke(self, inner: Any, seconds: float | None) -> Any:
+        """Call one of gRPC's own callables, for an attempt that the policies give `seconds`."""
+        options = self.options
+        if seconds is not None or self._ends_at is not None:
+            options = {**options, "timeout": self.timeout(seconds)}
+        return inner(self.request.params, **options)
 
     def repeats_unanswered(self) -> bool:
         # Nothing in a call says whether it writes, so the policies must say that it is safe.

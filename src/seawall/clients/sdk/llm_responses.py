@@ -37,13 +37,13 @@ class _StreamResponse:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return self._owner._state.stream.response.__class__
+        return self._owner._call.stream.response.__class__
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_owner")._state.stream.response, name)
+        return getattr(object.__getattribute__(self, "_owner")._call.stream.response, name)
 
     def __repr__(self) -> str:
-        return repr(self._owner._state.stream.response)
+        return repr(self._owner._call.stream.response)
 
     def close(self) -> Any:
         return self._owner.close()

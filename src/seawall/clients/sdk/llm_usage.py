@@ -21,7 +21,9 @@ def estimate(path: str, body: Mapping[str, Any]) -> int | None:
     if not path.endswith(_GENERATING) or (path.endswith("/messages") and "model" not in body):
         return None
     output = count_in(body, *_MAX_OUTPUT) or DEFAULT_OUTPUT_TOKENS
-    return input_tokens(body) + output * (count_in(body, "best_of", "n") or 1)
+    if "n" in body or "best_of" in body:
+        output *= count_in(body, "best_of", "n") or 1
+    return input_tokens(body) + output
 
 
 def remaining_in(headers: Any) -> int | None:

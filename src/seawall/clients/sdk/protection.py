@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from seawall.clients.sdk.request import SdkRequest
 from seawall.clients.sdk.tokens import TokenLimit
 from seawall.core.guard import Guard
 from seawall.policies.pipeline import Pipeline
@@ -12,23 +11,21 @@ from seawall.policies.timelimiter.policy import TimeLimiter
 class Protection:
     """The policies of one SDK client, and its token limit."""
 
-    __slots__ = ("_metered", "_policies", "pause_up_to", "tokens")
+    __slots__ = ("_metered", "pause_up_to", "policies", "tokens")
 
     def __init__(self, policies: Guard, tokens: object, pause_up_to: float | None) -> None:
-        self._policies, self.pause_up_to = policies, pause_up_to
+        self.policies, self.pause_up_to = policies, pause_up_to
         self.tokens = None if tokens is None else TokenLimit(tokens)
         # The layers of the policies, and the guard that was built from them and the token limit.
         self._metered: tuple[Sequence[Guard], Guard] | None = None
 
-    def guard_for(self, request: SdkRequest) -> Guard:
-        """Return the policies, with the token limit among them if `request` uses tokens."""
-        if self.tokens is None or request._estimate is None:
-            return self._policies
+    def with_tokens(self, tokens: TokenLimit) -> Guard:
+        """Return the policies with the token limit among them, for a request that uses tokens."""
         # Reloading the configuration can change the layers that a name stands for.
-        layers, cached = self._policies.layers(), self._metered
-        if cached is None or cached[0] != layers:
+        layers, cached = self.policies.layers(), self._metered
+        if cached is None or (cached[0] is not layers and cached[0] != layers):
             at = _place_for_tokens(layers)
-            cached = self._metered = layers, Pipeline(*layers[:at], self.tokens, *layers[at:])
+            cached = self._metered = layers, Pipeline(*layers[:at], tokens, *layers[at:])
         return cached[1]
 
 

@@ -5,16 +5,16 @@ from typing import Any
 
 
 class Usage:
-    """What one attempt has spent of a token limit, as far as that is known."""
+    """The state of one attempt, and what it has spent of a token limit, as far as that is known."""
 
-    __slots__ = ("has_ended", "remaining", "tokens")
-
-    def __init__(self) -> None:
-        self.has_ended = False
-        #: The tokens that the provider counts for the attempt.
-        self.tokens: int | None = None
-        #: The tokens that the provider says are left.
-        self.remaining: int | None = None
+    #: Whether the SDK is still sending the request, or waiting for the start of the reply.
+    is_running = True
+    #: Whether the whole reply has come, or the attempt has failed.
+    has_ended = False
+    #: The tokens that the provider counts for the attempt.
+    tokens: int | None = None
+    #: The tokens that the provider says are left.
+    remaining: int | None = None
 
 
 class SdkRequest:

@@ -16,20 +16,6 @@ from seawall.clients.sdk.request import Usage
 from seawall.core.unfinished import start_in_background
 
 
-class StreamState:
-    """What the attempts of one streaming call share with the caller's stream."""
-
-    __slots__ = ("has_ended", "is_closed", "stream")
-
-    def __init__(self) -> None:
-        #: The SDK's own stream, of the latest attempt.
-        self.stream: Any = None
-        #: Whether the caller has closed or cancelled it.
-        self.is_closed = False
-        #: Whether the caller has read to its end, or to its error.
-        self.has_ended = False
-
-
 class _BaseItems:
     """One attempt's items. `keep(item, usage)` sees each, and returns false to hide it.
 
@@ -40,20 +26,19 @@ class _BaseItems:
     def __init__(
         self,
         call: SdkCall,
-        state: StreamState,
         stream: Any,
         usage: Usage,
         stop: Callable[[], Any],
         keep: Callable[[Any, Usage], bool] | None = None,
     ) -> None:
-        self._call, self._state, self._stream, self._usage = call, state, stream, usage
+        self._call, self._stream, self._usage = call, stream, usage
         self._stop, self._keep = stop, keep
         self._iterator: Any = None
         self._has_item = False
 
     def _start(self, iterator: Any) -> None:
         # Not in the constructor: an abandoned attempt may open a stream that nobody reads.
-        self._state.stream, self._iterator = self._stream, iterator
+        self._call.stream, self._iterator = self._stream, iterator
 
     def _is_kept(self, item: Any) -> bool:
         is_kept = self._keep is None or self._keep(item, self._usage)
@@ -65,7 +50,7 @@ class _BaseItems:
         self._usage.has_ended = True
         if isinstance(error, StopIteration | StopAsyncIteration):
             return
-        if self._state.is_closed:  # Another thread or task has interrupted this read.
+        if self._call.is_stream_closed:  # Another thread or task has interrupted this read.
             raise UsageError(error) from None
         if not self._has_item:
             self._call.note_failure(error, self._usage)
@@ -120,29 +105,31 @@ class _BaseStream:
     It too has no public member but `close`, so that policies around the caller see a stream.
     """
 
-    __slots__ = ("__weakref__", "_call", "_guarded", "_state")
+    __slots__ = ("__weakref__", "_call", "_guarded")
 
     def __init__(self, guarded: Any) -> None:
-        self._guarded, self._call, self._state = guarded, guarded._call, guarded._state
-        self._state.stream = guarded._stream
+        self._guarded, self._call = guarded, guarded._call
+        self._call.stream = guarded._stream
 
     # `isinstance` reads this, so that code which tests for the SDK's class keeps working.
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        return self._state.stream.__class__
+        return self._call.stream.__class__
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_state").stream, name)
+        return getattr(object.__getattribute__(self, "_call").stream, name)
 
     def __repr__(self) -> str:
-        return f"<guarded {self._state.stream!r}>"
+        return f"<guarded {self._call.stream!r}>"
 
     def _is_open(self) -> bool:
-        return not (self._state.is_closed or self._state.has_ended or sys.is_finalizing())
+        return not (
+            self._call.is_stream_closed or self._call.has_stream_ended or sys.is_finalizing()
+        )
 
     def _mark_closed(self) -> None:
         """Record that the caller ends the stream, so that nothing is retried or counted."""
-        self._state.is_closed = self._call.is_final = True
+        self._call.is_stream_closed = self._call.is_final = True
 
 
 class SdkStream(_BaseStream):
@@ -159,7 +146,7 @@ class SdkStream(_BaseStream):
         except UsageError as carrier:
             error = carrier.args[0]
         except Exception:
-            self._state.has_ended = True
+            self._call.has_stream_ended = True
             raise
         raise error
 
@@ -194,7 +181,7 @@ class AsyncSdkStream(_BaseStream):
         except UsageError as carrier:
             error = carrier.args[0]
         except Exception:
-            self._state.has_ended = True
+            self._call.has_stream_ended = True
             raise
         raise error
 

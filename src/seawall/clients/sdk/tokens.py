@@ -1,12 +1,12 @@
 """The limit that `tokens=` sets: reserves an estimate for each attempt, and settles it."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core import classify
 from seawall.core.errors import ConfigError
-from seawall.core.shapes import Args, Kwargs
+from seawall.core.shapes import Args
 from seawall.core.waits import Steps
 from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.quota import LimiterView, Quota
@@ -25,15 +25,11 @@ _MAX_LOWERED_PERIOD = 60.0
 _MAX_COUNT = 10**9
 
 
-class _TokenTicket(NamedTuple):
-    reservation: Reservation
-    request: SdkRequest
-
-
 class TokenLimit(LimiterView):
     """A view of a rate limiter whose permits are tokens.
 
-    As a view, it takes its permits together with the limiters beside it, or takes none.
+    As a view, it takes its permits together with the limiters beside it, or takes none. A
+    ticket is the reservation and the request.
     """
 
     __slots__ = ()
@@ -47,28 +43,30 @@ class TokenLimit(LimiterView):
 
         def estimate(request: SdkRequest) -> int:
             # A request for more than the limit would never be admitted, though it may use little.
-            return min(request._estimate or 1, limiter.settings.limit_for_period)
+            wanted, limit = request._estimate or 1, limiter.current_settings.limit_for_period
+            return wanted if wanted < limit else limit
 
         super().__init__(limiter, replace(spec, permits=estimate) if spec.permits == 1 else spec)
 
-    def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
-        return self.ticket_for((yield from super().admit(args, kwargs)), args)
-
-    def ticket_for(self, reservation: Reservation, args: Args) -> _TokenTicket:
-        return _TokenTicket(reservation, args[0])
+    def ticket_for(self, reservation: Reservation, args: Args) -> tuple[Reservation, SdkRequest]:
+        return reservation, args[0]
 
     def refund_ticket(self, ticket: Any) -> Steps[None]:
-        return super().refund_ticket(ticket.reservation)
+        return super().refund_ticket(ticket[0])
 
-    def on_success(self, ticket: Any, result: Any) -> Steps[None]:
-        yield from self._settle_attempt(ticket, _claim(ticket.request))
-        yield from super().on_success(ticket.reservation, result) or ()
+    def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
+        reservation, request = ticket
+        steps = self._settle_attempt(reservation, request, _claim(request))
+        if self.limiter.current_settings.drain_permissions_on_result is None:
+            return steps
+        return _in_order(steps, super().on_success(reservation, result))
 
     def on_error(self, ticket: Any, error: BaseException) -> Steps[None]:
+        reservation, request = ticket
         # A policy further in has rejected this attempt, so any usage is that of another one.
-        usage = None if classify.is_rejection(error) else _claim(ticket.request)
-        yield from self._settle_attempt(ticket, usage)
-        yield from super().on_error(ticket.reservation, error) or ()
+        usage = None if classify.is_rejection(error) else _claim(request)
+        yield from self._settle_attempt(reservation, request, usage) or ()
+        yield from super().on_error(reservation, error) or ()
 
     def lower(self, request: SdkRequest, usage: Usage) -> Steps[None]:
         """Lower the free tokens to what the provider has said is left."""
@@ -81,13 +79,20 @@ class TokenLimit(LimiterView):
             key, _ = self.permit_spec.demand((request,), {})
             yield from self.limiter.permit_store.drain(key, remaining)
 
-    def _settle_attempt(self, ticket: _TokenTicket, usage: Usage | None) -> Steps[None]:
+    def _settle_attempt(
+        self, reservation: Reservation, request: SdkRequest, usage: Usage | None
+    ) -> Steps[None] | None:
         """With no `usage`, nothing was sent. If the use is unknown, the estimate stays."""
         used = 0 if usage is None else usage.tokens
-        if used is not None:
-            yield from self.settle_steps(ticket.reservation, used)
+        steps = None if used is None else self.settle_ticket(reservation, used)
         if usage is not None and usage.remaining is not None:
-            yield from self.lower(ticket.request, usage)
+            steps = _in_order(steps, self.lower(request, usage))
+        return steps
+
+
+def _in_order(first: Steps[None] | None, second: Steps[None] | None) -> Steps[None]:
+    yield from first or ()
+    yield from second or ()
 
 
 def _claim(request: SdkRequest) -> Usage | None:
@@ -95,10 +100,10 @@ def _claim(request: SdkRequest) -> Usage | None:
 
     All attempts reserve the same estimate, so it does not matter which ticket settles which.
     """
-    usages = request._usages[:]
-    for usage in sorted(usages, key=lambda each: not each.has_ended) if usages[1:] else usages:
+    usages = request._usages
+    for usage in sorted(usages, key=lambda each: not each.has_ended) if len(usages) > 1 else usages:
         try:
-            request._usages.remove(usage)
+            usages.remove(usage)
         except ValueError:  # A hedged attempt on another thread was first.
             continue
         return usage
@@ -107,23 +112,24 @@ def _claim(request: SdkRequest) -> Usage | None:
 
 def input_tokens(params: object) -> int:
     """Estimate the tokens of a request's parameters, from the length of their text."""
-    characters, pending = 0, [params]
-    while pending:
-        value = pending.pop()
+    characters, values = 0, [params]
+    for value in values:  # The loop also visits what it appends.
         if isinstance(value, str):
-            if len(value) > _MAX_WORD and value.isascii() and _is_one_word(value):
-                characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
-            else:
+            if not value.isascii():
                 # A token covers fewer characters outside ASCII, and about as many bytes.
-                characters += len(value if value.isascii() else value.encode(errors="replace"))
+                characters += len(value.encode(errors="replace"))
+            elif (length := len(value)) <= _MAX_WORD or not _is_one_word(value):
+                characters += length
+            else:
+                characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
         elif isinstance(value, dict):
-            pending += value.values()
-        elif isinstance(value, _SEQUENCES):
-            pending += value
-        elif isinstance(value, bytes):
-            characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
+            values += value.values()
         elif isinstance(value, int):  # A prompt can be a list of token numbers.
             characters += _CHARACTERS_PER_TOKEN
+        elif isinstance(value, _SEQUENCES):
+            values += value
+        elif isinstance(value, bytes):
+            characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
     return -(-characters // _CHARACTERS_PER_TOKEN)
 
 
@@ -133,10 +139,11 @@ def _is_one_word(text: str) -> bool:
     return " " not in start and start != start.lower() and not start.isalpha()
 
 
-def count_in(values: object, *names: str) -> int | None:
+def count_in(values: Any, *names: str) -> int | None:
     """Return the first of these fields that is a count, from a dict or from an object."""
+    is_dict = isinstance(values, dict)
     for name in names:
-        value = values.get(name) if isinstance(values, dict) else getattr(values, name, None)
+        value = values.get(name) if is_dict else getattr(values, name, None)
         if type(value) is int and 0 <= value <= _MAX_COUNT:
             return value
     return None
