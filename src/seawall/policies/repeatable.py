@@ -15,6 +15,10 @@ class Repeatable:
 
     __slots__ = ()
 
+    #: Whether an attempt is sure to end by itself at the deadline. A time limiter then needs no
+    #: thread for it. A timeout on each read is not enough, because a reply can arrive byte by byte.
+    ends_at_deadline = False
+
     def may_repeat(self) -> bool:
         """Whether another attempt may follow the attempts so far, whatever their outcome."""
         return True

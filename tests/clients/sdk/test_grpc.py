@@ -206,6 +206,38 @@ def test_the_deadline_raises_seawalls_error_and_the_callers_timeout_raises_grpcs
     assert retry.metrics.failed_calls_with_retry == 0
 
 
+@SYNC
+def test_a_time_limit_needs_no_thread_because_grpc_keeps_it(connect, server):
+    def serialize(request):
+        threads.append(threading.current_thread())
+        return request
+
+    server.script, threads = [["hang"]] * 3, []
+    pipeline = seawall.standard("grpc", attempt_timeout="200ms")
+    method = connect(pipeline).channel.unary_unary("/test.Service/unary_unary", serialize)
+    with pytest.raises(seawall.TimeLimitExceeded):
+        method(b"")
+
+    assert threads == [threading.current_thread()]
+    assert pipeline.policies[-1].metrics.timed_out_calls == 1
+
+
+def test_a_time_limit_covers_a_users_interceptor(server):
+    class Stuck(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, continuation, details, request):
+            server.release.wait(60)
+            raise TimeoutError
+
+    def protect(channel):
+        limiter = seawall.TimeLimiter("grpc", timeout_duration="20ms")
+        return seawall.clients.protect(grpc.intercept_channel(channel, Stuck()), limiter)
+
+    with pytest.raises(seawall.TimeLimitExceeded) as raised:
+        (client := GrpcClient(server.port, wrap=protect)).call("unary_unary")
+    assert not raised.value.abandoned.done()
+    client.close()
+
+
 def test_policies_and_fallbacks_receive_the_request(connect, server):
     def fallback(error, request):
         return f"{request.operation} {request.params} {request.headers['tenant']}"

@@ -61,12 +61,19 @@ class _Channel(grpc.Channel):  # type: ignore[misc]
         self.close()
 
 
-class _UnaryCall(GrpcCall):
+class _BlockingCall(GrpcCall):
+    @property
+    def ends_at_deadline(self) -> bool:  # type: ignore[override]
+        """gRPC's deadline covers the whole call, but not the code of a user's interceptor."""
+        return type(self.inner).__module__ == "grpc._channel"
+
+
+class _UnaryCall(_BlockingCall):
     def send(self, seconds: float | None, usage: Usage) -> Any:
         return self.invoke(self.inner, seconds)
 
 
-class _CallWithStatus(GrpcCall):
+class _CallWithStatus(_BlockingCall):
     #: Each reply that has come, with gRPC's object for its call.
     replies: list[tuple[Any, Any]]
 

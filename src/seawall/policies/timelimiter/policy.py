@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.guard import Guard, chain
 from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
 from seawall.core.streams import wraps_manager
@@ -25,6 +26,7 @@ from seawall.core.threads.offload import (
     start_task,
 )
 from seawall.core.waits import wait
+from seawall.policies.repeatable import repeatable
 from seawall.policies.timelimiter.base import TimeLimiterBase
 from seawall.policies.timelimiter.blocks import TimedBlock, TimedStream
 from seawall.policies.timelimiter.settings import (
@@ -70,10 +72,17 @@ class TimeLimiter(TimeLimiterBase):
         if shape is Shape.GENERATOR:
             return lambda fn, args, kwargs: self.check_function(fn, shape)
 
+        # A layer further in could wait beyond the deadline, and a client knows only the real time.
+        can_trust_call = not rest and self.clock is SYSTEM_CLOCK
+
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             countdown = self.start_countdown(None)
             try:
-                if pooled or self.current_settings.inline:
+                if (
+                    pooled
+                    or self.current_settings.inline
+                    or (can_trust_call and repeatable(fn).ends_at_deadline)
+                ):
                     result = inner(fn, args, kwargs)
                 else:
                     result = self._call_on_thread(inner, fn, args, kwargs)
