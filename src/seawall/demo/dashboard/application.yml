@@ -13,6 +13,9 @@ resilience4j:
       hotels: {}
       payments: {}
       reviews: {}
+      webhooks:
+        consecutiveFailures: 3
+        waitDurationInOpenState: 60s
   retry:
     configs:
       default:

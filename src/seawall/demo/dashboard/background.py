@@ -1,79 +1,53 @@
-"""The shop's background work: a queue of emails, and trips that are booked step by step."""
+"""The shop's background work: its two workers, and the orders that keep them busy."""
 
 import itertools
 import random
 import time
 from contextlib import ExitStack
 
-from seawall.core.errors import PermanentError
-from seawall.policies import Retry
+from seawall.demo.dashboard.jobs import ShopJobs
+from seawall.demo.dashboard.workflows import hotel_payout, trip_booking
 from seawall.stores import Store
-from seawall.work import Queue, StepContext, Worker, Workflow
+from seawall.work import Worker
 
 _BURST = 260
-_BURST_EVERY, _TRIP_EVERY = 45, 7
+# Seconds.
+_BURST_EVERY, _TRIP_EVERY, _PAYOUT_EVERY = 45, 7, 120
+_AGENCIES = {"sunways": 12, "alpine-tours": 3, "city-breaks": 1}
 
 
 class BackgroundWork:
-    """The email queue, the trip workflow and their worker. They run until `stack` closes."""
+    """The queues, the workflows and their workers. They run until `stack` closes."""
 
     def __init__(self, store: Store, stack: ExitStack) -> None:
         self._random = random.Random(0)
-        emails = Queue("emails", store, max_running=4)
-        self._send = emails.task(send)
-        self._trip = _trip(store)
-        self._orders = itertools.count(1041)
-        self._next_burst = self._next_trip = time.monotonic()
-        self._send.enqueue("ada@example", template="receipt")
-        stack.enter_context(Worker(emails, self._trip, concurrency=12))
+        self._jobs, self._trip = ShopJobs(store), trip_booking(store)
+        self._payout, statement = hotel_payout(store)
+        self._orders, self._weeks = itertools.count(1041), itertools.count(31)
+        self._next_burst = self._next_trip = self._next_payout = time.monotonic()
+        self._jobs.send.enqueue("ada@example", template="receipt")
+        for number in range(3):
+            self._jobs.send.enqueue(f"guest-{number}@example.org", template="voucher")
+        workflows = (self._trip, self._payout, statement)
+        stack.enter_context(Worker(*self._jobs.queues, concurrency=8, release="2.4.0"))
+        stack.enter_context(Worker(*workflows, concurrency=8, release="2.4.0"))
 
     def take_orders(self) -> None:
         now = time.monotonic()
         if now >= self._next_burst:
             self._next_burst = now + _BURST_EVERY
-            for _ in range(_BURST):
-                self._send.enqueue(f"{self._random.randrange(10**6)}@example.org", template="offer")
+            self._send_offers()
         if now >= self._next_trip:
             self._next_trip, order = now + _TRIP_EVERY, next(self._orders)
             wanted = {"sold_out": {1: "flight", 4: "car"}.get(order % 8)}
-            self._trip.start(wanted, id=f"order-{order}")
+            self._trip.start(wanted, id=f"order-{order}", tags={"customer": f"c-{order % 5}"})
+        if now >= self._next_payout:
+            self._next_payout = now + _PAYOUT_EVERY
+            hotels = [f"hotel-{number}" for number in range(1, 25)]
+            self._payout.start({"hotels": hotels}, id=f"week-{next(self._weeks)}")
 
-
-def send(to: str, template: str) -> None:
-    if "." not in to.partition("@")[2]:
-        raise PermanentError(f"{to} is not an address")
-    time.sleep(0.45)
-
-
-def _trip(store: Store) -> Workflow:
-    trip = Workflow("trip", store)
-    patient = Retry("booking", max_attempts=2, wait_duration="400ms")
-
-    def book(ctx: StepContext, what: str, seconds: float) -> str:
-        time.sleep(seconds)
-        if ctx.input["sold_out"] == what:
-            raise ConnectionError(f"no {what} is free")
-        return f"{what}-{ctx.run_id}"
-
-    def give_back(ctx: StepContext) -> None:
-        time.sleep(0.5)
-
-    @trip.step(retry=patient)
-    def hotel(ctx: StepContext) -> str:
-        return book(ctx, "hotel", 1.6)
-
-    @trip.step(retry=patient)
-    def flight(ctx: StepContext) -> str:
-        return book(ctx, "flight", 1.3)
-
-    @flight.alternative(approval="traveller", timeout="5m")
-    def later_flight(ctx: StepContext) -> str:
-        return book(ctx, "later flight", 1.0)
-
-    @trip.step(retry=patient)
-    def car(ctx: StepContext) -> str:
-        return book(ctx, "car", 0.7)
-
-    for step in (hotel, flight, later_flight, car):
-        step.undo(give_back)
-    return trip
+    def _send_offers(self) -> None:
+        """Each travel agency's emails are a partition, so the largest delays no other."""
+        for agency in self._random.choices([*_AGENCIES], [*_AGENCIES.values()], k=_BURST):
+            address = f"{self._random.randrange(10**6)}@example.org"
+            self._jobs.send.options(partition=agency).enqueue(address, template="offer")

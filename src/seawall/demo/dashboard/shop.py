@@ -14,6 +14,8 @@ from seawall.core.threads.start import start_thread
 from seawall.demo.flights.service import FlightService, ServiceHealth
 
 _CALLS_A_SECOND = {"flights": 32, "hotels": 18, "payments": 22, "reviews": 13}
+_WEBHOOKS_A_SECOND = 4
+_AGENCIES = ("sunways", "alpine-tours", "city-breaks")
 _ROUND_SECONDS = 100
 # From which second of a round, to which, a service is in trouble.
 _TROUBLES = (
@@ -35,6 +37,9 @@ class DashboardShop:
         self._guarded = {
             name: registry.protect(name)(partial(self.ask, name)) for name in self._services
         }
+        # One agency's webhook is always down. It opens the breaker for its own key only.
+        webhooks = registry.circuit_breaker("webhooks").keyed_by(lambda agency: agency)
+        self._notify = webhooks(_notify_agency)
         self._customers = stack.enter_context(ThreadPoolExecutor(64))
         self._random = random.Random(0)
         self._started = time.monotonic()
@@ -62,3 +67,11 @@ class DashboardShop:
             rate = usual * (1 + 0.3 * math.sin(elapsed / 7 + number))
             for _ in range(int(rate * seconds + self._random.random())):
                 self._customers.submit(self._guarded[name])
+        if self._random.random() < _WEBHOOKS_A_SECOND * seconds:
+            self._customers.submit(self._notify, self._random.choice(_AGENCIES))
+
+
+def _notify_agency(agency: str) -> None:
+    time.sleep(0.03)
+    if agency == "city-breaks":
+        raise ConnectionError(f"the webhook of {agency} does not answer")

@@ -3,6 +3,8 @@
 import base64
 import functools
 import hashlib
+import posixpath
+import re
 from importlib import resources
 
 from seawall.web.actuator.access import CHALLENGE, UNAUTHORIZED
@@ -10,19 +12,36 @@ from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, Response
 from seawall.web.actuator.visibility import unfiltered
 
-# The scripts share one scope. While loading, each uses only those before it.
-_SCRIPTS = ("dom", "timeline", "charts", "policies", "service", "work", "main")
-_STYLES = ("theme", "layout", "parts")
+_STYLES = ("theme", "layout", "parts", "lists", "charts")
+_IMPORT = re.compile(r'^import \{[^}]*\} from "([^"]+)";\n', re.MULTILINE)
+_EXPORT = re.compile(r"^export ", re.MULTILINE)
+
+
+def _asset(path: str) -> str:
+    return (resources.files(__package__) / "assets" / path).read_text("utf-8")
+
+
+def _joined_modules(path: str, seen: set[str]) -> str:
+    """Return the ES module at `path`, after the modules that it imports, as one module.
+
+    The page is one response, so that a rolling deploy cannot mix the files of two releases. The
+    modules then share a scope: their top-level names must differ, and an import cannot be renamed.
+    """
+    if path in seen:
+        return ""
+    seen.add(path)
+    source, folder = _asset(path), posixpath.dirname(path)
+    imported = [posixpath.normpath(posixpath.join(folder, it)) for it in _IMPORT.findall(source)]
+    own = _EXPORT.sub("", _IMPORT.sub("", source))
+    return "".join(_joined_modules(each, seen) for each in imported) + own
 
 
 @functools.cache
 def _page() -> tuple[bytes, str]:
     """Return the HTML, and a Content-Security-Policy that allows only its own script and style."""
-    assets = resources.files(__package__) / "assets"
-    script = "".join((assets / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
-    style = "".join((assets / f"{name}.css").read_text("utf-8") for name in _STYLES)
-    html = (assets / "page.html").read_text("utf-8")
-    html = html.replace("/* style */", style).replace("/* script */", script)
+    script = _joined_modules("main.js", set())
+    style = "".join(_asset(f"styles/{name}.css") for name in _STYLES)
+    html = _asset("page.html").replace("/* style */", style).replace("/* script */", script)
     policy = (
         f"default-src 'none'; script-src {_hash(script)}; style-src {_hash(style)}; img-src data:; "
         "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "

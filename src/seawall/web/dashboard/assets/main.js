@@ -1,211 +1,118 @@
-// Polls the actuator, draws the page, and sends the operator's actions.
+// Draws the view that the address names, under the header and the headline.
 
-const POLL_MS = 1000;
-const BASE = location.pathname.replace(/dashboard\/*$/, "");
-const TOKEN = `seawall token ${BASE}`;
-const WINDOWS = [[120, "2 minutes"], [900, "15 minutes"], [3600, "1 hour"]];
-const WALL = matchMedia("(min-width: 1760px)");
-const TWO_COLUMNS = [
-  [trafficCard, breakersCard, queuesCard, tilesCard],
-  [healthCard, runsCard, leadersCard, eventsCard],
-];
-const THREE_COLUMNS = [
-  [trafficCard, breakersCard, queuesCard],
-  [runsCard, tilesCard],
-  [healthCard, leadersCard, eventsCard],
-];
+import { currentAddress } from "./core/address.js";
+import { takeTokenFromAddress } from "./core/api.js";
+import { setServiceTime } from "./core/clock.js";
+import { byId, h, onRedraw, patch } from "./core/dom.js";
+import { dotted } from "./core/format.js";
+import { forgetAll, load, withResources } from "./core/resources.js";
+import { link, loaded, viewHeading } from "./parts/elements.js";
+import { selection } from "./parts/list.js";
+import { timeline } from "./parts/timeline.js";
+import { auditView } from "./views/audit.js";
+import { applyTheme, pageHeader } from "./views/header.js";
+import { headline } from "./views/headline.js";
+import { jobView } from "./views/job.js";
+import { errorsView, jobsView } from "./views/jobs.js";
+import { overviewView } from "./views/overview.js";
+import { samplePolicies } from "./views/policies.js";
+import { partitionsView, queuesView, sampleQueues } from "./views/queues.js";
+import { childrenView, runView } from "./views/run.js";
+import { runsView } from "./views/runs.js";
+import { schedulesView } from "./views/schedules.js";
+import { signInView } from "./views/sign-in.js";
+import { workersView } from "./views/workers.js";
 
-/** `run` is the run that is open: undefined until one is chosen, and null for none. */
-const view = { data: null, run: undefined, runStatus: "", trouble: null, signedOut: false };
-const byId = (id) => document.getElementById(id);
+// A view is a function of the address's filter and of the overview's data. One with a `label` is
+// in the navigation. The others name their `section` of it.
+const VIEWS = new Map([
+  ["", { draw: overviewView, label: "Overview" }],
+  ["queues", { draw: queuesView, label: "Queues" }],
+  ["partitions", { draw: partitionsView, section: "queues" }],
+  ["jobs", { draw: jobsView, label: "Jobs" }],
+  ["job", { draw: jobView, section: "jobs" }],
+  ["errors", { draw: errorsView, section: "jobs" }],
+  ["runs", { draw: runsView, label: "Runs" }],
+  ["run", { draw: runView, section: "runs" }],
+  ["children", { draw: childrenView, section: "runs" }],
+  ["schedules", { draw: schedulesView, label: "Schedules" }],
+  ["workers", { draw: workersView, label: "Workers" }],
+  ["audit", { draw: auditView, label: "Audit trail" }],
+]);
+const NO_VIEW = {
+  draw: () => [viewHeading("There is no such view"), h("p", link("", {}, "Go to the overview"))],
+};
+// Without an SQL store there is no durable work.
+const VIEWS_WITHOUT_STORE = ["", "audit"];
+// The overview's charts need every second. The other views need only its headline.
+const OVERVIEW_INTERVAL_MS = 1000;
+const HEADLINE_INTERVAL_MS = 5000;
 
-async function api(path, body) {
-  const token = sessionStorage.getItem(TOKEN);
-  const response = await fetch(location.origin + BASE + path, {
-    method: body ? "POST" : "GET",
-    headers: {
-      ...(token && { Authorization: `Bearer ${token}` }),
-      ...(body && { "Content-Type": "application/json" }),
-    },
-    body: body && JSON.stringify(body),
-    signal: AbortSignal.timeout(35_000),
-  });
-  const content = await response.json().catch(() => ({ message: `status ${response.status}` }));
-  if (!response.ok) throw Object.assign(new Error(content.message), { status: response.status });
-  return content;
+function onOverview(data) {
+  setServiceTime(data.time);
+  const values = new Map();
+  samplePolicies(data.policies, values);
+  sampleQueues(data.store.queues ?? [], values);
+  timeline.add(data.time, values);
 }
 
-async function refresh() {
-  try {
-    const data = await api("dashboard/data");
-    const values = new Map();
-    samplePolicies(data.policies, values);
-    sampleQueues(data.store.queues ?? [], values);
-    timeline.add(data.time, values);
-    if (view.runStatus && data.store.runs) {
-      data.store.runs = (await api(`runs?status=${view.runStatus}`)).runs;
-    }
-    Object.assign(view, { data, trouble: null, signedOut: false, heardAt: Date.now() });
-    if (view.run === undefined) {
-      view.run = data.store.runs?.find((run) => ["needs_attention", "waiting"].includes(run.status));
-    }
-    await refreshRun();
-  } catch (error) {
-    view.signedOut = error.status === 401;
-    view.trouble = error.message;
-  }
-  render();
-}
+function drawPage() {
+  const { view, filter } = currentAddress();
+  const interval = view === "" ? OVERVIEW_INTERVAL_MS : HEADLINE_INTERVAL_MS;
+  const overview = load("dashboard/data", {}, { interval, onData: onOverview });
+  // Polling goes on after a 401, so that a display recovers by itself if its token is valid again.
+  if (overview.error?.status === 401) return [h("main", signInView())];
+  if (!overview.data) return [h("main", h("div.sign-in", loaded(overview)))];
 
-async function refreshRun() {
-  const asked = view.run;
-  if (!asked || view.data.store.error) return;
-  const run = await api(runPath(asked)).catch((error) => (error.status === 404 ? null : asked));
-  if (view.run === asked) view.run = run;
-}
-
-async function openRun(run) {
-  view.run = run;
-  await refreshRun();
-  render();
-}
-
-async function poll() {
-  try {
-    if (!view.signedOut) await refresh();
-  } finally {
-    setTimeout(poll, POLL_MS);
-  }
-}
-
-function actionButton(verb, subject, action) {
-  const onclick = () => askToConfirm(verb, subject, action);
-  return h("button", { "aria-label": `${verb} ${subject}`, onclick }, verb);
-}
-
-function askToConfirm(verb, subject, { effect, path, body, timed }) {
-  const [dialog, go] = [byId("confirm"), byId("confirm-go")];
-  const form = dialog.querySelector("form");
-  form.reset();
-  form.by.value = localStorage.getItem("seawall name") ?? "";
-  byId("confirm-title").textContent = `${verb} ${subject}?`;
-  byId("confirm-effect").textContent = effect;
-  byId("confirm-error").textContent = "";
-  byId("confirm-duration").hidden = !timed;
-  byId("confirm-back").onclick = () => dialog.close();
-  go.textContent = verb;
-  form.onsubmit = async (event) => {
-    event.preventDefault();
-    localStorage.setItem("seawall name", form.by.value);
-    const given = { reason: form.reason.value, by: form.by.value, ...(timed && { for: form.duration.value }) };
-    go.disabled = true;
-    try {
-      toast((await api(path, { ...body, ...given })).message);
-      dialog.close();
-      refresh();
-    } catch (error) {
-      byId("confirm-error").textContent = error.message;
-    } finally {
-      go.disabled = false;
-    }
-  };
-  dialog.showModal();
-}
-
-function toast(text) {
-  byId("toast").textContent = text;
-  clearTimeout(toast.timer);
-  toast.timer = setTimeout(() => (byId("toast").textContent = ""), 6000);
-}
-
-const logo = () =>
-  h(
-    "svg.logo",
-    { viewBox: "0 0 24 24", "aria-hidden": "true" },
-    h("rect", { width: 24, height: 24, rx: 6 }),
-    h("path", { d: "M4.5 10q2-3 4 0t4 0M4.5 15q2-3 4 0t4 0M17.5 6.5v11" }),
-  );
-
-function signIn() {
-  function onsubmit(event) {
-    event.preventDefault();
-    sessionStorage.setItem(TOKEN, event.target.token.value.trim());
-    refresh();
-  }
-  const input = h("input", { name: "token", type: "password", required: "", pattern: "[ -~]+", autofocus: "" });
-  return h(
-    "form.card.sign-in",
-    { onsubmit },
-    h("h1", logo(), "seawall"),
-    h("label", "The actuator's token", input),
-    h("p.problem", { role: "alert" }, sessionStorage.getItem(TOKEN) && "That token was not accepted."),
-    h("button.primary", "Sign in"),
-  );
-}
-
-function isDark() {
-  const { theme } = document.documentElement.dataset;
-  return theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
-}
-
-function topBar({ title, workers, mayAct }) {
-  function chooseWindow(event) {
-    timeline.window = Number(event.target.value);
-    render();
-  }
-  function switchTheme() {
-    const theme = isDark() ? "light" : "dark";
-    localStorage.setItem("seawall theme", (document.documentElement.dataset.theme = theme));
-    render();
-  }
-  const facts = [workers > 1 && count(workers, "worker"), !mayAct && "read-only", new Date(view.heardAt).toLocaleTimeString("en-GB")];
-  const windows = WINDOWS.map(([value, label]) => h("option", { value }, label));
-  return h(
-    "header.top",
-    h("h1", logo(), h("span.name", title ?? "seawall"), title && h("span.soft", "seawall")),
-    h(
-      "div.controls",
-      h("span.soft", facts.filter(Boolean).join(" · ")),
-      h("select", { "aria-label": "Time that the charts show", onchange: chooseWindow }, windows),
-      h("button", { onclick: switchTheme }, isDark() ? "Light" : "Dark"),
-    ),
-  );
+  const { draw, section = view } = VIEWS.get(view) ?? NO_VIEW;
+  const sections = [...VIEWS]
+    .filter(
+      ([name, { label }]) =>
+        label && (overview.data.store.durable || VIEWS_WITHOUT_STORE.includes(name)),
+    )
+    .map(([name, { label }]) => [name, label]);
+  const content = h("div.stack.view", { key: view }, draw(filter, overview.data, overview.isStale));
+  return [
+    pageHeader(overview.data, sections, section),
+    h("main", { key: "main" }, headline(overview), content),
+  ];
 }
 
 function render() {
-  const { data, trouble, signedOut, heardAt } = view;
-  if (signedOut) return patch(byId("app"), [signIn()]);
-  if (!data) return patch(byId("app"), [h("p.card.sign-in", `The actuator does not answer: ${trouble}`)]);
-  // Stale numbers must never look live, even while a request hangs.
-  const silence = (Date.now() - heardAt) / 1000;
-  const stale = trouble || silence > 10;
-  const found = stale ? [["bad", "The actuator does not answer"], ["bad", `This is how things stood ${formatDuration(silence)} ago`]] : concerns(data);
-  const column = (cards) => h("div.column", cards.map((draw) => draw(data)));
-  document.title = [found[0]?.[1], data.title ?? "seawall"].filter(Boolean).join(" · ");
-  patch(byId("app"), [
-    topBar(data),
-    h(
-      stale ? "main.stale" : "main",
-      headline(found),
-      h("div.columns", (WALL.matches ? THREE_COLUMNS : TWO_COLUMNS).map(column)),
-    ),
-  ]);
+  withResources(() => patch(byId("app"), drawPage()));
+  // A hidden tab does not poll, so its title must not keep a headline that may be out of date.
+  const problem =
+    !document.hidden && document.querySelector(".headline:not(.good) strong")?.textContent;
+  document.title = dotted(
+    problem,
+    byId("view-title")?.textContent,
+    document.querySelector(".brand .name")?.textContent ?? "seawall",
+  );
 }
 
-/** Removes a token from the URL, so that it stays out of screenshots and bookmarks. */
-function takeToken() {
-  const token = location.hash.match(/^#token=(.+)/)?.[1];
-  if (!token) return;
-  sessionStorage.setItem(TOKEN, decodeURIComponent(token));
-  history.replaceState(null, "", location.pathname);
-  view.signedOut = false;
+let shownView = currentAddress().view;
+
+function onAddressChange() {
+  if (takeTokenFromAddress()) forgetAll();
+  selection.clear();
+  byId("dialog").close();
+  const { view } = currentAddress();
+  const hadFocus = document.activeElement;
+  render();
+  // The fields go back to what the address says.
+  document.querySelector("form[role=search]")?.reset();
+  if (view !== shownView) scrollTo(0, 0);
+  if (view !== shownView || !hadFocus.isConnected) byId("view-title")?.focus();
+  // The headline links to a breaker or a card of the overview.
+  document.querySelector("[data-linked]")?.scrollIntoView({ block: "center" });
+  shownView = view;
 }
 
-if (localStorage.getItem("seawall theme")) {
-  document.documentElement.dataset.theme = localStorage.getItem("seawall theme");
-}
-addEventListener("hashchange", takeToken);
-WALL.addEventListener("change", () => view.data && render());
-setInterval(() => Date.now() - view.heardAt > 10_000 && !document.hidden && render(), 2000);
-takeToken();
-poll();
+applyTheme();
+takeTokenFromAddress();
+onRedraw(render);
+addEventListener("hashchange", onAddressChange);
+document.addEventListener("visibilitychange", render);
+// Ages advance, and data turns stale, even while no reply arrives.
+setInterval(() => document.hidden || render(), 2000);
+render();

@@ -1,7 +1,17 @@
 // The history behind the charts: a sample of every number at each poll since the page was opened.
 
+import { sum } from "../core/format.js";
+
 const KEPT_SECONDS = 3600;
 const POINTS = 120;
+/** The rates that are shown as numbers are averages over this many seconds. */
+export const RATE_SECONDS = 5;
+
+function rateBetween(start, end, keys) {
+  // A counter that decreased was reset, and a new counter has no rate yet.
+  const rises = keys.map((key) => Math.max(0, end.values.get(key) - start.values.get(key)) || 0);
+  return sum(rises) / (end.time - start.time);
+}
 
 class Timeline {
   samples = [];
@@ -54,15 +64,16 @@ class Timeline {
       while (samples[at].time - samples[from + 1].time >= smoothing) from++;
       const [start, end] = [samples[from], samples[at]];
       if (end.time < this.now - this.length) continue;
-      // A counter that decreased was reset, and a new counter has no rate yet.
-      const rises = keys.map((key) => Math.max(0, end.values.get(key) - start.values.get(key)) || 0);
-      points.push([end.time, sum(rises) / (end.time - start.time)]);
+      points.push([end.time, rateBetween(start, end, keys)]);
     }
     return points;
   }
 
+  /** Returns the rate of a sum of counters over the last `RATE_SECONDS`. */
   rate(keys) {
-    return this.rates(keys).at(-1)?.[1] ?? 0;
+    const start =
+      this.samples.findLast(({ time }) => time <= this.now - RATE_SECONDS) ?? this.samples[0];
+    return rateBetween(start, this.samples.at(-1), keys) || 0;
   }
 
   /** Returns the intervals in which `key` kept one value. */
@@ -71,10 +82,11 @@ class Timeline {
     for (const { time, values } of this.shown) {
       const last = found.at(-1);
       if (last) last.end = time;
-      if (last?.value !== values.get(key)) found.push({ value: values.get(key), start: time, end: time });
+      if (last?.value !== values.get(key))
+        found.push({ value: values.get(key), start: time, end: time });
     }
     return found.filter((stretch) => stretch.value);
   }
 }
 
-const timeline = new Timeline();
+export const timeline = new Timeline();

@@ -1,0 +1,152 @@
+// The list of jobs, and the dead jobs grouped by their error.
+
+import { withChanges } from "../core/address.js";
+import { h } from "../core/dom.js";
+import { exact, rounded, sentence } from "../core/format.js";
+import { load } from "../core/resources.js";
+import { bulkToolbar, filterButton } from "../parts/bulk.js";
+import { bar } from "../parts/charts.js";
+import { age, badge, link, viewHeading } from "../parts/elements.js";
+import { loadList, pagedList } from "../parts/list.js";
+import { TIME_FIELDS, filterTabs, searchForm } from "../parts/search.js";
+
+const JOB_TONES = {
+  running: "other",
+  ready: "refused",
+  delayed: "idle",
+  succeeded: "good",
+  dead: "bad",
+  cancelled: "idle",
+  expired: "idle",
+};
+
+const jobAction = (name, effect, isDestructive = false) => ({
+  effect,
+  isDestructive,
+  appliesTo: (job) => job.actions.includes(name),
+});
+
+export const JOBS = {
+  noun: "job",
+  path: "jobs",
+  actions: {
+    retry: jobAction("retry", "A job that is retried runs again, with a new set of attempts."),
+    cancel: jobAction("cancel", "A job that is cancelled is not started again.", true),
+    delete: jobAction(
+      "delete",
+      "A job that is deleted is gone, with its arguments. This cannot be undone.",
+      true,
+    ),
+  },
+};
+
+export const jobBadge = (state) => badge(JOB_TONES[state], sentence(state));
+
+function jobFields({ mayAct, store }) {
+  return [
+    { name: "id", label: "Id" },
+    { name: "queue", label: "Queue", choices: (store.queues ?? []).map(({ name }) => name) },
+    { name: "task", label: "Task" },
+    mayAct && { name: "key", label: "Key" },
+    mayAct && { name: "partition", label: "Partition" },
+    { name: "errorType", label: "Error type" },
+    mayAct && { name: "error", label: "Error text" },
+    ...TIME_FIELDS,
+  ];
+}
+
+function jobSummary({ id, queue, task, argsPreview, progressPreview, state, error }) {
+  return [
+    h("p", link("job", { queue, id }, h("b", task)), " ", h("code.soft", id)),
+    argsPreview && h("p.clamp", h("code", argsPreview)),
+    state === "running" && progressPreview && progressOf(progressPreview),
+    error && h("p.note.clamp.bad", error),
+  ];
+}
+
+/** A number from 0 to 1 is drawn as a bar. Any other progress is shown as it is. */
+export function progressOf(json) {
+  const share = Number(json);
+  if (!(share >= 0 && share <= 1)) return h("p", h("code", json));
+  const text = `${rounded(100 * share)}%`;
+  return h(
+    "div.line.progress",
+    bar("meter", [{ tone: "other", from: 0, to: share }], `${text} done`),
+    h("span.soft", text),
+  );
+}
+
+function jobTime({ state, finishedAt, runAt, enqueuedAt }) {
+  if (finishedAt) return ["ended ", age(finishedAt)];
+  return state === "delayed" ? ["due ", age(runAt)] : ["enqueued ", age(enqueuedAt)];
+}
+
+const JOB_COLUMNS = [
+  ["Job", jobSummary, "main"],
+  ["Queue", ({ queue, partition }) => [queue, partition && h("p.soft", partition)]],
+  ["State", ({ state }) => jobBadge(state), "short"],
+  ["Attempts", ({ attempts }) => exact(attempts), "number"],
+  ["When", jobTime, "short"],
+];
+
+export function jobsView(filter, overview) {
+  const { mayAct } = overview;
+  const states = Object.keys(JOB_TONES).map((state) => [state, sentence(state)]);
+  const list = pagedList(loadList("jobs", filter), {
+    rows: "jobs",
+    noun: ["job"],
+    columns: JOB_COLUMNS,
+    keyOf: ({ id }) => id,
+    nameOf: mayAct && (({ id }) => `job ${id}`),
+    toolbar: mayAct && ((rows) => bulkToolbar(JOBS, filter, rows)),
+  });
+  const grouped = withChanges(filter, { state: null, cursor: null });
+  return [
+    viewHeading("Jobs", link("errors", grouped, "Dead jobs by error")),
+    h("div.card", filterTabs("State", "state", states), searchForm(jobFields(overview)), list),
+  ];
+}
+
+export function errorsView(filter, overview) {
+  const groupFilter = ({ queue, task, errorType }) =>
+    withChanges(filter, { queue, task, errorType, state: "dead", cursor: null });
+  const subjectOf = ({ queue, task, errorType }) =>
+    `${task} jobs in ${queue} that died of ${errorType}`;
+  const summary = (group) => [
+    h(
+      "p",
+      link(
+        "jobs",
+        groupFilter(group),
+        h("b", group.errorType === "hidden" ? "Other errors" : group.errorType),
+      ),
+    ),
+    overview.mayAct && h("p.note.clamp", group.example.error),
+  ];
+  const buttons = (group) =>
+    ["retry", "delete"].map((name) =>
+      filterButton(JOBS, name, groupFilter(group), subjectOf(group)),
+    );
+  const resource = load("jobs/errors", filter);
+  const list = pagedList(resource, {
+    rows: "groups",
+    noun: ["group"],
+    keyOf: ({ queue, task, errorType }) => JSON.stringify([queue, task, errorType]),
+    columns: [
+      ["Error", summary, "main"],
+      ["Task", ({ task }) => task],
+      ["Queue", ({ queue }) => queue],
+      ["Jobs", (group) => exact(group.count) + (resource.data.partial ? "+" : ""), "number"],
+      ["First", ({ firstAt }) => age(firstAt), "short"],
+      ["Latest", ({ lastAt }) => age(lastAt), "short"],
+      overview.mayAct && ["Actions", (group) => h("div.buttons", buttons(group)), "actions"],
+    ],
+  });
+  return [
+    viewHeading(
+      "Dead jobs by error",
+      link("jobs", withChanges(filter, { state: "dead", cursor: null }), "As a list"),
+    ),
+    h("div.card", searchForm(jobFields(overview)), list),
+  ];
+}
