@@ -14,7 +14,8 @@ resilience4j:
       payments: {}
       reviews: {}
       webhooks:
-        consecutiveFailures: 3
+        slidingWindowSize: 4
+        minimumNumberOfCalls: 4
         waitDurationInOpenState: 60s
   retry:
     configs:

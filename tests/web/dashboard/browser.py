@@ -1,0 +1,119 @@
+"""A headless browser, and the steps that most tests take in it."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.tools import tool
+
+PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True}
+# Most steps of a test wait for the page's next poll, so its timers run faster.
+_QUICK_POLLS = """{
+    const wait = setTimeout;
+    setTimeout = (then, ms) => wait(then, ms <= 5000 ? ms / 8 : ms);
+}"""
+
+expect.set_options(timeout=30_000)
+
+
+class Browser:
+    """One browser for many tests. Playwright keeps an event loop on its thread, so it has its own.
+
+    `launch(playwright)` starts another browser than Chromium.
+    """
+
+    def __init__(self, launch=None):
+        program = None if launch else tool("chromium")
+        launch = launch or (lambda driver: driver.chromium.launch(executable_path=program))
+        self._thread = ThreadPoolExecutor(1)
+        self._driver = self._call(lambda: sync_playwright().start())
+        self._browser = self._call(lambda: launch(self._driver))
+        self._faults = []
+
+    def run(self, test):
+        """Call `test` on the browser's thread. A script error or a CSP violation fails it."""
+
+        def run_and_close():
+            self._faults.clear()
+            try:
+                test()
+            finally:
+                for context in self._browser.contexts:
+                    context.close()
+                assert self._faults == []
+
+        self._call(run_and_close)
+
+    def open(self, address, **options):
+        """Return a page at `address`, as a new person sees it: nothing is stored yet."""
+        context = self._browser.new_context(**options)
+        context.add_init_script(_QUICK_POLLS)
+        context.on("weberror", lambda error: self._faults.append(error.error.stack))
+        context.on("dialog", lambda dialog: (self._faults.append(dialog), dialog.dismiss()))
+        context.on("console", lambda line: "Policy" in line.text and self._faults.append(line))
+        page = context.new_page()
+        page.goto(address)
+        return page
+
+    def close(self):
+        self._call(lambda: (self._browser.close(), self._driver.stop()))
+        self._thread.shutdown()
+
+    def _call(self, work):
+        return self._thread.submit(work).result()
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def rows(page):
+    return page.locator("tbody tr")
+
+
+def submit(page, reason="testing", by=None):
+    """Fill in the open dialog, and confirm it."""
+    if by is not None:
+        page.get_by_label("Your name").fill(by)
+    page.get_by_label("Reason").fill(reason)
+    page.keyboard.press("Enter")
+
+
+def act(page, name, reason="testing", by=None):
+    """Press a button, confirm its dialog, and expect the action to be accepted."""
+    button(page, name).click()
+    submit(page, reason, by)
+    expect(page.get_by_role("dialog")).to_be_hidden()
+
+
+def search(page, **fields):
+    """Search with these fields, by their names, and with the others as they are."""
+    for name, value in fields.items():
+        page.locator(f"form[role=search] [name={name}]").fill(value)
+    button(page, "Search").click()
+
+
+def tab_to(page, target):
+    """Press Tab until `target` has the focus."""
+    target.wait_for()
+    for _ in range(80):
+        if target.evaluate("it => it === document.activeElement"):
+            return
+        page.keyboard.press("Tab")
+    raise AssertionError(f"Tab does not reach {target}")
+
+
+def clipped(page):
+    """Return the texts that are cut off or lie outside the window, but for lists' previews."""
+    return page.evaluate(
+        """() => [...document.querySelectorAll("#app *, dialog[open] *")]
+            .filter((it) => !it.closest(".clamp, .unseen, .skip, svg, select") && it.checkVisibility())
+            .filter((it) => it.getBoundingClientRect().right > innerWidth + 1
+                || (getComputedStyle(it).overflowX !== "visible" && it.textContent
+                    && it.scrollWidth > it.clientWidth + 1))
+            .map((it) => it.outerHTML.slice(0, 120))"""
+    )

@@ -1,0 +1,166 @@
+"""Actions: only those that apply, only on what their user saw, and with who did them and why."""
+
+import re
+from contextlib import ExitStack
+
+from playwright.sync_api import expect
+
+import seawall
+from tests.web.dashboard.browser import act, button, link, rows, submit, tab_to
+from tests.web.dashboard.service import Service, drain
+
+BIG = 1234567890123456789
+
+
+def run_buttons(page):
+    return page.locator(".view-heading").get_by_role("button")
+
+
+def test_a_stale_dialog_cannot_approve_the_next_step(service, browser):
+    flow, done = seawall.Workflow("claim", service.store), []
+    flow.step(name="inspect", approval="manager")(lambda ctx: done.append("inspect"))
+    flow.step(name="refund", approval="manager")(lambda ctx: done.append("refund"))
+    flow.start(id="c-1")
+    drain(flow)
+    ann, bob = (service.visit(browser, "run", workflow="claim", id="c-1") for _ in range(2))
+    button(bob, "Approve manager").click()
+    expect(bob.get_by_role("dialog")).to_contain_text("The step inspect goes ahead")
+    act(ann, "Approve manager", "looks right", by="ann")
+    drain(flow)
+    expect(bob.locator(".notices")).to_contain_text("The step refund waits")
+
+    submit(bob, by="bob")
+
+    expect(bob.get_by_role("alert")).to_contain_text(re.compile("Already answered.*ann"))
+    expect(bob.get_by_role("dialog").get_by_role("button")).to_have_text(["Close"])
+    drain(flow)
+    assert done == ["inspect"]
+    expect(bob.locator("#actions li")).to_have_text([re.compile("ann.*looks right")])
+
+
+def test_the_second_to_release_is_told_so_and_not_credited(service, browser):
+    breaker = service.breaker("released-twice")
+    service.registry.overrides.force(breaker.name, "FORCED_OPEN", by="cy", reason="deploy")
+    ann, bob = service.visit(browser), service.visit(browser)
+    button(bob, "Release released-twice").click()
+    act(ann, "Release released-twice", "over", by="ann")
+    submit(bob, by="bob")
+    expect(bob.get_by_role("alert")).to_contain_text("ann")
+    bob.goto(service.address("audit", kind="breaker", name=breaker.name))
+    expect(rows(bob)).to_have_text([re.compile("released.*ann.*over"), re.compile("cy.*deploy")])
+
+
+def test_a_change_is_one_entry_on_every_host_and_after_a_restart(empty_service, browser):
+    empty_service.breaker("pay")
+    with ExitStack() as stack:
+        others = [
+            stack.enter_context(seawall.Registry(store=empty_service.store)) for _ in range(5)
+        ]
+        for registry in others:
+            registry.add(seawall.CircuitBreaker("pay"))
+        page = empty_service.visit(browser)
+        act(page, "Force open pay", "bad deploy", by="ann")
+        expect(page.locator("#breakers")).to_contain_text("Held by ann (token): bad deploy")
+        entry = [re.compile(r"ann \(token\) forced open .*pay.*bad deploy")]
+        expect(page.locator("#changes li")).to_have_text(entry)
+    with Service(empty_service.url) as restarted:
+        page.goto(f"{restarted.page}#token=read-token")
+        expect(page.locator("#changes li")).to_have_text(entry)
+
+
+def test_a_pivot_has_exactly_the_actions_that_apply(service, browser):
+    flow, once = seawall.Workflow("pivot", service.store), seawall.Retry("once", max_attempts=1)
+
+    @flow.step(pivot=True, retry=once)
+    def charge(ctx):
+        raise TimeoutError("no reply")
+
+    @flow.step(signal="packed")
+    def ship(ctx):
+        return [ctx.results["charge"]["id"], ctx.signal]
+
+    run = flow.start(id="p-1")
+    drain(flow)
+    page = service.visit(browser, "run", workflow="pivot", id="p-1")
+    expect(run_buttons(page)).to_have_count(3)
+    labels = ["Cancel run", "Resolve charge", "Retry charge"]
+    assert sorted(run_buttons(page).all_text_contents()) == labels
+
+    button(page, "Resolve charge").click()
+    page.get_by_label("Result").fill("{id: 1}")
+    submit(page)
+    expect(page.get_by_role("alert")).to_contain_text("not valid JSON")
+    page.get_by_label("Result").fill(f'{{"id": {BIG}}}')
+    submit(page)
+    expect(page.get_by_role("dialog")).to_be_hidden()
+    drain(flow)
+    # Past the pivot, nothing can be cancelled.
+    expect(run_buttons(page)).to_have_text(["Send packed"])
+    button(page, "Send packed").click()
+    page.get_by_label("Data").fill(str(BIG + 1))
+    submit(page)
+    expect(page.locator("#signals")).to_contain_text(str(BIG + 1))
+    drain(flow)
+    assert run.result(timeout=0) == [BIG, BIG + 1]
+
+
+def test_a_blank_reason_is_refused_and_a_slow_reply_leaves_the_next_dialog(service, browser):
+    slow, other = service.breaker("slow-reply"), service.breaker("next-dialog")
+    page, held = service.visit(browser), []
+    page.route("**/actions/**", lambda route: held.append(route))
+    button(page, "Force open slow-reply").click()
+    submit(page, reason="   ")
+    expect(page.get_by_role("alert")).to_have_text("Give a reason.")
+    submit(page)
+    page.keyboard.press("Enter")
+    page.keyboard.press("Escape")
+    button(page, "Force open next-dialog").click()
+    page.get_by_label("Reason").fill("half typed")
+    (request,) = held
+    request.continue_()
+
+    expect(page.locator("#toast")).to_contain_text("slow-reply")
+    expect(page.get_by_label("Reason")).to_have_value("half typed")
+    dialog_buttons = page.get_by_role("dialog").get_by_role("button")
+    expect(dialog_buttons).to_have_text(["Not now", "Force open"])
+    assert (slow.state, other.state) == ("FORCED_OPEN", "CLOSED")
+    service.registry.overrides.release(slow.name)
+
+
+def test_a_schedule_is_paused_resumed_and_fired(service, browser):
+    queue = seawall.Queue("nightly", service.store)
+    queue.task(name="close")(lambda: "closed").schedule(cron="0 2 29 2 *", name="leap")
+    with seawall.Worker(queue):
+        page = service.visit(browser, "schedules", queue="nightly")
+        expect(rows(page)).to_have_text([re.compile(r"leap.*0 2 29 2 \*.*Active")])
+        act(page, "Pause schedule leap")
+        expect(rows(page)).to_contain_text(["Paused"])
+        act(page, "Resume schedule leap")
+        expect(rows(page)).to_contain_text(["Active"])
+        act(page, "Fire schedule leap")
+        link(page, "nightly").click()
+        link(page, "close").click()
+        expect(page.locator("#values")).to_contain_text('"closed"')
+
+
+def test_the_keyboard_alone_finds_and_retries_a_job(service, browser):
+    (job,) = service.dead_jobs("keyboard", ["by-keys"])
+    page = service.visit(browser)
+    tab_to(page, link(page, "Jobs"))
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("heading", name="Jobs")).to_be_focused()
+    tab_to(page, page.get_by_label("Id", exact=True))
+    page.keyboard.type(f"{job.id}\n")
+    expect(rows(page)).to_have_count(1)
+    expect(page.get_by_label("Id", exact=True)).to_be_focused()
+    tab_to(page, link(page, "send"))
+    page.keyboard.press("Enter")
+    retry = page.get_by_role("button", name="Retry job")
+    tab_to(page, retry)
+    page.keyboard.press("Enter")
+    page.keyboard.press("Escape")
+    expect(retry).to_be_focused()
+    page.keyboard.press("Enter")
+    page.keyboard.type("fixed\n")
+    expect(page.locator(".view-heading .badge")).to_have_text("Ready")
+    assert job.state == "ready"
