@@ -111,7 +111,8 @@ def clipped(page):
     """Return the texts that are cut off or lie outside the window, but for lists' previews."""
     return page.evaluate(
         """() => [...document.querySelectorAll("#app *, dialog[open] *")]
-            .filter((it) => !it.closest(".clamp, .unseen, .skip, svg, select") && it.checkVisibility())
+            .filter((it) => !it.closest(".clamp, .unseen, .skip, svg, select"))
+            .filter((it) => it.checkVisibility())
             .filter((it) => it.getBoundingClientRect().right > innerWidth + 1
                 || (getComputedStyle(it).overflowX !== "visible" && it.textContent
                     && it.scrollWidth > it.clientWidth + 1))

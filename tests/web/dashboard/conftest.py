@@ -29,7 +29,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
 @pytest.fixture(scope="package")
 def service(tmp_path_factory):
-    """The shared service: see `fill`. A test changes only what it has added, under its own names."""
+    """The shared service: see `fill`. A test changes only what it has added itself."""
     with Service(str(tmp_path_factory.mktemp("dashboard") / "shop.db")) as service:
         yield fill(service)
 

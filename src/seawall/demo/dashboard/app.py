@@ -42,7 +42,7 @@ def play(console: Console, port: int) -> None:
 
         console.print(
             "A travel shop is calling four services on this machine, which fail in turn.\n"
-            "Force a breaker open, retry a dead email, approve a later flight, or settle a payout:\n\n"
+            "Force a breaker open, retry a dead email, approve a flight, or settle a payout:\n\n"
             f"  {server.url}/actuator/dashboard#token={token}\n\nPress Ctrl+C to stop.",
             soft_wrap=True,
             markup=False,
