@@ -119,7 +119,7 @@ def test_a_blank_reason_is_refused_and_a_slow_reply_leaves_the_next_dialog(servi
     (request,) = held
     request.continue_()
 
-    expect(page.locator("#toast")).to_contain_text("slow-reply")
+    expect(page.locator("#toasts")).to_contain_text("slow-reply")
     expect(page.get_by_label("Reason")).to_have_value("half typed")
     dialog_buttons = page.get_by_role("dialog").get_by_role("button")
     expect(dialog_buttons).to_have_text(["Not now", "Force open"])

@@ -124,7 +124,7 @@ def test_an_action_on_a_selection(service, browser):
     page.get_by_label("Select this page").check()
     page.get_by_label("Select run s-2").uncheck()
     act(page, "Cancel 3 selected")
-    expect(page.locator("#toast")).to_contain_text("3 runs")
+    expect(page.locator("#toasts")).to_contain_text("3 runs")
     expect(page.locator("input:checked")).to_have_count(0)
     drain(flow)
     assert [run.status for run in runs] == ["compensated", "compensated", "waiting", "compensated"]

@@ -65,12 +65,10 @@ function drawPage() {
   if (!overview.data) return [h("main", h("div.sign-in", loaded(overview)))];
 
   const { draw, section = view } = VIEWS.get(view) ?? NO_VIEW;
+  const isOffered = (name) => overview.data.store.durable || VIEWS_WITHOUT_STORE.includes(name);
   const sections = [...VIEWS]
-    .filter(
-      ([name, { label }]) =>
-        label && (overview.data.store.durable || VIEWS_WITHOUT_STORE.includes(name)),
-    )
-    .map(([name, { label }]) => [name, label]);
+    .map(([name, { label }]) => [name, label])
+    .filter(([name, label]) => label && isOffered(name));
   const content = h("div.stack.view", { key: view }, draw(filter, overview.data, overview.isStale));
   return [
     pageHeader(overview.data, sections, section),
@@ -78,8 +76,29 @@ function drawPage() {
   ];
 }
 
+/** A page that cannot be drawn must not go on showing an old headline. */
+function drawPageOrFailure() {
+  try {
+    return drawPage();
+  } catch (error) {
+    reportError(error);
+    const text = "The page cannot show this data. Reload it: the service may have been upgraded.";
+    return [h("main", h("div.sign-in", h("p.notice.bad", { role: "alert" }, text)))];
+  }
+}
+
+let scrolledFor = null;
+
+/** Scrolls once to the breaker or card that the address names. */
+function scrollToLinked() {
+  const linked = document.querySelector("[data-linked]");
+  if (linked && scrolledFor !== location.hash) linked.scrollIntoView({ block: "center" });
+  scrolledFor = linked && location.hash;
+}
+
 function render() {
-  withResources(() => patch(byId("app"), drawPage()));
+  withResources(() => patch(byId("app"), drawPageOrFailure()));
+  scrollToLinked();
   // A hidden tab does not poll, so its title must not keep a headline that may be out of date.
   const problem =
     !document.hidden && document.querySelector(".headline:not(.good) strong")?.textContent;
@@ -98,13 +117,13 @@ function onAddressChange() {
   byId("dialog").close();
   const { view } = currentAddress();
   const hadFocus = document.activeElement;
+  if (view !== shownView) scrollTo(0, 0);
   render();
   // The fields go back to what the address says.
   document.querySelector("form[role=search]")?.reset();
-  if (view !== shownView) scrollTo(0, 0);
-  if (view !== shownView || !hadFocus.isConnected) byId("view-title")?.focus();
-  // The headline links to a breaker or a card of the overview.
-  document.querySelector("[data-linked]")?.scrollIntoView({ block: "center" });
+  if (view !== shownView || !hadFocus.isConnected)
+    byId("view-title")?.focus({ preventScroll: true });
+
   shownView = view;
 }
 

@@ -7,7 +7,7 @@ import { JsonText, request } from "../core/api.js";
 import { byId, h, patch } from "../core/dom.js";
 import { capitalized } from "../core/format.js";
 import { reloadAll } from "../core/resources.js";
-import { toast } from "./elements.js";
+import { toast } from "./toast.js";
 
 const NAME_KEY = "seawall name";
 // The statuses that say that the action's subject has changed or is gone.

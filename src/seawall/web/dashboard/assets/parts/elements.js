@@ -2,8 +2,9 @@
 
 import { addressOf } from "../core/address.js";
 import { serviceTime } from "../core/clock.js";
-import { byId, h } from "../core/dom.js";
+import { h } from "../core/dom.js";
 import { capitalized, dotted, formatOffset, localTime, seconds, timeZone } from "../core/format.js";
+import { toast } from "./toast.js";
 
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
 export const dot = (tone) => h(`span.dot.${tone}`);
@@ -79,15 +80,4 @@ export function loaded(resource, draw) {
     isStale && notice("refused", dotted("Stale", problem, since)),
     h("div.stack", { key: "data" }, draw(data)),
   );
-}
-
-let toastTimer;
-
-/** Shows a message for a few seconds or, if `isLasting`, until the next one or a click. */
-export function toast(text, isLasting = false) {
-  const box = byId("toast");
-  const clear = () => (box.textContent = "");
-  Object.assign(box, { textContent: text, onclick: clear });
-  clearTimeout(toastTimer);
-  if (!isLasting) toastTimer = setTimeout(clear, 6000);
 }
