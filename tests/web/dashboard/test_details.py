@@ -58,7 +58,7 @@ def test_markup_stays_text(service, browser):
         show(page, address, MARKUP)
         assert page.locator("img").count() == 0
     act(page, f"Approve {MARKUP}", reason=MARKUP, by=MARKUP)
-    expect(page.get_by_role("img", name="approval hotel: granted")).to_be_visible()
+    expect(page.get_by_role("img", name="hotel (approval): granted")).to_be_visible()
     show(page, service.address("audit", name=MARKUP), MARKUP)
     assert page.locator("img").count() == 0
 

@@ -52,7 +52,7 @@ function onOverview(data) {
   setServiceTime(data.time);
   const values = new Map();
   samplePolicies(data.policies, values);
-  sampleQueues(data.store.queues ?? [], values);
+  sampleQueues(data.store.queues, values);
   timeline.add(data.time, values);
 }
 
@@ -97,7 +97,10 @@ function scrollToLinked() {
 }
 
 function render() {
+  const focused = document.activeElement;
   withResources(() => patch(byId("app"), drawPageOrFailure()));
+  // An element loses the focus when it is moved, as a row is when its list changes order.
+  if (focused !== document.activeElement) focused?.focus({ preventScroll: true });
   scrollToLinked();
   // A hidden tab does not poll, so its title must not keep a headline that may be out of date.
   const problem =
@@ -121,9 +124,9 @@ function onAddressChange() {
   render();
   // The fields go back to what the address says.
   document.querySelector("form[role=search]")?.reset();
-  if (view !== shownView || !hadFocus.isConnected)
+  if (view !== shownView || !hadFocus.isConnected) {
     byId("view-title")?.focus({ preventScroll: true });
-
+  }
   shownView = view;
 }
 

@@ -1,20 +1,21 @@
 // Requests to the actuator, and the token that they carry.
 
+import { browserStorage, tabStorage } from "./storage.js";
+
 const BASE = location.pathname.replace(/dashboard\/*$/, "");
 const TOKEN_KEY = `seawall token ${BASE}`;
 const TIMEOUT_MS = 35_000;
 
-export const storedToken = () =>
-  sessionStorage.getItem(TOKEN_KEY) ?? localStorage.getItem(TOKEN_KEY);
+export const storedToken = () => tabStorage.getItem(TOKEN_KEY) ?? browserStorage.getItem(TOKEN_KEY);
 
 /** Keeps the token for this tab or, if `isLasting`, for this browser. */
 export function storeToken(token, isLasting) {
   forgetToken();
-  (isLasting ? localStorage : sessionStorage).setItem(TOKEN_KEY, token);
+  (isLasting ? browserStorage : tabStorage).setItem(TOKEN_KEY, token);
 }
 
 export function forgetToken() {
-  for (const storage of [sessionStorage, localStorage]) storage.removeItem(TOKEN_KEY);
+  for (const storage of [tabStorage, browserStorage]) storage.removeItem(TOKEN_KEY);
 }
 
 /** Moves a token from the URL to this tab, so that it stays out of screenshots and bookmarks. */
@@ -22,7 +23,7 @@ export function takeTokenFromAddress() {
   const given = location.hash.match(/^#token=(.*)/s)?.[1];
   if (given === undefined) return false;
   // Unlike decodeURIComponent, this accepts a stray "%".
-  sessionStorage.setItem(
+  tabStorage.setItem(
     TOKEN_KEY,
     new URLSearchParams(`token=${given.replace(/[+&]/g, encodeURIComponent)}`).get("token"),
   );

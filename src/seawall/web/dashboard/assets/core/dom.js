@@ -16,7 +16,8 @@ export function h(selector, attributes, ...children) {
 
 /** Changes `parent` as little as it can, so that focus, selection and open details survive. */
 export function patch(parent, children) {
-  const idOf = (child, index) => `${child.tag} ${child.key ?? index}`;
+  const idOf = (child, index) =>
+    `${child.tag} ${child.key === undefined ? index : `key ${child.key}`}`;
   const old = new Map([...parent.childNodes].map((node) => [node.drawnAs, node]));
   const wanted = new Set(children.map(idOf));
   for (const [id, node] of old) if (!wanted.has(id)) node.remove();

@@ -15,6 +15,8 @@ export const sum = (values) => values.reduce((total, value) => total + value, 0)
 
 /** A count, with all its digits. */
 export const exact = (amount) => WHOLE.format(amount);
+/** A count that may be a lower bound, since the actuator stops counting at a limit. */
+export const bounded = (amount, isLowerBound) => exact(amount) + (isLowerBound ? "+" : "");
 /** A measurement, such as a rate. */
 export const rounded = (value) =>
   ONE_DECIMAL.format(Math.abs(value) >= 10 ? Math.round(value) : value);
@@ -30,7 +32,11 @@ export const dotted = (...facts) => facts.filter(Boolean).join(" · ");
 export const seconds = (iso) => Date.parse(iso) / 1000;
 /** The date and time in the browser's time zone, as in "2026-03-01 14:05:09". */
 export const localTime = (time) => LOCAL_TIME.format(new Date(time));
-export const timeZone = (time) => TIME_ZONE.formatToParts(new Date(time)).at(-1).value;
+/** The browser's time zone at that time, as in "UTC+9". */
+export const timeZone = (time) =>
+  TIME_ZONE.formatToParts(new Date(time))
+    .at(-1)
+    .value.replace(/GMT(\+0$)?/, "UTC");
 
 export function formatDuration(length) {
   const [size, unit] = UNITS.find(([size]) => length >= (size > 1 ? 1.5 * size : 1)) ?? [

@@ -12,12 +12,14 @@ const DEFAULT_INTERVAL_MS = 5000;
 const MAX_DELAY_MS = 8000;
 // A search that examined more rows than this is too costly to repeat unasked.
 const MAX_POLLED_ROWS = 1000;
+// With these statuses the actuator says that the data is gone, or is not for this token.
+const DATA_WITHDRAWN = [401, 403, 404];
 
 const resources = new Map();
 let wanted = new Set();
 
 class Resource {
-  /** The latest good reply. It is kept when a later request fails. */
+  /** The latest good reply. It is kept when a later request fails, unless that withdraws it. */
   data = null;
   /** Why the latest request failed, or null. */
   error = null;
@@ -49,7 +51,7 @@ class Resource {
     const asked = (this.#request = request(this.path));
     const outcome = await asked.then(
       (data) => ({ data, error: null, loadedAt: Date.now() }),
-      (error) => ({ error }),
+      (error) => (DATA_WITHDRAWN.includes(error.status) ? { data: null, error } : { error }),
     );
     if (this.#request !== asked) return;
     Object.assign(this, outcome);

@@ -7,6 +7,7 @@ import { JsonText, request } from "../core/api.js";
 import { byId, h, patch } from "../core/dom.js";
 import { capitalized } from "../core/format.js";
 import { reloadAll } from "../core/resources.js";
+import { browserStorage } from "../core/storage.js";
 import { toast } from "./toast.js";
 
 const NAME_KEY = "seawall name";
@@ -43,11 +44,18 @@ export async function confirmAction(action) {
   if (isShowing(state)) byId("dialog").querySelector("input, button").focus();
 }
 
-/** A button that opens the dialog. `subject` tells it from other buttons with the same `verb`. */
+/**
+ * A button that opens the dialog. `subject` tells it from other buttons with the same `verb`.
+ * It stands out if the action `isMain`: the one that a user most likely came for.
+ */
 export function actionButton(verb, subject, action) {
   const label = `${verb} ${subject}`;
   const onclick = () => confirmAction({ title: `${label}?`, confirm: verb, ...action });
-  return h("button", { "aria-label": label, onclick }, verb);
+  return h(
+    action.isMain ? "button.primary" : "button",
+    { key: verb, "aria-label": label, onclick },
+    verb,
+  );
 }
 
 export const jsonInput = (name, label) =>
@@ -76,7 +84,7 @@ async function submitAction(state, form) {
   drawDialog();
   try {
     const values = formValues(form);
-    localStorage.setItem(NAME_KEY, values.by ?? "");
+    browserStorage.setItem(NAME_KEY, values.by ?? "");
     const reply = await request(path, { ...body, ...values, source: "dashboard" });
     done?.();
     if (!next && (!reply.changed || reply.skipped)) {
@@ -131,7 +139,7 @@ function drawDialog() {
         name: "by",
         maxlength: 100,
         autocomplete: "name",
-        value: localStorage.getItem(NAME_KEY),
+        value: browserStorage.getItem(NAME_KEY),
       }),
     ),
   );

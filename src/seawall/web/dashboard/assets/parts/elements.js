@@ -44,7 +44,7 @@ export function facts(pairs) {
 }
 
 /** A text that may be long, such as JSON or a traceback, in full and with a button to copy it. */
-export function textBlock(label, text) {
+export function textBlock(label, text, { mayScroll = true } = {}) {
   if (!text) return null;
   const onclick = () =>
     navigator.clipboard.writeText(text).then(
@@ -55,7 +55,10 @@ export function textBlock(label, text) {
   const copy =
     navigator.clipboard &&
     h("button.quiet.end", { "aria-label": `Copy ${label}`, onclick }, "Copy");
-  return h("div.block", { key: label }, h("div.line", h("h3", label), copy), h("pre", text));
+  // A block that scrolls must be able to get the focus, or a keyboard could not read it.
+  const isLong = mayScroll && (text.length > 2000 || text.split("\n").length > 20);
+  const content = isLong ? h("pre.scrolls", { tabindex: 0 }, text) : h("pre", text);
+  return h("div.block", { key: label }, h("div.line", h("h3", label), copy), content);
 }
 
 const ageOf = (iso) => formatOffset(seconds(iso) - serviceTime());
@@ -72,8 +75,8 @@ export const moment = (iso) =>
 export function loaded(resource, draw) {
   const { data, error, isStale, loadedAt } = resource;
   const problem = error && capitalized(error.message);
-  if (!data)
-    return error ? h("p.notice.bad", { role: "alert" }, problem) : h("p.empty", "Loading…");
+  if (!data && !error) return h("p.empty", "Loading…");
+  if (!data) return h("p.notice.bad", { role: "alert" }, problem);
   const since = `This is how things stood ${formatOffset((loadedAt - Date.now()) / 1000)}`;
   return h(
     isStale ? "div.stack.stale" : "div.stack",

@@ -2,7 +2,7 @@
 
 import { serviceTime } from "../core/clock.js";
 import { h } from "../core/dom.js";
-import { formatDuration, seconds, words } from "../core/format.js";
+import { dotted, formatDuration, seconds, words } from "../core/format.js";
 import { bar } from "./charts.js";
 
 const OUTCOME_TONES = {
@@ -17,12 +17,15 @@ const OUTCOME_TONES = {
   withdrawn: "idle",
 };
 
+// What a row is about, if it is not the step itself or the step's children.
+const LANE_LABELS = { items: "input", timer: "sleep" };
+
 export const outcomeTone = (outcome) => OUTCOME_TONES[outcome] ?? "bad";
 
 export function gantt(attempts) {
   const now = serviceTime();
   const lanes = Map.groupBy(attempts, ({ about, name }) =>
-    about === "step" ? name : `${about} ${name}`,
+    about === "step" || about === "children" ? name : `${name} (${LANE_LABELS[about] ?? about})`,
   );
   const end = (attempt) => (attempt.end ? seconds(attempt.end) : now);
   const moments = [...new Set(attempts.flatMap((each) => [seconds(each.start), end(each)]))].sort(
@@ -52,7 +55,10 @@ export function gantt(attempts) {
     return [
       h("span.name", label),
       bar("track", parts, `${label}: ${parts.map((part) => part.title).join("; ")}`),
-      h(`span.note.${last.tone}`, last.title),
+      h(
+        `span.note.${last.tone}`,
+        dotted(parts.length > 1 && `${parts.length} attempts`, last.title),
+      ),
     ];
   }
   return h("div.gantt", [...lanes].map(lane));

@@ -55,7 +55,7 @@ function tickColumn(rows, keyOf, nameOf) {
 
 /** Says how much of the list is shown, and links to the rest. */
 function pager(resource, shown, noun, cursorName) {
-  const { next, partial, scanned, total } = resource.data;
+  const { next, partial, scanned, omitted = 0, total = shown + omitted } = resource.data;
   const cursor = currentAddress().filter.get(cursorName);
   if (next) previousCursors.set(next, cursor);
   const to = (target, text) =>

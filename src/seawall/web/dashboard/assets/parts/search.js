@@ -7,19 +7,24 @@ import { reloadAll } from "../core/resources.js";
 
 const WIDE_SCREEN = matchMedia("(min-width: 701px)");
 
-/** Links that each set the parameter `name`. `choices` are [value, label]. */
+/** Links that each set the parameter `name`. `choices` are [value, label, count]. */
 export function filterTabs(label, name, choices) {
   const chosen = currentAddress().filter.getAll(name);
-  function tab([value, text]) {
+  function tab([value, text, amount]) {
     const isCurrent = value ? chosen.includes(value) : !chosen.length;
     return h(
       "a",
       { href: changedAddress({ [name]: value }), "aria-current": isCurrent && "true" },
       text,
+      amount && [" ", h("span.count", amount)],
     );
   }
   return h("nav.tabs", { key: "tabs", "aria-label": label }, [[null, "All"], ...choices].map(tab));
 }
+
+/** Whether `filter` has no condition but these. The overview's counts then fit its list. */
+export const hasOnly = (filter, ...names) =>
+  [...filter.keys()].every((name) => [...names, "cursor", "limit"].includes(name));
 
 /** The value that a field shows. The address has times in UTC, and a field in local time. */
 function shownValue(value, type) {

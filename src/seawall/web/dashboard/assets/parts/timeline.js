@@ -4,6 +4,8 @@ import { sum } from "../core/format.js";
 
 const KEPT_SECONDS = 3600;
 const POINTS = 120;
+// Nothing is known about a longer time without samples, as while the tab was hidden.
+const MAX_GAP_SECONDS = 15;
 /** The rates that are shown as numbers are averages over this many seconds. */
 export const RATE_SECONDS = 5;
 
@@ -80,7 +82,7 @@ class Timeline {
   stretches(key) {
     const found = [];
     for (const { time, values } of this.shown) {
-      const last = found.at(-1);
+      const last = time - found.at(-1)?.end <= MAX_GAP_SECONDS ? found.at(-1) : null;
       if (last) last.end = time;
       if (last?.value !== values.get(key))
         found.push({ value: values.get(key), start: time, end: time });

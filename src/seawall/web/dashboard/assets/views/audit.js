@@ -16,7 +16,11 @@ export function auditText({ kind, name, id, action, text }) {
   if (action === "delete" || !name) return text;
   if (kind === "job" && id) return link("job", { queue: name, id }, text);
   if (kind === "run" && id) return link("run", { workflow: name, id }, text);
-  return text;
+  if (kind === "job") return link("jobs", { queue: name }, text);
+  if (kind === "run") return link("runs", { workflow: name }, text);
+  if (kind === "queue") return link("queues", { queue: name }, text);
+  if (kind === "schedule") return link("schedules", { queue: name }, text);
+  return kind === "breaker" ? link("", { breaker: name }, text) : text;
 }
 
 /** What operators did to one job or run. */
@@ -42,7 +46,7 @@ export function actionsCard(subject) {
   );
 }
 
-export function auditView(filter) {
+export function auditView(filter, { mayAct }) {
   const resource = load(
     "audit",
     withChanges(filter, { cursor: null, before: filter.get("cursor") }),
@@ -69,7 +73,7 @@ export function auditView(filter) {
         "main",
       ],
       ["Who", ({ by, source }) => [h("b", by), h("p.soft", source)]],
-      ["Why", ({ reason }) => reason],
+      mayAct && ["Why", ({ reason }) => reason],
       ["When", ({ time }) => moment(time), "short"],
     ],
   });

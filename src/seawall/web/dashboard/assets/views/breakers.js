@@ -102,7 +102,9 @@ function overrideNote({ by, reason, until }, isStale) {
   const end = until ? ["ends ", age(until)] : "until released";
   return h(
     "p.note.held",
-    `Held by ${by || "an operator"}${reason && `: ${reason}`} · `,
+    `Held by ${by || "an operator"}`,
+    reason && `: ${reason}`,
+    " · ",
     end,
     isStale && " · stale",
   );

@@ -4,6 +4,7 @@ import { addressOf } from "../core/address.js";
 import { storedToken } from "../core/api.js";
 import { byId, h, redraw } from "../core/dom.js";
 import { signOut } from "../core/session.js";
+import { browserStorage } from "../core/storage.js";
 import { badge } from "../parts/elements.js";
 
 const THEME_KEY = "seawall theme";
@@ -17,7 +18,7 @@ export const logo = () =>
   );
 
 export function applyTheme() {
-  const theme = localStorage.getItem(THEME_KEY);
+  const theme = browserStorage.getItem(THEME_KEY);
   if (theme) document.documentElement.dataset.theme = theme;
 }
 
@@ -25,7 +26,7 @@ function themeButton() {
   const { theme } = document.documentElement.dataset;
   const isDark = theme ? theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   function onclick() {
-    localStorage.setItem(THEME_KEY, isDark ? "light" : "dark");
+    browserStorage.setItem(THEME_KEY, isDark ? "light" : "dark");
     applyTheme();
     redraw();
   }

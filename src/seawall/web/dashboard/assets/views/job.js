@@ -18,6 +18,7 @@ function jobButtons({ id, queue, task, revision, actions }) {
       effect,
       isDestructive,
       done,
+      isMain: name === "retry",
       ...request,
     });
   }
@@ -44,32 +45,34 @@ function jobFacts(job) {
 }
 
 function jobPage(job, { mayAct }) {
-  const failure = [textBlock("Error", job.error), textBlock("Traceback", job.traceback)];
+  // The end of a traceback matters most, so it is not hidden in a block that scrolls.
+  const traceback = textBlock("Traceback", job.traceback, { mayScroll: false });
   const values = [
     textBlock("Arguments", job.argsJson),
     job.kwargsJson !== "{}" && textBlock("Keyword arguments", job.kwargsJson),
     textBlock("Result", job.resultJson),
   ];
+  const hidden = h("p.soft", "Arguments and results need the full token.");
+  const data = card("values", "Data", null, h("div.inside.stack", mayAct ? values : hidden));
   return h(
     "div.columns",
     h(
       "div.column",
       job.progressJson &&
         card("progress", "Progress", null, h("div.inside", progressOf(job.progressJson))),
-      job.error && card("failure", "Latest failure", null, h("div.inside.stack", failure)),
-      card(
-        "values",
-        "Data",
-        null,
-        h(
-          "div.inside.stack",
-          mayAct ? values : h("p.soft", "Arguments and results need the full token."),
+      job.error &&
+        card(
+          "failure",
+          "Latest failure",
+          null,
+          h("div.inside.stack", textBlock("Error", job.error), traceback),
         ),
-      ),
+      !job.error && data,
     ),
     h(
       "div.column",
       card("details", "Details", null, jobFacts(job)),
+      job.error && data,
       actionsCard({ kind: "job", name: job.queue, id: job.id }),
     ),
   );

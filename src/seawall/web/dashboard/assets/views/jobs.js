@@ -2,13 +2,14 @@
 
 import { withChanges } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { exact, rounded, sentence } from "../core/format.js";
+import { bounded, exact, rounded, sentence } from "../core/format.js";
 import { load } from "../core/resources.js";
 import { bulkToolbar, filterButton } from "../parts/bulk.js";
 import { bar } from "../parts/charts.js";
 import { age, badge, link, viewHeading } from "../parts/elements.js";
 import { loadList, pagedList } from "../parts/list.js";
-import { TIME_FIELDS, filterTabs, searchForm } from "../parts/search.js";
+import { TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
+import { countOf } from "./queues.js";
 
 const JOB_TONES = {
   running: "other",
@@ -45,7 +46,7 @@ export const jobBadge = (state) => badge(JOB_TONES[state], sentence(state));
 function jobFields({ mayAct, store }) {
   return [
     { name: "id", label: "Id" },
-    { name: "queue", label: "Queue", choices: (store.queues ?? []).map(({ name }) => name) },
+    { name: "queue", label: "Queue", choices: store.queues.map(({ name }) => name) },
     { name: "task", label: "Task" },
     mayAct && { name: "key", label: "Key" },
     mayAct && { name: "partition", label: "Partition" },
@@ -83,15 +84,23 @@ function jobTime({ state, finishedAt, runAt, enqueuedAt }) {
 
 const JOB_COLUMNS = [
   ["Job", jobSummary, "main"],
-  ["Queue", ({ queue, partition }) => [queue, partition && h("p.soft", partition)]],
   ["State", ({ state }) => jobBadge(state), "short"],
+  ["Queue", ({ queue, partition }) => [queue, partition && h("p.soft", partition)]],
   ["Attempts", ({ attempts }) => exact(attempts), "number"],
-  ["When", jobTime, "short"],
+  ["When", jobTime, "short.unlabelled"],
 ];
+
+function stateTabs(filter, { queues, totals }) {
+  const queue = filter.get("queue");
+  const counts =
+    hasOnly(filter, "queue", "state") &&
+    (queue ? queues.find(({ name }) => name === queue) : totals);
+  const tab = (state) => [state, sentence(state), counts?.[state] > 0 && countOf(counts, state)];
+  return filterTabs("State", "state", Object.keys(JOB_TONES).map(tab));
+}
 
 export function jobsView(filter, overview) {
   const { mayAct } = overview;
-  const states = Object.keys(JOB_TONES).map((state) => [state, sentence(state)]);
   const list = pagedList(loadList("jobs", filter), {
     rows: "jobs",
     noun: ["job"],
@@ -103,7 +112,7 @@ export function jobsView(filter, overview) {
   const grouped = withChanges(filter, { state: null, cursor: null });
   return [
     viewHeading("Jobs", link("errors", grouped, "Dead jobs by error")),
-    h("div.card", filterTabs("State", "state", states), searchForm(jobFields(overview)), list),
+    h("div.card", stateTabs(filter, overview.store), searchForm(jobFields(overview)), list),
   ];
 }
 
@@ -136,7 +145,7 @@ export function errorsView(filter, overview) {
       ["Error", summary, "main"],
       ["Task", ({ task }) => task],
       ["Queue", ({ queue }) => queue],
-      ["Jobs", (group) => exact(group.count) + (resource.data.partial ? "+" : ""), "number"],
+      ["Jobs", (group) => bounded(group.count, resource.data.partial), "number"],
       ["First", ({ firstAt }) => age(firstAt), "short"],
       ["Latest", ({ lastAt }) => age(lastAt), "short"],
       overview.mayAct && ["Actions", (group) => h("div.buttons", buttons(group)), "actions"],

@@ -1,7 +1,7 @@
 // The overview: policies, health, and a summary of the durable work.
 
 import { h, redraw } from "../core/dom.js";
-import { count, dotted, exact, localTime, words } from "../core/format.js";
+import { count, dotted, localTime, words } from "../core/format.js";
 import { load } from "../core/resources.js";
 import { age, legend, link, viewHeading } from "../parts/elements.js";
 import { storeCard } from "../parts/stale.js";
@@ -9,7 +9,7 @@ import { timeline } from "../parts/timeline.js";
 import { breakersCard } from "./breakers.js";
 import { tilesCard, trafficCard } from "./policies.js";
 import { queuesCard } from "./queues.js";
-import { RUN_ROWS, RUN_TONES, runBadges, runLink } from "./runs.js";
+import { RUN_ROWS, RUN_TONES, runBadges, runCountOf, runLink } from "./runs.js";
 import { changesCard, healthCard, leadersCard } from "./service.js";
 
 const WALL = matchMedia("(min-width: 1760px)");
@@ -21,17 +21,12 @@ const WINDOWS = [
 const MAX_WAITING_RUNS = 5;
 
 function runsCard({ store }) {
-  const { runCounts = {}, runCountsAtLeast } = store;
+  const { runCounts } = store;
   const statuses = Object.keys(RUN_TONES).filter((status) => runCounts[status]);
   if (!statuses.length) return null;
   const counts = statuses.map((status) => [
     RUN_TONES[status],
-    link(
-      "runs",
-      { status },
-      h("b", exact(runCounts[status]), runCountsAtLeast.includes(status) && "+"),
-      ` ${words(status)}`,
-    ),
+    link("runs", { status }, h("b", runCountOf(store, status)), ` ${words(status)}`),
   ]);
   // The runs that most need a person.
   const status = ["needs_attention", "waiting"].find((each) => runCounts[each]);
@@ -52,7 +47,7 @@ function runsCard({ store }) {
     h(
       "li.soft",
       { key: "more" },
-      link("runs", { status }, `and ${exact(runCounts[status] - runs.length)} more`),
+      link("runs", { status }, `Show all ${runCountOf(store, status)}`),
     );
   return storeCard(
     store,

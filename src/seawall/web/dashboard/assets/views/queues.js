@@ -2,7 +2,16 @@
 
 import { addressOf } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { count, dotted, exact, formatDuration, rounded, sentence, words } from "../core/format.js";
+import {
+  bounded,
+  count,
+  dotted,
+  exact,
+  formatDuration,
+  rounded,
+  sentence,
+  words,
+} from "../core/format.js";
 import { load } from "../core/resources.js";
 import { stacked } from "../parts/charts.js";
 import { actionButton } from "../parts/dialog.js";
@@ -16,8 +25,8 @@ const MAX_OVERVIEW_QUEUES = 6;
 const WORKFLOW_PREFIX = "workflow:";
 
 const depthKey = (name) => `queue\n${name}`;
-/** One of a queue's counts. The actuator stops counting at a limit, and then this ends in "+". */
-const countOf = (queue, field) => exact(queue[field]) + (queue.atLeast.includes(field) ? "+" : "");
+/** One of the counts of a queue, or of the totals. */
+export const countOf = (queue, field) => bounded(queue[field], queue.atLeast.includes(field));
 
 export function sampleQueues(queues, values) {
   for (const { name, depth } of queues) values.set(depthKey(name), depth);
@@ -70,10 +79,7 @@ function queueRow(queue, mayAct) {
     h(
       "div",
       queueHeading(queue),
-      h(
-        "p.soft",
-        `${countOf(queue, "running")} running · ${rounded(successRate)}/s done in the last minute`,
-      ),
+      h("p.soft", `${countOf(queue, "running")} running · ${rounded(successRate)}/s over 1 min`),
     ),
     h("div", stacked([{ tone: "other", points }], `Depth of ${name} over time`).chart),
     h(
@@ -131,7 +137,7 @@ export function queuesView(filter, { store, mayAct }, isStale) {
     ],
     ...["ready", "delayed", "running", "dead"].map(column),
     ["Oldest", ({ oldestAge }) => oldestAge >= 1 && formatDuration(oldestAge), "number"],
-    ["Done/s, last minute", ({ successRate }) => rounded(successRate), "number"],
+    ["Done/s over 1 min", ({ successRate }) => rounded(successRate), "number"],
     ["Workers", ({ workers }) => exact(workers), "number"],
     mayAct && ["Actions", pauseButton, "actions"],
   ];
@@ -165,11 +171,7 @@ export function queuesView(filter, { store, mayAct }, isStale) {
 }
 
 export function partitionsView(filter, { store }) {
-  const number = (field) => [
-    sentence(field),
-    (row) => exact(row[field]) + (row.partial ? "+" : ""),
-    "number",
-  ];
+  const number = (field) => [sentence(field), (row) => bounded(row[field], row.partial), "number"];
   const columns = [
     [
       "Partition",

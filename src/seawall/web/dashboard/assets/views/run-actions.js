@@ -5,6 +5,8 @@ import { h } from "../core/dom.js";
 import { confirmAction, jsonInput } from "../parts/dialog.js";
 import { RUNS } from "./runs.js";
 
+const MAIN_RUN_ACTIONS = ["approve", "signal", "retry"];
+
 const stepsOf = ({ steps }) => steps.join(", ");
 
 /** For each action: its button's label, and what its dialog shows and sends. */
@@ -68,7 +70,11 @@ export function runButtons(run) {
         body: { workflow, id, ifRevision: revision, ...fields },
       });
     // With the steps in its key, the button for a later step does not inherit this one's focus.
-    return h("button", { key: `${label} ${stepsOf(action)}`, onclick }, label);
+    return h(
+      MAIN_RUN_ACTIONS.includes(action.action) ? "button.primary" : "button",
+      { key: `${label} ${stepsOf(action)}`, onclick },
+      label,
+    );
   }
   return h("div.buttons.end", run.actions.map(button));
 }

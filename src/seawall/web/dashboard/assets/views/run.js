@@ -1,8 +1,7 @@
 // One run, in full, and the list of its items and child runs.
 
-import { changedAddress } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { count, dotted, exact, localTime, sentence, sum, words } from "../core/format.js";
+import { count, dotted, exact, sentence, sum, words } from "../core/format.js";
 import { load } from "../core/resources.js";
 import { bar } from "../parts/charts.js";
 import {
@@ -23,6 +22,7 @@ import { gantt, outcomeTone } from "../parts/gantt.js";
 import { pagedList } from "../parts/list.js";
 import { filterTabs } from "../parts/search.js";
 import { actionsCard } from "./audit.js";
+import { journalCard } from "./journal.js";
 import { runButtons } from "./run-actions.js";
 import { RUN_ROWS, RUN_TONES, runBadges, runLink, tagLinks } from "./runs.js";
 
@@ -127,56 +127,6 @@ function signalsCard({ signals, signalsOmitted }) {
   );
 }
 
-function journalEntry({ kind, step, by, text, error, traceback, detailsJson }) {
-  const more = [
-    ["Error", error],
-    ["Traceback", traceback],
-    ["Details", detailsJson],
-  ].filter(([, value]) => value);
-  const summary = text ?? dotted(words(kind), step, by && `by ${by}`, error);
-  if (!text || !more.length) return summary;
-  return h(
-    "details",
-    h("summary", summary),
-    h(
-      "div.stack",
-      more.map(([label, value]) => textBlock(label, value)),
-    ),
-  );
-}
-
-function journalCard({ workflow, id }, filter) {
-  const list = pagedList(
-    load("run/journal", {
-      workflow,
-      id,
-      limit: 100,
-      cursor: filter.get("cursor"),
-      order: filter.get("order"),
-    }),
-    {
-      rows: "journal",
-      noun: ["entry", "entries"],
-      keyOf: ({ number }) => number,
-      columns: [
-        ["Entry", journalEntry, "main"],
-        [
-          "Time",
-          ({ time }) => h("time.soft", { datetime: time, title: time }, localTime(time)),
-          "short",
-        ],
-      ],
-    },
-  );
-  const isReversed = filter.get("order") === "newest";
-  const order = h(
-    "a",
-    { href: changedAddress({ order: isReversed ? null : "newest" }) },
-    isReversed ? "Oldest first" : "Newest first",
-  );
-  return card("journal", "Journal", order, list);
-}
-
 function runFacts(run) {
   const { workflow, partition, parent } = run;
   return facts([
@@ -212,7 +162,7 @@ function runPage(run, filter, { mayAct }) {
         card(
           "steps",
           "Steps",
-          null,
+          h("span.soft", "long times are drawn shorter"),
           h("div.inside", steps),
           omittedNote(attemptsOmitted, "attempt"),
         ),
@@ -222,9 +172,9 @@ function runPage(run, filter, { mayAct }) {
       h(
         "div.column",
         card("details", "Details", null, runFacts(run)),
-        mayAct && runValuesCard(run),
         signalsCard(run),
         actionsCard({ kind: "run", name: workflow, id }),
+        mayAct && runValuesCard(run),
       ),
     ),
   ];
@@ -250,7 +200,7 @@ export function childrenView(filter) {
   const parent = { workflow: filter.get("workflow"), id: filter.get("id") };
   const statuses = Object.keys(RUN_TONES).map((status) => [status, sentence(status)]);
   const columns = RUN_ROWS.columns.toSpliced(
-    1,
+    2,
     0,
     ["Step", ({ step }) => step],
     ["Item", ({ index }) => index, "number"],

@@ -2,11 +2,11 @@
 
 import { addressOf } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { sentence } from "../core/format.js";
+import { bounded, sentence } from "../core/format.js";
 import { bulkToolbar } from "../parts/bulk.js";
 import { age, badge, link, viewHeading } from "../parts/elements.js";
 import { loadList, pagedList } from "../parts/list.js";
-import { TIME_FIELDS, filterTabs, searchForm } from "../parts/search.js";
+import { TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
 
 export const RUN_TONES = {
   needs_attention: "bad",
@@ -70,16 +70,24 @@ export const RUN_ROWS = {
   keyOf: ({ workflow, id }) => JSON.stringify([workflow, id]),
   columns: [
     ["Run", runSummary, "main"],
-    ["Workflow", ({ workflow }) => workflow],
     ["Status", runBadges, "short"],
+    ["Workflow", ({ workflow }) => workflow],
     ["Started", ({ startedAt }) => age(startedAt), "short"],
     ["Updated", ({ updatedAt }) => age(updatedAt), "short"],
   ],
 };
 
-export function runsView(filter, { mayAct }) {
+/** How many runs of all workflows have this status. */
+export const runCountOf = ({ runCounts, runCountsAtLeast }, status) =>
+  runCounts[status] > 0 && bounded(runCounts[status], runCountsAtLeast.includes(status));
+
+export function runsView(filter, { mayAct, store }) {
   const resource = loadList("runs/search", filter);
-  const statuses = Object.keys(RUN_TONES).map((status) => [status, sentence(status)]);
+  const statuses = Object.keys(RUN_TONES).map((status) => [
+    status,
+    sentence(status),
+    hasOnly(filter, "status") && runCountOf(store, status),
+  ]);
   const fields = [
     { name: "id", label: "Id" },
     { name: "workflow", label: "Workflow", choices: resource.data?.workflows ?? [] },
