@@ -75,6 +75,20 @@ def rows(page):
     return page.locator("tbody tr")
 
 
+def show(page, address, text=""):
+    """Go to a view, and wait until it has loaded and has a card with `text`."""
+    # The page draws the view before a listener that is added later is called.
+    page.evaluate(
+        """(address) => address === location.href || new Promise((drawn) => {
+            addEventListener("hashchange", () => drawn(), { once: true });
+            location.href = address;
+        })""",
+        address,
+    )
+    expect(page.locator(".view .card").filter(has_text=text).first).to_be_visible()
+    expect(page.get_by_text("Loading…")).to_have_count(0)
+
+
 def submit(page, reason="testing", by=None):
     """Fill in the open dialog, and confirm it."""
     if by is not None:

@@ -1,13 +1,24 @@
 """A real service for the dashboard to show: a store, a registry, workers and an actuator."""
 
+import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 from urllib.parse import urlencode
 
 import seawall
 from tests.support.actuator import TOKEN
+from tests.support.fleet import fleet
 
 READ_TOKEN = "read-token"
 BACKLOG, DEAD_JOBS, RUNS, QUEUES, WORKERS = 1049, 300, 500, 35, 3
+_WORKER = """
+reports, order = seawall.Queue("reports", store), seawall.Workflow("order", store)
+reports.task(name="report")(lambda: None).schedule(cron="0 2 29 2 *", name="leap-report")
+order.step(name="ship", approval="manager", when=lambda ctx: ctx.input < 10)(lambda ctx: None)
+with seawall.Worker(reports, order, release=hear()):
+    say("started")
+    hear()
+"""
 
 
 class Service:
@@ -66,15 +77,16 @@ def drain(*sources):
 
 
 def fill(service):
-    """Give a service the work of a bad night, and several workers. Tests leave all this as it is.
+    """Give a service the work of a bad night, and worker processes. Tests leave all this as it is.
 
     - `exports`: a backlog in three partitions, which no worker serves.
     - `mail`: dead jobs, of two kinds of error.
     - `region-0` and so on: many queues, with a dead job each.
     - `order`: runs with tags, of which the oldest ten wait for an approval.
-    - `reports`: a queue with workers, and nothing to do.
+    - `reports`: a queue with workers and a schedule, and nothing to do.
     """
-    store = service.store
+    store, site = service.store, SimpleNamespace(env={**os.environ, "SEAWALL_STORE": service.url})
+    service.workers = service.stack.enter_context(fleet(site, _WORKER, WORKERS))
     export = seawall.Queue("exports", store).task(name="export")(lambda number: None)
     export.options(key="first-export", partition="tiny").enqueue(0)
     export.options(partition="small").enqueue_many(range(1, 49))
@@ -98,8 +110,19 @@ def fill(service):
         order.start(number, id=f"order-{number}", tags={"customer": f"c-{number % 100}"})
     drain(order, *regions)
 
-    reports = seawall.Queue("reports", store)
-    reports.task(name="report")(lambda: None)
-    for number in range(WORKERS):
-        service.stack.enter_context(seawall.Worker(reports, order, release=f"1.{number}"))
+    for number, worker in enumerate(service.workers):
+        worker.say(f"1.{number}")
+    assert [worker.hear() for worker in service.workers] == ["started"] * WORKERS
     return service
+
+
+def every_view(service):
+    """Return an address of each view of a service that `fill` has filled."""
+    lists = ("", "queues", "partitions", "jobs", "errors", "runs", "schedules", "workers", "audit")
+    run = {"workflow": "order", "id": "order-7"}
+    return [
+        *map(service.address, lists),
+        service.address("job", id=service.dead_mail[0].id),
+        service.address("children", **run),
+        service.address("run", **run),
+    ]

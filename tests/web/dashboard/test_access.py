@@ -55,6 +55,17 @@ def test_a_mangled_token_is_asked_for_again_and_a_display_stays_signed_in(servic
     assert READ_TOKEN not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
 
+def test_it_works_where_the_browser_blocks_site_data(service, browser):
+    page = browser.open("about:blank")
+    page.add_init_script(
+        """for (const name of ["localStorage", "sessionStorage"])
+            Object.defineProperty(window, name, { get() { throw new DOMException("denied"); } });"""
+    )
+    page.goto(service.address("workers"))
+    sign_in(page, TOKEN)
+    expect(rows(page).first).to_be_visible()
+
+
 def test_the_read_token_is_shown_types_and_no_data(service, browser):
     secret = "swordfish"
     queue, flow = (

@@ -1,11 +1,11 @@
 """Actions: only those that apply, only on what their user saw, and with who did them and why."""
 
 import re
-from contextlib import ExitStack
 
 from playwright.sync_api import expect
 
 import seawall
+from tests.support.actuator import TOKEN
 from tests.web.dashboard.browser import act, button, link, rows, submit, tab_to
 from tests.web.dashboard.service import Service, drain
 
@@ -50,22 +50,19 @@ def test_the_second_to_release_is_told_so_and_not_credited(service, browser):
     expect(rows(bob)).to_have_text([re.compile("released.*ann.*over"), re.compile("cy.*deploy")])
 
 
-def test_a_change_is_one_entry_on_every_host_and_after_a_restart(empty_service, browser):
-    empty_service.breaker("pay")
-    with ExitStack() as stack:
-        others = [
-            stack.enter_context(seawall.Registry(store=empty_service.store)) for _ in range(5)
-        ]
-        for registry in others:
-            registry.add(seawall.CircuitBreaker("pay"))
-        page = empty_service.visit(browser)
-        act(page, "Force open pay", "bad deploy", by="ann")
-        expect(page.locator("#breakers")).to_contain_text("Held by ann (token): bad deploy")
-        entry = [re.compile(r"ann \(token\) forced open .*pay.*bad deploy")]
-        expect(page.locator("#changes li")).to_have_text(entry)
-    with Service(empty_service.url) as restarted:
-        page.goto(f"{restarted.page}#token=read-token")
-        expect(page.locator("#changes li")).to_have_text(entry)
+def test_a_change_is_one_entry_under_six_workers_and_after_a_restart(start, browser):
+    server = start("-m gunicorn --bind fd://FD --workers 6 --preload with_flask:app", store=True)
+    page = browser.open(f"{server.http.base_url}/actuator/dashboard#token={TOKEN}")
+    expect(page.locator(".view-heading")).to_contain_text("6 server processes")
+    act(page, "Force open pay", "bad deploy", by="ann")
+    expect(page.locator("#breakers")).to_contain_text("Held by ann (token): bad deploy")
+    expect(page.locator("#breakers")).not_to_contain_text("of 6 processes")
+    entry = [re.compile(r"ann \(token\) forced open .*pay.*bad deploy")]
+    expect(page.locator("#changes li")).to_have_text(entry)
+
+    server.stop()
+    with Service(str(server.store)) as other_host:
+        expect(other_host.visit(browser).locator("#changes li")).to_have_text(entry)
 
 
 def test_a_pivot_has_exactly_the_actions_that_apply(service, browser):

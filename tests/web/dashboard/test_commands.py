@@ -4,56 +4,68 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.support.calls import eventually
+from tests.support.servers import free_port
 from tests.web.dashboard.browser import act, link, rows
 
 
-@pytest.fixture
-def launch():
-    """Starts a command, and gives the address that it prints. Ctrl+C must end it cleanly."""
-    processes = []
+@pytest.fixture(autouse=True)
+def _children_take_ctrl_c():
+    """A shell's background job ignores Ctrl+C, and its children would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
-    def start(*arguments):
-        command = [sys.executable, "-m", "seawall", *arguments]
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        # A shell's background job ignores Ctrl+C, and its children would inherit that.
-        before = signal.signal(signal.SIGINT, signal.default_int_handler)
-        processes.append(subprocess.Popen(command, **pipes))
-        signal.signal(signal.SIGINT, before)
-        return next(
-            found[0] for line in processes[-1].stdout if (found := re.search(r"http://\S+", line))
-        )
 
-    yield start
-    for process in processes:
-        process.send_signal(signal.SIGINT)
+@contextmanager
+def running(*arguments):
+    """Run a command, and give the address that it prints. Ctrl+C must end it cleanly."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "seawall", *arguments], **pipes) as process:
         try:
+            yield next(it[0] for line in process.stdout if (it := re.search(r"http://\S+", line)))
+            process.send_signal(signal.SIGINT)
             lines = process.communicate(timeout=60)[1].splitlines()
-            # An operator's action and a dead job are logged there.
-            unexpected = [line for line in lines if not re.search(r"FORCE_OPEN|is dead", line)]
-            assert (unexpected, process.returncode) == ([], 0)
         finally:
             process.kill()
+    # An operator's action and a dead job are logged there.
+    unexpected = [line for line in lines if not re.search(r"FORCE_OPEN|is dead", line)]
+    assert (unexpected, process.returncode) == ([], 0)
 
 
-def test_the_dashboard_command_controls_other_processes(empty_service, launch, browser):
+def test_the_dashboard_command_controls_other_processes(empty_service, browser):
     breaker = empty_service.breaker("pay")
-    address = launch("dashboard", "--store", empty_service.url)
-    assert re.fullmatch(r"http://127\.0\.0\.1:\d+/actuator/dashboard#token=\S{32}", address)
-    page = browser.open(address)
-    act(page, "Force open pay")
-    expect(page.locator("#breakers .badge")).to_have_text("Forced open")
-    assert breaker.state == "FORCED_OPEN"
+    with running("dashboard", "--store", empty_service.url) as address:
+        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/actuator/dashboard#token=\S{32}", address)
+        page = browser.open(address)
+        act(page, "Force open pay")
+        expect(page.locator("#breakers .badge")).to_have_text("Forced open")
+        eventually(lambda: breaker.state == "FORCED_OPEN")
 
 
-def test_the_demo(launch, browser):
-    page = browser.open(launch("demo", "--dashboard"))
-    expect(page.locator("#traffic .area.good")).to_be_attached()
-    for card in ("breakers", "policies", "health", "queues", "runs", "leaders"):
-        expect(page.locator(f"#{card}")).to_be_visible()
-    for view, shown in (("Schedules", "sales-today"), ("Workers", "2.4.0"), ("Runs", "week-31")):
-        link(page, view).click()
-        expect(rows(page).filter(has_text=shown).first).to_be_visible()
+def test_a_display_recovers_by_itself_after_a_restart(empty_service, browser, monkeypatch):
+    monkeypatch.setenv("SEAWALL_DASHBOARD_TOKEN", "for-the-wall")
+    command = ["dashboard", "--read-only", "--store", empty_service.url, f"--port={free_port()}"]
+    with running(*command) as address:
+        page = browser.open(f"{address}#token=for-the-wall")
+        expect(page.locator(".headline")).to_have_text("All is well")
+    expect(page.locator(".headline")).to_contain_text("The actuator does not answer")
+    with running(*command):
+        expect(page.locator(".headline")).to_have_text("All is well")
+
+
+def test_the_demo(browser):
+    with running("demo", "--dashboard") as address:
+        page = browser.open(address)
+        expect(page.locator("#traffic .area.good")).to_be_attached()
+        for card in ("breakers", "policies", "health", "queues", "runs", "leaders"):
+            expect(page.locator(f"#{card}")).to_be_visible()
+        views = {"Schedules": "sales-today", "Workers": "2.4.0", "Runs": "week-31"}
+        for view, shown in views.items():
+            link(page, view).click()
+            expect(rows(page).filter(has_text=shown).first).to_be_visible()

@@ -8,8 +8,8 @@ from playwright.sync_api import expect
 import seawall
 from tests.support.actuator import fail
 from tests.support.calls import Script
-from tests.web.dashboard.browser import PHONE, act, button, clipped, link, rows
-from tests.web.dashboard.service import WORKERS, drain
+from tests.web.dashboard.browser import PHONE, act, button, clipped, link, rows, show
+from tests.web.dashboard.service import WORKERS, drain, every_view
 
 MARKUP = "<img src=x onerror=alert(1)>"
 BIG = 1234567890123456789
@@ -44,12 +44,6 @@ def views_of(service, text, job):
     ]
 
 
-def show(page, address, text):
-    page.goto(address)
-    expect(page.locator(".view .card").filter(has_text=text).first).to_be_visible()
-    expect(page.get_by_text("Loading…")).to_have_count(0)
-
-
 def test_markup_stays_text(service, browser):
     job = add_work(service, MARKUP, MARKUP)
     service.health.add(MARKUP, Script(OSError(MARKUP)), critical=False)
@@ -82,6 +76,27 @@ def test_long_texts_are_whole_on_a_phone_in_either_theme(service, browser):
     button(page, "Light").click()
     page.reload()
     expect(page.locator("body")).to_have_css("background-color", "rgb(243, 245, 246)")
+
+
+def test_every_view_fits_a_phone_and_has_no_gap(service, browser):
+    page = service.visit(browser, options=PHONE)
+    for address in every_view(service):
+        show(page, address)
+        assert clipped(page) == [], address
+        assert not re.search(r"undefined|NaN|\[object", page.locator("#app").text_content()), (
+            address
+        )
+        expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_job_that_is_deleted_loses_its_page(service, browser):
+    (job,) = service.dead_jobs("deleted", [1])
+    ann, bob = (service.visit(browser, "job", id=job.id) for _ in range(2))
+    expect(bob.locator("#failure")).to_be_visible()
+    act(ann, f"Delete job {job.id} (send)")
+    expect(ann.get_by_text("No jobs found.")).to_be_visible()
+    expect(bob.get_by_role("alert")).to_contain_text("There is no such job")
+    expect(bob.locator(".view button")).to_have_count(0)
 
 
 def test_large_integers_are_exact(service, browser):
@@ -148,6 +163,9 @@ def test_workers_show_their_release_and_lead_to_a_jobs_progress(service, browser
             page = service.visit(browser, "workers")
             expect(rows(page).filter(has_text=re.compile("release 1.*reports"))).to_have_count(
                 WORKERS
+            )
+            expect(rows(page).filter(has_text="release 1.0")).to_contain_text(
+                f"pid {service.workers[0].pid}"
             )
             link(page, f"encode {job.id}").click()
             expect(page.locator("#progress")).to_contain_text("40%")

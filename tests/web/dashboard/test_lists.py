@@ -26,6 +26,7 @@ def read_all_pages(page, cell):
 
 def test_every_dead_job_and_every_run_can_be_reached(service, browser):
     page = service.visit(browser, "jobs", queue="mail", state="dead")
+    expect(link(page, f"Dead {DEAD_JOBS}")).to_have_attribute("aria-current", "true")
     assert sorted(read_all_pages(page, "code.soft")) == sorted(it.id for it in service.dead_mail)
     expect(page.locator(".pager")).to_contain_text("the last")
 
@@ -71,6 +72,7 @@ def test_runs_are_found_by_tag_status_and_id(service, browser):
     page.reload()
     expect(page.get_by_label("Tag")).to_have_value("customer=c-7")
     link(page, "All").click()
+    expect(rows(page)).to_have_count(5)
     search(page, tag="", id="order-250")
     link(page, "order-250").click()
     expect(page.get_by_role("heading", level=1)).to_have_text("order-250")
