@@ -7,15 +7,16 @@ import subprocess
 import pytest
 
 _HOW_TO = {
-    "chromium": "apt-get install chromium, or put Chrome on PATH as google-chrome",
+    "chromium": "apt-get install chromium-headless-shell, or put Chrome on PATH as google-chrome",
     "promtool": "apt-get install prometheus (or promtool), or brew install prometheus",
 }
-_OTHER_NAMES = {"chromium": ("chromium-browser", "google-chrome")}
+# The first that is found is used. The headless shell opens a page with a fifth of the CPU time.
+_NAMES = {"chromium": ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")}
 
 
 def tool(name):
     """The program's path. Without it the test is skipped, or fails under `CI=true`."""
-    for each in (name, *_OTHER_NAMES.get(name, ())):
+    for each in _NAMES.get(name, (name,)):
         if found := shutil.which(each):
             return found
     stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip

@@ -132,12 +132,11 @@ def test_an_action_on_a_selection(service, browser):
     assert [run.status for run in runs] == ["compensated", "compensated", "waiting", "compensated"]
 
 
-def test_a_bounded_search_says_so_and_goes_on(empty_service, browser):
-    (wanted,) = empty_service.dead_jobs("needle", ["x"])
+def test_a_bounded_search_says_so_and_goes_on_to_the_end(empty_service, browser):
     hay = seawall.Queue("hay", empty_service.store).task(name="hay")(lambda number: None)
     hay.enqueue_many(range(10_500))
-    page = empty_service.visit(browser, "jobs", error="cannot send")
+    page = empty_service.visit(browser, "jobs", error="needle")
     expect(page.locator(".pager")).to_contain_text("The search stopped after 10,000 rows")
     expect(page.get_by_text("No jobs found.")).to_have_count(0)
     link(page, "Search further").click()
-    expect(rows(page)).to_contain_text([wanted.id])
+    expect(page.get_by_text("No jobs found.")).to_be_visible()

@@ -12,6 +12,8 @@ const DEFAULT_INTERVAL_MS = 5000;
 const MAX_DELAY_MS = 8000;
 // A search that examined more rows than this is too costly to repeat unasked.
 const MAX_POLLED_ROWS = 1000;
+// With this pause, a costly request that is repeated takes about 1% of a core.
+const MS_PER_SCANNED_ROW = 2;
 // With these statuses the actuator says that the data is gone, or is not for this token.
 const DATA_WITHDRAWN = [401, 403, 404];
 
@@ -34,14 +36,20 @@ class Resource {
     this.path = path;
   }
 
+  /** The milliseconds between requests. A costly one is repeated less often, or not at all. */
+  get interval() {
+    const { interval = DEFAULT_INTERVAL_MS, mustPoll = false } = this.options;
+    const scanned = (!this.error && this.data?.scanned) || 0;
+    if (scanned <= MAX_POLLED_ROWS) return interval;
+    return mustPoll ? Math.max(interval, MS_PER_SCANNED_ROW * scanned) : Infinity;
+  }
+
   get isPolled() {
-    return (
-      this.interval < Infinity && (this.error !== null || !(this.data?.scanned > MAX_POLLED_ROWS))
-    );
+    return this.interval < Infinity;
   }
 
   get isStale() {
-    const isLate = this.isPolled && Date.now() - this.loadedAt > this.interval + MAX_DELAY_MS;
+    const isLate = Date.now() - this.loadedAt > this.interval + MAX_DELAY_MS;
     return this.data !== null && (this.error !== null || isLate);
   }
 
@@ -56,7 +64,7 @@ class Resource {
     if (this.#request !== asked) return;
     Object.assign(this, outcome);
     [this.#request, this.#settledAt] = [null, Date.now()];
-    if (!this.error) this.onData?.(this.data);
+    if (!this.error) this.options.onData?.(this.data);
     redraw();
   }
 
@@ -81,12 +89,18 @@ class Resource {
   }
 }
 
-/** Returns the resource of a GET request. An `interval` of Infinity loads it only once. */
-export function load(path, filter, { interval = DEFAULT_INTERVAL_MS, onData } = {}) {
+/**
+ * Returns the resource of a GET request. The `options` are:
+ *
+ * - `interval`: the milliseconds between requests. With Infinity it is loaded only once.
+ * - `mustPoll`: whether to go on polling even if the request is costly.
+ * - `onData`: a function that is called with each reply.
+ */
+export function load(path, filter, options = {}) {
   const key = path + queryString(filter);
   if (!resources.has(key)) resources.set(key, new Resource(key));
   wanted.add(key);
-  return Object.assign(resources.get(key), { interval, onData });
+  return Object.assign(resources.get(key), { options });
 }
 
 /** Calls `draw`, then polls the resources that it asked for and drops the others. */

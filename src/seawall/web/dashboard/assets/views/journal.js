@@ -36,7 +36,7 @@ export function journalCard({ workflow, id }, filter) {
   const resource = load(
     "run/journal",
     { workflow, id, limit: JOURNAL_PAGE_SIZE, cursor, order },
-    { interval: 2000 },
+    { mustPoll: true },
   );
   const list = pagedList(resource, {
     rows: "journal",

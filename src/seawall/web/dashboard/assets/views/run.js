@@ -184,7 +184,7 @@ export function runView(filter, overview) {
   const resource = load(
     "run",
     { workflow: filter.get("workflow"), id: filter.get("id") },
-    { interval: 2000 },
+    { interval: 2000, mustPoll: true },
   );
   const run = resource.data;
   return [
