@@ -69,7 +69,13 @@ _PARTS = "(SELECT count(*) FROM {audit} WHERE token = :part_token)"
 _START_BULK = _INSERT % (
     f"{_ONE} WHERE {_PARTS} > 0 AND (SELECT 1 FROM {{audit}} WHERE token = :audit_token) IS NULL"
 )
-_COUNT_PARTS = f"UPDATE {{audit}} SET count = count + {_PARTS} WHERE token = :audit_token"
+# A bulk action has the name of a queue or workflow only while all its objects belong to that one.
+_COUNT_PARTS = """UPDATE {audit} AS whole SET count = whole.count + parts.total,
+        name = CASE WHEN parts.lowest = parts.highest
+            AND (whole.count = 0 OR whole.name = parts.lowest) THEN parts.lowest ELSE '' END
+    FROM (SELECT count(*) AS total, min(name || '') AS lowest, max(name || '') AS highest
+        FROM {audit} WHERE token = :part_token) AS parts
+    WHERE whole.token = :audit_token AND parts.total > 0"""
 _DELETE = """WITH old AS MATERIALIZED (SELECT number AS id FROM {audit} WHERE %s {skip_locked})
     DELETE FROM {audit} WHERE number {in old}"""
 _DELETE_SURPLUS = _DELETE % (
@@ -100,7 +106,7 @@ def record_each(entry: NewEntry, subjects: str, values: Parameters) -> Write:
     own = {**values, **_values(entry, PART if bulk else entry.level, os.urandom(12).hex())}
     statements: list[Statement] = [(_INSERT % subjects, own)]
     if bulk is not None:
-        whole = entry._replace(name=bulk.name, id="", details=bulk.details)
+        whole = entry._replace(name="", id="", details=bulk.details)
         shared = _values(whole, entry.level, bulk.token)
         shared.update(audit_count=0, part_token=own["audit_token"])
         statements += [(sql, shared) for sql in (_START_BULK, _COUNT_PARTS, _DELETE_SURPLUS)]

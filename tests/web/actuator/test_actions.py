@@ -182,7 +182,7 @@ def test_an_action_on_many_jobs_has_one_entry_and_skips_what_has_changed(console
     assert console.act("jobs/delete", "bo", items=selection["items"])[1].startswith("Nothing")
     assert console.act("jobs/delete", "bo", items=[{"id": jobs[0].id}])[0] == 400
     assert jobs[0].state == "ready"
-    assert console.trail()[1:] == [("ada", "deleted 2 jobs")]
+    assert console.trail()[1:] == [("ada", "deleted 2 jobs of queue 'mail'")]
     assert console.trail(id=jobs[1].id) == [("ada", f"deleted job '{jobs[1].id}' of queue 'mail'")]
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
@@ -80,8 +81,18 @@ def test_without_a_store_commands_reach_every_worker_present_and_future(start, o
     assert not pids & set(answers)
     assert {(it["outcome"], it["attempts"]) for it in answers.values()} == {("CallNotPermitted", 2)}
 
-    update("RELEASE")
+    held = service.http.get("/actuator/overrides").json()["revisions"]["pay"]
+
+    def release(by):
+        body = {"name": "pay", "ifRevision": held, "by": by, "reason": "it is back"}
+        return service.http.post("/actuator/actions/breaker/release", json=body).status_code
+
+    with ThreadPoolExecutor(6) as pool:
+        assert sorted(pool.map(release, "abcdef")) == [200, *[409] * 5]
     assert service.each_worker_says("outcome") == {"paid"}
+    for _ in range(4):
+        entries = service.http.get("/actuator/audit").json()["entries"]
+        assert [each["action"] for each in entries] == ["release", "refresh", "force-open"]
 
 
 def test_totals_outlive_workers_that_are_recycled(start):

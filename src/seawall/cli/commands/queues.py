@@ -303,7 +303,7 @@ def purge(store: Store, queue: str, states: Sequence[str], yes: bool, **who: Any
     _require_queue(store, queue)
     if not yes:
         click.confirm(f"Delete every {' and '.join(states)} job of {queue!r}?", abort=True)
-    with bulk_action(queue, {"filter": f"state={','.join(states)}"}):
+    with bulk_action({"filter": f"state={','.join(states)}"}):
         count = sum(actions.purge(store, queue, state, **who) for state in states)
     click.echo(f"Deleted {_jobs(count)}.")
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -19,32 +19,16 @@ from seawall.core.audit import bulk_action
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
 from seawall.work import Run, RunRecord, RunStatus, RunSummary
-from seawall.work.workflow import find_run, list_runs, stranded_versions
+from seawall.work.workflow import find_run, stranded_versions
 from seawall.work.workflow.bulk import apply_to_runs
 from seawall.work.workflow.records import printable
-from seawall.work.workflow.search import search_runs
+from seawall.work.workflow.search import search_runs, select_runs
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
 _UNFINISHED = (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING)
-_MAX_SELECTED, _MAX_PREVIEWED = 100_000, 10
+_MAX_PREVIEWED = 10
 
 
-def _parse_tags(ctx: object, parameter: object, given: Sequence[str]) -> dict[str, str]:
-    tags: dict[str, str] = {}
-    for name, has_value, value in (each.partition("=") for each in given):
-        if not has_value or tags.setdefault(name, value) != value:
-            raise click.BadParameter("write NAME=VALUE, with one value for each name")
-    return tags
-
-
-_tag_option = click.option(
-    "--tag",
-    "tags",
-    metavar="NAME=VALUE",
-    multiple=True,
-    callback=_parse_tags,
-    help="Only runs with this tag. Can be repeated.",
-)
 _data_option = click.option("--data", metavar="JSON", help="The step reads it as ctx.signal.")
 
 
@@ -111,49 +95,38 @@ def _report(run: Run, changed: bool) -> None:
 
 
 def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., bool]], click.Command]:
-    """Like `_action`. Without RUN, it acts on the runs with one of `statuses` that fit a filter."""
+    """Like `_action`. Without RUN, it takes a filter, whose default status is `statuses`."""
 
     def declare(fn: Callable[..., bool]) -> click.Command:
         @command.command(fn.__name__, help=fn.__doc__)
         @click.argument("run_id", metavar="[RUN]", required=False)
         @click.option("--workflow", metavar="NAME", help="Only this workflow's runs.")
-        @click.option("--status", type=click.Choice([each.value for each in statuses]))
-        @_tag_option
+        @run_filter
         @click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
         @with_author
         @revision_option
         @with_store
-        def act(store: Store, run_id: str | None, workflow: str | None, **options: Any) -> None:
-            status, tags, is_confirmed = (options.pop(it) for it in ("status", "tags", "yes"))
-            if run_id is None and (workflow or status or tags):
-                if options.pop("if_revision") is not None:
-                    raise click.UsageError("--if-revision needs RUN")
-                chosen = _select(store, workflow, [status] if status else statuses, tags)
-                given = {"workflow": workflow, "status": status, **tags}
-                text = ", ".join(f"{name}={it}" for name, it in given.items() if it)
-                with bulk_action(workflow or "", {"filter": text}):
-                    _act_on_each(store, chosen, fn.__name__, ask=not is_confirmed, **options)
-            elif run_id is None or status or tags:
-                raise click.UsageError("give either RUN, or a filter: --workflow, --status, --tag")
+        def act(store: Store, run_id: str | None, yes: bool, **options: Any) -> None:
+            who = {name: options.pop(name) for name in ("by", "reason", "if_revision")}
+            given = {name: value for name, value in options.items() if value is not None}
+            if run_id is not None and given.keys() <= {"workflow"}:
+                run = find_run(store, run_id, **given)
+                _report(run, fn(run, **who))
+            elif run_id is not None or not given:
+                raise click.UsageError("give either RUN, or a filter such as --workflow or --tag")
+            elif who.pop("if_revision") is not None:
+                raise click.UsageError("--if-revision needs RUN")
             else:
-                run = find_run(store, run_id, workflow=workflow)
-                _report(run, fn(run, **options))
+                given.setdefault("status", statuses)
+                chosen = select_runs(store, fn.__name__, **given)
+                if chosen.next is not None:
+                    click.echo(f"Only the newest {len(chosen):,} runs are chosen.", err=True)
+                with bulk_action({"filter": json.dumps(given, default=str, ensure_ascii=False)}):
+                    _act_on_each(store, chosen.items[::-1], fn.__name__, ask=not yes, **who)
 
         return act
 
     return declare
-
-
-def _select(
-    store: Store, workflow: str | None, statuses: Sequence[str], tags: dict[str, str]
-) -> list[RunSummary]:
-    found: dict[tuple[str, str], RunSummary] = {}
-    for status in statuses:
-        runs = list_runs(store, workflow=workflow, status=status, tags=tags, limit=_MAX_SELECTED)
-        if len(runs) == _MAX_SELECTED:
-            click.echo(f"Only the newest {len(runs):,} {status} runs are chosen.", err=True)
-        found.update(((run.workflow, run.id), run) for run in runs)
-    return sorted(found.values(), key=lambda run: run.started_at)
 
 
 def _act_on_each(store: Store, runs: list[RunSummary], verb: str, *, ask: bool, **who: Any) -> None:

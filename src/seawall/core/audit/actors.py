@@ -29,10 +29,9 @@ class ActionKeywords(Author, total=False):
 
 
 class Bulk(NamedTuple):
-    """Actions on many objects that share one entry. `name` is their queue or workflow, or empty."""
+    """Actions on many objects that share one entry."""
 
     token: str
-    name: str
     details: Mapping[str, str]
 
 
@@ -77,12 +76,12 @@ def acting_from(source: str) -> Iterator[None]:
 
 
 @contextmanager
-def bulk_action(name: str, details: Mapping[str, str] | None = None) -> Iterator[None]:
+def bulk_action(details: Mapping[str, str] | None = None) -> Iterator[None]:
     """Give the actions in the block one entry, which counts them. They must all be of one type.
 
     In a nested block, the outer one counts.
     """
-    token = _bulk.set(_bulk.get() or Bulk(os.urandom(12).hex(), name, details or {}))
+    token = _bulk.set(_bulk.get() or Bulk(os.urandom(12).hex(), details or {}))
     try:
         yield
     finally:

@@ -19,7 +19,7 @@ from seawall.work.workflow.bulk import apply_to_runs
 def _jobs(context: ActuatorContext, request: Request, verb: str) -> dict[str, Any]:
     with acting(context, request, "items", "filter") as action:
         jobs = dict(_items(request, ("id", "revision"), MAX_JOBS))
-        with bulk_action("", _details(request)):
+        with bulk_action(_details(request)):
             changed = apply_to_jobs(
                 store_of(context), verb, jobs.items(), by=action.by, reason=action.reason
             )
@@ -30,7 +30,7 @@ def _runs(context: ActuatorContext, request: Request, verb: str) -> dict[str, An
     with acting(context, request, "items", "filter") as action:
         store = require_durable(store_of(context), "a workflow")
         runs = dict.fromkeys(_items(request, ("workflow", "id", "revision"), MAX_RUNS))
-        with bulk_action("", _details(request)):
+        with bulk_action(_details(request)):
             skipped = apply_to_runs(store, verb, list(runs), by=action.by, reason=action.reason)
     return _reply(action, verb, "run", len(runs) - len(skipped), len(runs))
 

@@ -65,7 +65,6 @@ def apply_to_jobs(
     action: str,
     jobs: Iterable[tuple[str, str | None]],
     *,
-    queue: str | None = None,
     by: str | None = None,
     reason: str | None = None,
 ) -> list[str]:
@@ -76,12 +75,12 @@ def apply_to_jobs(
     check_action(action, DONE)
     wanted = sorted({job: check_revision(seen) for job, seen in jobs if job.isprintable()}.items())
     changed: list[str] = []
-    with bulk_action(queue or ""):
-        actor, sql = Actor.checked(by, reason), store_with_jobs(store, queue or "")
+    with bulk_action():
+        actor, sql = Actor.checked(by, reason), store_with_jobs(store)
         for start in range(0, len(wanted), SWEEP_SIZE):
             if sql is not None:
                 batch = wanted[start : start + SWEEP_SIZE]
-                changed += job_actions.apply(sql, action, queue, batch, actor)
+                changed += job_actions.apply(sql, action, None, batch, actor)
     return changed
 
 
@@ -133,6 +132,6 @@ def set_paused(
 def _apply_to_state(
     store: Store, action: str, queue: str, state: JobState, by: str | None, reason: str | None
 ) -> int:
-    with bulk_action(queue, {"filter": f"state={state}"}):
+    with bulk_action({"filter": f"state={state}"}):
         actor, sql = Actor.checked(by, reason), store_with_jobs(store, queue)
         return job_actions.apply_to_state(sql, action, queue, state, actor) if sql else 0

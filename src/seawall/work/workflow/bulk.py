@@ -26,7 +26,7 @@ def apply_to_runs(
     skipped: list[str] = []
     for _, _, revision in runs:
         check_revision(revision)
-    with bulk_action(""):
+    with bulk_action():
         for workflow, id, revision in runs:
             title = f"run {id!r} of workflow {workflow!r}"
             if ":" in workflow:  # It would address a run of another workflow.

@@ -1,0 +1,197 @@
+"""The audit trail in each store: its transactions, its races and its limits."""
+
+import json
+import os
+import sqlite3
+import time
+from contextlib import closing
+
+import pytest
+from click.testing import CliRunner
+
+import seawall
+from seawall import audit_trail
+from seawall.cli import main
+from seawall.core.audit import acting_from
+from seawall.policies.overrides import fleet_status, release_override, set_override
+from seawall.stores import audit_sql
+from seawall.stores.redis import audit as audit_redis
+from seawall.testing import isolated_store
+from seawall.work.jobs.actions import apply_to_jobs
+from tests.support.fleet import fleet
+
+ROUNDS = 5
+# Each line is an action. Both processes wait for the same moment, and then do it.
+RACER = """
+    from seawall.policies.overrides import release_override, set_override
+    from seawall.work.schedules.actions import apply_to_schedule
+    from seawall.work.workflow import find_run
+
+    say("ready")
+    while line := hear():
+        moment, action, seen = json.loads(line)
+        who = {"by": str(os.getpid()), "reason": "race", "if_revision": seen}
+        time.sleep(max(moment - time.time(), 0))
+        try:
+            eval(action)
+            say(who["by"])
+        except (seawall.StateChanged, seawall.RunNotFound):
+            say(None)
+"""
+
+
+@pytest.fixture
+def race(site, store):
+    """Lets two processes do one action at once. Exactly one may succeed, and be recorded."""
+
+    def race(action, seen):
+        count = len(audit_trail(store, limit=1000))
+        line = json.dumps([time.time() + 0.02, action, seen])
+        for racer in racers:
+            racer.say(line)
+        (winner,) = filter(None, [racer.hear() for racer in racers])
+        entries = audit_trail(store, limit=1000)
+        assert (len(entries), entries[0].by) == (count + 1, winner), action
+
+    with fleet(site, RACER, 2) as racers:
+        for racer in racers:
+            racer.hear()
+        yield race
+
+
+def test_of_two_processes_that_saw_one_state_exactly_one_acts(site, store, race):
+    for _ in range(ROUNDS):
+        for function in ("set_override", "release_override"):
+            race(f"{function}(store, 'pay', **who)", fleet_status(store).revision_of("pay"))
+    if site.kind == "redis":
+        return
+    queue, order = seawall.Queue("mail", store), seawall.Workflow("order", store)
+    send = queue.task(name="send")(lambda: None)
+    order.step(name="check", approval="boss")(lambda ctx: None)
+    order.step(name="ship", signal="paid")(lambda ctx: None)
+    runs = [order.start(None) for _ in range(ROUNDS)]
+    schedule = send.schedule(every="1h")
+    schedule.pause()
+    for _ in range(ROUNDS):
+        job = send.enqueue()
+        for verb in ("pause", "resume"):
+            race(f"seawall.Queue('mail', store).{verb}(**who)", queue.stats().revision)
+        for verb in ("resume", "pause"):
+            action = f"apply_to_schedule(store, {verb!r}, 'mail', 'send', **who)"
+            race(action, schedule.record().revision)
+        action = f"seawall.Job(seawall.Queue('mail', store), {job.id!r}).cancel(**who)"
+        race(action, job.record().revision)
+    for call in ("approve('boss', **who)", "signal('paid', **who)", "delete(**who)"):
+        seawall.Worker(order).run_until_idle()
+        for run in runs:
+            race(f"find_run(store, {run.id!r}).{call}", run.record().revision)
+
+
+def test_an_action_whose_entry_cannot_be_written_does_not_happen(sql_store, monkeypatch):
+    queue, order = seawall.Queue("mail", sql_store), seawall.Workflow("order", sql_store)
+    send = queue.task(name="send")(lambda: None)
+    order.step(name="ship", signal="paid")(lambda ctx: None)
+    job, run, schedule = send.enqueue(), order.start(None), send.schedule(every="1h")
+    monkeypatch.setattr(audit_sql, "_DELETE_EXPIRED", "SELECT 1 FROM {no_such_table}")
+
+    for action in (
+        *(job.cancel, queue.pause, schedule.pause, run.cancel),
+        lambda: run.signal("paid", reason="by phone"),
+        lambda: set_override(sql_store, "pay"),
+    ):
+        with pytest.raises(Exception, match="no_such_table"):
+            action()
+
+    seawall.Worker(order).run_until_idle()
+    assert (job.state, run.status) == ("ready", "waiting")
+    assert not (queue.stats().paused or schedule.record().paused)
+    assert (fleet_status(sql_store).overrides, audit_trail(sql_store)) == ({}, [])
+
+
+def test_a_signals_entry_commits_with_the_callers_transaction(tmp_path):
+    path = tmp_path / "app.db"
+    with seawall.connect(str(path)) as store, closing(sqlite3.connect(path)) as conn:
+        order = seawall.Workflow("order", store)
+        order.step(name="ship", signal="paid")(lambda ctx: None)
+        order.start(None, id="17")
+        for by, end in (("ada", conn.rollback), ("bo", conn.commit), ("cy", conn.commit)):
+            conn.execute("BEGIN")
+            order.signal("17", "paid", key="once", by=by, reason="by phone", conn=conn)
+            end()
+
+        assert [each.by for each in audit_trail(store)] == ["bo"]
+
+
+def test_a_flood_of_one_action_pushes_out_no_other(store, monkeypatch):
+    for module in (audit_sql, audit_redis):
+        monkeypatch.setattr(module, "MAX_PER_GROUP", 3)
+    with acting_from("cli"):
+        set_override(store, "pay", by="ada", reason="nul \0, half \ud800")
+    release_override(store, "pay")
+
+    for number in range(6):
+        set_override(store, f"host-{number}")
+
+    entries = audit_trail(store)
+    assert [each.name for each in entries] == ["host-5", "host-4", "host-3", "pay", "pay"]
+    assert entries[-1].reason == "nul \\x00, half \\ud800"
+    assert f"pid {os.getpid()}" in entries[0].by
+    assert audit_trail(store, before=entries[2].number, limit=1) == entries[3:4]
+    assert audit_trail(store, name="pay", action="force-open") == entries[4:]
+
+
+def test_old_entries_are_hidden_and_then_deleted():
+    with isolated_store() as isolated:
+        store = seawall.connect("unused.db")
+        queue = seawall.Queue("mail", store)
+        queue.pause()
+        isolated.clock.advance("401d")
+        assert audit_trail(store) == []
+        queue.resume()
+
+        assert store.read("SELECT action FROM {audit}") == [("resume",)]
+
+
+def test_a_bulk_action_counts_all_its_batches(sql_store, monkeypatch):
+    monkeypatch.setattr("seawall.work.jobs.actions.SWEEP_SIZE", 2)
+    mail, sms = (seawall.Queue(name, sql_store).task(name="send")(lambda: 1) for name in "ab")
+    jobs = [task.enqueue() for task in (mail, mail, mail, sms)]
+
+    apply_to_jobs(sql_store, "cancel", [(job.id, None) for job in jobs])
+    assert [jobs[0].queue.purge("cancelled") for _ in range(2)] == [3, 0]
+
+    assert [each.text for each in audit_trail(sql_store)] == [
+        *("deleted 3 jobs of queue 'a'", "cancelled 4 jobs")
+    ]
+
+
+def test_plain_work_does_not_touch_the_trail(sql_store):
+    queue, order = seawall.Queue("mail", sql_store), seawall.Workflow("order", sql_store)
+    order.step(name="ship", signal="paid")(lambda ctx: None)
+    job, run = queue.task(name="send")(lambda: 1).enqueue(), order.start(None)
+    run.signal("paid", by="webhook")
+
+    seawall.Worker(queue, order).run_until_idle()
+
+    assert (job.state, run.status, audit_trail(sql_store)) == ("succeeded", "completed", [])
+    assert not sql_store.has(audit_sql.SCHEMA)
+
+
+def test_the_command(site, store):
+    def run(*words):
+        return CliRunner().invoke(main, words, env=site.env)
+
+    store.ping()
+    assert run("audit").output.startswith("No such action")
+    assert run("breakers", "force-open", "pay", "--reason", " ").exit_code == 2
+    run("breakers", "force-open", "pay", "--by", "ada", "--reason", "down\x1b[2J")
+    assert "nothing changed" in run("breakers", "force-open", "pay", "--by", "bo").output
+    assert "Already changed" in run("breakers", "release", "pay", "--if-revision", "free-0").output
+    (shown,) = json.loads(run("breakers", "list", "--json").output)
+    run("breakers", "release", "pay", "--by", "lin", "--if-revision", shown["revision"])
+
+    first = run("audit", "--limit", "1")
+    assert "lin  cli     released circuit breaker 'pay'" in first.output
+    rest = run("audit", "--limit", "1", *first.output.split()[-2:]).output
+    assert "ada" in rest and "\x1b" not in rest and "more" not in rest
+    assert len(json.loads(run("audit", "--kind", "breaker", "--json").output)) == 2
