@@ -8,6 +8,7 @@ import pytest
 
 _HOW_TO = {
     "chromium": "apt-get install chromium-headless-shell, or put Chrome on PATH as google-chrome",
+    "prometheus": "apt-get install prometheus, or brew install prometheus",
     "promtool": "apt-get install prometheus (or promtool), or brew install prometheus",
 }
 # The first that is found is used. The headless shell opens a page with a fifth of the CPU time.

@@ -5,15 +5,29 @@ from typing import NamedTuple
 
 from seawall.election import Leader, leaders
 from seawall.stores import Store
+from seawall.stores.sql import require_durable
 from seawall.telemetry.samples import MAX_PER_KIND, Gauge, Sample
 from seawall.work.jobs.records import QueueStats, queue_stats, workflow_backlogs
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
+from seawall.work.loads import StoreLoad, read_load
 from seawall.work.schedules.records import ScheduleRecord, list_schedules
+from seawall.work.worker_records import count_by_status
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.queries import count_runs, stranded_versions
 
 GAUGES = (
     _UP := Gauge("seawall_store_up", "1 if the store answered."),
+    _WORKERS := Gauge(
+        "seawall_store_workers", "Workers whose `status` is alive, stopping or lost."
+    ),
+    _UNSERVED_JOBS := Gauge(
+        "seawall_queue_jobs_without_worker",
+        "Due jobs whose task no live worker has. For a large backlog, a lower bound.",
+    ),
+    _UNSERVED_RUNS := Gauge(
+        "seawall_workflow_runs_without_worker",
+        "Due runs and items whose version no live worker has. For many, a lower bound.",
+    ),
     _JOBS := Gauge("seawall_queue_jobs", "Jobs whose `state` is ready, delayed, running or dead."),
     _AGE := Gauge(
         "seawall_queue_oldest_age_seconds", "How long the oldest ready job has been due."
@@ -52,6 +66,7 @@ class StoreStats(NamedTuple):
     leaders: list[Leader]
     backlogs: list[QueueStats]
     schedules: Sequence[ScheduleRecord] = ()
+    load: StoreLoad | None = None
 
 
 def read(store: Store) -> StoreStats:
@@ -66,6 +81,7 @@ def read(store: Store) -> StoreStats:
         leaders(store),
         workflow_backlogs(store),
         list_schedules(store),
+        read_load(require_durable(store, "a queue")),
     )
 
 
@@ -74,6 +90,8 @@ def samples(stats: StoreStats | None) -> Iterator[Sample]:
     yield _UP.sample(stats is not None)
     if stats is None:
         return
+    if stats.load is not None:
+        yield from _of_load(stats.load)
     for queue in stats.queues[:MAX_PER_KIND]:
         name = queue.name
         for state in ("ready", "delayed", "running", "dead"):
@@ -99,3 +117,12 @@ def samples(stats: StoreStats | None) -> Iterator[Sample]:
     for leader in stats.leaders[:MAX_PER_KIND]:
         yield _FENCE.sample(leader.fence, name=leader.name)
         yield _LEASE.sample(leader.expires_in, name=leader.name)
+
+
+def _of_load(load: StoreLoad) -> Iterator[Sample]:
+    for status, count in count_by_status(load.workers).items():
+        yield _WORKERS.sample(count, status=status)
+    for gauge, queues in ((_UNSERVED_JOBS, load.queues), (_UNSERVED_RUNS, load.workflow_queues)):
+        for queue in queues:
+            name = queue.name.removeprefix(WORKFLOW_PREFIX)
+            yield gauge.sample(queue.without_worker.number, name=name)

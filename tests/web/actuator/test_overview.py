@@ -99,6 +99,9 @@ def test_a_backlog_is_a_problem_until_a_worker_has_its_task(overview, sql_store,
     seawall.Worker(queue_with(sql_store, "mail", "send")[0]).run_until_idle()
     assert overview.problems() == [("bad", "2 jobs waiting in mail, with no worker for fax")]
     [shown] = overview.read(headers=READER)["store"]["queues"]
+    metrics = overview.operator.get("prometheus").text
+    assert 'seawall_queue_jobs_without_worker{name="mail"} 2.0' in metrics
+    assert 'seawall_store_workers{status="alive"} 1.0' in metrics
     assert (shown["workers"], shown["unserved"], shown["successRate"]) == (1, ["fax"], 3 / 60)
 
     seawall.Worker(mail).run_until_idle()
