@@ -237,8 +237,10 @@ def test_what_was_known_is_kept_while_the_store_is_down(site, no_reuse):
             assert overview.problems()[0] == ("bad", "The store does not answer")
             held = overview.breaker("pay")["override"]
             assert ("ann" in held["by"], held["reason"]) == (True, "bad deploy")
+        changes = watched.operator.read("changes")
         after, unknown = watched.read()["store"], unwatched.read()["store"]
 
+    assert changes["error"] and changes["changes"][0]["reason"] == "bad deploy"
     assert after == {**before, "stale": True, "error": after["error"]}
     assert (unknown["stale"], unknown["readAt"], unknown["queues"]) == (True, None, [])
 
@@ -356,3 +358,12 @@ def test_recent_changes_are_newest_first(local):
         ("CLOSED_TO_OPEN", 1),
         ("OPEN_TO_CLOSED", 1),
     ]
+
+
+def test_an_override_is_one_change_with_its_author(overview):
+    overview.add("pay")
+    overview.registry.overrides.force("pay", by="ann", reason="bad deploy")
+    [change] = overview.operator.read("changes")["changes"]
+    [limited] = overview.operator.get("changes", headers=READER).json()["changes"]
+    assert (change["type"], change["name"], change["reason"]) == ("ACTION", "pay", "bad deploy")
+    assert ("ann" in limited["by"], "reason" in limited) == (True, False)

@@ -4,25 +4,40 @@ from collections.abc import Iterable
 from typing import Any
 
 from seawall.core.redaction import clean
+from seawall.core.waits import Steps
+from seawall.web.actuator.audit import ENTRY_VIEW
 from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.history import NOTABLE, EventQuery, EventRecord
 from seawall.web.actuator.messages import Request, iso_time
 from seawall.web.actuator.visibility import each, error_type, fields
 from seawall.web.actuator.work import limit_of
+from seawall.web.dashboard.store_data import MAX_ACTIONS, StoreData
 
 # Server processes see one change within this many seconds of each other.
 _SAME_CHANGE = 2.0
+_TO_HELD_STATE = ("_TO_FORCED_OPEN", "_TO_DISABLED", "_TO_METRICS_ONLY")
 
 _EXTRAS_VIEW = fields("stateTransition", "check", "fromStatus", "toStatus", errorMessage=error_type)
-_CHANGE_VIEW = fields("key", "type", "time", "count", "name", extras=_EXTRAS_VIEW)
+_EVENT_VIEW = fields("key", "type", "time", "count", "name", extras=_EXTRAS_VIEW)
+_VIEW = fields(error=error_type, changes=each(lambda it: ENTRY_VIEW(it) | _EVENT_VIEW(it)))
 
 
-def _changes(context: ActuatorContext, request: Request) -> dict[str, Any]:
+def _changes(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]]:
     request.allow_parameters("limit")
-    records = context.history.find(EventQuery(NOTABLE))
-    changes = _merged(it for it in records if it.kind != "actuator")
-    changes.sort(key=lambda change: change["time"], reverse=True)
-    return {"changes": changes[: limit_of(request)]}
+    limit = min(limit_of(request), MAX_ACTIONS)
+    _, error = yield from context.store_data.get()
+    entries = (context.store_data.last or StoreData()).actions
+    records = yield from context.run_blocking(lambda: context.history.find(EventQuery(NOTABLE)))
+    overridden = {it["name"] for it in entries if it["kind"] == "breaker"}
+    # The action says the same as those transitions, and also who did it and why.
+    events = _merged(it for it in records if not (it.name in overridden and _is_hold(it)))
+    actions = [{**it, "type": "ACTION", "key": f"action-{it['number']}"} for it in entries]
+    changes = sorted([*events, *actions], key=lambda change: change["time"], reverse=True)
+    return {"changes": changes[:limit], "error": error}
+
+
+def _is_hold(record: EventRecord) -> bool:
+    return str(record.extras.get("stateTransition")).endswith(_TO_HELD_STATE)
 
 
 def _merged(records: Iterable[EventRecord]) -> list[dict[str, Any]]:
@@ -48,4 +63,4 @@ def _merged(records: Iterable[EventRecord]) -> list[dict[str, Any]]:
     return changes[::-1]
 
 
-ROUTES = [Route("GET", "changes", _changes, fields(error=error_type, changes=each(_CHANGE_VIEW)))]
+ROUTES = [Route("GET", "changes", _changes, _VIEW)]

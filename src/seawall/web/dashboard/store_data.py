@@ -4,12 +4,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from seawall.config import Registry
 from seawall.election import Leader, leaders
 from seawall.policies.overrides import FleetStatus
 from seawall.policies.overrides.reports import BreakerReport, fleet_reports
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
+from seawall.web.actuator.audit import recent_entries
+from seawall.web.actuator.context import ActuatorContext
 from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import LEADER_VIEW, record_json
@@ -19,6 +20,8 @@ from seawall.work.worker_records import count_by_status
 from seawall.work.workflow.entries import RunStatus
 
 _MAX_QUEUES, _MAX_LEADERS, _MAX_TASKS = 200, 30, 20
+#: How many of the latest actions are read.
+MAX_ACTIONS = 20
 _STATES = ("ready", "delayed", "running", "dead")
 
 STORE_VIEW = fields(
@@ -46,15 +49,18 @@ class StoreData(NamedTuple):
 
     read_at: float | None = None
     fleet: FleetStatus = FleetStatus(0, {}, ())
+    #: The JSON of the latest entries of the audit trail.
+    actions: Sequence[dict[str, Any]] = ()
     reports: Sequence[BreakerReport] = ()
     load: StoreLoad = StoreLoad()
     schedules: Sequence[ScheduleRecord] = ()
     leaders: Sequence[Leader] = ()
 
 
-def read_store(registry: Registry, store: Store | None) -> StoreData:
+def read_store(context: ActuatorContext) -> StoreData:
     """Read the store. This blocks, so it runs in a `SharedRead`."""
-    data = StoreData(time.time(), registry.overrides.status())
+    registry, store = context.registry, context.store
+    data = StoreData(time.time(), registry.overrides.status(), recent_entries(context, MAX_ACTIONS))
     if store is None:
         return data
     data = data._replace(reports=fleet_reports(registry.store or store))

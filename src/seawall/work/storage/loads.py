@@ -9,9 +9,9 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage.jobs import RATE_SECONDS
-from seawall.work.storage.scans import distinct
+from seawall.work.storage.scans import MAX_INTEGER, distinct
 
-MAX_COUNTED = 2000
+MAX_COUNTED = 1500
 
 
 def _head(columns: str, condition: str, order: str) -> str:
@@ -35,9 +35,11 @@ _OF_QUEUE = f"""SELECT 'task', value, 0, 0 FROM ({_READY_TASKS}) AS tasks
         FROM {_head("finished_at", _SUCCEEDED, "finished_at DESC")}
     UNION ALL SELECT 'paused', '', paused, 0 FROM {{queues}} WHERE name = :queue
     UNION ALL SELECT 'revision', '', revision, 0 FROM {{queues}} WHERE name = :queue"""
-# The index of delayed jobs has no task, so this is asked only about workflows.
+# The index of delayed jobs has no task, so this is asked only about workflows. The range excludes
+# nothing. Without it, PostgreSQL may read the delayed jobs of all queues.
+_ALL_DELAYED = f"{_DELAYED} AND run_at >= -CAST(:end AS BIGINT) AND run_at <= :end"
 _OF_WORKFLOW = f"""{_OF_QUEUE} UNION ALL SELECT 'delayed task', task, count(*), 0
-    FROM {_head("task", _DELAYED, "run_at")} GROUP BY task"""
+    FROM {_head("task", _ALL_DELAYED, "run_at")} GROUP BY task"""
 _OF_TASK = f"""SELECT count(*), {{now}} - min(run_at)
     FROM {_head("run_at", "task = :task AND state = 'ready'", "partition_key, rank, run_at")}"""
 _OF_STATUS = f"""SELECT status, (SELECT count(*) FROM (SELECT 1 FROM {{runs}} AS r
@@ -51,7 +53,9 @@ def of_queues(store: SqlStore, queues: Sequence[str]) -> list[Rows]:
     The label `task` names a task that has ready jobs. `unheld` jobs have a lease that has expired.
     """
     statements = [
-        (_OF_WORKFLOW if queue.startswith(WORKFLOW_PREFIX) else _OF_QUEUE, {"queue": queue})
+        (_OF_WORKFLOW, {"queue": queue, "end": MAX_INTEGER})
+        if queue.startswith(WORKFLOW_PREFIX)
+        else (_OF_QUEUE, {"queue": queue})
         for queue in queues
     ]
     return store.read_batch(statements) if statements else []
