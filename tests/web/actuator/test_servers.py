@@ -177,3 +177,14 @@ def test_a_master_that_has_the_port_answers_for_its_workers(start):
 
     assert scrape("seawall_workers", status="answering") == 2
     assert scrape(CALLS, kind="successful") == service.made["paid"] + 1
+
+
+def test_the_overview_lists_the_open_keys_of_both_workers(start):
+    service = start(f"{GUNICORN} with_open_keys:app")
+
+    def keys():
+        policies = service.http.get("/actuator/dashboard/data").json()["policies"]
+        return {int(each["key"]) for policy in policies for each in policy.get("openKeys", ())}
+
+    eventually(lambda: len(keys()) == 2, timeout=60)
+    assert keys() == {each.pid for each in psutil.Process(service.process.pid).children()}
