@@ -94,7 +94,7 @@ def test_a_pivot_has_exactly_the_actions_that_apply(service, browser):
     # Past the pivot, nothing can be cancelled.
     expect(run_buttons(page)).to_have_text(["Send packed"])
     button(page, "Send packed").click()
-    page.get_by_label("Data").fill(str(BIG + 1))
+    page.get_by_label("Data (JSON").fill(str(BIG + 1))
     submit(page)
     expect(page.locator("#signals")).to_contain_text(str(BIG + 1))
     drain(flow)

@@ -113,7 +113,7 @@ def test_an_action_on_a_filter_touches_only_what_it_counted(service, browser):
     unseen = late.enqueue()
     drain(queue)
     submit(page)
-    expect(page.get_by_role("alert")).to_contain_text(re.compile("59 jobs.* 1 had changed"))
+    expect(page.get_by_role("alert")).to_contain_text("Retried 59 jobs. Skipped 1 that had changed")
     assert {job.state for job in jobs[1:]} == {"ready"} and unseen.state == "dead"
 
 

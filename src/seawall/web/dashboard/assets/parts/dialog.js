@@ -27,6 +27,7 @@ let dialogsOpened = 0;
  * - `inputs`: more fields. The value of a textarea is sent as JSON.
  * - `prepare`: an async function that returns more of these properties, such as a count.
  * - `done`: a function that is called once the action is accepted.
+ * - `success`: what to say then, in place of the actuator's message.
  * - `next`: a function that opens the dialog that follows this one.
  */
 export async function confirmAction(action) {
@@ -79,7 +80,7 @@ function formValues(form) {
 }
 
 async function submitAction(state, form) {
-  const { title, path, body, done, next } = state.action;
+  const { title, path, body, done, success, next } = state.action;
   Object.assign(state, { isBusy: true, problem: null });
   drawDialog();
   try {
@@ -91,7 +92,7 @@ async function submitAction(state, form) {
       // Less happened than the user asked for, so the message stays until it is read.
       Object.assign(state, { isOver: true, problem: reply.message });
     } else {
-      toast(capitalized(reply.message));
+      toast(success ?? capitalized(reply.message));
       if (isShowing(state)) next ? next() : byId("dialog").close();
     }
   } catch (error) {

@@ -105,7 +105,7 @@ export function pagedList(
     const rows = data[field];
     const shown = [nameOf && tickColumn(rows, keyOf, nameOf), ...columns];
     return [
-      rows.length > 0 && toolbar?.(rows),
+      rows.length > 0 && toolbar && toolbar(rows),
       rows.length > 0
         ? table(capitalized(plural), shown, rows, keyOf)
         : !data.partial && h("p.empty", `No ${plural} found.`),

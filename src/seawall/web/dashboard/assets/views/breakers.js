@@ -149,7 +149,12 @@ function breakerButton({ name, override, revision }, { scope }) {
   const body = { name, ifRevision: revision };
   if (override) {
     const effect = `The breaker decides for itself again ${where}.`;
-    return actionButton("Release", name, { effect, path: "actions/breaker/release", body });
+    return actionButton("Release", name, {
+      effect,
+      path: "actions/breaker/release",
+      body,
+      success: `Circuit breaker ${name} is released`,
+    });
   }
   const option = ([value, label]) => h("option", { value, selected: value === "30m" }, label);
   const inputs = h("label", "For", h("select", { name: "for" }, HOLD_DURATIONS.map(option)));
@@ -159,5 +164,6 @@ function breakerButton({ name, override, revision }, { scope }) {
     path: "actions/breaker/force-open",
     body,
     inputs,
+    success: `Circuit breaker ${name} is forced open`,
   });
 }
