@@ -13,7 +13,7 @@ import seawall
 from seawall import audit_trail
 from seawall.cli import main
 from seawall.core.audit import acting_from
-from seawall.policies.overrides import fleet_status, release_override, set_override
+from seawall.policies.overrides import fleet_status, release_override, set_override, storage
 from seawall.stores import audit_sql
 from seawall.stores.redis import audit as audit_redis
 from seawall.testing import isolated_store
@@ -120,6 +120,23 @@ def test_a_signals_entry_commits_with_the_callers_transaction(tmp_path):
             end()
 
         assert [each.by for each in audit_trail(store)] == ["bo"]
+
+
+def test_a_poll_during_an_override_does_not_change_its_revision(store, monkeypatch):
+    with seawall.Registry(store=store) as registry:
+        overrides, submit, seen = registry.overrides, storage.submit, []
+
+        def submit_and_poll(*arguments):
+            result = submit(*arguments)
+            overrides.fetch_from_store(storage.TIMEOUT)
+            seen.append(fleet_status(store).revision_of("pay"))
+            return result
+
+        monkeypatch.setattr(storage, "submit", submit_and_poll)
+        overrides.force("pay")
+        overrides.fetch_from_store(storage.TIMEOUT)
+
+        assert overrides.release("pay", if_revision=seen[0]) is not None
 
 
 def test_a_flood_of_one_action_pushes_out_no_other(store, monkeypatch):

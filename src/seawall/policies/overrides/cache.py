@@ -22,6 +22,9 @@ class DecisionCache:
     def add(self, override: Override) -> None:
         """Remember a decision that this process has just stored."""
         known = self._decisions.get(override.name)
+        if known is not None and known.override == override:
+            # A poll has read it already. A higher serial would be stored, and change the revision.
+            return
         serial = 0 if known is None else known.serial + 1
         serial = max(serial, round(override.since * SECOND / MICROSECOND))
         self._decisions[override.name] = OverrideDecision(override, serial)
