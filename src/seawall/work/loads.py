@@ -31,9 +31,9 @@ class Count(NamedTuple):
     at_least: bool = False
 
     @classmethod
-    def of(cls, counted: int) -> Self:
+    def of(cls, counted: int, limit: int = MAX_COUNTED) -> Self:
         """Return the count for the result of one statement."""
-        return cls(counted, counted >= MAX_COUNTED)
+        return cls(counted, counted >= limit)
 
     @classmethod
     def total(cls, counts: Iterable["Count"]) -> Self:
@@ -114,19 +114,20 @@ def read_load(store: SqlStore) -> StoreLoad:
 
 def _queue_loads(store: SqlStore, names: list[str], coverage: Coverage) -> list[QueueLoad]:
     rows = dict(zip(names, loads.of_queues(store, names), strict=True))
-    tasks = [(name, row[1]) for name in names for row in rows[name] if row[0] == "task"]
-    for (name, task), (number, age) in zip(tasks, loads.of_tasks(store, tasks), strict=True):
+    limits = {name: loads.limit_per_task(rows[name]) for name in names}
+    tasks = [(it, row[1], limits[it]) for it in names for row in rows[it] if row[0] == "task"]
+    for (name, task, _), (number, age) in zip(tasks, loads.of_tasks(store, tasks), strict=True):
         rows[name].append(("ready", task, number, age))
-    return [_queue_load(name, rows[name], coverage) for name in names]
+    return [_queue_load(name, rows[name], limits[name], coverage) for name in names]
 
 
-def _queue_load(name: str, rows: Rows, coverage: Coverage) -> QueueLoad:
+def _queue_load(name: str, rows: Rows, task_limit: int, coverage: Coverage) -> QueueLoad:
     numbers, ages = Counter[str](), dict[str, float]()
     counts: defaultdict[str, dict[str, Count]] = defaultdict(dict)
     for label, task, number, age in rows:
         if number:
             numbers[label] += number
-            counts[label][task] = Count.of(number)
+            counts[label][task] = Count.of(number, task_limit if label == "ready" else MAX_COUNTED)
             ages[label] = max(ages.get(label, 0), age / SECOND)
 
     def total(*labels: str) -> Count:

@@ -200,6 +200,15 @@ def test_a_count_that_stops_says_so(overview, sql_store):
     assert (store["totals"]["atLeast"], store["runCountsAtLeast"]) == (["ready"], ["completed"])
 
 
+def test_the_tasks_of_a_queue_share_the_limit_of_its_count(overview, sql_store):
+    queue, send = queue_with(sql_store, "mail", "send")
+    send.enqueue_many([()] * (MAX_COUNTED // 2 + 9))
+    for name in "abc":
+        queue.task(name=name)(lambda: None).enqueue()
+    (shown,) = overview.read()["store"]["queues"]
+    assert (shown["ready"], shown["atLeast"]) == (MAX_COUNTED // 2 + 3, ["ready", "depth"])
+
+
 def test_pages_share_one_reading_until_somebody_acts(sql_store, monkeypatch):
     monkeypatch.setattr(app, "_REUSE_STORE_DATA", 3600)
     monkeypatch.setattr("seawall.web.actuator.shared_read._SLOW_READ", 3600 * SECOND)

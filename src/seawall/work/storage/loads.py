@@ -1,6 +1,6 @@
 """The statements that count jobs and runs up to a limit, so that a backlog does not slow them.
 
-Each count reads one index in its own order, and stops after `MAX_COUNTED` rows.
+Each count reads one index in its own order, and stops after at most `MAX_COUNTED` rows.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,12 @@ from seawall.work.storage.jobs import RATE_SECONDS
 from seawall.work.storage.scans import MAX_INTEGER, distinct
 
 MAX_COUNTED = 1500
+_MAX_COUNTED_OF_QUEUE, _MIN_COUNTED_OF_TASK = 2 * MAX_COUNTED, 200
 
 
-def _head(columns: str, condition: str, order: str) -> str:
+def _head(columns: str, condition: str, order: str, limit: int | str = MAX_COUNTED) -> str:
     return f"""(SELECT {columns} FROM {{jobs}} WHERE queue = :queue AND {condition}
-        ORDER BY {order} LIMIT {MAX_COUNTED}) AS head"""
+        ORDER BY {order} LIMIT {limit}) AS head"""
 
 
 _DELAYED = "state = 'delayed'"
@@ -40,8 +41,9 @@ _OF_QUEUE = f"""SELECT 'task', value, 0, 0 FROM ({_READY_TASKS}) AS tasks
 _ALL_DELAYED = f"{_DELAYED} AND run_at >= -CAST(:end AS BIGINT) AND run_at <= :end"
 _OF_WORKFLOW = f"""{_OF_QUEUE} UNION ALL SELECT 'delayed task', task, count(*), 0
     FROM {_head("task", _ALL_DELAYED, "run_at")} GROUP BY task"""
-_OF_TASK = f"""SELECT count(*), {{now}} - min(run_at)
-    FROM {_head("run_at", "task = :task AND state = 'ready'", "partition_key, rank, run_at")}"""
+_OF_TASK = "SELECT count(*), {now} - min(run_at) FROM " + _head(
+    "run_at", "task = :task AND state = 'ready'", "partition_key, rank, run_at", ":limit"
+)
 _OF_STATUS = f"""SELECT status, (SELECT count(*) FROM (SELECT 1 FROM {{runs}} AS r
         WHERE r.workflow = :workflow AND r.status = s.status LIMIT {MAX_COUNTED}) AS head)
     FROM {{each statuses(status TEXT)}} AS s"""
@@ -61,9 +63,20 @@ def of_queues(store: SqlStore, queues: Sequence[str]) -> list[Rows]:
     return store.read_batch(statements) if statements else []
 
 
-def of_tasks(store: SqlStore, tasks: Sequence[tuple[str, str]]) -> Rows:
-    """Return the ready jobs, and the age of the oldest, for each pair of a queue and a task."""
-    statements = [(_OF_TASK, {"queue": queue, "task": task}) for queue, task in tasks]
+def limit_per_task(rows: Rows) -> int:
+    """Return how far each task's ready jobs are counted, given their queue's rows.
+
+    The tasks share one limit, so that a backlog in many tasks costs little more than in two.
+    """
+    tasks = sum(row[0] == "task" for row in rows)
+    return min(max(_MAX_COUNTED_OF_QUEUE // max(tasks, 1), _MIN_COUNTED_OF_TASK), MAX_COUNTED)
+
+
+def of_tasks(store: SqlStore, tasks: Sequence[tuple[str, str, int]]) -> Rows:
+    """Return the ready jobs, and the age of the oldest, for each queue, task and limit."""
+    statements = [
+        (_OF_TASK, {"queue": queue, "task": task, "limit": limit}) for queue, task, limit in tasks
+    ]
     return [rows[0] for rows in store.read_batch(statements)] if statements else []
 
 
