@@ -122,3 +122,46 @@ def test_dead_jobs_are_grouped_by_error(queues, sql_store):
     assert [(it["error_type"], it["count"]) for it in found] == [("OSError", 2)]
     assert "after examining 5 jobs" in queues("errors", "--max-scanned", "5")
     assert "only dead jobs" in queues("errors", "--state", "ready", status=1)
+
+
+def test_an_action_on_a_filter_touches_only_what_it_counted(queues, sql_store, monkeypatch):
+    crowds.add_jobs(sql_store, 300)
+
+    def count(state):
+        return len(seawall.search_jobs(sql_store, state=state, limit=300))
+
+    declined = queues("retry", "--error-type", "OSError", input="n\n", status=1)
+    assert "and 20 more\nRetry 30 jobs?" in declined and count("dead") == 30
+    assert "Retried 5 jobs" in queues("retry", "queue0", "--task", "task0", "-y", "--reason", "ok")
+    (entry,) = seawall.audit_trail(sql_store)
+    assert (entry.count, entry.reason, count("dead")) == (5, "ok", 25)
+    assert json.loads(entry.details["filter"]) == {"queue": "queue0", "task": "task0"}
+    assert "Cancelled 30 jobs" in queues("cancel", "--state", "delayed", input="y\n")
+    assert "no job to cancel" in queues("cancel", "--state", "dead")
+
+    def while_asking(*_, **__):
+        seawall.Queue("queue1", sql_store).retry_dead(crowds.job_id(1))
+        sql_store.execute("UPDATE {jobs} SET state = 'dead' WHERE state = 'cancelled'")
+
+    monkeypatch.setattr("click.confirm", while_asking)
+    output = queues("delete", "--state", "dead", status=1)
+    assert "Deleted 24 jobs" in output and "skipped 1 job" in output
+    assert count("dead") == 30
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["retry"],
+        ["delete", "--yes"],
+        ["delete", "a-job", "--state", "dead"],
+        ["delete", "", "--state", "dead"],
+        ["retry", "a", "--all", "--task", "send"],
+        ["retry", "a", "--queue", "b"],
+        ["cancel", "--task", "send", "--if-revision", "dead-1"],
+    ],
+)
+def test_an_action_needs_either_jobs_or_a_filter(tmp_path, words):
+    with seawall.connect(path := str(tmp_path / "store.db")) as store:
+        store.ping()
+    assert CliRunner().invoke(main, ["queues", *words, "--store", path]).exit_code == 2

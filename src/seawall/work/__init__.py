@@ -1,6 +1,7 @@
 """Work that outlives a process: queues, workflows, and the worker that runs them."""
 
 from seawall.work.hooks import Execution
+from seawall.work.jobs.actions import apply_to_jobs
 from seawall.work.jobs.records import JobRecord, JobRunning, PartitionStats, QueueStats
 from seawall.work.jobs.schema import JobState
 from seawall.work.jobs.search import search_jobs, select_jobs
@@ -60,6 +61,7 @@ __all__ = [
     "WorkerState",
     "Workflow",
     "WorkflowChanged",
+    "apply_to_jobs",
     "current_job",
     "group_dead_jobs",
     "list_workers",

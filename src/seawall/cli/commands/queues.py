@@ -1,7 +1,6 @@
 """`seawall queues`."""
 
 import dataclasses
-import difflib
 import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,16 +8,15 @@ from typing import Any, TypeVar
 
 import click
 
-from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.queue_actions import COMMANDS, require_queue
 from seawall.cli.search_options import job_filter, paging_options, report_cut
 from seawall.cli.store_options import with_store
 from seawall.config.problems import printable
-from seawall.core.audit import bulk_action
 from seawall.core.settings import Integer
 from seawall.stores import Store
-from seawall.work.jobs import actions, records
+from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import search_jobs
@@ -28,7 +26,7 @@ from seawall.work.paging import MAX_LIMIT
 T = TypeVar("T")
 
 
-@click.group("queues", cls=ListsByDefault)
+@click.group("queues", cls=ListsByDefault, commands=COMMANDS)
 def command() -> None:
     """See and manage the queues in a store. Without a command, lists them."""
 
@@ -98,7 +96,7 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
     if job := records.find_job(store, name):
         _show_job(job, as_json)
         return
-    _require_queue(store, name, "queue or job")
+    require_queue(store, name, "queue or job")
     found = {state: records.list_jobs(store, name, state, _one_more(limit)) for state in states}
     jobs = [job for each in found.values() for job in each[:limit]]
     if as_json:
@@ -128,7 +126,7 @@ def search(store: Store, as_json: bool, **options: Any) -> None:
     """Find jobs in every queue. A job must fit all the options."""
     page = search_jobs(store, **options)
     if not page and options["queue"] is not None:
-        _require_queue(store, options["queue"])
+        require_queue(store, options["queue"])
     if as_json:
         print_json([dataclasses.asdict(job) for job in page])
     elif page:
@@ -159,7 +157,7 @@ def errors(store: Store, limit: int, as_json: bool, **options: Any) -> None:
     page = group_dead_jobs(store, **options)
     groups = _largest(page.items[: _one_more(limit)], limit)
     if not page and options["queue"] is not None:
-        _require_queue(store, options["queue"])
+        require_queue(store, options["queue"])
     if as_json:
         print_json([dataclasses.asdict(each) for each in groups])
     elif groups:
@@ -185,7 +183,7 @@ def errors(store: Store, limit: int, as_json: bool, **options: Any) -> None:
 @with_store
 def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
     """List the partitions that have the most unfinished jobs."""
-    _require_queue(store, queue)
+    require_queue(store, queue)
     found = _largest(records.partition_stats(store, queue, _one_more(limit)), limit)
     if as_json:
         print_json([dataclasses.asdict(each) for each in found])
@@ -196,130 +194,6 @@ def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
             ("Partition", "Ready", "Delayed", "Running"),
             ((p.name, f"{p.ready:,}", f"{p.delayed:,}", f"{p.running:,}") for p in found),
         )
-
-
-@command.command()
-@click.argument("queue")
-@click.argument("jobs", metavar="[JOB]...", nargs=-1)
-@click.option("--all", "every", is_flag=True, help="Retry every dead job of the queue.")
-@with_author
-@revision_option
-@with_store
-def retry(
-    store: Store, queue: str, jobs: Sequence[str], every: bool, if_revision: str | None, **who: Any
-) -> None:
-    """Retry dead jobs, with a new set of attempts."""
-    if every == bool(jobs):
-        raise click.UsageError("give either the ids of jobs, or --all")
-    if if_revision is not None and len(jobs) != 1:
-        raise click.UsageError("--if-revision needs the id of one job")
-    _require_queue(store, queue)
-    if every:
-        click.echo(f"Retrying {_jobs(actions.retry_dead(store, queue, **who))}.")
-        return
-    states = {
-        job: actions.apply_to_job(store, "retry", queue, job, if_revision=if_revision, **who)
-        for job in dict.fromkeys(jobs)
-    }
-    missed = [repr(job) for job, state in states.items() if state is None]
-    click.echo(f"Retrying {_jobs(len(states) - len(missed))}.")
-    if missed:
-        raise click.ClickException(f"not a dead job of {queue!r}: {', '.join(missed)}")
-
-
-@command.command()
-@click.argument("job")
-@with_author
-@revision_option
-@with_store
-def cancel(store: Store, job: str, **who: Any) -> None:
-    """Cancel a waiting job, or ask a running one to stop."""
-    state = actions.apply_to_job(store, "cancel", _require_job(store, job).queue, job, **who)
-    if state is JobState.CANCELLED:
-        click.echo("The job is cancelled.")
-    elif state is JobState.RUNNING:
-        click.echo("The job has been asked to stop, and will not be retried.")
-    elif (state := _require_job(store, job).state) in (JobState.RUNNING, JobState.CANCELLED):
-        click.echo("Nothing changed: the job was already cancelled.")
-    else:
-        raise click.ClickException(f"the job has already finished, as {state}")
-
-
-@command.command()
-@click.argument("job")
-@with_author
-@revision_option
-@with_store
-def delete(store: Store, job: str, **who: Any) -> None:
-    """Delete one job permanently, with its arguments and its result."""
-    if not actions.apply_to_job(store, "delete", _require_job(store, job).queue, job, **who):
-        raise click.ClickException(f"there is no job {job!r}")
-    click.echo("The job is deleted.")
-
-
-@command.command()
-@click.argument("queue")
-@with_author
-@revision_option
-@with_store
-def pause(store: Store, queue: str, **who: Any) -> None:
-    """Stop starting jobs. Running ones finish, and new ones are still accepted."""
-    _require_queue(store, queue)
-    if actions.set_paused(store, queue, True, **who):
-        click.echo(f"{queue!r} is paused.")
-    else:
-        click.echo(f"Nothing changed: {queue!r} was already paused.")
-
-
-@command.command()
-@click.argument("queue")
-@with_author
-@revision_option
-@with_store
-def resume(store: Store, queue: str, **who: Any) -> None:
-    """Resume a paused queue."""
-    _require_queue(store, queue)
-    if actions.set_paused(store, queue, False, **who):
-        click.echo(f"{queue!r} is running.")
-    else:
-        click.echo(f"Nothing changed: {queue!r} was not paused.")
-
-
-@command.command()
-@click.argument("queue")
-@click.option(
-    "--state",
-    "states",
-    type=click.Choice([state.value for state in JobState if state is not JobState.RUNNING]),
-    multiple=True,
-    required=True,
-    help="Which jobs to delete. Can be repeated.",
-)
-@click.option("-y", "--yes", is_flag=True, help="Do not ask for confirmation.")
-@with_author
-@with_store
-def purge(store: Store, queue: str, states: Sequence[str], yes: bool, **who: Any) -> None:
-    """Delete jobs permanently."""
-    _require_queue(store, queue)
-    if not yes:
-        click.confirm(f"Delete every {' and '.join(states)} job of {queue!r}?", abort=True)
-    with bulk_action({"filter": f"state={','.join(states)}"}):
-        count = sum(actions.purge(store, queue, state, **who) for state in states)
-    click.echo(f"Deleted {_jobs(count)}.")
-
-
-def _require_queue(store: Store, name: str, what: str = "queue") -> None:
-    names = records.queue_names(store)
-    if name not in names:
-        near = difflib.get_close_matches(name, names, n=1)
-        hint = f". Did you mean {near[0]!r}?" if near else f" in {store.description}"
-        raise click.ClickException(f"there is no {what} {name!r}{hint}")
-
-
-def _require_job(store: Store, job: str) -> JobRecord:
-    if (record := records.find_job(store, job)) is None:
-        raise click.ClickException(f"there is no job {job!r}")
-    return record
 
 
 def _show_job(job: JobRecord, as_json: bool) -> None:
@@ -366,7 +240,3 @@ def _age(seconds: float | None) -> str:
 
 def _when(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"
-
-
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'s' * (count != 1)}"
