@@ -15,7 +15,7 @@ Two tables hold the state:
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from functools import cache, partial
+from functools import partial
 from threading import Lock
 from typing import Any, ClassVar, Protocol
 
@@ -24,6 +24,7 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
 from seawall.core.threads.start import start_thread
+from seawall.core.version import installed_version
 from seawall.stores.base import IncompatibleStore, LockTimeout
 from seawall.stores.dialect import NO_PARAMETERS, Execute, Parameters, Rows
 from seawall.stores.schema import Schema
@@ -194,7 +195,7 @@ def statements(engine: str, schema: Schema, stored: int) -> list[str]:
         "stored": stored,
         "version": schema.version,
         "oldest": schema.oldest_compatible,
-        "release": _release(),
+        "release": installed_version(),
     }
     return [
         CREATE_VERSIONS,
@@ -233,13 +234,3 @@ def _upgrade(store: Engine, schema: Schema, outcome: Future[None]) -> None:
         outcome.set_exception(error)
     else:
         outcome.set_result(None)
-
-
-@cache
-def _release() -> str:
-    from importlib.metadata import PackageNotFoundError, version
-
-    try:
-        return version("seawall")
-    except PackageNotFoundError:  # A copy of the source, as in a frozen application.
-        return "unknown version"

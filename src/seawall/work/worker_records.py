@@ -92,7 +92,7 @@ class Coverage:
             own = sources[row[6]]
             self.workers.append(record := _record(row, own, claimed[row[0]]))
             own.alive += record.status is WorkerState.ALIVE
-        self.workers.sort(key=sort_key)
+        self.workers.sort(key=_sort_key)
         for each in sources.values():
             for queue, tasks in each.tasks.items() if each.alive else ():
                 self._tasks[queue].update(tasks)
@@ -133,7 +133,7 @@ def count_by_status(records: Iterable[WorkerRecord]) -> dict[str, int]:
     return {str(status): statuses.count(status) for status in WorkerState}
 
 
-def sort_key(worker: WorkerRecord) -> tuple[bool, str, int, str]:
+def _sort_key(worker: WorkerRecord) -> tuple[bool, str, int, str]:
     """Return a worker's position in a list."""
     return worker.status is not WorkerState.LOST, worker.host, worker.pid, worker.id
 

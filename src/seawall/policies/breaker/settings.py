@@ -115,7 +115,7 @@ class CircuitBreakerSettings(SharedSettings):
         None, Function("result"), "Results that it accepts are failures, and are still returned."
     )
     max_keys: int = setting(100_000, Integer(1), "How many keys have a circuit in one process.")
-    log_keys: bool = setting(False, Boolean(), "Whether the log names a key that changes state.")
+    log_keys: bool = setting(False, Boolean(), "Whether keys may appear in the log and the store.")
     lease: float = setting(10.0, LEASE, "With a store, how long a dead process keeps its probes.")
     register_health_indicator: bool = setting(
         False, Boolean(), "Whether the health report shows this breaker."

@@ -24,7 +24,6 @@ QUEUE_VIEW = visibility.fields(
     *("name", "paused", "depth", "ready", "delayed", "running", "dead", "oldestAge"),
     *("arrivalRate", "successRate", "deathRate", "revision"),
     readyByTask=visibility.each(visibility.scalar),
-    deadJobs=visibility.each(JOB_VIEW),
 )
 LEADER_VIEW = visibility.fields("name", "holder", "fence", "electedAt", "expiresIn")
 

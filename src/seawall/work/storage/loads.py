@@ -37,8 +37,9 @@ _OF_QUEUE = f"""SELECT 'task', value, 0, 0 FROM ({_READY_TASKS}) AS tasks
     UNION ALL SELECT 'paused', '', paused, 0 FROM {{queues}} WHERE name = :queue
     UNION ALL SELECT 'revision', '', revision, 0 FROM {{queues}} WHERE name = :queue"""
 # The index of delayed jobs has no task, so this is asked only about workflows. The range excludes
-# nothing. Without it, PostgreSQL may read the delayed jobs of all queues.
-_ALL_DELAYED = f"{_DELAYED} AND run_at >= -CAST(:end AS BIGINT) AND run_at <= :end"
+# nothing, but PostgreSQL cannot tell. Without it, it may read the delayed jobs of all queues.
+_END = f"(SELECT {MAX_INTEGER})"
+_ALL_DELAYED = f"{_DELAYED} AND run_at BETWEEN -{_END} AND {_END}"
 _OF_WORKFLOW = f"""{_OF_QUEUE} UNION ALL SELECT 'delayed task', task, count(*), 0
     FROM {_head("task", _ALL_DELAYED, "run_at")} GROUP BY task"""
 _OF_TASK = "SELECT count(*), {now} - min(run_at) FROM " + _head(
@@ -55,9 +56,7 @@ def of_queues(store: SqlStore, queues: Sequence[str]) -> list[Rows]:
     The label `task` names a task that has ready jobs. `unheld` jobs have a lease that has expired.
     """
     statements = [
-        (_OF_WORKFLOW, {"queue": queue, "end": MAX_INTEGER})
-        if queue.startswith(WORKFLOW_PREFIX)
-        else (_OF_QUEUE, {"queue": queue})
+        (_OF_WORKFLOW if queue.startswith(WORKFLOW_PREFIX) else _OF_QUEUE, {"queue": queue})
         for queue in queues
     ]
     return store.read_batch(statements) if statements else []
