@@ -10,7 +10,7 @@ PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True}
 # Most steps of a test wait for the page's next poll, so its timers run faster.
 _QUICK_POLLS = """{
     const wait = setTimeout;
-    setTimeout = (then, ms) => wait(then, ms <= 5000 ? ms / 8 : ms);
+    setTimeout = (then, ms) => wait(then, ms <= 5000 ? Math.min(ms, 150) : ms);
 }"""
 
 expect.set_options(timeout=30_000)

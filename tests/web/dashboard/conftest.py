@@ -9,6 +9,14 @@ from tests.web.dashboard.browser import Browser
 from tests.web.dashboard.service import Service, fill
 
 
+@pytest.fixture(scope="package", autouse=True)
+def _fresh_store_data():
+    """The page polls faster in these tests, so the actuator reads the store sooner too."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("seawall.web.actuator.app._REUSE_STORE_DATA", 0.1)
+        yield
+
+
 @pytest.fixture(scope="package")
 def browser():
     """A test that asks for this runs on the browser's thread."""

@@ -132,7 +132,7 @@ def test_only_the_visible_view_polls(service, browser):
     page.evaluate(set_hidden, True)
     assert page.title() == "Workers · seawall"
     # This is longer than the longest interval, at the speed of these tests.
-    page.wait_for_timeout(700)
+    page.wait_for_timeout(300)
     assert page.evaluate("window.requests") == 0
     with page.expect_request("**/actuator/workers"):
         page.evaluate(set_hidden, False)

@@ -38,25 +38,22 @@ def running(*arguments):
     assert (unexpected, process.returncode) == ([], 0)
 
 
-def test_the_dashboard_command_controls_other_processes(empty_service, browser):
-    breaker = empty_service.breaker("pay")
-    with running("dashboard", "--store", empty_service.url) as address:
-        assert re.fullmatch(r"http://127\.0\.0\.1:\d+/actuator/dashboard#token=\S{32}", address)
+def test_the_dashboard_command_acts_elsewhere_and_a_display_outlives_its_restart(
+    empty_service, browser, monkeypatch
+):
+    breaker, port = empty_service.breaker("pay"), free_port()
+    command = ["dashboard", "--store", empty_service.url, f"--port={port}"]
+    with running(*command) as address:
+        prefix, token = address.split("#token=")
+        assert (prefix, len(token)) == (f"http://127.0.0.1:{port}/actuator/dashboard", 32)
         page = browser.open(address)
         act(page, "Force open pay")
-        expect(page.locator("#breakers .badge")).to_have_text("Forced open")
-        eventually(lambda: breaker.state == "FORCED_OPEN")
-
-
-def test_a_display_recovers_by_itself_after_a_restart(empty_service, browser, monkeypatch):
-    monkeypatch.setenv("SEAWALL_DASHBOARD_TOKEN", "for-the-wall")
-    command = ["dashboard", "--read-only", "--store", empty_service.url, f"--port={free_port()}"]
-    with running(*command) as address:
-        page = browser.open(f"{address}#token=for-the-wall")
-        expect(page.locator(".headline")).to_have_text("All is well")
     expect(page.locator(".headline")).to_contain_text("The actuator does not answer")
-    with running(*command):
-        expect(page.locator(".headline")).to_have_text("All is well")
+    monkeypatch.setenv("SEAWALL_DASHBOARD_TOKEN", token)
+    with running(*command, "--read-only"):
+        expect(page.locator(".headline")).to_have_text("Breaker pay is forced open")
+        expect(page.get_by_text("read-only")).to_be_visible()
+    eventually(lambda: breaker.state == "FORCED_OPEN")
 
 
 def test_the_demo(browser):

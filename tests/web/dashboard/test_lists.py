@@ -25,16 +25,16 @@ def read_all_pages(page, cell):
 
 
 def test_every_dead_job_and_every_run_can_be_reached(service, browser):
-    page = service.visit(browser, "jobs", queue="mail", state="dead")
+    page = service.visit(browser, "jobs", queue="mail", state="dead", limit=100)
     expect(link(page, f"Dead {DEAD_JOBS}")).to_have_attribute("aria-current", "true")
     assert sorted(read_all_pages(page, "code.soft")) == sorted(it.id for it in service.dead_mail)
     expect(page.locator(".pager")).to_contain_text("the last")
 
-    page.goto(service.address("runs", workflow="order", limit=125))
+    page.goto(service.address("runs", workflow="order", limit=170))
     expect(page.get_by_role("table", name="Runs")).to_be_visible()
     assert read_all_pages(page, "b") == [f"order-{it}" for it in reversed(range(RUNS))]
     link(page, "Previous").click()
-    expect(rows(page).first).to_contain_text("order-249")
+    expect(rows(page).first).to_contain_text("order-329")
     page.go_back()
     expect(rows(page).last).to_contain_text("order-0")
 
@@ -100,24 +100,17 @@ def test_the_largest_partitions_lead_to_their_jobs(service, browser):
 
 def test_an_action_on_a_filter_touches_only_what_it_counted(service, browser):
     jobs = service.dead_jobs("refunds", range(60))
-    page = service.visit(browser, "jobs", queue="refunds", state="dead")
-    button(page, "Retry all matching jobs").click()
+    page = service.visit(browser, "errors", queue="refunds")
+    button(page, "Retry all send jobs in refunds that died of ValueError").click()
     expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text("Retry 60 jobs?")
     jobs[0].delete()
-    queue = seawall.Queue("refunds", service.store)
-
-    @queue.task
-    def late():
-        raise seawall.PermanentError("died after the count")
-
-    unseen = late.enqueue()
-    drain(queue)
+    (unseen,) = service.dead_jobs("refunds", ["after the count"])
     submit(page)
     expect(page.get_by_role("alert")).to_contain_text("Retried 59 jobs. Skipped 1 that had changed")
     assert {job.state for job in jobs[1:]} == {"ready"} and unseen.state == "dead"
 
 
-def test_an_action_on_a_selection(service, browser):
+def test_actions_on_selected_runs_and_on_all_that_match(service, browser):
     flow = seawall.Workflow("selected", service.store)
     flow.step(name="wait", signal="go")(lambda ctx: None)
     runs = [flow.start(id=f"s-{number}") for number in range(4)]
@@ -130,6 +123,11 @@ def test_an_action_on_a_selection(service, browser):
     expect(page.locator("input:checked")).to_have_count(0)
     drain(flow)
     assert [run.status for run in runs] == ["compensated", "compensated", "waiting", "compensated"]
+    expect(rows(page).filter(has_text="Compensated")).to_have_count(3)
+    button(page, "Delete all matching runs").click()
+    expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text("Delete 3 runs?")
+    submit(page)
+    expect(rows(page)).to_have_text([re.compile("s-2")])
 
 
 def test_a_bounded_search_says_so_and_goes_on_to_the_end(empty_service, browser):

@@ -85,12 +85,13 @@ function breakerRow(breaker, data, linkedName) {
 }
 
 /** Of the failure rate and the slow-call rate, the one that is nearer to opening the breaker. */
-function windowMeter({ rates, state }) {
+function windowMeter({ rates, state, openKeyCount }) {
   if (state === "FORCED_OPEN" || state === "DISABLED") return null;
   const [{ label, rate, threshold }] = rates.toSorted(
     (a, b) => b.rate / b.threshold - a.rate / a.threshold,
   );
-  if (rate < 0) return h("p.soft", "Too few calls to judge");
+  // The calls of a breaker with keys are in its keys' windows.
+  if (rate < 0) return !openKeyCount && h("p.soft", "Too few calls to judge");
   const tone = rate >= threshold ? "bad" : rate >= threshold / 2 ? "refused" : "good";
   return [
     h("p.line.soft", `${rounded(rate)}% ${label}`, h("span.end", `limit ${rounded(threshold)}%`)),

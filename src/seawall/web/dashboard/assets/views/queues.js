@@ -79,7 +79,10 @@ function queueRow(queue, mayAct) {
     h(
       "div",
       queueHeading(queue),
-      h("p.soft", `${countOf(queue, "running")} running · ${rounded(successRate)}/s over 1 min`),
+      h(
+        "p.soft",
+        `${countOf(queue, "running")} running · ${rounded(successRate)} done/s over 1 min`,
+      ),
     ),
     h("div", stacked([{ tone: "other", points }], `Depth of ${name} over time`).chart),
     h(

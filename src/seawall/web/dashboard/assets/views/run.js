@@ -162,7 +162,7 @@ function runPage(run, filter, { mayAct }) {
         card(
           "steps",
           "Steps",
-          h("span.soft", "long times are drawn shorter"),
+          h("span.soft", "not to scale"),
           h("div.inside", steps),
           omittedNote(attemptsOmitted, "attempt"),
         ),

@@ -8,6 +8,8 @@ import { age, badge, link, moment, viewHeading } from "../parts/elements.js";
 import { pagedList } from "../parts/list.js";
 import { workLink } from "./queues.js";
 
+// The headline names a schedule after the same time.
+const LATE_TICK_SECONDS = 30;
 const SCHEDULE_ACTIONS = {
   pause: "No ticks fire until it is resumed. What has started goes on.",
   resume: "Its next tick fires as usual.",
@@ -28,7 +30,7 @@ function scheduleButtons({ queue, name, revision, paused, hasWorker }) {
 function scheduleState({ paused, hasWorker, overdue }) {
   if (paused) return badge("held", "Paused");
   if (!hasWorker) return badge("bad", "No worker");
-  return overdue > 60 ? badge("bad", "Overdue") : badge("good", "Active");
+  return overdue > LATE_TICK_SECONDS ? badge("bad", "Overdue") : badge("good", "Active");
 }
 
 function lastStarted({ queue, lastTick, lastJob, lastRun }) {
@@ -48,8 +50,8 @@ export function schedulesView(filter, { mayAct }) {
         ({ name, timing }) => [h("p", h("b", name)), h("p", h("code.soft", timing))],
         "main",
       ],
-      ["Queue", ({ queue }) => workLink(queue)],
       ["State", scheduleState, "short"],
+      ["Queue", ({ queue }) => workLink(queue)],
       ["Last", lastStarted, "short"],
       ["Next", ({ paused, nextTick }) => !paused && moment(nextTick), "short"],
       ["Skipped", ({ skipped }) => exact(skipped), "number"],
