@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 JOBS_PER_ROUND, RUNS_PER_ROUND = 1000, 100
 #: The producer sends a round when the round this many before it has ended.
-ROUNDS_AHEAD = 8
+ROUNDS_AHEAD = 12
+CONCURRENCY = 128
 ITEMS, MAX_ITEMS = 5, 2
 MAX_CAPPED, MAX_CAPPED_PER_PARTITION = 12, 2
 #: The permits and the period in seconds: of each partition of `tenants`, and of all of `metered`.

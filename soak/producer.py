@@ -119,7 +119,7 @@ def signals_of(number):
 
 def main(interval, folder):
     unfinished, signals = deque(), []
-    with ThreadPoolExecutor(12) as pool:
+    with ThreadPoolExecutor(24) as pool:
         for number in itertools.count():
             began, jobs = time.monotonic(), jobs_of(number)
             waits = list(pool.map(lambda call: call(), [*jobs, *runs_of(number), *signals]))

@@ -53,7 +53,7 @@ class Soak:
         if fleet.pace.is_long:
             self._shop = Shop(fleet, self._seed)
             modules += MODULES
-        options = ["--concurrency", 32, "--grace", f"{fleet.pace.grace}s"]
+        options = ["--concurrency", plan.CONCURRENCY, "--grace", f"{fleet.pace.grace}s"]
         fleet.workers += [
             fleet.add(f"worker_{n + 1}", "seawall", "worker", *modules, *options)
             for n in range(fleet.pace.workers)

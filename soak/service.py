@@ -155,11 +155,11 @@ def lead():
     while True:
         with suppress(seawall.StoreUnavailable, seawall.NotElected), election.lead(0) as term:
             since = time.time()
-            term.sleep(pace.lease / 10)
+            term.sleep(pace.lease / 5)
             until = time.time()
             if term.active:
                 ledger.note("term", until, fence=term.fence, since=since)
-        time.sleep(pace.lease / 20)
+        time.sleep(pace.lease / 4)
 
 
 threading.Thread(target=lead, daemon=True).start()

@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 
+import psycopg
 from click.testing import CliRunner
 
 from seawall.cli import main
@@ -50,7 +51,7 @@ class PostgresSite:
     """A primary with a synchronous standby. Each process has a relay and a role of its own."""
 
     def __init__(self, folder, stack):
-        self._stack, self.standby = stack, None
+        self._stack, self.standby, self._reader = stack, None, None
         # No machine loses power here, so a flush would prove nothing. Autovacuum looks often, so
         # that the tables can level off within minutes.
         server = Postgres(
@@ -59,6 +60,7 @@ class PostgresSite:
             wal_keep_size="512MB",
             wal_retrieve_retry_interval="200ms",
         )
+        stack.callback(lambda: self._reader and self._reader.close())
         server.patience = PATIENCE
         self.primary = stack.enter_context(server)
         self.sql("""CREATE ROLE app; GRANT ALL ON SCHEMA public TO app;
@@ -81,10 +83,21 @@ class PostgresSite:
 
     def sessions(self):
         """Returns the role and the process id of each of the server's sessions."""
-        return self.sql(_SESSIONS)
+        return self._measure(_SESSIONS)
 
     def size(self):
-        return int(self.sql(_SIZE)[0][0])
+        return int(self._measure(_SIZE)[0][0])
+
+    def _measure(self, query):
+        """Keeps its connection, because a new one costs as much as a hundred jobs."""
+        for is_last_try in (False, True):
+            if self._reader is None or self._reader.closed:
+                self._reader = psycopg.connect(self.primary.url, autocommit=True)
+            try:
+                return self._reader.execute(query).fetchall()
+            except psycopg.OperationalError:
+                if is_last_try:
+                    raise
 
 
 SITES = {"postgres": PostgresSite, "sqlite": SqliteSite}

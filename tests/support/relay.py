@@ -53,6 +53,8 @@ class Relay:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 pass_fds=[listener.fileno()],
+                # Linux shares the CPU between sessions, so a busy caller does not starve it.
+                start_new_session=True,
             )
         self.shape(rtt=rtt, bandwidth=bandwidth)
 
