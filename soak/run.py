@@ -1,6 +1,7 @@
 """One soak: start the fleet, inject the faults in a seeded order, drain the work and check it."""
 
 import gc
+import json
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -42,6 +43,7 @@ class Soak:
                 self.problems["progress"] = [str(error)]
             relays = [node.relay for node in self._fleet.nodes if node.relay]
             self.figures["replies cut"] = sum(relay.counts().cuts for relay in relays)
+        self._keep_measurements()
         gc.disable()  # The ledger is millions of objects, with no cycles.
         try:
             self._judge(Ledger(ledger.read(node.ledger for node in self._fleet.nodes)))
@@ -125,6 +127,12 @@ class Soak:
                 until(lambda: found() != lines, PATIENCE)  # noqa: B023
                 lines = found()
         self.problems |= {check.__name__: lines} if lines else {}
+
+    def _keep_measurements(self):
+        """Writes what the checks read besides the ledger, so that a failure can be examined."""
+        names = ("disturbances", "kills", "stops", "samples")
+        kept = {name: getattr(self._fleet, name) for name in names}
+        (self._folder / "fleet.json").write_text(json.dumps(kept))
 
     def _judge(self, book):
         fleet, pace = self._fleet, self._fleet.pace
