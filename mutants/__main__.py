@@ -39,12 +39,12 @@ def copy_commit(commit, root):
     return name
 
 
-def tests_that_reach(project, chosen, maps, pytest_arguments):
+def tests_that_reach(project, chosen, maps, test_files, jobs):
     """Each test's duration, and the tests that reach each mutant. Extends the map in `maps`."""
     maps.mkdir(exist_ok=True)
     layers = [saved(file) for file in sorted(maps.glob("*.json"))]
     mapped = {test: entry[0] for layer in layers for test, entry in layer["tests"].items()}
-    present, layer = project.probe(mapped, pytest_arguments)
+    present, layer = project.probe(mapped, test_files, jobs)
     if layer["tests"]:
         save(maps / f"{len(layers):04}.json", layer)
     line_map = LineMap([*layers, layer], present)
@@ -52,11 +52,11 @@ def tests_that_reach(project, chosen, maps, pytest_arguments):
     return line_map.seconds, [line_map.tests_at(places.of(mutant)) for mutant in chosen]
 
 
-def judge(project, chosen, folder, pytest_arguments, budget, jobs=1):
+def judge(project, chosen, folder, test_files, budget, jobs=1):
     """Returns a verdict for each mutant: "killed", or why it survived."""
     project.seconds, reaching = saved(
         folder / "reaching.json",
-        lambda: tests_that_reach(project, chosen, folder.parent / "map", pytest_arguments),
+        lambda: tests_that_reach(project, chosen, folder.parent / "map", test_files, jobs),
     )
     files = [folder / f"{number}.json" for number in range(len(chosen))]
     states = [saved(file, lambda: {"tried": [], "killer": None, "budget": 0}) for file in files]
@@ -110,8 +110,10 @@ def main():
     print(f"Commit {commit}, in {folder}. Delete that folder to start again.", flush=True)
     package = project.root / "src" / project.package
     chosen, lines = sample(package, mutants.TARGETS, options.seed, options.count)
-    arguments = [f"-n{options.jobs}", "--dist=worksteal", *(f"tests/{t}" for t in mutants.TESTS)]
-    verdicts = judge(project, chosen, folder, arguments, options.budget, options.jobs)
+    folders = [project.root / "tests" / name for name in mutants.TESTS]
+    found = (file for each in folders for file in sorted(each.rglob("test_*.py")))
+    test_files = [str(file.relative_to(project.root)) for file in found]
+    verdicts = judge(project, chosen, folder, test_files, options.budget, options.jobs)
 
     survivors = [number for number, verdict in enumerate(verdicts) if verdict != "killed"]
     for number in sorted(survivors, key=chosen.__getitem__):

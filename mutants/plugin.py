@@ -22,8 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not hasattr(config, "workerinput"):  # With xdist, the main process writes for all.
-        config.pluginmanager.register(Journal(config.option))
+    config.pluginmanager.register(Journal(config.option))
     if config.option.mapped:
         config.pluginmanager.register(Mapper(Path(config.option.mapped)))
 
@@ -44,7 +43,8 @@ class Mapper:
     def pytest_collection_modifyitems(self, items):
         mapped = json.loads(self.file.read_text())
         present = {item.nodeid: _fingerprint(item.function) for item in items}
-        self.file.with_name("collected").write_text(json.dumps(present))
+        with self.file.with_name("collected").open("ab", buffering=0) as collected:
+            collected.write(json.dumps(present).encode() + b"\n")
         items[:] = [item for item in items if mapped.get(item.nodeid) != present[item.nodeid]]
 
     @pytest.hookimpl(wrapper=True)

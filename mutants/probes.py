@@ -6,6 +6,11 @@ from pathlib import Path
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 PROBE = "if {0} not in _recorder_.seen: _recorder_.reach({0})"
+# Some modules also run as scripts that ignore PYTHONPATH.
+IMPORT = """
+if {0!r} not in __import__("sys").path: __import__("sys").path.append({0!r})
+import mutant_recorder as _recorder_
+"""
 
 
 def statements(node, scope=(), in_function=False):
@@ -41,7 +46,7 @@ def insert_probes(package):
         if found:
             top = sum(getattr(node, "module", "") == "__future__" for node in tree.body)
             top += _is_docstring(tree.body[0])
-            tree.body.insert(top, ast.parse("import mutant_recorder as _recorder_").body[0])
+            tree.body[top:top] = ast.parse(IMPORT.format(str(package.parent))).body
             file.write_text(ast.unparse(tree))
     shutil.copy(Path(__file__).with_name("recorder.py"), package.parent / "mutant_recorder.py")
     return addresses

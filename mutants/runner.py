@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +21,13 @@ from mutants import NOT_BEHAVIOUR
 from mutants.probes import insert_probes
 
 #: A test hangs if it takes this long, beyond three times its usual duration.
-HANG_SECONDS = 25
+HANG_SECONDS = 40
 #: The longest wait for pytest to start, or to collect a file.
-START_SECONDS = 90
+START_SECONDS = 180
 #: What running a test costs beyond its body, and what collecting a file costs.
 TEST_SECONDS, FILE_SECONDS = 0.03, 0.5
+#: The test files for one process, while probing.
+FILES = 6
 #: The tests that compare the Lua and SQL files with their Python twins.
 SCRIPT_TESTS = "tests/stores/test_lua.py"
 
@@ -56,14 +59,16 @@ def _lines(file):
 
 
 def read_probes(folder, addresses):
-    fingerprints, tests = json.loads((folder / "collected").read_text()), {}
-    reached = defaultdict(set)
+    fingerprints, tests, reached = {}, {}, defaultdict(set)
+    for line in _lines(folder / "collected"):
+        fingerprints.update(json.loads(line))
     for line in _lines(folder / "src/reached"):
         numbers, _, test = line.partition("|")
         reached[test].update(map(int, numbers.split()))
     for test, outcome, seconds, _ in map(json.loads, _lines(folder / "journal")):
-        if outcome != "started":
-            tests[test] = [fingerprints[test], seconds, sorted(reached[test])]
+        # A test that failed may have stopped early. Without a fingerprint, it is probed again.
+        fingerprint = fingerprints[test] if outcome == "passed" else None
+        tests[test] = [fingerprint, seconds, sorted(reached[test])]
     return fingerprints, {"addresses": addresses, "tests": tests}
 
 
@@ -111,7 +116,7 @@ class Project:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def probe(self, mapped, arguments):
+    def probe(self, mapped, files, jobs):
         """Run the tests that are new or changed since `mapped`, and record what they reach.
 
         Returns the fingerprint of every test, and a layer for `LineMap`.
@@ -119,10 +124,15 @@ class Project:
         with self._scratch() as (folder, package):
             addresses = insert_probes(package)
             (folder / "mapped").write_text(json.dumps(mapped))
-            options = ["-k", NOT_BEHAVIOUR, f"--mapped={folder}/mapped", *arguments]
-            with self._pytest(folder, *options) as process:
-                if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
-                    raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
+            options = ["-k", NOT_BEHAVIOUR, f"--mapped={folder}/mapped"]
+
+            def run(start):
+                with self._pytest(folder, *options, *files[start : start + FILES]) as process:
+                    if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
+                        raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
+
+            with ThreadPoolExecutor(jobs) as pool:
+                list(pool.map(run, range(0, len(files), FILES)))
             return read_probes(folder, addresses)
 
     def choose(self, mutant, tests, budget, killers=()):

@@ -86,12 +86,13 @@ def test_verdicts(tmp_path, monkeypatch):
     chosen = [each for each in mutants_of("__init__.py", SHOP) if (each.line, each.new) in expected]
     project, folder = Project(tmp_path, "shop"), tmp_path / "results"
     folder.mkdir()
+    files = ["test_shop.py"]
 
-    assert judge(project, chosen, folder, [], budget=0).count("out of time") == 3
+    assert judge(project, chosen, folder, files, budget=0).count("out of time") == 3
     # The last mutant runs alone, since its flaky test counts its own runs.
-    assert judge(project, chosen[:3], folder, [], budget=60, jobs=3) == list(expected.values())[:3]
+    assert judge(project, chosen[:3], folder, files, budget=60, jobs=3) == list(expected.values())[:3]
     (tmp_path / "runs").write_text(".")
-    assert judge(project, chosen, folder, [], budget=60) == list(expected.values())
+    assert judge(project, chosen, folder, files, budget=60) == list(expected.values())
 
 
 def test_an_old_map_gives_the_tests_of_the_code_around_a_new_statement():
