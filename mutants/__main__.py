@@ -5,6 +5,7 @@ import compileall
 import json
 import shutil
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from mutants.line_map import LineMap
 from mutants.operators import sample
 from mutants.places import Places
 from mutants.runner import Project
+
+#: The test files for one process, while probing. An interruption loses only one such group.
+FILES = 6
 
 
 def saved(file, compute=None):
@@ -39,15 +43,29 @@ def copy_commit(commit, root):
     return name
 
 
-def tests_that_reach(project, chosen, maps, test_files, jobs):
-    """Each test's duration, and the tests that reach each mutant. Extends the map in `maps`."""
-    maps.mkdir(exist_ok=True)
-    layers = [saved(file) for file in sorted(maps.glob("*.json"))]
+def extend_map(project, folder, maps, test_files, jobs):
+    """Add the new and changed tests to the map in `maps`. Returns the names of all the tests."""
+    layers = (saved(file) for file in sorted(maps.glob("*.json")))
     mapped = {test: entry[0] for layer in layers for test, entry in layer["tests"].items()}
-    present, layer = project.probe(mapped, test_files, jobs)
-    if layer["tests"]:
-        save(maps / f"{len(layers):04}.json", layer)
-    line_map = LineMap([*layers, layer], present)
+    with project.probed() as probe, ThreadPoolExecutor(jobs) as pool:
+
+        def probe_group(start):
+            present, layer = probe(mapped, test_files[start : start + FILES])
+            if layer["tests"]:
+                save(maps / f"{time.time_ns()}.json", layer)
+            return present
+
+        def tests_of_group(start):
+            return saved(folder / f"tests-{start}.json", lambda: probe_group(start))
+
+        return set().union(*pool.map(tests_of_group, range(0, len(test_files), FILES)))
+
+
+def tests_that_reach(project, chosen, folder, test_files, jobs):
+    """Each test's duration, and the tests that reach each mutant."""
+    (maps := folder.parent / "map").mkdir(exist_ok=True)
+    present = extend_map(project, folder, maps, test_files, jobs)
+    line_map = LineMap([saved(file) for file in sorted(maps.glob("*.json"))], present)
     places = Places(project.root / "src" / project.package)
     return line_map.seconds, [line_map.tests_at(places.of(mutant)) for mutant in chosen]
 
@@ -56,7 +74,7 @@ def judge(project, chosen, folder, test_files, budget, jobs=1):
     """Returns a verdict for each mutant: "killed", or why it survived."""
     project.seconds, reaching = saved(
         folder / "reaching.json",
-        lambda: tests_that_reach(project, chosen, folder.parent / "map", test_files, jobs),
+        lambda: tests_that_reach(project, chosen, folder, test_files, jobs),
     )
     files = [folder / f"{number}.json" for number in range(len(chosen))]
     states = [saved(file, lambda: {"tried": [], "killer": None, "budget": 0}) for file in files]

@@ -18,5 +18,5 @@ def reach(number):
 
 
 def write(test, numbers):
-    with suppress(OSError), (Path(__file__).parent / "reached").open("ab", buffering=0) as log:
+    with suppress(OSError, KeyError), Path(os.environ["MUTANTS_REACHED"]).open("ab", 0) as log:
         log.write(f"{' '.join(map(str, numbers))}|{test}\n".encode())

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,8 +25,6 @@ HANG_SECONDS = 40
 START_SECONDS = 180
 #: What running a test costs beyond its body, and what collecting a file costs.
 TEST_SECONDS, FILE_SECONDS = 0.03, 0.5
-#: The test files for one process, while probing.
-FILES = 6
 #: The tests that compare the Lua and SQL files with their Python twins.
 SCRIPT_TESTS = "tests/stores/test_lua.py"
 
@@ -49,6 +46,13 @@ def _isolation():
     return []
 
 
+@contextmanager
+def _temporary_folder():
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        Path(name).chmod(0o755)  # The servers may run as another user.
+        yield Path(name)
+
+
 def _words(text):
     return {word[:5] for word in re.findall("[a-z]{3,}", text.lower())}
 
@@ -62,7 +66,7 @@ def read_probes(folder, addresses):
     fingerprints, tests, reached = {}, {}, defaultdict(set)
     for line in _lines(folder / "collected"):
         fingerprints.update(json.loads(line))
-    for line in _lines(folder / "src/reached"):
+    for line in _lines(folder / "reached"):
         numbers, _, test = line.partition("|")
         reached[test].update(map(int, numbers.split()))
     for test, outcome, seconds, _ in map(json.loads, _lines(folder / "journal")):
@@ -86,9 +90,7 @@ class Project:
     @contextmanager
     def _scratch(self):
         """A temporary folder, and the copy of the package in it."""
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-            folder = Path(name)
-            folder.chmod(0o755)  # The servers may run as another user.
+        with _temporary_folder() as folder:
             shutil.copytree(self.root / "src", folder / "src")
             yield folder, folder / "src" / self.package
 
@@ -98,6 +100,7 @@ class Project:
         command += ["-p", "mutants.plugin", f"--journal={folder}/journal", *arguments]
         paths = [folder / "src", Path(__file__).parents[1], os.environ.get("PYTHONPATH", ".")]
         env = {**os.environ, "PYTHONPATH": ":".join(map(str, paths)), "TMPDIR": str(folder)}
+        env["MUTANTS_REACHED"] = str(folder / "reached")
         env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process compiles the tests again.
         with (self.root / "pytest.log").open("a") as log:
             process = subprocess.Popen(
@@ -116,23 +119,24 @@ class Project:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
-    def probe(self, mapped, files, jobs):
+    @contextmanager
+    def probed(self):
+        """A copy of the source with probes. Yields a function that runs test files on it."""
+        with self._scratch() as (copy, package):
+            yield functools.partial(self._probe, copy / "src", insert_probes(package))
+
+    def _probe(self, source, addresses, mapped, files):
         """Run the tests that are new or changed since `mapped`, and record what they reach.
 
-        Returns the fingerprint of every test, and a layer for `LineMap`.
+        Returns the fingerprint of every test in `files`, and a layer for `LineMap`.
         """
-        with self._scratch() as (folder, package):
-            addresses = insert_probes(package)
+        with _temporary_folder() as folder:
+            (folder / "src").symlink_to(source)
             (folder / "mapped").write_text(json.dumps(mapped))
             options = ["-k", NOT_BEHAVIOUR, f"--mapped={folder}/mapped"]
-
-            def run(start):
-                with self._pytest(folder, *options, *files[start : start + FILES]) as process:
-                    if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
-                        raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
-
-            with ThreadPoolExecutor(jobs) as pool:
-                list(pool.map(run, range(0, len(files), FILES)))
+            with self._pytest(folder, *options, *files) as process:
+                if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
+                    raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
             return read_probes(folder, addresses)
 
     def choose(self, mutant, tests, budget, killers=()):

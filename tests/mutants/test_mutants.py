@@ -90,7 +90,9 @@ def test_verdicts(tmp_path, monkeypatch):
 
     assert judge(project, chosen, folder, files, budget=0).count("out of time") == 3
     # The last mutant runs alone, since its flaky test counts its own runs.
-    assert judge(project, chosen[:3], folder, files, budget=60, jobs=3) == list(expected.values())[:3]
+    assert (
+        judge(project, chosen[:3], folder, files, budget=60, jobs=3) == list(expected.values())[:3]
+    )
     (tmp_path / "runs").write_text(".")
     assert judge(project, chosen, folder, files, budget=60) == list(expected.values())
 
