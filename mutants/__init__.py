@@ -38,3 +38,10 @@ TESTS = (
 )
 #: Tests in those folders that read the source instead of running it.
 NOT_BEHAVIOUR = "not mypy and not test_thread_starts and not test_metrics_page"
+
+#: What many test files import. None of these may import seawall, or start a thread.
+LIBRARIES = (
+    *("aiohttp", "asyncio", "click.testing", "django.db.models", "fastapi", "flask", "httpx"),
+    *("httpx2", "hypothesis.stateful", "psycopg", "pydantic", "redis", "requests", "trio", "yaml"),
+    *("sqlalchemy.ext.asyncio", "sqlalchemy.orm", "anthropic", "boto3", "openai"),
+)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mutants
+from mutants.fork_server import ForkServer
 from mutants.line_map import LineMap
 from mutants.operators import sample
 from mutants.places import Places
@@ -123,7 +124,7 @@ def main():
     options = parser.parse_args()
 
     folder = options.folder.resolve() / f"seed-{options.seed}-count-{options.count}"
-    project = Project(folder / "project", "seawall")
+    project = Project(folder / "project", "seawall", ForkServer(mutants.LIBRARIES))
     commit = saved(folder / "commit.json", lambda: copy_commit(options.commit, project.root))
     print(f"Commit {commit}, in {folder}. Delete that folder to start again.", flush=True)
     package = project.root / "src" / project.package

@@ -9,6 +9,7 @@ import functools
 import inspect
 import json
 import os
+import sys
 import zlib
 from pathlib import Path
 
@@ -25,6 +26,14 @@ def pytest_configure(config):
     config.pluginmanager.register(Journal(config.option))
     if config.option.mapped:
         config.pluginmanager.register(Mapper(Path(config.option.mapped)))
+
+
+def pytest_sessionstart():
+    """Any failing example will do. Finding the smallest can take minutes."""
+    if hypothesis := sys.modules.get("hypothesis"):
+        phases = [hypothesis.Phase.explicit, hypothesis.Phase.generate]
+        hypothesis.settings.register_profile("mutants", hypothesis.settings(), phases=phases)
+        hypothesis.settings.load_profile("mutants")
 
 
 @functools.cache
@@ -99,5 +108,4 @@ class Journal:
                 self.write(test, "failed")
             if self.reasons:
                 break
-        self.write(None, "done")
         return True

@@ -6,25 +6,24 @@ import json
 import os
 import re
 import shutil
-import signal
-import subprocess
-import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from mutants import NOT_BEHAVIOUR
 from mutants.probes import insert_probes
 
-#: A test hangs if it takes this long, beyond three times its usual duration.
-HANG_SECONDS = 40
+#: A test hangs if it takes this long, beyond five times its usual duration.
+HANG_SECONDS = 20
 #: The longest wait for pytest to start, or to collect a file.
 START_SECONDS = 180
 #: What running a test costs beyond its body, and what collecting a file costs.
-TEST_SECONDS, FILE_SECONDS = 0.03, 0.5
+TEST_SECONDS, FILE_SECONDS = 0.02, 0.1
+#: In the name of a test that probably starts a server. Its twin on SQLite goes first.
+SERVERS = re.compile("postgres|pgbouncer|redis")
 #: The tests that compare the Lua and SQL files with their Python twins.
 SCRIPT_TESTS = "tests/stores/test_lua.py"
 
@@ -32,18 +31,6 @@ SCRIPT_TESTS = "tests/stores/test_lua.py"
 class Failure(NamedTuple):
     test: str
     reason: str
-
-
-@functools.cache
-def _isolation():
-    """A prefix for commands, so that broken code can signal only what its own test started."""
-    # The shell is process 1, which reaps orphans. When it ends, so does all that it started.
-    prefix = ["unshare", "--pid", "--ipc", "--kill-child", "--mount-proc"]
-    prefix += ["bash", "-c", '"$@"; exit', "bash"]
-    with suppress(OSError, subprocess.CalledProcessError):
-        subprocess.run([*prefix, "true"], check=True, capture_output=True)
-        return prefix
-    return []
 
 
 @contextmanager
@@ -79,8 +66,8 @@ def read_probes(folder, addresses):
 class Project:
     """A copy of the project in `root`, whose package is src/`package`."""
 
-    def __init__(self, root, package):
-        self.root, self.package = root, package
+    def __init__(self, root, package, server):
+        self.root, self.package, self._server = root, package, server
         #: The usual duration of each test.
         self.seconds = {}
 
@@ -94,30 +81,13 @@ class Project:
             shutil.copytree(self.root / "src", folder / "src")
             yield folder, folder / "src" / self.package
 
-    @contextmanager
     def _pytest(self, folder, *arguments):
-        command = [sys.executable, "-m", "pytest", "-q", "--tb=no", "-p", "no:cacheprovider"]
-        command += ["-p", "mutants.plugin", f"--journal={folder}/journal", *arguments]
-        paths = [folder / "src", Path(__file__).parents[1], os.environ.get("PYTHONPATH", ".")]
-        env = {**os.environ, "PYTHONPATH": ":".join(map(str, paths)), "TMPDIR": str(folder)}
-        env["MUTANTS_REACHED"] = str(folder / "reached")
-        env.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process compiles the tests again.
-        with (self.root / "pytest.log").open("a") as log:
-            process = subprocess.Popen(
-                [*_isolation(), *command],
-                cwd=self.root,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        options = ["-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
+        options += ["-p", "mutants.plugin", f"--journal={folder}/journal", *arguments]
+        paths = [folder / "src", self.root, Path(__file__).parents[1]]
+        env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": str(folder)}
+        env |= {"MUTANTS_REACHED": str(folder / "reached"), "PYTHONDONTWRITEBYTECODE": ""}
+        return self._server.pytest(folder, self.root, env, options)
 
     @contextmanager
     def probed(self):
@@ -134,9 +104,11 @@ class Project:
             (folder / "src").symlink_to(source)
             (folder / "mapped").write_text(json.dumps(mapped))
             options = ["-k", NOT_BEHAVIOUR, f"--mapped={folder}/mapped"]
-            with self._pytest(folder, *options, *files) as process:
-                if process.wait() not in (0, 1, 5):  # Passed, failed, or nothing to run.
-                    raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
+            with self._pytest(folder, *options, *files):
+                while not (code := _lines(folder / "exit")):
+                    time.sleep(0.1)
+            if int(code[0]) not in (0, 1, 5):  # Passed, failed, or nothing to run.
+                raise SystemExit(f"pytest could not run: see {self.root / 'pytest.log'}")
             return read_probes(folder, addresses)
 
     def choose(self, mutant, tests, budget, killers=()):
@@ -146,13 +118,17 @@ class Project:
         words = _words(" ".join([mutant.path, *names[-1:], above.rpartition("\n")[2]]))
         in_names = Counter(word for test in tests for word in _words(test) & words)
         variants, ranks = Counter(), {}
-        for test in sorted(tests, key=self.seconds.get):
+
+        def cost(test):
+            return self.seconds[test] + 0.1 + 0.3 * bool(SERVERS.search(test))
+
+        for test in sorted(tests, key=cost):
             # A word that few of the tests have in their names says more.
             nearness = sum(1.5 - in_names[word] / len(tests) for word in _words(test) & words)
             nearness += 5 * (test in killers)
             nearness += 5 * (test.startswith(SCRIPT_TESTS) and not mutant.path.endswith(".py"))
             variants[function := test.partition("[")[0]] += 1
-            ranks[test] = (self.seconds[test] + 0.2) * variants[function] / (1 + nearness) ** 3
+            ranks[test] = cost(test) * variants[function] / (1 + nearness) ** 3
         chosen, files = [], set()
         for test in sorted(ranks, key=ranks.get):
             if budget <= 0:
@@ -188,25 +164,23 @@ class Project:
                 # Python trusts bytecode if the source has the same size and second.
                 Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
             (folder / "plan").write_text(json.dumps(tests))
-            with self._pytest(folder, f"--plan={folder}/plan") as process:
-                events = self._follow(process, folder / "journal")
+            with self._pytest(folder, f"--plan={folder}/plan"):
+                events = self._follow(folder)
             for test, outcome, _, reason in events:
                 if outcome == "failed":
                     return Failure(test, reason)
             finished = sum(outcome == "passed" for _, outcome, _, _ in events)
             return Failure(tests[finished], "crash or hang") if finished < len(tests) else None
 
-    def _follow(self, process, journal):
+    def _follow(self, folder):
         """The journal's entries, when the process has finished or seems to hang."""
         events, deadline, running = [], time.monotonic() + START_SECONDS, True
         while running:
             time.sleep(0.1)
-            running = process.poll() is None and time.monotonic() < deadline
-            for line in _lines(journal)[len(events) :]:
+            running = not _lines(folder / "exit") and time.monotonic() < deadline
+            for line in _lines(folder / "journal")[len(events) :]:
                 events.append(json.loads(line))
                 test, outcome, _, _ = events[-1]
-                limit = HANG_SECONDS + 3 * self.seconds.get(test, 0)
+                limit = HANG_SECONDS + 5 * self.seconds.get(test, 0)
                 deadline = time.monotonic() + (limit if outcome == "started" else START_SECONDS)
-                # Without namespaces, pytest must have the time to stop its servers.
-                running &= outcome != "done" or not _isolation()
         return events

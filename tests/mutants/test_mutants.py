@@ -1,8 +1,11 @@
 """The mutation tool, on a small project whose survivors are known."""
 
+from contextlib import closing
+
 import pytest
 
 from mutants.__main__ import judge
+from mutants.fork_server import ForkServer
 from mutants.line_map import LineMap
 from mutants.operators import mutants_of, sample
 from mutants.runner import Project
@@ -72,8 +75,14 @@ def test_a_seed_gives_one_sample_of_different_lines(tmp_path):
     assert chosen == sample(tmp_path, ["."], 1, 5)[0] != sample(tmp_path, ["."], 2, 5)[0]
 
 
-def test_verdicts(tmp_path, monkeypatch):
+@pytest.fixture
+def server(monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    with closing(ForkServer([])) as server:
+        yield server
+
+
+def test_verdicts(tmp_path, server):
     (tmp_path / "src/shop").mkdir(parents=True)
     (tmp_path / "src/shop/__init__.py").write_bytes(SHOP)
     (tmp_path / "test_shop.py").write_text(TESTS)
@@ -84,7 +93,7 @@ def test_verdicts(tmp_path, monkeypatch):
         (15, "(amount - 1)"): "all its tests pass",  # Two fail, but not because of the mutant.
     }
     chosen = [each for each in mutants_of("__init__.py", SHOP) if (each.line, each.new) in expected]
-    project, folder = Project(tmp_path, "shop"), tmp_path / "results"
+    project, folder = Project(tmp_path, "shop", server), tmp_path / "results"
     folder.mkdir()
     files = ["test_shop.py"]
 
