@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # Container images often set this. Each process that a test starts would then compile seawall again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench chaos soak mutants wheel servers clean
+.PHONY: demo test lint lowest docs bench chaos soak mutants wheel servers clean
 
 demo: $(VENV)/.base
 	$(BIN)/seawall demo $(SCENE)
@@ -18,6 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lowest: $(VENV)/.dev
+	$(BIN)/python .ci/test-lowest
 
 # Rewrites the tables of settings and metrics in docs/ from their declarations.
 docs: $(VENV)/.dev

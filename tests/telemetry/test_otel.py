@@ -115,14 +115,22 @@ def test_a_trace_goes_through_a_job_and_the_steps_that_it_starts(rig, mode):
     ]
     assert [link.context.span_id for link in job.links] == [request.context.span_id]
     assert job.kind is trace.SpanKind.CONSUMER
+    assert (step.status.is_ok, step.attributes["error.type"]) == (False, "seawall.PermanentError")
+    assert undo.status.is_ok and "hunter2" not in step.to_json()
+
+
+def test_a_span_follows_the_semantic_conventions_for_messaging(rig):
+    queue = seawall.Queue("orders", rig.store)
+    queue.task(lambda: None, name="order").enqueue()
+    seawall.Worker(queue).run_until_idle()
+
+    (job,) = rig.spans()
     assert {
         messaging.MESSAGING_SYSTEM: "seawall",
         messaging.MESSAGING_OPERATION_NAME: "process",
         messaging.MESSAGING_OPERATION_TYPE: messaging.MessagingOperationTypeValues.PROCESS.value,
         messaging.MESSAGING_DESTINATION_NAME: "orders",
     }.items() <= job.attributes.items()
-    assert (step.status.is_ok, step.attributes["error.type"]) == (False, "seawall.PermanentError")
-    assert undo.status.is_ok and "hunter2" not in step.to_json()
 
 
 def test_a_job_from_no_trace_does_not_join_the_workers(rig):
