@@ -5,14 +5,11 @@ A page's `python` blocks run in order as one program, in an empty folder. A bloc
 """
 
 import re
-import subprocess
-import sys
 
 import pytest
 
+from tests.support.doc_examples import FENCE, assert_examples_run
 from tests.support.doc_tables import PAGES, ROOT, with_fresh_tables
-
-FENCE = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
 def pages(having=""):
@@ -22,21 +19,7 @@ def pages(having=""):
 
 @pages(having="```python")
 def test_examples_run(page, tmp_path):
-    program = []
-    for language, name, code in FENCE.findall(page.read_text("utf-8")):
-        if name:
-            (tmp_path / name).write_text(code, "utf-8")
-            if language == "python":
-                program.append(f"import {name.removesuffix('.py')}\n")
-        elif language == "python":
-            program.append(code)
-    (tmp_path / "examples_of_page.py").write_text("\n".join(program), "utf-8")
-
-    run = subprocess.run(
-        [sys.executable, "examples_of_page.py"], cwd=tmp_path, capture_output=True, text=True
-    )
-
-    assert run.returncode == 0, run.stderr
+    assert_examples_run(page.read_text("utf-8"), tmp_path)
 
 
 @pages(having="<!-- settings:")

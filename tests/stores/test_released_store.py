@@ -16,9 +16,9 @@ from click.testing import CliRunner
 import seawall
 from seawall.cli import main
 from seawall.cli.commands.migrate import SCHEMAS
-from seawall.policies.overrides import fleet_status, release_override
 from seawall.stores.schema import AdditiveMigration, Schema
-from tests.stores.released.application import TEXT, Application
+from tests.stores.released import checks
+from tests.stores.released.application import Application
 from tests.support.servers import until
 
 FOLDER = Path(__file__).with_name("released")
@@ -49,23 +49,9 @@ def load(sql_site):
     return load
 
 
-def differences(actual, expected, path=""):
-    """What `actual` has lost. It may have more fields, and word a history's lines differently."""
-    if isinstance(expected, dict) and isinstance(actual, dict):
-        for key in expected.keys() - ({"text"} if "kind" in expected else set()):
-            yield from differences(actual.get(key, "missing"), expected[key], f"{path}/{key}")
-    elif isinstance(expected, list) and isinstance(actual, list) and len(actual) == len(expected):
-        for n, pair in enumerate(zip(actual, expected, strict=True)):
-            yield from differences(*pair, f"{path}/{n}")
-    elif actual != (pytest.approx(expected, abs=1e-3) if type(expected) is float else expected):
-        yield f"{path}: {actual!r} != {expected!r}"
-
-
 def assert_whole(url, facts):
     with seawall.connect(url) as store:
-        records = Application(store).records()
-    assert (len(facts["jobs"]), len(facts["runs"])) == (11, 15)
-    assert list(differences(records, {kind: facts[kind] for kind in records})) == []
+        checks.assert_reads_as_before(Application(store), facts)
 
 
 def add_a_column_to_every_table(url):
@@ -160,76 +146,10 @@ class TestWork:
             yield Application(store, on_call=lambda *call: calls.append(call)), facts, calls
 
     def test_unfinished_work_finishes_under_the_same_keys(self, opened):
-        app, facts, calls = opened
-        run = app.order.get
-        job = {
-            name: app.mail.get(each["id"])
-            for name, each in facts["jobs"].items()
-            if each["queue"] == "mail"
-        }
-        assert app.paused.stats().paused
-        assert app.send.options(key="taken").enqueue("again") == job["succeeded"]
-
-        app.paused.resume()
-        assert app.mail.retry_dead() == 1
-        run("waiting").approve("clerk")
-        run("undo gave up").retry()
-        run("pivot in doubt").retry()
-        run("stuck past the pivot").retry()
-        with seawall.Worker(app.mail, app.paused, app.order, app.old_order):
-            # Its only attempt went down with the worker, so nobody knows whether it charged.
-            assert run("in the pivot").wait(60) == "needs_attention"
-            run("in the pivot").retry()
-            ends = {name: run(name).wait(60) for name in facts["runs"]}
-            until(lambda: app.mail.stats().depth == 1 and not app.mail.stats().running)
-            until(lambda: len(app.paused.jobs("succeeded")) == 2)
-
-        undone = {name for name, status in ends.items() if status != "completed"}
-        assert undone == {"compensated", "in an undo", "undo gave up"}
-        assert {ends[name] for name in undone} == {"compensated"}
-        assert {name: each.state for name, each in job.items() if each.state != "succeeded"} == {
-            "asked to stop": "cancelled",
-            "cancelled": "cancelled",
-            "expired": "expired",
-            "due in a month": "delayed",
-        }
-        assert len(calls) == len(dict(calls))
-        repeated = {name: key for name, key in calls if name in facts["keys"]}
-        assert repeated == {name: facts["keys"][name] for name in repeated}
-        assert set(repeated) == {
-            "dead",
-            "running",
-            "to be retried",
-            "in a group screen",
-            "in a step pack",
-            "to be retried pack",
-            "in the pivot charge",
-            "past the pivot ship",
-            "in an undo unreserve",
-            "undo gave up unreserve",
-            "pivot in doubt charge",
-            "stuck past the pivot ship",
-        }
+        checks.assert_work_finishes(*opened)
 
     def test_leases_policies_and_overrides_hold(self, opened):
-        app, _, _ = opened
-        store = app.store
-        limiters, breaker, bulkhead = app.policies()
-
-        assert [(each.name, each.holder) for each in seawall.leaders(store)] == [("held", "host:1")]
-        for name, fence in (("resigned", 3), ("lapsed", 2), ("new", 1)):
-            with seawall.LeaderElection(name, store).lead(timeout=30) as term:
-                assert term.fence == fence
-        for limiter in limiters:
-            limiter.acquire(40)
-            with pytest.raises(seawall.RequestNotPermitted):
-                limiter.acquire()
-        until(lambda: breaker.state == "OPEN")
-        assert bulkhead.call(lambda: bulkhead.metrics.available_concurrent_calls) == 1
-        overrides = fleet_status(store).overrides
-        assert (overrides["payments"].reason, overrides["search"].state) == (TEXT, "DISABLED")
-        release_override(store, "payments")
-        assert list(fleet_status(store).overrides) == ["search"]
+        checks.assert_shared_state_holds(opened[0])
 
     def test_new_work_runs(self, opened):
         app, _, _ = opened

@@ -14,9 +14,14 @@ JOB_STATES = ("ready", "delayed", "running", "succeeded", "dead", "cancelled", "
 
 
 class Application:
-    def __init__(self, store, *, is_troubled=False, on_call=lambda name, key: None):
+    """`shared` is the store of its policies and overrides, if that is another."""
+
+    def __init__(
+        self, store, *, shared=None, retry=None, is_troubled=False, on_call=lambda name, key: None
+    ):
+        self.shared = shared or store
         self.store, self._is_troubled, self._on_call = store, is_troubled, on_call
-        retry = seawall.Retry("slow", max_attempts=3, wait_duration="10m")
+        retry = retry or seawall.Retry("slow", max_attempts=3, wait_duration="10m")
         self.mail = seawall.Queue("mail", store, retry=retry, max_depth=1000)
         self.paused = seawall.Queue("paused", store)
         self.send = self.mail.task(name="send")(self._job())
@@ -27,7 +32,7 @@ class Application:
         self.old_order.step(name="all")(self._step("all"))
 
     def policies(self):
-        shared = {"store": self.store, "store_timeout": "30s"}
+        shared = {"store": self.shared, "store_timeout": "30s"}
         limit = {"limit_for_period": 100, "limit_refresh_period": "1000d", "timeout_duration": 0}
         limiters = [
             seawall.RateLimiter(name, algorithm=name, **limit, **shared)

@@ -45,12 +45,8 @@ RUNS = {
 }
 
 
-def fill_and_crash(url, notes):
-    keys = {}
-    store = seawall.connect(url)
-    app = Application(store, is_troubled=True, on_call=keys.__setitem__)
+def submit(app):
     send = app.send
-
     send.options(key="taken").enqueue("succeeded", note=TEXT)
     send.enqueue("dead", "refuse")
     send.enqueue("to be retried", "time out")
@@ -67,9 +63,12 @@ def fill_and_crash(url, notes):
         app.order.start(data, id=name, by="web")
     app.old_order.start({}, id="old version")
     time.sleep(0.3)
+    return asked_to_stop
 
-    worker = seawall.Worker(app.mail, app.paused, app.order, concurrency=30)
-    threading.Thread(target=worker.run, daemon=True).start()
+
+def reach_every_state(app, keys, asked_to_stop):
+    """Call it while a worker runs what `submit` stored."""
+    store = app.store
     for name, (_, status, last) in RUNS.items():
         until(lambda: f"{name} {last}" in keys and app.order.get(name).status == status)  # noqa: B023
     until(lambda: "asked to stop" in keys and app.mail.jobs("expired"))
@@ -80,14 +79,23 @@ def fill_and_crash(url, notes):
         limiter.acquire(60)
     breaker.transition_to("OPEN")
     threading.Thread(target=bulkhead.call, args=(threading.Event().wait,), daemon=True).start()
-    set_override(store, "payments", by="operator", reason=TEXT)
-    set_override(store, "search", "DISABLED", duration="30d")
+    set_override(app.shared, "payments", by="operator", reason=TEXT)
+    set_override(app.shared, "search", "DISABLED", duration="30d")
     for _ in range(2):
         with seawall.LeaderElection("resigned", store).lead():
             pass
-    seawall.LeaderElection("lapsed", store).lead().__enter__()
+    seawall.LeaderElection("lapsed", store, lease="1s").lead().__enter__()
     seawall.LeaderElection("held", store, lease="1d", holder="host:1").lead().__enter__()
     time.sleep(1)
+
+
+def fill_and_crash(url, notes):
+    keys = {}
+    app = Application(seawall.connect(url), is_troubled=True, on_call=keys.__setitem__)
+    asked_to_stop = submit(app)
+    worker = seawall.Worker(app.mail, app.paused, app.order, concurrency=30)
+    threading.Thread(target=worker.run, daemon=True).start()
+    reach_every_state(app, keys, asked_to_stop)
 
     Path(notes).write_text(json.dumps(keys))
     os.kill(os.getpid(), signal.SIGKILL)
