@@ -1,6 +1,5 @@
 """The subcommands of `seawall queues` that change jobs and queues."""
 
-import difflib
 import functools
 import json
 from collections.abc import Callable, Sequence
@@ -9,17 +8,16 @@ from typing import Any
 import click
 
 from seawall.cli.action_options import revision_option, with_author
+from seawall.cli.output import MAX_PREVIEWED, confirm_action, not_found
 from seawall.cli.search_options import job_filter
 from seawall.cli.store_options import with_store
-from seawall.config.problems import printable
 from seawall.core.audit import bulk_action
+from seawall.core.wording import counted
 from seawall.stores import Store
 from seawall.work.jobs import actions, records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import JobState
 from seawall.work.jobs.search import JobConditions, select_jobs
-
-_MAX_PREVIEWED = 10
 
 
 def _or_filter(on_named_jobs: Callable[..., None]) -> Callable[..., None]:
@@ -64,12 +62,9 @@ def _act_on_filter(
             f"Only the first {_jobs(len(chosen))} are chosen. Repeat this for more.", err=True
         )
     if ask:
-        for each in chosen.items[:_MAX_PREVIEWED]:
-            if job := records.find_job(store, each.id):
-                click.echo(printable(f"  {job.id} of {job.queue}: {job.task}, {job.state}"))
-        if len(chosen) > _MAX_PREVIEWED:
-            click.echo(f"  and {len(chosen) - _MAX_PREVIEWED:,} more")
-        click.confirm(f"{action.capitalize()} {_jobs(len(chosen))}?", abort=True)
+        first = (records.find_job(store, each.id) for each in chosen.items[:MAX_PREVIEWED])
+        previews = (f"{it.id} of {it.queue}: {it.task}, {it.state}" for it in first if it)
+        confirm_action(action, "job", len(chosen), previews)
     with bulk_action({"filter": json.dumps(conditions, default=str, ensure_ascii=False)}):
         changed = len(actions.apply_to_jobs(store, action, chosen, **who))
     click.echo(f"{actions.DONE[action].capitalize()} {_jobs(changed)}.")
@@ -192,9 +187,7 @@ def require_queue(store: Store, name: str, what: str = "queue") -> None:
     """End the command with an error if the store has no queue of this name."""
     names = records.queue_names(store)
     if name not in names:
-        near = difflib.get_close_matches(name, names, n=1)
-        hint = f". Did you mean {near[0]!r}?" if near else f" in {store.description}"
-        raise click.ClickException(f"there is no {what} {name!r}{hint}")
+        raise not_found(f"there is no {what} {name!r}", name, names, f" in {store.description}")
 
 
 def _require_job(store: Store, job: str | None) -> JobRecord:
@@ -205,8 +198,6 @@ def _require_job(store: Store, job: str | None) -> JobRecord:
     return record
 
 
-def _jobs(count: int) -> str:
-    return f"{count:,} job{'s' * (count != 1)}"
-
+_jobs = functools.partial(counted, noun="job")
 
 COMMANDS = [retry, cancel, delete, pause, resume, purge]

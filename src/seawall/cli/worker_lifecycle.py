@@ -7,7 +7,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from seawall.core.log import log
 from seawall.core.threads.start import start_thread, start_timer
 from seawall.work import Worker
 from seawall.work.execution import Executor
-from seawall.work.worker import WorkerSettings
+from seawall.work.worker_run import WorkerSettings
 
 #: The exit status of a supervised process that wants to be replaced. It is EX_TEMPFAIL.
 RESTART_STATUS = 75
@@ -76,18 +76,11 @@ class WorkerProcess:
             raise SystemExit(RESTART_STATUS)
 
     def _prepare(self, started: Callable[[], None] | None) -> Worker:
-        options, settings = self._options, self._options.settings
+        options = self._options
         sources = find_sources(options.targets)
         show_logs()
         around = None if options.around is None else find_around(options.around)
-        worker = Worker(
-            *sources,
-            concurrency=settings.concurrency,
-            grace=settings.grace,
-            max_jobs=settings.max_jobs,
-            around=around,
-            release=settings.release,
-        )
+        worker = Worker(*sources, around=around, **asdict(options.settings))
         if options.actuator is not None:
             host, port = options.actuator
             server = find_actuator(options.targets).serve(port, host=host)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from seawall.core.errors import ConfigError
 from seawall.core.settings import relaxed as relaxed
+from seawall.core.wording import printable
 
 _MAX_IN_A_MESSAGE = 20
 
@@ -66,13 +67,6 @@ def listing(lines: Sequence[str], heading: str = "") -> str:
     if len(lines) > len(shown):
         shown.append(f"and {len(lines) - len(shown):,} more; `seawall check` lists them all")
     return "\n  ".join([heading, *shown]) if heading else "\n".join(shown)
-
-
-def printable(text: str) -> str:
-    """Escape control characters, which could forge a log line or control a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def camel(name: str) -> str:

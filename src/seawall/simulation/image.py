@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from seawall.config.problems import printable
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
+from seawall.core.wording import printable
 from seawall.simulation.report import Outcome, Report
 from seawall.simulation.series import columns, describe_scenario, label, time_text
 

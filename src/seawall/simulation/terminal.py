@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from seawall.config.problems import printable
+from seawall.core.wording import printable
 from seawall.simulation.report import Outcome, Report, Slice
 from seawall.simulation.series import Column, columns, describe_scenario, label, time_text
 

@@ -8,21 +8,34 @@ from seawall.core.settings import Validator
 Id: TypeAlias = str | int | UUID
 
 
+class Name(Validator):
+    """Text that is safe to index, log and print."""
+
+    def __init__(self, max_length: int = 255) -> None:
+        self._max_length = max_length
+
+    @property
+    def expects(self) -> str:
+        return f"printable text of 1 to {self._max_length} characters"
+
+    def parse(self, value: Any) -> str:
+        if isinstance(value, str) and 0 < len(value) <= self._max_length and value.isprintable():
+            return str.__str__(value)
+        raise ValueError
+
+
 class IdText(Validator):
-    """An id or a key, as text that is safe to index, log and print. 17 and "17" are the same."""
+    """An id or a key, as a `Name`. 17 and "17" are the same."""
 
     expects = "a UUID, an int, or printable text of 1 to 255 characters"
 
     def parse(self, value: Any) -> str:
         if isinstance(value, int) and not isinstance(value, bool):
             value = int.__repr__(value)
-        elif isinstance(value, UUID):
-            value = str(value)
-        if not (isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable()):
-            raise ValueError
-        return str.__str__(value)
+        return NAME.parse(str(value) if isinstance(value, UUID) else value)
 
 
+NAME = Name()
 _ID = IdText()
 
 

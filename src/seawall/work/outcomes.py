@@ -6,29 +6,25 @@ A store cannot give these totals, because it deletes old runs and retries dead j
 import threading
 from collections import Counter
 
-from seawall.core.fork import register_after_fork
+from seawall.core.fork import call_after_fork
+
+_counts: Counter[tuple[str, str, str]] = Counter()
+_lock = threading.Lock()
 
 
-class _Totals:
-    def __init__(self) -> None:
-        self.counts: Counter[tuple[str, str, str]] = Counter()
-        self.after_fork()
-        register_after_fork(self)
-
-    def after_fork(self) -> None:
-        self.lock = threading.Lock()
-
-
-_totals = _Totals()
+@call_after_fork
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
 
 
 def count(kind: str, name: str, outcome: str) -> None:
     """Count one committed `outcome` of the queue or workflow `name`, as `kind` says."""
-    with _totals.lock:
-        _totals.counts[kind, name, outcome] += 1
+    with _lock:
+        _counts[kind, name, outcome] += 1
 
 
 def totals() -> dict[tuple[str, str, str], int]:
     """Return the counts by kind, name and outcome."""
-    with _totals.lock:
-        return dict(_totals.counts)
+    with _lock:
+        return dict(_counts)

@@ -11,10 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Protocol, TypeVar
 
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import SeawallError, StoreUnavailable
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Executor
-from seawall.work.jobs.claims import Claim
+from seawall.work.jobs.claims import Claim, PartitionLimits
+from seawall.work.queues.permits import PermitBuffer, QueuePermits
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.claims import Subscription
 from seawall.work.storage.operations import Batch
@@ -82,10 +84,17 @@ class Runner(ABC):
     resume_at = 0
     #: The same on the store's clock, if that is a test's and a rate limit is the reason.
     rate_limited_until = 0
+    #: The permits that this worker has taken from the source's rate limiter, if there is one.
+    permit_buffer: PermitBuffer | None = None
 
-    @abstractmethod
     def allowance(self, wanted: int, backlog: int) -> int:
         """Returns how many of `wanted` jobs may be claimed now, of about `backlog` that wait."""
+        if self.permit_buffer is None:
+            return wanted
+        allowed = self.permit_buffer.available(wanted, backlog)
+        self.resume_at = 0 if allowed else self.permit_buffer.resume_at
+        self.rate_limited_until = 0 if allowed else self.permit_buffer.limited_until
+        return allowed
 
     @abstractmethod
     def take(self, claims: list[Claim]) -> None:
@@ -152,6 +161,23 @@ class Runner(ABC):
 
     def join(self, deadline: float) -> None:  # noqa: B027
         """On the worker's thread: ends the runner's threads by `deadline`, on `time.monotonic`."""
+
+    def apply_limits(
+        self, max_running: int | None, partitions: PartitionLimits, permits: QueuePermits | None
+    ) -> None:
+        """Use the source's current limits on running jobs, and its rate limit."""
+        self.subscription = self.subscription._replace(
+            max_running=max_running, partitions=partitions
+        )
+        self.permit_buffer = PermitBuffer.replacing(self.permit_buffer, permits)
+        self.must_poll_first, self.resume_at = self.permit_buffer is not None, 0
+
+    def or_refund_in(self, delay: int | None) -> int | None:
+        """Return `delay`, or the time until unused permits must be refunded if that is shorter."""
+        if self.permit_buffer is None or (expires_at := self.permit_buffer.expires_at) is None:
+            return delay
+        refund_in = expires_at - SYSTEM_CLOCK.now()
+        return refund_in if delay is None else min(delay, refund_in)
 
 
 class Source(ABC):

@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
@@ -14,44 +13,15 @@ from seawall.core.errors import ConfigError, SeawallError
 from seawall.core.event_loops import require_asyncio
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
-from seawall.core.settings import Duration, Instance, Integer, Settings, Validator, setting
+from seawall.core.settings import Duration, Instance
 from seawall.core.threads.start import start_thread
 from seawall.core.waits import Park, Signal
 from seawall.work.execution import Around, AroundFunction, Executor
 from seawall.work.source import Source
-from seawall.work.worker_run import WorkerRun
+from seawall.work.worker_run import WorkerRun, WorkerSettings
 
 if TYPE_CHECKING:
     from asyncio import Task
-
-_MAX_RELEASE_LENGTH = 200
-
-
-class _Release(Validator):
-    expects = f"one line of text, of up to {_MAX_RELEASE_LENGTH} characters"
-
-    def parse(self, value: Any) -> str:
-        if isinstance(value, str) and 0 < len(value) <= _MAX_RELEASE_LENGTH and value.isprintable():
-            return value
-        raise ValueError
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class WorkerSettings(Settings):
-    """The settings of a `Worker`."""
-
-    concurrency: int = setting(8, Integer(1, 10_000), "How many jobs may run at once.")
-    grace: float = setting(
-        25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
-    )
-    max_jobs: int | None = setting(
-        None, Integer(1), "After this many attempts at jobs and steps, the worker stops by itself."
-    )
-    release: str | None = setting(
-        None,
-        _Release(),
-        "Your application's release, for the list of workers. Default: `SEAWALL_RELEASE`.",
-    )
 
 
 class Worker:
@@ -185,16 +155,7 @@ class Worker:
         with self._starting:
             if self._run is not None:
                 raise SeawallError("this worker is running already")
-            grace = nanos(self.settings.grace)
-            run = self._run = WorkerRun(
-                self.settings.concurrency,
-                grace,
-                self.clock,
-                caller,
-                self._around,
-                self.settings.max_jobs,
-                self.settings.release,
-            )
+            run = self._run = WorkerRun(self.settings, self.clock, caller, self._around)
             if self._stopped_early:
                 run.stop()
             self._has_begun, self._stopped_early = True, False

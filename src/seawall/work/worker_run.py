@@ -3,13 +3,16 @@
 import os
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from seawall.core.clock import SYSTEM_CLOCK, Clock
-from seawall.core.durations import MILLISECOND, SECOND, describe
+from seawall.core.durations import MILLISECOND, SECOND, describe, nanos
 from seawall.core.errors import TimeLimitExceeded
+from seawall.core.settings import Duration, Integer, Settings, setting
 from seawall.stores.sql import SqlStore
 from seawall.work.execution import Around, Executor
+from seawall.work.ids import Name
 from seawall.work.poller import Poller, SlotAllocator
 from seawall.work.poller.sources import Wakeup
 from seawall.work.schedules.ticker import Ticker
@@ -26,6 +29,24 @@ HAND_BACK_TIMEOUT = 2 * SECOND
 # Meanwhile, results that came late get this long. Listeners get a moment after the last round.
 _REPORT_SECONDS = 2
 _LISTENER_SECONDS = 0.5
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WorkerSettings(Settings):
+    """The settings of a `Worker`."""
+
+    concurrency: int = setting(8, Integer(1, 10_000), "How many jobs may run at once.")
+    grace: float = setting(
+        25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
+    )
+    max_jobs: int | None = setting(
+        None, Integer(1), "After this many attempts at jobs and steps, the worker stops by itself."
+    )
+    release: str | None = setting(
+        None,
+        Name(200),
+        "Your application's release, for the list of workers. Default: `SEAWALL_RELEASE`.",
+    )
 
 
 class _GraceTimer:
@@ -47,20 +68,17 @@ class WorkerRun:
 
     def __init__(
         self,
-        concurrency: int,
-        grace: int,
+        settings: WorkerSettings,
         clock: Clock,
         caller: "Task[Any] | None",
         around: Around | None,
-        max_jobs: int | None,
-        app_release: str | None,
     ) -> None:
         import socket
 
         self.id = f"{socket.gethostname()}:{os.getpid()}:{os.urandom(3).hex()}"
-        self.app_release, self._clock = app_release, clock
+        self.app_release, self._clock = settings.release, clock
         self.until_idle = False
-        self._grace, self._caller = grace, caller
+        self._grace, self._caller = nanos(settings.grace), caller
         self._grace_period: _GraceTimer | None = None
         self._wakeup = Wakeup()
         self._pollers: list[Poller] = []
@@ -68,7 +86,15 @@ class WorkerRun:
         self._stores: list[SqlStore] = []
         self._skippers: set[TimeSkipper] = set()
         loop = None if caller is None else caller.get_loop()
-        self.executor = Executor(concurrency, clock, grace, self._wake_all, loop, around, max_jobs)
+        self.executor = Executor(
+            settings.concurrency,
+            clock,
+            self._grace,
+            self._wake_all,
+            loop,
+            around,
+            settings.max_jobs,
+        )
         self._slots = SlotAllocator(self.executor)
 
     @property

@@ -3,6 +3,7 @@
 import json
 import random
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 import seawall
 from seawall.testing import ManualClock
 from seawall.work import RunConflict
+from seawall.work.conversion import UNTYPED
 from seawall.work.workflow import checkpoints, commands
 from seawall.work.workflow.agent import StepOutcome
 from seawall.work.workflow.context import StepContext
@@ -25,6 +27,8 @@ from seawall.work.workflow.steps import Builder
 SECOND = 10**9
 NONCE = "0123456789abcdef" * 2
 
+NO_TYPES = SimpleNamespace(input_converter=UNTYPED, signal_converter=lambda name: UNTYPED)
+
 
 def nothing(ctx):
     pass
@@ -34,7 +38,7 @@ def random_plan(rng):
     twice = seawall.Retry("twice", max_attempts=2, wait_duration=1)
     order = rng.sample(["s0", "s1"], rng.choice([0, 0, 1, 2]))
     shared = {"retry": twice, "undo_retry": twice, "complete_by": 10, "undo_order": order}
-    builder = Builder("w", WorkflowSettings.build("w", shared))
+    builder = Builder("w", WorkflowSettings.build("w", shared), NO_TYPES)
 
     def asking():
         return {"approval": rng.choice("ab"), "timeout": 20} if rng.random() < 0.2 else {}

@@ -1,7 +1,6 @@
 """`seawall breakers`: see every process's circuit breakers, and override them."""
 
 import dataclasses
-import difflib
 import time
 from collections import Counter
 
@@ -10,8 +9,8 @@ import click
 from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.output import json_option, print_json, print_rows
 from seawall.cli.store_options import with_store
-from seawall.config.problems import printable
 from seawall.core.durations import SECOND, describe
+from seawall.core.wording import did_you_mean, printable
 from seawall.policies.breaker.state import State
 from seawall.policies.overrides import (
     FleetStatus,
@@ -82,8 +81,7 @@ def force_open(
     """Make the breaker NAME reject every call, in every process."""
     status = fleet_status(store)
     if status.processes and name not in status.names and not unknown:
-        near = difflib.get_close_matches(name, status.names, n=1)
-        hint = f" Did you mean {near[0]!r}?" if near else ""
+        hint = did_you_mean(name, status.names)
         raise click.ClickException(
             f"no live process has a circuit breaker {name!r}.{hint} To continue, add --unknown"
         )

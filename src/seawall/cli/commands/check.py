@@ -8,10 +8,11 @@ from typing import Any
 import click
 
 from seawall.cli.user_modules import import_option, load_names, names_option
-from seawall.config.problems import Origin, camel, printable
+from seawall.config.problems import Origin, camel
 from seawall.config.report import report
 from seawall.config.schema import json_schema
 from seawall.core.durations import describe, nanos
+from seawall.core.wording import counted, printable
 
 
 @click.command("check")
@@ -60,14 +61,11 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         for kind in dict.fromkeys([*chain["kinds"], *kinds[name]]):
             yield from _settings(by_key[kind, name])
         yield ""
-    for each in found["work"]:
-        yield click.style(f"{printable(each['name'])} (overrides the code)", bold=True)
-        yield from _settings(each)
-        yield ""
-    for each in found["configs"]:
-        yield click.style(f"{printable(each['name'])} (under configs)", bold=True)
-        yield from _settings(each)
-        yield ""
+    for section, note in (("work", "overrides the code"), ("configs", "under configs")):
+        for each in found[section]:
+            yield click.style(f"{printable(each['name'])} ({note})", bold=True)
+            yield from _settings(each)
+            yield ""
     if found["defaults"]:
         yield click.style("Names that are not listed (configs.default)", bold=True)
         for each in found["defaults"]:
@@ -82,7 +80,7 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
         (len(found["problems"]) - errors, "warning"),
     )
     profiles = printable(", ".join(found["profiles"]) or "none")
-    yield f"{', '.join(_count(*each) for each in counts)}. Profiles: {profiles}."
+    yield f"{', '.join(counted(*each) for each in counts)}. Profiles: {profiles}."
 
 
 def _settings(instance: Mapping[str, Any]) -> Iterator[str]:
@@ -117,7 +115,7 @@ def _problems(problems: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _bounds(attempts: int | None, seconds: float | None, waiting: float | None) -> str:
-    tries = "an unknown number of attempts" if attempts is None else _count(attempts, "attempt")
+    tries = "an unknown number of attempts" if attempts is None else counted(attempts, "attempt")
     if seconds is not None:
         return f"{tries}, {describe(nanos(seconds))} in all"
     waits = (
@@ -140,7 +138,3 @@ def _where(each: Mapping[str, Any]) -> str:
 
 def _label(kind: str) -> str:
     return kind.replace("_", " ")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -3,24 +3,24 @@
 import dataclasses
 import json
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 import click
 
 from seawall.cli.groups import ListsByDefault
-from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.output import json_option, print_json, print_list, print_rows
 from seawall.cli.queue_actions import COMMANDS, require_queue
 from seawall.cli.search_options import job_filter, paging_options, report_cut
 from seawall.cli.store_options import with_store
-from seawall.config.problems import printable
+from seawall.core.audit.conditions import utc_text
 from seawall.core.settings import Integer
+from seawall.core.wording import printable, shortened
 from seawall.stores import Store
 from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import search_jobs
-from seawall.work.jobs.summaries import group_dead_jobs
+from seawall.work.jobs.summaries import ErrorGroup, group_dead_jobs
 from seawall.work.paging import MAX_LIMIT
 
 T = TypeVar("T")
@@ -99,18 +99,13 @@ def show(store: Store, name: str, states: Sequence[str], limit: int, as_json: bo
     require_queue(store, name, "queue or job")
     found = {state: records.list_jobs(store, name, state, _one_more(limit)) for state in states}
     jobs = [job for each in found.values() for job in each[:limit]]
-    if as_json:
-        print_json([dataclasses.asdict(job) for job in jobs])
-    elif not jobs:
-        click.echo(f"No job of {name!r} is {' or '.join(states)}.")
-    else:
-        print_rows(
-            ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
-            (
-                (j.id, j.task, j.state, j.attempts, _when(j.enqueued_at), _short(j.error))
-                for j in jobs
-            ),
-        )
+    print_list(
+        jobs,
+        as_json,
+        ("Job", "Task", "State", "Attempts", "Enqueued", "Last error"),
+        lambda j: (j.id, j.task, j.state, j.attempts, utc_text(j.enqueued_at), _short(j.error)),
+        f"No job of {name!r} is {' or '.join(states)}.",
+    )
     if cut := [state for state, each in found.items() if len(each) > limit]:
         more = f"There are more {' and '.join(cut)} jobs"
         click.echo(f"{more}. `seawall queues search` lists them all.", err=True)
@@ -127,22 +122,8 @@ def search(store: Store, as_json: bool, **options: Any) -> None:
     page = search_jobs(store, **options)
     if not page and options["queue"] is not None:
         require_queue(store, options["queue"])
-    if as_json:
-        print_json([dataclasses.asdict(job) for job in page])
-    elif page:
-        print_rows(
-            ("Job", "Queue", "Task", "State", "Enqueued", "Finished", "Last error"),
-            (
-                (
-                    *(job.id, job.queue, job.task, job.state, _when(job.enqueued_at)),
-                    "-" if job.finished_at is None else _when(job.finished_at),
-                    _short(job.error),
-                )
-                for job in page
-            ),
-        )
-    elif page.next is None:
-        click.echo("No job fits the search.")
+    headings = ("Job", "Queue", "Task", "State", "Enqueued", "Finished", "Last error")
+    print_list(page, as_json, headings, _job_row, None if page.next else "No job fits the search.")
     report_cut(page, "job")
 
 
@@ -158,21 +139,9 @@ def errors(store: Store, limit: int, as_json: bool, **options: Any) -> None:
     groups = _largest(page.items[: _one_more(limit)], limit)
     if not page and options["queue"] is not None:
         require_queue(store, options["queue"])
-    if as_json:
-        print_json([dataclasses.asdict(each) for each in groups])
-    elif groups:
-        print_rows(
-            ("Jobs", "Queue", "Task", "First", "Latest", "Latest error"),
-            (
-                (
-                    *(f"{each.count:,}", each.queue, each.task),
-                    *(_when(each.first_at), _when(each.last_at), _short(each.example_error)),
-                )
-                for each in groups
-            ),
-        )
-    elif page.next is None:
-        click.echo("No dead job fits the search.")
+    headings = ("Jobs", "Queue", "Task", "First", "Latest", "Latest error")
+    if_empty = None if page.next else "No dead job fits the search."
+    print_list(groups, as_json, headings, _group_row, if_empty)
     report_cut(page, "job")
 
 
@@ -185,15 +154,23 @@ def partitions(store: Store, queue: str, limit: int, as_json: bool) -> None:
     """List the partitions that have the most unfinished jobs."""
     require_queue(store, queue)
     found = _largest(records.partition_stats(store, queue, _one_more(limit)), limit)
-    if as_json:
-        print_json([dataclasses.asdict(each) for each in found])
-    elif not found:
-        click.echo(f"No partition of {queue!r} has unfinished jobs.")
-    else:
-        print_rows(
-            ("Partition", "Ready", "Delayed", "Running"),
-            ((p.name, f"{p.ready:,}", f"{p.delayed:,}", f"{p.running:,}") for p in found),
-        )
+    print_list(
+        found,
+        as_json,
+        ("Partition", "Ready", "Delayed", "Running"),
+        lambda it: (it.name, f"{it.ready:,}", f"{it.delayed:,}", f"{it.running:,}"),
+        f"No partition of {queue!r} has unfinished jobs.",
+    )
+
+
+def _job_row(job: JobRecord) -> tuple[str, ...]:
+    times = utc_text(job.enqueued_at), "-" if job.finished_at is None else utc_text(job.finished_at)
+    return job.id, job.queue, job.task, job.state, *times, _short(job.error)
+
+
+def _group_row(group: ErrorGroup) -> tuple[str, ...]:
+    times = utc_text(group.first_at), utc_text(group.last_at)
+    return f"{group.count:,}", group.queue, group.task, *times, _short(group.example_error)
 
 
 def _show_job(job: JobRecord, as_json: bool) -> None:
@@ -207,7 +184,7 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
             if name in ("args", "kwargs", "result", "progress"):
                 value = json.dumps(value, ensure_ascii=False)
             elif name.endswith(("_at", "_for")):
-                value = _when(value)
+                value = utc_text(value)
             click.echo(f"{name:<13} {printable(str(value))}")
     if trace:
         click.echo("\n" + "\n".join(map(printable, trace.rstrip().split("\n"))))
@@ -225,8 +202,7 @@ def _largest(found: list[T], limit: int) -> list[T]:
 
 
 def _short(error: str | None) -> str:
-    error = error or ""
-    return error if len(error) <= 100 else error[:99] + "…"
+    return shortened(error or "", 100)
 
 
 def _age(seconds: float | None) -> str:
@@ -236,7 +212,3 @@ def _age(seconds: float | None) -> str:
         ((u, s) for u, s in (("d", 86_400), ("h", 3600), ("m", 60)) if seconds >= s), ("s", 1)
     )
     return f"{seconds / size:.1f}{unit}"
-
-
-def _when(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S}Z"

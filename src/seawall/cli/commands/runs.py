@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,21 +11,22 @@ from rich.table import Table
 from rich.text import Text
 
 from seawall.cli.action_options import revision_option, with_author
-from seawall.cli.output import json_option, print_json, print_table
+from seawall.cli.output import MAX_PREVIEWED, confirm_action, json_option, print_json, print_table
 from seawall.cli.search_options import paging_options, report_cut, run_filter
 from seawall.cli.store_options import with_store
 from seawall.core.audit import bulk_action
+from seawall.core.audit.conditions import utc_text
+from seawall.core.wording import counted, printable
 from seawall.stores import Store
 from seawall.stores.sql import require_durable
 from seawall.work import Run, RunRecord, RunStatus, RunSummary
 from seawall.work.workflow import find_run, stranded_versions
 from seawall.work.workflow.bulk import apply_to_runs
-from seawall.work.workflow.records import printable
 from seawall.work.workflow.search import search_runs, select_runs
 
 _COLOURS = {"completed": "green", "compensated": "yellow", "needs_attention": "bold red"}
 _UNFINISHED = (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING)
-_MAX_PREVIEWED = 10
+_runs = functools.partial(counted, noun="run")
 
 
 _data_option = click.option("--data", metavar="JSON", help="The step reads it as ctx.signal.")
@@ -55,7 +55,7 @@ def list_(store: Store, as_json: bool, **options: Any) -> None:
             table.add_row(
                 *map(Text, (run.id, run.workflow, str(run.version))),
                 status_text,
-                _time(run.started_at),
+                utc_text(run.started_at),
                 Text(printable(_note(run))),
             )
         print_table(table)
@@ -135,11 +135,8 @@ def _act_on_each(store: Store, runs: list[RunSummary], verb: str, *, ask: bool, 
         click.echo("No run fits the filter.")
         return
     if ask:
-        for run in runs[:_MAX_PREVIEWED]:
-            click.echo(f"  {run.id} of {run.workflow}: {run.status}")
-        if len(runs) > _MAX_PREVIEWED:
-            click.echo(f"  and {len(runs) - _MAX_PREVIEWED:,} more")
-        click.confirm(f"{verb.capitalize()} {_runs(len(runs))}?", abort=True)
+        previews = (f"{it.id} of {it.workflow}: {it.status}" for it in runs[:MAX_PREVIEWED])
+        confirm_action(verb, "run", len(runs), previews)
     wanted = [(run.workflow, run.id, run.revision) for run in runs]
     skipped = apply_to_runs(require_durable(store, "a workflow"), verb, wanted, **who)
     for why in skipped:
@@ -169,7 +166,7 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
         if tracebacks:
             lines += [printable(line) for line in entry.details.get("traceback", "").splitlines()]
         after = Text(f"{entry.time - record.started_at:.3f} s", justify="right")
-        table.add_row(_time(entry.time), after, Text("\n".join(lines)))
+        table.add_row(utc_text(entry.time), after, Text("\n".join(lines)))
     print_table(table)
     _show_waits(run, record)
     if record.status is RunStatus.NEEDS_ATTENTION:
@@ -182,7 +179,7 @@ def _show_waits(run: Run, record: RunRecord) -> None:
     for step, counts in record.children.items():
         click.echo(f"\n{step}: " + ", ".join(f"{count:,} {it}" for it, count in counts.items()))
         for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING):
-            for child in run.children(step, status)[:_MAX_PREVIEWED]:
+            for child in run.children(step, status)[:MAX_PREVIEWED]:
                 click.echo(f"  {child.id} of {child.workflow}: {status}")
     for name in record.awaiting:
         if name in record.awaiting_signals:
@@ -190,7 +187,7 @@ def _show_waits(run: Run, record: RunRecord) -> None:
         else:
             click.echo(f"\nIt waits for the approval {name!r}: approve or reject it.")
     if record.sleeps_until is not None:
-        click.echo(f"\nIt sleeps until {_time(record.sleeps_until)}.")
+        click.echo(f"\nIt sleeps until {utc_text(record.sleeps_until)}.")
 
 
 @_action
@@ -266,17 +263,9 @@ def _parse_json(text: str | None, option: str) -> Any:
         raise click.BadParameter("not JSON; text needs quotes", param_hint=option) from None
 
 
-def _runs(count: int) -> str:
-    return f"{count:,} run{'s' * (count != 1)}"
-
-
 def _note(run: RunSummary) -> str:
     notes = [f"awaits {approval}" for approval in run.awaiting] + run.errors[-1:]
     return "; ".join(notes + ["no worker has this version"] * run.stranded)
-
-
-def _time(seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%SZ", time.gmtime(seconds))
 
 
 def _table(*headings: str) -> Table:

@@ -1,7 +1,6 @@
 """`seawall schedules`."""
 
 import dataclasses
-import difflib
 from datetime import datetime
 from typing import Any
 
@@ -9,7 +8,7 @@ import click
 
 from seawall.cli.action_options import revision_option, with_author
 from seawall.cli.groups import ListsByDefault
-from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.output import json_option, not_found, print_json, print_rows
 from seawall.cli.store_options import with_store
 from seawall.core.durations import SECOND, describe
 from seawall.stores.sql import SqlStore
@@ -84,10 +83,8 @@ def _find(store: SqlStore, name: str, queue: str | None) -> ScheduleRecord:
         queues = " or ".join(repr(each.queue) for each in found)
         raise click.ClickException(f"several schedules are named {name!r}; add --queue {queues}")
     if not found:
-        near = difflib.get_close_matches(name, [each.name for each in known], n=1)
-        place = store.description if queue is None else repr(queue)
-        hint = f". Did you mean {near[0]!r}?" if near else f" in {place}"
-        raise click.ClickException(f"there is no schedule {name!r}{hint}")
+        place = f" in {store.description if queue is None else repr(queue)}"
+        raise not_found(f"there is no schedule {name!r}", name, [it.name for it in known], place)
     return found[0]
 
 

@@ -11,8 +11,8 @@ import click
 from rich.console import Console
 
 from seawall.cli.user_modules import import_option, load_names, names_option
-from seawall.config.problems import printable
 from seawall.core.log import log
+from seawall.core.wording import printable
 from seawall.policies import Pipeline
 from seawall.simulation import Configured, Scenario, built_in, load_scenario, simulate
 from seawall.simulation.image import check_can_plot, plot

@@ -2,13 +2,14 @@
 
 import os
 import re
+from typing import Any
 
 import click
 
 from seawall.cli.user_modules import uses_django
 from seawall.cli.worker_lifecycle import WorkerOptions, WorkerProcess
 from seawall.cli.worker_processes import supervise
-from seawall.work.worker import WorkerSettings
+from seawall.work.worker_run import WorkerSettings
 
 _DEFAULTS = WorkerSettings()
 
@@ -94,17 +95,15 @@ def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None
 @click.option("--namespace", metavar="NAME", help="Sets SEAWALL_NAMESPACE, for the same purpose.")
 def command(
     modules: tuple[str, ...],
-    concurrency: int,
     processes: int,
     grace: str,
-    max_jobs: int | None,
     max_memory: int | None,
     around: str | None,
-    release: str | None,
     until_idle: bool,
     actuator: tuple[str, int] | None,
     store: str | None,
     namespace: str | None,
+    **given: Any,
 ) -> None:
     """Run the queues and workflows of MODULE, such as myapp.jobs, or only the one called NAME.
 
@@ -117,10 +116,7 @@ def command(
     if namespace is not None:
         os.environ["SEAWALL_NAMESPACE"] = namespace
     duration = float(grace) if grace.replace(".", "", 1).isdecimal() else grace
-    settings = WorkerSettings.build(
-        "worker",
-        {"concurrency": concurrency, "grace": duration, "max_jobs": max_jobs, "release": release},
-    )
+    settings = WorkerSettings.build("worker", {**given, "grace": duration})
     options = WorkerOptions(modules, settings, until_idle, actuator, around, max_memory)
     if processes == 1:
         WorkerProcess(options, supervised=False).run()

@@ -1,14 +1,12 @@
 """`seawall workers`."""
 
 import dataclasses
-import difflib
 
 import click
 
-from seawall.cli.output import json_option, print_json, print_rows
+from seawall.cli.output import json_option, not_found, print_json, print_rows
 from seawall.cli.store_options import with_store
-from seawall.config.problems import printable
-from seawall.core.wording import rough_duration
+from seawall.core.wording import printable, rough_duration
 from seawall.stores import Store
 from seawall.work.worker_records import RunningWork, WorkerRecord, WorkerState, list_workers
 
@@ -42,9 +40,7 @@ def _select(known: list[WorkerRecord], wanted: str) -> list[WorkerRecord]:
     if found := [each for each in known if wanted in (each.id, each.host)]:
         return found
     names = {name for each in known for name in (each.id, each.host)}
-    near = difflib.get_close_matches(wanted, names, n=1)
-    hint = f". Did you mean {near[0]!r}?" if near else ""
-    raise click.ClickException(f"no worker has the id or host {wanted!r}{hint}")
+    raise not_found(f"no worker has the id or host {wanted!r}", wanted, names)
 
 
 def _row(worker: WorkerRecord) -> tuple[object, ...]:

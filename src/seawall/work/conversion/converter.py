@@ -48,11 +48,8 @@ class Converter:
         """Return the converter of `item_annotation`, or else of the items that `fn` returns."""
         if item_annotation is not None:
             return cls(item_annotation, scope_of(fn))
-        return cls.of_result(fn)._derived(item_of)
-
-    def list_of(self) -> "Converter":
-        """Return the converter of a list of this converter's values."""
-        return self._derived(lambda item: list[item])  # type: ignore[valid-type]
+        result = cls.of_result(fn)
+        return cls(result._annotation, result._scope, item_of)
 
     @property
     def is_plain(self) -> bool:
@@ -83,9 +80,6 @@ class Converter:
         if not self._is_ready:
             self._prepare()
         return deepcopy(data) if self._adapter is None else self._adapter.load(data, name)
-
-    def _derived(self, derive: Callable[[Any], Any]) -> "Converter":
-        return Converter(self._annotation, self._scope, lambda each: derive(self._derive(each)))
 
     def _prepare(self) -> None:
         """Threads that race here do the same work twice, which is harmless."""

@@ -15,7 +15,6 @@ from contextvars import Context
 from threading import Lock
 from typing import TYPE_CHECKING, Any
 
-from seawall.core import abandoned
 from seawall.core.cancellation import cancel
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND
@@ -249,11 +248,8 @@ class Executor:
         If the attempt holds a shared slot or is abandoned, it ends only when those calls have.
         """
         attempt = state.attempt
-        leftovers: list[Any] = []
-        if state.group.holds_slots or attempt.abandoned_at is not None:
-            leftovers = list(state.thread_calls or ())
-            with suppress(Exception):  # It reads the error's attributes, which can raise.
-                leftovers += filter(None, [abandoned.find_abandoned(None, error)])
+        must_wait = state.group.holds_slots or attempt.abandoned_at is not None
+        leftovers = state.leftover_calls(error) if must_wait else []
 
         def end_after_next(_: object = None) -> None:
             leftovers[:] = [each for each in leftovers if not each.done()]

@@ -1,8 +1,10 @@
 """The executor's state for each queue or workflow, and for each attempt."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from seawall.core.abandoned import find_abandoned
 from seawall.core.waits import Signal
 from seawall.work.execution.attempt import WorkAttempt
 from seawall.work.execution.rejections import RejectionBackoff
@@ -61,3 +63,10 @@ class AttemptState:
     task: "Task[None] | None" = None
     #: The unfinished calls that its coroutines have made with `asyncio.to_thread`.
     thread_calls: "set[Future[Any]] | None" = None
+
+    def leftover_calls(self, error: BaseException | None) -> list[Any]:
+        """Return futures for the calls that the function started on threads, and did not await."""
+        calls: list[Any] = list(self.thread_calls or ())
+        with suppress(Exception):  # It reads the error's attributes, which can raise.
+            calls += filter(None, [find_abandoned(None, error)])
+        return calls

@@ -7,13 +7,14 @@ from seawall.core.errors import ConfigError
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
+from seawall.work.ids import NAME
 from seawall.work.jobs import actions, records
 from seawall.work.jobs.records import JobRecord, PartitionStats, QueueStats
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.jobs.search import JobConditions, JobSearch
 from seawall.work.live_settings import Configurable
 from seawall.work.paging import Page
-from seawall.work.queues.settings import Name, QueueKeywords, QueueSettings
+from seawall.work.queues.settings import QueueKeywords, QueueSettings
 from seawall.work.schedules.schedule import Schedule
 
 
@@ -26,7 +27,7 @@ class BaseQueue(Configurable[QueueSettings]):
     kind = "queue"
 
     def __init__(self, name: str, store: Store, **settings: Unpack[QueueKeywords]) -> None:
-        super().__init__(Name().check("the name of a queue", name))
+        super().__init__(NAME.check("the name of a queue", name))
         if name.lower().startswith(WORKFLOW_PREFIX):
             raise ConfigError(f"the name of a queue cannot start with {WORKFLOW_PREFIX!r}")
         self.store = require_durable(store, self.title)

@@ -2,14 +2,14 @@
 
 from collections.abc import Mapping
 from contextvars import ContextVar
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from seawall.core.clock import SYSTEM_CLOCK
-from seawall.core.durations import SECOND
 from seawall.core.errors import SeawallError
 from seawall.work.jobs.claims import Claim
 from seawall.work.payloads import InvalidPayload, decode, encode
+from seawall.work.schedules.timing import to_datetime
 
 MAX_PROGRESS_BYTES = 4096
 
@@ -49,7 +49,7 @@ class JobContext:
     def scheduled_for(self) -> datetime | None:
         """The tick of the schedule that made this job, in UTC. `None` for any other job."""
         tick = self._claim.scheduled_for
-        return None if tick is None else datetime.fromtimestamp(tick / SECOND, UTC)
+        return None if tick is None else to_datetime(tick)
 
     @property
     def attempt(self) -> int:

@@ -12,21 +12,19 @@ from seawall.core.waits import Steps, block, wait
 from seawall.election import Term
 from seawall.policies import Retry
 from seawall.stores.base import Store
-from seawall.work.ids import Id, check_id
+from seawall.work.ids import NAME, Id, check_id
 from seawall.work.jobs.claims import MAX_TASKS
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.job import Job
 from seawall.work.queues.producer import EnqueueOptions, Producer
 from seawall.work.queues.runner import QueueRunner
-from seawall.work.queues.settings import Name, QueueKeywords, TaskSettings
+from seawall.work.queues.settings import QueueKeywords, TaskSettings
 from seawall.work.queues.task import PreparedJob, Task, Tasks
 from seawall.work.source import Runner, RunnerHost, Source
 
 P = ParamSpec("P")
 R = TypeVar("R")
-
-_NAME = Name()
 
 
 class _Decorator(Protocol):
@@ -83,7 +81,7 @@ class Queue(BaseQueue, Source):
             return partial(self.task, name=name, **settings)
         if not callable(fn):
             raise ConfigError("queue.task takes a function; to name it, write queue.task(name=...)")
-        name = _NAME.check("the name of a task", name or getattr(fn, "__name__", None))
+        name = NAME.check("the name of a task", name or getattr(fn, "__name__", None))
         if name in self._tasks:
             raise ConfigError(f"{self.title} already has a task {name!r}; give this one a name=")
         if len(self._tasks) >= MAX_TASKS:

@@ -15,7 +15,6 @@ from seawall.work.jobs.schema import JobState
 from seawall.work.queues import events
 from seawall.work.queues.attempt import JobAttempts, PendingResult
 from seawall.work.queues.base import BaseQueue
-from seawall.work.queues.permits import PermitBuffer
 from seawall.work.queues.progress import ProgressReports
 from seawall.work.queues.task import Tasks
 from seawall.work.source import Runner, RunnerHost
@@ -39,7 +38,6 @@ class QueueRunner(Runner):
         lease = nanos(queue.settings.lease)
         self.subscription = Subscription(queue.name, list(tasks), host.id, lease)
         self._queue, self._host = queue, host
-        self._permits: PermitBuffer | None = None
         self._attempts = JobAttempts(queue, tasks, host)
         self._finished = self._attempts.finished
         self._progress = ProgressReports(host.wake)
@@ -54,13 +52,9 @@ class QueueRunner(Runner):
 
     def apply_settings(self) -> None:
         queue, settings = self._queue, self._queue.settings
-        self.subscription = self.subscription._replace(
-            max_running=settings.max_running, partitions=settings.partition_limits
-        )
+        self.apply_limits(settings.max_running, settings.partition_limits, queue.permits)
         # A test that has skipped some days must still find its jobs.
         self.retention = MAX_DURATION if skipper_of(queue.store) else nanos(settings.retention)
-        self._permits = PermitBuffer.replacing(self._permits, queue.permits)
-        self.must_poll_first, self.resume_at = self._permits is not None, 0
         self._attempts.apply_settings()
 
     def spare(self) -> int:
@@ -74,25 +68,14 @@ class QueueRunner(Runner):
             return None
         if self._finished or self._unread or self._rejected:
             return 0
-        expires_at = None if self._permits is None else self._permits.expires_at
-        delay = self._progress.due_in()
-        if expires_at is None:
-            return delay
-        return min(expires_at - SYSTEM_CLOCK.now(), MAX_DURATION if delay is None else delay)
+        return self.or_refund_in(self._progress.due_in())
 
     def allowance(self, wanted: int, backlog: int) -> int:
-        if not self._attempts.group.accepting:
-            return 0
-        if self._permits is None:
-            return wanted
-        allowed = self._permits.available(wanted, backlog)
-        self.resume_at = 0 if allowed else self._permits.resume_at
-        self.rate_limited_until = 0 if allowed else self._permits.limited_until
-        return allowed
+        return super().allowance(wanted, backlog) if self._attempts.group.accepting else 0
 
     def take(self, claims: list[Claim]) -> None:
-        if self._permits is not None:
-            self._permits.spend(len(claims))
+        if self.permit_buffer is not None:
+            self.permit_buffer.spend(len(claims))
         report = self._progress.report
         for claim in claims:
             claim.on_progress = report
@@ -116,8 +99,8 @@ class QueueRunner(Runner):
     def add_writes(self, batch: Batch) -> int:
         if self._is_paused():
             return 0
-        if self._permits is not None:
-            self._permits.refund_unused(SYSTEM_CLOCK.now())
+        if self.permit_buffer is not None:
+            self.permit_buffer.refund_unused(SYSTEM_CLOCK.now())
         finished, sent = self._finished, self._sent
         while finished:
             result = finished[0].result
@@ -172,8 +155,8 @@ class QueueRunner(Runner):
             claim = self._unread.popleft()
             result = JobResult(claim.id, claim.fence, JobState.READY, refund=1, front=1)
             self._finished.append(PendingResult(claim, result, None, 0))
-        if self._permits is not None:
-            self._permits.refund_unused()
+        if self.permit_buffer is not None:
+            self.permit_buffer.refund_unused()
 
     def _is_paused(self) -> bool:
         """A cancelled coroutine gets a moment to clean up before another worker starts its job."""

@@ -1,7 +1,7 @@
 """The settings of a queue, and the options of a job."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal, TypedDict
 
@@ -22,20 +22,9 @@ from seawall.work.ids import IdText
 from seawall.work.jobs.claims import PartitionLimits
 from seawall.work.jobs.new_job import NewJob, new_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY
+from seawall.work.schedules.timing import from_datetime
 
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MAX_DEBOUNCE = 365 * DAY
-
-
-class Name(Validator):
-    """Text that is safe to index, log and print."""
-
-    expects = "printable text of 1 to 255 characters"
-
-    def parse(self, value: Any) -> str:
-        if not (isinstance(value, str) and 0 < len(value) <= 255 and value.isprintable()):
-            raise ValueError
-        return str.__str__(value)
 
 
 class Moment(Validator):
@@ -51,7 +40,7 @@ class Moment(Validator):
 
 def epoch_nanos(moment: datetime) -> int:
     """Return the nanoseconds from the epoch to `moment`, or 0 if it is before the epoch."""
-    return max((moment - _EPOCH) // timedelta(microseconds=1) * 1000, 0)
+    return max(from_datetime(moment), 0)
 
 
 class Isolation(StrEnum):

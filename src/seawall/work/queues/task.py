@@ -108,7 +108,7 @@ class Task(Generic[P, C, R]):
         payload, metadata = self._arguments.encode(args, kwargs), self._metadata()
         if self._is_plain and (job := self._producer.put_plain(self.name, payload, metadata)):
             return job
-        return block(self._put([self._with_options(payload, metadata)]))[0]
+        return block(self._put([self._options.new_job(self.name, payload, metadata)]))[0]
 
     async def enqueue_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Like `enqueue`, for a coroutine."""
@@ -166,16 +166,11 @@ class Task(Generic[P, C, R]):
         return (self._new_job(call if type(call) is tuple else (call,), {}) for call in calls)
 
     def _new_job(self, args: Args, kwargs: Kwargs) -> NewJob:
-        return self._with_options(self._payload(args, kwargs), self._metadata())
+        payload = self._arguments.encode(args, kwargs)
+        return self._options.new_job(self.name, payload, self._metadata())
 
     def _metadata(self) -> str | None:
         return hooks.metadata_for(self.queue.name, self.name) if hooks.installed else None
-
-    def _with_options(self, payload: str, metadata: str | None) -> NewJob:
-        return self._options.new_job(self.name, payload, metadata)
-
-    def _payload(self, args: Args, kwargs: Kwargs) -> str:
-        return self._arguments.encode(args, kwargs)
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r} of {self.queue.title}>"

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 from seawall.core.durations import MILLISECOND, DurationLike
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Boolean, Choice, Duration, Settings, setting
-from seawall.work.queues.settings import Name
+from seawall.work.ids import NAME, Name
 
 
 class Missed(StrEnum):
@@ -30,11 +30,11 @@ class _ZoneName(Name):
 class ScheduleSettings(Settings):
     """The settings of a `Schedule`."""
 
-    cron: str | None = setting(None, Name(), "A cron expression. Give this or `every`.")
+    cron: str | None = setting(None, NAME, "A cron expression. Give this or `every`.")
     tz: str | None = setting(None, _ZoneName(), "The time zone of `cron`. Unset: UTC.")
     every: float | None = setting(None, Duration(10 * MILLISECOND), "The time between ticks.")
     name: str | None = setting(
-        None, Name(), "Identifies it within its queue or workflow. Unset: the task's or workflow's."
+        None, NAME, "Identifies it within its queue or workflow. Unset: the task's or workflow's."
     )
     missed: Missed = setting(
         Missed.LATEST, Choice(*Missed), "Which ticks still run if they passed while no worker ran."

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from seawall.core.durations import SECOND, describe
 from seawall.core.errors import ConfigError
+from seawall.core.wording import did_you_mean
 
 #: Stands for a tick that never comes. It is the largest number that a store holds.
 NEVER = 2**63 - 1
@@ -171,12 +172,13 @@ def _zone(name: str) -> tzinfo:
             return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
         pass
-    import difflib
 
     known = available_timezones() - {"localtime"}
-    near = difflib.get_close_matches(name, known, n=1)
-    hint = f" Did you mean {near[0]!r}?" if near else ""
     raise ConfigError(
         f"tz is {name!r}, but must be a time zone such as 'Europe/Berlin'."
-        + (hint if known else " This system has no time zones: install tzdata.")
+        + (
+            did_you_mean(name, known)
+            if known
+            else " This system has no time zones: install tzdata."
+        )
     )

@@ -217,7 +217,7 @@ def register(queues: Sequence[str]) -> Operation[QueueRange]:
 
 def probe() -> Operation[Rows]:
     """Finds whether the store answers."""
-    return query("SELECT 1", {})
+    return query("SELECT 1", {}, list)
 
 
 def find_waiting(
@@ -225,15 +225,14 @@ def find_waiting(
 ) -> Operation[WaitingJobs]:
     """Finds the jobs that wait in `queue_range`, counting up to `max_count` for each task."""
 
-    def result(results: list[Rows]) -> WaitingJobs:
-        [rows] = results
+    def read(rows: Rows) -> WaitingJobs:
         return WaitingJobs(
             [TaskBacklog(*row) for row in rows if row[1] is not None],
             [row[0] for row in rows if row[1] is None],
         )
 
     values = {**queue_range._asdict(), "most": max_count, "running": int(count_running)}
-    return Operation([(_WAITING, values)], result, writes=False)
+    return query(_WAITING, values, read)
 
 
 def promote(queue: str) -> Operation[Rows]:
@@ -333,8 +332,7 @@ def _ordered(results: list[Rows]) -> Rows:
 
 def read_payloads(jobs: Sequence[str]) -> Operation[dict[str, str | None]]:
     """Reads the arguments of `jobs`. They are `None` for a job that no longer exists."""
-    statement = (_PAYLOADS, {"wanted": [(job,) for job in jobs]})
-    return Operation([statement], lambda results: dict(results[0]), writes=False)
+    return query(_PAYLOADS, {"wanted": [(job,) for job in jobs]}, dict)
 
 
 def complete(results: Sequence[JobResult]) -> Operation[States]:
@@ -371,7 +369,7 @@ def _states(results: list[Rows]) -> States:
 
 def held_by(worker: str, queue_range: QueueRange) -> Operation[Rows]:
     """Reads the id, fence and queue of each job that the store counts as `worker`'s."""
-    return query(_HELD_BY, {"worker": worker, **queue_range._asdict()})
+    return query(_HELD_BY, {"worker": worker, **queue_range._asdict()}, list)
 
 
 def renew(leases: dict[Claim, int]) -> Operation[tuple[list[Claim], list[Claim]]]:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows, SqlStore
-from seawall.work.storage.operations import WORKER_TIMEOUT, Operation
+from seawall.work.storage.operations import WORKER_TIMEOUT, Operation, query
 
 #: The signals that one run may receive.
 MAX_SIGNALS = 1000
@@ -116,16 +116,15 @@ def read(jobs: Iterable[str], max_bytes: int) -> Operation[list[StoredMessage]]:
 
     The data of the first is always there, and that of the others up to `max_bytes` in all.
     """
-    statement = (_READ, {"wanted": [(job,) for job in jobs], "max_bytes": max_bytes})
-    return Operation(
-        [statement], lambda results: [StoredMessage(*row) for row in results[0]], writes=False
-    )
+    values = {"wanted": [(job,) for job in jobs], "max_bytes": max_bytes}
+    return query(_READ, values, lambda rows: [StoredMessage(*row) for row in rows])
 
 
 def waiting(jobs: Iterable[str]) -> Operation[set[str]]:
     """Finds those of these runs that have a message to take."""
-    statement = (_WAITING, {"wanted": [(job,) for job in jobs]})
-    return Operation([statement], lambda results: {job for (job,) in results[0]}, writes=False)
+    return query(
+        _WAITING, {"wanted": [(job,) for job in jobs]}, lambda rows: {it for (it,) in rows}
+    )
 
 
 def send_signal(

@@ -50,9 +50,9 @@ def last_rows(results: list[Rows]) -> Rows:
     return results[-1]
 
 
-def query(sql: str, parameters: Parameters) -> Operation[Rows]:
-    """An operation of one statement that changes nothing."""
-    return Operation([(sql, parameters)], last_rows, writes=False)
+def query(sql: str, parameters: Parameters, read: Callable[[Rows], T]) -> Operation[T]:
+    """An operation of one statement that changes nothing. `read` makes its result from the rows."""
+    return Operation([(sql, parameters)], lambda results: read(results[0]), writes=False)
 
 
 def size_of(*texts: str | None) -> int:

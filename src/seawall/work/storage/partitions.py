@@ -23,7 +23,7 @@ from seawall.stores.sql import Rows
 from seawall.work.jobs.claims import Claim
 from seawall.work.storage import claims, held_slots
 from seawall.work.storage.claims import LOCK_QUEUE, Subscription
-from seawall.work.storage.operations import MAX_JOBS, Operation, last_rows
+from seawall.work.storage.operations import MAX_JOBS, Operation, last_rows, query
 from seawall.work.storage.partition_schema import jobs_of, turns_of
 
 
@@ -170,7 +170,7 @@ def has_turn(subscription: Subscription) -> Operation[bool]:
     """Finds whether `claim` would find a turn."""
     limits = subscription.partitions
     sql = _find_sql(limits.ordered, limits.max_running is not None, subscription.has_runs)
-    return Operation([(sql, _values(subscription))], lambda rows: bool(rows[0]), writes=False)
+    return query(sql, _values(subscription), bool)
 
 
 def claim(

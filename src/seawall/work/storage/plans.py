@@ -80,7 +80,7 @@ def find_conflicts(plans: Sequence[PlanRow]) -> Operation[Rows]:
 
     A row has the workflow, the plan, and the outline of those other steps.
     """
-    return query(_CONFLICTS, {"given": [each[:3] for each in plans]})
+    return query(_CONFLICTS, {"given": [each[:3] for each in plans]}, list)
 
 
 def workflows(store: SqlStore) -> list[str]:
@@ -104,7 +104,7 @@ def find_expired_or_overdue(leeway: int, age: int) -> Operation[Rows]:
 
     A row has the job, the fence, the worker, and whether the claim has expired.
     """
-    return query(_STALE_CLAIMS, {"leeway": leeway, "age": age})
+    return query(_STALE_CLAIMS, {"leeway": leeway, "age": age}, list)
 
 
 def stranded(store: SqlStore) -> Rows:

@@ -251,7 +251,7 @@ def start(job: str, workflow: str, plan: str, entries: str, how: NewStart) -> Op
 
 def first_page(job: str) -> Operation[Rows]:
     """Reads the page that `start` wrote, if the run exists."""
-    return query(_FIRST_PAGE, {"job": job})
+    return query(_FIRST_PAGE, {"job": job}, list)
 
 
 def read(wanted: Iterable[tuple[str, int]], max_bytes: int) -> Operation[list[JournalPage]]:
@@ -259,18 +259,16 @@ def read(wanted: Iterable[tuple[str, int]], max_bytes: int) -> Operation[list[Jo
 
     The text of the first page is always there, and that of the others up to `max_bytes` in all.
     """
-    statement = (_READ, {"wanted": list(wanted), "most": max_bytes})
-    return Operation([statement], _pages_in_order, writes=False)
+    return query(_READ, {"wanted": list(wanted), "most": max_bytes}, _pages_in_order)
 
 
-def _pages_in_order(results: list[Rows]) -> list[JournalPage]:
-    return sorted([JournalPage(*row) for row in results[0]], key=lambda page: page[:2])
+def _pages_in_order(rows: Rows) -> list[JournalPage]:
+    return sorted([JournalPage(*row) for row in rows], key=lambda page: page[:2])
 
 
 def lengths(jobs: Iterable[str]) -> Operation[dict[str, int | None]]:
     """Reads the length of each run's journal, which is `None` if there is no such run."""
-    statement = (_LENGTHS, {"wanted": [(job,) for job in jobs]})
-    return Operation([statement], lambda results: dict(results[0]), writes=False)
+    return query(_LENGTHS, {"wanted": [(job,) for job in jobs]}, dict)
 
 
 def append_claimed(appends: Sequence[Append]) -> Operation[set[str]]:

@@ -93,7 +93,7 @@ _RELEASE = """WITH free AS MATERIALIZED (
             SELECT id, digest FROM {each mine(id TEXT, digest TEXT)} AS m) {skip_locked})
     UPDATE {schedules} SET declared_until = {now}, revision = revision + 1 WHERE id {in free}"""
 _DELETE = """DELETE FROM {schedules} WHERE (id, revision) IN (
-    SELECT id, revision FROM {each rows(id TEXT, revision BIGINT)} AS old) RETURNING 1"""
+    SELECT id, revision FROM {each rows(id TEXT, revision BIGINT)} AS old)"""
 _MARK_JOBS = """UPDATE {jobs} SET scheduled_for = t.tick, retry_until = t.next_tick
     FROM {each ticks(job TEXT, tick BIGINT, next_tick BIGINT)} AS t
     WHERE id = t.job AND id {among ticks}"""
@@ -148,10 +148,9 @@ def update_audited(row: ScheduleRow, entry: NewEntry) -> Operation[bool]:
     return Operation([*write.statements, change], lambda results: bool(results[-1]))
 
 
-def delete(rows: Sequence[ScheduleRow]) -> Operation[int]:
-    """Deletes the rows whose `revision` is still current. Returns how many."""
-    statement = (_DELETE, {"rows": [(row.id, row.revision) for row in rows]})
-    return Operation([statement], lambda results: len(results[0]))
+def delete(rows: Sequence[ScheduleRow]) -> Operation[Rows]:
+    """Deletes the rows whose `revision` is still current."""
+    return Operation([(_DELETE, {"rows": [(row.id, row.revision) for row in rows]})], last_rows)
 
 
 def release(digests: Sequence[tuple[str, str]]) -> Operation[Rows]:

@@ -12,7 +12,7 @@ from seawall.core.durations import SECOND
 from seawall.stores.sql import Rows
 from seawall.work.jobs.schema import FRONT
 from seawall.work.storage.claims import QueueRange, Subscription, next_queue
-from seawall.work.storage.operations import Operation
+from seawall.work.storage.operations import Operation, query
 from seawall.work.storage.partition_schema import jobs_of
 
 #: The most rows that one statement changes, so that it does not hold its locks for long.
@@ -95,9 +95,7 @@ def find_queues_to_sweep(
     of a queue and its retention. Such a queue needs a sweep if a job finished longer ago than that.
     """
     values = {**queue_range._asdict(), "retentions": retentions}
-    return Operation(
-        [(_QUEUES_TO_SWEEP, values)], lambda rows: [name for (name,) in rows[0]], writes=False
-    )
+    return query(_QUEUES_TO_SWEEP, values, lambda rows: [name for (name,) in rows])
 
 
 def sweep(
@@ -121,4 +119,4 @@ def has_work(subscriptions: Sequence[Subscription]) -> Operation[bool]:
         for each in subscriptions
         for task in each.tasks
     ]
-    return Operation([(_HAS_WORK, {"tasks": tasks})], lambda rows: bool(rows[0]), writes=False)
+    return query(_HAS_WORK, {"tasks": tasks}, bool)

@@ -96,9 +96,9 @@ def read_all(with_attempts: bool) -> Operation[Rows]:
 
     Of the rows with one `digest`, only one has `sources`.
     """
-    return query(_ALL, {"attempts": int(with_attempts)})
+    return query(_ALL, {"attempts": int(with_attempts)}, list)
 
 
 def read_claims() -> Operation[Rows]:
     """Reads the worker, id, queue, task and attempt number of every running job."""
-    return query(_CLAIMED, {})
+    return query(_CLAIMED, {}, list)

@@ -92,12 +92,17 @@ def require_unchanged(
     # A cancellation that has a cause of its own comes from the run's parent.
     by_people = [it for it in changes if it.event in _ALREADY and "cause" not in it.data]
     if not by_people:
-        raise RunChanged(f"Already changed: the run has moved on, and is {state.status} now")
+        raise moved_on(state)
     entry = by_people[0]
     subject = entry.data.get("approval") or entry.data.get("signal")
     what = "the run" if subject is None else f"the {entry.subject} {subject!r}"
     who = who_and_why(entry.by, entry.data.get("reason"), entry.at / SECOND)
     raise RunChanged(f"Already {_ALREADY[entry.event]}: {what} was {entry.event}{who}")
+
+
+def moved_on(state: RunState) -> RunChanged:
+    """Return the error for a run that a worker has changed since the action's revision."""
+    return RunChanged(f"Already changed: the run has moved on, and is {state.status} now")
 
 
 def _matters(entry: JournalEntry, action: str, name: str) -> bool:

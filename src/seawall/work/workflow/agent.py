@@ -1,7 +1,6 @@
 """The agent, which makes one attempt at a step, an undo or a condition, and reports its outcome."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 from seawall.core import abandoned, classify
@@ -132,10 +131,7 @@ class Agent(WorkAttempt):
             return
         if not (attempt.thread_calls or abandoned.RUNNING):
             return
-        calls: list[Any] = list(attempt.thread_calls or ())
-        with suppress(Exception):  # It reads the error's attributes, which can raise.
-            calls += filter(None, [abandoned.find_abandoned(None, error)])
-        if not (calls := [each for each in calls if not each.done()]):
+        if not (calls := [each for each in attempt.leftover_calls(error) if not each.done()]):
             return
         if error is not None and self.abandoned_at is not None:
             # The executor holds the outcome back until these calls end, and it is then a late one.

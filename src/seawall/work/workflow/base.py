@@ -12,8 +12,8 @@ from seawall.stores import leases
 from seawall.stores.base import Store
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import UNTYPED, Converter
+from seawall.work.ids import NAME
 from seawall.work.live_settings import Configurable
-from seawall.work.queues.settings import Name
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.storage.schema import SCHEMAS
 from seawall.work.workflow.plan_version import PlanVersion
@@ -41,7 +41,7 @@ class BaseWorkflow(Configurable[WorkflowSettings]):
     ) -> None:
         """`input` is the type of a run's input. `signals` has the type of each signal's data."""
         super().__init__(name)
-        if ":" in Name().check("a workflow's name", name):
+        if ":" in NAME.check("a workflow's name", name):
             raise ConfigError(f"{self.title}: the name must not hold a colon")
         self.store = require_durable(store, self.title)
         self.store.register_schemas(*SCHEMAS, leases.SCHEMA)

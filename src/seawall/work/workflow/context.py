@@ -3,11 +3,11 @@
 import json
 from collections.abc import Callable
 from copy import copy
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-from seawall.core.durations import SECOND
+from seawall.work.schedules.timing import to_datetime
 from seawall.work.workflow.entries import STEP, UNDO
 from seawall.work.workflow.plan import Action, Plan
 from seawall.work.workflow.state import RunState
@@ -150,7 +150,7 @@ class StepContext:
     def scheduled_for(self) -> datetime | None:
         """The tick of the schedule that started this run, in UTC. `None` for any other run."""
         tick = (self._start if self._scope is None else self._scope.start).get("scheduled_for")
-        return None if tick is None else datetime.fromtimestamp(tick / SECOND, UTC)
+        return None if tick is None else to_datetime(tick)
 
     @property
     def key(self) -> str:

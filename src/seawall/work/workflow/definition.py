@@ -12,10 +12,9 @@ from seawall.core.settings import Duration, Integer
 from seawall.core.waits import Steps, block, wait
 from seawall.stores.base import Store
 from seawall.work import hooks
-from seawall.work.ids import Id, check_id
+from seawall.work.ids import NAME, Id, check_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
 from seawall.work.paging import Page
-from seawall.work.queues.settings import Name
 from seawall.work.schedules.schedule import Schedule
 from seawall.work.schedules.settings import ScheduleKeywords
 from seawall.work.schedules.targets import WorkflowSchedule
@@ -35,7 +34,7 @@ from seawall.work.workflow.tags import Tags, check_tags
 
 R = TypeVar("R")
 
-_NAME, _DELAY = Name(), Duration()
+_DELAY = Duration()
 _PRIORITY = Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY)
 
 
@@ -65,8 +64,7 @@ class Workflow(BaseWorkflow, Source):
         """
         if not isinstance(workflow, Workflow):
             raise ConfigError(f"{self.title}: a child must be a Workflow")
-        ours, theirs = self.store, workflow.store
-        if ours is not theirs and _identity(ours) != _identity(theirs):
+        if self.store is not workflow.store and _identity(self.store) != _identity(workflow.store):
             raise ConfigError(f"{self.title}: the child {workflow.name!r} must use the same store")
         return self._builder.add_child(workflow, settings)
 
@@ -215,7 +213,7 @@ class Workflow(BaseWorkflow, Source):
             if value := getattr(how, option):
                 data[option] = value
         if by is not None:
-            _NAME.check("by", by)
+            NAME.check("by", by)
         if hooks.installed and (metadata := hooks.metadata_for(queue, "start")):
             data["metadata"] = json.loads(metadata)
         yield from plan_version.start(run_id, by, data, how, conn)

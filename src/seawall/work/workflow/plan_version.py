@@ -13,7 +13,6 @@ from seawall.stores.caller_transaction import (
     connection_to_join,
 )
 from seawall.stores.sql import Rows, SqlStore
-from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.storage import plans, runs
 from seawall.work.storage.operations import Operation
 from seawall.work.storage.plans import PlanRow
@@ -93,8 +92,7 @@ class PlanVersion:
             self._declare()
         for schema in SCHEMAS:
             store.ensure(schema)
-        queue = WORKFLOW_PREFIX + self.row.workflow
-        while not start.notifying(store, queue).run(store, TIMEOUT):
+        while not start.notifying(store, journal.queue_of(job)).run(store, TIMEOUT):
             if self._is_repeat(runs.first_page(job).run(store, TIMEOUT), job, data):
                 return
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from seawall.core.durations import SECOND
+from seawall.core.wording import printable
 from seawall.work.workflow.actions import RunAction, applicable, revision_of
 from seawall.work.workflow.children import Children
 from seawall.work.workflow.entries import SIGNAL, JournalEntry, RunStatus
@@ -131,13 +132,6 @@ def _sleeps_until(state: RunState) -> float | None:
     if state.status is RunStatus.PENDING and "delay" in state.start:
         times.append(state.begins_at)
     return min(times) / SECOND if times and state.cause is None else None
-
-
-def printable(text: str) -> str:
-    """Escape control characters, so that `text` cannot control a terminal or add a false line."""
-    if text.isprintable():
-        return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _history_entry(number: int, entry: JournalEntry, text: str) -> HistoryEntry:

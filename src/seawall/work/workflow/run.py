@@ -15,17 +15,16 @@ from seawall.stores.base import TIMEOUT
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import without_slot
-from seawall.work.ids import Id
+from seawall.work.ids import NAME, Id
 from seawall.work.payloads import encode
 from seawall.work.poll import max_wait, poll_until
-from seawall.work.queues.settings import Name
 from seawall.work.storage import plans, run_deletion, run_search, runs
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.workflow import commands, journal, signals
-from seawall.work.workflow.actions import require_unchanged, revision_of
+from seawall.work.workflow.actions import moved_on, require_unchanged, revision_of
 from seawall.work.workflow.base import BaseWorkflow
 from seawall.work.workflow.entries import EntryEvent, RunStatus
-from seawall.work.workflow.errors import RunChanged, RunConflict
+from seawall.work.workflow.errors import RunConflict
 from seawall.work.workflow.plan import approvals_in, last_step, signals_in
 from seawall.work.workflow.records import HistoryEntry, RunRecord, record_of, steps_of_run
 from seawall.work.workflow.state import JournalDraft, RunState
@@ -74,7 +73,7 @@ class Run:
 
     async def record_async(self) -> RunRecord:
         """Like `record`, for a coroutine."""
-        return await wait(self.store.steps(self.record))
+        return await self._on_thread(self.record)
 
     def history(self) -> list[HistoryEntry]:
         """Read the run's journal, oldest entry first."""
@@ -86,7 +85,7 @@ class Run:
         """Return the child runs and the items that this run has started, oldest first."""
         self._status(TIMEOUT)
         only = None if status is None else str(Choice(*RunStatus).check("status", status))
-        step = None if step is None else Name().check("step", step)
+        step = None if step is None else NAME.check("step", step)
         plan = self._definition and self._definition.plan_version.plan
         known: dict[str, Any] = {each.name: each for each in plan.child_workflows} if plan else {}
         known[self.workflow] = self._definition
@@ -97,7 +96,7 @@ class Run:
         self, step: str | None = None, status: RunStatus | str | None = None
     ) -> list["Run"]:
         """Like `children`, for a coroutine."""
-        return await wait(self.store.steps(partial(self.children, step, status)))
+        return await self._on_thread(self.children, step, status)
 
     def wait(self, timeout: DurationLike | None = None) -> RunStatus:
         """Wait, through store outages, for `completed`, `compensated` or `needs_attention`.
@@ -134,9 +133,7 @@ class Run:
         if revision is not None:
             state = RunState.of(journal.require(store, self._job).entries)
             if revision != revision_of(state):
-                raise RunChanged(
-                    f"Already changed: the run has moved on, and is {state.status} now"
-                )
+                raise moved_on(state)
         if (found := run_deletion.status_and_parent(store, self._job)) is None:
             raise journal.not_found(self._job)
         status, parent = found
@@ -237,8 +234,7 @@ class Run:
         return await self._on_thread(self.resolve, result=result, **who)
 
     async def _on_thread(self, action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        result: T = await self.store.call(partial(action, *args, **kwargs)).wait()
-        return result
+        return await wait(self.store.steps(partial(action, *args, **kwargs)))
 
     def _signal(
         self,
@@ -304,7 +300,7 @@ class Run:
         if_revision: str | None = None,
     ) -> tuple[NewEntry, str | None]:
         """Check an action's keywords. Returns its audit entry and its `if_revision`."""
-        actor = Actor.checked(None if by is None else Name().check("by", by), reason)
+        actor = Actor.checked(None if by is None else NAME.check("by", by), reason)
         entry = NewEntry(actor, verb, "run", self.workflow, self.id, details)
         return entry, check_revision(if_revision)
 
@@ -339,8 +335,7 @@ class Run:
 
     def _result(self, timeout: DurationLike | None) -> Steps[Any]:
         yield from self._wait(timeout)
-        result = yield self.store.call(self._read_result)
-        return result
+        return (yield self.store.call(self._read_result))
 
     def _read_result(self) -> Any:
         entries, (version, outline) = journal.require(self.store, self._job).entries, self._plan()

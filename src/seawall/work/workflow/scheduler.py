@@ -23,7 +23,6 @@ from seawall.core.durations import MILLISECOND, nanos
 from seawall.core.log import log_failure
 from seawall.work.jobs.claims import Claim
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
-from seawall.work.queues.permits import PermitBuffer
 from seawall.work.source import Runner, RunnerHost
 from seawall.work.storage import messages, runs
 from seawall.work.storage.claims import Subscription
@@ -68,7 +67,6 @@ class Scheduler(Runner):
         self.subscription = Subscription(
             WORKFLOW_PREFIX + workflow.name, tasks, host.id, self._lease
         )
-        self._permits: PermitBuffer | None = None
         self._events = EventDispatcher(workflow)
         self._steps = StepExecutor(workflow, host, self._events)
         self._store, self._plan, self._name = workflow.store, self._steps.plan, workflow.name
@@ -99,11 +97,7 @@ class Scheduler(Runner):
     def apply_settings(self) -> None:
         workflow = self._steps.workflow
         settings = workflow.settings
-        self.subscription = self.subscription._replace(
-            max_running=settings.max_running, partitions=settings.partition_limits
-        )
-        self._permits = PermitBuffer.replacing(self._permits, workflow.permits)
-        self.must_poll_first, self.resume_at = self._permits is not None, 0
+        self.apply_limits(settings.max_running, settings.partition_limits, workflow.permits)
         self._steps.group.max_abandoned = settings.max_abandoned_steps
 
     def spare(self) -> int:
@@ -116,19 +110,10 @@ class Scheduler(Runner):
     def allowance(self, wanted: int, backlog: int) -> int:
         if self.error is not None or not self._steps.group.accepting:
             return 0
-        if self._permits is None:
-            return wanted
-        allowed = self._permits.available(wanted, backlog)
-        self.resume_at = 0 if allowed else self._permits.resume_at
-        self.rate_limited_until = 0 if allowed else self._permits.limited_until
-        return allowed
+        return super().allowance(wanted, backlog)
 
     def due_in(self) -> int | None:
-        due = self._runs_due_in()
-        if self._permits is None or (expires_at := self._permits.expires_at) is None:
-            return due
-        refund_in = expires_at - SYSTEM_CLOCK.now()
-        return refund_in if due is None else min(due, refund_in)
+        return self.or_refund_in(self._runs_due_in())
 
     def _runs_due_in(self) -> int | None:
         if self._pending or self._notified or self._maybe_lost:
@@ -147,8 +132,8 @@ class Scheduler(Runner):
         if not self._runs:
             self._schedule_check()
         self._set_time(claims[0].times[1])
-        if self._permits is not None:
-            self._permits.spend(sum(claim.fence == 1 for claim in claims))
+        if self.permit_buffer is not None:
+            self.permit_buffer.spend(sum(claim.fence == 1 for claim in claims))
         for claim in claims:
             if earlier := self._runs.get(claim.id):
                 self._release(earlier)
@@ -161,7 +146,9 @@ class Scheduler(Runner):
 
     def slots_soon_free(self) -> int:
         capacity = max(self._host.executor.concurrency - len(self._prefetched), 0)
-        return min(self._finishing, capacity) if self._ends_quickly and not self._permits else 0
+        return (
+            min(self._finishing, capacity) if self._ends_quickly and not self.permit_buffer else 0
+        )
 
     def prefetch(self, claims: list[Claim]) -> None:
         self.take(claims)
@@ -185,8 +172,8 @@ class Scheduler(Runner):
 
     def add_writes(self, batch: Batch) -> int:
         self._collect_pending()
-        if self._permits is not None:
-            self._permits.refund_unused(None if self._is_closing else SYSTEM_CLOCK.now())
+        if self.permit_buffer is not None:
+            self.permit_buffer.refund_unused(None if self._is_closing else SYSTEM_CLOCK.now())
         decisions, appends = {}, []
         began, self._finishing = SYSTEM_CLOCK.now(), 0
         lease_ends_at = began + self._lease
@@ -200,8 +187,8 @@ class Scheduler(Runner):
                 break
             inbox = run.inbox or []
             # A signal can wake a run during its start delay, so its first claim may not begin it.
-            if self._permits and run.claim.fence > 1 and run.state.status is RunStatus.PENDING:
-                self._permits.spend(1)
+            if self.permit_buffer and run.claim.fence > 1 and run.state.status is RunStatus.PENDING:
+                self.permit_buffer.spend(1)
             if (decision := self._decide(run, run.state, inbox)) is None:
                 continue
             if decision.state.running and not (decision.entries or inbox):

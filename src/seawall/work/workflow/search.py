@@ -12,10 +12,9 @@ from seawall.core.settings import Choice
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, require_durable
 from seawall.work import paging
-from seawall.work.ids import Id, check_id
+from seawall.work.ids import NAME, Id, check_id
 from seawall.work.paging import Page, Position, Section, Time
 from seawall.work.payloads import decode
-from seawall.work.queues.settings import Name
 from seawall.work.storage import job_search, plans, run_search
 from seawall.work.storage.run_search import RunScans
 from seawall.work.storage.scans import Row, Scan
@@ -173,7 +172,7 @@ def search_children(
     store: SqlStore, job: str, step: str | None, status: str | None, limit: int, cursor: str | None
 ) -> Page[ChildSummary]:
     """Return a page of the children of the run whose job this is, oldest first."""
-    step = None if step is None else Name().check("step", step)
+    step = None if step is None else NAME.check("step", step)
     status = None if status is None else str(Choice(*RunStatus).check("status", status))
     section = Section((), [run_search.children(job, step, status)], lambda row: True)
     page = paging.read_page(store, [section], Position.decode(cursor), limit, None)
@@ -210,7 +209,7 @@ def workflow_names(store: SqlStore, only: str | None = None) -> list[str]:
     if not is_used(store, RUNS, TIMEOUT):
         return []
     if only is not None:
-        return [] if ":" in Name().check("workflow", only) else [only]
+        return [] if ":" in NAME.check("workflow", only) else [only]
     return plans.workflows(store)
 
 

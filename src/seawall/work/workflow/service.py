@@ -8,7 +8,6 @@ from seawall.core.errors import StoreUnavailable
 from seawall.core.log import log
 from seawall.stores import leases
 from seawall.stores.sql import SqlStore
-from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.source import Runner
 from seawall.work.storage import messages, plans
 from seawall.work.storage.operations import Batch
@@ -72,7 +71,7 @@ class WorkflowService:
         """Wake the runs whose signals were sent without a lock on them."""
         store = self._store
         while found := messages.find_unannounced(store):
-            queues = {WORKFLOW_PREFIX + journal.run_of(job)[0] for _, job in found}
+            queues = {journal.queue_of(job) for _, job in found}
             if not messages.announce(found).notifying(store, *queues).run(store):
                 return
 

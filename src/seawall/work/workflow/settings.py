@@ -7,7 +7,8 @@ from typing import Any
 from seawall.core.durations import MILLISECOND, DurationLike
 from seawall.core.settings import Duration, Instance, Integer, Validator, setting
 from seawall.policies import RateLimiter, Retry
-from seawall.work.queues.settings import Name, PartitionKeywords, PartitionSettings
+from seawall.work.ids import NAME
+from seawall.work.queues.settings import PartitionKeywords, PartitionSettings
 
 
 class _NameList(Validator):
@@ -16,7 +17,7 @@ class _NameList(Validator):
     def parse(self, value: Any) -> tuple[str, ...]:
         if not isinstance(value, list | tuple):
             raise ValueError
-        names = tuple(map(Name().parse, value))
+        names = tuple(map(NAME.parse, value))
         if len(set(names)) < len(names):
             raise ValueError
         return names

@@ -13,8 +13,7 @@ from seawall.stores.caller_transaction import batch_in_transaction, connection_t
 from seawall.stores.dialect import Execute
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import Converter
-from seawall.work.ids import Id, check_id
-from seawall.work.queues.settings import Name
+from seawall.work.ids import NAME, Id, check_id
 from seawall.work.storage import messages
 from seawall.work.storage.messages import MAX_SIGNALS, SignalResult
 from seawall.work.storage.operations import Operation
@@ -45,7 +44,7 @@ class NewSignal(NamedTuple):
         return cls(
             name,
             None if key is None else check_id("key", key),
-            None if by is None else Name().check("by", by),
+            None if by is None else NAME.check("by", by),
             converter.encode(data, f"the data of the signal {name!r}"),
         )
 
@@ -53,7 +52,7 @@ class NewSignal(NamedTuple):
 def require_known(title: str, outline: str, name: str) -> None:
     """Raise `ConfigError` unless a step of `outline` waits for the signal `name`."""
     known = dict.fromkeys(signals_in(outline).values())
-    if Name().check("a signal's name", name) in known:
+    if NAME.check("a signal's name", name) in known:
         return
     if name in approvals_in(outline).values():
         raise ConfigError(f"{title}: {name!r} is an approval; answer it with approve or reject")

@@ -10,7 +10,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.settings import Boolean, Duration, Instance, Integer, Settings, Validator, setting
 from seawall.core.shapes import Shape, shape_of
 from seawall.policies.retry.policy import Retry
-from seawall.work.queues.settings import Name
+from seawall.work.ids import NAME
 
 #: The children of one step that run at the same time, unless the step sets another number.
 DEFAULT_MAX_RUNNING = 100
@@ -61,12 +61,12 @@ class UndoSettings(Settings):
 class AlternativeSettings(UndoSettings):
     """The settings of an alternative. Steps have these too."""
 
-    name: str | None = setting(None, Name(), "The name in the journal. Unset: the function's.")
+    name: str | None = setting(None, NAME, "The name in the journal. Unset: the function's.")
     delay: float | Callable[[Any], Any] | None = setting(
         None, _Delay(), "How long to wait before it runs, or until when."
     )
-    signal: str | None = setting(None, Name(), "The signal to wait for before it runs.")
-    approval: str | None = setting(None, Name(), "The approval to wait for before it runs.")
+    signal: str | None = setting(None, NAME, "The signal to wait for before it runs.")
+    approval: str | None = setting(None, NAME, "The approval to wait for before it runs.")
     timeout: float | None = setting(
         None, Duration(MILLISECOND), "It gives up if its signal or approval takes longer than this."
     )
@@ -91,7 +91,7 @@ class _SequenceSettings(AlternativeSettings):
         None, StepFunction(), "The step is skipped unless this is true. The answer is journaled."
     )
     group: str | None = setting(
-        None, Name(), "Steps that follow one another with the same group run in parallel."
+        None, NAME, "Steps that follow one another with the same group run in parallel."
     )
     each: Callable[[Any], Any] | None = setting(
         None, StepFunction(), "Returns a list. The step runs once for each item of it."

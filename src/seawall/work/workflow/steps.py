@@ -9,7 +9,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.shapes import Shape, shape_of
 from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import retries
-from seawall.work.queues.settings import Name
+from seawall.work.ids import NAME
 from seawall.work.workflow.context import StepContext
 from seawall.work.workflow.entries import APPROVAL, CONDITION, DELAY, ITEMS, STEP, UNDO, Subject
 from seawall.work.workflow.plan import (
@@ -87,22 +87,11 @@ class Step(Generic[R]):
         return f"<Step {self.name!r}>"
 
 
-class _Untyped:
-    """The `Converters` of a workflow that declares no types."""
-
-    input_converter = UNTYPED
-
-    def signal_converter(self, name: str) -> Converter:
-        return UNTYPED
-
-
 class Builder:
     """Collects and checks a workflow's declarations. After `plan` is read, it accepts no more."""
 
-    def __init__(
-        self, title: str, settings: WorkflowSettings, converters: Converters | None = None
-    ) -> None:
-        self._title, self._settings, self._converters = title, settings, converters or _Untyped()
+    def __init__(self, title: str, settings: WorkflowSettings, converters: Converters) -> None:
+        self._title, self._settings, self._converters = title, settings, converters
         self._steps: list[PlanStep] = []
         self._names: set[str] = set()
         self._own_settings: dict[Action, UndoSettings] = {}
@@ -176,7 +165,7 @@ class Builder:
         return self._check_name(name)
 
     def _check_name(self, name: str) -> str:
-        if Name().check(f"{self._title}: a step's name", name) in self._names:
+        if NAME.check(f"{self._title}: a step's name", name) in self._names:
             raise ConfigError(
                 f"{self._title} has two steps named {name!r}. The journal tells steps apart by "
                 "name, so rename one, or give it name="

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from seawall.core.durations import MILLISECOND, describe
+from seawall.core.wording import counted
 from seawall.work.workflow.entries import (
     APPROVAL,
     CHILDREN,
@@ -117,8 +118,7 @@ def _about_attempt(entry: JournalEntry) -> str:
     if event == "succeeded" and entry.subject == CONDITION:
         return f"{entry.name} is {'needed' if data['result'] else 'skipped'}"
     if event == "succeeded" and entry.subject == ITEMS:
-        count = len(data["result"])
-        return f"{subject} has {count:,} input{'s' * (count != 1)}"
+        return f"{subject} has {counted(len(data['result']), 'input')}"
     if "later" in data:
         return f"{subject} asked to come back in {wait}"
     if "leftover" in data:
