@@ -7,14 +7,17 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from functools import partial
 
+import psycopg
 import pytest
 from click.testing import CliRunner
 
+import seawall
 from seawall.cli import main
 from tests.stores.released import checks
 from tests.support.doc_tables import ROOT
-from tests.support.servers import program
+from tests.support.servers import PASSWORD, program
 from tests.upgrade.old_service import application
 
 SLOW = pytest.mark.chaos
@@ -42,6 +45,21 @@ def own_database(site, suffix=""):
         return site.url + suffix
     site.server.sql(f"CREATE DATABASE {site.namespace}{suffix}")
     return f"{site.url.removesuffix('postgres')}{site.namespace}{suffix}"
+
+
+def own_role(site, url):
+    """Returns the URL of a role that may create tables, and a function that takes that right."""
+    if site.kind == "sqlite":
+        return url, lambda: None
+
+    def sql(statement):
+        with psycopg.connect(url) as admin:
+            admin.execute(statement)
+
+    role = site.namespace
+    sql(f"CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'; GRANT CREATE ON SCHEMA public TO {role}")
+    revoke = f"REVOKE CREATE ON SCHEMA public FROM {role}, PUBLIC"
+    return url.replace("//seawall:", f"//{role}:"), partial(sql, revoke)
 
 
 def back_up(site, url):
@@ -73,7 +91,8 @@ def test_an_upgrade_loses_nothing(
     request, monkeypatch, release, old_service, sql_site, uses_redis, stop
 ):
     monkeypatch.setenv("SEAWALL_NAMESPACE", sql_site.namespace)
-    url = own_database(sql_site)
+    admin_url = own_database(sql_site)
+    url, forbid_new_tables = own_role(sql_site, admin_url)
     urls = [url, request.getfixturevalue("redis").url if uses_redis else url]
     service = old_service("serve", *urls)
     facts = json.loads(service.stdout.readline())
@@ -82,8 +101,9 @@ def test_an_upgrade_loses_nothing(
     service.send_signal(stop)
     service.wait()
     facts |= json.load(old_service("read", *urls).stdout)
-    backup = back_up(sql_site, url)
-    migration = CliRunner().invoke(main, ["migrate", "--store", url])
+    forbid_new_tables()
+    backup = back_up(sql_site, admin_url)
+    migration = CliRunner().invoke(main, ["migrate", "--store", admin_url])
     assert migration.exit_code == 0, migration.output
     calls = []
     app = application(*urls, on_call=lambda *call: calls.append(call))
@@ -94,6 +114,7 @@ def test_an_upgrade_loses_nothing(
             app, facts, calls, stop == signal.SIGKILL, delayed=("due soon", "due in a month")
         )
         checks.assert_shared_state_holds(app)
+        assert seawall.audit_trail(app.store, kind="run", id="waiting")[0].action == "approve"
     if stop == signal.SIGKILL:  # The way back: the backup opens, and the migrated store does not.
         assert json.load(old_service("read", backup, backup).stdout)["runs"] == facts["runs"]
         assert old_service("read", *urls).wait() == 1
