@@ -20,7 +20,7 @@ class Server:
 
     def __init__(self):
         self.script, self.timeouts, self.release = [], [], threading.Event()
-        self.trailers = [("served-by", "test")]
+        self.trailers, self.tenants = [("served-by", "test")], []
         handler = service(
             unary_unary=self._reply,
             unary_stream=self._replies,
@@ -37,6 +37,7 @@ class Server:
     def _replies(self, request, context):
         release, steps = self.release, self.script.pop(0) if self.script else None
         self.timeouts.append(context.time_remaining())
+        self.tenants.append(dict(context.invocation_metadata()).get("tenant"))
         context.set_trailing_metadata(self.trailers)
         request = request if isinstance(request, bytes) else b"".join(request)
         for step in steps or [request, b"!"]:
@@ -236,6 +237,13 @@ def test_a_time_limit_covers_a_users_interceptor(server):
         (client := GrpcClient(server.port, wrap=protect)).call("unary_unary")
     assert not raised.value.abandoned.done()
     client.close()
+
+
+def test_metadata_from_an_iterator_is_sent_with_every_attempt(connect, server, retry):
+    server.script = [["UNAVAILABLE"]]
+    connect(retry).call("unary_unary", metadata=iter({"tenant": "t"}.items()))
+
+    assert server.tenants == ["t", "t"]
 
 
 def test_policies_and_fallbacks_receive_the_request(connect, server):

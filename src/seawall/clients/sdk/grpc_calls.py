@@ -1,6 +1,7 @@
 """What the adapters for grpc and grpc.aio have in common."""
 
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -38,7 +39,9 @@ class GrpcCall(SdkCall):
         self.inner, self.options = method.inner, options
         headers = {}
         if options:
-            headers = dict(tuple(options.get("metadata") or ()))
+            if isinstance(metadata := options.get("metadata"), Iterator):
+                metadata = options["metadata"] = tuple(metadata)  # Each attempt reads it again.
+            headers = dict(tuple(metadata or ()))
             if (timeout := options.get("timeout")) is not None:
                 # As in gRPC's own retries, the caller's timeout covers all attempts together.
                 self._ends_at = time.monotonic() + timeout
