@@ -133,6 +133,18 @@ class Guard:
             raise UnguardedResult(f"{name_of(fn)} did not return an awaitable; use call instead")
         return result
 
+    def wrap_unchecked(self, fn: Fn, shape: Shape) -> Fn:
+        """Guard a callable that is made for one call, and whose `shape` is plain or coroutine.
+
+        It is quicker than `call` and `call_async`, because it has the wrappers' fast paths.
+        """
+        ref = self.chain_refs.get(shape) or self._chain_ref(shape)
+        if shape is _PLAIN:
+            return plain_wrapper(fn, ref)
+        if ref.compiled.may_offload and any(layer.offloads_calls for layer in self.layers()):
+            self.check_function(fn, shape)
+        return async_wrapper(fn, ref)
+
     # True for a layer that runs plain functions on threads of its own.
     offloads_calls = False
     # True for a layer that may run what is inside it more than once.

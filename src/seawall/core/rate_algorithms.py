@@ -222,10 +222,11 @@ class FixedWindow(RateAlgorithm):
         return is_free
 
     def refund(self, rate: Rate, now: int, at: int, permits: int) -> None:
-        if self.spare or self.permits < 0 or not self.paused_until <= now < self.ends:
+        is_current = self.paused_until <= now < self.ends <= at + rate.period
+        if is_current and not self.spare and 0 <= self.permits <= rate.limit - permits:
+            self.permits += permits  # Nobody waits, and the permits are of this window.
+        else:
             super().refund(rate, now, at, permits)
-        else:  # Nobody waits, and nothing has changed with time.
-            self._undo(rate, at, permits)
 
     def mark(self, rate: Rate, now: int, at: int, permits: int) -> int:
         """Return how many of the permits were taken from the windows before that of `at`."""

@@ -85,7 +85,7 @@ class SdkCall(Repeatable):
     def run(self) -> Any:
         """Run the policies, and return their result."""
         try:
-            return self.guard.call(self, self.request)
+            return self.guard.wrap_unchecked(self, self.seawall_shape)(self.request)
         except UsageError as carrier:
             error = carrier.args[0]
         finally:
@@ -183,7 +183,7 @@ class AsyncSdkCall(SdkCall):
 
     async def run(self) -> Any:
         try:
-            return await self.guard.call_async(self, self.request)
+            return await self.guard.wrap_unchecked(self, self.seawall_shape)(self.request)
         except UsageError as carrier:
             error = carrier.args[0]
         finally:

@@ -61,36 +61,31 @@ class _Channel(grpc.Channel):  # type: ignore[misc]
         self.close()
 
 
-class _BlockingCall(GrpcCall):
+class _UnaryCall(GrpcCall):
     @property
     def ends_at_deadline(self) -> bool:  # type: ignore[override]
         """gRPC's deadline covers the whole call, but not the code of a user's interceptor."""
-        return type(self.inner).__module__ == "grpc._channel"
+        return type(getattr(self.inner, "__self__", self.inner)).__module__ == "grpc._channel"
 
 
-class _UnaryCall(_BlockingCall):
-    def send(self, seconds: float | None, usage: Usage) -> Any:
-        return self.invoke(self.inner, seconds)
-
-
-class _CallWithStatus(_BlockingCall):
+class _CallWithStatus(_UnaryCall):
     #: Each reply that has come, with gRPC's object for its call.
     replies: list[tuple[Any, Any]]
 
     def send(self, seconds: float | None, usage: Usage) -> Any:
-        self.replies.append(pair := self.invoke(self.inner.with_call, seconds))
+        self.replies.append(pair := super().send(seconds, usage))
         return pair[0]
 
 
 class _FutureCall(GrpcCall):
     def send(self, seconds: float | None, usage: Usage) -> Any:
-        future = self.invoke(self.inner.future, seconds)
+        future = super().send(seconds, usage)
         return OpenResult(future, future.cancel)
 
 
 class _StreamCall(GrpcCall):
     def send(self, seconds: float | None, usage: Usage) -> Any:
-        replies = self.invoke(self.inner, seconds)
+        replies = super().send(seconds, usage)
         return Items(self, replies, usage, replies.cancel)
 
 
@@ -111,14 +106,15 @@ class _UnaryReply(Method):
     def with_call(self, *args: Any, **options: Any) -> tuple[Any, Any]:
         """Return the reply and gRPC's call. The call is `None` if a fallback has answered."""
         call = _CallWithStatus(self, _message(self, args, options), options)
-        call.replies = []
+        call.inner, call.replies = self.inner.with_call, []
         reply = call.run()
         return next((each for each in reversed(call.replies) if each[0] is reply), (reply, None))
 
     def future(self, *args: Any, **options: Any) -> Any:
         """Start one attempt, which holds its permits until it is done."""
-        result = _FutureCall(self, _message(self, args, options), options).run()
-        if not isinstance(result, OpenResult):
+        call = _FutureCall(self, _message(self, args, options), options)
+        call.inner = self.inner.future
+        if not isinstance(result := call.run(), OpenResult):
             return result
         future = (hold := Hold(result)).start()
         future.add_done_callback(partial(_end, hold))

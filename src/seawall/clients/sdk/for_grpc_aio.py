@@ -102,7 +102,7 @@ async def _end(hold: Hold, rpc: Any) -> None:
 
 class _UploadCall(AsyncSdkCall, GrpcCall):
     async def send(self, seconds: float | None, usage: Usage) -> Any:
-        rpc = await self.invoke(self.inner, seconds)
+        rpc = await super().send(seconds, usage)
 
         async def cancel() -> None:
             rpc.cancel()
@@ -112,7 +112,7 @@ class _UploadCall(AsyncSdkCall, GrpcCall):
 
 class _StreamCall(AsyncSdkCall, GrpcCall):
     async def send(self, seconds: float | None, usage: Usage) -> Any:
-        rpc = await self.invoke(self.inner, seconds)
+        rpc = await super().send(seconds, usage)
         return AsyncItems(self, rpc, usage, rpc.cancel)
 
 

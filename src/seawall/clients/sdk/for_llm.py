@@ -108,13 +108,14 @@ class _LlmCall(SdkCall):
         self._options = options
         body = fields["json_data"] if isinstance(fields["json_data"], dict) else {}
         body = {**body, **extra} if (extra := fields["extra_json"]) else body
-        request = SdkRequest(fields["url"].partition("?")[0], body, fields["headers"] or {})
+        path, headers = fields["url"].partition("?")[0], fields["headers"]
+        request = SdkRequest(path, body, {} if type(headers) is library.NotGiven else headers or {})
         if protection.tokens is not None and fields["method"].lower() == "post":
             request._estimate = llm_usage.estimate(request.operation, body)
             if keywords.get("stream"):
                 self._ask_for_usage(request)
         has_files = fields["files"] or fields.get("content")
-        super().__init__(protection, request, _files_of(options) if has_files else ())
+        SdkCall.__init__(self, protection, request, _files_of(options) if has_files else ())
 
     @property
     def service_error(self) -> Any:  # type: ignore[override]

@@ -37,7 +37,7 @@ class _Attempts(AsyncSdkCall, GrpcCall):
     replies: tuple[tuple[Any, Any], ...] = ()
 
     async def send(self, seconds: float | None, usage: Usage) -> Any:
-        reply = await (rpc := self.invoke(self.inner, seconds))
+        reply = await (rpc := GrpcCall.send(self, seconds, usage))
         self.replies += ((reply, rpc),)
         return reply
 

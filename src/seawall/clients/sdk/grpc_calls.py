@@ -9,7 +9,7 @@ import grpc
 from seawall.clients.request import shorter
 from seawall.clients.sdk.call import SdkCall
 from seawall.clients.sdk.protection import Protection
-from seawall.clients.sdk.request import SdkRequest
+from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core.errors import ConfigError
 from seawall.policies.hedge.policy import Hedge
 
@@ -46,14 +46,14 @@ class GrpcCall(SdkCall):
                 # As in gRPC's own retries, the caller's timeout covers all attempts together.
                 self._ends_at = time.monotonic() + timeout
         request = SdkRequest(method.name, message, headers)
-        super().__init__(method.protection, request, [message] if method.streams_requests else ())
+        files = [message] if method.streams_requests else ()
+        SdkCall.__init__(self, method.protection, request, files)
 
-    def invoke(self, inner: Any, seconds: float | None) -> Any:
-        """Call one of gRPC's own callables, for an attempt that the policies give `seconds`."""
+    def send(self, seconds: float | None, usage: Usage) -> Any:
         options = self.options
         if seconds is not None or self._ends_at is not None:
             options = {**options, "timeout": self.timeout(seconds)}
-        return inner(self.request.params, **options)
+        return self.inner(self.request.params, **options)
 
     def repeats_unanswered(self) -> bool:
         # Nothing in a call says whether it writes, so the policies must say that it is safe.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from seawall.clients.sdk.request import Usage
-from seawall.clients.sdk.tokens import DEFAULT_OUTPUT_TOKENS, count_in, input_tokens
+from seawall.clients.sdk.tokens import DEFAULT_OUTPUT_TOKENS, MAX_COUNT, count_in, input_tokens
 
 _GENERATING = ("/completions", "/responses", "/responses/compact", "/messages", "/complete")
 _MAX_OUTPUT = ("max_completion_tokens", "max_output_tokens", "max_tokens", "max_tokens_to_sample")
@@ -15,12 +15,16 @@ _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 def estimate(path: str, body: Mapping[str, Any]) -> int | None:
     """Return the most tokens that a POST is likely to use, or `None` if its endpoint uses none."""
-    if path.endswith("/embeddings"):
-        return input_tokens(body)
+    if not path.endswith(_GENERATING):
+        return input_tokens(body) if path.endswith("/embeddings") else None
     # A message can also be added to a stored thread, which runs no model.
-    if not path.endswith(_GENERATING) or (path.endswith("/messages") and "model" not in body):
+    if "model" not in body and path.endswith("/messages"):
         return None
-    output = count_in(body, *_MAX_OUTPUT) or DEFAULT_OUTPUT_TOKENS
+    output = DEFAULT_OUTPUT_TOKENS
+    for name in _MAX_OUTPUT:
+        if name in body and type(count := body[name]) is int and 0 < count <= MAX_COUNT:
+            output = count
+            break
     if "n" in body or "best_of" in body:
         output *= count_in(body, "best_of", "n") or 1
     return input_tokens(body) + output
@@ -38,7 +42,9 @@ def remaining_in(headers: Any) -> int | None:
 def tokens_in(usage: object) -> int | None:
     """Return the tokens that a reply's `usage` counts against the provider's limit."""
     usage = getattr(usage, "__dict__", usage)  # A pydantic model is slow to report a missing field.
-    if (total := count_in(usage, "total_tokens")) is not None:
+    if not isinstance(usage, dict):
+        return None
+    if type(total := usage.get("total_tokens")) is int and 0 <= total <= MAX_COUNT:
         return total
     output = count_in(usage, "output_tokens", "completion_tokens")
     return None if output is None else output + _input_in(usage)

@@ -6,8 +6,9 @@ from typing import Any
 from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core import classify
 from seawall.core.errors import ConfigError
-from seawall.core.shapes import Args
+from seawall.core.shapes import NO_RESULT, Args
 from seawall.core.waits import Steps
+from seawall.policies.limiter.base import PermitSpec
 from seawall.policies.limiter.permit_store import Reservation
 from seawall.policies.limiter.quota import LimiterView, Quota
 
@@ -21,8 +22,8 @@ _MAX_WORD = 2000
 DEFAULT_OUTPUT_TOKENS = 1024
 # Providers report what is left of one minute. That says nothing about a budget for a day.
 _MAX_LOWERED_PERIOD = 60.0
-# A larger count is a fault of the provider, and would block the limiter for good.
-_MAX_COUNT = 10**9
+#: A larger count is a fault of the provider, and would block the limiter for good.
+MAX_COUNT = 10**9
 
 
 class TokenLimit(LimiterView):
@@ -32,7 +33,7 @@ class TokenLimit(LimiterView):
     ticket is the reservation and the request.
     """
 
-    __slots__ = ()
+    __slots__ = ("_is_plain",)
 
     def __init__(self, tokens: object) -> None:
         if not isinstance(tokens, Quota):
@@ -47,6 +48,13 @@ class TokenLimit(LimiterView):
             return wanted if wanted < limit else limit
 
         super().__init__(limiter, replace(spec, permits=estimate) if spec.permits == 1 else spec)
+        # Whether it has neither keys nor the user's own estimate.
+        self._is_plain = spec == PermitSpec()
+
+    def try_admit_call(self, args: Args) -> Any:
+        request = args[0]
+        reservation = self._is_plain and self.limiter.try_reserve(request._estimate or 1)
+        return (reservation, request) if reservation else None
 
     def ticket_for(self, reservation: Reservation, args: Args) -> tuple[Reservation, SdkRequest]:
         return reservation, args[0]
@@ -56,17 +64,25 @@ class TokenLimit(LimiterView):
 
     def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         reservation, request = ticket
-        steps = self._settle_attempt(reservation, request, _claim(request))
+        steps = None
+        if (usage := _claim(request)) is None:  # Nothing was sent.
+            steps = self.settle_ticket(reservation, 0)
+        else:
+            if usage.tokens is not None:  # If the use is unknown, the estimate stays.
+                steps = self.settle_ticket(reservation, usage.tokens)
+            if usage.remaining is not None:
+                steps = _in_order(steps, self.lower(request, usage))
         if self.limiter.current_settings.drain_permissions_on_result is None:
             return steps
         return _in_order(steps, super().on_success(reservation, result))
 
     def on_error(self, ticket: Any, error: BaseException) -> Steps[None]:
-        reservation, request = ticket
-        # A policy further in has rejected this attempt, so any usage is that of another one.
-        usage = None if classify.is_rejection(error) else _claim(request)
-        yield from self._settle_attempt(reservation, request, usage) or ()
-        yield from super().on_error(reservation, error) or ()
+        if classify.is_rejection(error):
+            # A policy further in has rejected this attempt, so any usage is that of another one.
+            yield from self.settle_ticket(ticket[0], 0) or ()
+        else:
+            yield from self.on_success(ticket, NO_RESULT) or ()
+        yield from super().on_error(ticket[0], error) or ()
 
     def lower(self, request: SdkRequest, usage: Usage) -> Steps[None]:
         """Lower the free tokens to what the provider has said is left."""
@@ -78,16 +94,6 @@ class TokenLimit(LimiterView):
         ):
             key, _ = self.permit_spec.demand((request,), {})
             yield from self.limiter.permit_store.drain(key, remaining)
-
-    def _settle_attempt(
-        self, reservation: Reservation, request: SdkRequest, usage: Usage | None
-    ) -> Steps[None] | None:
-        """With no `usage`, nothing was sent. If the use is unknown, the estimate stays."""
-        used = 0 if usage is None else usage.tokens
-        steps = None if used is None else self.settle_ticket(reservation, used)
-        if usage is not None and usage.remaining is not None:
-            steps = _in_order(steps, self.lower(request, usage))
-        return steps
 
 
 def _in_order(first: Steps[None] | None, second: Steps[None] | None) -> Steps[None]:
@@ -130,7 +136,7 @@ def input_tokens(params: object) -> int:
             values += value
         elif isinstance(value, bytes):
             characters += _MEDIA_TOKENS * _CHARACTERS_PER_TOKEN
-    return -(-characters // _CHARACTERS_PER_TOKEN)
+    return (characters + _CHARACTERS_PER_TOKEN - 1) // _CHARACTERS_PER_TOKEN
 
 
 def _is_one_word(text: str) -> bool:
@@ -144,6 +150,6 @@ def count_in(values: Any, *names: str) -> int | None:
     is_dict = isinstance(values, dict)
     for name in names:
         value = values.get(name) if is_dict else getattr(values, name, None)
-        if type(value) is int and 0 <= value <= _MAX_COUNT:
+        if type(value) is int and 0 <= value <= MAX_COUNT:
             return value
     return None

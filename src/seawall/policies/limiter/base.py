@@ -55,6 +55,13 @@ class BaseLimiter(Policy[RateLimiterSettings]):
             return None
         return store.reserve_unkeyed(permits)
 
+    def try_reserve(self, permits: int) -> Reservation | None:
+        """Take unkeyed permits if that needs no wait, no store and no event."""
+        store = self.permit_store
+        if type(store) is not LocalPermitStore or self.has_routine_listeners or self.acquirer.turns:
+            return None
+        return store.reserve_unkeyed(permits)
+
     def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
         return self.confirm((yield from self._request(key, permits, max_wait)))
 
@@ -119,6 +126,10 @@ class PermitGate(Gate):
 
     limiter: BaseLimiter
     permit_spec: PermitSpec
+
+    def try_admit_call(self, args: Args) -> Any:
+        """Like `try_admit`, for a gate that reads a call's arguments without a user's function."""
+        return None
 
     def ticket_for(self, reservation: Reservation, args: Args) -> Any:
         """Return the ticket of a call whose permits a group of limiters has taken."""

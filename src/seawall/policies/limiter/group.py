@@ -13,7 +13,7 @@ from seawall.core.gate import Gate
 from seawall.core.guard import Guard
 from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Park, Steps
-from seawall.policies.limiter.base import BaseLimiter, PermitGate
+from seawall.policies.limiter.base import BaseLimiter, PermitGate, PermitSpec
 from seawall.policies.limiter.permit_store import QUOTE, Reservation
 from seawall.policies.limiter.turns import Turn, TurnQueues
 
@@ -222,10 +222,16 @@ class _GroupOfOne(LimiterGroup):
     def __init__(self, members: list[PermitGate]) -> None:
         super().__init__(members)
         self._member, self._limiter = members[0], members[0].limiter
+        self._takes_one = self._member.permit_spec == PermitSpec()
         self.on_success = self._member.on_success  # type: ignore[method-assign]
+
+    def try_admit(self) -> Any:
+        return self._limiter.try_reserve(1) if self._takes_one and not self._turns else None
 
     def admit(self, args: Args, kwargs: Kwargs) -> Any:
         member, limiter = self._member, self._limiter
+        if not self._turns and (ticket := member.try_admit_call(args)) is not None:
+            return ticket
         try:
             key, permits = member.permit_spec.demand(args, kwargs, limiter.name)
         except RequestNotPermitted as error:

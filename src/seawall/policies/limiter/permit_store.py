@@ -173,7 +173,8 @@ class LocalPermitStore:
                 self._return_batch()
             now = self._now()
             if self._unkeyed.take_if_free(self._rate, now, permits):
-                return Reservation(NO_KEY, permits, True, 0, now)
+                # A named tuple's own constructor would take as long as the rest.
+                return tuple.__new__(Reservation, (NO_KEY, permits, True, 0, now, 0, None, None))
             return None
 
     def refund_unkeyed(self, at: int, permits: int) -> None:

@@ -17,10 +17,11 @@ from typing import Any, Unpack
 
 from seawall.core.clock import Clock
 from seawall.core.gate import UNTRACKED
+from seawall.core.waits import Steps
 from seawall.policies.limiter.acquirer import PermitAcquirer
 from seawall.policies.limiter.base import BaseLimiter, PermitSpec
 from seawall.policies.limiter.events import RateLimiterSuccessfulAcquire
-from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore
+from seawall.policies.limiter.permit_store import NO_KEY, LocalPermitStore, Reservation
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.limiter.settings import RateLimiterKeywords, RateLimiterSettings
 
@@ -76,6 +77,9 @@ class RateLimiter(Quota, BaseLimiter):
         if self.has_routine_listeners:
             self.emit(RateLimiterSuccessfulAcquire, 1)
         return UNTRACKED
+
+    def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:
+        return super().on_success(ticket, result) if self._needs_outcomes else None
 
     def on_settings_changed(self, before: RateLimiterSettings) -> None:
         self.permit_store.apply_settings(self.settings)
