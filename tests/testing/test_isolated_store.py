@@ -252,6 +252,28 @@ def test_later_debounce_and_expiry(isolated, queue):
     assert (times, job.state) == ([START + 3 * HOUR, START + 4 * HOUR], "expired")
 
 
+@pytest.mark.parametrize("kind", ["job", "step"])
+def test_later_with_a_datetime_waits_until_that_time_on_the_stores_clock(isolated, real, kind):
+    times = []
+
+    def poll(*_):
+        times.append(isolated.now())
+        if len(times) < 2:
+            raise seawall.Later(START + 3 * HOUR)
+
+    isolated.advance("1h")
+    if kind == "job":
+        source = seawall.Queue("q", real)
+        source.task(poll).enqueue()
+    else:
+        source = seawall.Workflow("w", real)
+        source.step(poll)
+        source.start()
+    isolated.advance("1d", source)
+
+    assert times == [START + HOUR, START + 3 * HOUR]
+
+
 CONFTEST = """
 from django.conf import settings
 

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from seawall.core import classify
-from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.fork import register_after_fork
 from seawall.work import hooks, outcomes
-from seawall.work.execution import later_wait
+from seawall.work.execution.later import is_later
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 
 OUTCOMES = ("successful", "failed", "refused", "postponed")
@@ -53,7 +52,7 @@ class AttemptCounter:
             yield
             outcome = "successful"
         except BaseException as error:
-            if later_wait(error, SYSTEM_CLOCK) is not None:
+            if is_later(error):
                 outcome = "postponed"
             elif classify.is_rejection(error):
                 outcome = "refused"

@@ -1,7 +1,6 @@
 """Recognizes `Later` in what an attempt has raised."""
 
 from seawall.core.classify.resolve import findings
-from seawall.core.clock import Clock
 from seawall.core.durations import MAX_DURATION, SECOND, nanos
 from seawall.core.errors import Later
 
@@ -9,18 +8,24 @@ from seawall.core.errors import Later
 MAX_AWAITED_LATER = 5 * SECOND
 
 
-def later_wait(error: BaseException, clock: Clock) -> int | None:
+def later_wait(error: BaseException, now: int) -> int | None:
     """Return the nanoseconds that `error` asks to wait, or `None` if it is not a `Later`.
 
-    A group counts if it has nothing else, and then its longest wait applies.
+    `now` is the time on the store's clock. An exception group counts if it has only `Later`s, and
+    then its longest wait applies.
     """
     wait = 0
     for finding in findings(error):
         later = finding.path[-1]
         if not isinstance(later, Later):
             return None
-        wait = max(wait, nanos(later.seconds_from(clock.wall() / SECOND)))
+        wait = max(wait, nanos(later.seconds_from(now / SECOND)))
     return min(wait, MAX_DURATION)
+
+
+def is_later(error: BaseException) -> bool:
+    """Whether `error` is a `Later`, or an exception group that has nothing else."""
+    return later_wait(error, 0) is not None
 
 
 def without_later(error: BaseException) -> BaseException:

@@ -155,7 +155,7 @@ class JobAttempt(WorkAttempt):
         # A loop that shuts down cancels all its tasks, which is no fault of the job's.
         if not isinstance(error, Exception) and self._owner.host.is_ending():
             return self.handed_back()
-        if (wait := later_wait(error, self._owner.executor.clock)) is not None:
+        if (wait := later_wait(error, self._owner.queue.store.clock.wall())) is not None:
             # Unlike a job that is handed back, it goes behind the jobs that wait.
             claim = self.claim
             result = JobResult(claim.id, claim.fence, JobState.DELAYED, wait=wait, refund=1)

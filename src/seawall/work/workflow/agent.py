@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from seawall.core import abandoned, classify
-from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
 from seawall.core.effects import EffectWatch
-from seawall.work.execution import MAX_AWAITED_LATER, WorkAttempt, later_wait
+from seawall.work.execution import WorkAttempt
 from seawall.work.execution.attempt import CURRENT
 from seawall.work.execution.failure_log import log_mismatch
+from seawall.work.execution.later import is_later
 from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.payloads import StoredValueMismatch, describe_error
 from seawall.work.workflow.context import StepContext
@@ -170,10 +170,9 @@ class Agent(WorkAttempt):
         """Return the outcome of a function that raised `error`."""
         if self._was_cancelled(error):
             return self._outcome(CANCELLED, {})._replace(overdue=True)
-        if (wait := later_wait(error, SYSTEM_CLOCK)) is not None:
+        if is_later(error):
             # A step that asks to come back has usually started something.
-            later: EntryData = {"later": True, "doubt": True, "awaited": wait <= MAX_AWAITED_LATER}
-            return self._outcome("postponed", later, error)
+            return self._outcome("postponed", {"later": True, "doubt": True}, error)
         summary, traceback = describe_error(error)
         has_acted = self._effects is not None and self._effects.succeeded
         doubt = has_acted or classify.may_have_taken_effect(error)

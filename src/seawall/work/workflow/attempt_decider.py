@@ -6,7 +6,7 @@ from seawall.core.clock import Clock
 from seawall.core.durations import MAX_DURATION, MILLISECOND
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.log import log_failure
-from seawall.work.execution import later_wait, retries
+from seawall.work.execution import MAX_AWAITED_LATER, later_wait, retries
 from seawall.work.execution.rejections import RejectionBackoff, backoff
 from seawall.work.execution.retries import RetryDecision, RetryRules
 from seawall.work.payloads import StoredValueMismatch
@@ -66,8 +66,10 @@ class AttemptDecision(JournalDraft):
         ):
             event, data = "failed", {"error": data["error"], "doubt": True, "ran": True}
         elif event == "postponed":
-            data = data.copy()
-            data["until"] = self.now + self._postponement(step_state, outcome.error)
+            data, wait = data.copy(), self._postponement(step_state, outcome.error)
+            data["until"] = self.now + wait
+            if "later" in data:
+                data["awaited"] = wait <= MAX_AWAITED_LATER
         self.write(action.subject, event, action.name, **data)
         self._step_state(action, outcome.error)
         return True
@@ -177,8 +179,8 @@ class AttemptDecision(JournalDraft):
     def _postponement(self, step_state: StepState, rejection: BaseException | None) -> int:
         if rejection is None:
             return backoff(step_state.postponements, 0, self._clock.random())
-        if (wait := later_wait(rejection, self._clock)) is not None:
-            return min(wait, MAX_DURATION)
+        if (wait := later_wait(rejection, self.now)) is not None:
+            return wait
         rejections = self._rejections or RejectionBackoff(self._clock)
         return rejections.wait(rejection, step_state.postponements)
 
