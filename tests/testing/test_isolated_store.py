@@ -274,6 +274,19 @@ def test_later_with_a_datetime_waits_until_that_time_on_the_stores_clock(isolate
     assert times == [START + HOUR, START + 3 * HOUR]
 
 
+def test_the_descendants_of_a_scheduled_run_see_its_tick(isolated, real):
+    seen = []
+    parent, child, grandchild = (seawall.Workflow(name, real) for name in "abc")
+    grandchild.step(name="note")(lambda ctx: seen.append(ctx.scheduled_for))
+    child.child(grandchild)
+    parent.child(child)
+    [tick] = parent.schedule(every="1d").upcoming()
+
+    isolated.advance("1d", parent, child, grandchild)
+
+    assert seen == [tick]
+
+
 CONFTEST = """
 from django.conf import settings
 

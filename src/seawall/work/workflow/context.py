@@ -148,7 +148,7 @@ class StepContext:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick of the schedule that started this run, in UTC. `None` for any other run."""
+        """The tick of the schedule that started this run or its parent, in UTC. Else `None`."""
         tick = (self._start if self._scope is None else self._scope.start).get("scheduled_for")
         return None if tick is None else to_datetime(tick)
 

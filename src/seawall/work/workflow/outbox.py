@@ -76,6 +76,8 @@ def _new_child(
     if child is None:
         link["nonce"], link["past_pivot"] = state.start["nonce"], state.past_pivot
         return NewChild(workflow, new_id, plan.task, start)
+    if "scheduled_for" in state.start:
+        start["scheduled_for"] = state.start["scheduled_for"]
     start["grace"] = nanos(child.settings.lease)
     if child.settings.deadline is not None:
         start["deadline"] = nanos(child.settings.deadline)
