@@ -1,4 +1,13 @@
-"""Work that outlives a process: queues, workflows, and the worker that runs them."""
+"""Durable work: job queues, workflows, and the worker that runs them.
+
+This module exports the names that users import. All state is in a SQLite or PostgreSQL database,
+called the *store*, so work survives the end of a process.
+
+- `queues` and `workflow` have the classes that users declare work with.
+- `worker` runs that work. It uses `poller` to claim jobs, and `execution` to call functions.
+- `schedules` makes jobs at fixed times, and `jobs` reads and manages stored jobs.
+- `storage` has all the SQL.
+"""
 
 from seawall.work.hooks import Execution
 from seawall.work.jobs.actions import apply_to_jobs

@@ -1,6 +1,10 @@
-"""Hooks that let tracing follow a job from where it is enqueued to where it runs.
+"""Hooks with which tracing and metrics follow a job, from its enqueue to each of its attempts.
 
-A hook that raises is logged, and harms no job.
+`seawall.telemetry` calls `install`. Code that enqueues a job calls `metadata_for`, and a worker
+runs each attempt inside `around`. If a hook raises, the error is logged and the job goes on.
+
+- A *task* is a function that a queue can run. A *job* is one stored call of a task.
+- An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 from collections.abc import Callable, Mapping
@@ -80,7 +84,7 @@ def metadata_for(queue: str, task: str) -> str | None:
 
 
 class around:
-    """A block that runs inside every hook. None of them can swallow or replace its error."""
+    """A `with` block that enters every installed hook. No hook can suppress the block's error."""
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution

@@ -1,4 +1,8 @@
-"""Ids and keys that users choose. Each is stored as text, and may be given as a UUID or an int."""
+"""Validates the names, ids and keys that users give to queues, workflows, jobs and runs.
+
+Each is stored as text. A user may also give an id or a key as a UUID or an int. A `Validator`
+raises `ValueError` from `parse`, and its `check` turns that into a `ConfigError` for the user.
+"""
 
 from typing import Any, TypeAlias
 from uuid import UUID

@@ -1,8 +1,8 @@
-"""Lets configuration override the settings that code gives to queues and workflows.
+"""Lets a configuration file override the settings that code gives to queues and workflows.
 
-`seawall.config` calls `publish` with a function that returns the overrides for a name. They apply
-to the queues and workflows that exist, and to those that are created later. Each poller compares
-`version` in every round, and then tells its runners to read their settings again.
+`seawall.config` calls `check` and then `publish`, with a function that returns the overrides for a
+name. The overrides apply to the queues and workflows that exist, and to those that are created
+later. A running worker reads `version` regularly, and applies the new settings when it has risen.
 """
 
 import gc
@@ -32,7 +32,7 @@ _lock = RLock()
 
 
 class Configurable(Emitter, Generic[S]):
-    """A queue or a workflow, whose `settings` are those of its code with the overrides on top."""
+    """The base class of queues and workflows. `settings` is the code's settings plus overrides."""
 
     settings: S
     store: SqlStore
@@ -40,7 +40,10 @@ class Configurable(Emitter, Generic[S]):
 
     @property
     def permits(self) -> QueuePermits | None:
-        """The rate limit. Only a worker reads this: a shared limiter uses its store at once."""
+        """The permits of the `rate_limiter` setting, or `None` if there is no rate limit.
+
+        Only a worker reads this, because creating the permits starts to use the database.
+        """
         if (limiter := getattr(self.settings, "rate_limiter", None)) is None:
             self._permits = None
         elif self._permits is None or self._permits.limiter is not limiter:
@@ -89,7 +92,10 @@ def _errors(overrides: Overrides) -> list[str]:
 
 
 def publish(overrides: Overrides | None, instead_of: Overrides | None = None) -> None:
-    """Apply `overrides`. With `instead_of`, do so only if those are the current ones."""
+    """Apply `overrides` to every queue and workflow.
+
+    With `instead_of`, do so only if that is the function that was published last.
+    """
     global _overrides
     with _lock:
         if instead_of is not None and instead_of is not _overrides:

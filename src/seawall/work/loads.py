@@ -1,7 +1,13 @@
-"""How much work a store has, and whether a worker takes it. The dashboard reads this every second.
+"""`read_load`: counts the jobs and runs in a store, and finds those that no worker takes.
 
-Counts stop at `MAX_COUNTED`, so the cost depends on the number of queues and tasks, and not on the
-number of jobs. `jobs/records.py` has the exact counts. These functions block.
+The dashboard calls it every second, and the metrics use it too. Each count stops at `MAX_COUNTED`,
+so the cost does not grow with the number of jobs. `jobs/records.py` has the exact counts. These
+functions block.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *task* is a function that a queue can run. A *job* is one stored call of a task.
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+- A *plan* is the list of steps of one version of a workflow.
 """
 
 from collections import Counter, defaultdict
@@ -47,7 +53,7 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class QueueLoad:
-    """The jobs of a queue, or of a workflow's queue, whose tasks are the workflow's plans."""
+    """The counts of one queue's jobs. In a workflow's queue, each plan counts as a task."""
 
     name: str
     paused: bool
@@ -61,13 +67,13 @@ class QueueLoad:
     due: Count
     #: For how many seconds the oldest of those has been due.
     oldest_age: float | None
-    #: Per second, over the last minute or the last `MAX_COUNTED` jobs.
+    #: Jobs that succeeded per second, over the last minute or the last `MAX_COUNTED` jobs.
     success_rate: float
     #: How many live workers take jobs from the queue.
     workers: int
     #: The ready jobs of each task that no live worker takes.
     unserved: Mapping[str, Count]
-    #: Likewise the delayed jobs, but only of a workflow.
+    #: The delayed jobs of each task that no live worker takes. Only workflows have this.
     unserved_later: Mapping[str, Count]
 
     @property
@@ -122,6 +128,7 @@ def _queue_loads(store: SqlStore, names: list[str], coverage: Coverage) -> list[
 
 
 def _queue_load(name: str, rows: Rows, task_limit: int, coverage: Coverage) -> QueueLoad:
+    """Build a `QueueLoad` from the labeled rows of `storage.loads.of_queues`."""
     numbers, ages = Counter[str](), dict[str, float]()
     counts: defaultdict[str, dict[str, Count]] = defaultdict(dict)
     for label, task, number, age in rows:

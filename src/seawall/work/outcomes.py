@@ -1,6 +1,7 @@
-"""Counts the runs that ended and the jobs that died in this process, for its metrics.
+"""Counts the workflow runs that ended, and the jobs that failed for good, in this process.
 
-A store cannot give these totals, because it deletes old runs and retries dead jobs.
+Workers call `count`, and `telemetry/attempts.py` exports the totals as metrics. The database cannot
+give these totals, because old runs are deleted and failed jobs can be retried.
 """
 
 import threading
@@ -19,7 +20,7 @@ def _reset_lock() -> None:
 
 
 def count(kind: str, name: str, outcome: str) -> None:
-    """Count one committed `outcome` of the queue or workflow `name`, as `kind` says."""
+    """Add one to the total of `outcome`, for the `queue` or `workflow` (`kind`) called `name`."""
     with _lock:
         _counts[kind, name, outcome] += 1
 

@@ -1,8 +1,11 @@
-"""What the searches for jobs and for runs share: pages, cursors, and the checks of conditions.
+"""Pagination and argument checks, for the searches of jobs and of workflow runs.
 
-A search reads *sections* one after another. A section is a few scans that share one order; see
-`storage.scans`. A *cursor* names the section and the key at which a page ended. The conditions that
-no index serves are checked here, not in SQL, so they mean the same on every store.
+`jobs/search.py` and `workflow/search.py` build sections and call `read_page`. Users get a `Page`. A
+condition that no index serves is checked in Python, so it means the same in every database.
+
+- A *scan* reads a part of one index in order. A row's *key* is its position in that order.
+- A *section* is a few scans whose rows are merged. A search reads its sections one after another.
+- A *cursor* is text that names the section and the key at which a page ended.
 """
 
 import base64

@@ -1,4 +1,9 @@
-"""Encodes arguments and results as JSON that reads back unchanged, and errors as storable text."""
+"""Encodes the arguments, results and errors of jobs and workflow steps, so that they can be stored.
+
+A *payload* is such an argument or result, as JSON. `encode` accepts only values that would be
+decoded unchanged. For example, it rejects a tuple, which would come back as a list. Queues and
+workflows call it before they store a value, and workers call `describe_error` after a failure.
+"""
 
 import json
 import math
@@ -28,6 +33,8 @@ class StoredValueMismatch(InvalidPayload):
 
 
 class _NotSerializable(Exception):
+    """Why a value was rejected. `path` collects the keys that lead to it, innermost first."""
+
     def __init__(self, reason: str) -> None:
         self.reason = reason
         self.path: list[object] = []
@@ -127,6 +134,7 @@ def _frames(error: BaseException) -> str:
 
 
 def _storable(text: str, max_length: int) -> str:
+    """Cut the middle out of a long `text`, and escape the characters that a database rejects."""
     if len(text) > max_length:
         text = f"{text[: max_length // 2]}\n[...]\n{text[-max_length // 2 :]}"
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

@@ -1,4 +1,11 @@
-"""`poll_until`, which waits for a change in a store by querying it repeatedly."""
+"""Waits for a change in the database, by repeating a query with growing pauses.
+
+`Job.result` and `Run.wait` use `poll_until`. Code that only has to try again uses `pauses`. Times
+are in nanoseconds. In a test, the wait can move the database's clock forward (`time_skipping.py`).
+
+`Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+in a task (`core/waits.py`).
+"""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -48,9 +55,10 @@ def pauses(timeout: int) -> Iterator[Sleep]:
 def poll_until(
     store: Store, query: Callable[[int], T], is_final: Callable[[T], bool], timeout: int
 ) -> Steps[T]:
-    """Calls `query` until its answer is final or `timeout` has passed, and returns the last answer.
+    """Call `query` until its answer is final or `timeout` has passed. Return the last answer.
 
-    `query` takes a timeout of its own. An outage is waited out, and raised if it lasts to the end.
+    The argument of `query` is the timeout of that one query. If the database is unavailable, the
+    polling goes on. The error is raised only if it lasts until `timeout`.
     """
     if (skipper := skipper_of(store)) is not None:
         query = skipper.skipping(query, is_final, timeout, CURRENT.get() is not None)

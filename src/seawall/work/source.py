@@ -1,10 +1,16 @@
-"""The interface between a worker and its sources, which are queues and workflows.
+"""The interface between a worker and its *sources*, which are the queues and workflows it runs.
 
-The worker claims jobs, counts them against its concurrency, and renews their leases until they are
-released. A source's `Runner` runs the jobs and records their results. A runner does not use the
-store itself: it adds operations to batches, which the store's poller sends for all its runners.
+Each `Source` creates a `Runner` for the worker. The worker claims jobs and gives them to the
+runner. The runner runs them, records their results, and then releases the claims through its
+`RunnerHost`. A runner never uses the database itself. It adds its reads and writes to batches,
+which the poller sends. A runner's *turn* is its part of a round.
 
-A *round* is one pass of the poller's loop. A runner's *turn* is its part of a round.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+- A *slot* is one unit of a worker's `concurrency`.
+- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
 """
 
 from abc import ABC, abstractmethod
@@ -53,7 +59,7 @@ class RunnerHost(Protocol):
         """Whether the worker has been told to stop, though it may not have noticed yet."""
 
     def wake(self) -> None:
-        """Asks for a turn in the poller's next round."""
+        """Ask the poller to give this runner a turn in its next round."""
 
     def expect(self, attempts: int) -> None:
         """Report that attempts will start, so that the quickest can be recorded in one round."""
@@ -78,17 +84,18 @@ class Runner(ABC):
     retention: int | None = None
     #: Why this worker can run none of the source's jobs, until somebody changes something.
     error: SeawallError | None = None
-    #: Whether a claim that finds no job costs more than a query would.
+    #: Whether the poller must check for jobs before it claims. A claim takes a rate limit's
+    #: permits.
     must_poll_first = False
-    #: On the system clock: until when `allowance` would return 0.
+    #: Until this time on the system clock, the rate limit lets no job start.
     resume_at = 0
-    #: The same on the store's clock, if that is a test's and a rate limit is the reason.
+    #: The same time on the store's clock. It is set only if a test controls that clock.
     rate_limited_until = 0
     #: The permits that this worker has taken from the source's rate limiter, if there is one.
     permit_buffer: PermitBuffer | None = None
 
     def allowance(self, wanted: int, backlog: int) -> int:
-        """Returns how many of `wanted` jobs may be claimed now, of about `backlog` that wait."""
+        """Return how many of `wanted` jobs may be claimed now. About `backlog` jobs are waiting."""
         if self.permit_buffer is None:
             return wanted
         allowed = self.permit_buffer.available(wanted, backlog)
@@ -126,10 +133,13 @@ class Runner(ABC):
 
     @abstractmethod
     def spare(self) -> int:
-        """On any thread: return the claims that take no slot, minus any extra slots in use."""
+        """On any thread: return by how much the runner's claims exceed the slots that it uses.
+
+        A finished job has a claim and uses no slot. A run with parallel steps uses several slots.
+        """
 
     def blocked(self) -> int:
-        """On any thread: returns how many of the other claims run nothing until a round ends."""
+        """On any thread: return how many claims use a slot, but only wait for the database."""
         return 0
 
     @abstractmethod

@@ -1,4 +1,8 @@
-"""Reads the errors that jobs and runs have stored as text, to group them and to search them."""
+"""Reads the errors that jobs and workflow runs have stored as text, such as `OSError: disk full`.
+
+Searches use `ErrorCondition` to filter by error. Lists for operators use `error_type` to group
+errors, and to show a read-only user the class of an error without its message.
+"""
 
 import re
 from collections.abc import Iterable
@@ -26,7 +30,10 @@ def error_type(text: str | None) -> str | None:
 
 
 class ErrorCondition(NamedTuple):
-    """A search for an error of exactly this `type` that contains `text`, in any case."""
+    """A search's filter on errors. An error fits if its class is `type` and it contains `text`.
+
+    Either may be `None`. `text` is compared without regard to case.
+    """
 
     text: str | None
     type: str | None

@@ -1,8 +1,11 @@
-"""Moves a test's clock to the next thing that workers have to do, when they have nothing to do now.
+"""Moves a test's clock forward to the next job that is due, so that the test does not have to wait.
 
-`seawall.testing.isolated_store` is the only user. The workers are *at rest* if they hold no job,
-and none can be claimed or is due. The clock moves only then, so every job sees the time at which
-it became due.
+`seawall.testing.isolated_store` is the only user. The workers are *at rest* if they run no job, and
+no job is due. The clock moves only then, so every job sees the time at which it became due.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
 """
 
 from collections.abc import Callable, Iterator
@@ -48,9 +51,9 @@ class RunningWorker(Protocol):
         """Return when a job last ended or a tick last fired, on the system clock."""
 
     def is_quiet_since(self, time: int, waiting_counts: bool) -> bool:
-        """Whether it holds no job, and has found no tick due after `time` on the system clock.
+        """Whether the worker holds no job, and has found no tick due since the system time `time`.
 
-        With `waiting_counts`, an attempt that waits for another job or run counts as quiet.
+        With `waiting_counts`, a job that only waits for another job or run is ignored.
         """
 
     def stop(self) -> None:
@@ -68,9 +71,11 @@ class _Rest(NamedTuple):
 
 
 class TimeSkipper:
-    """Skips the time of `clock`, for the workers of the stores that have this clock.
+    """Moves `clock` forward, for the workers of the stores that use this clock.
 
-    By itself, it skips only the waits that `run_until_idle` would sit through.
+    A test moves it with `run_to`, or by waiting for a result (`skipping`). Between those, a
+    background loop skips only the waits that `Worker.run_until_idle` would wait for, such as a
+    short retry.
     """
 
     def __init__(self, clock: Clock, move_to: Callable[[int], None]) -> None:
@@ -94,7 +99,7 @@ class TimeSkipper:
             self._loop.stop(STUCK_AFTER)
 
     def _stop_workers(self) -> None:
-        """A worker that outlived the test would go on to take the jobs of the real store."""
+        """Stop all workers. One that outlived the test would take the jobs of the real store."""
         give_up_at = SYSTEM_CLOCK.now() + STUCK_AFTER
         while (workers := self.workers.copy()) and SYSTEM_CLOCK.now() < give_up_at:
             for worker in workers:
@@ -139,7 +144,10 @@ class TimeSkipper:
         timeout: int,
         in_attempt: bool,
     ) -> Callable[[int], T]:
-        """Return `query`, changed to skip up to `timeout` until its answer is final."""
+        """Return a version of `query` that moves the clock until its answer is final.
+
+        The clock moves by at most `timeout`. `in_attempt` is true if a job or a step is the caller.
+        """
         end = self._clock.wall() + timeout
 
         def run(query_timeout: int) -> T:
@@ -163,6 +171,7 @@ class TimeSkipper:
         return max([0, *(worker.active_at() for worker in self.workers.copy())])
 
     def _find_rest(self, waiting_counts: bool = False) -> _Rest | None:
+        """Return the time and the next due time if the workers are at rest, and else `None`."""
         with self._lock:
             workers, now = self.workers.copy(), self._clock.wall()
             if now != self._time:  # The test may have moved it.
@@ -197,6 +206,7 @@ class TimeSkipper:
                 self._move_to(time)
 
     def _skip_short_waits(self) -> int | None:
+        """One pass of the background loop. Returns the time until the next pass."""
         with self._lock:
             rest = None if self._is_driven else self._find_rest()
             if rest is not None and rest.next_at is not None:

@@ -1,4 +1,12 @@
-"""`Worker`, which runs the jobs of queues and the runs of workflows."""
+"""`Worker`, which runs the jobs of queues and the steps of workflows.
+
+Users create one in code, or start one with `seawall worker`. This class checks the arguments,
+handles signals, and offers the ways to run: blocking, in the background, or on an event loop. Each
+start creates a `WorkerRun`, which does the work.
+
+After `stop`, running jobs get a *grace period* to finish. Jobs that need longer go back to their
+queue, in the database that is called the *store*.
+"""
 
 import os
 import signal
@@ -152,6 +160,7 @@ class Worker:
             yield
 
     def _begin(self, caller: "Task[Any] | None" = None) -> WorkerRun:
+        """Create the `WorkerRun`. If `caller` is a task, coroutines run on its loop."""
         with self._starting:
             if self._run is not None:
                 raise SeawallError("this worker is running already")
@@ -210,6 +219,7 @@ class _SavedHandlers(dict[int, Any]):
 
 @contextmanager
 def _stopping_on_signals(run: WorkerRun) -> Iterator[None]:
+    """On the main thread, make SIGTERM and SIGINT stop `run` within a block."""
     saved = _SavedHandlers()
     register_after_fork(saved)
 

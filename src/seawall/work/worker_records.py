@@ -1,6 +1,13 @@
-"""Lists the workers of a store, as `seawall workers` and the actuator do.
+"""Lists the workers of a store, for `seawall workers`, the HTTP API and the dashboard.
+
+Each worker updates its row in the store every few seconds. That update is its *heartbeat*.
 
 Times are seconds since the epoch, by the store's clock. These functions block.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *task* is a function that a queue can run. A *job* is one stored call of a task.
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+- A *plan* is the list of steps of one version of a workflow.
 """
 
 import json
@@ -74,9 +81,10 @@ class WorkerRecord:
 
 
 class Coverage:
-    """A store's workers, and the work that the live ones take.
+    """A store's workers, and which tasks the live ones can run.
 
-    A workflow counts as the queue `workflow:NAME`, whose tasks are its plans.
+    `rows` and `claims` come from `storage.workers`. In a workflow's queue, each plan counts as a
+    task.
     """
 
     def __init__(self, rows: Sequence[_Row] = (), claims: Sequence[_Row] = ()) -> None:
@@ -144,7 +152,7 @@ def version_of(plan: str) -> int:
 
 
 class _Sources:
-    """The queues and workflows that several workers have in common, and how many are alive."""
+    """One set of queues and workflows. `alive` counts the live workers that have this set."""
 
     def __init__(self, text: str) -> None:
         self.tasks: dict[str, list[str]] = json.loads(text)
@@ -185,7 +193,7 @@ def _record(row: _Row, sources: _Sources, claims: Rows) -> WorkerRecord:
 
 
 def _running(claims: Rows, attempts: str, seen_at: int) -> tuple[RunningWork, ...]:
-    """Combine the claims, which are current, with the ages that the last heartbeat reported."""
+    """Return what a worker runs. The start times come from its last heartbeat's `attempts`."""
     began: dict[tuple[str, str, int | None], float] = {}
     for queue, id, number, age in json.loads(attempts):
         # A run's claim covers the attempts of several steps. The oldest comes first.

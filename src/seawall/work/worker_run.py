@@ -1,4 +1,15 @@
-"""One run of a worker, from its start to its stop. Its own thread never waits for a store."""
+"""`WorkerRun`: the life of a worker from a start to its stop. `Worker` creates one at each start.
+
+It starts the worker's threads, watches them for errors, and shuts them down in order. Its own
+thread never waits for a database, so a worker can stop during an outage. After a stop, running jobs
+get a *grace period* to finish. Times are in nanoseconds.
+
+- A *ticker* is the worker's thread that fires the schedules of one database.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+"""
 
 import os
 import time
@@ -60,10 +71,10 @@ class _GraceTimer:
 
 
 class WorkerRun:
-    """One run of a `Worker`. It starts an executor, and a poller and a ticker for each store.
+    """An executor, and a poller and a ticker for each database.
 
-    It watches them for errors, and shuts them down in order. To the pollers it is the
-    `PollerOwner`, and to a test's `TimeSkipper` the `RunningWorker`.
+    Its methods with no docstring implement two protocols: `PollerOwner` for the pollers, and
+    `RunningWorker` for a test's `TimeSkipper`.
     """
 
     def __init__(
@@ -134,6 +145,7 @@ class WorkerRun:
         self.wake()
 
     def found_idle(self) -> None:
+        """A poller or a ticker has found no work. Stop the worker if all the others agree."""
         # A job in one store may have enqueued into another, after that one was found idle.
         active_at = self.active_at()
         if self.stopping or not all(poller.is_idle_since(active_at) for poller in self._pollers):
@@ -166,6 +178,7 @@ class WorkerRun:
             poller.poll_now()
 
     def _no_tick_since(self, time: int) -> bool:
+        """Whether every ticker has found no tick due since `time`. Wakes those that have not."""
         behind = [ticker for ticker in self._tickers if not ticker.is_idle_since(time)]
         for ticker in behind:
             ticker.wake_if_older(time)
@@ -218,6 +231,7 @@ class WorkerRun:
             raise self._pollers[0].runners[0].error  # type: ignore[misc]
 
     def _shut_down(self) -> None:
+        """Abandon the running jobs, return them to their queues, and wait for the threads."""
         grace = self._grace_period = self._grace_period or _GraceTimer(self._clock, 0)
         runners = [runner for poller in self._pollers for runner in poller.runners]
         for ticker in self._tickers:

@@ -1,7 +1,12 @@
-"""Converts the values of one annotation with pydantic. Only this module and its helpers import it.
+"""`Adapter`: converts the values of one type annotation to JSON and back, with pydantic.
+
+A `Converter` creates one when a job's argument or result is not plain JSON. Error messages never
+quote a value, which may be a secret.
 
 pydantic writes some values in a form that it cannot read back, such as a `SecretStr` or an instance
 of a subclass. So each value is read back and compared before it is stored.
+
+A `Converter` turns values into JSON and back, as their type annotation says.
 """
 
 import json
@@ -107,6 +112,7 @@ def _explain(error: Exception) -> str:
 
 
 def _describe(detail: ErrorDetails) -> str:
+    """Describe one of pydantic's validation errors, without quoting the value."""
     kind, context, path = detail["type"], detail.get("ctx", {}), detail["loc"][1:]
     if kind in ("value_error", "assertion_error") or kind not in _BUILT_IN_ERRORS:
         text = f"a validator rejected it ({kind})"

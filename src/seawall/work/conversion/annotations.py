@@ -1,4 +1,10 @@
-"""Reads annotations, and tells which of them describe plain JSON. It does not import pydantic."""
+"""Reads a function's type annotations, and tells which of them describe plain JSON.
+
+*Plain* JSON is dicts, lists, text, numbers, booleans and `None`. A `Converter` stores such values
+as they are, and needs pydantic only for the others. This module does not import pydantic.
+
+A `Converter` turns values into JSON and back, as their type annotation says.
+"""
 
 import functools
 import inspect
@@ -47,6 +53,7 @@ def scope_of(fn: Callable[..., Any]) -> Scope:
 
 
 def _can_annotate(value: object) -> bool:
+    """Whether a local variable's value is a type or a module, which an annotation may refer to."""
     # `isinstance` would evaluate a lazy proxy, such as Flask's request.
     kind = type(value)
     return issubclass(kind, type | ModuleType) or kind.__name__.endswith(

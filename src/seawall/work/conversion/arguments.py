@@ -1,4 +1,10 @@
-"""`ArgumentConverter`, which turns the arguments of a call into a job's payload and back."""
+"""`ArgumentConverter`: turns the arguments of a call into the JSON that a job stores, and back.
+
+Each task has one. `enqueue` calls `encode`, and the worker calls `decode`. Both check the arguments
+against the function's signature, because the code may have changed between the two.
+
+A `Converter` turns values into JSON and back, as their type annotation says.
+"""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -63,6 +69,7 @@ class ArgumentConverter:
         return all(each.is_plain for each in self._converters.values())
 
     def _check_shape(self, args: Args, kwargs: Kwargs) -> None:
+        """Raise `InvalidPayload` unless the signature accepts these positions and keywords."""
         if (shape := (len(args), *kwargs)) != self._accepted_shape:
             try:
                 self._signature.bind(*args, **kwargs)
@@ -75,6 +82,7 @@ class ArgumentConverter:
     def _convert(
         self, convert: Callable[[Converter, Any, str], Any], noun: str, args: Args, kwargs: Kwargs
     ) -> tuple[list[Any], Kwargs]:
+        """Call `convert(converter, value, name)` for each argument. The name is for errors."""
         converters, count = self._converters, len(self._positional)
         new_args = [
             convert(converters[name], value, f"{noun} {name}")

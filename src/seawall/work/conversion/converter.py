@@ -1,4 +1,8 @@
-"""`Converter`, which stores the values of one annotation as JSON and loads them again."""
+"""`Converter`: stores the values of one type annotation as JSON, and loads them again.
+
+Tasks and workflows have one for each argument, input, signal and result. *Plain* JSON is dicts,
+lists, text, numbers, booleans and `None`. Any other type goes through pydantic (`adapter.py`).
+"""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -13,11 +17,11 @@ if TYPE_CHECKING:
 
 
 class Converter:
-    """Converts values by one annotation. It reads the annotation at its first use.
+    """Converts values as one annotation says. It reads the annotation at its first use.
 
-    With no annotation, a plain JSON one or one that cannot be used, a value must be plain JSON, and
-    is not checked against the annotation. Error messages start with the `name` that the caller
-    gives, and never quote a value. Any thread may use a converter.
+    If the annotation is missing, plain or unusable, a value must be plain JSON, and is not checked
+    against the annotation. Error messages start with the `name` that the caller gives, and never
+    quote a value. Any thread may use a converter.
     """
 
     __slots__ = ("_adapter", "_annotation", "_derive", "_is_ready", "_obstacle", "_scope")
@@ -82,7 +86,10 @@ class Converter:
         return deepcopy(data) if self._adapter is None else self._adapter.load(data, name)
 
     def _prepare(self) -> None:
-        """Threads that race here do the same work twice, which is harmless."""
+        """Resolve the annotation, and build an adapter if needed.
+
+        Two threads may safely do so at once.
+        """
         try:
             annotation = self._derive(self._scope.resolve(self._annotation))
             needs_adapter = not is_plain(annotation)

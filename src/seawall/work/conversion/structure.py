@@ -1,4 +1,8 @@
-"""Walks typed values: to compare two of them, and to give one a single JSON form."""
+"""Walks through nested values, such as dataclasses and pydantic models, for `adapter.py`.
+
+Before a job's argument or result is stored, `normalize` gives it one fixed JSON form. That JSON is
+then loaded again, and `find_difference` checks that the value has not changed.
+"""
 
 import dataclasses
 import json
@@ -65,6 +69,7 @@ def normalize(value: Any, data: Any) -> Any:
 
 
 def _fields_to_omit(value: Any) -> list[str]:
+    """Return the names of the fields of a dataclass or model that must not be stored."""
     if not isinstance(value, BaseModel):
         return [field.name for field in dataclasses.fields(value) if not field.init]
     # A partial update must still tell a field that was left out from one that was set to `None`.

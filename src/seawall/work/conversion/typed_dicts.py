@@ -1,4 +1,6 @@
-"""Makes pydantic take every `TypedDict`, and keep the keys that the class does not declare.
+"""Makes pydantic accept every `TypedDict`, and keep the keys that the class does not declare.
+
+`adapter.py` uses this when it builds the converter for a job's argument or result.
 
 On Python 3.11, pydantic refuses `typing.TypedDict`. So it is given an equal class from
 `typing_extensions`. A `TypedDict` can be a field of any of the user's classes, and the only way to
@@ -68,6 +70,7 @@ def _collect(annotation: Any, scope: Scope, classes: dict[Any, dict[str, Any]]) 
 
 
 def _hook_for(cls: Any, fields: dict[str, Any], config: ConfigDict) -> Any:
+    """Return a pydantic hook that replaces `cls` with an equal `typing_extensions.TypedDict`."""
     # A postponed annotation hides its `Required` or `NotRequired` from `__required_keys__`.
     annotations = {
         name: field

@@ -1,4 +1,10 @@
-"""Runs attempts. Jobs, steps, undos and conditions all go through one executor."""
+"""The part of a worker that calls users' functions. Queues and workflows share it.
+
+Start reading at `attempt.py` and `executor.py`. `monitor` enforces time limits, `retries` decides
+what follows a failure, and `loop` has the event loop for coroutines.
+
+An *attempt* is one call of the user's function, for a job or for a workflow's step.
+"""
 
 from seawall.work.execution.around import Around, AroundFunction
 from seawall.work.execution.attempt import WorkAttempt

@@ -1,4 +1,10 @@
-"""`Around`, the user's context manager around each attempt."""
+"""`Around`: runs each attempt inside the context manager that a user gives as `Worker(around=...)`.
+
+Users open a database transaction or a dependency scope in this way. The manager may be plain or
+async, and so may the function. All four combinations work.
+
+An *attempt* is one call of the user's function, for a job or for a workflow's step.
+"""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterator
@@ -82,7 +88,10 @@ def _run_inside(manager: Any, call: Callable[[], Any]) -> Any:
 
 
 class _Outcome:
-    """A block outside the user's manager. It raises again an error that the manager suppressed."""
+    """Keeps the function's result, and raises its error again if the user's manager suppressed it.
+
+    Enter it outside the user's manager, and enter `recording` inside.
+    """
 
     def __init__(self) -> None:
         self.result: Any = None
@@ -107,7 +116,7 @@ class _Outcome:
         if error is None and own_error is not None:
             raise own_error
         if error is not None and self._has_returned:
-            classify.add_doubt(error)  # Whatever the error says, the function has done its work.
+            classify.add_doubt(error)  # The function has run, so it may have had an effect.
 
 
 class _Blocking:

@@ -1,4 +1,13 @@
-"""One call of a user's function, with its time limit and its hooks."""
+"""`WorkAttempt`: one call of a user's function, for a job or for a workflow's step.
+
+Queues and workflows each have a subclass, and give its instances to the executor. This class sets
+the call's deadline, and wraps the call in the tracing hooks and in the user's `around` context
+manager.
+
+- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+"""
 
 import os
 import sys
@@ -32,7 +41,7 @@ class WorkAttempt(ABC):
     is_async: bool
     #: The time limit, counted from the moment at which its function is called.
     limit: int | None
-    #: If set, it is not started after `start_by`, and its time limit ends by `not_after`.
+    #: If set, the call does not start after `start_by`, and times out at `not_after` at the latest.
     start_by: int | None = None
     not_after: int | None = None
     deadline: deadlines.Deadline | None = None
@@ -72,7 +81,7 @@ class WorkAttempt(ABC):
         return {"queue": source, "job": execution.id, "task": self.name, **common}
 
     def enter(self) -> bool:
-        """Set up the attempt's context, just before the call. False withdraws the attempt."""
+        """Set up the attempt's context, just before the call. Return false to skip the call."""
         return True
 
     def leave(self) -> None:  # noqa: B027

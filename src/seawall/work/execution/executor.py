@@ -1,9 +1,14 @@
-"""The executor: runs a worker's attempts on threads and on an event loop, within its concurrency.
+"""`Executor`: runs a worker's attempts on threads and on an event loop, within its concurrency.
 
-An attempt needs one of `concurrency` slots to run. It releases the slot when it ends, when it is
-abandoned, and while it waits for another job or run. Abandoned attempts have a separate limit.
+Queues and workflows call `submit`. An attempt needs one of `concurrency` *slots* to run, and waits
+in line until it gets one. It releases its slot when it ends, when it is abandoned, and while it
+waits for another job or run. An attempt that is dropped before it starts is *withdrawn*.
 
 One lock guards every change of an attempt's state. Callbacks run after the lock is released.
+
+- An *attempt* is one call of the user's function, for a job or for a workflow's step.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
 """
 
 import sys
@@ -70,7 +75,8 @@ class Executor:
         self.waiting = 0
         #: Attempts that have ended or were abandoned.
         self.ended = 0
-        #: After this many have, the worker takes no more work. Any thread may lower it.
+        #: After this many attempts have ended, the worker takes no more work. Any thread may lower
+        #: it.
         self.max_attempts = max_attempts
         self._wake = wake
         self._lock = Lock()
@@ -226,6 +232,7 @@ class Executor:
             self._end(state, result, None)
 
     def _begin(self, state: AttemptState) -> bool:
+        """Mark the attempt as started. Returns false if it is too late, or was withdrawn."""
         attempt = state.attempt
         attempt.around = self.around
         # After a pause of the process, the monitor may not have had its turn yet.
@@ -245,7 +252,8 @@ class Executor:
     def _end_after_leftover_calls(self, state: AttemptState, error: BaseException) -> None:
         """End an attempt whose function has raised, and may have left calls on other threads.
 
-        If the attempt holds a shared slot or is abandoned, it ends only when those calls have.
+        If the attempt counts toward a limit that all workers share, or is abandoned, it ends only
+        when those calls have ended.
         """
         attempt = state.attempt
         must_wait = state.group.holds_slots or attempt.abandoned_at is not None
@@ -265,6 +273,7 @@ class Executor:
         end_after_next()
 
     def _end(self, state: AttemptState, result: Any, error: BaseException | None) -> None:
+        """Record that the function has ended, pass its slot on, and report the outcome."""
         attempt, group = state.attempt, state.group
         with self._lock:
             attempt.end(self.clock)
@@ -301,7 +310,7 @@ class Executor:
         return True
 
     def _stop(self, attempt: WorkAttempt, abandon: bool, timed_out: bool = False) -> bool:
-        """Returns whether this call abandoned a running function."""
+        """Stop an attempt. Returns true if this call has abandoned a running function."""
         state, successor = self._states.get(attempt), None
         if state is None or self._withdraw(state, "it was stopped before it started"):
             return False
@@ -333,6 +342,7 @@ class Executor:
             attempt.overdue()
 
     def _fail(self, error: BaseException) -> None:
+        """Make the worker stop with `error`."""
         if not isinstance(error, SeawallError):
             log_failure(error, "a worker's executor failed, so the worker stops")
         self._failure = self._failure or error

@@ -1,7 +1,10 @@
-"""Logs a failed attempt, with its error as the record's `exc_info`.
+"""Logs the failed attempts of jobs and workflow steps, without the text of their errors.
 
-Error trackers read the error from `exc_info`. A formatter prints `exc_text` instead, if it is set.
-So it is set to a traceback without the error's text, which may contain a secret.
+An error's text may contain a secret. Error trackers such as Sentry read the error from the record's
+`exc_info`, so that is set. A log formatter prints `exc_text` instead if it is set, so it is set to
+an *outline*: a traceback with only frames and class names.
+
+An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 import traceback
@@ -22,7 +25,10 @@ _THROTTLE = Throttle(per_minute=1)
 
 
 def log_mismatch(attempt: WorkAttempt, error: BaseException) -> None:
-    """Log that stored values do not fit this worker's code. The error's text quotes none."""
+    """Log that stored values do not fit the annotations in this worker's code.
+
+    The text of this kind of error never quotes a value, so it is safe to log.
+    """
     if (suffix := _THROTTLE.admit((attempt.execution().queue, attempt.name))) is not None:
         message = "%s waits for a worker that takes its stored values: %s%s"
         log.warning(message, attempt.title, error, suffix, extra=fields(**attempt.log_fields()))

@@ -1,4 +1,13 @@
-"""The executor's state for each queue or workflow, and for each attempt."""
+"""The executor's records: an `AttemptGroup` for each queue or workflow, and an `AttemptState`.
+
+The executor changes them, and its monitor reads them to find attempts that hang.
+
+- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
+- An *attempt* is one call of the user's function, for a job or for a workflow's step.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- A *slot* is one unit of a worker's `concurrency`.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,8 +27,9 @@ if TYPE_CHECKING:
 class AttemptGroup:
     """The attempts of one queue or workflow in one worker.
 
-    With `holds_slots`, an abandoned attempt keeps a slot that all workers share, such as one of
-    `max_running`. With `wants_late_results`, its outcome is still recorded.
+    With `holds_slots`, an abandoned attempt still counts toward a limit that all workers share,
+    such as `max_running`. With `wants_late_results`, the result of an abandoned attempt is still
+    recorded.
     """
 
     kind: str

@@ -1,4 +1,8 @@
-"""Recognizes `Later` in what an attempt has raised."""
+"""Recognizes `Later`, the exception with which a job or a step asks to be called again later.
+
+Queues and workflows call these functions when a user's function has raised. A `Later` is not a
+failure, and uses up none of the function's attempts.
+"""
 
 from seawall.core.classify.resolve import findings
 from seawall.core.durations import MAX_DURATION, SECOND, nanos

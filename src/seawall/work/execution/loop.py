@@ -1,7 +1,12 @@
-"""The event loop on which a worker runs coroutines.
+"""`EventLoop`: the asyncio loop on which a worker runs the jobs and steps that are coroutines.
+
+The worker's `Executor` owns it. It is the application's loop if the worker was started on one.
+Otherwise it is a new loop on its own thread.
 
 asyncio lets a `SystemExit` in any task end the whole loop. Some libraries call `sys.exit`. If that
 happens in a task that a job has started, only that job's attempt may fail.
+
+An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 from collections.abc import Callable, Coroutine
@@ -49,7 +54,10 @@ class EventLoop:
         return task
 
     def blocked_for(self) -> int:
-        """Return how long the last ping has waited for the loop. If none waits, send a new one."""
+        """Return for how many nanoseconds the loop has not run a test callback.
+
+        If the last callback has run, schedule a new one and return 0.
+        """
         now, pinged_at = self._clock.now(), self._pinged_at
         if pinged_at is not None:
             return now - pinged_at

@@ -1,4 +1,14 @@
-"""The monitor of a worker's attempts: it enforces time limits, and reports attempts that hang."""
+"""`AttemptMonitor`: a worker's thread that enforces time limits, and reports attempts that hang.
+
+Each `Executor` has one. Health checks and metrics read its findings with `worker_statuses`, and
+`seawall worker` asks it whether the process must be restarted. A *source* is a queue or a workflow.
+Times are in nanoseconds.
+
+- An *attempt* is one call of the user's function, for a job or for a workflow's step.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- A *slot* is one unit of a worker's `concurrency`.
+"""
 
 import heapq
 from collections.abc import Callable, Mapping
@@ -177,7 +187,7 @@ class AttemptMonitor:
         clock, review_at = self._clock, 0
         try:
             while not self._stopped:
-                # Whoever adds a time during the scan then releases the latch, so none is missed.
+                # A call of `check_by` during the scan then wakes this thread, so no time is missed.
                 self._check_at = _NEVER
                 now = clock.now()
                 if now >= review_at:
@@ -189,7 +199,7 @@ class AttemptMonitor:
             self._fail(error)
 
     def _expire_due(self, now: int) -> int:
-        """Returns when the next attempt is due."""
+        """Call `expire` for each attempt that is overdue. Returns when the next one will be."""
         next_at = _NEVER
         for state in list(self._states.values()):
             attempt = state.attempt
@@ -206,6 +216,7 @@ class AttemptMonitor:
         return next_at
 
     def _review(self, now: int) -> None:
+        """Once a second: log attempts that hang, and stop the worker if they block all its work."""
         started = self._started()
         self._review_slots([state for state in started if state.has_slot], now)
         for state in started:
@@ -228,6 +239,7 @@ class AttemptMonitor:
             )
 
     def _review_slots(self, with_slot: list[AttemptState], now: int) -> None:
+        """Update whether the worker is stalled, and log when it becomes so."""
         is_full = len(with_slot) >= self._concurrency
         if self.progressed or not is_full:
             self.progressed, self._progressed_at = False, now

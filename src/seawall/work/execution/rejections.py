@@ -1,4 +1,10 @@
-"""The backoff of a job or a step after a policy has rejected one of its calls."""
+"""Chooses how long a job or a step waits after a policy has rejected one of its calls.
+
+Such work is *deferred*: it runs again later, and uses up none of its attempts. Queues and workflows
+each have one `RejectionBackoff` in a worker. Times are in nanoseconds.
+
+A *rejection* is the error of a policy that did not let a call run, such as an open circuit breaker.
+"""
 
 from seawall.core import classify
 from seawall.core.clock import Clock
@@ -34,7 +40,7 @@ class RejectionBackoff:
         #: Attempts that have returned.
         self.successes = 0
         self._clock = clock
-        #: The time, and `successes` then.
+        #: Two samples of the time and of `successes`, from which the rate of successes is computed.
         self._older = self._newer = (clock.now(), 0)
         self._next_at = 0
 

@@ -1,8 +1,15 @@
 """Decides whether a failed attempt is retried, and when. Jobs and steps share these rules.
 
-With a `retry=`, its settings decide. Without one, a transient error is retried for a long time and
-spends none of the few attempts that other failures get. So an outage does not use up the attempts
-that a job needs to survive the death of its worker.
+A worker asks a `RetryRules` after each failure. The default rules are at the end of this file. If
+the user gave a `retry=`, its settings decide. Otherwise a transient error is retried for a long
+time, and does not count toward `max_attempts`. So an outage does not use up the attempts that a job
+needs to survive the death of its worker.
+
+- An error is *transient* if the same call may succeed later, as after a lost connection.
+- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
+  breaker.
+- A retry is *awaited* if `Worker.run_until_idle` waits for it.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
 """
 
 from collections.abc import Callable
@@ -23,7 +30,7 @@ _JITTER = 0.25
 
 
 class RetrySchedule:
-    """Waits that double up to `max_wait`, and add up to at least `span` whatever the jitter."""
+    """The waits after transient errors. They double up to `max_wait`, and last at least `span`."""
 
     def __init__(self, span: int, max_wait: int) -> None:
         self.span = span
@@ -72,7 +79,7 @@ class RetryRules:
         return self.default if self.retry is None else self.retry.settings
 
     def check_result(self, result: Any, attempt: int, spent: int) -> MaxRetriesExceeded | None:
-        """Return the attempt's error, if the retry's `result_predicate` objects to `result`."""
+        """Return an error if the retry's `result_predicate` says that `result` is a failure."""
         settings = self.settings
         if settings.result_predicate is None:
             return None
@@ -113,7 +120,7 @@ class RetryRules:
         return is_retryable(self.retry.settings, error)
 
     def after(self, outcome: Any, spent: int, random: Callable[[], float]) -> RetryDecision:
-        """Decide about a failure that is retried if fewer than `max_attempts` are `spent`."""
+        """Decide about the error or result `outcome`, after `spent` of `max_attempts` attempts."""
         if spent >= self.settings.max_attempts:
             return GIVE_UP
         if self.retry is None or not self.retry.clock.is_manual:

@@ -1,4 +1,12 @@
-"""Lets an attempt wait for another job or run without taking up one of its worker's slots."""
+"""Lets an attempt wait for another job or run, without using one of its worker's slots.
+
+`Job.result` and `Run.wait` wrap their waiting in `without_slot`.
+
+- An *attempt* is one call of the user's function, for a job or for a workflow's step.
+- A *slot* is one unit of a worker's `concurrency`.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from typing import TypeVar
 
@@ -13,7 +21,7 @@ def without_slot(steps: Steps[T]) -> Steps[T]:
     """Run `steps`, and release the calling attempt's slot meanwhile.
 
     Otherwise parent jobs could fill a worker, and wait for children that cannot start. The slot is
-    kept during the first step, which often finds the answer. Outside an attempt, this only runs
+    kept for the first query, which often finds the answer. Outside an attempt, this only runs
     `steps`.
     """
     state = CURRENT.get()

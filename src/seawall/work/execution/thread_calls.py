@@ -1,4 +1,10 @@
-"""Runs and tracks the calls that attempts' coroutines make on threads, as with `to_thread`."""
+"""Runs and tracks the calls that async jobs and steps make on threads, as with `asyncio.to_thread`.
+
+The worker's `EventLoop` installs both classes. Such a call goes on after its coroutine is
+cancelled, so the worker must know about it to tell when the attempt has really ended.
+
+An *attempt* is one call of the user's function, for a job or for a workflow's step.
+"""
 
 import os
 from collections import deque
@@ -59,6 +65,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
         self._daemons.stop_idle_threads()
 
     def _serve(self, state: object, calls: _Calls) -> None:
+        """Run the waiting calls of one attempt on this thread, until there are none."""
         while True:
             with self._lock:
                 if not calls.waiting:
@@ -110,7 +117,7 @@ class CallTracker:
 
 
 def _run_as(call: futures.Future[None], function: Callable[[], Any]) -> Any:
-    """Call `function` unless `call` is cancelled. `call` is running for as long as it is."""
+    """Call `function` unless `call` is cancelled. The future `call` is running meanwhile."""
     if not call.set_running_or_notify_cancel():
         return None
     try:

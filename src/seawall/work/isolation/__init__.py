@@ -1,4 +1,7 @@
-"""Runs jobs in processes of their own, for `isolation="process"`.
+"""Runs jobs in child processes of a worker, for tasks that have `isolation="process"`.
+
+Such a job can be killed at its time limit, and cannot crash the worker. `pool` and `call` run in
+the worker, and `child` in the *job process*. `messages` has what they send to each other.
 
 A worker imports this package's modules only if one of its tasks needs them.
 

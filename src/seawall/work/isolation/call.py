@@ -1,4 +1,13 @@
-"""`ProcessCall`, the worker's side of one attempt that runs in a job process."""
+"""`ProcessCall`: the worker's side of one job that runs in a job process.
+
+`IsolatedAttempt` creates one for each attempt. While the job runs, it passes on the job's progress,
+and tells the process whether the job should stop. `messages.py` describes the exchange.
+
+- A *job process* is a child process of a worker. It runs the jobs of tasks that have
+  `isolation="process"`.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -61,7 +70,10 @@ class ProcessCall:
         limit: int | None,
         is_stopped: Callable[[], bool],
     ) -> Any:
-        """Return the job's result, or raise its error or `ProcessDied`."""
+        """Run the job, and return its result. Raises the job's error, or `ProcessDied`.
+
+        `limit` is the job's time limit, in nanoseconds.
+        """
         process = self._process
         if self._error is not None or process is None:
             raise self._error or SeawallError("the job was stopped before it started")

@@ -1,4 +1,11 @@
-"""The program of a job process. It runs jobs on its main thread, and reads messages on another."""
+"""The program that runs inside a job process. `pool.py` starts it by calling `main`.
+
+It runs one job at a time on its main thread, and reads the worker's messages on another thread.
+`messages.py` describes those messages. The process dies when its worker does.
+
+A *job process* is a child process of a worker. It runs the jobs of tasks that have
+`isolation="process"`.
+"""
 
 import asyncio
 import fcntl
@@ -78,7 +85,11 @@ def _die_when_closed(pipe: int) -> None:
 
 
 class _Attempt(WorkAttempt):
-    """The attempt as its process sees it. No executor runs it, so none reports to it."""
+    """One call of a job's function in this process.
+
+    It uses `WorkAttempt` for the deadline and the hooks. The callbacks of that class are not
+    needed.
+    """
 
     def __init__(self, function: Callable[..., Any], request: Call) -> None:
         is_async = shape_of(function) is Shape.COROUTINE
@@ -110,7 +121,7 @@ class _Attempt(WorkAttempt):
         return await cleanup.run_async(self.run_async)
 
     def update(self, status: Status) -> None:
-        """Apply the worker's news. The thread that reads messages calls this."""
+        """Apply the job's latest status from the worker. The reading thread calls this."""
         self.request.claim.trusted_until = 0 if status.stopped else status.trusted_until
         if status.stopped and not self.is_stopped:
             self.is_stopped = True
@@ -164,6 +175,7 @@ class _Server:
         _kill_group()  # The worker has died.
 
     def _load(self, request: Load) -> Loaded | Failure:
+        """Import a task's function. The first time, also set up Django, `around` and logging."""
         os.environ[LOADING_VARIABLE] = "1"
         try:
             if request.main:

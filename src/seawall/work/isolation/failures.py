@@ -1,7 +1,14 @@
-"""Carries a job's error from its process to the worker, with its meaning.
+"""`Failure`: carries a job's error from the child process that ran the job to the worker.
+
+The worker decides about a retry from the error, so the copy must be classified as the original was.
+An error is *definite* if the failed call certainly had no effect.
 
 `pickle` loses an error's cause, and cannot load the errors of many libraries, whose constructors
 take other arguments than they store. So an error is copied piece by piece, without its constructor.
+
+- An error is *transient* if the same call may succeed later, as after a lost connection.
+- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
+  breaker.
 """
 
 import pickle
@@ -27,7 +34,7 @@ classify.register_error(RemoteError, transient=lambda e: e.transient, definite=l
 
 
 class _Meaning(NamedTuple):
-    """What decides about a retry."""
+    """How an error is classified, which is what decides about a retry."""
 
     transient: bool
     definite: bool
@@ -83,6 +90,7 @@ class Failure(NamedTuple):
         return error
 
     def _substitute(self, summary: str) -> BaseException:
+        """Return an error of seawall's that is classified as the original was."""
         if self.meaning.rejection:
             return Rejected(summary)
         if self.meaning.forbids_retry:

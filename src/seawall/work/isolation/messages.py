@@ -1,9 +1,13 @@
-"""What a worker and a job process send to each other.
+"""The messages that a worker and its job processes send to each other.
 
-They are pickled, and go over a private socket. Nothing from the store is ever unpickled.
+`call.py` is the worker's side, and `child.py` is the other. The messages are pickled, and go over a
+private socket. Nothing from the store is ever unpickled.
 
 For each job, the worker sends `Load`, and gets `Loaded` or `Failure`. It then sends `Call`, and
 gets `Returned` or `Failure`. Meanwhile it may send `Status`, and get `Progress` and `LogRecord`s.
+
+A *job process* is a child process of a worker. It runs the jobs of tasks that have
+`isolation="process"`.
 """
 
 from typing import Any, NamedTuple

@@ -1,4 +1,7 @@
-"""A worker's job processes. Each runs one job at a time, and is reused for later jobs.
+"""`ProcessPool`: the child processes in which a worker runs tasks with `isolation="process"`.
+
+Each such *job process* runs one job at a time, and is reused for later jobs. `ProcessCall` takes
+one from the pool for each attempt. `child.py` is the program that it runs.
 
 A job process is a new interpreter, because a fork would share the worker's connections and inherit
 its held locks. It leads a session of its own, so that killing it also kills what its job started.
@@ -177,7 +180,10 @@ class ProcessPool:
 
 
 def load_request(function: Callable[..., Any], title: str, around: Any) -> Load:
-    """Return the message that loads a task. Raises `ConfigError` if a process could not."""
+    """Return the message that makes a process import the task `function`.
+
+    Raises a `ConfigError` that starts with `title` if another process could not import it.
+    """
     dumped = references.dump(function, title), around and references.dump(around, "around")
     loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
     levels = {it.name: it.level for it in loggers if isinstance(it, logging.Logger) and it.level}

@@ -1,4 +1,8 @@
-"""Refers to a function in a way that lets a new process import it."""
+"""Pickles a function by its name, so that a new process can import it.
+
+A worker uses this for tasks with `isolation="process"`, whose jobs run in child processes. If a
+child could not import the function, the worker raises `ConfigError` when it starts.
+"""
 
 import ast
 import pickle
@@ -37,7 +41,10 @@ def dump(function: Callable[..., Any], title: str) -> bytes:
 
 
 def main_script_for(*references: bytes | None) -> dict[str, Any]:
-    """Return `multiprocessing.spawn.prepare`'s data, if `references` need the main script."""
+    """Return the argument for `multiprocessing.spawn.prepare` that imports the main script.
+
+    It is empty unless one of `references`, which come from `dump`, is defined in that script.
+    """
     if not any(b"__main__" in each for each in references if each):
         return {}
     main = sys.modules["__main__"]
@@ -62,6 +69,8 @@ def _has_main_guard(path: Path) -> bool:
 
 
 class _Reference:
+    """Unpickles to the object that the attribute names in `path` lead to, from `module`."""
+
     def __init__(self, module: str, path: list[str]) -> None:
         self.module, self.path = module, path
 

@@ -1,7 +1,14 @@
-"""Retries, cancels and deletes jobs, and pauses queues, from a store alone. These functions block.
+"""Retries, cancels and deletes jobs, and pauses queues.
 
-Each writes an audit entry with `by` and `reason` if it changes something. Each that takes
-`if_revision` raises `StateChanged` if the job or queue no longer has that revision.
+`Queue`, `Job`, `seawall queues` and the HTTP API all use these functions. They need only the store,
+and they block. Each one that changes something writes `by` and `reason` to the audit trail. One
+that takes `if_revision` raises `StateChanged` if that revision is out of date.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- The *audit trail* is the stored record of who did what, and why.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 from collections.abc import Iterable
@@ -19,7 +26,7 @@ from seawall.work.storage import job_actions
 from seawall.work.storage.schema import JOBS
 from seawall.work.storage.sweeps import SWEEP_SIZE
 
-#: What each action makes of a job.
+#: The past participle of each action, for messages.
 DONE = {"retry": "retried", "cancel": "cancelled", "delete": "deleted"}
 
 

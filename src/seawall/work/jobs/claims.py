@@ -1,4 +1,15 @@
-"""A worker's claim on a job, and the result that ends the claim."""
+"""`Claim`, a worker's right to run one job, and `JobResult`, which ends that claim.
+
+`storage/claims.py` creates claims from the database's rows, and stores results. A claim lasts for a
+*lease*, which the worker renews. Times are in nanoseconds.
+
+- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
+  older one.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +24,9 @@ MAX_TASKS = 400
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """A worker's lease on a job.
+    """A job that this worker has claimed.
 
-    It is certainly valid until `trusted_until`, on the system clock.
+    Until `trusted_until`, on the system clock, no other worker can have the job.
     """
 
     id: str
@@ -26,7 +37,7 @@ class Claim:
     metadata: str | None
     #: A job's arguments, or the whole journal of a run that has not begun.
     payload: str | None
-    #: Whether the attempt before this one never reported back.
+    #: Whether the job was put back in front, because its last worker died or stopped.
     recovered: bool
     trusted_until: int
     transient_failures: int = 0

@@ -1,8 +1,14 @@
-"""The states and ranks of jobs. Their tables are in `storage.schema`."""
+"""The states of jobs, and the constants that order them. The tables are in `storage/schema.py`.
+
+A job's *rank* is its place among the ready jobs, lowest first. It is normally minus the job's
+priority.
+
+A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+"""
 
 from enum import StrEnum
 
-#: Queues with this prefix hold workflow runs, which have a supervisor and commands of their own.
+#: Queues with this prefix hold workflow runs, which the functions for jobs leave alone.
 WORKFLOW_PREFIX = "workflow:"
 HIGHEST_PRIORITY = 1_000_000
 #: The rank of a job whose worker died or handed it back: ahead of every priority.

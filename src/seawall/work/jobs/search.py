@@ -1,6 +1,15 @@
-"""Finds jobs in a store, in every queue. Code, the actuator and `seawall queues` all use this.
+"""Searches a database for jobs, in one queue or in all.
 
-These functions block.
+`Queue.search`, `seawall queues` and the HTTP API all use `JobSearch`. Each state of a job has its
+own index, so a search reads one *section* for each state, in a fixed order. It then checks the
+other conditions in Python. These functions block.
+
+- A `Scan` reads a part of one index in order, a few rows at a time.
+- A *cursor* is the text with which a caller asks for the next page.
+- A job's *key* prevents duplicates: a task has at most one job with each key.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 from collections.abc import Iterable, Iterator
@@ -92,6 +101,7 @@ class JobSearch:
         return page.with_items(job for job in loaded if job.state in self._states)
 
     def _sections(self, scans: JobScans) -> Iterator[Section]:
+        """Yield the parts of the indexes that the search must read, in the order of its results."""
         fits, states, period = self._fits, self._states, (self._since, self._until)
         if self._id is not None or self._is_unfiltered:
             yield Section((_ONLY,), [scans.with_id(self._id) if self._id else scans.newest()], fits)
@@ -129,7 +139,10 @@ class JobSearch:
         )
 
     def _with_partition(self, start: Position) -> Position:
-        """Reverse `_without_partition`. A name that the cursor itself holds is never used."""
+        """Put back the partition's name that `_without_partition` took out of a cursor.
+
+        The name is read from the cursor's job. A name in the cursor itself is never trusted.
+        """
         if not _has_partition(start):
             return start
         name = job_search.partition_of(self.store, start.key_like("", 0, 0, "")[-1])
@@ -142,6 +155,7 @@ def _has_partition(position: Position) -> bool:
 
 
 def _without_partition(end: Position) -> str:
+    """Return the cursor for `end`, with a placeholder for the name of its partition."""
     if _has_partition(end):
         end = end._replace(key=(_SOME_PARTITION, *end.key[1:]))
     return end.encode()

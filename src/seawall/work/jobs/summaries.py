@@ -1,6 +1,11 @@
-"""Sums up many jobs for an operator: dead jobs by their errors, and the largest partitions.
+"""Summarizes many jobs for an operator: dead jobs by their errors, and the largest partitions.
 
-These functions block.
+`seawall queues errors` and the HTTP API use these functions. Each examines a bounded number of
+jobs, and blocks.
+
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *cursor* is the text with which a caller asks for the next page.
 """
 
 import heapq
@@ -103,6 +108,7 @@ def largest_partitions(
 def _count_partitions(
     store: SqlStore, only: str | None, last_queue: str, last_name: str
 ) -> Iterator[PartitionSize]:
+    """Yield the size of each partition that follows `last_queue` and `last_name`, in order."""
     for queue in job_search.partitioned_queues(store) if is_used(store, JOBS, TIMEOUT) else ():
         has_more = queue >= last_queue and only in (None, queue)
         after = last_name if queue == last_queue else ""

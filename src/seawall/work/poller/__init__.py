@@ -1,8 +1,15 @@
-"""The part of a worker that uses one store. Its round trips do not grow with its sources.
+"""The part of a worker that claims jobs from one database, and stores their results.
 
-`poller` runs the rounds. `backlog` decides what to claim, and `slots` how much. `partitions` claims
-from partitions in turn. `renewer` renews the leases, and `maintenance` sweeps.
-They share the state in `sources`.
+It uses the same few round trips however many queues and workflows the worker has.
+
+- `poller` runs the loop. `sources` has the state that the other modules share.
+- `backlog` decides which jobs to claim, and `slots` how many. `partitions` claims for tenants in
+  turn.
+- `renewer` renews leases, `heartbeat` reports that the worker is alive, and `maintenance` cleans
+  up.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
 """
 
 from seawall.work.poller.poller import Poller

@@ -1,8 +1,18 @@
-"""What a poller knows about waiting jobs, and which of them it claims next.
+"""`Backlog`: estimates how many jobs wait in each queue, and chooses which to claim next.
 
-One query, a poll, finds the ready jobs of all the queues. Claims are sent only for queues that have
-some. Polls are frequent after any activity, and then slow down to the store's `poll_interval`.
-Times are on the system clock.
+The poller uses it in each round. One query, a *poll*, finds the ready jobs of all queues. A claim
+is sent only for a queue that has some. Polls are frequent after any activity, and then slow down to
+the database's `poll_interval`. A *hint* is a notification that a queue may have new jobs. To
+*prefetch* is to claim a job just before a slot becomes free. Times are nanoseconds on the system
+clock.
+
+- A *source* is a queue or a workflow that a worker serves.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+- A *slot* is one unit of a worker's `concurrency`.
 """
 
 from functools import partial
@@ -67,7 +77,7 @@ class Backlog:
         return min([self._poll_at, *map(_resume_at, self._ready if may_claim else ())])
 
     def ended(self, source: PolledSource, count: int) -> None:
-        """The batch that is being filled ends `count` of `source`'s claims."""
+        """Note that the current batch ends `count` of `source`'s jobs, so that others may start."""
         if source in self._capped or source in self._partitioned:
             self._ready[source] = self._ready.get(source, 0) + count
         elif self._ready.get(source, 0) < _MANY // 2:
@@ -166,6 +176,7 @@ class Backlog:
         self._poll_at = min(self._poll_at, SYSTEM_CLOCK.now() + MIN_INTERVAL)
 
     def _claimed(self, source: PolledSource, wanted: int, slots: int, taken: list[Claim]) -> None:
+        """Update the estimate after a claim for `wanted` jobs, and start those that it got."""
         now, expected = SYSTEM_CLOCK.now(), self._ready.pop(source, None)
         if len(taken) < wanted:
             self._capped.discard(source)
@@ -184,13 +195,14 @@ class Backlog:
     def _claimed_in_turn(
         self, source: PolledSource, wanted: int, slots: int, result: PartitionClaims
     ) -> None:
+        """Like `_claimed`, for a claim from partitions."""
         taken, expected = result.claims, self._ready.pop(source, 0)
         if len(taken) == wanted and expected > wanted:
             self._ready[source] = expected - wanted
         elif taken or result.deleted:
             self._poll_soon()
             if len(taken) < wanted:
-                # A partition may have more jobs than its share, or stand behind stale turns.
+                # A partition may have more jobs than its share, or wait behind empty partitions.
                 self._poll_at = 0
         elif result.turns:  # Somebody has locked the jobs.
             source.retry_at = SYSTEM_CLOCK.now() + self._interval
@@ -206,6 +218,7 @@ class Backlog:
             source.runner.prefetch(taken[slots:])
 
     def _polled(self, waiting: WaitingJobs) -> None:
+        """Replace all estimates with the result of a poll, and schedule the next poll."""
         by_queue, ready, running = self._sources.by_queue, dict[PolledSource, int](), {}
         had_turn, self._partitioned = self._partitioned, {}
         for backlog in waiting.backlogs:

@@ -1,4 +1,12 @@
-"""`Heartbeat`, which keeps a worker's row in the store's table of workers up to date."""
+"""`Heartbeat`: keeps a worker's row in the database up to date, to show that the worker is alive.
+
+The poller calls `add_to` in each round, and `remove` when the worker stops. `seawall workers` and
+the dashboard read the rows. The list of a worker's tasks is sent only when its hash, the *digest*,
+has changed.
+
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+"""
 
 import json
 import os

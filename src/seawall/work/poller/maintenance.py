@@ -1,4 +1,17 @@
-"""A poller's periodic work: it sweeps queues, and hands back claims whose replies were lost."""
+"""`Maintenance`: the clean-up that a worker's poller does about twice a second.
+
+It sweeps the queues that need it. It also hands back jobs that the database counts as this
+worker's, but that the worker does not know of. That happens when the reply to a claim is lost. A
+`Service` is other periodic work, such as that of workflows. Times are nanoseconds on the system
+clock.
+
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
+- To *hand back* a job is to make it ready again, without counting the attempt.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+"""
 
 from collections import deque
 from functools import partial
@@ -105,7 +118,7 @@ class Maintenance:
             batch.add(sweep, partial(self._after_sweep, queue))
 
     def _compare_claims(self, stored: Rows) -> None:
-        """Finds jobs claimed by a commit whose reply was lost, or that ran after its timeout."""
+        """Find the jobs in `stored` that this worker does not know that it has claimed."""
         sources = self._sources
         known = {(claim.id, claim.fence) for claim in sources.held}
         # At other times, an unknown run is one that could not be read. The supervisor takes it.

@@ -1,4 +1,16 @@
-"""Claims the jobs of a source that has partitions, and applies their rate limit."""
+"""`PartitionClaimer`: claims jobs from a queue's partitions, and applies their rate limit.
+
+The worker's `Backlog` has one for each queue or workflow that has had jobs in partitions. A
+`Subscription` names the queue, its tasks and its limits. The SQL is in `storage/partitions.py`.
+
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *turn* is a row that holds a partition's place in line. It is *stale* if the partition has no
+  job that could start.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A *permit* is a rate limiter's permission for one call.
+- To *hand back* a job is to make it ready again, without counting the attempt.
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -15,10 +27,11 @@ from seawall.work.storage.partitions import PartitionClaims
 
 
 class PartitionClaimer:
-    """One source's claims from partitions. Only the poller's thread uses it.
+    """Claims from the partitions of one queue or workflow. Only the poller's thread uses it.
 
-    Only a claim tells whose turn it is, so a partition's permits are taken after the claim. Jobs
-    that get none are handed back, and their partition has no turn until its next permit is due.
+    The worker learns whose turn it is only from the claim, so it takes a partition's permits
+    afterwards. Jobs that get no permit are handed back. Their partition then has no turn until its
+    next permit is due.
     """
 
     def __init__(self, store: SqlStore, subscription: Subscription) -> None:
@@ -31,7 +44,10 @@ class PartitionClaimer:
     def add_claim(
         self, batch: Batch, wanted: int, inline: int, then: Callable[[PartitionClaims], None]
     ) -> None:
-        """Add a claim of up to `wanted` jobs. `then` gets those that may start."""
+        """Add a claim of up to `wanted` jobs to `batch`. `then` gets the jobs that may start.
+
+        Arguments of up to `inline` bytes come with the claim.
+        """
         stale, self._stale = self._stale, 0
         if stale:
             batch.add(partitions.delete_stale_turns(self._subscription, 4 * stale), self._add_stale)
@@ -83,7 +99,10 @@ class PartitionClaimer:
         return bool(claim.partition) and (claim.attempt == 1 or not self._subscription.has_runs)
 
     def _hand_back(self, rejected: list[Claim], waits: dict[str, int]) -> None:
-        """If this fails, the poller's maintenance hands the jobs back after the outage."""
+        """Hand back the jobs that got no permit, and postpone their partitions by `waits`.
+
+        If this fails, the poller's maintenance hands the jobs back after the outage.
+        """
         results = [
             JobResult(each.id, each.fence, JobState.READY, refund=1, front=int(each.recovered))
             for each in rejected

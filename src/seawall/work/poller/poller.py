@@ -1,8 +1,17 @@
-"""The poller: one thread that uses one store for all of a worker's queues and workflows.
+"""`Poller`: the thread that claims jobs from one store, for all of a worker's queues and workflows.
 
-It works in rounds. A round has at most two round trips. The first reads what runners ask for, which
-is rarely needed. The second is one transaction that records results, claims the next jobs and polls
-for more. Times are on the system clock, because they pace a real connection.
+A worker starts one for each store. It works in *rounds*. A round has at most two round trips. The
+first reads what runners ask for, which is rarely needed. The second is one transaction that records
+results, claims the next jobs and polls for more. Times are on the system clock, because they pace a
+real connection.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *source* is a queue or a workflow that a worker serves.
+- A *runner* is the object that runs the jobs of one queue or workflow in a worker.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+- To *hand back* a job is to make it ready again, without counting the attempt.
 """
 
 from collections.abc import Callable, Iterable
@@ -134,6 +143,7 @@ class Poller:
             self._worker.wake()
 
     def _run(self) -> None:
+        """The poller's thread: make rounds until the worker stops, then hand back all claims."""
         with ExitStack() as ending:
             for service in self._sources.services.values():
                 ending.callback(service.close)
@@ -173,6 +183,7 @@ class Poller:
             self._heartbeat.remove()
 
     def _wait(self) -> None:
+        """Sleep until the next round is due, or until another thread wakes the poller."""
         sources, now = self._sources, SYSTEM_CLOCK.now()
         if now < self._retry_at:
             sources.wakeup.wait(self._retry_at - now)
@@ -189,6 +200,7 @@ class Poller:
             sources.wakeup.wait(min(times) - now)
 
     def _round(self) -> None:
+        """Make one round, for the sources that have asked for it or are due."""
         share = self._slot_share
         share.asked_at = share.asked_at or SYSTEM_CLOCK.now()
         if self._settings_version != live_settings.version:
@@ -212,6 +224,7 @@ class Poller:
         self._backlog.apply_settings()
 
     def _connect(self) -> QueueRange:
+        """Create the tables and the queues' rows if needed. Returns the range of their names."""
         self._store.ensure(JOBS)
         queue_range = claims.register(list(self._sources.by_queue)).run(self._store)
         self._backlog.start()
@@ -255,6 +268,7 @@ class Poller:
                 self._due[source] = SYSTEM_CLOCK.now() + delay
 
     def _add_claims(self, batch: Batch, queue_range: QueueRange) -> None:
+        """Add claims for the free slots to `batch`, and a query for waiting jobs if one is due."""
         backlog, share, worker = self._backlog, self._slot_share, self._worker
         share.is_waiting = False
         if worker.is_ending():

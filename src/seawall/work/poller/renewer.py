@@ -1,4 +1,12 @@
-"""Renews the leases that a worker holds in one store."""
+"""`ClaimRenewer`: renews the leases of the jobs that a worker is running.
+
+Each poller starts one. A renewal also tells the worker which jobs it has lost, and which were
+cancelled. Times are in nanoseconds.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+"""
 
 from collections.abc import Callable
 from threading import Event
@@ -54,6 +62,7 @@ class ClaimRenewer:
                     pause, failures = self._interval, 0
 
     def _renew(self, store: SqlStore) -> None:
+        """Renew the leases that are due, and tell the runners about lost and cancelled jobs."""
         held = self._sources.held
         # A job that has only just been claimed will most likely be over before it needs this.
         fresh = SYSTEM_CLOCK.now() - self._interval // 2

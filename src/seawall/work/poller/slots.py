@@ -1,4 +1,13 @@
-"""Shares a worker's concurrency among its stores."""
+"""Divides a worker's concurrency among its databases, which are called *stores*.
+
+A worker has one `SlotAllocator`. Before it claims jobs, each store's poller reserves slots there.
+Most workers have one store, which then gets every free slot.
+
+- A *slot* is one unit of a worker's `concurrency`.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+"""
 
 from threading import Lock
 
@@ -80,11 +89,12 @@ class SlotAllocator:
             return share.reserved
 
     def offer(self, share: SlotShare) -> None:
-        """Wakes the store that has waited longest, if `share` has left it a slot."""
+        """If a slot is free, wake the poller that has waited longest, unless it is `share`'s."""
         if len(self._shares) > 1 and (waiting := [s for s in self._shares if s.is_ready]):
             first = min(waiting, key=lambda each: each.served_at)
             if first is not share and self.free():
                 first.sources.wakeup.set()
 
     def _is_behind(self, share: SlotShare) -> bool:
+        """Whether another store waits for a slot, and was last served before this one."""
         return any(each.is_ready and each.served_at < share.served_at for each in self._shares)

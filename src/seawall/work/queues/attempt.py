@@ -1,6 +1,16 @@
-"""Runs the attempts at one queue's jobs, and decides the result of each.
+"""`JobAttempts`: starts the claimed jobs of one queue in a worker, and collects their results.
 
-It does not use a store.
+The queue's `QueueRunner` owns it, and stores the results. This class does not use the database.
+After a result is stored, it writes the log line and emits the event. An *attempt* is one call of a
+job's function.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- To *hand back* a job is to make it ready again, without counting the attempt.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
 """
 
 import logging
@@ -70,7 +80,7 @@ class JobAttempts:
         }
 
     def spare(self) -> int:
-        """Return how many of the claims that are not released take no slot."""
+        """Return how many jobs are still claimed, but use none of the worker's concurrency."""
         if not (abandoned := self.group.abandoned):
             return len(self.finished)
         return len(self.finished) + len(abandoned.intersection(list(self._incomplete.values())))
@@ -102,7 +112,11 @@ class JobAttempts:
             self.executor.abandon(attempt)
 
     def close(self) -> None:
-        """Complete every remaining job. One that holds a shared slot keeps it; see `last_lease`."""
+        """Give every remaining job a result, because the worker is ending.
+
+        A job that still runs, in a queue that limits running jobs, stays `running`. See
+        `last_lease`.
+        """
         self.abandon_all()
         lease = min(last_lease.LAST_LEASE, nanos(self.queue.settings.lease))
         running = {}
@@ -160,6 +174,7 @@ class JobAttempts:
             emit(events.JobRetryScheduled, *job, claim.attempt, result.wait / SECOND, error)
 
     def _factory_for(self, task: Any) -> Callable[..., JobAttempt]:
+        """Return the class of the task's attempts: on a thread, or in another process."""
         # Another process would not see a test's isolated store, and would use the real one.
         if task.settings.isolation is Isolation.THREAD or skipper_of(self.queue.store):
             return JobAttempt

@@ -1,4 +1,11 @@
-"""`IsolatedAttempt`, an attempt at a job with `isolation="process"`."""
+"""`IsolatedAttempt`: one call of a job's function in another process, which can be killed.
+
+`JobAttempts` uses it in place of `JobAttempt`. `work/isolation` has the processes and their
+messages. `WorkAttempt` documents the methods that this class overrides.
+
+A *job process* is a child process of a worker. It runs the jobs of tasks that have
+`isolation="process"`.
+"""
 
 from collections.abc import Callable
 from functools import partial

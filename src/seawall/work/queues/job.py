@@ -1,4 +1,13 @@
-"""A handle on a job, for whoever waits for it or cancels it."""
+"""`Job`: the handle that `enqueue` returns, with which a user waits for a job or cancels it.
+
+A handle holds only the job's id. Each method reads or changes the job in the store, so it works in
+any process.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from functools import partial
 from operator import itemgetter
@@ -122,7 +131,7 @@ class Job(Generic[R_co]):
         return cast(R_co, result)
 
     def _read_result(self, timeout: int) -> tuple[bool, Any]:
-        """Returns whether the job has succeeded, and its result. Raises if it never will."""
+        """Return whether the job has succeeded, and its result. Raises if it never will succeed."""
         store = self.queue.store
         store.ensure(JOBS, timeout=timeout)
         row = jobs.outcome(store, self.queue.name, self.id, timeout)

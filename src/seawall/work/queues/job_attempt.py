@@ -1,4 +1,18 @@
-"""`JobAttempt`, which calls a job's function and turns its outcome into a result."""
+"""`JobAttempt`: calls a job's function once, and decides the job's next state.
+
+A worker creates one for each claimed job. `WorkAttempt` documents the methods that the worker
+calls. The outcome is a `JobResult`: the job has succeeded, is retried after a wait, or is *dead*
+because it has failed for the last time. A result with `refund=1` does not count the attempt.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- To *hand back* a job is to make it ready again, without counting the attempt.
+- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
+  breaker.
+- `Later` is the exception with which a job or a step asks to be called again after a wait.
+"""
 
 from typing import Any, Protocol
 
@@ -139,6 +153,7 @@ class JobAttempt(WorkAttempt):
         return self._arguments or self._task._arguments.decode(self.claim.payload or "")
 
     def _returned(self, value: Any) -> tuple[JobResult, BaseException | None]:
+        """Return the result and the error, if any, of a function that returned `value`."""
         claim = self.claim
         try:
             if bad := self.rules.check_result(value, claim.attempt, self.spent):
@@ -152,6 +167,7 @@ class JobAttempt(WorkAttempt):
         return JobResult(claim.id, claim.fence, JobState.SUCCEEDED, text), None
 
     def _raised(self, error: BaseException) -> JobResult:
+        """Return the result of a function that raised `error`."""
         # A loop that shuts down cancels all its tasks, which is no fault of the job's.
         if not isinstance(error, Exception) and self._owner.host.is_ending():
             return self.handed_back()
@@ -163,6 +179,7 @@ class JobAttempt(WorkAttempt):
         return self._failed(error)
 
     def _failed(self, error: BaseException, timed_out: bool = False) -> JobResult:
+        """Return the result of a failure: the job waits, is retried, or is dead."""
         claim = self.claim
         if classify.is_rejection(error):
             wait = self._owner.group.rejections.wait(error, claim.deferrals)
@@ -190,7 +207,7 @@ class JobAttempt(WorkAttempt):
         return retries.GIVE_UP
 
     def _passes_next_tick(self, wait: int) -> bool:
-        """Whether a retry after `wait` would start at or after its schedule's next tick."""
+        """Whether a retry of a scheduled job after `wait` would reach its schedule's next time."""
         window, now = self.claim.retry_window, self._owner.executor.clock.now()
         elapsed = 0 if self.started_at is None else now - self.started_at
         return window is not None and elapsed + wait >= window
@@ -199,7 +216,7 @@ class JobAttempt(WorkAttempt):
         return describe_error(error)
 
     def _deferred(self, error: BaseException | None, wait: int) -> JobResult:
-        """The job comes back after `wait`, and has spent no attempt."""
+        """Return a result that runs the job again after `wait`, and does not count this attempt."""
         claim = self.claim
         if error is None:
             result = self.handed_back(wait)._replace(front=int(claim.recovered))
@@ -208,6 +225,7 @@ class JobAttempt(WorkAttempt):
         return result._replace(refund=1, deferrals=claim.deferrals + 1)
 
     def _error_result(self, error: BaseException, wait: int | None) -> JobResult:
+        """Return a result that stores `error`. With no `wait` for a retry, the job is dead."""
         state = JobState.DEAD if wait is None else JobState.DELAYED
         summary, trace = self._describe(error)
         wait = min(wait or 0, MAX_DURATION)

@@ -1,8 +1,13 @@
-"""Keeps a job counted toward `max_running` while its function outlives its worker.
+"""Keeps a job counted toward `max_running` while its function still runs after its worker stopped.
+
+Python cannot kill a thread, so that can happen. `JobAttempts.close` then calls `renew_until_ended`.
 
 The stopping worker leaves such a job `running`, with a short lease. A background loop renews the
 lease until the function or the process ends. Then the lease expires, and any worker recovers the
 job.
+
+A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+renews the lease.
 """
 
 from collections.abc import Mapping
@@ -30,6 +35,7 @@ def renew_until_ended(store: SqlStore, attempts: Mapping[Claim, WorkAttempt], le
 
 
 def _renew(store: SqlStore, attempts: dict[Claim, WorkAttempt], lease: int) -> int | None:
+    """Renew the leases of the functions that still run. Returns the next wait, or `None` to end."""
     leases = {claim: lease for claim, each in attempts.items() if each.ended_at is None}
     if not leases:
         return None

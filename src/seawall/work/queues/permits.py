@@ -1,4 +1,13 @@
-"""A queue's rate limit. Permits are taken before jobs are claimed, so jobs wait in the store."""
+"""The rate limit of a queue or a workflow: each job needs a permit before it may start.
+
+A worker takes permits before it claims jobs, so jobs that must wait stay in the store.
+`QueuePermits` asks the user's `RateLimiter`. `PermitBuffer` keeps a few permits in the worker, to
+save round trips. A clock is *manual* if a test moves it. Times are in nanoseconds.
+
+- A *permit* is a rate limiter's permission for one call.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+"""
 
 from collections import deque
 from collections.abc import Hashable
@@ -97,7 +106,7 @@ class PermitBuffer:
         self._ahead = self._asked_at = 0
         #: When the last rejection said to ask again.
         self.resume_at = 0
-        #: The same on the store's clock, if that is a test's.
+        #: The same time on the store's clock. It is set only if that clock is manual.
         self.limited_until = 0
 
     @classmethod
@@ -138,11 +147,16 @@ class PermitBuffer:
             self._permits.refund(batch.reservation, batch.left)
 
     def _wait(self, wait: int, max_wait: int) -> None:
+        """Ask for no permits during `wait`, or during `max_wait` if that is shorter."""
         if self._permits.store_clock.is_manual:
             self.limited_until, wait = self._asked_at + wait, MILLISECOND
         self.resume_at = SYSTEM_CLOCK.now() + min(wait, max_wait)
 
     def _take(self, needed: int, others_waiting: int) -> int:
+        """Take `needed` permits, and some more if `others_waiting` jobs could use them.
+
+        Returns how many.
+        """
         permits, asked_at = self._permits, SYSTEM_CLOCK.now()
         settings = permits.limiter.settings
         max_ahead = 0 if permits.is_manual else int(settings.limit_for_period * _MAX_AHEAD)

@@ -1,4 +1,18 @@
-"""Stores new jobs: in their own commit, in the caller's transaction, or in a group commit."""
+"""`Producer`: writes a queue's new jobs to the store. Every form of `enqueue` ends here.
+
+There are three ways to commit. Jobs can have a transaction of their own, or join the caller's
+transaction (`conn=`). Single jobs from concurrent callers can also share one transaction, which is
+a *group commit*. `max_depth` is the most unfinished jobs that a queue may have.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A job's *key* prevents duplicates: a task has at most one job with each key.
+- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
+  restarts the wait.
+- A *term* is one period of leadership in an election. A write that names a term is ignored once the
+  term has ended.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 import copy
 from collections import deque
@@ -141,6 +155,7 @@ class Producer:
         return cast("list[Job[Any]]", self._handles(jobs, result))
 
     def _handles(self, jobs: list[NewJob], result: InsertResult) -> list[Job[Any] | None]:
+        """Return a handle for each stored job, and `None` for the others. Emits `JobEnqueued`."""
         queue, revived = self.queue, set(result.revived)
         handles: list[Job[Any] | None] = []
         for job, stored in zip(jobs, result.ids, strict=True):
@@ -152,6 +167,7 @@ class Producer:
         return handles
 
     def _collect(self, new: Iterable[NewJob]) -> list[NewJob]:
+        """Return the jobs as a list. Raises if they are too many or too large."""
         jobs, size = [], 0
         for job in new:
             jobs.append(job)
@@ -166,6 +182,7 @@ class Producer:
         return jobs
 
     def _insert(self, jobs: list[NewJob], options: EnqueueOptions) -> Steps[InsertResult]:
+        """Try once to store `jobs`, in whichever of the three ways applies."""
         term = None if options.term is None else (options.term.name, options.term.fence)
         if options.term is not None and not options.term.active:
             return InsertResult([None], term_expired=True)
@@ -184,9 +201,12 @@ class Producer:
         return result
 
     def _commit_keyed(self, job: NewJob, term: tuple[str, int] | None) -> Steps[InsertResult]:
-        """Lets one caller at a time find out whether a key is in somebody's open transaction.
+        """Store a job that has a key.
 
-        The others wait here and hold no connection, or they could take up all of the store's.
+        Of several callers with that key, only the first tries at once.
+
+        The insert may have to wait for an open transaction that has the same key. The other callers
+        wait here and hold no connection, or they could use up the store's connections.
         """
         key, timeout_at = (job.task, job.key or job.debounce_key), SYSTEM_CLOCK.now() + TIMEOUT
         while True:
@@ -296,6 +316,7 @@ class Producer:
             self._fail_pending(error)
 
     def _commit_group(self, group: list["_PendingInsert"]) -> None:
+        """Store the jobs of `group` in one commit. If the queue is too full, split the group."""
         if not group:
             return
         try:

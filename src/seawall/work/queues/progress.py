@@ -1,4 +1,13 @@
-"""Collects the progress that a queue's running jobs report, and stores the latest of each."""
+"""`ProgressReports`: stores the progress that a queue's running jobs report.
+
+A job calls `current_job().progress(value)`, which ends in `report`. The queue's `QueueRunner`
+writes the latest value of each job about ten times a second.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+"""
 
 from collections.abc import Callable, Iterable
 
@@ -12,7 +21,10 @@ _INTERVAL = 100 * MILLISECOND
 
 
 class ProgressReports:
-    """The reports that are not stored yet. Any thread may call `report`; the poller's, the rest."""
+    """The reports that are not stored yet.
+
+    Any thread may call `report`. Only the poller's thread calls the other methods.
+    """
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake

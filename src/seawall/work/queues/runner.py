@@ -1,7 +1,14 @@
-"""Runs one queue's jobs for a worker.
+"""`QueueRunner`: starts the jobs that a worker has claimed from a queue, and stores their results.
 
-The commit that records finished jobs also claims the next ones, so a busy worker makes one commit
-for a whole round of jobs.
+The poller calls its methods, which `Runner` in `work/source.py` documents. The commit that records
+finished jobs also claims the next ones. So a busy worker makes one commit for many jobs.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
+- A *permit* is a rate limiter's permission for one call.
 """
 
 from collections import deque
@@ -159,16 +166,21 @@ class QueueRunner(Runner):
             self.permit_buffer.refund_unused()
 
     def _is_paused(self) -> bool:
-        """A cancelled coroutine gets a moment to clean up before another worker starts its job."""
+        """Whether results are held back, because the worker has just cancelled its jobs.
+
+        A cancelled coroutine gets a moment to clean up before another worker starts its job.
+        """
         return self._is_abandoned and not self._is_closed
 
     def _received(self, payloads: dict[str, str | None]) -> None:
+        """Give large arguments, which are read after the claim, to their jobs."""
         for claim in self._unread:
             if claim.id in payloads:
                 claim.payload, claim.size = payloads[claim.id] or "", 0
         self._start_those_read()
 
     def _start_those_read(self) -> None:
+        """Start the jobs at the front of the line whose arguments have been read."""
         unread, ready = self._unread, []
         while unread and not self._is_abandoned and (unread[0].payload is not None):
             ready.append(unread.popleft())
@@ -177,11 +189,13 @@ class QueueRunner(Runner):
             self._attempts.start(ready)
 
     def _completed(self, states: States) -> None:
+        """Handle the reply to the results that were sent. `states` has those that were stored."""
         sent, self._sent = self._sent, []
         self._rejected += [each for each in sent if each.result[:2] not in states]
         self._finish([each for each in sent if each.result[:2] in states], states)
 
     def _confirm(self, states: States) -> None:
+        """Finish the rejected results. `states` has those that an earlier commit had stored."""
         rejected, self._rejected = self._rejected, []
         self._finish(rejected, states)
 

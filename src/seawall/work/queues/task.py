@@ -1,4 +1,13 @@
-"""Tasks: the functions that a queue can run, and the ways to enqueue them."""
+"""`Task`: a function that a queue can run, with the methods that enqueue its jobs.
+
+`@queue.task` returns one. A task checks and encodes the arguments of each call. The queue's
+`Producer` then stores the job.
+
+- A *task* is a function that a queue can run. A *job* is one stored call of a task.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+"""
 
 import copy
 import functools
@@ -104,7 +113,7 @@ class Task(Generic[P, C, R]):
         return task
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        """Store a job that calls the function with these arguments. On return, it is on disk."""
+        """Store a job that calls the function with these arguments. It is on disk on return."""
         payload, metadata = self._arguments.encode(args, kwargs), self._metadata()
         if self._is_plain and (job := self._producer.put_plain(self.name, payload, metadata)):
             return job

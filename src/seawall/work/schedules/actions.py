@@ -1,4 +1,16 @@
-"""Pauses, resumes, fires and removes the schedules in a store, without their code. This blocks."""
+"""Pauses, resumes, fires and removes schedules.
+
+`Schedule`, `seawall schedules` and the HTTP API call `apply_to_schedule`. It changes only the
+schedule's row, so it needs none of the application's code. To *fire* a schedule is to ask for one
+extra job. The function blocks.
+
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- The *audit trail* is the stored record of who did what, and why.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+"""
 
 from collections.abc import Callable
 
@@ -15,9 +27,9 @@ from seawall.work.storage import schedules
 from seawall.work.storage.schedules import ScheduleRow
 from seawall.work.storage.schema import JOBS
 
-#: What each action makes of a schedule.
+#: The past participle of each action, for messages.
 DONE = {"pause": "paused", "resume": "resumed", "fire": "fired", "forget": "removed"}
-#: Why an action that has changed nothing did not need to.
+#: For messages: why an action changed nothing.
 WHY_UNCHANGED = {
     "pause": "was already paused",
     "resume": "was not paused",

@@ -1,9 +1,17 @@
 """Decides how a worker changes a schedule's row, and which ticks make jobs. It does no I/O.
 
+The worker's `Ticker` calls `declare` and then `advance` for each row, and stores the result. A
+*definition* is what the code says about a schedule, and its hash is the `digest`. A worker
+*declares* a schedule by storing its definition for a limited time, like a lease. Times are in
+nanoseconds.
+
 During a rolling deploy, workers have different definitions of one schedule. The row holds one of
 them, and only workers with that definition fire it. The definition of the worker that started last
 wins, except that a workflow's higher version always does. When no worker has the stored definition
 any more, another one takes over. All definitions share `next_at`, so no tick fires twice.
+
+A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+interval names.
 """
 
 from typing import NamedTuple
@@ -93,6 +101,7 @@ def advance(schedule: Schedule, row: ScheduleRow, now: int, unfinished: int | No
 def _advance_due(
     schedule: Schedule, row: ScheduleRow, now: int, unfinished: int | None
 ) -> Decision:
+    """Decide about the ticks up to `now`: make their jobs, wait for the last job, or skip them."""
     timing, missed = schedule.timing, schedule.settings.missed
     upcoming = timing.after(now)
     due = [row.next_at]
@@ -103,7 +112,8 @@ def _advance_due(
     if missed is Missed.SKIP and not is_on_time:
         return Decision(row._replace(next_at=upcoming), missed_from=row.next_at)
     if unfinished is not None:
-        # Missed ticks take turns. Otherwise the first one's job would make all the others skip.
+        # Missed ticks run one after another. Otherwise the first one's job would make all the
+        # others skip.
         if missed is Missed.ALL and (len(due) > 1 or not is_on_time or unfinished >= due[0]):
             return Decision(row._replace(next_at=due[0]), (), True, missed_from)
         return Decision(row._replace(next_at=upcoming, skipped=row.skipped + 1), is_skipped=True)

@@ -1,4 +1,12 @@
-"""`Schedule`, which `Task.schedule` and `Workflow.schedule` return."""
+"""`Schedule`: makes a job or a workflow run at fixed times, which are called *ticks*.
+
+Users get one from `Task.schedule` or `Workflow.schedule`. `targets.py` has the subclass for each.
+The methods marked "For workers" are for the `Ticker`, which is the worker's loop that fires
+schedules. Times that are integers are nanoseconds since the epoch.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- The *audit trail* is the stored record of who did what, and why.
+"""
 
 import hashlib
 import json
@@ -27,7 +35,10 @@ MAX_SCHEDULES = 10_000
 
 
 class Tick(NamedTuple):
-    """A tick that makes the job or run `job`. The job is not retried from `retry_until` on."""
+    """One due time of a schedule. `job` is the id of the job or run that it makes.
+
+    That job is not retried at or after `retry_until`, which is the next tick.
+    """
 
     schedule: "Schedule"
     time: int
@@ -132,7 +143,10 @@ class Schedule(ABC):
         """For workers: the job of `tick` has been stored."""
 
     def _declare(self, declared: dict[str, "Schedule"], owner: str, content: object) -> None:
-        """Add the schedule to those of its `owner`. `content` is what each job or run is given."""
+        """Add the schedule to `declared`, and compute `digest`, the hash of its definition.
+
+        `owner` names its queue or workflow. `content` is the arguments or the input of each job.
+        """
         if self.name in declared:
             raise ConfigError(f"{owner} already has a {self.title}; give this one a name=")
         if len(declared) >= MAX_SCHEDULES:

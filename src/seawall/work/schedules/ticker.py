@@ -1,8 +1,15 @@
-"""The ticker: the loop with which one worker fires the schedules of one store.
+"""`Ticker`: the thread with which one worker fires the schedules of one store.
+
+Each schedule has a row in the store. A worker *declares* a schedule by writing its definition to
+that row for a limited time, like a lease. `decisions.py` computes each change of a row.
 
 A *pass* reads the rows that need a change in one round trip, and stores the changes. There is one
 at each tick, and one every few seconds that finds what operators and other workers have done. So
 the round trips of an idle worker do not depend on the number of its schedules.
+
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -111,6 +118,7 @@ class Ticker:
         self._loop.stop(max(deadline - SYSTEM_CLOCK.now(), 0))
 
     def _work(self) -> int | None:
+        """Make a pass, or end the declarations if closing. Returns the wait until the next call."""
         if self._is_closing:
             mine = [(each.id, each.digest) for each in self._schedules.values()]
             with suppress(StoreUnavailable):  # The declarations then expire.
@@ -183,6 +191,7 @@ class Ticker:
         return max(min(delays), 0)
 
     def _insert_missing(self, stored: StoredSchedules) -> bool:
+        """Add a row for each schedule that has none. Returns whether there were any."""
         missing = self._schedules.keys() - {row.id for row in stored.rows}
         for batch in _batches([self._schedules[each].new_row(stored.now) for each in missing]):
             schedules.insert(batch).run(self._store)
@@ -190,11 +199,15 @@ class Ticker:
         return bool(missing)
 
     def _is_vacant(self, row: ScheduleRow) -> bool:
+        """Whether no worker has renewed the row's declaration, although they all had time to."""
         since = self._expired.get(row.id)
         return since is not None and SYSTEM_CLOCK.now() - since >= RENEWAL_HEAD_START
 
     def _remove_undeclared(self, stored: StoredSchedules, is_full: bool) -> None:
-        """Mark the schedules that no worker has, if this worker would have them with their task."""
+        """Mark as removed the schedules that are no longer in the code, and delete old rows.
+
+        A worker marks only schedules of its own tasks, and only if no other worker declares them.
+        """
         others = [row for row in stored.rows if row.id not in self._schedules]
         undeclared = [
             row
@@ -271,6 +284,7 @@ class Ticker:
         return self._store.transaction(add, timeout=WORKER_TIMEOUT)
 
     def _report(self, stored: list[Decision]) -> list[Decision]:
+        """Emit the events and log the warnings of decisions that were stored. Returns them."""
         for decision in stored:
             schedule = self._schedules[decision.row.id]
             self._new.discard(schedule.id)

@@ -1,4 +1,8 @@
-"""Computes the ticks of a schedule. Times are nanoseconds since the epoch."""
+"""Computes the *ticks* of a schedule: the times that its cron expression or interval names.
+
+Each `Schedule` has a `Timing`. The schedule's row stores it as JSON, so that commands can compute
+ticks without the application's code. Times are nanoseconds since the epoch.
+"""
 
 import json
 from abc import ABC, abstractmethod
@@ -162,6 +166,7 @@ def describe_stored(stored: str) -> str:
 
 
 def _zone(name: str) -> tzinfo:
+    """Return the time zone called `name`, or raise `ConfigError`."""
     from zoneinfo import ZoneInfo, available_timezones
 
     if name == "UTC":

@@ -1,4 +1,4 @@
-"""Every statement that queues and workflows send to a store, each behind a named operation.
+"""All the SQL of queues and workflows. Their SQLite or PostgreSQL database is called the *store*.
 
 No other part of `work` holds SQL. A function that takes a store runs at once. One that returns an
 `Operation` can also share a round trip with others, in a `Batch`.
@@ -11,7 +11,7 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `partitions`, `partition_schema` | claim jobs from partitions in turn |
 | `held_slots` | count runs whose abandoned steps still run |
 | `sweeps` | recover, expire and delete jobs; tell whether a worker is idle |
-| `jobs` | read and manage jobs and queues |
+| `jobs`, `job_actions`, `job_metadata` | read jobs and queues; retry, cancel and delete jobs |
 | `scans`, `job_search` | read an index a page at a time; find jobs in this way |
 | `runs` | start runs, read and append to their journals |
 | `messages` | send and read signals, and the messages between parent and child runs |
@@ -21,4 +21,6 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `loads` | count jobs and runs up to a limit, for the dashboard |
 | `workers` | record and read the heartbeats of workers |
 | `plans` | the versions of workflows, and what the supervisor looks for |
+
+`stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """

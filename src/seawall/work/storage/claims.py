@@ -1,4 +1,18 @@
-"""The statements with which a worker finds, claims, renews and completes jobs."""
+"""The SQL with which a worker finds, claims, renews and completes jobs.
+
+The worker's poller sends these operations in its batches. `schema.py` explains the columns. A
+workflow's run is a job too, and is claimed in the same way. Times are in nanoseconds.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
+  older one.
+- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
+  restarts the wait.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -76,13 +90,13 @@ _QUEUE_RANGE = f"SELECT min(name), max(name) FROM {_QUEUES}"
 
 
 def _first_ready(column: str, condition: str) -> str:
-    """`column` of the first entry in the index of ready jobs that fits `condition`."""
+    """Return a subquery for `column` of the first ready job that fits `condition`."""
     return f"""(SELECT j.{column} FROM {{jobs}} AS j WHERE state = 'ready' AND {condition}
         ORDER BY j.queue, j.task LIMIT 1)"""
 
 
 def next_queue(among: str, condition: str) -> str:
-    """The first queue that fits `condition` in the partial index whose condition is `among`."""
+    """Return a subquery for the first queue that fits `condition`, of the jobs `among`."""
     return f"""(SELECT j.queue FROM {{jobs}} AS j WHERE {among} AND {condition}
         AND j.queue <= :last ORDER BY j.queue LIMIT 1)"""
 
@@ -216,7 +230,7 @@ def register(queues: Sequence[str]) -> Operation[QueueRange]:
 
 
 def probe() -> Operation[Rows]:
-    """Finds whether the store answers."""
+    """Runs a trivial query, to find out whether the database answers."""
     return query("SELECT 1", {}, list)
 
 
@@ -257,6 +271,7 @@ def claim_chosen(runs: bool, more_columns: str = "") -> str:
 
 @cache
 def _claim_sql(tasks: int, limited: bool, runs: bool) -> str:
+    """Return the statement that claims jobs, for a worker with this many `tasks`."""
     # The first jobs of each task, so that jobs of other tasks cost nothing, however many wait.
     heads = " UNION ALL ".join(
         f"""SELECT id, rank, run_at FROM (SELECT id, rank, run_at FROM {{jobs}}
@@ -348,7 +363,7 @@ def complete(results: Sequence[JobResult]) -> Operation[States]:
 
 
 def release_debounced(queue: str, ended: Sequence[tuple[str, str | None]]) -> Operation[Rows]:
-    """Makes due the jobs that waited for debounced jobs with these tasks and keys to end."""
+    """Makes due the debounced jobs that waited for the jobs in `ended`: pairs of task and key."""
     return Operation([(_RELEASE_DEBOUNCED, {"queue": queue, "ended": ended})], last_rows)
 
 

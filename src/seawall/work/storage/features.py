@@ -1,4 +1,8 @@
-"""The tables of every feature, for what handles a whole store."""
+"""Lists the tables of all of seawall's features, for code that handles a whole database.
+
+`seawall migrate` creates or upgrades each of `SCHEMAS`. A `Schema` is one feature's tables and
+their migrations. Test helpers call `delete_all_work` between tests.
+"""
 
 import re
 
@@ -10,7 +14,10 @@ SCHEMAS = (*work_schema.SCHEMAS, leases.SCHEMA, shared_sql.SCHEMA, audit_sql.SCH
 
 
 def delete_all_work(store: SqlStore) -> None:
-    """For tests: delete every job, run and schedule. Leases stay, so that fences only rise."""
+    """For tests: delete every job, run and schedule.
+
+    The leases of elections stay, because their fencing tokens must never go down.
+    """
     names: set[str] = set()
     for schema in work_schema.SCHEMAS:
         store.ensure(schema)

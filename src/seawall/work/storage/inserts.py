@@ -1,4 +1,18 @@
-"""The statements that add jobs, and enforce their keys, `max_depth` and leadership terms."""
+"""The SQL that adds jobs to a queue. `Producer` and schedules use it.
+
+One transaction adds the jobs and enforces their conditions: their keys, a leader's term, and the
+queue's `max_depth`, which is the most unfinished jobs that it may have. `schema.py` explains the
+columns.
+
+- A job's *key* prevents duplicates: a task has at most one job with each key.
+- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
+  restarts the wait.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *term* is one period of leadership in an election. A write that names a term is ignored once the
+  term has ended.
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -47,8 +61,8 @@ _HOLDERS = f"""SELECT new.task, new.key, (SELECT id {_HOLDER} AND state <> 'dead
     FROM {{each keys(task TEXT, key TEXT)}} AS new"""
 _TERM_IS_CURRENT = f"SELECT 1 WHERE {CURRENT}"
 
-# `held` only rises, until it reaches the limit and the jobs are counted. Workers then never touch
-# this row, and an enqueue rarely counts.
+# `held` is an upper bound on the queue's depth. Each enqueue raises it, and the jobs are counted
+# again only when it reaches the limit. So workers never touch this row.
 _LOCK_DEPTH = """INSERT INTO {queue_depths} AS d (name, held, recount_at) VALUES (:queue, :most, 0)
     ON CONFLICT (name) DO UPDATE SET held = d.held"""
 _RECOUNT = """UPDATE {queue_depths} SET recount_at = {now} + :rest, held =
@@ -73,6 +87,7 @@ _OWN_TRANSACTION = "SELECT CAST(pg_current_xact_id() AS TEXT)"
 
 @cache
 def _insert_sql(many: bool, needs_room: bool, fenced: bool, keyed: bool, returning: bool) -> str:
+    """Return the statement that inserts new jobs, with only the conditions that are needed."""
     conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
     conditions += [_KEY_IS_FREE, f"(SELECT 1 {_DEBOUNCED}) IS NULL"] * keyed
     # With no position, a job gets one at commit, which writes its row again.
@@ -90,6 +105,7 @@ def _insert_sql(many: bool, needs_room: bool, fenced: bool, keyed: bool, returni
 
 @cache
 def _debounce_sql(needs_room: bool, fenced: bool) -> str:
+    """Return the statement that gives new arguments to waiting jobs with the same debounce key."""
     conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
     # If a worker claims the job meanwhile, this changes nothing, and the caller tries again.
     return f"""WITH given AS MATERIALIZED (
@@ -107,6 +123,7 @@ def _debounce_sql(needs_room: bool, fenced: bool) -> str:
 
 @cache
 def _revive_sql(needs_room: bool, fenced: bool) -> str:
+    """Return the statement that runs a dead job again, if a new job has its key."""
     conditions = ["1 = 1", *[_HAS_ROOM] * needs_room, *[CURRENT] * fenced]
     # A dead job that is locked is being revived or purged. The caller then tries again.
     return f"""WITH dead AS MATERIALIZED (
@@ -124,7 +141,7 @@ def _revive_sql(needs_room: bool, fenced: bool) -> str:
 def add_plain(
     store: SqlStore, queue: str, job: str, task: str, payload: str, metadata: str | None
 ) -> None:
-    """Adds the usual job, which has no options and meets no condition."""
+    """Adds one job that has no options and no conditions. This is the fast path."""
     row = {"id": job, "queue": queue, "task": task, "payload": payload, "metadata": metadata}
     store.batch([(_ADD_PLAIN, row), *store.notify_statements(queue)])
 

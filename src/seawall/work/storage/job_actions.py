@@ -1,7 +1,14 @@
-"""The statements that retry, cancel and delete jobs, and pause queues. These functions block.
+"""The SQL that retries, cancels and deletes jobs, and pauses queues. `jobs/actions.py` calls it.
 
 A transaction first locks the jobs to which its action applies, and writes their audit entries.
-Then it changes exactly the jobs that have got an entry.
+Then it changes exactly the jobs that have an entry. These functions block.
+
+- The *audit trail* is the stored record of who did what, and why.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
+  restarts the wait.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence
@@ -111,6 +118,7 @@ def set_paused(
 def _change(
     store: SqlStore, action: str, subjects: str, values: Parameters, actor: Actor
 ) -> dict[str, str]:
+    """Apply `action` to the jobs that the query `subjects` selects. Returns their states by id."""
     store.ensure(audit_sql.SCHEMA)
     write = audit_sql.record_each(NewEntry(actor, action, "job", ""), subjects, values)
     before, change, after = _SCRIPTS[action]

@@ -1,4 +1,11 @@
-"""Reads and changes a job's metadata. The `django.tasks` backend keeps its attempts there."""
+"""Reads and changes a job's *metadata*: a small JSON object that is stored beside its arguments.
+
+Tracing puts its context there, and the `django.tasks` backend keeps the history of a job's attempts
+there. Only that backend uses these functions. They block.
+
+A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
+older one.
+"""
 
 from seawall.stores.sql import SqlStore
 from seawall.work.payloads import decode, encode

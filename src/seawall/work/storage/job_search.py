@@ -1,7 +1,14 @@
-"""The scans that find jobs, and the count of their partitions. These functions block.
+"""The SQL with which a search finds jobs, and counts the jobs of partitions.
 
-They use only the indexes that workers need anyway, so being searchable costs a job nothing. Each
-state has its own index, which is why a list of jobs is ordered by state first.
+`jobs/search.py` and `jobs/summaries.py` use it. These functions block.
+
+The scans use only the indexes that workers need anyway, so search does not slow down an enqueue.
+Each state has its own index, which is why a list of jobs is ordered by state first.
+
+- A `Scan` reads a part of one index in order, a few rows at a time.
+- A job's *key* prevents duplicates: a task has at most one job with each key.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Iterator, Sequence
@@ -75,7 +82,7 @@ class JobScans:
         return self._scan("id = :id", {"id": id}, "enqueued_at")
 
     def holding_key(self, key: str) -> list[Scan]:
-        """The jobs whose key is in an index. `holds_key` says which those are."""
+        """The jobs with this key that an index can find. `holds_key` says which those are."""
         where = f"queue = :queue AND task = :task AND key = :key AND {HOLDS_KEY}"
         scans = [self._scan(f"debounce_key = :key AND {IS_DEBOUNCED}", {"key": key}, "enqueued_at")]
         for queue, task in self._tasks(HOLDS_KEY):

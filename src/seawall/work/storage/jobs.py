@@ -1,4 +1,12 @@
-"""The statements that read jobs and queues. These functions block."""
+"""The SQL that reads jobs, and counts the jobs of queues.
+
+`jobs/records.py` turns the rows into dataclasses for users. `schema.py` explains the columns. These
+functions block.
+
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+"""
 
 from typing import Any
 
@@ -64,7 +72,10 @@ def queue_names(store: SqlStore) -> list[str]:
 
 
 def stats(store: SqlStore, queues: list[str]) -> list[Rows]:
-    """Return each queue's rows: a label, the task, the jobs, the recent arrivals and the age."""
+    """Return rows for each queue: a label, a task, a count, the recent arrivals and an age.
+
+    The label is a state, `lately succeeded`, `lately dead`, `paused` or `revision`.
+    """
     return store.read_batch([(_STATS, {"queue": queue}) for queue in queues]) if queues else []
 
 
@@ -101,6 +112,9 @@ def in_state(store: SqlStore, queue: str, state: JobState, limit: int) -> Rows:
 
 
 def state_condition(state: JobState) -> str:
-    """A condition that spells out the state, which is what lets a partial index serve it."""
+    """Return the SQL condition for `:queue`'s jobs in `state`.
+
+    The state is a literal, because a partial index cannot serve a parameter.
+    """
     extra = "" if state in _ORDER else " AND finished_at IS NOT NULL"
     return f"queue = :queue AND state = '{state}'{extra}"

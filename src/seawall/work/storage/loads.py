@@ -1,6 +1,11 @@
-"""The statements that count jobs and runs up to a limit, so that a backlog does not slow them.
+"""The SQL that counts jobs and workflow runs up to a limit, so that a backlog does not slow it.
+
+`work/loads.py` uses it, for the dashboard and the metrics. These functions block.
 
 Each count reads one index in its own order, and stops after at most `MAX_COUNTED` rows.
+
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence
@@ -16,6 +21,7 @@ _MAX_COUNTED_OF_QUEUE, _MIN_COUNTED_OF_TASK = 2 * MAX_COUNTED, 200
 
 
 def _head(columns: str, condition: str, order: str, limit: int | str = MAX_COUNTED) -> str:
+    """Return a subquery for the first `limit` jobs of `:queue` that fit `condition`."""
     return f"""(SELECT {columns} FROM {{jobs}} WHERE queue = :queue AND {condition}
         ORDER BY {order} LIMIT {limit}) AS head"""
 

@@ -1,12 +1,20 @@
-"""The statements on `messages`: signals, and what parent and child runs send each other.
+"""The SQL of `messages`: signals from users, and what parent and child runs send each other.
 
-A message is apart from its run's journal, because it may come before the run, or in a caller's
+A message is stored outside its run's journal, because it may come before the run, or in a caller's
 open transaction. The scheduler that holds the run *takes* it: one commit writes its entry and marks
 it. A taken signal keeps its row, for its key. Other messages are deleted.
 
 A run must never be parked with a message that it has not taken. So a sender locks the run's job and
 wakes it, and a scheduler locks the job and looks for messages before it parks the run. A sender
-that cannot lock the job leaves `announced` at 0, and a worker then does both for it.
+that cannot lock the job leaves `announced` at 0, and a worker then *announces* the message: it
+locks the job and wakes it.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A run is *parked* while it waits and no worker holds it.
+- The *scheduler* is the part of a worker that moves the runs of one workflow forward.
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,9 @@
-"""Operations on a store, and batches that send several of them in one round trip."""
+"""`Operation` and `Batch`, which let unrelated SQL statements share one round trip.
+
+Most functions in this package return an `Operation` and run nothing. The caller can run it alone,
+or add it to a `Batch`. A worker sends all the reads or writes of its queues and workflows as one
+batch. The database is called the *store*. Times are in nanoseconds.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -61,6 +66,8 @@ def size_of(*texts: str | None) -> int:
 
 
 class _Merged(NamedTuple):
+    """The items of several `Batch.merge` calls, and the function that builds their operation."""
+
     build: Callable[..., Operation[Any]]
     items: list[Any]
     arguments: tuple[Any, ...]

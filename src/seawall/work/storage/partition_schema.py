@@ -1,4 +1,7 @@
-"""The table, the indexes and the triggers of partitions. `partitions` has the statements.
+"""The table, the indexes and the triggers of partitions. `partitions.py` has the SQL that claims.
+
+A *partition* is a named group of a queue's jobs, such as one tenant's. Workers serve partitions in
+turn. In an *ordered* partition, jobs run one at a time, in the order of `partition_position`.
 
 A row of `partitions` is a *turn*: a partition's place in the line of those that wait for a worker.
 The invariant is that a partition with a job that could start has a turn. Triggers on `jobs` keep
@@ -11,6 +14,7 @@ On PostgreSQL a trigger never waits, because it may run in an application's tran
   ignore and delete all the turns of a partition but the one with the lowest `source`.
 - For a new job it runs at commit, and sets `partition_position` if that is null. So positions are
   in the order of commit.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from seawall.stores.schema import EngineStatement, Migration
@@ -54,6 +58,7 @@ def _sqlite_trigger(name: str, event: str, when: str, *body: str) -> str:
 
 
 def _ensure_turn(row: str, condition: str = "1 = 1") -> str:
+    """Return the SQLite statement that adds a turn for `row`'s partition, unless it has one."""
     turns = turns_of(f"{row}.queue", f"{row}.partition_key")
     return f"{_add_turn(row, '0')} WHERE {condition} AND NOT EXISTS (SELECT 1 {turns})"
 

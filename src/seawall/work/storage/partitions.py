@@ -1,6 +1,10 @@
-"""The statements that claim jobs from a queue's partitions in turn.
+"""The SQL that claims jobs from a queue's partitions in turn. `poller/partitions.py` uses it.
 
-`partition_schema` says what a turn is. The jobs with no partition have a permanent turn, whose name
+A *partition* is a named group of a queue's jobs, such as one tenant's. A *turn* is a row that holds
+a partition's place in line. The names `ordered`, `capped` and `limited` say which settings apply:
+`ordered`, `max_running_per_partition` and `max_running`. `runs` is true for a workflow's queue.
+
+The jobs with no partition have a permanent turn, whose name
 is empty. A claim is one transaction:
 
 1. It raises the queue's `last_turn`, which also makes other claims wait.
@@ -12,6 +16,9 @@ is empty. A claim is one transaction:
    sees the jobs of every producer that relied on them.
 
 So a partition that is empty, or waits for a retry or a permit, costs nothing.
+
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Mapping
@@ -52,7 +59,7 @@ _READY_OF_TASK = f"""FROM {{jobs}} AS j WHERE j.queue = t.queue AND j.task = k.t
 
 
 def _first(value: str, state: str) -> str:
-    """`value` of the first job in `state` of the partition whose turn is `t`."""
+    """Return a subquery for `value` of the first job in `state`, in the partition of turn `t`."""
     jobs = jobs_of("t.queue", "t.name", state)
     return f"(SELECT {value} {jobs} ORDER BY j.partition_position LIMIT 1)"
 
@@ -87,6 +94,7 @@ def _is_usable(ordered: bool, capped: bool, runs: bool) -> str:
 
 
 def _move(selection: str) -> str:
+    """Return the statement that moves the turns in `selection` to the end of the line."""
     return f"""WITH {_TASKS}, selected AS MATERIALIZED ({selection}),
         locked AS MATERIALIZED (
             SELECT id FROM {{partitions}} WHERE id {{in selected}} {{skip_locked}})
@@ -115,6 +123,7 @@ def _find_sql(ordered: bool, capped: bool, runs: bool) -> str:
 
 
 def _take_sql(engine: str, ordered: bool, capped: bool, limited: bool, runs: bool) -> str:
+    """Return the statement that claims jobs from the turns that were just moved."""
     share = "(SELECT (:wanted + count(*) - 1) / {greatest}(count(*), 1) FROM turns)"
     first_jobs = f"{_READY_OF_TASK} LIMIT {share}"
     if engine == "sqlite":  # It has no lateral joins.
@@ -167,7 +176,7 @@ def _values(subscription: Subscription) -> dict[str, Any]:
 
 
 def has_turn(subscription: Subscription) -> Operation[bool]:
-    """Finds whether `claim` would find a turn."""
+    """Finds whether a partition has a turn that this worker can use."""
     limits = subscription.partitions
     sql = _find_sql(limits.ordered, limits.max_running is not None, subscription.has_runs)
     return query(sql, _values(subscription), bool)

@@ -1,4 +1,15 @@
-"""The statements on `plans`, the versions of workflows, and those that the supervisor uses."""
+"""The SQL of the table `plans`, and the queries with which the supervisor finds lost runs.
+
+A *plan* is the list of steps of one version of a workflow. Its name, `VERSION:HASH`, is the task of
+its runs' jobs. A plan is *declared* when its row is added, and *served* while a live worker has it.
+
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+- An *outline* is the stored JSON that describes a workflow's steps, without their code.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- Runs are *stranded* if no live worker has their version of the workflow.
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +24,7 @@ SWEEP_SIZE = 200
 
 
 class PlanRow(NamedTuple):
-    """One list of steps. `plan` is the task of its runs' jobs."""
+    """A row of `plans`. `retention` is how many nanoseconds a run is kept after it has ended."""
 
     workflow: str
     plan: str

@@ -1,8 +1,18 @@
-"""The statements that delete runs. These functions block.
+"""The SQL that deletes workflow runs. These functions block.
+
+`Run.delete` calls `delete`. One elected worker calls `prune`, for runs that ended longer ago than
+their *retention*. A run's *children* are the runs that its steps have started.
 
 A run is deleted in one transaction, with its job, journal, tags and messages. Its children become
 *orphans* in that transaction, and later ones delete them. So no transaction is large, and a run
 that still exists has all its children.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- The *audit trail* is the stored record of who did what, and why.
+- A *term* is one period of leadership in an election. A write that names a term is ignored once the
+  term has ended.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Mapping, Sequence
@@ -121,6 +131,7 @@ def _delete(
     more: Mapping[str, Any],
     audit: Sequence[Statement] = (),
 ) -> int:
+    """Delete `jobs` with the statement `first`, and then their runs' rows. Returns how many."""
     if not jobs:
         return 0
     values = {**more, "wanted": [(job,) for job in jobs]}

@@ -1,4 +1,13 @@
-"""The scans that find runs, and the statements that read and count them. These functions block."""
+"""The SQL that finds, reads and counts workflow runs. `workflow/search.py` uses it.
+
+A run's *tags* are names and values that its user gave it. These functions block.
+
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+- A `Scan` reads a part of one index in order, a few rows at a time.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -50,7 +59,7 @@ class RunScans:
     def of_workflow(
         self, store: SqlStore, workflow: str, statuses: Sequence[str], *, is_any_status: bool
     ) -> Sequence[Scan]:
-        """The runs that have one of `statuses`, or those that have one of the tags: the fewest."""
+        """Return scans of a workflow's runs, by status or by one tag: the one with fewest rows."""
         where = "f.workflow = :workflow AND f.name = :name AND f.value = :value"
         choices = [
             [self._scan("{run_tags}", where, workflow=workflow, name=name, value=value)]

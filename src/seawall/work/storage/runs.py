@@ -1,4 +1,7 @@
-"""How runs are started, read and appended to.
+"""The SQL that starts workflow runs, and reads and appends to their journals.
+
+A *run* is one execution of a workflow, and its *journal* is the list of entries that record what
+has happened to it. `workflow/journal.py` and the worker's scheduler use these operations.
 
 A run is a job, a row of `runs`, and its journal. The job gives it a claim, a lease and a position
 in the queue. The row sums up the journal for listings, and holds its length. A row of `journal` is
@@ -6,11 +9,21 @@ a page: the entries of one commit, as JSON, and in `base` the number of entries 
 page whose `base` is `CHECKPOINT` instead holds the state of the run after its first `at` entries.
 
 Every write locks the job, and is accepted only if the journal is as long as the writer knew it. So
-nobody acts on a state that has passed, and a scheduler cannot park a run past an approval or a
-cancellation that it has not seen. An accepted write leaves its token in `writer`, which is how the
-later statements of its batch know.
+nobody acts on an old state, and a scheduler cannot park a run past an approval or a cancellation
+that it has not seen. An accepted write leaves its token in `writer`, from which the later
+statements of its batch learn that it was accepted.
 
 A child run, and an item of a fan-out, is a run whose row has its `parent`.
+
+- A run is *parked* while it waits and no worker holds it.
+- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
+  older one.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 import os
@@ -60,7 +73,11 @@ class NewRun(NamedTuple):
 
 
 class RunRow(NamedTuple):
-    """The row of a run whose journal grows from `base` to `length` entries, under `claim`."""
+    """The new row of a run whose journal grows from `base` to `length` entries.
+
+    `claim` is the writer's fence, and `due` the earliest time limit of a running step. `awaiting`
+    and `trouble` are JSON lists: the signals that the run waits for, and its errors.
+    """
 
     job: str
     base: int
@@ -74,9 +91,9 @@ class RunRow(NamedTuple):
 
 
 class JobUpdate(NamedTuple):
-    """The next state of a run's job.
+    """The next state of a run's job, and when a delayed job is due.
 
-    With `retries`, `run_until_idle` waits for it while delayed.
+    `retries` is 1 if `Worker.run_until_idle` must wait for the delayed job.
     """
 
     job: str
@@ -308,6 +325,7 @@ def append_from_outside(
 def _write(
     appends: Sequence[Append], accept: str, job_updates: Sequence[str], **more: Any
 ) -> Operation[set[str]]:
+    """Return the operation for `appends`. The statement `accept` decides which are stored."""
     summaries = [(each.summary, each) for each in appends]
     checkpoints = [
         (s.job, CHECKPOINT, s.length, it.checkpoint) for s, it in summaries if it.checkpoint

@@ -1,8 +1,13 @@
-"""Reads of an index whose cost does not grow with the table. These functions block.
+"""`Scan`: pages through an index, at a cost that does not grow with the table.
+
+The searches for jobs and for workflow runs build scans, and read them with `merged`. These
+functions block.
 
 A *scan* reads a part of one index in order, a few rows at a time. It continues after the *key* of
 the last row: the values of the index's columns, and then the row's id. So a late page costs the
 same as the first, and rows that are added or deleted do not shift the others.
+
+`stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 import heapq

@@ -1,4 +1,7 @@
-"""The tables of queues and workflows.
+"""The tables of queues and workflows, and their migrations.
+
+Every feature calls `store.ensure(JOBS)` or `store.ensure(RUNS)` before it uses them. A migration
+that has been released must never change.
 
 A job is one row from enqueue until its retention ends. Every index but the id's is partial, so an
 operation's cost does not depend on how many jobs are in other states.
@@ -18,7 +21,15 @@ operation's cost does not depend on how many jobs are in other states.
 | `debounce_key`, `debounce_until` | a debounced job's key, and the end of its longest wait |
 | `payload` | JSON: `[args, kwargs]` |
 
-A run is a job, a row of `runs`, and its journal; see `runs`.
+A workflow's run is a job, a row of `runs`, and its history in `journal`. See `runs.py`.
+
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
+  restarts the wait.
+- To *hand back* a job is to make it ready again, without counting the attempt.
+- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from seawall.stores.schema import EngineStatement, Migration, Schema
@@ -35,12 +46,11 @@ UNLESS_NEW = "CASE WHEN fence = 0 THEN '' ELSE id END"
 def _reshaped(
     table: str, small: str, added: list[str], large: str, key: str
 ) -> list[EngineStatement]:
-    """Statements that add columns to a table. On SQLite they rebuild it.
+    """Return the statements that add the columns `added` to a table, after its `small` columns.
 
-    That drops its indexes and triggers.
-
-    In a table `WITHOUT ROWID`, SQLite reads the whole of every row that a search passes, so a few
-    large rows slow down all the others.
+    On SQLite they rebuild the table, which drops its indexes and triggers. The new table has a
+    rowid. In a table `WITHOUT ROWID`, SQLite reads the whole of every row that a search passes, so
+    a few large rows slow down all the others.
     """
     kept = ", ".join(column.split()[0] for column in f"{small}, {large}".split(","))
     old, new, columns = f"{{{table}}}", f"{{{table}_new}}", ", ".join([small, *added, large])

@@ -1,8 +1,12 @@
 """The statements on `workers`, the table in which each running worker reports that it is alive.
 
+A worker's `Heartbeat` writes the rows, and `worker_records.py` reads them for operators.
+
 A worker adds its row when it starts, updates it every few seconds (a *heartbeat*), and deletes it
 when it stops. The row of a worker that could not do so is deleted by the other workers, after
 `RETENTION`.
+
+An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 """
 
 from typing import NamedTuple

@@ -1,16 +1,18 @@
-"""Workflows that finish or are undone, run by a scheduler, agents and a supervisor.
+"""Durable workflows (sagas): lists of steps that either all finish, or are undone.
 
-| Role | Decides, without I/O | Acts |
-|---|---|---|
-| scheduler | `decider` | `scheduler` |
-| agent | `agent` | `step_executor` |
-| supervisor, and people | `commands` | `supervisor`, `run` |
+Start reading at `definition.py`, which has `Workflow`. It and `steps` build a `plan` from the
+user's declarations. A worker then runs the plan, in the Scheduler Agent Supervisor pattern:
 
-They share nothing but a run's journal: `entries` is its format, `state` reads it, and `journal`
-stores it. `dispatcher` turns its entries into events.
+- The *scheduler* decides which step is next (`decider`), and stores that (`scheduler`).
+- An *agent* makes one attempt at a step (`agent`, `step_executor`).
+- The *supervisor* takes runs back from workers that have died (`supervisor`, `commands`).
 
-`definition` and `steps` take the user's declarations, and build a `plan` from them. `run`,
-`queries`, `search` and `records` read runs from a store, without the workflow's code.
+They share only a run's journal. `entries` is its format, `state` reads it, and `journal` stores it.
+`run`, `queries`, `search` and `records` read runs without the workflow's code.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
 """
 
 from seawall.work.workflow.queries import count_runs, find_run, list_runs, stranded_versions

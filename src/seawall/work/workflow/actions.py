@@ -1,7 +1,17 @@
-"""Which actions apply to a run, and whether the run has changed since a person looked at it.
+"""Lists what a person can do to a run, and checks that the run has not changed since they looked.
+
+`Run` and the HTTP API use this, so that two operators do not act on the same problem twice.
 
 A run's *revision* is a position in its journal. An action that names one is rejected only if a
 later entry matters to that action. Otherwise nobody could cancel a busy run. This file does no I/O.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
+  no.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
 """
 
 from collections.abc import Sequence
@@ -106,6 +116,7 @@ def moved_on(state: RunState) -> RunChanged:
 
 
 def _matters(entry: JournalEntry, action: str, name: str) -> bool:
+    """Whether `entry` could change a person's mind about `action`."""
     if entry.subject == RUN:
         return entry.event not in _BOOKKEEPING
     if entry.subject in (APPROVAL, SIGNAL):

@@ -1,4 +1,19 @@
-"""The agent, which makes one attempt at a step, an undo or a condition, and reports its outcome."""
+"""`Agent`: makes one attempt at a workflow's step or undo, and reports how it ended.
+
+The worker's `RunAgents` creates one for each attempt. `WorkAttempt` documents the methods that the
+worker calls. An attempt is *postponed* if it must run again without counting as a failure, as when
+a circuit breaker rejects its call.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
+  list of items.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
+"""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -126,7 +141,7 @@ class Agent(WorkAttempt):
         return result
 
     def _watch_leftovers(self, error: BaseException | None) -> None:
-        """In the attempt's context, when its function has ended: find the calls that still run."""
+        """Find the calls that the function has left running, and report when they end."""
         if (on_leftover := self._on_leftover) is None or (attempt := CURRENT.get()) is None:
             return
         if not (attempt.thread_calls or abandoned.RUNNING):
@@ -149,6 +164,7 @@ class Agent(WorkAttempt):
             return self.action.fn(self.context)
 
     async def _call_watched(self, effects: EffectWatch) -> Any:
+        """Await a pivot's function, while `effects` records whether any of its calls succeeded."""
         with effects:
             return await self.action.fn(self.context)
 
@@ -181,7 +197,8 @@ class Agent(WorkAttempt):
         if classify.is_rejection(error) or isinstance(error, StoredValueMismatch):
             data = {"error": summary, "doubt": True} if doubt else {"error": summary}
             return self._outcome("postponed", data, error)
-        # An attempt that had no effect says nothing about earlier ones. A `PermanentError` does.
+        # If this attempt had no effect, an earlier one may have. A `PermanentError` means that none
+        # had.
         stored_doubt = True if doubt else False if classify.is_permanent(error) else None
         data = {"error": summary, "traceback": traceback, "doubt": stored_doubt}
         return self._outcome("failed", data, error)

@@ -1,4 +1,16 @@
-"""The part of a decision that starts attempts, records their outcomes and decides on retries."""
+"""`AttemptDecision`: starts the attempts of a run's steps, records how they end, and retries them.
+
+It is the base class of `Decision` (`decider.py`), which knows the order of the steps. It only adds
+entries to a draft of the journal, and does no I/O. Times are nanoseconds on the database's clock.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
+  list of items.
+- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- A retry is *awaited* if `Worker.run_until_idle` waits for it.
+"""
 
 from collections.abc import Callable
 
@@ -18,7 +30,7 @@ from seawall.work.workflow.step_state import StepState, StepStatus
 
 #: The state of an action that has had no attempt. Nothing may change it.
 NOT_STARTED = StepState()
-#: How much longer than the journal says an attempt may run. It is within the supervisor's leeway.
+#: An attempt may run this much longer than its entry says. The supervisor waits longer than this.
 SLACK = 500 * MILLISECOND
 # How soon a run asks again for a slot for one of its parallel steps.
 _SLOT_RETRY_INTERVAL = 50 * MILLISECOND
@@ -27,7 +39,7 @@ _MAX_MISMATCHES = 25
 
 
 class AttemptDecision(JournalDraft):
-    """The base class of `Decision`. It knows single attempts, and not the order of the steps."""
+    """The entries about single attempts that the worker `by` writes at the time `now`."""
 
     def __init__(
         self,
@@ -75,7 +87,7 @@ class AttemptDecision(JournalDraft):
         return True
 
     def set_due(self, action: Action, fence: int, due: int) -> None:
-        """The attempt `fence` has started, and its time is up at `due`."""
+        """Note that the attempt `fence` has started, and that its time limit ends at `due`."""
         if (step_state := self._running(action, fence)) is None:
             return
         if (cutoff := self.cutoff(action)) is not None:
@@ -86,7 +98,7 @@ class AttemptDecision(JournalDraft):
             self._due_times[fence] = due
 
     def await_start(self, action: Action, fence: int) -> None:
-        """The attempt `fence` has not started. It soon will, or is withdrawn with an outcome."""
+        """Note that the attempt `fence` has not started yet, so that it does not time out now."""
         if (step_state := self._running(action, fence)) is not None and step_state.due <= self.now:
             self._due_times[fence] = self.now + SLACK // 4
 
@@ -177,6 +189,7 @@ class AttemptDecision(JournalDraft):
         return action.rules
 
     def _postponement(self, step_state: StepState, rejection: BaseException | None) -> int:
+        """Return the wait before an attempt that did not count, as after `Later` or a rejection."""
         if rejection is None:
             return backoff(step_state.postponements, 0, self._clock.random())
         if (wait := later_wait(rejection, self.now)) is not None:
@@ -185,5 +198,6 @@ class AttemptDecision(JournalDraft):
         return rejections.wait(rejection, step_state.postponements)
 
     def _wake_by(self, time: int | None) -> None:
+        """Make sure that the run gets another decision no later than `time`."""
         if time is not None and (self.wake_at is None or time < self.wake_at):
             self.wake_at = time

@@ -1,4 +1,12 @@
-"""Applies one action to many runs, for the actuator and `seawall runs`. This blocks."""
+"""`apply_to_runs`: retries, cancels or deletes many workflow runs at once.
+
+The HTTP API and `seawall runs` call it, after they have shown the user which runs it will change.
+It blocks.
+
+- The *audit trail* is the stored record of who did what, and why.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+"""
 
 from collections.abc import Sequence
 

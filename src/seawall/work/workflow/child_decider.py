@@ -1,7 +1,17 @@
-"""The part of a decision that starts, cancels and undoes child runs. It does no I/O.
+"""Writes the journal entries that start, cancel and undo a run's children. It does no I/O.
 
-The `decider` says when each of these happens. Their cost depends on how many children change, and
-not on how many there are.
+`Decision` (`decider.py`) calls these functions, and `outbox.py` turns the entries into new runs and
+messages. A parent sends *commands* to its children, and a child sends *reports* of its status. The
+cost depends on how many children change, and not on how many there are.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
 """
 
 from itertools import islice
@@ -57,7 +67,7 @@ def forbids_undo(children: Children) -> bool:
 
 
 def report(draft: JournalDraft) -> None:
-    """In a child run: write a report for the parent, if there is news or a command to answer."""
+    """In a child run: write a report, if its status has changed or a command needs an answer."""
     state = draft.state
     status, past_pivot = _status_of(state), state.past_pivot
     if state.reported == (status, past_pivot, state.command):
@@ -90,6 +100,7 @@ def describe(state: RunState, name: str, spec: ChildSpec, numbers: list[int]) ->
 
 
 def _free(children: Children, spec: ChildSpec) -> int:
+    """Return how many more children may run, or be undone, at the same time."""
     return max(spec.max_running - children.active, 0)
 
 

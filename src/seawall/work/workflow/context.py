@@ -1,4 +1,17 @@
-"""`StepContext`, the argument of every step, undo and condition."""
+"""`StepContext`, the `ctx` argument that a workflow's functions receive.
+
+A worker builds one for each attempt, from the run's journal. Users read the run's input and the
+results of earlier steps from it, and get idempotency keys.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
+  fails.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
+"""
 
 import json
 from collections.abc import Callable
@@ -40,9 +53,10 @@ class _SharedValue:
 
 
 class Scope:
-    """What the items of the fan-out `step` see of their run. Its values never change.
+    """The values of a parent run that the items of its fan-out `step` can read.
 
-    That is the run's input, the step's signal, and the results of the stages before the step.
+    They are the run's input, the step's signal, and the results of the earlier steps. They never
+    change.
     """
 
     def __init__(self, plan: Plan, state: RunState, step: str) -> None:
@@ -177,7 +191,7 @@ class StepContext:
                 scope.is_checked = True
 
     def _key(self, subject: str, round: int) -> str:
-        """Unfinished runs depend on this formula, so it must never change."""
+        """Derive a key from the nonce. Unfinished runs depend on this, so never change it."""
         from uuid import UUID, uuid5
 
         return str(uuid5(UUID(self._start["nonce"]), f"{subject}:{round}:{self.step}"))

@@ -1,7 +1,24 @@
-"""Decides what a run does next, from its plan and its journal. It does no I/O and never waits.
+"""`Decision`: works out what a workflow run does next, from its steps and its journal.
+
+A worker makes one whenever something has happened to a run. It does no I/O and never waits.
 
 A `Decision` only writes entries. To start an attempt, it writes a `started` entry. The scheduler
 calls the step's function only after the store has accepted that entry.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *stage* is one step, or a group of steps that run in parallel.
+- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
+  fails.
+- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
+  list of items.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,7 +53,7 @@ _EXPIRED = {"approval": "expired", "signal": "did not come in time"}
 
 
 class _StepPosition(Enum):
-    """The position of a step that has no action to run."""
+    """Where a step stands, if it has no function to run now."""
 
     DONE = auto()
     #: For a signal, an approval or the end of a delay.
@@ -93,6 +110,7 @@ class Decision(AttemptDecision):
             self.checkpoint = checkpoints.save(state)
 
     def _advance_run(self) -> None:
+        """Move the run forward or, if it has a `cause` to be undone, run its undos."""
         state = self.state
         if state.children:
             child_decider.follow_up(self, self._plan)
@@ -125,9 +143,9 @@ class Decision(AttemptDecision):
         self._undo_then_end(self._replaced_options, "completed")
 
     def _all_done(self) -> bool:
-        """Whether only undos of replaced options are left.
+        """Whether every step is done.
 
-        The run's deadline does not end those.
+        Undos of options that an alternative replaced may be left. The deadline does not end those.
         """
         return all(self._is_done(step) for step in self._plan.steps)
 
@@ -162,6 +180,7 @@ class Decision(AttemptDecision):
         return _StepPosition.FAILED
 
     def _option_position(self, step: PlanStep, option: StepOption) -> _StepPosition | Action:
+        """Like `_position`, for one option of `step`."""
         step_state = self._step_state(option.action)
         if step_state.status is StepStatus.GAVE_UP:
             if step_state.ran:
@@ -362,12 +381,14 @@ class Decision(AttemptDecision):
         return f"{self.by} has no undo for {name!r}" if undo or done.undoable else None
 
     def _request_attention(self, stuck: _Failures) -> None:
+        """Stop the run until a person acts on the failures in `stuck`."""
         cause = [self.state.cause] if self.state.cause else []
         parts = [list(part) for part in stuck]
         self.write(RUN, "needs_attention", stuck=parts, errors=[*cause, *stuck.values()])
 
 
 def _unless_given_up(action: Action, step_state: StepState) -> _StepPosition | Action:
+    """Return `action` if it may still be tried, and else the position of its step."""
     if step_state.status is not StepStatus.GAVE_UP:
         return action
     return _StepPosition.STUCK if step_state.ran else _StepPosition.FAILED

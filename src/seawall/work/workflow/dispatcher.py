@@ -1,6 +1,14 @@
-"""Turns journal entries that the store has accepted into events and log lines.
+"""`EventDispatcher`: turns a run's new journal entries into events and log lines.
+
+A worker has one for each workflow, and calls it after the database has accepted the entries. Users
+receive the events with `workflow.subscribe`.
 
 An error's text may hold a secret, so it goes into events and never into the log.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
 """
 
 import time

@@ -1,4 +1,7 @@
-"""What a journal is made of. This is a stored format: add to it, and change nothing.
+"""The format of a run's journal. This is a stored format: add to it, and change nothing.
+
+A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+record what has happened to it. Each entry has a subject, an event and some data:
 
 | `subject` | `event`, with its `data` |
 |---|---|
@@ -33,6 +36,12 @@ if its worker had an undo for it.
 To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `state`, write it in
 `decider` or `commands`, describe it in `records`, and, if listeners need it, emit it in
 `dispatcher`.
+
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
 """
 
 from enum import StrEnum

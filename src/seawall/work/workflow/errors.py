@@ -1,4 +1,8 @@
-"""The errors of workflows."""
+"""The errors that `Workflow` and `Run` raise to their users.
+
+A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+record what has happened to it.
+"""
 
 from seawall.core.audit import StateChanged
 from seawall.core.errors import ConfigError, SeawallError

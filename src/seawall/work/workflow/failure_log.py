@@ -1,4 +1,12 @@
-"""Logs the failed attempts of steps, undos and conditions."""
+"""Logs the failed attempts of a workflow's steps, undos and conditions.
+
+A worker calls `log_if_failed` when an attempt is over. The last attempt is logged as an error, and
+an attempt that will be retried at the level `INFO`.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *agent* is the object that makes one attempt at a step or an undo.
+"""
 
 import logging
 from collections.abc import Sequence

@@ -1,4 +1,15 @@
-"""Keeps a run counted toward its workflow's limits until its abandoned steps have ended."""
+"""`HeldSlots`: counts a run toward `max_running` until its abandoned steps have ended.
+
+Without it, a step that timed out and still runs would let more steps run than the limit allows.
+Each workflow in a worker has one. It keeps a row in the database, a *held slot*, for each such run
+that is parked or has ended. `storage/held_slots.py` has the SQL.
+
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+- A run is *parked* while it waits and no worker holds it.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A `Batch` is several SQL operations that share one transaction and one round trip.
+"""
 
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.durations import MILLISECOND
@@ -12,7 +23,7 @@ _CHECK_INTERVAL = 50 * MILLISECOND
 
 
 class HeldSlots:
-    """One scheduler's rows of `storage.held_slots`. Only the poller's thread uses it."""
+    """The held slots of one workflow in one worker. Only the poller's thread uses it."""
 
     def __init__(self, executor: Executor, group: AttemptGroup) -> None:
         self._executor, self._group = executor, group

@@ -1,4 +1,17 @@
-"""Reads and writes the journals of runs, as entries. `storage.runs` says how they are stored."""
+"""Reads and writes the journals of workflow runs. `storage/runs.py` has the SQL.
+
+A run's *journal* is the append-only list of *entries* that record what has happened to it. It is
+stored in *pages*, one for each commit. A page's `base` is the number of entries before it. A
+`JournalDraft` is new entries that are not stored yet. Workers, the supervisor and `Run` all use
+this module.
+
+- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
+- A run is *parked* while it waits and no worker holds it.
+- A *decision* is the new journal entries that a worker writes for a run at one moment.
+- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
+- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
+  older one.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -82,7 +95,7 @@ def entries_in(page: str, at: int) -> list[JournalEntry]:
 
 
 def decode_list(column: str | None) -> list[str]:
-    """Decode the column `awaiting` or `trouble`."""
+    """Decode a run's column `awaiting` or `trouble`, which holds a JSON list or null."""
     return json.loads(column) if column else []
 
 
@@ -162,7 +175,7 @@ def with_messages(append: Append, inbox: Sequence[StoredMessage], outbox: Outbox
 
 
 def _new_message(workflow: str, run_id: str, message: Message) -> NewMessage:
-    # Good news can wait, so that a parent takes many reports at once.
+    # A report of success is not urgent, so that a parent takes many of them at once.
     urgent = message.kind != REPORT or message.data["status"] != ChildStatus.COMPLETED
     job, data = job_of(workflow, run_id), _encode(message.data)
     return NewMessage(job, message.kind, message.name, message.sender, data, urgent)
@@ -234,7 +247,10 @@ def append_draft(
 
 
 def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunState]]:
-    """Yield a run and its state, read again each time. It is for a writer that may lose a race."""
+    """Yield a run and its state, and read them again before each further item.
+
+    A writer loops over this until its write is accepted.
+    """
     stored = require(store, job)
     yield stored, RunState.of(stored.entries)
     while True:

@@ -1,4 +1,6 @@
-"""Messages: how signals reach a run, and how a parent and its children reach each other.
+"""Messages: how a user's signals reach a run, and how a parent run and its children talk.
+
+A worker calls `receive` for each message that waits for a run that it has claimed.
 
 | `kind` | From | `name` | `data` |
 |---|---|---|---|
@@ -6,8 +8,13 @@
 | `report` | a child | the parent's step | that of the parent's `reported` entry, and `seen` |
 | `command` | a parent | `undo`, `retry` or `resolve` | that of the child's `told` entry |
 
-A message is stored in the commit that causes it, and is taken in the commit that journals it. So it
-takes effect exactly once. This is a stored format.
+A message is stored in the commit that causes it, and is removed in the commit that writes it to the
+journal. So it takes effect exactly once. This is a stored format.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
 """
 
 from contextlib import suppress

@@ -1,4 +1,15 @@
-"""The child runs and the messages that a decision's entries cause. One commit stores them all."""
+"""Finds the child runs to start and the messages to send, from a run's new journal entries.
+
+A worker calls `collect`, and stores the result in the same commit as the entries. So a child starts
+exactly once. A parent sends *commands* to its children, and a child sends *reports* of its status.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *plan* is the list of steps of one version of a workflow.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
+"""
 
 from typing import Any, NamedTuple
 
@@ -85,6 +96,7 @@ def _new_child(
 
 
 def _command(state: RunState, entry: JournalEntry, position: int) -> Message:
+    """Return the message for a `told` entry. The entry's `position` is the command's number."""
     command = entry.data["command"]
     data: dict[str, Any] = {"command": command, "number": position}
     if command == "undo":
@@ -95,6 +107,7 @@ def _command(state: RunState, entry: JournalEntry, position: int) -> Message:
 
 
 def _report(plan: Plan, state: RunState, entry: JournalEntry) -> Message:
+    """Return the message for a child's `reported` entry, with its result or its errors."""
     parent, status = state.start["parent"], entry.data["status"]
     data: dict[str, Any] = {"number": parent["number"], "status": status, "seen": state.command}
     if "past_pivot" in entry.data:

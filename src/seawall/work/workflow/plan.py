@@ -1,4 +1,17 @@
-"""A workflow's steps, as the scheduler reads them."""
+"""`Plan`: the fixed list of steps of one version of a workflow.
+
+`steps.py` builds it from the user's declarations, and workers follow it. The functions at the end
+read an outline, for code that has a stored run and not its workflow.
+
+- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
+  fails.
+- A *stage* is one step, or a group of steps that run in parallel.
+- An *outline* is the stored JSON that describes a workflow's steps, without their code.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+"""
 
 import json
 from collections.abc import Callable, Sequence
@@ -34,9 +47,10 @@ class ChildWorkflow(Converters, Protocol):
 
 @dataclass(slots=True, eq=False)
 class Action:
-    """A function that an agent runs: a step, an undo or another, as `subject` says.
+    """One function of a step. `subject` says which: the step itself, its undo or another.
 
-    `name` is that of the option which it belongs to, and `step` that of the option's step.
+    `name` is the name of its option, and `step` is the name of that option's step. `complete_by` is
+    its time limit in nanoseconds.
     """
 
     subject: Subject
@@ -249,6 +263,7 @@ def describe_outline(outline: str) -> str:
 
 
 def _outline(step: PlanStep) -> dict[str, Any]:
+    """Return one step's part of the outline."""
     options = {option.action.name: option for option in step.options}
     approvals = {name: it.signal for name, it in options.items() if it.signal_kind == APPROVAL}
     added: dict[str, Any] = {
@@ -281,6 +296,7 @@ def _stages(steps: Sequence[PlanStep]) -> list[list[PlanStep]]:
 def _undo_stages(
     title: str, stages: list[list[PlanStep]], first: Sequence[str]
 ) -> list[list[PlanStep]]:
+    """Return the stages in the order of undoing: the steps in `first`, then the rest in reverse."""
     by_name = {step.name: step for stage in stages for step in stage}
     for name in first:
         if name not in by_name:

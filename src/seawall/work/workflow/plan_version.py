@@ -1,4 +1,14 @@
-"""One version of a workflow in a store: checking its steps, and starting its runs."""
+"""`PlanVersion`: registers one version of a workflow in its store, and stores that version's runs.
+
+`Workflow.start` and schedules use it. It protects stored runs from code whose steps have changed
+while the version number has not. To *declare* a plan is to add its row to the store.
+
+- A *plan* is the list of steps of one version of a workflow.
+- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 import json
 from collections.abc import Sequence
@@ -87,6 +97,7 @@ class PlanVersion:
         return runs.start(job, workflow, self.row.plan, page, how)
 
     def _commit(self, start: Operation[bool], job: str, data: dict[str, Any]) -> None:
+        """Store the run in a transaction of its own, unless it exists with the same input."""
         store = self._store
         if not self._declared:
             self._declare()
@@ -113,6 +124,7 @@ class PlanVersion:
         return bool(earlier)
 
     def _check(self) -> None:
+        """Raise `WorkflowChanged` if this version already has runs with other steps."""
         store = self._store.resolve()
         if self._checked_in is not store and self._store.has(RUNS):
             for error in find_changed(self._store, [self]).values():

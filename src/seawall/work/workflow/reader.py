@@ -1,8 +1,19 @@
-"""Reads what a scheduler needs before it decides: journals, messages, and the scopes of items.
+"""`RunReader`: loads what a worker must know about a run before it decides the run's next step.
+
+That is the run's journal, its *inbox* of unread messages and, for an item, its *scope*: the values
+of its parent that it can read. Each workflow's `Scheduler` has one reader.
 
 The cost of a fan-out must be linear in its items, although its run is claimed again and again, and
 each item needs that run's input. So a worker keeps the states of some parked parents, and reads
 only what was added since. It also keeps the scopes of some fan-outs.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A run is *parked* while it waits and no worker holds it.
+- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections import OrderedDict
@@ -45,7 +56,10 @@ class _Page(NamedTuple):
 
 
 class _Parked(NamedTuple):
-    """The state in which this worker parked a run. `page` tells whether it is still that run."""
+    """The state in which this worker parked a run, and the last page that it wrote.
+
+    If that page is no longer in the journal, the run was deleted and its id used again.
+    """
 
     state: RunState
     page: _Page
@@ -94,7 +108,7 @@ class RunReader:
         self._reading_scopes: dict[_FanOut, StoredRun] = {}
 
     def take(self, run: ClaimedRun) -> None:
-        """Start on a new claim. That of a run that has not begun comes with its journal."""
+        """Begin with a newly claimed run. A run that has not begun came with its whole journal."""
         claim = run.claim
         if claim.payload is not None:
             page = JournalPage(claim.id, 0, *claim.times, claim.fence, claim.payload)
@@ -125,7 +139,7 @@ class RunReader:
         self._add_scope_reads(batch, lacking)
 
     def accepted(self, run: ClaimedRun, decision: Decision) -> None:
-        """The store has accepted `decision` for a run that has children."""
+        """Update the caches, after the database has accepted `decision` for a run with children."""
         state = decision.state
         if decision.entries:
             run.last_page = _Page(decision.base, decision.entries)
@@ -198,6 +212,7 @@ class RunReader:
             run.agents.scope = self._scopes[fan_out]
 
     def _add_scope_reads(self, batch: Batch, lacking: list[ClaimedRun]) -> None:
+        """Add reads of the parents' journals, for the items in `lacking` that have no scope."""
         items: dict[_FanOut, list[ClaimedRun]] = {}
         for run in lacking:
             if run.state is not None and run.state.is_item and run.agents.scope is None:

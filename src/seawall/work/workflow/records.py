@@ -1,4 +1,16 @@
-"""A run and its journal, as people read them. Times are seconds since the epoch."""
+"""`RunRecord`: a workflow run and its history, in the form that users read.
+
+`Run.record()` returns it, and `seawall runs show` and the HTTP API print it. Times are seconds
+since the epoch.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *outline* is the stored JSON that describes a workflow's steps, without their code.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
+  no.
+"""
 
 import json
 from collections.abc import Sequence
@@ -114,7 +126,10 @@ def record_of(
 
 
 def steps_of_run(outline: str, state: RunState) -> dict[str, str]:
-    """Return the step that each option belongs to. All of an item's belong to its fan-out."""
+    """Return the step that each step or alternative belongs to.
+
+    In an item's run, they all belong to the parent's fan-out step.
+    """
     if not state.is_item:
         return steps_in(outline)
     return {name: state.start["parent"]["step"] for _, name in state.step_states}

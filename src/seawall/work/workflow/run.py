@@ -1,4 +1,20 @@
-"""`Run`, a handle on one run of a workflow."""
+"""`Run`: the handle with which a user reads, waits for and manages one run of a workflow.
+
+`Workflow.start` and `Workflow.get` return one, and `seawall runs` and the HTTP API use it too. A
+handle holds only the run's id. Each method reads or changes the run in the database, which is
+called the *store*.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
+- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
+  no.
+- An *outline* is the stored JSON that describes a workflow's steps, without their code.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+"""
 
 import json
 from collections.abc import Callable
@@ -186,7 +202,7 @@ class Run:
         return self._answer("reject", approval, "refused", data, who)
 
     def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
-        """Stop and undo an unfinished run. A running attempt first gets one lease to end."""
+        """Stop and undo an unfinished run. A running step gets the workflow's `lease` to end."""
         return self._command("cancel", who, partial(commands.cancel, even_if_completed=False))
 
     def compensate(self, **who: Unpack[ActionKeywords]) -> bool:
@@ -198,7 +214,7 @@ class Run:
         return self._command("retry", who, commands.retry)
 
     def resolve(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
-        """For a run that needs attention: say that what is stuck was done by hand, and go on.
+        """For a run that needs attention: record that the stuck work was done by hand, and go on.
 
         `result` becomes the result of a stuck step.
         """
@@ -277,6 +293,10 @@ class Run:
         decide: Callable[[JournalDraft, str | None], None],
         approval: str = "",
     ) -> bool:
+        """Write the entries that `decide` adds, with an audit entry. Returns whether it added any.
+
+        If a worker writes to the journal first, `decide` is called again with the new state.
+        """
         entry, revision = self._entry(verb, {"approval": approval} if approval else {}, **who)
         for stored, state in journal.latest_states(self.store, self._job):
             require_unchanged(stored.entries, state, revision, verb, approval)
@@ -316,6 +336,7 @@ class Run:
         return RunStatus(status)
 
     def _plan(self) -> tuple[int, str]:
+        """Return the run's version and outline, or raise `RunNotFound`."""
         if (plan := stored_plan(self.store, self._job)) is None:
             raise journal.not_found(self._job)
         return plan

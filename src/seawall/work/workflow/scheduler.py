@@ -1,6 +1,8 @@
-"""The scheduler: drives the runs that a worker has claimed.
+"""`Scheduler`: the part of a worker that moves the runs of one workflow forward.
 
-In each of the poller's rounds, it reads the journals that it lacks and makes a `Decision` for every
+The poller calls its methods, which `Runner` in `work/source.py` documents.
+
+In each round, the scheduler reads the journals that it lacks and makes a `Decision` for every
 run that needs one. It commits all their entries at once, and only then starts agents. So a
 `started` entry is on disk before its call, and a result is on disk before the next step.
 
@@ -12,6 +14,14 @@ The same commit takes the run's messages, starts its children and sends its own 
 While last steps are short, the next run is prefetched: it is claimed when a last step starts. Its
 first `started` entry then shares the commit that ends the earlier run, which saves a round. Nothing
 is written for a prefetched run until it has a slot. If it gets none soon, it is handed back.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
+- A *decision* is the new journal entries that a worker writes for a run at one moment.
+- An *agent* is the object that makes one attempt at a step or an undo.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A *slot* is one unit of a worker's `concurrency`.
 """
 
 from collections import deque
@@ -237,6 +247,7 @@ class Scheduler(Runner):
         self._host.wake()
 
     def _collect_pending(self) -> None:
+        """Add to `_pending` each run that needs a decision: it has news, or its timer is due."""
         while self._maybe_lost:
             if run := self._find(self._maybe_lost.popleft()):
                 self._invalidate(run)
@@ -302,6 +313,7 @@ class Scheduler(Runner):
     def _decide(
         self, run: ClaimedRun, state: RunState, inbox: list[StoredMessage]
     ) -> Decision | None:
+        """Return the run's next decision, or `None` if that raised and the run was released."""
         run.state = None
         try:
             received = journal.messages_in(inbox) if inbox else ()
@@ -326,6 +338,7 @@ class Scheduler(Runner):
         inbox: list[StoredMessage],
         append: Append,
     ) -> Append:
+        """Return `append` with the messages that the run takes and sends, and its new children."""
         plan = self._plan.for_run(decision.state)
         sent = outbox.collect(plan, self._name, run.agents.run_id, decision)
         append = journal.with_messages(append, inbox, sent)
@@ -341,6 +354,7 @@ class Scheduler(Runner):
             batch.add(Operation(statements, last_rows))
 
     def _written(self, decisions: dict[ClaimedRun, Decision], accepted: set[str]) -> None:
+        """Apply the `accepted` decisions, and release the runs that are parked or have ended."""
         released = []
         for run, decision in decisions.items():
             if run.claim.id in accepted:

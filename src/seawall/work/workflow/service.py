@@ -1,4 +1,12 @@
-"""The work that a worker does once for all its workflows in one store."""
+"""`WorkflowService`: the periodic work that a worker does for all its workflows in one store.
+
+The worker's poller calls `maintain` about twice a second. It records which plans the worker has,
+takes part in the election of the supervisor, and wakes runs that have received a signal.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *plan* is the list of steps of one version of a workflow.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+"""
 
 from collections.abc import Container
 
@@ -76,9 +84,11 @@ class WorkflowService:
                 return
 
     def _is_own(self, job: str) -> bool:
+        """Whether this worker holds the run whose job id is `job`."""
         return any(job in claimed for claimed in self._claimed)
 
     def _register_plans(self) -> None:
+        """Check the plans that are new to this worker, and record that it serves the valid ones."""
         unchecked = self._unchecked
         errors = plan_version.find_changed(self._store, list(unchecked)) if unchecked else {}
         for version, error in errors.items():

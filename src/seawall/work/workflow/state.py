@@ -1,7 +1,18 @@
-"""The state of a run, computed by applying its journal's entries in order.
+"""`RunState`: the state of a workflow run, computed by applying its journal's entries in order.
 
-This needs neither the workflow's code nor a store, so a scheduler, the supervisor and an operator
-all compute the same state.
+The *journal* is the append-only list of *entries* that record what has happened to the run.
+`entries.py` lists them. The state needs neither the workflow's code nor a database, so workers and
+operators' commands all compute the same one. An outcome is *late* if it comes after its attempt was
+recorded as timed out or lost. Times are nanoseconds since the epoch.
+
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
 """
 
 from collections.abc import Iterable, Mapping
@@ -132,7 +143,7 @@ class RunState:
 
     @property
     def committed(self) -> bool:
-        """Whether a pivot has happened, or may have and is still being tried."""
+        """Whether the run must not be undone: a pivot has happened, or is in doubt and retried."""
         return self.past_pivot or any(
             step_state.status is StepStatus.RUNNING
             or step_state.ran
@@ -152,13 +163,13 @@ class RunState:
         return self._derive(f"child:{number}:{name}")
 
     def _derive(self, text: str) -> str:
-        """Unfinished runs depend on this formula and on its callers', so they must never change."""
+        """Derive a value from the nonce. Unfinished runs depend on this, so never change it."""
         from uuid import UUID, uuid5
 
         return uuid5(UUID(self.start["nonce"]), text).hex
 
     def gave_up_on(self, subject: Subject, name: str, fence: int) -> bool:
-        """Whether that attempt was closed without its outcome, which has not come since."""
+        """Whether the attempt `fence` was recorded as timed out or lost, with no outcome since."""
         step_state = self.step_states.get((subject, name))
         return step_state is not None and fence in step_state.abandoned
 
@@ -249,6 +260,7 @@ class RunState:
                 self.resolved[name] = result
 
     def _reopen(self) -> None:
+        """Let a run that has ended go on."""
         self.ended, self.stuck, self.errors = None, [], []
 
     def _apply_to_children(self, entry: JournalEntry) -> None:
@@ -275,6 +287,7 @@ class RunState:
             self.pivots[key[1]] = step_state
 
     def _apply_outcome(self, entry: JournalEntry) -> None:
+        """Apply an entry that ends an attempt, or that decides about its retry."""
         key, event, data = (entry.subject, entry.name or ""), entry.event, entry.data
         step_state = self.step_states[key]
         if event == "retrying":
@@ -314,6 +327,7 @@ class RunState:
             self._restart_undo(key[1])
 
     def _apply_late(self, entry: JournalEntry) -> None:
+        """Apply a late outcome. If the step's undo has begun, the undo has to run again."""
         name = entry.name or ""
         step_state = self.step_states[entry.subject, name]
         step_state.abandoned -= {entry.data.get("fence")}

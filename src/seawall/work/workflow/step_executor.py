@@ -1,4 +1,18 @@
-"""Runs the agents of one workflow in a worker, and records the outcomes that come too late."""
+"""Starts and stops the agents of a workflow's runs in a worker, and collects their outcomes.
+
+The workflow's `Scheduler` has one `StepExecutor`, and one `RunAgents` for each run that it holds.
+An outcome is *late* if it comes after its attempt was recorded as timed out or lost. It is still
+written to the journal, because the step may have to be undone again.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- An *agent* is the object that makes one attempt at a step or an undo.
+- A *decision* is the new journal entries that a worker writes for a run at one moment.
+- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
+- A *slot* is one unit of a worker's `concurrency`.
+- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
+  may still be running.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -132,7 +146,10 @@ class RunAgents:
         draining: bool = False,
         closing: bool = False,
     ) -> Decision:
-        """Decide what happens next, at the store's time `now`."""
+        """Decide what happens next, at the database's time `now`.
+
+        With `draining`, no attempt starts. With `closing`, the running ones are also interrupted.
+        """
         owner, clock = self._owner, self._owner.executor.clock
         plan = owner.plan.for_run(state)
         decision = Decision(plan, state, now, owner.host.id, clock, owner.group.rejections)
@@ -226,6 +243,7 @@ class RunAgents:
             owner.host.wake()
 
     def _on_report(self, agent: Agent, outcome: StepOutcome | None) -> None:
+        """Keep an agent's outcome for the next decision, or report it as late."""
         owner, fence = self._owner, agent.context.fence
         if outcome is not None:
             if _is_shutdown(outcome) and owner.host.is_ending():
@@ -239,6 +257,7 @@ class RunAgents:
         self._notify()
 
     def _close_attempt(self, fence: int, state: RunState | None) -> None:
+        """Forget the attempt `fence`. Abandon it if it still runs, or report a late outcome."""
         owner = self._owner
         with owner.lock:
             agent, outcome = self._agents.pop(fence, None), self._outcomes.pop(fence, None)

@@ -1,4 +1,11 @@
-"""The functions that a step has as `delay=`, `each=` and `input=`, as an agent calls them."""
+"""Checks and converts what a step's `delay=`, `each=` and `input=` functions return.
+
+A worker runs these functions as it runs a step, and stores their results as JSON. `ChildInputs`
+combines `each` and `input` into one function.
+
+A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+an *item*, for each value of a list.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
@@ -91,7 +98,7 @@ class _InputList:
 
 
 def delay_of(value: object) -> dict[str, int]:
-    """Return what a `delay=` function has returned as `{"at": time}` or `{"after": duration}`."""
+    """Convert the result of a `delay=` function to `{"at": time}` or `{"after": duration}`."""
     if isinstance(value, datetime):
         if value.utcoffset() is None:
             raise InvalidPayload("delay returned a datetime with no time zone")
@@ -123,4 +130,5 @@ def _items(values: object) -> list[Any]:
 
 
 async def _of(result: Any) -> Any:
+    """Return `result`, after awaiting it if it is awaitable."""
     return await result if isawaitable(result) else result

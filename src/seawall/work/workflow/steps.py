@@ -1,4 +1,18 @@
-"""Declaring steps, their undos and their alternatives."""
+"""Collects the steps that a user declares on a workflow, and checks them.
+
+`@workflow.step` calls the workflow's `Builder`, and returns a `Step`. The user declares undos and
+alternatives on that `Step`. When the workflow is first used, the builder makes its plan.
+
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
+  fails.
+- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
+  list of items.
+- A *plan* is the list of steps of one version of a workflow.
+- A *pivot* is a step after which a run is never undone, and only moves forward.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+"""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -190,6 +204,7 @@ class Builder:
     def _add_children(
         self, step: PlanStep, spec: ChildSpec, inputs: ChildInputs, settings: AlternativeSettings
     ) -> StepOption:
+        """Complete `step` as one whose work is done by children."""
         is_async = any(fn and shape_of(fn) is Shape.COROUTINE for fn in (inputs.each, inputs.input))
         fn = inputs.call_async if is_async else inputs
         option = self._add_option(
@@ -237,6 +252,7 @@ class Builder:
         return action
 
     def _limits(self, subject: Subject, own: UndoSettings) -> tuple[retries.RetryRules, int]:
+        """Return an action's retry rules and time limit: its own, or else the workflow's."""
         shared = self._settings
         if subject == UNDO:
             rules = retries.UNDOS.unless(own.retry or shared.undo_retry)

@@ -1,11 +1,21 @@
-"""The supervisor: takes runs back from workers that have died or are stuck.
+"""The supervisor: takes workflow runs back from workers that have died or hang.
+
+A *sweep* finds such runs, and makes them ready for another worker. The supervisor also deletes runs
+whose retention has ended. `WorkflowService` creates each worker's `Supervisor`.
 
 Every worker with a workflow is a candidate, and one per store is elected. The supervisor reads only
 leases, due times and journals, so it also supervises workflows whose code it does not have. Each
-write is fenced by its term, so a supervisor that has been replaced changes nothing.
+write names the supervisor's term, so a supervisor that has been replaced changes nothing.
 
 Supervisors can die one after another, and a run must not wait for that to end. So any worker stands
 in for the supervisor, for runs that have waited longer than one election takes.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
+- A *term* is one period of leadership in an election. A write that names a term is ignored once the
+  term has ended.
+- Runs are *stranded* if no live worker has their version of the workflow.
 """
 
 from collections.abc import Callable, Sequence
@@ -124,6 +134,7 @@ class Supervisor:
             sweep(self._store, None, self._worker, self._is_own)
 
     def _lead(self, term: Term) -> None:
+        """Sweep and delete old runs for as long as this worker is the elected supervisor."""
         # Workers that start together get time to register their plans.
         prune_at = SYSTEM_CLOCK.now() + SECOND
         while term.active:
@@ -145,6 +156,7 @@ class Supervisor:
             term.sleep(pause / SECOND)
 
     def _report_stranded(self, now: int) -> None:
+        """Warn about stranded runs, at most once in `_REPORT_INTERVAL` for each version."""
         reported, self._reported = self._reported, {}
         for name, version in plans.stranded(self._store):
             again_at = reported.get((name, version), 0)

@@ -1,4 +1,7 @@
-"""Tags: names and values by which runs are found."""
+"""Checks *tags*: names and values, such as `{"customer": 17}`, by which users find workflow runs.
+
+`Workflow.start` and the searches call `check_tags`. Values are stored as text.
+"""
 
 from collections.abc import Mapping
 from typing import TypeAlias

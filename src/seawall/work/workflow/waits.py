@@ -1,7 +1,13 @@
-"""What a run waits for: signals, approvals and delays. This is a part of its `RunState`.
+"""`Waits`: the signals, approvals and delays that a workflow run waits for.
+
+It is a part of the run's `RunState`, and is computed from the journal. A *signal* is a named
+message that a user sends to the run.
 
 An approval is a signal that says yes or no. Each signal goes to one step: the one that has waited
 longest for it, or else the next one that asks.
+
+A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+record what has happened to it.
 """
 
 from dataclasses import dataclass, field
@@ -86,6 +92,7 @@ class Waits:
             self._offer(signal, answer)
 
     def _offer(self, signal: str, answer: Signal) -> None:
+        """Give a signal to the step that has waited longest for it, or keep it for a later step."""
         for wait in self.requests.values():
             # An approval's entry names the steps that it answers, so one with no name is early.
             if wait.subject == SIGNAL and wait.signal == signal and wait.answer is None:
@@ -94,6 +101,7 @@ class Waits:
         self.kept.setdefault(signal, []).append(answer)
 
     def _take(self, signal: str) -> Signal | None:
+        """Remove and return the oldest kept signal of this name, if there is one."""
         if signal not in self.kept:
             return None
         first, *rest = self.kept.pop(signal)
