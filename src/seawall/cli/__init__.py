@@ -1,4 +1,8 @@
-"""The `seawall` command."""
+"""The `seawall` command line. `main` is its entry point.
+
+Each subcommand is a module in `commands/`. The other modules here have the options and the output
+that several subcommands share. A `SeawallError` is printed as one line, with no traceback.
+"""
 
 import pkgutil
 from importlib import import_module

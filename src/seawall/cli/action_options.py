@@ -1,4 +1,9 @@
-"""The options of every command that changes something, and so is in the audit trail."""
+"""The options `--by`, `--reason` and `--if-revision`, for every command that changes something.
+
+- The *audit trail* is the stored record of who did what, and why.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+"""
 
 import functools
 from collections.abc import Callable

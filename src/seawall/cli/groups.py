@@ -1,4 +1,4 @@
-"""The group class of the commands that list things by default."""
+"""`ListsByDefault`: makes `seawall queues` mean `seawall queues list`. Schedules use it too."""
 
 import click
 
@@ -7,7 +7,7 @@ class ListsByDefault(click.Group):
     """A group whose default subcommand is `list`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Let `seawall queues --store URL` list, and the options precede another command."""
+        """Move the subcommand in front of the options, or put `list` there if there is none."""
         if args[:1] not in (["-h"], ["--help"]):
             index = 0
             while index < len(args) and args[index].startswith("-"):

@@ -1,4 +1,8 @@
-"""The tables and JSON that the commands print."""
+"""Prints the tables, JSON, confirmations and errors of the `seawall` commands.
+
+Names and errors come from users' data. So control characters are escaped, or they could add a false
+row or control the terminal.
+"""
 
 import dataclasses
 import json

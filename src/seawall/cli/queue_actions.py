@@ -1,4 +1,13 @@
-"""The subcommands of `seawall queues` that change jobs and queues."""
+"""The subcommands of `seawall queues` that change jobs and queues, such as `retry` and `pause`.
+
+`commands/queues.py` adds `COMMANDS` to its group. `retry`, `cancel` and `delete` take either job
+ids or a *filter*: search options such as `--task`. With a filter, they show the jobs and ask first.
+
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+- The *audit trail* is the stored record of who did what, and why.
+"""
 
 import functools
 import json
@@ -21,7 +30,10 @@ from seawall.work.jobs.search import JobConditions, select_jobs
 
 
 def _or_filter(on_named_jobs: Callable[..., None]) -> Callable[..., None]:
-    """Let a command take a filter in place of its arguments. Its name must be the action."""
+    """Decorate a command on named jobs, so that it also accepts a filter in their place.
+
+    The function's name must be the action: `retry`, `cancel` or `delete`.
+    """
 
     @click.option("--queue", "in_queue", metavar="NAME", help="Only this queue's jobs.")
     @job_filter
@@ -52,7 +64,7 @@ def _or_filter(on_named_jobs: Callable[..., None]) -> Callable[..., None]:
 def _act_on_filter(
     store: Store, action: str, conditions: dict[str, Any], *, ask: bool, **who: Any
 ) -> None:
-    """Act on exactly the jobs that were counted in the question, and have not changed since."""
+    """Apply `action` to the jobs that fit. A job that changes after the prompt is skipped."""
     chosen = select_jobs(store, action, **conditions)
     if not chosen:
         click.echo(f"The filter has no job to {action}.")

@@ -1,4 +1,11 @@
-"""The options that the commands which search for jobs and for runs share."""
+"""The filter and paging options of the commands that search for jobs or for workflow runs.
+
+`seawall queues` and `seawall runs` apply these decorators. Each option has the name of a keyword of
+`search_jobs` or `search_runs`, so a command passes the values on unchanged.
+
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *cursor* is the text with which a caller asks for the next page.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -41,10 +48,12 @@ def _parse_tags(ctx: object, parameter: object, given: Sequence[str]) -> dict[st
 
 
 def _all_of(*options: Callable[[F], F]) -> Callable[[F], F]:
+    """Combine several option decorators into one."""
     return lambda command: reduce(lambda it, option: option(it), reversed(options), command)
 
 
 def _any_of(name: str, choices: type[StrEnum]) -> Callable[[F], F]:
+    """Return an option that takes one or more of `choices`."""
     return click.option(
         name,
         type=click.Choice([each.value for each in choices]),
@@ -66,7 +75,9 @@ def _shared_conditions(noun: str, when: str) -> Callable[[F], F]:
             callback=_parse_time,
             help=f"The earliest time at which it {when}: a time in UTC, or an age such as 2h.",
         ),
-        click.option("--until", metavar="TIME", callback=_parse_time, help="Only before this."),
+        click.option(
+            "--until", metavar="TIME", callback=_parse_time, help="Only before this time."
+        ),
     )
 
 
@@ -100,7 +111,7 @@ def paging_options(noun: str, max_scanned: int = _MAX_SCANNED) -> Callable[[F], 
     """Add the options `limit`, `cursor` and `max_scanned`."""
     return _all_of(
         click.option("--limit", default=50, show_default=True, help="Maximum rows listed."),
-        click.option("--cursor", metavar="CURSOR", help="Continue a list that was cut."),
+        click.option("--cursor", metavar="CURSOR", help="Continue an earlier list."),
         click.option(
             "--max-scanned",
             default=max_scanned,
@@ -111,7 +122,7 @@ def paging_options(noun: str, max_scanned: int = _MAX_SCANNED) -> Callable[[F], 
 
 
 def report_cut(page: Page[Any], noun: str) -> None:
-    """If the list is cut, say so on standard error, and say how to continue it."""
+    """If there are more results, say so on standard error, and say how to get them."""
     if page.next is not None:
         why = (
             f"Stopped after examining {page.scanned:,} {noun}s"

@@ -1,4 +1,9 @@
-"""The options of every command that works on a store."""
+"""The options `--store` and `--namespace`, for every command that uses a store.
+
+A *store* is the SQLite, PostgreSQL or Redis database in which seawall keeps shared state. A
+*namespace* keeps one application's data apart from another's in the same store. In a Django
+project, the default store is the project's database.
+"""
 
 import functools
 from collections.abc import Callable, Mapping

@@ -1,4 +1,9 @@
-"""Imports the user's modules for a command. The working directory is searched first."""
+"""Imports the user's own modules, for `seawall worker`, `seawall check` and `seawall simulate`.
+
+The working directory is searched first. In a Django project, Django is set up before the import.
+The *names* mapping tells seawall which Python class or function a name in a configuration file
+stands for.
+"""
 
 import os
 import pkgutil

@@ -1,4 +1,12 @@
-"""One process of `seawall worker`: its signals, and its restart when that is needed."""
+"""`WorkerProcess`: one process of `seawall worker`. It handles signals, and restarts when needed.
+
+With `--processes`, `worker_processes.py` starts several of these, which are then *supervised*.
+After a stop, running jobs get a *grace period* to finish. An attempt at a job is *stuck* if it
+still runs long after it was abandoned.
+
+An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function may
+still be running.
+"""
 
 import atexit
 import logging
@@ -76,6 +84,7 @@ class WorkerProcess:
             raise SystemExit(RESTART_STATUS)
 
     def _prepare(self, started: Callable[[], None] | None) -> Worker:
+        """Import the user's modules, build the worker, and start the HTTP API if asked to."""
         options = self._options
         sources = find_sources(options.targets)
         show_logs()
@@ -93,6 +102,7 @@ class WorkerProcess:
         return worker
 
     def _work(self, worker: Worker) -> None:
+        """Run the worker on a thread, and check it regularly until it ends."""
         errors: list[BaseException] = []
 
         def work() -> None:
@@ -119,6 +129,7 @@ class WorkerProcess:
         log.info("the worker has stopped")
 
     def _check(self, worker: Worker, executor: Executor) -> None:
+        """Stop the worker if the process uses too much memory, or has a stuck attempt."""
         if self._memory is not None:
             self._memory.check(executor)
         if (reason := executor.monitor.reason_to_restart()) is None:
@@ -170,6 +181,7 @@ class WorkerProcess:
         start_timer("seawall-exit", _EXIT_SECONDS, leave)
 
     def _execute_again(self) -> None:
+        """If an unsupervised process must restart, replace it with a new run of its command."""
         if self._supervised or not self._wants_restart or os.getpid() != self._pid:
             return
         for stream in (sys.stdout, sys.stderr):

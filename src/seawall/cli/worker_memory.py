@@ -1,4 +1,11 @@
-"""`--max-memory`: tells a worker to take no more work when its process has grown too large."""
+"""`MemoryLimit`, for `seawall worker --max-memory`: stops a worker whose process is too large.
+
+`WorkerProcess` calls `check` several times a second. Over the limit, the worker finishes its
+running jobs and takes no more. The process is then replaced.
+
+A *job process* is a child process of a worker. It runs the jobs of tasks that have
+`isolation="process"`.
+"""
 
 import os
 from contextlib import suppress
@@ -18,7 +25,7 @@ class MemoryLimit:
         self._psutil, self._limit = psutil, limit
 
     def check(self, executor: Executor) -> None:
-        """Make `executor` retire if a process is over the limit."""
+        """Make `executor` take no more jobs, if a process is over the limit."""
         # A process that is too large from its start would otherwise restart without doing any work.
         if not executor.ended or executor.max_attempts == 0:
             return

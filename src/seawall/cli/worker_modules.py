@@ -1,4 +1,10 @@
-"""Finds what `seawall worker` needs in the user's modules."""
+"""Finds the queues, workflows and other objects that `seawall worker` is told to use.
+
+A *target* is a `MODULE` or `MODULE:NAME` from the command line. These functions import it, and look
+through its variables.
+
+The *actuator* is seawall's HTTP API for operators.
+"""
 
 from collections.abc import Sequence
 from operator import attrgetter

@@ -1,4 +1,8 @@
-"""Keeps several processes of `seawall worker` running."""
+"""`supervise`, for `seawall worker --processes`: keeps several worker processes running.
+
+The parent process starts the children, passes signals on to them, and replaces a child that exits.
+Each child runs a `WorkerProcess`, and stops if the parent dies.
+"""
 
 import multiprocessing
 import os
@@ -24,7 +28,7 @@ _STABLE_SECONDS = 60.0
 
 
 class Replacement(NamedTuple):
-    """When a process starts, on `time.monotonic`, and how long it had to wait for that."""
+    """When a child is to start, on `time.monotonic`, and how many seconds it waits for that."""
 
     at: float
     wait: float
@@ -90,6 +94,8 @@ def supervise(options: WorkerOptions, count: int) -> None:
 
 
 def _child(options: WorkerOptions, ready_writer: Connection | None) -> None:
+    """The program of a child. The first child reports on `ready_writer` that it has started."""
+
     def stop_with_parent() -> None:
         parent = multiprocessing.parent_process()
         if parent is not None:

@@ -1,4 +1,9 @@
-"""Exporters for Prometheus and OpenTelemetry. Each loads, with its library, on first use."""
+"""Exports seawall's metrics to Prometheus, and its metrics and traces to OpenTelemetry.
+
+Users import the two classes from here. Each is loaded on first use, with the library that it needs.
+`snapshots` reads the numbers, and `samples` gives them their names and labels. `process_group`
+collects them from all the processes of a server.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

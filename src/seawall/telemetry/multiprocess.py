@@ -1,6 +1,6 @@
 """Helpers for `ProcessGroup`: detects a server process, and manages the group's shared files.
 
-A server process is one of the processes that gunicorn, uvicorn, Hypercorn, Granian or `seawall
+A *server process* is one of the processes that gunicorn, uvicorn, Hypercorn, Granian or `seawall
 worker` starts. The processes of one server share a directory that only their user can enter.
 """
 
@@ -74,7 +74,10 @@ def group_directory(number: int) -> Path:
 
 
 def children_directory(number: int) -> Path | None:
-    """Return the directory of the server processes that this process started, if there is one."""
+    """Return the directory of the server processes that this process started, if there is one.
+
+    `number` tells apart the groups of a process that has several.
+    """
     with suppress(OSError, AttributeError):
         if (
             directory := _require_private(_base_directory())

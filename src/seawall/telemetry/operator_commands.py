@@ -1,4 +1,8 @@
-"""Passes operators' commands to every process of a server, through files.
+"""`OperatorCommands`: passes an operator's commands to every process of a server, through files.
+
+An HTTP request, such as one that opens a circuit breaker, reaches only one of gunicorn's processes.
+That process applies the command, and then *publishes* it for the others. Each `ProcessGroup` has
+one of these objects.
 
 Each file holds the latest command about one subject, such as one breaker. A process applies new
 commands when it starts, when another process asks it to, and once a second. So a command also

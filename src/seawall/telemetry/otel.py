@@ -1,4 +1,14 @@
-"""Metrics, span events and trace context for OpenTelemetry."""
+"""`OpenTelemetry`: reports seawall's metrics, events and traces to the OpenTelemetry SDK.
+
+A user creates one at startup. Metrics are observable instruments, so they are read only when the
+SDK collects. The *actuator* is seawall's HTTP API, which serves the same metrics to Prometheus.
+
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
+  are the numbers that it exports.
+- A `Sample` is the current value of one metric, with its labels.
+"""
 
 import dataclasses
 import threading
@@ -108,6 +118,7 @@ class OpenTelemetry:
 
     @contextmanager
     def _span_around(self, execution: hooks.Execution) -> Iterator[None]:
+        """Run one attempt at a job or a step in a span, in the trace that enqueued it."""
         parent = propagate.extract(execution.metadata, context.Context())
         producer = trace.get_current_span(parent).get_span_context()
         token = context.attach(parent)
@@ -147,12 +158,14 @@ def _error_type(error: BaseException) -> str:
 
 
 def _inject_context(queue: str, task: str) -> Mapping[str, str]:
+    """Return the current trace context, to be stored with a new job."""
     carrier: dict[str, str] = {}
     propagate.inject(carrier)
     return carrier
 
 
 def _add_to_span(event: Event) -> None:
+    """Add a policy's event to the current span."""
     span = trace.get_current_span()
     if not span.is_recording():
         return

@@ -3,7 +3,9 @@
 An HTTP request reaches only one process, but metrics and commands must cover all of them. So each
 process listens on a Unix socket, in a directory that only its user can enter. It also saves its
 counters there, so that totals do not fall when it exits, and reads operators' commands from there.
-A process that is not part of a server starts no thread and writes no file.
+Each `Observer` has one. A process that has joined its group is a *member*. The counts of members
+that have exited are *retired*: they are merged into one file. A process that is not part of a
+server starts no thread and writes no file.
 """
 
 import atexit
@@ -192,6 +194,7 @@ class ProcessGroup:
             self._join({})
 
     def _join(self, parent_counts: Counts) -> None:
+        """Become a member. `parent_counts` are inherited counts that no other member reports."""
         self._id, self._parent_counts = f"{os.getpid()}-{os.urandom(3).hex()}", parent_counts
         try:
             self._ensure_listening()

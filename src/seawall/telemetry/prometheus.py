@@ -1,4 +1,12 @@
-"""Metrics for Prometheus, under Resilience4j's names."""
+"""Exports seawall's metrics to Prometheus, under the names that Resilience4j uses.
+
+A user whose application already serves metrics registers a `PrometheusCollector`. The *actuator*,
+which is seawall's HTTP API, calls `exposition` for its own endpoint.
+
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- A `Sample` is the current value of one metric, with its labels.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -61,6 +69,7 @@ def exposition(found: Iterable[Sample], tags: Mapping[str, str]) -> bytes:
 
 
 def _families(found: Iterable[Sample], tags: Mapping[str, str]) -> Iterator[Metric]:
+    """Group samples into Prometheus metric families, and add `tags` to their labels."""
     common = samples.tag_labels(tags)
     families: dict[str, Metric] = {}
     for sample in found:

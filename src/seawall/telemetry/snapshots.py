@@ -1,6 +1,15 @@
-"""Takes snapshots of a registry's metrics, in this process or in all processes of a server.
+"""`Observer`: reads the metrics of a registry's policies, in one process or in a whole server.
+
+The Prometheus and OpenTelemetry exporters and the dashboard use it. A *snapshot* is the values at
+one moment. A policy is *unlisted* if code has built it directly, and not through the registry.
 
 Nothing here runs during a successful call. The metrics are read only when an exporter asks.
+
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
+  are the numbers that it exports.
+- A *server process* is one of the processes that a server such as gunicorn starts.
 """
 
 import threading
@@ -163,6 +172,7 @@ class Observer:
         )
 
     def _report(self) -> tuple[list[PolicySnapshot], Counts, list[dict[str, Any]]]:
+        """Return this process's part of a snapshot, for the process that is merging them."""
         report = self.local(), self.attempts(), _statuses_json()
         self.process_group.save()
         return report
@@ -191,6 +201,7 @@ class Observer:
         return {_counter_id(policy.kind, key, policy.name): it for key, it in counts.items() if it}
 
     def _measure(self, policy: Policy[Any], measures: Iterable[Measure]) -> dict[str, float]:
+        """Read each of `measures` from `policy`. A value that is unknown becomes -1."""
         # Read `metrics` only if a measure needs it, because a shared limiter queries its store for
         # it.
         metrics, values = None, {}

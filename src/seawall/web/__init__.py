@@ -1,4 +1,9 @@
-"""The actuator, the dashboard, and middleware for incoming requests. Each loads on first use."""
+"""seawall's HTTP parts. Users import these names from here, and each is loaded on first use.
+
+- `actuator` is an HTTP API for operators: health, metrics, circuit breakers, queues and workflows.
+- `dashboard` is the web page that the actuator serves.
+- `middleware` applies rate limits, bulkheads and timeouts to an application's incoming requests.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

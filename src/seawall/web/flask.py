@@ -1,4 +1,10 @@
-"""A rate limit on one view of a Flask application."""
+"""`rate_limit`: a rate limit on one view of a Flask application.
+
+Users decorate a view with it. `RouteLimiter` does the work. A `Quota` is a rate limiter, or its
+view for one key, such as one client.
+
+A *permit* is a rate limiter's permission for one call.
+"""
 
 import functools
 from collections.abc import Callable

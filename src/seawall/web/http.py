@@ -1,4 +1,4 @@
-"""Parses ASGI and WSGI requests into one form, for the actuator and the middleware.
+"""Parses ASGI and WSGI requests into one form, for seawall's HTTP API and its middleware.
 
 Nothing here reads a request's body. Headers are parsed only when somebody asks for one, because
 the middleware sees every request and most limits need no header.

@@ -1,4 +1,8 @@
-"""`seawall audit`."""
+"""`seawall audit`: lists the *audit trail*, which is the stored record of who did what, and why.
+
+An entry is written whenever somebody overrides a circuit breaker, or acts on a job, a queue, a
+schedule or a workflow run. The *store* is the database that `--store` names.
+"""
 
 import dataclasses
 from typing import Any

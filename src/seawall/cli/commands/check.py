@@ -1,4 +1,12 @@
-"""`seawall check`."""
+"""`seawall check`: validates configuration files, and prints the policies that they define.
+
+`config/report.py` builds the report as a dict. This module prints it, as JSON or as text. An
+*instance* is one configured policy. A *chain* is the policies that share a name, in the order in
+which `protect(name)` applies them.
+
+A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+application's policies by name.
+"""
 
 import json
 import sys
@@ -45,6 +53,7 @@ def command(
 
 
 def _lines(found: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the report as lines of text."""
     by_key = {(each["kind"], each["name"]): each for each in found["instances"]}
     kinds: dict[str, list[str]] = {}
     for kind, name in by_key:
@@ -84,6 +93,7 @@ def _lines(found: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _settings(instance: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the lines for one policy: each setting, its value, and where that comes from."""
     broken = "" if instance["ok"] else click.style(" (cannot be built)", fg="red")
     yield f"  {_label(instance['kind'])}{broken}"
     rows = [
@@ -115,6 +125,7 @@ def _problems(problems: list[dict[str, Any]]) -> Iterator[str]:
 
 
 def _bounds(attempts: int | None, seconds: float | None, waiting: float | None) -> str:
+    """Describe a call's worst case: its attempts, and its total time or else its total waits."""
     tries = "an unknown number of attempts" if attempts is None else counted(attempts, "attempt")
     if seconds is not None:
         return f"{tries}, {describe(nanos(seconds))} in all"

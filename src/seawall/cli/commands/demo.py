@@ -1,4 +1,4 @@
-"""`seawall demo`."""
+"""`seawall demo`: runs one of the demonstrations in `seawall.demo`, which are called *scenes*."""
 
 import logging
 import pkgutil

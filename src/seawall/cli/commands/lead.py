@@ -1,4 +1,8 @@
-"""`seawall lead`."""
+"""`seawall lead`: runs a command on only one of several machines, or shows the current leaders.
+
+The machines hold a leader election in a shared database, the *store*. A *term* is one period of
+leadership. Its *fence*, or fencing token, is a number that is larger for each later term.
+"""
 
 import dataclasses
 import json

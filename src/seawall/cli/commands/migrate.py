@@ -1,4 +1,8 @@
-"""`seawall migrate`: create or upgrade a store's tables ahead of a deploy."""
+"""`seawall migrate`: creates or upgrades seawall's tables in a database, before a deploy.
+
+That database is called the *store*. Each *feature*, such as queues or the audit trail, has its own
+tables and its own version number, which a `Schema` describes.
+"""
 
 from functools import partial
 
@@ -48,6 +52,7 @@ def command(store: Store, check: bool, sql: bool) -> None:
 
 
 def _change(schema: Schema, stored: int) -> str:
+    """Describe the migration of `schema` from the version `stored`, which is 0 for none."""
     if not stored:
         return f"created, at version {schema.version}"
     locks_out = schema.oldest_compatible > stored
@@ -56,6 +61,7 @@ def _change(schema: Schema, stored: int) -> str:
 
 
 def _script(store: SqlStore, pending: list[tuple[Schema, int]]) -> str:
+    """Return the SQL for `--sql`: all pending migrations, in one transaction."""
     if not pending:
         return "-- The tables are up to date."
     runner, begin = {

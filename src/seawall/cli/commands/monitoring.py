@@ -1,4 +1,4 @@
-"""`seawall monitoring`."""
+"""`seawall monitoring`: prints the Grafana dashboard or the alert rules that ship with seawall."""
 
 from importlib import resources
 

@@ -1,4 +1,12 @@
-"""`seawall queues`."""
+"""`seawall queues`: lists queues, and shows and searches their jobs.
+
+The subcommands that change something are in `cli/queue_actions.py`.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- A *task* is a function that a queue can run. A *job* is one stored call of a task.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+"""
 
 import dataclasses
 import json
@@ -191,11 +199,12 @@ def _show_job(job: JobRecord, as_json: bool) -> None:
 
 
 def _one_more(limit: int) -> int:
-    """Return how many rows to read to learn whether a list of `limit` is cut."""
+    """Check `limit`, and return one more. The extra row shows whether there are more."""
     return int(Integer(1, 10_000).check("limit", limit)) + 1
 
 
 def _largest(found: list[T], limit: int) -> list[T]:
+    """Return the first `limit` of `found`, and tell the user if there are more."""
     if len(found) > limit:
         click.echo(f"These are the largest {limit:,}. For more, raise --limit.", err=True)
     return found[:limit]

@@ -1,4 +1,18 @@
-"""`seawall runs`: find and inspect workflow runs, answer them, and recover or delete them."""
+"""`seawall runs`: finds and shows workflow runs, and lets an operator act on them.
+
+The commands need only the database, and none of the workflows' code. `cancel` and `retry` take
+either a run's id or a *filter*: search options such as `--tag`.
+
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
+  no.
+- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
+  resolve the steps that are *stuck*.
+- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
+"""
 
 import dataclasses
 import functools
@@ -67,6 +81,8 @@ def list_(store: Store, as_json: bool, **options: Any) -> None:
 
 
 def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
+    """Add the argument `RUN`, and pass the `Run` that it names to the command."""
+
     @click.argument("run_id", metavar="RUN")
     @click.option("--workflow", metavar="NAME", help="Needed if the run id is ambiguous.")
     @with_store
@@ -78,6 +94,8 @@ def _with_run(fn: Callable[..., None]) -> Callable[..., None]:
 
 
 def _action(fn: Callable[..., bool]) -> click.Command:
+    """Declare `fn` as a subcommand on one run. `fn` returns whether it changed the run."""
+
     @command.command(fn.__name__)
     @_with_run
     @with_author
@@ -95,7 +113,10 @@ def _report(run: Run, changed: bool) -> None:
 
 
 def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., bool]], click.Command]:
-    """Like `_action`. Without RUN, it takes a filter, whose default status is `statuses`."""
+    """Like `_action`, but the command also accepts a filter in place of `RUN`.
+
+    A filter with no `--status` selects the runs that have one of `statuses`.
+    """
 
     def declare(fn: Callable[..., bool]) -> click.Command:
         @command.command(fn.__name__, help=fn.__doc__)
@@ -130,7 +151,7 @@ def _action_over_filter(*statuses: RunStatus) -> Callable[[Callable[..., bool]],
 
 
 def _act_on_each(store: Store, runs: list[RunSummary], verb: str, *, ask: bool, **who: Any) -> None:
-    """Act on exactly the runs that were counted in the question, and have not changed since."""
+    """Apply `verb` to each of `runs`. A run that changes after the prompt is skipped."""
     if not runs:
         click.echo("No run fits the filter.")
         return

@@ -1,4 +1,11 @@
-"""`seawall simulate`."""
+"""`seawall simulate`: shows how the policies in a configuration file would behave in an incident.
+
+This module reads the options and prints the reports. `seawall.simulation` does the work. A
+*scenario* describes the traffic, and how the dependency fails over time.
+
+A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+application's policies by name.
+"""
 
 import gc
 import json
@@ -98,7 +105,7 @@ def command(
 
 @contextmanager
 def _without_logging_and_gc() -> Iterator[None]:
-    """Log records and frequent collections slow a run in which most calls fail."""
+    """Turn off logging and collect garbage less often. Both slow a run in which most calls fail."""
     thresholds, was_disabled = gc.get_threshold(), log.disabled
     gc.set_threshold(20_000)
     log.disabled = True

@@ -1,4 +1,8 @@
-"""`seawall worker`."""
+"""`seawall worker`: runs the jobs of the queues and workflows in the user's modules.
+
+This module only parses the options. `cli/worker_lifecycle.py` runs one process, and
+`cli/worker_processes.py` keeps several running.
+"""
 
 import os
 import re
@@ -15,6 +19,7 @@ _DEFAULTS = WorkerSettings()
 
 
 def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, int] | None:
+    """Parse `[HOST:]PORT`."""
     if text is None:
         return None
     match = re.fullmatch(r"(?:(.+):)?([0-9]{1,5})", text)
@@ -24,6 +29,7 @@ def _address(_: click.Context, __: click.Parameter, text: str | None) -> tuple[s
 
 
 def _size(_: click.Context, __: click.Parameter, text: str | None) -> int | None:
+    """Parse a size such as `500MB` or `2GiB` into bytes."""
     if text is None:
         return None
     match = re.fullmatch(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([kmgt])(i?)b?", text.lower())

@@ -1,4 +1,10 @@
-"""`seawall workers`."""
+"""`seawall workers`: lists the processes that run jobs and workflows, and what each is running.
+
+Each worker writes a heartbeat to the store. A worker is *lost* when its heartbeats have stopped,
+and *stalled* when it is alive but no job can start or end.
+
+A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+"""
 
 import dataclasses
 

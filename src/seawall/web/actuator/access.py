@@ -1,4 +1,12 @@
-"""The actuator's authentication and authorization: who may read, and who may change things."""
+"""The actuator's authentication and authorization: who may read, and who may change things.
+
+`Actuator` calls `Access.admit` for every request. To *act* is to change something, with a POST. A
+caller with `token` may read and act. A caller with `read_token` may only read, and sees less.
+
+- The *actuator* is seawall's HTTP API for operators.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 import hmac
 import inspect
@@ -95,6 +103,7 @@ class Access:
         )
 
     def _require(self, request: Request, *, acting: bool) -> Steps[str]:
+        """Like `identify`, but raise a 401 or a 403 for a caller without permission."""
         caller = yield from self.identify(request, acting=acting)
         if caller is not None:
             return caller

@@ -1,4 +1,15 @@
-"""The endpoints that change how policies behave: breaker overrides, and `refresh`."""
+"""The actuator's endpoints that override circuit breakers, and that reload the configuration.
+
+An override's *scope* is the processes that it reaches. With a shared database (a *store*), that is
+the fleet. Without one, it is the processes of this server, or only this process.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+- An *override* is an operator's order that holds a circuit breaker in one state.
+- A *server process* is one of the processes that a server such as gunicorn starts.
+- The *fleet* is all the processes that share a database, on any host.
+"""
 
 import time
 from functools import partial
@@ -136,6 +147,7 @@ def _request(
     reason: str,
     revision: str | None = None,
 ) -> OverrideRequest:
+    """Return the request that holds a breaker in `state`, or releases it if that is `None`."""
     if state is None:
         return OverrideRequest.to_release(name, by, reason, revision)
     return OverrideRequest.checked(name, state, duration, by, reason, revision)
@@ -161,6 +173,7 @@ def _apply_override_command(
 
 
 def _overrides(context: ActuatorContext, request: Request | None) -> dict[str, Any]:
+    """Return the current overrides, and the state of each breaker in each process."""
     group, scope = context.observer.process_group, scope_of(context.observer)
     group.apply_commands()
     status = context.registry.overrides.status()

@@ -1,6 +1,11 @@
-"""The endpoints that act on many jobs or runs, each of which is named with its revision.
+"""The actuator's endpoints that retry, cancel or delete many jobs or workflow runs at once.
 
-So they touch only what their user has seen or counted, and skip what has changed since.
+The request lists each job or run with its revision, as `selections.py` returned them. So an action
+changes only what its user has seen or counted, and skips what has changed since.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 from typing import Any
@@ -46,6 +51,7 @@ def _items(request: Request, fields: tuple[str, ...], most: int) -> list[Any]:
 
 
 def _details(request: Request) -> dict[str, str]:
+    """Return the audit trail's note about the filter that selected the items."""
     text = request.fields.get("filter") or ""
     if not isinstance(text, str):
         raise HTTPError(400, "filter must be text")

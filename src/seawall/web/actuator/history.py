@@ -1,4 +1,13 @@
-"""Keeps the recent events of each policy, for the actuator's event endpoints and the dashboard."""
+"""`EventHistory`: keeps the recent events of each policy in memory, for the actuator to show.
+
+The event endpoints, the event streams and the dashboard read it with `find`. An event is *notable*
+if the dashboard lists it as a change, as when a breaker opens.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- A *server process* is one of the processes that a server such as gunicorn starts.
+"""
 
 import dataclasses
 import functools
@@ -237,5 +246,6 @@ def _extras(event: Any) -> dict[str, Any]:
 
 @functools.cache
 def camel_case(name: str) -> str:
+    """Convert `max_attempts` to `maxAttempts`."""
     first, *rest = name.split("_")
     return first + "".join(word.title() for word in rest)

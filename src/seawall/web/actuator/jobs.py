@@ -1,4 +1,15 @@
-"""The endpoints that find and show jobs, their errors, their partitions and their schedules."""
+"""The actuator's endpoints that find and show jobs, their errors, their partitions and schedules.
+
+The dashboard reads them. They change nothing, and they mask secrets in users' data.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
+"""
 
 import json
 from datetime import datetime
@@ -127,7 +138,11 @@ def _job(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 
 def _schedule_of(store: Store, job: JobRecord) -> dict[str, str] | None:
-    """A job does not store its schedule. It is known if the task has one, or by its last job."""
+    """Return the schedule that made `job`, if that can be known.
+
+    A job does not store it. It is known if the task has only one schedule, or from a schedule's
+    last job.
+    """
     found = [it for it in list_schedules(store) if (it.queue, it.task) == (job.queue, job.task)]
     if len(found) > 1:
         found = [it for it in found if it.last_job == job.id]

@@ -1,4 +1,12 @@
-"""The endpoints that list the policies of each kind, and their events, as Resilience4j does."""
+"""The actuator's endpoints that list policies and their recent events, as Resilience4j does.
+
+A *policy* is a circuit breaker, a retry, a rate limiter or the like. Each *kind* of policy gets two
+paths, such as `/retries` and `/retryevents`. That includes the kinds that a user registers.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial

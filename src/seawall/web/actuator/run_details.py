@@ -1,4 +1,18 @@
-"""The endpoints that find runs and show one, with its journal and its children."""
+"""The actuator's endpoints that search for workflow runs, and show one run in detail.
+
+The dashboard reads them. They name a run in the query string, and page through long lists.
+`runs.py` has the endpoints that name a run in the path.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
+  no.
+"""
 
 from typing import Any
 
@@ -122,7 +136,7 @@ def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 
 def _result_json(step: str | None, result: Any) -> str:
-    """The result of a step with a name such as `get_token` is a secret."""
+    """Return a step's result as JSON text. It is masked if the step has a name like `get_token`."""
     (shown,) = mask({step: result}).values()
     return json_text(shown)
 
@@ -138,6 +152,7 @@ def _signals_and_actions_json(run: Run, record: RunRecord) -> dict[str, Any]:
 
 
 def _blocked_children_json(run: Run, record: RunRecord) -> dict[str, Any]:
+    """Return the first children that need a person or that wait, and count the rest."""
     shown, total = [], 0
     for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING) if record.children else ():
         try:

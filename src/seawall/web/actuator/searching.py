@@ -1,4 +1,11 @@
-"""What the endpoints that search share: conditions from a query string, and the JSON of a page."""
+"""Helpers for the actuator's search endpoints: they parse conditions, and format a page as JSON.
+
+The endpoints for jobs and for workflow runs use them. A caller with the read-only token may not
+search by a value that is hidden from it.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A *cursor* is the text with which a caller asks for the next page.
+"""
 
 import json
 from collections.abc import Iterable

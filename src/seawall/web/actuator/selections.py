@@ -1,7 +1,11 @@
-"""The endpoints that turn a filter into the jobs or runs that an action on it would change.
+"""The actuator's endpoints that list the jobs or workflow runs that a bulk action would change.
 
-They change nothing. The client shows the count, and then posts the items to the action's endpoint.
-So an action changes only what was counted.
+They change nothing. The client shows the count, and then posts the items, each with its revision,
+to an endpoint in `bulk_actions.py`. So an action changes only what was counted.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 import json
@@ -41,6 +45,7 @@ def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
 def _selection(
     request: Request, select: Callable[..., Page[Any]], limit: int, fields: tuple[str, ...]
 ) -> dict[str, Any]:
+    """Return as many of the selected items as fit in the body of the action's request."""
     action, cursor = map(request.parameter, _NOT_CONDITIONS)
     while True:
         page = select(action, limit=limit, cursor=cursor, max_scanned=MAX_SCANNED)

@@ -1,4 +1,11 @@
-"""The audit trail of a server that has several processes and no store."""
+"""`ServerTrail`: the audit trail of a server that has several processes and no shared database.
+
+The HTTP API installs it in place of `LocalTrail`, which keeps entries in one process's memory. With
+it, every gunicorn process shows the same overrides of circuit breakers, whichever process received
+them.
+
+The *audit trail* is the stored record of who did what, and why.
+"""
 
 import dataclasses
 from collections.abc import Iterator

@@ -1,4 +1,9 @@
-"""`ActuatorServer`: an HTTP server for a process that has none, such as a queue worker."""
+"""`ActuatorServer`: an HTTP server for a process that has none, such as a queue worker.
+
+`Actuator.serve` returns one. It runs uvicorn on a thread.
+
+The *actuator* is seawall's HTTP API for operators.
+"""
 
 import errno
 import socket

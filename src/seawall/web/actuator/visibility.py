@@ -1,7 +1,12 @@
-"""Views: filters that limit a read-only caller to states, counts and the types of errors.
+"""*Views*: functions that remove from a JSON response what a read-only caller may not see.
 
-Each route has a view, which lists the parts of its JSON that such a caller may see. Everything else
-is removed. So a new field is hidden, and a new route is forbidden, until somebody lists it.
+Such a caller has the actuator's `read_token`, and sees only states, counts and the types of errors.
+
+Each endpoint (`Route`) has a view, which lists the parts of its JSON that such a caller may see.
+Everything else is removed. So a new field is hidden, and a new route is forbidden, until somebody
+lists it.
+
+The *actuator* is seawall's HTTP API for operators.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,7 +1,11 @@
-"""The endpoints that act on one queue, job, schedule or run.
+"""The actuator's endpoints that act on one queue, job, schedule or workflow run.
 
 Those under `actions/` name their object in the body, where any name is exact, and need a reason.
 The others name it in the path, which is shorter to type.
+
+- The *actuator* is seawall's HTTP API for operators.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 from typing import Any
@@ -18,7 +22,7 @@ from seawall.work.jobs.records import find_job
 from seawall.work.schedules import actions as schedule_actions
 from seawall.work.workflow.queries import find_run
 
-# For each action on a run: what it makes of the run, and its own fields.
+# For each action on a run: the end of its reply's message, and the fields that only it takes.
 _RUN_ACTIONS = {
     "approve": ("has the approval", ("approval", "data")),
     "reject": ("has the rejection", ("approval", "data")),

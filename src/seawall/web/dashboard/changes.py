@@ -1,4 +1,15 @@
-"""The endpoint for the dashboard's recent changes: actions, transitions, checks and reloads."""
+"""The endpoint for the dashboard's list of recent changes.
+
+It merges two sources. Operators' actions come from the audit trail. Changes of a breaker's state,
+of a health check and of the configuration come from the events of this server.
+
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+- An *override* is an operator's order that holds a circuit breaker in one state.
+- A *server process* is one of the processes that a server such as gunicorn starts.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -37,6 +48,7 @@ def _changes(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]
 
 
 def _is_hold(record: EventRecord) -> bool:
+    """Whether the event is a breaker's change to a state that only an operator can set."""
     return str(record.extras.get("stateTransition")).endswith(_TO_HELD_STATE)
 
 

@@ -1,4 +1,16 @@
-"""The endpoint that the dashboard polls. Its JSON is private to the page, and may change."""
+"""The endpoint that the dashboard polls every second. Its JSON is private to the page.
+
+It returns the problems for the page's headline, the policies, the health checks, and the counts of
+jobs and runs. If the store is down, it returns the last data that it read.
+
+- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+  token may see.
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 import dataclasses
 import time
@@ -39,7 +51,7 @@ def _overview(context: ActuatorContext, request: Request) -> Steps[dict[str, Any
 
 
 def _last_known(context: ActuatorContext) -> StoreData:
-    """Return what the store last said. This process has followed the overrides all along."""
+    """Return the last data from the store, with the overrides that this process knows of."""
     data: StoreData = context.store_data.last or StoreData()
     overrides = context.registry.overrides.last_seen()
     return data._replace(fleet=dataclasses.replace(data.fleet, overrides=overrides))
@@ -81,6 +93,7 @@ def _overview_json(
 
 
 def _urgency(policy: dict[str, Any]) -> tuple[bool, ...]:
+    """Return a sort key that puts breakers that are not closed first, if the list must be cut."""
     state = policy.get("state")
     return state in (None, State.CLOSED), not policy.get("openKeyCount"), state is None
 

@@ -1,4 +1,11 @@
-"""Serves the dashboard's page. Its scripts and styles are inlined, so it loads nothing else."""
+"""Builds and serves the dashboard's HTML page, for operators.
+
+The scripts and styles in `assets/` are inlined, so the page loads no other file. It then polls
+seawall's HTTP API for its data.
+
+A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
+token may see.
+"""
 
 import base64
 import functools

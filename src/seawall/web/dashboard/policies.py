@@ -1,6 +1,15 @@
-"""The JSON of the policies on the dashboard's overview.
+"""Builds the JSON for the policies on the dashboard's overview. `overview.py` calls it.
+
+A `BreakerReport` is one process's account of a breaker: why it opened, and which of its *keys*,
+such as tenants, are open.
 
 A breaker's JSON combines what this server's processes know with what other hosts have reported.
+
+- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
+  application's policies by name.
+- An *override* is an operator's order that holds a circuit breaker in one state.
+- The *fleet* is all the processes that share a database, on any host.
+- A *server process* is one of the processes that a server such as gunicorn starts.
 """
 
 import math
@@ -88,6 +97,7 @@ def policies_json(
 
 
 def _reports(context: ActuatorContext, data: StoreData, timeout: float) -> dict[str, Reports]:
+    """Return the reports of all processes, by the name of the breaker."""
     replies = context.observer.process_group.request_all(REPORTS_REQUEST, timeout=timeout).replies
     of_server = (BreakerReport.read(it) for reply in replies.values() for it in reply)
     by_name = defaultdict(list)
@@ -113,6 +123,7 @@ def _add_cause(
 
 
 def _explains(failure: EventRecord, cause: OpenCause) -> bool:
+    """Whether `failure` may be one of the failures that opened the breaker."""
     return cause.is_failures and failure.time > (cause.time or 0) - _MAX_FAILURE_AGE
 
 

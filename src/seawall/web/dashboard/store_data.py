@@ -1,4 +1,12 @@
-"""Reads what the dashboard's overview needs from the store, and converts it to JSON."""
+"""Reads what the dashboard's overview needs from the store, and converts it to JSON.
+
+`overview.py` and `changes.py` share one `StoreData`, which is read about once a second.
+`STORE_VIEW` lists the fields that a caller with the read-only token may see.
+
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+- The *fleet* is all the processes that share a database, on any host.
+- The *audit trail* is the stored record of who did what, and why.
+"""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -95,6 +103,7 @@ def store_json(data: StoreData, store: Store | None, error: str | None) -> dict[
 
 
 def _urgency(queue: QueueLoad) -> tuple[bool, ...]:
+    """Return a sort key that puts queues with a problem first, if the list must be cut."""
     return not queue.without_worker, not queue.paused, not queue.dead, not queue.due
 
 

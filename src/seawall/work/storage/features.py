@@ -1,7 +1,7 @@
 """Lists the tables of all of seawall's features, for code that handles a whole database.
 
 `seawall migrate` creates or upgrades each of `SCHEMAS`. A `Schema` is one feature's tables and
-their migrations. Test helpers call `delete_all_work` between tests.
+their migrations. The Django integration calls `delete_all_work` when Django flushes its database.
 """
 
 import re
