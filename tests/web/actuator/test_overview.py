@@ -169,6 +169,25 @@ def test_a_schedule_without_a_worker_is_named(overview, sql_store):
     assert overview.problems() == []
 
 
+def test_a_schedule_whose_task_seems_deleted_is_only_a_warning(overview, sql_store, leave_row):
+    mail, send = queue_with(sql_store, "mail", "send")
+    send.schedule(cron="0 2 29 2 *", name="digest")
+    seawall.Worker(mail).run_until_idle()
+    age(sql_store, "schedules", "declared_until", 3600)
+    sql_store.execute("UPDATE {schedules} SET next_at = {now} - :hour", {"hour": 3600 * SECOND})
+    age(sql_store, "workers", "seen_at", 600)
+    seawall.Worker(queue_with(sql_store, "mail", "other")[0]).run_until_idle()
+    # The worker that had the task is lost, so this is an outage.
+    assert overview.problems() == [("bad", "Schedule digest is 1h overdue, and has no worker")]
+
+    sql_store.execute("DELETE FROM {workers} WHERE seen_at < {now} - :ago", {"ago": 500 * SECOND})
+    assert overview.problems() == [
+        ("refused", "Schedule digest has no worker for send. Forget it if that task was deleted")
+    ]
+    overview.operator.post("actions/schedule/forget", queue="mail", name="digest", reason="gone")
+    assert overview.problems() == []
+
+
 def test_every_queue_counts_and_a_cut_list_says_so(overview, sql_store, monkeypatch):
     for number in range(60):
         queue_with(sql_store, f"q{number:02}", "send")[1].enqueue()

@@ -74,7 +74,11 @@ def _overview_json(
             *problems.of_health(report),
             *(it for policy in policies if "state" in policy for it in problems.of_breaker(policy)),
             *problems.of_load(data.load),
-            *(it for schedule in data.schedules for it in problems.of_schedule(schedule)),
+            *(
+                it
+                for schedule in data.schedules
+                for it in problems.of_schedule(schedule, data.load.workers)
+            ),
         ]
     )
     shown = sorted(policies, key=_urgency)[:_MAX_POLICIES]

@@ -114,12 +114,15 @@ def of_load(load: StoreLoad) -> Iterator[Problem]:
     yield from _of_workers(load.workers)
 
 
-def of_schedule(schedule: ScheduleRecord) -> Iterator[Problem]:
+def of_schedule(schedule: ScheduleRecord, workers: Sequence[WorkerRecord]) -> Iterator[Problem]:
     """Yield a problem if the schedule does not tick, and nobody has paused it."""
     if schedule.paused or schedule.next_tick is None:
         return
     title, link = f"Schedule {schedule.name}", {"view": "schedules", "queue": schedule.queue}
-    if schedule.overdue > (_LATE_TICK if schedule.has_worker else 0):
+    if _has_lost_its_task(schedule, workers):
+        text = f"{title} has no worker for {schedule.task}. Forget it if that task was deleted"
+        yield Problem(Tone.WARNING, text, link)
+    elif schedule.overdue > (_LATE_TICK if schedule.has_worker else 0):
         late = f"{title} is {rough_duration(schedule.overdue)} overdue"
         yield Problem(Tone.ERROR, late + ", and has no worker" * (not schedule.has_worker), link)
     elif not schedule.has_worker:
@@ -128,6 +131,18 @@ def of_schedule(schedule: ScheduleRecord) -> Iterator[Problem]:
         yield Problem(
             Tone.WARNING, f"{title} has skipped {counted(schedule.skipped, 'tick')}", link
         )
+
+
+def _has_lost_its_task(schedule: ScheduleRecord, workers: Sequence[WorkerRecord]) -> bool:
+    """Whether its queue has a live worker, but not even a lost one has its task.
+
+    The task was probably deleted. A person must decide, because its own workers may be stopped.
+    """
+    if schedule.has_worker or schedule.task is None:
+        return False
+    of_queue = [it for it in workers if schedule.queue in it.queues]
+    is_served = any(it.status is WorkerState.ALIVE for it in of_queue)
+    return is_served and not any(schedule.task in it.queues[schedule.queue] for it in of_queue)
 
 
 def _of_queue(queue: QueueLoad) -> Iterator[Problem]:
