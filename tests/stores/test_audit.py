@@ -122,6 +122,55 @@ def test_a_signals_entry_commits_with_the_callers_transaction(tmp_path):
         assert [each.by for each in audit_trail(store)] == ["bo"]
 
 
+def test_a_signal_from_code_is_recorded_if_it_says_who_or_why(tmp_path):
+    with seawall.connect(str(tmp_path / "app.db")) as store:
+        order = seawall.Workflow("order", store)
+        order.step(name="ship", signal="paid")(lambda ctx: None)
+        for id, who in enumerate([{}, {"by": "ada"}, {"reason": "by phone"}]):
+            order.signal(id, "paid", **who)
+
+        assert [each.id for each in audit_trail(store)] == ["2", "1"]
+
+
+def test_changes_from_code_to_a_shared_breaker_and_the_configuration(store, tmp_path):
+    path = tmp_path / "application.properties"
+    path.write_text("resilience4j.retry.instances.pay.maxAttempts=2")
+    with seawall.Registry(path, store=store) as registry:
+        breaker = seawall.CircuitBreaker("pay", store=store)
+        breaker.transition_to("OPEN", by="ada", reason="drill")
+        with pytest.raises(seawall.ConfigError):
+            breaker.reset(by=17)
+        assert breaker.state == "OPEN"
+        breaker.reset()
+        path.write_text("resilience4j.retry.instances.pay.maxAttempts=4")
+        keys = registry.reload(by="bo", reason="more attempts")
+        assert registry.reload() == []
+
+    reloaded, reset, moved = audit_trail(store)
+    assert [(it.text, it.by, it.reason) for it in (moved, reloaded)] == [
+        ("moved circuit breaker 'pay' to OPEN", "ada", "drill"),
+        ("refreshed the configuration", "bo", "more attempts"),
+    ]
+    assert (reset.text, reset.source) == ("reset circuit breaker 'pay'", "code")
+    assert f"pid {os.getpid()}" in reset.by and [reloaded.details["changed"]] == keys
+
+
+def test_a_reload_stands_if_its_entry_cannot_be_stored(tmp_path, monkeypatch, caplog):
+    def fail(*_):
+        raise seawall.StoreUnavailable("it is down")
+
+    path = tmp_path / "application.properties"
+    path.write_text("resilience4j.retry.instances.pay.maxAttempts=2")
+    with seawall.connect(str(tmp_path / "app.db")) as store:
+        monkeypatch.setattr(audit_sql, "record", fail)
+        with seawall.Registry(path, store=store) as registry:
+            path.write_text("resilience4j.retry.instances.pay.maxAttempts=4")
+            registry.reload()
+
+            assert registry.retry("pay").settings.max_attempts == 4
+    assert "the refresh is missing from the audit trail" in caplog.text
+
+
 def test_a_poll_during_an_override_does_not_change_its_revision(store, monkeypatch):
     with seawall.Registry(store=store) as registry:
         overrides, submit, seen = registry.overrides, storage.submit, []

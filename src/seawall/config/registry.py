@@ -176,11 +176,22 @@ class Registry(Accessors, PipelineOwner):
         """
         return self._protect(name, kinds, fallback)
 
-    def reload(self) -> list[str]:
+    def reload(self, *, by: str | None = None, reason: str | None = None) -> list[str]:
         """Read the sources again, and return the keys that changed. Policies keep their state.
 
-        It is all or nothing: on a `ConfigError`, the last good configuration stays in force.
+        It is all or nothing: on a `ConfigError`, the last good configuration stays in force. A
+        reload that changes something goes into the audit trail, with `by` and `reason`.
         """
+        from seawall.core.audit import Actor
+
+        actor, changed = Actor.checked(by, reason), self.reload_unaudited()
+        # With neither a store nor an actuator, there are no overrides and nobody reads a trail.
+        if changed and self._overrides is not None:
+            self._overrides.audit_reload(actor, changed)
+        return changed
+
+    def reload_unaudited(self) -> list[str]:
+        """For the actuator, which makes one audit entry for the reloads of all its processes."""
         return self._reload(from_watcher=False)
 
     def describe(self) -> dict[str, dict[str, dict[str, Any]]]:

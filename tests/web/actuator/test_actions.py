@@ -241,7 +241,8 @@ def test_a_stale_signal_does_not_reach_the_next_step(console, sql_store):
     run.signal("paid", 7, by="webhook")
 
     assert run.record().results == {"deposit": 5}
-    assert console.trail() == [("ada", "signalled 'paid' to run '17' of workflow 'order'")]
+    text = "signalled 'paid' to run '17' of workflow 'order'"
+    assert console.trail() == [("ada", text), ("webhook", text)]
 
 
 def test_a_pivot_in_doubt_has_exactly_the_actions_that_apply(console, sql_store):

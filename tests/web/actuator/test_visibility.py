@@ -1,5 +1,6 @@
 """The read token sees states, counts and errors' types, on every endpoint."""
 
+import base64
 import re
 
 import pytest
@@ -20,7 +21,7 @@ REVEALING = [
     *("circuitbreakerevents", "retryevents/pay", "timelimiterevents", "queues/mail/jobs"),
     *("queues/mail/jobs?state=succeeded", "runs", "runs/trip/1", "runs/payout/1", "dashboard/data"),
     *("streamcircuitbreakerevents", "hystrixstreamcircuitbreakerevents/pay"),
-    "audit",
+    *("audit", "overrides", "changes"),
     *("jobs", "jobs/errors", "job?id=JOB", "partitions", "runs/search"),
     *(f"{path}?workflow=payout&id=1" for path in ("run", "run/journal", "run/children")),
 ]
@@ -28,14 +29,31 @@ OF_KINDS = [it.lower() for kind in all_kinds() for it in (kind.plural, f"{kind.s
 OTHERS = [
     "circuitbreakers",
     "schedules",
-    "overrides",
     "prometheus",
     "queues",
     "workers",
-    "changes",
     "leaders",
     "dashboard",
+    "run?workflow=payout&id=2",
+    "runs/payout/2",
+    # A cursor is text too, and an index that has the partition in it must not give it away.
+    *(f"jobs?limit=1&queue=mail&state={state}" for state in ("ready", "delayed")),
+    *("jobs?limit=1", "runs/search?limit=1", "partitions?limit=1"),
+    "run/children?workflow=payout&id=1&limit=1",
 ]
+# With the routes that have a view, these must cover every route.
+FORBIDDEN = {
+    "GET": ["jobs/selection", "runs/selection"],
+    "POST": [
+        *("circuitbreakers/pay", "refresh", "queues/mail/pause", "queues/mail/retry"),
+        *("runs/trip/1/retry", "jobs/retry", "runs/retry", "actions/breaker/release"),
+        *("actions/queue/pause", "actions/job/retry", "actions/schedule/fire", "actions/run/retry"),
+    ],
+}
+
+
+def decoded(cursor):
+    return base64.urlsafe_b64decode(cursor + "==").decode(errors="replace")
 
 
 def leak(*_, **__):
@@ -63,6 +81,7 @@ def operator(operate, registry, tmp_path, monkeypatch):
 
         @mail.task
         def send(data, *, to):
+            seawall.current_job().progress(data)
             if to:
                 raise seawall.PermanentError(SECRET)
             return data
@@ -85,8 +104,14 @@ def operator(operate, registry, tmp_path, monkeypatch):
         run = payout.start(data, id="1", tags={SECRET: NUMBER}, partition=SECRET)
         run.approve("boss", data, reason=SECRET)
         run.signal("paid", data, key=SECRET)
+        payout.start(data, id="2").cancel(reason=f"the call failed: {SECRET}: {NUMBER}")
+        send.schedule(cron="0 2 29 2 *", args=[data], kwargs={"to": SECRET})
         seawall.Worker(mail, trip, payout).run_until_idle()
-        send.options(partition=SECRET, delay="1h").enqueue(data, to=None)
+        for delay in (0, 0, "1h", "1h"):
+            send.options(partition=SECRET, delay=delay).enqueue(data, to=None)
+        mail.pause(reason=SECRET)
+        registry.overrides.force("held", by="ada", reason=SECRET)
+        registry.circuit_breaker("pay").for_key(SECRET).transition_to("OPEN")
         operator.store, operator.dead = store, dead
         yield operator
 
@@ -104,18 +129,27 @@ def test_no_endpoint_shows_the_read_token_a_secret(operator):
         for accept in ("*/*", "application/health+json"):
             if accept == "*/*" or path.startswith("health"):
                 shown = text(path, {**READER, "Accept": accept})
+                shown += "".join(map(decoded, re.findall(r'"next": ?"(.*?)"', shown)))
                 assert SECRET not in shown and str(NUMBER) not in shown, path
     tried = [path.partition("?")[0] for path in (*REVEALING, *OTHERS, *OF_KINDS)]
     for pattern, route in app._routes(all_kinds()):
         if route.method == "GET" and route.view is not None:
             assert any(map(pattern.fullmatch, tried)), route.pattern
+        else:
+            assert any(map(pattern.fullmatch, FORBIDDEN[route.method])), route.pattern
+    for method, paths in FORBIDDEN.items():
+        for path in paths:
+            assert operator.request(method, path, READER).status_code == 403, path
+    for path in (*tried, *FORBIDDEN["GET"]):
+        if not path.startswith("health") and path != "dashboard":
+            assert operator.get(path, headers={}).status_code == 401, path
 
 
 def test_the_read_token_sees_states_counts_and_types(operator):
     def read(path):
         return operator.get(path, headers=READER).json()
 
-    (event,) = read("circuitbreakerevents")["circuitBreakerEvents"]
+    event, _ = read("circuitbreakerevents")["circuitBreakerEvents"]
     (job,), run = read("queues/mail/jobs")["jobs"], read("runs/trip/1")
     components = read("health")["components"]
 
@@ -126,7 +160,11 @@ def test_the_read_token_sees_states_counts_and_types(operator):
     assert [components[name]["details"].get("error") for name in components] == [
         *("OSError", "CheckFailed", None)
     ]
-    for path in ("circuitbreakers", "queues", "leaders", "retries"):
+    assert (
+        read("queues")["queues"]["mail"].keys() == operator.read("queues")["queues"]["mail"].keys()
+    )
+    assert read("overrides")["overrides"]["held"]["by"] == "ada"
+    for path in ("circuitbreakers", "leaders", "retries"):
         assert read(path) == operator.read(path)
 
 

@@ -20,6 +20,8 @@ NOTABLE, ROUTINE, PART = range(3)
 _PAST_TENSE = {
     "force-open": "forced open",
     "metrics-only": "set to metrics only",
+    "reset": "reset",
+    "transition": "moved",
     "retry": "retried",
     "cancel": "cancelled",
     "signal": "signalled",
@@ -81,8 +83,8 @@ class AuditEntry:
         verb = _PAST_TENSE.get(self.action) or self.action.removesuffix("e") + "ed"
         if (subject := self.details.get("approval") or self.details.get("signal")) is not None:
             verb += f" {subject!r} {'to' if self.action == 'signal' else 'for'}"
-        period = f" for {self.details['for']}" if "for" in self.details else ""
-        return f"{verb} {self._target()}{period}"
+        ending = "".join(f" {it} {self.details[it]}" for it in ("to", "for") if it in self.details)
+        return f"{verb} {self._target()}{ending}"
 
     def _target(self) -> str:
         if self.kind == "configuration":

@@ -9,6 +9,7 @@ half-open breaker admits. The *fast path* is the code that counts a success with
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 from seawall.core.atomics import HAS_GIL
@@ -160,6 +161,12 @@ class BreakerBackend:
         Only a shared breaker has such steps, because it writes to its store.
         """
         return None
+
+    def audited(
+        self, action: str, by: str | None, reason: str | None, **details: str
+    ) -> AbstractContextManager[None]:
+        """Record the block's action in the store's audit trail. A local breaker has no store."""
+        return nullcontext()
 
     def transition_to(self, target: State, *events: PendingEvent) -> None:
         """Make a transition that the user asks for, and emit `events` after its own."""

@@ -108,19 +108,27 @@ class CircuitBreaker(Policy[CircuitBreakerSettings], BreakerGate):
         """The keys that this process has used and that are not closed, with their states."""
         return {} if self._keys is None else self._keys.open_keys()
 
-    def transition_to(self, state: State | str) -> None:
-        """Move to `state` by hand. With a store, the whole fleet moves.
+    def transition_to(
+        self, state: State | str, *, by: str | None = None, reason: str | None = None
+    ) -> None:
+        """Move to `state` by hand. Entering any state but `OPEN` clears the window.
 
-        Entering any state but `OPEN` clears the window.
+        With a store, the whole fleet moves, and `by` and `reason` go into the audit trail.
         """
-        self.backend.transition_to(Choice(*State).check(f"{self.title}: state", state))
+        target = Choice(*State).check(f"{self.title}: state", state)
+        with self.backend.audited("transition", by, reason, to=target):
+            self.backend.transition_to(target)
 
-    def reset(self) -> None:
-        """Close the breaker and its keys, and clear their windows. With a store, everywhere."""
-        # Other processes may have keys, even if this one has used none.
-        if self._keys is not None or not self._is_local:
-            self._key_circuits().reset()
-        self.backend.transition_to(State.CLOSED, (CircuitBreakerReset,))
+    def reset(self, *, by: str | None = None, reason: str | None = None) -> None:
+        """Close the breaker and its keys, and clear their windows.
+
+        With a store, this happens everywhere, and `by` and `reason` go into the audit trail.
+        """
+        with self.backend.audited("reset", by, reason):
+            # Other processes may have keys, even if this one has used none.
+            if self._keys is not None or not self._is_local:
+                self._key_circuits().reset()
+            self.backend.transition_to(State.CLOSED, (CircuitBreakerReset,))
 
     def __repr__(self) -> str:
         return f"<CircuitBreaker {self.name!r} {self._machine.phase.state}>"

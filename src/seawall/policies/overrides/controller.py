@@ -11,7 +11,7 @@ from contextlib import suppress
 from threading import Event, RLock
 from typing import NamedTuple
 
-from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
+from seawall.core.audit import Actor, AuditEntry, AuditQuery, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK, Clock
 from seawall.core.durations import MILLISECOND, SECOND, DurationLike, nanos
 from seawall.core.errors import StoreUnavailable
@@ -36,6 +36,7 @@ from seawall.policies.overrides.storage import (
     Process,
 )
 from seawall.policies.overrides.trail import LocalTrail
+from seawall.policies.shared.audit import record_afterwards
 from seawall.policies.shared.breaker import SharedBreakerBackend
 from seawall.policies.shared.member import MEMBER_LEASE, new_id
 from seawall.policies.shared.monitor import BACKGROUND_TIMEOUT, StoreMonitor, monitor_of
@@ -168,12 +169,13 @@ class Overrides(ABC):
         self._apply_own(override := request.starting_at(self._wall()))
         return override
 
-    def add_audit(self, entry: NewEntry) -> None:
-        """For the actuator: add another kind of action to the audit trail of the overrides."""
+    def audit_reload(self, actor: Actor, changed: Iterable[str]) -> None:
+        """For the registry and the actuator: record a reload that has changed these keys."""
+        entry = NewEntry(actor, "refresh", "configuration", "", "", {"changed": ", ".join(changed)})
         if self._shared is None:
             self.local_trail.add(entry, self._wall())
         else:
-            self._shared.add_audit(entry, None, storage.TIMEOUT)
+            record_afterwards(self._shared, entry)
 
     def read_audit(self, query: AuditQuery) -> list[AuditEntry]:
         """For the actuator: read the audit trail, in the store or else in memory."""

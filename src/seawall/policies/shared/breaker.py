@@ -26,9 +26,11 @@ A breaker is *pinned* while an operator's override or `initial_state` holds its 
 neither reads nor writes the fleet's state.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
+from seawall.core.audit import Actor, NewEntry
 from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import CallNotPermitted
 from seawall.core.policy import Policy
@@ -40,6 +42,7 @@ from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine, pooled_cause
 from seawall.policies.breaker.windows import SlidingWindow
+from seawall.policies.shared.audit import record_afterwards
 from seawall.policies.shared.breaker_state import (
     AUTOMATIC,
     LocalUpdate,
@@ -151,6 +154,18 @@ class SharedBreakerBackend(BreakerBackend):
         is_fleet_probe = phase.state is State.HALF_OPEN and not self._is_isolated
         must_sync = is_fleet_probe or self._has_unsent_phase()
         return self.client.request() if must_sync and not self._is_pinned else None
+
+    @contextmanager
+    def audited(
+        self, action: str, by: str | None, reason: str | None, **details: str
+    ) -> Iterator[None]:
+        entry = NewEntry(
+            Actor.checked(by, reason), action, "breaker", self.policy.name, "", details
+        )
+        yield
+        # In an outage, the action has changed only this process.
+        if not self.client.is_down:
+            record_afterwards(self.client.state, entry)
 
     def transition_to(self, target: State, *events: PendingEvent) -> None:
         """Make the transition for the whole fleet, and wait until the store has it."""

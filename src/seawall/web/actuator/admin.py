@@ -16,10 +16,9 @@ from functools import partial
 from typing import Any
 
 from seawall.config import Registry
-from seawall.core.audit import Actor, NewEntry
+from seawall.core.audit import Actor
 from seawall.core.durations import describe, nanos
-from seawall.core.errors import ConfigError, StoreUnavailable
-from seawall.core.log import log
+from seawall.core.errors import ConfigError
 from seawall.core.redaction import clean_text
 from seawall.core.settings import Duration
 from seawall.policies import CircuitBreaker
@@ -49,7 +48,8 @@ _SCOPE_MESSAGES = {
 # Seconds.
 _RELOAD_TIMEOUT, _OVERRIDE_TIMEOUT = 20.0, 2.0
 
-OVERRIDE_VIEW = visibility.fields("state", "by", "reason", "since", "until")
+# The reason is hidden, as in the audit trail: it may quote an error or a key.
+OVERRIDE_VIEW = visibility.fields("state", "by", "since", "until")
 
 
 def follow_commands(observer: Observer) -> None:
@@ -211,7 +211,7 @@ def override_json(override: Override) -> dict[str, Any]:
 
 def _reload(registry: Registry) -> dict[str, Any]:
     try:
-        return {"changed": registry.reload()}
+        return {"changed": registry.reload_unaudited()}
     except ConfigError as error:
         return {"error": clean_text(str(error))}
 
@@ -227,12 +227,7 @@ def _refresh(context: ActuatorContext, request: Request) -> list[str]:
         outcomes += replies.values()
     if keys := sorted({key for outcome in outcomes for key in outcome.get("changed", ())}):
         action.announce("REFRESH", "configuration")
-        entry = NewEntry(actor, "refresh", "configuration", "", "", {"changed": ", ".join(keys)})
-        try:
-            context.registry.overrides.add_audit(entry)
-        except StoreUnavailable as error:
-            # The reload has happened, and may be the very repair of this outage.
-            log.error("the refresh is missing from the audit trail: %s", clean_text(str(error)))
+        context.registry.overrides.audit_reload(actor, keys)
     for outcome in outcomes:
         if "error" in outcome:
             raise HTTPError(422, f"the last good configuration stays in force: {outcome['error']}")

@@ -83,10 +83,11 @@ def send(
 ) -> Steps[bool]:
     """Store `signal` for the run `job`, in the transaction of `conn` if there is one.
 
-    Returns false if its key was used before. Only an operator's signal gets an audit entry.
+    Returns false if its key was used before. An application's own signal, with no sender and no
+    reason, gets no audit entry: there can be one for every run, and the journal has it.
     """
     entry = None
-    if is_operator(reason):
+    if signal.sender is not None or is_operator(reason):
         actor = Actor.checked(signal.sender, reason)
         entry = NewEntry(actor, "signal", "run", *journal.run_of(job), {"signal": signal.name})
     if check_revision(if_revision) is None:
