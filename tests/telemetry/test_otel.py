@@ -86,6 +86,18 @@ def test_a_retry_is_an_event_on_the_current_span_without_the_errors_text(rig, cl
     }
 
 
+def test_a_breakers_key_is_not_on_the_span(rig, clock, mode):
+    window = {"sliding_window_size": 1, "minimum_number_of_calls": 1}
+    breaker = rig.registry.add(seawall.CircuitBreaker("pay", clock=clock, **window))
+
+    with rig.span("request"), pytest.raises(OSError):
+        mode.call(breaker.for_key("hunter2"), Script(OSError()))
+
+    events = {each.name: dict(each.attributes) for each in rig.spans()[0].events}
+    assert events["seawall.circuit_breaker.key_state_transition"]["seawall.to_state"] == "OPEN"
+    assert "hunter2" not in repr(events)
+
+
 def test_a_trace_goes_through_a_job_and_the_steps_that_it_starts(rig, mode):
     queue, trip = seawall.Queue("orders", rig.store), seawall.Workflow("trip", rig.store)
 

@@ -174,6 +174,7 @@ def _add_to_span(event: Event) -> None:
         value = getattr(event, field.name)
         if isinstance(value, BaseException):
             attributes["error.type"] = _error_type(value)
-        elif field.name != "result" and isinstance(value, str | int | float):
+        # A field that is kept out of the event's repr, such as a breaker's key, may be a secret.
+        elif field.repr and field.name != "result" and isinstance(value, str | int | float):
             attributes[f"seawall.{field.name}"] = str(value) if isinstance(value, str) else value
     span.add_event(f"seawall.{event.kind}.{event.type.lower()}", attributes)
