@@ -11,6 +11,7 @@ changes only what its user has seen or counted, and skips what has changed since
 from typing import Any
 
 from seawall.core.audit import bulk_action
+from seawall.core.wording import counted
 from seawall.stores.sql import require_durable
 from seawall.web.actuator.acting import Action, acting
 from seawall.web.actuator.context import ActuatorContext, Route
@@ -59,7 +60,7 @@ def _details(request: Request) -> dict[str, str]:
 
 
 def _reply(action: Action, verb: str, noun: str, changed: int, total: int) -> dict[str, Any]:
-    objects, skipped = f"{changed:,} {noun}{'s' * (changed != 1)}", total - changed
+    objects, skipped = counted(changed, noun), total - changed
     message = f"{DONE[verb].capitalize()} {objects}" if changed else "Nothing changed"
     if changed:
         action.announce(verb.upper(), objects)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from seawall import events
+from seawall.config.problems import camel
 from seawall.core.events import Event
 from seawall.core.fork import register_after_fork
 from seawall.core.kinds import PolicyKind
@@ -244,8 +245,5 @@ def _extras(event: Any) -> dict[str, Any]:
     return extras
 
 
-@functools.cache
-def camel_case(name: str) -> str:
-    """Convert `max_attempts` to `maxAttempts`."""
-    first, *rest = name.split("_")
-    return first + "".join(word.title() for word in rest)
+#: Converts `max_attempts` to `maxAttempts`.
+camel_case = functools.cache(camel)

@@ -16,6 +16,7 @@ from datetime import datetime
 from typing import Any
 
 from seawall.core.redaction import clean_text, mask
+from seawall.core.wording import shortened
 from seawall.stores import Store
 from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
@@ -41,7 +42,7 @@ from seawall.work.schedules.records import ScheduleRecord, list_schedules
 from seawall.work.stored_errors import error_type
 from seawall.work.workflow import journal
 
-_MAX_ERROR_PREVIEW, _MAX_VALUE_PREVIEW = 300, 200
+_MAX_ERROR_PREVIEW, _MAX_PREVIEW = 300, 200
 # These are counted in the store, so more of them are affordable.
 _MAX_SCANNED_IN_PARTITIONS = 5 * MAX_SCANNED
 
@@ -78,21 +79,19 @@ def _search(context: ActuatorContext, request: Request) -> dict[str, Any]:
 def _row_json(job: JobRecord) -> dict[str, Any]:
     arguments = [_one_line(it) for it in mask(job.args)]
     arguments += [f"{name}={_one_line(it)}" for name, it in mask(job.kwargs).items()]
-    progress = None if job.progress is None else _shortened(_one_line(mask(job.progress)))
+    progress = (
+        None if job.progress is None else shortened(_one_line(mask(job.progress)), _MAX_PREVIEW)
+    )
     return {
         **_common_json(job),
         "error": job.error and clean_text(job.error, _MAX_ERROR_PREVIEW),
-        "argsPreview": _shortened(", ".join(arguments)),
+        "argsPreview": shortened(", ".join(arguments), _MAX_PREVIEW),
         "progressPreview": progress,
     }
 
 
 def _one_line(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_VALUE_PREVIEW else text[: _MAX_VALUE_PREVIEW - 1] + "…"
 
 
 def _common_json(job: JobRecord) -> dict[str, Any]:
@@ -183,11 +182,8 @@ def _partitions(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 def _schedules(context: ActuatorContext, request: Request) -> dict[str, Any]:
     request.allow_parameters("queue", *PAGING)
-    queue, cursor, limit = (
-        request.parameter("queue"),
-        request.parameter("cursor"),
-        limit_of(request),
-    )
+    queue, cursor = request.parameter("queue"), request.parameter("cursor")
+    limit = limit_of(request)
     after = Position.decode(cursor).key_like("", "") if cursor else ()
     stored = list_schedules(store_of(context))
     found = {(it.queue, it.name): it for it in stored if queue in (None, it.queue)}

@@ -20,10 +20,12 @@ from seawall.core.redaction import mask
 from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
 from seawall.web.actuator.run_timeline import (
+    RUN_VIEW,
     actions_json,
     answer_json,
     answers_in,
     attempts_json,
+    blocked_children,
     signal_json,
     waits_json,
 )
@@ -38,33 +40,16 @@ from seawall.web.actuator.searching import (
 )
 from seawall.web.actuator.visibility import each, error_type, fields, scalar
 from seawall.web.actuator.work import limit_of, store_of
-from seawall.work import HistoryEntry, Run, RunNotFound, RunRecord, RunStatus, RunSummary
+from seawall.work import HistoryEntry, Run, RunRecord, RunSummary
 from seawall.work.paging import Position
 from seawall.work.workflow import search
 from seawall.work.workflow.journal import job_of
 from seawall.work.workflow.queries import find_run
 
-_MAX_ATTEMPTS, _MAX_SIGNALS, _MAX_BLOCKED = 200, 50, 20
-_NOT_FOUND = "there is no such run. It may have passed its retention"
+_MAX_ATTEMPTS, _MAX_SIGNALS = 200, 50
 
 # What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
-# Tags and partitions are hidden too, because they are made from the run's data.
 _ENTRY_VIEW = fields("number", "time", "kind", "step", "by", error=error_type)
-_RUN_VIEW = fields(
-    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "revision"),
-    *("step", "index", "sleepsUntil", "scanned"),
-    *("signalsOmitted", "blockedChildrenOmitted", "attemptsOmitted"),
-    errors=each(error_type),
-    awaiting=each(scalar),
-    awaitingSignals=each(scalar),
-    actions=each(fields("action", "name", "takesResult", steps=each(scalar))),
-    waits=each(fields("kind", "name", "step", "since", "until")),
-    signals=each(fields("kind", "name", "outcome", "time", "by")),
-    parent=fields("workflow", "id", "step", "index"),
-    children=each(each(scalar)),
-    blockedChildren=each(fields("workflow", "id", "status")),
-    attempts=each(fields("about", "name", "start", "end", "outcome")),
-)
 
 
 def _search(context: ActuatorContext, request: Request) -> dict[str, Any]:
@@ -97,23 +82,14 @@ def _find(context: ActuatorContext, request: Request, *others: str) -> Run:
     workflow, id = request.parameter("workflow"), request.parameter("id")
     if workflow is None or id is None:
         raise HTTPError(400, "workflow and id must name the run")
-    try:
-        return find_run(store_of(context), id, workflow=workflow)
-    except RunNotFound:
-        raise HTTPError(404, _NOT_FOUND) from None
-
-
-def _record(run: Run) -> RunRecord:
-    try:
-        return run.record()
-    except RunNotFound:
-        raise HTTPError(404, _NOT_FOUND) from None
+    return find_run(store_of(context), id, workflow=workflow)
 
 
 def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
     run = _find(context, request)
-    record, job = _record(run), job_of(run.workflow, run.id)
+    record, job = run.record(), job_of(run.workflow, run.id)
     attempts = attempts_json(record.history)
+    blocked, blocked_omitted = blocked_children(run, record)
     return {
         **_common_json(record),
         "stranded": any(it.stranded for it in search.load_summaries(run.store, [job])),
@@ -127,7 +103,8 @@ def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
         **_signals_and_actions_json(run, record),
         "parent": record.parent,
         "children": record.children,
-        **_blocked_children_json(run, record),
+        "blockedChildren": blocked,
+        "blockedChildrenOmitted": blocked_omitted,
         "attempts": attempts[-_MAX_ATTEMPTS:],
         "attemptsOmitted": max(len(attempts) - _MAX_ATTEMPTS, 0),
         # The whole journal is read, so a client should poll a long one less often.
@@ -151,25 +128,11 @@ def _signals_and_actions_json(run: Run, record: RunRecord) -> dict[str, Any]:
     return {"signals": shown[-_MAX_SIGNALS:], "signalsOmitted": omitted, "actions": actions}
 
 
-def _blocked_children_json(run: Run, record: RunRecord) -> dict[str, Any]:
-    """Return the first children that need a person or that wait, and count the rest."""
-    shown, total = [], 0
-    for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING) if record.children else ():
-        try:
-            children = run.children(status=status)
-        except RunNotFound:
-            raise HTTPError(404, _NOT_FOUND) from None
-        total += len(children)
-        for child in children[:_MAX_BLOCKED]:
-            shown.append({"workflow": child.workflow, "id": child.id, "status": status})
-    return {"blockedChildren": shown, "blockedChildrenOmitted": total - len(shown)}
-
-
 def _journal(context: ActuatorContext, request: Request) -> dict[str, Any]:
     order, limit = request.parameter("order") or "oldest", limit_of(request)
     if order not in ("oldest", "newest"):
         raise HTTPError(400, "order must be oldest or newest")
-    history = _record(_find(context, request, "order", *PAGING)).history
+    history = _find(context, request, "order", *PAGING).record().history
     cursor = request.parameter("cursor")
     entries, cursor = _journal_page(history, limit, cursor, newest_first=order == "newest")
     return {"journal": entries, "total": len(history), "next": cursor, "scanned": len(history)}
@@ -219,8 +182,8 @@ def _children(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 
 ROUTES = [
-    Route("GET", "runs/search", _search, page_view(runs=each(_RUN_VIEW), workflows=each(scalar))),
-    Route("GET", "run", _run, _RUN_VIEW),
+    Route("GET", "runs/search", _search, page_view(runs=each(RUN_VIEW), workflows=each(scalar))),
+    Route("GET", "run", _run, RUN_VIEW),
     Route("GET", "run/journal", _journal, page_view("total", journal=each(_ENTRY_VIEW))),
-    Route("GET", "run/children", _children, page_view(runs=each(_RUN_VIEW))),
+    Route("GET", "run/children", _children, page_view(runs=each(RUN_VIEW))),
 ]

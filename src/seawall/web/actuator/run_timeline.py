@@ -16,13 +16,38 @@ from typing import Any
 
 from seawall.web.actuator.messages import iso_time
 from seawall.web.actuator.searching import json_text, optional_time
-from seawall.work import RunRecord
+from seawall.web.actuator.visibility import each, error_type, fields, scalar
+from seawall.work import Run, RunRecord, RunStatus
 from seawall.work.workflow.records import HistoryEntry
 
 _START_EVENTS = {"started": "running", "requested": "waiting"}
 # Entries about an attempt that has ended already.
 _FOLLOW_UP_EVENTS = ("retrying", "gave_up", "late", "extended", "told", "reported")
 _WAITS = ("approval", "signal", "timer")
+_MAX_BLOCKED = 20
+
+_DETAILS_VIEW = fields(
+    "attempt", "approval", "signal", "number", "status", "command", error=error_type
+)
+#: The fields of a run that a caller with the read-only token sees. An entry's `text` is hidden,
+#: because it quotes results and errors. Tags, partitions and the keys of signals are hidden too,
+#: because they are made from the run's data.
+RUN_VIEW = fields(
+    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "revision"),
+    *("step", "index", "sleepsUntil", "scanned"),
+    *("signalsOmitted", "blockedChildrenOmitted", "attemptsOmitted"),
+    errors=each(error_type),
+    awaiting=each(scalar),
+    awaitingSignals=each(scalar),
+    actions=each(fields("action", "name", "takesResult", steps=each(scalar))),
+    waits=each(fields("kind", "name", "step", "since", "until")),
+    signals=each(fields("kind", "name", "outcome", "time", "by")),
+    parent=fields("workflow", "id", "step", "index"),
+    children=each(each(scalar)),
+    blockedChildren=each(fields("workflow", "id", "status")),
+    attempts=each(fields("about", "name", "start", "end", "outcome")),
+    history=each(fields("number", "time", "kind", "step", "by", details=_DETAILS_VIEW)),
+)
 
 
 def attempts_json(history: list[HistoryEntry]) -> list[dict[str, Any]]:
@@ -66,11 +91,11 @@ def waits_json(history: list[HistoryEntry], attempts: list[dict[str, Any]]) -> l
     """Return the waits among `attempts` that have not ended."""
     latest = {(entry.kind, entry.step): entry.details for entry in history}
     waits = []
-    for each in attempts:
-        kind, step = each["about"], each["name"]
-        if kind in _WAITS and each["end"] is None:
+    for it in attempts:
+        kind, step = it["about"], it["name"]
+        if kind in _WAITS and it["end"] is None:
             details = latest[f"{kind}_{'started' if kind == 'timer' else 'requested'}", step]
-            wait = {"kind": kind, "name": details.get(kind), "step": step, "since": each["start"]}
+            wait = {"kind": kind, "name": details.get(kind), "step": step, "since": it["start"]}
             waits.append({**wait, "until": optional_time(details.get("until"))})
     return waits
 
@@ -94,6 +119,17 @@ def signal_json(
     """Return the JSON of a signal, or of the answer to an approval."""
     shown = {"kind": kind, "name": name, "outcome": outcome, "time": iso_time(time), "by": by}
     return {**shown, "dataJson": None if data is None else json_text(data)}
+
+
+def blocked_children(run: Run, record: RunRecord) -> tuple[list[dict[str, Any]], int]:
+    """Return the first children that need a person or that wait, and how many more there are."""
+    shown, total = [], 0
+    for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING) if record.children else ():
+        children = run.children(status=status)
+        total += len(children)
+        for child in children[:_MAX_BLOCKED]:
+            shown.append({"workflow": child.workflow, "id": child.id, "status": status})
+    return shown, total - len(shown)
 
 
 def actions_json(record: RunRecord, sent: Collection[str] = ()) -> list[dict[str, Any]]:

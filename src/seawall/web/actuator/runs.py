@@ -18,39 +18,20 @@ from typing import Any
 from seawall.core.errors import ConfigError
 from seawall.web.actuator.context import ActuatorContext, Route
 from seawall.web.actuator.messages import HTTPError, Request, iso_time
-from seawall.web.actuator.run_timeline import actions_json, attempts_json
+from seawall.web.actuator.run_timeline import (
+    RUN_VIEW,
+    actions_json,
+    attempts_json,
+    blocked_children,
+)
 from seawall.web.actuator.searching import tags_of
-from seawall.web.actuator.visibility import each, error_type, fields, scalar
+from seawall.web.actuator.visibility import each, fields, scalar
 from seawall.web.actuator.work import limit_of, record_json, store_of
-from seawall.work import Run, RunStatus
+from seawall.work import Run
 from seawall.work.workflow.errors import RunNotFound
 from seawall.work.workflow.queries import count_runs, find_run, list_runs
 
 _MAX_SLASHES = 8
-_MAX_CHILDREN = 20
-
-# What a read-only caller sees. An entry's `text` is hidden, because it quotes results and errors.
-# Tags and the keys of signals are hidden too, because they are made from the run's data.
-RUN_VIEW = fields(
-    *("workflow", "id", "version", "status", "startedAt", "updatedAt", "stranded", "sleepsUntil"),
-    "revision",
-    actions=each(fields("action", "name", "takesResult", steps=each(scalar))),
-    awaiting=each(scalar),
-    awaitingSignals=each(scalar),
-    children=each(each(scalar)),
-    blockedChildren=each(fields("workflow", "id", "status")),
-    parent=fields("workflow", "id", "step", "index"),
-    errors=each(error_type),
-    attempts=each(fields("about", "name", "start", "end", "outcome")),
-    history=each(
-        fields(
-            *("number", "time", "kind", "step", "by"),
-            details=fields(
-                "attempt", "approval", "signal", "number", "status", "command", error=error_type
-            ),
-        )
-    ),
-)
 
 
 def _runs(context: ActuatorContext, request: Request) -> dict[str, Any]:
@@ -77,24 +58,15 @@ def run_at_path(context: ActuatorContext, path: str) -> Run:
 
 
 def _run(context: ActuatorContext, request: Request, path: str) -> dict[str, Any]:
-    try:
-        run = run_at_path(context, path)
-        record = run.record()
-        blocked = [
-            {"workflow": child.workflow, "id": child.id, "status": status}
-            for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING)
-            if record.children
-            for child in run.children(status=status)[:_MAX_CHILDREN]
-        ]
-    except RunNotFound as error:
-        raise HTTPError(404, str(error)) from None
+    run = run_at_path(context, path)
+    record = run.record()
     return {
         **record_json(record, "history", "actions"),
         "actions": actions_json(record),
         "parent": record.parent,
         "children": record.children,
         "sleepsUntil": record.sleeps_until and iso_time(record.sleeps_until),
-        "blockedChildren": blocked,
+        "blockedChildren": blocked_children(run, record)[0],
         "history": [{**record_json(it), "time": iso_time(it.time)} for it in record.history],
         "attempts": attempts_json(record.history),
     }

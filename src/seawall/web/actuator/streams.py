@@ -79,10 +79,9 @@ def _stream(
     breaker's metrics.
     """
 
-    def plain(records: list[EventRecord]) -> list[Any]:
-        return [record.as_json() for record in records]
-
-    def with_metrics(records: list[EventRecord]) -> list[Any]:
+    def to_json(records: list[EventRecord]) -> list[Any]:
+        if not hystrix:
+            return [record.as_json() for record in records]
         policies = context.observer.snapshot().policies
         breakers = {each.name: _hystrix(each) for each in policies if each.states}
         return [
@@ -96,7 +95,7 @@ def _stream(
     now, resumed = time.monotonic_ns(), request.headers.get("last-event-id", "")[:20]
     after = min(int(resumed), now) if resumed.isdecimal() else now
     query = event_query("circuit_breaker", rest)._replace(after=after)
-    stream = _BreakerEvents(context, query, with_metrics if hystrix else plain)
+    stream = _BreakerEvents(context, query, to_json)
     context.open_streams.add(stream)
     return stream
 
