@@ -59,11 +59,12 @@ def _any_of(name: str, choices: type[StrEnum]) -> Callable[[F], F]:
         type=click.Choice([each.value for each in choices]),
         multiple=True,
         callback=lambda ctx, parameter, given: given or None,
-        help="Can be repeated.",
+        help=f"Only those with this {name.removeprefix('--')}. Can be repeated.",
     )
 
 
 def _shared_conditions(noun: str, when: str) -> Callable[[F], F]:
+    """Return the filter options that jobs and runs both have. `when` ends a help text."""
     return _all_of(
         click.option("--id", metavar="ID", help=f"Only the {noun} with this id."),
         click.option("--partition", metavar="NAME", help=f"Only this partition's {noun}s."),

@@ -59,6 +59,7 @@ def with_store(
 
 
 def _open(url: str | None, namespace: str | None, create: bool) -> Store:
+    """Connect to the store at `url` or, with no URL, to the Django project's database."""
     context = click.get_current_context()
     # Under `manage.py`, only the option overrides the project's store, not the variable.
     is_given = context.get_parameter_source("url") is ParameterSource.COMMANDLINE

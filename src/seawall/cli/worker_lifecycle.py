@@ -6,6 +6,8 @@ still runs long after it was abandoned.
 
 An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function may
 still be running.
+
+The *actuator* is seawall's HTTP API for operators.
 """
 
 import atexit

@@ -58,6 +58,7 @@ class AttemptCounter:
 
     @contextmanager
     def _around(self, execution: hooks.Execution) -> Iterator[None]:
+        """The hook around each attempt: count it and its duration, by outcome."""
         started, outcome = time.monotonic(), "failed"
         try:
             yield

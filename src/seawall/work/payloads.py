@@ -59,9 +59,9 @@ def encode(value: Any, name: str) -> str:
         where = "".join(f"[{key!r:.40}]" for key in path[:8])
         raise InvalidPayload(f"{name}{where} {error.reason}") from None
     except UnicodeEncodeError:
-        raise InvalidPayload(f"{name} holds text with a lone surrogate") from None
+        raise InvalidPayload(f"{name} contains text with a lone surrogate") from None
     except ValueError:
-        raise InvalidPayload(f"{name} holds an integer that is too long to read back") from None
+        raise InvalidPayload(f"{name} contains an integer that is too long to read back") from None
     return text
 
 

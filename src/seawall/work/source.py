@@ -11,6 +11,7 @@ which the poller sends. A runner's *turn* is its part of a round.
 - A `Batch` is several SQL operations that share one transaction and one round trip.
 - A *slot* is one unit of a worker's `concurrency`.
 - A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from abc import ABC, abstractmethod

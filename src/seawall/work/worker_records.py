@@ -8,6 +8,8 @@ Times are seconds since the epoch, by the store's clock. These functions block.
 - A *task* is a function that a queue can run. A *job* is one stored call of a task.
 - A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
 - A *plan* is the list of steps of one version of a workflow.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
 """
 
 import json
@@ -168,6 +170,7 @@ class _Sources:
 
 
 def _record(row: _Row, sources: _Sources, claims: Rows) -> WorkerRecord:
+    """Build a `WorkerRecord` from a row of `storage.workers.read_all`."""
     identity, activity = Identity(*row[:8]), Activity(*row[8:11])
     started_at, seen_at, now = row[11:]
     if now - seen_at > LOST_AFTER:

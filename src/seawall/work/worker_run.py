@@ -203,6 +203,7 @@ class WorkerRun:
                 self.executor.close()
 
     def _wait_for_stop(self, limit: int | None) -> None:
+        """Wait until the worker may shut down. Raises its errors, or a timeout after `limit`."""
         countdown = None if limit is None else _GraceTimer(self._clock, limit)
         while True:
             self._check()

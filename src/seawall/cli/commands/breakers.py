@@ -72,7 +72,7 @@ def list_breakers(store: Store, as_json: bool) -> None:
     "--for",
     "duration",
     metavar="DURATION",
-    help="Such as 30m. Default: until released.",
+    help="How long, such as 30m. Default: until released.",
 )
 @with_author
 @revision_option

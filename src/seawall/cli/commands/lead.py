@@ -28,13 +28,13 @@ from seawall.stores import Store
     "--lease",
     default="15s",
     show_default=True,
-    help="The leader's lease duration.",
+    help="How long a leader that has died keeps the leadership.",
 )
 @click.option(
     "--grace",
     default="10s",
     show_default=True,
-    help="COMMAND's time to exit.",
+    help="How long COMMAND may take to exit before it is killed.",
 )
 @click.option("--holder", help="This candidate's name, as others see it.  [default: host:pid]")
 @click.option("--json", "as_json", is_flag=True, help="Without a command: print JSON.")

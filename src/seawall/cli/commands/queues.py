@@ -43,7 +43,7 @@ def command() -> None:
 @json_option
 @with_store
 def list_queues(store: Store, as_json: bool) -> None:
-    """Show queues' and workflows' backlogs. Rates are per second, over the last minute."""
+    """Show the work in each queue and workflow. Rates are per second, over the last minute."""
     stats, backlogs = records.queue_stats(store), records.workflow_backlogs(store)
     if as_json:
         print_json([dataclasses.asdict(each) for each in (*stats, *backlogs)])

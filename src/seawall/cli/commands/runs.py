@@ -43,7 +43,7 @@ _UNFINISHED = (RunStatus.PENDING, RunStatus.RUNNING, RunStatus.WAITING)
 _runs = functools.partial(counted, noun="run")
 
 
-_data_option = click.option("--data", metavar="JSON", help="The step reads it as ctx.signal.")
+_data_option = click.option("--data", metavar="JSON", help="Data for the step, as ctx.signal.")
 
 
 @click.group("runs")
@@ -197,6 +197,7 @@ def show(run: Run, tracebacks: bool, as_json: bool) -> None:
 
 
 def _show_waits(run: Run, record: RunRecord) -> None:
+    """Print what the run waits for: its children, signals, approvals and delays."""
     for step, counts in record.children.items():
         click.echo(f"\n{step}: " + ", ".join(f"{count:,} {it}" for it, count in counts.items()))
         for status in (RunStatus.NEEDS_ATTENTION, RunStatus.WAITING):

@@ -58,7 +58,7 @@ def _add_action(action: str, help: str) -> None:
 
     @command.command(action, help=help)
     @click.argument("name")
-    @click.option("--queue", metavar="NAME", help="Its queue or workflow, if names repeat.")
+    @click.option("--queue", metavar="NAME", help="The queue or workflow, if NAME is not unique.")
     @with_author
     @revision_option
     @with_store
@@ -73,13 +73,14 @@ def _add_action(action: str, help: str) -> None:
             click.echo(f"{name!r} is {'running' if action == 'resume' else DONE[action]}.")
 
 
-_add_action("pause", "Stop a schedule, also across deploys. Its running job continues.")
-_add_action("resume", "Resume a paused schedule. The ticks of the pause make no jobs.")
+_add_action("pause", "Pause a schedule, even across deploys. Its running job continues.")
+_add_action("resume", "Resume a paused schedule. Times missed during the pause make no jobs.")
 _add_action("fire", "Make one extra job or run now, even if the schedule is paused.")
 _add_action("forget", "Remove a schedule whose task or workflow has been deleted from the code.")
 
 
 def _find(store: SqlStore, name: str, queue: str | None) -> ScheduleRecord:
+    """Return the one schedule called `name`, or end the command with an error."""
     known = records.list_schedules(store)
     if queue is not None:
         known = [s for s in known if s.queue == queue] or [

@@ -41,7 +41,9 @@ from seawall.simulation.terminal import show
 @click.option("--processes", type=int, default=1, help="How many processes share the traffic.")
 @click.option("--rate", type=float, help="Calls per second under normal load.")
 @click.option("--capacity", type=int, help="How many calls the dependency works on at once.")
-@click.option("--latency", metavar="DURATION", help="Its median latency, such as 50ms.")
+@click.option(
+    "--latency", metavar="DURATION", help="The dependency's median latency, such as 50ms."
+)
 @click.option("--error-rate", type=float, help="The percentage of calls that normally fail.")
 @click.option("--duration", metavar="DURATION", help="The length of the run, such as 10m.")
 @click.option("--seed", type=int, default=0, help="The same seed gives the same run.")

@@ -9,6 +9,8 @@ the fleet. Without one, it is the processes of this server, or only this process
 - An *override* is an operator's order that holds a circuit breaker in one state.
 - A *server process* is one of the processes that a server such as gunicorn starts.
 - The *fleet* is all the processes that share a database, on any host.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 import time

@@ -69,6 +69,7 @@ def _of_breaker(breaker: CircuitBreaker, snapshot: PolicySnapshot) -> dict[str, 
 
 
 def _of_limiter(limiter: RateLimiter) -> dict[str, Any]:
+    """Return a rate limiter's health, by Resilience4j's rules."""
     metrics, settings = limiter.metrics, limiter.settings
     if metrics.available_permissions > 0 or not metrics.number_of_waiting_threads:
         status = "UP"

@@ -71,6 +71,7 @@ _SCHEDULE_VIEW = fields(
 
 
 def _search(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /jobs`: return a page of the jobs that fit the query string."""
     search = JobSearch(store_of(context), *job_conditions(request, *PAGING))
     page = search.records(limit_of(request), request.parameter("cursor"), MAX_SCANNED, brief=True)
     return page_json(page, jobs=[_row_json(job) for job in page])
@@ -117,6 +118,7 @@ def _common_json(job: JobRecord) -> dict[str, Any]:
 
 
 def _job(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /job`: return one job, with its arguments, result and traceback."""
     request.allow_parameters("id", "queue")
     store, id = store_of(context), request.parameter("id")
     if id is None:
@@ -149,6 +151,7 @@ def _schedule_of(store: Store, job: JobRecord) -> dict[str, str] | None:
 
 
 def _errors(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /jobs/errors`: return the dead jobs, grouped by task and class of error."""
     queue, conditions = job_conditions(request, *PAGING)
     limit, cursor = limit_of(request), request.parameter("cursor")
     page = group_dead_jobs(
@@ -170,6 +173,7 @@ def _errors(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 
 def _partitions(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /partitions`: return the partitions that have the most unfinished jobs."""
     request.allow_parameters("queue", *PAGING)
     require_full_token(request, "cursor")
     queue, cursor = request.parameter("queue"), request.parameter("cursor")
@@ -181,6 +185,7 @@ def _partitions(context: ActuatorContext, request: Request) -> dict[str, Any]:
 
 
 def _schedules(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /schedules`: return a page of the schedules, by queue and name."""
     request.allow_parameters("queue", *PAGING)
     queue, cursor = request.parameter("queue"), request.parameter("cursor")
     limit = limit_of(request)

@@ -53,6 +53,7 @@ _ENTRY_VIEW = fields("number", "time", "kind", "step", "by", error=error_type)
 
 
 def _search(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /runs/search`: return a page of the runs that fit the query string."""
     found = search.RunSearch(store_of(context), *run_conditions(request, *PAGING))
     page = found.summaries(limit_of(request), request.parameter("cursor"), MAX_SCANNED)
     names = search.workflow_names(found.store)
@@ -86,6 +87,7 @@ def _find(context: ActuatorContext, request: Request, *others: str) -> Run:
 
 
 def _run(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /run`: return one run, with its waits, signals and latest attempts."""
     run = _find(context, request)
     record, job = run.record(), job_of(run.workflow, run.id)
     attempts = attempts_json(record.history)
@@ -129,6 +131,7 @@ def _signals_and_actions_json(run: Run, record: RunRecord) -> dict[str, Any]:
 
 
 def _journal(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /run/journal`: return a page of a run's journal."""
     order, limit = request.parameter("order") or "oldest", limit_of(request)
     if order not in ("oldest", "newest"):
         raise HTTPError(400, "order must be oldest or newest")
@@ -173,6 +176,7 @@ def _entry_json(entry: HistoryEntry) -> dict[str, Any]:
 
 
 def _children(context: ActuatorContext, request: Request) -> dict[str, Any]:
+    """`GET /run/children`: return a page of a run's children."""
     run = _find(context, request, "step", "status", *PAGING)
     step, status, cursor = map(request.parameter, ("step", "status", "cursor"))
     job = job_of(run.workflow, run.id)

@@ -38,6 +38,7 @@ _RUN_ACTIONS = {
 def _queue(
     context: ActuatorContext, request: Request, verb: str, name: str | None = None
 ) -> dict[str, Any]:
+    """Pause or resume a queue. `name` is from the path, if the path has it."""
     fields = ("ifRevision",) if name else ("ifRevision", "queue")
     with acting(context, request, *fields, needs_reason=name is None) as action:
         name, paused = name or request.name("queue"), verb == "pause"
@@ -52,6 +53,7 @@ def _queue(
 
 
 def _retry_dead(context: ActuatorContext, request: Request, name: str) -> dict[str, Any]:
+    """Run one of a queue's dead jobs again or, with no `job` in the body, all of them."""
     # An empty id must not mean "every job".
     job = request.text("job") if "job" in request.fields else None
     fields = ("job",) if job is None else ("job", "ifRevision")
@@ -70,6 +72,7 @@ def _retry_dead(context: ActuatorContext, request: Request, name: str) -> dict[s
 
 
 def _job(context: ActuatorContext, request: Request, verb: str) -> dict[str, Any]:
+    """Retry, cancel or delete one job."""
     with acting(context, request, "queue", "id", "ifRevision") as action:
         store, queue, id = store_of(context), request.name("queue"), request.name("id")
         state = job_actions.apply_to_job(store, verb, queue, id, **action.keywords)
@@ -85,6 +88,7 @@ def _job(context: ActuatorContext, request: Request, verb: str) -> dict[str, Any
 
 
 def _schedule(context: ActuatorContext, request: Request, verb: str) -> dict[str, Any]:
+    """Pause, resume, fire or remove one schedule."""
     with acting(context, request, "queue", "name", "ifRevision") as action:
         store = require_durable(store_of(context), "a schedule")
         queue, name = request.name("queue"), request.name("name")
@@ -99,6 +103,7 @@ def _schedule(context: ActuatorContext, request: Request, verb: str) -> dict[str
 def _run(
     context: ActuatorContext, request: Request, verb: str, path: str | None = None
 ) -> dict[str, Any]:
+    """Act on one run. `path` is `WORKFLOW/ID`, if the request names the run in its path."""
     fields = (*_RUN_ACTIONS[verb][1], "ifRevision", *(() if path else ("workflow", "id")))
     with acting(context, request, *fields, needs_reason=path is None) as action:
         if path is None:
@@ -109,6 +114,7 @@ def _run(
 
 
 def _apply_to_run(action: Action, request: Request, run: Run, verb: str) -> dict[str, Any]:
+    """Call the method `verb` of `run` with the request's fields, and return the reply."""
     done, fields = _RUN_ACTIONS[verb]
     arguments = {name: request.fields[name] for name in fields if name in request.fields}
     names = [request.name(each) for each in fields if each in ("approval", "signal")]

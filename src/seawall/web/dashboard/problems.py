@@ -159,6 +159,7 @@ def _of_queue(queue: QueueLoad) -> Iterator[Problem]:
 
 
 def _of_workflow(queue: QueueLoad) -> Iterator[Problem]:
+    """Yield the problems of one workflow: runs with no worker, or runs that do not start."""
     name = queue.name.removeprefix(WORKFLOW_PREFIX)
     link = {"view": "runs", "workflow": name}
     stranded: defaultdict[int, list[Count]] = defaultdict(list)

@@ -30,7 +30,7 @@ def log_mismatch(attempt: WorkAttempt, error: BaseException) -> None:
     The text of this kind of error never quotes a value, so it is safe to log.
     """
     if (suffix := _THROTTLE.admit((attempt.execution().queue, attempt.name))) is not None:
-        message = "%s waits for a worker that takes its stored values: %s%s"
+        message = "%s waits for a worker whose code accepts its stored values: %s%s"
         log.warning(message, attempt.title, error, suffix, extra=fields(**attempt.log_fields()))
 
 

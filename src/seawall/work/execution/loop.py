@@ -86,6 +86,7 @@ class EventLoop:
             loop.run_in_executor = self._tracker.previous
 
     def _start(self) -> "AbstractEventLoop":
+        """Start the worker's own loop on a thread, unless it runs already. Returns the loop."""
         import asyncio
 
         with self._lock:

@@ -8,6 +8,7 @@ Times are in nanoseconds.
 - An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
   may still be running.
 - A *slot* is one unit of a worker's `concurrency`.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import heapq
@@ -184,6 +185,7 @@ class AttemptMonitor:
         return state.attempt.limit is None and _age(state, now) >= HUNG_AFTER
 
     def _run(self) -> None:
+        """The monitor's thread: check the attempts, and sleep until the next one is due."""
         clock, review_at = self._clock, 0
         try:
             while not self._stopped:

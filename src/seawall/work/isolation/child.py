@@ -211,6 +211,7 @@ class _Server:
             self.send(Progress(text))
 
     def _run(self, attempt: _Attempt) -> Returned | Failure:
+        """Run one job on this thread, and return the message for the worker."""
         attempt.around = self._around
         attempt.request.claim.on_progress = self._report_progress
         attempt.begin(SYSTEM_CLOCK)
@@ -237,7 +238,7 @@ def _dump_result(result: Any) -> bytes:
         return pickle.dumps(result)
     except Exception:
         raise InvalidPayload(
-            f"the task ran, but its result, a {type(result).__name__}, cannot leave its process"
+            f"the task ran, but its result, a {type(result).__name__}, cannot be pickled"
         ) from None
 
 

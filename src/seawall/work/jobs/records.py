@@ -216,6 +216,7 @@ def store_with_jobs(store: Store, queue: str = "") -> SqlStore | None:
 
 
 def _record(row: tuple[Any, ...]) -> JobRecord:
+    """Build a `JobRecord` from a row of `storage.jobs`."""
     job, queue, task, state, payload, result, enqueued_at, run_at, finished_at, *rest = row
     priority, attempts, fence, key, worker, error, traceback, partition, progress, tick = rest
     args, kwargs = decode(payload)

@@ -125,6 +125,10 @@ class JobSearch:
             yield Section((_FINISHED,), scans.finished(finished, *period), fits)
 
     def _fits(self, row: Row, *, unless_key_is_held: bool = False) -> bool:
+        """Whether a row meets every condition.
+
+        `unless_key_is_held` leaves out the jobs that the section for the key has listed already.
+        """
         job = Candidate.of(row)
         return (
             self._task in (None, job.task)

@@ -6,6 +6,7 @@ has changed.
 
 - The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 - A `Batch` is several SQL operations that share one transaction and one round trip.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import json

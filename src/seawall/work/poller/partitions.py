@@ -10,6 +10,7 @@ The worker's `Backlog` has one for each queue or workflow that has had jobs in p
   renews the lease.
 - A *permit* is a rate limiter's permission for one call.
 - To *hand back* a job is to make it ready again, without counting the attempt.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections import Counter

@@ -7,6 +7,8 @@ save round trips. A clock is *manual* if a test moves it. Times are in nanosecon
 - A *permit* is a rate limiter's permission for one call.
 - A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 - A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
 """
 
 from collections import deque

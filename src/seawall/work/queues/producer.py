@@ -71,7 +71,7 @@ class EnqueueOptions(NamedTuple):
         if conn is not None:
             check_connection(store, conn)
             if wait:
-                raise ConfigError("wait cannot go with conn: it would hold the transaction open")
+                raise ConfigError("wait cannot be used with conn: it keeps the transaction open")
         if term is not None:
             other = Instance(Term).check("term", term).store
             if (other.description, other.namespace) != (store.description, store.namespace):
@@ -245,6 +245,7 @@ class Producer:
     def _insert_in_transaction(
         self, jobs: list[NewJob], conn: Any, term: tuple[str, int] | None
     ) -> Steps[InsertResult]:
+        """Store `jobs` in the caller's open transaction, on the connection `conn`."""
         store, name, max_depth = self._store, self.queue.name, self._max_depth
         if (
             max_depth is not None

@@ -134,7 +134,7 @@ class Queue(BaseQueue, Source):
 
     def _new_job(self, prepared: PreparedJob) -> NewJob:
         if Instance(PreparedJob).check("a job", prepared).queue is not self:
-            raise ConfigError(f"a job for {prepared.queue.title} cannot go into {self.title}")
+            raise ConfigError(f"a job for {prepared.queue.title} cannot be put in {self.title}")
         # Its own id each time, so that a prepared job can be enqueued twice.
         return prepared.job._replace(id=new_id())
 

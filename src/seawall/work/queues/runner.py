@@ -9,6 +9,7 @@ finished jobs also claims the next ones. So a busy worker makes one commit for m
 - A `Batch` is several SQL operations that share one transaction and one round trip.
 - A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
 - A *permit* is a rate limiter's permission for one call.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections import deque

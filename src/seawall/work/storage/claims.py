@@ -12,6 +12,7 @@ workflow's run is a job too, and is claimed in the same way. Times are in nanose
 - A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
 - An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections.abc import Callable, Sequence

@@ -19,6 +19,8 @@ So a partition that is empty, or waits for a retry or a permit, costs nothing.
 
 - An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
+  renews the lease.
 """
 
 from collections.abc import Mapping

@@ -9,6 +9,7 @@ its runs' jobs. A plan is *declared* when its row is added, and *served* while a
 - Runs are *stranded* if no live worker has their version of the workflow.
 - An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
 """
 
 from collections.abc import Sequence

@@ -13,6 +13,8 @@ that still exists has all its children.
 - A *term* is one period of leadership in an election. A write that names a term is ignored once the
   term has ended.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 from collections.abc import Mapping, Sequence

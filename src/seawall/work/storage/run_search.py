@@ -7,6 +7,8 @@ A run's *tags* are names and values that its user gave it. These functions block
 - A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
   an *item*, for each value of a list.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
 """
 
 from collections.abc import Mapping, Sequence

@@ -8,7 +8,7 @@ in the queue. The row sums up the journal for listings, and holds its length. A 
 a page: the entries of one commit, as JSON, and in `base` the number of entries before them. The
 page whose `base` is `CHECKPOINT` instead holds the state of the run after its first `at` entries.
 
-Every write locks the job, and is accepted only if the journal is as long as the writer knew it. So
+Every write locks the job, and is accepted only if the journal is as long as the writer expects. So
 nobody acts on an old state, and a scheduler cannot park a run past an approval or a cancellation
 that it has not seen. An accepted write leaves its token in `writer`, from which the later
 statements of its batch learn that it was accepted.
@@ -24,6 +24,7 @@ A child run, and an item of a fan-out, is a run whose row has its `parent`.
 - The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
 - An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 - `stores/dialect.py` explains the `{...}` placeholders in the SQL.
+- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
 """
 
 import os

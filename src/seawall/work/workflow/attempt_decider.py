@@ -10,6 +10,7 @@ entries to a draft of the journal, and does no I/O. Times are nanoseconds on the
 - An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
 - A *pivot* is a step after which a run is never undone, and only moves forward.
 - A retry is *awaited* if `Worker.run_until_idle` waits for it.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
 """
 
 from collections.abc import Callable
@@ -166,6 +167,7 @@ class AttemptDecision(JournalDraft):
     def _decide_retry(
         self, action: Action, step_state: StepState, error: BaseException | None
     ) -> RetryDecision:
+        """Decide whether to retry an attempt that failed. `error` is `None` if it raised none."""
         rules = self.retry_rules(action)
         if step_state.ran:
             return retries.GIVE_UP

@@ -51,7 +51,7 @@ class BaseWorkflow(Configurable[WorkflowSettings]):
         """`input` is the type of a run's input. `signals` has the type of each signal's data."""
         super().__init__(name)
         if ":" in NAME.check("a workflow's name", name):
-            raise ConfigError(f"{self.title}: the name must not hold a colon")
+            raise ConfigError(f"{self.title}: the name must not contain a colon")
         self.store = require_durable(store, self.title)
         self.store.register_schemas(*SCHEMAS, leases.SCHEMA)
         self.settings = WorkflowSettings.build(self.title, settings)

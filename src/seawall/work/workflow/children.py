@@ -164,6 +164,7 @@ class Children:
             self._set_status(number, ChildStatus.RUNNING if is_forward else ChildStatus.UNDOING)
 
     def _apply_report(self, data: EntryData) -> None:
+        """Update a child's status, result and errors from its report."""
         number, status = data["number"], ChildStatus(data["status"])
         child = self.started[number]
         if child.is_replaced and status in (ChildStatus.COMPLETED, ChildStatus.UNDONE):

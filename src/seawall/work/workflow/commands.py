@@ -1,9 +1,8 @@
 """Commands: changes to a workflow run that are made without holding a claim on the run.
 
-`Run` and the worker call these functions. A worker *claims* a run while it works on it.
-
-They come from a person, from the supervisor, or from an attempt that ended after it had been
-recorded as timed out or lost. They do no I/O, and need none of the workflow's code.
+A worker *claims* a run while it works on it. A command instead comes from a person (through `Run`),
+from the supervisor, or from an attempt that ended after it had been recorded as timed out or lost.
+They do no I/O, and need none of the workflow's code.
 
 A command adds entries to a `JournalDraft`, which its caller then stores. It adds nothing if the run
 is already in the requested state. It raises `RunConflict` if the run's state does not allow it.
@@ -17,6 +16,7 @@ is already in the requested state. It raises `RunConflict` if the run's state do
 - A run *needs attention* when it can neither go on nor be undone. A person must then retry or
   resolve the steps that are *stuck*.
 - The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
 """
 
 from collections.abc import Mapping

@@ -11,6 +11,8 @@ results of earlier steps from it, and get idempotency keys.
 - An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
   fails.
 - A run's *nonce* is a random value that tells it from an earlier run with the same id.
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
 """
 
 import json

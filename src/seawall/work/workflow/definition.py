@@ -10,6 +10,8 @@ collects the declarations, and `run.py` has the handle that `start` returns.
   no.
 - `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
   in a task (`core/waits.py`).
+- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
+  interval names.
 """
 
 import json
@@ -216,6 +218,7 @@ class Workflow(BaseWorkflow, Source):
         by: str | None,
         conn: Any,
     ) -> Steps[Run]:
+        """Store a new run. `start` and `start_async` share these steps."""
         store, queue, plan_version = self.store, WORKFLOW_PREFIX + self.name, self.plan_version
         data = self.start_data(input, deadline)
         # Ids that rise with time keep new rows together in the indexes.
@@ -241,6 +244,7 @@ class Workflow(BaseWorkflow, Source):
         reason: str | None,
         conn: Any,
     ) -> Steps[None]:
+        """Check and send a signal. `signal` and `signal_async` share these steps."""
         job, outline = journal.job_of(self.name, check_id("id", id)), self.plan_version.plan.outline
         try:
             signals.require_known(self.title, outline, name)

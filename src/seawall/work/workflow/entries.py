@@ -34,7 +34,7 @@ value. Either one needs a person. A step's `started` entry has `undoable`
 if its worker had an undo for it.
 
 To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `state`, write it in
-`decider` or `commands`, describe it in `records`, and, if listeners need it, emit it in
+`decider` or `commands`, describe it in `timeline`, and, if listeners need it, emit it in
 `dispatcher`.
 
 - An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
@@ -42,6 +42,8 @@ To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `
 - A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
   an *item*, for each value of a list.
 - A run's *nonce* is a random value that tells it from an earlier run with the same id.
+- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from enum import StrEnum

@@ -2,6 +2,9 @@
 
 A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
 record what has happened to it.
+
+A *revision* is text that changes when an object does. An action that is given one fails if the
+object has changed since.
 """
 
 from seawall.core.audit import StateChanged

@@ -12,6 +12,8 @@ an event that every successful run emits.
   no.
 - An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
   may still be running.
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
 """
 
 from dataclasses import dataclass

@@ -11,6 +11,10 @@ this module.
 - A worker *claims* a run as it does a job: with a lease, which it renews while it works.
 - A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
   older one.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import json

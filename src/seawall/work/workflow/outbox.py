@@ -64,6 +64,7 @@ def collect(plan: Plan, workflow: str, run_id: str, draft: JournalDraft) -> Outb
 def _new_child(
     plan: Plan, workflow: str, run_id: str, state: RunState, name: str, number: int
 ) -> NewChild:
+    """Return the child `number` of the step `name`, with the data of its first entry."""
     children, child = state.children[name], plan.child_specs[name].workflow
     index = children.started[number].index
     link: ParentLink = {

@@ -11,6 +11,8 @@ read an outline, for code that has a stored run and not its workflow.
   an *item*, for each value of a list.
 - A *pivot* is a step after which a run is never undone, and only moves forward.
 - An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
+  record what has happened to it.
 """
 
 import json

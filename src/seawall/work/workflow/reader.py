@@ -14,6 +14,8 @@ only what was added since. It also keeps the scopes of some fan-outs.
 - A run is *parked* while it waits and no worker holds it.
 - A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
 - The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
+- A run's *nonce* is a random value that tells it from an earlier run with the same id.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections import OrderedDict
@@ -227,6 +229,7 @@ class RunReader:
     def _read_scopes(
         self, items: dict[_FanOut, list[ClaimedRun]], pages: list[JournalPage]
     ) -> None:
+        """Give the waiting `items` their scope, once enough of the parent's journal is read."""
         by_job = journal.by_job(pages)
         for fan_out, stored in list(self._reading_scopes.items()):
             try:

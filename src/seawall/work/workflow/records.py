@@ -10,6 +10,9 @@ since the epoch.
   an *item*, for each value of a list.
 - A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
   no.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- A *revision* is text that changes when an object does. An action that is given one fails if the
+  object has changed since.
 """
 
 import json

@@ -14,6 +14,8 @@ called the *store*.
 - An *outline* is the stored JSON that describes a workflow's steps, without their code.
 - A *revision* is text that changes when an object does. An action that is given one fails if the
   object has changed since.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
 """
 
 import json
@@ -359,6 +361,7 @@ class Run:
         return (yield self.store.call(self._read_result))
 
     def _read_result(self) -> Any:
+        """Return the result of a run that has ended, or raise `RunFailed`."""
         entries, (version, outline) = journal.require(self.store, self._job).entries, self._plan()
         state = RunState.of(entries)
         if state.status is not RunStatus.COMPLETED:

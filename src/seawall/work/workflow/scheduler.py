@@ -6,10 +6,9 @@ In each round, the scheduler reads the journals that it lacks and makes a `Decis
 run that needs one. It commits all their entries at once, and only then starts agents. So a
 `started` entry is on disk before its call, and a result is on disk before the next step.
 
-After a write that was rejected or not answered, it discards the run's state and reads the journal
-again.
-
-The same commit takes the run's messages, starts its children and sends its own messages.
+The same commit takes the run's messages, starts its child runs and sends its own messages. After a
+write that was rejected or not answered, the scheduler discards the run's state and reads the
+journal again.
 
 While last steps are short, the next run is prefetched: it is claimed when a last step starts. Its
 first `started` entry then shares the commit that ends the earlier run, which saves a round. Nothing
@@ -22,6 +21,9 @@ is written for a prefetched run until it has a slot. If it gets none soon, it is
 - An *agent* is the object that makes one attempt at a step or an undo.
 - The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 - A *slot* is one unit of a worker's `concurrency`.
+- A run is *parked* while it waits and no worker holds it.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections import deque

@@ -6,6 +6,7 @@ takes part in the election of the supervisor, and wakes runs that have received 
 - A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 - A *plan* is the list of steps of one version of a workflow.
 - The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections.abc import Container
@@ -93,7 +94,7 @@ class WorkflowService:
         errors = plan_version.find_changed(self._store, list(unchecked)) if unchecked else {}
         for version, error in errors.items():
             if unchecked[version].error is None:
-                log.error("this worker runs none of a workflow's runs: %s", error)
+                log.error("this worker will not run a workflow: %s", error)
             unchecked[version].error = error
         new = [version for version in unchecked if version not in errors]
         batch = Batch()

@@ -13,6 +13,8 @@ recorded as timed out or lost. Times are nanoseconds since the epoch.
 - A run *needs attention* when it can neither go on nor be undone. A person must then retry or
   resolve the steps that are *stuck*.
 - A run's *nonce* is a random value that tells it from an earlier run with the same id.
+- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
+- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
 """
 
 from collections.abc import Iterable, Mapping
@@ -212,6 +214,7 @@ class RunState:
             self._apply_outcome(entry)
 
     def _apply_to_run(self, entry: JournalEntry) -> None:
+        """Apply an entry about the run as a whole, such as its start or its cancellation."""
         event, data = entry.event, entry.data
         if event == "started":
             self.start, self.begins_at = data, entry.at + data.get("delay", 0)

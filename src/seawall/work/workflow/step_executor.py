@@ -12,6 +12,10 @@ written to the journal, because the step may have to be undone again.
 - A *slot* is one unit of a worker's `concurrency`.
 - An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
   may still be running.
+- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
+  an *item*, for each value of a list.
+- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import time
@@ -84,6 +88,7 @@ class StepExecutor:
             self._reporters.stop_idle_threads()
 
     def _report(self, agent: Agent, decide: Callable[[JournalDraft], None]) -> None:
+        """Write the entries that `decide` adds to the agent's run. Retries through outages."""
         workflow, run_id = self.workflow, agent.context.run_id
         job = journal.job_of(workflow.name, agent.context._journal_id)
         outage = OutageTracker(

@@ -217,6 +217,7 @@ class Builder:
     def _add_option(
         self, step: PlanStep, action: Action, settings: AlternativeSettings
     ) -> StepOption:
+        """Add `action` as the next option of `step`, with the delay and the signal it waits for."""
         option = StepOption(action, signal=settings.signal or settings.approval)
         if settings.approval is not None:
             option.signal_kind = APPROVAL
@@ -242,6 +243,7 @@ class Builder:
         own: UndoSettings,
         pivot: bool = False,
     ) -> Action:
+        """Return the `Action` for `fn`. `own` is the settings that its decorator was given."""
         rules, limit = self._limits(subject, own)
         if isinstance(fn, Step):
             fn = fn._option.action.fn

@@ -16,6 +16,7 @@ in for the supervisor, for runs that have waited longer than one election takes.
 - A *term* is one period of leadership in an election. A write that names a term is ignored once the
   term has ended.
 - Runs are *stranded* if no live worker has their version of the workflow.
+- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections.abc import Callable, Sequence
