@@ -356,11 +356,8 @@ class Configuration:
                 continue
             # As in Resilience4j, `default` always exists.
             if parent is not None or base.value != "default":
-                problems.append(
-                    ConfigProblem(
-                        base.origin, base.key, *self._base_config_error(kind, base, chain)
-                    )
-                )
+                message, fix = self._base_config_error(kind, base, chain)
+                problems.append(ConfigProblem(base.origin, base.key, message, fix))
             break
         return chain
 

@@ -115,9 +115,7 @@ def flatten(tree: Mapping[Any, Any], origin: Origin) -> Document:
         if len(entries) > _MAX_VALUES:
             raise origin.invalid(f"it holds more than {_MAX_VALUES:,} values")
         if isinstance(node, int) and abs(node) >= _TOO_LARGE:
-            raise invalid(
-                ConfigProblem(here, ".".join(path), "the number has more than 4,300 digits")
-            )
+            raise here.invalid("the number has more than 4,300 digits", key=".".join(path))
         if isinstance(node, list | tuple | set | frozenset) and node:
             node = {f"[{index}]": item for index, item in enumerate(node)}
         if not isinstance(node, Mapping) or not node:

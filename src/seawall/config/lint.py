@@ -18,7 +18,7 @@ from seawall.config.worst_case import worst_case
 from seawall.core.durations import describe, nanos
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.matchers import TRANSIENT, matches
-from seawall.policies import Algorithm, SlidingWindowType
+from seawall.policies import Algorithm
 from seawall.policies.backoff import FLAG_OF
 from seawall.policies.kinds import BUDGET
 
@@ -57,8 +57,8 @@ def lint_instance(instance: InstanceConfig) -> Iterator[ConfigProblem]:
         message = f"{instance.title} is on, and will fail or delay real calls"
         yield _warning(instance, "enabled", message, "Keep it to a profile for testing.")
     if instance.kind.name == "circuit_breaker" and "minimum_number_of_calls" in values:
-        size, is_count = settings.sliding_window_size, not _counts_seconds(instance)
-        if is_count and settings.minimum_number_of_calls > size:
+        size = settings.calls_needed
+        if size < settings.minimum_number_of_calls:
             message = f"the window of {instance.title} holds {size} calls, so {size} are enough"
             yield _warning(instance, "minimum_number_of_calls", message, f"Lower it to {size}.")
     yield from _ignored_anyway(instance)
@@ -125,7 +125,7 @@ def _timeouts_not_recorded(breaker: InstanceConfig) -> Iterator[ConfigProblem]:
 def _never_enough_calls(
     breaker: InstanceConfig, limiter: InstanceConfig
 ) -> Iterator[ConfigProblem]:
-    if not _counts_seconds(breaker):
+    if not breaker.settings.counts_seconds:
         return
     window, needed = breaker.settings.sliding_window_size, breaker.settings.minimum_number_of_calls
     limit, period = limiter.settings.limit_for_period, limiter.settings.limit_refresh_period
@@ -165,10 +165,6 @@ def _ignored_anyway(instance: InstanceConfig) -> Iterator[ConfigProblem]:
                 shown = getattr(entry, "__name__", entry)
                 message = f"the ignoreExceptions of {instance.title} cover {shown}, and they win"
                 yield _warning(instance, name, message, "Take it out of one of the lists.")
-
-
-def _counts_seconds(breaker: InstanceConfig) -> bool:
-    return breaker.settings.sliding_window_type is SlidingWindowType.TIME_BASED
 
 
 def _time(seconds: float) -> str:

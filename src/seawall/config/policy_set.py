@@ -16,6 +16,7 @@ from seawall.config.configuration import BACKOFF_FLAGS, Configuration, InstanceC
 from seawall.config.problems import ConfigProblem, invalid, listing, nearest
 from seawall.core import unlisted
 from seawall.core.clock import Clock
+from seawall.core.context import using
 from seawall.core.errors import ConfigError
 from seawall.core.kinds import PolicyKind
 from seawall.core.policy import Policy
@@ -140,14 +141,10 @@ class PolicySet:
         sharing: dict[str, Any] = {"store": self.store} if instance.shared else {}
         if instance.budget is not None:
             sharing["budget"] = self._budget_of(instance)
-        token = built_by_registry.set(True)
-        try:
-            with unlisted.hidden():
-                policy: Policy[Any] = construct(
-                    instance.name, clock=self.clock, **sharing, **instance.keywords
-                )
-        finally:
-            built_by_registry.reset(token)
+        with using(built_by_registry, True), unlisted.hidden():
+            policy: Policy[Any] = construct(
+                instance.name, clock=self.clock, **sharing, **instance.keywords
+            )
         self._add((instance.kind, instance.name), policy, instance)
         self.fresh.append(policy)
         return policy

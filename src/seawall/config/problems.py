@@ -27,9 +27,9 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         return printable(self.source if self.line is None else f"{self.source}:{self.line}")
 
-    def invalid(self, message: str, fix: str = "") -> "InvalidConfigError":
-        """Return the exception for a problem with this whole source or line."""
-        return invalid(ConfigProblem(self, "", message, fix))
+    def invalid(self, message: str, fix: str = "", key: str = "") -> "InvalidConfigError":
+        """Return the exception for a problem with this source or line, or with its `key`."""
+        return invalid(ConfigProblem(self, key, message, fix))
 
 
 @dataclass(frozen=True, slots=True)

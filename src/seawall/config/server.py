@@ -217,6 +217,6 @@ def _documents(reply: Any, origin: Origin) -> list[Document]:
                 line = re.search(r"(\d{1,9}):\d+$", str(value.get("origin"))[-40:])
                 table[key], table.lines[key] = value["value"], line and int(line[1])
             if key.startswith("invalid.") and ConfigEntry((key[8:],), None, here).is_ours:
-                raise invalid(ConfigProblem(here, key[8:], "the server could not decrypt it"))
+                raise here.invalid("the server could not decrypt it", key=key[8:])
         documents.append(flatten(table, here))
     return documents

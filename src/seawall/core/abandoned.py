@@ -15,12 +15,13 @@ the call ends must then belong to that call. A call that starts while `RUNNING` 
 an `AbandonScope`, to separate its own work from older work.
 """
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import Context, ContextVar
 from typing import Any
 
+from seawall.core.completion import Completion
+from seawall.core.context import using
 from seawall.core.deadline import CURRENT
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.fork import call_after_fork
@@ -40,33 +41,22 @@ class AbandonScope:
         self.work: set[AbandonedWork] = set()
 
 
-class AbandonedWork:
+class AbandonedWork(Completion):
     """One abandoned call. It is done when its `future` and all of its `parts` are done.
 
     `parts` is the work that this call has itself abandoned. `may_overlap` is true if the user has
     said that two such calls can safely run at once.
     """
 
-    __slots__ = ("_callbacks", "_is_done", "future", "may_overlap", "parts")
+    __slots__ = ("future", "may_overlap", "parts")
 
     def __init__(
         self, future: Any, parts: set["AbandonedWork"], *, may_overlap: bool = False
     ) -> None:
+        super().__init__()
         self.future = future
         self.parts = parts
         self.may_overlap = may_overlap
-        self._is_done = False
-        self._callbacks: deque[Callable[[AbandonedWork], object]] = deque()
-
-    def done(self) -> bool:
-        """Return whether the work has ended."""
-        return self._is_done
-
-    def add_done_callback(self, callback: Callable[["AbandonedWork"], object], /) -> None:
-        """Call `callback` on whichever thread ends the work, or at once if it has ended."""
-        self._callbacks.append(callback)
-        if self._is_done:
-            self._run_callbacks()
 
     def _finish_after_parts(self, _: object = None) -> None:
         for part in tuple(self.parts):
@@ -79,15 +69,6 @@ class AbandonedWork:
         RUNNING.pop(future, None)
         NEEDS_STATE.discard(self)
         self._run_callbacks()
-
-    def _run_callbacks(self) -> None:
-        # Two threads may be here at once. Whichever pops a callback runs it.
-        while True:
-            try:
-                callback = self._callbacks.popleft()
-            except IndexError:
-                return
-            callback(self)
 
 
 # All abandoned work of this process, by its future. Never rebound, so it may be imported by name.
@@ -181,17 +162,12 @@ def find_abandoned(
     return combined
 
 
-@contextmanager
-def restrict_to(*futures: Any) -> Iterator[None]:
+def restrict_to(*futures: Any) -> AbstractContextManager[None]:
     """Make `find_abandoned` find only these futures, for the length of a block.
 
     This is for a caller that is responsible only for the work that it abandoned itself.
     """
-    token = _RESTRICTED_TO.set(futures)
-    try:
-        yield
-    finally:
-        _RESTRICTED_TO.reset(token)
+    return using(_RESTRICTED_TO, futures)
 
 
 def timeouts_in(error: BaseException | None) -> list[TimeLimitExceeded]:

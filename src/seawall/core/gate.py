@@ -87,11 +87,8 @@ class Gate(GateHooks, Guard):
     def compile_chain(self, shape: Shape, rest: Sequence[Guard]) -> CompiledChain:
         compiled = super().compile_chain(shape, rest)
         if not rest:
-            compiled.gate, compiled.try_admit, compiled.on_success = (
-                self,
-                self.try_admit,
-                self.on_success,
-            )
+            compiled.gate = self
+            compiled.try_admit, compiled.on_success = self.try_admit, self.on_success
         return compiled
 
 

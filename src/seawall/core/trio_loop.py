@@ -12,6 +12,8 @@ from typing import Any
 
 import trio
 
+from seawall.core.completion import Completion
+
 
 class TrioLoop:
     """The running Trio scheduler. Only `call_soon_threadsafe` may be called from elsewhere."""
@@ -39,15 +41,15 @@ class TrioLoop:
         self.call_at(self.time() + seconds, partial(callback, *args))
 
 
-class TrioTask:
+class TrioTask(Completion):
     """A coroutine that runs by itself, in no nursery, so that it can outlive its caller.
 
     Trio cancels it when the program's main task ends.
     """
 
     def __init__(self, coroutine: Awaitable[Any], context: Context) -> None:
+        super().__init__()
         self._scope, self._ended = trio.CancelScope(), trio.Event()
-        self._callbacks: list[Callable[[TrioTask], object]] = []
         self._result: Any = None
         self._error: BaseException | None = None
         self._has_outcome = False
@@ -66,14 +68,8 @@ class TrioTask:
                 self._has_outcome = True
         finally:
             self._ended.set()
-            while self._callbacks:
-                self._callbacks.pop(0)(self)
-
-    def add_done_callback(self, fn: Callable[["TrioTask"], object], /) -> None:
-        if self.done():
-            fn(self)
-        else:
-            self._callbacks.append(fn)
+            self._is_done = True
+            self._run_callbacks()
 
     def cancel(self) -> bool:
         self._scope.cancel()
@@ -81,9 +77,6 @@ class TrioTask:
 
     def cancelled(self) -> bool:
         return self.done() and not self._has_outcome
-
-    def done(self) -> bool:
-        return self._ended.is_set()
 
     def exception(self) -> BaseException | None:
         return self._error

@@ -6,13 +6,14 @@ policy here, and the default registry reads this table. The references are weak,
 no policy alive.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from threading import RLock
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from seawall.core.context import using
 from seawall.core.events import Emitter, Subscription
 from seawall.core.fork import register_after_fork
 from seawall.core.log import log
@@ -103,14 +104,9 @@ class UnlistedPolicies:
 UnlistedPolicies.current = UnlistedPolicies()
 
 
-@contextmanager
-def hidden() -> Iterator[None]:
+def hidden() -> AbstractContextManager[None]:
     """Do not track the policies that this block builds. They are parts of something else."""
-    token = _is_hidden.set(True)
-    try:
-        yield
-    finally:
-        _is_hidden.reset(token)
+    return using(_is_hidden, True)
 
 
 def _keys(policy: Emitter) -> list[tuple[str, str, int]]:

@@ -7,13 +7,11 @@ from seawall.core.durations import nanos
 from seawall.core.guard import Guard
 from seawall.policies.adaptive.policy import AdaptiveBulkhead
 from seawall.policies.breaker.policy import CircuitBreaker
-from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state import AUTOMATIC, State
 from seawall.policies.bulkhead.policy import Bulkhead
 from seawall.policies.keyed import KeyedPolicy
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.thread_pool.policy import ThreadPoolBulkhead
-
-_AUTOMATIC = {State.CLOSED, State.OPEN, State.HALF_OPEN}
 
 
 def is_idle(layer: Guard, unused_for: int) -> bool:
@@ -47,7 +45,7 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
 
 
 def _breaker_is_idle(breaker: CircuitBreaker, unused_for: int) -> bool:
-    if not {breaker.state, *breaker.open_keys().values()} <= _AUTOMATIC:
+    if not {breaker.state, *breaker.open_keys().values()}.issubset(AUTOMATIC):
         return False
     window = breaker.metrics
     # The metrics do not show the windows of keys, so any key may have failures.

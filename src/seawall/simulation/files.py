@@ -15,7 +15,7 @@ from typing import Any
 
 from seawall.config.entries import Table
 from seawall.config.files import read_text
-from seawall.config.problems import ConfigProblem, Origin, camel, invalid, nearest, relaxed
+from seawall.config.problems import Origin, camel, nearest, relaxed
 from seawall.config.values import coerce
 from seawall.config.yaml_reader import read_yaml
 from seawall.core.errors import ConfigError
@@ -64,9 +64,9 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
     where = origin._replace(line=top.lines["incidents"])
     if not isinstance(listed, Table) or type(listed) is Table:
         fix = "Start each incident with a dash."
-        raise invalid(ConfigProblem(where, "incidents", "it must be a list", fix))
+        raise where.invalid("it must be a list", fix, "incidents")
     if len(listed) > _MAX_INCIDENTS:
-        raise invalid(ConfigProblem(where, "incidents", f"there are more than {_MAX_INCIDENTS:,}"))
+        raise where.invalid(f"there are more than {_MAX_INCIDENTS:,}", key="incidents")
     for key, table in listed.items():
         where = origin._replace(line=listed.lines[key])
         if type(table) is not Table:
@@ -78,7 +78,7 @@ def _read(
     table: Table, known: Mapping[str, SettingSpec], origin: Origin, skip: str = ""
 ) -> dict[str, Any]:
     for key, _, line in table.rewritten:
-        raise invalid(ConfigProblem(origin._replace(line=line), key, "it is written twice"))
+        raise origin._replace(line=line).invalid("it is written twice", key=key)
     by_spelling, values = {relaxed(name): each for name, each in known.items()}, {}
     for key, text in table.items():
         where = origin._replace(line=table.lines[key])
@@ -88,9 +88,9 @@ def _read(
             keys = [*map(camel, known), *filter(None, [skip])]
             near = nearest(key, keys)
             fix = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(keys)}."
-            raise invalid(ConfigProblem(where, key[:80], "there is no such key", fix))
+            raise where.invalid("there is no such key", fix, key[:80])
         if setting.name in values:
-            raise invalid(ConfigProblem(where, key, "it is written twice"))
+            raise where.invalid("it is written twice", key=key)
         values[setting.name] = _value(setting, text, key, where)
     return values
 
@@ -98,18 +98,16 @@ def _read(
 def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
     rule = setting.validator
     if not isinstance(text, str):
-        raise invalid(ConfigProblem(where, key, f"it must be {rule.expects}"))
+        raise where.invalid(f"it must be {rule.expects}", key=key)
     # Configuration files read `30` as milliseconds, but `start: 30` probably means seconds.
     if isinstance(rule, Duration) and re.fullmatch(r"[\d_.]{1,20}", text) and text != "0":
-        raise invalid(
-            ConfigProblem(where, key, f"{text} has no unit", f"Write {text}s or {text}ms.")
-        )
+        raise where.invalid(f"{text} has no unit", f"Write {text}s or {text}ms.", key)
     try:
         number = text.removesuffix("%") if setting.name == "error_rate" else text
         return rule.parse(coerce(rule, number))
     except ValueError:
         message = f"{text[:80]!r} is not valid; it must be {rule.expects}"
-        raise invalid(ConfigProblem(where, key, message)) from None
+        raise where.invalid(message, key=key) from None
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 from seawall.core import unlisted
 from seawall.core.clock import Clock
+from seawall.core.context import using
 from seawall.core.durations import MILLISECOND, SECOND, nanos
 from seawall.core.errors import ConfigError, Rejected, TimeLimitExceeded
 from seawall.core.guard import Guard
@@ -61,7 +62,7 @@ def simulate(
         # For example, in a notebook. A thread can run only one loop, and one task, at a time.
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(simulate, build, scenario, processes=processes, seed=seed).result()
-    with _suppress_logs(), unlisted.hidden():
+    with using(_SIMULATING, True), _suppress_logs(), unlisted.hidden():
         return _Simulation(build, scenario, processes, seed).finish()
 
 
@@ -214,10 +215,8 @@ def _suppress_logs() -> Iterator[None]:
     def is_real(record: logging.LogRecord) -> bool:
         return not _SIMULATING.get()
 
-    token = _SIMULATING.set(True)
     log.addFilter(is_real)
     try:
         yield
     finally:
         log.removeFilter(is_real)
-        _SIMULATING.reset(token)

@@ -2,11 +2,12 @@
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from typing import NamedTuple, Self, TypedDict
 
+from seawall.core.context import using
 from seawall.core.errors import ConfigError
 
 CODE = "code"
@@ -50,12 +51,8 @@ class Actor(NamedTuple):
     @classmethod
     def checked(cls, by: str | None, reason: str | None) -> Self:
         """Return the actor for a user's `by` and `reason`, or raise `ConfigError`."""
-        for label, text, limit in (
-            ("by", by, MAX_NAME_LENGTH),
-            ("reason", reason, MAX_REASON_LENGTH),
-        ):
-            if text is not None and not (isinstance(text, str) and len(text) <= limit):
-                raise ConfigError(f"{label} must be text of at most {limit} characters")
+        _check_text("by", by, MAX_NAME_LENGTH)
+        _check_text("reason", reason, MAX_REASON_LENGTH)
         by, reason = storable(by or "").strip(), storable(reason or "").strip()
         return cls(by or _this_process(), reason, _source.get(), _bulk.get())
 
@@ -65,27 +62,17 @@ class Actor(NamedTuple):
         return self.source != CODE or bool(self.reason)
 
 
-@contextmanager
-def acting_from(source: str) -> Iterator[None]:
+def acting_from(source: str) -> AbstractContextManager[None]:
     """Record `source` as the origin of the actions in the block."""
-    token = _source.set(source)
-    try:
-        yield
-    finally:
-        _source.reset(token)
+    return using(_source, source)
 
 
-@contextmanager
-def bulk_action(details: Mapping[str, str] | None = None) -> Iterator[None]:
+def bulk_action(details: Mapping[str, str] | None = None) -> AbstractContextManager[None]:
     """Give the actions in the block one entry, which counts them. They must all be of one type.
 
     In a nested block, the outer one counts.
     """
-    token = _bulk.set(_bulk.get() or Bulk(os.urandom(12).hex(), details or {}))
-    try:
-        yield
-    finally:
-        _bulk.reset(token)
+    return using(_bulk, _bulk.get() or Bulk(os.urandom(12).hex(), details or {}))
 
 
 def is_operator(reason: str | None) -> bool:
@@ -106,6 +93,11 @@ def user_at_host() -> str:
 def storable(text: str) -> str:
     """Escape NUL and lone surrogates, which some stores reject."""
     return text.replace("\0", "\\x00").encode(errors="backslashreplace").decode()
+
+
+def _check_text(label: str, text: object, limit: int) -> None:
+    if text is not None and not (isinstance(text, str) and len(text) <= limit):
+        raise ConfigError(f"{label} must be text of at most {limit} characters")
 
 
 def _this_process() -> str:

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from seawall.core.audit.actors import SOURCES, Actor, storable
 from seawall.core.errors import ConfigError
+from seawall.core.wording import counted
 
 KINDS = ("breaker", "queue", "job", "run", "schedule", "configuration")
 RETENTION_SECONDS = 400 * 86_400
@@ -91,8 +92,7 @@ class AuditEntry:
             return "the configuration"
         if self.kind in ("breaker", "queue"):
             return f"{'circuit breaker' if self.kind == 'breaker' else 'queue'} {self.name!r}"
-        many = f"{self.count:,} {self.kind}{'s' * (self.count != 1)}"
-        objects = f"{self.kind} {self.id!r}" if self.id else many
+        objects = f"{self.kind} {self.id!r}" if self.id else counted(self.count, self.kind)
         owner = {"job": "queue ", "run": "workflow "}.get(self.kind, "")
         return f"{objects} of {owner}{self.name!r}" if self.name else objects
 

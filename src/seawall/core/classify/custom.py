@@ -77,11 +77,8 @@ def register_error(
         raise ConfigError(
             f"register_error takes an error class, not a {type(error_class).__name__}"
         )
-    for name, answer in {
-        "transient": transient,
-        "definite": definite,
-        "no_effect": no_effect,
-    }.items():
+    answers = {"transient": transient, "definite": definite, "no_effect": no_effect}
+    for name, answer in answers.items():
         if not (answer is None or isinstance(answer, bool) or callable(answer)):
             raise ConfigError(f"register_error: {name} must be a bool or a function of the error")
     for name, function in {"status": status, "retry_after": retry_after}.items():

@@ -26,6 +26,7 @@ from typing import Any, Protocol
 
 from seawall.core import abandoned, cancellation
 from seawall.core.clock import Clock
+from seawall.core.completion import Completion
 from seawall.core.deadline import CURRENT, Deadline, earliest
 from seawall.core.errors import TimeLimitExceeded
 from seawall.core.event_loops import spawn
@@ -47,31 +48,25 @@ class FutureLike(Protocol):
     def result(self) -> Any: ...
 
 
-class Promise:
+class Promise(Completion):
     """A minimal `Future` that cannot be cancelled, for a call that starts at once.
 
-    It costs a tenth of a `Future`. Callbacks run in no particular order.
+    It costs a tenth of a `Future`.
     """
 
-    __slots__ = ("_callbacks", "_error", "_is_done", "_result", "seawall_call", "seawall_scope")
+    __slots__ = ("_error", "_result", "seawall_call", "seawall_scope")
 
     seawall_call: MovedCall
     seawall_scope: abandoned.AbandonScope
 
     def __init__(self) -> None:
-        self._callbacks: list[Callable[[Any], object]] = []
-        self._is_done = False
+        Completion.__init__(self)
         self._error: BaseException | None = None
-
-    def add_done_callback(self, fn: Callable[[Any], object], /) -> None:
-        self._callbacks.append(fn)
-        if self._is_done:
-            self._call_back()
 
     def set_result(self, result: Any) -> None:
         self._result = result
         self._is_done = True
-        self._call_back()
+        self._run_callbacks()
 
     def set_exception(self, error: BaseException) -> None:
         self._error = error
@@ -82,23 +77,11 @@ class Promise:
 
     cancelled = cancel
 
-    def done(self) -> bool:
-        return self._is_done
-
     def exception(self) -> BaseException | None:
         return self._error
 
     def result(self) -> Any:
         return self._result
-
-    def _call_back(self) -> None:
-        # Two threads may be here at once. Whichever pops a callback runs it.
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop()
-            except IndexError:
-                return
-            callback(self)
 
 
 class OffloadedCall:

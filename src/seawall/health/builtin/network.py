@@ -14,6 +14,7 @@ from seawall.core.deadline import remaining
 from seawall.core.durations import DAY, SECOND, DurationLike, describe, nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Integer
+from seawall.core.wording import counted
 from seawall.health.builtin import mark_external, time_left
 from seawall.health.check import CheckFunction
 from seawall.health.results import CheckFailed, Degraded
@@ -130,9 +131,7 @@ def certificate(
         }
         if days < max(warn_days, min_days):
             error_class = CheckFailed if days < min_days else Degraded
-            raise error_class(
-                f"the certificate expires in {days} day{'s' * (days != 1)}", **details
-            )
+            raise error_class(f"the certificate expires in {counted(days, 'day')}", **details)
         return details
 
     return mark_external(check)

@@ -6,6 +6,7 @@ from typing import Any
 
 from seawall.core.durations import DurationLike, describe, nanos
 from seawall.core.settings import Duration
+from seawall.core.wording import counted
 from seawall.health.check import CheckFunction
 from seawall.health.results import CheckFailed, Degraded
 from seawall.work.execution import WorkerStatus, worker_statuses
@@ -44,13 +45,9 @@ def evaluate_workers(
         if max_age is not None and source.oldest_seconds > max_age:
             age = describe(nanos(max_age))
             raise CheckFailed(f"an attempt of {title} has run for over {age}", **details)
-    problems = [f"{title} has {_count(it, 'hung attempt')}" for title, it in hung.items() if it]
+    problems = [f"{title} has {counted(it, 'hung attempt')}" for title, it in hung.items() if it]
     if stalled:
-        problems.append(_count(stalled, "stalled worker"))
+        problems.append(counted(stalled, "stalled worker"))
     if problems:
         raise Degraded(", ".join(problems), **details)
     return details
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

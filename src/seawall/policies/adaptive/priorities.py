@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import StrEnum
 
+from seawall.core.context import using
 from seawall.core.settings import Choice
 
 
@@ -27,8 +28,5 @@ CURRENT: ContextVar[Priority] = ContextVar("seawall.priority", default=Priority.
 @contextmanager
 def priority(level: Priority | str) -> Iterator[None]:
     """Give this priority to the calls made in a `with` block, and in the tasks that it starts."""
-    token = CURRENT.set(Choice(*Priority).check("priority", level))
-    try:
+    with using(CURRENT, Choice(*Priority).check("priority", level)):
         yield
-    finally:
-        CURRENT.reset(token)

@@ -22,10 +22,10 @@ from seawall.core.shapes import Args, Kwargs
 from seawall.core.waits import Steps
 from seawall.policies.breaker.backend import Ticket
 from seawall.policies.breaker.gate import BreakerGate
-from seawall.policies.breaker.keys import KEYS_DECIDE_IN, KeyCircuit, KeyCircuits
+from seawall.policies.breaker.keys import KeyCircuit, KeyCircuits
 from seawall.policies.breaker.metrics import CircuitBreakerMetrics
 from seawall.policies.breaker.settings import CircuitBreakerSettings
-from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state import AUTOMATIC, State
 from seawall.policies.keyed import KeyedPolicy
 
 _CLOSED = State.CLOSED
@@ -51,7 +51,7 @@ class KeyedBreaker(KeyedPolicy[CircuitBreakerSettings], BreakerGate):
     def state(self) -> State:
         """The state of the key. Only a guard from `for_key` has one."""
         circuit, whole = self._peek(), self.backend.state
-        return circuit.state if whole in KEYS_DECIDE_IN else whole
+        return circuit.state if whole in AUTOMATIC else whole
 
     @property
     def metrics(self) -> CircuitBreakerMetrics:

@@ -26,11 +26,9 @@ from seawall.policies.breaker.events import (
     CircuitBreakerStateTransition,
 )
 from seawall.policies.breaker.metrics import CallTotals, CircuitBreakerMetrics, DurationRecorder
-from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state import AUTOMATIC, State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine
 
-# Any other state of the whole breaker applies to every key.
-KEYS_DECIDE_IN = (State.CLOSED, State.OPEN, State.HALF_OPEN)
 # A closed key counts as idle after this long without a call.
 _IDLE_AFTER = 600 * SECOND
 # How many old keys are examined for each new one. It is more than one, so the table shrinks.
@@ -140,7 +138,7 @@ class KeyCircuits:
 
     def prepare(self) -> Steps[bool]:
         """Return whether a call's key decides about it. If not, the whole breaker does."""
-        return ready(self.parent.state in KEYS_DECIDE_IN)
+        return ready(self.parent.state in AUTOMATIC)
 
     def on_changed(self, circuit: KeyCircuit) -> None:
         """Note that a key has changed state, or has had a bad call. Runs under the lock."""

@@ -134,6 +134,17 @@ class CircuitBreakerSettings(SharedSettings):
             if getattr(self, name) != declared(cast(type, type(self)))[name].default:
                 raise ConfigError(f"{name} has no effect with consecutive_failures. Remove one")
 
+    @property
+    def counts_seconds(self) -> bool:
+        """Whether the window's size is in seconds, and not in calls."""
+        return self.sliding_window_type is SlidingWindowType.TIME_BASED
+
+    @property
+    def calls_needed(self) -> int:
+        """The calls from which rates count. A full window of calls is always enough."""
+        minimum = self.minimum_number_of_calls
+        return minimum if self.counts_seconds else min(minimum, self.sliding_window_size)
+
     def effective(self) -> Self:
         """Return the settings for the state machine, which knows only windows and rates."""
         replaced = _replaced_settings(self.consecutive_failures)

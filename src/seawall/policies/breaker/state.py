@@ -12,3 +12,7 @@ class State(StrEnum):
     DISABLED = "DISABLED"
     FORCED_OPEN = "FORCED_OPEN"
     METRICS_ONLY = "METRICS_ONLY"
+
+
+#: The states that a breaker enters and leaves by itself. The others are set by hand.
+AUTOMATIC = (State.CLOSED, State.OPEN, State.HALF_OPEN)

@@ -26,7 +26,7 @@ from seawall.policies.breaker.events import (
     CircuitBreakerSlowCallRateExceeded,
     CircuitBreakerStateTransition,
 )
-from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
+from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state import State
 from seawall.policies.breaker.windows import SlidingWindow, WindowCounts
 
@@ -207,7 +207,7 @@ class StateMachine:
         phase = self.phase
         if phase.state not in MEASURING:
             return
-        if phase.window.timed == (settings.sliding_window_type is SlidingWindowType.TIME_BASED):
+        if phase.window.timed == settings.counts_seconds:
             phase.window.resize(settings.sliding_window_size, settings.minimum_number_of_calls, now)
         else:
             phase.window = self._new_window()
@@ -225,10 +225,8 @@ class StateMachine:
 
     def _new_window(self) -> SlidingWindow:
         settings = self.settings
-        timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
-        return SlidingWindow(
-            settings.sliding_window_size, settings.minimum_number_of_calls, timed=timed
-        )
+        size, minimum = settings.sliding_window_size, settings.minimum_number_of_calls
+        return SlidingWindow(size, minimum, timed=settings.counts_seconds)
 
 
 def exceeded_thresholds(

@@ -12,17 +12,20 @@ Results are kept in this process's memory, under a key that `keys.py` builds fro
 
 import copy
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Unpack
 
-from seawall.core import classify, effects
+from seawall.core import classify
 from seawall.core.clock import Clock
 from seawall.core.durations import SECOND, nanos
-from seawall.core.guard import Guard, awaiting_adapter, chain
+from seawall.core.guard import awaiting_adapter
+from seawall.core.interceptor import Call, Interceptor
 from seawall.core.log import log
 from seawall.core.matchers import TRANSIENT, ExceptionMatcher, matches, matches_all
 from seawall.core.policy import Policy
-from seawall.core.shapes import Args, Fn, Kwargs, Link, Shape, name_of
+from seawall.core.results import ResultKind, kind_of
+from seawall.core.shapes import Args, Fn, Kwargs, Shape, name_of
+from seawall.core.waits import Steps
 from seawall.policies.last_good import keys
 from seawall.policies.last_good.events import LastGoodMissed, LastGoodServed
 from seawall.policies.last_good.settings import LastGoodKeywords, LastGoodMetrics, LastGoodSettings
@@ -41,7 +44,7 @@ _REJECTION = ExceptionMatcher("a refusal", classify.is_rejection)
 _ADAPTER_CODE = awaiting_adapter(print).__code__
 
 
-class LastGood(Policy[LastGoodSettings]):
+class LastGood(Policy[LastGoodSettings], Interceptor):
     """When a call fails, returns the last result of the same function for the same `key`.
 
     It does so for transient errors and rejections. Any other error is raised, and drops the stored
@@ -77,42 +80,25 @@ class LastGood(Policy[LastGoodSettings]):
             self._entries.clear()
 
     def check_function(self, fn: Fn, shape: Shape) -> None:
-        self._check_shape(fn, shape)
-        if self.current_settings.key == "arguments" and keys.has_self(fn):
-            raise self._key_error(fn, "self")
-
-    def _check_shape(self, fn: Fn, shape: Shape) -> None:
         if shape not in (Shape.PLAIN, Shape.COROUTINE):
             raise TypeError(
                 f"{self.title} cannot keep the items of the {shape.value} {name_of(fn)}. "
                 "Guard a function that returns them as a list."
             )
+        if self.current_settings.key == "arguments" and keys.has_self(fn):
+            raise self._key_error(fn, "self")
 
-    def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
-        inner = chain(rest, shape)
-
-        def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            self._check_shape(fn, shape)
-            key, started = self._key_of(fn, args, kwargs), self.clock.now()
-            try:
-                result = inner(fn, args, kwargs)
-            except Exception as error:
-                if (entry := self._after_error(key, started, error)) is None:
-                    raise
-                return entry.result
-            return self._after_result(key, started, result)
-
-        async def async_link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
-            key, started = self._key_of(fn, args, kwargs), self.clock.now()
-            try:
-                result = await inner(fn, args, kwargs)
-            except Exception as error:
-                if (entry := self._after_error(key, started, error)) is None:
-                    raise
-                return entry.result
-            return self._after_result(key, started, result)
-
-        return async_link if shape is Shape.COROUTINE else link
+    def intercept(self, call: Call) -> Steps[Any]:
+        key, started = self._key_of(call.function, call.args, call.kwargs), self.clock.now()
+        try:
+            result = yield call
+        except Exception as error:
+            if (entry := self._after_error(key, started, error)) is None:
+                raise
+            return entry.result
+        # A stream or a future has no outcome yet, and can be read only once.
+        is_finished = kind_of(result) in (None, ResultKind.AWAITABLE)
+        return self._after_result(key, started, result) if is_finished else result
 
     def _key_of(self, fn: Fn, args: Args, kwargs: Kwargs) -> Hashable:
         """Return the call's key. This runs before the call, which may change its arguments."""
@@ -186,8 +172,6 @@ class LastGood(Policy[LastGoodSettings]):
         if entry is None:
             self.emit(LastGoodMissed, error)
             return None
-        if error is not None:
-            effects.note_hidden_error(error)
         self.emit(LastGoodServed, (now - entry.as_of) / SECOND, error)
         return _CachedResult(entry.as_of, self._copy(entry.result))
 

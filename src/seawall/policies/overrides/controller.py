@@ -359,19 +359,20 @@ class Overrides(ABC):
         process, now = self._describe(), SYSTEM_CLOCK.now()
         text = json.dumps([self._run_id, process.host, process.pid, process.breakers])
         if text != self._last_report or now >= self._report_at:
-            self._publish_reports(shared)
-
-            def renew(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
-                return SharedRecord(text, now + MEMBER_LEASE // MICROSECOND), None
-
-            shared.update_record(PROCESSES, self._id, renew, BACKGROUND_TIMEOUT)
+            found = reports.reports_of(self.managed_breakers(), with_secret_keys=False)
+            if found or self._has_published:
+                self._publish(shared, reports.COLLECTION, json.dumps(found))
+            self._has_published = bool(found)
+            self._publish(shared, PROCESSES, text)
             self._last_report, self._report_at = text, now + _REPORT_INTERVAL
 
-    def _publish_reports(self, shared: SharedState) -> None:
-        found = reports.reports_of(self.managed_breakers(), with_secret_keys=False)
-        if found or self._has_published:
-            reports.publish(shared, self._id, found, BACKGROUND_TIMEOUT)
-        self._has_published = bool(found)
+    def _publish(self, shared: SharedState, collection: str, text: str) -> None:
+        """Store this process's record. It expires if the next report is overdue."""
+
+        def renew(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
+            return SharedRecord(text, now + MEMBER_LEASE // MICROSECOND), None
+
+        shared.update_record(collection, self._id, renew, BACKGROUND_TIMEOUT)
 
     def _hold_or_release(self, breaker: BreakerBackend) -> tuple[bool, Override | None]:
         """Return whether the breaker's state has changed, and the override that holds it."""

@@ -8,14 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self, TypeAlias
 
 from seawall.core.redaction import clean_text
-from seawall.core.shared_state import MICROSECOND, SharedRecord, SharedState, shared_state
+from seawall.core.shared_state import shared_state
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.cause import OpenCause
 from seawall.policies.breaker.state import State
 from seawall.policies.overrides.storage import TIMEOUT
-from seawall.policies.shared.member import MEMBER_LEASE
 
-_COLLECTION = "breaker-reports"
+COLLECTION = "breaker-reports"
 MAX_KEYS = 20
 _MAX_KEY_LENGTH = 200
 
@@ -59,19 +58,9 @@ def reports_of(breakers: Iterable[BreakerBackend], *, with_secret_keys: bool) ->
     return reports
 
 
-def publish(shared: SharedState, process: str, reports: Reports, timeout: int) -> None:
-    """Store a process's reports, until its next report is overdue."""
-    text = json.dumps(reports)
-
-    def renew(_: SharedRecord | None, now: int) -> tuple[SharedRecord, None]:
-        return SharedRecord(text, now + MEMBER_LEASE // MICROSECOND), None
-
-    shared.update_record(_COLLECTION, process, renew, timeout)
-
-
 def fleet_reports(store: object) -> Reports:
     """Return the reports of all live processes. This blocks."""
-    records = shared_state(store, "overrides").read(_COLLECTION, None, TIMEOUT).records
+    records = shared_state(store, "overrides").read(COLLECTION, None, TIMEOUT).records
     return [BreakerReport.read(it) for each in records.values() for it in json.loads(each.text)]
 
 

@@ -39,12 +39,11 @@ from seawall.core.waits import Steps, block, in_event_loop
 from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import CircuitBreakerNotPermitted
 from seawall.policies.breaker.settings import CircuitBreakerSettings
-from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state import AUTOMATIC, State
 from seawall.policies.breaker.state_machine import PendingEvent, Phase, StateMachine, pooled_cause
 from seawall.policies.breaker.windows import SlidingWindow
 from seawall.policies.shared.audit import record_afterwards
 from seawall.policies.shared.breaker_state import (
-    AUTOMATIC,
     LocalUpdate,
     MergeResult,
     SharedBreakerState,

@@ -34,11 +34,10 @@ from seawall.core.shared_state import FOREVER, MICROSECOND, SharedRecord
 from seawall.core.waits import Steps, block
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.keys import KeyCircuit, KeyCircuits
-from seawall.policies.breaker.settings import SlidingWindowType
-from seawall.policies.breaker.state import State
-from seawall.policies.breaker.state_machine import Phase, StateMachine, exceeded_thresholds
+from seawall.policies.breaker.state import AUTOMATIC, State
+from seawall.policies.breaker.state_machine import Phase, StateMachine
 from seawall.policies.shared.breaker import SharedBreakerBackend
-from seawall.policies.shared.breaker_state import AUTOMATIC
+from seawall.policies.shared.fleet_window import CallSlice, total
 from seawall.policies.shared.keys import digest
 from seawall.policies.shared.member import new_id
 from seawall.policies.shared.monitor import TICK
@@ -241,8 +240,8 @@ class SharedKeyCircuits(KeyCircuits):
         """Add this process's window to a closed record, and open it if the fleet's calls fail."""
         settings, policy = self.parent.machine.settings, self.parent.policy
         counts, member = phase.window.read(policy.clock.now()), self._client.member_id
-        is_timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
-        lifetime = settings.sliding_window_size * SECOND // MICROSECOND if is_timed else _LIFETIME
+        span = settings.sliding_window_size * SECOND // MICROSECOND
+        lifetime = span if settings.counts_seconds else _LIFETIME
         mine = WindowReport(counts.buffered, counts.failed, counts.slow, now + lifetime)
         reports = {name: each for name, each in old.reports.items() if each.expires > now}
         is_same = member in old.reports and old.reports[member][:3] == mine[:3]
@@ -263,18 +262,12 @@ class SharedKeyCircuits(KeyCircuits):
         """Whether the pooled calls reach a threshold, also without those of the worst process."""
         settings, membership = self.parent.machine.settings, self._client.membership
 
-        def fail(some: list[WindowReport]) -> bool:
-            calls = sum(each.calls for each in some) or 1
-            failed, slow = sum(each.failed for each in some), sum(each.slow for each in some)
-            return bool(exceeded_thresholds(settings, 100 * failed / calls, 100 * slow / calls))
-
-        minimum = settings.minimum_number_of_calls
-        if settings.sliding_window_type is SlidingWindowType.COUNT_BASED:
-            minimum = min(minimum, settings.sliding_window_size)
-        if sum(each.calls for each in reports) < minimum or not fail(reports):
+        worst_last = sorted(reports, key=lambda each: each.failed + each.slow)
+        calls = [CallSlice(0, each.calls, each.failed, each.slow) for each in worst_last]
+        if (pooled := total(calls)).calls < settings.calls_needed or not pooled.exceeded(settings):
             return False
         is_alone = len(reports) == 1 and membership is not None and membership.members == 1
-        return is_alone or fail(sorted(reports, key=lambda each: each.failed + each.slow)[:-1])
+        return is_alone or bool(total(calls[:-1]).exceeded(settings))
 
     def _after_write(self, name: str, new: KeyRecord | None, phase: Phase | None) -> None:
         """`new` is `None` if the write failed. `phase` is the key's when the write was decided."""

@@ -26,12 +26,10 @@ from seawall.core.durations import DAY, SECOND, nanos
 from seawall.core.shared_state import FOREVER, MICROSECOND, SharedRecord
 from seawall.policies.breaker.cause import OpenCause
 from seawall.policies.breaker.settings import CircuitBreakerSettings
-from seawall.policies.breaker.state import State
+from seawall.policies.breaker.state import AUTOMATIC, State
 from seawall.policies.breaker.state_machine import Phase, StateMachine, exceeded_thresholds
 from seawall.policies.shared.member import new_id
 
-# The states that a breaker enters and leaves by itself.
-AUTOMATIC = (State.CLOSED, State.OPEN, State.HALF_OPEN)
 # If a record expires, a process that still has its state writes it again.
 _RECORD_LIFETIME = DAY // MICROSECOND
 # The longest that a suspect must leave the probes to its peers.

@@ -131,19 +131,18 @@ class SharedBulkheadBackend(BulkheadBackend):
         self, requests: Sequence[Any], timeout: int
     ) -> tuple[list[bool | None], int | None]:
         """The client's `SendBatch`. A `None` request is the bulkhead's, any other a key's."""
-        if self.keys is None:
-            return self.send_batch(requests, timeout)
-        to_resend, delay = self.keys.send_batch(requests, timeout)
-        if None in requests or self.waiters or self._running or self._reported:
-            [reply], own_delay = self.send_batch([None], timeout)
-            to_resend |= {None} if reply is None else set()
+        to_resend, delay = self.keys.send_batch(requests, timeout) if self.keys else (set(), None)
+        if not self.keys or None in requests or self.waiters or self._running or self._reported:
+            is_synced, own_delay = self.sync(timeout)
+            to_resend |= set() if is_synced else {None}
             delay = min((each for each in (delay, own_delay) if each is not None), default=None)
         return [None if each in to_resend else True for each in requests], delay
 
-    def send_batch(
-        self, requests: Sequence[None], timeout: int
-    ) -> tuple[list[bool | None], int | None]:
-        """Report the running calls, renew their lease, and ask for permits for the waiters."""
+    def sync(self, timeout: int) -> tuple[bool, int | None]:
+        """Report the running calls, renew their lease, and ask for permits for the waiters.
+
+        Returns whether that succeeded, and the nanoseconds until the next sync, if one is needed.
+        """
         client, settings, started = self.client, self.policy.settings, SYSTEM_CLOCK.now()
         limit, lease = settings.max_concurrent_calls, nanos(settings.lease)
         if self.waiters:
@@ -157,7 +156,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         grant = client.state.lease_permits(claim, timeout)
         # If this process was paused meanwhile, another process may already have the permits.
         if grant is None or SYSTEM_CLOCK.now() - started > lease // 2:
-            return [None] * len(requests), 0
+            return False, 0
         with self.policy.lock:
             self._reported = held + grant.permits
             self._others = grant.taken - self._reported
@@ -174,7 +173,7 @@ class SharedBulkheadBackend(BulkheadBackend):
             elif self._running:
                 # Renew at least every second, so that a store which restarts empty soon knows.
                 delay = min(lease // 3, SECOND)
-        return [True] * len(requests), delay
+        return True, delay
 
     def _count_others(self, timeout: int) -> None:
         """Read how many permits other processes hold. An outage must not grant those again."""

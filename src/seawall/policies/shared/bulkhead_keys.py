@@ -114,8 +114,8 @@ class SharedKeyBackends(KeyBackends):
             self._due.update(dict.fromkeys(due, now + SECOND))
         for backend in due:
             self.parent.client.mark_sent()
-            [reply], delay = backend.send_batch([None], timeout)
-            if reply is None:
+            is_synced, delay = backend.sync(timeout)
+            if not is_synced:
                 unanswered.add(backend)
             with self.policy.lock:
                 if self._due[backend] and delay is None:

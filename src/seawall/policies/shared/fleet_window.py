@@ -19,7 +19,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Self
 
 from seawall.core.shared_state import SharedRecord
-from seawall.policies.breaker.settings import CircuitBreakerSettings, SlidingWindowType
+from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state_machine import PendingEvent, exceeded_thresholds
 from seawall.policies.breaker.windows import WindowCounts
 
@@ -140,7 +140,7 @@ class CallReport(NamedTuple):
 
     def record(self, settings: CircuitBreakerSettings) -> SharedRecord:
         lifetime = _REPORT_LIFETIME
-        if settings.sliding_window_type is SlidingWindowType.TIME_BASED:
+        if settings.counts_seconds:
             lifetime = settings.sliding_window_size * _SECOND
         return SharedRecord(json.dumps(self, separators=(",", ":")), self.due + lifetime)
 
@@ -172,9 +172,9 @@ def check_thresholds(
         # A report from the future was written before the store's clock was set back.
         if report.epoch == epoch and report.slices and report.written < now + _SECOND
     }
-    pooled, minimum = _pool(calls, settings)
+    pooled = _pool(calls, settings)
     overall = total(pooled.values())
-    if round(overall.calls) < minimum or not (exceeded := overall.exceeded(settings)):
+    if round(overall.calls) < settings.calls_needed or not (exceeded := overall.exceeded(settings)):
         return ThresholdResult([], False, len(calls))
     worst = max(pooled, key=lambda member: pooled[member].failed + pooled[member].slow)
     others = [each for member, each in pooled.items() if member != worst]
@@ -186,11 +186,10 @@ def check_thresholds(
 
 def _pool(
     calls: Mapping[str, list[CallSlice]], settings: CircuitBreakerSettings
-) -> tuple[dict[str, CallSlice], int]:
-    """Return each process's part of the fleet's window, and the minimum number of calls."""
-    size, minimum = settings.sliding_window_size, settings.minimum_number_of_calls
-    timed = settings.sliding_window_type is SlidingWindowType.TIME_BASED
-    span, capacity = (size * _SECOND, 0.0) if timed else (_MIN_SPAN, float(size))
+) -> dict[str, CallSlice]:
+    """Return each process's part of the fleet's window."""
+    size = settings.sliding_window_size
+    span, capacity = (size * _SECOND, 0.0) if settings.counts_seconds else (_MIN_SPAN, float(size))
     parts: dict[str, list[CallSlice]] = {}
     newest_first = sorted((each, member) for member, slices in calls.items() for each in slices)
     for each, member in newest_first:
@@ -199,5 +198,4 @@ def _pool(
             break
         parts.setdefault(member, []).append(each.scaled(inside))
         capacity -= inside
-    pooled = {member: total(slices) for member, slices in parts.items()}
-    return pooled, minimum if timed else min(minimum, size)
+    return {member: total(slices) for member, slices in parts.items()}
