@@ -1,4 +1,7 @@
-"""Pauses the garbage collector while a `Registry` first loads its configuration files."""
+"""Pauses the garbage collector while a `Registry` first loads its configuration files.
+
+This only makes the start of an application faster. `registry.py` uses `collector_paused`.
+"""
 
 import gc
 from collections.abc import Iterator
@@ -8,6 +11,8 @@ from seawall.core.fork import register_after_fork
 
 
 class _GcPause:
+    """One pause. It turns the collector on again only if it was on before, also after a fork."""
+
     def __init__(self) -> None:
         self.is_on = gc.isenabled()
         register_after_fork(self)

@@ -1,4 +1,10 @@
-"""Applies the overrides to a registry's breakers."""
+"""Connects a registry to the code that applies operators' overrides to circuit breakers.
+
+A *registry* holds the policies that configuration files describe, and creates one
+`RegistryOverrides`. An *override* is an order to hold every breaker of one name in a state, such as
+forced open. The base class, in `policies/overrides/controller.py`, does the work. This class only
+tells it which breakers exist, and when one is added.
+"""
 
 from collections.abc import Callable
 

@@ -1,4 +1,8 @@
-"""What all other packages build on: time, errors, events, waiting and the policy contract."""
+"""What all other packages build on: time, errors, events, waiting and the base classes of policies.
+
+Users import the names below from `seawall`. To see how a policy runs around a call, start reading
+at `guard.py`.
+"""
 
 from seawall.core import gevent_patch as gevent_patch  # `gevent_plugin` looks for it.
 from seawall.core.attempt_number import current_attempt

@@ -1,8 +1,15 @@
 """`Interceptor`: the base of a policy that wraps the call, written once for threads and asyncio.
 
 Users subclass it to write a policy of their own, such as a cache. The subclass has one generator
-method, `intercept`, in which `result = yield call` runs the guarded function.
+method, `intercept`, in which `result = yield call` runs the guarded function. `LastGood` is built
+in this way. The other built-in policies that wrap a call need what this class does not offer, so
+they write their own links:
 
+- `TimeLimiter`, `Hedge` and `ThreadPoolBulkhead` run the call on another thread or task.
+- `Retry` and `Fallback` also guard generators and context managers. A retry must also cost less
+  for each call than one generator does.
+
+This file uses these terms:
 - A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
   link of the next policy inside it (`core/guard.py`).
 - A `Shape` is the kind of function: plain, coroutine, generator or async generator.

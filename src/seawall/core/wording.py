@@ -1,4 +1,4 @@
-"""Numbers and durations as text, for what operators read."""
+"""Formats numbers, durations and names for people: in errors, logs, the CLI and the dashboard."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,18 @@
-"""`Check`: runs one health check with a timeout, and caches its result. `Health` uses it."""
+"""`Check`: runs one health check with a timeout, and caches its result.
+
+`Health` (in `monitor.py`) has one `Check` for each function that the user has added. To build a
+report, it calls `start_run` on all of them, and then waits with `result_of` or `result_within`.
+
+- A *run* is one call of the user's function. Callers that ask at the same time share one run.
+- An *outcome* is what the function reported: `UP`, `DEGRADED` or `DOWN`. A *result* adds the times,
+  and has secrets removed.
+- A *group* is a set of checks that one probe asks for, such as `readiness`.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`). `Park` waits until another thread sets a `Signal`, or until a given
+  time.
+
+Settings are in seconds. All other times are in nanoseconds, on the monotonic clock.
+"""
 
 import inspect
 import weakref
@@ -32,6 +46,8 @@ LIVENESS, READINESS = "liveness", "readiness"
 
 
 class _GroupNames(Validator):
+    """Validates the setting `groups`, and stores it as a tuple."""
+
     expects = "a group's name or a list of them"
 
     def parse(self, value: Any) -> tuple[str, ...]:
@@ -144,6 +160,7 @@ class Check:
         return run.result or self.latest or self._result(run, pending)
 
     def _wait(self, run: CheckRun, until: int) -> Steps[None]:
+        """Wait until the run has a result, but not past the time `until` or its deadline."""
         if run.result is not None:
             return
         deadline, signal = min(until, run.deadline), Signal()
@@ -157,6 +174,7 @@ class Check:
                 run.waiters.discard(signal)
 
     def _execute(self, run: CheckRun, loop: "AbstractEventLoop | None") -> None:
+        """Call the user's function on this thread, and record the result."""
         scope = Deadline(self.name, self._clock, run.deadline - self._clock.now())
         CURRENT.set(scope)
         try:
@@ -217,6 +235,7 @@ class Check:
         return self._result(run, CheckOutcome(HealthStatus.DOWN, problem, TimeoutError.__name__))
 
     def _result(self, run: CheckRun, outcome: CheckOutcome) -> CheckResult:
+        """Build the public result of a run. Secrets are removed from its error and details."""
         try:
             details = clean(outcome.details)
         except Exception as error:
@@ -232,7 +251,10 @@ class Check:
         )
 
     def _complete(self, run: CheckRun, result: CheckResult, *, ended: bool) -> CheckResult:
-        """Record a run's result. The first one wins, whether it is the function's or a timeout."""
+        """Record a run's result. The first one wins, whether it is the function's or a timeout.
+
+        `ended` is true if the function has returned or raised, so that a new run may start.
+        """
         with self._lock:
             if ended:
                 self._is_running = False

@@ -1,4 +1,8 @@
-"""The events that `Health` and the actuator emit."""
+"""The events of health checks, and of the actuator, which is seawall's HTTP API for operators.
+
+Users receive them with `subscribe` on a `Health` or an `Actuator`. A status is `UP`, `DEGRADED` or
+`DOWN`. `kind` and `type` name the event in the actuator's JSON.
+"""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,16 @@
-"""`Health`: runs a service's checks concurrently, and combines their results into one status."""
+"""`Health`: runs a service's checks concurrently, and combines their results into one status.
+
+Users create one, and add their checks to it. They call `run`, or give it to the *actuator*:
+seawall's HTTP API for operators, which also answers Kubernetes' probes. `check.py` runs each single
+check.
+
+- A *group* is a set of checks. If `liveness` fails, Kubernetes restarts the process. If `readiness`
+  fails, it sends no traffic to the process.
+- A *critical* check that fails makes the service `DOWN`. Any other problem makes it `DEGRADED`.
+- A `Worker` runs queued jobs. A job is *hung* if it still runs well after its time limit.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`). `block` runs it on a thread, and `wait` in a task.
+"""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -215,6 +227,7 @@ class Health(Emitter):
         self.deliver_events()
 
     def _queue_change(self, check: str | None, status: HealthStatus, error: str | None) -> None:
+        """Queue an event if the status of `check` has changed. `None` means the whole service."""
         before, self._last_statuses[check] = self._last_statuses.get(check, HealthStatus.UP), status
         if before is not status and check is None:
             self.queue_event(HealthChanged, before, status)

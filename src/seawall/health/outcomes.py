@@ -1,4 +1,11 @@
-"""Turns what a check returned or raised into a status."""
+"""Turns what a health check returned or raised into a status: `UP`, `DEGRADED` or `DOWN`.
+
+`check.py` calls `of_value` or `of_error` after each run of a user's check. Users often return a
+client's answer as it is, such as an HTTP response or `{"status": "DOWN"}`. So this file knows the
+common ways in which a value reports a failure.
+
+The *leaves* of an `ExceptionGroup` are the errors in it and in its subgroups.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -95,6 +102,7 @@ def _interpret(value: object) -> tuple[HealthStatus, str]:
 
 
 def _interpret_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
+    """Like `_interpret`, for a dict. Only its keys `status`, `ok` and `healthy` count."""
     for key, item in mapping.items():
         if not isinstance(key, str) or key.lower() not in _STATUS_KEYS:
             continue
@@ -109,6 +117,7 @@ def _interpret_mapping(mapping: Mapping[Any, Any]) -> tuple[HealthStatus, str]:
 
 
 def _status_field(value: Any) -> object:
+    """Return the `status` attribute of an object, such as gRPC's health response."""
     status = getattr(value, "status", None)
     # Protocol buffers give an enum as its number.
     if type(value).__name__ == "HealthCheckResponse" and hasattr(value, "SERVING"):

@@ -1,4 +1,9 @@
-"""The results of health checks, and the errors that a check raises to report a problem."""
+"""The results of health checks, and the errors that a check raises to report a problem.
+
+`Health.run` returns a `HealthReport`, with one `CheckResult` for each of the user's checks. A check
+is *critical* if its failure makes the whole service `DOWN`. A *probe* is the HTTP request with
+which Kubernetes or a load balancer asks for the status.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""The policies that guard a call."""
+"""The policies: objects that guard a call, such as `Retry`, `CircuitBreaker` and `Bulkhead`.
+
+Users import these names from `seawall`. Each policy has a folder, in which `policy.py` is the place
+to start. `shared/` lets processes share a policy through a database.
+"""
 
 from seawall.core.orm.errors import OutsideTransaction
 from seawall.policies.adaptive.policy import AdaptiveBulkhead

@@ -1,7 +1,11 @@
-"""Finds the arguments that make it unsafe to run a call twice. The retry and the hedge use this.
+"""Finds the arguments that make it unsafe to run a call twice.
 
-A "stream" here is a file or an iterator. A second attempt that received a half-read file would send
+A *stream* here is a file or an iterator. A second attempt that received a half-read file would send
 only the rest of it, and report success.
+
+`Retry` records the `positions` of the streams before the first attempt. After a failure it asks
+`was_used`, and gives up if a stream has moved. `Hedge`, which runs two attempts at once, asks
+`has_exclusive_argument`.
 """
 
 import dataclasses
@@ -46,6 +50,12 @@ _NAMESPACES = frozenset(
 
 
 class _ArgumentKind(Enum):
+    """How `_streams` treats a value: it searches inside it, yields it, or ignores it (`OTHER`).
+
+    A `RECORD` is a dataclass, a `NAMESPACE` is another plain holder of data, and a `PROXY` may wrap
+    a file.
+    """
+
     OTHER, SEQUENCE, MAPPING, RECORD, NAMESPACE, PROXY, FILE, ITERATOR = range(8)
 
 
@@ -74,6 +84,7 @@ def was_used(stream: Any, before: Positions) -> bool:
 
 
 def _streams(fn: Fn, args: Args, kwargs: Kwargs, limit: int) -> Iterator[Any]:
+    """Yield the streams in a call's arguments. About `limit` values are inspected at most."""
     values = [*args, *kwargs.values(), *_files_of_lambda(fn)]
     if SCALAR_TYPES.issuperset(map(type, values)) and not isinstance(fn, functools.partial):
         return
@@ -175,6 +186,7 @@ def _position(stream: Any) -> object:
 
 
 def _iterator_position(iterator: Any) -> object:
+    """Like `_position`, for a generator or an iterator of the standard library."""
     if isinstance(iterator, GeneratorType):
         return 0 if inspect.getgeneratorstate(iterator) == inspect.GEN_CREATED else None
     if isinstance(iterator, AsyncGeneratorType):
@@ -197,6 +209,7 @@ def _iterator_position(iterator: Any) -> object:
 
 
 def _first_resume(code: CodeType) -> int:
+    """Return the offset of the instruction at which a generator's body starts."""
     import dis
 
     return next(each.offset for each in dis.get_instructions(code) if each.opname == "RESUME")

@@ -1,6 +1,12 @@
 """Tells whether a policy can be dropped, and built again later, without changing any decision.
 
-The HTTP clients use this to evict the policies of hosts that they no longer call.
+The HTTP clients have policies for each host, and call `is_idle` to evict those of hosts that they
+no longer call. For example, a rate limiter is idle when all its permits are back.
+
+- A *layer* is one policy of a pipeline. A `KeyedPolicy` or a `Quota` may be a view of a policy for
+  one *key*, such as a tenant.
+- A policy with a *store* keeps its state in a shared database, so dropping it loses nothing.
+- `AUTOMATIC` is the breaker states that no operator has set: closed, open and half-open.
 """
 
 from seawall.core.durations import nanos
@@ -45,6 +51,7 @@ def is_idle(layer: Guard, unused_for: int) -> bool:
 
 
 def _breaker_is_idle(breaker: CircuitBreaker, unused_for: int) -> bool:
+    """Whether the breaker has no failures to remember, or has been unused for its open wait."""
     if not {breaker.state, *breaker.open_keys().values()}.issubset(AUTOMATIC):
         return False
     window = breaker.metrics

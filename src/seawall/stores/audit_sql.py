@@ -1,10 +1,16 @@
-"""The audit trail in a SQL store.
+"""The table and the SQL of the audit trail, for SQLite and PostgreSQL.
 
-An action adds the statements of `record` to its own transaction. They also delete a few entries
-that are past a limit, so the table stays bounded with no background work.
+The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. An
+action adds the statements of `record` to its own transaction. Those statements also delete a few
+old entries, so the table stays bounded with no background work.
 
-`token` marks the rows of one write. `sequence` counts the entries of a group, which
-`NewEntry.group` defines. Writers that overlap may use the same `sequence`, which is harmless.
+- A *bulk* action changes many objects. It has one row for the whole, and one *part* row for each
+  object.
+- `level` is 0 for an operator's action, 1 for an application's own call, and 2 for a part.
+- `token` is a random id that marks the rows of one write.
+- A *group* is the entries with one source, kind, action and level. `sequence` counts them, so that
+  the oldest can be deleted. Two concurrent writers may use the same `sequence`, which is harmless.
+- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`dialect.py`).
 """
 
 import json
@@ -96,12 +102,12 @@ class Write(NamedTuple):
 
 
 def record(entry: NewEntry, condition: str = "1 = 1", values: Parameters = NO_PARAMETERS) -> Write:
-    """Write `entry` if the SQL `condition` holds. `values` are the condition's parameters."""
+    """Return the statements that write `entry` if the SQL `condition` holds with `values`."""
     return record_each(entry, f"{_ONE} WHERE {condition}", values)
 
 
 def record_each(entry: NewEntry, subjects: str, values: Parameters) -> Write:
-    """Write `entry` once for each `name` and `id` that the query `subjects` returns."""
+    """Like `record`, with one entry for each `name` and `id` that the query `subjects` returns."""
     bulk = entry.actor.bulk
     own = {**values, **_values(entry, PART if bulk else entry.level, os.urandom(12).hex())}
     statements: list[Statement] = [(_INSERT % subjects, own)]
@@ -134,6 +140,7 @@ def read(store: SqlStore, query: AuditQuery, timeout: int) -> list[AuditEntry]:
 
 
 def _values(entry: NewEntry, level: int, token: str) -> dict[str, object]:
+    """Return the SQL parameters for one row of `entry`."""
     *texts, details = entry.fields()
     names = ("action", "kind", "name", "id", "by", "reason", "source")
     return {

@@ -1,4 +1,17 @@
-"""The SQLite engine: a file in WAL mode, flushed at every commit, for the processes of one host."""
+"""`SqliteStore`: the store that `seawall.connect` returns for a file.
+
+A *store* is the database that processes share, here those of one host. Queues, workflows, elections
+and shared policies run their SQL through it. `SqlStore`, in `sql.py`, documents the public methods.
+The file is in WAL mode, and every commit is flushed to disk.
+
+- The *log* is SQLite's write-ahead log. A *checkpoint* copies the log into the database file.
+- A *namespace* separates applications that use the same file. It is part of every table name.
+- A *dedicated* store is a second object for the same file, with its own connections.
+- An *advisory* read may take a moment to notice that the file was deleted (`sqlite_files.py`).
+- A `Dialect` gives SQLite's text for the macros in seawall's SQL, such as `{now}`.
+
+Timeouts are in nanoseconds.
+"""
 
 import os
 import sqlite3
@@ -41,6 +54,7 @@ _REASONS = {
 
 
 def _select_rows(parameter: str, columns: list[list[str]]) -> str:
+    """Return a subquery that reads a JSON list of rows, from `parameter`, as a table."""
     picked = (f"json_extract(value, '$[{n}]') AS {name}" for n, (name, _) in enumerate(columns))
     return f"(SELECT {', '.join(picked)} FROM json_each({parameter}))"
 
@@ -68,6 +82,7 @@ class _ConnectionHandle:
                 self.lock.release()
 
     def close_locked(self) -> None:
+        """Close the connection. The caller holds `lock`."""
         self.close_wanted = False
         if self.connection is not None:
             self.connection.close()
@@ -84,6 +99,7 @@ _locked_for_fork: list[_ConnectionHandle] = []
 
 
 def _close_for_fork() -> None:
+    """Close every connection before a fork, and keep them locked until it is over."""
     _handles_lock.acquire()
     for handle in list(_handles):
         handle.lock.acquire()
@@ -163,6 +179,7 @@ class SqliteStore(SqlStore):
     def _set_up(
         self, path: Path, namespace: str, clock: Clock, parent: "SqliteStore | None" = None
     ) -> None:
+        """Set the attributes. `dedicated` calls this in place of the constructor."""
         super().__init__(f"sqlite:///{path}", namespace, parent)
         self.path = path
         self._files: StoreFiles = parent._files if parent else StoreFiles(path)
@@ -277,6 +294,7 @@ class SqliteStore(SqlStore):
         return db
 
     def _require_same_files(self, handle: _ConnectionHandle) -> None:
+        """Raise if the connection's files have been deleted or replaced."""
         if handle.connection is not None and not handle.files.passes():
             handle.close_locked()
             raise self._file_lost_error()
@@ -288,7 +306,10 @@ class SqliteStore(SqlStore):
         )
 
     def _sleep_before_retry(self, waited: int, timeout: int) -> None:
-        """SQLite's own handler backs off to 100 ms, which starves whoever has waited longest."""
+        """Pause briefly while the file is locked, or raise once `timeout` has passed.
+
+        SQLite's own busy handler backs off to 100 ms, which starves whoever has waited longest.
+        """
         if waited >= timeout:
             raise self.unavailable_error(
                 f"another connection has kept it locked for {describe(timeout)}; "
@@ -297,6 +318,7 @@ class SqliteStore(SqlStore):
         time.sleep(SYSTEM_CLOCK.random() * (0.002 if waited < SECOND else 0.02))
 
     def _open(self) -> sqlite3.Connection:
+        """Open and configure a connection."""
         if not self._files.is_intact():
             raise self._file_lost_error()
         # SQLite would open it read-only, and leave -wal and -shm files that its owner cannot use.

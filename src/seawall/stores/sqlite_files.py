@@ -1,7 +1,11 @@
-"""Notices that a SQLite store's files were deleted or replaced.
+"""Notices that the files of a SQLite database were deleted or replaced.
 
-An open connection goes on writing to a file that has lost its name, and reports success, though no
-other process will ever see those writes.
+An open connection keeps writing to a deleted file, and reports success. No other process will ever
+see those writes, so an enqueued job would be lost. `SqliteStore` prevents that with one
+`StoreFiles` for the database, and one `FileCheck` for each connection.
+
+There are three files: the database, its write-ahead *log* (`-wal`), and the log's index (`-shm`). A
+file's *identity* is its device and inode.
 """
 
 import os
@@ -66,7 +70,7 @@ class FileCheck:
         self._check_at = 0
 
     def is_due(self, now: int) -> bool:
-        """Whether an advisory read needs a check. For one, a recent check will do."""
+        """Whether the last check is too old, even for a read that accepts a recent one."""
         return now >= self._check_at or self._files.is_lost
 
     def passes(self) -> bool:

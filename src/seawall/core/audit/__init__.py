@@ -1,7 +1,8 @@
-"""The audit trail: who did what to a breaker, queue, job, run or schedule, when and why.
+"""The audit trail: who did what to a breaker, queue, job, workflow run or schedule, when and why.
 
-The function that carries out an action writes its entry, in the action's own transaction. The
-dashboard, the actuator and the command line only say where the action came from: `acting_from`.
+The function that carries out an action also writes its entry, in the same database transaction. The
+dashboard, the HTTP API and the command line write no entries. They only say where the action came
+from, with `acting_from`.
 """
 
 from seawall.core.audit.actors import (

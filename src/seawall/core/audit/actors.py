@@ -1,4 +1,13 @@
-"""Who does an action, why, and from where."""
+"""Who does an action, why, and from where. The audit trail records these with each action.
+
+The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. Each
+such method takes `by=` and `reason=`, and turns them into an `Actor` with `Actor.checked`.
+
+- The *source* is where the action came from: the dashboard, the actuator (the HTTP API for
+  operators), the command line or the application's code.
+- A *bulk* action changes many jobs or workflow runs, and is listed as one entry.
+- A *revision* is text that names the state of an object, such as a job.
+"""
 
 import os
 import sys
@@ -30,7 +39,7 @@ class ActionKeywords(Author, total=False):
 
 
 class Bulk(NamedTuple):
-    """Actions on many objects that share one entry."""
+    """A bulk action in progress. Its entry has this random `token` and these `details`."""
 
     token: str
     details: Mapping[str, str]
@@ -68,9 +77,10 @@ def acting_from(source: str) -> AbstractContextManager[None]:
 
 
 def bulk_action(details: Mapping[str, str] | None = None) -> AbstractContextManager[None]:
-    """Give the actions in the block one entry, which counts them. They must all be of one type.
+    """List the actions in a `with` block as one entry, which counts them.
 
-    In a nested block, the outer one counts.
+    The actions must all be of one type, such as retrying a job. A nested block belongs to the outer
+    one.
     """
     return using(_bulk, _bulk.get() or Bulk(os.urandom(12).hex(), details or {}))
 

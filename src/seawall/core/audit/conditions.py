@@ -1,7 +1,9 @@
-"""Conditional actions.
+"""Conditional actions, which keep two operators from acting on the same object by accident.
 
-A *revision* is text that names the state of an object. An action that is given one as
-`if_revision` is rejected if the object has changed since.
+A *revision* is text that names the state of an object, such as a job. An operator's tool reads it
+with the object, and passes it to an action as `if_revision`. If the object has changed in between,
+the action raises `StateChanged`. This file has that error, and builds its message from the *audit
+trail*: the list of past actions.
 """
 
 import time
@@ -21,7 +23,7 @@ class StateChanged(SeawallError):
 
 
 def with_last_action(message: str, latest: Sequence[AuditEntry]) -> str:
-    """Return `message`, and who did the first of the `latest` actions, if there is one."""
+    """Add who acted last to `message`. `latest` is audit entries, newest first, or empty."""
     if not latest:
         return message
     entry = latest[0]

@@ -1,4 +1,16 @@
-"""The entries of the audit trail, and the queries that find them."""
+"""The entries of the audit trail, and the queries that find them.
+
+The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. An
+action writes a `NewEntry` to the database. `seawall.audit_trail` and the dashboard read with an
+`AuditQuery`, and get `AuditEntry` objects.
+
+- An `Actor` is who acted, why, and from which *source*. The *actuator* is the HTTP API for
+  operators.
+- A *run* is one execution of a workflow.
+- A *bulk* action changes many jobs or runs at once.
+- A *group* is the entries with one source, kind, action and level. The database keeps a limited
+  number of each group.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -46,7 +58,7 @@ class NewEntry(NamedTuple):
         return ROUTINE if self.kind in ("job", "run") and not self.actor.is_operator else NOTABLE
 
     def group(self, level: int) -> str:
-        """Return the entry's group. Each group has its own limit, so it pushes out no other."""
+        """Return the entry's group. Many entries in one group do not push out those of another."""
         return f"{self.actor.source}:{self.kind}:{self.action}:{level}"
 
     def fields(self) -> "tuple[str, str, str, str, str, str, str, dict[str, str]]":
@@ -88,6 +100,7 @@ class AuditEntry:
         return f"{verb} {self._target()}{ending}"
 
     def _target(self) -> str:
+        """Name what the action changed, such as `3 jobs of queue 'emails'`."""
         if self.kind == "configuration":
             return "the configuration"
         if self.kind in ("breaker", "queue"):

@@ -1,4 +1,9 @@
-"""The implementations of the checks in `seawall.checks`, and the helpers that they share."""
+"""The ready-made health checks of `seawall.checks`, and two helpers that they share.
+
+A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
+returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
+`Degraded` to warn.
+"""
 
 from seawall.core.deadline import remaining
 from seawall.health.check import CheckFunction

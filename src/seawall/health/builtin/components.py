@@ -1,4 +1,17 @@
-"""Checks of seawall's own parts: breakers, limiters, queues, schedules and the store."""
+"""Health checks of seawall's own parts: breakers, rate limiters, queues, schedules and the store.
+
+Users reach them as `seawall.checks.breakers(...)` and so on. Each public function builds a check.
+
+- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
+  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
+  `Degraded` to warn.
+- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
+  dependency.
+- A *registry* holds the policies that configuration files describe.
+- A *store* is the database that processes share.
+- A *dead* job has failed, and has no attempts left.
+- A *tick* is one time at which a schedule should start a job.
+"""
 
 import math
 from collections.abc import Callable
@@ -140,6 +153,7 @@ def store(store: Store) -> CheckFunction:
 
 
 def _finder(kind: type[P], sources: tuple[P | Registry, ...]) -> Callable[[], list[P]]:
+    """Return a function that lists the policies. A registry may gain more of them later."""
     if not sources or not all(isinstance(each, (kind, Registry)) for each in sources):
         raise ConfigError(f"this check takes one or more of {kind.__name__} and Registry")
     return lambda: [
@@ -150,5 +164,6 @@ def _finder(kind: type[P], sources: tuple[P | Registry, ...]) -> Callable[[], li
 
 
 def _error_class(policies: list[Any]) -> type[CheckFailed]:
+    """Return `CheckFailed` if one of these policies may fail the report, or else `Degraded`."""
     fails = any(each.settings.allow_health_indicator_to_fail for each in policies)
     return CheckFailed if fails else Degraded

@@ -1,4 +1,12 @@
-"""Checks of databases, through the application's own drivers."""
+"""Health checks of a SQL database and of Redis, through the application's own drivers.
+
+Users reach them as `seawall.checks.sql(...)` and `seawall.checks.redis(...)`.
+
+- A *check* is a function with no arguments, which users pass to `Health.add`. It fails if it
+  raises.
+- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
+  dependency.
+"""
 
 from contextlib import closing
 from typing import Any

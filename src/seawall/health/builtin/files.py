@@ -1,4 +1,11 @@
-"""Checks of disks and directories."""
+"""Health checks of disks and directories: `seawall.checks.disk` and `seawall.checks.directory`.
+
+- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
+  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
+  `Degraded` to warn.
+- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
+  dependency.
+"""
 
 import os
 import re
@@ -72,6 +79,7 @@ def directory(
 
 
 def _write_in(root: Path) -> None:
+    """Write a temporary file in `root`. This raises `OSError` if that fails."""
     # Really write: permission bits do not show a read-only mount or a full quota, and NFS reports
     # errors only on sync.
     with tempfile.TemporaryFile(dir=root, prefix=".seawall-", buffering=0) as file:
@@ -80,6 +88,7 @@ def _write_in(root: Path) -> None:
 
 
 def _write_beside(file: Path) -> None:
+    """Test that `file` is writable, without changing it: write a temporary file next to it."""
     if not os.access(file, os.W_OK):
         raise CheckFailed("the file cannot be written to", path=str(file))
     # A file may be mounted alone, or lie in a directory where this user can create nothing.

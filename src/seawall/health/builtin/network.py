@@ -1,4 +1,14 @@
-"""Checks of TCP ports, URLs and TLS certificates."""
+"""Health checks of TCP ports, URLs and TLS certificates.
+
+Users reach them as `seawall.checks.tcp`, `.http` and `.certificate`. Each function builds a check.
+
+- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
+  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
+  `Degraded` to warn.
+- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
+  dependency.
+- `time_left()` is the seconds until the check times out.
+"""
 
 import socket
 import ssl
@@ -81,6 +91,7 @@ def http(
 
 
 def _body_contains(response: HTTPResponse, expected: bytes) -> bool:
+    """Search the body in chunks, until the size limit or the timeout of the check."""
     tail, searched = b"", 0
     # A socket's timeout applies to each read, so a very slow response needs the deadline too.
     while searched < _MAX_SEARCHED_BYTES and remaining() != 0 and (chunk := response.read1(65536)):

@@ -1,4 +1,7 @@
-"""Runs the query of `checks.sql` on a connection that the application uses at the same time.
+"""Runs the query of the health check `checks.sql` on a connection that the application also uses.
+
+`databases.py` calls `check_of` if the user passes an open connection. The function that it returns
+raises if the database does not answer.
 
 Most drivers begin a transaction with the first statement. If the check left it open, the
 application's later writes would not be committed. If the check rolled it back in a second call,

@@ -1,4 +1,16 @@
-"""The check of the workers that run jobs and steps."""
+"""The health check of this process's workers, which run queued jobs and workflow steps.
+
+`Health` adds it by itself in a process that has a worker. Users can also add
+`seawall.checks.workers()`.
+
+- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
+  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
+  `Degraded` to warn.
+- An *attempt* is one try at a job or a step. It is *hung* if it has passed its time limit and still
+  runs, because Python cannot stop a thread.
+- A *source* is a queue or a workflow that a worker serves.
+- A worker is *stalled* if none of its slots becomes free, or its event loop is blocked.
+"""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -1,10 +1,15 @@
-"""The states of a circuit breaker. Events and stores use them too."""
+"""The states of a circuit breaker, as `breaker.state`, its events and the database show them."""
 
 from enum import StrEnum
 
 
 class State(StrEnum):
-    """The state of a circuit breaker."""
+    """The state of a circuit breaker.
+
+    `CLOSED` admits calls, `OPEN` rejects them, and `HALF_OPEN` admits a few as a trial.
+    `FORCED_OPEN` rejects every call. `DISABLED` and `METRICS_ONLY` admit every call and never open,
+    but only the second has metrics.
+    """
 
     CLOSED = "CLOSED"
     OPEN = "OPEN"

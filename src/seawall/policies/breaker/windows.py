@@ -1,8 +1,16 @@
-"""The sliding window in which a circuit breaker counts the outcomes of calls.
+"""The sliding window in which a circuit breaker counts the outcomes of its recent calls.
 
-Every call takes the next number from a counter, and only bad (failed or slow) calls are stored. So
-a good call can skip the lock: it takes its number and is done. It needs the lock only if it might
-change the breaker's state: its number is below `check_until`, or its time is past `fresh_until`.
+The breaker's `StateMachine` adds calls with `record`. It then compares the rates from `read` with
+its thresholds. Times are in nanoseconds.
+
+Every call takes the next number from the counter `numbers`, and only *bad* (failed or slow) calls
+are stored. So a good call can skip the lock: it takes its number and is done (`gate.py`). It needs
+the lock only in these cases:
+
+- Its number is below `check_until`, so it may be the call that reaches the minimum number of calls.
+- Its number is `all_successes_at`, so the last bad call has just left the window.
+- The window counts seconds, and the time is past `fresh_until`, so a new second needs a bucket.
+
 Everything else here runs under the breaker's lock.
 """
 
@@ -17,7 +25,10 @@ _NEVER = 2**62
 
 
 class WindowCounts(NamedTuple):
-    """The calls in a window. The rates are `None` below the `minimum` number of calls."""
+    """The calls in a window. `buffered` is all of them, and `slow_failed` were slow and failed.
+
+    The rates are percentages, or `None` below the `minimum` number of calls.
+    """
 
     buffered: int
     failed: int

@@ -3,8 +3,8 @@
 Users apply it to reads for which stale data is better than an error, such as exchange rates.
 Results are kept in this process's memory, under a key that `keys.py` builds from the call.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
+- `intercept` runs around each call. It is a generator, in which `yield call` makes the call, so
+  that one method serves both threads and asyncio (`core/interceptor.py`).
 - A `Shape` is the kind of function: plain, coroutine, generator or async generator.
 - An error is *transient* if the same call may succeed later.
 - A *rejection* is an error from a policy that did not let the call run, such as an open breaker.
@@ -122,6 +122,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
         )
 
     def _after_result(self, key: Hashable, started: int, result: Any) -> Any:
+        """Store a good result. Returns `result`, or the stored one if `result` is a failure."""
         settings = self.current_settings
         status = None if key is _NO_KEY else classify.response_status(result)
         if settings.result_predicate is not None:
@@ -147,6 +148,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
         return result
 
     def _after_error(self, key: Hashable, started: int, error: Exception) -> _CachedResult | None:
+        """Return the stored result that replaces `error`, or `None` to raise the error."""
         settings = self.current_settings
         served = (_REJECTION, *(settings.serve_on_exceptions or (TRANSIENT,)))
         # One other error in a group is enough to serve nothing: it may say that access has ended.
@@ -179,6 +181,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
         return copy.deepcopy(result) if self.current_settings.copy_results else result
 
     def _keep(self, key: Hashable, entry: _CachedResult) -> None:
+        """Store `entry`, unless a newer call has stored or dropped a result for this key."""
         with self.lock:
             newest = max(self._entries.get(key, entry).as_of, self._dropped_at.get(key, 0))
             if newest <= entry.as_of:
@@ -187,6 +190,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
             self._trim()
 
     def _drop(self, key: Hashable, as_of: int) -> None:
+        """Remove the result of `key`. No call that started before `as_of` may store another."""
         with self.lock:
             self._entries.pop(key, None)
             self._dropped_at[key] = max(as_of, self._dropped_at.pop(key, 0))
@@ -194,6 +198,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
                 self._dropped_at.popitem(last=False)
 
     def _trim(self) -> None:
+        """Remove the results that are too old or too many. The caller holds the lock."""
         entries, settings = self._entries, self.current_settings
         oldest = self.clock.now() - nanos(settings.max_age)
         while entries and (
@@ -202,6 +207,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
             entries.popitem(last=False)
 
     def _not_kept(self, reason: str) -> None:
+        """Count a result that could not be stored, and log the first one."""
         with self.lock:
             self._unkept += 1
             is_first = self._unkept == 1

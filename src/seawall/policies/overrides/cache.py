@@ -1,4 +1,15 @@
-"""One process's copy of the overrides, from which it restores any that the store has lost."""
+"""One process's copy of the overrides, from which it restores any that the store has lost.
+
+Redis may restart empty, and a database may be restored from a backup. A breaker that an operator
+has forced open must stay open then. So the controller (`controller.py`) passes each read of the
+store to `merge`, and writes back what `merge` returns.
+
+- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
+  forced open. A *release* ends it.
+- A *store* is the database that processes share.
+- A *decision* is an override or a release, with a *serial*. Of two decisions for one name, the one
+  with the higher serial is the newer.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,7 +43,10 @@ class DecisionCache:
     def merge(
         self, seen: RecordSnapshot, sent_at: int, answered_at: int
     ) -> Mapping[str, SharedRecord]:
-        """Merge in a snapshot of the store. Returns the records that it lacks or has outdated."""
+        """Merge in what was read from the store. Returns the records that must be written back.
+
+        `sent_at` and `answered_at` are the local times, in nanoseconds, before and after that read.
+        """
         self._follow_clock(seen.now * MICROSECOND, sent_at, answered_at)
         stored = {
             name: OverrideDecision.read(name, record) for name, record in seen.records.items()
@@ -51,8 +65,9 @@ class DecisionCache:
         return {each.override for each in self._decisions.values()}
 
     def _follow_clock(self, store_time: int, sent_at: int, answered_at: int) -> None:
-        """If the store's clock was set back, move timed overrides back too, so that none lasts
-        longer.
+        """Move timed overrides back if the store's clock was set back.
+
+        Otherwise they would last longer than the operator asked for.
         """
         before, self._clock_offset = self._clock_offset, store_time - answered_at
         if before is None or (step := store_time - sent_at - before) > -_MIN_CLOCK_STEP:

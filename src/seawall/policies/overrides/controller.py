@@ -1,4 +1,23 @@
-"""Applies the overrides to a process's breakers, and reports their states to the store."""
+"""`Overrides`: applies operators' overrides to the circuit breakers of this process.
+
+Users reach it as `registry.overrides`, and the actuator (the HTTP API for operators) calls it too.
+With a store, a background thread reads the overrides every 400 ms. The same thread writes a
+*report* of the breakers' states, so that operators see which processes have followed.
+
+- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
+  forced open. A *release* ends it.
+- A *command* is an order that holds nothing: to close a breaker, or to release it. It is stored as
+  an override that ends when it starts.
+- A *store* is the database that processes share. The *fleet* is all the processes that use it.
+- A *registry* holds the policies that configuration files describe. Each has one *controller*: an
+  instance of this class.
+- A breaker's *backend* is the object that holds its state.
+- The *monitor* is the thread that detects a store's outages. It is *suspended* while the store is
+  closed.
+- The *audit trail* is the list of operators' actions.
+- A *revision* is text that names the state of an override. With `if_revision`, an action fails if
+  somebody else has acted first.
+"""
 
 import itertools
 import json
@@ -64,8 +83,7 @@ class Overrides(ABC):
     With a store, an override reaches the whole fleet, and the methods block until the store has
     answered. Without one, it reaches only this process.
 
-    A background thread polls the store and applies what it finds. Closing and releasing are
-    "commands": they hold nothing, and each process carries them out once.
+    A subclass says which breakers to control. Each process carries out a command only once.
     """
 
     def __init__(self) -> None:
@@ -281,6 +299,7 @@ class Overrides(ABC):
         return True
 
     def _wake(self) -> BackgroundLoop:
+        """Make the background thread poll now, and return its loop. The first call creates it."""
         with self._lock:
             if self._loop is None:
                 # The thread ends when this object is collected. Each breaker keeps this object
@@ -316,13 +335,17 @@ class Overrides(ABC):
                     other.apply_all()
 
     def _first_controller_of(self, breaker: BreakerBackend) -> "Overrides":
-        """Return the controller that a shared breaker's first call waits for: this one, if none."""
+        """Return the controller that a shared breaker's first call waits for.
+
+        If the breaker has none yet, this controller takes that role.
+        """
         if not isinstance(breaker, SharedBreakerBackend):
             return self
         first = breaker.first_sync_hook = breaker.first_sync_hook or self
         return first if isinstance(first, Overrides) else self
 
     def _remember(self, override: Override, now: float) -> None:
+        """Note an override as active, or a new command as pending. `now` is in epoch seconds."""
         until = override.until
         is_recent_command = until == override.since > now - _MAX_COMMAND_AGE
         if override.holds_at(now):
@@ -334,6 +357,7 @@ class Overrides(ABC):
             self._pending_commands[override.name] = override
 
     def _poll(self) -> int | None:
+        """Read, apply and report once. Returns the nanoseconds until the next poll, if any."""
         shared, monitor, first_poll = self._shared, self._monitor, self._first_poll
         if shared is None or monitor is None or monitor.is_suspended:
             self.apply_all()
@@ -356,6 +380,7 @@ class Overrides(ABC):
         return _POLL_INTERVAL
 
     def _report(self, shared: SharedState) -> None:
+        """Write this process's breaker states, if they have changed or will soon expire."""
         process, now = self._describe(), SYSTEM_CLOCK.now()
         text = json.dumps([self._run_id, process.host, process.pid, process.breakers])
         if text != self._last_report or now >= self._report_at:
@@ -385,6 +410,7 @@ class Overrides(ABC):
         return holds.hold(breaker, self._holder, active.override.state), active.override
 
     def _describe(self) -> Process:
+        """Return this process, with the state of each of its breakers."""
         states = {each.policy.name: each.state for each in self.managed_breakers()}
         return Process(socket.gethostname(), os.getpid(), states)
 

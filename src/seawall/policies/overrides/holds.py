@@ -1,7 +1,11 @@
-"""Pins a breaker to the state that its overrides ask for, and restores it when they end.
+"""Holds a circuit breaker in the state that an operator has ordered, and restores it afterwards.
 
-Several controllers can hold one breaker: it may be in two registries, or in a registry that does
-not have its store. The newest hold wins, so two controllers that disagree do not alternate.
+Controllers call `hold` and `release`. A *controller* applies operators' orders, called *overrides*,
+to a set of breakers (`controller.py`). To *pin* a breaker is to keep it in one state, whatever its
+calls do. A `BreakerBackend` is the object that has the breaker's state.
+
+Several controllers can hold one breaker, for example if it is in two registries. The newest hold
+wins, so the state does not alternate when two controllers disagree.
 """
 
 from contextvars import ContextVar

@@ -1,6 +1,12 @@
-"""What a process tells the dashboard about its breakers, besides their states.
+"""What a process tells the dashboard about its circuit breakers, besides their states.
 
-Only a process that has something to report keeps a record in the store.
+A *report* says why a breaker has opened, and which of its keys are open. Each process writes its
+reports to the store (`controller.py`), but only if it has any. The dashboard reads those of all
+processes with `fleet_reports`.
+
+- A *store* is the database that processes share. The *fleet* is all the processes that use it.
+- A *key* is a value such as a tenant, for which a breaker keeps a separate state.
+- A breaker's *backend* is the object that holds its state.
 """
 
 import json

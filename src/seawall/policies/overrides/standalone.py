@@ -1,4 +1,14 @@
-"""Applies overrides to shared breakers that were built in code, and so have no registry."""
+"""Applies operators' overrides to shared circuit breakers that were built in code.
+
+A registry applies the overrides to the breakers that it builds from configuration. A plain
+`CircuitBreaker("pay", store=store)` is in no registry, so its constructor calls `follow_overrides`.
+
+- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
+  forced open. A *release* ends it.
+- A *store* is the database that processes share. A breaker that has one is *shared*.
+- A *controller* (`Overrides`, in `controller.py`) applies the overrides to the breakers of one
+  process.
+"""
 
 from weakref import WeakSet, WeakValueDictionary
 
@@ -28,6 +38,7 @@ class _StandaloneOverrides(Overrides):
         super().__init__()
 
     def add(self, breaker: SharedBreakerBackend) -> None:
+        """Control `breaker` from now on. Its first call waits until the overrides are read."""
         breaker.first_sync_hook = self
         with self._lock:
             self._breakers.add(breaker)

@@ -1,7 +1,18 @@
-"""Writes and reads an operator's overrides of circuit breakers in a store.
+"""Writes and reads operators' overrides of circuit breakers in a store.
 
-Every process that follows the store applies them: see `controller.py`. The functions here block
-until the store has answered, and raise `StoreUnavailable` if it does not.
+Users and the command line call `set_override`, `release_override` and `fleet_status`. These block
+until the store has answered, and raise `StoreUnavailable` if it does not. Every process polls the
+same records and applies them (`controller.py`).
+
+- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
+  forced open. A *release* ends it.
+- A *command* holds nothing: it closes a breaker once, or releases it. It is stored as an override
+  that ends when it starts.
+- A *store* is the database that processes share. The *fleet* is all the processes that use it. The
+  store has one *record* for each breaker name, and one for each live process.
+- A *revision* is text that names the state of an override. With `if_revision`, an action fails if
+  somebody else has acted first.
+- The *audit trail* is the list of operators' actions.
 """
 
 import dataclasses
@@ -53,10 +64,10 @@ _PER_SECOND = SECOND // MICROSECOND
 
 @dataclass(frozen=True, slots=True)
 class Override:
-    """An override that holds the breakers called `name` in `state`. `by` and `reason` say who and
-    why.
+    """An order to hold the breakers called `name` in `state`.
 
-    `since` and `until` are seconds since the epoch. `until` is `None` if it lasts until released.
+    `by` is who gave it, and `reason` is why. `since` and `until` are seconds since the epoch.
+    `until` is `None` if the override lasts until it is released.
     """
 
     name: str
@@ -88,11 +99,13 @@ class OverrideDecision(NamedTuple):
 
     @classmethod
     def read(cls, name: str, record: SharedRecord) -> Self:
+        """Decode a stored record."""
         state, by, reason, since, until, *rest = json.loads(record.text)
         serial = rest[0] if rest else round(since * _PER_SECOND)
         return cls(Override(name, State(state), by, reason, since, until), serial)
 
     def record(self) -> SharedRecord:
+        """Encode this decision. The record expires a week after the override ends."""
         _, state, by, reason, since, until = dataclasses.astuple(self.override)
         text = json.dumps([state, by, reason, since, until, self.serial])
         length = FOREVER / _PER_SECOND if until is None else until - since
@@ -168,6 +181,7 @@ class OverrideRequest:
         )
 
     def starting_at(self, now: float) -> Override:
+        """Return the override that this request makes at `now`, in seconds since the epoch."""
         until = None if self.duration is None else now + self.duration / SECOND
         return Override(self.name, self.state, self.by, self.reason, now, until)
 
@@ -305,9 +319,10 @@ def _revision(held: Override | None, serial: int) -> str:
 
 
 def _display_rank(state: State) -> tuple[bool, bool]:
-    """Rank a process's breakers that have one name. The highest is shown.
+    """Return a sort key, for a process that has several breakers of one name.
 
-    One that is not forced open ranks higher, and then one that is not closed.
+    The highest is shown. A breaker that is not forced open ranks highest, because an operator must
+    see that it has not followed. Next comes one that is not closed.
     """
     return state is not State.FORCED_OPEN, state is not State.CLOSED
 

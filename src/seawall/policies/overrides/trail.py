@@ -1,4 +1,12 @@
-"""The audit trail of a registry that has no store."""
+"""`LocalTrail`: the audit trail of a process that has no shared database.
+
+The *audit trail* lists operators' actions, such as forcing a circuit breaker open. `Overrides` (in
+`controller.py`) keeps it here if it has no database to write to. An entry's *source* is where the
+action came from: the dashboard, the HTTP API, the command line or code.
+
+The number of a breaker's latest entry is its *revision*, with which an action can detect that
+somebody else has acted first.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +20,10 @@ MAX_PER_SOURCE = 200
 
 
 class LocalTrail:
-    """Keeps the latest entries in this process's memory."""
+    """Keeps the latest entries in this process's memory.
+
+    A subclass can keep them elsewhere, by overriding `locked`, `entries` and `replace`.
+    """
 
     def __init__(self) -> None:
         self._entries: list[AuditEntry] = []

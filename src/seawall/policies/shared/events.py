@@ -1,4 +1,9 @@
-"""The events of stores and shared policies."""
+"""The events of a shared policy that loses its store, or gets it back.
+
+A circuit breaker, a rate limiter or a bulkhead is *shared* if it has a *store*: a database through
+which processes keep one common state. Users receive these events with `subscribe` on the policy.
+The setting `on_store_error` says what happens to calls in between.
+"""
 
 from dataclasses import dataclass
 

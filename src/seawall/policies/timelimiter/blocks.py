@@ -1,6 +1,9 @@
 """Time limits on a `with` block, and on the whole iteration of an async generator.
 
-Each use has one `Countdown`, which sets the deadline and, in a task, cancels the task on timeout.
+`TimeLimiter.guard()` returns a `TimedBlock`. A `TimeLimiter` that decorates an async generator
+wraps it in a `TimedStream`. Each use has one `Countdown`, which sets the deadline and, in a task,
+cancels the task on timeout. With the setting `inline`, nothing is interrupted, and code can only
+read the deadline.
 """
 
 from collections.abc import Awaitable, Callable
@@ -86,6 +89,7 @@ class TimedStream:
         await self._stream.aclose()
 
     async def _step(self, advance: Callable[[Any], Awaitable[Any]], argument: Any) -> Any:
+        """Get the next item under the deadline. The deadline does not apply between items."""
         limiter, countdown = self._limiter, self._countdown
         if countdown is None:
             countdown = self._countdown = limiter.start_countdown(current_task())

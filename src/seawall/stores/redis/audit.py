@@ -1,4 +1,9 @@
-"""The audit trail in Redis: the arguments and the replies of its two scripts."""
+"""The audit trail in Redis: builds the arguments of its two Lua scripts, and reads the replies.
+
+The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job.
+`RedisStore` calls `to_add` to write an entry, and `read` to list entries. A *group* is the entries
+of one type, such as releases of a breaker from the dashboard. Redis's times are in microseconds.
+"""
 
 import json
 from collections.abc import Callable
@@ -20,7 +25,10 @@ def to_add(entry: NewEntry) -> tuple[list[str], list[bytes]]:
 
 
 def read(query: AuditQuery, run_script: Callable[[list[bytes]], list[bytes]]) -> list[AuditEntry]:
-    """Return the entries that match. `run_script(arguments)` runs `audit_read.lua`."""
+    """Return the entries that match, newest first. `run_script(arguments)` runs `audit_read.lua`.
+
+    The script does not filter, so this reads one page after another until it has enough.
+    """
     found: list[AuditEntry] = []
     before, size = query.before, MAX_PAGE_SIZE if query.filters() else query.limit
     while True:

@@ -1,4 +1,8 @@
-"""`manage.py seawall ...`: the `seawall` command, on the project's store."""
+"""`manage.py seawall ...`: runs the `seawall` command line inside a Django project.
+
+For example, `manage.py seawall worker` runs the project's queues. The command uses the project's
+own database as its *store*, where queues and workflows are kept, so it needs no URL.
+"""
 
 import argparse
 import sys
