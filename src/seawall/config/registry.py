@@ -44,6 +44,8 @@ from seawall.core.policy import Policy
 from seawall.core.settings import Instance
 from seawall.core.unlisted import UnlistedPolicies
 from seawall.policies import CircuitBreaker, Pipeline
+from seawall.policies.breaker.backend import BreakerBackend
+from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.fallback import FallbackLike
 from seawall.policies.kinds import all_kinds, kind_of
 
@@ -213,11 +215,18 @@ class Registry(Accessors, PipelineOwner):
     @property
     def overrides(self) -> "Overrides":
         """Forces breakers into a state: in every process if there is a store, else in this one."""
-        from seawall.config.overrides import RegistryOverrides
+        from seawall.policies.overrides.controller import Overrides
 
         with self.lock:
-            self._overrides = self._overrides or RegistryOverrides(self, self._built_breakers)
-            return self._overrides
+            if (overrides := self._overrides) is None:
+                overrides = Overrides(self._built_breakers, lambda: self.clock)
+                # Through these listeners, each breaker keeps the overrides alive.
+                self.subscribe(lambda _: overrides.apply_all(), PolicyAdded)
+                self.subscribe(
+                    overrides.on_breaker_changed, PolicyAdded, CircuitBreakerStateTransition
+                )
+                self._overrides = overrides
+            return overrides
 
     @property
     def profiles(self) -> tuple[str, ...]:
@@ -371,9 +380,10 @@ class Registry(Accessors, PipelineOwner):
             pipeline._rebind(pipeline._resolve(policy_set) if pipeline in required else None)
         return removed
 
-    def _built_breakers(self) -> list[CircuitBreaker]:
+    def _built_breakers(self) -> list[BreakerBackend]:
         found = self.unlisted.beside(self.policies(CircuitBreaker), CircuitBreaker.kind)
-        return [each for each in found if hasattr(each, "backend")]  # A constructor may be running.
+        # A breaker whose constructor is still running has no backend yet.
+        return [each.backend for each in found if hasattr(each, "backend")]
 
     def _is_in_use(self, policy: Policy[Any]) -> bool:
         return any(policy in (each._layers or ()) for each in self._pipelines)

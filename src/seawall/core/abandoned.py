@@ -68,7 +68,7 @@ class AbandonedWork(Completion):
         future, self.future = self.future, None
         RUNNING.pop(future, None)
         NEEDS_STATE.discard(self)
-        self._run_callbacks()
+        self.mark_done()
 
 
 # All abandoned work of this process, by its future. Never rebound, so it may be imported by name.

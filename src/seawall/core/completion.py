@@ -10,7 +10,7 @@ from typing import Any
 
 
 class Completion:
-    """Work that ends once. A subclass then sets `_is_done`, and calls `_run_callbacks`."""
+    """Work that ends once. A subclass calls `mark_done` when that happens."""
 
     __slots__ = ("_callbacks", "_is_done")
 
@@ -26,9 +26,11 @@ class Completion:
         """Call `fn(self)` on the thread that ends the work, or at once if it has ended."""
         self._callbacks.append(fn)
         if self._is_done:
-            self._run_callbacks()
+            self.mark_done()
 
-    def _run_callbacks(self) -> None:
+    def mark_done(self) -> None:
+        """Record that the work has ended, and run the callbacks that have not run yet."""
+        self._is_done = True
         # Two threads may be here at once. Whichever pops a callback runs it.
         while self._callbacks:
             try:

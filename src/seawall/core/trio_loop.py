@@ -68,8 +68,7 @@ class TrioTask(Completion):
                 self._has_outcome = True
         finally:
             self._ended.set()
-            self._is_done = True
-            self._run_callbacks()
+            self.mark_done()
 
     def cancel(self) -> bool:
         self._scope.cancel()

@@ -65,8 +65,7 @@ class Promise(Completion):
 
     def set_result(self, result: Any) -> None:
         self._result = result
-        self._is_done = True
-        self._run_callbacks()
+        self.mark_done()
 
     def set_exception(self, error: BaseException) -> None:
         self._error = error

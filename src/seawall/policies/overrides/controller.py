@@ -24,8 +24,7 @@ import json
 import os
 import socket
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from threading import Event, RLock
 from typing import NamedTuple
@@ -77,16 +76,20 @@ class _ActiveOverride(NamedTuple):
     ends: int | None
 
 
-class Overrides(ABC):
+class Overrides:
     """Holds circuit breakers in a state that an operator chooses. This is `registry.overrides`.
 
     With a store, an override reaches the whole fleet, and the methods block until the store has
     answered. Without one, it reaches only this process.
 
-    A subclass says which breakers to control. Each process carries out a command only once.
+    `breakers()` returns the breakers to control. Each must call `on_breaker_changed` when its
+    state changes. `clock()` returns the clock to use while there is no store.
     """
 
-    def __init__(self) -> None:
+    def __init__(
+        self, breakers: Callable[[], list[BreakerBackend]], clock: Callable[[], Clock]
+    ) -> None:
+        self._managed_breakers, self._local_clock = breakers, clock
         #: The audit trail while there is no store.
         self.local_trail = LocalTrail()
         self._store: object = None
@@ -206,14 +209,6 @@ class Overrides(ABC):
         self.apply_all()
         return {name: each.override for name, each in sorted(self._active.items())}
 
-    @abstractmethod
-    def managed_breakers(self) -> list[BreakerBackend]:
-        """Return the breakers to control. Each must call `on_breaker_changed` on a transition."""
-
-    @abstractmethod
-    def local_clock(self) -> Clock:
-        """Return the clock to use without a store."""
-
     def detach_store(self) -> None:
         """Stop polling the store. Active overrides last until they expire."""
         if self._monitor is not None and self._loop is not None:
@@ -253,7 +248,7 @@ class Overrides(ABC):
     def apply_all(self) -> None:
         """Apply the overrides to every breaker. This undoes a change by hand to a held breaker."""
         if self._active or self._held or self._pending_commands:
-            managed = self.managed_breakers()
+            managed = self._managed_breakers()
             with self._lock:
                 commands, self._pending_commands = self._pending_commands, {}
                 breakers = {*managed, *self._held}
@@ -329,7 +324,7 @@ class Overrides(ABC):
         self._wake()
         if (monitor := self._monitor) is not None:
             monitor.resume()
-            for other in {*map(self._first_controller_of, self.managed_breakers())} - {self}:
+            for other in {*map(self._first_controller_of, self._managed_breakers())} - {self}:
                 with suppress(StoreUnavailable):
                     other.fetch_from_store(BACKGROUND_TIMEOUT)
                     other.apply_all()
@@ -366,7 +361,7 @@ class Overrides(ABC):
             return _POLL_INTERVAL if self._active else None
         try:
             try:
-                for breaker in self.managed_breakers():
+                for breaker in self._managed_breakers():
                     self._first_controller_of(breaker)
                 self.fetch_from_store(BACKGROUND_TIMEOUT)
             finally:
@@ -384,7 +379,7 @@ class Overrides(ABC):
         process, now = self._describe(), SYSTEM_CLOCK.now()
         text = json.dumps([self._run_id, process.host, process.pid, process.breakers])
         if text != self._last_report or now >= self._report_at:
-            found = reports.reports_of(self.managed_breakers(), with_secret_keys=False)
+            found = reports.reports_of(self._managed_breakers(), with_secret_keys=False)
             if found or self._has_published:
                 self._publish(shared, reports.COLLECTION, json.dumps(found))
             self._has_published = bool(found)
@@ -411,14 +406,14 @@ class Overrides(ABC):
 
     def _describe(self) -> Process:
         """Return this process, with the state of each of its breakers."""
-        states = {each.policy.name: each.state for each in self.managed_breakers()}
+        states = {each.policy.name: each.state for each in self._managed_breakers()}
         return Process(socket.gethostname(), os.getpid(), states)
 
     def _now(self) -> int:
-        return (self._store_clock or self.local_clock()).now()
+        return (self._store_clock or self._local_clock()).now()
 
     def _wall(self) -> float:
-        return self.local_clock().wall() / SECOND
+        return self._local_clock().wall() / SECOND
 
 
 def _log(breaker: BreakerBackend, what: str, cause: Override | None) -> None:

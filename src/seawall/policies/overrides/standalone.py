@@ -12,7 +12,7 @@ A registry applies the overrides to the breakers that it builds from configurati
 
 from weakref import WeakSet, WeakValueDictionary
 
-from seawall.core.clock import SYSTEM_CLOCK, Clock
+from seawall.core.clock import SYSTEM_CLOCK
 from seawall.policies.breaker.backend import BreakerBackend
 from seawall.policies.breaker.events import CircuitBreakerStateTransition
 from seawall.policies.overrides.controller import Overrides
@@ -35,7 +35,7 @@ class _StandaloneOverrides(Overrides):
 
     def __init__(self) -> None:
         self._breakers: WeakSet[BreakerBackend] = WeakSet()
-        super().__init__()
+        super().__init__(self._list_breakers, lambda: SYSTEM_CLOCK)
 
     def add(self, breaker: SharedBreakerBackend) -> None:
         """Control `breaker` from now on. Its first call waits until the overrides are read."""
@@ -45,9 +45,6 @@ class _StandaloneOverrides(Overrides):
         breaker.policy.subscribe(self.on_breaker_changed, CircuitBreakerStateTransition)
         self._attach_store(breaker.store)
 
-    def managed_breakers(self) -> list[BreakerBackend]:
+    def _list_breakers(self) -> list[BreakerBackend]:
         with self._lock:
             return list(self._breakers)
-
-    def local_clock(self) -> Clock:
-        return SYSTEM_CLOCK
