@@ -251,6 +251,7 @@ class Configuration:
         }
 
     def _all_values(self) -> Iterator[tuple[tuple[object, ...], ConfigValue]]:
+        """Yield every written value, with an identity that is the same after a reload."""
         if self._chaos_off:
             yield (CHAOS, "enabled"), self._chaos_off
         for kind, section in self._sections.items():
@@ -306,6 +307,7 @@ class Configuration:
         level: BlockValues,
         rank: int = 0,
     ) -> None:
+        """Convert one written setting into `level`, or add its problems there."""
         try:
             value = self._converter.convert(option, written)
         except InvalidConfigError as error:
@@ -364,6 +366,7 @@ class Configuration:
     def _base_config_error(
         self, kind: PolicyKind, base: ConfigValue, chain: list[ConfigBlock]
     ) -> tuple[str, str]:
+        """Return the message and the fix for a `baseConfig` that cannot be followed."""
         parent = self._config(kind, base.value)
         if parent is None:
             configs = self._sections[kind].configs if kind in self._sections else {}
@@ -376,6 +379,7 @@ class Configuration:
         return f"baseConfig forms a cycle: {' -> '.join(cycle)}", "Remove one of its links."
 
     def _inherit(self, kind: PolicyKind, name: str, block: ConfigBlock) -> InstanceConfig:
+        """Return an instance's configuration: `block`, merged over all that it inherits."""
         levels, problems = self._inherited(kind, name, block)
         values: dict[str, ConfigValue] = {}
         tags = dict(self._common[kind].tags)

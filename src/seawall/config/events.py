@@ -12,6 +12,8 @@ from seawall.core.events import Event
 
 @dataclass(frozen=True)
 class _EntryEvent(Event):
+    """The base of the events about one policy, which is `entry`."""
+
     entry: Any
 
     def __post_init__(self) -> None:

@@ -80,6 +80,7 @@ def _read_yaml(text: str, origin: Origin) -> list[Any]:
 
 
 def _read_toml(text: str, origin: Origin) -> list[Any]:
+    """Parse TOML, and then find the line of each key."""
     import tomllib
 
     # The parser takes quadratic time over the parts of one dotted key.
@@ -112,6 +113,7 @@ def _as_table(tree: dict[str, Any]) -> Table:
 
 
 def _read_properties(text: str, origin: Origin) -> list[Any]:
+    """Parse a .properties file. As in Spring, a line `#---` starts a new document."""
     import javaproperties
 
     tables, line = [Table()], 1

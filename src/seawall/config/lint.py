@@ -97,6 +97,7 @@ def _pair(outer: InstanceConfig, inner: InstanceConfig) -> Iterator[ConfigProble
 
 
 def _never_slow(breaker: InstanceConfig, limiter: InstanceConfig) -> Iterator[ConfigProblem]:
+    """Warn if the time limiter ends a call before the breaker would count it as slow."""
     names = ("slow_call_duration_threshold", "slow_call_rate_threshold")
     written = [name for name in names if name in breaker.values]
     slow, limit = breaker.settings.slow_call_duration_threshold, limiter.settings.timeout_duration
@@ -110,6 +111,7 @@ def _never_slow(breaker: InstanceConfig, limiter: InstanceConfig) -> Iterator[Co
 
 
 def _timeouts_not_recorded(breaker: InstanceConfig) -> Iterator[ConfigProblem]:
+    """Warn if the breaker's list of failures leaves out the time limiter's error."""
     settings, timeout = breaker.settings, TimeLimitExceeded()
     if breaker.problems or settings.record_failure_predicate or not settings.record_exceptions:
         return
@@ -125,6 +127,7 @@ def _timeouts_not_recorded(breaker: InstanceConfig) -> Iterator[ConfigProblem]:
 def _never_enough_calls(
     breaker: InstanceConfig, limiter: InstanceConfig
 ) -> Iterator[ConfigProblem]:
+    """Warn if the rate limiter admits fewer calls than the breaker needs to open."""
     if not breaker.settings.counts_seconds:
         return
     window, needed = breaker.settings.sliding_window_size, breaker.settings.minimum_number_of_calls
@@ -145,6 +148,7 @@ def _never_enough_calls(
 def _waits_exceed_timeout(
     limiter: InstanceConfig, inside: Sequence[InstanceConfig]
 ) -> Iterator[ConfigProblem]:
+    """Warn if the policies inside a time limiter can spend all of its time waiting."""
     waiting, limit = worst_case(inside).waiting, limiter.settings.timeout_duration
     if limit <= waiting < math.inf and waiting:
         labels = " and ".join(each.kind.label for each in inside if worst_case([each]).waiting)
@@ -156,6 +160,7 @@ def _waits_exceed_timeout(
 
 
 def _ignored_anyway(instance: InstanceConfig) -> Iterator[ConfigProblem]:
+    """Warn of an error that is listed to be retried or recorded, and is also ignored."""
     ignored = getattr(instance.settings, "ignore_exceptions", ())
     classes = tuple(each for each in ignored if isinstance(each, type))
     for name in ("retry_exceptions", "record_exceptions"):

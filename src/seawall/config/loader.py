@@ -175,6 +175,7 @@ class Loader:
     def _load_documents(
         self, documents: Sequence[Document], start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments:
+        """Keep the documents that apply, and load their imports, relative to `start`."""
         loaded = LoadedDocuments()
         self._known += [each for each in documents if not needs_profile(each)]
         for document in documents:
@@ -191,6 +192,7 @@ class Loader:
         return loaded
 
     def _is_selected(self, document: Document) -> bool:
+        """Whether the document applies on this platform, and under the active profiles."""
         if not is_on_platform(document, self._context.environ):
             return False
         if self._profiles is None or not needs_profile(document):
@@ -205,6 +207,7 @@ class Loader:
     def _load_imports(
         self, entries: Iterable[ConfigEntry], start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments:
+        """Load each location that `entries` list, and report required ones that are missing."""
         loaded, missing = LoadedDocuments(), list[tuple[ConfigEntry, Location]]()
         for entry in entries:
             try:
@@ -273,6 +276,7 @@ class Loader:
     def _load_variable(
         self, entry: ConfigEntry, location: Location, start: Folder, depth: int, via_profile: bool
     ) -> LoadedDocuments | None:
+        """Load an `env:` import, whose file content is in an environment variable."""
         text, format = self._context.environ.get(location.name), location.format or ".properties"
         if text is None:
             return None
@@ -305,6 +309,7 @@ class Loader:
         return document
 
     def _report_missing(self, entry: ConfigEntry, location: Location, has_others: bool) -> None:
+        """Add the problem for a missing import, unless Spring is set to ignore those."""
         documents = [*self._known, *self._context.variables]
         actions = [
             it.value for each in documents for it in spring_keys(each).get(_ON_NOT_FOUND, ())

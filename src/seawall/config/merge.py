@@ -107,6 +107,7 @@ class MergedConfig:
         self._rank += 1
 
     def _add_entry(self, entry: ConfigEntry) -> None:
+        """Add one entry whose key starts with `resilience4j` or `seawall`."""
         parts = [part for key in entry.path for part in segments(key)]
         if "\ufffd" in entry.key:
             self._report(entry, parts, "the key is not valid UTF-8", "Save the file as UTF-8.")
@@ -120,6 +121,7 @@ class MergedConfig:
             self._require_empty(entry, parts)
 
     def _add_unknown_kind(self, entry: ConfigEntry, parts: list[str]) -> None:
+        """Report an unknown section. It is an error only if it looks like a policy's."""
         if relaxed(parts[1]) in _OTHER_MODULES:
             return
         sections = [*(kind.section for kind in all_kinds()), *WORK_SECTIONS]
@@ -134,6 +136,7 @@ class MergedConfig:
         self._report(entry, parts[:2], message, fix, warning=not is_a_policy)
 
     def _add_to_section(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
+        """Add an entry below a section, by the third part of its key, such as `instances`."""
         section, word = self.sections.setdefault(kind, Section()), relaxed(parts[2])
         is_policy = not isinstance(kind, WorkKind)
         if word in _GROUPS and len(parts) > 3:
@@ -163,6 +166,7 @@ class MergedConfig:
             )
 
     def _add_to_block(self, entry: ConfigEntry, parts: list[str], kind: PolicyKind) -> None:
+        """Add one setting to its instance or config, and create that block if it is new."""
         end = _end_of_name(entry, parts, kind)
         name, rest = ".".join(parts[3:end]), parts[end:]
         section = self.sections[kind]
@@ -245,6 +249,7 @@ def _is_empty(entry: ConfigEntry) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _suggest_setting(kind: PolicyKind, word: str) -> str:
+    """Return the fix for `word`, which is not a setting of this kind."""
     for mistaken, hint in kind.key_hints.items():
         if relaxed(mistaken) == word:
             return hint

@@ -97,6 +97,7 @@ def _loaded(name: str) -> object:
 
 
 def _imported(name: str) -> object:
+    """Import the modules in a dotted name, and return the object, or `None`."""
     *modules, _ = parts = name.split(".")
     # Importing a package's `__main__` would run it as a program.
     if not all(part.isidentifier() and not part.startswith("__") for part in parts):

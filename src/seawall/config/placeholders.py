@@ -88,6 +88,7 @@ class Placeholders:
         return text
 
     def _look_up(self, name: str, trail: tuple[str, ...], depth: int) -> ResolvedValue | None:
+        """Return the value of `name`: a variable, a key of the sources, or a random value."""
         if name in trail:
             cycle = " -> ".join([*trail[trail.index(name) :], name])
             raise UnresolvedPlaceholder(

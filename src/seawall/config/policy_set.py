@@ -137,6 +137,7 @@ class PolicySet:
         return None if instance.budget is None else self.get(BUDGET, instance.budget)
 
     def _build(self, instance: InstanceConfig) -> Policy[Any]:
+        """Create the policy for `instance`, and add it to the set."""
         construct: Any = instance.kind.policy
         sharing: dict[str, Any] = {"store": self.store} if instance.shared else {}
         if instance.budget is not None:

@@ -407,6 +407,7 @@ class Registry(Accessors, PipelineOwner):
             self._pipelines.add(pipeline)
 
     def _bind(self, pipeline: NamedPipeline) -> None:
+        """Give `pipeline` its policies, and build any that are missing. May raise."""
         try:
             with self.lock:
                 try:

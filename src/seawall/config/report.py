@@ -59,6 +59,7 @@ def report(
 
 
 def _instance(instance: InstanceConfig) -> dict[str, Any]:
+    """Describe one policy: each setting's value, and where that value comes from."""
     settings = {}
     for name, option in instance.kind.options.items():
         if written := instance.values.get(name):
@@ -83,6 +84,8 @@ def _setting(value: object, origin: Origin, key: str | None = None) -> dict[str,
 
 
 def _chain(name: str, chain: Sequence[InstanceConfig]) -> dict[str, Any]:
+    """Describe a chain: its kinds, and the upper bounds for one call."""
+
     def bounds(with_retry_after: bool) -> dict[str, float | None] | None:
         if not chain or any(each.problems for each in chain):
             return None

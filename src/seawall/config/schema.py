@@ -44,6 +44,7 @@ def json_schema() -> Schema:
 
 
 def _section(kind: PolicyKind) -> Schema:
+    """Return the schema of one kind's section, such as `resilience4j.retry`."""
     by_name = {
         "type": ["object", "null"],
         "additionalProperties": {"$ref": f"#/definitions/{kind.name}_settings"},
@@ -85,6 +86,7 @@ def _setting(option: SettingSpec) -> Schema:
 
 
 def _values(validator: Validator) -> Schema:
+    """Return the schema of the values that `validator` accepts in a file."""
     if isinstance(validator, validators.Boolean):
         return _or_text({"type": "boolean"}, _any_case("true", "false", "yes", "no", "on", "off"))
     if isinstance(validator, validators.Integer):

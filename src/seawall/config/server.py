@@ -33,6 +33,8 @@ _ADVICE = {
 
 
 class _ServerAddress(NamedTuple):
+    """One parsed URL of the server. `shown` is that URL without credentials, for messages."""
+
     secure: bool
     host: str
     port: int | None
@@ -104,6 +106,7 @@ class ConfigServer:
         return []
 
     def _fetch_from(self, address: _ServerAddress, profiles: Sequence[str]) -> list[Document]:
+        """Ask one address for each label in turn, and return the first documents found."""
         from urllib.parse import quote
 
         origin = Origin(f"config server {address.shown}", remote=True)
@@ -172,6 +175,7 @@ class ConfigServer:
 
 
 def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -> _ServerAddress:
+    """Parse one URL. A user and password become an `Authorization` header."""
     from base64 import b64encode
     from urllib.parse import unquote, urlsplit
 
@@ -197,6 +201,7 @@ def _address(url: str, auth: Sequence[str] | None, headers: Mapping[str, str]) -
 
 
 def _documents(reply: Any, origin: Origin) -> list[Document]:
+    """Convert the server's JSON reply into documents, lowest precedence first."""
     fix = "The URL should be the server's base, without the application and profile."
     malformed = origin.invalid("its reply is not a Spring environment", fix)
     if not isinstance(reply, dict) or not {"propertySources", "profiles"} & reply.keys():

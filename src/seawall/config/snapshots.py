@@ -82,6 +82,7 @@ class FileReader:
         return entry
 
     def _read(self, file: File) -> list[Document]:
+        """Read and parse `file`. On a reload, raise if it looks half written."""
         origin, before = Origin(str(file.shown)), self._before.get(file.path)
         self.exists(file.path)
         text = read_text(file.path, origin)
@@ -140,6 +141,7 @@ def losses(
 
 
 def _snapshot(origin: Origin, format: str, text: str, documents: list[Document]) -> FileSnapshot:
+    """Count the keys of a file that has just been parsed."""
     keys, settings, last_key, last_line = Counter[str](), Counter[str](), "", 0
     for entry in (entry for document in documents for entry in document):
         key = canonical(entry.key)

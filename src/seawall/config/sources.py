@@ -116,6 +116,7 @@ class Sources:
         return contents
 
     def _context(self, reader: FileReader, contents: SourceContents) -> LoadContext:
+        """Read Spring's environment variables, and return what both passes share."""
         try:
             contents.overrides = application_json(contents.environ)
         except InvalidConfigError as error:
@@ -238,6 +239,7 @@ def _record_reply(
     contents: SourceContents,
     last: SourceContents,
 ) -> None:
+    """Note that a server has settings, or else add an error or a warning to `contents`."""
     if count := sum(has_settings([each]) for each in documents):
         contents.server_file_counts[server] = count
     elif server in last.server_file_counts:
@@ -304,6 +306,7 @@ def _working_directory() -> Path:
 
 
 def _checked(source: object) -> File | Mapping[str, Any] | ConfigServer:
+    """Return a user's source, with a path turned into a `File`, or raise `ConfigError`."""
     if isinstance(source, Mapping | ConfigServer):
         return source
     if not isinstance(source, str | os.PathLike):

@@ -111,6 +111,7 @@ class Converter:
             raise entry.invalid(message) from None
 
     def _exceptions(self, validator: Validator, written: Written) -> tuple[Any, ...]:
+        """Convert a list of error names, and report all that are wrong together."""
         found: list[Any] = []
         problems: list[ConfigProblem] = []
         for tail, entry in sorted(written.items(), key=lambda it: (len("".join(it[0])), it[0])):
@@ -213,6 +214,7 @@ def _shown(value: Any, entry: ConfigEntry) -> str:
 
 
 def _wrong(validator: Validator, entry: ConfigEntry) -> ConfigProblem:
+    """Return the problem for a value that is not valid, with the most likely fix."""
     is_indirect = isinstance(entry.value, str) and "${" in entry.value
     shown = f"{_quoted.repr(entry.value)}{', filled in,' if is_indirect else ''}"
     needs_unit = entry.origin == MAPPING and entry.root == "seawall"
@@ -239,6 +241,7 @@ def _nested(validator: Validator, tail: tuple[str, ...], entry: ConfigEntry) -> 
 
 
 def _unmapped(name: str, entry: ConfigEntry, example: str, validator: Validator) -> ConfigProblem:
+    """Return the problem for the name of a class or a function that is not known."""
     shown = _shown(name, entry)
     if name not in entry.value:
         return ConfigProblem(entry.origin, entry.key, f"{shown} is not a known name", unmapped="")

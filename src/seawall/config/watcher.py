@@ -52,6 +52,7 @@ class Watcher:
         self._loop.stop(_STOP_TIMEOUT)
 
     def _check(self) -> int:
+        """Look at the files once, and reload if needed. Returns the wait until the next look."""
         if (reload := self._reload()) is None:
             self.stop()
             return 0

@@ -66,6 +66,7 @@ def _hedged(once: WorstCase, hedge: Any) -> WorstCase:
 
 
 def _retried(once: WorstCase, retry: Any, limiter: Any, with_retry_after: bool) -> WorstCase:
+    """Return the bounds with a retry around `once`. `limiter` is a rate limiter inside it."""
     asked = before_refusal = 0.0
     if limiter is not None:
         # A refused attempt never runs, but is repeated no sooner than the limiter has a permit.

@@ -55,6 +55,7 @@ def read_yaml(text: str, origin: Origin) -> list[Any]:
 
 
 def _fix(rest: str) -> str:
+    """Return the likely fix for a syntax error. `rest` is the text from the error on."""
     character = rest[:1]
     if MAVEN_TOKEN.match(rest):
         return (
@@ -71,6 +72,8 @@ def _fix(rest: str) -> str:
 
 
 class _Reader:
+    """Builds tables from the YAML parser's events, within limits on depth and size."""
+
     def __init__(self, stream: Iterator[Any], origin: Origin) -> None:
         self._stream = stream
         self._origin = origin
@@ -85,6 +88,7 @@ class _Reader:
         return [list(root.values()) if isinstance(root, _Items) else root for root in roots]
 
     def _node(self, event: Any, depth: int) -> Any:
+        """Read the value that starts with `event`: text, `None`, a sequence or a mapping."""
         if depth > MAX_DEPTH:
             raise too_deep(self._at(event))
         if isinstance(event, events.AliasEvent):
@@ -110,6 +114,7 @@ class _Reader:
         return value
 
     def _alias(self, event: Any) -> Any:
+        """Return the value that `*name` refers to, and count its size against the limit."""
         if event.anchor not in self._anchors:
             fix = "Define the anchor above it, or put quotes around a value that starts with *."
             raise self._error(event, "an alias refers to itself or to no anchor", fix)
@@ -128,6 +133,7 @@ class _Reader:
         return items or []
 
     def _mapping(self, depth: int) -> Table:
+        """Read a mapping. Its own keys win over those that `<<` merges in."""
         table, merged = Table(), list[Any]()
         while not isinstance(event := next(self._stream), events.MappingEndEvent):
             key = self._node(event, depth)

@@ -59,6 +59,7 @@ class AbandonedWork(Completion):
         self.may_overlap = may_overlap
 
     def _finish_after_parts(self, _: object = None) -> None:
+        """End this work if all its parts are done. Otherwise run again when one of them ends."""
         for part in tuple(self.parts):
             if not part.done():
                 part.add_done_callback(self._finish_after_parts)
@@ -177,6 +178,7 @@ def timeouts_in(error: BaseException | None) -> list[TimeLimitExceeded]:
 
 
 def _with_causes(error: BaseException | None) -> list[BaseException]:
+    """Return `error`, the errors that caused it, and the members of any group among them."""
     # Not `__context__`: a call made in an `except` block has an earlier call's error there.
     found = [] if error is None else [error]
     for each in found:

@@ -62,6 +62,7 @@ def describe(duration: int) -> str:
 
 
 def _parse(text: str) -> int:
+    """Return the nanoseconds of a number with a unit, or of an ISO 8601 duration."""
     match = re.fullmatch(_WITH_UNIT, text)
     if match and match[3] in _UNITS:
         whole, fraction, unit = match.groups("")

@@ -73,6 +73,7 @@ class _ChainedFuture(Future[Any]):
         return self._source.running()
 
     def _finish(self, source: Future[Any]) -> None:
+        """Release the permits, and then copy the outcome of `source`."""
         try:
             _release(source, self._permits)
         finally:

@@ -59,6 +59,7 @@ class Gate(GateHooks, Guard):
         return self, rest
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        """Return one link for this gate, and for up to two gates directly inside it."""
         gate, rest = self.merge_adjacent(rest)
         if shape not in _LINKS:
             inner = chain(rest, shape)
@@ -74,6 +75,7 @@ class Gate(GateHooks, Guard):
     def stream_layer(
         self, unfinished: UnfinishedResult, rest: Sequence[Guard]
     ) -> tuple[Guard | None, Sequence[Guard]]:
+        """Return a layer that keeps the call's ticket while the returned stream is read."""
         gate, rest = self.merge_adjacent(rest)
         permits = unfinished.permits
         # Merging makes a new gate each time, so such a gate is recognised by its type.
@@ -132,6 +134,7 @@ class GateContext(Block):
             self.ticket = yield from as_steps(self.gate.admit(self._args, self._kwargs))
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
+        """Report the block's outcome to the gate. The error is never suppressed."""
         gate, ticket = self.gate, self.ticket
         if ticket is UNTRACKED:
             return False

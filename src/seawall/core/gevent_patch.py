@@ -106,6 +106,7 @@ class _Replacements:
         return self._known[id(old)][1]
 
     def _build(self, old: Any) -> Any:
+        """Return gevent's equivalent of `old`, or `old` itself if it needs none."""
         kind = type(old)
         # A lock that is held stays, because its holder must release that same lock.
         if kind is NativeLock and not old.locked():

@@ -166,6 +166,7 @@ class PolicyKind:
                 raise ConfigError(f"{name!r} must have only letters, digits and underscores")
 
     def _check_telemetry(self) -> None:
+        """Raise `ConfigError` unless `events`, `measures` and `series` are valid."""
         for event in self.events:
             is_event = isinstance(event, type) and issubclass(event, Event)
             if not (is_event and hasattr(event, "kind") and hasattr(event, "type")):

@@ -56,6 +56,7 @@ def kind_of_type(cls: type) -> ResultKind | None:
 
 
 def _detect_kind(cls: type) -> ResultKind | None:
+    """Decide from the methods of `cls` which kind of unfinished work it is, if any."""
     if cls is GeneratorType:
         return ResultKind.GENERATOR
     if cls is AsyncGeneratorType:
@@ -96,6 +97,7 @@ def is_grpc_aio(cls: type) -> bool:
 
 
 def _is_ready_for_use(result: Any, kind: ResultKind) -> bool:
+    """Whether this object is an ordinary result, although its class suggests otherwise."""
     if kind is ResultKind.GENERATOR:
         # A started generator may expect `send`, which a new generator around it would reject.
         return inspect.getgeneratorstate(result) != inspect.GEN_CREATED

@@ -76,6 +76,7 @@ def follow(
 def _follow_future(
     layers: Sequence[Layer], unfinished: UnfinishedResult, fn: Fn, awaited: bool
 ) -> Any:
+    """Keep the permits until the future is done. Raises if a policy needs more than that."""
     future, unfinished.result = unfinished.result, None
     held = hold_until_done(future, unfinished.permits)
     # A coroutine function that returns a future could have awaited it, and chose not to.
@@ -150,6 +151,7 @@ def _is_generator_expression(result: Any) -> bool:
 def _check_can_guard(
     layer: Layer, fn: Fn, shape: Shape, unfinished: UnfinishedResult, permits: Any
 ) -> None:
+    """Release the permits and raise `UnguardedResult` if `layer` cannot guard the stream."""
     try:
         layer.check_function(fn, shape)
     except TypeError:

@@ -170,6 +170,8 @@ def _items(items: Any) -> Any:
 
 
 def _async_items(items: Any) -> Any:
+    """Return an async generator over `items`, which may be a plain or an async iterable."""
+
     async def generator() -> AsyncStream:
         if isinstance(items, AsyncIterable):
             try:

@@ -56,6 +56,7 @@ class TrioTask(Completion):
         trio.lowlevel.spawn_system_task(self._run, coroutine, name="seawall-task", context=context)
 
     async def _run(self, coroutine: Awaitable[Any]) -> None:
+        """The task's body: await `coroutine`, keep its outcome, and run the callbacks."""
         try:
             with self._scope:
                 try:

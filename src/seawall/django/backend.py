@@ -87,6 +87,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
             self.queue(task.queue_name)
 
     def enqueue(self, task: Any, args: Any, kwargs: Any) -> Any:
+        """Store the task as a job, send Django's signal, and return the `TaskResult`."""
         self.validate_task(task)
         args, kwargs = as_json(args), as_json(kwargs)
         now, run_after = self._store.clock.wall() / SECOND, task.run_after
@@ -131,6 +132,7 @@ class Backend(BaseTaskBackend):  # type: ignore[misc]
             yield BorrowedStore(store.engine, store.description, store.namespace, lambda _: borrow)
 
     def check(self, **kwargs: Any) -> list[Any]:
+        """Return this backend's problems, for `manage.py check`."""
         title, problems = f"TASKS[{self.alias!r}]", []
         if not apps.is_installed("seawall.django"):
             message = f"{title} needs 'seawall.django' in INSTALLED_APPS."

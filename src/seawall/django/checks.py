@@ -38,6 +38,7 @@ def _unknown_keys() -> Iterator[Any]:
 
 
 def _database_problems(connection: Any) -> Iterator[Any]:
+    """Yield warnings if this database cannot be a store, or is likely to be locked."""
     if connection.vendor == "sqlite" and connection.is_in_memory_db() and under_test.is_active():
         return
     if reason := why_unusable(connection):

@@ -86,6 +86,7 @@ class DjangoStore(LazyStore):
         )
 
     def own_target(self) -> Store:
+        """Return the test's store, or else one for the database that the settings name now."""
         if under_test.is_active():
             if not apps.is_installed("seawall.django"):
                 raise ConfigError("for tests, add 'seawall.django' to INSTALLED_APPS")

@@ -52,6 +52,7 @@ def url_of(connection: Any) -> str | Path:
 
 
 def _postgres_url(database: dict[str, Any]) -> str:
+    """Return the URL for one PostgreSQL entry of `DATABASES`."""
     given = database["OPTIONS"]
     options = {k: str(v) for k, v in given.items() if k not in _NOT_FOR_LIBPQ and v is not None}
     if role := given.get("assume_role"):

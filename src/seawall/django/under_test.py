@@ -103,6 +103,8 @@ def store_for_policies() -> Store:
 
 
 class _PolicyStore:
+    """A temporary SQLite store for shared policies, which is emptied for each new test."""
+
     lock = threading.Lock()
 
     def __init__(self) -> None:
@@ -131,6 +133,7 @@ def after_migrate(alias: str) -> None:
 
 @cache
 def _install_hooks() -> None:
+    """Lend each job the test's connections, and close stores before a database is dropped."""
     hooks.install(lambda queue, task: {}, lambda execution: lend_connections())
     destroy = BaseDatabaseCreation.destroy_test_db
 

@@ -91,6 +91,7 @@ class Campaign:
                 raise TypeError(f"{name_of(callback)} is a coroutine function; await run_async")
 
     def _steps(self) -> Steps[None]:
+        """The main loop: wait to be elected, lead, and start again, until stopped."""
         clock = self._election.clock
         while True:
             # Stored before the flag is read, so that `stop` cannot miss it.

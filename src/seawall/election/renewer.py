@@ -46,6 +46,7 @@ class LeaseRenewer:
             yield Park(SYSTEM_CLOCK, self._released, SYSTEM_CLOCK.now() + RELEASE_TIMEOUT)
 
     def _run(self) -> None:
+        """The thread's body: renew during the term, and release once the work has stopped."""
         try:
             self._renew_while_active()
             self._emit_end()
@@ -58,6 +59,7 @@ class LeaseRenewer:
             self._released.set()
 
     def _renew_while_active(self) -> None:
+        """Renew at each interval, and sooner after a failure, until the term ends."""
         term, lease, clock = self._term, self._handle.lease, self._election.clock
         interval, ended = int(lease * RENEW_FRACTION), Signal()
         term._on_end(ended.set)

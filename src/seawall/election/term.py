@@ -86,6 +86,7 @@ class Term:
         return await wait(self._sleep(duration))
 
     def _sleep(self, duration: DurationLike | None) -> Steps[bool]:
+        """The waiting of `sleep` and `sleep_async`. Returns whether the term is still active."""
         clock, ended, wake_at = self._clock, Signal(), None
         if duration is not None:
             wake_at = clock.now() + nanos(Duration().check("duration", duration))

@@ -270,6 +270,7 @@ class Watchdog:
         return self._command is not None
 
     def _stop(self) -> None:
+        """Signal the descendants, and wait until they end or their time is up."""
         if not self._signal:
             # Either the status has been sent, or the command will run again in the next term.
             self._must_report_status = False
@@ -328,6 +329,7 @@ class Watchdog:
             self._receive()
 
     def _receive(self) -> None:
+        """Read the leader's latest deadline and signal, or note that the channel has closed."""
         received = b""
         with suppress(ConnectionError):
             while chunk := os.read(self._channel, 4096):

@@ -204,6 +204,7 @@ class Health(Emitter):
         return HealthReport(status, results, draining)
 
     def _add_workers_check(self) -> None:
+        """Add the built-in check `workers`, unless the user has a check of that name."""
         # A long job looks the same as a hung one, so this check must not fail a probe.
         settings = CheckSettings(critical=False, groups=())
         with self.lock:

@@ -114,6 +114,7 @@ class Fallback(Guard):
             _check_signature(handler, fn)
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        """Return the link that makes the call, and calls a handler if it fails."""
         inner = chain(rest, shape)
 
         def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:

@@ -130,6 +130,7 @@ def standard(
 
 
 def _merged(keyword: str, defaults: Mapping[str, Any], given: object) -> dict[str, Any]:
+    """Return `defaults`, updated with the dict that the user passed as `keyword`."""
     if given is None:
         return dict(defaults)
     if not isinstance(given, Mapping):
@@ -168,6 +169,7 @@ def _timeouts(timeout: object, attempt_timeout: object, attempts: int) -> tuple[
 
 
 def _register(registry: PolicyHolder, policies: list[Policy[Any]]) -> None:
+    """Add all of `policies` to the registry, or none if it has one of their names."""
     if not (hasattr(registry, "add") and hasattr(registry, "find")):
         raise ConfigError(f"registry must be a Registry, not a {type(registry).__name__}")
     for policy in policies:

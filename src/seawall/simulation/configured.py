@@ -110,6 +110,7 @@ def _pool(instance: InstanceConfig, clock: Clock) -> Guard:
 
 
 def _notes_on(instance: InstanceConfig) -> Sequence[str]:
+    """Return a sentence for each way in which the model differs from this policy."""
     left_out = [instance.values[name].key for name in _functions(instance)]
     left_out += [each.key for each in instance.problems if each.unmapped is not None]
     notes = []

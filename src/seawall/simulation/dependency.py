@@ -39,6 +39,7 @@ class Dependency:
         self._serve()
 
     async def call(self, key: int) -> int:
+        """Wait for a worker and for the latency. Raises if the queue is full or the call fails."""
         self.received += 1
         conditions = self._conditions
         if self._busy >= conditions.capacity and len(self._queue) >= conditions.backlog:

@@ -58,6 +58,7 @@ def load_scenario(path: str | Path, **overrides: Any) -> Scenario:
 
 
 def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin]]:
+    """Yield each item of the list `incidents`, with its place in the file."""
     listed = top.get("incidents")
     if not listed:
         return
@@ -77,6 +78,7 @@ def _incident_tables(top: Table, origin: Origin) -> Iterator[tuple[Table, Origin
 def _read(
     table: Table, known: Mapping[str, SettingSpec], origin: Origin, skip: str = ""
 ) -> dict[str, Any]:
+    """Return the converted values of `table`. Each key but `skip` must be in `known`."""
     for key, _, line in table.rewritten:
         raise origin._replace(line=line).invalid("it is written twice", key=key)
     by_spelling, values = {relaxed(name): each for name, each in known.items()}, {}
@@ -96,6 +98,7 @@ def _read(
 
 
 def _value(setting: SettingSpec, text: Any, key: str, where: Origin) -> Any:
+    """Convert the text of one key, or raise an error that names its line."""
     rule = setting.validator
     if not isinstance(text, str):
         raise where.invalid(f"it must be {rule.expects}", key=key)

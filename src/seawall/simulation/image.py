@@ -79,6 +79,7 @@ def plot(reports: Mapping[str, Report], path: str | Path) -> None:
 
 
 def _draw(axes: Any, title: str, report: Report) -> None:
+    """Draw one report's column of charts."""
     calls, load, latency, *limit = axes
     drawn, total = columns(report, _COLUMNS), report.total
     edges = [*(column.part.start for column in drawn), report.scenario.frame.duration]

@@ -137,6 +137,7 @@ class Report:
         return self._recovery()[0]
 
     def _recovery(self) -> tuple[Recovery, float | None]:
+        """Return `recovery` and `time_to_recover`, which are computed together."""
         if (span := self.scenario.incident_span) is None:
             return Recovery.NO_INCIDENT, None
         end, usual, before = span[1], self.scenario.normal, self.before_incidents

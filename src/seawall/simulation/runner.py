@@ -114,6 +114,7 @@ class _Simulation:
             last_good.subscribe(lambda _: _STALE.set(True), LastGoodServed)
 
     def finish(self) -> Report:
+        """Run the scenario to its end, one slice at a time, and return the report."""
         loop, dependency = self._loop, self._dependency
         for start, _, conditions in self._scenario.stages():
             loop.schedule(start, dependency.change, conditions)
@@ -175,6 +176,7 @@ class _Simulation:
         self._schedule_next_arrival()
 
     async def _call(self, number: int, function: Callable[[int], Awaitable[Any]], key: int) -> None:
+        """Make one guarded call, and count its outcome in the slice in which it arrived."""
         loop = self._loop
         started, outcome = loop.now, Outcome.LATE
         try:

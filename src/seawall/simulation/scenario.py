@@ -133,6 +133,7 @@ class Scenario:
         return min(each.start for each in self.incidents), end
 
     def _check(self) -> None:
+        """Raise `ConfigError` if the run is too long or too large, or misses an incident."""
         duration = self.frame.duration
         for name in ("duration", "patience"):
             if getattr(self.frame, name) > _MAX_SECONDS:

@@ -94,6 +94,7 @@ def show(console: Console, reports: Mapping[str, Report]) -> None:
 
 
 def _table(reports: Mapping[str, Report]) -> Table:
+    """Return the table of totals, with one column for each report."""
     table = Table("", box=None, pad_edge=False, padding=(0, 2))
     for title in reports:
         table.add_column(Text(printable(title)), justify="right", overflow="fold")
@@ -154,6 +155,7 @@ def _bars(chart: _Chart, values: Sequence[float], top: float, blocks: str) -> It
 
 
 def _axis(report: Report, drawn: Sequence[Column], ascii_only: bool) -> Iterator[Text]:
+    """Yield two lines for below the charts: where the incidents are, and the times."""
     normal_mark, incident_mark = ("-", "=") if ascii_only else ("─", "━")
     incidents, line = report.scenario.incidents, Text("  incidents".ljust(_LABEL_WIDTH))
     for part, seconds in drawn:

@@ -112,6 +112,8 @@ class Adapter:
 
 
 class _AsyncAdapter(Adapter):
+    """The base for connections that only a coroutine can use."""
+
     def run(self, work: Work[T]) -> T:
         raise ConfigError(
             f"conn is an asynchronous {type(self.conn).__name__}: use the method that ends in "
@@ -130,6 +132,8 @@ class _OnCallersThread(Adapter):
 
 
 class _Sqlite3(_OnCallersThread):
+    """A `sqlite3.Connection`."""
+
     engine, paramstyle = "sqlite", "qmark"
 
     def _cursor(self) -> Any:
@@ -139,6 +143,8 @@ class _Sqlite3(_OnCallersThread):
 
 
 class _Psycopg(Adapter):
+    """A blocking connection of psycopg 3."""
+
     engine, paramstyle = "postgresql", "numeric_dollar"
 
     def execute(self, text: str, values: list[Any]) -> Any:
@@ -151,6 +157,8 @@ class _Psycopg(Adapter):
 
 
 class _AsyncPsycopg(_AsyncAdapter):
+    """An `AsyncConnection` of psycopg 3."""
+
     engine, paramstyle = "postgresql", "numeric_dollar"
 
     async def execute(self, text: str, values: list[Any]) -> Any:
@@ -163,6 +171,8 @@ class _AsyncPsycopg(_AsyncAdapter):
 
 
 class _Psycopg2(Adapter):
+    """A connection of psycopg2."""
+
     engine, paramstyle = "postgresql", "format"
 
     def _cursor(self) -> Any:
@@ -170,6 +180,8 @@ class _Psycopg2(Adapter):
 
 
 class _Asyncpg(_AsyncAdapter):
+    """A connection of asyncpg."""
+
     engine, paramstyle = "postgresql", "numeric_dollar"
 
     def execute(self, text: str, values: list[Any]) -> Any:
@@ -221,6 +233,8 @@ class _SqlAlchemyConnection(_OnCallersThread):
 
 
 class _SqlAlchemySession(_OnCallersThread):
+    """A SQLAlchemy session. The work runs on the session's current connection."""
+
     engine = None
 
     def run(self, work: Work[T]) -> T:
@@ -228,6 +242,8 @@ class _SqlAlchemySession(_OnCallersThread):
 
 
 class _AsyncSqlAlchemy(_AsyncAdapter):
+    """SQLAlchemy's async session or connection. The work runs through its `run_sync`."""
+
     engine = None
 
     async def run_async(self, work: Work[T], store: Store) -> T:

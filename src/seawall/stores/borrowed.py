@@ -81,6 +81,7 @@ class BorrowedStore(SqlStore):
             raise self.timeout_error(timeout) from None
 
     def _in_savepoint(self, conn: Any, body: Callable[[Execute], T]) -> T:
+        """Run `body` in a savepoint, so that an error undoes only its own statements."""
         adapter = adapt(conn)
 
         def execute(sql: str, parameters: Parameters) -> Rows:

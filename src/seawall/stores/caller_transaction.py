@@ -38,6 +38,8 @@ _TAKE_WRITE_LOCK = "DELETE FROM {versions} WHERE 0"
 
 
 class _ConnectionState(NamedTuple):
+    """What is known of the caller's connection. `commits_later` is false for autocommit."""
+
     #: SQLite's file, or PostgreSQL's `_DATABASE_IDENTITY`.
     database: tuple[Any, ...]
     in_transaction: bool
@@ -187,6 +189,7 @@ def _in_sqlite(
 def _write_to_sqlite(
     store: SqlStore, pending: Sequence[Schema], statements: Sequence[Statement], adapter: Adapter
 ) -> Steps[list[Rows]]:
+    """Create the `pending` tables and run `statements`, in the caller's transaction."""
     # A transaction that has read cannot wait for the write lock, so the first statement writes.
     if not adapter.in_transaction:
         yield Query(adapter, "BEGIN IMMEDIATE")

@@ -20,6 +20,8 @@ from seawall.core.waits import Park, Signal, Steps, block, wait
 
 
 class _ThreadState(local):
+    """What the engines need to know about the operation that runs on this thread."""
+
     #: The nanoseconds that this thread's operation was queued while no other operation succeeded.
     #: Engines subtract them from their timeouts. So each caller waits for one timeout if the store
     #: does not answer, but nobody times out in a long queue that is moving.
@@ -58,6 +60,7 @@ class StoreCall:
         return await wait(self._run_on_pool())
 
     def _run_on_pool(self) -> Steps[Any]:
+        """The caller's side: queue the operation, and wait for its outcome or the timeout."""
         self._lock, self._done, self._caller_gave_up = Lock(), Signal(), False
         self._error = None
         started_at = self._submitted_at = SYSTEM_CLOCK.now()
@@ -91,6 +94,7 @@ class StoreCall:
         return min(soon, deadline or soon)
 
     def _run(self) -> None:
+        """The pool's side: run the operation, and give the outcome to the caller or to `_undo`."""
         if self._caller_gave_up:
             return
         threads = self._threads

@@ -126,6 +126,7 @@ def _converted(stored: LimiterRecord, kind: AlgorithmCode, rate: Rate) -> RateAl
 
 
 def _from_record(stored: LimiterRecord, rate: Rate) -> RateAlgorithm:
+    """Load a stored record into an algorithm of the record's own kind."""
     algorithm = _ALGORITHMS[stored.kind](rate)
     algorithm.paused_until = stored.paused_until
     algorithm.spare = [(at, permits) for at, permits in stored.spare]
@@ -140,6 +141,7 @@ def _from_record(stored: LimiterRecord, rate: Rate) -> RateAlgorithm:
 
 
 def _to_record(algorithm: RateAlgorithm, kind: AlgorithmCode, rate: Rate) -> LimiterRecord:
+    """Return the record to store for `algorithm`. `rate.origin` is the current time."""
     limit, period, now = rate
     idle_at = algorithm.idle_at(rate, now)
     match algorithm:

@@ -203,6 +203,7 @@ class PostgresStore(SqlStore):
         return [catalog.INHERIT_RIGHTS] if self._translator.schema else []
 
     def _listen(self, on_notification: Callable[[str], None], stopped: Event) -> None:
+        """The body of the thread that receives notifications. It reconnects until stopped."""
         while not stopped.is_set():
             pause = _LISTEN_AGAIN_AFTER
             with (
@@ -246,6 +247,7 @@ class PostgresStore(SqlStore):
     def _exchange(
         self, statements: Sequence[Statement], timeout: int, *, writes: bool
     ) -> list[Rows]:
+        """Run `statements` as one transaction, in one round trip."""
         commands = [self._command(*statement) for statement in statements]
 
         def attempt(connection: PostgresConnection, deadline: int) -> list[Rows]:
@@ -286,6 +288,7 @@ class PostgresStore(SqlStore):
                 raise self._translate_error(error) from None
 
     def _translate_error(self, error: psycopg.Error) -> StoreUnavailable:
+        """Return seawall's error for one of psycopg's."""
         # The lines after the first may quote a row.
         reason = str(error).strip().partition("\n")[0]
         if isinstance(error, psycopg.errors.UndefinedTable):

@@ -63,6 +63,8 @@ _CONFIGURE_SESSION = """SELECT count(set_config(name, value, false)) FROM (VALUE
 
 
 class _DriverConnection(psycopg.Connection[Any]):
+    """psycopg's connection, without its clean-up at garbage collection."""
+
     def __del__(self, *_: Any) -> None:
         """libpq's handle closes itself, except in a forked child, where it must not."""
 
@@ -112,6 +114,7 @@ class PostgresConnection:
             raise
 
     def _set_up(self) -> None:
+        """Enter pipeline mode, configure the session, and find out if there is a pooler."""
         # One result that it cannot hold would fail every commit of a worker, for ever.
         encoding = self._driver.info.parameter_status("server_encoding")
         if encoding not in ("UTF8", "SQL_ASCII"):
@@ -252,6 +255,7 @@ class PostgresConnection:
             self._selector.modify(self._pg.socket, selectors.EVENT_READ)
 
     def _receive(self, deadline: int) -> list[pq.abc.PGresult]:
+        """Read the results of the request in flight, or raise its first error."""
         pg, results = self._pg, self._results
         while True:
             while pg.is_busy():
@@ -287,6 +291,7 @@ def _oids(values: Sequence[Any]) -> list[int]:
 
 
 def _encode(values: Sequence[Any]) -> list[bytes | None]:
+    """Return the parameters in PostgreSQL's text format."""
     encoded: list[bytes | None] = []
     for value in values:
         if isinstance(value, str):

@@ -143,6 +143,7 @@ class PostgresPool:
     def _acquire_tested(
         self, deadline: int, limit: int, is_urgent: bool = False
     ) -> PostgresConnection:
+        """Return a connection that works. One that may have been lost is tested first."""
         while True:
             connection = self._acquire_any(deadline, limit, is_urgent)
             now = connection.taken_at = time.monotonic_ns()
@@ -161,6 +162,7 @@ class PostgresPool:
                 return connection
 
     def _acquire_any(self, deadline: int, limit: int, is_urgent: bool) -> PostgresConnection:
+        """Take an idle connection, open one if there are fewer than `limit`, or wait."""
         opening: Future[None] | None = None
         connect_error: BaseException | None = None
         with self._lock:
@@ -201,6 +203,7 @@ class PostgresPool:
         return opening
 
     def _open(self, opening: Future[None]) -> None:
+        """The body of a thread that opens one connection, and adds it to the idle ones."""
         started_at = time.monotonic_ns()
         try:
             connection = open_connection(self._options)
@@ -290,6 +293,7 @@ class PostgresPool:
             self._writers.put(None)
 
     def after_fork(self) -> None:
+        """Start with no connections. The constructor also uses this."""
         self._lock = RLock()
         self._changed = Condition(self._lock)
         # One item for each further writer. `threading.Semaphore` is several times slower.

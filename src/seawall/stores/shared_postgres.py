@@ -62,6 +62,7 @@ class PostgresSharedState(SqlSharedState):
     def _apply_batch(
         self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> list[LimiterResult]:
+        """Run `ops` in one statement. The server answers with a list of numbers, as text."""
         store = self._ready(timeout)
         if self._new_rows >= NEW_ROWS_PER_SWEEP:
             self._sweep_if_due(timeout)

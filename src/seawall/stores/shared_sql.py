@@ -148,6 +148,7 @@ class SqlSharedState(SharedState):
     def apply_limiter_ops(
         self, spec: LimitSpec, ops: Sequence[LimiterOp], timeout: int
     ) -> Sequence[LimiterResult | None]:
+        """Read the keys' records, apply `ops` in Python, and write back those that changed."""
         collection = f"meters:{spec.name}"
         seen = self.read(collection, list({op.key for op in ops}), timeout)
         states = {
@@ -187,6 +188,7 @@ class SqlSharedState(SharedState):
         return key_count.keys
 
     def lease_permits(self, claim: PermitClaim, timeout: int) -> PermitGrant | None:
+        """Read the bulkhead's holders, apply `claim` in Python, and write them back."""
         seen = self.read("bulkheads", (claim.name,), timeout)
         record = seen.records.get(claim.name)
         stored = {} if record is None else json.loads(record.text)
@@ -260,6 +262,7 @@ class SqlSharedState(SharedState):
     def _swap(
         self, collection: str, seen: RecordSnapshot, records: Mapping[str, SharedRecord]
     ) -> Statement:
+        """Return the statement that writes `records`, if they have not changed since `seen`."""
         rows = []
         for name, record in records.items():
             old = seen.records.get(name)

@@ -19,6 +19,8 @@ from seawall.core.waits import release
 
 
 class _ManualTimer:
+    """A timeout that calls `fire` when the clock reaches `when`."""
+
     def __init__(self, clock: "ManualClock", when: int, fire: Callable[[], object]) -> None:
         self.clock, self.when, self.fire = clock, when, fire
         self.cancelled = False

@@ -143,6 +143,7 @@ def _with_children(plan: Plan) -> Iterator[Plan]:
 def _check_invariant(
     rehearsal: Rehearsal, invariant: Callable[[Rehearsal], object], loop: asyncio.Runner
 ) -> Exception | None:
+    """Return why this run is wrong, or `None` if it has ended and the invariant holds."""
     if rehearsal.status not in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
         errors = "; ".join(rehearsal.record.errors)
         return AssertionError(f"the run is still {rehearsal.status} with no fault left: {errors}")

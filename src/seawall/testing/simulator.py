@@ -68,6 +68,8 @@ class _RehearsalDecision(Decision):
 
 @dataclass(eq=False)
 class _SimulatedRun:
+    """One run, with all that the database and a worker would hold for it."""
+
     workflow: Any
     id: str
     #: What comes before and after the name of a step, in a `Site`.
@@ -140,6 +142,7 @@ class Simulator:
         return self._epoch + self._clock.now()
 
     def _run_to_end(self) -> None:
+        """Make decisions until no run has any left. The clock jumps over each wait."""
         while self._ready or self._wake_at:
             if not self._ready:
                 self._clock._move(max(min(self._wake_at.values()) - self._now(), 0))
@@ -176,6 +179,7 @@ class Simulator:
                 self._on_wait(run, entry)
 
     def _start_child(self, parent: _SimulatedRun, child: NewChild) -> None:
+        """Start a child workflow, or the run for one item of a list."""
         link = child.start["parent"]
         step, spec = link["step"], parent.plan.child_specs[link["step"]]
         index = f"[{link['index']}]" if spec.each else ""
@@ -223,6 +227,7 @@ class Simulator:
             run.outcomes, self._ready[run] = outcomes, None
 
     def _run_agent(self, agent: Agent) -> StepOutcome:
+        """Call the user's step or undo function, and return the outcome."""
         agent.begin(self._clock)
         context = copy_context()
         try:

@@ -232,6 +232,7 @@ def _is_network_error_from(error: BaseException, *class_names: str) -> bool:
 
 
 def _wait_on_path(path: tuple[BaseException, ...], now: float) -> float | None:
+    """Return the first wait that an error asks for, from the outermost wrapper inwards."""
     for error in path:
         try:
             registration = registration_of(error)

@@ -93,6 +93,7 @@ def registration_of(error: BaseException) -> Registration | None:
 
 
 def _apply_rule(error: BaseException) -> Classification | Wrapper | None:
+    """Return what the rule for this error's class says, or `None` if no rule knows it."""
     rule = _rule_for(type(error))
     if rule is None or isinstance(rule, Classification):
         return rule

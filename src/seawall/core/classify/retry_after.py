@@ -76,6 +76,7 @@ def _milliseconds(text: object) -> float | None:
 
 
 def _read_text(text: str) -> float | datetime | None:
+    """Parse a header's value: seconds, an HTTP date, or a duration such as `1.5s`."""
     if re.fullmatch(_NUMBER, text):
         return float(text)
     if len(text) > _MAX_DATE_LENGTH:

@@ -150,6 +150,7 @@ def _aws_wrapper(error: Any) -> Wrapper:
 
 
 def _grpc_error(error: Any) -> Classification:
+    """Classify a gRPC error by its status code."""
     code, details = error.code().name, error.details() or ""
     if code == "INTERNAL" and details == "Exception serializing request!":
         return MALFORMED

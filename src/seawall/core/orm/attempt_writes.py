@@ -36,6 +36,7 @@ class _AttemptWrites:
         self.written: set[Any] = set()
 
     def clean_up(self, error: Exception) -> None:
+        """Roll back the attempt's own transactions, and mark `error` if a retry is unsafe."""
         self.written.update(each for each, count in self.changes.items() if _changes(each) != count)
         for each in filter(_in_transaction, self.own):
             with suppress(Exception):  # The connection is broken, and the server has rolled back.

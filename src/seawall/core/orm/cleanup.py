@@ -64,6 +64,7 @@ class MovedCall:
     def _close(
         self, watch: sessions.SessionWatch | None, unfinished: UnfinishedResult | None
     ) -> None:
+        """Close the sessions of a call that returned. If strict, raise if that loses writes."""
         self.leftovers = sessions.close(watch)
         if self._strict and any(each.lost_writes for each in self.leftovers):
             if unfinished is not None:

@@ -103,6 +103,7 @@ def has_uncommitted_writes(session: Any, written: set[Any] | None = None) -> boo
 
 
 def _has_written(connection: Any, written: set[Any] | None) -> bool:
+    """Whether the connection's open transaction has written. True if that is unknown."""
     try:
         driver = connection.connection.dbapi_connection
         if getattr(driver, "autocommit", None) is True:

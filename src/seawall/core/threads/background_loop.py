@@ -91,6 +91,7 @@ class BackgroundLoop(ThreadOwner):
             thread.join(timeout / SECOND)
 
     def _start(self, delay: int | None) -> None:
+        """Start the thread, unless it runs or the loop was stopped. The caller holds the lock."""
         if self._is_running or self._is_stopped:
             return
         # Set first, because starting a thread can run the garbage collector, which can call `wake`.
@@ -106,6 +107,7 @@ class BackgroundLoop(ThreadOwner):
             raise
 
     def _run(self, wakeups: "SimpleQueue[None]", delay: int | None) -> None:
+        """The thread's body: wait, call `work`, and repeat until stopped or idle."""
         while True:
             with suppress(Empty):
                 wakeups.get(timeout=(_IDLE_TIMEOUT if delay is None else delay) / SECOND)

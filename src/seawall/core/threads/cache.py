@@ -37,6 +37,7 @@ class _ThreadCache(ThreadOwner):
         inbox.put(call)
 
     def _run(self, inbox: "queue.SimpleQueue[OffloadedCall]") -> None:
+        """One thread's body: run the calls that arrive in `inbox`, and end when idle for long."""
         idle = self._idle  # A greenlet survives a fork, and must not join the child's list.
         while True:
             try:

@@ -49,6 +49,7 @@ class BoundedThreadPool(ThreadOwner):
                 self._queue.put(_end_if_idle)
 
     def _run(self, queue: "SimpleQueue[Callable[[], None]]") -> None:
+        """One thread's body: run the queued functions, and end when idle for long."""
         # The queue is replaced at a fork, which a greenlet survives, and when gevent patches.
         while True:
             try:

@@ -94,6 +94,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             return self._take(CURRENT.get())
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[CallSample]:
+        """Take a permit, wait for one up to `max_wait_duration`, or raise `BulkheadFull`."""
         controller, level, waiter = self._controller, CURRENT.get(), Waiter()
         max_wait = deadline.within_deadline(nanos(self.current_settings.max_wait_duration))
         with self.lock:
@@ -134,6 +135,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
             self._finish_when_idle(ticket, signal, None)
 
     def on_error(self, ticket: CallSample, error: BaseException) -> None:
+        """Decide what `error` says about the dependency's load, and end the call."""
         settings, signal = self.current_settings, LoadSignal.UNRELATED
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         try:
@@ -181,6 +183,7 @@ class AdaptiveBulkhead(Policy[AdaptiveBulkheadSettings], Gate):
         return call
 
     def _finish(self, call: CallSample, signal: LoadSignal) -> None:
+        """Release the call's permit, update the limit, and admit waiting calls."""
         controller = self._controller
         with self.lock:
             if call not in self._running:  # It started before a fork.

@@ -53,6 +53,7 @@ class BreakerGate(Gate):
     _successes: DurationRecorder
 
     def on_success(self, ticket: Ticket, result: Any) -> Steps[None] | None:
+        """Record a call that returned. It may still count as slow, or as a failure."""
         phase, started = ticket
         clock = self._now
         duration = clock() - started
@@ -74,6 +75,7 @@ class BreakerGate(Gate):
         return None
 
     def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
+        """Record a call that raised. A cancelled call counts only if it was slow or timed out."""
         phase, started = ticket
         threshold = self._machine.settings.slow_call_duration_threshold
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)

@@ -69,6 +69,7 @@ class KeyedBreaker(KeyedPolicy[CircuitBreakerSettings], BreakerGate):
         self.transition_to(State.CLOSED)
 
     def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        """Return a ticket at once if the key's circuit is closed. Otherwise return `Steps`."""
         keys, key_of = self._keys, self.key_of
         key = self.key if key_of is None else key_of(*args, **kwargs) if kwargs else key_of(*args)
         circuit = keys.circuits.get(key)

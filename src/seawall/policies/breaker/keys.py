@@ -76,6 +76,7 @@ class KeyCircuit(BreakerBackend):
             self.table.on_changed(self)
 
     def record(self, phase: Phase, duration: int, failed: bool, slow: bool) -> None:
+        """Count a call. A failed or slow one also puts the key back in the table."""
         if not (failed or slow):
             return super().record(phase, duration, failed, slow)
         with self.policy.lock:

@@ -45,6 +45,7 @@ def classify_error(settings: CircuitBreakerSettings, error: Exception) -> CallOu
 
 
 def _classify_leaf(settings: CircuitBreakerSettings, error: Exception) -> CallOutcome:
+    """Classify one error that is not a group, and that the settings do not ignore."""
     if isinstance(error, _LOCAL_REJECTIONS):
         # The dependency was never called, so the rejection says nothing about its health.
         named = names_class_of(error, settings.record_exceptions, Rejected)

@@ -53,6 +53,7 @@ class KeyedBulkhead(KeyedPolicy[BulkheadSettings]):
         return BulkheadMetrics(*self._keys.get(self.fixed_key()).read(), self._keys.count_in_use())
 
     def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        """Take a free permit of the call's key, or else return `Steps` that wait for one."""
         key_of = self.key_of
         key = self.key if key_of is None else key_of(*args, **kwargs) if kwargs else key_of(*args)
         backend = self._keys.local.get(key)

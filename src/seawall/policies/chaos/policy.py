@@ -125,6 +125,7 @@ class Chaos(Policy[ChaosSettings], Gate):
         return self.try_admit() is None
 
     def admit(self, args: Args, kwargs: Kwargs) -> Steps[Any]:
+        """Delay the call, fail it, or both, at random and at the configured rates."""
         if not self._is_on():
             return UNTRACKED
         settings, random = self.current_settings, self.clock.random

@@ -44,6 +44,7 @@ class Hedge(HedgeBase):
             )
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        """Return the link that races the attempts of a call. Plain functions run on threads."""
         inner = chain(rest, shape)
         if shape is Shape.COROUTINE:
             return self._async_link(inner)
@@ -63,6 +64,8 @@ class Hedge(HedgeBase):
         return link
 
     def _async_link(self, inner: Link) -> Link:
+        """Return the link for coroutines, whose attempts run in tasks."""
+
         def launch(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             return start_task(inner(fn, args, kwargs))
 

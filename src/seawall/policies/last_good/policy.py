@@ -33,6 +33,8 @@ from seawall.policies.repeatable import Repeatable
 
 
 class _CachedResult(NamedTuple):
+    """A stored result."""
+
     # When its call started: the result is known to be no older than that.
     as_of: int
     result: Any
@@ -89,6 +91,7 @@ class LastGood(Policy[LastGoodSettings], Interceptor):
             raise self._key_error(fn, "self")
 
     def intercept(self, call: Call) -> Steps[Any]:
+        """Make the call and store its result. If it fails, return the stored result."""
         key, started = self._key_of(call.function, call.args, call.kwargs), self.clock.now()
         try:
             result = yield call

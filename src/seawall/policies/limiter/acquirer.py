@@ -1,7 +1,21 @@
-"""How a rate limiter's callers wait for permits.
+"""`PermitAcquirer`: makes the callers of a rate limiter wait for their permits.
 
-Most algorithms reserve permits for a time in the future, and the caller sleeps until then. The
-`semaphore` algorithm takes no reservations, so its callers queue and take turns.
+Each `RateLimiter` has one. Most algorithms reserve permits for a time in the future, and the caller
+sleeps until then (`by_reservation`). The `semaphore` algorithm reserves nothing ahead, so its
+callers queue and take turns (`in_turn`). Times are in nanoseconds.
+
+- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
+  of its own.
+- A *reservation* is the answer to a request for permits: whether they were granted, and when they
+  may be used.
+- The *permit store* counts the permits, in this process or in a *store*: a database that processes
+  share.
+- A *refund* returns permits that were not used. A sleeping caller may then *advance*: move its
+  reservation to an earlier time.
+- A *pause* grants nothing for a time, as after a 429 response.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`). `Park` waits until another thread sets a waiter, or until a given
+  time.
 """
 
 from collections.abc import Hashable, Iterator
@@ -19,7 +33,7 @@ from seawall.policies.wait_queue import Waiter, WaitQueue
 
 
 class _RefundWaiter(Waiter):
-    """A sleeping caller. It is set when a refund may let it have its permits sooner."""
+    """A sleeping caller. It is woken early if a refund may let it have its permits sooner."""
 
     __slots__ = ("may_advance", "rank")
 
@@ -50,6 +64,7 @@ class _KeyWaiters(WaitQueue[_RefundWaiter]):
             self.move_to_end(other)
 
     def offer_refund(self, may_advance: bool) -> None:
+        """Wake the first caller. `may_advance` tells it to look for refunded permits."""
         if (first := self.wake_first()) is not None:
             first.may_advance |= may_advance
 
@@ -57,8 +72,8 @@ class _KeyWaiters(WaitQueue[_RefundWaiter]):
 class PermitAcquirer:
     """Gets permits from a permit store, and makes the caller wait until they are due.
 
-    So a granted reservation that it returns may be used at once. `waiting` counts the callers that
-    are waiting now.
+    When a method returns a granted reservation, the caller may use it at once. `waiting` counts the
+    callers that are waiting now.
     """
 
     __slots__ = ("_clock", "_lock", "_permit_store", "_refunds", "_sleepers", "turns", "waiting")

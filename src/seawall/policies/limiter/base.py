@@ -1,4 +1,21 @@
-"""The base classes of the rate limiter, which its views and groups are written against."""
+"""The base classes of the rate limiter: `BaseLimiter`, `PermitSpec` and `PermitGate`.
+
+`RateLimiter` extends both `BaseLimiter` and `PermitGate`. A *view* of a limiter, such as
+`limiter.for_key("acme")`, is only a `PermitGate`, and takes its permits from the limiter. Views
+(`quota.py`) and groups of limiters (`group.py`) import this file and not `policy.py`, which avoids
+an import cycle.
+
+- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
+  of its own. `NO_KEY` stands for a call without one.
+- A *reservation* is the answer to a request for permits: whether they were granted, and when they
+  may be used.
+- The *permit store* counts the permits, in this process or in a *store*: a database that processes
+  share. The *acquirer* makes callers wait for them.
+- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
+  by returning a *ticket*, which it gets back when the call ends.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -63,6 +80,7 @@ class BaseLimiter(Policy[RateLimiterSettings]):
         return store.reserve_unkeyed(permits)
 
     def _acquire_for(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        """Wait up to `max_wait` nanoseconds for permits, or raise `RequestNotPermitted`."""
         return self.confirm((yield from self._request(key, permits, max_wait)))
 
     def _request(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
@@ -74,6 +92,7 @@ class BaseLimiter(Policy[RateLimiterSettings]):
         return self.acquirer.by_reservation(key, permits, max_wait)
 
     def _check_request(self, permits: int) -> None:
+        """Raise `InvalidRequest` if the algorithm could never grant this many permits at once."""
         settings = self.settings
         if permits > settings.limit_for_period and settings.algorithm in _CANNOT_BORROW:
             self.emit(RateLimiterFailedAcquire, permits)
@@ -140,6 +159,7 @@ class PermitGate(Gate):
         return self.limiter.acquirer.refund(ticket)
 
     def _max_wait(self) -> int:
+        """Return the nanoseconds that a call may wait for permits, within any time limit."""
         settings = self.limiter.settings
         if settings.has_default_timeout and not self.permit_spec.waits_by_default:
             return 0

@@ -1,4 +1,19 @@
-"""Groups the rate limiters of a pipeline, so that a call takes permits from all or from none."""
+"""Groups the rate limiters of a pipeline, so that a call takes permits from all or from none.
+
+Suppose that a call needs a permit of two limiters, and the second rejects it. The first must get
+its permit back, because the call never ran. So when a pipeline is built, `group_limiters` replaces
+adjacent limiters with one `LimiterGroup`. Each limiter is then a *member* of that group.
+
+- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
+  of its own.
+- A *reservation* is the answer to a request for permits: whether they were granted, and when they
+  may be used. A *quote* asks for that answer, and takes no permits.
+- A *layer* is one policy of a pipeline. The first layer is the *outermost*.
+- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
+  by returning a *ticket*, which it gets back when the call ends.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`).
+"""
 
 from collections.abc import Hashable, Sequence
 from itertools import dropwhile, takewhile
@@ -55,10 +70,9 @@ class _PermitRequest:
 class LimiterGroup(Gate):
     """Adjacent limiters as one gate.
 
-    A permit that is held while its call waits for another limiter would be used in a later period
-    than it was counted in. So a call waits for one limiter at a time, and holds nothing else
-    meanwhile. Then all the others must grant at once. Calls take turns at this, in order of
-    arrival.
+    A call waits for one limiter at a time, and holds no other permit meanwhile. Such a permit would
+    be used in a later period than the one that counted it. After that wait, all the other limiters
+    must grant at once, or the call tries again. Calls take turns at this, in order of arrival.
     """
 
     def __init__(self, members: list[PermitGate]) -> None:
@@ -71,6 +85,7 @@ class LimiterGroup(Gate):
         register_after_fork(self)
 
     def admit(self, args: Args, kwargs: Kwargs) -> Any:
+        """Take every member's permits. Returns the ticket, or `Steps` if the call must wait."""
         demands: list[_Demand] = []
         taken: list[Reservation] = []
         try:
@@ -130,6 +145,7 @@ class LimiterGroup(Gate):
         return self._tickets(reservations, args)
 
     def _tell_outer_groups(self, error: RequestNotPermitted) -> None:
+        """Mark `error` as a rejection, so that the groups further out refund the call."""
         group = self.outer
         while group is not None:
             group._rejected_inside.add(error)
@@ -161,6 +177,7 @@ class LimiterGroup(Gate):
                 yield from member.on_error(own_ticket, error) or ()
 
     def _take_all(self, queue_key: Hashable, requests: list[_PermitRequest]) -> Steps[None]:
+        """Wait for a turn, and then until all limiters grant together. Raises on a timeout."""
         if queue_key not in self._turns and (yield from self._take_now(requests)) is None:
             return
         turns, turn = self._turns, Turn([request.permits for request in requests])
@@ -193,6 +210,7 @@ class LimiterGroup(Gate):
     def _await_turn(
         self, turn: Turn, requests: list[_PermitRequest], wanted: list[int]
     ) -> Steps[None]:
+        """Wait to be first in the queue. Raises at once if `wanted` could not come in time."""
         quotes: dict[_PermitRequest, Reservation] = {}
         for request, permits in zip(requests, wanted, strict=True):
             permit_store = request.limiter.permit_store

@@ -1,7 +1,17 @@
-"""The backend of a rate limiter, which counts its permits.
+"""The *permit store* of a rate limiter: the object that counts its permits.
 
-`LocalPermitStore` counts in this process, and `shared/limiter.py` counts in a store. Durations and
-times are nanoseconds.
+`PermitStore` is the interface that `RateLimiter` uses. `LocalPermitStore` counts in this process,
+with the algorithms of `core/rate_algorithms.py`. `shared/limiter.py` counts in a *store*: a
+database that processes share. Times are in nanoseconds.
+
+- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
+  of its own.
+- To *reserve* is to take permits for now or for a later time. The caller then waits until that
+  time.
+- A *batch* is some permits of the current period that are set aside, so that calls can take them
+  without the lock.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`). The local methods never wait, and return their result with `ready`.
 """
 
 from collections.abc import Callable, Hashable
@@ -246,12 +256,14 @@ class LocalPermitStore:
             self._unkeyed.permits += sum(tokens)
 
     def _exceeds_max_keys(self, key: Hashable) -> bool:
+        """Whether `key` is new, and the table of keys is full."""
         keys = self._keys
         if key is NO_KEY or keys is None or len(keys) < self._max_keys:
             return False
         return keys.get(key) is None
 
     def _with_state(self, key: Hashable, use: Callable[[RateAlgorithm, Rate, int], T]) -> Steps[T]:
+        """Call `use(state, rate, now)` with the key's algorithm state, under the lock."""
         with self._lock:
             rate, now = self._rate, self._now()
             if self._keys is not None:

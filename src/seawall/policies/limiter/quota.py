@@ -1,4 +1,23 @@
-"""The operations on a rate limiter's permits, and its views for one key or with a weight."""
+"""`Quota`: the public methods of a rate limiter, such as `acquire`, `pause` and `for_key`.
+
+`RateLimiter` inherits them. So does a *view*, which `for_key`, `keyed_by` and `weighted` return. A
+view has no permits of its own. It says which key's permits a call takes from the limiter, and how
+many (its `permit_spec`).
+
+- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
+  of its own.
+- A *reservation* is the answer to a request for permits: whether they were granted, and when they
+  may be used.
+- To *settle* is to correct an estimate after the call: unused permits are *refunded*, and extra
+  ones are *charged*. To *drain* is to discard the permits that are free.
+- The *permit store* counts the permits, in this process or in a *store*: a database that processes
+  share.
+- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
+  by returning a *ticket*, which it gets back when the call ends. Here the ticket is the
+  reservation.
+- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
+  in a task (`core/waits.py`). `block` runs it on a thread, and `wait` in a task.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -164,6 +183,7 @@ class Quota(PermitGate):
         return self._drain_on(ticket, error) if isinstance(error, Exception) else None
 
     def _drain_on(self, ticket: Reservation, outcome: Any) -> Steps[None]:
+        """Drain the call's key if the user's `drain_permissions_on_result` accepts `outcome`."""
         should_drain = self.limiter.settings.drain_permissions_on_result
         try:
             drains = should_drain is not None and bool(should_drain(outcome))
@@ -174,6 +194,7 @@ class Quota(PermitGate):
             yield from self._drain(ticket.key)
 
     def _settle_by_result(self, ticket: Reservation, result: Any) -> Steps[None]:
+        """Settle the call with the permits that the user's `actual(result)` reports."""
         if self.permit_spec.actual is None:
             return
         try:
@@ -247,8 +268,9 @@ class PermitBlock(GateContext):
         self._actual: int | None = None
 
     def settle(self, permits: int) -> None:
-        """Report the permits really used. The difference is refunded or charged when the block
-        ends.
+        """Report the permits that were really used.
+
+        The difference is refunded or charged when the block ends.
         """
         self._actual = _USED.check("the permits actually used", permits)
 

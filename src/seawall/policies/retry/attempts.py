@@ -60,6 +60,7 @@ class Attempt(Block):
         return ready(None)
 
     def on_exit(self, error: BaseException | None) -> Steps[bool]:
+        """Report the attempt's outcome, and suppress its error if another attempt follows."""
         self.has_ended = True
         self._credit_scope.__exit__()
         state = self._state
@@ -94,6 +95,7 @@ class Attempts(Iterator[Attempt], AsyncIterator[Attempt]):
         return attempt
 
     def _advance(self) -> Steps[Attempt | None]:
+        """Wait, and return the next attempt. Returns `None` if no attempt follows."""
         if self._last is not None:
             if not self._last.has_ended:
                 raise RuntimeError("put the work of each attempt inside `with attempt:`")

@@ -78,6 +78,7 @@ class Retry(RetryBase):
     def _repeat(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
+        """Make attempts until `RetryState` stops them. `inner` is the link that makes one."""
         # For speed, `state` is usually created only after a failure. It is needed from the start if
         # a success has to be examined (`success_counter` is `None`), or if `_needs_state` says so.
         if state is None and (self.success_counter is None or (NEEDS_STATE and _needs_state())):
@@ -113,6 +114,7 @@ class Retry(RetryBase):
     async def _repeat_async(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> Any:
+        """The same loop as `_repeat`, for coroutines."""
         if state is None and (self.success_counter is None or (NEEDS_STATE and _needs_state())):
             state = RetryState(self, fn, args, kwargs)
             if state.budget is not None:
@@ -146,6 +148,7 @@ class Retry(RetryBase):
     def _stream_attempts(
         self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs, state: RetryState | None = None
     ) -> StreamAttempts:
+        """Yield the attempts at a generator, for as long as the last one is to be retried."""
         state = state or RetryState(self, fn, args, kwargs, can_return=False)
         is_first = True
         while True:

@@ -123,6 +123,7 @@ class SharedBreakerBackend(BreakerBackend):
         return self.client.is_synced and not self.client.is_down
 
     def admit(self) -> Steps[Ticket]:
+        """Admit or reject a call. If it could be a probe, first ask the store for one."""
         if not self.client.is_synced:
             yield from self.first_sync()
         if not self.run(self._wait_for_probe):

@@ -155,6 +155,7 @@ class SharedKeyCircuits(KeyCircuits):
                 del self._changed[next(iter(self._changed))]
 
     def transition(self, key: Hashable, target: State) -> None:
+        """Move one key to `target` by hand, and wait until the store has the change."""
         circuit = self.get(key, is_forced=True)
         assert isinstance(circuit, SharedKeyCircuit)
         with self.parent.policy.lock:

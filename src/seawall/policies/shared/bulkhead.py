@@ -70,6 +70,7 @@ class SharedBulkheadBackend(BulkheadBackend):
         self._poll_interval = _MIN_POLL_INTERVAL
 
     def acquire(self, max_wait: int) -> Steps[None]:
+        """Join the local queue, ask the store for permits, and wait up to `max_wait`."""
         policy, client, pool, waiter = self.policy, self.client, self.pool, Waiter()
         give_up_at = policy.clock.now() + max_wait
         with policy.lock:

@@ -59,6 +59,8 @@ Undo: TypeAlias = Callable[[Any], None]
 
 
 class _Request(Signal):
+    """One queued request. Its signal is set when it has a reply, or when an outage starts."""
+
     __slots__ = ("is_abandoned", "payload", "reply", "undo")
 
     def __init__(self, payload: Any, undo: Undo | None) -> None:
@@ -180,6 +182,7 @@ class StoreClient(Member):
         self._loop.flush(0 if self.is_down else until)
 
     def sync_outage_state(self) -> None:
+        """Enter or leave an outage, to match the monitor. Entering one ends every wait."""
         policy, now, reason = self._policy, SYSTEM_CLOCK.now(), self.monitor.reason
         with policy.lock, self._lock:
             is_down = self.monitor.unresponsive_for >= self.timeout

@@ -121,6 +121,7 @@ class SharedPermitStore:
         return False
 
     def reserve(self, key: Hashable, permits: int, max_wait: int) -> Steps[Reservation]:
+        """Ask the store for `permits` that are due within `max_wait`."""
         client, share, reply = self.client, self._share, None
         op = LimiterOp(_name_of(key), OpCode.RESERVE, permits, max_wait // MICROSECOND)
         is_connected = not (client.is_down or client.monitor.is_suspended)
@@ -142,6 +143,7 @@ class SharedPermitStore:
         return _UncountedReservation(key, permits, False, wait, 0, outage_error=error)
 
     def take(self, key: Hashable, max_permits: int) -> Steps[tuple[Reservation, int]]:
+        """Take up to `max_permits` that are free now. Also returns how long they are valid."""
         op = LimiterOp(_name_of(key), OpCode.TAKE, max_permits)
         reply = yield from self._request(op, undo=partial(self._undo, op))
         if isinstance(reply, LimiterResult):

@@ -236,6 +236,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             )
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        """Return the link that runs a call on the pool, and waits for its result."""
         inner = chain(rest, Shape.PLAIN)
 
         def run_on_pool(fn: Fn, args: Args, kwargs: Kwargs) -> Steps[Future[Any]]:
@@ -256,6 +257,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
         return async_link if shape is Shape.COROUTINE else link
 
     def _start(self, call: OffloadedCall) -> None:
+        """Accept the call, or raise `BulkheadFull`."""
         with self.lock:
             is_accepted = not self._closed and self._assign(call)
             if is_accepted:
@@ -313,6 +315,7 @@ class ThreadPoolBulkhead(Policy[ThreadPoolBulkheadSettings]):
             task = self._run(task) if isinstance(task, OffloadedCall) else self._wait_for_call(task)
 
     def _run(self, call: OffloadedCall) -> OffloadedCall | _IdleThread | None:
+        """Run one call on this thread, and return what `_next_task` gives it to do next."""
         if not call.future.set_running_or_notify_cancel():
             return self._next_task()
         self.emit(BulkheadCallPermitted)

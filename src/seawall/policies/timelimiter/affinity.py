@@ -81,6 +81,7 @@ class AffinityTimeLimiter(TimeLimiter):
         self._inline_functions: set[object] = set()
 
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
+        """Run the call inline if it is bound to this thread, and otherwise on another."""
         search = _ReachableObjects()
         if search.is_bound(fn, args, kwargs) or (
             self._inline_functions and _code_of(fn) in self._inline_functions
@@ -225,6 +226,7 @@ class _ReachableObjects:
         return None if self._has_reached_installed_code else _Binding.ALWAYS
 
     def _visit_function(self, function: FunctionType) -> None:
+        """Queue a function's closure and, for the application's code, its globals."""
         self._add(vars(function).get("__wrapped__"))
         for cell in function.__closure__ or ():
             try:
@@ -238,6 +240,7 @@ class _ReachableObjects:
             self._add(*map(function.__globals__.get, names), *(function.__defaults__ or ()))
 
     def _visit_object(self, value: Any, cls: type) -> _Binding | None:
+        """Queue the attributes of any other object. Returns its binding, if it has one."""
         try:
             attributes = object.__getattribute__(value, "__dict__")
         except AttributeError:

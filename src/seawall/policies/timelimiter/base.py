@@ -98,6 +98,7 @@ class TimeLimiterBase(Policy[TimeLimiterSettings]):
                 del timeout  # The traceback holds this frame, which must not hold the error.
 
     def _record(self, countdown: Countdown, error: BaseException | None) -> None:
+        """Count the call as a success, a timeout or a failure, and emit its event."""
         timeout = error if isinstance(error, TimeLimitExceeded) and countdown.owns(error) else None
         if timeout is not None and timeout.abandoned is not None:
             countdown.keep_active_until_done(timeout.abandoned)

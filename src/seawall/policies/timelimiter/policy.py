@@ -60,6 +60,7 @@ class TimeLimiter(TimeLimiterBase):
             )
 
     def build_link(self, shape: Shape, rest: Sequence[Guard]) -> Link:
+        """Return the link that runs a function of this shape under the time limit."""
         inner = chain(rest, shape)
         # A pool already runs the call elsewhere, and waits for it no longer than the deadline.
         pooled = bool(rest) and rest[0].offloads_calls
@@ -103,6 +104,8 @@ class TimeLimiter(TimeLimiterBase):
             del call  # An error's traceback holds this frame, which must not hold the error.
 
     def _async_link(self, inner: Link, pooled: bool) -> Link:
+        """Return the link for coroutines. One that may not be cancelled gets its own task."""
+
         async def link(fn: Fn, args: Args, kwargs: Kwargs) -> Any:
             cancels = self.current_settings.cancel_running_future
             countdown = self.start_countdown(current_task() if cancels and not pooled else None)

@@ -94,6 +94,7 @@ class NodeLocator(Locator):
     """For one server or a cluster. Any node of a cluster names the owner in a MOVED reply."""
 
     def connect(self, deadline: int) -> Any:
+        """Try each known node in turn, and follow MOVED replies, until one owns the keys."""
         waiting, errors = list(self._nodes), dict[Address, BaseException]()
         while True:
             address = waiting.pop(0)
@@ -122,6 +123,7 @@ class NodeLocator(Locator):
                     self._set_nodes(self._nodes[0], nodes)
 
     def _connect_to(self, address: Address) -> Any:
+        """Connect to one node. If it passes the handshake, it is the primary."""
         connection = self._url.server.build(address)
         with _closed_on_error(connection):
             connection.connect()
@@ -134,6 +136,7 @@ class NodeLocator(Locator):
         return connection
 
     def _cluster_nodes(self, connection: Any, asked: Address) -> list[Address]:
+        """Ask a node for all nodes of its cluster. A single server has none."""
         try:
             ranges = request(connection, "CLUSTER", "SLOTS")
         except exceptions.ResponseError:
@@ -161,6 +164,7 @@ class SentinelLocator(Locator):
         self._must_locate = True
 
     def connect(self, deadline: int) -> Any:
+        """Connect to the primary. After a failure, first ask the sentinels where it is."""
         if self._must_locate or self.primary is None:
             try:
                 self._locate(deadline)
@@ -190,6 +194,7 @@ class SentinelLocator(Locator):
         self._locate(SYSTEM_CLOCK.now() + SECOND)
 
     def _locate(self, deadline: int) -> None:
+        """Ask each sentinel in turn, until one names the primary."""
         nodes = self._nodes
         for address in nodes:
             try:
@@ -203,6 +208,7 @@ class SentinelLocator(Locator):
                 return
 
     def _ask_sentinel(self, address: Address) -> Address:
+        """Return the primary that one sentinel names, and learn the other sentinels from it."""
         try:
             with self._borrow(address, self._connector) as connection:
                 found = request(

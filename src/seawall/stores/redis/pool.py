@@ -152,6 +152,7 @@ class RedisPool:
         self._close_idle()
 
     def _acquire(self, deadline: int) -> Any:
+        """Return an idle connection that still leads to the primary, or else a new one."""
         while True:
             try:
                 connection = self._idle.pop()

@@ -112,6 +112,7 @@ def _read(url: str) -> RedisUrl:
 
 
 def _connector(given: dict[str, Any], is_secure: bool, written: list[str]) -> Connector:
+    """Return the connector for these options. `written` names those in the URL's query."""
     options = {**_DEFAULTS, **given, **_FIXED}
     if not all(0 < options[name] < math.inf for name in _TIMEOUTS):
         raise _invalid("has a timeout that is not a positive number of seconds")
@@ -141,6 +142,7 @@ def _for_sentinels(
     password: str | None = None,
     ssl: str | None = None,
 ) -> Connector:
+    """Return the connector for the sentinels, which have their own user and password."""
     is_secure = _flag(ssl, is_secure)
     kept = ("socket_", "ssl_") if is_secure else ("socket_",)
     options = {name: value for name, value in given.items() if name.startswith(kept)}
