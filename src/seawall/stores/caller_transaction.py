@@ -46,7 +46,7 @@ class _ConnectionState(NamedTuple):
     commits_later: bool
 
 
-class _OnConnection(NamedTuple):
+class OnConnection(NamedTuple):
     """A `Wait` for work on the caller's connection, in the way that its library requires."""
 
     store: SqlStore
@@ -78,7 +78,7 @@ def commits_later(store: SqlStore, conn: Any) -> Steps[bool]:
     """Whether a write through `conn` waits for the caller's commit."""
     if store.ignores_conn:
         return False
-    result: bool = yield _OnConnection(store, conn, partial(_commits_later, store))
+    result: bool = yield OnConnection(store, conn, partial(_commits_later, store))
     return result
 
 
@@ -94,11 +94,11 @@ def batch_in_transaction(
         if schema.feature not in store._current:
             yield store.call(partial(store.ensure, schema))
     if not ignores_conn:
-        state = yield _OnConnection(store, conn, partial(_read_state, store))
+        state = yield OnConnection(store, conn, partial(_read_state, store))
         yield from _require_same_database(cast("PostgresStore", store), state.database)
         if state.commits_later:
             work = partial(_execute_all, store, leases.checked_at_commit(statements))
-            results: list[Rows] = yield _OnConnection(store, conn, work)
+            results: list[Rows] = yield OnConnection(store, conn, work)
             return results[: len(statements)]
     return (yield from store.steps(partial(store.batch, statements)))
 
@@ -162,7 +162,7 @@ def _in_sqlite(
     store: "SqliteStore", conn: Any, schemas: Sequence[Schema], statements: Sequence[Statement]
 ) -> Steps[list[Rows]]:
     """The SQLite part of `batch_in_transaction`. The caller may hold the only write lock."""
-    state: _ConnectionState = yield _OnConnection(store, conn, partial(_read_state, store))
+    state: _ConnectionState = yield OnConnection(store, conn, partial(_read_state, store))
     [file] = state.database
     if Path(file).resolve() != store.path:
         raise ConfigError(f"conn is open on {file or 'memory'}, but the store is {store.path}")
@@ -182,7 +182,7 @@ def _in_sqlite(
     if not state.commits_later:
         return (yield from store.steps(partial(store.batch, statements)))
     work = partial(_write_to_sqlite, store, pending, statements)
-    results: list[Rows] = yield _OnConnection(store, conn, work)
+    results: list[Rows] = yield OnConnection(store, conn, work)
     return results
 
 

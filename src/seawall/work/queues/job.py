@@ -17,6 +17,8 @@ from seawall.core.audit import ActionKeywords
 from seawall.core.durations import SECOND, DurationLike, describe
 from seawall.core.errors import SeawallError, TimeLimitExceeded
 from seawall.core.waits import Steps, block, wait
+from seawall.stores.joined import call_joined
+from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED
 from seawall.work.execution import without_slot
 from seawall.work.jobs import actions, records
@@ -67,14 +69,11 @@ class Job(Generic[R_co]):
 
     def record(self) -> JobRecord:
         """Read everything that the store has about the job, or raise `JobNotFound`."""
-        record = records.find_job(self.queue.store, self.id)
-        if record is None or record.queue != self.queue.name:
-            raise self._not_found()
-        return record
+        return block(call_joined(self.queue.store, self._record))
 
     async def record_async(self) -> JobRecord:
         """Like `record`, for a coroutine."""
-        return await wait(self.queue.store.steps(self.record))
+        return await wait(call_joined(self.queue.store, self._record))
 
     def result(self, timeout: DurationLike | None = None) -> R_co:
         """Wait for what the task returned, through retries and store outages.
@@ -94,7 +93,7 @@ class Job(Generic[R_co]):
 
         A running job is asked to stop and is not retried, but it may still succeed.
         """
-        task = self.record().task
+        task = self._record(self.queue.store).task
         state = actions.apply_to_job(self.queue.store, "cancel", self.queue.name, self.id, **who)
         cancelled = state is JobState.CANCELLED
         if cancelled:
@@ -116,6 +115,12 @@ class Job(Generic[R_co]):
     async def delete_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `delete`, for a coroutine."""
         return await wait(self.queue.store.steps(partial(self.delete, **who)))
+
+    def _record(self, store: SqlStore) -> JobRecord:
+        record = records.find_job(store, self.id)
+        if record is None or record.queue != self.queue.name:
+            raise self._not_found()
+        return record
 
     def _result(self, timeout: DurationLike | None) -> Steps[R_co]:
         limit = max_wait(timeout)
@@ -144,7 +149,7 @@ class Job(Generic[R_co]):
             name = f"the stored result of job {self.id} of task {task!r}"
             return True, data if converter.is_plain else converter.load(data, name)
         # A dead job may be retried between the two reads.
-        if state in _FAILED and (record := self.record()).state in _FAILED:
+        if state in _FAILED and (record := self._record(store)).state in _FAILED:
             cause = f": {record.error}" if record.state is JobState.DEAD else ""
             raise JobFailed(
                 f"job {self.id} of task {record.task!r} is {record.state}{cause}", record=record

@@ -25,6 +25,7 @@ from seawall.core.errors import ConfigError
 from seawall.core.settings import Duration, Integer
 from seawall.core.waits import Steps, block, wait
 from seawall.stores.base import Store
+from seawall.stores.joined import call_joined
 from seawall.work import hooks
 from seawall.work.ids import NAME, Id, check_id
 from seawall.work.jobs.schema import HIGHEST_PRIORITY, WORKFLOW_PREFIX
@@ -164,11 +165,11 @@ class Workflow(BaseWorkflow, Source):
 
     def get(self, id: Id) -> Run:
         """Return the run with this id, of any version, or raise `RunNotFound`."""
-        return Run(self.store, self.name, find_run(self.store, id, workflow=self.name).id, self)
+        return block(self._get(id))
 
     async def get_async(self, id: Id) -> Run:
         """Like `get`, for a coroutine."""
-        return await wait(self.store.steps(partial(self.get, id)))
+        return await wait(self._get(id))
 
     def runs(
         self,
@@ -208,6 +209,10 @@ class Workflow(BaseWorkflow, Source):
     ) -> Page[RunSummary]:
         """Return a page of the runs that fit all of `conditions`, as `search_runs` does."""
         return RunSearch(self.store, self.name, conditions).summaries(limit, cursor, max_scanned)
+
+    def _get(self, id: Id) -> Steps[Run]:
+        found = yield from call_joined(self.store, partial(find_run, id=id, workflow=self.name))
+        return Run(self.store, self.name, found.id, self)
 
     def _start(
         self,

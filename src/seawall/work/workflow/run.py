@@ -30,6 +30,7 @@ from seawall.core.settings import Choice
 from seawall.core.waits import Steps, block, wait
 from seawall.stores import audit_sql
 from seawall.stores.base import TIMEOUT
+from seawall.stores.joined import call_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import UNTYPED, Converter
 from seawall.work.execution import without_slot
@@ -82,16 +83,15 @@ class Run:
     @property
     def status(self) -> RunStatus:
         """The run's current status. This queries the store, so a coroutine uses `record_async`."""
-        return self._status(TIMEOUT)
+        return block(self._joined(lambda run: run._status(TIMEOUT)))
 
     def record(self) -> RunRecord:
         """Read everything that the store has about the run, or raise `RunNotFound`."""
-        stored = journal.require(self.store, self._job)
-        return record_of(self.workflow, self.id, *self._plan(), stored.entries, stored.now)
+        return block(self._joined(Run._record))
 
     async def record_async(self) -> RunRecord:
         """Like `record`, for a coroutine."""
-        return await self._on_thread(self.record)
+        return await wait(self._joined(Run._record))
 
     def history(self) -> list[HistoryEntry]:
         """Read the run's journal, oldest entry first."""
@@ -197,11 +197,11 @@ class Run:
 
         An answer that comes early is kept for the step.
         """
-        return self._answer("approve", approval, "granted", data, who)
+        return block(self._answer("approve", approval, "granted", data, who))
 
     def reject(self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Refuse `approval`: the next alternative is tried or, with none, the step has failed."""
-        return self._answer("reject", approval, "refused", data, who)
+        return block(self._answer("reject", approval, "refused", data, who))
 
     def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
         """Stop and undo an unfinished run. A running step gets the workflow's `lease` to end."""
@@ -227,13 +227,13 @@ class Run:
         self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
     ) -> bool:
         """Like `approve`, for a coroutine."""
-        return await self._on_thread(self.approve, approval, data, **who)
+        return await wait(self._answer("approve", approval, "granted", data, who))
 
     async def reject_async(
         self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
     ) -> bool:
         """Like `reject`, for a coroutine."""
-        return await self._on_thread(self.reject, approval, data, **who)
+        return await wait(self._answer("reject", approval, "refused", data, who))
 
     async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
@@ -253,6 +253,16 @@ class Run:
 
     async def _on_thread(self, action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
         return await wait(self.store.steps(partial(action, *args, **kwargs)))
+
+    def _joined(self, action: Callable[["Run"], T]) -> Steps[T]:
+        """Call `action` with a handle that is in the caller's transaction, if there is one."""
+        return call_joined(
+            self.store, lambda store: action(Run(store, self.workflow, self.id, self._definition))
+        )
+
+    def _record(self) -> RunRecord:
+        stored = journal.require(self.store, self._job)
+        return record_of(self.workflow, self.id, *self._plan(), stored.entries, stored.now)
 
     def _signal(
         self,
@@ -277,6 +287,13 @@ class Run:
         return UNTYPED if self._definition is None else self._definition.signal_converter(signal)
 
     def _answer(
+        self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
+    ) -> Steps[bool]:
+        # An answer locks the run until the caller commits. That is harmless while the run waits.
+        # `cancel` does not join: its run is usually at work, and the lock would block that worker.
+        return self._joined(lambda run: run._write_answer(verb, approval, event, data, who))
+
+    def _write_answer(
         self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
     ) -> bool:
         approvals = approvals_in(self._plan()[1])

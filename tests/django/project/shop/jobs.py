@@ -42,6 +42,14 @@ def sign(ctx):
     return ctx.signal
 
 
+refund = seawall.Workflow("refund", seawall.django.store())
+
+
+@refund.step(approval="manager")
+def pay_back(ctx):
+    return ctx.signal
+
+
 @orders.task(isolation="process")
 def name_the_database():
     return str(connection.settings_dict["NAME"])

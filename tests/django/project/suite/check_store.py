@@ -17,6 +17,7 @@ from shop.jobs import (
     orders,
     pay,
     pay_async,
+    refund,
 )
 from shop.models import Order
 
@@ -103,6 +104,25 @@ def test_a_signal_joins_atomic(database):
             transaction.set_rollback(not keep)
     with seawall.Worker(delivery):
         assert run.result(timeout=30) is True
+
+
+def test_answers_and_reads_join_atomic(database):
+    run = refund.start()
+    for answer in (run.reject, async_to_sync(run.reject_async)):
+        with transaction.atomic():
+            assert answer("manager")
+            assert not answer("manager")
+            transaction.set_rollback(True)
+    with transaction.atomic():
+        assert pay.enqueue("a").state == "ready"
+        new = refund.get(refund.start().id)
+        assert (new.status, new.record().status) == ("pending", "pending")
+        assert new.approve("manager", 1) and run.approve("manager", 2)
+        with pytest.raises(seawall.RunConflict, match="already granted"):
+            run.reject("manager")
+    with seawall.Worker(refund):
+        assert (new.result(timeout=30), run.result(timeout=30)) == (1, 2)
+    assert [each.action for each in seawall.audit_trail(refund.store)] == ["approve"] * 2
 
 
 def test_a_job_in_its_own_process_uses_the_test_database(db):
