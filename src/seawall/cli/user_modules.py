@@ -19,6 +19,10 @@ import click
 from seawall.core.errors import ConfigError
 
 
+class NoSuchModule(ConfigError):
+    """The module that a command was given does not exist."""
+
+
 def import_user_module(given: str) -> ModuleType:
     """Import a module that is given as `myapp.jobs` or as `myapp/jobs.py`."""
     here = _search_working_directory()
@@ -31,7 +35,7 @@ def import_user_module(given: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{path}.".startswith(f"{error.name}."):
             raise  # The module exists, and its traceback shows which import is missing.
-        raise ConfigError(f"there is no module {path!r} in {here} or on Python's path") from None
+        raise NoSuchModule(f"there is no module {path!r} in {here} or on Python's path") from None
 
 
 def uses_django() -> bool:

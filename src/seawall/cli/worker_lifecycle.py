@@ -113,7 +113,7 @@ class WorkerProcess:
             except BaseException as error:
                 errors.append(error)
 
-        names = ", ".join(repr(source.name) for source in worker.sources)
+        names = ", ".join(dict.fromkeys(repr(source.name) for source in worker.sources))
         log.info("working on %s, up to %d jobs at once", names, worker.settings.concurrency)
         thread = start_thread("seawall-worker", work)
         executor = None

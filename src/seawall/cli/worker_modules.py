@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from seawall.cli.user_modules import import_user_module, set_up_django, uses_django
+from seawall.cli.user_modules import NoSuchModule, import_user_module, set_up_django, uses_django
 from seawall.core.errors import ConfigError
 from seawall.work import Queue, Task
 from seawall.work.source import Source
@@ -29,10 +29,20 @@ def find_sources(targets: Sequence[str]) -> list[Source]:
         if not path and uses_django():
             sources += _in_django_project(name)
             continue
-        if not (found := _in_module(path, name)):
-            raise ConfigError(f"{path} has no queue or workflow{f' called {name!r}' * bool(name)}")
+        try:
+            found = _in_module(path, name)
+        except NoSuchModule as error:
+            raise ConfigError(f"{error}{_django_hint()}") from None
+        if not found:
+            called = f" called {name!r}" * bool(name)
+            raise ConfigError(f"{path} has no queue or workflow{called}{_django_hint()}")
         sources += found
     return list(dict.fromkeys(sources))
+
+
+def _django_hint() -> str:
+    hint = ". For one queue or workflow, write :NAME. For the whole project, give no module"
+    return hint if uses_django() else ""
 
 
 def _in_module(path: str, name: str = "") -> list[Source]:

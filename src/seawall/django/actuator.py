@@ -4,6 +4,7 @@
 request to WSGI and the response back. There is one actuator for each process.
 """
 
+import inspect
 from collections.abc import AsyncIterator, Iterable, Mapping
 from threading import Lock
 from typing import Any
@@ -13,6 +14,7 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import connections
 from django.http import HttpResponse, StreamingHttpResponse
 
+from seawall.core.errors import ConfigError
 from seawall.django import conf, database
 from seawall.web.actuator import Actuator
 
@@ -31,6 +33,11 @@ def project_actuator() -> Actuator:
 def _build(given: Actuator | Mapping[str, Any] | None) -> Actuator:
     if isinstance(given, Actuator):
         return given
+    known = inspect.signature(Actuator).parameters
+    if unknown := [key for key in given or () if key not in known]:
+        raise ConfigError(
+            f"SEAWALL['ACTUATOR'] has an unknown key {unknown[0]!r}. It takes {', '.join(known)}"
+        )
     options = {"store": database.store_if_usable(), **(given or {})}
     for name in options.keys() & {"registry", "health", "store", "authorize"}:
         options[name] = conf.imported(options[name])
@@ -46,6 +53,7 @@ def view(request: Any, path: str = "") -> Any:
         "SCRIPT_NAME": prefix.encode().decode("latin-1"),
         "PATH_INFO": f"/{path}".encode().decode("latin-1"),
         "wsgi.input": request,
+        "django.request": request,
     }
     start: dict[str, Any] = {}
 

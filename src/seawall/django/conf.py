@@ -43,7 +43,12 @@ def option(name: str) -> Any:
 
 def imported(value: Any) -> Any:
     """Return `value`, or what it names if it is a dotted path. Settings cannot import models."""
-    return import_string(value) if isinstance(value, str) else value
+    try:
+        return import_string(value) if isinstance(value, str) else value
+    except ImportError as error:
+        raise ConfigError(
+            f"the settings name {value!r}, which cannot be imported: {error}"
+        ) from error
 
 
 def as_list(value: Any) -> list[Any]:

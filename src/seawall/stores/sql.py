@@ -10,6 +10,7 @@ the tables in a `Schema`, and writes its SQL as `dialect.py` describes. It check
 Timeouts are nanoseconds of real time.
 """
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -224,4 +225,5 @@ def require_durable(store: object, owner: str) -> SqlStore:
     # The value is not shown: it is most likely the URL.
     raise ConfigError(
         f"{owner}: store is a {type(store).__name__}, but must come from seawall.connect(url)"
+        + " or seawall.django.store()" * ("seawall.django" in sys.modules)
     )

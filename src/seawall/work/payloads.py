@@ -91,11 +91,20 @@ def _check(value: Any, depth: int, budget: int) -> int:
     elif not (kind is int or kind is bool or value is None):
         raise _NotSerializable(
             f"is of type {kind.__name__}, which would not come back from JSON as it is. "
-            "Use dict, list, str, int, float, bool or None"
+            + _advice(kind)
         )
     if budget <= 0:
         raise _NotSerializable(_TOO_LARGE)
     return budget - 1
+
+
+def _advice(kind: type) -> str:
+    bases = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    if "django.db.models.base.Model" in bases:
+        return "Use its pk, and load the row where it is needed"
+    if "django.db.models.query.QuerySet" in bases:
+        return "Use a list of primary keys"
+    return "Use dict, list, str, int, float, bool or None"
 
 
 def describe_error(error: BaseException) -> tuple[str, str]:

@@ -25,6 +25,7 @@ from rich.table import Table
 from rich.text import Text
 
 from seawall.cli.action_options import revision_option, with_author
+from seawall.cli.groups import ListsByDefault
 from seawall.cli.output import MAX_PREVIEWED, confirm_action, json_option, print_json, print_table
 from seawall.cli.search_options import paging_options, report_cut, run_filter
 from seawall.cli.store_options import with_store
@@ -46,7 +47,7 @@ _runs = functools.partial(counted, noun="run")
 _data_option = click.option("--data", metavar="JSON", help="Data for the step, as ctx.signal.")
 
 
-@click.group("runs")
+@click.group("runs", cls=ListsByDefault)
 def command() -> None:
     """Inspect workflow runs, answer their approvals, and recover runs that need attention."""
 

@@ -12,7 +12,7 @@ import hmac
 import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 from seawall.core.errors import ConfigError
@@ -37,6 +37,8 @@ class AccessRequest:
     headers: Mapping[str, str] = field(repr=False)
     client: str | None
     acting: bool
+    #: The ASGI scope or the WSGI environ. Under `seawall.django.urls`, it has `"django.request"`.
+    raw: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
 
 AuthorizeResult: TypeAlias = str | bool | None
@@ -77,7 +79,7 @@ class Access:
         # act.
         method = "POST" if acting and request.method in ("GET", "HEAD") else request.method
         access_request = AccessRequest(
-            method, request.path, request.headers, request.client, acting
+            method, request.path, request.headers, request.client, acting, request.raw
         )
         try:
             decision = self._authorize(access_request)

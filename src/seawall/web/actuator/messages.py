@@ -160,7 +160,7 @@ class Request:
         self.method, self.prefix, self.query = head.method, head.prefix, head.query
         # The router ignores repeated slashes at the start, so `authorize` must not see them.
         self.path = "/" + head.path.lstrip("/")
-        self.headers, self.client = head.headers, head.peer
+        self.headers, self.client, self.raw = head.headers, head.peer, head.raw
         self.body, self.loop = body, loop
         #: The caller's name, once the caller has been authenticated.
         self.caller: str | None = None

@@ -110,5 +110,8 @@ def current_job() -> JobContext:
     """Return the job that the calling code runs in. Raises `SeawallError` outside a job."""
     job = CURRENT_JOB.get()
     if job is None:
-        raise SeawallError("current_job() was called outside a job that a worker runs")
+        raise SeawallError(
+            "current_job() was called outside a job that a worker runs. In a test, enqueue the "
+            "task and call seawall.Worker(queue).run_until_idle()"
+        )
     return job

@@ -22,6 +22,8 @@ from shop.jobs import (
 from shop.models import Order
 
 import seawall
+from seawall.cli.worker_modules import find_sources
+from seawall.django import actuator
 
 TOKEN = {"authorization": "Bearer secret"}
 
@@ -188,6 +190,37 @@ def test_the_actuator_shows_the_settings_and_the_store(database, client):
     )
     assert paused.status_code == 200, paused.content
     assert orders.stats().paused
+
+
+def test_authorize_sees_djangos_request(db, client, monkeypatch):
+    def authorize(request):
+        return request.raw["django.request"].COOKIES.get("user")
+
+    monkeypatch.setattr(actuator, "_built", [actuator._build({"authorize": authorize})])
+    assert client.get("/ops/queues").status_code == 401
+    client.cookies["user"] = "ada"
+    assert client.get("/ops/queues").status_code == 200
+
+
+def test_a_newcomers_mistakes_say_what_to_do(db):
+    mistakes = {
+        "unknown key 'tokn'. It takes .*token": lambda: actuator._build({"tokn": "a"}),
+        "the settings name 'shop.no.health'": lambda: actuator._build({"health": "shop.no.health"}),
+        "Use its pk": lambda: pay.enqueue(Order()),
+        "Use a list of primary keys": lambda: pay.enqueue(Order.objects.all()),
+        r"or seawall.django.store\(\)": lambda: seawall.Queue("q", seawall.django.store),
+        "no module 'orders'.* write :NAME": lambda: find_sources(["orders"]),
+        "shop has no queue or workflow.* give no module": lambda: find_sources(["shop"]),
+    }
+    for message, mistake in mistakes.items():
+        with pytest.raises(seawall.ConfigError, match=message):
+            mistake()
+
+
+def test_runs_lists_by_default(db):
+    checkout.start("a", id="order-17")
+    call_command("seawall", "runs", stdout=(out := StringIO()))
+    assert "order-17" in out.getvalue()
 
 
 def test_the_actuator_streams_under_asgi(db):
