@@ -28,6 +28,11 @@ class BackgroundWork:
         self._jobs.send.enqueue("ada@example", template="receipt")
         for number in range(3):
             self._jobs.send.enqueue(f"guest-{number}@example.org", template="voucher")
+        # These keep a backlog in each partition, also between the bursts.
+        for agency, guests in _AGENCIES.items():
+            later = self._jobs.send.options(partition=agency, delay="1d")
+            for number in range(guests):
+                later.enqueue(f"guest-{number}@{agency}.example", template="reminder")
         workflows = (self._trip, self._payout, statement)
         stack.enter_context(Worker(*self._jobs.queues, concurrency=8, release="2.4.0"))
         stack.enter_context(Worker(*workflows, concurrency=8, release="2.4.0"))

@@ -7,7 +7,7 @@ from seawall.policies import Retry
 from seawall.stores import Store
 from seawall.work import Queue, current_job
 
-_SUBJECTS = {"receipt": "Your receipt", "offer": "Offers of the week"}
+_SUBJECTS = {"receipt": "Your receipt", "offer": "Offers of the week", "reminder": "Your trip"}
 _REPORT_PAGES = 40
 
 
@@ -21,6 +21,8 @@ class ShopJobs:
         report = reports.task(sales_report)
         report.schedule(every="30s", args=["today"], name="sales-today")
         report.schedule(cron="0 2 * * MON", tz="UTC", args=["week"], name="sales-weekly")
+        monthly = report.schedule(cron="0 3 1 * *", tz="UTC", args=["month"], name="sales-monthly")
+        monthly.pause(by="deploy script", reason="the new tax rates are not loaded yet")
 
 
 def send(to: str, template: str) -> str:

@@ -44,8 +44,9 @@ _VIEW = fields(
 def _overview(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]]:
     report = yield from context.health.collect_report(None, request.loop, max_wait=0)
     data, error = yield from context.store_data.get()
+    queue = request.parameter("queue")
     shown = yield from context.run_blocking(
-        lambda: _overview_json(context, report, data or _last_known(context), error)
+        lambda: _overview_json(context, report, data or _last_known(context), error, queue)
     )
     return {**shown, "mayAct": request.may_act}
 
@@ -58,10 +59,15 @@ def _last_known(context: ActuatorContext) -> StoreData:
 
 
 def _overview_json(
-    context: ActuatorContext, report: HealthReport, data: StoreData, error: str | None
+    context: ActuatorContext,
+    report: HealthReport,
+    data: StoreData,
+    error: str | None,
+    queue: str | None,
 ) -> dict[str, Any]:
     now, snapshot = time.time(), context.observer.snapshot()
-    policies, store = policies_json(context, snapshot, data), store_json(data, context.store, error)
+    policies = policies_json(context, snapshot, data)
+    store = store_json(data, context.store, error, queue)
     missing = problems.of_missing_data(
         is_store_down=error is not None,
         lacks_store=bool(snapshot.statuses) and not store["durable"],

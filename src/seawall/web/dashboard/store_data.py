@@ -79,10 +79,16 @@ def read_store(context: ActuatorContext) -> StoreData:
     return data._replace(load=load, schedules=list_schedules(store), leaders=leaders(store))
 
 
-def store_json(data: StoreData, store: Store | None, error: str | None) -> dict[str, Any]:
-    """Return the JSON of `data`. With an `error`, it is the last reading that succeeded."""
+def store_json(
+    data: StoreData, store: Store | None, error: str | None, wanted_queue: str | None
+) -> dict[str, Any]:
+    """Return the JSON of `data`. With an `error`, it is the last reading that succeeded.
+
+    If there are too many queues, it keeps `wanted_queue` and the most urgent ones.
+    """
     load = data.load
-    shown = sorted(sorted(load.queues, key=_urgency)[:_MAX_QUEUES], key=lambda it: it.name)
+    ranked = sorted(load.queues, key=lambda it: (it.name != wanted_queue, _urgency(it)))
+    shown = sorted(ranked[:_MAX_QUEUES], key=lambda it: it.name)
     totals = {it: Count.total(getattr(queue, it) for queue in load.queues) for it in _STATES}
     runs = {str(status): load.runs_with(status) for status in RunStatus}
     return {

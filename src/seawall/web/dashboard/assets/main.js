@@ -10,14 +10,17 @@ import { link, loaded, viewHeading } from "./parts/elements.js";
 import { selection } from "./parts/list.js";
 import { timeline } from "./parts/timeline.js";
 import { auditView } from "./views/audit.js";
+import { childrenView } from "./views/children.js";
+import { errorsView } from "./views/errors.js";
 import { applyTheme, pageHeader } from "./views/header.js";
 import { headline } from "./views/headline.js";
 import { jobView } from "./views/job.js";
-import { errorsView, jobsView } from "./views/jobs.js";
+import { jobsView } from "./views/jobs.js";
 import { overviewView } from "./views/overview.js";
+import { partitionsView } from "./views/partitions.js";
 import { samplePolicies } from "./views/policies.js";
-import { partitionsView, queuesView, sampleQueues } from "./views/queues.js";
-import { childrenView, runView } from "./views/run.js";
+import { queuesView, sampleQueues } from "./views/queues.js";
+import { runView } from "./views/run.js";
 import { runsView } from "./views/runs.js";
 import { schedulesView } from "./views/schedules.js";
 import { signInView } from "./views/sign-in.js";
@@ -42,6 +45,12 @@ const VIEWS = new Map([
 const NO_VIEW = {
   draw: () => [viewHeading("There is no such view"), h("p", link("", {}, "Go to the overview"))],
 };
+const NO_DURABLE_WORK = {
+  draw: () => [
+    viewHeading("There is no durable work"),
+    h("p", "Jobs, runs, schedules and workers need a store on SQLite or PostgreSQL."),
+  ],
+};
 // Without an SQL store there is no durable work.
 const VIEWS_WITHOUT_STORE = ["", "audit"];
 // The overview's charts need every second. The other views need only its headline.
@@ -64,8 +73,9 @@ function drawPage() {
   if (overview.error?.status === 401) return [h("main", signInView())];
   if (!overview.data) return [h("main", h("div.sign-in", loaded(overview)))];
 
-  const { draw, section = view } = VIEWS.get(view) ?? NO_VIEW;
   const isOffered = (name) => overview.data.store.durable || VIEWS_WITHOUT_STORE.includes(name);
+  const found = VIEWS.has(view) && (isOffered(view) ? VIEWS.get(view) : NO_DURABLE_WORK);
+  const { draw, section = view } = found || NO_VIEW;
   const sections = [...VIEWS]
     .map(([name, { label }]) => [name, label])
     .filter(([name, label]) => label && isOffered(name));

@@ -60,3 +60,7 @@ const redraws = new EventTarget();
 export const redraw = () => void redraws.dispatchEvent(new Event("redraw"));
 export const onRedraw = (draw) => redraws.addEventListener("redraw", draw);
 export const byId = (id) => document.getElementById(id);
+
+/** Matches unless the screen is a phone's. The styles change at the same width. */
+export const WIDE_SCREEN = matchMedia("(min-width: 701px)");
+WIDE_SCREEN.addEventListener("change", redraw);

@@ -6,6 +6,8 @@ import { h } from "../core/dom.js";
 import { capitalized, dotted, formatOffset, localTime, seconds, timeZone } from "../core/format.js";
 import { toast } from "./toast.js";
 
+const OWN_FRAME = /(^ {2}File ".*\bseawall.(?:core|policies|work)\b.*\n(?: {4}.*\n)*)/m;
+
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
 export const dot = (tone) => h(`span.dot.${tone}`);
 export const link = (view, filter, ...content) =>
@@ -44,7 +46,7 @@ export function facts(pairs) {
 }
 
 /** A text that may be long, such as JSON or a traceback, in full and with a button to copy it. */
-export function textBlock(label, text, { mayScroll = true } = {}) {
+export function textBlock(label, text, { mayScroll = true, parts = text } = {}) {
   if (!text) return null;
   const onclick = () =>
     navigator.clipboard.writeText(text).then(
@@ -57,8 +59,17 @@ export function textBlock(label, text, { mayScroll = true } = {}) {
     h("button.quiet.end", { "aria-label": `Copy ${label}`, onclick }, "Copy");
   // A block that scrolls must be able to get the focus, or a keyboard could not read it.
   const isLong = mayScroll && (text.length > 2000 || text.split("\n").length > 20);
-  const content = isLong ? h("pre.scrolls", { tabindex: 0 }, text) : h("pre", text);
+  const content = isLong ? h("pre.scrolls", { tabindex: 0 }, parts) : h("pre", parts);
   return h("div.block", { key: label }, h("div.line", h("h3", label), copy), content);
+}
+
+/** A traceback, with seawall's frames in grey. Its end matters most, so it does not scroll. */
+export function tracebackBlock(text) {
+  const part = (lines, index) => (index % 2 ? h("span.soft", lines) : lines);
+  return textBlock("Traceback", text, {
+    mayScroll: false,
+    parts: text?.split(OWN_FRAME).map(part),
+  });
 }
 
 const ageOf = (iso) => formatOffset(seconds(iso) - serviceTime());

@@ -57,9 +57,8 @@ function tickColumn(rows, keyOf, nameOf) {
 function pager(resource, shown, noun, cursorName) {
   const { next, partial, scanned, omitted = 0, total = shown + omitted } = resource.data;
   const cursor = currentAddress().filter.get(cursorName);
-  if (next) previousCursors.set(next, cursor);
-  const to = (target, text) =>
-    h("a.button", { key: text, href: changedAddress({ [cursorName]: target }) }, text);
+  const to = (target, text, onclick) =>
+    h("a.button", { key: text, href: changedAddress({ [cursorName]: target }), onclick }, text);
   const amount =
     total > shown ? `${exact(shown)} of ${count(total, ...noun)}` : count(shown, ...noun);
   const extent = partial
@@ -83,7 +82,8 @@ function pager(resource, shown, noun, cursorName) {
         "div.buttons",
         cursor && to(null, "First"),
         previousCursors.get(cursor) && to(previousCursors.get(cursor), "Previous"),
-        next && to(next, partial ? "Search further" : "Next"),
+        next &&
+          to(next, partial ? "Search further" : "Next", () => previousCursors.set(next, cursor)),
       ),
     )
   );

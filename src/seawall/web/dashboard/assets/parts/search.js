@@ -1,11 +1,9 @@
 // The controls that filter a list. They change the address, and the list follows that.
 
 import { changedAddress, currentAddress } from "../core/address.js";
-import { h, redraw } from "../core/dom.js";
+import { WIDE_SCREEN, h } from "../core/dom.js";
 import { localTime } from "../core/format.js";
 import { reloadAll } from "../core/resources.js";
-
-const WIDE_SCREEN = matchMedia("(min-width: 701px)");
 
 /** Links that each set the parameter `name`. `choices` are [value, label, count]. */
 export function filterTabs(label, name, choices) {
@@ -110,5 +108,3 @@ export const TIME_FIELDS = [
   { name: "since", label: "From", type: "datetime-local" },
   { name: "until", label: "Until", type: "datetime-local" },
 ];
-
-WIDE_SCREEN.addEventListener("change", redraw);

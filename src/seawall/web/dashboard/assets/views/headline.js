@@ -1,10 +1,11 @@
 // What needs attention, above every view. The actuator finds the problems, most severe first.
 
-import { h } from "../core/dom.js";
+import { WIDE_SCREEN, h } from "../core/dom.js";
 import { capitalized, exact, formatOffset } from "../core/format.js";
 import { dot, link } from "../parts/elements.js";
 
-const MAX_PROBLEMS_IN_LINE = 4;
+// How many problems stand outside the fold.
+const UNFOLDED_PROBLEMS = { wide: 4, narrow: 2 };
 
 function problemText({ text, link: target }) {
   if (!target) return text;
@@ -30,7 +31,9 @@ function problemsOf({ data, error, isStale, loadedAt }) {
 export function headline(overview) {
   const [first = { tone: "good", text: "All is well" }, ...rest] = problemsOf(overview);
   const omitted = overview.data.problemsOmitted;
-  const folded = rest.splice(MAX_PROBLEMS_IN_LINE - 1);
+  const room = UNFOLDED_PROBLEMS[WIDE_SCREEN.matches ? "wide" : "narrow"] - 1;
+  // "1 more" would take the place of the problem that it hides.
+  const folded = rest.length > room + 1 ? rest.splice(room) : [];
   const more = h(
     "details",
     { key: "more" },

@@ -5,7 +5,16 @@ import { h } from "../core/dom.js";
 import { sentence } from "../core/format.js";
 import { load } from "../core/resources.js";
 import { actionButton } from "../parts/dialog.js";
-import { card, facts, link, loaded, moment, textBlock, viewHeading } from "../parts/elements.js";
+import {
+  card,
+  facts,
+  link,
+  loaded,
+  moment,
+  textBlock,
+  tracebackBlock,
+  viewHeading,
+} from "../parts/elements.js";
 import { actionsCard } from "./audit.js";
 import { JOBS, jobBadge, progressOf } from "./jobs.js";
 
@@ -45,8 +54,6 @@ function jobFacts(job) {
 }
 
 function jobPage(job, { mayAct }) {
-  // The end of a traceback matters most, so it is not hidden in a block that scrolls.
-  const traceback = textBlock("Traceback", job.traceback, { mayScroll: false });
   const values = [
     textBlock("Arguments", job.argsJson),
     job.kwargsJson !== "{}" && textBlock("Keyword arguments", job.kwargsJson),
@@ -65,7 +72,7 @@ function jobPage(job, { mayAct }) {
           "failure",
           "Latest failure",
           null,
-          h("div.inside.stack", textBlock("Error", job.error), traceback),
+          h("div.inside.stack", textBlock("Error", job.error), tracebackBlock(job.traceback)),
         ),
       !job.error && data,
     ),

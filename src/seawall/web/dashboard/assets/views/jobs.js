@@ -1,15 +1,14 @@
-// The list of jobs, and the dead jobs grouped by their error.
+// The list of jobs.
 
 import { withChanges } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { bounded, exact, rounded, sentence } from "../core/format.js";
-import { load } from "../core/resources.js";
-import { bulkToolbar, filterButton } from "../parts/bulk.js";
+import { exact, rounded, sentence } from "../core/format.js";
+import { bulkToolbar } from "../parts/bulk.js";
 import { bar } from "../parts/charts.js";
 import { age, badge, link, viewHeading } from "../parts/elements.js";
 import { loadList, pagedList } from "../parts/list.js";
 import { TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
-import { countOf } from "./queues.js";
+import { countOf, queueField } from "./queues.js";
 
 const JOB_TONES = {
   running: "other",
@@ -43,10 +42,10 @@ export const JOBS = {
 
 export const jobBadge = (state) => badge(JOB_TONES[state], sentence(state));
 
-function jobFields({ mayAct, store }) {
+export function jobFields({ mayAct, store }) {
   return [
     { name: "id", label: "Id" },
-    { name: "queue", label: "Queue", choices: store.queues.map(({ name }) => name) },
+    queueField(store),
     { name: "task", label: "Task" },
     mayAct && { name: "key", label: "Key" },
     mayAct && { name: "partition", label: "Partition" },
@@ -78,8 +77,11 @@ export function progressOf(json) {
 }
 
 function jobTime({ state, finishedAt, runAt, enqueuedAt }) {
-  if (finishedAt) return ["ended ", age(finishedAt)];
-  return state === "delayed" ? ["due ", age(runAt)] : ["enqueued ", age(enqueuedAt)];
+  const enqueued = ["enqueued ", age(enqueuedAt)];
+  const later = finishedAt
+    ? ["ended ", age(finishedAt)]
+    : state === "delayed" && ["due ", age(runAt)];
+  return later ? [h("p", later), h("p.soft", enqueued)] : enqueued;
 }
 
 const JOB_COLUMNS = [
@@ -113,49 +115,5 @@ export function jobsView(filter, overview) {
   return [
     viewHeading("Jobs", link("errors", grouped, "Dead jobs by error")),
     h("div.card", stateTabs(filter, overview.store), searchForm(jobFields(overview)), list),
-  ];
-}
-
-export function errorsView(filter, overview) {
-  const groupFilter = ({ queue, task, errorType }) =>
-    withChanges(filter, { queue, task, errorType, state: "dead", cursor: null });
-  const subjectOf = ({ queue, task, errorType }) =>
-    `${task} jobs in ${queue} that died of ${errorType}`;
-  const summary = (group) => [
-    h(
-      "p",
-      link(
-        "jobs",
-        groupFilter(group),
-        h("b", group.errorType === "hidden" ? "Other errors" : group.errorType),
-      ),
-    ),
-    overview.mayAct && h("p.note.clamp", group.example.error),
-  ];
-  const buttons = (group) =>
-    ["retry", "delete"].map((name) =>
-      filterButton(JOBS, name, groupFilter(group), subjectOf(group)),
-    );
-  const resource = load("jobs/errors", filter);
-  const list = pagedList(resource, {
-    rows: "groups",
-    noun: ["group"],
-    keyOf: ({ queue, task, errorType }) => JSON.stringify([queue, task, errorType]),
-    columns: [
-      ["Error", summary, "main"],
-      ["Task", ({ task }) => task],
-      ["Queue", ({ queue }) => queue],
-      ["Jobs", (group) => bounded(group.count, resource.data.partial), "number"],
-      ["First", ({ firstAt }) => age(firstAt), "short"],
-      ["Latest", ({ lastAt }) => age(lastAt), "short"],
-      overview.mayAct && ["Actions", (group) => h("div.buttons", buttons(group)), "actions"],
-    ],
-  });
-  return [
-    viewHeading(
-      "Dead jobs by error",
-      link("jobs", withChanges(filter, { state: "dead", cursor: null }), "As a list"),
-    ),
-    h("div.card", searchForm(jobFields(overview)), list),
   ];
 }

@@ -4,7 +4,7 @@ import { changedAddress } from "../core/address.js";
 import { h } from "../core/dom.js";
 import { dotted, localTime, words } from "../core/format.js";
 import { load } from "../core/resources.js";
-import { card, dot, textBlock } from "../parts/elements.js";
+import { card, dot, textBlock, tracebackBlock } from "../parts/elements.js";
 import { pagedList } from "../parts/list.js";
 
 const JOURNAL_PAGE_SIZE = 100;
@@ -22,7 +22,7 @@ function journalEntry({ kind, step, by, text, error, traceback, detailsJson }) {
   const line = [dot(tone), h("span", text ?? dotted(words(kind), step, by && `by ${by}`, error))];
   const more = [
     textBlock("Error", error),
-    textBlock("Traceback", traceback, { mayScroll: false }),
+    tracebackBlock(traceback),
     textBlock("Details", detailsJson),
   ];
   if (!text || !more.some(Boolean)) return h("p.entry", line);

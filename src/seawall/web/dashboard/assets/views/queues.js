@@ -1,4 +1,4 @@
-// Queues: their card on the overview, their list, and their largest partitions.
+// Queues: their card on the overview, and their list.
 
 import { addressOf } from "../core/address.js";
 import { h } from "../core/dom.js";
@@ -15,14 +15,14 @@ import {
 import { load } from "../core/resources.js";
 import { stacked } from "../parts/charts.js";
 import { actionButton } from "../parts/dialog.js";
-import { badge, link, loaded, viewHeading } from "../parts/elements.js";
+import { badge, link, viewHeading } from "../parts/elements.js";
 import { table } from "../parts/list.js";
 import { searchForm } from "../parts/search.js";
 import { staleStoreNotice, storeCard } from "../parts/stale.js";
 import { timeline } from "../parts/timeline.js";
 
 const MAX_OVERVIEW_QUEUES = 6;
-const WORKFLOW_PREFIX = "workflow:";
+export const WORKFLOW_PREFIX = "workflow:";
 
 const depthKey = (name) => `queue\n${name}`;
 /** One of the counts of a queue, or of the totals. */
@@ -37,6 +37,12 @@ export function workLink(queue, filter = {}, text = null) {
   if (!queue.startsWith(WORKFLOW_PREFIX)) return link("jobs", { queue, ...filter }, text ?? queue);
   const workflow = queue.slice(WORKFLOW_PREFIX.length);
   return link("runs", { workflow, ...filter }, text ?? `${workflow} (workflow)`);
+}
+
+/** The search field for a queue. Its name is typed if there are too many queues to list. */
+export function queueField({ queues, queuesOmitted }, others = []) {
+  const choices = queuesOmitted ? null : [...queues.map(({ name }) => name), ...others];
+  return { name: "queue", label: "Queue", choices };
 }
 
 function pauseButton({ name, paused, revision }) {
@@ -59,13 +65,13 @@ function queueHeading({ name, paused, unserved }) {
   );
 }
 
-function deadLink(queue) {
+function deadLink(queue, noun = " dead") {
   return (
     queue.dead > 0 &&
     h(
       "a.badge.bad",
       { href: addressOf("errors", { queue: queue.name }) },
-      `${countOf(queue, "dead")} dead`,
+      countOf(queue, "dead") + noun,
     )
   );
 }
@@ -114,21 +120,20 @@ export function queuesCard({ store, mayAct }) {
   return storeCard(store, "queues", "Queues", all, h("ul.rows", rows));
 }
 
-export function queuesView(filter, { store, mayAct }, isStale) {
+function countColumn(state) {
+  const cell = (queue) =>
+    queue[state]
+      ? link("jobs", { queue: queue.name, state }, countOf(queue, state))
+      : h("span.soft", "0");
+  return [sentence(state), cell, "number"];
+}
+
+export function queuesView(filter, overview, isStale) {
   const only = filter.get("queue");
+  // The overview may have left out this queue.
+  const own = only && overview.store.queuesOmitted > 0 && load("dashboard/data", { queue: only });
+  const { store, mayAct } = own?.data ?? overview;
   const queues = store.queues.filter(({ name }) => !only || name === only);
-  const column = (state) => [
-    sentence(state),
-    (queue) =>
-      queue[state]
-        ? link(
-            state === "dead" ? "errors" : "jobs",
-            { queue: queue.name, state: state === "dead" ? null : state },
-            countOf(queue, state),
-          )
-        : h("span.soft", "0"),
-    "number",
-  ];
   const columns = [
     [
       "Queue",
@@ -138,7 +143,8 @@ export function queuesView(filter, { store, mayAct }, isStale) {
       ],
       "main",
     ],
-    ...["ready", "delayed", "running", "dead"].map(column),
+    ...["ready", "delayed", "running"].map(countColumn),
+    ["Dead", (queue) => deadLink(queue, "") || h("span.soft", "0"), "number"],
     ["Oldest", ({ oldestAge }) => oldestAge >= 1 && formatDuration(oldestAge), "number"],
     ["Done/s over 1 min", ({ successRate }) => rounded(successRate), "number"],
     ["Workers", ({ workers }) => exact(workers), "number"],
@@ -150,7 +156,7 @@ export function queuesView(filter, { store, mayAct }, isStale) {
   const list = [
     queues.length
       ? table("Queues", columns, queues, ({ name }) => name)
-      : h("p.empty", "No queues found."),
+      : h("p.empty", own && !own.data ? (own.error?.message ?? "Loading…") : "No queues found."),
     h(
       "footer.pager",
       h(
@@ -158,7 +164,9 @@ export function queuesView(filter, { store, mayAct }, isStale) {
         dotted(
           count(store.totals.queues, "queue"),
           ...totals,
-          store.queuesOmitted > 0 && `${exact(store.queuesOmitted)} more queues are not shown`,
+          store.queuesOmitted > 0 &&
+            !only &&
+            `${count(store.queuesOmitted, "more queue")} not shown: search by name`,
         ),
       ),
     ),
@@ -169,49 +177,11 @@ export function queuesView(filter, { store, mayAct }, isStale) {
       link("partitions", { queue: only }, "Largest partitions"),
       only && link("queues", {}, "Show all queues"),
     ),
-    h(isStale || store.stale ? "div.card.stale" : "div.card", staleStoreNotice(store), list),
-  ];
-}
-
-export function partitionsView(filter, { store }) {
-  const number = (field) => [sentence(field), (row) => bounded(row[field], row.partial), "number"];
-  const columns = [
-    [
-      "Partition",
-      ({ queue, name }) =>
-        name === undefined
-          ? h("span.soft", "Needs the full token")
-          : h("b", workLink(queue, { partition: name }, name)),
-      "main",
-    ],
-    ["Queue", ({ queue }) => workLink(queue)],
-    ...["ready", "delayed", "running"].map(number),
-  ];
-  const list = ({ partitions, omitted, partial }) => [
-    partitions.length
-      ? table("Partitions", columns, partitions, () => undefined)
-      : h("p.empty", "No partition has unfinished work."),
-    (partial || omitted > 0) &&
-      h(
-        "footer.pager",
-        h(
-          "p.soft",
-          omitted > 0 && `${count(omitted, "smaller partition")} not shown. `,
-          partial &&
-            "There are too many partitions to compare them all, so a larger one may be missing.",
-        ),
-      ),
-  ];
-  const choices = [
-    ...store.queues.map(({ name }) => name),
-    ...store.workflows.map((name) => WORKFLOW_PREFIX + name),
-  ];
-  return [
-    viewHeading("Largest partitions"),
     h(
-      "div.card",
-      searchForm([{ name: "queue", label: "Queue", choices }]),
-      loaded(load("partitions", filter), list),
+      isStale || store.stale ? "div.card.stale" : "div.card",
+      store.queuesOmitted > 0 && searchForm([queueField(store)]),
+      staleStoreNotice(store),
+      list,
     ),
   ];
 }

@@ -1,4 +1,4 @@
-// One run, in full, and the list of its items and child runs.
+// One run, in full.
 
 import { h } from "../core/dom.js";
 import { count, dotted, exact, sentence, sum, words } from "../core/format.js";
@@ -19,12 +19,10 @@ import {
   viewHeading,
 } from "../parts/elements.js";
 import { gantt, outcomeTone } from "../parts/gantt.js";
-import { pagedList } from "../parts/list.js";
-import { filterTabs } from "../parts/search.js";
 import { actionsCard } from "./audit.js";
 import { journalCard } from "./journal.js";
 import { runButtons } from "./run-actions.js";
-import { RUN_ROWS, RUN_TONES, runBadges, runLink, tagLinks } from "./runs.js";
+import { RUN_TONES, runBadges, runLink, tagLinks } from "./runs.js";
 
 const omittedNote = (amount, noun) =>
   amount > 0 &&
@@ -193,27 +191,5 @@ export function runView(filter, overview) {
       run && [runBadges(run), overview.mayAct && runButtons(run)],
     ),
     loaded(resource, () => runPage(run, filter, overview)),
-  ];
-}
-
-export function childrenView(filter) {
-  const parent = { workflow: filter.get("workflow"), id: filter.get("id") };
-  const statuses = Object.keys(RUN_TONES).map((status) => [status, sentence(status)]);
-  const columns = RUN_ROWS.columns.toSpliced(
-    2,
-    0,
-    ["Step", ({ step }) => step],
-    ["Item", ({ index }) => index, "number"],
-  );
-  return [
-    viewHeading(
-      "Items and child runs",
-      h("p", "of ", runLink(parent), filter.get("step") && `, step ${filter.get("step")}`),
-    ),
-    h(
-      "div.card",
-      filterTabs("Status", "status", statuses),
-      pagedList(load("run/children", filter), { ...RUN_ROWS, columns }),
-    ),
   ];
 }
