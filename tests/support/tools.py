@@ -8,11 +8,18 @@ import pytest
 
 _HOW_TO = {
     "chromium": "apt-get install chromium-headless-shell, or put Chrome on PATH as google-chrome",
+    "firefox": "apt-get install firefox-esr, or put Firefox on PATH",
+    "nginx": "apt-get install nginx-light, or brew install nginx",
+    "npm": "apt-get install npm, or brew install node",
     "prometheus": "apt-get install prometheus, or brew install prometheus",
     "promtool": "apt-get install prometheus (or promtool), or brew install prometheus",
 }
 # The first that is found is used. The headless shell opens a page with a fifth of the CPU time.
-_NAMES = {"chromium": ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome")}
+_NAMES = {
+    "chromium": ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"),
+    "firefox": ("firefox-esr", "firefox"),
+    "nginx": ("nginx", "/usr/sbin/nginx"),
+}
 
 
 def tool(name):

@@ -7,11 +7,16 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.tools import tool
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "has_touch": True}
-# Most steps of a test wait for the page's next poll, so its timers run faster.
-_QUICK_POLLS = """{
+# Many steps of a test wait for the page's next poll, so its timers are cut to this. Shorter ones
+# would use much CPU time on a busy machine, where each test lasts longer.
+POLL_MS = 800
+_QUICK_POLLS = f"""{{
     const wait = setTimeout;
-    setTimeout = (then, ms) => wait(then, ms <= 5000 ? Math.min(ms, 150) : ms);
-}"""
+    setTimeout = (then, ms) => wait(then, ms <= 5000 ? Math.min(ms, {POLL_MS}) : ms);
+}}"""
+_STORE_TOKEN = "origin === 'null' || sessionStorage.setItem('seawall token /actuator/', {!r})"
+# Without these, Chromium emulates a graphics card.
+_FLAGS = ["--disable-gpu", "--disable-software-rasterizer"]
 
 expect.set_options(timeout=30_000)
 
@@ -24,7 +29,9 @@ class Browser:
 
     def __init__(self, launch=None):
         program = None if launch else tool("chromium")
-        launch = launch or (lambda driver: driver.chromium.launch(executable_path=program))
+        launch = launch or (
+            lambda driver: driver.chromium.launch(executable_path=program, args=_FLAGS)
+        )
         self._thread = ThreadPoolExecutor(1)
         self._driver = self._call(lambda: sync_playwright().start())
         self._browser = self._call(lambda: launch(self._driver))
@@ -40,14 +47,17 @@ class Browser:
             finally:
                 for context in self._browser.contexts:
                     context.close()
-                assert self._faults == []
+                assert self._faults == [], self._faults
 
         self._call(run_and_close)
 
-    def open(self, address, **options):
-        """Return a page at `address`, as a new person sees it: nothing is stored yet."""
+    def open(self, address, *, token=None, quick_polls=True, **options):
+        """Return a page at `address`, as a new person sees it: only `token` is stored yet."""
         context = self._browser.new_context(**options)
-        context.add_init_script(_QUICK_POLLS)
+        if quick_polls:
+            context.add_init_script(_QUICK_POLLS)
+        if token:
+            context.add_init_script(_STORE_TOKEN.format(token))
         context.on("weberror", lambda error: self._faults.append(error.error.stack))
         context.on("dialog", lambda dialog: (self._faults.append(dialog), dialog.dismiss()))
         context.on("console", lambda line: "Policy" in line.text and self._faults.append(line))

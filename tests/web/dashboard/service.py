@@ -27,9 +27,9 @@ class Service:
     `page` is the dashboard's URL. Set it to go through a proxy, or another mount of `actuator`.
     """
 
-    def __init__(self, url, **options):
+    def __init__(self, url, namespace=None, **options):
         self.url, self.stack = url, ExitStack()
-        self.store = self.stack.enter_context(seawall.connect(url))
+        self.store = self.stack.enter_context(seawall.connect(url, namespace=namespace))
         self.registry = self.stack.enter_context(seawall.Registry(store=self.store))
         self.health = seawall.Health()
         options = {"token": TOKEN, "read_token": READ_TOKEN, **options}
@@ -43,11 +43,8 @@ class Service:
         return f"{self.page}#/{view}" + (f"?{urlencode(filter)}" if filter else "")
 
     def visit(self, browser, view="", *, token=TOKEN, options=None, **filter):
-        """Sign in as a new person, and open a view. `options` are for the browser's context."""
-        page = browser.open(f"{self.page}#token={token}", **(options or {}))
-        if view or filter:
-            page.goto(self.address(view, **filter))
-        return page
+        """Open a view as a new person who has signed in. `options` are for `Browser.open`."""
+        return browser.open(self.address(view, **filter), token=token, **(options or {}))
 
     def breaker(self, name, **settings):
         return self.registry.add(seawall.CircuitBreaker(name, **settings))
@@ -116,12 +113,14 @@ def fill(service):
     return service
 
 
-def every_view(service):
-    """Return an address of each view of a service that `fill` has filled."""
-    lists = ("", "queues", "partitions", "jobs", "errors", "runs", "schedules", "workers", "audit")
+def every_view(service, rows=50):
+    """Return an address of each view of a service that `fill` has filled. A list has `rows`."""
+    lists = ("partitions", "jobs", "errors", "runs", "schedules", "workers", "audit")
     run = {"workflow": "order", "id": "order-7"}
     return [
-        *map(service.address, lists),
+        service.address(),
+        service.address("queues", queue="exports" if rows < QUEUES else ""),
+        *(service.address(view, limit=rows) for view in lists),
         service.address("job", id=service.dead_mail[0].id),
         service.address("children", **run),
         service.address("run", **run),

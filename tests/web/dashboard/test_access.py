@@ -2,12 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 import seawall
 from tests.support.actuator import TOKEN, fail
 from tests.support.calls import Script
-from tests.web.dashboard.browser import button, link, rows
+from tests.web.dashboard.browser import POLL_MS, button, link, rows
 from tests.web.dashboard.service import READ_TOKEN, drain
 
 
@@ -35,7 +36,7 @@ def test_a_link_leads_to_its_view_under_a_prefix_after_signing_in(service, brows
 
 
 def test_a_mangled_token_is_asked_for_again_and_a_display_stays_signed_in(service, browser):
-    page = service.visit(browser, token="%E0%A4%A\u2026")
+    page = browser.open(f"{service.page}#token=%E0%A4%A\u2026")
     expect(page.get_by_role("alert")).to_have_text("That token was not accepted.")
     assert page.url == service.page
     page.get_by_label("Stay signed in").check()
@@ -55,6 +56,7 @@ def test_a_mangled_token_is_asked_for_again_and_a_display_stays_signed_in(servic
     assert READ_TOKEN not in page.evaluate("JSON.stringify([localStorage, sessionStorage])")
 
 
+@pytest.mark.chaos
 def test_it_works_where_the_browser_blocks_site_data(service, browser):
     page = browser.open("about:blank")
     page.add_init_script(
@@ -111,6 +113,7 @@ def test_the_read_token_is_shown_types_and_no_data(service, browser):
     assert finished and not [it.url for it in list(finished) if secret in it.response().text()]
 
 
+@pytest.mark.chaos
 def test_only_the_visible_view_polls(service, browser):
     page, asked = service.visit(browser, "jobs"), []
     expect(rows(page).first).to_be_visible()
@@ -132,12 +135,13 @@ def test_only_the_visible_view_polls(service, browser):
     page.evaluate(set_hidden, True)
     assert page.title() == "Workers · seawall"
     # This is longer than the longest interval, at the speed of these tests.
-    page.wait_for_timeout(300)
+    page.wait_for_timeout(POLL_MS + 200)
     assert page.evaluate("window.requests") == 0
     with page.expect_request("**/actuator/workers"):
         page.evaluate(set_hidden, False)
 
 
+@pytest.mark.chaos
 def test_another_origins_page_can_neither_read_nor_act(service, browser):
     """Even where `authorize` trusts the browser, as one that goes by a cookie would."""
     trusting = seawall.web.Actuator(service.registry, authorize=lambda request: True)

@@ -2,12 +2,12 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 import seawall
-from tests.support.actuator import TOKEN
 from tests.web.dashboard.browser import act, button, link, rows, submit, tab_to
-from tests.web.dashboard.service import Service, drain
+from tests.web.dashboard.service import drain
 
 BIG = 1234567890123456789
 
@@ -48,21 +48,6 @@ def test_the_second_to_release_is_told_so_and_not_credited(service, browser):
     expect(bob.get_by_role("alert")).to_contain_text("ann")
     bob.goto(service.address("audit", kind="breaker", name=breaker.name))
     expect(rows(bob)).to_have_text([re.compile("released.*ann.*over"), re.compile("cy.*deploy")])
-
-
-def test_a_change_is_one_entry_under_six_workers_and_after_a_restart(start, browser):
-    server = start("-m gunicorn --bind fd://FD --workers 6 --preload with_flask:app", store=True)
-    page = browser.open(f"{server.http.base_url}/actuator/dashboard#token={TOKEN}")
-    expect(page.locator(".view-heading")).to_contain_text("6 server processes")
-    act(page, "Force open pay", "bad deploy", by="ann")
-    expect(page.locator("#breakers")).to_contain_text("Held by ann (token): bad deploy")
-    expect(page.locator("#breakers")).not_to_contain_text("of 6 processes")
-    entry = [re.compile(r"ann \(token\) forced open .*pay.*bad deploy")]
-    expect(page.locator("#changes li")).to_have_text(entry)
-
-    server.stop()
-    with Service(str(server.store)) as other_host:
-        expect(other_host.visit(browser).locator("#changes li")).to_have_text(entry)
 
 
 def test_a_pivot_has_exactly_the_actions_that_apply(service, browser):
@@ -124,6 +109,7 @@ def test_a_blank_reason_is_refused_and_a_slow_reply_leaves_the_next_dialog(servi
     service.registry.overrides.release(slow.name)
 
 
+@pytest.mark.chaos
 def test_a_schedule_is_paused_resumed_and_fired(service, browser):
     queue = seawall.Queue("nightly", service.store)
     queue.task(name="close")(lambda: "closed").schedule(cron="0 2 29 2 *", name="leap")

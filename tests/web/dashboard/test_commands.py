@@ -63,6 +63,7 @@ def test_the_demo(browser):
         for card in ("breakers", "policies", "health", "queues", "runs", "leaders"):
             expect(page.locator(f"#{card}")).to_be_visible()
         views = {"Schedules": "sales-today", "Workers": "2.4.0", "Runs": "week-31"}
+        views |= {"Audit trail": "tax rates", "Queues": "emails", "Largest partitions": "sunways"}
         for view, shown in views.items():
             link(page, view).click()
             expect(rows(page).filter(has_text=shown).first).to_be_visible()

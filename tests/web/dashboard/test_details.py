@@ -3,6 +3,7 @@
 import re
 import threading
 
+import pytest
 from playwright.sync_api import expect
 
 import seawall
@@ -71,6 +72,8 @@ def test_long_texts_are_whole_on_a_phone_in_either_theme(service, browser):
     show(page, service.address("job", id=job.id), name)
     expect(page.locator("#values")).to_contain_text(value)
     expect(page.locator("#failure pre")).to_contain_text([value, "Traceback (most recent call"])
+    own_frames = page.locator("#failure pre .soft").all_text_contents()
+    assert own_frames and not any("in send" in frame for frame in own_frames)
     expect(page.locator("#details")).to_contain_text(re.compile(rf"{job.id}.*\d{{4}}-\d\d-\d\d"))
     expect(page.locator("body")).to_have_css("background-color", "rgb(12, 18, 22)")
     button(page, "Light").click()
@@ -89,6 +92,7 @@ def test_every_view_fits_a_phone_and_has_no_gap(service, browser):
         expect(page.get_by_role("alert")).to_have_count(0)
 
 
+@pytest.mark.chaos
 def test_a_job_that_is_deleted_loses_its_page(service, browser):
     (job,) = service.dead_jobs("deleted", [1])
     ann, bob = (service.visit(browser, "job", id=job.id) for _ in range(2))

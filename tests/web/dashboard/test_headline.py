@@ -3,6 +3,7 @@
 import re
 import time
 
+import pytest
 from playwright.sync_api import expect
 
 import seawall
@@ -81,6 +82,7 @@ def test_a_breaker_shows_the_real_cause_with_its_time_and_host(empty_service, br
         expect(hooks).to_contain_text("Open for 1 keytenant-9")
 
 
+@pytest.mark.chaos
 def test_the_charts_follow_calls_and_states(empty_service, browser, add_gate):
     add_gate(empty_service.registry, "bare")
     add_gate(empty_service.registry, "metered", usage=lambda values: Usage(3, 10, "tickets"))

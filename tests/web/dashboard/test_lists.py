@@ -3,6 +3,7 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+import pytest
 from playwright.sync_api import expect
 
 import seawall
@@ -89,6 +90,7 @@ def test_dead_jobs_are_grouped_and_no_queue_vanishes(service, browser):
     expect(rows(page).filter(has_text="no template")).to_have_count(50)
 
 
+@pytest.mark.chaos
 def test_the_largest_partitions_lead_to_their_jobs(service, browser):
     page = service.visit(browser, "partitions", queue="exports")
     expect(rows(page)).to_have_text(
@@ -130,6 +132,7 @@ def test_actions_on_selected_runs_and_on_all_that_match(service, browser):
     expect(rows(page)).to_have_text([re.compile("s-2")])
 
 
+@pytest.mark.chaos
 def test_a_bounded_search_says_so_and_goes_on_to_the_end(empty_service, browser):
     hay = seawall.Queue("hay", empty_service.store).task(name="hay")(lambda number: None)
     hay.enqueue_many(range(10_500))
