@@ -62,6 +62,34 @@ def test_a_block_is_recorded_like_a_call(breaker, mode):
     assert (policy.metrics.failure_rate, policy.state) == (50, "OPEN")
 
 
+@pytest.mark.parametrize("kind", ["COUNT_BASED", "TIME_BASED"])
+def test_each_result_is_judged_once_however_many_successes_came_before(breaker, kind):
+    judged = []
+    policy = breaker(
+        sliding_window_type=kind,
+        minimum_number_of_calls=2,
+        failure_rate_threshold=10,
+        record_result_predicate=lambda result: judged.append(result) or result == "bad",
+    )
+
+    for result in (results := [*"123456", "bad"]):
+        policy.call(str, result)
+
+    assert (judged, policy.state, policy.metrics.total_successful.count) == (results, "OPEN", 6)
+
+
+def test_a_success_that_is_judged_after_the_breaker_opened_stays_out_of_its_window(breaker):
+    policy = breaker(
+        sliding_window_size=9,
+        record_result_predicate=lambda result: result and policy.transition_to("OPEN") and False,
+    )
+    succeed(policy, 3)
+
+    policy.call(str, "opens it")
+
+    assert (policy.state, policy.metrics.buffered_calls) == ("OPEN", 3)
+
+
 def test_a_bad_result_is_a_failure_and_is_still_returned(breaker, mode):
     policy = breaker(sliding_window_size=9, record_result_predicate=lambda result: result != "ok")
 

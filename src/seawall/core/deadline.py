@@ -95,11 +95,14 @@ call_after_fork(lambda: CURRENT.set(None))
 
 def earliest(innermost: Deadline | None) -> Deadline | None:
     """Return the active deadline that runs out first, of `innermost` and those around it."""
-    found = None
-    while innermost is not None:
-        if innermost.active and (found is None or innermost.left() <= found.left()):
-            found = innermost
-        innermost = innermost.outer
+    found, each = None, innermost
+    while each is not None:
+        if each.active and (
+            found is None
+            or (each.at <= found.at if each.clock is found.clock else each.left() <= found.left())
+        ):
+            found = each
+        each = each.outer
     return found
 
 

@@ -18,6 +18,8 @@ class Repeatable:
     #: Whether an attempt is sure to end by itself at the deadline. A time limiter then needs no
     #: thread for it. A timeout on each read is not enough, because a reply can arrive byte by byte.
     ends_at_deadline = False
+    #: Whether `standard` searches the call for a database connection of the caller's thread.
+    may_hold_connection = True
 
     def may_repeat(self) -> bool:
         """Whether another attempt may follow the attempts so far, whatever their outcome."""

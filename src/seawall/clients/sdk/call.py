@@ -24,6 +24,7 @@ class SdkCall(Repeatable):
     #: The base class of the errors with which the SDK reports a failure of the service.
     service_error: type[Exception]
     seawall_shape = Shape.PLAIN
+    may_hold_connection = False  # The search does not look inside an SDK's objects.
 
     # The defaults are on the class, because most calls never change them.
     #: Set when nothing more may be sent, whatever the policies want.

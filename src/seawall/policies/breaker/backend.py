@@ -221,12 +221,16 @@ class BreakerBackend:
     def refresh_fast_path(self) -> None:
         """Recompute which successes may skip the lock. Runs under the lock."""
         phase, settings = self.machine.phase, self.machine.settings
-        is_safe = HAS_GIL and settings.record_result_predicate is None and phase.state in MEASURING
+        is_safe = HAS_GIL and phase.state in MEASURING
         # A call that is longer than all earlier ones takes the lock, so that the fast path never
         # has to update `successes.longest`.
         limit = min(nanos(settings.slow_call_duration_threshold), self.successes.longest)
         phase.fast_path_limit = limit if is_safe else -1
-        may_skip = phase.window.all_successes and not self.policy.has_routine_listeners
+        may_skip = (
+            phase.window.all_successes
+            and not self.policy.has_routine_listeners
+            and settings.record_result_predicate is None
+        )
         phase.skip_window_limit = phase.fast_path_limit if may_skip else -1
 
     def after_fork(self, was_locked: bool) -> None:

@@ -23,7 +23,7 @@ from typing import Any
 
 from seawall.core import deadline
 from seawall.core.durations import SECOND, nanos
-from seawall.core.gate import NO_RESULT, Gate
+from seawall.core.gate import Gate
 from seawall.core.waits import Steps
 from seawall.policies.breaker.backend import BreakerBackend, Ticket
 from seawall.policies.breaker.events import (
@@ -35,6 +35,8 @@ from seawall.policies.breaker.metrics import DurationRecorder
 from seawall.policies.breaker.outcomes import CallOutcome, classify_error, classify_result
 from seawall.policies.breaker.settings import CircuitBreakerSettings
 from seawall.policies.breaker.state_machine import SILENT, Phase, StateMachine
+
+_SUCCESS = CallOutcome.SUCCESS  # Reading an enum's member is slow.
 
 
 class BreakerGate(Gate):
@@ -58,11 +60,15 @@ class BreakerGate(Gate):
         clock = self._now
         duration = clock() - started
         if duration > phase.skip_window_limit:
-            window = phase.window
-            if duration > phase.fast_path_limit or (
-                window.timed and started + duration >= window.fresh_until
+            window, outcome = phase.window, _SUCCESS
+            if self._machine.settings.record_result_predicate is not None:
+                outcome = self._classify(phase, classify_result, result)
+            if (
+                outcome is not _SUCCESS
+                or duration > phase.fast_path_limit
+                or (window.timed and started + duration >= window.fresh_until)
             ):
-                self._record(ticket, classify_result, result, None)
+                self._record(phase, duration, outcome, None)
                 return None if self._is_local else self._backend_of(phase).after_call(phase)
             number = next(window.numbers)
             if (policy := self.backend.policy).has_routine_listeners:
@@ -77,13 +83,14 @@ class BreakerGate(Gate):
     def on_error(self, ticket: Ticket, error: BaseException) -> Steps[None] | None:
         """Record a call that raised. A cancelled call counts only if it was slow or timed out."""
         phase, started = ticket
+        duration = self._now() - started
         threshold = self._machine.settings.slow_call_duration_threshold
         failure = error if isinstance(error, Exception) else deadline.timeout_that_cancelled(error)
         if failure is not None:
-            self._record(ticket, classify_error, failure, failure)
-        elif not isinstance(error, GeneratorExit) and self._now() - started > nanos(threshold):
+            self._record(phase, duration, self._classify(phase, classify_error, failure), failure)
+        elif not isinstance(error, GeneratorExit) and duration > nanos(threshold):
             # Otherwise, callers with their own timeouts would hide a dependency that hangs.
-            self._record(ticket, classify_result, NO_RESULT, None)
+            self._record(phase, duration, _SUCCESS, None)
         else:
             self._backend_of(phase).release_probe(phase)
         # A cancelled or interrupted caller does not wait for a store. The monitor reports later.
@@ -97,22 +104,24 @@ class BreakerGate(Gate):
     def _backend_of(self, phase: Phase) -> BreakerBackend:
         return phase.key_backend or self.backend
 
-    def _record(
+    def _classify(
         self,
-        ticket: Ticket,
+        phase: Phase,
         classify: Callable[[CircuitBreakerSettings, Any], CallOutcome],
         result_or_error: Any,
-        error: Exception | None,
-    ) -> None:
-        """Classify a call, emit its event, and add it to the window under the lock."""
-        phase, started = ticket
-        backend = phase.key_backend or self.backend
-        settings, duration = self._machine.settings, self._now() - started
+    ) -> CallOutcome:
+        """Return a call's outcome. If a user's predicate raises, the call is not recorded."""
         try:
-            outcome = classify(settings, result_or_error)
+            return classify(self._machine.settings, result_or_error)
         except BaseException:
-            backend.release_probe(phase)
+            self._backend_of(phase).release_probe(phase)
             raise
+
+    def _record(
+        self, phase: Phase, duration: int, outcome: CallOutcome, error: Exception | None
+    ) -> None:
+        """Emit a call's event, and add the call to the window under the lock."""
+        backend, settings = phase.key_backend or self.backend, self._machine.settings
         if phase.state not in SILENT and backend.policy.subscriptions:
             self._emit_outcome(outcome, duration / SECOND, error)
         if outcome is not CallOutcome.IGNORED:

@@ -66,7 +66,7 @@ class Phase:
     reported: tuple[type[Event], ...] = ()
     # A success that took at most this long needs no lock. With -1, every call takes the lock.
     fast_path_limit: int = -1
-    # The same limit, while such a success has no listener and would not change the window.
+    # The same limit, while a result has no listener or predicate, and would not change the window.
     skip_window_limit: int = -1
     # The backend that has this phase, if it is that of a key.
     key_backend: Any = None

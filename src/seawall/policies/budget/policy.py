@@ -92,8 +92,10 @@ class RetryBudget(Policy[RetryBudgetSettings]):
 
     def record_call(self) -> None:
         """Count a call, unless a policy further out has counted it."""
-        if not any(each.budget is self for each in _CREDITED.get()):
-            next(self._calls)
+        for scope in _CREDITED.get():
+            if scope.budget is self:
+                return
+        next(self._calls)
 
     def try_spend(self, spender: str) -> bool:
         """Take one extra attempt for the policy named `spender`. Returns false if none is left."""

@@ -33,6 +33,7 @@ from seawall.core.orm import django_db
 from seawall.core.orm.attempt_writes import run_attempt
 from seawall.core.orm.errors import OutsideTransaction
 from seawall.core.shapes import Args, Fn, Kwargs, Link
+from seawall.policies.repeatable import repeatable
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 # How many objects are inspected for one call, and how many items of one list or dict.
@@ -83,7 +84,7 @@ class AffinityTimeLimiter(TimeLimiter):
     def _call_on_thread(self, inner: Link, fn: Fn, args: Args, kwargs: Kwargs) -> Any:
         """Run the call inline if it is bound to this thread, and otherwise on another."""
         search = _ReachableObjects()
-        if search.is_bound(fn, args, kwargs) or (
+        if (repeatable(fn).may_hold_connection and search.is_bound(fn, args, kwargs)) or (
             self._inline_functions and _code_of(fn) in self._inline_functions
         ):
             return run_attempt(functools.partial(inner, fn, args, kwargs), search.connections)
