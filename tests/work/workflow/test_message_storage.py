@@ -2,6 +2,7 @@
 
 import pytest
 
+from seawall.core.audit import Actor, NewEntry
 from seawall.work.storage import messages, run_deletion, runs
 from seawall.work.storage.messages import NewMessage
 from seawall.work.storage.runs import Append, NewRun, RunRow
@@ -99,13 +100,17 @@ def test_only_a_signal_whose_run_never_started_expires(shop, store):
 
 
 def test_deleting_a_run_deletes_its_descendants_in_batches(store):
+    def delete(job):
+        entry = NewEntry(Actor.checked(None, None), "delete", "run", "trip", job)
+        return run_deletion.delete(store, job, None, entry)
+
     write(store, PARENT, 1, children=[child(n) for n in range(run_deletion.BATCH_SIZE + 1)])
     write(store, f"{PARENT}/7", 1, children=[child("a", f"{PARENT}/7")])
     signal(store)
     set_states(store, "succeeded")
 
-    assert not run_deletion.delete(store, PARENT)  # Its children are unfinished.
+    assert not delete(PARENT)  # Its children are unfinished.
     store.execute("UPDATE {runs} SET status = 'completed'")
-    assert not run_deletion.delete(store, f"{PARENT}/7")
-    assert run_deletion.delete(store, PARENT)
+    assert not delete(f"{PARENT}/7")
+    assert delete(PARENT)
     assert rows_left(store) == {}
