@@ -2,7 +2,7 @@
 
 seawall's tables are not Django models, and have migrations of their own. So `apps.py` connects
 `on_post_migrate` to Django's signal. Django sends the same signal when it flushes a test database,
-and then all jobs and workflow runs are deleted.
+and then all jobs, workflow runs and audit entries are deleted.
 """
 
 import sys
@@ -40,3 +40,4 @@ def on_post_migrate(using: str, verbosity: int = 1, **details: Any) -> None:
                 out.write(f"  Migrated seawall's {schema.feature} tables\n")
         if is_flush:
             delete_all_work(store)
+            store.execute("DELETE FROM {audit}")
