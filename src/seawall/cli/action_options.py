@@ -1,9 +1,4 @@
-"""The options `--by`, `--reason` and `--if-revision`, for every command that changes something.
-
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-"""
+"""The options `--by`, `--reason` and `--if-revision`, for every command that changes something."""
 
 import functools
 from collections.abc import Callable

@@ -2,11 +2,6 @@
 
 `commands/queues.py` adds `COMMANDS` to its group. `retry`, `cancel` and `delete` take either job
 ids or a *filter*: search options such as `--task`. With a filter, they show the jobs and ask first.
-
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- The *audit trail* is the stored record of who did what, and why.
 """
 
 import functools

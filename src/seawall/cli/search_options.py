@@ -2,9 +2,6 @@
 
 `seawall queues` and `seawall runs` apply these decorators. Each option has the name of a keyword of
 `search_jobs` or `search_runs`, so a command passes the values on unchanged.
-
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *cursor* is the text with which a caller asks for the next page.
 """
 
 import time

@@ -3,11 +3,6 @@
 With `--processes`, `worker_processes.py` starts several of these, which are then *supervised*.
 After a stop, running jobs get a *grace period* to finish. An attempt at a job is *stuck* if it
 still runs long after it was abandoned.
-
-An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function may
-still be running.
-
-The *actuator* is seawall's HTTP API for operators.
 """
 
 import atexit

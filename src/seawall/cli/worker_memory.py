@@ -2,9 +2,6 @@
 
 `WorkerProcess` calls `check` several times a second. Over the limit, the worker finishes its
 running jobs and takes no more. The process is then replaced.
-
-A *job process* is a child process of a worker. It runs the jobs of tasks that have
-`isolation="process"`.
 """
 
 import os

@@ -2,8 +2,6 @@
 
 A *target* is a `MODULE` or `MODULE:NAME` from the command line. These functions import it, and look
 through its variables.
-
-The *actuator* is seawall's HTTP API for operators.
 """
 
 from collections.abc import Sequence

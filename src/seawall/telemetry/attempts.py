@@ -3,12 +3,6 @@
 It also reports the runs that ended and the jobs that died. The database cannot give these totals,
 because it deletes old rows. An attempt is `postponed` if it raised `Later`, and `refused` if it
 raised a rejection.
-
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- `Later` is the exception with which a job or a step asks to be called again after a wait.
-- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
-  breaker.
 """
 
 import functools

@@ -2,11 +2,6 @@
 
 The OpenTelemetry exporter and the HTTP API's event history use these functions. An event is
 *routine* if every successful call emits it.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
-  are the numbers that it exports.
 """
 
 from collections.abc import Callable

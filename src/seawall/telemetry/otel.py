@@ -1,13 +1,7 @@
 """`OpenTelemetry`: reports seawall's metrics, events and traces to the OpenTelemetry SDK.
 
 A user creates one at startup. Metrics are observable instruments, so they are read only when the
-SDK collects. The *actuator* is seawall's HTTP API, which serves the same metrics to Prometheus.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
-  are the numbers that it exports.
-- A `Sample` is the current value of one metric, with its labels.
+SDK collects. The actuator serves the same metrics to Prometheus.
 """
 
 import dataclasses

@@ -1,11 +1,7 @@
 """Exports seawall's metrics to Prometheus, under the names that Resilience4j uses.
 
-A user whose application already serves metrics registers a `PrometheusCollector`. The *actuator*,
-which is seawall's HTTP API, calls `exposition` for its own endpoint.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A `Sample` is the current value of one metric, with its labels.
+A user whose application already serves metrics registers a `PrometheusCollector`. The actuator
+calls `exposition` for its own endpoint.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -2,12 +2,6 @@
 
 The Prometheus and OpenTelemetry exporters both use this module, which imports neither library. The
 number of series and the length of labels are bounded.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
-  are the numbers that it exports.
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 import hashlib

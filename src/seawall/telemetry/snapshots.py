@@ -4,12 +4,6 @@ The Prometheus and OpenTelemetry exporters and the dashboard use it. A *snapshot
 one moment. A policy is *unlisted* if code has built it directly, and not through the registry.
 
 Nothing here runs during a successful call. The metrics are read only when an exporter asks.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *kind* is a class of policy, such as `retry`. It declares its events and its *measures*, which
-  are the numbers that it exports.
-- A *server process* is one of the processes that a server such as gunicorn starts.
 """
 
 import threading

@@ -1,12 +1,7 @@
 """`MetricSources`: the registry, health checks and store that an exporter reads.
 
 The Prometheus exporter, the OpenTelemetry exporter and the HTTP API all check their arguments with
-it. A *store* is the database that holds queues, workflow runs and leader elections.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- The `Observer` reads the metrics of an application's policies, in all of a server's processes.
-- A `Sample` is the current value of one metric, with its labels.
+it.
 """
 
 from collections.abc import Iterator

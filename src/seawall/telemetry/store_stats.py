@@ -1,13 +1,7 @@
 """Reads the metrics of the queues, schedules, workflow runs and leaders in a store.
 
 The exporters call `read` and then `samples` for each scrape. The values come from the store, so
-every process exports the same ones. A leader's *fence* is a number that rises with each election.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A `Sample` is the current value of one metric, with its labels.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- Runs are *stranded* if no live worker has their version of the workflow.
+every process exports the same ones.
 """
 
 from collections.abc import Iterator, Sequence

@@ -1,9 +1,6 @@
 """`rate_limit`: a rate limit on one route or router of a FastAPI application.
 
-Users add it to a route's `dependencies`. `RouteLimiter` does the work. A `Quota` is a rate limiter,
-or its view for one key, such as one client.
-
-A *permit* is a rate limiter's permission for one call.
+Users add it to a route's `dependencies`. `RouteLimiter` does the work.
 """
 
 import json

@@ -1,9 +1,6 @@
 """`rate_limit`: a rate limit on one view of a Flask application.
 
-Users decorate a view with it. `RouteLimiter` does the work. A `Quota` is a rate limiter, or its
-view for one key, such as one client.
-
-A *permit* is a rate limiter's permission for one call.
+Users decorate a view with it. `RouteLimiter` does the work.
 """
 
 import functools

@@ -1,7 +1,8 @@
 """Durable work: job queues, workflows, and the worker that runs them.
 
-This module exports the names that users import. All state is in a SQLite or PostgreSQL database,
-called the *store*, so work survives the end of a process.
+This module exports the names that users import. `docs/reference/glossary.md` defines their terms.
+All state is in a SQLite or PostgreSQL database, called the *store*, so work survives the end of a
+process.
 
 - `queues` and `workflow` have the classes that users declare work with.
 - `worker` runs that work. It uses `poller` to claim jobs, and `execution` to call functions.

@@ -2,9 +2,6 @@
 
 `seawall.telemetry` calls `install`. Code that enqueues a job calls `metadata_for`, and a worker
 runs each attempt inside `around`. If a hook raises, the error is logged and the job goes on.
-
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 from collections.abc import Callable, Mapping

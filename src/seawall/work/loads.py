@@ -3,11 +3,6 @@
 The dashboard calls it every second, and the metrics use it too. Each count stops at `MAX_COUNTED`,
 so the cost does not grow with the number of jobs. `jobs/records.py` has the exact counts. These
 functions block.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A *plan* is the list of steps of one version of a workflow.
 """
 
 from collections import Counter, defaultdict

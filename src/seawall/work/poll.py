@@ -2,9 +2,6 @@
 
 `Job.result` and `Run.wait` use `poll_until`. Code that only has to try again uses `pauses`. Times
 are in nanoseconds. In a test, the wait can move the database's clock forward (`time_skipping.py`).
-
-`Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-in a task (`core/waits.py`).
 """
 
 from collections.abc import Callable, Iterator

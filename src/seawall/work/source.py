@@ -3,15 +3,8 @@
 Each `Source` creates a `Runner` for the worker. The worker claims jobs and gives them to the
 runner. The runner runs them, records their results, and then releases the claims through its
 `RunnerHost`. A runner never uses the database itself. It adds its reads and writes to batches,
-which the poller sends. A runner's *turn* is its part of a round.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
-- A *slot* is one unit of a worker's `concurrency`.
-- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+which the `Poller`, the worker's one thread for a store, sends in rounds. A runner's *turn* is its
+part of a round.
 """
 
 from abc import ABC, abstractmethod

@@ -2,10 +2,6 @@
 
 `seawall.testing.isolated_store` is the only user. The workers are *at rest* if they run no job, and
 no job is due. The clock moves only then, so every job sees the time at which it became due.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 from collections.abc import Callable, Iterator

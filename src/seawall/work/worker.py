@@ -5,7 +5,7 @@ handles signals, and offers the ways to run: blocking, in the background, or on 
 start creates a `WorkerRun`, which does the work.
 
 After `stop`, running jobs get a *grace period* to finish. Jobs that need longer go back to their
-queue, in the database that is called the *store*.
+queue.
 """
 
 import os

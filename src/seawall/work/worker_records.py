@@ -3,13 +3,6 @@
 Each worker updates its row in the store every few seconds. That update is its *heartbeat*.
 
 Times are seconds since the epoch, by the store's clock. These functions block.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A *plan* is the list of steps of one version of a workflow.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """
 
 import json

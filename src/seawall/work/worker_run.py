@@ -4,11 +4,7 @@ It starts the worker's threads, watches them for errors, and shuts them down in 
 thread never waits for a database, so a worker can stop during an outage. After a stop, running jobs
 get a *grace period* to finish. Times are in nanoseconds.
 
-- A *ticker* is the worker's thread that fires the schedules of one database.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
+A *ticker* is the worker's thread that fires the schedules of one database.
 """
 
 import os

@@ -1,7 +1,7 @@
 """`seawall audit`: lists the *audit trail*, which is the stored record of who did what, and why.
 
 An entry is written whenever somebody overrides a circuit breaker, or acts on a job, a queue, a
-schedule or a workflow run. The *store* is the database that `--store` names.
+schedule or a workflow run.
 """
 
 import dataclasses

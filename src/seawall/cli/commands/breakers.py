@@ -1,12 +1,6 @@
 """`seawall breakers`: lists the circuit breakers of every process, and overrides them.
 
-Processes report their breakers' states to a shared database, the *store*, and read overrides from
-it.
-
-- An *override* is an operator's order that holds a circuit breaker in one state.
-- The *fleet* is all the processes that share a database, on any host.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
+Processes report their breakers' states to the store, and read overrides from it.
 """
 
 import dataclasses

@@ -3,9 +3,6 @@
 `config/report.py` builds the report as a dict. This module prints it, as JSON or as text. An
 *instance* is one configured policy. A *chain* is the policies that share a name, in the order in
 which `protect(name)` applies them.
-
-A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-application's policies by name.
 """
 
 import json

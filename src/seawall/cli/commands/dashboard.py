@@ -1,9 +1,6 @@
 """`seawall dashboard`: serves the dashboard for a database, without running the application.
 
-It starts an `Actuator` on localhost, and prints a URL that has the access token. The *store* is the
-database that `--store` names.
-
-The *actuator* is seawall's HTTP API for operators.
+It starts an `Actuator` on localhost, and prints a URL that has the access token.
 """
 
 import os

@@ -1,7 +1,7 @@
 """`seawall lead`: runs a command on only one of several machines, or shows the current leaders.
 
-The machines hold a leader election in a shared database, the *store*. A *term* is one period of
-leadership. Its *fence*, or fencing token, is a number that is larger for each later term.
+The machines hold a leader election in the store. A *term* is one period of leadership. Its *fence*,
+or fencing token, is a number that is larger for each later term.
 """
 
 import dataclasses

@@ -1,7 +1,7 @@
 """`seawall migrate`: creates or upgrades seawall's tables in a database, before a deploy.
 
-That database is called the *store*. Each *feature*, such as queues or the audit trail, has its own
-tables and its own version number, which a `Schema` describes.
+Each *feature*, such as queues or the audit trail, has its own tables and its own version number,
+which a `Schema` describes.
 """
 
 from functools import partial

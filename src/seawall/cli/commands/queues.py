@@ -1,11 +1,6 @@
 """`seawall queues`: lists queues, and shows and searches their jobs.
 
 The subcommands that change something are in `cli/queue_actions.py`.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
 """
 
 import dataclasses

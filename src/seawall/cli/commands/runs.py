@@ -2,16 +2,6 @@
 
 The commands need only the database, and none of the workflows' code. `cancel` and `retry` take
 either a run's id or a *filter*: search options such as `--tag`.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 import dataclasses

@@ -1,10 +1,6 @@
 """`seawall schedules`: lists schedules, and pauses, resumes, fires or removes one.
 
-To *fire* a schedule is to make one extra job now. The commands need none of the application's code.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+The commands need none of the application's code.
 """
 
 import dataclasses

@@ -2,9 +2,6 @@
 
 This module reads the options and prints the reports. `seawall.simulation` does the work. A
 *scenario* describes the traffic, and how the dependency fails over time.
-
-A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-application's policies by name.
 """
 
 import gc

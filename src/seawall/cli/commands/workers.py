@@ -2,8 +2,6 @@
 
 Each worker writes a heartbeat to the store. A worker is *lost* when its heartbeats have stopped,
 and *stalled* when it is alive but no job can start or end.
-
-A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import dataclasses

@@ -2,10 +2,6 @@
 
 `Actuator` calls `Access.admit` for every request. To *act* is to change something, with a POST. A
 caller with `token` may read and act. A caller with `read_token` may only read, and sees less.
-
-- The *actuator* is seawall's HTTP API for operators.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import hmac

@@ -2,11 +2,6 @@
 
 An *action* is a request that changes something, such as one that pauses a queue. Its handler does
 its work inside `with acting(...) as action:`.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- The *audit trail* is the stored record of who did what, and why.
 """
 
 from collections.abc import Iterator

@@ -1,16 +1,7 @@
 """The actuator's endpoints that override circuit breakers, and that reload the configuration.
 
-An override's *scope* is the processes that it reaches. With a shared database (a *store*), that is
-the fleet. Without one, it is the processes of this server, or only this process.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- An *override* is an operator's order that holds a circuit breaker in one state.
-- A *server process* is one of the processes that a server such as gunicorn starts.
-- The *fleet* is all the processes that share a database, on any host.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
+An override's *scope* is the processes that it reaches. With a store, that is the fleet. Without
+one, it is the processes of this server, or only this process.
 """
 
 import time

@@ -1,12 +1,6 @@
-"""The actuator's endpoint for the *audit trail*: the stored record of who did what, and why.
+"""The actuator's endpoint for the audit trail.
 
-The dashboard also gets its recent actions here, from `recent_entries`. A *store* is a database that
-processes share.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A *cursor* is the text with which a caller asks for the next page.
+The dashboard also gets its recent actions here, from `recent_entries`.
 """
 
 import heapq

@@ -2,10 +2,6 @@
 
 The request lists each job or run with its revision, as `selections.py` returned them. So an action
 changes only what its user has seen or counted, and skips what has changed since.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from typing import Any

@@ -1,12 +1,7 @@
 """`Route`, which declares an endpoint, and `ActuatorContext`, which every handler receives.
 
-`app.py` builds one context for each actuator, and collects the routes of the other modules. A
-*view* is a function that removes from a response what a caller with the read-only token may not
-see.
-
-- The *actuator* is seawall's HTTP API for operators.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+`app.py` builds one context for each actuator, and collects the routes of the other modules.
+`visibility.py` explains a route's `view`.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,10 +2,6 @@
 
 `Actuator` passes its `respond` function to `serve_asgi` or `serve_wsgi`. So the rest of the
 actuator is written once, for both kinds of server.
-
-- The *actuator* is seawall's HTTP API for operators.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import asyncio

@@ -2,11 +2,6 @@
 
 The event endpoints, the event streams and the dashboard read it with `find`. An event is *notable*
 if the dashboard lists it as a change, as when a breaker opens.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *server process* is one of the processes that a server such as gunicorn starts.
 """
 
 import dataclasses

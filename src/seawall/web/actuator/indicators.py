@@ -2,9 +2,6 @@
 
 The endpoint that lists breakers uses `breaker_details`. The health endpoint uses `components`. A
 *health indicator* is Spring Boot's word for one part of a health report.
-
-- The *actuator* is seawall's HTTP API for operators.
-- The `Observer` reads the metrics of an application's policies, in all of a server's processes.
 """
 
 from typing import Any

@@ -1,14 +1,6 @@
 """The actuator's endpoints that find and show jobs, their errors, their partitions and schedules.
 
 The dashboard reads them. They change nothing, and they mask secrets in users' data.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 import json

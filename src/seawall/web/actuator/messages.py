@@ -1,11 +1,7 @@
 """The actuator's requests and responses, which are the same under ASGI and WSGI.
 
 `gateways.py` builds a `Request` and sends the `Response`. A handler returns JSON, and `to_response`
-encodes it. A *view* is a function that removes what a caller with the read-only token may not see.
-
-- The *actuator* is seawall's HTTP API for operators.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+encodes it.
 """
 
 import asyncio

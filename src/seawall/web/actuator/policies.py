@@ -1,11 +1,7 @@
 """The actuator's endpoints that list policies and their recent events, as Resilience4j does.
 
-A *policy* is a circuit breaker, a retry, a rate limiter or the like. Each *kind* of policy gets two
-paths, such as `/retries` and `/retryevents`. That includes the kinds that a user registers.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
+Each *kind* of policy gets two paths, such as `/retries` and `/retryevents`. That includes the kinds
+that a user registers.
 """
 
 from collections.abc import Iterator, Sequence

@@ -3,12 +3,6 @@
 Load balancers and Kubernetes probes call them. A caller with no credentials gets only the status. A
 *component* is one health check's part of the report. A *group* is a named set of checks, such as
 `readiness`.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from collections.abc import Mapping

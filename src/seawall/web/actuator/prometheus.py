@@ -2,11 +2,6 @@
 
 It exports the health checks, the queues and workflows in the database, and the policies of all of
 the server's processes. `seawall.telemetry` builds the metrics.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Sample` is the current value of one metric, with its labels.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from seawall.core.waits import Steps

@@ -2,16 +2,6 @@
 
 The dashboard reads them. They name a run in the query string, and page through long lists.
 `runs.py` has the endpoints that name a run in the path.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
 """
 
 from typing import Any

@@ -2,13 +2,6 @@
 
 The HTTP endpoints in `run_details.py` and `runs.py` use it. The dashboard draws the attempts as a
 timeline.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
 """
 
 from collections.abc import Collection

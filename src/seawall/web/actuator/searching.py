@@ -2,9 +2,6 @@
 
 The endpoints for jobs and for workflow runs use them. A caller with the read-only token may not
 search by a value that is hidden from it.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *cursor* is the text with which a caller asks for the next page.
 """
 
 import json

@@ -2,10 +2,6 @@
 
 They change nothing. The client shows the count, and then posts the items, each with its revision,
 to an endpoint in `bulk_actions.py`. So an action changes only what was counted.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 import json

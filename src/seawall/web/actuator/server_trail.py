@@ -3,8 +3,6 @@
 The HTTP API installs it in place of `LocalTrail`, which keeps entries in one process's memory. With
 it, every gunicorn process shows the same overrides of circuit breakers, whichever process received
 them.
-
-The *audit trail* is the stored record of who did what, and why.
 """
 
 import dataclasses

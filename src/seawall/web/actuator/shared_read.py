@@ -2,9 +2,6 @@
 
 The HTTP API uses it for the dashboard's data and for metrics. So the load on the database does not
 grow with the number of people who watch.
-
-`Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-in a task (`core/waits.py`).
 """
 
 from collections.abc import Callable

@@ -1,8 +1,6 @@
 """`ActuatorServer`: an HTTP server for a process that has none, such as a queue worker.
 
 `Actuator.serve` returns one. It runs uvicorn on a thread.
-
-The *actuator* is seawall's HTTP API for operators.
 """
 
 import errno

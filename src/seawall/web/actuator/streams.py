@@ -1,13 +1,6 @@
 """The actuator's endpoints that stream circuit breaker events, as server-sent events.
 
 They have Resilience4j's paths and JSON, and include the events of all server processes.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A *server process* is one of the processes that a server such as gunicorn starts.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import time

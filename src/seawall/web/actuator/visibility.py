@@ -5,8 +5,6 @@ Such a caller has the actuator's `read_token`, and sees only states, counts and 
 Each endpoint (`Route`) has a view, which lists the parts of its JSON that such a caller may see.
 Everything else is removed. So a new field is hidden, and a new route is forbidden, until somebody
 lists it.
-
-The *actuator* is seawall's HTTP API for operators.
 """
 
 from collections.abc import Callable, Mapping

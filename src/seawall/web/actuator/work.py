@@ -1,11 +1,6 @@
 """The actuator's endpoints that list queues, a queue's jobs, and the leaders of elections.
 
 The other endpoints for jobs and workflows also use the helpers here.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import dataclasses

@@ -2,10 +2,6 @@
 
 Those under `actions/` name their object in the body, where any name is exact, and need a reason.
 The others name it in the path, which is shorter to type.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from typing import Any

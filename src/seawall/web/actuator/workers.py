@@ -1,10 +1,6 @@
 """The actuator's endpoint that lists the *workers*: the processes that run jobs and workflows.
 
 It reads their heartbeats from the database, so it covers the workers on every host.
-
-- The *actuator* is seawall's HTTP API for operators.
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
 """
 
 from typing import Any

@@ -2,6 +2,4 @@
 
 The actuator serves them. `page` builds the page from the files in `assets/`, and `overview` returns
 its main data.
-
-The *actuator* is seawall's HTTP API for operators.
 """

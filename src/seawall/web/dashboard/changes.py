@@ -2,13 +2,6 @@
 
 It merges two sources. Operators' actions come from the audit trail. Changes of a breaker's state,
 of a health check and of the configuration come from the events of this server.
-
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- An *override* is an operator's order that holds a circuit breaker in one state.
-- A *server process* is one of the processes that a server such as gunicorn starts.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from collections.abc import Iterable

@@ -2,14 +2,6 @@
 
 It returns the problems for the page's headline, the policies, the health checks, and the counts of
 jobs and runs. If the store is down, it returns the last data that it read.
-
-- A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-  token may see.
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import dataclasses

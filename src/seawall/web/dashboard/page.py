@@ -2,9 +2,6 @@
 
 The scripts and styles in `assets/` are inlined, so the page loads no other file. It then polls
 seawall's HTTP API for its data.
-
-A `Route` ties a path to its handler. Its *view* lists the fields that a caller with the read-only
-token may see.
 """
 
 import base64

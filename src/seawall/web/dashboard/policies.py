@@ -4,12 +4,6 @@ A `BreakerReport` is one process's account of a breaker: why it opened, and whic
 such as tenants, are open.
 
 A breaker's JSON combines what this server's processes know with what other hosts have reported.
-
-- A *policy* is a circuit breaker, a retry, a rate limiter or the like. A *registry* holds an
-  application's policies by name.
-- An *override* is an operator's order that holds a circuit breaker in one state.
-- The *fleet* is all the processes that share a database, on any host.
-- A *server process* is one of the processes that a server such as gunicorn starts.
 """
 
 import math

@@ -3,13 +3,6 @@
 `overview.py` calls each `of_...` function. With no problem, the headline says that all is well. A
 caller with the read-only token sees these texts. So they have names and counts, but never an
 error's message, a key or an operator's reason.
-
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- Runs are *stranded* if no live worker has their version of the workflow.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
 """
 
 from collections import defaultdict

@@ -2,10 +2,6 @@
 
 `overview.py` and `changes.py` share one `StoreData`, which is read about once a second.
 `STORE_VIEW` lists the fields that a caller with the read-only token may see.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- The *fleet* is all the processes that share a database, on any host.
-- The *audit trail* is the stored record of who did what, and why.
 """
 
 import time

@@ -6,11 +6,7 @@ ASGI and WSGI.
 
 - A `Limit` pairs some policies with the paths and methods that they apply to. Its *layers* are
   those policies, one by one.
-- A *gate* is a policy that admits or rejects a request: a rate limiter, a bulkhead or a circuit
-  breaker.
-- A `Quota` is a rate limiter, or its view for one key, such as one client.
 - A *plan* is the gates and time limiters of all the limits that match one request.
-- A `Problem` is an error response that the middleware sends itself, such as a 429.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -3,10 +3,6 @@
 Users pass it in the server's `interceptors`. It replaces each method's *behaviour* (gRPC's word for
 the function that serves a call) with one that applies the policies first. A time limit applies only
 until the first reply. `grpc_call.py` has the parts that the blocking server shares.
-
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
 """
 
 import asyncio

@@ -4,12 +4,7 @@ They let the policies of the HTTP middleware guard a gRPC call. `GrpcHead` prese
 HTTP request. `ServerCall` applies the caller's deadline, reports the outcome to the policies, and
 turns a rejection or a timeout into a gRPC status.
 
-- A *behaviour* is gRPC's word for the function that serves a method's calls.
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+A *behaviour* is gRPC's word for the function that serves a method's calls.
 """
 
 import json

@@ -4,10 +4,6 @@ Users pass it in the server's `interceptors`. It replaces each method's *behavio
 the function that serves a call) with one that applies the policies first. A single reply is handled
 as a stream of one. Under a time limit the handler runs on another thread, and the limit applies
 until the first reply.
-
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
 """
 
 from collections.abc import Callable, Generator, Iterator

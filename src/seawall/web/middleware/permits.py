@@ -1,16 +1,10 @@
 """`RequestPermits`: takes one incoming request through its policies, and reports its outcome.
 
 The ASGI and WSGI middleware and the gRPC interceptors create one for each request. They call
-`acquire` before the application runs, and `release` when the response has ended.
+`acquire` before the application runs, and `release` when the response has ended. Each `Gate`, such
+as a rate limiter or a breaker, admits or rejects the request.
 
-- A *gate* is a policy that admits or rejects a request: a rate limiter, a bulkhead or a circuit
-  breaker.
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- A `Quota` is a rate limiter, or its view for one key, such as one client.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- A request is *abandoned* if the client has got a 504, but the application still runs.
+A request is *abandoned* if the client has got a 504, but the application still runs.
 
 Policies in front of a service must measure the service, not its clients. Time spent waiting for the
 client is not latency, and a failure that the client caused is not counted. Otherwise anyone could

@@ -2,11 +2,6 @@
 
 The `rate_limit` helpers for FastAPI, Flask and Django each wrap this class. It supports only rate
 limiters, because they need no report when the response ends.
-
-- A `Quota` is a rate limiter, or its view for one key, such as one client.
-- A `Problem` is an error response that the middleware sends itself, such as a 429.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from collections.abc import Callable, Iterable

@@ -4,10 +4,6 @@ A blocking application cannot be interrupted. So the WSGI middleware and the blo
 interceptor use this when a time limiter applies. The application's thread hands over the response
 one chunk at a time. If the first chunk is late, the server's thread gets `TimeLimitExceeded`, and
 the application runs on until it tries to send.
-
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
 """
 
 from collections.abc import Callable, Iterator

@@ -5,8 +5,7 @@ an event stream.
 
 The ASGI and WSGI middleware and the gRPC interceptors use these functions. A request that has timed
 out but still runs is *abandoned*. It keeps its `RequestPermits`, such as its place in a bulkhead,
-until it ends. `Steps` is a generator that yields what it waits for, so that it can run on a thread
-or in a task.
+until it ends.
 """
 
 from collections.abc import Awaitable, Callable, Iterator, Sequence

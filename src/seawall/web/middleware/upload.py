@@ -2,10 +2,6 @@
 
 The WSGI middleware gives the application an `Upload` in place of `wsgi.input`. A slow or broken
 upload is the client's fault, and must not open the service's circuit breaker.
-
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
 """
 
 from collections.abc import Callable, Iterator

@@ -4,11 +4,6 @@ Users wrap their application in it. For each request it finds the matching polic
 asks them to admit the request, runs the application, and reports the outcome. A time limit applies
 only until the response starts. Under one, the application runs on another thread, unless the
 limiter is `inline`.
-
-- `RequestPermits` holds a request's admission by its rate limiters, bulkheads and breakers, and
-  reports its outcome to them. Inside `with permits:`, the request waits for its client, and that
-  time does not count as latency.
-- A `Problem` is an error response that the middleware sends itself, such as a 429.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence

@@ -5,8 +5,6 @@ quote a value, which may be a secret.
 
 pydantic writes some values in a form that it cannot read back, such as a `SecretStr` or an instance
 of a subclass. So each value is read back and compared before it is stored.
-
-A `Converter` turns values into JSON and back, as their type annotation says.
 """
 
 import json

@@ -2,8 +2,6 @@
 
 *Plain* JSON is dicts, lists, text, numbers, booleans and `None`. A `Converter` stores such values
 as they are, and needs pydantic only for the others. This module does not import pydantic.
-
-A `Converter` turns values into JSON and back, as their type annotation says.
 """
 
 import functools

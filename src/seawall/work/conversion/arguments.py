@@ -2,8 +2,6 @@
 
 Each task has one. `enqueue` calls `encode`, and the worker calls `decode`. Both check the arguments
 against the function's signature, because the code may have changed between the two.
-
-A `Converter` turns values into JSON and back, as their type annotation says.
 """
 
 from collections.abc import Callable

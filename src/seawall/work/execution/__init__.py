@@ -3,7 +3,9 @@
 Start reading at `attempt.py` and `executor.py`. `monitor` enforces time limits, `retries` decides
 what follows a failure, and `loop` has the event loop for coroutines.
 
-An *attempt* is one call of the user's function, for a job or for a workflow's step.
+The *executor* runs each attempt on a thread or an event loop, in one of the worker's `concurrency`
+*slots*. An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its
+function may still be running.
 """
 
 from seawall.work.execution.around import Around, AroundFunction

@@ -2,8 +2,6 @@
 
 Users open a database transaction or a dependency scope in this way. The manager may be plain or
 async, and so may the function. All four combinations work.
-
-An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 import inspect

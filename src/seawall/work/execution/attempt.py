@@ -3,10 +3,6 @@
 Queues and workflows each have a subclass, and give its instances to the executor. This class sets
 the call's deadline, and wraps the call in the tracing hooks and in the user's `around` context
 manager.
-
-- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
 """
 
 import os

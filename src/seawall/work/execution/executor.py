@@ -5,10 +5,6 @@ in line until it gets one. It releases its slot when it ends, when it is abandon
 waits for another job or run. An attempt that is dropped before it starts is *withdrawn*.
 
 One lock guards every change of an attempt's state. Callbacks run after the lock is released.
-
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
 """
 
 import sys

@@ -3,8 +3,6 @@
 An error's text may contain a secret. Error trackers such as Sentry read the error from the record's
 `exc_info`, so that is set. A log formatter prints `exc_text` instead if it is set, so it is set to
 an *outline*: a traceback with only frames and class names.
-
-An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 import traceback

@@ -1,12 +1,6 @@
 """The executor's records: an `AttemptGroup` for each queue or workflow, and an `AttemptState`.
 
 The executor changes them, and its monitor reads them to find attempts that hang.
-
-- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A *slot* is one unit of a worker's `concurrency`.
 """
 
 from contextlib import suppress

@@ -5,8 +5,6 @@ Otherwise it is a new loop on its own thread.
 
 asyncio lets a `SystemExit` in any task end the whole loop. Some libraries call `sys.exit`. If that
 happens in a task that a job has started, only that job's attempt may fail.
-
-An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 from collections.abc import Callable, Coroutine

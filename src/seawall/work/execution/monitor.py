@@ -1,14 +1,7 @@
 """`AttemptMonitor`: a worker's thread that enforces time limits, and reports attempts that hang.
 
 Each `Executor` has one. Health checks and metrics read its findings with `worker_statuses`, and
-`seawall worker` asks it whether the process must be restarted. A *source* is a queue or a workflow.
-Times are in nanoseconds.
-
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A *slot* is one unit of a worker's `concurrency`.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+`seawall worker` asks it whether the process must be restarted. Times are in nanoseconds.
 """
 
 import heapq

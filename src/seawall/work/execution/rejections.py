@@ -2,8 +2,6 @@
 
 Such work is *deferred*: it runs again later, and uses up none of its attempts. Queues and workflows
 each have one `RejectionBackoff` in a worker. Times are in nanoseconds.
-
-A *rejection* is the error of a policy that did not let a call run, such as an open circuit breaker.
 """
 
 from seawall.core import classify

@@ -4,12 +4,6 @@ A worker asks a `RetryRules` after each failure. The default rules are at the en
 the user gave a `retry=`, its settings decide. Otherwise a transient error is retried for a long
 time, and does not count toward `max_attempts`. So an outage does not use up the attempts that a job
 needs to survive the death of its worker.
-
-- An error is *transient* if the same call may succeed later, as after a lost connection.
-- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
-  breaker.
-- A retry is *awaited* if `Worker.run_until_idle` waits for it.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
 """
 
 from collections.abc import Callable

@@ -1,11 +1,6 @@
 """Lets an attempt wait for another job or run, without using one of its worker's slots.
 
 `Job.result` and `Run.wait` wrap their waiting in `without_slot`.
-
-- An *attempt* is one call of the user's function, for a job or for a workflow's step.
-- A *slot* is one unit of a worker's `concurrency`.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from typing import TypeVar

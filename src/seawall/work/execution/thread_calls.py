@@ -2,8 +2,6 @@
 
 The worker's `EventLoop` installs both classes. Such a call goes on after its coroutine is
 cancelled, so the worker must know about it to tell when the attempt has really ended.
-
-An *attempt* is one call of the user's function, for a job or for a workflow's step.
 """
 
 import os

@@ -2,11 +2,6 @@
 
 `IsolatedAttempt` creates one for each attempt. While the job runs, it passes on the job's progress,
 and tells the process whether the job should stop. `messages.py` describes the exchange.
-
-- A *job process* is a child process of a worker. It runs the jobs of tasks that have
-  `isolation="process"`.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """
 
 import pickle

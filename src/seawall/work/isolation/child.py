@@ -2,9 +2,6 @@
 
 It runs one job at a time on its main thread, and reads the worker's messages on another thread.
 `messages.py` describes those messages. The process dies when its worker does.
-
-A *job process* is a child process of a worker. It runs the jobs of tasks that have
-`isolation="process"`.
 """
 
 import asyncio

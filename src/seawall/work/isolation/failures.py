@@ -5,10 +5,6 @@ An error is *definite* if the failed call certainly had no effect.
 
 `pickle` loses an error's cause, and cannot load the errors of many libraries, whose constructors
 take other arguments than they store. So an error is copied piece by piece, without its constructor.
-
-- An error is *transient* if the same call may succeed later, as after a lost connection.
-- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
-  breaker.
 """
 
 import pickle

@@ -5,9 +5,6 @@ private socket. Nothing from the store is ever unpickled.
 
 For each job, the worker sends `Load`, and gets `Loaded` or `Failure`. It then sends `Call`, and
 gets `Returned` or `Failure`. Meanwhile it may send `Status`, and get `Progress` and `LogRecord`s.
-
-A *job process* is a child process of a worker. It runs the jobs of tasks that have
-`isolation="process"`.
 """
 
 from typing import Any, NamedTuple

@@ -3,12 +3,6 @@
 `Queue`, `Job`, `seawall queues` and the HTTP API all use these functions. They need only the store,
 and they block. Each one that changes something writes `by` and `reason` to the audit trail. One
 that takes `if_revision` raises `StateChanged` if that revision is out of date.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Iterable

@@ -2,13 +2,6 @@
 
 `storage/claims.py` creates claims from the database's rows, and stores results. A claim lasts for a
 *lease*, which the worker renews. Times are in nanoseconds.
-
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
 """
 
 from collections.abc import Callable

@@ -2,11 +2,6 @@
 
 `Task` builds it, and `storage/inserts.py` writes it. `payload` is the JSON of the arguments, and
 `metadata` is the JSON of the tracing context.
-
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
 """
 
 import os

@@ -4,15 +4,6 @@
 of the application's code.
 
 Times are seconds since the epoch, by the store's clock. These functions block.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
 """
 
 from collections import defaultdict

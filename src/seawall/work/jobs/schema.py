@@ -2,8 +2,6 @@
 
 A job's *rank* is its place among the ready jobs, lowest first. It is normally minus the job's
 priority.
-
-A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
 """
 
 from enum import StrEnum

@@ -3,13 +3,6 @@
 `Queue.search`, `seawall queues` and the HTTP API all use `JobSearch`. Each state of a job has its
 own index, so a search reads one *section* for each state, in a fixed order. It then checks the
 other conditions in Python. These functions block.
-
-- A `Scan` reads a part of one index in order, a few rows at a time.
-- A *cursor* is the text with which a caller asks for the next page.
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Iterable, Iterator

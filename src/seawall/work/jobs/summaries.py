@@ -2,10 +2,6 @@
 
 `seawall queues errors` and the HTTP API use these functions. Each examines a bounded number of
 jobs, and blocks.
-
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *cursor* is the text with which a caller asks for the next page.
 """
 
 import heapq

@@ -7,9 +7,9 @@ It uses the same few round trips however many queues and workflows the worker ha
   turn.
 - `renewer` renews leases, `heartbeat` reports that the worker is alive, and `maintenance` cleans
   up.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
+
+The *poller* is the worker's one thread for a store, and a *round* is one pass of its loop. It
+*hands back* a job by making it ready again, without counting the attempt.
 """
 
 from seawall.work.poller.poller import Poller

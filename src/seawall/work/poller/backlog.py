@@ -5,14 +5,6 @@ is sent only for a queue that has some. Polls are frequent after any activity, a
 the database's `poll_interval`. A *hint* is a notification that a queue may have new jobs. To
 *prefetch* is to claim a job just before a slot becomes free. Times are nanoseconds on the system
 clock.
-
-- A *source* is a queue or a workflow that a worker serves.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
-- A *slot* is one unit of a worker's `concurrency`.
 """
 
 from functools import partial

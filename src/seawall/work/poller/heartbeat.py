@@ -3,10 +3,6 @@
 The poller calls `add_to` in each round, and `remove` when the worker stops. `seawall workers` and
 the dashboard read the rows. The list of a worker's tasks is sent only when its hash, the *digest*,
 has changed.
-
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import json

@@ -4,13 +4,6 @@ It sweeps the queues that need it. It also hands back jobs that the database cou
 worker's, but that the worker does not know of. That happens when the reply to a claim is lost. A
 `Service` is other periodic work, such as that of workflows. Times are nanoseconds on the system
 clock.
-
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
 """
 
 from collections import deque

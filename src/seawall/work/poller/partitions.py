@@ -2,15 +2,6 @@
 
 The worker's `Backlog` has one for each queue or workflow that has had jobs in partitions. A
 `Subscription` names the queue, its tasks and its limits. The SQL is in `storage/partitions.py`.
-
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *turn* is a row that holds a partition's place in line. It is *stale* if the partition has no
-  job that could start.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *permit* is a rate limiter's permission for one call.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections import Counter

@@ -1,17 +1,9 @@
 """`Poller`: the thread that claims jobs from one store, for all of a worker's queues and workflows.
 
 A worker starts one for each store. It works in *rounds*. A round has at most two round trips. The
-first reads what runners ask for, which is rarely needed. The second is one transaction that records
-results, claims the next jobs and polls for more. Times are on the system clock, because they pace a
-real connection.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *source* is a queue or a workflow that a worker serves.
-- A *runner* is the object that runs the jobs of one queue or workflow in a worker.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
-- To *hand back* a job is to make it ready again, without counting the attempt.
+first reads what each queue's or workflow's `Runner` asks for, which is rarely needed. The second is
+one transaction that records results, claims the next jobs and polls for more. Times are on the
+system clock, because they pace a real connection.
 """
 
 from collections.abc import Callable, Iterable

@@ -2,10 +2,6 @@
 
 Each poller starts one. A renewal also tells the worker which jobs it has lost, and which were
 cancelled. Times are in nanoseconds.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections.abc import Callable

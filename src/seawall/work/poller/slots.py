@@ -2,11 +2,6 @@
 
 A worker has one `SlotAllocator`. Before it claims jobs, each store's poller reserves slots there.
 Most workers have one store, which then gets every free slot.
-
-- A *slot* is one unit of a worker's `concurrency`.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """
 
 from threading import Lock

@@ -3,10 +3,6 @@
 A *source* is a queue or a workflow. A worker has one *poller* for each store. The poller works in
 *rounds*: it sends the reads and writes of its sources to the store in batches, and claims new jobs.
 `work/source.py` documents the interface between a worker and a source.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections.abc import Callable, Iterable

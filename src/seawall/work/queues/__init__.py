@@ -3,8 +3,4 @@
 Start reading at `queue.py`. To enqueue a job, `task` checks the arguments and `producer` stores the
 job. To run it, `runner` takes the worker's claim, and `attempt` calls the function and decides the
 result.
-
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """

@@ -1,16 +1,7 @@
 """`JobAttempts`: starts the claimed jobs of one queue in a worker, and collects their results.
 
 The queue's `QueueRunner` owns it, and stores the results. This class does not use the database.
-After a result is stored, it writes the log line and emits the event. An *attempt* is one call of a
-job's function.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- The *executor* is the part of a worker that calls users' functions, on threads or an event loop.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
+After a result is stored, it writes the log line and emits the event.
 """
 
 import logging

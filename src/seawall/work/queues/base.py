@@ -2,10 +2,6 @@
 
 Users call these methods on a `Queue`, to inspect and manage its jobs. A method that changes
 something takes `by` and `reason`, and writes them to the audit trail.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
 """
 
 from typing import Unpack

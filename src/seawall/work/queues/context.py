@@ -2,12 +2,6 @@
 
 A worker creates a `JobContext` for each attempt, and sets `CURRENT_JOB` before it calls the
 function.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 from collections.abc import Mapping

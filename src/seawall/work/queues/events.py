@@ -3,12 +3,6 @@
 Each is emitted in the process where it happened, after the database has recorded it. An event's
 `policy` is the queue's name, and `type` is its name in the HTTP API. `routine` marks an event that
 every successful job emits.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
 """
 
 from dataclasses import dataclass

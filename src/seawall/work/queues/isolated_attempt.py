@@ -2,9 +2,6 @@
 
 `JobAttempts` uses it in place of `JobAttempt`. `work/isolation` has the processes and their
 messages. `WorkAttempt` documents the methods that this class overrides.
-
-A *job process* is a child process of a worker. It runs the jobs of tasks that have
-`isolation="process"`.
 """
 
 from collections.abc import Callable

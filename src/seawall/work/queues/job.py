@@ -2,11 +2,6 @@
 
 A handle holds only the job's id. Each method reads or changes the job in the store, so it works in
 any process.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from functools import partial

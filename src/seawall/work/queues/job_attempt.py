@@ -3,15 +3,6 @@
 A worker creates one for each claimed job. `WorkAttempt` documents the methods that the worker
 calls. The outcome is a `JobResult`: the job has succeeded, is retried after a wait, or is *dead*
 because it has failed for the last time. A result with `refund=1` does not count the attempt.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- A *rejection* is the error of a policy that did not let a call run, such as an open circuit
-  breaker.
-- `Later` is the exception with which a job or a step asks to be called again after a wait.
 """
 
 from typing import Any, Protocol

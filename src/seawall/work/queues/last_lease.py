@@ -5,9 +5,6 @@ Python cannot kill a thread, so that can happen. `JobAttempts.close` then calls 
 The stopping worker leaves such a job `running`, with a short lease. A background loop renews the
 lease until the function or the process ends. Then the lease expires, and any worker recovers the
 job.
-
-A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-renews the lease.
 """
 
 from collections.abc import Mapping

@@ -3,12 +3,6 @@
 A worker takes permits before it claims jobs, so jobs that must wait stay in the store.
 `QueuePermits` asks the user's `RateLimiter`. `PermitBuffer` keeps a few permits in the worker, to
 save round trips. A clock is *manual* if a test moves it. Times are in nanoseconds.
-
-- A *permit* is a rate limiter's permission for one call.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """
 
 from collections import deque

@@ -3,15 +3,6 @@
 There are three ways to commit. Jobs can have a transaction of their own, or join the caller's
 transaction (`conn=`). Single jobs from concurrent callers can also share one transaction, which is
 a *group commit*. `max_depth` is the most unfinished jobs that a queue may have.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- A *term* is one period of leadership in an election. A write that names a term is ignored once the
-  term has ended.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import copy

@@ -2,11 +2,6 @@
 
 A job calls `current_job().progress(value)`, which ends in `report`. The queue's `QueueRunner`
 writes the latest value of each job about ten times a second.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
 """
 
 from collections.abc import Callable, Iterable

@@ -2,11 +2,6 @@
 
 Users decorate functions with `@queue.task`, enqueue jobs through those tasks, and give the queue to
 a `Worker`. `BaseQueue` has the methods that inspect and manage jobs.
-
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *term* is one period of leadership in an election. A write that names a term is ignored once the
-  term has ended.
 """
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping

@@ -1,15 +1,8 @@
 """`QueueRunner`: starts the jobs that a worker has claimed from a queue, and stores their results.
 
-The poller calls its methods, which `Runner` in `work/source.py` documents. The commit that records
-finished jobs also claims the next ones. So a busy worker makes one commit for many jobs.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
-- A *sweep* recovers jobs whose lease has expired, and expires or deletes old jobs.
-- A *permit* is a rate limiter's permission for one call.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+The `Poller`, the worker's one thread for a store, calls its methods, which `Runner` in
+`work/source.py` documents. The commit that records finished jobs also claims the next ones. So a
+busy worker makes one commit for many jobs.
 """
 
 from collections import deque

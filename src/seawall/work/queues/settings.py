@@ -3,12 +3,6 @@
 `Queue`, `@queue.task` and `Task.options` build these classes from a user's keyword arguments. Each
 `setting` has a default, a validator, and the description that the manual shows. Durations are in
 seconds.
-
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
 """
 
 from dataclasses import dataclass

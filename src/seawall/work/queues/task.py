@@ -2,11 +2,6 @@
 
 `@queue.task` returns one. A task checks and encodes the arguments of each call. The queue's
 `Producer` then stores the job.
-
-- A *task* is a function that a queue can run. A *job* is one stored call of a task.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 import copy

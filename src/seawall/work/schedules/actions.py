@@ -3,13 +3,6 @@
 `Schedule`, `seawall schedules` and the HTTP API call `apply_to_schedule`. It changes only the
 schedule's row, so it needs none of the application's code. To *fire* a schedule is to ask for one
 extra job. The function blocks.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Callable

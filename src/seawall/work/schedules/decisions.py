@@ -9,9 +9,6 @@ During a rolling deploy, workers have different definitions of one schedule. The
 them, and only workers with that definition fire it. The definition of the worker that started last
 wins, except that a workflow's higher version always does. When no worker has the stored definition
 any more, another one takes over. All definitions share `next_at`, so no tick fires twice.
-
-A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-interval names.
 """
 
 from typing import NamedTuple

@@ -1,12 +1,6 @@
 """Lists the schedules in a store, for `seawall schedules`, the HTTP API and the metrics.
 
 These functions need none of the application's code. They block.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Iterator

@@ -3,9 +3,6 @@
 Users get one from `Task.schedule` or `Workflow.schedule`. `targets.py` has the subclass for each.
 The methods marked "For workers" are for the `Ticker`, which is the worker's loop that fires
 schedules. Times that are integers are nanoseconds since the epoch.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- The *audit trail* is the stored record of who did what, and why.
 """
 
 import hashlib

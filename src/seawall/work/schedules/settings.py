@@ -2,9 +2,6 @@
 
 `Task.schedule` and `Workflow.schedule` build `ScheduleSettings` from a user's keyword arguments.
 Each `setting` has a default, a validator, and the description that the manual shows.
-
-A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-interval names.
 """
 
 from dataclasses import dataclass

@@ -2,10 +2,6 @@
 
 `Task.schedule` and `Workflow.schedule` create them. `Schedule` documents the methods, which a
 worker calls to store the jobs of the ticks that are due.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
 """
 
 import os

@@ -6,10 +6,6 @@ that row for a limited time, like a lease. `decisions.py` computes each change o
 A *pass* reads the rows that need a change in one round trip, and stores the changes. There is one
 at each tick, and one every few seconds that finds what operators and other workers have done. So
 the round trips of an idle worker do not depend on the number of its schedules.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,8 @@
 """All the SQL of queues and workflows. Their SQLite or PostgreSQL database is called the *store*.
 
-No other part of `work` holds SQL. A function that takes a store runs at once. One that returns an
-`Operation` can also share a round trip with others, in a `Batch`.
+No other part of `work` holds SQL. `stores/dialect.py` explains the `{...}` placeholders. A function
+that takes a store runs at once. One that returns an `Operation` can also share a round trip with
+others, in a `Batch`.
 
 | Module | Operations |
 |---|---|
@@ -21,6 +22,4 @@ No other part of `work` holds SQL. A function that takes a store runs at once. O
 | `loads` | count jobs and runs up to a limit, for the dashboard |
 | `workers` | record and read the heartbeats of workers |
 | `plans` | the versions of workflows, and what the supervisor looks for |
-
-`stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """

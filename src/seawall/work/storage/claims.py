@@ -2,17 +2,6 @@
 
 The worker's poller sends these operations in its batches. `schema.py` explains the columns. A
 workflow's run is a job too, and is claimed in the same way. Times are in nanoseconds.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections.abc import Callable, Sequence

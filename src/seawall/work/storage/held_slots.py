@@ -4,13 +4,6 @@ A job with an abandoned attempt stays claimed, so it counts as running. A run ca
 because it has to go on, and is then parked or ends. So its worker adds a row to `held_slots`, with
 a lease, and claims count that row as a running job. They do not count it while the run is ready or
 running, so the run can use its own slot.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A run is *parked* while it waits and no worker holds it.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence

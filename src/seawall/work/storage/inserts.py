@@ -3,15 +3,6 @@
 One transaction adds the jobs and enforces their conditions: their keys, a leader's term, and the
 queue's `max_depth`, which is the most unfinished jobs that it may have. `schema.py` explains the
 columns.
-
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *term* is one period of leadership in an election. A write that names a term is ignored once the
-  term has ended.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence

@@ -2,13 +2,6 @@
 
 A transaction first locks the jobs to which its action applies, and writes their audit entries.
 Then it changes exactly the jobs that have an entry. These functions block.
-
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence

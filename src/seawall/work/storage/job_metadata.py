@@ -2,12 +2,6 @@
 
 Tracing puts its context there, and the `django.tasks` backend keeps the history of a job's attempts
 there. Only that backend uses these functions. They block.
-
-A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-older one.
-
-A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-renews the lease.
 """
 
 from seawall.stores.sql import SqlStore

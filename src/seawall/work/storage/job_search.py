@@ -4,11 +4,6 @@
 
 The scans use only the indexes that workers need anyway, so search does not slow down an enqueue.
 Each state has its own index, which is why a list of jobs is ordered by state first.
-
-- A `Scan` reads a part of one index in order, a few rows at a time.
-- A job's *key* prevents duplicates: a task has at most one job with each key.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Iterator, Sequence

@@ -2,10 +2,6 @@
 
 `jobs/records.py` turns the rows into dataclasses for users. `schema.py` explains the columns. These
 functions block.
-
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from typing import Any

@@ -3,9 +3,6 @@
 `work/loads.py` uses it, for the dashboard and the metrics. These functions block.
 
 Each count reads one index in its own order, and stops after at most `MAX_COUNTED` rows.
-
-- A job is *dead* when its last attempt has failed. It stays until a person retries or deletes it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Sequence

@@ -8,13 +8,6 @@ A run must never be parked with a message that it has not taken. So a sender loc
 wakes it, and a scheduler locks the job and looks for messages before it parks the run. A sender
 that cannot lock the job leaves `announced` at 0, and a worker then *announces* the message: it
 locks the job and wakes it.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A run is *parked* while it waits and no worker holds it.
-- The *scheduler* is the part of a worker that moves the runs of one workflow forward.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Iterable

@@ -2,7 +2,7 @@
 
 Most functions in this package return an `Operation` and run nothing. The caller can run it alone,
 or add it to a `Batch`. A worker sends all the reads or writes of its queues and workflows as one
-batch. The database is called the *store*. Times are in nanoseconds.
+batch. Times are in nanoseconds.
 """
 
 from collections.abc import Callable, Iterable, Sequence

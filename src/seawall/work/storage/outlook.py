@@ -2,12 +2,6 @@
 
 `time_skipping.py` moves the test's clock to that time. A `Subscription` names one queue, and the
 tasks that the worker takes from it.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from typing import NamedTuple

@@ -1,7 +1,7 @@
 """The table, the indexes and the triggers of partitions. `partitions.py` has the SQL that claims.
 
-A *partition* is a named group of a queue's jobs, such as one tenant's. Workers serve partitions in
-turn. In an *ordered* partition, jobs run one at a time, in the order of `partition_position`.
+Workers serve partitions in turn. In an *ordered* partition, jobs run one at a time, in the order of
+`partition_position`.
 
 A row of `partitions` is a *turn*: a partition's place in the line of those that wait for a worker.
 The invariant is that a partition with a job that could start has a turn. Triggers on `jobs` keep
@@ -14,7 +14,6 @@ On PostgreSQL a trigger never waits, because it may run in an application's tran
   ignore and delete all the turns of a partition but the one with the lowest `source`.
 - For a new job it runs at commit, and sets `partition_position` if that is null. So positions are
   in the order of commit.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from seawall.stores.schema import EngineStatement, Migration

@@ -1,8 +1,8 @@
 """The SQL that claims jobs from a queue's partitions in turn. `poller/partitions.py` uses it.
 
-A *partition* is a named group of a queue's jobs, such as one tenant's. A *turn* is a row that holds
-a partition's place in line. The names `ordered`, `capped` and `limited` say which settings apply:
-`ordered`, `max_running_per_partition` and `max_running`. `runs` is true for a workflow's queue.
+A *turn* is a row that holds a partition's place in line. The names `ordered`, `capped` and
+`limited` say which settings apply: `ordered`, `max_running_per_partition` and `max_running`. `runs`
+is true for a workflow's queue.
 
 The jobs with no partition have a permanent turn, whose name
 is empty. A claim is one transaction:
@@ -16,11 +16,6 @@ is empty. A claim is one transaction:
    sees the jobs of every producer that relied on them.
 
 So a partition that is empty, or waits for a retry or a permit, costs nothing.
-
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
 """
 
 from collections.abc import Mapping

@@ -2,14 +2,6 @@
 
 A *plan* is the list of steps of one version of a workflow. Its name, `VERSION:HASH`, is the task of
 its runs' jobs. A plan is *declared* when its row is added, and *served* while a live worker has it.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- An *outline* is the stored JSON that describes a workflow's steps, without their code.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- Runs are *stranded* if no live worker has their version of the workflow.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
 """
 
 from collections.abc import Sequence

@@ -6,15 +6,6 @@ their *retention*. A run's *children* are the runs that its steps have started.
 A run is deleted in one transaction, with its job, journal, tags and messages. Its children become
 *orphans* in that transaction, and later ones delete them. So no transaction is large, and a run
 that still exists has all its children.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- The *audit trail* is the stored record of who did what, and why.
-- A *term* is one period of leadership in an election. A write that names a term is ignored once the
-  term has ended.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,14 +1,6 @@
 """The SQL that finds, reads and counts workflow runs. `workflow/search.py` uses it.
 
-A run's *tags* are names and values that its user gave it. These functions block.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A `Scan` reads a part of one index in order, a few rows at a time.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
+These functions block.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,6 @@
 """The SQL that starts workflow runs, and reads and appends to their journals.
 
-A *run* is one execution of a workflow, and its *journal* is the list of entries that record what
-has happened to it. `workflow/journal.py` and the worker's scheduler use these operations.
+`workflow/journal.py` and the worker's scheduler use these operations.
 
 A run is a job, a row of `runs`, and its journal. The job gives it a claim, a lease and a position
 in the queue. The row sums up the journal for listings, and holds its length. A row of `journal` is
@@ -14,17 +13,6 @@ that it has not seen. An accepted write leaves its token in `writer`, from which
 statements of its batch learn that it was accepted.
 
 A child run, and an item of a fan-out, is a run whose row has its `parent`.
-
-- A run is *parked* while it waits and no worker holds it.
-- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
-- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
 """
 
 import os

@@ -6,8 +6,6 @@ functions block.
 A *scan* reads a part of one index in order, a few rows at a time. It continues after the *key* of
 the last row: the values of the index's columns, and then the row's id. So a late page costs the
 same as the first, and rows that are added or deleted do not shift the others.
-
-`stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 import heapq

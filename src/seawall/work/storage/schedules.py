@@ -6,11 +6,6 @@ its definition for a limited time, like a lease.
 Every change names the `revision` of the row that it was computed from, and is ignored if the row
 has changed since. A tick's job is added in the transaction that moves `next_at` past that tick. So
 a tick makes one job, however many workers try, and even if the reply to the commit is lost.
-
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
-- An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from collections.abc import Iterable, Sequence

@@ -22,14 +22,6 @@ operation's cost does not depend on how many jobs are in other states.
 | `payload` | JSON: `[args, kwargs]` |
 
 A workflow's run is a job, a row of `runs`, and its history in `journal`. See `runs.py`.
-
-- A *claim* is a worker's right to run a job. It ends when its *lease* expires, unless the worker
-  renews the lease.
-- A *partition* is a named group of a queue's jobs, such as one tenant's. Partitions take turns.
-- A *debounced* job waits for a quiet period. A new job with its key replaces its arguments, and
-  restarts the wait.
-- To *hand back* a job is to make it ready again, without counting the attempt.
-- `stores/dialect.py` explains the `{...}` placeholders in the SQL.
 """
 
 from seawall.stores.schema import EngineStatement, Migration, Schema

@@ -5,8 +5,6 @@ A worker's `Heartbeat` writes the rows, and `worker_records.py` reads them for o
 A worker adds its row when it starts, updates it every few seconds (a *heartbeat*), and deletes it
 when it stops. The row of a worker that could not do so is deleted by the other workers, after
 `RETENTION`.
-
-An `Operation` is SQL statements, and a function that reads their rows. The caller runs it.
 """
 
 from typing import NamedTuple

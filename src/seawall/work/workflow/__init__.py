@@ -10,9 +10,8 @@ user's declarations. A worker then runs the plan, in the Scheduler Agent Supervi
 They share only a run's journal. `entries` is its format, `state` reads it, and `journal` stores it.
 `run`, `queries`, `search` and `records` read runs without the workflow's code.
 
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
+A run is *parked* while it waits and no worker holds it. A step is *in doubt* if an attempt failed,
+but may have taken effect, as after a timeout.
 """
 
 from seawall.work.workflow.queries import count_runs, find_run, list_runs, stranded_versions

@@ -4,14 +4,6 @@
 
 A run's *revision* is a position in its journal. An action that names one is rejected only if a
 later entry matters to that action. Otherwise nobody could cancel a busy run. This file does no I/O.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
 """
 
 from collections.abc import Sequence

@@ -3,16 +3,6 @@
 The worker's `RunAgents` creates one for each attempt. `WorkAttempt` documents the methods that the
 worker calls. An attempt is *postponed* if it must run again without counting as a failure, as when
 a circuit breaker rejects its call.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
-  list of items.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,15 +2,6 @@
 
 It is the base class of `Decision` (`decider.py`), which knows the order of the steps. It only adds
 entries to a draft of the journal, and does no I/O. Times are nanoseconds on the database's clock.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
-  list of items.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A retry is *awaited* if `Worker.run_until_idle` waits for it.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
 """
 
 from collections.abc import Callable

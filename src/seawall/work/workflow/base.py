@@ -1,12 +1,6 @@
 """`BaseWorkflow`: the part of `Workflow` that a worker and the test helpers need.
 
 It is separate so that those modules need not import `Workflow`, which imports them.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A *plan* is the list of steps of one version of a workflow.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
 """
 
 import os

@@ -2,10 +2,6 @@
 
 The HTTP API and `seawall runs` call it, after they have shown the user which runs it will change.
 It blocks.
-
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 from collections.abc import Sequence

@@ -3,12 +3,6 @@
 Such a saved state is a *checkpoint*. A worker stores one when it parks a run whose journal has
 grown. The next worker reads the checkpoint, and only the entries after it. A checkpoint is only a
 cache. If another release wrote it in another format, it is ignored.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A run is *parked* while it waits and no worker holds it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
 """
 
 import json

@@ -3,15 +3,6 @@
 `Decision` (`decider.py`) calls these functions, and `outbox.py` turns the entries into new runs and
 messages. A parent sends *commands* to its children, and a child sends *reports* of its status. The
 cost depends on how many children change, and not on how many there are.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
 """
 
 from itertools import islice

@@ -5,12 +5,6 @@ It is a part of the parent's `RunState`, and is computed from the parent's journ
 A *child* is a run that a step starts: a run of another workflow, or one item of a fan-out. The
 parent learns about a child only from its reports, and changes it only with commands. See
 `messages`. Applying an entry takes the same time however many children there are.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
 """
 
 from collections import Counter

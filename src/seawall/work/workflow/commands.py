@@ -8,15 +8,6 @@ A command adds entries to a `JournalDraft`, which its caller then stores. It add
 is already in the requested state. It raises `RunConflict` if the run's state does not allow it.
 
 `state.cause` is the reason why a run is being undone, or `None` if it is not being undone.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
 """
 
 from collections.abc import Mapping

@@ -2,17 +2,6 @@
 
 A worker builds one for each attempt, from the run's journal. Users read the run's input and the
 results of earlier steps from it, and get idempotency keys.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
-  fails.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 import json

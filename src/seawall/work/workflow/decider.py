@@ -1,24 +1,10 @@
 """`Decision`: works out what a workflow run does next, from its steps and its journal.
 
-A worker makes one whenever something has happened to a run. It does no I/O and never waits.
+A worker makes one whenever something has happened to a run. It does no I/O and never waits. The
+steps come from a `Plan` (`plan.py`), which defines stages, options and actions.
 
 A `Decision` only writes entries. To start an attempt, it writes a `started` entry. The scheduler
 calls the step's function only after the store has accepted that entry.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *stage* is one step, or a group of steps that run in parallel.
-- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
-  fails.
-- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
-  list of items.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
 """
 
 from collections.abc import Callable, Sequence

@@ -2,16 +2,6 @@
 
 It checks the user's arguments and stores new runs. A `Worker` then calls the steps. `steps.py`
 collects the declarations, and `run.py` has the handle that `start` returns.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- A *schedule* makes a job, or a workflow run, at each *tick*: a time that its cron expression or
-  interval names.
 """
 
 import json

@@ -4,11 +4,6 @@ A worker has one for each workflow, and calls it after the database has accepted
 receive the events with `workflow.subscribe`.
 
 An error's text may hold a secret, so it goes into events and never into the log.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
 """
 
 import time

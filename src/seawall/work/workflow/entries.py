@@ -1,7 +1,7 @@
 """The format of a run's journal. This is a stored format: add to it, and change nothing.
 
-A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-record what has happened to it. Each entry has a subject, an event and some data:
+A run's journal is the append-only list of *entries* that record what has happened to it. Each entry
+has a subject, an event and some data:
 
 | `subject` | `event`, with its `data` |
 |---|---|
@@ -25,7 +25,9 @@ record what has happened to it. Each entry has a subject, an event and some data
 `condition`, `delay` and `items` are attempts at the functions that a step has as `when=`, as
 `delay=`, and as `each=` or `input=`. The result of `items` is the list of its children's inputs.
 
-Times are the store's, in nanoseconds since the epoch.
+A run's `nonce` is a random value that tells it from an earlier run with the same id. An attempt's
+`fence` is the position of its `started` entry. Times are the store's, in nanoseconds since the
+epoch.
 
 The `doubt` of a `failed` entry is true if the attempt may have taken effect, null if it did not,
 and false if no attempt so far did. Without the key, the release that wrote the entry could not
@@ -36,14 +38,6 @@ if its worker had an undo for it.
 To add an event, list it here and in `EntryEvent` and `EntryData`, apply it in `state`, write it in
 `decider` or `commands`, describe it in `timeline`, and, if listeners need it, emit it in
 `dispatcher`.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from enum import StrEnum

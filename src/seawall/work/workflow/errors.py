@@ -1,11 +1,4 @@
-"""The errors that `Workflow` and `Run` raise to their users.
-
-A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-record what has happened to it.
-
-A *revision* is text that changes when an object does. An action that is given one fails if the
-object has changed since.
-"""
+"""The errors that `Workflow` and `Run` raise to their users."""
 
 from seawall.core.audit import StateChanged
 from seawall.core.errors import ConfigError, SeawallError

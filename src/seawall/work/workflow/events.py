@@ -1,19 +1,8 @@
 """The events of workflows, which users receive with `workflow.subscribe`.
 
-A worker emits each one after the database has recorded it. A *run* is one execution of a workflow.
-An event's `policy` is the workflow's name, and `type` is its name in the HTTP API. `routine` marks
-an event that every successful run emits.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
+A worker emits each one after the database has recorded it. An event's `policy` is the workflow's
+name, and `type` is its name in the HTTP API. `routine` marks an event that every successful run
+emits.
 """
 
 from dataclasses import dataclass

@@ -2,10 +2,6 @@
 
 A worker calls `log_if_failed` when an attempt is over. The last attempt is logged as an error, and
 an attempt that will be retried at the level `INFO`.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *agent* is the object that makes one attempt at a step or an undo.
 """
 
 import logging

@@ -3,12 +3,6 @@
 Without it, a step that timed out and still runs would let more steps run than the limit allows.
 Each workflow in a worker has one. It keeps a row in the database, a *held slot*, for each such run
 that is parked or has ended. `storage/held_slots.py` has the SQL.
-
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A run is *parked* while it waits and no worker holds it.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A `Batch` is several SQL operations that share one transaction and one round trip.
 """
 
 from seawall.core.clock import SYSTEM_CLOCK

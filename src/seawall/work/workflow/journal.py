@@ -4,17 +4,6 @@ A run's *journal* is the append-only list of *entries* that record what has happ
 stored in *pages*, one for each commit. A page's `base` is the number of entries before it. A
 `JournalDraft` is new entries that are not stored yet. Workers, the supervisor and `Run` all use
 this module.
-
-- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
-- A run is *parked* while it waits and no worker holds it.
-- A *decision* is the new journal entries that a worker writes for a run at one moment.
-- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
-- A *fence* is a number that rises with each claim of a job. The store ignores a write that has an
-  older one.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 import json

@@ -10,11 +10,6 @@ A worker calls `receive` for each message that waits for a run that it has claim
 
 A message is stored in the commit that causes it, and is removed in the commit that writes it to the
 journal. So it takes effect exactly once. This is a stored format.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
 """
 
 from contextlib import suppress

@@ -2,13 +2,6 @@
 
 A worker calls `collect`, and stores the result in the same commit as the entries. So a child starts
 exactly once. A parent sends *commands* to its children, and a child sends *reports* of its status.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *plan* is the list of steps of one version of a workflow.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
 """
 
 from typing import Any, NamedTuple

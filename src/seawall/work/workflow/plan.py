@@ -3,16 +3,9 @@
 `steps.py` builds it from the user's declarations, and workers follow it. The functions at the end
 read an outline, for code that has a stored run and not its workflow.
 
-- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
-  fails.
-- A *stage* is one step, or a group of steps that run in parallel.
-- An *outline* is the stored JSON that describes a workflow's steps, without their code.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
+An *option* is one way to do a step: its own function, or an alternative. A *stage* is one step, or
+a group of steps that run in parallel. The *outline* is the stored JSON that describes the steps,
+without their code.
 """
 
 import json

@@ -2,12 +2,6 @@
 
 `Workflow.start` and schedules use it. It protects stored runs from code whose steps have changed
 while the version number has not. To *declare* a plan is to add its row to the store.
-
-- A *plan* is the list of steps of one version of a workflow.
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 import json

@@ -1,10 +1,7 @@
 """Finds, lists and counts the workflow runs in a store.
 
 `Workflow`, `seawall runs`, the HTTP API and the metrics use these functions. They need none of the
-workflows' code, and they block. A run's *tags* are names and values that its user gave it.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+workflows' code, and they block.
 """
 
 from seawall.core.settings import Number

@@ -6,16 +6,6 @@ of its parent that it can read. Each workflow's `Scheduler` has one reader.
 The cost of a fan-out must be linear in its items, although its run is claimed again and again, and
 each item needs that run's input. So a worker keeps the states of some parked parents, and reads
 only what was added since. It also keeps the scopes of some fan-outs.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A run is *parked* while it waits and no worker holds it.
-- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections import OrderedDict

@@ -2,17 +2,6 @@
 
 `Run.record()` returns it, and `seawall runs show` and the HTTP API print it. Times are seconds
 since the epoch.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *outline* is the stored JSON that describes a workflow's steps, without their code.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
 """
 
 import json

@@ -1,21 +1,7 @@
 """`Run`: the handle with which a user reads, waits for and manages one run of a workflow.
 
 `Workflow.start` and `Workflow.get` return one, and `seawall runs` and the HTTP API use it too. A
-handle holds only the run's id. Each method reads or changes the run in the database, which is
-called the *store*.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- An *outline* is the stored JSON that describes a workflow's steps, without their code.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+handle holds only the run's id. Each method reads or changes the run in the store.
 """
 
 import json

@@ -1,6 +1,7 @@
 """`Scheduler`: the part of a worker that moves the runs of one workflow forward.
 
-The poller calls its methods, which `Runner` in `work/source.py` documents.
+The `Poller`, the worker's one thread for a store, calls its methods in rounds. `Runner` in
+`work/source.py` documents them. An `Agent` makes one attempt at a step.
 
 In each round, the scheduler reads the journals that it lacks and makes a `Decision` for every
 run that needs one. It commits all their entries at once, and only then starts agents. So a
@@ -13,17 +14,6 @@ journal again.
 While last steps are short, the next run is prefetched: it is claimed when a last step starts. Its
 first `started` entry then shares the commit that ends the earlier run, which saves a round. Nothing
 is written for a prefetched run until it has a slot. If it gets none soon, it is handed back.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
-- A *decision* is the new journal entries that a worker writes for a run at one moment.
-- An *agent* is the object that makes one attempt at a step or an undo.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
-- A *slot* is one unit of a worker's `concurrency`.
-- A run is *parked* while it waits and no worker holds it.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections import deque

@@ -1,16 +1,8 @@
 """Searches a database for workflow runs, of one workflow or of all.
 
 `Workflow.search`, `seawall runs` and the HTTP API all use `RunSearch`. An index gives the runs by
-status or by tag, newest first, and the other conditions are checked in Python. A run's *tags* are
-names and values that its user gave it. These functions block.
-
-- A *run* is one execution of a workflow. It is stored as a job in the queue `workflow:NAME`.
-- A `Scan` reads a part of one index in order, a few rows at a time.
-- A *cursor* is the text with which a caller asks for the next page.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
+status or by tag, newest first, and the other conditions are checked in Python. These functions
+block.
 """
 
 from collections.abc import Iterable, Sequence

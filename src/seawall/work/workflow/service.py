@@ -2,11 +2,6 @@
 
 The worker's poller calls `maintain` about twice a second. It records which plans the worker has,
 takes part in the election of the supervisor, and wakes runs that have received a signal.
-
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
-- A *plan* is the list of steps of one version of a workflow.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- The *poller* is the worker's thread that talks to one database. A *round* is one pass of its loop.
 """
 
 from collections.abc import Container

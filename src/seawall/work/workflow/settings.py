@@ -1,12 +1,7 @@
 """The settings of a workflow, which `Workflow(...)` builds from a user's keyword arguments.
 
 Each `setting` has a default, a validator, and the description that the manual shows. Durations are
-in seconds. A *run* is one execution of the workflow.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
+in seconds.
 """
 
 from collections.abc import Sequence

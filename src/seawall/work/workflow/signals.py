@@ -3,15 +3,6 @@
 `Workflow.signal` and `Run.signal` call `send`. The signal is stored as a message, and a worker
 later writes it to the run's journal (`storage/messages.py`). A signal's `key` makes a repeated call
 harmless.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *outline* is the stored JSON that describes a workflow's steps, without their code.
-- The *audit trail* is the stored record of who did what, and why.
-- A *revision* is text that changes when an object does. An action that is given one fails if the
-  object has changed since.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
 """
 
 from functools import partial

@@ -1,20 +1,8 @@
 """`RunState`: the state of a workflow run, computed by applying its journal's entries in order.
 
-The *journal* is the append-only list of *entries* that record what has happened to the run.
 `entries.py` lists them. The state needs neither the workflow's code nor a database, so workers and
 operators' commands all compute the same one. An outcome is *late* if it comes after its attempt was
 recorded as timed out or lost. Times are nanoseconds since the epoch.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A run *needs attention* when it can neither go on nor be undone. A person must then retry or
-  resolve the steps that are *stuck*.
-- A run's *nonce* is a random value that tells it from an earlier run with the same id.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
-- A *checkpoint* is a saved state of a run, so that its earlier entries need not be read.
 """
 
 from collections.abc import Iterable, Mapping

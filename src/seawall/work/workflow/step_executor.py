@@ -1,21 +1,9 @@
 """Starts and stops the agents of a workflow's runs in a worker, and collects their outcomes.
 
-The workflow's `Scheduler` has one `StepExecutor`, and one `RunAgents` for each run that it holds.
-An outcome is *late* if it comes after its attempt was recorded as timed out or lost. It is still
-written to the journal, because the step may have to be undone again.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An *agent* is the object that makes one attempt at a step or an undo.
-- A *decision* is the new journal entries that a worker writes for a run at one moment.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
-- A *slot* is one unit of a worker's `concurrency`.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- The *supervisor* is one elected worker, which takes runs back from workers that have died or hang.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
+An `Agent` makes one attempt at a step. The workflow's `Scheduler` has one `StepExecutor`, and one
+`RunAgents` for each run that it holds. An outcome is *late* if it comes after its attempt was
+recorded as timed out or lost. It is still written to the journal, because the step may have to be
+undone again.
 """
 
 import time

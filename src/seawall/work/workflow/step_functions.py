@@ -2,9 +2,6 @@
 
 A worker runs these functions as it runs a step, and stores their results as JSON. `ChildInputs`
 combines `each` and `input` into one function.
-
-A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-an *item*, for each value of a list.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Set

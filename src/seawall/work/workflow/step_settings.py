@@ -1,17 +1,7 @@
 """The settings of a workflow's steps, alternatives, undos and child workflows.
 
 `@workflow.step(...)` and the other decorators build these classes from a user's keyword arguments.
-Each `setting` has a default, a validator, and the description that the manual shows. The *journal*
-is a run's stored history.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
-  fails.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
+Each `setting` has a default, a validator, and the description that the manual shows.
 """
 
 import inspect

@@ -2,13 +2,6 @@
 
 It is a part of the run's `RunState`, which updates it from the journal. Times are nanoseconds since
 the epoch.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- An attempt's *fence* is the position of its `started` entry in the journal, and identifies it.
-- An attempt is *abandoned* when the worker stops waiting for it, as after a timeout. Its function
-  may still be running.
-- A step is *in doubt* if an attempt failed, but may have taken effect, as after a timeout.
 """
 
 from dataclasses import dataclass

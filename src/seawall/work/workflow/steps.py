@@ -2,16 +2,6 @@
 
 `@workflow.step` calls the workflow's `Builder`, and returns a `Step`. The user declares undos and
 alternatives on that `Step`. When the workflow is first used, the builder makes its plan.
-
-- An *undo* is the function that reverses a step. To *compensate* a run is to call its undos.
-- An *option* is one way to do a step: its own function, or an *alternative* that is tried if that
-  fails.
-- An `Action` is one function of a step: the step itself, its undo, its condition, its delay or its
-  list of items.
-- A *plan* is the list of steps of one version of a workflow.
-- A *pivot* is a step after which a run is never undone, and only moves forward.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
 """
 
 import functools

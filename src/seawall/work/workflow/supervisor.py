@@ -9,14 +9,6 @@ write names the supervisor's term, so a supervisor that has been replaced change
 
 Supervisors can die one after another, and a run must not wait for that to end. So any worker stands
 in for the supervisor, for runs that have waited longer than one election takes.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A worker *claims* a run as it does a job: with a lease, which it renews while it works.
-- A *term* is one period of leadership in an election. A write that names a term is ignored once the
-  term has ended.
-- Runs are *stranded* if no live worker has their version of the workflow.
-- A *store* is the SQLite or PostgreSQL database that holds jobs and workflow runs.
 """
 
 from collections.abc import Callable, Sequence

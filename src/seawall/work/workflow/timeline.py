@@ -2,13 +2,6 @@
 
 `records.py` puts these lines in a run's history, which `seawall runs show` and the dashboard print.
 `entries.py` lists the entries and their data.
-
-- A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-  record what has happened to it.
-- A *child* is a run that a step starts. A *fan-out* is a step with `each=`, which starts one child,
-  an *item*, for each value of a list.
-- A *signal* is a named message that a step waits for. An *approval* is a signal that says yes or
-  no.
 """
 
 import json

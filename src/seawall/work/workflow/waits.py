@@ -1,13 +1,9 @@
 """`Waits`: the signals, approvals and delays that a workflow run waits for.
 
-It is a part of the run's `RunState`, and is computed from the journal. A *signal* is a named
-message that a user sends to the run.
+It is a part of the run's `RunState`, and is computed from the journal.
 
 An approval is a signal that says yes or no. Each signal goes to one step: the one that has waited
 longest for it, or else the next one that asks.
-
-A *run* is one execution of a workflow. Its *journal* is the append-only list of *entries* that
-record what has happened to it.
 """
 
 from dataclasses import dataclass, field
