@@ -59,6 +59,7 @@ class Mapper:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item):
         self.recorder.seen.clear()
+        os.environ["MUTANTS_TEST"] = item.nodeid
         try:
             return (yield)
         finally:

@@ -14,7 +14,7 @@ def reach(number):
     seen.add(number)
     if os.getpid() != pytest_pid:
         # A child inherits the variable that names the test.
-        write(os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0], [number])
+        write(os.environ.get("MUTANTS_TEST", ""), [number])
 
 
 def write(test, numbers):

@@ -83,6 +83,7 @@ class Project:
 
     def _pytest(self, folder, *arguments):
         options = ["-q", "--tb=no", "-p", "no:cacheprovider", "-p", "no:xdist"]
+        options += ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
         options += ["-p", "mutants.plugin", f"--journal={folder}/journal", *arguments]
         paths = [folder / "src", self.root, Path(__file__).parents[1]]
         env = {"PYTHONPATH": os.pathsep.join(map(str, paths)), "TMPDIR": str(folder)}
