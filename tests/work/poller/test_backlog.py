@@ -1,0 +1,188 @@
+"""When a worker polls, and from which queues it then claims."""
+
+import pytest
+
+import seawall
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.work.poller.backlog import Backlog, prefetch_count
+from seawall.work.storage.operations import Batch
+from tests.work.poller.fakes import Sources
+
+
+class Rounds:
+    def __init__(self, store, clock, **queues):
+        self.sources, self.clock = Sources(store, **queues), clock
+        self.backlog = Backlog(self.sources)
+
+    def send(self, batch):
+        if batch:
+            batch.send(self.sources.store)()
+
+    def poll(self, forced=True):
+        polls = self.backlog.add_poll(batch := Batch(), self.sources.range, forced)
+        self.send(batch)
+        return polls
+
+    def claim(self, slots, prefetch=0):
+        """Returns how many jobs it asked for."""
+        candidates = self.backlog.candidates(batch := Batch())
+        asked = self.backlog.add_claims(batch, candidates, slots, prefetch)
+        self.send(batch)
+        self.clock.advance(1e-9)
+        return asked
+
+    def candidates(self):
+        found = self.backlog.candidates(batch := Batch())
+        self.send(batch)
+        return {source.subscription.queue: count for source, count in found}
+
+    def next_in(self, may_claim=False):
+        """Milliseconds until the next round."""
+        return round(max(self.backlog.next_at(may_claim) - self.clock.now(), 0) / MILLISECOND)
+
+    def go_idle(self):
+        for _ in range(12):
+            self.poll()
+        return self.next_in()
+
+
+@pytest.fixture
+def build(tmp_path, clock):
+    with seawall.connect(tmp_path / "store.db") as store:
+        store.poll_interval = 64 * MILLISECOND
+        yield lambda **queues: Rounds(store, clock, **queues or {"a": {}, "b": {}})
+
+
+def test_an_idle_worker_polls_ever_more_rarely_until_a_job_ends(build, clock):
+    rounds, waits = build(), []
+    for _ in range(7):
+        assert rounds.poll(forced=False)
+        assert not rounds.poll(forced=False)
+        waits.append(rounds.next_in())
+        clock.advance(waits[-1] / 1000)
+    rounds.poll()
+
+    rounds.backlog.ended(rounds.sources["a"], 1)
+
+    assert (waits, rounds.next_in()) == ([2, 4, 8, 16, 32, 64, 64], 2)
+    assert (rounds.poll(), rounds.next_in()) == (True, 2)
+
+
+def test_a_hint_about_one_queue_claims_without_a_poll(build):
+    rounds = build()
+    rounds.go_idle()
+    rounds.backlog.hint("not served")
+    assert (rounds.sources.wakes, rounds.next_in()) == (0, 64)
+    rounds.sources.enqueue("a", 5)
+
+    rounds.backlog.hint("a")
+
+    assert (rounds.sources.wakes, rounds.next_in()) == (1, 0)
+    assert (rounds.claim(3), rounds.next_in(), rounds.candidates()) == (3, 2, {"a": 3})
+    assert (rounds.claim(3), rounds.candidates(), len(rounds.sources.held)) == (3, {}, 5)
+
+
+@pytest.mark.parametrize("reason", ["two hints", "another backlog", "permits", "partitions"])
+def test_otherwise_a_hint_leads_to_a_poll(build, reason):
+    rounds = build()
+    rounds.sources.enqueue("b", reason == "another backlog")
+    rounds.sources.enqueue("a", reason == "partitions", partition="p")
+    rounds.go_idle()
+    rounds.sources["a"].runner.must_poll_first = reason == "permits"
+
+    for queue in "ab" if reason == "two hints" else "a":
+        rounds.backlog.hint(queue)
+
+    assert 0 not in rounds.candidates().values()
+    assert rounds.next_in() == 0
+
+
+def test_slots_go_first_to_the_queue_that_was_served_longest_ago(build):
+    rounds = build()
+    rounds.sources.enqueue("a", 5), rounds.sources.enqueue("b", 4)
+    rounds.go_idle()
+    assert (rounds.next_in(may_claim=True), rounds.candidates()) == (0, {"a": 5, "b": 4})
+
+    assert rounds.claim(2) == 2
+    assert list(rounds.candidates().items()) == [("b", 4), ("a", 3)]
+    assert rounds.next_in() == 64
+    assert (rounds.claim(5), rounds.candidates(), rounds.next_in()) == (5, {"a": 2}, 2)
+    assert (rounds.claim(9), rounds.candidates()) == (2, {})
+
+
+def test_only_a_deep_backlog_of_one_queue_is_prefetched(build):
+    rounds, counts = build(), []
+    for queue, jobs in (("a", 31), ("a", 1), ("b", 1)):
+        rounds.sources.enqueue(queue, jobs)
+        rounds.go_idle()
+        counts.append(prefetch_count(rounds.backlog.candidates(Batch())))
+    runner = rounds.sources["a"].runner
+
+    assert (counts, rounds.claim(2, prefetch=3)) == ([0, 7, 0], 5)
+    assert (len(runner.taken), len(runner.prefetched)) == (2, 3)
+    rounds.backlog.ended(rounds.sources["a"], 1)
+    assert rounds.next_in() == 64
+
+
+def test_at_max_running_only_an_ended_job_makes_room(build):
+    rounds = build(a={"max_running": 3})
+    rounds.sources.enqueue("a", 1)
+    rounds.poll(), rounds.claim(9), rounds.sources.enqueue("a", 9)
+    rounds.go_idle()
+
+    assert (rounds.claim(9), rounds.candidates(), rounds.next_in()) == (2, {}, 64)
+    assert (rounds.poll(), rounds.candidates()) == (True, {})
+    for _ in range(2):
+        rounds.backlog.ended(rounds.sources["a"], 1)
+    assert rounds.candidates() == {"a": 2}
+
+
+def test_a_queue_that_cannot_be_claimed_from_is_not_asked_again_at_once(build, clock):
+    rounds = build(a={}, b={}, c={}, d={})
+    gone, *_ = (rounds.sources.enqueue(queue, 1)[0] for queue in "abcd")
+    rounds.sources["b"].runner.allowance = lambda *_: 0
+    rounds.sources["c"].runner.resume_at = clock.now() + 10 * MILLISECOND
+    rounds.sources["d"].runner.error = seawall.SeawallError()
+    rounds.go_idle()
+    gone.cancel()
+
+    assert (rounds.claim(9), rounds.candidates(), rounds.next_in(may_claim=True)) == (1, {}, 10)
+    rounds.sources.enqueue("a", 1), rounds.poll(), clock.advance(0.063)
+    assert rounds.candidates() == {"c": 1}
+    clock.advance(0.001)
+    assert rounds.candidates() == {"a": 1, "b": 1, "c": 1}
+
+
+def test_due_jobs_wake_the_poller_once_and_are_then_claimed(build):
+    rounds = build()
+    rounds.sources.enqueue("a", 2, delay=1e-6)
+    rounds.sources.store.execute(f"UPDATE {{jobs}} SET run_at = run_at - {SECOND}")
+
+    rounds.poll(), rounds.poll()
+
+    assert (rounds.sources.wakes, rounds.claim(9), len(rounds.sources.held)) == (1, 9, 2)
+    assert rounds.candidates() == {}
+
+
+def test_partitions_are_claimed_from_only_while_one_has_a_turn(build):
+    rounds = build(a={"max_running_per_partition": 2})
+    rounds.sources.enqueue("a", 5, partition="p")
+    rounds.go_idle()
+
+    assert (rounds.claim(1), list(rounds.candidates()), rounds.next_in()) == (1, ["a"], 64)
+    assert (rounds.claim(4), rounds.candidates(), rounds.next_in()) == (4, {}, 0)
+    assert (rounds.poll(), rounds.candidates(), len(rounds.sources.held)) == (True, {}, 2)
+    rounds.backlog.ended(rounds.sources["a"], 2)
+    assert rounds.candidates() == {"a": 2}
+
+
+def test_after_an_outage_or_new_settings_it_forgets_and_polls(build):
+    rounds = build()
+    rounds.sources.enqueue("a", 3), rounds.go_idle(), rounds.claim(1), rounds.backlog.hint("b")
+    source = rounds.sources["a"]
+    source.subscription = source.subscription._replace(max_running=2)
+
+    rounds.backlog.apply_settings()
+
+    assert (rounds.candidates(), rounds.next_in()) == ({}, 0)
+    assert (rounds.poll(), rounds.candidates()) == (True, {"a": 1})
