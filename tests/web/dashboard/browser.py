@@ -22,19 +22,13 @@ expect.set_options(timeout=30_000)
 
 
 class Browser:
-    """One browser for many tests. Playwright keeps an event loop on its thread, so it has its own.
+    """One Chromium for many tests. It has a thread, since Playwright keeps an event loop there."""
 
-    `launch(playwright)` starts another browser than Chromium.
-    """
-
-    def __init__(self, launch=None):
-        program = None if launch else tool("chromium")
-        launch = launch or (
-            lambda driver: driver.chromium.launch(executable_path=program, args=_FLAGS)
-        )
+    def __init__(self):
+        options = {"executable_path": tool("chromium"), "args": _FLAGS}
         self._thread = ThreadPoolExecutor(1)
         self._driver = self._call(lambda: sync_playwright().start())
-        self._browser = self._call(lambda: launch(self._driver))
+        self._browser = self._call(lambda: self._driver.chromium.launch(**options))
         self._faults = []
 
     def run(self, test):

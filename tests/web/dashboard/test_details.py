@@ -72,8 +72,10 @@ def test_long_texts_are_whole_on_a_phone_in_either_theme(service, browser):
     show(page, service.address("job", id=job.id), name)
     expect(page.locator("#values")).to_contain_text(value)
     expect(page.locator("#failure pre")).to_contain_text([value, "Traceback (most recent call"])
-    own_frames = page.locator("#failure pre .soft").all_text_contents()
-    assert own_frames and not any("in send" in frame for frame in own_frames)
+    traceback = page.locator("#failure pre").last
+    assert "in send" in traceback.inner_text() and "seawall/work" not in traceback.inner_text()
+    traceback.locator("summary").first.click()
+    assert "seawall/work" in traceback.inner_text()
     expect(page.locator("#details")).to_contain_text(re.compile(rf"{job.id}.*\d{{4}}-\d\d-\d\d"))
     expect(page.locator("body")).to_have_css("background-color", "rgb(12, 18, 22)")
     button(page, "Light").click()

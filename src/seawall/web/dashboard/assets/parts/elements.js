@@ -6,7 +6,7 @@ import { h } from "../core/dom.js";
 import { capitalized, dotted, formatOffset, localTime, seconds, timeZone } from "../core/format.js";
 import { toast } from "./toast.js";
 
-const OWN_FRAME = /(^ {2}File ".*\bseawall.(?:core|policies|work)\b.*\n(?: {4}.*\n)*)/m;
+const OWN_FRAMES = /((?:^ {2}File ".*\bseawall.(?:core|policies|work)\b.*\n(?: {4}.*\n)*)+)/m;
 
 export const badge = (tone, text) => h(`span.badge.${tone}`, text);
 export const dot = (tone) => h(`span.dot.${tone}`);
@@ -63,13 +63,11 @@ export function textBlock(label, text, { mayScroll = true, parts = text } = {}) 
   return h("div.block", { key: label }, h("div.line", h("h3", label), copy), content);
 }
 
-/** A traceback, with seawall's frames in grey. Its end matters most, so it does not scroll. */
+/** A traceback, with seawall's frames folded. Its end matters most, so it does not scroll. */
 export function tracebackBlock(text) {
-  const part = (lines, index) => (index % 2 ? h("span.soft", lines) : lines);
-  return textBlock("Traceback", text, {
-    mayScroll: false,
-    parts: text?.split(OWN_FRAME).map(part),
-  });
+  const folded = (lines) => h("details.soft", h("summary", "frames in seawall"), lines);
+  const parts = text?.split(OWN_FRAMES).map((lines, index) => (index % 2 ? folded(lines) : lines));
+  return textBlock("Traceback", text, { mayScroll: false, parts });
 }
 
 const ageOf = (iso) => formatOffset(seconds(iso) - serviceTime());
