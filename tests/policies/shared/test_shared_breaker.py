@@ -230,10 +230,12 @@ def test_a_slow_listener_is_not_taken_for_an_outage(breaker):
 @on("sqlite")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_child_that_trips_as_soon_as_it_is_forked_warns_the_others(breaker):
-    a = breaker()
+    # One process that fails alone opens nothing, so a peer's failure must be in the fleet's window.
+    # In a window of two calls, it would stay for only half a second.
+    window = {"sliding_window_type": "TIME_BASED", "sliding_window_size": 60}
+    a = breaker(**window, minimum_number_of_calls=2)
     a.reset()
-    # One process that fails alone opens nothing, so a peer's failure must be in the store.
-    fail(peer := breaker())
+    fail(peer := breaker(**window, minimum_number_of_calls=2))
     peer.backend.client.flush(2**62)
 
     if (child := os.fork()) == 0:
