@@ -501,3 +501,16 @@ def test_access_that_is_denied_after_a_timeout_is_denied(guard):
     assert call() == "secret"
     with pytest.raises(PermissionError):
         call()
+
+
+def test_a_returned_stream_is_passed_on_and_not_kept():
+    class Stream:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            raise StopIteration
+
+    policy = seawall.LastGood("rates", key="arguments")
+    assert list(policy.call(lambda: Stream())) == []
+    assert (policy.metrics.entries, policy.metrics.unkept_results) == (0, 0)
