@@ -3,15 +3,14 @@
 It merges what the sources contain, converts the values, and applies inheritance. `PolicySet` builds
 policies from the result, and `seawall check` reports on it.
 
-- A *source* is a file, a mapping or a config server that the user gave to a registry.
-- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
-  as `resilience4j.retry`.
 - An *instance* is one named policy under `instances`. A *config* is a set of settings under
   `configs`, which instances inherit. A *block* is either of the two, as it was written.
 - An instance is *listed* if it appears under `instances`. Other names get `configs.default`.
 
 An instance takes each setting from the first of these that has it: its own block, its `baseConfig`
 (or else the config of its own name), the bases of that config, and `configs.default`.
+
+See `sources.py` for *source*, and `core/kinds.py` for *kind*.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -8,10 +8,7 @@ because a placeholder may use it.
 `Configuration` merges the result over the files, so a variable wins. `Sources` reads the variables
 that choose Spring's profiles and files.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
-  as `resilience4j.retry`.
+See `entries.py` for *entry*, and `core/kinds.py` for *kind*.
 """
 
 import re

@@ -3,8 +3,7 @@
 `snapshots.py` calls `read_text` and `parse` for each configuration file. Each format's reader
 returns nested `Table`s: dicts that remember the line of each key, for error messages.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
+See `entries.py` for *entry*.
 """
 
 import json

@@ -4,13 +4,7 @@
 `resilience4j.<section>.<instances or configs>.<name>.<setting>`. A key that does not fit is
 reported with a suggested fix. Values are not converted here.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
-  as `resilience4j.retry`.
-- An *instance* is one named policy under `instances`. A *config* is a set of settings under
-  `configs`, which instances inherit. A *block* is either of the two, as it was written.
-- A *relaxed* key is in lower case without separators, so `maxAttempts` equals `max-attempts`.
+See `entries.py` for *entry*, `core/kinds.py` for *kind*, and `configuration.py` for *instance*.
 """
 
 import functools

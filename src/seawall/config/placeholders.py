@@ -4,10 +4,10 @@ This follows Spring's rules. For example, `${PAY_TIMEOUT:2s}` is the variable `P
 a key of that name, or else `2s`. Placeholders can be nested. `values.py` uses this for settings,
 and `loader.py` for imports. A value may be a secret, so no error message quotes one.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
 - A *remote* source is a config server, which is trusted less than a local file.
 - A *Maven token* is text such as `@name@`, which a Java build should have replaced.
+
+See `entries.py` for *entry*.
 """
 
 import re

@@ -3,10 +3,7 @@
 A `Registry` holds one set. On a reload it builds a new set while the old one is in use, so a failed
 reload changes nothing. The new set reuses the old policy objects, so they keep their state.
 
-- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
-  as `resilience4j.retry`.
-- A policy is *listed* if it appears under `instances`. Listed policies are built at once. Any other
-  name is built *on demand*, from the shared settings under `configs`.
+See `core/kinds.py` for *kind*, and `configuration.py` for *listed*.
 """
 
 from collections.abc import Iterable, Sequence

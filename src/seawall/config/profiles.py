@@ -5,9 +5,7 @@ A *profile* is Spring Boot's name for a variant of the configuration, such as `p
 `spring.config.activate.on-profile: prod` applies only while `prod` is active. `sources.py` and
 `loader.py` use these functions.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *relaxed* key is in lower case without separators, so `maxAttempts` equals `max-attempts`.
+See `entries.py` for *entry*, and `core/settings.py` for *relaxed*.
 """
 
 import re

@@ -3,12 +3,7 @@
 Users create one directly, or through `seawall.configure`. They then get policies by name, or
 decorate functions with `protect(name)`. Metrics and the dashboard list its policies.
 
-- A *source* is a file, a mapping or a config server that the user gave to a registry.
-- A *kind* is a class of policy, such as retry. Each kind has a *section* in the configuration, such
-  as `resilience4j.retry`.
-- A policy is *listed* if it appears under `instances`. Any other name is built on first use, from
-  the shared settings under `configs`.
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
+See `sources.py` for *source*, `core/kinds.py` for *kind*, and `configuration.py` for *listed*.
 """
 
 import gc

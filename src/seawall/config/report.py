@@ -3,9 +3,7 @@
 The command prints this report. It has each policy's settings with the file and line of each value,
 the worst-case time of a call, and all errors and warnings.
 
-- An *instance* is one named policy under `instances`. A *config* is a set of settings under
-  `configs`, which instances inherit. A *block* is either of the two, as it was written.
-- A *chain* is all the policies that have one name, in the order in which they wrap a call.
+See `configuration.py` for *instance*, and `lint.py` for *chain*.
 """
 
 import math

@@ -5,10 +5,7 @@ that reload would silently remove policies. So each load keeps a *snapshot* of e
 keys, and the next load compares with it. A *stamp* is a file's identity, size and times, which the
 watcher polls.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *placeholder* is `${NAME:default}` in a value. It is filled from the environment or from another
-  key.
+See `entries.py` for *entry*, and `placeholders.py` for *placeholder*.
 """
 
 from collections import Counter

@@ -3,13 +3,9 @@
 A `Registry` calls `Sources.read` at its first load and at each reload, and passes the result to
 `Configuration`. `loader.py` reads the files, and `server.py` asks the config servers.
 
-- A *source* is a file, a mapping or a config server that the user gave to a registry.
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *profile* is Spring's name for a variant of the configuration, such as `prod`. Active profiles
-  select extra documents and files, such as `application-prod.yml`.
-- A *placeholder* is `${NAME:default}` in a value. It is filled from the environment or from another
-  key.
+A *source* is a file, a mapping or a config server that the user gave to a registry.
+
+See `entries.py` for *entry*, `profiles.py` for *profile*, and `placeholders.py` for *placeholder*.
 """
 
 import os

@@ -4,13 +4,11 @@ For example, `"500"` for a duration becomes 0.5 seconds, and `"java.io.IOExcepti
 for I/O errors. The setting's *validator* says which type is wanted (`core/settings.py`).
 `Configuration` uses a `Converter` at each load, and `plain` converts back, for reports.
 
-- An *entry* is one key with its value and its *origin* (file and line). A *document* is a list of
-  entries, such as one part of a YAML file between `---` lines.
-- A *placeholder* is `${NAME:default}` in a value. It is filled from the environment or from another
-  key.
 - `Written` is all the entries of one setting: one for a single value, or one for each item of a
   list. Its keys (`tail`) are what follows the setting's name, such as the list index.
 - `names=` is the user's mapping from names to exception classes and functions.
+
+See `entries.py` for *entry*, and `placeholders.py` for *placeholder*.
 """
 
 import re

@@ -1,8 +1,5 @@
 """The errors that seawall raises, which users import from `seawall`.
 
-A *policy* guards a call, as a retry or a circuit breaker does. The *store* is the database that
-processes share. A *job* is one task in a queue, and a *step* is one task of a workflow.
-
 Each error takes its message as the only positional argument, and keeps other data in attributes.
 `pickle` can restore such an error without extra code.
 """

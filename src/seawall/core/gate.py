@@ -4,19 +4,10 @@ Circuit breakers, rate limiters and bulkheads are gates, and users can write the
 implements the methods in `gate_hooks.py`. This file connects those methods to functions, generators
 and `with` blocks, so a subclass does not override `build_link`.
 
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- A *layer* is one guard in a pipeline. `rest` is the list of the layers inside it.
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
-
 A gate never blocks. When it has to wait, it returns `Steps`, which `gate_links.py` or `GateContext`
 runs.
+
+See `gate_hooks.py` for *ticket*, `guard.py` for *layer*, and `shapes.py` for *link*.
 """
 
 from collections.abc import Sequence

@@ -7,9 +7,8 @@ that the code which calls them does not import `gate.py`, which would be a cycle
 - A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
   call ends.
 - `UNTRACKED` is the ticket of a call whose outcome the gate does not need.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Sleep` waits for a duration. `Park` waits until another thread sets a `Signal`.
+
+See `waits.py` for `Steps`.
 """
 
 from types import GeneratorType

@@ -3,23 +3,14 @@
 `Gate.build_link` uses this module. The function asks each gate to admit the call, makes the call,
 and reports the outcome to the gates in reverse order.
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `SKIPPED_TYPES` holds the types of results that need no inspection, because they cannot be a
-  stream or a future.
-
 Three gates share one link because a call frame costs more than a gate's own work. The variables
 `a`, `b` and `c` hold their tickets, outermost first. The code is written out three times, because a
 loop would cost as much as the frames that it saves.
 
 A variable holds `UNTRACKED` while it has no ticket. It is reset before its ticket is used, so no
 gate records one call twice.
+
+See `gate_hooks.py` for *gate* and *ticket*, and `shapes.py` for *link*.
 """
 
 from collections.abc import Sequence

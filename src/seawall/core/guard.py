@@ -3,17 +3,13 @@
 It gives them the three ways of use: as a decorator, `call` and `call_async`.
 
 - A *layer* is one guard in a pipeline. A single policy has one layer, itself.
-- A *link* is the function `link(fn, args, kwargs)` that runs one layer around a call.
 - A *chain* is the links of all layers, each of which calls the next. For a retry around a breaker,
   a call runs: wrapper, the retry's link, the breaker's link, the user's function.
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
-- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
-  (`core/effects.py`).
 
 The chain is built ("compiled") on the first call, once for each shape. Decorated functions reach it
 through a `ChainRef`, so a reload of the configuration can replace it.
+
+See `shapes.py` for *link* and `Shape`, and `unfinished.py` for `UnfinishedResult`.
 """
 
 import functools

@@ -9,18 +9,7 @@ they write their own links:
 - `Retry` and `Fallback` also guard generators and context managers. A retry must also cost less
   for each call than one generator does.
 
-This file uses these terms:
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
-- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
-  (`core/effects.py`).
+See `shapes.py` for *link* and `Shape`, and `waits.py` for `Steps`.
 """
 
 import inspect

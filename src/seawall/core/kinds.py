@@ -6,9 +6,7 @@ same way. `policies/kinds.py` holds the registered kinds.
 For example, the kind of `CircuitBreaker` says that files configure it under `circuitbreaker`, where
 it nests among the other policies of one name, and which metrics it exports.
 
-- A *registry* builds policies from configuration, and holds them by name.
-- The *actuator* is seawall's HTTP API for operators.
-- `protect(name)` wraps a function in all the configured policies that have that name.
+`protect(name)` wraps a function in all the configured policies that have that name.
 """
 
 import re

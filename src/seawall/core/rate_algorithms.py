@@ -4,7 +4,6 @@ The local rate limiter and the SQLite store use these classes. The Lua and PL/pg
 Redis and PostgreSQL, must give the same answers. There is no lock, clock or waiting here: the
 caller passes `now`, and all times are integers in one unit.
 
-- A *permit* is the right to make one call.
 - A *reservation* takes permits for the time `at`, which may be in the future. The caller waits
   until then.
 - *Debt* is the permits that were reserved or charged beyond those that are free now.

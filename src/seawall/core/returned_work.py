@@ -5,17 +5,11 @@ caller reads. The function's wrapper catches `UnfinishedResult`, which carries t
 permits of the policies that admitted the call (`unfinished.py`). The wrapper then calls `follow`,
 and returns the guarded stream that `follow` builds.
 
-- A *layer* is one guard in a pipeline. `rest` is the list of the layers inside it.
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
-
 A stream or a context manager runs through the policies as a generator does. Its first attempt uses
 the object that the function returned, and the permits that the call already holds. A later attempt
 calls the function again.
+
+See `guard.py` for *layer*, `shapes.py` for *link*, and `gate_hooks.py` for *gate*.
 """
 
 import functools

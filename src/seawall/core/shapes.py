@@ -7,10 +7,7 @@ A *link* is the function that runs one policy around a call, and calls the link 
 inside it. It is called as `link(fn, args, kwargs)`, so the arguments are unpacked only once. It
 returns what a function of that shape returns.
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
+See `gate_hooks.py` for *gate* and *ticket*.
 """
 
 import functools

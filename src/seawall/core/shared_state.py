@@ -4,8 +4,6 @@ A policy with `store=` keeps its state in a *store* (SQLite, PostgreSQL or Redis
 holds for the *fleet*: all the processes that use that store. `stores/` implements this interface,
 and `policies/shared/` calls it. There are five groups of operations:
 - Rate limits: `apply_limiter_ops` runs the algorithms of `rate_algorithms.py` in the store.
-- Bulkhead permits: `lease_permits`. A *lease* expires unless it is renewed, so the permits of a
-  process that crashed become free again.
 - Membership: `heartbeat` counts the live processes, so that each knows its share of a limit.
 - Records: named texts in a *collection*, such as the states of circuit breakers.
 - The audit trail, which has an entry for each action of an operator.

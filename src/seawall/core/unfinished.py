@@ -8,18 +8,7 @@ such a result. No policy counts that as a failure, because it is not an `Excepti
 each gate stores its ticket in it, as a `HeldPermit`. The function's wrapper catches it, and
 `returned_work.py` guards the rest of the work with those tickets.
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
-  (`core/effects.py`).
-- `SKIPPED_TYPES` holds the types of results that need no inspection, because they cannot be a
-  stream or a future.
+See `gate_hooks.py` for *gate* and *ticket*, and `shapes.py` for *link*.
 """
 
 import sys

@@ -2,29 +2,15 @@
 
 `Guard.__call__` builds them. In general, a wrapper only calls the first link of its chain.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A *chain* is the links of all the policies around a function, outermost first.
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- `UNTRACKED` is the ticket of a call whose outcome the gate does not need.
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
-- `SKIPPED_TYPES` holds the types of results that need no inspection, because they cannot be a
-  stream or a future.
-- `WATCHES` is empty unless a workflow step is recording the outcomes of its guarded calls
-  (`core/effects.py`).
-- `NEEDS_STATE` is empty unless some call has been abandoned after a timeout, or some retry is past
-  its first attempt (`core/abandoned.py`).
-
 A call frame costs more than the work of most policies, especially under asyncio. So the wrapper
 itself runs the most common cases, and repeats code from the links on purpose:
 - the first attempt of a retry that is the outermost policy;
 - a single gate that admits the call at once;
 - in the async wrapper, up to three gates between such a retry and the function. `a`, `b` and `c`
   are their tickets, as in `gate_links.py`.
+
+`NEEDS_STATE`, `SKIPPED_TYPES` and `WATCHES` are sets that let a usual call skip work with one test.
+See `shapes.py` for *link*, `guard.py` for *chain*, and `gate_hooks.py` for *gate*.
 """
 
 from collections.abc import Callable, Sequence

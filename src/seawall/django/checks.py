@@ -1,7 +1,6 @@
 """Django's system checks for seawall. None of them connects to a database.
 
-`apps.py` registers `check_settings`, and Django runs it for `manage.py check`. A *store* is the
-database in which seawall keeps its queues and workflows.
+`apps.py` registers `check_settings`, and Django runs it for `manage.py check`.
 """
 
 from collections.abc import Iterator

@@ -1,8 +1,8 @@
 """`seawall.django.store()`: keeps seawall's data in one of the project's `DATABASES`.
 
-A *store* is the object through which queues, workflows and shared policies use a database. Users
-pass this one as `store=`. It is lazy: it forwards to a real store, its *target*, which it opens on
-first use. So it can be created at import, and it follows Django's switch to a test database.
+Users pass this store as `store=`. It is lazy: it forwards to a real store, its *target*, which it
+opens on first use. So it can be created at import, and it follows Django's switch to a test
+database.
 
 The target has its own connections. Only work that is enqueued inside `atomic()` goes through
 Django's connection, so that it commits with that transaction.

@@ -1,7 +1,6 @@
 """Keeps a test's jobs in the test's database, and lets a worker see the test's rows.
 
-The rest of the app asks `is_active()`, and under tests gets its store from here. A *store* is the
-object through which seawall uses a database, and a *job* is one enqueued task.
+The rest of the app asks `is_active()`, and under tests gets its store from here.
 
 `TestCase` and pytest-django's `db` keep each test in a transaction that never commits, and Django's
 SQLite test database is in memory. In both cases only the test's own connection sees its data. So

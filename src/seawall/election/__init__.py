@@ -2,11 +2,6 @@
 
 Users create a `LeaderElection` with the same name in each process, and do the job inside
 `with election.lead() as term:`. Start reading at `election.py`.
-
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- A *term* is one period of leadership, from winning the lease until losing it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
 """
 
 from seawall.election.campaign import Campaign

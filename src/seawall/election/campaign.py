@@ -3,11 +3,9 @@
 `election.lead()` leads once. A campaign is for a service that should lead whenever it can. It waits
 to be elected, calls `on_elected`, waits for the term to end, calls `on_lost`, and starts again.
 
-- A *term* is one period of leadership, from winning the lease until losing it.
-- A *standby* is a process that waits to be elected.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
+A *standby* is a process that waits to be elected.
+
+See `core/waits.py` for `Steps`.
 """
 
 import inspect

@@ -3,9 +3,7 @@
 `LeaderElection` extends it with the public methods. The other modules of this package depend only
 on this base class, which avoids an import cycle.
 
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- The *holder* is the name under which other processes see this one as the leader.
+The *holder* is the name under which other processes see this one as the leader.
 """
 
 import os

@@ -4,12 +4,8 @@ This lets any program, such as a cron daemon, run on one host at a time. The pro
 stopped before another host can be elected, even if this process is killed or frozen. So a separate
 *watchdog* process starts it, and kills it unless this process keeps extending its deadline.
 
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- A *term* is one period of leadership, from winning the lease until losing it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
-- The *grace* is the time between SIGTERM and SIGKILL in a normal stop. The *margin* is that time
-  when the lease is running out.
+The *grace* is the time between SIGTERM and SIGKILL in a normal stop. The *margin* is that time when
+the lease is running out.
 """
 
 import math

@@ -6,11 +6,6 @@ export:
     with LeaderElection("export", store).lead() as term:
         while term.active:
             export_next_batch(fence=term.fence)
-
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- A *term* is one period of leadership, from winning the lease until losing it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
 """
 
 from seawall.core.durations import DurationLike, nanos

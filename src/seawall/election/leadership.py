@@ -3,14 +3,9 @@
 On entry it polls the store until it gets the lease, and starts a `LeaseRenewer`. On exit it
 resigns, and releases the lease. An outage of the store does not end the wait.
 
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- A *term* is one period of leadership, from winning the lease until losing it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
-- A `LeaseHandle` runs the SQL for one attempt to lead (`stores/leases.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
+A `LeaseHandle` runs the SQL for one attempt to lead (`stores/leases.py`).
+
+See `core/waits.py` for `Steps`.
 """
 
 from functools import partial

@@ -2,13 +2,7 @@
 
 `LeadershipContext` starts one `LeaseRenewer` each time that this process is elected.
 
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- A *term* is one period of leadership, from winning the lease until losing it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
+See `core/waits.py` for `Steps`.
 """
 
 from seawall.core.clock import SYSTEM_CLOCK

@@ -3,10 +3,6 @@
 The user gets it from `election.lead()`, and checks `term.active` while working. `LeaseRenewer`
 extends it after each renewal of the lease.
 
-- The *lease* is the right to lead. It is a row in a shared database (the *store*), and expires
-  unless the leader renews it.
-- The *fence* is the number of a term. Each term has a higher one than all before it.
-
 A term ends by the local clock, some time before the lease expires in the store. So a leader that is
 cut off from the store stops before another process can be elected. A term that has ended never
 becomes active again.

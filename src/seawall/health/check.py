@@ -6,12 +6,10 @@ report, it calls `start_run` on all of them, and then waits with `result_of` or 
 - A *run* is one call of the user's function. Callers that ask at the same time share one run.
 - An *outcome* is what the function reported: `UP`, `DEGRADED` or `DOWN`. A *result* adds the times,
   and has secrets removed.
-- A *group* is a set of checks that one probe asks for, such as `readiness`.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`). `Park` waits until another thread sets a `Signal`, or until a given
-  time.
 
 Settings are in seconds. All other times are in nanoseconds, on the monotonic clock.
+
+See `monitor.py` for *group*, and `core/waits.py` for `Steps`.
 """
 
 import inspect

@@ -8,8 +8,8 @@ check.
   fails, it sends no traffic to the process.
 - A *critical* check that fails makes the service `DOWN`. Any other problem makes it `DEGRADED`.
 - A `Worker` runs queued jobs. A job is *hung* if it still runs well after its time limit.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`). `block` runs it on a thread, and `wait` in a task.
+
+See `core/waits.py` for `Steps`.
 """
 
 import logging

@@ -3,11 +3,7 @@
 Users usually get one by passing `fallback=` to a pipeline. The user's function is called the
 *handler*. Its signature is checked when a function is decorated, and not first in an outage.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
-- A *leaf* is an error inside an `ExceptionGroup`.
+See `core/shapes.py` for *link* and `Shape`, and `core/streams.py` for `Block`.
 """
 
 import inspect

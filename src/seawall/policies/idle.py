@@ -3,10 +3,9 @@
 The HTTP clients have policies for each host, and call `is_idle` to evict those of hosts that they
 no longer call. For example, a rate limiter is idle when all its permits are back.
 
-- A *layer* is one policy of a pipeline. A `KeyedPolicy` or a `Quota` may be a view of a policy for
-  one *key*, such as a tenant.
-- A policy with a *store* keeps its state in a shared database, so dropping it loses nothing.
-- `AUTOMATIC` is the breaker states that no operator has set: closed, open and half-open.
+`AUTOMATIC` is the breaker states that no operator has set: closed, open and half-open.
+
+See `core/guard.py` for *layer*.
 """
 
 from seawall.core.durations import nanos

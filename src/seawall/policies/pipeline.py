@@ -2,7 +2,6 @@
 
 `Pipeline(retry, breaker)` runs the retry around the breaker, and the breaker around the function.
 
-- A *guard* is anything that wraps a call: a policy, a fallback or a pipeline.
 - The *members* are the guards that the pipeline was given. The *layers* are the single policies
   that those members stand for at this moment.
 - A *late-bound* member, such as `seawall.protect("pay")`, takes its layers from configuration. They

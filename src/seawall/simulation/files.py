@@ -2,9 +2,9 @@
 
 Users call `load_scenario`, or give the file to `seawall simulate`.
 
-- A *scenario* describes the traffic, a modelled dependency, and *incidents*: periods in which the
-  dependency or the traffic is different, such as an outage.
-- A `Table` is a dict that remembers the line of each key.
+A `Table` is a dict that remembers the line of each key.
+
+See `scenario.py` for *scenario*.
 """
 
 import re

@@ -2,12 +2,12 @@
 
 It has the totals, and the same figures over time. `terminal.py` and `image.py` display it.
 
-- A *scenario* describes the traffic, a modelled dependency, and *incidents*: periods in which the
-  dependency or the traffic is different, such as an outage.
 - A *slice* is a short period of the simulated time, with the outcomes of the calls that arrived in
   it.
 - *Offered* calls are those that arrived. The *load* is the requests that reached the dependency,
   retries included. Their ratio is the *amplification*.
+
+See `scenario.py` for *scenario*.
 """
 
 import math

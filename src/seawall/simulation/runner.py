@@ -3,11 +3,7 @@
 Users call it to compare settings, and get a `Report`. Everything runs on a virtual event loop, so
 no real time passes.
 
-- A *scenario* describes the traffic, a modelled dependency, and *incidents*: periods in which the
-  dependency or the traffic is different, such as an outage.
-- A *guard* is anything that wraps a call: a policy, a fallback or a pipeline of them.
-- A *slice* is a short period of the simulated time, with the outcomes of the calls that arrived in
-  it.
+See `scenario.py` for *scenario*, and `report.py` for *slice*.
 """
 
 import asyncio

@@ -1,8 +1,8 @@
 """`audit_trail`: reads the list of operators' actions from a store of any kind.
 
-An *action* is, for example, pausing a queue or forcing a circuit breaker open. A *store* is the
-database that processes share. Users call `audit_trail`, and the dashboard calls `read`. A *durable*
-store (SQLite or PostgreSQL) has the entries in a table. Redis has them beside its shared policies.
+An *action* is, for example, pausing a queue or forcing a circuit breaker open. Users call
+`audit_trail`, and the dashboard calls `read`. A *durable* store (SQLite or PostgreSQL) has the
+entries in a table. Redis has them beside its shared policies.
 """
 
 from seawall.core.audit import AuditEntry, AuditQuery

@@ -1,16 +1,16 @@
 """The table and the SQL of the audit trail, for SQLite and PostgreSQL.
 
-The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. An
-action adds the statements of `record` to its own transaction. Those statements also delete a few
+An action adds the statements of `record` to its own transaction. Those statements also delete a few
 old entries, so the table stays bounded with no background work.
 
-- A *bulk* action changes many objects. It has one row for the whole, and one *part* row for each
-  object.
-- `level` is 0 for an operator's action, 1 for an application's own call, and 2 for a part.
+- `level` is 0 for an operator's action, 1 for an application's own call, and 2 for a *part*: one
+  object's row of a bulk action.
+- `sequence` counts the entries of a group, so that the oldest can be deleted. Two concurrent
+  writers may use the same `sequence`, which is harmless.
 - `token` is a random id that marks the rows of one write.
-- A *group* is the entries with one source, kind, action and level. `sequence` counts them, so that
-  the oldest can be deleted. Two concurrent writers may use the same `sequence`, which is harmless.
-- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`dialect.py`).
+
+See `core/audit/actors.py` for *bulk*, `core/audit/entries.py` for *group*, and `dialect.py` for the
+SQL's `{macros}`.
 """
 
 import json

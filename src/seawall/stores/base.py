@@ -4,12 +4,9 @@ A *store* is a database that the processes of an application share. Users get on
 `seawall.connect`, and pass it to policies, queues, workflows and elections. Users call only `ping`
 and `close`. The other methods are for seawall's own code.
 
-- An *engine* is one kind of database.
-- A *namespace* separates applications that use the same database. It is part of every table name
-  and key.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- A `Wait` is one thing that such a generator yields.
+An *engine* is one kind of database.
+
+See `core/waits.py` for `Steps`.
 """
 
 import re

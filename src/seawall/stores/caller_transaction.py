@@ -4,12 +4,12 @@ A job that is enqueued in this way exists only if the application commits. Queue
 `batch_in_transaction`, which first checks that `conn` reaches the same database as the store. If
 `conn` is in autocommit mode, the store's own connection is used.
 
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- A `Schema` declares the tables that the statements need. They are created first, if missing.
+A `Schema` declares the tables that the statements need. They are created first, if missing.
 
 This is written once, for every kind of connection in `adapters.py`. Errors from the caller's
 connection are raised unchanged, because the caller's code knows how to roll back and when to retry.
+
+See `core/waits.py` for `Steps`.
 """
 
 from collections.abc import Sequence

@@ -1,17 +1,12 @@
 """The table and the SQL behind leader election. `election/` is the user of this module.
 
-- A *lease* is the right to lead, which expires unless its *holder* renews it in time. Each election
-  has one row.
-- A *term* is one period of leadership.
-- The *fence* is the term's number. It grows by one with each term. A leader that was paused may not
-  know that it has been replaced, so its writes carry its fence and can be rejected.
-- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`stores/dialect.py`).
-
 Invariants:
 - A row is never deleted, so its fence only rises.
 - The store's clock decides when a lease has expired.
 - A statement may still run after its client has timed out. So no statement may shorten a lease that
   it does not end, or revive one that has ended.
+
+See `dialect.py` for the SQL's `{macros}`.
 """
 
 import os

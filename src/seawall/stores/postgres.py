@@ -4,13 +4,9 @@ Queues, workflows, elections and shared policies run their SQL through it. `SqlS
 documents the methods. This file runs them on a pool of connections, gives each a deadline, and
 turns psycopg's errors into `StoreUnavailable`.
 
-- A *namespace* separates applications that use the same database. It is part of every table name
-  and key.
-- A *dedicated* store is a second object for the same database, with its own connections. Lease
-  renewals use one, so that they never wait behind other work.
-- A *pooler* is a proxy such as PgBouncer, which may run each transaction in another session.
-
 Behind a pooler the store keeps no session state, so it does not prepare statements or LISTEN.
+
+See `sql.py` for *dedicated*, and `postgres_connection.py` for *pooler*.
 """
 
 import time

@@ -5,9 +5,7 @@ psycopg's cursors wait for ever on a server that is frozen or cut off.
 `PostgresPool` holds these connections, and `PostgresStore` calls `exchange` on them. That method
 sends several statements in one round trip, with libpq's pipeline mode.
 
-- A *pooler* is a proxy such as PgBouncer, which may run each transaction in another session.
-- A *synchronous standby* is a replica that must confirm each commit. A commit that waits for it
-  must not be cancelled, so the connection tracks whether a request has reached its commit.
+A *pooler* is a proxy such as PgBouncer, which may run each transaction in another session.
 """
 
 import selectors

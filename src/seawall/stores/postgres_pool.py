@@ -6,10 +6,9 @@ waits, so a connection whose caller has given up keeps its slot until the server
 Each `PostgresStore` has one pool. A caller takes a connection with `acquire`, and returns it with
 `release`, or with `abandon` after an error or a timeout.
 
-- A *dedicated* store is a second object for the same database, with its own connections. Lease
-  renewals use one, so that they never wait behind other work.
-- A pool is *starved* if it has no connection and the server refuses to open one.
-- A *synchronous standby* is a replica that must confirm each commit.
+A pool is *starved* if it has no connection and the server refuses to open one.
+
+See `sql.py` for *dedicated*.
 """
 
 import time

@@ -8,7 +8,8 @@ functions of `plpgsql/`.
 - An *op* is one operation on a limiter's *key*, such as reserving a permit for one customer.
 - A *stripe* is one of a limiter's advisory locks. Each key hashes to one of them.
 - `board` is the column that says which limiter a row belongs to.
-- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`stores/dialect.py`).
+
+See `dialect.py` for the SQL's `{macros}`.
 """
 
 from collections.abc import Sequence

@@ -4,13 +4,13 @@ A breaker, a rate limiter or a bulkhead with `store=` calls this through `store.
 `SharedState`, in `core/shared_state.py`, documents the methods.
 
 - A *record* is a named text with an expiry time. A *collection* is a group of records.
-- A limiter has one record for each *key*, such as a customer, up to `max_keys`.
 - A *sweep* deletes expired rows.
-- In the SQL, `{name}` is a table or a macro, and `:name` is a parameter (`stores/dialect.py`).
 
 A record is changed by compare-and-swap: a read, and then a write that succeeds only if nobody else
 wrote meanwhile. No lock outlasts a statement, and a rejection writes nothing. The column `board`
 holds the name of the record's collection. A limiter's collection is `meters:{name}`.
+
+See `dialect.py` for the SQL's `{macros}`.
 """
 
 import json

@@ -1,16 +1,15 @@
 """`SqliteStore`: the store that `seawall.connect` returns for a file.
 
-A *store* is the database that processes share, here those of one host. Queues, workflows, elections
-and shared policies run their SQL through it. `SqlStore`, in `sql.py`, documents the public methods.
-The file is in WAL mode, and every commit is flushed to disk.
+Queues, workflows, elections and shared policies run their SQL through it. `SqlStore`, in `sql.py`,
+documents the public methods. The file is in WAL mode, and every commit is flushed to disk.
 
 - The *log* is SQLite's write-ahead log. A *checkpoint* copies the log into the database file.
-- A *namespace* separates applications that use the same file. It is part of every table name.
-- A *dedicated* store is a second object for the same file, with its own connections.
 - An *advisory* read may take a moment to notice that the file was deleted (`sqlite_files.py`).
 - A `Dialect` gives SQLite's text for the macros in seawall's SQL, such as `{now}`.
 
 Timeouts are in nanoseconds.
+
+See `sql.py` for *dedicated*.
 """
 
 import os

@@ -2,7 +2,7 @@
 
 pytest loads this module in every project that has seawall installed, so it imports the helpers only
 when a fixture is used. The *default registry* holds the policies that decorators such as
-`@seawall.retry("name")` use. A *store* is the database of queues and workflows.
+`@seawall.retry("name")` use.
 """
 
 from collections.abc import Iterator

@@ -4,12 +4,8 @@ Users call it in a unit test, with an *invariant*: a function that checks that t
 consistent after a run, such as "nobody was charged without a booking". The user's real step
 functions run, but there is no database, no worker and no waiting (`simulator.py`).
 
-- An *undo* reverses a step after a later step has failed. A run that was fully undone is
-  *compensated*.
-- An *alternative* is a step that is tried when another has failed.
-- A *fan-out* runs one step for each item of a list.
-- A *site* is a place where a fault can be injected. Its *subject* is a step, an undo, or a wait for
-  a signal or a timer.
+A *site* is a place where a fault can be injected. Its *subject* is a step, an undo, or a wait for a
+signal or a timer.
 
 The first run has no fault. Each site that a run reaches for the first time adds more runs: one for
 each kind of fault there.

@@ -8,8 +8,6 @@ made by the real workflow code, so a rehearsal behaves as production does.
 - A `Decision` reads a run's state, and writes what happens next.
 - An `Agent` makes one attempt at a step or at its *undo*, which reverses the step. A *fence* is the
   number that identifies the attempt.
-- The *supervisor* takes a run back from a worker that has crashed.
-- A *pivot* is a step after which the run can no longer be undone.
 """
 
 import asyncio

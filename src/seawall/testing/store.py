@@ -1,9 +1,8 @@
 """`isolated_store`, which gives a test an empty store and a clock that skips.
 
-A *store* is the database of queues, workflows and schedules. In the block, all stores use a
-temporary SQLite file. Time is virtual, so `store.advance("1h", queue)` runs an hour of delayed jobs
-and retries at once. A *source* is anything that a worker serves, such as a queue, and a *tick* is
-one firing of a schedule.
+In the block, all stores use a temporary SQLite file. Time is virtual, so `store.advance("1h",
+queue)` runs an hour of delayed jobs and retries at once. A *source* is anything that a worker
+serves, such as a queue, and a *tick* is one firing of a schedule.
 """
 
 from collections.abc import Iterator

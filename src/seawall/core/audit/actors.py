@@ -1,12 +1,10 @@
 """Who does an action, why, and from where. The audit trail records these with each action.
 
-The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. Each
-such method takes `by=` and `reason=`, and turns them into an `Actor` with `Actor.checked`.
+Each such method takes `by=` and `reason=`, and turns them into an `Actor` with `Actor.checked`.
 
 - The *source* is where the action came from: the dashboard, the actuator (the HTTP API for
   operators), the command line or the application's code.
 - A *bulk* action changes many jobs or workflow runs, and is listed as one entry.
-- A *revision* is text that names the state of an object, such as a job.
 """
 
 import os

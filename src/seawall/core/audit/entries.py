@@ -1,15 +1,12 @@
 """The entries of the audit trail, and the queries that find them.
 
-The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job. An
-action writes a `NewEntry` to the database. `seawall.audit_trail` and the dashboard read with an
+An action writes a `NewEntry` to the database. `seawall.audit_trail` and the dashboard read with an
 `AuditQuery`, and get `AuditEntry` objects.
 
-- An `Actor` is who acted, why, and from which *source*. The *actuator* is the HTTP API for
-  operators.
-- A *run* is one execution of a workflow.
-- A *bulk* action changes many jobs or runs at once.
-- A *group* is the entries with one source, kind, action and level. The database keeps a limited
-  number of each group.
+A *group* is the entries with one source, kind, action and level. The database keeps a limited
+number of each group.
+
+See `actors.py` for `Actor` and *bulk*.
 """
 
 from collections.abc import Mapping

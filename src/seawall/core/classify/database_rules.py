@@ -2,13 +2,10 @@
 
 `resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
 
-- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
-  whether a retry can help. `classification.py` defines the constants used here.
-- An error is *transient* if the same call may succeed later.
-- An error is *definite* if the dependency works and has refused the request, as with a 404.
-
 No rule here sets `no_effect`. A function may charge a card and then fail to connect to its
 database, so a database error never proves that the function did nothing.
+
+See `classification.py` for *rule*.
 """
 
 import re

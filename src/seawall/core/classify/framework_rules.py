@@ -2,12 +2,12 @@
 
 `resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
 
-- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
-  whether a retry can help. `classification.py` defines the constants used here.
-- *Control flow* is an exception that reports no failure, such as a redirect or Celery's `Retry`.
+*Control flow* is an exception that reports no failure, such as a redirect or Celery's `Retry`.
 
 The application raises a framework's errors itself, perhaps after it has called a service. So such
 an error never proves that the call had no effect.
+
+See `classification.py` for *rule*.
 """
 
 from typing import Any

@@ -2,13 +2,13 @@
 
 `resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
 
-- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
-  whether a retry can help. `classification.py` defines the constants used here.
-- `wraps(find, otherwise)` is the rule for an error that holds another one. The inner error decides.
-  If it is unknown, `otherwise` applies.
+`wraps(find, otherwise)` is the rule for an error that holds another one. The inner error decides.
+If it is unknown, `otherwise` applies.
 
 The main distinction is between a failure to connect, when nothing was sent, and a lost connection,
 when the server may have done the work.
+
+See `classification.py` for *rule*.
 """
 
 import errno

@@ -4,9 +4,9 @@
 urllib3's `MaxRetryError`, which wraps a `NewConnectionError`. `findings` follows that path, and
 returns the classification of the last one: nothing was sent.
 
-- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
-  whether a retry can help. `classification.py` defines the constants used here.
-- A *leaf* is an error that is not an `ExceptionGroup`.
+A *leaf* is an error that is not an `ExceptionGroup`.
+
+See `classification.py` for *rule*.
 """
 
 import functools

@@ -2,10 +2,7 @@
 
 `resolve.py` looks up `RULES` when a policy or a worker asks what an error means.
 
-- A *rule* maps an error class, named as "package.Class", to a `Classification`: facts such as
-  whether a retry can help. `classification.py` defines the constants used here.
-- An error is *transient* if the same call may succeed later.
-- An error is *definite* if the dependency works and has refused the request, as with a 404.
+See `classification.py` for *rule*.
 """
 
 import re

@@ -7,12 +7,9 @@ The usual sequence is: build an `OffloadedCall`, pass its future and a function 
 `block_within_deadline` or `await_within_deadline`, and read the result with `outcome_of`.
 
 - The *deadline* is the time at which an enclosing time limiter ends the call.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
 - A `MovedCall` cleans up the ORM's sessions and connections on the other thread.
+
+See `core/waits.py` for `Steps`, and `core/unfinished.py` for `UnfinishedResult`.
 """
 
 import inspect

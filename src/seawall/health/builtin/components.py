@@ -2,15 +2,7 @@
 
 Users reach them as `seawall.checks.breakers(...)` and so on. Each public function builds a check.
 
-- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
-  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
-  `Degraded` to warn.
-- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
-  dependency.
-- A *registry* holds the policies that configuration files describe.
-- A *store* is the database that processes share.
-- A *dead* job has failed, and has no attempts left.
-- A *tick* is one time at which a schedule should start a job.
+See `__init__.py` for *check* and `mark_external`.
 """
 
 import math

@@ -2,10 +2,7 @@
 
 Users reach them as `seawall.checks.sql(...)` and `seawall.checks.redis(...)`.
 
-- A *check* is a function with no arguments, which users pass to `Health.add`. It fails if it
-  raises.
-- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
-  dependency.
+See `__init__.py` for *check* and `mark_external`.
 """
 
 from contextlib import closing

@@ -1,10 +1,6 @@
 """Health checks of disks and directories: `seawall.checks.disk` and `seawall.checks.directory`.
 
-- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
-  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
-  `Degraded` to warn.
-- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
-  dependency.
+See `__init__.py` for *check* and `mark_external`.
 """
 
 import os

@@ -2,12 +2,7 @@
 
 Users reach them as `seawall.checks.tcp`, `.http` and `.certificate`. Each function builds a check.
 
-- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
-  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
-  `Degraded` to warn.
-- `mark_external` keeps a check out of the liveness probe, because a restart cannot repair a
-  dependency.
-- `time_left()` is the seconds until the check times out.
+See `__init__.py` for *check*, `mark_external` and `time_left`.
 """
 
 import socket

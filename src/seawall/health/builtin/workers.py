@@ -3,13 +3,10 @@
 `Health` adds it by itself in a process that has a worker. Users can also add
 `seawall.checks.workers()`.
 
-- A *check* is a function with no arguments, which users pass to `Health.add`. It passes if it
-  returns, and a dict that it returns is shown as its details. It raises `CheckFailed` to fail, or
-  `Degraded` to warn.
-- An *attempt* is one try at a job or a step. It is *hung* if it still runs well after its time
-  limit, or has no limit and has run for very long.
 - A *source* is a queue or a workflow that a worker serves.
 - A worker is *stalled* if none of its slots becomes free, or its event loop is blocked.
+
+See `__init__.py` for *check*.
 """
 
 from collections import Counter

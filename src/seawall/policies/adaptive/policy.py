@@ -3,15 +3,11 @@
 Users choose it over `Bulkhead` when they do not know the right limit. This file admits, queues and
 rejects calls, by priority. `controller.py` computes the limit from the calls' latencies.
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A call's *ticket* is a `CallSample`. `admit` returns it, and `on_success` or `on_error` gets it
-  back.
-- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
-  timeout (`core/abandoned.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
+A call's *ticket* is a `CallSample`. `admit` returns it, and `on_success` or `on_error` gets it
+back.
+
+See `core/gate_hooks.py` for *gate*, `core/abandoned.py` for *abandoned*, and `core/waits.py` for
+`Steps`.
 """
 
 import math

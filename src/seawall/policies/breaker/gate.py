@@ -8,14 +8,8 @@ that admitted it and its start time, in nanoseconds.
 `fast_path_limit` takes a number in the window, without the lock. Any other call goes through
 `_record`, which takes the lock.
 
-- A *gate* is a policy that admits or rejects a call, and then records how the call ended.
-- A *phase* is the time from one change of a breaker's state to the next.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- A *probe* is a trial call that a half-open breaker admits.
-- A *backend* is the object that holds a policy's state, in this process or in a database that
-  processes share.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/gate_hooks.py` for *gate*, `state_machine.py` for *phase*, and
+`policies/shared/__init__.py` for *backend*.
 """
 
 from collections.abc import Callable

@@ -5,13 +5,8 @@ call's key, and asks that key's circuit. If the circuit is closed and up to date
 lock. The *generation* is a number that rises when the breaker's settings or listeners change, so
 that each circuit knows when to refresh its copy.
 
-- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
-  one key.
-- A *ticket* is the object that a policy returns when it admits a call. The policy gets it back when
-  the call ends.
-- A *phase* is the time from one change of a breaker's state to the next.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/gate_hooks.py` for *ticket*, `state_machine.py` for *phase*, and `core/waits.py` for
+`Steps`.
 """
 
 from collections.abc import Callable, Hashable

@@ -3,13 +3,7 @@
 A `CircuitBreaker` creates one `KeyCircuits` table when `keyed_by` or `for_key` is first used. The
 table holds a `KeyCircuit` for each key, up to the setting `max_keys`.
 
-- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
-  one key.
-- A *backend* is the object that holds a policy's state, in this process or in a database that
-  processes share.
-- A *phase* is the time from one change of a breaker's state to the next.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- The *fast path* is the code that handles a normal call without taking the lock.
+See `policies/shared/__init__.py` for *backend*, and `state_machine.py` for *phase*.
 """
 
 from collections import OrderedDict

@@ -2,8 +2,6 @@
 
 Users get a `CircuitBreakerMetrics` from `breaker.metrics`, and the exporters read the same object.
 The breaker keeps one `DurationRecorder` for each outcome: successful, failed and ignored.
-
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
 """
 
 from dataclasses import dataclass

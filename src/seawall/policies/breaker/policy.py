@@ -4,14 +4,7 @@ This is the class that users create. It checks the settings, logs the transition
 methods. `backend.py` holds the state, and `gate.py` records how calls end. seawall admits a call
 with `try_admit`, which takes no lock, and calls `admit` if that returns `None`.
 
-- A *probe* is a trial call that a half-open breaker admits.
-- A *ticket* is the object that a policy returns when it admits a call. The policy gets it back when
-  the call ends.
-- A *phase* is the time from one change of a breaker's state to the next.
-- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
-  one key.
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
+See `core/gate_hooks.py` for *ticket*, and `state_machine.py` for *phase*.
 """
 
 import logging

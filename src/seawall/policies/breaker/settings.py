@@ -2,10 +2,6 @@
 
 Each field declares its default, its valid values and its description. Keyword arguments,
 configuration files and the tables in the docs all use this one declaration.
-
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- A *probe* is a trial call that a half-open breaker admits.
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
 """
 
 from collections.abc import Callable, Mapping

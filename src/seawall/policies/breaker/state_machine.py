@@ -5,11 +5,9 @@ in `now`, in nanoseconds. A closed breaker opens when the rate of failed or of s
 its threshold. After a wait it is half-open, and its probes close it or open it again. The other
 three states are set by hand.
 
-- A *phase* is the time from one change of a breaker's state to the next.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- A *probe* is a trial call that a half-open breaker admits.
-- A *ticket* is the object that a policy returns when it admits a call. The policy gets it back when
-  the call ends.
+A *phase* is the time from one change of a breaker's state to the next.
+
+See `core/gate_hooks.py` for *ticket*.
 """
 
 import struct

@@ -3,16 +3,10 @@
 `Bulkhead.keyed_by` and `Bulkhead.for_key` return it. `keys.py` holds the permits of each key, in an
 object that is called the key's *backend*.
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A *ticket* is the object that a gate returns when it admits a call. The gate gets it back when the
-  call ends.
-- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
-  timeout (`core/abandoned.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `RUNNING` holds all abandoned work of the process, and is usually empty. A call keeps its permit
-  until the work that it abandoned has ended.
+`RUNNING` holds all abandoned work of the process, and is usually empty. A call keeps its permit
+until the work that it abandoned has ended.
+
+See `core/gate_hooks.py` for *gate* and *ticket*, and `core/abandoned.py` for *abandoned*.
 """
 
 from collections.abc import Callable, Hashable

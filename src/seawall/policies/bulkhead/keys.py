@@ -4,8 +4,7 @@
 and queues its waiting calls. Keys come from users' data, so the table drops idle keys to stay
 small. A key that has a running or waiting call is never dropped.
 
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/waits.py` for `Steps`.
 """
 
 from collections import OrderedDict

@@ -4,17 +4,14 @@ Users put it around a dependency, so that a slow dependency cannot occupy all th
 takes a *permit* when it starts, and returns it when it ends. The *backend* counts the permits, in
 this process or in a shared database (`backend.py`).
 
-- A *gate* is a policy that admits or rejects a call and then records its outcome, such as a circuit
-  breaker (`core/gate.py`).
-- A call's *ticket* is what `admit` returns and `on_success` gets back. Here it is the deque of free
-  permits, so `ticket.append(None)` returns the permit.
-- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
-  timeout (`core/abandoned.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+A call's *ticket* is what `admit` returns and `on_success` gets back. Here it is the deque of free
+permits, so `ticket.append(None)` returns the permit.
 
 A call keeps its permit until the work that it abandoned has ended. `RUNNING` holds all such work in
 the process, and is usually empty.
+
+See `core/gate_hooks.py` for *gate*, `core/abandoned.py` for *abandoned*, and `core/waits.py` for
+`Steps`.
 """
 
 from collections.abc import Callable, Hashable

@@ -3,9 +3,7 @@
 Users apply it to reads, to cut the latency of their slowest calls. This file starts the attempts,
 on threads or in tasks. `race.py` chooses the winner, and `base.py` has the delay and the limits.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
+See `core/shapes.py` for *link* and `Shape`.
 """
 
 from collections.abc import Sequence

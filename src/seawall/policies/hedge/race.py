@@ -4,11 +4,7 @@ A *hedge* is an extra attempt that starts while a slow first attempt is still ru
 creates one `Race` for each call. The first good result or final error wins. The losers are
 cancelled if they are tasks. Threads cannot be cancelled, so they are reported as abandoned.
 
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-- `Park` waits until another thread sets a `Signal`, or until a given time.
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
+See `core/waits.py` for `Steps`, and `core/unfinished.py` for `UnfinishedResult`.
 """
 
 from contextlib import suppress

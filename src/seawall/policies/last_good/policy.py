@@ -3,11 +3,10 @@
 Users apply it to reads for which stale data is better than an error, such as exchange rates.
 Results are kept in this process's memory, under a key that `keys.py` builds from the call.
 
-- `intercept` runs around each call. It is a generator, in which `yield call` makes the call, so
-  that one method serves both threads and asyncio (`core/interceptor.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- An error is *transient* if the same call may succeed later.
-- A *rejection* is an error from a policy that did not let the call run, such as an open breaker.
+`intercept` runs around each call. It is a generator, in which `yield call` makes the call, so that
+one method serves both threads and asyncio (`core/interceptor.py`).
+
+See `core/shapes.py` for `Shape`.
 """
 
 import copy

@@ -4,18 +4,8 @@ Each `RateLimiter` has one. Most algorithms reserve permits for a time in the fu
 sleeps until then (`by_reservation`). The `semaphore` algorithm reserves nothing ahead, so its
 callers queue and take turns (`in_turn`). Times are in nanoseconds.
 
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own.
-- A *reservation* is the answer to a request for permits: whether they were granted, and when they
-  may be used.
-- The *permit store* counts the permits, in this process or in a *store*: a database that processes
-  share.
-- A *refund* returns permits that were not used. A sleeping caller may then *advance*: move its
-  reservation to an earlier time.
-- A *pause* grants nothing for a time, as after a 429 response.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`). `Park` waits until another thread sets a waiter, or until a given
-  time.
+See `core/rate_algorithms.py` for *reservation*, `permit_store.py` for *permit store*, and
+`core/waits.py` for `Steps`.
 """
 
 from collections.abc import Hashable, Iterator

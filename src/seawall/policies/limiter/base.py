@@ -5,16 +5,8 @@
 (`quota.py`) and groups of limiters (`group.py`) import this file and not `policy.py`, which avoids
 an import cycle.
 
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own. `NO_KEY` stands for a call without one.
-- A *reservation* is the answer to a request for permits: whether they were granted, and when they
-  may be used.
-- The *permit store* counts the permits, in this process or in a *store*: a database that processes
-  share. The *acquirer* makes callers wait for them.
-- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
-  by returning a *ticket*, which it gets back when the call ends.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/rate_algorithms.py` for *reservation*, `permit_store.py` for *permit store*, and
+`core/gate_hooks.py` for *gate*.
 """
 
 from collections.abc import Callable, Hashable

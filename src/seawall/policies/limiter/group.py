@@ -4,15 +4,8 @@ Suppose that a call needs a permit of two limiters, and the second rejects it. T
 its permit back, because the call never ran. So when a pipeline is built, `group_limiters` replaces
 adjacent limiters with one `LimiterGroup`. Each limiter is then a *member* of that group.
 
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own.
-- A *reservation* is the answer to a request for permits: whether they were granted, and when they
-  may be used. A *quote* asks for that answer, and takes no permits.
-- A *layer* is one policy of a pipeline. The first layer is the *outermost*.
-- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
-  by returning a *ticket*, which it gets back when the call ends.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/rate_algorithms.py` for *reservation*, `core/guard.py` for *layer*, and
+`core/gate_hooks.py` for *gate*.
 """
 
 from collections.abc import Hashable, Sequence

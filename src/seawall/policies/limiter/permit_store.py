@@ -4,14 +4,12 @@
 with the algorithms of `core/rate_algorithms.py`. `shared/limiter.py` counts in a *store*: a
 database that processes share. Times are in nanoseconds.
 
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own.
 - To *reserve* is to take permits for now or for a later time. The caller then waits until that
   time.
 - A *batch* is some permits of the current period that are set aside, so that calls can take them
   without the lock.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`). The local methods never wait, and return their result with `ready`.
+
+See `core/waits.py` for `Steps`.
 """
 
 from collections.abc import Callable, Hashable

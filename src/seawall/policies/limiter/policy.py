@@ -8,9 +8,8 @@ for them.
 set aside for the current period, which needs no lock. It returns `UNTRACKED`, because the limiter
 need not hear how the call ends, or `None` to have the slower `admit` decide.
 
-- A *permit* is the right to make one call.
-- A *view* is a rate limiter for one key, or with a number of permits for each call. It has no
-  permits of its own.
+A *view* is a rate limiter for one key, or with a number of permits for each call. It has no permits
+of its own.
 """
 
 from typing import Any, Unpack

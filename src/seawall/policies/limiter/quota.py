@@ -4,19 +4,11 @@
 view has no permits of its own. It says which key's permits a call takes from the limiter, and how
 many (its `permit_spec`).
 
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own.
-- A *reservation* is the answer to a request for permits: whether they were granted, and when they
-  may be used.
-- To *settle* is to correct an estimate after the call: unused permits are *refunded*, and extra
-  ones are *charged*. To *drain* is to discard the permits that are free.
-- The *permit store* counts the permits, in this process or in a *store*: a database that processes
-  share.
-- A *gate* is a policy that admits or rejects a call, and then records its outcome. It admits a call
-  by returning a *ticket*, which it gets back when the call ends. Here the ticket is the
-  reservation.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`). `block` runs it on a thread, and `wait` in a task.
+To *settle* is to correct an estimate after the call: unused permits are *refunded*, and extra ones
+are *charged*. To *drain* is to discard the permits that are free.
+
+See `core/rate_algorithms.py` for *reservation*, `permit_store.py` for *permit store*, and
+`core/gate_hooks.py` for *gate*.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -43,7 +35,7 @@ _LOG_THROTTLE = Throttle(per_minute=1)
 
 
 class Quota(PermitGate):
-    """The methods that a rate limiter and its views have in common."""
+    """The methods of a rate limiter and of its views. A call's ticket is its `Reservation`."""
 
     __slots__ = ()
 

@@ -2,9 +2,6 @@
 
 Each field declares its default, its valid values and its description. Keyword arguments,
 configuration files and the tables in the docs all use this one declaration.
-
-- A *permit* is the right to make one call.
-- A *key* is a value such as a customer, which has a limit of its own.
 """
 
 from collections.abc import Callable

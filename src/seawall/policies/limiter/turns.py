@@ -3,9 +3,6 @@
 The `semaphore` algorithm (`acquirer.py`) and groups of limiters (`group.py`) use them to serve
 callers in order of arrival. A caller joins with a `Turn`, waits until that is *set* (woken), takes
 its permits, and leaves. The totals of wanted permits let a new caller estimate its wait.
-
-- A *permit* is the right to make one call. A *key* is a value such as a customer, which has a limit
-  of its own.
 """
 
 from collections.abc import Hashable, Sequence

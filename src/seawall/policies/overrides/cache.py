@@ -4,11 +4,8 @@ Redis may restart empty, and a database may be restored from a backup. A breaker
 has forced open must stay open then. So the controller (`controller.py`) passes each read of the
 store to `merge`, and writes back what `merge` returns.
 
-- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
-  forced open. A *release* ends it.
-- A *store* is the database that processes share.
-- A *decision* is an override or a release, with a *serial*. Of two decisions for one name, the one
-  with the higher serial is the newer.
+A *decision* is an override or a release, with a *serial*. Of two decisions for one name, the one
+with the higher serial is the newer.
 """
 
 from collections.abc import Mapping

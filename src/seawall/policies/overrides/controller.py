@@ -4,19 +4,8 @@ Users reach it as `registry.overrides`, and the actuator (the HTTP API for opera
 With a store, a background thread reads the overrides every 400 ms. The same thread writes a
 *report* of the breakers' states, so that operators see which processes have followed.
 
-- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
-  forced open. A *release* ends it.
-- A *command* is an order that holds nothing: to close a breaker, or to release it. It is stored as
-  an override that ends when it starts.
-- A *store* is the database that processes share. The *fleet* is all the processes that use it.
-- A *registry* holds the policies that configuration files describe. Each has one *controller*: an
-  instance of this class.
-- A breaker's *backend* is the object that holds its state.
-- The *monitor* is the thread that detects a store's outages. It is *suspended* while the store is
-  closed.
-- The *audit trail* is the list of operators' actions.
-- A *revision* is text that names the state of an override. With `if_revision`, an action fails if
-  somebody else has acted first.
+See `storage.py` for *command*, `policies/shared/__init__.py` for *backend*, and
+`policies/shared/monitor.py` for *monitor*.
 """
 
 import itertools

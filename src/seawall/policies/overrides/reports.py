@@ -4,9 +4,7 @@ A *report* says why a breaker has opened, and which of its keys are open. Each p
 reports to the store (`controller.py`), but only if it has any. The dashboard reads those of all
 processes with `fleet_reports`.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use it.
-- A *key* is a value such as a tenant, for which a breaker keeps a separate state.
-- A breaker's *backend* is the object that holds its state.
+See `policies/shared/__init__.py` for *backend*.
 """
 
 import json

@@ -3,11 +3,7 @@
 A registry applies the overrides to the breakers that it builds from configuration. A plain
 `CircuitBreaker("pay", store=store)` is in no registry, so its constructor calls `follow_overrides`.
 
-- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
-  forced open. A *release* ends it.
-- A *store* is the database that processes share. A breaker that has one is *shared*.
-- A *controller* (`Overrides`, in `controller.py`) applies the overrides to the breakers of one
-  process.
+See `controller.py` for *controller*.
 """
 
 from weakref import WeakSet, WeakValueDictionary

@@ -4,15 +4,8 @@ Users and the command line call `set_override`, `release_override` and `fleet_st
 until the store has answered, and raise `StoreUnavailable` if it does not. Every process polls the
 same records and applies them (`controller.py`).
 
-- An *override* is an operator's order to hold every circuit breaker of one name in a state, such as
-  forced open. A *release* ends it.
-- A *command* holds nothing: it closes a breaker once, or releases it. It is stored as an override
-  that ends when it starts.
-- A *store* is the database that processes share. The *fleet* is all the processes that use it. The
-  store has one *record* for each breaker name, and one for each live process.
-- A *revision* is text that names the state of an override. With `if_revision`, an action fails if
-  somebody else has acted first.
-- The *audit trail* is the list of operators' actions.
+A *command* holds nothing: it closes a breaker once, or releases it. It is stored as an override
+that ends when it starts.
 """
 
 import dataclasses

@@ -8,9 +8,7 @@
 and may be retried, `Attempt` suppresses the error, and the loop continues. `RetryState` makes the
 decisions.
 
-- A `Block` is a context manager that works with both `with` and `async with` (`core/streams.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/streams.py` for `Block`, and `core/waits.py` for `Steps`.
 """
 
 from collections.abc import AsyncIterator, Iterator

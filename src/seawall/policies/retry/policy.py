@@ -3,17 +3,10 @@
 This file has the loops: one for functions, one for coroutines and one for generators. `RetryState`
 decides after each attempt whether another follows, and how long to wait.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
-  timeout (`core/abandoned.py`).
-- `UnfinishedResult` is not a failure. It is raised to carry a returned stream or future outwards
-  through the policies (`core/unfinished.py`).
-- `NEEDS_STATE` is empty unless abandoned work is running, or some retry is past its first attempt.
-
 For speed, a decorated function's wrapper usually makes the first attempt itself
 (`core/wrappers.py`). If that fails, it calls `after_first_error`, and passes the state to the loop.
+
+See `core/shapes.py` for *link* and `Shape`, and `core/abandoned.py` for *abandoned*.
 """
 
 from collections.abc import Sequence

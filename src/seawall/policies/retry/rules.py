@@ -4,10 +4,6 @@
 and workflow steps use them too.
 
 - An *outcome* is an attempt's error, or a *bad result*: one that the user's predicate rejects.
-- An error is *definite* if the dependency works and has refused the request, as with a 404. By
-  default, every other error is retried.
-- A *rejection* is an error from a policy that did not let the call run, such as a rate limiter.
-- The *leaves* of an `ExceptionGroup` are the errors in it and in its subgroups.
 - `wall()` returns the Unix time in nanoseconds.
 """
 

@@ -3,7 +3,6 @@
 Each backend sends its requests through its own `StoreClient`. One `StoreMonitor` for each store
 sends the heartbeats and detects outages. A local policy imports only `settings.py` from here.
 
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
-- A *backend* is the object that holds a policy's state, in this process or in a database that
-  processes share.
+A *backend* is the object that holds a policy's state, in this process or in a database that
+processes share.
 """

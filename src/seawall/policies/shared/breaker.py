@@ -8,22 +8,11 @@ to the store, and the others read it on the monitor's next tick.
 A process whose own window fails, while the fleet's does not, is "isolated". It opens, probes and
 closes by itself, until it has closed or the fleet's state changes.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- A *phase* is the time from one change of a breaker's state to the next.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- A *probe* is a trial call that a half-open breaker admits.
-- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
-  whether it has missed a change.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
-- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
-  outages. A *tick* is one run of it, every 250 ms.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
-
 A breaker is *pinned* while an operator's override or `initial_state` holds its state. It then
 neither reads nor writes the fleet's state.
+
+See `policies/breaker/state_machine.py` for *phase*, `breaker_state.py` for *epoch*, and `client.py`
+for *client*.
 """
 
 from collections.abc import Iterator, Sequence

@@ -9,17 +9,8 @@ one that closes the key closes it for all.
 `CircuitBreaker` uses `SharedKeyCircuits` in place of its local table of keys if it has a store.
 Stored times are in microseconds, and local ones in nanoseconds.
 
-- A *key* is a value such as a tenant or a host. A *circuit* is the state and the recent calls of
-  one key.
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- A *phase* is the time from one change of a breaker's state to the next.
-- A *probe* is a trial call that a half-open breaker admits.
-- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
-  whether it has missed a change.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
+See `policies/breaker/state_machine.py` for *phase*, `breaker_state.py` for *epoch*, and `client.py`
+for *client*.
 """
 
 import json

@@ -9,13 +9,10 @@ nanoseconds.
 One process with a broken network must not keep the breaker open for all. So a process that made all
 the bad calls is the *suspect*, and its peers get the first probes.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- A *phase* is the time from one change of a breaker's state to the next.
-- A *probe* is a trial call that a half-open breaker admits.
-- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
-  whether it has missed a change.
-- A *lease* expires unless it is renewed, so a process that has died loses what it held.
+An *epoch* is a random id that the stored state gets at each change. A process compares it to see
+whether it has missed a change.
+
+See `policies/breaker/state_machine.py` for *phase*.
 """
 
 import json

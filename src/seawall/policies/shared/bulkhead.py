@@ -4,16 +4,7 @@
 caller joins a local queue. The client's thread then sends the store one *claim*, with how many
 permits this process holds and wants, and hands those that it gets to the callers in order.
 
-- A *permit* is the right to make one call.
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- A *lease* expires unless it is renewed, so a process that has died loses what it held.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
-- The *share* of a process is the limit divided by the number of processes. With
-  `on_store_error=local`, the process keeps to it while the store is down.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `client.py` for *client*, `local_share.py` for *share*, and `core/waits.py` for `Steps`.
 """
 
 from collections import deque

@@ -5,14 +5,7 @@ use the bulkhead's client, so keys add no thread. Each key still takes its own r
 
 `Bulkhead` uses `SharedKeyBackends` in place of its local table of keys if it has a store.
 
-- A *permit* is the right to make one call.
-- A *key* is a value such as a customer, which has a limit of its own.
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
-- A *lease* expires unless it is renewed, so a process that has died loses what it held.
-- A *backend* is the object that holds a policy's state, in this process or in a database that
-  processes share.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
+See `__init__.py` for *backend*, and `client.py` for *client*.
 """
 
 from collections.abc import Hashable, Sequence

@@ -8,11 +8,7 @@ A circuit breaker, a rate limiter or a bulkhead with `store=` has one client. Th
 *backend*, which holds its state, gives it the function that sends a batch. Times are in
 nanoseconds.
 
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
-- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
-  outages. A *tick* is one run of it, every 250 ms.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `monitor.py` for *monitor*, and `core/waits.py` for `Steps`.
 """
 
 from collections import deque

@@ -7,11 +7,7 @@ failing reads the reports. Times are microseconds.
 in all of them. A process samples its window into *slices*: the counts of the calls in one short
 period. Its *report* is those slices. To *pool* is to add up the newest slices of all reports.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
-- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
-  whether it has missed a change.
+See `breaker_state.py` for *epoch*.
 """
 
 import json

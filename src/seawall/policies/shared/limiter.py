@@ -4,18 +4,8 @@
 and the store does the arithmetic. If the store does not answer, the setting `on_store_error`
 decides. The store's times are in microseconds, and all others in nanoseconds.
 
-- A *permit* is the right to make one call.
-- A *key* is a value such as a customer, which has a limit of its own.
-- A *reservation* is the answer to a request for permits: whether they were granted, and when they
-  may be used.
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
-- The *share* of a process is the limit divided by the number of processes. With
-  `on_store_error=local`, the process keeps to it while the store is down.
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+See `core/rate_algorithms.py` for *reservation*, `client.py` for *client*, and `local_share.py` for
+*share*.
 """
 
 from collections.abc import Hashable, Sequence

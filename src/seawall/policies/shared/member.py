@@ -2,8 +2,6 @@
 
 Members send heartbeats to the store, which answers with the size of the group. During an outage,
 each member divides the limit by the last size that it knows.
-
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
 """
 
 import os

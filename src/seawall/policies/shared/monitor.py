@@ -7,8 +7,6 @@ A *member* is one shared policy in this process. Its *heartbeat* tells the store
 and the answer says how many processes share the policy. A *poller* is another background loop that
 uses the same store, such as the one that reads operators' overrides. A *tick* is one run of the
 monitor. Times are in nanoseconds.
-
-- A *store* is the database that processes share: SQLite, PostgreSQL or Redis.
 """
 
 import atexit

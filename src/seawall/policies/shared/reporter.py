@@ -5,14 +5,7 @@ So each process writes a *report* of its recent calls, and `fleet_window.py` *po
 which means that it adds them up. `SharedBreakerBackend` owns one `Reporter`, and calls `run` on its
 background thread. A *bad* call is one that failed or was slow.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- An *epoch* is a random id that the stored state gets at each change. A process compares it to see
-  whether it has missed a change.
-- The *client* is the policy's `StoreClient`. It sends queued requests to the store in batches, from
-  a background thread.
-- The *monitor* is the one thread of a process that sends heartbeats to a store and detects its
-  outages. A *tick* is one run of it, every 250 ms.
+See `breaker_state.py` for *epoch*, `client.py` for *client*, and `monitor.py` for *monitor*.
 """
 
 from collections import deque

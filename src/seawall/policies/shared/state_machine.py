@@ -4,11 +4,7 @@
 for all processes together, so a process has none until the store grants it some. A process is
 *isolated* if its own calls fail while the fleet's do not.
 
-- A *store* is the database that processes share. The *fleet* is all the processes that use one
-  policy in it.
-- A *phase* is the time from one change of a breaker's state to the next.
-- A *probe* is a trial call that a half-open breaker admits.
-- The *window* is the recent calls from which a breaker computes its rates of failed and slow calls.
+See `policies/breaker/state_machine.py` for *phase*.
 """
 
 from collections.abc import Callable

@@ -4,15 +4,10 @@ Users give a slow dependency its own pool, so that it cannot occupy the applicat
 follows Resilience4j's policy of the same name. *Core* threads stay when they are idle. Extra
 threads start only when the queue is full, and end soon.
 
-- An `OffloadedCall` is a function with its caller's context and its future
-  (`core/threads/offload.py`).
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- *Abandoned* work is a call that still runs although its caller has stopped waiting, as after a
-  timeout (`core/abandoned.py`).
-- `Steps` is a generator that yields what it waits for, so that the same code can run on a thread or
-  in a task (`core/waits.py`).
+An `OffloadedCall` is a function with its caller's context and its future
+(`core/threads/offload.py`).
+
+See `core/shapes.py` for *link* and `Shape`, and `core/abandoned.py` for *abandoned*.
 """
 
 import atexit

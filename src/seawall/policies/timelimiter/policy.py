@@ -3,10 +3,7 @@
 This file chooses how each kind of function is run and interrupted. `base.py` has the counters, and
 `countdown.py` has the deadline of one call.
 
-- A *link* is the function `link(fn, args, kwargs)` that runs one policy around a call. It calls the
-  link of the next policy inside it (`core/guard.py`).
-- A `Shape` is the kind of function: plain, coroutine, generator or async generator.
-- A *layer* is one guard in a pipeline. `rest` is the list of the layers inside it.
+See `core/shapes.py` for *link* and `Shape`, and `core/guard.py` for *layer*.
 """
 
 from collections.abc import Sequence

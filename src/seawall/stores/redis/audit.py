@@ -1,6 +1,5 @@
 """The audit trail in Redis: builds the arguments of its two Lua scripts, and reads the replies.
 
-The *audit trail* lists the actions of operators, such as pausing a queue or retrying a job.
 `RedisStore` calls `to_add` to write an entry, and `read` to list entries. A *group* is the entries
 of one type, such as releases of a breaker from the dashboard. Redis's times are in microseconds.
 """
