@@ -9,7 +9,7 @@ Cost: one thread calls a server in another process that answers at once. The pla
 protected ones take turns for 31 rounds of 40 calls, and the figure is the median of the rounds'
 ratios. The policies are a retry, a breaker, a rate limiter and a bulkhead, and `tokens=` for LLM
 clients. Shown beside them are the same without `tokens=`, and `standard`, whose time limit moves a
-blocking call to another thread.
+blocking HTTP call to another thread.
 """
 
 import asyncio

@@ -54,21 +54,31 @@ class BreakerGate(Gate):
         clock = self._now
         duration = clock() - started
         if duration > phase.skip_window_limit:
-            window, outcome = phase.window, _SUCCESS
-            if self._machine.settings.record_result_predicate is not None:
-                outcome = self._classify(phase, classify_result, result)
-            if (
-                outcome is not _SUCCESS
-                or duration > phase.fast_path_limit
-                or (window.timed and started + duration >= window.fresh_until)
-            ):
-                self._record(phase, duration, outcome, None)
-                return None if self._is_local else self._backend_of(phase).after_call(phase)
-            number = next(window.numbers)
-            if (policy := self.backend.policy).has_routine_listeners:
-                policy.emit(CircuitBreakerSuccess, duration / SECOND)
-            if number < window.check_until or number == window.all_successes_at:
-                return self._backend_of(phase).check_success(phase, duration)
+            return self._add_to_window(phase, started, duration, result)
+        successes = self._successes
+        successes.count += 1
+        successes.total += duration
+        return None
+
+    def _add_to_window(
+        self, phase: Phase, started: int, duration: int, result: Any
+    ) -> Steps[None] | None:
+        """Record a call that returned. Most successes need no lock for that."""
+        window, outcome = phase.window, _SUCCESS
+        if self._machine.settings.record_result_predicate is not None:
+            outcome = self._classify(phase, classify_result, result)
+        if (
+            outcome is not _SUCCESS
+            or duration > phase.fast_path_limit
+            or (window.timed and started + duration >= window.fresh_until)
+        ):
+            self._record(phase, duration, outcome, None)
+            return None if self._is_local else self._backend_of(phase).after_call(phase)
+        number = next(window.numbers)
+        if (policy := self.backend.policy).has_routine_listeners:
+            policy.emit(CircuitBreakerSuccess, duration / SECOND)
+        if number < window.check_until or number == window.all_successes_at:
+            return self._backend_of(phase).check_success(phase, duration)
         successes = self._successes
         successes.count += 1
         successes.total += duration
