@@ -26,11 +26,15 @@ def _children_take_ctrl_c():
 def running(*arguments):
     """Run a command, and give the address that it prints. Ctrl+C must end it cleanly."""
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-m", "seawall", *arguments], **pipes) as process:
+    command = [sys.executable, "-X", "faulthandler", "-m", "seawall", *arguments]
+    with subprocess.Popen(command, **pipes) as process:
         try:
             yield next(it[0] for line in process.stdout if (it := re.search(r"http://\S+", line)))
             process.send_signal(signal.SIGINT)
-            lines = process.communicate(timeout=60)[1].splitlines()
+            lines = process.communicate(timeout=30)[1].splitlines()
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGABRT)
+            pytest.fail(f"Ctrl+C did not end it. Its threads:\n{process.communicate()[1]}")
         finally:
             process.kill()
     # An operator's action and a dead job are logged there.

@@ -70,7 +70,9 @@ class ActuatorServer:
     def wait(self) -> None:
         """Block until the server is closed."""
         # Not `join`: after Ctrl+C interrupts that, Python takes the thread for ended.
-        self._stopped.wait()
+        # A signal that reaches another thread does not wake this one, so it wakes by itself.
+        while not self._stopped.wait(0.5):
+            pass
 
     def close(self) -> None:
         """Stop serving, and free the port."""
