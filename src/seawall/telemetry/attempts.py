@@ -28,7 +28,7 @@ METRICS = {
     for part in ("count", "sum")
 } | {
     ENDED_RUNS: "Runs that ended, by `status`. A run that is reopened counts each time it ends.",
-    DEAD_JOBS: "Jobs that ran out of attempts. A job that is retried counts each time it dies.",
+    DEAD_JOBS: "Jobs that ran out of attempts. A job that an operator retries can count again.",
 }
 
 

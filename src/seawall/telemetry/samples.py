@@ -45,7 +45,7 @@ class Sample(NamedTuple):
 
 
 BREAKER_STATE = Gauge("resilience4j_circuitbreaker_state", "1 for the breaker's `state`.")
-_OMITTED = Gauge("seawall_omitted_policies", "Policies beyond the most that are exported.")
+_OMITTED = Gauge("seawall_omitted_policies", "Policies left out by the export limit.")
 _WORKERS = Gauge("seawall_workers", "Workers whose `status` is answering or silent.")
 _STATUS = Gauge("seawall_health_status", "1 for the service's `status`: up, degraded or down.")
 _CHECK_STATUS = Gauge("seawall_health_check_status", "1 for the check's `status`.")
@@ -55,7 +55,7 @@ _STALLED = Gauge("seawall_worker_stalled", "Workers in which no attempt starts o
 _RUNNING = Gauge("seawall_worker_running_attempts", "Attempts that run, by queue or workflow.")
 _HUNG = Gauge("seawall_worker_hung_attempts", "Attempts that hang, by queue or workflow.")
 _OLDEST = Gauge("seawall_worker_oldest_attempt_seconds", "The age of the oldest running attempt.")
-_BLOCKED = Gauge("seawall_worker_blocked", "Workers that hung attempts keep from taking this work.")
+_BLOCKED = Gauge("seawall_worker_blocked", "Workers that take no work because of hung attempts.")
 GAUGES = (
     *(BREAKER_STATE, _OMITTED, _WORKERS, _STATUS, _CHECK_STATUS, _CHECK_TIME),
     *(_CONCURRENCY, _STALLED, _RUNNING, _HUNG, _OLDEST, _BLOCKED),

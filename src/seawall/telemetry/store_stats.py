@@ -55,7 +55,7 @@ GAUGES = (
     ),
     _STRANDED := Gauge("seawall_workflow_stranded_versions", "Versions with runs but no worker."),
     _FENCE := Gauge("seawall_leader_fence", "The current term's fence. Absent while nobody leads."),
-    _LEASE := Gauge("seawall_leader_lease_seconds", "What is left of the leader's lease."),
+    _LEASE := Gauge("seawall_leader_lease_seconds", "Seconds left of the leader's lease."),
 )
 
 

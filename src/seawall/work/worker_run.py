@@ -44,7 +44,7 @@ class WorkerSettings(Settings):
 
     concurrency: int = setting(8, Integer(1, 10_000), "How many jobs may run at once.")
     grace: float = setting(
-        25.0, Duration(), "Once told to stop, how long it lets running jobs finish."
+        25.0, Duration(), "How long running jobs get to finish when the worker stops."
     )
     max_jobs: int | None = setting(
         None, Integer(1), "After this many attempts at jobs and steps, the worker stops by itself."

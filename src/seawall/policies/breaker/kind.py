@@ -49,7 +49,7 @@ CIRCUIT_BREAKER = PolicyKind(
         *gauges(
             Aggregation.MAX,
             failure_rate="The percentage of the window that failed, or -1 below the minimum.",
-            slow_call_rate="The percentage of the window that was slow, or -1 likewise.",
+            slow_call_rate="The percentage of the window that was slow, or -1 below the minimum.",
         ),
         Measure("keys", Aggregation.MAX, "seawall_circuitbreaker_keys", "Keys that are held."),
         Measure(

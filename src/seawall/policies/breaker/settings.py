@@ -58,7 +58,7 @@ class CircuitBreakerSettings(SharedSettings):
     )
     sliding_window_size: int = setting(100, Integer(1), "The calls, or seconds, in the window.")
     minimum_number_of_calls: int = setting(
-        100, Integer(1), "Rates count from this many calls, or from a full count window."
+        100, Integer(1), "The calls needed to compute rates. A full count window is enough."
     )
     consecutive_failures: int | None = setting(
         None, Integer(1), "Open after this many failures in a row, not at a failure rate."
@@ -99,16 +99,18 @@ class CircuitBreakerSettings(SharedSettings):
         "but definite answers.",
     )
     record_failure_predicate: ErrorPredicate | None = setting(
-        None, Function("error"), "Errors that it accepts are failures too."
+        None, Function("error"), "An error for which it returns true is a failure too."
     )
     ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "Errors that count neither way, whatever else matches."
+        (), Exceptions(), "Errors that are not counted, whatever else matches."
     )
     ignore_exception_predicate: ErrorPredicate | None = setting(
-        None, Function("error"), "Errors that it accepts are ignored too."
+        None, Function("error"), "An error for which it returns true is ignored too."
     )
     record_result_predicate: Callable[[Any], object] | None = setting(
-        None, Function("result"), "Results that it accepts are failures, and are still returned."
+        None,
+        Function("result"),
+        "If it returns true, the result is a failure, but is still returned.",
     )
     max_keys: int = setting(100_000, Integer(1), "How many keys have a circuit in one process.")
     log_keys: bool = setting(False, Boolean(), "Whether keys may appear in the log and the store.")

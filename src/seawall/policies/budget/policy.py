@@ -34,7 +34,7 @@ class RetryBudgetSettings(PolicySettings):
         1.0, Number(0, 1e6), "The extra attempts earned per second when calls earn fewer."
     )
     max_burst: int = setting(
-        20, Integer(1), "The maximum balance of extra attempts. A new budget is full."
+        20, Integer(1), "The most extra attempts that it can hold. A new budget is full."
     )
 
 

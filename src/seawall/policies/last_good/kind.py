@@ -17,10 +17,10 @@ LAST_GOOD = PolicyKind(
     order=-LAST_ORDER - 2,
     events=event_classes(events),
     measures=(
-        *gauges(entries="Results that are kept."),
+        *gauges(entries="Saved results."),
         *variants(
             "calls_total",
-            "Failed calls, by whether a kept result was returned.",
+            "Failed calls, by whether a saved result was returned.",
             served="served_calls",
             missed="missed_calls",
         ),

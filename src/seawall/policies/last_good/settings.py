@@ -48,21 +48,23 @@ class LastGoodSettings(PolicySettings):
     key: Key = setting(
         REQUIRED, _Key("args", "kwargs"), "Calls with the same key may get each other's result."
     )
-    max_age: float = setting(300.0, Duration(1), "An older result is never served.")
+    max_age: float = setting(300.0, Duration(1), "An older result is never returned.")
     max_entries: int = setting(
-        1000, Integer(1), "How many results are kept. The oldest makes room for a new one."
+        1000, Integer(1), "How many results are saved. The oldest is deleted first."
     )
     serve_on_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "The errors to answer, besides rejections. Unset: the transient ones."
+        (),
+        Exceptions(),
+        "Errors that get the saved result, as rejections do. Unset: transient errors.",
     )
     ignore_exceptions: tuple[ExceptionEntry, ...] = setting(
-        (), Exceptions(), "Errors that are never answered, whatever else matches."
+        (), Exceptions(), "Errors that are always raised, whatever else matches."
     )
     result_predicate: Callable[[Any], object] | None = setting(
-        None, Function("result"), "If it returns true, the result is a failure and is not kept."
+        None, Function("result"), "If it returns true, the result is a failure and is not saved."
     )
     copy_results: bool = setting(
-        True, Boolean(), "Keep and serve deep copies, so that no caller sees another's changes."
+        True, Boolean(), "Save and return deep copies, so that no caller sees another's changes."
     )
 
 

@@ -48,16 +48,18 @@ class RateLimiterSettings(SharedSettings):
     timeout_duration: float = setting(
         _DefaultTimeout(5),
         _Timeout(),
-        "The longest wait for a permit. A longer one is rejected at once.",
+        "A call that would wait longer than this for a permit is rejected at once.",
     )
-    algorithm: Algorithm = setting(Algorithm.ATOMIC, Choice(*Algorithm), "How permits come back.")
+    algorithm: Algorithm = setting(
+        Algorithm.ATOMIC, Choice(*Algorithm), "How permits are refilled."
+    )
     max_keys: int = setting(
         1_000_000, Integer(1), "While this many keys are in use, a new key is rejected."
     )
     drain_permissions_on_result: Callable[[Any], object] | None = setting(
         None,
         Function("error_or_result"),
-        "When it accepts the outcome of a call, the unused permits are thrown away.",
+        "If it returns true for a call's outcome, the free permits are discarded.",
     )
     subscribe_for_events: bool = setting(
         False, Boolean(), "Whether the actuator keeps this limiter's events."

@@ -32,7 +32,7 @@ class SharedSettings(PolicySettings):
     """The settings of every policy that can take a store."""
 
     store_timeout: float = setting(
-        0.25, Duration(MILLISECOND), "With a store, the longest that a call waits for its answer."
+        0.25, Duration(MILLISECOND), "With a store, how long a call waits for the store."
     )
     on_store_error: OnStoreError = setting(
         OnStoreError.LOCAL, Choice(*OnStoreError), "What happens to calls while the store is down."

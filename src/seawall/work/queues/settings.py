@@ -81,13 +81,13 @@ class PartitionSettings(Settings):
     """The limits of each partition of a queue or a workflow."""
 
     max_running_per_partition: int | None = setting(
-        None, Integer(1, 10**9), "The maximum number running in one partition, across all workers."
+        None, Integer(1, 10**9), "How many jobs or runs of a partition run at once, on all workers."
     )
     ordered: bool = setting(
-        False, Boolean(), "Each partition runs one at a time, in the order of commit."
+        False, Boolean(), "A partition's jobs or runs go one at a time, in commit order."
     )
     rate_limiter_per_partition: RateLimiter | None = setting(
-        None, Instance(RateLimiter), "A rate limit that each partition has for itself."
+        None, Instance(RateLimiter), "A separate rate limit for each partition."
     )
 
     @property
@@ -117,7 +117,9 @@ class QueueSettings(PartitionSettings, TaskSettings):
     """The settings of a `Queue`."""
 
     lease: float = setting(
-        15.0, Duration(100 * MILLISECOND), "How long a dead or frozen worker keeps its jobs."
+        15.0,
+        Duration(100 * MILLISECOND),
+        "How long until a dead or frozen worker's jobs are taken over.",
     )
     max_depth: int | None = setting(
         None, Integer(1, 10**9), "The maximum number of unfinished jobs in the queue."
@@ -164,7 +166,7 @@ class JobOptions(Settings):
         None, IdText(), "The job's partition, such as a tenant. Partitions take turns."
     )
     priority: int = setting(
-        0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Of the ready jobs, higher ones go first."
+        0, Integer(-HIGHEST_PRIORITY, HIGHEST_PRIORITY), "Jobs with a higher number start first."
     )
     key: str | None = setting(
         None, IdText(), "If the task has a job with this key, that job is returned instead."

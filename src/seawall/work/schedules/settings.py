@@ -38,7 +38,7 @@ class ScheduleSettings(Settings):
     tz: str | None = setting(None, _ZoneName(), "The time zone of `cron`. Unset: UTC.")
     every: float | None = setting(None, Duration(10 * MILLISECOND), "The time between ticks.")
     name: str | None = setting(
-        None, NAME, "Identifies it within its queue or workflow. Unset: the task's or workflow's."
+        None, NAME, "Unique in its queue or workflow. Unset: the task's or workflow's name."
     )
     missed: Missed = setting(
         Missed.LATEST, Choice(*Missed), "Which ticks still run if they passed while no worker ran."

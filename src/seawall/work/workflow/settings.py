@@ -33,13 +33,15 @@ class WorkflowSettings(PartitionSettings):
 
     version: int = setting(1, Integer(0), "A worker takes only the runs of its own version.")
     lease: float = setting(
-        15.0, Duration(100 * MILLISECOND), "How long a dead or frozen worker keeps its runs."
+        15.0,
+        Duration(100 * MILLISECOND),
+        "How long until a dead or frozen worker's runs are taken over.",
     )
     deadline: float | None = setting(
         None, Duration(MILLISECOND), "A run that is unfinished this long after `start` is undone."
     )
     complete_by: float = setting(
-        300.0, Duration(MILLISECOND), "The time for an attempt, unless its step sets another."
+        300.0, Duration(MILLISECOND), "The timeout of an attempt, unless its step sets one."
     )
     retry: Retry | None = setting(
         None,
@@ -74,7 +76,7 @@ class WorkflowSettings(PartitionSettings):
     max_abandoned_steps: int = setting(
         100,
         Integer(1, 10_000),
-        "A worker takes no runs while this many attempts that it gave up on have not returned.",
+        "A worker takes no runs while this many timed-out attempts are still running.",
     )
 
 

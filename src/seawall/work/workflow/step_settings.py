@@ -67,12 +67,12 @@ class AlternativeSettings(UndoSettings):
 
     name: str | None = setting(None, NAME, "The name in the journal. Unset: the function's.")
     delay: float | Callable[[Any], Any] | None = setting(
-        None, _Delay(), "How long to wait before it runs, or until when."
+        None, _Delay(), "How long the step waits before it runs, or until when."
     )
-    signal: str | None = setting(None, NAME, "The signal to wait for before it runs.")
-    approval: str | None = setting(None, NAME, "The approval to wait for before it runs.")
+    signal: str | None = setting(None, NAME, "The signal that the step waits for.")
+    approval: str | None = setting(None, NAME, "The approval that the step waits for.")
     timeout: float | None = setting(
-        None, Duration(MILLISECOND), "It gives up if its signal or approval takes longer than this."
+        None, Duration(MILLISECOND), "The step fails if its signal or approval takes longer."
     )
 
     def check_consistency(self) -> None:
@@ -92,7 +92,7 @@ class _SequenceSettings(AlternativeSettings):
     """The settings that steps and child workflows share."""
 
     when: Callable[[Any], object] | None = setting(
-        None, StepFunction(), "The step is skipped unless this is true. The answer is journaled."
+        None, StepFunction(), "The step is skipped unless this returns true. The result is stored."
     )
     group: str | None = setting(
         None, NAME, "Steps that follow one another with the same group run in parallel."
