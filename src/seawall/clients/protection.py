@@ -1,15 +1,17 @@
 """`seawall.clients.protect`, which finds the adapter for a client and installs it."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
+from seawall import config
 from seawall.clients.router import Hosts, Policies, Router, resolve
 from seawall.clients.sdk.protection import Protection
 from seawall.core.durations import DurationLike
 from seawall.core.errors import ConfigError
+from seawall.core.guard import Guard
 from seawall.core.settings import Duration
 from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from seawall.config import Registry
 
 C = TypeVar("C")
+Tokens = Quota | str | Sequence[Quota | str]
 
 # The library, its client class, and the adapter for it.
 _CLIENTS = (
@@ -44,7 +47,7 @@ def protect(
     /,
     *,
     hosts: Hosts | None = None,
-    tokens: Quota | None = None,
+    tokens: Tokens | None = None,
     registry: "Registry | None" = None,
     pause_limiters_up_to: DurationLike | None = None,
 ) -> C:
@@ -58,7 +61,8 @@ def protect(
     - `hosts` gives some hosts of an HTTP client policies of their own instead: as a mapping, or as
       a function of the host.
 
-    - `tokens` is a rate limiter that counts the tokens of an LLM client.
+    - `tokens` is a rate limiter, or its name, that counts the tokens of an LLM client. In a list of
+      them, the first stands for the provider's limit, and the others are budgets of your own.
 
     - With `pause_limiters_up_to`, a `Retry-After` on a 429 or 503 pauses the request's rate
       limiters for at most that long.
@@ -80,13 +84,32 @@ def protect(
             raise ConfigError("hosts= is for HTTP clients. An SDK's client calls one service")
         guard = Pipeline() if policies is None else resolve(policies, registry)
         install = import_module(f"seawall.clients.sdk.{found[0]}").install
-        protected: C = install(client, Protection(guard, tokens, pause), found[1])
+        limiters = None if tokens is None else _token_limiters(tokens, registry)
+        protected: C = install(client, Protection(guard, limiters, pause), found[1])
         return protected
     raise TypeError(
         "protect takes an httpx or httpx2 Client or AsyncClient, a requests Session, an aiohttp "
         "ClientSession, an openai, anthropic or boto3 client, or a grpc or grpc.aio channel, not a "
         f"{type(client).__name__}"
     )
+
+
+def _token_limiters(tokens: object, registry: "Registry | None") -> Pipeline:
+    """Return the rate limiters that `tokens=` gives or names."""
+    limiters: list[Guard] = []
+    for each in tokens if isinstance(tokens, list | tuple) and tokens else [tokens]:
+        if isinstance(each, str):
+            limiters.append((registry or config).protect(each, kinds="rate_limiter"))
+        elif not isinstance(each, Quota):
+            raise ConfigError(
+                "tokens must be a RateLimiter, its configured name, or a list of one or more of "
+                f"those. It has a value of type {type(each).__name__}"
+            )
+        elif each.permit_spec.actual is not None:
+            raise ConfigError("tokens= reads the usage by itself, so leave actual= out")
+        else:
+            limiters.append(each)
+    return Pipeline(*limiters)
 
 
 def _find_adapter(

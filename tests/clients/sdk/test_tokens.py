@@ -224,3 +224,61 @@ def test_the_estimate_counts_text_and_choices_but_not_the_size_of_an_image():
     assert estimate("/embeddings", {"input": "字" * 4000}) == 3000
     assert estimate("/responses", {"input": [{"image_url": image}]}) == 1500 + 1024
     assert estimate("/threads/1/messages", {"content": "Hello"}) is None
+
+
+@ONE_CLIENT
+def test_a_name_is_looked_up_in_the_registry_of_the_moment(llm):
+    settings = {"limitForPeriod": LIMIT, "limitRefreshPeriod": "1h"}
+    source = {"seawall.ratelimiter.instances.tokens": settings}
+    with seawall.testing.isolated_registry(source) as outer:
+        llm.protect(tokens="tokens")
+        llm.create()
+        with seawall.testing.isolated_registry(source) as inner:
+            llm.create()
+            llm.create()
+            assert spent(inner.rate_limiter("tokens")) == 2 * USED
+        assert spent(outer.rate_limiter("tokens")) == USED
+
+
+@OPENAI
+def test_each_of_several_limits_is_settled(llm, provider, tokens, clock, retry):
+    tenants = limiter(clock=clock)
+    llm.protect(retry, tokens=[tokens, tenants.keyed_by(lambda each: each.headers["X-Tenant"])])
+    provider.script = [Step(500)]
+    llm.create(extra_headers={"X-Tenant": "a"})
+    llm.text(llm.create(stream=True, extra_headers={"X-Tenant": "b"}))
+
+    assert spent(tokens) == 2 * USED
+    assert [spent(tenants.for_key(each)) for each in "ab"] == [USED, USED]
+
+
+@OPENAI
+def test_a_call_that_one_limit_rejects_spends_nothing_of_another(llm, provider, tokens, clock):
+    budget = limiter(clock=clock)
+    budget.drain()
+    llm.protect(tokens=[tokens, budget])
+
+    with pytest.raises(seawall.RequestNotPermitted):
+        llm.create()
+    assert (spent(tokens), provider.requests) == (0, [])
+
+
+@OPENAI
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_provider_lowers_only_the_first_limit(llm, provider, tokens, clock, stream):
+    budget = limiter(clock=clock)
+    llm.protect(tokens=[tokens, budget])
+    provider.script = [Step(headers=left(llm, 300))]
+    reply = llm.create(stream=stream)
+    if stream:
+        llm.text(reply)
+
+    assert spent(tokens) > 500
+    assert spent(budget) == USED
+
+
+@ONE_CLIENT
+@pytest.mark.parametrize("wrong", [[], [5], seawall.Pipeline()])
+def test_tokens_must_be_limiters(llm, wrong):
+    with pytest.raises(seawall.ConfigError, match="its configured name, or a list"):
+        llm.protect(tokens=wrong)

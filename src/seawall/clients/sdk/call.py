@@ -7,6 +7,7 @@ from seawall.clients.attempts import UsageError, pause_limiters, timeout_for
 from seawall.clients.errors import NotRepeatable
 from seawall.clients.sdk.protection import Protection
 from seawall.clients.sdk.request import SdkRequest, Usage
+from seawall.clients.sdk.tokens import TokenLimit
 from seawall.core import classify, deadline
 from seawall.core.shapes import Shape
 from seawall.core.waits import Steps, block, wait
@@ -39,14 +40,17 @@ class SdkCall(Repeatable):
     has_stream_ended = False
     # Whether the server may still work on an attempt that has ended here.
     _is_unanswered = False
+    _providers_limit: TokenLimit | None = None
     _positions: Sequence[tuple[Any, int | None]] = ()
 
     def __init__(
         self, protection: Protection, request: SdkRequest, files: Iterable[Any] = ()
     ) -> None:
         self.request, self._protection = request, protection
-        tokens = None if request._estimate is None else protection.tokens
-        self.guard = protection.policies if tokens is None else protection.with_tokens(tokens)
+        if request._estimate is None or protection.tokens is None:
+            self.guard = protection.policies
+        else:
+            self.guard, self._providers_limit = protection.with_tokens(protection.tokens)
         # Each attempt that has been sent, by its number. `setdefault` lets only one thread have it.
         self._attempts: dict[int, Usage] = {}
         if files:
@@ -152,8 +156,8 @@ class SdkCall(Repeatable):
 
     def _apply_headers(self, usage: Usage) -> Steps[None]:
         # A stream's headers would be out of date by the time it ends.
-        if not usage.has_ended and self._protection.tokens is not None:
-            yield from self._protection.tokens.lower(self.request, usage)
+        if not usage.has_ended and self._providers_limit is not None:
+            yield from self._providers_limit.lower(self.request, usage)
 
     def _after_error(
         self, error: BaseException, limit: deadline.Deadline | None, usage: Usage

@@ -1,31 +1,41 @@
 """The arguments of `protect` for one SDK client."""
 
 from collections.abc import Sequence
+from typing import cast
 
 from seawall.clients.sdk.tokens import TokenLimit
 from seawall.core.guard import Guard
+from seawall.policies.limiter.quota import Quota
 from seawall.policies.pipeline import Pipeline
 from seawall.policies.timelimiter.policy import TimeLimiter
 
 
 class Protection:
-    """The policies of one SDK client, and its token limit."""
+    """The policies of one SDK client, and its token limits.
+
+    The layers of `tokens` are rate limiters. The first one stands for the provider's own limit.
+    """
 
     __slots__ = ("_metered", "pause_up_to", "policies", "tokens")
 
-    def __init__(self, policies: Guard, tokens: object, pause_up_to: float | None) -> None:
-        self.policies, self.pause_up_to = policies, pause_up_to
-        self.tokens = None if tokens is None else TokenLimit(tokens)
-        # The layers of the policies, and the guard that was built from them and the token limit.
-        self._metered: tuple[Sequence[Guard], Guard] | None = None
+    def __init__(self, policies: Guard, tokens: Guard | None, pause_up_to: float | None) -> None:
+        self.policies, self.tokens, self.pause_up_to = policies, tokens, pause_up_to
+        # The layers of the policies and of `tokens`, and what `with_tokens` has built from them.
+        self._metered: tuple[object, tuple[Guard, TokenLimit]] | None = None
 
-    def with_tokens(self, tokens: TokenLimit) -> Guard:
-        """Return the policies with the token limit among them, for a request that uses tokens."""
+    def with_tokens(self, tokens: Guard) -> tuple[Guard, TokenLimit]:
+        """Return the policies with the token limits among them, and the provider's limit."""
         # Reloading the configuration can change the layers that a name stands for.
-        layers, cached = self.policies.layers(), self._metered
-        if cached is None or (cached[0] is not layers and cached[0] != layers):
+        layers, limiters = sources = self.policies.layers(), tokens.layers()
+        cached = self._metered
+        if cached is None or cached[0] != sources:
             at = _place_for_tokens(layers)
-            cached = self._metered = layers, Pipeline(*layers[:at], tokens, *layers[at:])
+            limits = [
+                TokenLimit(cast(Quota, each), is_providers=index == 0)
+                for index, each in enumerate(limiters)
+            ]
+            guard = Pipeline(*layers[:at], *limits, *layers[at:])
+            cached = self._metered = sources, (guard, limits[0])
         return cached[1]
 
 

@@ -27,14 +27,16 @@ class SdkRequest:
     | gRPC      | `/shop.Shop/Charge` | the request message   | the metadata               |
     """
 
-    __slots__ = ("_estimate", "_usages", "headers", "operation", "params")
+    __slots__ = ("_claims", "_estimate", "_usages", "headers", "operation", "params")
 
     def __init__(self, operation: str, params: Any, headers: Mapping[str, Any]) -> None:
         self.operation, self.params, self.headers = operation, params, headers
         # The tokens that each attempt reserves, or `None` if the operation uses no tokens.
         self._estimate: int | None = None
-        # One for each attempt that has been sent, until the token limit has settled it.
+        # One for each attempt that has been sent.
         self._usages: list[Usage] = []
+        # Has a key for each token limit and each attempt that the limit has settled.
+        self._claims: dict[tuple[object, Usage], object] = {}
 
     def __repr__(self) -> str:
         # The parameters and headers hold prompts and credentials.

@@ -5,7 +5,6 @@ from typing import Any
 
 from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core import classify
-from seawall.core.errors import ConfigError
 from seawall.core.shapes import NO_RESULT, Args
 from seawall.core.waits import Steps
 from seawall.policies.limiter.base import PermitSpec
@@ -33,14 +32,12 @@ class TokenLimit(LimiterView):
     ticket is the reservation and the request.
     """
 
-    __slots__ = ("_is_plain",)
+    __slots__ = ("_is_plain", "_is_providers")
 
-    def __init__(self, tokens: object) -> None:
-        if not isinstance(tokens, Quota):
-            raise ConfigError(f"tokens must be a RateLimiter, not a {type(tokens).__name__}")
+    def __init__(self, tokens: Quota, *, is_providers: bool) -> None:
         spec, limiter = tokens.permit_spec, tokens.limiter
-        if spec.actual is not None:
-            raise ConfigError("tokens= reads the usage by itself, so leave actual= out")
+        # What the provider says is left applies only to the limiter that stands for its limit.
+        self._is_providers = is_providers
 
         def estimate(request: SdkRequest) -> int:
             # A request for more than the limit would never be admitted, though it may use little.
@@ -65,12 +62,12 @@ class TokenLimit(LimiterView):
     def on_success(self, ticket: Any, result: Any) -> Steps[None] | None:
         reservation, request = ticket
         steps = None
-        if (usage := _claim(request)) is None:  # Nothing was sent.
+        if (usage := _claim(request, self)) is None:  # Nothing was sent.
             steps = self.settle_ticket(reservation, 0)
         else:
             if usage.tokens is not None:  # If the use is unknown, the estimate stays.
                 steps = self.settle_ticket(reservation, usage.tokens)
-            if usage.remaining is not None:
+            if usage.remaining is not None and self._is_providers:
                 steps = _in_order(steps, self.lower(request, usage))
         if self.limiter.current_settings.drain_permissions_on_result is None:
             return steps
@@ -101,18 +98,16 @@ def _in_order(first: Steps[None] | None, second: Steps[None] | None) -> Steps[No
     yield from second or ()
 
 
-def _claim(request: SdkRequest) -> Usage | None:
-    """Remove the usage of one attempt from `request`, preferring an attempt that has ended.
+def _claim(request: SdkRequest, limit: TokenLimit) -> Usage | None:
+    """Return the usage of an attempt that `limit` has not settled, preferring one that has ended.
 
     All attempts reserve the same estimate, so it does not matter which ticket settles which.
     """
-    usages = request._usages
+    usages, mine = request._usages, object()
     for usage in sorted(usages, key=lambda each: not each.has_ended) if len(usages) > 1 else usages:
-        try:
-            usages.remove(usage)
-        except ValueError:  # A hedged attempt on another thread was first.
-            continue
-        return usage
+        # A hedged attempt on another thread may want the same one. `setdefault` decides.
+        if request._claims.setdefault((limit, usage), mine) is mine:
+            return usage
     return None
 
 
