@@ -179,3 +179,28 @@ def test_a_worker_runs_on_the_applications_loop_and_finishes_its_job_at_shutdown
         assert not worker.running
         assert jobs[0].result(timeout=0) == "finished"
     assert loops[0] is loops[1]
+
+
+class TestKeyInFastAPI:
+    @staticmethod
+    def tenant(x_tenant: str = fastapi.Header("")):
+        if not x_tenant:
+            raise fastapi.HTTPException(401)
+        return x_tenant.lower()
+
+    def test_it_can_be_a_dependency(self, allow):
+        client = fastapi_site(allow(1), key=fastapi.Depends(self.tenant))
+        tenants = [{"X-Tenant": each} for each in ("a", "b", "A")]
+
+        assert statuses(client, {}, {}, *tenants) == [401, 401, 200, 200, 429]
+
+    def test_a_dependency_without_depends_is_explained(self, allow):
+        def tenant(x_tenant: str = fastapi.Header()):
+            return x_tenant
+
+        with pytest.raises(TypeError, match=r"key=Depends\(function\)"):
+            statuses(fastapi_site(allow(1), key=tenant), {})
+
+    def test_an_attribute_of_the_frameworks_request_is_explained(self, allow):
+        with pytest.raises(AttributeError, match=r"no 'headers'.* has header\(name\)"):
+            statuses(fastapi_site(allow(1), key=lambda request: request.headers["a"]), {})

@@ -54,6 +54,11 @@ class Limit:
         key = self._key(request) if callable(self._key) else None
         if key is None or key == "":
             return f"client:{request._client_key()}"
+        if key is request:
+            raise TypeError(
+                "the key function returned the request itself. If it is a FastAPI dependency, "
+                "write rate_limit(limiter, key=Depends(function))"
+            )
         if type(key).__str__ is object.__str__ and type(key).__repr__ is object.__repr__:
             # The default text is the object's address, so each request would get a new key.
             raise TypeError(f"a key must be text or a number, not a {type(key).__name__}")

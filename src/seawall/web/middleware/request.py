@@ -6,6 +6,7 @@ limit key, such as its API token, and its priority under overload.
 
 from functools import cached_property
 from ipaddress import IPv6Address, IPv6Network
+from typing import TYPE_CHECKING
 
 from seawall.web.http import RequestHead
 from seawall.web.middleware.proxies import Address, Proxies
@@ -30,6 +31,14 @@ class Incoming:
     def client(self) -> str | None:
         """The client's IP address, looking past trusted proxies. `None` if it is not known."""
         return None if self._sender is None else str(self._sender)
+
+    if not TYPE_CHECKING:  # A type checker must still report an unknown attribute.
+
+        def __getattr__(self, name: str) -> object:
+            raise AttributeError(
+                f"seawall's request has no {name!r}, because it is not the framework's request. It "
+                "has header(name), method, path, client, and raw (the ASGI scope or WSGI environ)"
+            )
 
     @cached_property
     def _sender(self) -> Address | None:
