@@ -1,6 +1,7 @@
 """What the user has set, in the URL, the environment and the role, and what seawall makes of it."""
 
 import pytest
+import sqlalchemy
 
 import seawall
 from seawall.stores.postgres_options import connection_options
@@ -125,6 +126,7 @@ def test_a_service_file_is_honoured(tmp_path, monkeypatch):
         "postgres://{login}@{address}/postgres",
         "postgis://{login}@{address}/postgres",
         "postgresql+asyncpg://{login}@{address}/postgres?ssl=disable",
+        "postgresql+asyncpg://{login}@{address}/postgres?prepared_statement_cache_size=0",
         "postgresql+psycopg2://{login}@{address}/postgres?options=-c+lock_timeout%3D1s",
         "postgresql+psycopg://{login}@/postgres?host=127.0.0.1:{dead}&host={address}",
         "postgresql://{login}@127.0.0.1:{dead},{address}/postgres",
@@ -136,3 +138,13 @@ def test_the_urls_of_other_libraries_work(postgres, form):
 
     with seawall.connect(url) as store:
         assert store.read("SELECT current_database()") == [("postgres",)]
+
+
+def test_an_engines_url_works_with_its_password(postgres):
+    url = f"postgresql+psycopg://seawall:{PASSWORD}@127.0.0.1:{postgres.port}/postgres"
+    engine = sqlalchemy.create_engine(url)
+
+    with seawall.connect(engine.url) as store:
+        assert store.read("SELECT current_database()") == [("postgres",)]
+    with pytest.raises(seawall.ConfigError, match=r"not Engine\. Pass its \.url$"):
+        seawall.connect(engine)

@@ -8,9 +8,11 @@ import os
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Protocol, TypeAlias, cast
 
 from seawall.core.errors import ConfigError
 from seawall.core.extras import needs_extra
+from seawall.core.introspection import class_names
 from seawall.core.settings import Integer
 from seawall.stores.base import DEFAULT_NAMESPACE, DEFAULT_POOL_SIZE, Store
 from seawall.stores.lazy import LazyStore, redirectable
@@ -25,8 +27,15 @@ _MAX_NAMESPACE_LENGTH = 24
 _POOL_SIZE = Integer(1, 1000)
 
 
+class _SqlAlchemyUrl(Protocol):
+    def render_as_string(self, hide_password: bool = ...) -> str: ...
+
+
+_Url: TypeAlias = str | os.PathLike[str] | _SqlAlchemyUrl
+
+
 def connect(
-    url: str | os.PathLike[str] | Callable[[], str | os.PathLike[str]] | None = None,
+    url: _Url | Callable[[], _Url] | None = None,
     *,
     namespace: str | None = None,
     create: bool = True,
@@ -39,8 +48,9 @@ def connect(
     `SEAWALL_NAMESPACE`, else `default`. A file is opened at once, and a server on first use, so
     that a service can start while its store is down. Without `create`, a missing file is an error.
 
-    `url` may also be a function that returns one of these. It is called when the store is first
-    used, so queues and policies can be declared before the application's settings are loaded.
+    `url` may also be SQLAlchemy's `engine.url`, or a function that returns one of these. The
+    function is called when the store is first used, so queues and policies can be declared before
+    the application's settings are loaded.
 
     `pool_size` is the maximum number of pooled PostgreSQL connections. The default is
     `SEAWALL_POOL_SIZE`, else 8. The other engines ignore it.
@@ -60,8 +70,12 @@ def open_store(url: object, namespace: str, create: bool, pool_size: int) -> Sto
             raise ConfigError(f"no store was given, and SEAWALL_STORE is not set. Give {_FORMS}")
     if isinstance(url, os.PathLike):
         return _sqlite(os.fspath(url), namespace, create)
+    if "sqlalchemy.URL" in class_names(type(url)):
+        # Its `str` has *** in place of the password.
+        url = cast(_SqlAlchemyUrl, url).render_as_string(hide_password=False)
     if not isinstance(url, str):
-        raise ConfigError(f"a store's URL must be text, not {type(url).__name__}")
+        hint = ". Pass its .url" if hasattr(url, "url") else ""
+        raise ConfigError(f"a store's URL must be text, not {type(url).__name__}{hint}")
     url = url.strip()
     match = re.match(_SCHEME, url)
     if match is None:

@@ -65,6 +65,8 @@ def _from_sqlalchemy(rest: str) -> str:
     address, _, query = rest.partition("?")
     pairs = parse_qsl(query)
     options = {"sslmode" if key == "ssl" else key: value for key, value in pairs}
+    # This setting of SQLAlchemy's asyncpg dialect is common behind PgBouncer. libpq rejects it.
+    options.pop("prepared_statement_cache_size", None)
     hosts = [value.partition(":") for key, value in pairs if key == "host"]
     if hosts and not any(":" in port for _, _, port in hosts):
         options["host"] = ",".join(host for host, _, _ in hosts)
