@@ -181,3 +181,13 @@ def test_pydantic_is_loaded_only_for_an_annotation_that_needs_it(tmp_path):
         assert job.result() == 1 and "pydantic" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+def test_an_option_given_to_enqueue_is_explained(tmp_path):
+    with seawall.connect(tmp_path / "jobs.db") as store:
+        task = seawall.Queue("mail", store).task(name="send")(lambda to, key=None: None)
+
+        with pytest.raises(seawall.InvalidPayload, match=r"write \.options\(conn=\.\.\.\)"):
+            task.enqueue("ada", conn=object())
+        with pytest.raises(seawall.InvalidPayload, match=r"argument: 'to'$"):
+            task.enqueue(key="its own parameter")

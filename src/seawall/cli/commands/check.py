@@ -99,8 +99,10 @@ def _settings(instance: Mapping[str, Any]) -> Iterator[str]:
         if each["key"] or each["value"] not in (None, [], {})
     ]
     width = max((len(name) for name, _, _ in rows), default=0)
+    # A long value, such as a list of errors, does not push the other rows to the right.
+    value_width = max([11, *(len(value) for _, value, _ in rows if len(value) <= 16)])
     for name, value, where in sorted(rows, key=lambda row: row[2] == "built-in"):
-        line = f"    {name:<{width}}  {value:<11}  {where}"
+        line = f"    {name:<{width}}  {value:<{value_width}}  {where}"
         yield click.style(line, dim=True) if where == "built-in" else line
 
 

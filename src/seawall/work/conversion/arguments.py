@@ -16,6 +16,8 @@ from seawall.work.payloads import InvalidPayload, decode, encode
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
+# The keywords of `Task.options` that are most often given to `enqueue` by mistake.
+_OPTIONS = frozenset({"at", "conn", "delay", "expires", "key", "partition", "priority"})
 
 
 class ArgumentConverter:
@@ -42,7 +44,13 @@ class ArgumentConverter:
 
     def encode(self, args: Args, kwargs: Kwargs) -> str:
         """Return the payload of a call. Raises `InvalidPayload`, which names the argument."""
-        self._check_shape(args, kwargs)
+        try:
+            self._check_shape(args, kwargs)
+        except InvalidPayload as error:
+            if misplaced := sorted(_OPTIONS.intersection(kwargs) - self._named):
+                hint = f"To set a job's option, write .options({misplaced[0]}=...).enqueue(...)"
+                raise InvalidPayload(f"{error}. {hint}") from None
+            raise
         try:
             if self._is_plain:
                 try:
