@@ -28,6 +28,7 @@ class Router:
         registry: "config.Registry | None",
         pause_up_to: float | None,
     ) -> None:
+        #: The most seconds that a `Retry-After` pauses the rate limiters for. `None`: no pause.
         self.pause_up_to = pause_up_to
         self._registry = registry
         self._default = Pipeline() if default is None else self._resolve(default)

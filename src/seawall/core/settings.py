@@ -167,6 +167,8 @@ class Function(Validator):
 
     @property
     def expects(self) -> str:
+        if not self.arguments:
+            return "a plain function that takes no arguments"
         return f"a plain function that takes ({', '.join(self.arguments)})"
 
     def parse(self, value: Any) -> Any:

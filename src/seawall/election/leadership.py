@@ -31,8 +31,9 @@ from seawall.stores.leases import LeaseHandle
 class LeadershipContext:
     """One use of `LeaderElection.lead`, in a `with` or an `async with` block.
 
-    A `Campaign` calls `begin` and `end` itself. Its contexts are `cancellable`: their store calls
-    run on another thread, so that `cancel` does not wait for a store that does not answer.
+    A `Campaign` (`campaign.py`) leads again and again, and calls `begin` and `end` itself. Its
+    contexts are `cancellable`: their store calls run on another thread, so that `cancel` does not
+    wait for a store that does not answer.
     """
 
     _renewer: LeaseRenewer
@@ -113,6 +114,7 @@ class LeadershipContext:
             try:
                 outcome = yield handle.store.call(
                     partial(self._try_acquire, handle),
+                    # If the call ends after we stopped waiting, it may have taken the lease.
                     abandoned=lambda _: handle.release_and_close(),
                     unless=self._cancelled if self._cancellable else None,
                 )
@@ -136,7 +138,10 @@ class LeadershipContext:
         raise NotElected(f"{title}: not elected within {describe(self._timeout or 0)}")
 
     def _try_acquire(self, handle: LeaseHandle) -> tuple[Term, int] | int:
-        """Return a term and when it was requested, or else the time left of another's lease."""
+        """Return a term and when it was requested, or else the time left of another's lease.
+
+        0 means that there is no term, and that the time left is not known.
+        """
         election = self._election
         timeout = min(max(int(handle.lease * TIMEOUT_FRACTION), SECOND), TIMEOUT)
         if time_left := handle.held_by_other_for(timeout):

@@ -1,7 +1,7 @@
 """A bounded pool of PostgreSQL connections.
 
 The bound holds on the server too. PostgreSQL does not notice a closed socket while a statement
-waits, so a connection whose caller has given up keeps its slot until the server has finished.
+waits, so a connection whose caller has given up counts toward it until the server has finished.
 
 Each `PostgresStore` has one pool. A caller takes a connection with `acquire`, and returns it with
 `release`, or with `abandon` after an error or a timeout.
@@ -220,7 +220,7 @@ class PostgresPool:
                 self._changed.notify_all()
 
     def _finish_abandoned(self, connection: PostgresConnection) -> None:
-        """Cancel an abandoned statement, and hold its slot for as long as the server runs it.
+        """Cancel an abandoned statement, and count its connection while the server runs it.
 
         A commit is never cancelled. That would show its rows before a synchronous standby has
         them, and a repeated enqueue would then acknowledge a job that a failover can lose.

@@ -1,4 +1,7 @@
-"""The arguments of `protect` for one SDK client."""
+"""`Protection`: what `protect` (`clients/protection.py`) was given for one SDK client.
+
+The SDKs are openai, anthropic, boto3 and grpc. Each call (`call.py`) reads its policies from here.
+"""
 
 from collections.abc import Sequence
 from typing import cast
@@ -11,7 +14,7 @@ from seawall.policies.timelimiter.policy import TimeLimiter
 
 
 class Protection:
-    """The policies of one SDK client, and its token limits.
+    """The policies of one SDK client, and its rate limits on LLM tokens.
 
     The layers of `tokens` are rate limiters. The first one stands for the provider's own limit.
     """
@@ -19,7 +22,9 @@ class Protection:
     __slots__ = ("_metered", "pause_up_to", "policies", "tokens")
 
     def __init__(self, policies: Guard, tokens: Guard | None, pause_up_to: float | None) -> None:
-        self.policies, self.tokens, self.pause_up_to = policies, tokens, pause_up_to
+        self.policies, self.tokens = policies, tokens
+        #: The most seconds that a `Retry-After` pauses the rate limiters for. `None`: no pause.
+        self.pause_up_to = pause_up_to
         # The layers of the policies and of `tokens`, and what `with_tokens` has built from them.
         self._metered: tuple[object, tuple[Guard, TokenLimit]] | None = None
 
@@ -40,10 +45,11 @@ class Protection:
 
 
 def _place_for_tokens(layers: Sequence[Guard]) -> int:
-    """Innermost, so that each attempt reserves, and only after the other policies admit it.
+    """Return the index in `layers` at which to insert the token limits.
 
-    But it is outside the time limit of an attempt. Otherwise a wait for tokens would make the
-    attempt time out, and the breaker would blame the provider.
+    They go innermost, so that each attempt reserves tokens only after the other policies admit it.
+    But they stay outside a time limiter that is inside the last retry or hedge. Otherwise a wait
+    for tokens could time the attempt out, and the breaker would count that against the provider.
     """
     repeating = [index for index, layer in enumerate(layers) if layer.repeats_calls]
     inside = range(repeating[-1] + 1, len(layers)) if repeating else ()

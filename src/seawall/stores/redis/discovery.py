@@ -26,7 +26,7 @@ NODE_ERRORS = (exceptions.RedisError, OSError)
 
 
 class NotACluster(Exception):
-    """The URL names a cluster, but a server is not known to be part of one."""
+    """The URL names a cluster, but a server refused `CLUSTER SLOTS`."""
 
 
 class Locator(ABC):
@@ -104,7 +104,7 @@ class NodeLocator(Locator):
                 self.failed(address, error)
                 owner, errors[address] = moved_to(error, address), error
                 if owner in errors:
-                    # The cluster has yet to replace its owner, and the other nodes would agree.
+                    # MOVED names a node that just failed. Until a failover, every node names it.
                     raise errors[owner] from None
                 waiting = [each for each in waiting if each not in errors]
                 if owner is not None and len(errors) <= MAX_NODES:
@@ -127,7 +127,8 @@ class NodeLocator(Locator):
         connection = self._url.server.build(address)
         with _closed_on_error(connection):
             connection.connect()
-            # Before anything is written, since two unrelated servers would each count alone.
+            # Check for a cluster before the handshake writes. If the URL named unrelated servers,
+            # each would keep its own counters, and limits would not be shared.
             if address != self.primary and (nodes := self._cluster_nodes(connection, address)):
                 self._set_nodes(address, nodes)
             self._handshake(connection)
@@ -225,7 +226,7 @@ class SentinelLocator(Locator):
             (kind, options), server = self._connector, self._url.server
             if options["password"] is not None or not server.options.get("password"):
                 raise
-            if kind is not server.kind:  # A password that is meant for TLS is never sent without.
+            if kind is not server.kind:  # Never send a TLS server's password without TLS.
                 raise
             login = {name: server.options.get(name) for name in ("username", "password")}
             self._connector = Connector(kind, options | login)
@@ -256,7 +257,7 @@ def has_not_run(error: BaseException) -> bool:
 
 
 def _with_code(error: BaseException) -> str:
-    """Returns the reply as it was sent. Each version of redis-py strips other codes from it."""
+    """Returns the error reply with its code, which some versions of redis-py remove."""
     codes = {
         exceptions.MovedError: "MOVED ",
         exceptions.AskError: "ASK ",

@@ -16,15 +16,19 @@ class NewJob(NamedTuple):
     task: str
     payload: str
     metadata: str | None
+    #: If the task already has a job with this key, no new job is stored.
     key: str | None
+    #: Jobs with a higher number start first.
     priority: int
     delay: int
+    #: No attempt starts later than this.
     expires: int | None
-    #: Empty if the job has none.
+    #: The job's group, such as a tenant. Empty if the job has none.
     partition: str = ""
     #: The earliest time for its start, in nanoseconds since the epoch.
     at: int = 0
-    #: A key that is held only until the job is claimed. `delay` is the wait that it restarts.
+    #: Set in place of `key` for a debounced job. Until a worker claims the job, an enqueue with the
+    #: same key replaces its arguments, and restarts its `delay`.
     debounce_key: str | None = None
 
 

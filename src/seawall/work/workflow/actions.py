@@ -71,7 +71,7 @@ def applicable(state: RunState, now: int) -> list[RunAction]:
 
 
 def revision_of(state: RunState) -> str:
-    """Return the run's revision. The time tells it from an earlier run that had the same id."""
+    """Return the run's revision. It includes a time, because a run's id can be used again."""
     return f"{state.length}-{state.latest}"
 
 

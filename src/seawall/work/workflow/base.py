@@ -30,7 +30,7 @@ class BaseWorkflow(Configurable[WorkflowSettings]):
     """A workflow's name, store, settings, events and plan. `Workflow` adds the user's methods."""
 
     kind = "workflow"
-    # One round of a worker can queue several events for each of a thousand runs.
+    # A worker can advance a thousand runs at once, and queue several events for each.
     max_queued_events = 30_000
 
     def __init__(
@@ -78,10 +78,12 @@ class BaseWorkflow(Configurable[WorkflowSettings]):
         return PlanVersion(self.store, self.name, version, plan, retention)
 
     def start_data(self, input: Any, deadline: DurationLike | None = None) -> dict[str, Any]:
-        """Return the data of a new run's `started` entry."""
+        """Return the data of `started`, the first entry of a run's journal (see `entries.py`)."""
         data = {
             "input": self.input_converter.dump(input, f"{self.title}: the input"),
+            # The run's idempotency keys are derived from this.
             "nonce": os.urandom(16).hex(),
+            # How long a running attempt may continue after the run is cancelled.
             "grace": nanos(self.settings.lease),
         }
         limit = (

@@ -25,7 +25,8 @@ has a subject, an event and some data:
 `condition`, `delay` and `items` are attempts at the functions that a step has as `when=`, as
 `delay=`, and as `each=` or `input=`. The result of `items` is the list of its children's inputs.
 
-A run's `nonce` is a random value that tells it from an earlier run with the same id. An attempt's
+A run's `nonce` is a random value, so it differs from that of an earlier run with the same id. Its
+`grace` is how long a running attempt may continue after the run is cancelled. An attempt's
 `fence` is the position of its `started` entry. Times are the store's, in nanoseconds since the
 epoch.
 
