@@ -47,13 +47,14 @@ class Scripted(WorkAttempt):
         )
 
 
+async def settle():
+    for _ in range(12):
+        await asyncio.sleep(0)
+
+
 async def play(rng, clock, everyone):
     executor = Executor(3, clock, SECOND, lambda: None, asyncio.get_running_loop())
     group, queued = executor.group("queue", "q", 1000), {}
-
-    async def settle():
-        for _ in range(12):
-            await asyncio.sleep(0)
 
     for _ in range(150):
         move = rng.choice(["submit", "end", "abandon", "interrupt", "wait", "wake", "wake"])
@@ -104,3 +105,103 @@ def test_slots_are_never_exceeded_wasted_or_lost(seed, clock, monkeypatch):
                 each.done.set()
 
     asyncio.run(main())
+
+
+@pytest.fixture
+def scene(clock, monkeypatch):
+    """Runs a coroutine function with an executor that has two slots, and a way to submit to it."""
+    monkeypatch.setattr(hooks, "installed", ())
+
+    async def main(body, **options):
+        executor = Executor(2, clock, SECOND, lambda: None, asyncio.get_running_loop(), **options)
+        group, everyone = executor.group("queue", "q", 2), []
+
+        async def submit(count):
+            everyone.extend(batch := [Scripted() for _ in range(count)])
+            executor.submit(group, batch)
+            await settle()
+            return batch
+
+        try:
+            await body(executor, group, submit)
+        finally:
+            for each in everyone:
+                each.done.set()
+            await settle()
+            executor.close()
+
+    return lambda body, **options: asyncio.run(main(body, **options))
+
+
+async def end(attempt):
+    attempt.done.set()
+    await settle()
+
+
+def test_a_group_takes_no_work_while_it_has_too_many_abandoned_attempts(scene):
+    async def body(executor, group, submit):
+        first, second = await submit(2)
+        for each, accepting in ((first, True), (first, True), (second, False)):
+            executor.abandon(each)
+            assert group.accepting is accepting
+        await end(first)
+        assert (group.accepting, executor.ended, executor.running()) == (True, 2, [second])
+
+    scene(body)
+
+
+def test_a_worker_retires_after_its_attempts_but_not_while_one_waits_for_another(scene):
+    async def body(executor, group, submit):
+        first, second = await submit(2)
+        await end(first)
+        assert (executor.capacity, executor.is_retiring) == (1, False)
+        executor.suspend(second.attempt_state)
+        assert executor.capacity == 3
+        executor.resume(second.attempt_state)
+
+        executor.max_attempts = 1
+        assert (executor.is_retiring, executor.is_retired) == (True, False)
+        executor.abandon(second)
+        assert executor.is_retired
+
+    scene(body, max_attempts=2)
+
+
+def test_an_attempt_that_waited_too_long_for_a_slot_is_not_started(scene, clock):
+    async def body(executor, group, submit):
+        first, _, late = await submit(3)
+        clock.advance(6)
+        await end(first)
+        while not late.endings:
+            await asyncio.sleep(0.001)
+        assert (late.endings, late.attempt_state) == (["not started"], None)
+
+    scene(body)
+
+
+def test_only_so_many_attempts_wait_without_a_slot(scene, monkeypatch, caplog):
+    monkeypatch.setattr("seawall.work.execution.executor.MAX_WAITING", 1)
+
+    async def body(executor, group, submit):
+        first, second, third, fourth = await submit(4)
+        executor.suspend(first.attempt_state)
+        assert caplog.messages == []
+        executor.suspend(second.attempt_state)
+        await settle()
+        assert (bool(third.attempt_state), bool(fourth.attempt_state)) == (True, False)
+        assert caplog.messages == ["scripted keeps its slot, because too many others wait"]
+
+    scene(body)
+
+
+def test_the_callers_loop_is_left_as_it_was(scene):
+    async def body(executor, group, submit):
+        loop = asyncio.get_running_loop()
+        before = loop.get_task_factory(), loop.run_in_executor
+        for each in await submit(2):
+            await end(each)
+        executor.close()
+        await settle()
+        assert (loop.get_task_factory(), loop.run_in_executor) == before
+
+    scene(body)

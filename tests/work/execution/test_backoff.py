@@ -1,0 +1,63 @@
+"""How long a job or a step waits after a failure or a rejection."""
+
+import pytest
+
+import seawall
+from seawall.core.durations import MILLISECOND, SECOND
+from seawall.work.execution.rejections import RejectionBackoff, backoff
+from seawall.work.execution.retries import GIVE_UP, JOBS
+
+
+@pytest.mark.parametrize(
+    ("deferrals", "requested", "random", "milliseconds"),
+    [(0, 0, 0, 10), (3, 0, 0, 80), (99, 0, 0, 300_000), (0, 400, 0, 400_000), (0, 1, 1, 1100)],
+)
+def test_the_wait_after_rejections_in_a_row(deferrals, requested, random, milliseconds):
+    assert backoff(deferrals, requested * SECOND, random) == milliseconds * MILLISECOND
+
+
+def rejection(kind=seawall.Rejected):
+    error = kind("no")
+    error.retry_after = 1
+    return error
+
+
+def test_rejected_work_comes_back_a_little_faster_than_work_succeeds(clock):
+    clock.random = lambda: 0
+    spreading = RejectionBackoff(clock)
+
+    def waits(count, error=None):
+        return [spreading.wait(error or rejection(), 0) / SECOND for _ in range(count)]
+
+    assert waits(2) == [1, 1]
+    clock.advance(3)
+    spreading.successes = 1
+    assert waits(2, rejection(seawall.CallNotPermitted)) == [1, 1]
+    # One that was rejected only once does not wait for the whole backlog.
+    assert waits(5) == [1, 3, 5, 7, 1]
+
+
+@pytest.mark.parametrize(("random", "factor"), [(0, 0.75), (1, 1.25)])
+def test_the_waits_of_an_outage_double_and_have_jitter(clock, random, factor):
+    clock.random = lambda: random
+    decisions = [JOBS.after_error(ConnectionError(), n + 1, n, clock) for n in (0, 3, 4, 20)]
+
+    assert [it.wait / SECOND / factor for it in decisions] == [0.5, 4, 8, 600]
+    assert [it.awaited for it in decisions] == [True, True, False, False]
+
+
+def test_a_bad_result_is_retried_and_the_last_one_is_kept_unless_it_must_fail(clock):
+    consumed = []
+    settings = {
+        "max_attempts": 2,
+        "wait_duration": 2,
+        "result_predicate": lambda result: result == "bad",
+        "consume_result_before_retry_attempt": lambda *args: consumed.append(args),
+    }
+    lenient = JOBS.unless(seawall.Retry("lenient", **settings))
+    strict = JOBS.unless(seawall.Retry("strict", fail_after_max_attempts=True, **settings))
+
+    assert lenient.check_result("good", 1, 1) is lenient.check_result("bad", 2, 2) is None
+    first, last = strict.check_result("bad", 4, 1), strict.check_result("bad", 5, 2)
+    assert strict.after_error(first, 4, 3, clock) == (2 * SECOND, False, True)
+    assert (strict.after_error(last, 5, 3, clock), consumed) == (GIVE_UP, [(4, "bad")])
