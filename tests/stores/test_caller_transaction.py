@@ -8,6 +8,10 @@ import psycopg
 import pytest
 
 import seawall
+from seawall.core.audit import Actor, NewEntry
+from seawall.core.waits import block
+from seawall.stores import audit_sql
+from seawall.stores.caller_transaction import batch_in_transaction
 from tests.support.servers import until
 from tests.support.stores import on
 
@@ -99,3 +103,27 @@ def test_a_transaction_longer_than_the_lease_keeps_the_leader(site, store):
         assert term.active
 
     assert task.queue.stats().ready == 1
+
+
+@on("postgres")
+@pytest.mark.parametrize("isolation", ["REPEATABLE_READ", "SERIALIZABLE"])
+def test_audit_entries_do_not_make_unrelated_transactions_conflict(
+    site, store, isolation, monkeypatch
+):
+    monkeypatch.setattr(audit_sql, "MAX_PER_GROUP", 1)
+    entry = NewEntry(Actor.checked("bank", None), "signal", "run", "order", "17")
+
+    def record(conn):
+        statements = audit_sql.record(entry).statements
+        block(batch_in_transaction(store, conn, [audit_sql.SCHEMA], statements))
+
+    with psycopg.connect(site.url) as first, psycopg.connect(site.url) as second:
+        first.isolation_level = second.isolation_level = psycopg.IsolationLevel[isolation]
+        for _ in range(5):
+            second.execute("SELECT 1")
+            record(first)
+            first.commit()
+            record(second)
+            second.commit()
+
+    assert store.read("SELECT count(*) FROM {audit}") == [(2,)]

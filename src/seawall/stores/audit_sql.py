@@ -15,6 +15,7 @@ SQL's `{macros}`.
 
 import json
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from seawall.core.audit import AuditEntry, AuditQuery, NewEntry
@@ -117,6 +118,33 @@ def record_each(entry: NewEntry, subjects: str, values: Parameters) -> Write:
         shared.update(audit_count=0, part_token=own["audit_token"])
         statements += [(sql, shared) for sql in (_START_BULK, _COUNT_PARTS, _DELETE_SURPLUS)]
     return Write([*statements, (_DELETE_SURPLUS, own), (_DELETE_EXPIRED, own)], own)
+
+
+def has_entry(statements: Sequence[Statement]) -> bool:
+    """Whether `statements` include one of `record`."""
+    return any("audit_group" in values for _, values in statements)
+
+
+def without_reads(store: SqlStore, statements: Sequence[Statement]) -> list[Statement]:
+    """Rewrite the statements of `record` for a PostgreSQL transaction of the caller's. This blocks.
+
+    Above READ COMMITTED, transactions that read or delete the same entries abort each other, though
+    their work is unrelated. So the store's own connection does that now, and theirs only inserts.
+    """
+    deletes = [each for each in statements if each[0] in (_DELETE_SURPLUS, _DELETE_EXPIRED)]
+    groups = {values["audit_group"]: values for _, values in statements if "audit_group" in values}
+    results = store.batch([*((f"SELECT {_LAST}", values) for values in groups.values()), *deletes])
+    last = {group: rows[0][0] for group, rows in zip(groups, results, strict=False)}
+
+    def rewritten(sql: str, values: Parameters) -> Statement:
+        if (sql, values) in deletes:
+            return "SELECT 1", NO_PARAMETERS  # The caller finds results by their positions.
+        if _LAST not in sql:
+            return sql, values
+        known = {**values, "audit_last": last[values["audit_group"]]}
+        return sql.replace(_LAST, "CAST(:audit_last AS BIGINT)"), known
+
+    return [rewritten(*each) for each in statements]
 
 
 def read(store: SqlStore, query: AuditQuery, timeout: int) -> list[AuditEntry]:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from seawall.core.errors import ConfigError
 from seawall.core.waits import Steps
-from seawall.stores import leases, migrations
+from seawall.stores import audit_sql, leases, migrations
 from seawall.stores.adapters import Adapter, Query, Work, adapt
 from seawall.stores.base import TIMEOUT
 from seawall.stores.dialect import table_name
@@ -97,6 +97,8 @@ def batch_in_transaction(
         state = yield OnConnection(store, conn, partial(_read_state, store))
         yield from _require_same_database(cast("PostgresStore", store), state.database)
         if state.commits_later:
+            if audit_sql.has_entry(statements):
+                statements = yield store.call(partial(audit_sql.without_reads, store, statements))
             work = partial(_execute_all, store, leases.checked_at_commit(statements))
             results: list[Rows] = yield OnConnection(store, conn, work)
             return results[: len(statements)]
