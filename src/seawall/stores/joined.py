@@ -18,6 +18,7 @@ from seawall.stores.caller_transaction import (
     connection_to_join,
     query,
 )
+from seawall.stores.dialect import Execute
 from seawall.stores.lazy import LazyStore
 from seawall.stores.sql import Rows, SqlStore, Statement
 
@@ -36,7 +37,7 @@ def call_joined(store: SqlStore, function: Callable[[SqlStore], T]) -> Steps[T]:
 
 
 class _Joined(LazyStore):
-    """Forwards to `store`, except that reads and batches use the caller's connection."""
+    """Forwards to `store`, except that reads and writes use the caller's connection."""
 
     read = SqlStore.read
 
@@ -49,3 +50,6 @@ class _Joined(LazyStore):
 
     def batch(self, statements: Sequence[Statement], *, timeout: int = TIMEOUT) -> list[Rows]:
         return block(batch_in_transaction(self.resolve(), self._adapter.conn, (), statements))
+
+    def transaction(self, body: Callable[[Execute], T], *, timeout: int = TIMEOUT) -> T:
+        return body(lambda sql, parameters: self.batch([(sql, parameters)])[0])

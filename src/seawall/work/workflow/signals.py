@@ -16,6 +16,7 @@ from seawall.stores.audit import audit_trail
 from seawall.stores.base import TIMEOUT
 from seawall.stores.caller_transaction import batch_in_transaction, connection_to_join
 from seawall.stores.dialect import Execute
+from seawall.stores.joined import call_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.conversion import Converter
 from seawall.work.ids import NAME, Id, check_id
@@ -81,12 +82,13 @@ def send(
     if signal.sender is not None or is_operator(reason):
         actor = Actor.checked(signal.sender, reason)
         entry = NewEntry(actor, "signal", "run", *journal.run_of(job), {"signal": signal.name})
-    if check_revision(if_revision) is None:
-        conn = yield from connection_to_join(store, conn)
-    elif conn is not None:
-        raise ConfigError("if_revision cannot be used with conn=, because it has to lock the run")
-    if conn is None:
-        is_new: bool = yield store.call(partial(_commit, store, job, signal, entry, if_revision))
+    commit = partial(_commit, job=job, signal=signal, entry=entry, revision=if_revision)
+    if check_revision(if_revision) is not None:
+        if conn is not None:
+            raise ConfigError("if_revision cannot be used with conn=, because it locks the run")
+        return (yield from call_joined(store, commit))
+    if (conn := (yield from connection_to_join(store, conn))) is None:
+        is_new: bool = yield store.call(partial(commit, store))
         return is_new
     # On SQLite, the caller's transaction locks every run anyway.
     may_lock = store.engine == "sqlite"
@@ -107,7 +109,7 @@ def send(
 def _commit(
     store: SqlStore, job: str, signal: NewSignal, entry: NewEntry | None, revision: str | None
 ) -> bool:
-    """Store the signal in a transaction of its own. Raises `RunEnded` if it comes too late."""
+    """Store the signal, with the run locked. Raises `RunEnded` if it comes too late."""
     for schema in SCHEMAS if entry is None else (*SCHEMAS, audit_sql.SCHEMA):
         store.ensure(schema)
     operation = messages.send_signal(job, *signal, may_lock=True)

@@ -108,6 +108,17 @@ def test_a_signal_joins_atomic(database):
         assert run.result(timeout=30) is True
 
 
+def test_a_conditional_signal_joins_atomic(database):
+    run = delivery.start(id="d", partition="p")
+    for keep in (False, True):
+        with transaction.atomic():
+            assert run.signal("arrived", keep, by="ada", if_revision=run.record().revision)
+            transaction.set_rollback(not keep)
+    with seawall.Worker(delivery):
+        assert run.result(timeout=30) is True
+    assert [each.by for each in seawall.audit_trail(delivery.store)] == ["ada"]
+
+
 def test_answers_and_reads_join_atomic(database):
     run = refund.start()
     for answer in (run.reject, async_to_sync(run.reject_async)):
