@@ -251,3 +251,19 @@ def test_a_page_does_not_read_the_crowd(sql_store, work_done, analyzed):  # noqa
     }
 
     assert 0 < max(costs.values()) < crowd / 10, max(costs, key=costs.get)
+
+
+def test_a_run_that_has_left_the_filters_status_is_not_cancelled(sql_store):
+    order = seawall.Workflow("order", sql_store)
+    order.step(name="charge")(lambda ctx: None)
+    order.step(name="ship", signal="packed")(lambda ctx: None)
+    run = order.start(None)
+    [as_pending] = seawall.select_runs(sql_store, "cancel", status="pending")
+    [as_either] = seawall.select_runs(sql_store, "cancel", status=["pending", "waiting"])
+    [as_any] = seawall.select_runs(sql_store, "cancel")
+    seawall.Worker(order).run_until_idle()
+
+    with pytest.raises(seawall.StateChanged, match="is waiting now"):
+        run.cancel(if_revision=as_pending.revision)
+    assert as_any.revision != as_either.revision
+    assert run.cancel(if_revision=as_either.revision)

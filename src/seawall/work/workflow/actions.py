@@ -6,7 +6,7 @@ A run's *revision* is a position in its journal. An action that names one is rej
 later entry matters to that action. Otherwise nobody could cancel a busy run. This file does no I/O.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from seawall.core.audit.conditions import who_and_why
@@ -75,6 +75,11 @@ def revision_of(state: RunState) -> str:
     return f"{state.length}-{state.latest}"
 
 
+def while_in(revision: str, statuses: Iterable[RunStatus]) -> str:
+    """Return a revision that also requires the run to still have one of `statuses`."""
+    return ":".join([revision, *statuses])
+
+
 def require_unchanged(
     entries: Sequence[JournalEntry], state: RunState, revision: str | None, action: str, name: str
 ) -> None:
@@ -84,12 +89,13 @@ def require_unchanged(
     """
     if revision is None:
         return
+    revision, *statuses = revision.split(":")
     position, _, at = revision.partition("-")
     length = int(position) if position.isascii() and position.isdecimal() else 0
     if not 0 < length <= len(entries) or str(entries[length - 1].at) != at:
         raise RunChanged(f"Already changed: the run is {state.status}, and has no such revision")
     changes = [each for each in entries[length:] if _matters(each, action, name)]
-    if not changes:
+    if not changes and (not statuses or state.status in statuses):
         return
     # A cancellation that has a cause of its own comes from the run's parent.
     by_people = [it for it in changes if it.event in _ALREADY and "cause" not in it.data]

@@ -6,7 +6,7 @@ block.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypedDict, Unpack
 
 from seawall.core.durations import SECOND
@@ -23,6 +23,7 @@ from seawall.work.storage.scans import Row, Scan
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.stored_errors import ErrorCondition
 from seawall.work.workflow import journal
+from seawall.work.workflow.actions import while_in
 from seawall.work.workflow.entries import RunStatus
 from seawall.work.workflow.tags import Tags, check_tags
 
@@ -155,11 +156,16 @@ def select_runs(
     """Return the runs that fit `conditions`, and whose status allows `action`. It changes nothing.
 
     `action` is `retry`, `cancel` or `delete`. A run may still reject it, as one past a pivot does.
+    With its `revision`, so does a run that no longer has a `status` that was asked for.
     """
     allowed = paging.check_action(action, ACTION_STATUSES)
     statuses = paging.check_choices("status", conditions.get("status"), RunStatus)
-    conditions["status"] = [each for each in statuses if each in allowed]
-    return RunSearch(store, workflow, conditions).summaries(limit, cursor, max_scanned)
+    conditions["status"] = wanted = [each for each in statuses if each in allowed]
+    page = RunSearch(store, workflow, conditions).summaries(limit, cursor, max_scanned)
+    if action != "cancel" or len(wanted) == len(allowed):
+        return page
+    # A plain revision lets `cancel` through while steps run, so a pending run could have begun.
+    return page.with_items(replace(it, revision=while_in(it.revision, wanted)) for it in page)
 
 
 class ChildSummary(NamedTuple):
