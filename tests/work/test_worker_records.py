@@ -267,3 +267,18 @@ def test_killed_and_paused_processes_are_lost(sql_site, sql_store, mail, tmp_pat
         for each in processes:
             each.kill()
             each.wait()
+
+
+def test_a_worker_with_two_connections_to_one_store_is_one_worker(sql_site, mail, gate):
+    bills = seawall.Queue("bills", sql_site.connect())
+    bills.task(name="charge")(lambda: None)
+    job = mail.send.enqueue()
+
+    with seawall.Worker(mail, bills):
+        worker = the_worker(mail.store, lambda it: len(it.queues) == 2 and it.running)
+        coverage = read_coverage(mail.store)
+        assert coverage.serves("mail", "send") and coverage.serves("bills", "charge")
+        assert [each.id for each in worker.running] == [job.id]
+        gate.set()
+
+    assert list_workers(mail.store) == []

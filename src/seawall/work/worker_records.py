@@ -8,7 +8,7 @@ Times are seconds since the epoch, by the store's clock. These functions block.
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, TypeAlias
 
@@ -87,15 +87,16 @@ class Coverage:
         claimed: defaultdict[str, Rows] = defaultdict(list)
         for worker, *claim in claims:
             claimed[worker].append(tuple(claim))
-        #: Lost workers first, and then by host and process.
-        self.workers: list[WorkerRecord] = []
         self._tasks: defaultdict[str, set[str]] = defaultdict(set)
         self._counts: defaultdict[str, int] = defaultdict(int)
+        by_id: dict[str, WorkerRecord] = {}
         for row in rows:
             own = sources[row[6]]
-            self.workers.append(record := _record(row, own, claimed[row[0]]))
+            record = _record(row, own, claimed[row[0]])
             own.alive += record.status is WorkerState.ALIVE
-        self.workers.sort(key=_sort_key)
+            by_id[record.id] = _merged(by_id[record.id], record) if record.id in by_id else record
+        #: Lost workers first, and then by host and process.
+        self.workers = sorted(by_id.values(), key=_sort_key)
         for each in sources.values():
             for queue, tasks in each.tasks.items() if each.alive else ():
                 self._tasks[queue].update(tasks)
@@ -188,6 +189,26 @@ def _record(row: _Row, sources: _Sources, claims: Rows) -> WorkerRecord:
     )
 
 
+def _merged(one: WorkerRecord, other: WorkerRecord) -> WorkerRecord:
+    """Combine the rows of two of a worker's pollers. The one that is silent for longer decides.
+
+    Both have all the worker's claims, but each knows the start only of its own attempts.
+    """
+
+    def union(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+        names = sorted({*first, *second})
+        return {it: tuple(sorted({*first.get(it, ()), *second.get(it, ())})) for it in names}
+
+    both = sorted((*one.running, *other.running), key=lambda it: it.since is not None)
+    running = {(it.workflow, it.id): it for it in both}
+    return replace(
+        min(one, other, key=lambda it: it.seen_at),
+        queues=union(one.queues, other.queues),
+        workflows=union(one.workflows, other.workflows),
+        running=_oldest_first(running.values()),
+    )
+
+
 def _running(claims: Rows, attempts: str, seen_at: int) -> tuple[RunningWork, ...]:
     """Return what a worker runs. The start times come from its last heartbeat's `attempts`."""
     began: dict[tuple[str, str, int | None], float] = {}
@@ -204,4 +225,8 @@ def _running(claims: Rows, attempts: str, seen_at: int) -> tuple[RunningWork, ..
         else:
             since = began.get((queue, job, number))
             running.append(RunningWork(job, queue, task, number, None, since))
+    return _oldest_first(running)
+
+
+def _oldest_first(running: Iterable[RunningWork]) -> tuple[RunningWork, ...]:
     return tuple(sorted(running, key=lambda it: (it.since is None, it.since or 0, it.id)))

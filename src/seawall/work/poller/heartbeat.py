@@ -38,6 +38,7 @@ class Heartbeat:
 
     def __init__(self, sources: PolledSources) -> None:
         self._sources, self._started_at = sources, SYSTEM_CLOCK.now()
+        self._poller = os.urandom(8).hex()
         self._due_at = self._prune_at = 0
         #: The digest of the sources in the stored row, if there is known to be a row.
         self._stored_digest: str | None = None
@@ -54,9 +55,9 @@ class Heartbeat:
         status = worker.executor.monitor.status()
         identity, activity = self._identity(status.concurrency), self._activity(status.stalled)
         if identity.digest == self._stored_digest:
-            operation = workers.beat(worker.id, activity)
+            operation = workers.beat(worker.id, self._poller, activity)
         else:
-            operation = workers.register(identity, activity, now - self._started_at)
+            operation = workers.register(identity, self._poller, activity, now - self._started_at)
         self._may_have_row = True
         batch.add(operation, partial(self._after_beat, now, identity.digest, activity))
         if now >= self._prune_at:
@@ -67,7 +68,8 @@ class Heartbeat:
         """Delete the worker's row. If that fails, the worker will be shown as lost."""
         if self._may_have_row:
             with suppress(StoreUnavailable):
-                workers.remove(self._sources.worker.id).run(self._sources.store, _REMOVE_TIMEOUT)
+                removal = workers.remove(self._sources.worker.id, self._poller)
+                removal.run(self._sources.store, _REMOVE_TIMEOUT)
 
     def _after_beat(self, sent_at: int, digest: str, activity: Activity, has_row: bool) -> None:
         self._is_shown_stopping = bool(activity.stopping)

@@ -171,7 +171,8 @@ _JOBS_2: Migration = (
         actions BIGINT NOT NULL) {often_vacuumed}""",
     # See `workers`.
     """CREATE TABLE {workers} (
-        id TEXT NOT NULL PRIMARY KEY,
+        id TEXT NOT NULL,
+        poller TEXT NOT NULL,
         host TEXT NOT NULL,
         pid BIGINT NOT NULL,
         seawall_version TEXT NOT NULL,
@@ -183,7 +184,8 @@ _JOBS_2: Migration = (
         stalled BIGINT NOT NULL,
         digest TEXT NOT NULL,
         attempts TEXT NOT NULL,
-        sources TEXT NOT NULL) {often_vacuumed}""",
+        sources TEXT NOT NULL,
+        PRIMARY KEY (id, poller)) {often_vacuumed}""",
 )
 
 _RUNS_1 = (

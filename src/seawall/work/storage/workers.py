@@ -5,6 +5,9 @@ A worker's `Heartbeat` writes the rows, and `worker_records.py` reads them for o
 A worker adds its row when it starts, updates it every few seconds (a *heartbeat*), and deletes it
 when it stops. The row of a worker that could not do so is deleted by the other workers, after
 `RETENTION`.
+
+A worker has one poller for each `Store` object, and two of those may reach the same database. So
+each poller has its own row, which the random text in `poller` tells apart.
 """
 
 from typing import NamedTuple
@@ -49,16 +52,17 @@ class Activity(NamedTuple):
 
 _FIELDS = (*Identity._fields, *Activity._fields)
 _SET = ", ".join(f"{name} = :{name}" for name in Activity._fields)
-_REGISTER = f"""INSERT INTO {{workers}} ({", ".join(_FIELDS)}, started_at, seen_at)
-    VALUES ({", ".join(f":{name}" for name in _FIELDS)}, {{now}} - :age, {{now}})
-    ON CONFLICT (id) DO UPDATE SET {_SET}, digest = :digest, sources = :sources,
+_REGISTER = f"""INSERT INTO {{workers}} ({", ".join(_FIELDS)}, poller, started_at, seen_at)
+    VALUES ({", ".join(f":{name}" for name in _FIELDS)}, :poller, {{now}} - :age, {{now}})
+    ON CONFLICT (id, poller) DO UPDATE SET {_SET}, digest = :digest, sources = :sources,
         seen_at = {{now}}"""
-_BEAT = f"UPDATE {{workers}} SET {_SET}, seen_at = {{now}} WHERE id = :id RETURNING 1"
-_REMOVE = "DELETE FROM {workers} WHERE id = :id"
+_OWN_ROW = "id = :id AND poller = :poller"
+_BEAT = f"UPDATE {{workers}} SET {_SET}, seen_at = {{now}} WHERE {_OWN_ROW} RETURNING 1"
+_REMOVE = f"DELETE FROM {{workers}} WHERE {_OWN_ROW}"
 _PRUNE = f"""WITH old AS MATERIALIZED (
-        SELECT id FROM {{workers}} WHERE seen_at <= {{now}} - {RETENTION}
+        SELECT poller AS id FROM {{workers}} WHERE seen_at <= {{now}} - {RETENTION}
         LIMIT {_MAX_DELETED} {{skip_locked}})
-    DELETE FROM {{workers}} WHERE id {{in old}}"""
+    DELETE FROM {{workers}} WHERE poller {{in old}}"""
 
 _IS_KEPT = f"seen_at > {{now}} - {RETENTION}"
 # A fleet's workers mostly have the same sources, so each distinct text is sent only once.
@@ -72,20 +76,21 @@ _CLAIMED = """SELECT worker, id, queue, task, attempts FROM {jobs}
     WHERE state = 'running' AND queue >= '' AND worker IS NOT NULL ORDER BY queue"""
 
 
-def register(identity: Identity, activity: Activity, age: int) -> Operation[bool]:
+def register(identity: Identity, poller: str, activity: Activity, age: int) -> Operation[bool]:
     """Adds or replaces the row of a worker that started `age` ago. Returns true."""
-    values = {**identity._asdict(), **activity._asdict(), "age": age}
+    values = {**identity._asdict(), **activity._asdict(), "poller": poller, "age": age}
     return Operation([(_REGISTER, values)], lambda _: True)
 
 
-def beat(worker: str, activity: Activity) -> Operation[bool]:
+def beat(worker: str, poller: str, activity: Activity) -> Operation[bool]:
     """Records a heartbeat. Returns false if the worker has no row."""
-    return Operation([(_BEAT, {"id": worker, **activity._asdict()})], lambda rows: bool(rows[0]))
+    values = {"id": worker, "poller": poller, **activity._asdict()}
+    return Operation([(_BEAT, values)], lambda rows: bool(rows[0]))
 
 
-def remove(worker: str) -> Operation[Rows]:
+def remove(worker: str, poller: str) -> Operation[Rows]:
     """Deletes the row of a worker that has stopped."""
-    return Operation([(_REMOVE, {"id": worker})], last_rows)
+    return Operation([(_REMOVE, {"id": worker, "poller": poller})], last_rows)
 
 
 def prune() -> Operation[Rows]:
@@ -94,9 +99,9 @@ def prune() -> Operation[Rows]:
 
 
 def read_all(with_attempts: bool) -> Operation[Rows]:
-    """Reads each worker's `Identity` and `Activity`, its start, its last heartbeat and the time.
+    """Reads each row's `Identity` and `Activity`, its start, its last heartbeat and the time.
 
-    Of the rows with one `digest`, only one has `sources`.
+    Of the rows with one `digest`, some lack `sources`.
     """
     return query(_ALL, {"attempts": int(with_attempts)}, list)
 
