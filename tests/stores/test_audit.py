@@ -235,7 +235,7 @@ def test_plain_work_does_not_touch_the_trail(sql_store):
     queue, order = seawall.Queue("mail", sql_store), seawall.Workflow("order", sql_store)
     order.step(name="ship", signal="paid")(lambda ctx: None)
     job, run = queue.task(name="send")(lambda: 1).enqueue(), order.start(None)
-    run.signal("paid", by="webhook")
+    run.signal("paid")
 
     seawall.Worker(queue, order).run_until_idle()
 
