@@ -108,7 +108,7 @@ def test_a_signal_joins_atomic(database):
         assert run.result(timeout=30) is True
 
 
-def test_a_conditional_signal_joins_atomic(database):
+def test_conditional_signals_join_atomic(database):
     run = delivery.start(id="d", partition="p")
     for keep in (False, True):
         with transaction.atomic():
