@@ -2,7 +2,9 @@
 
 import pytest
 
+from seawall import SeawallError
 from seawall.core.durations import DAY, SECOND
+from seawall.work.jobs import actions, summaries
 from seawall.work.jobs.claims import JobResult
 from seawall.work.storage import claims, outlook, sweeps
 
@@ -217,3 +219,57 @@ def test_the_outlook_of_a_queue(table):
     assert read() == (False, True, None)
     table.set("a", run_at=hours(1), expires_at=hours(-1))
     assert read().has_due
+
+
+def test_a_retry_gives_a_dead_job_a_fresh_start(table):
+    spent = {"attempts": 5, "transient_failures": 5, "deferrals": 5, "worker": "w", "progress": "5"}
+    times = dict.fromkeys(("finished_at", "expires_at", "retry_until", "run_at"), hours(-1))
+    table.add("a", state="dead", priority=3, **spent, **times)
+
+    assert actions.apply_to_job(table.store, "retry", "other", "a") is None
+    assert actions.apply_to_job(table.store, "retry", "q", "a") == "ready"
+
+    columns = f"{', '.join([*spent, *times][:-1])}, {in_hours('run_at')}, rank"
+    assert table.get("a", columns) == (0, 0, 0, None, None, None, None, None, 0, -3)
+
+
+def test_an_action_on_a_job_that_has_changed_says_how(table):
+    def act(action, id, revision):
+        return actions.apply_to_job(table.store, action, "q", id, by="ann", if_revision=revision)
+
+    table.claim()
+    table.add("b")
+    assert (act("cancel", "a", "running-1"), act("cancel", "a", "running-1")) == ("running", None)
+    assert (act("cancel", "b", "waiting-0"), act("delete", "c", None)) == ("cancelled", None)
+    assert table.get("a", "finished_at") == (None,) != table.get("b", "finished_at")
+
+    for arguments, message in [
+        (("cancel", "b", "waiting-0"), "Already cancelled: job b of queue 'q' is cancelled now"),
+        (("retry", "b", "dead-0"), "Already changed: job b of queue 'q' is cancelled now"),
+        (("cancel", "a", "running-0"), "has run again, and is running now"),
+        (("delete", "c", "dead-1"), "is gone"),
+        (("delete", "a", None), "is running. Cancel it"),
+    ]:
+        with pytest.raises(SeawallError, match=message):
+            act(*arguments)
+
+
+def test_actions_on_many_jobs_go_on_past_one_batch(table, monkeypatch):
+    monkeypatch.setattr(actions, "SWEEP_SIZE", 2)
+    for id in "abcd":
+        table.add(id)
+    chosen = [("d", None), ("a", "waiting-0"), ("b", "waiting-1"), ("c", None), ("\0", None)]
+
+    assert sorted(actions.apply_to_jobs(table.store, "cancel", chosen)) == ["a", "c", "d"]
+    assert actions.purge(table.store, "q", "cancelled") == 3
+
+
+def test_dead_jobs_are_grouped_by_their_errors(table):
+    for second, (id, error) in enumerate([("a", "KeyError"), ("b", "OSError"), ("c", "KeyError")]):
+        table.add(id, state="dead", error=f"{error}: {id}", finished_at=(second + 1) * SECOND)
+
+    assert summaries.group_dead_jobs(table.store).items == [
+        summaries.ErrorGroup("q", "t", "KeyError", 2, 1, 3, "c", "KeyError: c"),
+        summaries.ErrorGroup("q", "t", "OSError", 1, 2, 2, "b", "OSError: b"),
+    ]
+    assert summaries.group_dead_jobs(table.store, max_scanned=2).partial
