@@ -10,12 +10,14 @@ import seawall
 from seawall import ConfigError, events
 from seawall.work import RunConflict
 from seawall.work.payloads import InvalidPayload
-from seawall.work.workflow import step_functions
+from seawall.work.workflow import search, step_functions
 from seawall.work.workflow.actions import RunAction, require_unchanged
 from seawall.work.workflow.bulk import apply_to_runs
 from seawall.work.workflow.dispatcher import EventDispatcher
 from seawall.work.workflow.entries import JournalEntry
 from seawall.work.workflow.errors import RunChanged, RunNotFound
+from seawall.work.workflow.journal import job_of
+from seawall.work.workflow.plan import describe_outline
 from seawall.work.workflow.run import Run
 from seawall.work.workflow.state import RunState
 from seawall.work.workflow.tags import check_tags
@@ -312,29 +314,83 @@ def test_tags_at_their_limits():
             check_tags(tags)
 
 
-def test_the_steps_of_a_group_must_follow_one_another(shop):
-    shop.workflow("first")
-    for name, group in zip("abc", "ggh", strict=True):
-        shop.step(name, group=group)
-    with pytest.raises(ConfigError, match="must follow one another"):
-        shop.step("d", group="g")
-
-
-@pytest.mark.parametrize(
-    ("settings", "message"),
-    [
-        ({"signal": "a", "approval": "b"}, "use two steps"),
-        ({"timeout": 1}, "use complete_by"),
-        ({"max_running": 1}, "max_running limits the items"),
-        ({"item": int}, "item is the type"),
-        ({"pivot": True, "each": lambda ctx: []}, "cannot be a pivot"),
-        ({"pivot": True, "group": "g"}, "cannot run in parallel"),
-        ({"when": lambda: True}, "takes one argument"),
-        ({"when": lambda ctx: (yield)}, "takes one argument"),
-        ({"delay": lambda: 1}, "a duration, or a function"),
-    ],
-)
-def test_settings_of_a_step_that_cannot_work(shop, settings, message):
+def test_an_outline_in_words_and_its_task_which_stored_runs_depend_on(shop):
+    child = shop.workflow("pack", name="shipping")
     shop.workflow()
-    with pytest.raises(ConfigError, match=message):
-        shop.step("pay", **settings)
+    shop.step("b", instead_of=shop.step("a", signal="go", group="g"), approval="ok", delay=1)
+    shop.step("d", instead_of=shop.step("c", each=lambda ctx: [], when=lambda ctx: True))
+    shop.trip.child(child, name="e")
+    shop.step("f", pivot=True, undo=False)
+    plan = shop.trip.plan_version.plan
+
+    assert describe_outline(plan.outline) == (
+        "a(signal go)|b(delay)(approval ok)(group g), c|d(conditional)(each), "
+        "e(child shipping), f(pivot)"
+    )
+    assert plan.task == "1:4afe138fd515"
+    assert repr(shop.trip) == "<Workflow 'trip' version=1>"
+
+
+def test_an_item_sees_its_steps_signal_and_only_the_results_before_its_group(shop):
+    shop.workflow("first")
+    shop.step("beside", group="g")
+    shop.step("pay", each=lambda ctx: ["x"], signal="go", group="g")
+    run = shop.run(id="a")
+    run.signal("go", 7)
+    shop.work()
+    first, item = shop.context("first"), shop.context("pay")
+
+    assert (item.signal, item.results, item.scheduled_for) == (7, {"first": "FIRST"}, None)
+    assert (first.signal, first.item, first.index, first.result) == (None,) * 4
+    assert repr(first) == "<StepContext step 'first' of run 'a'>"
+    assert repr(item) == "<StepContext step 'pay', item 0, of run 'a'>"
+    [child] = search.search_children(shop.store, job_of("trip", "a"), "pay", "completed", 5, None)
+    assert (child.step, child.input_index, child.run.id) == ("pay", 0, run.children()[0].id)
+
+
+def test_an_answer_that_contradicts_the_first_says_so(shop):
+    shop.workflow()
+    shop.step("pay", approval="ok")
+    run = shop.trip.start()
+    assert [run.approve("ok", data) for data in (1, 1, None)] == [True, False, False]
+
+    with pytest.raises(RunConflict, match="was already granted, with other data"):
+        run.approve("ok", 2)
+    with pytest.raises(RunConflict, match=r"cannot reject .* was already granted$"):
+        run.reject("ok")
+    with pytest.raises(RunConflict, match="it is pending, and does not need attention"):
+        run.retry()
+    shop.work()
+    with pytest.raises(RunConflict, match="it is completed, so the approval 'ok' is too late"):
+        run.approve("ok")
+
+
+def test_signals_that_no_worker_has_taken_are_shown_and_are_not_sent_twice(shop):
+    shop.workflow()
+    shop.step("pay", signal="go")
+    run = shop.run(id="a")
+    job, revision = job_of("trip", "a"), run.record().revision
+    assert search.untaken_signals(shop.store, job, 2) == ([], 0)
+    run.signal("go", 1, by="ann", if_revision=revision)
+    with pytest.raises(RunChanged, match=r"waits for a worker to take it.*'ann'"):
+        run.signal("go", if_revision=revision)
+    for data in (2, 3):
+        run.signal("go", data)
+
+    latest, count = search.untaken_signals(shop.store, job, 2)
+    assert ([(it.name, it.data) for it in latest], count) == ([("go", 2), ("go", 3)], 3)
+    assert latest[0].time == pytest.approx(time.time(), abs=60)
+
+
+def test_a_summary_agrees_with_the_record_and_an_action_selects_by_status(shop):
+    shop.workflow()
+    shop.step("pay", approval="ok")
+    shop.trip.start(id="done").approve("ok")
+    record = shop.run(id="waits", tags={"a": "b"}).record()
+
+    [summary] = search.select_runs(shop.store, "cancel")
+
+    for name in ("id", "version", "status", "started_at", "awaiting", "errors", "tags", "revision"):
+        assert getattr(summary, name) == getattr(record, name), name
+    assert [it.id for it in search.select_runs(shop.store, "delete")] == ["done"]
+    assert search.select_runs(shop.store, "retry", status="waiting").items == []

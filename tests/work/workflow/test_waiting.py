@@ -264,6 +264,8 @@ def nothing(ctx):
         (lambda t: t.step(delay="soon")(nothing), "delay is 'soon'"),
         (lambda t: t.step(each=[1, 2])(nothing), "each is"),
         (lambda t: t.step(max_running=2)(nothing), "there is none"),
+        (lambda t: t.step(item=int)(nothing), "item is the type"),
+        (lambda t: t.step(delay=lambda: 1)(nothing), "a duration, or a function"),
         (lambda t: t.step(each=nothing, pivot=True)(nothing), "cannot be a pivot"),
         (
             lambda t: t.step(each=nothing)(nothing).alternative(name="b", signal="a")(nothing),
