@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -280,11 +281,22 @@ def test_the_descendants_of_a_scheduled_run_see_its_tick(isolated, real):
     grandchild.step(name="note")(lambda ctx: seen.append(ctx.scheduled_for))
     child.child(grandchild)
     parent.child(child)
-    [tick] = parent.schedule(every="1d").upcoming()
+    [tick] = parent.schedule(cron="@daily", tz="Asia/Tokyo").upcoming()
 
     isolated.advance("1d", parent, child, grandchild)
 
-    assert seen == [tick]
+    assert [each.isoformat() for each in seen] == [tick.isoformat()]
+
+
+def test_a_job_sees_its_tick_in_the_zone_of_its_own_schedule(isolated, real):
+    queue, seen = seawall.Queue("q", real), []
+    bill = queue.task(name="bill")(lambda: seen.append(seawall.current_job().scheduled_for))
+    for name, tz in {"a": "Asia/Tokyo", "b": ZoneInfo("Europe/Berlin"), "c": None}.items():
+        bill.schedule(cron="@monthly", tz=tz, name=name)
+
+    isolated.advance("7d", queue)
+
+    assert [f"{each:%m-%d %H%z}" for each in seen] == [f"04-01 00+0{n}00" for n in (9, 2, 0)]
 
 
 CONFTEST = """

@@ -13,7 +13,7 @@ from seawall.core.clock import SYSTEM_CLOCK
 from seawall.core.errors import SeawallError
 from seawall.work.jobs.claims import Claim
 from seawall.work.payloads import InvalidPayload, decode, encode
-from seawall.work.schedules.timing import to_datetime
+from seawall.work.schedules.timing import ZONE_KEY, local_tick
 
 MAX_PROGRESS_BYTES = 4096
 
@@ -51,9 +51,9 @@ class JobContext:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick of the schedule that made this job, in UTC. `None` for any other job."""
+        """The tick of the schedule that made this job, in its zone. `None` for any other job."""
         tick = self._claim.scheduled_for
-        return None if tick is None else to_datetime(tick)
+        return None if tick is None else local_tick(tick, self.metadata.get(ZONE_KEY))
 
     @property
     def attempt(self) -> int:
@@ -67,7 +67,7 @@ class JobContext:
 
     @property
     def metadata(self) -> Mapping[str, str]:
-        """What tracing attached to the job when it was enqueued."""
+        """What tracing or a schedule attached to the job when it was enqueued."""
         metadata: dict[str, str] = decode(self._claim.metadata or "{}")
         return metadata
 

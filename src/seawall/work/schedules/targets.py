@@ -4,6 +4,7 @@
 worker calls to store the jobs of the ticks that are due.
 """
 
+import json
 import os
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
@@ -16,7 +17,7 @@ from seawall.work.jobs.schema import WORKFLOW_PREFIX
 from seawall.work.queues.base import BaseQueue
 from seawall.work.queues.events import JobEnqueued
 from seawall.work.schedules.schedule import Insert, Schedule, Tick
-from seawall.work.schedules.timing import to_datetime
+from seawall.work.schedules.timing import ZONE_KEY, to_datetime
 from seawall.work.storage import inserts, schedules
 from seawall.work.workflow import journal
 from seawall.work.workflow.base import BaseWorkflow
@@ -39,6 +40,8 @@ class TaskSchedule(Schedule):
         self._queue, self._job = queue, job._replace(id="", metadata=None)
         content = {name: value for name, value in self._job._asdict().items() if value}
         self._declare(queue.schedules, queue.title, content)
+        if self.settings.tz is not None:
+            self._job = self._job._replace(metadata=json.dumps({ZONE_KEY: self.settings.tz}))
 
     @property
     def batch_size(self) -> int:
@@ -93,6 +96,8 @@ class WorkflowSchedule(Schedule):
             if isinstance(schedule, WorkflowSchedule):
                 workflow, (_, run_id) = schedule._workflow, journal.run_of(job)
                 data = workflow.start_data(schedule._input) | {"scheduled_for": time}
+                if schedule.settings.tz is not None:
+                    data["tz"] = schedule.settings.tz
                 starts[job] = workflow.plan_version.start_operation(run_id, schedule.title, data)
 
         def insert(execute: Execute, accepted: Sequence[Tick]) -> None:

@@ -18,6 +18,8 @@ from seawall.core.wording import did_you_mean
 
 #: Stands for a tick that never comes. It is the largest number that a store holds.
 NEVER = 2**63 - 1
+#: The key of the schedule's `tz` in a job's metadata.
+ZONE_KEY = "seawall.tz"
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _ALIASES = {
@@ -34,6 +36,11 @@ _ALIASES = {
 def to_datetime(time: int, zone: tzinfo = UTC) -> datetime:
     """Return `time` as an aware datetime."""
     return (_EPOCH + timedelta(microseconds=time // 1000)).astimezone(zone)
+
+
+def local_tick(time: int, tz: str | None) -> datetime:
+    """Return a tick in the zone `tz` of its schedule, where its date is the one that was meant."""
+    return to_datetime(time, UTC if tz is None else _zone(tz))
 
 
 def from_datetime(moment: datetime) -> int:

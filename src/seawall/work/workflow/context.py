@@ -11,7 +11,7 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
-from seawall.work.schedules.timing import to_datetime
+from seawall.work.schedules.timing import local_tick
 from seawall.work.workflow.entries import STEP, UNDO
 from seawall.work.workflow.plan import Action, Plan
 from seawall.work.workflow.state import RunState
@@ -153,9 +153,10 @@ class StepContext:
 
     @property
     def scheduled_for(self) -> datetime | None:
-        """The tick of the schedule that started this run or its parent, in UTC. Else `None`."""
-        tick = (self._start if self._scope is None else self._scope.start).get("scheduled_for")
-        return None if tick is None else to_datetime(tick)
+        """The tick of the schedule that started this run or its parent, in its zone, or `None`."""
+        start = self._start if self._scope is None else self._scope.start
+        tick = start.get("scheduled_for")
+        return None if tick is None else local_tick(tick, start.get("tz"))
 
     @property
     def key(self) -> str:

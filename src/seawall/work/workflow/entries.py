@@ -102,6 +102,7 @@ class EntryData(TypedDict, total=False):
     partition: str
     tags: dict[str, str]
     scheduled_for: int
+    tz: str
     metadata: dict[str, str]
     parent: ParentLink
     # The rest of a run's own entries. Each of `stuck` is a subject, a name and a step.

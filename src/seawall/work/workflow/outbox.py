@@ -83,6 +83,8 @@ def _new_child(
         return NewChild(workflow, new_id, plan.task, start)
     if "scheduled_for" in state.start:
         start["scheduled_for"] = state.start["scheduled_for"]
+    if "tz" in state.start:
+        start["tz"] = state.start["tz"]
     start["grace"] = nanos(child.settings.lease)
     if child.settings.deadline is not None:
         start["deadline"] = nanos(child.settings.deadline)
