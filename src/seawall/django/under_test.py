@@ -12,6 +12,7 @@ in every supported version.
 
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -65,6 +66,9 @@ def on_connection_created(connection: Any, **_: Any) -> None:
         if known is None or known.connection is not connection:
             _test_connections[connection.alias] = SharedConnection(connection)
         _install_hooks()
+    elif is_active():
+        # With `CONN_MAX_AGE`, an idle thread's connection would prevent the drop of the database.
+        connection.close_at = time.monotonic()
 
 
 def store_for(alias: str, namespace: str) -> Store | None:
