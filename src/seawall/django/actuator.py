@@ -8,11 +8,15 @@ import inspect
 from collections.abc import AsyncIterator, Iterable, Mapping
 from threading import Lock
 from typing import Any
+from urllib.parse import urlencode
 
 from asgiref.sync import sync_to_async
+from django.conf import global_settings, settings
 from django.core.handlers.asgi import ASGIRequest
 from django.db import connections
-from django.http import HttpResponse, StreamingHttpResponse
+from django.http import HttpResponse, HttpResponseRedirect, StreamingHttpResponse
+from django.shortcuts import resolve_url
+from django.urls import NoReverseMatch, is_valid_path, reverse
 
 from seawall.core.errors import ConfigError
 from seawall.django import conf, database
@@ -61,12 +65,33 @@ def view(request: Any, path: str = "") -> Any:
         start.update(status=int(status[:3]), headers=dict(headers))
 
     body = project_actuator().wsgi(environ, start_response)
+    if start["status"] == 401 and path == "dashboard" and (sign_in := _sign_in(request)):
+        return sign_in
     if isinstance(body, list):
         return HttpResponse(b"".join(body), **start)
     # Under ASGI, Django would read a synchronous stream to its end before it sent any of it.
     return StreamingHttpResponse(
         _AsyncStream(body) if isinstance(request, ASGIRequest) else body, **start
     )
+
+
+def _sign_in(request: Any) -> Any:
+    """Return a redirect to Django's login page, if signing in is the only way to be let in."""
+    given = conf.option("ACTUATOR")
+    options = given if isinstance(given, Mapping) else {}
+    if not options.get("authorize") or options.get("token") or options.get("read_token"):
+        return None
+    if not hasattr(request, "user") or request.user.is_authenticated:
+        return None
+    login = settings.LOGIN_URL
+    if login == global_settings.LOGIN_URL and not is_valid_path(login):
+        try:
+            login = reverse("admin:login")
+        except NoReverseMatch:
+            return None
+    url = resolve_url(login)
+    query = urlencode({"next": request.get_full_path()}, safe="/")
+    return HttpResponseRedirect(f"{url}{'&' if '?' in url else '?'}{query}")
 
 
 def mark_view() -> Any:

@@ -41,7 +41,11 @@ AuthorizeResult: TypeAlias = str | bool | None
 Authorize: TypeAlias = Callable[[AccessRequest], AuthorizeResult | Awaitable[AuthorizeResult]]
 
 CHALLENGE = {"www-authenticate": 'Bearer realm="seawall"'}
-UNAUTHORIZED = (401, "send the actuator's token in the header 'Authorization: Bearer'", CHALLENGE)
+UNAUTHORIZED = (
+    401,
+    "sign in, or send the actuator's token in the header 'Authorization: Bearer'",
+    CHALLENGE,
+)
 
 
 class Access:
