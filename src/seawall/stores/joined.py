@@ -7,7 +7,7 @@ has written, such as a run that it has just started.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from seawall.core.waits import Steps, block, ready
 from seawall.stores.adapters import Adapter
@@ -34,6 +34,11 @@ def call_joined(store: SqlStore, function: Callable[[SqlStore], T]) -> Steps[T]:
     else:
         result = yield OnConnection(store, conn, lambda on: ready(function(_Joined(store, on))))
     return result
+
+
+def run_joined(store: SqlStore, action: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `action(store, *args, **kwargs)` as `call_joined` does, and wait for it."""
+    return block(call_joined(store, lambda joined: action(joined, *args, **kwargs)))
 
 
 class _Joined(LazyStore):

@@ -9,6 +9,7 @@ from typing import Unpack
 from seawall.core.audit import ActionKeywords, Author
 from seawall.core.errors import ConfigError
 from seawall.stores.base import Store
+from seawall.stores.joined import run_joined
 from seawall.stores.sql import require_durable
 from seawall.work.conversion import Converter
 from seawall.work.ids import NAME
@@ -66,22 +67,25 @@ class BaseQueue(Configurable[QueueSettings]):
     def retry_dead(self, id: str | None = None, **who: Unpack[ActionKeywords]) -> int:
         """Run the dead job `id`, or every dead job, again with new attempts. Returns how many."""
         if id is not None:
-            return int(actions.apply_to_job(self.store, "retry", self.name, id, **who) is not None)
+            state = run_joined(self.store, actions.apply_to_job, "retry", self.name, id, **who)
+            return int(state is not None)
         if who.get("if_revision") is not None:
             raise ConfigError("if_revision needs the id of a job")
-        return actions.retry_dead(self.store, self.name, by=who.get("by"), reason=who.get("reason"))
+        return run_joined(
+            self.store, actions.retry_dead, self.name, by=who.get("by"), reason=who.get("reason")
+        )
 
     def pause(self, **who: Unpack[ActionKeywords]) -> bool:
         """Make every worker stop starting jobs. Returns false if the queue was already paused.
 
         Running jobs finish, and `enqueue` still works.
         """
-        return actions.set_paused(self.store, self.name, True, **who)
+        return run_joined(self.store, actions.set_paused, self.name, True, **who)
 
     def resume(self, **who: Unpack[ActionKeywords]) -> bool:
         """Let workers start jobs again after `pause`. Returns false if it was not paused."""
-        return actions.set_paused(self.store, self.name, False, **who)
+        return run_joined(self.store, actions.set_paused, self.name, False, **who)
 
     def purge(self, state: JobState | str, **who: Unpack[Author]) -> int:
         """Delete the jobs in `state`, which must not be `running`. Returns how many."""
-        return actions.purge(self.store, self.name, state, **who)
+        return run_joined(self.store, actions.purge, self.name, state, **who)

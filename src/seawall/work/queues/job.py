@@ -88,28 +88,33 @@ class Job(Generic[R_co]):
 
         A running job is asked to stop and is not retried, but it may still succeed.
         """
-        task = self._record(self.queue.store).task
-        state = actions.apply_to_job(self.queue.store, "cancel", self.queue.name, self.id, **who)
-        cancelled = state is JobState.CANCELLED
-        if cancelled:
-            self.queue.emit(JobCancelled, self.id, task)
-        return cancelled
+        return block(call_joined(self.queue.store, partial(self._cancel, who)))
 
     async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
-        return await wait(self.queue.store.steps(partial(self.cancel, **who)))
+        return await wait(call_joined(self.queue.store, partial(self._cancel, who)))
 
     def delete(self, **who: Unpack[ActionKeywords]) -> bool:
         """Delete the job with its arguments, result and error. Returns false if there is none.
 
         A job that was waiting does not run, and its key is free. Raises `JobRunning` if it runs.
         """
-        store, queue = self.queue.store, self.queue.name
-        return actions.apply_to_job(store, "delete", queue, self.id, **who) is not None
+        return block(call_joined(self.queue.store, partial(self._delete, who)))
 
     async def delete_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `delete`, for a coroutine."""
-        return await wait(self.queue.store.steps(partial(self.delete, **who)))
+        return await wait(call_joined(self.queue.store, partial(self._delete, who)))
+
+    def _cancel(self, who: ActionKeywords, store: SqlStore) -> bool:
+        task = self._record(store).task
+        state = actions.apply_to_job(store, "cancel", self.queue.name, self.id, **who)
+        cancelled = state is JobState.CANCELLED
+        if cancelled:
+            self.queue.emit(JobCancelled, self.id, task)
+        return cancelled
+
+    def _delete(self, who: ActionKeywords, store: SqlStore) -> bool:
+        return actions.apply_to_job(store, "delete", self.queue.name, self.id, **who) is not None
 
     def _record(self, store: SqlStore) -> JobRecord:
         record = records.find_job(store, self.id)

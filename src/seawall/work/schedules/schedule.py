@@ -18,6 +18,7 @@ from seawall.core.durations import nanos
 from seawall.core.errors import ConfigError
 from seawall.core.settings import Integer
 from seawall.stores.dialect import Execute
+from seawall.stores.joined import run_joined
 from seawall.stores.sql import SqlStore
 from seawall.work.schedules import records
 from seawall.work.schedules.actions import apply_to_schedule
@@ -96,15 +97,15 @@ class Schedule(ABC):
 
     def pause(self, **who: Unpack[ActionKeywords]) -> bool:
         """Make no job until `resume`. The ticks in between do not count as missed."""
-        return apply_to_schedule(self.store, "pause", self.queue, self.name, self.new_row, **who)
+        return self._apply("pause", who)
 
     def resume(self, **who: Unpack[ActionKeywords]) -> bool:
         """Continue after `pause`, with the next tick from now."""
-        return apply_to_schedule(self.store, "resume", self.queue, self.name, self.new_row, **who)
+        return self._apply("resume", who)
 
     def fire(self, **who: Unpack[ActionKeywords]) -> bool:
         """Ask for one extra job or run, which a worker makes within seconds, even if paused."""
-        return apply_to_schedule(self.store, "fire", self.queue, self.name, self.new_row, **who)
+        return self._apply("fire", who)
 
     def new_row(self, now: int) -> ScheduleRow:
         """For workers: return the row of this schedule, if it is first stored at `now`."""
@@ -138,6 +139,10 @@ class Schedule(ABC):
 
     def committed(self, tick: Tick) -> None:  # noqa: B027
         """For workers: the job of `tick` has been stored."""
+
+    def _apply(self, action: str, who: ActionKeywords) -> bool:
+        target = self.queue, self.name, self.new_row
+        return run_joined(self.store, apply_to_schedule, action, *target, **who)
 
     def _declare(self, declared: dict[str, "Schedule"], owner: str, content: object) -> None:
         """Add the schedule to `declared`, and compute `digest`, the hash of its definition.

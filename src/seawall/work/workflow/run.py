@@ -100,7 +100,7 @@ class Run:
         self, step: str | None = None, status: RunStatus | str | None = None
     ) -> list["Run"]:
         """Like `children`, for a coroutine."""
-        return await self._on_thread(self.children, step, status)
+        return await wait(self.store.steps(partial(self.children, step, status)))
 
     def wait(self, timeout: DurationLike | None = None) -> RunStatus:
         """Wait, through store outages, for `completed`, `compensated` or `needs_attention`.
@@ -129,30 +129,11 @@ class Run:
 
         Its id can then be used again. Any other run raises `RunConflict`.
         """
-        store, (entry, revision) = self.store, self._entry("delete", {}, **who)
-        if not is_used(store, RUNS, TIMEOUT):
-            raise journal.not_found(self._job)
-        if run_deletion.delete(store, self._job, revision, entry):
-            return
-        if revision is not None:
-            state = RunState.of(journal.require(store, self._job).entries)
-            if revision != revision_of(state):
-                raise moved_on(state)
-        if (found := run_deletion.status_and_parent(store, self._job)) is None:
-            raise journal.not_found(self._job)
-        status, parent = found
-        if parent:
-            why = "it is a child of run {1!r} of workflow {0!r}, and is deleted with that run"
-            why = why.format(*journal.run_of(parent))
-        elif status in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
-            why = "a worker still has to handle a late signal or a late result; try again later"
-        else:
-            why = f"it is {status}. Only a completed or compensated run can be deleted"
-        raise RunConflict(f"cannot delete {self._title}: {why}")
+        block(self._joined(lambda run: run._delete(who)))
 
     async def delete_async(self, **who: Unpack[ActionKeywords]) -> None:
         """Like `delete`, for a coroutine."""
-        await self._on_thread(self.delete, **who)
+        await wait(self._joined(lambda run: run._delete(who)))
 
     def signal(
         self,
@@ -191,23 +172,22 @@ class Run:
 
     def cancel(self, **who: Unpack[ActionKeywords]) -> bool:
         """Stop and undo an unfinished run. A running step gets the workflow's `lease` to end."""
-        return self._command("cancel", who, partial(commands.cancel, even_if_completed=False))
+        return block(self._undo("cancel", who))
 
     def compensate(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, but also for a run that has completed."""
-        return self._command("compensate", who, partial(commands.cancel, even_if_completed=True))
+        return block(self._undo("compensate", who))
 
     def retry(self, **who: Unpack[ActionKeywords]) -> bool:
         """For a run that needs attention: give whatever is stuck a new set of attempts."""
-        return self._command("retry", who, commands.retry)
+        return block(self._retry(who))
 
     def resolve(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """For a run that needs attention: record that the stuck work was done by hand, and go on.
 
         `result` becomes the result of a stuck step.
         """
-        stored = json.loads(encode(result, "result"))
-        return self._command("resolve", who, partial(commands.resolve, result=stored))
+        return block(self._resolve(result, who))
 
     async def approve_async(
         self, approval: str, data: Any = None, **who: Unpack[ActionKeywords]
@@ -223,25 +203,25 @@ class Run:
 
     async def cancel_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `cancel`, for a coroutine."""
-        return await self._on_thread(self.cancel, **who)
+        return await wait(self._undo("cancel", who))
 
     async def compensate_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `compensate`, for a coroutine."""
-        return await self._on_thread(self.compensate, **who)
+        return await wait(self._undo("compensate", who))
 
     async def retry_async(self, **who: Unpack[ActionKeywords]) -> bool:
         """Like `retry`, for a coroutine."""
-        return await self._on_thread(self.retry, **who)
+        return await wait(self._retry(who))
 
     async def resolve_async(self, *, result: Any = None, **who: Unpack[ActionKeywords]) -> bool:
         """Like `resolve`, for a coroutine."""
-        return await self._on_thread(self.resolve, result=result, **who)
-
-    async def _on_thread(self, action: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        return await wait(self.store.steps(partial(action, *args, **kwargs)))
+        return await wait(self._resolve(result, who))
 
     def _joined(self, action: Callable[["Run"], T]) -> Steps[T]:
-        """Call `action` with a handle that is in the caller's transaction, if there is one."""
+        """Call `action` with a handle that is in the caller's transaction, if there is one.
+
+        A write locks the run until the caller commits, so no pivot starts after a `cancel`.
+        """
         return call_joined(
             self.store, lambda store: action(Run(store, self.workflow, self.id, self._definition))
         )
@@ -272,11 +252,42 @@ class Run:
     def _converter(self, signal: str) -> Converter:
         return UNTYPED if self._definition is None else self._definition.signal_converter(signal)
 
+    def _delete(self, who: ActionKeywords) -> None:
+        store, (entry, revision) = self.store, self._entry("delete", {}, **who)
+        if not is_used(store, RUNS, TIMEOUT):
+            raise journal.not_found(self._job)
+        if run_deletion.delete(store, self._job, revision, entry):
+            return
+        if revision is not None:
+            state = RunState.of(journal.require(store, self._job).entries)
+            if revision != revision_of(state):
+                raise moved_on(state)
+        if (found := run_deletion.status_and_parent(store, self._job)) is None:
+            raise journal.not_found(self._job)
+        status, parent = found
+        if parent:
+            why = "it is a child of run {1!r} of workflow {0!r}, and is deleted with that run"
+            why = why.format(*journal.run_of(parent))
+        elif status in (RunStatus.COMPLETED, RunStatus.COMPENSATED):
+            why = "a worker still has to handle a late signal or a late result; try again later"
+        else:
+            why = f"it is {status}. Only a completed or compensated run can be deleted"
+        raise RunConflict(f"cannot delete {self._title}: {why}")
+
+    def _undo(self, verb: str, who: ActionKeywords) -> Steps[bool]:
+        decide = partial(commands.cancel, even_if_completed=verb == "compensate")
+        return self._joined(lambda run: run._command(verb, who, decide))
+
+    def _retry(self, who: ActionKeywords) -> Steps[bool]:
+        return self._joined(lambda run: run._command("retry", who, commands.retry))
+
+    def _resolve(self, result: Any, who: ActionKeywords) -> Steps[bool]:
+        decide = partial(commands.resolve, result=json.loads(encode(result, "result")))
+        return self._joined(lambda run: run._command("resolve", who, decide))
+
     def _answer(
         self, verb: str, approval: str, event: EntryEvent, data: Any, who: ActionKeywords
     ) -> Steps[bool]:
-        # An answer locks the run until the caller commits. That is harmless while the run waits.
-        # `cancel` does not join: its run is usually at work, and the lock would block that worker.
         return self._joined(lambda run: run._write_answer(verb, approval, event, data, who))
 
     def _write_answer(

@@ -2,6 +2,7 @@
 
 import json
 from io import StringIO
+from types import SimpleNamespace
 
 import pytest
 from asgiref.sync import async_to_sync
@@ -138,6 +139,33 @@ def test_answers_and_reads_join_atomic(database):
     assert [each.action for each in seawall.audit_trail(refund.store)] == ["approve"] * 2
 
 
+def test_actions_join_atomic(database):
+    run, job = refund.start(), pay.enqueue("a")
+    for keep in (False, True):
+        assert (run.status, job.state, orders.stats().paused) == ("pending", "ready", False)
+        with transaction.atomic():
+            Order.objects.create(name="holds SQLite's write lock")
+            assert run.cancel() and not async_to_sync(run.cancel_async)()
+            assert job.cancel() and orders.pause()
+            assert async_to_sync(pay.enqueue("b").delete_async)()
+            transaction.set_rollback(not keep)
+    assert (job.state, orders.stats().paused, waiting()) == ("cancelled", True, [])
+    seawall.Worker(refund).run_until_idle(timeout=30)
+    assert run.status == "compensated"
+    with transaction.atomic():
+        run.delete()
+        assert orders.purge("cancelled") == 1
+        transaction.set_rollback(True)
+    assert (run.status, job.state) == ("compensated", "cancelled")
+
+
+def test_a_check_leaves_no_connection_that_prevents_the_drop(db, monkeypatch):
+    monkeypatch.setitem(connection.settings_dict, "CONN_MAX_AGE", 600)
+    health = seawall.Health()
+    health.add("database", seawall.checks.sql(connection), timeout=30)
+    assert health.run().status == "UP"  # `assert_untouched` finds a database that was left.
+
+
 def test_a_job_in_its_own_process_uses_the_test_database(db):
     job = name_the_database.enqueue()
     work()
@@ -211,6 +239,25 @@ def test_authorize_sees_djangos_request(db, client, monkeypatch):
     assert client.get("/ops/queues").status_code == 401
     client.cookies["user"] = "ada"
     assert client.get("/ops/queues").status_code == 200
+
+
+def test_the_dashboard_sends_a_visitor_to_the_login_page(db, rf, settings, monkeypatch):
+    options = {"authorize": lambda request: None}
+    monkeypatch.setattr(actuator, "_built", [actuator._build(options)])
+    settings.SEAWALL = {"ACTUATOR": options}
+
+    def visit(path="dashboard", signed_in=False):
+        request = rf.get(f"/ops/{path}", headers={"accept": "text/html"})
+        request.user = SimpleNamespace(is_authenticated=signed_in)
+        response = actuator.view(request, path)
+        return response.get("Location", response.status_code)
+
+    assert visit() == 401  # The project has no login page.
+    settings.LOGIN_URL = "/login"
+    assert visit() == "/login?next=/ops/dashboard"
+    assert visit("queues") == visit(signed_in=True) == 401
+    options["token"] = "secret"
+    assert visit() == 401  # The page asks for the token.
 
 
 def test_a_newcomers_mistakes_say_what_to_do(db):
