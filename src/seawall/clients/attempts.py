@@ -1,4 +1,4 @@
-"""What the attempts of HTTP clients and of SDK clients have in common."""
+"""Helpers for one attempt at a request, shared by `exchange.py` (HTTP) and `sdk/call.py`."""
 
 import inspect
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _TIMER_SLACK = 2 * MILLISECOND
 
 
 class ClientCall(NamedTuple):
-    """A step that calls the client, and awaits the result if the client is async."""
+    """A call of the client, to yield from `Steps` (`waits.py`). An async result is awaited."""
 
     call: Callable[[], Any]
 
@@ -28,7 +28,7 @@ class ClientCall(NamedTuple):
 
 
 class UsageError(BaseException):
-    """Carries an error of the caller's own, such as a malformed request, past the policies.
+    """Carries the caller's own mistake, such as a malformed request, past the policies.
 
     It is not an `Exception`, so policies neither retry it nor record it. Otherwise a few
     requests with a bad header could open the breaker for everyone.

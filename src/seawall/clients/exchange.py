@@ -66,7 +66,7 @@ class Exchange(Repeatable):
             return False
         if request.method in _SAFE or request.headers.get("Idempotency-Key", "").strip():
             return True
-        # If a second copy succeeded first, the slow one could overwrite the caller's next write.
+        # An unanswered attempt may take effect late, and overwrite the caller's next write.
         return request.method in _IDEMPOTENT and (
             not self._unanswered or _has_precondition(request.headers)
         )

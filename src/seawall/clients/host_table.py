@@ -85,7 +85,7 @@ class HostTable:
         self._drop_idle()
         if len(self._hosts) >= MAX_HOSTS:
             raise Rejected(f"the policies of {MAX_HOSTS:,} other hosts are in use", policy=name)
-        with unlisted.hidden():  # `_register` decides which of them metrics show.
+        with unlisted.hidden():  # `_register` decides which new policies appear in metrics.
             host = self._hosts[name] = _HostEntry(self._choose(name))
         for layer in host.layers:
             self._users[_identity(layer)] += 1

@@ -62,7 +62,7 @@ def protect(
       a function of the host.
 
     - `tokens` is a rate limiter, or its name, that counts the tokens of an LLM client. In a list of
-      them, the first stands for the provider's limit, and the others are budgets of your own.
+      them, the first must match the provider's limit, and the others are budgets of your own.
 
     - With `pause_limiters_up_to`, a `Retry-After` on a 429 or 503 pauses the request's rate
       limiters for at most that long.

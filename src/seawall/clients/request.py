@@ -47,7 +47,7 @@ class OutgoingRequest(ABC):
 
     @abstractmethod
     def adopt(self, answer: Any) -> bool:
-        """Link a result, perhaps a fallback's, to this request. False if it is no response."""
+        """Make `answer` the response to this request. False if it is not a response object."""
 
 
 def unguarded(client: Any, method: str) -> Callable[..., Any]:

@@ -42,7 +42,7 @@ class Router:
             raise ConfigError("hosts must map hosts to policies, or be a function of the host")
 
     def route(self, scheme: str, host: str, port: int | None) -> tuple[str, Guard]:
-        """The host, with its port unless that is the default, and its guard.
+        """Return the host's name and its guard. The name has the port, unless that is the default.
 
         Call `release` with that host when the request has ended.
         """
@@ -59,7 +59,7 @@ class Router:
             self._table.release(host)
 
     def _look_up(self, host: str, port: int | None) -> Guard:
-        """The most specific entry: the host before a wildcard, and with a port before without."""
+        """Return the best match. An exact host wins over a wildcard, then an entry with a port."""
         pattern = rest = host
         while self._listed and rest:
             for candidate in (f"{pattern}:{port}", pattern):

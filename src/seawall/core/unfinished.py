@@ -122,12 +122,15 @@ class UnfinishedResult(BaseException):
 
 
 def inspect_result(result: Any, *, awaited: bool = False) -> None:
-    """Raise `UnfinishedResult` if the work behind a function's result has not ended."""
+    """Raise `UnfinishedResult` if the work behind a function's result has not ended.
+
+    Inside a workflow step, it also reports that the call has succeeded; see `effects.py`.
+    """
     kind = kind_of(result)
     if not WATCHES and kind_of_type(type(result)) is None:
         skip_type(type(result))
     if awaited and kind is ResultKind.AWAITABLE and not isinstance(result, Coroutine):
-        kind = None  # The rows of some async ORMs can be awaited again.
+        kind = None  # Some async ORMs return rows that are awaitable, but already loaded.
     if WATCHES and (kind is None or kind in _ALREADY_STARTED):
         note_success(result)
     if kind is not None:

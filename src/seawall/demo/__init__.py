@@ -1,1 +1,1 @@
-"""The services and scenes behind `seawall demo`."""
+"""The code of `seawall demo`: its scenes (one demonstration each), and the services they call."""

@@ -34,4 +34,4 @@ if __name__ == "__main__":
     log.addHandler(logging.NullHandler())  # The scene reports the failures itself.
     workflow = declare(connect(sys.argv[1]), int(sys.argv[2]))
     with Worker(workflow, concurrency=MAX_RUNNING, grace=0):
-        sys.stdin.read()  # Ends when the demo does, however it does.
+        sys.stdin.read()  # Returns when the demo's process ends, even if it is killed.

@@ -25,6 +25,7 @@ class SharedConnection:
 
     def __init__(self, connection: Any) -> None:
         self.connection = connection
+        # How often Django has emptied the test database. `under_test.py` counts that.
         self.flushes = 0
         # Held for each of Django's statements, and for each of the store's transactions.
         self._lock = threading.RLock()
@@ -59,7 +60,7 @@ class SharedConnection:
 
     @contextmanager
     def lent(self) -> Iterator[None]:
-        """Make it the connection of this thread."""
+        """Lend the test's connection to the job on this thread, until the block ends."""
         connection, alias = self.connection, self.connection.alias
         own, before = connections[alias], self._borrower
         connection.inc_thread_sharing()

@@ -52,7 +52,7 @@ class _AiohttpMiddleware:
 class _AiohttpRequest(OutgoingRequest):
     __slots__ = ("_send", "_used", "request")
 
-    # aiohttp always returns at the headers, and a body that was read here could not be streamed.
+    # aiohttp returns once the headers arrive. If we read the body, the caller could not stream it.
     streams = True
 
     def __init__(self, send: Any, request: Any) -> None:
@@ -83,7 +83,7 @@ class _AiohttpRequest(OutgoingRequest):
         protocol = response.connection and response.connection.protocol
         if seconds is not None and protocol is not None and response.status != 101:
             protocol.read_timeout = shorter(protocol.read_timeout, seconds)
-            # With a full buffer, aiohttp starts the timeout when the caller has made room.
+            # If the buffer is full, aiohttp itself starts the timeout, once the caller reads.
             if protocol.transport is not None and protocol.transport.is_reading():
                 protocol.start_timeout()
         return response

@@ -13,7 +13,7 @@ from seawall.clients.router import Router
 
 
 def install(session: Any, router: Router, library: Any) -> None:
-    # Wrapping on look-up also covers the adapters that are mounted later.
+    # Wrapping `get_adapter` also covers the transport adapters that are mounted later.
     get_adapter = unguarded(session, "get_adapter")
     session.get_adapter = lambda url: _GuardedAdapter(get_adapter(url), router)
 

@@ -25,7 +25,8 @@ class SdkCall(Repeatable):
     #: The base class of the errors with which the SDK reports a failure of the service.
     service_error: type[Exception]
     seawall_shape = Shape.PLAIN
-    may_hold_connection = False  # The search does not look inside an SDK's objects.
+    # `standard` does not look for a database connection inside an SDK's objects.
+    may_hold_connection = False
 
     # The defaults are on the class, because most calls never change them.
     #: Set when nothing more may be sent, whatever the policies want.
@@ -38,7 +39,7 @@ class SdkCall(Repeatable):
     is_stream_closed = False
     #: Whether the caller has read to its end, or to its error.
     has_stream_ended = False
-    # Whether the server may still work on an attempt that has ended here.
+    # Whether the server may still work on an attempt that the client has stopped waiting for.
     _is_unanswered = False
     _providers_limit: TokenLimit | None = None
     _positions: Sequence[tuple[Any, int | None]] = ()
@@ -65,7 +66,7 @@ class SdkCall(Repeatable):
         return None
 
     def repeats_unanswered(self) -> bool:
-        """Whether it may be sent again while the server may still work on an earlier attempt."""
+        """Whether the request may be repeated while the server may still work on an attempt."""
         return True
 
     def is_hedgeable(self) -> bool:
@@ -117,7 +118,8 @@ class SdkCall(Repeatable):
         if (retries := self.sdk_would_retry(error)) is True:
             classify.mark_transient(error)
         is_known = classify.is_transient(error) or classify.is_definite(error)
-        # By default a retry repeats errors that are neither, which an SDK does not.
+        # A retry repeats an unknown error by default, but an SDK does not. So it is repeated only
+        # if each retry has its own list of errors, or a predicate.
         if retries is False or not (is_known or all(map(_names_its_errors, self.retries()))):
             self.is_final = True
         if classify.may_still_be_running(error):
@@ -212,7 +214,7 @@ class AsyncSdkCall(SdkCall):
 
 
 def is_file(value: object) -> bool:
-    """Whether sending `value` uses it up."""
+    """Whether `value` is a file or an iterator, which sending consumes."""
     return hasattr(value, "read") or hasattr(value, "__next__") or hasattr(value, "__aiter__")
 
 

@@ -84,7 +84,7 @@ class _AwsCall(SdkCall):
     def __init__(
         self, protection: Protection, send: Callable[..., Any], model: Any, params: dict[str, Any]
     ) -> None:
-        # botocore would make up a new idempotency token for each attempt.
+        # botocore would generate a new idempotency token for each attempt.
         for name in model.idempotent_members:
             params = {name: str(uuid.uuid4()), **params}
         request = SdkRequest(model.name, params, {})
@@ -160,7 +160,7 @@ def _retry_rules(client: Any) -> Callable[..., bool]:
 
 
 def _check_checksum(response: Any) -> None:
-    """Only botocore's retry handler checks that a reply from DynamoDB is intact."""
+    """Check a DynamoDB reply's CRC, which the removed retry handler would have done."""
     expected = response.headers.get("x-amz-crc32")
     if expected is not None and int(expected) != (actual := zlib.crc32(response.content)):
         raise ChecksumError(
@@ -169,7 +169,10 @@ def _check_checksum(response: Any) -> None:
 
 
 def _apply_deadlines(client: Any) -> None:
-    """botocore lets a request set its read timeout, but not its connect timeout."""
+    """Shorten each attempt's connect and read timeouts to its deadline.
+
+    This replaces a private method, because botocore lets a request set only its read timeout.
+    """
     config, session = client.meta.config, client._endpoint.http_session
     own_timeout = unguarded(session, "_get_request_timeout")
 

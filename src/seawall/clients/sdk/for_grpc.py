@@ -1,7 +1,7 @@
 """The adapter for gRPC's blocking channels.
 
 It implements gRPC's public `Channel` interface around the user's channel. An interceptor would not
-do: `grpc.intercept_channel` hands every error to the caller as the result of a finished call.
+work: `grpc.intercept_channel` gives every error to the caller as the result of a finished call.
 """
 
 from functools import partial

@@ -1,7 +1,7 @@
 """The adapter for gRPC's asyncio channels.
 
 Streaming calls go through an interceptor that runs before the channel's own. Calls with one request
-and one reply take a faster way, in `grpc_aio_unary.py`.
+and one reply use faster code, in `grpc_aio_unary.py`.
 """
 
 import asyncio

@@ -122,7 +122,7 @@ class _LlmCall(SdkCall):
         return self._library.APIError
 
     def _ask_for_usage(self, request: SdkRequest) -> None:
-        """A stream of chat completions reports its usage only if the request asks for that."""
+        """Set `include_usage`, without which a stream of completions reports no token count."""
         if (
             request.operation.endswith("/completions")
             and _RAW_RESPONSE not in request.headers
@@ -221,7 +221,7 @@ class _AsyncLlmCall(AsyncSdkCall, _LlmCall):
 
 
 def _changed(options: Any, **fields: Any) -> Any:
-    """Return a copy of the options. A page of a list keeps the original for the next page."""
+    """Return a changed copy of the options. The SDK reuses the original for pagination."""
     options = copy.copy(options)
     for name, value in fields.items():
         setattr(options, name, value)

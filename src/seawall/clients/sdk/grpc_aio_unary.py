@@ -43,7 +43,7 @@ class _Attempts(AsyncSdkCall, GrpcCall):
 
 
 class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
-    """All attempts of one call, behind gRPC's interface for a call."""
+    """The call object that the caller gets. It covers all attempts, with gRPC's interface."""
 
     # The task that runs the policies. It may be the caller's.
     _task: "asyncio.Task[Any] | None" = None
@@ -126,7 +126,7 @@ class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
         self.add_done_callback(lambda _: None if future.done() else future.set_result(None))
         return future
 
-    async def _status(self, name: str, of_a_fallback: Any, if_cancelled: Any) -> Any:
+    async def _status(self, name: str, if_fallback: Any, if_cancelled: Any) -> Any:
         """Wait for the end, and return what gRPC's method `name` says about the last attempt."""
         await self.ended()
         if isinstance(self._error, asyncio.CancelledError):
@@ -139,7 +139,7 @@ class UnaryCall(grpc.aio.UnaryUnaryCall):  # type: ignore[misc]
         for reply, rpc in reversed(self._attempts.replies):
             if reply is self._reply:
                 return await getattr(rpc, name)()
-        return of_a_fallback
+        return if_fallback
 
     async def _join(self) -> Any:
         """Return the outcome of a call that runs in another task."""

@@ -28,7 +28,7 @@ class AsyncLlmStream(AsyncSdkStream):
 
 
 class _StreamResponse:
-    """The SDK's helpers keep a stream's response, and close that in place of the stream."""
+    """A proxy for `stream.response`. The SDK's helpers close it, which must close the stream."""
 
     __slots__ = ("_owner",)
 
@@ -95,6 +95,6 @@ def watch_body(response: Any, hold: Hold) -> None:
 
 @functools.cache
 def _body_class(module: str) -> type:
-    """httpx and httpx2 each check that a body is of their own stream classes."""
+    """Return a `_WatchedBody` that also has the base classes which httpx or httpx2 requires."""
     library = import_module(module.partition(".")[0])
     return type("WatchedBody", (_WatchedBody, library.SyncByteStream, library.AsyncByteStream), {})

@@ -1,7 +1,11 @@
-"""Holds a call's permits while its result is open, as a download or a gRPC future is.
+"""Keeps a call's permits until the work behind its result has ended.
 
-To the policies, an open result is a stream with one item, which is read when the caller gets the
-result. So the call is not retried after that. The stream ends when that is reported to the `Hold`.
+An *open result* is one that is returned while work goes on, such as a download or a gRPC future.
+The policies already keep their permits for a stream, so an attempt wraps the result in
+`OpenResult`, which looks like a stream with one item.
+
+The adapter calls `Hold.start`, which reads that item, so the call is no longer retried. When the
+work ends, it calls `Hold.end`. That ends the stream, and the policies record the outcome.
 """
 
 from collections.abc import Callable
@@ -10,7 +14,7 @@ from typing import Any, Self
 
 
 class _OneItem:
-    """An attempt returns it. `discard()` closes `result` if the caller will never get it."""
+    """A stream of one item. `discard()` closes `result` if the caller will never get it."""
 
     def __init__(self, result: Any, discard: Callable[[], Any]) -> None:
         # Emptied when the caller takes the result, which refers to this object through its `Hold`.

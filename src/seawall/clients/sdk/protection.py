@@ -16,7 +16,7 @@ from seawall.policies.timelimiter.policy import TimeLimiter
 class Protection:
     """The policies of one SDK client, and its rate limits on LLM tokens.
 
-    The layers of `tokens` are rate limiters. The first one stands for the provider's own limit.
+    The layers of `tokens` are rate limiters. The first one matches the provider's own limit.
     """
 
     __slots__ = ("_metered", "pause_up_to", "policies", "tokens")

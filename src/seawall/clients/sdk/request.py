@@ -35,7 +35,7 @@ class SdkRequest:
         self._estimate: int | None = None
         # One for each attempt that has been sent.
         self._usages: list[Usage] = []
-        # Has a key for each token limit and each attempt that the limit has settled.
+        # Its keys say which token limit has already counted the usage of which attempt.
         self._claims: dict[tuple[object, Usage], object] = {}
 
     def __repr__(self) -> str:

@@ -20,7 +20,7 @@ class _BaseItems:
     """One attempt's items. `keep(item, usage)` sees each, and returns false to hide it.
 
     `stop()` ends the SDK's stream. This class must have no public member but `close`, or the
-    policies would take it for an ordinary result.
+    policies would treat it as an ordinary result.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class _BaseItems:
         return is_kept
 
     def _note_end(self, error: Exception) -> None:
-        """Record the end of the stream, or its failure. Raises if the caller has caused that."""
+        """Record the end of the stream, or its failure. Raises if the caller has closed it."""
         self._usage.has_ended = True
         if isinstance(error, StopIteration | StopAsyncIteration):
             return
@@ -162,7 +162,7 @@ class SdkStream(_BaseStream):
         self._guarded.close()
 
     def __del__(self) -> None:
-        # The errors of earlier attempts can keep the rest alive until the garbage collector runs.
+        # The errors of earlier attempts can keep `_guarded` alive, and so delay its release.
         if self._is_open():
             self.close()
 

@@ -1,4 +1,8 @@
-"""The limit that `tokens=` sets: reserves an estimate for each attempt, and settles it."""
+"""The rate limit on LLM tokens that `protect(tokens=...)` sets.
+
+The number of tokens is known only after the reply. So each attempt first reserves an estimate.
+Afterwards it *settles* the reservation: it returns the unused tokens, or takes the extra ones.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -15,28 +19,28 @@ _CHARACTERS_PER_TOKEN = 4
 _SEQUENCES = (list, tuple)
 # The estimate for an image, a document or a recording. Its size in bytes says little.
 _MEDIA_TOKENS = 1500
-# Longer text than this, with no space at its start, is taken for encoded media.
+# Longer text than this, with no space at its start, is counted as encoded media.
 _MAX_WORD = 2000
 #: The output that is reserved for a request that sets no maximum.
 DEFAULT_OUTPUT_TOKENS = 1024
-# Providers report what is left of one minute. That says nothing about a budget for a day.
+# Providers report the tokens left in this minute, so `lower` skips limits with longer periods.
 _MAX_LOWERED_PERIOD = 60.0
-#: A larger count is a fault of the provider, and would block the limiter for good.
+#: A larger count is a fault of the provider, and would block the limiter forever.
 MAX_COUNT = 10**9
 
 
 class TokenLimit(LimiterView):
-    """A view of a rate limiter whose permits are tokens.
+    """Applies a rate limiter to an LLM call, with one permit for each token.
 
-    As a view, it takes its permits together with the limiters beside it, or takes none. A
-    ticket is the reservation and the request.
+    Because it is a `LimiterView`, it and the limiters next to it in a pipeline all take their
+    permits, or none does. Its ticket (see `gate_hooks.py`) is the reservation and the request.
     """
 
     __slots__ = ("_is_plain", "_is_providers")
 
     def __init__(self, tokens: Quota, *, is_providers: bool) -> None:
         spec, limiter = tokens.permit_spec, tokens.limiter
-        # What the provider says is left applies only to the limiter that stands for its limit.
+        # Whether this limiter matches the provider's limit. Only then does `lower` apply.
         self._is_providers = is_providers
 
         def estimate(request: SdkRequest) -> int:
@@ -82,7 +86,7 @@ class TokenLimit(LimiterView):
         yield from super().on_error(ticket[0], error) or ()
 
     def lower(self, request: SdkRequest, usage: Usage) -> Steps[None]:
-        """Lower the free tokens to what the provider has said is left."""
+        """Reduce the limiter's free tokens to the number that the provider reports as left."""
         remaining, usage.remaining, settings = usage.remaining, None, self.limiter.settings
         if (
             remaining is not None

@@ -34,7 +34,7 @@ def play(console: Console, port: int) -> None:
             registry, health=health, token=token, tags={"application": "travel-shop"}
         )
         server = stack.enter_context(actuator.serve(port))
-        shop, office = DashboardShop(registry, stack), BackgroundWork(store, stack)
+        shop, background = DashboardShop(registry, stack), BackgroundWork(store, stack)
         health.add("store", checks.store(store))
         health.add("disk", checks.disk(folder))
         health.add("hotels-api", shop.check("hotels"), timeout="3s", slow="1s", critical=False)
@@ -52,5 +52,5 @@ def play(console: Console, port: int) -> None:
             time.sleep(_TICK)
             now = time.monotonic()
             shop.serve_customers(min(now - before, 1))
-            office.take_orders()
+            background.take_orders()
             before = now

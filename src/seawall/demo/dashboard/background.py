@@ -52,7 +52,7 @@ class BackgroundWork:
             self._payout.start({"hotels": hotels}, id=f"week-{next(self._weeks)}")
 
     def _send_offers(self) -> None:
-        """Each travel agency's emails are a partition, so the largest delays no other."""
+        """Enqueue a burst of emails, with one partition per agency, so agencies take turns."""
         for agency in self._random.choices([*_AGENCIES], [*_AGENCIES.values()], k=_BURST):
             address = f"{self._random.randrange(10**6)}@example.org"
             self._jobs.send.options(partition=agency).enqueue(address, template="offer")

@@ -1,4 +1,4 @@
-"""The shop's jobs: emails, and a scheduled report that tells its progress."""
+"""The shop's jobs: emails, and a scheduled report that records its progress."""
 
 import time
 

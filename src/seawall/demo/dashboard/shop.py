@@ -17,7 +17,7 @@ _CALLS_A_SECOND = {"flights": 32, "hotels": 18, "payments": 22, "reviews": 13}
 _WEBHOOKS_A_SECOND = 4
 _AGENCIES = ("sunways", "alpine-tours", "city-breaks")
 _ROUND_SECONDS = 100
-# From which second of a round, to which, a service is in trouble.
+# The script: a service, the seconds of each round at which its fault starts and ends, the fault.
 _TROUBLES = (
     ("flights", 8, 24, ServiceHealth.FLAKY),
     ("hotels", 28, 40, ServiceHealth.SLOW),
@@ -56,7 +56,7 @@ class DashboardShop:
         return partial(self.ask, name)
 
     def serve_customers(self, seconds: float) -> None:
-        """Follow the script, and start the calls that the next `seconds` bring."""
+        """Set each service's health, and start as many calls as customers make in `seconds`."""
         elapsed = time.monotonic() - self._started
         moment = elapsed % _ROUND_SECONDS
         troubles = {

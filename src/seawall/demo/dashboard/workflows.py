@@ -10,7 +10,7 @@ from seawall.work import StepContext, Workflow
 def trip_booking(store: Store) -> Workflow:
     """Return a workflow with undos, and an alternative that needs an approval."""
     trip = Workflow("trip", store)
-    patient = Retry("booking", max_attempts=2, wait_duration="400ms")
+    retry = Retry("booking", max_attempts=2, wait_duration="400ms")
 
     def book(ctx: StepContext, what: str, seconds: float) -> str:
         time.sleep(seconds)
@@ -18,14 +18,14 @@ def trip_booking(store: Store) -> Workflow:
             raise ConnectionError(f"no {what} is free")
         return f"{what}-{ctx.run_id}"
 
-    def give_back(ctx: StepContext) -> None:
+    def cancel(ctx: StepContext) -> None:
         time.sleep(0.5)
 
-    @trip.step(retry=patient)
+    @trip.step(retry=retry)
     def hotel(ctx: StepContext) -> str:
         return book(ctx, "hotel", 1.6)
 
-    @trip.step(retry=patient)
+    @trip.step(retry=retry)
     def flight(ctx: StepContext) -> str:
         return book(ctx, "flight", 1.3)
 
@@ -33,12 +33,12 @@ def trip_booking(store: Store) -> Workflow:
     def later_flight(ctx: StepContext) -> str:
         return book(ctx, "later flight", 1.0)
 
-    @trip.step(retry=patient)
+    @trip.step(retry=retry)
     def car(ctx: StepContext) -> str:
         return book(ctx, "car", 0.7)
 
     for step in (hotel, flight, later_flight, car):
-        step.undo(give_back)
+        step.undo(cancel)
     return trip
 
 

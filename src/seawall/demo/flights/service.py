@@ -40,7 +40,7 @@ class FlightService(ThreadingHTTPServer):
         """Run one search. Return its HTTP status, or `None` to drop the connection."""
         with self._lock:
             self.requests += 1
-            condition, luck = self.condition, self._random.random()
+            condition, draw = self.condition, self._random.random()
         if condition is ServiceHealth.DEAD:
             return None
         if condition is ServiceHealth.SLOW:
@@ -49,12 +49,12 @@ class FlightService(ThreadingHTTPServer):
         with self._lock:
             self._searching += 1
             crowding = max(self._searching / _CAPACITY, 1)
-        # Past its capacity the service thrashes, so more work in means less work out.
+        # Above its capacity every search slows down, so the service finishes fewer per second.
         needed = _SEARCH_SECONDS * crowding**1.5
         time.sleep(min(needed, _TIMEOUT_SECONDS))
         with self._lock:
             self._searching -= 1
-        failed = needed > _TIMEOUT_SECONDS or (condition is ServiceHealth.FLAKY and luck < 0.3)
+        failed = needed > _TIMEOUT_SECONDS or (condition is ServiceHealth.FLAKY and draw < 0.3)
         return 503 if failed else 200
 
 

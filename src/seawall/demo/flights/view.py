@@ -43,8 +43,10 @@ def comparison(shops: Sequence[Shop]) -> Table:
     def count(answer: FareOutcome) -> Callable[[Shop], str]:
         return lambda shop: f"{sum(call.answer is answer for call in shop.calls):,}"
 
-    def prompt_share(condition: ServiceHealth) -> Callable[[Shop], str]:
-        return lambda shop: _prompt_share([call for call in shop.calls if call.during is condition])
+    def share_in_time(condition: ServiceHealth) -> Callable[[Shop], str]:
+        return lambda shop: _share_in_time(
+            [call for call in shop.calls if call.during is condition]
+        )
 
     row("customers", lambda shop: f"{len(shop.calls):,}")
     row("answers, fresh", count(FareOutcome.FRESH))
@@ -55,7 +57,7 @@ def comparison(shops: Sequence[Shop]) -> Table:
     table.add_row()
     table.add_row("answered within 1 s, while")
     for condition in ServiceHealth:
-        row(f"  {condition.name.lower().replace('_', ' ')}", prompt_share(condition))
+        row(f"  {condition.name.lower().replace('_', ' ')}", share_in_time(condition))
     return table
 
 
@@ -68,7 +70,7 @@ def _p99(calls: Sequence[FareCall]) -> float:
     return statistics.quantiles((call.seconds for call in calls), n=100, method="inclusive")[-1]
 
 
-def _prompt_share(calls: Sequence[FareCall]) -> str:
+def _share_in_time(calls: Sequence[FareCall]) -> str:
     served = [
         call.answer is not FareOutcome.FAILED and call.seconds <= _LATE_SECONDS for call in calls
     ]

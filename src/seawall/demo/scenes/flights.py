@@ -1,4 +1,4 @@
-"""The flight service of two shops fails in the same ways. Only one shop uses policies."""
+"""Two shops call flight services that fail in the same ways. Only one shop uses policies."""
 
 import itertools
 import time
@@ -18,8 +18,8 @@ from seawall.policies.breaker.events import CircuitBreakerStateTransition
 
 CONFIG = Path(view.__file__).with_name("application.yml")
 ROUTES = ("AMS-LIS", "IST-OSL", "JFK-LHR", "NRT-SIN", "GRU-LIM")
-# Each condition, its seconds, and the customers in each second.
-ACTS = (
+# The service's condition, how many seconds it lasts, and the customers per second.
+PHASES = (
     (ServiceHealth.HEALTHY, 2, 40),
     (ServiceHealth.FLAKY, 3, 40),
     (ServiceHealth.SLOW, 3, 40),
@@ -45,13 +45,13 @@ def play(console: Console) -> None:
     breaker.subscribe(
         lambda move: say(f"  breaker {move.to_state}", "dim"), CircuitBreakerStateTransition
     )
-    with ExitStack() as stage:
+    with ExitStack() as stack:
         for shop in shops:
             start_thread("seawall-demo", shop.service.serve_forever)
-            stage.enter_context(shop.service)
-            stage.callback(shop.service.shutdown)
+            stack.enter_context(shop.service)
+            stack.callback(shop.service.shutdown)
         if console.is_terminal:
-            stage.enter_context(
+            stack.enter_context(
                 Live(
                     console=console,
                     get_renderable=lambda: view.live(shops, breaker.state, console.width),
@@ -59,9 +59,9 @@ def play(console: Console) -> None:
                     transient=True,
                 )
             )
-        threads = stage.enter_context(ThreadPoolExecutor(_MAX_THREADS))
+        threads = stack.enter_context(ThreadPoolExecutor(_MAX_THREADS))
         routes, due = itertools.cycle(ROUTES), time.monotonic()
-        for condition, seconds, rate in ACTS:
+        for condition, seconds, rate in PHASES:
             say(f"the flight service is {condition.value}")
             for shop in shops:
                 shop.service.condition = condition

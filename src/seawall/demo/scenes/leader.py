@@ -1,4 +1,4 @@
-"""Three processes stand for election. The leader is killed, and its successor resigns."""
+"""Three processes elect a leader. The leader is killed, and its successor resigns."""
 
 import subprocess
 import sys
@@ -58,7 +58,7 @@ def _spawn(
 
 
 def _follow(console: Console, lines: SimpleQueue[str], former: str | None, since: float) -> str:
-    """Show the first three rounds of the next leader, and return its name."""
+    """Print the first three lines of work from the next leader, and return its name."""
     rounds = 0
     while True:
         try:

@@ -41,7 +41,7 @@ def play(console: Console) -> None:
         worker = spawn()
         run = payout.start([f"merchant {n}" for n in range(_MERCHANTS)], id="monday")
         _follow(console, run, lambda record: bool(record.awaiting))
-        console.print("         The run waits for the signal 'funded', and holds no worker.")
+        console.print("         The run waits for the signal 'funded', and occupies no worker.")
         for _ in range(2):
             payout.signal("monday", "funded", key="webhook-1", by="the bank")
         console.print("         The bank's webhook comes twice. The second one changes nothing.")
@@ -84,4 +84,4 @@ def _follow(console: Console, run: Run, reached: Callable[[RunRecord], bool]) ->
         if is_reached:
             return record
         time.sleep(0.03)
-    raise SeawallError(f"the demo's workers did not move the run {run.id!r} on")
+    raise SeawallError(f"the demo's run {run.id!r} did not progress in time")

@@ -1,4 +1,4 @@
-"""A burst of orders meets a fragile database: first directly, and then through a queue."""
+"""A burst of orders is written to a small database: first directly, and then through a queue."""
 
 import tempfile
 import time

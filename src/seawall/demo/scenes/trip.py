@@ -46,24 +46,24 @@ def play(console: Console) -> None:
         )
 
         console.print("\n[bold]1. Istanbul: a worker is killed in the middle of a step[/]")
-        story = _JournalPrinter(console, trip.start({"to": "Istanbul"}, id="istanbul"))
-        record = story.follow(lambda r: bool(hotels.bookings) and r.history[-1].step == "hotel")
+        printer = _JournalPrinter(console, trip.start({"to": "Istanbul"}, id="istanbul"))
+        record = printer.follow(lambda r: bool(hotels.bookings) and r.history[-1].step == "hotel")
         pid = int(str(record.history[-1].by).split(":")[-2])
         workers[pid].kill()
         console.print(f"[bold red]         kill -9 {pid}[/], after the hotel has taken the booking")
-        story.follow(_has_ended)
+        printer.follow(_has_ended)
         console.print(
             f"         The hotel was asked {1 + hotels.repeats} times under one key, "
             f"and made {len(hotels.bookings)} booking."
         )
 
         console.print("\n[bold]2. Lisbon: the flight is full, and the traveller accepts another[/]")
-        story = _JournalPrinter(console, trip.start({"to": "Lisbon"}, id="lisbon"))
-        story.follow(lambda record: bool(record.awaiting))
-        console.print("         No worker is held while the run waits.")
+        printer = _JournalPrinter(console, trip.start({"to": "Lisbon"}, id="lisbon"))
+        printer.follow(lambda record: bool(record.awaiting))
+        console.print("         The run occupies no worker while it waits.")
         time.sleep(1)
-        story.run.approve("traveller", by="the traveller")
-        story.follow(_has_ended)
+        printer.run.approve("traveller", by="the traveller")
+        printer.follow(_has_ended)
 
         console.print("\n[bold]3. Oslo: there is no car, so the trip is undone[/]")
         _JournalPrinter(console, trip.start({"to": "Oslo"}, id="oslo")).follow(_has_ended)
@@ -89,20 +89,20 @@ class _JournalPrinter:
     """Prints a run's journal as it grows."""
 
     def __init__(self, console: Console, run: Run) -> None:
-        self.run, self._console, self._told = run, console, 0
+        self.run, self._console, self._printed = run, console, 0
 
     def follow(self, reached: Callable[[RunRecord], bool]) -> RunRecord:
         give_up_at = time.monotonic() + _TIMEOUT
         while time.monotonic() < give_up_at:
             record = self.run.record()
-            for entry in record.history[self._told :]:
+            for entry in record.history[self._printed :]:
                 text = re.sub(r"(?:the worker )?\S+:(\d+):[0-9a-f]+", r"worker \1", entry.text)
                 text = text.replace(f"{Unavailable.__module__}.{Unavailable.__name__}: ", "")
                 style = _STYLES.get(entry.kind.partition("_")[2], "")
                 line = Text.assemble(f"{entry.time - record.started_at:6.1f} s ", (text, style))
                 self._console.print(line, soft_wrap=True)
-            self._told = len(record.history)
+            self._printed = len(record.history)
             if reached(record):
                 return record
             time.sleep(0.03)
-        raise SeawallError(f"the demo's workers did not move the run {self.run.id!r} on")
+        raise SeawallError(f"the demo's run {self.run.id!r} did not progress in time")

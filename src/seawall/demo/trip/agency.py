@@ -48,4 +48,4 @@ def trip_workflow(store: Store, *ports: int) -> Workflow:
 
 if __name__ == "__main__":
     with Worker(trip_workflow(connect(sys.argv[1]), *map(int, sys.argv[2:])), grace=0):
-        sys.stdin.read()  # Ends when the demo does, however it does.
+        sys.stdin.read()  # Returns when the demo's process ends, even if it is killed.

@@ -1,4 +1,7 @@
-"""A booking service that is safe to call at least once, and its client."""
+"""A fake booking service for the `trip` and `payout` demos, and its HTTP client.
+
+It is idempotent: a repeated request with the same key makes no second booking.
+"""
 
 import json
 import time
@@ -21,7 +24,7 @@ class BookingService:
     """Keeps a ledger of bookings by idempotency key, and serves it on a loopback port.
 
     `sold_out` has the items that it refuses. `delay(item)` gives the seconds by which the answer
-    to a booking is held back.
+    to a booking is delayed.
     """
 
     def __init__(
@@ -36,9 +39,11 @@ class BookingService:
         self.bookings: dict[str, tuple[str, str, str]] = {}
         #: Keys that were cancelled, perhaps before their booking arrived.
         self.cancelled: set[str] = set()
+        #: How many requests repeated the key of an existing booking.
         self.repeats = 0
 
     def book(self, key: str, trip: str, item: str) -> str | None:
+        """Return the booking's number, or `None` if the item is sold out or `key` is cancelled."""
         with self._lock:
             if key in self.cancelled or item in self._sold_out:
                 return None

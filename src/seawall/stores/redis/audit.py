@@ -18,7 +18,10 @@ _RETENTION = b"%d" % (RETENTION_SECONDS * _PER_SECOND)
 
 
 def to_add(entry: NewEntry) -> tuple[list[str], list[bytes]]:
-    """Return the keys and the arguments of `audit_add.lua`, without a record."""
+    """Return the keys and the arguments of `audit_add.lua` that write `entry`.
+
+    If the audited action also changes a stored record, the caller adds those of that write.
+    """
     keys = [KEY, f"{KEY}:{entry.group(entry.level)}"]
     return keys, [json.dumps(entry.fields()).encode(), b"%d" % MAX_PER_GROUP, _RETENTION]
 

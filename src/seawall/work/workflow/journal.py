@@ -2,8 +2,11 @@
 
 A run's *journal* is the append-only list of *entries* that record what has happened to it. It is
 stored in *pages*, one for each commit. A page's `base` is the number of entries before it. A
-`JournalDraft` is new entries that are not stored yet. Workers, the supervisor and `Run` all use
-this module.
+`JournalDraft` is new entries that are not stored yet. A worker's `Scheduler`, the supervisor and
+`Run` all use this module.
+
+Each run has one job in a queue, and a worker claims that job to work on the run. See `messages.py`
+for *signal*, *report* and *command*.
 """
 
 import json
@@ -39,8 +42,9 @@ _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 class StoredRun:
     """What has been read of a run, as it was at the store's time `now`.
 
-    `entries` follow `checkpoint`, or start at the beginning. `claim` is the fence that holds the
-    run, if any. Until it is `complete`, the next read starts at `next_base`.
+    `checkpoint` is a saved state of the run. `entries` follow it, or start at the beginning.
+    `claim` is the fencing token of the worker that holds the run, if any. A long journal takes
+    several reads: until `complete` is true, the next one starts at `next_base`.
     """
 
     next_base: int = 0
@@ -88,7 +92,7 @@ def entries_in(page: str, at: int) -> list[JournalEntry]:
 
 
 def decode_list(column: str | None) -> list[str]:
-    """Decode a run's column `awaiting` or `trouble`, which holds a JSON list or null."""
+    """Decode the column that stores `RunState.awaiting` or `.trouble`: a JSON list, or null."""
     return json.loads(column) if column else []
 
 
@@ -101,7 +105,7 @@ def by_job(pages: Iterable[JournalPage]) -> dict[str, list[JournalPage]]:
 
 
 def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, StoredRun]:
-    """Reads those of these runs that exist, from `base` on, in round trips of bounded size."""
+    """Read those of these runs that exist, from `base` on, in round trips of bounded size."""
     found = {job: StoredRun(base) for job in wanted}
     while unread := [(job, each.next_base) for job, each in found.items() if not each.complete]:
         pages = by_job(runs.read(unread, MAX_BYTES).run(store, TIMEOUT))
@@ -114,7 +118,7 @@ def load(store: SqlStore, wanted: Iterable[str], base: int = 0) -> dict[str, Sto
 
 
 def require(store: SqlStore, job: str) -> StoredRun:
-    """Reads the whole of a run, or raises `RunNotFound`."""
+    """Read the whole of a run, or raise `RunNotFound`."""
     found = load(store, [job]) if is_used(store, RUNS, TIMEOUT) else {}
     if job not in found:
         raise not_found(job)
@@ -133,8 +137,9 @@ def not_found(job: str) -> RunNotFound:
 def claimed_write(claim: Claim, decision: Decision, lease: int, *, renew: bool = True) -> Append:
     """Turn a scheduler's decision into an argument for `runs.append_claimed`.
 
-    A run stays claimed while it has a running attempt. Otherwise it is parked, or has ended.
-    One that stays claimed gets a new `lease` only with `renew`.
+    A run stays claimed while it has a running attempt. Otherwise the worker releases it, to
+    wait in the queue or because it has ended. One that stays claimed gets a new `lease` only with
+    `renew`.
     """
     running, update = bool(decision.state.running), None
     if renew or not running:
@@ -144,7 +149,7 @@ def claimed_write(claim: Claim, decision: Decision, lease: int, *, renew: bool =
 
 
 def messages_in(inbox: Sequence[StoredMessage]) -> list[Message]:
-    """Decode a run's messages, up to the first one that was left out for its size."""
+    """Decode a run's messages, up to the first whose data did not fit in this read."""
     found = []
     for each in inbox:
         if each.data is None:
@@ -209,7 +214,7 @@ def receive_messages(store: SqlStore, job: str) -> None:
 def requeue(store: SqlStore, appends: Sequence[Append], term: Term | None) -> set[str]:
     """Write the supervisor's entries, and return the jobs whose claims were revoked.
 
-    A claim is revoked only if it is still expired or overdue.
+    A claim is revoked only if its lease is still expired, or an attempt is still past its timeout.
     """
     fence = None if term is None else (term.name, term.fence)
     queues = {queue_of(each.summary.job) for each in appends}
@@ -248,7 +253,8 @@ def latest_states(store: SqlStore, job: str) -> Iterator[tuple[StoredRun, RunSta
     yield stored, RunState.of(stored.entries)
     while True:
         state = RunState.of(stored.entries)
-        # Read last, and only what is new. Otherwise a busy fan-out would always write first.
+        # Keep the time from this read to the caller's write short: build the state first, and read
+        # only new entries. Otherwise the worker of a busy run would always write in between.
         if (newer := _read_on(store, job, stored)) is None:
             stored = require(store, job)
             state, newer = RunState(), stored.entries
