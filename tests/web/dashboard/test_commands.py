@@ -1,9 +1,12 @@
 """The commands that serve the dashboard: `seawall dashboard` and `seawall demo --dashboard`."""
 
+import _thread
 import re
 import signal
+import socket
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -58,6 +61,18 @@ def test_the_dashboard_command_acts_elsewhere_and_a_display_outlives_its_restart
         expect(page.locator(".headline")).to_have_text("Breaker pay is forced open")
         expect(page.get_by_text("read-only")).to_be_visible()
     eventually(lambda: breaker.state == "FORCED_OPEN")
+
+
+def test_a_ctrl_c_that_does_not_wake_the_main_thread_still_ends_the_wait(empty_service):
+    # Like a signal that comes just before the thread blocks, `interrupt_main` only sets a flag.
+    ctrl_c = threading.Timer(0.05, _thread.interrupt_main)
+    give_up = threading.Timer(20, empty_service.server.close)
+    give_up.start()
+    with pytest.raises(KeyboardInterrupt):
+        ctrl_c.start()
+        empty_service.server.wait()
+    give_up.cancel()
+    socket.create_connection(("127.0.0.1", empty_service.server.port)).close()
 
 
 def test_the_demo(browser):

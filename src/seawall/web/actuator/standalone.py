@@ -6,6 +6,7 @@
 import errno
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Self
@@ -69,10 +70,10 @@ class ActuatorServer:
 
     def wait(self) -> None:
         """Block until the server is closed."""
-        # Not `join`: after Ctrl+C interrupts that, Python takes the thread for ended.
-        # A signal that reaches another thread does not wake this one, so it wakes by itself.
-        while not self._stopped.wait(0.5):
-            pass
+        # Python notices a Ctrl+C that comes just before a wait only when that wait ends, so each
+        # is short. It is not `join` or `Event.wait`, whose locks Ctrl+C can leave in a wrong state.
+        while not self._stopped.is_set():
+            time.sleep(0.2)
 
     def close(self) -> None:
         """Stop serving, and free the port."""
