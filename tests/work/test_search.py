@@ -267,3 +267,55 @@ def test_a_run_that_has_left_the_filters_status_is_not_cancelled(sql_store):
         run.cancel(if_revision=as_pending.revision)
     assert as_any.revision != as_either.revision
     assert run.cancel(if_revision=as_either.revision)
+
+
+def test_a_text_finds_jobs_by_their_data_but_not_by_a_secret(sql_store):
+    send = seawall.Queue("mail", sql_store).task(name="send")(lambda *args, **kwargs: None)
+    wanted = [
+        send.enqueue({"lines": ['"Straße-1042"']}),
+        send.options(key="strasse-1042").enqueue(),
+        send.options(partition="STRASSE-1042", delay="1h").enqueue(),
+    ]
+    number = send.enqueue(order=77042, password="hunter2", url="redis://app:hunter2@db")
+    send.enqueue("strasse-1042" + "x" * 20_000)
+
+    def found(text):
+        return {job.id for job in all_pages(partial(search_jobs, sql_store, text=text), limit=2)}
+
+    assert found("strasse-1042") == {job.id for job in wanted}
+    assert (found('1042"'), found("7704")) == ({wanted[0].id}, {number.id})
+    assert found("hunter") == found("lines") == found("none") == set()
+
+
+def test_a_text_finds_runs_by_their_data_but_not_by_a_secret(sql_store):
+    order = seawall.Workflow("order", sql_store)
+    order.step(name="ship")(lambda ctx: None)
+    order.start(id="for-é-17")
+    order.start({"for": ["É-17"], "token": "hunter2"}, id="input")
+    order.start(id="tag", tags={"a": "b", "customer": "é-17", "secret": "hunter2"})
+
+    def found(text, **others):
+        return {run.id for run in search_runs(sql_store, text=text, **others)}
+
+    assert found("é-17") == {"for-é-17", "input", "tag"}
+    assert found("é-17", tags={"a": "b"}) == {"tag"}
+    assert found("hunter") == found("order") == found("customer") == set()
+
+
+def test_a_group_of_dead_jobs_counts_its_messages_apart(sql_store):
+    queue = seawall.Queue("mail", sql_store)
+
+    @queue.task(retry=seawall.Retry("once", max_attempts=1))
+    def send(message):
+        raise ValueError(message)
+
+    send.enqueue_many(
+        ["full: ada", "full: bo", "full: cy", "no v2", "at db://u:pw1@a", "at db://u:pw2@a"]
+    )
+    seawall.Worker(queue).run_until_idle()
+
+    (group,) = seawall.group_dead_jobs(sql_store)
+    starts = {"ValueError: full: ": 3, "ValueError: at db://": 2, "ValueError: no v2": 1}
+    assert list(group.messages.items()) == list(starts.items())
+    for start, count in starts.items():
+        assert len(search_jobs(sql_store, error=start)) == count

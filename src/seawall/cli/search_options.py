@@ -65,6 +65,7 @@ def _shared_conditions(noun: str, when: str) -> Callable[[F], F]:
     return _all_of(
         click.option("--id", metavar="ID", help=f"Only the {noun} with this id."),
         click.option("--partition", metavar="NAME", help=f"Only this partition's {noun}s."),
+        click.option("--text", metavar="TEXT", help=f"A part of the {noun}'s data, in any case."),
         click.option("--error", metavar="TEXT", help="A part of the error, in any case."),
         click.option("--error-type", metavar="CLASS", help="The error's class, such as OSError."),
         click.option(

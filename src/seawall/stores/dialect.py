@@ -13,6 +13,7 @@ indexes, `BIGINT`, `TEXT`, `DOUBLE PRECISION`), with these for the rest:
 | `{now}` | the store's time, in nanoseconds since the epoch; fixed within a statement |
 | `{for_update}`, `{for_share}`, `{skip_locked}` | row locks; SQLite has one writer anyway |
 | `{greatest}(a, b)`, `{least}(a, b)` | of values that are not null |
+| `{string_agg}(a, separator)` | the texts of a group, joined in no fixed order |
 | `{bytes payload}` | the size of that text column in bytes |
 | `id {bytewise}` | text that compares as in Python, whatever the database's locale |
 | `{serial}` | the type of a primary key that counts up by itself |

@@ -146,6 +146,7 @@ class SqliteStore(SqlStore):
             "skip_locked": "",
             "greatest": "max",
             "least": "min",
+            "string_agg": "group_concat",
             "bytes": "length(CAST({} AS BLOB))",
             "bytewise": "",
             "serial": "INTEGER PRIMARY KEY",

@@ -41,7 +41,7 @@ class ErrorCondition(NamedTuple):
     @classmethod
     def checked(cls, text: object, type: object) -> "ErrorCondition | None":
         """Return the condition, or `None` if there is none. Raises `ConfigError`."""
-        text, type = _checked("error", text), _checked("error_type", type)
+        text, type = check_search_text("error", text), check_search_text("error_type", type)
         return cls(text and text.casefold(), type) if text or type else None
 
     def fits_any(self, errors: Iterable[str | None]) -> bool:
@@ -58,7 +58,8 @@ class ErrorCondition(NamedTuple):
         )
 
 
-def _checked(name: str, value: object) -> str | None:
+def check_search_text(name: str, value: object) -> str | None:
+    """Return the text of the condition `name`, if it has one. Raises `ConfigError`."""
     if value is None or (isinstance(value, str) and 0 < len(value) <= MAX_TEXT_LENGTH):
         return value
     raise ConfigError(f"{name} must be text of 1 to {MAX_TEXT_LENGTH} characters")

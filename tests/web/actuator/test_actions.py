@@ -245,6 +245,20 @@ def test_a_stale_signal_does_not_reach_the_next_step(console, sql_store):
     assert console.trail() == [("ada", text), ("webhook", text)]
 
 
+def test_the_actions_tell_a_stuck_undo_from_its_step(sql_store):
+    def refuse(ctx):
+        raise seawall.PermanentError("refused")
+
+    order = seawall.Workflow("order", sql_store)
+    order.step(name="charge")(lambda ctx: None).undo(refuse)
+    order.step(name="ship")(refuse)
+    run = order.start(None)
+    work(order)
+
+    actions = [(it.action, it.steps, it.undos) for it in run.record().actions]
+    assert actions == [("retry", ["charge"], ["charge"]), ("resolve", ["charge"], ["charge"])]
+
+
 def test_a_pivot_in_doubt_has_exactly_the_actions_that_apply(console, sql_store):
     order = seawall.Workflow("order", sql_store)
 

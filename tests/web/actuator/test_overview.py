@@ -110,8 +110,8 @@ def test_a_backlog_is_a_problem_until_a_worker_has_its_task(overview, sql_store,
 
     age(sql_store, "workers", "seen_at", 20)
     assert overview.problems() == [
+        ("bad", f"No worker is alive: 2 lost workers on {socket.gethostname()}"),
         ("bad", "1 job waiting in mail, with no worker"),
-        ("refused", f"2 lost workers on {socket.gethostname()}"),
     ]
     age(sql_store, "workers", "seen_at", 300)
     assert len(overview.problems()) == 1
@@ -205,6 +205,21 @@ def test_every_queue_counts_and_a_cut_list_says_so(overview, sql_store, monkeypa
 
     monkeypatch.setattr(loads, "MAX_SOURCES", 58)
     assert ("refused", "Too many queues and workflows: 2 were not checked") in overview.problems()
+
+
+def test_a_breaker_that_is_left_out_is_counted_and_can_be_found(local, monkeypatch):
+    monkeypatch.setattr("seawall.web.dashboard.overview._MAX_POLICIES", 2)
+    for name in ("a-pay", "b-pay", "c", "pay"):
+        local.add(name)(lambda: None)()
+
+    def names(text):
+        data = local.operator.get(f"dashboard/data?breaker={text}", headers=READER).json()
+        assert data["allBreakers"]["series"][0]["total"] == 4
+        return [it["name"] for it in data["policies"]], data["breakersOmitted"]
+
+    assert names("") == (["a-pay", "b-pay"], 2)
+    assert names("C") == (["c"], 0)
+    assert names("pay") == (["a-pay", "pay"], 1)
 
 
 def test_a_count_that_stops_says_so(overview, sql_store):

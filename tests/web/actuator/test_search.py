@@ -132,6 +132,8 @@ def test_dead_jobs_are_grouped_by_error(ask, store, monkeypatch):
         where = {name: group[name] for name in ("queue", "task", "errorType")}
         members = ask("jobs", state="dead", **where)["jobs"]
         assert (len(members), members[0]["id"]) == (group["count"], group["example"]["id"])
+    assert groups[-1]["messages"] == [{"start": "lost", "count": 1}]
+    assert "messages" not in ask("jobs/errors", 200, READER)["groups"][0]
     assert ask("jobs/errors", limit=2)["omitted"] == 5
     monkeypatch.setattr(jobs, "MAX_SCANNED", 25)
     assert ask("jobs/errors")["partial"]
@@ -207,7 +209,7 @@ def test_the_read_token_learns_no_hidden_text_from_a_search(ask, store):
     crowds.add_jobs(store, 100)
 
     for path in ("jobs", "jobs/errors", "runs/search"):
-        for name in ("error", "partition", "tag" if "runs" in path else "key"):
+        for name in ("error", "text", "partition", "tag" if "runs" in path else "key"):
             ask(path, 403, READER, **{name: "a=b"})
     for path in ("jobs/selection", "runs/selection"):
         ask(path, 403, READER, action="retry")

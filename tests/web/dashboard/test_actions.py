@@ -116,8 +116,8 @@ def test_a_schedule_is_paused_resumed_and_fired(service, browser):
     with seawall.Worker(queue):
         page = service.visit(browser, "schedules", queue="nightly")
         expect(rows(page)).to_have_text([re.compile(r"leap.*0 2 29 2 \*.*Active")])
-        act(page, "Pause schedule leap")
-        expect(rows(page)).to_contain_text(["Paused"])
+        act(page, "Pause schedule leap", reason="audit week", by="ada")
+        expect(rows(page)).to_contain_text(["Paused by ada (token): audit week"])
         act(page, "Resume schedule leap")
         expect(rows(page)).to_contain_text(["Active"])
         act(page, "Fire schedule leap")

@@ -52,9 +52,10 @@ def test_markup_stays_text(service, browser):
     for address in views_of(service, MARKUP, job):
         show(page, address, MARKUP)
         assert page.locator("img").count() == 0
-    act(page, f"Approve {MARKUP}", reason=MARKUP, by=MARKUP)
+    act(page, f"Approve {MARKUP}", reason=f"{MARKUP}\u202eexe.txt", by=MARKUP)
     expect(page.get_by_role("img", name="hotel (approval): granted")).to_be_visible()
     show(page, service.address("audit", name=MARKUP), MARKUP)
+    expect(page.locator("tbody")).to_contain_text(r"\u202eexe.txt")
     assert page.locator("img").count() == 0
 
 

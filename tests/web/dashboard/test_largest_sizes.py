@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import seawall
 from tests.support.actuator import fail
 from tests.support.stores import on
-from tests.web.dashboard.browser import button, link, rows, search, submit
+from tests.web.dashboard.browser import act, button, link, rows, search, submit
 from tests.web.dashboard.service import Service
 
 pytestmark = pytest.mark.chaos
@@ -57,7 +57,10 @@ def test_more_queues_and_breakers_than_the_page_shows(empty_service, browser):
     fail(breakers[-1])
 
     page = empty_service.visit(browser)
-    expect(page.locator("#breakers")).to_contain_text(re.compile("b-129Open.*10 more policies"))
+    expect(page.locator("#breakers")).to_contain_text(re.compile("b-129Open.*b-000.*118 more"))
+    search(page, breaker=" B-128 ")
+    act(page, "Force open b-128")
+    assert breakers[128].state == "FORCED_OPEN"
     link(page, "Queues").click()
     expect(page.locator(".pager")).to_contain_text(re.compile("230 queues.*30 more queues"))
     shown = set(page.locator("tbody .name").all_text_contents())

@@ -158,6 +158,7 @@ def _errors(context: ActuatorContext, request: Request) -> dict[str, Any]:
             "firstAt": iso_time(group.first_at),
             "lastAt": iso_time(group.last_at),
             "example": {"id": group.example_id, "error": mask(group.example_error)},
+            "messages": [{"start": it, "count": count} for it, count in group.messages.items()],
         }
         for group in page.items[:limit]
     ]

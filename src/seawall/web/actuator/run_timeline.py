@@ -32,7 +32,7 @@ RUN_VIEW = fields(
     errors=each(error_type),
     awaiting=each(scalar),
     awaitingSignals=each(scalar),
-    actions=each(fields("action", "name", "takesResult", steps=each(scalar))),
+    actions=each(fields("action", "name", "takesResult", steps=each(scalar), undos=each(scalar))),
     waits=each(fields("kind", "name", "step", "since", "until")),
     signals=each(fields("kind", "name", "outcome", "time", "by")),
     parent=fields("workflow", "id", "step", "index"),
@@ -128,7 +128,13 @@ def blocked_children(run: Run, record: RunRecord) -> tuple[list[dict[str, Any]],
 def actions_json(record: RunRecord, sent: Collection[str] = ()) -> list[dict[str, Any]]:
     """Return the actions that apply to a run. `sent` has the signals that are on their way."""
     return [
-        {"action": it.action, "name": it.name, "steps": it.steps, "takesResult": it.takes_result}
+        {
+            "action": it.action,
+            "name": it.name,
+            "steps": it.steps,
+            "undos": it.undos,
+            "takesResult": it.takes_result,
+        }
         for it in record.actions
         if not (it.action == "signal" and it.name in sent)
     ]

@@ -22,12 +22,12 @@ MAX_SCANNED = 10_000
 PAGING = ("limit", "cursor")
 _TIMES = ("since", "until")
 # A caller who may not see a value could find it by searching for guesses.
-_HIDDEN_CONDITIONS = ("key", "partition", "error", "tag")
+_HIDDEN_CONDITIONS = ("key", "partition", "error", "tag", "text")
 
 
 def job_conditions(request: Request, *others: str) -> tuple[str | None, JobConditions]:
     """Return the queue and the conditions in the query string, which may also have `others`."""
-    names = ("id", "task", "key", "partition", "error", "error_type")
+    names = ("id", "task", "key", "partition", "text", "error", "error_type")
     conditions = _conditions(request, names, ("state",), ("queue", *others))
     conditions["state"] = request.parameters("state") or None
     return request.parameter("queue"), cast(JobConditions, conditions)
@@ -35,7 +35,7 @@ def job_conditions(request: Request, *others: str) -> tuple[str | None, JobCondi
 
 def run_conditions(request: Request, *others: str) -> tuple[str | None, RunConditions]:
     """Return the workflow and the conditions in the query string, which may also have `others`."""
-    names = ("id", "partition", "error", "error_type")
+    names = ("id", "partition", "text", "error", "error_type")
     conditions = _conditions(request, names, ("status", "tag"), ("workflow", *others))
     conditions.update(status=request.parameters("status") or None, tags=tags_of(request))
     return request.parameter("workflow"), cast(RunConditions, conditions)

@@ -18,16 +18,18 @@ from seawall.web.actuator.probes import status_of
 from seawall.web.actuator.visibility import each, fields, scalar
 from seawall.web.actuator.work import record_json
 from seawall.web.dashboard import problems
-from seawall.web.dashboard.policies import POLICY_VIEW, policies_json
+from seawall.web.dashboard.policies import POLICY_VIEW, policies_json, sum_of_breakers
 from seawall.web.dashboard.store_data import STORE_VIEW, StoreData, store_json
 
 _MAX_POLICIES, _MAX_PROBLEMS = 120, 50
 
 _CHECK_VIEW = fields("name", "status", "critical", "responseTime", "time", "errorType")
 _VIEW = fields(
-    *("time", "workers", "omitted", "title", "mayAct", "scope", "problemsOmitted"),
+    *("time", "workers", "title", "mayAct", "scope"),
+    *("omitted", "breakersOmitted", "problemsOmitted"),
     problems=each(fields("tone", "text", link=each(scalar))),
     policies=each(POLICY_VIEW),
+    allBreakers=POLICY_VIEW,
     health=fields("status", checks=each(_CHECK_VIEW)),
     store=STORE_VIEW,
 )
@@ -36,9 +38,8 @@ _VIEW = fields(
 def _overview(context: ActuatorContext, request: Request) -> Steps[dict[str, Any]]:
     report = yield from context.health.collect_report(None, request.loop, max_wait=0)
     data, error = yield from context.store_data.get()
-    queue = request.parameter("queue")
     shown = yield from context.run_blocking(
-        lambda: _overview_json(context, report, data or _last_known(context), error, queue)
+        lambda: _overview_json(context, report, data or _last_known(context), error, request)
     )
     return {**shown, "mayAct": request.may_act}
 
@@ -55,11 +56,11 @@ def _overview_json(
     report: HealthReport,
     data: StoreData,
     error: str | None,
-    queue: str | None,
+    request: Request,
 ) -> dict[str, Any]:
     now, snapshot = time.time(), context.observer.snapshot()
     policies = policies_json(context, snapshot, data)
-    store = store_json(data, context.store, error, queue)
+    store = store_json(data, context.store, error, request.parameter("queue"))
     missing = problems.of_missing_data(
         is_store_down=error is not None,
         lacks_store=bool(snapshot.statuses) and not store["durable"],
@@ -79,7 +80,9 @@ def _overview_json(
             ),
         ]
     )
-    shown = sorted(policies, key=_urgency)[:_MAX_POLICIES]
+    name = request.parameter("breaker")
+    ranked = _breakers_named(policies, name) if name else sorted(policies, key=_urgency)
+    shown, omitted = ranked[:_MAX_POLICIES], ranked[_MAX_POLICIES:]
     return {
         "time": now,
         "title": context.tags.get("application"),
@@ -88,10 +91,18 @@ def _overview_json(
         "problems": [problem.as_json() for problem in found[:_MAX_PROBLEMS]],
         "problemsOmitted": max(len(found) - _MAX_PROBLEMS, 0),
         "policies": sorted(shown, key=lambda policy: (policy["kind"], policy["name"])),
-        "omitted": len(policies) - len(shown),
+        "omitted": len(omitted),
+        "breakersOmitted": sum("state" in policy for policy in omitted),
+        "allBreakers": sum_of_breakers(policies),
         "health": _health(report),
         "store": store,
     }
+
+
+def _breakers_named(policies: list[dict[str, Any]], text: str) -> list[dict[str, Any]]:
+    """Return the breakers whose names contain `text`. Shortest first, so a cut keeps the equal."""
+    found = [it for it in policies if "state" in it and text.lower() in it["name"].lower()]
+    return sorted(found, key=lambda it: len(it["name"]))
 
 
 def _urgency(policy: dict[str, Any]) -> tuple[bool, ...]:

@@ -90,6 +90,19 @@ def policies_json(
     return [policies[key] for key in sorted(policies)]
 
 
+def sum_of_breakers(policies: Sequence[dict[str, Any]]) -> dict[str, Any] | None:
+    """Return the calls of all breakers as those of one, with no name. The list may be cut later."""
+    breakers = [it for it in policies if it["kind"] == _BREAKER and it["series"]]
+    if not breakers:
+        return None
+    series = [
+        {**same[0], "total": sum(it["total"] for it in same)}
+        for same in zip(*(it["series"] for it in breakers), strict=True)
+    ]
+    seconds = sum(it.get("seconds", 0) for it in breakers)
+    return {"kind": _BREAKER, "name": "", "series": series, "seconds": seconds}
+
+
 def _reports(context: ActuatorContext, data: StoreData, timeout: float) -> dict[str, Reports]:
     """Return the reports of all processes, by the name of the breaker."""
     replies = context.observer.process_group.request_all(REPORTS_REQUEST, timeout=timeout).replies

@@ -93,6 +93,8 @@ def of_breaker(breaker: Mapping[str, Any]) -> Iterator[Problem]:
 
 def of_load(load: StoreLoad) -> Iterator[Problem]:
     """Yield the work that nobody does, the work that needs a person, and the workers' problems."""
+    # First, because a lost worker is often the cause of the other problems.
+    yield from _of_workers(load.workers)
     for queue in sorted(load.queues, key=lambda each: -each.due.number):
         yield from _of_queue(queue)
     for queue in load.workflow_queues:
@@ -104,7 +106,6 @@ def of_load(load: StoreLoad) -> Iterator[Problem]:
         dead = _counted(Count.total(queue.dead for queue in with_dead), "dead job")
         where = with_dead[0].name if len(with_dead) == 1 else counted(len(with_dead), "queue")
         yield Problem(Tone.WARNING, f"{dead} in {where}", {"view": "errors"})
-    yield from _of_workers(load.workers)
 
 
 def of_schedule(schedule: ScheduleRecord, workers: Sequence[WorkerRecord]) -> Iterator[Problem]:
@@ -185,10 +186,14 @@ def _of_workers(workers: Sequence[WorkerRecord]) -> Iterator[Problem]:
     lost = [
         it for it in workers if it.status is WorkerState.LOST and it.silent_for < _RECENTLY_LOST
     ]
+    is_any_alive = any(it.status is not WorkerState.LOST for it in workers)
     for found, noun in ((stalled, "stalled worker"), (lost, "lost worker")):
         if found:
             text = f"{counted(len(found), noun)} on {_some(sorted({it.host for it in found}))}"
-            yield Problem(Tone.WARNING, text, {"view": "workers"})
+            if is_any_alive:
+                yield Problem(Tone.WARNING, text, {"view": "workers"})
+            else:
+                yield Problem(Tone.ERROR, f"No worker is alive: {text}", {"view": "workers"})
 
 
 def _counted(count: Count, noun: str) -> str:

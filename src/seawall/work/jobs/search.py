@@ -18,11 +18,13 @@ from seawall.work.jobs import records
 from seawall.work.jobs.records import JobRecord
 from seawall.work.jobs.schema import ACTION_STATES, WORKFLOW_PREFIX, JobState
 from seawall.work.paging import Page, Position, Section, Time
+from seawall.work.payloads import decode
 from seawall.work.storage import job_search
 from seawall.work.storage.job_search import Candidate, JobScans
 from seawall.work.storage.scans import Row
 from seawall.work.storage.schema import JOBS, is_used
 from seawall.work.stored_errors import ErrorCondition
+from seawall.work.text_condition import TextCondition
 
 _UNFINISHED = (JobState.RUNNING, JobState.READY, JobState.DELAYED)
 # The first parts of the sections' names, in the order of a list.
@@ -41,6 +43,8 @@ class JobConditions(TypedDict, total=False):
     #: The job's `key`, or its debounce key.
     key: Id | None
     partition: Id | None
+    #: A part of the arguments, the key, the partition or the last error, in any case.
+    text: str | None
     #: A part of the last error's text, in any case.
     error: str | None
     #: The name of the last error's class, as its text starts.
@@ -65,6 +69,8 @@ class JobSearch:
             raise ConfigError(f"{queue!r} is not the name of a queue")
         self._states = paging.check_choices("state", conditions.get("state"), JobState)
         self._error = ErrorCondition.checked(conditions.get("error"), conditions.get("error_type"))
+        self._text = TextCondition.checked(conditions.get("text"))
+        self._reads_errors = self._error is not None or self._text is not None
         self._since, self._until = paging.check_period(
             conditions.get("since"), conditions.get("until")
         )
@@ -77,9 +83,14 @@ class JobSearch:
         start, store = Position.decode(cursor), self.store
         sections: Iterable[Section] = ()
         if is_used(store, JOBS, TIMEOUT):
-            with_errors |= self._error is not None
             start = self._with_partition(start)
-            scans = JobScans(store, self._queue, self._task, with_errors=with_errors)
+            scans = JobScans(
+                store,
+                self._queue,
+                self._task,
+                with_errors=with_errors or self._reads_errors,
+                with_payloads=self._text is not None,
+            )
             sections = self._sections(scans)
         page = paging.read_page(store, sections, start, limit, max_scanned, _without_partition)
         # A job that changes its state while the sections are read can be in two of them.
@@ -104,7 +115,7 @@ class JobSearch:
             fits = partial(fits, unless_key_is_held=True)
         else:
             # Few jobs of a backlog have an error, so a bounded search would end before the dead.
-            if self._error is not None and JobState.DEAD in states:
+            if self._reads_errors and JobState.DEAD in states:
                 states = [each for each in states if each is not JobState.DEAD]
                 yield Section((_DEAD,), scans.finished([JobState.DEAD], *period), fits)
             if JobState.RUNNING in states:
@@ -133,6 +144,7 @@ class JobSearch:
             and not job.queue.startswith(WORKFLOW_PREFIX)
             and not (unless_key_is_held and job_search.holds_key(job))
             and (self._error is None or self._error.fits_any([job.error]))
+            and (self._text is None or self._text.fits_any(*_searched_values(job)))
         )
 
     def _with_partition(self, start: Position) -> Position:
@@ -145,6 +157,16 @@ class JobSearch:
         name = job_search.partition_of(self.store, start.key_like("", 0, 0, "")[-1])
         # If the job is gone, its task's jobs are listed again, so that none is missed.
         return start._replace(key=() if name is None else (name, *start.key[1:]))
+
+
+def _searched_values(job: Candidate) -> list[object]:
+    return [
+        job.payload and decode(job.payload),
+        job.key,
+        job.debounce_key,
+        job.partition,
+        job.error,
+    ]
 
 
 def _has_partition(position: Position) -> bool:
@@ -170,8 +192,8 @@ def search_jobs(
     """Return a page of the jobs that fit all of `conditions`, from one queue or from all.
 
     With no condition, the newest job is first. Otherwise the order is running, ready, delayed, and
-    then finished jobs, latest first. A search for an error starts with the dead jobs.
-    `max_scanned` bounds how many jobs are examined.
+    then finished jobs, latest first. A search for an error or a text starts with the dead
+    jobs. `max_scanned` bounds how many jobs are examined.
     """
     return JobSearch(store, queue, conditions).records(limit, cursor, max_scanned)
 

@@ -5,12 +5,15 @@ jobs, and blocks.
 """
 
 import heapq
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import NamedTuple, Unpack
 
 from seawall.core.durations import SECOND
 from seawall.core.errors import ConfigError
+from seawall.core.redaction import clean_text
 from seawall.core.settings import Integer
 from seawall.stores.base import TIMEOUT, Store
 from seawall.stores.sql import SqlStore, require_durable
@@ -22,6 +25,8 @@ from seawall.work.paging import MAX_LIMIT, Page, Position
 from seawall.work.storage import job_search
 from seawall.work.storage.schema import JOBS, is_used
 from seawall.work.stored_errors import HIDDEN, error_type
+
+_MAX_MESSAGES, _MAX_MESSAGE_LENGTH = 5, 200
 
 
 @dataclass(slots=True)
@@ -38,6 +43,9 @@ class ErrorGroup:
     #: The id and the error of the last one.
     example_id: str
     example_error: str | None
+    #: How the most frequent messages start, and how many jobs have each. One class of error often
+    #: has several causes.
+    messages: dict[str, int] = field(default_factory=dict)
 
 
 def group_dead_jobs(
@@ -59,14 +67,32 @@ def group_dead_jobs(
     search = JobSearch(store, queue, {**conditions, "state": JobState.DEAD})
     page = search.candidates(max_scanned, cursor, max_scanned, with_errors=True)
     groups: dict[tuple[str, str, str], ErrorGroup] = {}
+    errors: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
     for job in sorted(page, key=lambda job: job.time, reverse=True):
         key, time = (job.queue, job.task, error_type(job.error) or HIDDEN), job.time / SECOND
         if key not in groups:
             groups[key] = ErrorGroup(*key, 0, time, time, job.id, job.error)
         groups[key].count += 1
         groups[key].first_at = time
+        errors[key].append(job.error or "")
+    for key, group in groups.items():
+        group.messages = _frequent_messages(errors[key])
     largest = sorted(groups.values(), key=lambda group: group.count, reverse=True)
     return Page(largest, page.next, page.next is not None, page.scanned)
+
+
+def _frequent_messages(errors: list[str]) -> dict[str, int]:
+    """Group errors by the first word after their class, and name each group by its common start."""
+    by_word = defaultdict(list)
+    for error in filter(None, errors):
+        line = error[:_MAX_MESSAGE_LENGTH].partition("\n")[0]
+        by_word[tuple(line.split(maxsplit=2)[:2])].append((line, error))
+    messages: dict[str, int] = {}
+    for same in heapq.nlargest(_MAX_MESSAGES, by_word.values(), key=len):
+        # The start ends before any secret. A secret that is cut might not be recognized later.
+        start = commonprefix([clean_text(same[0][1]), *(line for line, _ in same)])  # noqa: RUF071
+        messages[start] = messages.get(start, 0) + len(same)
+    return messages
 
 
 class PartitionSize(NamedTuple):

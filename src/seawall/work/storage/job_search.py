@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from seawall.stores.sql import Rows, SqlStore
 from seawall.work.jobs.schema import WORKFLOW_PREFIX, JobState
 from seawall.work.storage.partition_schema import jobs_of
-from seawall.work.storage.scans import MIN_INTEGER, Scan, distinct
+from seawall.work.storage.scans import MAX_SEARCHED_BYTES, MIN_INTEGER, Scan, distinct
 from seawall.work.storage.schema import HOLDS_KEY, IS_DEBOUNCED
 
 #: How far a partition's jobs in one state are counted.
@@ -21,6 +21,7 @@ MAX_COUNTED = 10_000
 _FINISHED = "finished_at IS NOT NULL"
 _COLUMNS = """queue, task, state, fence, coalesce(finished_at, enqueued_at), partition_key, key,
     debounce_key"""
+_PAYLOAD = f"CASE WHEN {{bytes payload}} <= {MAX_SEARCHED_BYTES} THEN payload END"
 _PARTITION_OF = "SELECT partition_key FROM {jobs} WHERE id = :id"
 _IN_PARTITIONS = "partition_key <> '' AND finished_at IS NULL"
 _UNFINISHED_STATES = ("ready", "delayed", "running")
@@ -52,6 +53,8 @@ class Candidate(NamedTuple):
     debounce_key: str | None
     #: `None` unless the scan is `with_errors`.
     error: str | None
+    #: The arguments as JSON. `None` unless the scan is `with_payloads`, and if they are large.
+    payload: str | None
 
     @classmethod
     def of(cls, row: tuple[Any, ...]) -> "Candidate":
@@ -63,10 +66,17 @@ class JobScans:
     """Builds the scans for one search. `queue` and `task` narrow them where an index allows it."""
 
     def __init__(
-        self, store: SqlStore, queue: str | None, task: str | None, *, with_errors: bool
+        self,
+        store: SqlStore,
+        queue: str | None,
+        task: str | None,
+        *,
+        with_errors: bool,
+        with_payloads: bool,
     ) -> None:
         self._store, self._queue, self._task = store, queue, task
-        self._columns = f"{_COLUMNS}, {'error' if with_errors else 'NULL'}"
+        error, payload = "error" if with_errors else "NULL", _PAYLOAD if with_payloads else "NULL"
+        self._columns = f"{_COLUMNS}, {error}, {payload}"
 
     def newest(self) -> Scan:
         """All jobs, newest first. An id is a hexadecimal time, and those of runs sort after it."""

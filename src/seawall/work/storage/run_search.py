@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from seawall.stores.sql import Rows, SqlStore
-from seawall.work.storage.scans import MAX_ROWS, MIN_INTEGER, Scan, smallest
+from seawall.work.storage.scans import MAX_ROWS, MAX_SEARCHED_BYTES, MIN_INTEGER, Scan, smallest
 
 _WANTED = "WITH wanted AS (SELECT id FROM {each wanted(id TEXT)} AS w)"
 _ROWS = f"""{_WANTED} SELECT started_at, job, plan, status, updated_at, awaiting, trouble, length
@@ -23,13 +23,18 @@ _UNTAKEN_SIGNALS = """SELECT name, sent_at, sender, data, count(*) OVER () FROM 
 _OF_RUN = "(SELECT %s FROM {runs} WHERE job = f.job)"
 _PARTITION = "(SELECT partition_key FROM {jobs} WHERE id = f.job)"
 _TAG = "(SELECT value FROM {run_tags} WHERE job = f.job AND name = :name%d)"
+_ALL_TAGS = """(SELECT {string_agg}(name || :newline || value, :newline) FROM {run_tags}
+    WHERE job = f.job)"""
+_OPENING_PAGE = f"""(SELECT CASE WHEN {{bytes entries}} <= {MAX_SEARCHED_BYTES} THEN entries END
+    FROM {{journal}} WHERE job = f.job AND base = 0)"""
 
 
 class RunScans:
     """Builds the scans for one search, newest run first.
 
-    A row has the start, the job, the status, the errors, the partition, and the value of each of
-    `tags`. The errors and the partition are read only on request.
+    A row has the start, the job, the status, the errors, the partition, the run's data, and the
+    value of each of `tags`. The errors, the partition and the data are read only on request. The
+    data is two columns: the journal's first page, and a line for each name and value of a tag.
     """
 
     def __init__(
@@ -39,11 +44,14 @@ class RunScans:
         *,
         with_errors: bool,
         with_partition: bool,
+        with_data: bool,
     ) -> None:
         self._tags, (since, self._until) = tags, period
         self._values = {"since": since, **{f"name{n}": name for n, name in enumerate(tags)}}
+        self._values["newline"] = "\n"
         self._own_columns = ("status", "trouble" if with_errors else "NULL")
         self._other_columns = [_PARTITION if with_partition else "NULL"]
+        self._other_columns += [_OPENING_PAGE, _ALL_TAGS] if with_data else ["NULL", "NULL"]
         self._other_columns += [_TAG % n for n in range(len(tags))]
 
     def with_job(self, job: str) -> Scan:

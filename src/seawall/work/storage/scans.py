@@ -21,6 +21,8 @@ Row: TypeAlias = tuple[Any, ...]
 MIN_INTEGER, MAX_INTEGER = -(2**63) + 1, 2**63 - 1
 #: The most rows that one statement returns.
 MAX_ROWS = 1000
+#: A search does not read larger arguments or inputs, so that a statement's rows stay small.
+MAX_SEARCHED_BYTES = 16 * 1024
 # Ids are printable, so each one sorts before this.
 _AFTER_ALL_IDS = "\U0010ffff"
 

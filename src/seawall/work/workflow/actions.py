@@ -31,13 +31,15 @@ class RunAction:
     """An action that applies to a run now. `action` is the name of a method of `Run`.
 
     `name` is the approval or the signal. `steps` are the steps that wait for it, or that are stuck.
-    `takes_result` says whether `resolve` accepts a result.
+    `takes_result` says whether `resolve` accepts a result. `undos` are those of `steps` whose undo
+    is stuck, and not the step itself.
     """
 
     action: str
     name: str | None = None
     steps: list[str] = field(default_factory=list)
     takes_result: bool = False
+    undos: list[str] = field(default_factory=list)
 
 
 def applicable(state: RunState, now: int) -> list[RunAction]:
@@ -56,9 +58,11 @@ def applicable(state: RunState, now: int) -> list[RunAction]:
         actions += [RunAction(verb, name, steps) for verb in verbs]
     if state.ended is RunStatus.NEEDS_ATTENTION:
         stuck = list(dict.fromkeys(step for _, _, step in state.stuck))
+        undos = [step for step in stuck if step not in commands.stuck_steps(state)]
+        takes_result = commands.takes_result(state)
         actions += [
-            RunAction("retry", steps=stuck),
-            RunAction("resolve", steps=stuck, takes_result=commands.takes_result(state)),
+            RunAction("retry", steps=stuck, undos=undos),
+            RunAction("resolve", steps=stuck, takes_result=takes_result, undos=undos),
         ]
     if state.cause is None:
         # The two do the same to an unfinished run, so only one is listed.

@@ -107,17 +107,18 @@ def resolve(draft: JournalDraft, reason: str | None, result: Any) -> None:
     """Record that a person has manually done the work of each stuck step or undo."""
     _require_attention(draft)
     if result is not None and not takes_result(draft.state):
-        count = len(_stuck_steps(draft.state))
+        count = len(stuck_steps(draft.state))
         raise RunConflict(f"a result needs one step that is stuck, and it has {count}")
     draft.write(RUN, "resolved", reason=reason, result=result)
 
 
 def takes_result(state: RunState) -> bool:
     """Whether a person who resolves the run may give a result."""
-    return len(_stuck_steps(state)) == 1
+    return len(stuck_steps(state)) == 1
 
 
-def _stuck_steps(state: RunState) -> set[str]:
+def stuck_steps(state: RunState) -> set[str]:
+    """Return the steps that are stuck themselves, and not in their undo."""
     undos = (UNDO,) if state.cause is None else (UNDO, CHILDREN)
     return {step for subject, _, step in state.stuck if subject not in undos}
 

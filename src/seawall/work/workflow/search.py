@@ -22,6 +22,7 @@ from seawall.work.storage.run_search import RunScans
 from seawall.work.storage.scans import Row, Scan
 from seawall.work.storage.schema import RUNS, is_used
 from seawall.work.stored_errors import ErrorCondition
+from seawall.work.text_condition import TextCondition
 from seawall.work.workflow import journal
 from seawall.work.workflow.actions import while_in
 from seawall.work.workflow.entries import RunStatus
@@ -66,6 +67,8 @@ class RunConditions(TypedDict, total=False):
     #: All of these.
     tags: Tags | None
     partition: Id | None
+    #: A part of the id, the input, a tag's value, the partition or an error, in any case.
+    text: str | None
     #: A part of the text of one of the run's `errors`, in any case.
     error: str | None
     #: The name of the class of one of them.
@@ -87,6 +90,7 @@ class RunSearch:
         self._statuses = paging.check_choices("status", conditions.get("status"), RunStatus)
         self._tags = check_tags(conditions.get("tags"))
         self._error = ErrorCondition.checked(conditions.get("error"), conditions.get("error_type"))
+        self._text = TextCondition.checked(conditions.get("text"))
         self._period = paging.check_period(conditions.get("since"), conditions.get("until"))
 
     def summaries(
@@ -101,11 +105,13 @@ class RunSearch:
 
     def _scans(self) -> list[Scan]:
         store, statuses = self.store, self._statuses
+        has_text = self._text is not None
         scans = RunScans(
             self._tags,
             self._period,
-            with_errors=self._error is not None,
-            with_partition=self._partition is not None,
+            with_errors=has_text or self._error is not None,
+            with_partition=has_text or self._partition is not None,
+            with_data=has_text,
         )
         names = workflow_names(store, self._workflow) if statuses else []
         if self._id is not None:
@@ -118,13 +124,22 @@ class RunSearch:
         ]
 
     def _fits(self, row: Row) -> bool:
-        _, _, status, errors, partition, *values = row
+        _, _, status, errors, partition, _, _, *values = row
         return (
             status in self._statuses
             and values == list(self._tags.values())
             and self._partition in (None, partition)
             and (self._error is None or self._error.fits_any(journal.decode_list(errors)))
+            and (self._text is None or self._text.fits_any(*_searched_values(row)))
         )
+
+
+def _searched_values(row: Row) -> list[object]:
+    _, job, _, errors, partition, opening_page, tags, *_ = row
+    input = opening_page and journal.entries_in(opening_page, 0)[0].data["input"]
+    lines = tags.split("\n") if tags else []
+    named = dict(zip(lines[::2], lines[1::2], strict=True))
+    return [journal.run_of(job)[1], input, named, partition, journal.decode_list(errors)]
 
 
 def search_runs(

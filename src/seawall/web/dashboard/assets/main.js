@@ -60,7 +60,7 @@ const HEADLINE_INTERVAL_MS = 5000;
 function onOverview(data) {
   setServiceTime(data.time);
   const values = new Map();
-  samplePolicies(data.policies, values);
+  samplePolicies([...data.policies, data.allBreakers].filter(Boolean), values);
   sampleQueues(data.store.queues, values);
   timeline.add(data.time, values);
 }

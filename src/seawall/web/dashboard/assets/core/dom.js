@@ -2,6 +2,11 @@
 // or a payload can never be parsed as HTML.
 
 const SVG_TAGS = new Set(["svg", "path", "rect", "title"]);
+// These reverse the text that follows them, so that "txt.exe" would read as "exe.txt".
+const DIRECTION_CONTROLS = /[\u202a-\u202e\u2066-\u2069]/g;
+
+const visibleText = (text) =>
+  String(text).replace(DIRECTION_CONTROLS, (control) => `\\u${control.charCodeAt(0).toString(16)}`);
 
 /** Describes an element. `selector` is a tag and its classes, as in "p.soft". */
 export function h(selector, attributes, ...children) {
@@ -27,8 +32,8 @@ export function patch(parent, children) {
     if (child.tag) {
       assign(node, child.attributes);
       patch(node, child.children);
-    } else if (node.data !== String(child)) {
-      node.data = child;
+    } else if (node.data !== visibleText(child)) {
+      node.data = visibleText(child);
     }
     if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index]);
   });

@@ -58,14 +58,17 @@ function searchField({ name, label, type = "text", choices, placeholder }, value
   );
 }
 
+/** A pasted text often has spaces around it. One that came from the address is kept as it is. */
+function enteredValue({ type, value, defaultValue }) {
+  if (type === "datetime-local") return value && new Date(value).toISOString();
+  return type === "text" && value !== defaultValue ? value.trim() : value;
+}
+
 function submitSearch(event) {
   event.preventDefault();
   const changes = {};
-  for (const { name, value, type } of event.target.elements) {
-    if (name)
-      (changes[name] ??= []).push(
-        value && type === "datetime-local" ? new Date(value).toISOString() : value,
-      );
+  for (const field of event.target.elements) {
+    if (field.name) (changes[field.name] ??= []).push(enteredValue(field));
   }
   const before = location.href;
   location.hash = changedAddress(changes);
@@ -104,6 +107,7 @@ export function searchForm(fields) {
   );
 }
 
+export const TEXT_FIELD = { name: "text", label: "Contains", placeholder: "any text" };
 export const TIME_FIELDS = [
   { name: "since", label: "From", type: "datetime-local" },
   { name: "until", label: "Until", type: "datetime-local" },

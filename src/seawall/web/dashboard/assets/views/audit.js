@@ -10,6 +10,7 @@ import { searchForm } from "../parts/search.js";
 
 const SUBJECT_KINDS = ["breaker", "queue", "job", "run", "schedule", "configuration"];
 const SOURCES = ["dashboard", "actuator", "cli", "code"];
+const MAX_PAUSE_ENTRIES = 200;
 
 /** An entry's text, as a link to its subject where that has a page. */
 export function auditText({ kind, name, id, action, text }) {
@@ -21,6 +22,18 @@ export function auditText({ kind, name, id, action, text }) {
   if (kind === "queue") return link("queues", { queue: name }, text);
   if (kind === "schedule") return link("schedules", { queue: name }, text);
   return kind === "breaker" ? link("", { breaker: name }, text) : text;
+}
+
+/** Who paused a queue or a schedule, and why. One request serves all the rows of a list. */
+export function pauseNote(subject) {
+  const { data } = load("audit", { kind: subject.kind, limit: MAX_PAUSE_ENTRIES });
+  const latest = data?.entries.find(
+    ({ name, id, action }) =>
+      name === subject.name && (!subject.id || id === subject.id) && action !== "fire",
+  );
+  if (latest?.action !== "pause") return h("p.note", link("audit", subject, "Who paused it?"));
+  const { by, reason, time } = latest;
+  return h("p.note.held", `Paused by ${by}`, reason && `: ${reason}`, " · ", age(time));
 }
 
 /** What operators did to one job or run. */

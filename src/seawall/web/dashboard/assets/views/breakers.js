@@ -2,9 +2,11 @@
 
 import { h } from "../core/dom.js";
 import { capitalized, count, dotted, exact, formatDuration, rounded, sum } from "../core/format.js";
+import { load } from "../core/resources.js";
 import { bar, meter, stacked } from "../parts/charts.js";
 import { actionButton } from "../parts/dialog.js";
-import { age, badge, card, legend, nameHeading } from "../parts/elements.js";
+import { age, badge, card, legend, link, nameHeading } from "../parts/elements.js";
+import { searchForm } from "../parts/search.js";
 import { RATE_SECONDS, timeline } from "../parts/timeline.js";
 import { isBreaker, layersOf, meanTime, seriesKey } from "./policies.js";
 
@@ -25,9 +27,46 @@ const HOLD_DURATIONS = [
   ["", "until released"],
 ];
 
+// With more breakers than this, the card has a search, and lists those with a problem first.
+const MAX_UNSEARCHED_BREAKERS = 12;
+
+const hasProblem = ({ state, openKeyCount }) => state !== "CLOSED" || openKeyCount > 0;
+
+/** The breakers whose names contain `text`, also those that the overview has left out. */
+function breakersNamed(text, overview) {
+  const own = overview.breakersOmitted > 0 && load("dashboard/data", { breaker: text });
+  const { policies, breakersOmitted } = own?.data ?? overview;
+  const charted = new Map(overview.policies.filter(isBreaker).map((each) => [each.name, each]));
+  const found = policies
+    .filter((each) => isBreaker(each) && each.name.toLowerCase().includes(text.toLowerCase()))
+    // The charts have no samples of a breaker that was left out.
+    .map((each) => charted.get(each.name) ?? { ...each, series: [] });
+  const note =
+    own?.error?.message ??
+    (own && !own.data
+      ? "Loading…"
+      : breakersOmitted > 0
+        ? `${count(breakersOmitted, "more breaker")} found: type more of the name.`
+        : !found.length && "No breakers found.");
+  return [found, note];
+}
+
+/** Returns the breakers to show, and a note about the others. */
+function chosenBreakers(overview, filter) {
+  if (filter.get("breaker")) return breakersNamed(filter.get("breaker"), overview);
+  const all = overview.policies.filter(isBreaker).sort((a, b) => hasProblem(b) - hasProblem(a));
+  const limit = Math.max(MAX_UNSEARCHED_BREAKERS, all.filter(hasProblem).length);
+  const shown = filter.has("all") ? all : all.slice(0, limit);
+  const others = all.length - shown.length + overview.breakersOmitted;
+  const more = shown.length < all.length && link("", { all: "breakers" }, "Show more");
+  return [shown, others > 0 && [`${count(others, "more breaker")}: search by name. `, more]];
+}
+
 export function breakersCard(data, filter) {
-  const breakers = data.policies.filter(isBreaker);
-  if (!breakers.length) return null;
+  const all = data.policies.filter(isBreaker);
+  if (!all.length) return null;
+  const isLong = all.length + data.breakersOmitted > MAX_UNSEARCHED_BREAKERS;
+  const [breakers, note] = isLong ? chosenBreakers(data, filter) : [all];
   const states = ["CLOSED", "HALF_OPEN", "OPEN", "FORCED_OPEN"].map(
     (state) => BREAKER_STATES[state],
   );
@@ -36,11 +75,8 @@ export function breakersCard(data, filter) {
     "breakers",
     "Circuit breakers",
     legend(states),
-    h(
-      "ul.rows",
-      rows,
-      data.omitted > 0 && h("li.soft", `${exact(data.omitted)} more policies are not shown.`),
-    ),
+    isLong && searchForm([{ name: "breaker", label: "Name", placeholder: "any part" }]),
+    h("ul.rows", rows, note && h("li.soft", note)),
   );
 }
 

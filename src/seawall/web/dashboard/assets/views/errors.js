@@ -2,7 +2,7 @@
 
 import { withChanges } from "../core/address.js";
 import { h } from "../core/dom.js";
-import { bounded } from "../core/format.js";
+import { bounded, exact, sum } from "../core/format.js";
 import { load } from "../core/resources.js";
 import { filterButton } from "../parts/bulk.js";
 import { age, link, viewHeading } from "../parts/elements.js";
@@ -15,6 +15,20 @@ export function errorsView(filter, overview) {
     withChanges(filter, { queue, task, errorType, state: "dead", cursor: null });
   const subjectOf = ({ queue, task, errorType }) =>
     `${task} jobs in ${queue} that died of ${errorType}`;
+  // A search has only one error text, so the user's own is kept.
+  const messageFilter = (group, start) =>
+    withChanges(groupFilter(group), { error: filter.get("error") ?? start });
+  function messages(group) {
+    const line = ({ start, count }) =>
+      h(
+        "p.note.clamp",
+        `${exact(count)} × `,
+        link("jobs", messageFilter(group, start), `${start}…`),
+      );
+    const others = group.count - sum(group.messages.map(({ count }) => count));
+    const rest = others > 0 && h("p.note", `${exact(others)} × other messages`);
+    return [group.messages.map(line), rest];
+  }
   const summary = (group) => [
     h(
       "p",
@@ -24,7 +38,7 @@ export function errorsView(filter, overview) {
         h("b", group.errorType === "hidden" ? "Other errors" : group.errorType),
       ),
     ),
-    overview.mayAct && h("p.note.clamp", group.example.error),
+    overview.mayAct && messages(group),
   ];
   const buttons = (group) =>
     ["retry", "delete"].map((name) =>

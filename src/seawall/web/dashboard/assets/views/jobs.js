@@ -7,7 +7,7 @@ import { bulkToolbar } from "../parts/bulk.js";
 import { bar } from "../parts/charts.js";
 import { age, badge, link, viewHeading } from "../parts/elements.js";
 import { loadList, pagedList } from "../parts/list.js";
-import { TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
+import { TEXT_FIELD, TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
 import { countOf, queueField } from "./queues.js";
 
 const JOB_TONES = {
@@ -44,6 +44,7 @@ export const jobBadge = (state) => badge(JOB_TONES[state], sentence(state));
 
 export function jobFields({ mayAct, store }) {
   return [
+    mayAct && TEXT_FIELD,
     { name: "id", label: "Id" },
     queueField(store),
     { name: "task", label: "Task" },

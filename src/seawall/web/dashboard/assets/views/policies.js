@@ -34,9 +34,9 @@ export function meanTime(breakers, [succeeded, failed]) {
   return calls ? formatDuration(timeline.rate(seriesKeys(breakers, "seconds")) / calls) : null;
 }
 
-export function trafficCard({ policies }) {
-  const breakers = policies.filter((policy) => isBreaker(policy) && policy.series.length);
-  if (!breakers.length) return null;
+export function trafficCard({ allBreakers }) {
+  if (!allBreakers) return null;
+  const breakers = [allBreakers];
   const layers = layersOf(breakers);
   const figure = (tone, label, value, unit) =>
     h("div", h("dt.soft", tone && dot(tone), label), h("dd", value, h("span.soft", unit)));

@@ -20,6 +20,7 @@ import { table } from "../parts/list.js";
 import { searchForm } from "../parts/search.js";
 import { staleStoreNotice, storeCard } from "../parts/stale.js";
 import { timeline } from "../parts/timeline.js";
+import { pauseNote } from "./audit.js";
 
 const MAX_OVERVIEW_QUEUES = 6;
 export const WORKFLOW_PREFIX = "workflow:";
@@ -139,6 +140,7 @@ export function queuesView(filter, overview, isStale) {
       "Queue",
       (queue) => [
         queueHeading(queue),
+        queue.paused && pauseNote({ kind: "queue", name: queue.name }),
         queue.unserved.length > 0 && h("p.note.bad", `No worker has ${queue.unserved.join(", ")}`),
       ],
       "main",

@@ -7,7 +7,8 @@ import { RUNS } from "./runs.js";
 
 const MAIN_RUN_ACTIONS = ["approve", "signal", "retry"];
 
-const stepsOf = ({ steps }) => steps.join(", ");
+const stepsOf = ({ steps, undos }) =>
+  steps.map((step) => (undos.includes(step) ? `undo of ${step}` : step)).join(", ");
 
 /** For each action: its button's label, and what its dialog shows and sends. */
 const RUN_DIALOGS = {

@@ -6,7 +6,7 @@ import { bounded, sentence } from "../core/format.js";
 import { bulkToolbar } from "../parts/bulk.js";
 import { age, badge, link, viewHeading } from "../parts/elements.js";
 import { loadList, pagedList } from "../parts/list.js";
-import { TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
+import { TEXT_FIELD, TIME_FIELDS, filterTabs, hasOnly, searchForm } from "../parts/search.js";
 
 export const RUN_TONES = {
   needs_attention: "bad",
@@ -89,6 +89,7 @@ export function runsView(filter, { mayAct, store }) {
     hasOnly(filter, "status") && runCountOf(store, status),
   ]);
   const fields = [
+    mayAct && TEXT_FIELD,
     { name: "id", label: "Id" },
     { name: "workflow", label: "Workflow", choices: resource.data?.workflows ?? [] },
     mayAct && { name: "tag", label: "Tag", placeholder: "name=value" },

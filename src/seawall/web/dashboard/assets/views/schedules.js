@@ -6,6 +6,7 @@ import { load } from "../core/resources.js";
 import { actionButton } from "../parts/dialog.js";
 import { age, badge, link, moment, viewHeading } from "../parts/elements.js";
 import { pagedList } from "../parts/list.js";
+import { pauseNote } from "./audit.js";
 import { workLink } from "./queues.js";
 
 // The headline names a schedule after the same time.
@@ -27,6 +28,14 @@ function scheduleButtons({ queue, name, revision, paused, hasWorker }) {
   return h("div.buttons", [paused ? "resume" : "pause", hasWorker ? "fire" : "forget"].map(button));
 }
 
+function scheduleSummary({ queue, name, timing, paused }) {
+  return [
+    h("p", h("b", name)),
+    h("p", h("code.soft", timing)),
+    paused && pauseNote({ kind: "schedule", name: queue, id: name }),
+  ];
+}
+
 function scheduleState({ paused, hasWorker, overdue }) {
   if (paused) return badge("held", "Paused");
   if (!hasWorker) return badge("bad", "No worker");
@@ -45,11 +54,7 @@ export function schedulesView(filter, { mayAct }) {
     noun: ["schedule"],
     keyOf: ({ queue, name }) => JSON.stringify([queue, name]),
     columns: [
-      [
-        "Schedule",
-        ({ name, timing }) => [h("p", h("b", name)), h("p", h("code.soft", timing))],
-        "main",
-      ],
+      ["Schedule", scheduleSummary, "main"],
       ["State", scheduleState, "short"],
       ["Queue", ({ queue }) => workLink(queue)],
       ["Last", lastStarted, "short"],
