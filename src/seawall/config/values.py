@@ -8,7 +8,7 @@ for I/O errors. The setting's *validator* says which type is wanted (`core/setti
   list. Its keys (`tail`) are what follows the setting's name, such as the list index.
 - `names=` is the user's mapping from names to exception classes and functions.
 
-See `entries.py` for *entry*, and `placeholders.py` for *placeholder*.
+See `entries.py` for *entry*, `placeholders.py` for *placeholder*, and `names.py` for *remote*.
 """
 
 import re
@@ -54,7 +54,7 @@ class Converter:
         self.warnings: list[ConfigProblem] = []
 
     def convert(self, setting: SettingSpec, written: Written) -> Any:
-        """The setting's value in its stored form, or `UNSET`."""
+        """The setting's value as its validator parses it, or `UNSET`."""
         if isinstance(setting.validator, validators.Exceptions):
             return self._exceptions(setting.validator, written)
         for tail, entry in written.items():
@@ -171,7 +171,10 @@ def plain(validator: Validator, value: Any) -> Any:
 
 
 def _require_unit(value: Any, entry: ConfigEntry) -> None:
-    """In Python code a bare number reads as seconds, but in a file as milliseconds."""
+    """Reject a duration with no unit under the key `seawall` of a Python mapping.
+
+    It is ambiguous: a bare number is seconds in Python code, but milliseconds in a file.
+    """
     if entry.origin != MAPPING or entry.root != "seawall" or relaxed(entry.key).endswith("millis"):
         return
     is_number = isinstance(value, int | float) and not isinstance(value, bool)

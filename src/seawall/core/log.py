@@ -5,7 +5,7 @@ type, because its text may contain a URL with a password. `log_failure` does tha
 a user's callback.
 
 A record also has fields, such as `record.policy`, for JSON formatters and error trackers. They come
-from `extra=fields(...)`, from a `title` among the message's arguments, and from the functions given
+from `extra=fields(...)`, from a `Title` among the message's arguments, and from the functions given
 to `add_field_source`, in that order of precedence. Their values are names, ids and numbers.
 """
 

@@ -19,10 +19,11 @@ def isolated_registry(*sources: Source, **options: Any) -> Iterator[Registry]:
     """Give the decorators a fresh default registry within a block, then put the old one back.
 
     The arguments are those of `configure`. With none, the registry is empty until `configure` is
-    called in the block. It needs to define only the policies of the functions that the block
-    decorates or calls. Without a `store`, policies that `sources` mark as shared count in this
-    process.
+    called in the block. The configuration may leave out the policies of functions that the block
+    neither decorates nor calls. A policy that `sources` mark as shared needs no `store` here:
+    without one, it keeps its state in this process.
     """
     with temporary_default():
+        # The flag lets the shared policies of `sources` work without a store.
         default_registry().is_isolated = bool(sources)
         yield configure(*sources, **options) if sources or options else default_registry()

@@ -13,7 +13,7 @@ from seawall.policies.adaptive.policy import AdaptiveBulkhead
 
 ADAPTIVE_BULKHEAD = PolicyKind(
     AdaptiveBulkhead,
-    order=LAST_ORDER - 0.5,
+    order=LAST_ORDER - 0.5,  # Just inside a bulkhead.
     events=event_classes(events),
     measures=(
         *gauges(

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 #: The same limit that asyncio sets for a whole loop.
 MAX_THREADS_PER_ATTEMPT = min(32, (os.cpu_count() or 1) + 4)
-# The limits on attempts are what really bound the threads.
+# In effect no limit: each attempt has the limit above, and the worker limits its attempts.
 _MAX_THREADS = 1_000_000
 
 
@@ -38,7 +38,7 @@ class DefaultExecutor(futures.ThreadPoolExecutor):
     """The default executor of a worker's own loop. It cleans up connections after each call.
 
     Each attempt has a limit of its own, so calls that hang or wait hold up no other attempt. The
-    threads are daemons, like those of plain functions, so they do not hold up a stop either.
+    threads are daemons, like those of jobs that are not async, so they do not delay the exit.
     asyncio demands the base class, whose threads are not used.
     """
 
@@ -103,7 +103,7 @@ class CallTracker:
             call = executor.submit(func, *args)
             awaited = asyncio.wrap_future(call, loop=self._loop)
         else:
-            # A loop does not show its default executor, nor the future that this makes.
+            # A loop hides its default executor and that executor's futures, so track our own.
             call = futures.Future()
             awaited = self.previous(None, _run_as, call, partial(func, *args))
             awaited.add_done_callback(lambda _: call.cancel())

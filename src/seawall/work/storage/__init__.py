@@ -4,6 +4,9 @@ No other part of `work` holds SQL. `stores/dialect.py` explains the `{...}` plac
 that takes a store runs at once. One that returns an `Operation` can also share a round trip with
 others, in a `Batch`.
 
+`schema.py` explains the columns, `workflow/__init__.py` the words for runs, such as *parked*, and
+`docs/reference/glossary.md` the other terms.
+
 | Module | Operations |
 |---|---|
 | `schema` | the tables and their migrations |

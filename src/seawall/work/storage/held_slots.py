@@ -1,9 +1,9 @@
 """The SQL that counts a run toward `max_running` while an abandoned step of that run still runs.
 
 A job with an abandoned attempt stays claimed, so it counts as running. A run cannot stay claimed,
-because it has to go on, and is then parked or ends. So its worker adds a row to `held_slots`, with
-a lease, and claims count that row as a running job. They do not count it while the run is ready or
-running, so the run can use its own slot.
+because it has to go on, and then waits with no claim or ends. So its worker adds a row to
+`held_slots`, with a lease, and claims count that row as a running job. They do not count it while
+the run is ready or running, so the run can use its own slot.
 """
 
 from collections.abc import Sequence

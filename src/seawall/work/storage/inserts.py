@@ -25,7 +25,9 @@ class InsertResult(NamedTuple):
 
     ids: list[str | None]
     revived: frozenset[str] = frozenset()
+    #: Whether the queue had no room under `max_depth`.
     full: bool = False
+    #: Whether the jobs were given a leader's term, which has ended.
     term_expired: bool = False
 
 

@@ -4,10 +4,10 @@ A message is stored outside its run's journal, because it may come before the ru
 open transaction. The scheduler that holds the run *takes* it: one commit writes its entry and marks
 it. A taken signal keeps its row, for its key. Other messages are deleted.
 
-A run must never be parked with a message that it has not taken. So a sender locks the run's job and
-wakes it, and a scheduler locks the job and looks for messages before it parks the run. A sender
-that cannot lock the job leaves `announced` at 0, and a worker then *announces* the message: it
-locks the job and wakes it.
+A run must never be *parked* (left to wait, with no claim) with a message that it has not taken. So
+a sender locks the run's job and wakes it (makes it ready), and a scheduler locks the job and looks
+for messages before it parks the run. A sender that cannot lock the job leaves `announced` at 0, and
+a worker then *announces* the message: it locks the job and wakes it.
 """
 
 from collections.abc import Iterable
@@ -54,6 +54,7 @@ class SignalResult(NamedTuple):
     """What became of a signal, and the status of its run, if that exists."""
 
     is_new: bool
+    #: Whether it was not stored because an earlier signal has its key.
     is_repeat: bool
     status: str | None
 

@@ -4,8 +4,7 @@ A *turn* is a row that holds a partition's place in line. The names `ordered`, `
 `limited` say which settings apply: `ordered`, `max_running_per_partition` and `max_running`. `runs`
 is true for a workflow's queue.
 
-The jobs with no partition have a permanent turn, whose name
-is empty. A claim is one transaction:
+The jobs with no partition have a permanent turn, whose name is empty. A claim is one transaction:
 
 1. It raises the queue's `last_turn`, which also makes other claims wait.
 2. It moves the first turns to the end of the line, by giving them that value as `turn_at`. It

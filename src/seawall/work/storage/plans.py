@@ -22,6 +22,7 @@ class PlanRow(NamedTuple):
     workflow: str
     plan: str
     version: int
+    #: The steps as JSON, without their code. See `workflow/plan.py`.
     outline: str
     retention: int
 

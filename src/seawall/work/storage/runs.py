@@ -98,6 +98,7 @@ class Append(NamedTuple):
     summary: RunRow
     entries: str | None
     checkpoint: str | None = None
+    #: The change to the run's job, if any.
     move: JobUpdate | None = None
     #: If not `None`, the write is accepted only if the run has this many untaken signals and
     #: commands. The run then stays ready while it has a message that is not in `taken`.

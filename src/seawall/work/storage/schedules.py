@@ -27,6 +27,7 @@ class ScheduleRow(NamedTuple):
     task: str
     #: A hash of all that the code says about the schedule. Only workers with this hash fire it.
     digest: str
+    #: When the ticks are, in the stored form of `schedules/timing.py`.
     timing: str
     #: The workflow's version, and the start of the newest worker that has this definition.
     version: int

@@ -46,6 +46,7 @@ class Activity(NamedTuple):
     """
 
     stopping: int
+    #: 1 if no slot of the worker becomes free, or its event loop is blocked.
     stalled: int
     attempts: str
 

@@ -108,12 +108,15 @@ class EntryData(TypedDict, total=False):
     # The rest of a run's own entries. Each of `stuck` is a subject, a name and a step.
     reason: str | None
     cause: str
+    #: Whether a worker that is not the elected supervisor recovered the run.
     stand_in: bool
     stuck: list[list[Any]]
     errors: list[str]
+    #: The names of the signals that came in time, and that no step took.
     unused: list[str]
     # Attempts.
     attempt: int
+    #: When the attempt's time limit ends.
     due: int
     pivot: Literal[True]
     undoable: Literal[True]
@@ -122,25 +125,33 @@ class EntryData(TypedDict, total=False):
     traceback: str
     doubt: bool | None
     ran: Literal[True]
+    #: The function raised `Later`, to be called again.
     later: Literal[True]
+    #: When the next attempt may start, or when a wait or a timer ends.
     until: int | None
     transient: Literal[True]
+    #: Whether `Worker.run_until_idle` waits for the next attempt.
     awaited: bool
     fence: int
+    #: What ended late is a call that the step left running, and not the attempt itself.
     leftover: Literal[True]
     # Signals and approvals.
     approval: str
     signal: str
+    #: Whether the signal or the answer had come before the step asked for it.
     answered: bool
     data: Any
     key: str | None
+    #: The signal came too late for any step to take it.
     late: Literal[True]
-    # Parents and children.
+    # Parents and children. `told` records a command (`messages.py`). `children.py` explains the
+    # numbers of children and of commands.
     command: ChildCommand
     number: int
     numbers: list[int]
     status: str
     past_pivot: Literal[True]
+    #: Whether the step's result is the list of its children's results, and not a single one.
     each: bool
 
 

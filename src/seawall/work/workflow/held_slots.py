@@ -2,7 +2,7 @@
 
 Without it, a step that timed out and still runs would let more steps run than the limit allows.
 Each workflow in a worker has one. It keeps a row in the database, a *held slot*, for each such run
-that is parked or has ended. `storage/held_slots.py` has the SQL.
+that is parked (waits, with no claim) or has ended. `storage/held_slots.py` has the SQL.
 """
 
 from seawall.core.clock import SYSTEM_CLOCK

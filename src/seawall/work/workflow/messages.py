@@ -8,6 +8,8 @@ A worker calls `receive` for each message that waits for a run that it has claim
 | `report` | a child | the parent's step | that of the parent's `reported` entry, and `seen` |
 | `command` | a parent | `undo`, `retry` or `resolve` | that of the child's `told` entry |
 
+A report's `seen` is the number of the latest command that the child has received.
+
 A message is stored in the commit that causes it, and is removed in the commit that writes it to the
 journal. So it takes effect exactly once. This is a stored format.
 """

@@ -72,6 +72,7 @@ class ClaimedRun:
     #: What has been read, while there is more, and the state that it follows, if any.
     reading: StoredRun | None = None
     parked: _Parked | None = None
+    #: Whether the journal has been read once under this claim.
     read_before: bool = False
     #: Of a parent: the last page that this worker wrote.
     last_page: _Page | None = None

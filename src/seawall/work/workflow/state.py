@@ -43,7 +43,9 @@ class RunState:
     """
 
     length: int = 0
+    #: The time of the last entry.
     latest: int = 0
+    #: The data of the run's `started` entry.
     start: EntryData = field(default_factory=EntryData)
     #: Whether this is the run of one item of a fan-out.
     is_item: bool = False

@@ -33,7 +33,9 @@ class StepState:
     attempts_before_retry: int = 0
     #: Attempts since then that failed with a transient error, and spent none of `max_attempts`.
     transient: int = 0
+    #: How many attempts in a row were postponed (see `agent.py`), other than by `Later`.
     postponements: int = 0
+    #: The earliest time of the next attempt.
     until: int = 0
     #: Whether `run_until_idle` waits for the next attempt.
     awaited: bool = True
@@ -48,6 +50,7 @@ class StepState:
     result: Any = NO_RESULT
     #: The fences of attempts that were abandoned, and that may still be running somewhere.
     abandoned: frozenset[int] = frozenset()
+    #: What an abandoned attempt returned after all.
     late_result: Any = NO_RESULT
     #: Whether the step may have taken effect although no attempt said so.
     doubt: bool = False
