@@ -103,6 +103,7 @@ def test_the_largest_partitions_lead_to_their_jobs(service, browser):
 def test_an_action_on_a_filter_touches_only_what_it_counted(service, browser):
     jobs = service.dead_jobs("refunds", range(60))
     page = service.visit(browser, "errors", queue="refunds")
+    expect(rows(page)).to_contain_text(["60 × ValueError: cannot send …"])  # noqa: RUF001
     button(page, "Retry all send jobs in refunds that died of ValueError").click()
     expect(page.get_by_role("dialog").get_by_role("heading")).to_have_text("Retry 60 jobs?")
     jobs[0].delete()

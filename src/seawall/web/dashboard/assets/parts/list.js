@@ -67,7 +67,7 @@ function pager(resource, shown, noun, cursorName) {
       ? `${amount} on this page. There are more.`
       : cursor
         ? `${amount} on this page, the last.`
-        : shown > 0 && amount;
+        : shown > 0 && amount + (resource.isPolled ? "" : ".");
   return (
     extent &&
     h(

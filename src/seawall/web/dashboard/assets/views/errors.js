@@ -15,9 +15,10 @@ export function errorsView(filter, overview) {
     withChanges(filter, { queue, task, errorType, state: "dead", cursor: null });
   const subjectOf = ({ queue, task, errorType }) =>
     `${task} jobs in ${queue} that died of ${errorType}`;
-  // A search has only one error text, so the user's own is kept.
+  // The user's own conditions are kept. Both of these match a part of an error.
+  const unused = ["error", "text"].find((name) => !filter.has(name));
   const messageFilter = (group, start) =>
-    withChanges(groupFilter(group), { error: filter.get("error") ?? start });
+    withChanges(groupFilter(group), unused ? { [unused]: start } : {});
   function messages(group) {
     const line = ({ start, count }) =>
       h(
