@@ -87,10 +87,13 @@ def protect(
         limiters = None if tokens is None else _token_limiters(tokens, registry)
         protected: C = install(client, Protection(guard, limiters, pause), found[1])
         return protected
+    given = f"a {type(client).__name__}"
+    if isinstance(client, type):
+        given = f"the class {client.__name__}. Create a client, and pass that"
     raise TypeError(
         "protect takes an httpx or httpx2 Client or AsyncClient, a requests Session, an aiohttp "
-        "ClientSession, an openai, anthropic or boto3 client, or a grpc or grpc.aio channel, not a "
-        f"{type(client).__name__}"
+        "ClientSession, an openai, anthropic or boto3 client, or a grpc or grpc.aio channel, not "
+        + given
     )
 
 

@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 import seawall
+from seawall.clients.sdk.llm_responses import is_opening
 from tests.support.llm_drivers import REQUEST
 from tests.support.llm_server import Step
 
@@ -174,7 +175,7 @@ def test_a_stream_holds_its_permits_until_it_ends(llm, bulkhead, breaker, is_hel
 
 @pytest.mark.parametrize("read", [0, 1])
 def test_closing_a_stream_releases_its_permits(llm, provider, bulkhead, is_held, read):
-    provider.script = [Step(events=2, then="hang")]
+    provider.script = [Step(events=3, then="hang")]
     llm.protect(bulkhead)
     stream = llm.create(stream=True)
     for _ in range(read):
@@ -190,7 +191,7 @@ def test_closing_a_stream_releases_its_permits(llm, provider, bulkhead, is_held,
 def test_a_dropped_stream_is_closed_without_the_garbage_collector(
     llm, provider, retry, bulkhead, is_held, read
 ):
-    provider.script = [Step(500), Step(events=2, then="hang")]
+    provider.script = [Step(500), Step(events=3, then="hang")]
     llm.protect(retry, bulkhead)
     streams = [llm.create(stream=True)]
     for _ in range(read):
@@ -218,16 +219,72 @@ def test_a_stream_is_retried_only_before_its_first_item(
     assert llm.text(llm.create(stream=True)) == TEXT
     assert (len(provider.requests), outcomes()) == (3, (1, 2))
 
-    provider.script = [Step(events=1, then=fault)]
+    provider.script = [Step(events=3, then=fault)]
     with pytest.raises(llm.sdk.APIError):
         llm.text(llm.create(stream=True))
     assert (len(provider.requests), outcomes(), is_held()) == (4, (1, 3), False)
 
 
+@pytest.mark.parametrize("llm", ["anthropic", "anthropic async"], indirect=True)
+def test_a_stream_is_retried_after_events_that_only_open_it(llm, provider, retry):
+    def kinds():
+        stream = llm.create(stream=True)
+        return [each.type for each in iter(lambda: llm.next(stream), None)]
+
+    llm.protect(retry)
+    whole = kinds()
+    provider.script = [Step(events=1, then="error"), Step(events=2, then="cut")]
+    assert (kinds(), len(provider.requests)) == (whole, 4)
+
+    provider.script = [Step(events=2)]
+    assert kinds() == ["message_start", "content_block_start"] == whole[:2]
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"choices": []}, True),
+        ({"choices": [{"delta": {"role": "assistant", "content": ""}}]}, True),
+        ({"choices": [{"delta": {"role": "assistant", "content": "Hi"}}]}, False),
+        ({"choices": [{"delta": {"reasoning_content": "Hm"}}]}, False),
+        ({"choices": [{"delta": {"tool_calls": [{"index": 0}]}}]}, False),
+        ({"choices": [{"delta": {}, "finish_reason": "stop"}]}, False),
+        ({"choices": [{"text": "Hi"}]}, False),
+    ],
+)
+def test_which_chunks_of_a_chat_only_open_it(fields, expected):
+    from openai.types.chat import ChatCompletionChunk
+
+    assert is_opening(ChatCompletionChunk.construct(**fields)) is expected
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_id_of_a_background_response_is_not_held_back(background):
+    from openai.types.responses import ResponseCreatedEvent
+
+    event = ResponseCreatedEvent.construct(
+        type="response.created", response={"background": background}
+    )
+    assert is_opening(event) is not background
+
+
+def test_a_key_finds_a_header_in_any_case_and_among_the_clients_own(llm):
+    seen = []
+    limiter = seawall.RateLimiter("llm", limit_refresh_period="1h")
+    llm.protect(limiter.keyed_by(lambda request: seen.append(request.headers)))
+    client = llm.client.with_options(default_headers={"X-Tenant": "a", "X-Secret": "s"})
+    llm.create(client)
+    llm.create(client, extra_headers={"X-TENANT": "b"})
+
+    assert [(each.get("x-tenant"), each["X-Tenant"]) for each in seen] == [("a", "a"), ("b", "b")]
+    assert ("x-tenant" in seen[0], "other" in seen[0], seen[0].get("other")) == (True, False, None)
+    assert "X-Secret" not in {**seen[1]}
+
+
 def test_the_sdks_stream_helper_closes_the_attempt_that_was_retried(
     llm, provider, retry, bulkhead, is_held
 ):
-    provider.script = [Step(events=0, then="cut"), Step(events=2, then="hang")]
+    provider.script = [Step(events=0, then="cut"), Step(events=3, then="hang")]
     llm.protect(retry, bulkhead)
     manager = llm.endpoint().stream(**REQUEST)
     stream = llm.enter(manager)
@@ -304,7 +361,7 @@ def test_a_fallback_fails_over_to_another_client(llm, provider, bulkhead, is_hel
 def test_closing_a_stream_closes_the_fallbacks(llm, provider, bulkhead, is_held):
     second = seawall.clients.protect(llm.new_client(), bulkhead)
     llm.protect(fallback=lambda error, request: llm.endpoint(second).create(**request.params))
-    provider.script = [Step(events=0, then="cut"), Step(events=2, then="hang")]
+    provider.script = [Step(events=0, then="cut"), Step(events=3, then="hang")]
     stream = llm.create(stream=True)
     llm.next(stream)
     assert is_held()

@@ -181,13 +181,32 @@ def test_each_key_has_its_own_budget_and_the_estimate_can_be_replaced(llm, token
 
 
 @ONE_CLIENT
-def test_a_retry_after_pauses_the_token_limit(llm, provider, tokens):
-    llm.protect(tokens=tokens, pause_limiters_up_to="30s")
+def test_a_retry_after_pauses_only_the_providers_limit(llm, provider, tokens, clock):
+    budget = limiter(clock=clock)
+    llm.protect(tokens=[tokens, budget], pause_limiters_up_to="30s")
     provider.script = [Step(429, {"retry-after": "3600"})]
     with pytest.raises(llm.sdk.RateLimitError):
         llm.create()
 
-    assert tokens.metrics.seconds_to_wait == 30
+    assert (tokens.metrics.seconds_to_wait, budget.metrics.seconds_to_wait) == (30, 0)
+
+
+@OPENAI
+@pytest.mark.parametrize("others", [0, 1])
+@pytest.mark.parametrize(("timeout", "attempts"), [({"timeout_duration": 1}, 1), ({}, 2)])
+def test_a_retry_does_not_wait_past_a_timeout_that_was_set(llm, clock, timeout, attempts, others):
+    tokens = seawall.RateLimiter(
+        "tokens", limit_for_period=LIMIT, limit_refresh_period="30s", clock=clock, **timeout
+    )
+    tokens.drain()
+    rejections = []
+    tokens.subscribe(rejections.append, seawall.events.RateLimiterFailedAcquire)
+    retry = seawall.Retry("llm", max_attempts=2, clock=seawall.testing.ManualClock())
+    llm.protect(retry, tokens=[tokens, *[limiter(clock=clock)] * others])
+
+    with pytest.raises(seawall.RequestNotPermitted):
+        llm.create()
+    assert len(rejections) == attempts
 
 
 @ONE_CLIENT

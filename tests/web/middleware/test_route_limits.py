@@ -204,3 +204,14 @@ class TestKeyInFastAPI:
     def test_an_attribute_of_the_frameworks_request_is_explained(self, allow):
         with pytest.raises(AttributeError, match=r"no 'headers'.* has header\(name\)"):
             statuses(fastapi_site(allow(1), key=lambda request: request.headers["a"]), {})
+
+
+def test_a_fastapi_error_handler_can_return_a_problem(allow):
+    app, limiter = fastapi.FastAPI(), allow(1, timeout_duration=0)
+    app.get("/")(lambda: limiter.acquire())
+    app.add_exception_handler(seawall.Rejected, lambda _, error: problem_for(error, inbound=True))
+
+    first, second = (TestClient(app).get("/") for _ in range(2))
+
+    assert (first.status_code, second.status_code) == (200, 429)
+    assert (second.headers["Retry-After"], second.json()["retry_after"]) == ("60", 60)

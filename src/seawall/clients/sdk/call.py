@@ -178,7 +178,10 @@ class SdkCall(Repeatable):
             usage.is_running = False
         if (max_pause := self._protection.pause_up_to) and classify.is_overload(error):
             seconds = min(classify.requested_wait(error) or 0, max_pause)
-            yield from pause_limiters(self.guard, self.request, seconds)
+            # The other token limits are the user's own budgets, which the provider does not know.
+            for guard in (self._protection.policies, self._providers_limit):
+                if guard is not None:
+                    yield from pause_limiters(guard, self.request, seconds)
         if limit and limit.active and limit.left() <= 0 and classify.is_timeout(error):
             raise limit.error() from error
 

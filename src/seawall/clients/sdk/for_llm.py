@@ -14,10 +14,10 @@ from typing import Any
 from seawall.clients.request import shorter
 from seawall.clients.sdk import llm_usage
 from seawall.clients.sdk.call import AsyncSdkCall, SdkCall, is_file
-from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, watch_body
+from seawall.clients.sdk.llm_responses import AsyncLlmStream, LlmStream, is_opening, watch_body
 from seawall.clients.sdk.open_results import AsyncOpenResult, Hold, OpenResult
 from seawall.clients.sdk.protection import Protection
-from seawall.clients.sdk.request import SdkRequest, Usage
+from seawall.clients.sdk.request import LlmRequest, Usage
 from seawall.clients.sdk.streams import AsyncItems, Items
 from seawall.core import classify
 
@@ -84,6 +84,7 @@ def install(client: Any, protection: Protection, library: Any) -> Any:
 class _LlmCall(SdkCall):
     """One call of `request`."""
 
+    request: LlmRequest
     items_class: Callable[..., Any] = Items
     _is_sent_once = _hides_usage = False
 
@@ -108,8 +109,7 @@ class _LlmCall(SdkCall):
         self._options = options
         body = fields["json_data"] if isinstance(fields["json_data"], dict) else {}
         body = {**body, **extra} if (extra := fields["extra_json"]) else body
-        path, headers = fields["url"].partition("?")[0], fields["headers"]
-        request = SdkRequest(path, body, {} if type(headers) is library.NotGiven else headers or {})
+        request = LlmRequest(fields["url"].partition("?")[0], body, fields["headers"], client)
         if protection.tokens is not None and fields["method"].lower() == "post":
             request._estimate = llm_usage.estimate(request.operation, body)
             if keywords.get("stream"):
@@ -121,11 +121,11 @@ class _LlmCall(SdkCall):
     def service_error(self) -> Any:  # type: ignore[override]
         return self._library.APIError
 
-    def _ask_for_usage(self, request: SdkRequest) -> None:
+    def _ask_for_usage(self, request: LlmRequest) -> None:
         """Set `include_usage`, without which a stream of completions reports no token count."""
         if (
             request.operation.endswith("/completions")
-            and _RAW_RESPONSE not in request.headers
+            and _RAW_RESPONSE not in (request._given or ())
             and "include_usage" not in (given := request.params.get("stream_options") or {})
         ):
             asking = {"stream_options": {**given, "include_usage": True}}
@@ -143,6 +143,9 @@ class _LlmCall(SdkCall):
         finally:
             _RESPONSES.reset(token)
         return self._outcome(result, responses, usage)
+
+    def may_repeat(self) -> bool:
+        return not self.request._is_out_of_tokens and super().may_repeat()
 
     def is_hedgeable(self) -> bool:
         return bool(self._options.method.lower() == "get")
@@ -174,7 +177,7 @@ class _LlmCall(SdkCall):
             result, (library.Stream, library.AsyncStream)
         ):
             keep = llm_usage.StreamUsage(self._hides_usage) if is_metered else None
-            return self.items_class(self, result, usage, result.close, keep)
+            return self.items_class(self, result, usage, result.close, keep, is_opening)
         if response is not None and not response.is_closed:
             return self._open_result(result, response)
         usage.has_ended = True

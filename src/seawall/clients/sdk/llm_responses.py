@@ -1,4 +1,4 @@
-"""Reports to the policies when the HTTP response of an LLM client is closed, or breaks."""
+"""Tells the policies when an LLM's reply has begun, and when its response is closed or breaks."""
 
 import functools
 from collections.abc import AsyncIterator, Iterator
@@ -7,6 +7,30 @@ from typing import Any
 
 from seawall.clients.sdk.open_results import Hold
 from seawall.clients.sdk.streams import AsyncSdkStream, SdkStream
+
+
+def is_opening(event: Any) -> bool:
+    """Whether a stream's event only announces the reply, and has none of its content."""
+    fields = getattr(event, "__dict__", {})  # A pydantic model is slow to report a missing field.
+    kind = fields.get("type")
+    if kind is None:
+        choices = fields.get("choices")
+        return isinstance(choices, list) and all(map(_has_only_a_role, choices))
+    if kind == "content_block_start":
+        return getattr(fields.get("content_block"), "text", None) == ""
+    if kind in ("response.created", "response.in_progress"):
+        # A background response outlives its stream, so the caller needs its id.
+        return not getattr(fields.get("response"), "background", False)
+    return bool(kind == "message_start")
+
+
+def _has_only_a_role(choice: Any) -> bool:
+    delta: Any = getattr(choice, "delta", None)
+    if not hasattr(delta, "model_extra") or delta.content or choice.finish_reason:
+        return False
+    # The extra fields are those that the SDK does not know, such as a provider's reasoning.
+    fields = {**vars(delta), **(delta.model_extra or {}), "role": None}
+    return not any(fields.values())
 
 
 class LlmStream(SdkStream):

@@ -41,3 +41,48 @@ class SdkRequest:
     def __repr__(self) -> str:
         # The parameters and headers hold prompts and credentials.
         return f"<SdkRequest {self.operation}>"
+
+
+class LlmRequest(SdkRequest):
+    """A call of an LLM SDK. `given` is the headers of this call, in the form that the SDK has."""
+
+    #: Set when a token limit has rejected the call, and a retry must not wait any longer for it.
+    _is_out_of_tokens = False
+
+    def __init__(self, operation: str, params: Any, given: Any, client: Any) -> None:
+        self.operation, self.params, self._given, self._client = operation, params, given, client
+        self._estimate, self._usages, self._claims = None, [], {}
+
+    @property
+    def headers(self) -> Mapping[str, Any]:  # type: ignore[override]
+        headers = _Headers(self._given or ())
+        headers.client = self._client
+        return headers
+
+
+class _Headers(dict[str, Any]):
+    """The headers of one call. A lookup ignores case, and also finds the client's default headers.
+
+    Those are not among the items: they may hold a credential, and a fallback may pass the items on
+    to another provider.
+    """
+
+    __slots__ = ("client",)
+    client: Any
+
+    def __missing__(self, name: str) -> Any:
+        wanted = name.lower()
+        for headers in (self, self.client._custom_headers):
+            for each, value in headers.items():
+                if each.lower() == wanted:
+                    return value
+        raise KeyError(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def __contains__(self, name: object) -> bool:
+        return isinstance(name, str) and self.get(name) is not None

@@ -15,9 +15,15 @@ from seawall.clients.sdk.call import SdkCall
 from seawall.clients.sdk.request import Usage
 from seawall.core.unfinished import start_in_background
 
+# The most opening items that are held back.
+_MAX_HELD = 8
+
 
 class _BaseItems:
     """One attempt's items. `keep(item, usage)` sees each, and returns false to hide it.
+
+    `is_opening(item)` says that an item only announces the reply. Such items are held back until
+    another one comes, so that an attempt which fails before that can still be replaced.
 
     `stop()` ends the SDK's stream. This class must have no public member but `close`, or the
     policies would treat it as an ordinary result.
@@ -30,20 +36,25 @@ class _BaseItems:
         usage: Usage,
         stop: Callable[[], Any],
         keep: Callable[[Any, Usage], bool] | None = None,
+        is_opening: Callable[[Any], bool] | None = None,
     ) -> None:
         self._call, self._stream, self._usage = call, stream, usage
-        self._stop, self._keep = stop, keep
+        self._stop, self._keep, self._is_opening = stop, keep, is_opening
         self._iterator: Any = None
+        self._held: list[Any] = []
         self._has_item = False
 
     def _start(self, iterator: Any) -> None:
         # Not in the constructor: an abandoned attempt may open a stream that nobody reads.
         self._call.stream, self._iterator = self._stream, iterator
 
-    def _is_kept(self, item: Any) -> bool:
-        is_kept = self._keep is None or self._keep(item, self._usage)
-        self._has_item |= is_kept
-        return is_kept
+    def _hold(self, item: Any) -> bool:
+        """Hold one of the first items. Returns whether to read another one first."""
+        if self._keep is not None and not self._keep(item, self._usage):
+            return True
+        self._held.append(item)
+        is_opening = self._is_opening
+        return is_opening is not None and is_opening(item) and len(self._held) < _MAX_HELD
 
     def _note_end(self, error: Exception) -> None:
         """Record the end of the stream, or its failure. Raises if the caller has closed it."""
@@ -63,11 +74,22 @@ class Items(_BaseItems):
         return self
 
     def __next__(self) -> Any:
-        if self._iterator is None:
-            self._start(iter(self._stream))
         try:
+            if not self._has_item:
+                if self._iterator is None:
+                    self._start(iter(self._stream))
+                try:
+                    while self._hold(next(self._iterator)):
+                        pass
+                except StopIteration:
+                    if not self._held:
+                        raise
+                self._has_item = True
+            if self._held:
+                return self._held.pop(0)
             while True:
-                if self._is_kept(item := next(self._iterator)):
+                item = next(self._iterator)
+                if self._keep is None or self._keep(item, self._usage):
                     return item
         except Exception as error:
             self._note_end(error)
@@ -84,11 +106,22 @@ class AsyncItems(_BaseItems):
         return self
 
     async def __anext__(self) -> Any:
-        if self._iterator is None:
-            self._start(aiter(self._stream))
         try:
+            if not self._has_item:
+                if self._iterator is None:
+                    self._start(aiter(self._stream))
+                try:
+                    while self._hold(await anext(self._iterator)):
+                        pass
+                except StopAsyncIteration:
+                    if not self._held:
+                        raise
+                self._has_item = True
+            if self._held:
+                return self._held.pop(0)
             while True:
-                if self._is_kept(item := await anext(self._iterator)):
+                item = await anext(self._iterator)
+                if self._keep is None or self._keep(item, self._usage):
                     return item
         except Exception as error:
             self._note_end(error)

@@ -9,6 +9,7 @@ from typing import Any
 
 from seawall.clients.sdk.request import SdkRequest, Usage
 from seawall.core import classify
+from seawall.core.errors import RequestNotPermitted
 from seawall.core.shapes import NO_RESULT, Args
 from seawall.core.waits import Steps
 from seawall.policies.limiter.base import PermitSpec
@@ -59,6 +60,11 @@ class TokenLimit(LimiterView):
 
     def ticket_for(self, reservation: Reservation, args: Args) -> tuple[Reservation, SdkRequest]:
         return reservation, args[0]
+
+    def note_rejection(self, error: RequestNotPermitted, args: Args) -> None:
+        # The user has said how long a call may wait for tokens. A retry would wait much longer.
+        if error.policy == self.limiter.name and not self.limiter.settings.has_default_timeout:
+            args[0]._is_out_of_tokens = True
 
     def refund_ticket(self, ticket: Any) -> Steps[None]:
         return super().refund_ticket(ticket[0])

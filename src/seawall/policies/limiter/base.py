@@ -146,6 +146,9 @@ class PermitGate(Gate):
         """Return the ticket of a call whose permits a group of limiters has taken."""
         return reservation
 
+    def note_rejection(self, error: RequestNotPermitted, args: Args) -> None:
+        """Learn that this limiter, or another of its group, has no permits for a call."""
+
     def refund_ticket(self, ticket: Any) -> Steps[None]:
         """Give back the permits of a call that never ran."""
         return self.limiter.acquirer.refund(ticket)

@@ -127,6 +127,8 @@ class LimiterGroup(Gate):
         except BaseException as error:
             if isinstance(error, RequestNotPermitted):
                 self._tell_outer_groups(error)
+                for member in self._members:
+                    member.note_rejection(error, args)
             for request in requests.values():
                 yield from request.refund()
             raise

@@ -16,7 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from seawall.core.durations import SECOND, DurationLike, nanos
-from seawall.core.errors import ConfigError
+from seawall.core.errors import ConfigError, RequestNotPermitted
 from seawall.core.events import Event, Listener, Unsubscribe
 from seawall.core.gate import NO_RESULT, Gate, GateContext
 from seawall.core.guard import Guard
@@ -153,7 +153,11 @@ class Quota(PermitGate):
         return self._wait_for_ticket(key, permits, args)
 
     def _wait_for_ticket(self, key: Hashable, permits: int, args: Args) -> Steps[Any]:
-        reservation = yield from self.limiter._acquire_for(key, permits, self._max_wait())
+        try:
+            reservation = yield from self.limiter._acquire_for(key, permits, self._max_wait())
+        except RequestNotPermitted as error:
+            self.note_rejection(error, args)
+            raise
         return self.ticket_for(reservation, args)
 
     def on_success(self, ticket: Reservation, result: Any) -> Steps[None] | None:

@@ -9,12 +9,13 @@ incoming requests, and not the application's calls to a dependency.
 import json
 import math
 from http import HTTPStatus
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seawall.core import classify
 from seawall.core.durations import DAY, SECOND
 from seawall.core.errors import Rejected, RequestNotPermitted, StoreUnavailable, TimeLimitExceeded
 from seawall.core.log import Throttle, log
+from seawall.web.http import response_start
 
 _MAX_WAIT = 365 * DAY // SECOND
 _MAX_CAUSES = 100
@@ -30,11 +31,19 @@ _DETAILS = {
 
 
 class Problem(NamedTuple):
-    """An error response. Its fields are in the order that Flask, Django and Starlette take them."""
+    """An error response, which an error handler of Flask, FastAPI or Starlette can return.
+
+    Its fields are in the order that the frameworks' response classes take them.
+    """
 
     body: bytes
     status: int
     headers: dict[str, str]
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        """Send the response, as an ASGI application."""
+        await send(response_start(self.status, self.headers.items()))
+        await send({"type": "http.response.body", "body": self.body})
 
 
 def problem_for(error: BaseException, *, inbound: bool = False) -> Problem:
